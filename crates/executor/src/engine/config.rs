@@ -1,0 +1,111 @@
+//! The engine's settings, and the sizes that follow from them, the model and the machine.
+
+use std::time::Duration;
+
+use hilt_kernels::{Dtype, KvLayout};
+
+use super::StartError;
+use super::scheduler::Capacity;
+use crate::model::ModelConfig;
+
+/// How to size an engine. The defaults suit the CPU. No count may be 0.
+#[derive(Clone, Debug, PartialEq)]
+pub struct EngineConfig {
+    /// The most sequences that run at once.
+    pub max_batch_size: usize,
+    /// The most tokens in a step.
+    pub max_num_tokens: usize,
+    /// The longest sequence. It is clamped to the model's context and to the KV pool.
+    pub max_seq_len: Option<usize>,
+    /// If set, steps are also cut to about this long, from their measured cost.
+    pub step_time: Option<Duration>,
+    /// How keys and values are stored.
+    pub kv_dtype: Dtype,
+    /// The KV pool's size in tokens. Unset, it is four full contexts, within what the device can spare.
+    pub kv_max_tokens: Option<usize>,
+    /// Tokens in a KV block. It is rounded up to what the kernels need.
+    pub tokens_per_block: usize,
+    /// Whether full blocks are shared between requests.
+    pub enable_block_reuse: bool,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        Self {
+            max_batch_size: 64,
+            max_num_tokens: 2048,
+            max_seq_len: None,
+            step_time: Some(Duration::from_secs(1)),
+            kv_dtype: Dtype::F16,
+            kv_max_tokens: None,
+            tokens_per_block: 32,
+            enable_block_reuse: true,
+        }
+    }
+}
+
+pub(super) struct Sizes {
+    pub(super) max_seq_len: usize,
+    pub(super) capacity: Capacity,
+    pub(super) kv: KvLayout,
+}
+
+impl EngineConfig {
+    /// `spare_memory` is how many bytes the device can give to KV, if it knows.
+    pub(super) fn sizes(&self, model: &ModelConfig, spare_memory: Option<usize>) -> Result<Sizes, StartError> {
+        let counts = [self.max_batch_size, self.max_num_tokens, self.tokens_per_block];
+        if counts.into_iter().chain(self.max_seq_len).chain(self.kv_max_tokens).any(|count| count == 0) {
+            return Err(StartError::Config(format!("no size may be 0 in {self:?}")));
+        }
+        let block_size = self.tokens_per_block.next_multiple_of(KvLayout::TOKEN_GRANULE);
+        if block_size != self.tokens_per_block {
+            tracing::warn!("tokens_per_block is raised from {} to {block_size}", self.tokens_per_block);
+        }
+        let wanted = self.max_seq_len.unwrap_or(model.context);
+        if wanted > model.context {
+            tracing::warn!("max_seq_len is lowered from {wanted} to the model's context of {}", model.context);
+        }
+        let wanted = wanted.min(model.context);
+
+        let block_bytes = block_size * model.layers * 2 * model.heads.kv * model.heads.dim * self.kv_dtype.size();
+        let affordable = spare_memory.map_or(usize::MAX, |bytes| bytes / block_bytes);
+        let blocks = match self.kv_max_tokens {
+            Some(tokens) => tokens.div_ceil(block_size),
+            None => (4 * wanted.div_ceil(block_size)).min(affordable),
+        };
+        if blocks == 0 {
+            return Err(StartError::Config("the weights leave no memory for the KV cache".into()));
+        }
+        // Twice what is affordable is all the memory left: such a pool would be killed as it filled.
+        if blocks / 2 > affordable {
+            let (tokens, most) = (blocks.saturating_mul(block_size), 2 * affordable * block_size);
+            let why = format!("kv_cache_config.max_tokens asks for {tokens} tokens, but the memory left holds {most}");
+            return Err(StartError::Config(why));
+        }
+
+        let max_seq_len = wanted.min(blocks * block_size);
+        if max_seq_len < wanted {
+            tracing::warn!("max_seq_len is lowered from {wanted} to the {max_seq_len} tokens that the KV cache holds");
+        }
+        // No step can hold more tokens than the pool.
+        let max_num_tokens = self.max_num_tokens.min(blocks * block_size);
+        let max_batch_size = self.max_batch_size.min(max_num_tokens);
+        Ok(Sizes {
+            max_seq_len,
+            capacity: Capacity {
+                max_batch_size,
+                max_num_tokens,
+                blocks,
+                block_size,
+                reuse_blocks: self.enable_block_reuse,
+            },
+            kv: KvLayout {
+                layers: model.layers,
+                heads: model.heads,
+                blocks,
+                tokens_per_block: block_size,
+                dtype: self.kv_dtype,
+            },
+        })
+    }
+}

@@ -1,0 +1,194 @@
+use fastrand::Rng;
+
+use super::*;
+use crate::Class;
+
+const BLOCK: usize = 4;
+const AMPLE: Budget = Budget { work: 1e9, attention_cost: 0.0 };
+
+struct Owner {
+    name: usize,
+    /// The length at which the sequence ends.
+    goal: usize,
+    salt: Option<String>,
+}
+
+/// Runs plans against a make-believe cache that remembers which prefix each slot was computed for.
+struct Bench {
+    scheduler: Scheduler<Owner>,
+    slots: Vec<(Option<String>, Vec<u32>)>,
+    added: usize,
+    computed_tokens: usize,
+    /// Name and cached tokens, in the order that sequences ended.
+    ended: Vec<(usize, usize)>,
+}
+
+impl Bench {
+    fn new(max_batch_size: usize, max_num_tokens: usize, blocks: usize) -> Self {
+        Self::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks: true })
+    }
+
+    fn with(capacity: Capacity) -> Self {
+        let slots = vec![Default::default(); capacity.blocks * BLOCK];
+        Self { scheduler: Scheduler::new(capacity), slots, added: 0, computed_tokens: 0, ended: Vec::new() }
+    }
+
+    fn add(&mut self, request: Request, output: usize) {
+        let owner = Owner { name: self.added, goal: request.prompt.len() + output, salt: request.cache_salt.clone() };
+        self.scheduler.add(&request, owner);
+        self.added += 1;
+    }
+
+    fn step(&mut self, budget: Budget) {
+        let chunks = self.scheduler.schedule(budget);
+        let Scheduler { running, capacity, pool, .. } = &mut self.scheduler;
+        let tokens: usize = chunks.iter().map(|chunk| chunk.positions.len()).sum();
+        assert!((1..=capacity.max_num_tokens).contains(&tokens) && running.len() <= capacity.max_batch_size);
+        pool.audit(running.iter().flat_map(|sequence| sequence.blocks.clone()));
+        self.computed_tokens += tokens;
+
+        let slot = |sequence: &Sequence<Owner>, at: usize| sequence.blocks[at / BLOCK] as usize * BLOCK + at % BLOCK;
+        let prefix =
+            |sequence: &Sequence<Owner>, at: usize| (sequence.owner.salt.clone(), sequence.tokens[..=at].to_vec());
+        for Chunk { sequence, positions } in &chunks {
+            for at in positions.clone() {
+                self.slots[slot(&running[*sequence], at)] = prefix(&running[*sequence], at);
+            }
+        }
+        for Chunk { sequence, positions } in chunks {
+            let sequence = &mut running[sequence];
+            (0..positions.end).for_each(|at| assert_eq!(self.slots[slot(sequence, at)], prefix(sequence, at)));
+            if positions.end == sequence.tokens.len() {
+                sequence.tokens.push(positions.end as u32 % 2);
+            }
+        }
+        self.end(|sequence| sequence.tokens.len() == sequence.owner.goal);
+    }
+
+    fn end(&mut self, ended: impl Fn(&Sequence<Owner>) -> bool) {
+        let ended = self.scheduler.remove(ended);
+        self.ended.extend(ended.iter().map(|sequence| (sequence.owner.name, sequence.cached_tokens)));
+    }
+
+    fn drain(&mut self, budget: Budget) {
+        while !self.scheduler.is_idle() {
+            self.step(budget);
+        }
+        self.scheduler.pool.audit(std::iter::empty());
+    }
+
+    fn has_ended(&self, name: usize) -> bool {
+        self.ended.iter().any(|ended| ended.0 == name)
+    }
+}
+
+fn prompt(first: u32, len: u32) -> Request {
+    Request::new(Vec::from_iter(first..first + len))
+}
+
+#[test]
+fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
+    let mut preemptions = 0;
+    for seed in 0..150 {
+        let mut rng = Rng::with_seed(seed);
+        let (max_batch_size, blocks) = (rng.usize(1..7), rng.usize(3..20));
+        let max_num_tokens = max_batch_size + rng.usize(0..20);
+        let reuse_blocks = seed % 5 != 0;
+        let mut bench =
+            Bench::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks });
+        for _ in 0..60 {
+            for _ in 0..rng.usize(0..4) / 2 * rng.usize(1..3) {
+                let len = rng.usize(1..blocks * BLOCK);
+                // Mostly zeros, so that prompts share prefixes.
+                let mut request = Request::new(Vec::from_iter((0..len).map(|_| u32::from(rng.u8(..12) == 0))));
+                request.cache_salt = (rng.u8(..4) == 0).then(|| "salt".into());
+                request.prompt_logprobs = (rng.u8(..6) == 0).then_some(0);
+                request.class = rng.choice([Class::Probe, Class::Interactive, Class::Interactive]).unwrap();
+                bench.add(request, rng.usize(1..=blocks * BLOCK - len));
+            }
+            let cancelled = rng.usize(0..100);
+            bench.end(|sequence| sequence.owner.name == cancelled);
+            if !bench.scheduler.is_idle() {
+                bench.step(Budget { work: rng.f64() * 30.0, attention_cost: 0.01 });
+            }
+        }
+        bench.drain(AMPLE);
+        let mut names: Vec<_> = bench.ended.iter().map(|ended| ended.0).collect();
+        names.sort_unstable();
+        assert_eq!(names, Vec::from_iter(0..bench.added), "seed {seed}");
+        preemptions += bench.scheduler.preemptions;
+    }
+    assert!(preemptions > 100, "the pools are too roomy to test preemption");
+}
+
+#[test]
+fn requests_arriving_together_compute_their_prefix_once() {
+    for max_num_tokens in [8, 13, 1000] {
+        let mut bench = Bench::new(8, max_num_tokens, 200);
+        for tail in 0..5 {
+            bench.add(Request::new(Vec::from_iter((0..40).chain([100 + tail; 2]))), 1);
+        }
+        bench.drain(AMPLE);
+        assert_eq!(bench.computed_tokens, 40 + 5 * 2);
+        assert_eq!(bench.ended.iter().map(|ended| ended.1).sum::<usize>(), 4 * 40);
+    }
+}
+
+#[test]
+fn the_cache_serves_only_equal_salts_and_never_prompt_scores() {
+    let mut bench = Bench::new(1, 100, 100);
+    let salted = |salt: &str| Request { cache_salt: Some(salt.into()), ..prompt(0, 16) };
+    let scored = Request { prompt_logprobs: Some(0), ..prompt(0, 16) };
+    for request in [prompt(0, 16), salted("a"), salted("b"), salted("a"), prompt(0, 16), scored] {
+        bench.add(request, 1);
+    }
+    bench.drain(AMPLE);
+    assert_eq!(bench.ended, [(0, 0), (1, 0), (2, 0), (3, 12), (4, 12), (5, 0)]);
+}
+
+#[test]
+fn the_least_recently_used_prefix_is_evicted() {
+    let mut bench = Bench::new(1, 100, 5);
+    for first in [0, 100, 0, 200, 0, 100] {
+        bench.add(prompt(first, 9), 1);
+    }
+    bench.drain(AMPLE);
+    assert_eq!(bench.ended.iter().map(|ended| ended.1).collect::<Vec<_>>(), [0, 0, 8, 0, 8, 0]);
+}
+
+#[test]
+fn a_long_prompt_neither_blocks_short_ones_nor_starves() {
+    let mut bench = Bench::new(8, 8, 200);
+    bench.add(prompt(0, 400), 1);
+    bench.add(prompt(1000, 6), 1);
+    bench.step(AMPLE);
+    bench.step(AMPLE);
+    assert!(bench.has_ended(1));
+    for round in 0..100 {
+        bench.add(prompt(2000 + 10 * round, 8), 1);
+        bench.step(AMPLE);
+    }
+    assert!(bench.has_ended(0));
+}
+
+#[test]
+fn a_prompt_that_needs_the_whole_pool_is_passed_but_not_for_ever() {
+    let mut bench = Bench::new(4, 100, 10);
+    bench.add(prompt(0, 4), 4);
+    bench.add(prompt(100, 39), 1);
+    for round in 0..15 {
+        bench.add(prompt(1000 + 10 * round, 4), 3);
+        bench.step(AMPLE);
+    }
+    assert!(bench.has_ended(1));
+    assert_eq!(bench.ended[0].0, 2);
+}
+
+#[test]
+fn deep_context_makes_chunks_shorter() {
+    let mut bench = Bench::new(1, 1000, 500);
+    bench.add(prompt(0, 1900), 1);
+    let budget = Budget { work: 200.0, attention_cost: 0.001 };
+    let chunks: Vec<_> = (0..12).map(|_| bench.scheduler.schedule(budget).remove(0).positions).collect();
+    assert!(chunks.iter().all(|chunk| (180.0..=205.0).contains(&budget.cost(chunk))), "{chunks:?}");
+}

@@ -1,0 +1,81 @@
+//! The seam between the server and whatever generates tokens.
+
+use async_trait::async_trait;
+
+use crate::{Generation, Request};
+
+/// Generates tokens. The conformance suite in `hilt-testkit` checks an implementation.
+#[async_trait]
+pub trait Executor: Send + Sync + 'static {
+    /// Accepts a request or refuses it, without waiting for its turn.
+    async fn generate(&self, request: Request) -> Result<Generation, Refusal>;
+
+    /// What it can take. This never changes.
+    fn limits(&self) -> Limits;
+
+    /// Its load and progress. This never waits for the engine, which may be hung.
+    fn status(&self) -> Status;
+}
+
+/// The bounds on a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The most tokens in a prompt and its output together.
+    pub max_seq_len: usize,
+    /// Token ids are below this.
+    pub vocab_size: usize,
+}
+
+impl Limits {
+    /// Refuses a request outside the limits. Otherwise gives how many tokens it may generate.
+    pub fn admit(self, request: &Request) -> Result<usize, Refusal> {
+        let Self { max_seq_len, vocab_size } = self;
+        let prompt_tokens = request.prompt.len();
+        if prompt_tokens == 0 {
+            return Err(Refusal::EmptyPrompt);
+        }
+        if prompt_tokens.saturating_add(request.max_tokens.min(1)) > max_seq_len {
+            return Err(Refusal::PromptTooLong { prompt_tokens, max_seq_len });
+        }
+        let prompt = request.prompt.iter().map(|&token| ("prompt", token));
+        let stops = request.stop_tokens.iter().map(|&token| ("stop_token_ids", token));
+        let biased = request.sampling.logit_bias.iter().map(|&(token, _)| ("logit_bias", token));
+        match prompt.chain(stops).chain(biased).find(|&(_, token)| token as usize >= vocab_size) {
+            Some((field, token)) => Err(Refusal::UnknownToken { field, token, vocab_size }),
+            None => Ok(request.max_tokens.min(max_seq_len - prompt_tokens)),
+        }
+    }
+}
+
+/// A snapshot of load and progress.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// Requests that hold a slot.
+    pub running: usize,
+    /// Requests that wait for one.
+    pub waiting: usize,
+    /// Steps finished so far. It stands still only when there is no work, or the engine hangs.
+    pub steps: u64,
+    /// Times that a running request gave its KV blocks back to wait again.
+    pub preemptions: u64,
+    /// KV blocks held by requests.
+    pub kv_blocks_used: usize,
+    /// KV blocks in the pool.
+    pub kv_blocks_total: usize,
+    /// Why the executor died, if it has.
+    pub failure: Option<String>,
+}
+
+/// Why a request was not accepted.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Refusal {
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    #[error("a prompt of {prompt_tokens} tokens leaves no room in a context of {max_seq_len}")]
+    PromptTooLong { prompt_tokens: usize, max_seq_len: usize },
+    #[error("token id {token} is outside the vocabulary of {vocab_size} tokens")]
+    UnknownToken { field: &'static str, token: u32, vocab_size: usize },
+    #[error("the engine has stopped: {0}")]
+    Dead(String),
+}

@@ -1,0 +1,158 @@
+//! Tensors in safetensors files, read with plain reads.
+//!
+//! The files are not mapped: mapped pages would count as resident memory beside the packed weights.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+
+use hilt_kernels::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+
+use super::files::{LoadError, read_json, refuse_lfs_pointer};
+
+/// The weights of a model that is not sharded.
+pub const WEIGHTS_FILE: &str = "model.safetensors";
+/// Says which shard holds each tensor.
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Index {
+    fn read(file: &Path) -> Result<Self, LoadError> {
+        let index: Self = read_json(file)?;
+        let is_inside = |name: &&String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        match index.weight_map.values().find(|name| !is_inside(name)) {
+            Some(name) => Err(LoadError::new(file, format!("the shard `{name}` is outside the model's folder"))),
+            None => Ok(index),
+        }
+    }
+}
+
+/// The files that a shard index names.
+pub fn shard_files(index: &Path) -> Result<BTreeSet<String>, LoadError> {
+    Ok(Index::read(index)?.weight_map.into_values().collect())
+}
+
+pub(crate) struct Checkpoint {
+    /// The file that lists the tensors: the index, or the only shard.
+    catalogue: PathBuf,
+    shards: HashMap<String, Shard>,
+    shard_of: BTreeMap<String, String>,
+}
+
+struct Shard {
+    path: PathBuf,
+    file: File,
+    header: Metadata,
+    data_start: u64,
+}
+
+/// A tensor of a floating-point type whose shape has been checked.
+pub(crate) struct Tensor<'a> {
+    shard: &'a Shard,
+    start: u64,
+    len: usize,
+    pub(crate) dtype: Dtype,
+}
+
+impl Checkpoint {
+    /// Opens the shards that the index names, or else the single file. Other weight files are ignored.
+    pub(crate) fn open(folder: &Path) -> Result<Self, LoadError> {
+        let (index, single) = (folder.join(WEIGHTS_INDEX), folder.join(WEIGHTS_FILE));
+        if index.exists() {
+            let shard_of = Index::read(&index)?.weight_map;
+            let names: BTreeSet<_> = shard_of.values().collect();
+            let shards = names.into_iter().map(|name| Ok((name.clone(), Shard::open(folder.join(name))?)));
+            return Ok(Self { catalogue: index, shards: shards.collect::<Result<_, _>>()?, shard_of });
+        }
+        if single.symlink_metadata().is_err() {
+            let cause = format!("not found, and neither is {WEIGHTS_INDEX}; Hilt reads only safetensors weights");
+            return Err(LoadError::new(&single, cause));
+        }
+        let shard = Shard::open(single.clone())?;
+        let shard_of = shard.header.offset_keys().into_iter().map(|name| (name, WEIGHTS_FILE.into())).collect();
+        Ok(Self { catalogue: single, shards: HashMap::from([(WEIGHTS_FILE.into(), shard)]), shard_of })
+    }
+
+    pub(crate) fn error(&self, cause: String) -> LoadError {
+        LoadError::new(&self.catalogue, cause)
+    }
+
+    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, LoadError> {
+        let missing = || format!("the tensor `{name}` is missing");
+        let shard = &self.shards[self.shard_of.get(name).ok_or_else(|| self.error(missing()))?];
+        let error = |cause: String| LoadError::new(&shard.path, cause);
+        let info = shard.header.info(name).ok_or_else(|| error(missing()))?;
+        let dtype = match info.dtype {
+            safetensors::Dtype::BF16 => Dtype::Bf16,
+            safetensors::Dtype::F16 => Dtype::F16,
+            safetensors::Dtype::F32 => Dtype::F32,
+            other => return Err(error(format!("`{name}` has the type {other}; supported: BF16, F16, F32"))),
+        };
+        if info.shape != shape {
+            return Err(error(format!("`{name}` has the shape {:?}, but config.json implies {shape:?}", info.shape)));
+        }
+        let (start, end) = info.data_offsets;
+        Ok(Tensor { shard, start: shard.data_start + start as u64, len: end - start, dtype })
+    }
+}
+
+impl Shard {
+    fn open(path: PathBuf) -> Result<Self, LoadError> {
+        let unreadable = |error: io::Error| LoadError::new(&path, error);
+        let file = File::open(&path).map_err(unreadable)?;
+        let size = file.metadata().map_err(unreadable)?.len();
+        let mut start = Vec::new();
+        (&file).take(64).read_to_end(&mut start).map_err(unreadable)?;
+        refuse_lfs_pointer(&path, &start)?;
+
+        let cut_short = |needed: u64| {
+            LoadError::new(&path, format!("the file has {size} bytes but needs {needed}; was its download cut short?"))
+        };
+        let header_len = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| cut_short(8))?);
+        if header_len > MAX_HEADER_BYTES {
+            return Err(LoadError::new(&path, "this is not a safetensors file"));
+        }
+        let data_start = 8 + header_len;
+        if size < data_start {
+            return Err(cut_short(data_start));
+        }
+        let mut header = vec![0; header_len as usize];
+        file.read_exact_at(&mut header, 8).map_err(unreadable)?;
+        let header: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| LoadError::new(&path, format!("its safetensors header is broken: {error}")))?;
+        let needed = data_start.saturating_add(header.data_len() as u64);
+        if size < needed {
+            return Err(cut_short(needed));
+        }
+        Ok(Self { path, file, header, data_start })
+    }
+}
+
+impl Tensor<'_> {
+    /// Its size in bytes.
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        let read = self.shard.file.read_exact_at(out, self.start + offset as u64);
+        read.map_err(|error| io::Error::other(LoadError::new(&self.shard.path, error)))
+    }
+
+    pub(crate) fn to_f32(&self) -> io::Result<Vec<f32>> {
+        let mut bytes = vec![0; self.len];
+        self.read_at(0, &mut bytes)?;
+        Ok(self.dtype.decode(&bytes))
+    }
+}

@@ -1,0 +1,14 @@
+//! A model folder in the Hugging Face layout, and the decoder graph that runs it.
+
+mod checkpoint;
+mod config;
+mod decoder;
+mod files;
+mod loader;
+mod rope;
+
+pub(crate) use checkpoint::Checkpoint;
+pub use checkpoint::{WEIGHTS_FILE, WEIGHTS_INDEX, shard_files};
+pub use config::ModelConfig;
+pub(crate) use decoder::{Decoder, Workspace};
+pub use files::{LoadError, read_json, read_optional_json, read_text};

@@ -1,0 +1,102 @@
+//! What an executor is asked to do.
+
+use std::sync::Arc;
+
+/// One sequence to continue.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    /// The prompt's token ids, shared between the choices of one prompt.
+    pub prompt: Arc<[u32]>,
+    /// The most tokens to generate. It is clamped to the room left in the context, and may be 0.
+    pub max_tokens: usize,
+    /// Stop tokens are banned until this many tokens have been generated.
+    pub min_tokens: usize,
+    /// Tokens that end the sequence, the model's EOS tokens included.
+    pub stop_tokens: Vec<u32>,
+    /// How tokens are drawn.
+    pub sampling: Sampling,
+    /// Whether to score generated tokens, and if so with how many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens.
+    pub prompt_logprobs: Option<usize>,
+    /// Cached KV is shared only between requests with equal salts.
+    pub cache_salt: Option<String>,
+    /// From 0 to 1, higher first, for executors that queue by priority.
+    pub priority: f32,
+    /// What kind of work this is.
+    pub class: Class,
+}
+
+impl Request {
+    /// The priority of a request that names none.
+    pub const DEFAULT_PRIORITY: f32 = 0.5;
+
+    /// Continues `prompt` to the end of the context, with default settings.
+    pub fn new(prompt: impl Into<Arc<[u32]>>) -> Self {
+        Self {
+            prompt: prompt.into(),
+            max_tokens: usize::MAX,
+            min_tokens: 0,
+            stop_tokens: Vec::new(),
+            sampling: Sampling::default(),
+            logprobs: None,
+            prompt_logprobs: None,
+            cache_salt: None,
+            priority: Self::DEFAULT_PRIORITY,
+            class: Class::Interactive,
+        }
+    }
+}
+
+/// Kinds of work, in the order that they leave the queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    /// A health check.
+    Probe,
+    /// Somebody is waiting for it.
+    Interactive,
+    /// It can wait for spare capacity.
+    Background,
+}
+
+/// How tokens are drawn. The defaults sample the model's own distribution.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// Keeps the fewest tokens that reach this share of the probability.
+    pub top_p: f32,
+    /// Keeps this many tokens; 0 keeps all.
+    pub top_k: usize,
+    /// Drops tokens less likely than this share of the likeliest one.
+    pub min_p: f32,
+    /// Scales down the logits of tokens in the prompt or the output; 1 is off.
+    pub repetition_penalty: f32,
+    /// Subtracted from the logits of tokens in the output.
+    pub presence_penalty: f32,
+    /// Subtracted once for each time that a token is in the output.
+    pub frequency_penalty: f32,
+    /// Added to these tokens' logits.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// With `choice` and a token's position, this fixes the token's random draw.
+    pub seed: u64,
+    /// Which of a prompt's choices this is.
+    pub choice: u32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: 0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
+            seed: 0,
+            choice: 0,
+        }
+    }
+}

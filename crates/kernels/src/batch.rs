@@ -1,0 +1,124 @@
+//! What goes into a step, and the little that comes back.
+
+/// One flat, ragged batch: the new tokens of each sequence, one sequence after another.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// One input per row.
+    pub tokens: Vec<Input>,
+    /// The sequences, in row order. Their lengths add up to the number of rows.
+    pub sequences: Vec<Sequence>,
+    /// The rows whose logits are wanted.
+    pub picks: Vec<Pick>,
+}
+
+impl Batch {
+    /// Each row's sequence and position in it.
+    pub(crate) fn rows(&self) -> impl Iterator<Item = (&Sequence, usize)> {
+        self.sequences.iter().flat_map(|seq| (seq.start..seq.start + seq.len).map(move |position| (seq, position)))
+    }
+}
+
+/// A row's token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// A token that the host knows.
+    Token(u32),
+    /// Whatever this pick of the last step gave, so that a step can be prepared before that one ends.
+    Picked(usize),
+}
+
+impl Input {
+    /// A failed pick reads as token 0: its sequence is ended as soon as the host sees the failure.
+    pub(crate) fn resolve(self, last: &[Option<u32>]) -> usize {
+        match self {
+            Self::Token(token) => token as usize,
+            Self::Picked(index) => last[index].unwrap_or(0) as usize,
+        }
+    }
+}
+
+/// A run of consecutive tokens of one sequence.
+#[derive(Clone, Debug)]
+pub struct Sequence {
+    /// The position of the first of them. Earlier positions are in the cache, or written by this step.
+    pub start: usize,
+    /// How many there are.
+    pub len: usize,
+    /// The block table, covering positions `0..start + len`.
+    pub blocks: Vec<u32>,
+}
+
+/// A request for one row's next token.
+#[derive(Clone, Debug)]
+pub struct Pick {
+    /// The row of the batch.
+    pub row: usize,
+    /// How the token is chosen.
+    pub select: Select,
+    /// Whether to report the token's log-probability, and if so with how many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+}
+
+/// How a pick chooses its token.
+#[derive(Clone, Debug)]
+pub enum Select {
+    /// The token is known, as in a prompt, and only its score is wanted.
+    Given(u32),
+    /// The token is sampled.
+    Draw(Draw),
+}
+
+/// One draw: adjust the logits, divide by the temperature, apply `top_k`, `top_p` and `min_p` in that
+/// order, then invert the cumulative distribution, in token order, at `noise`. Ties go to the lower id.
+#[derive(Clone, Debug)]
+pub struct Draw {
+    /// Changes to single logits; at most one per token.
+    pub adjustments: Vec<Adjustment>,
+    /// 0 takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many tokens; 0 keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest tokens that reach this share of the probability.
+    pub top_p: f32,
+    /// Drops tokens less likely than this share of the likeliest one.
+    pub min_p: f32,
+    /// Uniform in `[0, 1)`.
+    pub noise: f64,
+}
+
+impl Draw {
+    /// Takes the likeliest token.
+    pub const GREEDY: Self =
+        Self { adjustments: Vec::new(), temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: 0.0 };
+}
+
+/// A change to one token's logit. Penalties, biases and bans all come down to this.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adjustment {
+    /// The token.
+    pub token: u32,
+    /// Divides a positive logit and multiplies a negative one.
+    pub repetition_penalty: f32,
+    /// Added afterwards. Negative infinity bans the token.
+    pub bias: f32,
+}
+
+impl Adjustment {
+    pub(crate) fn apply(&self, logits: &mut [f32]) {
+        let logit = &mut logits[self.token as usize];
+        let penalized = if *logit > 0.0 { *logit / self.repetition_penalty } else { *logit * self.repetition_penalty };
+        // An extreme penalty must not reach infinity: only a ban may.
+        *logit = penalized.clamp(-1e30, 1e30) + self.bias;
+    }
+}
+
+/// A pick's result. Log-probabilities are the model's own, before any adjustment or temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Picked {
+    /// The token.
+    pub token: u32,
+    /// Its log-probability, if asked for.
+    pub logprob: Option<f32>,
+    /// The likeliest tokens and their log-probabilities, best first.
+    pub top: Vec<(u32, f32)>,
+}

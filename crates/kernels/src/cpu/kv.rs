@@ -1,0 +1,142 @@
+//! The KV pool's layout, and writing to it.
+//!
+//! A page is [`PAGE`] tokens of one head of one layer: keys as `[dim][token]`, then values as
+//! `[token][dim]`. Either way the lanes of attention run along its outputs. The pages of a block lie
+//! together, so memory is touched a block at a time.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::memory::{Buffer, Disjoint, Slab};
+use super::pool::Pool;
+use super::simd::{Simd, vectorized};
+use super::tile::Element;
+use crate::{DeviceError, Dtype, KvLayout};
+
+pub(crate) const PAGE: usize = KvLayout::TOKEN_GRANULE;
+pub(crate) const MAX_HEAD_DIM: usize = 256;
+
+/// The CPU's KV pool.
+pub struct KvCache {
+    pub(crate) data: Slab,
+    pub(crate) layout: KvLayout,
+    pub(crate) pages: Pages,
+}
+
+/// Offsets in the pool, in elements.
+#[derive(Clone, Copy)]
+pub(crate) struct Pages {
+    kv_heads: usize,
+    /// The keys of a page; its values follow.
+    pub(crate) keys_len: usize,
+    /// A value row, padded to whole pairs of vectors.
+    pub(crate) value_stride: usize,
+    pub(crate) page_len: usize,
+    /// From one run of [`PAGE`] tokens to the next.
+    run_stride: usize,
+}
+
+impl Pages {
+    /// The start of the page that holds `slot`.
+    #[inline(always)]
+    pub(crate) fn offset(&self, slot: usize, layer: usize, head: usize) -> usize {
+        slot / PAGE * self.run_stride + (layer * self.kv_heads + head) * self.page_len
+    }
+}
+
+impl KvCache {
+    pub(crate) fn new(layout: KvLayout) -> Result<Self, DeviceError> {
+        let KvLayout { layers, heads, blocks, tokens_per_block, dtype } = layout;
+        assert!(tokens_per_block.is_multiple_of(PAGE));
+        if dtype == Dtype::Bf16 {
+            return Err(DeviceError::Unsupported("the CPU keeps KV in f16 or f32, not bf16".into()));
+        }
+        if heads.dim > MAX_HEAD_DIM {
+            let message = format!("attention heads of {} elements are above the limit of {MAX_HEAD_DIM}", heads.dim);
+            return Err(DeviceError::Unsupported(message));
+        }
+        let (keys_len, value_stride) = (heads.dim * PAGE, heads.dim.next_multiple_of(Buffer::ALIGN));
+        let page_len = keys_len + PAGE * value_stride;
+        // With an odd number of pages between them, one head's pages spread over all the sets of a cache.
+        let run_stride = ((layers * heads.kv) | 1) * page_len;
+        let bytes = (blocks * (tokens_per_block / PAGE)).saturating_mul(run_stride * dtype.size());
+        let pages = Pages { kv_heads: heads.kv, keys_len, value_stride, page_len, run_stride };
+        Ok(Self { data: Slab::with_huge_pages(bytes)?, layout, pages })
+    }
+
+    pub(crate) fn block_bytes(&self, block: u32) -> std::ops::Range<usize> {
+        let len = self.layout.tokens_per_block / PAGE * self.pages.run_stride * self.layout.dtype.size();
+        block as usize * len..(block as usize + 1) * len
+    }
+}
+
+/// An element that the cache can be kept in.
+pub(crate) trait KvElement: Element + Default {
+    fn narrow(from: &mut [f32], to: &mut [Self]);
+}
+
+impl KvElement for f32 {
+    #[inline(always)]
+    fn narrow(from: &mut [f32], to: &mut [Self]) {
+        to.copy_from_slice(from);
+    }
+}
+
+impl KvElement for f16 {
+    #[inline(always)]
+    fn narrow(from: &mut [f32], to: &mut [Self]) {
+        // Saturate: an infinity here would turn the zero weight of a masked position into NaN.
+        let limit = f16::MAX.to_f32_const();
+        from.iter_mut().for_each(|value| *value = value.clamp(-limit, limit));
+        to.convert_from_f32_slice(from);
+    }
+}
+
+/// Rotates each row's queries and keys, and writes its keys and values to its slot. Slots are distinct.
+pub(crate) fn rope_and_store<S: Simd, E: KvElement>(
+    simd: S,
+    pool: &Pool,
+    (qkv, angles): (&mut Buffer, &Buffer),
+    slots: &[usize],
+    (kv, layer): (&mut KvCache, usize),
+) {
+    let (heads, pages) = (kv.layout.heads, kv.pages);
+    assert!(qkv.width == heads.qkv_width() && angles.width == heads.dim);
+    let (qkv, cache) = (qkv.share(), Disjoint::new(kv.data.as_mut_slice::<E>()));
+    pool.run(slots.len(), 8, &|_, rows| {
+        vectorized!(simd, {
+            let mut key = [E::default(); MAX_HEAD_DIM];
+            for row in rows {
+                let (cos, sin) = angles.row(row)[..heads.dim].split_at(heads.dim / 2);
+                // SAFETY: each row belongs to one task.
+                let values = unsafe { qkv.row(row) };
+                let (rotated, values) = values.split_at_mut((heads.query + heads.kv) * heads.dim);
+                for head in rotated.chunks_exact_mut(heads.dim) {
+                    rotate(head, cos, sin);
+                }
+
+                let keys = rotated[heads.query * heads.dim..].chunks_exact_mut(heads.dim);
+                let (slot, token) = (slots[row], slots[row] % PAGE);
+                for (head, (keys, values)) in keys.zip(values.chunks_exact_mut(heads.dim)).enumerate() {
+                    let page = pages.offset(slot, layer, head);
+                    E::narrow(keys, &mut key[..heads.dim]);
+                    // SAFETY: these elements are this slot's, and no other row has this slot.
+                    unsafe {
+                        for (i, &element) in key[..heads.dim].iter().enumerate() {
+                            cache.part(page + i * PAGE + token, 1)[0] = element;
+                        }
+                        E::narrow(values, cache.part(page + pages.keys_len + token * pages.value_stride, heads.dim));
+                    }
+                }
+            }
+        });
+    });
+}
+
+#[inline(always)]
+fn rotate(head: &mut [f32], cos: &[f32], sin: &[f32]) {
+    let (first, second) = head.split_at_mut(cos.len());
+    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    }
+}

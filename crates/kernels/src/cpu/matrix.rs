@@ -1,0 +1,137 @@
+//! Weights, packed into panels that a kernel reads front to back.
+//!
+//! A panel is `[input][2 * lanes]`: two vectors of outputs for each input. With a gate, the first vector
+//! is the gate and the second is what it scales, so the activation happens in registers. Weights keep the
+//! checkpoint's type, and widening them is exact.
+
+use std::sync::Mutex;
+
+use super::memory::{Arena, Disjoint, Slab};
+use super::pool::Pool;
+use super::tile::{Element, with_element};
+use crate::{DeviceError, Dtype, Gate, MatrixSource};
+
+/// Inputs are padded with zeros to a multiple of this, which is a cache line of activations.
+pub(crate) const CHUNK: usize = 16;
+
+/// The CPU's linear layer.
+pub struct Matrix {
+    pub(crate) data: Slab,
+    pub(crate) shape: Shape,
+    pub(crate) dtype: Dtype,
+    /// `[panel][2 * lanes]`, zero where the layer has none.
+    pub(crate) bias: Vec<f32>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub(crate) inputs: usize,
+    pub(crate) outputs: usize,
+    pub(crate) lanes: usize,
+    pub(crate) gate: Option<Gate>,
+}
+
+impl Shape {
+    pub(crate) fn outputs_per_panel(self) -> usize {
+        if self.gate.is_some() { self.lanes } else { 2 * self.lanes }
+    }
+
+    pub(crate) fn panels(self) -> usize {
+        self.outputs.div_ceil(self.outputs_per_panel())
+    }
+
+    pub(crate) fn padded_inputs(self) -> usize {
+        self.inputs.next_multiple_of(CHUNK)
+    }
+
+    /// Elements in a panel.
+    pub(crate) fn panel_len(self) -> usize {
+        self.padded_inputs() * 2 * self.lanes
+    }
+
+    /// The first source row of one of a panel's two vectors, and how many of its lanes are not padding.
+    fn source_rows(self, panel: usize, half: usize) -> (usize, usize) {
+        let (offset, output) = match self.gate {
+            Some(_) => (half * self.outputs, panel * self.lanes),
+            None => (0, (2 * panel + half) * self.lanes),
+        };
+        (offset + output, self.outputs.saturating_sub(output).min(self.lanes))
+    }
+}
+
+impl Matrix {
+    pub(crate) fn pack(
+        source: &MatrixSource<'_>,
+        lanes: usize,
+        arena: &mut Arena,
+        pool: &Pool,
+    ) -> Result<Self, DeviceError> {
+        let shape = Shape { inputs: source.inputs, outputs: source.outputs(), lanes, gate: source.gate };
+        let mut data = arena.alloc(shape.panels() * shape.panel_len() * source.dtype.size())?;
+        with_element!(source.dtype, |E| pack_panels::<E>(source, shape, data.as_mut_slice(), pool))?;
+
+        let mut bias = vec![0.0; shape.panels() * 2 * lanes];
+        if let Some(source) = source.bias {
+            for (vector, bias) in bias.chunks_mut(lanes).enumerate() {
+                let (first, count) = shape.source_rows(vector / 2, vector % 2);
+                bias.iter_mut().zip(source.iter().skip(first).take(count)).for_each(|(to, from)| *to = *from);
+            }
+        }
+        Ok(Self { data, shape, dtype: source.dtype, bias })
+    }
+
+    /// Copies out one output's weights. An embedding is looked up this way, so a tied one is stored once.
+    pub(crate) fn copy_row(&self, row: usize, out: &mut [f32]) {
+        let Shape { inputs, outputs, lanes, gate } = self.shape;
+        assert!(row < outputs && gate.is_none());
+        let panel = row / (2 * lanes) * self.shape.panel_len();
+        with_element!(self.dtype, |E| {
+            let first = panel + E::position(row / lanes % 2, row % lanes, lanes);
+            let weights = self.data.as_slice::<E>()[first..].iter().step_by(2 * lanes);
+            out[..inputs].iter_mut().zip(weights).for_each(|(out, weight)| *out = weight.widen());
+        });
+    }
+}
+
+fn pack_panels<E: Element>(
+    source: &MatrixSource<'_>,
+    shape: Shape,
+    packed: &mut [E],
+    pool: &Pool,
+) -> std::io::Result<()> {
+    let packed = Disjoint::new(packed);
+    let row_bytes = shape.inputs * size_of::<E>();
+    let outcome = Mutex::new(Ok(()));
+    pool.run(shape.panels(), 4, &|_, panels| {
+        let mut rows = vec![0; shape.lanes * row_bytes];
+        for (panel, half) in panels.flat_map(|panel| [(panel, 0), (panel, 1)]) {
+            let (first, count) = shape.source_rows(panel, half);
+            if count == 0 {
+                continue;
+            }
+            let rows = &mut rows[..count * row_bytes];
+            if let Err(error) = (source.read)(first, rows) {
+                *outcome.lock().expect("nothing panics under this lock") = Err(error);
+                return;
+            }
+            // SAFETY: each panel belongs to one task.
+            let panel = unsafe { packed.part(panel * shape.panel_len(), shape.panel_len()) };
+            transpose(rows, shape, half, panel);
+        }
+    });
+    outcome.into_inner().expect("nothing panics under this lock")
+}
+
+/// Spreads source rows over the lanes of one of a panel's vectors, a block that fits L1 at a time.
+fn transpose<E: Element>(rows: &[u8], shape: Shape, half: usize, panel: &mut [E]) {
+    const BLOCK: usize = 128;
+    let (size, width) = (size_of::<E>(), 2 * shape.lanes);
+    for (block, panel) in panel.chunks_mut(BLOCK * width).enumerate() {
+        for (lane, row) in rows.chunks_exact(shape.inputs * size).enumerate() {
+            let position = E::position(half, lane, shape.lanes);
+            for (pair, element) in panel.chunks_exact_mut(width).zip(row[block * BLOCK * size..].chunks_exact(size)) {
+                pair[position] = E::from_bytes(element);
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! One vector interface over each instruction set, so that every kernel is written once.
+
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use half::f16;
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use x86::{Avx2, Avx512};
+
+/// The most lanes that any instruction set has.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// `exp2` gives exactly 0 below this. Masked scores then add nothing, and no product goes subnormal.
+const EXP2_FLOOR: f32 = -80.0;
+
+/// Vectors of `f32`. Holding a value of the implementing type proves that the processor has the
+/// instructions, which is why the arithmetic is safe to call.
+pub(crate) trait Simd: Copy + Send + Sync {
+    /// Elements in a vector.
+    const LANES: usize;
+    /// Rows in the largest tile: two accumulators a row must fit in registers, with the operands.
+    const ROWS: usize;
+    type V: Copy;
+
+    /// Runs `work` compiled for this instruction set. All that it calls must be `#[inline(always)]`.
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
+
+    fn splat(self, value: f32) -> Self::V;
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// Gives `b` if either is NaN.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Gives `b` if either is NaN.
+    fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    fn round(self, a: Self::V) -> Self::V;
+    /// `a * 2ⁿ` for whole `n` up to 126, but 0 where `n` is below [`EXP2_FLOOR`].
+    fn scale_or_zero(self, a: Self::V, n: Self::V) -> Self::V;
+    fn reduce_sum(self, a: Self::V) -> f32;
+    fn reduce_max(self, a: Self::V) -> f32;
+
+    /// # Safety
+    /// `LANES` elements must be readable.
+    unsafe fn load(self, from: *const f32) -> Self::V;
+    /// # Safety
+    /// `LANES` elements must be readable.
+    unsafe fn load_f16(self, from: *const f16) -> Self::V;
+    /// Splits 32-bit words into the bf16 values of their low halves and of their high halves.
+    ///
+    /// # Safety
+    /// `LANES` words must be readable.
+    unsafe fn load_bf16_pairs(self, from: *const u32) -> [Self::V; 2];
+    /// # Safety
+    /// `LANES` elements must be writable.
+    unsafe fn store(self, to: *mut f32, a: Self::V);
+
+    /// Asks for a line to be brought near. Any address will do, since it never faults.
+    fn prefetch(self, address: *const u8);
+
+    /// Loads the first lanes of a slice.
+    #[inline(always)]
+    fn read(self, from: &[f32]) -> Self::V {
+        // SAFETY: the slicing checks the length.
+        unsafe { self.load(from[..Self::LANES].as_ptr()) }
+    }
+
+    /// Stores to the first lanes of a slice.
+    #[inline(always)]
+    fn write(self, to: &mut [f32], a: Self::V) {
+        // SAFETY: the slicing checks the length.
+        unsafe { self.store(to[..Self::LANES].as_mut_ptr(), a) }
+    }
+
+    /// `2ˣ` to about two units in the last place; 0 below [`EXP2_FLOOR`], and saturating near the top.
+    #[inline(always)]
+    fn exp2(self, x: Self::V) -> Self::V {
+        // A minimax polynomial on [-0.5, 0.5], whose constant term is 1 so that 2⁰ is exact.
+        const COEFFICIENTS: [f32; 5] = [9.671_513e-3, 5.550_733_6e-2, 2.402_224_2e-1, 6.931_47e-1, 1.0];
+        let x = self.min(self.splat(126.0), self.max(self.splat(-126.0), x));
+        let whole = self.round(x);
+        let fraction = self.sub(x, whole);
+        let mut y = self.splat(1.326_472_7e-3);
+        for coefficient in COEFFICIENTS {
+            y = self.mul_add(y, fraction, self.splat(coefficient));
+        }
+        self.scale_or_zero(y, whole)
+    }
+
+    /// The largest of `values`, whose length is a multiple of `LANES`.
+    #[inline(always)]
+    fn max_of(self, values: &[f32]) -> f32 {
+        let mut max = self.splat(f32::NEG_INFINITY);
+        for chunk in values.chunks_exact(Self::LANES) {
+            max = self.max(max, self.read(chunk));
+        }
+        self.reduce_max(max)
+    }
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(crate) Level);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    Portable(Portable),
+}
+
+impl Isa {
+    /// Every instruction set that there are kernels for on this processor, fastest first.
+    pub fn available() -> Vec<Self> {
+        let levels = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Level::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Level::Avx2),
+            Some(Level::Portable(Portable)),
+        ];
+        levels.into_iter().flatten().map(Self).collect()
+    }
+
+    /// `avx512`, `avx2` or `portable`.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2(_) => "avx2",
+            Level::Portable(_) => "portable",
+        }
+    }
+
+    pub(crate) fn lanes(self) -> usize {
+        fn lanes<S: Simd>(_: S) -> usize {
+            S::LANES
+        }
+        with_simd!(self, |simd| lanes(simd))
+    }
+}
+
+/// Evaluates an expression that is generic over [`Simd`] for an [`Isa`] known at run time.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Level::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Level::Avx2($simd) => $body,
+            $crate::cpu::simd::Level::Portable($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;
+
+/// [`Simd::vectorize`] around a block, which it takes care to inline.
+macro_rules! vectorized {
+    ($simd:expr, $body:expr) => {
+        $simd.vectorize(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorized;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn exp2<S: Simd>(simd: S, x: f32) -> f32 {
+        vectorized!(simd, simd.reduce_max(simd.exp2(simd.splat(x))))
+    }
+
+    #[test]
+    fn exp2_is_accurate_and_exact_at_its_ends() {
+        for isa in Isa::available() {
+            let exp2 = |x| with_simd!(isa, |simd| exp2(simd, x));
+            for step in -7900..12000 {
+                let x = step as f32 * 0.01003;
+                let error = f64::from(exp2(x)) / f64::from(x).exp2() - 1.0;
+                assert!(error.abs() < 3e-7, "{}: 2^{x} is off by {error}", isa.name());
+            }
+            assert_eq!(exp2(0.0), 1.0);
+            assert_eq!(exp2(-81.0), 0.0);
+            assert_eq!(exp2(f32::NEG_INFINITY), 0.0);
+            assert!(exp2(f32::MAX).is_finite());
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Vectors as plain arrays, for any processor. The compiler maps them to what the target has.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::{EXP2_FLOOR, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable;
+
+type V = [f32; 4];
+
+impl Simd for Portable {
+    const LANES: usize = 4;
+    const ROWS: usize = if cfg!(target_arch = "aarch64") { 12 } else { 4 };
+    type V = V;
+
+    #[inline(never)]
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> V {
+        [value; 4]
+    }
+
+    #[inline(always)]
+    fn add(self, a: V, b: V) -> V {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn sub(self, a: V, b: V) -> V {
+        from_fn(|i| a[i] - b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: V, b: V) -> V {
+        from_fn(|i| a[i] * b[i])
+    }
+
+    #[inline(always)]
+    fn div(self, a: V, b: V) -> V {
+        from_fn(|i| a[i] / b[i])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: V, b: V, c: V) -> V {
+        // Where the baseline has no fused instruction, `mul_add` is a slow library call.
+        from_fn(|i| if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] })
+    }
+
+    #[inline(always)]
+    fn max(self, a: V, b: V) -> V {
+        from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn min(self, a: V, b: V) -> V {
+        from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn round(self, a: V) -> V {
+        // Adding 1.5 * 2²³ leaves no bits for a fraction.
+        const SHIFT: f32 = 12_582_912.0;
+        from_fn(|i| (a[i] + SHIFT) - SHIFT)
+    }
+
+    #[inline(always)]
+    fn scale_or_zero(self, a: V, n: V) -> V {
+        from_fn(|i| if n[i] < EXP2_FLOOR { 0.0 } else { a[i] * f32::from_bits(((n[i] as i32 + 127) as u32) << 23) })
+    }
+
+    #[inline(always)]
+    fn reduce_sum(self, a: V) -> f32 {
+        (a[0] + a[2]) + (a[1] + a[3])
+    }
+
+    #[inline(always)]
+    fn reduce_max(self, a: V) -> f32 {
+        a[0].max(a[2]).max(a[1].max(a[3]))
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> V {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<V>().read() }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const f16) -> V {
+        // SAFETY: the caller vouches for the pointer.
+        let halves = unsafe { from.cast::<[f16; 4]>().read() };
+        from_fn(|i| halves[i].to_f32())
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16_pairs(self, from: *const u32) -> [V; 2] {
+        // SAFETY: the caller vouches for the pointer.
+        let words = unsafe { from.cast::<[u32; 4]>().read_unaligned() };
+        [from_fn(|i| f32::from_bits(words[i] << 16)), from_fn(|i| f32::from_bits(words[i] & 0xffff_0000))]
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, a: V) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<V>().write(a) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, _: *const u8) {}
+}

@@ -1,0 +1,153 @@
+//! The seam between a model's graph and the hardware that computes it.
+
+use crate::{Batch, Dtype, MatrixSource, Picked};
+
+/// The fused operations of a decoder, on buffers that the device owns.
+///
+/// A step is [`begin`](Self::begin), any number of operations, then [`submit`](Self::submit). Each
+/// operation works on one row per token of the step's batch. A device may only queue them: faults and
+/// results appear at [`wait`](Self::wait), and the next step may begin before that.
+///
+/// Operations panic on buffers of the wrong shape, which only a bug in the graph can cause.
+pub trait Device: Send + 'static {
+    /// A linear layer's weights, in whatever layout the device likes.
+    type Matrix: Send;
+    /// A short list of constants, such as a norm's weights.
+    type Vector: Send;
+    /// Activations: `[rows, width]`.
+    type Buffer: Send;
+    /// The paged keys and values of every layer.
+    type KvCache: Send;
+
+    /// Names the device and its kernels, for the log.
+    fn describe(&self) -> String;
+
+    /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
+    fn spare_memory(&self) -> Option<usize>;
+
+    /// Reads a matrix and packs it.
+    fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Self::Matrix, DeviceError>;
+    /// Copies constants to the device.
+    fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, DeviceError>;
+    /// Allocates activations for steps of up to `rows` tokens.
+    fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError>;
+    /// Allocates the KV pool.
+    fn alloc_kv(&mut self, layout: KvLayout) -> Result<Self::KvCache, DeviceError>;
+
+    /// Starts a step.
+    fn begin(&mut self, batch: Batch);
+    /// Looks up each token's row of `table`.
+    fn embed(&mut self, table: &Self::Matrix, out: &mut Self::Buffer);
+    /// Writes the cosines, then the sines, of `position * frequency`. `out` is one head wide.
+    fn rope_angles(&mut self, frequencies: &Self::Vector, out: &mut Self::Buffer);
+    /// `out = x / sqrt(mean(x²) + eps) * weight`.
+    fn rms_norm(&mut self, x: &Self::Buffer, weight: &Self::Vector, eps: f32, out: &mut Self::Buffer);
+    /// `x·Wᵀ + bias`, through the matrix's gate if it has one.
+    fn linear(&mut self, x: &Self::Buffer, matrix: &Self::Matrix, write: Write, out: &mut Self::Buffer);
+    /// Rotates the queries of `qkv` in place, and writes its rotated keys and its values to the cache.
+    ///
+    /// A row of `qkv` is the query heads, then the key heads, then the value heads. Element `i` of a head
+    /// turns with element `i + dim / 2`.
+    fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut Self::KvCache, layer: usize);
+    /// Causal attention of the queries in `qkv` over the cache, which already holds this step's tokens.
+    fn attention(&mut self, qkv: &Self::Buffer, kv: &Self::KvCache, layer: usize, out: &mut Self::Buffer);
+    /// Ends the step: computes `hidden·headᵀ` for the rows that the batch picks from, and picks.
+    fn submit(&mut self, hidden: &Self::Buffer, head: &Self::Matrix);
+    /// Waits for the oldest submitted step. Gives one entry per pick, or `None` where the logits were not
+    /// finite or every token was banned.
+    fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError>;
+
+    /// Copies the current step's rows to the host. For checks; serving never needs it.
+    fn read(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, DeviceError>;
+    /// Copies out one block of every layer, as bytes that the same kind of device and layout can import.
+    fn export_block(&mut self, kv: &Self::KvCache, block: u32) -> Result<Vec<u8>, DeviceError>;
+    /// Overwrites one block with exported bytes.
+    fn import_block(&mut self, kv: &mut Self::KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError>;
+}
+
+/// What a linear layer does with what its output buffer held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Write {
+    /// Overwrites it.
+    Replace,
+    /// Adds to it: the residual connection.
+    Add,
+}
+
+/// The shape of grouped-query attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    /// Query heads; a multiple of `kv`.
+    pub query: usize,
+    /// Key heads, and as many value heads.
+    pub kv: usize,
+    /// Elements in a head; even.
+    pub dim: usize,
+}
+
+impl Heads {
+    /// How many query heads share a KV head.
+    pub fn group(self) -> usize {
+        self.query / self.kv
+    }
+
+    /// The width of a fused query, key and value row.
+    pub fn qkv_width(self) -> usize {
+        (self.query + 2 * self.kv) * self.dim
+    }
+}
+
+/// The shape of a KV pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvLayout {
+    /// Decoder layers.
+    pub layers: usize,
+    /// Attention heads in each layer.
+    pub heads: Heads,
+    /// Blocks in the pool.
+    pub blocks: usize,
+    /// Tokens in a block; a multiple of [`Self::TOKEN_GRANULE`].
+    pub tokens_per_block: usize,
+    /// How keys and values are stored.
+    pub dtype: Dtype,
+}
+
+impl KvLayout {
+    /// Kernels read keys in runs of this many, so a block holds a whole number of runs.
+    pub const TOKEN_GRANULE: usize = 32;
+
+    /// Where in the pool, counted in tokens, a sequence with these `blocks` keeps `position`.
+    pub(crate) fn slot(&self, blocks: &[u32], position: usize) -> usize {
+        blocks[position / self.tokens_per_block] as usize * self.tokens_per_block + position % self.tokens_per_block
+    }
+}
+
+/// Why a device could not do as asked.
+#[derive(Debug, thiserror::Error)]
+pub enum DeviceError {
+    /// An allocation failed.
+    #[error("out of memory: could not allocate {} MiB", .0 >> 20)]
+    OutOfMemory(usize),
+    /// The weights' source failed.
+    #[error(transparent)]
+    Read(#[from] std::io::Error),
+    /// The device has no kernel for this shape, type or input.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The device broke, or was driven out of order.
+    #[error("device fault: {0}")]
+    Fault(String),
+}
+
+impl DeviceError {
+    pub(crate) fn nothing_submitted() -> Self {
+        Self::Fault("waited for a step that was never submitted".into())
+    }
+
+    pub(crate) fn check_block_size(expected: usize, bytes: &[u8]) -> Result<(), Self> {
+        if bytes.len() == expected {
+            return Ok(());
+        }
+        Err(Self::Unsupported(format!("a KV block here has {expected} bytes, not {}", bytes.len())))
+    }
+}

@@ -1,0 +1,201 @@
+//! The device that the others are tested against: scalar loops, sums in `f64`, no tricks.
+
+mod pick;
+
+use std::collections::VecDeque;
+
+pub(crate) use self::pick::pick;
+use crate::{Batch, Device, DeviceError, Dtype, Gate, KvLayout, MatrixSource, Picked, Write};
+
+/// A slow [`Device`] that is meant to be read.
+#[derive(Default)]
+pub struct Reference {
+    batch: Batch,
+    last_picked: Vec<Option<u32>>,
+    submitted: VecDeque<Vec<Option<Picked>>>,
+}
+
+/// The reference's linear layer.
+pub struct Matrix {
+    rows: Vec<Vec<f32>>,
+    bias: Vec<f32>,
+    gate: Option<Gate>,
+}
+
+impl Matrix {
+    fn apply(&self, x: &[f32]) -> Vec<f32> {
+        let y: Vec<f64> = self.rows.iter().zip(&self.bias).map(|(row, &bias)| dot(row, x) + f64::from(bias)).collect();
+        let (gates, ups) = y.split_at(y.len() / 2);
+        match self.gate {
+            None => y.iter().map(|&y| y as f32).collect(),
+            Some(Gate::SwiGlu) => gates.iter().zip(ups).map(|(gate, up)| (gate * sigmoid(*gate) * up) as f32).collect(),
+        }
+    }
+}
+
+/// The reference's KV pool.
+pub struct KvCache {
+    layout: KvLayout,
+    /// `[slot][layer][keys, then values][kv head][dim]`.
+    data: Vec<f32>,
+}
+
+impl KvCache {
+    fn entry(&self, slot: usize, layer: usize) -> std::ops::Range<usize> {
+        let len = 2 * self.layout.heads.kv * self.layout.heads.dim;
+        let start = (slot * self.layout.layers + layer) * len;
+        start..start + len
+    }
+
+    fn block(&self, block: u32) -> std::ops::Range<usize> {
+        let len = self.data.len() / self.layout.blocks;
+        block as usize * len..(block as usize + 1) * len
+    }
+}
+
+impl Device for Reference {
+    type Matrix = Matrix;
+    type Vector = Vec<f32>;
+    type Buffer = Vec<Vec<f32>>;
+    type KvCache = KvCache;
+
+    fn describe(&self) -> String {
+        "reference".into()
+    }
+
+    fn spare_memory(&self) -> Option<usize> {
+        None
+    }
+
+    fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
+        let mut bytes = vec![0; source.rows * source.inputs * source.dtype.size()];
+        (source.read)(0, &mut bytes)?;
+        Ok(Matrix {
+            rows: source.dtype.decode(&bytes).chunks(source.inputs).map(<[f32]>::to_vec).collect(),
+            bias: source.bias.map_or_else(|| vec![0.0; source.rows], <[f32]>::to_vec),
+            gate: source.gate,
+        })
+    }
+
+    fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
+        Ok(values.to_vec())
+    }
+
+    fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError> {
+        Ok(vec![vec![0.0; width]; rows])
+    }
+
+    fn alloc_kv(&mut self, layout: KvLayout) -> Result<KvCache, DeviceError> {
+        let per_token = layout.layers * 2 * layout.heads.kv * layout.heads.dim;
+        Ok(KvCache { layout, data: vec![0.0; layout.blocks * layout.tokens_per_block * per_token] })
+    }
+
+    fn begin(&mut self, batch: Batch) {
+        self.batch = batch;
+    }
+
+    fn embed(&mut self, table: &Matrix, out: &mut Self::Buffer) {
+        for (token, out) in self.batch.tokens.iter().zip(out) {
+            out.copy_from_slice(&table.rows[token.resolve(&self.last_picked)]);
+        }
+    }
+
+    fn rope_angles(&mut self, frequencies: &Vec<f32>, out: &mut Self::Buffer) {
+        for ((_, position), out) in self.batch.rows().zip(out) {
+            let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
+            *out = angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect();
+        }
+    }
+
+    fn rms_norm(&mut self, x: &Self::Buffer, weight: &Vec<f32>, eps: f32, out: &mut Self::Buffer) {
+        for (x, out) in x.iter().zip(out).take(self.batch.tokens.len()) {
+            *out = rms_norm(x, weight, eps);
+        }
+    }
+
+    fn linear(&mut self, x: &Self::Buffer, matrix: &Matrix, write: Write, out: &mut Self::Buffer) {
+        for (x, out) in x.iter().zip(out).take(self.batch.tokens.len()) {
+            for (y, out) in matrix.apply(x).into_iter().zip(out) {
+                *out = if write == Write::Add { *out + y } else { y };
+            }
+        }
+    }
+
+    fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut KvCache, layer: usize) {
+        let KvLayout { heads, dtype, .. } = kv.layout;
+        let half = heads.dim / 2;
+        for (((sequence, position), row), angles) in self.batch.rows().zip(qkv).zip(angles) {
+            for head in row.chunks_mut(heads.dim).take(heads.query + heads.kv) {
+                for i in 0..half {
+                    let (a, b, cos, sin) = (head[i], head[i + half], angles[i], angles[i + half]);
+                    (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
+                }
+            }
+            let entry = kv.entry(kv.layout.slot(&sequence.blocks, position), layer);
+            kv.data[entry].copy_from_slice(&dtype.decode(&dtype.encode(&row[heads.query * heads.dim..])));
+        }
+    }
+
+    fn attention(&mut self, qkv: &Self::Buffer, kv: &KvCache, layer: usize, out: &mut Self::Buffer) {
+        let heads = kv.layout.heads;
+        for (((sequence, position), row), out) in self.batch.rows().zip(qkv).zip(out) {
+            let past: Vec<&[f32]> =
+                (0..=position).map(|at| &kv.data[kv.entry(kv.layout.slot(&sequence.blocks, at), layer)]).collect();
+            for (head, (query, out)) in row.chunks(heads.dim).zip(out.chunks_mut(heads.dim)).enumerate() {
+                let key = head / heads.group() * heads.dim;
+                let value = key + heads.kv * heads.dim;
+                let scale = (heads.dim as f64).sqrt();
+                let scores: Vec<f64> = past.iter().map(|entry| dot(query, &entry[key..]) / scale).collect();
+                let weights = softmax(&scores);
+                for (i, out) in out.iter_mut().enumerate() {
+                    *out =
+                        past.iter().zip(&weights).map(|(entry, w)| w * f64::from(entry[value + i])).sum::<f64>() as f32;
+                }
+            }
+        }
+    }
+
+    fn submit(&mut self, hidden: &Self::Buffer, head: &Matrix) {
+        let picked: Vec<_> = self.batch.picks.iter().map(|p| pick(head.apply(&hidden[p.row]), p)).collect();
+        self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
+        self.submitted.push_back(picked);
+    }
+
+    fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
+        self.submitted.pop_front().ok_or_else(DeviceError::nothing_submitted)
+    }
+
+    fn read(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, DeviceError> {
+        Ok(buffer[..self.batch.tokens.len()].concat())
+    }
+
+    fn export_block(&mut self, kv: &KvCache, block: u32) -> Result<Vec<u8>, DeviceError> {
+        Ok(Dtype::F32.encode(&kv.data[kv.block(block)]))
+    }
+
+    fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
+        let block = kv.block(block);
+        DeviceError::check_block_size(block.len() * Dtype::F32.size(), bytes)?;
+        kv.data[block].copy_from_slice(&Dtype::F32.decode(bytes));
+        Ok(())
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn rms_norm(x: &[f32], weight: &[f32], eps: f32) -> Vec<f32> {
+    let rms = (dot(x, x) / x.len() as f64 + f64::from(eps)).sqrt();
+    x.iter().zip(weight).map(|(&x, &weight)| (f64::from(x) / rms * f64::from(weight)) as f32).collect()
+}
+
+fn softmax(scores: &[f64]) -> Vec<f64> {
+    let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - max).exp()).sum();
+    scores.iter().map(|score| (score - max).exp() / total).collect()
+}
