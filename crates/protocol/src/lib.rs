@@ -1,1 +1,11 @@
-//! x
+//! Hilt's wire types, and the neutral conversation that every chat API lowers to. No I/O.
+//!
+//! In requests, unknown fields are ignored and `null` means absent.
+
+pub mod conversation;
+mod error;
+pub mod json;
+pub mod openai;
+pub mod tokenize;
+
+pub use error::{ApiError, ErrorKind};

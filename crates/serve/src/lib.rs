@@ -1,1 +1,18 @@
-//! x
+//! The Hilt server: routes over one pipeline over an [`hilt_executor::Executor`].
+//!
+//! To add a route or an executor from another crate, put it in a [`Registry`] and call [`run`].
+
+mod command;
+pub mod config;
+pub mod format;
+pub mod http;
+mod model;
+pub mod pipeline;
+mod registry;
+mod routes;
+mod server;
+pub mod text;
+
+pub use command::run;
+pub use registry::{Backend, Registry, Route};
+pub use server::{AppState, Server};

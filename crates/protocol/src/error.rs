@@ -1,0 +1,75 @@
+//! An error on its way to a client, before any API has given it a shape.
+
+/// Why a request failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    /// What kind of failure it is.
+    pub kind: ErrorKind,
+    /// The cause, for people.
+    pub message: String,
+    /// The request field at fault.
+    pub param: Option<String>,
+}
+
+/// The kinds of failure that clients tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The request is malformed, or asks for something that cannot be done.
+    Invalid,
+    /// The prompt does not fit the context. Agents compact their history on seeing this.
+    ContextLength,
+    /// `priority` is out of range.
+    Unprocessable,
+    /// There is no such route.
+    NotFound,
+    /// The route has no such method.
+    MethodNotAllowed,
+    /// The body is above the limit.
+    TooLarge,
+    /// The server or its engine failed.
+    Internal,
+}
+
+impl ErrorKind {
+    /// The HTTP status.
+    pub fn status(self) -> u16 {
+        match self {
+            Self::Invalid | Self::ContextLength => 400,
+            Self::NotFound => 404,
+            Self::MethodNotAllowed => 405,
+            Self::TooLarge => 413,
+            Self::Unprocessable => 422,
+            Self::Internal => 500,
+        }
+    }
+}
+
+impl ApiError {
+    /// A message may quote the request, which may be huge.
+    const MAX_MESSAGE: usize = 1024;
+
+    /// An error that blames no field.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let mut message = message.into();
+        if message.len() > Self::MAX_MESSAGE {
+            // The end is kept, since it says what was expected.
+            let half = Self::MAX_MESSAGE / 2;
+            message.replace_range(
+                message.floor_char_boundary(half)..message.ceil_char_boundary(message.len() - half),
+                "…",
+            );
+        }
+        Self { kind, message, param: None }
+    }
+
+    /// A bad value in the field `param`. The message starts with the field's name.
+    pub fn invalid(param: &str, cause: impl std::fmt::Display) -> Self {
+        Self { param: Some(param.into()), ..Self::new(ErrorKind::Invalid, format!("{param}: {cause}")) }
+    }
+
+    /// A failure of the server's own.
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Internal, message)
+    }
+}

@@ -1,0 +1,96 @@
+//! `/v1/completions`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::options::within;
+use super::{FinishReason, GenerationOptions, MAX_TOP_LOGPROBS, StopReason};
+use crate::ApiError;
+use crate::json::{Body, FromBody};
+
+const UNSUPPORTED: &[(&str, &str)] = &[
+    ("suffix", "filling in the middle is not supported"),
+    ("return_context_logits", "use `echo` with `logprobs` instead"),
+];
+
+/// A request to continue raw prompts.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct CompletionRequest {
+    /// The fields of this route alone.
+    #[serde(flatten)]
+    pub fields: CompletionFields,
+    /// The fields shared with chat.
+    #[serde(flatten)]
+    pub options: GenerationOptions,
+}
+
+/// The request fields that only completions have.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct CompletionFields {
+    /// Control tokens in a text prompt are read as such.
+    pub prompt: Prompts,
+    /// Whether the output starts with the prompt. With `logprobs`, the prompt is scored too.
+    pub echo: Option<bool>,
+    /// Scores each token, and lists this many of the likeliest, up to 20.
+    pub logprobs: Option<usize>,
+    /// Whether to add the tokenizer's BOS to a text prompt. Default true.
+    pub add_special_tokens: Option<bool>,
+    /// If false, choices have `token_ids` and no text.
+    pub detokenize: Option<bool>,
+}
+
+/// One prompt or several, as text or as token ids.
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+pub enum Prompts {
+    /// One text.
+    Text(String),
+    /// One list of token ids.
+    Tokens(Vec<u32>),
+    /// Several texts.
+    Texts(Vec<String>),
+    /// Several lists of token ids.
+    TokenLists(Vec<Vec<u32>>),
+}
+
+impl FromBody for CompletionRequest {
+    fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
+        body.refuse(UNSUPPORTED)?;
+        let request = Self { fields: body.read()?, options: GenerationOptions::from_body(body)? };
+        within("logprobs", request.fields.logprobs, 0..=MAX_TOP_LOGPROBS)?;
+        request.options.validate_lengths()?;
+        Ok(request)
+    }
+}
+
+/// A choice, or in a stream its next piece.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct CompletionChoice {
+    /// The prompt's index times `n`, plus the choice's.
+    pub index: usize,
+    /// The text.
+    pub text: String,
+    /// Null unless asked for.
+    pub logprobs: Option<CompletionLogprobs>,
+    /// Null until the choice ends.
+    pub finish_reason: Option<FinishReason>,
+    /// Null unless one of the request's stop conditions ended it.
+    pub stop_reason: Option<StopReason>,
+    /// Null unless `detokenize` is false.
+    pub token_ids: Option<Vec<u32>>,
+}
+
+/// Scores in the legacy shape: four lists with one entry per token.
+#[derive(Debug, Default, Serialize, ToSchema)]
+pub struct CompletionLogprobs {
+    /// Each token's text, or `bytes:` and its escaped bytes if that is not UTF-8.
+    pub tokens: Vec<String>,
+    /// Null for the first token of an echoed prompt.
+    pub token_logprobs: Vec<Option<f32>>,
+    /// The likeliest tokens and the chosen one, with their scores.
+    pub top_logprobs: Vec<Option<BTreeMap<String, f32>>>,
+    /// Where each token starts in the choice's text, in characters.
+    pub text_offset: Vec<usize>,
+}

@@ -1,0 +1,14 @@
+//! OpenAI's API, with trtllm-serve's extensions.
+
+pub mod chat;
+pub mod completions;
+mod options;
+mod reply;
+
+pub use options::{GenerationOptions, Stop, StreamOptions};
+pub use reply::{
+    Envelope, ErrorBody, ErrorDetail, FinishReason, Model, ModelList, PromptTokensDetails, StopReason, Usage,
+};
+
+/// The most alternatives that a request may have listed for each token.
+pub const MAX_TOP_LOGPROBS: usize = 20;

@@ -1,0 +1,190 @@
+//! The request fields that chat and completions share.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use crate::json::{Body, FromBody};
+use crate::{ApiError, ErrorKind};
+
+const MAX_N: usize = 128;
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// Fields that would change the output, and so must not be ignored.
+const UNSUPPORTED: &[(&str, &str)] = &[
+    ("lora_request", "LoRA adapters are not supported"),
+    ("use_beam_search", "beam search is not supported"),
+    ("disaggregated_params", "disaggregated serving is not supported"),
+    ("watermarking", "watermarking is not supported"),
+    ("top_p_min", "a decaying top_p is not supported"),
+    ("prompt_ignore_length", "penalties cannot skip part of the prompt"),
+    ("thinking_token_budget", "reasoning budgets are not supported"),
+];
+
+/// How to sample, when to stop, and how to reply.
+#[derive(Debug, Default, Deserialize, ToSchema)]
+pub struct GenerationOptions {
+    /// Not compared with the served model's name.
+    pub model: Option<String>,
+    /// The most tokens to generate for each choice. Default, and at most, the rest of the context.
+    pub max_tokens: Option<usize>,
+    /// No stop condition applies before this many tokens.
+    pub min_tokens: Option<usize>,
+    /// Choices for each prompt, from 1 to 128.
+    pub n: Option<usize>,
+    /// Accepted only when equal to `n`.
+    pub best_of: Option<usize>,
+    /// Makes sampling repeatable.
+    #[schema(value_type = Option<i64>)]
+    pub seed: Option<i128>,
+    /// 0 is greedy. Default 1.
+    pub temperature: Option<f32>,
+    /// Keeps the fewest tokens that reach this share of the probability. Default 1.
+    pub top_p: Option<f32>,
+    /// Keeps this many tokens. 0 and -1 keep all.
+    pub top_k: Option<i64>,
+    /// Drops tokens less likely than this share of the likeliest one.
+    pub min_p: Option<f32>,
+    /// Scales down tokens that are in the prompt or the output. Above 0; 1 is off.
+    pub repetition_penalty: Option<f32>,
+    /// From -2 to 2; subtracted for tokens that are in the output.
+    pub presence_penalty: Option<f32>,
+    /// From -2 to 2; subtracted for each time that a token is in the output.
+    pub frequency_penalty: Option<f32>,
+    /// From token id to a bias from -100 to 100.
+    #[schema(value_type = Option<BTreeMap<String, f32>>)]
+    pub logit_bias: Option<BTreeMap<u32, f32>>,
+    /// Text that ends the output.
+    pub stop: Option<Stop>,
+    /// Tokens that end the output.
+    pub stop_token_ids: Option<Vec<u32>>,
+    /// Whether the output keeps the stop string or token that ended it.
+    pub include_stop_str_in_output: Option<bool>,
+    /// Whether to carry on past the model's end-of-sequence tokens.
+    pub ignore_eos: Option<bool>,
+    /// Whether control tokens are left out of the output. Default true.
+    pub skip_special_tokens: Option<bool>,
+    /// Keeps only the last so many tokens of the prompt.
+    pub truncate_prompt_tokens: Option<usize>,
+    /// Whether to reply with server-sent events.
+    pub stream: Option<bool>,
+    /// Only with `stream`.
+    pub stream_options: Option<StreamOptions>,
+    /// Cached KV is shared only between requests with equal salts.
+    pub cache_salt: Option<String>,
+    /// Only `{"type": "text"}`.
+    pub response_format: Option<serde_json::Value>,
+    /// From 0 to 1. It has no effect on a first-come, first-served queue.
+    pub priority: Option<f32>,
+}
+
+/// One stop string, or up to 64.
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub enum Stop {
+    /// One.
+    One(String),
+    /// Several.
+    Many(Vec<String>),
+}
+
+/// What a stream says about usage.
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+pub struct StreamOptions {
+    /// Whether a last chunk with no choices gives the usage. Default true.
+    pub include_usage: Option<bool>,
+    /// Whether every chunk gives the usage so far, as well.
+    pub continuous_usage_stats: Option<bool>,
+}
+
+impl FromBody for GenerationOptions {
+    fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
+        body.refuse(UNSUPPORTED)?;
+        let options: Self = body.read()?;
+        options.validate_sampling()?;
+        options.validate_reply()?;
+        Ok(options)
+    }
+}
+
+impl GenerationOptions {
+    /// The stop strings, without empty ones, which clients send to mean none.
+    pub fn stop_strings(&self) -> impl Iterator<Item = &String> {
+        let strings = match &self.stop {
+            None => &[],
+            Some(Stop::One(string)) => std::slice::from_ref(string),
+            Some(Stop::Many(strings)) => strings.as_slice(),
+        };
+        strings.iter().filter(|string| !string.is_empty())
+    }
+
+    pub(crate) fn validate_lengths(&self) -> Result<(), ApiError> {
+        match (self.min_tokens, self.max_tokens) {
+            (Some(min), Some(max)) if min > max => {
+                Err(ApiError::invalid("min_tokens", format!("{min} is above max_tokens ({max})")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn validate_sampling(&self) -> Result<(), ApiError> {
+        within("n", self.n, 1..=MAX_N)?;
+        within("top_p", self.top_p, 0.0..=1.0)?;
+        within("min_p", self.min_p, 0.0..=1.0)?;
+        within("presence_penalty", self.presence_penalty, -2.0..=2.0)?;
+        within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?;
+        for (token, &bias) in self.logit_bias.iter().flatten() {
+            within(&format!("logit_bias.{token}"), Some(bias), -100.0..=100.0)?;
+        }
+        require("temperature", self.temperature.is_none_or(|t| t.is_finite() && t >= 0.0), "must be 0 or more")?;
+        require("top_k", self.top_k.is_none_or(|k| k >= -1), "must be positive, or 0 or -1 for no limit")?;
+        require(
+            "repetition_penalty",
+            self.repetition_penalty.is_none_or(|p| p.is_finite() && p > 0.0),
+            "must be above 0",
+        )?;
+        require("best_of", self.best_of.is_none_or(|best_of| best_of == self.n.unwrap_or(1)), "must equal n")
+    }
+
+    fn validate_reply(&self) -> Result<(), ApiError> {
+        let stops_fit = self.stop_strings().count() <= MAX_STOP_STRINGS
+            && self.stop_strings().all(|stop| stop.len() <= MAX_STOP_BYTES);
+        require(
+            "stop",
+            stops_fit,
+            format_args!("at most {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes are allowed"),
+        )?;
+        let is_text = self.response_format.as_ref().is_none_or(|format| format["type"] == "text");
+        require("response_format", is_text, "structured output is not supported")?;
+        require("truncate_prompt_tokens", self.truncate_prompt_tokens != Some(0), "must be at least 1")?;
+        require("stream_options", self.stream_options.is_none() || self.stream == Some(true), "needs `stream: true`")?;
+        require(
+            "cache_salt",
+            self.cache_salt.as_ref().is_none_or(|salt| !salt.trim().is_empty()),
+            "must not be blank",
+        )?;
+        within("priority", self.priority, 0.0..=1.0)
+            .map_err(|error| ApiError { kind: ErrorKind::Unprocessable, ..error })
+    }
+}
+
+pub(crate) fn require(param: &str, holds: bool, rule: impl Display) -> Result<(), ApiError> {
+    if holds { Ok(()) } else { Err(ApiError::invalid(param, rule)) }
+}
+
+pub(crate) fn within<T: PartialOrd + Display>(
+    param: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<(), ApiError> {
+    let Some(value) = value else { return Ok(()) };
+    require(
+        param,
+        range.contains(&value),
+        format_args!("must be from {} to {}, not {value}", range.start(), range.end()),
+    )
+}

@@ -1,0 +1,68 @@
+//! `/tokenize` and `/detokenize`, in the shapes that vLLM made common.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::ApiError;
+use crate::json::{Body, FromBody};
+use crate::openai::chat::ChatPrompt;
+
+/// Either a raw prompt, or a chat exactly as `/v1/chat/completions` would render it.
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(untagged)]
+pub enum TokenizeRequest {
+    /// A raw prompt.
+    Text(TokenizeText),
+    /// A conversation.
+    Chat(ChatPrompt),
+}
+
+/// A raw prompt to tokenize.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct TokenizeText {
+    /// The text. Control tokens in it are read as such.
+    pub prompt: String,
+    /// Whether to add the tokenizer's BOS. Default true.
+    pub add_special_tokens: Option<bool>,
+}
+
+impl FromBody for TokenizeRequest {
+    fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
+        match (body.has("prompt"), body.has("messages")) {
+            (true, false) => body.read().map(Self::Text),
+            (false, true) => ChatPrompt::from_body(body).map(Self::Chat),
+            _ => Err(ApiError::invalid("prompt", "give exactly one of `prompt` and `messages`")),
+        }
+    }
+}
+
+/// A prompt's tokens.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct TokenizeResponse {
+    /// How many there are.
+    pub count: usize,
+    /// The most tokens that a prompt and its output may have together.
+    pub max_model_len: usize,
+    /// Their ids.
+    pub tokens: Vec<u32>,
+}
+
+/// Tokens to turn into text.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct DetokenizeRequest {
+    /// Their ids.
+    pub tokens: Vec<u32>,
+}
+
+impl FromBody for DetokenizeRequest {
+    fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
+        body.read()
+    }
+}
+
+/// The text of some tokens.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct DetokenizeResponse {
+    /// The text, with control tokens spelled out.
+    pub prompt: String,
+}

@@ -1,0 +1,77 @@
+//! The process: arguments, logging, signals and the exit code.
+
+use std::io::{IsTerminal, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::config::{Cli, Command, Environment, ServeFlags, Settings};
+use crate::{Registry, Server};
+
+/// Runs the command line with these executors and routes.
+pub fn run(registry: Registry) -> ExitCode {
+    let Command::Serve(flags) = Cli::parse().command;
+    start_logging(flags.log_level.into());
+    match serve(flags, &registry) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
+    let settings = Settings::resolve(flags, Environment::read())?;
+    tokio::runtime::Runtime::new().context("could not start the runtime")?.block_on(async {
+        let server = Server::start(&settings, registry).await?;
+        let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+        announce(&server.state().model_name, server.address());
+
+        // The first signal drains, and a second does not wait for that.
+        let (drain, draining) = tokio::sync::oneshot::channel();
+        let watch_signals = async {
+            let mut drain = Some(drain);
+            loop {
+                let [terminate, interrupt] = &mut signals;
+                tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+                let Some(drain) = drain.take() else { return };
+                tracing::info!("shutting down when the requests in flight have ended; signal again to stop now");
+                let _ = drain.send(());
+            }
+        };
+        tokio::select! {
+            served = server.serve(async { _ = draining.await }) => served,
+            () = watch_signals => Ok(()),
+        }
+    })
+}
+
+fn start_logging(level: LevelFilter) {
+    // Libraries are heard only when they fail, unless someone is debugging.
+    let libraries = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { level.min(LevelFilter::ERROR) };
+    let filter = Targets::new().with_target("hilt", level).with_default(libraries);
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    // An embedding program may have set up its own logging.
+    let _ =
+        tracing_subscriber::registry().with(lines.with_ansi(std::io::stderr().is_terminal())).with(filter).try_init();
+}
+
+fn announce(model: &str, mut address: SocketAddr) {
+    if address.ip().is_unspecified() {
+        address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
+    }
+    let body = r#"{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}"#;
+    // A closed stdout is no reason to stop serving.
+    let _ = writeln!(
+        std::io::stdout(),
+        "Hilt is ready: {model} at http://{address}\n\n  \
+         curl http://{address}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'\n"
+    );
+}

@@ -1,0 +1,158 @@
+//! The command line. Flags are kebab-case, and trtllm-serve's underscore spellings are aliases.
+
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use serde::Deserialize;
+use tracing::level_filters::LevelFilter;
+
+/// An LLM inference server.
+#[derive(Debug, Parser)]
+#[command(name = "hilt", bin_name = "hilt", version)]
+pub struct Cli {
+    /// What to do.
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+/// What to do.
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Serve a model over HTTP.
+    Serve(ServeFlags),
+}
+
+/// The flags of `hilt serve`. One that is not given leaves its setting to the file or the default.
+#[derive(Debug, Args)]
+#[command(args_override_self = true)]
+pub struct ServeFlags {
+    /// A Hugging Face hub id or a folder [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    pub(super) model: Option<String>,
+    /// A YAML file in trtllm-serve's format. Flags beat it
+    #[arg(long, value_name = "FILE", aliases = ["extra_llm_api_options", "extra-llm-api-options"])]
+    pub(super) config: Option<PathBuf>,
+    /// The address to listen on [default: 127.0.0.1]
+    #[arg(long)]
+    pub(super) host: Option<String>,
+    /// The port to listen on; 0 picks a free one [default: 8000]
+    #[arg(long)]
+    pub(super) port: Option<u16>,
+    /// The name that replies give the model [default: the hub id, or the folder's name]
+    #[arg(long, value_name = "NAME", alias = "served_model_name")]
+    pub(super) served_model_name: Option<String>,
+    /// The hub branch, tag or commit [default: main]
+    #[arg(long, aliases = ["hf_revision", "hf-revision"])]
+    pub(super) revision: Option<String>,
+    /// A hub id or a folder to take the tokenizer and chat template from [default: the model]
+    #[arg(long, value_name = "MODEL")]
+    pub(super) tokenizer: Option<String>,
+    /// How much to log
+    #[arg(long, value_name = "LEVEL", alias = "log_level", default_value = "info", ignore_case = true)]
+    pub(crate) log_level: LogLevel,
+
+    /// The executor to run the model on: auto or cpu [default: auto]
+    #[arg(long, value_name = "NAME", help_heading = "Engine")]
+    pub(super) backend: Option<String>,
+    /// The most sequences that run at once [default: 64]
+    #[arg(long, value_name = "N", alias = "max_batch_size", help_heading = "Engine")]
+    pub(super) max_batch_size: Option<NonZeroUsize>,
+    /// The most tokens in a step; on the CPU a step also stays near one second [default: 2048]
+    #[arg(long, value_name = "N", alias = "max_num_tokens", help_heading = "Engine")]
+    pub(super) max_num_tokens: Option<NonZeroUsize>,
+    /// The most tokens in a prompt and its output together [default: the model's context]
+    #[arg(long, value_name = "N", alias = "max_seq_len", help_heading = "Engine")]
+    pub(super) max_seq_len: Option<NonZeroUsize>,
+    /// How keys and values are stored; auto is f16 on the CPU [default: auto]
+    #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine")]
+    pub(super) kv_cache_dtype: Option<KvCacheDtype>,
+    /// Threads for the CPU kernels [default: the cores that the process may use]
+    #[arg(long, value_name = "N", help_heading = "Engine")]
+    pub(super) threads: Option<NonZeroU16>,
+    /// The CPU kernels: avx512, avx2 or portable [default: the fastest that the processor has]
+    #[arg(long, value_name = "NAME", help_heading = "Engine")]
+    pub(super) cpu_kernels: Option<String>,
+    /// Threads for templating, tokenizing and parsing output; 0 is automatic [default: 0]
+    #[arg(long, value_name = "N", alias = "num_postprocess_workers", help_heading = "Engine")]
+    pub(super) num_postprocess_workers: Option<u16>,
+
+    #[command(flatten)]
+    pub(super) upstream: UpstreamFlags,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum KvCacheDtype {
+    Auto,
+    #[value(alias = "float32")]
+    #[serde(alias = "float32")]
+    F32,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum LogLevel {
+    #[value(alias = "internal_error")]
+    Error,
+    #[value(alias = "warn")]
+    Warning,
+    Info,
+    #[value(alias = "verbose")]
+    Debug,
+    Trace,
+}
+
+impl From<LogLevel> for LevelFilter {
+    fn from(level: LogLevel) -> Self {
+        match level {
+            LogLevel::Error => Self::ERROR,
+            LogLevel::Warning => Self::WARN,
+            LogLevel::Info => Self::INFO,
+            LogLevel::Debug => Self::DEBUG,
+            LogLevel::Trace => Self::TRACE,
+        }
+    }
+}
+
+// Flags from existing launch scripts that change nothing here. No model's code is ever run, prefill is
+// always chunked, and nothing is reported to anyone.
+#[derive(Debug, Args)]
+pub(super) struct UpstreamFlags {
+    #[arg(long, hide = true, alias = "trust_remote_code")]
+    trust_remote_code: bool,
+    #[arg(long, hide = true, alias = "enable_chunked_prefill")]
+    enable_chunked_prefill: bool,
+    #[arg(long, hide = true)]
+    no_telemetry: bool,
+    #[arg(long, hide = true, aliases = ["free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction"])]
+    free_gpu_memory_fraction: Option<f32>,
+    #[arg(long, hide = true, aliases = ["tensor_parallel_size", "tp_size", "tp-size"])]
+    tensor_parallel_size: Option<u32>,
+    #[arg(long, hide = true, aliases = ["pipeline_parallel_size", "pp_size", "pp-size"])]
+    pipeline_parallel_size: Option<u32>,
+    #[arg(long, hide = true, aliases = ["context_parallel_size", "cp_size", "cp-size"])]
+    context_parallel_size: Option<u32>,
+    #[arg(long, hide = true, aliases = ["moe_expert_parallel_size", "ep_size", "ep-size"])]
+    moe_expert_parallel_size: Option<u32>,
+    #[arg(long, hide = true, alias = "max_beam_width")]
+    max_beam_width: Option<u32>,
+}
+
+impl UpstreamFlags {
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        let must_be_one = [
+            ("tensor-parallel-size", self.tensor_parallel_size),
+            ("pipeline-parallel-size", self.pipeline_parallel_size),
+            ("context-parallel-size", self.context_parallel_size),
+            ("moe-expert-parallel-size", self.moe_expert_parallel_size),
+            ("max-beam-width", self.max_beam_width),
+        ];
+        for (flag, value) in must_be_one {
+            ensure!(value.is_none_or(|value| value == 1), "--{flag} is supported only with the value 1");
+        }
+        if self.free_gpu_memory_fraction.is_some() {
+            tracing::warn!("--free-gpu-memory-fraction has no effect on the CPU");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,168 @@
+//! The YAML file, in trtllm-serve's format.
+
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use hilt_executor::model::read_text;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::cli::KvCacheDtype;
+
+#[derive(Default, Deserialize)]
+pub(super) struct ConfigFile {
+    pub(super) host: Option<String>,
+    pub(super) port: Option<u16>,
+    pub(super) served_model_name: Option<String>,
+    pub(super) tokenizer: Option<String>,
+    pub(super) revision: Option<String>,
+    pub(super) backend: Option<String>,
+    pub(super) threads: Option<NonZeroU16>,
+    pub(super) max_batch_size: Option<NonZeroUsize>,
+    pub(super) max_num_tokens: Option<NonZeroUsize>,
+    pub(super) max_seq_len: Option<NonZeroUsize>,
+    pub(super) num_postprocess_workers: Option<u16>,
+    pub(super) serve_graceful_shutdown_timeout_s: Option<f64>,
+    pub(super) kv_cache_config: Option<KvCacheConfig>,
+}
+
+#[derive(Default, Deserialize)]
+pub(super) struct KvCacheConfig {
+    pub(super) enable_block_reuse: Option<bool>,
+    pub(super) max_tokens: Option<NonZeroUsize>,
+    pub(super) tokens_per_block: Option<NonZeroU16>,
+    pub(super) dtype: Option<KvCacheDtype>,
+}
+
+/// What becomes of a key.
+#[derive(Clone, Copy)]
+enum Handling {
+    /// It is a field above, or it asks for what Hilt always does.
+    Honoured,
+    /// Its own keys are listed.
+    Section,
+    /// Upstream tuning that means nothing here: a warning.
+    Ignored,
+    /// It would change results or placement, so it is refused unless it has this value.
+    Only(&'static str),
+}
+
+const KEYS: &[(Handling, &[&str])] = &[
+    (Handling::Section, &["kv_cache_config"]),
+    (
+        Handling::Honoured,
+        &[
+            "host",
+            "port",
+            "served_model_name",
+            "tokenizer",
+            "revision",
+            "backend",
+            "threads",
+            "max_batch_size",
+            "max_num_tokens",
+            "max_seq_len",
+            "num_postprocess_workers",
+            "serve_graceful_shutdown_timeout_s",
+            "kv_cache_config.enable_block_reuse",
+            "kv_cache_config.max_tokens",
+            "kv_cache_config.tokens_per_block",
+            "kv_cache_config.dtype",
+            "enable_chunked_prefill",
+            "trust_remote_code",
+        ],
+    ),
+    (
+        Handling::Ignored,
+        &[
+            "attn_backend",
+            "cuda_graph_config",
+            "disable_overlap_scheduler",
+            "dtype",
+            "enable_autotuner",
+            "enable_energy_metrics",
+            "enable_iter_perf_stats",
+            "enable_iter_req_stats",
+            "gpus_per_node",
+            "guided_decoding_backend",
+            "iter_stats_max_iterations",
+            "max_input_len",
+            "moe_config",
+            "num_serve_frontends",
+            "otlp_traces_endpoint",
+            "per_request_spec_decode_stats",
+            "perf_metrics_max_requests",
+            "perf_metrics_output_dir",
+            "print_iter_log",
+            "prometheus_metrics_config",
+            "return_perf_metrics",
+            "scheduler_config",
+            "speculative_config",
+            "stream_interval",
+            "torch_compile_config",
+            "kv_cache_config.enable_partial_reuse",
+            "kv_cache_config.event_buffer_max_size",
+            "kv_cache_config.free_gpu_memory_fraction",
+            "kv_cache_config.host_cache_size",
+        ],
+    ),
+    (
+        Handling::Only("1"),
+        &[
+            "tensor_parallel_size",
+            "pipeline_parallel_size",
+            "context_parallel_size",
+            "moe_expert_parallel_size",
+            "moe_tensor_parallel_size",
+            "max_beam_width",
+        ],
+    ),
+    (Handling::Only("false"), &["enable_attention_dp", "enable_lora"]),
+    (Handling::Only("null"), &["cache_transceiver_config", "lora_config", "kv_cache_config.max_attention_window"]),
+];
+
+impl ConfigFile {
+    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
+        let text = read_text(path)?;
+        let parse = || {
+            // Read twice: as a tree to judge the keys, then as types so that a bad value is shown in its line.
+            let Some(tree) = serde_saphyr::from_str::<Option<Map<String, Value>>>(&text)? else {
+                return Ok(Self::default());
+            };
+            let mut ignored = Vec::new();
+            judge("", &tree, &mut ignored)?;
+            if !ignored.is_empty() {
+                tracing::warn!("{}: these keys have no effect in Hilt: {}", path.display(), ignored.join(", "));
+            }
+            anyhow::Ok(serde_saphyr::from_str(&text)?)
+        };
+        parse().with_context(|| path.display().to_string())
+    }
+}
+
+fn judge(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<String>) -> anyhow::Result<()> {
+    let known = || KEYS.iter().flat_map(|&(handling, names)| names.iter().map(move |&name| (handling, name)));
+    for (name, value) in tree {
+        let key = format!("{prefix}{name}");
+        match (known().find(|known| known.1 == key && !name.contains('.')), value) {
+            (None, _) => {
+                // By last part too, which finds a key that is indented wrongly.
+                let leaf = |key: &'static str| key.rsplit('.').next().unwrap_or(key);
+                let distance = |known| strsim::levenshtein(&key, known).min(1 + strsim::levenshtein(name, leaf(known)));
+                let nearest = known().map(|known| known.1).min_by_key(|&known| distance(known)).unwrap_or_default();
+                bail!("unknown key `{key}`; the nearest known key is `{}`", nearest.replace('.', "`, then indented `"));
+            }
+            (_, Value::Null) => {}
+            (Some((Handling::Section, _)), Value::Object(section)) => judge(&format!("{key}."), section, ignored)?,
+            (Some((Handling::Honoured | Handling::Section, _)), _) => {}
+            (Some((Handling::Ignored, _)), _) => ignored.push(key),
+            (Some((Handling::Only(allowed), _)), _) => {
+                if !value.to_string().trim_matches('"').eq_ignore_ascii_case(allowed) {
+                    bail!("`{key}: {value}` is not supported; remove it or set it to {allowed}");
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! Settings. Flags, the YAML file and the environment are read here and nowhere else.
+
+mod cli;
+mod env;
+mod file;
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::Context;
+use hilt_executor::EngineConfig;
+use hilt_executor::kernels::Dtype;
+
+use self::cli::KvCacheDtype;
+pub use self::cli::{Cli, Command, ServeFlags};
+pub use self::env::Environment;
+use self::file::ConfigFile;
+
+/// Everything that a server is told, with the defaults filled in.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// A hub id or a folder. Unset, the backend's or Hilt's default is served.
+    pub model: Option<String>,
+    /// Where the tokenizer and chat template come from, if not from the model.
+    pub tokenizer: Option<String>,
+    /// The hub branch, tag or commit.
+    pub revision: Option<String>,
+    /// The name that replies give the model.
+    pub served_model_name: Option<String>,
+    /// The address to listen on.
+    pub host: String,
+    /// The port to listen on; 0 picks a free one.
+    pub port: u16,
+    /// The name of the executor.
+    pub backend: String,
+    /// Threads for the CPU kernels.
+    pub threads: NonZeroUsize,
+    /// An instruction set to use in place of the fastest.
+    pub cpu_kernels: Option<String>,
+    /// Threads for templating, tokenizing and parsing output.
+    pub postprocess_workers: NonZeroUsize,
+    /// The engine's sizes.
+    pub engine: EngineConfig,
+    /// How long a stream may be silent before it gets a keep-alive.
+    pub keep_alive: Duration,
+    /// How long a shutdown waits for requests in flight. Unset, it waits for all.
+    pub shutdown_timeout: Option<Duration>,
+    /// The environment variables.
+    pub environment: Environment,
+}
+
+impl Settings {
+    /// A flag beats the file, and the file beats the default.
+    pub fn resolve(flags: ServeFlags, environment: Environment) -> anyhow::Result<Self> {
+        flags.upstream.check()?;
+        let file = flags.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
+        let kv = file.kv_cache_config.unwrap_or_default();
+        let defaults = EngineConfig::default();
+        let engine = EngineConfig {
+            max_batch_size: flags.max_batch_size.or(file.max_batch_size).map_or(defaults.max_batch_size, usize::from),
+            max_num_tokens: flags.max_num_tokens.or(file.max_num_tokens).map_or(defaults.max_num_tokens, usize::from),
+            max_seq_len: flags.max_seq_len.or(file.max_seq_len).map(usize::from),
+            kv_dtype: match flags.kv_cache_dtype.or(kv.dtype) {
+                Some(KvCacheDtype::F32) => Dtype::F32,
+                Some(KvCacheDtype::Auto) | None => defaults.kv_dtype,
+            },
+            kv_max_tokens: kv.max_tokens.map(usize::from),
+            tokens_per_block: kv.tokens_per_block.map_or(defaults.tokens_per_block, |tokens| tokens.get().into()),
+            enable_block_reuse: kv.enable_block_reuse.unwrap_or(defaults.enable_block_reuse),
+            ..defaults
+        };
+
+        // This respects affinity masks and cgroup quotas.
+        let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        // At least two, so that one long prompt does not hold up every stream.
+        let automatic_workers = NonZeroUsize::new((cores.get() / 4).clamp(2, 16)).expect("clamped above zero");
+        let workers = flags.num_postprocess_workers.or(file.num_postprocess_workers).unwrap_or(0);
+        let shutdown_timeout = file.serve_graceful_shutdown_timeout_s.map(Duration::try_from_secs_f64).transpose();
+        Ok(Self {
+            model: flags.model,
+            tokenizer: flags.tokenizer.or(file.tokenizer),
+            revision: flags.revision.or(file.revision),
+            served_model_name: flags.served_model_name.or(file.served_model_name),
+            host: flags.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
+            port: flags.port.or(file.port).unwrap_or(8000),
+            backend: flags.backend.or(file.backend).unwrap_or_else(|| "auto".into()),
+            threads: flags.threads.or(file.threads).map_or(cores, NonZeroUsize::from),
+            cpu_kernels: flags.cpu_kernels,
+            postprocess_workers: NonZeroUsize::new(workers.into()).unwrap_or(automatic_workers),
+            engine,
+            keep_alive: Duration::from_secs(15),
+            shutdown_timeout: shutdown_timeout.context("serve_graceful_shutdown_timeout_s")?,
+            environment,
+        })
+    }
+}

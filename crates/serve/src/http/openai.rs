@@ -1,0 +1,165 @@
+//! What OpenAI's routes share: lowering their options, and framing their replies, streams and errors.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::sse::{Event, KeepAlive};
+use axum::response::{IntoResponse, Response, Sse};
+use futures_util::stream::{self, StreamExt};
+use hilt_executor::Sampling;
+use hilt_protocol::ApiError;
+use hilt_protocol::openai::{
+    self, Envelope, ErrorBody, FinishReason, GenerationOptions, PromptTokensDetails, StopReason, StreamOptions,
+};
+use serde::Serialize;
+
+use crate::AppState;
+use crate::pipeline::{Delta, Finish, Job, Prompt, Reply, StopConditions, Usage};
+
+/// An error, as a response in OpenAI's shape.
+#[derive(Debug)]
+pub struct OpenAiError(ApiError);
+
+impl From<ApiError> for OpenAiError {
+    fn from(error: ApiError) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for OpenAiError {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.0.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        (status, Json(ErrorBody::from(self.0))).into_response()
+    }
+}
+
+/// The job that the shared request fields describe.
+pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
+    let (job, sampling) = (Job::new(prompts), Sampling::default());
+    Job {
+        choices: options.n.unwrap_or(job.choices),
+        truncate_prompt: options.truncate_prompt_tokens,
+        sampling: Sampling {
+            temperature: options.temperature.unwrap_or(sampling.temperature),
+            top_p: options.top_p.unwrap_or(sampling.top_p),
+            top_k: options.top_k.and_then(|k| k.try_into().ok()).unwrap_or(sampling.top_k),
+            min_p: options.min_p.unwrap_or(sampling.min_p),
+            repetition_penalty: options.repetition_penalty.unwrap_or(sampling.repetition_penalty),
+            presence_penalty: options.presence_penalty.unwrap_or(sampling.presence_penalty),
+            frequency_penalty: options.frequency_penalty.unwrap_or(sampling.frequency_penalty),
+            logit_bias: options.logit_bias.clone().into_iter().flatten().collect(),
+            ..sampling
+        },
+        seed: options.seed.map(|seed| seed as u64),
+        max_tokens: options.max_tokens,
+        stop: StopConditions {
+            strings: options.stop_strings().cloned().collect(),
+            tokens: options.stop_token_ids.clone().unwrap_or_default(),
+            keep_stop: options.include_stop_str_in_output.unwrap_or(false),
+            ignore_eos: options.ignore_eos.unwrap_or(false),
+            min_tokens: options.min_tokens.unwrap_or(0),
+        },
+        skip_control_tokens: options.skip_special_tokens.unwrap_or(job.skip_control_tokens),
+        cache_salt: options.cache_salt.clone(),
+        priority: options.priority.unwrap_or(job.priority),
+        ..job
+    }
+}
+
+/// A delta's `finish_reason` and `stop_reason`.
+pub fn reasons(delta: &Delta) -> (Option<FinishReason>, Option<StopReason>) {
+    match &delta.finish {
+        None => (None, None),
+        Some(Finish::Length) => (Some(FinishReason::Length), None),
+        Some(Finish::Eos) => (Some(FinishReason::Stop), None),
+        Some(Finish::StopString(stop)) => (Some(FinishReason::Stop), Some(StopReason::String(stop.clone()))),
+        Some(Finish::StopToken(token)) => (Some(FinishReason::Stop), Some(StopReason::Token(*token))),
+    }
+}
+
+/// A token as logprobs name it. Part of a character is shown as OpenAI shows it: `bytes:\xe2\x80`.
+pub fn token_label(bytes: &[u8]) -> String {
+    let escaped = || bytes.iter().fold("bytes:".to_owned(), |label, byte| format!("{label}\\x{byte:02x}"));
+    str::from_utf8(bytes).map_or_else(|_| escaped(), str::to_owned)
+}
+
+/// A log-probability that JSON can carry.
+pub fn finite(logprob: f32) -> f32 {
+    logprob.max(-9999.0)
+}
+
+/// Puts choices in the envelope that all chunks of a reply share.
+pub struct Responder {
+    state: Arc<AppState>,
+    id: String,
+    created: i64,
+}
+
+impl Responder {
+    /// For a reply whose id starts with `prefix`.
+    pub fn new(state: Arc<AppState>, prefix: &str) -> Self {
+        Self { state, id: format!("{prefix}-{:032x}", fastrand::u128(..)), created: chrono::Utc::now().timestamp() }
+    }
+
+    /// Waits for the whole reply, and answers with one JSON body.
+    pub async fn json<C: Serialize>(
+        self,
+        object: &'static str,
+        reply: Reply,
+        raise: impl Fn(Delta) -> C + Send + 'static,
+    ) -> Result<Response, OpenAiError> {
+        let (choices, usage) = reply.collect().await?;
+        let state = Arc::clone(&self.state);
+        // Scores for thousands of tokens come to megabytes.
+        let respond =
+            move || Json(self.envelope(object, choices.into_iter().map(raise).collect(), Some(usage))).into_response();
+        Ok(state.pipeline.offload(respond).await?)
+    }
+
+    /// Answers with server-sent events: a chunk for each of `opening`, one for each delta, the usage if
+    /// asked for, and `[DONE]`. A failure is an error event in place of the usage.
+    pub fn stream<C: Serialize>(
+        self,
+        object: &'static str,
+        options: Option<StreamOptions>,
+        opening: Vec<C>,
+        reply: Reply,
+        raise: impl FnMut(Delta) -> C + Send + 'static,
+    ) -> Response {
+        let with_usage = options.is_some_and(|options| options.include_usage.unwrap_or(true));
+        let continuous = with_usage && options.is_some_and(|options| options.continuous_usage_stats == Some(true));
+        let keep_alive = KeepAlive::new().interval(self.state.keep_alive).text("keep-alive");
+        let chunk = move |choices: Vec<C>, usage: Option<Usage>| event(&self.envelope(object, choices, usage));
+
+        let opening: Vec<_> =
+            opening.into_iter().map(|choice| chunk(vec![choice], continuous.then(|| reply.usage()))).collect();
+        let chunks = stream::unfold(Some((reply, raise, chunk)), move |state| async move {
+            let (mut reply, mut raise, chunk) = state?;
+            match reply.next().await {
+                Some(Ok(delta)) => {
+                    Some((chunk(vec![raise(delta)], continuous.then(|| reply.usage())), Some((reply, raise, chunk))))
+                }
+                Some(Err(error)) => Some((event(&ErrorBody::from(error)), None)),
+                None => with_usage.then(|| (chunk(Vec::new(), Some(reply.usage())), None)),
+            }
+        });
+        let events = stream::iter(opening).chain(chunks).chain(stream::iter([Event::default().data("[DONE]")]));
+        Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(keep_alive).into_response()
+    }
+
+    fn envelope<C>(&self, object: &'static str, choices: Vec<C>, usage: Option<Usage>) -> Envelope<'_, C> {
+        let usage = usage.map(|Usage { prompt_tokens, cached_tokens, completion_tokens }| openai::Usage {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            prompt_tokens_details: PromptTokensDetails { cached_tokens },
+        });
+        Envelope { id: &self.id, object, created: self.created, model: &self.state.model_name, choices, usage }
+    }
+}
+
+fn event(data: &impl Serialize) -> Event {
+    Event::default().data(serde_json::to_string(data).expect("wire types are plain data"))
+}

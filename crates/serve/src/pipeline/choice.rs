@@ -1,0 +1,198 @@
+//! One choice's way from token events to deltas.
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use hilt_executor::{Event, FinishReason, Generation, Logprobs, Token};
+use hilt_protocol::ApiError;
+
+use super::pool::{Lane, TextPool};
+use super::prompt::Echo;
+use super::{Delta, Finish, Job, ReplyToken};
+use crate::format::{Part, ReplyParser};
+use crate::text::StopMatcher;
+
+/// The deltas of a choice depend only on its tokens: not on how they were batched, nor on which worker read them.
+pub(super) struct Choice {
+    parser: Box<dyn ReplyParser>,
+    stop_strings: StopMatcher,
+    rules: Arc<Rules>,
+    /// Until it has been sent.
+    echo: Option<Arc<Echo>>,
+    /// Only a prompt's first choice counts the prompt's cached tokens. This is how many it has counted.
+    cached_tokens: Option<usize>,
+    generated: usize,
+    text_len: usize,
+    /// Known before `Finished` comes. Tokens after it are dropped.
+    finish: Option<Finish>,
+    /// What the next delta will carry.
+    pending: Delta,
+}
+
+/// What all the choices of a job share.
+pub(super) struct Rules {
+    pub(super) eos_tokens: Vec<u32>,
+    pub(super) stop_tokens: Vec<u32>,
+    stop_strings: Arc<[String]>,
+    keep_stop: bool,
+    min_tokens: usize,
+    choices: usize,
+    scores: bool,
+}
+
+impl Rules {
+    pub(super) fn new(job: &Job, eos_tokens: &[u32]) -> Self {
+        Self {
+            eos_tokens: if job.stop.ignore_eos { Vec::new() } else { eos_tokens.to_vec() },
+            stop_tokens: job.stop.tokens.clone(),
+            stop_strings: job.stop.strings.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
+            keep_stop: job.stop.keep_stop,
+            min_tokens: job.stop.min_tokens,
+            choices: job.choices,
+            scores: job.logprobs.is_some(),
+        }
+    }
+}
+
+impl Choice {
+    pub(super) fn new(index: usize, rules: Arc<Rules>, parser: Box<dyn ReplyParser>, echo: Option<Arc<Echo>>) -> Self {
+        Self {
+            parser,
+            stop_strings: StopMatcher::new(Arc::clone(&rules.stop_strings), rules.keep_stop),
+            echo,
+            cached_tokens: index.is_multiple_of(rules.choices).then_some(0),
+            generated: 0,
+            text_len: 0,
+            finish: None,
+            pending: Delta { choice: index, ..Delta::default() },
+            rules,
+        }
+    }
+
+    /// Reads the generation on the text workers, as many events at a time as have piled up.
+    pub(super) fn stream(
+        self,
+        generation: Generation,
+        pool: Arc<TextPool>,
+    ) -> BoxStream<'static, Result<Delta, ApiError>> {
+        let batches = stream::unfold(Some((self, generation, pool)), |state| async {
+            let (mut choice, mut generation, pool) = state?;
+            let mut events = vec![generation.next().await?];
+            while generation.has_event() {
+                events.extend(generation.next().await);
+            }
+            let read = pool.run(Lane::Output, move || {
+                let mut deltas = Vec::new();
+                events.into_iter().for_each(|event| choice.read(event, &mut deltas));
+                (choice, deltas)
+            });
+            match read.await {
+                Ok((choice, deltas)) => {
+                    if matches!(choice.finish, Some(Finish::StopString(_))) {
+                        generation.stop();
+                    }
+                    Some((deltas, Some((choice, generation, pool))))
+                }
+                Err(error) => Some((vec![Err(error)], None)),
+            }
+        });
+        batches.flat_map(stream::iter).boxed()
+    }
+
+    fn read(&mut self, event: Event, deltas: &mut Vec<Result<Delta, ApiError>>) {
+        match event {
+            Event::Scheduled { cached_tokens } => {
+                self.count_cached(cached_tokens);
+                if !self.rules.scores {
+                    deltas.extend(self.echo(Vec::new()).map(Ok));
+                }
+            }
+            Event::PromptLogprobs(scores) => deltas.extend(self.echo(scores).map(Ok)),
+            Event::Tokens(tokens) => deltas.extend(tokens.into_iter().filter_map(|token| self.push(token)).map(Ok)),
+            Event::Finished(reason, metrics) => {
+                self.count_cached(metrics.cached_tokens);
+                deltas.push(self.end(reason));
+            }
+        }
+    }
+
+    fn count_cached(&mut self, total: usize) {
+        if let Some(counted) = &mut self.cached_tokens {
+            self.pending.usage.cached_tokens += total.saturating_sub(*counted);
+            *counted = total.max(*counted);
+        }
+    }
+
+    fn echo(&mut self, scores: Vec<Logprobs>) -> Option<Delta> {
+        let echo = self.echo.take()?;
+        let mut scores = [None].into_iter().chain(scores.into_iter().map(Some));
+        let tokens = echo.tokens.iter().map(|&(id, text_offset)| ReplyToken {
+            id,
+            text_offset,
+            logprobs: scores.next().flatten(),
+        });
+        self.pending.tokens.extend(tokens);
+        self.text_len = echo.text.chars().count();
+        Part::Text(echo.text.clone()).append_to(&mut self.pending.parts);
+        Some(self.take_pending())
+    }
+
+    /// Gives a delta if the token brought anything to show.
+    fn push(&mut self, Token { id, logprobs }: Token) -> Option<Delta> {
+        if self.finish.is_some() {
+            return None;
+        }
+        self.generated += 1;
+        self.pending.usage.completion_tokens += 1;
+        self.pending.tokens.push(ReplyToken { id, text_offset: self.text_len, logprobs });
+
+        let ending = if self.rules.stop_tokens.contains(&id) {
+            Some(Finish::StopToken(id))
+        } else {
+            self.rules.eos_tokens.contains(&id).then_some(Finish::Eos)
+        };
+        let mut parts = Vec::new();
+        if ending.is_none() || self.rules.keep_stop {
+            self.parser.push(id, &mut parts);
+        }
+        self.show(parts);
+        self.finish = self.finish.take().or(ending);
+        (self.finish.is_none() && !self.pending.parts.is_empty()).then(|| self.take_pending())
+    }
+
+    /// Passes parts on, up to the first stop string.
+    fn show(&mut self, parts: Vec<Part>) {
+        for Part::Text(text) in parts {
+            if matches!(self.finish, Some(Finish::StopString(_))) {
+                return;
+            }
+            self.text_len += text.chars().count();
+            let (safe, stop) = self.stop_strings.push(&text, self.generated > self.rules.min_tokens);
+            Part::Text(safe).append_to(&mut self.pending.parts);
+            self.finish = stop.map(Finish::StopString).or(self.finish.take());
+        }
+    }
+
+    fn end(&mut self, reason: FinishReason) -> Result<Delta, ApiError> {
+        let mut parts = Vec::new();
+        self.parser.flush(&mut parts);
+        self.show(parts);
+        Part::Text(self.stop_strings.flush()).append_to(&mut self.pending.parts);
+        self.pending.finish = Some(match (self.finish.clone(), reason) {
+            (Some(finish), _) => finish,
+            (None, FinishReason::Length) => Finish::Length,
+            (None, FinishReason::Error(cause)) => {
+                return Err(ApiError::internal(format!("generation failed: {cause}")));
+            }
+            (None, reason) => {
+                return Err(ApiError::internal(format!("the executor ended a request without cause: {reason:?}")));
+            }
+        });
+        Ok(self.take_pending())
+    }
+
+    fn take_pending(&mut self) -> Delta {
+        let choice = self.pending.choice;
+        std::mem::replace(&mut self.pending, Delta { choice, ..Delta::default() })
+    }
+}

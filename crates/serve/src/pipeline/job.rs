@@ -1,0 +1,93 @@
+//! What a route asks of the pipeline.
+
+use hilt_executor::{Class, Request, Sampling};
+use hilt_protocol::conversation::Conversation;
+
+/// A request, as no API in particular spells it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    /// The prompts. Choice `c` of prompt `p` has the index `p * choices + c`.
+    pub prompts: Vec<Prompt>,
+    /// Choices for each prompt.
+    pub choices: usize,
+    /// Keeps only the last so many tokens of each prompt.
+    pub truncate_prompt: Option<usize>,
+    /// How tokens are drawn. The pipeline sets its `seed` and `choice`.
+    pub sampling: Sampling,
+    /// Unset, one is drawn at random.
+    pub seed: Option<u64>,
+    /// Unset, the rest of the context.
+    pub max_tokens: Option<usize>,
+    /// When a choice ends.
+    pub stop: StopConditions,
+    /// Whether control tokens are left out of the text.
+    pub skip_control_tokens: bool,
+    /// Whether to score tokens, and if so with how many of the likeliest.
+    pub logprobs: Option<usize>,
+    /// Whether each choice starts with its prompt, scored if `logprobs` is set.
+    pub echo: bool,
+    /// Cached KV is shared only between jobs with equal salts.
+    pub cache_salt: Option<String>,
+    /// From 0 to 1, higher first.
+    pub priority: f32,
+    /// What kind of work this is.
+    pub class: Class,
+}
+
+impl Job {
+    /// One choice for each prompt, with default settings.
+    pub fn new(prompts: Vec<Prompt>) -> Self {
+        Self {
+            prompts,
+            choices: 1,
+            truncate_prompt: None,
+            sampling: Sampling::default(),
+            seed: None,
+            max_tokens: None,
+            stop: StopConditions::default(),
+            skip_control_tokens: true,
+            logprobs: None,
+            echo: false,
+            cache_salt: None,
+            priority: Request::DEFAULT_PRIORITY,
+            class: Class::Interactive,
+        }
+    }
+}
+
+/// What the model continues.
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    /// A conversation, rendered by the model's chat format.
+    Chat {
+        /// The conversation.
+        conversation: Conversation,
+        /// Whether to add the tokenizer's BOS if the format did not.
+        add_special_tokens: bool,
+    },
+    /// Raw text. Control tokens in it are read as such.
+    Text {
+        /// The text.
+        text: String,
+        /// Whether to add the tokenizer's BOS if the text does not start with it.
+        add_special_tokens: bool,
+    },
+    /// Token ids, used as they are.
+    Tokens(Vec<u32>),
+}
+
+/// When a choice ends, besides its length.
+#[derive(Clone, Debug, Default)]
+pub struct StopConditions {
+    /// Text that ends it.
+    pub strings: Vec<String>,
+    /// Tokens that end it.
+    pub tokens: Vec<u32>,
+    /// Whether the text keeps the string or token that ended it.
+    pub keep_stop: bool,
+    /// Whether to carry on past the model's EOS tokens.
+    pub ignore_eos: bool,
+    /// Nothing ends it before this many tokens.
+    pub min_tokens: usize,
+}

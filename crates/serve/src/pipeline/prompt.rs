@@ -1,0 +1,118 @@
+//! From a job's prompt to token ids. This runs on the text workers.
+
+use std::sync::Arc;
+
+use hilt_executor::Refusal;
+use hilt_protocol::{ApiError, ErrorKind};
+
+use super::Prompt;
+use crate::format::{PlainParser, ReplyParser};
+use crate::model::ModelText;
+use crate::text::{Detokenizer, Vocabulary};
+
+/// How to encode a prompt.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Encoding {
+    /// A text that cannot fit in this many tokens is refused without being tokenized.
+    pub(super) max_tokens: Option<usize>,
+    pub(super) truncate: Option<usize>,
+    pub(super) echo: bool,
+}
+
+pub(super) struct Encoded {
+    pub(super) tokens: Arc<[u32]>,
+    pub(super) is_chat: bool,
+    pub(super) echo: Option<Arc<Echo>>,
+}
+
+/// A prompt as it is shown again.
+pub(super) struct Echo {
+    pub(super) text: String,
+    /// Each token, and how many characters come before it.
+    pub(super) tokens: Vec<(u32, usize)>,
+}
+
+impl ModelText {
+    pub(super) fn encode(&self, prompt: Prompt, how: Encoding) -> Result<Encoded, ApiError> {
+        let is_chat = matches!(prompt, Prompt::Chat { .. });
+        let check_length = |bytes: usize| {
+            let at_least = bytes / self.tokenizer.vocabulary().longest_token().max(1);
+            match how.max_tokens.filter(|&limit| at_least > limit && how.truncate.is_none()) {
+                Some(limit) => Err(too_long(is_chat, limit, &format!("at least {at_least}"))),
+                None => Ok(()),
+            }
+        };
+        let (mut tokens, add_special_tokens, mut text) = match prompt {
+            Prompt::Chat { conversation, add_special_tokens } => {
+                let no_template =
+                    || ApiError::invalid("messages", "this model has no chat template; use /v1/completions");
+                let format = self.format.as_ref().ok_or_else(no_template)?;
+                (format.render(&conversation, &check_length)?, add_special_tokens, None)
+            }
+            Prompt::Text { text, add_special_tokens } => {
+                check_length(text.len())?;
+                (self.tokenizer.encode(&text)?, add_special_tokens, Some(text))
+            }
+            Prompt::Tokens(tokens) => (tokens, false, None),
+        };
+        let mut added = if add_special_tokens { self.tokenizer.add_special_tokens(&mut tokens) } else { 0 };
+        if let Some(excess @ 1..) = how.truncate.map(|keep| tokens.len().saturating_sub(keep)) {
+            tokens.drain(..excess);
+            (text, added) = (None, 0);
+        }
+        let echo = how.echo.then(|| Arc::new(Echo::new(self.tokenizer.vocabulary(), &tokens, added, text)));
+        Ok(Encoded { tokens: tokens.into(), is_chat, echo })
+    }
+
+    pub(super) fn parser(&self, is_chat: bool, skip_control_tokens: bool) -> Box<dyn ReplyParser> {
+        match self.format.as_ref().filter(|_| is_chat) {
+            Some(format) => format.parser(skip_control_tokens),
+            None => Box::new(PlainParser {
+                tokenizer: Arc::clone(&self.tokenizer),
+                detokenizer: Detokenizer::default(),
+                skip_control_tokens,
+            }),
+        }
+    }
+}
+
+impl Echo {
+    /// The first `added` tokens were not in the client's `text`. Without that, the text is what the tokens spell.
+    pub(super) fn new(vocabulary: &Vocabulary, ids: &[u32], added: usize, text: Option<String>) -> Self {
+        let (mut detokenizer, mut spelled, mut characters) = (Detokenizer::at_start(), String::new(), 0);
+        let mut tokens: Vec<_> = ids[..added].iter().map(|&id| (id, 0)).collect();
+        for &id in &ids[added..] {
+            tokens.push((id, characters));
+            let before = spelled.len();
+            detokenizer.push(vocabulary, id, &mut spelled);
+            characters += spelled[before..].chars().count();
+        }
+        detokenizer.flush(&mut spelled);
+        Self { text: text.unwrap_or(spelled), tokens }
+    }
+}
+
+pub(super) fn explain(refusal: Refusal, is_chat: bool) -> ApiError {
+    match refusal {
+        Refusal::EmptyPrompt => ApiError::invalid(field(is_chat), "must not be empty"),
+        Refusal::PromptTooLong { prompt_tokens, max_seq_len } => {
+            too_long(is_chat, max_seq_len, &prompt_tokens.to_string())
+        }
+        Refusal::UnknownToken { field, .. } => ApiError::invalid(field, refusal),
+        Refusal::Dead(_) => ApiError::internal(refusal.to_string()),
+    }
+}
+
+/// Clients match on OpenAI's wording.
+fn too_long(is_chat: bool, limit: usize, size: &str) -> ApiError {
+    let field = field(is_chat);
+    let message = format!(
+        "This model's maximum context length is {limit} tokens. However, your {field} resulted in {size} tokens, \
+         which leaves no room for a reply. Please reduce the length of the {field}."
+    );
+    ApiError { param: Some(field.into()), ..ApiError::new(ErrorKind::ContextLength, message) }
+}
+
+fn field(is_chat: bool) -> &'static str {
+    if is_chat { "messages" } else { "prompt" }
+}

@@ -1,0 +1,109 @@
+//! What the pipeline gives a route: a stream of deltas, which folds into whole choices.
+
+use futures_util::StreamExt;
+use futures_util::stream::{BoxStream, SelectAll};
+use hilt_executor::Logprobs;
+use hilt_protocol::ApiError;
+
+use crate::format::Part;
+
+/// The reply to a job. Dropping it aborts every choice.
+pub struct Reply {
+    pub(super) streams: SelectAll<BoxStream<'static, Result<Delta, ApiError>>>,
+    pub(super) choices: usize,
+    pub(super) usage: Usage,
+}
+
+/// What is new in one choice, or a whole choice once folded.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Delta {
+    /// The choice's index.
+    pub choice: usize,
+    /// Its new parts.
+    pub parts: Vec<Part>,
+    /// Its new tokens. Their text may come later, if it is being held back.
+    pub tokens: Vec<ReplyToken>,
+    /// Set in its last delta.
+    pub finish: Option<Finish>,
+    /// What this adds to the usage.
+    pub(super) usage: Usage,
+}
+
+/// A token of a reply, or of an echoed prompt.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ReplyToken {
+    /// Its id.
+    pub id: u32,
+    /// How many characters of the choice's text come before it.
+    pub text_offset: usize,
+    /// Its score, if asked for. A prompt's first token has none.
+    pub logprobs: Option<Logprobs>,
+}
+
+/// Why a choice ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// The model ended it.
+    Eos,
+    /// One of the job's stop strings did.
+    StopString(String),
+    /// One of the job's stop tokens did.
+    StopToken(u32),
+    /// It reached `max_tokens` or the end of the context.
+    Length,
+}
+
+/// Token counts. A prompt counts once, however many choices it has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Tokens in the prompts.
+    pub prompt_tokens: usize,
+    /// Of those, how many came from the cache.
+    pub cached_tokens: usize,
+    /// Tokens generated, up to and including the one that ended each choice.
+    pub completion_tokens: usize,
+}
+
+impl Reply {
+    /// How many choices there are, over all prompts.
+    pub fn choices(&self) -> usize {
+        self.choices
+    }
+
+    /// The usage of the deltas given out so far.
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    /// The next delta of any choice. An error ends the reply, and aborts the other choices.
+    pub async fn next(&mut self) -> Option<Result<Delta, ApiError>> {
+        let delta = self.streams.next().await?;
+        match &delta {
+            Ok(delta) => {
+                self.usage.cached_tokens += delta.usage.cached_tokens;
+                self.usage.completion_tokens += delta.usage.completion_tokens;
+            }
+            Err(_) => self.streams.clear(),
+        }
+        Some(delta)
+    }
+
+    /// Waits for the end, and folds each choice's deltas into one.
+    pub async fn collect(mut self) -> Result<(Vec<Delta>, Usage), ApiError> {
+        let mut choices: Vec<Delta> = (0..self.choices).map(|choice| Delta { choice, ..Delta::default() }).collect();
+        while let Some(delta) = self.next().await.transpose()? {
+            let whole = &mut choices[delta.choice];
+            delta.parts.into_iter().for_each(|part| part.append_to(&mut whole.parts));
+            whole.tokens.extend(delta.tokens);
+            whole.finish = delta.finish;
+        }
+        Ok((choices, self.usage))
+    }
+}
+
+impl Delta {
+    /// The text among its parts.
+    pub fn text(&self) -> String {
+        self.parts.iter().map(|Part::Text(text)| text.as_str()).collect()
+    }
+}

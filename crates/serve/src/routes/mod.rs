@@ -1,0 +1,9 @@
+//! The built-in routes. Each only translates, and none knows another.
+
+mod chat;
+mod completions;
+mod health;
+mod info;
+mod tokenize;
+
+pub(crate) const ALL: &[crate::Route] = &[chat::route, completions::route, health::route, info::route, tokenize::route];

@@ -1,0 +1,53 @@
+//! `POST /tokenize` and `POST /detokenize`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use hilt_protocol::openai::ErrorBody;
+use hilt_protocol::tokenize::{DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::AppState;
+use crate::http::JsonRequest;
+use crate::http::openai::OpenAiError;
+use crate::pipeline::Prompt;
+
+pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
+    OpenApiRouter::new().routes(routes!(tokenize)).routes(routes!(detokenize))
+}
+
+/// Give the token ids of a prompt or a chat.
+#[utoipa::path(post, path = "/tokenize", tag = "Tokens", request_body = TokenizeRequest, responses(
+    (status = 200, description = "The ids", body = TokenizeResponse),
+    (status = "4XX", description = "The request is at fault", body = ErrorBody),
+))]
+async fn tokenize(
+    State(state): State<Arc<AppState>>,
+    JsonRequest(request): JsonRequest<TokenizeRequest>,
+) -> Result<Json<TokenizeResponse>, OpenAiError> {
+    let prompt = match request? {
+        TokenizeRequest::Text(raw) => {
+            Prompt::Text { text: raw.prompt, add_special_tokens: raw.add_special_tokens.unwrap_or(true) }
+        }
+        TokenizeRequest::Chat(chat) => Prompt::Chat {
+            add_special_tokens: chat.add_special_tokens.unwrap_or(false),
+            conversation: chat.try_into()?,
+        },
+    };
+    let tokens = state.pipeline.tokenize(prompt).await?;
+    Ok(Json(TokenizeResponse { count: tokens.len(), max_model_len: state.pipeline.limits().max_seq_len, tokens }))
+}
+
+/// Give the text of token ids.
+#[utoipa::path(post, path = "/detokenize", tag = "Tokens", request_body = DetokenizeRequest, responses(
+    (status = 200, description = "The text", body = DetokenizeResponse),
+    (status = "4XX", description = "The request is at fault", body = ErrorBody),
+))]
+async fn detokenize(
+    State(state): State<Arc<AppState>>,
+    JsonRequest(request): JsonRequest<DetokenizeRequest>,
+) -> Result<Json<DetokenizeResponse>, OpenAiError> {
+    Ok(Json(DetokenizeResponse { prompt: state.pipeline.detokenize(request?.tokens).await? }))
+}

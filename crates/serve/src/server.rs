@@ -1,0 +1,101 @@
+//! The composition root: settings and a registry in, a listening server out.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::serve::ListenerExt;
+use futures_util::FutureExt;
+use tokio::net::TcpListener;
+use utoipa::openapi::{Info, OpenApi, Paths};
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::config::Settings;
+use crate::model::{self, ModelText};
+use crate::pipeline::Pipeline;
+use crate::{Registry, http};
+
+/// What every route is handed.
+pub struct AppState {
+    /// The one way to generate.
+    pub pipeline: Pipeline,
+    /// The name that replies give the model.
+    pub model_name: String,
+    /// How long a stream may be silent before it gets a keep-alive.
+    pub keep_alive: Duration,
+    /// The document that describes all routes.
+    pub openapi: OpenApi,
+}
+
+/// A server whose model is loaded and whose port is open.
+pub struct Server {
+    listener: TcpListener,
+    address: SocketAddr,
+    router: Router,
+    state: Arc<AppState>,
+    shutdown_timeout: Option<Duration>,
+}
+
+impl Server {
+    /// Opens the port, fetches the model if need be, and starts the executor.
+    pub async fn start(settings: &Settings, registry: &Registry) -> anyhow::Result<Self> {
+        let backend = registry.backend(&settings.backend)?;
+        // First, so that a port in use is reported before a long download.
+        let Settings { host, port, .. } = settings;
+        let listener = TcpListener::bind((host.as_str(), *port)).await;
+        let listener =
+            listener.with_context(|| format!("could not listen on {host}:{port} (see --host and --port)"))?;
+
+        let model = model::locate(settings, backend.default_model()).await?;
+        let model_name = settings.served_model_name.clone().unwrap_or_else(|| model.name.clone());
+        let owned = settings.clone();
+        let pipeline = tokio::task::spawn_blocking(move || {
+            let text = ModelText::load(&model, &owned)?;
+            Pipeline::new(backend.start(&model.folder, &owned)?, text, owned.postprocess_workers)
+        });
+        let pipeline = pipeline.await??;
+
+        let about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
+        let routes = registry.routes.iter().fold(OpenApiRouter::with_openapi(about), |all, route| all.merge(route()));
+        let (router, openapi) = routes.split_for_parts();
+        let state = Arc::new(AppState { pipeline, model_name, keep_alive: settings.keep_alive, openapi });
+        let router = router
+            .fallback(http::no_such_route)
+            .method_not_allowed_fallback(http::no_such_method)
+            .layer(DefaultBodyLimit::max(http::MAX_BODY_BYTES))
+            .with_state(Arc::clone(&state));
+        Ok(Self {
+            address: listener.local_addr()?,
+            listener,
+            router,
+            state,
+            shutdown_timeout: settings.shutdown_timeout,
+        })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// What its routes are handed.
+    pub fn state(&self) -> &Arc<AppState> {
+        &self.state
+    }
+
+    /// Serves until `shutdown`, then until the requests in flight have ended or their time is up.
+    pub async fn serve(self, shutdown: impl Future<Output = ()> + Send + 'static) -> anyhow::Result<()> {
+        let shutdown = shutdown.shared();
+        // Nagle's algorithm would hold a token back until the one before it is acknowledged.
+        let listener = self.listener.tap_io(|stream| _ = stream.set_nodelay(true));
+        let deadline = shutdown.clone().then(|()| tokio::time::sleep(self.shutdown_timeout.unwrap_or(Duration::MAX)));
+        tokio::select! {
+            served = axum::serve(listener, self.router).with_graceful_shutdown(shutdown) => served?,
+            () = deadline => tracing::warn!("the shutdown timeout has passed with requests in flight"),
+        }
+        Ok(())
+    }
+}
