@@ -1,1 +1,32 @@
-//! x
+//! Test support: a fake executor, a server on a loopback port, and the suite that any executor must pass.
+
+pub mod conformance;
+mod fake;
+mod server;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use fake::{FakeBackend, FakeGenerator, Step};
+pub use server::{EventStream, TestServer, settings};
+
+/// Only a hang takes this long, however loaded the machine.
+const HANG: Duration = Duration::from_secs(120);
+
+/// The folder of one of the checkpoints in `models/`, which have random weights and reference outputs.
+pub fn tiny_model(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "models", name].iter().collect()
+}
+
+/// Waits for something that another thread is about to bring about.
+///
+/// # Panics
+/// If it never happens.
+pub async fn eventually(what: &str, holds: impl Fn() -> bool) {
+    let poll = async {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    assert!(tokio::time::timeout(HANG, poll).await.is_ok(), "it never happened that {what}");
+}

@@ -65,6 +65,10 @@ pub struct ChatFields {
     pub echo: Option<bool>,
     /// Used as the prompt in place of `messages`.
     pub prompt_token_ids: Option<Vec<u32>>,
+    /// Only `["text"]`.
+    pub modalities: Option<Vec<String>>,
+    /// Only `auto` or `none`.
+    pub tool_choice: Option<Value>,
 }
 
 /// One turn of the conversation.
@@ -130,6 +134,13 @@ impl FromBody for ChatRequest {
             fields.top_logprobs.unwrap_or(0) == 0 || fields.logprobs == Some(true),
             "needs `logprobs: true`",
         )?;
+        require(
+            "modalities",
+            fields.modalities.iter().flatten().all(|kind| kind == "text"),
+            "only text can be generated",
+        )?;
+        let calls_no_tool = fields.tool_choice.as_ref().is_none_or(|choice| choice == "auto" || choice == "none");
+        require("tool_choice", calls_no_tool, "tool calling is not supported")?;
         Ok(Self { prompt, fields, options })
     }
 }

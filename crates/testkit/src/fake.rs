@@ -1,0 +1,222 @@
+//! An executor that runs no model: it follows a script, and records what it was handed.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use hilt_executor::model::{ModelConfig, read_text};
+use hilt_executor::{
+    Event, Executor, FinishReason, Generation, Limits, Logprobs, Metrics, Publisher, Refusal, Request, Status, Token,
+    async_trait,
+};
+use hilt_serve::Backend;
+use hilt_serve::config::Settings;
+use hilt_serve::text::Tokenizer;
+use tokio::sync::Semaphore;
+
+/// What a [`FakeGenerator`] does next for a request.
+#[derive(Clone, Debug)]
+pub enum Step {
+    /// Generates these tokens, one event each.
+    Emit(Vec<u32>),
+    /// Generates the last of the request's stop tokens, if it has any.
+    Eos,
+    /// Ends the request with this error.
+    Fail(String),
+    /// Makes no progress until [`FakeGenerator::resume`], or until the caller stops or drops the request.
+    Hang,
+}
+
+type Script = dyn Fn(&Request) -> Vec<Step> + Send + Sync;
+
+/// A scripted [`Executor`]. Clones share their script and their records.
+///
+/// It keeps to a request's limits and stop tokens, like any executor. Past the end of its script it counts
+/// upwards from the prompt's last token.
+#[derive(Clone)]
+pub struct FakeGenerator {
+    limits: Limits,
+    state: Arc<Mutex<State>>,
+    resumes: Arc<Semaphore>,
+}
+
+struct State {
+    script: Arc<Script>,
+    requests: Vec<Request>,
+    status: Status,
+}
+
+impl FakeGenerator {
+    /// One with an empty script.
+    pub fn new(limits: Limits) -> Self {
+        let state = State { script: Arc::new(|_| Vec::new()), requests: Vec::new(), status: Status::default() };
+        Self { limits, state: Arc::new(Mutex::new(state)), resumes: Arc::new(Semaphore::new(0)) }
+    }
+
+    /// Answers every later request with these steps.
+    pub fn script(&self, steps: impl Into<Vec<Step>>) {
+        let steps = steps.into();
+        self.script_with(move |_| steps.clone());
+    }
+
+    /// Answers each later request with the steps that `script` gives for it.
+    pub fn script_with(&self, script: impl Fn(&Request) -> Vec<Step> + Send + Sync + 'static) {
+        self.state().script = Arc::new(script);
+    }
+
+    /// Lets one request past a [`Step::Hang`].
+    pub fn resume(&self) {
+        self.resumes.add_permits(1);
+    }
+
+    /// Reports itself dead, and refuses all later requests.
+    pub fn die(&self, cause: &str) {
+        self.state().status.failure = Some(cause.into());
+    }
+
+    /// The requests that it has accepted, oldest first.
+    pub fn requests(&self) -> Vec<Request> {
+        self.state().requests.clone()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics under this lock")
+    }
+
+    async fn play(&self, steps: Vec<Step>, output: &mut Output<'_>) -> FinishReason {
+        let mut steps = steps.into_iter();
+        let mut count = output.request.prompt[output.request.prompt.len() - 1];
+        while output.generated < output.max_tokens {
+            let tokens = match steps.next() {
+                Some(Step::Emit(tokens)) => tokens,
+                Some(Step::Eos) => Vec::from_iter(output.request.stop_tokens.last().copied()),
+                Some(Step::Fail(cause)) => return FinishReason::Error(cause),
+                Some(Step::Hang) => {
+                    tokio::select! {
+                        Ok(permit) = self.resumes.acquire() => permit.forget(),
+                        () = output.publisher.cancelled() => return FinishReason::Stopped,
+                    }
+                    continue;
+                }
+                None => {
+                    count = (count + 1) % self.limits.vocab_size as u32;
+                    vec![count]
+                }
+            };
+            for token in tokens {
+                self.state().status.steps += 1;
+                if let Some(reason) = output.emit(token) {
+                    return reason;
+                }
+                tokio::task::yield_now().await;
+            }
+        }
+        FinishReason::Length
+    }
+}
+
+struct Output<'a> {
+    request: &'a Request,
+    publisher: &'a mut Publisher,
+    max_tokens: usize,
+    generated: usize,
+}
+
+impl Output<'_> {
+    fn emit(&mut self, id: u32) -> Option<FinishReason> {
+        let is_stop = self.request.stop_tokens.contains(&id);
+        if self.publisher.is_cancelled() {
+            return Some(FinishReason::Stopped);
+        }
+        if is_stop && self.generated < self.request.min_tokens {
+            return None;
+        }
+        self.generated += 1;
+        self.publisher
+            .send(Event::Tokens(vec![Token { id, logprobs: self.request.logprobs.map(|top| score(id, top)) }]));
+        if is_stop {
+            Some(FinishReason::StopToken)
+        } else {
+            (self.generated == self.max_tokens).then_some(FinishReason::Length)
+        }
+    }
+}
+
+/// The token is the likeliest, and its rivals are the lowest other ids.
+fn score(id: u32, top: usize) -> Logprobs {
+    let ids = [id].into_iter().chain((0..).filter(|&other| other != id));
+    Logprobs { logprob: -1.0, top: ids.zip(1_u16..).map(|(id, rank)| (id, -f32::from(rank))).take(top).collect() }
+}
+
+#[async_trait]
+impl Executor for FakeGenerator {
+    async fn generate(&self, request: Request) -> Result<Generation, Refusal> {
+        let max_tokens = self.limits.admit(&request)?;
+        let script = {
+            let mut state = self.state();
+            if let Some(cause) = &state.status.failure {
+                return Err(Refusal::Dead(cause.clone()));
+            }
+            state.requests.push(request.clone());
+            state.status.running += 1;
+            Arc::clone(&state.script)
+        };
+        let (fake, steps) = (self.clone(), script(&request));
+        let (mut publisher, generation) = Generation::channel();
+        tokio::spawn(async move {
+            publisher.send(Event::Scheduled { cached_tokens: 0 });
+            if let Some(top) = request.prompt_logprobs {
+                publisher.send(Event::PromptLogprobs(request.prompt[1..].iter().map(|&id| score(id, top)).collect()));
+            }
+            let mut output = Output { request: &request, publisher: &mut publisher, max_tokens, generated: 0 };
+            let reason = fake.play(steps, &mut output).await;
+            fake.state().status.running -= 1;
+            publisher.finish(reason, Metrics::default());
+        });
+        Ok(generation)
+    }
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn status(&self) -> Status {
+        self.state().status.clone()
+    }
+}
+
+/// As a backend it is called `fake`, and serves the tiny `llama3` tokenizer unless a model is named.
+impl Backend for FakeGenerator {
+    fn name(&self) -> &str {
+        FakeBackend.name()
+    }
+
+    fn start(&self, _: &Path, _: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        Ok(Arc::new(self.clone()))
+    }
+
+    fn default_model(&self) -> Option<PathBuf> {
+        FakeBackend.default_model()
+    }
+}
+
+/// `--backend fake`: gives one fixed reply, for work on everything around the engine.
+pub struct FakeBackend;
+
+impl Backend for FakeBackend {
+    fn name(&self) -> &str {
+        "fake"
+    }
+
+    fn start(&self, folder: &Path, _: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        let model = ModelConfig::read(folder)?;
+        let tokenizer = Tokenizer::from_json(&read_text(&folder.join("tokenizer.json"))?);
+        let reply = tokenizer.map_err(anyhow::Error::from_boxed)?.encode("This is the fake backend. No model ran.")?;
+        let fake = FakeGenerator::new(Limits { max_seq_len: model.context, vocab_size: model.vocab });
+        fake.script([Step::Emit(reply), Step::Eos]);
+        Ok(Arc::new(fake))
+    }
+
+    fn default_model(&self) -> Option<PathBuf> {
+        Some(crate::tiny_model("llama3"))
+    }
+}

@@ -1,0 +1,70 @@
+//! The process: its help, its ready line, its failures and its signals.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::support::{CHAT, chat, snapshot};
+
+/// `hilt-dev serve ARGS` in an empty environment.
+pub(crate) fn serve(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hilt-dev"));
+    command.env_clear().args(["serve", "--port", "0"]).args(args);
+    command
+}
+
+/// A server process that is killed when dropped.
+pub(crate) struct Running {
+    child: Child,
+    url: String,
+}
+
+/// Waits for the ready line. If the process fails instead, gives what it logged.
+pub(crate) fn launch(command: &mut Command) -> Result<Running, String> {
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    if let Some(line) = BufReader::new(child.stdout.take().unwrap()).lines().next() {
+        return Ok(Running { url: line.unwrap().rsplit(' ').next().unwrap().into(), child });
+    }
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    Err(String::from_utf8(output.stderr).unwrap())
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[test]
+fn help() {
+    snapshot!("help", String::from_utf8(serve(&["--help"]).output().unwrap().stdout).unwrap());
+}
+
+#[tokio::test]
+async fn the_fake_backend_needs_no_model_and_sigterm_ends_it_cleanly() {
+    let mut server = launch(&mut serve(&["--backend", "fake"])).unwrap();
+    let request = reqwest::Client::builder().no_proxy().build().unwrap().post(format!("{}{CHAT}", server.url));
+    let reply: Value = request.json(&chat(json!({}))).send().await.unwrap().json().await.unwrap();
+    assert_eq!(reply["choices"][0]["message"]["content"], "This is the fake backend. No model ran.");
+
+    assert!(Command::new("sh").args(["-c", &format!("kill {}", server.child.id())]).status().unwrap().success());
+    assert!(server.child.wait().unwrap().success());
+}
+
+#[test]
+fn start_up_failures_name_their_cause() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    for (args, cause) in [
+        (&["--backend", "tpu"][..], "no backend `tpu`; it has: auto, cpu, fake"),
+        (&["/no/such/folder"], "/no/such/folder is neither a folder nor a hub id"),
+        (&["--config", "/no/such.yaml"], "/no/such.yaml: No such file"),
+        (&["--backend", "fake", "--port", &port], "could not listen on 127.0.0.1"),
+    ] {
+        let log = launch(&mut serve(args)).err().expect(cause);
+        assert!(log.contains(cause), "{log}");
+    }
+}

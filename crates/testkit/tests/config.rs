@@ -1,0 +1,69 @@
+//! Flags and the YAML file.
+
+use hilt_executor::kernels::Dtype;
+use hilt_serve::config::Settings;
+use hilt_testkit::settings;
+
+fn with_yaml(yaml: &str, args: &[&str]) -> Result<Settings, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, yaml).unwrap();
+    let args = [&["--extra_llm_api_options", file.path().to_str().unwrap()], args].concat();
+    settings(&args).map_err(|error| format!("{error:#}"))
+}
+
+#[test]
+fn a_flag_beats_the_file_and_the_file_beats_the_default() {
+    let yaml = "\
+max_batch_size: 8
+max_num_tokens: 512
+num_postprocess_workers: 3
+cuda_graph_config: {enable_padding: true}
+tensor_parallel_size: 1
+kv_cache_config:
+  enable_block_reuse: false
+  max_tokens: 4096
+  dtype: f32
+  free_gpu_memory_fraction: 0.9
+";
+    for yaml in [yaml.into(), format!("\u{feff}{}", yaml.replace('\n', "\r\n"))] {
+        let settings = with_yaml(&yaml, &["--max_batch_size", "64"]).unwrap();
+        let engine = settings.engine;
+        assert_eq!((engine.max_batch_size, engine.max_num_tokens, settings.postprocess_workers.get()), (64, 512, 3));
+        assert_eq!((engine.enable_block_reuse, engine.kv_max_tokens, engine.kv_dtype), (false, Some(4096), Dtype::F32));
+        assert_eq!(settings.host, "127.0.0.1");
+    }
+}
+
+#[test]
+fn a_file_that_says_nothing_changes_nothing() {
+    for yaml in ["", "# nothing yet\n", "---\n", "kv_cache_config:\nmax_batch_size: null\n"] {
+        assert_eq!(with_yaml(yaml, &[]).unwrap().engine, settings(&[]).unwrap().engine, "{yaml:?}");
+    }
+}
+
+#[test]
+fn a_bad_file_is_refused_with_the_key_and_the_cause() {
+    for (yaml, cause) in [
+        ("max_batchsize: 4", "unknown key `max_batchsize`; the nearest known key is `max_batch_size`"),
+        ("enable_block_reuse: true", "`kv_cache_config`, then indented `enable_block_reuse`"),
+        ("tensor_parallel_size: 2", "`tensor_parallel_size: 2` is not supported"),
+        ("max_batch_size: 0", "max_batch_size"),
+        ("max_batch_size: many", "max_batch_size"),
+        ("kv_cache_config: {dtype: fp8}", "fp8"),
+        ("port: 1\nport: 2", "port"),
+        ("serve_graceful_shutdown_timeout_s: -1", "serve_graceful_shutdown_timeout_s"),
+        ("- a list", "line 1"),
+    ] {
+        let error = with_yaml(yaml, &[]).unwrap_err();
+        assert!(error.contains(cause), "{yaml}: {error}");
+    }
+}
+
+#[test]
+fn flags_of_existing_launch_scripts_are_accepted_unless_they_ask_for_more() {
+    let script = "org/model --backend pytorch --tp_size 1 --pp_size 1 --trust_remote_code --log_level INFO \
+                  --kv_cache_free_gpu_memory_fraction 0.9 --max_seq_len 99 --hf_revision v2";
+    let accepted = settings(&script.split_whitespace().collect::<Vec<_>>()).unwrap();
+    assert_eq!((accepted.engine.max_seq_len, accepted.revision.as_deref()), (Some(99), Some("v2")));
+    assert!(settings(&["--tp_size", "2"]).unwrap_err().to_string().contains("--tensor-parallel-size"));
+}

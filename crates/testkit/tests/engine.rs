@@ -1,0 +1,107 @@
+//! Batching, the prefix cache, preemption and cancellation, on a real model.
+
+use futures_util::future::join_all;
+use hilt_testkit::{TestServer, eventually};
+use serde_json::{Value, json};
+
+use crate::support::{COMPLETIONS, Folder, llama, with};
+
+fn prompt(seed: u64, len: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| rng.u32(..997)).collect()
+}
+
+async fn cached_tokens(server: &TestServer, body: Value) -> u64 {
+    let reply = server.ok(COMPLETIONS, &with(json!({"max_tokens": 1}), body)).await;
+    reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+}
+
+async fn serve_with_yaml(yaml: &str, args: &[&str]) -> TestServer {
+    let folder = Folder::of("llama3");
+    folder.write("hilt.yaml", yaml);
+    folder.serve(&[&["--config", folder.file("hilt.yaml").to_str().unwrap()], args].concat()).await
+}
+
+#[tokio::test]
+async fn a_reply_does_not_depend_on_its_company() {
+    let bodies: Vec<Value> = (0..12)
+        .map(|seed| {
+            let prompt = [prompt(seed % 3, 70 * (seed as usize % 5)), prompt(100 + seed, 9)].concat();
+            json!({"prompt": prompt, "seed": seed, "max_tokens": 60, "ignore_eos": true, "logprobs": 2, "echo": seed % 4 == 0})
+        })
+        .collect();
+    let alone = serve_with_yaml("kv_cache_config: {enable_block_reuse: false}", &["--threads", "1"]).await;
+    let mut expected = Vec::new();
+    for body in &bodies {
+        expected.push(alone.ok(COMPLETIONS, body).await["choices"].take());
+    }
+
+    // Batched, chunked, cached, on more threads, and with so little KV that requests are preempted.
+    let crowded = serve_with_yaml("kv_cache_config: {max_tokens: 400}\nmax_num_tokens: 50", &["--threads", "3"]).await;
+    let replies = join_all(bodies.iter().map(|body| crowded.ok(COMPLETIONS, body))).await;
+    assert!(crowded.status().preemptions > 0);
+    for (reply, expected) in replies.iter().zip(&expected) {
+        assert_eq!(reply["choices"], *expected);
+    }
+    assert_eq!(crowded.status().kv_blocks_used, 0);
+}
+
+#[tokio::test]
+async fn whole_blocks_of_a_prefix_are_cached_under_their_salt() {
+    let server = llama(&[]).await;
+    let first = prompt(1, 100);
+    assert_eq!(cached_tokens(&server, json!({"prompt": first})).await, 0);
+    assert_eq!(cached_tokens(&server, json!({"prompt": first})).await, 96);
+    assert_eq!(cached_tokens(&server, json!({"prompt": [&first[..70], &[1; 40]].concat()})).await, 64);
+    assert_eq!(cached_tokens(&server, json!({"prompt": first, "cache_salt": "a"})).await, 0);
+    assert_eq!(cached_tokens(&server, json!({"prompt": first, "cache_salt": "a", "n": 3})).await, 96);
+    assert_eq!(cached_tokens(&server, json!({"prompt": first, "cache_salt": "b"})).await, 0);
+}
+
+#[tokio::test]
+async fn requests_that_arrive_together_compute_their_prefix_once() {
+    let server = llama(&["--max-num-tokens", "100"]).await;
+    let bodies = (0..8).map(|seed| json!({"prompt": [prompt(99, 640), prompt(seed, 10)].concat()}));
+    let cached: u64 = join_all(bodies.map(|body| cached_tokens(&server, body))).await.iter().sum();
+    assert_eq!(cached, 7 * 640);
+}
+
+#[tokio::test]
+async fn a_disconnect_frees_running_and_waiting_work() {
+    let server = llama(&["--max-batch-size", "2"]).await;
+    let mut stream = server.stream(COMPLETIONS, &json!({"prompt": prompt(1, 50), "n": 5, "ignore_eos": true})).await;
+    stream.next().await.unwrap();
+    assert!(server.status().running <= 2 && server.status().waiting >= 3, "{:?}", server.status());
+    drop(stream);
+    eventually("the engine is idle", || server.status().running + server.status().waiting == 0).await;
+    assert_eq!(server.status().kv_blocks_used, 0);
+    // Left to run, the five would take three times 8,142 steps.
+    assert!(server.status().steps < 8000, "{:?}", server.status());
+}
+
+#[tokio::test]
+async fn the_context_shrinks_to_the_pool_and_max_tokens_to_the_context() {
+    let server = serve_with_yaml("kv_cache_config: {max_tokens: 64}", &[]).await;
+    assert_eq!(server.get("/v1/models").await.1["data"][0]["max_model_len"], 64);
+    let body = json!({"prompt": prompt(1, 60), "max_tokens": u64::MAX, "ignore_eos": true});
+    let reply = server.ok(COMPLETIONS, &body).await;
+    assert_eq!(
+        (&reply["usage"]["total_tokens"], &reply["choices"][0]["finish_reason"]),
+        (&json!(64), &json!("length"))
+    );
+    let (status, reply) = server.post(COMPLETIONS, &json!({"prompt": prompt(1, 64)})).await;
+    assert_eq!((status, &reply["error"]["code"]), (400, &json!("context_length_exceeded")));
+}
+
+#[tokio::test]
+async fn logits_that_are_not_finite_fail_their_request_alone() {
+    let folder = Folder::of("llama3");
+    // Token 0's embedding becomes NaN.
+    folder.edit_weights(|tensors| tensors.get_mut("model.embed_tokens.weight").unwrap().data[..2].fill(0xff));
+    let server = folder.serve(&[]).await;
+    let good = json!({"prompt": [5, 6], "max_tokens": 3, "temperature": 0});
+    let before = server.ok(COMPLETIONS, &good).await;
+    assert_eq!(server.post(COMPLETIONS, &json!({"prompt": vec![0; 20]})).await.0, 500);
+    // This one is given the block that now holds NaN.
+    assert_eq!(server.ok(COMPLETIONS, &good).await["choices"], before["choices"]);
+}

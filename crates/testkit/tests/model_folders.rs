@@ -1,0 +1,181 @@
+//! The ways that real model folders are laid out, and the ways that they break.
+
+use hilt_executor::kernels::Dtype;
+use hilt_testkit::TestServer;
+use serde_json::json;
+
+use crate::support::{CHAT, COMPLETIONS, Folder, chat, completion, errors, largest, last_prompt, prompt_logprobs};
+
+const SHARD: &str = "model-00002-of-00002.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// A name, and a change to a copy of the tiny model.
+type Case<'a> = (&'a str, &'a dyn Fn(&Folder));
+
+fn move_rope_keys(folder: &Folder, nest: bool) {
+    folder.edit("config.json", |config| {
+        let mut rope = config["rope_scaling"].take();
+        rope["rope_theta"] = config["rope_theta"].take();
+        config["rope_parameters"] = if nest { json!({"full_attention": rope}) } else { rope };
+    });
+}
+
+#[tokio::test]
+async fn every_layout_gives_the_same_model() {
+    let convert = |folder: &Folder, dtype| folder.edit_weights(|all| all.values_mut().for_each(|t| t.convert(dtype)));
+    let layouts: [Case; 7] = [
+        ("one file", &|folder| folder.edit_weights(|_| {})),
+        ("f16", &|folder| convert(folder, Dtype::F16)),
+        ("f32", &|folder| convert(folder, Dtype::F32)),
+        ("stray weights", &|folder| {
+            ["model.safetensors", "consolidated.safetensors"].iter().for_each(|name| folder.write(name, "junk"))
+        }),
+        ("rope_parameters", &|folder| move_rope_keys(folder, false)),
+        ("rope_parameters by layer type", &|folder| move_rope_keys(folder, true)),
+        ("only what is needed", &|folder| {
+            ["generation_config.json", "tokenizer_config.json"].iter().for_each(|name| folder.remove(name))
+        }),
+    ];
+    for (name, change) in layouts {
+        let folder = Folder::of("llama3");
+        change(&folder);
+        let error = largest(&errors(&folder.serve(&["--kv-cache-dtype", "f32"]).await, "llama3").await);
+        assert!(error < 0.001, "{name}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn a_tied_head_may_be_absent_or_redundant() {
+    let mut scores = Vec::new();
+    for (tied, has_head) in [(false, true), (true, true), (true, false)] {
+        let folder = Folder::of("llama3");
+        folder.set("config.json", json!({"tie_word_embeddings": tied}));
+        folder.edit_weights(|tensors| {
+            tensors.remove("lm_head.weight").unwrap();
+            tensors.extend(has_head.then(|| ("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone())));
+        });
+        scores.push(prompt_logprobs(&folder.serve(&[]).await, &json!("Tied, or not")).await);
+    }
+    assert!(scores[0] == scores[1] && scores[0] == scores[2], "{scores:?}");
+}
+
+#[tokio::test]
+async fn a_broken_folder_stops_start_up_with_the_file_and_the_cause() {
+    let config = |folder: &Folder, keys| folder.set("config.json", keys);
+    let cut = |folder: &Folder, len| folder.write(SHARD, &std::fs::read(folder.file(SHARD)).unwrap()[..len]);
+    let norm = "model.norm.weight";
+    let cases: [(&str, Case); 20] = [
+        ("config.json", ("No such file", &|f| f.remove("config.json"))),
+        ("config.json", ("EOF while parsing", &|f| f.write("config.json", "{"))),
+        ("config.json", ("`mamba` is not supported; supported: llama", &|f| config(f, json!({"model_type": "mamba"})))),
+        ("config.json", ("hidden_size", &|f| config(f, json!({"hidden_size": 0})))),
+        ("config.json", ("not a multiple", &|f| config(f, json!({"num_key_value_heads": 3})))),
+        ("config.json", ("`warp` is not supported", &|f| config(f, json!({"rope_scaling": {"type": "warp"}})))),
+        (
+            "config.json",
+            ("`awq` is not supported", &|f| config(f, json!({"quantization_config": {"quant_method": "awq"}}))),
+        ),
+        (
+            ".safetensors",
+            ("config.json implies [4000000000, 64]", &|f| config(f, json!({"vocab_size": 4_000_000_000_u32}))),
+        ),
+        (INDEX, ("`model.layers.3.", &|f| config(f, json!({"num_hidden_layers": 4_000_000_000_u32})))),
+        (INDEX, ("outside the model's folder", &|f| f.edit(INDEX, |index| index["weight_map"][norm] = "../x".into()))),
+        (SHARD, ("No such file", &|f| f.remove(SHARD))),
+        (SHARD, ("cut short", &|f| cut(f, 50_000))),
+        (SHARD, ("cut short", &|f| cut(f, 0))),
+        (SHARD, ("git lfs pull", &|f| f.write(SHARD, "version https://git-lfs.github.com/spec/v1\n"))),
+        ("model.safetensors", ("`model.norm.weight` is missing", &|f| f.edit_weights(|all| _ = all.remove(norm)))),
+        (
+            "model.safetensors",
+            ("type I16", &|f| f.edit_weights(|all| all.get_mut(norm).unwrap().dtype = safetensors::Dtype::I16)),
+        ),
+        ("tokenizer.json", ("No such file", &|f| f.remove("tokenizer.json"))),
+        ("tokenizer.json", ("expected value", &|f| f.write("tokenizer.json", "<html>"))),
+        (
+            "generation_config.json",
+            ("eos_token_id", &|f| f.set("generation_config.json", json!({"eos_token_id": "x"}))),
+        ),
+        ("chat_template.jinja", ("syntax error", &|f| f.write("chat_template.jinja", "{% if %}"))),
+    ];
+    for (file, (cause, change)) in cases {
+        let folder = Folder::of("llama3");
+        change(&folder);
+        let error = format!("{:#}", TestServer::cpu(folder.path(), &[]).await.err().expect(cause));
+        assert!(error.contains(&format!("{file}: ")) && error.contains(cause), "{file}, {cause}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn a_tensor_comes_only_from_the_shard_that_the_index_names() {
+    let folder = Folder::of("llama3");
+    folder.edit(INDEX, |index| {
+        let (name, _) = index["weight_map"].as_object().unwrap().iter().find(|(_, shard)| *shard != SHARD).unwrap();
+        let name = name.clone();
+        index["weight_map"][name] = SHARD.into();
+    });
+    let error = TestServer::cpu(folder.path(), &[]).await.err().unwrap().to_string();
+    assert!(error.contains(SHARD) && error.contains("is missing"), "{error}");
+}
+
+#[tokio::test]
+async fn eos_is_the_union_of_three_files_and_ignore_eos_disables_all() {
+    let folder = Folder::of("llama3");
+    folder.set("generation_config.json", json!({"eos_token_id": [5, 6]}));
+    folder.set("config.json", json!({"eos_token_id": 7}));
+    folder.set("tokenizer_config.json", json!({"eos_token": {"content": "<|endoftext|>", "special": true}}));
+    let (server, fake) = TestServer::fake(&[folder.arg()]).await;
+    for (ignore_eos, expected) in [(false, vec![5, 6, 7, 997]), (true, vec![])] {
+        server.ok(CHAT, &chat(json!({"ignore_eos": ignore_eos, "max_tokens": 1}))).await;
+        assert_eq!(fake.requests().pop().unwrap().stop_tokens, expected);
+    }
+}
+
+#[tokio::test]
+async fn the_template_file_comes_first_and_may_call_python_methods() {
+    let folder = Folder::of("llama3");
+    folder.set("tokenizer_config.json", json!({"bos_token": {"content": "<|im_start|>"}}));
+    let template = "{{ bos_token }}{% generation %}{{ messages[0].content.strip().split(' ')[-1].upper() }}\
+                    {% endgeneration %}{% if messages[0].role.startswith('us') %}{{ eos_token }}{% endif %}";
+    folder.write("chat_template.jinja", template);
+    let (server, fake) = TestServer::fake(&[folder.arg()]).await;
+    server.ok(CHAT, &json!({"messages": [{"role": "user", "content": " a b "}], "max_tokens": 1})).await;
+    assert_eq!(last_prompt(&server, &fake).await, "<|im_start|>B<|im_end|>");
+}
+
+#[tokio::test]
+async fn a_base_model_serves_completions_and_says_why_not_chat() {
+    let folder = Folder::of("llama3");
+    folder.set("tokenizer_config.json", json!({"chat_template": null}));
+    let (server, _) = TestServer::fake(&[folder.arg()]).await;
+    server.ok(COMPLETIONS, &completion(json!({"max_tokens": 1}))).await;
+    assert_eq!(server.get("/health_generate").await.0, 200);
+    let (status, reply) = server.post(CHAT, &chat(json!({}))).await;
+    assert!(status == 400 && reply.to_string().contains("no chat template"), "{reply}");
+}
+
+#[tokio::test]
+async fn there_is_exactly_one_bos_on_every_api() {
+    let (folder, bos) = (Folder::of("llama3"), "<|endoftext|>");
+    let pieces = json!([{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let processor = json!({
+        "type": "TemplateProcessing", "single": pieces, "pair": pieces,
+        "special_tokens": {bos: {"id": bos, "ids": [997], "tokens": [bos]}},
+    });
+    folder.set("tokenizer.json", json!({"post_processor": processor}));
+    folder.set(
+        "tokenizer_config.json",
+        json!({"bos_token": bos, "chat_template": "{{ bos_token + messages[0].content }}"}),
+    );
+    let (server, fake) = TestServer::fake(&[folder.arg()]).await;
+    for (path, mut body) in [
+        (CHAT, chat(json!({}))),
+        (CHAT, chat(json!({"add_special_tokens": true}))),
+        (COMPLETIONS, completion(json!({}))),
+        (COMPLETIONS, json!({"prompt": "<|endoftext|>Hi"})),
+    ] {
+        body["max_tokens"] = 1.into();
+        server.ok(path, &body).await;
+        assert_eq!(last_prompt(&server, &fake).await, "<|endoftext|>Hi", "{body}");
+    }
+}
