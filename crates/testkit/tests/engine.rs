@@ -52,7 +52,7 @@ async fn whole_blocks_of_a_prefix_are_cached_under_their_salt() {
     let first = prompt(1, 100);
     assert_eq!(cached_tokens(&server, json!({"prompt": first})).await, 0);
     assert_eq!(cached_tokens(&server, json!({"prompt": first})).await, 96);
-    assert_eq!(cached_tokens(&server, json!({"prompt": [&first[..70], &[1; 40]].concat()})).await, 64);
+    assert_eq!(cached_tokens(&server, json!({"prompt": ([&first[..70], &[1; 40]].concat())})).await, 64);
     assert_eq!(cached_tokens(&server, json!({"prompt": first, "cache_salt": "a"})).await, 0);
     assert_eq!(cached_tokens(&server, json!({"prompt": first, "cache_salt": "a", "n": 3})).await, 96);
     assert_eq!(cached_tokens(&server, json!({"prompt": first, "cache_salt": "b"})).await, 0);
@@ -61,7 +61,7 @@ async fn whole_blocks_of_a_prefix_are_cached_under_their_salt() {
 #[tokio::test]
 async fn requests_that_arrive_together_compute_their_prefix_once() {
     let server = llama(&["--max-num-tokens", "100"]).await;
-    let bodies = (0..8).map(|seed| json!({"prompt": [prompt(99, 640), prompt(seed, 10)].concat()}));
+    let bodies = (0..8).map(|seed| json!({"prompt": ([prompt(99, 640), prompt(seed, 10)].concat())}));
     let cached: u64 = join_all(bodies.map(|body| cached_tokens(&server, body))).await.iter().sum();
     assert_eq!(cached, 7 * 640);
 }
