@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import urllib.request
 from pathlib import Path
 
 import openai
@@ -18,12 +19,25 @@ def model():
     return MODEL
 
 
+def skip_without_hub():
+    """Asked of another client than Hilt's, so that a fault in Hilt's downloads fails and does not skip."""
+    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
+    try:
+        urllib.request.urlopen(f"{endpoint}/{MODEL}/resolve/main/config.json", timeout=60).close()
+    except OSError as error:
+        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+
+
 @pytest.fixture(scope="session")
-def url():
-    with subprocess.Popen([BINARY, "serve", MODEL, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+def url(tmp_path_factory):
+    if not Path(MODEL).is_dir():
+        skip_without_hub()
+    log = tmp_path_factory.mktemp("hilt") / "log"
+    command = [BINARY, "serve", MODEL, "--port", "0"]
+    with log.open("w") as stderr, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as server:
         try:
             ready = re.search(r"http://\S+", server.stdout.readline())
-            assert ready, "the server did not start"
+            assert ready, log.read_text()
             yield ready.group()
         finally:
             server.terminate()
