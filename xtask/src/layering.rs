@@ -8,8 +8,13 @@ use serde_json::Value;
 use crate::{cargo, workspace};
 
 /// Who may depend on whom, even for tests.
-const EDGES: &[(&str, &str)] =
-    &[("hilt-serve", "hilt-protocol"), ("hilt-serve", "hilt-executor"), ("hilt-executor", "hilt-kernels")];
+const EDGES: &[(&str, &str)] = &[
+    ("hilt-serve", "hilt-harmony"),
+    ("hilt-harmony", "hilt-protocol"),
+    ("hilt-serve", "hilt-protocol"),
+    ("hilt-serve", "hilt-executor"),
+    ("hilt-executor", "hilt-kernels"),
+];
 /// These may depend on any crate.
 const TOOLS: [&str; 2] = ["hilt-testkit", "xtask"];
 

@@ -45,6 +45,8 @@ pub enum FinishReason {
     Length,
     /// The caller called [`Generation::stop`].
     Stopped,
+    /// Its guide failed, which is the fault of the request.
+    Unguidable(String),
     /// The executor failed it.
     Error(String),
 }

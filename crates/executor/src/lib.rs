@@ -3,6 +3,7 @@
 //! [`Executor`] is the seam where a whole engine can be swapped. [`Engine`] implements it on any
 //! [`kernels::Device`].
 
+mod constraint;
 mod engine;
 mod executor;
 mod generation;
@@ -10,8 +11,10 @@ pub mod model;
 mod request;
 
 pub use async_trait::async_trait;
+pub use constraint::{Constraint, Guide};
 pub use engine::{Engine, EngineConfig, StartError, select_cpu};
 pub use executor::{Executor, Limits, Refusal, Status};
 pub use generation::{Event, FinishReason, Generation, Logprobs, Metrics, Publisher, Token};
 pub use hilt_kernels as kernels;
+pub use hilt_kernels::TokenMask;
 pub use request::{Class, Request, Sampling};

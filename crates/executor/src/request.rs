@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::Constraint;
+
 /// One sequence to continue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
@@ -15,6 +17,8 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// How tokens are drawn.
     pub sampling: Sampling,
+    /// Limits which tokens may be drawn. Where it allows only stop tokens, it beats `min_tokens`.
+    pub constraint: Option<Constraint>,
     /// Whether to score generated tokens, and if so with how many of the likeliest tokens.
     pub logprobs: Option<usize>,
     /// The same for the prompt's tokens.
@@ -39,6 +43,7 @@ impl Request {
             min_tokens: 0,
             stop_tokens: Vec::new(),
             sampling: Sampling::default(),
+            constraint: None,
             logprobs: None,
             prompt_logprobs: None,
             cache_salt: None,

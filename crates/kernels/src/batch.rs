@@ -1,5 +1,7 @@
 //! What goes into a step, and the little that comes back.
 
+use std::sync::Arc;
+
 /// One flat, ragged batch: the new tokens of each sequence, one sequence after another.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
@@ -68,10 +70,12 @@ pub enum Select {
     Draw(Draw),
 }
 
-/// One draw: adjust the logits, divide by the temperature, apply `top_k`, `top_p` and `min_p` in that
+/// One draw: adjust and mask the logits, divide by the temperature, apply `top_k`, `top_p` and `min_p` in that
 /// order, then invert the cumulative distribution, in token order, at `noise`. Ties go to the lower id.
 #[derive(Clone, Debug)]
 pub struct Draw {
+    /// If set, only these tokens can be drawn.
+    pub mask: Option<TokenMask>,
     /// Changes to single logits; at most one per token.
     pub adjustments: Vec<Adjustment>,
     /// 0 takes the likeliest token.
@@ -89,7 +93,35 @@ pub struct Draw {
 impl Draw {
     /// Takes the likeliest token.
     pub const GREEDY: Self =
-        Self { adjustments: Vec::new(), temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: 0.0 };
+        Self { mask: None, adjustments: Vec::new(), temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, noise: 0.0 };
+}
+
+/// A set of tokens. Token `t` is bit `t % 32` of word `t / 32`, and tokens past the last word are not in it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TokenMask(pub Arc<[u32]>);
+
+impl TokenMask {
+    /// Whether the token is in the set.
+    pub fn allows(&self, token: u32) -> bool {
+        self.0.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+    }
+
+    /// The tokens, in order.
+    pub fn tokens(&self) -> impl Iterator<Item = u32> {
+        let words = (0..).zip(self.0.iter()).filter(|(_, word)| **word != 0);
+        words.flat_map(|(index, _)| 32 * index..32 * (index + 1)).filter(|&token| self.allows(token))
+    }
+}
+
+impl FromIterator<u32> for TokenMask {
+    fn from_iter<I: IntoIterator<Item = u32>>(tokens: I) -> Self {
+        let mut words = Vec::new();
+        for token in tokens {
+            words.resize(words.len().max(token as usize / 32 + 1), 0);
+            words[token as usize / 32] |= 1 << (token % 32);
+        }
+        Self(words.into())
+    }
 }
 
 /// A change to one token's logit. Penalties, biases and bans all come down to this.

@@ -5,9 +5,10 @@
 
 use fastrand::Rng;
 
+use crate::weights::MXFP4_BLOCK_BYTES;
 use crate::{
-    Batch, Device, DeviceError, Dtype, Gate, Heads, Input, KvLayout, MatrixSource, Pick, Picked, Reference, Select,
-    Sequence, Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, Input, KvLayout, MatrixSource,
+    Pick, Picked, Reference, Routing, Select, Sequence, Write,
 };
 
 /// The shapes and types of a trial.
@@ -25,6 +26,12 @@ pub struct Trial {
     pub weights: Dtype,
     /// The cache's type.
     pub kv: Dtype,
+    /// The attention window.
+    pub window: Option<usize>,
+    /// Whether attention has sinks.
+    pub sinks: bool,
+    /// How three experts are routed to, and their format. MXFP4 needs both widths to be whole blocks.
+    pub experts: (Routing, Format),
     /// For each step, how many new tokens each sequence has; 0 sits the step out.
     pub steps: Vec<Vec<usize>>,
 }
@@ -54,7 +61,12 @@ pub fn quick<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
     [Dtype::Bf16, Dtype::F16, Dtype::F32].into_iter().try_for_each(|weights| {
         let heads = Heads { query: 2, kv: 1, dim: 64 };
         let steps = vec![vec![37, 2], vec![1, 0]];
-        Trial { hidden: 64, intermediate: 96, vocab: 136, heads, weights, kv, steps }.check(device)
+        // The trial in bf16 is shaped like gpt-oss.
+        let sinks = weights == Dtype::Bf16;
+        let (window, format) = if sinks { (Some(5), Format::Mxfp4) } else { (None, Format::Float(weights)) };
+        let experts = (Routing { top_k: 2, normalize: sinks }, format);
+        Trial { hidden: 64, intermediate: 96, vocab: 136, heads, weights, kv, window, sinks, experts, steps }
+            .check(device)
     })
 }
 
@@ -78,16 +90,29 @@ impl Trial {
     ///
     /// Weights and tokens depend only on the shapes, so trials that differ in `steps` compute the same things.
     pub fn run<D: Device>(&self, device: &mut D) -> Result<Vec<Vec<Trace>>, DeviceError> {
+        const EXPERTS: usize = 3;
         const BLOCK: usize = KvLayout::TOKEN_GRANULE;
         let Self { hidden, intermediate, vocab, heads, .. } = *self;
         let rng = &mut Rng::with_seed(7);
-        let table = self.matrix(device, rng, vocab, hidden, None)?;
-        let to_qkv = self.matrix(device, rng, heads.qkv_width(), hidden, None)?;
-        let to_out = self.matrix(device, rng, hidden, heads.query * heads.dim, None)?;
-        let gate_up = self.matrix(device, rng, 2 * intermediate, hidden, Some(Gate::SwiGlu))?;
-        let down = self.matrix(device, rng, hidden, intermediate, None)?;
-        let norm = device.load_vector(&random(rng, hidden, 2.0))?;
-        let frequencies = device.load_vector(&random(rng, heads.dim / 2, 1.0))?;
+        let ((routing, expert_format), float) = (self.experts, Format::Float(self.weights));
+        let mut load = |format, rows, inputs, gate| random_matrix(device, rng, format, (rows, inputs), gate);
+        let table = load(float, vocab, hidden, None)?;
+        let to_qkv = load(float, heads.qkv_width(), hidden, None)?;
+        let to_out = load(float, hidden, heads.query * heads.dim, None)?;
+        let gate_up = load(float, 2 * intermediate, hidden, Some(Gate::SwiGlu))?;
+        let down = load(float, hidden, intermediate, None)?;
+        let router = load(float, EXPERTS, hidden, None)?;
+        let experts = (0..EXPERTS).map(|_| {
+            let gate_up = load(expert_format, 2 * intermediate, hidden, Some(Gate::ClampedSwiGlu { limit: 1.0 }))?;
+            Ok(Expert { gate_up, down: load(expert_format, hidden, intermediate, None)? })
+        });
+        let experts = experts.collect::<Result<_, DeviceError>>()?;
+        let experts = device.group_experts(experts, routing)?;
+        let mut vector = |len, limit| device.load_vector(&random(rng, len, limit));
+        let (norm, frequencies) = (vector(hidden, 2.0)?, vector(heads.dim / 2, 1.0)?);
+        let head_norms = [vector(heads.dim, 1.5)?, vector(heads.dim, 1.5)?];
+        let options =
+            AttentionOptions { window: self.window, sinks: self.sinks.then(|| vector(heads.query, 3.0)).transpose()? };
 
         let sequences = self.steps[0].len();
         let rows = self.steps.iter().map(|step| step.iter().sum()).max().unwrap_or(0);
@@ -97,7 +122,7 @@ impl Trial {
         let mut buffer = |width| device.alloc_buffer(rows, width);
         let (mut x, mut normed, mut angles) = (buffer(hidden)?, buffer(hidden)?, buffer(heads.dim)?);
         let (mut qkv, mut mixed) = (buffer(heads.qkv_width())?, buffer(heads.query * heads.dim)?);
-        let mut gated = buffer(intermediate)?;
+        let (mut gated, mut scores) = (buffer(intermediate)?, buffer(EXPERTS)?);
 
         let mut traces = vec![Vec::new(); sequences];
         for step in &self.steps {
@@ -122,16 +147,22 @@ impl Trial {
             outputs.push(("rms_norm", device.read(&normed)?));
             device.linear(&normed, &to_qkv, Write::Replace, &mut qkv);
             outputs.push(("linear", device.read(&qkv)?));
-            device.rope_angles(&frequencies, &mut angles);
+            device.qk_norm(&mut qkv, heads, &head_norms, 1e-5);
+            outputs.push(("qk_norm", device.read(&qkv)?));
+            device.rope_angles(&frequencies, 1.1, &mut angles);
             outputs.push(("rope_angles", device.read(&angles)?));
             device.rope_and_store(&mut qkv, &angles, &mut kv, 1);
-            device.attention(&qkv, &kv, 1, &mut mixed);
+            device.attention(&qkv, &kv, 1, &options, &mut mixed);
             outputs.push(("attention", device.read(&mixed)?));
             device.linear(&mixed, &to_out, Write::Add, &mut x);
             outputs.push(("linear with residual", device.read(&x)?));
             device.linear(&x, &gate_up, Write::Replace, &mut gated);
             outputs.push(("gated linear", device.read(&gated)?));
             device.linear(&gated, &down, Write::Add, &mut x);
+            // From before attention, whose rounding could tip a near tie between experts.
+            device.linear(&normed, &router, Write::Replace, &mut scores);
+            device.mix_experts(&normed, &scores, &experts, &mut x);
+            outputs.push(("mix_experts", device.read(&x)?));
             device.submit(&x, &table);
 
             let owners = step.iter().enumerate().flat_map(|(seq, &len)| std::iter::repeat_n(seq, len));
@@ -143,30 +174,27 @@ impl Trial {
         }
         Ok(traces)
     }
+}
 
-    fn matrix<D: Device>(
-        &self,
-        device: &mut D,
-        rng: &mut Rng,
-        rows: usize,
-        inputs: usize,
-        gate: Option<Gate>,
-    ) -> Result<D::Matrix, DeviceError> {
-        let dtype = self.weights;
-        let bytes = dtype.encode(&random(rng, rows * inputs, 2.0 / (inputs as f32).sqrt()));
-        let read = |first: usize, out: &mut [u8]| {
-            out.copy_from_slice(&bytes[first * inputs * dtype.size()..][..out.len()]);
-            Ok(())
-        };
-        device.load_matrix(&MatrixSource {
-            dtype,
-            rows,
-            inputs,
-            read: &read,
-            bias: Some(&random(rng, rows, 0.5)),
-            gate,
-        })
-    }
+fn random_matrix<D: Device>(
+    device: &mut D,
+    rng: &mut Rng,
+    format: Format,
+    (rows, inputs): (usize, usize),
+    gate: Option<Gate>,
+) -> Result<D::Matrix, DeviceError> {
+    let row_bytes = format.row_bytes(inputs);
+    let bytes = match format {
+        Format::Float(dtype) => dtype.encode(&random(rng, rows * inputs, 2.0 / (inputs as f32).sqrt())),
+        Format::Mxfp4 => (0..rows * row_bytes)
+            .map(|at| if at % MXFP4_BLOCK_BYTES == 0 { rng.u8(120..124) } else { rng.u8(..) })
+            .collect(),
+    };
+    let read = |first: usize, out: &mut [u8]| {
+        out.copy_from_slice(&bytes[first * row_bytes..][..out.len()]);
+        Ok(())
+    };
+    device.load_matrix(&MatrixSource { format, rows, inputs, read: &read, bias: Some(&random(rng, rows, 0.5)), gate })
 }
 
 fn random(rng: &mut Rng, len: usize, limit: f32) -> Vec<f32> {

@@ -1,6 +1,6 @@
 //! The seam between a model's graph and the hardware that computes it.
 
-use crate::{Batch, Dtype, MatrixSource, Picked};
+use crate::{Batch, Dtype, Expert, MatrixSource, Picked, Routing};
 
 /// The fused operations of a decoder, on buffers that the device owns.
 ///
@@ -14,6 +14,8 @@ pub trait Device: Send + 'static {
     type Matrix: Send;
     /// A short list of constants, such as a norm's weights.
     type Vector: Send;
+    /// The experts of one layer.
+    type Experts: Send;
     /// Activations: `[rows, width]`.
     type Buffer: Send;
     /// The paged keys and values of every layer.
@@ -29,6 +31,12 @@ pub trait Device: Send + 'static {
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Self::Matrix, DeviceError>;
     /// Copies constants to the device.
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, DeviceError>;
+    /// Groups experts, which have one shape and format and number at least `routing.top_k`.
+    fn group_experts(
+        &mut self,
+        experts: Vec<Expert<Self::Matrix>>,
+        routing: Routing,
+    ) -> Result<Self::Experts, DeviceError>;
     /// Allocates activations for steps of up to `rows` tokens.
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError>;
     /// Allocates the KV pool.
@@ -38,19 +46,30 @@ pub trait Device: Send + 'static {
     fn begin(&mut self, batch: Batch);
     /// Looks up each token's row of `table`.
     fn embed(&mut self, table: &Self::Matrix, out: &mut Self::Buffer);
-    /// Writes the cosines, then the sines, of `position * frequency`. `out` is one head wide.
-    fn rope_angles(&mut self, frequencies: &Self::Vector, out: &mut Self::Buffer);
+    /// Writes the cosines, then the sines, of `position * frequency`, times `scale`. `out` is one head wide.
+    fn rope_angles(&mut self, frequencies: &Self::Vector, scale: f32, out: &mut Self::Buffer);
     /// `out = x / sqrt(mean(x²) + eps) * weight`.
     fn rms_norm(&mut self, x: &Self::Buffer, weight: &Self::Vector, eps: f32, out: &mut Self::Buffer);
     /// `x·Wᵀ + bias`, through the matrix's gate if it has one.
     fn linear(&mut self, x: &Self::Buffer, matrix: &Self::Matrix, write: Write, out: &mut Self::Buffer);
+    /// Adds to `out` the weighted outputs of the experts that each row's `scores` choose.
+    fn mix_experts(&mut self, x: &Self::Buffer, scores: &Self::Buffer, experts: &Self::Experts, out: &mut Self::Buffer);
+    /// [`rms_norm`](Self::rms_norm) on each query head with the first weights, and on each key head with the second.
+    fn qk_norm(&mut self, qkv: &mut Self::Buffer, heads: Heads, weights: &[Self::Vector; 2], eps: f32);
     /// Rotates the queries of `qkv` in place, and writes its rotated keys and its values to the cache.
     ///
     /// A row of `qkv` is the query heads, then the key heads, then the value heads. Element `i` of a head
     /// turns with element `i + dim / 2`.
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut Self::KvCache, layer: usize);
     /// Causal attention of the queries in `qkv` over the cache, which already holds this step's tokens.
-    fn attention(&mut self, qkv: &Self::Buffer, kv: &Self::KvCache, layer: usize, out: &mut Self::Buffer);
+    fn attention(
+        &mut self,
+        qkv: &Self::Buffer,
+        kv: &Self::KvCache,
+        layer: usize,
+        options: &AttentionOptions<Self::Vector>,
+        out: &mut Self::Buffer,
+    );
     /// Ends the step: computes `hidden·headᵀ` for the rows that the batch picks from, and picks.
     fn submit(&mut self, hidden: &Self::Buffer, head: &Self::Matrix);
     /// Waits for the oldest submitted step. Gives one entry per pick, or `None` where the logits were not
@@ -94,6 +113,25 @@ impl Heads {
     /// The width of a fused query, key and value row.
     pub fn qkv_width(self) -> usize {
         (self.query + 2 * self.kv) * self.dim
+    }
+}
+
+/// How one layer's attention departs from the plain causal kind.
+pub struct AttentionOptions<V> {
+    /// A token sees only this many positions, its own included. Not 0.
+    pub window: Option<usize>,
+    /// For each query head, a score that takes part in the softmax but has no value.
+    pub sinks: Option<V>,
+}
+
+impl<V> AttentionOptions<V> {
+    /// Neither a window nor sinks.
+    pub const PLAIN: Self = Self { window: None, sinks: None };
+
+    /// The positions that the token at `position` sees.
+    #[inline(always)]
+    pub(crate) fn visible(&self, position: usize) -> std::ops::Range<usize> {
+        (position + 1).saturating_sub(self.window.unwrap_or(usize::MAX))..position + 1
     }
 }
 

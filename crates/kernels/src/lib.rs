@@ -10,8 +10,8 @@ mod device;
 mod reference;
 mod weights;
 
-pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence};
+pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, TokenMask};
 pub use cpu::{Cpu, Isa};
-pub use device::{Device, DeviceError, Heads, KvLayout, Write};
+pub use device::{AttentionOptions, Device, DeviceError, Heads, KvLayout, Write};
 pub use reference::Reference;
-pub use weights::{Dtype, Gate, MatrixSource, ReadRows};
+pub use weights::{Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, ReadRows, Routing};

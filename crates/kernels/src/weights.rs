@@ -43,6 +43,43 @@ impl Dtype {
     }
 }
 
+/// How a matrix's weights are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// One number each.
+    Float(Dtype),
+    /// Blocks of 32 inputs, each a byte of scale (E8M0), then 16 bytes of E2M1 values, low nibble first.
+    Mxfp4,
+}
+
+/// The inputs that share an MXFP4 scale.
+pub const MXFP4_BLOCK: usize = 32;
+pub(crate) const MXFP4_BLOCK_BYTES: usize = 1 + MXFP4_BLOCK / 2;
+/// The value of each E2M1 code.
+pub(crate) const E2M1: [f32; 16] = [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];
+
+impl Format {
+    /// The bytes of a row. In MXFP4, `inputs` is a whole number of blocks.
+    pub fn row_bytes(self, inputs: usize) -> usize {
+        match self {
+            Self::Float(dtype) => inputs * dtype.size(),
+            Self::Mxfp4 => inputs / MXFP4_BLOCK * MXFP4_BLOCK_BYTES,
+        }
+    }
+
+    /// Widens whole rows, which is exact.
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        let widen = |&[scale, ref codes @ ..]: &[u8; MXFP4_BLOCK_BYTES]| {
+            let scale = (f32::from(scale) - 127.0).exp2();
+            codes.map(|byte| [byte & 15, byte >> 4].map(|code| E2M1[usize::from(code)] * scale))
+        };
+        match self {
+            Self::Float(dtype) => dtype.decode(bytes),
+            Self::Mxfp4 => bytes.as_chunks().0.iter().flat_map(widen).flatten().collect(),
+        }
+    }
+}
+
 /// Fills a buffer with whole rows of a matrix, starting at the given row.
 pub type ReadRows<'a> = dyn Fn(usize, &mut [u8]) -> io::Result<()> + Sync + 'a;
 
@@ -50,8 +87,8 @@ pub type ReadRows<'a> = dyn Fn(usize, &mut [u8]) -> io::Result<()> + Sync + 'a;
 ///
 /// The device pulls a few rows at a time, so loading never holds a second copy of the weights.
 pub struct MatrixSource<'a> {
-    /// The type of the elements.
-    pub dtype: Dtype,
+    /// How the elements are stored.
+    pub format: Format,
     /// Rows; one per output, or two with a gate.
     pub rows: usize,
     /// Elements in a row.
@@ -76,4 +113,44 @@ impl MatrixSource<'_> {
 pub enum Gate {
     /// `gate · sigmoid(gate) · up`.
     SwiGlu,
+    /// gpt-oss's: `gate · sigmoid(1.702 · gate) · (up + 1)`, with `gate` capped and `up` clamped at the limit.
+    ClampedSwiGlu {
+        /// The limit.
+        limit: f32,
+    },
+}
+
+impl Gate {
+    /// The slope that makes `x · sigmoid(slope · x)` close to GELU.
+    pub const GELU_SLOPE: f32 = 1.702;
+}
+
+/// One feed-forward layer of a mixture.
+pub struct Expert<M> {
+    /// Its gated first layer.
+    pub gate_up: M,
+    /// Its second layer.
+    pub down: M,
+}
+
+/// How a token's experts are chosen and weighed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Routing {
+    /// A token goes to this many of the best-scored experts. Ties go to the lower index.
+    pub top_k: usize,
+    /// Whether the weights are a softmax over the chosen experts alone, rather than over all.
+    pub normalize: bool,
+}
+
+impl Routing {
+    /// The chosen experts and their weights, best first.
+    pub(crate) fn choose(self, scores: &[f32]) -> Vec<(usize, f32)> {
+        let mut ranked: Vec<(usize, f32)> = scores.iter().copied().enumerate().collect();
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let best = ranked[0].1;
+        let weigh = |score: f32| (score - best).exp();
+        let rivals = if self.normalize { self.top_k } else { scores.len() };
+        let total: f32 = ranked[..rivals].iter().map(|&(_, score)| weigh(score)).sum();
+        ranked[..self.top_k].iter().map(|&(expert, score)| (expert, weigh(score) / total)).collect()
+    }
 }

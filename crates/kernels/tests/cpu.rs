@@ -11,9 +11,13 @@ fn cpu(isa: Isa, threads: usize) -> Cpu {
 fn random_trial(rng: &mut Rng) -> Trial {
     let kv = rng.usize(1..3);
     let sequences = rng.usize(1..4);
+    let (format, granule) = rng.choice([(Format::Mxfp4, MXFP4_BLOCK), (Format::Float(Dtype::Bf16), 1)]).unwrap();
     Trial {
-        hidden: rng.usize(1..150),
-        intermediate: rng.usize(1..150),
+        hidden: rng.usize(1..150).next_multiple_of(granule),
+        intermediate: rng.usize(1..150).next_multiple_of(granule),
+        window: rng.choice([None, None, Some(1), Some(20), Some(128), Some(300)]).unwrap(),
+        sinks: rng.bool(),
+        experts: (Routing { top_k: rng.usize(1..=3), normalize: rng.bool() }, format),
         vocab: rng.usize(2..200),
         heads: Heads { query: kv * rng.usize(1..5), kv, dim: rng.choice([2, 16, 40, 64, 128]).unwrap() },
         weights: rng.choice([Dtype::Bf16, Dtype::F16, Dtype::F32]).unwrap(),
@@ -39,10 +43,16 @@ fn ragged_shapes_match_the_reference() {
 #[test]
 fn wide_rows_and_long_contexts_match_the_reference() {
     let heads = Heads { query: 3, kv: 1, dim: 64 };
-    let steps = vec![vec![250], vec![300], vec![1], vec![2]];
-    let trial = Trial { hidden: 48, intermediate: 2100, vocab: 70, heads, weights: Dtype::Bf16, kv: Dtype::F32, steps };
-    for isa in Isa::available() {
-        trial.check(&mut cpu(isa, 2)).unwrap();
+    let steps = vec![vec![30], vec![520], vec![1], vec![2]];
+    let experts = (Routing { top_k: 2, normalize: true }, Format::Mxfp4);
+    let (weights, kv) = (Dtype::Bf16, Dtype::F32);
+    for (intermediate, window) in [(2112, None), (32, Some(270))] {
+        let steps = steps.clone();
+        let trial =
+            Trial { hidden: 32, intermediate, vocab: 70, heads, weights, kv, window, sinks: true, experts, steps };
+        for isa in Isa::available() {
+            trial.check(&mut cpu(isa, 2)).unwrap();
+        }
     }
 }
 
@@ -58,7 +68,7 @@ fn a_token_does_not_depend_on_its_company() {
     const LEN: usize = 600;
     let mut rng = Rng::with_seed(5);
     for isa in Isa::available() {
-        for _ in 0..3 {
+        for _ in 0..6 {
             let alone = Trial { steps: vec![vec![LEN]], ..random_trial(&mut rng) };
             let expected = alone.run(&mut cpu(isa, 1)).unwrap().remove(0);
 
@@ -85,7 +95,14 @@ fn table<D: Device>(device: &mut D, rows: &[[f32; 6]]) -> D::Matrix {
         out.copy_from_slice(&bytes[first * 24..][..out.len()]);
         Ok(())
     };
-    let source = MatrixSource { dtype: Dtype::F32, rows: rows.len(), inputs: 6, read: &read, bias: None, gate: None };
+    let source = MatrixSource {
+        format: Format::Float(Dtype::F32),
+        rows: rows.len(),
+        inputs: 6,
+        read: &read,
+        bias: None,
+        gate: None,
+    };
     device.load_matrix(&source).unwrap()
 }
 
@@ -124,9 +141,9 @@ fn blocks_move_between_pools(mut device: impl Device) {
     for step in 0..2 {
         device.begin(one_token(Input::Token(step as u32), step, step as u32 + 1));
         device.embed(&table, &mut qkv);
-        device.rope_angles(&frequencies, &mut angles);
+        device.rope_angles(&frequencies, 1.0, &mut angles);
         device.rope_and_store(&mut qkv, &angles, &mut pools[step], 0);
-        device.attention(&qkv, &pools[step], 0, &mut out);
+        device.attention(&qkv, &pools[step], 0, &AttentionOptions::PLAIN, &mut out);
         let bytes = device.export_block(&pools[0], 1).unwrap();
         assert!(device.import_block(&mut pools[1], 2, &bytes[1..]).is_err());
         device.import_block(&mut pools[1], 2, &bytes).unwrap();

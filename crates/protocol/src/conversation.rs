@@ -2,15 +2,26 @@
 
 use serde_json::{Map, Value};
 
-/// Everything that decides a chat prompt.
+/// Everything that decides a chat prompt, and the form of the reply to it.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Conversation {
     /// The turns so far.
     pub messages: Vec<Message>,
+    /// The functions that the assistant is told of. Their names differ.
+    pub tools: Vec<Tool>,
+    /// Whether it may or must call them.
+    pub tool_choice: ToolChoice,
+    /// Whether one reply may hold several calls.
+    pub parallel_tool_calls: bool,
+    /// What the text of the reply must match.
+    pub response_format: Option<ResponseFormat>,
+    /// How hard a reasoning model should think.
+    pub reasoning_effort: Option<ReasoningEffort>,
     /// Whether the prompt ends by opening the assistant's turn.
     pub add_generation_prompt: bool,
-    /// Variables that any chat template is offered, such as `documents`.
-    pub template_options: Map<String, Value>,
+    /// Passed to templates that cite documents.
+    pub documents: Option<Vec<Value>>,
     /// Variables that the client made up for the chat template, which is expected to read them.
     pub template_kwargs: Map<String, Value>,
 }
@@ -18,25 +29,51 @@ pub struct Conversation {
 impl Conversation {
     /// A conversation that waits for the assistant's reply.
     pub fn new(messages: Vec<Message>) -> Self {
-        Self { messages, add_generation_prompt: true, template_options: Map::new(), template_kwargs: Map::new() }
+        Self {
+            messages,
+            tools: Vec::new(),
+            tool_choice: ToolChoice::Auto,
+            parallel_tool_calls: true,
+            response_format: None,
+            reasoning_effort: None,
+            add_generation_prompt: true,
+            documents: None,
+            template_kwargs: Map::new(),
+        }
+    }
+
+    /// The tools that the reply may call.
+    pub fn callable_tools(&self) -> impl Iterator<Item = &Tool> {
+        self.tools.iter().filter(|tool| match &self.tool_choice {
+            ToolChoice::None => false,
+            ToolChoice::Auto | ToolChoice::Required => true,
+            ToolChoice::Named(name) => tool.name == *name,
+        })
     }
 }
 
-/// One turn.
+/// One turn. Its strings are always plain text, whatever they look like.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Message {
     /// Who speaks.
     pub role: Role,
-    /// What they say. It is always plain text, whatever it looks like.
+    /// What they say.
     pub content: String,
-    /// The speaker's name.
+    /// The speaker's name. For a tool's result, the function's.
     pub name: Option<String>,
+    /// What the assistant thought first.
+    pub reasoning: Option<String>,
+    /// The calls that the assistant made.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool's result answers.
+    pub tool_call_id: Option<String>,
 }
 
 impl Message {
     /// A turn that is only text.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), name: None }
+        Self { role, content: content.into(), name: None, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
     }
 }
 
@@ -51,4 +88,93 @@ pub enum Role {
     User,
     /// The model.
     Assistant,
+    /// A function that the model called.
+    Tool,
+}
+
+/// A call that the assistant made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ToolCall {
+    /// What its result refers to it by.
+    pub id: String,
+    /// The function.
+    pub name: String,
+    /// Meant to be a JSON object, but a reply that was cut short comes back as history too.
+    pub arguments: String,
+}
+
+/// A function that the assistant can call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tool {
+    /// See [`Tool::is_name_character`].
+    pub name: String,
+    /// What it does.
+    pub description: Option<String>,
+    /// A JSON schema of its arguments. Without one, it takes none.
+    pub parameters: Option<Value>,
+    /// Whether every call must match the schema.
+    pub strict: bool,
+}
+
+impl Tool {
+    /// Whether a name may have this character. None of them means anything in any format's markup.
+    pub fn is_name_character(character: char) -> bool {
+        character.is_ascii_alphanumeric() || "_-.:/".contains(character)
+    }
+}
+
+/// Whether the assistant may or must call tools.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// It may not.
+    None,
+    /// It decides.
+    Auto,
+    /// It must call at least one.
+    Required,
+    /// It must call this one, once.
+    Named(String),
+}
+
+impl ToolChoice {
+    /// Whether the reply must be calls.
+    pub fn is_forced(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
+}
+
+/// What a reply's text must match.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ResponseFormat {
+    /// Any JSON object.
+    JsonObject,
+    /// JSON that fits a schema.
+    JsonSchema {
+        /// What the client calls it.
+        name: Option<String>,
+        /// What it is for.
+        description: Option<String>,
+        /// The schema.
+        schema: Value,
+    },
+    /// A regular expression.
+    Regex(String),
+    /// A grammar in llguidance's dialect of Lark.
+    Lark(String),
+    /// A grammar in the EBNF of llama.cpp and XGrammar.
+    Ebnf(String),
+}
+
+/// How hard a reasoning model should think.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum ReasoningEffort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    XHigh,
+    Max,
 }

@@ -6,6 +6,7 @@ pub mod conversation;
 mod error;
 pub mod json;
 pub mod openai;
+pub mod reply;
 pub mod tokenize;
 
 pub use error::{ApiError, ErrorKind};

@@ -14,7 +14,7 @@ pub enum TokenizeRequest {
     /// A raw prompt.
     Text(TokenizeText),
     /// A conversation.
-    Chat(ChatPrompt),
+    Chat(Box<ChatPrompt>),
 }
 
 /// A raw prompt to tokenize.
@@ -30,7 +30,7 @@ impl FromBody for TokenizeRequest {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
         match (body.has("prompt"), body.has("messages")) {
             (true, false) => body.read().map(Self::Text),
-            (false, true) => ChatPrompt::from_body(body).map(Self::Chat),
+            (false, true) => ChatPrompt::from_body(body).map(Box::new).map(Self::Chat),
             _ => Err(ApiError::invalid("prompt", "give exactly one of `prompt` and `messages`")),
         }
     }

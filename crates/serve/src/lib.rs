@@ -4,7 +4,8 @@
 
 mod command;
 pub mod config;
-pub mod format;
+mod format;
+mod grammar;
 pub mod http;
 mod model;
 pub mod pipeline;

@@ -1,9 +1,12 @@
-"""Starts the real binary on a real model. HILT_BINARY and HILT_E2E_MODEL choose others."""
+"""Starts the real binary. HILT_BINARY and HILT_E2E_MODEL choose another binary and model."""
 
+import json
 import os
 import re
 import subprocess
+import tempfile
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 import openai
@@ -12,11 +15,35 @@ import pytest
 ROOT = Path(__file__).parents[3]
 BINARY = os.environ.get("HILT_BINARY", ROOT / "target/debug/hilt")
 MODEL = os.environ.get("HILT_E2E_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+TINY = ROOT / "crates/testkit/models"
 
 
-@pytest.fixture(scope="session")
-def model():
-    return MODEL
+@contextmanager
+def serving(*args):
+    """Gives the URL of `hilt serve ARGS`."""
+    command = [BINARY, "serve", "--port", "0", *args]
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server,
+    ):
+        try:
+            ready = re.search(r"http://\S+", server.stdout.readline())
+            log.seek(0)
+            assert ready, log.read().decode()
+            yield ready.group()
+        finally:
+            server.terminate()
+        assert server.wait(timeout=60) == 0
+
+
+def post(url, body):
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+        return json.load(response)
+
+
+def prompt_text(url, request):
+    """The prompt that a chat request would be given."""
+    return post(f"{url}/detokenize", {"tokens": post(f"{url}/tokenize", request)["tokens"]})["prompt"]
 
 
 def skip_without_hub():
@@ -29,19 +56,16 @@ def skip_without_hub():
 
 
 @pytest.fixture(scope="session")
-def url(tmp_path_factory):
+def model():
+    return MODEL
+
+
+@pytest.fixture(scope="session")
+def url():
     if not Path(MODEL).is_dir():
         skip_without_hub()
-    log = tmp_path_factory.mktemp("hilt") / "log"
-    command = [BINARY, "serve", MODEL, "--port", "0"]
-    with log.open("w") as stderr, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as server:
-        try:
-            ready = re.search(r"http://\S+", server.stdout.readline())
-            assert ready, log.read_text()
-            yield ready.group()
-        finally:
-            server.terminate()
-        assert server.wait(timeout=60) == 0
+    with serving(MODEL) as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,9 @@
 """A real model against `transformers` in float32. Run with `-s` to see the figures."""
 
-import json
-import urllib.request
 from pathlib import Path
 
 import pytest
+from conftest import post
 
 torch = pytest.importorskip("torch", reason="the comparison with transformers needs torch")
 transformers = pytest.importorskip("transformers")
@@ -46,8 +45,7 @@ def test_prompt_logprobs(client, model, tokenizer, logprobs):
 @pytest.mark.parametrize("messages", CHATS)
 def test_greedy_chat_agrees_up_to_near_ties(client, url, model, tokenizer, logprobs, messages):
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True).input_ids
-    with urllib.request.urlopen(f"{url}/tokenize", json.dumps({"messages": messages}).encode()) as response:
-        assert json.load(response)["tokens"] == prompt
+    assert post(f"{url}/tokenize", {"messages": messages})["tokens"] == prompt
 
     request = dict(model=model, temperature=0, max_tokens=64)
     ids = client.completions.create(**request, prompt=prompt, extra_body={"detokenize": False}).choices[0].token_ids

@@ -7,7 +7,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use futures_util::future::try_join_all;
-use hilt_executor::{Event, Executor, FinishReason, Generation, Logprobs, Refusal, Request, Sampling, Token};
+use hilt_executor::{
+    Constraint, Event, Executor, FinishReason, Generation, Guide, Logprobs, Refusal, Request, Sampling, Token,
+    TokenMask,
+};
 
 use crate::{HANG, eventually};
 
@@ -63,6 +66,7 @@ pub async fn check(executor: Arc<dyn Executor>) -> anyhow::Result<()> {
     stop_tokens(executor).await.context("stop tokens")?;
     scores(executor).await.context("scores")?;
     seeds(executor).await.context("seeds")?;
+    constraints(executor).await.context("constraints")?;
     cancellation(executor).await.context("cancellation")?;
     concurrency(executor).await.context("concurrency")?;
     let status = executor.status();
@@ -137,6 +141,27 @@ async fn seeds(executor: &dyn Executor) -> anyhow::Result<()> {
     let request = Request { sampling: Sampling { seed: 11, ..Sampling::default() }, ..greedy(5, 12) };
     let (first, second) = (Outcome::of(executor, request.clone()).await?, Outcome::of(executor, request).await?);
     ensure!(first.ids() == second.ids(), "one seed gave {:?} and then {:?}", first.ids(), second.ids());
+    Ok(())
+}
+
+/// Allows only every third token from 40, and fails past 50.
+struct Stairs;
+
+impl Guide for Stairs {
+    fn next_mask(&mut self, token: Option<u32>) -> Result<TokenMask, String> {
+        let next = token.map_or(40, |token| token + 3);
+        if next > 50 { Err("off the stairs".into()) } else { Ok(TokenMask::from_iter([next])) }
+    }
+}
+
+async fn constraints(executor: &dyn Executor) -> anyhow::Result<()> {
+    let request = Request { constraint: Some(Constraint::new(|| Stairs)), ..greedy(5, 9) };
+    let outcome = Outcome::of(executor, request.clone()).await?;
+    let has_failed = matches!(&outcome.reason, FinishReason::Unguidable(cause) if cause.contains("off the stairs"));
+    ensure!(outcome.ids() == [40, 43, 46, 49] && has_failed, "a guide that fails after four tokens gave {outcome:?}");
+
+    let outcome = Outcome::of(executor, Request { stop_tokens: vec![43], min_tokens: 5, ..request }).await?;
+    ensure!(outcome.ids() == [40, 43], "where only a stop token is allowed, min_tokens gave {outcome:?}");
     Ok(())
 }
 

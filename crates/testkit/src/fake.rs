@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use hilt_executor::model::{ModelConfig, read_text};
 use hilt_executor::{
-    Event, Executor, FinishReason, Generation, Limits, Logprobs, Metrics, Publisher, Refusal, Request, Status, Token,
-    async_trait,
+    Constraint, Event, Executor, FinishReason, Generation, Guide, Limits, Logprobs, Metrics, Publisher, Refusal,
+    Request, Status, Token, async_trait,
 };
 use hilt_serve::Backend;
 use hilt_serve::config::Settings;
@@ -30,8 +30,8 @@ type Script = dyn Fn(&Request) -> Vec<Step> + Send + Sync;
 
 /// A scripted [`Executor`]. Clones share their script and their records.
 ///
-/// It keeps to a request's limits and stop tokens, like any executor. Past the end of its script it counts
-/// upwards from the prompt's last token.
+/// It keeps to a request's limits, stop tokens and constraint, like any executor: in place of a token that is not
+/// allowed it takes the lowest that is. Past the end of its script it counts upwards from the prompt's last token.
 #[derive(Clone)]
 pub struct FakeGenerator {
     limits: Limits,
@@ -119,15 +119,25 @@ struct Output<'a> {
     publisher: &'a mut Publisher,
     max_tokens: usize,
     generated: usize,
+    guide: Option<Box<dyn Guide>>,
+    last: Option<u32>,
 }
 
 impl Output<'_> {
-    fn emit(&mut self, id: u32) -> Option<FinishReason> {
+    fn emit(&mut self, mut id: u32) -> Option<FinishReason> {
+        if let Some(guide) = &mut self.guide {
+            match guide.next_mask(self.last) {
+                Ok(mask) if mask.allows(id) => {}
+                Ok(mask) => id = mask.tokens().next().unwrap_or(id),
+                Err(cause) => return Some(FinishReason::Unguidable(cause)),
+            }
+            self.last = Some(id);
+        }
         let is_stop = self.request.stop_tokens.contains(&id);
         if self.publisher.is_cancelled() {
             return Some(FinishReason::Stopped);
         }
-        if is_stop && self.generated < self.request.min_tokens {
+        if is_stop && self.generated < self.request.min_tokens && self.guide.is_none() {
             return None;
         }
         self.generated += 1;
@@ -167,7 +177,9 @@ impl Executor for FakeGenerator {
             if let Some(top) = request.prompt_logprobs {
                 publisher.send(Event::PromptLogprobs(request.prompt[1..].iter().map(|&id| score(id, top)).collect()));
             }
-            let mut output = Output { request: &request, publisher: &mut publisher, max_tokens, generated: 0 };
+            let guide = request.constraint.as_ref().map(Constraint::start);
+            let mut output =
+                Output { request: &request, publisher: &mut publisher, max_tokens, generated: 0, guide, last: None };
             let reason = fake.play(steps, &mut output).await;
             fake.state().status.running -= 1;
             publisher.finish(reason, Metrics::default());

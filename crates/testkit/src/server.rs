@@ -5,9 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::Parser;
+use hilt_executor::model::ModelConfig;
 use hilt_executor::{Limits, Status};
 use hilt_serve::config::{Cli, Command, Environment, Settings};
 use hilt_serve::pipeline::Prompt;
+use hilt_serve::text::Vocabulary;
 use hilt_serve::{AppState, Registry, Server};
 use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::Value;
@@ -58,7 +60,9 @@ impl TestServer {
     /// Serves a [`FakeGenerator`] with these settings and routes.
     pub async fn fake_with(mut settings: Settings, registry: Registry) -> (Self, FakeGenerator) {
         let max_seq_len = settings.engine.max_seq_len.unwrap_or(8192);
-        let fake = FakeGenerator::new(Limits { max_seq_len, vocab_size: 1000 });
+        let folder = settings.model.as_ref().map_or_else(|| crate::tiny_model("llama3"), Into::into);
+        let vocab_size = ModelConfig::read(&folder).expect("the model is a folder").vocab;
+        let fake = FakeGenerator::new(Limits { max_seq_len, vocab_size });
         settings.backend = "fake".into();
         (Self::start(&settings, &registry.with_backend(fake.clone())).await.expect("the server starts"), fake)
     }
@@ -71,6 +75,11 @@ impl TestServer {
     /// Its executor's load and progress.
     pub fn status(&self) -> Status {
         self.state.pipeline.status()
+    }
+
+    /// What each token stands for.
+    pub fn vocabulary(&self) -> &Vocabulary {
+        self.state.pipeline.vocabulary()
     }
 
     /// The token ids of `text`, with control tokens read as such and nothing added.

@@ -1,12 +1,12 @@
 //! The tiny checkpoints against what `transformers` computes in float32.
 
-use hilt_executor::kernels::Isa;
+use hilt_executor::kernels::{Dtype, Format, Isa};
 use hilt_testkit::{TestServer, tiny_model};
 use serde_json::json;
 
-use crate::support::{COMPLETIONS, errors, largest, numbers, read_json};
+use crate::support::{COMPLETIONS, Folder, Tensor, errors, largest, numbers, read_json};
 
-const MODELS: [&str; 1] = ["llama3"];
+const MODELS: [&str; 6] = ["llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"];
 
 #[tokio::test]
 async fn every_token_matches_with_f32_kv_on_every_instruction_set() {
@@ -47,4 +47,28 @@ async fn greedy_decoding_matches() {
             }
         }
     }
+}
+
+#[tokio::test]
+async fn gpt_oss_loads_with_its_experts_widened_to_bf16() {
+    let folder = Folder::of("gpt_oss");
+    folder.set("config.json", json!({"quantization_config": null}));
+    folder.edit_weights(|tensors| {
+        let names: Vec<String> = tensors.keys().filter_map(|name| Some(name.strip_suffix("_blocks")?.into())).collect();
+        for name in names {
+            let [codes, scales] =
+                ["_blocks", "_scales"].map(|suffix| tensors.remove(&format!("{name}{suffix}")).unwrap());
+            let blocks =
+                scales.data.iter().zip(codes.data.chunks(16)).flat_map(|(scale, codes)| [&[*scale], codes].concat());
+            let weights = Format::Mxfp4.decode(&blocks.collect::<Vec<_>>());
+            let (count, rows, inputs) = (scales.shape[0], scales.shape[1], scales.shape[2] * 32);
+            let transposed = weights
+                .chunks(rows * inputs)
+                .flat_map(|expert| (0..rows * inputs).map(|at| expert[at % rows * inputs + at / rows]));
+            let data = Dtype::Bf16.encode(&transposed.collect::<Vec<_>>());
+            tensors.insert(name, Tensor { dtype: safetensors::Dtype::BF16, shape: vec![count, inputs, rows], data });
+        }
+    });
+    let error = largest(&errors(&folder.serve(&["--kv-cache-dtype", "f32"]).await, "gpt_oss").await);
+    assert!(error < 0.001, "{error}");
 }

@@ -8,7 +8,7 @@ use crate::support::{CHAT, COMPLETIONS, chat, completion, joined, llama, snapsho
 
 #[tokio::test]
 async fn bad_fields_are_named_before_any_stream_begins() {
-    let (server, fake) = TestServer::fake(&["--max-seq-len", "64"]).await;
+    let (server, fake) = TestServer::fake(&[]).await;
     fake.script([Step::Hang, Step::Emit(server.encode("fine").await), Step::Eos]);
     let bystander = server.stream(COMPLETIONS, &completion(json!({}))).await;
 
@@ -19,11 +19,21 @@ async fn bad_fields_are_named_before_any_stream_begins() {
         {"repetition_penalty": 0}, {"logit_bias": {"x": 1}}, {"logit_bias": {"1000": 1}}, {"logit_bias": {"1": 101}},
         {"stop": 5}, {"stop_token_ids": [1000]}, {"seed": "a"}, {"cache_salt": ""}, {"priority": 2},
         {"truncate_prompt_tokens": 0}, {"stream_options": {}, "stream": false}, {"stream": "yes"},
-        {"lora_request": {"lora_name": "a"}}, {"use_beam_search": true},
+        {"lora_request": {"lora_name": "a"}}, {"use_beam_search": true}, {"guided_json": {"type": "object"}},
+        {"response_format": {"type": "structural_tag"}}, {"response_format": {"type": "regex"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "n"}}},
+        {"response_format": {"type": "json", "schema": {"type": "array", "uniqueItems": true}}},
+        {"response_format": {"type": "json", "schema": {"type": "wizard"}}},
+        {"response_format": {"type": "json", "schema": {"$ref": "#/nowhere"}}},
+        {"response_format": {"type": "json", "schema": {"$ref": "other.json"}}},
+        {"response_format": {"type": "json", "schema": false}}, {"response_format": {"type": "json", "schema": "x"}},
+        {"response_format": {"type": "regex", "regex": "("}}, {"response_format": {"type": "lark", "lark": "start: x"}},
+        {"response_format": {"type": "ebnf", "ebnf": "root ::= x"}}, {"response_format": {"type": "ebnf", "ebnf": "root ::= \"a"}},
     ]);
     let completions = json!([
         {"prompt": null}, {"prompt": ""}, {"prompt": []}, {"prompt": [[]]}, {"prompt": [1000]}, {"prompt": [-1]},
         {"prompt": ["a", 1]}, {"prompt": [[1], [1000]]}, {"logprobs": 21}, {"suffix": "end"},
+        {"thinking_token_budget": 5},
     ]);
     let chats = json!([
         {"messages": null}, {"messages": []}, {"messages": "Hi"}, {"messages": [{"content": "Hi"}]},
@@ -33,7 +43,13 @@ async fn bad_fields_are_named_before_any_stream_begins() {
         {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
         {"top_logprobs": 21, "logprobs": true}, {"top_logprobs": 2}, {"max_completion_tokens": -1},
         {"chat_template": "{{ 1 }}"}, {"chat_template_kwargs": {"messages": []}}, {"modalities": ["text", "audio"]},
-        {"tool_choice": "required"},
+        {"tool_choice": "required"}, {"tool_choice": "always"}, {"reasoning_effort": "huge"},
+        {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [{"function": {"name": "f"}}]},
+        {"tools": [{"type": "web_search"}]}, {"tools": [{"function": {"name": "a b"}}]},
+        {"tools": [{"function": {"name": "f"}}, {"function": {"name": "f"}}]},
+        {"tools": [{"function": {"name": "f", "strict": true, "parameters": {"properties": {"a": {"uniqueItems": true}}}}}]},
+        {"tools": [{"function": {"name": "f", "parameters": {"type": "wizard"}}}], "tool_choice": "required"},
+        {"messages": [{"role": "tool", "content": "1"}]}, {"messages": [{"role": "tool", "content": "1", "tool_call_id": "x"}]},
     ]);
 
     let mut text = String::new();

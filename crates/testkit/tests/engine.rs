@@ -105,3 +105,17 @@ async fn logits_that_are_not_finite_fail_their_request_alone() {
     // This one is given the block that now holds NaN.
     assert_eq!(server.ok(COMPLETIONS, &good).await["choices"], before["choices"]);
 }
+
+#[tokio::test]
+async fn windows_sinks_and_experts_do_not_depend_on_chunking_or_the_cache() {
+    for model in ["mistral", "qwen3_moe", "gpt_oss"] {
+        let body =
+            json!({"prompt": prompt(1, 600), "max_tokens": 20, "seed": 1, "logprobs": 1, "n": 3, "ignore_eos": true});
+        let mut replies = Vec::new();
+        for args in [&["--threads", "1", "--max-batch-size", "1"], &["--threads", "3", "--max-num-tokens", "45"]] {
+            let server = TestServer::cpu(&hilt_testkit::tiny_model(model), args).await.unwrap();
+            replies.push(server.ok(COMPLETIONS, &body).await["choices"].take());
+        }
+        assert_eq!(replies[0], replies[1], "{model}");
+    }
+}

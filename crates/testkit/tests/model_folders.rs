@@ -67,7 +67,12 @@ async fn a_broken_folder_stops_start_up_with_the_file_and_the_cause() {
     let cases: [(&str, Case); 20] = [
         ("config.json", ("No such file", &|f| f.remove("config.json"))),
         ("config.json", ("EOF while parsing", &|f| f.write("config.json", "{"))),
-        ("config.json", ("`mamba` is not supported; supported: llama", &|f| config(f, json!({"model_type": "mamba"})))),
+        (
+            "config.json",
+            ("`mamba` is not supported; supported: llama, mistral, qwen2, qwen3, qwen3_moe, gpt_oss", &|f| {
+                config(f, json!({"model_type": "mamba"}))
+            }),
+        ),
         ("config.json", ("hidden_size", &|f| config(f, json!({"hidden_size": 0})))),
         ("config.json", ("not a multiple", &|f| config(f, json!({"num_key_value_heads": 3})))),
         ("config.json", ("`warp` is not supported", &|f| config(f, json!({"rope_scaling": {"type": "warp"}})))),
@@ -79,7 +84,7 @@ async fn a_broken_folder_stops_start_up_with_the_file_and_the_cause() {
             ".safetensors",
             ("config.json implies [4000000000, 64]", &|f| config(f, json!({"vocab_size": 4_000_000_000_u32}))),
         ),
-        (INDEX, ("`model.layers.3.", &|f| config(f, json!({"num_hidden_layers": 4_000_000_000_u32})))),
+        (INDEX, ("`model.layers.3.", &|f| config(f, json!({"num_hidden_layers": 4000})))),
         (INDEX, ("outside the model's folder", &|f| f.edit(INDEX, |index| index["weight_map"][norm] = "../x".into()))),
         (SHARD, ("No such file", &|f| f.remove(SHARD))),
         (SHARD, ("cut short", &|f| cut(f, 50_000))),

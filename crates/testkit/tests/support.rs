@@ -54,6 +54,82 @@ pub(crate) fn joined(events: &[Value], index: usize, pointer: &str) -> String {
     chunks_of(events, index).filter_map(|choice| choice.pointer(pointer)?.as_str()).collect()
 }
 
+/// A chat's first choice as `{"reasoning", "content", "calls": [[name, arguments]], "finish"}`, without what is
+/// empty. It is asked for streamed and not, and the two must agree.
+pub(crate) async fn turn(server: &TestServer, body: &Value) -> Value {
+    let summary = |reasoning: String, content: String, calls: Vec<[String; 2]>, finish: &Value| {
+        let mut summary = json!({"reasoning": reasoning, "content": content, "calls": calls, "finish": finish});
+        summary.as_object_mut().unwrap().retain(|_, value| *value != "" && *value != json!([]));
+        summary
+    };
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let call = |call: &Value| ["name", "arguments"].map(|key| text(&call["function"][key]));
+
+    let choice = server.ok(CHAT, body).await["choices"][0].take();
+    let message = &choice["message"];
+    assert_eq!(message["reasoning"], message["reasoning_content"]);
+    let calls = message["tool_calls"].as_array().unwrap().iter().map(call).collect();
+    let whole = summary(text(&message["reasoning"]), text(&message["content"]), calls, &choice["finish_reason"]);
+
+    let events = server.stream(CHAT, body).await.collect().await;
+    let (mut calls, mut ids) = (Vec::<[String; 2]>::new(), std::collections::HashSet::new());
+    for delta in chunks_of(&events, 0).filter_map(|chunk| chunk["delta"]["tool_calls"].as_array()).flatten() {
+        if delta["index"] == calls.len() {
+            assert!(ids.insert(delta["id"].as_str().unwrap()) && delta["type"] == "function", "{delta}");
+            calls.push(call(delta));
+        } else {
+            assert!(delta["index"] == calls.len() - 1 && delta["id"].is_null() && delta["function"]["name"].is_null());
+            calls.last_mut().unwrap()[1] += &call(delta)[1];
+        }
+    }
+    let [reasoning, content] =
+        ["/delta/reasoning_content", "/delta/content"].map(|pointer| joined(&events, 0, pointer));
+    assert_eq!(summary(reasoning, content, calls, &joined(&events, 0, "/finish_reason").into()), whole, "{body}");
+    whole
+}
+
+/// The turn that a scripted reply gives. It must be the same with a token for each character.
+pub(crate) async fn parsed(server: &TestServer, fake: &FakeGenerator, reply: &str, body: &Value) -> Value {
+    let (tokens, mut spelled) = (server.encode(reply).await, Vec::new());
+    for character in reply.chars() {
+        spelled.extend(server.encode(&character.to_string()).await);
+    }
+    fake.script([Step::Emit(spelled), Step::Eos]);
+    let by_character = turn(server, body).await;
+    fake.script([Step::Emit(tokens), Step::Eos]);
+    assert_eq!(turn(server, body).await, by_character, "{reply}");
+    by_character
+}
+
+/// Whether the request's grammar lets the model write this reply and then stop.
+pub(crate) async fn allows(server: &TestServer, fake: &FakeGenerator, body: &Value, reply: &str) -> bool {
+    server.ok(CHAT, &with(body.clone(), json!({"max_tokens": 0}))).await;
+    let request = fake.requests().pop().unwrap();
+    let mut guide = request.constraint.expect("the request is constrained").start();
+    let (vocabulary, mut rest, mut last) = (server.vocabulary(), reply.as_bytes(), None);
+    loop {
+        let mask = guide.next_mask(last).unwrap();
+        if rest.is_empty() {
+            return mask.allows(request.stop_tokens[0]);
+        }
+        let fitting = mask.tokens().filter(|&token| rest.starts_with(vocabulary.bytes(token)));
+        let Some(token) = fitting.max_by_key(|&token| vocabulary.bytes(token).len()) else { return false };
+        (rest, last) = (&rest[vocabulary.bytes(token).len()..], Some(token));
+    }
+}
+
+/// `weather` takes a city, and may take days and a unit. `ping` takes nothing.
+pub(crate) fn tools() -> Value {
+    let properties = json!({
+        "city": {"type": "string"}, "days": {"type": "integer"}, "unit": {"type": "string", "enum": ["C", "F"]},
+    });
+    let parameters = json!({"type": "object", "properties": properties, "required": ["city"]});
+    json!([
+        {"type": "function", "function": {"name": "weather", "description": "Sun <or> rain.", "parameters": parameters}},
+        {"type": "function", "function": {"name": "ping"}},
+    ])
+}
+
 /// Snapshots a text without the ids, times and version that change.
 macro_rules! snapshot {
     ($name:expr, $text:expr) => {{
@@ -137,6 +213,17 @@ impl Folder {
     /// Sets top-level keys of a JSON file.
     pub(crate) fn set(&self, name: &str, keys: Value) {
         self.edit(name, |value| *value = with(value.take(), keys));
+    }
+
+    /// Makes control tokens of these markers, with the ids from 1000 on.
+    pub(crate) fn add_control_tokens(&self, markers: &[&str]) {
+        self.edit("tokenizer.json", |tokenizer| {
+            let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+            for (id, marker) in (1000..).zip(markers) {
+                added.push(with(added[0].clone(), json!({"id": id, "content": marker})));
+            }
+        });
+        self.set("config.json", json!({"vocab_size": 1024}));
     }
 
     /// Replaces the weights, sharded or not, with one changed file.

@@ -67,7 +67,7 @@ impl EngineConfig {
         }
         let wanted = wanted.min(model.context);
 
-        let block_bytes = block_size * model.layers * 2 * model.heads.kv * model.heads.dim * self.kv_dtype.size();
+        let block_bytes = block_size * model.layers.len() * 2 * model.heads.kv * model.heads.dim * self.kv_dtype.size();
         let affordable = spare_memory.map_or(usize::MAX, |bytes| bytes / block_bytes);
         let blocks = match self.kv_max_tokens {
             Some(tokens) => tokens.div_ceil(block_size),
@@ -100,7 +100,7 @@ impl EngineConfig {
                 reuse_blocks: self.enable_block_reuse,
             },
             kv: KvLayout {
-                layers: model.layers,
+                layers: model.layers.len(),
                 heads: model.heads,
                 blocks,
                 tokens_per_block: block_size,

@@ -1,6 +1,7 @@
 //! The engine: continuous batching over a paged, prefix-cached KV pool, on any device.
 
 mod config;
+mod guide;
 mod kv;
 mod pacer;
 mod sampler;
@@ -17,6 +18,7 @@ use async_trait::async_trait;
 use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, check};
 
 pub use self::config::EngineConfig;
+use self::guide::GuidePool;
 use self::pacer::Pacer;
 use self::scheduler::Scheduler;
 use self::task::Task;
@@ -29,6 +31,7 @@ pub struct Engine {
     limits: Limits,
     inbox: Sender<(Request, Task)>,
     shared: Arc<Shared>,
+    guides: GuidePool,
 }
 
 /// Why an engine could not start.
@@ -82,6 +85,7 @@ impl Engine {
             kv: device.alloc_kv(sizes.kv)?,
             scheduler: Scheduler::new(sizes.capacity),
             pacer: Pacer::new(config.step_time, model.attention_cost()),
+            mask_patience: Worker::<D>::MIN_PATIENCE,
             inbox: receiver,
             shared: Arc::clone(&shared),
             decoder,
@@ -97,8 +101,10 @@ impl Engine {
             sizes.capacity.max_batch_size,
         );
         let thread = std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run());
-        thread.map_err(|error| DeviceError::Fault(format!("could not start the engine's thread: {error}")))?;
-        Ok(Self { limits: Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab }, inbox, shared })
+        let guides = thread.and_then(|_| GuidePool::new());
+        let guides =
+            guides.map_err(|error| DeviceError::Fault(format!("could not start the engine's threads: {error}")))?;
+        Ok(Self { limits: Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab }, inbox, shared, guides })
     }
 }
 
@@ -107,7 +113,7 @@ impl Executor for Engine {
     async fn generate(&self, mut request: Request) -> Result<Generation, Refusal> {
         request.max_tokens = self.limits.admit(&request)?;
         let (publisher, generation) = Generation::channel();
-        let task = Task::new(&request, publisher);
+        let task = Task::new(&request, publisher, &self.guides);
         let mut books = self.shared.books();
         if books.status.failure.is_some() || self.inbox.send((request, task)).is_err() {
             return Err(Refusal::Dead(books.status.failure.clone().unwrap_or_else(|| "its thread has ended".into())));

@@ -45,7 +45,7 @@ impl Sampler {
         let bans = banned.iter().map(|&token| Adjustment { token, repetition_penalty: 1.0, bias: f32::NEG_INFINITY });
         let allowed = self.history.iter().filter(|(token, _)| banned.binary_search(token).is_err());
         let adjustments = allowed.map(|(&token, history)| self.adjust(token, history)).chain(bans).collect();
-        Draw { adjustments, temperature, top_k, top_p, min_p, noise: noise(seed, choice, position) }
+        Draw { mask: None, adjustments, temperature, top_k, top_p, min_p, noise: noise(seed, choice, position) }
     }
 
     fn adjust(&self, token: u32, history: &History) -> Adjustment {

@@ -1,9 +1,11 @@
 //! One request inside the engine: what it wants from each step, and what it tells its caller.
 
 use std::ops::Range;
+use std::time::Instant;
 
-use hilt_kernels::{Pick, Picked, Select};
+use hilt_kernels::{Draw, Pick, Picked, Select};
 
+use super::guide::{GuidePool, Guided};
 use super::sampler::Sampler;
 use super::scheduler::Sequence;
 use crate::{Event, FinishReason, Logprobs, Metrics, Publisher, Request, Token};
@@ -11,6 +13,7 @@ use crate::{Event, FinishReason, Logprobs, Metrics, Publisher, Request, Token};
 pub(crate) struct Task {
     publisher: Publisher,
     sampler: Sampler,
+    guided: Option<Guided>,
     prompt_len: usize,
     max_tokens: usize,
     min_tokens: usize,
@@ -25,13 +28,14 @@ pub(crate) struct Task {
 
 impl Task {
     /// `request.max_tokens` must fit the context.
-    pub(crate) fn new(request: &Request, publisher: Publisher) -> Self {
+    pub(crate) fn new(request: &Request, publisher: Publisher, guides: &GuidePool) -> Self {
         let mut stop_tokens = request.stop_tokens.clone();
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
         Self {
             publisher,
             sampler: Sampler::new(request),
+            guided: request.constraint.clone().map(|constraint| Guided::new(constraint, guides.clone())),
             prompt_len: request.prompt.len(),
             max_tokens: request.max_tokens,
             min_tokens: request.min_tokens,
@@ -41,6 +45,14 @@ impl Task {
             announced: false,
             finish: None,
         }
+    }
+
+    /// Whether it can take part in a step, which it cannot without its mask. See [`Guided::poll`].
+    pub(crate) fn is_ready(&mut self, deadline: Instant) -> bool {
+        self.guided.as_mut().map_or(Ok(true), |guided| guided.poll(deadline)).unwrap_or_else(|cause| {
+            self.finish = Some(FinishReason::Unguidable(cause));
+            false
+        })
     }
 }
 
@@ -62,7 +74,13 @@ impl Sequence<Task> {
         }
         if positions.end == self.tokens.len() && task.max_tokens > 0 {
             let too_short = self.tokens.len() - task.prompt_len < task.min_tokens;
-            let draw = task.sampler.draw(positions.end, if too_short { &task.stop_tokens } else { &[] });
+            let mask = task.guided.as_ref().and_then(Guided::mask);
+            let may_go_on = || {
+                mask.as_ref()
+                    .is_none_or(|mask| mask.tokens().any(|token| task.stop_tokens.binary_search(&token).is_err()))
+            };
+            let banned = if too_short && may_go_on() { &task.stop_tokens[..] } else { &[] };
+            let draw = Draw { mask, ..task.sampler.draw(positions.end, banned) };
             picks.push(Pick { row: row(positions.end - 1), select: Select::Draw(draw), logprobs: task.logprobs });
         }
     }
@@ -93,6 +111,7 @@ impl Sequence<Task> {
         if let Some(token) = tokens.next() {
             self.tokens.push(token.id);
             task.sampler.record(token.id);
+            task.guided = task.guided.take().map(|guided| guided.advance(token.id));
             task.finish = task.stop_tokens.binary_search(&token.id).is_ok().then_some(FinishReason::StopToken);
             task.publisher.send(Event::Tokens(vec![token]));
         }

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hilt_kernels::{Batch, Device, DeviceError, Input};
 
@@ -21,11 +21,16 @@ pub(super) struct Worker<D: Device> {
     pub(super) kv: D::KvCache,
     pub(super) scheduler: Scheduler<Task>,
     pub(super) pacer: Pacer,
+    /// How long a step waits for token masks: a twentieth of the last step, which bounds what a slow grammar
+    /// can cost its neighbours. A sequence whose mask comes later sits steps out.
+    pub(super) mask_patience: Duration,
     pub(super) inbox: Receiver<(Request, Task)>,
     pub(super) shared: Arc<Shared>,
 }
 
 impl<D: Device> Worker<D> {
+    pub(super) const MIN_PATIENCE: Duration = Duration::from_micros(500);
+
     /// Serves until the engine is dropped or fails. A failure ends every request with its cause.
     pub(super) fn run(mut self) {
         let failure = match catch_unwind(AssertUnwindSafe(|| self.serve())) {
@@ -76,10 +81,15 @@ impl<D: Device> Worker<D> {
     }
 
     fn step(&mut self) -> Result<(), DeviceError> {
-        let (started, budget) = (Instant::now(), self.pacer.budget());
-        let chunks = self.scheduler.schedule(budget);
+        let (deadline, budget) = (Instant::now() + self.mask_patience, self.pacer.budget());
+        let chunks = self.scheduler.schedule(budget, |task| task.is_ready(deadline));
         self.shared.report(&self.scheduler);
-        let running = self.scheduler.running();
+        if chunks.is_empty() {
+            // Everything waits for a mask.
+            std::thread::sleep(Self::MIN_PATIENCE);
+            return Ok(());
+        }
+        let (started, running) = (Instant::now(), self.scheduler.running());
 
         let mut batch = Batch::default();
         let mut pick_counts = Vec::with_capacity(chunks.len());
@@ -100,6 +110,7 @@ impl<D: Device> Worker<D> {
             running[chunk.sequence].complete(&chunk.positions, picked.by_ref().take(count).collect());
         }
         self.pacer.observe(chunks.iter().map(|chunk| budget.cost(&chunk.positions)).sum(), started.elapsed());
+        self.mask_patience = Self::MIN_PATIENCE.max(started.elapsed() / 20);
         self.shared.books().status.steps += 1;
         Ok(())
     }

@@ -57,12 +57,11 @@ struct Shard {
     data_start: u64,
 }
 
-/// A tensor of a floating-point type whose shape has been checked.
+/// A tensor whose shape has been checked.
 pub(crate) struct Tensor<'a> {
     shard: &'a Shard,
     start: u64,
     len: usize,
-    pub(crate) dtype: Dtype,
 }
 
 impl Checkpoint {
@@ -88,22 +87,33 @@ impl Checkpoint {
         LoadError::new(&self.catalogue, cause)
     }
 
-    pub(crate) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, LoadError> {
+    /// A tensor of a floating-point type.
+    pub(crate) fn floats(&self, name: &str, shape: &[usize]) -> Result<(Tensor<'_>, Dtype), LoadError> {
+        match self.tensor(name, shape)? {
+            (tensor, safetensors::Dtype::BF16) => Ok((tensor, Dtype::Bf16)),
+            (tensor, safetensors::Dtype::F16) => Ok((tensor, Dtype::F16)),
+            (tensor, safetensors::Dtype::F32) => Ok((tensor, Dtype::F32)),
+            (tensor, other) => Err(tensor.error(format!("`{name}` has the type {other}; supported: BF16, F16, F32"))),
+        }
+    }
+
+    pub(crate) fn bytes(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, LoadError> {
+        match self.tensor(name, shape)? {
+            (tensor, safetensors::Dtype::U8) => Ok(tensor),
+            (tensor, other) => Err(tensor.error(format!("`{name}` has the type {other}; supported: U8"))),
+        }
+    }
+
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<(Tensor<'_>, safetensors::Dtype), LoadError> {
         let missing = || format!("the tensor `{name}` is missing");
         let shard = &self.shards[self.shard_of.get(name).ok_or_else(|| self.error(missing()))?];
         let error = |cause: String| LoadError::new(&shard.path, cause);
         let info = shard.header.info(name).ok_or_else(|| error(missing()))?;
-        let dtype = match info.dtype {
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::F32 => Dtype::F32,
-            other => return Err(error(format!("`{name}` has the type {other}; supported: BF16, F16, F32"))),
-        };
         if info.shape != shape {
             return Err(error(format!("`{name}` has the shape {:?}, but config.json implies {shape:?}", info.shape)));
         }
         let (start, end) = info.data_offsets;
-        Ok(Tensor { shard, start: shard.data_start + start as u64, len: end - start, dtype })
+        Ok((Tensor { shard, start: shard.data_start + start as u64, len: end - start }, info.dtype))
     }
 }
 
@@ -147,12 +157,18 @@ impl Tensor<'_> {
 
     pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
         let read = self.shard.file.read_exact_at(out, self.start + offset as u64);
-        read.map_err(|error| io::Error::other(LoadError::new(&self.shard.path, error)))
+        read.map_err(|error| io::Error::other(self.error(error)))
     }
 
-    pub(crate) fn to_f32(&self) -> io::Result<Vec<f32>> {
-        let mut bytes = vec![0; self.len];
-        self.read_at(0, &mut bytes)?;
-        Ok(self.dtype.decode(&bytes))
+    /// Reads one of `count` equal parts.
+    pub(crate) fn read_part(&self, index: usize, count: usize) -> Result<Vec<u8>, LoadError> {
+        let mut bytes = vec![0; self.len / count];
+        let start = self.start + (index * bytes.len()) as u64;
+        self.shard.file.read_exact_at(&mut bytes, start).map_err(|error| self.error(error))?;
+        Ok(bytes)
+    }
+
+    fn error(&self, cause: impl std::fmt::Display) -> LoadError {
+        LoadError::new(&self.shard.path, cause)
     }
 }

@@ -3,23 +3,30 @@
 use std::num::NonZeroU32;
 use std::path::Path;
 
-use hilt_kernels::Heads;
+use hilt_kernels::{Gate, Heads, MXFP4_BLOCK, Routing};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
+use super::architecture::{Architecture, Kind};
 use super::files::{LoadError, read_json};
-use super::rope::RopeKeys;
+use super::rope::{Rope, RopeKeys};
 
-const ARCHITECTURES: [&str; 1] = ["llama"];
+/// Far above any model's, and low enough that a list of layers is no danger.
+const MAX_LAYERS: usize = 1 << 16;
 
 /// The shape of a decoder.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
+    /// The family, which decides the tensors' names.
+    pub architecture: Architecture,
     /// Decoder layers.
-    pub layers: usize,
+    pub layers: Vec<LayerConfig>,
     /// The residual stream's width.
     pub hidden: usize,
-    /// The feed-forward layer's width.
+    /// The width of a dense feed-forward layer.
     pub intermediate: usize,
+    /// The shape of a layer of experts, if the model has any.
+    pub experts: Option<ExpertsConfig>,
     /// Attention heads.
     pub heads: Heads,
     /// The number of logits, which may be more than the tokenizer has tokens.
@@ -27,22 +34,36 @@ pub struct ModelConfig {
     /// The longest sequence that the model was made for.
     pub context: usize,
     pub(crate) norm_eps: f32,
-    pub(crate) rope_frequencies: Vec<f32>,
-    pub(crate) attention_bias: bool,
+    pub(crate) rope: Rope,
+    pub(crate) gate: Gate,
+    pub(crate) qkv_bias: bool,
+    pub(crate) o_bias: bool,
     pub(crate) mlp_bias: bool,
+    pub(crate) qk_norm: bool,
+    pub(crate) sinks: bool,
     pub(crate) tied_embeddings: bool,
 }
 
-/// Read first, so that a foreign model is refused by name rather than for a key that it lacks.
-#[derive(Deserialize)]
-struct Kind {
-    model_type: String,
-    quantization_config: Option<Quantization>,
+/// What differs between layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LayerConfig {
+    /// How many positions a token sees, if not all.
+    pub window: Option<usize>,
+    /// Whether its feed-forward layer is a mixture of experts.
+    pub has_experts: bool,
 }
 
-#[derive(Deserialize)]
-struct Quantization {
-    quant_method: Option<String>,
+/// The shape of a mixture of experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertsConfig {
+    /// Experts in a layer.
+    pub count: usize,
+    /// An expert's width.
+    pub intermediate: usize,
+    /// How they are chosen.
+    pub routing: Routing,
+    /// Whether their weights are in MXFP4.
+    pub mxfp4: bool,
 }
 
 #[derive(Deserialize)]
@@ -54,53 +75,80 @@ struct Keys {
     num_key_value_heads: Option<NonZeroU32>,
     head_dim: Option<NonZeroU32>,
     vocab_size: NonZeroU32,
-    max_position_embeddings: Option<NonZeroU32>,
+    max_position_embeddings: NonZeroU32,
     rms_norm_eps: Option<f32>,
     hidden_act: Option<String>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
     tie_word_embeddings: Option<bool>,
+
+    sliding_window: Option<u32>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<LayerType>>,
+
+    num_experts: Option<NonZeroU32>,
+    num_local_experts: Option<NonZeroU32>,
+    num_experts_per_tok: Option<NonZeroU32>,
+    moe_intermediate_size: Option<NonZeroU32>,
+    norm_topk_prob: Option<bool>,
+    decoder_sparse_step: Option<NonZeroU32>,
+    mlp_only_layers: Option<Vec<usize>>,
+    swiglu_limit: Option<f32>,
+    swiglu_alpha: Option<f32>,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
+}
+
+fn size(key: NonZeroU32) -> usize {
+    key.get() as usize
 }
 
 impl ModelConfig {
     /// Reads the `config.json` in `folder`. Absent keys take the defaults of `transformers`.
     pub fn read(folder: &Path) -> Result<Self, LoadError> {
         let file = &folder.join("config.json");
-        read_json::<Kind>(file)?.check().map_err(|cause| LoadError::new(file, cause))?;
-        Self::from_keys(read_json(file)?, &read_json(file)?).map_err(|cause| LoadError::new(file, cause))
+        Self::from_json(read_json(file)?).map_err(|cause| LoadError::new(file, cause))
     }
 
-    fn from_keys(keys: Keys, rope: &RopeKeys) -> Result<Self, String> {
-        let size = |key: NonZeroU32| key.get() as usize;
-        let (hidden, query) = (size(keys.hidden_size), size(keys.num_attention_heads));
-        let heads = Heads {
-            query,
-            kv: keys.num_key_value_heads.map_or(query, size),
-            dim: keys.head_dim.map_or(hidden / query, size),
+    fn from_json(json: Map<String, Value>) -> Result<Self, String> {
+        let (architecture, mxfp4) = parse::<Kind>(&json)?.check()?;
+        let mut filled: Map<String, Value> = architecture.defaults().as_object().cloned().unwrap_or_default();
+        filled.retain(|key, _| key != "rope_scaling" || !json.contains_key("rope_parameters"));
+        filled.extend(json);
+        let keys: Keys = parse(&filled)?;
+
+        let heads = keys.heads()?;
+        let rope = parse::<RopeKeys>(&filled)?.rope(heads.dim)?;
+        let experts = keys.experts(architecture, mxfp4)?;
+        let attention_bias = keys.attention_bias.unwrap_or(false);
+        let (qkv_bias, o_bias) = match architecture {
+            Architecture::Mistral => (false, false),
+            Architecture::Qwen2 => (true, false),
+            _ => (attention_bias, attention_bias),
         };
-        if !heads.query.is_multiple_of(heads.kv) {
-            return Err(format!(
-                "num_attention_heads ({query}) is not a multiple of num_key_value_heads ({})",
-                heads.kv
-            ));
-        }
-        if !(2..=4096).contains(&heads.dim) || !heads.dim.is_multiple_of(2) {
-            return Err(format!("head_dim must be an even number from 2 to 4096, not {}", heads.dim));
-        }
-        if let Some(activation) = keys.hidden_act.filter(|name| name != "silu" && name != "swish") {
-            return Err(format!("the hidden_act `{activation}` is not supported; supported: silu"));
-        }
         Ok(Self {
-            layers: size(keys.num_hidden_layers),
-            hidden,
+            architecture,
+            layers: keys.layers(architecture)?,
+            hidden: size(keys.hidden_size),
             intermediate: size(keys.intermediate_size),
+            experts,
             heads,
             vocab: size(keys.vocab_size),
-            context: keys.max_position_embeddings.map_or(2048, size),
+            context: size(keys.max_position_embeddings).max(rope.stretched_context),
             norm_eps: keys.rms_norm_eps.unwrap_or(1e-6),
-            rope_frequencies: rope.frequencies(heads.dim)?,
-            attention_bias: keys.attention_bias.unwrap_or(false),
-            mlp_bias: keys.mlp_bias.unwrap_or(false),
+            rope,
+            gate: keys.gate(architecture)?,
+            qkv_bias,
+            o_bias,
+            mlp_bias: architecture == Architecture::Llama && keys.mlp_bias == Some(true),
+            qk_norm: matches!(architecture, Architecture::Qwen3 | Architecture::Qwen3Moe),
+            sinks: architecture == Architecture::GptOss,
             tied_embeddings: keys.tie_word_embeddings.unwrap_or(false),
         })
     }
@@ -108,20 +156,98 @@ impl ModelConfig {
     /// The work of attending to one position, as a share of the work of a token's linear layers.
     pub(crate) fn attention_cost(&self) -> f64 {
         let attended = self.heads.query * self.heads.dim;
-        (2 * attended) as f64 / (self.hidden * (self.heads.qkv_width() + attended + 3 * self.intermediate)) as f64
+        let active = self.experts.map_or(self.intermediate, |experts| experts.routing.top_k * experts.intermediate);
+        let unbounded = self.layers.iter().filter(|layer| layer.window.is_none_or(|window| window > 1024)).count();
+        (2 * attended * unbounded) as f64
+            / (self.hidden * (self.heads.qkv_width() + attended + 3 * active) * self.layers.len()) as f64
     }
 }
 
-impl Kind {
-    fn check(self) -> Result<(), String> {
-        if !ARCHITECTURES.contains(&self.model_type.as_str()) {
-            let supported = ARCHITECTURES.join(", ");
-            return Err(format!("the model_type `{}` is not supported; supported: {supported}", self.model_type));
+fn parse<'a, T: Deserialize<'a>>(json: &'a Map<String, Value>) -> Result<T, String> {
+    serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
+}
+
+impl Keys {
+    fn heads(&self) -> Result<Heads, String> {
+        let query = size(self.num_attention_heads);
+        let kv = self.num_key_value_heads.map_or(query, size);
+        let dim = self.head_dim.map_or(size(self.hidden_size) / query, size);
+        if !query.is_multiple_of(kv) {
+            return Err(format!("num_attention_heads ({query}) is not a multiple of num_key_value_heads ({kv})"));
         }
-        if let Some(quantization) = self.quantization_config {
-            let method = quantization.quant_method.unwrap_or_else(|| "unnamed".into());
-            return Err(format!("the quantization `{method}` is not supported; use a bf16, f16 or f32 checkpoint"));
+        if !(2..=4096).contains(&dim) || !dim.is_multiple_of(2) {
+            return Err(format!("head_dim must be an even number from 2 to 4096, not {dim}"));
         }
-        Ok(())
+        Ok(Heads { query, kv, dim })
+    }
+
+    fn gate(&self, architecture: Architecture) -> Result<Gate, String> {
+        if let Some(activation) = self.hidden_act.as_ref().filter(|name| *name != "silu" && *name != "swish") {
+            return Err(format!("the hidden_act `{activation}` is not supported; supported: silu"));
+        }
+        match (architecture, self.swiglu_limit.unwrap_or(7.0), self.swiglu_alpha.unwrap_or(Gate::GELU_SLOPE)) {
+            (Architecture::GptOss, limit @ 0.0.., Gate::GELU_SLOPE) => Ok(Gate::ClampedSwiGlu { limit }),
+            (Architecture::GptOss, ..) => {
+                Err(format!("swiglu_limit must be positive, and swiglu_alpha {}", Gate::GELU_SLOPE))
+            }
+            _ => Ok(Gate::SwiGlu),
+        }
+    }
+
+    fn layers(&self, architecture: Architecture) -> Result<Vec<LayerConfig>, String> {
+        let count = size(self.num_hidden_layers);
+        if count > MAX_LAYERS {
+            return Err(format!("num_hidden_layers ({count}) is above the limit of {MAX_LAYERS}"));
+        }
+        if self.layer_types.as_ref().is_some_and(|types| types.len() != count) {
+            return Err(format!("layer_types must have one entry for each of the {count} layers"));
+        }
+        let window = match architecture {
+            Architecture::Llama => None,
+            Architecture::Mistral | Architecture::GptOss => self.sliding_window,
+            _ => self.sliding_window.filter(|_| self.use_sliding_window == Some(true)),
+        };
+        if window == Some(0) {
+            return Err("sliding_window must not be 0".into());
+        }
+        let slides = |index: usize| match (&self.layer_types, architecture) {
+            (Some(types), _) => types[index] == LayerType::SlidingAttention,
+            (None, Architecture::GptOss) => index.is_multiple_of(2),
+            (None, Architecture::Qwen2 | Architecture::Qwen3) => index >= self.max_window_layers.unwrap_or(28),
+            (None, _) => true,
+        };
+        let has_experts = |index: usize| match architecture {
+            Architecture::Qwen3Moe => {
+                (index + 1).is_multiple_of(self.decoder_sparse_step.map_or(1, size))
+                    && !self.mlp_only_layers.iter().flatten().any(|&dense| dense == index)
+            }
+            _ => architecture == Architecture::GptOss,
+        };
+        let layer = |index| LayerConfig {
+            window: window.filter(|_| slides(index)).map(|window| window as usize),
+            has_experts: has_experts(index),
+        };
+        Ok((0..count).map(layer).collect())
+    }
+
+    fn experts(&self, architecture: Architecture, mxfp4: bool) -> Result<Option<ExpertsConfig>, String> {
+        let required =
+            |name: &str, key: Option<NonZeroU32>| key.map(size).ok_or_else(|| format!("`{name}` is missing"));
+        let (intermediate, normalize) = match architecture {
+            Architecture::GptOss => (size(self.intermediate_size), true),
+            Architecture::Qwen3Moe => {
+                (required("moe_intermediate_size", self.moe_intermediate_size)?, self.norm_topk_prob == Some(true))
+            }
+            _ => return Ok(None),
+        };
+        let count = required("num_experts", self.num_experts.or(self.num_local_experts))?;
+        let top_k = required("num_experts_per_tok", self.num_experts_per_tok)?;
+        if top_k > count {
+            return Err(format!("num_experts_per_tok ({top_k}) is above the number of experts ({count})"));
+        }
+        if mxfp4 && ![size(self.hidden_size), intermediate].iter().all(|width| width.is_multiple_of(MXFP4_BLOCK)) {
+            return Err(format!("mxfp4 needs hidden_size and intermediate_size to be multiples of {MXFP4_BLOCK}"));
+        }
+        Ok(Some(ExpertsConfig { count, intermediate, routing: Routing { top_k, normalize }, mxfp4 }))
     }
 }

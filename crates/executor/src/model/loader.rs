@@ -1,6 +1,6 @@
 //! Moves named tensors from a checkpoint onto a device.
 
-use hilt_kernels::{Device, DeviceError, Gate, MatrixSource};
+use hilt_kernels::{Device, Format, Gate, MXFP4_BLOCK, MatrixSource};
 
 use super::Checkpoint;
 use crate::StartError;
@@ -32,20 +32,20 @@ impl<D: Device> Loader<'_, D> {
     ) -> Result<D::Matrix, StartError> {
         let (mut parts, mut bias) = (Vec::new(), Vec::new());
         for &(module, outputs) in modules {
-            parts.push(self.checkpoint.tensor(&format!("{}{module}.weight", self.prefix), &[outputs, inputs])?);
+            parts.push(self.checkpoint.floats(&format!("{}{module}.weight", self.prefix), &[outputs, inputs])?);
             if has_bias {
                 bias.extend(self.values(&format!("{module}.bias"), &[outputs])?);
             }
         }
-        let dtype = parts[0].dtype;
-        if parts.iter().any(|part| part.dtype != dtype) {
+        let dtype = parts[0].1;
+        if parts.iter().any(|part| part.1 != dtype) {
             let names: Vec<_> = modules.iter().map(|(module, _)| format!("`{}{module}`", self.prefix)).collect();
             return Err(self.checkpoint.error(format!("{} must have one type", names.join(" and "))).into());
         }
 
         let read = |first_row: usize, mut out: &mut [u8]| {
             let mut offset = first_row * inputs * dtype.size();
-            for part in &parts {
+            for (part, _) in &parts {
                 let (now, later) = out.split_at_mut(part.len().saturating_sub(offset).min(out.len()));
                 part.read_at(offset, now)?;
                 (out, offset) = (later, offset.saturating_sub(part.len()));
@@ -54,10 +54,78 @@ impl<D: Device> Loader<'_, D> {
         };
         let rows = modules.iter().map(|(_, outputs)| outputs).sum();
         let bias = has_bias.then_some(bias.as_slice());
-        Ok(self.device.load_matrix(&MatrixSource { dtype, rows, inputs, read: &read, bias, gate })?)
+        Ok(self.device.load_matrix(&MatrixSource {
+            format: Format::Float(dtype),
+            rows,
+            inputs,
+            read: &read,
+            bias,
+            gate,
+        })?)
+    }
+
+    /// One linear layer of each of `count` experts, from gpt-oss's stacked tensors.
+    ///
+    /// In MXFP4 they are `[expert][row][input]`, and otherwise `[expert][input][row]`. With a gate, its rows
+    /// alternate with those that it scales.
+    pub(super) fn stacked(
+        &mut self,
+        name: &str,
+        [count, rows, inputs]: [usize; 3],
+        mxfp4: bool,
+        gate: Option<Gate>,
+    ) -> Result<Vec<D::Matrix>, StartError> {
+        let biases = self.values(&format!("{name}_bias"), &[count, rows])?;
+        let (name, blocks) = (format!("{}{name}", self.prefix), inputs / MXFP4_BLOCK);
+        let (format, weights, scales) = if mxfp4 {
+            let codes = self.checkpoint.bytes(&format!("{name}_blocks"), &[count, rows, blocks, MXFP4_BLOCK / 2])?;
+            (Format::Mxfp4, codes, Some(self.checkpoint.bytes(&format!("{name}_scales"), &[count, rows, blocks])?))
+        } else {
+            let (weights, dtype) = self.checkpoint.floats(&name, &[count, inputs, rows])?;
+            (Format::Float(dtype), weights, None)
+        };
+        let stored = |row: usize| if gate.is_some() { row % (rows / 2) * 2 + row / (rows / 2) } else { row };
+
+        let mut matrices = Vec::new();
+        for (expert, bias) in biases.chunks(rows).enumerate() {
+            let weights = weights.read_part(expert, count)?;
+            let scales = scales.as_ref().map(|scales| scales.read_part(expert, count)).transpose()?.unwrap_or_default();
+            let read = |first_row: usize, out: &mut [u8]| {
+                for (row, out) in (first_row..).map(stored).zip(out.chunks_exact_mut(format.row_bytes(inputs))) {
+                    match format {
+                        Format::Mxfp4 => {
+                            let codes = weights.as_chunks::<{ MXFP4_BLOCK / 2 }>().0;
+                            for (block, [scale, to @ ..]) in
+                                (row * blocks..).zip(out.as_chunks_mut::<{ 1 + MXFP4_BLOCK / 2 }>().0)
+                            {
+                                (*scale, *to) = (scales[block], codes[block]);
+                            }
+                        }
+                        Format::Float(dtype) => {
+                            let column = weights.chunks_exact(dtype.size()).skip(row).step_by(rows);
+                            out.chunks_exact_mut(dtype.size())
+                                .zip(column)
+                                .for_each(|(to, from)| to.copy_from_slice(from));
+                        }
+                    }
+                }
+                Ok(())
+            };
+            let bias: Vec<f32> = (0..rows).map(|row| bias[stored(row)]).collect();
+            matrices.push(self.device.load_matrix(&MatrixSource {
+                format,
+                rows,
+                inputs,
+                read: &read,
+                bias: Some(&bias),
+                gate,
+            })?);
+        }
+        Ok(matrices)
     }
 
     fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, StartError> {
-        Ok(self.checkpoint.tensor(&format!("{}{name}", self.prefix), shape)?.to_f32().map_err(DeviceError::from)?)
+        let (tensor, dtype) = self.checkpoint.floats(&format!("{}{name}", self.prefix), shape)?;
+        Ok(dtype.decode(&tensor.read_part(0, 1)?))
     }
 }

@@ -1,5 +1,6 @@
 //! A model folder in the Hugging Face layout, and the decoder graph that runs it.
 
+mod architecture;
 mod checkpoint;
 mod config;
 mod decoder;
@@ -7,8 +8,9 @@ mod files;
 mod loader;
 mod rope;
 
+pub use architecture::Architecture;
 pub(crate) use checkpoint::Checkpoint;
 pub use checkpoint::{WEIGHTS_FILE, WEIGHTS_INDEX, shard_files};
-pub use config::ModelConfig;
+pub use config::{ExpertsConfig, LayerConfig, ModelConfig};
 pub(crate) use decoder::{Decoder, Workspace};
 pub use files::{LoadError, read_json, read_optional_json, read_text};

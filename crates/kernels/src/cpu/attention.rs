@@ -13,7 +13,7 @@ use super::memory::{Buffer, Disjoint, Scratch, SharedRows};
 use super::pool::Pool;
 use super::simd::{MAX_LANES, Simd, vectorized};
 use super::tile::{EvenSplit, accumulate, with_height};
-use crate::Sequence;
+use crate::{AttentionOptions, Sequence};
 
 /// Positions reduced at once: 64 KB of f16 keys and values at head size 64.
 const SPAN: usize = 256;
@@ -30,11 +30,13 @@ pub(crate) struct Attention<'a> {
     pub(crate) qkv: &'a Buffer,
     pub(crate) kv: &'a KvCache,
     pub(crate) layer: usize,
+    pub(crate) options: &'a AttentionOptions<Vec<f32>>,
 }
 
 /// Some query rows of one KV head of one sequence. Row `i` is head `i % group` of new token `i / group`.
 struct Task<'a> {
     sequence: &'a Sequence,
+    options: &'a AttentionOptions<Vec<f32>>,
     /// The batch row of the sequence's first new token.
     first_token: usize,
     kv_head: usize,
@@ -43,10 +45,10 @@ struct Task<'a> {
 }
 
 impl Task<'_> {
-    /// How many positions the task's `row`th row attends to.
+    /// The positions that the task's `row`th row attends to.
     #[inline(always)]
-    fn context(&self, row: usize) -> usize {
-        self.sequence.start + (self.rows.start + row) / self.group + 1
+    fn context(&self, row: usize) -> Range<usize> {
+        self.options.visible(self.sequence.start + (self.rows.start + row) / self.group)
     }
 
     /// The batch row and query head of the task's `row`th row.
@@ -57,7 +59,7 @@ impl Task<'_> {
     }
 
     fn spans(&self) -> Range<usize> {
-        0..self.context(self.rows.len() - 1).div_ceil(SPAN)
+        self.context(0).start / SPAN..self.context(self.rows.len() - 1).end.div_ceil(SPAN)
     }
 }
 
@@ -163,7 +165,8 @@ impl Attention<'_> {
             for sequence in self.sequences {
                 let (rows, step) = (sequence.len * group, tiles_per_task * S::ROWS);
                 for first in (0..rows).step_by(step) {
-                    tasks.push(Task { sequence, first_token, kv_head, group, rows: first..rows.min(first + step) });
+                    let rows = first..rows.min(first + step);
+                    tasks.push(Task { sequence, options: self.options, first_token, kv_head, group, rows });
                 }
                 first_token += sequence.len;
             }
@@ -195,7 +198,7 @@ impl Attention<'_> {
         });
 
         let tiles = EvenSplit::new(task.rows.len(), S::ROWS);
-        let last_context = task.context(task.rows.len() - 1);
+        let last_context = task.context(task.rows.len() - 1).end;
         for first in spans.map(|span| span * SPAN) {
             // Pages past the end repeat the last one, and are never read.
             let pages = std::array::from_fn(|page| {
@@ -203,10 +206,20 @@ impl Attention<'_> {
                 let offset = self.kv.pages.offset(slot, self.layer, task.kv_head);
                 &self.kv.data.as_slice::<E>()[offset..][..self.kv.pages.page_len]
             });
-            for rows in (0..tiles.parts).map(|tile| tiles.part(tile)) {
-                let visible = |row: usize| task.context(rows.start + row).saturating_sub(first).min(SPAN);
-                let span = Span { kv: self.kv, pages: &pages, len: visible(rows.len() - 1) };
-                if span.len == 0 {
+            for rows in tiles.ranges(0) {
+                let within = |position: usize| position.saturating_sub(first).min(SPAN);
+                let visible = |row: usize| {
+                    let context = task.context(rows.start + row);
+                    within(context.start)..within(context.end)
+                };
+                // Positions that a row cannot see get a weight of exactly 0, so it is no matter how many are read.
+                let span = Span {
+                    kv: self.kv,
+                    pages: &pages,
+                    start: visible(0).start / PAGE * PAGE,
+                    len: visible(rows.len() - 1).end,
+                };
+                if span.start >= span.len {
                     continue;
                 }
                 with_height!(S, rows.len(), |R| span.score::<S, R>(simd, &queries[rows.start * STRIDE..], scores));
@@ -233,7 +246,8 @@ impl Attention<'_> {
             let (token, head) = task.locate(row);
             // SAFETY: each head of each token belongs to one task.
             let out = unsafe { out.columns(token, head * dim, dim) };
-            let scale = 1.0 / total[SUM];
+            let sink = self.options.sinks.as_ref().map_or(0.0, |sinks| (sinks[head] * LOG2_E - total[MAX]).exp2());
+            let scale = 1.0 / (total[SUM] + sink);
             for (out, value) in out.iter_mut().zip(&total[VALUES..]) {
                 *out = value * scale;
             }
@@ -241,15 +255,16 @@ impl Attention<'_> {
     }
 }
 
-/// Turns a row of scores into weights, zero from `visible` on, and notes their maximum and sum.
+/// Turns a row of scores into weights, zero outside `visible`, and notes their maximum and sum.
 #[inline(always)]
-fn exponentiate<S: Simd>(simd: S, scores: &mut [f32], visible: usize, partial: &mut [f32]) {
-    if visible == 0 {
+fn exponentiate<S: Simd>(simd: S, scores: &mut [f32], visible: Range<usize>, partial: &mut [f32]) {
+    if visible.is_empty() {
         scores.fill(0.0);
         partial[MAX] = f32::NEG_INFINITY;
         return;
     }
-    scores[visible..].fill(f32::NEG_INFINITY);
+    scores[..visible.start].fill(f32::NEG_INFINITY);
+    scores[visible.end..].fill(f32::NEG_INFINITY);
     let max = simd.max_of(scores);
     let mut sum = simd.splat(0.0);
     for scores in scores.chunks_exact_mut(S::LANES) {
@@ -260,10 +275,11 @@ fn exponentiate<S: Simd>(simd: S, scores: &mut [f32], visible: usize, partial: &
     (partial[MAX], partial[SUM]) = (max, simd.reduce_sum(sum));
 }
 
-/// The first `len` positions of a span, for one head.
+/// Positions `start..len` of a span, for one head. `start` is the first of a page.
 struct Span<'a, E> {
     kv: &'a KvCache,
     pages: &'a [&'a [E]; SPAN / PAGE],
+    start: usize,
     len: usize,
 }
 
@@ -273,7 +289,7 @@ impl<E: KvElement> Span<'_, E> {
     fn score<S: Simd, const R: usize>(&self, simd: S, queries: &[f32], scores: &mut [f32]) {
         let (queries, dim) = (&queries[..R * STRIDE], self.kv.layout.heads.dim);
         vectorized!(simd, {
-            for first in (0..self.len).step_by(2 * S::LANES) {
+            for first in (self.start..self.len).step_by(2 * S::LANES) {
                 let keys = self.pages[first / PAGE][first % PAGE..].as_ptr();
                 let values = keys.wrapping_add(self.kv.pages.keys_len);
                 let mut sums = [[simd.splat(0.0); 2]; R];
@@ -298,7 +314,7 @@ impl<E: KvElement> Span<'_, E> {
         vectorized!(simd, {
             for column in (0..self.kv.layout.heads.dim).step_by(2 * S::LANES) {
                 let mut sums = [[simd.splat(0.0); 2]; R];
-                for first in (0..self.len).step_by(PAGE) {
+                for first in (self.start..self.len).step_by(PAGE) {
                     let values = self.pages[first / PAGE][layout.keys_len + column..].as_ptr();
                     for token in 0..PAGE.min(self.len - first) {
                         // SAFETY: a page ends with `[PAGE][value_stride]` values, and the stride is a multiple

@@ -2,14 +2,15 @@
 //!
 //! A panel is `[input][2 * lanes]`: two vectors of outputs for each input. With a gate, the first vector
 //! is the gate and the second is what it scales, so the activation happens in registers. Weights keep the
-//! checkpoint's type, and widening them is exact.
+//! checkpoint's format, and widening them is exact. `mxfp4` has that format's layout.
 
 use std::sync::Mutex;
 
-use super::memory::{Arena, Disjoint, Slab};
+use super::memory::{Arena, Disjoint, Plain, Slab};
+use super::mxfp4;
 use super::pool::Pool;
 use super::tile::{Element, with_element};
-use crate::{DeviceError, Dtype, Gate, MatrixSource};
+use crate::{DeviceError, Format, Gate, MXFP4_BLOCK, MatrixSource};
 
 /// Inputs are padded with zeros to a multiple of this, which is a cache line of activations.
 pub(crate) const CHUNK: usize = 16;
@@ -18,13 +19,13 @@ pub(crate) const CHUNK: usize = 16;
 pub struct Matrix {
     pub(crate) data: Slab,
     pub(crate) shape: Shape,
-    pub(crate) dtype: Dtype,
     /// `[panel][2 * lanes]`, zero where the layer has none.
     pub(crate) bias: Vec<f32>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Shape {
+    pub(crate) format: Format,
     pub(crate) inputs: usize,
     pub(crate) outputs: usize,
     pub(crate) lanes: usize,
@@ -49,6 +50,10 @@ impl Shape {
         self.padded_inputs() * 2 * self.lanes
     }
 
+    pub(crate) fn panel_bytes(self) -> usize {
+        self.format.row_bytes(self.padded_inputs()) * 2 * self.lanes
+    }
+
     /// The first source row of one of a panel's two vectors, and how many of its lanes are not padding.
     fn source_rows(self, panel: usize, half: usize) -> (usize, usize) {
         let (offset, output) = match self.gate {
@@ -66,9 +71,22 @@ impl Matrix {
         arena: &mut Arena,
         pool: &Pool,
     ) -> Result<Self, DeviceError> {
-        let shape = Shape { inputs: source.inputs, outputs: source.outputs(), lanes, gate: source.gate };
-        let mut data = arena.alloc(shape.panels() * shape.panel_len() * source.dtype.size())?;
-        with_element!(source.dtype, |E| pack_panels::<E>(source, shape, data.as_mut_slice(), pool))?;
+        let MatrixSource { format, inputs, gate, .. } = *source;
+        let shape = Shape { format, inputs, outputs: source.outputs(), lanes, gate };
+        let mut data = arena.alloc(shape.panels() * shape.panel_bytes())?;
+        match format {
+            Format::Float(dtype) => with_element!(dtype, |E| {
+                pack_panels(source, shape, data.as_mut_slice::<E>(), pool, |rows, half, panel| {
+                    transpose(rows, shape, half, panel)
+                })
+            }),
+            Format::Mxfp4 => {
+                assert!(inputs.is_multiple_of(MXFP4_BLOCK));
+                pack_panels(source, shape, data.as_mut_slice(), pool, |rows, half, panel| {
+                    mxfp4::transpose(rows, lanes, half, panel)
+                })
+            }
+        }?;
 
         let mut bias = vec![0.0; shape.panels() * 2 * lanes];
         if let Some(source) = source.bias {
@@ -77,15 +95,17 @@ impl Matrix {
                 bias.iter_mut().zip(source.iter().skip(first).take(count)).for_each(|(to, from)| *to = *from);
             }
         }
-        Ok(Self { data, shape, dtype: source.dtype, bias })
+        Ok(Self { data, shape, bias })
     }
 
     /// Copies out one output's weights. An embedding is looked up this way, so a tied one is stored once.
     pub(crate) fn copy_row(&self, row: usize, out: &mut [f32]) {
-        let Shape { inputs, outputs, lanes, gate } = self.shape;
-        assert!(row < outputs && gate.is_none());
+        let Shape { format: Format::Float(dtype), inputs, outputs, lanes, gate: None } = self.shape else {
+            panic!("only a plain matrix can be looked up");
+        };
+        assert!(row < outputs);
         let panel = row / (2 * lanes) * self.shape.panel_len();
-        with_element!(self.dtype, |E| {
+        with_element!(dtype, |E| {
             let first = panel + E::position(row / lanes % 2, row % lanes, lanes);
             let weights = self.data.as_slice::<E>()[first..].iter().step_by(2 * lanes);
             out[..inputs].iter_mut().zip(weights).for_each(|(out, weight)| *out = weight.widen());
@@ -93,14 +113,16 @@ impl Matrix {
     }
 }
 
-fn pack_panels<E: Element>(
+/// Reads the rows of each half of each panel, and has `transpose` put them in place.
+fn pack_panels<E: Plain>(
     source: &MatrixSource<'_>,
     shape: Shape,
     packed: &mut [E],
     pool: &Pool,
+    transpose: impl Fn(&[u8], usize, &mut [E]) + Sync,
 ) -> std::io::Result<()> {
     let packed = Disjoint::new(packed);
-    let row_bytes = shape.inputs * size_of::<E>();
+    let (row_bytes, panel_len) = (shape.format.row_bytes(shape.inputs), shape.panel_bytes() / size_of::<E>());
     let outcome = Mutex::new(Ok(()));
     pool.run(shape.panels(), 4, &|_, panels| {
         let mut rows = vec![0; shape.lanes * row_bytes];
@@ -115,8 +137,8 @@ fn pack_panels<E: Element>(
                 return;
             }
             // SAFETY: each panel belongs to one task.
-            let panel = unsafe { packed.part(panel * shape.panel_len(), shape.panel_len()) };
-            transpose(rows, shape, half, panel);
+            let panel = unsafe { packed.part(panel * panel_len, panel_len) };
+            transpose(rows, half, panel);
         }
     });
     outcome.into_inner().expect("nothing panics under this lock")

@@ -5,22 +5,26 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod experts;
 mod host;
 mod kv;
 mod matmul;
 mod matrix;
 mod memory;
+mod mxfp4;
 mod pick;
 mod pool;
 mod simd;
 mod tile;
 
 use std::collections::VecDeque;
+use std::collections::hash_map::{Entry, HashMap};
 use std::num::NonZeroUsize;
 
 use half::f16;
 
 use self::attention::Attention;
+use self::experts::{Activations, Experts, Mixture};
 use self::kv::KvCache;
 use self::matmul::Matmul;
 use self::matrix::Matrix;
@@ -28,7 +32,9 @@ use self::memory::{Arena, Buffer, Disjoint, Scratch};
 use self::pool::Pool;
 pub use self::simd::Isa;
 use self::simd::{Simd, vectorized, with_simd};
-use crate::{Batch, Device, DeviceError, Dtype, KvLayout, MatrixSource, Picked, Write};
+use crate::{
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Heads, KvLayout, MatrixSource, Picked, Routing, Write,
+};
 
 /// Logits are computed this many rows at a time, which bounds their memory however many are wanted.
 const LOGIT_ROWS: usize = 48;
@@ -42,6 +48,8 @@ pub struct Cpu {
     weights: Arena,
     scratch: Scratch,
     logits: Option<Buffer>,
+    /// By what a layer of experts needs.
+    activations: HashMap<[usize; 3], Activations>,
     batch: Batch,
     /// `0..rows` of the current batch.
     all_rows: Vec<usize>,
@@ -61,6 +69,7 @@ impl Cpu {
             weights: Arena::default(),
             scratch: Scratch::default(),
             logits: None,
+            activations: HashMap::new(),
             batch: Batch::default(),
             all_rows: Vec::new(),
             last_picked: Vec::new(),
@@ -78,7 +87,8 @@ impl Cpu {
         let mut picked = vec![None; self.batch.picks.len()];
         for (picks, picked) in self.batch.picks.chunks(LOGIT_ROWS).zip(picked.chunks_mut(LOGIT_ROWS)) {
             let rows: Vec<usize> = picks.iter().map(|pick| pick.row).collect();
-            let matmul = Matmul { x: hidden, rows: &rows, matrix: head, write: Write::Replace, out: logits };
+            let matmul =
+                Matmul { x: hidden, rows: &rows, groups: &[(head, rows.len())], write: Write::Replace, out: logits };
             with_simd!(isa, |simd| matmul.run(simd, &self.pool, &mut self.scratch));
 
             let (logits, picked) = (logits.share(), Disjoint::new(picked));
@@ -104,6 +114,7 @@ impl Cpu {
 impl Device for Cpu {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
+    type Experts = Experts;
     type Buffer = Buffer;
     type KvCache = KvCache;
 
@@ -121,6 +132,14 @@ impl Device for Cpu {
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
         Ok(values.to_vec())
+    }
+
+    fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Experts, DeviceError> {
+        let experts = Experts::new(experts, routing);
+        if let Entry::Vacant(entry) = self.activations.entry(experts.needs()) {
+            entry.insert(Activations::new(experts.needs())?);
+        }
+        Ok(experts)
     }
 
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Buffer, DeviceError> {
@@ -143,11 +162,12 @@ impl Device for Cpu {
         self.for_each_row(out, |row, out| table.copy_row(tokens[row].resolve(last_picked), out));
     }
 
-    fn rope_angles(&mut self, frequencies: &Vec<f32>, out: &mut Buffer) {
+    fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Buffer) {
         for (row, (_, position)) in self.batch.rows().enumerate() {
             let (cos, sin) = out.row_mut(row).split_at_mut(frequencies.len());
             for ((frequency, cos), sin) in frequencies.iter().zip(cos).zip(sin) {
-                (*sin, *cos) = (position as f32 * frequency).sin_cos();
+                let angle = position as f32 * frequency;
+                (*cos, *sin) = (angle.cos() * scale, angle.sin() * scale);
             }
         }
     }
@@ -155,12 +175,31 @@ impl Device for Cpu {
     fn rms_norm(&mut self, x: &Buffer, weight: &Vec<f32>, eps: f32, out: &mut Buffer) {
         assert!(x.width == weight.len() && out.width == weight.len());
         let isa = self.isa;
-        self.for_each_row(out, |row, out| with_simd!(isa, |simd| rms_norm(simd, x.row(row), weight, eps, out)));
+        self.for_each_row(out, |row, out| {
+            out.copy_from_slice(x.row(row));
+            with_simd!(isa, |simd| rms_norm(simd, &mut out[..weight.len()], weight, eps));
+        });
     }
 
     fn linear(&mut self, x: &Buffer, matrix: &Matrix, write: Write, out: &mut Buffer) {
-        let matmul = Matmul { x, rows: &self.all_rows, matrix, write, out };
+        let matmul = Matmul { x, rows: &self.all_rows, groups: &[(matrix, self.all_rows.len())], write, out };
         with_simd!(self.isa, |simd| matmul.run(simd, &self.pool, &mut self.scratch));
+    }
+
+    fn mix_experts(&mut self, x: &Buffer, scores: &Buffer, experts: &Experts, out: &mut Buffer) {
+        let activations = self.activations.get_mut(&experts.needs()).expect("grouping the experts made these");
+        let mixture = Mixture { x, scores, rows: &self.all_rows, experts, activations };
+        with_simd!(self.isa, |simd| mixture.run(simd, &self.pool, &mut self.scratch, out));
+    }
+
+    fn qk_norm(&mut self, qkv: &mut Buffer, heads: Heads, weights: &[Vec<f32>; 2], eps: f32) {
+        assert!(qkv.width == heads.qkv_width() && weights.iter().all(|weight| weight.len() == heads.dim));
+        let isa = self.isa;
+        self.for_each_row(qkv, |_, row| {
+            for (index, head) in row.chunks_exact_mut(heads.dim).take(heads.query + heads.kv).enumerate() {
+                with_simd!(isa, |simd| rms_norm(simd, head, &weights[usize::from(index >= heads.query)], eps));
+            }
+        });
     }
 
     fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
@@ -172,8 +211,15 @@ impl Device for Cpu {
         });
     }
 
-    fn attention(&mut self, qkv: &Buffer, kv: &KvCache, layer: usize, out: &mut Buffer) {
-        let attention = Attention { sequences: &self.batch.sequences, qkv, kv, layer };
+    fn attention(
+        &mut self,
+        qkv: &Buffer,
+        kv: &KvCache,
+        layer: usize,
+        options: &AttentionOptions<Vec<f32>>,
+        out: &mut Buffer,
+    ) {
+        let attention = Attention { sequences: &self.batch.sequences, qkv, kv, layer, options };
         with_simd!(self.isa, |simd| match kv.layout.dtype {
             Dtype::F32 => attention.run::<_, f32>(simd, &self.pool, &mut self.scratch, out),
             _ => attention.run::<_, f16>(simd, &self.pool, &mut self.scratch, out),
@@ -213,16 +259,16 @@ impl Device for Cpu {
     }
 }
 
-/// `x` is a row with its zero padding.
-fn rms_norm<S: Simd>(simd: S, x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
+fn rms_norm<S: Simd>(simd: S, x: &mut [f32], weight: &[f32], eps: f32) {
     vectorized!(simd, {
-        let mut squares = simd.splat(0.0);
-        for x in x.chunks_exact(S::LANES) {
+        let (mut squares, vectors) = (simd.splat(0.0), x.chunks_exact(S::LANES));
+        let rest: f32 = vectors.remainder().iter().map(|x| x * x).sum();
+        for x in vectors {
             squares = simd.mul_add(simd.read(x), simd.read(x), squares);
         }
-        let scale = 1.0 / (simd.reduce_sum(squares) / weight.len() as f32 + eps).sqrt();
-        for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
-            *out = x * scale * weight;
+        let scale = 1.0 / ((simd.reduce_sum(squares) + rest) / x.len() as f32 + eps).sqrt();
+        for (x, weight) in x.iter_mut().zip(weight) {
+            *x = *x * scale * weight;
         }
     });
 }

@@ -39,6 +39,13 @@ pub(crate) fn pick<S: Simd>(simd: S, logits: &mut [f32], vocab: usize, pick: &Pi
 #[inline(always)]
 fn draw<S: Simd>(simd: S, logits: &mut [f32], draw: &Draw) -> Option<u32> {
     draw.adjustments.iter().for_each(|adjustment| adjustment.apply(logits));
+    if let Some(mask) = &draw.mask {
+        for (logits, word) in logits.chunks_mut(32).zip(mask.0.iter().chain(std::iter::repeat(&0))) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+    }
     let max = simd.max_of(logits);
     if max == f32::NEG_INFINITY {
         return None;
@@ -149,6 +156,7 @@ mod tests {
             let logits: Vec<f32> = (0..rng.usize(1..300)).map(|_| rng.i32(-40..20) as f32 / 4.0).collect();
             let adjustment = Adjustment { token: 0, repetition_penalty: 2.0, bias: rng.choice([0.0, 3.0]).unwrap() };
             let draw = Draw {
+                mask: rng.bool().then(|| (0..rng.u32(1..400)).filter(|token| token % 3 == 0).collect()),
                 adjustments: vec![adjustment],
                 temperature: rng.choice([0.0, 0.6, 1.0, 1.9]).unwrap(),
                 top_k: rng.choice([0, 0, 1, 7, 1000]).unwrap(),

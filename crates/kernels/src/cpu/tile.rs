@@ -119,9 +119,10 @@ impl EvenSplit {
         Self { total, parts: total.div_ceil(at_most) }
     }
 
-    #[inline(always)]
-    pub(crate) fn part(self, index: usize) -> Range<usize> {
-        self.total * index / self.parts..self.total * (index + 1) / self.parts
+    /// The parts, counted from `first`.
+    pub(crate) fn ranges(self, first: usize) -> impl Iterator<Item = Range<usize>> {
+        let bound = move |index: usize| first + self.total * index / self.parts;
+        (0..self.parts).map(move |index| bound(index)..bound(index + 1))
     }
 }
 

@@ -5,7 +5,10 @@ mod pick;
 use std::collections::VecDeque;
 
 pub(crate) use self::pick::pick;
-use crate::{Batch, Device, DeviceError, Dtype, Gate, KvLayout, MatrixSource, Picked, Write};
+use crate::{
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Gate, Heads, KvLayout, MatrixSource, Picked, Routing,
+    Write,
+};
 
 /// A slow [`Device`] that is meant to be read.
 #[derive(Default)]
@@ -28,7 +31,7 @@ impl Matrix {
         let (gates, ups) = y.split_at(y.len() / 2);
         match self.gate {
             None => y.iter().map(|&y| y as f32).collect(),
-            Some(Gate::SwiGlu) => gates.iter().zip(ups).map(|(gate, up)| (gate * sigmoid(*gate) * up) as f32).collect(),
+            Some(kind) => gates.iter().zip(ups).map(|(&gate, &up)| activate(kind, gate, up) as f32).collect(),
         }
     }
 }
@@ -56,6 +59,7 @@ impl KvCache {
 impl Device for Reference {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
+    type Experts = (Vec<Expert<Matrix>>, Routing);
     type Buffer = Vec<Vec<f32>>;
     type KvCache = KvCache;
 
@@ -68,10 +72,10 @@ impl Device for Reference {
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
-        let mut bytes = vec![0; source.rows * source.inputs * source.dtype.size()];
+        let mut bytes = vec![0; source.rows * source.format.row_bytes(source.inputs)];
         (source.read)(0, &mut bytes)?;
         Ok(Matrix {
-            rows: source.dtype.decode(&bytes).chunks(source.inputs).map(<[f32]>::to_vec).collect(),
+            rows: source.format.decode(&bytes).chunks(source.inputs).map(<[f32]>::to_vec).collect(),
             bias: source.bias.map_or_else(|| vec![0.0; source.rows], <[f32]>::to_vec),
             gate: source.gate,
         })
@@ -79,6 +83,10 @@ impl Device for Reference {
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
         Ok(values.to_vec())
+    }
+
+    fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Self::Experts, DeviceError> {
+        Ok((experts, routing))
     }
 
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError> {
@@ -100,10 +108,10 @@ impl Device for Reference {
         }
     }
 
-    fn rope_angles(&mut self, frequencies: &Vec<f32>, out: &mut Self::Buffer) {
+    fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Self::Buffer) {
         for ((_, position), out) in self.batch.rows().zip(out) {
             let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
-            *out = angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect();
+            *out = angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * scale).collect();
         }
     }
 
@@ -117,6 +125,29 @@ impl Device for Reference {
         for (x, out) in x.iter().zip(out).take(self.batch.tokens.len()) {
             for (y, out) in matrix.apply(x).into_iter().zip(out) {
                 *out = if write == Write::Add { *out + y } else { y };
+            }
+        }
+    }
+
+    fn mix_experts(
+        &mut self,
+        x: &Self::Buffer,
+        scores: &Self::Buffer,
+        (experts, routing): &Self::Experts,
+        out: &mut Self::Buffer,
+    ) {
+        for ((x, scores), out) in x.iter().zip(scores).zip(out).take(self.batch.tokens.len()) {
+            for (index, weight) in routing.choose(scores) {
+                let Expert { gate_up, down } = &experts[index];
+                out.iter_mut().zip(down.apply(&gate_up.apply(x))).for_each(|(out, y)| *out += weight * y);
+            }
+        }
+    }
+
+    fn qk_norm(&mut self, qkv: &mut Self::Buffer, heads: Heads, weights: &[Vec<f32>; 2], eps: f32) {
+        for row in qkv.iter_mut().take(self.batch.tokens.len()) {
+            for (index, head) in row.chunks_mut(heads.dim).take(heads.query + heads.kv).enumerate() {
+                head.copy_from_slice(&rms_norm(head, &weights[usize::from(index >= heads.query)], eps));
             }
         }
     }
@@ -136,16 +167,26 @@ impl Device for Reference {
         }
     }
 
-    fn attention(&mut self, qkv: &Self::Buffer, kv: &KvCache, layer: usize, out: &mut Self::Buffer) {
+    fn attention(
+        &mut self,
+        qkv: &Self::Buffer,
+        kv: &KvCache,
+        layer: usize,
+        options: &AttentionOptions<Vec<f32>>,
+        out: &mut Self::Buffer,
+    ) {
         let heads = kv.layout.heads;
         for (((sequence, position), row), out) in self.batch.rows().zip(qkv).zip(out) {
-            let past: Vec<&[f32]> =
-                (0..=position).map(|at| &kv.data[kv.entry(kv.layout.slot(&sequence.blocks, at), layer)]).collect();
+            let past: Vec<&[f32]> = options
+                .visible(position)
+                .map(|at| &kv.data[kv.entry(kv.layout.slot(&sequence.blocks, at), layer)])
+                .collect();
             for (head, (query, out)) in row.chunks(heads.dim).zip(out.chunks_mut(heads.dim)).enumerate() {
                 let key = head / heads.group() * heads.dim;
                 let value = key + heads.kv * heads.dim;
                 let scale = (heads.dim as f64).sqrt();
-                let scores: Vec<f64> = past.iter().map(|entry| dot(query, &entry[key..]) / scale).collect();
+                let mut scores: Vec<f64> = past.iter().map(|entry| dot(query, &entry[key..]) / scale).collect();
+                scores.extend(options.sinks.as_ref().map(|sinks| f64::from(sinks[head])));
                 let weights = softmax(&scores);
                 for (i, out) in out.iter_mut().enumerate() {
                     *out =
@@ -183,6 +224,16 @@ impl Device for Reference {
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn activate(kind: Gate, gate: f64, up: f64) -> f64 {
+    match kind {
+        Gate::SwiGlu => gate * sigmoid(gate) * up,
+        Gate::ClampedSwiGlu { limit } => {
+            let (gate, up) = (gate.min(limit.into()), up.clamp((-limit).into(), limit.into()));
+            gate * sigmoid(f64::from(Gate::GELU_SLOPE) * gate) * (up + 1.0)
+        }
+    }
 }
 
 fn sigmoid(x: f64) -> f64 {

@@ -24,7 +24,7 @@ pub(crate) fn pick(logits: Vec<f32>, pick: &Pick) -> Option<Picked> {
 fn draw(mut logits: Vec<f32>, draw: &Draw) -> Option<usize> {
     draw.adjustments.iter().for_each(|adjustment| adjustment.apply(&mut logits));
     let mut kept = ranked(&logits);
-    kept.retain(|&token| logits[token].is_finite());
+    kept.retain(|&token| logits[token].is_finite() && draw.mask.as_ref().is_none_or(|mask| mask.allows(token as u32)));
     let best = *kept.first()?;
     if draw.temperature == 0.0 {
         return Some(best);

@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::options::within;
-use super::{FinishReason, GenerationOptions, MAX_TOP_LOGPROBS, StopReason};
+use super::{FinishReason, FormatSpec, GenerationOptions, MAX_TOP_LOGPROBS, StopReason};
 use crate::ApiError;
 use crate::json::{Body, FromBody};
 
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("suffix", "filling in the middle is not supported"),
     ("return_context_logits", "use `echo` with `logprobs` instead"),
+    ("thinking_token_budget", "a raw prompt's reasoning cannot be told from its answer; use chat"),
 ];
 
 /// A request to continue raw prompts.
@@ -39,6 +40,8 @@ pub struct CompletionFields {
     pub add_special_tokens: Option<bool>,
     /// If false, choices have `token_ids` and no text.
     pub detokenize: Option<bool>,
+    /// What the text must match.
+    pub response_format: Option<FormatSpec>,
 }
 
 /// One prompt or several, as text or as token ids.

@@ -2,12 +2,16 @@
 
 pub mod chat;
 pub mod completions;
+mod format;
 mod options;
 mod reply;
+pub mod tools;
 
+pub use format::{FormatSpec, FormatType};
 pub use options::{GenerationOptions, Stop, StreamOptions};
 pub use reply::{
-    Envelope, ErrorBody, ErrorDetail, FinishReason, Model, ModelList, PromptTokensDetails, StopReason, Usage,
+    CompletionTokensDetails, Envelope, ErrorBody, ErrorDetail, FinishReason, Model, ModelList, PromptTokensDetails,
+    StopReason, Usage,
 };
 
 /// The most alternatives that a request may have listed for each token.

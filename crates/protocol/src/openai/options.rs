@@ -22,7 +22,11 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("watermarking", "watermarking is not supported"),
     ("top_p_min", "a decaying top_p is not supported"),
     ("prompt_ignore_length", "penalties cannot skip part of the prompt"),
-    ("thinking_token_budget", "reasoning budgets are not supported"),
+    ("guided_json", "use `response_format` instead"),
+    ("guided_regex", "use `response_format` instead"),
+    ("guided_choice", "use `response_format` instead"),
+    ("guided_grammar", "use `response_format` instead"),
+    ("structured_outputs", "use `response_format` instead"),
 ];
 
 /// How to sample, when to stop, and how to reply.
@@ -76,8 +80,6 @@ pub struct GenerationOptions {
     pub stream_options: Option<StreamOptions>,
     /// Cached KV is shared only between requests with equal salts.
     pub cache_salt: Option<String>,
-    /// Only `{"type": "text"}`.
-    pub response_format: Option<serde_json::Value>,
     /// From 0 to 1. It has no effect on a first-come, first-served queue.
     pub priority: Option<f32>,
 }
@@ -158,8 +160,6 @@ impl GenerationOptions {
             stops_fit,
             format_args!("at most {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes are allowed"),
         )?;
-        let is_text = self.response_format.as_ref().is_none_or(|format| format["type"] == "text");
-        require("response_format", is_text, "structured output is not supported")?;
         require("truncate_prompt_tokens", self.truncate_prompt_tokens != Some(0), "must be at least 1")?;
         require("stream_options", self.stream_options.is_none() || self.stream == Some(true), "needs `stream: true`")?;
         require(

@@ -34,6 +34,16 @@ pub struct Usage {
     pub total_tokens: usize,
     /// More about the prompts.
     pub prompt_tokens_details: PromptTokensDetails,
+    /// More about the output. Only if there was reasoning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_tokens_details: Option<CompletionTokensDetails>,
+}
+
+/// More about a request's output.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct CompletionTokensDetails {
+    /// Tokens spent on reasoning.
+    pub reasoning_tokens: usize,
 }
 
 /// More about a request's prompts.
@@ -51,6 +61,8 @@ pub enum FinishReason {
     Stop,
     /// It reached `max_tokens` or the end of the context.
     Length,
+    /// The model ended it, and called tools.
+    ToolCalls,
 }
 
 /// The stop condition that matched.

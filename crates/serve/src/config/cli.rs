@@ -52,6 +52,16 @@ pub struct ServeFlags {
     #[arg(long, value_name = "LEVEL", alias = "log_level", default_value = "info", ignore_case = true)]
     pub(crate) log_level: LogLevel,
 
+    /// A Jinja chat template, or a file that holds one, in place of the model's format
+    #[arg(long, value_name = "FILE", alias = "chat_template", help_heading = "Chat")]
+    pub(super) chat_template: Option<String>,
+    /// How the model writes tool calls [default: auto]
+    #[arg(long, value_name = "NAME", alias = "tool_parser", help_heading = "Chat")]
+    pub(super) tool_parser: Option<ToolParser>,
+    /// How the model writes its reasoning [default: auto]
+    #[arg(long, value_name = "NAME", alias = "reasoning_parser", help_heading = "Chat")]
+    pub(super) reasoning_parser: Option<ReasoningParser>,
+
     /// The executor to run the model on: auto or cpu [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) backend: Option<String>,
@@ -89,6 +99,54 @@ pub(super) enum KvCacheDtype {
     #[serde(alias = "float32")]
     F32,
 }
+
+/// How a template model writes tool calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ValueEnum)]
+#[serde(try_from = "String")]
+#[value(rename_all = "snake_case")]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum ToolParser {
+    #[default]
+    Auto,
+    None,
+    #[value(aliases = ["qwen3", "qwen25"])]
+    Hermes,
+    Qwen3Coder,
+    #[value(alias = "llama3_json")]
+    Llama3,
+    Mistral,
+}
+
+/// How a template model writes its reasoning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ValueEnum)]
+#[serde(try_from = "String")]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum ReasoningParser {
+    #[default]
+    Auto,
+    None,
+    #[value(aliases = ["qwen3", "qwen3_5", "nano-v3", "minimax_m2"])]
+    Think,
+    #[value(alias = "deepseek_r1")]
+    DeepseekR1,
+}
+
+/// The file takes the names that the flag takes.
+macro_rules! named_like_its_flag {
+    ($($kind:ty),*) => {$(
+        impl TryFrom<String> for $kind {
+            type Error = String;
+
+            fn try_from(name: String) -> Result<Self, String> {
+                let names = Self::value_variants().iter().filter_map(|value| Some(value.to_possible_value()?.get_name().to_owned()));
+                Self::from_str(&name, false).map_err(|_| format!("`{name}` is not one of: {}", names.collect::<Vec<_>>().join(", ")))
+            }
+        }
+    )*};
+}
+named_like_its_flag!(ToolParser, ReasoningParser);
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub(crate) enum LogLevel {

@@ -14,6 +14,8 @@ pub struct Environment {
     pub hub_offline: bool,
     /// `TRTLLM_ALLOW_UNUSED_CHAT_TEMPLATE_KWARGS`: accept variables that the template never reads.
     pub allow_unused_template_kwargs: bool,
+    /// `DISABLE_HARMONY_ADAPTER`: serve gpt-oss through its Jinja template.
+    pub disable_harmony: bool,
 }
 
 impl Environment {
@@ -26,6 +28,7 @@ impl Environment {
             hub_cache: Some(expanded.unwrap_or(cache)),
             hub_offline: is_true("HF_HUB_OFFLINE") || is_true("TRANSFORMERS_OFFLINE"),
             allow_unused_template_kwargs: is_true("TRTLLM_ALLOW_UNUSED_CHAT_TEMPLATE_KWARGS"),
+            disable_harmony: is_true("DISABLE_HARMONY_ADAPTER"),
         }
     }
 }

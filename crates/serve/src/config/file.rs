@@ -8,7 +8,7 @@ use hilt_executor::model::read_text;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::cli::KvCacheDtype;
+use super::cli::{KvCacheDtype, ReasoningParser, ToolParser};
 
 #[derive(Default, Deserialize)]
 pub(super) struct ConfigFile {
@@ -17,6 +17,9 @@ pub(super) struct ConfigFile {
     pub(super) served_model_name: Option<String>,
     pub(super) tokenizer: Option<String>,
     pub(super) revision: Option<String>,
+    pub(super) chat_template: Option<String>,
+    pub(super) tool_parser: Option<ToolParser>,
+    pub(super) reasoning_parser: Option<ReasoningParser>,
     pub(super) backend: Option<String>,
     pub(super) threads: Option<NonZeroU16>,
     pub(super) max_batch_size: Option<NonZeroUsize>,
@@ -58,6 +61,9 @@ const KEYS: &[(Handling, &[&str])] = &[
             "served_model_name",
             "tokenizer",
             "revision",
+            "chat_template",
+            "tool_parser",
+            "reasoning_parser",
             "backend",
             "threads",
             "max_batch_size",
@@ -70,6 +76,7 @@ const KEYS: &[(Handling, &[&str])] = &[
             "kv_cache_config.tokens_per_block",
             "kv_cache_config.dtype",
             "enable_chunked_prefill",
+            "guided_decoding_backend",
             "trust_remote_code",
         ],
     ),
@@ -85,7 +92,6 @@ const KEYS: &[(Handling, &[&str])] = &[
             "enable_iter_perf_stats",
             "enable_iter_req_stats",
             "gpus_per_node",
-            "guided_decoding_backend",
             "iter_stats_max_iterations",
             "max_input_len",
             "moe_config",

@@ -12,7 +12,7 @@ use hilt_executor::EngineConfig;
 use hilt_executor::kernels::Dtype;
 
 use self::cli::KvCacheDtype;
-pub use self::cli::{Cli, Command, ServeFlags};
+pub use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
 pub use self::env::Environment;
 use self::file::ConfigFile;
 
@@ -28,6 +28,12 @@ pub struct Settings {
     pub revision: Option<String>,
     /// The name that replies give the model.
     pub served_model_name: Option<String>,
+    /// A Jinja template, or a file that holds one, in place of the model's chat format.
+    pub chat_template: Option<String>,
+    /// How a template model writes tool calls.
+    pub tool_parser: ToolParser,
+    /// How a template model writes its reasoning.
+    pub reasoning_parser: ReasoningParser,
     /// The address to listen on.
     pub host: String,
     /// The port to listen on; 0 picks a free one.
@@ -82,6 +88,9 @@ impl Settings {
             tokenizer: flags.tokenizer.or(file.tokenizer),
             revision: flags.revision.or(file.revision),
             served_model_name: flags.served_model_name.or(file.served_model_name),
+            chat_template: flags.chat_template.or(file.chat_template),
+            tool_parser: flags.tool_parser.or(file.tool_parser).unwrap_or_default(),
+            reasoning_parser: flags.reasoning_parser.or(file.reasoning_parser).unwrap_or_default(),
             host: flags.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.or(file.port).unwrap_or(8000),
             backend: flags.backend.or(file.backend).unwrap_or_else(|| "auto".into()),

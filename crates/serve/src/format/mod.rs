@@ -1,18 +1,23 @@
 //! Chat formats: how a conversation becomes token ids, and how token ids become a reply.
 
+mod harmony;
 mod jinja;
+mod markup;
 mod plain;
-mod template;
-mod tojson;
+
+use std::sync::Arc;
 
 use hilt_protocol::ApiError;
 use hilt_protocol::conversation::Conversation;
+use hilt_protocol::reply::Part;
 
+pub(crate) use self::harmony::HarmonyFormat;
 pub(crate) use self::jinja::JinjaFormat;
 pub(crate) use self::plain::PlainParser;
+use crate::grammar::GrammarBuilder;
 
 /// A model's way of writing down conversations. No route knows which one is in use.
-pub trait ChatFormat: Send + Sync {
+pub(crate) trait ChatFormat: Send + Sync {
     /// The prompt. Nothing that a client wrote may become a control token in it.
     ///
     /// `check_length` should be given the text's size in bytes before it is tokenized, which is costly.
@@ -22,33 +27,34 @@ pub trait ChatFormat: Send + Sync {
         check_length: &dyn Fn(usize) -> Result<(), ApiError>,
     ) -> Result<Vec<u32>, ApiError>;
 
-    /// A parser for one reply.
-    fn parser(&self, skip_control_tokens: bool) -> Box<dyn ReplyParser>;
+    /// How to read the replies to this prompt.
+    fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser;
+
+    /// The start rule for every reply that the conversation allows: reasoning at most once, then calls or text.
+    fn grammar(
+        &self,
+        conversation: &Conversation,
+        prompt: &[u32],
+        builder: &mut GrammarBuilder<'_>,
+    ) -> Result<String, ApiError>;
+
+    /// The tokens that end reasoning, if the model reasons.
+    fn end_of_reasoning(&self) -> Option<Arc<[u32]>>;
 }
 
+/// Makes a parser for one reply, given whether control tokens are left out of its text.
+pub(crate) type MakeParser = Arc<dyn Fn(bool) -> Box<dyn ReplyParser> + Send + Sync>;
+
 /// Reads one reply as it is generated. It never fails, whatever the model writes.
-pub trait ReplyParser: Send {
+pub(crate) trait ReplyParser: Send {
     /// Appends the parts that this token completes.
     fn push(&mut self, token: u32, parts: &mut Vec<Part>);
 
     /// The reply is over: appends whatever was held back.
     fn flush(&mut self, parts: &mut Vec<Part>);
-}
 
-/// A piece of a reply.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Part {
-    /// Text for the user.
-    Text(String),
-}
-
-impl Part {
-    /// Adds this to `parts`: onto the last one if it continues that, and not at all if it is empty.
-    pub fn append_to(self, parts: &mut Vec<Self>) {
-        match (parts.last_mut(), self) {
-            (_, Self::Text(text)) if text.is_empty() => {}
-            (Some(Self::Text(last)), Self::Text(text)) => last.push_str(&text),
-            (_, part) => parts.push(part),
-        }
+    /// Whether the next token would be reasoning.
+    fn is_reasoning(&self) -> bool {
+        false
     }
 }

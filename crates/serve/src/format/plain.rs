@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Part, ReplyParser};
+use hilt_protocol::reply::Part;
+
+use super::ReplyParser;
 use crate::text::{Detokenizer, Tokenizer};
 
 pub(crate) struct PlainParser {
@@ -15,15 +17,11 @@ impl ReplyParser for PlainParser {
     fn push(&mut self, token: u32, parts: &mut Vec<Part>) {
         let vocabulary = self.tokenizer.vocabulary();
         if !(self.skip_control_tokens && vocabulary.is_control(token)) {
-            let mut text = String::new();
-            self.detokenizer.push(vocabulary, token, &mut text);
-            Part::Text(text).append_to(parts);
+            Part::Text(self.detokenizer.push(vocabulary, token)).append_to(parts);
         }
     }
 
     fn flush(&mut self, parts: &mut Vec<Part>) {
-        let mut text = String::new();
-        self.detokenizer.flush(&mut text);
-        Part::Text(text).append_to(parts);
+        Part::Text(self.detokenizer.flush()).append_to(parts);
     }
 }

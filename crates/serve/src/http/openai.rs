@@ -11,7 +11,8 @@ use futures_util::stream::{self, StreamExt};
 use hilt_executor::Sampling;
 use hilt_protocol::ApiError;
 use hilt_protocol::openai::{
-    self, Envelope, ErrorBody, FinishReason, GenerationOptions, PromptTokensDetails, StopReason, StreamOptions,
+    self, CompletionTokensDetails, Envelope, ErrorBody, FinishReason, GenerationOptions, PromptTokensDetails,
+    StopReason, StreamOptions,
 };
 use serde::Serialize;
 
@@ -73,6 +74,7 @@ pub fn reasons(delta: &Delta) -> (Option<FinishReason>, Option<StopReason>) {
     match &delta.finish {
         None => (None, None),
         Some(Finish::Length) => (Some(FinishReason::Length), None),
+        Some(Finish::ToolCalls) => (Some(FinishReason::ToolCalls), None),
         Some(Finish::Eos) => (Some(FinishReason::Stop), None),
         Some(Finish::StopString(stop)) => (Some(FinishReason::Stop), Some(StopReason::String(stop.clone()))),
         Some(Finish::StopToken(token)) => (Some(FinishReason::Stop), Some(StopReason::Token(*token))),
@@ -150,12 +152,15 @@ impl Responder {
     }
 
     fn envelope<C>(&self, object: &'static str, choices: Vec<C>, usage: Option<Usage>) -> Envelope<'_, C> {
-        let usage = usage.map(|Usage { prompt_tokens, cached_tokens, completion_tokens }| openai::Usage {
-            prompt_tokens,
-            completion_tokens,
-            total_tokens: prompt_tokens + completion_tokens,
-            prompt_tokens_details: PromptTokensDetails { cached_tokens },
-        });
+        let usage =
+            usage.map(|Usage { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens }| openai::Usage {
+                prompt_tokens,
+                completion_tokens,
+                total_tokens: prompt_tokens + completion_tokens,
+                prompt_tokens_details: PromptTokensDetails { cached_tokens },
+                completion_tokens_details: (reasoning_tokens > 0)
+                    .then_some(CompletionTokensDetails { reasoning_tokens }),
+            });
         Envelope { id: &self.id, object, created: self.created, model: &self.state.model_name, choices, usage }
     }
 }

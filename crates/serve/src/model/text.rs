@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::Model;
 use crate::config::Settings;
-use crate::format::{ChatFormat, JinjaFormat};
+use crate::format::{ChatFormat, HarmonyFormat, JinjaFormat};
 use crate::text::Tokenizer;
 
 pub(super) const TOKENIZER_FILE: &str = "tokenizer.json";
@@ -36,6 +36,11 @@ struct EosKey {
 enum TokenIds {
     One(u32),
     Many(Vec<u32>),
+}
+
+#[derive(Default, Deserialize)]
+struct TypeKey {
+    model_type: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -73,22 +78,38 @@ impl ModelText {
                 None => {}
             }
         }
+
+        let format: Option<Box<dyn ChatFormat>> = if let Some(harmony) = harmony(model, &tokenizer, settings)? {
+            eos_tokens.extend(harmony.eos_tokens());
+            Some(Box::new(harmony))
+        } else if let Some((file, source)) = chat_template(folder, settings)? {
+            let format = JinjaFormat::new(&source, named_tokens, Arc::clone(&tokenizer), settings);
+            Some(Box::new(format.map_err(|cause| LoadError::new(&file, cause))?))
+        } else {
+            tracing::warn!(
+                "the model has no chat template, so it can serve only raw completions (see --chat-template)"
+            );
+            None
+        };
         eos_tokens.sort_unstable();
         eos_tokens.dedup();
-
-        let format =
-            chat_template(folder)?.map(|(file, source)| {
-                let allow_unused = settings.environment.allow_unused_template_kwargs;
-                let format = JinjaFormat::new(&source, named_tokens, Arc::clone(&tokenizer), allow_unused);
-                Ok(Box::new(
-                    format.map_err(|cause| LoadError::new(&file, format!("the chat template is broken: {cause}")))?,
-                ) as _)
-            });
-        if format.is_none() {
-            tracing::warn!("the model has no chat template, so it can serve only raw completions");
-        }
-        Ok(Self { tokenizer, format: format.transpose()?, eos_tokens })
+        Ok(Self { tokenizer, format, eos_tokens })
     }
+}
+
+/// The format of a gpt-oss model, unless the operator wants a template.
+fn harmony(model: &Model, tokenizer: &Arc<Tokenizer>, settings: &Settings) -> Result<Option<HarmonyFormat>, LoadError> {
+    let model_type = read_optional_json::<TypeKey>(&model.folder.join("config.json"))?.model_type;
+    if model_type.as_deref() != Some("gpt_oss")
+        || settings.chat_template.is_some()
+        || settings.environment.disable_harmony
+    {
+        return Ok(None);
+    }
+    Ok(HarmonyFormat::new(Arc::clone(tokenizer), settings.environment.allow_unused_template_kwargs)
+        .inspect(|_| tracing::info!("chat format: Harmony"))
+        .inspect_err(|marker| tracing::warn!("the tokenizer has no {}, so Harmony is not used", marker.spelling()))
+        .ok())
 }
 
 /// `bos_token`, `eos_token` and their kind, as text. Files give them as strings or as objects.
@@ -105,7 +126,14 @@ fn named_tokens(folder: &Path) -> Result<Map<String, Value>, LoadError> {
 }
 
 /// The template, and the file that it came from.
-fn chat_template(folder: &Path) -> Result<Option<(PathBuf, String)>, LoadError> {
+fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<(PathBuf, String)>, LoadError> {
+    match settings.chat_template.as_deref() {
+        Some(source) if source.contains("{{") || source.contains("{%") => {
+            return Ok(Some(("--chat-template".into(), source.into())));
+        }
+        Some(file) => return read_text(Path::new(file)).map(|source| Some((file.into(), source))),
+        None => {}
+    }
     let file = folder.join(TEMPLATE_FILE);
     if file.symlink_metadata().is_ok() {
         return read_text(&file).map(|source| Some((file, source)));

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hilt_executor::{Event, FinishReason, Generation, Logprobs, Token};
-use hilt_protocol::ApiError;
+use hilt_protocol::{ApiError, ErrorKind};
 
 use super::pool::{Lane, TextPool};
 use super::prompt::Echo;
-use super::{Delta, Finish, Job, ReplyToken};
-use crate::format::{Part, ReplyParser};
+use super::{Delta, Finish, Job, Part, ReplyToken};
+use crate::format::ReplyParser;
 use crate::text::StopMatcher;
 
 /// The deltas of a choice depend only on its tokens: not on how they were batched, nor on which worker read them.
@@ -23,6 +23,7 @@ pub(super) struct Choice {
     cached_tokens: Option<usize>,
     generated: usize,
     text_len: usize,
+    has_calls: bool,
     /// Known before `Finished` comes. Tokens after it are dropped.
     finish: Option<Finish>,
     /// What the next delta will carry.
@@ -63,6 +64,7 @@ impl Choice {
             cached_tokens: index.is_multiple_of(rules.choices).then_some(0),
             generated: 0,
             text_len: 0,
+            has_calls: false,
             finish: None,
             pending: Delta { choice: index, ..Delta::default() },
             rules,
@@ -153,19 +155,27 @@ impl Choice {
         };
         let mut parts = Vec::new();
         if ending.is_none() || self.rules.keep_stop {
+            let was_reasoning = self.parser.is_reasoning();
             self.parser.push(id, &mut parts);
+            self.pending.usage.reasoning_tokens += usize::from(was_reasoning && self.parser.is_reasoning());
         }
         self.show(parts);
         self.finish = self.finish.take().or(ending);
         (self.finish.is_none() && !self.pending.parts.is_empty()).then(|| self.take_pending())
     }
 
-    /// Passes parts on, up to the first stop string.
+    /// Passes parts on, up to the first stop string. Only text can hold one: reasoning and calls are not cut.
     fn show(&mut self, parts: Vec<Part>) {
-        for Part::Text(text) in parts {
+        for part in parts {
             if matches!(self.finish, Some(Finish::StopString(_))) {
                 return;
             }
+            let Part::Text(text) = part else {
+                self.has_calls |= matches!(part, Part::ToolCall { .. });
+                Part::Text(self.stop_strings.flush()).append_to(&mut self.pending.parts);
+                part.append_to(&mut self.pending.parts);
+                continue;
+            };
             self.text_len += text.chars().count();
             let (safe, stop) = self.stop_strings.push(&text, self.generated > self.rules.min_tokens);
             Part::Text(safe).append_to(&mut self.pending.parts);
@@ -179,8 +189,10 @@ impl Choice {
         self.show(parts);
         Part::Text(self.stop_strings.flush()).append_to(&mut self.pending.parts);
         self.pending.finish = Some(match (self.finish.clone(), reason) {
+            (Some(Finish::Eos), _) if self.has_calls => Finish::ToolCalls,
             (Some(finish), _) => finish,
             (None, FinishReason::Length) => Finish::Length,
+            (None, FinishReason::Unguidable(cause)) => return Err(ApiError::new(ErrorKind::Invalid, cause)),
             (None, FinishReason::Error(cause)) => {
                 return Err(ApiError::internal(format!("generation failed: {cause}")));
             }

@@ -1,7 +1,7 @@
 //! What a route asks of the pipeline.
 
 use hilt_executor::{Class, Request, Sampling};
-use hilt_protocol::conversation::Conversation;
+use hilt_protocol::conversation::{Conversation, ResponseFormat};
 
 /// A request, as no API in particular spells it.
 #[derive(Clone, Debug)]
@@ -21,6 +21,10 @@ pub struct Job {
     pub max_tokens: Option<usize>,
     /// When a choice ends.
     pub stop: StopConditions,
+    /// What the text after a raw prompt must match. A conversation has its own.
+    pub raw_format: Option<ResponseFormat>,
+    /// After this many tokens of reasoning, the model is made to answer.
+    pub thinking_budget: Option<usize>,
     /// Whether control tokens are left out of the text.
     pub skip_control_tokens: bool,
     /// Whether to score tokens, and if so with how many of the likeliest.
@@ -46,6 +50,8 @@ impl Job {
             seed: None,
             max_tokens: None,
             stop: StopConditions::default(),
+            raw_format: None,
+            thinking_budget: None,
             skip_control_tokens: true,
             logprobs: None,
             echo: false,
@@ -65,6 +71,13 @@ pub enum Prompt {
         conversation: Conversation,
         /// Whether to add the tokenizer's BOS if the format did not.
         add_special_tokens: bool,
+    },
+    /// A conversation that the client has rendered. It still says how the reply is read and constrained.
+    Rendered {
+        /// The conversation. Its messages are not used.
+        conversation: Conversation,
+        /// Token ids, used as they are.
+        tokens: Vec<u32>,
     },
     /// Raw text. Control tokens in it are read as such.
     Text {

@@ -4,6 +4,7 @@
 
 mod choice;
 mod job;
+mod plan;
 mod pool;
 mod prompt;
 mod reply;
@@ -14,12 +15,15 @@ use std::sync::Arc;
 use futures_util::stream::SelectAll;
 use hilt_executor::{Executor, Limits, Refusal, Request, Sampling, Status};
 use hilt_protocol::ApiError;
+pub use hilt_protocol::reply::Part;
 
 use self::choice::{Choice, Rules};
 pub use self::job::{Job, Prompt, StopConditions};
+use self::plan::Plan;
 use self::pool::{Lane, TextPool};
 use self::prompt::{Echo, Encoded, Encoding, explain};
 pub use self::reply::{Delta, Finish, Reply, ReplyToken, Usage};
+use crate::grammar::{self, Compiler};
 use crate::model::ModelText;
 use crate::text::Vocabulary;
 
@@ -30,6 +34,7 @@ const MAX_CHOICES: usize = 2048;
 pub struct Pipeline {
     executor: Arc<dyn Executor>,
     text: Arc<ModelText>,
+    compiler: Arc<Compiler>,
     pool: Arc<TextPool>,
 }
 
@@ -37,7 +42,14 @@ impl Pipeline {
     pub(crate) fn new(executor: Arc<dyn Executor>, mut text: ModelText, workers: NonZeroUsize) -> anyhow::Result<Self> {
         // The model cannot produce these, and an executor would refuse every request for them.
         text.eos_tokens.retain(|&token| (token as usize) < executor.limits().vocab_size);
-        Ok(Self { executor, text: Arc::new(text), pool: Arc::new(TextPool::new(workers)?) })
+        let compiler =
+            Compiler::new(Arc::clone(&text.tokenizer), text.eos_tokens.clone(), executor.limits().vocab_size);
+        Ok(Self {
+            executor,
+            text: Arc::new(text),
+            compiler: Arc::new(compiler),
+            pool: Arc::new(TextPool::new(workers)?),
+        })
     }
 
     /// Starts a job. Whatever is wrong with it is found here, before a reply's headers are sent.
@@ -49,34 +61,46 @@ impl Pipeline {
         }
         let limits = self.limits();
         let how = Encoding { max_tokens: Some(limits.max_seq_len), truncate: job.truncate_prompt, echo: job.echo };
-        let prompts = self.encode(std::mem::take(&mut job.prompts), how).await?;
-
         let rules = Arc::new(Rules::new(&job, &self.text.eos_tokens));
-        let requests: Vec<Request> = prompts.iter().map(|prompt| request(&job, prompt, &rules)).collect();
-        // All are checked before any starts.
-        for (request, prompt) in requests.iter().zip(&prompts) {
-            limits.admit(request).map_err(|refusal| explain(refusal, prompt.is_chat))?;
+        let (per_prompt, skip_control_tokens) = (job.choices, job.skip_control_tokens);
+
+        // All prompts are checked before any starts.
+        let (text, shared_rules) = (Arc::clone(&self.text), Arc::clone(&rules));
+        let prepare = move || {
+            let prompts = std::mem::take(&mut job.prompts).into_iter().map(|prompt| {
+                let prompt = text.encode(prompt, how)?;
+                let request = request(&job, &prompt, &shared_rules);
+                limits.admit(&request).map_err(|refusal| explain(refusal, prompt.conversation.is_some()))?;
+                Ok((request, Plan::new(&job, &prompt, &text)?, prompt.echo))
+            });
+            prompts.collect::<Result<Vec<_>, ApiError>>()
+        };
+        let mut prompts = Vec::new();
+        for (mut request, Plan { parser, grammar, budget }, echo) in self.offload(prepare).await?? {
+            if let Some(grammar) = grammar {
+                request.constraint = Some(grammar::constraint(self.compiler.compile(grammar).await?, budget));
+            }
+            prompts.push((request, parser, echo));
         }
 
         let mut streams = SelectAll::new();
-        for (request, prompt) in requests.iter().zip(&prompts) {
-            for choice in 0..job.choices {
+        for (request, parser, echo) in &prompts {
+            for choice in 0..per_prompt {
                 let mut request = request.clone();
                 request.sampling.choice = choice as u32;
-                let generation =
-                    self.executor.generate(request).await.map_err(|refusal| explain(refusal, prompt.is_chat))?;
-                let parser = self.text.parser(prompt.is_chat, job.skip_control_tokens);
-                let choice = Choice::new(streams.len(), Arc::clone(&rules), parser, prompt.echo.clone());
+                let generation = self.executor.generate(request).await.map_err(|refusal| explain(refusal, false))?;
+                let choice = Choice::new(streams.len(), Arc::clone(&rules), parser(skip_control_tokens), echo.clone());
                 streams.push(choice.stream(generation, Arc::clone(&self.pool)));
             }
         }
-        let prompt_tokens = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+        let prompt_tokens = prompts.iter().map(|(request, ..)| request.prompt.len()).sum();
         Ok(Reply { streams, choices, usage: Usage { prompt_tokens, ..Usage::default() } })
     }
 
     /// The token ids that a job with this prompt would be given.
     pub async fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, ApiError> {
-        Ok(self.encode(vec![prompt], Encoding::default()).await?[0].tokens.to_vec())
+        let text = Arc::clone(&self.text);
+        self.offload(move || Ok(text.encode(prompt, Encoding::default())?.tokens.to_vec())).await?
     }
 
     /// The text that `tokens` spell, control tokens included.
@@ -113,11 +137,6 @@ impl Pipeline {
     pub fn status(&self) -> Status {
         self.executor.status()
     }
-
-    async fn encode(&self, prompts: Vec<Prompt>, how: Encoding) -> Result<Vec<Encoded>, ApiError> {
-        let text = Arc::clone(&self.text);
-        self.offload(move || prompts.into_iter().map(|prompt| text.encode(prompt, how)).collect()).await?
-    }
 }
 
 fn request(job: &Job, prompt: &Encoded, rules: &Rules) -> Request {
@@ -127,6 +146,7 @@ fn request(job: &Job, prompt: &Encoded, rules: &Rules) -> Request {
         min_tokens: job.stop.min_tokens,
         stop_tokens: [&rules.stop_tokens[..], &rules.eos_tokens].concat(),
         sampling: Sampling { seed: job.seed.unwrap_or_else(|| fastrand::u64(..)), ..job.sampling.clone() },
+        constraint: None,
         logprobs: job.logprobs,
         prompt_logprobs: job.logprobs.filter(|_| job.echo),
         cache_salt: job.cache_salt.clone(),

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use hilt_executor::Refusal;
+use hilt_protocol::conversation::Conversation;
 use hilt_protocol::{ApiError, ErrorKind};
 
 use super::Prompt;
-use crate::format::{PlainParser, ReplyParser};
 use crate::model::ModelText;
 use crate::text::{Detokenizer, Vocabulary};
 
@@ -21,7 +21,8 @@ pub(super) struct Encoding {
 
 pub(super) struct Encoded {
     pub(super) tokens: Arc<[u32]>,
-    pub(super) is_chat: bool,
+    /// What it was rendered from.
+    pub(super) conversation: Option<Conversation>,
     pub(super) echo: Option<Arc<Echo>>,
 }
 
@@ -42,18 +43,26 @@ impl ModelText {
                 None => Ok(()),
             }
         };
-        let (mut tokens, add_special_tokens, mut text) = match prompt {
+        let (mut text, mut source) = (None, None);
+        let (mut tokens, add_special_tokens) = match prompt {
             Prompt::Chat { conversation, add_special_tokens } => {
                 let no_template =
                     || ApiError::invalid("messages", "this model has no chat template; use /v1/completions");
                 let format = self.format.as_ref().ok_or_else(no_template)?;
-                (format.render(&conversation, &check_length)?, add_special_tokens, None)
+                if conversation.messages.is_empty() {
+                    return Err(explain(Refusal::EmptyPrompt, true));
+                }
+                (format.render(source.insert(conversation), &check_length)?, add_special_tokens)
             }
-            Prompt::Text { text, add_special_tokens } => {
-                check_length(text.len())?;
-                (self.tokenizer.encode(&text)?, add_special_tokens, Some(text))
+            Prompt::Rendered { conversation, tokens } => {
+                source = Some(conversation);
+                (tokens, false)
             }
-            Prompt::Tokens(tokens) => (tokens, false, None),
+            Prompt::Text { text: raw, add_special_tokens } => {
+                check_length(raw.len())?;
+                (self.tokenizer.encode(text.insert(raw))?, add_special_tokens)
+            }
+            Prompt::Tokens(tokens) => (tokens, false),
         };
         let mut added = if add_special_tokens { self.tokenizer.add_special_tokens(&mut tokens) } else { 0 };
         if let Some(excess @ 1..) = how.truncate.map(|keep| tokens.len().saturating_sub(keep)) {
@@ -61,18 +70,7 @@ impl ModelText {
             (text, added) = (None, 0);
         }
         let echo = how.echo.then(|| Arc::new(Echo::new(self.tokenizer.vocabulary(), &tokens, added, text)));
-        Ok(Encoded { tokens: tokens.into(), is_chat, echo })
-    }
-
-    pub(super) fn parser(&self, is_chat: bool, skip_control_tokens: bool) -> Box<dyn ReplyParser> {
-        match self.format.as_ref().filter(|_| is_chat) {
-            Some(format) => format.parser(skip_control_tokens),
-            None => Box::new(PlainParser {
-                tokenizer: Arc::clone(&self.tokenizer),
-                detokenizer: Detokenizer::default(),
-                skip_control_tokens,
-            }),
-        }
+        Ok(Encoded { tokens: tokens.into(), conversation: source, echo })
     }
 }
 
@@ -83,11 +81,11 @@ impl Echo {
         let mut tokens: Vec<_> = ids[..added].iter().map(|&id| (id, 0)).collect();
         for &id in &ids[added..] {
             tokens.push((id, characters));
-            let before = spelled.len();
-            detokenizer.push(vocabulary, id, &mut spelled);
-            characters += spelled[before..].chars().count();
+            let piece = detokenizer.push(vocabulary, id);
+            characters += piece.chars().count();
+            spelled += &piece;
         }
-        detokenizer.flush(&mut spelled);
+        spelled += &detokenizer.flush();
         Self { text: text.unwrap_or(spelled), tokens }
     }
 }

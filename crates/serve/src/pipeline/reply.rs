@@ -4,8 +4,7 @@ use futures_util::StreamExt;
 use futures_util::stream::{BoxStream, SelectAll};
 use hilt_executor::Logprobs;
 use hilt_protocol::ApiError;
-
-use crate::format::Part;
+use hilt_protocol::reply::Part;
 
 /// The reply to a job. Dropping it aborts every choice.
 pub struct Reply {
@@ -45,6 +44,8 @@ pub struct ReplyToken {
 pub enum Finish {
     /// The model ended it.
     Eos,
+    /// The model ended it, and called tools.
+    ToolCalls,
     /// One of the job's stop strings did.
     StopString(String),
     /// One of the job's stop tokens did.
@@ -62,6 +63,8 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// Tokens generated, up to and including the one that ended each choice.
     pub completion_tokens: usize,
+    /// Of those, how many were reasoning.
+    pub reasoning_tokens: usize,
 }
 
 impl Reply {
@@ -82,6 +85,7 @@ impl Reply {
             Ok(delta) => {
                 self.usage.cached_tokens += delta.usage.cached_tokens;
                 self.usage.completion_tokens += delta.usage.completion_tokens;
+                self.usage.reasoning_tokens += delta.usage.reasoning_tokens;
             }
             Err(_) => self.streams.clear(),
         }
@@ -104,6 +108,11 @@ impl Reply {
 impl Delta {
     /// The text among its parts.
     pub fn text(&self) -> String {
-        self.parts.iter().map(|Part::Text(text)| text.as_str()).collect()
+        self.parts.iter().map(|part| if let Part::Text(text) = part { text.as_str() } else { "" }).collect()
+    }
+
+    /// The reasoning among its parts.
+    pub fn reasoning(&self) -> String {
+        self.parts.iter().map(|part| if let Part::Reasoning(text) = part { text.as_str() } else { "" }).collect()
     }
 }

@@ -9,6 +9,7 @@ use hilt_protocol::openai::chat::{
     AssistantMessage, ChatChoice, ChatChunkChoice, ChatDelta, ChatLogprob, ChatLogprobs, ChatRequest, ChatRole,
     TokenLogprob,
 };
+use hilt_protocol::openai::tools::{ChatToolCall, FunctionCall, FunctionDelta, ToolCallDelta, ToolType};
 use hilt_protocol::openai::{Envelope, ErrorBody};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -16,7 +17,7 @@ use utoipa_axum::routes;
 use crate::AppState;
 use crate::http::JsonRequest;
 use crate::http::openai::{self, OpenAiError, Responder};
-use crate::pipeline::{Delta, Prompt};
+use crate::pipeline::{Delta, Part, Prompt};
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new().routes(routes!(create_chat_completion))
@@ -35,17 +36,15 @@ async fn create_chat_completion(
 ) -> Result<Response, OpenAiError> {
     let ChatRequest { prompt, fields, options } = request?;
     let add_special_tokens = prompt.add_special_tokens.unwrap_or(false);
-    let (prompt, echoed) = match fields.prompt_token_ids {
-        Some(tokens) => (Prompt::Tokens(tokens), None),
-        None => {
-            let conversation = Conversation::try_from(prompt)?;
-            let last =
-                conversation.messages.last().filter(|last| fields.echo == Some(true) && last.role == Role::Assistant);
-            let echoed = last.map(|last| last.content.clone());
-            (Prompt::Chat { conversation, add_special_tokens }, echoed)
-        }
+    let conversation = Conversation::try_from(prompt)?;
+    let last = conversation.messages.last().filter(|last| fields.echo == Some(true) && last.role == Role::Assistant);
+    let echoed = last.map(|last| last.content.clone());
+    let prompt = match fields.prompt_token_ids {
+        Some(tokens) => Prompt::Rendered { conversation, tokens },
+        None => Prompt::Chat { conversation, add_special_tokens },
     };
     let mut job = openai::job(vec![prompt], &options);
+    job.thinking_budget = fields.thinking_token_budget;
     job.logprobs = (fields.logprobs == Some(true)).then(|| fields.top_logprobs.unwrap_or(0));
 
     let raiser =
@@ -56,8 +55,13 @@ async fn create_chat_completion(
         return responder.json("chat.completion", reply, move |whole| raiser.choice(&whole)).await;
     }
     let opening = (0..reply.choices()).map(|index| raiser.opening(index)).collect();
-    Ok(responder
-        .stream("chat.completion.chunk", options.stream_options, opening, reply, move |delta| raiser.chunk(&delta)))
+    let mut calls = vec![0; reply.choices()];
+    let raise = move |delta: Delta| raiser.chunk(&delta, &mut calls[delta.choice]);
+    Ok(responder.stream("chat.completion.chunk", options.stream_options, opening, reply, raise))
+}
+
+fn call_id() -> String {
+    format!("chatcmpl-tool-{:032x}", fastrand::u128(..))
 }
 
 /// Raises deltas to their wire form.
@@ -71,23 +75,57 @@ struct Raiser {
 impl Raiser {
     fn choice(&self, whole: &Delta) -> ChatChoice {
         let (finish_reason, stop_reason) = openai::reasons(whole);
-        let content = Some(self.echoed.clone() + &whole.text());
-        let message = AssistantMessage { role: ChatRole::Assistant, content, refusal: None, tool_calls: Vec::new() };
+        let tool_calls = whole.parts.iter().filter_map(|part| {
+            let Part::ToolCall { name, arguments } = part else { return None };
+            let function = FunctionCall { name: name.clone(), arguments: arguments.as_str().into() };
+            Some(ChatToolCall { id: call_id(), r#type: Some(ToolType::Function), function })
+        });
+        let message = AssistantMessage {
+            role: ChatRole::Assistant,
+            content: Some(self.echoed.clone() + &whole.text())
+                .filter(|text| !text.is_empty() || whole.parts.is_empty()),
+            reasoning: whole.reasoning().into(),
+            refusal: None,
+            tool_calls: tool_calls.collect(),
+        };
         ChatChoice { index: whole.choice, message, logprobs: self.logprobs(whole), finish_reason, stop_reason }
     }
 
     fn opening(&self, index: usize) -> ChatChunkChoice {
-        let delta = ChatDelta { role: Some(ChatRole::Assistant), content: Some(self.echoed.clone()) };
+        let delta =
+            ChatDelta { role: Some(ChatRole::Assistant), content: Some(self.echoed.clone()), ..ChatDelta::default() };
         ChatChunkChoice { index, delta, ..ChatChunkChoice::default() }
     }
 
-    fn chunk(&self, delta: &Delta) -> ChatChunkChoice {
+    /// `calls` counts the choice's calls so far.
+    fn chunk(&self, delta: &Delta, calls: &mut usize) -> ChatChunkChoice {
+        let tool_calls = delta.parts.iter().filter_map(|part| {
+            let (name, arguments) = match part {
+                Part::ToolCall { name, arguments } => (Some(name.clone()), arguments.clone()),
+                Part::Arguments(arguments) => (None, arguments.clone()),
+                Part::Text(_) | Part::Reasoning(_) => return None,
+            };
+            let is_new = name.is_some();
+            *calls += usize::from(is_new);
+            let (id, r#type) = (is_new.then(call_id), is_new.then_some(ToolType::Function));
+            Some(ToolCallDelta {
+                index: calls.saturating_sub(1),
+                id,
+                r#type,
+                function: FunctionDelta { name, arguments },
+            })
+        });
         let (finish_reason, stop_reason) = openai::reasons(delta);
         let content = Some(delta.text()).filter(|text| !text.is_empty());
         let logprobs = self.logprobs(delta).filter(|logprobs| !logprobs.content.is_empty());
         ChatChunkChoice {
             index: delta.choice,
-            delta: ChatDelta { role: None, content },
+            delta: ChatDelta {
+                role: None,
+                content,
+                reasoning: delta.reasoning().into(),
+                tool_calls: tool_calls.collect(),
+            },
             logprobs,
             finish_reason,
             stop_reason,

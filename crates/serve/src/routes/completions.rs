@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use hilt_protocol::openai::completions::{CompletionChoice, CompletionLogprobs, CompletionRequest, Prompts};
-use hilt_protocol::openai::{Envelope, ErrorBody};
+use hilt_protocol::openai::{Envelope, ErrorBody, FormatSpec};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -42,6 +42,7 @@ async fn create_completion(
     };
     let mut job = openai::job(prompts, &options);
     job.logprobs = fields.logprobs;
+    job.raw_format = FormatSpec::lower(fields.response_format)?;
     job.echo = fields.echo.unwrap_or(false);
 
     let reply = state.pipeline.submit(job).await?;

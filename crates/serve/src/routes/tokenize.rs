@@ -33,7 +33,7 @@ async fn tokenize(
         }
         TokenizeRequest::Chat(chat) => Prompt::Chat {
             add_special_tokens: chat.add_special_tokens.unwrap_or(false),
-            conversation: chat.try_into()?,
+            conversation: (*chat).try_into()?,
         },
     };
     let tokens = state.pipeline.tokenize(prompt).await?;

@@ -55,6 +55,11 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
+    /// The same, if that is a control token.
+    pub fn control_id(&self, token: &str) -> Option<u32> {
+        self.token_id(token).filter(|&id| self.vocabulary.is_control(id))
+    }
+
     /// Marks a client's text so that [`encode`](Self::encode) reads no control token in it, even after a
     /// template has put other text around it.
     pub fn escape<'a>(&self, text: &'a str) -> Cow<'a, str> {

@@ -1,7 +1,5 @@
 //! The bytes that each token stands for.
 
-use serde_json::Value;
-
 /// A table from token id to bytes. Ids past its end, which padded models can produce, stand for nothing.
 pub struct Vocabulary {
     bytes: Vec<u8>,
@@ -10,7 +8,7 @@ pub struct Vocabulary {
     control: Vec<bool>,
     longest: usize,
     /// SentencePiece puts a space before a text, which decoding takes off again.
-    pub(super) pads_start: bool,
+    pub(crate) pads_start: bool,
 }
 
 /// How a tokenizer spells bytes in its tokens.
@@ -38,7 +36,7 @@ impl Vocabulary {
             .into());
         };
         let pads_start = step("Strip").is_some_and(|strip| strip["start"].as_u64() > Some(0))
-            || step("Metaspace").is_some_and(|metaspace| metaspace["prepend_scheme"] != Value::from("never"));
+            || step("Metaspace").is_some_and(|metaspace| metaspace["prepend_scheme"] != "never");
 
         let added = tokenizer.get_added_tokens_decoder();
         let len = tokenizer.get_vocab(true).into_values().max().map_or(0, |last| last + 1);

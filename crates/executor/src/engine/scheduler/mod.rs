@@ -97,9 +97,11 @@ impl<T> Scheduler<T> {
         removed
     }
 
-    /// Plans the next step, which must then be run. The plan is empty only if there are no sequences.
-    pub(crate) fn schedule(&mut self, mut budget: Budget) -> Vec<Chunk> {
+    /// Plans the next step, which must then be run. Sequences that are not ready keep their slots and sit it
+    /// out. If all are ready, the plan is empty only if there are none.
+    pub(crate) fn schedule(&mut self, mut budget: Budget, mut is_ready: impl FnMut(&mut T) -> bool) -> Vec<Chunk> {
         self.admit();
+        self.running.iter_mut().for_each(|sequence| sequence.is_ready = is_ready(&mut sequence.owner));
         let mut chunks = self.schedule_decoding();
         budget.work -= chunks.iter().map(|chunk| budget.cost(&chunk.positions)).sum::<f64>();
         self.schedule_prefill(budget, &mut chunks);
@@ -163,7 +165,7 @@ impl<T> Scheduler<T> {
         let mut chunks = Vec::new();
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.remaining() == 1 {
+            if sequence.is_ready && sequence.remaining() == 1 {
                 let positions = sequence.advance(1, &mut self.pool);
                 if positions.is_empty() {
                     self.preempt_last();
@@ -183,7 +185,8 @@ impl<T> Scheduler<T> {
     fn schedule_prefill(&mut self, mut budget: Budget, chunks: &mut Vec<Chunk>) {
         let block_size = self.capacity.block_size;
         let mut tokens = self.capacity.max_num_tokens - chunks.len();
-        let mut order: Vec<usize> = (0..self.running.len()).filter(|&i| self.running[i].remaining() > 0).collect();
+        let mut order: Vec<usize> =
+            (0..self.running.len()).filter(|&i| self.running[i].is_ready && self.running[i].remaining() > 0).collect();
         if self.steps % 2 == 1 {
             order.sort_by_key(|&index| self.running[index].remaining());
         }

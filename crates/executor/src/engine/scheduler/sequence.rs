@@ -19,6 +19,8 @@ pub(crate) struct Sequence<T> {
     pub(super) rank: (Class, u64),
     /// How many later arrivals were admitted while it waited for blocks.
     pub(super) overtaken: usize,
+    /// Whether it can take part in the step being planned.
+    pub(super) is_ready: bool,
     /// The furthest that `computed` has ever been. Work below it is being redone after a preemption.
     reached: usize,
     /// Whether every prompt position needs its logits, which the cache does not hold.
@@ -45,6 +47,7 @@ impl<T> Sequence<T> {
             computed: 0,
             rank,
             overtaken: 0,
+            is_ready: true,
             reached: 0,
             scores_prompt,
             block_size,

@@ -18,6 +18,8 @@ struct Bench {
     scheduler: Scheduler<Owner>,
     slots: Vec<(Option<String>, Vec<u32>)>,
     added: usize,
+    /// The name of a sequence that is not ready.
+    paused: Option<usize>,
     computed_tokens: usize,
     /// Name and cached tokens, in the order that sequences ended.
     ended: Vec<(usize, usize)>,
@@ -30,7 +32,14 @@ impl Bench {
 
     fn with(capacity: Capacity) -> Self {
         let slots = vec![Default::default(); capacity.blocks * BLOCK];
-        Self { scheduler: Scheduler::new(capacity), slots, added: 0, computed_tokens: 0, ended: Vec::new() }
+        Self {
+            scheduler: Scheduler::new(capacity),
+            slots,
+            added: 0,
+            paused: None,
+            computed_tokens: 0,
+            ended: Vec::new(),
+        }
     }
 
     fn add(&mut self, request: Request, output: usize) {
@@ -40,10 +49,12 @@ impl Bench {
     }
 
     fn step(&mut self, budget: Budget) {
-        let chunks = self.scheduler.schedule(budget);
+        let chunks = self.scheduler.schedule(budget, |owner| Some(owner.name) != self.paused);
         let Scheduler { running, capacity, pool, .. } = &mut self.scheduler;
         let tokens: usize = chunks.iter().map(|chunk| chunk.positions.len()).sum();
-        assert!((1..=capacity.max_num_tokens).contains(&tokens) && running.len() <= capacity.max_batch_size);
+        assert!(tokens <= capacity.max_num_tokens && running.len() <= capacity.max_batch_size);
+        assert!(tokens > 0 || self.paused.is_some());
+        assert!(chunks.iter().all(|chunk| Some(running[chunk.sequence].owner.name) != self.paused));
         pool.audit(running.iter().flat_map(|sequence| sequence.blocks.clone()));
         self.computed_tokens += tokens;
 
@@ -106,12 +117,14 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
                 request.class = rng.choice([Class::Probe, Class::Interactive, Class::Interactive]).unwrap();
                 bench.add(request, rng.usize(1..=blocks * BLOCK - len));
             }
+            bench.paused = rng.bool().then(|| rng.usize(0..=bench.added));
             let cancelled = rng.usize(0..100);
             bench.end(|sequence| sequence.owner.name == cancelled);
             if !bench.scheduler.is_idle() {
                 bench.step(Budget { work: rng.f64() * 30.0, attention_cost: 0.01 });
             }
         }
+        bench.paused = None;
         bench.drain(AMPLE);
         let mut names: Vec<_> = bench.ended.iter().map(|ended| ended.0).collect();
         names.sort_unstable();
@@ -189,6 +202,6 @@ fn deep_context_makes_chunks_shorter() {
     let mut bench = Bench::new(1, 1000, 500);
     bench.add(prompt(0, 1900), 1);
     let budget = Budget { work: 200.0, attention_cost: 0.001 };
-    let chunks: Vec<_> = (0..12).map(|_| bench.scheduler.schedule(budget).remove(0).positions).collect();
+    let chunks: Vec<_> = (0..12).map(|_| bench.scheduler.schedule(budget, |_| true).remove(0).positions).collect();
     assert!(chunks.iter().all(|chunk| (180.0..=205.0).contains(&budget.cost(chunk))), "{chunks:?}");
 }

@@ -55,6 +55,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `LANES` words must be readable.
     unsafe fn load_bf16_pairs(self, from: *const u32) -> [Self::V; 2];
+    /// Widens E2M1 codes. Lane `l` of vector `v` is nibble `v` of little-endian word `l`.
+    ///
+    /// # Safety
+    /// `4 * LANES` bytes must be readable.
+    unsafe fn load_e2m1(self, from: *const u8) -> [Self::V; 8];
+    /// Widens E8M0 scales. 2⁻¹²⁷, which is subnormal, becomes 0, and NaN becomes infinity.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be readable.
+    unsafe fn load_e8m0(self, from: *const u8) -> Self::V;
     /// # Safety
     /// `LANES` elements must be writable.
     unsafe fn store(self, to: *mut f32, a: Self::V);
@@ -80,6 +90,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn exp2(self, x: Self::V) -> Self::V {
         // A minimax polynomial on [-0.5, 0.5], whose constant term is 1 so that 2⁰ is exact.
+        #[expect(clippy::approx_constant, reason = "the fit comes near ln 2, and ln 2 itself fits worse")]
         const COEFFICIENTS: [f32; 5] = [9.671_513e-3, 5.550_733_6e-2, 2.402_224_2e-1, 6.931_47e-1, 1.0];
         let x = self.min(self.splat(126.0), self.max(self.splat(-126.0), x));
         let whole = self.round(x);

@@ -5,6 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{EXP2_FLOOR, Simd};
+use crate::weights::E2M1;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -102,6 +103,19 @@ impl Simd for Portable {
         // SAFETY: the caller vouches for the pointer.
         let words = unsafe { from.cast::<[u32; 4]>().read_unaligned() };
         [from_fn(|i| f32::from_bits(words[i] << 16)), from_fn(|i| f32::from_bits(words[i] & 0xffff_0000))]
+    }
+
+    #[inline(always)]
+    unsafe fn load_e2m1(self, from: *const u8) -> [V; 8] {
+        // SAFETY: the caller vouches for the pointer.
+        let words = unsafe { from.cast::<[[u8; 4]; 4]>().read() }.map(u32::from_le_bytes);
+        from_fn(|nibble| from_fn(|i| E2M1[(words[i] >> (4 * nibble)) as usize & 15]))
+    }
+
+    #[inline(always)]
+    unsafe fn load_e8m0(self, from: *const u8) -> V {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[u8; 4]>().read() }.map(|exponent| f32::from_bits(u32::from(exponent) << 23))
     }
 
     #[inline(always)]

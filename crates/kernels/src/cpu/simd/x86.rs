@@ -9,9 +9,20 @@ use std::arch::x86_64::*;
 use half::f16;
 
 use super::{EXP2_FLOOR, Simd};
+use crate::weights::E2M1;
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
+
+/// The low and the high byte of each E2M1 value as bf16, which holds it exactly.
+const E2M1_BYTES: [[u8; 16]; 2] = {
+    let (mut tables, mut code) = ([[0; 16]; 2], 0);
+    while code < 16 {
+        [_, _, tables[0][code], tables[1][code]] = E2M1[code].to_le_bytes();
+        code += 1;
+    }
+    tables
+};
 
 /// Methods that are one intrinsic each.
 macro_rules! forward {
@@ -30,6 +41,33 @@ impl Avx2 {
     pub(crate) fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
             .then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn split_bf16(self, words: __m256i) -> [__m256; 2] {
+        unsafe {
+            let high = _mm256_and_si256(words, _mm256_set1_epi32(HIGH_HALF));
+            [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)), _mm256_castsi256_ps(high)]
+        }
+    }
+
+    /// A byte shuffle works on each half of a vector alone, so both get the table.
+    #[inline(always)]
+    fn table(self, bytes: &[u8; 16]) -> __m256i {
+        unsafe { _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast())) }
+    }
+
+    /// Widens the low nibble of each byte, by way of bf16.
+    #[inline(always)]
+    fn widen_e2m1(self, bytes: __m256i) -> [__m256; 4] {
+        unsafe {
+            let codes = _mm256_and_si256(bytes, _mm256_set1_epi8(15));
+            let low = _mm256_shuffle_epi8(self.table(&E2M1_BYTES[0]), codes);
+            let high = _mm256_shuffle_epi8(self.table(&E2M1_BYTES[1]), codes);
+            let [a, b] = self.split_bf16(_mm256_unpacklo_epi8(low, high));
+            let [c, d] = self.split_bf16(_mm256_unpackhi_epi8(low, high));
+            [a, b, c, d]
+        }
     }
 }
 
@@ -102,11 +140,23 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn load_bf16_pairs(self, from: *const u32) -> [__m256; 2] {
+        unsafe { self.split_bf16(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e2m1(self, from: *const u8) -> [__m256; 8] {
+        // Unpacking spreads bytes 2l and 2l + 1 of each 8 into lane l, so each word's bytes are put there first.
+        const ORDER: [u8; 16] = [0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15];
         unsafe {
-            let words = _mm256_loadu_si256(from.cast());
-            let high = _mm256_and_si256(words, _mm256_set1_epi32(HIGH_HALF));
-            [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)), _mm256_castsi256_ps(high)]
+            let bytes = _mm256_shuffle_epi8(_mm256_loadu_si256(from.cast()), self.table(&ORDER));
+            let (even, odd) = (self.widen_e2m1(bytes), self.widen_e2m1(_mm256_srli_epi16::<4>(bytes)));
+            [even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]]
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e8m0(self, from: *const u8) -> __m256 {
+        unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())))) }
     }
 
     #[inline(always)]
@@ -191,6 +241,25 @@ impl Simd for Avx512 {
             let high = _mm512_and_si512(words, _mm512_set1_epi32(HIGH_HALF));
             [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)), _mm512_castsi512_ps(high)]
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e2m1(self, from: *const u8) -> [__m512; 8] {
+        unsafe {
+            let (table, mut words) = (_mm512_loadu_ps(E2M1.as_ptr()), _mm512_loadu_si512(from.cast()));
+            let mut vectors = [table; 8];
+            for vector in &mut vectors {
+                // The permutation looks only at the low four bits of each index.
+                *vector = _mm512_permutexvar_ps(words, table);
+                words = _mm512_srli_epi32::<4>(words);
+            }
+            vectors
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e8m0(self, from: *const u8) -> __m512 {
+        unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())))) }
     }
 
     #[inline(always)]

@@ -30,6 +30,14 @@ pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, optio
     Ok(json)
 }
 
+/// `json.dumps` with `ensure_ascii=False`.
+pub(super) fn dumps(value: &Value) -> String {
+    let mut json = String::new();
+    Style { indent: None, separators: [", ".into(), ": ".into()], sort_keys: false, ensure_ascii: false }
+        .write(value, 0, &mut json);
+    json
+}
+
 struct Style {
     indent: Option<String>,
     /// Between items, and after a key.

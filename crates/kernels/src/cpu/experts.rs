@@ -1,0 +1,97 @@
+//! A mixture of experts, run grouped: each expert's weights are read once for all the rows that chose it.
+
+use super::matmul::Matmul;
+use super::matrix::Matrix;
+use super::memory::{Buffer, Scratch};
+use super::pool::Pool;
+use super::simd::{Simd, vectorized};
+use crate::{DeviceError, Expert, Routing, Write};
+
+/// Rows mixed at once. It bounds the working memory, and still gives each expert dozens of rows.
+const ROWS_AT_ONCE: usize = 512;
+
+/// The CPU's experts of one layer.
+pub struct Experts {
+    experts: Vec<Expert<Matrix>>,
+    routing: Routing,
+}
+
+/// Activations for each pairing of a row with one of its experts. Layers of one shape share them.
+pub(crate) struct Activations {
+    gated: Buffer,
+    outputs: Buffer,
+}
+
+impl Experts {
+    pub(crate) fn new(experts: Vec<Expert<Matrix>>, routing: Routing) -> Self {
+        let shapes = |expert: &Expert<Matrix>| (expert.gate_up.shape, expert.down.shape);
+        assert!((1..=experts.len()).contains(&routing.top_k));
+        assert!(experts.iter().all(|expert| shapes(expert) == shapes(&experts[0])));
+        Self { experts, routing }
+    }
+
+    /// The rows and the two widths of the activations that these experts need.
+    pub(crate) fn needs(&self) -> [usize; 3] {
+        let Expert { gate_up, down } = &self.experts[0];
+        [ROWS_AT_ONCE * self.routing.top_k, gate_up.shape.outputs, down.shape.outputs]
+    }
+}
+
+impl Activations {
+    pub(crate) fn new([rows, gated, outputs]: [usize; 3]) -> Result<Self, DeviceError> {
+        Ok(Self { gated: Buffer::new(rows, gated)?, outputs: Buffer::new(rows, outputs)? })
+    }
+}
+
+pub(crate) struct Mixture<'a> {
+    pub(crate) x: &'a Buffer,
+    pub(crate) scores: &'a Buffer,
+    pub(crate) rows: &'a [usize],
+    pub(crate) experts: &'a Experts,
+    pub(crate) activations: &'a mut Activations,
+}
+
+impl Mixture<'_> {
+    pub(crate) fn run<S: Simd>(self, simd: S, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
+        let Self { x, scores, rows, experts: Experts { experts, routing }, activations } = self;
+        let Activations { gated, outputs } = activations;
+        assert!(scores.width == experts.len() && out.width == outputs.width);
+        for rows in rows.chunks(ROWS_AT_ONCE) {
+            // `[row][rank]`: an expert and its weight.
+            let chosen: Vec<_> =
+                rows.iter().flat_map(|&row| routing.choose(&scores.row(row)[..scores.width])).collect();
+            // A slot is a row of the activations. Slots go by expert.
+            let mut choice_in_slot: Vec<usize> = (0..chosen.len()).collect();
+            choice_in_slot.sort_by_key(|&choice| chosen[choice].0);
+            let mut slot_of_choice = vec![0; chosen.len()];
+            choice_in_slot.iter().enumerate().for_each(|(slot, &choice)| slot_of_choice[choice] = slot);
+
+            let (mut gate_ups, mut downs) = (Vec::new(), Vec::new());
+            for run in choice_in_slot.chunk_by(|&a, &b| chosen[a].0 == chosen[b].0) {
+                let Expert { gate_up, down } = &experts[chosen[run[0]].0];
+                gate_ups.push((gate_up, run.len()));
+                downs.push((down, run.len()));
+            }
+            let inputs: Vec<usize> = choice_in_slot.iter().map(|choice| rows[choice / routing.top_k]).collect();
+            let slots: Vec<usize> = (0..chosen.len()).collect();
+            Matmul { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(simd, pool, scratch);
+            Matmul { x: gated, rows: &slots, groups: &downs, write: Write::Replace, out: outputs }
+                .run(simd, pool, scratch);
+
+            // A row adds its experts in order of rank, whatever other rows chose.
+            let out = out.share();
+            pool.run(rows.len(), 8, &|_, own| {
+                vectorized!(simd, {
+                    for choice in own.start * routing.top_k..own.end * routing.top_k {
+                        // SAFETY: each row belongs to one task.
+                        let out = unsafe { out.row(rows[choice / routing.top_k]) };
+                        let weight = chosen[choice].1;
+                        for (out, y) in out.iter_mut().zip(&outputs.row(slot_of_choice[choice])[..outputs.width]) {
+                            *out += weight * y;
+                        }
+                    }
+                });
+            });
+        }
+    }
+}

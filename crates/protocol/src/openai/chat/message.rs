@@ -1,0 +1,106 @@
+//! The messages of a request.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::ApiError;
+use crate::conversation::{Message, Role};
+use crate::openai::options::require;
+use crate::openai::tools::ChatToolCall;
+
+/// One turn of the conversation.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct ChatMessage {
+    /// Who speaks.
+    pub role: ChatRole,
+    /// Only the assistant's may be null.
+    pub content: Option<Content>,
+    /// The speaker's name.
+    pub name: Option<String>,
+    /// What the assistant thought first.
+    pub reasoning: Option<String>,
+    /// Another name of `reasoning`.
+    pub reasoning_content: Option<String>,
+    /// The calls that the assistant made.
+    pub tool_calls: Option<Vec<ChatToolCall>>,
+    /// The call that a tool's result answers.
+    pub tool_call_id: Option<String>,
+}
+
+/// Who speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum ChatRole {
+    System,
+    Developer,
+    User,
+    Assistant,
+    Tool,
+}
+
+/// A message's text, whole or in parts.
+#[derive(Debug, Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of parts such as {\"type\": \"text\", \"text\": \"...\"}")]
+pub enum Content {
+    /// Whole.
+    Text(String),
+    /// In parts, which are joined with line breaks.
+    Parts(Vec<ContentPart>),
+}
+
+/// A part of a message.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct ContentPart {
+    /// `text`, or `refusal`. Images, audio and files are refused.
+    pub r#type: String,
+    /// The text.
+    #[serde(alias = "refusal")]
+    pub text: Option<String>,
+}
+
+impl ChatMessage {
+    pub(super) fn lower(self, index: usize) -> Result<Message, ApiError> {
+        let path = |field: &str| format!("messages[{index}].{field}");
+        let role = match self.role {
+            ChatRole::System => Role::System,
+            ChatRole::Developer => Role::Developer,
+            ChatRole::User => Role::User,
+            ChatRole::Assistant => Role::Assistant,
+            ChatRole::Tool => Role::Tool,
+        };
+        let content = match self.content {
+            Some(content) => content.into_text(&path("content"))?,
+            None if role == Role::Assistant => String::new(),
+            None => return Err(ApiError::invalid(&path("content"), "this field is required")),
+        };
+        let tool_calls: Vec<_> = self.tool_calls.into_iter().flatten().map(Into::into).collect();
+        require(
+            &path("tool_calls"),
+            tool_calls.is_empty() || role == Role::Assistant,
+            "only the assistant calls tools",
+        )?;
+        require(&path("tool_call_id"), self.tool_call_id.is_some() || role != Role::Tool, "this field is required")?;
+        let reasoning = [self.reasoning, self.reasoning_content].into_iter().flatten().find(|text| !text.is_empty());
+        Ok(Message { role, content, name: self.name, reasoning, tool_calls, tool_call_id: self.tool_call_id })
+    }
+}
+
+impl Content {
+    fn into_text(self, path: &str) -> Result<String, ApiError> {
+        let parts = match self {
+            Self::Text(text) => return Ok(text),
+            Self::Parts(parts) => parts,
+        };
+        let texts = parts.into_iter().enumerate().map(|(index, part)| match part.r#type.as_str() {
+            "text" | "refusal" => {
+                part.text.ok_or_else(|| ApiError::invalid(&format!("{path}[{index}].text"), "this field is required"))
+            }
+            other => Err(ApiError::invalid(
+                &format!("{path}[{index}].type"),
+                format!("`{other}` parts are not supported, only text"),
+            )),
+        });
+        Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
+    }
+}

@@ -1,0 +1,133 @@
+//! The chat format of gpt-oss.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use hilt_harmony::{Encoding, Marker, Parser, SystemMessage};
+use hilt_protocol::ApiError;
+use hilt_protocol::conversation::Conversation;
+use hilt_protocol::reply::Part;
+
+use super::jinja::COMMON_KWARGS;
+use super::{ChatFormat, MakeParser, ReplyParser};
+use crate::grammar::{GrammarBuilder, TEXT, literal};
+use crate::text::Tokenizer;
+
+pub(crate) struct HarmonyFormat {
+    encoding: Encoding,
+    allow_unused_kwargs: bool,
+}
+
+impl HarmonyFormat {
+    /// The error is a marker that the tokenizer lacks.
+    pub(crate) fn new(tokenizer: Arc<Tokenizer>, allow_unused_kwargs: bool) -> Result<Self, Marker> {
+        Ok(Self { encoding: Encoding::new(tokenizer)?, allow_unused_kwargs })
+    }
+
+    /// The tokens that end a reply, whatever the model's files say.
+    pub(crate) fn eos_tokens(&self) -> [u32; 2] {
+        [Marker::Return, Marker::Call].map(|marker| self.encoding.id(marker))
+    }
+}
+
+impl ChatFormat for HarmonyFormat {
+    fn render(
+        &self,
+        conversation: &Conversation,
+        check_length: &dyn Fn(usize) -> Result<(), ApiError>,
+    ) -> Result<Vec<u32>, ApiError> {
+        let mut system = SystemMessage {
+            date: Some(chrono::Local::now().format("%Y-%m-%d").to_string()),
+            ..SystemMessage::default()
+        };
+        let mut conversation = std::borrow::Cow::Borrowed(conversation);
+        // Clients written for the model's Jinja template set these two through it.
+        for (name, value) in &conversation.template_kwargs.clone() {
+            let refuse =
+                |cause: &dyn std::fmt::Display| ApiError::invalid(&format!("chat_template_kwargs.{name}"), cause);
+            match name.as_str() {
+                "model_identity" => {
+                    system.identity = serde_json::from_value(value.clone()).map_err(|cause| refuse(&cause))?
+                }
+                "reasoning_effort" => {
+                    conversation.to_mut().reasoning_effort =
+                        serde_json::from_value(value.clone()).map_err(|cause| refuse(&cause))?;
+                }
+                name if self.allow_unused_kwargs || COMMON_KWARGS.contains(&name) => {}
+                _ => return Err(refuse(&"Harmony reads only `model_identity` and `reasoning_effort`")),
+            }
+        }
+        let prompt = hilt_harmony::render(&conversation, &system);
+        check_length(prompt.text_bytes())?;
+        self.encoding.encode(&prompt)
+    }
+
+    fn parser(&self, conversation: &Conversation, _: &[u32]) -> MakeParser {
+        let functions: Arc<HashSet<_>> =
+            Arc::new(conversation.callable_tools().map(|tool| tool.name.clone()).collect());
+        let encoding = self.encoding.clone();
+        Arc::new(move |_| Box::new(Parser::new(encoding.clone(), Arc::clone(&functions))))
+    }
+
+    fn grammar(
+        &self,
+        conversation: &Conversation,
+        _: &[u32],
+        builder: &mut GrammarBuilder<'_>,
+    ) -> Result<String, ApiError> {
+        let [start, channel, constrain, message, end, ..] = Marker::ALL.map(|marker| builder.marker(marker.spelling()));
+        let aside = |name: &str| format!(r#"({channel} "{name}" {message} {TEXT} {end} {start} "assistant")?"#);
+        let json = format!(r#"(" " {constrain} "json" | " json")?"#);
+
+        let calls = conversation.callable_tools().map(|tool| {
+            let to = literal(&format!(" to=functions.{}", tool.name));
+            let arguments = builder.arguments(conversation, &tool.name, tool.parameters.as_ref());
+            format!(r#"({channel} "commentary" {to} | {to} {channel} "commentary") {json} {message} {arguments}"#)
+        });
+        let calls: Vec<_> = calls.collect();
+        let mut endings = Vec::new();
+        if !calls.is_empty() {
+            // A preamble would be text that does not match the format.
+            let preamble = if conversation.response_format.is_none() { aside("commentary") } else { String::new() };
+            endings.push(format!("{preamble} {}", builder.choice(calls)));
+        }
+        if !conversation.tool_choice.is_forced() {
+            let text =
+                conversation.response_format.as_ref().map(|format| builder.response_format(format)).transpose()?;
+            endings.push(format!(r#"{channel} "final" {json} {message} {}"#, text.as_deref().unwrap_or(TEXT)));
+        }
+        Ok(format!("{} {}", aside("analysis"), builder.choice(endings)))
+    }
+
+    fn end_of_reasoning(&self) -> Option<Arc<[u32]>> {
+        Some([self.encoding.id(Marker::End)].into())
+    }
+}
+
+impl ReplyParser for Parser {
+    fn push(&mut self, token: u32, parts: &mut Vec<Part>) {
+        self.push(token, parts);
+    }
+
+    fn flush(&mut self, parts: &mut Vec<Part>) {
+        self.flush(parts);
+    }
+
+    fn is_reasoning(&self) -> bool {
+        self.is_reasoning()
+    }
+}
+
+impl hilt_harmony::Vocabulary for Tokenizer {
+    fn control_id(&self, spelling: &str) -> Option<u32> {
+        self.control_id(spelling)
+    }
+
+    fn text_bytes(&self, id: u32) -> &[u8] {
+        if self.vocabulary().is_control(id) { &[] } else { self.vocabulary().bytes(id) }
+    }
+
+    fn encode_text(&self, text: &str) -> Result<Vec<u32>, ApiError> {
+        self.encode(&self.escape(text))
+    }
+}

@@ -1,0 +1,80 @@
+//! What a template can be given, found out by trying it on small conversations.
+
+use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
+use serde_json::{Map, Value, json};
+
+use super::messages;
+use super::template::Template;
+use crate::format::markup::CallSyntax;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Dialect {
+    pub(super) has_system_role: bool,
+    pub(super) has_developer_role: bool,
+    /// Whether it tells the model of `tools`.
+    pub(super) describes_tools: bool,
+    /// How it writes past calls, if in a way that Hilt can read.
+    pub(super) syntax: Option<CallSyntax>,
+    /// Whether it wants arguments as a string, and not as an object.
+    pub(super) wants_text_arguments: bool,
+    /// Whether it wants call ids of nine letters and digits, as Mistral's do.
+    pub(super) wants_short_ids: bool,
+    /// Whether it refuses or drops a turn's second call.
+    pub(super) wants_single_calls: bool,
+}
+
+impl Dialect {
+    pub(super) fn probe(template: &Template, source: &str, named_tokens: &Map<String, Value>) -> Self {
+        let parameters =
+            json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]});
+        let tool = Tool {
+            name: "probe".into(),
+            description: Some("PROBE_TOOL".into()),
+            parameters: Some(parameters),
+            strict: false,
+        };
+        let render = |dialect: Self, history: &[Message], tools: &[Tool]| {
+            let mut variables = named_tokens.clone();
+            variables.insert("add_generation_prompt".into(), true.into());
+            variables.extend(messages::variables(history, tools, dialect));
+            template.render(&variables).unwrap_or_default()
+        };
+        let (user, tools) = (Message::new(Role::User, "PROBE_USER"), [tool]);
+        let renders_calls = |dialect: Self, count: usize| {
+            let text = render(dialect, &[vec![user.clone()], exchange(count)].concat(), &tools);
+            let (_, after_user) = text.rsplit_once("PROBE_USER")?;
+            (after_user.matches("PROBE_ARGUMENT").count() == count).then(|| after_user.to_owned())
+        };
+
+        let plain = Self::default();
+        let variants = [(false, false), (false, true), (true, false), (true, true)];
+        let variants = variants.map(|(wants_text_arguments, wants_short_ids)| Self {
+            wants_text_arguments,
+            wants_short_ids,
+            ..plain
+        });
+        let (dialect, call) =
+            variants.into_iter().find_map(|variant| Some((variant, renders_calls(variant, 1)?))).unzip();
+        let system = Message::new(Role::System, "PROBE_SYSTEM");
+        Self {
+            has_system_role: render(plain, &[system, user.clone()], &[]).contains("PROBE_SYSTEM"),
+            has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
+            describes_tools: render(plain, std::slice::from_ref(&user), &tools).contains("PROBE_TOOL"),
+            syntax: call.as_deref().and_then(CallSyntax::of),
+            wants_single_calls: dialect.is_some_and(|dialect| renders_calls(dialect, 2).is_none()),
+            ..dialect.unwrap_or(plain)
+        }
+    }
+}
+
+/// A turn of `count` calls, and their results.
+fn exchange(count: usize) -> Vec<Message> {
+    let (mut turn, mut results) = (Message::new(Role::Assistant, ""), Vec::new());
+    for id in (0..count).map(|index| format!("a-long-probe-id-{index}")) {
+        let mut result = Message::new(Role::Tool, "result");
+        (result.name, result.tool_call_id) = (Some("probe".into()), Some(id.clone()));
+        results.push(result);
+        turn.tool_calls.push(ToolCall { id, name: "probe".into(), arguments: r#"{"a": "PROBE_ARGUMENT"}"#.into() });
+    }
+    [vec![turn], results].concat()
+}

@@ -1,0 +1,98 @@
+//! The `messages` and `tools` variables, in the shape that one template wants.
+
+use std::borrow::Cow;
+
+use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
+use serde_json::{Map, Value, json};
+
+use super::dialect::Dialect;
+
+/// Without tools, that variable is left undefined: some templates take `none` for a list.
+pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) -> Map<String, Value> {
+    let messages = if dialect.wants_single_calls { Cow::Owned(one_call_at_a_time(messages)) } else { messages.into() };
+    let mut variables = Map::new();
+    variables.insert("messages".into(), messages.iter().map(|each| message(each, dialect)).collect());
+    if !tools.is_empty() {
+        variables.insert(
+            "tools".into(),
+            tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect(),
+        );
+    }
+    variables
+}
+
+pub(super) fn function(tool: &Tool) -> Value {
+    without_nulls(json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters}))
+}
+
+/// A call's arguments as an object. Text that is none, as when a reply was cut short, becomes a value in one.
+pub(super) fn arguments(call: &ToolCall) -> Value {
+    match serde_json::from_str(&call.arguments) {
+        Ok(Value::Object(arguments)) => arguments.into(),
+        _ if call.arguments.trim().is_empty() => json!({}),
+        _ => json!({"invalid_json": call.arguments}),
+    }
+}
+
+fn message(message: &Message, dialect: Dialect) -> Value {
+    let role = match message.role {
+        Role::Developer if dialect.has_developer_role => "developer",
+        Role::System | Role::Developer => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    };
+    let id = |id: &String| if dialect.wants_short_ids { short_id(id) } else { id.clone() };
+    let calls = message.tool_calls.iter().map(|call| {
+        let arguments = if dialect.wants_text_arguments { call.arguments.as_str().into() } else { arguments(call) };
+        json!({"id": id(&call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}})
+    });
+    // Templates ask whether a key is there, not whether it is empty.
+    without_nulls(json!({
+        "role": role,
+        "content": message.content,
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_calls": Some(calls.collect::<Vec<_>>()).filter(|calls| !calls.is_empty()),
+        "tool_call_id": message.tool_call_id.as_ref().map(id),
+    }))
+}
+
+fn without_nulls(mut object: Value) -> Value {
+    object.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null()));
+    object
+}
+
+/// The same id always gives the same short one, so a conversation's prefix stays cached.
+fn short_id(id: &str) -> String {
+    if id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return id.into();
+    }
+    // FNV-1a.
+    let hash =
+        id.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    let mut rng = fastrand::Rng::with_seed(hash);
+    (0..9).map(|_| rng.alphanumeric()).collect()
+}
+
+/// Rewrites a turn of several calls as turns of one, each followed by its result.
+fn one_call_at_a_time(messages: &[Message]) -> Vec<Message> {
+    let mut rewritten = Vec::new();
+    for group in messages.chunk_by(|_, next| next.role == Role::Tool) {
+        let (mut turn, mut results) = (group[0].clone(), group[1..].iter().map(Some).collect::<Vec<_>>());
+        let calls = std::mem::take(&mut turn.tool_calls);
+        if calls.is_empty() {
+            rewritten.push(turn.clone());
+        }
+        for call in calls {
+            let result = results
+                .iter_mut()
+                .find(|result| result.is_some_and(|result| result.tool_call_id.as_ref() == Some(&call.id)));
+            turn.tool_calls.push(call);
+            rewritten.push(std::mem::replace(&mut turn, Message::new(Role::Assistant, "")));
+            rewritten.extend(result.and_then(Option::take).cloned());
+        }
+        rewritten.extend(results.into_iter().flatten().cloned());
+    }
+    rewritten
+}

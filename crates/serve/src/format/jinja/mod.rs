@@ -1,0 +1,184 @@
+//! The chat format of models that bring a Jinja template.
+
+mod dialect;
+mod emulation;
+mod messages;
+mod template;
+mod tojson;
+
+use std::sync::Arc;
+
+use hilt_protocol::ApiError;
+use hilt_protocol::conversation::{Conversation, Role};
+use serde_json::{Map, Value, json};
+
+use self::dialect::Dialect;
+use self::template::Template;
+use super::markup::{CallSyntax, Markup, THINK, THINK_END, Thinking};
+use super::{ChatFormat, MakeParser};
+use crate::config::{ReasoningParser, Settings, ToolParser};
+use crate::grammar::GrammarBuilder;
+use crate::text::Tokenizer;
+
+/// Clients send these to every model, so they pass whether or not the template reads them.
+pub(super) const COMMON_KWARGS: [&str; 5] =
+    ["enable_thinking", "thinking", "reasoning_effort", "documents", "add_generation_prompt"];
+
+pub(crate) struct JinjaFormat {
+    template: Template,
+    /// `bos_token`, `eos_token` and their kind.
+    named_tokens: Map<String, Value>,
+    tokenizer: Arc<Tokenizer>,
+    dialect: Dialect,
+    /// How calls are read, if they are.
+    syntax: Option<CallSyntax>,
+    /// Whether Hilt writes tools, calls and results, because the template cannot.
+    emulates_tools: bool,
+    /// What to expect after a prompt that neither opens nor closes the reasoning.
+    thinking: Thinking,
+    allow_unused_kwargs: bool,
+}
+
+impl JinjaFormat {
+    pub(crate) fn new(
+        source: &str,
+        named_tokens: Map<String, Value>,
+        tokenizer: Arc<Tokenizer>,
+        settings: &Settings,
+    ) -> Result<Self, String> {
+        let template = Template::new(source).map_err(|cause| format!("the chat template is broken: {cause}"))?;
+        let dialect = Dialect::probe(&template, source, &named_tokens);
+        let asked = match settings.tool_parser {
+            ToolParser::Auto | ToolParser::None => None,
+            ToolParser::Hermes => Some(CallSyntax::Hermes),
+            ToolParser::Qwen3Coder => Some(CallSyntax::Qwen3Coder),
+            ToolParser::Llama3 => Some(CallSyntax::Llama3),
+            ToolParser::Mistral if dialect.syntax == Some(CallSyntax::MistralArgs) => dialect.syntax,
+            ToolParser::Mistral => Some(CallSyntax::MistralList),
+        };
+        let (syntax, emulates_tools) = match (asked.or(dialect.syntax), asked) {
+            _ if settings.tool_parser == ToolParser::None => (None, false),
+            (Some(syntax), _) if dialect.describes_tools => (Some(syntax), false),
+            (_, None | Some(CallSyntax::Hermes)) => (Some(CallSyntax::Hermes), true),
+            _ => {
+                return Err(
+                    "this template tells the model of no tools, so --tool-parser needs a --chat-template that does"
+                        .into(),
+                );
+            }
+        };
+        let thinking = match settings.reasoning_parser {
+            ReasoningParser::Auto if source.contains(THINK) || source.contains(THINK_END) => Thinking::Optional,
+            ReasoningParser::Auto | ReasoningParser::None => Thinking::Never,
+            ReasoningParser::Think => Thinking::Optional,
+            ReasoningParser::DeepseekR1 => Thinking::Open,
+        };
+        tracing::info!(
+            "chat format: a Jinja template; tool calls: {}{}; reasoning: {}",
+            syntax.map_or("not parsed".into(), |syntax| format!("{syntax:?}")),
+            if emulates_tools { ", described by Hilt" } else { "" },
+            if thinking == Thinking::Never { "none" } else { THINK },
+        );
+        let allow_unused_kwargs = settings.environment.allow_unused_template_kwargs;
+        Ok(Self { template, named_tokens, tokenizer, dialect, syntax, emulates_tools, thinking, allow_unused_kwargs })
+    }
+
+    fn markup(&self, conversation: &Conversation, prompt: &[u32]) -> Markup {
+        let vocabulary = self.tokenizer.vocabulary();
+        let tail =
+            prompt[prompt.len().saturating_sub(2 * THINK_END.len())..].iter().flat_map(|&id| vocabulary.bytes(id));
+        let tail: Vec<u8> = tail.copied().collect();
+        let ends_with = |marker: &str| tail.trim_ascii_end().ends_with(marker.as_bytes());
+        let thinking = match self.thinking {
+            Thinking::Optional | Thinking::Open if ends_with(THINK_END) => Thinking::Never,
+            Thinking::Optional if ends_with(THINK) => Thinking::Open,
+            thinking => thinking,
+        };
+        Markup { thinking, syntax: self.syntax.filter(|_| !conversation.tools.is_empty()) }
+    }
+
+    fn variables(&self, conversation: &Conversation) -> Result<Map<String, Value>, ApiError> {
+        let Conversation { messages, tools, .. } = conversation;
+        let mentions_tools = !tools.is_empty()
+            || messages.iter().any(|message| message.role == Role::Tool || !message.tool_calls.is_empty());
+        let mut variables = match self.emulates_tools && mentions_tools {
+            true => messages::variables(
+                &emulation::flatten(messages, tools, self.dialect.has_system_role),
+                &[],
+                self.dialect,
+            ),
+            false => messages::variables(messages, tools, self.dialect),
+        };
+        variables.extend(conversation.documents.as_ref().map(|documents| ("documents".into(), json!(documents))));
+        variables.extend(conversation.reasoning_effort.map(|effort| ("reasoning_effort".into(), json!(effort))));
+        variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
+        for (name, value) in &conversation.template_kwargs {
+            let param = format!("chat_template_kwargs.{name}");
+            if name == "messages" || name == "tools" || self.named_tokens.contains_key(name) {
+                return Err(ApiError::invalid(&param, "this variable is the server's to set"));
+            }
+            if !(self.allow_unused_kwargs || self.template.reads(name) || COMMON_KWARGS.contains(&name.as_str())) {
+                return Err(ApiError::invalid(&param, "the model's chat template never reads this variable"));
+            }
+            variables.insert(name.clone(), value.clone());
+        }
+
+        // Everything so far is the client's.
+        variables.values_mut().for_each(|value| self.escape(value));
+        variables.extend(self.named_tokens.clone());
+        Ok(variables)
+    }
+
+    fn escape(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.tokenizer.escape(text).into_owned(),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.escape(item)),
+            Value::Object(entries) => {
+                entries.values_mut().for_each(|item| self.escape(item));
+                *entries = std::mem::take(entries)
+                    .into_iter()
+                    .map(|(key, item)| (self.tokenizer.escape(&key).into(), item))
+                    .collect();
+            }
+            _ => {}
+        }
+    }
+}
+
+impl ChatFormat for JinjaFormat {
+    fn render(
+        &self,
+        conversation: &Conversation,
+        check_length: &dyn Fn(usize) -> Result<(), ApiError>,
+    ) -> Result<Vec<u32>, ApiError> {
+        let text = self.template.render(&self.variables(conversation)?).map_err(|error| {
+            let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
+            ApiError::invalid("messages", format!("the model's chat template refused them: {cause}"))
+        })?;
+        check_length(text.len())?;
+        self.tokenizer.encode(&text)
+    }
+
+    fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser {
+        self.markup(conversation, prompt).parser(conversation, Arc::clone(&self.tokenizer))
+    }
+
+    fn grammar(
+        &self,
+        conversation: &Conversation,
+        prompt: &[u32],
+        builder: &mut GrammarBuilder<'_>,
+    ) -> Result<String, ApiError> {
+        if self.syntax.is_none() && conversation.tool_choice.is_forced() {
+            return Err(ApiError::invalid(
+                "tool_choice",
+                "a call cannot be forced on a server with `--tool-parser none`",
+            ));
+        }
+        self.markup(conversation, prompt).grammar(conversation, builder)
+    }
+
+    fn end_of_reasoning(&self) -> Option<Arc<[u32]>> {
+        self.tokenizer.encode(THINK_END).ok().filter(|_| self.thinking != Thinking::Never).map(Into::into)
+    }
+}

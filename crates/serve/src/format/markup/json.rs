@@ -1,0 +1,165 @@
+//! Calls whose arguments are JSON, which is passed on as the model wrote it.
+
+use hilt_protocol::conversation::Tool;
+use hilt_protocol::reply::Part;
+
+use super::calls::CallReader;
+use super::scanner::{Scanner, Start};
+use super::{ARGS, CALL_ID, Tools};
+
+/// How far into JSON some text has got. It does not validate.
+#[derive(Default)]
+struct Nesting {
+    depth: usize,
+    in_string: bool,
+    is_escaped: bool,
+}
+
+impl Nesting {
+    fn push(&mut self, character: char) {
+        match character {
+            _ if std::mem::take(&mut self.is_escaped) => {}
+            '"' => self.in_string = !self.in_string,
+            _ if self.in_string => self.is_escaped = character == '\\',
+            '{' | '[' => self.depth += 1,
+            '}' | ']' => self.depth = self.depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+}
+
+/// `{"name": "f", "arguments": {...}}`, with its keys in any order.
+#[derive(Default)]
+pub(super) struct JsonCall {
+    /// Set if no marker came first. Then it is a call only if it starts by naming one of these.
+    expected: Option<Tools>,
+    nesting: Nesting,
+    /// All that has been read, until the name has made it a call.
+    unclaimed: Option<String>,
+    is_call: bool,
+    /// The key whose value is being read.
+    key: Option<String>,
+    /// That value, or else the next key.
+    field: String,
+    /// Arguments that are not yet sent, if there have been any.
+    arguments: Option<String>,
+    is_streaming: bool,
+}
+
+impl JsonCall {
+    pub(super) fn bare(expected: Tools) -> Self {
+        Self { expected: Some(expected), ..Self::default() }
+    }
+
+    fn is_at_arguments(&self) -> bool {
+        self.arguments.is_none() && matches!(self.key.as_deref(), Some("arguments" | "parameters"))
+    }
+
+    /// Gives whether there is more to read.
+    fn push(&mut self, character: char, parts: &mut Vec<Part>) -> bool {
+        let is_top = self.nesting.depth <= 1 && !self.nesting.in_string;
+        let is_first = self.nesting.depth == 0;
+        self.nesting.push(character);
+        if !self.is_call {
+            self.unclaimed.get_or_insert_default().push(character);
+        }
+        match character {
+            _ if is_first => {}
+            _ if self.is_streaming => {
+                self.arguments.get_or_insert_default().push(character);
+                self.is_streaming = self.nesting.depth > 1;
+            }
+            '{' if is_top && self.is_call && self.is_at_arguments() => {
+                (self.arguments, self.is_streaming) = (Some("{".into()), true)
+            }
+            ':' if is_top && self.key.is_none() => {
+                let key: String = serde_json::from_str(&std::mem::take(&mut self.field)).unwrap_or_default();
+                let could_be_call = self.is_call || self.expected.is_none() || key == "name" || key == "type";
+                self.key = Some(key);
+                return could_be_call;
+            }
+            ',' | '}' | ']' if is_top => self.end_field(parts),
+            _ => self.field.push(character),
+        }
+        self.nesting.depth > 0
+    }
+
+    fn end_field(&mut self, parts: &mut Vec<Part>) {
+        let field = std::mem::take(&mut self.field);
+        let string = serde_json::from_str::<String>(&field).ok();
+        if self.is_at_arguments() {
+            // Some models quote their arguments.
+            self.arguments =
+                string.or_else(|| Some(field.trim().into())).filter(|text| !["", "null"].contains(&text.as_str()));
+        } else if let Some(name) =
+            string.filter(|name| !self.is_call && !name.is_empty() && self.key.as_deref() == Some("name"))
+            && self.expected.as_ref().is_none_or(|tools| tools.contains_key(&name))
+        {
+            Part::ToolCall { name, arguments: String::new() }.append_to(parts);
+            (self.is_call, self.unclaimed) = (true, None);
+        }
+        self.key = None;
+    }
+}
+
+impl CallReader for JsonCall {
+    fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<String> {
+        let mut is_open = true;
+        while is_open && input.peek().is_some() {
+            // Outside a string, this is the closing tag of a model that lost count of its braces.
+            is_open = match input.next_if(|next| next != '<' || self.nesting.in_string) {
+                Some(character) => self.push(character, parts),
+                None => {
+                    self.end_field(parts);
+                    false
+                }
+            };
+        }
+        if self.is_call {
+            let arguments = self.arguments.as_mut().map(std::mem::take);
+            Part::Arguments(arguments.unwrap_or_else(|| if is_open { "" } else { "{}" }.into())).append_to(parts);
+        }
+        (!is_open).then(|| self.unclaimed.take().unwrap_or_default())
+    }
+
+    fn abandon(&mut self) -> String {
+        self.unclaimed.take().filter(|_| self.expected.is_some()).unwrap_or_default()
+    }
+}
+
+/// `f[CALL_ID]123456789[ARGS]{...}`. Either marker may be missing, and the id is dropped.
+#[derive(Default)]
+pub(super) struct MistralCall {
+    name: String,
+    is_named: bool,
+    arguments: Option<Nesting>,
+}
+
+impl CallReader for MistralCall {
+    fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<String> {
+        loop {
+            let Some(nesting) = &mut self.arguments else {
+                let word = input.take_while(Tool::is_name_character);
+                self.name += if self.is_named { "" } else { &word };
+                match input.start(&[CALL_ID, ARGS]) {
+                    Start::Marker(_) => self.is_named = true,
+                    Start::Other('{') => {
+                        Part::ToolCall { name: std::mem::take(&mut self.name), arguments: String::new() }
+                            .append_to(parts);
+                        self.arguments = Some(Nesting::default());
+                    }
+                    Start::Other(_) if self.is_named && input.next_if(char::is_whitespace).is_some() => {}
+                    Start::Other(_) => return Some(std::mem::take(&mut self.name)),
+                    Start::Unknown => return None,
+                }
+                continue;
+            };
+            let character = input.next_if(|_| true)?;
+            nesting.push(character);
+            Part::Arguments(character.into()).append_to(parts);
+            if nesting.depth == 0 {
+                return Some(String::new());
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! How the replies to a prompt are read and constrained. This runs on the text workers.
+
+use std::sync::Arc;
+
+use hilt_protocol::ApiError;
+use hilt_protocol::conversation::{Conversation, ToolChoice};
+
+use super::Job;
+use super::prompt::Encoded;
+use crate::format::{MakeParser, PlainParser};
+use crate::grammar::{Budget, Grammar, GrammarBuilder};
+use crate::model::ModelText;
+use crate::text::Detokenizer;
+
+pub(super) struct Plan {
+    pub(super) parser: MakeParser,
+    pub(super) grammar: Option<Grammar>,
+    pub(super) budget: Option<Budget>,
+}
+
+impl Plan {
+    pub(super) fn new(job: &Job, prompt: &Encoded, text: &ModelText) -> Result<Self, ApiError> {
+        let mut builder = GrammarBuilder::new(&text.tokenizer);
+        let (parser, start, budget) = match prompt.conversation.as_ref().zip(text.format.as_ref()) {
+            Some((conversation, format)) => {
+                let parser = format.parser(conversation, &prompt.tokens);
+                let budget = job.thinking_budget.zip(format.end_of_reasoning());
+                let budget = budget.map(|(tokens, closing)| Budget { tokens, closing, parser: Arc::clone(&parser) });
+                let is_constrained = budget.is_some() || needs_grammar(conversation);
+                let start = is_constrained.then(|| format.grammar(conversation, &prompt.tokens, &mut builder));
+                (parser, start, budget)
+            }
+            None if prompt.conversation.as_ref().is_some_and(|conversation| !conversation.tools.is_empty()) => {
+                return Err(ApiError::invalid("tools", "this model has no chat template, so its calls cannot be read"));
+            }
+            None => {
+                let format =
+                    prompt.conversation.as_ref().map_or(&job.raw_format, |conversation| &conversation.response_format);
+                let tokenizer = Arc::clone(&text.tokenizer);
+                let parser: MakeParser = Arc::new(move |skip_control_tokens| {
+                    let (tokenizer, detokenizer) = (Arc::clone(&tokenizer), Detokenizer::default());
+                    Box::new(PlainParser { tokenizer, detokenizer, skip_control_tokens })
+                });
+                (parser, format.as_ref().map(|format| builder.response_format(format)), None)
+            }
+        };
+        Ok(Self { parser, grammar: start.transpose()?.map(|start| builder.finish(&start)), budget })
+    }
+}
+
+/// Whether the model, left alone, could write what the client has ruled out.
+fn needs_grammar(conversation: &Conversation) -> bool {
+    let Conversation { tools, tool_choice, parallel_tool_calls, response_format, .. } = conversation;
+    let limits_calls = *tool_choice != ToolChoice::Auto || !parallel_tool_calls || tools.iter().any(|tool| tool.strict);
+    response_format.is_some() || (limits_calls && !tools.is_empty())
+}

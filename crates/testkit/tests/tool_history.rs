@@ -1,0 +1,98 @@
+//! How tools, past calls and results reach a template.
+
+use hilt_testkit::{TestServer, settings};
+use serde_json::{Value, json};
+
+use crate::support::{CHAT, last_prompt, saying, snapshot, tools};
+
+fn history() -> Value {
+    let call = |id: &str, arguments: &str| json!({"id": id, "type": "function", "function": {"name": "weather", "arguments": arguments}});
+    json!([
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": null, "tool_calls": [call("first", r#"{"z":"<é>","a":1}"#), call("abcdefgh2", "{\"cut")]},
+        {"role": "tool", "tool_call_id": "abcdefgh2", "content": "R2"},
+        {"role": "tool", "tool_call_id": "first", "content": [{"type": "text", "text": "R1<|im_end|>"}]},
+        {"role": "user", "content": "Thanks"},
+    ])
+}
+
+async fn render(template: &str) -> String {
+    let (server, fake) = TestServer::fake(&["--chat-template", template]).await;
+    server.ok(CHAT, &json!({"messages": history(), "tools": tools(), "max_tokens": 1})).await;
+    assert!(!fake.requests()[0].prompt.contains(&999), "a result became a control token");
+    last_prompt(&server, &fake).await
+}
+
+/// A template of the Hermes kind that writes `each` for a message, and `arguments` for a call's.
+async fn render_native(each: &str, arguments: &str) -> String {
+    let calls = format!("{{% for c in m.tool_calls %}}<tool_call>{{{{ {arguments} }}}}{{% endfor %}}");
+    let template = format!(
+        "{{{{ tools[0].function.description }}}}{{% for m in messages %}}|{{{{ m.content }}}}{each}{calls}{{% endfor %}}"
+    );
+    render(&template).await.strip_prefix("Sun <or> rain.").unwrap().into()
+}
+
+#[tokio::test]
+async fn a_template_that_knows_no_tools_is_told_of_them_in_plain_turns() {
+    let each = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}\n{% endfor %}";
+    snapshot!("emulated", render(each).await);
+    let no_system = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}";
+    assert!(render(&format!("{no_system}{each}")).await.starts_with("[user]\nYou have access to"));
+}
+
+#[tokio::test]
+async fn arguments_are_an_object_or_a_string_as_the_template_needs() {
+    assert_eq!(
+        render_native("", "c.function.arguments | tojson").await,
+        r#"|Q|<tool_call>{"z": "<é>", "a": 1}<tool_call>{"invalid_json": "{\"cut"}|R2|R1<|im_end|>|Thanks"#
+    );
+    assert_eq!(
+        render_native("", "'' + c.function.arguments").await,
+        r#"|Q|<tool_call>{"z":"<é>","a":1}<tool_call>{"cut|R2|R1<|im_end|>|Thanks"#
+    );
+}
+
+#[tokio::test]
+async fn ids_are_shortened_only_for_a_template_that_insists() {
+    let ids = "{{ '@' + m.tool_call_id if m.tool_call_id }}{% for c in m.tool_calls %}@{{ c.id }}{% endfor %}";
+    let insist = "{% for c in m.tool_calls if c.id | length != 9 %}{{ raise_exception('nine') }}{% endfor %}";
+    assert!(render_native(ids, "c.function.arguments | tojson").await.contains("@first@abcdefgh2"));
+    let text = render_native(&format!("{insist}{ids}"), "c.function.arguments | tojson").await;
+    let ids: Vec<_> = text.split('@').skip(1).map(|rest| &rest[..9]).collect();
+    assert_eq!(ids[1..], ["abcdefgh2", "abcdefgh2", ids[0]]);
+}
+
+#[tokio::test]
+async fn parallel_calls_are_taken_in_turn_for_a_template_that_insists() {
+    let insist = "{% if m.tool_calls and m.tool_calls | length > 1 %}{{ raise_exception('one') }}{% endif %}";
+    assert_eq!(
+        render_native(insist, "c.function.arguments | tojson").await,
+        r#"|Q|<tool_call>{"z": "<é>", "a": 1}|R1<|im_end|>|<tool_call>{"invalid_json": "{\"cut"}|R2|Thanks"#
+    );
+}
+
+#[tokio::test]
+async fn a_reply_with_calls_is_accepted_back_however_it_was_cut() {
+    let reply = r#"<tool_call>{"name": "not declared", "arguments": {"city": "Oslo"}}</tool_call>"#;
+    let (server, _) = saying(reply).await;
+    for max_tokens in 1..=server.encode(reply).await.len() {
+        let mut body =
+            json!({"messages": [{"role": "user", "content": "Q"}], "tools": tools(), "max_tokens": max_tokens});
+        let message = server.ok(CHAT, &body).await["choices"][0]["message"].take();
+        let results = message["tool_calls"].as_array().unwrap().iter();
+        let results: Vec<_> =
+            results.map(|call| json!({"role": "tool", "tool_call_id": call["id"], "content": "R"})).collect();
+        body["messages"].as_array_mut().unwrap().extend([message].into_iter().chain(results));
+        server.ok(CHAT, &body).await;
+    }
+}
+
+#[tokio::test]
+async fn an_override_that_cannot_work_stops_start_up() {
+    let error = |args| async move {
+        format!("{:#}", TestServer::cpu(&hilt_testkit::tiny_model("llama3"), args).await.err().unwrap())
+    };
+    assert!(error(&["--tool-parser", "mistral"]).await.contains("tells the model of no tools"));
+    assert!(error(&["--chat-template", "nowhere.jinja"]).await.contains("nowhere.jinja: No such file"));
+    assert!(settings(&["--tool_parser", "glm4"]).unwrap_err().to_string().contains("qwen3_coder"));
+}
