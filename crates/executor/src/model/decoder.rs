@@ -63,6 +63,8 @@ impl<D: Device> Decoder<D> {
     /// Submits one step. Its picks come from [`Device::wait`].
     pub(crate) fn forward(&self, device: &mut D, batch: Batch, kv: &mut D::KvCache, workspace: &mut Workspace<D>) {
         let Workspace { residual, normed, angles, qkv, attended, gated, expert_scores } = workspace;
+        // In the middle of a prompt, all that is wanted of the last layer is its keys and values.
+        let last_needed = batch.picks.is_empty().then(|| self.layers.len() - 1);
         device.begin(batch);
         device.embed(&self.embed_tokens, residual);
         device.rope_angles(&self.rope_frequencies, self.rope_scale, angles);
@@ -73,6 +75,9 @@ impl<D: Device> Decoder<D> {
                 device.qk_norm(qkv, self.heads, weights, self.norm_eps);
             }
             device.rope_and_store(qkv, angles, kv, index);
+            if Some(index) == last_needed {
+                break;
+            }
             device.attention(qkv, kv, index, &layer.attention, attended);
             device.linear(attended, &layer.o_proj, Write::Add, residual);
 

@@ -7,19 +7,21 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::matrix::{CHUNK, Matrix};
-use super::memory::{Buffer, Disjoint, Scratch, SharedRows};
+use super::memory::{Buffer, CACHE_LINE, Disjoint, Scratch, SharedRows};
 use super::mxfp4;
 use super::pool::Pool;
 use super::simd::{Simd, vectorized};
 use super::tile::{Element, EvenSplit, Pair, accumulate, with_element, with_height};
 use crate::{Format, Gate, MXFP4_BLOCK, Write};
 
-/// The activations of one block: a third to a half of the smallest L2 that we expect, beside two panels.
-const BLOCK_BYTES: usize = 384 << 10;
+/// The activations of one block: half of the smallest L2 that we expect, beside two panels.
+const BLOCK_BYTES: usize = 256 << 10;
 /// A block has at least this many tiles, however wide the rows, or memory could not keep up.
 const MIN_BLOCK_TILES: usize = 4;
 /// Panels that a task takes at once. A tile of one or two rows reads them side by side.
 const PANEL_GROUP: usize = 4;
+/// Inputs in one turn of the inner loop, whose bookkeeping would otherwise crowd out multiply-adds.
+const UNROLL: usize = 4;
 /// How far ahead, in bytes, a tile that has a panel to itself asks for it.
 const STREAM_AHEAD: usize = 2048;
 
@@ -181,18 +183,22 @@ impl Job<'_> {
             let mut weights = weights.as_ptr();
             let mut ahead = prefetch.start;
             for chunk in x.chunks_exact(R * CHUNK) {
-                for k in 0..CHUNK {
+                for first in (0..CHUNK).step_by(UNROLL) {
                     for (p, sums) in sums.iter_mut().enumerate() {
-                        simd.prefetch(ahead.wrapping_add(p * panel_len * size_of::<E>()));
-                        // SAFETY: `weights` advances one pair per input, and each of the `P` panels sliced
-                        // above has one pair per input. `chunk` is `[R][CHUNK]`.
-                        unsafe {
-                            let pair = E::load_pair(simd, weights.add(p * panel_len));
-                            accumulate(simd, sums, chunk.as_ptr().add(k), CHUNK, pair);
+                        for k in 0..UNROLL {
+                            if (k * 2 * S::LANES * size_of::<E>()).is_multiple_of(CACHE_LINE) {
+                                simd.prefetch(ahead.wrapping_add(p * panel_len * size_of::<E>() + k * prefetch.step));
+                            }
+                            // SAFETY: `weights` advances one pair per input, and each of the `P` panels sliced
+                            // above has one pair per input. `chunk` is `[R][CHUNK]`.
+                            unsafe {
+                                let pair = E::load_pair(simd, weights.add(p * panel_len + k * 2 * S::LANES));
+                                accumulate(simd, sums, chunk.as_ptr().add(first + k), CHUNK, pair);
+                            }
                         }
                     }
-                    weights = weights.wrapping_add(2 * S::LANES);
-                    ahead = ahead.wrapping_add(prefetch.step);
+                    weights = weights.wrapping_add(UNROLL * 2 * S::LANES);
+                    ahead = ahead.wrapping_add(UNROLL * prefetch.step);
                 }
             }
             self.finish(simd, sums, row, panel);
