@@ -1,5 +1,6 @@
-//! Hilt's development commands: `cargo xtask serve`, `test` and `ci`.
+//! Hilt's development commands: `cargo xtask serve`, `test`, `ci` and `cuda`.
 
+mod cuda;
 mod layering;
 
 use std::os::unix::process::CommandExt;
@@ -11,15 +12,20 @@ use anyhow::{Context, bail, ensure};
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
-  serve [ARGS]  Build and run `hilt serve ARGS`
+  serve [ARGS]  Build and run `hilt serve ARGS`, with CUDA if there is a GPU. --simulate stands in for one
+  check [ARGS]  The same for `hilt check ARGS`
   test [ARGS]   Run the tests that need no GPU and no download; ARGS go to `cargo test`
-  ci            Check formatting, lints and layering";
+  ci            Check formatting, lints and layering
+  cuda setup    Install the CUDA toolchain into .cuda
+  cuda test     Check the CUDA kernels, on a simulator";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     match args.as_slice() {
-        ["serve", args @ ..] => serve(args),
+        args @ ["serve" | "check", ..] => hilt(args),
+        ["cuda", "setup"] => cuda::setup(),
+        ["cuda", "test", args @ ..] => cuda::test(args),
         ["test", args @ ..] => run(cargo(&["test", "--workspace", "--locked"]).args(args)),
         ["ci"] => {
             run(&mut cargo(&["fmt", "--all", "--check"]))?;
@@ -31,11 +37,21 @@ fn main() -> anyhow::Result<()> {
 }
 
 /// Replaces this process with the server, so that signals reach it.
-fn serve(args: &[&str]) -> anyhow::Result<()> {
-    let is_fake = args.contains(&"--backend=fake") || args.windows(2).any(|pair| pair == ["--backend", "fake"]);
-    // The fake runs no model, so the quicker build will do.
-    let binary: &[&str] = if is_fake { &["--bin", "hilt-dev"] } else { &["--bin", "hilt", "--release"] };
-    Err(cargo(&["run", "--locked"]).args(binary).args(["--", "serve"]).args(args).exec()).context("could not run cargo")
+fn hilt(args: &[&str]) -> anyhow::Result<()> {
+    let backend = args.windows(2).rfind(|pair| pair[0] == "--backend").map(|pair| pair[1]);
+    let backend = backend.or(args.iter().find_map(|arg| arg.strip_prefix("--backend=")));
+    let (mut command, is_simulated) = (cargo(&["run", "--locked"]), args.contains(&"--simulate"));
+    // Neither the fake nor the simulator is about speed, so the quicker build will do.
+    command.args(if is_simulated || backend == Some("fake") {
+        &["--bin", "hilt-dev"][..]
+    } else {
+        &["--bin", "hilt", "--release"]
+    });
+    if is_simulated || backend == Some("cuda") || (!matches!(backend, Some("cpu" | "fake")) && cuda::has_gpu()) {
+        cuda::setup()?;
+        command.args(["--features", "cuda"]);
+    }
+    Err(command.arg("--").args(args).exec()).context("could not run cargo")
 }
 
 fn workspace() -> &'static Path {
@@ -55,7 +71,13 @@ fn cargo(args: &[&str]) -> Command {
 }
 
 fn run(command: &mut Command) -> anyhow::Result<()> {
-    let name = command.get_args().next().unwrap_or_default().display().to_string();
-    ensure!(command.status().context("could not run cargo")?.success(), "cargo {name} failed");
+    let (program, first) = (
+        command.get_program().display().to_string(),
+        command.get_args().next().unwrap_or_default().display().to_string(),
+    );
+    ensure!(
+        command.status().with_context(|| format!("could not run {program}"))?.success(),
+        "{program} {first} failed"
+    );
     Ok(())
 }

@@ -58,6 +58,7 @@ pub struct Pick {
     /// How the token is chosen.
     pub select: Select,
     /// Whether to report the token's log-probability, and if so with how many of the likeliest tokens.
+    /// A device need list no more than 20.
     pub logprobs: Option<usize>,
 }
 

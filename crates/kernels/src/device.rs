@@ -10,6 +10,8 @@ use crate::{Batch, Dtype, Expert, MatrixSource, Picked, Routing};
 ///
 /// Operations panic on buffers of the wrong shape, which only a bug in the graph can cause.
 pub trait Device: Send + 'static {
+    /// What activations are rounded to between operations, and weights with them.
+    const ACTIVATIONS: Dtype = Dtype::F32;
     /// A linear layer's weights, in whatever layout the device likes.
     type Matrix: Send;
     /// A short list of constants, such as a norm's weights.
@@ -27,6 +29,11 @@ pub trait Device: Send + 'static {
     /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
     fn spare_memory(&self) -> Option<usize>;
 
+    /// How many bytes one block of such a pool takes.
+    fn block_bytes(&self, layout: KvLayout) -> usize {
+        layout.tokens_per_block * layout.layers * 2 * layout.heads.kv * layout.heads.dim * layout.dtype.size()
+    }
+
     /// Reads a matrix and packs it.
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Self::Matrix, DeviceError>;
     /// Copies constants to the device.
@@ -41,6 +48,10 @@ pub trait Device: Send + 'static {
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError>;
     /// Allocates the KV pool.
     fn alloc_kv(&mut self, layout: KvLayout) -> Result<Self::KvCache, DeviceError>;
+    /// Allocates whatever else steps need, so that none has to. It comes before the first step.
+    fn reserve(&mut self, _limits: StepLimits) -> Result<(), DeviceError> {
+        Ok(())
+    }
 
     /// Starts a step.
     fn begin(&mut self, batch: Batch);
@@ -135,6 +146,23 @@ impl<V> AttentionOptions<V> {
     }
 }
 
+/// The bounds on every step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepLimits {
+    /// Tokens, and picks.
+    pub rows: usize,
+    /// Sequences.
+    pub sequences: usize,
+    /// Positions in a sequence.
+    pub context: usize,
+    /// The attention heads.
+    pub heads: Heads,
+    /// The inputs of the output head.
+    pub hidden: usize,
+    /// Its outputs.
+    pub vocab: usize,
+}
+
 /// The shape of a KV pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvLayout {
@@ -166,6 +194,14 @@ pub enum DeviceError {
     /// An allocation failed.
     #[error("out of memory: could not allocate {} MiB", .0 >> 20)]
     OutOfMemory(usize),
+    /// An allocation on an accelerator failed.
+    #[error("out of GPU memory: {} MiB more are needed, and {} are free", wanted.div_ceil(1 << 20), free >> 20)]
+    OutOfDeviceMemory {
+        /// The bytes asked for.
+        wanted: usize,
+        /// The bytes that were free.
+        free: usize,
+    },
     /// The weights' source failed.
     #[error(transparent)]
     Read(#[from] std::io::Error),

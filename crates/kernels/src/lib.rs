@@ -1,17 +1,21 @@
 //! Hilt's arithmetic, behind one [`Device`] trait. This crate knows no model and no request.
 //!
-//! [`Reference`] is plain and obviously right. [`Cpu`] is the tuned one, and [`check`] compares any
+//! [`Reference`] is plain and obviously right. [`Cpu`] and `Cuda` are the tuned ones, and [`check`] compares any
 //! device with the reference.
 
 mod batch;
 pub mod check;
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod reference;
 mod weights;
 
 pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, TokenMask};
 pub use cpu::{Cpu, Isa};
-pub use device::{AttentionOptions, Device, DeviceError, Heads, KvLayout, Write};
+#[cfg(feature = "cuda")]
+pub use cuda::{Cuda, PTX};
+pub use device::{AttentionOptions, Device, DeviceError, Heads, KvLayout, StepLimits, Write};
 pub use reference::Reference;
 pub use weights::{Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, ReadRows, Routing};

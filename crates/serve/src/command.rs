@@ -1,10 +1,11 @@
 //! The process: arguments, logging, signals and the exit code.
 
+use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
@@ -16,9 +17,16 @@ use crate::{Registry, Server};
 
 /// Runs the command line with these executors and routes.
 pub fn run(registry: Registry) -> ExitCode {
-    let Command::Serve(flags) = Cli::parse().command;
-    start_logging(flags.log_level.into());
-    match serve(flags, &registry) {
+    run_with(std::env::args_os(), registry)
+}
+
+/// The same with these arguments, of which the first is the program's name.
+pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) -> ExitCode {
+    let outcome = match Cli::parse_from(args).command {
+        Command::Serve(flags) => serve(*flags, &registry),
+        Command::Check { backend } => check(&backend, &registry),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -28,6 +36,7 @@ pub fn run(registry: Registry) -> ExitCode {
 }
 
 fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
+    start_logging(flags.log_level.into());
     let settings = Settings::resolve(flags, Environment::read())?;
     tokio::runtime::Runtime::new().context("could not start the runtime")?.block_on(async {
         let server = Server::start(&settings, registry).await?;
@@ -51,6 +60,21 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
             () = watch_signals => Ok(()),
         }
     })
+}
+
+fn check(backend: &str, registry: &Registry) -> anyhow::Result<()> {
+    start_logging(LevelFilter::INFO);
+    let (mut out, mut failures) = (std::io::stdout(), 0);
+    for (device, findings) in registry.backend(backend)?.check()? {
+        writeln!(out, "{device}\n  {:26}{:>10}{:>12}", "", "error", "tolerance")?;
+        for finding in findings {
+            let verdict = finding.check().map_or("FAILED", |()| "ok");
+            writeln!(out, "  {:26}{:>10.6}{:>12.6}  {verdict}", finding.name, finding.error, finding.tolerance)?;
+            failures += usize::from(finding.check().is_err());
+        }
+    }
+    ensure!(failures == 0, "{failures} checks failed");
+    Ok(())
 }
 
 fn start_logging(level: LevelFilter) {

@@ -2,6 +2,7 @@
 //!
 //! To add a route or an executor from another crate, put it in a [`Registry`] and call [`run`].
 
+mod backends;
 mod command;
 pub mod config;
 mod format;
@@ -14,6 +15,6 @@ mod routes;
 mod server;
 pub mod text;
 
-pub use command::run;
+pub use command::{run, run_with};
 pub use registry::{Backend, Registry, Route};
 pub use server::{AppState, Server};

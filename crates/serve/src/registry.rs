@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
-use hilt_executor::kernels::Isa;
-use hilt_executor::{Engine, Executor, select_cpu};
+use anyhow::{Context, bail};
+use hilt_executor::Executor;
+use hilt_executor::kernels::check::Finding;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::config::Settings;
-use crate::{AppState, routes};
+use crate::{AppState, backends, routes};
 
 /// A route plugin: gives its handlers together with their OpenAPI paths.
 pub type Route = fn() -> OpenApiRouter<Arc<AppState>>;
@@ -21,6 +21,11 @@ pub trait Backend: Send + Sync {
 
     /// Starts it on the model in `folder`. This may block.
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>>;
+
+    /// For `hilt check`: how far each operation is from the reference, under the name of each device checked.
+    fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
+        bail!("the backend `{}` has no check", self.name())
+    }
 
     /// A folder to serve in place of the default model, when the command line names none.
     fn default_model(&self) -> Option<PathBuf> {
@@ -38,7 +43,7 @@ pub struct Registry {
 impl Registry {
     /// Hilt's own.
     pub fn builtin() -> Self {
-        Self { backends: vec![Arc::new(CpuBackend)], routes: routes::ALL.to_vec() }
+        Self { backends: backends::all(), routes: routes::ALL.to_vec() }
     }
 
     /// Adds an executor. It hides an earlier one with the same name.
@@ -57,36 +62,10 @@ impl Registry {
 
     pub(crate) fn backend(&self, name: &str) -> anyhow::Result<Arc<dyn Backend>> {
         // trtllm-serve's launch scripts name its two backends.
-        if ["auto", "pytorch", "tensorrt"].contains(&name) {
-            tracing::info!("backend: cpu, since this build has no GPU support");
-            return self.backend("cpu");
-        }
+        let name = if ["pytorch", "tensorrt"].contains(&name) { "auto" } else { name };
         self.backends.iter().rfind(|backend| backend.name() == name).cloned().with_context(|| {
             let names: Vec<_> = self.backends.iter().map(|backend| backend.name()).collect();
-            format!("this build has no backend `{name}`; it has: auto, {}", names.join(", "))
+            format!("this build has no backend `{name}`; it has: {}", names.join(", "))
         })
-    }
-}
-
-struct CpuBackend;
-
-impl Backend for CpuBackend {
-    fn name(&self) -> &str {
-        "cpu"
-    }
-
-    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        let mut candidates = Isa::available();
-        if let Some(name) = &settings.cpu_kernels {
-            let names: Vec<_> = candidates.iter().map(|isa| isa.name()).collect();
-            candidates.retain(|isa| isa.name() == name);
-            ensure!(
-                !candidates.is_empty(),
-                "--cpu-kernels {name} cannot run here; this processor has: {}",
-                names.join(", ")
-            );
-        }
-        let cpu = select_cpu(&candidates, settings.threads, settings.engine.kv_dtype)?;
-        Ok(Arc::new(Engine::start(cpu, folder, &settings.engine)?))
     }
 }

@@ -19,8 +19,10 @@ use crate::{FakeGenerator, HANG};
 
 /// The settings of `hilt serve --port 0 ARGS` in an empty environment.
 pub fn settings(args: &[&str]) -> anyhow::Result<Settings> {
-    let Command::Serve(flags) = Cli::try_parse_from(["hilt", "serve", "--port", "0"].iter().chain(args))?.command;
-    Settings::resolve(flags, Environment::default())
+    match Cli::try_parse_from(["hilt", "serve", "--port", "0"].iter().chain(args))?.command {
+        Command::Serve(flags) => Settings::resolve(*flags, Environment::default()),
+        _ => unreachable!("the command is `serve`"),
+    }
 }
 
 /// A server built the way that `hilt serve` builds one. It stops when dropped.
@@ -45,9 +47,9 @@ impl TestServer {
         })
     }
 
-    /// Serves the model in `folder` on the CPU, with these further flags.
+    /// Serves the model in `folder` with these further flags, on the CPU unless they name a backend.
     pub async fn cpu(folder: &Path, args: &[&str]) -> anyhow::Result<Self> {
-        let mut settings = settings(args)?;
+        let mut settings = settings(&[&["--backend", "cpu"], args].concat())?;
         settings.model = Some(folder.to_string_lossy().into());
         Self::start(&settings, &Registry::builtin()).await
     }

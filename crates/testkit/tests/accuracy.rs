@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::{COMPLETIONS, Folder, Tensor, errors, largest, numbers, read_json};
 
-const MODELS: [&str; 6] = ["llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"];
+pub(crate) const MODELS: [&str; 6] = ["llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"];
 
 #[tokio::test]
 async fn every_token_matches_with_f32_kv_on_every_instruction_set() {

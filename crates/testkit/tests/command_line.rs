@@ -17,7 +17,7 @@ pub(crate) fn serve(args: &[&str]) -> Command {
 /// A server process that is killed when dropped.
 pub(crate) struct Running {
     child: Child,
-    url: String,
+    pub(crate) url: String,
 }
 
 /// Waits for the ready line. If the process fails instead, gives what it logged.
@@ -29,6 +29,15 @@ pub(crate) fn launch(command: &mut Command) -> Result<Running, String> {
     let output = child.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     Err(String::from_utf8(output.stderr).unwrap())
+}
+
+impl Running {
+    /// Ends it, and gives what it logged.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn log(mut self) -> String {
+        self.child.kill().unwrap();
+        std::io::read_to_string(self.child.stderr.take().unwrap()).unwrap()
+    }
 }
 
 impl Drop for Running {
@@ -67,4 +76,14 @@ fn start_up_failures_name_their_cause() {
         let log = launch(&mut serve(args)).err().expect(cause);
         assert!(log.contains(cause), "{log}");
     }
+}
+
+#[test]
+fn check_prints_a_table() {
+    let output = Command::new(env!("CARGO_BIN_EXE_hilt-dev")).args(["check", "--backend", "cpu"]).output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        output.status.success() && table.contains("cpu (portable") && table.contains("a whole gpt_oss model"),
+        "{table}"
+    );
 }

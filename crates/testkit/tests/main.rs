@@ -7,6 +7,10 @@ mod command_line;
 mod completions;
 mod config;
 mod conformance;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda_simulator;
 mod engine;
 mod harmony;
 mod hub;

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use hilt_kernels::{Dtype, KvLayout};
+use hilt_kernels::{Device, Dtype, KvLayout, StepLimits};
 
 use super::StartError;
 use super::scheduler::Capacity;
 use crate::model::ModelConfig;
+
+/// No device gains from a larger step, and its activations take memory.
+const MAX_STEP_TOKENS: usize = 1 << 16;
 
 /// How to size an engine. The defaults suit the CPU. No count may be 0.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +26,8 @@ pub struct EngineConfig {
     pub kv_dtype: Dtype,
     /// The KV pool's size in tokens. Unset, it is four full contexts, within what the device can spare.
     pub kv_max_tokens: Option<usize>,
+    /// Whether the pool takes all that the device can spare instead, and `kv_max_tokens` only lowers that.
+    pub kv_fills_memory: bool,
     /// Tokens in a KV block. It is rounded up to what the kernels need.
     pub tokens_per_block: usize,
     /// Whether full blocks are shared between requests.
@@ -38,6 +43,7 @@ impl Default for EngineConfig {
             step_time: Some(Duration::from_secs(1)),
             kv_dtype: Dtype::F16,
             kv_max_tokens: None,
+            kv_fills_memory: false,
             tokens_per_block: 32,
             enable_block_reuse: true,
         }
@@ -51,25 +57,57 @@ pub(super) struct Sizes {
 }
 
 impl EngineConfig {
-    /// `spare_memory` is how many bytes the device can give to KV, if it knows.
-    pub(super) fn sizes(&self, model: &ModelConfig, spare_memory: Option<usize>) -> Result<Sizes, StartError> {
+    /// The defaults for a GPU.
+    pub fn for_gpu() -> Self {
+        let (max_batch_size, max_num_tokens) = (256, 8192);
+        Self {
+            max_batch_size,
+            max_num_tokens,
+            step_time: None,
+            kv_dtype: Dtype::Bf16,
+            kv_fills_memory: true,
+            ..Self::default()
+        }
+    }
+
+    /// What steps must have room for. It comes before [`sizes`](Self::sizes), since the pool gets what is left.
+    pub(super) fn step_limits(&self, model: &ModelConfig) -> Result<StepLimits, StartError> {
         let counts = [self.max_batch_size, self.max_num_tokens, self.tokens_per_block];
         if counts.into_iter().chain(self.max_seq_len).chain(self.kv_max_tokens).any(|count| count == 0) {
             return Err(StartError::Config(format!("no size may be 0 in {self:?}")));
         }
+        let rows = self.max_num_tokens.min(MAX_STEP_TOKENS);
+        let context = self.max_seq_len.unwrap_or(model.context);
+        if context > model.context {
+            tracing::warn!("max_seq_len is lowered from {context} to the model's context of {}", model.context);
+        }
+        let ModelConfig { heads, hidden, vocab, .. } = *model;
+        Ok(StepLimits {
+            rows,
+            sequences: self.max_batch_size.min(rows),
+            context: context.min(model.context),
+            heads,
+            hidden,
+            vocab,
+        })
+    }
+
+    pub(super) fn sizes(
+        &self,
+        model: &ModelConfig,
+        steps: StepLimits,
+        device: &impl Device,
+    ) -> Result<Sizes, StartError> {
         let block_size = self.tokens_per_block.next_multiple_of(KvLayout::TOKEN_GRANULE);
         if block_size != self.tokens_per_block {
             tracing::warn!("tokens_per_block is raised from {} to {block_size}", self.tokens_per_block);
         }
-        let wanted = self.max_seq_len.unwrap_or(model.context);
-        if wanted > model.context {
-            tracing::warn!("max_seq_len is lowered from {wanted} to the model's context of {}", model.context);
-        }
-        let wanted = wanted.min(model.context);
-
-        let block_bytes = block_size * model.layers.len() * 2 * model.heads.kv * model.heads.dim * self.kv_dtype.size();
-        let affordable = spare_memory.map_or(usize::MAX, |bytes| bytes / block_bytes);
+        let (layers, wanted) = (model.layers.len(), steps.context);
+        let block =
+            KvLayout { layers, heads: model.heads, blocks: 1, tokens_per_block: block_size, dtype: self.kv_dtype };
+        let affordable = device.spare_memory().map_or(usize::MAX, |bytes| bytes / device.block_bytes(block));
         let blocks = match self.kv_max_tokens {
+            tokens if self.kv_fills_memory => tokens.unwrap_or(i32::MAX as usize).div_ceil(block_size).min(affordable),
             Some(tokens) => tokens.div_ceil(block_size),
             None => (4 * wanted.div_ceil(block_size)).min(affordable),
         };
@@ -88,7 +126,7 @@ impl EngineConfig {
             tracing::warn!("max_seq_len is lowered from {wanted} to the {max_seq_len} tokens that the KV cache holds");
         }
         // No step can hold more tokens than the pool.
-        let max_num_tokens = self.max_num_tokens.min(blocks * block_size);
+        let max_num_tokens = steps.rows.min(blocks * block_size);
         let max_batch_size = self.max_batch_size.min(max_num_tokens);
         Ok(Sizes {
             max_seq_len,
@@ -99,13 +137,7 @@ impl EngineConfig {
                 block_size,
                 reuse_blocks: self.enable_block_reuse,
             },
-            kv: KvLayout {
-                layers: model.layers.len(),
-                heads: model.heads,
-                blocks,
-                tokens_per_block: block_size,
-                dtype: self.kv_dtype,
-            },
+            kv: KvLayout { blocks, ..block },
         })
     }
 }

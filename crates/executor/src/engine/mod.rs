@@ -23,7 +23,7 @@ use self::pacer::Pacer;
 use self::scheduler::Scheduler;
 use self::task::Task;
 use self::worker::Worker;
-use crate::model::{Checkpoint, Decoder, LoadError, ModelConfig, Workspace};
+use crate::model::{Checkpoint, Decoder, LoadError, ModelConfig, Workspace, check_synthetic_models};
 use crate::{Executor, Generation, Limits, Refusal, Request, Status};
 
 /// A model running on a thread of its own, which ends when this is dropped.
@@ -77,11 +77,13 @@ impl Engine {
     pub fn start<D: Device>(mut device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
         let model = ModelConfig::read(folder)?;
         let decoder = Decoder::load(&mut device, &model, &Checkpoint::open(folder)?)?;
-        let sizes = config.sizes(&model, device.spare_memory())?;
+        let steps = config.step_limits(&model)?;
+        let workspace = Workspace::new(&mut device, &model, steps)?;
+        let sizes = config.sizes(&model, steps, &device)?;
         let (inbox, receiver) = mpsc::channel();
         let shared = Arc::<Shared>::default();
         let worker = Worker {
-            workspace: Workspace::new(&mut device, &model, sizes.capacity.max_num_tokens)?,
+            workspace,
             kv: device.alloc_kv(sizes.kv)?,
             scheduler: Scheduler::new(sizes.capacity),
             pacer: Pacer::new(config.step_time, model.attention_cost()),
@@ -145,4 +147,10 @@ pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, kv_dtype: Dtype) ->
         }
     }
     Err(DeviceError::Fault("no CPU kernels passed their check against the reference".into()).into())
+}
+
+/// The device's name, and how far its operations and whole synthetic models are from the reference.
+pub fn check_device<D: Device>(device: &mut D, kv_dtype: Dtype) -> Result<(String, Vec<check::Finding>), StartError> {
+    let findings = [check::survey(device, kv_dtype)?, check_synthetic_models(device, kv_dtype)?].concat();
+    Ok((device.describe(), findings))
 }

@@ -48,6 +48,8 @@ pub(crate) struct Checkpoint {
     catalogue: PathBuf,
     shards: HashMap<String, Shard>,
     shard_of: BTreeMap<String, String>,
+    /// Whether tensors are made up as they are asked for.
+    is_synthetic: bool,
 }
 
 struct Shard {
@@ -59,9 +61,15 @@ struct Shard {
 
 /// A tensor whose shape has been checked.
 pub(crate) struct Tensor<'a> {
-    shard: &'a Shard,
-    start: u64,
+    /// The file to blame.
+    path: &'a Path,
+    source: Source<'a>,
     len: usize,
+}
+
+enum Source<'a> {
+    File(&'a File, u64),
+    Memory(Vec<u8>),
 }
 
 impl Checkpoint {
@@ -72,7 +80,12 @@ impl Checkpoint {
             let shard_of = Index::read(&index)?.weight_map;
             let names: BTreeSet<_> = shard_of.values().collect();
             let shards = names.into_iter().map(|name| Ok((name.clone(), Shard::open(folder.join(name))?)));
-            return Ok(Self { catalogue: index, shards: shards.collect::<Result<_, _>>()?, shard_of });
+            return Ok(Self {
+                catalogue: index,
+                shards: shards.collect::<Result<_, _>>()?,
+                shard_of,
+                is_synthetic: false,
+            });
         }
         if single.symlink_metadata().is_err() {
             let cause = format!("not found, and neither is {WEIGHTS_INDEX}; Hilt reads only safetensors weights");
@@ -80,7 +93,22 @@ impl Checkpoint {
         }
         let shard = Shard::open(single.clone())?;
         let shard_of = shard.header.offset_keys().into_iter().map(|name| (name, WEIGHTS_FILE.into())).collect();
-        Ok(Self { catalogue: single, shards: HashMap::from([(WEIGHTS_FILE.into(), shard)]), shard_of })
+        Ok(Self {
+            catalogue: single,
+            shards: HashMap::from([(WEIGHTS_FILE.into(), shard)]),
+            shard_of,
+            is_synthetic: false,
+        })
+    }
+
+    /// One that has any tensor, with random values.
+    pub(super) fn synthetic() -> Self {
+        Self {
+            catalogue: "a synthetic model".into(),
+            shards: HashMap::new(),
+            shard_of: BTreeMap::new(),
+            is_synthetic: true,
+        }
     }
 
     pub(crate) fn error(&self, cause: String) -> LoadError {
@@ -105,6 +133,10 @@ impl Checkpoint {
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<(Tensor<'_>, safetensors::Dtype), LoadError> {
+        if self.is_synthetic {
+            let (bytes, dtype) = super::synthetic::tensor(name, shape);
+            return Ok((Tensor { path: &self.catalogue, len: bytes.len(), source: Source::Memory(bytes) }, dtype));
+        }
         let missing = || format!("the tensor `{name}` is missing");
         let shard = &self.shards[self.shard_of.get(name).ok_or_else(|| self.error(missing()))?];
         let error = |cause: String| LoadError::new(&shard.path, cause);
@@ -113,7 +145,8 @@ impl Checkpoint {
             return Err(error(format!("`{name}` has the shape {:?}, but config.json implies {shape:?}", info.shape)));
         }
         let (start, end) = info.data_offsets;
-        Ok((Tensor { shard, start: shard.data_start + start as u64, len: end - start }, info.dtype))
+        let source = Source::File(&shard.file, shard.data_start + start as u64);
+        Ok((Tensor { path: &shard.path, source, len: end - start }, info.dtype))
     }
 }
 
@@ -155,20 +188,23 @@ impl Tensor<'_> {
         self.len
     }
 
-    pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
-        let read = self.shard.file.read_exact_at(out, self.start + offset as u64);
-        read.map_err(|error| io::Error::other(self.error(error)))
+    pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<(), LoadError> {
+        match &self.source {
+            Source::File(file, start) => {
+                file.read_exact_at(out, start + offset as u64).map_err(|error| self.error(error))?
+            }
+            Source::Memory(bytes) => out.copy_from_slice(&bytes[offset.min(bytes.len())..][..out.len()]),
+        }
+        Ok(())
     }
 
     /// Reads one of `count` equal parts.
     pub(crate) fn read_part(&self, index: usize, count: usize) -> Result<Vec<u8>, LoadError> {
         let mut bytes = vec![0; self.len / count];
-        let start = self.start + (index * bytes.len()) as u64;
-        self.shard.file.read_exact_at(&mut bytes, start).map_err(|error| self.error(error))?;
-        Ok(bytes)
+        self.read_at(index * bytes.len(), &mut bytes).map(|()| bytes)
     }
 
     fn error(&self, cause: impl std::fmt::Display) -> LoadError {
-        LoadError::new(&self.shard.path, cause)
+        LoadError::new(self.path, cause)
     }
 }

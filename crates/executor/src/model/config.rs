@@ -116,7 +116,7 @@ impl ModelConfig {
         Self::from_json(read_json(file)?).map_err(|cause| LoadError::new(file, cause))
     }
 
-    fn from_json(json: Map<String, Value>) -> Result<Self, String> {
+    pub(super) fn from_json(json: Map<String, Value>) -> Result<Self, String> {
         let (architecture, mxfp4) = parse::<Kind>(&json)?.check()?;
         let mut filled: Map<String, Value> = architecture.defaults().as_object().cloned().unwrap_or_default();
         filled.retain(|key, _| key != "rope_scaling" || !json.contains_key("rope_parameters"));

@@ -1,6 +1,6 @@
 //! The decoder graph. It owns weights only: the cache and the activations are handed to it.
 
-use hilt_kernels::{AttentionOptions, Batch, Device, DeviceError, Expert, Heads, Write};
+use hilt_kernels::{AttentionOptions, Batch, Device, DeviceError, Expert, Heads, StepLimits, Write};
 
 use super::loader::Loader;
 use super::{Architecture, Checkpoint, ExpertsConfig, LayerConfig, ModelConfig};
@@ -45,8 +45,9 @@ pub(crate) struct Workspace<D: Device> {
 }
 
 impl<D: Device> Workspace<D> {
-    pub(crate) fn new(device: &mut D, config: &ModelConfig, tokens: usize) -> Result<Self, DeviceError> {
-        let heads = config.heads;
+    pub(crate) fn new(device: &mut D, config: &ModelConfig, limits: StepLimits) -> Result<Self, DeviceError> {
+        let (heads, tokens) = (config.heads, limits.rows);
+        device.reserve(limits)?;
         Ok(Self {
             residual: device.alloc_buffer(tokens, config.hidden)?,
             normed: device.alloc_buffer(tokens, config.hidden)?,

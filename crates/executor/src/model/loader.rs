@@ -47,7 +47,7 @@ impl<D: Device> Loader<'_, D> {
             let mut offset = first_row * inputs * dtype.size();
             for (part, _) in &parts {
                 let (now, later) = out.split_at_mut(part.len().saturating_sub(offset).min(out.len()));
-                part.read_at(offset, now)?;
+                part.read_at(offset, now).map_err(std::io::Error::other)?;
                 (out, offset) = (later, offset.saturating_sub(part.len()));
             }
             Ok(())

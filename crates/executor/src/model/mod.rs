@@ -7,6 +7,7 @@ mod decoder;
 mod files;
 mod loader;
 mod rope;
+mod synthetic;
 
 pub use architecture::Architecture;
 pub(crate) use checkpoint::Checkpoint;
@@ -14,3 +15,4 @@ pub use checkpoint::{WEIGHTS_FILE, WEIGHTS_INDEX, shard_files};
 pub use config::{ExpertsConfig, LayerConfig, ModelConfig};
 pub(crate) use decoder::{Decoder, Workspace};
 pub use files::{LoadError, read_json, read_optional_json, read_text};
+pub(crate) use synthetic::check_synthetic_models;

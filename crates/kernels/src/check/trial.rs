@@ -1,14 +1,12 @@
-//! Compares a device with the [`Reference`], on one random decoder layer.
-//!
-//! Servers run it at start-up, since some kernels meet their hardware first at a user's site. Tests run
-//! it over many shapes.
+//! One random decoder layer, run on a device and on the reference.
 
 use fastrand::Rng;
 
+use super::{CheckError, Finding, deviation, merge};
 use crate::weights::MXFP4_BLOCK_BYTES;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, Input, KvLayout, MatrixSource,
-    Pick, Picked, Reference, Routing, Select, Sequence, Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, Input, KvLayout, MXFP4_BLOCK,
+    MatrixSource, Pick, Picked, Reference, Routing, Select, Sequence, StepLimits, Write,
 };
 
 /// The shapes and types of a trial.
@@ -32,19 +30,10 @@ pub struct Trial {
     pub sinks: bool,
     /// How three experts are routed to, and their format. MXFP4 needs both widths to be whole blocks.
     pub experts: (Routing, Format),
+    /// Blocks at the start of the pool that no sequence uses.
+    pub unused_blocks: usize,
     /// For each step, how many new tokens each sequence has; 0 sits the step out.
     pub steps: Vec<Vec<usize>>,
-}
-
-/// A device failed a trial.
-#[derive(Debug, thiserror::Error)]
-pub enum CheckError {
-    /// It gave other numbers than the reference.
-    #[error("{0}")]
-    Mismatch(String),
-    /// It could not run.
-    #[error(transparent)]
-    Device(#[from] DeviceError),
 }
 
 /// What a trial computed for one token.
@@ -56,34 +45,74 @@ pub struct Trace {
     pub picked: Option<Picked>,
 }
 
-/// The start-up check: every operation, in a prefill and in a decoding step, in a few milliseconds.
-pub fn quick<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
-    [Dtype::Bf16, Dtype::F16, Dtype::F32].into_iter().try_for_each(|weights| {
-        let heads = Heads { query: 2, kv: 1, dim: 64 };
-        let steps = vec![vec![37, 2], vec![1, 0]];
-        // The trial in bf16 is shaped like gpt-oss.
-        let sinks = weights == Dtype::Bf16;
-        let (window, format) = if sinks { (Some(5), Format::Mxfp4) } else { (None, Format::Float(weights)) };
-        let experts = (Routing { top_k: 2, normalize: sinks }, format);
-        Trial { hidden: 64, intermediate: 96, vocab: 136, heads, weights, kv, window, sinks, experts, steps }
-            .check(device)
-    })
-}
-
 impl Trial {
+    /// A small layer that is shaped like Llama's, with a prefill and a decoding step.
+    pub fn small(kv: Dtype) -> Self {
+        Self {
+            hidden: 64,
+            intermediate: 96,
+            vocab: 136,
+            heads: Heads { query: 2, kv: 1, dim: 64 },
+            weights: Dtype::Bf16,
+            kv,
+            window: None,
+            sinks: false,
+            experts: (Routing { top_k: 2, normalize: false }, Format::Float(Dtype::Bf16)),
+            unused_blocks: 0,
+            steps: vec![vec![37, 2], vec![1, 0]],
+        }
+    }
+
+    /// One with ragged shapes and every feature at random.
+    pub fn random(rng: &mut Rng, kv: Dtype) -> Self {
+        let (kv_heads, sequences) = (rng.usize(1..3), rng.usize(1..4));
+        let (format, granule) = if rng.bool() { (Format::Mxfp4, MXFP4_BLOCK) } else { (Format::Float(Dtype::Bf16), 1) };
+        fn one_of<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
+            options[rng.usize(..options.len())]
+        }
+        Self {
+            hidden: rng.usize(1..150).next_multiple_of(granule),
+            intermediate: rng.usize(1..150).next_multiple_of(granule),
+            vocab: rng.usize(2..200),
+            heads: Heads {
+                query: kv_heads * rng.usize(1..5),
+                kv: kv_heads,
+                dim: one_of(rng, &[2, 16, 40, 64, 64, 80, 128]),
+            },
+            weights: one_of(rng, &[Dtype::Bf16, Dtype::F16, Dtype::F32]),
+            kv,
+            window: one_of(rng, &[None, None, Some(1), Some(20), Some(128), Some(300)]),
+            sinks: rng.bool(),
+            experts: (Routing { top_k: rng.usize(1..=3), normalize: rng.bool() }, format),
+            unused_blocks: 0,
+            steps: (0..3).map(|_| (0..sequences).map(|_| one_of(rng, &[1, 1, 2, 5, 13, 40, 130])).collect()).collect(),
+        }
+    }
+
     /// Runs the trial on `device` and on the reference, and names the first operation that differs.
     pub fn check<D: Device>(&self, device: &mut D) -> Result<(), CheckError> {
-        // A key that differs in its last bit may round the other way in a 16-bit cache.
-        let tolerance = if self.kv == Dtype::F32 { 1e-4 } else { 2e-3 };
-        let (got, expected) = (self.run(device)?, self.run(&mut Reference::default())?);
-        for (got, expected) in got.iter().flatten().zip(expected.iter().flatten()) {
-            let scores = |trace: &Trace| ("logits", trace.picked.iter().flat_map(|picked| picked.logprob).collect());
-            let outputs = |trace: &Trace| [trace.outputs.clone(), vec![scores(trace)]].concat();
-            for ((name, got), (_, expected)) in outputs(got).iter().zip(outputs(expected)) {
-                compare(got, &expected, tolerance).map_err(|why| CheckError::Mismatch(format!("{name}: {why}")))?;
-            }
-        }
-        Ok(())
+        self.measure(device)?.iter().try_for_each(Finding::check)
+    }
+
+    /// The same, but gives each operation's largest error.
+    pub fn measure<D: Device>(&self, device: &mut D) -> Result<Vec<Finding>, DeviceError> {
+        // A value that differs in its last bit may round the other way in 16 bits, and later operations inherit that.
+        let tolerance = match (D::ACTIVATIONS, self.kv) {
+            (Dtype::F32, Dtype::F32) => 1e-4,
+            (Dtype::F32, _) => 2e-3,
+            _ => 8e-2,
+        };
+        let (got, expected) = (self.run(device)?, self.run(&mut Reference::rounding_to(D::ACTIVATIONS))?);
+        let outputs = |trace: &Trace| {
+            [trace.outputs.clone(), vec![("logits", trace.picked.iter().flat_map(|picked| picked.logprob).collect())]]
+                .concat()
+        };
+        let pairs = got.iter().flatten().flat_map(outputs).zip(expected.iter().flatten().flat_map(outputs));
+        Ok(merge(pairs.map(|((name, got), (_, expected))| Finding {
+            name: name.into(),
+            error: deviation(&got, &expected),
+            tolerance,
+        })))
     }
 
     /// Runs the trial, and gives a trace for each position of each sequence.
@@ -101,7 +130,7 @@ impl Trial {
         let to_out = load(float, hidden, heads.query * heads.dim, None)?;
         let gate_up = load(float, 2 * intermediate, hidden, Some(Gate::SwiGlu))?;
         let down = load(float, hidden, intermediate, None)?;
-        let router = load(float, EXPERTS, hidden, None)?;
+        let router = load(float, vocab, EXPERTS, None)?;
         let experts = (0..EXPERTS).map(|_| {
             let gate_up = load(expert_format, 2 * intermediate, hidden, Some(Gate::ClampedSwiGlu { limit: 1.0 }))?;
             Ok(Expert { gate_up, down: load(expert_format, hidden, intermediate, None)? })
@@ -117,8 +146,9 @@ impl Trial {
         let sequences = self.steps[0].len();
         let rows = self.steps.iter().map(|step| step.iter().sum()).max().unwrap_or(0);
         let longest = (0..sequences).map(|seq| self.steps.iter().map(|step| step[seq]).sum::<usize>()).max();
-        let blocks = sequences * longest.unwrap_or(0).div_ceil(BLOCK);
+        let blocks = self.unused_blocks + sequences * longest.unwrap_or(0).div_ceil(BLOCK);
         let mut kv = device.alloc_kv(KvLayout { layers: 2, heads, blocks, tokens_per_block: BLOCK, dtype: self.kv })?;
+        device.reserve(StepLimits { rows, sequences, context: longest.unwrap_or(0), heads, hidden, vocab })?;
         let mut buffer = |width| device.alloc_buffer(rows, width);
         let (mut x, mut normed, mut angles) = (buffer(hidden)?, buffer(hidden)?, buffer(heads.dim)?);
         let (mut qkv, mut mixed) = (buffer(heads.qkv_width())?, buffer(heads.query * heads.dim)?);
@@ -159,8 +189,8 @@ impl Trial {
             device.linear(&x, &gate_up, Write::Replace, &mut gated);
             outputs.push(("gated linear", device.read(&gated)?));
             device.linear(&gated, &down, Write::Add, &mut x);
-            // From before attention, whose rounding could tip a near tie between experts.
-            device.linear(&normed, &router, Write::Replace, &mut scores);
+            // Looked up and so exact, or rounding could tip a near tie between experts.
+            device.embed(&router, &mut scores);
             device.mix_experts(&normed, &scores, &experts, &mut x);
             outputs.push(("mix_experts", device.read(&x)?));
             device.submit(&x, &table);
@@ -199,26 +229,4 @@ fn random_matrix<D: Device>(
 
 fn random(rng: &mut Rng, len: usize, limit: f32) -> Vec<f32> {
     (0..len).map(|_| (2.0 * rng.f32() - 1.0) * limit).collect()
-}
-
-fn compare(got: &[f32], expected: &[f32], tolerance: f32) -> Result<(), String> {
-    if got.len() != expected.len() {
-        return Err(format!("{} values where the reference has {}", got.len(), expected.len()));
-    }
-    let close = |(got, expected): &(&f32, &f32)| (*got - *expected).abs() <= tolerance * (1.0 + expected.abs());
-    match got.iter().zip(expected).find(|pair| !close(pair)) {
-        Some((got, expected)) => Err(format!("{got} where the reference has {expected}")),
-        None => Ok(()),
-    }
-}
-
-/// Compares two picks made from the same logits.
-#[cfg(test)]
-pub(crate) fn compare_picks(got: &Picked, expected: &Picked) -> Result<(), String> {
-    let tokens = |picked: &Picked| (picked.token, picked.top.iter().map(|top| top.0).collect::<Vec<_>>());
-    let scores = |picked: &Picked| picked.top.iter().map(|top| top.1).chain(picked.logprob).collect::<Vec<_>>();
-    if tokens(got) != tokens(expected) {
-        return Err(format!("{got:?} where the reference has {expected:?}"));
-    }
-    compare(&scores(got), &scores(expected), 1e-5)
 }

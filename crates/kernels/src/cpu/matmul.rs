@@ -65,9 +65,10 @@ impl Matmul<'_> {
                 let job = Job { packed, tiles: &tiles[blocks[block].1.clone()], matrix: blocks[block].0, write, out };
                 match shape.format {
                     Format::Float(dtype) => with_element!(dtype, |E| job.multiply::<S, E>(simd, own)),
-                    // SAFETY: each thread has a part of its own.
                     Format::Mxfp4 => {
-                        job.multiply_mxfp4(simd, own, unsafe { widened.part(thread * widened_len, widened_len) })
+                        // SAFETY: each thread has a part of its own.
+                        let widened = unsafe { widened.part(thread * widened_len, widened_len) };
+                        job.multiply_mxfp4(simd, own, widened);
                     }
                 }
             }

@@ -46,10 +46,8 @@ impl<'a, S: Simd> Block<'a, S> {
     pub(crate) fn new(simd: S, bytes: &'a [u8]) -> Self {
         let (scales, groups) = bytes[..block_bytes(S::LANES)].split_at(2 * S::LANES);
         // SAFETY: `scales` holds two vectors of bytes.
-        Self {
-            scales: unsafe { [simd.load_e8m0(scales.as_ptr()), simd.load_e8m0(scales[S::LANES..].as_ptr())] },
-            groups,
-        }
+        let scales = unsafe { [simd.load_e8m0(scales.as_ptr()), simd.load_e8m0(scales[S::LANES..].as_ptr())] };
+        Self { scales, groups }
     }
 
     /// The weights of each input of a group.

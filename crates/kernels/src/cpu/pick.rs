@@ -136,7 +136,7 @@ mod tests {
     use super::*;
     use crate::cpu::memory::Buffer;
     use crate::cpu::simd::with_simd;
-    use crate::{Adjustment, Isa, reference};
+    use crate::{Adjustment, Isa};
 
     fn run(isa: Isa, logits: &[f32], request: &Pick) -> Option<Picked> {
         let mut padded = logits.to_vec();
@@ -146,31 +146,6 @@ mod tests {
 
     fn drawing(draw: Draw) -> Pick {
         Pick { row: 0, select: Select::Draw(draw), logprobs: None }
-    }
-
-    #[test]
-    fn draws_and_scores_agree_with_the_reference() {
-        let mut rng = fastrand::Rng::with_seed(3);
-        for _ in 0..600 {
-            // Quarters, so that there are ties.
-            let logits: Vec<f32> = (0..rng.usize(1..300)).map(|_| rng.i32(-40..20) as f32 / 4.0).collect();
-            let adjustment = Adjustment { token: 0, repetition_penalty: 2.0, bias: rng.choice([0.0, 3.0]).unwrap() };
-            let draw = Draw {
-                mask: rng.bool().then(|| (0..rng.u32(1..400)).filter(|token| token % 3 == 0).collect()),
-                adjustments: vec![adjustment],
-                temperature: rng.choice([0.0, 0.6, 1.0, 1.9]).unwrap(),
-                top_k: rng.choice([0, 0, 1, 7, 1000]).unwrap(),
-                top_p: rng.choice([1.0, 0.93, 0.31, 0.0]).unwrap(),
-                min_p: rng.choice([0.0, 0.0, 0.1, 1.0]).unwrap(),
-                noise: rng.f64(),
-            };
-            let request = Pick { logprobs: rng.choice([None, Some(0), Some(5)]).unwrap(), ..drawing(draw) };
-            let expected = reference::pick(logits.clone(), &request).unwrap();
-            for isa in Isa::available() {
-                let got = run(isa, &logits, &request).unwrap();
-                crate::check::compare_picks(&got, &expected).unwrap_or_else(|why| panic!("{why} for {request:?}"));
-            }
-        }
     }
 
     #[test]

@@ -13,9 +13,22 @@ use crate::{
 /// A slow [`Device`] that is meant to be read.
 #[derive(Default)]
 pub struct Reference {
+    /// If set, weights and the results of operations are rounded to this.
+    rounding: Option<Dtype>,
     batch: Batch,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
+}
+
+impl Reference {
+    /// One that rounds where a device with such activations must, so that the two stay close.
+    pub fn rounding_to(dtype: Dtype) -> Self {
+        Self { rounding: Some(dtype).filter(|&dtype| dtype != Dtype::F32), ..Self::default() }
+    }
+
+    fn round(&self, rows: &mut [Vec<f32>]) {
+        self.rounding.inspect(|dtype| rows.iter_mut().for_each(|row| *row = dtype.decode(&dtype.encode(row))));
+    }
 }
 
 /// The reference's linear layer.
@@ -74,8 +87,10 @@ impl Device for Reference {
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
         let mut bytes = vec![0; source.rows * source.format.row_bytes(source.inputs)];
         (source.read)(0, &mut bytes)?;
+        let mut rows: Vec<_> = source.format.decode(&bytes).chunks(source.inputs).map(<[f32]>::to_vec).collect();
+        self.round(&mut rows);
         Ok(Matrix {
-            rows: source.format.decode(&bytes).chunks(source.inputs).map(<[f32]>::to_vec).collect(),
+            rows,
             bias: source.bias.map_or_else(|| vec![0.0; source.rows], <[f32]>::to_vec),
             gate: source.gate,
         })
@@ -109,24 +124,27 @@ impl Device for Reference {
     }
 
     fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Self::Buffer) {
-        for ((_, position), out) in self.batch.rows().zip(out) {
+        for ((_, position), out) in self.batch.rows().zip(&mut *out) {
             let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
             *out = angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * scale).collect();
         }
+        self.round(out);
     }
 
     fn rms_norm(&mut self, x: &Self::Buffer, weight: &Vec<f32>, eps: f32, out: &mut Self::Buffer) {
-        for (x, out) in x.iter().zip(out).take(self.batch.tokens.len()) {
+        for (x, out) in x.iter().zip(&mut *out).take(self.batch.tokens.len()) {
             *out = rms_norm(x, weight, eps);
         }
+        self.round(out);
     }
 
     fn linear(&mut self, x: &Self::Buffer, matrix: &Matrix, write: Write, out: &mut Self::Buffer) {
-        for (x, out) in x.iter().zip(out).take(self.batch.tokens.len()) {
-            for (y, out) in matrix.apply(x).into_iter().zip(out) {
+        for (x, out) in x.iter().zip(&mut *out).take(self.batch.tokens.len()) {
+            for (y, out) in matrix.apply(x).into_iter().zip(&mut *out) {
                 *out = if write == Write::Add { *out + y } else { y };
             }
         }
+        self.round(out);
     }
 
     fn mix_experts(
@@ -136,12 +154,13 @@ impl Device for Reference {
         (experts, routing): &Self::Experts,
         out: &mut Self::Buffer,
     ) {
-        for ((x, scores), out) in x.iter().zip(scores).zip(out).take(self.batch.tokens.len()) {
+        for ((x, scores), out) in x.iter().zip(scores).zip(&mut *out).take(self.batch.tokens.len()) {
             for (index, weight) in routing.choose(scores) {
                 let Expert { gate_up, down } = &experts[index];
                 out.iter_mut().zip(down.apply(&gate_up.apply(x))).for_each(|(out, y)| *out += weight * y);
             }
         }
+        self.round(out);
     }
 
     fn qk_norm(&mut self, qkv: &mut Self::Buffer, heads: Heads, weights: &[Vec<f32>; 2], eps: f32) {
@@ -150,12 +169,13 @@ impl Device for Reference {
                 head.copy_from_slice(&rms_norm(head, &weights[usize::from(index >= heads.query)], eps));
             }
         }
+        self.round(qkv);
     }
 
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut KvCache, layer: usize) {
         let KvLayout { heads, dtype, .. } = kv.layout;
         let half = heads.dim / 2;
-        for (((sequence, position), row), angles) in self.batch.rows().zip(qkv).zip(angles) {
+        for (((sequence, position), row), angles) in self.batch.rows().zip(&mut *qkv).zip(angles) {
             for head in row.chunks_mut(heads.dim).take(heads.query + heads.kv) {
                 for i in 0..half {
                     let (a, b, cos, sin) = (head[i], head[i + half], angles[i], angles[i + half]);
@@ -165,6 +185,7 @@ impl Device for Reference {
             let entry = kv.entry(kv.layout.slot(&sequence.blocks, position), layer);
             kv.data[entry].copy_from_slice(&dtype.decode(&dtype.encode(&row[heads.query * heads.dim..])));
         }
+        self.round(qkv);
     }
 
     fn attention(
@@ -176,7 +197,7 @@ impl Device for Reference {
         out: &mut Self::Buffer,
     ) {
         let heads = kv.layout.heads;
-        for (((sequence, position), row), out) in self.batch.rows().zip(qkv).zip(out) {
+        for (((sequence, position), row), out) in self.batch.rows().zip(qkv).zip(&mut *out) {
             let past: Vec<&[f32]> = options
                 .visible(position)
                 .map(|at| &kv.data[kv.entry(kv.layout.slot(&sequence.blocks, at), layer)])
@@ -194,6 +215,7 @@ impl Device for Reference {
                 }
             }
         }
+        self.round(out);
     }
 
     fn submit(&mut self, hidden: &Self::Buffer, head: &Matrix) {

@@ -19,9 +19,16 @@ pub struct Cli {
 
 /// What to do.
 #[derive(Debug, Subcommand)]
+#[non_exhaustive]
 pub enum Command {
     /// Serve a model over HTTP.
-    Serve(ServeFlags),
+    Serve(Box<ServeFlags>),
+    /// Compare this machine's kernels with the reference. It needs no model and no network.
+    Check {
+        /// The executor to check: auto, cpu or cuda
+        #[arg(long, value_name = "NAME", default_value = "auto")]
+        backend: String,
+    },
 }
 
 /// The flags of `hilt serve`. One that is not given leaves its setting to the file or the default.
@@ -62,21 +69,24 @@ pub struct ServeFlags {
     #[arg(long, value_name = "NAME", alias = "reasoning_parser", help_heading = "Chat")]
     pub(super) reasoning_parser: Option<ReasoningParser>,
 
-    /// The executor to run the model on: auto or cpu [default: auto]
+    /// The executor to run the model on: auto, cpu or cuda [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) backend: Option<String>,
-    /// The most sequences that run at once [default: 64]
+    /// The most sequences that run at once [default: 64 on the CPU, 256 on CUDA]
     #[arg(long, value_name = "N", alias = "max_batch_size", help_heading = "Engine")]
     pub(super) max_batch_size: Option<NonZeroUsize>,
-    /// The most tokens in a step; on the CPU a step also stays near one second [default: 2048]
+    /// The most tokens in a step; on the CPU a step also stays near one second [default: 2048; 8192 on CUDA]
     #[arg(long, value_name = "N", alias = "max_num_tokens", help_heading = "Engine")]
     pub(super) max_num_tokens: Option<NonZeroUsize>,
     /// The most tokens in a prompt and its output together [default: the model's context]
     #[arg(long, value_name = "N", alias = "max_seq_len", help_heading = "Engine")]
     pub(super) max_seq_len: Option<NonZeroUsize>,
-    /// How keys and values are stored; auto is f16 on the CPU [default: auto]
+    /// How keys and values are stored; auto is f16 on the CPU and bf16 on CUDA [default: auto]
     #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine")]
     pub(super) kv_cache_dtype: Option<KvCacheDtype>,
+    /// The share of the GPU memory left after loading that the KV cache takes [default: 0.9]
+    #[arg(long, value_name = "SHARE", aliases = ["free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction"], help_heading = "Engine")]
+    pub(super) free_gpu_memory_fraction: Option<f64>,
     /// Threads for the CPU kernels [default: the cores that the process may use]
     #[arg(long, value_name = "N", help_heading = "Engine")]
     pub(super) threads: Option<NonZeroU16>,
@@ -182,8 +192,6 @@ pub(super) struct UpstreamFlags {
     enable_chunked_prefill: bool,
     #[arg(long, hide = true)]
     no_telemetry: bool,
-    #[arg(long, hide = true, aliases = ["free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction"])]
-    free_gpu_memory_fraction: Option<f32>,
     #[arg(long, hide = true, aliases = ["tensor_parallel_size", "tp_size", "tp-size"])]
     tensor_parallel_size: Option<u32>,
     #[arg(long, hide = true, aliases = ["pipeline_parallel_size", "pp_size", "pp-size"])]
@@ -207,9 +215,6 @@ impl UpstreamFlags {
         ];
         for (flag, value) in must_be_one {
             ensure!(value.is_none_or(|value| value == 1), "--{flag} is supported only with the value 1");
-        }
-        if self.free_gpu_memory_fraction.is_some() {
-            tracing::warn!("--free-gpu-memory-fraction has no effect on the CPU");
         }
         Ok(())
     }

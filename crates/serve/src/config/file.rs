@@ -35,6 +35,7 @@ pub(super) struct KvCacheConfig {
     pub(super) enable_block_reuse: Option<bool>,
     pub(super) max_tokens: Option<NonZeroUsize>,
     pub(super) tokens_per_block: Option<NonZeroU16>,
+    pub(super) free_gpu_memory_fraction: Option<f64>,
     pub(super) dtype: Option<KvCacheDtype>,
 }
 
@@ -75,6 +76,7 @@ const KEYS: &[(Handling, &[&str])] = &[
             "kv_cache_config.max_tokens",
             "kv_cache_config.tokens_per_block",
             "kv_cache_config.dtype",
+            "kv_cache_config.free_gpu_memory_fraction",
             "enable_chunked_prefill",
             "guided_decoding_backend",
             "trust_remote_code",
@@ -109,7 +111,6 @@ const KEYS: &[(Handling, &[&str])] = &[
             "torch_compile_config",
             "kv_cache_config.enable_partial_reuse",
             "kv_cache_config.event_buffer_max_size",
-            "kv_cache_config.free_gpu_memory_fraction",
             "kv_cache_config.host_cache_size",
         ],
     ),

@@ -7,7 +7,7 @@ mod file;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use hilt_executor::EngineConfig;
 use hilt_executor::kernels::Dtype;
 
@@ -46,8 +46,12 @@ pub struct Settings {
     pub cpu_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output.
     pub postprocess_workers: NonZeroUsize,
-    /// The engine's sizes.
+    /// The engine's sizes, with the CPU's defaults.
     pub engine: EngineConfig,
+    /// The same with a GPU's defaults.
+    pub gpu_engine: EngineConfig,
+    /// The share of the GPU memory left after loading that the KV cache takes.
+    pub free_gpu_memory_fraction: Option<f64>,
     /// How long a stream may be silent before it gets a keep-alive.
     pub keep_alive: Duration,
     /// How long a shutdown waits for requests in flight. Unset, it waits for all.
@@ -62,8 +66,7 @@ impl Settings {
         flags.upstream.check()?;
         let file = flags.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
         let kv = file.kv_cache_config.unwrap_or_default();
-        let defaults = EngineConfig::default();
-        let engine = EngineConfig {
+        let engine = |defaults: EngineConfig| EngineConfig {
             max_batch_size: flags.max_batch_size.or(file.max_batch_size).map_or(defaults.max_batch_size, usize::from),
             max_num_tokens: flags.max_num_tokens.or(file.max_num_tokens).map_or(defaults.max_num_tokens, usize::from),
             max_seq_len: flags.max_seq_len.or(file.max_seq_len).map(usize::from),
@@ -76,6 +79,12 @@ impl Settings {
             enable_block_reuse: kv.enable_block_reuse.unwrap_or(defaults.enable_block_reuse),
             ..defaults
         };
+        let (engine, gpu_engine) = (engine(EngineConfig::default()), engine(EngineConfig::for_gpu()));
+        let free_gpu_memory_fraction = flags.free_gpu_memory_fraction.or(kv.free_gpu_memory_fraction);
+        ensure!(
+            free_gpu_memory_fraction.is_none_or(|share| share > 0.0 && share < 1.0),
+            "free_gpu_memory_fraction must be between 0 and 1"
+        );
 
         // This respects affinity masks and cgroup quotas.
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
@@ -98,6 +107,8 @@ impl Settings {
             cpu_kernels: flags.cpu_kernels,
             postprocess_workers: NonZeroUsize::new(workers.into()).unwrap_or(automatic_workers),
             engine,
+            gpu_engine,
+            free_gpu_memory_fraction,
             keep_alive: Duration::from_secs(15),
             shutdown_timeout: shutdown_timeout.context("serve_graceful_shutdown_timeout_s")?,
             environment,

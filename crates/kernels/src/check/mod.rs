@@ -1,0 +1,115 @@
+//! Compares a device with the [`crate::Reference`].
+//!
+//! Servers run [`quick`] at start-up, since some kernels meet their hardware first at a user's site. `hilt check`
+//! runs [`survey`], and tests run a [`Trial`] over many shapes.
+
+mod draws;
+mod plumbing;
+mod trial;
+
+use fastrand::Rng;
+
+pub use self::draws::draws;
+pub use self::plumbing::plumbing;
+pub use self::trial::{Trace, Trial};
+use crate::{Device, DeviceError, Dtype, Format, Heads, MatrixSource, Routing};
+
+/// A device failed a check.
+#[derive(Debug, thiserror::Error)]
+pub enum CheckError {
+    /// It gave other numbers than the reference.
+    #[error("{0}")]
+    Mismatch(String),
+    /// It could not run.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+}
+
+/// How far one operation was from the reference.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    /// The operation.
+    pub name: String,
+    /// Its error, which is infinite where there was NaN.
+    pub error: f32,
+    /// The error that rounding can explain.
+    pub tolerance: f32,
+}
+
+impl Finding {
+    /// Fails if the error is too large.
+    pub fn check(&self) -> Result<(), CheckError> {
+        let Self { name, error, tolerance } = self;
+        if error <= tolerance {
+            Ok(())
+        } else {
+            Err(CheckError::Mismatch(format!("{name} is off by {error}, above {tolerance}")))
+        }
+    }
+}
+
+/// The start-up check: every operation, in a prefill and in a decoding step, in a few milliseconds.
+pub fn quick<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
+    let small = Trial::small(kv);
+    let routing = Routing { top_k: 2, normalize: true };
+    let like_gpt_oss = Trial { window: Some(5), sinks: true, experts: (routing, Format::Mxfp4), ..small.clone() };
+    let others = [Dtype::F16, Dtype::F32].map(|weights| Trial {
+        weights,
+        experts: (routing, Format::Float(weights)),
+        ..small.clone()
+    });
+    [like_gpt_oss].iter().chain(&others).try_for_each(|trial| trial.check(device))
+}
+
+/// The largest error of each operation, over shapes that between them reach every kernel.
+pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, DeviceError> {
+    let (rng, small) = (&mut Rng::with_seed(1), Trial::small(kv));
+    let mut trials: Vec<_> = (0..4).map(|_| Trial::random(rng, kv)).collect();
+    // Prompts for the large tiles, then wide rows and long contexts to be split.
+    for (dim, format) in [(64, Format::Mxfp4), (128, Format::Float(Dtype::Bf16))] {
+        let (heads, experts) = (Heads { query: 3, kv: 1, dim }, (small.experts.0, format));
+        trials.push(Trial {
+            intermediate: 544,
+            heads,
+            experts,
+            sinks: true,
+            steps: vec![vec![300, 3], vec![1, 2]],
+            ..small.clone()
+        });
+    }
+    let mut findings = Vec::new();
+    for trial in trials {
+        findings.extend(trial.measure(device)?);
+    }
+    findings.extend(draws(device, rng, 2500)?);
+    Ok(merge(findings))
+}
+
+/// A matrix of these rows.
+fn exact_matrix<D: Device>(device: &mut D, values: &[f32], inputs: usize) -> Result<D::Matrix, DeviceError> {
+    let read = |first: usize, out: &mut [u8]| {
+        out.copy_from_slice(&Dtype::F32.encode(&values[first * inputs..][..out.len() / size_of::<f32>()]));
+        Ok(())
+    };
+    let (format, rows) = (Format::Float(Dtype::F32), values.len() / inputs);
+    device.load_matrix(&MatrixSource { format, rows, inputs, read: &read, bias: None, gate: None })
+}
+
+/// The worst finding of each name, in the order that names first come.
+fn merge(findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
+    let mut worst: Vec<Finding> = Vec::new();
+    for finding in findings {
+        match worst.iter_mut().find(|known| known.name == finding.name) {
+            Some(known) => known.error = known.error.max(finding.error),
+            None => worst.push(finding),
+        }
+    }
+    worst
+}
+
+/// The largest difference: absolute for small values, and relative for large ones.
+fn deviation(got: &[f32], expected: &[f32]) -> f32 {
+    let errors = got.iter().zip(expected).map(|(got, expected)| (got - expected).abs() / (1.0 + expected.abs()));
+    let start = if got.len() == expected.len() { 0.0 } else { f32::INFINITY };
+    errors.fold(start, |worst, error| if error.is_nan() { f32::INFINITY } else { worst.max(error) })
+}

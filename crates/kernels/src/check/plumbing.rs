@@ -1,0 +1,57 @@
+//! What a device does besides arithmetic: it takes a step before the last is read, and moves KV blocks.
+
+use super::{CheckError, exact_matrix};
+use crate::{AttentionOptions, Batch, Device, Draw, Dtype, Heads, Input, KvLayout, Pick, Select, Sequence, StepLimits};
+
+const HEADS: Heads = Heads { query: 1, kv: 1, dim: 2 };
+
+/// Checks both.
+pub fn plumbing<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
+    device.reserve(StepLimits { rows: 1, sequences: 1, context: 2, heads: HEADS, hidden: 6, vocab: 3 })?;
+    picks_feed_the_next_step(device)?;
+    blocks_move_between_pools(device, kv)
+}
+
+fn one_token(token: Input, start: usize, block: u32) -> Batch {
+    let picks = vec![Pick { row: 0, select: Select::Draw(Draw::GREEDY), logprobs: None }];
+    Batch { tokens: vec![token], sequences: vec![Sequence { start, len: 1, blocks: vec![block] }], picks }
+}
+
+fn require(holds: bool, fault: &str) -> Result<(), CheckError> {
+    if holds { Ok(()) } else { Err(CheckError::Mismatch(fault.into())) }
+}
+
+fn picks_feed_the_next_step<D: Device>(device: &mut D) -> Result<(), CheckError> {
+    // Each row has its largest product with the next one.
+    let rows = [[1., 0., 0., 0., 0., 0.], [2., 3., 0., 0., 0., 0.], [0., 9., 0., 0., 0., 0.]];
+    let (table, mut x) = (exact_matrix(device, rows.as_flattened(), 6)?, device.alloc_buffer(1, 6)?);
+    for input in [Input::Token(0), Input::Picked(0)] {
+        device.begin(one_token(input, 0, 0));
+        device.embed(&table, &mut x);
+        device.submit(&x, &table);
+    }
+    let tokens: Vec<_> =
+        [device.wait()?, device.wait()?].into_iter().flatten().flatten().map(|picked| picked.token).collect();
+    require(tokens == [1, 2], "a pick did not reach the next step")?;
+    require(device.wait().is_err(), "it waited for a step that was never submitted")
+}
+
+fn blocks_move_between_pools<D: Device>(device: &mut D, dtype: Dtype) -> Result<(), CheckError> {
+    // Zero queries weigh all positions equally, so attention gives the mean of the values.
+    let table = exact_matrix(device, &[0., 0., 1., 1., 2., 4., 0., 0., 1., 1., 6., 8.], 6)?;
+    let layout = KvLayout { layers: 1, heads: HEADS, blocks: 3, tokens_per_block: 64, dtype };
+    let (mut pools, frequencies) = ([device.alloc_kv(layout)?, device.alloc_kv(layout)?], device.load_vector(&[1.0])?);
+    let (mut qkv, mut angles, mut out) =
+        (device.alloc_buffer(1, 6)?, device.alloc_buffer(1, 2)?, device.alloc_buffer(1, 2)?);
+    for step in 0..2 {
+        device.begin(one_token(Input::Token(step as u32), step, step as u32 + 1));
+        device.embed(&table, &mut qkv);
+        device.rope_angles(&frequencies, 1.0, &mut angles);
+        device.rope_and_store(&mut qkv, &angles, &mut pools[step], 0);
+        device.attention(&qkv, &pools[step], 0, &AttentionOptions::PLAIN, &mut out);
+        let bytes = device.export_block(&pools[0], 1)?;
+        require(device.import_block(&mut pools[1], 2, &bytes[1..]).is_err(), "it imported a block that was cut short")?;
+        device.import_block(&mut pools[1], 2, &bytes)?;
+    }
+    require(device.read(&out)? == [4.0, 6.0], "an exported block did not continue in another pool")
+}

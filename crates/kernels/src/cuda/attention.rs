@@ -1,0 +1,175 @@
+//! The KV pool, and the launches that write and read it.
+
+use half::bf16;
+
+use super::driver::{Array, Gpu, Grid, Ptr};
+use super::{
+    Attention, AttentionTask, Buffer, Cuda, KvView, PAGE, RopeAndStore, SPLIT_BLOCKS_PER_MULTIPROCESSOR, by_row, padded,
+};
+use crate::{AttentionOptions, DeviceError, Dtype, KvLayout};
+
+/// Query rows in a block of each kind.
+const PREFILL_ROWS: usize = 64;
+const DECODE_ROWS: usize = 16;
+/// A split reads at least this many positions, and there are at most this many to merge.
+const MIN_SPLIT: usize = 4 * PAGE as usize;
+const MAX_SPLITS: usize = 64;
+const _: () = assert!(PAGE as usize == KvLayout::TOKEN_GRANULE);
+
+/// The GPU's KV pool. It is never cleared: attention reads only what was written.
+pub struct KvCache {
+    pub(super) data: Array<bf16>,
+    layout: KvLayout,
+}
+
+/// Where one step's tokens go in a pool, and the attention tasks that follow. All layers share it.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    slots: Ptr<u32>,
+    tables: Ptr<u32>,
+    /// Tasks, and how many: for prefill, then for decoding.
+    tasks: [(Ptr<AttentionTask>, usize); 2],
+    /// The longest context of a decoding task.
+    longest: usize,
+}
+
+impl KvCache {
+    pub(super) fn new(gpu: &Gpu, layout: KvLayout) -> Result<Self, DeviceError> {
+        if layout.dtype != Dtype::Bf16 {
+            return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16, not {:?}", layout.dtype)));
+        }
+        if layout.heads.dim > 128 {
+            return Err(DeviceError::Unsupported(format!(
+                "attention heads of {} elements are above CUDA's limit of 128",
+                layout.heads.dim
+            )));
+        }
+        assert!(
+            layout.tokens_per_block.is_multiple_of(PAGE as usize)
+                && u32::try_from(layout.blocks * layout.tokens_per_block).is_ok()
+        );
+        Ok(Self { data: gpu.alloc(layout.blocks * Self::block_len(layout))?, layout })
+    }
+
+    pub(super) fn block_len(layout: KvLayout) -> usize {
+        layout.layers * 2 * layout.heads.kv * layout.tokens_per_block * padded(layout.heads.dim)
+    }
+
+    /// The first element of a block, and how many it has.
+    pub(super) fn block(&self, block: u32) -> (usize, usize) {
+        (block as usize * Self::block_len(self.layout), Self::block_len(self.layout))
+    }
+
+    fn view(&self, layer: usize, qkv: &Buffer) -> KvView {
+        let (KvLayout { layers, heads, tokens_per_block, .. }, block_len) = (self.layout, Self::block_len(self.layout));
+        assert!(qkv.width == heads.qkv_width() && layer < layers);
+        KvView {
+            layer: self.data.ptr.add(block_len / layers * layer),
+            block_stride: block_len as u64,
+            tokens_per_block: tokens_per_block as u32,
+            query_heads: heads.query as u32,
+            kv_heads: heads.kv as u32,
+            dim: heads.dim as u32,
+            padded_dim: padded(heads.dim) as u32,
+            qkv_stride: qkv.stride() as u32,
+        }
+    }
+}
+
+impl Plan {
+    /// The most that a plan takes.
+    pub(super) fn bytes(limits: &crate::StepLimits) -> usize {
+        let tasks = limits.sequences + limits.rows * limits.heads.group() / PREFILL_ROWS;
+        let tables = limits.sequences * limits.context.div_ceil(PAGE as usize);
+        tasks * size_of::<AttentionTask>() + (limits.rows + tables) * size_of::<u32>() + 32
+    }
+}
+
+impl Cuda {
+    /// Made by the first layer that needs it, since only the pool knows its layout.
+    fn plan(&mut self, layout: KvLayout) -> Result<Plan, DeviceError> {
+        if let Some(plan) = self.step.plan {
+            return Ok(plan);
+        }
+        let batch = &self.step.batch;
+        let slots: Vec<u32> =
+            batch.rows().map(|(sequence, position)| layout.slot(&sequence.blocks, position) as u32).collect();
+        let (mut tables, mut tasks, mut first_token, mut longest) = (Vec::new(), [Vec::new(), Vec::new()], 0, 0);
+        for sequence in &batch.sequences {
+            let rows = sequence.len * layout.heads.group();
+            let is_decoding = rows <= DECODE_ROWS;
+            // Later rows have more to read, so they start first.
+            tasks[usize::from(is_decoding)].extend((0..rows).step_by(PREFILL_ROWS).rev().map(|first_row| {
+                AttentionTask {
+                    first_token,
+                    start: sequence.start as u32,
+                    first_row: first_row as u32,
+                    rows: PREFILL_ROWS.min(rows - first_row) as u32,
+                    table: tables.len() as u32,
+                }
+            }));
+            longest = longest.max(if is_decoding { sequence.start + sequence.len } else { 0 });
+            first_token += sequence.len as u32;
+            tables.extend(&sequence.blocks[..(sequence.start + sequence.len).div_ceil(layout.tokens_per_block)]);
+        }
+        let staging = &mut self.reserved.as_mut().expect("the step has begun").plan;
+        let tasks = tasks.map(|tasks| (staging.push(&tasks), tasks.len()));
+        let plan = Plan { slots: staging.push(&slots), tables: staging.push::<u32>(&tables), tasks, longest };
+        staging.send()?;
+        Ok(*self.step.plan.insert(plan))
+    }
+
+    pub(super) fn store(
+        &mut self,
+        qkv: &Buffer,
+        angles: &Buffer,
+        kv: &KvCache,
+        layer: usize,
+    ) -> Result<(), DeviceError> {
+        let parameters = RopeAndStore {
+            kv: kv.view(layer, qkv),
+            qkv: qkv.data.ptr,
+            angles: angles.data.ptr,
+            slots: self.plan(kv.layout)?.slots,
+            angles_stride: angles.stride() as u64,
+        };
+        self.gpu.launch("rope_and_store", by_row(self.step.rows), parameters)
+    }
+
+    pub(super) fn attend(
+        &mut self,
+        qkv: &Buffer,
+        kv: &KvCache,
+        layer: usize,
+        options: &AttentionOptions<Array<f32>>,
+        out: &Buffer,
+    ) -> Result<(), DeviceError> {
+        let (Plan { tables, tasks: [prefill, decode], longest, .. }, heads) = (self.plan(kv.layout)?, kv.layout.heads);
+        assert_eq!(out.width, heads.query * heads.dim);
+        let window = options.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
+        let parameters = Attention {
+            kv: kv.view(layer, qkv),
+            split: self.split(),
+            qkv: qkv.data.ptr,
+            out: out.data.ptr,
+            tasks: prefill.0,
+            tables,
+            sinks: options.sinks.as_ref().map_or(Ptr::NULL, |sinks| sinks.ptr),
+            out_stride: out.stride() as u32,
+            window: window as u32,
+        };
+        let room = SPLIT_BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors / (decode.1 * heads.kv).max(1);
+        let splits = room.min(longest.min(window) / MIN_SPLIT).clamp(1, MAX_SPLITS);
+        let names = if heads.dim <= 64 {
+            ["attention_prefill_64", "attention_decode_64"]
+        } else {
+            ["attention_prefill_128", "attention_decode_128"]
+        };
+        self.gpu.launch(names[0], Grid([prefill.1, heads.kv, 1], 128, 0), parameters)?;
+        self.gpu.launch(
+            names[1],
+            Grid([decode.1, heads.kv, splits], 32, 0),
+            Attention { tasks: decode.0, ..parameters },
+        )
+    }
+}

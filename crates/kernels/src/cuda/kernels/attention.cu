@@ -1,0 +1,191 @@
+// Paged flash attention on the tensor cores.
+//
+// The query heads that share a KV head are rows of one problem, so keys and values are read once for all of them.
+// A warp takes 16 rows. Prefill gives a block four warps. Decoding gives it one, and splits the positions over blocks.
+#include <cutlass/arch/memory_sm75.h>
+#include <cutlass/arch/memory_sm80.h>
+
+#include "common.cuh"
+
+// The softmax so far of a lane's two rows, with scores in units of log 2. Values are laid out as `mma` leaves them.
+template <int Dim>
+struct Softmax {
+    f32 values[Dim / 8][4] = {};
+    f32 max[2] = {NEG_INF, NEG_INF};
+    // Of this lane's columns alone, until the end.
+    f32 sum[2] = {};
+
+    // Makes room for a score, and gives what to subtract from it. That is finite even if nothing is visible yet.
+    INLINE f32 raise(int row, f32 score) {
+        f32 raised = fmaxf(max[row], score), base = raised == NEG_INF ? 0.0f : raised;
+        f32 factor = fast_exp2(max[row] - base);
+        max[row] = raised;
+        sum[row] *= factor;
+#pragma unroll
+        for (int i = 0; i < Dim / 4; i++) values[i / 2][2 * row + i % 2] *= factor;
+        return base;
+    }
+};
+
+// The extra 16 bytes put the eight rows that `ldmatrix` reads at once in different banks.
+template <int Dim>
+using Page = bf16[2][PAGE][Dim + 8];
+
+// Positions from `end` on have never been written and may hold NaN, so they are filled with zeros.
+template <int Dim, int Threads>
+INLINE void fetch(const Attention& p, const u32* table, u32 first, u32 end, Page<Dim>& page) {
+    u32 block = table[first / p.kv.tokens_per_block], token = first % p.kv.tokens_per_block;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const bf16* from = kv_entry(p.kv, block, half, blockIdx.y, token);
+#pragma unroll
+        for (u32 step = 0; step < PAGE * Dim; step += 8 * Threads) {
+            u32 at = step + 8 * threadIdx.x;
+            cutlass::arch::cp_async_zfill<16, cutlass::arch::CacheOperation::Global>(&page[half][at / Dim][at % Dim], from + at, first + at / Dim < end);
+        }
+    }
+}
+
+template <class Layout>
+INLINE cutlass::Array<u32, 4> load_matrices(const bf16* row) {
+    cutlass::Array<u32, 4> fragments;
+    cutlass::arch::ldsm<Layout, 4>(fragments, row);
+    return fragments;
+}
+
+// `distance` is how far each of the lane's rows is ahead of the page's first position.
+template <int Dim>
+INLINE void attend(const Attention& p, const Page<Dim>& page, const u32 (&query)[Dim / 16][4], const u32 (&distance)[2], Softmax<Dim>& softmax) {
+    u32 lane = threadIdx.x % 32;
+    f32 scores[PAGE / 8][4] = {};
+#pragma unroll
+    for (int k = 0; k < Dim / 16; k += 2) {
+#pragma unroll
+        for (int n = 0; n < PAGE / 8; n++) {
+            auto keys = load_matrices<cutlass::layout::RowMajor>(&page[0][8 * n + lane % 8][16 * k + lane / 8 * 8]);
+            mma(scores[n], query[k], keys[0], keys[1]);
+            mma(scores[n], query[k + 1], keys[2], keys[3]);
+        }
+    }
+
+    f32 scale = LOG2_E * rsqrtf(p.kv.dim);
+    u32 weights[PAGE / 16][4];
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        f32 best = NEG_INF;
+#pragma unroll
+        for (int i = 0; i < PAGE / 4; i++) {
+            // A position in the future wraps round to an age beyond any window.
+            u32 age = distance[row] - (i / 2 * 8 + 2 * (lane % 4) + i % 2);
+            f32& score = scores[i / 2][2 * row + i % 2];
+            score = age < p.window ? score * scale : NEG_INF;
+            best = fmaxf(best, score);
+        }
+        f32 base = softmax.raise(row, warp_reduce<4>(best, Max()));
+#pragma unroll
+        for (int n = 0; n < PAGE / 8; n++) {
+            f32 first = fast_exp2(scores[n][2 * row] - base), second = fast_exp2(scores[n][2 * row + 1] - base);
+            softmax.sum[row] += first + second;
+            weights[n / 2][n % 2 * 2 + row] = pack(first, second);
+        }
+    }
+
+#pragma unroll
+    for (int k = 0; k < PAGE / 16; k++) {
+#pragma unroll
+        for (int n = 0; n < Dim / 8; n += 2) {
+            auto values = load_matrices<cutlass::layout::ColumnMajor>(&page[1][16 * k + lane % 16][8 * n + lane / 16 * 8]);
+            mma(softmax.values[n], weights[k], values[0], values[1]);
+            mma(softmax.values[n + 1], weights[k], values[2], values[3]);
+        }
+    }
+}
+
+// Merges the splits' results in the last block to finish, for which it returns true.
+template <int Dim>
+INLINE bool merge_splits(const Split& split, u32 rows, Softmax<Dim>& softmax) {
+    constexpr int PER_LANE = Dim / 4 + 2;
+    u32 item = blockIdx.x * gridDim.y + blockIdx.y;
+    auto part = [&](u32 z, int row) { return split.partials + ((u64(item) * gridDim.z + z) * 2 + row) * PER_LANE * 32 + threadIdx.x; };
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        if (threadIdx.x / 4 + 8 * row >= rows) continue;
+        f32* own = part(blockIdx.z, row);
+        own[0] = softmax.max[row];
+        own[32] = softmax.sum[row];
+#pragma unroll
+        for (int i = 0; i < Dim / 4; i++) own[32 * (2 + i)] = softmax.values[i / 2][2 * row + i % 2];
+    }
+    if (!arrives_last(split.counters + item)) return false;
+
+    softmax = {};
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        if (threadIdx.x / 4 + 8 * row >= rows) continue;
+#pragma unroll 1
+        for (u32 z = 0; z < gridDim.z; z++) {
+            const f32* other = part(z, row);
+            f32 max = __ldcg(other), factor = fast_exp2(max - softmax.raise(row, max));
+            softmax.sum[row] += factor * __ldcg(other + 32);
+#pragma unroll
+            for (int i = 0; i < Dim / 4; i++) softmax.values[i / 2][2 * row + i % 2] += factor * __ldcg(other + 32 * (2 + i));
+        }
+    }
+    return true;
+}
+
+template <int Dim, int Warps>
+INLINE void attention(const Attention& p) {
+    __shared__ __align__(16) Page<Dim> pages[2];
+    AttentionTask task = p.tasks[blockIdx.x];
+    u32 group = p.kv.query_heads / p.kv.kv_heads, own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    u32 pair = 2 * (threadIdx.x % 4), token[2], head[2], query[Dim / 16][4];
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        // Rows past the end repeat the last, and are not written.
+        u32 index = task.first_row + min(own_row + 8 * row, task.rows - 1);
+        token[row] = index / group;
+        head[row] = blockIdx.y * group + index % group;
+        bf16* from = p.qkv + u64(task.first_token + token[row]) * p.kv.qkv_stride + head[row] * p.kv.dim;
+#pragma unroll
+        for (int i = 0; i < Dim / 8; i++) query[i / 2][i % 2 * 2 + row] = 8 * i + pair < p.kv.dim ? word_at(from + 8 * i + pair) : 0;
+    }
+
+    u32 first_end = task.start + task.first_row / group + 1, end = task.start + (task.first_row + task.rows - 1) / group + 1;
+    u32 first = (first_end - min(first_end, p.window)) / PAGE * PAGE;
+    u32 share = ((end - first + PAGE - 1) / PAGE + gridDim.z - 1) / gridDim.z * PAGE;
+    first += blockIdx.z * share;
+    end = min(end, first + share);
+
+    Softmax<Dim> softmax;
+    const u32* table = p.tables + task.table;
+    if (first < end) fetch<Dim, 32 * Warps>(p, table, first, end, pages[0]);
+    cutlass::arch::cp_async_fence();
+    for (u32 stage = 0; first < end; first += PAGE, stage ^= 1) {
+        // After this, the page has arrived, and every warp is done with the one before it.
+        cutlass::arch::cp_async_wait<0>();
+        __syncthreads();
+        if (first + PAGE < end) fetch<Dim, 32 * Warps>(p, table, first + PAGE, end, pages[stage ^ 1]);
+        cutlass::arch::cp_async_fence();
+        attend(p, pages[stage], query, {task.start + token[0] - first, task.start + token[1] - first}, softmax);
+    }
+    if (Warps == 1 && gridDim.z > 1 && !merge_splits(p.split, task.rows, softmax)) return;
+
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        f32 sum = warp_reduce<4>(softmax.sum[row], Sum());
+        if (own_row + 8 * row >= task.rows) continue;
+        f32 scale = 1.0f / (sum + (p.sinks ? fast_exp2(LOG2_E * p.sinks[head[row]] - softmax.max[row]) : 0.0f));
+        bf16* to = p.out + u64(task.first_token + token[row]) * p.out_stride + head[row] * p.kv.dim;
+#pragma unroll
+        for (int i = 0; i < Dim / 8; i++) {
+            const f32* values = softmax.values[i] + 2 * row;
+            if (8 * i + pair < p.kv.dim) word_at(to + 8 * i + pair) = pack(values[0] * scale, values[1] * scale);
+        }
+    }
+}
+
+KERNEL(128) attention_prefill_64(Attention p) { attention<64, 4>(p); }
+KERNEL(128) attention_prefill_128(Attention p) { attention<128, 4>(p); }
+KERNEL(32) attention_decode_64(Attention p) { attention<64, 1>(p); }
+KERNEL(32) attention_decode_128(Attention p) { attention<128, 1>(p); }

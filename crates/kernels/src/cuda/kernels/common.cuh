@@ -1,0 +1,111 @@
+// Types and small helpers for every kernel.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cutlass/arch/mma.h>
+#include <cutlass/array.h>
+#include <cutlass/bfloat16.h>
+
+using u8 = unsigned char;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using f32 = float;
+using bf16 = __nv_bfloat16;
+template <class T>
+using Ptr = T*;
+
+#include "shared.cuh"
+
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define INLINE __device__ __forceinline__
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr f32 LOG2_E = 1.4426950408889634f;
+#define NEG_INF __uint_as_float(0xff800000)
+
+// Two bf16 in a word, the first in its low half.
+INLINE u32 pack(f32 first, f32 second) {
+    u32 word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+    return word;
+}
+
+INLINE float2 unpack(u32 word) { return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)}; }
+
+INLINE u32& word_at(bf16* pair) { return *reinterpret_cast<u32*>(pair); }
+
+INLINE f32 fast_exp2(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Orders as the floats do, with the two zeros equal.
+INLINE u32 ordered_bits(f32 value) {
+    u32 bits = __float_as_uint(value + 0.0f);
+    return bits & 0x80000000 ? ~bits : bits | 0x80000000;
+}
+
+struct Sum {
+    template <class T>
+    INLINE T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct Max {
+    template <class T>
+    INLINE T operator()(T a, T b) const {
+        return max(a, b);
+    }
+};
+
+// Over each run of `Lanes` lanes. All of them get the result.
+template <int Lanes = 32, class T, class Op>
+INLINE T warp_reduce(T value, Op op) {
+#pragma unroll
+    for (int distance = Lanes / 2; distance > 0; distance /= 2) {
+        value = op(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+// Every thread of the block gets the result, and has passed a barrier.
+template <int Threads, class T, class Op>
+INLINE T block_reduce(T value, Op op) {
+    __shared__ T of_warp[Threads / 32];
+    value = warp_reduce(value, op);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    return warp_reduce<Threads / 32>(of_warp[threadIdx.x % (Threads / 32)], op);
+}
+
+// The blocks along z each write a part of one output, then call this. It is true in the last to do so, which may
+// then read all the parts, past its L1 cache. Summing them in order keeps results the same from run to run.
+INLINE bool arrives_last(u32* counter) {
+    __shared__ u32 arrivals;
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) arrivals = atomicInc(counter, gridDim.z - 1);
+    __syncthreads();
+    __threadfence();
+    return arrivals == gridDim.z - 1;
+}
+
+// sums (16 x 8) += a (16 x 16) * b (16 x 8), on the tensor cores. With g = lane / 4 and t = lane % 4, a lane holds
+// columns 2t and 2t + 1 of rows g and g + 8 of the sums. `a` is those, then the same from column 8. `b` is rows 2t and
+// 2t + 1 of column g, then the same from row 8.
+INLINE void mma(f32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    using Element = cutlass::bfloat16_t;
+    using Row = cutlass::layout::RowMajor;
+    using Mma = cutlass::arch::Mma<cutlass::gemm::GemmShape<16, 8, 16>, 32, Element, Row, Element,
+                                   cutlass::layout::ColumnMajor, f32, Row, cutlass::arch::OpMultiplyAdd>;
+    const u32 b[2] = {b0, b1};
+    auto& c = reinterpret_cast<Mma::FragmentC&>(sums);
+    Mma()(c, reinterpret_cast<const Mma::FragmentA&>(a), reinterpret_cast<const Mma::FragmentB&>(b), c);
+}
+
+// Where one head's keys (half 0) or values (half 1) are, for a token of a block.
+INLINE bf16* kv_entry(const KvView& kv, u32 block, u32 half, u32 head, u32 token) {
+    return kv.layer + block * kv.block_stride + (u64(half * kv.kv_heads + head) * kv.tokens_per_block + token) * kv.padded_dim;
+}

@@ -1,0 +1,59 @@
+// What every GEMM starts and ends with: finding its rows and matrix, and the fused bias, gate and residual.
+#pragma once
+
+#include "common.cuh"
+
+// A block's share of a GEMM.
+struct Work {
+    const u8* matrix;
+    u32 first_row;
+    u32 rows;
+};
+
+INLINE Work find_work(const Gemm& p, u32 tile_rows) {
+    if (p.matrix) return {p.matrix, blockIdx.x * tile_rows, min(tile_rows, p.rows - blockIdx.x * tile_rows)};
+    Tile tile = p.tiles[blockIdx.x];
+    return {p.experts[tile.expert], tile.first_row, tile.rows};
+}
+
+INLINE f32 activate(const Gemm& p, f32 gate, f32 up) {
+    f32 slope = LOG2_E;
+    if (p.epilogue & CLAMPED_SWIGLU) {
+        gate = fminf(gate, p.limit);
+        up = fminf(fmaxf(up, -p.limit), p.limit) + 1.0f;
+        slope *= 1.702f;
+    }
+    return __fdividef(gate, 1.0f + fast_exp2(-slope * gate)) * up;
+}
+
+INLINE void store_pair(const Gemm& p, u64 at, f32 first, f32 second) {
+    if (p.epilogue & F32_OUTPUT) {
+        reinterpret_cast<float2*>(p.out)[at / 2] = {first, second};
+        return;
+    }
+    u32& word = reinterpret_cast<u32*>(p.out)[at / 2];
+    float2 residual = p.epilogue & ADD_RESIDUAL ? unpack(word) : float2{0, 0};
+    word = pack(residual.x + first, residual.y + second);
+}
+
+// Finishes two neighbouring `mma` results: 16 of the block's rows from `row`, by 16 outputs from `column`.
+INLINE void finish(const Gemm& p, const Work& work, u32 row, u32 column, const f32* left, const f32* right) {
+    if (column >= p.outputs) return;
+    u32 lane = threadIdx.x % 32, pair = 2 * (lane % 4);
+    const float2* bias = reinterpret_cast<const float2*>(work.matrix + p.bias_offset) + (column + pair) / 2;
+    float2 left_bias = bias[0], right_bias = bias[4];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        u32 own_row = row + lane / 4 + 8 * half;
+        if (own_row >= work.rows) continue;
+        float2 a = {left[2 * half] + left_bias.x, left[2 * half + 1] + left_bias.y};
+        float2 b = {right[2 * half] + right_bias.x, right[2 * half + 1] + right_bias.y};
+        u64 at = (work.first_row + own_row) * p.out_stride + pair;
+        if (p.epilogue & (SWIGLU | CLAMPED_SWIGLU)) {
+            store_pair(p, at + column / 2, activate(p, a.x, b.x), activate(p, a.y, b.y));
+        } else {
+            store_pair(p, at + column, a.x, a.y);
+            store_pair(p, at + column + 8, b.x, b.y);
+        }
+    }
+}

@@ -1,0 +1,149 @@
+// From a row of logits to a token, a block for each row, without sorting the vocabulary.
+//
+// Weights are summed as integers, so no result depends on the order in which threads run.
+#include "common.cuh"
+
+// The weight of the likeliest token. With under 2²³ tokens, no sum overflows.
+constexpr f32 UNIT = 1ull << 40;
+constexpr u32 TOKEN_BITS = 0xffffff;
+
+template <class Op>
+INLINE u64 reduce(u64 value, Op op) {
+    return block_reduce<PICK_THREADS>(value, op);
+}
+
+struct Row {
+    f32* logits;
+    u32 vocab;
+    const u32* mask;
+    u32 mask_words;
+
+    INLINE f32 operator[](u32 token) const {
+        bool is_masked = mask && (token / 32 >= mask_words || !(mask[token / 32] >> token % 32 & 1));
+        return is_masked ? NEG_INF : logits[token];
+    }
+
+    // Folds `term(token, logit)` over the row.
+    template <class Term, class Op>
+    INLINE u64 fold(Term term, Op op) const {
+        u64 total = 0;
+        for (u32 token = threadIdx.x; token < vocab; token += PICK_THREADS) total = op(total, u64(term(token, (*this)[token])));
+        return reduce(total, op);
+    }
+};
+
+// Likelier tokens have larger keys, and of equally likely ones, lower ids. It has 56 bits.
+INLINE u64 rank_key(u32 token, f32 logit) { return u64(ordered_bits(logit)) << 24 | (TOKEN_BITS - token); }
+
+INLINE u32 token_of(u64 key) { return TOKEN_BITS - (u32(key) & TOKEN_BITS); }
+
+INLINE u64 weigh(f32 logit, f32 max, f32 scale) { return u64(fast_exp2((logit - max) * scale) * UNIT); }
+
+// The same order in 64 bits, under a top byte that spreads a typical row evenly over a histogram.
+INLINE u64 spread_key(u32 token, f32 logit, f32 max) {
+    return u64(255 - u32(fminf((max - logit) * 8.0f, 255.0f))) << 56 | rank_key(token, logit);
+}
+
+// Radix selection: taking tokens from the likeliest, the key at which their total `weight` passes `goal`, which it must.
+template <class Weight>
+INLINE u64 cutoff(const Row& row, f32 max, u64 goal, Weight weight) {
+    __shared__ u64 weights[256];
+    __shared__ u32 counts[256];
+    u64 prefix = 0;
+    for (int shift = 56;; shift -= 8) {
+        __syncthreads();
+        if (threadIdx.x < 256) weights[threadIdx.x] = counts[threadIdx.x] = 0;
+        __syncthreads();
+        for (u32 token = threadIdx.x; token < row.vocab; token += PICK_THREADS) {
+            f32 logit = row[token];
+            u64 key = spread_key(token, logit, max), own = (key ^ prefix) >> shift < 256 ? weight(key, logit) : 0;
+            if (own == 0) continue;
+            atomicAdd(&weights[key >> shift & 255], own);
+            atomicAdd(&counts[key >> shift & 255], 1);
+        }
+        __syncthreads();
+        u32 digit = 255;
+        for (; digit > 0 && weights[digit] <= goal; digit--) goal -= weights[digit];
+        prefix |= u64(digit) << shift;
+        if (shift == 0 || counts[digit] == 1) return prefix;
+    }
+}
+
+// The token at which the running total of `weight`, in token order, passes the share `noise` of the whole.
+template <class Weight>
+INLINE u32 invert(const Row& row, u64 noise, Weight weight) {
+    __shared__ u64 of_thread[PICK_THREADS];
+    u32 run = (row.vocab + PICK_THREADS - 1) / PICK_THREADS, first = threadIdx.x * run, end = min(first + run, row.vocab);
+    u64 own = 0, before = 0;
+    for (u32 token = first; token < end; token++) own += weight(token);
+    of_thread[threadIdx.x] = own;
+    u64 goal = __umul64hi(reduce(own, Sum()), noise);
+    for (u32 earlier = 0; own > 0 && earlier < threadIdx.x; earlier++) before += of_thread[earlier];
+    u32 found = 0;
+    if (before <= goal && goal < before + own) {
+        for (found = first; (before += weight(found)) <= goal;) found++;
+    }
+    return reduce(found, Max());
+}
+
+INLINE u32 draw(Row row, const PickTask& task) {
+    for (u32 index = threadIdx.x; index < task.change_count; index += PICK_THREADS) {
+        Change& change = task.changes[index];
+        f32 logit = change.original = row.logits[change.token];
+        logit = logit > 0 ? logit / change.repetition_penalty : logit * change.repetition_penalty;
+        row.logits[change.token] = fminf(fmaxf(logit, -1e30f), 1e30f) + change.bias;
+    }
+    __syncthreads();
+    row.mask = task.mask;
+    row.mask_words = task.mask_words;
+    u32 best = token_of(row.fold(rank_key, Max()));
+    f32 max = row[best];
+    if (max == NEG_INF) return NONE;
+    if (task.scale == 0) return best;
+
+    u64 floor = 0;
+    if (task.top_k > 0 && task.top_k < row.vocab) floor = cutoff(row, max, task.top_k - 1, [](u64, f32) { return 1; });
+    auto kept = [&](u64 key, f32 logit) { return key >= floor ? weigh(logit, max, task.scale) : 0; };
+    auto weight = [&](u32 token, f32 logit) { return kept(spread_key(token, logit, max), logit); };
+    if (task.top_p < 1) {
+        u64 goal = __umul64hi(row.fold(weight, Sum()), u64(task.top_p * 0x1p64f));
+        floor = ::max(floor, cutoff(row, max, goal, kept));
+    }
+    u64 least = u64(task.min_p * UNIT);
+    return invert(row, task.noise, [&](u32 token) {
+        u64 own = weight(token, row[token]);
+        return own >= least ? own : 0;
+    });
+}
+
+KERNEL(PICK_THREADS) pick(Picks p) {
+    PickTask task = p.tasks[blockIdx.x];
+    Row row = {p.logits + u64(blockIdx.x) * p.stride, p.vocab, nullptr, 0};
+    u32 token = NONE;
+    if (!row.fold([](u32, f32 logit) { return !isfinite(logit); }, Max())) token = task.given != NONE ? task.given : draw(row, task);
+    if (threadIdx.x == 0) {
+        task.result[0] = token;
+        p.picked[blockIdx.x] = token == NONE ? 0 : token;
+    }
+    if (token == NONE || task.top == NONE) return;
+
+    // Scores come from the logits as the model gave them.
+    __syncthreads();
+    for (u32 index = threadIdx.x; index < task.change_count; index += PICK_THREADS) {
+        row.logits[task.changes[index].token] = task.changes[index].original;
+    }
+    __syncthreads();
+    u64 key = row.fold(rank_key, Max());
+    f32 max = row[token_of(key)];
+    f32 log_total = __logf(f32(row.fold([&](u32, f32 logit) { return weigh(logit, max, LOG2_E); }, Sum())) / UNIT);
+    auto logprob = [&](u32 id) { return __float_as_uint(row[id] - max - log_total); };
+    if (threadIdx.x == 0) task.result[1] = logprob(token);
+    for (u32 rank = 0; rank < task.top; rank++) {
+        auto if_next = [&](u32 id, f32 logit) { return rank_key(id, logit) < key ? rank_key(id, logit) : 0; };
+        if (rank > 0) key = row.fold(if_next, Max());
+        if (threadIdx.x == 0) {
+            task.result[2 + 2 * rank] = token_of(key);
+            task.result[3 + 2 * rank] = logprob(token_of(key));
+        }
+    }
+}

@@ -1,0 +1,180 @@
+// What the host and the kernels agree on. `build.rs` turns this into C++, and `mod.rs` into Rust.
+//
+// Every kernel takes one struct. Pointers come first, and no struct may have padding. A stride or a size that a
+// comment calls padded is a multiple of `ALIGN`, and the padding holds zeros.
+shared! {
+    /// Stands for an absent count, index or token.
+    const NONE: u32 = 0xffffffff;
+    const ALIGN: u32 = 64;
+    /// Set in an input token, it makes the rest an index into what the last step picked.
+    const PICKED: u32 = 0x80000000;
+    /// Threads in a block of the kernels that go row by row.
+    const ROW_THREADS: u32 = 128;
+    const PICK_THREADS: u32 = 512;
+    /// Positions that attention reads at once. A KV block is a whole number of them.
+    const PAGE: u32 = 32;
+    const MAX_EXPERTS: u32 = 1024;
+    /// What a GEMM's epilogue does, as bits.
+    const ADD_RESIDUAL: u32 = 1;
+    const SWIGLU: u32 = 2;
+    const CLAMPED_SWIGLU: u32 = 4;
+    const F32_OUTPUT: u32 = 8;
+    /// 32 outputs by 64 inputs of MXFP4: 1,024 bytes of values, then 64 of scales.
+    const MXFP4_CHUNK_BYTES: u32 = 1088;
+    ---
+    /// Copies `from[indices[row]]` to `to[row]`, a block a row.
+    struct Gather {
+        from: Ptr<bf16>,
+        indices: Ptr<u32>,
+        picked: Ptr<u32>,
+        to: Ptr<bf16>,
+        /// Padded.
+        stride: u64,
+    }
+    struct Angles {
+        positions: Ptr<u32>,
+        frequencies: Ptr<f32>,
+        out: Ptr<bf16>,
+        stride: u64,
+        pairs: u32,
+        scale: f32,
+    }
+    /// Normalises run `blockIdx.y` of `width` elements in each row. Runs from `first_other` on use `other_weight`.
+    struct Norm {
+        x: Ptr<bf16>,
+        out: Ptr<bf16>,
+        weight: Ptr<f32>,
+        other_weight: Ptr<f32>,
+        stride: u32,
+        width: u32,
+        first_other: u32,
+        eps: f32,
+    }
+    /// One layer of the pool, which is `[block][layer][keys, then values][kv head][token][padded_dim]`.
+    struct KvView {
+        layer: Ptr<bf16>,
+        block_stride: u64,
+        tokens_per_block: u32,
+        query_heads: u32,
+        kv_heads: u32,
+        dim: u32,
+        /// 64 or 128.
+        padded_dim: u32,
+        qkv_stride: u32,
+    }
+    struct RopeAndStore {
+        kv: KvView,
+        qkv: Ptr<bf16>,
+        angles: Ptr<bf16>,
+        /// Each row's place in the pool, in tokens.
+        slots: Ptr<u32>,
+        angles_stride: u64,
+    }
+    /// Some query rows of one sequence. Row `i` is head `i % group` of its new token `i / group`.
+    struct AttentionTask {
+        /// The batch row and the position of the sequence's first new token.
+        first_token: u32,
+        start: u32,
+        first_row: u32,
+        rows: u32,
+        /// Where its block table starts.
+        table: u32,
+    }
+    /// Where the blocks that share one output leave their parts. Counters are 0 between launches.
+    struct Split {
+        partials: Ptr<f32>,
+        counters: Ptr<u32>,
+    }
+    /// The grid is tasks by KV heads by splits.
+    struct Attention {
+        kv: KvView,
+        split: Split,
+        qkv: Ptr<bf16>,
+        out: Ptr<bf16>,
+        tasks: Ptr<AttentionTask>,
+        tables: Ptr<u32>,
+        /// May be null.
+        sinks: Ptr<f32>,
+        out_stride: u32,
+        window: u32,
+    }
+    /// The rows that one block of a grouped GEMM multiplies, if any, and by which expert.
+    struct Tile {
+        expert: u32,
+        first_row: u32,
+        rows: u32,
+    }
+    /// The grid is tiles of rows by tiles of outputs by slices of inputs.
+    ///
+    /// With a gate, outputs go in eights: eight gates, then the eight that they scale. A matrix's f32 bias follows it.
+    struct Gemm {
+        split: Split,
+        x: Ptr<bf16>,
+        out: Ptr<u8>,
+        /// One matrix, or if that is null, one for each expert with the tiles that use them.
+        matrix: Ptr<u8>,
+        experts: Ptr<Ptr<u8>>,
+        tiles: Ptr<Tile>,
+        bias_offset: u64,
+        out_stride: u64,
+        rows: u32,
+        /// Both padded.
+        outputs: u32,
+        inputs: u32,
+        /// Inputs in a slice; padded.
+        slice: u32,
+        epilogue: u32,
+        limit: f32,
+    }
+    /// Choice `row * top_k + rank` is one of a row's experts. Slots are the choices, sorted by expert.
+    struct Mixture {
+        scores: Ptr<bf16>,
+        expert_of_choice: Ptr<u32>,
+        weight_of_choice: Ptr<f32>,
+        slot_of_choice: Ptr<u32>,
+        row_of_slot: Ptr<u32>,
+        tiles: Ptr<Tile>,
+        /// `[slot][stride]`.
+        outputs: Ptr<bf16>,
+        out: Ptr<bf16>,
+        stride: u32,
+        scores_stride: u32,
+        rows: u32,
+        experts: u32,
+        top_k: u32,
+        normalize: u32,
+        tile_rows: u32,
+        tile_count: u32,
+    }
+    struct Change {
+        token: u32,
+        repetition_penalty: f32,
+        bias: f32,
+        /// The kernel keeps the model's own logit here.
+        original: f32,
+    }
+    /// Its result is the token, or `NONE`. With `top`, there follow the token's logprob and that many pairs.
+    struct PickTask {
+        /// A fraction, in units of 2⁻⁶⁴.
+        noise: u64,
+        mask: Ptr<u32>,
+        changes: Ptr<Change>,
+        result: Ptr<u32>,
+        mask_words: u32,
+        change_count: u32,
+        given: u32,
+        top: u32,
+        top_k: u32,
+        /// `log2(e) / temperature`, or 0 for the likeliest token.
+        scale: f32,
+        top_p: f32,
+        min_p: f32,
+    }
+    struct Picks {
+        tasks: Ptr<PickTask>,
+        logits: Ptr<f32>,
+        picked: Ptr<u32>,
+        stride: u32,
+        vocab: u32,
+    }
+}

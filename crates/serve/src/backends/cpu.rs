@@ -1,0 +1,45 @@
+//! `--backend cpu`.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::ensure;
+use hilt_executor::kernels::check::Finding;
+use hilt_executor::kernels::{Cpu, Isa};
+use hilt_executor::{Engine, EngineConfig, Executor, check_device, select_cpu};
+
+use crate::Backend;
+use crate::config::Settings;
+
+pub(super) struct CpuBackend;
+
+impl Backend for CpuBackend {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        let mut candidates = Isa::available();
+        if let Some(name) = &settings.cpu_kernels {
+            let names: Vec<_> = candidates.iter().map(|isa| isa.name()).collect();
+            candidates.retain(|isa| isa.name() == name);
+            ensure!(
+                !candidates.is_empty(),
+                "--cpu-kernels {name} cannot run here; this processor has: {}",
+                names.join(", ")
+            );
+        }
+        if settings.free_gpu_memory_fraction.is_some() {
+            tracing::warn!("free_gpu_memory_fraction has no effect on the CPU");
+        }
+        let cpu = select_cpu(&candidates, settings.threads, settings.engine.kv_dtype)?;
+        Ok(Arc::new(Engine::start(cpu, folder, &settings.engine)?))
+    }
+
+    fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
+        let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        let check = |isa| Ok(check_device(&mut Cpu::new(isa, threads)?, EngineConfig::default().kv_dtype)?);
+        Isa::available().into_iter().map(check).collect()
+    }
+}

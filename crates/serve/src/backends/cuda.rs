@@ -1,0 +1,46 @@
+//! `--backend cuda`.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use hilt_executor::kernels::check::{self, Finding};
+use hilt_executor::kernels::{Cuda, Dtype};
+use hilt_executor::{Engine, Executor, check_device};
+
+use crate::Backend;
+use crate::config::Settings;
+
+/// trtllm-serve's.
+const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
+
+pub(super) struct CudaBackend;
+
+/// A GPU whose kernels agree with the reference.
+pub(super) fn open(settings: &Settings) -> anyhow::Result<Cuda> {
+    let mut gpu = Cuda::new(settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION))?;
+    check::quick(&mut gpu, settings.gpu_engine.kv_dtype)
+        .context("the CUDA kernels did not pass their start-up check")?;
+    Ok(gpu)
+}
+
+pub(super) fn start(gpu: Cuda, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+    tracing::warn!(
+        "backend: cuda, which is checked on a simulator and not yet on hardware; `hilt check` checks this GPU"
+    );
+    Ok(Arc::new(Engine::start(gpu, folder, &settings.gpu_engine)?))
+}
+
+impl Backend for CudaBackend {
+    fn name(&self) -> &str {
+        "cuda"
+    }
+
+    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        start(open(settings).context("--backend cuda cannot run")?, folder, settings)
+    }
+
+    fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
+        Ok(vec![check_device(&mut Cuda::new(DEFAULT_MEMORY_FRACTION)?, Dtype::Bf16)?])
+    }
+}

@@ -1,0 +1,236 @@
+//! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these.
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use hilt_executor::kernels::check::{self, Finding, Trial};
+use hilt_executor::kernels::*;
+use hilt_executor::{Engine, EngineConfig};
+use hilt_testkit::{TestServer, conformance, tiny_model};
+use serde_json::{Value, json};
+
+use crate::accuracy::MODELS;
+use crate::command_line::{Running, launch, serve};
+use crate::support::{CHAT, COMPLETIONS, chat, completion, errors, numbers, read_json, turn};
+
+fn gpu() -> Cuda {
+    hilt_cuda_sim::install().unwrap();
+    Cuda::new(0.01).unwrap()
+}
+
+async fn server(model: &str) -> TestServer {
+    hilt_cuda_sim::install().unwrap();
+    let args = ["--backend", "cuda", "--free-gpu-memory-fraction", "0.01", "--max-num-tokens", "200"];
+    TestServer::cpu(&tiny_model(model), &args).await.unwrap()
+}
+
+/// What one of the toolchain's programs prints.
+pub(crate) fn tool(name: &str, args: &[&dyn AsRef<std::ffi::OsStr>]) -> String {
+    let output = Command::new(Path::new(env!("HILT_CUDA_BIN")).join(name))
+        .args(args.iter().map(|arg| arg.as_ref()))
+        .output()
+        .unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success(), "{name}: {text}");
+    text
+}
+
+#[test]
+fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, cubin) = (folder.path().join("module.ptx"), folder.path().join("module.cubin"));
+    for ((_, ptx), target) in
+        PTX.into_iter().flat_map(|module| ["-arch=sm_80", "-arch=sm_90"].map(|target| (module, target)))
+    {
+        std::fs::write(&source, ptx).unwrap();
+        let report = tool("ptxas", &[&"-v", &target, &source, &"-o", &cubin]);
+        let clean = report.matches(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads").count();
+        assert_eq!(clean, ptx.matches(".entry ").count(), "{report}");
+
+        let machine_code = tool("nvdisasm", &[&"--print-code", &cubin]);
+        let kernels: Vec<_> = machine_code.split("\n.text.").skip(1).collect();
+        assert_eq!(kernels.len(), clean);
+        for kernel in kernels {
+            let is_heavy = kernel.starts_with("gemm") || kernel.starts_with("attention");
+            assert_eq!(kernel.contains("HMMA"), is_heavy, "{:.40}", kernel);
+        }
+    }
+}
+
+#[test]
+fn ragged_shapes_match_the_reference() {
+    let (mut rng, mut gpu) = (Rng::with_seed(11), gpu());
+    for _ in 0..25 {
+        let trial = Trial::random(&mut rng, Dtype::Bf16);
+        trial.check(&mut gpu).unwrap_or_else(|error| panic!("{error} in {trial:?}"));
+    }
+}
+
+#[test]
+fn wide_groups_split_windows_and_many_rows_match_the_reference() {
+    let small = Trial::small(Dtype::Bf16);
+    let heads = |query| Heads { query, kv: 1, dim: 64 };
+    for trial in [
+        Trial { heads: heads(12), window: Some(270), steps: vec![vec![330, 1], vec![1, 1]], ..small.clone() },
+        Trial { heads: heads(20), steps: vec![vec![9], vec![1]], ..small.clone() },
+        // More than the experts and the logits take at once.
+        Trial {
+            hidden: 8,
+            intermediate: 8,
+            vocab: 9,
+            heads: heads(1),
+            window: Some(3),
+            steps: vec![vec![2100]],
+            ..small.clone()
+        },
+    ] {
+        trial.check(&mut gpu()).unwrap_or_else(|error| panic!("{error} in {trial:?}"));
+    }
+}
+
+#[test]
+fn draws_pipelining_and_block_transfers_match_the_reference() {
+    let (mut rng, mut gpu) = (Rng::with_seed(3), gpu());
+    for vocab in [1, 7, 33, 300, 1500] {
+        check::draws(&mut gpu, &mut rng, vocab).unwrap().iter().try_for_each(Finding::check).unwrap();
+    }
+    check::plumbing(&mut gpu, Dtype::Bf16).unwrap();
+}
+
+#[test]
+fn offsets_into_kv_and_weights_pass_32_bits() {
+    // A block has 8,192 elements, so these sequences live past element 2³².
+    let mut gpu = gpu();
+    Trial { unused_blocks: (1 << 19) + 5, ..Trial::small(Dtype::Bf16) }.check(&mut gpu).unwrap();
+
+    // So does this table's last row, in bytes. The rest is NaN, which the simulator keeps for free.
+    let (rows, inputs) = ((1 << 17) + 1, 1 << 14);
+    let read = |first: usize, out: &mut [u8]| {
+        out.fill(if first == rows - 1 { 0x40 } else { 0xff });
+        Ok(())
+    };
+    let source = MatrixSource { format: Format::Float(Dtype::Bf16), rows, inputs, read: &read, bias: None, gate: None };
+    let (table, mut x) = (gpu.load_matrix(&source).unwrap(), gpu.alloc_buffer(1, inputs).unwrap());
+    let sequences = vec![Sequence { start: 0, len: 1, blocks: vec![0] }];
+    gpu.begin(Batch { tokens: vec![Input::Token(rows as u32 - 1)], sequences, picks: Vec::new() });
+    gpu.embed(&table, &mut x);
+    assert!(gpu.read(&x).unwrap() == vec![3.0; inputs]);
+}
+
+#[tokio::test]
+async fn it_conforms() {
+    let config = EngineConfig {
+        max_seq_len: Some(256),
+        kv_max_tokens: Some(1024),
+        max_num_tokens: 100,
+        ..EngineConfig::for_gpu()
+    };
+    conformance::check(Arc::new(Engine::start(gpu(), &tiny_model("llama3"), &config).unwrap())).await.unwrap();
+}
+
+#[tokio::test]
+async fn every_checkpoint_is_within_the_bf16_tolerance() {
+    for model in MODELS {
+        let server = server(model).await;
+        let errors = errors(&server, model).await;
+        let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+        println!("{model}: mean error {mean:.4}");
+        assert!(mean < 0.1, "{model}: {mean}");
+
+        // Decoding has kernels of its own.
+        let prompt = &read_json(&tiny_model(model).join("expected.json"))["prompts"][1];
+        let body =
+            json!({"prompt": prompt["ids"], "temperature": 0, "max_tokens": 8, "ignore_eos": true, "logprobs": 0});
+        let scores = numbers(&server.ok(COMPLETIONS, &body).await["choices"][0]["logprobs"]["token_logprobs"]);
+        let errors =
+            scores.iter().zip(numbers(&prompt["greedy_logprobs"])).map(|(got, expected)| (got - expected).abs());
+        assert!(errors.sum::<f64>() / 8.0 < 0.1, "{model}: {scores:?}");
+    }
+}
+
+#[tokio::test]
+async fn harmony_and_a_grammar_run_on_it() {
+    let messages = json!([{"role": "user", "content": "What is 2 + 2?"}]);
+    let body = json!({"messages": messages, "temperature": 0, "response_format": {"type": "regex", "regex": "[5-7]"}});
+    let turn = turn(&server("parrot").await, &body).await;
+    assert!(
+        turn["reasoning"] == "Simple sum. Answer four." && "567".contains(turn["content"].as_str().unwrap()),
+        "{turn}"
+    );
+}
+
+fn simulated(settings: &str, args: &[&str]) -> Result<Running, String> {
+    let model = tiny_model("llama3");
+    launch(
+        serve(&[&[model.to_str().unwrap(), "--simulate", "--max-num-tokens", "64"], args].concat())
+            .env("HILT_CUDA_SIM", settings),
+    )
+}
+
+#[test]
+fn a_gpu_that_cannot_serve_is_an_error_or_a_fallback_that_says_why() {
+    for (settings, cause) in [
+        ("driver=12040", "supports CUDA 12.4, but 13.0 is needed"),
+        ("capability=75", "compute capability 7.5"),
+        ("devices=0", "opens no GPU"),
+        ("fail_launch=5", "start-up check"),
+        ("memory_mib=1", "out of GPU memory"),
+    ] {
+        let error = simulated(settings, &["--backend", "cuda"]).err().unwrap();
+        assert!(error.contains(cause), "{error}");
+        let log = simulated(settings, &[]).unwrap().log();
+        assert!(log.contains("backend: cpu, since") && log.contains(cause) && log.contains("engine on cpu"), "{log}");
+    }
+    let error = simulated("memory_mib=16", &["--max-num-tokens", "60000"]).err().unwrap();
+    assert!(error.contains("out of GPU memory") && !error.contains("backend: cpu"), "{error}");
+}
+
+#[test]
+fn without_a_driver_it_says_so() {
+    // On a machine that has one, this hides its GPUs.
+    let start = |backend| {
+        launch(serve(&[tiny_model("llama3").to_str().unwrap(), "--backend", backend]).env("CUDA_VISIBLE_DEVICES", ""))
+    };
+    assert!(start("cuda").err().unwrap().contains("NVIDIA driver"));
+    assert!(start("auto").unwrap().log().contains("engine on cpu"));
+}
+
+#[test]
+fn the_pool_is_a_share_of_the_free_memory() {
+    let tokens = |share| {
+        let log = simulated("memory_mib=256", &["--free_gpu_memory_fraction", share]).unwrap().log();
+        assert!(log.contains("engine on cuda") && log.contains("not yet on hardware"), "{log}");
+        log.split("KV cache ").last().unwrap().split(' ').next().unwrap().parse::<f64>().unwrap()
+    };
+    assert!((tokens("0.8") / tokens("0.2") - 4.0).abs() < 0.01);
+}
+
+#[tokio::test]
+async fn a_fault_fails_the_requests_in_flight_and_turns_health_red() {
+    let running = simulated("memory_mib=64,fail_launch=400", &["--backend", "cuda"]).unwrap();
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let post = async |path: &str, body: Value| {
+        let response = client.post(format!("{}{path}", running.url)).json(&body).send().await.unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    };
+    assert_eq!(post(CHAT, chat(json!({"max_tokens": 2}))).await.0, 200);
+    let (status, body) = post(COMPLETIONS, completion(json!({"n": 3, "ignore_eos": true}))).await;
+    assert!(status == 500 && body.contains("injected fault"), "{body}");
+    assert_eq!(client.get(format!("{}/health", running.url)).send().await.unwrap().status(), 503);
+}
+
+#[test]
+fn hilt_check_passes() {
+    let output = Command::new(env!("CARGO_BIN_EXE_hilt-dev"))
+        .args(["check", "--backend", "cuda", "--simulate"])
+        .output()
+        .unwrap();
+    let table = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    println!("{table}");
+    assert!(
+        output.status.success() && table.starts_with("cuda (simulator") && table.contains("a whole gpt_oss model"),
+        "{table}"
+    );
+}
