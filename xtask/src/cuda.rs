@@ -1,5 +1,6 @@
 //! The CUDA toolchain, and the checks that need it.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Context;
@@ -32,7 +33,28 @@ pub(crate) fn setup() -> anyhow::Result<()> {
     pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps", "--no-compile"]);
     run(pip.args(["--only-binary", ":all:", "--target"]).arg(&folder).args(PACKAGES))
         .context("the toolchain is installed with Python's pip")?;
+    agree_with_new_glibc(&folder.join("nvidia/cu13/include/crt"))?;
     Ok(std::fs::write(receipt, wanted)?)
+}
+
+/// glibc 2.42 declares `rsqrt` and `rsqrtf` as `noexcept`, which CUDA 13.0's own declarations contradict. A newer
+/// toolchain would fix that, but needs a newer driver.
+fn agree_with_new_glibc(headers: &Path) -> anyhow::Result<()> {
+    for file in ["math_functions.h", "math_functions.hpp"].map(|name| headers.join(name)) {
+        let mut header = std::fs::read_to_string(&file)?;
+        for signature in [
+            "rsqrt(double x)",
+            "rsqrtf(float x)",
+            "rsqrt(double a)",
+            "rsqrtf(float a)",
+            "rsqrt(const double a)",
+            "rsqrtf(const float a)",
+        ] {
+            header = header.replace(&format!(" {signature}"), &format!(" {signature} noexcept(true)"));
+        }
+        std::fs::write(file, header)?;
+    }
+    Ok(())
 }
 
 /// Lints the CUDA code, and runs its tests on the simulator.

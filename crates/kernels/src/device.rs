@@ -27,7 +27,7 @@ pub trait Device: Send + 'static {
     fn describe(&self) -> String;
 
     /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
-    fn spare_memory(&self) -> Option<usize>;
+    fn spare_memory(&self) -> Result<Option<usize>, DeviceError>;
 
     /// How many bytes one block of such a pool takes.
     fn block_bytes(&self, layout: KvLayout) -> usize {

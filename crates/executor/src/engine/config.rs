@@ -105,7 +105,7 @@ impl EngineConfig {
         let (layers, wanted) = (model.layers.len(), steps.context);
         let block =
             KvLayout { layers, heads: model.heads, blocks: 1, tokens_per_block: block_size, dtype: self.kv_dtype };
-        let affordable = device.spare_memory().map_or(usize::MAX, |bytes| bytes / device.block_bytes(block));
+        let affordable = device.spare_memory()?.map_or(usize::MAX, |bytes| bytes / device.block_bytes(block));
         let blocks = match self.kv_max_tokens {
             tokens if self.kv_fills_memory => tokens.unwrap_or(i32::MAX as usize).div_ceil(block_size).min(affordable),
             Some(tokens) => tokens.div_ceil(block_size),

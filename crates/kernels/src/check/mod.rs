@@ -61,28 +61,39 @@ pub fn quick<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
     [like_gpt_oss].iter().chain(&others).try_for_each(|trial| trial.check(device))
 }
 
-/// The largest error of each operation, over shapes that between them reach every kernel.
+/// The start-up check of a device that chooses its kernels by shape. It reaches every one, in under a second.
+pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
+    quick(device, kv)?;
+    large_trials(kv).iter().try_for_each(|trial| trial.check(device))?;
+    draws(device, &mut Rng::with_seed(1), 300)?.iter().try_for_each(Finding::check)
+}
+
+/// The largest error of each operation, over many more shapes.
 pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, DeviceError> {
     let (rng, small) = (&mut Rng::with_seed(1), Trial::small(kv));
     let mut trials: Vec<_> = (0..4).map(|_| Trial::random(rng, kv)).collect();
-    // Prompts for the large tiles, then wide rows and long contexts to be split.
-    for (dim, format) in [(64, Format::Mxfp4), (128, Format::Float(Dtype::Bf16))] {
-        let (heads, experts) = (Heads { query: 3, kv: 1, dim }, (small.experts.0, format));
-        trials.push(Trial {
-            intermediate: 544,
-            heads,
-            experts,
-            sinks: true,
-            steps: vec![vec![300, 3], vec![1, 2]],
-            ..small.clone()
-        });
-    }
+    trials.extend(large_trials(kv));
+    // Work that is split many ways, over inputs and over positions.
+    let (heads, steps) = (Heads { query: 1, kv: 1, dim: 16 }, vec![vec![2100], vec![1], vec![1]]);
+    trials.extend([
+        Trial { intermediate: 4160, ..small.clone() },
+        Trial { hidden: 8, intermediate: 8, vocab: 9, heads, steps, ..small },
+    ]);
     let mut findings = Vec::new();
     for trial in trials {
         findings.extend(trial.measure(device)?);
     }
     findings.extend(draws(device, rng, 2500)?);
     Ok(merge(findings))
+}
+
+/// Prompts for the large tiles, then rows wide enough and contexts long enough to be split.
+fn large_trials(kv: Dtype) -> [Trial; 2] {
+    [(64, Format::Mxfp4), (128, Format::Float(Dtype::Bf16))].map(|(dim, format)| {
+        let (small, steps) = (Trial::small(kv), vec![vec![260, 3], vec![1, 2]]);
+        let (heads, experts) = (Heads { query: 3, kv: 1, dim }, (small.experts.0, format));
+        Trial { intermediate: 544, heads, experts, sinks: true, steps, ..small }
+    })
 }
 
 /// A matrix of these rows.

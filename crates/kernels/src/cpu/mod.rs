@@ -122,8 +122,8 @@ impl Device for Cpu {
         format!("cpu ({}, {} threads)", self.isa.name(), self.pool.threads())
     }
 
-    fn spare_memory(&self) -> Option<usize> {
-        host::memory_left().map(|bytes| bytes / 2)
+    fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
+        Ok(host::memory_left().map(|bytes| bytes / 2))
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {

@@ -152,8 +152,8 @@ impl Device for Cuda {
         format!("cuda ({})", self.gpu.name)
     }
 
-    fn spare_memory(&self) -> Option<usize> {
-        self.gpu.free_memory().ok().map(|free| (free as f64 * self.memory_fraction) as usize)
+    fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
+        Ok(Some((self.gpu.free_memory()? as f64 * self.memory_fraction) as usize))
     }
 
     fn block_bytes(&self, layout: KvLayout) -> usize {

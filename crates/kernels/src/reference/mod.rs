@@ -80,8 +80,8 @@ impl Device for Reference {
         "reference".into()
     }
 
-    fn spare_memory(&self) -> Option<usize> {
-        None
+    fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
+        Ok(None)
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {

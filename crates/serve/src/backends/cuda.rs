@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use hilt_executor::kernels::check::{self, Finding};
 use hilt_executor::kernels::{Cuda, Dtype};
 use hilt_executor::{Engine, Executor, check_device};
@@ -18,8 +18,12 @@ pub(super) struct CudaBackend;
 
 /// A GPU whose kernels agree with the reference.
 pub(super) fn open(settings: &Settings) -> anyhow::Result<Cuda> {
+    ensure!(
+        settings.gpu_engine.kv_dtype == Dtype::Bf16,
+        "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`"
+    );
     let mut gpu = Cuda::new(settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION))?;
-    check::quick(&mut gpu, settings.gpu_engine.kv_dtype)
+    check::every_kernel(&mut gpu, settings.gpu_engine.kv_dtype)
         .context("the CUDA kernels did not pass their start-up check")?;
     Ok(gpu)
 }

@@ -44,7 +44,7 @@ INLINE u64 spread_key(u32 token, f32 logit, f32 max) {
     return u64(255 - u32(fminf((max - logit) * 8.0f, 255.0f))) << 56 | rank_key(token, logit);
 }
 
-// Radix selection: taking tokens from the likeliest, the key at which their total `weight` passes `goal`, which it must.
+// Radix selection: taking tokens from the likeliest, the key at which their total `weight` passes `goal`, or else 0.
 template <class Weight>
 INLINE u64 cutoff(const Row& row, f32 max, u64 goal, Weight weight) {
     __shared__ u64 weights[256];
@@ -65,7 +65,7 @@ INLINE u64 cutoff(const Row& row, f32 max, u64 goal, Weight weight) {
         u32 digit = 255;
         for (; digit > 0 && weights[digit] <= goal; digit--) goal -= weights[digit];
         prefix |= u64(digit) << shift;
-        if (shift == 0 || counts[digit] == 1) return prefix;
+        if (shift == 0 || counts[digit] <= 1) return prefix;
     }
 }
 
@@ -102,7 +102,9 @@ INLINE u32 draw(Row row, const PickTask& task) {
     if (task.scale == 0) return best;
 
     u64 floor = 0;
-    if (task.top_k > 0 && task.top_k < row.vocab) floor = cutoff(row, max, task.top_k - 1, [](u64, f32) { return 1; });
+    // Counted, masked tokens would all contend for one bin.
+    auto one_if_allowed = [](u64, f32 logit) { return logit > NEG_INF; };
+    if (task.top_k > 0 && task.top_k < row.vocab) floor = cutoff(row, max, task.top_k - 1, one_if_allowed);
     auto kept = [&](u64 key, f32 logit) { return key >= floor ? weigh(logit, max, task.scale) : 0; };
     auto weight = [&](u32 token, f32 logit) { return kept(spread_key(token, logit, max), logit); };
     if (task.top_p < 1) {
