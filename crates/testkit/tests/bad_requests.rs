@@ -48,7 +48,9 @@ async fn bad_fields_are_named_before_any_stream_begins() {
         {"tools": [{"type": "web_search"}]}, {"tools": [{"function": {"name": "a b"}}]},
         {"tools": [{"function": {"name": "f"}}, {"function": {"name": "f"}}]},
         {"tools": [{"function": {"name": "f", "strict": true, "parameters": {"properties": {"a": {"uniqueItems": true}}}}}]},
-        {"tools": [{"function": {"name": "f", "parameters": {"type": "wizard"}}}], "tool_choice": "required"},
+        {"tools": [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "wizard"}}}}}], "tool_choice": "required"},
+        {"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]},
+        {"documents": [{"text": "a"}]}, {"prompt_token_ids": [1000]},
         {"messages": [{"role": "tool", "content": "1"}]}, {"messages": [{"role": "tool", "content": "1", "tool_call_id": "x"}]},
     ]);
 

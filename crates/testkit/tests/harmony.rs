@@ -85,6 +85,9 @@ async fn forced_tools_schemas_and_budgets_all_work() {
     assert!(forced["reasoning"] == "Simple sum. Answer four." && forced["calls"][0][0] == "get_time", "{forced}");
     assert!(serde_json::from_str::<Value>(forced["calls"][0][1].as_str().unwrap()).unwrap()["zone"].is_string());
 
+    let planned = turn(&server, &asking("Plan my trip to Rome.", json!({"tool_choice": "required"}))).await;
+    assert!(planned["content"].is_null() && planned["calls"].is_array(), "{planned}");
+
     let question = "What is the weather in Paris?";
     let expected = turn(&server, &asking(question, json!({}))).await;
     assert_eq!(turn(&server, &asking(question, json!({"tool_choice": "required"}))).await, expected);

@@ -140,6 +140,7 @@ async fn untidy_calls() {
             r#"Hm.[TOOL_CALLS]ping{"a": "}"}"#,
             json!({"content": "Hm.", "calls": [["ping", r#"{"a": "}"}"#]]}),
         ),
+        (LLAMA, r#"Hm.<|python_tag|>{"name": "ping"}"#, json!({"content": "Hm.", "calls": [["ping", "{}"]]})),
         (CODER, "<function=ping>\n</function>\n</tool_call>", ping("{}")),
     ];
     for (syntax, reply, expected) in cases {
@@ -165,6 +166,7 @@ async fn bare_values_take_their_type_from_the_schema() {
         (json!({"type": "integer"}), "many", json!("many")),
         (json!({"type": "boolean"}), "True", json!(true)),
         (json!({"type": "array"}), "[1, {\"a\": 2}]", json!([1, {"a": 2}])),
+        (json!({"type": "array"}), r#"["a</parameter>b"]"#, json!(["a</parameter>b"])),
         (optional.clone(), "12", json!("12")),
         (optional, "None", json!(null)),
     ] {
@@ -302,4 +304,29 @@ async fn stop_strings_spare_calls_and_each_choice_counts_its_own() {
     // Without tools, markup is only text.
     fake.script([Step::Emit(server.encode(&reply).await), Step::Eos]);
     assert_eq!(turn(&server, &chat(json!({"tools": [], "tool_choice": "auto"}))).await["content"], reply);
+}
+
+#[tokio::test]
+async fn a_forced_call_that_is_cut_short_leaks_no_marker() {
+    let (server, fake) = HERMES.serve().await;
+    fake.script([Step::Emit(server.encode(HERMES.replies[1]).await)]);
+    for max_tokens in 1..60 {
+        let cut = turn(&server, &asking(json!({"tool_choice": "required", "max_tokens": max_tokens}))).await;
+        assert!(cut["content"].is_null(), "{cut}");
+    }
+}
+
+#[tokio::test]
+async fn a_schema_that_is_no_list_of_parameters_is_refused_if_strict_and_open_if_not() {
+    let (server, fake) = CODER.serve().await;
+    for parameters in
+        [json!({"properties": {"kids": {"items": {"$ref": "#"}}}}), json!({"$ref": "#/$defs/a", "$defs": {"a": {}}})]
+    {
+        let body = |strict| {
+            let tools = json!([{"function": {"name": "weather", "parameters": parameters, "strict": strict}}]);
+            chat(json!({"tools": tools, "tool_choice": "required"}))
+        };
+        assert_eq!(server.post(CHAT, &body(true)).await.0, 400);
+        assert!(allows(&server, &fake, &body(false), CODER.replies[0]).await);
+    }
 }

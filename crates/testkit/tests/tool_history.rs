@@ -27,9 +27,9 @@ async fn render(template: &str) -> String {
 async fn render_native(each: &str, arguments: &str) -> String {
     let calls = format!("{{% for c in m.tool_calls %}}<tool_call>{{{{ {arguments} }}}}{{% endfor %}}");
     let template = format!(
-        "{{{{ tools[0].function.description }}}}{{% for m in messages %}}|{{{{ m.content }}}}{each}{calls}{{% endfor %}}"
+        "{{{{ tools | default([]) | tojson }}}}=={{% for m in messages %}}|{{{{ m.content }}}}{each}{calls}{{% endfor %}}"
     );
-    render(&template).await.strip_prefix("Sun <or> rain.").unwrap().into()
+    render(&template).await.split_once("==").unwrap().1.into()
 }
 
 #[tokio::test]
@@ -95,4 +95,23 @@ async fn an_override_that_cannot_work_stops_start_up() {
     assert!(error(&["--tool-parser", "mistral"]).await.contains("tells the model of no tools"));
     assert!(error(&["--chat-template", "nowhere.jinja"]).await.contains("nowhere.jinja: No such file"));
     assert!(settings(&["--tool_parser", "glm4"]).unwrap_err().to_string().contains("qwen3_coder"));
+}
+
+#[tokio::test]
+async fn a_template_that_keeps_one_system_turn_loses_no_instruction_or_tool() {
+    let template = "{{ (messages | selectattr('role', 'eq', 'system') | list | last).content }}\
+                    {% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let (server, fake) = TestServer::fake(&["--chat-template", template]).await;
+    let turns =
+        [("system", "A"), ("developer", "B"), ("user", "C"), ("assistant", "D"), ("system", "E"), ("user", "F")];
+    let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+    server.ok(CHAT, &json!({"messages": messages, "tools": tools(), "max_tokens": 1})).await;
+    let prompt = last_prompt(&server, &fake).await;
+    assert!(
+        prompt.starts_with("A\n\nB\n\nYou have access") && prompt.ends_with("[user]C[assistant]D[user]E\n\nF"),
+        "{prompt}"
+    );
+
+    let (server, _) = TestServer::fake(&["--chat-template", "{{ messages[-1].content[-9:] }}"]).await;
+    assert_eq!(server.post(CHAT, &json!({"messages": messages, "tools": tools()})).await.1["error"]["param"], "tools");
 }

@@ -40,6 +40,9 @@ impl ChatFormat for HarmonyFormat {
             date: Some(chrono::Local::now().format("%Y-%m-%d").to_string()),
             ..SystemMessage::default()
         };
+        if conversation.documents.as_ref().is_some_and(|documents| !documents.is_empty()) {
+            return Err(ApiError::invalid("documents", "Harmony has no place for them"));
+        }
         let mut conversation = std::borrow::Cow::Borrowed(conversation);
         // Clients written for the model's Jinja template set these two through it.
         for (name, value) in &conversation.template_kwargs.clone() {
@@ -87,8 +90,9 @@ impl ChatFormat for HarmonyFormat {
         let calls: Vec<_> = calls.collect();
         let mut endings = Vec::new();
         if !calls.is_empty() {
-            // A preamble would be text that does not match the format.
-            let preamble = if conversation.response_format.is_none() { aside("commentary") } else { String::new() };
+            // A preamble is text, which a forced call or a format rules out.
+            let is_free = conversation.response_format.is_none() && !conversation.tool_choice.is_forced();
+            let preamble = if is_free { aside("commentary") } else { String::new() };
             endings.push(format!("{preamble} {}", builder.choice(calls)));
         }
         if !conversation.tool_choice.is_forced() {

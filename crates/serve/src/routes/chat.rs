@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
+use hilt_protocol::ApiError;
 use hilt_protocol::conversation::{Conversation, Role};
 use hilt_protocol::openai::chat::{
     AssistantMessage, ChatChoice, ChatChunkChoice, ChatDelta, ChatLogprob, ChatLogprobs, ChatRequest, ChatRole,
@@ -39,6 +40,7 @@ async fn create_chat_completion(
     let conversation = Conversation::try_from(prompt)?;
     let last = conversation.messages.last().filter(|last| fields.echo == Some(true) && last.role == Role::Assistant);
     let echoed = last.map(|last| last.content.clone());
+    let is_rendered = fields.prompt_token_ids.is_some();
     let prompt = match fields.prompt_token_ids {
         Some(tokens) => Prompt::Rendered { conversation, tokens },
         None => Prompt::Chat { conversation, add_special_tokens },
@@ -49,7 +51,10 @@ async fn create_chat_completion(
 
     let raiser =
         Raiser { state: Arc::clone(&state), logprobs: job.logprobs.is_some(), echoed: echoed.unwrap_or_default() };
-    let reply = state.pipeline.submit(job).await?;
+    let reply = state.pipeline.submit(job).await.map_err(|error| match error.param.as_deref() {
+        Some("prompt" | "messages") if is_rendered => ApiError { param: Some("prompt_token_ids".into()), ..error },
+        _ => error,
+    })?;
     let responder = Responder::new(state, "chatcmpl");
     if options.stream != Some(true) {
         return responder.json("chat.completion", reply, move |whole| raiser.choice(&whole)).await;

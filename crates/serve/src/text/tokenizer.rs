@@ -19,6 +19,8 @@ pub struct Tokenizer {
     vocabulary: Vocabulary,
     control_texts: Vec<String>,
     control_finder: AhoCorasick,
+    /// The punctuation that control tokens open with, such as `<` and `|`.
+    openers: Vec<char>,
     /// What the tokenizer puts before and after a raw prompt, such as BOS.
     affixes: [Vec<u32>; 2],
 }
@@ -32,6 +34,11 @@ impl Tokenizer {
 
         let added = inner.get_added_tokens_decoder().into_values();
         let control_texts: Vec<String> = added.filter(|token| token.special).map(|token| token.content).collect();
+        let openers = control_texts.iter().flat_map(|text| text.chars().take(2));
+        let mut openers: Vec<char> =
+            openers.filter(|&opener| !opener.is_alphanumeric() && !"_/".contains(opener)).collect();
+        openers.sort_unstable();
+        openers.dedup();
         let probe = inner.encode_fast("a", true)?;
         let marked = || probe.get_ids().iter().zip(probe.get_special_tokens_mask());
         let prefix: Vec<u32> = marked().take_while(|(_, added)| **added == 1).map(|(&id, _)| id).collect();
@@ -39,6 +46,7 @@ impl Tokenizer {
         Ok(Self {
             vocabulary: Vocabulary::new(&inner)?,
             control_finder: AhoCorasick::new(&control_texts)?,
+            openers,
             control_texts,
             affixes: [prefix, suffix],
             inner,
@@ -78,6 +86,20 @@ impl Tokenizer {
         breaks.dedup();
         let (starts, ends) = ([0].into_iter().chain(breaks.clone()), breaks.into_iter().chain([text.len()]));
         starts.zip(ends).map(|(start, end)| &text[start..end]).collect::<Vec<_>>().join(ESCAPE).into()
+    }
+
+    /// A blunter [`escape`](Self::escape), after which no cutting and joining of the text makes a control token. It
+    /// also hides what templates look for, such as `</think>`.
+    pub(crate) fn escape_all<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let marked = text
+            .split_inclusive(&self.openers[..])
+            .flat_map(|piece| [piece, if piece.ends_with(&self.openers[..]) { ESCAPE } else { "" }]);
+        self.escape(&marked.collect::<String>()).into_owned().into()
+    }
+
+    /// The control tokens that are spelled in `text`.
+    pub(crate) fn controls_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        self.control_finder.find_iter(text).map(|found| &text[found.range()])
     }
 
     /// Tokenizes, adding nothing. Control tokens are recognised unless they were escaped.

@@ -10,6 +10,8 @@ use crate::format::markup::CallSyntax;
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Dialect {
     pub(super) has_system_role: bool,
+    /// Whether it refuses or drops system turns when there are several.
+    pub(super) wants_one_system_turn: bool,
     pub(super) has_developer_role: bool,
     /// Whether it tells the model of `tools`.
     pub(super) describes_tools: bool,
@@ -56,8 +58,16 @@ impl Dialect {
         let (dialect, call) =
             variants.into_iter().find_map(|variant| Some((variant, renders_calls(variant, 1)?))).unzip();
         let system = Message::new(Role::System, "PROBE_SYSTEM");
+        let keeps_system = |history: &[&Message]| {
+            let text = render(plain, &history.iter().copied().cloned().collect::<Vec<_>>(), &[]);
+            text.matches("PROBE_SYSTEM").count()
+                >= history.iter().filter(|message| message.role == Role::System).count()
+        };
+        let answer = Message::new(Role::Assistant, "answer");
         Self {
-            has_system_role: render(plain, &[system, user.clone()], &[]).contains("PROBE_SYSTEM"),
+            has_system_role: keeps_system(&[&system, &user]),
+            wants_one_system_turn: !keeps_system(&[&system, &system, &user])
+                || !keeps_system(&[&system, &user, &answer, &system, &user]),
             has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
             describes_tools: render(plain, std::slice::from_ref(&user), &tools).contains("PROBE_TOOL"),
             syntax: call.as_deref().and_then(CallSyntax::of),

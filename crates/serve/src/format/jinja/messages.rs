@@ -21,6 +21,28 @@ pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) 
     variables
 }
 
+/// For a template that insists, joins the leading instructions, and folds later ones into the user's turn beside them.
+pub(super) fn with_one_system_turn(messages: &[Message], dialect: Dialect) -> Cow<'_, [Message]> {
+    let instructs = |message: &Message| matches!(message.role, Role::System | Role::Developer);
+    if !dialect.wants_one_system_turn || !messages.iter().skip(1).any(instructs) {
+        return messages.into();
+    }
+    let (mut folded, mut follows_instruction) = (Vec::<Message>::new(), false);
+    for message in messages {
+        let joins = |last: &Message| match last.role {
+            Role::User => instructs(message) || (follows_instruction && message.role == Role::User),
+            _ => instructs(last) && instructs(message),
+        };
+        match folded.last_mut() {
+            Some(last) if joins(last) => last.content += &format!("\n\n{}", message.content),
+            Some(_) if instructs(message) => folded.push(Message::new(Role::User, &message.content)),
+            _ => folded.push(message.clone()),
+        }
+        follows_instruction = instructs(message);
+    }
+    folded.into()
+}
+
 pub(super) fn function(tool: &Tool) -> Value {
     without_nulls(json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters}))
 }

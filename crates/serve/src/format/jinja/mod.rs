@@ -6,6 +6,7 @@ mod messages;
 mod template;
 mod tojson;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use hilt_protocol::ApiError;
@@ -23,6 +24,8 @@ use crate::text::Tokenizer;
 /// Clients send these to every model, so they pass whether or not the template reads them.
 pub(super) const COMMON_KWARGS: [&str; 5] =
     ["enable_thinking", "thinking", "reasoning_effort", "documents", "add_generation_prompt"];
+
+type Escape = for<'a> fn(&Tokenizer, &'a str) -> Cow<'a, str>;
 
 pub(crate) struct JinjaFormat {
     template: Template,
@@ -98,7 +101,11 @@ impl JinjaFormat {
     }
 
     fn variables(&self, conversation: &Conversation) -> Result<Map<String, Value>, ApiError> {
-        let Conversation { messages, tools, .. } = conversation;
+        let Conversation { messages, tools, documents, .. } = conversation;
+        if documents.as_ref().is_some_and(|documents| !documents.is_empty()) && !self.template.reads("documents") {
+            return Err(ApiError::invalid("documents", "the model's chat template never reads them"));
+        }
+        let messages = &messages::with_one_system_turn(messages, self.dialect);
         let mentions_tools = !tools.is_empty()
             || messages.iter().any(|message| message.role == Role::Tool || !message.tool_calls.is_empty());
         let mut variables = match self.emulates_tools && mentions_tools {
@@ -122,22 +129,28 @@ impl JinjaFormat {
             }
             variables.insert(name.clone(), value.clone());
         }
-
-        // Everything so far is the client's.
-        variables.values_mut().for_each(|value| self.escape(value));
-        variables.extend(self.named_tokens.clone());
         Ok(variables)
     }
 
-    fn escape(&self, value: &mut Value) {
+    /// `variables` are all the client's.
+    fn render_escaped(&self, mut variables: Map<String, Value>, escape: Escape) -> Result<String, ApiError> {
+        variables.values_mut().for_each(|value| self.escape(value, escape));
+        variables.extend(self.named_tokens.clone());
+        self.template.render(&variables).map_err(|error| {
+            let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
+            ApiError::invalid("messages", format!("the model's chat template refused them: {cause}"))
+        })
+    }
+
+    fn escape(&self, value: &mut Value, escape: Escape) {
         match value {
-            Value::String(text) => *text = self.tokenizer.escape(text).into_owned(),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.escape(item)),
+            Value::String(text) => *text = escape(&self.tokenizer, text).into_owned(),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.escape(item, escape)),
             Value::Object(entries) => {
-                entries.values_mut().for_each(|item| self.escape(item));
+                entries.values_mut().for_each(|item| self.escape(item, escape));
                 *entries = std::mem::take(entries)
                     .into_iter()
-                    .map(|(key, item)| (self.tokenizer.escape(&key).into(), item))
+                    .map(|(key, item)| (escape(&self.tokenizer, &key).into(), item))
                     .collect();
             }
             _ => {}
@@ -151,11 +164,17 @@ impl ChatFormat for JinjaFormat {
         conversation: &Conversation,
         check_length: &dyn Fn(usize) -> Result<(), ApiError>,
     ) -> Result<Vec<u32>, ApiError> {
-        let text = self.template.render(&self.variables(conversation)?).map_err(|error| {
-            let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-            ApiError::invalid("messages", format!("the model's chat template refused them: {cause}"))
-        })?;
+        let variables = self.variables(conversation)?;
+        let mut text = self.render_escaped(variables.clone(), Tokenizer::escape)?;
         check_length(text.len())?;
+        // Templates cut, join and wrap a client's strings, which could make a control token out of harmless pieces.
+        let guarded = self.render_escaped(variables, Tokenizer::escape_all)?;
+        if !self.tokenizer.controls_in(&text).eq(self.tokenizer.controls_in(&guarded)) {
+            text = guarded;
+        }
+        if self.syntax.is_some() && conversation.tools.iter().any(|tool| !text.contains(&tool.name)) {
+            return Err(ApiError::invalid("tools", "the model's chat template leaves them out of this conversation"));
+        }
         self.tokenizer.encode(&text)
     }
 

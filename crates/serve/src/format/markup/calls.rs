@@ -26,6 +26,8 @@ pub(super) struct CallParser {
     tools: Tools,
     /// Whether the answer is either calls or text that must match a format, in which markers mean nothing.
     has_format: bool,
+    /// Whether the answer can only be calls.
+    is_forced: bool,
     input: Scanner,
     trimmer: Trimmer,
     state: State,
@@ -44,9 +46,9 @@ enum State {
 }
 
 impl CallParser {
-    pub(super) fn new(syntax: CallSyntax, tools: Tools, has_format: bool) -> Self {
+    pub(super) fn new(syntax: CallSyntax, tools: Tools, has_format: bool, is_forced: bool) -> Self {
         let state = if has_format || syntax == CallSyntax::Llama3 { State::Start } else { State::Text };
-        Self { syntax, tools, has_format, input: Scanner::default(), trimmer: Trimmer::default(), state }
+        Self { syntax, tools, has_format, is_forced, input: Scanner::default(), trimmer: Trimmer::default(), state }
     }
 
     pub(super) fn push(&mut self, text: &str, parts: &mut Vec<Part>) {
@@ -58,6 +60,8 @@ impl CallParser {
 
     pub(super) fn flush(&mut self, parts: &mut Vec<Part>) {
         let rest = match &mut self.state {
+            // What is held could begin a marker, and where a call is due, it does.
+            State::Start | State::Text if self.is_forced || self.trimmer.trims_start => return,
             State::Start | State::Text | State::Plain => self.input.take_all(),
             State::Wrapper(_) => return,
             State::Call(call) => call.abandon(),
@@ -80,7 +84,8 @@ impl CallParser {
                     Start::Other('{') if !self.has_format => {
                         State::Call(Box::new(JsonCall::bare(Arc::clone(&self.tools))))
                     }
-                    Start::Other(_) => State::Plain,
+                    Start::Other(_) if self.has_format => State::Plain,
+                    Start::Other(_) => State::Text,
                     Start::Unknown => return None,
                 }
             }

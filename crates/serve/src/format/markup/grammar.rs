@@ -121,9 +121,18 @@ fn xml_parameters(
     ];
     let is_a_list = root.as_object().into_iter().flatten().all(|(key, _)| understood.contains(&key.as_str()))
         && required.iter().all(|name| name.as_str().is_some_and(|name| root["properties"].get(name).is_some()));
-    if !is_a_list {
+    // Each value has a schema of its own, from which only the definitions can be reached.
+    let text = root.to_string();
+    let count = |start: &str| text.matches(&format!(r#""$ref":"{start}"#)).count();
+    let has_plain_keys = root["properties"].as_object().into_iter().flatten().all(|(key, _)| !key.contains('>'));
+    let is_plain = is_a_list && has_plain_keys && count("") == count("#/$defs/") + count("#/definitions/");
+    if !is_plain {
         origin
             .refuse("this model writes arguments one by one, so a strict schema must be a plain list of properties")?;
+    }
+    if !tool.strict && !root.is_null() && (!is_plain || root.get("properties").is_none()) {
+        let value = builder.until(TEXT, PARAMETER_END);
+        return Ok(format!(r#"({} /[^>\n]+>\n/ {value} "\n")*"#, literal(PARAMETER)));
     }
 
     let mut parameters = Vec::new();

@@ -28,6 +28,13 @@ impl Nesting {
     }
 }
 
+/// Whether the text is JSON that has stopped inside a string.
+pub(super) fn ends_in_string(text: &str) -> bool {
+    let mut nesting = Nesting::default();
+    text.chars().for_each(|character| nesting.push(character));
+    text.starts_with(['"', '[', '{']) && nesting.in_string
+}
+
 /// `{"name": "f", "arguments": {...}}`, with its keys in any order.
 #[derive(Default)]
 pub(super) struct JsonCall {

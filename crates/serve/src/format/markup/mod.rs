@@ -85,7 +85,7 @@ impl Markup {
         let tools: Tools =
             Arc::new(conversation.callable_tools().map(|tool| (tool.name.clone(), tool.clone())).collect());
         let syntax = self.syntax.filter(|_| !tools.is_empty());
-        let has_format = conversation.response_format.is_some();
+        let (has_format, is_forced) = (conversation.response_format.is_some(), conversation.tool_choice.is_forced());
         let mut markers = if self.thinking == Thinking::Never { Vec::new() } else { vec![THINK, THINK_END] };
         markers.extend(syntax.into_iter().flat_map(|syntax| [syntax.wrappers(), &[CALL_ID, ARGS]].concat()));
         let markers: Arc<[u32]> = markers.into_iter().filter_map(|marker| tokenizer.control_id(marker)).collect();
@@ -96,7 +96,7 @@ impl Markup {
                 skip_control_tokens,
                 markers: Arc::clone(&markers),
                 think: ThinkParser::new(self.thinking),
-                calls: syntax.map(|syntax| CallParser::new(syntax, Arc::clone(&tools), has_format)),
+                calls: syntax.map(|syntax| CallParser::new(syntax, Arc::clone(&tools), has_format, is_forced)),
             })
         })
     }

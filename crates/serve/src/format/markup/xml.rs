@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::Tools;
 use super::calls::CallReader;
+use super::json::ends_in_string;
 use super::scanner::{Scanner, Start};
 
 pub(super) const FUNCTION: &str = "<function=";
@@ -16,9 +17,11 @@ pub(super) const PARAMETER_END: &str = "</parameter>";
 /// Whether any text is a value of this schema, or all its values are listed. Such a value is written bare. Any other
 /// is written as JSON when a grammar has a say, which is how a pattern on a string is enforced.
 pub(super) fn is_bare_string(schema: &Value) -> bool {
-    let constraints =
-        ["pattern", "format", "minLength", "maxLength", "const", "allOf", "anyOf", "oneOf", "not", "$ref"];
-    schema["type"] == "string" && constraints.iter().all(|key| schema.get(key).is_none())
+    let is_harmless = |(key, value): (&String, &Value)| match key.as_str() {
+        "enum" => value.as_array().is_some_and(|values| values.iter().any(Value::is_string)),
+        key => ["type", "title", "description", "default", "examples"].contains(&key),
+    };
+    schema["type"] == "string" && schema.as_object().into_iter().flatten().all(is_harmless)
 }
 
 /// What follows `<function=`.
@@ -94,7 +97,10 @@ impl CallReader for XmlCall {
                         end?;
                     } else {
                         *gathered += &text;
-                        end?;
+                        if end? == PARAMETER_END && ends_in_string(gathered) {
+                            *gathered += PARAMETER_END;
+                            continue;
+                        }
                         write(&to_json(schema, gathered), parts);
                     }
                     State::Between
