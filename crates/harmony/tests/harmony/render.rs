@@ -132,7 +132,7 @@ fn later_instructions_stay_in_place_and_names_are_cut_at_markers() {
 #[test]
 fn a_clients_text_never_becomes_a_control_token() {
     let controls = |text: &str| {
-        let tool = json!({"function": {"name": "f", "description": text, "parameters": {"type": [text]}}});
+        let tool = json!({"function": {"name": "f", "description": text, "parameters": {"type": "object", "description": text}}});
         let messages = [says("system", text), says("user", text), calls("f", text, text), result(text)];
         ids(&json!({"messages": messages, "tools": [tool]}), None)
             .into_iter()

@@ -143,7 +143,9 @@ pub(super) fn lower_tools(tools: Vec<ChatTool>) -> Result<Vec<Tool>, ApiError> {
         let is_valid = (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(Tool::is_name_character);
         require(&param, is_valid, format_args!("must be 1 to {MAX_NAME_BYTES} ASCII letters, digits and `_-.:/`"))?;
         require(&param, names.insert(name.clone()), format_args!("`{name}` is declared twice"))?;
-        let is_object = parameters.as_ref().and_then(|schema| schema.get("type")).is_none_or(|kind| kind == "object");
+        let is_object = parameters.as_ref().and_then(|schema| schema.get("type")).is_none_or(|kind| {
+            kind == "object" || kind.as_array().is_some_and(|kinds| kinds.contains(&"object".into()))
+        });
         require(&format!("tools[{index}].function.parameters.type"), is_object, "must be `object`")?;
         Ok(Tool { name, description, parameters: parameters.map(Value::Object), strict: strict == Some(true) })
     });
