@@ -1,4 +1,4 @@
-//! Hilt's development commands: `cargo xtask serve`, `test`, `ci` and `cuda`.
+//! Hilt's development commands: `cargo xtask serve`, `test`, `ci`, `cuda` and `bench`.
 
 mod cuda;
 mod layering;
@@ -12,18 +12,25 @@ use anyhow::{Context, bail, ensure};
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
-  serve [ARGS]  Build and run `hilt serve ARGS`, with CUDA if there is a GPU. --simulate stands in for one
-  check [ARGS]  The same for `hilt check ARGS`
-  test [ARGS]   Run the tests that need no GPU and no download; ARGS go to `cargo test`
-  ci            Check formatting, lints and layering
-  cuda setup    Install the CUDA toolchain into .cuda
-  cuda test     Check the CUDA kernels, on a simulator";
+  serve [ARGS]    Build and run `hilt serve ARGS`, with CUDA if there is a GPU. --simulate stands in for one
+  check [ARGS]    The same for `hilt check ARGS`
+  test [ARGS]     Run the tests that need no GPU and no download; ARGS go to `cargo test`
+  ci              Check formatting, lints and layering
+  cuda setup      Install the CUDA toolchain into .cuda
+  cuda test       Check the CUDA kernels, on a simulator
+  bench priority  Time first tokens by priority, under saturation";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     match args.as_slice() {
         args @ ["serve" | "check", ..] => hilt(args),
+        ["bench", "priority"] => {
+            run(&mut cargo(&["build", "--locked", "--release", "--bin", "hilt"]))?;
+            // This program is in the target folder's `debug`.
+            let binary = std::env::current_exe()?.with_file_name("../release/hilt");
+            run(Command::new("python3").arg(workspace().join("crates/testkit/bench/priority.py")).arg(binary))
+        }
         ["cuda", "setup"] => cuda::setup(),
         ["cuda", "test", args @ ..] => cuda::test(args),
         ["test", args @ ..] => run(cargo(&["test", "--workspace", "--locked"]).args(args)),

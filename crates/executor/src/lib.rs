@@ -12,7 +12,7 @@ mod request;
 
 pub use async_trait::async_trait;
 pub use constraint::{Constraint, Guide};
-pub use engine::{Engine, EngineConfig, StartError, check_device, select_cpu};
+pub use engine::{Engine, EngineConfig, QueuePolicy, StartError, check_device, select_cpu};
 pub use executor::{Executor, Limits, Refusal, Status};
 pub use generation::{Event, FinishReason, Generation, Logprobs, Metrics, Publisher, Token};
 pub use hilt_kernels as kernels;

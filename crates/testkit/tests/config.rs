@@ -67,3 +67,26 @@ fn flags_of_existing_launch_scripts_are_accepted_unless_they_ask_for_more() {
     assert_eq!((accepted.engine.max_seq_len, accepted.revision.as_deref()), (Some(99), Some("v2")));
     assert!(settings(&["--tp_size", "2"]).unwrap_err().to_string().contains("--tensor-parallel-size"));
 }
+
+#[test]
+fn the_queue_policy() {
+    use hilt_executor::QueuePolicy::{Fcfs, Priority};
+    let policy = |keys: &str| {
+        with_yaml(&format!("scheduler_config: {{{keys}}}"), &[]).map(|settings| settings.engine.queue_policy)
+    };
+    assert_eq!(policy("capacity_scheduler_policy: MAX_UTILIZATION"), Ok(Fcfs));
+    assert_eq!(policy("waiting_queue_policy: priority"), Ok(Priority { max_wait: None, displaces: true }));
+    assert_eq!(
+        policy(
+            "waiting_queue_policy: priority, waiting_queue_max_wait_s: 2, capacity_scheduler_policy: GUARANTEED_NO_EVICT"
+        ),
+        Ok(Priority { max_wait: Some(std::time::Duration::from_secs(2)), displaces: false })
+    );
+    for (keys, cause) in [
+        ("waiting_queue_max_wait_s: 2", "needs `waiting_queue_policy: priority`"),
+        ("waiting_queue_policy: priority, waiting_queue_max_wait_s: -1", "waiting_queue_max_wait_s"),
+        ("waiting_queue_policy: lifo", "lifo"),
+    ] {
+        assert!(policy(keys).unwrap_err().contains(cause), "{keys}");
+    }
+}

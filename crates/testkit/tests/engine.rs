@@ -119,3 +119,16 @@ async fn windows_sinks_and_experts_do_not_depend_on_chunking_or_the_cache() {
         assert_eq!(replies[0], replies[1], "{model}");
     }
 }
+
+#[tokio::test]
+async fn a_displaced_request_resumes_with_the_same_text() {
+    let yaml = "scheduler_config: {waiting_queue_policy: priority}\nkv_cache_config: {enable_block_reuse: false}";
+    let server = serve_with_yaml(yaml, &["--max-batch-size", "1"]).await;
+    let low = json!({"prompt": prompt(1, 50), "priority": 0, "seed": 1, "ignore_eos": true, "max_tokens": 3000});
+    let mut stream = server.stream(COMPLETIONS, &low).await;
+    let mut events = vec![stream.next().await.unwrap()];
+    server.ok(COMPLETIONS, &json!({"prompt": prompt(2, 50), "max_tokens": 2})).await;
+    assert_eq!(server.status().preemptions, 1);
+    events.extend(stream.collect().await);
+    assert_eq!(crate::support::joined(&events, 0, "/text"), server.ok(COMPLETIONS, &low).await["choices"][0]["text"]);
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hilt_kernels::{Device, Dtype, KvLayout, StepLimits};
 
 use super::StartError;
-use super::scheduler::Capacity;
+use super::scheduler::{Capacity, QueuePolicy};
 use crate::model::ModelConfig;
 
 /// No device gains from a larger step, and its activations take memory.
@@ -32,6 +32,8 @@ pub struct EngineConfig {
     pub tokens_per_block: usize,
     /// Whether full blocks are shared between requests.
     pub enable_block_reuse: bool,
+    /// How the queue is ordered.
+    pub queue_policy: QueuePolicy,
 }
 
 impl Default for EngineConfig {
@@ -46,6 +48,7 @@ impl Default for EngineConfig {
             kv_fills_memory: false,
             tokens_per_block: 32,
             enable_block_reuse: true,
+            queue_policy: QueuePolicy::Fcfs,
         }
     }
 }
@@ -136,6 +139,7 @@ impl EngineConfig {
                 blocks,
                 block_size,
                 reuse_blocks: self.enable_block_reuse,
+                policy: self.queue_policy,
             },
             kv: KvLayout { blocks, ..block },
         })

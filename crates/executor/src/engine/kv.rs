@@ -83,6 +83,11 @@ impl BlockPool {
         self.by_hash.get(&hash).is_some_and(|&id| self.blocks[id as usize].holders > 0)
     }
 
+    /// How many of these blocks would become available if this one holder gave them back.
+    pub(crate) fn held_alone(&self, table: &[BlockId]) -> usize {
+        table.iter().filter(|&&id| self.blocks[id as usize].holders == 1).count()
+    }
+
     /// Takes a share in the block with this hash, if there is one.
     pub(crate) fn share(&mut self, hash: BlockHash) -> Option<BlockId> {
         let id = *self.by_hash.get(&hash)?;

@@ -20,6 +20,7 @@ use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, check};
 pub use self::config::EngineConfig;
 use self::guide::GuidePool;
 use self::pacer::Pacer;
+pub use self::scheduler::QueuePolicy;
 use self::scheduler::Scheduler;
 use self::task::Task;
 use self::worker::Worker;

@@ -52,7 +52,9 @@ impl<D: Device> Worker<D> {
         while self.receive() {
             self.retire(Sequence::has_ended, &FinishReason::Stopped);
             if !self.scheduler.is_idle() {
+                let started = Instant::now();
                 self.step()?;
+                self.scheduler.age(started.elapsed());
                 self.retire(Sequence::has_ended, &FinishReason::Stopped);
             }
         }

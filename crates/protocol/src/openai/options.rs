@@ -80,7 +80,7 @@ pub struct GenerationOptions {
     pub stream_options: Option<StreamOptions>,
     /// Cached KV is shared only between requests with equal salts.
     pub cache_salt: Option<String>,
-    /// From 0 to 1. It has no effect on a first-come, first-served queue.
+    /// From 0 to 1, higher first; default 0.5. It counts only if the server's queue goes by priority.
     pub priority: Option<f32>,
 }
 

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::cli::{KvCacheDtype, ReasoningParser, ToolParser};
+use super::scheduler::SchedulerConfig;
 
 #[derive(Default, Deserialize)]
 pub(super) struct ConfigFile {
@@ -28,6 +29,7 @@ pub(super) struct ConfigFile {
     pub(super) num_postprocess_workers: Option<u16>,
     pub(super) serve_graceful_shutdown_timeout_s: Option<f64>,
     pub(super) kv_cache_config: Option<KvCacheConfig>,
+    pub(super) scheduler_config: Option<SchedulerConfig>,
 }
 
 #[derive(Default, Deserialize)]
@@ -53,7 +55,7 @@ enum Handling {
 }
 
 const KEYS: &[(Handling, &[&str])] = &[
-    (Handling::Section, &["kv_cache_config"]),
+    (Handling::Section, &["kv_cache_config", "scheduler_config"]),
     (
         Handling::Honoured,
         &[
@@ -77,6 +79,9 @@ const KEYS: &[(Handling, &[&str])] = &[
             "kv_cache_config.tokens_per_block",
             "kv_cache_config.dtype",
             "kv_cache_config.free_gpu_memory_fraction",
+            "scheduler_config.capacity_scheduler_policy",
+            "scheduler_config.waiting_queue_max_wait_s",
+            "scheduler_config.waiting_queue_policy",
             "enable_chunked_prefill",
             "guided_decoding_backend",
             "trust_remote_code",
@@ -105,7 +110,8 @@ const KEYS: &[(Handling, &[&str])] = &[
             "print_iter_log",
             "prometheus_metrics_config",
             "return_perf_metrics",
-            "scheduler_config",
+            "scheduler_config.context_chunking_policy",
+            "scheduler_config.dynamic_batch_config",
             "speculative_config",
             "stream_interval",
             "torch_compile_config",

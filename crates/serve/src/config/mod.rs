@@ -3,6 +3,7 @@
 mod cli;
 mod env;
 mod file;
+mod scheduler;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -66,6 +67,7 @@ impl Settings {
         flags.upstream.check()?;
         let file = flags.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
         let kv = file.kv_cache_config.unwrap_or_default();
+        let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
         let engine = |defaults: EngineConfig| EngineConfig {
             max_batch_size: flags.max_batch_size.or(file.max_batch_size).map_or(defaults.max_batch_size, usize::from),
             max_num_tokens: flags.max_num_tokens.or(file.max_num_tokens).map_or(defaults.max_num_tokens, usize::from),
@@ -77,6 +79,7 @@ impl Settings {
             kv_max_tokens: kv.max_tokens.map(usize::from),
             tokens_per_block: kv.tokens_per_block.map_or(defaults.tokens_per_block, |tokens| tokens.get().into()),
             enable_block_reuse: kv.enable_block_reuse.unwrap_or(defaults.enable_block_reuse),
+            queue_policy,
             ..defaults
         };
         let (engine, gpu_engine) = (engine(EngineConfig::default()), engine(EngineConfig::for_gpu()));

@@ -3,13 +3,17 @@
 //! There are no phases. Each sequence catches its computed tokens up to its known tokens, which covers
 //! prefill chunks, decoding, and resuming after a preemption.
 
+mod rank;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
+use std::time::Duration;
 
+pub use self::rank::QueuePolicy;
+use self::rank::{Rank, Urgency};
 pub(crate) use self::sequence::Sequence;
 use super::kv::BlockPool;
 use crate::Request;
@@ -23,6 +27,7 @@ pub(crate) struct Capacity {
     pub(crate) blocks: usize,
     pub(crate) block_size: usize,
     pub(crate) reuse_blocks: bool,
+    pub(crate) policy: QueuePolicy,
 }
 
 /// How much work a step may hold, counted in tokens that have no context.
@@ -74,7 +79,8 @@ impl<T> Scheduler<T> {
     pub(crate) fn add(&mut self, request: &Request, owner: T) {
         self.arrivals += 1;
         let root = self.capacity.reuse_blocks.then(|| self.pool.root_hash(request.cache_salt.as_deref()));
-        let (rank, scores_prompt) = ((request.class, self.arrivals), request.prompt_logprobs.is_some());
+        let (rank, scores_prompt) =
+            (Rank::new(request, self.arrivals, self.capacity.policy), request.prompt_logprobs.is_some());
         self.enqueue(Sequence::new(
             owner,
             request.prompt.to_vec(),
@@ -83,6 +89,18 @@ impl<T> Scheduler<T> {
             self.capacity.block_size,
             root,
         ));
+    }
+
+    /// Tells it that this much time has passed.
+    pub(crate) fn age(&mut self, elapsed: Duration) {
+        let QueuePolicy::Priority { max_wait: Some(max_wait), .. } = self.capacity.policy else { return };
+        for sequence in &mut self.waiting {
+            sequence.waited += elapsed;
+            if sequence.waited >= max_wait {
+                sequence.rank.standing.1 = Urgency::Aged;
+            }
+        }
+        self.waiting.make_contiguous().sort_by_key(|sequence| sequence.rank);
     }
 
     /// Takes out the sequences that `ended` picks, waiting or running, and frees their blocks.
@@ -136,27 +154,59 @@ impl<T> Scheduler<T> {
 
     /// Gives slots to waiting sequences whose known tokens fit. Nothing is reserved for their output.
     ///
-    /// Smaller ones may pass one that does not fit, but only so many times: then it holds the queue.
+    /// Smaller ones may pass one that does not fit, but only so many times or until it has aged: then it holds the queue.
     fn admit(&mut self) {
         let slots = self.capacity.max_batch_size;
-        let mut promised: usize = self.running.iter().map(Sequence::missing_blocks).sum();
         let mut passed = 0;
-        while self.running.len() < slots && passed < slots.min(self.waiting.len()) {
-            let sequence = &mut self.waiting[passed];
-            sequence.hash_full_blocks(&self.pool);
-            let shared = sequence.reusable().iter().take_while(|&&hash| self.pool.is_held(hash)).count();
-            if promised + sequence.missing_blocks() - shared > self.pool.available() {
+        while passed < slots.min(self.waiting.len()) {
+            self.waiting[passed].hash_full_blocks(&self.pool);
+            if passed == 0 {
+                self.displace_for_first();
+            }
+            if self.running.len() == slots {
+                return;
+            }
+            let sequence = &self.waiting[passed];
+            if self.shortfall(sequence) > 0 {
                 passed += 1;
-                if sequence.overtaken >= slots {
+                if sequence.overtaken >= slots || sequence.rank.is_aged() {
                     return;
                 }
                 continue;
             }
             let mut sequence = self.waiting.remove(passed).expect("the index was just used");
             sequence.adopt_cached(&mut self.pool);
-            promised += sequence.missing_blocks();
             self.waiting.range_mut(..passed).for_each(|other| other.overtaken += 1);
             self.running.insert(self.running.partition_point(|other| other.rank < sequence.rank), sequence);
+        }
+    }
+
+    /// How many blocks too few there are to admit it, once the running sequences have what they were promised.
+    fn shortfall(&self, sequence: &Sequence<T>) -> usize {
+        let promised: usize = self.running.iter().map(Sequence::missing_blocks).sum();
+        let shared = sequence.reusable().iter().take_while(|&&hash| self.pool.is_held(hash)).count();
+        (promised + sequence.missing_blocks() - shared).saturating_sub(self.pool.available())
+    }
+
+    /// Makes room for the first in the queue at the cost of the last in rank, but only if that will be enough.
+    fn displace_for_first(&mut self) {
+        if !matches!(self.capacity.policy, QueuePolicy::Priority { displaces: true, .. }) {
+            return;
+        }
+        // A displaced sequence ranks lower, so the first stays first.
+        let rank = self.waiting[0].rank;
+        let is_victim = |other: &Sequence<T>| rank.may_displace(other.rank);
+        let lacks_room =
+            |all: &Self| all.running.len() == all.capacity.max_batch_size || all.shortfall(&all.waiting[0]) > 0;
+        let victims = self.running.iter().filter(|other| is_victim(other));
+        let gain: usize = victims.map(|other| self.pool.held_alone(&other.blocks) + other.missing_blocks()).sum();
+        if gain < self.shortfall(&self.waiting[0]) {
+            return;
+        }
+        while lacks_room(self)
+            && let Some(index) = self.running.iter().rposition(is_victim)
+        {
+            self.preempt(index);
         }
     }
 
@@ -168,7 +218,7 @@ impl<T> Scheduler<T> {
             if sequence.is_ready && sequence.remaining() == 1 {
                 let positions = sequence.advance(1, &mut self.pool);
                 if positions.is_empty() {
-                    self.preempt_last();
+                    self.preempt(self.running.len() - 1);
                     continue;
                 }
                 chunks.push(Chunk { sequence: index, positions });
@@ -180,7 +230,7 @@ impl<T> Scheduler<T> {
 
     /// Spends the rest of the budget on prompts.
     ///
-    /// Steps take turns between rank order and shortest first, so a long prompt neither holds up short
+    /// Steps take turns between order of arrival and shortest first, within a priority, so a long prompt neither holds up short
     /// ones nor starves behind them.
     fn schedule_prefill(&mut self, mut budget: Budget, chunks: &mut Vec<Chunk>) {
         let block_size = self.capacity.block_size;
@@ -188,7 +238,7 @@ impl<T> Scheduler<T> {
         let mut order: Vec<usize> =
             (0..self.running.len()).filter(|&i| self.running[i].is_ready && self.running[i].remaining() > 0).collect();
         if self.steps % 2 == 1 {
-            order.sort_by_key(|&index| self.running[index].remaining());
+            order.sort_by_key(|&index| (self.running[index].rank.standing, self.running[index].remaining()));
         }
 
         // However slow the device, the first prompt moves by a block.
@@ -218,8 +268,8 @@ impl<T> Scheduler<T> {
     }
 
     /// Its full blocks stay cached until someone needs the room, so it often resumes with little to redo.
-    fn preempt_last(&mut self) {
-        let mut sequence = self.running.pop().expect("only a running sequence asks for room");
+    fn preempt(&mut self, index: usize) {
+        let mut sequence = self.running.remove(index);
         sequence.release(&mut self.pool);
         self.preemptions += 1;
         self.enqueue(sequence);

@@ -1,8 +1,9 @@
 //! A request as the scheduler sees it: tokens, and how many of them the cache holds.
 
 use std::ops::Range;
+use std::time::Duration;
 
-use crate::Class;
+use super::rank::Rank;
 use crate::engine::kv::{BlockHash, BlockId, BlockPool};
 
 pub(crate) struct Sequence<T> {
@@ -16,7 +17,9 @@ pub(crate) struct Sequence<T> {
     /// Tokens whose KV is in `blocks`, or will be once the planned step has run.
     pub(super) computed: usize,
     /// Its place in the queue: lower goes first.
-    pub(super) rank: (Class, u64),
+    pub(super) rank: Rank,
+    /// How long it has been in the queue, over all its spells there.
+    pub(super) waited: Duration,
     /// How many later arrivals were admitted while it waited for blocks.
     pub(super) overtaken: usize,
     /// Whether it can take part in the step being planned.
@@ -34,7 +37,7 @@ impl<T> Sequence<T> {
     pub(super) fn new(
         owner: T,
         tokens: Vec<u32>,
-        rank: (Class, u64),
+        rank: Rank,
         scores_prompt: bool,
         block_size: usize,
         root: Option<BlockHash>,
@@ -46,6 +49,7 @@ impl<T> Sequence<T> {
             cached_tokens: 0,
             computed: 0,
             rank,
+            waited: Duration::ZERO,
             overtaken: 0,
             is_ready: true,
             reached: 0,

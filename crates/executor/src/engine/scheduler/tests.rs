@@ -27,7 +27,8 @@ struct Bench {
 
 impl Bench {
     fn new(max_batch_size: usize, max_num_tokens: usize, blocks: usize) -> Self {
-        Self::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks: true })
+        let policy = QueuePolicy::Fcfs;
+        Self::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks: true, policy })
     }
 
     fn with(capacity: Capacity) -> Self {
@@ -74,6 +75,7 @@ impl Bench {
             }
         }
         self.end(|sequence| sequence.tokens.len() == sequence.owner.goal);
+        self.scheduler.age(Duration::from_secs(1));
     }
 
     fn end(&mut self, ended: impl Fn(&Sequence<Owner>) -> bool) {
@@ -104,9 +106,12 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
         let mut rng = Rng::with_seed(seed);
         let (max_batch_size, blocks) = (rng.usize(1..7), rng.usize(3..20));
         let max_num_tokens = max_batch_size + rng.usize(0..20);
+        let policy = rng
+            .choice([QueuePolicy::Fcfs, priority(None, true), priority(Some(9), true), priority(Some(9), false)])
+            .unwrap();
         let reuse_blocks = seed % 5 != 0;
         let mut bench =
-            Bench::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks });
+            Bench::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks, policy });
         for _ in 0..60 {
             for _ in 0..rng.usize(0..4) / 2 * rng.usize(1..3) {
                 let len = rng.usize(1..blocks * BLOCK);
@@ -114,6 +119,7 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
                 let mut request = Request::new(Vec::from_iter((0..len).map(|_| u32::from(rng.u8(..12) == 0))));
                 request.cache_salt = (rng.u8(..4) == 0).then(|| "salt".into());
                 request.prompt_logprobs = (rng.u8(..6) == 0).then_some(0);
+                request.priority = rng.choice([0.0, 0.5, 1.0]).unwrap();
                 request.class = rng.choice([Class::Probe, Class::Interactive, Class::Interactive]).unwrap();
                 bench.add(request, rng.usize(1..=blocks * BLOCK - len));
             }
@@ -204,4 +210,60 @@ fn deep_context_makes_chunks_shorter() {
     let budget = Budget { work: 200.0, attention_cost: 0.001 };
     let chunks: Vec<_> = (0..12).map(|_| bench.scheduler.schedule(budget, |_| true).remove(0).positions).collect();
     assert!(chunks.iter().all(|chunk| (180.0..=205.0).contains(&budget.cost(chunk))), "{chunks:?}");
+}
+
+/// A step takes a second here.
+fn priority(max_wait_steps: Option<u64>, displaces: bool) -> QueuePolicy {
+    QueuePolicy::Priority { max_wait: max_wait_steps.map(Duration::from_secs), displaces }
+}
+
+fn under(policy: QueuePolicy, max_batch_size: usize, blocks: usize) -> Bench {
+    Bench::with(Capacity { max_batch_size, max_num_tokens: 100, blocks, block_size: BLOCK, reuse_blocks: true, policy })
+}
+
+/// The order in which requests of these priorities end, when the first has had a step before the others arrive.
+fn order(mut bench: Bench, priorities: &[f32]) -> Vec<usize> {
+    for (name, &priority) in (0..).zip(priorities) {
+        bench.add(Request { priority, ..prompt(100 * name, 9) }, 3);
+        if name == 0 {
+            bench.step(AMPLE);
+        }
+    }
+    bench.drain(AMPLE);
+    bench.ended.iter().map(|ended| ended.0).collect()
+}
+
+#[test]
+fn higher_goes_first_and_displaces_for_a_slot_or_for_blocks() {
+    let priorities = [0.2, -0.0, 0.9, 0.2, 0.9, 0.0];
+    for (slots, blocks) in [(1, 100), (4, 4)] {
+        assert_eq!(order(under(QueuePolicy::Fcfs, slots, blocks), &priorities), [0, 1, 2, 3, 4, 5]);
+        assert_eq!(order(under(priority(None, false), slots, blocks), &priorities), [0, 2, 4, 3, 1, 5]);
+        assert_eq!(order(under(priority(None, true), slots, blocks), &priorities), [2, 4, 0, 3, 1, 5]);
+        assert_eq!(order(under(priority(None, true), slots, blocks), &[0.5; 3]), [0, 1, 2]);
+    }
+}
+
+#[test]
+fn nothing_is_displaced_in_vain() {
+    let mut bench = under(priority(None, true), 4, 6);
+    bench.add(Request { priority: 1.0, ..prompt(0, 13) }, 3);
+    bench.add(Request { priority: 0.0, ..prompt(100, 1) }, 3);
+    bench.step(AMPLE);
+    bench.add(Request { priority: 1.0, ..prompt(200, 13) }, 3);
+    bench.drain(AMPLE);
+    assert_eq!(bench.scheduler.preemptions, 0);
+}
+
+#[test]
+fn under_a_flood_a_low_priority_starves_unless_it_ages() {
+    for (max_wait, expected) in [(None, false), (Some(5), true)] {
+        let mut bench = under(priority(max_wait, true), 2, 8);
+        bench.add(Request { priority: 0.0, ..prompt(0, 20) }, 10);
+        for step in 1..40 {
+            bench.add(Request { priority: 1.0, ..prompt(100 * step, 9) }, 2);
+            bench.step(AMPLE);
+        }
+        assert_eq!(bench.has_ended(0), expected);
+    }
 }
