@@ -154,20 +154,23 @@ impl<T> Scheduler<T> {
 
     /// Gives slots to waiting sequences whose known tokens fit. Nothing is reserved for their output.
     ///
-    /// Smaller ones may pass one that does not fit, but only so many times or until it has aged: then it holds the queue.
+    /// Smaller ones may pass one that does not fit, but only so many times or until it has aged: then it holds the
+    /// queue.
     fn admit(&mut self) {
         let slots = self.capacity.max_batch_size;
+        let mut promised = self.promised();
         let mut passed = 0;
         while passed < slots.min(self.waiting.len()) {
             self.waiting[passed].hash_full_blocks(&self.pool);
-            if passed == 0 {
+            if passed == 0 && matches!(self.capacity.policy, QueuePolicy::Priority { displaces: true, .. }) {
                 self.displace_for_first();
+                promised = self.promised();
             }
             if self.running.len() == slots {
                 return;
             }
             let sequence = &self.waiting[passed];
-            if self.shortfall(sequence) > 0 {
+            if self.shortfall(sequence, promised) > 0 {
                 passed += 1;
                 if sequence.overtaken >= slots || sequence.rank.is_aged() {
                     return;
@@ -176,34 +179,35 @@ impl<T> Scheduler<T> {
             }
             let mut sequence = self.waiting.remove(passed).expect("the index was just used");
             sequence.adopt_cached(&mut self.pool);
+            promised += sequence.missing_blocks();
             self.waiting.range_mut(..passed).for_each(|other| other.overtaken += 1);
             self.running.insert(self.running.partition_point(|other| other.rank < sequence.rank), sequence);
         }
     }
 
-    /// How many blocks too few there are to admit it, once the running sequences have what they were promised.
-    fn shortfall(&self, sequence: &Sequence<T>) -> usize {
-        let promised: usize = self.running.iter().map(Sequence::missing_blocks).sum();
+    /// The blocks that running sequences have yet to take for their known tokens.
+    fn promised(&self) -> usize {
+        self.running.iter().map(Sequence::missing_blocks).sum()
+    }
+
+    /// How many blocks too few there are to admit it, once those `promised` are taken.
+    fn shortfall(&self, sequence: &Sequence<T>, promised: usize) -> usize {
         let shared = sequence.reusable().iter().take_while(|&&hash| self.pool.is_held(hash)).count();
         (promised + sequence.missing_blocks() - shared).saturating_sub(self.pool.available())
     }
 
     /// Makes room for the first in the queue at the cost of the last in rank, but only if that will be enough.
     fn displace_for_first(&mut self) {
-        if !matches!(self.capacity.policy, QueuePolicy::Priority { displaces: true, .. }) {
-            return;
-        }
         // A displaced sequence ranks lower, so the first stays first.
         let rank = self.waiting[0].rank;
         let is_victim = |other: &Sequence<T>| rank.may_displace(other.rank);
-        let lacks_room =
-            |all: &Self| all.running.len() == all.capacity.max_batch_size || all.shortfall(&all.waiting[0]) > 0;
+        let shortfall = |all: &Self| all.shortfall(&all.waiting[0], all.promised());
         let victims = self.running.iter().filter(|other| is_victim(other));
         let gain: usize = victims.map(|other| self.pool.held_alone(&other.blocks) + other.missing_blocks()).sum();
-        if gain < self.shortfall(&self.waiting[0]) {
+        if gain < shortfall(self) {
             return;
         }
-        while lacks_room(self)
+        while (self.running.len() == self.capacity.max_batch_size || shortfall(self) > 0)
             && let Some(index) = self.running.iter().rposition(is_victim)
         {
             self.preempt(index);
@@ -230,8 +234,8 @@ impl<T> Scheduler<T> {
 
     /// Spends the rest of the budget on prompts.
     ///
-    /// Steps take turns between order of arrival and shortest first, within a priority, so a long prompt neither holds up short
-    /// ones nor starves behind them.
+    /// Steps take turns between order of arrival and shortest first, within a priority, so a long prompt neither
+    /// holds up short ones nor starves behind them.
     fn schedule_prefill(&mut self, mut budget: Budget, chunks: &mut Vec<Chunk>) {
         let block_size = self.capacity.block_size;
         let mut tokens = self.capacity.max_num_tokens - chunks.len();
