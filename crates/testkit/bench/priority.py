@@ -2,14 +2,13 @@
 
 import json
 import random
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+
+from server import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = "max_batch_size: 8\nscheduler_config: {waiting_queue_policy: priority}\n"
@@ -35,19 +34,10 @@ def compare(url: str, name: str, favoured: float) -> None:
 
 
 def main() -> None:
-    with tempfile.NamedTemporaryFile("w", buffering=1) as config:
-        config.write(CONFIG)
-        command = [sys.argv[1], "serve", MODEL, "--port", "0", "--config", config.name]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                ready = re.search(r"http://\S+", server.stdout.readline() if server.stdout else "")
-                if not ready:
-                    sys.exit("the server did not start")
-                print(f"{'median seconds':20}{'one in eight':>14}{'the rest':>10}{'ratio':>8}")
-                compare(ready.group(), "1.0 against 0.0", 1.0)
-                compare(ready.group(), "all equal", 0.0)
-            finally:
-                server.terminate()
+    with serving(sys.argv[1], MODEL, CONFIG) as url:
+        print(f"{'median seconds':20}{'one in eight':>14}{'the rest':>10}{'ratio':>8}")
+        compare(url, "1.0 against 0.0", 1.0)
+        compare(url, "all equal", 0.0)
 
 
 if __name__ == "__main__":

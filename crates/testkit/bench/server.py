@@ -1,0 +1,32 @@
+"""Starts `hilt serve` on loopback, and talks to it."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def serving(binary: str, model: str, config: str = "", *flags: str) -> Iterator[str]:
+    """Gives the server's URL. `config` is the text of its YAML file."""
+    with tempfile.NamedTemporaryFile("w", buffering=1) as file:
+        file.write(f"{config}\n")
+        command = [binary, "serve", model, "--port", "0", "--config", file.name, "--log-level", "error", *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                ready = re.search(r"http://\S+", server.stdout.readline() if server.stdout else "")
+                if not ready:
+                    sys.exit("the server did not start")
+                yield ready.group()
+            finally:
+                server.terminate()
+
+
+def post(url: str, body: dict[str, Any]) -> Any:
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+        return json.load(response)
