@@ -32,7 +32,7 @@ mod cuda {
         println!("cargo::rerun-if-changed=src/cuda/kernels");
         std::fs::write(out.join("shared.cuh"), include!("src/cuda/shared.rs")).expect("OUT_DIR is writable");
 
-        let jobs = ["attention", "experts", "gemm", "pick", "rows"].map(|name| {
+        let jobs = ["attention", "experts", "gemm", "mxfp4", "pick", "rows"].map(|name| {
             let mut command = Command::new(&nvcc);
             command.args(["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-arch=compute_80", "-ptx"]);
             command

@@ -83,7 +83,7 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     for trial in trials {
         findings.extend(trial.measure(device)?);
     }
-    findings.extend(draws(device, rng, 2500)?);
+    findings.extend(draws(device, rng, 9000)?);
     Ok(merge(findings))
 }
 

@@ -4,7 +4,8 @@ use half::bf16;
 
 use super::driver::{Array, Gpu, Grid, Ptr};
 use super::{
-    Attention, AttentionTask, Buffer, Cuda, KvView, PAGE, RopeAndStore, SPLIT_BLOCKS_PER_MULTIPROCESSOR, by_row, padded,
+    Attention, AttentionTask, Buffer, Cuda, KvView, PAGE, RopeAndStore, SPLIT_BLOCKS_PER_MULTIPROCESSOR, by_head,
+    padded,
 };
 use crate::{AttentionOptions, DeviceError, Dtype, KvLayout};
 
@@ -12,7 +13,7 @@ use crate::{AttentionOptions, DeviceError, Dtype, KvLayout};
 const PREFILL_ROWS: usize = 64;
 const DECODE_ROWS: usize = 16;
 /// A split reads at least this many positions, and there are at most this many to merge.
-const MIN_SPLIT: usize = 4 * PAGE as usize;
+const MIN_SPLIT: usize = 2 * PAGE as usize;
 const MAX_SPLITS: usize = 64;
 const _: () = assert!(PAGE as usize == KvLayout::TOKEN_GRANULE);
 
@@ -133,7 +134,8 @@ impl Cuda {
             slots: self.plan(kv.layout)?.slots,
             angles_stride: angles.stride() as u64,
         };
-        self.gpu.launch("rope_and_store", by_row(self.step.rows), parameters)
+        let heads = kv.layout.heads;
+        self.gpu.launch("rope_and_store", by_head(self.step.rows, heads.query + 2 * heads.kv), parameters)
     }
 
     pub(super) fn attend(

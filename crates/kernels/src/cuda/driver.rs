@@ -19,7 +19,7 @@ macro_rules! modules {
 }
 
 /// The PTX of each kernel module, by name. The driver compiles it for the card, and caches the result.
-pub const PTX: [(&str, &str); 5] = modules!("attention", "experts", "gemm", "pick", "rows");
+pub const PTX: [(&str, &str); 6] = modules!("attention", "experts", "gemm", "mxfp4", "pick", "rows");
 /// The driver that understands this PTX: CUDA 13.0.
 const MIN_DRIVER: i32 = 13_000;
 /// The most dynamic shared memory that a GEMM asks for.

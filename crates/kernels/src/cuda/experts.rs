@@ -7,7 +7,7 @@ use half::bf16;
 use super::driver::{Array, Gpu, Grid, Ptr};
 use super::gemm::{Kernel, Weights};
 use super::matrix::Matrix;
-use super::{Buffer, Cuda, MAX_EXPERTS, Mixture, Tile, by_row, padded};
+use super::{Buffer, Cuda, MAX_EXPERTS, MAX_THREADS, Mixture, Tile, by_eights, padded};
 use crate::{DeviceError, Expert, Routing};
 
 /// Rows mixed at once, which bounds the working memory.
@@ -114,11 +114,15 @@ impl Cuda {
                 tile_count,
             };
             self.gpu.launch("route", Grid([rows, 1, 1], 32, 0), mixture)?;
-            self.gpu.launch("sort_choices", by_row(1), mixture)?;
+            self.gpu.launch(
+                "sort_choices",
+                Grid([1, 1, 1], (choices.next_multiple_of(32) as u32).min(MAX_THREADS), 0),
+                mixture,
+            )?;
             self.gather(x.row(first), (mixture.row_of_slot, choices), x.stride(), hidden.ptr)?;
             self.gemm(hidden.ptr, grouped(gate_up, &addresses.gate_up), 0, gated.ptr.cast())?;
             self.gemm(gated.ptr, grouped(down, &addresses.down), 0, hidden.ptr.cast())?;
-            self.gpu.launch("mix", by_row(rows), mixture)?;
+            self.gpu.launch("mix", by_eights(rows, out.width), mixture)?;
         }
         Ok(())
     }

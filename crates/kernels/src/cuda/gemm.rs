@@ -16,12 +16,14 @@ pub(super) struct Kernel {
     pub(super) rows: usize,
     columns: usize,
     shared_bytes: u32,
+    /// Inputs are sliced until there are this many blocks for each multiprocessor.
+    blocks: usize,
 }
 
-const LARGE: Kernel = Kernel { name: "gemm_128x128", rows: 128, columns: 128, shared_bytes: 64 << 10 };
-const SKINNY: Kernel = Kernel { name: "gemm_32x64", rows: 32, columns: 64, shared_bytes: 48 << 10 };
-const LARGE_MXFP4: Kernel = Kernel { name: "gemm_mxfp4_64x128", rows: 64, columns: 128, shared_bytes: 0 };
-const SKINNY_MXFP4: Kernel = Kernel { name: "gemm_mxfp4_16x128", rows: 16, columns: 128, shared_bytes: 0 };
+const LARGE: Kernel = Kernel { name: "gemm_128x128", rows: 128, columns: 128, shared_bytes: 64 << 10, blocks: 2 };
+const SKINNY: Kernel = Kernel { name: "gemm_32x64", rows: 32, columns: 64, shared_bytes: 48 << 10, blocks: 2 };
+const LARGE_MXFP4: Kernel = Kernel { name: "gemm_mxfp4_64x128", rows: 64, columns: 128, shared_bytes: 0, blocks: 2 };
+const SKINNY_MXFP4: Kernel = Kernel { name: "gemm_mxfp4_16x128", rows: 16, columns: 128, shared_bytes: 0, blocks: 4 };
 
 impl Kernel {
     /// For this many rows to each matrix.
@@ -59,8 +61,7 @@ impl Cuda {
             }
         };
         let (columns, steps) = (shape.rows().div_ceil(kernel.columns), padded(shape.inputs) / ALIGN as usize);
-        let wanted_slices =
-            if kernel == SKINNY { 2 * self.gpu.multiprocessors / (tile_count * columns).max(1) } else { 1 };
+        let wanted_slices = kernel.blocks * self.gpu.multiprocessors / (tile_count * columns).max(1);
         let slice_steps = steps.div_ceil(wanted_slices.min(steps / MIN_SLICE_STEPS).max(1));
 
         let (activation, limit) = shape.activation();

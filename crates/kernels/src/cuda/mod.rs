@@ -42,8 +42,8 @@ include!("shared.rs");
 
 /// A launch that splits its outputs has at most this many blocks for each multiprocessor.
 const SPLIT_BLOCKS_PER_MULTIPROCESSOR: usize = 4;
-/// The most that such a block leaves: 16 rows of attention at head size 128, with a maximum and a sum for each lane.
-const PARTIAL_LEN: usize = 16 * 128 + 4 * 32;
+/// The most that those blocks leave. The largest GEMM has only two, but their tiles outweigh any other kernel's four.
+const PARTIALS_PER_MULTIPROCESSOR: usize = 2 * 128 * 128;
 
 /// The first GPU that the driver shows.
 pub struct Cuda {
@@ -97,14 +97,23 @@ fn by_row(rows: usize) -> Grid {
     Grid([rows, 1, 1], ROW_THREADS, 0)
 }
 
+/// A block for each row, with a thread for each eight of its elements.
+fn by_eights(rows: usize, width: usize) -> Grid {
+    Grid([rows, 1, 1], (width.div_ceil(8).next_multiple_of(32) as u32).min(MAX_THREADS), 0)
+}
+
+/// A warp for each head of each row.
+fn by_head(rows: usize, heads: usize) -> Grid {
+    Grid([rows, heads.div_ceil(ROW_THREADS as usize / 32), 1], ROW_THREADS, 0)
+}
+
 impl Cuda {
     /// The KV pool may take `memory_fraction` of the memory that is free once all else is loaded.
     pub fn new(memory_fraction: f64) -> Result<Self, DeviceError> {
         let gpu = Gpu::open()?;
-        let split_blocks = SPLIT_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors;
         Ok(Self {
-            partials: gpu.alloc(split_blocks * PARTIAL_LEN)?,
-            counters: gpu.zeros(split_blocks)?,
+            partials: gpu.alloc(PARTIALS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
+            counters: gpu.zeros(SPLIT_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
             gpu,
             memory_fraction,
             expert_activations: None,
@@ -132,11 +141,7 @@ impl Cuda {
         to: Ptr<bf16>,
     ) -> Result<(), DeviceError> {
         let picked = self.reserved.as_ref().expect("the step has begun").picker.picked.ptr;
-        self.gpu.launch("gather", by_row(count), Gather { from, indices, picked, to, stride: stride as u64 })
-    }
-
-    fn norm(&mut self, runs: usize, parameters: Norm) {
-        self.queue(|cuda| cuda.gpu.launch("rms_norm", Grid([cuda.step.rows, runs, 1], ROW_THREADS, 0), parameters));
+        self.gpu.launch("gather", by_eights(count, stride), Gather { from, indices, picked, to, stride: stride as u64 })
     }
 }
 
@@ -165,8 +170,7 @@ impl Device for Cuda {
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Array<f32>, DeviceError> {
-        // Kernels read pairs.
-        self.gpu.upload(&[values, &[0.0]].concat())
+        self.gpu.upload(&[values, &vec![0.0; padded(values.len()) - values.len()]].concat())
     }
 
     fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Experts, DeviceError> {
@@ -218,12 +222,10 @@ impl Device for Cuda {
     }
 
     fn rms_norm(&mut self, x: &Buffer, weight: &Array<f32>, eps: f32, out: &mut Buffer) {
-        assert!(x.width == out.width && x.width + 1 == weight.len());
-        let (stride, width, weight) = (x.stride() as u32, x.width as u32, weight.ptr);
-        self.norm(
-            1,
-            Norm { x: x.data.ptr, out: out.data.ptr, weight, other_weight: weight, stride, width, first_other: 0, eps },
-        );
+        assert!(x.width == out.width && x.stride() == weight.len());
+        let (stride, width) = (x.stride() as u64, x.width as u32);
+        let parameters = Norm { x: x.data.ptr, out: out.data.ptr, weight: weight.ptr, stride, width, eps };
+        self.queue(|cuda| cuda.gpu.launch("rms_norm", by_eights(cuda.step.rows, x.width), parameters));
     }
 
     fn linear(&mut self, x: &Buffer, matrix: &Matrix, write: Write, out: &mut Buffer) {
@@ -238,9 +240,17 @@ impl Device for Cuda {
 
     fn qk_norm(&mut self, qkv: &mut Buffer, heads: Heads, weights: &[Array<f32>; 2], eps: f32) {
         assert_eq!(qkv.width, heads.qkv_width());
-        let (x, [weight, other_weight]) = (qkv.data.ptr, weights.each_ref().map(|weight| weight.ptr));
-        let (stride, width, first_other) = (qkv.stride() as u32, heads.dim as u32, heads.query as u32);
-        self.norm(heads.query + heads.kv, Norm { x, out: x, weight, other_weight, stride, width, first_other, eps });
+        let parameters = HeadNorm {
+            qkv: qkv.data.ptr,
+            query_weight: weights[0].ptr,
+            key_weight: weights[1].ptr,
+            stride: qkv.stride() as u64,
+            query_heads: heads.query as u32,
+            heads: (heads.query + heads.kv) as u32,
+            dim: heads.dim as u32,
+            eps,
+        };
+        self.queue(|cuda| cuda.gpu.launch("qk_norm", by_head(cuda.step.rows, heads.query + heads.kv), parameters));
     }
 
     fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {

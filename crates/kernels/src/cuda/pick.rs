@@ -5,10 +5,10 @@ use std::f32::consts::LOG2_E;
 
 use half::bf16;
 
-use super::driver::{Array, Gpu, Grid, Ptr, Staging};
+use super::driver::{Array, Gpu, Ptr, Staging};
 use super::gemm::Weights;
 use super::matrix::Matrix;
-use super::{Buffer, Change, Cuda, F32_OUTPUT, NONE, PICK_THREADS, PickTask, Picks, padded};
+use super::{Buffer, Change, Cuda, F32_OUTPUT, NONE, PickTask, Picks, by_eights, padded};
 use crate::{Adjustment, DeviceError, Pick, Picked, Select, StepLimits};
 
 /// Logits are computed for at most this many rows at a time, which bounds their memory however many are wanted.
@@ -48,7 +48,8 @@ impl Picker {
             logits: gpu.alloc(rows * padded(limits.vocab))?,
             staging: Staging::new(gpu, staged)?,
             picked: gpu.zeros(limits.rows)?,
-            results: gpu.alloc(STEPS_IN_FLIGHT * limits.rows * result_len(Some(MAX_TOP)))?,
+            // A pick that fails leaves its scores unwritten, and they are copied back all the same.
+            results: gpu.zeros(STEPS_IN_FLIGHT * limits.rows * result_len(Some(MAX_TOP)))?,
             in_flight: VecDeque::new(),
         })
     }
@@ -168,7 +169,8 @@ impl Cuda {
             picker.staging.send()?;
             self.gather(hidden.data.ptr, (indices, rows.len()), hidden.stride(), gathered)?;
             self.gemm(gathered, Weights::Dense(head, rows.len()), F32_OUTPUT, parameters.logits.cast())?;
-            self.gpu.launch("pick", Grid([rows.len(), 1, 1], PICK_THREADS, 0), parameters)?;
+            // The kernel's search needs two warps.
+            self.gpu.launch("pick", by_eights(rows.len(), vocab.max(512)), parameters)?;
             done += rows.len();
         }
         Ok(())

@@ -8,9 +8,9 @@ shared! {
     const ALIGN: u32 = 64;
     /// Set in an input token, it makes the rest an index into what the last step picked.
     const PICKED: u32 = 0x80000000;
-    /// Threads in a block of the kernels that go row by row.
+    /// Threads in a block of the kernels that go row by row, unless the block is sized to the row.
     const ROW_THREADS: u32 = 128;
-    const PICK_THREADS: u32 = 512;
+    const MAX_THREADS: u32 = 1024;
     /// Positions that attention reads at once. A KV block is a whole number of them.
     const PAGE: u32 = 32;
     const MAX_EXPERTS: u32 = 1024;
@@ -39,15 +39,24 @@ shared! {
         pairs: u32,
         scale: f32,
     }
-    /// Normalises run `blockIdx.y` of `width` elements in each row. Runs from `first_other` on use `other_weight`.
     struct Norm {
         x: Ptr<bf16>,
         out: Ptr<bf16>,
         weight: Ptr<f32>,
-        other_weight: Ptr<f32>,
-        stride: u32,
+        /// Padded, as the weights are.
+        stride: u64,
         width: u32,
-        first_other: u32,
+        eps: f32,
+    }
+    /// Normalises the query heads and then the key heads, `heads` in all.
+    struct HeadNorm {
+        qkv: Ptr<bf16>,
+        query_weight: Ptr<f32>,
+        key_weight: Ptr<f32>,
+        stride: u64,
+        query_heads: u32,
+        heads: u32,
+        dim: u32,
         eps: f32,
     }
     /// One layer of the pool, which is `[block][layer][keys, then values][kv head][token][padded_dim]`.

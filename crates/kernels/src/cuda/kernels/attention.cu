@@ -104,17 +104,23 @@ INLINE void attend(const Attention& p, const Page<Dim>& page, const u32 (&query)
 // Merges the splits' results in the last block to finish, for which it returns true.
 template <int Dim>
 INLINE bool merge_splits(const Split& split, u32 rows, Softmax<Dim>& softmax) {
-    constexpr int PER_LANE = Dim / 4 + 2;
+    // A lane's part of a row is its maximum and sum, then its values in fours. Parts are loaded several at a time, since
+    // each load is a trip to the L2 cache with nothing else to do.
+    constexpr int FOURS = Dim / 16, AT_ONCE = 32 / FOURS;
     u32 item = blockIdx.x * gridDim.y + blockIdx.y;
-    auto part = [&](u32 z, int row) { return split.partials + ((u64(item) * gridDim.z + z) * 2 + row) * PER_LANE * 32 + threadIdx.x; };
+    auto part = [&](u32 z, int row) {
+        return reinterpret_cast<float4*>(split.partials) + ((u64(item) * gridDim.z + z) * 2 + row) * (1 + FOURS) * 32 + threadIdx.x;
+    };
 #pragma unroll
     for (int row = 0; row < 2; row++) {
         if (threadIdx.x / 4 + 8 * row >= rows) continue;
-        f32* own = part(blockIdx.z, row);
-        own[0] = softmax.max[row];
-        own[32] = softmax.sum[row];
+        float4* own = part(blockIdx.z, row);
+        own[0] = {softmax.max[row], softmax.sum[row], 0, 0};
 #pragma unroll
-        for (int i = 0; i < Dim / 4; i++) own[32 * (2 + i)] = softmax.values[i / 2][2 * row + i % 2];
+        for (int i = 0; i < FOURS; i++) {
+            const f32 *left = softmax.values[2 * i] + 2 * row, *right = softmax.values[2 * i + 1] + 2 * row;
+            own[32 * (1 + i)] = {left[0], left[1], right[0], right[1]};
+        }
     }
     if (!arrives_last(split.counters + item)) return false;
 
@@ -123,12 +129,27 @@ INLINE bool merge_splits(const Split& split, u32 rows, Softmax<Dim>& softmax) {
     for (int row = 0; row < 2; row++) {
         if (threadIdx.x / 4 + 8 * row >= rows) continue;
 #pragma unroll 1
-        for (u32 z = 0; z < gridDim.z; z++) {
-            const f32* other = part(z, row);
-            f32 max = __ldcg(other), factor = fast_exp2(max - softmax.raise(row, max));
-            softmax.sum[row] += factor * __ldcg(other + 32);
+        for (u32 first = 0; first < gridDim.z; first += AT_ONCE) {
+            float4 parts[AT_ONCE][1 + FOURS];
+            f32 best = NEG_INF;
 #pragma unroll
-            for (int i = 0; i < Dim / 4; i++) softmax.values[i / 2][2 * row + i % 2] += factor * __ldcg(other + 32 * (2 + i));
+            for (int z = 0; z < AT_ONCE; z++) {
+#pragma unroll
+                for (int i = 0; i <= FOURS; i++) parts[z][i] = __ldcg(part(min(first + z, gridDim.z - 1), row) + 32 * i);
+                best = fmaxf(best, parts[z][0].x);
+            }
+            f32 base = softmax.raise(row, best);
+#pragma unroll
+            for (int z = 0; z < AT_ONCE; z++) {
+                f32 factor = first + z < gridDim.z ? fast_exp2(parts[z][0].x - base) : 0.0f;
+                softmax.sum[row] += factor * parts[z][0].y;
+#pragma unroll
+                for (int i = 0; i < FOURS; i++) {
+                    f32 *left = softmax.values[2 * i] + 2 * row, *right = softmax.values[2 * i + 1] + 2 * row;
+                    float4 four = parts[z][1 + i];
+                    left[0] += factor * four.x, left[1] += factor * four.y, right[0] += factor * four.z, right[1] += factor * four.w;
+                }
+            }
         }
     }
     return true;

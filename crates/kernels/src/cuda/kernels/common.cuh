@@ -16,7 +16,8 @@ using Ptr = T*;
 
 #include "shared.cuh"
 
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// The most threads in a block, and optionally how many blocks must fit on a multiprocessor.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define INLINE __device__ __forceinline__
 
 constexpr u32 ALL_LANES = 0xffffffff;
@@ -33,6 +34,22 @@ INLINE u32 pack(f32 first, f32 second) {
 INLINE float2 unpack(u32 word) { return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)}; }
 
 INLINE u32& word_at(bf16* pair) { return *reinterpret_cast<u32*>(pair); }
+
+// What one 16-byte access to bf16 holds.
+struct Eight {
+    f32 values[8];
+
+    INLINE static Eight load(const bf16* from) {
+        uint4 words = *reinterpret_cast<const uint4*>(from);
+        float2 a = unpack(words.x), b = unpack(words.y), c = unpack(words.z), d = unpack(words.w);
+        return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+    }
+
+    INLINE void store(bf16* to) const {
+        const f32* v = values;
+        *reinterpret_cast<uint4*>(to) = {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+    }
+};
 
 INLINE f32 fast_exp2(f32 x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -69,15 +86,16 @@ INLINE T warp_reduce(T value, Op op) {
     return value;
 }
 
-// Every thread of the block gets the result, and has passed a barrier.
-template <int Threads, class T, class Op>
+// Every thread of the block gets the result, and has passed a barrier. 0 must be the identity of `op`.
+template <class T, class Op>
 INLINE T block_reduce(T value, Op op) {
-    __shared__ T of_warp[Threads / 32];
+    __shared__ T of_warp[32];
+    u32 lane = threadIdx.x % 32;
     value = warp_reduce(value, op);
     __syncthreads();
-    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    if (lane == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
-    return warp_reduce<Threads / 32>(of_warp[threadIdx.x % (Threads / 32)], op);
+    return warp_reduce(lane < blockDim.x / 32 ? of_warp[lane] : 0, op);
 }
 
 // The blocks along z each write a part of one output, then call this. It is true in the last to do so, which may

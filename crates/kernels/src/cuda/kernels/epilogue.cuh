@@ -1,7 +1,9 @@
-// What every GEMM starts and ends with: finding its rows and matrix, and the fused bias, gate and residual.
+// What every GEMM starts and ends with: finding its rows and matrix, merging its slices, and the fused bias, gate and residual.
 #pragma once
 
 #include "common.cuh"
+
+constexpr int GEMM_THREADS = 128;
 
 // A block's share of a GEMM.
 struct Work {
@@ -14,6 +16,30 @@ INLINE Work find_work(const Gemm& p, u32 tile_rows) {
     if (p.matrix) return {p.matrix, blockIdx.x * tile_rows, min(tile_rows, p.rows - blockIdx.x * tile_rows)};
     Tile tile = p.tiles[blockIdx.x];
     return {p.experts[tile.expert], tile.first_row, tile.rows};
+}
+
+// Sums the slices' results in the last block to finish, for which it returns true. A thread has `Count` sums.
+template <int Count>
+INLINE bool merge_slices(const Split& split, f32* sums) {
+    constexpr int FOURS = Count / 4;
+    u32 tile = blockIdx.x * gridDim.y + blockIdx.y;
+    float4* partials = reinterpret_cast<float4*>(split.partials) + u64(tile) * gridDim.z * FOURS * GEMM_THREADS + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < FOURS; i++) {
+        partials[(blockIdx.z * FOURS + i) * GEMM_THREADS] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    }
+    if (!arrives_last(split.counters + tile)) return false;
+#pragma unroll
+    for (int i = 0; i < Count; i++) sums[i] = 0;
+#pragma unroll(FOURS <= 4 ? 4 : 1)
+    for (u32 slice = 0; slice < gridDim.z; slice++) {
+#pragma unroll
+        for (int i = 0; i < FOURS; i++) {
+            float4 four = __ldcg(partials + (slice * FOURS + i) * GEMM_THREADS);
+            sums[4 * i] += four.x, sums[4 * i + 1] += four.y, sums[4 * i + 2] += four.z, sums[4 * i + 3] += four.w;
+        }
+    }
+    return true;
 }
 
 INLINE f32 activate(const Gemm& p, f32 gate, f32 up) {

@@ -8,31 +8,14 @@ using cutlass::layout::ColumnMajor;
 using cutlass::layout::RowMajor;
 using Element = cutlass::bfloat16_t;
 
-constexpr int THREADS = 128;
 constexpr int STAGES = 4;
 
-// Sums the slices' results in the last block to finish, for which it returns true.
-template <class Sums>
-INLINE bool merge_slices(const Split& split, Sums& sums) {
-    u32 tile = blockIdx.x * gridDim.y + blockIdx.y;
-    f32* partials = split.partials + u64(tile) * gridDim.z * Sums::kElements * THREADS + threadIdx.x;
-#pragma unroll
-    for (int i = 0; i < Sums::kElements; i++) partials[(blockIdx.z * Sums::kElements + i) * THREADS] = sums[i];
-    if (!arrives_last(split.counters + tile)) return false;
-    sums.clear();
-    for (u32 slice = 0; slice < gridDim.z; slice++) {
-#pragma unroll
-        for (int i = 0; i < Sums::kElements; i++) sums[i] += __ldcg(partials + (slice * Sums::kElements + i) * THREADS);
-    }
-    return true;
-}
-
-template <class Block, class Warp, bool CanSplit, int SharedBytes>
+template <class Block, class Warp, int SharedBytes>
 INLINE void gemm(const Gemm& p) {
     using Mma = typename cutlass::gemm::threadblock::DefaultMma<
         Element, RowMajor, 8, Element, ColumnMajor, 8, f32, RowMajor, cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80,
         Block, Warp, GemmShape<16, 8, 16>, STAGES, cutlass::arch::OpMultiplyAdd>::ThreadblockMma;
-    static_assert(Mma::WarpCount::kCount * 32 == THREADS && sizeof(typename Mma::SharedStorage) == SharedBytes);
+    static_assert(Mma::WarpCount::kCount * 32 == GEMM_THREADS && sizeof(typename Mma::SharedStorage) == SharedBytes);
     extern __shared__ __align__(128) u8 shared[];
 
     Work work = find_work(p, Block::kM);
@@ -52,7 +35,7 @@ INLINE void gemm(const Gemm& p) {
     sums.clear();
     Mma mma(*reinterpret_cast<typename Mma::SharedStorage*>(shared), threadIdx.x, warp, threadIdx.x % 32);
     mma(inputs / Block::kK, sums, x_tiles, w_tiles, sums);
-    if (CanSplit && gridDim.z > 1 && !merge_slices(p.split, sums)) return;
+    if (gridDim.z > 1 && !merge_slices<Mma::FragmentC::kElements>(p.split, sums.data())) return;
 
     // Warps, and the 16 x 8 results within a warp, are both numbered down the rows first.
     constexpr int DOWN = Warp::kM / 16;
@@ -68,7 +51,7 @@ INLINE void gemm(const Gemm& p) {
 }
 
 // For prefill.
-KERNEL(THREADS) gemm_128x128(Gemm p) { gemm<GemmShape<128, 128, 32>, GemmShape<64, 64, 32>, false, 65536>(p); }
+KERNEL(GEMM_THREADS) gemm_128x128(Gemm p) { gemm<GemmShape<128, 128, 32>, GemmShape<64, 64, 32>, 65536>(p); }
 
-// For decoding, where memory is the limit and slices of the inputs give every multiprocessor some to read.
-KERNEL(THREADS) gemm_32x64(Gemm p) { gemm<GemmShape<32, 64, 64>, GemmShape<16, 32, 64>, true, 49152>(p); }
+// For decoding, where memory is the limit.
+KERNEL(GEMM_THREADS) gemm_32x64(Gemm p) { gemm<GemmShape<32, 64, 64>, GemmShape<16, 32, 64>, 49152>(p); }

@@ -7,28 +7,38 @@
 constexpr f32 UNIT = 1ull << 40;
 constexpr u32 TOKEN_BITS = 0xffffff;
 
-template <class Op>
-INLINE u64 reduce(u64 value, Op op) {
-    return block_reduce<PICK_THREADS>(value, op);
-}
-
 struct Row {
     f32* logits;
     u32 vocab;
     const u32* mask;
     u32 mask_words;
 
-    INLINE f32 operator[](u32 token) const {
-        bool is_masked = mask && (token / 32 >= mask_words || !(mask[token / 32] >> token % 32 & 1));
-        return is_masked ? NEG_INF : logits[token];
+    // The mask's bits from this token to the end of its word.
+    INLINE u32 allowed_from(u32 token) const { return !mask ? ~0u : token / 32 < mask_words ? mask[token / 32] >> token % 32 : 0; }
+
+    INLINE f32 operator[](u32 token) const { return allowed_from(token) & 1 ? logits[token] : NEG_INF; }
+
+    // Calls `visit(token, logit)` for this thread's share of the row. One multiprocessor reads it all, so the loads are wide.
+    template <class Visit>
+    INLINE void each(Visit visit) const {
+#pragma unroll 4
+        for (u32 first = 4 * threadIdx.x; first < vocab; first += 4 * blockDim.x) {
+            float4 loaded = *reinterpret_cast<const float4*>(logits + first);
+            f32 four[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+            u32 allowed = allowed_from(first);
+#pragma unroll
+            for (u32 i = 0; i < 4; i++) {
+                if (first + i < vocab) visit(first + i, allowed >> i & 1 ? four[i] : NEG_INF);
+            }
+        }
     }
 
     // Folds `term(token, logit)` over the row.
     template <class Term, class Op>
     INLINE u64 fold(Term term, Op op) const {
         u64 total = 0;
-        for (u32 token = threadIdx.x; token < vocab; token += PICK_THREADS) total = op(total, u64(term(token, (*this)[token])));
-        return reduce(total, op);
+        each([&](u32 token, f32 logit) { total = op(total, u64(term(token, logit))); });
+        return block_reduce(total, op);
     }
 };
 
@@ -44,6 +54,13 @@ INLINE u64 spread_key(u32 token, f32 logit, f32 max) {
     return u64(255 - u32(fminf((max - logit) * 8.0f, 255.0f))) << 56 | rank_key(token, logit);
 }
 
+// Shared memory adds 32 bits natively, and 64 only by retrying, which is many times slower under contention.
+INLINE void add_in_halves(u64& total, u64 value) {
+    u32* halves = reinterpret_cast<u32*>(&total);
+    u32 high = (u64(atomicAdd(halves, u32(value))) + value) >> 32;
+    if (high > 0) atomicAdd(halves + 1, high);
+}
+
 // Radix selection: taking tokens from the likeliest, the key at which their total `weight` passes `goal`, or else 0.
 template <class Weight>
 INLINE u64 cutoff(const Row& row, f32 max, u64 goal, Weight weight) {
@@ -52,15 +69,14 @@ INLINE u64 cutoff(const Row& row, f32 max, u64 goal, Weight weight) {
     u64 prefix = 0;
     for (int shift = 56;; shift -= 8) {
         __syncthreads();
-        if (threadIdx.x < 256) weights[threadIdx.x] = counts[threadIdx.x] = 0;
+        for (u32 bin = threadIdx.x; bin < 256; bin += blockDim.x) weights[bin] = counts[bin] = 0;
         __syncthreads();
-        for (u32 token = threadIdx.x; token < row.vocab; token += PICK_THREADS) {
-            f32 logit = row[token];
+        row.each([&](u32 token, f32 logit) {
             u64 key = spread_key(token, logit, max), own = (key ^ prefix) >> shift < 256 ? weight(key, logit) : 0;
-            if (own == 0) continue;
-            atomicAdd(&weights[key >> shift & 255], own);
+            if (own == 0) return;
+            add_in_halves(weights[key >> shift & 255], own);
             atomicAdd(&counts[key >> shift & 255], 1);
-        }
+        });
         __syncthreads();
         u32 digit = 255;
         for (; digit > 0 && weights[digit] <= goal; digit--) goal -= weights[digit];
@@ -70,24 +86,30 @@ INLINE u64 cutoff(const Row& row, f32 max, u64 goal, Weight weight) {
 }
 
 // The token at which the running total of `weight`, in token order, passes the share `noise` of the whole.
+//
+// Each warp sums a run of tokens, and the search goes on within the run that holds the goal.
 template <class Weight>
 INLINE u32 invert(const Row& row, u64 noise, Weight weight) {
-    __shared__ u64 of_thread[PICK_THREADS];
-    u32 run = (row.vocab + PICK_THREADS - 1) / PICK_THREADS, first = threadIdx.x * run, end = min(first + run, row.vocab);
-    u64 own = 0, before = 0;
-    for (u32 token = first; token < end; token++) own += weight(token);
-    of_thread[threadIdx.x] = own;
-    u64 goal = __umul64hi(reduce(own, Sum()), noise);
-    for (u32 earlier = 0; own > 0 && earlier < threadIdx.x; earlier++) before += of_thread[earlier];
-    u32 found = 0;
-    if (before <= goal && goal < before + own) {
-        for (found = first; (before += weight(found)) <= goal;) found++;
+    __shared__ u64 of_warp[32];
+    u32 warps = blockDim.x / 32, warp = threadIdx.x / 32, lane = threadIdx.x % 32, first = 0, end = row.vocab;
+    for (u64 goal = 0; end - first > 1;) {
+        u32 run = (end - first + warps - 1) / warps, run_end = min(first + (warp + 1) * run, end);
+        u64 own = 0;
+#pragma unroll 8
+        for (u32 token = first + warp * run + lane; token < run_end; token += 32) own += weight(token);
+        own = warp_reduce(own, Sum());
+        __syncthreads();
+        if (lane == 0) of_warp[warp] = own;
+        __syncthreads();
+        if (end - first == row.vocab) goal = __umul64hi(warp_reduce(lane < warps ? of_warp[lane] : 0, Sum()), noise);
+        for (u32 passed = 0; of_warp[passed] <= goal; passed++, first += run) goal -= of_warp[passed];
+        end = min(first + run, end);
     }
-    return reduce(found, Max());
+    return first;
 }
 
 INLINE u32 draw(Row row, const PickTask& task) {
-    for (u32 index = threadIdx.x; index < task.change_count; index += PICK_THREADS) {
+    for (u32 index = threadIdx.x; index < task.change_count; index += blockDim.x) {
         Change& change = task.changes[index];
         f32 logit = change.original = row.logits[change.token];
         logit = logit > 0 ? logit / change.repetition_penalty : logit * change.repetition_penalty;
@@ -118,7 +140,7 @@ INLINE u32 draw(Row row, const PickTask& task) {
     });
 }
 
-KERNEL(PICK_THREADS) pick(Picks p) {
+KERNEL(MAX_THREADS, 1) pick(Picks p) {
     PickTask task = p.tasks[blockIdx.x];
     Row row = {p.logits + u64(blockIdx.x) * p.stride, p.vocab, nullptr, 0};
     u32 token = NONE;
@@ -131,7 +153,7 @@ KERNEL(PICK_THREADS) pick(Picks p) {
 
     // Scores come from the logits as the model gave them.
     __syncthreads();
-    for (u32 index = threadIdx.x; index < task.change_count; index += PICK_THREADS) {
+    for (u32 index = threadIdx.x; index < task.change_count; index += blockDim.x) {
         row.logits[task.changes[index].token] = task.changes[index].original;
     }
     __syncthreads();

@@ -1,13 +1,16 @@
-// The operations that take a block for each row.
+// The operations that go row by row.
+//
+// When decoding they are bound by latency, and each turn of a loop is one more trip to memory. So a row gets about as
+// many threads as it has accesses.
 #include "common.cuh"
 
 // Embeds tokens, and collects the rows that an expert or the output head multiplies.
-KERNEL(ROW_THREADS) gather(Gather p) {
+KERNEL(MAX_THREADS) gather(Gather p) {
     u32 index = p.indices[blockIdx.x];
     if (index & PICKED) index = p.picked[index & ~PICKED];
     const uint4* from = reinterpret_cast<const uint4*>(p.from + index * p.stride);
     uint4* to = reinterpret_cast<uint4*>(p.to + blockIdx.x * p.stride);
-    for (u32 i = threadIdx.x; i < u32(p.stride) / 8; i += ROW_THREADS) to[i] = from[i];
+    for (u32 i = threadIdx.x; i < u32(p.stride) / 8; i += blockDim.x) to[i] = from[i];
 }
 
 KERNEL(ROW_THREADS) rope_angles(Angles p) {
@@ -22,41 +25,73 @@ KERNEL(ROW_THREADS) rope_angles(Angles p) {
     }
 }
 
-// A run starts at an even element. An odd width ends in padding, which stays 0.
-KERNEL(ROW_THREADS) rms_norm(Norm p) {
-    u64 start = u64(blockIdx.x) * p.stride + blockIdx.y * p.width;
-    const f32* weight = blockIdx.y < p.first_other ? p.weight : p.other_weight;
+// The padding stays 0.
+KERNEL(MAX_THREADS) rms_norm(Norm p) {
+    u64 start = u64(blockIdx.x) * p.stride;
     f32 squares = 0;
-    for (u32 i = 2 * threadIdx.x; i < p.width; i += 2 * ROW_THREADS) {
-        float2 x = unpack(word_at(p.x + start + i));
-        squares += x.x * x.x + x.y * x.y;
+    for (u32 i = 8 * threadIdx.x; i < p.stride; i += 8 * blockDim.x) {
+        for (f32 value : Eight::load(p.x + start + i).values) squares += value * value;
     }
-    f32 scale = rsqrtf(block_reduce<ROW_THREADS>(squares, Sum()) / p.width + p.eps);
-    for (u32 i = 2 * threadIdx.x; i < p.width; i += 2 * ROW_THREADS) {
-        float2 x = unpack(word_at(p.x + start + i));
-        word_at(p.out + start + i) = pack(x.x * scale * weight[i], x.y * scale * weight[i + 1]);
+    f32 scale = rsqrtf(block_reduce(squares, Sum()) / p.width + p.eps);
+    for (u32 i = 8 * threadIdx.x; i < p.stride; i += 8 * blockDim.x) {
+        Eight x = Eight::load(p.x + start + i);
+        const float4* weights = reinterpret_cast<const float4*>(p.weight + i);
+        float4 low = weights[0], high = weights[1];
+        f32 weight[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+        for (int j = 0; j < 8; j++) x.values[j] = x.values[j] * scale * weight[j];
+        x.store(p.out + start + i);
     }
 }
 
+// A warp for each head.
+KERNEL(ROW_THREADS) qk_norm(HeadNorm p) {
+    u32 head = (blockIdx.y * ROW_THREADS + threadIdx.x) / 32;
+    if (head >= p.heads) return;
+    bf16* x = p.qkv + u64(blockIdx.x) * p.stride + head * p.dim;
+    const f32* weight = head < p.query_heads ? p.query_weight : p.key_weight;
+    f32 squares = 0;
+    for (u32 i = threadIdx.x % 32 * 2; i < p.dim; i += 64) {
+        float2 pair = unpack(word_at(x + i));
+        squares += pair.x * pair.x + pair.y * pair.y;
+    }
+    f32 scale = rsqrtf(warp_reduce(squares, Sum()) / p.dim + p.eps);
+    for (u32 i = threadIdx.x % 32 * 2; i < p.dim; i += 64) {
+        float2 pair = unpack(word_at(x + i));
+        word_at(x + i) = pack(pair.x * scale * weight[i], pair.y * scale * weight[i + 1]);
+    }
+}
+
+// A warp for each head. A lane turns pairs `lane` and `lane + 32`, and loads both before it stores either.
 KERNEL(ROW_THREADS) rope_and_store(RopeAndStore p) {
     const KvView& kv = p.kv;
-    u32 slot = p.slots[blockIdx.x], block = slot / kv.tokens_per_block, token = slot % kv.tokens_per_block;
-    u32 half = kv.dim / 2, padded_half = kv.padded_dim / 2, first_value = kv.query_heads + kv.kv_heads;
+    u32 head = (blockIdx.y * ROW_THREADS + threadIdx.x) / 32, first_value = kv.query_heads + kv.kv_heads;
+    if (head >= first_value + kv.kv_heads) return;
+    bool is_query = head < kv.query_heads, is_value = head >= first_value;
+    bf16* from = p.qkv + u64(blockIdx.x) * kv.qkv_stride + head * kv.dim;
     const bf16* angles = p.angles + blockIdx.x * p.angles_stride;
+    u32 slot = p.slots[blockIdx.x], half = kv.dim / 2;
 
-    for (u32 item = threadIdx.x; item < (first_value + kv.kv_heads) * padded_half; item += ROW_THREADS) {
-        u32 head = item / padded_half, i = item % padded_half;
-        bf16* from = p.qkv + u64(blockIdx.x) * kv.qkv_stride + head * kv.dim;
-        bool is_query = head < kv.query_heads, is_value = head >= first_value;
-        bf16* to = is_query ? from : kv_entry(kv, block, is_value, head - (is_value ? first_value : kv.query_heads), token);
-        if (i >= half) {
-            if (!is_query) word_at(to + 2 * i) = 0;
-            continue;
-        }
+    float2 turned[2];
+#pragma unroll
+    for (int turn = 0; turn < 2; turn++) {
+        u32 i = threadIdx.x % 32 + 32 * turn;
+        if (i >= half) continue;
         f32 a = __bfloat162float(from[i]), b = __bfloat162float(from[half + i]);
         f32 cos = is_value ? 1.0f : __bfloat162float(angles[i]);
         f32 sin = is_value ? 0.0f : __bfloat162float(angles[half + i]);
-        to[i] = __float2bfloat16(a * cos - b * sin);
-        to[half + i] = __float2bfloat16(b * cos + a * sin);
+        turned[turn] = {a * cos - b * sin, b * cos + a * sin};
+    }
+    u32 kv_head = head - (is_value ? first_value : kv.query_heads);
+    bf16* to = is_query ? from : kv_entry(kv, slot / kv.tokens_per_block, is_value, kv_head, slot % kv.tokens_per_block);
+#pragma unroll
+    for (int turn = 0; turn < 2; turn++) {
+        u32 i = threadIdx.x % 32 + 32 * turn;
+        if (i < half) {
+            to[i] = __float2bfloat16(turned[turn].x);
+            to[half + i] = __float2bfloat16(turned[turn].y);
+        } else if (!is_query && 2 * i < kv.padded_dim) {
+            word_at(to + 2 * i) = 0;
+        }
     }
 }
