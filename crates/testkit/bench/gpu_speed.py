@@ -52,6 +52,8 @@ def measure(url: str) -> None:
         step = step_seconds(url, prompts(count, length), sampling)
         name = f"decode {count} at {length}{'' if sampling == GREEDY else ', top-p'}"
         print(f"  {name:28}{1e3 * step:10.2f}{count / step:10.0f}", flush=True)
+    taken = seconds(url, prompts(256, CONTEXT), CONTEXT, GREEDY)
+    print(f"  {f'256 of {CONTEXT} in and out':28}{1e3 * taken:10.2f}{256 * CONTEXT / taken:10.0f}", flush=True)
 
 
 def main() -> None:

@@ -29,9 +29,7 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<Cuda> {
 }
 
 pub(super) fn start(gpu: Cuda, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-    tracing::warn!(
-        "backend: cuda, which is checked on a simulator and not yet on hardware; `hilt check` checks this GPU"
-    );
+    tracing::info!("backend: cuda");
     Ok(Arc::new(Engine::start(gpu, folder, &settings.gpu_engine)?))
 }
 

@@ -182,6 +182,10 @@ impl<'a> Builder<'a, '_> {
             }
             self.kernel.max_threads = Some(threads as usize);
         }
+        // It only steers the allocation of registers.
+        if self.tokens.eat(".minnctapersm") {
+            self.tokens.number()?;
+        }
         if self.tokens.peek() != "{" {
             return Err(format!("unknown directive `{}`", self.tokens.peek()));
         }
