@@ -18,18 +18,15 @@ Usage: cargo xtask COMMAND
   ci              Check formatting, lints and layering
   cuda setup      Install the CUDA toolchain into .cuda
   cuda test       Check the CUDA kernels, on a simulator
-  bench priority  Time first tokens by priority, under saturation";
+  bench NAME      Run priority, probes or speculation on the CPU, or gpu_accuracy or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     match args.as_slice() {
         args @ ["serve" | "check", ..] => hilt(args),
-        ["bench", "priority"] => {
-            run(&mut cargo(&["build", "--locked", "--release", "--bin", "hilt"]))?;
-            // This program is in the target folder's `debug`.
-            let binary = std::env::current_exe()?.with_file_name("../release/hilt");
-            run(Command::new("python3").arg(workspace().join("crates/testkit/bench/priority.py")).arg(binary))
+        ["bench", name @ ("priority" | "probes" | "speculation" | "gpu_accuracy" | "gpu_speed"), args @ ..] => {
+            bench(name, args)
         }
         ["cuda", "setup"] => cuda::setup(),
         ["cuda", "test", args @ ..] => cuda::test(args),
@@ -59,6 +56,18 @@ fn hilt(args: &[&str]) -> anyhow::Result<()> {
         command.args(["--features", "cuda"]);
     }
     Err(command.arg("--").args(args).exec()).context("could not run cargo")
+}
+
+fn bench(name: &str, args: &[&str]) -> anyhow::Result<()> {
+    let mut build = cargo(&["build", "--locked", "--release", "--bin", "hilt"]);
+    if name.starts_with("gpu") {
+        cuda::setup()?;
+        build.args(["--features", "cuda"]);
+    }
+    run(&mut build)?;
+    // This program is in the target folder's `debug`.
+    let binary = std::env::current_exe()?.with_file_name("../release/hilt");
+    run(Command::new("python3").arg(workspace().join(format!("crates/testkit/bench/{name}.py"))).arg(binary).args(args))
 }
 
 fn workspace() -> &'static Path {

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Generation, Request};
+use crate::{Generation, Iteration, Request, Status};
 
 /// Generates tokens. The conformance suite in `hilt-testkit` checks an implementation.
 #[async_trait]
@@ -15,6 +15,11 @@ pub trait Executor: Send + Sync + 'static {
 
     /// Its load and progress. This never waits for the engine, which may be hung.
     fn status(&self) -> Status;
+
+    /// The steps since the last call, oldest first, if it keeps them.
+    fn take_iterations(&self) -> Vec<Iteration> {
+        Vec::new()
+    }
 }
 
 /// The bounds on a request.
@@ -45,25 +50,6 @@ impl Limits {
             None => Ok(request.max_tokens.min(max_seq_len - prompt_tokens)),
         }
     }
-}
-
-/// A snapshot of load and progress.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Status {
-    /// Requests that hold a slot.
-    pub running: usize,
-    /// Requests that wait for one.
-    pub waiting: usize,
-    /// Steps finished so far. It stands still only when there is no work, or the engine hangs.
-    pub steps: u64,
-    /// Times that a running request gave its KV blocks back to wait again.
-    pub preemptions: u64,
-    /// KV blocks held by requests.
-    pub kv_blocks_used: usize,
-    /// KV blocks in the pool.
-    pub kv_blocks_total: usize,
-    /// Why the executor died, if it has.
-    pub failure: Option<String>,
 }
 
 /// Why a request was not accepted.

@@ -1,6 +1,10 @@
 //! The channel between an executor and the caller of one request.
 
+use std::time::Instant;
+
 use tokio::sync::{mpsc, watch};
+
+use crate::{Metrics, Timeline};
 
 /// What happens to a request, in this order. One that ends early may skip to `Finished`.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,25 +55,19 @@ pub enum FinishReason {
     Error(String),
 }
 
-/// What a request cost.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Metrics {
-    /// Prompt tokens that came from the cache, including those that others computed while this one ran.
-    pub cached_tokens: usize,
-}
-
 /// The caller's end of a request. Dropping it aborts the request.
 #[derive(Debug)]
 pub struct Generation {
-    events: mpsc::UnboundedReceiver<Event>,
+    events: mpsc::UnboundedReceiver<(Instant, Event)>,
     stop: watch::Sender<bool>,
     finished: bool,
+    timeline: Timeline,
 }
 
 /// The executor's end of a request. Sending never blocks, so a slow caller cannot hold up a step.
 #[derive(Debug)]
 pub struct Publisher {
-    events: mpsc::UnboundedSender<Event>,
+    events: mpsc::UnboundedSender<(Instant, Event)>,
     stop: watch::Receiver<bool>,
 }
 
@@ -78,7 +76,8 @@ impl Generation {
     pub fn channel() -> (Publisher, Self) {
         let (sender, events) = mpsc::unbounded_channel();
         let (stop, stopped) = watch::channel(false);
-        (Publisher { events: sender, stop: stopped }, Self { events, stop, finished: false })
+        let timeline = Timeline { arrival: Instant::now(), first_scheduled: None, first_token: None, last_token: None };
+        (Publisher { events: sender, stop: stopped }, Self { events, stop, finished: false, timeline })
     }
 
     /// The next event, or `None` after `Finished`. If the executor dies, `Finished` still comes, as an error.
@@ -86,14 +85,25 @@ impl Generation {
         if self.finished {
             return None;
         }
-        let event = self.events.recv().await.unwrap_or_else(|| {
-            Event::Finished(
-                FinishReason::Error("the engine stopped before the request ended".into()),
-                Metrics::default(),
-            )
+        let (sent, event) = self.events.recv().await.unwrap_or_else(|| {
+            let reason = FinishReason::Error("the engine stopped before the request ended".into());
+            (Instant::now(), Event::Finished(reason, Metrics::default()))
         });
-        self.finished = matches!(event, Event::Finished(..));
+        match event {
+            Event::Scheduled { .. } => self.timeline.first_scheduled = Some(sent),
+            Event::PromptLogprobs(_) => {}
+            Event::Tokens(_) => {
+                self.timeline.first_token.get_or_insert(sent);
+                self.timeline.last_token = Some(sent);
+            }
+            Event::Finished(..) => self.finished = true,
+        }
         Some(event)
+    }
+
+    /// When the events read so far were sent. Reading them late does not change it.
+    pub fn timeline(&self) -> Timeline {
+        self.timeline
     }
 
     /// Whether an event is waiting.
@@ -110,7 +120,7 @@ impl Generation {
 impl Publisher {
     /// Sends any event but the last. If the caller has gone, the event is dropped.
     pub fn send(&self, event: Event) {
-        let _ = self.events.send(event);
+        let _ = self.events.send((Instant::now(), event));
     }
 
     /// Ends the request.

@@ -29,11 +29,15 @@ pub struct Request {
     pub priority: f32,
     /// What kind of work this is.
     pub class: Class,
+    /// Whether its metrics are to include [`PerfMetrics`](crate::PerfMetrics).
+    pub return_perf_metrics: bool,
 }
 
 impl Request {
     /// The priority of a request that names none.
     pub const DEFAULT_PRIORITY: f32 = 0.5;
+    /// A probe of at most this many tokens, its output included, waits for no other work.
+    pub const PROBE_TOKENS: usize = 16;
 
     /// Continues `prompt` to the end of the context, with default settings.
     pub fn new(prompt: impl Into<Arc<[u32]>>) -> Self {
@@ -49,6 +53,7 @@ impl Request {
             cache_salt: None,
             priority: Self::DEFAULT_PRIORITY,
             class: Class::Interactive,
+            return_perf_metrics: false,
         }
     }
 }

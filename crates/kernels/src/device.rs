@@ -29,6 +29,11 @@ pub trait Device: Send + 'static {
     /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError>;
 
+    /// How many bytes of its own memory are in use. 0 for a device that uses the host's.
+    fn memory_used(&self) -> Result<usize, DeviceError> {
+        Ok(0)
+    }
+
     /// How many bytes one block of such a pool takes.
     fn block_bytes(&self, layout: KvLayout) -> usize {
         layout.tokens_per_block * layout.layers * 2 * layout.heads.kv * layout.heads.dim * layout.dtype.size()

@@ -8,5 +8,6 @@ pub mod json;
 pub mod openai;
 pub mod reply;
 pub mod tokenize;
+pub mod triton;
 
 pub use error::{ApiError, ErrorKind};

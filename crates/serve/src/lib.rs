@@ -13,6 +13,7 @@ pub mod pipeline;
 mod registry;
 mod routes;
 mod server;
+pub mod telemetry;
 pub mod text;
 
 pub use command::{run, run_with};

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use axum::Router;
+use anyhow::{Context, anyhow};
 use axum::extract::DefaultBodyLimit;
 use axum::serve::ListenerExt;
+use axum::{Router, middleware};
 use futures_util::FutureExt;
 use tokio::net::TcpListener;
 use utoipa::openapi::{Info, OpenApi, Paths};
@@ -16,6 +16,7 @@ use utoipa_axum::router::OpenApiRouter;
 use crate::config::Settings;
 use crate::model::{self, ModelText};
 use crate::pipeline::Pipeline;
+use crate::telemetry::{self, Telemetry};
 use crate::{Registry, http};
 
 /// What every route is handed.
@@ -24,8 +25,8 @@ pub struct AppState {
     pub pipeline: Pipeline,
     /// The name that replies give the model.
     pub model_name: String,
-    /// How long a stream may be silent before it gets a keep-alive.
-    pub keep_alive: Duration,
+    /// What the server was told.
+    pub settings: Settings,
     /// The document that describes all routes.
     pub openapi: OpenApi,
 }
@@ -36,7 +37,6 @@ pub struct Server {
     address: SocketAddr,
     router: Router,
     state: Arc<AppState>,
-    shutdown_timeout: Option<Duration>,
 }
 
 impl Server {
@@ -51,29 +51,26 @@ impl Server {
 
         let model = model::locate(settings, backend.default_model()).await?;
         let model_name = settings.served_model_name.clone().unwrap_or_else(|| model.name.clone());
-        let owned = settings.clone();
+        let (owned, name) = (settings.clone(), model_name.clone());
         let pipeline = tokio::task::spawn_blocking(move || {
             let text = ModelText::load(&model, &owned)?;
-            Pipeline::new(backend.start(&model.folder, &owned)?, text, owned.postprocess_workers)
+            let executor = backend.start(&model.folder, &owned)?;
+            let telemetry = Telemetry::new(&owned, &name, Arc::clone(&executor))?;
+            Pipeline::new(executor, text, owned.postprocess_workers, telemetry)
         });
         let pipeline = pipeline.await??;
 
         let about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
         let routes = registry.routes.iter().fold(OpenApiRouter::with_openapi(about), |all, route| all.merge(route()));
         let (router, openapi) = routes.split_for_parts();
-        let state = Arc::new(AppState { pipeline, model_name, keep_alive: settings.keep_alive, openapi });
+        let state = Arc::new(AppState { pipeline, model_name, settings: settings.clone(), openapi });
         let router = router
             .fallback(http::no_such_route)
             .method_not_allowed_fallback(http::no_such_method)
             .layer(DefaultBodyLimit::max(http::MAX_BODY_BYTES))
+            .layer(middleware::from_fn_with_state(Arc::clone(&state.pipeline.telemetry), telemetry::observe))
             .with_state(Arc::clone(&state));
-        Ok(Self {
-            address: listener.local_addr()?,
-            listener,
-            router,
-            state,
-            shutdown_timeout: settings.shutdown_timeout,
-        })
+        Ok(Self { address: listener.local_addr()?, listener, router, state })
     }
 
     /// Where it listens.
@@ -87,15 +84,26 @@ impl Server {
     }
 
     /// Serves until `shutdown`, then until the requests in flight have ended or their time is up.
+    ///
+    /// If the engine dies or hangs, it serves errors for a grace period, and then fails.
     pub async fn serve(self, shutdown: impl Future<Output = ()> + Send + 'static) -> anyhow::Result<()> {
-        let shutdown = shutdown.shared();
+        let (shutdown, AppState { pipeline, settings, .. }) = (shutdown.shared(), &*self.state);
         // Nagle's algorithm would hold a token back until the one before it is acknowledged.
         let listener = self.listener.tap_io(|stream| _ = stream.set_nodelay(true));
-        let deadline = shutdown.clone().then(|()| tokio::time::sleep(self.shutdown_timeout.unwrap_or(Duration::MAX)));
+        let deadline =
+            shutdown.clone().then(|()| tokio::time::sleep(settings.shutdown_timeout.unwrap_or(Duration::MAX)));
+        let failure = async {
+            let (cause, grace) = (pipeline.watch(settings.health.stall_timeout).await, settings.health.exit_grace);
+            tracing::error!("the engine has stopped: {cause}; exiting in {} seconds", grace.as_secs_f64());
+            tokio::time::sleep(grace).await;
+        };
         tokio::select! {
             served = axum::serve(listener, self.router).with_graceful_shutdown(shutdown) => served?,
             () = deadline => tracing::warn!("the shutdown timeout has passed with requests in flight"),
+            () = failure => {}
         }
-        Ok(())
+        let telemetry = Arc::clone(&pipeline.telemetry);
+        tokio::task::spawn_blocking(move || telemetry.flush()).await?;
+        pipeline.status().failure.map_or(Ok(()), |cause| Err(anyhow!("the engine has stopped: {cause}")))
     }
 }

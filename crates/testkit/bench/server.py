@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 @contextmanager
 def serving(binary: str, model: str, config: str = "", *flags: str) -> Iterator[str]:

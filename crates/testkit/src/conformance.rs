@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, bail, ensure};
 use futures_util::future::try_join_all;
 use hilt_executor::{
-    Constraint, Event, Executor, FinishReason, Generation, Guide, Logprobs, Refusal, Request, Sampling, Token,
+    Constraint, Event, Executor, FinishReason, Generation, Guide, Logprobs, Metrics, Refusal, Request, Sampling, Token,
     TokenMask,
 };
 
@@ -23,8 +23,8 @@ pub struct Outcome {
     pub tokens: Vec<Token>,
     /// Why it ended.
     pub reason: FinishReason,
-    /// Prompt tokens that came from the cache.
-    pub cached_tokens: usize,
+    /// What it cost.
+    pub metrics: Metrics,
 }
 
 impl Outcome {
@@ -40,7 +40,7 @@ impl Outcome {
                 }
                 Event::Tokens(new) if scheduled && !new.is_empty() => tokens.extend(new),
                 Event::Finished(reason, metrics) => {
-                    return Ok(Self { prompt_logprobs, tokens, reason, cached_tokens: metrics.cached_tokens });
+                    return Ok(Self { prompt_logprobs, tokens, reason, metrics });
                 }
                 event => bail!("{event:?} came out of order"),
             }
@@ -65,6 +65,7 @@ pub async fn check(executor: Arc<dyn Executor>) -> anyhow::Result<()> {
     refusals(executor).await.context("refusals")?;
     stop_tokens(executor).await.context("stop tokens")?;
     scores(executor).await.context("scores")?;
+    perf_metrics(executor).await.context("perf metrics")?;
     seeds(executor).await.context("seeds")?;
     constraints(executor).await.context("constraints")?;
     cancellation(executor).await.context("cancellation")?;
@@ -87,7 +88,7 @@ async fn lengths(executor: &dyn Executor) -> anyhow::Result<()> {
             outcome.tokens.len() == expected && outcome.reason == FinishReason::Length,
             "a prompt of {prompt_len} with max_tokens {max_tokens} gave {outcome:?}"
         );
-        ensure!(outcome.cached_tokens <= prompt_len, "more tokens were cached than the prompt has");
+        ensure!(outcome.metrics.cached_tokens <= prompt_len, "more tokens were cached than the prompt has");
     }
     Ok(())
 }
@@ -133,6 +134,14 @@ async fn scores(executor: &dyn Executor) -> anyhow::Result<()> {
     for scores in prompt.iter().chain(outcome.tokens.iter().flat_map(|token| &token.logprobs)) {
         let is_sound = scores.top.len() == 3 && scores.top.is_sorted_by(|a, b| a.1 >= b.1);
         ensure!(is_sound && scores.logprob.is_finite() && scores.logprob <= 0.0, "{scores:?} is not sound");
+    }
+    Ok(())
+}
+
+async fn perf_metrics(executor: &dyn Executor) -> anyhow::Result<()> {
+    for return_perf_metrics in [false, true] {
+        let metrics = Outcome::of(executor, Request { return_perf_metrics, ..greedy(5, 3) }).await?.metrics;
+        ensure!(metrics.perf.is_some() == return_perf_metrics, "{return_perf_metrics} gave {metrics:?}");
     }
     Ok(())
 }

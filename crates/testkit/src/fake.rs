@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use hilt_executor::model::{ModelConfig, read_text};
 use hilt_executor::{
-    Constraint, Event, Executor, FinishReason, Generation, Guide, Limits, Logprobs, Metrics, Publisher, Refusal,
-    Request, Status, Token, async_trait,
+    Constraint, Event, Executor, FinishReason, Generation, Guide, Limits, Logprobs, Metrics, PerfMetrics, Publisher,
+    Refusal, Request, Status, Token, async_trait,
 };
 use hilt_serve::Backend;
 use hilt_serve::config::Settings;
@@ -182,7 +182,8 @@ impl Executor for FakeGenerator {
                 Output { request: &request, publisher: &mut publisher, max_tokens, generated: 0, guide, last: None };
             let reason = fake.play(steps, &mut output).await;
             fake.state().status.running -= 1;
-            publisher.finish(reason, Metrics::default());
+            let perf = request.return_perf_metrics.then(PerfMetrics::default);
+            publisher.finish(reason, Metrics { perf, ..Metrics::default() });
         });
         Ok(generation)
     }

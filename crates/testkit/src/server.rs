@@ -74,6 +74,16 @@ impl TestServer {
         self.address
     }
 
+    /// What its routes are handed.
+    pub fn state(&self) -> &Arc<AppState> {
+        &self.state
+    }
+
+    /// Waits for it to end by itself, and gives what `hilt serve` would exit with.
+    pub async fn exit(&mut self) -> anyhow::Result<()> {
+        tokio::time::timeout(HANG, &mut self.task).await.expect("the server ends").expect("the server does not panic")
+    }
+
     /// Its executor's load and progress.
     pub fn status(&self) -> Status {
         self.state.pipeline.status()
@@ -130,8 +140,7 @@ impl TestServer {
         body["stream"] = true.into();
         let response = self.request(Method::POST, path).json(&body).send().await.expect("the server answers");
         assert_eq!(response.status(), 200, "{:?}", response.text().await);
-        assert_eq!(response.headers()["content-type"], "text/event-stream");
-        EventStream { response, buffer: Vec::new() }
+        EventStream::from(response)
     }
 }
 
@@ -145,6 +154,13 @@ impl Drop for TestServer {
 pub struct EventStream {
     response: Response,
     buffer: Vec<u8>,
+}
+
+impl From<Response> for EventStream {
+    fn from(response: Response) -> Self {
+        assert!(response.headers()["content-type"].as_bytes().starts_with(b"text/event-stream"), "{response:?}");
+        Self { response, buffer: Vec::new() }
+    }
 }
 
 impl EventStream {

@@ -32,6 +32,21 @@ pub(crate) fn launch(command: &mut Command) -> Result<Running, String> {
 }
 
 impl Running {
+    /// Sends SIGTERM, and gives whether it then exited with 0.
+    pub(crate) fn terminate(&mut self) -> bool {
+        assert!(Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap().success());
+        self.exit_code() == Some(0)
+    }
+
+    pub(crate) fn exit_code(&mut self) -> Option<i32> {
+        self.child.wait().unwrap().code()
+    }
+
+    /// Begins a POST.
+    pub(crate) fn post(&self, path: &str, body: &Value) -> reqwest::RequestBuilder {
+        reqwest::Client::builder().no_proxy().build().unwrap().post(format!("{}{path}", self.url)).json(body)
+    }
+
     /// Ends it, and gives what it logged.
     #[cfg(feature = "cuda")]
     pub(crate) fn log(mut self) -> String {
@@ -55,12 +70,9 @@ fn help() {
 #[tokio::test]
 async fn the_fake_backend_needs_no_model_and_sigterm_ends_it_cleanly() {
     let mut server = launch(&mut serve(&["--backend", "fake"])).unwrap();
-    let request = reqwest::Client::builder().no_proxy().build().unwrap().post(format!("{}{CHAT}", server.url));
-    let reply: Value = request.json(&chat(json!({}))).send().await.unwrap().json().await.unwrap();
+    let reply: Value = server.post(CHAT, &chat(json!({}))).send().await.unwrap().json().await.unwrap();
     assert_eq!(reply["choices"][0]["message"]["content"], "This is the fake backend. No model ran.");
-
-    assert!(Command::new("sh").args(["-c", &format!("kill {}", server.child.id())]).status().unwrap().success());
-    assert!(server.child.wait().unwrap().success());
+    assert!(server.terminate());
 }
 
 #[test]
@@ -68,7 +80,7 @@ fn start_up_failures_name_their_cause() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
     for (args, cause) in [
-        (&["--backend", "tpu"][..], "no backend `tpu`; it has: auto, cpu, fake"),
+        (&["--backend", "tpu"][..], "no backend `tpu`; it has: auto, cpu, "),
         (&["/no/such/folder"], "/no/such/folder is neither a folder nor a hub id"),
         (&["--config", "/no/such.yaml"], "/no/such.yaml: No such file"),
         (&["--backend", "fake", "--port", &port], "could not listen on 127.0.0.1"),

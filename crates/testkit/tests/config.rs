@@ -1,15 +1,10 @@
 //! Flags and the YAML file.
 
 use hilt_executor::kernels::Dtype;
-use hilt_serve::config::Settings;
+use hilt_serve::config::Otlp;
 use hilt_testkit::settings;
 
-fn with_yaml(yaml: &str, args: &[&str]) -> Result<Settings, String> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, yaml).unwrap();
-    let args = [&["--extra_llm_api_options", file.path().to_str().unwrap()], args].concat();
-    settings(&args).map_err(|error| format!("{error:#}"))
-}
+use crate::support::with_yaml;
 
 #[test]
 fn a_flag_beats_the_file_and_the_file_beats_the_default() {
@@ -52,6 +47,15 @@ fn a_bad_file_is_refused_with_the_key_and_the_cause() {
         ("kv_cache_config: {dtype: fp8}", "fp8"),
         ("port: 1\nport: 2", "port"),
         ("serve_graceful_shutdown_timeout_s: -1", "serve_graceful_shutdown_timeout_s"),
+        ("speculative_config: {decoding_type: Eagle, speculative_model_dir: x}", "only NGram is supported"),
+        ("speculative_config: {decoding_type: NGram}", "needs max_draft_len"),
+        ("speculative_config: {decoding_type: NGram, max_draft_len: 0}", "max_draft_len"),
+        ("speculative_config: {decoding_type: NGram, max_draft: 4}", "then indented `max_draft_len`"),
+        ("health_config: {stall_timeout_s: 0}", "health_config.stall_timeout_s must be above 0"),
+        ("health_config: {exit_grace_s: 1e30}", "health_config.exit_grace_s"),
+        ("prometheus_metrics_config: {e2e_request_latency_buckets: [2, 1]}", "a list that rises"),
+        ("prometheus_metrics_config: {e2e_buckets: [1]}", "e2e_request_latency_buckets"),
+        ("otlp_traces_endpoint: ftp://collector", "not an http or https URL"),
         ("- a list", "line 1"),
     ] {
         let error = with_yaml(yaml, &[]).unwrap_err();
@@ -89,4 +93,37 @@ fn the_queue_policy() {
     ] {
         assert!(policy(keys).unwrap_err().contains(cause), "{keys}");
     }
+}
+
+#[test]
+fn an_otlp_endpoint_without_a_scheme_is_secure() {
+    for (given, url) in [("http://a:1", "http://a:1"), ("a:1", "https://a:1"), ("grpc://a:1", "https://a:1")] {
+        let otlp = settings(&["--otlp_traces_endpoint", given]).unwrap().telemetry.otlp;
+        assert_eq!(otlp, Some(Otlp::Grpc(url.into())));
+    }
+}
+
+#[test]
+fn trtllm_serves_files_for_production_and_for_speculation() {
+    let production = "\
+max_batch_size: 64
+enable_chunked_prefill: true
+guided_decoding_backend: xgrammar
+kv_cache_config: {free_gpu_memory_fraction: 0.85, enable_block_reuse: true, tokens_per_block: 32}
+scheduler_config: {capacity_scheduler_policy: GUARANTEED_NO_EVICT, waiting_queue_policy: priority}
+return_perf_metrics: true
+enable_iter_perf_stats: true
+perf_metrics_output_dir: ./perf
+";
+    let settings = with_yaml(production, &[]).unwrap();
+    assert!(settings.telemetry.return_perf_metrics && settings.engine.max_iterations == 1000);
+    assert_eq!(settings.telemetry.perf_metrics_output_dir, Some("./perf".into()));
+
+    let speculation = "\
+disable_overlap_scheduler: true
+cuda_graph_config: {max_batch_size: 8, enable_padding: true}
+speculative_config: {decoding_type: NGram, max_draft_len: 4, max_matching_ngram_size: 3, is_public_pool: false}
+";
+    let ngram = hilt_executor::NGram { max_draft_len: 4, max_matching_ngram_size: 3, is_use_oldest: true };
+    assert_eq!(with_yaml(speculation, &[]).unwrap().gpu_engine.speculation, Some(ngram));
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use hilt_executor::kernels::check::{self, Finding, Trial};
 use hilt_executor::kernels::*;
-use hilt_executor::{Engine, EngineConfig};
+use hilt_executor::{Engine, EngineConfig, NGram};
 use hilt_testkit::{TestServer, conformance, tiny_model};
 use serde_json::{Value, json};
 
@@ -115,6 +115,7 @@ async fn it_conforms() {
         max_seq_len: Some(256),
         kv_max_tokens: Some(1024),
         max_num_tokens: 100,
+        speculation: Some(NGram { max_draft_len: 4, max_matching_ngram_size: 2, is_use_oldest: true }),
         ..EngineConfig::for_gpu()
     };
     conformance::check(Arc::new(Engine::start(gpu(), &tiny_model("llama3"), &config).unwrap())).await.unwrap();
@@ -191,24 +192,25 @@ fn without_a_driver_it_says_so() {
 fn the_pool_is_a_share_of_the_free_memory() {
     let tokens = |share| {
         let log = simulated("memory_mib=256", &["--free_gpu_memory_fraction", share]).unwrap().log();
-        assert!(log.contains("engine on cuda") && log.contains("not yet on hardware"), "{log}");
+        assert!(log.contains("engine on cuda"), "{log}");
         log.split("KV cache ").last().unwrap().split(' ').next().unwrap().parse::<f64>().unwrap()
     };
     assert!((tokens("0.8") / tokens("0.2") - 4.0).abs() < 0.01);
 }
 
 #[tokio::test]
-async fn a_fault_fails_the_requests_in_flight_and_turns_health_red() {
-    let running = simulated("memory_mib=64,fail_launch=600", &["--backend", "cuda"]).unwrap();
+async fn a_fault_fails_the_requests_in_flight_and_turns_health_red_and_ends_the_process() {
+    let mut running = simulated("memory_mib=64,fail_launch=600", &["--backend", "cuda"]).unwrap();
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
     let post = async |path: &str, body: Value| {
-        let response = client.post(format!("{}{path}", running.url)).json(&body).send().await.unwrap();
+        let response = running.post(path, &body).send().await.unwrap();
         (response.status().as_u16(), response.text().await.unwrap())
     };
     assert_eq!(post(CHAT, chat(json!({"max_tokens": 2}))).await.0, 200);
     let (status, body) = post(COMPLETIONS, completion(json!({"n": 3, "ignore_eos": true}))).await;
     assert!(status == 500 && body.contains("injected fault"), "{body}");
     assert_eq!(client.get(format!("{}/health", running.url)).send().await.unwrap().status(), 503);
+    assert_eq!(running.exit_code(), Some(1));
 }
 
 #[test]

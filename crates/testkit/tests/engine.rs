@@ -4,22 +4,11 @@ use futures_util::future::join_all;
 use hilt_testkit::{TestServer, eventually};
 use serde_json::{Value, json};
 
-use crate::support::{COMPLETIONS, Folder, llama, with};
-
-fn prompt(seed: u64, len: usize) -> Vec<u32> {
-    let mut rng = fastrand::Rng::with_seed(seed);
-    (0..len).map(|_| rng.u32(..997)).collect()
-}
+use crate::support::{COMPLETIONS, Folder, llama, llama_with_yaml, prompt, series, with};
 
 async fn cached_tokens(server: &TestServer, body: Value) -> u64 {
     let reply = server.ok(COMPLETIONS, &with(json!({"max_tokens": 1}), body)).await;
     reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
-}
-
-async fn serve_with_yaml(yaml: &str, args: &[&str]) -> TestServer {
-    let folder = Folder::of("llama3");
-    folder.write("hilt.yaml", yaml);
-    folder.serve(&[&["--config", folder.file("hilt.yaml").to_str().unwrap()], args].concat()).await
 }
 
 #[tokio::test]
@@ -30,20 +19,63 @@ async fn a_reply_does_not_depend_on_its_company() {
             json!({"prompt": prompt, "seed": seed, "max_tokens": 60, "ignore_eos": true, "logprobs": 2, "echo": seed % 4 == 0})
         })
         .collect();
-    let alone = serve_with_yaml("kv_cache_config: {enable_block_reuse: false}", &["--threads", "1"]).await;
+    let alone = llama_with_yaml("kv_cache_config: {enable_block_reuse: false}", &["--threads", "1"]).await;
     let mut expected = Vec::new();
     for body in &bodies {
         expected.push(alone.ok(COMPLETIONS, body).await["choices"].take());
     }
 
     // Batched, chunked, cached, on more threads, and with so little KV that requests are preempted.
-    let crowded = serve_with_yaml("kv_cache_config: {max_tokens: 400}\nmax_num_tokens: 50", &["--threads", "3"]).await;
+    let crowded = llama_with_yaml("kv_cache_config: {max_tokens: 400}\nmax_num_tokens: 50", &["--threads", "3"]).await;
     let replies = join_all(bodies.iter().map(|body| crowded.ok(COMPLETIONS, body))).await;
     assert!(crowded.status().preemptions > 0);
     for (reply, expected) in replies.iter().zip(&expected) {
         assert_eq!(reply["choices"], *expected);
     }
     assert_eq!(crowded.status().kv_blocks_used, 0);
+}
+
+#[tokio::test]
+async fn logprobs_are_the_same_to_the_bit_alone_crowded_chunked_cached_preempted_and_speculated() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    let bodies: Vec<Value> = (0..10)
+        .map(|seed| {
+            // A few favoured tokens make a random model repeat itself, so that drafts are often right.
+            let bias: serde_json::Map<_, _> = (0..rng.usize(2..4)).map(|id| (id.to_string(), 30.into())).collect();
+            let penalty = rng.choice([0.0, 0.05]);
+            json!({
+                "prompt": ([prompt(seed % 2, rng.usize(0..150)), prompt(100 + seed, 9)].concat()), "seed": seed,
+                "temperature": rng.choice([0.0, 0.7]), "max_tokens": rng.usize(40..90), "logprobs": 2, "logit_bias": bias,
+                "frequency_penalty": penalty, "repetition_penalty": 1.0 + penalty.unwrap(), "echo": seed % 4 == 0,
+                "min_tokens": 30, "stop_token_ids": [seed % 6],
+            })
+        })
+        .collect();
+    let alone = llama_with_yaml("kv_cache_config: {enable_block_reuse: false}", &[]).await;
+    let mut expected = Vec::new();
+    for body in &bodies {
+        expected.push(alone.ok(COMPLETIONS, body).await["choices"].take());
+    }
+
+    let (tight, ngram) =
+        ("kv_cache_config: {max_tokens: 288}\n", "speculative_config: {decoding_type: NGram, max_draft_len: 7}\n");
+    for (yaml, proof) in [
+        ("kv_cache_config: {enable_block_reuse: false}".to_owned(), None),
+        ("max_num_tokens: 13".into(), Some("kv_cache_reused_blocks_total")),
+        (tight.into(), Some("num_preemptions_total")),
+        (format!("{ngram}max_batch_size: 1"), Some("spec_decode_num_accepted_tokens_total")),
+        (format!("{ngram}{tight}max_num_tokens: 29"), Some("spec_decode_num_accepted_tokens_total")),
+    ] {
+        let server = llama_with_yaml(&yaml, &[]).await;
+        let replies = join_all(bodies.iter().map(|body| server.ok(COMPLETIONS, body))).await;
+        for (reply, expected) in replies.iter().zip(&expected) {
+            assert_eq!(reply["choices"], *expected, "{yaml}");
+        }
+        if let Some(name) = proof {
+            assert!(series(&server, name, "").await > 0.0, "{yaml} left {name} at 0");
+        }
+        assert_eq!(server.status().kv_blocks_used, 0);
+    }
 }
 
 #[tokio::test]
@@ -81,7 +113,7 @@ async fn a_disconnect_frees_running_and_waiting_work() {
 
 #[tokio::test]
 async fn the_context_shrinks_to_the_pool_and_max_tokens_to_the_context() {
-    let server = serve_with_yaml("kv_cache_config: {max_tokens: 64}", &[]).await;
+    let server = llama_with_yaml("kv_cache_config: {max_tokens: 64}", &[]).await;
     assert_eq!(server.get("/v1/models").await.1["data"][0]["max_model_len"], 64);
     let body = json!({"prompt": prompt(1, 60), "max_tokens": u64::MAX, "ignore_eos": true});
     let reply = server.ok(COMPLETIONS, &body).await;
@@ -123,7 +155,7 @@ async fn windows_sinks_and_experts_do_not_depend_on_chunking_or_the_cache() {
 #[tokio::test]
 async fn a_displaced_request_resumes_with_the_same_text() {
     let yaml = "scheduler_config: {waiting_queue_policy: priority}\nkv_cache_config: {enable_block_reuse: false}";
-    let server = serve_with_yaml(yaml, &["--max-batch-size", "1"]).await;
+    let server = llama_with_yaml(yaml, &["--max-batch-size", "1"]).await;
     let low = json!({"prompt": prompt(1, 50), "priority": 0, "seed": 1, "ignore_eos": true, "max_tokens": 3000});
     let mut stream = server.stream(COMPLETIONS, &low).await;
     let mut events = vec![stream.next().await.unwrap()];

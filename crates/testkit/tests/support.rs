@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use hilt_executor::kernels::Dtype;
+use hilt_serve::Registry;
+use hilt_serve::config::Settings;
 use hilt_testkit::{FakeGenerator, Step, TestServer, tiny_model};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
@@ -29,6 +31,38 @@ pub(crate) fn completion(extra: Value) -> Value {
 
 pub(crate) async fn llama(args: &[&str]) -> TestServer {
     TestServer::cpu(&tiny_model("llama3"), args).await.unwrap()
+}
+
+/// The settings of `hilt serve --config FILE ARGS`, with this in the file.
+pub(crate) fn with_yaml(yaml: &str, args: &[&str]) -> Result<Settings, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, yaml).unwrap();
+    let args = [&["--extra_llm_api_options", file.path().to_str().unwrap()], args].concat();
+    hilt_testkit::settings(&args).map_err(|error| format!("{error:#}"))
+}
+
+pub(crate) async fn llama_with_yaml(yaml: &str, args: &[&str]) -> TestServer {
+    let model = tiny_model("llama3");
+    let settings = with_yaml(yaml, &[&[model.to_str().unwrap(), "--backend", "cpu"], args].concat()).unwrap();
+    TestServer::start(&settings, &Registry::builtin()).await.unwrap()
+}
+
+pub(crate) async fn fake_with_yaml(yaml: &str) -> (TestServer, FakeGenerator) {
+    TestServer::fake_with(with_yaml(yaml, &[]).unwrap(), Registry::builtin()).await
+}
+
+/// Random token ids for the tiny `llama3`.
+pub(crate) fn prompt(seed: u64, len: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| rng.u32(..997)).collect()
+}
+
+/// The sum of the Prometheus series `trtllm_NAME` that have `label` among their labels. There must be one.
+pub(crate) async fn series(server: &TestServer, name: &str, label: &str) -> f64 {
+    let text = server.get("/prometheus/metrics").await.1;
+    let lines = text.as_str().unwrap().lines();
+    let own = lines.filter(|line| line.starts_with(&format!("trtllm_{name}{{")) && line.contains(label));
+    own.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).reduce(|a: f64, b| a + b).expect(name)
 }
 
 /// A fake server that answers everything with `reply`.

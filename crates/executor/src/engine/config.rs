@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use hilt_kernels::{Device, Dtype, KvLayout, StepLimits};
 
-use super::StartError;
 use super::scheduler::{Capacity, QueuePolicy};
+use super::{NGram, StartError};
+use crate::Request;
 use crate::model::ModelConfig;
 
 /// No device gains from a larger step, and its activations take memory.
@@ -34,6 +35,12 @@ pub struct EngineConfig {
     pub enable_block_reuse: bool,
     /// How the queue is ordered.
     pub queue_policy: QueuePolicy,
+    /// How tokens are drafted, if at all.
+    pub speculation: Option<NGram>,
+    /// Up to about this many rows, a step is bound by memory and one more costs little. Past it, drafts get shorter.
+    pub cheap_rows: usize,
+    /// How many of the latest steps [`take_iterations`](crate::Executor::take_iterations) can give. It may be 0.
+    pub max_iterations: usize,
 }
 
 impl Default for EngineConfig {
@@ -49,6 +56,9 @@ impl Default for EngineConfig {
             tokens_per_block: 32,
             enable_block_reuse: true,
             queue_policy: QueuePolicy::Fcfs,
+            speculation: None,
+            cheap_rows: 2,
+            max_iterations: 0,
         }
     }
 }
@@ -69,13 +79,14 @@ impl EngineConfig {
             step_time: None,
             kv_dtype: Dtype::Bf16,
             kv_fills_memory: true,
+            cheap_rows: 16,
             ..Self::default()
         }
     }
 
     /// What steps must have room for. It comes before [`sizes`](Self::sizes), since the pool gets what is left.
     pub(super) fn step_limits(&self, model: &ModelConfig) -> Result<StepLimits, StartError> {
-        let counts = [self.max_batch_size, self.max_num_tokens, self.tokens_per_block];
+        let counts = [self.max_batch_size, self.max_num_tokens, self.tokens_per_block, self.cheap_rows];
         if counts.into_iter().chain(self.max_seq_len).chain(self.kv_max_tokens).any(|count| count == 0) {
             return Err(StartError::Config(format!("no size may be 0 in {self:?}")));
         }
@@ -86,8 +97,9 @@ impl EngineConfig {
         }
         let ModelConfig { heads, hidden, vocab, .. } = *model;
         Ok(StepLimits {
-            rows,
-            sequences: self.max_batch_size.min(rows),
+            // A probe has rows, a slot and a block of its own.
+            rows: rows + Request::PROBE_TOKENS,
+            sequences: self.max_batch_size.min(rows) + 1,
             context: context.min(model.context),
             heads,
             hidden,
@@ -108,7 +120,8 @@ impl EngineConfig {
         let (layers, wanted) = (model.layers.len(), steps.context);
         let block =
             KvLayout { layers, heads: model.heads, blocks: 1, tokens_per_block: block_size, dtype: self.kv_dtype };
-        let affordable = device.spare_memory()?.map_or(usize::MAX, |bytes| bytes / device.block_bytes(block));
+        let affordable =
+            device.spare_memory()?.map_or(usize::MAX, |bytes| (bytes / device.block_bytes(block)).saturating_sub(1));
         let blocks = match self.kv_max_tokens {
             tokens if self.kv_fills_memory => tokens.unwrap_or(i32::MAX as usize).div_ceil(block_size).min(affordable),
             Some(tokens) => tokens.div_ceil(block_size),
@@ -129,7 +142,7 @@ impl EngineConfig {
             tracing::warn!("max_seq_len is lowered from {wanted} to the {max_seq_len} tokens that the KV cache holds");
         }
         // No step can hold more tokens than the pool.
-        let max_num_tokens = steps.rows.min(blocks * block_size);
+        let max_num_tokens = (steps.rows - Request::PROBE_TOKENS).min(blocks * block_size);
         let max_batch_size = self.max_batch_size.min(max_num_tokens);
         Ok(Sizes {
             max_seq_len,
@@ -141,7 +154,7 @@ impl EngineConfig {
                 reuse_blocks: self.enable_block_reuse,
                 policy: self.queue_policy,
             },
-            kv: KvLayout { blocks, ..block },
+            kv: KvLayout { blocks: blocks + 1, ..block },
         })
     }
 }

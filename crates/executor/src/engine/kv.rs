@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 
+use crate::KvCounts;
+
 pub(crate) type BlockId = u32;
 
 /// Identifies a full block's tokens, every token before them, and the salt.
@@ -21,6 +23,8 @@ pub(crate) struct BlockPool {
     cached: BTreeMap<u64, BlockId>,
     by_hash: HashMap<BlockHash, BlockId>,
     releases: u64,
+    /// The sum of every sequence's counts.
+    pub(crate) counts: KvCounts,
 }
 
 #[derive(Clone, Default)]
@@ -39,6 +43,7 @@ impl BlockPool {
             cached: BTreeMap::new(),
             by_hash: HashMap::new(),
             releases: 0,
+            counts: KvCounts::default(),
         }
     }
 
@@ -49,6 +54,16 @@ impl BlockPool {
     /// How many blocks could be allocated.
     pub(crate) fn available(&self) -> usize {
         self.free.len() + self.cached.len()
+    }
+
+    /// How many could be allocated without evicting any.
+    pub(crate) fn free(&self) -> usize {
+        self.free.len()
+    }
+
+    /// The block after the pool's last, which is kept for probes.
+    pub(crate) fn reserve(&self) -> BlockId {
+        self.blocks.len() as BlockId
     }
 
     /// What the first block of a sequence chains from.
@@ -120,7 +135,7 @@ impl BlockPool {
     #[cfg(test)]
     pub(crate) fn audit(&self, held: impl Iterator<Item = BlockId>) {
         let mut holders = vec![0; self.total()];
-        held.for_each(|id| holders[id as usize] += 1);
+        held.filter(|&id| id != self.reserve()).for_each(|id| holders[id as usize] += 1);
         assert_eq!(holders, self.blocks.iter().map(|block| block.holders).collect::<Vec<_>>());
         let mut unheld: Vec<_> = self.free.iter().chain(self.cached.values()).map(|&id| id as usize).collect();
         unheld.sort_unstable();

@@ -1,6 +1,8 @@
 //! The engine: continuous batching over a paged, prefix-cached KV pool, on any device.
 
+mod books;
 mod config;
+mod drafter;
 mod guide;
 mod kv;
 mod pacer;
@@ -11,21 +13,23 @@ mod worker;
 
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
 use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, check};
 
+use self::books::Shared;
 pub use self::config::EngineConfig;
+pub use self::drafter::NGram;
 use self::guide::GuidePool;
 use self::pacer::Pacer;
 pub use self::scheduler::QueuePolicy;
-use self::scheduler::Scheduler;
+use self::scheduler::{Capacity, Scheduler};
 use self::task::Task;
 use self::worker::Worker;
 use crate::model::{Checkpoint, Decoder, LoadError, ModelConfig, Workspace, check_synthetic_models};
-use crate::{Executor, Generation, Limits, Refusal, Request, Status};
+use crate::{Executor, Generation, Iteration, Limits, Refusal, Request, Status};
 
 /// A model running on a thread of its own, which ends when this is dropped.
 pub struct Engine {
@@ -49,30 +53,6 @@ pub enum StartError {
     Config(String),
 }
 
-/// What the engine's thread tells the others. The lock is never held across a step.
-#[derive(Default)]
-struct Shared(Mutex<Books>);
-
-#[derive(Default)]
-struct Books {
-    status: Status,
-    /// Requests put in the inbox. Those not yet `received` are waiting too, though `status` lacks them.
-    sent: u64,
-    received: u64,
-}
-
-impl Shared {
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn report(&self, scheduler: &Scheduler<Task>) {
-        let mut books = self.books();
-        scheduler.report(&mut books.status);
-        books.received = scheduler.arrivals();
-    }
-}
-
 impl Engine {
     /// Loads the model in `folder` onto `device`, and starts serving.
     pub fn start<D: Device>(mut device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
@@ -82,12 +62,23 @@ impl Engine {
         let workspace = Workspace::new(&mut device, &model, steps)?;
         let sizes = config.sizes(&model, steps, &device)?;
         let (inbox, receiver) = mpsc::channel();
-        let shared = Arc::<Shared>::default();
+        let kv = device.alloc_kv(sizes.kv)?;
+        let Capacity { max_batch_size, max_num_tokens, blocks, block_size, .. } = sizes.capacity;
+        let status = Status {
+            tokens_per_block: block_size,
+            max_batch_size,
+            max_num_tokens,
+            device_memory: device.memory_used()?,
+            ..Status::default()
+        };
+        let shared = Arc::new(Shared::new(status, config.max_iterations));
         let worker = Worker {
             workspace,
-            kv: device.alloc_kv(sizes.kv)?,
+            kv,
             scheduler: Scheduler::new(sizes.capacity),
             pacer: Pacer::new(config.step_time, model.attention_cost()),
+            speculation: config.speculation,
+            cheap_rows: config.cheap_rows,
             mask_patience: Worker::<D>::MIN_PATIENCE,
             inbox: receiver,
             shared: Arc::clone(&shared),
@@ -96,12 +87,11 @@ impl Engine {
         };
         shared.report(&worker.scheduler);
         tracing::info!(
-            "engine on {}: context {}, KV cache {} tokens in {:?}, up to {} sequences",
+            "engine on {}: context {}, KV cache {} tokens in {:?}, up to {max_batch_size} sequences",
             worker.device.describe(),
             sizes.max_seq_len,
-            sizes.kv.blocks * sizes.kv.tokens_per_block,
+            blocks * block_size,
             sizes.kv.dtype,
-            sizes.capacity.max_batch_size,
         );
         let thread = std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run());
         let guides = thread.and_then(|_| GuidePool::new());
@@ -130,8 +120,11 @@ impl Executor for Engine {
     }
 
     fn status(&self) -> Status {
-        let books = self.shared.books();
-        Status { waiting: books.status.waiting + (books.sent - books.received) as usize, ..books.status.clone() }
+        self.shared.books().status()
+    }
+
+    fn take_iterations(&self) -> Vec<Iteration> {
+        std::mem::take(&mut self.shared.books().iterations).into()
     }
 }
 

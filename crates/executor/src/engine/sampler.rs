@@ -6,13 +6,14 @@ use hilt_kernels::{Adjustment, Draw};
 
 use crate::{Request, Sampling};
 
+#[derive(Clone)]
 pub(crate) struct Sampler {
     settings: Sampling,
     /// The tokens whose logits may need changing.
     history: BTreeMap<u32, History>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct History {
     bias: f32,
     in_prompt: bool,

@@ -1,20 +1,20 @@
 //! One request inside the engine: what it wants from each step, and what it tells its caller.
 
-use std::ops::Range;
+use std::borrow::Cow;
 use std::time::Instant;
 
 use hilt_kernels::{Draw, Pick, Picked, Select};
 
+use super::drafter::NGram;
 use super::guide::{GuidePool, Guided};
 use super::sampler::Sampler;
-use super::scheduler::Sequence;
-use crate::{Event, FinishReason, Logprobs, Metrics, Publisher, Request, Token};
+use super::scheduler::{Chunk, Sequence};
+use crate::{Drafts, Event, FinishReason, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token};
 
 pub(crate) struct Task {
     publisher: Publisher,
     sampler: Sampler,
     guided: Option<Guided>,
-    prompt_len: usize,
     max_tokens: usize,
     min_tokens: usize,
     /// Sorted, with no repeats.
@@ -23,6 +23,9 @@ pub(crate) struct Task {
     /// Until they are sent: how many likely tokens to list, and the scores so far.
     prompt_logprobs: Option<(usize, Vec<Logprobs>)>,
     announced: bool,
+    drafts: Drafts,
+    /// Only if its caller wants them.
+    steps: Option<Vec<StepTime>>,
     finish: Option<FinishReason>,
 }
 
@@ -36,13 +39,14 @@ impl Task {
             publisher,
             sampler: Sampler::new(request),
             guided: request.constraint.clone().map(|constraint| Guided::new(constraint, guides.clone())),
-            prompt_len: request.prompt.len(),
             max_tokens: request.max_tokens,
             min_tokens: request.min_tokens,
             stop_tokens,
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs.map(|top| (top, Vec::new())),
             announced: false,
+            drafts: Drafts::default(),
+            steps: request.return_perf_metrics.then(Vec::new),
             finish: None,
         }
     }
@@ -54,70 +58,123 @@ impl Task {
             false
         })
     }
+
+    /// The draw for the token at `position`, which `generated` tokens come before.
+    fn draw(&self, sampler: &Sampler, position: usize, generated: usize) -> Draw {
+        let mask = self.guided.as_ref().and_then(Guided::mask);
+        let may_go_on = || mask.as_ref().is_none_or(|mask| mask.tokens().any(|token| !self.is_stop(token)));
+        let banned = if generated < self.min_tokens && may_go_on() { &self.stop_tokens[..] } else { &[] };
+        Draw { mask, ..sampler.draw(position, banned) }
+    }
+
+    fn is_stop(&self, token: u32) -> bool {
+        self.stop_tokens.binary_search(&token).is_ok()
+    }
 }
 
 impl Sequence<Task> {
-    /// Appends the picks for a chunk whose first row is `first_row`. The logits at one position are about the next.
-    pub(crate) fn prepare(&mut self, positions: &Range<usize>, first_row: usize, picks: &mut Vec<Pick>) {
-        let task = &mut self.owner;
-        if !std::mem::replace(&mut task.announced, true) {
-            task.publisher.send(Event::Scheduled { cached_tokens: self.cached_tokens });
+    fn generated(&self) -> usize {
+        self.tokens.len() - self.prompt_len
+    }
+
+    /// Whether the chunk is the newest token of the output, and nothing more.
+    pub(crate) fn is_decoding(&self, chunk: &Chunk) -> bool {
+        self.generated() > 0 && chunk.positions.start + 1 == self.tokens.len()
+    }
+
+    /// Up to `room` guesses. A guided sequence has none, since its masks come one at a time.
+    pub(crate) fn draft(&self, ngram: NGram, room: usize, crowding: usize) -> Vec<u32> {
+        if self.owner.guided.is_some() || self.generated() == 0 {
+            return Vec::new();
         }
+        ngram.draft(&self.tokens, room.min(self.owner.max_tokens - self.generated() - 1), crowding)
+    }
+
+    /// Appends the picks for a chunk whose first row is `first_row`. The logits at one position are about the next.
+    pub(crate) fn prepare(&mut self, chunk: &Chunk, first_row: usize, picks: &mut Vec<Pick>) {
+        if !std::mem::replace(&mut self.owner.announced, true) {
+            self.owner.publisher.send(Event::Scheduled { cached_tokens: self.cached_tokens });
+        }
+        let (task, positions) = (&self.owner, &chunk.positions);
         let row = |position: usize| first_row + position - positions.start;
         if let Some((top, scores)) = &task.prompt_logprobs {
             // After a preemption, some of these positions have been scored already.
-            picks.extend((scores.len()..positions.end.min(task.prompt_len - 1)).map(|position| Pick {
+            picks.extend((scores.len()..positions.end.min(self.prompt_len - 1)).map(|position| Pick {
                 row: row(position),
                 select: Select::Given(self.tokens[position + 1]),
                 logprobs: Some(*top),
             }));
         }
-        if positions.end == self.tokens.len() && task.max_tokens > 0 {
-            let too_short = self.tokens.len() - task.prompt_len < task.min_tokens;
-            let mask = task.guided.as_ref().and_then(Guided::mask);
-            let may_go_on = || {
-                mask.as_ref()
-                    .is_none_or(|mask| mask.tokens().any(|token| task.stop_tokens.binary_search(&token).is_err()))
-            };
-            let banned = if too_short && may_go_on() { &task.stop_tokens[..] } else { &[] };
-            let draw = Draw { mask, ..task.sampler.draw(positions.end, banned) };
-            picks.push(Pick { row: row(positions.end - 1), select: Select::Draw(draw), logprobs: task.logprobs });
+        if positions.end < self.tokens.len() || task.max_tokens == 0 {
+            return;
+        }
+        // Each row draws as plain decoding would, had it sampled the draft up to there.
+        let mut sampler = Cow::Borrowed(&task.sampler);
+        for (index, position) in (positions.end..=chunk.rows().end).enumerate() {
+            let select = Select::Draw(task.draw(&sampler, position, position - self.prompt_len));
+            picks.push(Pick { row: row(position - 1), select, logprobs: task.logprobs });
+            chunk.draft.get(index).inspect(|&&guess| sampler.to_mut().record(guess));
         }
     }
 
-    /// Takes the results of the picks that `prepare` made for this chunk.
-    pub(crate) fn complete(&mut self, positions: &Range<usize>, picked: Vec<Option<Picked>>) {
-        let task = &mut self.owner;
-        let Some(picked) = picked.into_iter().collect::<Option<Vec<_>>>() else {
-            let why = "no token could be drawn: the model's logits are not finite, or every token is banned";
-            task.finish = Some(FinishReason::Error(why.into()));
-            return;
-        };
-        let mut tokens = picked.into_iter().map(|Picked { token, logprob, top }| Token {
+    /// Takes the results of the picks that `prepare` made for this chunk. Gives how much of its draft was right.
+    pub(crate) fn complete(&mut self, chunk: &Chunk, picked: Vec<Option<Picked>>, step: StepTime) -> usize {
+        self.owner.steps.iter_mut().for_each(|steps| steps.push(step.clone()));
+        let token = |Picked { token, logprob, top }| Token {
             id: token,
             logprobs: logprob.map(|logprob| Logprobs { logprob, top }),
-        });
+        };
+        let mut tokens = picked.into_iter().map(|picked| picked.map(token));
+        self.take_prompt_scores(chunk, &mut tokens).and_then(|()| self.take_tokens(chunk, tokens)).unwrap_or_else(
+            || {
+                let why = "no token could be drawn: the model's logits are not finite, or every token is banned";
+                self.owner.finish = Some(FinishReason::Error(why.into()));
+                0
+            },
+        )
+    }
 
+    /// `None` if a pick failed.
+    fn take_prompt_scores(&mut self, chunk: &Chunk, tokens: impl Iterator<Item = Option<Token>>) -> Option<()> {
+        let task = &mut self.owner;
         if let Some((_, scores)) = &mut task.prompt_logprobs {
-            let missing = task.prompt_len - 1 - scores.len();
-            scores.extend(tokens.by_ref().take(missing).filter_map(|token| token.logprobs));
+            for token in tokens.take(self.prompt_len - 1 - scores.len()) {
+                scores.extend(token?.logprobs);
+            }
         }
-        if positions.end < self.tokens.len() {
-            return;
-        }
-        if let Some((_, scores)) = task.prompt_logprobs.take() {
+        if let Some((_, scores)) = task.prompt_logprobs.take_if(|_| chunk.positions.end == self.tokens.len()) {
             task.publisher.send(Event::PromptLogprobs(scores));
         }
-        if let Some(token) = tokens.next() {
-            self.tokens.push(token.id);
-            task.sampler.record(token.id);
-            task.guided = task.guided.take().map(|guided| guided.advance(token.id));
-            task.finish = task.stop_tokens.binary_search(&token.id).is_ok().then_some(FinishReason::StopToken);
-            task.publisher.send(Event::Tokens(vec![token]));
+        Some(())
+    }
+
+    /// Keeps tokens up to the first that is not the draft's. `None` if one of those picks failed.
+    fn take_tokens(&mut self, chunk: &Chunk, tokens: impl Iterator<Item = Option<Token>>) -> Option<usize> {
+        if chunk.positions.end < self.tokens.len() {
+            return Some(0);
         }
-        if self.tokens.len() - task.prompt_len == task.max_tokens {
-            task.finish.get_or_insert(FinishReason::Length);
+        let (task, mut kept) = (&mut self.owner, Vec::new());
+        for token in tokens {
+            let (token, guess) = (token?, chunk.draft.get(kept.len()));
+            let id = token.id;
+            kept.push(token);
+            task.sampler.record(id);
+            task.guided = task.guided.take().map(|guided| guided.advance(id));
+            task.finish = task.is_stop(id).then_some(FinishReason::StopToken);
+            if task.finish.is_some() || guess != Some(&id) {
+                break;
+            }
         }
+        let accepted = kept.len().saturating_sub(1);
+        task.drafts.record(chunk.draft.len(), accepted);
+        self.tokens.extend(kept.iter().map(|token| token.id));
+        if !kept.is_empty() {
+            task.publisher.send(Event::Tokens(kept));
+        }
+        if self.generated() == self.owner.max_tokens {
+            self.owner.finish.get_or_insert(FinishReason::Length);
+        }
+        Some(accepted)
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -126,7 +183,9 @@ impl Sequence<Task> {
 
     /// Sends `Finished`, with the reason `otherwise` if the sequence has none of its own.
     pub(crate) fn finish(self, otherwise: FinishReason) {
-        let metrics = Metrics { cached_tokens: self.cached_tokens.min(self.owner.prompt_len) };
-        self.owner.publisher.finish(self.owner.finish.unwrap_or(otherwise), metrics);
+        let Task { publisher, finish, drafts, steps, .. } = self.owner;
+        let perf = steps.map(|steps| PerfMetrics { kv: self.kv, steps });
+        let metrics = Metrics { cached_tokens: self.cached_tokens.min(self.prompt_len), drafts, perf };
+        publisher.finish(finish.unwrap_or(otherwise), metrics);
     }
 }

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use hilt_kernels::{Batch, Device, DeviceError, Input};
 
-use super::Shared;
+use super::books::Shared;
+use super::drafter::NGram;
 use super::pacer::Pacer;
-use super::scheduler::{Scheduler, Sequence};
+use super::scheduler::{Budget, Chunk, Scheduler, Sequence};
 use super::task::Task;
 use crate::model::{Decoder, Workspace};
-use crate::{FinishReason, Request};
+use crate::{FinishReason, Request, StepStats, StepTime};
 
 pub(super) struct Worker<D: Device> {
     pub(super) device: D,
@@ -21,6 +22,8 @@ pub(super) struct Worker<D: Device> {
     pub(super) kv: D::KvCache,
     pub(super) scheduler: Scheduler<Task>,
     pub(super) pacer: Pacer,
+    pub(super) speculation: Option<NGram>,
+    pub(super) cheap_rows: usize,
     /// How long a step waits for token masks: a twentieth of the last step, which bounds what a slow grammar
     /// can cost its neighbours. A sequence whose mask comes later sits steps out.
     pub(super) mask_patience: Duration,
@@ -84,36 +87,58 @@ impl<D: Device> Worker<D> {
 
     fn step(&mut self) -> Result<(), DeviceError> {
         let (deadline, budget) = (Instant::now() + self.mask_patience, self.pacer.budget());
-        let chunks = self.scheduler.schedule(budget, |task| task.is_ready(deadline));
-        self.shared.report(&self.scheduler);
+        let mut chunks = self.scheduler.schedule(budget, |task| task.is_ready(deadline));
+        self.speculate(&mut chunks, budget);
+        let iteration = self.shared.report(&self.scheduler) + 1;
         if chunks.is_empty() {
-            // Everything waits for a mask.
+            // Everything waits for a mask, which is no sign of a hang.
             std::thread::sleep(Self::MIN_PATIENCE);
+            self.shared.books().status.steps = iteration;
             return Ok(());
         }
-        let (started, running) = (Instant::now(), self.scheduler.running());
 
-        let mut batch = Batch::default();
-        let mut pick_counts = Vec::with_capacity(chunks.len());
-        for chunk in &chunks {
-            let (sequence, positions) = (&mut running[chunk.sequence], &chunk.positions);
-            let picks_before = batch.picks.len();
-            sequence.prepare(positions, batch.tokens.len(), &mut batch.picks);
-            pick_counts.push(batch.picks.len() - picks_before);
-            batch.tokens.extend(sequence.tokens[positions.clone()].iter().map(|&token| Input::Token(token)));
-            let blocks = sequence.blocks.clone();
-            batch.sequences.push(hilt_kernels::Sequence { start: positions.start, len: positions.len(), blocks });
-        }
-
+        let started = Instant::now();
+        let (batch, pick_counts) = self.batch(&chunks);
         self.decoder.forward(&mut self.device, batch, &mut self.kv, &mut self.workspace);
-        let mut picked = self.device.wait()?.into_iter();
+        let (mut picked, ended) = (self.device.wait()?.into_iter(), Instant::now());
 
+        let mut stats = StepStats { latency: ended - started, ..StepStats::default() };
         for (chunk, count) in chunks.iter().zip(pick_counts) {
-            running[chunk.sequence].complete(&chunk.positions, picked.by_ref().take(count).collect());
+            let sequence = &mut self.scheduler.running()[chunk.sequence];
+            let is_prefill = !sequence.is_decoding(chunk);
+            let step = StepTime { iteration, span: started..ended, is_prefill };
+            stats.accepted_tokens += sequence.complete(chunk, picked.by_ref().take(count).collect(), step);
+            stats.drafting += usize::from(!chunk.draft.is_empty());
+            stats.prefilling += usize::from(is_prefill);
+            stats.prefill_tokens += if is_prefill { chunk.positions.len() } else { 0 };
         }
-        self.pacer.observe(chunks.iter().map(|chunk| budget.cost(&chunk.positions)).sum(), started.elapsed());
+        stats.decoding = chunks.len() - stats.prefilling;
+        self.scheduler.settle(&chunks);
+        self.pacer.observe(chunks.iter().map(|chunk| budget.cost(&chunk.rows())).sum(), started.elapsed());
         self.mask_patience = Self::MIN_PATIENCE.max(started.elapsed() / 20);
-        self.shared.books().status.steps += 1;
+        self.shared.books().count_step(stats);
         Ok(())
+    }
+
+    fn speculate(&mut self, chunks: &mut [Chunk], budget: Budget) {
+        let Some(ngram) = self.speculation else { return };
+        let crowding = chunks.len().div_ceil(self.cheap_rows);
+        self.scheduler.speculate(chunks, budget, |sequence, room| sequence.draft(ngram, room, crowding));
+    }
+
+    /// The step's input, and how many picks each chunk has in it.
+    fn batch(&mut self, chunks: &[Chunk]) -> (Batch, Vec<usize>) {
+        let (mut batch, mut pick_counts) = (Batch::default(), Vec::with_capacity(chunks.len()));
+        for chunk in chunks {
+            let (sequence, rows) = (&mut self.scheduler.running()[chunk.sequence], chunk.rows());
+            let picks_before = batch.picks.len();
+            sequence.prepare(chunk, batch.tokens.len(), &mut batch.picks);
+            pick_counts.push(batch.picks.len() - picks_before);
+            let tokens = sequence.tokens[chunk.positions.clone()].iter().chain(&chunk.draft);
+            batch.tokens.extend(tokens.map(|&token| Input::Token(token)));
+            let blocks = sequence.blocks.clone();
+            batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });
+        }
+        (batch, pick_counts)
     }
 }

@@ -152,9 +152,10 @@ impl Gpu {
         })
     }
 
-    pub(super) fn free_memory(&self) -> Result<usize, DeviceError> {
+    /// The bytes that are free, and all of them.
+    pub(super) fn memory(&self) -> Result<(usize, usize), DeviceError> {
         self.stream.synchronize()?;
-        Ok(result::mem_get_info()?.0)
+        Ok(result::mem_get_info()?)
     }
 
     /// Memory that holds anything at all, NaN included.
@@ -163,7 +164,7 @@ impl Gpu {
         // SAFETY: any bytes are a value of `u8`.
         let bytes = unsafe { self.stream.alloc::<u8>(size) }.map_err(|error| match error.0 {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                DeviceError::OutOfDeviceMemory { wanted: size, free: self.free_memory().unwrap_or(0) }
+                DeviceError::OutOfDeviceMemory { wanted: size, free: self.memory().unwrap_or_default().0 }
             }
             _ => error.into(),
         })?;

@@ -158,7 +158,11 @@ impl Device for Cuda {
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
-        Ok(Some((self.gpu.free_memory()? as f64 * self.memory_fraction) as usize))
+        Ok(Some((self.gpu.memory()?.0 as f64 * self.memory_fraction) as usize))
+    }
+
+    fn memory_used(&self) -> Result<usize, DeviceError> {
+        self.gpu.memory().map(|(free, total)| total - free)
     }
 
     fn block_bytes(&self, layout: KvLayout) -> usize {

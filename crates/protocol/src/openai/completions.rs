@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::options::within;
-use super::{FinishReason, FormatSpec, GenerationOptions, MAX_TOP_LOGPROBS, StopReason};
+use super::{FinishReason, FormatSpec, GenerationOptions, MAX_TOP_LOGPROBS, SpeculativeDecoding, StopReason};
 use crate::ApiError;
 use crate::json::{Body, FromBody};
 
@@ -81,6 +81,9 @@ pub struct CompletionChoice {
     pub finish_reason: Option<FinishReason>,
     /// Null unless one of the request's stop conditions ended it.
     pub stop_reason: Option<StopReason>,
+    /// Only under `per_request_spec_decode_stats`, once a choice that had drafts has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculative_decoding: Option<SpeculativeDecoding>,
     /// Null unless `detokenize` is false.
     pub token_ids: Option<Vec<u32>>,
 }

@@ -11,7 +11,7 @@ pub use format::{FormatSpec, FormatType};
 pub use options::{GenerationOptions, Stop, StreamOptions};
 pub use reply::{
     CompletionTokensDetails, Envelope, ErrorBody, ErrorDetail, FinishReason, Model, ModelList, PromptTokensDetails,
-    StopReason, Usage,
+    SpeculativeDecoding, StopReason, Usage,
 };
 
 /// The most alternatives that a request may have listed for each token.

@@ -75,6 +75,23 @@ pub enum StopReason {
     Token(u32),
 }
 
+/// How a choice's drafts fared.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct SpeculativeDecoding {
+    /// The share of the drafted tokens that were right.
+    pub acceptance_rate: f64,
+    /// How many were right.
+    pub total_accepted_draft_tokens: usize,
+    /// How many were drafted.
+    pub total_draft_tokens: usize,
+    /// Steps that had a draft.
+    pub num_spec_steps: usize,
+    /// Entry `i` counts the drafts of which exactly `i` tokens were right.
+    pub acceptance_histogram: Vec<usize>,
+    /// The most tokens in a draft.
+    pub num_spec_tokens: usize,
+}
+
 /// The models that a server has.
 #[derive(Debug, Serialize, ToSchema)]
 pub struct ModelList {

@@ -58,6 +58,9 @@ pub struct ServeFlags {
     /// How much to log
     #[arg(long, value_name = "LEVEL", alias = "log_level", default_value = "info", ignore_case = true)]
     pub(crate) log_level: LogLevel,
+    /// An OpenTelemetry collector to send a span for each request to
+    #[arg(long, value_name = "URL", alias = "otlp_traces_endpoint")]
+    pub(super) otlp_traces_endpoint: Option<String>,
 
     /// A Jinja chat template, or a file that holds one, in place of the model's format
     #[arg(long, value_name = "FILE", alias = "chat_template", help_heading = "Chat")]

@@ -1,7 +1,7 @@
 //! The YAML file, in trtllm-serve's format.
 
 use std::num::{NonZeroU16, NonZeroUsize};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use hilt_executor::model::read_text;
@@ -9,7 +9,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::cli::{KvCacheDtype, ReasoningParser, ToolParser};
+use super::health::HealthConfig;
 use super::scheduler::SchedulerConfig;
+use super::speculation::SpeculativeConfig;
+use super::telemetry::Buckets;
 
 #[derive(Default, Deserialize)]
 pub(super) struct ConfigFile {
@@ -30,6 +33,15 @@ pub(super) struct ConfigFile {
     pub(super) serve_graceful_shutdown_timeout_s: Option<f64>,
     pub(super) kv_cache_config: Option<KvCacheConfig>,
     pub(super) scheduler_config: Option<SchedulerConfig>,
+    pub(super) speculative_config: Option<SpeculativeConfig>,
+    pub(super) health_config: Option<HealthConfig>,
+    pub(super) return_perf_metrics: Option<bool>,
+    pub(super) perf_metrics_output_dir: Option<PathBuf>,
+    pub(super) enable_iter_perf_stats: Option<bool>,
+    pub(super) iter_stats_max_iterations: Option<NonZeroUsize>,
+    pub(super) per_request_spec_decode_stats: Option<bool>,
+    pub(super) prometheus_metrics_config: Option<Buckets>,
+    pub(super) otlp_traces_endpoint: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -55,7 +67,7 @@ enum Handling {
 }
 
 const KEYS: &[(Handling, &[&str])] = &[
-    (Handling::Section, &["kv_cache_config", "scheduler_config"]),
+    (Handling::Section, &["kv_cache_config", "scheduler_config", "speculative_config", "health_config"]),
     (
         Handling::Honoured,
         &[
@@ -82,6 +94,21 @@ const KEYS: &[(Handling, &[&str])] = &[
             "scheduler_config.capacity_scheduler_policy",
             "scheduler_config.waiting_queue_max_wait_s",
             "scheduler_config.waiting_queue_policy",
+            "speculative_config.decoding_type",
+            "speculative_config.max_draft_len",
+            "speculative_config.max_matching_ngram_size",
+            "speculative_config.is_use_oldest",
+            "speculative_config.is_public_pool",
+            "health_config.stall_timeout_s",
+            "health_config.probe_timeout_s",
+            "health_config.exit_grace_s",
+            "enable_iter_perf_stats",
+            "iter_stats_max_iterations",
+            "otlp_traces_endpoint",
+            "per_request_spec_decode_stats",
+            "perf_metrics_output_dir",
+            "prometheus_metrics_config",
+            "return_perf_metrics",
             "enable_chunked_prefill",
             "guided_decoding_backend",
             "trust_remote_code",
@@ -96,23 +123,16 @@ const KEYS: &[(Handling, &[&str])] = &[
             "dtype",
             "enable_autotuner",
             "enable_energy_metrics",
-            "enable_iter_perf_stats",
             "enable_iter_req_stats",
             "gpus_per_node",
-            "iter_stats_max_iterations",
             "max_input_len",
             "moe_config",
             "num_serve_frontends",
-            "otlp_traces_endpoint",
-            "per_request_spec_decode_stats",
             "perf_metrics_max_requests",
-            "perf_metrics_output_dir",
             "print_iter_log",
-            "prometheus_metrics_config",
-            "return_perf_metrics",
             "scheduler_config.context_chunking_policy",
             "scheduler_config.dynamic_batch_config",
-            "speculative_config",
+            "speculative_config.is_keep_all",
             "stream_interval",
             "torch_compile_config",
             "kv_cache_config.enable_partial_reuse",
@@ -143,6 +163,7 @@ impl ConfigFile {
             let Some(tree) = serde_saphyr::from_str::<Option<Map<String, Value>>>(&text)? else {
                 return Ok(Self::default());
             };
+            SpeculativeConfig::check_method(tree.get("speculative_config"))?;
             let mut ignored = Vec::new();
             judge("", &tree, &mut ignored)?;
             if !ignored.is_empty() {

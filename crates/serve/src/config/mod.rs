@@ -3,7 +3,10 @@
 mod cli;
 mod env;
 mod file;
+mod health;
 mod scheduler;
+mod speculation;
+mod telemetry;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -16,6 +19,10 @@ use self::cli::KvCacheDtype;
 pub use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
 pub use self::env::Environment;
 use self::file::ConfigFile;
+pub use self::health::HealthSettings;
+use self::speculation::SpeculativeConfig;
+pub(crate) use self::telemetry::Bounds;
+pub use self::telemetry::{Otlp, TelemetrySettings};
 
 /// Everything that a server is told, with the defaults filled in.
 #[derive(Clone, Debug)]
@@ -57,6 +64,10 @@ pub struct Settings {
     pub keep_alive: Duration,
     /// How long a shutdown waits for requests in flight. Unset, it waits for all.
     pub shutdown_timeout: Option<Duration>,
+    /// When an engine counts as hung.
+    pub health: HealthSettings,
+    /// Metrics and traces.
+    pub telemetry: TelemetrySettings,
     /// The environment variables.
     pub environment: Environment,
 }
@@ -68,6 +79,16 @@ impl Settings {
         let file = flags.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
         let kv = file.kv_cache_config.unwrap_or_default();
         let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
+        let speculation = file.speculative_config.map(SpeculativeConfig::ngram).transpose()?;
+        let telemetry = TelemetrySettings {
+            return_perf_metrics: file.return_perf_metrics.unwrap_or(false),
+            perf_metrics_output_dir: file.perf_metrics_output_dir.filter(|folder| !folder.as_os_str().is_empty()),
+            enable_iter_perf_stats: file.enable_iter_perf_stats.unwrap_or(false),
+            per_request_spec_decode_stats: file.per_request_spec_decode_stats.unwrap_or(false),
+            otlp: Otlp::resolve(flags.otlp_traces_endpoint.or(file.otlp_traces_endpoint), &environment.otel)?,
+            buckets: file.prometheus_metrics_config.unwrap_or_default(),
+        };
+        let max_iterations = file.iter_stats_max_iterations.map_or(1000, usize::from);
         let engine = |defaults: EngineConfig| EngineConfig {
             max_batch_size: flags.max_batch_size.or(file.max_batch_size).map_or(defaults.max_batch_size, usize::from),
             max_num_tokens: flags.max_num_tokens.or(file.max_num_tokens).map_or(defaults.max_num_tokens, usize::from),
@@ -80,6 +101,8 @@ impl Settings {
             tokens_per_block: kv.tokens_per_block.map_or(defaults.tokens_per_block, |tokens| tokens.get().into()),
             enable_block_reuse: kv.enable_block_reuse.unwrap_or(defaults.enable_block_reuse),
             queue_policy,
+            speculation,
+            max_iterations: if telemetry.enable_iter_perf_stats { max_iterations } else { 0 },
             ..defaults
         };
         let (engine, gpu_engine) = (engine(EngineConfig::default()), engine(EngineConfig::for_gpu()));
@@ -114,6 +137,8 @@ impl Settings {
             free_gpu_memory_fraction,
             keep_alive: Duration::from_secs(15),
             shutdown_timeout: shutdown_timeout.context("serve_graceful_shutdown_timeout_s")?,
+            health: file.health_config.unwrap_or_default().settings()?,
+            telemetry,
             environment,
         })
     }

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::{Method, StatusCode, Uri};
+use axum::response::sse::Event;
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::{ApiError, ErrorKind};
+use serde::Serialize;
 
 use self::openai::OpenAiError;
 use crate::AppState;
@@ -38,6 +40,11 @@ impl<T: FromBody + Send + 'static> FromRequest<Arc<AppState>> for JsonRequest<T>
             Err(rejection) => Err(ApiError::new(ErrorKind::Invalid, rejection.body_text())),
         }))
     }
+}
+
+/// A server-sent event of JSON.
+pub fn event(data: &impl Serialize) -> Event {
+    Event::default().data(serde_json::to_string(data).expect("wire types are plain data"))
 }
 
 pub(crate) async fn no_such_route(uri: Uri) -> OpenAiError {

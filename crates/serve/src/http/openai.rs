@@ -12,10 +12,11 @@ use hilt_executor::Sampling;
 use hilt_protocol::ApiError;
 use hilt_protocol::openai::{
     self, CompletionTokensDetails, Envelope, ErrorBody, FinishReason, GenerationOptions, PromptTokensDetails,
-    StopReason, StreamOptions,
+    SpeculativeDecoding, StopReason, StreamOptions,
 };
 use serde::Serialize;
 
+use super::event;
 use crate::AppState;
 use crate::pipeline::{Delta, Finish, Job, Prompt, Reply, StopConditions, Usage};
 
@@ -81,6 +82,22 @@ pub fn reasons(delta: &Delta) -> (Option<FinishReason>, Option<StopReason>) {
     }
 }
 
+/// A delta's `speculative_decoding`.
+pub fn speculation(state: &AppState, delta: &Delta) -> Option<SpeculativeDecoding> {
+    let drafts = delta.drafts().filter(|_| state.settings.telemetry.per_request_spec_decode_stats)?;
+    let num_spec_tokens = state.settings.engine.speculation.map_or(0, |ngram| ngram.max_draft_len);
+    let ((total_draft_tokens, total_accepted_draft_tokens), num_spec_steps) = (drafts.totals(), drafts.drafted[0]);
+    let right_up_to = |len: usize| if len == 0 { num_spec_steps } else { *drafts.accepted.get(len - 1).unwrap_or(&0) };
+    Some(SpeculativeDecoding {
+        acceptance_rate: total_accepted_draft_tokens as f64 / total_draft_tokens as f64,
+        total_accepted_draft_tokens,
+        total_draft_tokens,
+        num_spec_steps,
+        acceptance_histogram: (0..=num_spec_tokens).map(|len| right_up_to(len) - right_up_to(len + 1)).collect(),
+        num_spec_tokens,
+    })
+}
+
 /// A token as logprobs name it. Part of a character is shown as OpenAI shows it: `bytes:\xe2\x80`.
 pub fn token_label(bytes: &[u8]) -> String {
     let escaped = || bytes.iter().fold("bytes:".to_owned(), |label, byte| format!("{label}\\x{byte:02x}"));
@@ -132,7 +149,7 @@ impl Responder {
     ) -> Response {
         let with_usage = options.is_some_and(|options| options.include_usage.unwrap_or(true));
         let continuous = with_usage && options.is_some_and(|options| options.continuous_usage_stats == Some(true));
-        let keep_alive = KeepAlive::new().interval(self.state.keep_alive).text("keep-alive");
+        let keep_alive = KeepAlive::new().interval(self.state.settings.keep_alive).text("keep-alive");
         let chunk = move |choices: Vec<C>, usage: Option<Usage>| event(&self.envelope(object, choices, usage));
 
         let opening: Vec<_> =
@@ -163,8 +180,4 @@ impl Responder {
             });
         Envelope { id: &self.id, object, created: self.created, model: &self.state.model_name, choices, usage }
     }
-}
-
-fn event(data: &impl Serialize) -> Event {
-    Event::default().data(serde_json::to_string(data).expect("wire types are plain data"))
 }

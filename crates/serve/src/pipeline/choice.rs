@@ -89,7 +89,8 @@ impl Choice {
                 (choice, deltas)
             });
             match read.await {
-                Ok((choice, deltas)) => {
+                Ok((choice, mut deltas)) => {
+                    deltas.iter_mut().flatten().for_each(|delta| delta.timeline = Some(generation.timeline()));
                     if matches!(choice.finish, Some(Finish::StopString(_))) {
                         generation.stop();
                     }
@@ -113,6 +114,7 @@ impl Choice {
             Event::Tokens(tokens) => deltas.extend(tokens.into_iter().filter_map(|token| self.push(token)).map(Ok)),
             Event::Finished(reason, metrics) => {
                 self.count_cached(metrics.cached_tokens);
+                self.pending.metrics = Some(Box::new(metrics));
                 deltas.push(self.end(reason));
             }
         }

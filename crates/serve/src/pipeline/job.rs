@@ -3,6 +3,8 @@
 use hilt_executor::{Class, Request, Sampling};
 use hilt_protocol::conversation::{Conversation, ResponseFormat};
 
+use crate::telemetry::Caller;
+
 /// A request, as no API in particular spells it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -37,6 +39,10 @@ pub struct Job {
     pub priority: f32,
     /// What kind of work this is.
     pub class: Class,
+    /// Whether the route wants [`Reply::perf_metrics`](super::Reply::perf_metrics) in full.
+    pub return_perf_metrics: bool,
+    /// Who it is for. By default, the HTTP request being answered.
+    pub caller: Caller,
 }
 
 impl Job {
@@ -58,6 +64,8 @@ impl Job {
             cache_salt: None,
             priority: Request::DEFAULT_PRIORITY,
             class: Class::Interactive,
+            return_perf_metrics: false,
+            caller: Caller::current(),
         }
     }
 }

@@ -8,12 +8,14 @@ mod plan;
 mod pool;
 mod prompt;
 mod reply;
+mod watchdog;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::stream::SelectAll;
-use hilt_executor::{Executor, Limits, Refusal, Request, Sampling, Status};
+use hilt_executor::{Class, Executor, Iteration, Limits, Refusal, Request, Sampling, Status};
 use hilt_protocol::ApiError;
 pub use hilt_protocol::reply::Part;
 
@@ -23,8 +25,10 @@ use self::plan::Plan;
 use self::pool::{Lane, TextPool};
 use self::prompt::{Echo, Encoded, Encoding, explain};
 pub use self::reply::{Delta, Finish, Reply, ReplyToken, Usage};
+use self::watchdog::Watchdog;
 use crate::grammar::{self, Compiler};
 use crate::model::ModelText;
+use crate::telemetry::{Recorder, Telemetry};
 use crate::text::Vocabulary;
 
 /// The most choices in a job, over all its prompts.
@@ -36,10 +40,19 @@ pub struct Pipeline {
     text: Arc<ModelText>,
     compiler: Arc<Compiler>,
     pool: Arc<TextPool>,
+    /// A worker for probes alone, so that none waits behind a long prompt.
+    probe_pool: Arc<TextPool>,
+    watchdog: Watchdog,
+    pub(crate) telemetry: Arc<Telemetry>,
 }
 
 impl Pipeline {
-    pub(crate) fn new(executor: Arc<dyn Executor>, mut text: ModelText, workers: NonZeroUsize) -> anyhow::Result<Self> {
+    pub(crate) fn new(
+        executor: Arc<dyn Executor>,
+        mut text: ModelText,
+        workers: NonZeroUsize,
+        telemetry: Telemetry,
+    ) -> anyhow::Result<Self> {
         // The model cannot produce these, and an executor would refuse every request for them.
         text.eos_tokens.retain(|&token| (token as usize) < executor.limits().vocab_size);
         let compiler =
@@ -49,6 +62,9 @@ impl Pipeline {
             text: Arc::new(text),
             compiler: Arc::new(compiler),
             pool: Arc::new(TextPool::new(workers)?),
+            probe_pool: Arc::new(TextPool::new(NonZeroUsize::MIN)?),
+            watchdog: Watchdog::default(),
+            telemetry: Arc::new(telemetry),
         })
     }
 
@@ -59,6 +75,14 @@ impl Pipeline {
             let cause = format!("the number of prompts times n must be from 1 to {MAX_CHOICES}, not {choices}");
             return Err(ApiError::invalid("prompt", cause));
         }
+        if let Some(cause) = self.watchdog.failure() {
+            return Err(explain(Refusal::Dead(cause), false));
+        }
+        job.return_perf_metrics |= self.telemetry.measures_all;
+        let (pool, mut recorder) = match job.class {
+            Class::Probe => (&self.probe_pool, None),
+            _ => (&self.pool, Some(Recorder::new(Arc::clone(&self.telemetry), &job, choices))),
+        };
         let limits = self.limits();
         let how = Encoding { max_tokens: Some(limits.max_seq_len), truncate: job.truncate_prompt, echo: job.echo };
         let rules = Arc::new(Rules::new(&job, &self.text.eos_tokens));
@@ -76,25 +100,27 @@ impl Pipeline {
             prompts.collect::<Result<Vec<_>, ApiError>>()
         };
         let mut prompts = Vec::new();
-        for (mut request, Plan { parser, grammar, budget }, echo) in self.offload(prepare).await?? {
+        for (mut request, Plan { parser, grammar, budget }, echo) in pool.run(Lane::Input, prepare).await?? {
             if let Some(grammar) = grammar {
                 request.constraint = Some(grammar::constraint(self.compiler.compile(grammar).await?, budget));
             }
             prompts.push((request, parser, echo));
         }
 
-        let mut streams = SelectAll::new();
+        let (mut streams, arrival) = (SelectAll::new(), Instant::now());
         for (request, parser, echo) in &prompts {
             for choice in 0..per_prompt {
                 let mut request = request.clone();
                 request.sampling.choice = choice as u32;
                 let generation = self.executor.generate(request).await.map_err(|refusal| explain(refusal, false))?;
                 let choice = Choice::new(streams.len(), Arc::clone(&rules), parser(skip_control_tokens), echo.clone());
-                streams.push(choice.stream(generation, Arc::clone(&self.pool)));
+                streams.push(choice.stream(generation, Arc::clone(pool)));
             }
         }
         let prompt_tokens = prompts.iter().map(|(request, ..)| request.prompt.len()).sum();
-        Ok(Reply { streams, choices, usage: Usage { prompt_tokens, ..Usage::default() } })
+        recorder.iter_mut().for_each(|recorder| recorder.start(arrival, prompt_tokens));
+        let usage = Usage { prompt_tokens, ..Usage::default() };
+        Ok(Reply { streams, choices, usage, recorder, watchdog: self.watchdog.clone() })
     }
 
     /// The token ids that a job with this prompt would be given.
@@ -133,9 +159,20 @@ impl Pipeline {
         self.executor.limits()
     }
 
-    /// The executor's load and progress.
+    /// The executor's load and progress. A hang counts as its failure.
     pub fn status(&self) -> Status {
-        self.executor.status()
+        let status = self.executor.status();
+        Status { failure: self.watchdog.failure().or(status.failure), ..status }
+    }
+
+    /// The executor's steps since the last call, if it keeps them.
+    pub fn take_iterations(&self) -> Vec<Iteration> {
+        self.executor.take_iterations()
+    }
+
+    /// Watches until the executor dies or hangs, and gives the cause. Every reply then ends with it.
+    pub(crate) async fn watch(&self, stall_timeout: Duration) -> String {
+        self.watchdog.watch(&*self.executor, stall_timeout).await
     }
 }
 
@@ -152,5 +189,6 @@ fn request(job: &Job, prompt: &Encoded, rules: &Rules) -> Request {
         cache_salt: job.cache_salt.clone(),
         priority: job.priority,
         class: job.class,
+        return_perf_metrics: job.return_perf_metrics,
     }
 }

@@ -1,16 +1,25 @@
 //! What the pipeline gives a route: a stream of deltas, which folds into whole choices.
 
+use std::ops::AddAssign;
+
 use futures_util::StreamExt;
 use futures_util::stream::{BoxStream, SelectAll};
-use hilt_executor::Logprobs;
+use hilt_executor::{Drafts, Logprobs, Metrics, Refusal, Timeline};
 use hilt_protocol::ApiError;
 use hilt_protocol::reply::Part;
+
+use super::prompt::explain;
+use super::watchdog::Watchdog;
+use crate::telemetry::{Recorder, RequestPerfMetrics};
 
 /// The reply to a job. Dropping it aborts every choice.
 pub struct Reply {
     pub(super) streams: SelectAll<BoxStream<'static, Result<Delta, ApiError>>>,
     pub(super) choices: usize,
     pub(super) usage: Usage,
+    /// A probe has none.
+    pub(super) recorder: Option<Recorder>,
+    pub(super) watchdog: Watchdog,
 }
 
 /// What is new in one choice, or a whole choice once folded.
@@ -25,7 +34,11 @@ pub struct Delta {
     /// Set in its last delta.
     pub finish: Option<Finish>,
     /// What this adds to the usage.
-    pub(super) usage: Usage,
+    pub(crate) usage: Usage,
+    /// The choice's, as far as it has been read.
+    pub(crate) timeline: Option<Timeline>,
+    /// Set in its last delta.
+    pub(crate) metrics: Option<Box<Metrics>>,
 }
 
 /// A token of a reply, or of an echoed prompt.
@@ -67,6 +80,15 @@ pub struct Usage {
     pub reasoning_tokens: usize,
 }
 
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.prompt_tokens += other.prompt_tokens;
+        self.cached_tokens += other.cached_tokens;
+        self.completion_tokens += other.completion_tokens;
+        self.reasoning_tokens += other.reasoning_tokens;
+    }
+}
+
 impl Reply {
     /// How many choices there are, over all prompts.
     pub fn choices(&self) -> usize {
@@ -78,17 +100,23 @@ impl Reply {
         self.usage
     }
 
+    /// The job's measurements, once its last delta has been given out.
+    pub fn perf_metrics(&self) -> Option<&RequestPerfMetrics> {
+        self.recorder.as_ref()?.perf_metrics()
+    }
+
     /// The next delta of any choice. An error ends the reply, and aborts the other choices.
     pub async fn next(&mut self) -> Option<Result<Delta, ApiError>> {
-        let delta = self.streams.next().await?;
+        let delta = tokio::select! {
+            biased;
+            delta = self.streams.next() => delta?,
+            cause = self.watchdog.failed() => Err(explain(Refusal::Dead(cause), false)),
+        };
         match &delta {
-            Ok(delta) => {
-                self.usage.cached_tokens += delta.usage.cached_tokens;
-                self.usage.completion_tokens += delta.usage.completion_tokens;
-                self.usage.reasoning_tokens += delta.usage.reasoning_tokens;
-            }
+            Ok(delta) => self.usage += delta.usage,
             Err(_) => self.streams.clear(),
         }
+        self.recorder.iter_mut().for_each(|recorder| recorder.observe(&delta));
         Some(delta)
     }
 
@@ -99,13 +127,18 @@ impl Reply {
             let whole = &mut choices[delta.choice];
             delta.parts.into_iter().for_each(|part| part.append_to(&mut whole.parts));
             whole.tokens.extend(delta.tokens);
-            whole.finish = delta.finish;
+            (whole.finish, whole.metrics) = (delta.finish, delta.metrics);
         }
         Ok((choices, self.usage))
     }
 }
 
 impl Delta {
+    /// How the choice's drafts fared, once it has ended, if it had any.
+    pub fn drafts(&self) -> Option<&Drafts> {
+        self.metrics.as_ref().map(|metrics| &metrics.drafts).filter(|drafts| !drafts.drafted.is_empty())
+    }
+
     /// The text among its parts.
     pub fn text(&self) -> String {
         self.parts.iter().map(|part| if let Part::Text(text) = part { text.as_str() } else { "" }).collect()

@@ -93,7 +93,8 @@ impl Raiser {
             refusal: None,
             tool_calls: tool_calls.collect(),
         };
-        ChatChoice { index: whole.choice, message, logprobs: self.logprobs(whole), finish_reason, stop_reason }
+        let (logprobs, speculative_decoding) = (self.logprobs(whole), openai::speculation(&self.state, whole));
+        ChatChoice { index: whole.choice, message, logprobs, finish_reason, stop_reason, speculative_decoding }
     }
 
     fn opening(&self, index: usize) -> ChatChunkChoice {
@@ -134,6 +135,7 @@ impl Raiser {
             logprobs,
             finish_reason,
             stop_reason,
+            speculative_decoding: openai::speculation(&self.state, delta),
         }
     }
 

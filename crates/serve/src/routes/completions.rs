@@ -56,6 +56,7 @@ async fn create_completion(
             logprobs: fields.logprobs.map(|_| logprobs(state.pipeline.vocabulary(), &delta.tokens)),
             finish_reason,
             stop_reason,
+            speculative_decoding: openai::speculation(&state, &delta),
             token_ids: as_ids.then(|| delta.tokens.iter().map(|token| token.id).collect()),
         }
     };

@@ -1,11 +1,13 @@
 //! `GET /health` and `GET /health_generate`.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
-use hilt_executor::Class;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, WeakShared};
+use hilt_executor::{Class, Request};
 use hilt_protocol::conversation::{Conversation, Message, Role};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -13,16 +15,20 @@ use utoipa_axum::routes;
 use crate::AppState;
 use crate::pipeline::{Job, Prompt};
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The probe under way. Only its callers hold it, so it is aborted when the last of them leaves.
+type Flight = Mutex<Option<WeakShared<BoxFuture<'static, Result<(), String>>>>>;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
-    OpenApiRouter::new().routes(routes!(health)).routes(routes!(health_generate))
+    OpenApiRouter::new()
+        .routes(routes!(health))
+        .routes(routes!(health_generate))
+        .layer(Extension(Arc::<Flight>::default()))
 }
 
 /// Say whether the engine is alive, without giving it work.
 #[utoipa::path(get, path = "/health", tag = "Health", responses(
     (status = 200, description = "It is alive"),
-    (status = 503, description = "It has died", body = String),
+    (status = 503, description = "It has died or hung", body = String),
 ))]
 async fn health(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
     match state.pipeline.status().failure {
@@ -34,9 +40,27 @@ async fn health(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
 /// Generate one token, the way that chat does.
 #[utoipa::path(get, path = "/health_generate", tag = "Health", responses(
     (status = 200, description = "It generated a token", body = String),
-    (status = 500, description = "It failed, or took more than 30 seconds", body = String),
+    (status = 500, description = "It failed, or ran out of time", body = String),
 ))]
-async fn health_generate(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
+async fn health_generate(
+    State(state): State<Arc<AppState>>,
+    Extension(flight): Extension<Arc<Flight>>,
+) -> (StatusCode, String) {
+    let shared = {
+        let mut flight = flight.lock().unwrap_or_else(PoisonError::into_inner);
+        // One that has ended says nothing about now, even if a caller has yet to read it.
+        let under_way = flight.as_ref().and_then(WeakShared::upgrade).filter(|probe| probe.peek().is_none());
+        let shared = under_way.unwrap_or_else(|| probe(state).boxed().shared());
+        *flight = shared.downgrade();
+        shared
+    };
+    match shared.await {
+        Ok(()) => (StatusCode::OK, "Generation health check OK".into()),
+        Err(cause) => (StatusCode::INTERNAL_SERVER_ERROR, format!("Generation health check failed: {cause}")),
+    }
+}
+
+async fn probe(state: Arc<AppState>) -> Result<(), String> {
     let mut job = Job::new(vec![match state.pipeline.can_chat() {
         true => Prompt::Chat {
             conversation: Conversation::new(vec![Message::new(Role::User, "hi")]),
@@ -45,14 +69,12 @@ async fn health_generate(State(state): State<Arc<AppState>>) -> (StatusCode, Str
         false => Prompt::Text { text: "hi".into(), add_special_tokens: true },
     }]);
     (job.max_tokens, job.sampling.temperature, job.class) = (Some(1), 0.0, Class::Probe);
-    // A template's own system prompt could outgrow a very short context.
-    job.truncate_prompt = Some(state.pipeline.limits().max_seq_len.saturating_sub(1));
+    // A template's own system prompt would outgrow the room that is kept for probes.
+    job.truncate_prompt = Some(state.pipeline.limits().max_seq_len.min(Request::PROBE_TOKENS).saturating_sub(1));
 
-    let cause =
-        match tokio::time::timeout(PROBE_TIMEOUT, async { state.pipeline.submit(job).await?.collect().await }).await {
-            Ok(Ok(_)) => return (StatusCode::OK, "Generation health check OK".into()),
-            Ok(Err(error)) => error.message,
-            Err(_) => format!("no token after {} seconds", PROBE_TIMEOUT.as_secs()),
-        };
-    (StatusCode::INTERNAL_SERVER_ERROR, format!("Generation health check failed: {cause}"))
+    let timeout = state.settings.health.probe_timeout;
+    match tokio::time::timeout(timeout, async { state.pipeline.submit(job).await?.collect().await }).await {
+        Ok(outcome) => outcome.map(drop).map_err(|error| error.message),
+        Err(_) => Err(format!("no token after {} seconds", timeout.as_secs_f64())),
+    }
 }

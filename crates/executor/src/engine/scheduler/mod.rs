@@ -3,6 +3,7 @@
 //! There are no phases. Each sequence catches its computed tokens up to its known tokens, which covers
 //! prefill chunks, decoding, and resuming after a preemption.
 
+mod admission;
 mod rank;
 mod sequence;
 #[cfg(test)]
@@ -56,6 +57,15 @@ pub(crate) struct Chunk {
     /// An index into [`Scheduler::running`], valid until the next call that takes `&mut self`.
     pub(crate) sequence: usize,
     pub(crate) positions: Range<usize>,
+    /// Guesses at the tokens after those, each of which takes a row too.
+    pub(crate) draft: Vec<u32>,
+}
+
+impl Chunk {
+    /// The positions of all its rows.
+    pub(crate) fn rows(&self) -> Range<usize> {
+        self.positions.start..self.positions.end + self.draft.len()
+    }
 }
 
 pub(crate) struct Scheduler<T> {
@@ -66,29 +76,31 @@ pub(crate) struct Scheduler<T> {
     /// Sorted by rank.
     running: Vec<Sequence<T>>,
     arrivals: u64,
-    steps: u64,
+    prefill_turns: u64,
+    prefill_sat_out: bool,
     preemptions: u64,
 }
 
 impl<T> Scheduler<T> {
     pub(crate) fn new(capacity: Capacity) -> Self {
         let pool = BlockPool::new(capacity.blocks);
-        Self { capacity, pool, waiting: VecDeque::new(), running: Vec::new(), arrivals: 0, steps: 0, preemptions: 0 }
+        Self {
+            capacity,
+            pool,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            arrivals: 0,
+            prefill_turns: 0,
+            prefill_sat_out: false,
+            preemptions: 0,
+        }
     }
 
     pub(crate) fn add(&mut self, request: &Request, owner: T) {
         self.arrivals += 1;
         let root = self.capacity.reuse_blocks.then(|| self.pool.root_hash(request.cache_salt.as_deref()));
-        let (rank, scores_prompt) =
-            (Rank::new(request, self.arrivals, self.capacity.policy), request.prompt_logprobs.is_some());
-        self.enqueue(Sequence::new(
-            owner,
-            request.prompt.to_vec(),
-            rank,
-            scores_prompt,
-            self.capacity.block_size,
-            root,
-        ));
+        let rank = Rank::new(request, self.arrivals, self.capacity.policy);
+        self.enqueue(Sequence::new(owner, request, rank, self.capacity.block_size, root));
     }
 
     /// Tells it that this much time has passed.
@@ -118,13 +130,52 @@ impl<T> Scheduler<T> {
     /// Plans the next step, which must then be run. Sequences that are not ready keep their slots and sit it
     /// out. If all are ready, the plan is empty only if there are none.
     pub(crate) fn schedule(&mut self, mut budget: Budget, mut is_ready: impl FnMut(&mut T) -> bool) -> Vec<Chunk> {
+        self.admit_probe();
         self.admit();
         self.running.iter_mut().for_each(|sequence| sequence.is_ready = is_ready(&mut sequence.owner));
         let mut chunks = self.schedule_decoding();
-        budget.work -= chunks.iter().map(|chunk| budget.cost(&chunk.positions)).sum::<f64>();
-        self.schedule_prefill(budget, &mut chunks);
-        self.steps += 1;
+        // Prompts would make a probe's step a long one. They never sit out two in a row, however often probes come.
+        let has_probe = chunks.iter().any(|chunk| self.running[chunk.sequence].has_reserve);
+        self.prefill_sat_out = has_probe && !self.prefill_sat_out;
+        if !self.prefill_sat_out {
+            budget.work -= chunks.iter().map(|chunk| budget.cost(&chunk.positions)).sum::<f64>();
+            self.schedule_prefill(budget, &mut chunks);
+            self.prefill_turns += 1;
+        }
         chunks
+    }
+
+    /// Spends what a plan has left on drafts, which `draft` gives for a decoding sequence, up to a length. They take
+    /// no block that another sequence needs. After the step comes [`settle`](Self::settle).
+    pub(crate) fn speculate(
+        &mut self,
+        chunks: &mut [Chunk],
+        mut budget: Budget,
+        mut draft: impl FnMut(&Sequence<T>, usize) -> Vec<u32>,
+    ) {
+        let mut tokens = self.tokens_left(chunks);
+        budget.work -= chunks.iter().map(|chunk| budget.cost(&chunk.positions)).sum::<f64>();
+        let promised = self.promised();
+        for chunk in chunks {
+            let (sequence, end) = (&mut self.running[chunk.sequence], chunk.positions.end);
+            if sequence.remaining() > 0 || sequence.has_reserve {
+                continue;
+            }
+            let blocks = sequence.blocks.len() + self.pool.available().saturating_sub(promised);
+            let room = tokens.min(budget.tokens_from(end)).min(blocks * self.capacity.block_size - end);
+            if room > 0 {
+                chunk.draft = draft(sequence, room);
+                tokens -= sequence.make_room(chunk.draft.len(), &mut self.pool);
+                budget.work -= budget.cost(&(end..end + chunk.draft.len()));
+            }
+        }
+    }
+
+    /// Takes note of the tokens that drafts have added to their sequences.
+    pub(crate) fn settle(&mut self, chunks: &[Chunk]) {
+        for chunk in chunks.iter().filter(|chunk| !chunk.draft.is_empty()) {
+            self.running[chunk.sequence].settle(&mut self.pool);
+        }
     }
 
     pub(crate) fn running(&mut self) -> &mut [Sequence<T>] {
@@ -143,6 +194,8 @@ impl<T> Scheduler<T> {
     pub(crate) fn report(&self, status: &mut crate::Status) {
         status.running = self.running.len();
         status.waiting = self.waiting.len();
+        status.paused = self.waiting.iter().filter(|sequence| sequence.has_run()).count();
+        status.kv = self.pool.counts;
         status.preemptions = self.preemptions;
         status.kv_blocks_total = self.pool.total();
         status.kv_blocks_used = self.pool.total() - self.pool.available();
@@ -152,80 +205,25 @@ impl<T> Scheduler<T> {
         self.waiting.insert(self.waiting.partition_point(|other| other.rank < sequence.rank), sequence);
     }
 
-    /// Gives slots to waiting sequences whose known tokens fit. Nothing is reserved for their output.
-    ///
-    /// Smaller ones may pass one that does not fit, but only so many times or until it has aged: then it holds the
-    /// queue.
-    fn admit(&mut self) {
-        let slots = self.capacity.max_batch_size;
-        let mut promised = self.promised();
-        let mut passed = 0;
-        while passed < slots.min(self.waiting.len()) {
-            self.waiting[passed].hash_full_blocks(&self.pool);
-            if passed == 0 && matches!(self.capacity.policy, QueuePolicy::Priority { displaces: true, .. }) {
-                self.displace_for_first();
-                promised = self.promised();
-            }
-            if self.running.len() == slots {
-                return;
-            }
-            let sequence = &self.waiting[passed];
-            if self.shortfall(sequence, promised) > 0 {
-                passed += 1;
-                if sequence.overtaken >= slots || sequence.rank.is_aged() {
-                    return;
-                }
-                continue;
-            }
-            let mut sequence = self.waiting.remove(passed).expect("the index was just used");
-            sequence.adopt_cached(&mut self.pool);
-            promised += sequence.missing_blocks();
-            self.waiting.range_mut(..passed).for_each(|other| other.overtaken += 1);
-            self.running.insert(self.running.partition_point(|other| other.rank < sequence.rank), sequence);
-        }
+    /// The rows that a plan has yet to use. The reserve has its own.
+    fn tokens_left(&self, chunks: &[Chunk]) -> usize {
+        let counted = chunks.iter().filter(|chunk| !self.running[chunk.sequence].has_reserve);
+        self.capacity.max_num_tokens - counted.map(|chunk| chunk.positions.len()).sum::<usize>()
     }
 
-    /// The blocks that running sequences have yet to take for their known tokens.
-    fn promised(&self) -> usize {
-        self.running.iter().map(Sequence::missing_blocks).sum()
-    }
-
-    /// How many blocks too few there are to admit it, once those `promised` are taken.
-    fn shortfall(&self, sequence: &Sequence<T>, promised: usize) -> usize {
-        let shared = sequence.reusable().iter().take_while(|&&hash| self.pool.is_held(hash)).count();
-        (promised + sequence.missing_blocks() - shared).saturating_sub(self.pool.available())
-    }
-
-    /// Makes room for the first in the queue at the cost of the last in rank, but only if that will be enough.
-    fn displace_for_first(&mut self) {
-        // A displaced sequence ranks lower, so the first stays first.
-        let rank = self.waiting[0].rank;
-        let is_victim = |other: &Sequence<T>| rank.may_displace(other.rank);
-        let shortfall = |all: &Self| all.shortfall(&all.waiting[0], all.promised());
-        let victims = self.running.iter().filter(|other| is_victim(other));
-        let gain: usize = victims.map(|other| self.pool.held_alone(&other.blocks) + other.missing_blocks()).sum();
-        if gain < shortfall(self) {
-            return;
-        }
-        while (self.running.len() == self.capacity.max_batch_size || shortfall(self) > 0)
-            && let Some(index) = self.running.iter().rposition(is_victim)
-        {
-            self.preempt(index);
-        }
-    }
-
-    /// Every sequence that lacks one token gets it, if need be with the blocks of the last in rank.
+    /// Every sequence that lacks one token gets it, if need be with the blocks of the last in rank. The
+    /// probe gets all that it lacks.
     fn schedule_decoding(&mut self) -> Vec<Chunk> {
         let mut chunks = Vec::new();
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.is_ready && sequence.remaining() == 1 {
-                let positions = sequence.advance(1, &mut self.pool);
+            if sequence.is_ready && (sequence.remaining() == 1 || sequence.has_reserve) {
+                let positions = sequence.advance(sequence.remaining(), &mut self.pool);
                 if positions.is_empty() {
                     self.preempt(self.running.len() - 1);
                     continue;
                 }
-                chunks.push(Chunk { sequence: index, positions });
+                chunks.push(Chunk { sequence: index, positions, draft: Vec::new() });
             }
             index += 1;
         }
@@ -238,10 +236,10 @@ impl<T> Scheduler<T> {
     /// holds up short ones nor starves behind them.
     fn schedule_prefill(&mut self, mut budget: Budget, chunks: &mut Vec<Chunk>) {
         let block_size = self.capacity.block_size;
-        let mut tokens = self.capacity.max_num_tokens - chunks.len();
+        let mut tokens = self.tokens_left(chunks);
         let mut order: Vec<usize> =
             (0..self.running.len()).filter(|&i| self.running[i].is_ready && self.running[i].remaining() > 0).collect();
-        if self.steps % 2 == 1 {
+        if self.prefill_turns % 2 == 1 {
             order.sort_by_key(|&index| (self.running[index].rank.standing, self.running[index].remaining()));
         }
 
@@ -266,7 +264,7 @@ impl<T> Scheduler<T> {
                 claimed.extend(sequence.next_hash());
                 (tokens, at_least) = (tokens - positions.len(), 0);
                 budget.work -= budget.cost(&positions);
-                chunks.push(Chunk { sequence: index, positions });
+                chunks.push(Chunk { sequence: index, positions, draft: Vec::new() });
             }
         }
     }

@@ -41,12 +41,16 @@ impl Rank {
         Self { standing: (request.class, Urgency::Priority(Reverse(priority))), arrival }
     }
 
+    pub(super) fn is_probe(self) -> bool {
+        self.standing.0 == Class::Probe
+    }
+
     pub(super) fn is_aged(self) -> bool {
         self.standing.1 == Urgency::Aged
     }
 
     /// Ageing earns the next slot, not another's. Nor does a probe cost anyone their work.
     pub(super) fn may_displace(self, other: Self) -> bool {
-        self.standing < other.standing && !self.is_aged() && !other.is_aged() && self.standing.0 != Class::Probe
+        self.standing < other.standing && !self.is_aged() && !other.is_aged() && !self.is_probe()
     }
 }

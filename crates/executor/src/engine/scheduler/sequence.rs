@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::rank::Rank;
 use crate::engine::kv::{BlockHash, BlockId, BlockPool};
+use crate::{Class, KvCounts, Request};
 
 pub(crate) struct Sequence<T> {
     /// Whatever the engine keeps with the sequence.
@@ -14,6 +15,12 @@ pub(crate) struct Sequence<T> {
     pub(crate) blocks: Vec<BlockId>,
     /// Prompt tokens that were never computed for this sequence, because the cache had them.
     pub(crate) cached_tokens: usize,
+    pub(crate) kv: KvCounts,
+    pub(crate) prompt_len: usize,
+    /// Whether it is a probe that is small enough for the reserved slot and block.
+    pub(super) fits_reserve: bool,
+    /// Whether it has them.
+    pub(super) has_reserve: bool,
     /// Tokens whose KV is in `blocks`, or will be once the planned step has run.
     pub(super) computed: usize,
     /// Its place in the queue: lower goes first.
@@ -34,17 +41,17 @@ pub(crate) struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    pub(super) fn new(
-        owner: T,
-        tokens: Vec<u32>,
-        rank: Rank,
-        scores_prompt: bool,
-        block_size: usize,
-        root: Option<BlockHash>,
-    ) -> Self {
+    pub(super) fn new(owner: T, request: &Request, rank: Rank, block_size: usize, root: Option<BlockHash>) -> Self {
+        let prompt_len = request.prompt.len();
+        let fits_reserve = request.class == Class::Probe
+            && prompt_len.saturating_add(request.max_tokens) <= Request::PROBE_TOKENS.min(block_size);
         Self {
             owner,
-            tokens,
+            tokens: request.prompt.to_vec(),
+            kv: KvCounts::default(),
+            prompt_len,
+            fits_reserve,
+            has_reserve: false,
             blocks: Vec::new(),
             cached_tokens: 0,
             computed: 0,
@@ -53,7 +60,7 @@ impl<T> Sequence<T> {
             overtaken: 0,
             is_ready: true,
             reached: 0,
-            scores_prompt,
+            scores_prompt: request.prompt_logprobs.is_some(),
             block_size,
             hashes: Vec::from_iter(root),
         }
@@ -61,6 +68,11 @@ impl<T> Sequence<T> {
 
     pub(super) fn remaining(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    /// Whether it has been preempted, if it is waiting.
+    pub(super) fn has_run(&self) -> bool {
+        self.reached > 0
     }
 
     /// Blocks still to be taken to hold the tokens known now.
@@ -96,8 +108,33 @@ impl<T> Sequence<T> {
             self.blocks.push(shared);
             self.computed = self.blocks.len() * self.block_size;
             self.cached_tokens += self.computed.saturating_sub(self.reached);
-            self.reached = self.reached.max(self.computed);
+            self.reach(pool, true);
         }
+    }
+
+    /// Counts the blocks of the prompt that `computed` has entered for the first time.
+    fn reach(&mut self, pool: &mut BlockPool, is_reused: bool) {
+        let blocks = |tokens: usize| tokens.min(self.prompt_len).div_ceil(self.block_size);
+        let entered = blocks(self.computed).saturating_sub(blocks(self.reached));
+        let (reused, missed) = if is_reused { (entered, 0) } else { (0, entered) };
+        self.count(pool, KvCounts { reused, missed, ..KvCounts::default() });
+        self.reached = self.reached.max(self.computed);
+    }
+
+    fn count(&mut self, pool: &mut BlockPool, counts: KvCounts) {
+        self.kv += counts;
+        if !self.has_reserve {
+            pool.counts += counts;
+        }
+    }
+
+    /// Takes blocks for up to `len` tokens past those computed, and gives how many got room.
+    pub(super) fn make_room(&mut self, len: usize, pool: &mut BlockPool) -> usize {
+        let (held, free) = (self.blocks.len(), pool.free());
+        self.blocks.extend((held..(self.computed + len).div_ceil(self.block_size)).map_while(|_| pool.allocate()));
+        let allocated = self.blocks.len() - held;
+        self.count(pool, KvCounts { allocated, new: allocated.min(free), ..KvCounts::default() });
+        len.min(self.blocks.len() * self.block_size - self.computed)
     }
 
     /// Takes blocks for up to `len` more tokens, and gives the positions that got room.
@@ -106,10 +143,8 @@ impl<T> Sequence<T> {
     /// can use them in this very step.
     pub(super) fn advance(&mut self, len: usize, pool: &mut BlockPool) -> Range<usize> {
         let start = self.computed;
-        let wanted = (start + len).div_ceil(self.block_size).saturating_sub(self.blocks.len());
-        self.blocks.extend((0..wanted).map_while(|_| pool.allocate()));
-        self.computed = (start + len).min(self.blocks.len() * self.block_size);
-        self.reached = self.reached.max(self.computed);
+        self.computed += self.make_room(len, pool);
+        self.reach(pool, false);
 
         self.hash_full_blocks(pool);
         for block in start / self.block_size..self.computed / self.block_size {
@@ -120,7 +155,17 @@ impl<T> Sequence<T> {
         start..self.computed
     }
 
+    /// Keeps the KV of the draft tokens that have joined `tokens`, and gives back the blocks of the rest.
+    pub(super) fn settle(&mut self, pool: &mut BlockPool) {
+        self.advance(self.remaining().saturating_sub(1), pool);
+        // The newest token is about to need its block, if it has one.
+        pool.release(self.blocks.drain(self.tokens.len().div_ceil(self.block_size).min(self.blocks.len())..));
+    }
+
     pub(super) fn release(&mut self, pool: &mut BlockPool) {
+        if std::mem::take(&mut self.has_reserve) {
+            self.blocks.clear();
+        }
         pool.release(self.blocks.drain(..));
         self.computed = 0;
     }

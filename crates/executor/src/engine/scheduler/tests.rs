@@ -20,6 +20,9 @@ struct Bench {
     added: usize,
     /// The name of a sequence that is not ready.
     paused: Option<usize>,
+    /// If set, sequences get drafts, which are right for a while.
+    drafter: Option<Rng>,
+    accepted_tokens: usize,
     computed_tokens: usize,
     /// Name and cached tokens, in the order that sequences ended.
     ended: Vec<(usize, usize)>,
@@ -32,12 +35,14 @@ impl Bench {
     }
 
     fn with(capacity: Capacity) -> Self {
-        let slots = vec![Default::default(); capacity.blocks * BLOCK];
+        let slots = vec![Default::default(); (capacity.blocks + 1) * BLOCK];
         Self {
             scheduler: Scheduler::new(capacity),
             slots,
             added: 0,
             paused: None,
+            drafter: None,
+            accepted_tokens: 0,
             computed_tokens: 0,
             ended: Vec::new(),
         }
@@ -45,35 +50,52 @@ impl Bench {
 
     fn add(&mut self, request: Request, output: usize) {
         let owner = Owner { name: self.added, goal: request.prompt.len() + output, salt: request.cache_salt.clone() };
-        self.scheduler.add(&request, owner);
+        self.scheduler.add(&Request { max_tokens: output, ..request }, owner);
         self.added += 1;
     }
 
     fn step(&mut self, budget: Budget) {
-        let chunks = self.scheduler.schedule(budget, |owner| Some(owner.name) != self.paused);
+        let mut chunks = self.scheduler.schedule(budget, |owner| Some(owner.name) != self.paused);
+        if let Some(rng) = &mut self.drafter {
+            self.scheduler.speculate(&mut chunks, budget, |sequence, room| {
+                let next = sequence.tokens.len()..sequence.owner.goal - 1;
+                next.take(rng.usize(0..=room)).map(|at| at as u32 % 2 + u32::from(rng.u8(..5) == 0)).collect()
+            });
+        }
         let Scheduler { running, capacity, pool, .. } = &mut self.scheduler;
-        let tokens: usize = chunks.iter().map(|chunk| chunk.positions.len()).sum();
-        assert!(tokens <= capacity.max_num_tokens && running.len() <= capacity.max_batch_size);
+        let rows = |has_reserve: bool| -> usize {
+            let own = chunks.iter().filter(|chunk| running[chunk.sequence].has_reserve == has_reserve);
+            own.map(|chunk| chunk.rows().len()).sum()
+        };
+        let (tokens, probes) = (rows(false) + rows(true), running.iter().filter(|one| one.has_reserve).count());
+        assert!(rows(false) <= capacity.max_num_tokens && rows(true) <= Request::PROBE_TOKENS);
+        assert!(probes <= 1 && running.len() - probes <= capacity.max_batch_size);
         assert!(tokens > 0 || self.paused.is_some());
         assert!(chunks.iter().all(|chunk| Some(running[chunk.sequence].owner.name) != self.paused));
         pool.audit(running.iter().flat_map(|sequence| sequence.blocks.clone()));
         self.computed_tokens += tokens;
 
         let slot = |sequence: &Sequence<Owner>, at: usize| sequence.blocks[at / BLOCK] as usize * BLOCK + at % BLOCK;
-        let prefix =
-            |sequence: &Sequence<Owner>, at: usize| (sequence.owner.salt.clone(), sequence.tokens[..=at].to_vec());
-        for Chunk { sequence, positions } in &chunks {
-            for at in positions.clone() {
-                self.slots[slot(&running[*sequence], at)] = prefix(&running[*sequence], at);
+        let prefix = |sequence: &Sequence<Owner>, chunk: &Chunk, at: usize| {
+            (sequence.owner.salt.clone(), [&sequence.tokens[..], &chunk.draft].concat()[..=at].to_vec())
+        };
+        for chunk in &chunks {
+            for at in chunk.rows() {
+                self.slots[slot(&running[chunk.sequence], at)] = prefix(&running[chunk.sequence], chunk, at);
             }
         }
-        for Chunk { sequence, positions } in chunks {
-            let sequence = &mut running[sequence];
-            (0..positions.end).for_each(|at| assert_eq!(self.slots[slot(sequence, at)], prefix(sequence, at)));
-            if positions.end == sequence.tokens.len() {
-                sequence.tokens.push(positions.end as u32 % 2);
+        for chunk in &chunks {
+            let sequence = &mut running[chunk.sequence];
+            (0..chunk.rows().end)
+                .for_each(|at| assert_eq!(self.slots[slot(sequence, at)], prefix(sequence, chunk, at)));
+            if chunk.positions.end == sequence.tokens.len() {
+                let truth = (chunk.positions.end..).map(|at| at as u32 % 2);
+                let accepted = truth.clone().zip(&chunk.draft).take_while(|(token, guess)| token == *guess).count();
+                sequence.tokens.extend(truth.take(accepted + 1));
+                self.accepted_tokens += accepted;
             }
         }
+        self.scheduler.settle(&chunks);
         self.end(|sequence| sequence.tokens.len() == sequence.owner.goal);
         self.scheduler.age(Duration::from_secs(1));
     }
@@ -99,9 +121,13 @@ fn prompt(first: u32, len: u32) -> Request {
     Request::new(Vec::from_iter(first..first + len))
 }
 
+fn probe() -> Request {
+    Request { class: Class::Probe, ..prompt(0, 2) }
+}
+
 #[test]
 fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
-    let mut preemptions = 0;
+    let (mut preemptions, mut accepted_tokens) = (0, 0);
     for seed in 0..150 {
         let mut rng = Rng::with_seed(seed);
         let (max_batch_size, blocks) = (rng.usize(1..7), rng.usize(3..20));
@@ -112,6 +138,7 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
         let reuse_blocks = seed % 5 != 0;
         let mut bench =
             Bench::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks, policy });
+        bench.drafter = (seed % 2 == 0).then(|| rng.fork());
         for _ in 0..60 {
             for _ in 0..rng.usize(0..4) / 2 * rng.usize(1..3) {
                 let len = rng.usize(1..blocks * BLOCK);
@@ -122,6 +149,9 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
                 request.priority = rng.choice([0.0, 0.5, 1.0]).unwrap();
                 request.class = rng.choice([Class::Probe, Class::Interactive, Class::Interactive]).unwrap();
                 bench.add(request, rng.usize(1..=blocks * BLOCK - len));
+            }
+            if rng.u8(..4) == 0 {
+                bench.add(probe(), rng.usize(1..=2));
             }
             bench.paused = rng.bool().then(|| rng.usize(0..=bench.added));
             let cancelled = rng.usize(0..100);
@@ -136,7 +166,9 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
         names.sort_unstable();
         assert_eq!(names, Vec::from_iter(0..bench.added), "seed {seed}");
         preemptions += bench.scheduler.preemptions;
+        accepted_tokens += bench.accepted_tokens;
     }
+    assert!(accepted_tokens > 1000, "too few drafts were right to test them");
     assert!(preemptions > 100, "the pools are too roomy to test preemption");
 }
 
@@ -266,4 +298,53 @@ fn under_a_flood_a_low_priority_starves_unless_it_ages() {
         }
         assert_eq!(bench.has_ended(0), expected);
     }
+}
+
+#[test]
+fn under_a_random_flood_nothing_starves_if_it_ages() {
+    for seed in 0..60 {
+        let mut rng = Rng::with_seed(seed);
+        let (slots, blocks) = (rng.usize(1..5), rng.usize(3..10));
+        let mut bench = under(priority(Some(rng.u64(1..10)), rng.bool()), slots, blocks);
+        let mut add = |bench: &mut Bench, priority: f32| {
+            let len = rng.usize(1..blocks * BLOCK);
+            let request = Request { priority, ..prompt(100 * bench.added as u32, len as u32) };
+            bench.add(request, rng.usize(1..=blocks * BLOCK - len));
+        };
+        for index in 0..10 {
+            add(&mut bench, index as f32 / 20.0);
+        }
+        // More than it can serve, and all of it more urgent.
+        while !(0..10).all(|name| bench.has_ended(name)) {
+            assert!(bench.added < 1000, "seed {seed}: only {:?} have ended", bench.ended);
+            add(&mut bench, 1.0);
+            bench.step(AMPLE);
+        }
+    }
+}
+
+#[test]
+fn a_probe_ends_in_one_step_with_every_slot_block_and_row_taken() {
+    let mut bench = Bench::new(2, 2, 4);
+    (0..5).for_each(|name| bench.add(prompt(100 * name, 1), 7));
+    let nothing = Budget { work: 0.0, attention_cost: 0.0 };
+    (0..5).for_each(|_| bench.step(nothing));
+    assert!(bench.scheduler.pool.available() == 0 && bench.scheduler.running.len() == 2 && bench.ended.is_empty());
+    let counts = bench.scheduler.pool.counts;
+    bench.add(probe(), 1);
+    bench.step(nothing);
+    assert!(bench.has_ended(5));
+    assert_eq!((bench.scheduler.preemptions, bench.scheduler.pool.counts), (0, counts));
+}
+
+#[test]
+fn prompts_sit_out_a_probes_step_but_endless_probes_do_not_starve_them() {
+    let mut bench = Bench::new(1, 8, 100);
+    bench.add(prompt(100, 40), 1);
+    for step in 1..=10 {
+        bench.add(probe(), 1);
+        bench.step(AMPLE);
+        assert_eq!(bench.computed_tokens, 2 * step + 8 * (step / 2));
+    }
+    assert!(bench.has_ended(0));
 }

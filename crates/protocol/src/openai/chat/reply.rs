@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use super::ChatRole;
 use crate::openai::tools::{ChatToolCall, ToolCallDelta};
-use crate::openai::{FinishReason, StopReason};
+use crate::openai::{FinishReason, SpeculativeDecoding, StopReason};
 
 /// A whole choice.
 #[derive(Debug, Serialize, ToSchema)]
@@ -20,6 +20,9 @@ pub struct ChatChoice {
     pub finish_reason: Option<FinishReason>,
     /// Null unless one of the request's stop conditions ended it.
     pub stop_reason: Option<StopReason>,
+    /// Only under `per_request_spec_decode_stats`, once a choice that had drafts has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculative_decoding: Option<SpeculativeDecoding>,
 }
 
 /// The assistant's turn. It can be sent back as history.
@@ -71,6 +74,9 @@ pub struct ChatChunkChoice {
     /// Only if one of the request's stop conditions ended it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stop_reason: Option<StopReason>,
+    /// Only under `per_request_spec_decode_stats`, once a choice that had drafts has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculative_decoding: Option<SpeculativeDecoding>,
 }
 
 /// What is new in the assistant's turn.

@@ -1,0 +1,68 @@
+//! Guesses a sequence's next tokens from what followed its latest ones before.
+
+/// A match is followed no further back than this.
+const MAX_MATCH: usize = 64;
+
+/// Speculation by prompt lookup. A draft is kept only as far as it equals what is sampled, so no output changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NGram {
+    /// The most tokens in a draft.
+    pub max_draft_len: usize,
+    /// A shorter match than this drafts a single token.
+    pub max_matching_ngram_size: usize,
+    /// Whether the oldest of equally long matches is followed, or else the latest.
+    pub is_use_oldest: bool,
+}
+
+impl NGram {
+    /// Up to `room` tokens that may follow `tokens`.
+    ///
+    /// A wrong guess wastes a row, so a draft is no longer than the match behind it. Rows cost more in a fuller step,
+    /// so the match counts for less as `crowding` rises from 1.
+    pub(super) fn draft(self, tokens: &[u32], room: usize, crowding: usize) -> Vec<u32> {
+        let Some((mut next, matched)) = self.longest_match(tokens) else { return Vec::new() };
+        let trusted = if matched < self.max_matching_ngram_size.min(MAX_MATCH) { 1 } else { matched };
+        let mut draft = Vec::new();
+        for _ in 0..(trusted / crowding).min(self.max_draft_len).min(room) {
+            // A match that overlaps the end is a cycle, and goes round again.
+            draft.push(if next < tokens.len() { tokens[next] } else { draft[next - tokens.len()] });
+            next += 1;
+        }
+        draft
+    }
+
+    /// Where the longest earlier occurrence of the last tokens ends, and its length.
+    fn longest_match(self, tokens: &[u32]) -> Option<(usize, usize)> {
+        let (last, earlier) = tokens.split_last()?;
+        let ends = (1..).zip(earlier).filter(|(_, token)| *token == last).map(|(end, _)| end);
+        let length = |end: usize| {
+            let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
+            pairs.take(MAX_MATCH).take_while(|(a, b)| a == b).count()
+        };
+        let age = |end: usize| if self.is_use_oldest { tokens.len() - end } else { end };
+        ends.map(|end| (end, length(end))).max_by_key(|&(end, length)| (length, age(end)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NGRAM: NGram = NGram { max_draft_len: 4, max_matching_ngram_size: 3, is_use_oldest: true };
+
+    #[test]
+    fn a_draft_follows_the_longest_match_as_far_as_it_is_trusted() {
+        assert_eq!(NGRAM.draft(&[1, 2, 3], 9, 1), [0_u32; 0]);
+        assert_eq!(NGRAM.draft(&[1, 2, 3, 4, 1, 2], 9, 1), [3]);
+        assert_eq!(NGRAM.draft(&[3, 9, 1, 2, 3, 4, 5, 6, 7, 1, 2, 3], 9, 1), [4, 5, 6]);
+        assert_eq!(NGRAM.draft(&[1, 2, 1, 2, 1, 2, 1], 9, 1), [2, 1, 2, 1]);
+        assert_eq!(NGRAM.draft(&[1, 2, 1, 2, 1, 2, 1], 3, 1), [2, 1, 2]);
+        assert_eq!(NGRAM.draft(&[1, 2, 1, 2, 1, 2, 1], 9, 2), [2, 1]);
+    }
+
+    #[test]
+    fn age_breaks_ties() {
+        assert_eq!(NGRAM.draft(&[1, 2, 1, 3, 1], 9, 1), [2]);
+        assert_eq!(NGram { is_use_oldest: false, ..NGRAM }.draft(&[1, 2, 1, 3, 1], 9, 1), [3]);
+    }
+}

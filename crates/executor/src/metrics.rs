@@ -1,0 +1,174 @@
+//! What a request cost, and what an executor is doing.
+
+use std::ops::{AddAssign, Range};
+use std::time::{Duration, Instant, SystemTime};
+
+/// What a request cost.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Metrics {
+    /// Prompt tokens that came from the cache, including those that others computed while this one ran.
+    pub cached_tokens: usize,
+    /// How speculation went.
+    pub drafts: Drafts,
+    /// Only if the request set `return_perf_metrics`.
+    pub perf: Option<PerfMetrics>,
+}
+
+/// The measurements that are kept only on request, since they grow with its length.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PerfMetrics {
+    /// Its use of the KV pool.
+    pub kv: KvCounts,
+    /// The steps that it took part in.
+    pub steps: Vec<StepTime>,
+}
+
+/// One step, as a request in it saw it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StepTime {
+    /// The step's number, from 1.
+    pub iteration: u64,
+    /// From its submission to its picks.
+    pub span: Range<Instant>,
+    /// Whether the request was catching up with its prompt, and not decoding.
+    pub is_prefill: bool,
+}
+
+impl StepTime {
+    /// How long it took.
+    pub fn duration(&self) -> Duration {
+        self.span.end - self.span.start
+    }
+}
+
+/// When a request's events were sent. A [`Generation`](crate::Generation) keeps it, for any executor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeline {
+    /// When the executor accepted it.
+    pub arrival: Instant,
+    /// When it first left the queue.
+    pub first_scheduled: Option<Instant>,
+    /// When its first token was sent.
+    pub first_token: Option<Instant>,
+    /// When its latest was.
+    pub last_token: Option<Instant>,
+}
+
+/// Counts of KV blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KvCounts {
+    /// Blocks taken from the pool to be written.
+    pub allocated: usize,
+    /// Of those, the ones that evicted nothing.
+    pub new: usize,
+    /// Blocks of prompts that were found in the cache.
+    pub reused: usize,
+    /// Blocks of prompts that were not.
+    pub missed: usize,
+}
+
+impl KvCounts {
+    /// The share of the prompts' blocks that were found.
+    pub fn hit_rate(self) -> f64 {
+        self.reused as f64 / (self.reused + self.missed).max(1) as f64
+    }
+}
+
+impl AddAssign for KvCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.allocated += other.allocated;
+        self.new += other.new;
+        self.reused += other.reused;
+        self.missed += other.missed;
+    }
+}
+
+/// Counts of draft tokens, by their position in the draft. The two lists are equally long.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Drafts {
+    /// How many drafts reached each position.
+    pub drafted: Vec<usize>,
+    /// How many were right up to it.
+    pub accepted: Vec<usize>,
+}
+
+impl Drafts {
+    /// Counts one draft.
+    pub fn record(&mut self, drafted: usize, accepted: usize) {
+        for (counts, len) in [(&mut self.drafted, drafted), (&mut self.accepted, accepted)] {
+            counts.resize(counts.len().max(drafted), 0);
+            counts[..len].iter_mut().for_each(|count| *count += 1);
+        }
+    }
+
+    /// The tokens drafted, and those accepted.
+    pub fn totals(&self) -> (usize, usize) {
+        (self.drafted.iter().sum(), self.accepted.iter().sum())
+    }
+}
+
+/// A snapshot of load and progress. What an executor does not know stays 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// Requests that hold a slot.
+    pub running: usize,
+    /// Requests that wait for one.
+    pub waiting: usize,
+    /// Of those, how many have been preempted.
+    pub paused: usize,
+    /// Steps finished so far. It stands still only when there is no work, or the engine hangs.
+    pub steps: u64,
+    /// The latest step, or nothing once there is no work.
+    pub last_step: StepStats,
+    /// Times that a running request gave its KV blocks back to wait again.
+    pub preemptions: u64,
+    /// KV blocks held by requests.
+    pub kv_blocks_used: usize,
+    /// KV blocks in the pool.
+    pub kv_blocks_total: usize,
+    /// The pool's use so far.
+    pub kv: KvCounts,
+    /// Tokens in a KV block.
+    pub tokens_per_block: usize,
+    /// The most requests that run at once, besides a probe.
+    pub max_batch_size: usize,
+    /// The most tokens in a step, besides a probe's.
+    pub max_num_tokens: usize,
+    /// Bytes of an accelerator's memory in use.
+    pub device_memory: usize,
+    /// Why the executor died, if it has.
+    pub failure: Option<String>,
+}
+
+impl Status {
+    /// KV blocks that no request holds, cached ones included.
+    pub fn kv_blocks_free(&self) -> usize {
+        self.kv_blocks_total.saturating_sub(self.kv_blocks_used)
+    }
+}
+
+/// What one step did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StepStats {
+    /// How long it took.
+    pub latency: Duration,
+    /// Requests that were in their prompts.
+    pub prefilling: usize,
+    /// Their tokens.
+    pub prefill_tokens: usize,
+    /// Requests that were decoding.
+    pub decoding: usize,
+    /// Of those, how many had a draft.
+    pub drafting: usize,
+    /// Draft tokens that were right.
+    pub accepted_tokens: usize,
+}
+
+/// The status just after a step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Iteration {
+    /// When that was.
+    pub at: SystemTime,
+    /// The status.
+    pub status: Status,
+}

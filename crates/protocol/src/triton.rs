@@ -1,0 +1,136 @@
+//! Triton's generate extension, as its TensorRT-LLM backend speaks it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::ApiError;
+use crate::json::{Body, FromBody};
+use crate::openai::GenerationOptions;
+
+const PREFIX: &str = "sampling_param_";
+/// Inputs whose value is a list. Any other may come as a tensor of one element.
+const LISTS: [&str; 2] = ["stop", "stop_token_ids"];
+
+/// A request to continue a text, or to cancel one that is running.
+///
+/// Inputs may also be inside `parameters`, and any may have the prefix `sampling_param_`.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct GenerateRequest {
+    /// The inputs of this API alone.
+    #[serde(flatten)]
+    pub fields: GenerateFields,
+    /// The inputs shared with OpenAI's routes. `max_tokens` defaults to 32.
+    #[serde(flatten)]
+    pub options: GenerationOptions,
+    /// Set by `"stop": true`, which cancels the running requests with the same `id`.
+    #[serde(skip)]
+    pub cancels: bool,
+}
+
+/// The inputs that only Triton has.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct GenerateFields {
+    /// Given back in each response.
+    pub id: Option<String>,
+    /// The prompt. Required, except to cancel.
+    pub text_input: Option<String>,
+    /// On `generate_stream`, false gives a single event. On `generate`, true is an error.
+    pub streaming: Option<bool>,
+    /// Unless true, `text_output` starts with the prompt.
+    pub exclude_input_from_output: Option<bool>,
+    /// Whether the last response has the twelve metrics.
+    pub return_perf_metrics: Option<bool>,
+    /// Whether responses have `finish_reason`.
+    pub return_finish_reason: Option<bool>,
+    /// Whether responses have `stop_reason`.
+    pub return_stop_reason: Option<bool>,
+    /// Whether responses have `cumulative_logprob`.
+    pub return_cumulative_logprob: Option<bool>,
+}
+
+impl FromBody for GenerateRequest {
+    fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
+        let mut given: Map<String, Value> = body.read()?;
+        match given.remove("parameters") {
+            Some(Value::Object(parameters)) => {
+                given.extend(parameters.into_iter().filter(|(_, value)| !value.is_null()))
+            }
+            None | Some(Value::Null) => {}
+            Some(_) => return Err(ApiError::invalid("parameters", "must be an object")),
+        }
+        let cancel = given.get("stop").and_then(|stop| stop.as_bool().or(stop[0].as_bool()));
+        if cancel.is_some() {
+            given.remove("stop");
+        }
+        // A name with the prefix beats the same without it.
+        let (prefixed, bare): (Vec<_>, Vec<_>) =
+            given.into_iter().filter(|(_, value)| !value.is_null()).partition(|(name, _)| name.starts_with(PREFIX));
+        let inputs = bare.into_iter().chain(prefixed).map(|(name, value)| {
+            let name = name.strip_prefix(PREFIX).unwrap_or(&name).to_owned();
+            match value {
+                Value::Array(mut one) if one.len() == 1 && !LISTS.contains(&name.as_str()) => (name, one.remove(0)),
+                value => (name, value),
+            }
+        });
+        let bytes = Value::Object(inputs.collect()).to_string();
+        let body = Body::new(bytes.as_bytes())?;
+        let (fields, options) = (body.read()?, GenerationOptions::from_body(&body)?);
+        options.validate_lengths()?;
+        if options.n.is_some_and(|n| n > 1) {
+            return Err(ApiError::invalid("n", "this API has one output for each request"));
+        }
+        Ok(Self { fields, options, cancels: cancel == Some(true) })
+    }
+}
+
+/// The reply, or an event of a streamed one. As in Triton, every output is a string, and one with no value is `None`.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct GenerateResponse<'a> {
+    /// The request's, if it had one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<&'a str>,
+    /// The name in the path.
+    pub model_name: &'a str,
+    /// `1`.
+    pub model_version: &'a str,
+    /// The whole text so far.
+    pub text_output: &'a str,
+    /// `stop`, `length` or `cancelled`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finish_reason: Option<String>,
+    /// The stop string or token that ended it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_reason: Option<String>,
+    /// The sum of the generated tokens' log-probabilities.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cumulative_logprob: Option<String>,
+    /// Only in the last response.
+    #[serde(flatten)]
+    pub metrics: Option<PerfOutputs>,
+}
+
+/// A request's measurements. Times are nanoseconds on the system's monotonic clock.
+#[derive(Debug, Serialize, ToSchema)]
+#[allow(missing_docs)]
+pub struct PerfOutputs {
+    pub kv_cache_reused_block: String,
+    pub kv_cache_missed_block: String,
+    pub kv_cache_hit_rate: String,
+    pub kv_cache_alloc_new_blocks: String,
+    pub kv_cache_alloc_total_blocks: String,
+    pub arrival_time_ns: String,
+    pub first_scheduled_time_ns: String,
+    pub first_token_time_ns: String,
+    pub last_token_time_ns: String,
+    pub acceptance_rate: String,
+    pub total_accepted_draft_tokens: String,
+    pub total_draft_tokens: String,
+}
+
+/// An error reply, or a failing stream's last event.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct TritonErrorBody {
+    /// The cause.
+    pub error: String,
+}

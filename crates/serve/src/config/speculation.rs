@@ -1,0 +1,40 @@
+//! `speculative_config`.
+
+use std::num::NonZeroU8;
+
+use anyhow::{Context, ensure};
+use hilt_executor::NGram;
+use serde::Deserialize;
+use serde_json::Value;
+
+#[derive(Deserialize)]
+pub(super) struct SpeculativeConfig {
+    max_draft_len: Option<NonZeroU8>,
+    max_matching_ngram_size: Option<NonZeroU8>,
+    is_use_oldest: Option<bool>,
+    is_public_pool: Option<bool>,
+}
+
+impl SpeculativeConfig {
+    /// Comes before the keys are judged, since those of another method would only be called unknown.
+    pub(super) fn check_method(section: Option<&Value>) -> anyhow::Result<()> {
+        let Some(Value::Object(section)) = section else { return Ok(()) };
+        let method = section.get("decoding_type").and_then(Value::as_str).unwrap_or("missing");
+        ensure!(
+            method.eq_ignore_ascii_case("NGram"),
+            "speculative_config.decoding_type is {method}, and only NGram is supported"
+        );
+        Ok(())
+    }
+
+    pub(super) fn ngram(self) -> anyhow::Result<NGram> {
+        if self.is_public_pool == Some(true) {
+            tracing::warn!("is_public_pool has no effect: a request drafts from its own tokens alone");
+        }
+        Ok(NGram {
+            max_draft_len: self.max_draft_len.context("speculative_config needs max_draft_len")?.get().into(),
+            max_matching_ngram_size: self.max_matching_ngram_size.map_or(2, |size| size.get().into()),
+            is_use_oldest: self.is_use_oldest.unwrap_or(true),
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! The settings of metrics and traces.
+
+use std::path::PathBuf;
+
+use anyhow::{bail, ensure};
+use axum::http::Uri;
+use serde::Deserialize;
+
+use super::env::OtelEnvironment;
+
+/// What is measured, and where it goes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct TelemetrySettings {
+    /// Whether a request can ask for its timings in headers or an event.
+    pub return_perf_metrics: bool,
+    /// The folder of the file that gets a line for each request.
+    pub perf_metrics_output_dir: Option<PathBuf>,
+    /// Whether `/metrics` gives the engine's steps as JSON.
+    pub enable_iter_perf_stats: bool,
+    /// Whether choices say how their drafts fared.
+    pub per_request_spec_decode_stats: bool,
+    /// Where spans go.
+    pub otlp: Option<Otlp>,
+    pub(crate) buckets: Buckets,
+}
+
+/// A collector of spans.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Otlp {
+    /// Its gRPC address, with a scheme.
+    Grpc(String),
+    /// The whole URL that takes protobuf over HTTP.
+    Http(String),
+}
+
+impl Otlp {
+    /// `configured` is the flag or the key, which beats the variables.
+    pub(super) fn resolve(configured: Option<String>, otel: &OtelEnvironment) -> anyhow::Result<Option<Self>> {
+        let specific = configured.filter(|endpoint| !endpoint.is_empty()).or(otel.traces_endpoint.clone());
+        let Some(given) = specific.as_ref().or(otel.endpoint.as_ref()).filter(|_| !otel.is_disabled) else {
+            return Ok(None);
+        };
+        // `grpc://` is no scheme of OTLP's, but Python's exporter takes it, so launch scripts have it.
+        let endpoint = match given.strip_prefix("grpc://").unwrap_or(given) {
+            address if address.contains("://") => address.to_owned(),
+            address => format!("{}://{address}", if otel.is_insecure { "http" } else { "https" }),
+        };
+        let uri = endpoint.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let Some(uri) = uri else { bail!("the OTLP endpoint `{given}` is not an http or https URL") };
+        Ok(Some(match otel.protocol.as_deref() {
+            None | Some("grpc") => Self::Grpc(endpoint),
+            Some("http/protobuf") if specific.is_some() && uri.path() != "/" => Self::Http(endpoint),
+            Some("http/protobuf") => Self::Http(format!("{}/v1/traces", endpoint.trim_end_matches('/'))),
+            Some(other) => bail!("the OTLP protocol `{other}` is not supported; use grpc or http/protobuf"),
+        }))
+    }
+}
+
+/// `prometheus_metrics_config`: the upper bounds of histograms' buckets, in place of the usual ones.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Buckets {
+    pub(crate) e2e_request_latency_buckets: Option<Bounds>,
+    pub(crate) time_to_first_token_buckets: Option<Bounds>,
+    pub(crate) time_per_output_token_buckets: Option<Bounds>,
+    pub(crate) request_queue_time_buckets: Option<Bounds>,
+    pub(crate) request_prefill_time_buckets: Option<Bounds>,
+    pub(crate) request_decode_time_buckets: Option<Bounds>,
+    pub(crate) request_inference_time_buckets: Option<Bounds>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Vec<f64>")]
+pub(crate) struct Bounds(pub(crate) Vec<f64>);
+
+impl TryFrom<Vec<f64>> for Bounds {
+    type Error = anyhow::Error;
+
+    fn try_from(bounds: Vec<f64>) -> anyhow::Result<Self> {
+        ensure!(!bounds.is_empty() && bounds.is_sorted_by(|a, b| a < b), "buckets must be a list that rises");
+        Ok(Self(bounds))
+    }
+}

@@ -1,0 +1,53 @@
+//! `GET /metrics` and `GET /prometheus/metrics`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, header};
+use axum::response::{IntoResponse, Response};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::AppState;
+use crate::http::openai::OpenAiError;
+use crate::telemetry::{Exposition, iterations};
+
+const OPEN_METRICS: &str = "application/openmetrics-text";
+
+pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
+    OpenApiRouter::new().routes(routes!(metrics)).routes(routes!(prometheus_metrics))
+}
+
+/// Give Prometheus's series, or the engine's latest steps.
+///
+/// It gives the steps only under `enable_iter_perf_stats`, and unless `Accept` asks for text. Each is given once.
+#[utoipa::path(get, path = "/metrics", tag = "Server", responses(
+    (status = 200, description = "The metrics", content((String = "text/plain"), (Vec<Object> = "application/json"))),
+))]
+async fn metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Result<Response, OpenAiError> {
+    if !state.settings.telemetry.enable_iter_perf_stats
+        || accepts(&headers, "text/plain")
+        || accepts(&headers, OPEN_METRICS)
+    {
+        return Ok(prometheus_metrics(State(state), headers).await);
+    }
+    let steps = state.pipeline.take_iterations();
+    Ok(state.pipeline.offload(move || Json(iterations::to_json(&steps)).into_response()).await?)
+}
+
+/// Give Prometheus's series.
+#[utoipa::path(get, path = "/prometheus/metrics", tag = "Server", responses(
+    (status = 200, description = "Prometheus's text, or OpenMetrics if `Accept` asks for it", body = String),
+))]
+async fn prometheus_metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Response {
+    let format = if accepts(&headers, OPEN_METRICS) { Exposition::OpenMetrics } else { Exposition::Prometheus };
+    let (content_type, body) = state.pipeline.telemetry.scrape(format);
+    ([(header::CONTENT_TYPE, content_type)], body).into_response()
+}
+
+/// Whether `Accept` names a type that starts so.
+fn accepts(headers: &HeaderMap, start: &str) -> bool {
+    let mut types = headers.get_all(header::ACCEPT).iter().flat_map(|value| value.to_str().unwrap_or("").split(','));
+    types.any(|kind| kind.trim().to_ascii_lowercase().starts_with(start))
+}

@@ -1,0 +1,199 @@
+//! `generate` and `generate_stream`.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use axum::Json;
+use axum::http::header;
+use axum::response::sse::{Event, KeepAlive};
+use axum::response::{IntoResponse, Response, Sse};
+use futures_util::stream;
+use hilt_protocol::ApiError;
+use hilt_protocol::triton::{GenerateFields, GenerateRequest, GenerateResponse, PerfOutputs, TritonErrorBody};
+use tokio::sync::watch;
+
+use super::{TritonError, VERSION};
+use crate::AppState;
+use crate::http::{event, openai};
+use crate::pipeline::{Finish, Prompt, Reply};
+use crate::telemetry::{RequestPerfMetrics, monotonic};
+
+const DEFAULT_MAX_TOKENS: usize = 32;
+/// Python's, which is how Triton's backend spells a missing value.
+const NONE: &str = "None";
+
+/// Continue a text, as Triton does.
+///
+/// `name` is the served name or `tensorrt_llm`, and may be followed by `/versions/1`.
+#[utoipa::path(post, path = "/v2/models/{name}/generate", tag = "Triton", params(("name" = String, Path)),
+    request_body = GenerateRequest, responses(
+    (status = 200, description = "The text", body = GenerateResponse),
+    (status = "4XX", description = "The request is at fault", body = TritonErrorBody),
+    (status = 500, description = "The engine failed", body = TritonErrorBody),
+))]
+pub(super) async fn generate(
+    state: Arc<AppState>,
+    cancellations: &Cancellations,
+    model_name: String,
+    request: GenerateRequest,
+) -> Result<Response, TritonError> {
+    if request.fields.streaming == Some(true) {
+        return Err(ApiError::invalid("streaming", "use generate_stream for a stream").into());
+    }
+    let mut run = Run::start(&state, cancellations, model_name, request).await?;
+    run.advance(false).await?;
+    Ok(Json(run.response()).into_response())
+}
+
+/// Continue a text as a stream, each event of which has the whole text so far.
+#[utoipa::path(post, path = "/v2/models/{name}/generate_stream", tag = "Triton", params(("name" = String, Path)),
+    request_body = GenerateRequest, responses(
+    (status = 200, description = "The events", body = GenerateResponse, content_type = "text/event-stream"),
+    (status = "4XX", description = "The request is at fault", body = TritonErrorBody),
+    (status = 500, description = "The engine failed", body = TritonErrorBody),
+))]
+pub(super) async fn generate_stream(
+    state: Arc<AppState>,
+    cancellations: &Cancellations,
+    model_name: String,
+    request: GenerateRequest,
+) -> Result<Response, TritonError> {
+    let run = Run::start(&state, cancellations, model_name, request).await?;
+    let events = stream::unfold(Some(run), |run| async {
+        let mut run = run?;
+        let (event, goes_on): (Event, _) = match run.advance(run.fields.streaming != Some(false)).await {
+            Ok(()) => (event(&run.response()), run.reply.is_some()),
+            Err(error) => (event(&TritonErrorBody { error: error.message }), false),
+        };
+        Some((Ok::<_, Infallible>(event), goes_on.then_some(run)))
+    });
+    let events = Sse::new(events).keep_alive(KeepAlive::new().interval(state.settings.keep_alive).text("keep-alive"));
+    Ok(([(header::CONTENT_TYPE, "text/event-stream; charset=utf-8")], events).into_response())
+}
+
+/// The ids of running requests. Removing one cancels all that have it.
+#[derive(Default)]
+pub(super) struct Cancellations(Mutex<HashMap<String, watch::Sender<()>>>);
+
+impl Cancellations {
+    fn ids(&self) -> MutexGuard<'_, HashMap<String, watch::Sender<()>>> {
+        let mut ids = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        ids.retain(|_, sender| !sender.is_closed());
+        ids
+    }
+}
+
+/// A request, and its output so far.
+struct Run {
+    model_name: String,
+    fields: GenerateFields,
+    /// Until it has ended.
+    reply: Option<Reply>,
+    /// It closes to cancel.
+    cancellation: Option<watch::Receiver<()>>,
+    text: String,
+    logprob: f64,
+    finish: Option<Finish>,
+    metrics: Option<RequestPerfMetrics>,
+}
+
+impl Run {
+    async fn start(
+        state: &AppState,
+        cancellations: &Cancellations,
+        model_name: String,
+        GenerateRequest { mut fields, options, cancels }: GenerateRequest,
+    ) -> Result<Self, ApiError> {
+        let (mut text, mut reply, mut cancellation) = (String::new(), None, None);
+        if cancels {
+            let id = fields.id.as_ref().ok_or_else(|| ApiError::invalid("id", "`stop` needs the id of a request"))?;
+            cancellations.ids().remove(id);
+        } else {
+            let prompt =
+                fields.text_input.take().ok_or_else(|| ApiError::invalid("text_input", "this field is required"))?;
+            if fields.exclude_input_from_output != Some(true) {
+                text.clone_from(&prompt);
+            }
+            let mut job = openai::job(vec![Prompt::Text { text: prompt, add_special_tokens: true }], &options);
+            job.max_tokens = job.max_tokens.or(Some(DEFAULT_MAX_TOKENS.max(job.stop.min_tokens)));
+            // The backend is greedy until it is told anything about sampling.
+            if (options.temperature, options.top_p, options.top_k) == (None, None, None) {
+                job.sampling.temperature = 0.0;
+            }
+            job.logprobs = (fields.return_cumulative_logprob == Some(true)).then_some(0);
+            job.return_perf_metrics = fields.return_perf_metrics == Some(true);
+            cancellation = fields.id.clone().map(|id| cancellations.ids().entry(id).or_default().subscribe());
+            reply = Some(state.pipeline.submit(job).await?);
+        }
+        Ok(Self { model_name, fields, reply, cancellation, text, logprob: 0.0, finish: None, metrics: None })
+    }
+
+    /// Reads to the end, or only one delta.
+    async fn advance(&mut self, is_one_enough: bool) -> Result<(), ApiError> {
+        while let Some(reply) = &mut self.reply {
+            let cancelled = async { self.cancellation.as_mut()?.changed().await.err() };
+            let delta = tokio::select! {
+                delta = reply.next() => delta.transpose()?,
+                Some(_) = cancelled => None,
+            };
+            let Some(delta) = delta else {
+                self.reply = None;
+                break;
+            };
+            self.text += &delta.text();
+            let scores = delta.tokens.iter().flat_map(|token| &token.logprobs);
+            self.logprob += scores.map(|scores| f64::from(openai::finite(scores.logprob))).sum::<f64>();
+            self.finish = delta.finish;
+            if self.finish.is_some() {
+                self.metrics = reply.perf_metrics().filter(|_| self.fields.return_perf_metrics == Some(true)).cloned();
+                self.reply = None;
+            }
+            if is_one_enough {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn response(&self) -> GenerateResponse<'_> {
+        let (finish_reason, stop_reason) = match &self.finish {
+            None => (if self.reply.is_some() { NONE } else { "cancelled" }, NONE.into()),
+            Some(Finish::Length) => ("length", NONE.into()),
+            Some(Finish::Eos | Finish::ToolCalls) => ("stop", NONE.into()),
+            Some(Finish::StopString(stop)) => ("stop", stop.clone()),
+            Some(Finish::StopToken(token)) => ("stop", token.to_string()),
+        };
+        let if_asked = |asked: Option<bool>, value: String| (asked == Some(true)).then_some(value);
+        GenerateResponse {
+            id: self.fields.id.as_deref(),
+            model_name: &self.model_name,
+            model_version: VERSION,
+            text_output: &self.text,
+            finish_reason: if_asked(self.fields.return_finish_reason, finish_reason.into()),
+            stop_reason: if_asked(self.fields.return_stop_reason, stop_reason),
+            cumulative_logprob: if_asked(self.fields.return_cumulative_logprob, format!("{:?}", self.logprob)),
+            metrics: self.metrics.as_ref().map(outputs),
+        }
+    }
+}
+
+fn outputs(perf: &RequestPerfMetrics) -> PerfOutputs {
+    // Clients parse these as integers, so a time that never came is 0.
+    let nanoseconds = |time: Option<Instant>| time.map_or(0, |time| monotonic(time).as_nanos()).to_string();
+    PerfOutputs {
+        kv_cache_reused_block: perf.kv.reused.to_string(),
+        kv_cache_missed_block: perf.kv.missed.to_string(),
+        kv_cache_hit_rate: format!("{:?}", perf.kv.hit_rate()),
+        kv_cache_alloc_new_blocks: perf.kv.new.to_string(),
+        kv_cache_alloc_total_blocks: perf.kv.allocated.to_string(),
+        arrival_time_ns: nanoseconds(Some(perf.timeline.arrival)),
+        first_scheduled_time_ns: nanoseconds(perf.timeline.first_scheduled),
+        first_token_time_ns: nanoseconds(perf.timeline.first_token),
+        last_token_time_ns: nanoseconds(perf.timeline.last_token),
+        acceptance_rate: format!("{:?}", perf.acceptance_rate()),
+        total_accepted_draft_tokens: perf.accepted_draft_tokens.to_string(),
+        total_draft_tokens: perf.draft_tokens.to_string(),
+    }
+}

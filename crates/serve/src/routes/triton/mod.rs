@@ -1,0 +1,101 @@
+//! Triton's `/v2` routes.
+
+mod generate;
+mod metadata;
+
+use std::sync::Arc;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::any;
+use axum::{Extension, Json};
+use hilt_protocol::triton::{GenerateRequest, TritonErrorBody};
+use hilt_protocol::{ApiError, ErrorKind};
+use utoipa::OpenApi;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use self::generate::Cancellations;
+use crate::AppState;
+use crate::http::JsonRequest;
+
+/// The name that Triton's TensorRT-LLM backend gives any model.
+const DEFAULT_NAME: &str = "tensorrt_llm";
+const VERSION: &str = "1";
+
+#[derive(OpenApi)]
+#[openapi(paths(
+    generate::generate,
+    generate::generate_stream,
+    metadata::model,
+    metadata::config,
+    metadata::model_ready
+))]
+struct ModelPaths;
+
+pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
+    OpenApiRouter::with_openapi(ModelPaths::openapi())
+        .route("/v2/models/{*path}", any(dispatch))
+        .layer(Extension(Arc::<Cancellations>::default()))
+        .routes(routes!(metadata::server))
+        .routes(routes!(metadata::live))
+        .routes(routes!(metadata::ready))
+}
+
+/// A served name such as `org/model` has a slash in it, which a router's `{name}` would not match.
+async fn dispatch(
+    State(state): State<Arc<AppState>>,
+    Extension(cancellations): Extension<Arc<Cancellations>>,
+    method: Method,
+    path: Result<Path<String>, PathRejection>,
+    JsonRequest(request): JsonRequest<GenerateRequest>,
+) -> Result<Response, TritonError> {
+    let Path(path) = path.map_err(|rejection| ApiError::new(ErrorKind::Invalid, rejection.body_text()))?;
+    let (name, action) = split(&path, &state.model_name)?;
+    let name = name.to_owned();
+    match (action, method) {
+        ("/generate", Method::POST) => generate::generate(state, &cancellations, name, request?).await,
+        ("/generate_stream", Method::POST) => generate::generate_stream(state, &cancellations, name, request?).await,
+        ("", Method::GET | Method::HEAD) => Ok(metadata::model(&name).into_response()),
+        ("/config", Method::GET | Method::HEAD) => Ok(metadata::config(&name).into_response()),
+        ("/ready", Method::GET | Method::HEAD) => Ok(metadata::model_ready(&state).into_response()),
+        ("/generate" | "/generate_stream" | "" | "/config" | "/ready", method) => {
+            Err(ApiError::new(ErrorKind::MethodNotAllowed, format!("/v2/models/{path} does not take {method}")).into())
+        }
+        _ => {
+            let cause = format!("there is no route /v2/models/{path}; the model's only version is {VERSION}");
+            Err(ApiError::new(ErrorKind::NotFound, cause).into())
+        }
+    }
+}
+
+/// The model's name, and what follows it and its version.
+fn split<'a>(path: &'a str, served: &'a str) -> Result<(&'a str, &'a str), ApiError> {
+    let after =
+        |text: &'a str, start: &str| text.strip_prefix(start).filter(|rest| rest.is_empty() || rest.starts_with('/'));
+    let found = [served, DEFAULT_NAME].into_iter().find_map(|name| Some((name, after(path, name)?)));
+    let (name, rest) = found.ok_or_else(|| {
+        let cause =
+            format!("/v2/models/{path} names an unknown model; this server has `{served}`, or `{DEFAULT_NAME}`");
+        ApiError::new(ErrorKind::NotFound, cause)
+    })?;
+    Ok((name, after(rest, &format!("/versions/{VERSION}")).unwrap_or(rest)))
+}
+
+/// An error, as a response in Triton's shape.
+struct TritonError(ApiError);
+
+impl From<ApiError> for TritonError {
+    fn from(error: ApiError) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for TritonError {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.0.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        (status, Json(TritonErrorBody { error: self.0.message })).into_response()
+    }
+}

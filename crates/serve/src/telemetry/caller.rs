@@ -1,0 +1,91 @@
+//! Ties a job to the HTTP request that made it, so that headers work on every route without its help.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::{Method, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use futures_util::{StreamExt, future, stream};
+use opentelemetry::trace::SpanContext;
+
+use super::report::{Outcome, Report};
+use super::{Telemetry, timing_headers, traces};
+
+tokio::task_local! {
+    static CURRENT: Caller;
+}
+
+/// Who a job is for: when they called, the trace that they are in, and where its report is left for them.
+#[derive(Clone)]
+pub struct Caller(Arc<Call>);
+
+struct Call {
+    arrival: Instant,
+    trace_parent: SpanContext,
+    /// That of the call's first job to end.
+    report: OnceLock<Arc<Report>>,
+}
+
+impl Caller {
+    /// The HTTP request that this task is answering. On any other task, a caller with no trace.
+    pub fn current() -> Self {
+        CURRENT.try_with(Self::clone).unwrap_or_else(|_| Self::new(SpanContext::NONE))
+    }
+
+    fn new(trace_parent: SpanContext) -> Self {
+        Self(Arc::new(Call { arrival: Instant::now(), trace_parent, report: OnceLock::new() }))
+    }
+
+    pub(super) fn arrival(&self) -> Instant {
+        self.0.arrival
+    }
+
+    pub(super) fn trace_parent(&self) -> &SpanContext {
+        &self.0.trace_parent
+    }
+
+    pub(super) fn leave(&self, report: Arc<Report>) {
+        let _ = self.0.report.set(report);
+    }
+
+    fn completed(&self) -> Option<&Report> {
+        self.0.report.get().map(Arc::as_ref).filter(|report| report.outcome == Outcome::Complete)
+    }
+
+    fn has_failed(&self) -> bool {
+        self.0.report.get().is_some_and(|report| matches!(report.outcome, Outcome::Failed(_)))
+    }
+}
+
+impl std::fmt::Debug for Caller {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Caller")
+    }
+}
+
+/// The middleware around every route.
+pub(crate) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Request, next: Next) -> Response {
+    let is_post = request.method() == Method::POST;
+    let opts_in = request.headers().get("x-trtllm-return-metrics").is_some_and(|value| value == "1");
+    let parent = telemetry.traces.as_ref().map_or(SpanContext::NONE, |_| traces::parent(request.headers()));
+    let caller = Caller::new(parent);
+    let mut response = CURRENT.scope(caller.clone(), next.run(request)).await;
+
+    // A job counts its own failure, which may come after a stream's 200. This counts the requests that made none.
+    if is_post && response.status().as_u16() >= 400 && !caller.has_failed() {
+        telemetry.prometheus.count_error(response.status().as_u16());
+    }
+    if !(opts_in && telemetry.returns_timings) {
+        return response;
+    }
+    let content_type = response.headers().get(header::CONTENT_TYPE);
+    if !content_type.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
+        response.headers_mut().extend(caller.completed().into_iter().flat_map(timing_headers::headers));
+        return response;
+    }
+    let event = stream::once(async move { caller.completed().map(|report| Ok(timing_headers::event(report).into())) });
+    response.map(|body| Body::from_stream(body.into_data_stream().chain(event.filter_map(future::ready))))
+}

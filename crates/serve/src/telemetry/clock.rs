@@ -1,0 +1,20 @@
+//! Instants, as numbers that can leave the process.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// The reading of the system's monotonic clock at that instant, which processes on one host share.
+pub fn monotonic(instant: Instant) -> Duration {
+    // An `Instant` is that reading, but hides it. One anchor keeps the differences between results exact.
+    static ANCHOR: LazyLock<(Instant, Duration)> =
+        LazyLock::new(|| (Instant::now(), clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()));
+    let (anchor, reading) = *ANCHOR;
+    (reading + instant.saturating_duration_since(anchor)).saturating_sub(anchor.saturating_duration_since(instant))
+}
+
+/// The time of day at an instant in the past.
+pub(super) fn wall(instant: Instant) -> SystemTime {
+    SystemTime::now() - instant.elapsed()
+}

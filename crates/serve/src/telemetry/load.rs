@@ -1,0 +1,123 @@
+//! The Prometheus series about the engine. They are read from its status at each scrape, so none can go stale.
+
+use std::fmt;
+use std::sync::Arc;
+
+use hilt_executor::{Executor, Status};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+
+use crate::config::Settings;
+
+pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: Arc<dyn Executor>) {
+    let mut info = |name: &str, labels: &[(&'static str, String)]| {
+        let labels = labels.iter().map(|(key, value)| ((*key).into(), value.clone().into()));
+        registry.sub_registry_with_labels(labels).register(
+            format!("{name}_config_info"),
+            "Settings",
+            ConstGauge::new(1),
+        );
+    };
+    let (engine, page_size) = (&settings.engine, executor.status().tokens_per_block);
+    info("model", &[("max_model_len", executor.limits().max_seq_len.to_string())]);
+    info("parallel", &[("tp_size", "1".into()), ("pp_size", "1".into())]);
+    let reuses = if engine.enable_block_reuse { "True" } else { "False" };
+    info("kv_cache", &[("page_size", page_size.to_string()), ("enable_block_reuse", reuses.into())]);
+    if let Some(ngram) = engine.speculation {
+        info("speculative", &[("method", "NGram".into()), ("max_draft_len", ngram.max_draft_len.to_string())]);
+    }
+    registry.register_collector(Box::new(Load(executor)));
+}
+
+/// The bytes of the process that are in memory.
+pub(super) fn resident_bytes() -> usize {
+    let pages = std::fs::read_to_string("/proc/self/statm").ok().and_then(|text| text.split(' ').nth(1)?.parse().ok());
+    pages.unwrap_or(0) * rustix::param::page_size()
+}
+
+struct Load(Arc<dyn Executor>);
+
+impl fmt::Debug for Load {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Load")
+    }
+}
+
+impl Collector for Load {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let status = self.0.status();
+        let mut encode = |name: &str, help: &str, metric: &dyn EncodeMetric| {
+            metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
+        };
+        for (name, help, count) in counts(&status) {
+            encode(name, help, &ConstGauge::new(count as i64))?;
+        }
+        for (name, help, value) in fractions(&status) {
+            encode(name, help, &ConstGauge::new(value))?;
+        }
+        for (name, help, total) in totals(&status) {
+            encode(name, help, &ConstCounter::new(total))?;
+        }
+        Ok(())
+    }
+}
+
+type Series<T> = Vec<(&'static str, &'static str, T)>;
+
+fn counts(status: &Status) -> Series<usize> {
+    let step = status.last_step;
+    vec![
+        ("num_requests_running", "Requests that hold a slot", status.running),
+        ("num_requests_waiting", "Requests that wait for a slot", status.waiting),
+        ("num_paused_requests", "Waiting requests that were preempted", status.paused),
+        ("num_context_requests", "Requests that were in their prompts in the last step", step.prefilling),
+        ("num_generation_requests", "Requests that were decoding in the last step", step.decoding),
+        ("num_scheduled_requests", "Requests in the last step", step.prefilling + step.decoding),
+        ("total_context_tokens", "Prompt tokens in the last step", step.prefill_tokens),
+        ("max_num_active_requests", "The most requests that run at once", status.max_batch_size),
+        ("max_batch_size_static", "The most requests that run at once", status.max_batch_size),
+        ("max_batch_size_runtime", "The most requests that run at once", status.max_batch_size),
+        ("max_num_tokens_runtime", "The most tokens in a step", status.max_num_tokens),
+        ("kv_cache_max_blocks", "KV blocks in the pool", status.kv_blocks_total),
+        ("kv_cache_used_blocks", "KV blocks that requests hold", status.kv_blocks_used),
+        ("kv_cache_free_blocks", "KV blocks that are free or only cached", status.kv_blocks_free()),
+        ("kv_cache_tokens_per_block", "Tokens in a KV block", status.tokens_per_block),
+        ("cpu_memory_usage_bytes", "The process's resident memory", resident_bytes()),
+        ("gpu_memory_usage_bytes", "GPU memory in use once the model was loaded", status.device_memory),
+    ]
+}
+
+fn fractions(status: &Status) -> Series<f64> {
+    let (step, ratio) = (status.last_step, |part: usize, whole: usize| part as f64 / whole.max(1) as f64);
+    vec![
+        ("iteration_latency_seconds", "How long the last step took", step.latency.as_secs_f64()),
+        ("kv_cache_hit_rate", "The share of all prompts' blocks that were cached", status.kv.hit_rate()),
+        ("kv_cache_utilization", "The share of the pool in use", ratio(status.kv_blocks_used, status.kv_blocks_total)),
+        ("prefill_batch_occupancy", "The share of the slots in prefill", ratio(step.prefilling, status.max_batch_size)),
+        (
+            "avg_decoded_tokens_per_iter",
+            "Tokens for each decoding request in the last step",
+            ratio(step.decoding + step.accepted_tokens, step.decoding),
+        ),
+        (
+            "spec_decode_acceptance_length",
+            "Tokens for each drafting request in the last step",
+            ratio(step.drafting + step.accepted_tokens, step.drafting),
+        ),
+    ]
+}
+
+fn totals(status: &Status) -> Series<u64> {
+    let (reused, missed) = (status.kv.reused as u64, status.kv.missed as u64);
+    vec![
+        ("kv_cache_reused_blocks", "Blocks of prompts that were cached", reused),
+        ("kv_cache_missed_blocks", "Blocks of prompts that were not cached", missed),
+        ("kv_cache_iter_reused_blocks", "Blocks of prompts that were cached", reused),
+        ("kv_cache_iter_full_reused_blocks", "Blocks of prompts that were cached, which are always full", reused),
+        ("kv_cache_iter_missed_blocks", "Blocks of prompts that were not cached", missed),
+        ("num_preemptions", "Times that a running request went back to the queue", status.preemptions),
+    ]
+}

@@ -1,0 +1,70 @@
+//! Metrics and traces. The pipeline reports every job here, so no route has to.
+
+mod caller;
+mod clock;
+pub(crate) mod iterations;
+mod load;
+mod prometheus;
+mod recorder;
+mod records;
+mod report;
+mod timing_headers;
+mod traces;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use hilt_executor::Executor;
+
+pub use self::caller::Caller;
+pub(crate) use self::caller::observe;
+pub use self::clock::monotonic;
+pub(crate) use self::prometheus::Exposition;
+use self::prometheus::Prometheus;
+pub(crate) use self::recorder::Recorder;
+use self::records::RecordFile;
+pub use self::report::RequestPerfMetrics;
+use self::traces::Traces;
+use crate::config::Settings;
+
+/// Where reports go.
+pub(crate) struct Telemetry {
+    prometheus: Prometheus,
+    records: Option<RecordFile>,
+    traces: Option<Traces>,
+    /// Whether every request is measured in full, asked or not.
+    pub(crate) measures_all: bool,
+    returns_timings: bool,
+    requests: AtomicU64,
+}
+
+impl Telemetry {
+    /// This may block, and needs a runtime.
+    pub(crate) fn new(settings: &Settings, model_name: &str, executor: Arc<dyn Executor>) -> anyhow::Result<Self> {
+        let wanted = &settings.telemetry;
+        let records = wanted.perf_metrics_output_dir.as_deref().map(RecordFile::create).transpose()?;
+        let traces = wanted.otlp.as_ref().map(|otlp| Traces::new(otlp, model_name)).transpose()?;
+        Ok(Self {
+            prometheus: Prometheus::new(settings, model_name, executor),
+            measures_all: wanted.return_perf_metrics
+                || records.is_some()
+                || traces.is_some()
+                || settings.environment.kv_cache_time_output_path.is_some(),
+            returns_timings: wanted.return_perf_metrics,
+            records,
+            traces,
+            requests: AtomicU64::new(0),
+        })
+    }
+
+    /// The text that Prometheus scrapes, and its content type.
+    pub(crate) fn scrape(&self, format: Exposition) -> (&'static str, String) {
+        self.prometheus.encode(format)
+    }
+
+    /// Sends what is still queued. It blocks, for a few seconds at most.
+    pub(crate) fn flush(&self) {
+        self.records.iter().for_each(RecordFile::flush);
+        self.traces.iter().for_each(Traces::flush);
+    }
+}

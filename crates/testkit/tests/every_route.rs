@@ -1,0 +1,124 @@
+//! What every generating route must hand to the executor, in every format and mode.
+
+use std::collections::BTreeSet;
+
+use hilt_executor::Class;
+use hilt_serve::Registry;
+use hilt_testkit::{TestServer, tiny_model};
+use reqwest::Method;
+use reqwest::header::DATE;
+use serde_json::{Value, json};
+
+use crate::support::{CHAT, COMPLETIONS, chat, completion, with, with_yaml};
+
+struct Row {
+    /// As the OpenAPI document has it.
+    path: &'static str,
+    /// None for a GET.
+    body: Option<Value>,
+}
+
+/// A route that streams when asked has a row for each way.
+fn generating() -> Vec<Row> {
+    let post = |path, body| Row { path, body: Some(body) };
+    vec![
+        post(CHAT, chat(json!({}))),
+        post(CHAT, chat(json!({"stream": true}))),
+        post(COMPLETIONS, completion(json!({}))),
+        post(COMPLETIONS, completion(json!({"stream": true}))),
+        post("/v2/models/{name}/generate", json!({"text_input": "Hi"})),
+        post("/v2/models/{name}/generate_stream", json!({"text_input": "Hi"})),
+        Row { path: "/health_generate", body: None },
+    ]
+}
+
+/// Each of these is called, to see that it is so.
+fn not_generating() -> Vec<Row> {
+    let gets = "/health /metrics /openapi.json /prometheus/metrics /v1/models /v2 /v2/health/live /v2/health/ready \
+                /v2/models/{name} /v2/models/{name}/config /v2/models/{name}/ready /version";
+    let posts = [("/tokenize", chat(json!({}))), ("/detokenize", json!({"tokens": [1]}))];
+    let posts = posts.map(|(path, body)| Row { path, body: Some(body) });
+    gets.split(' ').map(|path| Row { path, body: None }).chain(posts).collect()
+}
+
+impl Row {
+    fn method(&self) -> Method {
+        if self.body.is_some() { Method::POST } else { Method::GET }
+    }
+
+    /// The whole response, without what differs from one to the next.
+    async fn call(&self, server: &TestServer, extra: Value) -> String {
+        let request = server.request(self.method(), &self.path.replace("{name}", "tensorrt_llm"));
+        let request = self.body.iter().fold(request, |request, body| request.json(&with(body.clone(), extra.clone())));
+        let response = request.header("X-TRTLLM-return-metrics", "1").send().await.unwrap();
+        assert_eq!(response.status(), 200, "{}", self.path);
+        let headers: Vec<_> = response.headers().clone().into_iter().filter(|(name, _)| *name != Some(DATE)).collect();
+        let text = format!("{headers:?}\n{}", response.text().await.unwrap());
+        let is_steady = |field: &&str| !field.contains(r#""id":"#) && !field.contains(r#""created":"#);
+        text.split(',').filter(is_steady).collect()
+    }
+}
+
+#[tokio::test]
+async fn every_route_has_a_row() {
+    let (server, fake) = TestServer::fake(&[]).await;
+    let document = server.get("/openapi.json").await.1;
+    let paths = document["paths"].as_object().unwrap().iter();
+    let served: BTreeSet<_> = paths
+        .flat_map(|(path, item)| {
+            item.as_object().unwrap().keys().map(move |method| (path.as_str(), method.to_uppercase()))
+        })
+        .collect();
+    let rows = generating().into_iter().chain(not_generating());
+    assert_eq!(served, rows.map(|row| (row.path, row.method().to_string())).collect());
+
+    for row in not_generating() {
+        row.call(&server, json!({})).await;
+    }
+    assert!(fake.requests().is_empty());
+}
+
+#[tokio::test]
+async fn each_calls_the_executor_once_with_its_priority_salt_and_metrics_flag() {
+    for model in ["llama3", "parrot"] {
+        let mut responses = Vec::new();
+        for (variable, is_measured) in [(None, false), (Some(""), false), (Some("/tmp/kv"), true)] {
+            let variables = |name: &str| variable.filter(|_| name == "TRTLLM_KVCACHE_TIME_OUTPUT_PATH").map(Into::into);
+            let mut settings = with_yaml("", &[tiny_model(model).to_str().unwrap()]).unwrap();
+            settings.environment = hilt_serve::config::Environment::from_variables(variables);
+            let (server, fake) = TestServer::fake_with(settings, Registry::builtin()).await;
+
+            let mut texts = Vec::new();
+            for (index, row) in generating().iter().enumerate() {
+                texts.push(row.call(&server, json!({"max_tokens": 3, "priority": 0.75, "cache_salt": "s"})).await);
+                let context = format!("{model} {} {:?} with {variable:?}", row.path, row.body);
+                let [request] = &fake.requests()[index..] else { panic!("not called once: {context}") };
+                let expected = match row.body {
+                    Some(_) => (Class::Interactive, 0.75, Some("s"), is_measured),
+                    None => (Class::Probe, 0.5, None, is_measured),
+                };
+                let got = (request.class, request.priority, request.cache_salt.as_deref(), request.return_perf_metrics);
+                assert_eq!(got, expected, "{context}");
+            }
+            responses.push(texts);
+        }
+        assert!(responses.iter().all(|texts| *texts == responses[0]), "{responses:#?}");
+    }
+}
+
+#[tokio::test]
+async fn each_is_measured_counted_and_timed_when_the_server_collects() {
+    let folder = tempfile::tempdir().unwrap();
+    let to_file = format!("perf_metrics_output_dir: {}", folder.path().display());
+    for (yaml, gives_timings) in [("return_perf_metrics: true", true), (&to_file, false)] {
+        let (server, fake) = crate::support::fake_with_yaml(yaml).await;
+        let mut jobs = 0.0;
+        for row in generating() {
+            let text = row.call(&server, json!({"max_tokens": 3})).await;
+            assert!(fake.requests().pop().unwrap().return_perf_metrics, "{}", row.path);
+            assert_eq!(text.contains("server_ttft;dur="), gives_timings && row.body.is_some(), "{text}");
+            jobs += f64::from(row.body.is_some());
+            assert_eq!(crate::support::series(&server, "request_success_total", "").await, jobs, "{}", row.path);
+        }
+    }
+}
