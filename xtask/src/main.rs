@@ -18,16 +18,18 @@ Usage: cargo xtask COMMAND
   ci              Check formatting, lints and layering
   cuda setup      Install the CUDA toolchain into .cuda
   cuda test       Check the CUDA kernels, on a simulator
-  bench NAME      Run priority, probes or speculation on the CPU, or gpu_accuracy or gpu_speed on a GPU";
+  bench NAME      Run priority, probes, speculation or store on the CPU, or gpu_accuracy or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     match args.as_slice() {
         args @ ["serve" | "check", ..] => hilt(args),
-        ["bench", name @ ("priority" | "probes" | "speculation" | "gpu_accuracy" | "gpu_speed"), args @ ..] => {
-            bench(name, args)
-        }
+        [
+            "bench",
+            name @ ("priority" | "probes" | "speculation" | "store" | "gpu_accuracy" | "gpu_speed"),
+            args @ ..,
+        ] => bench(name, args),
         ["cuda", "setup"] => cuda::setup(),
         ["cuda", "test", args @ ..] => cuda::test(args),
         ["test", args @ ..] => run(cargo(&["test", "--workspace", "--locked"]).args(args)),
@@ -59,14 +61,15 @@ fn hilt(args: &[&str]) -> anyhow::Result<()> {
 }
 
 fn bench(name: &str, args: &[&str]) -> anyhow::Result<()> {
-    let mut build = cargo(&["build", "--locked", "--release", "--bin", "hilt"]);
+    let program = if name == "store" { "hilt-dev" } else { "hilt" };
+    let mut build = cargo(&["build", "--locked", "--release", "--bin", program]);
     if name.starts_with("gpu") {
         cuda::setup()?;
         build.args(["--features", "cuda"]);
     }
     run(&mut build)?;
     // This program is in the target folder's `debug`.
-    let binary = std::env::current_exe()?.with_file_name("../release/hilt");
+    let binary = std::env::current_exe()?.with_file_name("../release").join(program);
     run(Command::new("python3").arg(workspace().join(format!("crates/testkit/bench/{name}.py"))).arg(binary).args(args))
 }
 

@@ -1,6 +1,6 @@
 //! A conversation as no API in particular spells it. Chat formats render it to token ids.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// Everything that decides a chat prompt, and the form of the reply to it.
 #[derive(Clone, Debug, PartialEq)]
@@ -103,6 +103,17 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
+impl ToolCall {
+    /// Arguments as an object. Text that is none, as when a reply was cut short, becomes a value in one.
+    pub fn object(arguments: &str) -> Value {
+        match serde_json::from_str(arguments) {
+            Ok(Value::Object(arguments)) => arguments.into(),
+            _ if arguments.trim().is_empty() => json!({}),
+            _ => json!({"invalid_json": arguments}),
+        }
+    }
+}
+
 /// A function that the assistant can call.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tool {
@@ -114,9 +125,23 @@ pub struct Tool {
     pub parameters: Option<Value>,
     /// Whether every call must match the schema.
     pub strict: bool,
+    /// For a tool whose one argument is the string [`Tool::INPUT`]: what that must match.
+    pub input_grammar: Option<InputGrammar>,
+}
+
+/// What the text that a tool takes must match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum InputGrammar {
+    /// A regular expression.
+    Regex(String),
+    /// A grammar in Lark.
+    Lark(String),
 }
 
 impl Tool {
+    /// The argument of a tool that takes plain text. Models know only tools that take JSON.
+    pub const INPUT: &str = "input";
+
     /// Whether a name may have this character. None of them means anything in any format's markup.
     pub fn is_name_character(character: char) -> bool {
         character.is_ascii_alphanumeric() || "_-.:/".contains(character)

@@ -21,14 +21,18 @@ pub enum ErrorKind {
     ContextLength,
     /// `priority` is out of range.
     Unprocessable,
-    /// There is no such route.
+    /// There is no such route, or no such stored object.
     NotFound,
     /// The route has no such method.
     MethodNotAllowed,
     /// The body is above the limit.
     TooLarge,
+    /// There is no room for it now.
+    Overloaded,
     /// The server or its engine failed.
     Internal,
+    /// The store cannot be reached, or is full.
+    Unavailable,
 }
 
 impl ErrorKind {
@@ -40,7 +44,9 @@ impl ErrorKind {
             Self::MethodNotAllowed => 405,
             Self::TooLarge => 413,
             Self::Unprocessable => 422,
+            Self::Overloaded => 429,
             Self::Internal => 500,
+            Self::Unavailable => 503,
         }
     }
 }
@@ -66,6 +72,21 @@ impl ApiError {
     /// A bad value in the field `param`. The message starts with the field's name.
     pub fn invalid(param: &str, cause: impl std::fmt::Display) -> Self {
         Self { param: Some(param.into()), ..Self::new(ErrorKind::Invalid, format!("{param}: {cause}")) }
+    }
+
+    /// For an API that spells a part of the faulty field's path otherwise than chat does.
+    #[must_use]
+    pub fn renamed(self, chat: &str, own: &str) -> Self {
+        let Some(param) = self.param.as_ref().filter(|param| param.contains(chat)) else { return self };
+        let renamed = param.replacen(chat, own, 1);
+        let message =
+            self.message.strip_prefix(param).map_or(self.message.clone(), |cause| format!("{renamed}{cause}"));
+        Self { kind: self.kind, message, param: Some(renamed) }
+    }
+
+    /// The field `param` is required.
+    pub fn missing(param: &str) -> Self {
+        Self::invalid(param, "this field is required")
     }
 
     /// A failure of the server's own.

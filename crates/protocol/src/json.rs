@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::{ApiError, ErrorKind};
@@ -38,17 +39,12 @@ impl<'a> Body<'a> {
     /// To share fields between requests, read two types from one body. `#[serde(flatten)]` would lose the
     /// path to a bad value.
     pub fn read<T: Deserialize<'a>>(&self) -> Result<T, ApiError> {
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(self.bytes)).map_err(|error| {
-            let (path, inner) = (error.path().to_string(), error.inner());
-            let cause = inner.to_string();
-            let cause = cause.trim_end_matches(&format!(" at line {} column {}", inner.line(), inner.column()));
-            match cause.strip_prefix("missing field `").map(|field| field.trim_end_matches('`')) {
-                Some(field) if path == "." => ApiError::invalid(field, "this field is required"),
-                Some(field) => ApiError::invalid(&format!("{path}.{field}"), "this field is required"),
-                None if path == "." => ApiError::new(ErrorKind::Invalid, cause),
-                None => ApiError::invalid(&path, cause),
-            }
-        })
+        read_from("", &mut serde_json::Deserializer::from_slice(self.bytes))
+    }
+
+    /// The body as it came, less any byte-order mark.
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(self.bytes).into()
     }
 
     /// Refuses each listed field, with the reason beside it, unless its value asks for nothing: null,
@@ -64,4 +60,29 @@ impl<'a> Body<'a> {
             None => Ok(()),
         }
     }
+}
+
+/// Reads a value that was found at `path` in a request.
+pub(crate) fn read_at<'a, T: Deserialize<'a>>(path: &str, value: &'a Value) -> Result<T, ApiError> {
+    read_from(path, value)
+}
+
+fn read_from<'a, T: Deserialize<'a>>(
+    root: &str,
+    source: impl Deserializer<'a, Error = serde_json::Error>,
+) -> Result<T, ApiError> {
+    serde_path_to_error::deserialize(source).map_err(|error| {
+        let join = |outer: &str, inner: &str| match (outer, inner) {
+            (path, ".") | ("", path) => path.to_owned(),
+            _ => format!("{outer}{}{inner}", if inner.starts_with('[') { "" } else { "." }),
+        };
+        let (path, inner) = (join(root, &error.path().to_string()), error.inner());
+        let cause = inner.to_string();
+        let cause = cause.trim_end_matches(&format!(" at line {} column {}", inner.line(), inner.column()));
+        match cause.strip_prefix("missing field `").map(|field| field.trim_end_matches('`')) {
+            Some(field) => ApiError::missing(&join(&path, field)),
+            None if path.is_empty() => ApiError::new(ErrorKind::Invalid, cause),
+            None => ApiError::invalid(&path, cause),
+        }
+    })
 }

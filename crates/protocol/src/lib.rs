@@ -2,6 +2,7 @@
 //!
 //! In requests, unknown fields are ignored and `null` means absent.
 
+pub mod anthropic;
 pub mod conversation;
 mod error;
 pub mod json;
@@ -9,5 +10,11 @@ pub mod openai;
 pub mod reply;
 pub mod tokenize;
 pub mod triton;
+mod turns;
 
 pub use error::{ApiError, ErrorKind};
+
+/// Whether the text could be the id of a stored object.
+pub fn is_id(text: &str) -> bool {
+    (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+}

@@ -76,10 +76,7 @@ impl FromBody for GenerateRequest {
         let bytes = Value::Object(inputs.collect()).to_string();
         let body = Body::new(bytes.as_bytes())?;
         let (fields, options) = (body.read()?, GenerationOptions::from_body(&body)?);
-        options.validate_lengths()?;
-        if options.n.is_some_and(|n| n > 1) {
-            return Err(ApiError::invalid("n", "this API has one output for each request"));
-        }
+        options.validate_single()?;
         Ok(Self { fields, options, cancels: cancel == Some(true) })
     }
 }

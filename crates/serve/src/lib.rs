@@ -13,9 +13,10 @@ pub mod pipeline;
 mod registry;
 mod routes;
 mod server;
+mod store;
 pub mod telemetry;
 pub mod text;
 
 pub use command::{run, run_with};
-pub use registry::{Backend, Registry, Route};
+pub use registry::{Backend, Registry, Route, Task};
 pub use server::{AppState, Server};

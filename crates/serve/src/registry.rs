@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
+use futures_util::future::BoxFuture;
 use hilt_executor::Executor;
 use hilt_executor::kernels::check::Finding;
 use utoipa_axum::router::OpenApiRouter;
@@ -13,6 +14,9 @@ use crate::{AppState, backends, routes};
 
 /// A route plugin: gives its handlers together with their OpenAPI paths.
 pub type Route = fn() -> OpenApiRouter<Arc<AppState>>;
+
+/// A plugin's work outside any request. It runs for as long as the server serves.
+pub type Task = fn(Arc<AppState>) -> BoxFuture<'static, ()>;
 
 /// Starts an executor. `--backend` picks one by name.
 pub trait Backend: Send + Sync {
@@ -38,12 +42,13 @@ pub trait Backend: Send + Sync {
 pub struct Registry {
     backends: Vec<Arc<dyn Backend>>,
     pub(crate) routes: Vec<Route>,
+    pub(crate) tasks: Vec<Task>,
 }
 
 impl Registry {
     /// Hilt's own.
     pub fn builtin() -> Self {
-        Self { backends: backends::all(), routes: routes::ALL.to_vec() }
+        Self { backends: backends::all(), routes: routes::ALL.to_vec(), tasks: routes::TASKS.to_vec() }
     }
 
     /// Adds an executor. It hides an earlier one with the same name.
@@ -57,6 +62,13 @@ impl Registry {
     #[must_use]
     pub fn with_route(mut self, route: Route) -> Self {
         self.routes.push(route);
+        self
+    }
+
+    /// Adds a task.
+    #[must_use]
+    pub fn with_task(mut self, task: Task) -> Self {
+        self.tasks.push(task);
         self
     }
 

@@ -10,14 +10,16 @@ use axum::serve::ListenerExt;
 use axum::{Router, middleware};
 use futures_util::FutureExt;
 use tokio::net::TcpListener;
+use tokio::task::JoinSet;
 use utoipa::openapi::{Info, OpenApi, Paths};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::config::Settings;
 use crate::model::{self, ModelText};
 use crate::pipeline::Pipeline;
+use crate::store::Store;
 use crate::telemetry::{self, Telemetry};
-use crate::{Registry, http};
+use crate::{Registry, Task, http};
 
 /// What every route is handed.
 pub struct AppState {
@@ -29,6 +31,7 @@ pub struct AppState {
     pub settings: Settings,
     /// The document that describes all routes.
     pub openapi: OpenApi,
+    pub(crate) store: Store,
 }
 
 /// A server whose model is loaded and whose port is open.
@@ -37,6 +40,7 @@ pub struct Server {
     address: SocketAddr,
     router: Router,
     state: Arc<AppState>,
+    tasks: Vec<Task>,
 }
 
 impl Server {
@@ -48,6 +52,8 @@ impl Server {
         let listener = TcpListener::bind((host.as_str(), *port)).await;
         let listener =
             listener.with_context(|| format!("could not listen on {host}:{port} (see --host and --port)"))?;
+
+        let store = Store::open(&settings.store).await?;
 
         let model = model::locate(settings, backend.default_model()).await?;
         let model_name = settings.served_model_name.clone().unwrap_or_else(|| model.name.clone());
@@ -63,14 +69,14 @@ impl Server {
         let about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
         let routes = registry.routes.iter().fold(OpenApiRouter::with_openapi(about), |all, route| all.merge(route()));
         let (router, openapi) = routes.split_for_parts();
-        let state = Arc::new(AppState { pipeline, model_name, settings: settings.clone(), openapi });
+        let state = Arc::new(AppState { pipeline, model_name, settings: settings.clone(), openapi, store });
         let router = router
             .fallback(http::no_such_route)
             .method_not_allowed_fallback(http::no_such_method)
             .layer(DefaultBodyLimit::max(http::MAX_BODY_BYTES))
             .layer(middleware::from_fn_with_state(Arc::clone(&state.pipeline.telemetry), telemetry::observe))
             .with_state(Arc::clone(&state));
-        Ok(Self { address: listener.local_addr()?, listener, router, state })
+        Ok(Self { address: listener.local_addr()?, listener, router, state, tasks: registry.tasks.clone() })
     }
 
     /// Where it listens.
@@ -87,7 +93,7 @@ impl Server {
     ///
     /// If the engine dies or hangs, it serves errors for a grace period, and then fails.
     pub async fn serve(self, shutdown: impl Future<Output = ()> + Send + 'static) -> anyhow::Result<()> {
-        let (shutdown, AppState { pipeline, settings, .. }) = (shutdown.shared(), &*self.state);
+        let (shutdown, AppState { pipeline, settings, store, .. }) = (shutdown.shared(), &*self.state);
         // Nagle's algorithm would hold a token back until the one before it is acknowledged.
         let listener = self.listener.tap_io(|stream| _ = stream.set_nodelay(true));
         let deadline =
@@ -97,11 +103,15 @@ impl Server {
             tracing::error!("the engine has stopped: {cause}; exiting in {} seconds", grace.as_secs_f64());
             tokio::time::sleep(grace).await;
         };
+        // They are aborted when this is dropped.
+        let tasks: JoinSet<()> = self.tasks.iter().map(|task| task(Arc::clone(&self.state))).collect();
         tokio::select! {
+            () = store.retain() => {}
             served = axum::serve(listener, self.router).with_graceful_shutdown(shutdown) => served?,
             () = deadline => tracing::warn!("the shutdown timeout has passed with requests in flight"),
             () = failure => {}
         }
+        drop(tasks);
         let telemetry = Arc::clone(&pipeline.telemetry);
         tokio::task::spawn_blocking(move || telemetry.flush()).await?;
         pipeline.status().failure.map_or(Ok(()), |cause| Err(anyhow!("the engine has stopped: {cause}")))

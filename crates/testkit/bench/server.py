@@ -1,6 +1,7 @@
 """Starts `hilt serve` on loopback, and talks to it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -15,11 +16,24 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 @contextmanager
 def serving(binary: str, model: str, config: str = "", *flags: str) -> Iterator[str]:
-    """Gives the server's URL. `config` is the text of its YAML file."""
-    with tempfile.NamedTemporaryFile("w", buffering=1) as file:
+    """Gives the server's URL. `config` is the text of its YAML file. Its default store is a new, empty one."""
+    with tempfile.NamedTemporaryFile("w", buffering=1) as file, tempfile.TemporaryDirectory() as data:
         file.write(f"{config}\n")
-        command = [binary, "serve", model, "--port", "0", "--config", file.name, "--log-level", "error", *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        command = [
+            binary,
+            "serve",
+            *filter(None, [model]),
+            "--port",
+            "0",
+            "--config",
+            file.name,
+            "--log-level",
+            "error",
+            *flags,
+        ]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env={**os.environ, "XDG_DATA_HOME": data}
+        ) as server:
             try:
                 ready = re.search(r"http://\S+", server.stdout.readline() if server.stdout else "")
                 if not ready:

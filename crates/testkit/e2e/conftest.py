@@ -14,17 +14,23 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 BINARY = os.environ.get("HILT_BINARY", ROOT / "target/debug/hilt")
+DEV_BINARY = ROOT / "target/debug/hilt-dev"
 MODEL = os.environ.get("HILT_E2E_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TINY = ROOT / "crates/testkit/models"
 
 
 @contextmanager
-def serving(*args):
-    """Gives the URL of `hilt serve ARGS`."""
-    command = [BINARY, "serve", "--port", "0", *args]
+def serving(*args, replies=None):
+    """Gives the URL of `hilt serve ARGS`, with an empty store. With `replies`, the fake backend says those."""
+    binary = [DEV_BINARY, "serve", "--backend", "fake"] if replies else [BINARY, "serve"]
+    command = [*binary, "--port", "0", *args]
+    script = {"HILT_FAKE_REPLIES": json.dumps(replies)} if replies else {}
     with (
+        tempfile.TemporaryDirectory() as data,
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env={**os.environ, **script, "XDG_DATA_HOME": data}
+        ) as server,
     ):
         try:
             ready = re.search(r"http://\S+", server.stdout.readline())
@@ -69,6 +75,15 @@ def url():
 
 
 @pytest.fixture(scope="session")
+def strict(url):
+    with openai.OpenAI(
+        base_url=f"{url}/v1", api_key="unused", max_retries=0, _strict_response_validation=True
+    ) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
 def client(url):
+    """Not strict: OpenAI's own types forbid the nulls that its own completions have."""
     with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
         yield client

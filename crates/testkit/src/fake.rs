@@ -212,7 +212,9 @@ impl Backend for FakeGenerator {
     }
 }
 
-/// `--backend fake`: gives one fixed reply, for work on everything around the engine.
+/// `--backend fake`: gives a fixed reply, for work on everything around the engine.
+///
+/// `HILT_FAKE_REPLIES`, a JSON list of strings, gives the replies in turn instead, the last one for ever after.
 pub struct FakeBackend;
 
 impl Backend for FakeBackend {
@@ -220,12 +222,22 @@ impl Backend for FakeBackend {
         "fake"
     }
 
-    fn start(&self, folder: &Path, _: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
         let model = ModelConfig::read(folder)?;
         let tokenizer = Tokenizer::from_json(&read_text(&folder.join("tokenizer.json"))?);
-        let reply = tokenizer.map_err(anyhow::Error::from_boxed)?.encode("This is the fake backend. No model ran.")?;
-        let fake = FakeGenerator::new(Limits { max_seq_len: model.context, vocab_size: model.vocab });
-        fake.script([Step::Emit(reply), Step::Eos]);
+        let tokenizer = tokenizer.map_err(anyhow::Error::from_boxed)?;
+        let replies: Vec<String> = match std::env::var("HILT_FAKE_REPLIES") {
+            Ok(list) => serde_json::from_str(&list)?,
+            Err(_) => vec!["This is the fake backend. No model ran.".into()],
+        };
+        let replies = Mutex::new(replies.iter().map(|reply| tokenizer.encode(reply)).collect::<Result<Vec<_>, _>>()?);
+        let max_seq_len = settings.engine.max_seq_len.unwrap_or(model.context);
+        let fake = FakeGenerator::new(Limits { max_seq_len, vocab_size: model.vocab });
+        fake.script_with(move |_| {
+            let mut replies = replies.lock().expect("nothing panics under this lock");
+            let reply = if replies.len() > 1 { replies.remove(0) } else { replies.concat() };
+            vec![Step::Emit(reply), Step::Eos]
+        });
         Ok(Arc::new(fake))
     }
 

@@ -9,7 +9,9 @@ use reqwest::Method;
 use reqwest::header::DATE;
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, COMPLETIONS, chat, completion, with, with_yaml};
+use crate::database::Database;
+use crate::support::{BATCHES, CHAT, COMPLETIONS, MESSAGES, RESPONSES, chat, completion, with, with_yaml};
+use crate::{batches, messages};
 
 struct Row {
     /// As the OpenAPI document has it.
@@ -28,6 +30,11 @@ fn generating() -> Vec<Row> {
         post(COMPLETIONS, completion(json!({"stream": true}))),
         post("/v2/models/{name}/generate", json!({"text_input": "Hi"})),
         post("/v2/models/{name}/generate_stream", json!({"text_input": "Hi"})),
+        post(RESPONSES, json!({"input": "Hi"})),
+        post(RESPONSES, json!({"input": "Hi", "stream": true})),
+        post(MESSAGES, messages::asking(json!({}))),
+        post(MESSAGES, messages::asking(json!({"stream": true}))),
+        post(BATCHES, messages::asking(json!({}))),
         Row { path: "/health_generate", body: None },
     ]
 }
@@ -35,11 +42,27 @@ fn generating() -> Vec<Row> {
 /// Each of these is called, to see that it is so.
 fn not_generating() -> Vec<Row> {
     let gets = "/health /metrics /openapi.json /prometheus/metrics /v1/models /v2 /v2/health/live /v2/health/ready \
-                /v2/models/{name} /v2/models/{name}/config /v2/models/{name}/ready /version";
-    let posts = [("/tokenize", chat(json!({}))), ("/detokenize", json!({"tokens": [1]}))];
+                /v2/models/{name} /v2/models/{name}/config /v2/models/{name}/ready /version /v1/messages/batches";
+    let posts = [
+        ("/tokenize", chat(json!({}))),
+        ("/v1/messages/count_tokens", chat(json!({}))),
+        ("/detokenize", json!({"tokens": [1]})),
+    ];
     let posts = posts.map(|(path, body)| Row { path, body: Some(body) });
     gets.split(' ').map(|path| Row { path, body: None }).chain(posts).collect()
 }
+
+/// These act on what is stored, and have tests of their own.
+const BY_ID: [(&str, &str); 8] = [
+    ("/v1/responses/{id}", "GET"),
+    ("/v1/responses/{id}", "DELETE"),
+    ("/v1/responses/{id}/cancel", "POST"),
+    ("/v1/responses/{id}/input_items", "GET"),
+    ("/v1/messages/batches/{id}", "GET"),
+    ("/v1/messages/batches/{id}", "DELETE"),
+    ("/v1/messages/batches/{id}/cancel", "POST"),
+    ("/v1/messages/batches/{id}/results", "GET"),
+];
 
 impl Row {
     fn method(&self) -> Method {
@@ -48,20 +71,26 @@ impl Row {
 
     /// The whole response, without what differs from one to the next.
     async fn call(&self, server: &TestServer, extra: Value) -> String {
+        if let (BATCHES, Some(params)) = (self.path, &self.body) {
+            let body = json!({"requests": [{"custom_id": "item-0", "params": with(params.clone(), extra)}]});
+            return batches::results(server, &server.ok(BATCHES, &body).await).await.0.to_string();
+        }
         let request = server.request(self.method(), &self.path.replace("{name}", "tensorrt_llm"));
         let request = self.body.iter().fold(request, |request, body| request.json(&with(body.clone(), extra.clone())));
         let response = request.header("X-TRTLLM-return-metrics", "1").send().await.unwrap();
         assert_eq!(response.status(), 200, "{}", self.path);
         let headers: Vec<_> = response.headers().clone().into_iter().filter(|(name, _)| *name != Some(DATE)).collect();
         let text = format!("{headers:?}\n{}", response.text().await.unwrap());
-        let is_steady = |field: &&str| !field.contains(r#""id":"#) && !field.contains(r#""created":"#);
-        text.split(',').filter(is_steady).collect()
+        text.split(',')
+            .filter(|field| !["id\":", "\"created", "\"completed_at"].iter().any(|key| field.contains(key)))
+            .collect()
     }
 }
 
 #[tokio::test]
 async fn every_route_has_a_row() {
-    let (server, fake) = TestServer::fake(&[]).await;
+    let database = Database::sqlite();
+    let (server, fake) = database.serve("", &[]).await;
     let document = server.get("/openapi.json").await.1;
     let paths = document["paths"].as_object().unwrap().iter();
     let served: BTreeSet<_> = paths
@@ -70,7 +99,12 @@ async fn every_route_has_a_row() {
         })
         .collect();
     let rows = generating().into_iter().chain(not_generating());
-    assert_eq!(served, rows.map(|row| (row.path, row.method().to_string())).collect());
+    assert_eq!(
+        served,
+        rows.map(|row| (row.path, row.method().to_string()))
+            .chain(BY_ID.map(|(path, method)| (path, method.into())))
+            .collect()
+    );
 
     for row in not_generating() {
         row.call(&server, json!({})).await;
@@ -84,7 +118,8 @@ async fn each_calls_the_executor_once_with_its_priority_salt_and_metrics_flag() 
         let mut responses = Vec::new();
         for (variable, is_measured) in [(None, false), (Some(""), false), (Some("/tmp/kv"), true)] {
             let variables = |name: &str| variable.filter(|_| name == "TRTLLM_KVCACHE_TIME_OUTPUT_PATH").map(Into::into);
-            let mut settings = with_yaml("", &[tiny_model(model).to_str().unwrap()]).unwrap();
+            let database = Database::sqlite();
+            let mut settings = database.settings("", &[tiny_model(model).to_str().unwrap()]);
             settings.environment = hilt_serve::config::Environment::from_variables(variables);
             let (server, fake) = TestServer::fake_with(settings, Registry::builtin()).await;
 
@@ -94,6 +129,7 @@ async fn each_calls_the_executor_once_with_its_priority_salt_and_metrics_flag() 
                 let context = format!("{model} {} {:?} with {variable:?}", row.path, row.body);
                 let [request] = &fake.requests()[index..] else { panic!("not called once: {context}") };
                 let expected = match row.body {
+                    Some(_) if row.path == BATCHES => (Class::Background, 0.75, Some("s"), is_measured),
                     Some(_) => (Class::Interactive, 0.75, Some("s"), is_measured),
                     None => (Class::Probe, 0.5, None, is_measured),
                 };
@@ -111,12 +147,18 @@ async fn each_is_measured_counted_and_timed_when_the_server_collects() {
     let folder = tempfile::tempdir().unwrap();
     let to_file = format!("perf_metrics_output_dir: {}", folder.path().display());
     for (yaml, gives_timings) in [("return_perf_metrics: true", true), (&to_file, false)] {
-        let (server, fake) = crate::support::fake_with_yaml(yaml).await;
+        let database = Database::sqlite();
+        let (server, fake) =
+            TestServer::fake_with(with_yaml(yaml, &["--store", &database.url]).unwrap(), Registry::builtin()).await;
         let mut jobs = 0.0;
         for row in generating() {
             let text = row.call(&server, json!({"max_tokens": 3})).await;
             assert!(fake.requests().pop().unwrap().return_perf_metrics, "{}", row.path);
-            assert_eq!(text.contains("server_ttft;dur="), gives_timings && row.body.is_some(), "{text}");
+            assert_eq!(
+                text.contains("server_ttft;dur="),
+                gives_timings && row.body.is_some() && row.path != BATCHES,
+                "{text}"
+            );
             jobs += f64::from(row.body.is_some());
             assert_eq!(crate::support::series(&server, "request_success_total", "").await, jobs, "{}", row.path);
         }

@@ -1,7 +1,9 @@
 //! Tests of the whole server, a file per topic.
 
 mod accuracy;
+mod agents;
 mod bad_requests;
+mod batches;
 mod chat;
 mod command_line;
 mod completions;
@@ -11,19 +13,25 @@ mod conformance;
 mod cuda;
 #[cfg(feature = "cuda")]
 mod cuda_simulator;
+mod custom_tools;
+mod database;
 mod engine;
 mod every_route;
 mod harmony;
 mod health;
 mod hub;
+mod messages;
 mod metrics;
 mod model_configs;
 mod model_folders;
 mod reasoning;
+mod responses;
 mod routes;
 mod sampling;
 mod speculation;
 mod stalled_engine;
+mod store;
+mod stored_responses;
 mod streaming;
 mod structured;
 mod support;

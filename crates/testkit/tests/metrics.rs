@@ -87,6 +87,24 @@ async fn aborts_and_errors_are_counted_once() {
 }
 
 #[tokio::test]
+async fn a_cancelled_request_counts_as_far_as_it_got() {
+    let (server, fake) = TestServer::fake(&[]).await;
+    for (script, starts, first_tokens) in
+        [(vec![Step::Hang], 1.0, 0.0), (vec![Step::Emit(vec![40]), Step::Hang], 2.0, 1.0)]
+    {
+        fake.script(script);
+        let job = hilt_serve::pipeline::Job::new(vec![hilt_serve::pipeline::Prompt::Tokens(vec![1, 2, 3])]);
+        let mut reply = server.state().pipeline.submit(job).await.unwrap();
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), reply.next()).await;
+        drop(reply);
+        assert_eq!(series(&server, "prompt_tokens_total", "").await, 3.0 * starts);
+        assert_eq!(series(&server, "request_queue_time_seconds_count", "").await, starts);
+        assert_eq!(series(&server, "time_to_first_token_seconds_count", "").await, first_tokens);
+        assert_eq!(series(&server, "e2e_request_latency_seconds_count", "").await, 0.0);
+    }
+}
+
+#[tokio::test]
 async fn metrics_gives_each_step_once_unless_text_is_asked_for() {
     let server = llama_with_yaml("enable_iter_perf_stats: true\niter_stats_max_iterations: 3", &[]).await;
     server.ok(COMPLETIONS, &json!({"prompt": prompt(1, 40), "max_tokens": 3, "ignore_eos": true})).await;

@@ -14,6 +14,9 @@ use tempfile::TempDir;
 
 pub(crate) const CHAT: &str = "/v1/chat/completions";
 pub(crate) const COMPLETIONS: &str = "/v1/completions";
+pub(crate) const RESPONSES: &str = "/v1/responses";
+pub(crate) const MESSAGES: &str = "/v1/messages";
+pub(crate) const BATCHES: &str = "/v1/messages/batches";
 
 /// `base` with the fields of `extra` on top.
 pub(crate) fn with(mut base: Value, extra: Value) -> Value {
@@ -137,7 +140,8 @@ pub(crate) async fn parsed(server: &TestServer, fake: &FakeGenerator, reply: &st
 
 /// Whether the request's grammar lets the model write this reply and then stop.
 pub(crate) async fn allows(server: &TestServer, fake: &FakeGenerator, body: &Value, reply: &str) -> bool {
-    server.ok(CHAT, &with(body.clone(), json!({"max_tokens": 0}))).await;
+    let path = if body["input"].is_null() { CHAT } else { RESPONSES };
+    server.ok(path, &with(body.clone(), json!({"max_tokens": 0}))).await;
     let request = fake.requests().pop().unwrap();
     let mut guide = request.constraint.expect("the request is constrained").start();
     let (vocabulary, mut rest, mut last) = (server.vocabulary(), reply.as_bytes(), None);
@@ -170,6 +174,7 @@ macro_rules! snapshot {
         let filters = vec![
             (r"[0-9a-f]{32}", "[id]"),
             (r#""created": ?\d+"#, r#""created":"[time]""#),
+            (r#""(created|completed)_at": ?\d+"#, r#""${1}_at":"[time]""#),
             (env!("CARGO_PKG_VERSION"), "[version]"),
         ];
         let text = $text;

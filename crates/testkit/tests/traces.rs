@@ -142,9 +142,11 @@ async fn the_standard_variables_alone_set_it_up_or_turn_it_off() {
         ("OTEL_EXPORTER_OTLP_INSECURE", "true"),
         ("OTEL_EXPORTER_OTLP_HEADERS", "tenant=7"),
         ("OTEL_SERVICE_NAME", "mine"),
+        ("OTEL_RESOURCE_ATTRIBUTES", "service.name=other"),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "GRPC"),
         ("OTEL_BSP_SCHEDULE_DELAY", "10"),
     ];
-    for off in [("OTEL_SDK_DISABLED", "true"), ("OTEL_TRACES_EXPORTER", "none"), ("OTEL_TRACES_SAMPLER", "always_off")]
+    for off in [("OTEL_SDK_DISABLED", "true"), ("OTEL_TRACES_EXPORTER", "NONE"), ("OTEL_TRACES_SAMPLER", "always_off")]
     {
         let server = fake(&[], &[&variables[..], &[off]].concat());
         ask(&server, CHAT, &chat(json!({})), "").await;

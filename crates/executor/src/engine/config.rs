@@ -37,7 +37,8 @@ pub struct EngineConfig {
     pub queue_policy: QueuePolicy,
     /// How tokens are drafted, if at all.
     pub speculation: Option<NGram>,
-    /// Up to about this many rows, a step is bound by memory and one more costs little. Past it, drafts get shorter.
+    /// Up to about this many rows, a step is bound by memory and one more costs little. Past it, drafts get shorter,
+    /// and past four times it, background work makes way for the rest.
     pub cheap_rows: usize,
     /// How many of the latest steps [`take_iterations`](crate::Executor::take_iterations) can give. It may be 0.
     pub max_iterations: usize,
@@ -153,6 +154,7 @@ impl EngineConfig {
                 block_size,
                 reuse_blocks: self.enable_block_reuse,
                 policy: self.queue_policy,
+                spare_rows: 4 * self.cheap_rows,
             },
             kv: KvLayout { blocks: blocks + 1, ..block },
         })

@@ -3,8 +3,9 @@
 pub mod chat;
 pub mod completions;
 mod format;
-mod options;
+pub(crate) mod options;
 mod reply;
+pub mod responses;
 pub mod tools;
 
 pub use format::{FormatSpec, FormatType};

@@ -124,6 +124,12 @@ impl GenerationOptions {
         strings.iter().filter(|string| !string.is_empty())
     }
 
+    /// For an API that has no choices.
+    pub(crate) fn validate_single(&self) -> Result<(), ApiError> {
+        self.validate_lengths()?;
+        require("n", self.n.is_none_or(|n| n == 1), "this API has one output for each request")
+    }
+
     pub(crate) fn validate_lengths(&self) -> Result<(), ApiError> {
         match (self.min_tokens, self.max_tokens) {
             (Some(min), Some(max)) if min > max => {
@@ -152,14 +158,18 @@ impl GenerationOptions {
         require("best_of", self.best_of.is_none_or(|best_of| best_of == self.n.unwrap_or(1)), "must equal n")
     }
 
-    fn validate_reply(&self) -> Result<(), ApiError> {
+    pub(crate) fn validate_stops(&self, param: &str) -> Result<(), ApiError> {
         let stops_fit = self.stop_strings().count() <= MAX_STOP_STRINGS
             && self.stop_strings().all(|stop| stop.len() <= MAX_STOP_BYTES);
         require(
-            "stop",
+            param,
             stops_fit,
             format_args!("at most {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes are allowed"),
-        )?;
+        )
+    }
+
+    fn validate_reply(&self) -> Result<(), ApiError> {
+        self.validate_stops("stop")?;
         require("truncate_prompt_tokens", self.truncate_prompt_tokens != Some(0), "must be at least 1")?;
         require("stream_options", self.stream_options.is_none() || self.stream == Some(true), "needs `stream: true`")?;
         require(

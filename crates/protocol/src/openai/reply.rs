@@ -140,7 +140,7 @@ pub struct ErrorDetail {
 
 impl From<ApiError> for ErrorBody {
     fn from(ApiError { kind, message, param }: ApiError) -> Self {
-        let r#type = if kind == ErrorKind::Internal { "server_error" } else { "invalid_request_error" };
+        let r#type = if kind.status() >= 500 { "server_error" } else { "invalid_request_error" };
         let code = (kind == ErrorKind::ContextLength).then_some("context_length_exceeded");
         Self { error: ErrorDetail { message, r#type, param, code } }
     }

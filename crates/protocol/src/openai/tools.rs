@@ -135,29 +135,55 @@ impl From<ChatToolCall> for ToolCall {
     }
 }
 
-pub(super) fn lower_tools(tools: Vec<ChatTool>) -> Result<Vec<Tool>, ApiError> {
-    let mut names = HashSet::new();
-    let tools = tools.into_iter().enumerate().map(|(index, tool)| {
-        let FunctionDefinition { name, description, parameters, strict } = tool.function;
-        let param = format!("tools[{index}].function.name");
+/// Tools as they are read, each checked against those before it.
+#[derive(Default)]
+pub(crate) struct ToolList {
+    pub(crate) tools: Vec<Tool>,
+    names: HashSet<String>,
+}
+
+impl ToolList {
+    /// `path` is where the request has the tool, and `schema_key` is the key of its schema there.
+    pub(crate) fn add(&mut self, tool: Tool, path: &str, schema_key: &str) -> Result<(), ApiError> {
+        let (Tool { name, parameters, .. }, param) = (&tool, format!("{path}.name"));
         let is_valid = (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(Tool::is_name_character);
         require(&param, is_valid, format_args!("must be 1 to {MAX_NAME_BYTES} ASCII letters, digits and `_-.:/`"))?;
-        require(&param, names.insert(name.clone()), format_args!("`{name}` is declared twice"))?;
+        require(&param, self.names.insert(name.clone()), format_args!("`{name}` is declared twice"))?;
         let is_object = parameters.as_ref().and_then(|schema| schema.get("type")).is_none_or(|kind| {
             kind == "object" || kind.as_array().is_some_and(|kinds| kinds.contains(&"object".into()))
         });
-        require(&format!("tools[{index}].function.parameters.type"), is_object, "must be `object`")?;
-        Ok(Tool { name, description, parameters: parameters.map(Value::Object), strict: strict == Some(true) })
-    });
-    tools.collect()
+        require(&format!("{path}.{schema_key}.type"), is_object, "must be `object`")?;
+        self.tools.push(tool);
+        Ok(())
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.names.contains(name)
+    }
 }
 
-pub(super) fn lower_choice(choice: Option<ChatToolChoice>, tools: &[Tool]) -> Result<ToolChoice, ApiError> {
+impl From<FunctionDefinition> for Tool {
+    fn from(FunctionDefinition { name, description, parameters, strict }: FunctionDefinition) -> Self {
+        let (parameters, strict) = (parameters.map(Value::Object), strict == Some(true));
+        Self { name, description, parameters, strict, input_grammar: None }
+    }
+}
+
+pub(super) fn lower_tools(tools: Vec<ChatTool>) -> Result<Vec<Tool>, ApiError> {
+    let mut list = ToolList::default();
+    for (index, tool) in tools.into_iter().enumerate() {
+        list.add(tool.function.into(), &format!("tools[{index}].function"), "parameters")?;
+    }
+    Ok(list.tools)
+}
+
+pub(crate) fn lower_choice(choice: Option<ChatToolChoice>, tools: &[Tool]) -> Result<ToolChoice, ApiError> {
     match choice {
         None | Some(ChatToolChoice::Mode(ToolMode::Auto)) => Ok(ToolChoice::Auto),
         Some(ChatToolChoice::Mode(ToolMode::None)) => Ok(ToolChoice::None),
         Some(ChatToolChoice::Mode(ToolMode::Required)) => {
-            require("tool_choice", !tools.is_empty(), "`required` needs `tools`").map(|()| ToolChoice::Required)
+            require("tool_choice", !tools.is_empty(), "a call cannot be required without `tools`")
+                .map(|()| ToolChoice::Required)
         }
         Some(ChatToolChoice::Named { function: FunctionName { name } }) => {
             let is_declared = tools.iter().any(|tool| tool.name == name);

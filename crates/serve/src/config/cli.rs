@@ -58,6 +58,9 @@ pub struct ServeFlags {
     /// How much to log
     #[arg(long, value_name = "LEVEL", alias = "log_level", default_value = "info", ignore_case = true)]
     pub(crate) log_level: LogLevel,
+    /// Where responses and batches are kept: sqlite://PATH or postgres://... [default: a file under XDG_DATA_HOME]
+    #[arg(long, value_name = "URL")]
+    pub(super) store: Option<String>,
     /// An OpenTelemetry collector to send a span for each request to
     #[arg(long, value_name = "URL", alias = "otlp_traces_endpoint")]
     pub(super) otlp_traces_endpoint: Option<String>,

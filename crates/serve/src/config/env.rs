@@ -20,13 +20,19 @@ pub struct Environment {
     pub disable_harmony: bool,
     /// `TRTLLM_KVCACHE_TIME_OUTPUT_PATH`, unless empty: every request is measured.
     pub kv_cache_time_output_path: Option<PathBuf>,
-    pub(super) otel: OtelEnvironment,
+    /// `TRTLLM_RESPONSES_API_DISABLE_STORE`, unless empty: no response is kept.
+    pub disable_response_store: bool,
+    /// `XDG_DATA_HOME`, or its default under `HOME`.
+    pub data_home: Option<PathBuf>,
+    pub(crate) otel: OtelEnvironment,
 }
 
 /// The `OTEL_*` variables that say whether spans are sent, and where.
 #[derive(Clone, Debug, Default)]
-pub(super) struct OtelEnvironment {
+pub(crate) struct OtelEnvironment {
     pub(super) is_disabled: bool,
+    pub(crate) ignores_parents: bool,
+    pub(crate) service_name: Option<String>,
     /// For all signals.
     pub(super) endpoint: Option<String>,
     pub(super) traces_endpoint: Option<String>,
@@ -50,18 +56,29 @@ impl Environment {
         let is_true = |name: &str| {
             text(name).is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_ascii_uppercase()))
         };
+        let word = |name: &str| text(name).map(|value| value.to_ascii_lowercase());
+        let lacks =
+            |name: &str, entry: &str| word(name).is_some_and(|list| !list.split(',').any(|each| each.trim() == entry));
+        let exporter = |option: &str| {
+            word(&format!("OTEL_EXPORTER_OTLP_TRACES_{option}")).or(word(&format!("OTEL_EXPORTER_OTLP_{option}")))
+        };
         Self {
             hub_cache: None,
             hub_offline: is_true("HF_HUB_OFFLINE") || is_true("TRANSFORMERS_OFFLINE"),
             allow_unused_template_kwargs: is_true("TRTLLM_ALLOW_UNUSED_CHAT_TEMPLATE_KWARGS"),
             disable_harmony: is_true("DISABLE_HARMONY_ADAPTER"),
             kv_cache_time_output_path: set("TRTLLM_KVCACHE_TIME_OUTPUT_PATH").map(PathBuf::from),
+            disable_response_store: set("TRTLLM_RESPONSES_API_DISABLE_STORE").is_some(),
+            data_home: (set("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute()))
+                .or(set("HOME").map(|home| PathBuf::from(home).join(".local/share"))),
             otel: OtelEnvironment {
-                is_disabled: is_true("OTEL_SDK_DISABLED") || text("OTEL_TRACES_EXPORTER").as_deref() == Some("none"),
+                is_disabled: is_true("OTEL_SDK_DISABLED") || lacks("OTEL_TRACES_EXPORTER", "otlp"),
+                ignores_parents: lacks("OTEL_PROPAGATORS", "tracecontext"),
+                service_name: text("OTEL_SERVICE_NAME"),
                 endpoint: text("OTEL_EXPORTER_OTLP_ENDPOINT"),
                 traces_endpoint: text("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"),
-                protocol: text("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL").or(text("OTEL_EXPORTER_OTLP_PROTOCOL")),
-                is_insecure: is_true("OTEL_EXPORTER_OTLP_TRACES_INSECURE") || is_true("OTEL_EXPORTER_OTLP_INSECURE"),
+                protocol: exporter("PROTOCOL"),
+                is_insecure: exporter("INSECURE").is_some_and(|value| value == "true"),
             },
         }
     }

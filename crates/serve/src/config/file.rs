@@ -12,6 +12,7 @@ use super::cli::{KvCacheDtype, ReasoningParser, ToolParser};
 use super::health::HealthConfig;
 use super::scheduler::SchedulerConfig;
 use super::speculation::SpeculativeConfig;
+use super::store::StoreConfig;
 use super::telemetry::Buckets;
 
 #[derive(Default, Deserialize)]
@@ -35,6 +36,8 @@ pub(super) struct ConfigFile {
     pub(super) scheduler_config: Option<SchedulerConfig>,
     pub(super) speculative_config: Option<SpeculativeConfig>,
     pub(super) health_config: Option<HealthConfig>,
+    pub(super) store: Option<String>,
+    pub(super) store_config: Option<StoreConfig>,
     pub(super) return_perf_metrics: Option<bool>,
     pub(super) perf_metrics_output_dir: Option<PathBuf>,
     pub(super) enable_iter_perf_stats: Option<bool>,
@@ -67,7 +70,10 @@ enum Handling {
 }
 
 const KEYS: &[(Handling, &[&str])] = &[
-    (Handling::Section, &["kv_cache_config", "scheduler_config", "speculative_config", "health_config"]),
+    (
+        Handling::Section,
+        &["kv_cache_config", "scheduler_config", "speculative_config", "health_config", "store_config"],
+    ),
     (
         Handling::Honoured,
         &[
@@ -99,6 +105,11 @@ const KEYS: &[(Handling, &[&str])] = &[
             "speculative_config.max_matching_ngram_size",
             "speculative_config.is_use_oldest",
             "speculative_config.is_public_pool",
+            "store",
+            "store_config.max_age_s",
+            "store_config.max_size_mib",
+            "store_config.lease_s",
+            "store_config.batch_expiry_s",
             "health_config.stall_timeout_s",
             "health_config.probe_timeout_s",
             "health_config.exit_grace_s",

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
 use serde::Deserialize;
+
+use super::positive_seconds;
 
 /// When an engine counts as hung, and what follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,14 +27,10 @@ pub(super) struct HealthConfig {
 
 impl HealthConfig {
     pub(super) fn settings(self) -> anyhow::Result<HealthSettings> {
-        let seconds = |key: &str, value: f64| {
-            ensure!(value > 0.0, "health_config.{key} must be above 0");
-            Duration::try_from_secs_f64(value).with_context(|| format!("health_config.{key}"))
-        };
         Ok(HealthSettings {
-            stall_timeout: seconds("stall_timeout_s", self.stall_timeout_s.unwrap_or(60.0))?,
-            probe_timeout: seconds("probe_timeout_s", self.probe_timeout_s.unwrap_or(30.0))?,
-            exit_grace: seconds("exit_grace_s", self.exit_grace_s.unwrap_or(10.0))?,
+            stall_timeout: positive_seconds("health_config.stall_timeout_s", self.stall_timeout_s.unwrap_or(60.0))?,
+            probe_timeout: positive_seconds("health_config.probe_timeout_s", self.probe_timeout_s.unwrap_or(30.0))?,
+            exit_grace: positive_seconds("health_config.exit_grace_s", self.exit_grace_s.unwrap_or(10.0))?,
         })
     }
 }

@@ -6,6 +6,7 @@ mod file;
 mod health;
 mod scheduler;
 mod speculation;
+mod store;
 mod telemetry;
 
 use std::num::NonZeroUsize;
@@ -18,9 +19,11 @@ use hilt_executor::kernels::Dtype;
 use self::cli::KvCacheDtype;
 pub use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
 pub use self::env::Environment;
+pub(crate) use self::env::OtelEnvironment;
 use self::file::ConfigFile;
 pub use self::health::HealthSettings;
 use self::speculation::SpeculativeConfig;
+pub use self::store::{StoreLocation, StoreSettings};
 pub(crate) use self::telemetry::Bounds;
 pub use self::telemetry::{Otlp, TelemetrySettings};
 
@@ -66,6 +69,8 @@ pub struct Settings {
     pub shutdown_timeout: Option<Duration>,
     /// When an engine counts as hung.
     pub health: HealthSettings,
+    /// Where responses and batches are kept.
+    pub store: StoreSettings,
     /// Metrics and traces.
     pub telemetry: TelemetrySettings,
     /// The environment variables.
@@ -138,8 +143,16 @@ impl Settings {
             keep_alive: Duration::from_secs(15),
             shutdown_timeout: shutdown_timeout.context("serve_graceful_shutdown_timeout_s")?,
             health: file.health_config.unwrap_or_default().settings()?,
+            store: file.store_config.unwrap_or_default().settings(flags.store.or(file.store), &environment)?,
             telemetry,
             environment,
         })
     }
+}
+
+/// A time of up to a century, which can be added to any clock.
+fn positive_seconds(key: &str, seconds: f64) -> anyhow::Result<Duration> {
+    ensure!(seconds > 0.0, "{key} must be above 0");
+    ensure!(seconds < 3.2e9, "{key} must be under a century");
+    Ok(Duration::from_secs_f64(seconds))
 }

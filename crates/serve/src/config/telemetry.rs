@@ -78,7 +78,10 @@ impl TryFrom<Vec<f64>> for Bounds {
     type Error = anyhow::Error;
 
     fn try_from(bounds: Vec<f64>) -> anyhow::Result<Self> {
-        ensure!(!bounds.is_empty() && bounds.is_sorted_by(|a, b| a < b), "buckets must be a list that rises");
+        ensure!(
+            bounds.first().is_some_and(|&first| first >= 0.0) && bounds.is_sorted_by(|a, b| a < b),
+            "buckets must be a list that rises from 0 or more"
+        );
         Ok(Self(bounds))
     }
 }

@@ -84,10 +84,10 @@ impl ChatFormat for HarmonyFormat {
 
         let calls = conversation.callable_tools().map(|tool| {
             let to = literal(&format!(" to=functions.{}", tool.name));
-            let arguments = builder.arguments(conversation, &tool.name, tool.parameters.as_ref());
-            format!(r#"({channel} "commentary" {to} | {to} {channel} "commentary") {json} {message} {arguments}"#)
+            let arguments = builder.arguments(conversation, tool)?;
+            Ok(format!(r#"({channel} "commentary" {to} | {to} {channel} "commentary") {json} {message} {arguments}"#))
         });
-        let calls: Vec<_> = calls.collect();
+        let calls = calls.collect::<Result<Vec<_>, ApiError>>()?;
         let mut endings = Vec::new();
         if !calls.is_empty() {
             // A preamble is text, which a forced call or a format rules out.

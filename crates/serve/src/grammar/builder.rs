@@ -7,12 +7,12 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use hilt_protocol::ApiError;
-use hilt_protocol::conversation::{Conversation, ResponseFormat};
+use hilt_protocol::conversation::{Conversation, InputGrammar, ResponseFormat, Tool};
 use llguidance::api::GrammarWithLexer;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::ebnf;
+use super::{ebnf, lark};
 use crate::text::Tokenizer;
 
 /// A terminal for any text.
@@ -63,12 +63,24 @@ impl Origin {
         let index = conversation.tools.iter().position(|tool| tool.name == name).unwrap_or_default();
         let lenient = !conversation.tools[index].strict;
         let fallback = (lenient && !conversation.tool_choice.is_forced()).then_some(fallback);
-        Self { param: format!("tools[{index}].function.parameters"), lenient, fallback }
+        let part = if conversation.tools[index].input_grammar.is_some() { "format" } else { "function.parameters" };
+        Self { param: format!("tools[{index}].{part}"), lenient, fallback }
     }
 
     pub(crate) fn refuse(&self, cause: &str) -> Result<(), ApiError> {
         if self.lenient { Ok(()) } else { Err(ApiError::invalid(&self.param, cause)) }
     }
+}
+
+fn input_pattern(tool: &Tool, origin: &Origin) -> Result<Option<String>, ApiError> {
+    let pattern = tool.input_grammar.as_ref().map(|grammar| match grammar {
+        InputGrammar::Lark(source) => lark::to_regex(source).map_err(|cause| ApiError::invalid(&origin.param, cause)),
+        InputGrammar::Regex(pattern) => {
+            let bare = pattern.strip_prefix('^').unwrap_or(pattern);
+            Ok(bare.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(bare).to_owned())
+        }
+    });
+    pattern.transpose()
 }
 
 /// Exactly this text.
@@ -125,9 +137,27 @@ impl<'a> GrammarBuilder<'a> {
         Ok(self.nest(grammar, origin))
     }
 
-    /// The arguments of the tool `name`, as a JSON object.
-    pub(crate) fn arguments(&mut self, conversation: &Conversation, name: &str, parameters: Option<&Value>) -> String {
-        let mut schema = parameters.cloned().unwrap_or_else(|| json!({"properties": {}}));
+    /// The text that a tool with a grammar takes, as it is, and then `end`.
+    pub(crate) fn tool_input(
+        &mut self,
+        conversation: &Conversation,
+        tool: &Tool,
+        end: &str,
+    ) -> Result<Option<String>, ApiError> {
+        let origin = Origin::tool(conversation, &tool.name, json!({}));
+        let end: String = end.chars().map(|character| format!("\\x{{{:x}}}", u32::from(character))).collect();
+        let pattern = input_pattern(tool, &origin)?.map(|pattern| format!("(?:{pattern}){end}"));
+        Ok(pattern.map(|pattern| self.nest(GrammarWithLexer::from_regex(&pattern), origin)))
+    }
+
+    /// A tool's arguments, as a JSON object.
+    pub(crate) fn arguments(&mut self, conversation: &Conversation, tool: &Tool) -> Result<String, ApiError> {
+        let origin = Origin::tool(conversation, &tool.name, json!({"type": "object"}));
+        let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
+        if let Some(pattern) = input_pattern(tool, &origin)? {
+            let input = json!({"type": "string", "pattern": format!("^(?:{pattern})$")});
+            schema = json!({"properties": {Tool::INPUT: input}, "required": [Tool::INPUT]});
+        }
         if let Some(keys) = schema.as_object_mut() {
             keys.entry("type").or_insert("object".into());
             // The schema allows other arguments than it lists, but no function wants them.
@@ -139,7 +169,7 @@ impl<'a> GrammarBuilder<'a> {
                 keys.entry("additionalProperties").or_insert(false.into());
             }
         }
-        self.json(schema, Origin::tool(conversation, name, json!({"type": "object"})))
+        Ok(self.json(schema, origin))
     }
 
     pub(crate) fn json(&mut self, schema: Value, mut origin: Origin) -> String {

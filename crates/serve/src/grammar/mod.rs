@@ -3,6 +3,7 @@
 mod builder;
 mod ebnf;
 mod guide;
+mod lark;
 mod vocabulary;
 
 use std::collections::VecDeque;

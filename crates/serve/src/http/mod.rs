@@ -1,17 +1,23 @@
 //! What routes share: reading bodies, and each API's way with errors and streams.
 
+pub mod anthropic;
 pub mod openai;
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{FromRequest, Request};
-use axum::http::{Method, StatusCode, Uri};
+use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use self::anthropic::AnthropicError;
 use self::openai::OpenAiError;
 use crate::AppState;
 
@@ -23,23 +29,48 @@ const INLINE_BYTES: usize = 32 << 10;
 /// A request read from a JSON body, whatever the `Content-Type` says.
 ///
 /// It holds a `Result`, so that the route can give a failure its own API's shape.
-pub struct JsonRequest<T>(pub Result<T, ApiError>);
+pub struct JsonRequest<T, const MAX_BYTES: usize = MAX_BODY_BYTES>(pub Result<T, ApiError>);
 
-impl<T: FromBody + Send + 'static> FromRequest<Arc<AppState>> for JsonRequest<T> {
+impl<T: FromBody + Send + 'static, const MAX_BYTES: usize> FromRequest<Arc<AppState>> for JsonRequest<T, MAX_BYTES> {
     type Rejection = std::convert::Infallible;
 
-    async fn from_request(request: Request, state: &Arc<AppState>) -> Result<Self, Self::Rejection> {
+    async fn from_request(mut request: Request, state: &Arc<AppState>) -> Result<Self, Self::Rejection> {
+        DefaultBodyLimit::max(MAX_BYTES).apply(&mut request);
         let parse = |bytes: Bytes| T::from_body(&Body::new(&bytes)?);
         Ok(Self(match Bytes::from_request(request, state).await {
             Ok(bytes) if bytes.len() <= INLINE_BYTES => parse(bytes),
             Ok(bytes) => state.pipeline.offload(move || parse(bytes)).await.flatten(),
             Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => Err(ApiError::new(
                 ErrorKind::TooLarge,
-                format!("the body is above the limit of {} MiB", MAX_BODY_BYTES >> 20),
+                format!("the body is above the limit of {} MiB", MAX_BYTES >> 20),
             )),
             Err(rejection) => Err(ApiError::new(ErrorKind::Invalid, rejection.body_text())),
         }))
     }
+}
+
+/// The one parameter of a path. Bytes that are not text give an id that names nothing.
+pub struct PathId(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for PathId {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Self::Rejection> {
+        Ok(Self(Path::from_request_parts(parts, state).await.map_or_else(|_| String::new(), |Path(id)| id)))
+    }
+}
+
+/// Reads a query string. Unknown keys are ignored.
+pub fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T, ApiError> {
+    let query = Query::try_from_uri(uri).map_err(|cause| ApiError::new(ErrorKind::Invalid, cause.body_text()))?;
+    Ok(query.0)
+}
+
+/// The size of a page of a list.
+pub fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {
+    Some(limit.unwrap_or(20))
+        .filter(|limit| (1..=100).contains(limit))
+        .ok_or_else(|| ApiError::invalid("limit", "must be from 1 to 100"))
 }
 
 /// A server-sent event of JSON.
@@ -47,11 +78,30 @@ pub fn event(data: &impl Serialize) -> Event {
     Event::default().data(serde_json::to_string(data).expect("wire types are plain data"))
 }
 
-pub(crate) async fn no_such_route(uri: Uri) -> OpenAiError {
-    ApiError::new(ErrorKind::NotFound, format!("there is no route {}; /openapi.json lists the routes", uri.path()))
-        .into()
+/// The same under the name that its `type` gives, as the Responses and Messages APIs have it.
+pub fn named_event(data: &serde_json::Value) -> Event {
+    Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
 }
 
-pub(crate) async fn no_such_method(method: Method, uri: Uri) -> OpenAiError {
-    ApiError::new(ErrorKind::MethodNotAllowed, format!("{} does not take {method}", uri.path())).into()
+/// An error's status and headers, with its body in some API's shape.
+pub fn error_response<B: Serialize>(error: ApiError, body: impl FnOnce(ApiError) -> B) -> Response {
+    let status = StatusCode::from_u16(error.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let retry_after = (error.kind == ErrorKind::Overloaded).then_some([(header::RETRY_AFTER, "10")]);
+    (status, retry_after, Json(body(error))).into_response()
+}
+
+pub(crate) async fn no_such_route(uri: Uri) -> Response {
+    refuse(&uri, ErrorKind::NotFound, format!("there is no route {}; /openapi.json lists the routes", uri.path()))
+}
+
+pub(crate) async fn no_such_method(method: Method, uri: Uri) -> Response {
+    refuse(&uri, ErrorKind::MethodNotAllowed, format!("{} does not take {method}", uri.path()))
+}
+
+fn refuse(uri: &Uri, kind: ErrorKind, cause: String) -> Response {
+    let error = ApiError::new(kind, cause);
+    match uri.path().starts_with("/v1/messages") {
+        true => AnthropicError::from(error).into_response(),
+        false => OpenAiError::from(error).into_response(),
+    }
 }

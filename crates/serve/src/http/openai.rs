@@ -4,12 +4,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::http::StatusCode;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::stream::{self, StreamExt};
 use hilt_executor::Sampling;
 use hilt_protocol::ApiError;
+use hilt_protocol::openai::chat::{ChatLogprob, TokenLogprob};
 use hilt_protocol::openai::{
     self, CompletionTokensDetails, Envelope, ErrorBody, FinishReason, GenerationOptions, PromptTokensDetails,
     SpeculativeDecoding, StopReason, StreamOptions,
@@ -18,7 +18,8 @@ use serde::Serialize;
 
 use super::event;
 use crate::AppState;
-use crate::pipeline::{Delta, Finish, Job, Prompt, Reply, StopConditions, Usage};
+use crate::pipeline::{Delta, Finish, Job, Prompt, Reply, ReplyToken, StopConditions, Usage};
+use crate::text::Vocabulary;
 
 /// An error, as a response in OpenAI's shape.
 #[derive(Debug)]
@@ -32,8 +33,7 @@ impl From<ApiError> for OpenAiError {
 
 impl IntoResponse for OpenAiError {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.0.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        (status, Json(ErrorBody::from(self.0))).into_response()
+        super::error_response(self.0, ErrorBody::from)
     }
 }
 
@@ -102,6 +102,20 @@ pub fn speculation(state: &AppState, delta: &Delta) -> Option<SpeculativeDecodin
 pub fn token_label(bytes: &[u8]) -> String {
     let escaped = || bytes.iter().fold("bytes:".to_owned(), |label, byte| format!("{label}\\x{byte:02x}"));
     str::from_utf8(bytes).map_or_else(|_| escaped(), str::to_owned)
+}
+
+/// The scores of those tokens that have them.
+pub fn logprobs(vocabulary: &Vocabulary, tokens: &[ReplyToken]) -> Vec<ChatLogprob> {
+    let scored = |id: u32, logprob: f32| {
+        let bytes = vocabulary.bytes(id);
+        TokenLogprob { token: token_label(bytes), logprob: finite(logprob), bytes: bytes.to_vec() }
+    };
+    let scores = tokens.iter().filter_map(|token| {
+        let scores = token.logprobs.as_ref()?;
+        let top_logprobs = scores.top.iter().map(|&(id, logprob)| scored(id, logprob)).collect();
+        Some(ChatLogprob { chosen: scored(token.id, scores.logprob), top_logprobs })
+    });
+    scores.collect()
 }
 
 /// A log-probability that JSON can carry.

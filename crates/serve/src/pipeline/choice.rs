@@ -106,9 +106,9 @@ impl Choice {
         match event {
             Event::Scheduled { cached_tokens } => {
                 self.count_cached(cached_tokens);
-                if !self.rules.scores {
-                    deltas.extend(self.echo(Vec::new()).map(Ok));
-                }
+                let echo = if self.rules.scores { None } else { self.echo(Vec::new()) };
+                // Even with nothing to show, since the metrics need to hear of it if the client leaves now.
+                deltas.push(Ok(echo.unwrap_or_else(|| self.take_pending())));
             }
             Event::PromptLogprobs(scores) => deltas.extend(self.echo(scores).map(Ok)),
             Event::Tokens(tokens) => deltas.extend(tokens.into_iter().filter_map(|token| self.push(token)).map(Ok)),

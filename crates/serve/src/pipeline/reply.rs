@@ -107,6 +107,15 @@ impl Reply {
 
     /// The next delta of any choice. An error ends the reply, and aborts the other choices.
     pub async fn next(&mut self) -> Option<Result<Delta, ApiError>> {
+        loop {
+            match self.next_counted().await? {
+                Ok(delta) if delta.parts.is_empty() && delta.tokens.is_empty() && delta.finish.is_none() => {}
+                delta => return Some(delta),
+            }
+        }
+    }
+
+    async fn next_counted(&mut self) -> Option<Result<Delta, ApiError>> {
         let delta = tokio::select! {
             biased;
             delta = self.streams.next() => delta?,

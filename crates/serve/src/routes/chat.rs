@@ -7,8 +7,7 @@ use axum::response::Response;
 use hilt_protocol::ApiError;
 use hilt_protocol::conversation::{Conversation, Role};
 use hilt_protocol::openai::chat::{
-    AssistantMessage, ChatChoice, ChatChunkChoice, ChatDelta, ChatLogprob, ChatLogprobs, ChatRequest, ChatRole,
-    TokenLogprob,
+    AssistantMessage, ChatChoice, ChatChunkChoice, ChatDelta, ChatLogprobs, ChatRequest, ChatRole,
 };
 use hilt_protocol::openai::tools::{ChatToolCall, FunctionCall, FunctionDelta, ToolCallDelta, ToolType};
 use hilt_protocol::openai::{Envelope, ErrorBody};
@@ -140,15 +139,7 @@ impl Raiser {
     }
 
     fn logprobs(&self, delta: &Delta) -> Option<ChatLogprobs> {
-        let scored = |id: u32, logprob: f32| {
-            let bytes = self.state.pipeline.vocabulary().bytes(id);
-            TokenLogprob { token: openai::token_label(bytes), logprob: openai::finite(logprob), bytes: bytes.to_vec() }
-        };
-        let content = delta.tokens.iter().filter_map(|token| {
-            let scores = token.logprobs.as_ref()?;
-            let top_logprobs = scores.top.iter().map(|&(id, logprob)| scored(id, logprob)).collect();
-            Some(ChatLogprob { chosen: scored(token.id, scores.logprob), top_logprobs })
-        });
-        self.logprobs.then(|| ChatLogprobs { content: content.collect(), refusal: None })
+        let content = || openai::logprobs(self.state.pipeline.vocabulary(), &delta.tokens);
+        self.logprobs.then(|| ChatLogprobs { content: content(), refusal: None })
     }
 }

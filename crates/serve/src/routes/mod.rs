@@ -4,9 +4,22 @@ mod chat;
 mod completions;
 mod health;
 mod info;
+mod messages;
 mod metrics;
+mod responses;
 mod tokenize;
 mod triton;
 
-pub(crate) const ALL: &[crate::Route] =
-    &[chat::route, completions::route, health::route, info::route, metrics::route, tokenize::route, triton::route];
+pub(crate) const ALL: &[crate::Route] = &[
+    chat::route,
+    completions::route,
+    health::route,
+    info::route,
+    messages::route,
+    metrics::route,
+    responses::route,
+    tokenize::route,
+    triton::route,
+];
+
+pub(crate) const TASKS: &[crate::Task] = &[messages::task, responses::task];

@@ -70,7 +70,11 @@ impl std::fmt::Debug for Caller {
 pub(crate) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Request, next: Next) -> Response {
     let is_post = request.method() == Method::POST;
     let opts_in = request.headers().get("x-trtllm-return-metrics").is_some_and(|value| value == "1");
-    let parent = telemetry.traces.as_ref().map_or(SpanContext::NONE, |_| traces::parent(request.headers()));
+    let parent = telemetry
+        .traces
+        .as_ref()
+        .filter(|traces| !traces.ignores_parents)
+        .map_or(SpanContext::NONE, |_| traces::parent(request.headers()));
     let caller = Caller::new(parent);
     let mut response = CURRENT.scope(caller.clone(), next.run(request)).await;
 

@@ -43,7 +43,8 @@ impl Telemetry {
     pub(crate) fn new(settings: &Settings, model_name: &str, executor: Arc<dyn Executor>) -> anyhow::Result<Self> {
         let wanted = &settings.telemetry;
         let records = wanted.perf_metrics_output_dir.as_deref().map(RecordFile::create).transpose()?;
-        let traces = wanted.otlp.as_ref().map(|otlp| Traces::new(otlp, model_name)).transpose()?;
+        let traces =
+            wanted.otlp.as_ref().map(|otlp| Traces::new(otlp, &settings.environment.otel, model_name)).transpose()?;
         Ok(Self {
             prometheus: Prometheus::new(settings, model_name, executor),
             measures_all: wanted.return_perf_metrics

@@ -88,7 +88,7 @@ impl Prometheus {
             success: add(all, "request_success", "Choices that ended without an error, cancelled ones included"),
             errors: add(all, "request_error", "Requests that failed, by the status that says why"),
             completed: add(all, "num_requests_completed", "Requests whose every choice ran to its end"),
-            prompt_tokens: add(all, "prompt_tokens", "Tokens in the prompts of requests that got as far as a reply"),
+            prompt_tokens: add(all, "prompt_tokens", "Tokens in the prompts of requests that left the queue"),
             cached_tokens: add(all, "prompt_cached_tokens", "Prompt tokens that came from the KV cache"),
             generation_tokens: add(all, "generation_tokens", "Tokens generated"),
             drafts: [
@@ -145,6 +145,11 @@ impl Prometheus {
                 self.drafts_by_position[kind].get_or_create(&[("token_position", position)]).inc_by(count as u64);
             }
         }
+    }
+
+    /// For a choice that never ended. The slow starts that clients give up on are the ones that matter most.
+    pub(super) fn count_start(&self, timeline: Timeline) {
+        self.latencies.observe(Timeline { last_token: None, ..timeline }, 0);
     }
 
     pub(super) fn count_job(&self, report: &Report, unfinished_choices: usize) {

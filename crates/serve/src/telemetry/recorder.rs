@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use hilt_executor::Sampling;
+use hilt_executor::{Sampling, Timeline};
 use hilt_protocol::ApiError;
 
 use super::report::{Outcome, Report};
@@ -30,6 +30,7 @@ pub(crate) struct Recorder {
 #[derive(Clone, Default)]
 struct Progress {
     usage: Usage,
+    timeline: Option<Timeline>,
     finish: Option<&'static str>,
 }
 
@@ -71,6 +72,7 @@ impl Recorder {
         }
         let Some(timeline) = delta.timeline else { return };
         perf.add_times(timeline);
+        choice.timeline = Some(timeline);
         if let Some((finish, metrics)) = delta.finish.as_ref().zip(delta.metrics.as_ref()) {
             let reason = if *finish == Finish::Length { "length" } else { "stop" };
             choice.finish = Some(reason);
@@ -104,6 +106,8 @@ impl Recorder {
             server_arrival: self.caller.arrival(),
             server_first_token: self.first_token,
         });
+        let cut_short = self.choices.iter().filter(|choice| choice.finish.is_none());
+        cut_short.filter_map(|choice| choice.timeline).for_each(|timeline| prometheus.count_start(timeline));
         prometheus.count_job(&report, self.unfinished);
         records.iter().for_each(|records| records.write(&report));
         traces.iter().for_each(|traces| traces.send(&report, self.caller.trace_parent()));

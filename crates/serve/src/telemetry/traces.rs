@@ -15,7 +15,7 @@ use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
 use super::clock::wall;
 use super::report::{Outcome, Report};
-use crate::config::Otlp;
+use crate::config::{OtelEnvironment, Otlp};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -24,10 +24,11 @@ pub(super) struct Traces {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
     model_name: String,
+    pub(super) ignores_parents: bool,
 }
 
 impl Traces {
-    pub(super) fn new(collector: &Otlp, model_name: &str) -> anyhow::Result<Self> {
+    pub(super) fn new(collector: &Otlp, otel: &OtelEnvironment, model_name: &str) -> anyhow::Result<Self> {
         let exporter = match collector {
             Otlp::Http(url) => {
                 SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary).with_endpoint(url).build()
@@ -40,13 +41,18 @@ impl Traces {
             }
         };
         let exporter = exporter.context("could not set up the export of traces")?;
-        let mut resource = Resource::builder().build();
-        if resource.get(&Key::new("service.name")).is_none_or(|name| name.as_str().starts_with("unknown_service")) {
-            resource = Resource::builder().with_service_name("hilt").build();
-        }
+        // The SDK would let `OTEL_RESOURCE_ATTRIBUTES` beat `OTEL_SERVICE_NAME`.
+        let listed = Resource::builder().build().get(&Key::new("service.name")).map(|name| name.to_string());
+        let name = otel.service_name.clone().or(listed.filter(|name| !name.starts_with("unknown_service")));
+        let resource = Resource::builder().with_service_name(name.unwrap_or_else(|| "hilt".into())).build();
         let provider = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
         // trtllm-serve's name, which dashboards select by.
-        Ok(Self { tracer: provider.tracer("trt.llm"), provider, model_name: model_name.into() })
+        Ok(Self {
+            tracer: provider.tracer("trt.llm"),
+            provider,
+            model_name: model_name.into(),
+            ignores_parents: otel.ignores_parents,
+        })
     }
 
     pub(super) fn send(&self, report: &Report, parent: &SpanContext) {

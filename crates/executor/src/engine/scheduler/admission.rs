@@ -1,6 +1,6 @@
 //! Which waiting sequences get to run.
 
-use super::{QueuePolicy, Scheduler, Sequence};
+use super::{Scheduler, Sequence};
 
 impl<T> Scheduler<T> {
     fn is_reserve_taken(&self) -> bool {
@@ -35,14 +35,18 @@ impl<T> Scheduler<T> {
         let mut passed = 0;
         while passed < slots.min(self.waiting.len()) {
             self.waiting[passed].hash_full_blocks(&self.pool);
-            if passed == 0 && matches!(self.capacity.policy, QueuePolicy::Priority { displaces: true, .. }) {
-                self.displace_for_first();
+            if passed == 0 {
+                self.displace_for(0);
                 promised = self.promised();
             }
             if self.is_full() {
                 return;
             }
             let sequence = &self.waiting[passed];
+            // Background work would take the very blocks that the one it passed is waiting for.
+            if sequence.rank.is_background() && !self.waiting[0].rank.is_background() {
+                return;
+            }
             if self.shortfall(sequence, promised) > 0 {
                 passed += 1;
                 if sequence.overtaken >= slots || sequence.rank.is_aged() {
@@ -69,21 +73,34 @@ impl<T> Scheduler<T> {
         (promised + sequence.missing_blocks() - shared).saturating_sub(self.pool.available())
     }
 
-    /// Makes room for the first in the queue at the cost of the last in rank, but only if that will be enough.
-    fn displace_for_first(&mut self) {
-        // A displaced sequence ranks lower, so the first stays first.
-        let rank = self.waiting[0].rank;
-        let is_victim = |other: &Sequence<T>| rank.may_displace(other.rank);
-        let shortfall = |all: &Self| all.shortfall(&all.waiting[0], all.promised());
-        let victims = self.running.iter().filter(|other| is_victim(other));
-        let gain: usize = victims.map(|other| self.pool.held_alone(&other.blocks) + other.missing_blocks()).sum();
-        if gain < shortfall(self) {
-            return;
+    /// The aged come first and displace nobody. That must not stop those behind them, who take only what they free.
+    pub(super) fn admit_past_the_aged(&mut self) {
+        while let Some(index @ 1..) = self.waiting.iter().position(|one| !one.rank.is_aged() && !one.rank.is_probe()) {
+            self.waiting[index].hash_full_blocks(&self.pool);
+            if !self.displace_for(index) {
+                return;
+            }
+            let mut sequence = self.waiting.remove(index).expect("the index was just used");
+            sequence.adopt_cached(&mut self.pool);
+            self.start(sequence);
         }
-        while (self.is_full() || shortfall(self) > 0)
-            && let Some(index) = self.running.iter().rposition(is_victim)
-        {
-            self.preempt(index);
+    }
+
+    /// Makes room for one in the queue at the cost of the last in rank, but only if that will be enough. True if it did.
+    fn displace_for(&mut self, index: usize) -> bool {
+        // A displaced sequence ranks lower, so the index holds.
+        let (rank, policy, before) = (self.waiting[index].rank, self.capacity.policy, self.preemptions);
+        let is_victim = |other: &Sequence<T>| rank.may_displace(other.rank, policy);
+        let shortfall = |all: &Self| all.shortfall(&all.waiting[index], all.promised());
+        let gain = |other: &Sequence<T>| self.pool.held_alone(&other.blocks) + other.missing_blocks();
+        let gain = self.running.iter().filter(|other| is_victim(other)).map(gain).reduce(|a, b| a + b);
+        if gain.is_none_or(|gain| gain < shortfall(self)) {
+            return false;
         }
+        while self.is_full() || shortfall(self) > 0 {
+            let Some(victim) = self.running.iter().rposition(is_victim) else { return false };
+            self.preempt(victim);
+        }
+        self.preemptions > before
     }
 }

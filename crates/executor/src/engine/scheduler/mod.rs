@@ -29,6 +29,8 @@ pub(crate) struct Capacity {
     pub(crate) block_size: usize,
     pub(crate) reuse_blocks: bool,
     pub(crate) policy: QueuePolicy,
+    /// While anyone else is running, background work fills a step only up to this many rows.
+    pub(crate) spare_rows: usize,
 }
 
 /// How much work a step may hold, counted in tokens that have no context.
@@ -106,13 +108,16 @@ impl<T> Scheduler<T> {
     /// Tells it that this much time has passed.
     pub(crate) fn age(&mut self, elapsed: Duration) {
         let QueuePolicy::Priority { max_wait: Some(max_wait), .. } = self.capacity.policy else { return };
-        for sequence in &mut self.waiting {
+        // A slot is worth nothing while higher priorities take every row.
+        let left_out = self.running.iter_mut().filter(|sequence| sequence.was_left_out);
+        for sequence in self.waiting.iter_mut().chain(left_out).filter(|sequence| !sequence.rank.is_background()) {
             sequence.waited += elapsed;
             if sequence.waited >= max_wait {
                 sequence.rank.standing.1 = Urgency::Aged;
             }
         }
         self.waiting.make_contiguous().sort_by_key(|sequence| sequence.rank);
+        self.running.sort_by_key(|sequence| sequence.rank);
     }
 
     /// Takes out the sequences that `ended` picks, waiting or running, and frees their blocks.
@@ -132,16 +137,20 @@ impl<T> Scheduler<T> {
     pub(crate) fn schedule(&mut self, mut budget: Budget, mut is_ready: impl FnMut(&mut T) -> bool) -> Vec<Chunk> {
         self.admit_probe();
         self.admit();
+        self.admit_past_the_aged();
         self.running.iter_mut().for_each(|sequence| sequence.is_ready = is_ready(&mut sequence.owner));
-        let mut chunks = self.schedule_decoding();
+        let mut spare = self.spare_rows();
+        let mut chunks = self.schedule_decoding(&mut spare);
         // Prompts would make a probe's step a long one. They never sit out two in a row, however often probes come.
         let has_probe = chunks.iter().any(|chunk| self.running[chunk.sequence].has_reserve);
         self.prefill_sat_out = has_probe && !self.prefill_sat_out;
         if !self.prefill_sat_out {
             budget.work -= chunks.iter().map(|chunk| budget.cost(&chunk.positions)).sum::<f64>();
-            self.schedule_prefill(budget, &mut chunks);
+            self.schedule_prefill(budget, spare, &mut chunks);
             self.prefill_turns += 1;
         }
+        self.running.iter_mut().for_each(|sequence| sequence.was_left_out = sequence.is_ready);
+        chunks.iter().for_each(|chunk| self.running[chunk.sequence].was_left_out = false);
         chunks
     }
 
@@ -205,6 +214,15 @@ impl<T> Scheduler<T> {
         self.waiting.insert(self.waiting.partition_point(|other| other.rank < sequence.rank), sequence);
     }
 
+    /// The rows that background work may have in this step.
+    fn spare_rows(&self) -> usize {
+        let others = self.running.iter().filter(|one| one.is_ready && !one.rank.is_background() && !one.has_reserve);
+        match others.map(Sequence::remaining).sum::<usize>() {
+            0 => usize::MAX,
+            rows => self.capacity.spare_rows.saturating_sub(rows),
+        }
+    }
+
     /// The rows that a plan has yet to use. The reserve has its own.
     fn tokens_left(&self, chunks: &[Chunk]) -> usize {
         let counted = chunks.iter().filter(|chunk| !self.running[chunk.sequence].has_reserve);
@@ -213,16 +231,21 @@ impl<T> Scheduler<T> {
 
     /// Every sequence that lacks one token gets it, if need be with the blocks of the last in rank. The
     /// probe gets all that it lacks.
-    fn schedule_decoding(&mut self) -> Vec<Chunk> {
+    fn schedule_decoding(&mut self, spare: &mut usize) -> Vec<Chunk> {
         let mut chunks = Vec::new();
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.is_ready && (sequence.remaining() == 1 || sequence.has_reserve) {
+            let is_background = sequence.rank.is_background();
+            if sequence.is_ready
+                && (!is_background || *spare > 0)
+                && (sequence.remaining() == 1 || sequence.has_reserve)
+            {
                 let positions = sequence.advance(sequence.remaining(), &mut self.pool);
                 if positions.is_empty() {
                     self.preempt(self.running.len() - 1);
                     continue;
                 }
+                *spare -= usize::from(is_background);
                 chunks.push(Chunk { sequence: index, positions, draft: Vec::new() });
             }
             index += 1;
@@ -234,7 +257,7 @@ impl<T> Scheduler<T> {
     ///
     /// Steps take turns between order of arrival and shortest first, within a priority, so a long prompt neither
     /// holds up short ones nor starves behind them.
-    fn schedule_prefill(&mut self, mut budget: Budget, chunks: &mut Vec<Chunk>) {
+    fn schedule_prefill(&mut self, mut budget: Budget, mut spare: usize, chunks: &mut Vec<Chunk>) {
         let block_size = self.capacity.block_size;
         let mut tokens = self.tokens_left(chunks);
         let mut order: Vec<usize> =
@@ -254,6 +277,10 @@ impl<T> Scheduler<T> {
                 continue;
             }
             let mut len = budget.tokens_from(sequence.computed).max(at_least).min(tokens).min(sequence.remaining());
+            if sequence.rank.is_background() {
+                len = len.min(spare);
+                spare -= len;
+            }
             let overhang = (sequence.computed + len) % block_size;
             if len < sequence.remaining() && overhang < len {
                 // Only whole blocks can be shared, so stop at the end of one.

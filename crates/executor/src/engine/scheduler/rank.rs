@@ -49,8 +49,16 @@ impl Rank {
         self.standing.1 == Urgency::Aged
     }
 
-    /// Ageing earns the next slot, not another's. Nor does a probe cost anyone their work.
-    pub(super) fn may_displace(self, other: Self) -> bool {
-        self.standing < other.standing && !self.is_aged() && !other.is_aged() && !self.is_probe()
+    pub(super) fn is_background(self) -> bool {
+        self.standing.0 == Class::Background
+    }
+
+    /// Background work yields under any policy. Ageing earns the next slot, and not another's. Nor does a probe cost
+    /// anyone their work.
+    pub(super) fn may_displace(self, other: Self, policy: QueuePolicy) -> bool {
+        let outranks = matches!(policy, QueuePolicy::Priority { displaces: true, .. })
+            && self.standing < other.standing
+            && !(self.is_aged() || other.is_aged());
+        !self.is_probe() && (outranks || (other.is_background() && !self.is_background()))
     }
 }

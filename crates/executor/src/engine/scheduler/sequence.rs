@@ -25,12 +25,14 @@ pub(crate) struct Sequence<T> {
     pub(super) computed: usize,
     /// Its place in the queue: lower goes first.
     pub(super) rank: Rank,
-    /// How long it has been in the queue, over all its spells there.
+    /// How long it has been in the queue or left out of steps, in all.
     pub(super) waited: Duration,
     /// How many later arrivals were admitted while it waited for blocks.
     pub(super) overtaken: usize,
     /// Whether it can take part in the step being planned.
     pub(super) is_ready: bool,
+    /// Whether it could have, and the last plan had no room for it.
+    pub(super) was_left_out: bool,
     /// The furthest that `computed` has ever been. Work below it is being redone after a preemption.
     reached: usize,
     /// Whether every prompt position needs its logits, which the cache does not hold.
@@ -59,6 +61,7 @@ impl<T> Sequence<T> {
             waited: Duration::ZERO,
             overtaken: 0,
             is_ready: true,
+            was_left_out: false,
             reached: 0,
             scores_prompt: request.prompt_logprobs.is_some(),
             block_size,

@@ -31,7 +31,15 @@ struct Bench {
 impl Bench {
     fn new(max_batch_size: usize, max_num_tokens: usize, blocks: usize) -> Self {
         let policy = QueuePolicy::Fcfs;
-        Self::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks: true, policy })
+        Self::with(Capacity {
+            max_batch_size,
+            max_num_tokens,
+            blocks,
+            block_size: BLOCK,
+            reuse_blocks: true,
+            policy,
+            spare_rows: 3,
+        })
     }
 
     fn with(capacity: Capacity) -> Self {
@@ -136,8 +144,15 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
             .choice([QueuePolicy::Fcfs, priority(None, true), priority(Some(9), true), priority(Some(9), false)])
             .unwrap();
         let reuse_blocks = seed % 5 != 0;
-        let mut bench =
-            Bench::with(Capacity { max_batch_size, max_num_tokens, blocks, block_size: BLOCK, reuse_blocks, policy });
+        let mut bench = Bench::with(Capacity {
+            max_batch_size,
+            max_num_tokens,
+            blocks,
+            block_size: BLOCK,
+            reuse_blocks,
+            policy,
+            spare_rows: 3,
+        });
         bench.drafter = (seed % 2 == 0).then(|| rng.fork());
         for _ in 0..60 {
             for _ in 0..rng.usize(0..4) / 2 * rng.usize(1..3) {
@@ -147,7 +162,8 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
                 request.cache_salt = (rng.u8(..4) == 0).then(|| "salt".into());
                 request.prompt_logprobs = (rng.u8(..6) == 0).then_some(0);
                 request.priority = rng.choice([0.0, 0.5, 1.0]).unwrap();
-                request.class = rng.choice([Class::Probe, Class::Interactive, Class::Interactive]).unwrap();
+                request.class =
+                    rng.choice([Class::Probe, Class::Interactive, Class::Interactive, Class::Background]).unwrap();
                 bench.add(request, rng.usize(1..=blocks * BLOCK - len));
             }
             if rng.u8(..4) == 0 {
@@ -250,7 +266,15 @@ fn priority(max_wait_steps: Option<u64>, displaces: bool) -> QueuePolicy {
 }
 
 fn under(policy: QueuePolicy, max_batch_size: usize, blocks: usize) -> Bench {
-    Bench::with(Capacity { max_batch_size, max_num_tokens: 100, blocks, block_size: BLOCK, reuse_blocks: true, policy })
+    Bench::with(Capacity {
+        max_batch_size,
+        max_num_tokens: 100,
+        blocks,
+        block_size: BLOCK,
+        reuse_blocks: true,
+        policy,
+        spare_rows: 3,
+    })
 }
 
 /// The order in which requests of these priorities end, when the first has had a step before the others arrive.
@@ -347,4 +371,48 @@ fn prompts_sit_out_a_probes_step_but_endless_probes_do_not_starve_them() {
         assert_eq!(bench.computed_tokens, 2 * step + 8 * (step / 2));
     }
     assert!(bench.has_ended(0));
+}
+
+#[test]
+fn background_work_gives_up_its_slots_blocks_and_rows_under_any_policy() {
+    let background = |first| Request { class: Class::Background, priority: 1.0, ..prompt(first, 9) };
+    for policy in [QueuePolicy::Fcfs, priority(Some(1), true), priority(Some(1), false)] {
+        for (slots, blocks) in [(8, 1000), (100, 40)] {
+            let mut bench = under(policy, slots, blocks);
+            (0..30).for_each(|name| bench.add(background(100 * name), 20));
+            (0..3).for_each(|_| bench.step(AMPLE));
+            bench.add(Request { priority: 0.0, ..prompt(9000, 9) }, 3);
+            for most_rows in [9, 3, 3] {
+                let before = bench.computed_tokens;
+                bench.step(AMPLE);
+                assert!(bench.computed_tokens - before <= most_rows);
+            }
+            assert_eq!(bench.ended, [(30, 0)], "{policy:?}");
+            bench.drain(AMPLE);
+        }
+    }
+}
+
+#[test]
+fn a_request_with_a_slot_and_no_rows_ages_too() {
+    for (max_wait, expected) in [(None, false), (Some(5), true)] {
+        let mut bench = under(priority(max_wait, true), 8, 1000);
+        bench.add(Request { priority: 0.0, ..prompt(0, 3) }, 1);
+        for step in 1..20 {
+            // Each takes a whole step.
+            bench.add(Request { priority: 1.0, ..prompt(1000 * step, 100) }, 1);
+            bench.step(AMPLE);
+        }
+        assert_eq!(bench.has_ended(0), expected);
+    }
+}
+
+#[test]
+fn an_aged_request_in_the_queue_does_not_stop_displacement() {
+    let mut bench = under(priority(Some(2), true), 1, 100);
+    (0..2).for_each(|name| bench.add(Request { priority: 0.0, ..prompt(100 * name, 5) }, 30));
+    (0..4).for_each(|_| bench.step(AMPLE));
+    bench.add(Request { priority: 1.0, ..prompt(900, 5) }, 1);
+    bench.drain(AMPLE);
+    assert_eq!(bench.ended.iter().map(|ended| ended.0).collect::<Vec<_>>(), [2, 1, 0]);
 }

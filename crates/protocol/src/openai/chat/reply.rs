@@ -106,7 +106,7 @@ pub struct ChatLogprobs {
 }
 
 /// A generated token's score, and its rivals'.
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct ChatLogprob {
     /// The token's own.
     #[serde(flatten)]
@@ -116,7 +116,7 @@ pub struct ChatLogprob {
 }
 
 /// A token's score.
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub struct TokenLogprob {
     /// Its text, or `bytes:` and its escaped bytes if that is not UTF-8.
     pub token: String,

@@ -34,6 +34,7 @@ impl Dialect {
             description: Some("PROBE_TOOL".into()),
             parameters: Some(parameters),
             strict: false,
+            input_grammar: None,
         };
         let render = |dialect: Self, history: &[Message], tools: &[Tool]| {
             let mut variables = named_tokens.clone();

@@ -1,9 +1,9 @@
 //! Tools for a template that knows nothing of them: they are written into plain turns, in the Hermes syntax.
 
-use hilt_protocol::conversation::{Message, Role, Tool};
+use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::json;
 
-use super::messages::{arguments, function};
+use super::messages::function;
 use super::tojson::dumps;
 
 /// The conversation with only system, user and assistant turns.
@@ -13,7 +13,7 @@ pub(super) fn flatten(messages: &[Message], tools: &[Tool], has_system_role: boo
     for message in messages {
         let mut message = message.clone();
         for call in std::mem::take(&mut message.tool_calls) {
-            let call = dumps(&json!({"name": call.name, "arguments": arguments(&call)}));
+            let call = dumps(&json!({"name": call.name, "arguments": ToolCall::object(&call.arguments)}));
             append(&mut message.content, "\n", &format!("<tool_call>\n{call}\n</tool_call>"));
         }
         let is_result = message.role == Role::Tool;

@@ -47,15 +47,6 @@ pub(super) fn function(tool: &Tool) -> Value {
     without_nulls(json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters}))
 }
 
-/// A call's arguments as an object. Text that is none, as when a reply was cut short, becomes a value in one.
-pub(super) fn arguments(call: &ToolCall) -> Value {
-    match serde_json::from_str(&call.arguments) {
-        Ok(Value::Object(arguments)) => arguments.into(),
-        _ if call.arguments.trim().is_empty() => json!({}),
-        _ => json!({"invalid_json": call.arguments}),
-    }
-}
-
 fn message(message: &Message, dialect: Dialect) -> Value {
     let role = match message.role {
         Role::Developer if dialect.has_developer_role => "developer",
@@ -66,7 +57,11 @@ fn message(message: &Message, dialect: Dialect) -> Value {
     };
     let id = |id: &String| if dialect.wants_short_ids { short_id(id) } else { id.clone() };
     let calls = message.tool_calls.iter().map(|call| {
-        let arguments = if dialect.wants_text_arguments { call.arguments.as_str().into() } else { arguments(call) };
+        let arguments = if dialect.wants_text_arguments {
+            call.arguments.as_str().into()
+        } else {
+            ToolCall::object(&call.arguments)
+        };
         json!({"id": id(&call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}})
     });
     // Templates ask whether a key is there, not whether it is empty.

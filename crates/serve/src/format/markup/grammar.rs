@@ -91,7 +91,7 @@ fn call(
         let parameters = xml_parameters(conversation, tool, builder)?;
         return Ok(format!("{} {parameters} {}", literal(&format!("{FUNCTION}{name}>\n")), literal(FUNCTION_END)));
     }
-    let arguments = builder.arguments(conversation, name, tool.parameters.as_ref());
+    let arguments = builder.arguments(conversation, tool)?;
     if syntax == CallSyntax::MistralArgs {
         let id = format!("({} /[a-zA-Z0-9]{{9}}/)?", builder.marker(CALL_ID));
         return Ok(format!("{} {id} {} {arguments}", literal(name), builder.marker(ARGS)));
@@ -105,6 +105,9 @@ fn xml_parameters(
     tool: &Tool,
     builder: &mut GrammarBuilder<'_>,
 ) -> Result<String, ApiError> {
+    if let Some(input) = builder.tool_input(conversation, tool, &format!("\n{PARAMETER_END}"))? {
+        return Ok(format!(r#"{} {input} "\n""#, literal(&format!("{PARAMETER}{}>\n", Tool::INPUT))));
+    }
     let root = tool.parameters.as_ref().unwrap_or(&Value::Null);
     let origin = Origin::tool(conversation, &tool.name, json!({}));
     let required = root["required"].as_array().map_or(&[][..], Vec::as_slice);

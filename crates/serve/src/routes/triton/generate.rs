@@ -125,7 +125,7 @@ impl Run {
             job.logprobs = (fields.return_cumulative_logprob == Some(true)).then_some(0);
             job.return_perf_metrics = fields.return_perf_metrics == Some(true);
             cancellation = fields.id.clone().map(|id| cancellations.ids().entry(id).or_default().subscribe());
-            reply = Some(state.pipeline.submit(job).await?);
+            reply = Some(state.pipeline.submit(job).await.map_err(|error| error.renamed("prompt", "text_input"))?);
         }
         Ok(Self { model_name, fields, reply, cancellation, text, logprob: 0.0, finish: None, metrics: None })
     }

@@ -5,12 +5,12 @@ mod metadata;
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::{Method, StatusCode};
+use axum::http::Method;
 use axum::response::{IntoResponse, Response};
 use axum::routing::any;
-use axum::{Extension, Json};
 use hilt_protocol::triton::{GenerateRequest, TritonErrorBody};
 use hilt_protocol::{ApiError, ErrorKind};
 use utoipa::OpenApi;
@@ -19,7 +19,7 @@ use utoipa_axum::routes;
 
 use self::generate::Cancellations;
 use crate::AppState;
-use crate::http::JsonRequest;
+use crate::http::{JsonRequest, error_response};
 
 /// The name that Triton's TensorRT-LLM backend gives any model.
 const DEFAULT_NAME: &str = "tensorrt_llm";
@@ -95,7 +95,6 @@ impl From<ApiError> for TritonError {
 
 impl IntoResponse for TritonError {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.0.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        (status, Json(TritonErrorBody { error: self.0.message })).into_response()
+        error_response(self.0, |error| TritonErrorBody { error: error.message })
     }
 }

@@ -1,0 +1,136 @@
+//! Input items.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::tools::{Toolbox, full_name};
+use crate::ApiError;
+use crate::conversation::{Role, Tool, ToolCall};
+use crate::json::read_at;
+use crate::turns::{Turns, left_out};
+
+#[derive(Deserialize)]
+#[serde(expecting = "an item such as {\"role\": \"user\", \"content\": \"...\"}")]
+struct Kind {
+    r#type: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Speaker {
+    System,
+    Developer,
+    User,
+    Assistant,
+}
+
+#[derive(Deserialize)]
+struct Spoken {
+    role: Speaker,
+}
+
+#[derive(Deserialize)]
+struct Call {
+    call_id: String,
+    name: String,
+    namespace: Option<String>,
+    arguments: Option<String>,
+    input: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Output {
+    call_id: String,
+}
+
+#[derive(Deserialize)]
+struct Part {
+    r#type: String,
+    #[serde(alias = "refusal")]
+    text: Option<String>,
+}
+
+/// Adds the item at `path` to the conversation. Those of hosted tools, and of kinds not yet invented, are skipped.
+pub(super) fn lower(item: &Value, path: &str, turns: &mut Turns, toolbox: &mut Toolbox) -> Result<(), ApiError> {
+    let text = |key: &str| text_of(&item[key], &format!("{path}.{key}"));
+    match read_at::<Kind>(path, item)?.r#type.as_deref().unwrap_or("message") {
+        "message" => {
+            let role = match read_at::<Spoken>(path, item)?.role {
+                Speaker::System => Role::System,
+                Speaker::Developer => Role::Developer,
+                Speaker::User => Role::User,
+                Speaker::Assistant => Role::Assistant,
+            };
+            if item["content"].is_null() && role != Role::Assistant {
+                return Err(ApiError::missing(&format!("{path}.content")));
+            }
+            turns.say(role, &text("content")?);
+        }
+        "agent_message" => turns.say(Role::User, &text("content")?),
+        "reasoning" => {
+            let whole = text("content")?;
+            turns.think(&if whole.is_empty() { text("summary")? } else { whole });
+        }
+        kind @ ("function_call" | "custom_tool_call") => {
+            let Call { call_id, name, namespace, arguments, input } = read_at(path, item)?;
+            let arguments = match kind {
+                "function_call" => arguments.unwrap_or_else(|| "{}".into()),
+                _ => json!({Tool::INPUT: input.unwrap_or_default()}).to_string(),
+            };
+            turns.call(ToolCall { id: call_id, name: full_name(namespace.as_deref(), &name), arguments });
+        }
+        "function_call_output" | "custom_tool_call_output" => {
+            turns.answer(read_at::<Output>(path, item)?.call_id, text("output")?, &format!("{path}.call_id"))?;
+        }
+        "additional_tools" | "tool_search_output" => toolbox.extend(&item["tools"], &format!("{path}.tools"))?,
+        _ => {}
+    }
+    Ok(())
+}
+
+/// The text of a string, or of a list of parts.
+fn text_of(content: &Value, path: &str) -> Result<String, ApiError> {
+    let parts: Vec<Part> = match content {
+        Value::Null => return Ok(String::new()),
+        Value::String(text) => return Ok(text.clone()),
+        Value::Array(_) => read_at(path, content)?,
+        _ => return Err(ApiError::invalid(path, "expected a string or a list of parts")),
+    };
+    let texts = parts.into_iter().enumerate().map(|(index, part)| match (part.r#type.as_str(), part.text) {
+        ("input_image", _) => Ok(left_out("An image")),
+        ("input_audio", _) => Ok(left_out("Audio")),
+        (_, Some(text)) => Ok(text),
+        (kind, None) if kind.ends_with("text") => Err(ApiError::missing(&format!("{path}[{index}].text"))),
+        _ => Ok(left_out("A file")),
+    });
+    Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
+}
+
+/// Fills in what an item that has been lowered may leave out, but has when it is listed.
+pub fn as_resource(mut item: Value, id: impl FnOnce() -> String) -> Value {
+    let default = |object: &mut Value, key: &str, value: Value| {
+        object.as_object_mut().into_iter().for_each(|keys| _ = keys.entry(key).or_insert(value.clone()));
+    };
+    item.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null()));
+    default(&mut item, "type", "message".into());
+    default(&mut item, "id", id().into());
+    default(&mut item, "status", "completed".into());
+    match item["type"].as_str() {
+        Some("reasoning") => default(&mut item, "summary", json!([])),
+        Some("message") => {
+            let kind = if item["role"] == "assistant" { "output_text" } else { "input_text" };
+            if !item["content"].is_array() {
+                item["content"] = json!([{"type": kind, "text": item["content"].as_str().unwrap_or("")}]);
+            }
+            for part in item["content"].as_array_mut().into_iter().flatten() {
+                if part["type"] == "input_image" {
+                    default(part, "detail", "auto".into());
+                } else if part["type"] == "output_text" {
+                    ["annotations", "logprobs"].into_iter().for_each(|key| default(part, key, json!([])));
+                }
+            }
+        }
+        _ => {}
+    }
+    item
+}

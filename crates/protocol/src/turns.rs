@@ -1,0 +1,56 @@
+//! Builds whole turns from the separate items and blocks that the Responses and Messages APIs have.
+
+use std::collections::HashMap;
+
+use crate::ApiError;
+use crate::conversation::{Message, Role, ToolCall};
+
+/// Neighbours of one role are joined, since many templates insist that roles alternate.
+#[derive(Default)]
+pub(crate) struct Turns {
+    pub(crate) messages: Vec<Message>,
+    /// The function of each call so far.
+    functions: HashMap<String, String>,
+}
+
+impl Turns {
+    pub(crate) fn say(&mut self, role: Role, text: &str) {
+        append(&mut self.turn(role).content, text);
+    }
+
+    pub(crate) fn think(&mut self, text: &str) {
+        if !text.is_empty() {
+            append(self.turn(Role::Assistant).reasoning.get_or_insert_default(), text);
+        }
+    }
+
+    pub(crate) fn call(&mut self, call: ToolCall) {
+        self.functions.insert(call.id.clone(), call.name.clone());
+        self.turn(Role::Assistant).tool_calls.push(call);
+    }
+
+    /// `param` is where the request has the id.
+    pub(crate) fn answer(&mut self, id: String, text: String, param: &str) -> Result<(), ApiError> {
+        let name = self.functions.get(&id).cloned();
+        let name = name.ok_or_else(|| ApiError::invalid(param, format!("no earlier tool call has the id `{id}`")))?;
+        self.messages.push(Message { name: Some(name), tool_call_id: Some(id), ..Message::new(Role::Tool, text) });
+        Ok(())
+    }
+
+    fn turn(&mut self, role: Role) -> &mut Message {
+        if self.messages.last().is_none_or(|last| last.role != role) {
+            self.messages.push(Message::new(role, ""));
+        }
+        self.messages.last_mut().expect("there is one now")
+    }
+}
+
+/// Stands for what a text model cannot take. Agents send their whole history again, so a refusal would be for ever.
+pub(crate) fn left_out(what: &str) -> String {
+    format!("[{what} was left out here, since this model reads only text.]")
+}
+
+fn append(text: &mut String, more: &str) {
+    *text += if text.is_empty() || more.is_empty() { "" } else { "\n\n" };
+    *text += more;
+}

@@ -1,0 +1,79 @@
+//! `--store` and `store_config`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use serde::Deserialize;
+
+use super::{Environment, positive_seconds};
+
+const DAY: f64 = 24.0 * 3600.0;
+
+/// Where responses and batches are kept, and for how long.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoreSettings {
+    /// Unset, there is no data folder for the default.
+    pub location: Option<StoreLocation>,
+    /// Whether it was asked for. Then the server does not start without it.
+    pub is_required: bool,
+    /// How long a conversation is kept after its last turn, and a batch after its end.
+    pub max_age: Duration,
+    /// Past this many bytes of JSON, the oldest of those go sooner.
+    pub max_bytes: u64,
+    /// How long work stays with a server that has gone silent.
+    pub lease: Duration,
+    /// How long a batch has to run.
+    pub batch_expiry: Duration,
+}
+
+/// A database. It is shown without its password.
+#[derive(Clone, PartialEq, Eq)]
+pub enum StoreLocation {
+    /// A file.
+    Sqlite(PathBuf),
+    /// A URL.
+    Postgres(String),
+}
+
+impl std::fmt::Debug for StoreLocation {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Sqlite(path) => write!(formatter, "{}", path.display()),
+            Self::Postgres(url) => {
+                let address = url.rsplit_once('@').or(url.split_once("://")).unwrap_or_default().1;
+                write!(formatter, "postgres://{}", address.split('?').next().unwrap_or_default())
+            }
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+pub(super) struct StoreConfig {
+    max_age_s: Option<f64>,
+    max_size_mib: Option<f64>,
+    lease_s: Option<f64>,
+    batch_expiry_s: Option<f64>,
+}
+
+impl StoreConfig {
+    pub(super) fn settings(self, url: Option<String>, environment: &Environment) -> anyhow::Result<StoreSettings> {
+        let location = match url.as_deref().map(|url| (url, url.split_once("://"))) {
+            None => environment.data_home.as_ref().map(|home| StoreLocation::Sqlite(home.join("hilt/store.db"))),
+            Some((_, Some(("sqlite", path)))) if !path.is_empty() => Some(StoreLocation::Sqlite(path.into())),
+            Some((url, Some(("postgres" | "postgresql", _)))) => Some(StoreLocation::Postgres(url.into())),
+            Some(_) => bail!("--store must be sqlite://PATH or postgres://USER:PASSWORD@HOST/DATABASE"),
+        };
+        let mebibytes = self.max_size_mib.unwrap_or(4096.0);
+        ensure!(mebibytes > 0.0, "store_config.max_size_mib must be above 0");
+        Ok(StoreSettings {
+            location,
+            is_required: url.is_some(),
+            max_age: positive_seconds("store_config.max_age_s", self.max_age_s.unwrap_or(30.0 * DAY))?,
+            max_bytes: (mebibytes * f64::from(1 << 20)) as u64,
+            lease: positive_seconds("store_config.lease_s", self.lease_s.unwrap_or(15.0))?,
+            batch_expiry: positive_seconds("store_config.batch_expiry_s", self.batch_expiry_s.unwrap_or(DAY))?,
+        })
+    }
+}

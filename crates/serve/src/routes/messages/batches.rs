@@ -1,0 +1,156 @@
+//! `/v1/messages/batches`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{Uri, header};
+use axum::response::{IntoResponse, Response};
+use chrono::{DateTime, SecondsFormat};
+use futures_util::stream;
+use hilt_protocol::anthropic::AnthropicErrorBody;
+use hilt_protocol::anthropic::batches::{BatchList, BatchRequest, MessageBatch, RequestCounts};
+use hilt_protocol::{ApiError, ErrorKind};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::IntoParams;
+
+use crate::AppState;
+use crate::http::anthropic::AnthropicError;
+use crate::http::{self, JsonRequest, PathId};
+use crate::store::{Batch, Cursor};
+
+/// Anthropic's limit.
+const MAX_BODY_BYTES: usize = 256 << 20;
+
+type Answer<T> = Result<Json<T>, AnthropicError>;
+
+/// Run messages when there is room for them.
+#[utoipa::path(post, path = "/v1/messages/batches", tag = "Anthropic", request_body = BatchRequest, responses(
+    (status = 200, description = "The batch, which is in the store", body = MessageBatch),
+    (status = "default", description = "The request is at fault, or the store is full or failed", body = AnthropicErrorBody),
+))]
+pub(super) async fn create_batch(
+    State(state): State<Arc<AppState>>,
+    JsonRequest(request): JsonRequest<BatchRequest, MAX_BODY_BYTES>,
+) -> Answer<MessageBatch> {
+    Ok(Json(raise(state.store.create_batch(&state.model_name, &request?.requests).await?)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct ListQuery {
+    /// From 1 to 100; default 20.
+    limit: Option<usize>,
+    /// Gives the batches that are older than this one.
+    after_id: Option<String>,
+    /// Gives those that are newer.
+    before_id: Option<String>,
+}
+
+/// List batches, newest first.
+#[utoipa::path(get, path = "/v1/messages/batches", tag = "Anthropic", params(ListQuery), responses(
+    (status = 200, description = "A page", body = BatchList),
+    (status = "default", description = "The request is at fault, or the store failed", body = AnthropicErrorBody),
+))]
+pub(super) async fn list_batches(State(state): State<Arc<AppState>>, uri: Uri) -> Answer<BatchList> {
+    let ListQuery { limit, after_id, before_id } = http::query(&uri)?;
+    let blame = |param| {
+        move |error: ApiError| if error.kind == ErrorKind::NotFound { ApiError::invalid(param, error) } else { error }
+    };
+    let cursor = match (after_id, before_id) {
+        (None, None) => Cursor::Start,
+        (Some(id), None) => Cursor::After(state.store.batch(&id).await.map_err(blame("after_id"))?),
+        (None, Some(id)) => Cursor::Before(state.store.batch(&id).await.map_err(blame("before_id"))?),
+        _ => return Err(ApiError::invalid("before_id", "cannot be given with after_id").into()),
+    };
+    let (page, has_more) = state.store.batches(&cursor, http::page_size(limit)?).await?;
+    let [first_id, last_id] = [page.first(), page.last()].map(|batch| batch.map(|batch| batch.id.clone()));
+    Ok(Json(BatchList { data: page.into_iter().map(raise).collect(), has_more, first_id, last_id }))
+}
+
+/// Get a batch.
+#[utoipa::path(get, path = "/v1/messages/batches/{id}", tag = "Anthropic", params(("id" = String, Path)), responses(
+    (status = 200, description = "The batch", body = MessageBatch),
+    (status = "default", description = "It is not there, or the store failed", body = AnthropicErrorBody),
+))]
+pub(super) async fn get_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> Answer<MessageBatch> {
+    Ok(Json(raise(state.store.batch(&id).await?)))
+}
+
+/// Cancel the items of a batch that have not started.
+#[utoipa::path(post, path = "/v1/messages/batches/{id}/cancel", tag = "Anthropic", params(("id" = String, Path)), responses(
+    (status = 200, description = "The batch", body = MessageBatch),
+    (status = "default", description = "It is not there, or the store failed", body = AnthropicErrorBody),
+))]
+pub(super) async fn cancel_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> Answer<MessageBatch> {
+    Ok(Json(raise(state.store.cancel_batch(&id).await?)))
+}
+
+/// Delete a batch that has ended.
+#[utoipa::path(delete, path = "/v1/messages/batches/{id}", tag = "Anthropic", params(("id" = String, Path)), responses(
+    (status = 200, description = "It is deleted", body = Object),
+    (status = "default", description = "It is not there or has not ended, or the store failed", body = AnthropicErrorBody),
+))]
+pub(super) async fn delete_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> Answer<Value> {
+    ended(&state, &id).await?;
+    state.store.delete_batch(&id).await?;
+    Ok(Json(json!({"id": id, "message_batch_id": id, "type": "message_batch_deleted"})))
+}
+
+/// Get the results of a batch that has ended, a line for each item, in the order of its requests.
+#[utoipa::path(get, path = "/v1/messages/batches/{id}/results", tag = "Anthropic", params(("id" = String, Path)), responses(
+    (status = 200, description = "The results", body = String, content_type = "application/x-ndjson"),
+    (status = "default", description = "It is not there or has not ended, or the store failed", body = AnthropicErrorBody),
+))]
+pub(super) async fn batch_results(
+    State(state): State<Arc<AppState>>,
+    PathId(id): PathId,
+) -> Result<Response, AnthropicError> {
+    let RequestCounts { succeeded, errored, canceled, expired, .. } = ended(&state, &id).await?.counts;
+    let total = succeeded + errored + canceled + expired;
+    // An error breaks the connection, so that a part of the results cannot be taken for all of them.
+    let pages = stream::try_unfold((state, id, 0), move |(state, id, sent)| async move {
+        if sent == total {
+            return Ok(None);
+        }
+        let page = state.store.results(&id, sent).await?;
+        if page.is_empty() {
+            return Err(ApiError::new(ErrorKind::NotFound, "the batch was deleted while it was being read"));
+        }
+        let line = |(custom_id, result): &(String, String)| {
+            format!("{{\"custom_id\":{},\"result\":{result}}}\n", json!(custom_id))
+        };
+        Ok(Some((page.iter().map(line).collect::<String>(), (state, id, sent + page.len() as i64))))
+    });
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages)).into_response())
+}
+
+async fn ended(state: &AppState, id: &str) -> Result<Batch, ApiError> {
+    let batch = Some(state.store.batch(id).await?).filter(|batch| batch.ended_at.is_some());
+    batch
+        .ok_or_else(|| ApiError::new(ErrorKind::Invalid, format!("the batch `{id}` has not ended; wait, or cancel it")))
+}
+
+fn raise(Batch { id, created_at, expires_at, canceled_at, ended_at, counts }: Batch) -> MessageBatch {
+    let time = |millis| {
+        DateTime::from_timestamp_millis(millis).unwrap_or_default().to_rfc3339_opts(SecondsFormat::Millis, true)
+    };
+    MessageBatch {
+        r#type: "message_batch",
+        processing_status: match (ended_at, canceled_at) {
+            (Some(_), _) => "ended",
+            (None, Some(_)) => "canceling",
+            (None, None) => "in_progress",
+        },
+        request_counts: counts,
+        created_at: time(created_at),
+        expires_at: time(expires_at),
+        ended_at: ended_at.map(time),
+        cancel_initiated_at: canceled_at.map(time),
+        archived_at: None,
+        results_url: ended_at.map(|_| format!("/v1/messages/batches/{id}/results")),
+        id,
+    }
+}

@@ -1,0 +1,100 @@
+//! `/v1/messages`.
+
+mod batches;
+mod worker;
+mod writer;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::sse::KeepAlive;
+use axum::response::{IntoResponse, Response, Sse};
+use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, stream};
+use hilt_executor::Class;
+use hilt_protocol::ApiError;
+use hilt_protocol::anthropic::{AnthropicErrorBody, Message, MessagePrompt, MessageRequest, TokenCount};
+use serde_json::json;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use self::writer::Writer;
+use crate::AppState;
+use crate::http::anthropic::AnthropicError;
+use crate::http::{JsonRequest, named_event, openai};
+use crate::pipeline::Prompt;
+
+pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
+    OpenApiRouter::new()
+        .routes(routes!(create_message))
+        .routes(routes!(count_tokens))
+        .routes(routes!(batches::create_batch, batches::list_batches))
+        .routes(routes!(batches::get_batch, batches::delete_batch))
+        .routes(routes!(batches::cancel_batch))
+        .routes(routes!(batches::batch_results))
+}
+
+pub(super) fn task(state: Arc<AppState>) -> BoxFuture<'static, ()> {
+    Box::pin(worker::run(state))
+}
+
+/// Generate the assistant's next turn, as Anthropic's API does.
+#[utoipa::path(post, path = "/v1/messages", tag = "Anthropic", request_body = MessageRequest, responses(
+    (status = 200, description = "The message, or its events", content(
+        (Message = "application/json"), (Object = "text/event-stream"))),
+    (status = "4XX", description = "The request is at fault", body = AnthropicErrorBody),
+    (status = 500, description = "The engine failed", body = AnthropicErrorBody),
+))]
+async fn create_message(
+    State(state): State<Arc<AppState>>,
+    JsonRequest(request): JsonRequest<MessageRequest>,
+) -> Result<Response, AnthropicError> {
+    let request = request?;
+    let is_streamed = request.options.stream == Some(true);
+    let writer = start(&state, request, Class::Interactive).await?;
+    if !is_streamed {
+        return Ok(Json(writer.finish().await?).into_response());
+    }
+    let batches = stream::unfold(writer, async |mut writer| {
+        let events = writer.next().await?.unwrap_or_else(|error| vec![json!(AnthropicErrorBody::from(error))]);
+        Some((stream::iter(events), writer))
+    });
+    let ping = KeepAlive::new().interval(state.settings.keep_alive).event(named_event(&json!({"type": "ping"})));
+    Ok(Sse::new(batches.flatten().map(|event| Ok::<_, Infallible>(named_event(&event))))
+        .keep_alive(ping)
+        .into_response())
+}
+
+/// Count the tokens of a prompt.
+#[utoipa::path(post, path = "/v1/messages/count_tokens", tag = "Anthropic", request_body = MessagePrompt, responses(
+    (status = 200, description = "The count", body = TokenCount),
+    (status = "4XX", description = "The request is at fault", body = AnthropicErrorBody),
+))]
+async fn count_tokens(
+    State(state): State<Arc<AppState>>,
+    JsonRequest(request): JsonRequest<MessagePrompt>,
+) -> Result<Json<TokenCount>, AnthropicError> {
+    let tokens = state.pipeline.tokenize(lower(&state, request?).await?).await?;
+    Ok(Json(TokenCount { input_tokens: tokens.len() }))
+}
+
+async fn lower(state: &AppState, prompt: MessagePrompt) -> Result<Prompt, ApiError> {
+    let conversation = state.pipeline.offload(move || prompt.try_into()).await??;
+    Ok(Prompt::Chat { conversation, add_special_tokens: false })
+}
+
+async fn start(
+    state: &AppState,
+    MessageRequest { prompt, options }: MessageRequest,
+    class: Class,
+) -> Result<Writer, ApiError> {
+    let thinking_budget = prompt.thinking_budget();
+    let mut job = openai::job(vec![lower(state, prompt).await?], &options);
+    (job.thinking_budget, job.class) = (thinking_budget, class);
+    let reply = state.pipeline.submit(job).await.map_err(|error| {
+        error.renamed("response_format", "output_config.format").renamed(".function.parameters", ".input_schema")
+    })?;
+    Ok(Writer::new(reply, state.model_name.clone()))
+}

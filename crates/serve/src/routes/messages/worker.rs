@@ -1,0 +1,80 @@
+//! Runs the items of batches, as many at a time as the engine has slots.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hilt_executor::Class;
+use hilt_protocol::ApiError;
+use hilt_protocol::anthropic::{AnthropicErrorBody, MessageRequest};
+use hilt_protocol::json::{Body, FromBody};
+use serde_json::json;
+use tokio::task::JoinSet;
+use tokio::time::MissedTickBehavior;
+
+use crate::AppState;
+use crate::store::{self, Item, ItemResult, Verdict};
+
+/// It never returns while the engine lives.
+pub(super) async fn run(state: Arc<AppState>) {
+    let mut last_error = None;
+    while state.pipeline.status().failure.is_none() {
+        if state.store.is_open() {
+            let Err(error) = work(&state).await;
+            if last_error.replace(error.clone()).as_ref() != Some(&error) {
+                tracing::warn!("batches have paused: {error}");
+            }
+        }
+        tokio::time::sleep(state.settings.store.lease / 4).await;
+    }
+}
+
+/// After a failure it is not known which items the store takes for this worker's. So they are all given up: the next
+/// call is a new worker, and this one's lease runs out.
+async fn work(state: &Arc<AppState>) -> Result<Infallible, ApiError> {
+    let (store, worker_id, mut running) = (&state.store, store::new_id("worker"), JoinSet::new());
+    let slots = Some(state.pipeline.status().max_batch_size).filter(|&slots| slots > 0);
+    let slots = slots.unwrap_or(state.settings.engine.max_batch_size);
+    let mut rounds = tokio::time::interval((state.settings.store.lease / 4).max(Duration::from_millis(1)));
+    rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            Some(first) = running.join_next() => {
+                let results = [first].into_iter().chain(std::iter::from_fn(|| running.try_join_next()));
+                let results = results.collect::<Result<_, _>>().map_err(|cause| ApiError::internal(cause.to_string()))?;
+                // A dead engine's errors are no verdict on its items: another server will run them.
+                if let Some(cause) = state.pipeline.status().failure {
+                    return Err(ApiError::internal(cause));
+                }
+                store.record(results).await?;
+            }
+            () = store.has_new_batch.notified() => {}
+            _ = rounds.tick() => {
+                if !running.is_empty() {
+                    store.renew_worker(&worker_id).await?;
+                }
+                store.close_batches().await?;
+            }
+        }
+        for item in store.claim(&worker_id, &state.model_name, slots - running.len()).await? {
+            running.spawn(answer(Arc::clone(state), item));
+        }
+    }
+}
+
+async fn answer(state: Arc<AppState>, item: Item) -> ItemResult {
+    let params = item.params.clone();
+    let message = async {
+        let request =
+            state.pipeline.offload(move || MessageRequest::from_body(&Body::new(params.as_bytes())?)).await??;
+        super::start(&state, request, Class::Background).await?.finish().await
+    };
+    let time_left = Duration::from_millis((item.expires_at - store::now()).max(0) as u64);
+    let (verdict, mut result) = match tokio::time::timeout(time_left, message).await {
+        Ok(Ok(message)) => (Verdict::Succeeded, json!({"message": message})),
+        Ok(Err(error)) => (Verdict::Errored, json!({"error": AnthropicErrorBody::from(error)})),
+        Err(_) => (Verdict::Expired, json!({})),
+    };
+    result["type"] = verdict.name().into();
+    ItemResult { item, verdict, json: result.to_string() }
+}

@@ -1,0 +1,68 @@
+//! `/v1/responses`.
+
+mod background;
+mod stored;
+mod turn;
+mod writer;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response, Sse};
+use futures_util::future::BoxFuture;
+use futures_util::{Stream, StreamExt, stream};
+use hilt_protocol::openai::ErrorBody;
+use hilt_protocol::openai::responses::{self, ResponseRequest};
+use serde_json::Value;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use self::turn::Turn;
+use crate::AppState;
+use crate::http::openai::OpenAiError;
+use crate::http::{JsonRequest, named_event};
+
+pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
+    OpenApiRouter::new()
+        .routes(routes!(create_response))
+        .routes(routes!(stored::get_response, stored::delete_response))
+        .routes(routes!(stored::list_input_items))
+        .routes(routes!(stored::cancel_response))
+}
+
+pub(super) fn task(state: Arc<AppState>) -> BoxFuture<'static, ()> {
+    Box::pin(background::adopt(state))
+}
+
+/// Generate a response.
+#[utoipa::path(post, path = "/v1/responses", tag = "OpenAI", request_body = ResponseRequest, responses(
+    (status = 200, description = "The response, or its events", content(
+        (responses::Response = "application/json"), (Object = "text/event-stream"))),
+    (status = "4XX", description = "The request is at fault", body = ErrorBody),
+    (status = "5XX", description = "The engine or the store failed", body = ErrorBody),
+))]
+async fn create_response(
+    State(state): State<Arc<AppState>>,
+    JsonRequest(request): JsonRequest<ResponseRequest>,
+) -> Result<Response, OpenAiError> {
+    let mut request = request?;
+    let (is_streamed, source) = (request.options.stream == Some(true), request.source.take());
+    let mut turn = Turn::start(state, request, None).await?;
+    if let Some(source) = source {
+        turn.insert(Some(&source)).await?;
+        let accepted = Json(turn.response()).into_response();
+        let events = background::spawn(turn);
+        return Ok(if is_streamed { sse(events) } else { accepted });
+    }
+    if is_streamed {
+        return Ok(sse(stream::unfold(turn, async |mut turn| Some((turn.next().await?, turn)))));
+    }
+    while turn.next().await.is_some() {}
+    turn.take_error().map_or(Ok(Json(turn.response()).into_response()), |error| Err(error.into()))
+}
+
+fn sse(batches: impl Stream<Item = Vec<Value>> + Send + 'static) -> Response {
+    Sse::new(batches.flat_map(stream::iter).map(|event| Ok::<_, Infallible>(named_event(&event)))).into_response()
+}

@@ -1,0 +1,155 @@
+//! One response, from its request to the store.
+
+use std::sync::Arc;
+
+use hilt_protocol::openai::responses::{Response, ResponseRequest, as_resource};
+use hilt_protocol::{ApiError, ErrorKind};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::stored;
+use super::writer::Writer;
+use crate::AppState;
+use crate::http::openai;
+use crate::pipeline::{Prompt, Reply};
+use crate::store::{self, NewResponse};
+
+pub(super) struct Turn {
+    pub(super) state: Arc<AppState>,
+    /// Until it has ended.
+    reply: Option<Reply>,
+    writer: Writer,
+    /// This turn's items, as they are stored.
+    input: String,
+    /// That of the response which it continues.
+    conversation_id: Option<String>,
+    error: Option<ApiError>,
+}
+
+impl Turn {
+    /// `resumed` is the id and the time of a background response that is being run again.
+    pub(super) async fn start(
+        state: Arc<AppState>,
+        mut request: ResponseRequest,
+        resumed: Option<(String, i64)>,
+    ) -> Result<Self, ApiError> {
+        if state.settings.environment.disable_response_store {
+            let fields = &mut request.fields;
+            let needs = [
+                ("background", fields.background == Some(true)),
+                ("previous_response_id", fields.previous_response_id.is_some()),
+            ];
+            if let Some((param, _)) = needs.iter().find(|need| need.1) {
+                return Err(ApiError::invalid(
+                    param,
+                    "this server stores no responses (TRTLLM_RESPONSES_API_DISABLE_STORE)",
+                ));
+            }
+            fields.store = Some(false);
+        }
+        let is_stored = request.fields.store != Some(false);
+        if is_stored {
+            let advise = |error: ApiError| ApiError::new(error.kind, format!("{error}; or send `store: false`"));
+            state.store.check().await.map_err(advise)?;
+        }
+        let history = match &request.fields.previous_response_id {
+            None => None,
+            Some(id) => Some(state.store.history(id).await.map_err(|error| match error.kind {
+                ErrorKind::NotFound => ApiError { param: Some("previous_response_id".into()), ..error },
+                _ => error,
+            })?),
+        };
+        if history.as_ref().is_some_and(|history| history.is_running) {
+            return Err(ApiError::invalid("previous_response_id", "that response has not ended"));
+        }
+        let mut input = request.fields.take_input();
+        for (index, item) in input.iter_mut().enumerate() {
+            stored::resolve_reference(&state, item, index).await?;
+        }
+
+        let (id, created_at) = resumed.unwrap_or_else(|| {
+            (request.fields.request_id.clone().unwrap_or_else(|| store::new_id("resp")), store::now() / 1000)
+        });
+        let (conversation_id, model) =
+            (history.as_ref().map(|history| history.conversation_id.clone()), state.model_name.clone());
+        let lower = move || {
+            let earlier = history.as_ref().map(|history| stored::items(history, true)).transpose()?.unwrap_or_default();
+            let (conversation, toolbox) = request.fields.lower(&earlier, &input)?;
+            let resources =
+                input.into_iter().filter(|_| is_stored).map(|item| as_resource(item, || store::new_id("item")));
+            let input = resources.collect::<Value>().to_string();
+            let writer = Writer::new(Response::new(id, model, created_at, &request, &toolbox), toolbox);
+            Ok::<_, ApiError>((request, conversation, input, writer))
+        };
+        let (request, conversation, input, writer) = state.pipeline.offload(lower).await??;
+
+        let mut job = openai::job(vec![Prompt::Chat { conversation, add_special_tokens: false }], &request.options);
+        (job.thinking_budget, job.logprobs) = (request.fields.thinking_token_budget, request.fields.logprobs());
+        let reply = state.pipeline.submit(job).await.map_err(|error| {
+            error.renamed("messages", "input").renamed("response_format", "text.format").renamed(".function.", ".")
+        })?;
+        Ok(Self { state, reply: Some(reply), writer, input, conversation_id, error: None })
+    }
+
+    pub(super) fn response(&self) -> &Response {
+        &self.writer.response
+    }
+
+    /// Why it failed, once it has.
+    pub(super) fn take_error(&mut self) -> Option<ApiError> {
+        self.error.take()
+    }
+
+    /// The next events, or `None` after the last. A response is in the store before the event that says it has ended.
+    pub(super) async fn next(&mut self) -> Option<Vec<Value>> {
+        let keep_alive_at = Instant::now() + self.state.settings.keep_alive;
+        while self.writer.events.is_empty() {
+            let reply = self.reply.as_mut()?;
+            match tokio::time::timeout_at(keep_alive_at, reply.next()).await {
+                // Codex's idle timer heeds only events, and not comments.
+                Err(_) => self.writer.announce("response.in_progress"),
+                Ok(Some(Ok(delta))) => self.writer.push(delta, reply.usage(), self.state.pipeline.vocabulary()),
+                Ok(outcome) => self.end(outcome.and_then(Result::err)).await,
+            }
+        }
+        Some(std::mem::take(&mut self.writer.events))
+    }
+
+    /// Ends it with an error that is not the store's to keep.
+    pub(super) fn abandon(&mut self, error: &ApiError) -> Vec<Value> {
+        self.reply = None;
+        self.writer.fail(error);
+        self.writer.conclude();
+        std::mem::take(&mut self.writer.events)
+    }
+
+    async fn end(&mut self, failure: Option<ApiError>) {
+        self.reply = None;
+        failure.iter().for_each(|error| self.writer.fail(error));
+        let (Response { id, store, background, .. }, body) = (&self.writer.response, self.body());
+        // A dead engine is no verdict on a background response: another server will run it.
+        let is_left = failure.is_some() && self.state.pipeline.status().failure.is_some();
+        let kept = match (store, background) {
+            (true, true) if !is_left => self.state.store.end_response(id, &body).await.map(drop),
+            (true, false) => self.insert(None).await,
+            _ => Ok(()),
+        };
+        if let (Err(error), None) = (&kept, &failure) {
+            self.writer.fail(error);
+        }
+        self.error = failure.or(kept.err());
+        self.writer.conclude();
+    }
+
+    /// Stores it as it stands. `request` is its request's body, if it has yet to run.
+    pub(super) fn insert(&self, request: Option<&str>) -> impl Future<Output = Result<(), ApiError>> + Send {
+        let (Response { id, model, previous_response_id, .. }, body) = (self.response(), self.body());
+        let (store, input) = (&self.state.store, self.input.as_str());
+        let parent = previous_response_id.as_deref().zip(self.conversation_id.as_deref());
+        async move { store.insert_response(NewResponse { id, parent, model, input, body: &body, request }).await }
+    }
+
+    fn body(&self) -> String {
+        serde_json::to_string(self.response()).expect("wire types are plain data")
+    }
+}

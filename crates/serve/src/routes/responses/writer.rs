@@ -1,0 +1,221 @@
+//! Builds a response from deltas, and tells of each change in an event.
+
+use hilt_protocol::ApiError;
+use hilt_protocol::openai::CompletionTokensDetails;
+use hilt_protocol::openai::chat::ChatLogprob;
+use hilt_protocol::openai::responses::{
+    Callee, IncompleteDetails, InputTokensDetails, ItemPart, OutputItem, Response, ResponseError, ResponseUsage,
+    Status, Toolbox,
+};
+use serde_json::{Value, json};
+
+use super::stored::item_id;
+use crate::http::openai;
+use crate::pipeline::{Delta, Finish, Part, Usage};
+use crate::store;
+use crate::text::Vocabulary;
+
+pub(super) struct Writer {
+    pub(super) response: Response,
+    /// Those not yet sent.
+    pub(super) events: Vec<Value>,
+    sequence_number: usize,
+    toolbox: Toolbox,
+    open: Option<Open>,
+}
+
+/// The item that is being written. It joins the response's output when it is done.
+struct Open {
+    id: String,
+    kind: Kind,
+    text: String,
+    logprobs: Vec<ChatLogprob>,
+}
+
+enum Kind {
+    Reasoning,
+    Message,
+    Call { call_id: String, callee: Callee },
+}
+
+impl Open {
+    /// The events about its text are this, and then `.delta` or `.done`. The text is in the `.done` under the key.
+    fn topic(&self) -> (&'static str, &'static str) {
+        match &self.kind {
+            Kind::Reasoning => ("response.reasoning_text", "text"),
+            Kind::Message => ("response.output_text", "text"),
+            Kind::Call { callee, .. } if callee.is_custom => ("response.custom_tool_call_input", "input"),
+            Kind::Call { .. } => ("response.function_call_arguments", "arguments"),
+        }
+    }
+
+    /// A custom tool's text is inside JSON, so it is sent whole once that has been read.
+    fn is_held_back(&self) -> bool {
+        matches!(&self.kind, Kind::Call { callee, .. } if callee.is_custom)
+    }
+
+    fn part(&self) -> Option<ItemPart> {
+        let text = self.text.clone();
+        match self.kind {
+            Kind::Reasoning => Some(ItemPart::ReasoningText { text }),
+            Kind::Message => {
+                Some(ItemPart::OutputText { text, annotations: Vec::new(), logprobs: self.logprobs.clone() })
+            }
+            Kind::Call { .. } => None,
+        }
+    }
+
+    fn item(&self, status: Status) -> OutputItem {
+        let (id, content) =
+            (self.id.clone(), self.part().into_iter().filter(|_| status != Status::InProgress).collect());
+        match &self.kind {
+            Kind::Reasoning => OutputItem::Reasoning { id, status, summary: Vec::new(), content },
+            Kind::Message => OutputItem::Message { id, status, role: "assistant", content },
+            Kind::Call { call_id, callee } => {
+                let (Callee { name, namespace, is_custom }, call_id, text) =
+                    (callee.clone(), call_id.clone(), self.text.clone());
+                match is_custom {
+                    true => OutputItem::CustomToolCall { id, status, call_id, name, namespace, input: text },
+                    false => OutputItem::FunctionCall { id, status, call_id, name, namespace, arguments: text },
+                }
+            }
+        }
+    }
+}
+
+impl Writer {
+    pub(super) fn new(response: Response, toolbox: Toolbox) -> Self {
+        let mut writer = Self { response, events: Vec::new(), sequence_number: 0, toolbox, open: None };
+        writer.announce("response.created");
+        writer.announce("response.in_progress");
+        writer
+    }
+
+    /// An event with the whole response in it.
+    pub(super) fn announce(&mut self, kind: &str) {
+        self.emit(kind, json!({"response": self.response}));
+    }
+
+    pub(super) fn push(&mut self, delta: Delta, usage: Usage, vocabulary: &Vocabulary) {
+        let mut logprobs = openai::logprobs(vocabulary, &delta.tokens);
+        for part in delta.parts {
+            let open = self.open.as_ref().map(|open| &open.kind);
+            match part {
+                Part::Reasoning(text) => {
+                    if !matches!(open, Some(Kind::Reasoning)) {
+                        self.begin("rs", Kind::Reasoning);
+                    }
+                    self.append(&text, Vec::new());
+                }
+                Part::Text(text) => {
+                    if !matches!(open, Some(Kind::Message)) {
+                        self.begin("msg", Kind::Message);
+                    }
+                    self.append(&text, std::mem::take(&mut logprobs));
+                }
+                Part::ToolCall { name, arguments } => {
+                    let callee = self.toolbox.callee(&name);
+                    self.begin(
+                        if callee.is_custom { "ctc" } else { "fc" },
+                        Kind::Call { call_id: store::new_id("call"), callee },
+                    );
+                    self.append(&arguments, Vec::new());
+                }
+                Part::Arguments(arguments) => self.append(&arguments, Vec::new()),
+            }
+        }
+        if let Some(finish) = delta.finish {
+            let is_cut = finish == Finish::Length;
+            self.response.status = if is_cut { Status::Incomplete } else { Status::Completed };
+            self.close(self.response.status);
+            self.response.incomplete_details = is_cut.then_some(IncompleteDetails { reason: "max_output_tokens" });
+            self.response.completed_at = (!is_cut).then(|| store::now() / 1000);
+            self.response.usage = Some(ResponseUsage {
+                input_tokens: usage.prompt_tokens,
+                input_tokens_details: InputTokensDetails { cached_tokens: usage.cached_tokens, cache_write_tokens: 0 },
+                output_tokens: usage.completion_tokens,
+                output_tokens_details: CompletionTokensDetails { reasoning_tokens: usage.reasoning_tokens },
+                total_tokens: usage.prompt_tokens + usage.completion_tokens,
+            });
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: &ApiError) {
+        self.close(Status::Incomplete);
+        let code = if error.kind.status() >= 500 { "server_error" } else { "invalid_prompt" };
+        self.emit("error", json!({"code": code, "message": error.message, "param": error.param}));
+        self.response.error = Some(ResponseError { code, message: error.message.clone() });
+        (self.response.status, self.response.completed_at, self.response.incomplete_details) =
+            (Status::Failed, None, None);
+    }
+
+    /// The last event.
+    pub(super) fn conclude(&mut self) {
+        self.announce(match self.response.status {
+            Status::Completed => "response.completed",
+            Status::Incomplete => "response.incomplete",
+            _ => "response.failed",
+        });
+    }
+
+    fn begin(&mut self, prefix: &str, kind: Kind) {
+        self.close(Status::Completed);
+        let index = self.response.output.len();
+        let open =
+            Open { id: item_id(prefix, &self.response.id, index), kind, text: String::new(), logprobs: Vec::new() };
+        self.emit("response.output_item.added", json!({"output_index": index, "item": open.item(Status::InProgress)}));
+        if let Some(part) = open.part() {
+            self.emit_about(&open, "response.content_part.added", json!({"part": part}));
+        }
+        self.open = Some(open);
+    }
+
+    fn append(&mut self, text: &str, logprobs: Vec<ChatLogprob>) {
+        let Some(mut open) = self.open.take() else { return };
+        if !open.is_held_back() && !text.is_empty() {
+            self.emit_text(&open, "delta", "delta", text, &logprobs);
+        }
+        open.text += text;
+        open.logprobs.extend(logprobs);
+        self.open = Some(open);
+    }
+
+    fn close(&mut self, status: Status) {
+        let Some(mut open) = self.open.take() else { return };
+        if open.is_held_back() {
+            open.text = Callee::input(&open.text);
+            self.emit_text(&open, "delta", "delta", &open.text, &[]);
+        }
+        self.emit_text(&open, "done", open.topic().1, &open.text, &open.logprobs);
+        if let Some(part) = open.part() {
+            self.emit_about(&open, "response.content_part.done", json!({"part": part}));
+        }
+        let item = open.item(status);
+        self.emit("response.output_item.done", json!({"output_index": self.response.output.len(), "item": item}));
+        self.response.output.push(item);
+    }
+
+    fn emit_text(&mut self, open: &Open, stage: &str, key: &str, text: &str, logprobs: &[ChatLogprob]) {
+        let mut fields = json!({key: text});
+        match &open.kind {
+            Kind::Message => fields["logprobs"] = json!(logprobs),
+            Kind::Call { callee, .. } if stage == "done" && !callee.is_custom => fields["name"] = json!(callee.name),
+            _ => {}
+        }
+        self.emit_about(open, &format!("{}.{stage}", open.topic().0), fields);
+    }
+
+    fn emit_about(&mut self, open: &Open, kind: &str, mut fields: Value) {
+        (fields["item_id"], fields["output_index"]) = (json!(open.id), json!(self.response.output.len()));
+        if !matches!(open.kind, Kind::Call { .. }) {
+            fields["content_index"] = 0.into();
+        }
+        self.emit(kind, fields);
+    }
+
+    fn emit(&mut self, kind: &str, mut fields: Value) {
+        (fields["type"], fields["sequence_number"]) = (kind.into(), self.sequence_number.into());
+        self.sequence_number += 1;
+        self.events.push(fields);
+    }
+}

@@ -1,0 +1,156 @@
+//! Batches of messages, on both kinds of database.
+
+use hilt_executor::Class;
+use hilt_testkit::{Step, TestServer, eventually};
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use crate::database::{Database, on_both, poll};
+use crate::messages::asking;
+use crate::support::BATCHES;
+
+on_both!(
+    a_batch_runs_is_listed_and_is_deleted,
+    cancelling_spares_what_runs_and_time_runs_out_for_the_rest,
+    replicas_share_the_items_of_their_own_model,
+    a_dead_replicas_items_go_to_another_and_a_late_result_is_dropped,
+    unfinished_batches_are_bounded_and_never_dropped,
+);
+
+pub(crate) fn batch_of(count: usize) -> Value {
+    let item = |index| json!({"custom_id": format!("item-{index}"), "params": asking(json!({"max_tokens": 2, "seed": index}))});
+    json!({"requests": (0..count).map(item).collect::<Vec<_>>()})
+}
+
+pub(crate) fn path(batch: &Value) -> String {
+    format!("{BATCHES}/{}", batch["id"].as_str().unwrap())
+}
+
+/// Waits for the end, and gives the counts and the results. Each item must have one, in order.
+pub(crate) async fn results(server: &TestServer, batch: &Value) -> (Value, Vec<Value>) {
+    let mut ended =
+        poll(async || server.get(&path(batch)).await.1, |batch| batch["processing_status"] == "ended").await;
+    let text = server.request(Method::GET, ended["results_url"].as_str().unwrap()).send().await.unwrap().text().await;
+    let lines: Vec<Value> = text.unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(lines.iter().enumerate().all(|(index, line)| line["custom_id"] == format!("item-{index}")));
+    assert_eq!(batch["request_counts"]["processing"], lines.len());
+    ended["request_counts"].as_object_mut().unwrap().retain(|_, count| count != 0);
+    (ended["request_counts"].take(), lines.into_iter().map(|mut line| line["result"].take()).collect())
+}
+
+async fn a_batch_runs_is_listed_and_is_deleted(database: Database) {
+    let (server, fake) = database.serve("", &[]).await;
+    let mut body = batch_of(600);
+    body["requests"][1]["params"]["messages"] = json!([]);
+    body["requests"][2]["params"]["stream"] = true.into();
+    let first = server.ok(BATCHES, &body).await;
+    let (counts, lines) = results(&server, &first).await;
+    assert_eq!(counts, json!({"succeeded": 599, "errored": 1}));
+    assert_eq!((&lines[2]["type"], &lines[2]["message"]["usage"]["output_tokens"]), (&json!("succeeded"), &json!(2)));
+    let error = json!({"type": "invalid_request_error", "message": "messages: must not be empty"});
+    assert_eq!(lines[1], json!({"type": "errored", "error": {"type": "error", "error": error}}));
+    assert!(fake.requests().len() == 599 && fake.requests().iter().all(|request| request.class == Class::Background));
+
+    let mut ids = vec![first["id"].as_str().unwrap().to_owned()];
+    for _ in 0..3 {
+        tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+        ids.push(server.ok(BATCHES, &batch_of(1)).await["id"].as_str().unwrap().into());
+    }
+    for (query, expected, has_more) in [
+        ("limit=2".to_owned(), &[3, 2][..], true),
+        (format!("after_id={}", ids[2]), &[1, 0], false),
+        (format!("before_id={}&limit=2", ids[0]), &[2, 1], true),
+    ] {
+        let page = server.get(&format!("{BATCHES}?{query}")).await.1;
+        let listed: Vec<_> =
+            page["data"].as_array().unwrap().iter().map(|batch| batch["id"].as_str().unwrap()).collect();
+        assert_eq!((listed, &page["has_more"]), (expected.iter().map(|&at| &*ids[at]).collect(), &json!(has_more)));
+    }
+    assert_eq!(server.send(server.request(Method::DELETE, &path(&first))).await.1["type"], "message_batch_deleted");
+    assert_eq!(server.get(&path(&first)).await.1["error"]["type"], "not_found_error");
+    assert_eq!(server.get(&format!("{BATCHES}?after_id={}", ids[0])).await.0, 400);
+    assert_eq!(database.number("SELECT COUNT(*) FROM batch_items").await, 3);
+
+    let item = |id: &str, params: Value| json!({"custom_id": id, "params": params});
+    for requests in [
+        json!([]),
+        json!([item("a b", json!({}))]),
+        json!([item("a", json!({})), item("a", json!({}))]),
+        json!([item("a", json!(1))]),
+    ] {
+        assert_eq!(server.post(BATCHES, &json!({"requests": requests})).await.0, 400);
+    }
+}
+
+async fn cancelling_spares_what_runs_and_time_runs_out_for_the_rest(database: Database) {
+    let (server, fake) = database.serve("", &["--max-batch-size", "2"]).await;
+    fake.script([Step::Hang]);
+    let batch = server.ok(BATCHES, &batch_of(5)).await;
+    eventually("two are running", || server.status().running == 2).await;
+    assert_eq!(server.get(&format!("{}/results", path(&batch))).await.0, 400);
+    assert_eq!(server.send(server.request(Method::DELETE, &path(&batch))).await.0, 400);
+    let canceling = server.ok(&format!("{}/cancel", path(&batch)), &json!({})).await;
+    assert_eq!(
+        (&canceling["processing_status"], &canceling["request_counts"]["canceled"]),
+        (&json!("canceling"), &json!(3))
+    );
+    (0..2).for_each(|_| fake.resume());
+    let (counts, lines) = results(&server, &batch).await;
+    assert_eq!((counts, &lines[4]), (json!({"succeeded": 2, "canceled": 3}), &json!({"type": "canceled"})));
+    drop(server);
+
+    let (server, fake) = database.serve("batch_expiry_s: 0.3, lease_s: 1", &["--max-batch-size", "2"]).await;
+    fake.script([Step::Hang]);
+    assert_eq!(results(&server, &server.ok(BATCHES, &batch_of(5)).await).await.0, json!({"expired": 5}));
+    eventually("they are aborted", || server.status().running == 0).await;
+}
+
+async fn replicas_share_the_items_of_their_own_model(database: Database) {
+    let serve =
+        async |name| database.serve("lease_s: 8", &["--max-batch-size", "4", "--served-model-name", name]).await;
+    let ((one, first), (two, second), (_stranger, third)) = tokio::join!(serve("a"), serve("a"), serve("b"));
+    [&first, &second].iter().for_each(|fake| fake.script([Step::Hang]));
+    let batch = one.ok(BATCHES, &batch_of(200)).await;
+    eventually("both have work", || one.status().running == 4 && two.status().running == 4).await;
+    for fake in [&first, &second] {
+        fake.script([]);
+        (0..4).for_each(|_| fake.resume());
+    }
+    assert_eq!(results(&two, &batch).await.0, json!({"succeeded": 200}));
+    let mut seeds: Vec<_> =
+        [first.requests(), second.requests()].concat().iter().map(|request| request.sampling.seed).collect();
+    seeds.sort_unstable();
+    assert_eq!((seeds, third.requests().len()), ((0..200).collect(), 0));
+}
+
+async fn a_dead_replicas_items_go_to_another_and_a_late_result_is_dropped(database: Database) {
+    let (slow, stuck) = database.serve("lease_s: 1000", &[]).await;
+    stuck.script([Step::Hang, Step::Fail("late".into())]);
+    let batch = slow.ok(BATCHES, &batch_of(3)).await;
+    eventually("it has them", || slow.status().running == 3).await;
+    // As if it had been frozen for longer than its lease.
+    database.execute("UPDATE workers SET alive_until = 0").await;
+    let (other, _) = database.serve("lease_s: 1", &[]).await;
+    let expected = results(&other, &batch).await;
+    assert_eq!(expected.0, json!({"succeeded": 3}));
+    drop(other);
+
+    (0..3).for_each(|_| stuck.resume());
+    eventually("it has ended them", || slow.status().running == 0).await;
+    stuck.script([]);
+    results(&slow, &slow.ok(BATCHES, &batch_of(1)).await).await;
+    assert_eq!(results(&slow, &batch).await, expected);
+}
+
+async fn unfinished_batches_are_bounded_and_never_dropped(database: Database) {
+    let (server, fake) = database.serve("max_size_mib: 0.01, max_age_s: 0.05", &[]).await;
+    fake.script([Step::Hang]);
+    let batch = server.ok(BATCHES, &batch_of(60)).await;
+    let (status, reply) = server.post(BATCHES, &batch_of(60)).await;
+    assert_eq!((status, &reply["error"]["type"]), (429, &json!("rate_limit_error")));
+    assert_eq!(server.post(BATCHES, &batch_of(600)).await.0, 413);
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+    assert_eq!(server.get(&path(&batch)).await.0, 200);
+    (0..60).for_each(|_| fake.resume());
+    poll(async || json!(server.get(&path(&batch)).await.0), |status| status == 404).await;
+}

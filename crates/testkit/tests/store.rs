@@ -1,0 +1,162 @@
+//! The store under crashes, faults and other versions.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use hilt_serve::Registry;
+use hilt_testkit::{TestServer, settings, tiny_model};
+use serde_json::{Value, json};
+
+use crate::batches::{batch_of, results};
+use crate::command_line::{Running, launch, serve};
+use crate::database::{Database, administer, on_both, poll};
+use crate::stored_responses::path;
+use crate::support::{BATCHES, CHAT, RESPONSES, chat, last_prompt};
+
+on_both!(what_was_acknowledged_survives_a_kill, a_newer_format_is_refused_untouched, every_released_format_opens_whole);
+
+async fn post(server: &Running, path: &str, body: &Value) -> (u16, Value) {
+    let response = server.post(path, body).send().await.unwrap();
+    (response.status().as_u16(), response.json().await.unwrap())
+}
+
+async fn what_was_acknowledged_survives_a_kill(database: Database) {
+    let (config, model) = (database.folder.path().join("hilt.yaml"), tiny_model("llama3"));
+    std::fs::write(&config, "store_config: {lease_s: 0.5}").unwrap();
+    let args =
+        [model.to_str().unwrap(), "--backend", "cpu", "--store", &database.url, "--config", config.to_str().unwrap()];
+    let doomed = launch(&mut serve(&args)).unwrap();
+    let batch = post(&doomed, BATCHES, &batch_of(2000)).await.1;
+    let done = async || json!(database.number("SELECT succeeded FROM batches").await);
+    poll(done, |done| done != 0).await;
+    let endless = post(&doomed, RESPONSES, &json!({"input": "Hi", "background": true, "ignore_eos": true})).await.1;
+    let response = post(&doomed, RESPONSES, &json!({"input": "Hi", "max_output_tokens": 2})).await.1;
+    drop(doomed);
+
+    // A commit that was on its way may still land.
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    let done = done().await.as_u64().unwrap() as usize;
+    assert!(done < 2000, "it was killed too late to show anything");
+    let (server, fake) = database.serve("lease_s: 4", &["--max-seq-len", "40"]).await;
+    assert_eq!(server.get(&path(&response)).await, (200, response.clone()));
+    assert_eq!(results(&server, &batch).await.0, json!({"succeeded": 2000}));
+    let resumed =
+        poll(async || server.get(&path(&endless)).await.1, |response| response["status"] != "in_progress").await;
+    assert_eq!((&resumed["usage"]["total_tokens"], &resumed["created_at"]), (&json!(40), &endless["created_at"]));
+    assert_eq!(fake.requests().len(), 2000 - done + 1);
+}
+
+async fn a_newer_format_is_refused_untouched(database: Database) {
+    assert!(launch(&mut serve(&["--backend", "fake", "--store", &database.url])).unwrap().terminate());
+    let newer = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time)
+        SELECT 99, description, success, checksum, 0 FROM _sqlx_migrations WHERE version = 1; DROP TABLE workers";
+    database.execute(newer).await;
+    let bytes = || std::fs::read(database.folder.path().join("store.db")).ok();
+    let before = bytes();
+    let error = launch(&mut serve(&["--backend", "fake", "--store", &database.url])).err().unwrap();
+    assert!(error.contains("it has format 99, from a newer Hilt"), "{error}");
+    assert!(bytes() == before && database.number("SELECT COUNT(*) FROM _sqlx_migrations").await == 2);
+}
+
+async fn every_released_format_opens_whole(database: Database) {
+    let fixtures = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores");
+    match database.url.strip_prefix("sqlite://") {
+        Some(file) => drop(std::fs::copy(fixtures.join("1.sqlite"), file).unwrap()),
+        None => database.execute(&std::fs::read_to_string(fixtures.join("1.postgres.sql")).unwrap()).await,
+    }
+    let (server, fake) = database.serve("max_age_s: 3e9", &[]).await;
+    let text = "This is the fake backend. No model ran.";
+    assert_eq!(server.get("/v1/responses/resp_second").await.1["output"][0]["content"][0]["text"], text);
+    server
+        .ok(RESPONSES, &json!({"input": "three", "previous_response_id": "resp_second", "max_output_tokens": 1}))
+        .await;
+    let prompt = last_prompt(&server, &fake).await;
+    assert!(prompt.contains("one") && prompt.contains("two") && prompt.matches(text).count() == 2, "{prompt}");
+
+    let mut batch = server.get(BATCHES).await.1["data"][0].take();
+    batch["request_counts"]["processing"] = 2.into();
+    let (counts, lines) = results(&server, &batch).await;
+    assert_eq!(
+        (counts, &lines[0]["message"]["content"][0]["text"]),
+        (json!({"succeeded": 1, "errored": 1}), &json!(text))
+    );
+}
+
+#[tokio::test]
+async fn the_default_is_a_private_file_and_chat_does_without_it() {
+    let home = tempfile::tempdir().unwrap();
+    let data = home.path().join("données 100%?");
+    let server = launch(serve(&["--backend", "fake"]).env("XDG_DATA_HOME", &data)).unwrap();
+    assert_eq!(post(&server, RESPONSES, &json!({"input": "Hi"})).await.0, 200);
+    let mode = |name: &str| data.join(name).metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!(["hilt", "hilt/store.db", "hilt/store.db-wal"].map(mode), [0o700, 0o600, 0o600]);
+
+    std::fs::create_dir_all(home.path().join("hilt")).unwrap();
+    std::fs::write(home.path().join("hilt/store.db"), "not a database, but long enough to be read as one").unwrap();
+    let server = launch(serve(&["--backend", "fake"]).env("XDG_DATA_HOME", home.path())).unwrap();
+    let (status, reply) = post(&server, RESPONSES, &json!({"input": "Hi"})).await;
+    assert!(status == 503 && reply.to_string().contains("not a database"), "{reply}");
+    assert_eq!(post(&server, CHAT, &chat(json!({}))).await.0, 200);
+}
+
+#[tokio::test]
+async fn a_full_disk_fails_what_needs_it_and_loses_nothing() {
+    let database = Database::sqlite();
+    let mut limited = Command::new("sh");
+    limited.args(["-c", r#"trap '' XFSZ; ulimit -f 1000; exec "$@""#, "sh", env!("CARGO_BIN_EXE_hilt-dev"), "serve"]);
+    let full = launch(limited.args(["--port", "0", "--backend", "fake", "--store", &database.url])).unwrap();
+    let (body, mut kept) = (json!({"input": "Hi", "metadata": {"a": "a".repeat(50_000)}}), Vec::new());
+    let (status, reply) = loop {
+        match post(&full, RESPONSES, &body).await {
+            (200, response) if kept.len() < 100 => kept.push(response),
+            refusal => break refusal,
+        }
+    };
+    assert!(
+        status == 503 && reply["error"]["message"].as_str().unwrap().starts_with("the store has failed"),
+        "{reply}"
+    );
+    let stream = full.post(RESPONSES, &crate::support::with(body, json!({"stream": true}))).send().await.unwrap();
+    assert_eq!(hilt_testkit::EventStream::from(stream).collect().await.pop().unwrap()["type"], "response.failed");
+    assert_eq!(post(&full, BATCHES, &batch_of(2000)).await.0, 503);
+    assert_eq!(post(&full, CHAT, &chat(json!({}))).await.0, 200);
+    drop(full);
+
+    let (server, _) = database.serve("", &[]).await;
+    assert!(!kept.is_empty());
+    for response in kept {
+        assert_eq!(server.get(&path(&response)).await.0, 200);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs HILT_TEST_POSTGRES, the URL of a server without a database's name"]
+async fn a_dead_postgres_fails_what_needs_it_until_it_is_back() {
+    let database = Database::postgres().await;
+    let (server, fake) = database.serve("lease_s: 1", &[]).await;
+    fake.script([hilt_testkit::Step::Hang]);
+    let batch = server.ok(BATCHES, &batch_of(3)).await;
+    hilt_testkit::eventually("they run", || server.status().running == 3).await;
+    fake.script([]);
+
+    let name = database.url.rsplit('/').next().unwrap();
+    administer(&format!("ALTER DATABASE {name} ALLOW_CONNECTIONS false")).await;
+    administer(&format!("SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE datname = '{name}'")).await;
+    let body = json!({"input": "Hi", "max_output_tokens": 1});
+    assert_eq!((server.post(RESPONSES, &body).await.0, server.get(BATCHES).await.0), (503, 503));
+    server.ok(CHAT, &chat(json!({"max_tokens": 1}))).await;
+    hilt_testkit::eventually("the worker has given its items up", || server.status().running == 0).await;
+
+    administer(&format!("ALTER DATABASE {name} ALLOW_CONNECTIONS true")).await;
+    server.ok(RESPONSES, &body).await;
+    assert_eq!(results(&server, &batch).await.0, json!({"succeeded": 3}));
+}
+
+#[tokio::test]
+async fn a_store_that_was_asked_for_stops_the_start_and_keeps_its_password() {
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let settings = settings(&["--store", &format!("postgres://me:secret@{closed}/db?password=secret")]).unwrap();
+    let error = format!("{:#}", TestServer::start(&settings, &Registry::builtin()).await.err().unwrap());
+    assert!(error.contains(&format!("postgres://{closed}/db cannot be opened")), "{error}");
+    assert!(!format!("{error} {settings:?}").contains("secret"));
+}
