@@ -15,6 +15,14 @@ start: "@begin" LF edit+ "@end" LF?
 %import common.INT -> NUMBER
 "#;
 const SUMS: &str = "start: sum\nsum: sum \"+\" term | term\nterm: \"0\"..\"9\" ~ 1..2 | \"(\" sum \")\"\n%ignore \" \"";
+const CALCULATOR: &str = r#"
+?start: sum
+?sum: product | sum "+" product | sum "-" product
+?product: atom | product "*" atom | product "/" atom
+?atom: NUMBER | "-" atom | "(" sum ")"
+%import common.NUMBER
+"#;
+const OPERATORS: &str = r#"start: start "&" start | "!" start | start "?" | "x""#;
 
 fn with_grammar(syntax: &str, definition: &str) -> Value {
     let format = json!({"type": "grammar", "syntax": syntax, "definition": definition});
@@ -46,6 +54,14 @@ async fn a_grammar_binds_the_text_in_every_format() {
             ("lark", SUMS, "123", false),
             ("regex", "^a+\"\n$", "aa\"\n", true),
             ("regex", "a|b", "ab", false),
+            ("lark", SUMS, " 1", true),
+            ("lark", CALCULATOR, &format!("{}---(1-(2/3))", "1+2*3*4-".repeat(20)), true),
+            ("lark", CALCULATOR, "1+*2", false),
+            ("lark", OPERATORS, &format!("{}x", "!!x??&".repeat(20)), true),
+            ("lark", OPERATORS, "x!", false),
+            ("regex", r#"[^"]+"#, "a\\\nb", true),
+            ("regex", r#"[^"]+"#, "a\"b", false),
+            ("regex", r"[^\\\n]+", "a\\b", false),
         ] {
             let allowed = allows(&server, &fake, &with_grammar(syntax, definition), &spell(text)).await;
             assert_eq!(allowed, expected, "{text:?} in {args:?}");
@@ -76,5 +92,18 @@ async fn a_grammar_that_would_blow_up_is_refused() {
     ] {
         let (status, reply) = server.post(crate::support::RESPONSES, &with_grammar("lark", &definition)).await;
         assert_eq!((status, &reply["error"]["param"]), (400, &json!("tools[0].format")), "{reply}");
+    }
+}
+
+#[tokio::test]
+async fn a_schemas_pattern_keeps_out_the_quotes_that_it_forbids() {
+    let (server, fake) = TestServer::fake(&[]).await;
+    let properties = json!({"enum": {"type": "string", "pattern": "^[^\"]*$"}, "b": {"const": {"pattern": "[^a]"}}});
+    let format = json!({"type": "json_schema", "name": "s", "schema": {"type": "object", "properties": properties}});
+    let body = asking(json!({"text": {"format": format}}));
+    for (reply, expected) in
+        [(json!({"enum": "a\\b"}), true), (json!({"enum": "a\"b"}), false), (json!({"b": {"pattern": "[^a]"}}), true)]
+    {
+        assert_eq!(allows(&server, &fake, &body, &reply.to_string()).await, expected, "{reply}");
     }
 }

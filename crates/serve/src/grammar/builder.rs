@@ -12,7 +12,7 @@ use llguidance::api::GrammarWithLexer;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{ebnf, lark};
+use super::{ebnf, lark, pattern};
 use crate::text::Tokenizer;
 
 /// A terminal for any text.
@@ -146,8 +146,10 @@ impl<'a> GrammarBuilder<'a> {
     ) -> Result<Option<String>, ApiError> {
         let origin = Origin::tool(conversation, &tool.name, json!({}));
         let end: String = end.chars().map(|character| format!("\\x{{{:x}}}", u32::from(character))).collect();
-        let pattern = input_pattern(tool, &origin)?.map(|pattern| format!("(?:{pattern}){end}"));
-        Ok(pattern.map(|pattern| self.nest(GrammarWithLexer::from_regex(&pattern), origin)))
+        let Some(pattern) = input_pattern(tool, &origin)? else { return Ok(None) };
+        // Lazy, or a pattern that can match `end` would run over it, and the call could never end.
+        let rules = format!("start: text\ntext[lazy]: /(?:{}){end}/", llguidance::regex_to_lark(&pattern, ""));
+        Ok(Some(self.nest(GrammarWithLexer::from_lark(rules), origin)))
     }
 
     /// A tool's arguments, as a JSON object.
@@ -177,6 +179,7 @@ impl<'a> GrammarBuilder<'a> {
             json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": origin.lenient, "coerce_one_of": origin.lenient});
         let with_options = |schema: Value| {
             let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
+            pattern::tighten(&mut schema);
             schema["x-guidance"] = options.clone();
             schema
         };

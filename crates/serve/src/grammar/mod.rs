@@ -4,6 +4,7 @@ mod builder;
 mod ebnf;
 mod guide;
 mod lark;
+mod pattern;
 mod vocabulary;
 
 use std::collections::VecDeque;
