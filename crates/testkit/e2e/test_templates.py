@@ -74,7 +74,13 @@ def reference():
         options = dict(chat_template=template.read_text(), add_generation_prompt=True, tokenize=False)
         try:
             return tokenizer.apply_chat_template(request["messages"], tools=request.get("tools"), **options)
-        except jinja2.TemplateError:
+        except jinja2.TemplateError as error:
+            if "System role not supported" in str(error):
+                # Agents always send instructions, so Hilt puts them in the user's turn.
+                system, user = request["messages"]
+                return render(
+                    template, {"messages": [{**user, "content": f"{system['content']}\n\n{user['content']}"}]}
+                )
             return "refused"
 
     return render

@@ -72,6 +72,24 @@ async fn parallel_calls_are_taken_in_turn_for_a_template_that_insists() {
 }
 
 #[tokio::test]
+async fn results_get_a_reply_before_the_user_speaks_for_a_template_that_insists() {
+    let insist = "{% if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' %}\
+                  {{ raise_exception('alternate') }}{% endif %}";
+    assert!(render_native(insist, "c.function.arguments | tojson").await.ends_with("|R2|R1<|im_end|>||Thanks"));
+}
+
+#[tokio::test]
+async fn instructions_join_the_users_turn_for_a_template_with_no_system_role() {
+    let template = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}\
+                    [{{ m.role }}]{{ m.content }}{% endfor %}";
+    let (server, fake) = TestServer::fake(&["--chat-template", template]).await;
+    let turns = [("system", "A"), ("developer", "B"), ("user", "C")];
+    let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+    server.ok(CHAT, &json!({"messages": messages, "max_tokens": 1})).await;
+    assert_eq!(last_prompt(&server, &fake).await, "[user]A\n\nB\n\nC");
+}
+
+#[tokio::test]
 async fn a_reply_with_calls_is_accepted_back_however_it_was_cut() {
     let reply = r#"<tool_call>{"name": "not declared", "arguments": {"city": "Oslo"}}</tool_call>"#;
     let (server, _) = saying(reply).await;

@@ -23,6 +23,8 @@ pub(super) struct Dialect {
     pub(super) wants_short_ids: bool,
     /// Whether it refuses or drops a turn's second call.
     pub(super) wants_single_calls: bool,
+    /// Whether it refuses a user's turn straight after a tool's result.
+    pub(super) wants_reply_to_results: bool,
 }
 
 impl Dialect {
@@ -65,7 +67,12 @@ impl Dialect {
                 >= history.iter().filter(|message| message.role == Role::System).count()
         };
         let answer = Message::new(Role::Assistant, "answer");
+        let takes_interruption = |dialect: Self| {
+            let history = [vec![user.clone()], exchange(1), vec![Message::new(Role::User, "PROBE_LATER")]];
+            render(dialect, &history.concat(), &tools).contains("PROBE_LATER")
+        };
         Self {
+            wants_reply_to_results: dialect.is_some_and(|dialect| !takes_interruption(dialect)),
             has_system_role: keeps_system(&[&system, &user]),
             wants_one_system_turn: !keeps_system(&[&system, &system, &user])
                 || !keeps_system(&[&system, &user, &answer, &system, &user]),

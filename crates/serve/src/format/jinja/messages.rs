@@ -10,6 +10,7 @@ use super::dialect::Dialect;
 /// Without tools, that variable is left undefined: some templates take `none` for a list.
 pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) -> Map<String, Value> {
     let messages = if dialect.wants_single_calls { Cow::Owned(one_call_at_a_time(messages)) } else { messages.into() };
+    let messages = if dialect.wants_reply_to_results { Cow::Owned(with_replies(&messages)) } else { messages };
     let mut variables = Map::new();
     variables.insert("messages".into(), messages.iter().map(|each| message(each, dialect)).collect());
     if !tools.is_empty() {
@@ -22,9 +23,10 @@ pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) 
 }
 
 /// For a template that insists, joins the leading instructions, and folds later ones into the user's turn beside them.
+/// With no system role, the leading ones are folded too.
 pub(super) fn with_one_system_turn(messages: &[Message], dialect: Dialect) -> Cow<'_, [Message]> {
     let instructs = |message: &Message| matches!(message.role, Role::System | Role::Developer);
-    if !dialect.wants_one_system_turn || !messages.iter().skip(1).any(instructs) {
+    if !dialect.wants_one_system_turn || !messages.iter().skip(dialect.has_system_role.into()).any(instructs) {
         return messages.into();
     }
     let (mut folded, mut follows_instruction) = (Vec::<Message>::new(), false);
@@ -35,7 +37,8 @@ pub(super) fn with_one_system_turn(messages: &[Message], dialect: Dialect) -> Co
         };
         match folded.last_mut() {
             Some(last) if joins(last) => last.content += &format!("\n\n{}", message.content),
-            Some(_) if instructs(message) => folded.push(Message::new(Role::User, &message.content)),
+            None if dialect.has_system_role => folded.push(message.clone()),
+            _ if instructs(message) => folded.push(Message::new(Role::User, &message.content)),
             _ => folded.push(message.clone()),
         }
         follows_instruction = instructs(message);
@@ -90,6 +93,12 @@ fn short_id(id: &str) -> String {
         id.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
     let mut rng = fastrand::Rng::with_seed(hash);
     (0..9).map(|_| rng.alphanumeric()).collect()
+}
+
+/// Puts an empty turn of the assistant's between a result and a user's turn.
+fn with_replies(messages: &[Message]) -> Vec<Message> {
+    let runs = messages.chunk_by(|last, next| (last.role, next.role) != (Role::Tool, Role::User));
+    runs.collect::<Vec<_>>().join(&Message::new(Role::Assistant, ""))
 }
 
 /// Rewrites a turn of several calls as turns of one, each followed by its result.
