@@ -9,8 +9,8 @@ use crate::conversation::{Message, Role, ToolCall};
 #[derive(Default)]
 pub(crate) struct Turns {
     pub(crate) messages: Vec<Message>,
-    /// The function of each call so far.
-    functions: HashMap<String, String>,
+    /// The function of each call so far, or `None` if the call was skipped.
+    functions: HashMap<String, Option<String>>,
 }
 
 impl Turns {
@@ -25,15 +25,22 @@ impl Turns {
     }
 
     pub(crate) fn call(&mut self, call: ToolCall) {
-        self.functions.insert(call.id.clone(), call.name.clone());
+        self.functions.insert(call.id.clone(), Some(call.name.clone()));
         self.turn(Role::Assistant).tool_calls.push(call);
+    }
+
+    /// Leaves out a hosted tool's call, and so its result too.
+    pub(crate) fn skip_call(&mut self, id: &str) {
+        self.functions.entry(id.into()).or_default();
     }
 
     /// `param` is where the request has the id.
     pub(crate) fn answer(&mut self, id: String, text: String, param: &str) -> Result<(), ApiError> {
         let name = self.functions.get(&id).cloned();
         let name = name.ok_or_else(|| ApiError::invalid(param, format!("no earlier tool call has the id `{id}`")))?;
-        self.messages.push(Message { name: Some(name), tool_call_id: Some(id), ..Message::new(Role::Tool, text) });
+        if name.is_some() {
+            self.messages.push(Message { name, tool_call_id: Some(id), ..Message::new(Role::Tool, text) });
+        }
         Ok(())
     }
 

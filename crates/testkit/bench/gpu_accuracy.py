@@ -1,4 +1,4 @@
-# mypy: disable-error-code="import-not-found"
+# mypy: disable-error-code="import-not-found, attr-defined, no-untyped-call"
 """The CUDA backend against transformers in f32, on a GPU. Usage: gpu_accuracy.py BINARY
 
 It runs the tiny checkpoints, and two layers of each real shape with random weights. transformers' own error in bf16

@@ -84,7 +84,7 @@ async fn a_batch_runs_is_listed_and_is_deleted(database: Database) {
 
 async fn cancelling_spares_what_runs_and_time_runs_out_for_the_rest(database: Database) {
     let (server, fake) = database.serve("", &["--max-batch-size", "2"]).await;
-    fake.script([Step::Hang]);
+    fake.script([Step::Emit(server.encode("I").await), Step::Hang]);
     let batch = server.ok(BATCHES, &batch_of(5)).await;
     eventually("two are running", || server.status().running == 2).await;
     assert_eq!(server.get(&format!("{}/results", path(&batch))).await.0, 400);
@@ -97,6 +97,15 @@ async fn cancelling_spares_what_runs_and_time_runs_out_for_the_rest(database: Da
     (0..2).for_each(|_| fake.resume());
     let (counts, lines) = results(&server, &batch).await;
     assert_eq!((counts, &lines[4]), (json!({"succeeded": 2, "canceled": 3}), &json!({"type": "canceled"})));
+    drop(server);
+
+    // These two are with the engine, but have no token yet.
+    let (server, fake) = database.serve("lease_s: 1", &["--max-batch-size", "2"]).await;
+    fake.script([Step::Hang]);
+    let batch = server.ok(BATCHES, &batch_of(5)).await;
+    eventually("two are taken", || server.status().running == 2).await;
+    server.ok(&format!("{}/cancel", path(&batch)), &json!({})).await;
+    assert_eq!(results(&server, &batch).await.0, json!({"canceled": 5}));
     drop(server);
 
     let (server, fake) = database.serve("batch_expiry_s: 0.3, lease_s: 1", &["--max-batch-size", "2"]).await;

@@ -176,3 +176,12 @@ async fn bad_requests_name_their_field() {
     }
     snapshot!("errors", text);
 }
+
+#[tokio::test]
+async fn the_result_of_a_hosted_tools_call_is_skipped_with_it() {
+    let (server, fake) = saying("ok").await;
+    let result = json!({"type": "function_call_output", "call_id": "c", "output": "RESULT"});
+    let input = json!([{"role": "user", "content": "Hi"}, {"type": "local_shell_call", "call_id": "c"}, result]);
+    server.ok(RESPONSES, &asking(json!({"input": input}))).await;
+    assert!(!last_prompt(&server, &fake).await.contains("RESULT"));
+}

@@ -112,6 +112,13 @@ async fn a_background_response_is_polled_or_cancelled_from_any_replica(database:
     assert_eq!(server.get(&path(&created)).await.1["status"], "cancelled");
     assert!(idle.requests().is_empty());
 
+    // One that stays hears of it, even if the model ends before the next look at the store.
+    let mut stream = server.stream(RESPONSES, &body).await;
+    let created = stream.next().await.unwrap()["response"].take();
+    other.ok(&format!("{}/cancel", path(&created)), &json!({})).await;
+    fake.resume();
+    assert_eq!(stream.collect().await.last().unwrap()["response"]["status"], "cancelled");
+
     let plain = other.ok(RESPONSES, &json!({"input": "x", "max_output_tokens": 1})).await;
     assert_eq!(other.post(&format!("{}/cancel", path(&plain)), &json!({})).await.0, 400);
 }
@@ -129,6 +136,36 @@ async fn nothing_is_stored_against_the_wishes_of_the_client_or_the_operator(data
         assert_eq!(server.post(RESPONSES, &with(body.clone(), extra)).await.0, 400);
     }
     assert_eq!(database.number("SELECT COUNT(*) FROM responses").await, 0);
+
+    // Nor does it take over what another server left.
+    let (gone, stuck) = database.serve("lease_s: 0.1", &[]).await;
+    stuck.script([Step::Hang]);
+    let left = gone.ok(RESPONSES, &with(body, json!({"background": true}))).await;
+    let mut settings = database.settings("lease_s: 0.1", &[]);
+    settings.environment.disable_response_store = true;
+    let (server, _) = TestServer::fake_with(settings, Registry::builtin()).await;
+    assert_eq!(server.get(&path(&left)).await.0, 200);
+    drop(gone);
+    for _ in 0..30 {
+        database.execute("UPDATE responses SET leased_until = 0 WHERE leased_until IS NOT NULL").await;
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    assert_eq!(server.get(&path(&left)).await.1["status"], "in_progress");
+}
+
+#[tokio::test]
+async fn a_deleted_responses_text_leaves_the_file() {
+    let database = Database::sqlite();
+    let (server, _) = database.serve("", &[]).await;
+    let has_text = async || {
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)").await;
+        String::from_utf8_lossy(&std::fs::read(database.folder.path().join("store.db")).unwrap()).contains("secret")
+    };
+    let padded = json!([{"role": "user", "content": "Hi", "id": "secret".repeat(3000)}]);
+    let response = server.ok(RESPONSES, &json!({"input": padded, "max_output_tokens": 1})).await;
+    assert!(has_text().await);
+    server.send(server.request(Method::DELETE, &path(&response))).await;
+    assert!(!has_text().await);
 }
 
 async fn old_conversations_go_whole_by_age_and_by_size(database: Database) {

@@ -44,7 +44,7 @@ impl FormatSpec {
     /// The constraint, of which plain text has none.
     pub fn lower(spec: Option<Self>) -> Result<Option<ResponseFormat>, ApiError> {
         let Some(spec) = spec else { return Ok(None) };
-        let missing = |field: &str| ApiError::invalid(&format!("response_format.{field}"), "this field is required");
+        let missing = |field: &str| ApiError::missing(&format!("response_format.{field}"));
         let bare = |schema| ResponseFormat::JsonSchema { name: None, description: None, schema };
         Ok(Some(match spec.r#type {
             FormatType::Text => return Ok(None),

@@ -110,7 +110,7 @@ impl Store {
         Ok((page, has_more))
     }
 
-    /// Items that are running finish. The rest are canceled now.
+    /// Items that a worker holds are left to it. The rest are canceled now.
     pub(crate) async fn cancel_batch(&self, id: &str) -> Result<Batch, ApiError> {
         let cancel = "UPDATE batches SET canceled_at = $2 WHERE id = $1 AND canceled_at IS NULL AND ended_at IS NULL";
         timed(query(cancel).bind(key(id)).bind(now()).execute(&self.database().await?.writer)).await?;

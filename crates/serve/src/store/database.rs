@@ -45,7 +45,7 @@ impl Database {
                 }
                 // A commit is then safe from the death of the process, without waiting for the disk.
                 let writer = pool(1).after_connect(|connection, _| {
-                    let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST";
+                    let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON";
                     Box::pin(async move { connection.execute(pragmas).await.map(drop) })
                 });
                 Ok(Self { writer: writer.connect(&url).await?, reader: pool(4).connect_lazy(&url)? })

@@ -72,7 +72,7 @@ impl ChatMessage {
         let content = match self.content {
             Some(content) => content.into_text(&path("content"))?,
             None if role == Role::Assistant => String::new(),
-            None => return Err(ApiError::invalid(&path("content"), "this field is required")),
+            None => return Err(ApiError::missing(&path("content"))),
         };
         let tool_calls: Vec<_> = self.tool_calls.into_iter().flatten().map(Into::into).collect();
         require(
@@ -93,9 +93,7 @@ impl Content {
             Self::Parts(parts) => parts,
         };
         let texts = parts.into_iter().enumerate().map(|(index, part)| match part.r#type.as_str() {
-            "text" | "refusal" => {
-                part.text.ok_or_else(|| ApiError::invalid(&format!("{path}[{index}].text"), "this field is required"))
-            }
+            "text" | "refusal" => part.text.ok_or_else(|| ApiError::missing(&format!("{path}[{index}].text"))),
             other => Err(ApiError::invalid(
                 &format!("{path}[{index}].type"),
                 format!("`{other}` parts are not supported, only text"),

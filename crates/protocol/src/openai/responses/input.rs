@@ -83,7 +83,7 @@ pub(super) fn lower(item: &Value, path: &str, turns: &mut Turns, toolbox: &mut T
             turns.answer(read_at::<Output>(path, item)?.call_id, text("output")?, &format!("{path}.call_id"))?;
         }
         "additional_tools" | "tool_search_output" => toolbox.extend(&item["tools"], &format!("{path}.tools"))?,
-        _ => {}
+        _ => item["call_id"].as_str().into_iter().for_each(|id| turns.skip_call(id)),
     }
     Ok(())
 }

@@ -67,14 +67,31 @@ async fn answer(state: Arc<AppState>, item: Item) -> ItemResult {
     let message = async {
         let request =
             state.pipeline.offload(move || MessageRequest::from_body(&Body::new(params.as_bytes())?)).await??;
-        super::start(&state, request, Class::Background).await?.finish().await
+        let mut writer = super::start(&state, request, Class::Background).await?;
+        // An item may wait long for spare capacity, and has started only with its first token.
+        tokio::select! {
+            first = writer.next() => first.transpose()?,
+            () = canceled(&state, &item.batch_id) => return Ok(None),
+        };
+        writer.finish().await.map(Some)
     };
     let time_left = Duration::from_millis((item.expires_at - store::now()).max(0) as u64);
     let (verdict, mut result) = match tokio::time::timeout(time_left, message).await {
-        Ok(Ok(message)) => (Verdict::Succeeded, json!({"message": message})),
+        Ok(Ok(Some(message))) => (Verdict::Succeeded, json!({"message": message})),
+        Ok(Ok(None)) => (Verdict::Canceled, json!({})),
         Ok(Err(error)) => (Verdict::Errored, json!({"error": AnthropicErrorBody::from(error)})),
         Err(_) => (Verdict::Expired, json!({})),
     };
     result["type"] = verdict.name().into();
     ItemResult { item, verdict, json: result.to_string() }
+}
+
+/// Polls the store, since any replica may have taken the cancellation.
+async fn canceled(state: &AppState, batch_id: &str) {
+    loop {
+        tokio::time::sleep(state.settings.store.lease / 4).await;
+        if state.store.batch(batch_id).await.is_ok_and(|batch| batch.canceled_at.is_some()) {
+            return;
+        }
+    }
 }

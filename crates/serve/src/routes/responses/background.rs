@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, stream};
+use hilt_protocol::ApiError;
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::openai::responses::ResponseRequest;
-use hilt_protocol::{ApiError, ErrorKind};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
@@ -37,7 +37,7 @@ pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Value>> {
         };
         let is_cancelled = tokio::select! { biased; () = run => false, () = hold => true };
         if is_cancelled {
-            let _ = sender.send(turn.abandon(&ApiError::new(ErrorKind::Invalid, "the response was cancelled")));
+            let _ = sender.send(turn.cancel());
         }
     });
     stream::poll_fn(move |context| events.poll_recv(context))
@@ -47,6 +47,7 @@ pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Value>> {
 pub(super) async fn adopt(state: Arc<AppState>) {
     loop {
         while state.store.is_open()
+            && !state.settings.environment.disable_response_store
             && state.pipeline.status().failure.is_none()
             && let Ok(Some((request, body))) = state.store.adopt_response(&state.model_name).await
         {

@@ -115,11 +115,10 @@ impl Turn {
         Some(std::mem::take(&mut self.writer.events))
     }
 
-    /// Ends it with an error that is not the store's to keep.
-    pub(super) fn abandon(&mut self, error: &ApiError) -> Vec<Value> {
+    /// Ends it, since the store has it as cancelled or no longer has it.
+    pub(super) fn cancel(&mut self) -> Vec<Value> {
         self.reply = None;
-        self.writer.fail(error);
-        self.writer.conclude();
+        self.writer.cancel();
         std::mem::take(&mut self.writer.events)
     }
 
@@ -130,7 +129,10 @@ impl Turn {
         // A dead engine is no verdict on a background response: another server will run it.
         let is_left = failure.is_some() && self.state.pipeline.status().failure.is_some();
         let kept = match (store, background) {
-            (true, true) if !is_left => self.state.store.end_response(id, &body).await.map(drop),
+            (true, true) if !is_left => match self.state.store.end_response(id, &body).await {
+                Ok(false) => return self.writer.cancel(),
+                kept => kept.map(drop),
+            },
             (true, false) => self.insert(None).await,
             _ => Ok(()),
         };

@@ -149,6 +149,14 @@ impl Writer {
             (Status::Failed, None, None);
     }
 
+    /// The last event of one that was cancelled. The API has none of that name.
+    pub(super) fn cancel(&mut self) {
+        self.close(Status::Incomplete);
+        let Response { status, completed_at, incomplete_details, .. } = &mut self.response;
+        (*status, *completed_at, *incomplete_details) = (Status::Cancelled, None, None);
+        self.conclude();
+    }
+
     /// The last event.
     pub(super) fn conclude(&mut self) {
         self.announce(match self.response.status {

@@ -111,8 +111,7 @@ impl Run {
             let id = fields.id.as_ref().ok_or_else(|| ApiError::invalid("id", "`stop` needs the id of a request"))?;
             cancellations.ids().remove(id);
         } else {
-            let prompt =
-                fields.text_input.take().ok_or_else(|| ApiError::invalid("text_input", "this field is required"))?;
+            let prompt = fields.text_input.take().ok_or_else(|| ApiError::missing("text_input"))?;
             if fields.exclude_input_from_output != Some(true) {
                 text.clone_from(&prompt);
             }
