@@ -99,6 +99,8 @@ def test_by_default_no_tool_call_or_result_is_dropped(template, reference):
         for name, request in CONVERSATIONS.items():
             if template.name.startswith(NATIVE) or "tools" not in request:
                 assert rendered(url, request) == reference(template, request), name
-        text = rendered(url, {"messages": exchange("a-first-id", "a-second-id"), "tools": TOOLS})
-    assert all(part in text for part in ["The sky.", "dry a-first-id", "dry a-second-id"]), text
+        # As agents send it: with instructions, and a user's turn straight after the results.
+        system, stop = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Stop."}
+        text = rendered(url, {"messages": [system, *exchange("a-first-id", "a-second-id"), stop], "tools": TOOLS})
+    assert all(part in text for part in ["Be brief.", "The sky.", "dry a-first-id", "dry a-second-id", "Stop."]), text
     assert text.count("Zürich") == 2, text
