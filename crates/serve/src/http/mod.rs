@@ -11,7 +11,8 @@ use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Query
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::sse::Event;
-use axum::response::{IntoResponse, Response};
+use axum::response::{IntoResponse, Response, Sse};
+use futures_util::{Stream, StreamExt, stream};
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Serialize;
@@ -81,6 +82,13 @@ pub fn event(data: &impl Serialize) -> Event {
 /// The same under the name that its `type` gives, as the Responses and Messages APIs have it.
 pub fn named_event(data: &serde_json::Value) -> Event {
     Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
+}
+
+/// A stream of such events, which come several at a time.
+pub fn named_events(
+    batches: impl Stream<Item = Vec<serde_json::Value>> + Send + 'static,
+) -> Sse<impl Stream<Item = Result<Event, std::convert::Infallible>> + Send> {
+    Sse::new(batches.flat_map(stream::iter).map(|event| Ok(named_event(&event))))
 }
 
 /// An error's status and headers, with its body in some API's shape.

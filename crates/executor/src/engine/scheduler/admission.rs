@@ -31,8 +31,7 @@ impl<T> Scheduler<T> {
     /// queue.
     pub(super) fn admit(&mut self) {
         let slots = self.capacity.max_batch_size;
-        let mut promised = self.promised();
-        let mut passed = 0;
+        let (mut promised, mut passed) = (0, 0);
         while passed < slots.min(self.waiting.len()) {
             self.waiting[passed].hash_full_blocks(&self.pool);
             if passed == 0 {

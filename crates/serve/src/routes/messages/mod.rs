@@ -4,15 +4,14 @@ mod batches;
 mod worker;
 mod writer;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use axum::response::sse::KeepAlive;
-use axum::response::{IntoResponse, Response, Sse};
+use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use hilt_executor::Class;
 use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::{AnthropicErrorBody, Message, MessagePrompt, MessageRequest, TokenCount};
@@ -23,7 +22,7 @@ use utoipa_axum::routes;
 use self::writer::Writer;
 use crate::AppState;
 use crate::http::anthropic::AnthropicError;
-use crate::http::{JsonRequest, named_event, openai};
+use crate::http::{JsonRequest, named_event, named_events, openai};
 use crate::pipeline::Prompt;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
@@ -59,12 +58,10 @@ async fn create_message(
     }
     let batches = stream::unfold(writer, async |mut writer| {
         let events = writer.next().await?.unwrap_or_else(|error| vec![json!(AnthropicErrorBody::from(error))]);
-        Some((stream::iter(events), writer))
+        Some((events, writer))
     });
     let ping = KeepAlive::new().interval(state.settings.keep_alive).event(named_event(&json!({"type": "ping"})));
-    Ok(Sse::new(batches.flatten().map(|event| Ok::<_, Infallible>(named_event(&event))))
-        .keep_alive(ping)
-        .into_response())
+    Ok(named_events(batches).keep_alive(ping).into_response())
 }
 
 /// Count the tokens of a prompt.

@@ -5,24 +5,22 @@ mod stored;
 mod turn;
 mod writer;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response, Sse};
+use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::stream;
 use hilt_protocol::openai::ErrorBody;
 use hilt_protocol::openai::responses::{self, ResponseRequest};
-use serde_json::Value;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use self::turn::Turn;
 use crate::AppState;
 use crate::http::openai::OpenAiError;
-use crate::http::{JsonRequest, named_event};
+use crate::http::{JsonRequest, named_events};
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new()
@@ -54,15 +52,13 @@ async fn create_response(
         turn.insert(Some(&source)).await?;
         let accepted = Json(turn.response()).into_response();
         let events = background::spawn(turn);
-        return Ok(if is_streamed { sse(events) } else { accepted });
+        return Ok(if is_streamed { named_events(events).into_response() } else { accepted });
     }
     if is_streamed {
-        return Ok(sse(stream::unfold(turn, async |mut turn| Some((turn.next().await?, turn)))));
+        return Ok(
+            named_events(stream::unfold(turn, async |mut turn| Some((turn.next().await?, turn)))).into_response()
+        );
     }
     while turn.next().await.is_some() {}
     turn.take_error().map_or(Ok(Json(turn.response()).into_response()), |error| Err(error.into()))
-}
-
-fn sse(batches: impl Stream<Item = Vec<Value>> + Send + 'static) -> Response {
-    Sse::new(batches.flat_map(stream::iter).map(|event| Ok::<_, Infallible>(named_event(&event)))).into_response()
 }

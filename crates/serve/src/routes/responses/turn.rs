@@ -125,11 +125,11 @@ impl Turn {
     async fn end(&mut self, failure: Option<ApiError>) {
         self.reply = None;
         failure.iter().for_each(|error| self.writer.fail(error));
-        let (Response { id, store, background, .. }, body) = (&self.writer.response, self.body());
+        let Response { id, store, background, .. } = &self.writer.response;
         // A dead engine is no verdict on a background response: another server will run it.
         let is_left = failure.is_some() && self.state.pipeline.status().failure.is_some();
         let kept = match (store, background) {
-            (true, true) if !is_left => match self.state.store.end_response(id, &body).await {
+            (true, true) if !is_left => match self.state.store.end_response(id, &self.body()).await {
                 Ok(false) => return self.writer.cancel(),
                 kept => kept.map(drop),
             },
