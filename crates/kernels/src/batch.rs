@@ -18,6 +18,23 @@ impl Batch {
     pub(crate) fn rows(&self) -> impl Iterator<Item = (&Sequence, usize)> {
         self.sequences.iter().flat_map(|seq| (seq.start..seq.start + seq.len).map(move |position| (seq, position)))
     }
+
+    /// Drops each sequence's rows up to its first pick, and gives the old numbers of the rows that stay.
+    pub(crate) fn keep_picked_rows(&mut self) -> Vec<usize> {
+        let mut is_picked = vec![false; self.tokens.len()];
+        self.picks.iter().for_each(|pick| is_picked[pick.row] = true);
+        let (mut kept, mut end) = (Vec::new(), 0);
+        self.sequences.retain_mut(|sequence| {
+            let dropped = is_picked[end..][..sequence.len].iter().take_while(|&&is_picked| !is_picked).count();
+            end += sequence.len;
+            (sequence.start, sequence.len) = (sequence.start + dropped, sequence.len - dropped);
+            kept.extend(end - sequence.len..end);
+            sequence.len > 0
+        });
+        self.picks.iter_mut().for_each(|pick| pick.row = kept.partition_point(|&row| row < pick.row));
+        self.tokens = kept.iter().map(|&row| self.tokens[row]).collect();
+        kept
+    }
 }
 
 /// A row's token.

@@ -77,6 +77,9 @@ pub trait Device: Send + 'static {
     /// A row of `qkv` is the query heads, then the key heads, then the value heads. Element `i` of a head
     /// turns with element `i + dim / 2`.
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut Self::KvCache, layer: usize);
+    /// Says that from here on only the rows that are picked from matter. A device may drop others from the step, and
+    /// from `live`, which must be every buffer that is still to be read before it is overwritten.
+    fn keep_picked_rows(&mut self, _live: &mut [&mut Self::Buffer]) {}
     /// Causal attention of the queries in `qkv` over the cache, which already holds this step's tokens.
     fn attention(
         &mut self,

@@ -9,6 +9,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
+mod quantize;
 mod reference;
 mod weights;
 
@@ -17,5 +18,6 @@ pub use cpu::{Cpu, Isa};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, PTX};
 pub use device::{AttentionOptions, Device, DeviceError, Heads, KvLayout, StepLimits, Write};
+pub use quantize::Quantization;
 pub use reference::Reference;
 pub use weights::{Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, ReadRows, Routing};

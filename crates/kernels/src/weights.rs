@@ -4,6 +4,8 @@ use std::io;
 
 use half::{bf16, f16};
 
+use crate::Quantization;
+
 /// A floating-point storage type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
@@ -26,10 +28,19 @@ impl Dtype {
 
     /// Widens little-endian elements, which is exact.
     pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        let mut values = vec![0.0; bytes.len() / self.size()];
+        self.decode_into(bytes, &mut values);
+        values
+    }
+
+    /// The same, until either slice ends.
+    #[inline(always)]
+    pub(crate) fn decode_into(self, bytes: &[u8], values: &mut [f32]) {
+        let (values, halves) = (values.iter_mut(), bytes.as_chunks().0);
         match self {
-            Self::Bf16 => bytes.as_chunks().0.iter().map(|&b| bf16::from_le_bytes(b).to_f32()).collect(),
-            Self::F16 => bytes.as_chunks().0.iter().map(|&b| f16::from_le_bytes(b).to_f32()).collect(),
-            Self::F32 => bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect(),
+            Self::Bf16 => values.zip(halves).for_each(|(v, &[low, high])| *v = f32::from_le_bytes([0, 0, low, high])),
+            Self::F16 => values.zip(halves).for_each(|(v, &b)| *v = f16::from_le_bytes(b).to_f32()),
+            Self::F32 => values.zip(bytes.as_chunks().0).for_each(|(v, &b)| *v = f32::from_le_bytes(b)),
         }
     }
 
@@ -99,6 +110,8 @@ pub struct MatrixSource<'a> {
     pub bias: Option<&'a [f32]>,
     /// If set, the first half of the rows is the gate and the second half is what it scales.
     pub gate: Option<Gate>,
+    /// What the weights are rounded to. A device that cannot must refuse.
+    pub quantization: Quantization,
 }
 
 impl MatrixSource<'_> {

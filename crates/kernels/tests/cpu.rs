@@ -52,6 +52,28 @@ fn wide_rows_and_long_contexts_match_the_reference() {
 }
 
 #[test]
+fn quantized_layers_match_the_reference_even_at_extreme_values() {
+    for (outputs, inputs) in [(1, 1), (33, 31), (130, 100), (70, 576), (70, 960), (40, 2880)] {
+        for isa in Isa::available() {
+            for finding in check::quantized(&mut cpu(isa, 2), outputs, inputs).unwrap() {
+                finding.check().unwrap_or_else(|error| panic!("{}, {outputs} by {inputs}: {error}", isa.name()));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_whole_quantized_layer_follows_the_reference() {
+    let mut rng = Rng::with_seed(12);
+    for quantization in [Quantization::Int8, Quantization::Int4].repeat(4) {
+        let trial = Trial { quantization, ..random_trial(&mut rng) };
+        for isa in Isa::available() {
+            trial.check(&mut cpu(isa, 2)).unwrap_or_else(|error| panic!("{}: {error} in {trial:?}", isa.name()));
+        }
+    }
+}
+
+#[test]
 fn the_start_up_check_passes() {
     for isa in Isa::available() {
         check::quick(&mut cpu(isa, 2), Dtype::F16).unwrap();
@@ -63,8 +85,10 @@ fn a_token_does_not_depend_on_its_company() {
     const LEN: usize = 600;
     let mut rng = Rng::with_seed(5);
     for isa in Isa::available() {
-        for _ in 0..6 {
-            let alone = Trial { steps: vec![vec![LEN]], ..random_trial(&mut rng) };
+        for quantization in
+            [[Quantization::None; 6].as_slice(), &[Quantization::Int8, Quantization::Int4].repeat(2)].concat()
+        {
+            let alone = Trial { steps: vec![vec![LEN]], quantization, ..random_trial(&mut rng) };
             let expected = alone.run(&mut cpu(isa, 1)).unwrap().remove(0);
 
             let (mut steps, mut left) = (Vec::new(), LEN);

@@ -101,7 +101,15 @@ fn offsets_into_kv_and_weights_pass_32_bits() {
         out.fill(if first == rows - 1 { 0x40 } else { 0xff });
         Ok(())
     };
-    let source = MatrixSource { format: Format::Float(Dtype::Bf16), rows, inputs, read: &read, bias: None, gate: None };
+    let source = MatrixSource {
+        format: Format::Float(Dtype::Bf16),
+        rows,
+        inputs,
+        read: &read,
+        bias: None,
+        gate: None,
+        quantization: Quantization::None,
+    };
     let (table, mut x) = (gpu.load_matrix(&source).unwrap(), gpu.alloc_buffer(1, inputs).unwrap());
     let sequences = vec![Sequence { start: 0, len: 1, blocks: vec![0] }];
     gpu.begin(Batch { tokens: vec![Input::Token(rows as u32 - 1)], sequences, picks: Vec::new() });

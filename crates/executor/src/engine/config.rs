@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hilt_kernels::{Device, Dtype, KvLayout, StepLimits};
+use hilt_kernels::{Device, Dtype, KvLayout, Quantization, StepLimits};
 
 use super::scheduler::{Capacity, QueuePolicy};
 use super::{NGram, StartError};
@@ -23,6 +23,8 @@ pub struct EngineConfig {
     pub max_seq_len: Option<usize>,
     /// If set, steps are also cut to about this long, from their measured cost.
     pub step_time: Option<Duration>,
+    /// What the weights are rounded to as they load.
+    pub quantization: Quantization,
     /// How keys and values are stored.
     pub kv_dtype: Dtype,
     /// The KV pool's size in tokens. Unset, it is four full contexts, within what the device can spare.
@@ -51,6 +53,7 @@ impl Default for EngineConfig {
             max_num_tokens: 2048,
             max_seq_len: None,
             step_time: Some(Duration::from_secs(1)),
+            quantization: Quantization::None,
             kv_dtype: Dtype::F16,
             kv_max_tokens: None,
             kv_fills_memory: false,

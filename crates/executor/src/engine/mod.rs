@@ -57,7 +57,7 @@ impl Engine {
     /// Loads the model in `folder` onto `device`, and starts serving.
     pub fn start<D: Device>(mut device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
         let model = ModelConfig::read(folder)?;
-        let decoder = Decoder::load(&mut device, &model, &Checkpoint::open(folder)?)?;
+        let decoder = Decoder::load(&mut device, &model, &Checkpoint::open(folder)?, config.quantization)?;
         let steps = config.step_limits(&model)?;
         let workspace = Workspace::new(&mut device, &model, steps)?;
         let sizes = config.sizes(&model, steps, &device)?;
@@ -87,8 +87,9 @@ impl Engine {
         };
         shared.report(&worker.scheduler);
         tracing::info!(
-            "engine on {}: context {}, KV cache {} tokens in {:?}, up to {max_batch_size} sequences",
+            "engine on {}: quantization {:?}, context {}, KV cache {} tokens in {:?}, up to {max_batch_size} sequences",
             worker.device.describe(),
+            config.quantization,
             sizes.max_seq_len,
             blocks * block_size,
             sizes.kv.dtype,
@@ -132,7 +133,8 @@ impl Executor for Engine {
 pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, kv_dtype: Dtype) -> Result<Cpu, StartError> {
     for &isa in candidates {
         let mut cpu = Cpu::new(isa, threads)?;
-        match check::quick(&mut cpu, kv_dtype) {
+        let integers = |cpu: &mut Cpu| check::quantized(cpu, 70, 64)?.iter().try_for_each(check::Finding::check);
+        match check::quick(&mut cpu, kv_dtype).and_then(|()| integers(&mut cpu)) {
             Ok(()) => return Ok(cpu),
             Err(check::CheckError::Device(error)) => return Err(error.into()),
             Err(mismatch) => {

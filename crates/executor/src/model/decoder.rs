@@ -1,6 +1,6 @@
 //! The decoder graph. It owns weights only: the cache and the activations are handed to it.
 
-use hilt_kernels::{AttentionOptions, Batch, Device, DeviceError, Expert, Heads, StepLimits, Write};
+use hilt_kernels::{AttentionOptions, Batch, Device, DeviceError, Expert, Heads, Quantization, StepLimits, Write};
 
 use super::loader::Loader;
 use super::{Architecture, Checkpoint, ExpertsConfig, LayerConfig, ModelConfig};
@@ -64,8 +64,7 @@ impl<D: Device> Decoder<D> {
     /// Submits one step. Its picks come from [`Device::wait`].
     pub(crate) fn forward(&self, device: &mut D, batch: Batch, kv: &mut D::KvCache, workspace: &mut Workspace<D>) {
         let Workspace { residual, normed, angles, qkv, attended, gated, expert_scores } = workspace;
-        // In the middle of a prompt, all that is wanted of the last layer is its keys and values.
-        let last_needed = batch.picks.is_empty().then(|| self.layers.len() - 1);
+        let has_picks = !batch.picks.is_empty();
         device.begin(batch);
         device.embed(&self.embed_tokens, residual);
         device.rope_angles(&self.rope_frequencies, self.rope_scale, angles);
@@ -76,8 +75,12 @@ impl<D: Device> Decoder<D> {
                 device.qk_norm(qkv, self.heads, weights, self.norm_eps);
             }
             device.rope_and_store(qkv, angles, kv, index);
-            if Some(index) == last_needed {
-                break;
+            // Of a row that is not picked from, all that is wanted of the last layer is its keys and values.
+            if index + 1 == self.layers.len() {
+                if !has_picks {
+                    break;
+                }
+                device.keep_picked_rows(&mut [residual, qkv]);
             }
             device.attention(qkv, kv, index, &layer.attention, attended);
             device.linear(attended, &layer.o_proj, Write::Add, residual);
@@ -98,10 +101,17 @@ impl<D: Device> Decoder<D> {
         device.submit(normed, self.lm_head.as_ref().unwrap_or(&self.embed_tokens));
     }
 
-    pub(crate) fn load(device: &mut D, config: &ModelConfig, checkpoint: &Checkpoint) -> Result<Self, StartError> {
+    pub(crate) fn load(
+        device: &mut D,
+        config: &ModelConfig,
+        checkpoint: &Checkpoint,
+        quantization: Quantization,
+    ) -> Result<Self, StartError> {
         let rope_frequencies = device.load_vector(&config.rope.frequencies)?;
-        let mut loader = Loader { device, checkpoint, prefix: String::new() };
-        let mut table = |name| loader.linear(&[(name, config.vocab)], config.hidden, false, None);
+        let mut loader = Loader { device, checkpoint, prefix: String::new(), quantization };
+        // An error in the head reaches the logits directly, so it never has fewer than eight bits.
+        let for_tables = if quantization == Quantization::None { quantization } else { Quantization::Int8 };
+        let mut table = |name| loader.with(for_tables).linear(&[(name, config.vocab)], config.hidden, false, None);
         Ok(Self {
             embed_tokens: table("model.embed_tokens")?,
             lm_head: if config.tied_embeddings { None } else { Some(table("lm_head")?) },
@@ -170,7 +180,13 @@ fn load_mixture<D: Device>(
 ) -> Result<Mlp<D>, StartError> {
     let (hidden, ExpertsConfig { count, intermediate, routing, mxfp4 }) = (config.hidden, shape);
     let is_gpt_oss = config.architecture == Architecture::GptOss;
-    let router = loader.linear(&[(if is_gpt_oss { "router" } else { "gate" }, count)], hidden, is_gpt_oss, None)?;
+    // A router is small, and a small error in it changes which experts run.
+    let router = loader.with(Quantization::None).linear(
+        &[(if is_gpt_oss { "router" } else { "gate" }, count)],
+        hidden,
+        is_gpt_oss,
+        None,
+    )?;
     let experts = if is_gpt_oss {
         let gate_ups =
             loader.stacked("experts.gate_up_proj", [count, 2 * intermediate, hidden], mxfp4, Some(config.gate))?;

@@ -1,6 +1,6 @@
 //! Moves named tensors from a checkpoint onto a device.
 
-use hilt_kernels::{Device, Format, Gate, MXFP4_BLOCK, MatrixSource};
+use hilt_kernels::{Device, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization};
 
 use super::Checkpoint;
 use crate::StartError;
@@ -10,11 +10,16 @@ pub(super) struct Loader<'a, D> {
     pub(super) checkpoint: &'a Checkpoint,
     /// Goes before every name, with its trailing dot.
     pub(super) prefix: String,
+    pub(super) quantization: Quantization,
 }
 
 impl<D: Device> Loader<'_, D> {
     pub(super) fn within(&mut self, module: &str) -> Loader<'_, D> {
-        Loader { device: self.device, checkpoint: self.checkpoint, prefix: format!("{}{module}.", self.prefix) }
+        Loader { prefix: format!("{}{module}.", self.prefix), ..self.with(self.quantization) }
+    }
+
+    pub(super) fn with(&mut self, quantization: Quantization) -> Loader<'_, D> {
+        Loader { device: self.device, checkpoint: self.checkpoint, prefix: self.prefix.clone(), quantization }
     }
 
     pub(super) fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector, StartError> {
@@ -61,6 +66,7 @@ impl<D: Device> Loader<'_, D> {
             read: &read,
             bias,
             gate,
+            quantization: self.quantization,
         })?)
     }
 
@@ -119,6 +125,7 @@ impl<D: Device> Loader<'_, D> {
                 read: &read,
                 bias: Some(&bias),
                 gate,
+                quantization: self.quantization,
             })?);
         }
         Ok(matrices)

@@ -4,7 +4,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use fastrand::Rng;
 use hilt_kernels::check::Finding;
-use hilt_kernels::{Batch, Device, Dtype, Input, KvLayout, Pick, Reference, Select, Sequence, StepLimits};
+use hilt_kernels::{
+    Batch, Device, Dtype, Input, KvLayout, Pick, Quantization, Reference, Select, Sequence, StepLimits,
+};
 use serde_json::{Value, json};
 
 use super::{Checkpoint, Decoder, ModelConfig, Workspace};
@@ -43,7 +45,7 @@ pub(crate) fn check_synthetic_models<D: Device>(device: &mut D, kv: Dtype) -> Re
 
 fn logprobs<D: Device>(device: &mut D, config: &ModelConfig, dtype: Dtype) -> Result<Vec<f32>, StartError> {
     let ModelConfig { heads, hidden, vocab, .. } = *config;
-    let decoder = Decoder::load(device, config, &Checkpoint::synthetic())?;
+    let decoder = Decoder::load(device, config, &Checkpoint::synthetic(), Quantization::None)?;
     let mut workspace = Workspace::new(
         device,
         config,

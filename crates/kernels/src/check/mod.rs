@@ -5,14 +5,17 @@
 
 mod draws;
 mod plumbing;
+mod quantized;
 mod trial;
 
 use fastrand::Rng;
 
 pub use self::draws::draws;
 pub use self::plumbing::plumbing;
+pub use self::quantized::quantized;
 pub use self::trial::{Trace, Trial};
-use crate::{Device, DeviceError, Dtype, Format, Heads, MatrixSource, Routing};
+use crate::weights::MXFP4_BLOCK_BYTES;
+use crate::{Device, DeviceError, Dtype, Format, Heads, MatrixSource, Quantization, Routing};
 
 /// A device failed a check.
 #[derive(Debug, thiserror::Error)]
@@ -103,7 +106,20 @@ fn exact_matrix<D: Device>(device: &mut D, values: &[f32], inputs: usize) -> Res
         Ok(())
     };
     let (format, rows) = (Format::Float(Dtype::F32), values.len() / inputs);
-    device.load_matrix(&MatrixSource { format, rows, inputs, read: &read, bias: None, gate: None })
+    device.load_matrix(&MatrixSource {
+        format,
+        rows,
+        inputs,
+        read: &read,
+        bias: None,
+        gate: None,
+        quantization: Quantization::None,
+    })
+}
+
+/// Blocks with any codes, and scales that keep sums near 1.
+fn random_mxfp4(rng: &mut Rng, bytes: usize) -> Vec<u8> {
+    (0..bytes).map(|at| if at % MXFP4_BLOCK_BYTES == 0 { rng.u8(120..124) } else { rng.u8(..) }).collect()
 }
 
 /// The worst finding of each name, in the order that names first come.

@@ -2,11 +2,10 @@
 
 use fastrand::Rng;
 
-use super::{CheckError, Finding, deviation, merge};
-use crate::weights::MXFP4_BLOCK_BYTES;
+use super::{CheckError, Finding, deviation, merge, random_mxfp4};
 use crate::{
     AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, Input, KvLayout, MXFP4_BLOCK,
-    MatrixSource, Pick, Picked, Reference, Routing, Select, Sequence, StepLimits, Write,
+    MatrixSource, Pick, Picked, Quantization, Reference, Routing, Select, Sequence, StepLimits, Write,
 };
 
 /// The shapes and types of a trial.
@@ -22,6 +21,8 @@ pub struct Trial {
     pub heads: Heads,
     /// The weights' type.
     pub weights: Dtype,
+    /// What they are rounded to.
+    pub quantization: Quantization,
     /// The cache's type.
     pub kv: Dtype,
     /// The attention window.
@@ -54,6 +55,7 @@ impl Trial {
             vocab: 136,
             heads: Heads { query: 2, kv: 1, dim: 64 },
             weights: Dtype::Bf16,
+            quantization: Quantization::None,
             kv,
             window: None,
             sinks: false,
@@ -80,6 +82,7 @@ impl Trial {
                 dim: one_of(rng, &[2, 16, 40, 64, 64, 80, 128]),
             },
             weights: one_of(rng, &[Dtype::Bf16, Dtype::F16, Dtype::F32]),
+            quantization: Quantization::None,
             kv,
             window: one_of(rng, &[None, None, Some(1), Some(20), Some(128), Some(300)]),
             sinks: rng.bool(),
@@ -96,10 +99,10 @@ impl Trial {
 
     /// The same, but gives each operation's largest error.
     pub fn measure<D: Device>(&self, device: &mut D) -> Result<Vec<Finding>, DeviceError> {
-        // A value that differs in its last bit may round the other way in 16 bits, and later operations inherit that.
-        let tolerance = match (D::ACTIVATIONS, self.kv) {
-            (Dtype::F32, Dtype::F32) => 1e-4,
-            (Dtype::F32, _) => 2e-3,
+        // A value that differs in its last bit may round the other way in fewer bits, and later operations inherit that.
+        let tolerance = match (D::ACTIVATIONS, self.quantization, self.kv) {
+            (Dtype::F32, Quantization::None, Dtype::F32) => 1e-4,
+            (Dtype::F32, Quantization::None, _) => 2e-3,
             _ => 8e-2,
         };
         let (got, expected) = (self.run(device)?, self.run(&mut Reference::rounding_to(D::ACTIVATIONS))?);
@@ -124,7 +127,8 @@ impl Trial {
         let Self { hidden, intermediate, vocab, heads, .. } = *self;
         let rng = &mut Rng::with_seed(7);
         let ((routing, expert_format), float) = (self.experts, Format::Float(self.weights));
-        let mut load = |format, rows, inputs, gate| random_matrix(device, rng, format, (rows, inputs), gate);
+        let mut load =
+            |format, rows, inputs, gate| random_matrix(device, rng, (format, self.quantization), (rows, inputs), gate);
         let table = load(float, vocab, hidden, None)?;
         let to_qkv = load(float, heads.qkv_width(), hidden, None)?;
         let to_out = load(float, hidden, heads.query * heads.dim, None)?;
@@ -209,22 +213,28 @@ impl Trial {
 fn random_matrix<D: Device>(
     device: &mut D,
     rng: &mut Rng,
-    format: Format,
+    (format, quantization): (Format, Quantization),
     (rows, inputs): (usize, usize),
     gate: Option<Gate>,
 ) -> Result<D::Matrix, DeviceError> {
     let row_bytes = format.row_bytes(inputs);
     let bytes = match format {
         Format::Float(dtype) => dtype.encode(&random(rng, rows * inputs, 2.0 / (inputs as f32).sqrt())),
-        Format::Mxfp4 => (0..rows * row_bytes)
-            .map(|at| if at % MXFP4_BLOCK_BYTES == 0 { rng.u8(120..124) } else { rng.u8(..) })
-            .collect(),
+        Format::Mxfp4 => random_mxfp4(rng, rows * row_bytes),
     };
     let read = |first: usize, out: &mut [u8]| {
         out.copy_from_slice(&bytes[first * row_bytes..][..out.len()]);
         Ok(())
     };
-    device.load_matrix(&MatrixSource { format, rows, inputs, read: &read, bias: Some(&random(rng, rows, 0.5)), gate })
+    device.load_matrix(&MatrixSource {
+        format,
+        rows,
+        inputs,
+        read: &read,
+        bias: Some(&random(rng, rows, 0.5)),
+        gate,
+        quantization,
+    })
 }
 
 fn random(rng: &mut Rng, len: usize, limit: f32) -> Vec<f32> {

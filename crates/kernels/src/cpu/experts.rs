@@ -4,7 +4,7 @@ use super::matmul::Matmul;
 use super::matrix::Matrix;
 use super::memory::{Buffer, Scratch};
 use super::pool::Pool;
-use super::simd::{Simd, vectorized};
+use super::simd::{Isa, Simd, vectorized, with_simd};
 use crate::{DeviceError, Expert, Routing, Write};
 
 /// Rows mixed at once. It bounds the working memory, and still gives each expert dozens of rows.
@@ -52,7 +52,7 @@ pub(crate) struct Mixture<'a> {
 }
 
 impl Mixture<'_> {
-    pub(crate) fn run<S: Simd>(self, simd: S, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
+    pub(crate) fn run(self, isa: Isa, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
         let Self { x, scores, rows, experts: Experts { experts, routing }, activations } = self;
         let Activations { gated, outputs } = activations;
         assert!(scores.width == experts.len() && out.width == outputs.width);
@@ -74,14 +74,14 @@ impl Mixture<'_> {
             }
             let inputs: Vec<usize> = choice_in_slot.iter().map(|choice| rows[choice / routing.top_k]).collect();
             let slots: Vec<usize> = (0..chosen.len()).collect();
-            Matmul { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(simd, pool, scratch);
+            Matmul { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(isa, pool, scratch);
             Matmul { x: gated, rows: &slots, groups: &downs, write: Write::Replace, out: outputs }
-                .run(simd, pool, scratch);
+                .run(isa, pool, scratch);
 
             // A row adds its experts in order of rank, whatever other rows chose.
             let out = out.share();
             pool.run(rows.len(), 8, &|_, own| {
-                vectorized!(simd, {
+                with_simd!(isa, |simd| vectorized!(simd, {
                     for choice in own.start * routing.top_k..own.end * routing.top_k {
                         // SAFETY: each row belongs to one task.
                         let out = unsafe { out.row(rows[choice / routing.top_k]) };
@@ -90,7 +90,7 @@ impl Mixture<'_> {
                             *out += weight * y;
                         }
                     }
-                });
+                }));
             });
         }
     }

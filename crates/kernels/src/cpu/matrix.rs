@@ -2,14 +2,16 @@
 //!
 //! A panel is `[input][2 * lanes]`: two vectors of outputs for each input. With a gate, the first vector
 //! is the gate and the second is what it scales, so the activation happens in registers. Weights keep the
-//! checkpoint's format, and widening them is exact. `mxfp4` has that format's layout.
+//! checkpoint's format unless they are quantized. `mxfp4` and `codes` have those layouts.
 
 use std::sync::Mutex;
 
 use super::memory::{Arena, Disjoint, Plain, Slab};
-use super::mxfp4;
 use super::pool::Pool;
+use super::simd::{Isa, with_dot};
 use super::tile::{Element, with_element};
+use super::{codes, mxfp4};
+use crate::quantize::{Codebook, GROUP};
 use crate::{DeviceError, Format, Gate, MXFP4_BLOCK, MatrixSource};
 
 /// Inputs are padded with zeros to a multiple of this, which is a cache line of activations.
@@ -25,7 +27,10 @@ pub struct Matrix {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Shape {
+    /// The source's.
     pub(crate) format: Format,
+    /// Set if the weights are quantized.
+    pub(crate) codebook: Option<Codebook>,
     pub(crate) inputs: usize,
     pub(crate) outputs: usize,
     pub(crate) lanes: usize,
@@ -42,7 +47,7 @@ impl Shape {
     }
 
     pub(crate) fn padded_inputs(self) -> usize {
-        self.inputs.next_multiple_of(CHUNK)
+        self.inputs.next_multiple_of(if self.codebook.is_some() { GROUP } else { CHUNK })
     }
 
     /// Elements in a panel.
@@ -51,7 +56,12 @@ impl Shape {
     }
 
     pub(crate) fn panel_bytes(self) -> usize {
-        self.format.row_bytes(self.padded_inputs()) * 2 * self.lanes
+        match self.codebook {
+            Some(codebook) => {
+                self.padded_inputs() / GROUP * codes::group_bytes(self.lanes, codes::vectors_per_step(codebook))
+            }
+            None => self.format.row_bytes(self.padded_inputs()) * 2 * self.lanes,
+        }
     }
 
     /// The first source row of one of a panel's two vectors, and how many of its lanes are not padding.
@@ -67,20 +77,24 @@ impl Shape {
 impl Matrix {
     pub(crate) fn pack(
         source: &MatrixSource<'_>,
-        lanes: usize,
+        isa: Isa,
         arena: &mut Arena,
         pool: &Pool,
     ) -> Result<Self, DeviceError> {
-        let MatrixSource { format, inputs, gate, .. } = *source;
-        let shape = Shape { format, inputs, outputs: source.outputs(), lanes, gate };
+        let MatrixSource { format, inputs, gate, quantization, .. } = *source;
+        let (codebook, lanes) = (Codebook::of(format, quantization), isa.lanes());
+        let shape = Shape { format, codebook, inputs, outputs: source.outputs(), lanes, gate };
         let mut data = arena.alloc(shape.panels() * shape.panel_bytes())?;
-        match format {
-            Format::Float(dtype) => with_element!(dtype, |E| {
+        match (codebook, format) {
+            (Some(codebook), _) => pack_panels(source, shape, data.as_mut_slice(), pool, |rows, half, panel| {
+                with_dot!(isa, |dot| codes::transpose(dot, rows, shape, codebook, half, panel))
+            }),
+            (None, Format::Float(dtype)) => with_element!(dtype, |E| {
                 pack_panels(source, shape, data.as_mut_slice::<E>(), pool, |rows, half, panel| {
                     transpose(rows, shape, half, panel)
                 })
             }),
-            Format::Mxfp4 => {
+            (None, Format::Mxfp4) => {
                 assert!(inputs.is_multiple_of(MXFP4_BLOCK));
                 pack_panels(source, shape, data.as_mut_slice(), pool, |rows, half, panel| {
                     mxfp4::transpose(rows, lanes, half, panel)
@@ -99,11 +113,16 @@ impl Matrix {
     }
 
     /// Copies out one output's weights. An embedding is looked up this way, so a tied one is stored once.
-    pub(crate) fn copy_row(&self, row: usize, out: &mut [f32]) {
-        let Shape { format: Format::Float(dtype), inputs, outputs, lanes, gate: None } = self.shape else {
+    pub(crate) fn copy_row(&self, isa: Isa, row: usize, out: &mut [f32]) {
+        let Shape { format: Format::Float(dtype), codebook, inputs, outputs, lanes, gate: None } = self.shape else {
             panic!("only a plain matrix can be looked up");
         };
         assert!(row < outputs);
+        if let Some(codebook) = codebook {
+            let panel = &self.data.as_slice()[row / (2 * lanes) * self.shape.panel_bytes()..];
+            let place = (row / lanes % 2, row % lanes);
+            return with_dot!(isa, |dot| codes::restore(dot, panel, codebook, place, &mut out[..inputs]));
+        }
         let panel = row / (2 * lanes) * self.shape.panel_len();
         with_element!(dtype, |E| {
             let first = panel + E::position(row / lanes % 2, row % lanes, lanes);

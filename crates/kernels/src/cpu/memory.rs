@@ -25,6 +25,23 @@ unsafe impl Plain for f16 {}
 // SAFETY: a transparent wrapper of `u16`.
 unsafe impl Plain for bf16 {}
 
+/// The same memory as other elements, as many as fit. It must be aligned for them.
+#[inline(always)]
+pub(crate) fn cast<A: Plain, B: Plain>(slice: &[A]) -> &[B] {
+    // SAFETY: any bytes are a `B`.
+    let (before, elements, _) = unsafe { slice.align_to() };
+    assert!(before.is_empty());
+    elements
+}
+
+#[inline(always)]
+pub(crate) fn cast_mut<A: Plain, B: Plain>(slice: &mut [A]) -> &mut [B] {
+    // SAFETY: any bytes are a `B`, and any are an `A`.
+    let (before, elements, _) = unsafe { slice.align_to_mut() };
+    assert!(before.is_empty());
+    elements
+}
+
 /// Sole owner of a range of a mapping, aligned to a cache line.
 pub(crate) struct Slab {
     map: Arc<MmapRaw>,
@@ -134,6 +151,10 @@ impl Buffer {
 
     pub(crate) fn row_mut(&mut self, row: usize) -> &mut [f32] {
         &mut self.data.as_mut_slice()[row * self.stride..][..self.stride]
+    }
+
+    pub(crate) fn copy_row(&mut self, from: usize, to: usize) {
+        self.data.as_mut_slice::<f32>().copy_within(from * self.stride..(from + 1) * self.stride, to * self.stride);
     }
 
     pub(crate) fn share(&mut self) -> SharedRows<'_> {

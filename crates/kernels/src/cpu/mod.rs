@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod codes;
 mod experts;
 mod host;
 mod kv;
@@ -89,7 +90,7 @@ impl Cpu {
             let rows: Vec<usize> = picks.iter().map(|pick| pick.row).collect();
             let matmul =
                 Matmul { x: hidden, rows: &rows, groups: &[(head, rows.len())], write: Write::Replace, out: logits };
-            with_simd!(isa, |simd| matmul.run(simd, &self.pool, &mut self.scratch));
+            matmul.run(isa, &self.pool, &mut self.scratch);
 
             let (logits, picked) = (logits.share(), Disjoint::new(picked));
             self.pool.run(picks.len(), 1, &|_, own| {
@@ -127,7 +128,7 @@ impl Device for Cpu {
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
-        Matrix::pack(source, self.isa.lanes(), &mut self.weights, &self.pool)
+        Matrix::pack(source, self.isa, &mut self.weights, &self.pool)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
@@ -158,8 +159,8 @@ impl Device for Cpu {
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) {
-        let (tokens, last_picked) = (&self.batch.tokens, &self.last_picked);
-        self.for_each_row(out, |row, out| table.copy_row(tokens[row].resolve(last_picked), out));
+        let (isa, tokens, last_picked) = (self.isa, &self.batch.tokens, &self.last_picked);
+        self.for_each_row(out, |row, out| table.copy_row(isa, tokens[row].resolve(last_picked), out));
     }
 
     fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Buffer) {
@@ -183,13 +184,13 @@ impl Device for Cpu {
 
     fn linear(&mut self, x: &Buffer, matrix: &Matrix, write: Write, out: &mut Buffer) {
         let matmul = Matmul { x, rows: &self.all_rows, groups: &[(matrix, self.all_rows.len())], write, out };
-        with_simd!(self.isa, |simd| matmul.run(simd, &self.pool, &mut self.scratch));
+        matmul.run(self.isa, &self.pool, &mut self.scratch);
     }
 
     fn mix_experts(&mut self, x: &Buffer, scores: &Buffer, experts: &Experts, out: &mut Buffer) {
         let activations = self.activations.get_mut(&experts.needs()).expect("grouping the experts made these");
         let mixture = Mixture { x, scores, rows: &self.all_rows, experts, activations };
-        with_simd!(self.isa, |simd| mixture.run(simd, &self.pool, &mut self.scratch, out));
+        mixture.run(self.isa, &self.pool, &mut self.scratch, out);
     }
 
     fn qk_norm(&mut self, qkv: &mut Buffer, heads: Heads, weights: &[Vec<f32>; 2], eps: f32) {
@@ -209,6 +210,14 @@ impl Device for Cpu {
             Dtype::F32 => kv::rope_and_store::<_, f32>(simd, &self.pool, (qkv, angles), &slots, (kv, layer)),
             _ => kv::rope_and_store::<_, f16>(simd, &self.pool, (qkv, angles), &slots, (kv, layer)),
         });
+    }
+
+    fn keep_picked_rows(&mut self, live: &mut [&mut Buffer]) {
+        let kept = self.batch.keep_picked_rows();
+        self.all_rows.truncate(kept.len());
+        for (to, &from) in kept.iter().enumerate().filter(|&(to, &from)| to != from) {
+            live.iter_mut().for_each(|buffer| buffer.copy_row(from, to));
+        }
     }
 
     fn attention(

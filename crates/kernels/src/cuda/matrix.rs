@@ -5,7 +5,7 @@ use half::bf16;
 use super::driver::{Array, Gpu};
 use super::{ALIGN, CLAMPED_SWIGLU, MXFP4_CHUNK_BYTES, SWIGLU, padded};
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{DeviceError, Dtype, Format, Gate, MatrixSource};
+use crate::{DeviceError, Dtype, Format, Gate, MatrixSource, Quantization};
 
 /// About how much is gathered on the host before it goes up.
 const UPLOAD_BYTES: usize = 8 << 20;
@@ -56,7 +56,10 @@ impl Shape {
 impl Matrix {
     /// f16 and f32 weights are rounded to bf16.
     pub(super) fn upload(gpu: &Gpu, source: &MatrixSource<'_>) -> Result<Self, DeviceError> {
-        let MatrixSource { format, inputs, gate, .. } = *source;
+        let MatrixSource { format, inputs, gate, quantization, .. } = *source;
+        if quantization != Quantization::None {
+            return Err(DeviceError::Unsupported("CUDA has no kernels for quantized weights".into()));
+        }
         let shape = Shape { inputs, outputs: source.outputs(), gate, is_mxfp4: format == Format::Mxfp4 };
         let mut data = gpu.alloc::<u8>(shape.weight_bytes(shape.rows()) + shape.rows() * size_of::<f32>())?;
 

@@ -5,6 +5,7 @@ mod pick;
 use std::collections::VecDeque;
 
 pub(crate) use self::pick::pick;
+use crate::quantize::{Codebook, GROUP, Inputs, Weights};
 use crate::{
     AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Gate, Heads, KvLayout, MatrixSource, Picked, Routing,
     Write,
@@ -36,11 +37,13 @@ pub struct Matrix {
     rows: Vec<Vec<f32>>,
     bias: Vec<f32>,
     gate: Option<Gate>,
+    codebook: Option<Codebook>,
 }
 
 impl Matrix {
     fn apply(&self, x: &[f32]) -> Vec<f32> {
-        let y: Vec<f64> = self.rows.iter().zip(&self.bias).map(|(row, &bias)| dot(row, x) + f64::from(bias)).collect();
+        let x = self.codebook.map_or_else(|| x.to_vec(), |codebook| round_inputs(codebook, x));
+        let y: Vec<f64> = self.rows.iter().zip(&self.bias).map(|(row, &bias)| dot(row, &x) + f64::from(bias)).collect();
         let (gates, ups) = y.split_at(y.len() / 2);
         match self.gate {
             None => y.iter().map(|&y| y as f32).collect(),
@@ -87,12 +90,15 @@ impl Device for Reference {
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
         let mut bytes = vec![0; source.rows * source.format.row_bytes(source.inputs)];
         (source.read)(0, &mut bytes)?;
-        let mut rows: Vec<_> = source.format.decode(&bytes).chunks(source.inputs).map(<[f32]>::to_vec).collect();
+        let codebook = Codebook::of(source.format, source.quantization);
+        let widen = |row| codebook.map_or_else(|| source.format.decode(row), |book| round_weights(book, source, row));
+        let mut rows: Vec<_> = bytes.chunks(source.format.row_bytes(source.inputs)).map(widen).collect();
         self.round(&mut rows);
         Ok(Matrix {
             rows,
             bias: source.bias.map_or_else(|| vec![0.0; source.rows], <[f32]>::to_vec),
             gate: source.gate,
+            codebook,
         })
     }
 
@@ -242,6 +248,17 @@ impl Device for Reference {
         kv.data[block].copy_from_slice(&Dtype::F32.decode(bytes));
         Ok(())
     }
+}
+
+fn round_weights(codebook: Codebook, source: &MatrixSource<'_>, row: &[u8]) -> Vec<f32> {
+    let groups = (0..).map(|index| codebook.weights(source.format, row, index));
+    let restore = |Weights { scale, codes }| codes.map(|code| scale * f32::from(codebook.value(code)));
+    groups.flat_map(restore).take(source.inputs).collect()
+}
+
+fn round_inputs(codebook: Codebook, x: &[f32]) -> Vec<f32> {
+    let groups = x.chunks(GROUP).map(|x| codebook.inputs(&std::array::from_fn(|i| x.get(i).copied().unwrap_or(0.0))));
+    groups.flat_map(|Inputs { scale, values }| values.map(|value| scale * f32::from(value))).collect()
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::ensure;
-use hilt_executor::kernels::check::Finding;
+use hilt_executor::kernels::check::{self, Finding};
 use hilt_executor::kernels::{Cpu, Isa};
 use hilt_executor::{Engine, EngineConfig, Executor, check_device, select_cpu};
 
@@ -39,7 +39,11 @@ impl Backend for CpuBackend {
 
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
         let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        let check = |isa| Ok(check_device(&mut Cpu::new(isa, threads)?, EngineConfig::default().kv_dtype)?);
+        let check = |isa| {
+            let cpu = &mut Cpu::new(isa, threads)?;
+            let (name, findings) = check_device(cpu, EngineConfig::default().kv_dtype)?;
+            Ok((name, [findings, check::quantized(cpu, 200, 960)?].concat()))
+        };
         Isa::available().into_iter().map(check).collect()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use hilt_executor::kernels::check::{self, Finding};
-use hilt_executor::kernels::{Cuda, Dtype};
+use hilt_executor::kernels::{Cuda, Dtype, Quantization};
 use hilt_executor::{Engine, Executor, check_device};
 
 use crate::Backend;
@@ -21,6 +21,10 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<Cuda> {
     ensure!(
         settings.gpu_engine.kv_dtype == Dtype::Bf16,
         "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`"
+    );
+    ensure!(
+        settings.gpu_engine.quantization == Quantization::None,
+        "CUDA has no kernels for --quantization int8 or int4; leave the flag out to use the GPU"
     );
     let mut gpu = Cuda::new(settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION))?;
     check::every_kernel(&mut gpu, settings.gpu_engine.kv_dtype)

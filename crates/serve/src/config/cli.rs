@@ -87,6 +87,9 @@ pub struct ServeFlags {
     /// The most tokens in a prompt and its output together [default: the model's context]
     #[arg(long, value_name = "N", alias = "max_seq_len", help_heading = "Engine")]
     pub(super) max_seq_len: Option<NonZeroUsize>,
+    /// What the weights are rounded to as they load; only on the CPU [default: none]
+    #[arg(long, value_name = "TYPE", help_heading = "Engine")]
+    pub(super) quantization: Option<WeightType>,
     /// How keys and values are stored; auto is f16 on the CPU and bf16 on CUDA [default: auto]
     #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine")]
     pub(super) kv_cache_dtype: Option<KvCacheDtype>,
@@ -96,7 +99,7 @@ pub struct ServeFlags {
     /// Threads for the CPU kernels [default: the cores that the process may use]
     #[arg(long, value_name = "N", help_heading = "Engine")]
     pub(super) threads: Option<NonZeroU16>,
-    /// The CPU kernels: avx512, avx2 or portable [default: the fastest that the processor has]
+    /// The CPU kernels: avx512-vnni, avx512, avx2, neon or portable [default: the fastest that the processor has]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) cpu_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output; 0 is automatic [default: 0]
@@ -114,6 +117,14 @@ pub(super) enum KvCacheDtype {
     #[value(alias = "float32")]
     #[serde(alias = "float32")]
     F32,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
+#[serde(try_from = "String")]
+pub(super) enum WeightType {
+    None,
+    Int8,
+    Int4,
 }
 
 /// How a template model writes tool calls.
@@ -162,7 +173,7 @@ macro_rules! named_like_its_flag {
         }
     )*};
 }
-named_like_its_flag!(ToolParser, ReasoningParser);
+named_like_its_flag!(WeightType, ToolParser, ReasoningParser);
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub(crate) enum LogLevel {

@@ -8,7 +8,7 @@ use hilt_executor::model::read_text;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::cli::{KvCacheDtype, ReasoningParser, ToolParser};
+use super::cli::{KvCacheDtype, ReasoningParser, ToolParser, WeightType};
 use super::health::HealthConfig;
 use super::scheduler::SchedulerConfig;
 use super::speculation::SpeculativeConfig;
@@ -26,6 +26,7 @@ pub(super) struct ConfigFile {
     pub(super) tool_parser: Option<ToolParser>,
     pub(super) reasoning_parser: Option<ReasoningParser>,
     pub(super) backend: Option<String>,
+    pub(super) quantization: Option<WeightType>,
     pub(super) threads: Option<NonZeroU16>,
     pub(super) max_batch_size: Option<NonZeroUsize>,
     pub(super) max_num_tokens: Option<NonZeroUsize>,
@@ -86,6 +87,7 @@ const KEYS: &[(Handling, &[&str])] = &[
             "tool_parser",
             "reasoning_parser",
             "backend",
+            "quantization",
             "threads",
             "max_batch_size",
             "max_num_tokens",

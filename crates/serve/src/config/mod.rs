@@ -14,10 +14,10 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use hilt_executor::EngineConfig;
-use hilt_executor::kernels::Dtype;
+use hilt_executor::kernels::{Dtype, Quantization};
 
-use self::cli::KvCacheDtype;
 pub use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
+use self::cli::{KvCacheDtype, WeightType};
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;
 use self::file::ConfigFile;
@@ -98,6 +98,11 @@ impl Settings {
             max_batch_size: flags.max_batch_size.or(file.max_batch_size).map_or(defaults.max_batch_size, usize::from),
             max_num_tokens: flags.max_num_tokens.or(file.max_num_tokens).map_or(defaults.max_num_tokens, usize::from),
             max_seq_len: flags.max_seq_len.or(file.max_seq_len).map(usize::from),
+            quantization: match flags.quantization.or(file.quantization) {
+                Some(WeightType::None) | None => Quantization::None,
+                Some(WeightType::Int8) => Quantization::Int8,
+                Some(WeightType::Int4) => Quantization::Int4,
+            },
             kv_dtype: match flags.kv_cache_dtype.or(kv.dtype) {
                 Some(KvCacheDtype::F32) => Dtype::F32,
                 Some(KvCacheDtype::Auto) | None => defaults.kv_dtype,

@@ -1,13 +1,20 @@
 //! One vector interface over each instruction set, so that every kernel is written once.
 
-mod portable;
 #[cfg(target_arch = "x86_64")]
-mod x86;
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod dot;
+mod isa;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
 
 use half::f16;
-pub(crate) use portable::Portable;
-#[cfg(target_arch = "x86_64")]
-pub(crate) use x86::{Avx2, Avx512};
+
+pub(crate) use self::dot::Dot;
+pub use self::isa::Isa;
+pub(crate) use self::isa::{Level, with_dot, with_simd};
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
@@ -113,64 +120,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
     }
 }
 
-/// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Level);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Level {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
-    Portable(Portable),
-}
-
-impl Isa {
-    /// Every instruction set that there are kernels for on this processor, fastest first.
-    pub fn available() -> Vec<Self> {
-        let levels = [
-            #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Level::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Level::Avx2),
-            Some(Level::Portable(Portable)),
-        ];
-        levels.into_iter().flatten().map(Self).collect()
-    }
-
-    /// `avx512`, `avx2` or `portable`.
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => "avx2",
-            Level::Portable(_) => "portable",
+/// Methods that are one intrinsic each.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! forward {
+    ($($name:ident($($arg:ident),*) => $intrinsic:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: Self::V),*) -> Self::V {
+            unsafe { $intrinsic($($arg),*) }
         }
-    }
-
-    pub(crate) fn lanes(self) -> usize {
-        fn lanes<S: Simd>(_: S) -> usize {
-            S::LANES
-        }
-        with_simd!(self, |simd| lanes(simd))
-    }
+    )*};
 }
-
-/// Evaluates an expression that is generic over [`Simd`] for an [`Isa`] known at run time.
-macro_rules! with_simd {
-    ($isa:expr, |$simd:ident| $body:expr) => {
-        match $isa.0 {
-            #[cfg(target_arch = "x86_64")]
-            $crate::cpu::simd::Level::Avx512($simd) => $body,
-            #[cfg(target_arch = "x86_64")]
-            $crate::cpu::simd::Level::Avx2($simd) => $body,
-            $crate::cpu::simd::Level::Portable($simd) => $body,
-        }
-    };
-}
-pub(crate) use with_simd;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use forward;
 
 /// [`Simd::vectorize`] around a block, which it takes care to inline.
 macro_rules! vectorized {

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{EXP2_FLOOR, Simd};
+use super::{Dot, EXP2_FLOOR, Simd};
 use crate::weights::E2M1;
 
 #[derive(Clone, Copy, Debug)]
@@ -126,4 +126,59 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn prefetch(self, _: *const u8) {}
+}
+
+impl Dot for Portable {
+    const ROWS: usize = 2;
+    const UNSIGNED: bool = false;
+    type Floats = Self;
+    type Words = [[u8; 4]; 4];
+
+    #[inline(always)]
+    fn floats(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        Simd::vectorize(self, work)
+    }
+
+    #[inline(always)]
+    fn splat_word(self, word: [i8; 4]) -> Self::Words {
+        [word.map(i8::cast_unsigned); 4]
+    }
+
+    #[inline(always)]
+    fn to_floats(self, sums: Self::Words) -> V {
+        sums.map(|sum| i32::from_ne_bytes(sum) as f32)
+    }
+
+    #[inline(always)]
+    fn table(self, bytes: &[u8; 16]) -> Self::Words {
+        from_fn(|lane| bytes.as_chunks().0[lane])
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: Self::Words, nibbles: Self::Words) -> [Self::Words; 2] {
+        [0, 4].map(|shift| nibbles.map(|word| word.map(|byte| table.as_flattened()[usize::from(byte >> shift & 15)])))
+    }
+
+    #[inline(always)]
+    fn dot(self, sums: Self::Words, weights: Self::Words, x: Self::Words) -> Self::Words {
+        let product = |lane: usize, i: usize| i32::from(weights[lane][i] as i8) * i32::from(x[lane][i] as i8);
+        from_fn(|lane| (i32::from_ne_bytes(sums[lane]) + (0..4).map(|i| product(lane, i)).sum::<i32>()).to_ne_bytes())
+    }
+
+    #[inline(always)]
+    unsafe fn load_words(self, from: *const u8) -> Self::Words {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<Self::Words>().read() }
+    }
+
+    #[inline(always)]
+    unsafe fn store_words(self, to: *mut u8, words: Self::Words) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<Self::Words>().write(words) }
+    }
 }

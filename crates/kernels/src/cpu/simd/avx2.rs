@@ -1,6 +1,6 @@
-//! AVX2 with FMA, and AVX-512.
+//! AVX2 with FMA.
 //!
-//! Every `unsafe` block here has the same reason: a value of `Avx2` or `Avx512` is made only by `detect`,
+//! Every `unsafe` block here has the same reason: a value of `Avx2` is made only by `detect`,
 //! so the instructions exist, and pointers are vouched for by the caller.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
@@ -8,11 +8,11 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{EXP2_FLOOR, Simd};
+use super::{Dot, EXP2_FLOOR, Simd, forward};
 use crate::weights::E2M1;
 
-const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
-const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
+pub(super) const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+pub(super) const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
 
 /// The low and the high byte of each E2M1 value as bf16, which holds it exactly.
 const E2M1_BYTES: [[u8; 16]; 2] = {
@@ -23,16 +23,6 @@ const E2M1_BYTES: [[u8; 16]; 2] = {
     }
     tables
 };
-
-/// Methods that are one intrinsic each.
-macro_rules! forward {
-    ($($name:ident($($arg:ident),*) => $intrinsic:expr;)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($arg: Self::V),*) -> Self::V {
-            unsafe { $intrinsic($($arg),*) }
-        }
-    )*};
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -49,12 +39,6 @@ impl Avx2 {
             let high = _mm256_and_si256(words, _mm256_set1_epi32(HIGH_HALF));
             [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)), _mm256_castsi256_ps(high)]
         }
-    }
-
-    /// A byte shuffle works on each half of a vector alone, so both get the table.
-    #[inline(always)]
-    fn table(self, bytes: &[u8; 16]) -> __m256i {
-        unsafe { _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast())) }
     }
 
     /// Widens the low nibble of each byte, by way of bf16.
@@ -170,105 +154,71 @@ impl Simd for Avx2 {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512(());
+impl Dot for Avx2 {
+    const ROWS: usize = 4;
+    const UNSIGNED: bool = true;
+    type Floats = Self;
+    type Words = __m256i;
 
-impl Avx512 {
-    pub(crate) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx512f")).then_some(Self(()))
+    #[inline(always)]
+    fn floats(self) -> Self {
+        self
     }
-}
-
-impl Simd for Avx512 {
-    const LANES: usize = 16;
-    const ROWS: usize = 12;
-    type V = __m512;
 
     #[inline(always)]
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f")]
-        fn run<T>(work: impl FnOnce() -> T) -> T {
-            work()
-        }
-        unsafe { run(work) }
-    }
-
-    forward! {
-        add(a, b) => _mm512_add_ps;
-        sub(a, b) => _mm512_sub_ps;
-        mul(a, b) => _mm512_mul_ps;
-        div(a, b) => _mm512_div_ps;
-        mul_add(a, b, c) => _mm512_fmadd_ps;
-        max(a, b) => _mm512_max_ps;
-        min(a, b) => _mm512_min_ps;
-        round(a) => _mm512_roundscale_ps::<NEAREST>;
+        Simd::vectorize(self, work)
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> __m512 {
-        unsafe { _mm512_set1_ps(value) }
+    fn splat_word(self, word: [i8; 4]) -> __m256i {
+        unsafe { _mm256_set1_epi32(i32::from_ne_bytes(word.map(i8::cast_unsigned))) }
     }
 
     #[inline(always)]
-    fn scale_or_zero(self, a: __m512, n: __m512) -> __m512 {
-        unsafe { _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(n, self.splat(EXP2_FLOOR)), a, n) }
+    fn to_floats(self, sums: __m256i) -> __m256 {
+        unsafe { _mm256_cvtepi32_ps(sums) }
+    }
+
+    /// A byte shuffle works on each half of a vector alone, so both get the table.
+    #[inline(always)]
+    fn table(self, bytes: &[u8; 16]) -> __m256i {
+        unsafe { _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast())) }
     }
 
     #[inline(always)]
-    fn reduce_sum(self, a: __m512) -> f32 {
-        unsafe { _mm512_reduce_add_ps(a) }
-    }
-
-    #[inline(always)]
-    fn reduce_max(self, a: __m512) -> f32 {
-        unsafe { _mm512_reduce_max_ps(a) }
-    }
-
-    #[inline(always)]
-    unsafe fn load(self, from: *const f32) -> __m512 {
-        unsafe { _mm512_loadu_ps(from) }
-    }
-
-    #[inline(always)]
-    unsafe fn load_f16(self, from: *const f16) -> __m512 {
-        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
-    }
-
-    #[inline(always)]
-    unsafe fn load_bf16_pairs(self, from: *const u32) -> [__m512; 2] {
+    fn look_up(self, table: __m256i, nibbles: __m256i) -> [__m256i; 2] {
         unsafe {
-            let words = _mm512_loadu_si512(from.cast());
-            let high = _mm512_and_si512(words, _mm512_set1_epi32(HIGH_HALF));
-            [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)), _mm512_castsi512_ps(high)]
+            let (low, high) = (_mm256_set1_epi8(15), _mm256_srli_epi16::<4>(nibbles));
+            [
+                _mm256_shuffle_epi8(table, _mm256_and_si256(nibbles, low)),
+                _mm256_shuffle_epi8(table, _mm256_and_si256(high, low)),
+            ]
         }
     }
 
     #[inline(always)]
-    unsafe fn load_e2m1(self, from: *const u8) -> [__m512; 8] {
-        unsafe {
-            let (table, mut words) = (_mm512_loadu_ps(E2M1.as_ptr()), _mm512_loadu_si512(from.cast()));
-            let mut vectors = [table; 8];
-            for vector in &mut vectors {
-                // The permutation looks only at the low four bits of each index.
-                *vector = _mm512_permutexvar_ps(words, table);
-                words = _mm512_srli_epi32::<4>(words);
-            }
-            vectors
-        }
+    fn dot(self, sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
+        unsafe { _mm256_add_epi32(sums, self.finish_small(_mm256_maddubs_epi16(weights, x))) }
     }
 
     #[inline(always)]
-    unsafe fn load_e8m0(self, from: *const u8) -> __m512 {
-        unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())))) }
+    fn dot_small(self, sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
+        unsafe { _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, x)) }
     }
 
     #[inline(always)]
-    unsafe fn store(self, to: *mut f32, a: __m512) {
-        unsafe { _mm512_storeu_ps(to, a) }
+    fn finish_small(self, sums: __m256i) -> __m256i {
+        unsafe { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
     }
 
     #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    unsafe fn load_words(self, from: *const u8) -> __m256i {
+        unsafe { _mm256_loadu_si256(from.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_words(self, to: *mut u8, words: __m256i) {
+        unsafe { _mm256_storeu_si256(to.cast(), words) }
     }
 }

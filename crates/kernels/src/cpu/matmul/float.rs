@@ -1,0 +1,167 @@
+//! Multiply-adds in `f32`, on weights that are widened in registers.
+
+use std::ops::Range;
+
+use super::Kernel;
+use super::job::{Job, Prefetch};
+use crate::cpu::matrix::{CHUNK, Shape};
+use crate::cpu::memory::{Buffer, CACHE_LINE};
+use crate::cpu::mxfp4;
+use crate::cpu::simd::{Simd, vectorized};
+use crate::cpu::tile::{Element, accumulate, with_element, with_height};
+use crate::{Format, MXFP4_BLOCK};
+
+/// Inputs in one turn of the inner loop, whose bookkeeping would otherwise crowd out multiply-adds.
+const UNROLL: usize = 4;
+/// How far ahead, in bytes, a tile that has an MXFP4 panel to itself asks for it.
+const STREAM_AHEAD: usize = 2048;
+
+pub(super) struct Floats<S> {
+    pub(super) simd: S,
+    pub(super) shape: Shape,
+}
+
+impl<S: Simd> Kernel for Floats<S> {
+    fn height(&self) -> usize {
+        S::ROWS
+    }
+
+    fn row_len(&self) -> usize {
+        self.shape.padded_inputs()
+    }
+
+    fn unpacked_len(&self) -> usize {
+        if self.shape.format == Format::Mxfp4 { self.shape.panel_len() } else { 0 }
+    }
+
+    /// A tile is `[chunk][row][CHUNK]`.
+    fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
+        let tile = tile.as_chunks_mut::<CHUNK>().0;
+        for (offset, &row) in rows.iter().enumerate() {
+            for (to, from) in tile[offset..].iter_mut().step_by(rows.len()).zip(x.row(row).as_chunks().0) {
+                *to = *from;
+            }
+        }
+    }
+
+    fn multiply(&self, job: &Job<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
+        match self.shape.format {
+            Format::Float(dtype) => with_element!(dtype, |E| self.multiply_plain::<E>(job, panels)),
+            Format::Mxfp4 => self.multiply_mxfp4(job, panels, unpacked),
+        }
+    }
+}
+
+impl<S: Simd> Floats<S> {
+    fn multiply_plain<E: Element>(&self, job: &Job<'_>, mut panels: Range<usize>) {
+        while !panels.is_empty() {
+            let weights = &job.matrix.data.as_slice::<E>()[panels.start * self.shape.panel_len()..];
+            let at = (job.tiles[0].start, panels.start);
+            // So few rows leave the multipliers idle. Reading several panels at once fills them, and the bus.
+            panels.start += match (job.tiles.len(), job.tiles[0].len(), panels.len()) {
+                (1, 1, 4..) => self.tile::<E, 1, 4>(job, at, weights, None),
+                (1, 1, 2..) => self.tile::<E, 1, 2>(job, at, weights, None),
+                (1, 2, 2..) => self.tile::<E, 2, 2>(job, at, weights, None),
+                _ => self.sweep(job, panels.start, weights),
+            };
+        }
+    }
+
+    /// A few rows widen weights in registers, and more share one widened panel.
+    fn multiply_mxfp4(&self, job: &Job<'_>, mut panels: Range<usize>, widened: &mut [f32]) {
+        while !panels.is_empty() {
+            let at = (job.tiles[0].start, panels.start);
+            panels.start += match (job.tiles.len(), job.tiles[0].len(), panels.len()) {
+                (1, 1, 2..) => self.tile_mxfp4::<1, 2>(job, at),
+                (1, 1, _) => self.tile_mxfp4::<1, 1>(job, at),
+                (1, 2, _) => self.tile_mxfp4::<2, 1>(job, at),
+                (1, 3, _) => self.tile_mxfp4::<3, 1>(job, at),
+                _ => {
+                    mxfp4::widen_panel(self.simd, job.bytes(panels.start, 1), widened);
+                    self.sweep(job, panels.start, widened)
+                }
+            };
+        }
+    }
+
+    /// Runs every tile over one panel. Returns 1.
+    fn sweep<E: Element>(&self, job: &Job<'_>, panel: usize, weights: &[E]) -> usize {
+        for (rows, prefetch) in job.sweep(panel, self.shape.padded_inputs()) {
+            with_height!(S, rows.len(), |R| self.tile::<E, R, 1>(job, (rows.start, panel), weights, Some(prefetch)));
+        }
+        1
+    }
+
+    /// `R` rows from `row` by the `P` panels from `panel`, with which `weights` starts. Returns `P`.
+    ///
+    /// Several panels are not prefetched: the processor follows a few streams faster on its own.
+    #[inline(never)]
+    fn tile<E: Element, const R: usize, const P: usize>(
+        &self,
+        job: &Job<'_>,
+        (row, panel): (usize, usize),
+        weights: &[E],
+        prefetch: Option<Prefetch>,
+    ) -> usize {
+        let (simd, inputs, panel_len) = (self.simd, self.shape.padded_inputs(), self.shape.panel_len());
+        let (x, weights) = (&job.packed[row * inputs..][..R * inputs], &weights[..P * panel_len]);
+        vectorized!(simd, {
+            let mut sums = [[[simd.splat(0.0); 2]; R]; P];
+            let mut weights = weights.as_ptr();
+            let Prefetch { start: mut ahead, step } = prefetch.unwrap_or(Prefetch { start: weights.cast(), step: 0 });
+            for chunk in x.chunks_exact(R * CHUNK) {
+                for first in (0..CHUNK).step_by(UNROLL) {
+                    for (p, sums) in sums.iter_mut().enumerate() {
+                        for k in 0..UNROLL {
+                            if P == 1 && (k * 2 * S::LANES * size_of::<E>()).is_multiple_of(CACHE_LINE) {
+                                simd.prefetch(ahead.wrapping_add(k * step));
+                            }
+                            // SAFETY: `weights` advances one pair per input, and each of the `P` panels sliced
+                            // above has one pair per input. `chunk` is `[R][CHUNK]`.
+                            unsafe {
+                                let pair = E::load_pair(simd, weights.add(p * panel_len + k * 2 * S::LANES));
+                                accumulate(simd, sums, chunk.as_ptr().add(first + k), CHUNK, pair);
+                            }
+                        }
+                    }
+                    weights = weights.wrapping_add(UNROLL * 2 * S::LANES);
+                    ahead = ahead.wrapping_add(UNROLL * step);
+                }
+            }
+            job.finish(simd, sums, row, panel);
+        });
+        P
+    }
+
+    /// [`tile`](Self::tile) on packed MXFP4. It does the same arithmetic as on a widened panel.
+    #[inline(never)]
+    fn tile_mxfp4<const R: usize, const P: usize>(&self, job: &Job<'_>, (row, panel): (usize, usize)) -> usize {
+        let (simd, inputs, panel_bytes) = (self.simd, self.shape.inputs, self.shape.panel_bytes());
+        let (x, weights) = (&job.packed[row * inputs..][..R * inputs], job.bytes(panel, P));
+        vectorized!(simd, {
+            let mut sums = [[[simd.splat(0.0); 2]; R]; P];
+            for (index, x) in x.chunks_exact(R * MXFP4_BLOCK).enumerate() {
+                let weights = &weights[index * mxfp4::block_bytes(S::LANES)..];
+                let mut blocks = [mxfp4::Block::new(simd, weights); P];
+                for (p, block) in blocks.iter_mut().enumerate().skip(1) {
+                    *block = mxfp4::Block::new(simd, &weights[p * panel_bytes..]);
+                }
+                for group in 0..MXFP4_BLOCK / mxfp4::GROUP {
+                    let first = group * mxfp4::GROUP;
+                    let column = x.as_ptr().wrapping_add(first / CHUNK * R * CHUNK + first % CHUNK);
+                    for (p, (sums, block)) in sums.iter_mut().zip(&blocks).enumerate() {
+                        simd.prefetch(
+                            weights.as_ptr().wrapping_add(p * panel_bytes + STREAM_AHEAD + group * 5 * S::LANES),
+                        );
+                        for (k, &pair) in block.widen(simd, group).iter().enumerate() {
+                            // SAFETY: `x` is `[MXFP4_BLOCK / CHUNK][R][CHUNK]`, and a group lies within a chunk.
+                            unsafe { accumulate(simd, sums, column.add(k), CHUNK, pair) };
+                        }
+                    }
+                }
+            }
+            job.finish(simd, sums, row, panel);
+        });
+        P
+    }
+}

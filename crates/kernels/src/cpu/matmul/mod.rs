@@ -1,0 +1,100 @@
+//! `x·Wᵀ` for any number of rows, with bias, gate and residual fused in.
+//!
+//! Rows are cut into tiles that fit in registers, and tiles are grouped into blocks that stay in cache. Each
+//! panel of weights is read from memory once per block, while the panel before it is being used. This file plans
+//! that work, and a [`Kernel`] does it.
+
+mod float;
+mod integer;
+mod job;
+
+use std::ops::Range;
+
+use self::job::Job;
+use super::matrix::{Matrix, Shape};
+use super::memory::{Buffer, Disjoint, Scratch};
+use super::pool::Pool;
+use super::simd::{Isa, with_dot, with_simd};
+use super::tile::EvenSplit;
+use crate::Write;
+
+/// The packed rows of one block: half of the smallest L2 that we expect, beside two panels.
+const BLOCK_BYTES: usize = 256 << 10;
+/// A block may have this many rows however wide they are. Reading them from L3 costs less than reading the weights
+/// from memory more often.
+const MIN_BLOCK_ROWS: usize = 64;
+/// Panels that a task takes at once. A lone tile reads them side by side.
+const PANEL_GROUP: usize = 4;
+
+/// One kind of arithmetic on one instruction set.
+trait Kernel: Sync {
+    /// Rows in the largest tile.
+    fn height(&self) -> usize;
+    /// The 32-bit words of a packed row.
+    fn row_len(&self) -> usize;
+    /// The words that a thread needs to unpack a panel into.
+    fn unpacked_len(&self) -> usize;
+    /// Lays out a tile of these rows of `x`, for the kernel to read as one stream at fixed offsets.
+    fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]);
+    /// Computes the outputs of `panels`. No two calls share both rows and panels.
+    fn multiply(&self, job: &Job<'_>, panels: Range<usize>, unpacked: &mut [f32]);
+}
+
+pub(crate) struct Matmul<'a> {
+    pub(crate) x: &'a Buffer,
+    /// Which rows of `x` to multiply. The `i`th of them gives row `i` of `out`.
+    pub(crate) rows: &'a [usize],
+    /// Matrices of one shape, each with how many of `rows`, in order, it multiplies. Experts are several.
+    pub(crate) groups: &'a [(&'a Matrix, usize)],
+    pub(crate) write: Write,
+    pub(crate) out: &'a mut Buffer,
+}
+
+impl Matmul<'_> {
+    pub(crate) fn run(self, isa: Isa, pool: &Pool, scratch: &mut Scratch) {
+        let shape @ Shape { inputs, outputs, lanes, .. } = self.groups[0].0.shape;
+        assert!(self.x.width == inputs && self.out.width == outputs && lanes == isa.lanes());
+        match shape.codebook {
+            None => with_simd!(isa, |simd| self.run_with(&float::Floats { simd, shape }, pool, scratch)),
+            Some(codebook) => {
+                with_dot!(isa, |dot| self.run_with(&integer::Integers { dot, shape, codebook }, pool, scratch))
+            }
+        }
+    }
+
+    fn run_with(self, kernel: &dyn Kernel, pool: &Pool, scratch: &mut Scratch) {
+        let Self { x, rows, groups, write, out } = self;
+        let (row_len, unpacked_len) = (kernel.row_len(), kernel.unpacked_len());
+        let block_rows = (BLOCK_BYTES / (row_len * size_of::<f32>())).max(MIN_BLOCK_ROWS);
+        let (mut tiles, mut blocks, mut first_row) = (Vec::new(), Vec::new(), 0);
+        for &(matrix, count) in groups {
+            let split = EvenSplit::new(count, kernel.height());
+            let block_split = EvenSplit::new(split.parts, block_rows.div_ceil(kernel.height()));
+            blocks.extend(block_split.ranges(tiles.len()).map(|tiles| (matrix, tiles)));
+            tiles.extend(split.ranges(first_row));
+            first_row += count;
+        }
+
+        let scratch = scratch.take(pool.threads() * unpacked_len + rows.len() * row_len);
+        let (unpacked, packed) = scratch.split_at_mut(pool.threads() * unpacked_len);
+        let parts = Disjoint::new(packed);
+        pool.run(tiles.len(), 2, &|_, own| {
+            for tile in &tiles[own] {
+                // SAFETY: each tile belongs to one task.
+                kernel.pack(x, &rows[tile.clone()], unsafe { parts.part(tile.start * row_len, tile.len() * row_len) });
+            }
+        });
+
+        let (packed, unpacked, out) = (&*packed, Disjoint::new(unpacked), out.share());
+        let panels = groups[0].0.shape.panels();
+        pool.run(blocks.len() * panels, PANEL_GROUP, &|thread, items| {
+            for block in items.start / panels..=(items.end - 1) / panels {
+                let first = block * panels;
+                let own = items.start.max(first) - first..(items.end - first).min(panels);
+                let job = Job { packed, tiles: &tiles[blocks[block].1.clone()], matrix: blocks[block].0, write, out };
+                // SAFETY: each thread has a part of its own.
+                kernel.multiply(&job, own, unsafe { unpacked.part(thread * unpacked_len, unpacked_len) });
+            }
+        });
+    }
+}

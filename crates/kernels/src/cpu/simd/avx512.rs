@@ -1,0 +1,206 @@
+//! AVX-512, with VNNI where the processor has it.
+//!
+//! Every `unsafe` block here has the same reason: values of these types are made only by `detect`, so the
+//! instructions exist, and pointers are vouched for by the caller.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+use std::arch::x86_64::*;
+
+use half::f16;
+
+use super::avx2::{HIGH_HALF, NEAREST};
+use super::{Dot, EXP2_FLOOR, Simd, forward};
+use crate::weights::E2M1;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub(crate) fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")).then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const ROWS: usize = 12;
+    type V = __m512;
+
+    #[inline(always)]
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw")]
+        fn run<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        unsafe { run(work) }
+    }
+
+    forward! {
+        add(a, b) => _mm512_add_ps;
+        sub(a, b) => _mm512_sub_ps;
+        mul(a, b) => _mm512_mul_ps;
+        div(a, b) => _mm512_div_ps;
+        mul_add(a, b, c) => _mm512_fmadd_ps;
+        max(a, b) => _mm512_max_ps;
+        min(a, b) => _mm512_min_ps;
+        round(a) => _mm512_roundscale_ps::<NEAREST>;
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn scale_or_zero(self, a: __m512, n: __m512) -> __m512 {
+        unsafe { _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(n, self.splat(EXP2_FLOOR)), a, n) }
+    }
+
+    #[inline(always)]
+    fn reduce_sum(self, a: __m512) -> f32 {
+        unsafe { _mm512_reduce_add_ps(a) }
+    }
+
+    #[inline(always)]
+    fn reduce_max(self, a: __m512) -> f32 {
+        unsafe { _mm512_reduce_max_ps(a) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> __m512 {
+        unsafe { _mm512_loadu_ps(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const f16) -> __m512 {
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16_pairs(self, from: *const u32) -> [__m512; 2] {
+        unsafe {
+            let words = _mm512_loadu_si512(from.cast());
+            let high = _mm512_and_si512(words, _mm512_set1_epi32(HIGH_HALF));
+            [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)), _mm512_castsi512_ps(high)]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e2m1(self, from: *const u8) -> [__m512; 8] {
+        unsafe {
+            let (table, mut words) = (_mm512_loadu_ps(E2M1.as_ptr()), _mm512_loadu_si512(from.cast()));
+            let mut vectors = [table; 8];
+            for vector in &mut vectors {
+                // The permutation looks only at the low four bits of each index.
+                *vector = _mm512_permutexvar_ps(words, table);
+                words = _mm512_srli_epi32::<4>(words);
+            }
+            vectors
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e8m0(self, from: *const u8) -> __m512 {
+        unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())))) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, a: __m512) {
+        unsafe { _mm512_storeu_ps(to, a) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}
+
+/// AVX-512's integer products: in one instruction with VNNI, and else as AVX2 does them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512Dot<const VNNI: bool>(Avx512);
+
+impl<const VNNI: bool> Avx512Dot<VNNI> {
+    pub(crate) fn detect() -> Option<Self> {
+        Avx512::detect().filter(|_| !VNNI || is_x86_feature_detected!("avx512vnni")).map(Self)
+    }
+}
+
+impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
+    const ROWS: usize = 6;
+    const UNSIGNED: bool = true;
+    type Floats = Avx512;
+    type Words = __m512i;
+
+    #[inline(always)]
+    fn floats(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        fn run<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        if VNNI { unsafe { run(work) } } else { self.0.vectorize(work) }
+    }
+
+    #[inline(always)]
+    fn splat_word(self, word: [i8; 4]) -> __m512i {
+        unsafe { _mm512_set1_epi32(i32::from_ne_bytes(word.map(i8::cast_unsigned))) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, sums: __m512i) -> __m512 {
+        unsafe { _mm512_cvtepi32_ps(sums) }
+    }
+
+    #[inline(always)]
+    fn table(self, bytes: &[u8; 16]) -> __m512i {
+        unsafe { _mm512_broadcast_i32x4(_mm_loadu_si128(bytes.as_ptr().cast())) }
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: __m512i, nibbles: __m512i) -> [__m512i; 2] {
+        unsafe {
+            let (low, high) = (_mm512_set1_epi8(15), _mm512_srli_epi16::<4>(nibbles));
+            [
+                _mm512_shuffle_epi8(table, _mm512_and_si512(nibbles, low)),
+                _mm512_shuffle_epi8(table, _mm512_and_si512(high, low)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn dot(self, sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
+        if VNNI {
+            unsafe { _mm512_dpbusd_epi32(sums, weights, x) }
+        } else {
+            unsafe { _mm512_add_epi32(sums, self.finish_small(_mm512_maddubs_epi16(weights, x))) }
+        }
+    }
+
+    #[inline(always)]
+    fn dot_small(self, sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
+        if VNNI {
+            self.dot(sums, weights, x)
+        } else {
+            unsafe { _mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x)) }
+        }
+    }
+
+    #[inline(always)]
+    fn finish_small(self, sums: __m512i) -> __m512i {
+        if VNNI { sums } else { unsafe { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) } }
+    }
+
+    #[inline(always)]
+    unsafe fn load_words(self, from: *const u8) -> __m512i {
+        unsafe { _mm512_loadu_si512(from.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_words(self, to: *mut u8, words: __m512i) {
+        unsafe { _mm512_storeu_si512(to.cast(), words) }
+    }
+}
