@@ -110,3 +110,13 @@ fn steps_can_be_pipelined_and_blocks_can_be_moved() {
     check::plumbing(&mut Reference::default(), Dtype::F16).unwrap();
     check::plumbing(&mut cpu(Isa::available()[0], 1), Dtype::F16).unwrap();
 }
+
+/// Without this, a run under an emulator could pass on the portable kernels alone.
+#[test]
+fn the_kernels_that_a_run_is_meant_for_come_first() {
+    let names: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+    assert_eq!(names.last(), Some(&"portable"));
+    if let Ok(expected) = std::env::var("HILT_EXPECT_KERNELS") {
+        assert_eq!(names[0], expected);
+    }
+}

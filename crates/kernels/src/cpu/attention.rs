@@ -118,16 +118,17 @@ impl Attention<'_> {
         let (own_parts, shared_parts) = (Disjoint::new(own), Disjoint::new(shared));
         pool.run(pieces.len(), 1, &|thread, piece| {
             let (task, spans, offset) = &pieces[piece.start];
+            let after = pieces.get(piece.end).map_or((*task, spans.start), |(task, spans, _)| (*task, spans.start));
             // SAFETY: each thread has a part of its own.
             let own = unsafe { own_parts.part(thread * own_len, own_len) };
             let (totals, work) = own.split_at_mut(task.rows.len() * partial_len);
             if split {
                 // SAFETY: each piece has a part of its own.
-                self.reduce::<S, E>(simd, task, spans.clone(), work, unsafe {
+                self.reduce::<S, E>(simd, task, (spans.clone(), after), work, unsafe {
                     shared_parts.part(*offset, totals.len())
                 });
             } else {
-                self.reduce::<S, E>(simd, task, spans.clone(), work, totals);
+                self.reduce::<S, E>(simd, task, (spans.clone(), after), work, totals);
                 vectorized!(simd, self.write(task, totals, out));
             }
         });
@@ -174,12 +175,22 @@ impl Attention<'_> {
         tasks
     }
 
-    /// Sets `totals` to the partials of the task's rows over `spans`.
+    /// The pages of one of a task's spans. Those past the end repeat the last one, and are never read.
+    fn pages<E: KvElement>(&self, task: &Task<'_>, span: usize) -> Pages<'_, E> {
+        let last = task.context(task.rows.len() - 1).end - 1;
+        std::array::from_fn(|page| {
+            let slot = self.kv.layout.slot(&task.sequence.blocks, (span * SPAN + page * PAGE).min(last));
+            let offset = self.kv.pages.offset(slot, self.layer, task.kv_head);
+            &self.kv.data.as_slice::<E>()[offset..][..self.kv.pages.page_len]
+        })
+    }
+
+    /// Sets `totals` to the partials of the task's rows over `spans`. The span `after` is likely to be this thread's next.
     fn reduce<S: Simd, E: KvElement>(
         &self,
         simd: S,
         task: &Task<'_>,
-        spans: Range<usize>,
+        (spans, after): (Range<usize>, (&Task<'_>, usize)),
         work: &mut [f32],
         totals: &mut [f32],
     ) {
@@ -198,14 +209,10 @@ impl Attention<'_> {
         });
 
         let tiles = EvenSplit::new(task.rows.len(), S::ROWS);
-        let last_context = task.context(task.rows.len() - 1).end;
-        for first in spans.map(|span| span * SPAN) {
-            // Pages past the end repeat the last one, and are never read.
-            let pages = std::array::from_fn(|page| {
-                let slot = self.kv.layout.slot(&task.sequence.blocks, (first + page * PAGE).min(last_context - 1));
-                let offset = self.kv.pages.offset(slot, self.layer, task.kv_head);
-                &self.kv.data.as_slice::<E>()[offset..][..self.kv.pages.page_len]
-            });
+        let mut next = self.pages::<E>(task, spans.start);
+        for span in spans.clone() {
+            let (first, pages) = (span * SPAN, next);
+            next = if span + 1 < spans.end { self.pages(task, span + 1) } else { self.pages(after.0, after.1) };
             for rows in tiles.ranges(0) {
                 let within = |position: usize| position.saturating_sub(first).min(SPAN);
                 let visible = |row: usize| {
@@ -216,6 +223,7 @@ impl Attention<'_> {
                 let span = Span {
                     kv: self.kv,
                     pages: &pages,
+                    next: &next,
                     start: visible(0).start / PAGE * PAGE,
                     len: visible(rows.len() - 1).end,
                 };
@@ -275,10 +283,14 @@ fn exponentiate<S: Simd>(simd: S, scores: &mut [f32], visible: Range<usize>, par
     (partial[MAX], partial[SUM]) = (max, simd.reduce_sum(sum));
 }
 
+type Pages<'a, E> = [&'a [E]; SPAN / PAGE];
+
 /// Positions `start..len` of a span, for one head. `start` is the first of a page.
 struct Span<'a, E> {
     kv: &'a KvCache,
-    pages: &'a [&'a [E]; SPAN / PAGE],
+    pages: &'a Pages<'a, E>,
+    /// Scoring fetches this span's values, and mixing fetches the next one's keys, so memory is never idle.
+    next: &'a Pages<'a, E>,
     start: usize,
     len: usize,
 }
@@ -291,10 +303,11 @@ impl<E: KvElement> Span<'_, E> {
         vectorized!(simd, {
             for first in (self.start..self.len).step_by(2 * S::LANES) {
                 let keys = self.pages[first / PAGE][first % PAGE..].as_ptr();
-                let values = keys.wrapping_add(self.kv.pages.keys_len);
+                let values =
+                    self.pages[first / PAGE].as_ptr().wrapping_add(self.kv.pages.keys_len + first % PAGE * dim);
                 let mut sums = [[simd.splat(0.0); 2]; R];
                 for i in 0..dim {
-                    simd.prefetch(values.wrapping_add(i * PAGE).cast());
+                    simd.prefetch(values.wrapping_add(i * 2 * S::LANES).cast());
                     // SAFETY: a page begins with `[dim][PAGE]` keys, and `PAGE` is a multiple of a pair.
                     // `queries` has `R` rows of at least `dim`.
                     unsafe {
@@ -316,7 +329,9 @@ impl<E: KvElement> Span<'_, E> {
                 let mut sums = [[simd.splat(0.0); 2]; R];
                 for first in (self.start..self.len).step_by(PAGE) {
                     let values = self.pages[first / PAGE][layout.keys_len + column..].as_ptr();
+                    let keys = self.next[first / PAGE].as_ptr().wrapping_add(column * PAGE);
                     for token in 0..PAGE.min(self.len - first) {
+                        simd.prefetch(keys.wrapping_add(token * 2 * S::LANES).cast());
                         // SAFETY: a page ends with `[PAGE][value_stride]` values, and the stride is a multiple
                         // of a pair. `weights` has `R` rows of at least `len`.
                         unsafe {

@@ -5,44 +5,91 @@
 //! of bytes is the pair's two vectors. A step of nibbles is one, whose low nibbles are the first's.
 
 use super::matrix::Shape;
-use super::simd::{Dot, Simd, vectorized};
-use crate::quantize::{Codebook, GROUP, Weights};
+use super::memory::{cast, cast_mut};
+use super::round::{self, Groups};
+use super::simd::{Dot, MAX_LANES, Simd, vectorized};
+use crate::Format;
+use crate::quantize::{Codebook, GROUP, mxfp4_group};
 
-/// Inputs in a word.
-pub(crate) const STEP: usize = 4;
-pub(crate) const STEPS: usize = GROUP / STEP;
+/// The bytes of a word.
+pub(crate) const WORD: usize = 4;
+pub(crate) const STEPS: usize = GROUP / WORD;
 
 /// The bytes of a group whose steps are `vectors` vectors each.
 pub(crate) const fn group_bytes(lanes: usize, vectors: usize) -> usize {
-    (1 + STEPS * vectors) * lanes * STEP
+    (1 + STEPS * vectors) * lanes * WORD
 }
 
 pub(crate) fn vectors_per_step(codebook: Codebook) -> usize {
     if codebook.table().is_some() { 1 } else { 2 }
 }
 
-/// The byte that `D` multiplies by in place of a weight's value.
+/// What `D` wants added to each weight's value.
 #[inline(always)]
-pub(crate) fn operand<D: Dot>(codebook: Codebook, value: i8) -> u8 {
-    (value as u8).wrapping_add(if D::UNSIGNED { codebook.offset() } else { 0 })
+pub(crate) fn offset<D: Dot>(codebook: Codebook) -> u8 {
+    if D::UNSIGNED { codebook.offset() } else { 0 }
+}
+
+/// Groups side by side, on their way into vectors.
+pub(crate) struct Columns([[f32; MAX_LANES]; GROUP]);
+
+impl Columns {
+    pub(crate) const EMPTY: Self = Self([[0.0; MAX_LANES]; GROUP]);
+
+    #[inline(always)]
+    pub(crate) fn set(&mut self, lane: usize, group: &[f32; GROUP]) {
+        self.0.iter_mut().zip(group).for_each(|(lanes, &element)| lanes[lane] = element);
+    }
+
+    #[inline(always)]
+    pub(crate) fn load<S: Simd>(&self, simd: S) -> Groups<S> {
+        let mut vectors = [simd.splat(0.0); GROUP];
+        for (vector, lanes) in vectors.iter_mut().zip(&self.0) {
+            *vector = simd.read(lanes);
+        }
+        vectors
+    }
+}
+
+/// The words of each step, from whole numbers.
+#[inline(always)]
+pub(crate) fn steps<D: Dot>(dot: D, groups: &Groups<D::Floats>) -> [[u32; MAX_LANES]; STEPS] {
+    let mut steps = [[0; MAX_LANES]; STEPS];
+    for (words, &step) in steps.iter_mut().zip(groups.as_chunks().0) {
+        // SAFETY: no vector has more words.
+        unsafe { dot.store_words(words.as_mut_ptr().cast(), dot.to_bytes(step)) };
+    }
+    steps
 }
 
 /// Rounds source rows, and spreads them over the lanes of one of a panel's vectors. The panel starts as zeros.
 pub(crate) fn transpose<D: Dot>(dot: D, rows: &[u8], shape: Shape, codebook: Codebook, half: usize, panel: &mut [u8]) {
-    let (lanes, vectors) = (D::Floats::LANES, vectors_per_step(codebook));
+    let (simd, lanes, vectors) = (dot.floats(), D::Floats::LANES, vectors_per_step(codebook));
     vectorized!(dot, {
-        for (lane, row) in rows.chunks_exact(shape.format.row_bytes(shape.inputs)).enumerate() {
-            for (index, group) in panel.chunks_exact_mut(group_bytes(lanes, vectors)).enumerate() {
-                let Weights { scale, codes } = codebook.weights(shape.format, row, index);
-                let words = group.as_chunks_mut::<STEP>().0;
-                let merge = |word: &mut [u8; STEP], bits: u32| *word = (u32::from_ne_bytes(*word) | bits).to_ne_bytes();
-                merge(&mut words[lane], scale.to_bits() >> (16 * (1 - half)));
-                for (step, &codes) in codes.as_chunks::<STEP>().0.iter().enumerate() {
-                    if vectors == 1 {
-                        merge(&mut words[(1 + step) * lanes + lane], u32::from_ne_bytes(codes) << (4 * half));
-                    } else {
-                        words[(1 + 2 * step + half) * lanes + lane] = codes.map(|c| operand::<D>(codebook, c as i8));
-                    }
+        let (mut columns, mut scales) = (Columns::EMPTY, [0.0; MAX_LANES]);
+        for (index, group) in panel.chunks_exact_mut(group_bytes(lanes, vectors)).enumerate() {
+            for (lane, row) in rows.chunks_exact(shape.format.row_bytes(shape.inputs)).enumerate() {
+                let mut elements = [0.0; GROUP];
+                match shape.format {
+                    Format::Float(dtype) => dtype.decode_into(&row[index * GROUP * dtype.size()..], &mut elements),
+                    Format::Mxfp4 => (scales[lane], elements) = mxfp4_group(&row.as_chunks().0[index]),
+                }
+                columns.set(lane, &elements);
+            }
+            let mut codes = columns.load(simd);
+            if codebook != Codebook::Mxfp4 {
+                simd.write(&mut scales, round::weights(simd, codebook, &mut codes));
+            }
+
+            let group = cast_mut::<_, u32>(group);
+            let mut merge = |vector: usize, words: [u32; MAX_LANES]| {
+                group[vector * lanes..][..lanes].iter_mut().zip(words).for_each(|(to, word)| *to |= word);
+            };
+            merge(0, scales.map(|scale| scale.to_bits() >> 16 << (16 * half)));
+            for (step, words) in steps(dot, &codes).into_iter().enumerate() {
+                match vectors {
+                    1 => merge(1 + step, words.map(|word| word << (4 * half))),
+                    _ => merge(1 + 2 * step + half, words.map(|word| word ^ flip::<D>())),
                 }
             }
         }
@@ -53,15 +100,22 @@ pub(crate) fn transpose<D: Dot>(dot: D, rows: &[u8], shape: Shape, codebook: Cod
 pub(crate) fn restore<D: Dot>(_: D, panel: &[u8], codebook: Codebook, (half, lane): (usize, usize), out: &mut [f32]) {
     let (lanes, vectors) = (D::Floats::LANES, vectors_per_step(codebook));
     for (group, out) in panel.chunks_exact(group_bytes(lanes, vectors)).zip(out.chunks_mut(GROUP)) {
-        let words = group.as_chunks::<STEP>().0;
-        let scale = f32::from_bits(u32::from_ne_bytes(words[lane]) >> (16 * half) << 16);
-        for (input, out) in out.iter_mut().enumerate() {
-            let byte = |vector: usize| words[(1 + input / STEP * vectors + vector) * lanes + lane][input % STEP];
-            let code = match vectors {
-                1 => byte(0) >> (4 * half) & 15,
-                _ => byte(half).wrapping_sub(operand::<D>(codebook, 0)),
+        let word = |vector: usize| cast::<_, u32>(group)[vector * lanes + lane];
+        let scale = f32::from_bits(word(0) >> (16 * half) << 16);
+        for (step, out) in out.chunks_mut(WORD).enumerate() {
+            let codes = match vectors {
+                1 => word(1 + step) >> (4 * half) & 0x0f0f_0f0f,
+                _ => word(1 + 2 * step + half) ^ flip::<D>(),
             };
-            *out = scale * f32::from(codebook.value(code));
+            for (out, code) in out.iter_mut().zip(codes.to_ne_bytes()) {
+                *out = scale * f32::from(codebook.value(code.cast_signed()));
+            }
         }
     }
+}
+
+/// Adds the offset to a word of signed bytes, or takes it away: 128 flips the top bit.
+#[inline(always)]
+fn flip<D: Dot>() -> u32 {
+    u32::from_ne_bytes([offset::<D>(Codebook::Int8); WORD])
 }

@@ -19,6 +19,8 @@ pub(crate) unsafe trait Plain: Copy + Send + Sync + 'static {}
 // SAFETY: a primitive number.
 unsafe impl Plain for u8 {}
 // SAFETY: a primitive number.
+unsafe impl Plain for u32 {}
+// SAFETY: a primitive number.
 unsafe impl Plain for f32 {}
 // SAFETY: a transparent wrapper of `u16`.
 unsafe impl Plain for f16 {}

@@ -15,6 +15,7 @@ mod memory;
 mod mxfp4;
 mod pick;
 mod pool;
+mod round;
 mod simd;
 mod tile;
 

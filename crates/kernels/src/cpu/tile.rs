@@ -103,7 +103,7 @@ pub(crate) unsafe fn accumulate<S: Simd, const R: usize>(
     for (row, sums) in sums.iter_mut().enumerate() {
         // SAFETY: the caller's promise.
         let x = simd.splat(unsafe { *column.add(row * stride) });
-        *sums = [simd.mul_add(x, pair[0], sums[0]), simd.mul_add(x, pair[1], sums[1])];
+        *sums = [simd.in_order(simd.mul_add(x, pair[0], sums[0])), simd.in_order(simd.mul_add(x, pair[1], sums[1]))];
     }
 }
 

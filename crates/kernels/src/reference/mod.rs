@@ -1,11 +1,12 @@
 //! The device that the others are tested against: scalar loops, sums in `f64`, no tricks.
 
 mod pick;
+mod quantize;
 
 use std::collections::VecDeque;
 
 pub(crate) use self::pick::pick;
-use crate::quantize::{Codebook, GROUP, Inputs, Weights};
+use crate::quantize::Codebook;
 use crate::{
     AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Gate, Heads, KvLayout, MatrixSource, Picked, Routing,
     Write,
@@ -42,7 +43,7 @@ pub struct Matrix {
 
 impl Matrix {
     fn apply(&self, x: &[f32]) -> Vec<f32> {
-        let x = self.codebook.map_or_else(|| x.to_vec(), |codebook| round_inputs(codebook, x));
+        let x = self.codebook.map_or_else(|| x.to_vec(), |codebook| quantize::inputs(codebook, x));
         let y: Vec<f64> = self.rows.iter().zip(&self.bias).map(|(row, &bias)| dot(row, &x) + f64::from(bias)).collect();
         let (gates, ups) = y.split_at(y.len() / 2);
         match self.gate {
@@ -91,7 +92,9 @@ impl Device for Reference {
         let mut bytes = vec![0; source.rows * source.format.row_bytes(source.inputs)];
         (source.read)(0, &mut bytes)?;
         let codebook = Codebook::of(source.format, source.quantization);
-        let widen = |row| codebook.map_or_else(|| source.format.decode(row), |book| round_weights(book, source, row));
+        let widen = |row| {
+            codebook.map_or_else(|| source.format.decode(row), |book| quantize::weights(book, source.format, row))
+        };
         let mut rows: Vec<_> = bytes.chunks(source.format.row_bytes(source.inputs)).map(widen).collect();
         self.round(&mut rows);
         Ok(Matrix {
@@ -248,17 +251,6 @@ impl Device for Reference {
         kv.data[block].copy_from_slice(&Dtype::F32.decode(bytes));
         Ok(())
     }
-}
-
-fn round_weights(codebook: Codebook, source: &MatrixSource<'_>, row: &[u8]) -> Vec<f32> {
-    let groups = (0..).map(|index| codebook.weights(source.format, row, index));
-    let restore = |Weights { scale, codes }| codes.map(|code| scale * f32::from(codebook.value(code)));
-    groups.flat_map(restore).take(source.inputs).collect()
-}
-
-fn round_inputs(codebook: Codebook, x: &[f32]) -> Vec<f32> {
-    let groups = x.chunks(GROUP).map(|x| codebook.inputs(&std::array::from_fn(|i| x.get(i).copied().unwrap_or(0.0))));
-    groups.flat_map(|Inputs { scale, values }| values.map(|value| scale * f32::from(value))).collect()
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {

@@ -12,7 +12,7 @@ use crate::cpu::tile::{Element, accumulate, with_element, with_height};
 use crate::{Format, MXFP4_BLOCK};
 
 /// Inputs in one turn of the inner loop, whose bookkeeping would otherwise crowd out multiply-adds.
-const UNROLL: usize = 4;
+const UNROLL: usize = 8;
 /// How far ahead, in bytes, a tile that has an MXFP4 panel to itself asks for it.
 const STREAM_AHEAD: usize = 2048;
 

@@ -8,15 +8,19 @@ use std::ops::Range;
 
 use super::Kernel;
 use super::job::{Job, Prefetch};
-use crate::cpu::codes::{STEP, STEPS, group_bytes, operand};
+use crate::cpu::codes::{Columns, STEPS, WORD, group_bytes, offset, steps};
 use crate::cpu::matrix::Shape;
 use crate::cpu::memory::{Buffer, CACHE_LINE, Plain, cast, cast_mut};
-use crate::cpu::simd::{Dot, Simd, vectorized};
+use crate::cpu::round;
+use crate::cpu::simd::{Dot, MAX_LANES, Simd, vectorized};
 use crate::cpu::tile::{Pair, with_height};
-use crate::quantize::{Codebook, GROUP, Inputs};
+use crate::quantize::{Codebook, GROUP};
 
 /// With this many tiles, looking nibbles up once for all of them costs less than doing so in registers.
 const TILES_TO_UNPACK: usize = 3;
+
+/// How often in a group a tile asks for the next panel.
+const PREFETCHES: usize = 4;
 
 /// One group of one row. A tile is `[group][row]` of these.
 #[derive(Clone, Copy)]
@@ -25,7 +29,7 @@ struct InputGroup {
     scale: f32,
     /// Takes back what the weights' offset adds to a scaled sum.
     correction: f32,
-    steps: [[i8; STEP]; STEPS],
+    steps: [u32; STEPS],
 }
 
 // SAFETY: its fields are numbers, and leave no gaps.
@@ -40,7 +44,7 @@ pub(super) struct Integers<D> {
 /// How a panel holds a step's weights.
 trait Steps {
     const VECTORS: usize;
-    /// Whether they are small enough for [`Dot::dot_small`].
+    /// Whether they are small enough for a whole group to be summed by [`Dot::dot`].
     const SMALL: bool;
 }
 
@@ -71,14 +75,25 @@ impl<D: Dot> Kernel for Integers<D> {
     }
 
     fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
-        let (tile, offset) = (cast_mut::<_, InputGroup>(tile), f32::from(operand::<D>(self.codebook, 0)));
+        let (simd, offset) = (self.dot.floats(), f32::from(offset::<D>(self.codebook)));
+        let mut groups = (0..).flat_map(|index| rows.iter().map(move |&row| &x.row(row).as_chunks().0[index]));
         vectorized!(self.dot, {
-            for (nth, &row) in rows.iter().enumerate() {
-                for (to, x) in tile[nth..].iter_mut().step_by(rows.len()).zip(x.row(row).as_chunks().0) {
-                    let Inputs { scale, values } = self.codebook.inputs(x);
-                    let sum: i16 = values.iter().map(|&value| i16::from(value)).sum();
-                    (to.scale, to.correction) = (scale, -offset * f32::from(sum) * scale);
-                    to.steps.as_flattened_mut().copy_from_slice(&values);
+            let (mut columns, mut scales, mut corrections) = (Columns::EMPTY, [0.0; MAX_LANES], [0.0; MAX_LANES]);
+            for packed in cast_mut::<_, InputGroup>(tile).chunks_mut(D::Floats::LANES) {
+                for (lane, group) in (0..packed.len()).zip(&mut groups) {
+                    columns.set(lane, group);
+                }
+                let (mut values, mut sum) = (columns.load(simd), simd.splat(0.0));
+                let scale = round::inputs(simd, self.codebook, &mut values);
+                for value in values {
+                    sum = simd.add(sum, value);
+                }
+                simd.write(&mut scales, scale);
+                simd.write(&mut corrections, simd.mul(simd.mul(sum, simd.splat(-offset)), scale));
+                let steps = steps(self.dot, &values);
+                for (lane, packed) in packed.iter_mut().enumerate() {
+                    (packed.scale, packed.correction) = (scales[lane], corrections[lane]);
+                    packed.steps.iter_mut().zip(&steps).for_each(|(word, words)| *word = words[lane]);
                 }
             }
         });
@@ -104,7 +119,7 @@ impl<D: Dot> Integers<D> {
     #[inline(always)]
     fn table(&self) -> D::Words {
         let values = self.codebook.table().unwrap_or_default();
-        self.dot.table(&values.map(|value| operand::<D>(self.codebook, value)))
+        self.dot.table(&values.map(|value| value.cast_unsigned().wrapping_add(offset::<D>(self.codebook))))
     }
 
     fn multiply_in_place<L: Steps>(&self, job: &Job<'_>, mut panels: Range<usize>) {
@@ -122,7 +137,7 @@ impl<D: Dot> Integers<D> {
 
     /// Runs every tile over one panel. Returns 1.
     fn sweep<L: Steps>(&self, job: &Job<'_>, panel: usize, weights: &[u8]) -> usize {
-        for (rows, prefetch) in job.sweep(panel, self.groups() * STEPS) {
+        for (rows, prefetch) in job.sweep(panel, self.groups() * PREFETCHES) {
             with_height!(D, rows.len(), |R| self.tile::<L, R, 1>(job, (rows.start, panel), weights, Some(prefetch)));
         }
         1
@@ -130,7 +145,7 @@ impl<D: Dot> Integers<D> {
 
     /// Writes a panel of nibbles out as the bytes that they stand for.
     fn unpack(&self, panel: &[u8], out: &mut [u8]) {
-        let (dot, lanes, vector) = (self.dot, D::Floats::LANES, D::Floats::LANES * STEP);
+        let (dot, lanes, vector) = (self.dot, D::Floats::LANES, D::Floats::LANES * WORD);
         vectorized!(dot, {
             let table = self.table();
             for (group, out) in
@@ -162,18 +177,25 @@ impl<D: Dot> Integers<D> {
         let (dot, simd, groups) = (self.dot, self.dot.floats(), self.groups());
         let x = cast::<_, InputGroup>(job.packed)[row * groups..][..R * groups].as_chunks::<R>().0;
         let panel_bytes = groups * group_bytes(D::Floats::LANES, L::VECTORS);
-        let mut weights = weights[..P * panel_bytes].as_ptr();
+        let weights = &weights[..P * panel_bytes];
         vectorized!(dot, {
-            let (mut sums, table) = ([[[simd.splat(0.0); 2]; R]; P], self.table());
-            let mut prefetch = prefetch.filter(|_| P == 1);
+            let (mut weights, table) = (weights.as_ptr(), self.table());
+            // These change once a group. Hidden from the compiler, they stay in memory and leave it the registers.
+            let mut sums = [[[simd.splat(0.0); 2]; R]; P];
+            let sums = std::hint::black_box(&mut sums);
+            let Prefetch { start: mut ahead, step } = prefetch.unwrap_or(Prefetch { start: weights, step: 0 });
             for x in x {
+                for _ in 0..if P == 1 { PREFETCHES } else { 0 } {
+                    simd.prefetch(ahead);
+                    ahead = ahead.wrapping_add(step);
+                }
                 for (p, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: `weights` advances a group at a time, and each panel sliced above has as many as `x`.
-                    unsafe { self.add_group::<L, R>(sums, x, weights.add(p * panel_bytes), table, &mut prefetch) };
+                    unsafe { self.add_group::<L, R>(sums, x, weights.add(p * panel_bytes), table) };
                 }
                 weights = weights.wrapping_add(group_bytes(D::Floats::LANES, L::VECTORS));
             }
-            job.finish(simd, sums, row, panel);
+            job.finish(simd, *sums, row, panel);
         });
         P
     }
@@ -187,38 +209,68 @@ impl<D: Dot> Integers<D> {
         x: &[InputGroup; R],
         group: *const u8,
         table: D::Words,
-        prefetch: &mut Option<Prefetch>,
     ) {
-        let (dot, simd, vector) = (self.dot, self.dot.floats(), D::Floats::LANES * STEP);
-        let mut dots = [[dot.splat_word([0; STEP]); 2]; R];
-        for step in 0..STEPS {
-            if let Some(Prefetch { start, step }) = prefetch {
-                simd.prefetch(*start);
-                *start = start.wrapping_add(*step);
-            }
-            // SAFETY: the caller's promise.
-            let pair = unsafe {
-                let first = group.add((1 + step * L::VECTORS) * vector);
-                if L::VECTORS == 1 {
-                    dot.look_up(table, dot.load_words(first))
-                } else {
-                    [dot.load_words(first), dot.load_words(first.add(vector))]
-                }
-            };
-            for (dots, x) in dots.iter_mut().zip(x) {
-                let x = dot.splat_word(x.steps[step]);
-                for (sum, weights) in dots.iter_mut().zip(pair) {
-                    *sum = if L::SMALL { dot.dot_small(*sum, weights, x) } else { dot.dot(*sum, weights, x) };
-                }
-            }
+        let (dot, simd) = (self.dot, self.dot.floats());
+        let mut dots = [[dot.splat_word(0); 2]; R];
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.two_steps::<L, R>(&mut dots, x, group, table, 0);
+            self.two_steps::<L, R>(&mut dots, x, group, table, 2);
+            self.two_steps::<L, R>(&mut dots, x, group, table, 4);
+            self.two_steps::<L, R>(&mut dots, x, group, table, 6);
         }
         // SAFETY: the caller's promise.
         let scales = unsafe { simd.load_bf16_pairs(group.cast()) };
         for ((sums, dots), x) in sums.iter_mut().zip(dots).zip(x) {
             for ((sum, words), scale) in sums.iter_mut().zip(dots).zip(scales) {
-                let exact = dot.to_floats(if L::SMALL { dot.finish_small(words) } else { words });
+                let exact = dot.to_floats(if L::SMALL { dot.widen(words) } else { words });
                 *sum = simd.mul_add(simd.mul_add(exact, simd.splat(x.scale), simd.splat(x.correction)), scale, *sum);
             }
+        }
+    }
+
+    /// # Safety
+    /// As for [`add_group`](Self::add_group).
+    #[inline(always)]
+    unsafe fn two_steps<L: Steps, const R: usize>(
+        &self,
+        dots: &mut [[D::Words; 2]; R],
+        x: &[InputGroup; R],
+        group: *const u8,
+        table: D::Words,
+        first: usize,
+    ) {
+        let dot = self.dot;
+        if L::SMALL {
+            for step in [first, first + 1] {
+                // SAFETY: the caller's promise.
+                let pair = unsafe { self.load_step::<L>(group, table, step) };
+                for (dots, x) in dots.iter_mut().zip(x) {
+                    let x = dot.splat_word(x.steps[step]);
+                    *dots = [dot.dot(dots[0], pair[0], x), dot.dot(dots[1], pair[1], x)];
+                }
+            }
+        } else {
+            // SAFETY: the caller's promise.
+            let [a, b] =
+                unsafe { [self.load_step::<L>(group, table, first), self.load_step::<L>(group, table, first + 1)] };
+            for (dots, x) in dots.iter_mut().zip(x) {
+                let x = [dot.splat_word(x.steps[first]), dot.splat_word(x.steps[first + 1])];
+                *dots = [dot.dot_wide(dots[0], [a[0], b[0]], x), dot.dot_wide(dots[1], [a[1], b[1]], x)];
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`add_group`](Self::add_group).
+    #[inline(always)]
+    unsafe fn load_step<L: Steps>(&self, group: *const u8, table: D::Words, step: usize) -> [D::Words; 2] {
+        let (dot, vector) = (self.dot, D::Floats::LANES * WORD);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let at = group.add((1 + step * L::VECTORS) * vector);
+            let first = dot.load_words(at);
+            if L::VECTORS == 1 { dot.look_up(table, first) } else { [first, dot.load_words(at.add(vector))] }
         }
     }
 }

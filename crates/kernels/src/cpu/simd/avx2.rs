@@ -4,25 +4,23 @@
 //! so the instructions exist, and pointers are vouched for by the caller.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Dot, EXP2_FLOOR, Simd, forward};
-use crate::weights::E2M1;
+use super::{Dot, E2M1_BYTES, EXP2_FLOOR, Simd, forward};
 
 pub(super) const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 pub(super) const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
 
-/// The low and the high byte of each E2M1 value as bf16, which holds it exactly.
-const E2M1_BYTES: [[u8; 16]; 2] = {
-    let (mut tables, mut code) = ([[0; 16]; 2], 0);
-    while code < 16 {
-        [_, _, tables[0][code], tables[1][code]] = E2M1[code].to_le_bytes();
-        code += 1;
-    }
-    tables
-};
+/// See [`Simd::in_order`].
+#[inline]
+#[target_feature(enable = "avx")]
+fn in_order_words(mut words: __m256i) -> __m256i {
+    unsafe { asm!("/* {} */", inout(ymm_reg) words, options(nomem, nostack, preserves_flags)) };
+    words
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -83,6 +81,16 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn splat(self, value: f32) -> __m256 {
         unsafe { _mm256_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn in_order(self, a: __m256) -> __m256 {
+        unsafe { _mm256_castsi256_ps(in_order_words(_mm256_castps_si256(a))) }
+    }
+
+    #[inline(always)]
+    fn if_greater(self, a: __m256, b: __m256, yes: __m256, no: __m256) -> __m256 {
+        unsafe { _mm256_blendv_ps(no, yes, _mm256_cmp_ps::<_CMP_GT_OQ>(a, b)) }
     }
 
     #[inline(always)]
@@ -171,13 +179,24 @@ impl Dot for Avx2 {
     }
 
     #[inline(always)]
-    fn splat_word(self, word: [i8; 4]) -> __m256i {
-        unsafe { _mm256_set1_epi32(i32::from_ne_bytes(word.map(i8::cast_unsigned))) }
+    fn splat_word(self, word: u32) -> __m256i {
+        unsafe { _mm256_set1_epi32(word.cast_signed()) }
     }
 
     #[inline(always)]
     fn to_floats(self, sums: __m256i) -> __m256 {
         unsafe { _mm256_cvtepi32_ps(sums) }
+    }
+
+    #[inline(always)]
+    fn to_bytes(self, vectors: [__m256; 4]) -> __m256i {
+        let mut words = self.splat_word(0);
+        for vector in vectors {
+            words = unsafe {
+                _mm256_or_si256(_mm256_srli_epi32::<8>(words), _mm256_slli_epi32::<24>(_mm256_cvtps_epi32(vector)))
+            };
+        }
+        words
     }
 
     /// A byte shuffle works on each half of a vector alone, so both get the table.
@@ -199,17 +218,21 @@ impl Dot for Avx2 {
 
     #[inline(always)]
     fn dot(self, sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
-        unsafe { _mm256_add_epi32(sums, self.finish_small(_mm256_maddubs_epi16(weights, x))) }
+        unsafe { in_order_words(_mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, x))) }
     }
 
     #[inline(always)]
-    fn dot_small(self, sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
-        unsafe { _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, x)) }
-    }
-
-    #[inline(always)]
-    fn finish_small(self, sums: __m256i) -> __m256i {
+    fn widen(self, sums: __m256i) -> __m256i {
         unsafe { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
+    }
+
+    #[inline(always)]
+    fn dot_wide(self, sums: __m256i, weights: [__m256i; 2], x: [__m256i; 2]) -> __m256i {
+        unsafe {
+            let halves =
+                _mm256_add_epi16(_mm256_maddubs_epi16(weights[0], x[0]), _mm256_maddubs_epi16(weights[1], x[1]));
+            in_order_words(_mm256_add_epi32(sums, self.widen(halves)))
+        }
     }
 
     #[inline(always)]

@@ -52,6 +52,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn if_greater(self, a: __m512, b: __m512, yes: __m512, no: __m512) -> __m512 {
+        unsafe { _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b), no, yes) }
+    }
+
+    #[inline(always)]
     fn scale_or_zero(self, a: __m512, n: __m512) -> __m512 {
         unsafe { _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(n, self.splat(EXP2_FLOOR)), a, n) }
     }
@@ -146,13 +151,24 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     }
 
     #[inline(always)]
-    fn splat_word(self, word: [i8; 4]) -> __m512i {
-        unsafe { _mm512_set1_epi32(i32::from_ne_bytes(word.map(i8::cast_unsigned))) }
+    fn splat_word(self, word: u32) -> __m512i {
+        unsafe { _mm512_set1_epi32(word.cast_signed()) }
     }
 
     #[inline(always)]
     fn to_floats(self, sums: __m512i) -> __m512 {
         unsafe { _mm512_cvtepi32_ps(sums) }
+    }
+
+    #[inline(always)]
+    fn to_bytes(self, vectors: [__m512; 4]) -> __m512i {
+        let mut words = self.splat_word(0);
+        for vector in vectors {
+            words = unsafe {
+                _mm512_or_si512(_mm512_srli_epi32::<8>(words), _mm512_slli_epi32::<24>(_mm512_cvtps_epi32(vector)))
+            };
+        }
+        words
     }
 
     #[inline(always)]
@@ -173,25 +189,25 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
 
     #[inline(always)]
     fn dot(self, sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
-        if VNNI {
-            unsafe { _mm512_dpbusd_epi32(sums, weights, x) }
-        } else {
-            unsafe { _mm512_add_epi32(sums, self.finish_small(_mm512_maddubs_epi16(weights, x))) }
+        unsafe {
+            if VNNI {
+                _mm512_dpbusd_epi32(sums, weights, x)
+            } else {
+                _mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x))
+            }
         }
     }
 
     #[inline(always)]
-    fn dot_small(self, sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
-        if VNNI {
-            self.dot(sums, weights, x)
-        } else {
-            unsafe { _mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x)) }
-        }
-    }
-
-    #[inline(always)]
-    fn finish_small(self, sums: __m512i) -> __m512i {
+    fn widen(self, sums: __m512i) -> __m512i {
         if VNNI { sums } else { unsafe { _mm512_madd_epi16(sums, _mm512_set1_epi16(1)) } }
+    }
+
+    #[inline(always)]
+    fn dot_wide(self, sums: __m512i, weights: [__m512i; 2], x: [__m512i; 2]) -> __m512i {
+        let start = if VNNI { sums } else { self.splat_word(0) };
+        let both = self.dot(self.dot(start, weights[0], x[0]), weights[1], x[1]);
+        if VNNI { both } else { unsafe { _mm512_add_epi32(sums, self.widen(both)) } }
     }
 
     #[inline(always)]

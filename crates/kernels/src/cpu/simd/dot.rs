@@ -17,26 +17,29 @@ pub(crate) trait Dot: Copy + Send + Sync {
     /// Runs `work` compiled for these instructions and those of [`Self::Floats`].
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
 
-    fn splat_word(self, word: [i8; 4]) -> Self::Words;
+    fn splat_word(self, word: u32) -> Self::Words;
     fn to_floats(self, sums: Self::Words) -> <Self::Floats as Simd>::V;
+    /// Byte `b` of each word is the whole number in that lane of vector `b`, which fits a signed byte.
+    fn to_bytes(self, vectors: [<Self::Floats as Simd>::V; 4]) -> Self::Words;
     /// Sixteen bytes, ready for [`look_up`](Self::look_up).
     fn table(self, bytes: &[u8; 16]) -> Self::Words;
     /// The entries that each byte's low nibble chooses, and those that its high nibble chooses.
     fn look_up(self, table: Self::Words, nibbles: Self::Words) -> [Self::Words; 2];
 
-    /// Adds to each sum the four products of its word's bytes. Each half of a word must keep its two within 16 bits.
+    /// Adds to each sum the four products of its word's bytes. x86 without VNNI keeps a sum as two 16-bit halves, which
+    /// must not overflow.
     fn dot(self, sums: Self::Words, weights: Self::Words, x: Self::Words) -> Self::Words;
 
-    /// The same, where each half of a word stays within 16 bits over all the calls that make a sum.
+    /// Makes sums from [`dot`](Self::dot) whole 32-bit numbers.
     #[inline(always)]
-    fn dot_small(self, sums: Self::Words, weights: Self::Words, x: Self::Words) -> Self::Words {
-        self.dot(sums, weights, x)
+    fn widen(self, sums: Self::Words) -> Self::Words {
+        sums
     }
 
-    /// Makes what [`dot_small`](Self::dot_small) gave into what [`dot`](Self::dot) would have.
+    /// Adds two [`dot`](Self::dot)s to sums that are whole already.
     #[inline(always)]
-    fn finish_small(self, sums: Self::Words) -> Self::Words {
-        sums
+    fn dot_wide(self, sums: Self::Words, weights: [Self::Words; 2], x: [Self::Words; 2]) -> Self::Words {
+        self.dot(self.dot(sums, weights[0], x[0]), weights[1], x[1])
     }
 
     /// # Safety

@@ -22,6 +22,17 @@ pub(crate) const MAX_LANES: usize = 16;
 /// `exp2` gives exactly 0 below this. Masked scores then add nothing, and no product goes subnormal.
 const EXP2_FLOOR: f32 = -80.0;
 
+/// The low and the high byte of each E2M1 value as bf16, which holds it exactly.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+const E2M1_BYTES: [[u8; 16]; 2] = {
+    let (mut tables, mut code) = ([[0; 16]; 2], 0);
+    while code < 16 {
+        [_, _, tables[0][code], tables[1][code]] = crate::weights::E2M1[code].to_le_bytes();
+        code += 1;
+    }
+    tables
+};
+
 /// Vectors of `f32`. Holding a value of the implementing type proves that the processor has the
 /// instructions, which is why the arithmetic is safe to call.
 pub(crate) trait Simd: Copy + Send + Sync {
@@ -41,10 +52,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn div(self, a: Self::V, b: Self::V) -> Self::V;
     /// `a * b + c`.
     fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
-    /// Gives `b` if either is NaN.
+    /// Gives NaN if `b` is NaN.
     fn max(self, a: Self::V, b: Self::V) -> Self::V;
-    /// Gives `b` if either is NaN.
+    /// Gives NaN if `b` is NaN.
     fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `yes` where `a > b`, and else `no`.
+    fn if_greater(self, a: Self::V, b: Self::V, yes: Self::V, no: Self::V) -> Self::V;
+    /// Ties go to the even number.
     fn round(self, a: Self::V) -> Self::V;
     /// `a * 2ⁿ` for whole `n` up to 126, but 0 where `n` is below [`EXP2_FLOOR`].
     fn scale_or_zero(self, a: Self::V, n: Self::V) -> Self::V;
@@ -78,6 +92,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// Asks for a line to be brought near. Any address will do, since it never faults.
     fn prefetch(self, address: *const u8);
+
+    /// Gives `a`, and keeps the compiler from reordering the work that leads to such calls. Left alone, it puts a sum's
+    /// multiply-adds next to each other, where each waits for the last.
+    #[inline(always)]
+    fn in_order(self, a: Self::V) -> Self::V {
+        a
+    }
 
     /// Loads the first lanes of a slice.
     #[inline(always)]

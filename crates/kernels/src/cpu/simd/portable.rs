@@ -64,6 +64,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn if_greater(self, a: V, b: V, yes: V, no: V) -> V {
+        from_fn(|i| if a[i] > b[i] { yes[i] } else { no[i] })
+    }
+
+    #[inline(always)]
     fn round(self, a: V) -> V {
         // Adding 1.5 * 2²³ leaves no bits for a fraction.
         const SHIFT: f32 = 12_582_912.0;
@@ -145,13 +150,18 @@ impl Dot for Portable {
     }
 
     #[inline(always)]
-    fn splat_word(self, word: [i8; 4]) -> Self::Words {
-        [word.map(i8::cast_unsigned); 4]
+    fn splat_word(self, word: u32) -> Self::Words {
+        [word.to_ne_bytes(); 4]
     }
 
     #[inline(always)]
     fn to_floats(self, sums: Self::Words) -> V {
         sums.map(|sum| i32::from_ne_bytes(sum) as f32)
+    }
+
+    #[inline(always)]
+    fn to_bytes(self, vectors: [V; 4]) -> Self::Words {
+        from_fn(|lane| vectors.map(|vector| (vector[lane] as i8).cast_unsigned()))
     }
 
     #[inline(always)]

@@ -1,0 +1,145 @@
+//! What quantization does to a row. Other devices must round to the same bits.
+
+use half::bf16;
+
+use crate::Format;
+use crate::quantize::{Codebook, GROUP, INT4, INT4_PLACES, mxfp4_group};
+
+/// The weights that a stored row is left with.
+pub(super) fn weights(codebook: Codebook, format: Format, row: &[u8]) -> Vec<f32> {
+    let restore = |(scale, codes): (f32, [f32; GROUP])| codes.map(|code| scale * f32::from(codebook.value(code as i8)));
+    match codebook {
+        Codebook::Int8 => format.decode(row).chunks(GROUP).flat_map(int8).collect(),
+        Codebook::Int4 => format.decode(row).chunks(GROUP).flat_map(int4).collect(),
+        Codebook::Mxfp4 => row.as_chunks().0.iter().map(mxfp4_group).flat_map(restore).collect(),
+    }
+}
+
+/// The inputs that a row is left with.
+pub(super) fn inputs(codebook: Codebook, row: &[f32]) -> Vec<f32> {
+    row.chunks(GROUP).flat_map(|x| round(x, input_scale(codebook, x))).collect()
+}
+
+fn input_scale(codebook: Codebook, x: &[f32]) -> f32 {
+    let sum = |run: &[f32], half: usize, sign: f32| -> f32 {
+        run.chunks(2).skip(half).step_by(2).flatten().map(|x| (sign * x).max(0.0)).sum()
+    };
+    let kinds = [(0, 1.0), (0, -1.0), (1, 1.0), (1, -1.0)];
+    let sums = x.chunks(codebook.run()).flat_map(|run| kinds.map(|(half, sign)| sum(run, half, sign)));
+    let (by_sums, by_size) = (sums.fold(0.0, f32::max) / codebook.sum_limit(), extreme(x).abs() / 127.0);
+    if by_sums > by_size { by_sums } else { by_size }
+}
+
+/// Rounding the scale moves 127 by less than half a step.
+fn int8(weights: &[f32]) -> Vec<f32> {
+    round(weights, bf16::from_f32(extreme(weights).abs() / 127.0).to_f32())
+}
+
+/// Tries each place for the largest weight, and keeps the scale with the least squared error.
+fn int4(weights: &[f32]) -> Vec<f32> {
+    let nearest = |x: f32| f32::from(INT4[INT4.windows(2).filter(|two| x > f32::from(two[0] + two[1]) / 2.0).count()]);
+    let extreme = extreme(weights);
+    let (mut best_gain, mut best_scale) = (0.0, 0.0);
+    for place in INT4_PLACES {
+        let pairs = weights.iter().map(|weight| weight * invert(extreme)).map(|unit| (unit, nearest(unit * place)));
+        let cross: f32 = pairs.clone().map(|(unit, value)| unit * value).sum();
+        // The least-squares scale for these values, and how much of the weights' energy it explains.
+        let scale = cross / pairs.map(|(_, value)| value * value).sum::<f32>();
+        if cross * scale > best_gain {
+            (best_gain, best_scale) = (cross * scale, scale);
+        }
+    }
+    let scale = bf16::from_f32(best_scale * extreme).to_f32();
+    weights.iter().map(|weight| scale * nearest(weight * invert(scale))).collect()
+}
+
+fn round(x: &[f32], scale: f32) -> Vec<f32> {
+    x.iter().map(|x| scale * (x * invert(scale)).round_ties_even()).collect()
+}
+
+/// The value furthest from 0, or NaN if any is not finite, so that it reaches the logits and is noticed.
+fn extreme(x: &[f32]) -> f32 {
+    let (high, low) = (x.iter().copied().fold(0.0, f32::max), x.iter().copied().fold(0.0, f32::min));
+    match x.iter().all(|x| x.is_finite()) {
+        true if -low > high => low,
+        true => high,
+        false => f32::NAN,
+    }
+}
+
+/// 0 for a scale too small to matter, whose inverse would overflow.
+fn invert(scale: f32) -> f32 {
+    if scale.abs() > f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::Dtype;
+    use crate::weights::MXFP4_BLOCK_BYTES;
+
+    fn rounded(codebook: Codebook, row: &[f32]) -> Vec<f32> {
+        weights(codebook, Format::Float(Dtype::F32), &Dtype::F32.encode(row))
+    }
+
+    #[test]
+    fn normal_weights_lose_what_their_bits_imply() {
+        let mut rng = Rng::with_seed(1);
+        let row: Vec<f32> = (0..64_000).map(|_| (0..12).map(|_| rng.f32()).sum::<f32>() - 6.0).collect();
+        // Evenly spaced four-bit codes, scaled by the largest weight, lose 0.086.
+        for (codebook, bound) in [(Codebook::Int8, 0.0056), (Codebook::Int4, 0.078)] {
+            let squares = rounded(codebook, &row).into_iter().zip(&row).map(|(got, weight)| (got - weight).powi(2));
+            let error = (squares.sum::<f32>() / row.len() as f32).sqrt();
+            assert!(error < bound, "{codebook:?} is off by {error}");
+        }
+    }
+
+    #[test]
+    fn weights_of_any_size_survive() {
+        for codebook in [Codebook::Int8, Codebook::Int4] {
+            for size in [0.0, 1e-30, -1e-8, 7e4, -1e30] {
+                let got = rounded(codebook, &[size, 0.0]);
+                assert!((got[0] - size).abs() <= size.abs() / 100.0 && got[1] == 0.0, "{size} became {got:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_int8_code_fits_a_byte() {
+        // Each way that a scale can round.
+        for bits in (0x3f80_0000..0x4000_0000).step_by(257) {
+            let weight = f32::from_bits(bits);
+            assert!(int8(&[weight])[0] / bf16::from_f32(weight / 127.0).to_f32() < 127.5, "{weight}");
+        }
+    }
+
+    #[test]
+    fn mxfp4_loses_nothing() {
+        let mut rng = Rng::with_seed(2);
+        let row: Vec<u8> = (0..300 * MXFP4_BLOCK_BYTES)
+            .map(|at| if at % MXFP4_BLOCK_BYTES == 0 { rng.u8(2..250) } else { rng.u8(..) })
+            .collect();
+        assert_eq!(weights(Codebook::Mxfp4, Format::Mxfp4, &row), Format::Mxfp4.decode(&row));
+    }
+
+    #[test]
+    fn no_inputs_can_overflow_a_16_bit_sum() {
+        let mut rng = Rng::with_seed(3);
+        for (codebook, heaviest) in [(Codebook::Int8, 255.0), (Codebook::Int4, 60.0)] {
+            for _ in 0..20_000 {
+                let (size, spread) = (rng.choice([-1e20, -1.0, 0.3, 1e-20]).unwrap(), rng.f32().powi(3) * 3.0);
+                let x: Vec<f32> = (0..GROUP).map(|_| size * (1.0 - spread * rng.f32())).collect();
+                let values: Vec<f32> =
+                    inputs(codebook, &x).iter().map(|y| (y / input_scale(codebook, &x)).round()).collect();
+                assert!(values.iter().all(|value| value.abs() <= 127.0));
+                for (run, half) in values.chunks(codebook.run()).flat_map(|run| [(run, 0), (run, 1)]) {
+                    let terms = run.chunks(2).skip(half).step_by(2).flatten().map(|value| heaviest * value);
+                    let (positive, negative): (Vec<_>, Vec<_>) = terms.partition(|&term| term > 0.0);
+                    assert!([positive, negative].iter().all(|terms| terms.iter().sum::<f32>().abs() <= 32_767.0));
+                }
+            }
+        }
+    }
+}
