@@ -18,7 +18,9 @@ Usage: cargo xtask COMMAND
   ci              Check formatting, lints and layering
   cuda setup      Install the CUDA toolchain into .cuda
   cuda test       Check the CUDA kernels, on a simulator
-  bench NAME      Run priority, probes, speculation or store on the CPU, or gpu_accuracy or gpu_speed on a GPU";
+  bench [ARGS]    Run the Criterion benchmarks, kernels and front_end; ARGS filter them
+  bench NAME      Run one of those; or perplexity, priority, probes, speculation or store on the CPU; or gpu_accuracy
+                  or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -27,9 +29,11 @@ fn main() -> anyhow::Result<()> {
         args @ ["serve" | "check", ..] => hilt(args),
         [
             "bench",
-            name @ ("priority" | "probes" | "speculation" | "store" | "gpu_accuracy" | "gpu_speed"),
+            name @ ("perplexity" | "priority" | "probes" | "speculation" | "store" | "gpu_accuracy" | "gpu_speed"),
             args @ ..,
         ] => bench(name, args),
+        ["bench", name @ ("kernels" | "front_end"), args @ ..] => criterion(&["--bench", name], args),
+        ["bench", args @ ..] => criterion(&["--bench", "kernels", "--bench", "front_end"], args),
         ["cuda", "setup"] => cuda::setup(),
         ["cuda", "test", args @ ..] => cuda::test(args),
         ["test", args @ ..] => run(cargo(&["test", "--workspace", "--locked"]).args(args)),
@@ -71,6 +75,10 @@ fn bench(name: &str, args: &[&str]) -> anyhow::Result<()> {
     // This program is in the target folder's `debug`.
     let binary = std::env::current_exe()?.with_file_name("../release").join(program);
     run(Command::new("python3").arg(workspace().join(format!("crates/testkit/bench/{name}.py"))).arg(binary).args(args))
+}
+
+fn criterion(targets: &[&str], args: &[&str]) -> anyhow::Result<()> {
+    run(cargo(&["bench", "--workspace", "--locked"]).args(targets).arg("--").args(args))
 }
 
 fn workspace() -> &'static Path {

@@ -26,6 +26,11 @@ pub trait Device: Send + 'static {
     /// Names the device and its kernels, for the log.
     fn describe(&self) -> String;
 
+    /// The least precise type that it rounds to anywhere, but for quantization and the cache. Checks allow for it.
+    fn precision(&self) -> Dtype {
+        Self::ACTIVATIONS
+    }
+
     /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError>;
 

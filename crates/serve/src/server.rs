@@ -9,6 +9,7 @@ use axum::extract::DefaultBodyLimit;
 use axum::serve::ListenerExt;
 use axum::{Router, middleware};
 use futures_util::FutureExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use utoipa::openapi::{Info, OpenApi, Paths};
@@ -47,6 +48,7 @@ impl Server {
     /// Opens the port, fetches the model if need be, and starts the executor.
     pub async fn start(settings: &Settings, registry: &Registry) -> anyhow::Result<Self> {
         let backend = registry.backend(&settings.backend)?;
+        raise_open_file_limit();
         // First, so that a port in use is reported before a long download.
         let Settings { host, port, .. } = settings;
         let listener = TcpListener::bind((host.as_str(), *port)).await;
@@ -115,5 +117,13 @@ impl Server {
         let telemetry = Arc::clone(&pipeline.telemetry);
         tokio::task::spawn_blocking(move || telemetry.flush()).await?;
         pipeline.status().failure.map_or(Ok(()), |cause| Err(anyhow!("the engine has stopped: {cause}")))
+    }
+}
+
+/// Each connection is an open file, and the usual soft limit is only 1,024.
+fn raise_open_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        tracing::debug!("the limit on open files stays at {:?}: {error}", limit.current);
     }
 }

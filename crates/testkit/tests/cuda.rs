@@ -187,6 +187,15 @@ fn a_gpu_that_cannot_serve_is_an_error_or_a_fallback_that_says_why() {
 }
 
 #[test]
+fn quantization_is_refused_or_goes_to_the_cpu() {
+    let cause = "CUDA has no kernels for --quantization";
+    let error = simulated("", &["--backend", "cuda", "--quantization", "int8"]).err().unwrap();
+    assert!(error.contains(cause), "{error}");
+    let log = simulated("", &["--quantization", "int4"]).unwrap().log();
+    assert!(log.contains(cause) && log.contains("engine on cpu"), "{log}");
+}
+
+#[test]
 fn without_a_driver_it_says_so() {
     // On a machine that has one, this hides its GPUs.
     let start = |backend| {

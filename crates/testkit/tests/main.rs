@@ -24,6 +24,7 @@ mod messages;
 mod metrics;
 mod model_configs;
 mod model_folders;
+mod quantization;
 mod reasoning;
 mod responses;
 mod routes;

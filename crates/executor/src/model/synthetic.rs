@@ -37,7 +37,7 @@ pub(crate) fn check_synthetic_models<D: Device>(device: &mut D, kv: Dtype) -> Re
             name: format!("a whole {} model", family["model_type"].as_str().unwrap_or_default()),
             error: got.iter().zip(&expected).map(|(got, expected)| (got - expected).abs()).sum::<f32>() / TOKENS as f32,
             // Rounding can change which expert a token goes to, so single tokens are not bounded.
-            tolerance: if D::ACTIVATIONS == Dtype::F32 { 0.01 } else { 0.1 },
+            tolerance: if device.precision() == Dtype::F32 { 0.01 } else { 0.1 },
         })
     };
     families.into_iter().map(check).collect()

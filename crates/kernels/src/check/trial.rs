@@ -100,7 +100,7 @@ impl Trial {
     /// The same, but gives each operation's largest error.
     pub fn measure<D: Device>(&self, device: &mut D) -> Result<Vec<Finding>, DeviceError> {
         // A value that differs in its last bit may round the other way in fewer bits, and later operations inherit that.
-        let tolerance = match (D::ACTIVATIONS, self.quantization, self.kv) {
+        let tolerance = match (device.precision(), self.quantization, self.kv) {
             (Dtype::F32, Quantization::None, Dtype::F32) => 1e-4,
             (Dtype::F32, Quantization::None, _) => 2e-3,
             _ => 8e-2,

@@ -124,6 +124,10 @@ impl Device for Cpu {
         format!("cpu ({}, {} threads)", self.isa.name(), self.pool.threads())
     }
 
+    fn precision(&self) -> Dtype {
+        self.isa.precision()
+    }
+
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
         Ok(host::memory_left().map(|bytes| bytes / 2))
     }

@@ -22,6 +22,7 @@ impl Backend for CpuBackend {
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
         let mut candidates = Isa::available();
         if let Some(name) = &settings.cpu_kernels {
+            candidates = Isa::all();
             let names: Vec<_> = candidates.iter().map(|isa| isa.name()).collect();
             candidates.retain(|isa| isa.name() == name);
             ensure!(
@@ -44,6 +45,6 @@ impl Backend for CpuBackend {
             let (name, findings) = check_device(cpu, EngineConfig::default().kv_dtype)?;
             Ok((name, [findings, check::quantized(cpu, 200, 960)?].concat()))
         };
-        Isa::available().into_iter().map(check).collect()
+        Isa::all().into_iter().map(check).collect()
     }
 }

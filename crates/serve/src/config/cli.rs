@@ -99,7 +99,7 @@ pub struct ServeFlags {
     /// Threads for the CPU kernels [default: the cores that the process may use]
     #[arg(long, value_name = "N", help_heading = "Engine")]
     pub(super) threads: Option<NonZeroU16>,
-    /// The CPU kernels: avx512-vnni, avx512, avx2, neon or portable [default: the fastest that the processor has]
+    /// The CPU kernels: avx512-vnni, avx512-bf16, avx512, avx2, neon or portable [default: the first that the processor has]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) cpu_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output; 0 is automatic [default: 0]

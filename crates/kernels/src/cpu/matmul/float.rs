@@ -59,9 +59,9 @@ impl<S: Simd> Floats<S> {
             let at = (job.tiles[0].start, panels.start);
             // So few rows leave the multipliers idle. Reading several panels at once fills them, and the bus.
             panels.start += match (job.tiles.len(), job.tiles[0].len(), panels.len()) {
-                (1, 1, 4..) => self.tile::<E, 1, 4>(job, at, weights, None),
-                (1, 1, 2..) => self.tile::<E, 1, 2>(job, at, weights, None),
-                (1, 2, 2..) => self.tile::<E, 2, 2>(job, at, weights, None),
+                (1, 1, 4..) => self.tile::<E, 1, 4>(job, at, weights, Prefetch::NONE),
+                (1, 1, 2..) => self.tile::<E, 1, 2>(job, at, weights, Prefetch::NONE),
+                (1, 2, 2..) => self.tile::<E, 2, 2>(job, at, weights, Prefetch::NONE),
                 _ => self.sweep(job, panels.start, weights),
             };
         }
@@ -86,35 +86,33 @@ impl<S: Simd> Floats<S> {
 
     /// Runs every tile over one panel. Returns 1.
     fn sweep<E: Element>(&self, job: &Job<'_>, panel: usize, weights: &[E]) -> usize {
-        for (rows, prefetch) in job.sweep(panel, self.shape.padded_inputs()) {
-            with_height!(S, rows.len(), |R| self.tile::<E, R, 1>(job, (rows.start, panel), weights, Some(prefetch)));
+        let lines = size_of_val(&weights[..self.shape.panel_len()]) / CACHE_LINE;
+        for (rows, prefetch) in job.sweep(panel, lines.min(self.shape.padded_inputs())) {
+            with_height!(S, rows.len(), |R| self.tile::<E, R, 1>(job, (rows.start, panel), weights, prefetch));
         }
         1
     }
 
     /// `R` rows from `row` by the `P` panels from `panel`, with which `weights` starts. Returns `P`.
-    ///
-    /// Several panels are not prefetched: the processor follows a few streams faster on its own.
     #[inline(never)]
     fn tile<E: Element, const R: usize, const P: usize>(
         &self,
         job: &Job<'_>,
         (row, panel): (usize, usize),
         weights: &[E],
-        prefetch: Option<Prefetch>,
+        prefetch: Prefetch,
     ) -> usize {
         let (simd, inputs, panel_len) = (self.simd, self.shape.padded_inputs(), self.shape.panel_len());
         let (x, weights) = (&job.packed[row * inputs..][..R * inputs], &weights[..P * panel_len]);
         vectorized!(simd, {
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
-            let mut weights = weights.as_ptr();
-            let Prefetch { start: mut ahead, step } = prefetch.unwrap_or(Prefetch { start: weights.cast(), step: 0 });
+            let (mut weights, mut prefetch) = (weights.as_ptr(), prefetch);
             for chunk in x.chunks_exact(R * CHUNK) {
                 for first in (0..CHUNK).step_by(UNROLL) {
                     for (p, sums) in sums.iter_mut().enumerate() {
                         for k in 0..UNROLL {
                             if P == 1 && (k * 2 * S::LANES * size_of::<E>()).is_multiple_of(CACHE_LINE) {
-                                simd.prefetch(ahead.wrapping_add(k * step));
+                                prefetch.advance(simd);
                             }
                             // SAFETY: `weights` advances one pair per input, and each of the `P` panels sliced
                             // above has one pair per input. `chunk` is `[R][CHUNK]`.
@@ -125,7 +123,6 @@ impl<S: Simd> Floats<S> {
                         }
                     }
                     weights = weights.wrapping_add(UNROLL * 2 * S::LANES);
-                    ahead = ahead.wrapping_add(UNROLL * step);
                 }
             }
             job.finish(simd, sums, row, panel);

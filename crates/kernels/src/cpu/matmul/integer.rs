@@ -128,7 +128,7 @@ impl<D: Dot> Integers<D> {
             // A lone tile is bound by memory, which gives more to two streams than to one.
             panels.start += match (job.tiles.len(), panels.len()) {
                 (1, 2..) => with_height!(D, rows.len(), |R| {
-                    self.tile::<L, R, 2>(job, (rows.start, panel), job.bytes(panel, 2), None)
+                    self.tile::<L, R, 2>(job, (rows.start, panel), job.bytes(panel, 2), Prefetch::NONE)
                 }),
                 _ => self.sweep::<L>(job, panel, job.bytes(panel, 1)),
             };
@@ -138,7 +138,7 @@ impl<D: Dot> Integers<D> {
     /// Runs every tile over one panel. Returns 1.
     fn sweep<L: Steps>(&self, job: &Job<'_>, panel: usize, weights: &[u8]) -> usize {
         for (rows, prefetch) in job.sweep(panel, self.groups() * PREFETCHES) {
-            with_height!(D, rows.len(), |R| self.tile::<L, R, 1>(job, (rows.start, panel), weights, Some(prefetch)));
+            with_height!(D, rows.len(), |R| self.tile::<L, R, 1>(job, (rows.start, panel), weights, prefetch));
         }
         1
     }
@@ -172,22 +172,20 @@ impl<D: Dot> Integers<D> {
         job: &Job<'_>,
         (row, panel): (usize, usize),
         weights: &[u8],
-        prefetch: Option<Prefetch>,
+        prefetch: Prefetch,
     ) -> usize {
         let (dot, simd, groups) = (self.dot, self.dot.floats(), self.groups());
         let x = cast::<_, InputGroup>(job.packed)[row * groups..][..R * groups].as_chunks::<R>().0;
         let panel_bytes = groups * group_bytes(D::Floats::LANES, L::VECTORS);
         let weights = &weights[..P * panel_bytes];
         vectorized!(dot, {
-            let (mut weights, table) = (weights.as_ptr(), self.table());
+            let (mut weights, mut prefetch, table) = (weights.as_ptr(), prefetch, self.table());
             // These change once a group. Hidden from the compiler, they stay in memory and leave it the registers.
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             let sums = std::hint::black_box(&mut sums);
-            let Prefetch { start: mut ahead, step } = prefetch.unwrap_or(Prefetch { start: weights, step: 0 });
             for x in x {
                 for _ in 0..if P == 1 { PREFETCHES } else { 0 } {
-                    simd.prefetch(ahead);
-                    ahead = ahead.wrapping_add(step);
+                    prefetch.advance(simd);
                 }
                 for (p, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: `weights` advances a group at a time, and each panel sliced above has as many as `x`.

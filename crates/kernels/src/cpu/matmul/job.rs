@@ -22,8 +22,19 @@ pub(super) struct Job<'a> {
 /// What a tile asks memory for as it goes: from `start` on, `step` bytes more with each turn of its loop.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetch {
-    pub(super) start: *const u8,
-    pub(super) step: usize,
+    start: *const u8,
+    step: usize,
+}
+
+impl Prefetch {
+    /// For a tile that reads several panels. The processor follows a few streams faster on its own.
+    pub(super) const NONE: Self = Self { start: std::ptr::null(), step: 0 };
+
+    #[inline(always)]
+    pub(super) fn advance<S: Simd>(&mut self, simd: S) {
+        simd.prefetch(self.start);
+        self.start = self.start.wrapping_add(self.step);
+    }
 }
 
 impl Job<'_> {

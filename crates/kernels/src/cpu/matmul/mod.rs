@@ -4,6 +4,8 @@
 //! panel of weights is read from memory once per block, while the panel before it is being used. This file plans
 //! that work, and a [`Kernel`] does it.
 
+#[cfg(any(test, target_arch = "x86_64"))]
+mod bf16;
 mod float;
 mod integer;
 mod job;
@@ -54,6 +56,12 @@ impl Matmul<'_> {
     pub(crate) fn run(self, isa: Isa, pool: &Pool, scratch: &mut Scratch) {
         let shape @ Shape { inputs, outputs, lanes, .. } = self.groups[0].0.shape;
         assert!(self.x.width == inputs && self.out.width == outputs && lanes == isa.lanes());
+        #[cfg(target_arch = "x86_64")]
+        if let super::simd::Level::Avx512Bf16(_, dot) = isa.0
+            && (shape.codebook, shape.format) == (None, crate::Format::Float(crate::Dtype::Bf16))
+        {
+            return self.run_with(&bf16::Bf16s { dot, shape }, pool, scratch);
+        }
         match shape.codebook {
             None => with_simd!(isa, |simd| self.run_with(&float::Floats { simd, shape }, pool, scratch)),
             Some(codebook) => {

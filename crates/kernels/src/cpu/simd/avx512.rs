@@ -1,4 +1,4 @@
-//! AVX-512, with VNNI where the processor has it.
+//! AVX-512, with VNNI and BF16 where the processor has it.
 //!
 //! Every `unsafe` block here has the same reason: values of these types are made only by `detect`, so the
 //! instructions exist, and pointers are vouched for by the caller.
@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 use half::f16;
 
 use super::avx2::{HIGH_HALF, NEAREST};
-use super::{Dot, EXP2_FLOOR, Simd, forward};
+use super::{Bf16Dot, Dot, EXP2_FLOOR, Simd, forward};
 use crate::weights::E2M1;
 
 #[derive(Clone, Copy, Debug)]
@@ -218,5 +218,55 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     #[inline(always)]
     unsafe fn store_words(self, to: *mut u8, words: __m512i) {
         unsafe { _mm512_storeu_si512(to.cast(), words) }
+    }
+}
+
+/// AVX-512's products of bf16 numbers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512Bf16(Avx512);
+
+impl Avx512Bf16 {
+    pub(crate) fn detect() -> Option<Self> {
+        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
+    }
+}
+
+impl Bf16Dot for Avx512Bf16 {
+    type Floats = Avx512;
+    type Weights = __m512i;
+
+    #[inline(always)]
+    fn floats(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+        fn run<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        unsafe { run(work) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_two(self, from: *const u32) -> [__m512i; 2] {
+        const HIGH_HALVES: __mmask32 = 0xaaaa_aaaa;
+        unsafe {
+            let (first, second) = (_mm512_loadu_si512(from.cast()), _mm512_loadu_si512(from.add(Avx512::LANES).cast()));
+            [
+                _mm512_mask_blend_epi16(HIGH_HALVES, first, _mm512_slli_epi32::<16>(second)),
+                _mm512_mask_blend_epi16(HIGH_HALVES, _mm512_srli_epi32::<16>(first), second),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn dot(self, sums: __m512, weights: __m512i, x: u32) -> __m512 {
+        unsafe {
+            let [weights, x] =
+                std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([weights, _mm512_set1_epi32(x.cast_signed())]);
+            _mm512_dpbf16_ps(sums, weights, x)
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Integer dot products, which some processors of one vector width do in one instruction and others in three.
+//! Dot products of bytes and of bf16 numbers, in which processors of one vector width differ.
 
 use super::Simd;
 
@@ -48,4 +48,26 @@ pub(crate) trait Dot: Copy + Send + Sync {
     /// # Safety
     /// A vector must be writable.
     unsafe fn store_words(self, to: *mut u8, words: Self::Words);
+}
+
+/// Dot products of two bf16 numbers in each lane.
+#[cfg(any(test, target_arch = "x86_64"))]
+pub(crate) trait Bf16Dot: Copy + Send + Sync {
+    type Floats: Simd;
+    /// For each lane, its weights for two inputs.
+    type Weights: Copy;
+
+    fn floats(self) -> Self::Floats;
+
+    /// Runs `work` compiled for these instructions and those of [`Self::Floats`].
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
+
+    /// Regroups two vectors of words: their low halves, then their high halves.
+    ///
+    /// # Safety
+    /// Two vectors must be readable.
+    unsafe fn load_two(self, from: *const u32) -> [Self::Weights; 2];
+
+    /// Adds each lane's products with the low and the high half of `x`.
+    fn dot(self, sums: <Self::Floats as Simd>::V, weights: Self::Weights, x: u32) -> <Self::Floats as Simd>::V;
 }

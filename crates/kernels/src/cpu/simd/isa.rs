@@ -4,10 +4,11 @@ use super::Simd;
 #[cfg(target_arch = "x86_64")]
 use super::avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
-use super::avx512::Avx512Dot;
+use super::avx512::{Avx512Bf16, Avx512Dot};
 #[cfg(target_arch = "aarch64")]
 use super::neon::Neon;
 use super::portable::Portable;
+use crate::Dtype;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +16,8 @@ pub struct Isa(pub(crate) Level);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(Avx512Dot<true>, Avx512Bf16),
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(Avx512Dot<true>),
     #[cfg(target_arch = "x86_64")]
@@ -43,9 +46,30 @@ impl Isa {
         levels.into_iter().flatten().map(Self).collect()
     }
 
-    /// `avx512-vnni`, `avx512`, `avx2`, `neon` or `portable`.
+    /// The same, and then `avx512-bf16` if the processor has it. That is used only when asked for: it rounds the inputs
+    /// of bf16 layers to bf16, and only some processors are faster for it.
+    pub fn all() -> Vec<Self> {
+        let optional: [Option<Level>; _] = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512Dot::detect().zip(Avx512Bf16::detect()).map(|(vnni, bf16)| Level::Avx512Bf16(vnni, bf16)),
+        ];
+        Self::available().into_iter().chain(optional.into_iter().flatten().map(Self)).collect()
+    }
+
+    /// The least precise type that the inputs of a layer that is not quantized are rounded to.
+    pub(crate) fn precision(self) -> Dtype {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Bf16(..) => Dtype::Bf16,
+            _ => Dtype::F32,
+        }
+    }
+
+    /// `avx512-bf16`, `avx512-vnni`, `avx512`, `avx2`, `neon` or `portable`.
     pub fn name(self) -> &'static str {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Bf16(..) => "avx512-bf16",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "x86_64")]
@@ -71,7 +95,7 @@ macro_rules! with_dot {
     ($isa:expr, |$dot:ident| $body:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::simd::Level::Avx512Vnni($dot) => $body,
+            $crate::cpu::simd::Level::Avx512Bf16($dot, _) | $crate::cpu::simd::Level::Avx512Vnni($dot) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Level::Avx512($dot) => $body,
             #[cfg(target_arch = "x86_64")]

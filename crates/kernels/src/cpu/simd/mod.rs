@@ -12,9 +12,13 @@ mod portable;
 
 use half::f16;
 
+#[cfg(any(test, target_arch = "x86_64"))]
+pub(crate) use self::dot::Bf16Dot;
 pub(crate) use self::dot::Dot;
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Level, with_dot, with_simd};
+#[cfg(test)]
+pub(crate) use self::portable::Portable;
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;

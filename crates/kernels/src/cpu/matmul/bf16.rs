@@ -1,0 +1,154 @@
+//! Products of bf16 weights with inputs rounded to bf16, two in an instruction. Sums are `f32`.
+//!
+//! The panels are those of `float`, and are regrouped in registers.
+
+use std::ops::Range;
+
+use half::bf16;
+
+use super::Kernel;
+use super::job::{Job, Prefetch};
+use crate::cpu::matrix::Shape;
+use crate::cpu::memory::{Buffer, cast, cast_mut};
+use crate::cpu::simd::{Bf16Dot, Simd, vectorized};
+use crate::cpu::tile::with_height;
+
+pub(super) struct Bf16s<D> {
+    pub(super) dot: D,
+    pub(super) shape: Shape,
+}
+
+impl<D: Bf16Dot> Kernel for Bf16s<D> {
+    fn height(&self) -> usize {
+        D::Floats::ROWS
+    }
+
+    fn row_len(&self) -> usize {
+        self.shape.padded_inputs() / 2
+    }
+
+    fn unpacked_len(&self) -> usize {
+        0
+    }
+
+    /// A tile is `[two inputs][row]`, with the first input in a word's low half.
+    fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
+        let (tile, round) = (cast_mut::<_, u32>(tile), |x: f32| u32::from(bf16::from_f32(x).to_bits()));
+        for (nth, &row) in rows.iter().enumerate() {
+            for (word, &[first, second]) in tile[nth..].iter_mut().step_by(rows.len()).zip(x.row(row).as_chunks().0) {
+                *word = round(first) | round(second) << 16;
+            }
+        }
+    }
+
+    fn multiply(&self, job: &Job<'_>, mut panels: Range<usize>, _: &mut [f32]) {
+        while !panels.is_empty() {
+            let at = (job.tiles[0].start, panels.start);
+            panels.start += match (job.tiles.len(), job.tiles[0].len(), panels.len()) {
+                (1, 1, 4..) => self.tile::<1, 4>(job, at, Prefetch::NONE),
+                (1, 2, 2..) => self.tile::<2, 2>(job, at, Prefetch::NONE),
+                _ => {
+                    for (rows, prefetch) in job.sweep(panels.start, self.row_len()) {
+                        with_height!(D::Floats, rows.len(), |R| self.tile::<R, 1>(job, (rows.start, at.1), prefetch));
+                    }
+                    1
+                }
+            };
+        }
+    }
+}
+
+impl<D: Bf16Dot> Bf16s<D> {
+    /// `R` rows from `row` by the `P` panels from `panel`. Returns `P`.
+    #[inline(never)]
+    fn tile<const R: usize, const P: usize>(
+        &self,
+        job: &Job<'_>,
+        (row, panel): (usize, usize),
+        prefetch: Prefetch,
+    ) -> usize {
+        let (dot, simd, len) = (self.dot, self.dot.floats(), self.row_len());
+        let x = cast::<_, u32>(job.packed)[row * len..][..R * len].as_chunks::<R>().0;
+        let weights = cast::<_, u32>(job.bytes(panel, P));
+        vectorized!(dot, {
+            let (mut sums, mut prefetch) = ([[[simd.splat(0.0); 2]; R]; P], prefetch);
+            for (index, x) in x.iter().enumerate() {
+                if P == 1 {
+                    prefetch.advance(simd);
+                }
+                for (p, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: each of the `P` panels has two vectors for each of the `len` words of a row.
+                    let pair = unsafe { dot.load_two(weights.as_ptr().add((p * len + index) * 2 * D::Floats::LANES)) };
+                    for (sums, &x) in sums.iter_mut().zip(x) {
+                        *sums = [dot.dot(sums[0], pair[0], x), dot.dot(sums[1], pair[1], x)];
+                    }
+                }
+            }
+            job.finish(simd, sums, row, panel);
+        });
+        P
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::array::from_fn;
+
+    use super::*;
+    use crate::cpu::matmul::Matmul;
+    use crate::cpu::matrix::Matrix;
+    use crate::cpu::memory::{Arena, Scratch};
+    use crate::cpu::pool::Pool;
+    use crate::cpu::simd::Portable;
+    use crate::{Dtype, Format, Isa, MatrixSource, Quantization, Write};
+
+    /// The instruction, spelled out, so that the kernel is tested on processors without it.
+    impl Bf16Dot for Portable {
+        type Floats = Self;
+        type Weights = [[f32; 4]; 2];
+
+        fn floats(self) -> Self {
+            self
+        }
+
+        fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+            work()
+        }
+
+        unsafe fn load_two(self, from: *const u32) -> [Self::Weights; 2] {
+            // SAFETY: the caller's promise.
+            let [first, second] = unsafe { [self.load_bf16_pairs(from), self.load_bf16_pairs(from.add(4))] };
+            [[first[0], second[0]], [first[1], second[1]]]
+        }
+
+        fn dot(self, sums: [f32; 4], [first, second]: Self::Weights, x: u32) -> [f32; 4] {
+            from_fn(|i| sums[i] + second[i] * f32::from_bits(x >> 16 << 16) + first[i] * f32::from_bits(x << 16))
+        }
+    }
+
+    #[test]
+    fn small_integers_are_multiplied_exactly() {
+        let (mut rng, pool, (outputs, inputs)) = (fastrand::Rng::with_seed(1), Pool::new(2).unwrap(), (45, 37));
+        let weights: Vec<f32> = (0..outputs * inputs).map(|_| f32::from(rng.i8(..))).collect();
+        let read = |first: usize, out: &mut [u8]| {
+            out.copy_from_slice(&Dtype::Bf16.encode(&weights[first * inputs..][..out.len() / 2]));
+            Ok(())
+        };
+        let (format, quantization) = (Format::Float(Dtype::Bf16), Quantization::None);
+        let source = MatrixSource { format, rows: outputs, inputs, read: &read, bias: None, gate: None, quantization };
+        let matrix = Matrix::pack(&source, Isa::available().pop().unwrap(), &mut Arena::default(), &pool).unwrap();
+        for count in 1..30 {
+            let rows: Vec<usize> = (0..count).collect();
+            let (mut x, mut out) = (Buffer::new(count, inputs).unwrap(), Buffer::new(count, outputs).unwrap());
+            rows.iter().for_each(|&row| x.row_mut(row)[..inputs].fill_with(|| f32::from(rng.i8(..))));
+            let matmul =
+                Matmul { x: &x, rows: &rows, groups: &[(&matrix, count)], write: Write::Replace, out: &mut out };
+            matmul.run_with(&Bf16s { dot: Portable, shape: matrix.shape }, &pool, &mut Scratch::default());
+            for row in rows {
+                let sums =
+                    weights.chunks(inputs).map(|weights| weights.iter().zip(x.row(row)).map(|(w, x)| w * x).sum());
+                assert_eq!(out.row(row)[..outputs], sums.collect::<Vec<f32>>());
+            }
+        }
+    }
+}
