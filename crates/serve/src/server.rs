@@ -76,6 +76,7 @@ impl Server {
             .fallback(http::no_such_route)
             .method_not_allowed_fallback(http::no_such_method)
             .layer(DefaultBodyLimit::max(http::MAX_BODY_BYTES))
+            .layer(middleware::map_response(http::coalesce_events))
             .layer(middleware::from_fn_with_state(Arc::clone(&state.pipeline.telemetry), telemetry::observe))
             .with_state(Arc::clone(&state));
         Ok(Self { address: listener.local_addr()?, listener, router, state, tasks: registry.tasks.clone() })

@@ -15,7 +15,7 @@ use axum::routing::post;
 use axum::serve::ListenerExt;
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use futures_util::future::join_all;
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use hilt_testkit::{FakeGenerator, Step, TestServer};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -35,11 +35,17 @@ async fn hilt() -> (TestServer, FakeGenerator, Vec<u32>) {
     (server, fake, sentence.into_iter().cycle().take(TOKENS).collect())
 }
 
-/// Has every event ready, and does nothing but send it.
-async fn bare(events: Arc<[String]>) -> SocketAddr {
+/// Does nothing but send events. If it is paced, it yields before each, as the fake executor then does.
+async fn bare(events: Arc<[String]>, is_paced: bool) -> SocketAddr {
     let handler = async move || {
         let event = move |index: usize| Ok::<_, Infallible>(Event::default().data(&events[index]));
-        Sse::new(stream::iter((0..TOKENS + 3).map(event)))
+        let wait = move |index| async move {
+            if is_paced {
+                tokio::task::yield_now().await;
+            }
+            index
+        };
+        Sse::new(stream::iter(0..TOKENS + 3).then(wait).map(event))
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
@@ -59,17 +65,22 @@ async fn read(client: &reqwest::Client, address: SocketAddr) -> usize {
 }
 
 fn streaming(criterion: &mut Criterion) {
+    stream_tokens(criterion, "paced_tokens", true);
+    stream_tokens(criterion, "burst_of_tokens", false);
+}
+
+fn stream_tokens(criterion: &mut Criterion, name: &str, is_paced: bool) {
     let (runtime, client) = (Runtime::new().unwrap(), reqwest::Client::builder().no_proxy().build().unwrap());
     let (server, fake, tokens) = runtime.block_on(hilt());
-    fake.script([Step::Emit(tokens)]);
+    fake.script([if is_paced { Step::Emit(tokens) } else { Step::Burst(tokens) }]);
     let events = runtime.block_on(async { server.stream(PATH, &request()).await.collect().await });
     // The role, the finish and `[DONE]` are the other three.
     assert_eq!(events.len(), TOKENS + 3);
     let text = |event: &Value| event.as_str().map_or_else(|| event.to_string(), String::from);
-    let bare = runtime.block_on(bare(events.iter().map(text).collect()));
+    let bare = runtime.block_on(bare(events.iter().map(text).collect(), is_paced));
     let expected = runtime.block_on(read(&client, bare));
 
-    let mut group = criterion.benchmark_group("streamed_tokens");
+    let mut group = criterion.benchmark_group(name);
     for clients in [1, 64] {
         group.throughput(Throughput::Elements((clients * TOKENS) as u64));
         for (name, address) in [("hilt", server.address()), ("bare", bare)] {
@@ -115,7 +126,7 @@ fn resident_kib() -> f64 {
 
 criterion_group! {
     name = benches;
-    config = Criterion::default().sample_size(20).warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(4));
+    config = Criterion::default().sample_size(10).warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(4));
     targets = open_streams, streaming
 }
 criterion_main!(benches);

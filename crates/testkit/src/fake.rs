@@ -18,6 +18,8 @@ use tokio::sync::Semaphore;
 pub enum Step {
     /// Generates these tokens, one event each.
     Emit(Vec<u32>),
+    /// The same, without letting other tasks run in between.
+    Burst(Vec<u32>),
     /// Generates the last of the request's stop tokens, if it has any.
     Eos,
     /// Ends the request with this error.
@@ -86,8 +88,10 @@ impl FakeGenerator {
         let mut steps = steps.into_iter();
         let mut count = output.request.prompt[output.request.prompt.len() - 1];
         while output.generated < output.max_tokens {
-            let tokens = match steps.next() {
-                Some(Step::Emit(tokens)) => tokens,
+            let step = steps.next();
+            let is_burst = matches!(step, Some(Step::Burst(_)));
+            let tokens = match step {
+                Some(Step::Emit(tokens) | Step::Burst(tokens)) => tokens,
                 Some(Step::Eos) => Vec::from_iter(output.request.stop_tokens.last().copied()),
                 Some(Step::Fail(cause)) => return FinishReason::Error(cause),
                 Some(Step::Hang) => {
@@ -107,7 +111,9 @@ impl FakeGenerator {
                 if let Some(reason) = output.emit(token) {
                     return reason;
                 }
-                tokio::task::yield_now().await;
+                if !is_burst {
+                    tokio::task::yield_now().await;
+                }
             }
         }
         FinishReason::Length

@@ -143,6 +143,17 @@ macro_rules! with_height {
 }
 pub(crate) use with_height;
 
+/// A loop that is written out. The compiler unrolls some builds and not others, which can halve a kernel's speed.
+macro_rules! unrolled {
+    (for $index:ident in [$($value:expr),*] $body:block) => {
+        $({
+            let $index: usize = $value;
+            $body
+        })*
+    };
+}
+pub(crate) use unrolled;
+
 /// Evaluates `$body` with the type `$E` set to the [`Element`] of a [`crate::Dtype`].
 macro_rules! with_element {
     ($dtype:expr, |$E:ident| $body:expr) => {

@@ -12,7 +12,7 @@ use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Serialize;
@@ -89,6 +89,24 @@ pub fn named_events(
     batches: impl Stream<Item = Vec<serde_json::Value>> + Send + 'static,
 ) -> Sse<impl Stream<Item = Result<Event, std::convert::Infallible>> + Send> {
     Sse::new(batches.flat_map(stream::iter).map(|event| Ok(named_event(&event))))
+}
+
+pub(crate) fn is_event_stream(response: &Response) -> bool {
+    response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}
+
+/// Sends the events that are ready together as one chunk, which costs both ends less. None waits for another.
+pub(crate) async fn coalesce_events(response: Response) -> Response {
+    const MAX_EVENTS: usize = 64;
+    if !is_event_stream(&response) {
+        return response;
+    }
+    let join = |mut events: Vec<Bytes>| if events.len() == 1 { events.remove(0) } else { events.concat().into() };
+    response.map(|body| {
+        axum::body::Body::from_stream(
+            body.into_data_stream().try_ready_chunks(MAX_EVENTS).map_ok(join).map_err(|error| error.1),
+        )
+    })
 }
 
 /// An error's status and headers, with its body in some API's shape.

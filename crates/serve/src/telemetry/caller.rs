@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::{Method, header};
+use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::{StreamExt, future, stream};
@@ -13,6 +13,7 @@ use opentelemetry::trace::SpanContext;
 
 use super::report::{Outcome, Report};
 use super::{Telemetry, timing_headers, traces};
+use crate::http::is_event_stream;
 
 tokio::task_local! {
     static CURRENT: Caller;
@@ -85,8 +86,7 @@ pub(crate) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Re
     if !(opts_in && telemetry.returns_timings) {
         return response;
     }
-    let content_type = response.headers().get(header::CONTENT_TYPE);
-    if !content_type.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
+    if !is_event_stream(&response) {
         response.headers_mut().extend(caller.completed().into_iter().flat_map(timing_headers::headers));
         return response;
     }

@@ -8,7 +8,7 @@ use crate::cpu::matrix::{CHUNK, Shape};
 use crate::cpu::memory::{Buffer, CACHE_LINE};
 use crate::cpu::mxfp4;
 use crate::cpu::simd::{Simd, vectorized};
-use crate::cpu::tile::{Element, accumulate, with_element, with_height};
+use crate::cpu::tile::{Element, accumulate, unrolled, with_element, with_height};
 use crate::{Format, MXFP4_BLOCK};
 
 /// Inputs in one turn of the inner loop, whose bookkeeping would otherwise crowd out multiply-adds.
@@ -62,6 +62,7 @@ impl<S: Simd> Floats<S> {
                 (1, 1, 4..) => self.tile::<E, 1, 4>(job, at, weights, Prefetch::NONE),
                 (1, 1, 2..) => self.tile::<E, 1, 2>(job, at, weights, Prefetch::NONE),
                 (1, 2, 2..) => self.tile::<E, 2, 2>(job, at, weights, Prefetch::NONE),
+                (1, 3, 2..) => self.tile::<E, 3, 2>(job, at, weights, Prefetch::NONE),
                 _ => self.sweep(job, panels.start, weights),
             };
         }
@@ -109,11 +110,11 @@ impl<S: Simd> Floats<S> {
             let (mut weights, mut prefetch) = (weights.as_ptr(), prefetch);
             for chunk in x.chunks_exact(R * CHUNK) {
                 for first in (0..CHUNK).step_by(UNROLL) {
-                    for (p, sums) in sums.iter_mut().enumerate() {
-                        for k in 0..UNROLL {
-                            if P == 1 && (k * 2 * S::LANES * size_of::<E>()).is_multiple_of(CACHE_LINE) {
-                                prefetch.advance(simd);
-                            }
+                    unrolled!(for k in [0, 1, 2, 3, 4, 5, 6, 7] {
+                        if P == 1 && (k * 2 * S::LANES * size_of::<E>()).is_multiple_of(CACHE_LINE) {
+                            prefetch.advance(simd);
+                        }
+                        for (p, sums) in sums.iter_mut().enumerate() {
                             // SAFETY: `weights` advances one pair per input, and each of the `P` panels sliced
                             // above has one pair per input. `chunk` is `[R][CHUNK]`.
                             unsafe {
@@ -121,7 +122,7 @@ impl<S: Simd> Floats<S> {
                                 accumulate(simd, sums, chunk.as_ptr().add(first + k), CHUNK, pair);
                             }
                         }
-                    }
+                    });
                     weights = weights.wrapping_add(UNROLL * 2 * S::LANES);
                 }
             }

@@ -13,7 +13,7 @@ use crate::cpu::matrix::Shape;
 use crate::cpu::memory::{Buffer, CACHE_LINE, Plain, cast, cast_mut};
 use crate::cpu::round;
 use crate::cpu::simd::{Dot, MAX_LANES, Simd, vectorized};
-use crate::cpu::tile::{Pair, with_height};
+use crate::cpu::tile::{Pair, unrolled, with_height};
 use crate::quantize::{Codebook, GROUP};
 
 /// With this many tiles, looking nibbles up once for all of them costs less than doing so in registers.
@@ -210,13 +210,10 @@ impl<D: Dot> Integers<D> {
     ) {
         let (dot, simd) = (self.dot, self.dot.floats());
         let mut dots = [[dot.splat_word(0); 2]; R];
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.two_steps::<L, R>(&mut dots, x, group, table, 0);
-            self.two_steps::<L, R>(&mut dots, x, group, table, 2);
-            self.two_steps::<L, R>(&mut dots, x, group, table, 4);
-            self.two_steps::<L, R>(&mut dots, x, group, table, 6);
-        }
+        unrolled!(for first in [0, 2, 4, 6] {
+            // SAFETY: the caller's promise.
+            unsafe { self.two_steps::<L, R>(&mut dots, x, group, table, first) }
+        });
         // SAFETY: the caller's promise.
         let scales = unsafe { simd.load_bf16_pairs(group.cast()) };
         for ((sums, dots), x) in sums.iter_mut().zip(dots).zip(x) {
@@ -240,14 +237,14 @@ impl<D: Dot> Integers<D> {
     ) {
         let dot = self.dot;
         if L::SMALL {
-            for step in [first, first + 1] {
+            unrolled!(for step in [first, first + 1] {
                 // SAFETY: the caller's promise.
                 let pair = unsafe { self.load_step::<L>(group, table, step) };
                 for (dots, x) in dots.iter_mut().zip(x) {
                     let x = dot.splat_word(x.steps[step]);
                     *dots = [dot.dot(dots[0], pair[0], x), dot.dot(dots[1], pair[1], x)];
                 }
-            }
+            });
         } else {
             // SAFETY: the caller's promise.
             let [a, b] =
