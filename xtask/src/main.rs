@@ -18,7 +18,7 @@ Usage: cargo xtask COMMAND
   ci              Check formatting, lints and layering
   cuda setup      Install the CUDA toolchain into .cuda
   cuda test       Check the CUDA kernels, on a simulator
-  bench [ARGS]    Run the Criterion benchmarks, kernels and front_end; ARGS filter them
+  bench           Run the Criterion benchmarks, kernels and front_end
   bench NAME      Run one of those; or perplexity, priority, probes, speculation or store on the CPU; or gpu_accuracy
                   or gpu_speed on a GPU";
 
@@ -33,7 +33,7 @@ fn main() -> anyhow::Result<()> {
             args @ ..,
         ] => bench(name, args),
         ["bench", name @ ("kernels" | "front_end"), args @ ..] => criterion(&["--bench", name], args),
-        ["bench", args @ ..] => criterion(&["--bench", "kernels", "--bench", "front_end"], args),
+        ["bench"] => criterion(&["--bench", "kernels", "--bench", "front_end"], &[]),
         ["cuda", "setup"] => cuda::setup(),
         ["cuda", "test", args @ ..] => cuda::test(args),
         ["test", args @ ..] => run(cargo(&["test", "--workspace", "--locked"]).args(args)),

@@ -19,7 +19,7 @@ impl Batch {
         self.sequences.iter().flat_map(|seq| (seq.start..seq.start + seq.len).map(move |position| (seq, position)))
     }
 
-    /// Drops each sequence's rows up to its first pick, and gives the old numbers of the rows that stay.
+    /// Drops each sequence's rows before its first pick, and gives the old numbers of the rows that stay.
     pub(crate) fn keep_picked_rows(&mut self) -> Vec<usize> {
         let mut is_picked = vec![false; self.tokens.len()];
         self.picks.iter().for_each(|pick| is_picked[pick.row] = true);
@@ -171,4 +171,24 @@ pub struct Picked {
     pub logprob: Option<f32>,
     /// The likeliest tokens and their log-probabilities, best first.
     pub top: Vec<(u32, f32)>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_before_a_sequences_first_pick_are_dropped() {
+        let mut batch = Batch {
+            tokens: (0..12).map(Input::Token).collect(),
+            sequences: [(0, 3), (10, 4), (20, 5)].map(|(start, len)| Sequence { start, len, blocks: vec![0] }).into(),
+            picks: [10, 6, 8].map(|row| Pick { row, select: Select::Given(0), logprobs: None }).into(),
+        };
+        assert_eq!(batch.keep_picked_rows(), [6, 8, 9, 10, 11]);
+        assert_eq!(batch.rows().map(|(_, position)| position).collect::<Vec<_>>(), [13, 21, 22, 23, 24]);
+        assert_eq!(
+            batch.picks.iter().map(|pick| batch.tokens[pick.row]).collect::<Vec<_>>(),
+            [10, 6, 8].map(Input::Token)
+        );
+    }
 }

@@ -90,6 +90,7 @@ impl Codebook {
 /// The scale and the codes of an MXFP4 block.
 #[inline(always)]
 pub(crate) fn mxfp4_group([exponent, codes @ ..]: &[u8; MXFP4_BLOCK_BYTES]) -> (f32, [f32; GROUP]) {
-    let scale = f32::from_bits(u32::from(exponent.saturating_sub(1)) << 23);
+    let scale =
+        if *exponent == u8::MAX { f32::NAN } else { f32::from_bits(u32::from(exponent.saturating_sub(1)) << 23) };
     (scale, std::array::from_fn(|i| f32::from(codes[i / 2] >> (4 * (i % 2)) & 15)))
 }

@@ -20,6 +20,10 @@ use hilt_testkit::{FakeGenerator, Step, TestServer};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
+/// As in `hilt`. The bare handler has it too.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const PATH: &str = "/v1/chat/completions";
 const TOKENS: usize = 1000;
 const OPEN_STREAMS: usize = 1000;

@@ -2,6 +2,9 @@
 
 use std::process::ExitCode;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let (simulate, args): (Vec<_>, Vec<_>) = std::env::args_os().partition(|arg| arg == "--simulate");
     if !simulate.is_empty()

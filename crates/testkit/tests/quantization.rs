@@ -10,19 +10,19 @@ use crate::support::{COMPLETIONS, Folder, errors, prompt, with_yaml};
 
 const KINDS: [&str; 2] = ["int8", "int4"];
 
-/// Random weights forgive less than trained ones. The lower bounds fail if the flag does nothing.
+/// A layer in int8 errs about four times as much as in bf16, whose bound is 0.1, and in int4 seven times more again.
+/// The lower bounds fail if the flag does nothing.
 #[tokio::test]
 async fn every_checkpoint_loses_about_what_its_bits_imply() {
-    for model in MODELS {
-        for (kind, expected) in KINDS.into_iter().zip([0.005..0.1, 0.1..0.8]) {
-            for isa in Isa::available() {
-                let args = ["--quantization", kind, "--cpu-kernels", isa.name()];
-                let errors = errors(&TestServer::cpu(&tiny_model(model), &args).await.unwrap(), model).await;
-                let mean = errors.iter().sum::<f64>() / errors.len() as f64;
-                println!("{model} in {kind} on {}: mean error {mean:.4}", isa.name());
-                assert!(expected.contains(&mean), "{model} in {kind} on {}: {mean}", isa.name());
-            }
-        }
+    for (model, isa) in Isa::available().into_iter().flat_map(|isa| MODELS.map(|model| (model, isa.name()))) {
+        let mean_error = async |kind| {
+            let server = TestServer::cpu(&tiny_model(model), &["--quantization", kind, "--cpu-kernels", isa]).await;
+            let errors = errors(&server.unwrap(), model).await;
+            errors.iter().sum::<f64>() / errors.len() as f64
+        };
+        let (int8, int4) = (mean_error("int8").await, mean_error("int4").await);
+        println!("{model} on {isa}: mean errors {int8:.4} and {int4:.4}");
+        assert!((0.01..0.4).contains(&int8) && (2.0..10.0).contains(&(int4 / int8)), "{model} on {isa}");
     }
 }
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
 use async_trait::async_trait;
-use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, check};
+use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, Quantization, check};
 
 use self::books::Shared;
 pub use self::config::EngineConfig;
@@ -130,11 +130,17 @@ impl Executor for Engine {
 }
 
 /// The fastest of `candidates` whose kernels agree with the reference on this processor.
-pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, kv_dtype: Dtype) -> Result<Cpu, StartError> {
+pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConfig) -> Result<Cpu, StartError> {
+    let check = |cpu: &mut Cpu| {
+        check::quick(cpu, config.kv_dtype)?;
+        if config.quantization == Quantization::None {
+            return Ok(());
+        }
+        check::quantized(cpu, 70, 64)?.iter().try_for_each(check::Finding::check)
+    };
     for &isa in candidates {
         let mut cpu = Cpu::new(isa, threads)?;
-        let integers = |cpu: &mut Cpu| check::quantized(cpu, 70, 64)?.iter().try_for_each(check::Finding::check);
-        match check::quick(&mut cpu, kv_dtype).and_then(|()| integers(&mut cpu)) {
+        match check(&mut cpu) {
             Ok(()) => return Ok(cpu),
             Err(check::CheckError::Device(error)) => return Err(error.into()),
             Err(mismatch) => {

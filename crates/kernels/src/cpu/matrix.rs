@@ -14,7 +14,7 @@ use super::{codes, mxfp4};
 use crate::quantize::{Codebook, GROUP};
 use crate::{DeviceError, Format, Gate, MXFP4_BLOCK, MatrixSource};
 
-/// Inputs are padded with zeros to a multiple of this, which is a cache line of activations.
+/// Inputs are padded with zeros to a multiple of this, which is a cache line of activations, or to whole groups.
 pub(crate) const CHUNK: usize = 16;
 
 /// The CPU's linear layer.

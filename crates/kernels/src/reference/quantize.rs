@@ -122,6 +122,7 @@ mod tests {
             .map(|at| if at % MXFP4_BLOCK_BYTES == 0 { rng.u8(2..250) } else { rng.u8(..) })
             .collect();
         assert_eq!(weights(Codebook::Mxfp4, Format::Mxfp4, &row), Format::Mxfp4.decode(&row));
+        assert!(weights(Codebook::Mxfp4, Format::Mxfp4, &[u8::MAX; MXFP4_BLOCK_BYTES])[0].is_nan());
     }
 
     #[test]

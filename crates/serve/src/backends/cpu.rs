@@ -34,7 +34,7 @@ impl Backend for CpuBackend {
         if settings.free_gpu_memory_fraction.is_some() {
             tracing::warn!("free_gpu_memory_fraction has no effect on the CPU");
         }
-        let cpu = select_cpu(&candidates, settings.threads, settings.engine.kv_dtype)?;
+        let cpu = select_cpu(&candidates, settings.threads, &settings.engine)?;
         Ok(Arc::new(Engine::start(cpu, folder, &settings.engine)?))
     }
 

@@ -84,7 +84,7 @@ impl Choice {
                 events.extend(generation.next().await);
             }
             let read = pool.run(Lane::Output, move || {
-                let mut deltas = Vec::new();
+                let mut deltas = Vec::with_capacity(events.len());
                 events.into_iter().for_each(|event| choice.read(event, &mut deltas));
                 (choice, deltas)
             });

@@ -3,7 +3,6 @@
 //! A group's sum is exact. It is then scaled and added in `f32`, group after group, so here too an output does not
 //! depend on its tile.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::Kernel;
@@ -18,9 +17,6 @@ use crate::quantize::{Codebook, GROUP};
 
 /// With this many tiles, looking nibbles up once for all of them costs less than doing so in registers.
 const TILES_TO_UNPACK: usize = 3;
-
-/// How often in a group a tile asks for the next panel.
-const PREFETCHES: usize = 4;
 
 /// One group of one row. A tile is `[group][row]` of these.
 #[derive(Clone, Copy)]
@@ -48,17 +44,24 @@ trait Steps {
     const SMALL: bool;
 }
 
-/// `VECTORS` is 1 for nibbles, and 2 for bytes.
-struct Layout<const VECTORS: usize, const SMALL: bool>(PhantomData<()>);
+struct Bytes;
+struct Nibbles;
+struct UnpackedNibbles;
 
-impl<const VECTORS: usize, const SMALL: bool> Steps for Layout<VECTORS, SMALL> {
-    const VECTORS: usize = VECTORS;
-    const SMALL: bool = SMALL;
+impl Steps for Bytes {
+    const VECTORS: usize = 2;
+    const SMALL: bool = false;
 }
 
-type Bytes = Layout<2, false>;
-type Nibbles = Layout<1, true>;
-type UnpackedNibbles = Layout<2, true>;
+impl Steps for Nibbles {
+    const VECTORS: usize = 1;
+    const SMALL: bool = true;
+}
+
+impl Steps for UnpackedNibbles {
+    const VECTORS: usize = 2;
+    const SMALL: bool = true;
+}
 
 impl<D: Dot> Kernel for Integers<D> {
     fn height(&self) -> usize {
@@ -112,6 +115,9 @@ impl<D: Dot> Kernel for Integers<D> {
 }
 
 impl<D: Dot> Integers<D> {
+    /// How often in a group a tile asks for the next panel: two tiles then fetch all but the scales.
+    const PREFETCHES: usize = D::Floats::LANES / 2;
+
     fn groups(&self) -> usize {
         self.shape.padded_inputs() / GROUP
     }
@@ -137,7 +143,7 @@ impl<D: Dot> Integers<D> {
 
     /// Runs every tile over one panel. Returns 1.
     fn sweep<L: Steps>(&self, job: &Job<'_>, panel: usize, weights: &[u8]) -> usize {
-        for (rows, prefetch) in job.sweep(panel, self.groups() * PREFETCHES) {
+        for (rows, prefetch) in job.sweep(panel, self.groups() * Self::PREFETCHES) {
             with_height!(D, rows.len(), |R| self.tile::<L, R, 1>(job, (rows.start, panel), weights, prefetch));
         }
         1
@@ -184,7 +190,7 @@ impl<D: Dot> Integers<D> {
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             let sums = std::hint::black_box(&mut sums);
             for x in x {
-                for _ in 0..if P == 1 { PREFETCHES } else { 0 } {
+                for _ in 0..if P == 1 { Self::PREFETCHES } else { 0 } {
                     prefetch.advance(simd);
                 }
                 for (p, sums) in sums.iter_mut().enumerate() {

@@ -4,6 +4,7 @@
 //! instructions exist, and pointers are vouched for by the caller.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use half::f16;
@@ -49,6 +50,17 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn splat(self, value: f32) -> __m512 {
         unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn in_order(self, a: __m512) -> __m512 {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn pin(mut a: __m512) -> __m512 {
+            unsafe { asm!("/* {} */", inout(zmm_reg) a, options(nomem, nostack, preserves_flags)) };
+            a
+        }
+        unsafe { pin(a) }
     }
 
     #[inline(always)]
