@@ -4,6 +4,14 @@ use fastrand::Rng;
 use hilt_kernels::check::{self, Trial};
 use hilt_kernels::*;
 
+/// All, or under a slow emulator only the one that `HILT_TEST_KERNELS` names.
+fn isas() -> Vec<Isa> {
+    let (mut isas, only) = (Isa::all(), std::env::var("HILT_TEST_KERNELS").ok());
+    isas.retain(|isa| only.as_ref().is_none_or(|name| name == isa.name()));
+    assert!(!isas.is_empty(), "this processor cannot run {only:?}");
+    isas
+}
+
 fn cpu(isa: Isa, threads: usize) -> Cpu {
     Cpu::new(isa, threads.try_into().unwrap()).unwrap()
 }
@@ -17,7 +25,7 @@ fn random_trial(rng: &mut Rng) -> Trial {
 fn draws_and_scores_agree_with_the_reference() {
     let mut rng = Rng::with_seed(3);
     for vocab in [1, 2, 7, 31, 32, 33, 64, 100, 150, 200, 255, 300, 2500] {
-        for isa in Isa::all() {
+        for isa in isas() {
             let findings = check::draws(&mut cpu(isa, 2), &mut rng, vocab).unwrap();
             findings.iter().try_for_each(check::Finding::check).unwrap();
         }
@@ -29,7 +37,7 @@ fn ragged_shapes_match_the_reference() {
     let mut rng = Rng::with_seed(11);
     for _ in 0..30 {
         let trial = random_trial(&mut rng);
-        for isa in Isa::all() {
+        for isa in isas() {
             let outcome = trial.check(&mut cpu(isa, rng.usize(1..4)));
             outcome.unwrap_or_else(|error| panic!("{}: {error} in {trial:?}", isa.name()));
         }
@@ -45,7 +53,7 @@ fn wide_rows_and_long_contexts_match_the_reference() {
         let steps = steps.clone();
         let trial =
             Trial { hidden: 32, intermediate, heads, window, sinks: true, experts, steps, ..Trial::small(Dtype::F32) };
-        for isa in Isa::all() {
+        for isa in isas() {
             trial.check(&mut cpu(isa, 2)).unwrap();
         }
     }
@@ -54,7 +62,7 @@ fn wide_rows_and_long_contexts_match_the_reference() {
 #[test]
 fn quantized_layers_match_the_reference_even_at_extreme_values() {
     for (outputs, inputs) in [(1, 1), (33, 31), (130, 100), (70, 576), (70, 960), (40, 2880)] {
-        for isa in Isa::all() {
+        for isa in isas() {
             for finding in check::quantized(&mut cpu(isa, 2), outputs, inputs).unwrap() {
                 finding.check().unwrap_or_else(|error| panic!("{}, {outputs} by {inputs}: {error}", isa.name()));
             }
@@ -67,7 +75,7 @@ fn a_whole_quantized_layer_follows_the_reference() {
     let mut rng = Rng::with_seed(12);
     for quantization in [Quantization::Int8, Quantization::Int4].repeat(4) {
         let trial = Trial { quantization, ..random_trial(&mut rng) };
-        for isa in Isa::all() {
+        for isa in isas() {
             trial.check(&mut cpu(isa, 2)).unwrap_or_else(|error| panic!("{}: {error} in {trial:?}", isa.name()));
         }
     }
@@ -75,7 +83,7 @@ fn a_whole_quantized_layer_follows_the_reference() {
 
 #[test]
 fn the_start_up_check_passes() {
-    for isa in Isa::all() {
+    for isa in isas() {
         check::quick(&mut cpu(isa, 2), Dtype::F16).unwrap();
     }
 }
@@ -84,7 +92,7 @@ fn the_start_up_check_passes() {
 fn a_token_does_not_depend_on_its_company() {
     const LEN: usize = 600;
     let mut rng = Rng::with_seed(5);
-    for isa in Isa::all() {
+    for isa in isas() {
         for quantization in
             [[Quantization::None; 6].as_slice(), &[Quantization::Int8, Quantization::Int4].repeat(2)].concat()
         {
@@ -109,14 +117,4 @@ fn a_token_does_not_depend_on_its_company() {
 fn steps_can_be_pipelined_and_blocks_can_be_moved() {
     check::plumbing(&mut Reference::default(), Dtype::F16).unwrap();
     check::plumbing(&mut cpu(Isa::available()[0], 1), Dtype::F16).unwrap();
-}
-
-/// Without this, a run under an emulator could pass on the portable kernels alone.
-#[test]
-fn the_kernels_that_a_run_is_meant_for_come_first() {
-    let names: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
-    assert_eq!(names.last(), Some(&"portable"));
-    if let Ok(expected) = std::env::var("HILT_EXPECT_KERNELS") {
-        assert_eq!(names[0], expected);
-    }
 }

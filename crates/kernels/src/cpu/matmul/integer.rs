@@ -194,6 +194,12 @@ impl<D: Dot> Integers<D> {
                     prefetch.advance(simd);
                 }
                 for (p, sums) in sums.iter_mut().enumerate() {
+                    // Short panels end before the processor has noticed a stream, so the next ones are asked for.
+                    for line in
+                        0..if P > 1 { group_bytes(D::Floats::LANES, L::VECTORS).div_ceil(CACHE_LINE) } else { 0 }
+                    {
+                        simd.prefetch(weights.wrapping_add((P + p) * panel_bytes + line * CACHE_LINE));
+                    }
                     // SAFETY: `weights` advances a group at a time, and each panel sliced above has as many as `x`.
                     unsafe { self.add_group::<L, R>(sums, x, weights.add(p * panel_bytes), table) };
                 }

@@ -27,7 +27,7 @@ pub(super) struct Prefetch {
 }
 
 impl Prefetch {
-    /// For a tile that reads several panels. The processor follows a few streams faster on its own.
+    /// For a lone tile, which has nobody to share the work with and reads several panels at once.
     pub(super) const NONE: Self = Self { start: std::ptr::null(), step: 0 };
 
     #[inline(always)]
