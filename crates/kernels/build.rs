@@ -32,17 +32,23 @@ mod cuda {
         println!("cargo::rerun-if-changed=src/cuda/kernels");
         std::fs::write(out.join("shared.cuh"), include!("src/cuda/shared.rs")).expect("OUT_DIR is writable");
 
-        let jobs = ["attention", "experts", "gemm", "mxfp4", "pick", "rows"].map(|name| {
+        let common = ["attention", "experts", "pick", "rows"];
+        let targets = [("80", &["ampere/gemm", "ampere/mxfp4"][..]), ("90a", &["hopper/gemm"])];
+        let modules =
+            targets.iter().flat_map(|(target, own)| own.iter().chain(&common).map(move |name| (target, name)));
+        let start = |(target, name): (_, &&'static str)| {
             let mut command = Command::new(&nvcc);
-            command.args(["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-arch=compute_80", "-ptx"]);
+            command.args(["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-ptx"]);
             command
-                .args(["--Werror", "all-warnings", "-I"])
+                .args([&format!("-arch=compute_{target}"), "--Werror", "all-warnings", "-I"])
                 .arg(&out)
                 .arg("-isystem")
                 .arg(variable("DEP_CUTLASS_INCLUDE"));
-            command.arg(format!("src/cuda/kernels/{name}.cu")).arg("-o").arg(out.join(format!("{name}.ptx")));
-            (name, command.spawn().expect("nvcc starts"))
-        });
+            let ptx = out.join(format!("{}.{target}.ptx", name.rsplit('/').next().unwrap_or(name)));
+            command.arg(format!("src/cuda/kernels/{name}.cu")).arg("-o").arg(ptx);
+            (*name, command.spawn().expect("nvcc starts"))
+        };
+        let jobs: Vec<_> = modules.map(start).collect();
         for (name, mut job) in jobs {
             assert!(job.wait().is_ok_and(|status| status.success()), "nvcc failed on {name}.cu");
         }

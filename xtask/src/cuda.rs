@@ -57,12 +57,29 @@ fn agree_with_new_glibc(headers: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Lints the CUDA code, and runs its tests on the simulator.
+/// Lints the CUDA code, and runs its tests on the simulator: as Ampere, and then as Hopper.
 pub(crate) fn test(args: &[&str]) -> anyhow::Result<()> {
     setup()?;
     let everything = ["--workspace", "--locked", "--features", "cuda"];
     run(cargo(&["clippy", "--all-targets"]).args(everything).args(["--", "--deny", "warnings"]))?;
-    run(cargo(&["test", "--test", "server"]).args(everything).args(["--", "cuda"]).args(args))
+    let tests = |settings: &str, filter: &str| {
+        run(cargo(&["test", "--test", "server"])
+            .args(everything)
+            .args(["--", filter])
+            .args(args)
+            .env("HILT_CUDA_SIM", settings))
+    };
+    tests("capability=80", "cuda")?;
+    tests("capability=90", "cuda::")
+}
+
+/// Runs a benchmark with the simulator posing as an H100.
+pub(crate) fn bench(name: &str) -> anyhow::Result<()> {
+    setup()?;
+    let settings =
+        format!("capability=90,multiprocessors=132,memory_mib=81559,run_kernels={}", u8::from(name != "gpu_host"));
+    run(cargo(&["bench", "--workspace", "--locked", "--features", "cuda", "--bench", name])
+        .env("HILT_CUDA_SIM", settings))
 }
 
 pub(crate) fn has_gpu() -> bool {

@@ -19,8 +19,8 @@ Usage: cargo xtask COMMAND
   cuda setup      Install the CUDA toolchain into .cuda
   cuda test       Check the CUDA kernels, on a simulator
   bench           Run the Criterion benchmarks, kernels and front_end
-  bench NAME      Run one of those; or perplexity, priority, probes, speculation or store on the CPU; or gpu_accuracy
-                  or gpu_speed on a GPU";
+  bench NAME      Run one of those; or perplexity, priority, probes, speculation or store on the CPU; or gpu_host
+                  or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -33,6 +33,7 @@ fn main() -> anyhow::Result<()> {
             args @ ..,
         ] => bench(name, args),
         ["bench", name @ ("kernels" | "front_end"), args @ ..] => criterion(&["--bench", name], args),
+        ["bench", name @ ("gpu_host" | "gpu_traffic")] => cuda::bench(name),
         ["bench"] => criterion(&["--bench", "kernels", "--bench", "front_end"], &[]),
         ["cuda", "setup"] => cuda::setup(),
         ["cuda", "test", args @ ..] => cuda::test(args),

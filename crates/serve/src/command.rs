@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
@@ -24,7 +25,8 @@ pub fn run(registry: Registry) -> ExitCode {
 pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) -> ExitCode {
     let outcome = match Cli::parse_from(args).command {
         Command::Serve(flags) => serve(*flags, &registry),
-        Command::Check { backend } => check(&backend, &registry),
+        Command::Check { backend, timings, json, tiny } => check(&backend, &registry)
+            .and_then(|()| if timings { time(&backend, &registry, tiny, &json) } else { Ok(()) }),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -75,6 +77,14 @@ fn check(backend: &str, registry: &Registry) -> anyhow::Result<()> {
     }
     ensure!(failures == 0, "{failures} checks failed");
     Ok(())
+}
+
+fn time(backend: &str, registry: &Registry, tiny: bool, json: &Path) -> anyhow::Result<()> {
+    let timings = registry.backend(backend)?.timings(tiny)?;
+    write!(std::io::stdout(), "\n{timings}")?;
+    let text = serde_json::to_string_pretty(&timings)? + "\n";
+    std::fs::write(json, text).with_context(|| format!("could not write {}", json.display()))?;
+    Ok(writeln!(std::io::stdout(), "These are in {} too.", json.display())?)
 }
 
 fn start_logging(level: LevelFilter) {

@@ -16,7 +16,9 @@ mod server;
 mod store;
 pub mod telemetry;
 pub mod text;
+mod timings;
 
 pub use command::{run, run_with};
 pub use registry::{Backend, Registry, Route, Task};
 pub use server::{AppState, Server};
+pub use timings::{Timing, Timings};

@@ -10,7 +10,7 @@ use hilt_executor::kernels::check::Finding;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::config::Settings;
-use crate::{AppState, backends, routes};
+use crate::{AppState, Timings, backends, routes};
 
 /// A route plugin: gives its handlers together with their OpenAPI paths.
 pub type Route = fn() -> OpenApiRouter<Arc<AppState>>;
@@ -29,6 +29,11 @@ pub trait Backend: Send + Sync {
     /// For `hilt check`: how far each operation is from the reference, under the name of each device checked.
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
         bail!("the backend `{}` has no check", self.name())
+    }
+
+    /// For `hilt check --timings`: how fast it is, at real sizes or at `tiny` ones.
+    fn timings(&self, _tiny: bool) -> anyhow::Result<Timings> {
+        bail!("the backend `{}` has no timings; they are for `--backend cuda`", self.name())
     }
 
     /// A folder to serve in place of the default model, when the command line names none.

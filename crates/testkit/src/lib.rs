@@ -3,6 +3,8 @@
 pub mod conformance;
 mod fake;
 mod server;
+#[cfg(feature = "cuda")]
+pub mod traffic;
 
 use std::path::PathBuf;
 use std::time::Duration;

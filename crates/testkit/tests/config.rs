@@ -56,6 +56,8 @@ fn a_bad_file_is_refused_with_the_key_and_the_cause() {
         ("prometheus_metrics_config: {e2e_request_latency_buckets: [2, 1]}", "a list that rises"),
         ("prometheus_metrics_config: {e2e_buckets: [1]}", "e2e_request_latency_buckets"),
         ("otlp_traces_endpoint: ftp://collector", "not an http or https URL"),
+        ("cuda_graph_config: {batch_size: [1]}", "then indented `batch_sizes`"),
+        ("cuda_graph_config: {max_batch_size: -1}", "max_batch_size"),
         ("- a list", "line 1"),
     ] {
         let error = with_yaml(yaml, &[]).unwrap_err();
@@ -92,6 +94,23 @@ fn the_queue_policy() {
         ("waiting_queue_policy: lifo", "lifo"),
     ] {
         assert!(policy(keys).unwrap_err().contains(cause), "{keys}");
+    }
+}
+
+#[test]
+fn graphs_and_overlap_are_on_for_a_gpu_unless_they_are_turned_off() {
+    for (yaml, largest, overlap) in [
+        ("max_batch_size: 4", usize::MAX, true),
+        ("cuda_graph_config: {max_batch_size: 0}\ndisable_overlap_scheduler: false", usize::MAX, true),
+        ("cuda_graph_config: {max_batch_size: 8, enable_padding: true}\ndisable_overlap_scheduler: true", 8, false),
+        ("cuda_graph_config:\n  batch_sizes: [1, 64, 2]", 64, true),
+        ("cuda_graph_config: null", 0, true),
+    ] {
+        let settings = with_yaml(yaml, &[]).unwrap();
+        assert_eq!(
+            (settings.max_graph_batch, settings.gpu_engine.overlap, settings.engine.overlap),
+            (largest, overlap, false)
+        );
     }
 }
 

@@ -1,4 +1,4 @@
-//! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these.
+//! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these as Ampere, and again as Hopper.
 
 use std::path::Path;
 use std::process::Command;
@@ -7,12 +7,15 @@ use std::sync::Arc;
 use fastrand::Rng;
 use hilt_executor::kernels::check::{self, Finding, Trial};
 use hilt_executor::kernels::*;
+use hilt_executor::model::Preset;
 use hilt_executor::{Engine, EngineConfig, NGram};
+use hilt_testkit::traffic::count_decoding;
 use hilt_testkit::{TestServer, conformance, tiny_model};
 use serde_json::{Value, json};
 
 use crate::accuracy::MODELS;
 use crate::command_line::{Running, launch, serve};
+use crate::overlap;
 use crate::support::{CHAT, COMPLETIONS, chat, completion, errors, numbers, read_json, turn};
 
 fn gpu() -> Cuda {
@@ -41,13 +44,18 @@ pub(crate) fn tool(name: &str, args: &[&dyn AsRef<std::ffi::OsStr>]) -> String {
 fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
     let folder = tempfile::tempdir().unwrap();
     let (source, cubin) = (folder.path().join("module.ptx"), folder.path().join("module.cubin"));
-    for ((_, ptx), target) in
-        PTX.into_iter().flat_map(|module| ["-arch=sm_80", "-arch=sm_90"].map(|target| (module, target)))
+    let mut hoppers = 0;
+    for (ptx, target) in
+        [(Target::Ampere, "-arch=sm_80"), (Target::Ampere, "-arch=sm_90"), (Target::Hopper, "-arch=sm_90a")]
+            .into_iter()
+            .flat_map(|(target, flag)| target.ptx().iter().map(move |ptx| (ptx, flag)))
     {
         std::fs::write(&source, ptx).unwrap();
         let report = tool("ptxas", &[&"-v", &target, &source, &"-o", &cubin]);
         let clean = report.matches(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads").count();
         assert_eq!(clean, ptx.matches(".entry ").count(), "{report}");
+        // This is how it says that it has made `wgmma` synchronous, or ignored `setmaxnreg`.
+        assert!(!report.contains("Potential Performance Loss"), "{report}");
 
         let machine_code = tool("nvdisasm", &[&"--print-code", &cubin]);
         let kernels: Vec<_> = machine_code.split("\n.text.").skip(1).collect();
@@ -55,8 +63,12 @@ fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
         for kernel in kernels {
             let is_heavy = kernel.starts_with("gemm") || kernel.starts_with("attention");
             assert_eq!(kernel.contains("HMMA"), is_heavy, "{:.40}", kernel);
+            let is_hoppers = kernel.starts_with("wgmma");
+            assert_eq!([kernel.contains("HGMMA"), kernel.contains("UTMALDG")], [is_hoppers; 2], "{:.40}", kernel);
+            hoppers += usize::from(is_hoppers);
         }
     }
+    assert_eq!(hoppers, 4);
 }
 
 #[test]
@@ -78,6 +90,71 @@ fn wide_groups_and_split_windows_match_the_reference() {
     ] {
         trial.check(&mut gpu()).unwrap_or_else(|error| panic!("{error} in {trial:?}"));
     }
+}
+
+#[test]
+fn tiles_of_many_rows_and_shared_tiles_match_the_reference() {
+    let small = Trial::small(Dtype::Bf16);
+    let routing = small.experts.0;
+    for trial in [
+        // More tiles of rows than run together, and more picks than have logits at once.
+        Trial { intermediate: 200, window: Some(3), steps: vec![vec![2400]], ..small.clone() },
+        // Blocks whose share of the steps ends in one tile and begins in the next.
+        Trial {
+            hidden: 1504,
+            intermediate: 352,
+            experts: (routing, Format::Mxfp4),
+            steps: vec![vec![3, 2], vec![70, 1]],
+            ..small.clone()
+        },
+        // Decoding that fills a bucket.
+        Trial { steps: vec![vec![2; 35], vec![1; 35], [vec![1; 5], vec![0; 30]].concat()], ..small.clone() },
+    ] {
+        trial.check(&mut gpu()).unwrap_or_else(|error| panic!("{error} in {trial:?}"));
+    }
+}
+
+#[tokio::test]
+async fn results_are_the_same_with_graphs_and_overlap_on_and_off() {
+    for model in ["llama3", "gpt_oss"] {
+        let (requests, mut expected) = (overlap::requests(6), None::<Vec<_>>);
+        for (largest, overlap) in [(0, false), (usize::MAX, true), (0, true), (3, false)] {
+            let config =
+                EngineConfig { overlap, max_seq_len: Some(128), max_num_tokens: 400, ..EngineConfig::for_gpu() };
+            let engine = Engine::start(gpu().with_max_graph_batch(largest), &tiny_model(model), &config).unwrap();
+            let outcomes = overlap::run_together(&engine, &requests).await;
+            assert_eq!(hilt_cuda_sim::counters().unwrap().graph_launches > 0, largest > 0);
+            match &expected {
+                Some(expected) => overlap::assert_same(&outcomes, expected),
+                None => expected = Some(outcomes),
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_decoding_step_is_one_round_trip_and_reads_everything_once() {
+    let one_layer = |preset: Preset, divisor| {
+        let mut model = preset.scaled_down(1, divisor);
+        model.vocab = 64;
+        model
+    };
+    // In the last, KV is a quarter of the bytes.
+    let models = [
+        (one_layer(Preset::Llama8b, 4), 32),
+        (one_layer(Preset::GptOss20b, 2), 32),
+        (one_layer(Preset::Llama8b, 16), 1024),
+    ];
+    for (model, context) in models {
+        let counts = count_decoding(&model, context).await.unwrap();
+        println!("{counts:?}");
+        assert_eq!((counts.round_trips, counts.graph_launches), (1.0, 1.0));
+        // Ampere's GEMMs merge slices a whole tile at a time, which outweighs layers as small as these.
+        let most = if gpu().target() == Target::Hopper { 1.1 } else { f64::INFINITY };
+        assert!((1.0..=most).contains(&(counts.bytes / counts.least_bytes)), "{counts:?}");
+    }
+    let launches = async |layers| count_decoding(&Preset::Llama8b.scaled_down(layers, 64), 32).await.unwrap().launches;
+    assert_eq!(launches(2).await - launches(1).await, 8.0);
 }
 
 #[test]
@@ -164,7 +241,7 @@ fn simulated(settings: &str, args: &[&str]) -> Result<Running, String> {
     let model = tiny_model("llama3");
     launch(
         serve(&[&[model.to_str().unwrap(), "--simulate", "--max-num-tokens", "64"], args].concat())
-            .env("HILT_CUDA_SIM", settings),
+            .env("HILT_CUDA_SIM", format!("{},{settings}", std::env::var("HILT_CUDA_SIM").unwrap_or_default())),
     )
 }
 
@@ -182,8 +259,22 @@ fn a_gpu_that_cannot_serve_is_an_error_or_a_fallback_that_says_why() {
         let log = simulated(settings, &[]).unwrap().log();
         assert!(log.contains("backend: cpu, since") && log.contains(cause) && log.contains("engine on cpu"), "{log}");
     }
-    let error = simulated("memory_mib=16", &["--max-num-tokens", "60000"]).err().unwrap();
+    let error = simulated("memory_mib=48", &["--max-num-tokens", "60000"]).err().unwrap();
     assert!(error.contains("out of GPU memory") && !error.contains("backend: cpu"), "{error}");
+}
+
+#[test]
+fn kernels_are_picked_by_compute_capability_or_by_name() {
+    for (settings, args, kernels) in [
+        ("capability=90", &[][..], "Hopper kernels"),
+        ("capability=90", &["--cuda-kernels", "ampere"], "Ampere kernels"),
+        ("capability=100", &[], "Ampere kernels"),
+    ] {
+        let log = simulated(settings, args).unwrap().log();
+        assert!(log.contains(kernels), "{log}");
+    }
+    let error = simulated("capability=89", &["--backend", "cuda", "--cuda-kernels", "hopper"]).err().unwrap();
+    assert!(error.contains("need compute capability 9.0, and the simulator has 8.9"), "{error}");
 }
 
 #[test]
@@ -231,9 +322,11 @@ async fn a_fault_fails_the_requests_in_flight_and_turns_health_red_and_ends_the_
 }
 
 #[test]
-fn hilt_check_passes() {
+fn hilt_check_passes_and_its_timings_run() {
+    let folder = tempfile::tempdir().unwrap();
     let output = Command::new(env!("CARGO_BIN_EXE_hilt-dev"))
-        .args(["check", "--backend", "cuda", "--simulate"])
+        .args(["check", "--backend", "cuda", "--simulate", "--timings", "--tiny"])
+        .current_dir(&folder)
         .output()
         .unwrap();
     let table = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
@@ -242,4 +335,11 @@ fn hilt_check_passes() {
         output.status.success() && table.starts_with("cuda (simulator") && table.contains("a whole gpt_oss model"),
         "{table}"
     );
+    assert!(table.contains("Ampere kernels") && table.contains("Hopper kernels") == (gpu().target() == Target::Hopper));
+
+    let report = read_json(&folder.path().join("hilt-timings.json"));
+    for name in ["llama-3.1-8b down, 70 rows", "gpt-oss-20b attention, decode 2", "gpt-oss-20b decode 3 after 40"] {
+        let timing = report["timings"].as_array().unwrap().iter().find(|timing| timing["name"] == name).unwrap();
+        assert!(table.contains(name) && timing["share_of_ceiling"].as_f64().unwrap() > 0.0, "{timing}");
+    }
 }

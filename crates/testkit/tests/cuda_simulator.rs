@@ -7,18 +7,24 @@ use hilt_executor::kernels::Dtype;
 
 use crate::cuda::tool;
 
-static STOCK: LazyLock<String> = LazyLock::new(|| {
-    let (source, include) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stock_gemm.cu"), concat!(env!("CUTLASS_DIR"), "/include"));
-    let out = tempfile::NamedTempFile::new().unwrap();
-    let flags = ["-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-arch=compute_80", "-ptx"];
-    let [a, b, c, d, e] = &flags;
-    tool("nvcc", &[a, b, c, d, e, &"-isystem", &include, &source, &"-o", &out.path()]);
-    std::fs::read_to_string(out).unwrap()
-});
+static STOCK: LazyLock<String> = LazyLock::new(|| compile("stock_gemm.cu", "-arch=compute_80"));
 
-/// Multiplies random matrices, with `missing` floats fewer in the output than it needs. Gives the largest error.
-fn multiply(ptx: &str, [m, n, k]: [usize; 3], missing: usize) -> Result<f64, String> {
+pub(crate) fn compile(file: &str, target: &str) -> String {
+    let (source, include) =
+        (format!("{}/tests/{file}", env!("CARGO_MANIFEST_DIR")), concat!(env!("CUTLASS_DIR"), "/include"));
+    let out = tempfile::NamedTempFile::new().unwrap();
+    let [a, b, c, d] = &["-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-ptx"];
+    tool("nvcc", &[a, b, c, d, &target, &"-isystem", &include, &source, &"-o", &out.path()]);
+    std::fs::read_to_string(out).unwrap()
+}
+
+/// Has `run` multiply random matrices, given the addresses of x, W and y. y has `missing` floats fewer than it needs.
+/// Gives the largest error.
+pub(crate) fn check_product(
+    [m, n, k]: [usize; 3],
+    missing: usize,
+    run: impl FnOnce([u64; 3], &mut Global) -> Result<(), String>,
+) -> Result<f64, String> {
     let (mut rng, mut global) = (fastrand::Rng::with_seed(1), Global::default());
     let [(x, x_at), (w, w_at)] = [m, n].map(|rows| {
         let bytes = Dtype::Bf16.encode(&Vec::from_iter((0..rows * k).map(|_| rng.f32() - 0.5)));
@@ -27,13 +33,7 @@ fn multiply(ptx: &str, [m, n, k]: [usize; 3], missing: usize) -> Result<f64, Str
         (Dtype::Bf16.decode(&bytes), address)
     });
     let y_at = global.alloc(4 * (m * n - missing)).unwrap();
-    let (pointers, sizes) =
-        ([x_at, w_at, y_at].map(u64::to_le_bytes), [m, n, k].map(|size| (size as u32).to_le_bytes()));
-    let parameters: Vec<&[u8]> =
-        pointers.iter().map(|bytes| &bytes[..]).chain(sizes.iter().map(|bytes| &bytes[..])).collect();
-    let grid = [m.div_ceil(128) as u32, n.div_ceil(128) as u32, 1];
-    Launch { grid, block: [128, 1, 1], shared: 48 << 10, parameters: &parameters }
-        .run(&Module::parse(ptx)?.kernel("stock").unwrap(), &mut global)?;
+    run([x_at, w_at, y_at], &mut global)?;
 
     let mut y = vec![0; 4 * m * n];
     global.read(y_at, &mut y)?;
@@ -45,6 +45,17 @@ fn multiply(ptx: &str, [m, n, k]: [usize; 3], missing: usize) -> Result<f64, Str
         .map(|(exact, got)| (exact - f64::from(got)).abs())
         .max_by(f64::total_cmp)
         .unwrap())
+}
+
+fn multiply(ptx: &str, shape @ [m, n, _]: [usize; 3], missing: usize) -> Result<f64, String> {
+    check_product(shape, missing, |addresses, global| {
+        let (pointers, sizes) = (addresses.map(u64::to_le_bytes), shape.map(|size| (size as u32).to_le_bytes()));
+        let parameters: Vec<&[u8]> =
+            pointers.iter().map(|bytes| &bytes[..]).chain(sizes.iter().map(|bytes| &bytes[..])).collect();
+        let grid = [m.div_ceil(128) as u32, n.div_ceil(128) as u32, 1];
+        Launch { grid, block: [128, 1, 1], shared: 48 << 10, overlaps: false, parameters: &parameters }
+            .run(&Module::parse(ptx)?.kernel("stock").unwrap(), global)
+    })
 }
 
 #[test]

@@ -13,6 +13,8 @@ mod conformance;
 mod cuda;
 #[cfg(feature = "cuda")]
 mod cuda_simulator;
+#[cfg(feature = "cuda")]
+mod cuda_simulator_hopper;
 mod custom_tools;
 mod database;
 mod engine;
@@ -24,6 +26,7 @@ mod messages;
 mod metrics;
 mod model_configs;
 mod model_folders;
+mod overlap;
 mod quantization;
 mod reasoning;
 mod responses;

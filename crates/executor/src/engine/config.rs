@@ -42,6 +42,8 @@ pub struct EngineConfig {
     /// Up to about this many rows, a step is bound by memory and one more costs little. Past it, drafts get shorter,
     /// and past four times it, background work makes way for the rest.
     pub cheap_rows: usize,
+    /// Whether a step is prepared while the last one runs. On a device that computes as it is told, that only delays tokens.
+    pub overlap: bool,
     /// How many of the latest steps [`take_iterations`](crate::Executor::take_iterations) can give. It may be 0.
     pub max_iterations: usize,
 }
@@ -62,6 +64,7 @@ impl Default for EngineConfig {
             queue_policy: QueuePolicy::Fcfs,
             speculation: None,
             cheap_rows: 2,
+            overlap: false,
             max_iterations: 0,
         }
     }
@@ -84,6 +87,7 @@ impl EngineConfig {
             kv_dtype: Dtype::Bf16,
             kv_fills_memory: true,
             cheap_rows: 16,
+            overlap: true,
             ..Self::default()
         }
     }

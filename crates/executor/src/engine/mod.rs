@@ -15,6 +15,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
+use std::thread::JoinHandle;
 
 use async_trait::async_trait;
 use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, Quantization, check};
@@ -37,6 +38,7 @@ pub struct Engine {
     inbox: Sender<(Request, Task)>,
     shared: Arc<Shared>,
     guides: GuidePool,
+    thread: JoinHandle<()>,
 }
 
 /// Why an engine could not start.
@@ -55,12 +57,37 @@ pub enum StartError {
 
 impl Engine {
     /// Loads the model in `folder` onto `device`, and starts serving.
-    pub fn start<D: Device>(mut device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
-        let model = ModelConfig::read(folder)?;
-        let decoder = Decoder::load(&mut device, &model, &Checkpoint::open(folder)?, config.quantization)?;
-        let steps = config.step_limits(&model)?;
-        let workspace = Workspace::new(&mut device, &model, steps)?;
-        let sizes = config.sizes(&model, steps, &device)?;
+    pub fn start<D: Device>(device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
+        Self::load(device, &ModelConfig::read(folder)?, &Checkpoint::open(folder)?, config)
+    }
+
+    /// The same with random weights, which show a model's speed and need no files.
+    pub fn with_random_weights<D: Device>(
+        device: D,
+        model: &ModelConfig,
+        config: &EngineConfig,
+    ) -> Result<Self, StartError> {
+        // Unless the embeddings outweigh what many layers add, all tokens end up alike and go to the same experts.
+        Self::load(device, model, &Checkpoint::synthetic(1024.0), config)
+    }
+
+    /// Drops it, and waits until its thread has freed the device.
+    pub fn shut_down(self) {
+        drop(self.inbox);
+        // The thread reports its own panics.
+        let _ = self.thread.join();
+    }
+
+    fn load<D: Device>(
+        mut device: D,
+        model: &ModelConfig,
+        checkpoint: &Checkpoint,
+        config: &EngineConfig,
+    ) -> Result<Self, StartError> {
+        let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization)?;
+        let steps = config.step_limits(model)?;
+        let workspace = Workspace::new(&mut device, model, steps)?;
+        let sizes = config.sizes(model, steps, &device)?;
         let (inbox, receiver) = mpsc::channel();
         let kv = device.alloc_kv(sizes.kv)?;
         let Capacity { max_batch_size, max_num_tokens, blocks, block_size, .. } = sizes.capacity;
@@ -80,6 +107,8 @@ impl Engine {
             speculation: config.speculation,
             cheap_rows: config.cheap_rows,
             mask_patience: Worker::<D>::MIN_PATIENCE,
+            overlap: config.overlap,
+            in_flight: None,
             inbox: receiver,
             shared: Arc::clone(&shared),
             decoder,
@@ -95,10 +124,16 @@ impl Engine {
             sizes.kv.dtype,
         );
         let thread = std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run());
-        let guides = thread.and_then(|_| GuidePool::new());
-        let guides =
-            guides.map_err(|error| DeviceError::Fault(format!("could not start the engine's threads: {error}")))?;
-        Ok(Self { limits: Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab }, inbox, shared, guides })
+        let threads = thread.and_then(|thread| Ok((thread, GuidePool::new()?)));
+        let (thread, guides) =
+            threads.map_err(|error| DeviceError::Fault(format!("could not start the engine's threads: {error}")))?;
+        Ok(Self {
+            limits: Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab },
+            inbox,
+            shared,
+            guides,
+            thread,
+        })
     }
 }
 

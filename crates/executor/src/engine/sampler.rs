@@ -33,9 +33,14 @@ impl Sampler {
         Self { settings, history }
     }
 
-    pub(crate) fn record(&mut self, token: u32) {
+    /// Whether a draw depends on the tokens drawn before it.
+    pub(crate) fn has_penalties(&self) -> bool {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
-        if (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0) {
+        (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
+    pub(crate) fn record(&mut self, token: u32) {
+        if self.has_penalties() {
             self.history.entry(token).or_default().in_output += 1;
         }
     }

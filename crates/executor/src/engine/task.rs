@@ -59,6 +59,16 @@ impl Task {
         })
     }
 
+    /// Whether its picks in one step can be written before those of the last are read.
+    pub(crate) fn can_run_ahead(&self) -> bool {
+        self.guided.is_none() && self.prompt_logprobs.is_none() && !self.sampler.has_penalties()
+    }
+
+    /// Whether it has ended by itself, and not been cancelled.
+    pub(crate) fn is_finished(&self) -> bool {
+        self.finish.is_some()
+    }
+
     /// The draw for the token at `position`, which `generated` tokens come before.
     fn draw(&self, sampler: &Sampler, position: usize, generated: usize) -> Draw {
         let mask = self.guided.as_ref().and_then(Guided::mask);
@@ -80,6 +90,11 @@ impl Sequence<Task> {
     /// Whether the chunk is the newest token of the output, and nothing more.
     pub(crate) fn is_decoding(&self, chunk: &Chunk) -> bool {
         self.generated() > 0 && chunk.positions.start + 1 == self.tokens.len()
+    }
+
+    /// Whether the token after the next is wanted, unless the next one stops it.
+    pub(crate) fn outlasts_next_token(&self) -> bool {
+        !self.owner.is_finished() && self.generated() + 1 < self.owner.max_tokens
     }
 
     /// Up to `room` guesses. A guided sequence has none, since its masks come one at a time.
@@ -178,7 +193,7 @@ impl Sequence<Task> {
     }
 
     pub(crate) fn has_ended(&self) -> bool {
-        self.owner.finish.is_some() || self.owner.publisher.is_cancelled()
+        self.owner.is_finished() || self.owner.publisher.is_cancelled()
     }
 
     /// Sends `Finished`, with the reason `otherwise` if the sequence has none of its own.

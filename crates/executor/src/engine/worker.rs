@@ -1,5 +1,9 @@
 //! The engine's thread: schedule, forward, sample, publish.
+//!
+//! With overlap, a step is submitted while the one before it runs, and takes that one's picks as inputs on the device.
+//! A sequence that turns out to have stopped then has one row too many, whose result is dropped.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
@@ -10,7 +14,7 @@ use hilt_kernels::{Batch, Device, DeviceError, Input};
 use super::books::Shared;
 use super::drafter::NGram;
 use super::pacer::Pacer;
-use super::scheduler::{Budget, Chunk, Scheduler, Sequence};
+use super::scheduler::{Budget, Chunk, Scheduler, Sequence, SequenceId};
 use super::task::Task;
 use crate::model::{Decoder, Workspace};
 use crate::{FinishReason, Request, StepStats, StepTime};
@@ -27,8 +31,27 @@ pub(super) struct Worker<D: Device> {
     /// How long a step waits for token masks: a twentieth of the last step, which bounds what a slow grammar
     /// can cost its neighbours. A sequence whose mask comes later sits steps out.
     pub(super) mask_patience: Duration,
+    pub(super) overlap: bool,
+    pub(super) in_flight: Option<Step>,
     pub(super) inbox: Receiver<(Request, Task)>,
     pub(super) shared: Arc<Shared>,
+}
+
+/// A step that has been submitted and not read.
+pub(super) struct Step {
+    iteration: u64,
+    /// When the device could start on it.
+    started: Instant,
+    parts: Vec<Part>,
+    /// Whether the next can be prepared without its picks.
+    can_overlap: bool,
+}
+
+struct Part {
+    sequence: SequenceId,
+    chunk: Chunk,
+    picks: Range<usize>,
+    is_prefill: bool,
 }
 
 impl<D: Device> Worker<D> {
@@ -54,7 +77,7 @@ impl<D: Device> Worker<D> {
     fn serve(&mut self) -> Result<(), DeviceError> {
         while self.receive() {
             self.retire(Sequence::has_ended, &FinishReason::Stopped);
-            if !self.scheduler.is_idle() {
+            if !self.is_idle() {
                 let started = Instant::now();
                 self.step()?;
                 self.scheduler.age(started.elapsed());
@@ -64,10 +87,14 @@ impl<D: Device> Worker<D> {
         Ok(())
     }
 
+    fn is_idle(&self) -> bool {
+        self.scheduler.is_idle() && self.in_flight.is_none()
+    }
+
     /// Takes in new requests, asleep while there is no work. False once the engine has been dropped.
     fn receive(&mut self) -> bool {
         loop {
-            let received = match self.scheduler.is_idle() {
+            let received = match self.is_idle() {
                 true => self.inbox.recv().map_err(|_| TryRecvError::Disconnected),
                 false => self.inbox.try_recv(),
             };
@@ -86,35 +113,78 @@ impl<D: Device> Worker<D> {
     }
 
     fn step(&mut self) -> Result<(), DeviceError> {
+        let next = self.submit();
+        match std::mem::replace(&mut self.in_flight, next) {
+            Some(last) => self.complete(last)?,
+            None if self.in_flight.is_none() => {
+                // Everything waits for a mask, which is no sign of a hang.
+                std::thread::sleep(Self::MIN_PATIENCE);
+                self.shared.books().status.steps += 1;
+            }
+            None => {}
+        }
+        if let Some(step) = self.in_flight.take_if(|step| !step.can_overlap) {
+            self.complete(step)?;
+        }
+        for part in self.in_flight.iter().flat_map(|step| &step.parts).filter(|part| !part.picks.is_empty()) {
+            if let Some(sequence) = self.scheduler.find(part.sequence).filter(|one| one.outlasts_next_token()) {
+                sequence.await_token(part.picks.start);
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if no sequence can take part in a step.
+    fn submit(&mut self) -> Option<Step> {
         let (deadline, budget) = (Instant::now() + self.mask_patience, self.pacer.budget());
         let mut chunks = self.scheduler.schedule(budget, |task| task.is_ready(deadline));
         self.speculate(&mut chunks, budget);
-        let iteration = self.shared.report(&self.scheduler) + 1;
+        let iteration = self.shared.report(&self.scheduler) + 1 + u64::from(self.in_flight.is_some());
         if chunks.is_empty() {
-            // Everything waits for a mask, which is no sign of a hang.
-            std::thread::sleep(Self::MIN_PATIENCE);
-            self.shared.books().status.steps = iteration;
-            return Ok(());
+            return None;
         }
 
-        let started = Instant::now();
-        let (batch, pick_counts) = self.batch(&chunks);
+        // A draft is made from the newest token.
+        let can_overlap = self.overlap && self.speculation.is_none();
+        let mut step =
+            Step { iteration, started: Instant::now(), parts: Vec::with_capacity(chunks.len()), can_overlap };
+        let mut batch = Batch::default();
+        for chunk in chunks {
+            let (sequence, first_pick) = (&mut self.scheduler.running()[chunk.sequence], batch.picks.len());
+            sequence.prepare(&chunk, batch.tokens.len(), &mut batch.picks);
+            add_rows(sequence, &chunk, &mut batch);
+            step.can_overlap &= sequence.owner.can_run_ahead();
+            let (picks, is_prefill) = (first_pick..batch.picks.len(), !sequence.is_decoding(&chunk));
+            step.parts.push(Part { sequence: sequence.id(), chunk, picks, is_prefill });
+        }
         self.decoder.forward(&mut self.device, batch, &mut self.kv, &mut self.workspace);
+        Some(step)
+    }
+
+    fn complete(&mut self, Step { iteration, started, parts, .. }: Step) -> Result<(), DeviceError> {
         let (mut picked, ended) = (self.device.wait()?.into_iter(), Instant::now());
+        self.in_flight.iter_mut().for_each(|next| next.started = ended);
 
         let mut stats = StepStats { latency: ended - started, ..StepStats::default() };
-        for (chunk, count) in chunks.iter().zip(pick_counts) {
-            let sequence = &mut self.scheduler.running()[chunk.sequence];
-            let is_prefill = !sequence.is_decoding(chunk);
-            let step = StepTime { iteration, span: started..ended, is_prefill };
-            stats.accepted_tokens += sequence.complete(chunk, picked.by_ref().take(count).collect(), step);
-            stats.drafting += usize::from(!chunk.draft.is_empty());
+        for &Part { sequence: id, ref chunk, ref picks, is_prefill } in &parts {
+            let picked = picked.by_ref().take(picks.len()).collect();
+            let Some(sequence) = self.scheduler.find(id).filter(|one| !one.owner.is_finished()) else { continue };
+            let was_awaited = sequence.stop_awaiting();
+            stats.accepted_tokens +=
+                sequence.complete(chunk, picked, StepTime { iteration, span: started..ended, is_prefill });
+            if was_awaited && !sequence.owner.is_finished() {
+                self.scheduler.confirm(id);
+            }
+            if !chunk.draft.is_empty() {
+                self.scheduler.settle(chunk);
+                stats.drafting += 1;
+            }
+            stats.decoding += usize::from(!is_prefill);
             stats.prefilling += usize::from(is_prefill);
             stats.prefill_tokens += if is_prefill { chunk.positions.len() } else { 0 };
         }
-        stats.decoding = chunks.len() - stats.prefilling;
-        self.scheduler.settle(&chunks);
-        self.pacer.observe(chunks.iter().map(|chunk| budget.cost(&chunk.rows())).sum(), started.elapsed());
+        let budget = self.pacer.budget();
+        self.pacer.observe(parts.iter().map(|part| budget.cost(&part.chunk.rows())).sum(), started.elapsed());
         self.mask_patience = Self::MIN_PATIENCE.max(started.elapsed() / 20);
         self.shared.books().count_step(stats);
         Ok(())
@@ -125,20 +195,18 @@ impl<D: Device> Worker<D> {
         let crowding = chunks.len().div_ceil(self.cheap_rows);
         self.scheduler.speculate(chunks, budget, |sequence, room| sequence.draft(ngram, room, crowding));
     }
+}
 
-    /// The step's input, and how many picks each chunk has in it.
-    fn batch(&mut self, chunks: &[Chunk]) -> (Batch, Vec<usize>) {
-        let (mut batch, mut pick_counts) = (Batch::default(), Vec::with_capacity(chunks.len()));
-        for chunk in chunks {
-            let (sequence, rows) = (&mut self.scheduler.running()[chunk.sequence], chunk.rows());
-            let picks_before = batch.picks.len();
-            sequence.prepare(chunk, batch.tokens.len(), &mut batch.picks);
-            pick_counts.push(batch.picks.len() - picks_before);
-            let tokens = sequence.tokens[chunk.positions.clone()].iter().chain(&chunk.draft);
-            batch.tokens.extend(tokens.map(|&token| Input::Token(token)));
-            let blocks = sequence.blocks.clone();
-            batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });
-        }
-        (batch, pick_counts)
-    }
+fn add_rows(sequence: &Sequence<Task>, chunk: &Chunk, batch: &mut Batch) {
+    let input = |position: usize| match sequence.awaited {
+        Some(pick) if position + 1 == sequence.tokens.len() => Input::Picked(pick),
+        _ => Input::Token(sequence.tokens[position]),
+    };
+    batch.tokens.extend(chunk.positions.clone().map(input).chain(chunk.draft.iter().copied().map(Input::Token)));
+    let rows = chunk.rows();
+    batch.sequences.push(hilt_kernels::Sequence {
+        start: rows.start,
+        len: rows.len(),
+        blocks: sequence.blocks.clone(),
+    });
 }

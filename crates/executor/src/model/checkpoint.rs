@@ -48,8 +48,8 @@ pub(crate) struct Checkpoint {
     catalogue: PathBuf,
     shards: HashMap<String, Shard>,
     shard_of: BTreeMap<String, String>,
-    /// Whether tensors are made up as they are asked for.
-    is_synthetic: bool,
+    /// If set, tensors are made up as they are asked for, and the embeddings go up to this.
+    synthetic: Option<f32>,
 }
 
 struct Shard {
@@ -69,7 +69,8 @@ pub(crate) struct Tensor<'a> {
 
 enum Source<'a> {
     File(&'a File, u64),
-    Memory(Vec<u8>),
+    /// These bytes, over and over.
+    Repeated(Vec<u8>),
 }
 
 impl Checkpoint {
@@ -80,12 +81,7 @@ impl Checkpoint {
             let shard_of = Index::read(&index)?.weight_map;
             let names: BTreeSet<_> = shard_of.values().collect();
             let shards = names.into_iter().map(|name| Ok((name.clone(), Shard::open(folder.join(name))?)));
-            return Ok(Self {
-                catalogue: index,
-                shards: shards.collect::<Result<_, _>>()?,
-                shard_of,
-                is_synthetic: false,
-            });
+            return Ok(Self { catalogue: index, shards: shards.collect::<Result<_, _>>()?, shard_of, synthetic: None });
         }
         if single.symlink_metadata().is_err() {
             let cause = format!("not found, and neither is {WEIGHTS_INDEX}; Hilt reads only safetensors weights");
@@ -93,21 +89,16 @@ impl Checkpoint {
         }
         let shard = Shard::open(single.clone())?;
         let shard_of = shard.header.offset_keys().into_iter().map(|name| (name, WEIGHTS_FILE.into())).collect();
-        Ok(Self {
-            catalogue: single,
-            shards: HashMap::from([(WEIGHTS_FILE.into(), shard)]),
-            shard_of,
-            is_synthetic: false,
-        })
+        Ok(Self { catalogue: single, shards: HashMap::from([(WEIGHTS_FILE.into(), shard)]), shard_of, synthetic: None })
     }
 
     /// One that has any tensor, with random values.
-    pub(super) fn synthetic() -> Self {
+    pub(crate) fn synthetic(largest_embedding: f32) -> Self {
         Self {
             catalogue: "a synthetic model".into(),
             shards: HashMap::new(),
             shard_of: BTreeMap::new(),
-            is_synthetic: true,
+            synthetic: Some(largest_embedding),
         }
     }
 
@@ -133,9 +124,10 @@ impl Checkpoint {
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<(Tensor<'_>, safetensors::Dtype), LoadError> {
-        if self.is_synthetic {
-            let (bytes, dtype) = super::synthetic::tensor(name, shape);
-            return Ok((Tensor { path: &self.catalogue, len: bytes.len(), source: Source::Memory(bytes) }, dtype));
+        if let Some(largest_embedding) = self.synthetic {
+            let (bytes, dtype) = super::synthetic::values(name, shape, largest_embedding);
+            let len = shape.iter().product::<usize>() * dtype.bitsize() / 8;
+            return Ok((Tensor { path: &self.catalogue, len, source: Source::Repeated(bytes) }, dtype));
         }
         let missing = || format!("the tensor `{name}` is missing");
         let shard = &self.shards[self.shard_of.get(name).ok_or_else(|| self.error(missing()))?];
@@ -193,7 +185,12 @@ impl Tensor<'_> {
             Source::File(file, start) => {
                 file.read_exact_at(out, start + offset as u64).map_err(|error| self.error(error))?
             }
-            Source::Memory(bytes) => out.copy_from_slice(&bytes[offset.min(bytes.len())..][..out.len()]),
+            Source::Repeated(bytes) => {
+                let rest = &bytes[offset % bytes.len()..];
+                let (first, later) = out.split_at_mut(rest.len().min(out.len()));
+                first.copy_from_slice(&rest[..first.len()]);
+                later.chunks_mut(bytes.len()).for_each(|part| part.copy_from_slice(&bytes[..part.len()]));
+            }
         }
         Ok(())
     }

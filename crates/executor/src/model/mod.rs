@@ -3,9 +3,11 @@
 mod architecture;
 mod checkpoint;
 mod config;
+mod cost;
 mod decoder;
 mod files;
 mod loader;
+mod preset;
 mod rope;
 mod synthetic;
 
@@ -13,6 +15,8 @@ pub use architecture::Architecture;
 pub(crate) use checkpoint::Checkpoint;
 pub use checkpoint::{WEIGHTS_FILE, WEIGHTS_INDEX, shard_files};
 pub use config::{ExpertsConfig, LayerConfig, ModelConfig};
+pub use cost::Cost;
 pub(crate) use decoder::{Decoder, Workspace};
 pub use files::{LoadError, read_json, read_optional_json, read_text};
+pub use preset::Preset;
 pub(crate) use synthetic::check_synthetic_models;

@@ -45,7 +45,7 @@ pub(crate) fn check_synthetic_models<D: Device>(device: &mut D, kv: Dtype) -> Re
 
 fn logprobs<D: Device>(device: &mut D, config: &ModelConfig, dtype: Dtype) -> Result<Vec<f32>, StartError> {
     let ModelConfig { heads, hidden, vocab, .. } = *config;
-    let decoder = Decoder::load(device, config, &Checkpoint::synthetic(), Quantization::None)?;
+    let decoder = Decoder::load(device, config, &Checkpoint::synthetic(1.0), Quantization::None)?;
     let mut workspace = Workspace::new(
         device,
         config,
@@ -72,18 +72,21 @@ fn logprobs<D: Device>(device: &mut D, config: &ModelConfig, dtype: Dtype) -> Re
     Ok(scores)
 }
 
-/// Values that depend only on the name, and keep activations near 1.
-pub(super) fn tensor(name: &str, shape: &[usize]) -> (Vec<u8>, safetensors::Dtype) {
+/// Values that depend only on the name, and keep activations near 1. A large tensor repeats them.
+pub(super) fn values(name: &str, shape: &[usize], largest_embedding: f32) -> (Vec<u8>, safetensors::Dtype) {
+    /// A prime, so that rows differ.
+    const PERIOD: usize = 131_071;
     let mut hasher = DefaultHasher::new();
     name.hash(&mut hasher);
-    let (mut rng, len) = (Rng::with_seed(hasher.finish()), shape.iter().product::<usize>());
+    let (mut rng, len) = (Rng::with_seed(hasher.finish()), shape.iter().product::<usize>().min(PERIOD));
     let mut floats = |centre: f32, spread: f32| {
         let values: Vec<f32> = (0..len).map(|_| centre + spread * (2.0 * rng.f32() - 1.0)).collect();
         (Dtype::Bf16.encode(&values), safetensors::Dtype::BF16)
     };
     match name {
         _ if name.ends_with("norm.weight") => floats(1.0, 0.5),
-        _ if name.contains("embed_tokens") => floats(0.0, 1.0),
+        _ if name.contains("embed_tokens") => floats(0.0, largest_embedding),
+        _ if name.ends_with("router.bias") => floats(0.0, 0.05),
         _ if name.ends_with("_blocks") => ((0..len).map(|_| rng.u8(..)).collect(), safetensors::Dtype::U8),
         _ if name.ends_with("_scales") => ((0..len).map(|_| rng.u8(120..123)).collect(), safetensors::Dtype::U8),
         _ => floats(0.0, 2.5 / (shape[shape.len() - 1] as f32).sqrt()),

@@ -67,6 +67,7 @@ pub fn quick<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
 /// The start-up check of a device that chooses its kernels by shape. It reaches every one, in under a second.
 pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
     quick(device, kv)?;
+    plumbing(device, kv)?;
     large_trials(kv).iter().try_for_each(|trial| trial.check(device))?;
     draws(device, &mut Rng::with_seed(1), 300)?.iter().try_for_each(Finding::check)
 }
@@ -76,6 +77,13 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     let (rng, small) = (&mut Rng::with_seed(1), Trial::small(kv));
     let mut trials: Vec<_> = (0..4).map(|_| Trial::random(rng, kv)).collect();
     trials.extend(large_trials(kv));
+    // Every expert has every row, so these reach each width of tile.
+    trials.extend([Format::Mxfp4, Format::Float(Dtype::Bf16)].map(|format| Trial {
+        experts: (Routing { top_k: 3, normalize: true }, format),
+        window: Some(8),
+        steps: [7, 13, 30, 50, 90, 120, 180, 280].map(|rows| vec![rows]).into(),
+        ..small.clone()
+    }));
     // Work that is split many ways, over inputs and over positions.
     let (heads, steps) = (Heads { query: 1, kv: 1, dim: 16 }, vec![vec![2100], vec![1], vec![1]]);
     trials.extend([

@@ -1,19 +1,19 @@
 //! The KV pool, and the launches that write and read it.
 
+use bytemuck::Zeroable;
 use half::bf16;
 
 use super::driver::{Array, Gpu, Grid, Ptr};
 use super::{
-    Attention, AttentionTask, Buffer, Cuda, KvView, PAGE, RopeAndStore, SPLIT_BLOCKS_PER_MULTIPROCESSOR, by_head,
-    padded,
+    Attention, AttentionTask, Buffer, Cuda, KvView, MIN_SPLIT_PAGES, NONE, PAGE, RopeAndStore, by_head, padded,
 };
-use crate::{AttentionOptions, DeviceError, Dtype, KvLayout};
+use crate::{AttentionOptions, DeviceError, Dtype, KvLayout, StepLimits};
 
 /// Query rows in a block of each kind.
 const PREFILL_ROWS: usize = 64;
 const DECODE_ROWS: usize = 16;
-/// A split reads at least this many positions, and there are at most this many to merge.
-const MIN_SPLIT: usize = 2 * PAGE as usize;
+/// Decoding splits positions until there are this many blocks for each multiprocessor, or this many splits to merge.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 const MAX_SPLITS: usize = 64;
 const _: () = assert!(PAGE as usize == KvLayout::TOKEN_GRANULE);
 
@@ -27,11 +27,8 @@ pub struct KvCache {
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
     slots: Ptr<u32>,
-    tables: Ptr<u32>,
     /// Tasks, and how many: for prefill, then for decoding.
     tasks: [(Ptr<AttentionTask>, usize); 2],
-    /// The longest context of a decoding task.
-    longest: usize,
 }
 
 impl KvCache {
@@ -78,64 +75,61 @@ impl KvCache {
 }
 
 impl Plan {
-    /// The most that a plan takes.
-    pub(super) fn bytes(limits: &crate::StepLimits) -> usize {
-        let tasks = limits.sequences + limits.rows * limits.heads.group() / PREFILL_ROWS;
-        let tables = limits.sequences * limits.context.div_ceil(PAGE as usize);
-        tasks * size_of::<AttentionTask>() + (limits.rows + tables) * size_of::<u32>() + 32
+    /// The most that a plan takes, in fixed and in variable tables.
+    pub(super) fn bytes(limits: &StepLimits) -> (usize, usize) {
+        let tasks = limits.rows + limits.rows * limits.heads.group() / PREFILL_ROWS;
+        let tables = limits.sequences * (limits.context.div_ceil(PAGE as usize) + 2);
+        (tasks * size_of::<AttentionTask>() + limits.rows * size_of::<u32>() + 24, tables * size_of::<u32>())
     }
 }
 
 impl Cuda {
     /// Made by the first layer that needs it, since only the pool knows its layout.
-    fn plan(&mut self, layout: KvLayout) -> Result<Plan, DeviceError> {
+    fn plan(&mut self, layout: KvLayout) -> Plan {
         if let Some(plan) = self.step.plan {
-            return Ok(plan);
+            return plan;
         }
-        let batch = &self.step.batch;
-        let slots: Vec<u32> =
+        let (batch, queue) = (&self.step.batch, &mut self.reserved.as_mut().expect("the step has begun").queue);
+        let mut slots: Vec<u32> =
             batch.rows().map(|(sequence, position)| layout.slot(&sequence.blocks, position) as u32).collect();
-        let (mut tables, mut tasks, mut first_token, mut longest) = (Vec::new(), [Vec::new(), Vec::new()], 0, 0);
+        let (mut tasks, mut first_token) = ([Vec::new(), Vec::new()], 0);
         for sequence in &batch.sequences {
             let rows = sequence.len * layout.heads.group();
-            let is_decoding = rows <= DECODE_ROWS;
+            let blocks = (sequence.start + sequence.len).div_ceil(layout.tokens_per_block);
+            let table = queue.variable_table(&sequence.blocks[..blocks]);
             // Later rows have more to read, so they start first.
-            tasks[usize::from(is_decoding)].extend((0..rows).step_by(PREFILL_ROWS).rev().map(|first_row| {
+            tasks[usize::from(rows <= DECODE_ROWS)].extend((0..rows).step_by(PREFILL_ROWS).rev().map(|first_row| {
                 AttentionTask {
+                    table,
                     first_token,
                     start: sequence.start as u32,
                     first_row: first_row as u32,
                     rows: PREFILL_ROWS.min(rows - first_row) as u32,
-                    table: tables.len() as u32,
                 }
             }));
-            longest = longest.max(if is_decoding { sequence.start + sequence.len } else { 0 });
             first_token += sequence.len as u32;
-            tables.extend(&sequence.blocks[..(sequence.start + sequence.len).div_ceil(layout.tokens_per_block)]);
         }
-        let staging = &mut self.reserved.as_mut().expect("the step has begun").plan;
-        let tasks = tasks.map(|tasks| (staging.push(&tasks), tasks.len()));
-        let plan = Plan { slots: staging.push(&slots), tables: staging.push::<u32>(&tables), tasks, longest };
-        staging.send()?;
-        Ok(*self.step.plan.insert(plan))
+        if self.step.rows > slots.len() {
+            // Every row of a decoding step has as many tasks, all of one kind.
+            tasks
+                .iter_mut()
+                .for_each(|tasks| tasks.resize(tasks.len() / slots.len() * self.step.rows, Zeroable::zeroed()));
+            slots.resize(self.step.rows, NONE);
+        }
+        let tasks = tasks.map(|tasks| (queue.fixed_table(&tasks), tasks.len()));
+        *self.step.plan.insert(Plan { slots: queue.fixed_table(&slots), tasks })
     }
 
-    pub(super) fn store(
-        &mut self,
-        qkv: &Buffer,
-        angles: &Buffer,
-        kv: &KvCache,
-        layer: usize,
-    ) -> Result<(), DeviceError> {
+    pub(super) fn store(&mut self, qkv: &Buffer, angles: &Buffer, kv: &KvCache, layer: usize) {
         let parameters = RopeAndStore {
             kv: kv.view(layer, qkv),
             qkv: qkv.data.ptr,
             angles: angles.data.ptr,
-            slots: self.plan(kv.layout)?.slots,
+            slots: self.plan(kv.layout).slots,
             angles_stride: angles.stride() as u64,
         };
         let heads = kv.layout.heads;
-        self.gpu.launch("rope_and_store", by_head(self.step.rows, heads.query + 2 * heads.kv), parameters)
+        self.launch("rope_and_store", by_head(self.step.rows, heads.query + 2 * heads.kv), parameters);
     }
 
     pub(super) fn attend(
@@ -145,8 +139,8 @@ impl Cuda {
         layer: usize,
         options: &AttentionOptions<Array<f32>>,
         out: &Buffer,
-    ) -> Result<(), DeviceError> {
-        let (Plan { tables, tasks: [prefill, decode], longest, .. }, heads) = (self.plan(kv.layout)?, kv.layout.heads);
+    ) {
+        let (Plan { tasks: [prefill, decode], .. }, heads) = (self.plan(kv.layout), kv.layout.heads);
         assert_eq!(out.width, heads.query * heads.dim);
         let window = options.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
         let parameters = Attention {
@@ -155,23 +149,20 @@ impl Cuda {
             qkv: qkv.data.ptr,
             out: out.data.ptr,
             tasks: prefill.0,
-            tables,
             sinks: options.sinks.as_ref().map_or(Ptr::NULL, |sinks| sinks.ptr),
             out_stride: out.stride() as u32,
             window: window as u32,
         };
-        let room = SPLIT_BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors / (decode.1 * heads.kv).max(1);
-        let splits = room.min(longest.min(window) / MIN_SPLIT).clamp(1, MAX_SPLITS);
+        let room = BLOCKS_PER_MULTIPROCESSOR * self.gpu.multiprocessors / (decode.1 * heads.kv).max(1);
+        // A window can start anywhere in a page.
+        let pages = window.min(self.reserved().limits.context).div_ceil(PAGE as usize) + 1;
+        let splits = room.min(pages.div_ceil(MIN_SPLIT_PAGES as usize)).clamp(1, MAX_SPLITS);
         let names = if heads.dim <= 64 {
             ["attention_prefill_64", "attention_decode_64"]
         } else {
             ["attention_prefill_128", "attention_decode_128"]
         };
-        self.gpu.launch(names[0], Grid([prefill.1, heads.kv, 1], 128, 0), parameters)?;
-        self.gpu.launch(
-            names[1],
-            Grid([decode.1, heads.kv, splits], 32, 0),
-            Attention { tasks: decode.0, ..parameters },
-        )
+        self.launch(names[0], Grid([prefill.1, heads.kv, 1], 128, 0), parameters);
+        self.launch(names[1], Grid([decode.1, heads.kv, splits], 32, 0), Attention { tasks: decode.0, ..parameters });
     }
 }

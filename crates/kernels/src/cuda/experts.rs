@@ -5,13 +5,13 @@ use std::sync::Arc;
 use half::bf16;
 
 use super::driver::{Array, Gpu, Grid, Ptr};
-use super::gemm::{Kernel, Weights};
+use super::gemm::{Groups, Weights, expert_tile_rows};
 use super::matrix::Matrix;
-use super::{Buffer, Cuda, MAX_EXPERTS, MAX_THREADS, Mixture, Tile, by_eights, padded};
+use super::{Buffer, Cuda, MAX_EXPERTS, Mixture, ROUTED_ROWS, Tile, by_eights, padded};
 use crate::{DeviceError, Expert, Routing};
 
 /// Rows mixed at once, which bounds the working memory.
-const ROWS_AT_ONCE: usize = 2048;
+const ROWS_AT_ONCE: usize = 8192;
 
 /// The GPU's experts of one layer.
 pub struct Experts {
@@ -24,10 +24,11 @@ pub struct Experts {
 
 /// Working memory for every choice of expert. Layers of one shape share it.
 pub(super) struct Activations {
-    /// Choices, and the widths of the hidden and the gated rows.
-    shape: [usize; 3],
-    /// Four lists with an entry for each choice.
+    /// Choices, experts, and the widths of the hidden and the gated rows.
+    shape: [usize; 4],
+    /// Three lists with an entry for each choice, one with an entry for each expert, and the count of tiles.
     lists: Array<u32>,
+    shares: Array<u64>,
     tiles: Array<Tile>,
     /// The inputs, and then the outputs.
     hidden: Array<bf16>,
@@ -52,13 +53,14 @@ impl Experts {
         assert!(experts.iter().all(|expert| shapes(expert) == shapes(&experts[0])));
 
         let first = experts[0].gate_up.shape;
-        let shape @ [choices, hidden, gated] =
-            [ROWS_AT_ONCE * routing.top_k, padded(first.inputs), padded(first.outputs)];
+        let shape @ [choices, count, hidden, gated] =
+            [ROWS_AT_ONCE * routing.top_k, experts.len(), padded(first.inputs), padded(first.outputs)];
         let activations = match shared.take().filter(|shared| shared.shape == shape) {
             Some(activations) => activations,
             None => Arc::new(Activations {
                 shape,
-                lists: gpu.alloc(4 * choices)?,
+                lists: gpu.alloc(3 * choices + count + 1)?,
+                shares: gpu.alloc(ROWS_AT_ONCE / ROUTED_ROWS as usize * count)?,
                 tiles: gpu.alloc(choices)?,
                 hidden: gpu.alloc(choices * hidden)?,
                 gated: gpu.alloc(choices * gated)?,
@@ -77,53 +79,58 @@ impl Experts {
 }
 
 impl Cuda {
-    pub(super) fn mix(&self, x: &Buffer, scores: &Buffer, layer: &Experts, out: &Buffer) -> Result<(), DeviceError> {
+    pub(super) fn mix(&mut self, x: &Buffer, scores: &Buffer, layer: &Experts, out: &Buffer) {
         let Experts { experts, addresses, routing, activations } = layer;
-        let Activations { shape: [capacity, ..], lists, tiles, hidden, gated } = &**activations;
+        let Activations { shape: [capacity, count, ..], lists, shares, tiles, hidden, gated } = &**activations;
         let Expert { gate_up, down } = &experts[0];
-        assert!(x.width == gate_up.shape.inputs && out.width == x.width && scores.width == experts.len());
+        assert!(x.width == gate_up.shape.inputs && out.width == x.width && scores.width == *count);
         for first in (0..self.step.rows).step_by(ROWS_AT_ONCE) {
             let rows = ROWS_AT_ONCE.min(self.step.rows - first);
             let choices = rows * routing.top_k;
-            let kernel = Kernel::choose(gate_up.shape, choices / experts.len());
-            // However the rows choose, they need no more tiles than this. Those left over are empty.
-            let tile_count = choices.min(choices / kernel.rows + experts.len());
+            let tile_rows = expert_tile_rows(&self.gpu, gate_up.shape, rows, choices / count);
             let mixture = Mixture {
+                x: x.row(first),
                 scores: scores.row(first),
+                live_rows: self.step.live_rows,
                 expert_of_choice: lists.ptr,
                 weight_of_choice: lists.ptr.add(*capacity).cast(),
                 slot_of_choice: lists.ptr.add(2 * capacity),
-                row_of_slot: lists.ptr.add(3 * capacity),
+                shares: shares.ptr,
+                first_slots: lists.ptr.add(3 * capacity),
+                counter: self.counters.ptr,
                 tiles: tiles.ptr,
-                outputs: hidden.ptr,
+                tile_count: lists.ptr.add(3 * capacity + count),
+                slots: hidden.ptr,
                 out: out.row(first),
                 stride: out.stride() as u32,
                 scores_stride: scores.stride() as u32,
+                first_row: first as u32,
                 rows: rows as u32,
-                experts: experts.len() as u32,
+                experts: *count as u32,
                 top_k: routing.top_k as u32,
                 normalize: routing.normalize.into(),
-                tile_rows: kernel.rows as u32,
-                tile_count: tile_count as u32,
+                tile_rows: tile_rows as u32,
             };
-            let grouped = |matrix: &Matrix, experts: &Array<_>| Weights::Grouped {
-                shape: matrix.shape,
-                kernel,
-                experts: experts.ptr,
+            let (by_row, groups) = (by_eights(rows, out.width), rows.div_ceil(ROUTED_ROWS as usize));
+            let threads = 32 * ROUTED_ROWS.min(rows as u32);
+            if groups == 1 {
+                self.launch("route", Grid([1, rows, 1], threads.max(by_row.1), 0), mixture);
+            } else {
+                self.launch("route", Grid([groups, 1, 1], threads, 0), mixture);
+                self.launch("scatter", by_row, mixture);
+            }
+            let groups = Groups {
+                experts: addresses.gate_up.ptr,
                 tiles: tiles.ptr,
-                tile_count,
+                tile_count: mixture.tile_count,
+                tile_rows,
+                most_tiles: choices.min(choices / tile_rows + count),
+                are_settled: false,
             };
-            self.gpu.launch("route", Grid([rows, 1, 1], 32, 0), mixture)?;
-            self.gpu.launch(
-                "sort_choices",
-                Grid([1, 1, 1], (choices.next_multiple_of(32) as u32).min(MAX_THREADS), 0),
-                mixture,
-            )?;
-            self.gather(x.row(first), (mixture.row_of_slot, choices), x.stride(), hidden.ptr)?;
-            self.gemm(hidden.ptr, grouped(gate_up, &addresses.gate_up), 0, gated.ptr.cast())?;
-            self.gemm(gated.ptr, grouped(down, &addresses.down), 0, hidden.ptr.cast())?;
-            self.gpu.launch("mix", by_eights(rows, out.width), mixture)?;
+            self.gemm((hidden.ptr, choices), Weights::Grouped(gate_up.shape, groups), 0, gated.ptr.cast());
+            let groups = Groups { experts: addresses.down.ptr, are_settled: true, ..groups };
+            self.gemm((gated.ptr, choices), Weights::Grouped(down.shape, groups), 0, hidden.ptr.cast());
+            self.launch("mix", by_row, mixture);
         }
-        Ok(())
     }
 }

@@ -1,18 +1,28 @@
 //! Weights, laid out for the GEMMs as they are uploaded.
+//!
+//! Ampere's bf16 is row-major. All else is in chunks of a band of 64 rows by 64 inputs, band by band, so that a block
+//! reads one run of memory and one copy fills a stage.
+
+use std::array::from_fn;
+use std::io;
+use std::sync::LazyLock;
 
 use half::bf16;
 
-use super::driver::{Array, Gpu};
-use super::{ALIGN, CLAMPED_SWIGLU, MXFP4_CHUNK_BYTES, SWIGLU, padded};
+use super::driver::{Array, Gpu, Pinned, Target};
+use super::{ALIGN, BAND, CLAMPED_SWIGLU, MXFP4_CHUNK_BYTES, MXFP4_SCALE_BIAS, SWIGLU, padded};
 use crate::weights::MXFP4_BLOCK_BYTES;
 use crate::{DeviceError, Dtype, Format, Gate, MatrixSource, Quantization};
 
-/// About how much is gathered on the host before it goes up.
-const UPLOAD_BYTES: usize = 8 << 20;
+/// About how much goes up in one copy.
+const UPLOAD_BYTES: usize = 32 << 20;
+/// A thread packs at least this much, and there are at most this many.
+const MIN_THREAD_BYTES: usize = 1 << 19;
+const MAX_THREADS: usize = 8;
 /// With a gate, rows alternate in runs of this many: the width of one `mma`.
 const RUN: usize = 8;
 
-/// The GPU's linear layer: bf16 rows or MXFP4 chunks, then the f32 bias.
+/// The GPU's linear layer: its weights in bf16 or MXFP4, then the f32 bias.
 pub struct Matrix {
     pub(super) data: Array<u8>,
     pub(super) shape: Shape,
@@ -53,73 +63,138 @@ impl Shape {
     }
 }
 
-impl Matrix {
+/// Two pinned buffers, of which one is filled while the other is copied.
+#[derive(Default)]
+pub(super) struct Uploader([Option<Pinned>; 2]);
+
+impl Uploader {
     /// f16 and f32 weights are rounded to bf16.
-    pub(super) fn upload(gpu: &Gpu, source: &MatrixSource<'_>) -> Result<Self, DeviceError> {
+    pub(super) fn upload(&mut self, gpu: &Gpu, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
         let MatrixSource { format, inputs, gate, quantization, .. } = *source;
         if quantization != Quantization::None {
             return Err(DeviceError::Unsupported("CUDA has no kernels for quantized weights".into()));
         }
         let shape = Shape { inputs, outputs: source.outputs(), gate, is_mxfp4: format == Format::Mxfp4 };
-        let mut data = gpu.alloc::<u8>(shape.weight_bytes(shape.rows()) + shape.rows() * size_of::<f32>())?;
+        let (weight_bytes, band_bytes) = (shape.weight_bytes(shape.rows()), shape.weight_bytes(BAND as usize));
+        let mut data = gpu.alloc::<u8>(weight_bytes + shape.rows() * size_of::<f32>())?;
 
-        let (row_bytes, band) = (format.row_bytes(inputs), ALIGN as usize);
-        let (mut rows, mut packed, mut sent) = (vec![0; band * row_bytes], Vec::new(), 0);
+        let at_once = UPLOAD_BYTES.next_multiple_of(band_bytes);
+        for start in (0..weight_bytes).step_by(at_once) {
+            let len = at_once.min(weight_bytes - start);
+            self.0.swap(0, 1);
+            let pinned = match &mut self.0[0] {
+                Some(pinned) if pinned.len() >= len => pinned,
+                slot => slot.insert(gpu.pinned(len)?),
+            };
+            pack_in_parallel(source, shape, gpu.target, start / band_bytes, &mut pinned.bytes()?[..len])?;
+            pinned.send(data.ptr.add(start), len)?;
+        }
+
         let mut bias = vec![0.0_f32; shape.rows()];
-        for first_row in (0..shape.rows()).step_by(band) {
-            for (run, rows) in (first_row / RUN..).zip(rows.chunks_mut(RUN * row_bytes)) {
-                let (first, count) = shape.source_rows(run);
-                rows[count * row_bytes..].fill(0);
-                if count > 0 {
-                    (source.read)(first, &mut rows[..count * row_bytes])?;
-                    source.bias.inspect(|given| bias[run * RUN..][..count].copy_from_slice(&given[first..][..count]));
-                }
-            }
-            match format {
-                Format::Float(dtype) => {
-                    rows.chunks(row_bytes).for_each(|row| pack_row(dtype, row, inputs, &mut packed))
-                }
-                Format::Mxfp4 => rows.chunks(32 * row_bytes).for_each(|rows| pack_mxfp4(rows, inputs, &mut packed)),
-            }
-            if packed.len() >= UPLOAD_BYTES {
-                data.write(sent, &packed)?;
-                sent += packed.len();
-                packed.clear();
+        for (given, (run, bias)) in source.bias.into_iter().cycle().zip(bias.chunks_mut(RUN).enumerate()) {
+            let (first, count) = shape.source_rows(run);
+            bias[..count].copy_from_slice(given.get(first..first + count).unwrap_or_default());
+        }
+        data.write(weight_bytes, bytemuck::cast_slice(&bias))?;
+        Ok(Matrix { data, shape })
+    }
+}
+
+fn pack_in_parallel(
+    source: &MatrixSource<'_>,
+    shape: Shape,
+    target: Target,
+    first_band: usize,
+    packed: &mut [u8],
+) -> io::Result<()> {
+    static THREADS: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS));
+    let band_bytes = shape.weight_bytes(BAND as usize);
+    let bands = packed.len().div_ceil(*THREADS).max(MIN_THREAD_BYTES).div_ceil(band_bytes);
+    let pack = |(part, packed)| pack_bands(source, shape, target, first_band + part * bands, packed);
+    let mut parts = packed.chunks_mut(bands * band_bytes).enumerate();
+    std::thread::scope(|scope| {
+        let own = parts.next();
+        let others: Vec<_> = parts.map(|part| scope.spawn(move || pack(part))).collect();
+        own.map_or(Ok(()), pack)?;
+        others.into_iter().try_for_each(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+fn pack_bands(
+    source: &MatrixSource<'_>,
+    shape: Shape,
+    target: Target,
+    first_band: usize,
+    packed: &mut [u8],
+) -> io::Result<()> {
+    let (row_bytes, band) = (source.format.row_bytes(shape.inputs), BAND as usize);
+    let mut rows = vec![0; band * row_bytes];
+    for (index, packed) in (first_band..).zip(packed.chunks_mut(shape.weight_bytes(band))) {
+        for (run, rows) in (index * band / RUN..).zip(rows.chunks_mut(RUN * row_bytes)) {
+            let (first, count) = shape.source_rows(run);
+            rows[count * row_bytes..].fill(0);
+            if count > 0 {
+                (source.read)(first, &mut rows[..count * row_bytes])?;
             }
         }
-        packed.extend(bytemuck::cast_slice::<f32, u8>(&bias));
-        data.write(sent, &packed)?;
-        Ok(Self { data, shape })
+        if padded(shape.inputs) > shape.inputs {
+            packed.fill(0);
+        }
+        match source.format {
+            Format::Mxfp4 => pack_mxfp4(&rows, packed),
+            Format::Float(Dtype::Bf16) => pack_bf16(&rows, target, packed),
+            Format::Float(dtype) => pack_bf16(&Dtype::Bf16.encode(&dtype.decode(&rows)), target, packed),
+        }
+    }
+    Ok(())
+}
+
+/// In Hopper's chunk a row is eight pieces of 16 bytes, and piece `i` of row `r` is in place `i ^ r % 8`: the swizzle
+/// that `wgmma` expects.
+fn pack_bf16(rows: &[u8], target: Target, packed: &mut [u8]) {
+    const PIECES: usize = ALIGN as usize * size_of::<bf16>() / 16;
+    let (band, stride) = (BAND as usize, packed.len() / BAND as usize);
+    for (row, values) in rows.chunks(rows.len() / band).enumerate() {
+        if target == Target::Ampere {
+            packed[row * stride..][..values.len()].copy_from_slice(values);
+            continue;
+        }
+        let ((pieces, rest), packed) = (values.as_chunks::<16>(), packed.as_chunks_mut::<16>().0);
+        let place = |piece: usize| (piece / PIECES * band + row) * PIECES + (piece ^ row) % PIECES;
+        pieces.iter().enumerate().for_each(|(piece, bytes)| packed[place(piece)] = *bytes);
+        if !rest.is_empty() {
+            packed[place(pieces.len())][..rest.len()].copy_from_slice(rest);
+        }
     }
 }
 
-fn pack_row(dtype: Dtype, row: &[u8], inputs: usize, packed: &mut Vec<u8>) {
-    match dtype {
-        Dtype::Bf16 => packed.extend_from_slice(row),
-        _ => packed.extend(Dtype::Bf16.encode(&dtype.decode(row))),
-    }
-    packed.resize(packed.len() + (padded(inputs) - inputs) * size_of::<bf16>(), 0);
-}
-
-/// Packs 32 rows in the order that `gemm_mxfp4` loads them.
+/// For each of a word's four pairs, the bits that a byte of two codes sets, the first in the low half.
 ///
-/// In a chunk, lane `4g + t` has inputs `16t..16t + 16` of rows `g + 8n`. The values are `[eight][lane][n]`, a word
-/// for each eight inputs, with the even inputs in its low half. The scales are `[lane / 2][n]`.
-fn pack_mxfp4(rows: &[u8], inputs: usize, packed: &mut Vec<u8>) {
-    let blocks = rows.as_chunks::<MXFP4_BLOCK_BYTES>().0;
-    let per_row = blocks.len() / 32;
-    for chunk in 0..padded(inputs) / 64 {
-        let mut bytes = [0; MXFP4_CHUNK_BYTES as usize];
-        let (words, scales) = bytes.split_at_mut(1024);
-        for (row, half) in (0..32).flat_map(|row| [(row, 0), (row, 1)]).filter(|(_, half)| 2 * chunk + half < per_row) {
-            let ([scale, codes @ ..], g, n) = (&blocks[row * per_row + 2 * chunk + half], row % 8, row / 8);
-            scales[(2 * g + half) * 4 + n] = *scale;
-            for (index, &[a, b, c, d]) in codes.as_chunks().0.iter().enumerate() {
-                let (lane, eight) = (4 * g + 2 * half + index / 2, index % 2);
-                let word = [a & 15 | b << 4, c & 15 | d << 4, a >> 4 | b & 0xf0, c >> 4 | d & 0xf0];
-                words.as_chunks_mut().0[(32 * eight + lane) * 4 + n] = word;
+/// The places are those from which `widen_mxfp4` moves a sign to bit 15 and a magnitude to bit 6 in the fewest steps.
+static SPREAD: LazyLock<[[u32; 256]; 4]> = LazyLock::new(|| {
+    [(15, 6), (12, 3), (14, 0), (13, 9)].map(|(sign, magnitude)| {
+        let half = |code: usize| (code as u32 >> 3) << sign | (code as u32 & 7) << magnitude;
+        from_fn(|byte| half(byte & 15) | half(byte >> 4) << 16)
+    })
+});
+
+/// A chunk's values are `[sixteen rows][lane][word]`, and its scales `[sixteen rows][g][word]`.
+///
+/// Lane `4g + t` has a word for rows `g` and `g + 8` of the first block of 32 inputs, and then of the second. Its pair
+/// `p` is inputs `8p + 2t` and `8p + 2t + 1` of that block, which is how `mma` wants them.
+fn pack_mxfp4(rows: &[u8], packed: &mut [u8]) {
+    let (spread, chunks) = (&*SPREAD, packed.as_chunks_mut::<{ MXFP4_CHUNK_BYTES as usize }>().0);
+    for (row, blocks) in rows.chunks(rows.len() / BAND as usize).enumerate() {
+        for (block, [scale, codes @ ..]) in blocks.as_chunks::<MXFP4_BLOCK_BYTES>().0.iter().enumerate() {
+            let (words, scales) = chunks[block / 2].split_at_mut((BAND * ALIGN / 2) as usize);
+            let (line, word) = (row / 16 * 8 + row % 8, block % 2 * 2 + row / 8 % 2);
+            // A scale of 2⁶⁴ or more becomes infinite, as its sums' squares would.
+            scales[4 * line + word] = scale.saturating_add(MXFP4_SCALE_BIAS as u8);
+            for t in 0..4 {
+                let bits = (0..4).fold(0, |bits, pair| bits | spread[pair][usize::from(codes[4 * pair + t])]);
+                words.as_chunks_mut().0[4 * (4 * line + t) + word] = u32::to_le_bytes(bits);
             }
         }
-        packed.extend(bytes);
     }
 }

@@ -1,6 +1,7 @@
 //! An NVIDIA GPU, Ampere or later, as a [`Device`]. Activations, weights and KV are bf16, and sums are f32.
 //!
-//! Operations only queue kernels, on one stream. The first error is kept, and reported by `wait`.
+//! Operations only note their launches, which go to one stream when the step is submitted. The first error is kept, and
+//! reported by `wait`.
 #![allow(unsafe_code)]
 
 mod attention;
@@ -9,18 +10,23 @@ mod experts;
 mod gemm;
 mod matrix;
 mod pick;
+mod queue;
+mod timings;
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use half::bf16;
 
 use self::attention::{KvCache, Plan};
-pub use self::driver::PTX;
-use self::driver::{Array, Gpu, Grid, Ptr, Staging};
+pub use self::driver::Target;
+use self::driver::{Array, Gpu, Grid, Ptr};
 use self::experts::{Activations, Experts};
 use self::gemm::Weights;
-use self::matrix::Matrix;
+use self::matrix::{Matrix, Uploader};
 use self::pick::Picker;
+use self::queue::{Queue, bucket};
+pub use self::timings::GemmTime;
 use crate::{
     AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Heads, Input, KvLayout, MatrixSource, Picked, Routing,
     StepLimits, Write,
@@ -33,22 +39,24 @@ macro_rules! shared {
      $($(#[$about:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $kind:ty,)* })*) => {
         $($(#[$doc])* const $constant: u32 = $value;)*
         $($(#[$about])*
-        #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+        #[derive(Clone, Copy, Pod, bytemuck::Zeroable)]
         #[repr(C)]
         struct $name { $($(#[$field_doc])* $field: $kind,)* })*
     };
 }
 include!("shared.rs");
 
-/// A launch that splits its outputs has at most this many blocks for each multiprocessor.
-const SPLIT_BLOCKS_PER_MULTIPROCESSOR: usize = 4;
-/// The most that those blocks leave. The largest GEMM has only two, but their tiles outweigh any other kernel's four.
-const PARTIALS_PER_MULTIPROCESSOR: usize = 2 * 128 * 128;
+/// For each multiprocessor, the most outputs that a launch splits: Hopper's two narrow blocks have eight warps each.
+const COUNTERS_PER_MULTIPROCESSOR: usize = 16;
+/// The most that their parts take, which is two of the largest tile of a GEMM.
+const PARTIALS_PER_MULTIPROCESSOR: usize = 2 * 128 * 256;
 
 /// The first GPU that the driver shows.
 pub struct Cuda {
     gpu: Gpu,
     memory_fraction: f64,
+    max_graph_batch: usize,
+    uploader: Uploader,
     partials: Array<f32>,
     counters: Array<u32>,
     expert_activations: Option<Arc<Activations>>,
@@ -60,17 +68,32 @@ pub struct Cuda {
 /// What steps need besides their buffers, so that none allocates.
 struct Reserved {
     limits: StepLimits,
-    inputs: Staging,
-    plan: Staging,
+    queue: Queue,
     picker: Picker,
 }
 
 struct Step {
     batch: Batch,
+    /// Whether each sequence has one row, and each row its own pick.
+    is_decoding: bool,
+    /// Whether it will run as a graph.
+    has_graph: bool,
+    /// With those that fill a decoding step's bucket. They do so with or without a graph, so that a graph changes no
+    /// result. They write no KV, go to no expert, and are not picked from.
     rows: usize,
+    live_rows: Ptr<u32>,
     tokens: Ptr<u32>,
     positions: Ptr<u32>,
     plan: Option<Plan>,
+}
+
+impl Step {
+    fn new(batch: Batch) -> Self {
+        let (rows, null) = (batch.tokens.len(), Ptr::NULL);
+        let is_decoding =
+            rows > 0 && batch.sequences.len() == rows && batch.picks.iter().map(|pick| pick.row).eq(0..rows);
+        Self { batch, is_decoding, has_graph: false, rows, live_rows: null, tokens: null, positions: null, plan: None }
+    }
 }
 
 /// The GPU's activations: `[rows, padded width]`.
@@ -110,38 +133,58 @@ fn by_head(rows: usize, heads: usize) -> Grid {
 impl Cuda {
     /// The KV pool may take `memory_fraction` of the memory that is free once all else is loaded.
     pub fn new(memory_fraction: f64) -> Result<Self, DeviceError> {
-        let gpu = Gpu::open()?;
+        Self::with_target(memory_fraction, None)
+    }
+
+    /// The same with these kernels, if any are given, in place of the best for the GPU.
+    pub fn with_target(memory_fraction: f64, target: Option<Target>) -> Result<Self, DeviceError> {
+        let gpu = Gpu::open(target)?;
         Ok(Self {
             partials: gpu.alloc(PARTIALS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
-            counters: gpu.zeros(SPLIT_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
+            counters: gpu.zeros(COUNTERS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
             gpu,
             memory_fraction,
+            max_graph_batch: usize::MAX,
+            uploader: Uploader::default(),
             expert_activations: None,
             reserved: None,
-            step: Step { batch: Batch::default(), rows: 0, tokens: Ptr::NULL, positions: Ptr::NULL, plan: None },
+            step: Step::new(Batch::default()),
             fault: None,
         })
     }
 
-    fn queue(&mut self, operation: impl FnOnce(&mut Self) -> Result<(), DeviceError>) {
-        if self.fault.is_none() {
-            self.fault = operation(self).err();
-        }
+    /// The kernels that it uses.
+    pub fn target(&self) -> Target {
+        self.gpu.target
+    }
+
+    /// Only decoding steps of up to this many sequences replay CUDA graphs; 0 turns them off. By default all do.
+    #[must_use]
+    pub fn with_max_graph_batch(self, max_graph_batch: usize) -> Self {
+        Self { max_graph_batch, ..self }
+    }
+
+    fn reserved(&mut self) -> &mut Reserved {
+        self.reserved.as_mut().expect("`reserve` comes before any step")
+    }
+
+    fn queue(&mut self) -> &mut Queue {
+        &mut self.reserved().queue
+    }
+
+    fn launch<P: Pod>(&mut self, kernel: &'static str, grid: Grid, parameters: P) {
+        self.queue().launch(kernel, grid, parameters);
+    }
+
+    /// Sends what a step has so far, which leaves the rest of it no graph.
+    fn flush(&mut self) -> Result<(), DeviceError> {
+        self.fault.take().map_or(Ok(()), Err)?;
+        self.step.has_graph = false;
+        self.reserved.as_mut().map_or(Ok(()), |reserved| reserved.queue.flush(&self.gpu, None))
     }
 
     fn split(&self) -> Split {
         Split { partials: self.partials.ptr, counters: self.counters.ptr }
-    }
-
-    fn gather(
-        &self,
-        from: Ptr<bf16>,
-        (indices, count): (Ptr<u32>, usize),
-        stride: usize,
-        to: Ptr<bf16>,
-    ) -> Result<(), DeviceError> {
-        let picked = self.reserved.as_ref().expect("the step has begun").picker.picked.ptr;
-        self.gpu.launch("gather", by_eights(count, stride), Gather { from, indices, picked, to, stride: stride as u64 })
     }
 }
 
@@ -154,7 +197,8 @@ impl Device for Cuda {
     type KvCache = KvCache;
 
     fn describe(&self) -> String {
-        format!("cuda ({})", self.gpu.name)
+        let graphs = if self.max_graph_batch > 0 { "" } else { ", without graphs" };
+        format!("cuda ({}, {:?} kernels{graphs})", self.gpu.name, self.gpu.target)
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -170,7 +214,7 @@ impl Device for Cuda {
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
-        Matrix::upload(&self.gpu, source)
+        self.uploader.upload(&self.gpu, source)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Array<f32>, DeviceError> {
@@ -190,56 +234,65 @@ impl Device for Cuda {
     }
 
     fn reserve(&mut self, limits: StepLimits) -> Result<(), DeviceError> {
-        self.reserved = None;
-        let inputs = Staging::new(&self.gpu, 2 * limits.rows * size_of::<u32>() + 8)?;
-        let (plan, picker) = (Staging::new(&self.gpu, Plan::bytes(&limits))?, Picker::new(&self.gpu, &limits)?);
-        self.reserved = Some(Reserved { limits, inputs, plan, picker });
+        (self.reserved, self.uploader) = (None, Uploader::default());
+        let (inputs, plan, picks) =
+            (2 * limits.rows * size_of::<u32>() + 24, Plan::bytes(&limits), Picker::bytes(&limits));
+        let picker = Picker::new(&self.gpu, &limits)?;
+        let queue = Queue::new(&self.gpu, inputs + plan.0 + picks.0, plan.1 + picks.1)?;
+        self.reserved = Some(Reserved { limits, queue, picker });
         Ok(())
     }
 
     fn begin(&mut self, batch: Batch) {
-        let Reserved { limits, inputs, .. } = self.reserved.as_mut().expect("`reserve` comes before any step");
+        self.fault = self.flush().err();
         let tokens = batch.tokens.iter().map(|input| match *input {
             Input::Token(token) => token,
             Input::Picked(index) => PICKED | index as u32,
         });
-        let positions: Vec<u32> = batch.rows().map(|(_, position)| position as u32).collect();
-        let rows = batch.tokens.len();
-        assert!(rows == positions.len() && rows <= limits.rows && batch.sequences.len() <= limits.sequences);
-        let (tokens, positions) = (inputs.push(&tokens.collect::<Vec<_>>()), inputs.push(&positions));
-        let sent = inputs.send();
-        self.step = Step { batch, rows, tokens, positions, plan: None };
-        self.queue(|_| sent);
+        let mut tables: [Vec<u32>; 2] = [tokens.collect(), batch.rows().map(|(_, position)| position as u32).collect()];
+        let (mut step, limits) = (Step::new(batch), self.reserved().limits);
+        let live = step.rows;
+        assert!(live == tables[1].len() && live <= limits.rows && step.batch.sequences.len() <= limits.sequences);
+        if step.is_decoding {
+            (step.rows, step.has_graph) = (bucket(live).min(limits.rows), live <= self.max_graph_batch);
+            tables.iter_mut().for_each(|table| table.resize(step.rows, 0));
+        }
+        let queue = self.queue();
+        queue.clear_tables();
+        let ([tokens, positions], live_rows) =
+            (tables.map(|table| queue.fixed_table(&table)), queue.fixed_table(&[live as u32]));
+        self.step = Step { tokens, positions, live_rows, ..step };
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) {
         assert!(table.shape.inputs == out.width && table.shape.gate.is_none() && !table.shape.is_mxfp4);
-        self.queue(|cuda| {
-            cuda.gather(table.data.ptr.cast(), (cuda.step.tokens, cuda.step.rows), out.stride(), out.data.ptr)
-        });
+        let (from, picked) = (table.data.ptr.cast(), self.reserved().picker.picked.ptr);
+        let parameters =
+            Gather { from, indices: self.step.tokens, picked, to: out.data.ptr, stride: out.stride() as u64 };
+        self.launch("embed", by_eights(self.step.rows, out.width), parameters);
     }
 
     fn rope_angles(&mut self, frequencies: &Array<f32>, scale: f32, out: &mut Buffer) {
         let (positions, stride, pairs) = (self.step.positions, out.stride() as u64, out.width as u32 / 2);
         let parameters = Angles { positions, frequencies: frequencies.ptr, out: out.data.ptr, stride, pairs, scale };
-        self.queue(|cuda| cuda.gpu.launch("rope_angles", by_row(cuda.step.rows), parameters));
+        self.launch("rope_angles", by_row(self.step.rows), parameters);
     }
 
     fn rms_norm(&mut self, x: &Buffer, weight: &Array<f32>, eps: f32, out: &mut Buffer) {
         assert!(x.width == out.width && x.stride() == weight.len());
         let (stride, width) = (x.stride() as u64, x.width as u32);
         let parameters = Norm { x: x.data.ptr, out: out.data.ptr, weight: weight.ptr, stride, width, eps };
-        self.queue(|cuda| cuda.gpu.launch("rms_norm", by_eights(cuda.step.rows, x.width), parameters));
+        self.launch("rms_norm", by_eights(self.step.rows, x.width), parameters);
     }
 
     fn linear(&mut self, x: &Buffer, matrix: &Matrix, write: Write, out: &mut Buffer) {
         assert!(x.width == matrix.shape.inputs && out.width == matrix.shape.outputs);
         let epilogue = if write == Write::Add { ADD_RESIDUAL } else { 0 };
-        self.queue(|cuda| cuda.gemm(x.data.ptr, Weights::Dense(matrix, cuda.step.rows), epilogue, out.data.ptr.cast()));
+        self.gemm((x.data.ptr, self.step.rows), Weights::Dense(matrix), epilogue, out.data.ptr.cast());
     }
 
     fn mix_experts(&mut self, x: &Buffer, scores: &Buffer, experts: &Experts, out: &mut Buffer) {
-        self.queue(|cuda| cuda.mix(x, scores, experts, out));
+        self.mix(x, scores, experts, out);
     }
 
     fn qk_norm(&mut self, qkv: &mut Buffer, heads: Heads, weights: &[Array<f32>; 2], eps: f32) {
@@ -254,11 +307,11 @@ impl Device for Cuda {
             dim: heads.dim as u32,
             eps,
         };
-        self.queue(|cuda| cuda.gpu.launch("qk_norm", by_head(cuda.step.rows, heads.query + heads.kv), parameters));
+        self.launch("qk_norm", by_head(self.step.rows, heads.query + heads.kv), parameters);
     }
 
     fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
-        self.queue(|cuda| cuda.store(qkv, angles, kv, layer));
+        self.store(qkv, angles, kv, layer);
     }
 
     fn attention(
@@ -269,11 +322,13 @@ impl Device for Cuda {
         options: &AttentionOptions<Array<f32>>,
         out: &mut Buffer,
     ) {
-        self.queue(|cuda| cuda.attend(qkv, kv, layer, options, out));
+        self.attend(qkv, kv, layer, options, out);
     }
 
     fn submit(&mut self, hidden: &Buffer, head: &Matrix) {
-        self.queue(|cuda| cuda.pick(hidden, head));
+        if self.fault.is_none() {
+            self.fault = self.pick(hidden, head).err();
+        }
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
@@ -282,17 +337,19 @@ impl Device for Cuda {
     }
 
     fn read(&mut self, buffer: &Buffer) -> Result<Vec<f32>, DeviceError> {
-        self.fault.take().map_or(Ok(()), Err)?;
-        let values = buffer.data.read(0, self.step.rows * buffer.stride())?;
+        self.flush()?;
+        let values = buffer.data.read(0, self.step.batch.tokens.len() * buffer.stride())?;
         Ok(values.chunks(buffer.stride()).flat_map(|row| &row[..buffer.width]).map(|value| value.to_f32()).collect())
     }
 
     fn export_block(&mut self, kv: &KvCache, block: u32) -> Result<Vec<u8>, DeviceError> {
+        self.flush()?;
         let (first, len) = kv.block(block);
         Ok(bytemuck::cast_slice(&kv.data.read(first, len)?).to_vec())
     }
 
     fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
+        self.flush()?;
         let (first, len) = kv.block(block);
         DeviceError::check_block_size(len * size_of::<bf16>(), bytes)?;
         kv.data.write(first, &bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes)).collect::<Vec<_>>())

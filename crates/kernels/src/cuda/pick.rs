@@ -3,12 +3,14 @@
 use std::collections::VecDeque;
 use std::f32::consts::LOG2_E;
 
+use bytemuck::Zeroable;
 use half::bf16;
 
-use super::driver::{Array, Gpu, Ptr, Staging};
+use super::driver::{Array, Gpu, Pinned, Ptr};
 use super::gemm::Weights;
 use super::matrix::Matrix;
-use super::{Buffer, Change, Cuda, F32_OUTPUT, NONE, PickTask, Picks, by_eights, padded};
+use super::queue::Queue;
+use super::{Buffer, Change, Cuda, F32_OUTPUT, Gather, NONE, PickTask, Picks, Reserved, by_eights, padded};
 use crate::{Adjustment, DeviceError, Pick, Picked, Select, StepLimits};
 
 /// Logits are computed for at most this many rows at a time, which bounds their memory however many are wanted.
@@ -23,13 +25,12 @@ const MAX_VOCAB: usize = 1 << 23;
 pub(super) struct Picker {
     hidden: Array<bf16>,
     logits: Array<f32>,
-    staging: Staging,
     /// What each pick of the last step gave, for the next step's inputs.
     pub(super) picked: Array<u32>,
-    /// A part for each step in flight.
     results: Array<u32>,
-    /// For each of those steps, where its results start, and how many alternatives each pick lists.
-    in_flight: VecDeque<(usize, Vec<Option<usize>>)>,
+    /// Where each step in flight has its results copied, and how many alternatives each of its picks lists.
+    in_flight: VecDeque<(Pinned, Vec<Option<usize>>)>,
+    spare: Vec<Pinned>,
 }
 
 impl Picker {
@@ -40,32 +41,33 @@ impl Picker {
                 limits.vocab
             )));
         }
-        let rows = LOGIT_ROWS.min(limits.rows);
-        // Every row can have a mask, and any one can change every logit.
-        let staged = rows * staged_bytes(0, limits.vocab.div_ceil(32)) + staged_bytes(limits.vocab, 0);
+        let (rows, results) = (LOGIT_ROWS.min(limits.rows), limits.rows * result_len(Some(MAX_TOP)));
         Ok(Self {
             hidden: gpu.alloc(rows * padded(limits.hidden))?,
             logits: gpu.alloc(rows * padded(limits.vocab))?,
-            staging: Staging::new(gpu, staged)?,
             picked: gpu.zeros(limits.rows)?,
             // A pick that fails leaves its scores unwritten, and they are copied back all the same.
-            results: gpu.zeros(STEPS_IN_FLIGHT * limits.rows * result_len(Some(MAX_TOP)))?,
+            results: gpu.zeros(results)?,
             in_flight: VecDeque::new(),
+            spare: (0..STEPS_IN_FLIGHT).map(|_| gpu.pinned(results * size_of::<u32>())).collect::<Result<_, _>>()?,
         })
     }
 
+    /// The most that a step's picks take in fixed tables, and what they get in variable ones. There, every row of
+    /// logits can have a mask, and any one can change every logit.
+    pub(super) fn bytes(limits: &StepLimits) -> (usize, usize) {
+        let masks = LOGIT_ROWS.min(limits.rows) * staged_bytes(0, limits.vocab.div_ceil(32));
+        (limits.rows * (size_of::<PickTask>() + size_of::<u64>()), masks + staged_bytes(limits.vocab, 0))
+    }
+
     /// Stages picks from the start of `picks`, as many as fit, and gives their tasks.
-    fn stage(&mut self, picks: &[Pick], vocab: usize, next_result: &mut usize) -> Vec<PickTask> {
+    fn stage(&self, queue: &mut Queue, picks: &[Pick], vocab: usize, next_result: &mut usize) -> Vec<PickTask> {
         let mut tasks = Vec::new();
         for pick in picks.iter().take(LOGIT_ROWS) {
             let top = top(pick, vocab);
             let result = self.results.ptr.add(*next_result);
-            let mut task = PickTask {
-                result,
-                given: NONE,
-                top: top.map_or(NONE, |top| top as u32),
-                ..bytemuck::Zeroable::zeroed()
-            };
+            let mut task =
+                PickTask { result, given: NONE, top: top.map_or(NONE, |top| top as u32), ..Zeroable::zeroed() };
             let (adjustments, mask) = match &pick.select {
                 Select::Given(_) => (&[][..], None),
                 Select::Draw(draw) => (
@@ -73,9 +75,7 @@ impl Picker {
                     draw.mask.as_ref().map(|mask| &mask.0[..mask.0.len().min(vocab.div_ceil(32))]),
                 ),
             };
-            if !self.staging.has_room(
-                staged_bytes(adjustments.len(), mask.map_or(0, <[u32]>::len)) + tasks.len() * staged_bytes(0, 0),
-            ) {
+            if !queue.has_variable_room(staged_bytes(adjustments.len(), mask.map_or(0, <[u32]>::len))) {
                 break;
             }
             match &pick.select {
@@ -87,10 +87,10 @@ impl Picker {
                         bias,
                         original: 0.0,
                     };
-                    task.changes = self.staging.push(&adjustments.iter().map(change).collect::<Vec<_>>());
+                    task.changes = queue.variable_table(&adjustments.iter().map(change).collect::<Vec<_>>());
                     task.change_count = adjustments.len() as u32;
                     (task.mask, task.mask_words) =
-                        mask.map_or((Ptr::NULL, 0), |mask| (self.staging.push(mask), mask.len() as u32));
+                        mask.map_or((Ptr::NULL, 0), |mask| (queue.variable_table(mask), mask.len() as u32));
                     (task.top_k, task.top_p, task.min_p) = (draw.top_k.min(vocab) as u32, draw.top_p, draw.min_p);
                     task.noise = (draw.noise * 2.0_f64.powi(64)) as u64;
                     if draw.temperature > 0.0 {
@@ -106,9 +106,8 @@ impl Picker {
 
     /// The oldest step's picks, in one copy.
     pub(super) fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
-        let (start, tops) = self.in_flight.pop_front().ok_or_else(DeviceError::nothing_submitted)?;
-        let words = self.results.read(start, tops.iter().map(|&top| result_len(top)).sum())?;
-        let mut rest = &words[..];
+        let (mut pinned, tops) = self.in_flight.pop_front().ok_or_else(DeviceError::nothing_submitted)?;
+        let mut rest: &[u32] = bytemuck::cast_slice(pinned.bytes()?);
         let picked = tops.into_iter().map(|top| {
             let (&token, scores) =
                 rest.split_off(..result_len(top))?.split_first().filter(|(token, _)| **token != NONE)?;
@@ -116,7 +115,9 @@ impl Picker {
             let top = pairs.iter().map(|&[token, logprob]| (token, f32::from_bits(logprob))).collect();
             Some(Picked { token, logprob: scores.first().copied().map(f32::from_bits), top })
         });
-        Ok(picked.collect())
+        let picked = picked.collect();
+        self.spare.push(pinned);
+        Ok(picked)
     }
 }
 
@@ -128,51 +129,71 @@ fn result_len(top: Option<usize>) -> usize {
     top.map_or(1, |top| 2 + 2 * top)
 }
 
-/// With its task, its row and room for alignment.
+/// With room for alignment.
 fn staged_bytes(changes: usize, mask_words: usize) -> usize {
-    size_of::<PickTask>() + changes * size_of::<Change>() + mask_words * size_of::<u32>() + 32
+    changes * size_of::<Change>() + mask_words * size_of::<u32>() + 16
 }
 
 impl Cuda {
     pub(super) fn pick(&mut self, hidden: &Buffer, head: &Matrix) -> Result<(), DeviceError> {
         let (picks, vocab) = (std::mem::take(&mut self.step.batch.picks), head.shape.outputs);
-        let reserved = self.reserved.as_mut().expect("the step has begun");
-        assert!(
-            hidden.width == reserved.limits.hidden
-                && vocab == reserved.limits.vocab
-                && picks.len() <= reserved.limits.rows
-        );
-        let Picker { in_flight, results, .. } = &mut reserved.picker;
-        if in_flight.len() == STEPS_IN_FLIGHT {
+        let Reserved { limits, picker, .. } = self.reserved();
+        assert!(hidden.width == limits.hidden && vocab == limits.vocab && picks.len() <= limits.rows);
+        let Some(mut pinned) = picker.spare.pop() else {
             return Err(DeviceError::Fault(format!(
                 "more than {STEPS_IN_FLIGHT} steps were submitted and not waited for"
             )));
-        }
-        let mut next_result =
-            in_flight.back().map_or(0, |(start, _)| (start + results.len() / STEPS_IN_FLIGHT) % results.len());
-        in_flight.push_back((next_result, picks.iter().map(|pick| top(pick, vocab)).collect()));
+        };
 
-        let mut done = 0;
+        let (mut done, mut results) = (0, 0);
         while done < picks.len() {
-            let picker = &mut self.reserved.as_mut().expect("the step has begun").picker;
-            let tasks = picker.stage(&picks[done..], vocab, &mut next_result);
-            assert!(!tasks.is_empty(), "a draw changes each logit at most once");
-            let rows: Vec<u32> = picks[done..][..tasks.len()].iter().map(|pick| pick.row as u32).collect();
-            let (indices, gathered) = (picker.staging.push(&rows), picker.hidden.ptr);
-            let parameters = Picks {
-                tasks: picker.staging.push(&tasks),
-                logits: picker.logits.ptr,
-                picked: picker.picked.ptr.add(done),
-                stride: padded(vocab) as u32,
-                vocab: vocab as u32,
-            };
-            picker.staging.send()?;
-            self.gather(hidden.data.ptr, (indices, rows.len()), hidden.stride(), gathered)?;
-            self.gemm(gathered, Weights::Dense(head, rows.len()), F32_OUTPUT, parameters.logits.cast())?;
-            // The kernel's search needs two warps.
-            self.gpu.launch("pick", by_eights(rows.len(), vocab.max(512)), parameters)?;
-            done += rows.len();
+            let Reserved { picker, queue, .. } = self.reserved();
+            let mut tasks = picker.stage(queue, &picks[done..], vocab, &mut results);
+            let rows = picks[done..][..tasks.len()].iter().map(|pick| pick.row as u32).collect();
+            let first = done;
+            done += tasks.len();
+            let is_out_of_room = done < picks.len() && tasks.len() < LOGIT_ROWS;
+            if done == picks.len() && self.step.is_decoding {
+                tasks.resize(LOGIT_ROWS.min(self.step.rows - first), Zeroable::zeroed());
+            }
+            self.pick_rows(hidden, head, (first, rows), &tasks);
+            if is_out_of_room {
+                assert!(self.queue().has_variable_tables(), "a draw changes each logit at most once");
+                self.flush()?;
+                self.queue().clear_variable_tables();
+            }
         }
+
+        let Reserved { picker, queue, .. } = self.reserved.as_mut().expect("the step has begun");
+        queue.flush(&self.gpu, self.step.has_graph.then_some(self.step.rows))?;
+        pinned.fetch(picker.results.ptr.cast(), results * size_of::<u32>())?;
+        picker.in_flight.push_back((pinned, picks.iter().map(|pick| top(pick, vocab)).collect()));
         Ok(())
+    }
+
+    /// The tasks from pick `first` on, which are about these rows. Any further tasks only fill a bucket.
+    fn pick_rows(&mut self, hidden: &Buffer, head: &Matrix, (first, rows): (usize, Vec<u32>), tasks: &[PickTask]) {
+        if tasks.is_empty() {
+            return;
+        }
+        let (is_decoding, vocab) = (self.step.is_decoding, head.shape.outputs);
+        let Reserved { picker, queue, .. } = self.reserved();
+        // In a decoding step, pick `i` is about row `i`.
+        let x = if is_decoding { hidden.row(first) } else { picker.hidden.ptr };
+        if !is_decoding {
+            let (indices, stride) = (queue.fixed_table(&rows), hidden.stride() as u64);
+            let gather = Gather { from: hidden.data.ptr, indices, picked: Ptr::NULL, to: x, stride };
+            queue.launch("gather", by_eights(rows.len(), hidden.width), gather);
+        }
+        let parameters = Picks {
+            tasks: queue.fixed_table(tasks),
+            logits: picker.logits.ptr,
+            picked: picker.picked.ptr.add(first),
+            stride: padded(vocab) as u32,
+            vocab: vocab as u32,
+        };
+        self.gemm((x, tasks.len()), Weights::Dense(head), F32_OUTPUT, parameters.logits.cast());
+        // The kernel's search needs two warps.
+        self.launch("pick", by_eights(tasks.len(), vocab.max(512)), parameters);
     }
 }

@@ -13,16 +13,27 @@ shared! {
     const MAX_THREADS: u32 = 1024;
     /// Positions that attention reads at once. A KV block is a whole number of them.
     const PAGE: u32 = 32;
+    /// A block that shares a sequence's positions with others takes at least this many pages.
+    const MIN_SPLIT_PAGES: u32 = 2;
     const MAX_EXPERTS: u32 = 1024;
+    /// Rows that one block routes: a warp and a bit for each.
+    const ROUTED_ROWS: u32 = 32;
     /// What a GEMM's epilogue does, as bits.
     const ADD_RESIDUAL: u32 = 1;
     const SWIGLU: u32 = 2;
     const CLAMPED_SWIGLU: u32 = 4;
     const F32_OUTPUT: u32 = 8;
-    /// 32 outputs by 64 inputs of MXFP4: 1,024 bytes of values, then 64 of scales.
-    const MXFP4_CHUNK_BYTES: u32 = 1088;
+    /// Outputs in a chunk of weights, which has `ALIGN` inputs.
+    const BAND: u32 = 64;
+    /// 2,048 bytes of values, then 128 of scales.
+    const MXFP4_CHUNK_BYTES: u32 = 2176;
+    /// Added to the exponent of every MXFP4 scale.
+    const MXFP4_SCALE_BIAS: u32 = 64;
+    /// The stages of Hopper's pipeline, and the shared memory that comes before them.
+    const MAX_STAGES: u32 = 32;
+    const PIPELINE_HEADER_BYTES: u32 = 5120;
     ---
-    /// Copies `from[indices[row]]` to `to[row]`, a block a row.
+    /// Copies `from[indices[row]]` to `to[row]`, a block a row. To embed, `from` is a matrix.
     struct Gather {
         from: Ptr<bf16>,
         indices: Ptr<u32>,
@@ -75,19 +86,19 @@ shared! {
         kv: KvView,
         qkv: Ptr<bf16>,
         angles: Ptr<bf16>,
-        /// Each row's place in the pool, in tokens.
+        /// Each row's place in the pool, in tokens, or `NONE` for a row that only fills a bucket.
         slots: Ptr<u32>,
         angles_stride: u64,
     }
     /// Some query rows of one sequence. Row `i` is head `i % group` of its new token `i / group`.
     struct AttentionTask {
+        table: Ptr<u32>,
         /// The batch row and the position of the sequence's first new token.
         first_token: u32,
         start: u32,
         first_row: u32,
+        /// 0 in a task that only fills a bucket.
         rows: u32,
-        /// Where its block table starts.
-        table: u32,
     }
     /// Where the blocks that share one output leave their parts. Counters are 0 between launches.
     struct Split {
@@ -101,19 +112,18 @@ shared! {
         qkv: Ptr<bf16>,
         out: Ptr<bf16>,
         tasks: Ptr<AttentionTask>,
-        tables: Ptr<u32>,
         /// May be null.
         sinks: Ptr<f32>,
         out_stride: u32,
         window: u32,
     }
-    /// The rows that one block of a grouped GEMM multiplies, if any, and by which expert.
+    /// Rows that a grouped GEMM multiplies together, and by which expert.
     struct Tile {
         expert: u32,
         first_row: u32,
         rows: u32,
     }
-    /// The grid is tiles of rows by tiles of outputs by slices of inputs.
+    /// On Ampere the grid is tiles of rows by tiles of outputs by slices of inputs.
     ///
     /// With a gate, outputs go in eights: eight gates, then the eight that they scale. A matrix's f32 bias follows it.
     struct Gemm {
@@ -124,36 +134,61 @@ shared! {
         matrix: Ptr<u8>,
         experts: Ptr<Ptr<u8>>,
         tiles: Ptr<Tile>,
+        tile_count: Ptr<u32>,
         bias_offset: u64,
         out_stride: u64,
         rows: u32,
+        tile_rows: u32,
         /// Both padded.
         outputs: u32,
         inputs: u32,
-        /// Inputs in a slice; padded.
+        /// Inputs in a slice, which on Hopper is the least that a block takes of a shared tile; padded.
         slice: u32,
         epilogue: u32,
         limit: f32,
+        unused: u32,
+    }
+    /// The kernel takes a tensor map of `x` too.
+    struct HopperGemm {
+        gemm: Gemm,
+        /// How the L2 cache treats the weights.
+        weights_policy: u64,
+        /// The rows in one copy through the tensor map.
+        box_rows: u32,
+        stages: u32,
+        /// Steps whose weights are fetched before earlier kernels end: into the stages, and then into the L2 cache.
+        early_steps: u32,
+        unused: u32,
     }
     /// Choice `row * top_k + rank` is one of a row's experts. Slots are the choices, sorted by expert.
     struct Mixture {
+        x: Ptr<bf16>,
         scores: Ptr<bf16>,
+        /// How many of the step's rows are not there only to fill a bucket.
+        live_rows: Ptr<u32>,
         expert_of_choice: Ptr<u32>,
         weight_of_choice: Ptr<f32>,
         slot_of_choice: Ptr<u32>,
-        row_of_slot: Ptr<u32>,
+        /// For each group of rows and each expert: the slots that earlier groups take, and a bit for each row that takes one.
+        shares: Ptr<u64>,
+        /// For each expert.
+        first_slots: Ptr<u32>,
+        counter: Ptr<u32>,
         tiles: Ptr<Tile>,
-        /// `[slot][stride]`.
-        outputs: Ptr<bf16>,
+        tile_count: Ptr<u32>,
+        /// `[slot][stride]`: the experts' inputs, and then their outputs.
+        slots: Ptr<bf16>,
         out: Ptr<bf16>,
         stride: u32,
         scores_stride: u32,
+        /// Which of the step's rows these are.
+        first_row: u32,
         rows: u32,
         experts: u32,
         top_k: u32,
         normalize: u32,
+        /// A power of two.
         tile_rows: u32,
-        tile_count: u32,
     }
     struct Change {
         token: u32,
@@ -168,6 +203,7 @@ shared! {
         noise: u64,
         mask: Ptr<u32>,
         changes: Ptr<Change>,
+        /// Null in a task that only fills a bucket.
         result: Ptr<u32>,
         mask_words: u32,
         change_count: u32,

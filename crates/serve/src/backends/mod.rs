@@ -51,4 +51,9 @@ impl Backend for AutoBackend {
         }
         CpuBackend.check()
     }
+
+    #[cfg(feature = "cuda")]
+    fn timings(&self, tiny: bool) -> anyhow::Result<crate::Timings> {
+        cuda::CudaBackend.timings(tiny)
+    }
 }

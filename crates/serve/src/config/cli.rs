@@ -28,6 +28,15 @@ pub enum Command {
         /// The executor to check: auto, cpu or cuda
         #[arg(long, value_name = "NAME", default_value = "auto")]
         backend: String,
+        /// Then time the GPU's kernels and two models with random weights, against the card's own ceilings
+        #[arg(long)]
+        timings: bool,
+        /// Where the timings are written
+        #[arg(long, value_name = "FILE", default_value = "hilt-timings.json", requires = "timings")]
+        json: PathBuf,
+        /// Time tiny sizes, which shows only that the timings run
+        #[arg(long, requires = "timings")]
+        tiny: bool,
     },
 }
 
@@ -102,6 +111,9 @@ pub struct ServeFlags {
     /// The CPU kernels: avx512-vnni, avx512-bf16, avx512, avx2, neon or portable [default: the first that the processor has]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) cpu_kernels: Option<String>,
+    /// The CUDA kernels [default: hopper on compute capability 9.0, and else ampere]
+    #[arg(long, value_name = "NAME", value_parser = ["hopper", "ampere"], help_heading = "Engine")]
+    pub(super) cuda_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output; 0 is automatic [default: 0]
     #[arg(long, value_name = "N", alias = "num_postprocess_workers", help_heading = "Engine")]
     pub(super) num_postprocess_workers: Option<u16>,

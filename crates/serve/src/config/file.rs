@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::cli::{KvCacheDtype, ReasoningParser, ToolParser, WeightType};
+use super::graphs::MaxGraphBatch;
 use super::health::HealthConfig;
 use super::scheduler::SchedulerConfig;
 use super::speculation::SpeculativeConfig;
@@ -36,6 +37,9 @@ pub(super) struct ConfigFile {
     pub(super) kv_cache_config: Option<KvCacheConfig>,
     pub(super) scheduler_config: Option<SchedulerConfig>,
     pub(super) speculative_config: Option<SpeculativeConfig>,
+    #[serde(default)]
+    pub(super) cuda_graph_config: MaxGraphBatch,
+    pub(super) disable_overlap_scheduler: Option<bool>,
     pub(super) health_config: Option<HealthConfig>,
     pub(super) store: Option<String>,
     pub(super) store_config: Option<StoreConfig>,
@@ -73,7 +77,14 @@ enum Handling {
 const KEYS: &[(Handling, &[&str])] = &[
     (
         Handling::Section,
-        &["kv_cache_config", "scheduler_config", "speculative_config", "health_config", "store_config"],
+        &[
+            "kv_cache_config",
+            "scheduler_config",
+            "speculative_config",
+            "cuda_graph_config",
+            "health_config",
+            "store_config",
+        ],
     ),
     (
         Handling::Honoured,
@@ -107,6 +118,9 @@ const KEYS: &[(Handling, &[&str])] = &[
             "speculative_config.max_matching_ngram_size",
             "speculative_config.is_use_oldest",
             "speculative_config.is_public_pool",
+            "cuda_graph_config.max_batch_size",
+            "cuda_graph_config.batch_sizes",
+            "disable_overlap_scheduler",
             "store",
             "store_config.max_age_s",
             "store_config.max_size_mib",
@@ -131,8 +145,7 @@ const KEYS: &[(Handling, &[&str])] = &[
         Handling::Ignored,
         &[
             "attn_backend",
-            "cuda_graph_config",
-            "disable_overlap_scheduler",
+            "cuda_graph_config.enable_padding",
             "dtype",
             "enable_autotuner",
             "enable_energy_metrics",

@@ -3,6 +3,7 @@
 mod cli;
 mod env;
 mod file;
+mod graphs;
 mod health;
 mod scheduler;
 mod speculation;
@@ -55,6 +56,8 @@ pub struct Settings {
     pub threads: NonZeroUsize,
     /// An instruction set to use in place of the fastest.
     pub cpu_kernels: Option<String>,
+    /// The same for a GPU: `hopper` or `ampere`.
+    pub cuda_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output.
     pub postprocess_workers: NonZeroUsize,
     /// The engine's sizes, with the CPU's defaults.
@@ -63,6 +66,8 @@ pub struct Settings {
     pub gpu_engine: EngineConfig,
     /// The share of the GPU memory left after loading that the KV cache takes.
     pub free_gpu_memory_fraction: Option<f64>,
+    /// The most sequences in a decoding step that replays a CUDA graph; 0 for no graphs.
+    pub max_graph_batch: usize,
     /// How long a stream may be silent before it gets a keep-alive.
     pub keep_alive: Duration,
     /// How long a shutdown waits for requests in flight. Unset, it waits for all.
@@ -112,6 +117,7 @@ impl Settings {
             enable_block_reuse: kv.enable_block_reuse.unwrap_or(defaults.enable_block_reuse),
             queue_policy,
             speculation,
+            overlap: defaults.overlap && file.disable_overlap_scheduler != Some(true),
             max_iterations: if telemetry.enable_iter_perf_stats { max_iterations } else { 0 },
             ..defaults
         };
@@ -141,10 +147,12 @@ impl Settings {
             backend: flags.backend.or(file.backend).unwrap_or_else(|| "auto".into()),
             threads: flags.threads.or(file.threads).map_or(cores, NonZeroUsize::from),
             cpu_kernels: flags.cpu_kernels,
+            cuda_kernels: flags.cuda_kernels,
             postprocess_workers: NonZeroUsize::new(workers.into()).unwrap_or(automatic_workers),
             engine,
             gpu_engine,
             free_gpu_memory_fraction,
+            max_graph_batch: file.cuda_graph_config.0,
             keep_alive: Duration::from_secs(15),
             shutdown_timeout: shutdown_timeout.context("serve_graceful_shutdown_timeout_s")?,
             health: file.health_config.unwrap_or_default().settings()?,

@@ -4,6 +4,9 @@
 //!
 //! - an access out of bounds or out of alignment, or a launch beyond the device's limits;
 //! - shared memory read before the wait for its asynchronous copy, or raced over by two warps;
+//! - a `wgmma` whose registers or shared memory are used before its wait, or that lacks its fence or a proxy fence;
+//! - a tensor map that the driver's documentation forbids, or a call that is not allowed during a graph's capture;
+//! - a kernel that starts early, and touches what earlier ones may still be using;
 //! - a deadlock, or a kernel that never ends;
 //! - an instruction or modifier that it does not know.
 //!
@@ -14,19 +17,53 @@ mod driver;
 mod machine;
 mod memory;
 mod ptx;
+mod tensor_map;
 
 use std::sync::OnceLock;
 
+use libloading::Library;
 pub use machine::Launch;
 pub use memory::Global;
 pub use ptx::{Kernel, Module};
+pub use tensor_map::TensorMap;
+
+/// What one stream has run.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Counters {
+    /// Kernels, in graphs or not.
+    pub launches: u64,
+    /// Graphs.
+    pub graph_launches: u64,
+    /// Times that the host waited for work that had not run.
+    pub round_trips: u64,
+    /// What the kernels read from or wrote to global memory, as if there were no cache.
+    pub bytes: u64,
+}
 
 /// Makes this process's CUDA driver the simulator. It must come before any use of CUDA.
 ///
-/// `HILT_CUDA_SIM` sets what it poses as, for example `memory_mib=64,driver=12040,capability=75,devices=0`.
-/// `fail_launch=N` makes the Nth launch fault.
+/// `HILT_CUDA_SIM` sets what it poses as, for example `memory_mib=64,driver=12040,capability=90,devices=0`.
+/// `fail_launch=N` makes the Nth launch fault, and `run_kernels=0` skips them all.
 pub fn install() -> Result<(), String> {
-    static LIBRARY: OnceLock<Result<libloading::Library, String>> = OnceLock::new();
+    library().map(drop)
+}
+
+/// The counters of the last stream that this thread made, whichever thread has used it since.
+#[allow(unsafe_code)]
+pub fn counters() -> Result<Counters, String> {
+    let mut counters = Counters::default();
+    // SAFETY: `driver` exports it with this type.
+    unsafe {
+        let read = library()?.get::<unsafe extern "C" fn(*mut Counters) -> std::ffi::c_int>(b"hiltSimCounters");
+        read.map_err(|error| error.to_string())?(&raw mut counters);
+    }
+    Ok(counters)
+}
+
+/// The driver's state is in the copy of this crate that is loaded under the driver's name.
+fn library() -> Result<&'static Library, String> {
+    static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
     let load = || {
         // Cargo leaves a dependency's library in `deps`, where tests are, and binaries are one folder up.
         let program = std::env::current_exe().map_err(|error| error.to_string())?;
@@ -35,7 +72,7 @@ pub fn install() -> Result<(), String> {
             files.into_iter().find(|file| file.exists()).ok_or("libhilt_cuda_sim.so is not beside this program")?;
         // SAFETY: it is this crate, which runs nothing when loaded, and it is never unloaded.
         #[allow(unsafe_code)]
-        unsafe { libloading::Library::new(file) }.map_err(|error| error.to_string())
+        unsafe { Library::new(file) }.map_err(|error| error.to_string())
     };
-    LIBRARY.get_or_init(load).as_ref().map(|_| ()).map_err(Clone::clone)
+    LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
 }

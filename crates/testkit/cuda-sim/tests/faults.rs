@@ -1,6 +1,6 @@
 //! Small kernels with one fault each. These need no toolchain.
 
-use hilt_cuda_sim::{Global, Launch, Module};
+use hilt_cuda_sim::{Global, Launch, Module, TensorMap};
 
 /// Runs two warps of `body`, in which `%r0` is the thread, `%r1` its word of `words`, and `%rd0` its word of the
 /// output. Gives the output.
@@ -13,7 +13,8 @@ fn run(body: &str) -> Result<Vec<u32>, String> {
     );
     let (mut global, mut out) = (Global::default(), [0; 256]);
     let address = global.alloc(out.len()).unwrap();
-    let launch = Launch { grid: [1; 3], block: [64, 1, 1], shared: 0, parameters: &[&address.to_le_bytes()] };
+    let launch =
+        Launch { grid: [1; 3], block: [64, 1, 1], shared: 0, overlaps: false, parameters: &[&address.to_le_bytes()] };
     launch.run(&Module::parse(&source)?.kernel("k").unwrap(), &mut global)?;
     global.read(address, &mut out)?;
     Ok(out.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect())
@@ -52,5 +53,68 @@ fn each_fault_is_named() {
     ] {
         let error = run(&body).unwrap_err();
         assert!(error.contains(fault), "{body}: {error}");
+    }
+}
+
+#[test]
+fn a_tensor_map_is_held_to_the_drivers_limits() {
+    let sound = TensorMap {
+        data_type: 9,
+        address: 4096,
+        sizes: vec![128, 7],
+        strides: vec![256],
+        box_sizes: vec![64, 256],
+        element_strides: vec![1, 1],
+        interleave: 0,
+        swizzle: 3,
+        l2_promotion: 3,
+        fill: 0,
+    };
+    sound.encode().unwrap();
+    for (map, rule) in [
+        (TensorMap { address: 4104, ..sound.clone() }, "address"),
+        (TensorMap { sizes: vec![128, 0], ..sound.clone() }, "sizes must be from 1 to 2^32"),
+        (TensorMap { strides: vec![264], ..sound.clone() }, "multiples of 16"),
+        (TensorMap { strides: vec![1 << 40], ..sound.clone() }, "below 2^40"),
+        (TensorMap { strides: vec![128], ..sound.clone() }, "span its dimension"),
+        (TensorMap { box_sizes: vec![64, 257], ..sound.clone() }, "from 1 to 256"),
+        (TensorMap { box_sizes: vec![4, 8], ..sound.clone() }, "multiple of 16 bytes"),
+        (TensorMap { box_sizes: vec![128, 8], ..sound.clone() }, "swizzle's span"),
+        (TensorMap { element_strides: vec![1, 9], ..sound.clone() }, "from 1 to 8"),
+    ] {
+        let error = map.encode().unwrap_err();
+        assert!(error.contains(rule), "{map:?}: {error}");
+    }
+}
+
+/// Runs kernels of one thread in turn, each overlapping the last. In them `%rd0` is a word of global memory.
+fn run_overlapped(bodies: &[String]) -> Result<(), String> {
+    let mut global = Global::default();
+    let address = global.alloc(4).unwrap().to_le_bytes();
+    bodies.iter().try_for_each(|body| {
+        let source = format!(
+            ".version 9.0 .target sm_90a .address_size 64 .visible .entry k(.param .u64 at) {{
+            .reg .b32 %r<1>; .reg .b64 %rd<1>; ld.param.u64 %rd0, [at]; {body} }}"
+        );
+        let launch = Launch { grid: [1; 3], block: [1; 3], shared: 0, overlaps: true, parameters: &[&address] };
+        launch.run(&Module::parse(&source)?.kernel("k").unwrap(), &mut global)
+    })
+}
+
+#[test]
+fn a_kernel_that_starts_early_may_touch_only_what_is_settled() {
+    let (wait, go) = ("griddepcontrol.wait;", "griddepcontrol.launch_dependents;");
+    let (load, store) = ("ld.global.u32 %r0, [%rd0];", "st.global.u32 [%rd0], 1;");
+    let (writer, early_reader) = (format!("{wait} {store}"), format!("{load} {wait}"));
+    run_overlapped(&[early_reader.clone(), writer.clone(), format!("{wait} {load}")]).unwrap();
+    // The one in the middle lets the reader start only once the writer has ended.
+    run_overlapped(&[writer.clone(), format!("{wait} {go}"), early_reader.clone()]).unwrap();
+    for bodies in [
+        vec![writer.clone(), early_reader.clone()],
+        vec![writer, format!("{go} {wait}"), early_reader],
+        vec![format!("{store} {wait}")],
+        vec!["ret;".into()],
+    ] {
+        assert!(run_overlapped(&bodies).unwrap_err().contains("missing griddepcontrol.wait"), "{bodies:?}");
     }
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use self::rank::QueuePolicy;
 use self::rank::{Rank, Urgency};
-pub(crate) use self::sequence::Sequence;
+pub(crate) use self::sequence::{Sequence, SequenceId};
 use super::kv::BlockPool;
 use crate::Request;
 
@@ -138,7 +138,10 @@ impl<T> Scheduler<T> {
         self.admit_probe();
         self.admit();
         self.admit_past_the_aged();
-        self.running.iter_mut().for_each(|sequence| sequence.is_ready = is_ready(&mut sequence.owner));
+        for sequence in &mut self.running {
+            // One with nothing left is waiting for its last token.
+            sequence.is_ready = sequence.remaining() > 0 && is_ready(&mut sequence.owner);
+        }
         let mut spare = self.spare_rows();
         let mut chunks = self.schedule_decoding(&mut spare);
         // Prompts would make a probe's step a long one. They never sit out two in a row, however often probes come.
@@ -155,7 +158,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Spends what a plan has left on drafts, which `draft` gives for a decoding sequence, up to a length. They take
-    /// no block that another sequence needs. After the step comes [`settle`](Self::settle).
+    /// no block that another sequence needs. Once read, each is [`settle`](Self::settle)d.
     pub(crate) fn speculate(
         &mut self,
         chunks: &mut [Chunk],
@@ -180,11 +183,31 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Takes note of the tokens that drafts have added to their sequences.
-    pub(crate) fn settle(&mut self, chunks: &[Chunk]) {
-        for chunk in chunks.iter().filter(|chunk| !chunk.draft.is_empty()) {
-            self.running[chunk.sequence].settle(&mut self.pool);
+    /// Takes note of the tokens that a draft has added to its sequence.
+    pub(crate) fn settle(&mut self, chunk: &Chunk) {
+        self.running[chunk.sequence].settle(&mut self.pool);
+    }
+
+    /// Takes note of a token that was awaited. It may have completed a block that a later step has already filled.
+    pub(crate) fn confirm(&mut self, id: SequenceId) {
+        if let Some(index) = self.position(id) {
+            let sequence = &mut self.running[index];
+            sequence.publish_from(sequence.tokens.len() - 1, &mut self.pool);
         }
+    }
+
+    /// `None` if it has been removed.
+    pub(crate) fn find(&mut self, id: SequenceId) -> Option<&mut Sequence<T>> {
+        match self.position(id) {
+            Some(index) => self.running.get_mut(index),
+            None => self.waiting.iter_mut().find(|sequence| sequence.rank.arrival == id.0.arrival),
+        }
+    }
+
+    /// Its rank is still the same, unless it has aged.
+    fn position(&self, SequenceId(rank): SequenceId) -> Option<usize> {
+        let found = self.running.binary_search_by_key(&rank, |sequence| sequence.rank).ok();
+        found.or_else(|| self.running.iter().position(|sequence| sequence.rank.arrival == rank.arrival))
     }
 
     pub(crate) fn running(&mut self) -> &mut [Sequence<T>] {

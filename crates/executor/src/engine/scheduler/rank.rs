@@ -24,7 +24,7 @@ pub enum QueuePolicy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     pub(super) standing: (Class, Urgency),
-    arrival: u64,
+    pub(super) arrival: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

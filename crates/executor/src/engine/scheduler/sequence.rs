@@ -7,11 +7,17 @@ use super::rank::Rank;
 use crate::engine::kv::{BlockHash, BlockId, BlockPool};
 use crate::{Class, KvCounts, Request};
 
+/// Finds a sequence again, wherever it has moved.
+#[derive(Clone, Copy)]
+pub(crate) struct SequenceId(pub(super) Rank);
+
 pub(crate) struct Sequence<T> {
     /// Whatever the engine keeps with the sequence.
     pub(crate) owner: T,
     /// The prompt, then the output.
     pub(crate) tokens: Vec<u32>,
+    /// If set, the last of `tokens` only holds the place of what this pick of the step in flight will give.
+    pub(crate) awaited: Option<usize>,
     pub(crate) blocks: Vec<BlockId>,
     /// Prompt tokens that were never computed for this sequence, because the cache had them.
     pub(crate) cached_tokens: usize,
@@ -50,6 +56,7 @@ impl<T> Sequence<T> {
         Self {
             owner,
             tokens: request.prompt.to_vec(),
+            awaited: None,
             kv: KvCounts::default(),
             prompt_len,
             fits_reserve,
@@ -69,6 +76,21 @@ impl<T> Sequence<T> {
         }
     }
 
+    pub(crate) fn id(&self) -> SequenceId {
+        SequenceId(self.rank)
+    }
+
+    /// Lets the next step be planned as if `pick` had been read.
+    pub(crate) fn await_token(&mut self, pick: usize) {
+        self.tokens.push(0);
+        self.awaited = Some(pick);
+    }
+
+    /// Undoes that, so that the token can take its place. True if there was anything to undo.
+    pub(crate) fn stop_awaiting(&mut self) -> bool {
+        self.awaited.take().and_then(|_| self.tokens.pop()).is_some()
+    }
+
     pub(super) fn remaining(&self) -> usize {
         self.tokens.len() - self.computed
     }
@@ -85,7 +107,8 @@ impl<T> Sequence<T> {
 
     pub(super) fn hash_full_blocks(&mut self, pool: &BlockPool) {
         let Some(&(mut parent)) = self.hashes.last() else { return };
-        for block in self.tokens.chunks_exact(self.block_size).skip(self.hashes.len() - 1) {
+        let known = &self.tokens[..self.tokens.len() - usize::from(self.awaited.is_some())];
+        for block in known.chunks_exact(self.block_size).skip(self.hashes.len() - 1) {
             parent = pool.chain(parent, block);
             self.hashes.push(parent);
         }
@@ -148,14 +171,18 @@ impl<T> Sequence<T> {
         let start = self.computed;
         self.computed += self.make_room(len, pool);
         self.reach(pool, false);
+        self.publish_from(start, pool);
+        start..self.computed
+    }
 
+    /// Publishes the computed blocks from the one that holds `start`, as far as their tokens are known.
+    pub(super) fn publish_from(&mut self, start: usize, pool: &mut BlockPool) {
         self.hash_full_blocks(pool);
         for block in start / self.block_size..self.computed / self.block_size {
             if let Some(&hash) = self.hashes.get(block + 1) {
                 pool.publish(self.blocks[block], hash);
             }
         }
-        start..self.computed
     }
 
     /// Keeps the KV of the draft tokens that have joined `tokens`, and gives back the blocks of the rest.

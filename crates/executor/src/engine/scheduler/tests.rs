@@ -103,7 +103,7 @@ impl Bench {
                 self.accepted_tokens += accepted;
             }
         }
-        self.scheduler.settle(&chunks);
+        chunks.iter().filter(|chunk| !chunk.draft.is_empty()).for_each(|chunk| self.scheduler.settle(chunk));
         self.end(|sequence| sequence.tokens.len() == sequence.owner.goal);
         self.scheduler.age(Duration::from_secs(1));
     }

@@ -2,7 +2,6 @@
 //
 // The query heads that share a KV head are rows of one problem, so keys and values are read once for all of them.
 // A warp takes 16 rows. Prefill gives a block four warps. Decoding gives it one, and splits the positions over blocks.
-#include <cutlass/arch/memory_sm75.h>
 #include <cutlass/arch/memory_sm80.h>
 
 #include "common.cuh"
@@ -46,13 +45,6 @@ INLINE void fetch(const Attention& p, const u32* table, u32 first, u32 end, Page
     }
 }
 
-template <class Layout>
-INLINE cutlass::Array<u32, 4> load_matrices(const bf16* row) {
-    cutlass::Array<u32, 4> fragments;
-    cutlass::arch::ldsm<Layout, 4>(fragments, row);
-    return fragments;
-}
-
 // `distance` is how far each of the lane's rows is ahead of the page's first position.
 template <int Dim>
 INLINE void attend(const Attention& p, const Page<Dim>& page, const u32 (&query)[Dim / 16][4], const u32 (&distance)[2], Softmax<Dim>& softmax) {
@@ -62,7 +54,7 @@ INLINE void attend(const Attention& p, const Page<Dim>& page, const u32 (&query)
     for (int k = 0; k < Dim / 16; k += 2) {
 #pragma unroll
         for (int n = 0; n < PAGE / 8; n++) {
-            auto keys = load_matrices<cutlass::layout::RowMajor>(&page[0][8 * n + lane % 8][16 * k + lane / 8 * 8]);
+            auto keys = load_matrices(&page[0][8 * n + lane % 8][16 * k + lane / 8 * 8]);
             mma(scores[n], query[k], keys[0], keys[1]);
             mma(scores[n], query[k + 1], keys[2], keys[3]);
         }
@@ -103,7 +95,7 @@ INLINE void attend(const Attention& p, const Page<Dim>& page, const u32 (&query)
 
 // Merges the splits' results in the last block to finish, for which it returns true.
 template <int Dim>
-INLINE bool merge_splits(const Split& split, u32 rows, Softmax<Dim>& softmax) {
+INLINE bool merge_splits(const Split& split, u32 splits, u32 rows, Softmax<Dim>& softmax) {
     // A lane's part of a row is its maximum and sum, then its values in fours. Parts are loaded several at a time, since
     // each load is a trip to the L2 cache with nothing else to do.
     constexpr int FOURS = Dim / 16, AT_ONCE = 32 / FOURS;
@@ -122,26 +114,26 @@ INLINE bool merge_splits(const Split& split, u32 rows, Softmax<Dim>& softmax) {
             own[32 * (1 + i)] = {left[0], left[1], right[0], right[1]};
         }
     }
-    if (!arrives_last(split.counters + item)) return false;
+    if (!arrives_last(split.counters + item, splits)) return false;
 
     softmax = {};
 #pragma unroll
     for (int row = 0; row < 2; row++) {
         if (threadIdx.x / 4 + 8 * row >= rows) continue;
 #pragma unroll 1
-        for (u32 first = 0; first < gridDim.z; first += AT_ONCE) {
+        for (u32 first = 0; first < splits; first += AT_ONCE) {
             float4 parts[AT_ONCE][1 + FOURS];
             f32 best = NEG_INF;
 #pragma unroll
             for (int z = 0; z < AT_ONCE; z++) {
 #pragma unroll
-                for (int i = 0; i <= FOURS; i++) parts[z][i] = __ldcg(part(min(first + z, gridDim.z - 1), row) + 32 * i);
+                for (int i = 0; i <= FOURS; i++) parts[z][i] = __ldcg(part(min(first + z, splits - 1), row) + 32 * i);
                 best = fmaxf(best, parts[z][0].x);
             }
             f32 base = softmax.raise(row, best);
 #pragma unroll
             for (int z = 0; z < AT_ONCE; z++) {
-                f32 factor = first + z < gridDim.z ? fast_exp2(parts[z][0].x - base) : 0.0f;
+                f32 factor = first + z < splits ? fast_exp2(parts[z][0].x - base) : 0.0f;
                 softmax.sum[row] += factor * parts[z][0].y;
 #pragma unroll
                 for (int i = 0; i < FOURS; i++) {
@@ -159,8 +151,25 @@ template <int Dim, int Warps>
 INLINE void attention(const Attention& p) {
     __shared__ __align__(16) Page<Dim> pages[2];
     AttentionTask task = p.tasks[blockIdx.x];
-    u32 group = p.kv.query_heads / p.kv.kv_heads, own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-    u32 pair = 2 * (threadIdx.x % 4), token[2], head[2], query[Dim / 16][4];
+    // The grid does not depend on the contexts, so that a graph can be replayed. Blocks with no work make room at once.
+    if (task.rows == 0) return;
+    u32 group = p.kv.query_heads / p.kv.kv_heads;
+    u32 first_end = task.start + task.first_row / group + 1, end = task.start + (task.first_row + task.rows - 1) / group + 1;
+    u32 first = (first_end - min(first_end, p.window)) / PAGE * PAGE, page_count = (end - first + PAGE - 1) / PAGE;
+    u32 share = max(MIN_SPLIT_PAGES, (page_count + gridDim.z - 1) / gridDim.z), splits = (page_count + share - 1) / share;
+    if (blockIdx.z >= splits) return;
+    first += blockIdx.z * share * PAGE;
+    end = min(end, first + share * PAGE);
+    take_turn();
+
+    auto start_fetch = [&](u32 position, u32 stage) {
+        if (position < end) fetch<Dim, 32 * Warps>(p, task.table, position, end, pages[stage]);
+        cutlass::arch::cp_async_fence();
+    };
+    start_fetch(first, 0);
+    if (Warps == 1) start_fetch(first + PAGE, 1);
+
+    u32 own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, pair = 2 * (threadIdx.x % 4), token[2], head[2], query[Dim / 16][4];
 #pragma unroll
     for (int row = 0; row < 2; row++) {
         // Rows past the end repeat the last, and are not written.
@@ -172,25 +181,17 @@ INLINE void attention(const Attention& p) {
         for (int i = 0; i < Dim / 8; i++) query[i / 2][i % 2 * 2 + row] = 8 * i + pair < p.kv.dim ? word_at(from + 8 * i + pair) : 0;
     }
 
-    u32 first_end = task.start + task.first_row / group + 1, end = task.start + (task.first_row + task.rows - 1) / group + 1;
-    u32 first = (first_end - min(first_end, p.window)) / PAGE * PAGE;
-    u32 share = ((end - first + PAGE - 1) / PAGE + gridDim.z - 1) / gridDim.z * PAGE;
-    first += blockIdx.z * share;
-    end = min(end, first + share);
-
     Softmax<Dim> softmax;
-    const u32* table = p.tables + task.table;
-    if (first < end) fetch<Dim, 32 * Warps>(p, table, first, end, pages[0]);
-    cutlass::arch::cp_async_fence();
     for (u32 stage = 0; first < end; first += PAGE, stage ^= 1) {
-        // After this, the page has arrived, and every warp is done with the one before it.
-        cutlass::arch::cp_async_wait<0>();
+        // After this, the page has arrived, and every warp is done with the one before it. Decoding is bound by memory,
+        // so it keeps both pages in flight, at the cost of a second barrier.
+        cutlass::arch::cp_async_wait<Warps == 1>();
         __syncthreads();
-        if (first + PAGE < end) fetch<Dim, 32 * Warps>(p, table, first + PAGE, end, pages[stage ^ 1]);
-        cutlass::arch::cp_async_fence();
+        if (Warps > 1) start_fetch(first + PAGE, stage ^ 1);
         attend(p, pages[stage], query, {task.start + token[0] - first, task.start + token[1] - first}, softmax);
+        if (Warps == 1) __syncthreads(), start_fetch(first + 2 * PAGE, stage);
     }
-    if (Warps == 1 && gridDim.z > 1 && !merge_splits(p.split, task.rows, softmax)) return;
+    if (Warps == 1 && splits > 1 && !merge_splits(p.split, splits, task.rows, softmax)) return;
 
 #pragma unroll
     for (int row = 0; row < 2; row++) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cutlass/arch/memory_sm75.h>
 #include <cutlass/arch/mma.h>
 #include <cutlass/array.h>
 #include <cutlass/bfloat16.h>
@@ -23,6 +24,27 @@ using Ptr = T*;
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr f32 LOG2_E = 1.4426950408889634f;
 #define NEG_INF __uint_as_float(0xff800000)
+
+// On Hopper a kernel may start before the one before it has ended, once each block of that one has called this.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// So until it has called this, a thread must write no global memory, and read none that those kernels write. Some
+// block must call it, or the next kernel would not be waiting for them either.
+INLINE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// How short kernels begin. The GEMM after them then fetches weights while they run.
+INLINE void take_turn() {
+    let_next_kernel_start();
+    wait_for_earlier_kernels();
+}
 
 // Two bf16 in a word, the first in its low half.
 INLINE u32 pack(f32 first, f32 second) {
@@ -98,16 +120,24 @@ INLINE T block_reduce(T value, Op op) {
     return warp_reduce(lane < blockDim.x / 32 ? of_warp[lane] : 0, op);
 }
 
-// The blocks along z each write a part of one output, then call this. It is true in the last to do so, which may
-// then read all the parts, past its L1 cache. Summing them in order keeps results the same from run to run.
-INLINE bool arrives_last(u32* counter) {
+// `parts` blocks each write a part of one output, then call this. It is true in the last to do so, which may then
+// read all the parts, past its L1 cache. Summing them in order keeps results the same from run to run.
+INLINE bool arrives_last(u32* counter, u32 parts) {
     __shared__ u32 arrivals;
     __threadfence();
     __syncthreads();
-    if (threadIdx.x == 0) arrivals = atomicInc(counter, gridDim.z - 1);
+    if (threadIdx.x == 0) arrivals = atomicInc(counter, parts - 1);
     __syncthreads();
     __threadfence();
-    return arrivals == gridDim.z - 1;
+    return arrivals == parts - 1;
+}
+
+// Four 8 x 8 matrices, as `mma` takes them. Lanes `8m..8m + 8` give the rows of matrix `m`.
+template <class Layout = cutlass::layout::RowMajor>
+INLINE cutlass::Array<u32, 4> load_matrices(const void* row) {
+    cutlass::Array<u32, 4> fragments;
+    cutlass::arch::ldsm<Layout, 4>(fragments, row);
+    return fragments;
 }
 
 // sums (16 x 8) += a (16 x 16) * b (16 x 8), on the tensor cores. With g = lane / 4 and t = lane % 4, a lane holds

@@ -1,17 +1,22 @@
 // Routing, sorting and mixing for a layer of experts.
+//
+// An expert's slots are in order of row, since a row's tile decides how its sums are split, and so how they round.
 #include "common.cuh"
 
-// A warp for each row picks its experts, best first.
-KERNEL(32) route(Mixture p) {
-    const bf16* scores = p.scores + u64(blockIdx.x) * p.scores_stride;
-    auto score = [&](u32 expert) { return __bfloat162float(scores[expert]); };
-    u32* chosen = p.expert_of_choice + blockIdx.x * p.top_k;
+// A warp picks a row's experts, best first, and sets its bit in `takers` for each.
+INLINE void choose(const Mixture& p, u32 row, u32* takers) {
+    const bf16* scores = p.scores + u64(row) * p.scores_stride;
+    u32 lane = threadIdx.x % 32;
+    // Most layers have no more experts than a warp has lanes, and then one load is all.
+    f32 own = __bfloat162float(scores[min(lane, p.experts - 1)]);
+    auto score = [&](u32 expert) { return expert == lane ? own : __bfloat162float(scores[expert]); };
+    u32* chosen = p.expert_of_choice + row * p.top_k;
     f32 best = 0, total = 0;
     u64 last = ~0ull;
     for (u32 rank = 0; rank < p.top_k; rank++) {
         // Keys differ and are never 0, so even scores that are NaN choose experts that exist.
         u64 next = 0;
-        for (u32 expert = threadIdx.x; expert < p.experts; expert += 32) {
+        for (u32 expert = lane; expert < p.experts; expert += 32) {
             u64 key = u64(ordered_bits(score(expert))) << 32 | (MAX_EXPERTS - expert);
             if (key < last) next = max(next, key);
         }
@@ -19,56 +24,110 @@ KERNEL(32) route(Mixture p) {
         u32 expert = MAX_EXPERTS - u32(last);
         if (rank == 0) best = score(expert);
         total += fast_exp2(LOG2_E * (score(expert) - best));
-        if (threadIdx.x == rank % 32) chosen[rank] = expert;
+        if (lane == rank % 32) chosen[rank] = expert, atomicOr(takers + expert, 1u << row % ROUTED_ROWS);
     }
     if (!p.normalize) {
         total = 0;
-        for (u32 expert = threadIdx.x; expert < p.experts; expert += 32) total += fast_exp2(LOG2_E * (score(expert) - best));
+        for (u32 expert = lane; expert < p.experts; expert += 32) total += fast_exp2(LOG2_E * (score(expert) - best));
         total = warp_reduce(total, Sum());
     }
-    for (u32 rank = threadIdx.x; rank < p.top_k; rank += 32) {
-        p.weight_of_choice[blockIdx.x * p.top_k + rank] = fast_exp2(LOG2_E * (score(chosen[rank]) - best)) / total;
+    for (u32 rank = lane; rank < p.top_k; rank += 32) {
+        p.weight_of_choice[row * p.top_k + rank] = fast_exp2(LOG2_E * (score(chosen[rank]) - best)) / total;
     }
 }
 
-// One block counts the choices into slots, and cuts each expert's slots into tiles. The order within an expert
-// varies from run to run, which no row's result depends on.
-KERNEL(MAX_THREADS) sort_choices(Mixture p) {
-    __shared__ u32 counts[MAX_EXPERTS], next_slot[MAX_EXPERTS];
-    u32 choices = p.rows * p.top_k;
-    for (u32 expert = threadIdx.x; expert < p.experts; expert += blockDim.x) counts[expert] = 0;
-    for (u32 tile = threadIdx.x; tile < p.tile_count; tile += blockDim.x) p.tiles[tile] = {0, 0, 0};
+// A block copies a row to the slot of each of its choices. For an expert, `share` gives the first slot of the row's
+// group, and which of the group's rows chose it.
+template <class Share>
+INLINE void scatter_row(const Mixture& p, u32 row, Share share) {
+    const uint4* from = reinterpret_cast<const uint4*>(p.x + u64(row) * p.stride);
+    for (u32 i = threadIdx.x; i < p.stride / 8; i += blockDim.x) {
+        uint4 eight = from[i];
+#pragma unroll 4
+        for (u32 choice = row * p.top_k; choice < (row + 1) * p.top_k; choice++) {
+            uint2 own = share(p.expert_of_choice[choice]);
+            u32 slot = own.x + __popc(own.y & ((1u << row % ROUTED_ROWS) - 1));
+            if (i == 0) p.slot_of_choice[choice] = slot;
+            reinterpret_cast<uint4*>(p.slots + u64(slot) * p.stride)[i] = eight;
+        }
+    }
+}
+
+INLINE u32 live_rows(const Mixture& p) { return *p.live_rows - min(*p.live_rows, p.first_row); }
+
+// A block along x routes each group of rows, and the last of them lays out the slots and cuts them into tiles.
+//
+// With only one group, `scatter` is not needed: there is a block along y for each row, which does all of that again,
+// with the same results, and copies the row.
+KERNEL(MAX_THREADS) route(Mixture p) {
+    __shared__ u32 takers[MAX_EXPERTS], counts[MAX_EXPERTS], first_slots[MAX_EXPERTS];
+    u32 live = min(live_rows(p), p.rows), row = blockIdx.x * ROUTED_ROWS + threadIdx.x / 32;
+    for (u32 expert = threadIdx.x; expert < p.experts; expert += blockDim.x) takers[expert] = 0;
     __syncthreads();
-    for (u32 choice = threadIdx.x; choice < choices; choice += blockDim.x) atomicAdd(&counts[p.expert_of_choice[choice]], 1);
+    take_turn();
+    if (row < live) choose(p, row, takers);
+    __syncthreads();
+
+    uint2* shares = reinterpret_cast<uint2*>(p.shares);
+    if (gridDim.x > 1) {
+        for (u32 expert = threadIdx.x; expert < p.experts; expert += blockDim.x) shares[blockIdx.x * p.experts + expert].y = takers[expert];
+        if (!arrives_last(p.counter, gridDim.x)) return;
+    }
+    for (u32 expert = threadIdx.x; expert < p.experts; expert += blockDim.x) {
+        u32 count = gridDim.x > 1 ? 0 : __popc(takers[expert]);
+        // The loads come in batches, since a store between them would make each wait for the last.
+        for (u32 first = 0; gridDim.x > 1 && first < gridDim.x; first += 16) {
+            u32 rows[16];
+#pragma unroll
+            for (u32 i = 0; i < 16; i++) rows[i] = first + i < gridDim.x ? __ldcg(&shares[(first + i) * p.experts + expert].y) : 0;
+#pragma unroll
+            for (u32 i = 0; i < 16; i++) {
+                if (first + i < gridDim.x) shares[(first + i) * p.experts + expert].x = count;
+                count += __popc(rows[i]);
+            }
+        }
+        counts[expert] = count;
+    }
     __syncthreads();
     for (u32 expert = threadIdx.x; expert < p.experts; expert += blockDim.x) {
         u32 slot = 0, tile = 0, shift = __ffs(p.tile_rows) - 1;
+#pragma unroll 8
         for (u32 earlier = 0; earlier < expert; earlier++) {
             slot += counts[earlier];
             tile += (counts[earlier] + p.tile_rows - 1) >> shift;
         }
-        next_slot[expert] = slot;
+        p.first_slots[expert] = first_slots[expert] = slot;
         for (u32 done = 0; done < counts[expert]; done += p.tile_rows) {
             p.tiles[tile++] = {expert, slot + done, min(p.tile_rows, counts[expert] - done)};
         }
+        if (expert == p.experts - 1) *p.tile_count = tile;
     }
+    if (gridDim.x > 1 || blockIdx.y >= live) return;
     __syncthreads();
-    for (u32 choice = threadIdx.x; choice < choices; choice += blockDim.x) {
-        u32 slot = atomicAdd(&next_slot[p.expert_of_choice[choice]], 1);
-        p.slot_of_choice[choice] = slot;
-        p.row_of_slot[slot] = choice / p.top_k;
-    }
+    scatter_row(p, blockIdx.y, [&](u32 expert) { return uint2{first_slots[expert], takers[expert]}; });
+}
+
+// A block for each row.
+KERNEL(MAX_THREADS) scatter(Mixture p) {
+    bool is_live = blockIdx.x < live_rows(p);
+    take_turn();
+    if (!is_live) return;
+    const uint2* shares = reinterpret_cast<const uint2*>(p.shares) + blockIdx.x / ROUTED_ROWS * p.experts;
+    scatter_row(p, blockIdx.x, [&](u32 expert) { return uint2{p.first_slots[expert] + shares[expert].x, shares[expert].y}; });
 }
 
 // A block for each row adds its experts' outputs to the residual, in order of rank.
 KERNEL(MAX_THREADS) mix(Mixture p) {
+    bool is_live = blockIdx.x < live_rows(p);
+    take_turn();
+    if (!is_live) return;
     for (u32 i = 8 * threadIdx.x; i < p.stride; i += 8 * blockDim.x) {
         bf16* residual = p.out + u64(blockIdx.x) * p.stride + i;
         Eight sum = Eight::load(residual);
 #pragma unroll 4
         for (u32 rank = 0; rank < p.top_k; rank++) {
             u32 choice = blockIdx.x * p.top_k + rank;
-            Eight y = Eight::load(p.outputs + u64(p.slot_of_choice[choice]) * p.stride + i);
+            Eight y = Eight::load(p.slots + u64(p.slot_of_choice[choice]) * p.stride + i);
 #pragma unroll
             for (int j = 0; j < 8; j++) sum.values[j] += p.weight_of_choice[choice] * y.values[j];
         }

@@ -141,7 +141,9 @@ INLINE u32 draw(Row row, const PickTask& task) {
 }
 
 KERNEL(MAX_THREADS, 1) pick(Picks p) {
+    take_turn();
     PickTask task = p.tasks[blockIdx.x];
+    if (!task.result) return;
     Row row = {p.logits + u64(blockIdx.x) * p.stride, p.vocab, nullptr, 0};
     u32 token = NONE;
     if (!row.fold([](u32, f32 logit) { return !isfinite(logit); }, Max())) token = task.given != NONE ? task.given : draw(row, task);

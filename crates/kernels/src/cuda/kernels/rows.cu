@@ -4,16 +4,33 @@
 // many threads as it has accesses.
 #include "common.cuh"
 
-// Embeds tokens, and collects the rows that an expert or the output head multiplies.
+// Where the eight inputs from `8 * eight` of a matrix's row are, in 16-byte pieces. `matrix.rs` describes the layouts.
+INLINE u64 locate(u32 row, u32 eight, u32 eights) {
+#if __CUDA_ARCH__ >= 900
+    return (u64(row / BAND) * eights + eight / 8 * 8) * BAND + row % BAND * 8 + (eight ^ row) % 8;
+#else
+    return u64(row) * eights + eight;
+#endif
+}
+
+KERNEL(MAX_THREADS) embed(Gather p) {
+    u32 token = p.indices[blockIdx.x], eights = p.stride / 8;
+    take_turn();
+    if (token & PICKED) token = p.picked[token & ~PICKED];
+    uint4* to = reinterpret_cast<uint4*>(p.to + blockIdx.x * p.stride);
+    for (u32 i = threadIdx.x; i < eights; i += blockDim.x) to[i] = reinterpret_cast<const uint4*>(p.from)[locate(token, i, eights)];
+}
+
+// Collects the rows that the output head multiplies.
 KERNEL(MAX_THREADS) gather(Gather p) {
-    u32 index = p.indices[blockIdx.x];
-    if (index & PICKED) index = p.picked[index & ~PICKED];
-    const uint4* from = reinterpret_cast<const uint4*>(p.from + index * p.stride);
+    take_turn();
+    const uint4* from = reinterpret_cast<const uint4*>(p.from + p.indices[blockIdx.x] * p.stride);
     uint4* to = reinterpret_cast<uint4*>(p.to + blockIdx.x * p.stride);
     for (u32 i = threadIdx.x; i < u32(p.stride) / 8; i += blockDim.x) to[i] = from[i];
 }
 
 KERNEL(ROW_THREADS) rope_angles(Angles p) {
+    take_turn();
     bf16* out = p.out + blockIdx.x * p.stride;
     for (u32 pair = threadIdx.x; pair < p.pairs; pair += ROW_THREADS) {
         f32 angle = __fmul_rn(f32(p.positions[blockIdx.x]), p.frequencies[pair]);
@@ -25,27 +42,35 @@ KERNEL(ROW_THREADS) rope_angles(Angles p) {
     }
 }
 
-// The padding stays 0.
+// The padding stays 0. A thread's first eight and their weights stay in registers, which is all of most rows.
 KERNEL(MAX_THREADS) rms_norm(Norm p) {
-    u64 start = u64(blockIdx.x) * p.stride;
+    const bf16* x = p.x + u64(blockIdx.x) * p.stride;
+    u32 first = 8 * threadIdx.x, step = 8 * blockDim.x;
+    auto weights_at = [&](u32 i) {
+        float4 low = *reinterpret_cast<const float4*>(p.weight + i), high = *reinterpret_cast<const float4*>(p.weight + i + 4);
+        return Eight{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    };
+    let_next_kernel_start();
+    Eight weights = first < p.stride ? weights_at(first) : Eight{};
+    wait_for_earlier_kernels();
+    Eight own = first < p.stride ? Eight::load(x + first) : Eight{};
     f32 squares = 0;
-    for (u32 i = 8 * threadIdx.x; i < p.stride; i += 8 * blockDim.x) {
-        for (f32 value : Eight::load(p.x + start + i).values) squares += value * value;
+    for (f32 value : own.values) squares += value * value;
+    for (u32 i = first + step; i < p.stride; i += step) {
+        for (f32 value : Eight::load(x + i).values) squares += value * value;
     }
     f32 scale = rsqrtf(block_reduce(squares, Sum()) / p.width + p.eps);
-    for (u32 i = 8 * threadIdx.x; i < p.stride; i += 8 * blockDim.x) {
-        Eight x = Eight::load(p.x + start + i);
-        const float4* weights = reinterpret_cast<const float4*>(p.weight + i);
-        float4 low = weights[0], high = weights[1];
-        f32 weight[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    for (u32 i = first; i < p.stride; i += step) {
+        if (i > first) own = Eight::load(x + i), weights = weights_at(i);
 #pragma unroll
-        for (int j = 0; j < 8; j++) x.values[j] = x.values[j] * scale * weight[j];
-        x.store(p.out + start + i);
+        for (int j = 0; j < 8; j++) own.values[j] = own.values[j] * scale * weights.values[j];
+        own.store(p.out + u64(blockIdx.x) * p.stride + i);
     }
 }
 
 // A warp for each head.
 KERNEL(ROW_THREADS) qk_norm(HeadNorm p) {
+    take_turn();
     u32 head = (blockIdx.y * ROW_THREADS + threadIdx.x) / 32;
     if (head >= p.heads) return;
     bf16* x = p.qkv + u64(blockIdx.x) * p.stride + head * p.dim;
@@ -66,11 +91,12 @@ KERNEL(ROW_THREADS) qk_norm(HeadNorm p) {
 KERNEL(ROW_THREADS) rope_and_store(RopeAndStore p) {
     const KvView& kv = p.kv;
     u32 head = (blockIdx.y * ROW_THREADS + threadIdx.x) / 32, first_value = kv.query_heads + kv.kv_heads;
-    if (head >= first_value + kv.kv_heads) return;
+    u32 slot = p.slots[blockIdx.x], half = kv.dim / 2;
+    take_turn();
+    if (head >= first_value + kv.kv_heads || slot == NONE) return;
     bool is_query = head < kv.query_heads, is_value = head >= first_value;
     bf16* from = p.qkv + u64(blockIdx.x) * kv.qkv_stride + head * kv.dim;
     const bf16* angles = p.angles + blockIdx.x * p.angles_stride;
-    u32 slot = p.slots[blockIdx.x], half = kv.dim / 2;
 
     float2 turned[2];
 #pragma unroll

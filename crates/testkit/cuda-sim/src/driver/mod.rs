@@ -1,23 +1,51 @@
-//! The part of the driver API that `cudarc` calls for Hilt. All work is done by the time that a call returns.
+//! The part of the driver API that `cudarc` calls for Hilt.
 //!
 //! Every `unsafe` block here has the same reason: the API's contract makes the caller vouch for its pointers.
 #![allow(unsafe_code, non_snake_case, clippy::undocumented_unsafe_blocks)]
 
 mod state;
+mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
+use std::slice;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use self::state::{Code, Device, Outcome, invalid};
-use crate::Launch;
+use self::state::{Code, Device, Outcome, add, get, invalid, pinned, remove};
+use self::stream::{Queued, Stream, Work};
+use crate::{Counters, TensorMap};
 
 /// The one context's handle.
 const CONTEXT: usize = 1;
 
 thread_local! {
     static CURRENT: Cell<usize> = const { Cell::new(0) };
+    /// The last stream that this thread made.
+    static LAST_STREAM: Cell<usize> = const { Cell::new(0) };
 }
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig {
+    grid: [c_uint; 3],
+    block: [c_uint; 3],
+    shared: c_uint,
+    stream: usize,
+    attributes: *const LaunchAttribute,
+    attribute_count: c_uint,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
+struct LaunchAttribute {
+    id: c_uint,
+    padding: c_uint,
+    value: [c_int; 16],
+}
+
+const PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
 
 fn device() -> MutexGuard<'static, Device> {
     static DEVICE: LazyLock<Mutex<Device>> = LazyLock::new(|| Mutex::new(Device::new()));
@@ -53,11 +81,11 @@ macro_rules! export {
 
 export! { false, |device|
     fn cuInit(_flags: c_uint) {
-        if device.setting("devices") == 0 {
+        if device.settings.devices == 0 {
             return Err((Code::NoDevice, "no CUDA-capable device is detected".into()));
         }
     }
-    fn cuDriverGetVersion(version: *mut c_int) { *version = device.setting("driver") as c_int }
+    fn cuDriverGetVersion(version: *mut c_int) { *version = device.settings.driver as c_int }
     fn cuGetErrorString(code: c_int, text: *mut *const c_char) {
         *text = device.explanations.get(&code).ok_or_else(|| invalid("no such error has happened".into()))?.as_ptr();
     }
@@ -68,9 +96,9 @@ export! { false, |device|
     }
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, _device: c_int) {
         *value = match attribute {
-            16 => device.setting("multiprocessors"),
-            75 => device.setting("capability") / 10,
-            76 => device.setting("capability") % 10,
+            16 => device.settings.multiprocessors,
+            75 => device.settings.capability / 10,
+            76 => device.settings.capability % 10,
             // Memory pools. Real GPUs have them, and cudarc then allocates in stream order.
             115 => 1,
             _ => return Err(invalid(format!("the attribute {attribute} is not simulated"))),
@@ -80,40 +108,104 @@ export! { false, |device|
     fn cuDevicePrimaryCtxRelease_v2(_device: c_int) {}
     fn cuCtxGetCurrent(context: *mut usize) { *context = CURRENT.get() }
     fn cuCtxSetCurrent(context: usize) { CURRENT.set(context) }
+    fn hiltSimCounters(counters: *mut Counters) { *counters = device.stream(LAST_STREAM.get())?.counters }
 }
 
 export! { true, |device|
-    fn cuStreamSynchronize(_stream: usize) {}
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { (*free, *total) = device.memory() }
-    fn cuMemAllocAsync(address: *mut u64, bytes: usize, _stream: usize) { *address = device.alloc(bytes)? }
-    fn cuMemFreeAsync(address: u64, _stream: usize) { device.free(address)? }
-    fn cuMemsetD8Async(address: u64, value: u8, len: usize, _stream: usize) {
-        device.global.write(address, &vec![value; len]).map_err(invalid)?;
+    fn cuMemAllocAsync(address: *mut u64, bytes: usize, stream: usize) { *address = device.alloc(bytes, stream)? }
+    fn cuMemFreeAsync(address: u64, stream: usize) { device.enqueue(stream, Work::Free(address))? }
+    fn cuMemHostAlloc(start: *mut *mut u8, bytes: usize, _flags: c_uint) { *start = device.alloc_pinned(bytes)? }
+    fn cuMemFreeHost(start: usize) {
+        device.refuse_in_capture(None, "freeing pinned memory")?;
+        device.pinned.remove(&start).ok_or_else(|| invalid("this memory is not pinned".into()))?;
     }
-    fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, len: usize, _stream: usize) {
-        device.global.write(to, std::slice::from_raw_parts(from, len)).map_err(invalid)?;
+    fn cuMemsetD8Async(to: u64, value: u8, len: usize, stream: usize) { device.enqueue(stream, Work::Set { to, value, len })? }
+    fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: usize) { device.enqueue(stream, Work::Copy { to, from, len })? }
+    // With memory that is not pinned, the host waits.
+    fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, len: usize, stream: usize) {
+        if pinned(&mut device.pinned, (from.addr(), len)).is_some() {
+            return device.enqueue(stream, Work::Upload(to, (from.addr(), len)));
+        }
+        device.synchronize(stream)?;
+        device.global.write(to, slice::from_raw_parts(from, len)).map_err(invalid)?;
     }
-    fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, len: usize, _stream: usize) {
-        device.global.read(from, std::slice::from_raw_parts_mut(to, len)).map_err(invalid)?;
+    fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, len: usize, stream: usize) {
+        if pinned(&mut device.pinned, (to.addr(), len)).is_some() {
+            return device.enqueue(stream, Work::Download((to.addr(), len), from));
+        }
+        device.synchronize(stream)?;
+        device.global.read(from, slice::from_raw_parts_mut(to, len)).map_err(invalid)?;
     }
+
+    fn cuStreamCreate(stream: *mut usize, _flags: c_uint) {
+        *stream = device.streams.len();
+        device.streams.push(Stream::default());
+        LAST_STREAM.set(*stream);
+    }
+    fn cuStreamDestroy_v2(stream: usize) { device.synchronize(stream)? }
+    fn cuStreamSynchronize(stream: usize) { device.synchronize(stream)? }
+    fn cuEventCreate(event: *mut usize, _flags: c_uint) { *event = add(&mut device.events, (0, Some(0))) }
+    fn cuEventDestroy_v2(event: usize) { remove(&mut device.events, event)? }
+    fn cuEventRecord(event: usize, stream: usize) { *get(&mut device.events, event)? = device.record(stream)? }
+    fn cuEventSynchronize(event: usize) {
+        let event = *get(&mut device.events, event)?;
+        device.wait_for(event)?;
+    }
+
+    fn cuStreamBeginCapture_v2(stream: usize, _mode: c_uint) { device.begin_capture(stream)? }
+    fn cuStreamEndCapture(stream: usize, graph: *mut usize) {
+        let work = device.end_capture(stream)?;
+        *graph = add(&mut device.graphs, work);
+    }
+    fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, _flags: u64) {
+        let work = get(&mut device.graphs, graph)?.clone();
+        *executable = add(&mut device.graphs, work);
+    }
+    fn cuGraphDestroy(graph: usize) { remove(&mut device.graphs, graph)? }
+    fn cuGraphExecDestroy(executable: usize) { remove(&mut device.graphs, executable)? }
+    fn cuGraphLaunch(executable: usize, stream: usize) {
+        device.refuse_in_capture(Some(stream), "launching a graph")?;
+        get(&mut device.graphs, executable)?.clone().into_iter().try_for_each(|work| device.enqueue(stream, work))?;
+        device.stream(stream)?.counters.graph_launches += 1;
+    }
+
     fn cuModuleLoadData(module: *mut usize, ptx: *const c_char) { *module = device.load(&CStr::from_ptr(ptx).to_string_lossy())? }
-    fn cuModuleUnload(module: usize) { *device.module(module)? = None }
+    fn cuModuleUnload(module: usize) { device.unload(module)? }
     fn cuModuleGetFunction(function: *mut usize, module: usize, name: *const c_char) {
         *function = device.find(module, &CStr::from_ptr(name).to_string_lossy())?;
     }
     fn cuFuncSetAttribute(function: usize, attribute: c_int, value: c_int) {
         match attribute {
             8 => device.allow_shared(function, value as usize)?,
+            // How much of the L1 cache it would like as shared memory.
+            9 if (-1..=100).contains(&value) => {}
             _ => return Err(invalid(format!("the attribute {attribute} is not simulated"))),
         }
     }
-    fn cuLaunchKernel(
-        function: usize, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, x: c_uint, y: c_uint, z: c_uint,
-        shared: c_uint, _stream: usize, pointers: *const *const u8, _extra: usize
+    fn cuTensorMapEncodeTiled(
+        map: *mut [u8; 128], data_type: u32, rank: u32, address: u64, sizes: *const u64, strides: *const u64,
+        box_sizes: *const u32, element_strides: *const u32, interleave: u32, swizzle: u32, l2_promotion: u32, fill: u32
     ) {
-        let sizes = device.function(function)?.0.parameters.iter().enumerate();
-        let parameters: Vec<_> = sizes.map(|(index, &(_, size))| std::slice::from_raw_parts(*pointers.add(index), size)).collect();
-        let (grid, block, shared) = ([grid_x, grid_y, grid_z], [x, y, z], shared as usize);
-        device.launch(function, &Launch { grid, block, shared, parameters: &parameters })?;
+        if !map.addr().is_multiple_of(64) || !(1..=5).contains(&rank) {
+            return Err(invalid("a tensor map must be aligned to 64 bytes, and have a rank from 1 to 5".into()));
+        }
+        let rank = rank as usize;
+        let [sizes, strides] = [(sizes, rank), (strides, rank - 1)].map(|(start, len)| slice::from_raw_parts(start, len).to_vec());
+        let [box_sizes, element_strides] = [box_sizes, element_strides].map(|start| slice::from_raw_parts(start, rank).to_vec());
+        let arguments = TensorMap { data_type, address, sizes, strides, box_sizes, element_strides, interleave, swizzle, l2_promotion, fill };
+        *map = arguments.encode().map_err(invalid)?;
+    }
+    fn cuLaunchKernelEx(config: *const LaunchConfig, function: usize, pointers: *const *const u8, _extra: usize) {
+        let LaunchConfig { grid, block, shared, stream, attributes, attribute_count } = *config;
+        let overlaps = match (attribute_count, attributes.as_ref()) {
+            (0, _) => false,
+            (1, Some(LaunchAttribute { id: PROGRAMMATIC_STREAM_SERIALIZATION, value, .. })) => value[0] != 0,
+            _ => return Err(invalid("these launch attributes are not simulated".into())),
+        };
+        let (kernel, allowed) = device.function(function)?.clone();
+        let sizes = kernel.parameters.iter().enumerate();
+        let parameters = sizes.map(|(index, &(_, size))| slice::from_raw_parts(*pointers.add(index), size).to_vec()).collect();
+        device.launch(stream, Queued { kernel, grid, block, shared: shared as usize, overlaps, parameters }, allowed)?;
     }
 }

@@ -1,11 +1,11 @@
 //! The simulated device: what it poses as, what it holds, and whether it has faulted.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CString, c_int};
 use std::sync::Arc;
 
-use crate::machine::MAX_SHARED;
-use crate::{Global, Kernel, Launch, Module};
+use super::stream::{Event, Queued, Stream, Work};
+use crate::{Global, Kernel, Module};
 
 /// A `CUresult` other than success.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -15,21 +15,74 @@ pub(super) enum Code {
     NoDevice = 100,
     InvalidContext = 201,
     InvalidPtx = 218,
+    NoBinaryForGpu = 209,
+    IllegalState = 401,
     NotFound = 500,
     LaunchFailed = 719,
+    CaptureUnsupported = 900,
+    CaptureInvalidated = 901,
+    CapturedEvent = 907,
+    CaptureWrongThread = 908,
 }
 
 pub(super) type Outcome<T = ()> = Result<T, (Code, String)>;
 
+/// What `HILT_CUDA_SIM` can set.
+pub(super) struct Settings {
+    memory_mib: usize,
+    pub(super) driver: usize,
+    pub(super) capability: usize,
+    pub(super) devices: usize,
+    pub(super) multiprocessors: usize,
+    pub(super) fail_launch: usize,
+    pub(super) run_kernels: usize,
+}
+
+impl Settings {
+    fn read() -> Self {
+        let mut settings = Self {
+            memory_mib: 16384,
+            driver: 13000,
+            capability: 80,
+            devices: 1,
+            multiprocessors: 16,
+            fail_launch: 0,
+            run_kernels: 1,
+        };
+        for pair in std::env::var("HILT_CUDA_SIM").unwrap_or_default().split(',').filter(|pair| !pair.is_empty()) {
+            let parsed = pair.split_once('=').and_then(|(key, value)| Some((key, value.parse().ok()?)));
+            let (key, value) = parsed.expect("HILT_CUDA_SIM is a list of KEY=NUMBER");
+            *match key {
+                "memory_mib" => &mut settings.memory_mib,
+                "driver" => &mut settings.driver,
+                "capability" => &mut settings.capability,
+                "devices" => &mut settings.devices,
+                "multiprocessors" => &mut settings.multiprocessors,
+                "fail_launch" => &mut settings.fail_launch,
+                "run_kernels" => &mut settings.run_kernels,
+                _ => panic!("HILT_CUDA_SIM has no key `{key}`"),
+            } = value;
+        }
+        settings
+    }
+}
+
 pub(super) struct Device {
-    settings: HashMap<String, usize>,
+    pub(super) settings: Settings,
     pub(super) global: Global,
-    used: usize,
+    pub(super) used: usize,
+    /// Pinned host memory, by address.
+    pub(super) pinned: BTreeMap<usize, Box<[u8]>>,
+    /// A handle is an index into this, and 0 is the default stream.
+    pub(super) streams: Vec<Stream>,
     /// A handle is an index into one of these, plus one.
     modules: Vec<Option<Module>>,
     /// With the dynamic shared memory that each may have.
     functions: Vec<(Arc<Kernel>, usize)>,
-    launches: usize,
+    pub(super) events: Vec<Option<Event>>,
+    /// Captured and instantiated ones alike.
+    pub(super) graphs: Vec<Option<Vec<Work>>>,
+    pub(super) launches: usize,
     /// As on hardware, a launch returns before its fault, and every later call reports it.
     pub(super) fault: Option<String>,
     /// What each code last stood for. Never freed, since callers keep the pointers.
@@ -38,39 +91,34 @@ pub(super) struct Device {
 
 impl Device {
     pub(super) fn new() -> Self {
-        let defaults = "memory_mib=16384,driver=13000,capability=80,devices=1,multiprocessors=16,fail_launch=0";
-        let parse = |text: &str| -> Vec<(String, usize)> {
-            let pair =
-                |pair: &str| pair.split_once('=').and_then(|(key, value)| Some((key.into(), value.parse().ok()?)));
-            text.split_terminator(',').map(|each| pair(each).expect("HILT_CUDA_SIM is a list of KEY=NUMBER")).collect()
-        };
-        let mut settings: HashMap<_, _> = parse(defaults).into_iter().collect();
-        for (key, value) in parse(&std::env::var("HILT_CUDA_SIM").unwrap_or_default()) {
-            assert!(settings.insert(key, value).is_some(), "HILT_CUDA_SIM takes only the keys of {defaults}");
-        }
         Self {
-            settings,
+            settings: Settings::read(),
             global: Global::default(),
             used: 0,
+            pinned: BTreeMap::new(),
+            streams: vec![Stream::default()],
             modules: Vec::new(),
             functions: Vec::new(),
+            events: Vec::new(),
+            graphs: Vec::new(),
             launches: 0,
             fault: None,
             explanations: HashMap::new(),
         }
     }
 
-    pub(super) fn setting(&self, key: &str) -> usize {
-        self.settings[key]
-    }
-
     /// Free and total.
     pub(super) fn memory(&self) -> (usize, usize) {
-        let total = self.setting("memory_mib") << 20;
+        let total = self.settings.memory_mib << 20;
         (total - self.used, total)
     }
 
-    pub(super) fn alloc(&mut self, bytes: usize) -> Outcome<u64> {
+    pub(super) fn alloc(&mut self, bytes: usize, stream: usize) -> Outcome<u64> {
+        self.refuse_in_capture(Some(stream), "allocating memory")?;
+        if bytes > self.memory().0 {
+            // What the stream is about to free can be used again.
+            self.synchronize(stream)?;
+        }
         if bytes == 0 {
             return Err((Code::InvalidValue, "an allocation of no bytes".into()));
         }
@@ -78,21 +126,28 @@ impl Device {
         address.inspect(|_| self.used += bytes).ok_or((Code::OutOfMemory, "out of memory".into()))
     }
 
-    pub(super) fn free(&mut self, address: u64) -> Outcome {
-        self.global.free(address).map(|bytes| self.used -= bytes).map_err(invalid)
+    pub(super) fn alloc_pinned(&mut self, bytes: usize) -> Outcome<*mut u8> {
+        self.refuse_in_capture(None, "allocating pinned memory")?;
+        let mut memory = vec![0xff; bytes.max(1)].into_boxed_slice();
+        let start = memory.as_mut_ptr();
+        self.pinned.insert(start.addr(), memory);
+        Ok(start)
     }
 
     pub(super) fn load(&mut self, ptx: &str) -> Outcome<usize> {
-        self.modules.push(Some(Module::parse(ptx).map_err(|cause| (Code::InvalidPtx, cause))?));
-        Ok(self.modules.len())
+        let module = Module::parse(ptx).map_err(|cause| (Code::InvalidPtx, cause))?;
+        if module.is_hopper() && self.settings.capability != 90 {
+            return Err((Code::NoBinaryForGpu, "code for sm_90a runs only on compute capability 9.0".into()));
+        }
+        Ok(add(&mut self.modules, module))
     }
 
-    pub(super) fn module(&mut self, handle: usize) -> Outcome<&mut Option<Module>> {
-        self.modules.get_mut(handle.wrapping_sub(1)).ok_or_else(|| invalid("no such module".into()))
+    pub(super) fn unload(&mut self, module: usize) -> Outcome {
+        remove(&mut self.modules, module)
     }
 
     pub(super) fn find(&mut self, module: usize, name: &str) -> Outcome<usize> {
-        let kernel = self.module(module)?.as_ref().and_then(|module| module.kernel(name));
+        let kernel = get(&mut self.modules, module)?.kernel(name);
         let kernel = kernel.ok_or_else(|| (Code::NotFound, format!("no kernel `{name}`")))?;
         let allowed = (48_usize << 10).saturating_sub(kernel.static_shared);
         self.functions.push((kernel, allowed));
@@ -105,29 +160,47 @@ impl Device {
 
     pub(super) fn allow_shared(&mut self, function: usize, bytes: usize) -> Outcome {
         let (kernel, allowed) = self.function(function)?;
-        if kernel.static_shared + bytes > MAX_SHARED {
+        if kernel.static_shared + bytes > kernel.max_shared() {
             return Err(invalid(format!("{bytes} bytes are more shared memory than every GPU has")));
         }
         *allowed = bytes;
         Ok(())
     }
 
-    pub(super) fn launch(&mut self, function: usize, launch: &Launch<'_>) -> Outcome {
-        let (kernel, allowed) = self.function(function)?.clone();
-        if launch.shared > allowed {
-            return Err(invalid(format!(
-                "{} is allowed {allowed} bytes of shared memory, not {}",
-                kernel.name, launch.shared
-            )));
+    /// `allowed` is the dynamic shared memory that its function may have.
+    pub(super) fn launch(&mut self, stream: usize, queued: Queued, allowed: usize) -> Outcome {
+        let Queued { kernel, shared, overlaps, .. } = &queued;
+        if *shared > allowed {
+            return Err(invalid(format!("{} is allowed {allowed} bytes of shared memory, not {shared}", kernel.name)));
         }
-        launch.check(&kernel).map_err(invalid)?;
-        self.launches += 1;
-        self.fault = match self.launches == self.setting("fail_launch") {
-            true => Some(format!("an injected fault in {}", kernel.name)),
-            false => launch.run(&kernel, &mut self.global).err(),
-        };
-        Ok(())
+        if *overlaps && self.settings.capability < 90 {
+            return Err(invalid("a launch can overlap the last only from compute capability 9.0 on".into()));
+        }
+        queued.with_launch(false, |launch| launch.check(kernel)).map_err(invalid)?;
+        self.enqueue(stream, Work::Launch(Arc::new(queued)))
     }
+}
+
+/// These bytes of the host's, if they are pinned.
+pub(super) fn pinned(all: &mut BTreeMap<usize, Box<[u8]>>, (address, len): (usize, usize)) -> Option<&mut [u8]> {
+    let (start, memory) = all.range_mut(..=address).next_back()?;
+    memory.get_mut(address - start..)?.get_mut(..len)
+}
+
+/// Gives its handle.
+pub(super) fn add<T>(table: &mut Vec<Option<T>>, value: T) -> usize {
+    table.push(Some(value));
+    table.len()
+}
+
+pub(super) fn get<T>(table: &mut [Option<T>], handle: usize) -> Outcome<&mut T> {
+    table.get_mut(handle.wrapping_sub(1)).and_then(Option::as_mut).ok_or_else(|| invalid("no such handle".into()))
+}
+
+pub(super) fn remove<T>(table: &mut [Option<T>], handle: usize) -> Outcome {
+    get(table, handle)?;
+    table[handle - 1] = None;
+    Ok(())
 }
 
 pub(super) fn invalid(cause: String) -> (Code, String) {

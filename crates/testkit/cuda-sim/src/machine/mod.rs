@@ -1,17 +1,26 @@
 //! Runs a launch: one block after another, and in a block each warp in turn until it must wait.
 
+mod bulk;
 mod collective;
+mod hopper;
 mod transfer;
 mod warp;
+mod wgmma;
 
-use self::warp::Warp;
+use self::warp::{Stop, Warp};
 use crate::memory::{Global, Shared};
 use crate::ptx::Kernel;
 
-/// What every GPU from Ampere on allows. Some allow more shared memory.
+/// What every GPU from Ampere on allows.
 const MAX_THREADS: usize = 1024;
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
-pub(crate) const MAX_SHARED: usize = 99 << 10;
+
+impl Kernel {
+    /// The shared memory that every GPU which can run it allows a block.
+    pub(crate) fn max_shared(&self) -> usize {
+        if self.is_hopper { 227 << 10 } else { 99 << 10 }
+    }
+}
 
 /// How a kernel is launched.
 pub struct Launch<'a> {
@@ -21,6 +30,8 @@ pub struct Launch<'a> {
     pub block: [u32; 3],
     /// Bytes of dynamic shared memory.
     pub shared: usize,
+    /// Whether it may start before the last launch has ended: a programmatic dependent launch.
+    pub overlaps: bool,
     /// The bytes of each parameter.
     pub parameters: &'a [&'a [u8]],
 }
@@ -31,6 +42,9 @@ struct Block<'a> {
     global: &'a mut Global,
     shared: Shared,
     parameters: Vec<u8>,
+    warps: usize,
+    /// Whether any thread of the launch has waited for earlier kernels.
+    has_waited: bool,
 }
 
 impl Launch<'_> {
@@ -43,7 +57,7 @@ impl Launch<'_> {
         let fits = (1..=kernel.max_threads.unwrap_or(MAX_THREADS).min(MAX_THREADS)).contains(&self.threads())
             && grid.iter().zip(MAX_GRID).all(|(&blocks, most)| (1..=most).contains(&blocks))
             && kernel.static_shared <= 48 << 10
-            && kernel.static_shared + shared <= MAX_SHARED;
+            && kernel.static_shared + shared <= kernel.max_shared();
         let sizes = self.parameters.iter().map(|bytes| bytes.len());
         if !fits || !sizes.eq(kernel.parameters.iter().map(|(_, size)| *size)) {
             return Err(format!(
@@ -62,8 +76,10 @@ impl Launch<'_> {
             parameters.resize(offset, 0);
             parameters.extend(*bytes);
         }
-        let mut block = Block { kernel, global, shared: Shared::default(), parameters };
+        global.begin_launch(self.overlaps);
         let mut warps: Vec<Warp> = (0..self.threads().div_ceil(32)).map(|index| Warp::new(kernel, index)).collect();
+        let mut block =
+            Block { kernel, global, shared: Shared::default(), parameters, warps: warps.len(), has_waited: false };
 
         // Backwards, which is as legal as any order and the one that code is least likely to count on.
         let [x, y, z] = self.grid.map(|blocks| (0..blocks).rev());
@@ -73,9 +89,12 @@ impl Launch<'_> {
                 move |y| x.clone().map(move |x| [x, y, z])
             })
         }) {
-            block.shared.reset(kernel.static_shared + self.shared);
+            block.shared.reset(kernel.static_shared + self.shared, warps.len());
             warps.iter_mut().for_each(|warp| warp.reset(self, id));
             block.run(&mut warps).map_err(|cause| format!("{}, block {id:?}, {cause}", kernel.name))?;
+        }
+        if self.overlaps && !block.has_waited {
+            return Err(format!("{}: missing griddepcontrol.wait: it could end before earlier kernels", kernel.name));
         }
         Ok(())
     }
@@ -83,19 +102,33 @@ impl Launch<'_> {
 
 impl Block<'_> {
     fn run(&mut self, warps: &mut [Warp]) -> Result<(), String> {
+        let mut stops = vec![Stop::Polling(0); warps.len()];
         loop {
-            let mut barrier = None;
-            for warp in &mut *warps {
-                // A warp that has exited counts as having arrived.
-                let Some(id) = warp.run(self)? else { continue };
-                if *barrier.get_or_insert(id) != id {
-                    return Err("deadlock: its warps wait at different barriers".into());
-                }
+            let signals = self.shared.signals;
+            for (warp, stop) in warps.iter_mut().zip(&mut stops).filter(|(_, stop)| matches!(stop, Stop::Polling(_))) {
+                *stop = warp.run(self)?;
             }
-            if barrier.is_none() {
-                return Ok(());
+            // A warp that has exited counts as having arrived.
+            let mut live = stops.iter().copied().filter(|&stop| stop != Stop::Exited);
+            if let Some(Stop::Polling(line)) = live.clone().find(|stop| matches!(stop, Stop::Polling(_))) {
+                if self.shared.signals == signals {
+                    return Err(format!("line {line}: deadlock: nothing will complete this mbarrier's phase"));
+                }
+                continue;
+            }
+            let Some(barrier) = live.next() else { return self.end() };
+            if live.any(|other| other != barrier) {
+                return Err("deadlock: its warps wait at different barriers".into());
             }
             self.shared.pass_barrier();
+            stops.iter_mut().filter(|stop| **stop == barrier).for_each(|stop| *stop = Stop::Polling(0));
         }
+    }
+
+    fn end(&self) -> Result<(), String> {
+        if self.shared.has_bulk_copies_in_flight() {
+            return Err("missing wait: it ends with a bulk copy in flight".into());
+        }
+        Ok(())
     }
 }

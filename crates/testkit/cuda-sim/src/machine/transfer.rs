@@ -26,13 +26,12 @@ impl Copies {
         each(lanes).for_each(|lane| self.committed[lane] += 1);
     }
 
-    pub(super) fn wait(&mut self, groups: usize, lanes: u32, warp: usize, shared: &mut Shared) -> Result<(), String> {
+    pub(super) fn wait(&mut self, groups: usize, lanes: u32, warp: usize, shared: &mut Shared) {
         for lane in each(lanes) {
             while let Some(copy) = self.lanes[lane].pop_front_if(|copy| copy.group + groups < self.committed[lane]) {
-                shared.end_copy(warp, copy.address, &copy.bytes[..copy.size])?;
+                shared.end_copy(warp, copy.address, &copy.bytes[..copy.size]);
             }
         }
-        Ok(())
     }
 }
 
@@ -59,14 +58,14 @@ impl Warp {
     #[inline]
     fn read(
         &self,
-        (space, address): (Space, u64),
+        (lane, (space, address)): (usize, (Space, u64)),
         out: &mut [u8],
         access: Access,
         block: &mut Block<'_>,
     ) -> Result<(), String> {
         let start = address as usize;
         match space {
-            Space::Generic | Space::Global => block.global.read(address, out)?,
+            Space::Generic | Space::Global => block.global.load(address, out, self.is_early(lane))?,
             Space::Shared => out.copy_from_slice(block.shared.access(self.index, start, out.len(), access)?),
             Space::Parameter => out.copy_from_slice(
                 block.parameters.get(start..start + out.len()).ok_or("out of bounds: past the parameters")?,
@@ -77,7 +76,7 @@ impl Warp {
 
     fn write(
         &self,
-        (space, address): (Space, u64),
+        (lane, (space, address)): (usize, (Space, u64)),
         bytes: &[u8],
         access: Access,
         block: &mut Block<'_>,
@@ -87,7 +86,7 @@ impl Warp {
                 .shared
                 .access(self.index, address as usize, bytes.len(), access)
                 .map(|to| to.copy_from_slice(bytes)),
-            _ => block.global.write(address, bytes),
+            _ => block.global.store(address, bytes, self.is_early(lane)),
         }
     }
 
@@ -105,7 +104,7 @@ impl Warp {
         for lane in each(active) {
             let place = self.locate(from, lane, len)?;
             if last.replace(place) != Some(place) {
-                self.read(place, &mut bytes[..len], Access::Read, block)?;
+                self.read((lane, place), &mut bytes[..len], Access::Read, block)?;
             }
             for (index, &to) in to.iter().enumerate() {
                 let high = u64::from_le_bytes(*bytes[index * size..].first_chunk().expect("there is room")) << unused;
@@ -128,7 +127,7 @@ impl Warp {
             for (index, &from) in from.iter().enumerate() {
                 bytes[index * size..][..8].copy_from_slice(&self.registers[from][lane].to_le_bytes());
             }
-            self.write(self.locate(to, lane, len)?, &bytes[..len], Access::Write, block)?;
+            self.write((lane, self.locate(to, lane, len)?), &bytes[..len], Access::Write, block)?;
         }
         Ok(())
     }
@@ -143,9 +142,9 @@ impl Warp {
     ) -> Result<(), String> {
         for lane in each(active) {
             let (place, mut old) = (self.locate(at, lane, size)?, [0; 8]);
-            self.read(place, &mut old[..size], Access::Atomic, block)?;
+            self.read((lane, place), &mut old[..size], Access::Atomic, block)?;
             let new = update(u64::from_le_bytes(old), self.registers[operand][lane]);
-            self.write(place, &new.to_le_bytes()[..size], Access::Atomic, block)?;
+            self.write((lane, place), &new.to_le_bytes()[..size], Access::Atomic, block)?;
             self.registers[to][lane] = u64::from_le_bytes(old);
         }
         Ok(())
@@ -162,10 +161,10 @@ impl Warp {
             let (mut bytes, len) = ([0; 16], self.registers[len][lane] as u32 as usize);
             if len > 0 {
                 let wanted = bytes[..size].get_mut(..len).ok_or("a copy's source is larger than the copy")?;
-                self.read(self.locate(from, lane, size)?, wanted, Access::Read, block)?;
+                self.read((lane, self.locate(from, lane, size)?), wanted, Access::Read, block)?;
             }
             let address = self.locate(to, lane, size)?.1 as usize;
-            block.shared.begin_copy(self.index, address, size)?;
+            block.shared.access(self.index, address, size, Access::Copy)?;
             self.copies.lanes[lane].push_back(Pending { group: self.copies.committed[lane], address, bytes, size });
         }
         Ok(())

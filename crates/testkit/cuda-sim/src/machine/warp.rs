@@ -1,6 +1,7 @@
 //! A warp: its registers, and the paths that its lanes take through the code.
 
 use super::transfer::Copies;
+use super::wgmma::Products;
 use super::{Block, Launch};
 use crate::ptx::{Instruction, Kernel, Lanes, Op, Register};
 
@@ -12,9 +13,21 @@ pub(super) struct Warp {
     pub(super) index: usize,
     pub(super) registers: Vec<Lanes>,
     pub(super) copies: Copies,
+    pub(super) products: Products,
+    /// The lanes that have yet to wait for earlier kernels, in a launch that overlaps them.
+    pub(super) early: u32,
     /// Where the live lanes are, earliest first. Running the earliest lets the rest be caught up with.
     paths: Vec<Path>,
     executed: u64,
+}
+
+/// Why a warp has stopped running.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stop {
+    Exited,
+    Barrier(u32),
+    /// It waits for an mbarrier, at this line.
+    Polling(usize),
 }
 
 #[derive(Clone, Copy)]
@@ -30,7 +43,15 @@ pub(super) fn each(lanes: u32) -> impl Iterator<Item = usize> {
 impl Warp {
     pub(super) fn new(kernel: &Kernel, index: usize) -> Self {
         let registers = kernel.registers.iter().map(|&initial| [initial; 32]).collect();
-        Self { index, registers, copies: Copies::default(), paths: Vec::new(), executed: 0 }
+        Self {
+            index,
+            registers,
+            copies: Copies::default(),
+            products: Products::default(),
+            early: 0,
+            paths: Vec::new(),
+            executed: 0,
+        }
     }
 
     /// Other registers keep what the last block left, as they do on hardware.
@@ -46,10 +67,15 @@ impl Warp {
         }
         self.paths = vec![Path { at: 0, lanes: ALL >> (32 - (launch.threads() - first).min(32)) }];
         (self.copies, self.executed) = (Copies::default(), 0);
+        (self.products, self.early) = (Products::new(self.registers.len()), if launch.overlaps { ALL } else { 0 });
     }
 
-    /// Runs until all lanes have exited, or have reached a barrier. Gives the barrier's id.
-    pub(super) fn run(&mut self, block: &mut Block<'_>) -> Result<Option<u32>, String> {
+    pub(super) fn is_early(&self, lane: usize) -> bool {
+        self.early >> lane & 1 == 1
+    }
+
+    /// Runs until all lanes have exited, or must wait.
+    pub(super) fn run(&mut self, block: &mut Block<'_>) -> Result<Stop, String> {
         let code = &block.kernel.code;
         while let Some(&first) = self.paths.first() {
             // An instruction for several lanes waits until they have all come to it.
@@ -62,13 +88,15 @@ impl Warp {
                 ));
             };
             let Path { mut at, lanes } = self.paths.remove(index);
-            let barrier = loop {
-                let Instruction { guard, op, line } = &code[at];
+            let stop = loop {
+                let Instruction { guard, op, line, registers } = &code[at];
                 let active = guard.map_or(lanes, |(predicate, is_negated)| {
                     lanes & (self.truth(predicate) ^ if is_negated { ALL } else { 0 })
                 });
                 at += 1;
                 self.executed += 1;
+                let blame = |cause| format!("line {line}: {cause}");
+                self.products.touch(registers).map_err(blame)?;
                 match op {
                     _ if self.executed > PATIENCE => {
                         return Err(format!("line {line}: deadlock: warp {} never ends", self.index));
@@ -84,26 +112,38 @@ impl Warp {
                     }
                     Op::Barrier(id) if active == lanes => {
                         self.join(at, lanes);
-                        break Some(self.registers[*id][lanes.trailing_zeros() as usize] as u32);
+                        break Some(Stop::Barrier(self.registers[*id][lanes.trailing_zeros() as usize] as u32));
                     }
-                    op => self.execute(op, active, block).map_err(|cause| format!("line {line}: {cause}"))?,
+                    Op::Hopper(op) => {
+                        if !self.execute_hopper((op, at - 1), active, block).map_err(blame)? {
+                            self.join(at, lanes);
+                            break Some(Stop::Polling(*line));
+                        }
+                    }
+                    op => self.execute(op, active, block).map_err(blame)?,
                 }
                 if !self.paths.is_empty() {
                     self.join(at, lanes);
                     break None;
                 }
             };
-            if barrier.is_some() {
-                return Ok(barrier);
+            if let Some(stop) = stop {
+                return Ok(stop);
             }
         }
-        Ok(None)
+        if !self.products.is_idle() {
+            return Err(format!("missing wgmma wait: warp {} ends with a product in flight", self.index));
+        }
+        Ok(Stop::Exited)
     }
 
     fn members(&self, op: &Op, lanes: u32) -> u32 {
         match op {
             Op::Barrier(_) | Op::Mma { .. } | Op::LoadMatrices { .. } => ALL,
-            Op::Shuffle { from, .. } => self.registers[from[3]][lanes.trailing_zeros() as usize] as u32,
+            Op::Hopper(op) if op.is_collective() => ALL,
+            Op::Shuffle { from: [.., members], .. } | Op::SyncWarp(members) => {
+                self.registers[*members][lanes.trailing_zeros() as usize] as u32
+            }
             _ => 0,
         }
     }
@@ -145,7 +185,7 @@ impl Warp {
                     .enumerate()
                     .for_each(|(index, &to)| self.set(to, active, &whole.map(|value| value >> (index * bits))));
             }
-            Op::Fence => {}
+            Op::Fence | Op::SyncWarp(_) => {}
             Op::Load { to, from, size, is_signed } => self.load(to, *from, (*size, *is_signed), active, block)?,
             Op::Store { to, from, size } => self.store(*to, from, *size, active, block)?,
             Op::Atomic { to, at, operand, size, update } => {
@@ -155,7 +195,7 @@ impl Warp {
             Op::CommitCopies => self.copies.commit(active),
             Op::WaitCopies { groups, commits } => {
                 self.copies.commit(if *commits { active } else { 0 });
-                self.copies.wait(*groups, active, self.index, &mut block.shared)?;
+                self.copies.wait(*groups, active, self.index, &mut block.shared);
             }
             Op::Shuffle { mode, to, in_range, from } => self.shuffle(*mode, (*to, *in_range), *from, active)?,
             Op::LoadMatrices { to, from, transposes } if active == ALL => {
@@ -165,7 +205,7 @@ impl Warp {
             Op::LoadMatrices { .. } | Op::Mma { .. } | Op::Barrier(_) => {
                 return Err("only some lanes of a warp take part".into());
             }
-            Op::Branch(_) | Op::Exit => unreachable!("`run` follows the control flow"),
+            Op::Branch(_) | Op::Exit | Op::Hopper(_) => unreachable!("`run` follows the control flow"),
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::{Compute, SHARED_WINDOW};
+use super::{Compute, PARAMETER_WINDOW, SHARED_WINDOW};
 
 /// A type that a register can hold.
 trait Bits: Copy {
@@ -85,6 +85,7 @@ pub(super) fn lookup(parts: &[&str]) -> Option<(Compute, usize)> {
         ["xor", "pred" | "b16" | "b32" | "b64"] => lanes!(|a: u64, b: u64| a ^ b),
         ["not", "pred" | "b16" | "b32" | "b64"] => lanes!(|a: u64| !a),
         ["cvta", "to", "global", "u64"] | ["cvta", "global", "u64"] => lanes!(|a: u64| a),
+        ["cvta", "param", "u64"] => lanes!(|a: u64| PARAMETER_WINDOW + a),
         ["cvta", "shared", "u64"] => lanes!(|a: u32| SHARED_WINDOW + u64::from(a)),
         ["cvta", "to", "shared", "u64"] => lanes!(|a: u64| a.wrapping_sub(SHARED_WINDOW)),
         ["cvt", ref rest @ ..] => convert(rest),
@@ -107,6 +108,7 @@ fn convert(parts: &[&str]) -> Option<(Compute, usize)> {
         ["rn", "bf16", "f32"] => lanes!(|a: f32| bf16::from_f32(a).to_bits()),
         ["rn", "bf16x2", "f32"] => lanes!(|high: f32, low: f32| u32::from(bf16::from_f32(high).to_bits()) << 16
             | u32::from(bf16::from_f32(low).to_bits())),
+        ["f32", "bf16"] => lanes!(|a: u16| bf16::from_bits(a).to_f32()),
         ["rni", "f32", "f32"] => lanes!(|a: f32| a.round_ties_even()),
         ["rn", "f32", from] => with_integer!(from, |T| lanes!(|a: T| a as f32)),
         ["rzi", to, "f32"] => with_integer!(to, |T| lanes!(|a: f32| a as T)),
@@ -127,7 +129,7 @@ fn float(parts: &[&str]) -> Option<(Compute, usize)> {
         ["max"] => lanes!(|a: f32, b: f32| a.max(b)),
         ["neg"] => lanes!(|a: f32| -a),
         ["abs"] => lanes!(|a: f32| a.abs()),
-        ["rcp", "rn"] => lanes!(|a: f32| 1.0 / a),
+        ["rcp", "rn"] | ["rcp", "approx", "ftz"] => lanes!(|a: f32| 1.0 / a),
         ["rsqrt", "approx"] => lanes!(|a: f32| 1.0 / a.sqrt()),
         ["ex2", "approx", "ftz"] => lanes!(|a: f32| if a < -126.0 { 0.0 } else { a.exp2() }),
         ["lg2", "approx"] => lanes!(|a: f32| a.log2()),
@@ -159,6 +161,7 @@ fn integer(parts: &[&str], kind: &str) -> Option<(Compute, usize)> {
         (["mad", "wide"], "u16" | "s16" | "u32" | "s32") => {
             with_integer!(kind, |T| lanes!(|a: T, b: T, c: u64| (a as u64).wrapping_mul(b as u64).wrapping_add(c)))
         }
+        (["popc"], "b32") => lanes!(|a: u32| a.count_ones()),
         (["brev"], "b32") => lanes!(|a: u32| a.reverse_bits()),
         (["bfind", "shiftamt"], "u32") => lanes!(|a: u32| if a == 0 { u32::MAX } else { a.leading_zeros() }),
         (["bfe"], "u32" | "u64") => with_integer!(kind, |T| lanes!(|a: T, start: u8, len: u8| (a as u64)

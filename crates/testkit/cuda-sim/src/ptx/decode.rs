@@ -1,6 +1,6 @@
 //! From an opcode and its operands to an [`Op`]. Every modifier must be accounted for.
 
-use super::parse::Operand::{self, List, Memory, Value};
+use super::parse::Operand::{self, List, Memory, Tensor, Value};
 use super::{Address, Op, Register, Shuffle, Space, alu};
 
 /// `initial` gives the values of immediates.
@@ -11,6 +11,7 @@ pub(super) fn decode(opcode: &str, operands: &[Operand], initial: &[u64]) -> Opt
         (["ret" | "exit"], []) => Op::Exit,
         (["membar", "gl"] | ["fence", "sc" | "acq_rel", "gpu"], []) => Op::Fence,
         (["bar" | "barrier", "sync"], [Value(id)]) => Op::Barrier(*id),
+        (["bar", "warp", "sync"], [Value(members)]) => Op::SyncWarp(*members),
 
         (["ld", modifiers @ .., kind], [to, Memory(base, offset)]) => {
             let (space, to) = (space(modifiers, to)?, list(to)?);
@@ -23,6 +24,7 @@ pub(super) fn decode(opcode: &str, operands: &[Operand], initial: &[u64]) -> Opt
         (["atom", modifiers @ .., operation, kind], [result @ Value(to), Memory(base, offset), Value(operand)]) => {
             let update: fn(u64, u64) -> u64 = match (*operation, *kind) {
                 ("add", "u32" | "s32" | "u64") => u64::wrapping_add,
+                ("or", "b32") => |old, bits| old | bits,
                 ("inc", "u32") => |old, limit| if old as u32 >= limit as u32 { 0 } else { old + 1 },
                 _ => return None,
             };
@@ -109,7 +111,7 @@ fn list(operand: &Operand) -> Option<Vec<Register>> {
     match operand {
         Value(register) => Some(vec![*register]),
         List(registers) => Some(registers.clone()),
-        Memory(..) => None,
+        Memory(..) | Tensor(..) => None,
     }
 }
 

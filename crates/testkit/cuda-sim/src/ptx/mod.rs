@@ -2,10 +2,13 @@
 
 mod alu;
 mod decode;
+mod hopper;
 mod parse;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+
+pub(crate) use self::hopper::{Hopper, Product};
 
 /// One value for each thread of a warp. An instruction looks only at as many low bits as its type has.
 pub(crate) type Lanes = [u64; 32];
@@ -15,6 +18,8 @@ pub(crate) type Compute = fn([&Lanes; 4]) -> Lanes;
 
 /// A shared address is a generic one once this is added.
 pub(crate) const SHARED_WINDOW: u64 = 0x7f << 56;
+/// And a parameter's, once this is.
+pub(crate) const PARAMETER_WINDOW: u64 = 0x7e << 56;
 /// These are the first registers. Each has an `x`, a `y` and a `z`.
 pub(crate) const SPECIAL: [&str; 4] = ["%tid", "%ntid", "%ctaid", "%nctaid"];
 
@@ -27,6 +32,11 @@ impl Module {
         Ok(Self(parse::kernels(source)?.into_iter().map(|kernel| (kernel.name.clone(), Arc::new(kernel))).collect()))
     }
 
+    /// Whether it is for sm_90a, which runs on nothing else.
+    pub(crate) fn is_hopper(&self) -> bool {
+        self.0.values().any(|kernel| kernel.is_hopper)
+    }
+
     /// The kernel with this name.
     pub fn kernel(&self, name: &str) -> Option<Arc<Kernel>> {
         self.0.get(name).cloned()
@@ -37,6 +47,7 @@ impl Module {
 #[derive(Default)]
 pub struct Kernel {
     pub(crate) name: String,
+    pub(crate) is_hopper: bool,
     /// The offset and size of each.
     pub(crate) parameters: Vec<(usize, usize)>,
     pub(crate) max_threads: Option<usize>,
@@ -52,6 +63,8 @@ pub(crate) struct Instruction {
     pub(crate) guard: Option<(Register, bool)>,
     pub(crate) op: Op,
     pub(crate) line: usize,
+    /// Every register that it names, if the kernel is Hopper's and this is not a `wgmma` product.
+    pub(crate) registers: Vec<Register>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -117,6 +130,9 @@ pub(crate) enum Op {
     /// Blocks run one after another and warps take turns, so memory is always in order.
     Fence,
     Barrier(Register),
+    /// Waits for these lanes of the warp.
+    SyncWarp(Register),
+    Hopper(Hopper),
     /// `from` is the value, the lane or distance, the clamp and the members.
     Shuffle {
         mode: Shuffle,

@@ -2,13 +2,25 @@
 
 use std::collections::HashMap;
 
-use super::{Instruction, Kernel, Op, Register, SPECIAL, decode};
+use super::{Hopper, Instruction, Kernel, Op, Register, SPECIAL, decode, hopper};
 
 pub(super) enum Operand {
     Value(Register),
     /// `{a, b}`, or `a|b`.
     List(Vec<Register>),
     Memory(Register, u64),
+    /// `[map, {x, y}]`.
+    Tensor(Register, Vec<Register>),
+}
+
+impl Operand {
+    fn registers(&self) -> Vec<Register> {
+        match self {
+            Self::Value(register) | Self::Memory(register, _) => vec![*register],
+            Self::List(registers) => registers.clone(),
+            Self::Tensor(map, corner) => [&[*map], &corner[..]].concat(),
+        }
+    }
 }
 
 /// Words and single marks, each with its line.
@@ -108,10 +120,14 @@ struct Variable<'a> {
 
 pub(super) fn kernels(source: &str) -> Result<Vec<Kernel>, String> {
     let (mut tokens, mut kernels, mut shared) = (Tokens::new(source), Vec::new(), Vec::new());
+    let mut is_hopper = false;
     while !tokens.peek().is_empty() {
         let mut item = || match tokens.next()? {
             ".version" => tokens.next().map(drop),
-            ".target" => tokens.expect("sm_80"),
+            ".target" => {
+                is_hopper = tokens.eat("sm_90a");
+                if is_hopper { Ok(()) } else { tokens.expect("sm_80") }
+            }
             ".address_size" => tokens.expect("64"),
             ".visible" | ".extern" | ".weak" => Ok(()),
             // Headers declare some. A kernel that uses one is refused for its unknown name.
@@ -123,7 +139,7 @@ pub(super) fn kernels(source: &str) -> Result<Vec<Kernel>, String> {
             ".entry" => Builder {
                 tokens: &mut tokens,
                 shared: shared.clone(),
-                kernel: Kernel::default(),
+                kernel: Kernel { is_hopper, ..Kernel::default() },
                 names: Names::default(),
             }
             .build()
@@ -147,8 +163,8 @@ struct Names<'a> {
     /// Instructions that wait for a label, and the scopes that they can see.
     branches: Vec<(usize, &'a str, Vec<usize>)>,
     constants: HashMap<u64, Register>,
-    /// Registers that hold the address of dynamic shared memory, once that is known.
-    dynamic: Vec<Register>,
+    /// Registers that hold the address of dynamic shared memory, once that is known, and its alignment.
+    dynamic: Vec<(Register, usize)>,
 }
 
 struct Builder<'a, 'b> {
@@ -202,11 +218,10 @@ impl<'a> Builder<'a, '_> {
             let target = scopes.iter().rev().find_map(|&scope| names.labels.get(&(scope, label)));
             kernel.code[index].op = Op::Branch(*target.ok_or_else(|| format!("unknown label `{label}`"))?);
         }
-        kernel.code.push(Instruction { guard: None, op: Op::Exit, line: tokens.line() });
-        if !names.dynamic.is_empty() {
-            kernel.static_shared = kernel.static_shared.next_multiple_of(128);
-        }
-        names.dynamic.iter().for_each(|&register| kernel.registers[register] = kernel.static_shared as u64);
+        kernel.code.push(Instruction { guard: None, op: Op::Exit, line: tokens.line(), registers: Vec::new() });
+        let align = names.dynamic.iter().map(|&(_, align)| align).max().unwrap_or(1);
+        kernel.static_shared = kernel.static_shared.next_multiple_of(align);
+        names.dynamic.iter().for_each(|&(register, _)| kernel.registers[register] = kernel.static_shared as u64);
         Ok(kernel)
     }
 
@@ -255,27 +270,33 @@ impl<'a> Builder<'a, '_> {
     }
 
     fn instruction(&mut self, opcode: &str, guard: Option<(Register, bool)>) -> Result<(), String> {
-        let line = self.tokens.line();
+        let (line, mut operands) = (self.tokens.line(), Vec::new());
         let op = if opcode == "bra" || opcode == "bra.uni" {
             self.names.branches.push((self.kernel.code.len(), self.tokens.next()?, self.names.scopes.clone()));
             Op::Exit
         } else if opcode.starts_with('.') {
             return Err(format!("unknown directive `{opcode}`"));
         } else {
-            let mut operands = Vec::new();
             while self.tokens.peek() != ";" && (operands.is_empty() || self.tokens.eat(",")) {
                 operands.push(self.operand()?);
             }
-            decode::decode(opcode, &operands, &self.kernel.registers)
+            let hopper = self.kernel.is_hopper.then(|| hopper::decode(opcode, &operands, &self.kernel.registers));
+            (hopper.flatten().map(Op::Hopper).or_else(|| decode::decode(opcode, &operands, &self.kernel.registers)))
                 .ok_or_else(|| format!("unknown instruction `{opcode}`, or these operands for it"))?
         };
-        self.kernel.code.push(Instruction { guard, op, line });
+        let is_tracked = self.kernel.is_hopper && !matches!(op, Op::Hopper(Hopper::Wgmma(_)));
+        let registers = operands.iter().filter(|_| is_tracked).flat_map(Operand::registers).collect();
+        self.kernel.code.push(Instruction { guard, op, line, registers });
         self.tokens.expect(";")
     }
 
     fn operand(&mut self) -> Result<Operand, String> {
         if self.tokens.eat("[") {
             let base = self.value()?;
+            if self.tokens.eat(",") {
+                let corner = self.operand()?.registers();
+                return self.tokens.expect("]").map(|()| Operand::Tensor(base, corner));
+            }
             let offset = if self.tokens.eat("+") { self.tokens.number()? } else { 0 };
             return self.tokens.expect("]").map(|()| Operand::Memory(base, offset));
         }
@@ -317,7 +338,7 @@ impl<'a> Builder<'a, '_> {
             let register = self.register(offset as u64);
             match size {
                 Some(size) => self.kernel.static_shared = offset + size,
-                None => self.names.dynamic.push(register),
+                None => self.names.dynamic.push((register, align)),
             }
             self.names.registers.insert((0, name), register);
             return Ok(register);

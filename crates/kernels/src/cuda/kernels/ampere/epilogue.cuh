@@ -1,22 +1,9 @@
-// What every GEMM starts and ends with: finding its rows and matrix, merging its slices, and the fused bias, gate and residual.
+// What Ampere's GEMMs end with: merging their slices, and the fused bias, gate and residual.
 #pragma once
 
-#include "common.cuh"
+#include "../gemm.cuh"
 
 constexpr int GEMM_THREADS = 128;
-
-// A block's share of a GEMM.
-struct Work {
-    const u8* matrix;
-    u32 first_row;
-    u32 rows;
-};
-
-INLINE Work find_work(const Gemm& p, u32 tile_rows) {
-    if (p.matrix) return {p.matrix, blockIdx.x * tile_rows, min(tile_rows, p.rows - blockIdx.x * tile_rows)};
-    Tile tile = p.tiles[blockIdx.x];
-    return {p.experts[tile.expert], tile.first_row, tile.rows};
-}
 
 // Sums the slices' results in the last block to finish, for which it returns true. A thread has `Count` sums.
 template <int Count>
@@ -28,7 +15,7 @@ INLINE bool merge_slices(const Split& split, f32* sums) {
     for (int i = 0; i < FOURS; i++) {
         partials[(blockIdx.z * FOURS + i) * GEMM_THREADS] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
     }
-    if (!arrives_last(split.counters + tile)) return false;
+    if (!arrives_last(split.counters + tile, gridDim.z)) return false;
 #pragma unroll
     for (int i = 0; i < Count; i++) sums[i] = 0;
 #pragma unroll(FOURS <= 4 ? 4 : 1)
@@ -40,16 +27,6 @@ INLINE bool merge_slices(const Split& split, f32* sums) {
         }
     }
     return true;
-}
-
-INLINE f32 activate(const Gemm& p, f32 gate, f32 up) {
-    f32 slope = LOG2_E;
-    if (p.epilogue & CLAMPED_SWIGLU) {
-        gate = fminf(gate, p.limit);
-        up = fminf(fmaxf(up, -p.limit), p.limit) + 1.0f;
-        slope *= 1.702f;
-    }
-    return __fdividef(gate, 1.0f + fast_exp2(-slope * gate)) * up;
 }
 
 INLINE void store_pair(const Gemm& p, u64 at, f32 first, f32 second) {
@@ -75,7 +52,7 @@ INLINE void finish(const Gemm& p, const Work& work, u32 row, u32 column, const f
         float2 a = {left[2 * half] + left_bias.x, left[2 * half + 1] + left_bias.y};
         float2 b = {right[2 * half] + right_bias.x, right[2 * half + 1] + right_bias.y};
         u64 at = (work.first_row + own_row) * p.out_stride + pair;
-        if (p.epilogue & (SWIGLU | CLAMPED_SWIGLU)) {
+        if (has_gate(p)) {
             store_pair(p, at + column / 2, activate(p, a.x, b.x), activate(p, a.y, b.y));
         } else {
             store_pair(p, at + column, a.x, a.y);

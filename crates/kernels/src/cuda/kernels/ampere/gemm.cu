@@ -18,8 +18,8 @@ INLINE void gemm(const Gemm& p) {
     static_assert(Mma::WarpCount::kCount * 32 == GEMM_THREADS && sizeof(typename Mma::SharedStorage) == SharedBytes);
     extern __shared__ __align__(128) u8 shared[];
 
-    Work work = find_work(p, Block::kM);
-    if (work.rows == 0) return;
+    if (blockIdx.x >= count_tiles(p)) return;
+    Work work = find_work(p, blockIdx.x);
     u32 first_column = blockIdx.y * Block::kN, first_input = blockIdx.z * p.slice;
     int inputs = min(p.slice, p.inputs - first_input);
     // The iterators count in 32 bits, so they start from the block's own corner.

@@ -1,0 +1,44 @@
+//! Ampere's GEMMs: a block for each tile and slice.
+
+use super::{Groups, MIN_SLICE_STEPS};
+use crate::cuda::driver::{Grid, Launch};
+use crate::cuda::matrix::Shape;
+use crate::cuda::{ALIGN, Gemm};
+
+#[derive(Clone, Copy)]
+pub(super) struct Kernel {
+    name: &'static str,
+    pub(super) rows: usize,
+    columns: usize,
+    shared_bytes: u32,
+    /// Inputs are sliced until there are this many blocks for each multiprocessor.
+    blocks: usize,
+}
+
+const LARGE: Kernel = Kernel { name: "gemm_128x128", rows: 128, columns: 128, shared_bytes: 64 << 10, blocks: 2 };
+const SKINNY: Kernel = Kernel { name: "gemm_32x64", rows: 32, columns: 64, shared_bytes: 48 << 10, blocks: 2 };
+const LARGE_MXFP4: Kernel = Kernel { name: "gemm_mxfp4_64x128", rows: 64, columns: 128, shared_bytes: 0, blocks: 2 };
+const SKINNY_MXFP4: Kernel = Kernel { name: "gemm_mxfp4_16x128", rows: 16, columns: 128, shared_bytes: 0, blocks: 4 };
+
+impl Kernel {
+    /// For this many rows to each matrix.
+    pub(super) fn choose(shape: Shape, rows: usize) -> Self {
+        let (skinny, large) = if shape.is_mxfp4 { (SKINNY_MXFP4, LARGE_MXFP4) } else { (SKINNY, LARGE) };
+        if rows <= 2 * skinny.rows { skinny } else { large }
+    }
+}
+
+pub(super) fn launch(parameters: Gemm, shape: Shape, groups: Option<Groups>, multiprocessors: usize) -> Launch {
+    let rows = parameters.rows as usize;
+    let kernel = Kernel::choose(shape, groups.map_or(rows, |groups| groups.tile_rows));
+    let tiles = groups.map_or(rows.div_ceil(kernel.rows), |groups| groups.most_tiles);
+    let (columns, steps) = (shape.rows().div_ceil(kernel.columns), (parameters.inputs / ALIGN) as usize);
+    let wanted_slices = kernel.blocks * multiprocessors / (tiles * columns).max(1);
+    let slice_steps = steps.div_ceil(wanted_slices.min(steps / MIN_SLICE_STEPS).max(1));
+    let grid = Grid([tiles, columns, steps.div_ceil(slice_steps)], 128, kernel.shared_bytes);
+    Launch::new(
+        kernel.name,
+        grid,
+        Gemm { tile_rows: kernel.rows as u32, slice: slice_steps as u32 * ALIGN, ..parameters },
+    )
+}

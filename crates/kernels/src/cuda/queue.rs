@@ -1,0 +1,123 @@
+//! A step's tables and launches, which are gathered on the host and go to the GPU together.
+//!
+//! Whatever differs between two decoding steps of one bucket is in the tables, so their launches are equal, and a graph
+//! of the first serves for both. The launches are compared all the same: a graph is never replayed for other work.
+
+use std::collections::HashMap;
+
+use bytemuck::Pod;
+
+use super::driver::{Array, Gpu, Graph, Grid, Launch, Pinned, Ptr};
+use crate::DeviceError;
+
+/// The rows that a decoding step of this many sequences is filled up to.
+pub(super) fn bucket(sequences: usize) -> usize {
+    match sequences {
+        0..=8 => sequences.next_power_of_two(),
+        9..=128 => sequences.next_multiple_of(8),
+        _ => sequences.next_multiple_of(sequences.next_power_of_two() / 8),
+    }
+}
+
+pub(super) struct Queue {
+    /// Tables of a fixed size grow down from `middle`, and the rest grow up, so that one copy takes both.
+    tables: Vec<u8>,
+    low: usize,
+    middle: usize,
+    high: usize,
+    device: Array<u8>,
+    /// They take turns, since the last step's copy may still be waiting.
+    pinned: [Pinned; 2],
+    launches: Vec<Launch>,
+    graphs: HashMap<usize, (Vec<Launch>, Graph)>,
+}
+
+impl Queue {
+    /// With room for this many bytes of each kind of table. A table takes up to 7 bytes more than it has.
+    pub(super) fn new(gpu: &Gpu, fixed: usize, variable: usize) -> Result<Self, DeviceError> {
+        let middle = fixed.next_multiple_of(8);
+        let len = middle + variable;
+        Ok(Self {
+            tables: vec![0; len],
+            low: middle,
+            middle,
+            high: middle,
+            device: gpu.alloc(len)?,
+            pinned: [gpu.pinned(len)?, gpu.pinned(len)?],
+            launches: Vec::new(),
+            graphs: HashMap::new(),
+        })
+    }
+
+    /// Gives where the values will be. Only a table whose size follows from the bucket may be named in a launch.
+    pub(super) fn fixed_table<T: Pod>(&mut self, values: &[T]) -> Ptr<T> {
+        self.low -= size_of_val(values).next_multiple_of(8);
+        self.place(self.low, values)
+    }
+
+    /// The same for one that is reached only through another table.
+    pub(super) fn variable_table<T: Pod>(&mut self, values: &[T]) -> Ptr<T> {
+        let start = self.high.next_multiple_of(8);
+        self.high = start + size_of_val(values);
+        self.place(start, values)
+    }
+
+    fn place<T: Pod>(&mut self, start: usize, values: &[T]) -> Ptr<T> {
+        self.tables[start..][..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values));
+        self.device.ptr.add(start).cast()
+    }
+
+    pub(super) fn has_variable_tables(&self) -> bool {
+        self.high > self.middle
+    }
+
+    pub(super) fn has_variable_room(&self, bytes: usize) -> bool {
+        self.high + bytes <= self.tables.len()
+    }
+
+    pub(super) fn launch<P: Pod>(&mut self, kernel: &'static str, grid: Grid, parameters: P) {
+        self.push(Launch::new(kernel, grid, parameters));
+    }
+
+    pub(super) fn push(&mut self, launch: Launch) {
+        self.launches.push(launch);
+    }
+
+    /// Sends the tables and then the launches, as the graph of `bucket` if that is given. The tables stay.
+    pub(super) fn flush(&mut self, gpu: &Gpu, bucket: Option<usize>) -> Result<(), DeviceError> {
+        if self.launches.is_empty() {
+            return Ok(());
+        }
+        let sent = self.send_tables().and_then(|()| match bucket {
+            Some(bucket) => self.replay(gpu, bucket),
+            None => gpu.issue(&self.launches),
+        });
+        self.launches.clear();
+        sent
+    }
+
+    /// The copy is queued behind the kernels that read what was sent before.
+    fn send_tables(&mut self) -> Result<(), DeviceError> {
+        let tables = &self.tables[self.low..self.high];
+        self.pinned.swap(0, 1);
+        self.pinned[0].bytes()?[..tables.len()].copy_from_slice(tables);
+        self.pinned[0].send(self.device.ptr.add(self.low), tables.len())
+    }
+
+    fn replay(&mut self, gpu: &Gpu, bucket: usize) -> Result<(), DeviceError> {
+        if self.graphs.get(&bucket).is_none_or(|(captured, _)| *captured != self.launches) {
+            self.graphs.insert(bucket, (self.launches.clone(), gpu.capture(&self.launches)?));
+        }
+        self.graphs[&bucket].1.replay()
+    }
+
+    /// Once no launch that is still to be flushed needs them.
+    pub(super) fn clear_variable_tables(&mut self) {
+        self.high = self.middle;
+    }
+
+    /// The same for both kinds.
+    pub(super) fn clear_tables(&mut self) {
+        (self.low, self.high) = (self.middle, self.middle);
+    }
+}

@@ -1,0 +1,145 @@
+//! Times the card's ceilings and single kernels, for `hilt check --timings`.
+
+use std::time::{Duration, Instant};
+
+use half::bf16;
+
+use super::driver::Cublas;
+use super::gemm::Weights;
+use super::{Cuda, padded};
+use crate::{AttentionOptions, Batch, Device, DeviceError, Dtype, Format, Gate, Heads, Input, KvLayout};
+use crate::{MatrixSource, Quantization, Sequence, StepLimits};
+
+/// Each time is the median of this many rounds.
+const ROUNDS: usize = 5;
+
+/// How long one GEMM takes.
+#[derive(Clone, Copy, Debug)]
+pub struct GemmTime {
+    /// With Hilt's kernels, and their bias and gate.
+    pub hilt: Duration,
+    /// With cuBLAS, if it can be loaded, and no bias or gate.
+    pub cublas: Option<Duration>,
+}
+
+type Work<'a> = &'a mut dyn FnMut(&mut Cuda, usize) -> Result<(), DeviceError>;
+
+impl Cuda {
+    /// A copy of this many bytes within the card. A round lasts about `span`, here and below.
+    pub fn time_copy(&mut self, bytes: usize, span: Duration) -> Result<Duration, DeviceError> {
+        let (mut from, mut to) = (self.gpu.alloc::<bf16>(bytes / 2)?, self.gpu.alloc(bytes / 2)?);
+        fill(&mut from)?;
+        self.race([&mut |_, _| to.copy_from(&from)], span).map(|[time]| time)
+    }
+
+    /// A bf16 linear layer, for each count of rows. It takes turns with copies of itself, `spread` bytes in all, so that
+    /// the L2 cache does not hold it.
+    pub fn time_gemm(
+        &mut self,
+        (inputs, outputs, gate): (usize, usize, Option<Gate>),
+        counts: &[usize],
+        spread: usize,
+        span: Duration,
+    ) -> Result<Vec<GemmTime>, DeviceError> {
+        let noise = noise(2 * inputs);
+        let read = |first: usize, out: &mut [u8]| {
+            for (row, out) in (first..).zip(out.chunks_mut(2 * inputs)) {
+                out.copy_from_slice(bytemuck::cast_slice(&noise[row % inputs..][..inputs]));
+            }
+            Ok(())
+        };
+        let (format, quantization) = (Format::Float(Dtype::Bf16), Quantization::None);
+        let source = MatrixSource { format, rows: outputs, inputs, read: &read, bias: None, gate, quantization };
+        let matrices = (0..spread.div_ceil(2 * inputs * outputs)).map(|_| self.load_matrix(&source));
+        let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
+        let (most, width) = (counts.iter().copied().max().unwrap_or(1), matrices[0].shape.rows());
+        let (mut x, out) = (self.gpu.alloc(most * padded(inputs))?, self.gpu.alloc::<bf16>(most * width)?);
+        fill(&mut x)?;
+        let heads = Heads { query: 1, kv: 1, dim: 2 };
+        self.reserve(StepLimits { rows: 1, sequences: 1, context: 1, heads, hidden: 1, vocab: 1 })?;
+
+        let cublas = Cublas::open(&self.gpu);
+        let time = |&rows: &usize| {
+            let mut own = |cuda: &mut Self, turn: usize| {
+                cuda.gemm((x.ptr, rows), Weights::Dense(&matrices[turn % matrices.len()]), 0, out.ptr.cast());
+                Ok(())
+            };
+            let Some(cublas) = &cublas else {
+                return self.race([&mut own], span).map(|[hilt]| GemmTime { hilt, cublas: None });
+            };
+            // It reads the same random numbers, as rows.
+            let mut theirs = |_: &mut Self, turn: usize| {
+                cublas.gemm([x.ptr, matrices[turn % matrices.len()].data.ptr.cast(), out.ptr], [rows, outputs, inputs])
+            };
+            self.race([&mut own, &mut theirs], span).map(|[hilt, cublas]| GemmTime { hilt, cublas: Some(cublas) })
+        };
+        counts.iter().map(time).collect()
+    }
+
+    /// One layer's attention for `new` tokens at the end of each of `sequences`, which have `context` in all. It takes
+    /// turns between layers, `spread` bytes of KV in all.
+    pub fn time_attention(
+        &mut self,
+        heads: Heads,
+        [sequences, new, context]: [usize; 3],
+        spread: usize,
+        span: Duration,
+    ) -> Result<Duration, DeviceError> {
+        let (blocks, rows) = (context.div_ceil(KvLayout::TOKEN_GRANULE), sequences * new);
+        let (tokens_per_block, dtype) = (KvLayout::TOKEN_GRANULE, Dtype::Bf16);
+        let layout = KvLayout { layers: 1, heads, blocks: sequences * blocks, tokens_per_block, dtype };
+        let layers = spread.div_ceil(layout.blocks * self.block_bytes(layout));
+        let mut kv = self.alloc_kv(KvLayout { layers, ..layout })?;
+        let mut qkv = self.alloc_buffer(rows, heads.qkv_width())?;
+        let out = self.alloc_buffer(rows, heads.query * heads.dim)?;
+        fill(&mut kv.data)?;
+        fill(&mut qkv.data)?;
+        self.reserve(StepLimits { rows, sequences, context, heads, hidden: 1, vocab: 1 })?;
+
+        let table = |sequence: usize| (0..blocks).map(|block| (block * sequences + sequence) as u32).collect();
+        let sequences = (0..sequences).map(|index| Sequence { start: context - new, len: new, blocks: table(index) });
+        self.begin(Batch { tokens: vec![Input::Token(0); rows], sequences: sequences.collect(), picks: Vec::new() });
+        let mut attend = |cuda: &mut Self, turn: usize| {
+            cuda.attend(&qkv, &kv, turn % layers, &AttentionOptions::PLAIN, &out);
+            Ok(())
+        };
+        self.race([&mut attend], span).map(|[time]| time)
+    }
+
+    /// The time of one turn of each. Their rounds alternate, since a card slows down as it draws more power.
+    fn race<const N: usize>(
+        &mut self,
+        mut rivals: [Work<'_>; N],
+        span: Duration,
+    ) -> Result<[Duration; N], DeviceError> {
+        let mut round = |work: &mut Work<'_>, turns: usize| {
+            let started = Instant::now();
+            (0..turns).try_for_each(|turn| work(self, turn))?;
+            self.flush()?;
+            self.gpu.synchronize()?;
+            Ok::<_, DeviceError>(started.elapsed() / turns as u32)
+        };
+        // The first turn loads kernels, and the next ones say how many fit in a round.
+        let (mut turns, mut times) = ([1; N], [[Duration::ZERO; ROUNDS]; N]);
+        for (work, turns) in rivals.iter_mut().zip(&mut turns) {
+            for _ in 0..3 {
+                *turns = (span.div_duration_f64(round(work, *turns)?) as usize).max(1);
+            }
+        }
+        for index in 0..ROUNDS * N {
+            times[index % N][index / N] = round(&mut rivals[index % N], turns[index % N])?;
+        }
+        Ok(times.map(|mut times| *times.select_nth_unstable(ROUNDS / 2).1))
+    }
+}
+
+/// Zeros would draw less power, and so run faster.
+fn noise(len: usize) -> Vec<bf16> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    (0..len).map(|_| bf16::from_f32(rng.f32() - 0.5)).collect()
+}
+
+fn fill(array: &mut super::Array<bf16>) -> Result<(), DeviceError> {
+    let (len, noise) = (array.len(), noise(array.len().min(1 << 21)));
+    (0..len).step_by(noise.len()).try_for_each(|first| array.write(first, &noise[..noise.len().min(len - first)]))
+}

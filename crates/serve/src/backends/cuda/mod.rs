@@ -1,0 +1,73 @@
+//! `--backend cuda`.
+
+mod timings;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use hilt_executor::kernels::check::{self, CheckError, Finding};
+use hilt_executor::kernels::{Cuda, Dtype, Quantization, Target};
+use hilt_executor::{Engine, Executor, check_device};
+
+use crate::config::Settings;
+use crate::{Backend, Timings};
+
+/// trtllm-serve's.
+const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
+
+pub(super) struct CudaBackend;
+
+/// A GPU whose kernels agree with the reference.
+pub(super) fn open(settings: &Settings) -> anyhow::Result<Cuda> {
+    ensure!(
+        settings.gpu_engine.kv_dtype == Dtype::Bf16,
+        "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`"
+    );
+    ensure!(
+        settings.gpu_engine.quantization == Quantization::None,
+        "CUDA has no kernels for --quantization int8 or int4; leave the flag out to use the GPU"
+    );
+    let fraction = settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
+    let named =
+        settings.cuda_kernels.as_deref().map(|name| if name == "hopper" { Target::Hopper } else { Target::Ampere });
+    let open =
+        |target| Cuda::with_target(fraction, target).map(|gpu| gpu.with_max_graph_batch(settings.max_graph_batch));
+    let mut gpu = open(named)?;
+    let mut verdict = check::every_kernel(&mut gpu, Dtype::Bf16);
+    // After a fault the driver refuses all further work, so only a wrong result leaves anything to try.
+    if let (Err(mismatch @ CheckError::Mismatch(_)), None, Target::Hopper) = (&verdict, named, gpu.target()) {
+        tracing::warn!("Hopper's kernels failed their check and are not used: {mismatch}");
+        gpu = open(Some(Target::Ampere))?;
+        verdict = check::every_kernel(&mut gpu, Dtype::Bf16);
+    }
+    verdict.context("the CUDA kernels did not pass their start-up check")?;
+    Ok(gpu)
+}
+
+pub(super) fn start(gpu: Cuda, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+    tracing::info!("backend: cuda");
+    Ok(Arc::new(Engine::start(gpu, folder, &settings.gpu_engine)?))
+}
+
+impl Backend for CudaBackend {
+    fn name(&self) -> &str {
+        "cuda"
+    }
+
+    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        start(open(settings).context("--backend cuda cannot run")?, folder, settings)
+    }
+
+    fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
+        let mut gpus = vec![Cuda::new(DEFAULT_MEMORY_FRACTION)?];
+        if gpus[0].target() != Target::Ampere {
+            gpus.push(Cuda::with_target(DEFAULT_MEMORY_FRACTION, Some(Target::Ampere))?);
+        }
+        gpus.iter_mut().map(|gpu| Ok(check_device(gpu, Dtype::Bf16)?)).collect()
+    }
+
+    fn timings(&self, tiny: bool) -> anyhow::Result<Timings> {
+        timings::measure(if tiny { timings::Sizes::tiny() } else { timings::Sizes::real() })
+    }
+}

@@ -1,0 +1,202 @@
+//! What `hilt check --timings` times: the card's ceilings, single kernels, and whole models through the engine.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use futures_util::future::try_join_all;
+use hilt_executor::kernels::{Cuda, Device, DeviceError, Gate, GemmTime};
+use hilt_executor::model::{Cost, ModelConfig, Preset};
+use hilt_executor::{Engine, EngineConfig, Event, Executor, FinishReason, Request, Sampling, StartError, StepTime};
+
+use super::DEFAULT_MEMORY_FRACTION;
+use crate::{Timing, Timings};
+
+pub(super) struct Sizes {
+    models: [(Preset, ModelConfig); 2],
+    /// Of the square GEMM that gives the ceiling.
+    side: usize,
+    /// The bytes that a kernel's turns range over, and that the copy moves: many times the L2 cache.
+    spread: usize,
+    /// How long a round of a kernel's turns lasts.
+    span: Duration,
+    gemm_rows: &'static [usize],
+    batches: [usize; 3],
+    prompt: usize,
+    /// The tokens that each sequence decodes.
+    steps: usize,
+}
+
+impl Sizes {
+    pub(super) fn real() -> Self {
+        Self {
+            models: Preset::ALL.map(|preset| (preset, preset.config())),
+            side: 8192,
+            spread: 400 << 20,
+            span: Duration::from_millis(10),
+            gemm_rows: &[1, 32, 256, 1000, 8192],
+            batches: [1, 32, 256],
+            prompt: 1000,
+            steps: 48,
+        }
+    }
+
+    pub(super) fn tiny() -> Self {
+        Self {
+            models: Preset::ALL.map(|preset| (preset, preset.scaled_down(2, 64))),
+            side: 128,
+            spread: 1 << 16,
+            span: Duration::ZERO,
+            gemm_rows: &[1, 70],
+            batches: [1, 2, 3],
+            prompt: 40,
+            steps: 8,
+        }
+    }
+}
+
+pub(super) fn measure(sizes: Sizes) -> anyhow::Result<Timings> {
+    let Sizes { side, spread, span, .. } = sizes;
+    let mut gpu = Cuda::new(0.0)?;
+    let (copy, square) = (gpu.time_copy(2 * spread, span)?, gpu.time_gemm((side, side, None), &[side], 1, span)?[0]);
+    let fastest = square.cublas.unwrap_or(Duration::MAX).min(square.hilt);
+    if square.cublas.is_none() {
+        tracing::warn!("cuBLAS is not timed, since libcublas.so is not on the library path");
+    }
+    let mut timings = Timings {
+        device: gpu.describe(),
+        bytes_per_second: 4.0 * spread as f64 / copy.as_secs_f64(),
+        flops_per_second: Cost::linear(side, side * side).flops / fastest.as_secs_f64(),
+        timings: Vec::new(),
+    };
+    timings.add_gemm(format!("square GEMM of {side}"), Cost::linear(side, side * side), square);
+    for (preset, model) in &sizes.models {
+        time_kernels(&mut gpu, (preset.name(), model), &sizes, &mut timings)?;
+    }
+    drop(gpu);
+
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    for (preset, model) in &sizes.models {
+        let (most, context) = (sizes.batches[2], (sizes.prompt + sizes.steps).next_multiple_of(32));
+        let pool = (most + 1) * context;
+        let config = EngineConfig {
+            kv_max_tokens: Some(pool),
+            max_seq_len: Some(pool.min(model.context)),
+            ..EngineConfig::for_gpu()
+        };
+        match Engine::with_random_weights(Cuda::new(DEFAULT_MEMORY_FRACTION)?, model, &config) {
+            Err(StartError::Device(cause @ DeviceError::OutOfDeviceMemory { .. })) => {
+                tracing::warn!("{} is not timed: {cause}", preset.name());
+            }
+            engine => {
+                let engine = engine?;
+                runtime.block_on(time_model(&engine, (preset.name(), model), &sizes, &mut timings))?;
+                engine.shut_down();
+            }
+        }
+    }
+    Ok(timings)
+}
+
+fn time_kernels(
+    gpu: &mut Cuda,
+    (name, model): (&str, &ModelConfig),
+    sizes: &Sizes,
+    timings: &mut Timings,
+) -> anyhow::Result<()> {
+    let ModelConfig { hidden, intermediate, heads, .. } = *model;
+    let layers = [
+        ("qkv", (hidden, heads.qkv_width(), None)),
+        ("o", (heads.query * heads.dim, hidden, None)),
+        ("gate_up", (hidden, 2 * intermediate, Some(Gate::SwiGlu))),
+        ("down", (intermediate, hidden, None)),
+    ];
+    // cuBLAS has nothing to set beside experts in MXFP4, which are timed as part of their model.
+    for &(layer, shape @ (inputs, outputs, _)) in &layers[..if model.experts.is_some() { 2 } else { 4 }] {
+        for (&rows, time) in
+            sizes.gemm_rows.iter().zip(gpu.time_gemm(shape, sizes.gemm_rows, sizes.spread, sizes.span)?)
+        {
+            timings.add_gemm(format!("{name} {layer}, {rows} rows"), Cost::linear(rows, inputs * outputs), time);
+        }
+    }
+    let decoding = sizes.batches.map(|batch| (format!("decode {batch}"), [batch, 1, sizes.prompt]));
+    for (work, shape) in decoding.into_iter().chain([("prefill 8".into(), [8, sizes.prompt, sizes.prompt])]) {
+        let time = gpu.time_attention(heads, shape, sizes.spread, sizes.span)?;
+        timings.add(format!("{name} attention, {work}"), Cost::attention(heads, shape, None), time);
+    }
+    Ok(())
+}
+
+async fn time_model(
+    engine: &Engine,
+    (name, model): (&str, &ModelConfig),
+    sizes: &Sizes,
+    timings: &mut Timings,
+) -> anyhow::Result<()> {
+    let (&Sizes { prompt, steps, .. }, mut rng) = (sizes, fastrand::Rng::with_seed(1));
+    let mut prompts = |count: usize| -> Vec<Vec<u32>> {
+        (0..count).map(|_| (0..prompt).map(|_| rng.u32(..model.vocab as u32)).collect()).collect()
+    };
+    // The first launch of each kernel loads it.
+    generate(engine, &prompts(1), 2).await?;
+    let status = engine.status();
+    for batch in sizes.batches {
+        if batch * (prompt + steps).div_ceil(status.tokens_per_block) > status.kv_blocks_total {
+            tracing::warn!("{name} is not timed with {batch} sequences, since their KV does not fit");
+            continue;
+        }
+        let (prompts, started) = (prompts(batch), Instant::now());
+        generate(engine, &prompts, 1).await?;
+        let (cost, time) = (Cost::step(model, [batch, prompt, prompt]), started.elapsed());
+        timings.add_model(format!("{name} prefill {batch} of {prompt}"), cost, time, batch * prompt);
+
+        // The prompts are now cached. The first and last steps are left out, since not all sequences are in them.
+        let last = generate(engine, &prompts, steps).await?.pop().context("a batch has sequences")?;
+        let time = (last[steps * 3 / 4].span.end - last[steps / 4].span.end) / (steps / 2) as u32;
+        let cost = Cost::step(model, [batch, 1, prompt + steps / 2]);
+        timings.add_model(format!("{name} decode {batch} after {prompt}"), cost, time, batch);
+    }
+    Ok(())
+}
+
+/// Continues all the prompts greedily and at once, and gives the steps that each took part in.
+async fn generate(engine: &Engine, prompts: &[Vec<u32>], max_tokens: usize) -> anyhow::Result<Vec<Vec<StepTime>>> {
+    let one = async |prompt: &Vec<u32>| {
+        let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
+        let request = Request { max_tokens, sampling, return_perf_metrics: true, ..Request::new(&prompt[..]) };
+        let mut generation = engine.generate(request).await?;
+        loop {
+            match generation.next().await {
+                Some(Event::Finished(FinishReason::Length, metrics)) => {
+                    return Ok(metrics.perf.context("no steps")?.steps);
+                }
+                Some(Event::Finished(reason, _)) => bail!("a timed request ended early: {reason:?}"),
+                _ => {}
+            }
+        }
+    };
+    try_join_all(prompts.iter().map(one)).await
+}
+
+impl Timings {
+    fn add(&mut self, name: String, Cost { bytes, flops }: Cost, time: Duration) -> &mut Timing {
+        let (least, seconds) = ((bytes / self.bytes_per_second).max(flops / self.flops_per_second), time.as_secs_f64());
+        let (microseconds, share_of_ceiling) = (1e6 * seconds, least / seconds);
+        self.timings.push_mut(Timing {
+            name,
+            microseconds,
+            bytes,
+            flops,
+            share_of_ceiling,
+            cublas_microseconds: None,
+            tokens_per_second: None,
+        })
+    }
+
+    fn add_gemm(&mut self, name: String, cost: Cost, time: GemmTime) {
+        self.add(name, cost, time.hilt).cublas_microseconds = time.cublas.map(|time| 1e6 * time.as_secs_f64());
+    }
+
+    fn add_model(&mut self, name: String, cost: Cost, time: Duration, tokens: usize) {
+        self.add(name, cost, time).tokens_per_second = Some(tokens as f64 / time.as_secs_f64());
+    }
+}

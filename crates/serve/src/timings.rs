@@ -1,0 +1,55 @@
+//! What `hilt check --timings` reports, as a table and as JSON.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// How fast a device is, beside its own ceilings.
+#[derive(Clone, Debug, Serialize)]
+pub struct Timings {
+    /// The device and its kernels.
+    pub device: String,
+    /// A large copy's rate, counting both reads and writes.
+    pub bytes_per_second: f64,
+    /// The rate of a large square GEMM, by whichever of Hilt and cuBLAS is faster.
+    pub flops_per_second: f64,
+    /// What was timed.
+    pub timings: Vec<Timing>,
+}
+
+/// One piece of work.
+#[derive(Clone, Debug, Serialize)]
+pub struct Timing {
+    /// What it is.
+    pub name: String,
+    /// How long it took.
+    pub microseconds: f64,
+    /// The fewest bytes that it must move.
+    pub bytes: f64,
+    /// The arithmetic that it must do.
+    pub flops: f64,
+    /// The time that the slower of those takes at the ceiling's rate, over the time taken.
+    pub share_of_ceiling: f64,
+    /// For a GEMM, if cuBLAS is there.
+    pub cublas_microseconds: Option<f64>,
+    /// For a whole model.
+    pub tokens_per_second: Option<f64>,
+}
+
+impl fmt::Display for Timings {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (bytes, flops) = (self.bytes_per_second / 1e9, self.flops_per_second / 1e12);
+        writeln!(out, "{}: copies {bytes:.0} GB/s, multiplies at {flops:.0} TFLOP/s", self.device)?;
+        writeln!(out, "  {:44}{:>12}{:>12}{:>11}{:>10}", "", "µs", "of ceiling", "of cuBLAS", "tokens/s")?;
+        let percent = |share: f64| format!("{:.0}%", 100.0 * share);
+        for Timing { name, microseconds, share_of_ceiling, cublas_microseconds, tokens_per_second, .. } in &self.timings
+        {
+            let cublas = cublas_microseconds.map(|theirs| percent(theirs / microseconds)).unwrap_or_default();
+            let tokens = tokens_per_second.map(|rate| format!("{rate:.0}")).unwrap_or_default();
+            let line =
+                format!("{name:44}{microseconds:>12.1}{:>12}{cublas:>11}{tokens:>10}", percent(*share_of_ceiling));
+            writeln!(out, "  {}", line.trim_end())?;
+        }
+        Ok(())
+    }
+}

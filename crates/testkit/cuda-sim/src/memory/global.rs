@@ -1,0 +1,121 @@
+//! The device's memory: its bounds, its traffic, and what a kernel that starts early may touch.
+
+use memmap2::{MmapMut, MmapOptions};
+
+/// Each allocation has a terabyte of addresses to itself, so a stray or truncated one hits nothing.
+const SHIFT: u32 = 40;
+
+/// The device's memory.
+///
+/// Bytes are kept inverted. Untouched pages then read as NaN and cost nothing, so a pool of many gigabytes is free.
+#[derive(Default)]
+pub struct Global {
+    allocations: Vec<Option<Allocation>>,
+    /// The number of the latest launch, from 1.
+    launch: u32,
+    /// That launch cannot have started before those up to this one ended.
+    settled: u32,
+    /// Whether it has let the next one start before waiting for those before itself.
+    pub(crate) has_let_next_start_early: bool,
+    /// The bytes that it has read and written.
+    pub(crate) traffic: u64,
+}
+
+struct Allocation {
+    bytes: MmapMut,
+    /// The last two launches to write it, the latest first.
+    writers: [u32; 2],
+}
+
+impl Global {
+    /// Gives the address of fresh memory.
+    pub fn alloc(&mut self, bytes: usize) -> Option<u64> {
+        let bytes = MmapOptions::new().len(bytes).no_reserve_swap().map_anon().ok()?;
+        self.allocations.push(Some(Allocation { bytes, writers: [0; 2] }));
+        Some((self.allocations.len() as u64) << SHIFT)
+    }
+
+    /// Frees an allocation, and gives its size. Its addresses are never used again.
+    pub fn free(&mut self, address: u64) -> Result<usize, String> {
+        let slot = self.allocations.get_mut(((address >> SHIFT) as usize).wrapping_sub(1));
+        let allocation = slot.filter(|_| address.is_multiple_of(1 << SHIFT)).and_then(Option::take);
+        allocation.map(|freed| freed.bytes.len()).ok_or_else(|| format!("{address:#x} is not an allocation"))
+    }
+
+    /// Copies out.
+    pub fn read(&mut self, address: u64, out: &mut [u8]) -> Result<(), String> {
+        find(&mut self.allocations, address, out.len()).map(|(allocation, offset)| allocation.read(offset, out))
+    }
+
+    /// Copies in.
+    pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), String> {
+        find(&mut self.allocations, address, bytes.len()).map(|(allocation, offset)| allocation.write(offset, bytes))
+    }
+
+    /// If it `overlaps`, it may start as soon as the last launch has let it.
+    pub(crate) fn begin_launch(&mut self, overlaps: bool) {
+        match (overlaps, std::mem::take(&mut self.has_let_next_start_early)) {
+            (false, _) => self.settled = self.launch,
+            (true, false) => self.settled = self.settled.max(self.launch.saturating_sub(1)),
+            (true, true) => {}
+        }
+        (self.launch, self.traffic) = (self.launch + 1, 0);
+    }
+
+    /// A kernel's read. It `is_early` until its thread has waited for earlier kernels.
+    #[inline]
+    pub(crate) fn load(&mut self, address: u64, out: &mut [u8], is_early: bool) -> Result<(), String> {
+        let (allocation, offset) = find(&mut self.allocations, address, out.len())?;
+        if is_early && allocation.writers[usize::from(allocation.writers[0] == self.launch)] > self.settled {
+            return Err(format!(
+                "missing griddepcontrol.wait: a kernel that may still be running writes near {address:#x}"
+            ));
+        }
+        self.traffic += out.len() as u64;
+        allocation.read(offset, out);
+        Ok(())
+    }
+
+    /// A kernel's write.
+    pub(crate) fn store(&mut self, address: u64, bytes: &[u8], is_early: bool) -> Result<(), String> {
+        let (allocation, offset) = find(&mut self.allocations, address, bytes.len())?;
+        if is_early {
+            return Err(format!("missing griddepcontrol.wait: {address:#x} is written while earlier kernels may run"));
+        }
+        if allocation.writers[0] != self.launch {
+            allocation.writers = [self.launch, allocation.writers[0]];
+        }
+        self.traffic += bytes.len() as u64;
+        allocation.write(offset, bytes);
+        Ok(())
+    }
+
+    /// A kernel's prefetch, which only has to be in bounds.
+    pub(crate) fn prefetch(&mut self, address: u64, len: usize) -> Result<(), String> {
+        find(&mut self.allocations, address, len).map(drop)
+    }
+}
+
+#[inline]
+fn find(allocations: &mut [Option<Allocation>], address: u64, len: usize) -> Result<(&mut Allocation, usize), String> {
+    let found = allocations.get_mut(((address >> SHIFT) as usize).wrapping_sub(1)).and_then(Option::as_mut);
+    let (offset, size) = ((address % (1 << SHIFT)) as usize, found.as_ref().map_or(0, |found| found.bytes.len()));
+    let found = found.filter(|_| offset + len <= size).map(|found| (found, offset));
+    found.ok_or_else(|| format!("out of bounds: {len} bytes at {address:#x}, in a global allocation of {size}"))
+}
+
+impl Allocation {
+    #[inline]
+    fn read(&self, offset: usize, out: &mut [u8]) {
+        self.bytes[offset..].iter().zip(out).for_each(|(from, to)| *to = !*from);
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        for (to, from) in self.bytes[offset..].chunks_mut(4096).zip(bytes.chunks(4096)) {
+            // Writing what is already there would commit the page.
+            if to.iter().zip(from).fold(false, |differs, (to, from)| differs | (*to != !*from)) {
+                to.iter_mut().zip(from).for_each(|(to, from)| *to = !*from);
+            }
+        }
+    }
+}
