@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::future::try_join_all;
 use hilt_executor::kernels::Cuda;
 use hilt_executor::model::Preset;
 use hilt_executor::{Engine, EngineConfig, Executor, Request};
@@ -33,7 +34,8 @@ async fn main() -> anyhow::Result<()> {
                 Request { max_tokens: STEPS, return_perf_metrics: index == SEQUENCES - 1, ..Request::new(prompt) };
             generations.push(engine.generate(request).await?);
         }
-        let last = Outcome::read(generations.pop().context("there are sequences")?).await?;
+        let last =
+            try_join_all(generations.into_iter().map(Outcome::read)).await?.pop().context("there are sequences")?;
         // Towards the end the earlier sequences have finished.
         let steps = &last.metrics.perf.context("it was asked for")?.steps[10..STEPS - 50];
         let mut times: Vec<Duration> = steps.windows(2).map(|pair| pair[1].span.end - pair[0].span.end).collect();

@@ -56,6 +56,8 @@ fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
         assert_eq!(clean, ptx.matches(".entry ").count(), "{report}");
         // This is how it says that it has made `wgmma` synchronous, or ignored `setmaxnreg`.
         assert!(!report.contains("Potential Performance Loss"), "{report}");
+        // With fewer, the consumers would wait for ever for those that `setmaxnreg` asks for.
+        assert!(!ptx.contains("setmaxnreg") || report.matches("Used 168 registers").count() == 2, "{report}");
 
         let machine_code = tool("nvdisasm", &[&"--print-code", &cubin]);
         let kernels: Vec<_> = machine_code.split("\n.text.").skip(1).collect();
@@ -269,6 +271,8 @@ fn kernels_are_picked_by_compute_capability_or_by_name() {
         ("capability=90", &[][..], "Hopper kernels"),
         ("capability=90", &["--cuda-kernels", "ampere"], "Ampere kernels"),
         ("capability=100", &[], "Ampere kernels"),
+        ("capability=90,refuse_tensor_maps=1", &[], "Ampere's kernels are used, since Hopper's failed"),
+        ("refuse_graphs=1", &["--backend", "cuda"], "will have no graph"),
     ] {
         let log = simulated(settings, args).unwrap().log();
         assert!(log.contains(kernels), "{log}");

@@ -75,8 +75,12 @@ impl<D: Device> Worker<D> {
     }
 
     fn serve(&mut self) -> Result<(), DeviceError> {
+        let mut arrivals = 0;
         while self.receive() {
-            self.retire(Sequence::has_ended, &FinishReason::Stopped);
+            // The rest have only just been looked at.
+            if std::mem::replace(&mut arrivals, self.scheduler.arrivals()) != arrivals {
+                self.retire(Sequence::has_ended, &FinishReason::Stopped);
+            }
             if !self.is_idle() {
                 let started = Instant::now();
                 self.step()?;
@@ -155,7 +159,7 @@ impl<D: Device> Worker<D> {
             add_rows(sequence, &chunk, &mut batch);
             step.can_overlap &= sequence.owner.can_run_ahead();
             let (picks, is_prefill) = (first_pick..batch.picks.len(), !sequence.is_decoding(&chunk));
-            step.parts.push(Part { sequence: sequence.id(), chunk, picks, is_prefill });
+            step.parts.push(Part { sequence: self.scheduler.id(&chunk), chunk, picks, is_prefill });
         }
         self.decoder.forward(&mut self.device, batch, &mut self.kv, &mut self.workspace);
         Some(step)

@@ -29,7 +29,7 @@ pub(super) struct Queue {
     /// They take turns, since the last step's copy may still be waiting.
     pinned: [Pinned; 2],
     launches: Vec<Launch>,
-    graphs: HashMap<usize, (Vec<Launch>, Graph)>,
+    graphs: HashMap<usize, (Vec<Launch>, Option<Graph>)>,
 }
 
 impl Queue {
@@ -106,9 +106,12 @@ impl Queue {
 
     fn replay(&mut self, gpu: &Gpu, bucket: usize) -> Result<(), DeviceError> {
         if self.graphs.get(&bucket).is_none_or(|(captured, _)| *captured != self.launches) {
-            self.graphs.insert(bucket, (self.launches.clone(), gpu.capture(&self.launches)?));
+            // The KV pool may have left no memory for a graph. Any worse fault will show in the launches too.
+            let graph = gpu.capture(&self.launches);
+            let graph = graph.inspect_err(|cause| tracing::warn!("steps of {bucket} rows will have no graph: {cause}"));
+            self.graphs.insert(bucket, (self.launches.clone(), graph.ok()));
         }
-        self.graphs[&bucket].1.replay()
+        self.graphs[&bucket].1.as_ref().map_or_else(|| gpu.issue(&self.launches), Graph::replay)
     }
 
     /// Once no launch that is still to be flushed needs them.

@@ -44,7 +44,8 @@ pub struct Counters {
 /// Makes this process's CUDA driver the simulator. It must come before any use of CUDA.
 ///
 /// `HILT_CUDA_SIM` sets what it poses as, for example `memory_mib=64,driver=12040,capability=90,devices=0`.
-/// `fail_launch=N` makes the Nth launch fault, and `run_kernels=0` skips them all.
+/// `fail_launch=N` makes the Nth launch fault, and `run_kernels=0` skips them all. `refuse_graphs=1` and
+/// `refuse_tensor_maps=1` fail those calls.
 pub fn install() -> Result<(), String> {
     library().map(drop)
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 pub use self::rank::QueuePolicy;
 use self::rank::{Rank, Urgency};
-pub(crate) use self::sequence::{Sequence, SequenceId};
+pub(crate) use self::sequence::Sequence;
 use super::kv::BlockPool;
 use crate::Request;
 
@@ -68,6 +68,14 @@ impl Chunk {
     pub(crate) fn rows(&self) -> Range<usize> {
         self.positions.start..self.positions.end + self.draft.len()
     }
+}
+
+/// Finds a sequence again, wherever it has moved.
+#[derive(Clone, Copy)]
+pub(crate) struct SequenceId {
+    arrival: u64,
+    /// Where it was among those running.
+    index: usize,
 }
 
 pub(crate) struct Scheduler<T> {
@@ -200,14 +208,18 @@ impl<T> Scheduler<T> {
     pub(crate) fn find(&mut self, id: SequenceId) -> Option<&mut Sequence<T>> {
         match self.position(id) {
             Some(index) => self.running.get_mut(index),
-            None => self.waiting.iter_mut().find(|sequence| sequence.rank.arrival == id.0.arrival),
+            None => self.waiting.iter_mut().find(|sequence| sequence.rank.arrival == id.arrival),
         }
     }
 
-    /// Its rank is still the same, unless it has aged.
-    fn position(&self, SequenceId(rank): SequenceId) -> Option<usize> {
-        let found = self.running.binary_search_by_key(&rank, |sequence| sequence.rank).ok();
-        found.or_else(|| self.running.iter().position(|sequence| sequence.rank.arrival == rank.arrival))
+    /// It has mostly stayed, or moved down past a few that have ended.
+    fn position(&self, SequenceId { arrival, index }: SequenceId) -> Option<usize> {
+        let after = self.running.len().min(index + 1);
+        (0..after).rev().chain(after..self.running.len()).find(|&index| self.running[index].rank.arrival == arrival)
+    }
+
+    pub(crate) fn id(&self, chunk: &Chunk) -> SequenceId {
+        SequenceId { arrival: self.running[chunk.sequence].rank.arrival, index: chunk.sequence }
     }
 
     pub(crate) fn running(&mut self) -> &mut [Sequence<T>] {

@@ -7,10 +7,6 @@ use super::rank::Rank;
 use crate::engine::kv::{BlockHash, BlockId, BlockPool};
 use crate::{Class, KvCounts, Request};
 
-/// Finds a sequence again, wherever it has moved.
-#[derive(Clone, Copy)]
-pub(crate) struct SequenceId(pub(super) Rank);
-
 pub(crate) struct Sequence<T> {
     /// Whatever the engine keeps with the sequence.
     pub(crate) owner: T,
@@ -74,10 +70,6 @@ impl<T> Sequence<T> {
             block_size,
             hashes: Vec::from_iter(root),
         }
-    }
-
-    pub(crate) fn id(&self) -> SequenceId {
-        SequenceId(self.rank)
     }
 
     /// Lets the next step be planned as if `pick` had been read.

@@ -82,17 +82,18 @@ impl Gpu {
     /// Queues the kernels, but for those whose grid is empty.
     pub(crate) fn issue(&self, launches: &[Launch]) -> Result<(), DeviceError> {
         self.stream.context().bind_to_thread()?;
-        // On Hopper each may start before the last has ended: see `wait_for_earlier_kernels`.
+        // On Hopper each may start before the last has ended: see `wait_for_earlier_kernels`. The first may not, so that
+        // the tables are there for all of them.
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { pad: [0; 64] },
         };
         overlap.value.programmaticStreamSerializationAllowed = 1;
-        for Launch { kernel, grid: Grid(blocks, threads, shared_bytes), parameters, map } in launches {
-            if blocks.contains(&0) {
-                continue;
-            }
+        let launches = launches.iter().filter(|launch| !launch.grid.0.contains(&0));
+        for (index, Launch { kernel, grid: Grid(blocks, threads, shared_bytes), parameters, map }) in
+            launches.enumerate()
+        {
             let config = sys::CUlaunchConfig {
                 gridDimX: blocks[0] as u32,
                 gridDimY: blocks[1] as u32,
@@ -103,7 +104,7 @@ impl Gpu {
                 sharedMemBytes: *shared_bytes,
                 hStream: self.stream.cu_stream(),
                 attrs: &raw mut overlap,
-                numAttrs: (self.target == Target::Hopper).into(),
+                numAttrs: (self.target == Target::Hopper && index > 0).into(),
             };
             let mut map = map.map(TensorMap::encode).transpose()?;
             let mut pointers = [

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use hilt_executor::kernels::check::{self, CheckError, Finding};
+use hilt_executor::kernels::check::{self, Finding};
 use hilt_executor::kernels::{Cuda, Dtype, Quantization, Target};
 use hilt_executor::{Engine, Executor, check_device};
 
@@ -31,18 +31,19 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<Cuda> {
     let fraction = settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
     let named =
         settings.cuda_kernels.as_deref().map(|name| if name == "hopper" { Target::Hopper } else { Target::Ampere });
-    let open =
-        |target| Cuda::with_target(fraction, target).map(|gpu| gpu.with_max_graph_batch(settings.max_graph_batch));
-    let mut gpu = open(named)?;
-    let mut verdict = check::every_kernel(&mut gpu, Dtype::Bf16);
-    // After a fault the driver refuses all further work, so only a wrong result leaves anything to try.
-    if let (Err(mismatch @ CheckError::Mismatch(_)), None, Target::Hopper) = (&verdict, named, gpu.target()) {
-        tracing::warn!("Hopper's kernels failed their check and are not used: {mismatch}");
-        gpu = open(Some(Target::Ampere))?;
-        verdict = check::every_kernel(&mut gpu, Dtype::Bf16);
-    }
-    verdict.context("the CUDA kernels did not pass their start-up check")?;
-    Ok(gpu)
+    let open = |target| {
+        let mut gpu = Cuda::with_target(fraction, target)?.with_max_graph_batch(settings.max_graph_batch);
+        check::every_kernel(&mut gpu, Dtype::Bf16).context("the CUDA kernels did not pass their start-up check")?;
+        anyhow::Ok(gpu)
+    };
+    // Where Ampere's kernels were the first choice, or the driver has faulted, they fail in the same way.
+    open(named).or_else(|cause| match named.is_none().then(|| open(Some(Target::Ampere))) {
+        Some(Ok(gpu)) => {
+            tracing::warn!("Ampere's kernels are used, since Hopper's failed: {cause:#}");
+            Ok(gpu)
+        }
+        _ => Err(cause),
+    })
 }
 
 pub(super) fn start(gpu: Cuda, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {

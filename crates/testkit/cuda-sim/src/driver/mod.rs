@@ -159,6 +159,9 @@ export! { true, |device|
         *graph = add(&mut device.graphs, work);
     }
     fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, _flags: u64) {
+        if device.settings.refuse_graphs != 0 {
+            return Err((Code::OutOfMemory, "an injected lack of memory".into()));
+        }
         let work = get(&mut device.graphs, graph)?.clone();
         *executable = add(&mut device.graphs, work);
     }
@@ -189,6 +192,9 @@ export! { true, |device|
     ) {
         if !map.addr().is_multiple_of(64) || !(1..=5).contains(&rank) {
             return Err(invalid("a tensor map must be aligned to 64 bytes, and have a rank from 1 to 5".into()));
+        }
+        if device.settings.refuse_tensor_maps != 0 {
+            return Err(invalid("an injected refusal".into()));
         }
         let rank = rank as usize;
         let [sizes, strides] = [(sizes, rank), (strides, rank - 1)].map(|(start, len)| slice::from_raw_parts(start, len).to_vec());

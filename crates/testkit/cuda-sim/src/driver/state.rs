@@ -36,6 +36,8 @@ pub(super) struct Settings {
     pub(super) multiprocessors: usize,
     pub(super) fail_launch: usize,
     pub(super) run_kernels: usize,
+    pub(super) refuse_graphs: usize,
+    pub(super) refuse_tensor_maps: usize,
 }
 
 impl Settings {
@@ -48,6 +50,8 @@ impl Settings {
             multiprocessors: 16,
             fail_launch: 0,
             run_kernels: 1,
+            refuse_graphs: 0,
+            refuse_tensor_maps: 0,
         };
         for pair in std::env::var("HILT_CUDA_SIM").unwrap_or_default().split(',').filter(|pair| !pair.is_empty()) {
             let parsed = pair.split_once('=').and_then(|(key, value)| Some((key, value.parse().ok()?)));
@@ -60,6 +64,8 @@ impl Settings {
                 "multiprocessors" => &mut settings.multiprocessors,
                 "fail_launch" => &mut settings.fail_launch,
                 "run_kernels" => &mut settings.run_kernels,
+                "refuse_graphs" => &mut settings.refuse_graphs,
+                "refuse_tensor_maps" => &mut settings.refuse_tensor_maps,
                 _ => panic!("HILT_CUDA_SIM has no key `{key}`"),
             } = value;
         }
