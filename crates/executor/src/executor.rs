@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Generation, Iteration, Request, Status};
+use crate::{Generation, Iteration, KvFormat, Request, Status};
 
 /// Generates tokens. The conformance suite in `hilt-testkit` checks an implementation.
 #[async_trait]
@@ -19,6 +19,11 @@ pub trait Executor: Send + Sync + 'static {
     /// The steps since the last call, oldest first, if it keeps them.
     fn take_iterations(&self) -> Vec<Iteration> {
         Vec::new()
+    }
+
+    /// `None` if it cannot export and import KV. This never changes.
+    fn kv_format(&self) -> Option<KvFormat> {
+        None
     }
 }
 
@@ -62,6 +67,8 @@ pub enum Refusal {
     PromptTooLong { prompt_tokens: usize, max_seq_len: usize },
     #[error("token id {token} is outside the vocabulary of {vocab_size} tokens")]
     UnknownToken { field: &'static str, token: u32, vocab_size: usize },
+    #[error("the imported KV does not fit the prompt, or is in another format")]
+    UnfitKv,
     #[error("the engine has stopped: {0}")]
     Dead(String),
 }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use tokio::sync::{mpsc, watch};
 
-use crate::{Metrics, Timeline};
+use crate::{KvBlocks, Metrics, Timeline};
 
 /// What happens to a request, in this order. One that ends early may skip to `Finished`.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +18,8 @@ pub enum Event {
     PromptLogprobs(Vec<Logprobs>),
     /// New tokens. A stop token is sent like any other.
     Tokens(Vec<Token>),
+    /// If asked for, and unless the executor has had to give them up: a copy of the prompt's blocks.
+    Kv(KvBlocks),
     /// The last event, sent exactly once.
     Finished(FinishReason, Metrics),
 }
@@ -91,7 +93,7 @@ impl Generation {
         });
         match event {
             Event::Scheduled { .. } => self.timeline.first_scheduled = Some(sent),
-            Event::PromptLogprobs(_) => {}
+            Event::PromptLogprobs(_) | Event::Kv(_) => {}
             Event::Tokens(_) => {
                 self.timeline.first_token.get_or_insert(sent);
                 self.timeline.last_token = Some(sent);

@@ -10,6 +10,7 @@ mod generation;
 mod metrics;
 pub mod model;
 mod request;
+mod transfer;
 
 pub use async_trait::async_trait;
 pub use constraint::{Constraint, Guide};
@@ -20,3 +21,4 @@ pub use hilt_kernels as kernels;
 pub use hilt_kernels::TokenMask;
 pub use metrics::{Drafts, Iteration, KvCounts, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline};
 pub use request::{Class, Request, Sampling};
+pub use transfer::{KvBlocks, KvFormat};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::Constraint;
+use crate::{Constraint, KvBlocks};
 
 /// One sequence to continue.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +31,10 @@ pub struct Request {
     pub class: Class,
     /// Whether its metrics are to include [`PerfMetrics`](crate::PerfMetrics).
     pub return_perf_metrics: bool,
+    /// Whether to send [`Event::Kv`](crate::Event::Kv). Only for an executor with a [`KvFormat`](crate::KvFormat).
+    pub export_kv: bool,
+    /// What an executor with the same format exported for this prompt. These blocks count as cached.
+    pub imported_kv: KvBlocks,
 }
 
 impl Request {
@@ -54,6 +58,8 @@ impl Request {
             priority: Self::DEFAULT_PRIORITY,
             class: Class::Interactive,
             return_perf_metrics: false,
+            export_kv: false,
+            imported_kv: KvBlocks::default(),
         }
     }
 }

@@ -12,6 +12,8 @@ use crate::{Batch, Dtype, Expert, MatrixSource, Picked, Routing};
 pub trait Device: Send + 'static {
     /// What activations are rounded to between operations, and weights with them.
     const ACTIVATIONS: Dtype = Dtype::F32;
+    /// Names the order of the bytes in an exported block. It must change when that does.
+    const KV_ORDER: &'static str = "plain";
     /// A linear layer's weights, in whatever layout the device likes.
     type Matrix: Send;
     /// A short list of constants, such as a norm's weights.

@@ -21,6 +21,8 @@ pub enum ErrorKind {
     ContextLength,
     /// `priority` is out of range.
     Unprocessable,
+    /// The caller has not shown that it may.
+    Forbidden,
     /// There is no such route, or no such stored object.
     NotFound,
     /// The route has no such method.
@@ -31,7 +33,7 @@ pub enum ErrorKind {
     Overloaded,
     /// The server or its engine failed.
     Internal,
-    /// The store cannot be reached, or is full.
+    /// The server is starting or stopping, or its store cannot be reached or is full.
     Unavailable,
 }
 
@@ -40,6 +42,7 @@ impl ErrorKind {
     pub fn status(self) -> u16 {
         match self {
             Self::Invalid | Self::ContextLength => 400,
+            Self::Forbidden => 403,
             Self::NotFound => 404,
             Self::MethodNotAllowed => 405,
             Self::TooLarge => 413,

@@ -5,6 +5,7 @@ use std::io::{IsTerminal, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
@@ -40,28 +41,38 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
 fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
     start_logging(flags.log_level.into());
     let settings = Settings::resolve(flags, Environment::read())?;
-    tokio::runtime::Runtime::new().context("could not start the runtime")?.block_on(async {
-        let server = Server::start(&settings, registry).await?;
-        let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let runtime = tokio::runtime::Runtime::new().context("could not start the runtime")?;
+    let outcome = runtime.block_on(async {
+        // Before the model loads, since a container's first process ignores a signal that it has no handler for.
+        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        // Nobody at a terminal wants to wait for a router to notice.
+        let mut next_signal = async || {
+            tokio::select! {
+                _ = terminate.recv() => settings.drain_delay,
+                _ = interrupt.recv() => Duration::ZERO,
+            }
+        };
+        let server = tokio::select! {
+            server = Server::start(&settings, registry) => server?,
+            _ = next_signal() => return Ok(()),
+        };
         announce(&server.state().model_name, server.address());
 
         // The first signal drains, and a second does not wait for that.
         let (drain, draining) = tokio::sync::oneshot::channel();
         let watch_signals = async {
-            let mut drain = Some(drain);
-            loop {
-                let [terminate, interrupt] = &mut signals;
-                tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-                let Some(drain) = drain.take() else { return };
-                tracing::info!("shutting down when the requests in flight have ended; signal again to stop now");
-                let _ = drain.send(());
-            }
+            let _ = drain.send(next_signal().await);
+            tracing::info!("shutting down when the requests in flight have ended; signal again to stop now");
+            next_signal().await
         };
         tokio::select! {
-            served = server.serve(async { _ = draining.await }) => served,
-            () = watch_signals => Ok(()),
+            served = server.serve(async { draining.await.unwrap_or_default() }) => served,
+            _ = watch_signals => Ok(()),
         }
-    })
+    });
+    // A model may still be loading.
+    runtime.shutdown_background();
+    outcome
 }
 
 fn check(backend: &str, registry: &Registry) -> anyhow::Result<()> {

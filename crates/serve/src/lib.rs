@@ -8,6 +8,7 @@ pub mod config;
 mod format;
 mod grammar;
 pub mod http;
+mod lifecycle;
 mod model;
 pub mod pipeline;
 mod registry;
@@ -17,6 +18,7 @@ mod store;
 pub mod telemetry;
 pub mod text;
 mod timings;
+mod transfer;
 
 pub use command::{run, run_with};
 pub use registry::{Backend, Registry, Route, Task};

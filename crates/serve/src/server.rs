@@ -6,21 +6,25 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use axum::extract::DefaultBodyLimit;
-use axum::serve::ListenerExt;
 use axum::{Router, middleware};
-use futures_util::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use utoipa::openapi::{Info, OpenApi, Paths};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::config::Settings;
+use crate::lifecycle::{self, Lifecycle, Phase};
 use crate::model::{self, ModelText};
 use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::telemetry::{self, Telemetry};
-use crate::{Registry, Task, http};
+use crate::transfer::{self, Transceiver};
+use crate::{Backend, Registry, Task, http};
+
+/// At the end of a drain: how long the work that is cut off has to say so, and then connections to close.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// What every route is handed.
 pub struct AppState {
@@ -33,6 +37,14 @@ pub struct AppState {
     /// The document that describes all routes.
     pub openapi: OpenApi,
     pub(crate) store: Store,
+    pub(crate) lifecycle: Lifecycle,
+}
+
+impl AppState {
+    /// Whether it wants more work. If not, what no request waits for is left to another replica.
+    pub(crate) fn is_ready(&self) -> bool {
+        self.lifecycle.phase() == Phase::Serving && !self.pipeline.has_stopped()
+    }
 }
 
 /// A server whose model is loaded and whose port is open.
@@ -45,7 +57,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Opens the port, fetches the model if need be, and starts the executor.
+    /// Opens the port, fetches the model if need be, and starts the executor. Meanwhile every request gets a 503.
     pub async fn start(settings: &Settings, registry: &Registry) -> anyhow::Result<Self> {
         let backend = registry.backend(&settings.backend)?;
         raise_open_file_limit();
@@ -54,29 +66,25 @@ impl Server {
         let listener = TcpListener::bind((host.as_str(), *port)).await;
         let listener =
             listener.with_context(|| format!("could not listen on {host}:{port} (see --host and --port)"))?;
-
-        let store = Store::open(&settings.store).await?;
-
-        let model = model::locate(settings, backend.default_model()).await?;
-        let model_name = settings.served_model_name.clone().unwrap_or_else(|| model.name.clone());
-        let (owned, name) = (settings.clone(), model_name.clone());
-        let pipeline = tokio::task::spawn_blocking(move || {
-            let text = ModelText::load(&model, &owned)?;
-            let executor = backend.start(&model.folder, &owned)?;
-            let telemetry = Telemetry::new(&owned, &name, Arc::clone(&executor))?;
-            Pipeline::new(executor, text, owned.postprocess_workers, telemetry)
-        });
-        let pipeline = pipeline.await??;
+        let listener = listener.into_std()?;
+        let early = axum::serve(TcpListener::from_std(listener.try_clone()?)?, lifecycle::loading());
+        let (listener, lifecycle) = (TcpListener::from_std(listener)?, Lifecycle::default());
+        let (store, model_name, pipeline) = tokio::select! {
+            loaded = load(settings, backend, lifecycle.clone()) => loaded?,
+            _ = early => unreachable!("it serves until it is dropped"),
+        };
 
         let about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
         let routes = registry.routes.iter().fold(OpenApiRouter::with_openapi(about), |all, route| all.merge(route()));
         let (router, openapi) = routes.split_for_parts();
-        let state = Arc::new(AppState { pipeline, model_name, settings: settings.clone(), openapi, store });
+        let state = Arc::new(AppState { pipeline, model_name, settings: settings.clone(), openapi, store, lifecycle });
         let router = router
             .fallback(http::no_such_route)
             .method_not_allowed_fallback(http::no_such_method)
             .layer(DefaultBodyLimit::max(http::MAX_BODY_BYTES))
             .layer(middleware::map_response(http::coalesce_events))
+            .layer(middleware::map_response(transfer::add_offer))
+            .layer(middleware::from_fn_with_state(Arc::clone(&state), lifecycle::admit))
             .layer(middleware::from_fn_with_state(Arc::clone(&state.pipeline.telemetry), telemetry::observe))
             .with_state(Arc::clone(&state));
         Ok(Self { address: listener.local_addr()?, listener, router, state, tasks: registry.tasks.clone() })
@@ -92,15 +100,29 @@ impl Server {
         &self.state
     }
 
-    /// Serves until `shutdown`, then until the requests in flight have ended or their time is up.
+    /// Serves until `shutdown`, which gives how long new work is still accepted while `/health` fails. Then it drains:
+    /// the work in flight ends, or is cut off with an error when its time is up.
     ///
     /// If the engine dies or hangs, it serves errors for a grace period, and then fails.
-    pub async fn serve(self, shutdown: impl Future<Output = ()> + Send + 'static) -> anyhow::Result<()> {
-        let (shutdown, AppState { pipeline, settings, store, .. }) = (shutdown.shared(), &*self.state);
-        // Nagle's algorithm would hold a token back until the one before it is acknowledged.
-        let listener = self.listener.tap_io(|stream| _ = stream.set_nodelay(true));
-        let deadline =
-            shutdown.clone().then(|()| tokio::time::sleep(settings.shutdown_timeout.unwrap_or(Duration::MAX)));
+    pub async fn serve(self, shutdown: impl Future<Output = Duration> + Send + 'static) -> anyhow::Result<()> {
+        let AppState { pipeline, settings, store, lifecycle, .. } = &*self.state;
+        // The port stays open through the drain, or a liveness probe would have the process killed.
+        let (close, closing) = tokio::sync::oneshot::channel::<()>();
+        let routes = self.router.into_make_service_with_connect_info::<http::Connection>();
+        let serving = axum::serve(self.listener, routes).with_graceful_shutdown(async { _ = closing.await });
+        let drain = async {
+            let delay = shutdown.await;
+            lifecycle.enter(Phase::Leaving);
+            tokio::time::sleep(delay).await;
+            lifecycle.enter(Phase::Draining);
+            if timeout(settings.shutdown_timeout.unwrap_or(Duration::MAX), lifecycle.idle()).await.is_err() {
+                tracing::warn!("the shutdown timeout has passed with requests in flight");
+                pipeline.cut_off();
+                let _ = timeout(LAST_WORDS, lifecycle.idle()).await;
+            }
+            drop(close);
+            tokio::time::sleep(LAST_WORDS).await;
+        };
         let failure = async {
             let (cause, grace) = (pipeline.watch(settings.health.stall_timeout).await, settings.health.exit_grace);
             tracing::error!("the engine has stopped: {cause}; exiting in {} seconds", grace.as_secs_f64());
@@ -110,8 +132,8 @@ impl Server {
         let tasks: JoinSet<()> = self.tasks.iter().map(|task| task(Arc::clone(&self.state))).collect();
         tokio::select! {
             () = store.retain() => {}
-            served = axum::serve(listener, self.router).with_graceful_shutdown(shutdown) => served?,
-            () = deadline => tracing::warn!("the shutdown timeout has passed with requests in flight"),
+            served = serving => served?,
+            () = drain => {}
             () = failure => {}
         }
         drop(tasks);
@@ -119,6 +141,32 @@ impl Server {
         tokio::task::spawn_blocking(move || telemetry.flush()).await?;
         pipeline.status().failure.map_or(Ok(()), |cause| Err(anyhow!("the engine has stopped: {cause}")))
     }
+}
+
+/// Gives the store, the model's name and its pipeline.
+async fn load(
+    settings: &Settings,
+    backend: Arc<dyn Backend>,
+    lifecycle: Lifecycle,
+) -> anyhow::Result<(Store, String, Pipeline)> {
+    let store = Store::open(&settings.store).await?;
+    let model = model::locate(settings, backend.default_model()).await?;
+    let (name, settings) = (settings.served_model_name.clone().unwrap_or_else(|| model.name.clone()), settings.clone());
+    let start = move || {
+        let text = ModelText::load(&model, &settings)?;
+        let executor = backend.start(&model.folder, &settings)?;
+        let telemetry = Arc::new(Telemetry::new(&settings, &name, Arc::clone(&executor))?);
+        let transceiver = settings
+            .transceiver
+            .clone()
+            .map(|own| Transceiver::new(own, &*executor, Arc::clone(&telemetry), lifecycle));
+        Ok((
+            store,
+            name,
+            Pipeline::new(executor, text, settings.postprocess_workers, telemetry, transceiver.transpose()?)?,
+        ))
+    };
+    tokio::task::spawn_blocking(start).await?
 }
 
 /// Each connection is an open file, and the usual soft limit is only 1,024.

@@ -15,11 +15,15 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @contextmanager
-def serving(binary: str, model: str, config: str = "", *flags: str) -> Iterator[str]:
-    """Gives the server's URL. `config` is the text of its YAML file. Its default store is a new, empty one."""
+def serving(binary: str, model: str, config: str = "", *flags: str, core: int | None = None) -> Iterator[str]:
+    """Gives the server's URL. `config` is the text of its YAML file. Its default store is a new, empty one.
+
+    With `core` it runs on that core alone.
+    """
     with tempfile.NamedTemporaryFile("w", buffering=1) as file, tempfile.TemporaryDirectory() as data:
         file.write(f"{config}\n")
         command = [
+            *([] if core is None else ["taskset", "--cpu-list", str(core)]),
             binary,
             "serve",
             *filter(None, [model]),

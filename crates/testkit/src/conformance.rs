@@ -21,6 +21,8 @@ pub struct Outcome {
     pub prompt_logprobs: Option<Vec<Logprobs>>,
     /// The generated tokens.
     pub tokens: Vec<Token>,
+    /// The prompt's KV, if it was sent.
+    pub kv: Option<hilt_executor::KvBlocks>,
     /// Why it ended.
     pub reason: FinishReason,
     /// What it cost.
@@ -30,7 +32,7 @@ pub struct Outcome {
 impl Outcome {
     /// Reads a generation to its end, and fails if its events are out of order.
     pub async fn read(mut generation: Generation) -> anyhow::Result<Self> {
-        let (mut scheduled, mut prompt_logprobs, mut tokens) = (false, None, Vec::new());
+        let (mut scheduled, mut prompt_logprobs, mut tokens, mut kv) = (false, None, Vec::new(), None);
         loop {
             let event = tokio::time::timeout(HANG, generation.next()).await.context("no event came")?;
             match event.expect("`Finished` comes before the end") {
@@ -39,8 +41,9 @@ impl Outcome {
                     prompt_logprobs = Some(scores);
                 }
                 Event::Tokens(new) if scheduled && !new.is_empty() => tokens.extend(new),
+                Event::Kv(blocks) if scheduled && kv.is_none() => kv = Some(blocks),
                 Event::Finished(reason, metrics) => {
-                    return Ok(Self { prompt_logprobs, tokens, reason, metrics });
+                    return Ok(Self { prompt_logprobs, tokens, kv, reason, metrics });
                 }
                 event => bail!("{event:?} came out of order"),
             }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::Parser;
+use futures_util::FutureExt;
 use hilt_executor::model::ModelConfig;
 use hilt_executor::{Limits, Status};
 use hilt_serve::config::{Cli, Command, Environment, Settings};
@@ -13,6 +14,7 @@ use hilt_serve::text::Vocabulary;
 use hilt_serve::{AppState, Registry, Server};
 use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::Value;
+use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use crate::{FakeGenerator, HANG};
@@ -33,17 +35,20 @@ pub struct TestServer {
     state: Arc<AppState>,
     client: Client,
     task: JoinHandle<anyhow::Result<()>>,
+    shutdown: Arc<Notify>,
 }
 
 impl TestServer {
     /// Starts any server.
     pub async fn start(settings: &Settings, registry: &Registry) -> anyhow::Result<Self> {
-        let server = Server::start(settings, registry).await?;
+        let (server, shutdown) = (Server::start(settings, registry).await?, Arc::new(Notify::new()));
+        let (asked, delay) = (Arc::clone(&shutdown).notified_owned(), settings.drain_delay);
         Ok(Self {
             address: server.address(),
             state: Arc::clone(server.state()),
             client: Client::builder().no_proxy().timeout(HANG).build()?,
-            task: tokio::spawn(server.serve(std::future::pending())),
+            task: tokio::spawn(server.serve(asked.map(move |()| delay))),
+            shutdown,
         })
     }
 
@@ -77,6 +82,11 @@ impl TestServer {
     /// What its routes are handed.
     pub fn state(&self) -> &Arc<AppState> {
         &self.state
+    }
+
+    /// Does what SIGTERM does.
+    pub fn terminate(&self) {
+        self.shutdown.notify_one();
     }
 
     /// Waits for it to end by itself, and gives what `hilt serve` would exit with.

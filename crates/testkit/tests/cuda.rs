@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 
 use crate::accuracy::MODELS;
 use crate::command_line::{Running, launch, serve};
-use crate::overlap;
-use crate::support::{CHAT, COMPLETIONS, chat, completion, errors, numbers, read_json, turn};
+use crate::support::{CHAT, COMPLETIONS, chat, completion, errors, llama_with_yaml, numbers, read_json, turn};
+use crate::{disaggregation, overlap};
 
 fn gpu() -> Cuda {
     hilt_cuda_sim::install().unwrap();
@@ -132,6 +132,25 @@ async fn results_are_the_same_with_graphs_and_overlap_on_and_off() {
             }
         }
     }
+}
+
+#[tokio::test]
+async fn kv_is_handed_from_one_gpu_to_another_and_not_to_a_cpu() {
+    hilt_cuda_sim::install().unwrap();
+    let config = disaggregation::worker_config();
+    let worker = || {
+        llama_with_yaml(
+            &config,
+            &["--backend", "cuda", "--free-gpu-memory-fraction", "0.01", "--max-num-tokens", "200"],
+        )
+    };
+    let (context, generation, alone) = (worker().await, worker().await, server("llama3").await);
+    disaggregation::assert_handoff_changes_nothing(&context, &generation, &alone).await;
+
+    let body = completion(json!({}));
+    let second =
+        disaggregation::generation_only(&body, &context.ok(COMPLETIONS, &disaggregation::context_only(&body)).await);
+    assert_eq!(llama_with_yaml(&config, &[]).await.post(COMPLETIONS, &second).await.0, 400);
 }
 
 #[tokio::test]

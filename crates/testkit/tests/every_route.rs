@@ -53,7 +53,8 @@ fn not_generating() -> Vec<Row> {
 }
 
 /// These act on what is stored, and have tests of their own.
-const BY_ID: [(&str, &str); 8] = [
+const BY_ID: [(&str, &str); 9] = [
+    ("/_internal/kv/{id}", "POST"),
     ("/v1/responses/{id}", "GET"),
     ("/v1/responses/{id}", "DELETE"),
     ("/v1/responses/{id}/cancel", "POST"),

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::body::Bytes;
 use axum::http::HeaderMap;
-use hilt_testkit::eventually;
+use hilt_testkit::{eventually, tiny_model};
 use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
 use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
 use opentelemetry_proto::tonic::common::v1::KeyValue;
@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use crate::command_line::{Running, launch, serve};
-use crate::support::{CHAT, chat};
+use crate::disaggregation::{context_only, generation_only, worker_config};
+use crate::support::{CHAT, COMPLETIONS, chat, prompt};
 
 const TRACE: u128 = 0x0af7651916cd43dd8448eb211c80319c;
 const PARENT: u64 = 0xb7ad6b7169203331;
@@ -179,4 +180,22 @@ async fn a_collector_that_never_answers_holds_up_neither_requests_nor_the_exit()
         let _held_open = silent.accept().await.unwrap();
         terminate(server).await;
     }
+}
+
+#[tokio::test]
+async fn a_kv_transfer_is_in_the_generation_workers_span() {
+    let ((collector, url), config) = (Collector::start().await, tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&config, worker_config()).unwrap();
+    let mut command = serve(&["--backend", "cpu", "--otlp-traces-endpoint", &url, "--config"]);
+    let worker = launch(command.arg(config.path()).arg(tiny_model("llama3"))).unwrap();
+    let body = json!({"prompt": prompt(1, 100), "max_tokens": 2});
+    let reply = worker.post(COMPLETIONS, &context_only(&body)).send().await.unwrap().json().await.unwrap();
+    ask(&worker, COMPLETIONS, &generation_only(&body, &reply), "").await;
+    terminate(worker).await;
+
+    let [context, generation] = &collector.spans()[..] else { panic!("{:?}", collector.spans()) };
+    let [start, end] = &generation.events[..] else { panic!("{generation:?}") };
+    assert_eq!([&*start.name, &*end.name], ["kv_cache_transfer_start", "kv_cache_transfer_end"]);
+    let seconds = to_json(&generation.attributes)["gen_ai.latency.kv_cache_transfer_time"].as_f64().unwrap();
+    assert!(seconds > 0.0 && to_json(&end.attributes)["kv_cache_size"].as_u64() > Some(0) && context.events.is_empty());
 }

@@ -30,11 +30,12 @@ use self::scheduler::{Capacity, Scheduler};
 use self::task::Task;
 use self::worker::Worker;
 use crate::model::{Checkpoint, Decoder, LoadError, ModelConfig, Workspace, check_synthetic_models};
-use crate::{Executor, Generation, Iteration, Limits, Refusal, Request, Status};
+use crate::{Executor, Generation, Iteration, KvFormat, Limits, Refusal, Request, Status};
 
 /// A model running on a thread of its own, which ends when this is dropped.
 pub struct Engine {
     limits: Limits,
+    kv_format: KvFormat,
     inbox: Sender<(Request, Task)>,
     shared: Arc<Shared>,
     guides: GuidePool,
@@ -91,6 +92,14 @@ impl Engine {
         let (inbox, receiver) = mpsc::channel();
         let kv = device.alloc_kv(sizes.kv)?;
         let Capacity { max_batch_size, max_num_tokens, blocks, block_size, .. } = sizes.capacity;
+        let kv_format = KvFormat {
+            model: checkpoint.digest(model)?,
+            precision: format!("quantization {:?}, KV in {:?}", config.quantization, sizes.kv.dtype),
+            layout: D::KV_ORDER.into(),
+            tokens_per_block: block_size,
+            // A device may pad its blocks.
+            block_bytes: device.export_block(&kv, 0)?.len(),
+        };
         let status = Status {
             tokens_per_block: block_size,
             max_batch_size,
@@ -129,6 +138,7 @@ impl Engine {
             threads.map_err(|error| DeviceError::Fault(format!("could not start the engine's threads: {error}")))?;
         Ok(Self {
             limits: Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab },
+            kv_format,
             inbox,
             shared,
             guides,
@@ -141,8 +151,12 @@ impl Engine {
 impl Executor for Engine {
     async fn generate(&self, mut request: Request) -> Result<Generation, Refusal> {
         request.max_tokens = self.limits.admit(&request)?;
+        let (blocks, imported) = (self.kv_format.blocks_of(request.prompt.len()), &request.imported_kv.0);
+        if imported.len() > blocks || imported.iter().any(|block| block.len() != self.kv_format.block_bytes) {
+            return Err(Refusal::UnfitKv);
+        }
         let (publisher, generation) = Generation::channel();
-        let task = Task::new(&request, publisher, &self.guides);
+        let task = Task::new(&request, publisher, &self.guides, if request.export_kv { blocks } else { 0 });
         let mut books = self.shared.books();
         if books.status.failure.is_some() || self.inbox.send((request, task)).is_err() {
             return Err(Refusal::Dead(books.status.failure.clone().unwrap_or_else(|| "its thread has ended".into())));
@@ -161,6 +175,10 @@ impl Executor for Engine {
 
     fn take_iterations(&self) -> Vec<Iteration> {
         std::mem::take(&mut self.shared.books().iterations).into()
+    }
+
+    fn kv_format(&self) -> Option<KvFormat> {
+        Some(self.kv_format.clone())
     }
 }
 

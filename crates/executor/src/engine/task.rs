@@ -9,7 +9,9 @@ use super::drafter::NGram;
 use super::guide::{GuidePool, Guided};
 use super::sampler::Sampler;
 use super::scheduler::{Chunk, Sequence};
-use crate::{Drafts, Event, FinishReason, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token};
+use crate::{
+    Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token,
+};
 
 pub(crate) struct Task {
     publisher: Publisher,
@@ -23,6 +25,8 @@ pub(crate) struct Task {
     /// Until they are sent: how many likely tokens to list, and the scores so far.
     prompt_logprobs: Option<(usize, Vec<Logprobs>)>,
     announced: bool,
+    /// How many blocks to export when it ends.
+    exported_blocks: usize,
     drafts: Drafts,
     /// Only if its caller wants them.
     steps: Option<Vec<StepTime>>,
@@ -31,7 +35,7 @@ pub(crate) struct Task {
 
 impl Task {
     /// `request.max_tokens` must fit the context.
-    pub(crate) fn new(request: &Request, publisher: Publisher, guides: &GuidePool) -> Self {
+    pub(crate) fn new(request: &Request, publisher: Publisher, guides: &GuidePool, exported_blocks: usize) -> Self {
         let mut stop_tokens = request.stop_tokens.clone();
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
@@ -45,6 +49,7 @@ impl Task {
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs.map(|top| (top, Vec::new())),
             announced: false,
+            exported_blocks,
             drafts: Drafts::default(),
             steps: request.return_perf_metrics.then(Vec::new),
             finish: None,
@@ -190,6 +195,20 @@ impl Sequence<Task> {
             self.owner.finish.get_or_insert(FinishReason::Length);
         }
         Some(accepted)
+    }
+
+    /// Sends the prompt's KV if that is wanted, once it has ended well and if it has not been preempted.
+    pub(crate) fn export<E>(&self, mut read: impl FnMut(u32) -> Result<Vec<u8>, E>) -> Result<(), E> {
+        let Task { exported_blocks: count @ 1.., finish: Some(FinishReason::Length | FinishReason::StopToken), .. } =
+            self.owner
+        else {
+            return Ok(());
+        };
+        if let Some(blocks) = self.computed_blocks().get(..count) {
+            let blocks = blocks.iter().map(|&block| read(block)).collect::<Result<Vec<_>, _>>()?;
+            self.owner.publisher.send(Event::Kv(KvBlocks(blocks.into())));
+        }
+        Ok(())
     }
 
     pub(crate) fn has_ended(&self) -> bool {

@@ -117,7 +117,7 @@ impl<D: Device> Worker<D> {
     }
 
     fn step(&mut self) -> Result<(), DeviceError> {
-        let next = self.submit();
+        let next = self.submit()?;
         match std::mem::replace(&mut self.in_flight, next) {
             Some(last) => self.complete(last)?,
             None if self.in_flight.is_none() => {
@@ -139,13 +139,16 @@ impl<D: Device> Worker<D> {
     }
 
     /// `None` if no sequence can take part in a step.
-    fn submit(&mut self) -> Option<Step> {
+    fn submit(&mut self) -> Result<Option<Step>, DeviceError> {
         let (deadline, budget) = (Instant::now() + self.mask_patience, self.pacer.budget());
         let mut chunks = self.scheduler.schedule(budget, |task| task.is_ready(deadline));
+        for import in self.scheduler.take_imports() {
+            self.device.import_block(&mut self.kv, import.to, import.bytes())?;
+        }
         self.speculate(&mut chunks, budget);
         let iteration = self.shared.report(&self.scheduler) + 1 + u64::from(self.in_flight.is_some());
         if chunks.is_empty() {
-            return None;
+            return Ok(None);
         }
 
         // A draft is made from the newest token.
@@ -162,7 +165,7 @@ impl<D: Device> Worker<D> {
             step.parts.push(Part { sequence: self.scheduler.id(&chunk), chunk, picks, is_prefill });
         }
         self.decoder.forward(&mut self.device, batch, &mut self.kv, &mut self.workspace);
-        Some(step)
+        Ok(Some(step))
     }
 
     fn complete(&mut self, Step { iteration, started, parts, .. }: Step) -> Result<(), DeviceError> {
@@ -176,6 +179,7 @@ impl<D: Device> Worker<D> {
             let was_awaited = sequence.stop_awaiting();
             stats.accepted_tokens +=
                 sequence.complete(chunk, picked, StepTime { iteration, span: started..ended, is_prefill });
+            sequence.export(|block| self.device.export_block(&self.kv, block))?;
             if was_awaited && !sequence.owner.is_finished() {
                 self.scheduler.confirm(id);
             }

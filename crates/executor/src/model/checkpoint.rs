@@ -11,7 +11,9 @@ use std::path::{Component, Path, PathBuf};
 use hilt_kernels::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
+use super::ModelConfig;
 use super::files::{LoadError, read_json, refuse_lfs_pointer};
 
 /// The weights of a model that is not sharded.
@@ -100,6 +102,25 @@ impl Checkpoint {
             shard_of: BTreeMap::new(),
             synthetic: Some(largest_embedding),
         }
+    }
+
+    /// Tells models apart, fine-tunes included, by their shape and a sample from the middle of their tensors.
+    pub(crate) fn digest(&self, config: &ModelConfig) -> Result<String, LoadError> {
+        const MAX_TENSORS: usize = 1024;
+        const SAMPLE_BYTES: usize = 256;
+        let ModelConfig { layers, heads, norm_eps, rope, experts, .. } = config;
+        let windows: Vec<_> = layers.iter().map(|layer| layer.window).collect();
+        let routing = experts.map(|experts| (experts.routing.top_k, experts.routing.normalize));
+        let shape = (windows, [heads.query, heads.kv, heads.dim], norm_eps, &rope.frequencies, rope.scale, routing);
+        let mut digest = Sha256::new_with_prefix(serde_json::json!(shape).to_string());
+        for (name, shard) in self.shard_of.iter().step_by(self.shard_of.len().div_ceil(MAX_TENSORS).max(1)) {
+            let Some(info) = self.shards[shard].header.info(name) else { continue };
+            let (tensor, _) = self.tensor(name, &info.shape)?;
+            let mut sample = vec![0; SAMPLE_BYTES.min(tensor.len / 2)];
+            tensor.read_at(tensor.len / 2, &mut sample)?;
+            digest.update(sample);
+        }
+        Ok(digest.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect())
     }
 
     pub(crate) fn error(&self, cause: String) -> LoadError {

@@ -114,6 +114,7 @@ impl Cpu {
 }
 
 impl Device for Cpu {
+    const KV_ORDER: &'static str = "cpu-1";
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type Experts = Experts;

@@ -190,6 +190,7 @@ impl Cuda {
 
 impl Device for Cuda {
     const ACTIVATIONS: Dtype = Dtype::Bf16;
+    const KV_ORDER: &'static str = "cuda-1";
     type Matrix = Matrix;
     type Vector = Array<f32>;
     type Experts = Experts;

@@ -3,6 +3,7 @@
 pub mod chat;
 pub mod completions;
 mod format;
+pub mod handoff;
 pub(crate) mod options;
 mod reply;
 pub mod responses;

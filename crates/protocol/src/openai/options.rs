@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use super::handoff::{DisaggregatedParams, KvTransferParams};
 use crate::json::{Body, FromBody};
 use crate::{ApiError, ErrorKind};
 
@@ -18,7 +19,6 @@ const MAX_STOP_BYTES: usize = 1024;
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("lora_request", "LoRA adapters are not supported"),
     ("use_beam_search", "beam search is not supported"),
-    ("disaggregated_params", "disaggregated serving is not supported"),
     ("watermarking", "watermarking is not supported"),
     ("top_p_min", "a decaying top_p is not supported"),
     ("prompt_ignore_length", "penalties cannot skip part of the prompt"),
@@ -82,6 +82,10 @@ pub struct GenerationOptions {
     pub cache_salt: Option<String>,
     /// From 0 to 1, higher first; default 0.5. It counts only if the server's queue goes by priority.
     pub priority: Option<f32>,
+    /// Asks a worker for half of the work. A context worker's reply has this field too, and `prompt_token_ids`.
+    pub disaggregated_params: Option<DisaggregatedParams>,
+    /// The same as vLLM spells it. A context worker's reply has this field too.
+    pub kv_transfer_params: Option<KvTransferParams>,
 }
 
 /// One stop string, or up to 64.
@@ -109,6 +113,7 @@ impl FromBody for GenerationOptions {
         let options: Self = body.read()?;
         options.validate_sampling()?;
         options.validate_reply()?;
+        options.validate_handoff()?;
         Ok(options)
     }
 }

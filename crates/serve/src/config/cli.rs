@@ -221,6 +221,9 @@ pub(super) struct UpstreamFlags {
     enable_chunked_prefill: bool,
     #[arg(long, hide = true)]
     no_telemetry: bool,
+    /// Any worker can take either role.
+    #[arg(long, hide = true, alias = "server_role", ignore_case = true, value_parser = ["context", "generation"])]
+    server_role: Option<String>,
     #[arg(long, hide = true, aliases = ["tensor_parallel_size", "tp_size", "tp-size"])]
     tensor_parallel_size: Option<u32>,
     #[arg(long, hide = true, aliases = ["pipeline_parallel_size", "pp_size", "pp-size"])]

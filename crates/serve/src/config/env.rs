@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use super::Secret;
+
 /// The environment variables that Hilt heeds. The default is an empty environment.
 ///
 /// The hub client reads `HF_ENDPOINT`, `HF_TOKEN` and the token file itself, as the Python client does. So
@@ -18,12 +20,14 @@ pub struct Environment {
     pub allow_unused_template_kwargs: bool,
     /// `DISABLE_HARMONY_ADAPTER`: serve gpt-oss through its Jinja template.
     pub disable_harmony: bool,
-    /// `TRTLLM_KVCACHE_TIME_OUTPUT_PATH`, unless empty: every request is measured.
+    /// `TRTLLM_KVCACHE_TIME_OUTPUT_PATH`, unless empty: every request is measured, and KV transfers are logged there.
     pub kv_cache_time_output_path: Option<PathBuf>,
     /// `TRTLLM_RESPONSES_API_DISABLE_STORE`, unless empty: no response is kept.
     pub disable_response_store: bool,
     /// `XDG_DATA_HOME`, or its default under `HOME`.
     pub data_home: Option<PathBuf>,
+    /// `HILT_INTERNAL_REQUEST_AUTH_KEY`, which beats the file's key.
+    pub internal_request_auth_key: Option<Secret>,
     pub(crate) otel: OtelEnvironment,
 }
 
@@ -71,6 +75,7 @@ impl Environment {
             disable_response_store: set("TRTLLM_RESPONSES_API_DISABLE_STORE").is_some(),
             data_home: (set("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute()))
                 .or(set("HOME").map(|home| PathBuf::from(home).join(".local/share"))),
+            internal_request_auth_key: text("HILT_INTERNAL_REQUEST_AUTH_KEY").map(Secret),
             otel: OtelEnvironment {
                 is_disabled: is_true("OTEL_SDK_DISABLED") || lacks("OTEL_TRACES_EXPORTER", "otlp"),
                 ignores_parents: lacks("OTEL_PROPAGATORS", "tracecontext"),

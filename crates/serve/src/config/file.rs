@@ -15,6 +15,7 @@ use super::scheduler::SchedulerConfig;
 use super::speculation::SpeculativeConfig;
 use super::store::StoreConfig;
 use super::telemetry::Buckets;
+use super::transceiver::{Secret, TransceiverConfig};
 
 #[derive(Default, Deserialize)]
 pub(super) struct ConfigFile {
@@ -34,6 +35,9 @@ pub(super) struct ConfigFile {
     pub(super) max_seq_len: Option<NonZeroUsize>,
     pub(super) num_postprocess_workers: Option<u16>,
     pub(super) serve_graceful_shutdown_timeout_s: Option<f64>,
+    pub(super) serve_drain_delay_s: Option<f64>,
+    pub(super) cache_transceiver_config: Option<TransceiverConfig>,
+    pub(super) internal_request_auth_key: Option<Secret>,
     pub(super) kv_cache_config: Option<KvCacheConfig>,
     pub(super) scheduler_config: Option<SchedulerConfig>,
     pub(super) speculative_config: Option<SpeculativeConfig>,
@@ -82,6 +86,7 @@ const KEYS: &[(Handling, &[&str])] = &[
             "scheduler_config",
             "speculative_config",
             "cuda_graph_config",
+            "cache_transceiver_config",
             "health_config",
             "store_config",
         ],
@@ -105,6 +110,12 @@ const KEYS: &[(Handling, &[&str])] = &[
             "max_seq_len",
             "num_postprocess_workers",
             "serve_graceful_shutdown_timeout_s",
+            "serve_drain_delay_s",
+            "cache_transceiver_config.backend",
+            "cache_transceiver_config.kv_transfer_timeout_ms",
+            "cache_transceiver_config.max_tokens_in_buffer",
+            "cache_transceiver_config.advertise_address",
+            "internal_request_auth_key",
             "kv_cache_config.enable_block_reuse",
             "kv_cache_config.max_tokens",
             "kv_cache_config.tokens_per_block",
@@ -145,6 +156,8 @@ const KEYS: &[(Handling, &[&str])] = &[
         Handling::Ignored,
         &[
             "attn_backend",
+            "cache_transceiver_config.kv_transfer_sender_future_timeout_ms",
+            "cache_transceiver_config.transceiver_runtime",
             "cuda_graph_config.enable_padding",
             "dtype",
             "enable_autotuner",
@@ -178,7 +191,7 @@ const KEYS: &[(Handling, &[&str])] = &[
         ],
     ),
     (Handling::Only("false"), &["enable_attention_dp", "enable_lora"]),
-    (Handling::Only("null"), &["cache_transceiver_config", "lora_config", "kv_cache_config.max_attention_window"]),
+    (Handling::Only("null"), &["lora_config", "kv_cache_config.max_attention_window"]),
 ];
 
 impl ConfigFile {

@@ -9,6 +9,7 @@ mod scheduler;
 mod speculation;
 mod store;
 mod telemetry;
+mod transceiver;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -27,6 +28,7 @@ use self::speculation::SpeculativeConfig;
 pub use self::store::{StoreLocation, StoreSettings};
 pub(crate) use self::telemetry::Bounds;
 pub use self::telemetry::{Otlp, TelemetrySettings};
+pub use self::transceiver::{Secret, TransceiverSettings};
 
 /// Everything that a server is told, with the defaults filled in.
 #[derive(Clone, Debug)]
@@ -70,12 +72,16 @@ pub struct Settings {
     pub max_graph_batch: usize,
     /// How long a stream may be silent before it gets a keep-alive.
     pub keep_alive: Duration,
-    /// How long a shutdown waits for requests in flight. Unset, it waits for all.
+    /// How long after SIGTERM new work is still accepted, while `/health` fails.
+    pub drain_delay: Duration,
+    /// How long a shutdown then waits for requests in flight. Unset, it waits for all.
     pub shutdown_timeout: Option<Duration>,
     /// When an engine counts as hung.
     pub health: HealthSettings,
     /// Where responses and batches are kept.
     pub store: StoreSettings,
+    /// Unset, the server is no worker for disaggregated serving.
+    pub transceiver: Option<TransceiverSettings>,
     /// Metrics and traces.
     pub telemetry: TelemetrySettings,
     /// The environment variables.
@@ -134,6 +140,8 @@ impl Settings {
         let automatic_workers = NonZeroUsize::new((cores.get() / 4).clamp(2, 16)).expect("clamped above zero");
         let workers = flags.num_postprocess_workers.or(file.num_postprocess_workers).unwrap_or(0);
         let shutdown_timeout = file.serve_graceful_shutdown_timeout_s.map(Duration::try_from_secs_f64).transpose();
+        let drain_delay = Duration::try_from_secs_f64(file.serve_drain_delay_s.unwrap_or(0.0));
+        let key = environment.internal_request_auth_key.clone().or(file.internal_request_auth_key);
         Ok(Self {
             model: flags.model,
             tokenizer: flags.tokenizer.or(file.tokenizer),
@@ -154,6 +162,8 @@ impl Settings {
             free_gpu_memory_fraction,
             max_graph_batch: file.cuda_graph_config.0,
             keep_alive: Duration::from_secs(15),
+            drain_delay: drain_delay.context("serve_drain_delay_s")?,
+            transceiver: file.cache_transceiver_config.map(|config| config.settings(key)).transpose()?,
             shutdown_timeout: shutdown_timeout.context("serve_graceful_shutdown_timeout_s")?,
             health: file.health_config.unwrap_or_default().settings()?,
             store: file.store_config.unwrap_or_default().settings(flags.store.or(file.store), &environment)?,

@@ -3,20 +3,24 @@
 pub mod anthropic;
 pub mod openai;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Bytes;
+use axum::extract::connect_info::Connected;
 use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
+use axum::serve::IncomingStream;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::net::TcpListener;
 
 use self::anthropic::AnthropicError;
 use self::openai::OpenAiError;
@@ -26,6 +30,21 @@ use crate::AppState;
 pub(crate) const MAX_BODY_BYTES: usize = 16 << 20;
 /// A larger body takes long enough to parse that it is done on the text workers.
 const INLINE_BYTES: usize = 32 << 10;
+
+/// What a request knows of its connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Connection {
+    /// This server's end, which is a definite address even where it listens on all.
+    pub(crate) local: Option<SocketAddr>,
+}
+
+impl Connected<IncomingStream<'_, TcpListener>> for Connection {
+    fn connect_info(stream: IncomingStream<'_, TcpListener>) -> Self {
+        // Nagle's algorithm would hold a token back until the one before it is acknowledged.
+        let _ = stream.io().set_nodelay(true);
+        Self { local: stream.io().local_addr().ok() }
+    }
+}
 
 /// A request read from a JSON body, whatever the `Content-Type` says.
 ///
@@ -124,7 +143,7 @@ pub(crate) async fn no_such_method(method: Method, uri: Uri) -> Response {
     refuse(&uri, ErrorKind::MethodNotAllowed, format!("{} does not take {method}", uri.path()))
 }
 
-fn refuse(uri: &Uri, kind: ErrorKind, cause: String) -> Response {
+pub(crate) fn refuse(uri: &Uri, kind: ErrorKind, cause: String) -> Response {
     let error = ApiError::new(kind, cause);
     match uri.path().starts_with("/v1/messages") {
         true => AnthropicError::from(error).into_response(),

@@ -66,6 +66,7 @@ pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
         skip_control_tokens: options.skip_special_tokens.unwrap_or(job.skip_control_tokens),
         cache_salt: options.cache_salt.clone(),
         priority: options.priority.unwrap_or(job.priority),
+        handoff: options.handoff(),
         ..job
     }
 }

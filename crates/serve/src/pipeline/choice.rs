@@ -112,6 +112,7 @@ impl Choice {
             }
             Event::PromptLogprobs(scores) => deltas.extend(self.echo(scores).map(Ok)),
             Event::Tokens(tokens) => deltas.extend(tokens.into_iter().filter_map(|token| self.push(token)).map(Ok)),
+            Event::Kv(blocks) => self.pending.kv = Some(blocks),
             Event::Finished(reason, metrics) => {
                 self.count_cached(metrics.cached_tokens);
                 self.pending.metrics = Some(Box::new(metrics));

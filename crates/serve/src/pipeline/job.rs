@@ -2,6 +2,7 @@
 
 use hilt_executor::{Class, Request, Sampling};
 use hilt_protocol::conversation::{Conversation, ResponseFormat};
+use hilt_protocol::openai::handoff::Handoff;
 
 use crate::telemetry::Caller;
 
@@ -41,6 +42,8 @@ pub struct Job {
     pub class: Class,
     /// Whether the route wants [`Reply::perf_metrics`](super::Reply::perf_metrics) in full.
     pub return_perf_metrics: bool,
+    /// Set if another worker does half of it.
+    pub handoff: Option<Handoff>,
     /// Who it is for. By default, the HTTP request being answered.
     pub caller: Caller,
 }
@@ -65,6 +68,7 @@ impl Job {
             priority: Request::DEFAULT_PRIORITY,
             class: Class::Interactive,
             return_perf_metrics: false,
+            handoff: None,
             caller: Caller::current(),
         }
     }

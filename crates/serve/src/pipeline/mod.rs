@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::stream::SelectAll;
-use hilt_executor::{Class, Executor, Iteration, Limits, Refusal, Request, Sampling, Status};
+use hilt_executor::{Class, Executor, Iteration, KvBlocks, Limits, Refusal, Request, Sampling, Status};
 use hilt_protocol::ApiError;
 pub use hilt_protocol::reply::Part;
 
@@ -30,6 +30,7 @@ use crate::grammar::{self, Compiler};
 use crate::model::ModelText;
 use crate::telemetry::{Recorder, Telemetry};
 use crate::text::Vocabulary;
+use crate::transfer::{Leg, Transceiver};
 
 /// The most choices in a job, over all its prompts.
 const MAX_CHOICES: usize = 2048;
@@ -44,6 +45,7 @@ pub struct Pipeline {
     probe_pool: Arc<TextPool>,
     watchdog: Watchdog,
     pub(crate) telemetry: Arc<Telemetry>,
+    pub(crate) transceiver: Option<Arc<Transceiver>>,
 }
 
 impl Pipeline {
@@ -51,7 +53,8 @@ impl Pipeline {
         executor: Arc<dyn Executor>,
         mut text: ModelText,
         workers: NonZeroUsize,
-        telemetry: Telemetry,
+        telemetry: Arc<Telemetry>,
+        transceiver: Option<Transceiver>,
     ) -> anyhow::Result<Self> {
         // The model cannot produce these, and an executor would refuse every request for them.
         text.eos_tokens.retain(|&token| (token as usize) < executor.limits().vocab_size);
@@ -64,7 +67,8 @@ impl Pipeline {
             pool: Arc::new(TextPool::new(workers)?),
             probe_pool: Arc::new(TextPool::new(NonZeroUsize::MIN)?),
             watchdog: Watchdog::default(),
-            telemetry: Arc::new(telemetry),
+            telemetry,
+            transceiver: transceiver.map(Arc::new),
         })
     }
 
@@ -75,9 +79,10 @@ impl Pipeline {
             let cause = format!("the number of prompts times n must be from 1 to {MAX_CHOICES}, not {choices}");
             return Err(ApiError::invalid("prompt", cause));
         }
-        if let Some(cause) = self.watchdog.failure() {
-            return Err(explain(Refusal::Dead(cause), false));
+        if let Some(error) = self.watchdog.error() {
+            return Err(error);
         }
+        let mut leg = Leg::of(self.transceiver.as_ref(), &mut job)?;
         job.return_perf_metrics |= self.telemetry.measures_all;
         let (pool, mut recorder) = match job.class {
             Class::Probe => (&self.probe_pool, None),
@@ -107,11 +112,19 @@ impl Pipeline {
             prompts.push((request, parser, echo));
         }
 
+        if let Some(leg) = &mut leg {
+            tokio::select! {
+                () = leg.prepare(&mut prompts[0].0) => recorder.iter_mut().for_each(|recorder| recorder.link(leg.link())),
+                error = self.watchdog.ended() => return Err(error),
+            }
+        }
+
         let (mut streams, arrival) = (SelectAll::new(), Instant::now());
         for (request, parser, echo) in &prompts {
             for choice in 0..per_prompt {
                 let mut request = request.clone();
                 request.sampling.choice = choice as u32;
+                request.export_kv &= choice == 0;
                 let generation = self.executor.generate(request).await.map_err(|refusal| explain(refusal, false))?;
                 let choice = Choice::new(streams.len(), Arc::clone(&rules), parser(skip_control_tokens), echo.clone());
                 streams.push(choice.stream(generation, Arc::clone(pool)));
@@ -120,7 +133,7 @@ impl Pipeline {
         let prompt_tokens = prompts.iter().map(|(request, ..)| request.prompt.len()).sum();
         recorder.iter_mut().for_each(|recorder| recorder.start(arrival, prompt_tokens));
         let usage = Usage { prompt_tokens, ..Usage::default() };
-        Ok(Reply { streams, choices, usage, recorder, watchdog: self.watchdog.clone() })
+        Ok(Reply { streams, choices, usage, recorder, watchdog: self.watchdog.clone(), leg })
     }
 
     /// The token ids that a job with this prompt would be given.
@@ -170,6 +183,17 @@ impl Pipeline {
         self.executor.take_iterations()
     }
 
+    /// Whether the engine has failed, or the pipeline has been cut off.
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.watchdog.error().is_some() || self.executor.status().failure.is_some()
+    }
+
+    /// Ends every reply with an error, since the server is about to exit.
+    pub(crate) fn cut_off(&self) {
+        self.watchdog.shut_down();
+        self.transceiver.iter().for_each(|transceiver| transceiver.clear());
+    }
+
     /// Watches until the executor dies or hangs, and gives the cause. Every reply then ends with it.
     pub(crate) async fn watch(&self, stall_timeout: Duration) -> String {
         self.watchdog.watch(&*self.executor, stall_timeout).await
@@ -190,5 +214,7 @@ fn request(job: &Job, prompt: &Encoded, rules: &Rules) -> Request {
         priority: job.priority,
         class: job.class,
         return_perf_metrics: job.return_perf_metrics,
+        export_kv: false,
+        imported_kv: KvBlocks::default(),
     }
 }

@@ -97,7 +97,7 @@ pub(super) fn explain(refusal: Refusal, is_chat: bool) -> ApiError {
             too_long(is_chat, max_seq_len, &prompt_tokens.to_string())
         }
         Refusal::UnknownToken { field, .. } => ApiError::invalid(field, refusal),
-        Refusal::Dead(_) => ApiError::internal(refusal.to_string()),
+        Refusal::UnfitKv | Refusal::Dead(_) => ApiError::internal(refusal.to_string()),
     }
 }
 

@@ -4,13 +4,13 @@ use std::ops::AddAssign;
 
 use futures_util::StreamExt;
 use futures_util::stream::{BoxStream, SelectAll};
-use hilt_executor::{Drafts, Logprobs, Metrics, Refusal, Timeline};
+use hilt_executor::{Drafts, KvBlocks, Logprobs, Metrics, Timeline};
 use hilt_protocol::ApiError;
 use hilt_protocol::reply::Part;
 
-use super::prompt::explain;
 use super::watchdog::Watchdog;
 use crate::telemetry::{Recorder, RequestPerfMetrics};
+use crate::transfer::Leg;
 
 /// The reply to a job. Dropping it aborts every choice.
 pub struct Reply {
@@ -20,6 +20,8 @@ pub struct Reply {
     /// A probe has none.
     pub(super) recorder: Option<Recorder>,
     pub(super) watchdog: Watchdog,
+    /// Set if another worker does half of the job.
+    pub(super) leg: Option<Leg>,
 }
 
 /// What is new in one choice, or a whole choice once folded.
@@ -39,6 +41,8 @@ pub struct Delta {
     pub(crate) timeline: Option<Timeline>,
     /// Set in its last delta.
     pub(crate) metrics: Option<Box<Metrics>>,
+    /// The prompt's, in the last delta of a context worker's first choice.
+    pub(crate) kv: Option<KvBlocks>,
 }
 
 /// A token of a reply, or of an echoed prompt.
@@ -116,13 +120,16 @@ impl Reply {
     }
 
     async fn next_counted(&mut self) -> Option<Result<Delta, ApiError>> {
-        let delta = tokio::select! {
+        let mut delta = tokio::select! {
             biased;
             delta = self.streams.next() => delta?,
-            cause = self.watchdog.failed() => Err(explain(Refusal::Dead(cause), false)),
+            error = self.watchdog.ended() => Err(error),
         };
-        match &delta {
-            Ok(delta) => self.usage += delta.usage,
+        match &mut delta {
+            Ok(delta) => {
+                self.usage += delta.usage;
+                self.leg.iter_mut().for_each(|leg| leg.observe(delta));
+            }
             Err(_) => self.streams.clear(),
         }
         self.recorder.iter_mut().for_each(|recorder| recorder.observe(&delta));

@@ -2,25 +2,48 @@
 
 use std::time::Duration;
 
-use hilt_executor::Executor;
+use hilt_executor::{Executor, Refusal};
+use hilt_protocol::{ApiError, ErrorKind};
 use tokio::sync::watch;
+
+use super::prompt::explain;
 
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Holds the cause of the executor's failure. That is final: a hung thread cannot be taken back.
+/// Holds why nothing more is generated. That is final: a hung thread cannot be taken back.
 #[derive(Clone, Default)]
-pub(super) struct Watchdog(watch::Sender<Option<String>>);
+pub(super) struct Watchdog(watch::Sender<Option<End>>);
+
+#[derive(Clone)]
+enum End {
+    Failure(String),
+    Shutdown,
+}
 
 impl Watchdog {
+    /// The cause of the executor's failure.
     pub(super) fn failure(&self) -> Option<String> {
-        self.0.borrow().clone()
+        if let Some(End::Failure(cause)) = &*self.0.borrow() { Some(cause.clone()) } else { None }
     }
 
-    /// Waits for the failure.
-    pub(super) async fn failed(&self) -> String {
-        let mut receiver = self.0.subscribe();
-        let failure = receiver.wait_for(Option::is_some).await.expect("this holds a sender");
-        failure.clone().unwrap_or_default()
+    /// What every request gets from now on, if anything.
+    pub(super) fn error(&self) -> Option<ApiError> {
+        Some(match self.0.borrow().clone()? {
+            End::Failure(cause) => explain(Refusal::Dead(cause), false),
+            End::Shutdown => {
+                ApiError::new(ErrorKind::Unavailable, "the server shut down before the reply ended; try another")
+            }
+        })
+    }
+
+    /// Waits for that.
+    pub(super) async fn ended(&self) -> ApiError {
+        drop(self.0.subscribe().wait_for(Option::is_some).await);
+        self.error().expect("an end is final")
+    }
+
+    pub(super) fn shut_down(&self) {
+        self.0.send_modify(|end| _ = end.get_or_insert(End::Shutdown));
     }
 
     /// Watches until the executor fails, and gives the cause.
@@ -42,7 +65,7 @@ impl Watchdog {
             }
             tokio::time::sleep(interval).await;
         };
-        self.0.send_replace(Some(cause.clone()));
+        self.0.send_replace(Some(End::Failure(cause.clone())));
         cause
     }
 }

@@ -13,6 +13,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::AppState;
+use crate::lifecycle::Phase;
 use crate::pipeline::{Job, Prompt};
 
 /// The probe under way. Only its callers hold it, so it is aborted when the last of them leaves.
@@ -25,13 +26,14 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
         .layer(Extension(Arc::<Flight>::default()))
 }
 
-/// Say whether the engine is alive, without giving it work.
+/// Say whether to send work here, without giving the engine any.
 #[utoipa::path(get, path = "/health", tag = "Health", responses(
-    (status = 200, description = "It is alive"),
-    (status = 503, description = "It has died or hung", body = String),
+    (status = 200, description = "It is ready"),
+    (status = 503, description = "It is loading or shutting down, or its engine has died or hung", body = String),
 ))]
 async fn health(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
     match state.pipeline.status().failure {
+        None if state.lifecycle.phase() > Phase::Serving => (StatusCode::SERVICE_UNAVAILABLE, "Shutting down".into()),
         None => (StatusCode::OK, String::new()),
         Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("The engine has stopped: {cause}")),
     }

@@ -4,6 +4,7 @@ mod chat;
 mod completions;
 mod health;
 mod info;
+mod kv_transfer;
 mod messages;
 mod metrics;
 mod responses;
@@ -15,6 +16,7 @@ pub(crate) const ALL: &[crate::Route] = &[
     completions::route,
     health::route,
     info::route,
+    kv_transfer::route,
     messages::route,
     metrics::route,
     responses::route,

@@ -1,19 +1,21 @@
 //! Ties a job to the HTTP request that made it, so that headers work on every route without its help.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::{StreamExt, future, stream};
+use hilt_protocol::openai::handoff::Offer;
 use opentelemetry::trace::SpanContext;
 
 use super::report::{Outcome, Report};
 use super::{Telemetry, timing_headers, traces};
-use crate::http::is_event_stream;
+use crate::http::{Connection, is_event_stream};
 
 tokio::task_local! {
     static CURRENT: Caller;
@@ -26,6 +28,9 @@ pub struct Caller(Arc<Call>);
 struct Call {
     arrival: Instant,
     trace_parent: SpanContext,
+    /// The address that they reached this server at.
+    local_address: Option<SocketAddr>,
+    offer: OnceLock<Offer>,
     /// That of the call's first job to end.
     report: OnceLock<Arc<Report>>,
 }
@@ -33,11 +38,30 @@ struct Call {
 impl Caller {
     /// The HTTP request that this task is answering. On any other task, a caller with no trace.
     pub fn current() -> Self {
-        CURRENT.try_with(Self::clone).unwrap_or_else(|_| Self::new(SpanContext::NONE))
+        CURRENT.try_with(Self::clone).unwrap_or_else(|_| Self::new(SpanContext::NONE, None))
     }
 
-    fn new(trace_parent: SpanContext) -> Self {
-        Self(Arc::new(Call { arrival: Instant::now(), trace_parent, report: OnceLock::new() }))
+    fn new(trace_parent: SpanContext, local_address: Option<SocketAddr>) -> Self {
+        Self(Arc::new(Call {
+            arrival: Instant::now(),
+            trace_parent,
+            local_address,
+            offer: OnceLock::new(),
+            report: OnceLock::new(),
+        }))
+    }
+
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        self.0.local_address
+    }
+
+    /// Leaves what a context worker adds to its reply.
+    pub(crate) fn leave_offer(&self, offer: Offer) {
+        let _ = self.0.offer.set(offer);
+    }
+
+    pub(crate) fn offer(&self) -> Option<&Offer> {
+        self.0.offer.get()
     }
 
     pub(super) fn arrival(&self) -> Instant {
@@ -76,7 +100,10 @@ pub(crate) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Re
         .as_ref()
         .filter(|traces| !traces.ignores_parents)
         .map_or(SpanContext::NONE, |_| traces::parent(request.headers()));
-    let caller = Caller::new(parent);
+    let caller = Caller::new(
+        parent,
+        request.extensions().get::<ConnectInfo<Connection>>().and_then(|connection| connection.local),
+    );
     let mut response = CURRENT.scope(caller.clone(), next.run(request)).await;
 
     // A job counts its own failure, which may come after a stream's 200. This counts the requests that made none.

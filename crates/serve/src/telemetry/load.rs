@@ -29,7 +29,29 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: A
     if let Some(ngram) = engine.speculation {
         info("speculative", &[("method", "NGram".into()), ("max_draft_len", ngram.max_draft_len.to_string())]);
     }
-    registry.register_collector(Box::new(Load(executor)));
+    registry.register_collector(Box::new(Load { executor, counts, fractions, totals }));
+}
+
+/// The series that the Gateway API Inference Extension and llm-d schedule by, under the names that they read by default.
+pub(super) fn register_for_routers(registry: &mut Registry, executor: Arc<dyn Executor>) {
+    let status = executor.status();
+    let labels = [("block_size", status.tokens_per_block), ("num_gpu_blocks", status.kv_blocks_total)];
+    let labels = labels.into_iter().map(|(key, value)| (key.into(), value.to_string().into()));
+    registry.sub_registry_with_labels(labels).register("vllm:cache_config_info", "Settings", ConstGauge::new(1));
+    let counts = |status: &Status| {
+        vec![
+            ("vllm:num_requests_running", "Requests that hold a slot", status.running),
+            ("vllm:num_requests_waiting", "Requests that wait for a slot", status.waiting),
+        ]
+    };
+    // The second is its name in older routers.
+    let fractions = |status: &Status| {
+        let usage = ratio(status.kv_blocks_used, status.kv_blocks_total);
+        ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]
+            .map(|name| (name, "The share of the pool in use", usage))
+            .into()
+    };
+    registry.register_collector(Box::new(Load { executor, counts, fractions, totals: |_| Vec::new() }));
 }
 
 /// The bytes of the process that are in memory.
@@ -38,7 +60,12 @@ pub(super) fn resident_bytes() -> usize {
     pages.unwrap_or(0) * rustix::param::page_size()
 }
 
-struct Load(Arc<dyn Executor>);
+struct Load {
+    executor: Arc<dyn Executor>,
+    counts: fn(&Status) -> Series<usize>,
+    fractions: fn(&Status) -> Series<f64>,
+    totals: fn(&Status) -> Series<u64>,
+}
 
 impl fmt::Debug for Load {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -48,17 +75,17 @@ impl fmt::Debug for Load {
 
 impl Collector for Load {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let status = self.0.status();
+        let status = self.executor.status();
         let mut encode = |name: &str, help: &str, metric: &dyn EncodeMetric| {
             metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
         };
-        for (name, help, count) in counts(&status) {
+        for (name, help, count) in (self.counts)(&status) {
             encode(name, help, &ConstGauge::new(count as i64))?;
         }
-        for (name, help, value) in fractions(&status) {
+        for (name, help, value) in (self.fractions)(&status) {
             encode(name, help, &ConstGauge::new(value))?;
         }
-        for (name, help, total) in totals(&status) {
+        for (name, help, total) in (self.totals)(&status) {
             encode(name, help, &ConstCounter::new(total))?;
         }
         Ok(())
@@ -90,8 +117,12 @@ fn counts(status: &Status) -> Series<usize> {
     ]
 }
 
+fn ratio(part: usize, whole: usize) -> f64 {
+    part as f64 / whole.max(1) as f64
+}
+
 fn fractions(status: &Status) -> Series<f64> {
-    let (step, ratio) = (status.last_step, |part: usize, whole: usize| part as f64 / whole.max(1) as f64);
+    let step = status.last_step;
     vec![
         ("iteration_latency_seconds", "How long the last step took", step.latency.as_secs_f64()),
         ("kv_cache_hit_rate", "The share of all prompts' blocks that were cached", status.kv.hit_rate()),

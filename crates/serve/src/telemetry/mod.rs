@@ -3,6 +3,7 @@
 mod caller;
 mod clock;
 pub(crate) mod iterations;
+mod line_file;
 mod load;
 mod prometheus;
 mod recorder;
@@ -10,6 +11,7 @@ mod records;
 mod report;
 mod timing_headers;
 mod traces;
+mod transfers;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -25,6 +27,9 @@ pub(crate) use self::recorder::Recorder;
 use self::records::RecordFile;
 pub use self::report::RequestPerfMetrics;
 use self::traces::Traces;
+pub use self::transfers::KvTransfer;
+pub(crate) use self::transfers::Link;
+use self::transfers::Transfers;
 use crate::config::Settings;
 
 /// Where reports go.
@@ -32,6 +37,7 @@ pub(crate) struct Telemetry {
     prometheus: Prometheus,
     records: Option<RecordFile>,
     traces: Option<Traces>,
+    pub(crate) transfers: Transfers,
     /// Whether every request is measured in full, asked or not.
     pub(crate) measures_all: bool,
     returns_timings: bool,
@@ -45,8 +51,12 @@ impl Telemetry {
         let records = wanted.perf_metrics_output_dir.as_deref().map(RecordFile::create).transpose()?;
         let traces =
             wanted.otlp.as_ref().map(|otlp| Traces::new(otlp, &settings.environment.otel, model_name)).transpose()?;
+        let mut prometheus = Prometheus::new(settings, model_name, executor);
+        let registry =
+            settings.transceiver.is_some().then(|| prometheus.registry.sub_registry_with_prefix(prometheus::PREFIX));
         Ok(Self {
-            prometheus: Prometheus::new(settings, model_name, executor),
+            transfers: Transfers::new(registry, settings.environment.kv_cache_time_output_path.as_deref())?,
+            prometheus,
             measures_all: wanted.return_perf_metrics
                 || records.is_some()
                 || traces.is_some()
@@ -66,6 +76,7 @@ impl Telemetry {
     /// Sends what is still queued. It blocks, for a few seconds at most.
     pub(crate) fn flush(&self) {
         self.records.iter().for_each(RecordFile::flush);
+        self.transfers.flush();
         self.traces.iter().for_each(Traces::flush);
     }
 }

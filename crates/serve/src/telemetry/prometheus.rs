@@ -31,6 +31,8 @@ mod buckets {
     pub(super) const TOKENS: &[f64] = &[0.0, 64.0, 128.0, 256.0, 512.0, 1024.0, 2048.0, 4096.0, 8192.0];
 }
 
+pub(super) const PREFIX: &str = "trtllm";
+
 /// The two text formats.
 #[derive(Clone, Copy)]
 pub(crate) enum Exposition {
@@ -39,10 +41,10 @@ pub(crate) enum Exposition {
 }
 
 /// Counters with one label.
-type Counters<Value> = Family<[(&'static str, Value); 1], Counter>;
+pub(super) type Counters<Value> = Family<[(&'static str, Value); 1], Counter>;
 
 pub(super) struct Prometheus {
-    registry: Registry,
+    pub(super) registry: Registry,
     success: Counters<&'static str>,
     errors: Counters<u16>,
     completed: Counter,
@@ -66,7 +68,7 @@ struct Latencies {
     inference: Histogram,
 }
 
-fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+pub(super) fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
@@ -81,8 +83,9 @@ fn histogram(registry: &mut Registry, name: &str, help: &str, bounds: &[f64]) ->
 impl Prometheus {
     pub(super) fn new(settings: &Settings, model_name: &str, executor: Arc<dyn Executor>) -> Self {
         let labels = [("model_name".into(), model_name.to_owned().into()), ("engine_type".into(), "hilt".into())];
-        let mut registry = Registry::with_prefix_and_labels("trtllm", labels.into_iter());
-        let all = &mut registry;
+        let mut registry = Registry::with_labels(labels.into_iter());
+        load::register_for_routers(&mut registry, Arc::clone(&executor));
+        let all = registry.sub_registry_with_prefix(PREFIX);
         load::register(all, settings, executor);
         let prometheus = Self {
             success: add(all, "request_success", "Choices that ended without an error, cancelled ones included"),

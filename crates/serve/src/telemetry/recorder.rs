@@ -8,7 +8,7 @@ use hilt_executor::{Sampling, Timeline};
 use hilt_protocol::ApiError;
 
 use super::report::{Outcome, Report};
-use super::{Caller, RequestPerfMetrics, Telemetry};
+use super::{Caller, Link, RequestPerfMetrics, Telemetry};
 use crate::pipeline::{Delta, Finish, Job, Usage};
 
 /// Dropping it before the job has ended reports a cancellation.
@@ -24,6 +24,7 @@ pub(crate) struct Recorder {
     /// From when the executor has the job until it has been reported.
     perf: Option<RequestPerfMetrics>,
     usage: Usage,
+    link: Option<Link>,
     report: Option<Arc<Report>>,
 }
 
@@ -48,12 +49,18 @@ impl Recorder {
             first_token: None,
             perf: None,
             usage: Usage::default(),
+            link: None,
             report: None,
         }
     }
 
+    pub(crate) fn link(&mut self, link: Link) {
+        self.link = Some(link);
+    }
+
     pub(crate) fn start(&mut self, arrival: Instant, prompt_tokens: usize) {
-        self.perf = Some(RequestPerfMetrics::new(arrival));
+        let kv_transfer = self.link.as_ref().and_then(|link| link.transfer.clone());
+        self.perf = Some(RequestPerfMetrics { kv_transfer, ..RequestPerfMetrics::new(arrival) });
         self.usage.prompt_tokens = prompt_tokens;
     }
 
@@ -103,6 +110,7 @@ impl Recorder {
             finish_reasons: self.choices.iter().map(|choice| choice.finish.unwrap_or(otherwise)).collect(),
             outcome,
             perf,
+            link: self.link.take(),
             server_arrival: self.caller.arrival(),
             server_first_token: self.first_token,
         });

@@ -1,70 +1,34 @@
 //! `perf_metrics_output_dir`: a line of JSON for each request that completes.
 
-use std::fs::File;
-use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Context;
 use serde_json::{Value, json};
 
+use super::line_file::{LineFile, instance};
 use super::monotonic;
 use super::report::{Outcome, Report};
 
-/// A slow disk loses records, and holds up no request.
-const MAX_PENDING: usize = 1024;
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
-
-pub(super) struct RecordFile(SyncSender<Order>);
-
-enum Order {
-    Write(Arc<Report>),
-    /// Dropped once all that came before it is written.
-    Flush(mpsc::Sender<()>),
-}
+pub(super) struct RecordFile(LineFile);
 
 impl RecordFile {
     pub(super) fn create(folder: &Path) -> anyhow::Result<Self> {
-        let (system, now) = (rustix::system::uname(), chrono::Utc::now().format("%Y%m%dT%H%M%SZ"));
-        let (host, pid) = (system.nodename().to_string_lossy(), std::process::id());
-        let path = folder.join(format!("perf_metrics-server-{host}-{pid}-{now}.jsonl"));
-        let file = std::fs::create_dir_all(folder).and_then(|()| File::options().create(true).append(true).open(&path));
-        let file = file.with_context(|| format!("perf_metrics_output_dir: could not create {}", path.display()))?;
-        let (sender, orders) = mpsc::sync_channel(MAX_PENDING);
-        std::thread::Builder::new().name("hilt-records".into()).spawn(move || write_all(file, &path, orders))?;
-        Ok(Self(sender))
+        let name = format!("perf_metrics-server-{}.jsonl", instance());
+        let failure = || format!("perf_metrics_output_dir: could not create {}", folder.join(&name).display());
+        LineFile::create(folder, &name).map(Self).with_context(failure)
     }
 
     pub(super) fn write(&self, report: &Arc<Report>) {
         if report.outcome == Outcome::Complete {
-            let _ = self.0.try_send(Order::Write(Arc::clone(report)));
+            let report = Arc::clone(report);
+            self.0.write(move || record(&report).to_string());
         }
     }
 
     pub(super) fn flush(&self) {
-        let (done, wait) = mpsc::channel();
-        let _ = self.0.try_send(Order::Flush(done));
-        let _ = wait.recv_timeout(FLUSH_TIMEOUT);
-    }
-}
-
-fn write_all(mut file: File, path: &Path, orders: Receiver<Order>) {
-    let mut is_failing = false;
-    for order in orders {
-        match order {
-            Order::Flush(done) => drop(done),
-            Order::Write(report) => {
-                // A write that failed may have left half a line.
-                let line = format!("{}{}\n", if is_failing { "\n" } else { "" }, record(&report));
-                let written = file.write_all(line.as_bytes());
-                if let (Err(error), false) = (&written, is_failing) {
-                    tracing::warn!("records are being lost: {}: {error}", path.display());
-                }
-                is_failing = written.is_err();
-            }
-        }
+        self.0.flush();
     }
 }
 
@@ -101,6 +65,15 @@ fn record(report: &Report) -> Value {
         },
         "time_breakdown_metrics": {"ctx_chunk_metrics": steps(true), "step_metrics": steps(false)},
     });
+    if let Some(link) = &report.link {
+        (record["ctx_request_id"], record["disagg_request_id"]) = (link.context_id.into(), link.router_id.into());
+    }
+    if let Some(transfer) = &perf.kv_transfer {
+        let timings = &mut record["perf_metrics"]["timing_metrics"];
+        timings["kv_cache_transfer_start"] = seconds(transfer.span.start).into();
+        timings["kv_cache_transfer_end"] = seconds(transfer.span.end).into();
+        timings["kv_cache_size"] = transfer.bytes.into();
+    }
     if perf.draft_tokens > 0 {
         record["perf_metrics"]["speculative_decoding"] = json!({
             "acceptance_rate": perf.acceptance_rate(),

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use hilt_executor::{KvCounts, Metrics, Sampling, StepTime, Timeline};
 use hilt_protocol::ApiError;
 
+use super::{KvTransfer, Link};
 use crate::pipeline::Usage;
 
 pub(super) struct Report {
@@ -18,6 +19,8 @@ pub(super) struct Report {
     pub(super) finish_reasons: Vec<&'static str>,
     pub(super) outcome: Outcome,
     pub(super) perf: RequestPerfMetrics,
+    /// Set if another worker did half of it.
+    pub(super) link: Option<Link>,
     /// When the HTTP request arrived.
     pub(super) server_arrival: Instant,
     /// When the first token reached the route.
@@ -48,12 +51,21 @@ pub struct RequestPerfMetrics {
     pub accepted_draft_tokens: usize,
     /// The steps that any choice took part in, in order.
     pub steps: Vec<StepTime>,
+    /// The KV that it fetched from another worker, before it reached the executor.
+    pub kv_transfer: Option<KvTransfer>,
 }
 
 impl RequestPerfMetrics {
     pub(super) fn new(arrival: Instant) -> Self {
         let timeline = Timeline { arrival, first_scheduled: None, first_token: None, last_token: None };
-        Self { timeline, kv: KvCounts::default(), draft_tokens: 0, accepted_draft_tokens: 0, steps: Vec::new() }
+        Self {
+            timeline,
+            kv: KvCounts::default(),
+            draft_tokens: 0,
+            accepted_draft_tokens: 0,
+            steps: Vec::new(),
+            kv_transfer: None,
+        }
     }
 
     /// The share of the drafted tokens that were right, or 0.

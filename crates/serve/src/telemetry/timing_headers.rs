@@ -23,6 +23,8 @@ fn fields(Report { perf, .. }: &Report) -> Vec<(&'static str, String)> {
     let duration = |name: String, time: std::time::Duration| format!("{name};dur={:.6}", time.as_secs_f64() * 1e3);
     let latencies = ["queue", "ttft", "e2e"].into_iter().zip(perf.latencies());
     let latencies = latencies.filter_map(|(name, time)| Some(duration(format!("server_{name}"), time?)));
+    let latencies =
+        latencies.chain(perf.kv_transfer.iter().map(|kv| duration("server_kv_transfer".into(), kv.duration())));
     let ends = [("start", Some(perf.timeline.arrival)), ("end", perf.timeline.last_token)].into_iter();
     let ends = ends.filter_map(|(name, time)| Some(format!("server-{name};ts={:.9}", monotonic(time?).as_secs_f64())));
     // A device picks as part of its forward pass, so there is no separate time for sampling.

@@ -13,6 +13,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
+use super::KvTransfer;
 use super::clock::wall;
 use super::report::{Outcome, Report};
 use crate::config::{OtelEnvironment, Otlp};
@@ -61,6 +62,7 @@ impl Traces {
         let decimal = |key: &'static str, value: f32| KeyValue::new(key, value.to_string().parse().unwrap_or(f64::NAN));
         let [queue, first_token, last_token] =
             report.perf.latencies().map(|time| time.map_or(-1.0, |t| t.as_secs_f64()));
+        let transfer = report.perf.kv_transfer.as_ref();
         let mut attributes = vec![
             count("gen_ai.request.id", report.id as usize),
             KeyValue::new("gen_ai.response.model", self.model_name.clone()),
@@ -73,7 +75,10 @@ impl Traces {
             KeyValue::new("gen_ai.latency.time_in_queue", queue),
             KeyValue::new("gen_ai.latency.time_to_first_token", first_token),
             KeyValue::new("gen_ai.latency.e2e", last_token),
-            KeyValue::new("gen_ai.latency.kv_cache_transfer_time", 0.0),
+            KeyValue::new(
+                "gen_ai.latency.kv_cache_transfer_time",
+                transfer.map_or(0.0, |kv| kv.duration().as_secs_f64()),
+            ),
             KeyValue::new("gen_ai.response.finish_reasons", serde_json::json!(report.finish_reasons).to_string()),
         ];
         attributes.extend(report.max_tokens.map(|max_tokens| count("gen_ai.request.max_tokens", max_tokens)));
@@ -83,6 +88,14 @@ impl Traces {
         let context =
             if parent.is_valid() { Context::new().with_remote_span_context(parent.clone()) } else { Context::new() };
         let mut span = builder.start_with_context(&self.tracer, &context);
+        if let Some(KvTransfer { span: time, bytes }) = transfer {
+            span.add_event_with_timestamp("kv_cache_transfer_start", wall(time.start), Vec::new());
+            span.add_event_with_timestamp(
+                "kv_cache_transfer_end",
+                wall(time.end),
+                vec![count("kv_cache_size", *bytes)],
+            );
+        }
         if let Outcome::Failed(error) = &report.outcome {
             span.set_status(Status::error(error.message.clone()));
         }

@@ -16,8 +16,8 @@ use std::time::Duration;
 pub use self::rank::QueuePolicy;
 use self::rank::{Rank, Urgency};
 pub(crate) use self::sequence::Sequence;
-use super::kv::BlockPool;
-use crate::Request;
+use super::kv::{BlockId, BlockPool};
+use crate::{KvBlocks, Request};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
@@ -70,6 +70,19 @@ impl Chunk {
     }
 }
 
+/// A block that must be written before the next step runs.
+pub(crate) struct Import {
+    from: KvBlocks,
+    index: usize,
+    pub(crate) to: BlockId,
+}
+
+impl Import {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.from.0[self.index]
+    }
+}
+
 /// Finds a sequence again, wherever it has moved.
 #[derive(Clone, Copy)]
 pub(crate) struct SequenceId {
@@ -85,6 +98,7 @@ pub(crate) struct Scheduler<T> {
     waiting: VecDeque<Sequence<T>>,
     /// Sorted by rank.
     running: Vec<Sequence<T>>,
+    imports: Vec<Import>,
     arrivals: u64,
     prefill_turns: u64,
     prefill_sat_out: bool,
@@ -99,6 +113,7 @@ impl<T> Scheduler<T> {
             pool,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            imports: Vec::new(),
             arrivals: 0,
             prefill_turns: 0,
             prefill_sat_out: false,
@@ -163,6 +178,11 @@ impl<T> Scheduler<T> {
         self.running.iter_mut().for_each(|sequence| sequence.was_left_out = sequence.is_ready);
         chunks.iter().for_each(|chunk| self.running[chunk.sequence].was_left_out = false);
         chunks
+    }
+
+    /// What the last plan counts on, even if it is empty.
+    pub(crate) fn take_imports(&mut self) -> Vec<Import> {
+        std::mem::take(&mut self.imports)
     }
 
     /// Spends what a plan has left on drafts, which `draft` gives for a decoding sequence, up to a length. They take
@@ -308,7 +328,9 @@ impl<T> Scheduler<T> {
         for index in order {
             let sequence = &mut self.running[index];
             sequence.adopt_cached(&mut self.pool);
-            if sequence.reusable().first().is_some_and(|hash| claimed.contains(hash)) {
+            if !sequence.adopt_imported(&mut self.pool, &mut self.imports)
+                || sequence.reusable().first().is_some_and(|hash| claimed.contains(hash))
+            {
                 continue;
             }
             let mut len = budget.tokens_from(sequence.computed).max(at_least).min(tokens).min(sequence.remaining());

@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use super::Import;
 use super::rank::Rank;
 use crate::engine::kv::{BlockHash, BlockId, BlockPool};
-use crate::{Class, KvCounts, Request};
+use crate::{Class, KvBlocks, KvCounts, Request};
 
 pub(crate) struct Sequence<T> {
     /// Whatever the engine keeps with the sequence.
@@ -39,6 +40,8 @@ pub(crate) struct Sequence<T> {
     reached: usize,
     /// Whether every prompt position needs its logits, which the cache does not hold.
     scores_prompt: bool,
+    /// Its first blocks as another executor computed them, until they have been used.
+    imported: KvBlocks,
     block_size: usize,
     /// The root, then the hash of each full block. Empty when blocks are not reused.
     hashes: Vec<BlockHash>,
@@ -67,6 +70,7 @@ impl<T> Sequence<T> {
             was_left_out: false,
             reached: 0,
             scores_prompt: request.prompt_logprobs.is_some(),
+            imported: if request.prompt_logprobs.is_some() { KvBlocks::default() } else { request.imported_kv.clone() },
             block_size,
             hashes: Vec::from_iter(root),
         }
@@ -130,6 +134,26 @@ impl<T> Sequence<T> {
         }
     }
 
+    /// Skips ahead over the imported blocks, as far as the pool has room. False if some are left.
+    pub(super) fn adopt_imported(&mut self, pool: &mut BlockPool, imports: &mut Vec<Import>) -> bool {
+        for index in self.computed / self.block_size..self.imported.0.len() {
+            if self.make_room(self.block_size, pool) < self.block_size {
+                return false;
+            }
+            imports.push(Import { from: self.imported.clone(), index, to: self.blocks[index] });
+            self.computed += self.block_size;
+            self.cached_tokens += self.computed.saturating_sub(self.reached);
+            self.reach(pool, true);
+            self.publish_from(index * self.block_size, pool);
+        }
+        true
+    }
+
+    /// Those of its blocks that are full.
+    pub(crate) fn computed_blocks(&self) -> &[BlockId] {
+        &self.blocks[..self.computed / self.block_size]
+    }
+
     /// Counts the blocks of the prompt that `computed` has entered for the first time.
     fn reach(&mut self, pool: &mut BlockPool, is_reused: bool) {
         let blocks = |tokens: usize| tokens.min(self.prompt_len).div_ceil(self.block_size);
@@ -160,6 +184,9 @@ impl<T> Sequence<T> {
     /// Blocks are published at once. Each layer writes a step's KV before it attends, so another sequence
     /// can use them in this very step.
     pub(super) fn advance(&mut self, len: usize, pool: &mut BlockPool) -> Range<usize> {
+        if !self.imported.0.is_empty() {
+            self.imported = KvBlocks::default();
+        }
         let start = self.computed;
         self.computed += self.make_room(len, pool);
         self.reach(pool, false);

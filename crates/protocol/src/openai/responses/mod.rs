@@ -110,9 +110,13 @@ pub struct TextOptions {
 impl FromBody for ResponseRequest {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
         body.refuse(UNSUPPORTED)?;
-        let (fields, mut options) = (body.read::<ResponseFields>()?, GenerationOptions::from_body(body)?);
+        let (mut fields, mut options) = (body.read::<ResponseFields>()?, GenerationOptions::from_body(body)?);
         options.max_tokens = fields.max_output_tokens.or(options.max_tokens);
         options.validate_single()?;
+        if options.is_context_only() {
+            // The generation worker's response is the real one.
+            (fields.store, fields.background) = (Some(false), None);
+        }
         within("top_logprobs", fields.top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
         let is_background = fields.background == Some(true);
         require("background", !(is_background && fields.store == Some(false)), "needs `store: true`")?;

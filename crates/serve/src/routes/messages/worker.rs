@@ -15,10 +15,10 @@ use tokio::time::MissedTickBehavior;
 use crate::AppState;
 use crate::store::{self, Item, ItemResult, Verdict};
 
-/// It never returns while the engine lives.
+/// It never returns while the server takes work.
 pub(super) async fn run(state: Arc<AppState>) {
     let mut last_error = None;
-    while state.pipeline.status().failure.is_none() {
+    while state.is_ready() {
         if state.store.is_open() {
             let Err(error) = work(&state).await;
             if last_error.replace(error.clone()).as_ref() != Some(&error) {
@@ -37,14 +37,15 @@ async fn work(state: &Arc<AppState>) -> Result<Infallible, ApiError> {
     let slots = slots.unwrap_or(state.settings.engine.max_batch_size);
     let mut rounds = tokio::time::interval((state.settings.store.lease / 4).max(Duration::from_millis(1)));
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut busy = None;
     loop {
         tokio::select! {
             Some(first) = running.join_next() => {
                 let results = [first].into_iter().chain(std::iter::from_fn(|| running.try_join_next()));
                 let results = results.collect::<Result<_, _>>().map_err(|cause| ApiError::internal(cause.to_string()))?;
-                // A dead engine's errors are no verdict on its items: another server will run them.
-                if let Some(cause) = state.pipeline.status().failure {
-                    return Err(ApiError::internal(cause));
+                // The errors of a dead engine or of a shutdown are no verdict on its items: another server will run them.
+                if state.pipeline.has_stopped() {
+                    return Err(ApiError::internal("this server has stopped generating"));
                 }
                 store.record(results).await?;
             }
@@ -56,9 +57,13 @@ async fn work(state: &Arc<AppState>) -> Result<Infallible, ApiError> {
                 store.close_batches().await?;
             }
         }
-        for item in store.claim(&worker_id, &state.model_name, slots - running.len()).await? {
-            running.spawn(answer(Arc::clone(state), item));
+        if state.is_ready() {
+            for item in store.claim(&worker_id, &state.model_name, slots - running.len()).await? {
+                running.spawn(answer(Arc::clone(state), item));
+            }
         }
+        // A drain waits until the items that have started are recorded.
+        busy = (!running.is_empty()).then(|| busy.unwrap_or_else(|| state.lifecycle.busy()));
     }
 }
 

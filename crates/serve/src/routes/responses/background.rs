@@ -20,7 +20,9 @@ const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 /// Runs a stored turn to its end, whether or not its events are read.
 pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Value>> {
     let (sender, mut events) = mpsc::unbounded_channel();
+    let busy = turn.state.lifecycle.busy();
     tokio::spawn(async move {
+        let _busy = busy;
         let (state, id) = (Arc::clone(&turn.state), turn.response().id.clone());
         let hold = async {
             loop {
@@ -48,7 +50,7 @@ pub(super) async fn adopt(state: Arc<AppState>) {
     loop {
         while state.store.is_open()
             && !state.settings.environment.disable_response_store
-            && state.pipeline.status().failure.is_none()
+            && state.is_ready()
             && let Ok(Some((request, body))) = state.store.adopt_response(&state.model_name).await
         {
             if let Err(error) = resume(&state, &request, &body).await {

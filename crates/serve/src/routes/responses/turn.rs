@@ -126,8 +126,8 @@ impl Turn {
         self.reply = None;
         failure.iter().for_each(|error| self.writer.fail(error));
         let Response { id, store, background, .. } = &self.writer.response;
-        // A dead engine is no verdict on a background response: another server will run it.
-        let is_left = failure.is_some() && self.state.pipeline.status().failure.is_some();
+        // A dead engine or a shutdown is no verdict on a background response: another server will run it.
+        let is_left = failure.is_some() && self.state.pipeline.has_stopped();
         let kept = match (store, background) {
             (true, true) if !is_left => match self.state.store.end_response(id, &self.body()).await {
                 Ok(false) => return self.writer.cancel(),

@@ -57,7 +57,7 @@ pub(super) async fn server() -> Json<Value> {
     (status = 200, description = "It is"), (status = 400, description = "It has died or hung"),
 ))]
 pub(super) async fn live(State(state): State<Arc<AppState>>) -> StatusCode {
-    model_ready(&state)
+    if state.pipeline.status().failure.is_none() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
 }
 
 /// Say whether the server can generate, as Triton does.
@@ -73,7 +73,7 @@ pub(super) async fn ready(State(state): State<Arc<AppState>>) -> StatusCode {
     (status = 200, description = "It can"), (status = 400, description = "It cannot"),
 ))]
 pub(super) fn model_ready(state: &AppState) -> StatusCode {
-    if state.pipeline.status().failure.is_none() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
+    if state.is_ready() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
 }
 
 /// List the model's inputs and outputs.

@@ -1,0 +1,158 @@
+//! The fields by which a router has one worker prefill a prompt and another continue it, in trtllm-serve's spelling and
+//! in vLLM's.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::GenerationOptions;
+use super::options::require;
+use crate::ApiError;
+
+/// trtllm-serve's. Other fields are ignored.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct DisaggregatedParams {
+    /// Which half of the work to do.
+    pub request_type: Option<RequestType>,
+    /// Names the request in both halves.
+    pub disagg_request_id: Option<u64>,
+    /// For `generation_only`: as the context worker gave it.
+    pub encoded_opaque_state: Option<String>,
+}
+
+/// A half of the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RequestType {
+    /// Prefill, and keep the KV.
+    ContextOnly,
+    /// Fetch the KV, and continue.
+    GenerationOnly,
+    /// Both, as without these fields.
+    ContextAndGeneration,
+}
+
+/// vLLM's. Other fields are ignored.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct KvTransferParams {
+    /// Prefill, and keep the KV.
+    pub do_remote_decode: Option<bool>,
+    /// Fetch the KV, and continue.
+    pub do_remote_prefill: Option<bool>,
+    /// With `do_remote_prefill`: as the context worker gave it.
+    pub encoded_opaque_state: Option<String>,
+}
+
+/// The half of the work that a request asks for, however it spelled that.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Handoff {
+    /// The request's field.
+    pub field: HandoffField,
+    /// What the context worker signed. `None` asks for the context half.
+    pub ticket: Option<String>,
+    /// The router's name for the request, if it has one.
+    pub request_id: Option<u64>,
+}
+
+/// A spelling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HandoffField {
+    /// `disaggregated_params`.
+    Disaggregated,
+    /// `kv_transfer_params`.
+    KvTransfer,
+}
+
+impl HandoffField {
+    /// As a request has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Disaggregated => "disaggregated_params",
+            Self::KvTransfer => "kv_transfer_params",
+        }
+    }
+}
+
+impl GenerationOptions {
+    /// `None` for a whole request.
+    pub fn handoff(&self) -> Option<Handoff> {
+        // One that has no ticket is as unsigned as one that has a wrong one.
+        let half = |field, is_context: bool, state: &Option<String>, request_id| {
+            Some(Handoff { field, ticket: (!is_context).then(|| state.clone().unwrap_or_default()), request_id })
+        };
+        match (&self.disaggregated_params, &self.kv_transfer_params) {
+            (Some(DisaggregatedParams { request_type: Some(kind), encoded_opaque_state, disagg_request_id }), _)
+                if *kind != RequestType::ContextAndGeneration =>
+            {
+                half(
+                    HandoffField::Disaggregated,
+                    *kind == RequestType::ContextOnly,
+                    encoded_opaque_state,
+                    *disagg_request_id,
+                )
+            }
+            (_, Some(KvTransferParams { do_remote_decode, do_remote_prefill, encoded_opaque_state }))
+                if [do_remote_decode, do_remote_prefill].contains(&&Some(true)) =>
+            {
+                half(HandoffField::KvTransfer, *do_remote_prefill != Some(true), encoded_opaque_state, None)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it asks for the context half, whose reply is only for the router.
+    pub fn is_context_only(&self) -> bool {
+        self.handoff().is_some_and(|handoff| handoff.ticket.is_none())
+    }
+
+    pub(super) fn validate_handoff(&self) -> Result<(), ApiError> {
+        let is_typed =
+            |params: &DisaggregatedParams| params.request_type.is_some() || params.encoded_opaque_state.is_none();
+        require(
+            "disaggregated_params.request_type",
+            self.disaggregated_params.as_ref().is_none_or(is_typed),
+            "this field is required",
+        )?;
+        require(
+            "stream",
+            !(self.is_context_only() && self.stream == Some(true)),
+            "a context worker's reply cannot be streamed",
+        )
+    }
+}
+
+/// What a context worker adds to its reply, for the router to pass on.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    /// What was asked.
+    pub handoff: Handoff,
+    /// The context worker's name for the request.
+    pub id: u64,
+    /// Signed. It is all that a generation worker goes by.
+    pub ticket: String,
+    /// The prompt.
+    pub prompt: Vec<u32>,
+    /// What was sampled after it.
+    pub first_tokens: Vec<u32>,
+}
+
+impl Offer {
+    /// Adds it to each of the reply's choices, or to the reply itself where the spelling or the API has it so.
+    pub fn add_to(&self, reply: &mut serde_json::Map<String, Value>) {
+        let Self { handoff: Handoff { field, request_id, .. }, id, ticket, prompt, first_tokens } = self;
+        if *field == HandoffField::KvTransfer {
+            let params = json!({"do_remote_prefill": true, "do_remote_decode": false, "encoded_opaque_state": ticket});
+            reply.insert(field.name().into(), params);
+            return;
+        }
+        let params = json!({
+            "request_type": "context_only", "ctx_request_id": id, "disagg_request_id": request_id,
+            "first_gen_tokens": first_tokens, "encoded_opaque_state": ticket,
+        });
+        match reply.get_mut("choices").and_then(Value::as_array_mut) {
+            Some(choices) => choices.iter_mut().for_each(|choice| choice[field.name()] = params.clone()),
+            None => _ = reply.insert(field.name().into(), params),
+        }
+        reply.insert("prompt_token_ids".into(), prompt.clone().into());
+    }
+}

@@ -1,0 +1,61 @@
+//! `cache_transceiver_config` and `internal_request_auth_key`.
+
+use std::fmt;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use axum::http::uri::Authority;
+use serde::Deserialize;
+
+/// A shorter key could be guessed from any ticket, which clients see.
+const MIN_KEY_BYTES: usize = 16;
+
+/// How a worker hands KV to others, and takes it from them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TransceiverSettings {
+    /// What all the workers sign with.
+    pub key: Secret,
+    /// How long KV is kept for its generation worker.
+    pub timeout: Duration,
+    /// The most tokens of KV that are kept for others, and the most that wait to be used. Unset, as many as the pool.
+    pub max_tokens_in_buffer: Option<usize>,
+    /// Where other workers reach this one. Unset, the address that each context request came to.
+    pub advertise_address: Option<String>,
+}
+
+/// Text that stays out of logs.
+#[derive(Clone, Deserialize)]
+pub struct Secret(pub(crate) String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("<secret>")
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct TransceiverConfig {
+    kv_transfer_timeout_ms: Option<NonZeroU32>,
+    max_tokens_in_buffer: Option<NonZeroUsize>,
+    advertise_address: Option<String>,
+}
+
+impl TransceiverConfig {
+    pub(super) fn settings(self, key: Option<Secret>) -> anyhow::Result<TransceiverSettings> {
+        let key =
+            key.context("cache_transceiver_config needs internal_request_auth_key, or HILT_INTERNAL_REQUEST_AUTH_KEY")?;
+        ensure!(key.0.len() >= MIN_KEY_BYTES, "internal_request_auth_key must have at least {MIN_KEY_BYTES} bytes");
+        if let Some(address) = &self.advertise_address {
+            let has_port = address.parse::<Authority>().is_ok_and(|authority| authority.port_u16().is_some());
+            ensure!(has_port, "cache_transceiver_config.advertise_address must be HOST:PORT, not `{address}`");
+        }
+        Ok(TransceiverSettings {
+            key,
+            timeout: Duration::from_millis(self.kv_transfer_timeout_ms.map_or(60_000, |timeout| timeout.get().into())),
+            max_tokens_in_buffer: self.max_tokens_in_buffer.map(usize::from),
+            advertise_address: self.advertise_address,
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! A file of lines that a thread of its own writes, so that a slow disk loses lines and holds up no request.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::Duration;
+
+const MAX_PENDING: usize = 1024;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(super) struct LineFile(SyncSender<Order>);
+
+enum Order {
+    Write(Box<dyn FnOnce() -> String + Send>),
+    /// Dropped once all that came before it is written.
+    Flush(mpsc::Sender<()>),
+}
+
+/// `HOST-PID-TIME`, which keeps apart the files of processes that share a folder.
+pub(super) fn instance() -> String {
+    let (system, now) = (rustix::system::uname(), chrono::Utc::now().format("%Y%m%dT%H%M%SZ"));
+    format!("{}-{}-{now}", system.nodename().to_string_lossy(), std::process::id())
+}
+
+impl LineFile {
+    pub(super) fn create(folder: &Path, name: &str) -> io::Result<Self> {
+        std::fs::create_dir_all(folder)?;
+        let path = folder.join(name);
+        let (file, (sender, orders)) =
+            (File::options().create(true).append(true).open(&path)?, mpsc::sync_channel(MAX_PENDING));
+        std::thread::Builder::new().name("hilt-records".into()).spawn(move || write_all(file, &path, orders))?;
+        Ok(Self(sender))
+    }
+
+    /// `line` is called on the file's thread.
+    pub(super) fn write(&self, line: impl FnOnce() -> String + Send + 'static) {
+        let _ = self.0.try_send(Order::Write(Box::new(line)));
+    }
+
+    pub(super) fn flush(&self) {
+        let (done, wait) = mpsc::channel();
+        let _ = self.0.try_send(Order::Flush(done));
+        let _ = wait.recv_timeout(FLUSH_TIMEOUT);
+    }
+}
+
+fn write_all(mut file: File, path: &Path, orders: Receiver<Order>) {
+    let mut is_failing = false;
+    for order in orders {
+        match order {
+            Order::Flush(done) => drop(done),
+            Order::Write(line) => {
+                // A write that failed may have left half a line.
+                let line = format!("{}{}\n", if is_failing { "\n" } else { "" }, line());
+                let written = file.write_all(line.as_bytes());
+                if let (Err(error), false) = (&written, is_failing) {
+                    tracing::warn!("records are being lost: {}: {error}", path.display());
+                }
+                is_failing = written.is_err();
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! KV transfers between workers: their Prometheus series, and trtllm-serve's CSV files.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use super::line_file::{LineFile, instance};
+use super::prometheus::{Counters, add};
+
+const COLUMNS: &str =
+    "RequestID,RequestInfo,Preparation,Preprocess,Transmissions,Postprocess,Delay,Duration,Bandwidth(Gbps)";
+const SUMMARY_COLUMNS: &str = "RequestID,gen_side_transfer_time(ms),kv_cache_size";
+
+/// A prompt's KV, moved from one worker to another.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct KvTransfer {
+    /// From asking for it to its last byte.
+    pub span: Range<Instant>,
+    /// Its size.
+    pub bytes: usize,
+}
+
+impl KvTransfer {
+    /// How long it took.
+    pub fn duration(&self) -> Duration {
+        self.span.end - self.span.start
+    }
+
+    /// Hilt's transfer is one transmission, with no other phase.
+    fn row(&self, id: u64) -> String {
+        let seconds = self.duration().as_secs_f64();
+        let (milliseconds, gigabits) = (1e3 * seconds, 8e-9 * self.bytes as f64 / seconds.max(1e-9));
+        format!("{id},0,0,0,{milliseconds:.3},0,0,{milliseconds:.3},{gigabits:.3}")
+    }
+}
+
+/// What ties a job to its other half.
+#[derive(Clone, Debug)]
+pub(crate) struct Link {
+    pub(crate) context_id: u64,
+    pub(crate) router_id: Option<u64>,
+    pub(crate) transfer: Option<KvTransfer>,
+}
+
+pub(crate) struct Transfers {
+    bytes: Counters<&'static str>,
+    recomputed: Counters<&'static str>,
+    unclaimed: Counters<&'static str>,
+    kept_bytes: Gauge,
+    /// Sent, received, and the generation side's summary.
+    files: Option<[LineFile; 3]>,
+}
+
+impl Transfers {
+    /// Only a worker for disaggregated serving gives a `folder`, and its registry.
+    pub(super) fn new(registry: Option<&mut Registry>, folder: Option<&Path>) -> anyhow::Result<Self> {
+        let (instance, mut unseen) = (instance(), Registry::default());
+        let open = |folder: &Path, kind: &str, columns: &'static str| {
+            let file = LineFile::create(folder, &format!("{instance}_0_{kind}.csv"));
+            let file = file
+                .with_context(|| format!("TRTLLM_KVCACHE_TIME_OUTPUT_PATH: could not write to {}", folder.display()))?;
+            file.write(|| columns.into());
+            anyhow::Ok(file)
+        };
+        let files = folder.filter(|_| registry.is_some()).map(|folder| {
+            anyhow::Ok([
+                open(folder, "send", COLUMNS)?,
+                open(folder, "recv", COLUMNS)?,
+                open(folder, "gen_transfer_summary", SUMMARY_COLUMNS)?,
+            ])
+        });
+        let registry = registry.unwrap_or(&mut unseen);
+        let mut counters = |name: &str, help: &str, label: &'static str, values: &[&'static str]| {
+            let counters: Counters<_> = add(registry, name, help);
+            // A series that appears only with its first event shows no increase for that event.
+            values.iter().for_each(|&value| _ = counters.get_or_create(&[(label, value)]));
+            counters
+        };
+        Ok(Self {
+            bytes: counters("kv_transfer_bytes", "KV moved between workers", "direction", &["sent", "received"]),
+            recomputed: counters(
+                "kv_transfer_recomputed",
+                "Prompts computed again for want of their KV",
+                "reason",
+                &["unavailable", "expired", "other_prompt", "no_room"],
+            ),
+            unclaimed: counters(
+                "kv_transfer_unclaimed",
+                "Prompts whose KV was dropped before it was claimed",
+                "reason",
+                &["expired", "no_room"],
+            ),
+            kept_bytes: add(registry, "kv_transfer_kept_bytes", "KV that waits for its generation worker"),
+            files: files.transpose()?,
+        })
+    }
+
+    pub(crate) fn count_sent(&self, id: u64, transfer: &KvTransfer) {
+        self.bytes.get_or_create(&[("direction", "sent")]).inc_by(transfer.bytes as u64);
+        if let Some([sent, ..]) = &self.files {
+            let row = transfer.row(id);
+            sent.write(|| row);
+        }
+    }
+
+    pub(crate) fn count_received(&self, id: u64, transfer: &KvTransfer) {
+        self.bytes.get_or_create(&[("direction", "received")]).inc_by(transfer.bytes as u64);
+        if let Some([_, received, summary]) = &self.files {
+            let (row, milliseconds, bytes) =
+                (transfer.row(id), 1e3 * transfer.duration().as_secs_f64(), transfer.bytes);
+            received.write(|| row);
+            summary.write(move || format!("{id},{milliseconds:.3},{bytes}"));
+        }
+    }
+
+    pub(crate) fn count_recomputed(&self, reason: &'static str) {
+        self.recomputed.get_or_create(&[("reason", reason)]).inc();
+    }
+
+    pub(crate) fn count_unclaimed(&self, reason: &'static str) {
+        self.unclaimed.get_or_create(&[("reason", reason)]).inc();
+    }
+
+    pub(crate) fn set_kept_bytes(&self, bytes: usize) {
+        self.kept_bytes.set(bytes as i64);
+    }
+
+    pub(super) fn flush(&self) {
+        self.files.iter().flatten().for_each(LineFile::flush);
+    }
+}

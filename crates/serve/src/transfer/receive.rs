@@ -1,0 +1,133 @@
+//! The generation worker's half: judging a ticket, and fetching its KV.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use hilt_executor::{KvBlocks, KvFormat, Request};
+use reqwest::redirect::Policy;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::ticket::{Ticket, prompt_hash};
+use super::{PATH, PROOF_HEADER, Transceiver};
+use crate::store::now;
+use crate::telemetry::KvTransfer;
+
+/// A worker that takes longer than these to answer, or between bytes, has gone.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// It connects to a ticket's address and to no other: not to a proxy, nor where it is redirected.
+pub(super) fn client() -> reqwest::Result<reqwest::Client> {
+    let client = reqwest::Client::builder().no_proxy().redirect(Policy::none());
+    client.connect_timeout(CONNECT_TIMEOUT).read_timeout(SILENCE_TIMEOUT).build()
+}
+
+pub(super) struct Received {
+    pub(super) blocks: KvBlocks,
+    pub(super) transfer: KvTransfer,
+    /// To be held until the engine has copied the blocks.
+    pub(super) room: OwnedSemaphorePermit,
+}
+
+impl Transceiver {
+    /// The ticket, if it is signed and its KV would serve this worker. Otherwise, why not.
+    pub(super) fn accept(&self, sealed: &str) -> Result<Ticket, String> {
+        let ticket = self.signer.open(sealed);
+        let ticket = ticket.ok_or("encoded_opaque_state is not signed with this worker's internal_request_auth_key")?;
+        let describe = |KvFormat { model, precision, layout, tokens_per_block, block_bytes }: &KvFormat| {
+            let layout = format!("{layout}, {tokens_per_block} tokens in {block_bytes} bytes");
+            [("model", model.clone()), ("precision", precision.clone()), ("block layout", layout)]
+        };
+        match describe(&ticket.format).into_iter().zip(describe(&self.format)).find(|(theirs, own)| theirs != own) {
+            Some(((what, theirs), (_, own))) => {
+                Err(format!("the context worker's {what} is `{theirs}`, and this one's is `{own}`"))
+            }
+            None => Ok(ticket),
+        }
+    }
+
+    /// `None` if the request must compute its prompt, which is counted unless there was nothing to fetch.
+    pub(super) async fn receive(&self, ticket: &Ticket, request: &Request) -> Option<Received> {
+        let count = self.format.blocks_of(request.prompt.len());
+        let time_left = Duration::from_millis(ticket.expires_at.saturating_sub(now()).max(0) as u64);
+        let (reason, cause) = match () {
+            () if count == 0 => return None,
+            // A template may print the date, so even a sound router can cause this.
+            () if ticket.prompt != prompt_hash(request) => ("other_prompt", "it was for another prompt or salt".into()),
+            () if time_left.is_zero() => ("expired", "its ticket has expired; do the workers' clocks agree?".into()),
+            () if count > self.max_blocks => ("no_room", "it is above max_tokens_in_buffer".into()),
+            () => match tokio::time::timeout(time_left, self.fetch(ticket, count)).await {
+                Ok(Ok(received)) => return Some(received),
+                Ok(Err(cause)) => ("unavailable", format!("{cause:#}")),
+                Err(_) => ("expired", "it did not come in time".into()),
+            },
+        };
+        tracing::warn!("a prompt is computed again, without the KV from {}: {cause}", ticket.address);
+        self.telemetry.transfers.count_recomputed(reason);
+        None
+    }
+
+    async fn fetch(&self, ticket: &Ticket, count: usize) -> anyhow::Result<Received> {
+        let room = Arc::clone(&self.room_to_receive).acquire_many_owned(count as u32).await?;
+        let (id, started) = (ticket.id.to_string(), Instant::now());
+        let request = self.client.post(format!("http://{}{PATH}{id}", ticket.address));
+        let mut response = request.header(PROOF_HEADER, self.signer.proof(&id)).send().await?;
+        ensure!(response.status() == 200, "it answered {}", response.status());
+
+        let mut blocks = Blocks::new(count, self.format.block_bytes);
+        while let Some(bytes) = response.chunk().await? {
+            blocks.extend(&bytes).context("it sent too much")?;
+        }
+        let blocks = blocks.finish().context("it sent too little")?;
+        let transfer = KvTransfer { span: started..Instant::now(), bytes: blocks.bytes() };
+        self.telemetry.transfers.count_received(ticket.id, &transfer);
+        Ok(Received { blocks, transfer, room })
+    }
+}
+
+/// Cuts a stream of bytes into a known number of blocks of a known size.
+struct Blocks {
+    blocks: Vec<Vec<u8>>,
+    block_bytes: usize,
+    filled: usize,
+}
+
+impl Blocks {
+    fn new(count: usize, block_bytes: usize) -> Self {
+        Self { blocks: vec![Vec::new(); count], block_bytes, filled: 0 }
+    }
+
+    fn extend(&mut self, mut bytes: &[u8]) -> Option<()> {
+        while !bytes.is_empty() {
+            let block = self.blocks.get_mut(self.filled)?;
+            let room = self.block_bytes - block.len();
+            block.reserve_exact(room);
+            block.extend_from_slice(bytes.split_off(..room.min(bytes.len()))?);
+            self.filled += usize::from(block.len() == self.block_bytes);
+        }
+        Some(())
+    }
+
+    fn finish(self) -> Option<KvBlocks> {
+        (self.filled == self.blocks.len()).then(|| KvBlocks(self.blocks.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_are_cut_into_blocks_however_they_come_and_only_if_they_are_exactly_enough() {
+        let cut = |len: u8, piece: usize| {
+            let mut blocks = Blocks::new(3, 4);
+            Vec::from_iter(0..len).chunks(piece).try_for_each(|bytes| blocks.extend(bytes))?;
+            blocks.finish()
+        };
+        for piece in 1..14 {
+            assert_eq!(*cut(12, piece).unwrap().0, [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]);
+            assert_eq!([cut(0, piece), cut(11, piece), cut(13, piece)], [None, None, None]);
+        }
+    }
+}

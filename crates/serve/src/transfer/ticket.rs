@@ -1,0 +1,97 @@
+//! What workers sign: HMAC-SHA256 under the key that they share.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hilt_executor::{KvFormat, Request};
+use hmac::{Hmac, KeyInit, Mac};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::config::Secret;
+
+const TAG_BYTES: usize = 32;
+
+/// A context worker's word on where a prompt's KV is. Clients can read it, and cannot change it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Ticket {
+    /// `HOST:PORT`.
+    pub(super) address: String,
+    pub(super) id: u64,
+    /// From [`prompt_hash`].
+    pub(super) prompt: String,
+    /// Unix time in milliseconds.
+    pub(super) expires_at: i64,
+    pub(super) format: KvFormat,
+    /// So that both workers sample the same first token. Else a router that stops on the first's would stop too often.
+    pub(super) seed: u64,
+}
+
+/// The salt is part of it, since imported blocks join the prefix cache.
+pub(super) fn prompt_hash(request: &Request) -> String {
+    let mut digest = Sha256::new_with_prefix(serde_json::json!(request.cache_salt).to_string());
+    request.prompt.iter().for_each(|token| digest.update(token.to_le_bytes()));
+    BASE64_STANDARD.encode(digest.finalize())
+}
+
+pub(super) struct Signer(Hmac<Sha256>);
+
+impl Signer {
+    pub(super) fn new(key: &Secret) -> Self {
+        Self(Hmac::new_from_slice(key.0.as_bytes()).expect("HMAC takes a key of any length"))
+    }
+
+    /// The tag and then the ticket's JSON, in base64.
+    pub(super) fn seal(&self, ticket: &Ticket) -> String {
+        let json = serde_json::to_vec(ticket).expect("a ticket is plain data");
+        BASE64_STANDARD.encode([&self.mac("ticket", &json).finalize().into_bytes()[..], &json].concat())
+    }
+
+    /// `None` unless it was sealed under this key.
+    pub(super) fn open(&self, sealed: &str) -> Option<Ticket> {
+        let bytes = BASE64_STANDARD.decode(sealed).ok()?;
+        let (tag, json) = bytes.split_at_checked(TAG_BYTES)?;
+        self.mac("ticket", json).verify_slice(tag).ok()?;
+        serde_json::from_slice(json).ok()
+    }
+
+    /// What a worker shows to claim the KV with this id.
+    pub(super) fn proof(&self, id: &str) -> String {
+        BASE64_STANDARD.encode(self.mac("claim", id.as_bytes()).finalize().into_bytes())
+    }
+
+    pub(super) fn is_proof(&self, id: &str, proof: &[u8]) -> bool {
+        BASE64_STANDARD.decode(proof).is_ok_and(|tag| self.mac("claim", id.as_bytes()).verify_slice(&tag).is_ok())
+    }
+
+    /// The purpose keeps a tag that was made for one from serving the other.
+    fn mac(&self, purpose: &str, message: &[u8]) -> Hmac<Sha256> {
+        self.0.clone().chain_update(purpose).chain_update([0]).chain_update(message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_change_to_a_ticket_or_its_key_is_noticed() {
+        let [model, precision, layout] = ["m", "p", "l"].map(String::from);
+        let format = KvFormat { model, precision, layout, tokens_per_block: 32, block_bytes: 64 };
+        let ticket = Ticket { address: "a:1".into(), id: 7, prompt: "p".into(), expires_at: 9, format, seed: u64::MAX };
+        let [signer, other] = ["one", "two"].map(|key| Signer::new(&Secret(key.into())));
+        let sealed = signer.seal(&ticket);
+        assert_eq!((signer.open(&sealed), other.open(&sealed)), (Some(ticket), None));
+
+        let bytes = BASE64_STANDARD.decode(&sealed).unwrap();
+        for at in 0..bytes.len() {
+            let mut changed = bytes.clone();
+            changed[at] ^= 1;
+            assert!(
+                [&changed[..], &bytes[..at]].iter().all(|bytes| signer.open(&BASE64_STANDARD.encode(bytes)).is_none())
+            );
+        }
+        let proof = signer.proof("7");
+        assert!(signer.is_proof("7", proof.as_bytes()));
+        assert!(!signer.is_proof("8", proof.as_bytes()) && !other.is_proof("7", proof.as_bytes()));
+    }
+}
