@@ -17,6 +17,9 @@ metadata:
   name: hilt
 spec:
   # The autoscaler sets the replicas.
+
+  # Longer than the start-up probe allows.
+  progressDeadlineSeconds: 2100
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:

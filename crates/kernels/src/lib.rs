@@ -14,7 +14,7 @@ mod reference;
 mod weights;
 
 pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, TokenMask};
-pub use cpu::{Cpu, Isa};
+pub use cpu::{Cpu, Isa, memory_left};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, GemmTime, Target};
 pub use device::{AttentionOptions, Device, DeviceError, Heads, KvLayout, StepLimits, Write};

@@ -63,8 +63,9 @@ pub(crate) fn loading() -> Router {
 
 /// The middleware that counts the work in flight, and refuses more once the server is draining.
 pub(crate) async fn admit(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
-    // Probes must go on being answered, and KV that was promised must still be given out.
-    if request.method() != Method::POST || request.uri().path().starts_with(transfer::PATH) {
+    // Probes must go on being answered, KV that was promised given out, and work in flight open to cancelling.
+    let path = request.uri().path();
+    if request.method() != Method::POST || path.starts_with(transfer::PATH) || path.ends_with("/cancel") {
         return next.run(request).await;
     }
     let busy = state.lifecycle.busy();

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use axum::extract::DefaultBodyLimit;
@@ -115,13 +115,15 @@ impl Server {
             lifecycle.enter(Phase::Leaving);
             tokio::time::sleep(delay).await;
             lifecycle.enter(Phase::Draining);
-            if timeout(settings.shutdown_timeout.unwrap_or(Duration::MAX), lifecycle.idle()).await.is_err() {
+            let (started, allowed) = (Instant::now(), settings.shutdown_timeout.unwrap_or(Duration::MAX));
+            if timeout(allowed, lifecycle.idle()).await.is_err() {
                 tracing::warn!("the shutdown timeout has passed with requests in flight");
                 pipeline.cut_off();
                 let _ = timeout(LAST_WORDS, lifecycle.idle()).await;
             }
+            // Replies that are still being written, such as a batch's results, have the rest of the time.
             drop(close);
-            tokio::time::sleep(LAST_WORDS).await;
+            tokio::time::sleep(allowed.saturating_sub(started.elapsed()).max(LAST_WORDS)).await;
         };
         let failure = async {
             let (cause, grace) = (pipeline.watch(settings.health.stall_timeout).await, settings.health.exit_grace);

@@ -16,7 +16,7 @@ from typing import Any
 from router import WORKER_CONFIG, routing
 from server import post, serving
 
-MODEL = sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-360M-Instruct"
 CORES = sorted(os.sched_getaffinity(0))[:2]
 ROUNDS = 3
 

@@ -61,6 +61,11 @@ def test_they_agree_on_pods_ports_and_times():
     delay, readiness = config["serve_drain_delay_s"], CONTAINER["readinessProbe"]
     assert readiness["periodSeconds"] * readiness["failureThreshold"] + readiness["timeoutSeconds"] < delay
     assert delay + config["serve_graceful_shutdown_timeout_s"] + 10 < POD["spec"]["terminationGracePeriodSeconds"]
+    startup = CONTAINER["startupProbe"]
+    assert (
+        startup["periodSeconds"] * startup["failureThreshold"]
+        < OBJECTS["Deployment"]["spec"]["progressDeadlineSeconds"]
+    )
     assert config["health_config"]["probe_timeout_s"] < CONTAINER["livenessProbe"]["timeoutSeconds"]
 
 

@@ -123,7 +123,7 @@ def test_killing_a_replica_fails_only_what_was_in_flight_on_it(replicas):
         wait_until_served(attempts, survivor, CLIENTS)
     failed = [each for each in attempts if not each.is_whole]
     print(f"{len(failed)} of {len(attempts)} failed")
-    assert failed and all(each.replica == doomed.name and each.started < killed for each in failed), failed
+    assert failed and all(each.replica != survivor.name and each.started < killed for each in failed), failed
 
 
 def test_a_rolling_restart_fails_nothing(replicas):

@@ -9,7 +9,7 @@ use hilt_testkit::{TestServer, tiny_model};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::database::poll;
+use crate::database::{Database, poll};
 use crate::support::{
     CHAT, COMPLETIONS, Folder, MESSAGES, RESPONSES, joined, llama, llama_with_yaml, prompt, series, with, with_yaml,
 };
@@ -251,14 +251,34 @@ async fn without_its_kv_a_prompt_is_computed_again_and_counted() {
     assert_eq!(series(&context, "kv_transfer_kept_bytes", "").await, 0.0);
     recomputes(&second, "expired").await;
 
-    // Something else has the context worker's address by now.
+    // Something else has the context worker's address by now, and knows how much was to come.
+    let len = series(&generation, "kv_transfer_bytes_total", "received").await as usize;
     let (elsewhere, redirected) = impostor(200, String::new(), Vec::new()).await;
-    for (status, len) in [(200, 10), (200, 1 << 22), (307, 0)] {
+    for (status, len) in [(200, len), (307, 0)] {
         let (address, _) = impostor(status, format!("http://{elsewhere}/"), vec![0; len]).await;
         let context = worker(&format!("advertise_address: '{address}'"), "").await;
         recomputes(&prefill(&context, COMPLETIONS, &body).await, "unavailable").await;
     }
     assert_eq!(redirected.load(Ordering::Relaxed), 0);
+
+    generation.ok(COMPLETIONS, &with(second, json!({"echo": true}))).await;
+    assert_eq!(series(&generation, "kv_transfer_recomputed_total", "scored").await, 1.0);
+}
+
+#[tokio::test]
+async fn a_background_response_is_resumed_by_a_replica_that_takes_no_tickets() {
+    let database = Database::sqlite();
+    let rest = format!("store: '{}'\nstore_config: {{lease_s: 1}}\nserve_graceful_shutdown_timeout_s: 0", database.url);
+    let mut first = worker("", &rest).await;
+    let second = prefill(&first, RESPONSES, &json!({"input": "Hi", "background": true, "ignore_eos": true})).await;
+    let path = format!("{RESPONSES}/{}", first.ok(RESPONSES, &second).await["id"].as_str().unwrap());
+    first.terminate();
+    first.exit().await.unwrap();
+    let (other, _) = database.serve("lease_s: 1", &["--max-seq-len", "64"]).await;
+    assert_eq!(
+        poll(async || other.get(&path).await.1["status"].take(), |status| status != "in_progress").await,
+        "incomplete"
+    );
 }
 
 #[tokio::test]

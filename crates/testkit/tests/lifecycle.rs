@@ -2,12 +2,16 @@
 
 use std::path::Path;
 use std::sync::{Arc, Barrier};
+use std::time::Duration;
 
+use axum::body::Body;
+use futures_util::FutureExt;
 use hilt_executor::Executor;
 use hilt_serve::config::Settings;
 use hilt_serve::{Backend, Registry};
 use hilt_testkit::{FakeBackend, Step, TestServer, eventually, settings, tiny_model};
 use serde_json::{Value, json};
+use utoipa_axum::router::OpenApiRouter;
 
 use crate::database::{Database, on_both, poll};
 use crate::health::PROBE;
@@ -129,7 +133,7 @@ async fn assert_ended(server: &TestServer, [response, batch]: &[String; 2]) {
 
 async fn what_a_shutdown_cuts_off_is_finished_by_another_replica(database: Database) {
     let mut settings = database.settings("lease_s: 1", &[]);
-    settings.shutdown_timeout = Some(std::time::Duration::ZERO);
+    settings.shutdown_timeout = Some(Duration::ZERO);
     let (mut leaving, fake) = TestServer::fake_with(settings, Registry::builtin()).await;
     fake.script([Step::Hang]);
     let paths = start_stored_work(&leaving).await;
@@ -155,6 +159,34 @@ async fn a_drain_finishes_stored_work_that_any_replica_continues(database: Datab
     let id = paths[0].rsplit('/').next();
     other.ok(RESPONSES, &json!({"input": "More", "previous_response_id": id, "max_output_tokens": 1})).await;
     assert!(crate::support::last_prompt(&other, &fake).await.contains("Hi"));
+}
+
+#[tokio::test]
+async fn what_holds_up_a_drain_can_be_cancelled() {
+    let database = Database::sqlite();
+    let (mut server, fake) = database.serve("lease_s: 1", &[]).await;
+    fake.script([Step::Hang]);
+    let response = server.ok(RESPONSES, &json!({"input": "Hi", "background": true})).await;
+    server.terminate();
+    poll(async || json!(server.post("/tokenize", &chat(json!({}))).await.0), |status| status == 503).await;
+    server.ok(&format!("{RESPONSES}/{}/cancel", response["id"].as_str().unwrap()), &json!({})).await;
+    server.exit().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_slow_download_is_not_cut_short_without_a_deadline() {
+    let route = || {
+        // Longer than connections get to close once a deadline has passed.
+        let late = || tokio::time::sleep(Duration::from_secs(3)).map(|()| Ok::<_, std::io::Error>("all of it"));
+        OpenApiRouter::new().route("/slow", axum::routing::get(async move || Body::from_stream(late().into_stream())))
+    };
+    let (mut server, _) = TestServer::fake_with(settings(&[]).unwrap(), Registry::builtin().with_route(route)).await;
+    let started = std::time::Instant::now();
+    let download = server.request(reqwest::Method::GET, "/slow").send().await.unwrap();
+    server.terminate();
+    server.exit().await.unwrap();
+    assert!(started.elapsed() >= Duration::from_secs(3));
+    assert_eq!(download.text().await.unwrap(), "all of it");
 }
 
 #[tokio::test]

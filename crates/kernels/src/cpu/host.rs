@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// The least of what the machine and each enclosing cgroup have left. `None` off Linux.
-pub(crate) fn memory_left() -> Option<usize> {
+pub fn memory_left() -> Option<usize> {
     memory_left_in(&|path| std::fs::read_to_string(path).ok())
 }
 

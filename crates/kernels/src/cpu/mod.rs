@@ -27,6 +27,7 @@ use half::f16;
 
 use self::attention::Attention;
 use self::experts::{Activations, Experts, Mixture};
+pub use self::host::memory_left;
 use self::kv::KvCache;
 use self::matmul::Matmul;
 use self::matrix::Matrix;
@@ -130,7 +131,7 @@ impl Device for Cpu {
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
-        Ok(host::memory_left().map(|bytes| bytes / 2))
+        Ok(memory_left().map(|bytes| bytes / 2))
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {

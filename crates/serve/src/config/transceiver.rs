@@ -19,7 +19,8 @@ pub struct TransceiverSettings {
     pub key: Secret,
     /// How long KV is kept for its generation worker.
     pub timeout: Duration,
-    /// The most tokens of KV that are kept for others, and the most that wait to be used. Unset, as many as the pool.
+    /// The most tokens of KV that are kept for others, and the most that wait to be used. Unset, as many as the pool,
+    /// within a sixth of the memory left.
     pub max_tokens_in_buffer: Option<usize>,
     /// Where other workers reach this one. Unset, the address that each context request came to.
     pub advertise_address: Option<String>,

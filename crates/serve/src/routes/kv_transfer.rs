@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::HeaderMap;
+use axum::response::Response;
 use hilt_protocol::openai::ErrorBody;
 use hilt_protocol::{ApiError, ErrorKind};
 use utoipa_axum::router::OpenApiRouter;
@@ -27,7 +27,7 @@ async fn claim_kv(
     State(state): State<Arc<AppState>>,
     PathId(id): PathId,
     headers: HeaderMap,
-) -> Result<Body, OpenAiError> {
+) -> Result<Response, OpenAiError> {
     let absent = || ApiError::new(ErrorKind::NotFound, "this server has no cache_transceiver_config");
     Ok(state.pipeline.transceiver.as_ref().ok_or_else(absent)?.send(&id, &headers)?)
 }

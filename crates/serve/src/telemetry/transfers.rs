@@ -87,7 +87,7 @@ impl Transfers {
                 "kv_transfer_recomputed",
                 "Prompts computed again for want of their KV",
                 "reason",
-                &["unavailable", "expired", "other_prompt", "no_room"],
+                &["unavailable", "expired", "other_prompt", "scored", "no_room"],
             ),
             unclaimed: counters(
                 "kv_transfer_unclaimed",

@@ -12,6 +12,7 @@ mod ticket;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
+use hilt_executor::kernels::memory_left;
 use hilt_executor::{Executor, KvFormat};
 use tokio::sync::Semaphore;
 
@@ -24,7 +25,7 @@ use crate::telemetry::Telemetry;
 
 /// KV is fetched from here, with a ticket's id after it.
 pub(crate) const PATH: &str = "/_internal/kv/";
-/// Shows that the caller has the key, and has not only seen a ticket.
+/// Shows that the caller has the key, and has not only seen a ticket. In the reply it shows the same of the sender.
 const PROOF_HEADER: &str = "x-trtllm-disagg-auth";
 
 /// A worker's part in both halves.
@@ -51,7 +52,10 @@ impl Transceiver {
         let format =
             executor.kv_format().context("cache_transceiver_config is set, but this backend cannot move KV")?;
         let max_blocks = settings.max_tokens_in_buffer.map(|tokens| tokens.div_ceil(format.tokens_per_block));
-        let max_blocks = max_blocks.unwrap_or(executor.status().kv_blocks_total).min(u32::MAX as usize);
+        // A CPU's pool may yet take half of what is left, and a worker may fill both of its buffers.
+        let affordable = memory_left().map_or(usize::MAX, |bytes| bytes / 6 / format.block_bytes);
+        let max_blocks = max_blocks.unwrap_or(affordable.min(executor.status().kv_blocks_total)).min(u32::MAX as usize);
+        tracing::info!("KV is handed off through buffers of {} tokens", max_blocks * format.tokens_per_block);
         Ok(Self {
             signer: Signer::new(&settings.key),
             shelf: Mutex::default(),

@@ -9,10 +9,12 @@ use std::time::Instant;
 
 use axum::body::{Body, Bytes};
 use axum::http::HeaderMap;
+use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use hilt_executor::KvBlocks;
 use hilt_protocol::{ApiError, ErrorKind};
 
+use super::ticket::Party;
 use super::{PROOF_HEADER, Transceiver};
 use crate::lifecycle::Busy;
 use crate::telemetry::KvTransfer;
@@ -56,13 +58,14 @@ impl Transceiver {
     }
 
     /// The blocks with this id, one after another, if the headers prove that the caller has the key.
-    pub(crate) fn send(self: &Arc<Self>, id: &str, headers: &HeaderMap) -> Result<Body, ApiError> {
-        if !headers.get(PROOF_HEADER).is_some_and(|proof| self.signer.is_proof(id, proof.as_bytes())) {
+    pub(crate) fn send(self: &Arc<Self>, id: &str, headers: &HeaderMap) -> Result<Response, ApiError> {
+        if !headers.get(PROOF_HEADER).is_some_and(|proof| self.signer.is_proof(Party::Claimant, id, proof.as_bytes())) {
             return Err(ApiError::new(
                 ErrorKind::Forbidden,
                 "KV goes only to workers that have internal_request_auth_key",
             ));
         }
+        let proof = [(PROOF_HEADER, self.signer.proof(Party::Sender, id))];
         let gone = || ApiError::new(ErrorKind::NotFound, "this KV has expired, has been claimed, or was not kept");
         let Kept { id, blocks, busy } = id.parse().ok().and_then(|id| self.take(id)).ok_or_else(gone)?;
         let (telemetry, started, bytes) = (Arc::clone(&self.telemetry), Instant::now(), blocks.bytes());
@@ -72,7 +75,7 @@ impl Transceiver {
             Bytes::new()
         });
         let blocks = stream::iter(Arc::unwrap_or_clone(blocks.0)).map(Bytes::from);
-        Ok(Body::from_stream(blocks.chain(end).map(Ok::<_, Infallible>)))
+        Ok((proof, Body::from_stream(blocks.chain(end).map(Ok::<_, Infallible>))).into_response())
     }
 
     /// Gives up all that is kept.

@@ -33,6 +33,22 @@ pub(super) fn prompt_hash(request: &Request) -> String {
     BASE64_STANDARD.encode(digest.finalize())
 }
 
+/// Who is showing that they have the key.
+#[derive(Clone, Copy)]
+pub(super) enum Party {
+    Claimant,
+    Sender,
+}
+
+impl Party {
+    fn purpose(self) -> &'static str {
+        match self {
+            Self::Claimant => "claim",
+            Self::Sender => "send",
+        }
+    }
+}
+
 pub(super) struct Signer(Hmac<Sha256>);
 
 impl Signer {
@@ -54,16 +70,18 @@ impl Signer {
         serde_json::from_slice(json).ok()
     }
 
-    /// What a worker shows to claim the KV with this id.
-    pub(super) fn proof(&self, id: &str) -> String {
-        BASE64_STANDARD.encode(self.mac("claim", id.as_bytes()).finalize().into_bytes())
+    /// What a worker shows to claim or to send the KV with this id.
+    pub(super) fn proof(&self, party: Party, id: &str) -> String {
+        BASE64_STANDARD.encode(self.mac(party.purpose(), id.as_bytes()).finalize().into_bytes())
     }
 
-    pub(super) fn is_proof(&self, id: &str, proof: &[u8]) -> bool {
-        BASE64_STANDARD.decode(proof).is_ok_and(|tag| self.mac("claim", id.as_bytes()).verify_slice(&tag).is_ok())
+    pub(super) fn is_proof(&self, party: Party, id: &str, proof: &[u8]) -> bool {
+        BASE64_STANDARD
+            .decode(proof)
+            .is_ok_and(|tag| self.mac(party.purpose(), id.as_bytes()).verify_slice(&tag).is_ok())
     }
 
-    /// The purpose keeps a tag that was made for one from serving the other.
+    /// The purpose keeps a tag that was made for one from serving another.
     fn mac(&self, purpose: &str, message: &[u8]) -> Hmac<Sha256> {
         self.0.clone().chain_update(purpose).chain_update([0]).chain_update(message)
     }
@@ -90,8 +108,9 @@ mod tests {
                 [&changed[..], &bytes[..at]].iter().all(|bytes| signer.open(&BASE64_STANDARD.encode(bytes)).is_none())
             );
         }
-        let proof = signer.proof("7");
-        assert!(signer.is_proof("7", proof.as_bytes()));
-        assert!(!signer.is_proof("8", proof.as_bytes()) && !other.is_proof("7", proof.as_bytes()));
+        let proof = signer.proof(Party::Claimant, "7");
+        let holds = |signer: &Signer, party, id| signer.is_proof(party, id, proof.as_bytes());
+        assert!(holds(&signer, Party::Claimant, "7") && !holds(&signer, Party::Sender, "7"));
+        assert!(!holds(&signer, Party::Claimant, "8") && !holds(&other, Party::Claimant, "7"));
     }
 }

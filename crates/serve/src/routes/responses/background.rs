@@ -65,7 +65,9 @@ async fn resume(state: &Arc<AppState>, request: &str, body: &str) -> Result<(), 
     let mut body: Value = parse(body)?;
     let (id, created_at) = (body["id"].as_str().unwrap_or("").to_owned(), body["created_at"].as_i64().unwrap_or(0));
     let start = async {
-        let request = ResponseRequest::from_body(&Body::new(request.as_bytes())?)?;
+        let mut request = ResponseRequest::from_body(&Body::new(request.as_bytes())?)?;
+        // Its KV has been claimed, and this server may not even know the ticket's key.
+        (request.options.disaggregated_params, request.options.kv_transfer_params) = (None, None);
         Turn::start(Arc::clone(state), request, Some((id.clone(), created_at))).await
     };
     match start.await {
