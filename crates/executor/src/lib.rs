@@ -10,6 +10,7 @@ mod generation;
 mod metrics;
 pub mod model;
 mod request;
+mod timings;
 mod transfer;
 
 pub use async_trait::async_trait;
@@ -21,4 +22,7 @@ pub use hilt_kernels as kernels;
 pub use hilt_kernels::TokenMask;
 pub use metrics::{Drafts, Iteration, KvCounts, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline};
 pub use request::{Class, Request, Sampling};
+#[cfg(feature = "cuda")]
+pub use timings::time_cuda;
+pub use timings::{Timing, Timings};
 pub use transfer::{KvBlocks, KvFormat};

@@ -17,10 +17,8 @@ mod server;
 mod store;
 pub mod telemetry;
 pub mod text;
-mod timings;
 mod transfer;
 
 pub use command::{run, run_with};
 pub use registry::{Backend, Registry, Route, Task};
 pub use server::{AppState, Server};
-pub use timings::{Timing, Timings};

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use futures_util::future::BoxFuture;
-use hilt_executor::Executor;
 use hilt_executor::kernels::check::Finding;
+use hilt_executor::{Executor, Timings};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::config::Settings;
-use crate::{AppState, Timings, backends, routes};
+use crate::{AppState, backends, routes};
 
 /// A route plugin: gives its handlers together with their OpenAPI paths.
 pub type Route = fn() -> OpenApiRouter<Arc<AppState>>;

@@ -53,7 +53,7 @@ impl Backend for AutoBackend {
     }
 
     #[cfg(feature = "cuda")]
-    fn timings(&self, tiny: bool) -> anyhow::Result<crate::Timings> {
+    fn timings(&self, tiny: bool) -> anyhow::Result<hilt_executor::Timings> {
         cuda::CudaBackend.timings(tiny)
     }
 }

@@ -2,16 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
-use futures_util::future::try_join_all;
-use hilt_executor::kernels::{Cuda, Device, DeviceError, Gate, GemmTime};
-use hilt_executor::model::{Cost, ModelConfig, Preset};
-use hilt_executor::{Engine, EngineConfig, Event, Executor, FinishReason, Request, Sampling, StartError, StepTime};
+use hilt_kernels::{Cuda, Device, DeviceError, Gate, GemmTime};
 
-use super::DEFAULT_MEMORY_FRACTION;
-use crate::{Timing, Timings};
+use super::{Timing, Timings};
+use crate::model::{Cost, ModelConfig, Preset};
+use crate::{Engine, EngineConfig, Event, Executor, FinishReason, Metrics, Request, Sampling, StartError, StepTime};
 
-pub(super) struct Sizes {
+/// The share of the GPU's free memory that a model's KV may take.
+const MEMORY_FRACTION: f64 = 0.9;
+
+struct Sizes {
     models: [(Preset, ModelConfig); 2],
     /// Of the square GEMM that gives the ceiling.
     side: usize,
@@ -27,7 +27,7 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    pub(super) fn real() -> Self {
+    fn real() -> Self {
         Self {
             models: Preset::ALL.map(|preset| (preset, preset.config())),
             side: 8192,
@@ -40,7 +40,7 @@ impl Sizes {
         }
     }
 
-    pub(super) fn tiny() -> Self {
+    fn tiny() -> Self {
         Self {
             models: Preset::ALL.map(|preset| (preset, preset.scaled_down(2, 64))),
             side: 128,
@@ -54,7 +54,9 @@ impl Sizes {
     }
 }
 
-pub(super) fn measure(sizes: Sizes) -> anyhow::Result<Timings> {
+/// Times the first GPU, at real sizes or at `tiny` ones. It must not be called on an async runtime.
+pub fn time_cuda(tiny: bool) -> Result<Timings, StartError> {
+    let sizes = if tiny { Sizes::tiny() } else { Sizes::real() };
     let Sizes { side, spread, span, .. } = sizes;
     let mut gpu = Cuda::new(0.0)?;
     let (copy, square) = (gpu.time_copy(2 * spread, span)?, gpu.time_gemm((side, side, None), &[side], 1, span)?[0]);
@@ -74,7 +76,7 @@ pub(super) fn measure(sizes: Sizes) -> anyhow::Result<Timings> {
     }
     drop(gpu);
 
-    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().build().map_err(DeviceError::from)?;
     for (preset, model) in &sizes.models {
         let (most, context) = (sizes.batches[2], (sizes.prompt + sizes.steps).next_multiple_of(32));
         let pool = (most + 1) * context;
@@ -83,7 +85,7 @@ pub(super) fn measure(sizes: Sizes) -> anyhow::Result<Timings> {
             max_seq_len: Some(pool.min(model.context)),
             ..EngineConfig::for_gpu()
         };
-        match Engine::with_random_weights(Cuda::new(DEFAULT_MEMORY_FRACTION)?, model, &config) {
+        match Engine::with_random_weights(Cuda::new(MEMORY_FRACTION)?, model, &config) {
             Err(StartError::Device(cause @ DeviceError::OutOfDeviceMemory { .. })) => {
                 tracing::warn!("{} is not timed: {cause}", preset.name());
             }
@@ -102,7 +104,7 @@ fn time_kernels(
     (name, model): (&str, &ModelConfig),
     sizes: &Sizes,
     timings: &mut Timings,
-) -> anyhow::Result<()> {
+) -> Result<(), DeviceError> {
     let ModelConfig { hidden, intermediate, heads, .. } = *model;
     let layers = [
         ("qkv", (hidden, heads.qkv_width(), None)),
@@ -131,7 +133,7 @@ async fn time_model(
     (name, model): (&str, &ModelConfig),
     sizes: &Sizes,
     timings: &mut Timings,
-) -> anyhow::Result<()> {
+) -> Result<(), DeviceError> {
     let (&Sizes { prompt, steps, .. }, mut rng) = (sizes, fastrand::Rng::with_seed(1));
     let mut prompts = |count: usize| -> Vec<Vec<u32>> {
         (0..count).map(|_| (0..prompt).map(|_| rng.u32(..model.vocab as u32)).collect()).collect()
@@ -150,7 +152,7 @@ async fn time_model(
         timings.add_model(format!("{name} prefill {batch} of {prompt}"), cost, time, batch * prompt);
 
         // The prompts are now cached. The first and last steps are left out, since not all sequences are in them.
-        let last = generate(engine, &prompts, steps).await?.pop().context("a batch has sequences")?;
+        let last = generate(engine, &prompts, steps).await?;
         let time = (last[steps * 3 / 4].span.end - last[steps / 4].span.end) / (steps / 2) as u32;
         let cost = Cost::step(model, [batch, 1, prompt + steps / 2]);
         timings.add_model(format!("{name} decode {batch} after {prompt}"), cost, time, batch);
@@ -158,23 +160,26 @@ async fn time_model(
     Ok(())
 }
 
-/// Continues all the prompts greedily and at once, and gives the steps that each took part in.
-async fn generate(engine: &Engine, prompts: &[Vec<u32>], max_tokens: usize) -> anyhow::Result<Vec<Vec<StepTime>>> {
-    let one = async |prompt: &Vec<u32>| {
+/// Continues all the prompts greedily and at once, and gives the steps that the last took part in.
+async fn generate(engine: &Engine, prompts: &[Vec<u32>], max_tokens: usize) -> Result<Vec<StepTime>, DeviceError> {
+    let (mut generations, mut steps) = (Vec::new(), Vec::new());
+    for prompt in prompts {
         let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
         let request = Request { max_tokens, sampling, return_perf_metrics: true, ..Request::new(&prompt[..]) };
-        let mut generation = engine.generate(request).await?;
-        loop {
-            match generation.next().await {
-                Some(Event::Finished(FinishReason::Length, metrics)) => {
-                    return Ok(metrics.perf.context("no steps")?.steps);
+        generations.push(engine.generate(request).await.map_err(|refusal| DeviceError::Fault(refusal.to_string()))?);
+    }
+    for mut generation in generations {
+        while let Some(event) = generation.next().await {
+            match event {
+                Event::Finished(FinishReason::Length, Metrics { perf: Some(perf), .. }) => steps = perf.steps,
+                Event::Finished(reason, _) => {
+                    return Err(DeviceError::Fault(format!("a timed request ended early: {reason:?}")));
                 }
-                Some(Event::Finished(reason, _)) => bail!("a timed request ended early: {reason:?}"),
                 _ => {}
             }
         }
-    };
-    try_join_all(prompts.iter().map(one)).await
+    }
+    Ok(steps)
 }
 
 impl Timings {

@@ -1,8 +1,14 @@
 //! What `hilt check --timings` reports, as a table and as JSON.
 
+#[cfg(feature = "cuda")]
+mod cuda;
+
 use std::fmt;
 
 use serde::Serialize;
+
+#[cfg(feature = "cuda")]
+pub use self::cuda::time_cuda;
 
 /// How fast a device is, beside its own ceilings.
 #[derive(Clone, Debug, Serialize)]

@@ -1,17 +1,15 @@
 //! `--backend cuda`.
 
-mod timings;
-
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use hilt_executor::kernels::check::{self, Finding};
 use hilt_executor::kernels::{Cuda, Dtype, Quantization, Target};
-use hilt_executor::{Engine, Executor, check_device};
+use hilt_executor::{Engine, Executor, Timings, check_device, time_cuda};
 
+use crate::Backend;
 use crate::config::Settings;
-use crate::{Backend, Timings};
 
 /// trtllm-serve's.
 const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
@@ -69,6 +67,6 @@ impl Backend for CudaBackend {
     }
 
     fn timings(&self, tiny: bool) -> anyhow::Result<Timings> {
-        timings::measure(if tiny { timings::Sizes::tiny() } else { timings::Sizes::real() })
+        Ok(time_cuda(tiny)?)
     }
 }
