@@ -21,7 +21,9 @@ pub enum ErrorKind {
     ContextLength,
     /// `priority` is out of range.
     Unprocessable,
-    /// The caller has not shown that it may.
+    /// The API key is missing or wrong.
+    Unauthorized,
+    /// The caller is of a kind that may not do this.
     Forbidden,
     /// There is no such route, or no such stored object.
     NotFound,
@@ -42,6 +44,7 @@ impl ErrorKind {
     pub fn status(self) -> u16 {
         match self {
             Self::Invalid | Self::ContextLength => 400,
+            Self::Unauthorized => 401,
             Self::Forbidden => 403,
             Self::NotFound => 404,
             Self::MethodNotAllowed => 405,

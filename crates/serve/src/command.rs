@@ -56,7 +56,7 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
             server = Server::start(&settings, registry) => server?,
             _ = next_signal() => return Ok(()),
         };
-        announce(&server.state().model_name, server.address());
+        announce(&server.state().model_name, server.address(), settings.access.api_key.is_some());
 
         // The first signal drains, and a second does not wait for that.
         let (drain, draining) = tokio::sync::oneshot::channel();
@@ -108,15 +108,16 @@ fn start_logging(level: LevelFilter) {
         tracing_subscriber::registry().with(lines.with_ansi(std::io::stderr().is_terminal())).with(filter).try_init();
 }
 
-fn announce(model: &str, mut address: SocketAddr) {
+fn announce(model: &str, mut address: SocketAddr, has_key: bool) {
     if address.ip().is_unspecified() {
         address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
     }
     let body = r#"{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}"#;
+    let key = if has_key { r#" -H "Authorization: Bearer $HILT_API_KEY""# } else { "" };
     // A closed stdout is no reason to stop serving.
     let _ = writeln!(
         std::io::stdout(),
         "Hilt is ready: {model} at http://{address}\n\n  \
-         curl http://{address}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'\n"
+         curl http://{address}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n"
     );
 }

@@ -2,6 +2,7 @@
 //!
 //! To add a route or an executor from another crate, put it in a [`Registry`] and call [`run`].
 
+mod access;
 mod backends;
 mod command;
 pub mod config;

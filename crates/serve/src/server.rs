@@ -21,7 +21,7 @@ use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::telemetry::{self, Telemetry};
 use crate::transfer::{self, Transceiver};
-use crate::{Backend, Registry, Task, http};
+use crate::{Backend, Registry, Task, access, http};
 
 /// At the end of a drain: how long the work that is cut off has to say so, and then connections to close.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -67,6 +67,9 @@ impl Server {
         let listener =
             listener.with_context(|| format!("could not listen on {host}:{port} (see --host and --port)"))?;
         let listener = listener.into_std()?;
+        if settings.access.api_key.is_none() && !listener.local_addr()?.ip().to_canonical().is_loopback() {
+            tracing::warn!("anyone who can reach {host} can use this server; set HILT_API_KEY to ask for a key");
+        }
         let early = axum::serve(TcpListener::from_std(listener.try_clone()?)?, lifecycle::loading());
         let (listener, lifecycle) = (TcpListener::from_std(listener)?, Lifecycle::default());
         let (store, model_name, pipeline) = tokio::select! {
@@ -85,8 +88,10 @@ impl Server {
             .layer(middleware::map_response(http::coalesce_events))
             .layer(middleware::map_response(transfer::add_offer))
             .layer(middleware::from_fn_with_state(Arc::clone(&state), lifecycle::admit))
+            .layer(middleware::from_fn_with_state(Arc::clone(&state), access::guard))
             .layer(middleware::from_fn_with_state(Arc::clone(&state.pipeline.telemetry), telemetry::observe))
             .with_state(Arc::clone(&state));
+        let router = access::cors(&settings.access).into_iter().fold(router, Router::layer);
         Ok(Self { address: listener.local_addr()?, listener, router, state, tasks: registry.tasks.clone() })
     }
 

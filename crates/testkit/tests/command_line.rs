@@ -48,7 +48,6 @@ impl Running {
     }
 
     /// Ends it, and gives what it logged.
-    #[cfg(feature = "cuda")]
     pub(crate) fn log(mut self) -> String {
         self.child.kill().unwrap();
         std::io::read_to_string(self.child.stderr.take().unwrap()).unwrap()

@@ -1,5 +1,6 @@
 //! Tests of the whole server, a file per topic.
 
+mod access;
 mod accuracy;
 mod agents;
 mod bad_requests;

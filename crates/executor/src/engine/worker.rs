@@ -78,7 +78,8 @@ impl<D: Device> Worker<D> {
         let mut arrivals = 0;
         while self.receive() {
             // The rest have only just been looked at.
-            if std::mem::replace(&mut arrivals, self.scheduler.arrivals()) != arrivals {
+            if self.scheduler.arrivals() > arrivals {
+                arrivals = self.scheduler.arrivals();
                 self.retire(Sequence::has_ended, &FinishReason::Stopped);
             }
             if !self.is_idle() {

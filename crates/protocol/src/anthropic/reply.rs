@@ -95,6 +95,8 @@ struct AnthropicErrorDetail {
 impl From<ApiError> for AnthropicErrorBody {
     fn from(ApiError { kind, message, .. }: ApiError) -> Self {
         let r#type = match kind {
+            ErrorKind::Unauthorized => "authentication_error",
+            ErrorKind::Forbidden => "permission_error",
             ErrorKind::NotFound => "not_found_error",
             ErrorKind::TooLarge => "request_too_large",
             ErrorKind::Overloaded => "rate_limit_error",

@@ -133,7 +133,7 @@ pub struct ErrorDetail {
     /// The request field at fault.
     #[schema(required)]
     pub param: Option<String>,
-    /// `context_length_exceeded`, or null.
+    /// `context_length_exceeded`, `invalid_api_key`, or null.
     #[schema(required)]
     pub code: Option<&'static str>,
 }
@@ -141,7 +141,11 @@ pub struct ErrorDetail {
 impl From<ApiError> for ErrorBody {
     fn from(ApiError { kind, message, param }: ApiError) -> Self {
         let r#type = if kind.status() >= 500 { "server_error" } else { "invalid_request_error" };
-        let code = (kind == ErrorKind::ContextLength).then_some("context_length_exceeded");
+        let code = match kind {
+            ErrorKind::ContextLength => Some("context_length_exceeded"),
+            ErrorKind::Unauthorized => Some("invalid_api_key"),
+            _ => None,
+        };
         Self { error: ErrorDetail { message, r#type, param, code } }
     }
 }

@@ -55,6 +55,12 @@ pub struct ServeFlags {
     /// The port to listen on; 0 picks a free one [default: 8000]
     #[arg(long)]
     pub(super) port: Option<u16>,
+    /// The key that clients must send. HILT_API_KEY sets it too, and keeps it out of the list of processes
+    #[arg(long, value_name = "KEY", alias = "api_key")]
+    pub(super) api_key: Option<String>,
+    /// A web origin whose pages may call this server, or * for all. It can be given several times
+    #[arg(long = "allowed-origin", value_name = "ORIGIN")]
+    pub(super) allowed_origins: Vec<String>,
     /// The name that replies give the model [default: the hub id, or the folder's name]
     #[arg(long, value_name = "NAME", alias = "served_model_name")]
     pub(super) served_model_name: Option<String>,

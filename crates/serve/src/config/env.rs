@@ -26,6 +26,8 @@ pub struct Environment {
     pub disable_response_store: bool,
     /// `XDG_DATA_HOME`, or its default under `HOME`.
     pub data_home: Option<PathBuf>,
+    /// `HILT_API_KEY`. An empty one is kept and refused, since a secret that failed to expand must not open the server.
+    pub api_key: Option<Secret>,
     /// `HILT_INTERNAL_REQUEST_AUTH_KEY`, which beats the file's key.
     pub internal_request_auth_key: Option<Secret>,
     pub(crate) otel: OtelEnvironment,
@@ -75,6 +77,7 @@ impl Environment {
             disable_response_store: set("TRTLLM_RESPONSES_API_DISABLE_STORE").is_some(),
             data_home: (set("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute()))
                 .or(set("HOME").map(|home| PathBuf::from(home).join(".local/share"))),
+            api_key: variable("HILT_API_KEY").map(|key| Secret(key.to_string_lossy().trim().into())),
             internal_request_auth_key: text("HILT_INTERNAL_REQUEST_AUTH_KEY").map(Secret),
             otel: OtelEnvironment {
                 is_disabled: is_true("OTEL_SDK_DISABLED") || lacks("OTEL_TRACES_EXPORTER", "otlp"),

@@ -8,6 +8,7 @@ use hilt_executor::model::read_text;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::Secret;
 use super::cli::{KvCacheDtype, ReasoningParser, ToolParser, WeightType};
 use super::graphs::MaxGraphBatch;
 use super::health::HealthConfig;
@@ -15,12 +16,13 @@ use super::scheduler::SchedulerConfig;
 use super::speculation::SpeculativeConfig;
 use super::store::StoreConfig;
 use super::telemetry::Buckets;
-use super::transceiver::{Secret, TransceiverConfig};
+use super::transceiver::TransceiverConfig;
 
 #[derive(Default, Deserialize)]
 pub(super) struct ConfigFile {
     pub(super) host: Option<String>,
     pub(super) port: Option<u16>,
+    pub(super) allowed_origins: Option<Vec<String>>,
     pub(super) served_model_name: Option<String>,
     pub(super) tokenizer: Option<String>,
     pub(super) revision: Option<String>,
@@ -96,6 +98,7 @@ const KEYS: &[(Handling, &[&str])] = &[
         &[
             "host",
             "port",
+            "allowed_origins",
             "served_model_name",
             "tokenizer",
             "revision",

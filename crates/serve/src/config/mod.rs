@@ -1,5 +1,6 @@
 //! Settings. Flags, the YAML file and the environment are read here and nowhere else.
 
+mod access;
 mod cli;
 mod env;
 mod file;
@@ -18,6 +19,7 @@ use anyhow::{Context, ensure};
 use hilt_executor::EngineConfig;
 use hilt_executor::kernels::{Dtype, Quantization};
 
+pub use self::access::{AccessSettings, Secret};
 pub use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
 use self::cli::{KvCacheDtype, WeightType};
 pub use self::env::Environment;
@@ -28,7 +30,7 @@ use self::speculation::SpeculativeConfig;
 pub use self::store::{StoreLocation, StoreSettings};
 pub(crate) use self::telemetry::Bounds;
 pub use self::telemetry::{Otlp, TelemetrySettings};
-pub use self::transceiver::{Secret, TransceiverSettings};
+pub use self::transceiver::TransceiverSettings;
 
 /// Everything that a server is told, with the defaults filled in.
 #[derive(Clone, Debug)]
@@ -52,6 +54,8 @@ pub struct Settings {
     pub host: String,
     /// The port to listen on; 0 picks a free one.
     pub port: u16,
+    /// Who may use it.
+    pub access: AccessSettings,
     /// The name of the executor.
     pub backend: String,
     /// Threads for the CPU kernels.
@@ -142,6 +146,12 @@ impl Settings {
         let shutdown_timeout = file.serve_graceful_shutdown_timeout_s.map(Duration::try_from_secs_f64).transpose();
         let drain_delay = Duration::try_from_secs_f64(file.serve_drain_delay_s.unwrap_or(0.0));
         let key = environment.internal_request_auth_key.clone().or(file.internal_request_auth_key);
+        let api_key = flags.api_key.map(Secret).or(environment.api_key.clone());
+        let origins = if flags.allowed_origins.is_empty() {
+            file.allowed_origins.unwrap_or_default()
+        } else {
+            flags.allowed_origins
+        };
         Ok(Self {
             model: flags.model,
             tokenizer: flags.tokenizer.or(file.tokenizer),
@@ -152,6 +162,7 @@ impl Settings {
             reasoning_parser: flags.reasoning_parser.or(file.reasoning_parser).unwrap_or_default(),
             host: flags.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.or(file.port).unwrap_or(8000),
+            access: AccessSettings::resolve(api_key, &origins)?,
             backend: flags.backend.or(file.backend).unwrap_or_else(|| "auto".into()),
             threads: flags.threads.or(file.threads).map_or(cores, NonZeroUsize::from),
             cpu_kernels: flags.cpu_kernels,

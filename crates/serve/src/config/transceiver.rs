@@ -1,12 +1,13 @@
 //! `cache_transceiver_config` and `internal_request_auth_key`.
 
-use std::fmt;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use axum::http::uri::Authority;
 use serde::Deserialize;
+
+use super::Secret;
 
 /// A shorter key could be guessed from any ticket, which clients see.
 const MIN_KEY_BYTES: usize = 16;
@@ -24,16 +25,6 @@ pub struct TransceiverSettings {
     pub max_tokens_in_buffer: Option<usize>,
     /// Where other workers reach this one. Unset, the address that each context request came to.
     pub advertise_address: Option<String>,
-}
-
-/// Text that stays out of logs.
-#[derive(Clone, Deserialize)]
-pub struct Secret(pub(crate) String);
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("<secret>")
-    }
 }
 
 #[derive(Deserialize)]

@@ -1,0 +1,55 @@
+//! `--api-key` and `--allowed-origin`.
+
+use std::fmt;
+
+use anyhow::{Context, ensure};
+use axum::http::{HeaderValue, Uri};
+use serde::Deserialize;
+
+/// Who may use the server.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AccessSettings {
+    /// Unset, no key is asked for.
+    pub api_key: Option<Secret>,
+    /// The web pages that may call it from another origin, as browsers spell them. `*` is every page.
+    pub allowed_origins: Vec<HeaderValue>,
+}
+
+/// Text that stays out of logs.
+#[derive(Clone, Deserialize)]
+pub struct Secret(pub(crate) String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("<secret>")
+    }
+}
+
+impl AccessSettings {
+    pub(super) fn resolve(api_key: Option<Secret>, origins: &[String]) -> anyhow::Result<Self> {
+        let is_sendable = |Secret(key): &Secret| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            api_key.as_ref().is_none_or(is_sendable),
+            "the API key must be visible ASCII with no spaces, and not be empty"
+        );
+        let origin = |given: &String| {
+            let origin = if given == "*" { Some(given.clone()) } else { as_browsers_spell_it(given) };
+            origin.and_then(|origin| origin.parse().ok()).with_context(|| {
+                format!(
+                    "the allowed origin `{given}` must be `*`, or like https://app.example or http://localhost:3000"
+                )
+            })
+        };
+        Ok(Self { api_key, allowed_origins: origins.iter().map(origin).collect::<anyhow::Result<_>>()? })
+    }
+}
+
+/// In lower case, with no slash at the end and no port that is the scheme's own.
+fn as_browsers_spell_it(origin: &str) -> Option<String> {
+    let uri: Uri = origin.to_ascii_lowercase().parse().ok()?;
+    let (scheme, host) = (uri.scheme_str()?, uri.host()?);
+    let port = uri.port_u16().filter(|&port| !matches!((scheme, port), ("http", 80) | ("https", 443)));
+    let is_bare = uri.path() == "/" && uri.query().is_none() && !host.contains('*');
+    is_bare.then(|| format!("{scheme}://{host}{}", port.map(|port| format!(":{port}")).unwrap_or_default()))
+}
