@@ -156,7 +156,7 @@ shared! {
         /// The rows in one copy through the tensor map.
         box_rows: u32,
         stages: u32,
-        /// Steps whose weights are fetched before earlier kernels end: into the stages, and then into the L2 cache.
+        /// Steps whose weights are fetched before earlier kernels end; at most one for each stage.
         early_steps: u32,
         unused: u32,
     }

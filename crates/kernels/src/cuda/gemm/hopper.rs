@@ -1,4 +1,6 @@
 //! Hopper's GEMMs: persistent blocks, for which the host chooses the tile, the pipeline and how far tiles are shared.
+//!
+//! The sizes and costs here are reasoned from the H100's data sheet, and have not been tuned on a card.
 
 use super::{Groups, MIN_SLICE_STEPS};
 use crate::cuda::driver::{Grid, Launch, Target};

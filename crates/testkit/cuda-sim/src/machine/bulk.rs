@@ -6,15 +6,6 @@ use crate::ptx::{Address, PARAMETER_WINDOW, Register};
 use crate::tensor_map::{Tiles, swizzle};
 
 impl Warp {
-    /// A lane's address and length for a plain copy or a prefetch.
-    pub(super) fn bulk_source(&self, from: Address, len: Register, lane: usize) -> Result<(u64, usize), String> {
-        let len = self.registers[len][lane] as u32 as usize;
-        if len == 0 || !len.is_multiple_of(16) {
-            return Err(format!("misaligned: a bulk copy of {len} bytes"));
-        }
-        Ok((self.locate(from, lane, 16)?.1, len))
-    }
-
     pub(super) fn copy_bulk(
         &self,
         [to, from, mbarrier]: [Address; 3],
@@ -22,7 +13,10 @@ impl Warp {
         lane: usize,
         block: &mut Block<'_>,
     ) -> Result<(), String> {
-        let (from, len) = self.bulk_source(from, len, lane)?;
+        let (from, len) = (self.locate(from, lane, 16)?.1, self.registers[len][lane] as u32 as usize);
+        if len == 0 || !len.is_multiple_of(16) {
+            return Err(format!("misaligned: a bulk copy of {len} bytes"));
+        }
         let mut bytes = vec![0; len];
         block.global.load(from, &mut bytes, self.is_early(lane))?;
         block.shared.copy_bulk(

@@ -71,9 +71,6 @@ impl Warp {
             Hopper::CopyTensor { to, map, corner, mbarrier } => {
                 self.copy_tensor([to, mbarrier], (map, corner), lane, block)
             }
-            Hopper::Prefetch { from, len } => {
-                self.bulk_source(from, len, lane).and_then(|(from, len)| block.global.prefetch(from, len))
-            }
             Hopper::Reduce { to, from } => {
                 let (address, mut pairs) = (self.locate(to, lane, 16)?.1, [[0; 2]; 8]);
                 block.global.load(address, pairs.as_flattened_mut(), self.is_early(lane))?;

@@ -89,11 +89,6 @@ impl Global {
         allocation.write(offset, bytes);
         Ok(())
     }
-
-    /// A kernel's prefetch, which only has to be in bounds.
-    pub(crate) fn prefetch(&mut self, address: u64, len: usize) -> Result<(), String> {
-        find(&mut self.allocations, address, len).map(drop)
-    }
 }
 
 #[inline]

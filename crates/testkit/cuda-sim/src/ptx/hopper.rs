@@ -34,10 +34,6 @@ pub(crate) enum Hopper {
         corner: [Register; 2],
         mbarrier: Address,
     },
-    Prefetch {
-        from: Address,
-        len: Register,
-    },
     /// Four 8 x 8 matrices, transposed.
     StoreMatrices {
         to: Address,
@@ -115,9 +111,6 @@ pub(super) fn decode(opcode: &str, operands: &[Operand], initial: &[u64]) -> Opt
             corner: corner[..].try_into().ok()?,
             mbarrier: shared(base, offset),
         },
-        ("cp.async.bulk.prefetch.L2.global", [Memory(base, offset), Value(len)]) => {
-            Hopper::Prefetch { from: global(base, offset), len: *len }
-        }
         ("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16", [Memory(base, offset), List(from)]) => {
             Hopper::StoreMatrices { to: shared(base, offset), from: from[..].try_into().ok()? }
         }

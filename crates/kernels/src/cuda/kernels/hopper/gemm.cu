@@ -63,18 +63,16 @@ INLINE void each_step(const Gemm& p, Visit visit) {
 template <class Pipe>
 INLINE void produce(const HopperGemm& p, const TensorMap& x, Pipe pipe) {
     const Gemm& gemm = p.gemm;
-    auto bands = [&](const Segment& segment) { return segment.first_output + BAND < gemm.outputs ? 2u : 1u; };
-    auto chunk = [&](const Segment& segment, u32 band, u32 step) {
-        return segment.work.matrix + (u64(segment.first_output / BAND + band) * (gemm.inputs / ALIGN) + step) * Pipe::CHUNK_BYTES;
-    };
     auto load_weights = [&](const Pipe& to, const Segment& segment, u32 step) {
+        u32 bands = segment.first_output + BAND < gemm.outputs ? 2 : 1;
         u32 rows = (segment.work.rows + p.box_rows - 1) / p.box_rows * p.box_rows;
         Barrier& full = to.header.full[to.stage];
-        full.arrive_and_expect_tx(bands(segment) * Pipe::CHUNK_BYTES + rows * ROW_BYTES);
-        for (u32 band = 0; band < bands(segment); band++) {
+        full.arrive_and_expect_tx(bands * Pipe::CHUNK_BYTES + rows * ROW_BYTES);
+        for (u32 band = 0; band < bands; band++) {
+            u64 chunk = u64(segment.first_output / BAND + band) * (gemm.inputs / ALIGN) + step;
             // CuTe's bulk copy takes no cache hint.
             asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-                         "r"(cute::cast_smem_ptr_to_uint(to.weights(band))), "l"(chunk(segment, band, step)), "n"(Pipe::CHUNK_BYTES),
+                         "r"(cute::cast_smem_ptr_to_uint(to.weights(band))), "l"(segment.work.matrix + chunk * Pipe::CHUNK_BYTES), "n"(Pipe::CHUNK_BYTES),
                          "r"(cute::cast_smem_ptr_to_uint(&full)), "l"(p.weights_policy) : "memory");
         }
     };
@@ -85,15 +83,10 @@ INLINE void produce(const HopperGemm& p, const TensorMap& x, Pipe pipe) {
     if (p.early_steps > 0) {
         Pipe ahead = pipe;
         each_step(gemm, [&](const Segment& segment, u32 step) {
-            if (early < p.stages) {
-                load_weights(ahead, segment, step);
-                ahead.advance();
-            } else {
-                for (u32 band = 0; band < bands(segment); band++) cute::SM90_BULK_COPY_G2S::PREFETCH::copy(chunk(segment, band, step), Pipe::CHUNK_BYTES);
-            }
+            load_weights(ahead, segment, step);
+            ahead.advance();
             return ++early < p.early_steps;
         });
-        early = min(early, p.stages);
     }
     wait_for_earlier_kernels();
 
