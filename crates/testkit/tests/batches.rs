@@ -133,13 +133,18 @@ async fn replicas_share_the_items_of_their_own_model(database: Database) {
 }
 
 async fn a_dead_replicas_items_go_to_another_and_a_late_result_is_dropped(database: Database) {
-    let (slow, stuck) = database.serve("lease_s: 1000", &[]).await;
+    // With a slot to spare, it could take its own items again once its lease is void.
+    let (slow, stuck) = database.serve("lease_s: 1000", &["--max-batch-size", "3"]).await;
     stuck.script([Step::Hang, Step::Fail("late".into())]);
     let batch = slow.ok(BATCHES, &batch_of(3)).await;
     eventually("it has them", || slow.status().running == 3).await;
-    // As if it had been frozen for longer than its lease.
-    database.execute("UPDATE workers SET alive_until = 0").await;
-    let (other, _) = database.serve("lease_s: 1", &[]).await;
+    let (other, heir) = database.serve("lease_s: 1", &[]).await;
+    // As if it had been frozen for longer than its lease. A claim that is still under way may renew that.
+    let freeze = async || {
+        database.execute("UPDATE workers SET alive_until = 0").await;
+        json!(heir.requests().len())
+    };
+    poll(freeze, |taken| taken != 0).await;
     let expected = results(&other, &batch).await;
     assert_eq!(expected.0, json!({"succeeded": 3}));
     drop(other);
