@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use axum::extract::{ConnectInfo, Request, State};
+use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, header};
 use axum::middleware::Next;
@@ -14,7 +14,7 @@ use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use crate::config::{AccessSettings, Secret};
-use crate::http::{Connection, refuse};
+use crate::http::{local_address, refuse};
 use crate::{AppState, transfer};
 
 /// What probes and scrapers fetch with no key. Any other route needs it, a plugin's too.
@@ -97,9 +97,8 @@ fn is_from_a_strangers_page(access: &AccessSettings, request: &Request) -> bool 
         .filter(|&page| header("host").is_some_and(|host| host == page))
         .and_then(|page| page.parse::<Authority>().ok());
     // Anyone can point a name of theirs at this machine's loopback (DNS rebinding). A key stops that, and else this must.
-    let connection = request.extensions().get::<ConnectInfo<Connection>>().and_then(|connection| connection.local);
     let is_exposed =
-        access.api_key.is_none() && connection.is_some_and(|local| local.ip().to_canonical().is_loopback());
+        access.api_key.is_none() && local_address(request).is_some_and(|local| local.ip().to_canonical().is_loopback());
     let is_local = |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
     !is_allowed(Some(origin)) && !own.is_some_and(|own| !is_exposed || is_local(own.host()))
 }

@@ -91,9 +91,11 @@ impl Uploader {
         }
 
         let mut bias = vec![0.0_f32; shape.rows()];
-        for (given, (run, bias)) in source.bias.into_iter().cycle().zip(bias.chunks_mut(RUN).enumerate()) {
-            let (first, count) = shape.source_rows(run);
-            bias[..count].copy_from_slice(given.get(first..first + count).unwrap_or_default());
+        if let Some(given) = source.bias {
+            for (run, bias) in bias.chunks_mut(RUN).enumerate() {
+                let (first, count) = shape.source_rows(run);
+                bias[..count].copy_from_slice(given.get(first..first + count).unwrap_or_default());
+            }
         }
         data.write(weight_bytes, bytemuck::cast_slice(&bias))?;
         Ok(Matrix { data, shape })

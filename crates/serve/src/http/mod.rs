@@ -9,7 +9,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::connect_info::Connected;
-use axum::extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Query, Request};
+use axum::extract::{ConnectInfo, DefaultBodyLimit, FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::sse::Event;
@@ -34,8 +34,12 @@ const INLINE_BYTES: usize = 32 << 10;
 /// What a request knows of its connection.
 #[derive(Clone, Copy)]
 pub(crate) struct Connection {
-    /// This server's end, which is a definite address even where it listens on all.
-    pub(crate) local: Option<SocketAddr>,
+    local: Option<SocketAddr>,
+}
+
+/// This server's end of a request's connection, which is a definite address even where it listens on all.
+pub(crate) fn local_address(request: &Request) -> Option<SocketAddr> {
+    request.extensions().get::<ConnectInfo<Connection>>().and_then(|connection| connection.local)
 }
 
 impl Connected<IncomingStream<'_, TcpListener>> for Connection {

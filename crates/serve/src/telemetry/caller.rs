@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use axum::body::Body;
-use axum::extract::{ConnectInfo, Request, State};
+use axum::extract::{Request, State};
 use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
@@ -15,7 +15,7 @@ use opentelemetry::trace::SpanContext;
 
 use super::report::{Outcome, Report};
 use super::{Telemetry, timing_headers, traces};
-use crate::http::{Connection, is_event_stream};
+use crate::http::{is_event_stream, local_address};
 
 tokio::task_local! {
     static CURRENT: Caller;
@@ -100,10 +100,7 @@ pub(crate) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Re
         .as_ref()
         .filter(|traces| !traces.ignores_parents)
         .map_or(SpanContext::NONE, |_| traces::parent(request.headers()));
-    let caller = Caller::new(
-        parent,
-        request.extensions().get::<ConnectInfo<Connection>>().and_then(|connection| connection.local),
-    );
+    let caller = Caller::new(parent, local_address(&request));
     let mut response = CURRENT.scope(caller.clone(), next.run(request)).await;
 
     // A job counts its own failure, which may come after a stream's 200. This counts the requests that made none.

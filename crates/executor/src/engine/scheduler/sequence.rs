@@ -129,7 +129,6 @@ impl<T> Sequence<T> {
             pool.release(self.blocks.drain(self.computed / self.block_size..));
             self.blocks.push(shared);
             self.computed = self.blocks.len() * self.block_size;
-            self.cached_tokens += self.computed.saturating_sub(self.reached);
             self.reach(pool, true);
         }
     }
@@ -142,7 +141,6 @@ impl<T> Sequence<T> {
             }
             imports.push(Import { from: self.imported.clone(), index, to: self.blocks[index] });
             self.computed += self.block_size;
-            self.cached_tokens += self.computed.saturating_sub(self.reached);
             self.reach(pool, true);
             self.publish_from(index * self.block_size, pool);
         }
@@ -154,8 +152,11 @@ impl<T> Sequence<T> {
         &self.blocks[..self.computed / self.block_size]
     }
 
-    /// Counts the blocks of the prompt that `computed` has entered for the first time.
+    /// Counts the reused tokens, and the blocks of the prompt, that `computed` has entered for the first time.
     fn reach(&mut self, pool: &mut BlockPool, is_reused: bool) {
+        if is_reused {
+            self.cached_tokens += self.computed.saturating_sub(self.reached);
+        }
         let blocks = |tokens: usize| tokens.min(self.prompt_len).div_ceil(self.block_size);
         let entered = blocks(self.computed).saturating_sub(blocks(self.reached));
         let (reused, missed) = if is_reused { (entered, 0) } else { (0, entered) };

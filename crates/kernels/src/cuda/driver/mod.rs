@@ -102,9 +102,10 @@ impl Gpu {
         let mut kernels = HashMap::new();
         for &ptx in target.ptx() {
             let module = context.load_module(Ptx::from_src(ptx))?;
+            let has_dynamic_shared_memory = ptx.contains(".extern .shared");
             for name in ptx.split(".entry ").skip(1).filter_map(|rest| rest.split('(').next()) {
                 let kernel = module.load_function(name)?;
-                if ptx.contains(".extern .shared") {
+                if has_dynamic_shared_memory {
                     let most = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                     kernel.set_attribute(most, target.shared_bytes() as i32)?;
                 }
