@@ -1,10 +1,12 @@
-//! Hilt's development commands: `cargo xtask serve`, `test`, `ci`, `cuda` and `bench`.
+//! Hilt's development commands. `cargo xtask` lists them.
 
 mod cuda;
+mod dist;
+mod fuzz;
 mod layering;
 
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, bail, ensure};
@@ -16,6 +18,10 @@ Usage: cargo xtask COMMAND
   check [ARGS]    The same for `hilt check ARGS`
   test [ARGS]     Run the tests that need no GPU and no download; ARGS go to `cargo test`
   ci              Check formatting, lints and layering
+  soak [ARGS]     Overload a server with good and bad clients for ten minutes; see `soak --help`
+  fuzz SECONDS [TARGETS]
+                  Run cargo-fuzz on the parsers, for that long each
+  dist [--cuda]   Write a release archive to target/dist
   cuda setup      Install the CUDA toolchain into .cuda
   cuda test       Check the CUDA kernels, on a simulator
   bench           Run the Criterion benchmarks, kernels and front_end
@@ -36,6 +42,10 @@ fn main() -> anyhow::Result<()> {
         ["bench", name @ ("kernels" | "front_end"), args @ ..] => criterion(&["--bench", name], args),
         ["bench", name @ ("gpu_host" | "gpu_traffic")] => cuda::bench(name),
         ["bench"] => criterion(&["--bench", "kernels", "--bench", "front_end"], &[]),
+        ["soak", args @ ..] => bench("soak", args),
+        ["fuzz", seconds, names @ ..] => fuzz::fuzz(seconds, names),
+        ["dist"] => dist::dist(false),
+        ["dist", "--cuda"] => dist::dist(true),
         ["cuda", "setup"] => cuda::setup(),
         ["cuda", "test", args @ ..] => cuda::test(args),
         ["test", args @ ..] => run(cargo(&["test", "--workspace", "--locked"]).args(args)),
@@ -74,8 +84,7 @@ fn bench(name: &str, args: &[&str]) -> anyhow::Result<()> {
         build.args(["--features", "cuda"]);
     }
     run(&mut build)?;
-    // This program is in the target folder's `debug`.
-    let binary = std::env::current_exe()?.with_file_name("../release").join(program);
+    let binary = target_folder()?.join("release").join(program);
     run(Command::new("python3").arg(workspace().join(format!("crates/testkit/bench/{name}.py"))).arg(binary).args(args))
 }
 
@@ -85,6 +94,10 @@ fn criterion(targets: &[&str], args: &[&str]) -> anyhow::Result<()> {
 
 fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+fn target_folder() -> anyhow::Result<PathBuf> {
+    Ok(std::env::current_exe()?.ancestors().nth(2).context("xtask is in the target folder's `debug`")?.into())
 }
 
 /// A cargo command on the workspace. It runs in the caller's folder, where their relative paths start.

@@ -134,9 +134,9 @@ fn comment(text: Option<&str>) -> String {
 }
 
 impl Prompt {
-    /// The size of its text.
-    pub fn text_bytes(&self) -> usize {
-        self.0.iter().map(|piece| if let Piece::Text(text) = piece { text.len() } else { 0 }).sum()
+    /// The text between its markers.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|piece| if let Piece::Text(text) = piece { Some(text.as_str()) } else { None })
     }
 
     fn message(&mut self, author: &str, channel: Option<&str>, content: impl Into<String>) {

@@ -104,6 +104,11 @@ pub struct ToolCall {
 }
 
 impl ToolCall {
+    /// The name that its results go under. History may have any name, and any number of results may copy it.
+    pub(crate) fn name_for_results(&self) -> String {
+        self.name[..self.name.floor_char_boundary(2 * Tool::MAX_NAME_BYTES)].into()
+    }
+
     /// Arguments as an object. Text that is none, as when a reply was cut short, becomes a value in one.
     pub fn object(arguments: &str) -> Value {
         match serde_json::from_str(arguments) {
@@ -141,6 +146,8 @@ pub enum InputGrammar {
 impl Tool {
     /// The argument of a tool that takes plain text. Models know only tools that take JSON.
     pub const INPUT: &str = "input";
+
+    pub(crate) const MAX_NAME_BYTES: usize = 128;
 
     /// Whether a name may have this character. None of them means anything in any format's markup.
     pub fn is_name_character(character: char) -> bool {

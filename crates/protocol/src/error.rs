@@ -14,6 +14,7 @@ pub struct ApiError {
 
 /// The kinds of failure that clients tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ErrorKind {
     /// The request is malformed, or asks for something that cannot be done.
     Invalid,
@@ -29,6 +30,8 @@ pub enum ErrorKind {
     NotFound,
     /// The route has no such method.
     MethodNotAllowed,
+    /// The body did not arrive in time.
+    Timeout,
     /// The body is above the limit.
     TooLarge,
     /// There is no room for it now.
@@ -48,6 +51,7 @@ impl ErrorKind {
             Self::Forbidden => 403,
             Self::NotFound => 404,
             Self::MethodNotAllowed => 405,
+            Self::Timeout => 408,
             Self::TooLarge => 413,
             Self::Unprocessable => 422,
             Self::Overloaded => 429,
@@ -93,6 +97,17 @@ impl ApiError {
     /// The field `param` is required.
     pub fn missing(param: &str) -> Self {
         Self::invalid(param, "this field is required")
+    }
+
+    /// Adds which of the server's limits the request is past, for whoever can raise it.
+    #[must_use]
+    pub fn past(self, limit: &str) -> Self {
+        Self { message: format!("{} (the server's limits_config.{limit})", self.message), ..self }
+    }
+
+    /// The server as a whole is at this limit.
+    pub fn overloaded(cause: &str, limit: &str) -> Self {
+        Self::new(ErrorKind::Overloaded, format!("{cause}; try again shortly")).past(limit)
     }
 
     /// A failure of the server's own.

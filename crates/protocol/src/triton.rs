@@ -131,3 +131,9 @@ pub struct TritonErrorBody {
     /// The cause.
     pub error: String,
 }
+
+impl From<ApiError> for TritonErrorBody {
+    fn from(error: ApiError) -> Self {
+        Self { error: error.message }
+    }
+}

@@ -25,7 +25,7 @@ impl Turns {
     }
 
     pub(crate) fn call(&mut self, call: ToolCall) {
-        self.functions.insert(call.id.clone(), Some(call.name.clone()));
+        self.functions.insert(call.id.clone(), Some(call.name_for_results()));
         self.turn(Role::Assistant).tool_calls.push(call);
     }
 

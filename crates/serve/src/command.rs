@@ -1,7 +1,7 @@
-//! The process: arguments, logging, signals and the exit code.
+//! The process: arguments, signals and the exit code.
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
@@ -11,11 +11,9 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
-use crate::config::{Cli, Command, Environment, ServeFlags, Settings};
-use crate::{Registry, Server};
+use crate::config::{Cli, Command, Environment, LogFormat, ServeFlags, Settings};
+use crate::{Registry, Server, logging};
 
 /// Runs the command line with these executors and routes.
 pub fn run(registry: Registry) -> ExitCode {
@@ -24,22 +22,28 @@ pub fn run(registry: Registry) -> ExitCode {
 
 /// The same with these arguments, of which the first is the program's name.
 pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) -> ExitCode {
-    let outcome = match Cli::parse_from(args).command {
+    let command = Cli::parse_from(args).command;
+    let (level, format) = match &command {
+        Command::Serve(flags) => (flags.log_level.into(), flags.log_format),
+        Command::Check { .. } => (LevelFilter::INFO, LogFormat::Text),
+    };
+    let log = logging::start(level, format);
+    let outcome = match command {
         Command::Serve(flags) => serve(*flags, &registry),
         Command::Check { backend, timings, json, tiny } => check(&backend, &registry)
             .and_then(|()| if timings { time(&backend, &registry, tiny, &json) } else { Ok(()) }),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if format == LogFormat::Json {
+        tracing::error!("{error:#}");
+    } else {
+        drop(log);
+        eprintln!("error: {error:#}");
     }
+    ExitCode::FAILURE
 }
 
 fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
-    start_logging(flags.log_level.into());
     let settings = Settings::resolve(flags, Environment::read())?;
     let runtime = tokio::runtime::Runtime::new().context("could not start the runtime")?;
     let outcome = runtime.block_on(async {
@@ -76,7 +80,6 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
 }
 
 fn check(backend: &str, registry: &Registry) -> anyhow::Result<()> {
-    start_logging(LevelFilter::INFO);
     let (mut out, mut failures) = (std::io::stdout(), 0);
     for (device, findings) in registry.backend(backend)?.check()? {
         writeln!(out, "{device}\n  {:26}{:>10}{:>12}", "", "error", "tolerance")?;
@@ -98,16 +101,6 @@ fn time(backend: &str, registry: &Registry, tiny: bool, json: &Path) -> anyhow::
     Ok(writeln!(std::io::stdout(), "These are in {} too.", json.display())?)
 }
 
-fn start_logging(level: LevelFilter) {
-    // Libraries are heard only when they fail, unless someone is debugging.
-    let libraries = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { level.min(LevelFilter::ERROR) };
-    let filter = Targets::new().with_target("hilt", level).with_default(libraries);
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    // An embedding program may have set up its own logging.
-    let _ =
-        tracing_subscriber::registry().with(lines.with_ansi(std::io::stderr().is_terminal())).with(filter).try_init();
-}
-
 fn announce(model: &str, mut address: SocketAddr, has_key: bool) {
     if address.ip().is_unspecified() {
         address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
@@ -118,6 +111,7 @@ fn announce(model: &str, mut address: SocketAddr, has_key: bool) {
     let _ = writeln!(
         std::io::stdout(),
         "Hilt is ready: {model} at http://{address}\n\n  \
-         curl http://{address}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n"
+         curl http://{address}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n\n\
+         Chat in a browser at that address, and read the API under /docs."
     );
 }

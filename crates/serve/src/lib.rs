@@ -2,14 +2,17 @@
 //!
 //! To add a route or an executor from another crate, put it in a [`Registry`] and call [`run`].
 
-mod access;
 mod backends;
 mod command;
 pub mod config;
+mod door;
 mod format;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod grammar;
 pub mod http;
 mod lifecycle;
+mod logging;
 mod model;
 pub mod pipeline;
 mod registry;

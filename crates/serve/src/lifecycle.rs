@@ -1,8 +1,7 @@
-//! Starting and stopping without failing a request: what is answered before the model has loaded, and what a drain waits for.
+//! Stopping without failing a request: the phases of a shutdown, and what a drain waits for.
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{Method, Uri, header};
@@ -55,12 +54,6 @@ impl Lifecycle {
     }
 }
 
-/// Answers everything while the model loads.
-pub(crate) fn loading() -> Router {
-    Router::new()
-        .fallback(async |uri: Uri| unavailable(&uri, "the model is loading; try again when /health answers 200"))
-}
-
 /// The middleware that counts the work in flight, and refuses more once the server is draining.
 pub(crate) async fn admit(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     // Probes must go on being answered, KV that was promised given out, and work in flight open to cancelling.
@@ -80,6 +73,6 @@ pub(crate) async fn admit(State(state): State<Arc<AppState>>, request: Request, 
 }
 
 /// The connection is closed, so that a client's next try reaches whatever serves by then.
-fn unavailable(uri: &Uri, cause: &str) -> Response {
+pub(crate) fn unavailable(uri: &Uri, cause: &str) -> Response {
     ([(header::CONNECTION, "close")], http::refuse(uri, ErrorKind::Unavailable, cause.into())).into_response()
 }

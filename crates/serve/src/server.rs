@@ -4,24 +4,22 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
-use axum::extract::DefaultBodyLimit;
-use axum::{Router, middleware};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
+use anyhow::anyhow;
+use axum::Router;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use utoipa::openapi::{Info, OpenApi, Paths};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::config::Settings;
-use crate::lifecycle::{self, Lifecycle, Phase};
+use crate::door::{self, Listener};
+use crate::lifecycle::{Lifecycle, Phase};
 use crate::model::{self, ModelText};
 use crate::pipeline::Pipeline;
 use crate::store::Store;
-use crate::telemetry::{self, Telemetry};
-use crate::transfer::{self, Transceiver};
-use crate::{Backend, Registry, Task, access, http};
+use crate::telemetry::Telemetry;
+use crate::transfer::Transceiver;
+use crate::{Backend, Registry, Task};
 
 /// At the end of a drain: how long the work that is cut off has to say so, and then connections to close.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -49,8 +47,7 @@ impl AppState {
 
 /// A server whose model is loaded and whose port is open.
 pub struct Server {
-    listener: TcpListener,
-    address: SocketAddr,
+    listener: Listener,
     router: Router,
     state: Arc<AppState>,
     tasks: Vec<Task>,
@@ -60,44 +57,26 @@ impl Server {
     /// Opens the port, fetches the model if need be, and starts the executor. Meanwhile every request gets a 503.
     pub async fn start(settings: &Settings, registry: &Registry) -> anyhow::Result<Self> {
         let backend = registry.backend(&settings.backend)?;
-        raise_open_file_limit();
         // First, so that a port in use is reported before a long download.
-        let Settings { host, port, .. } = settings;
-        let listener = TcpListener::bind((host.as_str(), *port)).await;
-        let listener =
-            listener.with_context(|| format!("could not listen on {host}:{port} (see --host and --port)"))?;
-        let listener = listener.into_std()?;
-        if settings.access.api_key.is_none() && !listener.local_addr()?.ip().to_canonical().is_loopback() {
-            tracing::warn!("anyone who can reach {host} can use this server; set HILT_API_KEY to ask for a key");
-        }
-        let early = axum::serve(TcpListener::from_std(listener.try_clone()?)?, lifecycle::loading());
-        let (listener, lifecycle) = (TcpListener::from_std(listener)?, Lifecycle::default());
+        let (listener, lifecycle) = (Listener::bind(settings).await?, Lifecycle::default());
         let (store, model_name, pipeline) = tokio::select! {
             loaded = load(settings, backend, lifecycle.clone()) => loaded?,
-            _ = early => unreachable!("it serves until it is dropped"),
+            () = listener.serve(door::loading(), std::future::pending()) => unreachable!("it serves until it is dropped"),
         };
 
         let about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
         let routes = registry.routes.iter().fold(OpenApiRouter::with_openapi(about), |all, route| all.merge(route()));
-        let (router, openapi) = routes.split_for_parts();
+        let (routes, mut openapi) = routes.split_for_parts();
+        if settings.access.api_key.is_some() {
+            door::describe_key(&mut openapi);
+        }
         let state = Arc::new(AppState { pipeline, model_name, settings: settings.clone(), openapi, store, lifecycle });
-        let router = router
-            .fallback(http::no_such_route)
-            .method_not_allowed_fallback(http::no_such_method)
-            .layer(DefaultBodyLimit::max(http::MAX_BODY_BYTES))
-            .layer(middleware::map_response(http::coalesce_events))
-            .layer(middleware::map_response(transfer::add_offer))
-            .layer(middleware::from_fn_with_state(Arc::clone(&state), lifecycle::admit))
-            .layer(middleware::from_fn_with_state(Arc::clone(&state), access::guard))
-            .layer(middleware::from_fn_with_state(Arc::clone(&state.pipeline.telemetry), telemetry::observe))
-            .with_state(Arc::clone(&state));
-        let router = access::cors(&settings.access).into_iter().fold(router, Router::layer);
-        Ok(Self { address: listener.local_addr()?, listener, router, state, tasks: registry.tasks.clone() })
+        Ok(Self { listener, router: door::around(routes, &state), state, tasks: registry.tasks.clone() })
     }
 
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
-        self.address
+        self.listener.address
     }
 
     /// What its routes are handed.
@@ -113,8 +92,7 @@ impl Server {
         let AppState { pipeline, settings, store, lifecycle, .. } = &*self.state;
         // The port stays open through the drain, or a liveness probe would have the process killed.
         let (close, closing) = tokio::sync::oneshot::channel::<()>();
-        let routes = self.router.into_make_service_with_connect_info::<http::Connection>();
-        let serving = axum::serve(self.listener, routes).with_graceful_shutdown(async { _ = closing.await });
+        let serving = self.listener.serve(self.router, async { _ = closing.await });
         let drain = async {
             let delay = shutdown.await;
             lifecycle.enter(Phase::Leaving);
@@ -139,7 +117,7 @@ impl Server {
         let tasks: JoinSet<()> = self.tasks.iter().map(|task| task(Arc::clone(&self.state))).collect();
         tokio::select! {
             () = store.retain() => {}
-            served = serving => served?,
+            () = serving => {}
             () = drain => {}
             () = failure => {}
         }
@@ -167,19 +145,7 @@ async fn load(
             .transceiver
             .clone()
             .map(|own| Transceiver::new(own, &*executor, Arc::clone(&telemetry), lifecycle));
-        Ok((
-            store,
-            name,
-            Pipeline::new(executor, text, settings.postprocess_workers, telemetry, transceiver.transpose()?)?,
-        ))
+        Ok((store, name, Pipeline::new(executor, text, &settings, telemetry, transceiver.transpose()?)?))
     };
     tokio::task::spawn_blocking(start).await?
-}
-
-/// Each connection is an open file, and the usual soft limit is only 1,024.
-fn raise_open_file_limit() {
-    let limit = getrlimit(Resource::Nofile);
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
-        tracing::debug!("the limit on open files stays at {:?}: {error}", limit.current);
-    }
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::command_line::{launch, serve};
 use crate::disaggregation::{context_only, generation_only, worker_config};
 use crate::health::PROBE;
-use crate::support::{CHAT, COMPLETIONS, MESSAGES, chat, llama_with_yaml, prompt};
+use crate::support::{BATCHES, CHAT, COMPLETIONS, MESSAGES, chat, llama_with_yaml, prompt};
 
 const KEY: &str = "sk-0123456789";
 
@@ -17,7 +17,7 @@ async fn status(server: &TestServer, method: Method, path: &str, headers: &[(&st
 }
 
 #[tokio::test]
-async fn the_key_guards_every_route_but_the_probes_the_metrics_and_the_document() {
+async fn the_key_guards_every_route_but_the_probes_the_metrics_and_the_pages() {
     let (server, _) = TestServer::fake(&["--api-key", KEY]).await;
     let mut open = Vec::new();
     for (path, item) in server.get("/openapi.json").await.1["paths"].as_object().unwrap() {
@@ -31,6 +31,9 @@ async fn the_key_guards_every_route_but_the_probes_the_metrics_and_the_document(
     open.sort();
     let expected = "/_internal/kv/{id} /health /health_generate /metrics /openapi.json /prometheus/metrics /v2/health/live /v2/health/ready";
     assert_eq!(open.join(" "), expected);
+    for page in ["/", "/console/console.js", "/docs", "/docs/swagger-ui.css"] {
+        assert_eq!(status(&server, Method::GET, page, &[]).await, 200, "{page}");
+    }
     assert_eq!(server.post(CHAT, &chat(json!({}))).await.1["error"]["code"], "invalid_api_key");
     assert_eq!(server.post(MESSAGES, &chat(json!({}))).await.1["error"]["type"], "authentication_error");
 }
@@ -100,11 +103,19 @@ async fn another_sites_page_gets_no_work_done() {
         assert_eq!(status(&server, Method::GET, PROBE, &headers).await, 403);
         assert_eq!(status(&server, Method::GET, "/openapi.json", &headers).await == 200, kind == "document");
     }
+    for path in [PROBE, BATCHES] {
+        assert_eq!(status(&server, Method::GET, path, &[("host", "other.example:8000")]).await, 403);
+    }
     assert!(fake.requests().is_empty());
 
     // Its own pages may, and so may a proxy's clients that are not browsers.
     let by_name = format!("http://{named}");
-    for headers in [&[("origin", &*own)][..], &[("origin", &by_name), ("host", &named)], &[("host", "proxy.example")]] {
+    for headers in [
+        &[("origin", &*own)][..],
+        &[("origin", &by_name), ("host", &named)],
+        &[("origin", "https://proxy.example"), ("sec-fetch-site", "same-origin")],
+        &[("host", "proxy.example")],
+    ] {
         assert_eq!(status(&server, Method::POST, CHAT, headers).await, 200, "{headers:?}");
     }
 }

@@ -90,7 +90,7 @@ async fn bad_bodies() {
         ("deep", deep.into()),
         ("too long", saying("word ".repeat(100))),
         ("far too long", saying("a".repeat(3 << 20))),
-        ("too large", saying("a".repeat(16 << 20))),
+        ("too large", saying("a".repeat(32 << 20))),
     ] {
         let (status, reply) = server.send(server.request(Method::POST, CHAT).body(body)).await;
         assert!((400..500).contains(&status), "{name}: {reply}");

@@ -49,7 +49,10 @@ impl Running {
 
     /// Ends it, and gives what it logged.
     pub(crate) fn log(mut self) -> String {
-        self.child.kill().unwrap();
+        // A kill could lose the last lines.
+        if self.child.try_wait().unwrap().is_none() {
+            self.terminate();
+        }
         std::io::read_to_string(self.child.stderr.take().unwrap()).unwrap()
     }
 }

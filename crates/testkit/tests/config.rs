@@ -37,6 +37,44 @@ fn a_file_that_says_nothing_changes_nothing() {
 }
 
 #[test]
+fn values_are_read_however_people_spell_them() {
+    for (yes, eight) in [("True", "\"8\""), ("yes", "'8'"), ("\"true\"", "8 # eight"), ("'On'", "\t8\t")] {
+        let yaml = format!(
+            "# Réglages\nserved_model_name: '007'\nmax_batch_size: {eight}\nreturn_perf_metrics: {yes}\nlimits_config:\n\
+             kv_cache_config: {{free_gpu_memory_fraction: \"0.5\", enable_block_reuse: No}}\nenable_lora: no\n"
+        );
+        let settings = with_yaml(&yaml, &[]).unwrap();
+        assert_eq!((settings.engine.max_batch_size, settings.free_gpu_memory_fraction), (8, Some(0.5)), "{yaml}");
+        assert!(settings.telemetry.return_perf_metrics && !settings.engine.enable_block_reuse, "{yaml}");
+        assert_eq!(settings.served_model_name.as_deref(), Some("007"));
+    }
+}
+
+#[test]
+fn a_fault_is_known_by_its_line_and_no_password_is_shown() {
+    for (yaml, cause) in [
+        ("kv_cache_config:\n\tmax_tokens: 64", "line 3 (max_tokens): it is indented with a tab"),
+        ("kv_cache_config:\n\u{a0}\u{a0}max_tokens: 64", "line 3 (max_tokens): it has a no-break space"),
+        ("port:\u{a0}80", "line 2 (port): it has a no-break space"),
+        ("```", "line 2: this is a Markdown fence"),
+        ("# prot: 1\nprot: 1", "line 3 (prot): unknown key"),
+        ("max_batch_size: 1\nkv_cache_config:\n  max_batch_size: 1", "line 4 (max_batch_size): unknown key"),
+        ("port: \"eighty\"", "line 2 (port): "),
+        ("port: \"1.5\"", "line 2 (port): "),
+        (
+            "limits_config:\n  max_body: 1",
+            "line 3 (max_body): unknown field `max_body`, expected one of `max_body_mib`",
+        ),
+        ("store: postgres://me:hunter2@db/other", "line 2 (store): "),
+        ("internal_request_auth_key:hunter2\nport: 1", "line 2"),
+        ("internal_request_auth_key: [hunter2", "line 2"),
+    ] {
+        let error = with_yaml(&format!("store: postgres://me:hunter2@db/hilt\n{yaml}"), &[]).unwrap_err();
+        assert!(error.contains(cause) && !error.contains("hunter2"), "{yaml}: {error}");
+    }
+}
+
+#[test]
 fn a_bad_file_is_refused_with_the_key_and_the_cause() {
     for (yaml, cause) in [
         ("max_batchsize: 4", "unknown key `max_batchsize`; the nearest known key is `max_batch_size`"),

@@ -63,3 +63,15 @@ async fn a_guide_that_stalls_or_panics_holds_up_no_other_request() {
     assert!(outcome.ids() == [7, 8] && format!("{:?}", outcome.reason).contains("panicked"), "{outcome:?}");
     assert_eq!(neighbour().await.tokens.len(), 20);
 }
+
+#[allow(dead_code, reason = "it has a `main` of its own")]
+#[path = "../../serve/examples/custom_executor.rs"]
+mod example;
+
+#[tokio::test]
+async fn the_example_executor() {
+    let limits = hilt_executor::Limits { max_seq_len: 4096, vocab_size: 100 };
+    hilt_testkit::conformance::check(std::sync::Arc::new(example::Echo { limits, status: Default::default() }))
+        .await
+        .unwrap();
+}

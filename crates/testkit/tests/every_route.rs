@@ -78,7 +78,8 @@ impl Row {
         }
         let request = server.request(self.method(), &self.path.replace("{name}", "tensorrt_llm"));
         let request = self.body.iter().fold(request, |request, body| request.json(&with(body.clone(), extra.clone())));
-        let response = request.header("X-TRTLLM-return-metrics", "1").send().await.unwrap();
+        let response =
+            request.header("X-TRTLLM-return-metrics", "1").header("x-request-id", "same").send().await.unwrap();
         assert_eq!(response.status(), 200, "{}", self.path);
         let headers: Vec<_> = response.headers().clone().into_iter().filter(|(name, _)| *name != Some(DATE)).collect();
         let text = format!("{headers:?}\n{}", response.text().await.unwrap());

@@ -10,6 +10,8 @@ mod command_line;
 mod completions;
 mod config;
 mod conformance;
+mod connections;
+mod control_tokens;
 #[cfg(feature = "cuda")]
 mod cuda;
 #[cfg(feature = "cuda")]
@@ -25,10 +27,13 @@ mod harmony;
 mod health;
 mod hub;
 mod lifecycle;
+mod limits;
+mod logs;
 mod messages;
 mod metrics;
 mod model_configs;
 mod model_folders;
+mod nulls;
 mod overlap;
 mod quantization;
 mod reasoning;

@@ -45,6 +45,26 @@ async fn every_layout_gives_the_same_model() {
 }
 
 #[tokio::test]
+async fn a_folder_may_have_any_name_be_all_links_and_have_been_edited_on_windows() {
+    let (folder, outer) = (Folder::of("llama3"), tempfile::tempdir().unwrap());
+    let links = outer.path().join("liens");
+    std::fs::create_dir(&links).unwrap();
+    for file in std::fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().path()) {
+        if let Ok(text) = std::fs::read_to_string(&file) {
+            std::fs::write(&file, format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+        }
+        std::os::unix::fs::symlink(&file, links.join(file.file_name().unwrap())).unwrap();
+    }
+    let named = outer.path().join("Mes modèles (copie) #1");
+    std::os::unix::fs::symlink("liens", &named).unwrap();
+
+    let server = TestServer::cpu(&named.join(""), &["--kv-cache-dtype", "f32"]).await.unwrap();
+    assert!(largest(&errors(&server, "llama3").await) < 0.001);
+    assert_eq!(server.ok(CHAT, &chat(json!({"max_tokens": 1}))).await["model"], "Mes modèles (copie) #1");
+    assert_eq!(server.get("/v2/models/Mes modèles (copie) %231/ready").await.0, 200);
+}
+
+#[tokio::test]
 async fn a_tied_head_may_be_absent_or_redundant() {
     let mut scores = Vec::new();
     for (tied, has_head) in [(false, true), (true, true), (true, false)] {

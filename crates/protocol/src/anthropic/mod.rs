@@ -132,7 +132,6 @@ impl FromBody for MessageRequest {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
         let (prompt, mut options) = (MessagePrompt::from_body(body)?, GenerationOptions::from_body(body)?);
         options.stop = body.read::<StopSequences>()?.stop_sequences;
-        options.validate_stops("stop_sequences")?;
         options.validate_single()?;
         require("max_tokens", options.max_tokens.is_some(), "this field is required")?;
         Ok(Self { prompt, options })

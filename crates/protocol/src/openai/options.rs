@@ -11,9 +11,9 @@ use super::handoff::{DisaggregatedParams, KvTransferParams};
 use crate::json::{Body, FromBody};
 use crate::{ApiError, ErrorKind};
 
-const MAX_N: usize = 128;
-const MAX_STOP_STRINGS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
+/// Each choice gets a copy of these.
+const MAX_STOP_TOKENS: usize = 1024;
+const MAX_SALT_BYTES: usize = 1024;
 
 /// Fields that would change the output, and so must not be ignored.
 const UNSUPPORTED: &[(&str, &str)] = &[
@@ -38,7 +38,7 @@ pub struct GenerationOptions {
     pub max_tokens: Option<usize>,
     /// No stop condition applies before this many tokens.
     pub min_tokens: Option<usize>,
-    /// Choices for each prompt, from 1 to 128.
+    /// Choices for each prompt. Default 1.
     pub n: Option<usize>,
     /// Accepted only when equal to `n`.
     pub best_of: Option<usize>,
@@ -88,7 +88,7 @@ pub struct GenerationOptions {
     pub kv_transfer_params: Option<KvTransferParams>,
 }
 
-/// One stop string, or up to 64.
+/// One stop string, or several.
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
 pub enum Stop {
@@ -145,7 +145,7 @@ impl GenerationOptions {
     }
 
     fn validate_sampling(&self) -> Result<(), ApiError> {
-        within("n", self.n, 1..=MAX_N)?;
+        require("n", self.n != Some(0), "must be at least 1")?;
         within("top_p", self.top_p, 0.0..=1.0)?;
         within("min_p", self.min_p, 0.0..=1.0)?;
         within("presence_penalty", self.presence_penalty, -2.0..=2.0)?;
@@ -163,25 +163,23 @@ impl GenerationOptions {
         require("best_of", self.best_of.is_none_or(|best_of| best_of == self.n.unwrap_or(1)), "must equal n")
     }
 
-    pub(crate) fn validate_stops(&self, param: &str) -> Result<(), ApiError> {
-        let stops_fit = self.stop_strings().count() <= MAX_STOP_STRINGS
-            && self.stop_strings().all(|stop| stop.len() <= MAX_STOP_BYTES);
-        require(
-            param,
-            stops_fit,
-            format_args!("at most {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes are allowed"),
-        )
-    }
-
     fn validate_reply(&self) -> Result<(), ApiError> {
-        self.validate_stops("stop")?;
+        let stop_tokens = self.stop_token_ids.as_ref().map_or(0, Vec::len);
+        require(
+            "stop_token_ids",
+            stop_tokens <= MAX_STOP_TOKENS,
+            format_args!("there may be at most {MAX_STOP_TOKENS}"),
+        )?;
         require("truncate_prompt_tokens", self.truncate_prompt_tokens != Some(0), "must be at least 1")?;
         require("stream_options", self.stream_options.is_none() || self.stream == Some(true), "needs `stream: true`")?;
-        require(
-            "cache_salt",
-            self.cache_salt.as_ref().is_none_or(|salt| !salt.trim().is_empty()),
-            "must not be blank",
-        )?;
+        if let Some(salt) = &self.cache_salt {
+            require("cache_salt", !salt.trim().is_empty(), "must not be blank")?;
+            require(
+                "cache_salt",
+                salt.len() <= MAX_SALT_BYTES,
+                format_args!("must be at most {MAX_SALT_BYTES} bytes"),
+            )?;
+        }
         within("priority", self.priority, 0.0..=1.0)
             .map_err(|error| ApiError { kind: ErrorKind::Unprocessable, ..error })
     }

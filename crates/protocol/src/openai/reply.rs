@@ -133,7 +133,7 @@ pub struct ErrorDetail {
     /// The request field at fault.
     #[schema(required)]
     pub param: Option<String>,
-    /// `context_length_exceeded`, `invalid_api_key`, or null.
+    /// `context_length_exceeded`, `invalid_api_key`, `rate_limit_exceeded`, or null.
     #[schema(required)]
     pub code: Option<&'static str>,
 }
@@ -144,6 +144,7 @@ impl From<ApiError> for ErrorBody {
         let code = match kind {
             ErrorKind::ContextLength => Some("context_length_exceeded"),
             ErrorKind::Unauthorized => Some("invalid_api_key"),
+            ErrorKind::Overloaded => Some("rate_limit_exceeded"),
             _ => None,
         };
         Self { error: ErrorDetail { message, r#type, param, code } }

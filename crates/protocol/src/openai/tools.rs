@@ -10,8 +10,6 @@ use super::options::require;
 use crate::ApiError;
 use crate::conversation::{Tool, ToolCall, ToolChoice};
 
-const MAX_NAME_BYTES: usize = 128;
-
 /// The only kind of tool.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -146,8 +144,12 @@ impl ToolList {
     /// `path` is where the request has the tool, and `schema_key` is the key of its schema there.
     pub(crate) fn add(&mut self, tool: Tool, path: &str, schema_key: &str) -> Result<(), ApiError> {
         let (Tool { name, parameters, .. }, param) = (&tool, format!("{path}.name"));
-        let is_valid = (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(Tool::is_name_character);
-        require(&param, is_valid, format_args!("must be 1 to {MAX_NAME_BYTES} ASCII letters, digits and `_-.:/`"))?;
+        let is_valid = (1..=Tool::MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(Tool::is_name_character);
+        require(
+            &param,
+            is_valid,
+            format_args!("must be 1 to {} ASCII letters, digits and `_-.:/`", Tool::MAX_NAME_BYTES),
+        )?;
         require(&param, self.names.insert(name.clone()), format_args!("`{name}` is declared twice"))?;
         let is_object = parameters.as_ref().and_then(|schema| schema.get("type")).is_none_or(|kind| {
             kind == "object" || kind.as_array().is_some_and(|kinds| kinds.contains(&"object".into()))

@@ -73,6 +73,9 @@ pub struct ServeFlags {
     /// How much to log
     #[arg(long, value_name = "LEVEL", alias = "log_level", default_value = "info", ignore_case = true)]
     pub(crate) log_level: LogLevel,
+    /// Whether the log has a line of text or of JSON for each event
+    #[arg(long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    pub(crate) log_format: LogFormat,
     /// Where responses and batches are kept: sqlite://PATH or postgres://... [default: a file under XDG_DATA_HOME]
     #[arg(long, value_name = "URL")]
     pub(super) store: Option<String>,
@@ -203,6 +206,12 @@ pub(crate) enum LogLevel {
     #[value(alias = "verbose")]
     Debug,
     Trace,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
 }
 
 impl From<LogLevel> for LevelFilter {

@@ -3,26 +3,28 @@
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use hilt_executor::model::read_text;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::Secret;
 use super::cli::{KvCacheDtype, ReasoningParser, ToolParser, WeightType};
 use super::graphs::MaxGraphBatch;
 use super::health::HealthConfig;
+use super::limits::LimitsConfig;
 use super::scheduler::SchedulerConfig;
 use super::speculation::SpeculativeConfig;
 use super::store::StoreConfig;
 use super::telemetry::Buckets;
 use super::transceiver::TransceiverConfig;
+use super::{Secret, keys, yaml};
 
 #[derive(Default, Deserialize)]
 pub(super) struct ConfigFile {
     pub(super) host: Option<String>,
     pub(super) port: Option<u16>,
     pub(super) allowed_origins: Option<Vec<String>>,
+    pub(super) limits_config: Option<LimitsConfig>,
     pub(super) served_model_name: Option<String>,
     pub(super) tokenizer: Option<String>,
     pub(super) revision: Option<String>,
@@ -67,178 +69,19 @@ pub(super) struct KvCacheConfig {
     pub(super) dtype: Option<KvCacheDtype>,
 }
 
-/// What becomes of a key.
-#[derive(Clone, Copy)]
-enum Handling {
-    /// It is a field above, or it asks for what Hilt always does.
-    Honoured,
-    /// Its own keys are listed.
-    Section,
-    /// Upstream tuning that means nothing here: a warning.
-    Ignored,
-    /// It would change results or placement, so it is refused unless it has this value.
-    Only(&'static str),
-}
-
-const KEYS: &[(Handling, &[&str])] = &[
-    (
-        Handling::Section,
-        &[
-            "kv_cache_config",
-            "scheduler_config",
-            "speculative_config",
-            "cuda_graph_config",
-            "cache_transceiver_config",
-            "health_config",
-            "store_config",
-        ],
-    ),
-    (
-        Handling::Honoured,
-        &[
-            "host",
-            "port",
-            "allowed_origins",
-            "served_model_name",
-            "tokenizer",
-            "revision",
-            "chat_template",
-            "tool_parser",
-            "reasoning_parser",
-            "backend",
-            "quantization",
-            "threads",
-            "max_batch_size",
-            "max_num_tokens",
-            "max_seq_len",
-            "num_postprocess_workers",
-            "serve_graceful_shutdown_timeout_s",
-            "serve_drain_delay_s",
-            "cache_transceiver_config.backend",
-            "cache_transceiver_config.kv_transfer_timeout_ms",
-            "cache_transceiver_config.max_tokens_in_buffer",
-            "cache_transceiver_config.advertise_address",
-            "internal_request_auth_key",
-            "kv_cache_config.enable_block_reuse",
-            "kv_cache_config.max_tokens",
-            "kv_cache_config.tokens_per_block",
-            "kv_cache_config.dtype",
-            "kv_cache_config.free_gpu_memory_fraction",
-            "scheduler_config.capacity_scheduler_policy",
-            "scheduler_config.waiting_queue_max_wait_s",
-            "scheduler_config.waiting_queue_policy",
-            "speculative_config.decoding_type",
-            "speculative_config.max_draft_len",
-            "speculative_config.max_matching_ngram_size",
-            "speculative_config.is_use_oldest",
-            "speculative_config.is_public_pool",
-            "cuda_graph_config.max_batch_size",
-            "cuda_graph_config.batch_sizes",
-            "disable_overlap_scheduler",
-            "store",
-            "store_config.max_age_s",
-            "store_config.max_size_mib",
-            "store_config.lease_s",
-            "store_config.batch_expiry_s",
-            "health_config.stall_timeout_s",
-            "health_config.probe_timeout_s",
-            "health_config.exit_grace_s",
-            "enable_iter_perf_stats",
-            "iter_stats_max_iterations",
-            "otlp_traces_endpoint",
-            "per_request_spec_decode_stats",
-            "perf_metrics_output_dir",
-            "prometheus_metrics_config",
-            "return_perf_metrics",
-            "enable_chunked_prefill",
-            "guided_decoding_backend",
-            "trust_remote_code",
-        ],
-    ),
-    (
-        Handling::Ignored,
-        &[
-            "attn_backend",
-            "cache_transceiver_config.kv_transfer_sender_future_timeout_ms",
-            "cache_transceiver_config.transceiver_runtime",
-            "cuda_graph_config.enable_padding",
-            "dtype",
-            "enable_autotuner",
-            "enable_energy_metrics",
-            "enable_iter_req_stats",
-            "gpus_per_node",
-            "max_input_len",
-            "moe_config",
-            "num_serve_frontends",
-            "perf_metrics_max_requests",
-            "print_iter_log",
-            "scheduler_config.context_chunking_policy",
-            "scheduler_config.dynamic_batch_config",
-            "speculative_config.is_keep_all",
-            "stream_interval",
-            "torch_compile_config",
-            "kv_cache_config.enable_partial_reuse",
-            "kv_cache_config.event_buffer_max_size",
-            "kv_cache_config.host_cache_size",
-        ],
-    ),
-    (
-        Handling::Only("1"),
-        &[
-            "tensor_parallel_size",
-            "pipeline_parallel_size",
-            "context_parallel_size",
-            "moe_expert_parallel_size",
-            "moe_tensor_parallel_size",
-            "max_beam_width",
-        ],
-    ),
-    (Handling::Only("false"), &["enable_attention_dp", "enable_lora"]),
-    (Handling::Only("null"), &["lora_config", "kv_cache_config.max_attention_window"]),
-];
-
 impl ConfigFile {
     pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
         let text = read_text(path)?;
         let parse = || {
-            // Read twice: as a tree to judge the keys, then as types so that a bad value is shown in its line.
-            let Some(tree) = serde_saphyr::from_str::<Option<Map<String, Value>>>(&text)? else {
-                return Ok(Self::default());
-            };
+            // Read twice: as a tree to judge the keys, then as types so that a bad value is known by its line.
+            let Some(tree) = yaml::parse::<Option<Map<String, Value>>>(&text)? else { return Ok(Self::default()) };
             SpeculativeConfig::check_method(tree.get("speculative_config"))?;
-            let mut ignored = Vec::new();
-            judge("", &tree, &mut ignored)?;
+            let ignored = keys::judge(&tree).map_err(|(key, cause)| yaml::blame_key(&text, &key, &cause))?;
             if !ignored.is_empty() {
                 tracing::warn!("{}: these keys have no effect in Hilt: {}", path.display(), ignored.join(", "));
             }
-            anyhow::Ok(serde_saphyr::from_str(&text)?)
+            yaml::parse(&text)
         };
         parse().with_context(|| path.display().to_string())
     }
-}
-
-fn judge(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<String>) -> anyhow::Result<()> {
-    let known = || KEYS.iter().flat_map(|&(handling, names)| names.iter().map(move |&name| (handling, name)));
-    for (name, value) in tree {
-        let key = format!("{prefix}{name}");
-        match (known().find(|known| known.1 == key && !name.contains('.')), value) {
-            (None, _) => {
-                // By last part too, which finds a key that is indented wrongly.
-                let leaf = |key: &'static str| key.rsplit('.').next().unwrap_or(key);
-                let distance = |known| strsim::levenshtein(&key, known).min(1 + strsim::levenshtein(name, leaf(known)));
-                let nearest = known().map(|known| known.1).min_by_key(|&known| distance(known)).unwrap_or_default();
-                bail!("unknown key `{key}`; the nearest known key is `{}`", nearest.replace('.', "`, then indented `"));
-            }
-            (_, Value::Null) => {}
-            (Some((Handling::Section, _)), Value::Object(section)) => judge(&format!("{key}."), section, ignored)?,
-            (Some((Handling::Honoured | Handling::Section, _)), _) => {}
-            (Some((Handling::Ignored, _)), _) => ignored.push(key),
-            (Some((Handling::Only(allowed), _)), _) => {
-                if !value.to_string().trim_matches('"').eq_ignore_ascii_case(allowed) {
-                    bail!("`{key}: {value}` is not supported; remove it or set it to {allowed}");
-                }
-            }
-        }
-    }
-    Ok(())
 }

@@ -6,11 +6,14 @@ mod env;
 mod file;
 mod graphs;
 mod health;
+mod keys;
+mod limits;
 mod scheduler;
 mod speculation;
 mod store;
 mod telemetry;
 mod transceiver;
+mod yaml;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -20,12 +23,14 @@ use hilt_executor::EngineConfig;
 use hilt_executor::kernels::{Dtype, Quantization};
 
 pub use self::access::{AccessSettings, Secret};
+pub(crate) use self::cli::LogFormat;
 pub use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
 use self::cli::{KvCacheDtype, WeightType};
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;
 use self::file::ConfigFile;
 pub use self::health::HealthSettings;
+pub(crate) use self::limits::LimitSettings;
 use self::speculation::SpeculativeConfig;
 pub use self::store::{StoreLocation, StoreSettings};
 pub(crate) use self::telemetry::Bounds;
@@ -56,6 +61,7 @@ pub struct Settings {
     pub port: u16,
     /// Who may use it.
     pub access: AccessSettings,
+    pub(crate) limits: LimitSettings,
     /// The name of the executor.
     pub backend: String,
     /// Threads for the CPU kernels.
@@ -97,6 +103,12 @@ impl Settings {
     pub fn resolve(flags: ServeFlags, environment: Environment) -> anyhow::Result<Self> {
         flags.upstream.check()?;
         let file = flags.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
+        let with_file = flags.config.as_ref().map(|path| format!("with {}", path.display()));
+        Self::combine(flags, file, environment)
+            .map_err(|error| with_file.into_iter().fold(error, anyhow::Error::context))
+    }
+
+    fn combine(flags: ServeFlags, file: ConfigFile, environment: Environment) -> anyhow::Result<Self> {
         let kv = file.kv_cache_config.unwrap_or_default();
         let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
         let speculation = file.speculative_config.map(SpeculativeConfig::ngram).transpose()?;
@@ -140,7 +152,7 @@ impl Settings {
 
         // This respects affinity masks and cgroup quotas.
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        // At least two, so that one long prompt does not hold up every stream.
+        // At least two, so that one long prompt does not hold up every other.
         let automatic_workers = NonZeroUsize::new((cores.get() / 4).clamp(2, 16)).expect("clamped above zero");
         let workers = flags.num_postprocess_workers.or(file.num_postprocess_workers).unwrap_or(0);
         let shutdown_timeout = file.serve_graceful_shutdown_timeout_s.map(Duration::try_from_secs_f64).transpose();
@@ -163,6 +175,7 @@ impl Settings {
             host: flags.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.or(file.port).unwrap_or(8000),
             access: AccessSettings::resolve(api_key, &origins)?,
+            limits: file.limits_config.unwrap_or_default().settings()?,
             backend: flags.backend.or(file.backend).unwrap_or_else(|| "auto".into()),
             threads: flags.threads.or(file.threads).map_or(cores, NonZeroUsize::from),
             cpu_kernels: flags.cpu_kernels,

@@ -9,7 +9,7 @@ use hilt_protocol::conversation::Conversation;
 use hilt_protocol::reply::Part;
 
 use super::jinja::COMMON_KWARGS;
-use super::{ChatFormat, MakeParser, ReplyParser};
+use super::{ChatFormat, CheckLength, MakeParser, ReplyParser};
 use crate::grammar::{GrammarBuilder, TEXT, literal};
 use crate::text::Tokenizer;
 
@@ -31,11 +31,7 @@ impl HarmonyFormat {
 }
 
 impl ChatFormat for HarmonyFormat {
-    fn render(
-        &self,
-        conversation: &Conversation,
-        check_length: &dyn Fn(usize) -> Result<(), ApiError>,
-    ) -> Result<Vec<u32>, ApiError> {
+    fn render(&self, conversation: &Conversation, check_length: CheckLength<'_>) -> Result<Vec<u32>, ApiError> {
         let mut system = SystemMessage {
             date: Some(chrono::Local::now().format("%Y-%m-%d").to_string()),
             ..SystemMessage::default()
@@ -61,7 +57,7 @@ impl ChatFormat for HarmonyFormat {
             }
         }
         let prompt = hilt_harmony::render(&conversation, &system);
-        check_length(prompt.text_bytes())?;
+        check_length(&Vec::from_iter(prompt.texts()))?;
         self.encoding.encode(&prompt)
     }
 

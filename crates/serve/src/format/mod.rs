@@ -1,5 +1,7 @@
 //! Chat formats: how a conversation becomes token ids, and how token ids become a reply.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod harmony;
 mod jinja;
 mod markup;
@@ -20,12 +22,8 @@ use crate::grammar::GrammarBuilder;
 pub(crate) trait ChatFormat: Send + Sync {
     /// The prompt. Nothing that a client wrote may become a control token in it.
     ///
-    /// `check_length` should be given the text's size in bytes before it is tokenized, which is costly.
-    fn render(
-        &self,
-        conversation: &Conversation,
-        check_length: &dyn Fn(usize) -> Result<(), ApiError>,
-    ) -> Result<Vec<u32>, ApiError>;
+    /// `check_length` should be given the text before it is tokenized, which is costly.
+    fn render(&self, conversation: &Conversation, check_length: CheckLength<'_>) -> Result<Vec<u32>, ApiError>;
 
     /// How to read the replies to this prompt.
     fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser;
@@ -41,6 +39,8 @@ pub(crate) trait ChatFormat: Send + Sync {
     /// The tokens that end reasoning, if the model reasons.
     fn end_of_reasoning(&self) -> Option<Arc<[u32]>>;
 }
+
+pub(crate) type CheckLength<'a> = &'a dyn Fn(&[&str]) -> Result<(), ApiError>;
 
 /// Makes a parser for one reply, given whether control tokens are left out of its text.
 pub(crate) type MakeParser = Arc<dyn Fn(bool) -> Box<dyn ReplyParser> + Send + Sync>;

@@ -9,6 +9,7 @@ use super::Compiled;
 use crate::format::{MakeParser, ReplyParser};
 
 /// A limit on reasoning. The grammar must allow one stretch of it at most.
+#[derive(Clone)]
 pub(crate) struct Budget {
     pub(crate) tokens: usize,
     /// What is forced when they are spent.

@@ -2,6 +2,8 @@
 
 mod builder;
 mod ebnf;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod guide;
 mod lark;
 mod pattern;
@@ -22,7 +24,6 @@ use crate::text::Tokenizer;
 
 /// llguidance recurses as deep as definitions refer to each other, and a stack overflow would end the process. So
 /// it compiles on a stack that grows with the source, which is bounded. Only what is touched costs memory.
-const MAX_SOURCE_BYTES: usize = 512 << 10;
 const STACK_PER_SOURCE_BYTE: usize = 4 << 10;
 /// A contrived grammar can compile for minutes, and cannot be interrupted. Its request gives up after this long, and
 /// only so many threads are ever busy with it and its kind.
@@ -37,6 +38,7 @@ pub(crate) struct Compiler {
     tokenizer: Arc<Tokenizer>,
     eos_tokens: Vec<u32>,
     vocab_size: usize,
+    max_source_bytes: usize,
     /// Made on first use, since it takes a second for a large vocabulary.
     factory: OnceLock<Result<ParserFactory, String>>,
     threads: Arc<Semaphore>,
@@ -48,24 +50,28 @@ pub(crate) struct Compiler {
 pub(crate) type Compiled = Arc<Mutex<Matcher>>;
 
 impl Compiler {
-    pub(crate) fn new(tokenizer: Arc<Tokenizer>, eos_tokens: Vec<u32>, vocab_size: usize) -> Self {
+    pub(crate) fn new(
+        tokenizer: Arc<Tokenizer>,
+        eos_tokens: Vec<u32>,
+        vocab_size: usize,
+        max_source_bytes: usize,
+    ) -> Self {
         Self {
             tokenizer,
             eos_tokens,
             vocab_size,
+            max_source_bytes,
             factory: OnceLock::new(),
             threads: Arc::new(Semaphore::new(THREADS)),
             cache: Mutex::default(),
         }
     }
 
-    pub(crate) async fn compile(self: &Arc<Self>, grammar: Grammar) -> Result<Compiled, ApiError> {
+    pub(crate) async fn compile(self: &Arc<Self>, grammar: Arc<Grammar>) -> Result<Compiled, ApiError> {
         let (source, param) = (Arc::clone(&grammar.source), grammar.param());
-        if source.len() > MAX_SOURCE_BYTES {
-            return Err(ApiError::invalid(
-                param,
-                format!("its grammar is above the limit of {} KiB", MAX_SOURCE_BYTES >> 10),
-            ));
+        if source.len() > self.max_source_bytes {
+            let cause = format!("its grammar is above {} KiB", self.max_source_bytes >> 10);
+            return Err(ApiError::invalid(param, cause).past("max_schema_kib"));
         }
         let cached = self.cache().iter().find(|entry| entry.0 == source).map(|entry| Arc::clone(&entry.1));
         let too_slow = |_| ApiError::invalid(param, format!("its grammar was not compiled within {PATIENCE:?}"));
@@ -85,25 +91,25 @@ impl Compiler {
         Ok(compiled)
     }
 
-    async fn compile_on_thread(self: &Arc<Self>, grammar: Grammar) -> Result<Compiled, ApiError> {
+    async fn compile_on_thread(self: &Arc<Self>, grammar: Arc<Grammar>) -> Result<Compiled, ApiError> {
         let (compiler, (sender, outcome)) = (Arc::clone(self), oneshot::channel());
         let permit = Arc::clone(&self.threads).acquire_owned().await;
         let thread = std::thread::Builder::new().name("hilt-grammar".into());
         // A thread that cannot start, or that panics, drops the sender.
         let _ = thread.stack_size((8 << 20) + STACK_PER_SOURCE_BYTE * grammar.source.len()).spawn(move || {
-            let _ = sender.send(compiler.compile_anew(grammar).map(Mutex::new).map(Arc::new));
+            let _ = sender.send(compiler.compile_anew(&grammar).map(Mutex::new).map(Arc::new));
             drop(permit);
         });
         outcome.await.map_err(|_| ApiError::internal("the thread that compiles a grammar failed"))?
     }
 
-    fn compile_anew(&self, grammar: Grammar) -> Result<Matcher, ApiError> {
-        let (param, Grammar { rules, mut nested, .. }) = (grammar.param(), grammar);
+    fn compile_anew(&self, grammar: &Grammar) -> Result<Matcher, ApiError> {
+        let (param, rules, mut nested) = (grammar.param(), &grammar.rules, grammar.nested.clone());
         let factory =
             self.factory.get_or_init(|| vocabulary::factory(&self.tokenizer, &self.eos_tokens, self.vocab_size));
         let factory = factory.as_ref().map_err(|cause| ApiError::invalid(param, cause))?;
         let whole = |nested: &[(GrammarWithLexer, Origin)]| {
-            start(factory, [&rules].into_iter().chain(nested.iter().map(|(grammar, _)| grammar)).cloned().collect())
+            start(factory, [rules].into_iter().chain(nested.iter().map(|(grammar, _)| grammar)).cloned().collect())
         };
         if let Ok(matcher) = whole(&nested) {
             return Ok(matcher);

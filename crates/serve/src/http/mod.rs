@@ -3,74 +3,62 @@
 pub mod anthropic;
 pub mod openai;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Bytes;
-use axum::extract::connect_info::Connected;
-use axum::extract::{ConnectInfo, DefaultBodyLimit, FromRequest, FromRequestParts, Path, Query, Request};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode, Uri, header};
+use axum::http::{StatusCode, Uri, header};
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
-use axum::serve::IncomingStream;
+use axum::{Extension, Json};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use hilt_protocol::json::{Body, FromBody};
+use hilt_protocol::json::{Body, FromBody, Shape};
+use hilt_protocol::triton::TritonErrorBody;
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::net::TcpListener;
 
 use self::anthropic::AnthropicError;
 use self::openai::OpenAiError;
 use crate::AppState;
+use crate::config::LimitSettings;
 
-/// Room for a million tokens of text.
-pub(crate) const MAX_BODY_BYTES: usize = 16 << 20;
 /// A larger body takes long enough to parse that it is done on the text workers.
 const INLINE_BYTES: usize = 32 << 10;
-
-/// What a request knows of its connection.
-#[derive(Clone, Copy)]
-pub(crate) struct Connection {
-    local: Option<SocketAddr>,
-}
-
-/// This server's end of a request's connection, which is a definite address even where it listens on all.
-pub(crate) fn local_address(request: &Request) -> Option<SocketAddr> {
-    request.extensions().get::<ConnectInfo<Connection>>().and_then(|connection| connection.local)
-}
-
-impl Connected<IncomingStream<'_, TcpListener>> for Connection {
-    fn connect_info(stream: IncomingStream<'_, TcpListener>) -> Self {
-        // Nagle's algorithm would hold a token back until the one before it is acknowledged.
-        let _ = stream.io().set_nodelay(true);
-        Self { local: stream.io().local_addr().ok() }
-    }
-}
 
 /// A request read from a JSON body, whatever the `Content-Type` says.
 ///
 /// It holds a `Result`, so that the route can give a failure its own API's shape.
-pub struct JsonRequest<T, const MAX_BYTES: usize = MAX_BODY_BYTES>(pub Result<T, ApiError>);
+pub struct JsonRequest<T>(pub Result<T, ApiError>);
 
-impl<T: FromBody + Send + 'static, const MAX_BYTES: usize> FromRequest<Arc<AppState>> for JsonRequest<T, MAX_BYTES> {
+impl<T: FromBody + Send + 'static> FromRequest<Arc<AppState>> for JsonRequest<T> {
     type Rejection = std::convert::Infallible;
 
-    async fn from_request(mut request: Request, state: &Arc<AppState>) -> Result<Self, Self::Rejection> {
-        DefaultBodyLimit::max(MAX_BYTES).apply(&mut request);
-        let parse = |bytes: Bytes| T::from_body(&Body::new(&bytes)?);
+    async fn from_request(request: Request, state: &Arc<AppState>) -> Result<Self, Self::Rejection> {
+        let limits = state.settings.limits;
         Ok(Self(match Bytes::from_request(request, state).await {
-            Ok(bytes) if bytes.len() <= INLINE_BYTES => parse(bytes),
-            Ok(bytes) => state.pipeline.offload(move || parse(bytes)).await.flatten(),
-            Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => Err(ApiError::new(
-                ErrorKind::TooLarge,
-                format!("the body is above the limit of {} MiB", MAX_BYTES >> 20),
-            )),
+            Ok(bytes) if bytes.len() <= INLINE_BYTES => parse(&bytes, &limits),
+            Ok(bytes) => state.pipeline.offload(move || parse(&bytes, &limits)).await.flatten(),
             Err(rejection) => Err(ApiError::new(ErrorKind::Invalid, rejection.body_text())),
         }))
     }
+}
+
+/// A parsed value takes up to forty times its text, so the shape is judged first.
+pub(crate) fn parse<T: FromBody>(bytes: &[u8], limits: &LimitSettings) -> Result<T, ApiError> {
+    let (Shape { depth, values }, refuse) = (Shape::of(bytes), |cause| ApiError::new(ErrorKind::Invalid, cause));
+    // A batch may have as many more values as it has bytes.
+    let max_values = limits.max_json_values * bytes.len().div_ceil(limits.max_body_bytes);
+    if depth > limits.max_json_depth {
+        return Err(
+            refuse(format!("the body is nested more than {} deep", limits.max_json_depth)).past("max_json_depth")
+        );
+    }
+    if values > max_values {
+        return Err(refuse(format!("the body has more than {max_values} values")).past("max_json_values"));
+    }
+    T::from_body(&Body::new(bytes)?)
 }
 
 /// The one parameter of a path. Bytes that are not text give an id that names nothing.
@@ -136,21 +124,16 @@ pub(crate) async fn coalesce_events(response: Response) -> Response {
 pub fn error_response<B: Serialize>(error: ApiError, body: impl FnOnce(ApiError) -> B) -> Response {
     let status = StatusCode::from_u16(error.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let retry_after = (error.kind == ErrorKind::Overloaded).then_some([(header::RETRY_AFTER, "10")]);
-    (status, retry_after, Json(body(error))).into_response()
+    // The extension is for the request's line in the log.
+    (status, retry_after, Extension(error.clone()), Json(body(error))).into_response()
 }
 
-pub(crate) async fn no_such_route(uri: Uri) -> Response {
-    refuse(&uri, ErrorKind::NotFound, format!("there is no route {}; /openapi.json lists the routes", uri.path()))
-}
-
-pub(crate) async fn no_such_method(method: Method, uri: Uri) -> Response {
-    refuse(&uri, ErrorKind::MethodNotAllowed, format!("{} does not take {method}", uri.path()))
-}
-
+/// An error in the shape of the API that the path belongs to.
 pub(crate) fn refuse(uri: &Uri, kind: ErrorKind, cause: String) -> Response {
     let error = ApiError::new(kind, cause);
-    match uri.path().starts_with("/v1/messages") {
-        true => AnthropicError::from(error).into_response(),
-        false => OpenAiError::from(error).into_response(),
+    match uri.path() {
+        path if path.starts_with("/v1/messages") => AnthropicError::from(error).into_response(),
+        path if path.starts_with("/v2") => error_response(error, TritonErrorBody::from),
+        _ => OpenAiError::from(error).into_response(),
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Whatever every request needs lives here, so that no route can forget it.
 
+mod admission;
 mod choice;
 mod job;
 mod plan;
@@ -19,25 +20,25 @@ use hilt_executor::{Class, Executor, Iteration, KvBlocks, Limits, Refusal, Reque
 use hilt_protocol::ApiError;
 pub use hilt_protocol::reply::Part;
 
+use self::admission::Admission;
 use self::choice::{Choice, Rules};
 pub use self::job::{Job, Prompt, StopConditions};
 use self::plan::Plan;
 use self::pool::{Lane, TextPool};
-use self::prompt::{Echo, Encoded, Encoding, explain};
+use self::prompt::{Bound, Echo, Encoded, Encoding, explain};
 pub use self::reply::{Delta, Finish, Reply, ReplyToken, Usage};
 use self::watchdog::Watchdog;
+use crate::config::Settings;
 use crate::grammar::{self, Compiler};
 use crate::model::ModelText;
 use crate::telemetry::{Recorder, Telemetry};
 use crate::text::Vocabulary;
 use crate::transfer::{Leg, Transceiver};
 
-/// The most choices in a job, over all its prompts.
-const MAX_CHOICES: usize = 2048;
-
 /// Renders, generates, parses and counts, for every API.
 pub struct Pipeline {
     executor: Arc<dyn Executor>,
+    admission: Admission,
     text: Arc<ModelText>,
     compiler: Arc<Compiler>,
     pool: Arc<TextPool>,
@@ -52,19 +53,20 @@ impl Pipeline {
     pub(crate) fn new(
         executor: Arc<dyn Executor>,
         mut text: ModelText,
-        workers: NonZeroUsize,
+        settings: &Settings,
         telemetry: Arc<Telemetry>,
         transceiver: Option<Transceiver>,
     ) -> anyhow::Result<Self> {
         // The model cannot produce these, and an executor would refuse every request for them.
         text.eos_tokens.retain(|&token| (token as usize) < executor.limits().vocab_size);
-        let compiler =
-            Compiler::new(Arc::clone(&text.tokenizer), text.eos_tokens.clone(), executor.limits().vocab_size);
+        let (tokenizer, vocab_size) = (Arc::clone(&text.tokenizer), executor.limits().vocab_size);
+        let compiler = Compiler::new(tokenizer, text.eos_tokens.clone(), vocab_size, settings.limits.max_schema_bytes);
         Ok(Self {
+            admission: Admission::new(settings, executor.status().max_batch_size),
             executor,
             text: Arc::new(text),
             compiler: Arc::new(compiler),
-            pool: Arc::new(TextPool::new(workers)?),
+            pool: Arc::new(TextPool::new(settings.postprocess_workers)?),
             probe_pool: Arc::new(TextPool::new(NonZeroUsize::MIN)?),
             watchdog: Watchdog::default(),
             telemetry,
@@ -74,14 +76,10 @@ impl Pipeline {
 
     /// Starts a job. Whatever is wrong with it is found here, before a reply's headers are sent.
     pub async fn submit(&self, mut job: Job) -> Result<Reply, ApiError> {
-        let choices = job.prompts.len().saturating_mul(job.choices);
-        if !(1..=MAX_CHOICES).contains(&choices) {
-            let cause = format!("the number of prompts times n must be from 1 to {MAX_CHOICES}, not {choices}");
-            return Err(ApiError::invalid("prompt", cause));
-        }
         if let Some(error) = self.watchdog.error() {
             return Err(error);
         }
+        let (place, choices) = (self.admission.admit(&job)?, job.prompts.len() * job.choices);
         let mut leg = Leg::of(self.transceiver.as_ref(), &mut job)?;
         job.return_perf_metrics |= self.telemetry.measures_all;
         let (pool, mut recorder) = match job.class {
@@ -89,18 +87,27 @@ impl Pipeline {
             _ => (&self.pool, Some(Recorder::new(Arc::clone(&self.telemetry), &job, choices))),
         };
         let limits = self.limits();
-        let how = Encoding { max_tokens: Some(limits.max_seq_len), truncate: job.truncate_prompt, echo: job.echo };
+        let bound =
+            if job.truncate_prompt.is_some() { self.counting_bound() } else { Bound::Context(limits.max_seq_len) };
+        let how = Encoding { bound, truncate: job.truncate_prompt, echo: job.echo };
         let rules = Arc::new(Rules::new(&job, &self.text.eos_tokens));
         let (per_prompt, skip_control_tokens) = (job.choices, job.skip_control_tokens);
 
         // All prompts are checked before any starts.
         let (text, shared_rules) = (Arc::clone(&self.text), Arc::clone(&rules));
         let prepare = move || {
+            // Raw prompts share one plan, whose grammar may be large.
+            let mut raw_plan = None;
             let prompts = std::mem::take(&mut job.prompts).into_iter().map(|prompt| {
                 let prompt = text.encode(prompt, how)?;
                 let request = request(&job, &prompt, &shared_rules);
                 limits.admit(&request).map_err(|refusal| explain(refusal, prompt.conversation.is_some()))?;
-                Ok((request, Plan::new(&job, &prompt, &text)?, prompt.echo))
+                let plan = match (&prompt.conversation, &raw_plan) {
+                    (Some(_), _) => Plan::new(&job, &prompt, &text)?,
+                    (None, Some(plan)) => Plan::clone(plan),
+                    (None, None) => raw_plan.insert(Plan::new(&job, &prompt, &text)?).clone(),
+                };
+                Ok((request, plan, prompt.echo))
             });
             prompts.collect::<Result<Vec<_>, ApiError>>()
         };
@@ -133,13 +140,19 @@ impl Pipeline {
         let prompt_tokens = prompts.iter().map(|(request, ..)| request.prompt.len()).sum();
         recorder.iter_mut().for_each(|recorder| recorder.start(arrival, prompt_tokens));
         let usage = Usage { prompt_tokens, ..Usage::default() };
-        Ok(Reply { streams, choices, usage, recorder, watchdog: self.watchdog.clone(), leg })
+        Ok(Reply { streams, choices, usage, recorder, watchdog: self.watchdog.clone(), leg, _place: place })
     }
 
     /// The token ids that a job with this prompt would be given.
     pub async fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, ApiError> {
-        let text = Arc::clone(&self.text);
-        self.offload(move || Ok(text.encode(prompt, Encoding::default())?.tokens.to_vec())).await?
+        self.admission.check_prompt(&prompt)?;
+        let (text, how) =
+            (Arc::clone(&self.text), Encoding { bound: self.counting_bound(), truncate: None, echo: false });
+        self.offload(move || Ok(text.encode(prompt, how)?.tokens.to_vec())).await?
+    }
+
+    fn counting_bound(&self) -> Bound {
+        Bound::Counting(self.admission.limits.max_counted_tokens.max(self.limits().max_seq_len))
     }
 
     /// The text that `tokens` spell, control tokens included.
@@ -181,6 +194,11 @@ impl Pipeline {
     /// The executor's steps since the last call, if it keeps them.
     pub fn take_iterations(&self) -> Vec<Iteration> {
         self.executor.take_iterations()
+    }
+
+    /// How many choices the executor runs at once.
+    pub(crate) fn slots(&self) -> usize {
+        self.admission.slots
     }
 
     /// Whether the engine has failed, or the pipeline has been cut off.

@@ -12,9 +12,10 @@ use crate::grammar::{Budget, Grammar, GrammarBuilder};
 use crate::model::ModelText;
 use crate::text::Detokenizer;
 
+#[derive(Clone)]
 pub(super) struct Plan {
     pub(super) parser: MakeParser,
-    pub(super) grammar: Option<Grammar>,
+    pub(super) grammar: Option<Arc<Grammar>>,
     pub(super) budget: Option<Budget>,
 }
 
@@ -44,7 +45,7 @@ impl Plan {
                 (parser, format.as_ref().map(|format| builder.response_format(format)), None)
             }
         };
-        Ok(Self { parser, grammar: start.transpose()?.map(|start| builder.finish(&start)), budget })
+        Ok(Self { parser, grammar: start.transpose()?.map(|start| Arc::new(builder.finish(&start))), budget })
     }
 }
 

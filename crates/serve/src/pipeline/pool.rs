@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 type Work = Box<dyn FnOnce() + Send>;
 
 /// Which queue work joins.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Lane {
     /// Microseconds of work that a stream is waiting for. It goes first.
     Output,
@@ -31,13 +31,17 @@ struct Shared {
 #[derive(Default)]
 struct Queues {
     lanes: [VecDeque<Work>; 2],
+    /// How many more pieces of input work may start.
+    input_room: usize,
     closed: bool,
 }
 
 impl TextPool {
+    /// It has one thread more than may work on input, so that no number of long prompts holds up a stream.
     pub(crate) fn new(workers: NonZeroUsize) -> std::io::Result<Self> {
         let pool = Self(Arc::default());
-        for index in 0..workers.get() {
+        pool.0.queues().input_room = workers.get();
+        for index in 0..=workers.get() {
             let shared = Arc::clone(&pool.0);
             std::thread::Builder::new()
                 .name(format!("hilt-text-{index}"))
@@ -74,15 +78,22 @@ impl Shared {
     fn work(&self) {
         let mut queues = self.queues();
         while !queues.closed {
-            queues = match queues.lanes.iter_mut().find_map(VecDeque::pop_front) {
-                Some(work) => {
-                    drop(queues);
-                    // The caller learns of a panic from its dropped channel.
-                    let _ = catch_unwind(AssertUnwindSafe(work));
-                    self.queues()
-                }
-                None => self.wake.wait(queues).unwrap_or_else(PoisonError::into_inner),
+            let lane = if queues.lanes[Lane::Output as usize].is_empty() && queues.input_room > 0 {
+                Lane::Input
+            } else {
+                Lane::Output
             };
+            let Some(work) = queues.lanes[lane as usize].pop_front() else {
+                queues = self.wake.wait(queues).unwrap_or_else(PoisonError::into_inner);
+                continue;
+            };
+            let room = usize::from(lane == Lane::Input);
+            queues.input_room -= room;
+            drop(queues);
+            // The caller learns of a panic from its dropped channel.
+            let _ = catch_unwind(AssertUnwindSafe(work));
+            queues = self.queues();
+            queues.input_room += room;
         }
     }
 }
@@ -97,6 +108,25 @@ impl Drop for TextPool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn output_is_read_while_every_worker_is_on_input_and_more_waits() {
+        let (pool, gate) = (TextPool::new(NonZeroUsize::MIN).unwrap(), Arc::new(Mutex::new(0)));
+        let (open, opened) = std::sync::mpsc::channel();
+        let count = || {
+            let gate = Arc::clone(&gate);
+            move || *gate.lock().unwrap() += 1
+        };
+        let long = pool.run(Lane::Input, move || opened.recv().unwrap());
+        let output = async {
+            pool.run(Lane::Output, count()).await.unwrap();
+            pool.run(Lane::Output, count()).await.unwrap();
+            open.send(*gate.lock().unwrap()).unwrap();
+        };
+        let (counted_first, waiting, ()) =
+            futures_util::future::join3(long, pool.run(Lane::Input, count()), output).await;
+        assert_eq!((counted_first, waiting), (Ok(2), Ok(())));
+    }
 
     #[tokio::test]
     async fn a_panic_fails_one_piece_of_work_and_spares_the_worker() {

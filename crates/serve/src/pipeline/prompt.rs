@@ -11,12 +11,19 @@ use crate::model::ModelText;
 use crate::text::{Detokenizer, Vocabulary};
 
 /// How to encode a prompt.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Encoding {
-    /// A text that cannot fit in this many tokens is refused without being tokenized.
-    pub(super) max_tokens: Option<usize>,
+    pub(super) bound: Bound,
     pub(super) truncate: Option<usize>,
     pub(super) echo: bool,
+}
+
+/// A text far above this many tokens is refused with only its start tokenized.
+#[derive(Clone, Copy)]
+pub(super) enum Bound {
+    Context(usize),
+    /// For a text that need not fit the context.
+    Counting(usize),
 }
 
 pub(super) struct Encoded {
@@ -36,11 +43,13 @@ pub(super) struct Echo {
 impl ModelText {
     pub(super) fn encode(&self, prompt: Prompt, how: Encoding) -> Result<Encoded, ApiError> {
         let is_chat = matches!(prompt, Prompt::Chat { .. });
-        let check_length = |bytes: usize| {
-            let at_least = bytes / self.tokenizer.vocabulary().longest_token().max(1);
-            match how.max_tokens.filter(|&limit| at_least > limit && how.truncate.is_none()) {
-                Some(limit) => Err(too_long(is_chat, limit, &format!("at least {at_least}"))),
-                None => Ok(()),
+        let (Bound::Context(limit) | Bound::Counting(limit)) = how.bound;
+        let check_length = |texts: &[&str]| match how.bound {
+            _ if !self.tokenizer.is_far_above(limit, texts)? => Ok(()),
+            Bound::Context(_) => Err(too_long(is_chat, limit, &format!("more than {limit}"))),
+            Bound::Counting(_) => {
+                let error = ApiError::invalid(field(is_chat), format!("more than {limit} tokens are not tokenized"));
+                Err(ApiError { kind: ErrorKind::ContextLength, ..error.past("max_counted_tokens") })
             }
         };
         let (mut text, mut source) = (None, None);
@@ -59,7 +68,7 @@ impl ModelText {
                 (tokens, false)
             }
             Prompt::Text { text: raw, add_special_tokens } => {
-                check_length(raw.len())?;
+                check_length(&[&raw])?;
                 (self.tokenizer.encode(text.insert(raw))?, add_special_tokens)
             }
             Prompt::Tokens(tokens) => (tokens, false),

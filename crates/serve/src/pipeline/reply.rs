@@ -8,6 +8,7 @@ use hilt_executor::{Drafts, KvBlocks, Logprobs, Metrics, Timeline};
 use hilt_protocol::ApiError;
 use hilt_protocol::reply::Part;
 
+use super::admission::Place;
 use super::watchdog::Watchdog;
 use crate::telemetry::{Recorder, RequestPerfMetrics};
 use crate::transfer::Leg;
@@ -22,6 +23,7 @@ pub struct Reply {
     pub(super) watchdog: Watchdog,
     /// Set if another worker does half of the job.
     pub(super) leg: Option<Leg>,
+    pub(super) _place: Option<Place>,
 }
 
 /// What is new in one choice, or a whole choice once folded.

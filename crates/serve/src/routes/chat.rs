@@ -45,6 +45,11 @@ async fn create_chat_completion(
         None => Prompt::Chat { conversation, add_special_tokens },
     };
     let mut job = openai::job(vec![prompt], &options);
+    let max_bytes = state.settings.limits.max_body_bytes;
+    if echoed.as_ref().is_some_and(|text| text.len().saturating_mul(job.choices) > max_bytes) {
+        let cause = format!("the message times n is above {} MiB", max_bytes >> 20);
+        return Err(ApiError::invalid("echo", cause).past("max_body_mib").into());
+    }
     job.thinking_budget = fields.thinking_token_budget;
     job.logprobs = (fields.logprobs == Some(true)).then(|| fields.top_logprobs.unwrap_or(0));
 

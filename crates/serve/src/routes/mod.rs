@@ -7,6 +7,7 @@ mod info;
 mod kv_transfer;
 mod messages;
 mod metrics;
+mod pages;
 mod responses;
 mod tokenize;
 mod triton;
@@ -19,6 +20,7 @@ pub(crate) const ALL: &[crate::Route] = &[
     kv_transfer::route,
     messages::route,
     metrics::route,
+    pages::route,
     responses::route,
     tokenize::route,
     triton::route,

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -10,12 +10,15 @@ use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::{StreamExt, future, stream};
+use hilt_protocol::ApiError;
 use hilt_protocol::openai::handoff::Offer;
 use opentelemetry::trace::SpanContext;
 
 use super::report::{Outcome, Report};
 use super::{Telemetry, timing_headers, traces};
-use crate::http::{is_event_stream, local_address};
+use crate::door::Connection;
+use crate::http::is_event_stream;
+use crate::pipeline::Usage;
 
 tokio::task_local! {
     static CURRENT: Caller;
@@ -27,7 +30,8 @@ pub struct Caller(Arc<Call>);
 
 struct Call {
     arrival: Instant,
-    trace_parent: SpanContext,
+    /// Unset, unless spans are sent.
+    trace_parent: OnceLock<SpanContext>,
     /// The address that they reached this server at.
     local_address: Option<SocketAddr>,
     offer: OnceLock<Offer>,
@@ -35,20 +39,50 @@ struct Call {
     report: OnceLock<Arc<Report>>,
 }
 
+/// What the log says of a job.
+pub(crate) struct Summary<'a> {
+    pub(crate) usage: Usage,
+    /// From the request's arrival.
+    pub(crate) first_token: Option<Duration>,
+    pub(crate) finish: &'static str,
+    pub(crate) error: Option<&'a ApiError>,
+}
+
 impl Caller {
     /// The HTTP request that this task is answering. On any other task, a caller with no trace.
     pub fn current() -> Self {
-        CURRENT.try_with(Self::clone).unwrap_or_else(|_| Self::new(SpanContext::NONE, None))
+        CURRENT.try_with(Self::clone).unwrap_or_else(|_| Self::new(None))
     }
 
-    fn new(trace_parent: SpanContext, local_address: Option<SocketAddr>) -> Self {
+    pub(crate) fn of(request: &Request) -> Self {
+        Self::new(Connection::of(request).map(|connection| connection.local))
+    }
+
+    fn new(local_address: Option<SocketAddr>) -> Self {
         Self(Arc::new(Call {
             arrival: Instant::now(),
-            trace_parent,
+            trace_parent: OnceLock::new(),
             local_address,
             offer: OnceLock::new(),
             report: OnceLock::new(),
         }))
+    }
+
+    /// Runs `handler` with this as the current caller.
+    pub(crate) async fn answer(self, handler: impl Future<Output = Response>) -> Response {
+        CURRENT.scope(self, handler).await
+    }
+
+    /// Once its job has ended.
+    pub(crate) fn summary(&self) -> Option<Summary<'_>> {
+        let report = self.0.report.get()?;
+        let (finish, error) = match &report.outcome {
+            Outcome::Complete => (report.finish_reasons[0], None),
+            Outcome::Cancelled => ("cancelled", None),
+            Outcome::Failed(error) => ("error", Some(error)),
+        };
+        let first_token = report.server_first_token.map(|time| time - report.server_arrival);
+        Some(Summary { usage: report.usage, first_token, finish, error })
     }
 
     pub(crate) fn local_address(&self) -> Option<SocketAddr> {
@@ -69,7 +103,7 @@ impl Caller {
     }
 
     pub(super) fn trace_parent(&self) -> &SpanContext {
-        &self.0.trace_parent
+        self.0.trace_parent.get_or_init(|| SpanContext::NONE)
     }
 
     pub(super) fn leave(&self, report: Arc<Report>) {
@@ -95,13 +129,11 @@ impl std::fmt::Debug for Caller {
 pub(crate) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Request, next: Next) -> Response {
     let is_post = request.method() == Method::POST;
     let opts_in = request.headers().get("x-trtllm-return-metrics").is_some_and(|value| value == "1");
-    let parent = telemetry
-        .traces
-        .as_ref()
-        .filter(|traces| !traces.ignores_parents)
-        .map_or(SpanContext::NONE, |_| traces::parent(request.headers()));
-    let caller = Caller::new(parent, local_address(&request));
-    let mut response = CURRENT.scope(caller.clone(), next.run(request)).await;
+    let caller = Caller::current();
+    if telemetry.traces.as_ref().is_some_and(|traces| !traces.ignores_parents) {
+        caller.0.trace_parent.get_or_init(|| traces::parent(request.headers()));
+    }
+    let mut response = next.run(request).await;
 
     // A job counts its own failure, which may come after a stream's 200. This counts the requests that made none.
     if is_post && response.status().as_u16() >= 400 && !caller.has_failed() {

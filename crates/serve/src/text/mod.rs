@@ -1,6 +1,8 @@
 //! Between text and token ids.
 
 mod detokenizer;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod stop;
 mod tokenizer;
 mod vocabulary;

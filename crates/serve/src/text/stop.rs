@@ -47,35 +47,3 @@ impl StopMatcher {
         std::mem::take(&mut self.held)
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn any_cutting_gives_the_text_up_to_the_first_completed_stop() {
-        let mut rng = fastrand::Rng::with_seed(2);
-        for _ in 0..3000 {
-            let mut word = |len: std::ops::Range<usize>| -> String {
-                (0..rng.usize(len)).map(|_| rng.choice(['a', 'b', 'é']).unwrap()).collect()
-            };
-            let stops = [word(1..6), word(2..5)];
-            let pieces: Vec<String> = (0..5).map(|_| word(0..4)).collect();
-
-            let text = pieces.concat();
-            let prefixes = (0..=text.len()).filter_map(|end| text.get(..end));
-            let cut = prefixes
-                .filter_map(|prefix| stops.iter().filter_map(|stop| prefix.strip_suffix(stop.as_str())).min())
-                .next();
-
-            let (mut matcher, mut shown) = (StopMatcher::new(stops.clone().into(), false), String::new());
-            let stopped = pieces.iter().any(|piece| {
-                let (safe, stop) = matcher.push(piece, true);
-                shown += &safe;
-                stop.is_some()
-            });
-            shown += &matcher.flush();
-            assert_eq!((shown.as_str(), stopped), (cut.unwrap_or(&text), cut.is_some()), "{stops:?} in {pieces:?}");
-        }
-    }
-}

@@ -6,7 +6,6 @@ pub struct Vocabulary {
     /// Token `id` is `bytes[offsets[id]..offsets[id + 1]]`.
     offsets: Vec<usize>,
     control: Vec<bool>,
-    longest: usize,
     /// SentencePiece puts a space before a text, which decoding takes off again.
     pub(crate) pads_start: bool,
 }
@@ -40,13 +39,12 @@ impl Vocabulary {
 
         let added = tokenizer.get_added_tokens_decoder();
         let len = tokenizer.get_vocab(true).into_values().max().map_or(0, |last| last + 1);
-        let mut table = Self { bytes: Vec::new(), offsets: vec![0], control: Vec::new(), longest: 0, pads_start };
+        let mut table = Self { bytes: Vec::new(), offsets: vec![0], control: Vec::new(), pads_start };
         for id in 0..len {
             let bytes = match (added.get(&id), &spelling) {
                 (Some(token), Spelling::ByteLevel) => token.content.clone().into_bytes(),
                 _ => spelling.bytes(&tokenizer.id_to_token(id).unwrap_or_default()),
             };
-            table.longest = table.longest.max(bytes.len());
             table.bytes.extend(bytes);
             table.offsets.push(table.bytes.len());
             table.control.push(added.get(&id).is_some_and(|token| token.special));
@@ -62,11 +60,6 @@ impl Vocabulary {
     /// Whether the token marks structure, as `<|im_end|>` does, rather than spelling text.
     pub fn is_control(&self, id: u32) -> bool {
         self.control.get(id as usize) == Some(&true)
-    }
-
-    /// The most bytes in a token.
-    pub fn longest_token(&self) -> usize {
-        self.longest
     }
 }
 

@@ -4,6 +4,9 @@
 //! a generation worker acts on is in a ticket that the context worker has signed. The KV is only a shortcut: without it
 //! the prompt is computed again.
 
+mod blocks;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod leg;
 mod receive;
 mod shelf;

@@ -55,8 +55,9 @@ pub struct ContentPart {
     /// `text`, or `refusal`. Images, audio and files are refused.
     pub r#type: String,
     /// The text.
-    #[serde(alias = "refusal")]
     pub text: Option<String>,
+    /// The same, in a `refusal`.
+    pub refusal: Option<String>,
 }
 
 impl ChatMessage {
@@ -93,7 +94,9 @@ impl Content {
             Self::Parts(parts) => parts,
         };
         let texts = parts.into_iter().enumerate().map(|(index, part)| match part.r#type.as_str() {
-            "text" | "refusal" => part.text.ok_or_else(|| ApiError::missing(&format!("{path}[{index}].text"))),
+            "text" | "refusal" => {
+                part.text.or(part.refusal).ok_or_else(|| ApiError::missing(&format!("{path}[{index}].text")))
+            }
             other => Err(ApiError::invalid(
                 &format!("{path}[{index}].type"),
                 format!("`{other}` parts are not supported, only text"),

@@ -142,7 +142,7 @@ impl TryFrom<ChatPrompt> for Conversation {
 fn name_results(messages: &mut [Message]) -> Result<(), ApiError> {
     let mut functions = HashMap::new();
     for (index, message) in messages.iter_mut().enumerate() {
-        functions.extend(message.tool_calls.iter().map(|call| (call.id.clone(), call.name.clone())));
+        functions.extend(message.tool_calls.iter().map(|call| (call.id.clone(), call.name_for_results())));
         if let (Role::Tool, Some(id)) = (message.role, &message.tool_call_id) {
             message.name = functions.get(id).cloned().or(message.name.take());
             let param = format!("messages[{index}].tool_call_id");

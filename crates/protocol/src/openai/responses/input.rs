@@ -46,8 +46,8 @@ struct Output {
 #[derive(Deserialize)]
 struct Part {
     r#type: String,
-    #[serde(alias = "refusal")]
     text: Option<String>,
+    refusal: Option<String>,
 }
 
 /// Adds the item at `path` to the conversation. Those of hosted tools, and of kinds not yet invented, are skipped.
@@ -96,13 +96,14 @@ fn text_of(content: &Value, path: &str) -> Result<String, ApiError> {
         Value::Array(_) => read_at(path, content)?,
         _ => return Err(ApiError::invalid(path, "expected a string or a list of parts")),
     };
-    let texts = parts.into_iter().enumerate().map(|(index, part)| match (part.r#type.as_str(), part.text) {
-        ("input_image", _) => Ok(left_out("An image")),
-        ("input_audio", _) => Ok(left_out("Audio")),
-        (_, Some(text)) => Ok(text),
-        (kind, None) if kind.ends_with("text") => Err(ApiError::missing(&format!("{path}[{index}].text"))),
-        _ => Ok(left_out("A file")),
-    });
+    let texts =
+        parts.into_iter().enumerate().map(|(index, part)| match (part.r#type.as_str(), part.text.or(part.refusal)) {
+            ("input_image", _) => Ok(left_out("An image")),
+            ("input_audio", _) => Ok(left_out("Audio")),
+            (_, Some(text)) => Ok(text),
+            (kind, None) if kind.ends_with("text") => Err(ApiError::missing(&format!("{path}[{index}].text"))),
+            _ => Ok(left_out("A file")),
+        });
     Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 

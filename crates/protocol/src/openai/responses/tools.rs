@@ -1,6 +1,6 @@
 //! Responses' kinds of tool, all of which a model sees as functions.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -146,11 +146,11 @@ impl Toolbox {
                     ChatToolChoice::Named { function: FunctionName { name: full_name(namespace.as_deref(), &name) } }
                 }
                 Choice::AllowedTools { mode: given, tools: allowed } => {
-                    let names = |callee: &Callee, entry: &Value| {
-                        entry["name"] == callee.name
-                            || callee.namespace.as_ref().is_some_and(|name| entry["name"] == *name)
-                    };
-                    tools.retain(|tool| allowed.iter().any(|entry| names(&self.callees[&tool.name], entry)));
+                    let names: HashSet<_> = allowed.iter().filter_map(|entry| entry["name"].as_str()).collect();
+                    tools.retain(|tool| {
+                        let Callee { name, namespace, .. } = &self.callees[&tool.name];
+                        namespace.iter().chain([name]).any(|name| names.contains(name.as_str()))
+                    });
                     mode(&given)?
                 }
             }),

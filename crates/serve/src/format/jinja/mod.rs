@@ -16,7 +16,7 @@ use serde_json::{Map, Value, json};
 use self::dialect::Dialect;
 use self::template::Template;
 use super::markup::{CallSyntax, Markup, THINK, THINK_END, Thinking};
-use super::{ChatFormat, MakeParser};
+use super::{ChatFormat, CheckLength, MakeParser};
 use crate::config::{ReasoningParser, Settings, ToolParser};
 use crate::grammar::GrammarBuilder;
 use crate::text::Tokenizer;
@@ -49,7 +49,8 @@ impl JinjaFormat {
         tokenizer: Arc<Tokenizer>,
         settings: &Settings,
     ) -> Result<Self, String> {
-        let template = Template::new(source).map_err(|cause| format!("the chat template is broken: {cause}"))?;
+        let template = Template::new(source, settings.limits.max_template_steps)
+            .map_err(|cause| format!("the chat template is broken: {cause}"))?;
         let dialect = Dialect::probe(&template, source, &named_tokens);
         let asked = match settings.tool_parser {
             ToolParser::Auto | ToolParser::None => None,
@@ -137,6 +138,10 @@ impl JinjaFormat {
         variables.values_mut().for_each(|value| self.escape(value, escape));
         variables.extend(self.named_tokens.clone());
         self.template.render(&variables).map_err(|error| {
+            if error.kind() == minijinja::ErrorKind::OutOfFuel {
+                let cause = "the model's chat template takes too long over them; send fewer";
+                return ApiError::invalid("messages", cause).past("max_template_steps");
+            }
             let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
             ApiError::invalid("messages", format!("the model's chat template refused them: {cause}"))
         })
@@ -159,14 +164,10 @@ impl JinjaFormat {
 }
 
 impl ChatFormat for JinjaFormat {
-    fn render(
-        &self,
-        conversation: &Conversation,
-        check_length: &dyn Fn(usize) -> Result<(), ApiError>,
-    ) -> Result<Vec<u32>, ApiError> {
+    fn render(&self, conversation: &Conversation, check_length: CheckLength<'_>) -> Result<Vec<u32>, ApiError> {
         let variables = self.variables(conversation)?;
         let mut text = self.render_escaped(variables.clone(), Tokenizer::escape)?;
-        check_length(text.len())?;
+        check_length(&[&text])?;
         // Templates cut, join and wrap a client's strings, which could make a control token out of harmless pieces.
         let guarded = self.render_escaped(variables, Tokenizer::escape_all)?;
         if !self.tokenizer.controls_in(&text).eq(self.tokenizer.controls_in(&guarded)) {

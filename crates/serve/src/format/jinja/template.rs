@@ -11,8 +11,6 @@ use serde_json::{Map, Value};
 use super::tojson::tojson;
 
 const NAME: &str = "chat_template";
-/// Ends a template that loops for ever, after some seconds. Real ones use about 100 for each message.
-const FUEL: u64 = 50_000_000;
 
 pub(super) struct Template {
     environment: Environment<'static>,
@@ -20,12 +18,12 @@ pub(super) struct Template {
 }
 
 impl Template {
-    pub(super) fn new(source: &str) -> Result<Self, Error> {
+    pub(super) fn new(source: &str, max_steps: u64) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.set_fuel(Some(FUEL));
+        environment.set_fuel(Some(max_steps));
         // Debug information would put the conversation into error messages.
         environment.set_debug(false);
         environment.add_filter("tojson", tojson);

@@ -21,9 +21,6 @@ use crate::http::anthropic::AnthropicError;
 use crate::http::{self, JsonRequest, PathId};
 use crate::store::{Batch, Cursor};
 
-/// Anthropic's limit.
-const MAX_BODY_BYTES: usize = 256 << 20;
-
 type Answer<T> = Result<Json<T>, AnthropicError>;
 
 /// Run messages when there is room for them.
@@ -33,7 +30,7 @@ type Answer<T> = Result<Json<T>, AnthropicError>;
 ))]
 pub(super) async fn create_batch(
     State(state): State<Arc<AppState>>,
-    JsonRequest(request): JsonRequest<BatchRequest, MAX_BODY_BYTES>,
+    JsonRequest(request): JsonRequest<BatchRequest>,
 ) -> Answer<MessageBatch> {
     Ok(Json(raise(state.store.create_batch(&state.model_name, &request?.requests).await?)))
 }

@@ -91,7 +91,9 @@ async fn start(
     let mut job = openai::job(vec![lower(state, prompt).await?], &options);
     (job.thinking_budget, job.class) = (thinking_budget, class);
     let reply = state.pipeline.submit(job).await.map_err(|error| {
-        error.renamed("response_format", "output_config.format").renamed(".function.parameters", ".input_schema")
+        let error =
+            error.renamed("response_format", "output_config.format").renamed(".function.parameters", ".input_schema");
+        if error.param.as_deref() == Some("stop") { error.renamed("stop", "stop_sequences") } else { error }
     })?;
     Ok(Writer::new(reply, state.model_name.clone()))
 }

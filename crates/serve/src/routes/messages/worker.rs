@@ -5,15 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hilt_executor::Class;
-use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::{AnthropicErrorBody, MessageRequest};
-use hilt_protocol::json::{Body, FromBody};
+use hilt_protocol::{ApiError, ErrorKind};
 use serde_json::json;
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
-use crate::AppState;
 use crate::store::{self, Item, ItemResult, Verdict};
+use crate::{AppState, http};
 
 /// It never returns while the server takes work.
 pub(super) async fn run(state: Arc<AppState>) {
@@ -33,8 +32,7 @@ pub(super) async fn run(state: Arc<AppState>) {
 /// call is a new worker, and this one's lease runs out.
 async fn work(state: &Arc<AppState>) -> Result<Infallible, ApiError> {
     let (store, worker_id, mut running) = (&state.store, store::new_id("worker"), JoinSet::new());
-    let slots = Some(state.pipeline.status().max_batch_size).filter(|&slots| slots > 0);
-    let slots = slots.unwrap_or(state.settings.engine.max_batch_size);
+    let slots = state.pipeline.slots();
     let mut rounds = tokio::time::interval((state.settings.store.lease / 4).max(Duration::from_millis(1)));
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut busy = None;
@@ -68,10 +66,13 @@ async fn work(state: &Arc<AppState>) -> Result<Infallible, ApiError> {
 }
 
 async fn answer(state: Arc<AppState>, item: Item) -> ItemResult {
-    let params = item.params.clone();
+    let (params, limits) = (item.params.clone(), state.settings.limits);
     let message = async {
-        let request =
-            state.pipeline.offload(move || MessageRequest::from_body(&Body::new(params.as_bytes())?)).await??;
+        if params.len() > limits.max_body_bytes {
+            let cause = format!("the item is above {} MiB", limits.max_body_bytes >> 20);
+            return Err(ApiError::new(ErrorKind::TooLarge, cause).past("max_body_mib"));
+        }
+        let request: MessageRequest = state.pipeline.offload(move || http::parse(params.as_bytes(), &limits)).await??;
         let mut writer = super::start(&state, request, Class::Background).await?;
         // An item may wait long for spare capacity, and has started only with its first token.
         tokio::select! {

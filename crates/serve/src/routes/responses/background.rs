@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, stream};
-use hilt_protocol::ApiError;
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::openai::responses::ResponseRequest;
+use hilt_protocol::{ApiError, ErrorKind};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
@@ -73,7 +73,7 @@ async fn resume(state: &Arc<AppState>, request: &str, body: &str) -> Result<(), 
     match start.await {
         Ok(turn) => drop(spawn(turn)),
         // Its history may have been deleted, say. A fault of this server's leaves it to the next.
-        Err(error) if error.kind.status() < 500 => {
+        Err(error) if error.kind.status() < 500 && error.kind != ErrorKind::Overloaded => {
             (body["status"], body["error"]) =
                 ("failed".into(), json!({"code": "invalid_prompt", "message": error.message}));
             state.store.end_response(&id, &body.to_string()).await?;

@@ -141,9 +141,9 @@ pub(super) fn item_id(prefix: &str, response_id: &str, index: usize) -> String {
 }
 
 /// If the input item at `index` is an `item_reference`, puts the output item that it names in its place.
-pub(super) async fn resolve_reference(state: &AppState, item: &mut Value, index: usize) -> Result<(), ApiError> {
+async fn resolve_reference(state: &AppState, item: &mut Value, index: usize) -> Result<usize, ApiError> {
     let is_reference = item["type"] == "item_reference" || (item["type"].is_null() && item["role"].is_null());
-    let Some(id) = item["id"].as_str().filter(|_| is_reference) else { return Ok(()) };
+    let Some(id) = item["id"].as_str().filter(|_| is_reference) else { return Ok(0) };
     let gone = ApiError {
         kind: ErrorKind::NotFound,
         ..ApiError::invalid(&format!("input[{index}].id"), format!("no item `{id}` is stored"))
@@ -154,5 +154,18 @@ pub(super) async fn resolve_reference(state: &AppState, item: &mut Value, index:
         response => response?,
     };
     *item = response["output"].as_array().into_iter().flatten().find(|item| item["id"] == id).ok_or(gone)?.clone();
+    Ok(item.to_string().len())
+}
+
+/// The same for all the items. What they refer to is held to the size of a body, since references are cheap to repeat.
+pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) -> Result<(), ApiError> {
+    let (max_bytes, mut bytes) = (state.settings.limits.max_body_bytes, 0);
+    for (index, item) in items.iter_mut().enumerate() {
+        bytes += resolve_reference(state, item, index).await?;
+        if bytes > max_bytes {
+            let cause = format!("the items that it refers to are above {} MiB", max_bytes >> 20);
+            return Err(ApiError::invalid("input", cause).past("max_body_mib"));
+        }
+    }
     Ok(())
 }

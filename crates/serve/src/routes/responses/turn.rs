@@ -63,9 +63,7 @@ impl Turn {
             return Err(ApiError::invalid("previous_response_id", "that response has not ended"));
         }
         let mut input = request.fields.take_input();
-        for (index, item) in input.iter_mut().enumerate() {
-            stored::resolve_reference(&state, item, index).await?;
-        }
+        stored::resolve_references(&state, &mut input).await?;
 
         let (id, created_at) = resumed.unwrap_or_else(|| {
             (request.fields.request_id.clone().unwrap_or_else(|| store::new_id("resp")), store::now() / 1000)

@@ -65,7 +65,7 @@ pub(super) async fn generate_stream(
         let mut run = run?;
         let (event, goes_on): (Event, _) = match run.advance(run.fields.streaming != Some(false)).await {
             Ok(()) => (event(&run.response()), run.reply.is_some()),
-            Err(error) => (event(&TritonErrorBody { error: error.message }), false),
+            Err(error) => (event(&TritonErrorBody::from(error)), false),
         };
         Some((Ok::<_, Infallible>(event), goes_on.then_some(run)))
     });

@@ -95,6 +95,6 @@ impl From<ApiError> for TritonError {
 
 impl IntoResponse for TritonError {
     fn into_response(self) -> Response {
-        error_response(self.0, |error| TritonErrorBody { error: error.message })
+        error_response(self.0, TritonErrorBody::from)
     }
 }

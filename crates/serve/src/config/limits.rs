@@ -1,0 +1,94 @@
+//! `limits_config`.
+
+use std::num::{NonZeroU8, NonZeroU32, NonZeroU64};
+use std::time::Duration;
+
+use anyhow::ensure;
+use serde::Deserialize;
+
+use super::positive_seconds;
+
+/// serde_json stops at 128 levels, and Hilt wraps what it stores in a few more.
+const DEEPEST_JSON: u8 = 120;
+
+/// What clients may ask for. Each default is above what real ones send.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LimitSettings {
+    pub(crate) max_body_bytes: usize,
+    pub(crate) max_batch_body_bytes: usize,
+    /// The bodies of all requests together.
+    pub(crate) max_buffered_bytes: usize,
+    pub(crate) max_json_depth: usize,
+    pub(crate) max_json_values: usize,
+    pub(crate) max_n: usize,
+    /// A request's prompts, times `n`.
+    pub(crate) max_choices: usize,
+    pub(crate) max_stop_strings: usize,
+    pub(crate) max_stop_string_bytes: usize,
+    pub(crate) max_tools: usize,
+    /// A request's schemas and grammars together, where they are enforced.
+    pub(crate) max_schema_bytes: usize,
+    /// Real templates take about 100 steps for each message.
+    pub(crate) max_template_steps: u64,
+    /// For text that is only counted or is to be truncated, and so need not fit the context.
+    pub(crate) max_counted_tokens: usize,
+    /// Choices in flight, beyond the engine's slots.
+    pub(crate) max_queue_length: usize,
+    pub(crate) max_connections: usize,
+    /// This also ends an idle connection, so its default is above those of proxies.
+    pub(crate) header_timeout: Duration,
+    pub(crate) body_timeout: Duration,
+    /// How long a client may leave a reply unread, once its buffers are full.
+    pub(crate) send_timeout: Duration,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct LimitsConfig {
+    max_body_mib: Option<NonZeroU32>,
+    max_batch_body_mib: Option<NonZeroU32>,
+    max_buffered_mib: Option<NonZeroU32>,
+    max_json_depth: Option<NonZeroU8>,
+    max_json_values: Option<NonZeroU32>,
+    max_n: Option<NonZeroU32>,
+    max_choices: Option<NonZeroU32>,
+    max_stop_strings: Option<NonZeroU32>,
+    max_stop_string_bytes: Option<NonZeroU32>,
+    max_tools: Option<NonZeroU32>,
+    max_schema_kib: Option<NonZeroU32>,
+    max_template_steps: Option<NonZeroU64>,
+    max_counted_tokens: Option<NonZeroU32>,
+    max_queue_length: Option<u32>,
+    max_connections: Option<NonZeroU32>,
+    header_timeout_s: Option<f64>,
+    body_timeout_s: Option<f64>,
+    send_timeout_s: Option<f64>,
+}
+
+impl LimitsConfig {
+    pub(super) fn settings(self) -> anyhow::Result<LimitSettings> {
+        let count = |given: Option<NonZeroU32>, default: usize| given.map_or(default, |count| count.get() as usize);
+        let max_json_depth = self.max_json_depth.map_or(100, NonZeroU8::get);
+        ensure!(max_json_depth <= DEEPEST_JSON, "limits_config.max_json_depth must be at most {DEEPEST_JSON}");
+        Ok(LimitSettings {
+            max_body_bytes: count(self.max_body_mib, 32) << 20,
+            max_batch_body_bytes: count(self.max_batch_body_mib, 256) << 20,
+            max_buffered_bytes: count(self.max_buffered_mib, 2048) << 20,
+            max_json_depth: max_json_depth.into(),
+            max_json_values: count(self.max_json_values, 2_000_000),
+            max_n: count(self.max_n, 128),
+            max_choices: count(self.max_choices, 2048),
+            max_stop_strings: count(self.max_stop_strings, 64),
+            max_stop_string_bytes: count(self.max_stop_string_bytes, 1024),
+            max_tools: count(self.max_tools, 1024),
+            max_schema_bytes: count(self.max_schema_kib, 512) << 10,
+            max_template_steps: self.max_template_steps.map_or(10_000_000, NonZeroU64::get),
+            max_counted_tokens: count(self.max_counted_tokens, 1_000_000),
+            max_queue_length: self.max_queue_length.unwrap_or(4096) as usize,
+            max_connections: count(self.max_connections, 16_384),
+            header_timeout: positive_seconds("limits_config.header_timeout_s", self.header_timeout_s.unwrap_or(120.0))?,
+            body_timeout: positive_seconds("limits_config.body_timeout_s", self.body_timeout_s.unwrap_or(120.0))?,
+            send_timeout: positive_seconds("limits_config.send_timeout_s", self.send_timeout_s.unwrap_or(60.0))?,
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! YAML as people write it. An error names the line and its key, and quotes no line, since one may hold a password.
+
+use anyhow::anyhow;
+use serde::de::DeserializeOwned;
+
+/// Reads a document. Where a number or a boolean is wanted it may be in quotes, as templating tools write them.
+pub(super) fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
+    let mut text = text.to_owned();
+    loop {
+        let error = match serde_saphyr::from_str(&text) {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        let (cause, location) = (error.without_snippet().to_string(), error.location());
+        let Some(location) = location else { return Err(anyhow!(cause)) };
+        let start = text.char_indices().nth(location.span().offset() as usize).map_or(text.len(), |(start, _)| start);
+        match quoted_scalar(&text[start..]).map(|scalar| format!(" {scalar} ")) {
+            Some(bare) => text.replace_range(start..start + bare.len(), &bare),
+            None => return Err(explain(&text, location.line() as usize, Some(location.column() as usize), &cause)),
+        }
+    }
+}
+
+/// The number or boolean between the quotes that `text` starts with.
+fn quoted_scalar(text: &str) -> Option<&str> {
+    let quote = text.chars().next().filter(|quote| ['"', '\''].contains(quote))?;
+    let (scalar, _) = text[1..].split_once(quote)?;
+    let is_boolean = ["true", "false", "yes", "no", "on", "off"].iter().any(|word| word.eq_ignore_ascii_case(scalar));
+    (is_boolean || scalar.trim().parse::<f64>().is_ok()).then_some(scalar)
+}
+
+/// For a fault in the key at this dotted path.
+pub(super) fn blame_key(text: &str, path: &str, cause: &str) -> anyhow::Error {
+    let has_key = |line: &str, name: &str| {
+        let code = line.split('#').next().unwrap_or_default();
+        code.split(['{', ','])
+            .any(|entry| entry.split(':').next().is_some_and(|key| key.trim().trim_matches(['"', '\'']) == name.trim()))
+    };
+    let find = |from: usize, name| Some(from + text.lines().skip(from).position(|line| has_key(line, name))?);
+    path.split('.').try_fold(0, find).map_or_else(|| anyhow!("{cause}"), |index| explain(text, index + 1, None, cause))
+}
+
+fn explain(text: &str, number: usize, column: Option<usize>, cause: &str) -> anyhow::Error {
+    let line = text.lines().nth(number.saturating_sub(1)).unwrap_or_default();
+    let (indent, entry) = line.split_at(line.len() - line.trim_start().len());
+    // A line in braces has several keys.
+    let passed = line.chars().take(column.unwrap_or(0)).filter(|c| ['{', ','].contains(c)).count();
+    let key = entry.split(['{', ',']).nth(passed).and_then(|entry| Some(entry.split_once(':')?.0.trim()));
+    let key = key.filter(|key| key.chars().all(|c| c.is_alphanumeric() || c == '_'));
+    let cause = if indent.contains('\t') {
+        "it is indented with a tab, and YAML allows only spaces"
+    } else if line.split(['"', '\'']).next().is_some_and(|bare| bare.contains('\u{a0}')) {
+        "it has a no-break space (U+00A0), as text copied from a web page may; type a plain one"
+    } else if entry.starts_with("```") {
+        "this is a Markdown fence; remove it"
+    } else {
+        cause.rsplit_once(" at line ").map_or(cause, |(cause, _)| cause)
+    };
+    anyhow!("line {number}{}: {cause}", key.map(|key| format!(" ({key})")).unwrap_or_default())
+}

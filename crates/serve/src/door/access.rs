@@ -1,0 +1,68 @@
+//! The API key.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use hilt_protocol::ErrorKind;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use utoipa::openapi::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+
+use super::is_probe;
+use crate::config::Secret;
+use crate::http::refuse;
+use crate::{AppState, transfer};
+
+/// Any other route needs the key, a plugin's too.
+pub(super) fn is_open(method: &Method, path: &str) -> bool {
+    let is_page =
+        ["/", "/docs", "/openapi.json"].contains(&path) || path.starts_with("/console/") || path.starts_with("/docs/");
+    match *method {
+        Method::GET | Method::HEAD => is_probe(path) || is_page,
+        // Workers show each other a key of their own.
+        _ => path.starts_with(transfer::PATH),
+    }
+}
+
+/// Says in the document which routes need the key, which gives Swagger UI a place to enter it.
+pub(crate) fn describe_key(document: &mut OpenApi) {
+    const NAME: &str = "api_key";
+    let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme(NAME, scheme);
+    document.security = Some(vec![SecurityRequirement::new(NAME, [""; 0])]);
+    for (path, item) in &mut document.paths.paths {
+        for (method, operation) in [(Method::GET, &mut item.get), (Method::POST, &mut item.post)] {
+            if let Some(operation) = operation.as_mut().filter(|_| is_open(&method, path)) {
+                operation.security = Some(Vec::new());
+            }
+        }
+    }
+}
+
+/// The middleware that turns others away, before their bodies are read.
+pub(super) async fn guard(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
+    let (access, path) = (&state.settings.access, request.uri().path());
+    if !is_open(request.method(), path) && access.api_key.as_ref().is_some_and(|key| !has_key(request.headers(), key)) {
+        let cause = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`";
+        let refusal = refuse(request.uri(), ErrorKind::Unauthorized, cause.into());
+        return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
+    }
+    next.run(request).await
+}
+
+/// Either header will do, since some clients fill one with a placeholder. Digests are compared, so that the time taken
+/// shows neither the key nor its length.
+fn has_key(headers: &HeaderMap, Secret(key): &Secret) -> bool {
+    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let bearer = text("authorization").and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
+    let expected = Sha256::digest(key);
+    [bearer, text("x-api-key")]
+        .into_iter()
+        .flatten()
+        .any(|given| Sha256::digest(given.trim())[..].ct_eq(&expected[..]).into())
+}

@@ -1,0 +1,162 @@
+//! Accepting connections, and ending those that stall.
+
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use axum::Router;
+use axum::extract::Request;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
+
+use crate::config::{LimitSettings, Settings};
+
+/// Beyond the limit, this many more connections each get one answer, so that probes pass and clients hear why they
+/// do not. Further ones wait in the kernel's backlog.
+const SURPLUS: usize = 256;
+const SURPLUS_TIMEOUT: Duration = Duration::from_secs(1);
+/// Open files that are kept for the store, the model and outgoing connections.
+const OWN_FILES: usize = 128;
+const BACKLOG: i32 = 4096;
+const MAX_HEADER_BYTES: usize = 64 << 10;
+/// Closing a socket that has unread input resets it, and the client may lose the refusal that it was sent. So the rest
+/// of a refused upload is thrown away for this long.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// What a request knows of its connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Connection {
+    /// A definite address, even where the server listens on all.
+    pub(crate) local: SocketAddr,
+    pub(super) peer: SocketAddr,
+    /// Whether it came beyond the limit.
+    pub(super) is_surplus: bool,
+}
+
+impl Connection {
+    pub(crate) fn of(request: &Request) -> Option<Self> {
+        request.extensions().get().copied()
+    }
+}
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    pub(crate) address: SocketAddr,
+    limits: LimitSettings,
+    seats: Arc<Semaphore>,
+    surplus: Arc<Semaphore>,
+}
+
+impl Listener {
+    pub(crate) async fn bind(Settings { host, port, limits, access, .. }: &Settings) -> anyhow::Result<Self> {
+        let socket = TcpListener::bind((host.as_str(), *port)).await.map_err(|cause| {
+            let advice = match cause.kind() {
+                std::io::ErrorKind::AddrInUse => "stop what is listening there, or pick another with --port",
+                _ => "see --host and --port",
+            };
+            anyhow!("could not listen on {host}:{port}: {cause}; {advice}")
+        })?;
+        rustix::net::listen(&socket, BACKLOG)?;
+        let address = socket.local_addr()?;
+        if access.api_key.is_none() && !address.ip().to_canonical().is_loopback() {
+            tracing::warn!("anyone who can reach {host} can use this server; set HILT_API_KEY to ask for a key");
+        }
+        let seats = limits.max_connections.min(raise_open_file_limit().saturating_sub(SURPLUS + OWN_FILES).max(1));
+        if seats < limits.max_connections {
+            tracing::info!("the limit on open files leaves room for {seats} connections; see `ulimit -Hn`");
+        }
+        let [seats, surplus] = [seats, SURPLUS].map(|count| Arc::new(Semaphore::new(count)));
+        Ok(Self { socket, address, limits: *limits, seats, surplus })
+    }
+
+    /// Serves until `close`, and then until each connection has ended the reply that it is sending.
+    pub(crate) async fn serve(&self, router: Router, close: impl Future<Output = ()>) {
+        let closing = watch::Sender::new(());
+        let accept = async {
+            loop {
+                if let Err(error) = self.accept(&router, closing.subscribe()).await {
+                    tracing::warn!("a connection was not accepted: {error}");
+                    // It may be for want of files or memory, which trying again at once would not mend.
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+        };
+        tokio::select! {
+            () = accept => {}
+            () = close => {}
+        }
+        closing.send_replace(());
+        closing.closed().await;
+    }
+
+    async fn accept(&self, router: &Router, closing: watch::Receiver<()>) -> std::io::Result<()> {
+        let (stream, peer) = self.socket.accept().await?;
+        let (seat, is_surplus) = tokio::select! {
+            biased;
+            seat = Arc::clone(&self.seats).acquire_owned() => (seat, false),
+            seat = Arc::clone(&self.surplus).acquire_owned() => (seat, true),
+        };
+        // Nagle's algorithm would hold a token back until the one before it is acknowledged.
+        stream.set_nodelay(true)?;
+        // The kernel then ends a connection whose client has stopped reading, or has vanished.
+        let send_timeout = self.limits.send_timeout.as_millis().clamp(1, i32::MAX as u128) as u32;
+        let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, send_timeout);
+
+        let connection = Connection { local: stream.local_addr()?, peer, is_surplus };
+        let conversation = converse(stream, connection, router.clone(), self.limits.header_timeout, closing);
+        tokio::spawn(async move {
+            conversation.await;
+            drop(seat);
+        });
+        Ok(())
+    }
+}
+
+async fn converse(
+    mut stream: TcpStream,
+    connection: Connection,
+    router: Router,
+    header_timeout: Duration,
+    mut closing: watch::Receiver<()>,
+) {
+    let [header_timeout, linger] =
+        [header_timeout, LINGER].map(|usual| if connection.is_surplus { SURPLUS_TIMEOUT } else { usual });
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(|mut request: Request<_>| {
+        request.extensions_mut().insert(connection);
+        router.call(request)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(header_timeout);
+    http.keep_alive(!connection.is_surplus).max_buf_size(MAX_HEADER_BYTES);
+    let outcome = {
+        let mut exchanges = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
+        tokio::select! {
+            outcome = &mut exchanges => outcome,
+            _ = closing.changed() => {
+                exchanges.as_mut().graceful_shutdown();
+                exchanges.await
+            }
+        }
+    };
+    drop(closing);
+    if !outcome.is_err_and(|error| error.is_timeout()) && stream.shutdown().await.is_ok() {
+        let _ = timeout(linger, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+    }
+}
+
+/// Each connection is an open file, and the usual soft limit is only 1,024. Gives the limit that now holds.
+fn raise_open_file_limit() -> usize {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize)
+}

@@ -1,0 +1,41 @@
+//! What must hold of each parser for any input. `cargo xtask fuzz` searches for an input that breaks it, and the tests
+//! try seeded ones.
+
+pub use crate::format::fuzz::{harmony, tool_calls};
+pub use crate::grammar::fuzz::grammars;
+pub use crate::text::fuzz::stop_strings;
+pub use crate::transfer::fuzz::kv_handoff;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn try_seeded(target: fn(&[u8]), runs: usize, byte: fn(&mut fastrand::Rng) -> u8) {
+        let mut rng = fastrand::Rng::with_seed(10);
+        for _ in 0..runs {
+            target(&Vec::from_iter((0..rng.usize(..40)).map(|_| byte(&mut rng))));
+        }
+    }
+
+    #[test]
+    fn replies() {
+        for target in [harmony, tool_calls] {
+            try_seeded(target, 3000, |rng| if rng.bool() { rng.u8(128..176) } else { rng.u8(..) });
+        }
+    }
+
+    #[test]
+    fn stops() {
+        try_seeded(stop_strings, 3000, |rng| rng.u8(..));
+    }
+
+    #[test]
+    fn tickets_and_blocks() {
+        try_seeded(kv_handoff, 300, |rng| rng.u8(..));
+    }
+
+    #[test]
+    fn ebnf_and_lark() {
+        try_seeded(grammars, 1000, |rng| rng.choice(*b"ab \n\"/\\|()[]{}*+?~.,-^1").unwrap());
+    }
+}

@@ -1,0 +1,94 @@
+//! Whether a job is within the limits, and whether the queue has room for it. Both cost next to nothing.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use hilt_executor::{Class, QueuePolicy, Request};
+use hilt_protocol::ApiError;
+
+use super::{Job, Prompt};
+use crate::config::{LimitSettings, Settings};
+
+/// Over all of a job's choices, since each gets a copy. One choice may bias any model's whole vocabulary.
+const MAX_LOGIT_BIASES: usize = 1 << 20;
+
+pub(super) struct Admission {
+    pub(super) limits: LimitSettings,
+    pub(super) slots: usize,
+    heeds_priority: bool,
+    /// The choices that somebody is waiting for, from before they are tokenized until they have been read.
+    in_flight: Arc<AtomicUsize>,
+}
+
+/// A job's place in the queue, given up when dropped.
+pub(super) struct Place {
+    in_flight: Arc<AtomicUsize>,
+    choices: usize,
+}
+
+impl Admission {
+    /// `slots` is 0 for an executor that does not say.
+    pub(super) fn new(settings: &Settings, slots: usize) -> Self {
+        Self {
+            limits: settings.limits,
+            slots: if slots > 0 { slots } else { settings.engine.max_batch_size },
+            heeds_priority: settings.engine.queue_policy != QueuePolicy::Fcfs,
+            in_flight: Arc::default(),
+        }
+    }
+
+    /// Probes and background work take no place: their callers bound them.
+    pub(super) fn admit(&self, job: &Job) -> Result<Option<Place>, ApiError> {
+        let choices = self.check(job)?;
+        if job.class != Class::Interactive {
+            return Ok(None);
+        }
+        let capacity = self.slots + self.limits.max_queue_length;
+        // Or a flood of ordinary requests would shut out the ones that are meant to pass it.
+        let is_urgent = self.heeds_priority && job.priority > Request::DEFAULT_PRIORITY;
+        let capacity = capacity + if is_urgent { capacity.div_ceil(4) } else { 0 };
+        // One free place admits a whole job, or one with many choices might never get in.
+        let join = |in_flight: usize| (in_flight < capacity).then_some(in_flight + choices);
+        match self.in_flight.fetch_update(Ordering::Relaxed, Ordering::Relaxed, join) {
+            Ok(_) => Ok(Some(Place { in_flight: Arc::clone(&self.in_flight), choices })),
+            Err(_) => Err(ApiError::overloaded("the queue is full", "max_queue_length")),
+        }
+    }
+
+    /// Gives the number of choices.
+    fn check(&self, job: &Job) -> Result<usize, ApiError> {
+        let (limits, choices) = (&self.limits, job.prompts.len().saturating_mul(job.choices));
+        let longest_stop = job.stop.strings.iter().map(String::len).max().unwrap_or(0);
+        at_most("n", "the choices for a prompt", job.choices, limits.max_n, "max_n")?;
+        at_most("prompt", "the prompts times n", choices, limits.max_choices, "max_choices")?;
+        at_most("stop", "the stop strings", job.stop.strings.len(), limits.max_stop_strings, "max_stop_strings")?;
+        at_most("stop", "a stop string's bytes", longest_stop, limits.max_stop_string_bytes, "max_stop_string_bytes")?;
+        job.prompts.iter().try_for_each(|prompt| self.check_prompt(prompt))?;
+        if choices == 0 {
+            return Err(ApiError::invalid("prompt", "must not be empty"));
+        }
+        if job.sampling.logit_bias.len() * choices > MAX_LOGIT_BIASES {
+            let cause = format!("its entries times the choices must be at most {MAX_LOGIT_BIASES}; split the request");
+            return Err(ApiError::invalid("logit_bias", cause));
+        }
+        Ok(choices)
+    }
+
+    pub(super) fn check_prompt(&self, prompt: &Prompt) -> Result<(), ApiError> {
+        let (Prompt::Chat { conversation, .. } | Prompt::Rendered { conversation, .. }) = prompt else { return Ok(()) };
+        at_most("tools", "the tools", conversation.tools.len(), self.limits.max_tools, "max_tools")
+    }
+}
+
+fn at_most(param: &str, what: &str, count: usize, limit: usize, key: &str) -> Result<(), ApiError> {
+    match count <= limit {
+        true => Ok(()),
+        false => Err(ApiError::invalid(param, format!("{what} must be at most {limit}, not {count}")).past(key)),
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.in_flight.fetch_sub(self.choices, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,118 @@
+//! A control token that a client types stays text: in every place, on every route, in every chat format.
+
+use hilt_testkit::{FakeGenerator, Step, TestServer};
+use serde_json::{Value, json};
+
+use crate::batches;
+use crate::database::Database;
+use crate::support::{BATCHES, CHAT, Folder, MESSAGES, RESPONSES, with};
+
+/// Those of the real templates' families, which the tiny tokenizer is given besides its own.
+const MARKERS: [&str; 12] = [
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+    "<|eot_id|>",
+    "[INST]",
+    "[/INST]",
+    "[TOOL_RESULTS]",
+    "<start_of_turn>",
+    "<end_of_turn>",
+    "<tool_call>",
+    "</tool_response>",
+    "<|start|>",
+    "<|end|>",
+];
+/// Writes all that it is given, as a template that knows tools does.
+const NATIVE: &str = "{{ tools | default([]) | tojson }}{% for m in messages %}<|im_start|>{{ m.name }}{{ m.tool_call_id }}\
+    {{ m.reasoning_content }}{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}{% endfor %}\
+    <|im_end|>{% endfor %}";
+
+/// The same exchange in each API, with `text` in every string that may be anything.
+fn bodies(text: &str) -> [Value; 3] {
+    let schema =
+        json!({"type": "object", "properties": {text: {"type": "string", "description": text, "enum": [text]}}});
+    let (input, function) = (json!({text: text}), json!({"name": "f", "description": text, "parameters": schema}));
+    let call = json!({"name": "f", "arguments": input.to_string()});
+    [
+        json!({"max_tokens": 1, "tools": [{"type": "function", "function": function}], "messages": [
+            {"role": "system", "content": text},
+            {"role": "user", "content": text, "name": text},
+            {"role": "assistant", "reasoning": text, "tool_calls": [{"id": text, "function": call}]},
+            {"role": "tool", "content": text, "tool_call_id": text},
+        ]}),
+        json!({"max_output_tokens": 1, "instructions": text, "tools": [with(function.clone(), json!({"type": "function"}))], "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": text}]},
+            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]},
+            with(call.clone(), json!({"type": "function_call", "call_id": text})),
+            {"type": "function_call_output", "call_id": text, "output": text},
+        ]}),
+        json!({"max_tokens": 1, "system": text, "tools": [{"name": "f", "description": text, "input_schema": schema}], "messages": [
+            {"role": "user", "content": text},
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": text}, {"type": "tool_use", "id": text, "name": "f", "input": input}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": text, "content": text}]},
+        ]}),
+    ]
+}
+
+/// The prompt that each route makes, and that of a stored response when it is continued.
+async fn prompts(server: &TestServer, fake: &FakeGenerator, text: &str) -> Vec<Vec<u32>> {
+    let ([chat, response, message], before) = (bodies(text), fake.requests().len());
+    server.ok(CHAT, &chat).await;
+    server.ok(MESSAGES, &message).await;
+    let id = server.ok(RESPONSES, &response).await["id"].take();
+    server.ok(RESPONSES, &with(response, json!({"previous_response_id": id, "input": text}))).await;
+    let batch = server.ok(BATCHES, &json!({"requests": [{"custom_id": "item-0", "params": message}]})).await;
+    assert_eq!(batches::results(server, &batch).await.0, json!({"succeeded": 1}));
+
+    let mut prompts: Vec<_> = fake.requests()[before..].iter().map(|request| request.prompt.to_vec()).collect();
+    assert_eq!(server.ok("/v1/messages/count_tokens", &message).await["input_tokens"], prompts[1].len());
+    prompts.push(serde_json::from_value(server.ok("/tokenize", &chat).await["tokens"].take()).unwrap());
+    prompts
+}
+
+async fn check(model: &str, flags: &[&str]) {
+    let (folder, database) = (Folder::of(model), Database::sqlite());
+    if model == "llama3" {
+        folder.add_control_tokens(&MARKERS);
+    }
+    let (server, fake) = database.serve("", &[&[folder.arg(), "--max-seq-len", "99999"], flags].concat()).await;
+    fake.script([Step::Emit(server.encode("a").await)]);
+    let is_control = |token: &u32| server.vocabulary().is_control(*token);
+    let every_control: Vec<u32> = (0..2048).filter(is_control).collect();
+    let typed = server.decode(&every_control).await;
+    assert_eq!(server.encode(&typed).await, every_control);
+
+    let (plain, loaded) = (prompts(&server, &fake, "plain").await, prompts(&server, &fake, &typed).await);
+    assert_eq!(loaded.len(), 6);
+    for (route, (plain, loaded)) in plain.iter().zip(&loaded).enumerate() {
+        let text = server.decode(loaded).await;
+        assert!(text.matches(&typed).count() >= 3, "{flags:?}, route {route} lost the text: {text}");
+        assert!(
+            plain.iter().copied().filter(is_control).eq(loaded.iter().copied().filter(is_control)),
+            "{flags:?}, route {route}: {text}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn in_harmony() {
+    check("parrot", &[]).await;
+}
+
+#[tokio::test]
+async fn in_a_template_that_knows_tools_and_in_one_that_does_not() {
+    check("llama3", &["--chat-template", NATIVE]).await;
+    check("llama3", &[]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs HILT_PUBLIC_DATA"]
+async fn in_real_templates() {
+    let folder = std::path::Path::new(&std::env::var("HILT_PUBLIC_DATA").unwrap()).join("chat-templates");
+    let files = std::fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
+    let templates: Vec<_> = files.filter(|file| file.extension().is_some_and(|kind| kind == "jinja")).collect();
+    assert!(!templates.is_empty());
+    for template in templates {
+        check("llama3", &["--chat-template", template.to_str().unwrap()]).await;
+    }
+}
