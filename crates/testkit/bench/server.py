@@ -9,16 +9,18 @@ import tempfile
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @contextmanager
-def serving(binary: str, model: str, config: str = "", *flags: str, core: int | None = None) -> Iterator[str]:
+def serving(
+    binary: str, model: str, config: str = "", *flags: str, core: int | None = None, log: IO[str] | None = None
+) -> Iterator[str]:
     """Gives the server's URL. `config` is the text of its YAML file. Its default store is a new, empty one.
 
-    With `core` it runs on that core alone.
+    With `core` it runs on that core alone. With `log` its log goes there.
     """
     with tempfile.NamedTemporaryFile("w", buffering=1) as file, tempfile.TemporaryDirectory() as data:
         file.write(f"{config}\n")
@@ -36,7 +38,7 @@ def serving(binary: str, model: str, config: str = "", *flags: str, core: int | 
             *flags,
         ]
         with subprocess.Popen(
-            command, stdout=subprocess.PIPE, text=True, env={**os.environ, "XDG_DATA_HOME": data}
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env={**os.environ, "XDG_DATA_HOME": data}
         ) as server:
             try:
                 ready = re.search(r"http://\S+", server.stdout.readline() if server.stdout else "")

@@ -20,9 +20,9 @@ TINY = ROOT / "crates/testkit/models"
 
 
 @contextmanager
-def serving(*args, replies=None):
+def serving(*args, replies=None, program=BINARY):
     """Gives the URL of `hilt serve ARGS`, with an empty store. With `replies`, the fake backend says those."""
-    binary = [DEV_BINARY, "serve", "--backend", "fake"] if replies else [BINARY, "serve"]
+    binary = [DEV_BINARY, "serve", "--backend", "fake"] if replies else [program, "serve"]
     command = [*binary, "--port", "0", *args]
     script = {"HILT_FAKE_REPLIES": json.dumps(replies)} if replies else {}
     with (

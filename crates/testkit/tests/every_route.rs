@@ -115,6 +115,17 @@ async fn every_route_has_a_row() {
 }
 
 #[tokio::test]
+async fn the_example_that_swagger_ui_offers_for_each_body_is_served() {
+    let database = Database::sqlite();
+    let (server, _) = database.serve("", &[]).await;
+    let document = server.get("/openapi.json").await.1;
+    for Row { path, .. } in generating().into_iter().chain(not_generating()).filter(|row| row.body.is_some()) {
+        let example = &document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["example"];
+        server.ok(&path.replace("{name}", "tensorrt_llm"), example).await;
+    }
+}
+
+#[tokio::test]
 async fn each_calls_the_executor_once_with_its_priority_salt_and_metrics_flag() {
     for model in ["llama3", "parrot"] {
         let mut responses = Vec::new();

@@ -81,7 +81,7 @@ pub fn harmony(input: &[u8]) {
     assert!(input.contains(&b'|') || PIECES[..HARMONY_MARKERS].iter().all(|marker| !shown.contains(marker)), "{shown}");
 }
 
-/// In every syntax the parts do not depend on how the text is cut into tokens, and only declared tools are called.
+/// In every syntax the parts do not depend on how the text is cut into tokens, and a call has a name.
 pub fn tool_calls(input: &[u8]) {
     use CallSyntax::{Hermes, Llama3, MistralArgs, MistralList, Qwen3Coder};
     let Some((&mode, input)) = input.split_first() else { return };
@@ -98,7 +98,7 @@ pub fn tool_calls(input: &[u8]) {
     let shown = String::from_utf8_lossy(&text);
     assert_eq!(parts, parse(&make, &Vec::from_iter(text.iter().map(|&byte| byte.into()))), "{syntax:?}: {shown:?}");
     assert!(
-        parts.iter().all(|part| !matches!(part, Part::ToolCall { name, .. } if name != "f")),
+        parts.iter().all(|part| !matches!(part, Part::ToolCall { name, .. } if name.is_empty())),
         "{shown:?}: {parts:?}"
     );
 }

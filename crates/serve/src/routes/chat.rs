@@ -24,7 +24,8 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
 }
 
 /// Generate the assistant's next turn.
-#[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI",
+    request_body(content = ChatRequest, example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})), responses(
     (status = 200, description = "The reply, or its chunks", content(
         (Envelope<ChatChoice> = "application/json"), (Envelope<ChatChunkChoice> = "text/event-stream"))),
     (status = "4XX", description = "The request is at fault", body = ErrorBody),

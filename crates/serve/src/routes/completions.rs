@@ -22,7 +22,8 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
 }
 
 /// Continue raw prompts.
-#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
+#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI",
+    request_body(content = CompletionRequest, example = json!({"prompt": "Once upon a time", "max_tokens": 32})), responses(
     (status = 200, description = "The reply, or its chunks", content(
         (Envelope<CompletionChoice> = "application/json"), (Envelope<CompletionChoice> = "text/event-stream"))),
     (status = "4XX", description = "The request is at fault", body = ErrorBody),

@@ -19,7 +19,8 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
 }
 
 /// Give the token ids of a prompt or a chat.
-#[utoipa::path(post, path = "/tokenize", tag = "Tokens", request_body = TokenizeRequest, responses(
+#[utoipa::path(post, path = "/tokenize", tag = "Tokens",
+    request_body(content = TokenizeRequest, example = json!({"prompt": "Hello!"})), responses(
     (status = 200, description = "The ids", body = TokenizeResponse),
     (status = "4XX", description = "The request is at fault", body = ErrorBody),
 ))]
@@ -41,7 +42,8 @@ async fn tokenize(
 }
 
 /// Give the text of token ids.
-#[utoipa::path(post, path = "/detokenize", tag = "Tokens", request_body = DetokenizeRequest, responses(
+#[utoipa::path(post, path = "/detokenize", tag = "Tokens",
+    request_body(content = DetokenizeRequest, example = json!({"tokens": [100, 101]})), responses(
     (status = 200, description = "The text", body = DetokenizeResponse),
     (status = "4XX", description = "The request is at fault", body = ErrorBody),
 ))]

@@ -24,7 +24,10 @@ use crate::store::{Batch, Cursor};
 type Answer<T> = Result<Json<T>, AnthropicError>;
 
 /// Run messages when there is room for them.
-#[utoipa::path(post, path = "/v1/messages/batches", tag = "Anthropic", request_body = BatchRequest, responses(
+#[utoipa::path(post, path = "/v1/messages/batches", tag = "Anthropic",
+    request_body(content = BatchRequest, example = json!({"requests": [
+        {"custom_id": "first", "params": {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}}
+    ]})), responses(
     (status = 200, description = "The batch, which is in the store", body = MessageBatch),
     (status = "default", description = "The request is at fault, or the store is full or failed", body = AnthropicErrorBody),
 ))]

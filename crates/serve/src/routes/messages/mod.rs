@@ -40,7 +40,8 @@ pub(super) fn task(state: Arc<AppState>) -> BoxFuture<'static, ()> {
 }
 
 /// Generate the assistant's next turn, as Anthropic's API does.
-#[utoipa::path(post, path = "/v1/messages", tag = "Anthropic", request_body = MessageRequest, responses(
+#[utoipa::path(post, path = "/v1/messages", tag = "Anthropic",
+    request_body(content = MessageRequest, example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})), responses(
     (status = 200, description = "The message, or its events", content(
         (Message = "application/json"), (Object = "text/event-stream"))),
     (status = "4XX", description = "The request is at fault", body = AnthropicErrorBody),
@@ -65,7 +66,8 @@ async fn create_message(
 }
 
 /// Count the tokens of a prompt.
-#[utoipa::path(post, path = "/v1/messages/count_tokens", tag = "Anthropic", request_body = MessagePrompt, responses(
+#[utoipa::path(post, path = "/v1/messages/count_tokens", tag = "Anthropic",
+    request_body(content = MessagePrompt, example = json!({"messages": [{"role": "user", "content": "Hello!"}]})), responses(
     (status = 200, description = "The count", body = TokenCount),
     (status = "4XX", description = "The request is at fault", body = AnthropicErrorBody),
 ))]

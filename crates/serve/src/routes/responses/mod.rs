@@ -35,7 +35,8 @@ pub(super) fn task(state: Arc<AppState>) -> BoxFuture<'static, ()> {
 }
 
 /// Generate a response.
-#[utoipa::path(post, path = "/v1/responses", tag = "OpenAI", request_body = ResponseRequest, responses(
+#[utoipa::path(post, path = "/v1/responses", tag = "OpenAI",
+    request_body(content = ResponseRequest, example = json!({"input": "Hello!", "max_output_tokens": 64})), responses(
     (status = 200, description = "The response, or its events", content(
         (responses::Response = "application/json"), (Object = "text/event-stream"))),
     (status = "4XX", description = "The request is at fault", body = ErrorBody),

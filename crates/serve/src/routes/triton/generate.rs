@@ -28,7 +28,7 @@ const NONE: &str = "None";
 ///
 /// `name` is the served name or `tensorrt_llm`, and may be followed by `/versions/1`.
 #[utoipa::path(post, path = "/v2/models/{name}/generate", tag = "Triton", params(("name" = String, Path)),
-    request_body = GenerateRequest, responses(
+    request_body(content = GenerateRequest, example = json!({"text_input": "Once upon a time", "max_tokens": 32})), responses(
     (status = 200, description = "The text", body = GenerateResponse),
     (status = "4XX", description = "The request is at fault", body = TritonErrorBody),
     (status = 500, description = "The engine failed", body = TritonErrorBody),
@@ -49,7 +49,7 @@ pub(super) async fn generate(
 
 /// Continue a text as a stream, each event of which has the whole text so far.
 #[utoipa::path(post, path = "/v2/models/{name}/generate_stream", tag = "Triton", params(("name" = String, Path)),
-    request_body = GenerateRequest, responses(
+    request_body(content = GenerateRequest, example = json!({"text_input": "Once upon a time", "max_tokens": 32})), responses(
     (status = 200, description = "The events", body = GenerateResponse, content_type = "text/event-stream"),
     (status = "4XX", description = "The request is at fault", body = TritonErrorBody),
     (status = 500, description = "The engine failed", body = TritonErrorBody),
