@@ -60,6 +60,7 @@ impl Limits {
 /// Why a request was not accepted.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub enum Refusal {
     #[error("the prompt is empty")]
     EmptyPrompt,

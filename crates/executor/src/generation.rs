@@ -8,6 +8,7 @@ use crate::{KvBlocks, Metrics, Timeline};
 
 /// What happens to a request, in this order. One that ends early may skip to `Finished`.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Event {
     /// The request has left the queue.
     Scheduled {
@@ -44,6 +45,7 @@ pub struct Logprobs {
 
 /// Why a request ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FinishReason {
     /// Its last token is one of its stop tokens.
     StopToken,
@@ -78,7 +80,7 @@ impl Generation {
     pub fn channel() -> (Publisher, Self) {
         let (sender, events) = mpsc::unbounded_channel();
         let (stop, stopped) = watch::channel(false);
-        let timeline = Timeline { arrival: Instant::now(), first_scheduled: None, first_token: None, last_token: None };
+        let timeline = Timeline::new(Instant::now());
         (Publisher { events: sender, stop: stopped }, Self { events, stop, finished: false, timeline })
     }
 

@@ -3,6 +3,7 @@
 //! [`Executor`] is the seam where a whole engine can be swapped. [`Engine`] implements it on any
 //! [`kernels::Device`].
 
+mod check;
 mod constraint;
 mod engine;
 mod executor;
@@ -14,8 +15,9 @@ mod timings;
 mod transfer;
 
 pub use async_trait::async_trait;
+pub use check::{check_device, select_cpu};
 pub use constraint::{Constraint, Guide};
-pub use engine::{Engine, EngineConfig, NGram, QueuePolicy, StartError, check_device, select_cpu};
+pub use engine::{Engine, EngineConfig, NGram, QueuePolicy, StartError};
 pub use executor::{Executor, Limits, Refusal};
 pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token};
 pub use hilt_kernels as kernels;
@@ -23,6 +25,7 @@ pub use hilt_kernels::TokenMask;
 pub use metrics::{Drafts, Iteration, KvCounts, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline};
 pub use request::{Class, Request, Sampling};
 #[cfg(feature = "cuda")]
+#[doc(hidden)]
 pub use timings::time_cuda;
 pub use timings::{Timing, Timings};
 pub use transfer::{KvBlocks, KvFormat};

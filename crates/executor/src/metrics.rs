@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 /// What a request cost.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Metrics {
     /// Prompt tokens that came from the cache, including those that others computed while this one ran.
     pub cached_tokens: usize,
@@ -16,6 +17,7 @@ pub struct Metrics {
 
 /// The measurements that are kept only on request, since they grow with its length.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct PerfMetrics {
     /// Its use of the KV pool.
     pub kv: KvCounts,
@@ -43,6 +45,7 @@ impl StepTime {
 
 /// When a request's events were sent. A [`Generation`](crate::Generation) keeps it, for any executor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Timeline {
     /// When the executor accepted it.
     pub arrival: Instant,
@@ -54,8 +57,16 @@ pub struct Timeline {
     pub last_token: Option<Instant>,
 }
 
+impl Timeline {
+    /// That of a request which has only arrived.
+    pub fn new(arrival: Instant) -> Self {
+        Self { arrival, first_scheduled: None, first_token: None, last_token: None }
+    }
+}
+
 /// Counts of KV blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct KvCounts {
     /// Blocks taken from the pool to be written.
     pub allocated: usize,
@@ -85,6 +96,7 @@ impl AddAssign for KvCounts {
 
 /// Counts of draft tokens, by their position in the draft. The two lists are equally long.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Drafts {
     /// How many drafts reached each position.
     pub drafted: Vec<usize>,
@@ -109,6 +121,7 @@ impl Drafts {
 
 /// A snapshot of load and progress. What an executor does not know stays 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Status {
     /// Requests that hold a slot.
     pub running: usize,
@@ -149,6 +162,7 @@ impl Status {
 
 /// What one step did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct StepStats {
     /// How long it took.
     pub latency: Duration,

@@ -6,6 +6,7 @@ use crate::{Constraint, KvBlocks};
 
 /// One sequence to continue.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Request {
     /// The prompt's token ids, shared between the choices of one prompt.
     pub prompt: Arc<[u32]>,
@@ -19,7 +20,7 @@ pub struct Request {
     pub sampling: Sampling,
     /// Limits which tokens may be drawn. Where it allows only stop tokens, it beats `min_tokens`.
     pub constraint: Option<Constraint>,
-    /// Whether to score generated tokens, and if so with how many of the likeliest tokens.
+    /// Whether to score generated tokens, and if so with how many of the likeliest tokens, up to 20.
     pub logprobs: Option<usize>,
     /// The same for the prompt's tokens.
     pub prompt_logprobs: Option<usize>,
@@ -66,6 +67,7 @@ impl Request {
 
 /// Kinds of work, in the order that they leave the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Class {
     /// A health check.
     Probe,
@@ -77,6 +79,7 @@ pub enum Class {
 
 /// How tokens are drawn. The defaults sample the model's own distribution.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Sampling {
     /// 0 is greedy.
     pub temperature: f32,

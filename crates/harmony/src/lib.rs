@@ -13,4 +13,5 @@ mod typescript;
 
 pub use encoding::{Encoding, Marker, Vocabulary};
 pub use parser::Parser;
-pub use render::{Piece, Prompt, SystemMessage, render};
+use render::Piece;
+pub use render::{Prompt, SystemMessage, render};

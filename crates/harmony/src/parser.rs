@@ -37,7 +37,7 @@ enum Kind {
 }
 
 impl Parser {
-    /// A message to any but these `functions` is no call, and counts as reasoning.
+    /// A message to any but these `functions` is no call: it is reasoning, or text on the `final` channel.
     pub fn new(encoding: Encoding, functions: Arc<HashSet<String>>) -> Self {
         let state = State::Header(Header::new(false));
         Self { encoding, functions, decoder: Utf8Decoder::default(), state, has_written: [false; 2] }

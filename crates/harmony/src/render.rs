@@ -6,11 +6,11 @@ use crate::{Marker, typescript};
 
 /// A prompt whose text is not yet tokenized.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Prompt(pub Vec<Piece>);
+pub struct Prompt(pub(crate) Vec<Piece>);
 
 /// A piece of a prompt.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
+pub(crate) enum Piece {
     /// A control token.
     Marker(Marker),
     /// Plain text, whatever it looks like.
@@ -19,6 +19,7 @@ pub enum Piece {
 
 /// What the system message says. It is the server's: a client's instructions go in the developer message.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct SystemMessage {
     /// Its first line.
     pub identity: String,

@@ -12,8 +12,8 @@ use crate::{Batch, Dtype, Expert, MatrixSource, Picked, Routing};
 pub trait Device: Send + 'static {
     /// What activations are rounded to between operations, and weights with them.
     const ACTIVATIONS: Dtype = Dtype::F32;
-    /// Names the order of the bytes in an exported block. It must change when that does.
-    const KV_ORDER: &'static str = "plain";
+    /// Names the order of the bytes in an exported block. It must change when that does, and be no other device's.
+    const KV_ORDER: &'static str;
     /// A linear layer's weights, in whatever layout the device likes.
     type Matrix: Send;
     /// A short list of constants, such as a norm's weights.
@@ -41,10 +41,8 @@ pub trait Device: Send + 'static {
         Ok(0)
     }
 
-    /// How many bytes one block of such a pool takes.
-    fn block_bytes(&self, layout: KvLayout) -> usize {
-        layout.tokens_per_block * layout.layers * 2 * layout.heads.kv * layout.heads.dim * layout.dtype.size()
-    }
+    /// How many bytes one block of such a pool takes, and so how many it is exported as.
+    fn block_bytes(&self, layout: KvLayout) -> usize;
 
     /// Reads a matrix and packs it.
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Self::Matrix, DeviceError>;
@@ -205,6 +203,7 @@ impl KvLayout {
 
 /// Why a device could not do as asked.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum DeviceError {
     /// An allocation failed.
     #[error("out of memory: could not allocate {} MiB", .0 >> 20)]

@@ -18,7 +18,7 @@ fn cpu(isa: Isa, threads: usize) -> Cpu {
 
 fn random_trial(rng: &mut Rng) -> Trial {
     let kv = if rng.bool() { Dtype::F16 } else { Dtype::F32 };
-    Trial::random(rng, kv)
+    Trial::random(rng.u64(..), kv)
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn draws_and_scores_agree_with_the_reference() {
     let mut rng = Rng::with_seed(3);
     for vocab in [1, 2, 7, 31, 32, 33, 64, 100, 150, 200, 255, 300, 2500] {
         for isa in isas() {
-            let findings = check::draws(&mut cpu(isa, 2), &mut rng, vocab).unwrap();
+            let findings = check::draws(&mut cpu(isa, 2), rng.u64(..), vocab).unwrap();
             findings.iter().try_for_each(check::Finding::check).unwrap();
         }
     }

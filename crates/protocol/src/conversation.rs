@@ -157,6 +157,7 @@ impl Tool {
 
 /// Whether the assistant may or must call tools.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ToolChoice {
     /// It may not.
     None,

@@ -1,16 +1,23 @@
 //! Hilt's wire types, and the neutral conversation that every chat API lowers to. No I/O.
 //!
 //! In requests, unknown fields are ignored and `null` means absent.
+//!
+//! The types of each API's requests and replies gain fields as that API does. So they are hidden, and public only for
+//! Hilt's own routes: what is kept stable is their JSON.
 
+#[doc(hidden)]
 pub mod anthropic;
 pub mod conversation;
 mod error;
 pub mod json;
 pub mod openai;
 pub mod reply;
+#[doc(hidden)]
 pub mod tokenize;
+#[doc(hidden)]
 pub mod triton;
 mod turns;
+mod validate;
 
 pub use error::{ApiError, ErrorKind};
 

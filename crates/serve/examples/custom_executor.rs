@@ -30,8 +30,9 @@ impl Executor for Echo {
         tokio::spawn(async move {
             let reason = repeat(&request, &publisher, &status).await;
             status.send_modify(|status| status.running -= 1);
-            let perf = request.return_perf_metrics.then(PerfMetrics::default);
-            publisher.finish(reason, Metrics { perf, ..Metrics::default() });
+            let mut metrics = Metrics::default();
+            metrics.perf = request.return_perf_metrics.then(PerfMetrics::default);
+            publisher.finish(reason, metrics);
         });
         Ok(generation)
     }

@@ -12,7 +12,7 @@ use utoipa::openapi::{Info, OpenApi, Paths};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::config::Settings;
-use crate::door::{self, Listener};
+use crate::door::{self, Intake, Listener};
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::model::{self, ModelText};
 use crate::pipeline::Pipeline;
@@ -33,7 +33,8 @@ pub struct AppState {
     /// What the server was told.
     pub settings: Settings,
     /// The document that describes all routes.
-    pub openapi: OpenApi,
+    pub(crate) openapi: OpenApi,
+    pub(crate) intake: Intake,
     pub(crate) store: Store,
     pub(crate) lifecycle: Lifecycle,
 }
@@ -70,7 +71,15 @@ impl Server {
         if settings.access.api_key.is_some() {
             door::describe_key(&mut openapi);
         }
-        let state = Arc::new(AppState { pipeline, model_name, settings: settings.clone(), openapi, store, lifecycle });
+        let state = Arc::new(AppState {
+            pipeline,
+            model_name,
+            settings: settings.clone(),
+            intake: Intake::new(settings.limits),
+            openapi,
+            store,
+            lifecycle,
+        });
         Ok(Self { listener, router: door::around(routes, &state), state, tasks: registry.tasks.clone() })
     }
 

@@ -13,7 +13,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from server import serving
-from soak_clients import TIMEOUT_S, Result, visit
+from soak_clients import TIMEOUT_S, Result, places_left, visit
 
 SLOTS, QUEUE, OVERLOAD = 8, 16, 10
 # The pool is small, so that it fills early and requests are preempted.
@@ -24,6 +24,8 @@ scheduler_config: {{waiting_queue_policy: priority, waiting_queue_max_wait_s: 10
 limits_config: {{max_queue_length: {QUEUE}, body_timeout_s: {TIMEOUT_S}, send_timeout_s: {TIMEOUT_S}}}
 """
 MAX_GROWTH = 1.05
+# Kubernetes gives a probe one second by default. One that generates waits for a step or two.
+MAX_PROBE_S = {"/health": 1, "/health_generate": 5}
 
 
 def get(url: str) -> str:
@@ -75,6 +77,7 @@ def main() -> None:
             results = [result for future in running for result in future.result()]
             time.sleep(5)
             idle = series(url)
+            places = places_left(url.removeprefix("http://"), SLOTS + QUEUE)
         log.seek(0)
         lines = [json.loads(line) for line in log]
 
@@ -99,6 +102,10 @@ def main() -> None:
         ],
         "gauges that did not return to 0": [
             name for name in ["kv_cache_used_blocks", "num_requests_running", "num_requests_waiting"] if idle[name]
+        ],
+        "places in the queue that were not given back": ["one"] * (SLOTS + QUEUE - places),
+        "slow probes": [
+            f"{path}: {took:.1f} s" for path in probes for took in probes[path] if took > MAX_PROBE_S[path]
         ],
         # The first fifth is where the pool and the caches fill.
         "fifths in which memory had grown": [f"{mb:.0f} MB" for mb in fifths[2:] if mb > MAX_GROWTH * fifths[1]],

@@ -7,7 +7,7 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,8 +111,9 @@ def stalled_reader(connection: Connection, result: Result, rng: random.Random) -
     response = answer(connection, result, 200)
     if response.status == 200:
         # Once its first event has begun it has left the queue.
-        while not response.read1(256).startswith(b"data:"):
-            pass
+        while not (line := response.readline(256)).startswith(b"data:"):
+            if not line:
+                raise http.client.IncompleteRead(line)
         time.sleep(STALL_S)
         try:
             response.read()
@@ -155,6 +156,22 @@ SHARES: dict[Client, float] = {
     wrong: 9.5,
     huge_prompt: 0.5,
 }
+
+
+def places_left(address: str, wanted: int) -> int:
+    """How many of so many long streams are let in at once."""
+    with ExitStack() as stack:
+        statuses = []
+        for _ in range(wanted):
+            connection = stack.enter_context(closing(Connection(address)))
+            post(
+                connection,
+                Result(uuid.uuid4().hex),
+                "/v1/completions",
+                {"prompt": "Go", "ignore_eos": True, "stream": True},
+            )
+            statuses.append(stack.enter_context(connection.getresponse()).status)
+    return statuses.count(200)
 
 
 def visit(address: str, rng: random.Random) -> tuple[str, Result]:

@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use hilt_executor::kernels::Cuda;
 use hilt_executor::model::Preset;
 use hilt_executor::{Engine, EngineConfig, Executor, Request};
-use hilt_testkit::conformance::Outcome;
+use hilt_testkit::{conformance::Outcome, updated};
 
 const SEQUENCES: usize = 256;
 const PROMPT: usize = 1000;
@@ -25,13 +25,16 @@ async fn main() -> anyhow::Result<()> {
     println!("{:14}{:>10}{:>10}{:>10}", "µs a step", "median", "mean", "p99");
     for preset in Preset::ALL {
         let (model, mut rng) = (preset.scaled_down(usize::MAX, 16), fastrand::Rng::with_seed(1));
-        let config = EngineConfig { kv_max_tokens: Some(SEQUENCES * 2048), ..EngineConfig::for_gpu() };
+        let config = updated!(EngineConfig { kv_max_tokens: Some(SEQUENCES * 2048), ..EngineConfig::for_gpu() });
         let engine = Engine::with_random_weights(Cuda::new(0.9)?, &model, &config)?;
         let mut generations = Vec::new();
         for index in 0..SEQUENCES {
             let prompt: Vec<u32> = (0..PROMPT).map(|_| rng.u32(..model.vocab as u32)).collect();
-            let request =
-                Request { max_tokens: STEPS, return_perf_metrics: index == SEQUENCES - 1, ..Request::new(prompt) };
+            let request = updated!(Request {
+                max_tokens: STEPS,
+                return_perf_metrics: index == SEQUENCES - 1,
+                ..Request::new(prompt)
+            });
             generations.push(engine.generate(request).await?);
         }
         let last =

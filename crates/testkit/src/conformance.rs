@@ -12,10 +12,11 @@ use hilt_executor::{
     TokenMask,
 };
 
-use crate::{HANG, eventually};
+use crate::{HANG, eventually, updated};
 
 /// All that an executor said about one request.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Outcome {
     /// The scores of the prompt's tokens but the first, if they were sent.
     pub prompt_logprobs: Option<Vec<Logprobs>>,
@@ -61,7 +62,7 @@ impl Outcome {
     }
 }
 
-/// Runs every check. The error names the first that failed.
+/// Runs every check. The error names the first that failed; one that would wait for ever panics.
 pub async fn check(executor: Arc<dyn Executor>) -> anyhow::Result<()> {
     let executor = &*executor;
     lengths(executor).await.context("lengths")?;
@@ -80,7 +81,11 @@ pub async fn check(executor: Arc<dyn Executor>) -> anyhow::Result<()> {
 
 fn greedy(prompt_len: usize, max_tokens: usize) -> Request {
     let prompt: Vec<u32> = (0..prompt_len as u32).map(|position| position * 7 % 61).collect();
-    Request { max_tokens, sampling: Sampling { temperature: 0.0, ..Sampling::default() }, ..Request::new(prompt) }
+    updated!(Request {
+        max_tokens,
+        sampling: updated!(Sampling { temperature: 0.0, ..Sampling::default() }),
+        ..Request::new(prompt)
+    })
 }
 
 async fn lengths(executor: &dyn Executor) -> anyhow::Result<()> {
@@ -109,13 +114,13 @@ async fn refusals(executor: &dyn Executor) -> anyhow::Result<()> {
 
 async fn stop_tokens(executor: &dyn Executor) -> anyhow::Result<()> {
     let free = Outcome::of(executor, greedy(5, 8)).await?.ids();
-    let request = Request { stop_tokens: vec![free[3]], ..greedy(5, 8) };
+    let request = updated!(Request { stop_tokens: vec![free[3]], ..greedy(5, 8) });
     let stopped = Outcome::of(executor, request.clone()).await?;
     ensure!(stopped.reason == FinishReason::StopToken, "it ended with {:?}", stopped.reason);
     let expected = free.split_inclusive(|&token| token == free[3]).next();
     ensure!(Some(stopped.ids().as_slice()) == expected, "{:?} is not {free:?} cut at its stop", stopped.ids());
 
-    let held = Outcome::of(executor, Request { min_tokens: 6, ..request }).await?.ids();
+    let held = Outcome::of(executor, updated!(Request { min_tokens: 6, ..request })).await?.ids();
     ensure!(held.len() > 6 && !held[..6].contains(&free[3]), "{held:?} breaks a min_tokens of 6");
     Ok(())
 }
@@ -127,7 +132,8 @@ async fn scores(executor: &dyn Executor) -> anyhow::Result<()> {
 
     // The prompt may be cached by now, which must not cost it any scores.
     let outcome =
-        Outcome::of(executor, Request { logprobs: Some(3), prompt_logprobs: Some(3), ..greedy(70, 4) }).await?;
+        Outcome::of(executor, updated!(Request { logprobs: Some(3), prompt_logprobs: Some(3), ..greedy(70, 4) }))
+            .await?;
     let prompt = outcome.prompt_logprobs.context("the prompt was not scored")?;
     ensure!(prompt.len() == 69, "a prompt of 70 tokens got {} scores", prompt.len());
     for token in &outcome.tokens {
@@ -143,14 +149,15 @@ async fn scores(executor: &dyn Executor) -> anyhow::Result<()> {
 
 async fn perf_metrics(executor: &dyn Executor) -> anyhow::Result<()> {
     for return_perf_metrics in [false, true] {
-        let metrics = Outcome::of(executor, Request { return_perf_metrics, ..greedy(5, 3) }).await?.metrics;
+        let metrics = Outcome::of(executor, updated!(Request { return_perf_metrics, ..greedy(5, 3) })).await?.metrics;
         ensure!(metrics.perf.is_some() == return_perf_metrics, "{return_perf_metrics} gave {metrics:?}");
     }
     Ok(())
 }
 
 async fn seeds(executor: &dyn Executor) -> anyhow::Result<()> {
-    let request = Request { sampling: Sampling { seed: 11, ..Sampling::default() }, ..greedy(5, 12) };
+    let request =
+        updated!(Request { sampling: updated!(Sampling { seed: 11, ..Sampling::default() }), ..greedy(5, 12) });
     let (first, second) = (Outcome::of(executor, request.clone()).await?, Outcome::of(executor, request).await?);
     ensure!(first.ids() == second.ids(), "one seed gave {:?} and then {:?}", first.ids(), second.ids());
     Ok(())
@@ -167,12 +174,12 @@ impl Guide for Stairs {
 }
 
 async fn constraints(executor: &dyn Executor) -> anyhow::Result<()> {
-    let request = Request { constraint: Some(Constraint::new(|| Stairs)), ..greedy(5, 9) };
+    let request = updated!(Request { constraint: Some(Constraint::new(|| Stairs)), ..greedy(5, 9) });
     let outcome = Outcome::of(executor, request.clone()).await?;
     let has_failed = matches!(&outcome.reason, FinishReason::Unguidable(cause) if cause.contains("off the stairs"));
     ensure!(outcome.ids() == [40, 43, 46, 49] && has_failed, "a guide that fails after four tokens gave {outcome:?}");
 
-    let outcome = Outcome::of(executor, Request { stop_tokens: vec![43], min_tokens: 5, ..request }).await?;
+    let outcome = Outcome::of(executor, updated!(Request { stop_tokens: vec![43], min_tokens: 5, ..request })).await?;
     ensure!(outcome.ids() == [40, 43], "where only a stop token is allowed, min_tokens gave {outcome:?}");
     Ok(())
 }

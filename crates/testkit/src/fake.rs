@@ -1,20 +1,18 @@
 //! An executor that runs no model: it follows a script, and records what it was handed.
 
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use hilt_executor::model::{ModelConfig, read_text};
 use hilt_executor::{
     Constraint, Event, Executor, FinishReason, Generation, Guide, Limits, Logprobs, Metrics, PerfMetrics, Publisher,
     Refusal, Request, Status, Token, async_trait,
 };
-use hilt_serve::Backend;
-use hilt_serve::config::Settings;
-use hilt_serve::text::Tokenizer;
 use tokio::sync::Semaphore;
+
+use crate::updated;
 
 /// What a [`FakeGenerator`] does next for a request.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Step {
     /// Generates these tokens, one event each.
     Emit(Vec<u32>),
@@ -189,7 +187,7 @@ impl Executor for FakeGenerator {
             let reason = fake.play(steps, &mut output).await;
             fake.state().status.running -= 1;
             let perf = request.return_perf_metrics.then(PerfMetrics::default);
-            publisher.finish(reason, Metrics { perf, ..Metrics::default() });
+            publisher.finish(reason, updated!(Metrics { perf, ..Metrics::default() }));
         });
         Ok(generation)
     }
@@ -200,54 +198,5 @@ impl Executor for FakeGenerator {
 
     fn status(&self) -> Status {
         self.state().status.clone()
-    }
-}
-
-/// As a backend it is called `fake`, and serves the tiny `llama3` tokenizer unless a model is named.
-impl Backend for FakeGenerator {
-    fn name(&self) -> &str {
-        FakeBackend.name()
-    }
-
-    fn start(&self, _: &Path, _: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        Ok(Arc::new(self.clone()))
-    }
-
-    fn default_model(&self) -> Option<PathBuf> {
-        FakeBackend.default_model()
-    }
-}
-
-/// `--backend fake`: gives a fixed reply, for work on everything around the engine.
-///
-/// `HILT_FAKE_REPLIES`, a JSON list of strings, gives the replies in turn instead, the last one for ever after.
-pub struct FakeBackend;
-
-impl Backend for FakeBackend {
-    fn name(&self) -> &str {
-        "fake"
-    }
-
-    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        let model = ModelConfig::read(folder)?;
-        let tokenizer = Tokenizer::from_json(&read_text(&folder.join("tokenizer.json"))?);
-        let tokenizer = tokenizer.map_err(anyhow::Error::from_boxed)?;
-        let replies: Vec<String> = match std::env::var("HILT_FAKE_REPLIES") {
-            Ok(list) => serde_json::from_str(&list)?,
-            Err(_) => vec!["This is the fake backend. No model ran.".into()],
-        };
-        let replies = Mutex::new(replies.iter().map(|reply| tokenizer.encode(reply)).collect::<Result<Vec<_>, _>>()?);
-        let max_seq_len = settings.engine.max_seq_len.unwrap_or(model.context);
-        let fake = FakeGenerator::new(Limits { max_seq_len, vocab_size: model.vocab });
-        fake.script_with(move |_| {
-            let mut replies = replies.lock().expect("nothing panics under this lock");
-            let reply = if replies.len() > 1 { replies.remove(0) } else { replies.concat() };
-            vec![Step::Emit(reply), Step::Eos]
-        });
-        Ok(Arc::new(fake))
-    }
-
-    fn default_model(&self) -> Option<PathBuf> {
-        Some(crate::tiny_model("llama3"))
     }
 }

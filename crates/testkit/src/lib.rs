@@ -1,19 +1,33 @@
 //! Test support: a fake executor, a server on a loopback port, and the suite that any executor must pass.
 
+mod backend;
 pub mod conformance;
 mod fake;
 mod server;
 #[cfg(feature = "cuda")]
+#[doc(hidden)]
 pub mod traffic;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use fake::{FakeBackend, FakeGenerator, Step};
+pub use backend::FakeBackend;
+pub use fake::{FakeGenerator, Step};
 pub use server::{EventStream, TestServer, settings};
 
 /// Only a hang takes this long, however loaded the machine.
 const HANG: Duration = Duration::from_secs(120);
+
+/// `updated!(Request { max_tokens: 1, ..base })`: that syntax, for structs that may gain fields and so forbid it.
+#[macro_export]
+macro_rules! updated {
+    ($kind:ident { $($field:ident $(: $value:expr)?,)* ..$base:expr }) => {{
+        $($(let $field = $value;)?)*
+        let mut updated: $kind = $base;
+        $(updated.$field = $field;)*
+        updated
+    }};
+}
 
 /// The folder of one of the checkpoints in `models/`, which have random weights and reference outputs.
 pub fn tiny_model(name: &str) -> PathBuf {

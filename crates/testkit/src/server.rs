@@ -4,11 +4,10 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use clap::Parser;
 use futures_util::FutureExt;
 use hilt_executor::model::ModelConfig;
 use hilt_executor::{Limits, Status};
-use hilt_serve::config::{Cli, Command, Environment, Settings};
+use hilt_serve::config::{Environment, Settings};
 use hilt_serve::pipeline::Prompt;
 use hilt_serve::text::Vocabulary;
 use hilt_serve::{AppState, Registry, Server};
@@ -21,10 +20,7 @@ use crate::{FakeGenerator, HANG};
 
 /// The settings of `hilt serve --port 0 ARGS` in an empty environment.
 pub fn settings(args: &[&str]) -> anyhow::Result<Settings> {
-    match Cli::try_parse_from(["hilt", "serve", "--port", "0"].iter().chain(args))?.command {
-        Command::Serve(flags) => Settings::resolve(*flags, Environment::default()),
-        _ => unreachable!("the command is `serve`"),
-    }
+    Settings::from_args(["--port", "0"].iter().chain(args), Environment::default())
 }
 
 /// A server built the way that `hilt serve` builds one. It stops when dropped.

@@ -5,7 +5,7 @@ use hilt_executor::kernels::Cuda;
 use hilt_executor::model::{Cost, ModelConfig};
 use hilt_executor::{Engine, EngineConfig, Request};
 
-use crate::conformance::Outcome;
+use crate::{conformance::Outcome, updated};
 
 /// The mean of a few decoding steps.
 #[derive(Clone, Copy, Debug)]
@@ -26,13 +26,14 @@ pub struct StepCounts {
 pub async fn count_decoding(model: &ModelConfig, context: usize) -> anyhow::Result<StepCounts> {
     const STEPS: usize = 3;
     hilt_cuda_sim::install().map_err(anyhow::Error::msg)?;
-    let config = EngineConfig { kv_max_tokens: Some(2 * context), max_num_tokens: context, ..EngineConfig::for_gpu() };
+    let config =
+        updated!(EngineConfig { kv_max_tokens: Some(2 * context), max_num_tokens: context, ..EngineConfig::for_gpu() });
     let engine = Engine::with_random_weights(Cuda::new(0.9)?, model, &config)?;
     let prompt: Vec<u32> = (0..=context).map(|at| (7 * at % model.vocab) as u32).collect();
     // With the context cached, every step of the second request is a decoding step.
-    Outcome::of(&engine, Request { max_tokens: 0, ..Request::new(&prompt[..context]) }).await?;
+    Outcome::of(&engine, updated!(Request { max_tokens: 0, ..Request::new(&prompt[..context]) })).await?;
     let before = hilt_cuda_sim::counters().map_err(anyhow::Error::msg)?;
-    let outcome = Outcome::of(&engine, Request { max_tokens: STEPS, ..Request::new(prompt) }).await?;
+    let outcome = Outcome::of(&engine, updated!(Request { max_tokens: STEPS, ..Request::new(prompt) })).await?;
     let after = hilt_cuda_sim::counters().map_err(anyhow::Error::msg)?;
     ensure!(outcome.tokens.len() == STEPS && outcome.metrics.cached_tokens == context, "it gave {outcome:?}");
 

@@ -101,7 +101,7 @@ async fn another_sites_page_gets_no_work_done() {
     for kind in ["image", "document"] {
         let headers = [("sec-fetch-site", "cross-site"), ("sec-fetch-dest", kind)];
         assert_eq!(status(&server, Method::GET, PROBE, &headers).await, 403);
-        assert_eq!(status(&server, Method::GET, "/openapi.json", &headers).await == 200, kind == "document");
+        assert_eq!(status(&server, Method::GET, "/v1/models", &headers).await == 200, kind == "document");
     }
     for path in [PROBE, BATCHES] {
         assert_eq!(status(&server, Method::GET, path, &[("host", "other.example:8000")]).await, 403);

@@ -31,7 +31,13 @@ kv_cache_config:
 
 #[test]
 fn a_file_that_says_nothing_changes_nothing() {
-    for yaml in ["", "# nothing yet\n", "---\n", "kv_cache_config:\nmax_batch_size: null\n"] {
+    for yaml in [
+        "",
+        "# nothing yet\n",
+        "---\n",
+        "kv_cache_config:\nmax_batch_size: null\n",
+        "lora_config: {}\nspeculative_config: {}\nenable_lora: 'No'",
+    ] {
         assert_eq!(with_yaml(yaml, &[]).unwrap().engine, settings(&[]).unwrap().engine, "{yaml:?}");
     }
 }
@@ -59,15 +65,17 @@ fn a_fault_is_known_by_its_line_and_no_password_is_shown() {
         ("```", "line 2: this is a Markdown fence"),
         ("# prot: 1\nprot: 1", "line 3 (prot): unknown key"),
         ("max_batch_size: 1\nkv_cache_config:\n  max_batch_size: 1", "line 4 (max_batch_size): unknown key"),
-        ("port: \"eighty\"", "line 2 (port): "),
-        ("port: \"1.5\"", "line 2 (port): "),
-        (
-            "limits_config:\n  max_body: 1",
-            "line 3 (max_body): unknown field `max_body`, expected one of `max_body_mib`",
-        ),
-        ("store: postgres://me:hunter2@db/other", "line 2 (store): "),
+        ("port: \"eighty\"", "line 2 (port): expected a whole number"),
+        ("port: \"1.5\"", "line 2 (port): expected a whole number"),
+        ("limits_config:\n  max_body: 1", "line 3 (max_body): unknown key `limits_config.max_body`"),
+        ("store: postgres://me:hunter2@db/other", "line 2 (store): this key is there twice"),
         ("internal_request_auth_key:hunter2\nport: 1", "line 2"),
         ("internal_request_auth_key: [hunter2", "line 2"),
+        ("quantization: int8\n  internal_request_auth_key:hunter2", "is not one of: none, int8, int4"),
+        ("max_n: 3", "`limits_config`, then indented `max_n`"),
+        ("health_config: 5", "line 2 (health_config): expected keys"),
+        ("serve_drain_delay_s: soon", "expected a number"),
+        ("return_perf_metrics: maybe", "expected true or false"),
     ] {
         let error = with_yaml(&format!("store: postgres://me:hunter2@db/hilt\n{yaml}"), &[]).unwrap_err();
         assert!(error.contains(cause) && !error.contains("hunter2"), "{yaml}: {error}");

@@ -5,8 +5,8 @@ use std::sync::{Arc, Barrier};
 
 use hilt_executor::kernels::{Cpu, Isa};
 use hilt_executor::{Constraint, Engine, EngineConfig, Executor, Guide, Limits, Request, TokenMask};
-use hilt_testkit::conformance::Outcome;
 use hilt_testkit::{FakeGenerator, Step, conformance, tiny_model};
+use hilt_testkit::{conformance::Outcome, updated};
 
 const LIMITS: Limits = Limits { max_seq_len: 256, vocab_size: 1000 };
 
@@ -18,7 +18,8 @@ async fn fake_conforms() {
 #[tokio::test]
 async fn cpu_conforms_with_room_and_without() {
     for (kv_max_tokens, max_num_tokens) in [(None, 2048), (Some(256), 24)] {
-        let config = EngineConfig { max_seq_len: Some(256), kv_max_tokens, max_num_tokens, ..EngineConfig::default() };
+        let config =
+            updated!(EngineConfig { max_seq_len: Some(256), kv_max_tokens, max_num_tokens, ..EngineConfig::default() });
         let cpu = Cpu::new(Isa::available()[0], NonZeroUsize::new(2).unwrap()).unwrap();
         conformance::check(Arc::new(Engine::start(cpu, &tiny_model("llama3"), &config).unwrap())).await.unwrap();
     }
@@ -53,9 +54,10 @@ async fn a_guide_that_stalls_or_panics_holds_up_no_other_request() {
     let barrier = Arc::new(Barrier::new(2));
     let shared = Arc::clone(&barrier);
     let constraint = Some(Constraint::new(move || Stalling(Arc::clone(&shared))));
-    let stalled = engine.generate(Request { constraint, ..Request::new([1]) }).await.unwrap();
+    let stalled = engine.generate(updated!(Request { constraint, ..Request::new([1]) })).await.unwrap();
 
-    let neighbour = async || Outcome::of(&engine, Request { max_tokens: 20, ..Request::new([2]) }).await.unwrap();
+    let neighbour =
+        async || Outcome::of(&engine, updated!(Request { max_tokens: 20, ..Request::new([2]) })).await.unwrap();
     barrier.wait();
     assert_eq!(neighbour().await.tokens.len(), 20);
     barrier.wait();

@@ -55,15 +55,14 @@ async fn bodies_share_their_memory() {
     let (server, fake) = fake_with_yaml("limits_config: {max_buffered_mib: 1}").await;
     fake.script([Step::Hang]);
     let body = completion(json!({"x": "a".repeat(600_000)}));
-    let first = sending(&server, &post(body.to_string().len(), &body.to_string())).await;
-    eventually("it runs", || server.status().running == 1).await;
+    let first = server.stream(COMPLETIONS, &body).await;
     let (status, reply) = server.post(COMPLETIONS, &body).await;
     assert!(status == 429 && reply.to_string().contains("max_buffered_mib"), "{reply}");
 
     drop(first);
     eventually("it is aborted", || server.status().running == 0).await;
     fake.script([Step::Eos]);
-    server.ok(COMPLETIONS, &body).await;
+    poll(async || server.post(COMPLETIONS, &body).await.0.into(), |status| status == 200).await;
 }
 
 #[tokio::test]
@@ -85,4 +84,13 @@ async fn a_client_that_stops_reading_is_dropped_and_its_work_aborted() {
     let _stalled = sending(&server, &post(body.len(), &body)).await;
     eventually("it has started", || fake.requests().len() == 1).await;
     eventually("it is aborted", || server.status().running == 0).await;
+}
+
+#[tokio::test]
+async fn half_a_header_does_not_hold_up_a_shutdown() {
+    let (mut server, _) = fake_with_yaml("limits_config: {header_timeout_s: 9999}").await;
+    let _half = sending(&server, "POST / HTTP/1.1\r\nhost").await;
+    server.get("/health").await;
+    server.terminate();
+    server.exit().await.unwrap();
 }

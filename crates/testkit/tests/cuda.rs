@@ -9,8 +9,8 @@ use hilt_executor::kernels::check::{self, Finding, Trial};
 use hilt_executor::kernels::*;
 use hilt_executor::model::Preset;
 use hilt_executor::{Engine, EngineConfig, NGram};
-use hilt_testkit::traffic::count_decoding;
 use hilt_testkit::{TestServer, conformance, tiny_model};
+use hilt_testkit::{traffic::count_decoding, updated};
 use serde_json::{Value, json};
 
 use crate::accuracy::MODELS;
@@ -77,7 +77,7 @@ fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
 fn ragged_shapes_match_the_reference() {
     let (mut rng, mut gpu) = (Rng::with_seed(11), gpu());
     for _ in 0..25 {
-        let trial = Trial::random(&mut rng, Dtype::Bf16);
+        let trial = Trial::random(rng.u64(..), Dtype::Bf16);
         trial.check(&mut gpu).unwrap_or_else(|error| panic!("{error} in {trial:?}"));
     }
 }
@@ -121,8 +121,12 @@ async fn results_are_the_same_with_graphs_and_overlap_on_and_off() {
     for model in ["llama3", "gpt_oss"] {
         let (requests, mut expected) = (overlap::requests(6), None::<Vec<_>>);
         for (largest, overlap) in [(0, false), (usize::MAX, true), (0, true), (3, false)] {
-            let config =
-                EngineConfig { overlap, max_seq_len: Some(128), max_num_tokens: 400, ..EngineConfig::for_gpu() };
+            let config = updated!(EngineConfig {
+                overlap,
+                max_seq_len: Some(128),
+                max_num_tokens: 400,
+                ..EngineConfig::for_gpu()
+            });
             let engine = Engine::start(gpu().with_max_graph_batch(largest), &tiny_model(model), &config).unwrap();
             let outcomes = overlap::run_together(&engine, &requests).await;
             assert_eq!(hilt_cuda_sim::counters().unwrap().graph_launches > 0, largest > 0);
@@ -182,7 +186,7 @@ async fn a_decoding_step_is_one_round_trip_and_reads_everything_once() {
 fn draws_pipelining_and_block_transfers_match_the_reference() {
     let (mut rng, mut gpu) = (Rng::with_seed(3), gpu());
     for vocab in [1, 7, 33, 300, 1500] {
-        check::draws(&mut gpu, &mut rng, vocab).unwrap().iter().try_for_each(Finding::check).unwrap();
+        check::draws(&mut gpu, rng.u64(..), vocab).unwrap().iter().try_for_each(Finding::check).unwrap();
     }
     check::plumbing(&mut gpu, Dtype::Bf16).unwrap();
 }
@@ -217,13 +221,13 @@ fn offsets_into_kv_and_weights_pass_32_bits() {
 
 #[tokio::test]
 async fn it_conforms() {
-    let config = EngineConfig {
+    let config = updated!(EngineConfig {
         max_seq_len: Some(256),
         kv_max_tokens: Some(1024),
         max_num_tokens: 100,
         speculation: Some(NGram { max_draft_len: 4, max_matching_ngram_size: 2, is_use_oldest: true }),
         ..EngineConfig::for_gpu()
-    };
+    });
     conformance::check(Arc::new(Engine::start(gpu(), &tiny_model("llama3"), &config).unwrap())).await.unwrap();
 }
 

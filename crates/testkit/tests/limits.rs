@@ -24,10 +24,23 @@ async fn each_holds_at_its_setting_and_names_itself_past_it() {
     let tools = |count| numbered(count).iter().map(|name| json!({"name": name, "type": "function"})).collect::<Value>();
     let turns = |count| vec![json!({"role": "user", "content": "a"}); count];
     let schema = |bytes: usize| json!({"type": "json", "schema": {"type": "object", "description": "a".repeat(bytes)}});
-    let cases: [(&str, [usize; 2], Sized); 14] = [
+    let cases: [(&str, [usize; 2], Sized); 16] = [
         ("max_body_mib: 1", [(1 << 20) - 50, 1 << 20], (COMPLETIONS, &|n| completion(json!({"x": "a".repeat(n)})))),
         ("max_json_depth: 9", [9, 10], (COMPLETIONS, &|n| completion(json!({"x": nested(n)})))),
         ("max_json_values: 50", [47, 48], (COMPLETIONS, &|n| completion(json!({"x": vec![",,"; n]})))),
+        (
+            "max_echoed_scores: 60",
+            [10, 11],
+            (COMPLETIONS, &|n| json!({"prompt": vec![1; n], "echo": true, "logprobs": 2, "n": 2})),
+        ),
+        (
+            "max_json_values: 50",
+            [49, 50],
+            (CHAT, &|n| {
+                let function = json!({"name": "f", "arguments": json!({"a": vec![0; n]}).to_string()});
+                json!({"messages": [{"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}]})
+            }),
+        ),
         ("max_n: 200", [200, 201], (CHAT, &|n| chat(json!({"n": n})))),
         ("max_choices: 6", [3, 4], (COMPLETIONS, &|n| json!({"prompt": numbered(n), "n": 2}))),
         ("max_stop_strings: 2", [2, 3], (TRITON, &|n| json!({"text_input": "Hi", "stop": numbered(n)}))),
@@ -35,10 +48,10 @@ async fn each_holds_at_its_setting_and_names_itself_past_it() {
         ("max_tools: 2", [2, 3], (RESPONSES, &|n| json!({"input": "Hi", "store": false, "tools": tools(n)}))),
         ("max_schema_kib: 1", [100, 1024], (CHAT, &|n| chat(json!({"response_format": schema(n)})))),
         ("max_template_steps: 1000", [3, 300], (CHAT, &|n| json!({"messages": turns(n)}))),
-        ("max_counted_tokens: 9000", [9000, 90_000], ("/tokenize", &|n| json!({"prompt": "\u{1}".repeat(n)}))),
+        ("max_counted_tokens: 9000", [9000, 9001], ("/tokenize", &|n| json!({"prompt": "\u{1}".repeat(n)}))),
         (
             "max_counted_tokens: 9000",
-            [9000, 90_000],
+            [9000, 9001],
             (COMPLETIONS, &|n| json!({"prompt": "\u{1}".repeat(n), "truncate_prompt_tokens": 9})),
         ),
         (
@@ -95,6 +108,23 @@ async fn a_batch_may_be_larger_than_a_body_and_its_items_may_not() {
     let (counts, lines) = batches::results(&server, &server.ok(BATCHES, &batch([1 << 19, 1 << 20])).await).await;
     assert_eq!(counts, json!({"succeeded": 1, "errored": 1}));
     assert!(lines[1].to_string().contains("max_body_mib"), "{}", lines[1]);
+}
+
+#[tokio::test]
+async fn what_a_request_takes_from_the_store_is_bounded() {
+    let database = Database::sqlite();
+    let settings = with_yaml("limits_config: {max_history_mib: 1}", &["--store", &database.url]).unwrap();
+    let (server, _) = TestServer::fake_with(settings, hilt_serve::Registry::builtin()).await;
+    let image = json!([{"role": "user", "content": [{"type": "input_image", "image_url": "a".repeat(600_000)}]}]);
+    let turn = |input: &Value, after: &Value| json!({"input": input, "previous_response_id": after["id"], "max_output_tokens": 1});
+    let first = server.ok(RESPONSES, &turn(&image, &Value::Null)).await;
+    let second = server.ok(RESPONSES, &turn(&image, &first)).await;
+    let references = json!(vec![json!({"id": first["output"][0]["id"]}); 10_000]);
+    for body in [turn(&json!("Hi"), &second), turn(&references, &Value::Null)] {
+        let (status, reply) = server.post(RESPONSES, &body).await;
+        assert!(status == 400 && reply.to_string().contains("max_history_mib"), "{reply}");
+    }
+    assert_eq!(server.get(&format!("{RESPONSES}/{}/input_items", second["id"].as_str().unwrap())).await.0, 200);
 }
 
 #[tokio::test]

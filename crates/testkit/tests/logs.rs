@@ -61,7 +61,7 @@ fn start_up_warns_of_an_open_server_and_keeps_a_databases_password() {
     assert!(warns(log("0.0.0.0", &[])) && !warns(log("0.0.0.0", &["--api-key", "k"])) && !warns(log("127.0.0.1", &[])));
 
     let folder = tempfile::tempdir().unwrap();
-    let nobody = format!("postgres://me:hunter2@localhost/hilt?host={}&password=hunter2", folder.path().display());
+    let nobody = format!("postgres://me:hunter2@localhost/hilt?host={}&password=a@hunter2", folder.path().display());
     for url in [&nobody, "postgres://me:hunter2@:port/hilt", "mysql://me:hunter2@db"] {
         let log = launch(&mut serve(&["--backend", "fake", "--log-level", "trace", "--store", url])).err().unwrap();
         assert!(log.contains("postgres://") && !log.contains("hunter2"), "{log}");

@@ -110,3 +110,13 @@ async fn the_budget_ends_the_reasoning_but_never_inside_a_character() {
         );
     }
 }
+
+#[tokio::test]
+async fn an_effort_of_none_turns_thinking_off() {
+    let (server, fake) =
+        TestServer::fake(&["--chat-template", "{{ 'off' if enable_thinking is false else 'on' }}"]).await;
+    for (effort, prompt) in [("none", "off"), ("low", "on")] {
+        server.ok(CHAT, &chat(json!({"reasoning_effort": effort, "max_tokens": 1}))).await;
+        assert_eq!(crate::support::last_prompt(&server, &fake).await, prompt);
+    }
+}

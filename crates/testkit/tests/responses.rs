@@ -118,6 +118,14 @@ async fn formats_choices_and_scores_reach_the_executor() {
         assert!(fake.requests().pop().unwrap().constraint.is_some());
     }
 
+    let namespace = |name| json!({"type": "namespace", "name": name, "tools": [{"type": "function", "name": "ping"}]});
+    let one = json!({"type": "allowed_tools", "mode": "auto", "tools": [{"name": "ping", "namespace": "net"}]});
+    server.ok(RESPONSES, &asking(json!({"tools": [namespace("net"), namespace("disk")], "tool_choice": one}))).await;
+    let prompt = last_prompt(&server, &fake).await;
+    assert!(prompt.contains("net.ping") && !prompt.contains("disk.ping"), "{prompt}");
+    let refusal = server.post(RESPONSES, &asking(json!({"text": {"format": {"type": "regex"}}}))).await.1;
+    assert_eq!(refusal["error"]["param"], "text.format.regex");
+
     fake.script([Step::Emit(vec![40, 41]), Step::Eos]);
     let scores = output(&server, &asking(json!({"top_logprobs": 2}))).await[0]["content"][0]["logprobs"].take();
     assert_eq!((scores.as_array().unwrap().len(), scores[1]["top_logprobs"].as_array().unwrap().len()), (2, 2));

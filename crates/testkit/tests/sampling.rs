@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use hilt_executor::Sampling;
-use hilt_testkit::TestServer;
+use hilt_testkit::{TestServer, updated};
 use serde_json::{Value, json};
 
 use crate::support::{CHAT, COMPLETIONS, chat, completion, llama, numbers, saying, with};
@@ -25,7 +25,7 @@ async fn every_setting_reaches_the_executor_from_both_routes() {
     });
     server.ok(CHAT, &chat(options.clone())).await;
     server.ok(COMPLETIONS, &completion(options)).await;
-    let sampling = Sampling {
+    let sampling = updated!(Sampling {
         temperature: 0.5,
         top_p: 0.9,
         top_k: 7,
@@ -36,7 +36,8 @@ async fn every_setting_reaches_the_executor_from_both_routes() {
         logit_bias: vec![(5, -2.0)],
         seed: u64::MAX,
         choice: 0,
-    };
+        ..Sampling::default()
+    });
     assert_eq!(fake.requests().len(), 2);
     for request in fake.requests() {
         assert_eq!(request.sampling, sampling);

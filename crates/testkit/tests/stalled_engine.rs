@@ -25,6 +25,7 @@ macro_rules! forward {
 }
 
 impl Device for Gated {
+    const KV_ORDER: &'static str = Cpu::KV_ORDER;
     type Matrix = <Cpu as Device>::Matrix;
     type Vector = <Cpu as Device>::Vector;
     type Experts = <Cpu as Device>::Experts;
@@ -37,6 +38,10 @@ impl Device for Gated {
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
         self.0.spare_memory()
+    }
+
+    fn block_bytes(&self, layout: KvLayout) -> usize {
+        self.0.block_bytes(layout)
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {

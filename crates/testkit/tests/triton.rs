@@ -105,6 +105,8 @@ async fn metadata_under_a_name_with_a_slash() {
         assert_eq!(model["inputs"][0], json!({"name": "text_input", "datatype": "BYTES", "shape": [1]}));
     }
     assert_eq!(server.get("/v2/models/%FF").await.0, 400);
+    let wrong = server.request(reqwest::Method::GET, GENERATE).send().await.unwrap();
+    assert_eq!((wrong.status().as_u16(), wrong.headers()["allow"].as_bytes()), (405, &b"POST"[..]));
 
     // The outputs that it declares are those that it can give.
     let asks = ["perf_metrics", "finish_reason", "stop_reason", "cumulative_logprob"];

@@ -14,6 +14,7 @@ const MAX_STEP_TOKENS: usize = 1 << 16;
 
 /// How to size an engine. The defaults suit the CPU. No count may be 0.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct EngineConfig {
     /// The most sequences that run at once.
     pub max_batch_size: usize,

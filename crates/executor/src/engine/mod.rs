@@ -11,14 +11,13 @@ mod scheduler;
 mod task;
 mod worker;
 
-use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
 
 use async_trait::async_trait;
-use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, Quantization, check};
+use hilt_kernels::{Device, DeviceError};
 
 use self::books::Shared;
 pub use self::config::EngineConfig;
@@ -29,7 +28,7 @@ pub use self::scheduler::QueuePolicy;
 use self::scheduler::{Capacity, Scheduler};
 use self::task::Task;
 use self::worker::Worker;
-use crate::model::{Checkpoint, Decoder, LoadError, ModelConfig, Workspace, check_synthetic_models};
+use crate::model::{Checkpoint, Decoder, LoadError, ModelConfig, Workspace};
 use crate::{Executor, Generation, Iteration, KvFormat, Limits, Refusal, Request, Status};
 
 /// A model running on a thread of its own, which ends when this is dropped.
@@ -44,6 +43,7 @@ pub struct Engine {
 
 /// Why an engine could not start.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum StartError {
     /// The model's files are at fault.
     #[error(transparent)]
@@ -85,8 +85,8 @@ impl Engine {
         checkpoint: &Checkpoint,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
-        let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization)?;
         let steps = config.step_limits(model)?;
+        let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization)?;
         let workspace = Workspace::new(&mut device, model, steps)?;
         let sizes = config.sizes(model, steps, &device)?;
         let (inbox, receiver) = mpsc::channel();
@@ -97,8 +97,7 @@ impl Engine {
             precision: format!("quantization {:?}, KV in {:?}", config.quantization, sizes.kv.dtype),
             layout: D::KV_ORDER.into(),
             tokens_per_block: block_size,
-            // A device may pad its blocks.
-            block_bytes: device.export_block(&kv, 0)?.len(),
+            block_bytes: device.block_bytes(sizes.kv),
         };
         let status = Status {
             tokens_per_block: block_size,
@@ -180,32 +179,4 @@ impl Executor for Engine {
     fn kv_format(&self) -> Option<KvFormat> {
         Some(self.kv_format.clone())
     }
-}
-
-/// The fastest of `candidates` whose kernels agree with the reference on this processor.
-pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConfig) -> Result<Cpu, StartError> {
-    let check = |cpu: &mut Cpu| {
-        check::quick(cpu, config.kv_dtype)?;
-        if config.quantization == Quantization::None {
-            return Ok(());
-        }
-        check::quantized(cpu, 70, 64)?.iter().try_for_each(check::Finding::check)
-    };
-    for &isa in candidates {
-        let mut cpu = Cpu::new(isa, threads)?;
-        match check(&mut cpu) {
-            Ok(()) => return Ok(cpu),
-            Err(check::CheckError::Device(error)) => return Err(error.into()),
-            Err(mismatch) => {
-                tracing::warn!("the {} kernels failed their check and are not used: {mismatch}", isa.name())
-            }
-        }
-    }
-    Err(DeviceError::Fault("no CPU kernels passed their check against the reference".into()).into())
-}
-
-/// The device's name, and how far its operations and whole synthetic models are from the reference.
-pub fn check_device<D: Device>(device: &mut D, kv_dtype: Dtype) -> Result<(String, Vec<check::Finding>), StartError> {
-    let findings = [check::survey(device, kv_dtype)?, check_synthetic_models(device, kv_dtype)?].concat();
-    Ok((device.describe(), findings))
 }

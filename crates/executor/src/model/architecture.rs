@@ -4,8 +4,7 @@ use serde::Deserialize;
 
 /// A `model_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Architecture {
+pub(crate) enum Architecture {
     Llama,
     Mistral,
     Qwen2,

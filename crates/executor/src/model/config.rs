@@ -16,9 +16,10 @@ const MAX_LAYERS: usize = 1 << 16;
 
 /// The shape of a decoder.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct ModelConfig {
     /// The family, which decides the tensors' names.
-    pub architecture: Architecture,
+    pub(crate) architecture: Architecture,
     /// Decoder layers.
     pub layers: Vec<LayerConfig>,
     /// The residual stream's width.
@@ -46,6 +47,7 @@ pub struct ModelConfig {
 
 /// What differs between layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct LayerConfig {
     /// How many positions a token sees, if not all.
     pub window: Option<usize>,
@@ -55,6 +57,7 @@ pub struct LayerConfig {
 
 /// The shape of a mixture of experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ExpertsConfig {
     /// Experts in a layer.
     pub count: usize,
@@ -63,7 +66,7 @@ pub struct ExpertsConfig {
     /// How they are chosen.
     pub routing: Routing,
     /// Whether their weights are in MXFP4.
-    pub mxfp4: bool,
+    pub(crate) mxfp4: bool,
 }
 
 #[derive(Deserialize)]
@@ -188,7 +191,7 @@ impl Keys {
         match (architecture, self.swiglu_limit.unwrap_or(7.0), self.swiglu_alpha.unwrap_or(Gate::GELU_SLOPE)) {
             (Architecture::GptOss, limit @ 0.0.., Gate::GELU_SLOPE) => Ok(Gate::ClampedSwiGlu { limit }),
             (Architecture::GptOss, ..) => {
-                Err(format!("swiglu_limit must be positive, and swiglu_alpha {}", Gate::GELU_SLOPE))
+                Err(format!("swiglu_limit must be 0 or more, and swiglu_alpha {}", Gate::GELU_SLOPE))
             }
             _ => Ok(Gate::SwiGlu),
         }

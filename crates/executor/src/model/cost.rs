@@ -32,12 +32,12 @@ impl Sum for Cost {
 
 impl Cost {
     /// Only the weights' bytes count: where the rows' would matter, arithmetic is the limit.
-    pub fn linear(rows: usize, weights: usize) -> Self {
+    pub(crate) fn linear(rows: usize, weights: usize) -> Self {
         Self { bytes: 2.0 * weights as f64, flops: 2.0 * rows as f64 * weights as f64 }
     }
 
     /// For `new` tokens at the end of each of `sequences`, which have `context` in all.
-    pub fn attention(heads: Heads, [sequences, new, context]: [usize; 3], window: Option<usize>) -> Self {
+    pub(crate) fn attention(heads: Heads, [sequences, new, context]: [usize; 3], window: Option<usize>) -> Self {
         let window = window.unwrap_or(context);
         let pairs: usize = (context - new..context).map(|position| window.min(position + 1)).sum();
         Self {

@@ -11,10 +11,11 @@ mod preset;
 mod rope;
 mod synthetic;
 
-pub use architecture::Architecture;
+use architecture::Architecture;
 pub(crate) use checkpoint::Checkpoint;
 pub use checkpoint::{WEIGHTS_FILE, WEIGHTS_INDEX, shard_files};
 pub use config::{ExpertsConfig, LayerConfig, ModelConfig};
+#[doc(hidden)]
 pub use cost::Cost;
 pub(crate) use decoder::{Decoder, Workspace};
 pub use files::{LoadError, read_json, read_optional_json, read_text};

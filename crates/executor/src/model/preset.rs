@@ -6,6 +6,7 @@ use super::ModelConfig;
 
 /// A well-known model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Preset {
     /// Llama-3.1-8B.
     Llama8b,

@@ -65,9 +65,9 @@ fn logprobs<D: Device>(device: &mut D, config: &ModelConfig, dtype: Dtype) -> Re
                 .collect(),
         };
         decoder.forward(device, batch, &mut kv, &mut workspace);
-        scores.extend(
-            device.wait()?.into_iter().map(|picked| picked.and_then(|picked| picked.logprob).unwrap_or(f32::INFINITY)),
-        );
+        scores.extend(device.wait()?.into_iter().filter_map(|picked| picked?.logprob));
+        // A score that is missing is as wrong as can be.
+        scores.resize(start + len, f32::INFINITY);
     }
     Ok(scores)
 }

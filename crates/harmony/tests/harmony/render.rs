@@ -7,7 +7,8 @@ use crate::{FIRST_CONTROL, decode, encode, encoding, golden};
 
 fn ids(request: &Value, date: Option<&str>) -> Vec<u32> {
     let conversation: Conversation = serde_json::from_value::<ChatPrompt>(request.clone()).unwrap().try_into().unwrap();
-    let system = SystemMessage { date: date.map(Into::into), ..SystemMessage::default() };
+    let mut system = SystemMessage::default();
+    system.date = date.map(Into::into);
     encoding().encode(&render(&conversation, &system)).unwrap()
 }
 

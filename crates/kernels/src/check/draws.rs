@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{Finding, deviation, exact_matrix};
+use super::{Finding, deviation, exact_matrix, results};
 use crate::{
     Adjustment, Batch, Device, DeviceError, Draw, Heads, Input, Pick, Picked, Select, Sequence, StepLimits, reference,
 };
@@ -10,7 +10,8 @@ use crate::{
 const PICKS: usize = 48;
 
 /// Draws with random settings. The first finding counts those that gave other tokens than the reference.
-pub fn draws<D: Device>(device: &mut D, rng: &mut Rng, vocab: usize) -> Result<[Finding; 2], DeviceError> {
+pub fn draws<D: Device>(device: &mut D, seed: u64, vocab: usize) -> Result<[Finding; 2], DeviceError> {
+    let rng = &mut Rng::with_seed(seed);
     // Quarters, so that there are ties. The head has one input, and that is 1.
     let logits: Vec<f32> = (0..vocab).map(|_| (rng.i32(-40..20) + rng.i32(-40..0)) as f32 / 4.0).collect();
     let (one, head) = (exact_matrix(device, &[1.0], 1)?, exact_matrix(device, &logits, 1)?);
@@ -37,7 +38,7 @@ pub fn draws<D: Device>(device: &mut D, rng: &mut Rng, vocab: usize) -> Result<[
         picked.iter().flat_map(|picked| picked.top.iter().map(|top| top.1).chain(picked.logprob)).collect::<Vec<_>>()
     };
     let (mut wrong, mut error) = (0.0, 0.0_f32);
-    for (got, pick) in device.wait()?.iter().zip(&picks) {
+    for (got, pick) in results(device, PICKS)?.iter().zip(&picks) {
         let expected = reference::pick(logits.clone(), pick);
         wrong += f32::from(tokens(got) != tokens(&expected));
         error = error.max(deviation(&scores(got), &scores(&expected)));

@@ -15,10 +15,11 @@ pub use self::plumbing::plumbing;
 pub use self::quantized::quantized;
 pub use self::trial::{Trace, Trial};
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{Device, DeviceError, Dtype, Format, Heads, MatrixSource, Quantization, Routing};
+use crate::{Device, DeviceError, Dtype, Format, Heads, MatrixSource, Picked, Quantization, Routing};
 
 /// A device failed a check.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum CheckError {
     /// It gave other numbers than the reference.
     #[error("{0}")]
@@ -51,7 +52,7 @@ impl Finding {
     }
 }
 
-/// The start-up check: every operation, in a prefill and in a decoding step, in a few milliseconds.
+/// The start-up check: all the arithmetic, in a prefill and in a decoding step, in a few milliseconds.
 pub fn quick<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
     let small = Trial::small(kv);
     let routing = Routing { top_k: 2, normalize: true };
@@ -69,13 +70,13 @@ pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckErr
     quick(device, kv)?;
     plumbing(device, kv)?;
     large_trials(kv).iter().try_for_each(|trial| trial.check(device))?;
-    draws(device, &mut Rng::with_seed(1), 300)?.iter().try_for_each(Finding::check)
+    draws(device, 1, 300)?.iter().try_for_each(Finding::check)
 }
 
 /// The largest error of each operation, over many more shapes.
 pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, DeviceError> {
-    let (rng, small) = (&mut Rng::with_seed(1), Trial::small(kv));
-    let mut trials: Vec<_> = (0..4).map(|_| Trial::random(rng, kv)).collect();
+    let small = Trial::small(kv);
+    let mut trials: Vec<_> = (0..4).map(|seed| Trial::random(seed, kv)).collect();
     trials.extend(large_trials(kv));
     // Every expert has every row, so these reach each width of tile.
     trials.extend([Format::Mxfp4, Format::Float(Dtype::Bf16)].map(|format| Trial {
@@ -94,7 +95,7 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     for trial in trials {
         findings.extend(trial.measure(device)?);
     }
-    findings.extend(draws(device, rng, 9000)?);
+    findings.extend(draws(device, 2, 9000)?);
     Ok(merge(findings))
 }
 
@@ -105,6 +106,15 @@ fn large_trials(kv: Dtype) -> [Trial; 2] {
         let (heads, experts) = (Heads { query: 3, kv: 1, dim }, (small.experts.0, format));
         Trial { intermediate: 544, heads, experts, sinks: true, steps, ..small }
     })
+}
+
+/// The results of the oldest step. Comparing too few with the reference's would find no fault.
+fn results<D: Device>(device: &mut D, picks: usize) -> Result<Vec<Option<Picked>>, DeviceError> {
+    let results = device.wait()?;
+    match results.len() == picks {
+        true => Ok(results),
+        false => Err(DeviceError::Fault(format!("it gave {} results for {picks} picks", results.len()))),
+    }
 }
 
 /// A matrix of these rows.

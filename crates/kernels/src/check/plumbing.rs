@@ -50,6 +50,7 @@ fn blocks_move_between_pools<D: Device>(device: &mut D, dtype: Dtype) -> Result<
         device.rope_and_store(&mut qkv, &angles, &mut pools[step], 0);
         device.attention(&qkv, &pools[step], 0, &AttentionOptions::PLAIN, &mut out);
         let bytes = device.export_block(&pools[0], 1)?;
+        require(bytes.len() == device.block_bytes(layout), "an exported block is not of the size that it gives")?;
         require(device.import_block(&mut pools[1], 2, &bytes[1..]).is_err(), "it imported a block that was cut short")?;
         device.import_block(&mut pools[1], 2, &bytes)?;
     }

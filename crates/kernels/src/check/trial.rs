@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{CheckError, Finding, deviation, merge, random_mxfp4};
+use super::{CheckError, Finding, deviation, merge, random_mxfp4, results};
 use crate::{
     AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, Input, KvLayout, MXFP4_BLOCK,
     MatrixSource, Pick, Picked, Quantization, Reference, Routing, Select, Sequence, StepLimits, Write,
@@ -41,9 +41,9 @@ pub struct Trial {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trace {
     /// Each operation's name and output.
-    pub outputs: Vec<(&'static str, Vec<f32>)>,
+    outputs: Vec<(&'static str, Vec<f32>)>,
     /// The score of the token itself.
-    pub picked: Option<Picked>,
+    picked: Option<Picked>,
 }
 
 impl Trial {
@@ -66,7 +66,8 @@ impl Trial {
     }
 
     /// One with ragged shapes and every feature at random.
-    pub fn random(rng: &mut Rng, kv: Dtype) -> Self {
+    pub fn random(seed: u64, kv: Dtype) -> Self {
+        let rng = &mut Rng::with_seed(seed);
         let (kv_heads, sequences) = (rng.usize(1..3), rng.usize(1..4));
         let (format, granule) = if rng.bool() { (Format::Mxfp4, MXFP4_BLOCK) } else { (Format::Float(Dtype::Bf16), 1) };
         fn one_of<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
@@ -98,7 +99,7 @@ impl Trial {
     }
 
     /// The same, but gives each operation's largest error.
-    pub fn measure<D: Device>(&self, device: &mut D) -> Result<Vec<Finding>, DeviceError> {
+    pub(super) fn measure<D: Device>(&self, device: &mut D) -> Result<Vec<Finding>, DeviceError> {
         // A value that differs in its last bit may round the other way in fewer bits, and later operations inherit that.
         let tolerance = match (device.precision(), self.quantization, self.kv) {
             (Dtype::F32, Quantization::None, Dtype::F32) => 1e-4,
@@ -200,7 +201,7 @@ impl Trial {
             device.submit(&x, &table);
 
             let owners = step.iter().enumerate().flat_map(|(seq, &len)| std::iter::repeat_n(seq, len));
-            for (row, (seq, picked)) in owners.zip(device.wait()?).enumerate() {
+            for (row, (seq, picked)) in owners.zip(results(device, rows)?).enumerate() {
                 let own = |all: &[f32]| all[row * all.len() / rows..][..all.len() / rows].to_vec();
                 traces[seq]
                     .push(Trace { outputs: outputs.iter().map(|(name, all)| (*name, own(all))).collect(), picked });

@@ -44,9 +44,24 @@ impl Pages {
     }
 }
 
+impl Pages {
+    fn new(KvLayout { layers, heads, .. }: KvLayout) -> Self {
+        let (keys_len, value_stride) = (heads.dim * PAGE, heads.dim.next_multiple_of(Buffer::ALIGN));
+        let page_len = keys_len + PAGE * value_stride;
+        // With an odd number of pages between them, one head's pages spread over all the sets of a cache.
+        let run_stride = ((layers * heads.kv) | 1) * page_len;
+        Self { kv_heads: heads.kv, keys_len, value_stride, page_len, run_stride }
+    }
+}
+
+/// With its padding.
+pub(crate) fn block_bytes(layout: KvLayout) -> usize {
+    layout.tokens_per_block / PAGE * Pages::new(layout).run_stride * layout.dtype.size()
+}
+
 impl KvCache {
     pub(crate) fn new(layout: KvLayout) -> Result<Self, DeviceError> {
-        let KvLayout { layers, heads, blocks, tokens_per_block, dtype } = layout;
+        let KvLayout { heads, blocks, tokens_per_block, dtype, .. } = layout;
         assert!(tokens_per_block.is_multiple_of(PAGE));
         if dtype == Dtype::Bf16 {
             return Err(DeviceError::Unsupported("the CPU keeps KV in f16 or f32, not bf16".into()));
@@ -55,17 +70,12 @@ impl KvCache {
             let message = format!("attention heads of {} elements are above the limit of {MAX_HEAD_DIM}", heads.dim);
             return Err(DeviceError::Unsupported(message));
         }
-        let (keys_len, value_stride) = (heads.dim * PAGE, heads.dim.next_multiple_of(Buffer::ALIGN));
-        let page_len = keys_len + PAGE * value_stride;
-        // With an odd number of pages between them, one head's pages spread over all the sets of a cache.
-        let run_stride = ((layers * heads.kv) | 1) * page_len;
-        let bytes = (blocks * (tokens_per_block / PAGE)).saturating_mul(run_stride * dtype.size());
-        let pages = Pages { kv_heads: heads.kv, keys_len, value_stride, page_len, run_stride };
-        Ok(Self { data: Slab::with_huge_pages(bytes)?, layout, pages })
+        let bytes = blocks.saturating_mul(block_bytes(layout));
+        Ok(Self { data: Slab::with_huge_pages(bytes)?, layout, pages: Pages::new(layout) })
     }
 
-    pub(crate) fn block_bytes(&self, block: u32) -> std::ops::Range<usize> {
-        let len = self.layout.tokens_per_block / PAGE * self.pages.run_stride * self.layout.dtype.size();
+    pub(crate) fn bytes_of(&self, block: u32) -> std::ops::Range<usize> {
+        let len = block_bytes(self.layout);
         block as usize * len..(block as usize + 1) * len
     }
 }

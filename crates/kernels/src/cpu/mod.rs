@@ -134,6 +134,10 @@ impl Device for Cpu {
         Ok(memory_left().map(|bytes| bytes / 2))
     }
 
+    fn block_bytes(&self, layout: KvLayout) -> usize {
+        kv::block_bytes(layout)
+    }
+
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
         Matrix::pack(source, self.isa, &mut self.weights, &self.pool)
     }
@@ -264,11 +268,11 @@ impl Device for Cpu {
     }
 
     fn export_block(&mut self, kv: &KvCache, block: u32) -> Result<Vec<u8>, DeviceError> {
-        Ok(kv.data.as_slice()[kv.block_bytes(block)].to_vec())
+        Ok(kv.data.as_slice()[kv.bytes_of(block)].to_vec())
     }
 
     fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
-        let block = kv.block_bytes(block);
+        let block = kv.bytes_of(block);
         DeviceError::check_block_size(block.len(), bytes)?;
         kv.data.as_mut_slice()[block].copy_from_slice(bytes);
         Ok(())

@@ -24,7 +24,7 @@ pub struct Reference {
 
 impl Reference {
     /// One that rounds where a device with such activations must, so that the two stay close.
-    pub fn rounding_to(dtype: Dtype) -> Self {
+    pub(crate) fn rounding_to(dtype: Dtype) -> Self {
         Self { rounding: Some(dtype).filter(|&dtype| dtype != Dtype::F32), ..Self::default() }
     }
 
@@ -74,6 +74,7 @@ impl KvCache {
 }
 
 impl Device for Reference {
+    const KV_ORDER: &'static str = "plain";
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type Experts = (Vec<Expert<Matrix>>, Routing);
@@ -86,6 +87,10 @@ impl Device for Reference {
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
         Ok(None)
+    }
+
+    fn block_bytes(&self, layout: KvLayout) -> usize {
+        layout.tokens_per_block * layout.layers * 2 * layout.heads.kv * layout.heads.dim * size_of::<f32>()
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::ApiError;
 use crate::json::{Body, FromBody};
-use crate::openai::options::require;
+use crate::validate::require;
 
 const MAX_ITEMS: usize = 100_000;
 const MAX_CUSTOM_ID: usize = 64;

@@ -7,8 +7,8 @@ use utoipa::ToSchema;
 use crate::ApiError;
 use crate::conversation::{Message, Role, ToolCall};
 use crate::json::read_at;
-use crate::openai::options::require;
 use crate::turns::{Turns, left_out};
+use crate::validate::require;
 
 /// Claude Code's first system block. It differs from one request to the next, so it would spoil the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";

@@ -13,9 +13,9 @@ pub use self::reply::{AnthropicErrorBody, ContentBlock, Message, MessageStopReas
 use crate::ApiError;
 use crate::conversation::{Conversation, ReasoningEffort, ResponseFormat};
 use crate::json::{Body, FromBody};
-use crate::openai::options::require;
 use crate::openai::tools::{ChatToolChoice, FunctionDefinition, FunctionName, ToolList, ToolMode, lower_choice};
 use crate::openai::{GenerationOptions, Stop};
+use crate::validate::require_field;
 
 /// A request for the assistant's next turn.
 #[derive(Debug, Deserialize, ToSchema)]
@@ -133,7 +133,7 @@ impl FromBody for MessageRequest {
         let (prompt, mut options) = (MessagePrompt::from_body(body)?, GenerationOptions::from_body(body)?);
         options.stop = body.read::<StopSequences>()?.stop_sequences;
         options.validate_single()?;
-        require("max_tokens", options.max_tokens.is_some(), "this field is required")?;
+        require_field("max_tokens", options.max_tokens.is_some())?;
         Ok(Self { prompt, options })
     }
 }

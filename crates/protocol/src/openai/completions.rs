@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::options::within;
 use super::{FinishReason, FormatSpec, GenerationOptions, MAX_TOP_LOGPROBS, SpeculativeDecoding, StopReason};
 use crate::ApiError;
 use crate::json::{Body, FromBody};
+use crate::validate::within;
 
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("suffix", "filling in the middle is not supported"),

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::GenerationOptions;
-use super::options::require;
 use crate::ApiError;
+use crate::validate::{require, require_field};
 
 /// trtllm-serve's. Other fields are ignored.
 #[derive(Debug, Deserialize, ToSchema)]
@@ -101,18 +101,14 @@ impl GenerationOptions {
     }
 
     /// Whether it asks for the context half, whose reply is only for the router.
-    pub fn is_context_only(&self) -> bool {
+    pub(super) fn is_context_only(&self) -> bool {
         self.handoff().is_some_and(|handoff| handoff.ticket.is_none())
     }
 
     pub(super) fn validate_handoff(&self) -> Result<(), ApiError> {
         let is_typed =
             |params: &DisaggregatedParams| params.request_type.is_some() || params.encoded_opaque_state.is_none();
-        require(
-            "disaggregated_params.request_type",
-            self.disaggregated_params.as_ref().is_none_or(is_typed),
-            "this field is required",
-        )?;
+        require_field("disaggregated_params.request_type", self.disaggregated_params.as_ref().is_none_or(is_typed))?;
         require(
             "stream",
             !(self.is_context_only() && self.stream == Some(true)),

@@ -1,20 +1,28 @@
 //! OpenAI's API, with trtllm-serve's extensions.
 
+#[doc(hidden)]
 pub mod chat;
+#[doc(hidden)]
 pub mod completions;
 mod format;
+#[doc(hidden)]
 pub mod handoff;
-pub(crate) mod options;
+mod options;
 mod reply;
+#[doc(hidden)]
 pub mod responses;
+#[doc(hidden)]
 pub mod tools;
 
+#[doc(hidden)]
 pub use format::{FormatSpec, FormatType};
 pub use options::{GenerationOptions, Stop, StreamOptions};
+#[doc(hidden)]
 pub use reply::{
-    CompletionTokensDetails, Envelope, ErrorBody, ErrorDetail, FinishReason, Model, ModelList, PromptTokensDetails,
-    SpeculativeDecoding, StopReason, Usage,
+    CompletionTokensDetails, Envelope, FinishReason, Model, ModelList, PromptTokensDetails, SpeculativeDecoding,
+    StopReason, Usage,
 };
+pub use reply::{ErrorBody, ErrorDetail};
 
 /// The most alternatives that a request may have listed for each token.
-pub const MAX_TOP_LOGPROBS: usize = 20;
+const MAX_TOP_LOGPROBS: usize = 20;

@@ -1,14 +1,13 @@
 //! The request fields that chat and completions share.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::handoff::{DisaggregatedParams, KvTransferParams};
 use crate::json::{Body, FromBody};
+use crate::validate::{require, within};
 use crate::{ApiError, ErrorKind};
 
 /// Each choice gets a copy of these.
@@ -31,6 +30,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 
 /// How to sample, when to stop, and how to reply.
 #[derive(Debug, Default, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct GenerationOptions {
     /// Not compared with the served model's name.
     pub model: Option<String>,
@@ -39,6 +39,7 @@ pub struct GenerationOptions {
     /// No stop condition applies before this many tokens.
     pub min_tokens: Option<usize>,
     /// Choices for each prompt. Default 1.
+    #[schema(minimum = 1)]
     pub n: Option<usize>,
     /// Accepted only when equal to `n`.
     pub best_of: Option<usize>,
@@ -46,18 +47,25 @@ pub struct GenerationOptions {
     #[schema(value_type = Option<i64>)]
     pub seed: Option<i128>,
     /// 0 is greedy. Default 1.
+    #[schema(minimum = 0)]
     pub temperature: Option<f32>,
     /// Keeps the fewest tokens that reach this share of the probability. Default 1.
+    #[schema(minimum = 0, maximum = 1)]
     pub top_p: Option<f32>,
     /// Keeps this many tokens. 0 and -1 keep all.
+    #[schema(minimum = -1)]
     pub top_k: Option<i64>,
     /// Drops tokens less likely than this share of the likeliest one.
+    #[schema(minimum = 0, maximum = 1)]
     pub min_p: Option<f32>,
     /// Scales down tokens that are in the prompt or the output. Above 0; 1 is off.
+    #[schema(exclusive_minimum = 0)]
     pub repetition_penalty: Option<f32>,
     /// From -2 to 2; subtracted for tokens that are in the output.
+    #[schema(minimum = -2, maximum = 2)]
     pub presence_penalty: Option<f32>,
     /// From -2 to 2; subtracted for each time that a token is in the output.
+    #[schema(minimum = -2, maximum = 2)]
     pub frequency_penalty: Option<f32>,
     /// From token id to a bias from -100 to 100.
     #[schema(value_type = Option<BTreeMap<String, f32>>)]
@@ -73,6 +81,7 @@ pub struct GenerationOptions {
     /// Whether control tokens are left out of the output. Default true.
     pub skip_special_tokens: Option<bool>,
     /// Keeps only the last so many tokens of the prompt.
+    #[schema(minimum = 1)]
     pub truncate_prompt_tokens: Option<usize>,
     /// Whether to reply with server-sent events.
     pub stream: Option<bool>,
@@ -81,6 +90,7 @@ pub struct GenerationOptions {
     /// Cached KV is shared only between requests with equal salts.
     pub cache_salt: Option<String>,
     /// From 0 to 1, higher first; default 0.5. It counts only if the server's queue goes by priority.
+    #[schema(minimum = 0, maximum = 1)]
     pub priority: Option<f32>,
     /// Asks a worker for half of the work. A context worker's reply has this field too, and `prompt_token_ids`.
     pub disaggregated_params: Option<DisaggregatedParams>,
@@ -100,6 +110,7 @@ pub enum Stop {
 
 /// What a stream says about usage.
 #[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
+#[non_exhaustive]
 pub struct StreamOptions {
     /// Whether a last chunk with no choices gives the usage. Default true.
     pub include_usage: Option<bool>,
@@ -183,21 +194,4 @@ impl GenerationOptions {
         within("priority", self.priority, 0.0..=1.0)
             .map_err(|error| ApiError { kind: ErrorKind::Unprocessable, ..error })
     }
-}
-
-pub(crate) fn require(param: &str, holds: bool, rule: impl Display) -> Result<(), ApiError> {
-    if holds { Ok(()) } else { Err(ApiError::invalid(param, rule)) }
-}
-
-pub(crate) fn within<T: PartialOrd + Display>(
-    param: &str,
-    value: Option<T>,
-    range: RangeInclusive<T>,
-) -> Result<(), ApiError> {
-    let Some(value) = value else { return Ok(()) };
-    require(
-        param,
-        range.contains(&value),
-        format_args!("must be from {} to {}, not {value}", range.start(), range.end()),
-    )
 }

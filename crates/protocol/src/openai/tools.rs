@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::options::require;
 use crate::ApiError;
 use crate::conversation::{Tool, ToolCall, ToolChoice};
+use crate::validate::require;
 
 /// The only kind of tool.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema)]

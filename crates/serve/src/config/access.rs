@@ -8,17 +8,16 @@ use serde::Deserialize;
 
 /// Who may use the server.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct AccessSettings {
+pub(crate) struct AccessSettings {
     /// Unset, no key is asked for.
-    pub api_key: Option<Secret>,
+    pub(crate) api_key: Option<Secret>,
     /// The web pages that may call it from another origin, as browsers spell them. `*` is every page.
-    pub allowed_origins: Vec<HeaderValue>,
+    pub(crate) allowed_origins: Vec<HeaderValue>,
 }
 
 /// Text that stays out of logs.
 #[derive(Clone, Deserialize)]
-pub struct Secret(pub(crate) String);
+pub(crate) struct Secret(pub(crate) String);
 
 impl fmt::Debug for Secret {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -11,16 +11,15 @@ use tracing::level_filters::LevelFilter;
 /// An LLM inference server.
 #[derive(Debug, Parser)]
 #[command(name = "hilt", bin_name = "hilt", version)]
-pub struct Cli {
+pub(crate) struct Cli {
     /// What to do.
     #[command(subcommand)]
-    pub command: Command,
+    pub(crate) command: Command,
 }
 
 /// What to do.
 #[derive(Debug, Subcommand)]
-#[non_exhaustive]
-pub enum Command {
+pub(crate) enum Command {
     /// Serve a model over HTTP.
     Serve(Box<ServeFlags>),
     /// Compare this machine's kernels with the reference. It needs no model and no network.
@@ -43,7 +42,7 @@ pub enum Command {
 /// The flags of `hilt serve`. One that is not given leaves its setting to the file or the default.
 #[derive(Debug, Args)]
 #[command(args_override_self = true)]
-pub struct ServeFlags {
+pub(crate) struct ServeFlags {
     /// A Hugging Face hub id or a folder [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     pub(super) model: Option<String>,
     /// A YAML file in trtllm-serve's format. Flags beat it
@@ -152,9 +151,7 @@ pub(super) enum WeightType {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ValueEnum)]
 #[serde(try_from = "String")]
 #[value(rename_all = "snake_case")]
-#[allow(missing_docs)]
-#[non_exhaustive]
-pub enum ToolParser {
+pub(crate) enum ToolParser {
     #[default]
     Auto,
     None,
@@ -169,9 +166,7 @@ pub enum ToolParser {
 /// How a template model writes its reasoning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ValueEnum)]
 #[serde(try_from = "String")]
-#[allow(missing_docs)]
-#[non_exhaustive]
-pub enum ReasoningParser {
+pub(crate) enum ReasoningParser {
     #[default]
     Auto,
     None,

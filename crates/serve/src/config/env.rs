@@ -27,9 +27,9 @@ pub struct Environment {
     /// `XDG_DATA_HOME`, or its default under `HOME`.
     pub data_home: Option<PathBuf>,
     /// `HILT_API_KEY`. An empty one is kept and refused, since a secret that failed to expand must not open the server.
-    pub api_key: Option<Secret>,
+    pub(crate) api_key: Option<Secret>,
     /// `HILT_INTERNAL_REQUEST_AUTH_KEY`, which beats the file's key.
-    pub internal_request_auth_key: Option<Secret>,
+    pub(crate) internal_request_auth_key: Option<Secret>,
     pub(crate) otel: OtelEnvironment,
 }
 

@@ -8,14 +8,13 @@ use super::positive_seconds;
 
 /// When an engine counts as hung, and what follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct HealthSettings {
+pub(crate) struct HealthSettings {
     /// An engine that has work and finishes no step for this long is hung.
-    pub stall_timeout: Duration,
+    pub(crate) stall_timeout: Duration,
     /// How long `/health_generate` waits for its token.
-    pub probe_timeout: Duration,
+    pub(crate) probe_timeout: Duration,
     /// How long the server outlives its engine, so that errors are delivered and probes see why.
-    pub exit_grace: Duration,
+    pub(crate) exit_grace: Duration,
 }
 
 #[derive(Default, Deserialize)]

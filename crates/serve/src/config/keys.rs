@@ -25,6 +25,7 @@ const KEYS: &[(Handling, &[&str])] = &[
             "cuda_graph_config",
             "cache_transceiver_config",
             "health_config",
+            "limits_config",
             "store_config",
         ],
     ),
@@ -34,7 +35,26 @@ const KEYS: &[(Handling, &[&str])] = &[
             "host",
             "port",
             "allowed_origins",
-            "limits_config",
+            "limits_config.max_body_mib",
+            "limits_config.max_batch_body_mib",
+            "limits_config.max_buffered_mib",
+            "limits_config.max_json_depth",
+            "limits_config.max_json_values",
+            "limits_config.max_n",
+            "limits_config.max_choices",
+            "limits_config.max_stop_strings",
+            "limits_config.max_stop_string_bytes",
+            "limits_config.max_tools",
+            "limits_config.max_schema_kib",
+            "limits_config.max_template_steps",
+            "limits_config.max_counted_tokens",
+            "limits_config.max_echoed_scores",
+            "limits_config.max_history_mib",
+            "limits_config.max_queue_length",
+            "limits_config.max_connections",
+            "limits_config.header_timeout_s",
+            "limits_config.body_timeout_s",
+            "limits_config.send_timeout_s",
             "served_model_name",
             "tokenizer",
             "revision",
@@ -157,6 +177,7 @@ fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<Stri
                 )
             }
             (_, Value::Null) => continue,
+            (_, Value::Object(section)) if section.is_empty() => continue,
             (Some((Handling::Section, _)), Value::Object(section)) => {
                 judge_section(&format!("{key}."), section, ignored)?;
                 continue;
@@ -166,9 +187,7 @@ fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<Stri
                 ignored.push(key);
                 continue;
             }
-            (Some((Handling::Only(allowed), _)), _)
-                if value.to_string().trim_matches('"').eq_ignore_ascii_case(allowed) =>
-            {
+            (Some((Handling::Only(allowed), _)), _) if spells(value, allowed) => {
                 continue;
             }
             (Some((Handling::Only(allowed), _)), _) => {
@@ -178,4 +197,9 @@ fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<Stri
         return Err((key, cause));
     }
     Ok(())
+}
+
+fn spells(value: &Value, allowed: &str) -> bool {
+    let text = value.to_string().trim_matches('"').to_ascii_lowercase();
+    text == allowed || (allowed == "false" && ["no", "off"].contains(&&*text))
 }

@@ -16,7 +16,7 @@ const DEEPEST_JSON: u8 = 120;
 pub(crate) struct LimitSettings {
     pub(crate) max_body_bytes: usize,
     pub(crate) max_batch_body_bytes: usize,
-    /// The bodies of all requests together.
+    /// The bodies of all requests together, and what they load from the store.
     pub(crate) max_buffered_bytes: usize,
     pub(crate) max_json_depth: usize,
     pub(crate) max_json_values: usize,
@@ -32,6 +32,10 @@ pub(crate) struct LimitSettings {
     pub(crate) max_template_steps: u64,
     /// For text that is only counted or is to be truncated, and so need not fit the context.
     pub(crate) max_counted_tokens: usize,
+    /// Echoed tokens and their listed rivals, over all of a request's choices.
+    pub(crate) max_echoed_scores: usize,
+    /// The stored turns that a response continues. Images count, though they take no tokens.
+    pub(crate) max_history_bytes: usize,
     /// Choices in flight, beyond the engine's slots.
     pub(crate) max_queue_length: usize,
     pub(crate) max_connections: usize,
@@ -43,7 +47,6 @@ pub(crate) struct LimitSettings {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(super) struct LimitsConfig {
     max_body_mib: Option<NonZeroU32>,
     max_batch_body_mib: Option<NonZeroU32>,
@@ -58,6 +61,8 @@ pub(super) struct LimitsConfig {
     max_schema_kib: Option<NonZeroU32>,
     max_template_steps: Option<NonZeroU64>,
     max_counted_tokens: Option<NonZeroU32>,
+    max_echoed_scores: Option<NonZeroU32>,
+    max_history_mib: Option<NonZeroU32>,
     max_queue_length: Option<u32>,
     max_connections: Option<NonZeroU32>,
     header_timeout_s: Option<f64>,
@@ -83,7 +88,9 @@ impl LimitsConfig {
             max_tools: count(self.max_tools, 1024),
             max_schema_bytes: count(self.max_schema_kib, 512) << 10,
             max_template_steps: self.max_template_steps.map_or(10_000_000, NonZeroU64::get),
-            max_counted_tokens: count(self.max_counted_tokens, 1_000_000),
+            max_counted_tokens: count(self.max_counted_tokens, 500_000),
+            max_echoed_scores: count(self.max_echoed_scores, 4_000_000),
+            max_history_bytes: count(self.max_history_mib, 128) << 20,
             max_queue_length: self.max_queue_length.unwrap_or(4096) as usize,
             max_connections: count(self.max_connections, 16_384),
             header_timeout: positive_seconds("limits_config.header_timeout_s", self.header_timeout_s.unwrap_or(120.0))?,

@@ -15,27 +15,29 @@ mod telemetry;
 mod transceiver;
 mod yaml;
 
+use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use clap::Parser;
 use hilt_executor::EngineConfig;
 use hilt_executor::kernels::{Dtype, Quantization};
 
-pub use self::access::{AccessSettings, Secret};
+pub(crate) use self::access::{AccessSettings, Secret};
 pub(crate) use self::cli::LogFormat;
-pub use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
+pub(crate) use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
 use self::cli::{KvCacheDtype, WeightType};
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;
 use self::file::ConfigFile;
-pub use self::health::HealthSettings;
+pub(crate) use self::health::HealthSettings;
 pub(crate) use self::limits::LimitSettings;
 use self::speculation::SpeculativeConfig;
-pub use self::store::{StoreLocation, StoreSettings};
+pub(crate) use self::store::{StoreLocation, StoreSettings};
 pub(crate) use self::telemetry::Bounds;
 pub use self::telemetry::{Otlp, TelemetrySettings};
-pub use self::transceiver::TransceiverSettings;
+pub(crate) use self::transceiver::TransceiverSettings;
 
 /// Everything that a server is told, with the defaults filled in.
 #[derive(Clone, Debug)]
@@ -44,32 +46,32 @@ pub struct Settings {
     /// A hub id or a folder. Unset, the backend's or Hilt's default is served.
     pub model: Option<String>,
     /// Where the tokenizer and chat template come from, if not from the model.
-    pub tokenizer: Option<String>,
+    pub(crate) tokenizer: Option<String>,
     /// The hub branch, tag or commit.
     pub revision: Option<String>,
     /// The name that replies give the model.
     pub served_model_name: Option<String>,
     /// A Jinja template, or a file that holds one, in place of the model's chat format.
-    pub chat_template: Option<String>,
+    pub(crate) chat_template: Option<String>,
     /// How a template model writes tool calls.
-    pub tool_parser: ToolParser,
+    pub(crate) tool_parser: ToolParser,
     /// How a template model writes its reasoning.
-    pub reasoning_parser: ReasoningParser,
+    pub(crate) reasoning_parser: ReasoningParser,
     /// The address to listen on.
     pub host: String,
     /// The port to listen on; 0 picks a free one.
     pub port: u16,
     /// Who may use it.
-    pub access: AccessSettings,
+    pub(crate) access: AccessSettings,
     pub(crate) limits: LimitSettings,
     /// The name of the executor.
     pub backend: String,
     /// Threads for the CPU kernels.
     pub threads: NonZeroUsize,
     /// An instruction set to use in place of the fastest.
-    pub cpu_kernels: Option<String>,
+    pub(crate) cpu_kernels: Option<String>,
     /// The same for a GPU: `hopper` or `ampere`.
-    pub cuda_kernels: Option<String>,
+    pub(crate) cuda_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output.
     pub postprocess_workers: NonZeroUsize,
     /// The engine's sizes, with the CPU's defaults.
@@ -87,11 +89,11 @@ pub struct Settings {
     /// How long a shutdown then waits for requests in flight. Unset, it waits for all.
     pub shutdown_timeout: Option<Duration>,
     /// When an engine counts as hung.
-    pub health: HealthSettings,
+    pub(crate) health: HealthSettings,
     /// Where responses and batches are kept.
-    pub store: StoreSettings,
+    pub(crate) store: StoreSettings,
     /// Unset, the server is no worker for disaggregated serving.
-    pub transceiver: Option<TransceiverSettings>,
+    pub(crate) transceiver: Option<TransceiverSettings>,
     /// Metrics and traces.
     pub telemetry: TelemetrySettings,
     /// The environment variables.
@@ -99,8 +101,18 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The settings of `hilt serve ARGS`.
+    pub fn from_args(
+        args: impl IntoIterator<Item = impl Into<OsString>>,
+        environment: Environment,
+    ) -> anyhow::Result<Self> {
+        let args = ["hilt".into(), "serve".into()].into_iter().chain(args.into_iter().map(Into::<OsString>::into));
+        let Command::Serve(flags) = Cli::try_parse_from(args)?.command else { unreachable!("the command is `serve`") };
+        Self::resolve(*flags, environment)
+    }
+
     /// A flag beats the file, and the file beats the default.
-    pub fn resolve(flags: ServeFlags, environment: Environment) -> anyhow::Result<Self> {
+    pub(crate) fn resolve(flags: ServeFlags, environment: Environment) -> anyhow::Result<Self> {
         flags.upstream.check()?;
         let file = flags.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
         let with_file = flags.config.as_ref().map(|path| format!("with {}", path.display()));
@@ -111,7 +123,7 @@ impl Settings {
     fn combine(flags: ServeFlags, file: ConfigFile, environment: Environment) -> anyhow::Result<Self> {
         let kv = file.kv_cache_config.unwrap_or_default();
         let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
-        let speculation = file.speculative_config.map(SpeculativeConfig::ngram).transpose()?;
+        let speculation = file.speculative_config.map_or(Ok(None), SpeculativeConfig::ngram)?;
         let telemetry = TelemetrySettings {
             return_perf_metrics: file.return_perf_metrics.unwrap_or(false),
             perf_metrics_output_dir: file.perf_metrics_output_dir.filter(|folder| !folder.as_os_str().is_empty()),
@@ -121,27 +133,27 @@ impl Settings {
             buckets: file.prometheus_metrics_config.unwrap_or_default(),
         };
         let max_iterations = file.iter_stats_max_iterations.map_or(1000, usize::from);
-        let engine = |defaults: EngineConfig| EngineConfig {
-            max_batch_size: flags.max_batch_size.or(file.max_batch_size).map_or(defaults.max_batch_size, usize::from),
-            max_num_tokens: flags.max_num_tokens.or(file.max_num_tokens).map_or(defaults.max_num_tokens, usize::from),
-            max_seq_len: flags.max_seq_len.or(file.max_seq_len).map(usize::from),
-            quantization: match flags.quantization.or(file.quantization) {
+        let engine = |mut engine: EngineConfig| {
+            engine.max_batch_size =
+                flags.max_batch_size.or(file.max_batch_size).map_or(engine.max_batch_size, usize::from);
+            engine.max_num_tokens =
+                flags.max_num_tokens.or(file.max_num_tokens).map_or(engine.max_num_tokens, usize::from);
+            engine.max_seq_len = flags.max_seq_len.or(file.max_seq_len).map(usize::from);
+            engine.quantization = match flags.quantization.or(file.quantization) {
                 Some(WeightType::None) | None => Quantization::None,
                 Some(WeightType::Int8) => Quantization::Int8,
                 Some(WeightType::Int4) => Quantization::Int4,
-            },
-            kv_dtype: match flags.kv_cache_dtype.or(kv.dtype) {
-                Some(KvCacheDtype::F32) => Dtype::F32,
-                Some(KvCacheDtype::Auto) | None => defaults.kv_dtype,
-            },
-            kv_max_tokens: kv.max_tokens.map(usize::from),
-            tokens_per_block: kv.tokens_per_block.map_or(defaults.tokens_per_block, |tokens| tokens.get().into()),
-            enable_block_reuse: kv.enable_block_reuse.unwrap_or(defaults.enable_block_reuse),
-            queue_policy,
-            speculation,
-            overlap: defaults.overlap && file.disable_overlap_scheduler != Some(true),
-            max_iterations: if telemetry.enable_iter_perf_stats { max_iterations } else { 0 },
-            ..defaults
+            };
+            if let Some(KvCacheDtype::F32) = flags.kv_cache_dtype.or(kv.dtype) {
+                engine.kv_dtype = Dtype::F32;
+            }
+            engine.kv_max_tokens = kv.max_tokens.map(usize::from);
+            engine.tokens_per_block = kv.tokens_per_block.map_or(engine.tokens_per_block, |tokens| tokens.get().into());
+            engine.enable_block_reuse = kv.enable_block_reuse.unwrap_or(engine.enable_block_reuse);
+            (engine.queue_policy, engine.speculation) = (queue_policy, speculation);
+            engine.overlap &= file.disable_overlap_scheduler != Some(true);
+            engine.max_iterations = if telemetry.enable_iter_perf_stats { max_iterations } else { 0 };
+            engine
         };
         let (engine, gpu_engine) = (engine(EngineConfig::default()), engine(EngineConfig::for_gpu()));
         let free_gpu_memory_fraction = flags.free_gpu_memory_fraction.or(kv.free_gpu_memory_fraction);

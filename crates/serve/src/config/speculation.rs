@@ -9,6 +9,7 @@ use serde_json::Value;
 
 #[derive(Deserialize)]
 pub(super) struct SpeculativeConfig {
+    decoding_type: Option<String>,
     max_draft_len: Option<NonZeroU8>,
     max_matching_ngram_size: Option<NonZeroU8>,
     is_use_oldest: Option<bool>,
@@ -18,7 +19,7 @@ pub(super) struct SpeculativeConfig {
 impl SpeculativeConfig {
     /// Comes before the keys are judged, since those of another method would only be called unknown.
     pub(super) fn check_method(section: Option<&Value>) -> anyhow::Result<()> {
-        let Some(Value::Object(section)) = section else { return Ok(()) };
+        let Some(section) = section.and_then(Value::as_object).filter(|keys| !keys.is_empty()) else { return Ok(()) };
         let method = section.get("decoding_type").and_then(Value::as_str).unwrap_or("missing");
         ensure!(
             method.eq_ignore_ascii_case("NGram"),
@@ -27,14 +28,18 @@ impl SpeculativeConfig {
         Ok(())
     }
 
-    pub(super) fn ngram(self) -> anyhow::Result<NGram> {
+    /// An empty section asks for none.
+    pub(super) fn ngram(self) -> anyhow::Result<Option<NGram>> {
+        if self.decoding_type.is_none() {
+            return Ok(None);
+        }
         if self.is_public_pool == Some(true) {
             tracing::warn!("is_public_pool has no effect: a request drafts from its own tokens alone");
         }
-        Ok(NGram {
+        Ok(Some(NGram {
             max_draft_len: self.max_draft_len.context("speculative_config needs max_draft_len")?.get().into(),
             max_matching_ngram_size: self.max_matching_ngram_size.map_or(2, |size| size.get().into()),
             is_use_oldest: self.is_use_oldest.unwrap_or(true),
-        })
+        }))
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
+use reqwest::Url;
 use serde::Deserialize;
 
 use super::{Environment, positive_seconds};
@@ -12,25 +13,24 @@ const DAY: f64 = 24.0 * 3600.0;
 
 /// Where responses and batches are kept, and for how long.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct StoreSettings {
+pub(crate) struct StoreSettings {
     /// Unset, there is no data folder for the default.
-    pub location: Option<StoreLocation>,
+    pub(crate) location: Option<StoreLocation>,
     /// Whether it was asked for. Then the server does not start without it.
-    pub is_required: bool,
+    pub(crate) is_required: bool,
     /// How long a conversation is kept after its last turn, and a batch after its end.
-    pub max_age: Duration,
+    pub(crate) max_age: Duration,
     /// Past this many bytes of JSON, the oldest of those go sooner.
-    pub max_bytes: u64,
+    pub(crate) max_bytes: u64,
     /// How long work stays with a server that has gone silent.
-    pub lease: Duration,
+    pub(crate) lease: Duration,
     /// How long a batch has to run.
-    pub batch_expiry: Duration,
+    pub(crate) batch_expiry: Duration,
 }
 
 /// A database. It is shown without its password.
 #[derive(Clone, PartialEq, Eq)]
-pub enum StoreLocation {
+pub(crate) enum StoreLocation {
     /// A file.
     Sqlite(PathBuf),
     /// A URL.
@@ -42,8 +42,18 @@ impl std::fmt::Debug for StoreLocation {
         match self {
             Self::Sqlite(path) => write!(formatter, "{}", path.display()),
             Self::Postgres(url) => {
-                let address = url.rsplit_once('@').or(url.split_once("://")).unwrap_or_default().1;
-                write!(formatter, "postgres://{}", address.split('?').next().unwrap_or_default())
+                // An `@` after the host may mean that a password was not escaped, and was read as the host.
+                let is_clear = |url: &Url| {
+                    ![Some(url.path()), url.query(), url.fragment()]
+                        .into_iter()
+                        .flatten()
+                        .any(|part| part.contains('@'))
+                };
+                let Some(url) = Url::parse(url).ok().filter(is_clear) else {
+                    return formatter.write_str("postgres://...");
+                };
+                let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+                write!(formatter, "postgres://{}{port}{}", url.host_str().unwrap_or_default(), url.path())
             }
         }
     }

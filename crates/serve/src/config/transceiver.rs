@@ -14,17 +14,16 @@ const MIN_KEY_BYTES: usize = 16;
 
 /// How a worker hands KV to others, and takes it from them.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct TransceiverSettings {
+pub(crate) struct TransceiverSettings {
     /// What all the workers sign with.
-    pub key: Secret,
+    pub(crate) key: Secret,
     /// How long KV is kept for its generation worker.
-    pub timeout: Duration,
+    pub(crate) timeout: Duration,
     /// The most tokens of KV that are kept for others, and the most that wait to be used. Unset, as many as the pool,
     /// within a sixth of the memory left.
-    pub max_tokens_in_buffer: Option<usize>,
+    pub(crate) max_tokens_in_buffer: Option<usize>,
     /// Where other workers reach this one. Unset, the address that each context request came to.
-    pub advertise_address: Option<String>,
+    pub(crate) advertise_address: Option<String>,
 }
 
 #[derive(Deserialize)]

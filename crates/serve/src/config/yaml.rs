@@ -54,7 +54,24 @@ fn explain(text: &str, number: usize, column: Option<usize>, cause: &str) -> any
     } else if entry.starts_with("```") {
         "this is a Markdown fence; remove it"
     } else {
-        cause.rsplit_once(" at line ").map_or(cause, |(cause, _)| cause)
+        &in_plain_words(cause.rsplit_once(" at line ").map_or(cause, |(cause, _)| cause))
     };
     anyhow!("line {number}{}: {cause}", key.map(|key| format!(" ({key})")).unwrap_or_default())
+}
+
+fn in_plain_words(cause: &str) -> String {
+    let rewordings = [
+        ("invalid u", "expected a whole number that is not negative, nor too large"),
+        ("invalid f", "expected a number"),
+        ("invalid bool", "expected true or false"),
+        ("expected mapping start", "expected keys, each as `key: value`"),
+        ("duplicate", "this key is there twice; remove one"),
+    ];
+    let quoted = cause.split('`').enumerate().map(|(index, part)| match part.split_once(':') {
+        // A value that ran on into the next line would quote that line's.
+        Some((start, _)) if index % 2 == 1 && !part.contains(": ") => start,
+        _ => part,
+    });
+    let plain = rewordings.into_iter().find(|(jargon, _)| cause.contains(jargon));
+    plain.map_or_else(|| quoted.collect::<Vec<_>>().join("`"), |(_, plain)| plain.into())
 }

@@ -12,17 +12,15 @@ use subtle::ConstantTimeEq;
 use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 
-use super::is_probe;
+use super::{is_page, is_probe};
 use crate::config::Secret;
 use crate::http::refuse;
 use crate::{AppState, transfer};
 
 /// Any other route needs the key, a plugin's too.
 pub(super) fn is_open(method: &Method, path: &str) -> bool {
-    let is_page =
-        ["/", "/docs", "/openapi.json"].contains(&path) || path.starts_with("/console/") || path.starts_with("/docs/");
     match *method {
-        Method::GET | Method::HEAD => is_probe(path) || is_page,
+        Method::GET | Method::HEAD => is_probe(path) || is_page(path),
         // Workers show each other a key of their own.
         _ => path.starts_with(transfer::PATH),
     }

@@ -9,21 +9,23 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
 use hilt_protocol::{ApiError, ErrorKind};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::Semaphore;
 
 use super::access::is_open;
 use super::{BATCHES, Connection, is_probe};
+use crate::AppState;
 use crate::config::LimitSettings;
 use crate::http::refuse;
+use crate::telemetry::Caller;
 
-pub(super) struct Intake {
+pub(crate) struct Intake {
     limits: LimitSettings,
     /// A permit for each byte.
-    room: Semaphore,
+    room: Arc<Semaphore>,
 }
 
 /// The middleware. A route is handed a body that is whole and in memory.
-pub(super) async fn read_body(State(intake): State<Arc<Intake>>, request: Request, next: Next) -> Response {
+pub(super) async fn read_body(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     let is_surplus = Connection::of(&request).is_some_and(|connection| connection.is_surplus);
     let (parts, body) = request.into_parts();
     let read = match parts.uri.path() {
@@ -31,23 +33,29 @@ pub(super) async fn read_body(State(intake): State<Arc<Intake>>, request: Reques
             Err(ApiError::overloaded("too many connections are open", "max_connections"))
         }
         // These have no use for a body, and whoever lacks the key may take no room.
-        path if is_open(&parts.method, path) => Ok((Vec::new(), None)),
-        path => intake.read(body, path == BATCHES).await,
+        path if is_open(&parts.method, path) => Ok(Vec::new()),
+        path => state.intake.read(body, path == BATCHES).await,
     };
     match read {
-        // What a route makes of the body lives about as long as its handler.
-        Ok((bytes, _room)) => next.run(Request::from_parts(parts, bytes.into())).await,
+        Ok(bytes) => next.run(Request::from_parts(parts, bytes.into())).await,
         Err(error) => ([(header::CONNECTION, "close")], refuse(&parts.uri, error.kind, error.message)).into_response(),
     }
 }
 
 impl Intake {
-    pub(super) fn new(limits: LimitSettings) -> Self {
-        Self { limits, room: Semaphore::new(limits.max_buffered_bytes) }
+    pub(crate) fn new(limits: LimitSettings) -> Self {
+        Self { limits, room: Arc::new(Semaphore::new(limits.max_buffered_bytes)) }
+    }
+
+    /// Takes room for the current request, until its reply and its job have both ended.
+    pub(crate) fn reserve(&self, bytes: usize) -> Result<(), ApiError> {
+        let room = Arc::clone(&self.room).try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
+        let full = |_| ApiError::overloaded("too many large requests are in flight", "max_buffered_mib");
+        room.map(|room| Caller::current().hold(room)).map_err(full)
     }
 
     /// Room is taken as bytes come, so that announcing a large body holds none.
-    async fn read(&self, body: Body, is_batch: bool) -> Result<(Vec<u8>, Option<SemaphorePermit<'_>>), ApiError> {
+    async fn read(&self, body: Body, is_batch: bool) -> Result<Vec<u8>, ApiError> {
         let LimitSettings { max_body_bytes, max_batch_body_bytes, max_buffered_bytes, body_timeout, .. } = self.limits;
         let own =
             if is_batch { (max_batch_body_bytes, "max_batch_body_mib") } else { (max_body_bytes, "max_body_mib") };
@@ -60,17 +68,12 @@ impl Intake {
         };
         check(body.size_hint().lower() as usize)?;
 
-        let (mut chunks, mut bytes, mut room) = (body.into_data_stream(), Vec::new(), None::<SemaphorePermit<'_>>);
+        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
         let broken = |cause| ApiError::new(ErrorKind::Invalid, format!("the body could not be read: {cause}"));
-        let full = |_| ApiError::overloaded("too many large requests are in flight", "max_buffered_mib");
         let read = async {
             while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
                 check(bytes.len() + chunk.len())?;
-                let more = self.room.try_acquire_many(chunk.len() as u32).map_err(full)?;
-                match &mut room {
-                    Some(room) => room.merge(more),
-                    None => room = Some(more),
-                }
+                self.reserve(chunk.len())?;
                 bytes.extend_from_slice(&chunk);
             }
             Ok(())
@@ -80,6 +83,6 @@ impl Intake {
             ApiError::new(ErrorKind::Timeout, cause).past("body_timeout_s")
         };
         tokio::time::timeout(body_timeout, read).await.map_err(late)??;
-        Ok((bytes, room))
+        Ok(bytes)
     }
 }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -130,9 +131,10 @@ async fn converse(
 ) {
     let [header_timeout, linger] =
         [header_timeout, LINGER].map(|usual| if connection.is_surplus { SURPLUS_TIMEOUT } else { usual });
-    let router = TowerToHyperService::new(router);
+    let (router, has_begun) = (TowerToHyperService::new(router), AtomicBool::new(false));
     let service = service_fn(|mut request: Request<_>| {
         request.extensions_mut().insert(connection);
+        has_begun.store(true, Ordering::Relaxed);
         router.call(request)
     });
     let mut http = http1::Builder::new();
@@ -143,6 +145,10 @@ async fn converse(
         tokio::select! {
             outcome = &mut exchanges => outcome,
             _ = closing.changed() => {
+                // hyper would wait for the rest of a first request's headers.
+                if !has_begun.load(Ordering::Relaxed) {
+                    return;
+                }
                 exchanges.as_mut().graceful_shutdown();
                 exchanges.await
             }

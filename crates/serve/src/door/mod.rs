@@ -16,6 +16,7 @@ use axum::response::Response;
 use hilt_protocol::ErrorKind;
 
 pub(crate) use self::access::describe_key;
+pub(crate) use self::intake::Intake;
 pub(crate) use self::listener::{Connection, Listener};
 use crate::http::{coalesce_events, refuse};
 use crate::{AppState, lifecycle, telemetry, transfer};
@@ -31,7 +32,7 @@ pub(crate) fn around(routes: Router<Arc<AppState>>, state: &Arc<AppState>) -> Ro
         .layer(DefaultBodyLimit::disable())
         .layer(map_response(coalesce_events))
         .layer(map_response(transfer::add_offer))
-        .layer(from_fn_with_state(Arc::new(intake::Intake::new(state.settings.limits)), intake::read_body))
+        .layer(from_fn_with_state(Arc::clone(state), intake::read_body))
         .layer(from_fn_with_state(Arc::clone(state), lifecycle::admit))
         .layer(from_fn_with_state(Arc::clone(state), access::guard))
         .layer(from_fn_with_state(Arc::clone(state), origin::guard))
@@ -51,6 +52,11 @@ pub(crate) fn loading() -> Router {
 fn is_probe(path: &str) -> bool {
     ["/health", GENERATING_PROBE, "/v2/health/live", "/v2/health/ready", "/metrics", "/prometheus/metrics"]
         .contains(&path)
+}
+
+/// Whether it is a fixed file, which anyone may have.
+fn is_page(path: &str) -> bool {
+    ["/", "/docs", "/openapi.json"].contains(&path) || path.starts_with("/console/") || path.starts_with("/docs/")
 }
 
 async fn no_such_route(uri: Uri) -> Response {

@@ -4,13 +4,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
+use axum::http::HeaderValue;
 use axum::http::uri::Authority;
 use axum::middleware::Next;
 use axum::response::Response;
 use hilt_protocol::ErrorKind;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::{BATCHES, Connection, GENERATING_PROBE};
+use super::{BATCHES, Connection, GENERATING_PROBE, is_page};
 use crate::AppState;
 use crate::config::AccessSettings;
 use crate::http::refuse;
@@ -36,10 +37,9 @@ pub(super) fn cors(AccessSettings { allowed_origins, .. }: &AccessSettings) -> O
 /// says. So the server must refuse.
 pub(super) async fn guard(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     let access = &state.settings.access;
-    let cause = if access
-        .allowed_origins
-        .iter()
-        .any(|allowed| allowed == "*" || header(&request, "origin") == allowed.to_str().ok())
+    let is_allowed = |origin: &HeaderValue| origin == "*" || Some(origin) == request.headers().get("origin");
+    let cause = if access.allowed_origins.iter().any(is_allowed)
+        || (request.method().is_safe() && is_page(request.uri().path()))
     {
         return next.run(request).await;
     } else if is_for_another_origin(&request) {

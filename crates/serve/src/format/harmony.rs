@@ -32,10 +32,8 @@ impl HarmonyFormat {
 
 impl ChatFormat for HarmonyFormat {
     fn render(&self, conversation: &Conversation, check_length: CheckLength<'_>) -> Result<Vec<u32>, ApiError> {
-        let mut system = SystemMessage {
-            date: Some(chrono::Local::now().format("%Y-%m-%d").to_string()),
-            ..SystemMessage::default()
-        };
+        let mut system = SystemMessage::default();
+        system.date = Some(chrono::Local::now().format("%Y-%m-%d").to_string());
         if conversation.documents.as_ref().is_some_and(|documents| !documents.is_empty()) {
             return Err(ApiError::invalid("documents", "Harmony has no place for them"));
         }

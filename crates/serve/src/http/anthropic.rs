@@ -6,7 +6,7 @@ use hilt_protocol::anthropic::AnthropicErrorBody;
 
 /// An error, as a response in Anthropic's shape.
 #[derive(Debug)]
-pub struct AnthropicError(ApiError);
+pub(crate) struct AnthropicError(ApiError);
 
 impl From<ApiError> for AnthropicError {
     fn from(error: ApiError) -> Self {

@@ -1,6 +1,6 @@
 //! What routes share: reading bodies, and each API's way with errors and streams.
 
-pub mod anthropic;
+pub(crate) mod anthropic;
 pub mod openai;
 
 use std::sync::Arc;
@@ -62,7 +62,7 @@ pub(crate) fn parse<T: FromBody>(bytes: &[u8], limits: &LimitSettings) -> Result
 }
 
 /// The one parameter of a path. Bytes that are not text give an id that names nothing.
-pub struct PathId(pub String);
+pub(crate) struct PathId(pub(crate) String);
 
 impl<S: Send + Sync> FromRequestParts<S> for PathId {
     type Rejection = std::convert::Infallible;
@@ -73,30 +73,30 @@ impl<S: Send + Sync> FromRequestParts<S> for PathId {
 }
 
 /// Reads a query string. Unknown keys are ignored.
-pub fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T, ApiError> {
+pub(crate) fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T, ApiError> {
     let query = Query::try_from_uri(uri).map_err(|cause| ApiError::new(ErrorKind::Invalid, cause.body_text()))?;
     Ok(query.0)
 }
 
 /// The size of a page of a list.
-pub fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {
+pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {
     Some(limit.unwrap_or(20))
         .filter(|limit| (1..=100).contains(limit))
         .ok_or_else(|| ApiError::invalid("limit", "must be from 1 to 100"))
 }
 
 /// A server-sent event of JSON.
-pub fn event(data: &impl Serialize) -> Event {
+pub(crate) fn event(data: &impl Serialize) -> Event {
     Event::default().data(serde_json::to_string(data).expect("wire types are plain data"))
 }
 
 /// The same under the name that its `type` gives, as the Responses and Messages APIs have it.
-pub fn named_event(data: &serde_json::Value) -> Event {
+pub(crate) fn named_event(data: &serde_json::Value) -> Event {
     Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
 }
 
 /// A stream of such events, which come several at a time.
-pub fn named_events(
+pub(crate) fn named_events(
     batches: impl Stream<Item = Vec<serde_json::Value>> + Send + 'static,
 ) -> Sse<impl Stream<Item = Result<Event, std::convert::Infallible>> + Send> {
     Sse::new(batches.flat_map(stream::iter).map(|event| Ok(named_event(&event))))
@@ -121,7 +121,7 @@ pub(crate) async fn coalesce_events(response: Response) -> Response {
 }
 
 /// An error's status and headers, with its body in some API's shape.
-pub fn error_response<B: Serialize>(error: ApiError, body: impl FnOnce(ApiError) -> B) -> Response {
+pub(crate) fn error_response<B: Serialize>(error: ApiError, body: impl FnOnce(ApiError) -> B) -> Response {
     let status = StatusCode::from_u16(error.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let retry_after = (error.kind == ErrorKind::Overloaded).then_some([(header::RETRY_AFTER, "10")]);
     // The extension is for the request's line in the log.

@@ -39,21 +39,19 @@ impl IntoResponse for OpenAiError {
 
 /// The job that the shared request fields describe.
 pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
-    let (job, sampling) = (Job::new(prompts), Sampling::default());
+    let (job, mut sampling) = (Job::new(prompts), Sampling::default());
+    sampling.temperature = options.temperature.unwrap_or(sampling.temperature);
+    sampling.top_p = options.top_p.unwrap_or(sampling.top_p);
+    sampling.top_k = options.top_k.and_then(|k| k.try_into().ok()).unwrap_or(sampling.top_k);
+    sampling.min_p = options.min_p.unwrap_or(sampling.min_p);
+    sampling.repetition_penalty = options.repetition_penalty.unwrap_or(sampling.repetition_penalty);
+    sampling.presence_penalty = options.presence_penalty.unwrap_or(sampling.presence_penalty);
+    sampling.frequency_penalty = options.frequency_penalty.unwrap_or(sampling.frequency_penalty);
+    sampling.logit_bias = options.logit_bias.clone().into_iter().flatten().collect();
     Job {
         choices: options.n.unwrap_or(job.choices),
         truncate_prompt: options.truncate_prompt_tokens,
-        sampling: Sampling {
-            temperature: options.temperature.unwrap_or(sampling.temperature),
-            top_p: options.top_p.unwrap_or(sampling.top_p),
-            top_k: options.top_k.and_then(|k| k.try_into().ok()).unwrap_or(sampling.top_k),
-            min_p: options.min_p.unwrap_or(sampling.min_p),
-            repetition_penalty: options.repetition_penalty.unwrap_or(sampling.repetition_penalty),
-            presence_penalty: options.presence_penalty.unwrap_or(sampling.presence_penalty),
-            frequency_penalty: options.frequency_penalty.unwrap_or(sampling.frequency_penalty),
-            logit_bias: options.logit_bias.clone().into_iter().flatten().collect(),
-            ..sampling
-        },
+        sampling,
         seed: options.seed.map(|seed| seed as u64),
         max_tokens: options.max_tokens,
         stop: StopConditions {
@@ -72,7 +70,7 @@ pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
 }
 
 /// A delta's `finish_reason` and `stop_reason`.
-pub fn reasons(delta: &Delta) -> (Option<FinishReason>, Option<StopReason>) {
+pub(crate) fn reasons(delta: &Delta) -> (Option<FinishReason>, Option<StopReason>) {
     match &delta.finish {
         None => (None, None),
         Some(Finish::Length) => (Some(FinishReason::Length), None),
@@ -84,7 +82,7 @@ pub fn reasons(delta: &Delta) -> (Option<FinishReason>, Option<StopReason>) {
 }
 
 /// A delta's `speculative_decoding`.
-pub fn speculation(state: &AppState, delta: &Delta) -> Option<SpeculativeDecoding> {
+pub(crate) fn speculation(state: &AppState, delta: &Delta) -> Option<SpeculativeDecoding> {
     let drafts = delta.drafts().filter(|_| state.settings.telemetry.per_request_spec_decode_stats)?;
     let num_spec_tokens = state.settings.engine.speculation.map_or(0, |ngram| ngram.max_draft_len);
     let ((total_draft_tokens, total_accepted_draft_tokens), num_spec_steps) = (drafts.totals(), drafts.drafted[0]);
@@ -100,13 +98,13 @@ pub fn speculation(state: &AppState, delta: &Delta) -> Option<SpeculativeDecodin
 }
 
 /// A token as logprobs name it. Part of a character is shown as OpenAI shows it: `bytes:\xe2\x80`.
-pub fn token_label(bytes: &[u8]) -> String {
+pub(crate) fn token_label(bytes: &[u8]) -> String {
     let escaped = || bytes.iter().fold("bytes:".to_owned(), |label, byte| format!("{label}\\x{byte:02x}"));
     str::from_utf8(bytes).map_or_else(|_| escaped(), str::to_owned)
 }
 
 /// The scores of those tokens that have them.
-pub fn logprobs(vocabulary: &Vocabulary, tokens: &[ReplyToken]) -> Vec<ChatLogprob> {
+pub(crate) fn logprobs(vocabulary: &Vocabulary, tokens: &[ReplyToken]) -> Vec<ChatLogprob> {
     let scored = |id: u32, logprob: f32| {
         let bytes = vocabulary.bytes(id);
         TokenLogprob { token: token_label(bytes), logprob: finite(logprob), bytes: bytes.to_vec() }
@@ -120,12 +118,12 @@ pub fn logprobs(vocabulary: &Vocabulary, tokens: &[ReplyToken]) -> Vec<ChatLogpr
 }
 
 /// A log-probability that JSON can carry.
-pub fn finite(logprob: f32) -> f32 {
+pub(crate) fn finite(logprob: f32) -> f32 {
     logprob.max(-9999.0)
 }
 
 /// Puts choices in the envelope that all chunks of a reply share.
-pub struct Responder {
+pub(crate) struct Responder {
     state: Arc<AppState>,
     id: String,
     created: i64,
@@ -133,12 +131,12 @@ pub struct Responder {
 
 impl Responder {
     /// For a reply whose id starts with `prefix`.
-    pub fn new(state: Arc<AppState>, prefix: &str) -> Self {
+    pub(crate) fn new(state: Arc<AppState>, prefix: &str) -> Self {
         Self { state, id: format!("{prefix}-{:032x}", fastrand::u128(..)), created: chrono::Utc::now().timestamp() }
     }
 
     /// Waits for the whole reply, and answers with one JSON body.
-    pub async fn json<C: Serialize>(
+    pub(crate) async fn json<C: Serialize>(
         self,
         object: &'static str,
         reply: Reply,
@@ -147,14 +145,20 @@ impl Responder {
         let (choices, usage) = reply.collect().await?;
         let state = Arc::clone(&self.state);
         // Scores for thousands of tokens come to megabytes.
+        let is_large =
+            choices.iter().flat_map(|choice| &choice.tokens).filter(|token| token.logprobs.is_some()).count() > 256;
         let respond =
             move || Json(self.envelope(object, choices.into_iter().map(raise).collect(), Some(usage))).into_response();
-        Ok(state.pipeline.offload(respond).await?)
+        Ok(if is_large {
+            state.pipeline.offload(respond).await?
+        } else {
+            state.pipeline.offload_briefly(respond).await?
+        })
     }
 
     /// Answers with server-sent events: a chunk for each of `opening`, one for each delta, the usage if
     /// asked for, and `[DONE]`. A failure is an error event in place of the usage.
-    pub fn stream<C: Serialize>(
+    pub(crate) fn stream<C: Serialize>(
         self,
         object: &'static str,
         options: Option<StreamOptions>,

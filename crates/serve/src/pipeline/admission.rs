@@ -80,7 +80,7 @@ impl Admission {
     }
 }
 
-fn at_most(param: &str, what: &str, count: usize, limit: usize, key: &str) -> Result<(), ApiError> {
+pub(super) fn at_most(param: &str, what: &str, count: usize, limit: usize, key: &str) -> Result<(), ApiError> {
     match count <= limit {
         true => Ok(()),
         false => Err(ApiError::invalid(param, format!("{what} must be at most {limit}, not {count}")).past(key)),

@@ -118,6 +118,7 @@ impl Choice {
                 self.pending.metrics = Some(Box::new(metrics));
                 deltas.push(self.end(reason));
             }
+            _ => {}
         }
     }
 

@@ -43,7 +43,7 @@ pub struct Job {
     /// Whether the route wants [`Reply::perf_metrics`](super::Reply::perf_metrics) in full.
     pub return_perf_metrics: bool,
     /// Set if another worker does half of it.
-    pub handoff: Option<Handoff>,
+    pub(crate) handoff: Option<Handoff>,
     /// Who it is for. By default, the HTTP request being answered.
     pub caller: Caller,
 }
@@ -76,6 +76,7 @@ impl Job {
 
 /// What the model continues.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Prompt {
     /// A conversation, rendered by the model's chat format.
     Chat {
@@ -104,6 +105,7 @@ pub enum Prompt {
 
 /// When a choice ends, besides its length.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct StopConditions {
     /// Text that ends it.
     pub strings: Vec<String>,

@@ -16,11 +16,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::stream::SelectAll;
-use hilt_executor::{Class, Executor, Iteration, KvBlocks, Limits, Refusal, Request, Sampling, Status};
+use hilt_executor::{Class, Executor, Iteration, Limits, Refusal, Request, Status};
 use hilt_protocol::ApiError;
 pub use hilt_protocol::reply::Part;
 
-use self::admission::Admission;
+use self::admission::{Admission, at_most};
 use self::choice::{Choice, Rules};
 pub use self::job::{Job, Prompt, StopConditions};
 use self::plan::Plan;
@@ -89,7 +89,7 @@ impl Pipeline {
         let limits = self.limits();
         let bound =
             if job.truncate_prompt.is_some() { self.counting_bound() } else { Bound::Context(limits.max_seq_len) };
-        let how = Encoding { bound, truncate: job.truncate_prompt, echo: job.echo };
+        let how = Encoding { limits: self.admission.limits, bound, truncate: job.truncate_prompt, echo: job.echo };
         let rules = Arc::new(Rules::new(&job, &self.text.eos_tokens));
         let (per_prompt, skip_control_tokens) = (job.choices, job.skip_control_tokens);
 
@@ -97,11 +97,20 @@ impl Pipeline {
         let (text, shared_rules) = (Arc::clone(&self.text), Arc::clone(&rules));
         let prepare = move || {
             // Raw prompts share one plan, whose grammar may be large.
-            let mut raw_plan = None;
+            let (mut raw_plan, mut echoed_scores) = (None, 0);
             let prompts = std::mem::take(&mut job.prompts).into_iter().map(|prompt| {
                 let prompt = text.encode(prompt, how)?;
                 let request = request(&job, &prompt, &shared_rules);
                 limits.admit(&request).map_err(|refusal| explain(refusal, prompt.conversation.is_some()))?;
+                echoed_scores +=
+                    usize::from(job.echo) * prompt.tokens.len() * job.choices * (1 + job.logprobs.unwrap_or(0));
+                at_most(
+                    "echo",
+                    "the tokens times n times (logprobs + 1)",
+                    echoed_scores,
+                    how.limits.max_echoed_scores,
+                    "max_echoed_scores",
+                )?;
                 let plan = match (&prompt.conversation, &raw_plan) {
                     (Some(_), _) => Plan::new(&job, &prompt, &text)?,
                     (None, Some(plan)) => Plan::clone(plan),
@@ -146,8 +155,10 @@ impl Pipeline {
     /// The token ids that a job with this prompt would be given.
     pub async fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, ApiError> {
         self.admission.check_prompt(&prompt)?;
-        let (text, how) =
-            (Arc::clone(&self.text), Encoding { bound: self.counting_bound(), truncate: None, echo: false });
+        let (text, how) = (
+            Arc::clone(&self.text),
+            Encoding { limits: self.admission.limits, bound: self.counting_bound(), truncate: None, echo: false },
+        );
         self.offload(move || Ok(text.encode(prompt, how)?.tokens.to_vec())).await?
     }
 
@@ -170,6 +181,14 @@ impl Pipeline {
         self.pool.run(Lane::Input, work).await
     }
 
+    /// The same for work of a few milliseconds, which then waits behind no prompt.
+    pub(crate) async fn offload_briefly<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        self.pool.run(Lane::Output, work).await
+    }
+
     /// What each token stands for.
     pub fn vocabulary(&self) -> &Vocabulary {
         self.text.tokenizer.vocabulary()
@@ -187,8 +206,9 @@ impl Pipeline {
 
     /// The executor's load and progress. A hang counts as its failure.
     pub fn status(&self) -> Status {
-        let status = self.executor.status();
-        Status { failure: self.watchdog.failure().or(status.failure), ..status }
+        let mut status = self.executor.status();
+        status.failure = self.watchdog.failure().or(status.failure);
+        status
     }
 
     /// The executor's steps since the last call, if it keeps them.
@@ -219,20 +239,17 @@ impl Pipeline {
 }
 
 fn request(job: &Job, prompt: &Encoded, rules: &Rules) -> Request {
-    Request {
-        prompt: Arc::clone(&prompt.tokens),
-        max_tokens: job.max_tokens.unwrap_or(usize::MAX),
-        min_tokens: job.stop.min_tokens,
-        stop_tokens: [&rules.stop_tokens[..], &rules.eos_tokens].concat(),
-        sampling: Sampling { seed: job.seed.unwrap_or_else(|| fastrand::u64(..)), ..job.sampling.clone() },
-        constraint: None,
-        logprobs: job.logprobs,
-        prompt_logprobs: job.logprobs.filter(|_| job.echo),
-        cache_salt: job.cache_salt.clone(),
-        priority: job.priority,
-        class: job.class,
-        return_perf_metrics: job.return_perf_metrics,
-        export_kv: false,
-        imported_kv: KvBlocks::default(),
-    }
+    let mut request = Request::new(Arc::clone(&prompt.tokens));
+    request.max_tokens = job.max_tokens.unwrap_or(usize::MAX);
+    request.min_tokens = job.stop.min_tokens;
+    request.stop_tokens = [&rules.stop_tokens[..], &rules.eos_tokens].concat();
+    request.sampling = job.sampling.clone();
+    request.sampling.seed = job.seed.unwrap_or_else(|| fastrand::u64(..));
+    request.logprobs = job.logprobs;
+    request.prompt_logprobs = job.logprobs.filter(|_| job.echo);
+    request.cache_salt = job.cache_salt.clone();
+    request.priority = job.priority;
+    request.class = job.class;
+    request.return_perf_metrics = job.return_perf_metrics;
+    request
 }

@@ -13,7 +13,7 @@ type Work = Box<dyn FnOnce() + Send>;
 /// Which queue work joins.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Lane {
-    /// Microseconds of work that a stream is waiting for. It goes first.
+    /// Brief work that a stream, a probe or a finished reply is waiting for. It goes first.
     Output,
     /// Work on a request, which may take a second.
     Input,
@@ -58,8 +58,11 @@ impl TextPool {
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, ApiError> {
         let (sender, receiver) = oneshot::channel();
+        // This future owns the work until it starts, so a request whose client has left is freed at once.
+        let work = Arc::new(Mutex::new(Some(work)));
+        let queued = Arc::downgrade(&work);
         self.0.queues().lanes[lane as usize].push_back(Box::new(move || {
-            if !sender.is_closed() {
+            if let Some(work) = queued.upgrade().and_then(|work| work.lock().ok()?.take()) {
                 let _ = sender.send(work());
             }
         }));
@@ -126,6 +129,17 @@ mod tests {
         let (counted_first, waiting, ()) =
             futures_util::future::join3(long, pool.run(Lane::Input, count()), output).await;
         assert_eq!((counted_first, waiting), (Ok(2), Ok(())));
+    }
+
+    #[tokio::test]
+    async fn work_that_is_given_up_while_it_waits_holds_nothing() {
+        use futures_util::FutureExt;
+        let (pool, body) = (TextPool::new(NonZeroUsize::MIN).unwrap(), Arc::new(()));
+        let (_open, opened) = std::sync::mpsc::channel::<()>();
+        let mut long = Box::pin(pool.run(Lane::Input, move || opened.recv()));
+        let held = Arc::clone(&body);
+        assert!((&mut long).now_or_never().is_none() && pool.run(Lane::Input, move || held).now_or_never().is_none());
+        assert_eq!(Arc::strong_count(&body), 1);
     }
 
     #[tokio::test]

@@ -4,15 +4,18 @@ use std::sync::Arc;
 
 use hilt_executor::Refusal;
 use hilt_protocol::conversation::Conversation;
+use hilt_protocol::json::Shape;
 use hilt_protocol::{ApiError, ErrorKind};
 
 use super::Prompt;
+use crate::config::LimitSettings;
 use crate::model::ModelText;
 use crate::text::{Detokenizer, Vocabulary};
 
 /// How to encode a prompt.
 #[derive(Clone, Copy)]
 pub(super) struct Encoding {
+    pub(super) limits: LimitSettings,
     pub(super) bound: Bound,
     pub(super) truncate: Option<usize>,
     pub(super) echo: bool,
@@ -44,14 +47,15 @@ impl ModelText {
     pub(super) fn encode(&self, prompt: Prompt, how: Encoding) -> Result<Encoded, ApiError> {
         let is_chat = matches!(prompt, Prompt::Chat { .. });
         let (Bound::Context(limit) | Bound::Counting(limit)) = how.bound;
-        let check_length = |texts: &[&str]| match how.bound {
-            _ if !self.tokenizer.is_far_above(limit, texts)? => Ok(()),
-            Bound::Context(_) => Err(too_long(is_chat, limit, &format!("more than {limit}"))),
+        let past_bound = || match how.bound {
+            Bound::Context(_) => too_long(is_chat, limit, &format!("more than {limit}")),
             Bound::Counting(_) => {
                 let error = ApiError::invalid(field(is_chat), format!("more than {limit} tokens are not tokenized"));
-                Err(ApiError { kind: ErrorKind::ContextLength, ..error.past("max_counted_tokens") })
+                ApiError { kind: ErrorKind::ContextLength, ..error.past("max_counted_tokens") }
             }
         };
+        let check_length =
+            |texts: &[&str]| if self.tokenizer.is_far_above(limit, texts)? { Err(past_bound()) } else { Ok(()) };
         let (mut text, mut source) = (None, None);
         let (mut tokens, add_special_tokens) = match prompt {
             Prompt::Chat { conversation, add_special_tokens } => {
@@ -61,6 +65,7 @@ impl ModelText {
                 if conversation.messages.is_empty() {
                     return Err(explain(Refusal::EmptyPrompt, true));
                 }
+                check_arguments(&conversation, how.limits.max_json_values)?;
                 (format.render(source.insert(conversation), &check_length)?, add_special_tokens)
             }
             Prompt::Rendered { conversation, tokens } => {
@@ -73,6 +78,9 @@ impl ModelText {
             }
             Prompt::Tokens(tokens) => (tokens, false),
         };
+        if matches!(how.bound, Bound::Counting(_)) && tokens.len() > limit {
+            return Err(past_bound());
+        }
         let mut added = if add_special_tokens { self.tokenizer.add_special_tokens(&mut tokens) } else { 0 };
         if let Some(excess @ 1..) = how.truncate.map(|keep| tokens.len().saturating_sub(keep)) {
             tokens.drain(..excess);
@@ -81,6 +89,16 @@ impl ModelText {
         let echo = how.echo.then(|| Arc::new(Echo::new(self.tokenizer.vocabulary(), &tokens, added, text)));
         Ok(Encoded { tokens: tokens.into(), conversation: source, echo })
     }
+}
+
+/// They are JSON inside strings, which the body's limit saw as one value each.
+fn check_arguments(conversation: &Conversation, max_values: usize) -> Result<(), ApiError> {
+    let calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
+    if calls.map(|call| Shape::of(call.arguments.as_bytes()).values).sum::<usize>() <= max_values {
+        return Ok(());
+    }
+    Err(ApiError::invalid("messages", format!("their calls' arguments have more than {max_values} values"))
+        .past("max_json_values"))
 }
 
 impl Echo {
@@ -106,7 +124,7 @@ pub(super) fn explain(refusal: Refusal, is_chat: bool) -> ApiError {
             too_long(is_chat, max_seq_len, &prompt_tokens.to_string())
         }
         Refusal::UnknownToken { field, .. } => ApiError::invalid(field, refusal),
-        Refusal::UnfitKv | Refusal::Dead(_) => ApiError::internal(refusal.to_string()),
+        _ => ApiError::internal(refusal.to_string()),
     }
 }
 

@@ -49,6 +49,7 @@ pub struct Delta {
 
 /// A token of a reply, or of an echoed prompt.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct ReplyToken {
     /// Its id.
     pub id: u32,
@@ -60,6 +61,7 @@ pub struct ReplyToken {
 
 /// Why a choice ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Finish {
     /// The model ended it.
     Eos,
@@ -75,6 +77,7 @@ pub enum Finish {
 
 /// Token counts. A prompt counts once, however many choices it has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Usage {
     /// Tokens in the prompts.
     pub prompt_tokens: usize,

@@ -33,7 +33,7 @@ async fn metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Resu
         return Ok(prometheus_metrics(State(state), headers).await);
     }
     let steps = state.pipeline.take_iterations();
-    Ok(state.pipeline.offload(move || Json(iterations::to_json(&steps)).into_response()).await?)
+    Ok(state.pipeline.offload_briefly(move || Json(iterations::to_json(&steps)).into_response()).await?)
 }
 
 /// Give Prometheus's series.

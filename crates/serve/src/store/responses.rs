@@ -25,6 +25,20 @@ pub(crate) struct History {
     pub(crate) is_running: bool,
 }
 
+/// Selects from a response and all before it. A client can name its responses, and so close a ring by deleting one:
+/// UNION stops at a row seen before.
+macro_rules! over_chain {
+    ($columns:literal) => {
+        concat!(
+            "WITH RECURSIVE chain (id) AS (
+                SELECT CAST($1 AS TEXT) UNION SELECT parent_id FROM responses JOIN chain USING (id)
+            ) SELECT ",
+            $columns,
+            " FROM responses JOIN chain USING (id)"
+        )
+    };
+}
+
 fn not_found(id: &str) -> ApiError {
     ApiError::new(ErrorKind::NotFound, format!("no response `{id}` is stored"))
 }
@@ -77,12 +91,14 @@ impl Store {
         timed(find.fetch_optional(&self.database().await?.reader)).await?.ok_or_else(|| not_found(id))
     }
 
+    /// The bytes that [`history`](Self::history) would load.
+    pub(crate) async fn history_size(&self, id: &str) -> Result<usize, ApiError> {
+        let walk = query_scalar(over_chain!("CAST(COALESCE(SUM(size), 0) AS BIGINT)")).bind(key(id));
+        timed(walk.fetch_one(&self.database().await?.reader)).await.map(|size: i64| size as usize)
+    }
+
     pub(crate) async fn history(&self, id: &str) -> Result<History, ApiError> {
-        // A client can name its responses, and so close a ring by deleting one. UNION stops at a row seen before.
-        let walk = "WITH RECURSIVE chain (id) AS (
-                SELECT CAST($1 AS TEXT) UNION SELECT parent_id FROM responses JOIN chain USING (id)
-            )
-            SELECT id, parent_id, conversation_id, leased_until, input, body FROM responses JOIN chain USING (id)";
+        let walk = over_chain!("id, parent_id, conversation_id, leased_until, input, body");
         type Row = (String, Option<String>, String, Option<i64>, String, String);
         let rows: Vec<Row> = timed(query_as(walk).bind(key(id)).fetch_all(&self.database().await?.reader)).await?;
         let mut rows: std::collections::HashMap<_, _> = rows.into_iter().map(|row| (row.0.clone(), row)).collect();

@@ -1,7 +1,7 @@
 //! Ties a job to the HTTP request that made it, so that headers work on every route without its help.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
@@ -13,6 +13,7 @@ use futures_util::{StreamExt, future, stream};
 use hilt_protocol::ApiError;
 use hilt_protocol::openai::handoff::Offer;
 use opentelemetry::trace::SpanContext;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::report::{Outcome, Report};
 use super::{Telemetry, timing_headers, traces};
@@ -34,6 +35,8 @@ struct Call {
     trace_parent: OnceLock<SpanContext>,
     /// The address that they reached this server at.
     local_address: Option<SocketAddr>,
+    /// Its share of the memory for bodies.
+    room: Mutex<Option<OwnedSemaphorePermit>>,
     offer: OnceLock<Offer>,
     /// That of the call's first job to end.
     report: OnceLock<Arc<Report>>,
@@ -63,6 +66,7 @@ impl Caller {
             arrival: Instant::now(),
             trace_parent: OnceLock::new(),
             local_address,
+            room: Mutex::default(),
             offer: OnceLock::new(),
             report: OnceLock::new(),
         }))
@@ -71,6 +75,13 @@ impl Caller {
     /// Runs `handler` with this as the current caller.
     pub(crate) async fn answer(self, handler: impl Future<Output = Response>) -> Response {
         CURRENT.scope(self, handler).await
+    }
+
+    pub(crate) fn hold(&self, more: OwnedSemaphorePermit) {
+        match &mut *self.0.room.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(room) => room.merge(more),
+            none => *none = Some(more),
+        }
     }
 
     /// Once its job has ended.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use rustix::time::{ClockId, clock_gettime};
 
 /// The reading of the system's monotonic clock at that instant, which processes on one host share.
-pub fn monotonic(instant: Instant) -> Duration {
+pub(crate) fn monotonic(instant: Instant) -> Duration {
     // An `Instant` is that reading, but hides it. One anchor keeps the differences between results exact.
     static ANCHOR: LazyLock<(Instant, Duration)> =
         LazyLock::new(|| (Instant::now(), clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()));

@@ -20,7 +20,7 @@ use hilt_executor::Executor;
 
 pub use self::caller::Caller;
 pub(crate) use self::caller::observe;
-pub use self::clock::monotonic;
+pub(crate) use self::clock::monotonic;
 pub(crate) use self::prometheus::Exposition;
 use self::prometheus::Prometheus;
 pub(crate) use self::recorder::Recorder;

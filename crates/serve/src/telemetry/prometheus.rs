@@ -151,8 +151,9 @@ impl Prometheus {
     }
 
     /// For a choice that never ended. The slow starts that clients give up on are the ones that matter most.
-    pub(super) fn count_start(&self, timeline: Timeline) {
-        self.latencies.observe(Timeline { last_token: None, ..timeline }, 0);
+    pub(super) fn count_start(&self, mut timeline: Timeline) {
+        timeline.last_token = None;
+        self.latencies.observe(timeline, 0);
     }
 
     pub(super) fn count_job(&self, report: &Report, unfinished_choices: usize) {
@@ -212,7 +213,7 @@ impl Latencies {
     }
 
     fn observe(&self, timeline: Timeline, tokens: usize) {
-        let Timeline { arrival, first_scheduled, first_token, last_token } = timeline;
+        let Timeline { arrival, first_scheduled, first_token, last_token, .. } = timeline;
         let arrival = Some(arrival);
         for (histogram, from, to, parts) in [
             (&self.e2e, arrival, last_token, 1),

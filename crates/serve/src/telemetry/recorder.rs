@@ -41,7 +41,7 @@ impl Recorder {
         Self {
             telemetry,
             caller: job.caller.clone(),
-            sampling: Sampling { logit_bias: Vec::new(), ..job.sampling },
+            sampling: job.sampling.clone(),
             max_tokens: job.max_tokens,
             choices_per_prompt: job.choices,
             choices: vec![Progress::default(); choices],

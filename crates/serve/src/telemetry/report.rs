@@ -57,7 +57,7 @@ pub struct RequestPerfMetrics {
 
 impl RequestPerfMetrics {
     pub(super) fn new(arrival: Instant) -> Self {
-        let timeline = Timeline { arrival, first_scheduled: None, first_token: None, last_token: None };
+        let timeline = Timeline::new(arrival);
         Self {
             timeline,
             kv: KvCounts::default(),
@@ -95,7 +95,7 @@ impl RequestPerfMetrics {
 
     /// The time in the queue, to the first token, and to the last.
     pub(super) fn latencies(&self) -> [Option<Duration>; 3] {
-        let Timeline { arrival, first_scheduled, first_token, last_token } = self.timeline;
+        let Timeline { arrival, first_scheduled, first_token, last_token, .. } = self.timeline;
         [first_scheduled, first_token, last_token].map(|time| Some(time? - arrival))
     }
 }

@@ -7,19 +7,19 @@ use super::Vocabulary;
 /// Gives text in whole characters. However the tokens are cut up, the pieces join to the lossy UTF-8
 /// decoding of all their bytes.
 #[derive(Default)]
-pub struct Detokenizer {
+pub(crate) struct Detokenizer {
     decoder: Utf8Decoder,
     at_start: bool,
 }
 
 impl Detokenizer {
     /// For tokens that begin a text. The default is for tokens that continue one.
-    pub fn at_start() -> Self {
+    pub(crate) fn at_start() -> Self {
         Self { decoder: Utf8Decoder::default(), at_start: true }
     }
 
     /// The characters that this token completes.
-    pub fn push(&mut self, vocabulary: &Vocabulary, token: u32) -> String {
+    pub(crate) fn push(&mut self, vocabulary: &Vocabulary, token: u32) -> String {
         let mut bytes = vocabulary.bytes(token);
         if std::mem::take(&mut self.at_start) && vocabulary.pads_start {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
@@ -28,7 +28,7 @@ impl Detokenizer {
     }
 
     /// U+FFFD if the last character was left unfinished, and otherwise nothing.
-    pub fn flush(&mut self) -> String {
+    pub(crate) fn flush(&mut self) -> String {
         self.decoder.flush()
     }
 }

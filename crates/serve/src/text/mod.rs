@@ -7,7 +7,7 @@ mod stop;
 mod tokenizer;
 mod vocabulary;
 
-pub use detokenizer::Detokenizer;
+pub(crate) use detokenizer::Detokenizer;
 pub(crate) use stop::StopMatcher;
 pub(crate) use tokenizer::ESCAPE;
 pub use tokenizer::Tokenizer;

@@ -120,17 +120,20 @@ impl Tokenizer {
             .map_err(|cause: tokenizers::Error| ApiError::invalid("prompt", format!("it cannot be tokenized: {cause}")))
     }
 
-    /// Whether these texts are sure to come to more than `limit` tokens. Tokenizing takes a hundred times a text's
+    /// Whether these texts are sure to come to more than `limit` tokens. Tokenizing takes two hundred times a text's
     /// memory, so this goes piece by piece and stops once it knows.
     pub(crate) fn is_far_above(&self, limit: usize, texts: &[&str]) -> Result<bool, ApiError> {
         /// Prose has about 4. Counting a text that fits would only double its cost.
         const BYTES_PER_TOKEN: usize = 6;
+        const MAX_UNCOUNTED_BYTES: usize = 1 << 20;
         const PIECE_BYTES: usize = 32 << 10;
         /// More tokens than cutting a word or a control token in two can add.
         const TOKENS_PER_CUT: usize = 64;
 
         // A client is better served by an exact count, where that is cheap.
-        if texts.iter().map(|text| text.len()).sum::<usize>() <= PIECE_BYTES + limit.saturating_mul(BYTES_PER_TOKEN) {
+        if texts.iter().map(|text| text.len()).sum::<usize>()
+            <= PIECE_BYTES + limit.saturating_mul(BYTES_PER_TOKEN).min(MAX_UNCOUNTED_BYTES)
+        {
             return Ok(false);
         }
         let mut tokens = 0;

@@ -56,7 +56,7 @@ impl Budget {
 /// The part of one sequence that a step computes.
 #[derive(Debug)]
 pub(crate) struct Chunk {
-    /// An index into [`Scheduler::running`], valid until the next call that takes `&mut self`.
+    /// An index into [`Scheduler::running`], valid until the next `schedule`, `remove` or `age`.
     pub(crate) sequence: usize,
     pub(crate) positions: Range<usize>,
     /// Guesses at the tokens after those, each of which takes a row too.

@@ -7,6 +7,7 @@ use crate::{Class, Request};
 
 /// How the queue is ordered, within each [`Class`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum QueuePolicy {
     /// By arrival. Priorities are ignored.
     #[default]

@@ -21,6 +21,7 @@ const MIN_DRIVER: i32 = 13_000;
 
 /// The architecture that a set of kernels is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Target {
     /// sm_80, whose PTX every later GPU takes too.
     Ampere,

@@ -5,8 +5,8 @@ use utoipa::ToSchema;
 
 use crate::ApiError;
 use crate::conversation::{Message, Role};
-use crate::openai::options::require;
 use crate::openai::tools::ChatToolCall;
+use crate::validate::{require, require_field};
 
 /// One turn of the conversation.
 #[derive(Debug, Deserialize, ToSchema)]
@@ -81,7 +81,7 @@ impl ChatMessage {
             tool_calls.is_empty() || role == Role::Assistant,
             "only the assistant calls tools",
         )?;
-        require(&path("tool_call_id"), self.tool_call_id.is_some() || role != Role::Tool, "this field is required")?;
+        require_field(&path("tool_call_id"), self.tool_call_id.is_some() || role != Role::Tool)?;
         let reasoning = [self.reasoning, self.reasoning_content].into_iter().flatten().find(|text| !text.is_empty());
         Ok(Message { role, content, name: self.name, reasoning, tool_calls, tool_call_id: self.tool_call_id })
     }

@@ -13,12 +13,12 @@ pub use self::message::{ChatMessage, ChatRole, Content, ContentPart};
 pub use self::reply::{
     AssistantMessage, ChatChoice, ChatChunkChoice, ChatDelta, ChatLogprob, ChatLogprobs, Reasoning, TokenLogprob,
 };
-use super::options::{require, within};
 use super::tools::{ChatTool, ChatToolChoice, lower_choice, lower_tools};
 use super::{FormatSpec, GenerationOptions, MAX_TOP_LOGPROBS};
 use crate::ApiError;
 use crate::conversation::{Conversation, Message, ReasoningEffort, Role};
 use crate::json::{Body, FromBody};
+use crate::validate::{require, within};
 
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("functions", "use `tools` instead"),

@@ -14,12 +14,12 @@ pub use self::reply::{
     Status,
 };
 pub use self::tools::{Callee, Toolbox};
-use super::options::{require, within};
 use super::{GenerationOptions, MAX_TOP_LOGPROBS};
 use crate::ApiError;
 use crate::conversation::{Conversation, ReasoningEffort, ResponseFormat, Role};
 use crate::json::{Body, FromBody};
 use crate::turns::Turns;
+use crate::validate::{require, require_field, within};
 
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("prompt", "there are no stored prompts"),
@@ -120,7 +120,7 @@ impl FromBody for ResponseRequest {
         within("top_logprobs", fields.top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
         let is_background = fields.background == Some(true);
         require("background", !(is_background && fields.store == Some(false)), "needs `store: true`")?;
-        require("input", fields.input.is_some() || fields.previous_response_id.is_some(), "this field is required")?;
+        require_field("input", fields.input.is_some() || fields.previous_response_id.is_some())?;
         let is_id = fields.request_id.as_ref().is_none_or(|id| id.starts_with("resp_") && crate::is_id(id));
         require("request_id", is_id, "must be `resp_` and then letters, digits, `_` and `-`, 128 in all at most")?;
         Ok(Self { fields, options, source: is_background.then(|| body.text()) })
@@ -158,7 +158,7 @@ impl ResponseFields {
         require("input", !turns.messages.is_empty(), "must not be empty")?;
         let (tools, tool_choice) = toolbox.choose(self.tool_choice.as_ref())?;
         let effort = self.reasoning.as_ref().and_then(|reasoning| reasoning.effort);
-        let mut conversation = Conversation {
+        let conversation = Conversation {
             tools,
             tool_choice,
             parallel_tool_calls: self.parallel_tool_calls.unwrap_or(true),
@@ -166,9 +166,6 @@ impl ResponseFields {
             reasoning_effort: effort,
             ..Conversation::new(turns.messages)
         };
-        if effort == Some(ReasoningEffort::None) {
-            conversation.template_kwargs.insert("enable_thinking".into(), false.into());
-        }
         Ok((conversation, toolbox))
     }
 
@@ -180,9 +177,10 @@ impl ResponseFields {
         let Some(format) = self.format() else { return Ok(None) };
         let mut spec = Value::Object(format.clone());
         if spec["type"] == "json_schema" {
-            require("text.format.schema", !spec["schema"].is_null(), "this field is required")?;
+            require_field("text.format.schema", !spec["schema"].is_null())?;
             spec["json_schema"] = format.clone().into();
         }
         super::FormatSpec::lower(Some(crate::json::read_at("text.format", &spec)?))
+            .map_err(|error| error.renamed("response_format", "text.format"))
     }
 }

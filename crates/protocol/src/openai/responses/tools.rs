@@ -146,10 +146,15 @@ impl Toolbox {
                     ChatToolChoice::Named { function: FunctionName { name: full_name(namespace.as_deref(), &name) } }
                 }
                 Choice::AllowedTools { mode: given, tools: allowed } => {
-                    let names: HashSet<_> = allowed.iter().filter_map(|entry| entry["name"].as_str()).collect();
+                    let entries: HashSet<_> = allowed
+                        .iter()
+                        .filter_map(|entry| Some((entry["namespace"].as_str(), entry["name"].as_str()?)))
+                        .collect();
                     tools.retain(|tool| {
                         let Callee { name, namespace, .. } = &self.callees[&tool.name];
-                        namespace.iter().chain([name]).any(|name| names.contains(name.as_str()))
+                        // A bare name stands for a whole namespace, or for the tools of that name in any.
+                        let mut bare = namespace.iter().chain([name]).map(|name| (None, name.as_str()));
+                        bare.any(|entry| entries.contains(&entry)) || entries.contains(&(namespace.as_deref(), name))
                     });
                     mode(&given)?
                 }

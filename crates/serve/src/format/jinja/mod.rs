@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use hilt_protocol::ApiError;
-use hilt_protocol::conversation::{Conversation, Role};
+use hilt_protocol::conversation::{Conversation, ReasoningEffort, Role};
 use serde_json::{Map, Value, json};
 
 use self::dialect::Dialect;
@@ -119,6 +119,9 @@ impl JinjaFormat {
         };
         variables.extend(conversation.documents.as_ref().map(|documents| ("documents".into(), json!(documents))));
         variables.extend(conversation.reasoning_effort.map(|effort| ("reasoning_effort".into(), json!(effort))));
+        if conversation.reasoning_effort == Some(ReasoningEffort::None) {
+            variables.insert("enable_thinking".into(), false.into());
+        }
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
         for (name, value) in &conversation.template_kwargs {
             let param = format!("chat_template_kwargs.{name}");

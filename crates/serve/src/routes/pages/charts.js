@@ -40,7 +40,10 @@ class Chart {
     const top = Math.max(1, ...this.#samples.flatMap((sample) => sample.values));
     this.tip.textContent = `The top is ${round(top)}`;
     for (const [index, { label, line, legend }] of this.series.entries()) {
-      const points = this.#samples.map(({ at, values }) => [100 - (100 * (now - at)) / SPAN_MS, 100 - (100 * values[index]) / top]);
+      const points = this.#samples.map(({ at, values }) => [
+        100 - (100 * (now - at)) / SPAN_MS,
+        100 - (100 * values[index]) / top,
+      ]);
       line.setAttribute("points", points.join(" "));
       legend.textContent = `${round(values[index])}${label}`;
     }
@@ -73,7 +76,8 @@ export class Charts {
     const last = this.#last ?? { at: 0, series };
     const value = (/** @type {string} */ name) => series.get(name) ?? 0;
     // A restart takes the counters back to zero.
-    const rate = (/** @type {string} */ name) => (1000 * Math.max(0, value(name) - (last.series.get(name) ?? 0))) / (at - last.at);
+    const rate = (/** @type {string} */ name) =>
+      (1000 * Math.max(0, value(name) - (last.series.get(name) ?? 0))) / (at - last.at);
     this.output.add(at, [rate("generation_tokens_total")]);
     this.prompts.add(at, [rate("prompt_tokens_total")]);
     this.queue.add(at, [value("num_requests_running"), value("num_requests_waiting")]);

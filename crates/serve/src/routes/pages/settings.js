@@ -30,7 +30,9 @@ export function askForKey() {
  * @returns {object}
  */
 export function request(messages) {
-  const numbers = [...new FormData(form)].filter(([, value]) => value !== "").map(([name, value]) => [name, Number(value)]);
+  const numbers = [...new FormData(form)]
+    .filter(([, value]) => value !== "")
+    .map(([name, value]) => [name, Number(value)]);
   const system = byId("system", HTMLTextAreaElement).value;
   return {
     ...Object.fromEntries(numbers),

@@ -21,7 +21,10 @@ export class UserTurn {
 /** A tool call, with a field for its result: the console runs no tools. */
 class Call {
   arguments = make("div", "text");
-  result = Object.assign(make("input", ""), { placeholder: "Type the result, and press Enter", ariaLabel: "The tool's result" });
+  result = Object.assign(make("input", ""), {
+    placeholder: "Type the result, and press Enter",
+    ariaLabel: "The tool's result",
+  });
 
   /**
    * @param {string} id
@@ -30,7 +33,7 @@ class Call {
   constructor(id, name) {
     this.id = id;
     this.name = name;
-    this.element = make("div", "call", make("strong", "", name), this.arguments, this.result);
+    this.element = make("div", "call", make("strong", "name", name), this.arguments, this.result);
   }
 }
 
@@ -38,7 +41,10 @@ export class Reply {
   /** @type {Call[]} */
   calls = [];
   #reasoning = make("div", "text");
-  #aside = Object.assign(make("details", "reasoning", make("summary", "", "Reasoning"), this.#reasoning), { open: true, hidden: true });
+  #aside = Object.assign(make("details", "reasoning", make("summary", "", "Reasoning"), this.#reasoning), {
+    open: true,
+    hidden: true,
+  });
   #content = make("div", "content text");
   #timings = make("div", "timings", "Waiting for the first token");
   element = make("div", "turn assistant", this.#aside, this.#content, this.#timings);

@@ -10,7 +10,7 @@ use hilt_protocol::{ApiError, ErrorKind};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::stored::parse;
+use super::history::parse;
 use super::turn::Turn;
 use crate::AppState;
 

@@ -1,6 +1,7 @@
 //! `/v1/responses`.
 
 mod background;
+mod history;
 mod stored;
 mod turn;
 mod writer;

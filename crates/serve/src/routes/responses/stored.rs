@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::Uri;
+use axum::http::{Uri, header};
+use axum::response::IntoResponse;
 use hilt_protocol::openai::ErrorBody;
 use hilt_protocol::openai::responses::{ItemList, Response};
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use utoipa::IntoParams;
 
+use super::history::{self, parse};
 use crate::AppState;
 use crate::http::openai::OpenAiError;
 use crate::http::{self, PathId};
-use crate::store::History;
 
 #[derive(Deserialize)]
 struct GetQuery {
@@ -32,11 +32,11 @@ pub(super) async fn get_response(
     State(state): State<Arc<AppState>>,
     PathId(id): PathId,
     uri: Uri,
-) -> Result<Json<Value>, OpenAiError> {
+) -> Result<impl IntoResponse, OpenAiError> {
     if http::query::<GetQuery>(&uri)?.stream == Some(true) {
         return Err(ApiError::invalid("stream", "events are not stored; poll for the response instead").into());
     }
-    Ok(Json(load(&state, &id).await?))
+    Ok(([(header::CONTENT_TYPE, "application/json")], state.store.response(&id).await?))
 }
 
 /// Delete a stored response. Those that came after it can still be read, but not continued.
@@ -90,14 +90,18 @@ pub(super) async fn list_input_items(
     State(state): State<Arc<AppState>>,
     PathId(id): PathId,
     uri: Uri,
-) -> Result<Json<ItemList>, OpenAiError> {
-    let ItemsQuery { limit, order, after } = http::query(&uri)?;
-    let (limit, history) = (http::page_size(limit)?, state.store.history(&id).await?);
-    let mut data = state.pipeline.offload(move || items(&history, false)).await??;
+) -> Result<impl IntoResponse, OpenAiError> {
+    let (query, history) = (http::query(&uri)?, history::load(&state, &id, usize::MAX).await?);
+    let respond = move || page(history::items(&history, false)?, query).map(|page| Json(page).into_response());
+    Ok(state.pipeline.offload(respond).await??)
+}
+
+fn page(mut data: Vec<Value>, ItemsQuery { limit, order, after }: ItemsQuery) -> Result<ItemList, ApiError> {
+    let limit = http::page_size(limit)?;
     match order.as_deref() {
         None | Some("desc") => data.reverse(),
         Some("asc") => {}
-        Some(_) => return Err(ApiError::invalid("order", "must be `asc` or `desc`").into()),
+        Some(_) => return Err(ApiError::invalid("order", "must be `asc` or `desc`")),
     }
     if let Some(after) = after {
         // The last with that id, so that paging ends even if a client has used one twice.
@@ -108,64 +112,10 @@ pub(super) async fn list_input_items(
     data.truncate(limit);
     let [first_id, last_id] =
         [data.first(), data.last()].map(|item| item.and_then(|item| item["id"].as_str()).unwrap_or("").into());
-    Ok(Json(ItemList { object: "list", data, first_id, last_id, has_more }))
+    Ok(ItemList { object: "list", data, first_id, last_id, has_more })
 }
 
 async fn load(state: &AppState, id: &str) -> Result<Value, ApiError> {
-    parse(&state.store.response(id).await?)
-}
-
-pub(super) fn parse<T: DeserializeOwned>(json: &str) -> Result<T, ApiError> {
-    serde_json::from_str(json).map_err(|cause| ApiError::internal(format!("a stored response is damaged: {cause}")))
-}
-
-/// Every turn's input and output, in order, with or without the last one's output.
-pub(super) fn items(history: &History, with_last_output: bool) -> Result<Vec<Value>, ApiError> {
-    #[derive(Deserialize)]
-    struct Body {
-        output: Vec<Value>,
-    }
-    let mut items = Vec::new();
-    for (index, (input, body)) in history.turns.iter().enumerate() {
-        items.extend(parse::<Vec<Value>>(input)?);
-        if with_last_output || index + 1 < history.turns.len() {
-            items.extend(parse::<Body>(body)?.output);
-        }
-    }
-    Ok(items)
-}
-
-/// An output item's id says where it is stored.
-pub(super) fn item_id(prefix: &str, response_id: &str, index: usize) -> String {
-    format!("{prefix}_{}_{index}", response_id.strip_prefix("resp_").unwrap_or(response_id))
-}
-
-/// If the input item at `index` is an `item_reference`, puts the output item that it names in its place.
-async fn resolve_reference(state: &AppState, item: &mut Value, index: usize) -> Result<usize, ApiError> {
-    let is_reference = item["type"] == "item_reference" || (item["type"].is_null() && item["role"].is_null());
-    let Some(id) = item["id"].as_str().filter(|_| is_reference) else { return Ok(0) };
-    let gone = ApiError {
-        kind: ErrorKind::NotFound,
-        ..ApiError::invalid(&format!("input[{index}].id"), format!("no item `{id}` is stored"))
-    };
-    let response = id.split_once('_').and_then(|(_, rest)| rest.rsplit_once('_')).unwrap_or_default().0;
-    let response = match load(state, &format!("resp_{response}")).await {
-        Err(error) if error.kind == ErrorKind::NotFound => return Err(gone),
-        response => response?,
-    };
-    *item = response["output"].as_array().into_iter().flatten().find(|item| item["id"] == id).ok_or(gone)?.clone();
-    Ok(item.to_string().len())
-}
-
-/// The same for all the items. What they refer to is held to the size of a body, since references are cheap to repeat.
-pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) -> Result<(), ApiError> {
-    let (max_bytes, mut bytes) = (state.settings.limits.max_body_bytes, 0);
-    for (index, item) in items.iter_mut().enumerate() {
-        bytes += resolve_reference(state, item, index).await?;
-        if bytes > max_bytes {
-            let cause = format!("the items that it refers to are above {} MiB", max_bytes >> 20);
-            return Err(ApiError::invalid("input", cause).past("max_body_mib"));
-        }
-    }
-    Ok(())
+    let json = state.store.response(id).await?;
+    state.pipeline.offload(move || parse(&json)).await?
 }

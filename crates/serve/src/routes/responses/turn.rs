@@ -7,7 +7,7 @@ use hilt_protocol::{ApiError, ErrorKind};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::stored;
+use super::history;
 use super::writer::Writer;
 use crate::AppState;
 use crate::http::openai;
@@ -54,16 +54,20 @@ impl Turn {
         }
         let history = match &request.fields.previous_response_id {
             None => None,
-            Some(id) => Some(state.store.history(id).await.map_err(|error| match error.kind {
-                ErrorKind::NotFound => ApiError { param: Some("previous_response_id".into()), ..error },
-                _ => error,
-            })?),
+            Some(id) => {
+                Some(history::load(&state, id, state.settings.limits.max_history_bytes).await.map_err(|error| {
+                    match error.kind {
+                        ErrorKind::NotFound => ApiError { param: Some("previous_response_id".into()), ..error },
+                        _ => error,
+                    }
+                })?)
+            }
         };
         if history.as_ref().is_some_and(|history| history.is_running) {
             return Err(ApiError::invalid("previous_response_id", "that response has not ended"));
         }
         let mut input = request.fields.take_input();
-        stored::resolve_references(&state, &mut input).await?;
+        history::resolve_references(&state, &mut input).await?;
 
         let (id, created_at) = resumed.unwrap_or_else(|| {
             (request.fields.request_id.clone().unwrap_or_else(|| store::new_id("resp")), store::now() / 1000)
@@ -71,7 +75,8 @@ impl Turn {
         let (conversation_id, model) =
             (history.as_ref().map(|history| history.conversation_id.clone()), state.model_name.clone());
         let lower = move || {
-            let earlier = history.as_ref().map(|history| stored::items(history, true)).transpose()?.unwrap_or_default();
+            let earlier =
+                history.as_ref().map(|history| history::items(history, true)).transpose()?.unwrap_or_default();
             let (conversation, toolbox) = request.fields.lower(&earlier, &input)?;
             let resources =
                 input.into_iter().filter(|_| is_stored).map(|item| as_resource(item, || store::new_id("item")));

@@ -9,7 +9,7 @@ use hilt_protocol::openai::responses::{
 };
 use serde_json::{Value, json};
 
-use super::stored::item_id;
+use super::history::item_id;
 use crate::http::openai;
 use crate::pipeline::{Delta, Finish, Part, Usage};
 use crate::store;

@@ -27,7 +27,7 @@ const NONE: &str = "None";
 /// Continue a text, as Triton does.
 ///
 /// `name` is the served name or `tensorrt_llm`, and may be followed by `/versions/1`.
-#[utoipa::path(post, path = "/v2/models/{name}/generate", tag = "Triton", params(("name" = String, Path)),
+#[utoipa::path(post, path = "/v2/models/{name}/generate", tag = "Triton", params(("name" = String, Path, example = "tensorrt_llm")),
     request_body(content = GenerateRequest, example = json!({"text_input": "Once upon a time", "max_tokens": 32})), responses(
     (status = 200, description = "The text", body = GenerateResponse),
     (status = "4XX", description = "The request is at fault", body = TritonErrorBody),
@@ -48,7 +48,7 @@ pub(super) async fn generate(
 }
 
 /// Continue a text as a stream, each event of which has the whole text so far.
-#[utoipa::path(post, path = "/v2/models/{name}/generate_stream", tag = "Triton", params(("name" = String, Path)),
+#[utoipa::path(post, path = "/v2/models/{name}/generate_stream", tag = "Triton", params(("name" = String, Path, example = "tensorrt_llm")),
     request_body(content = GenerateRequest, example = json!({"text_input": "Once upon a time", "max_tokens": 32})), responses(
     (status = 200, description = "The events", body = GenerateResponse, content_type = "text/event-stream"),
     (status = "4XX", description = "The request is at fault", body = TritonErrorBody),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use hilt_protocol::triton::TritonErrorBody;
 use serde_json::{Value, json};
 
 use super::VERSION;
@@ -69,16 +70,18 @@ pub(super) async fn ready(State(state): State<Arc<AppState>>) -> StatusCode {
 }
 
 /// Say whether the model can generate.
-#[utoipa::path(get, path = "/v2/models/{name}/ready", tag = "Triton", params(("name" = String, Path)), responses(
+#[utoipa::path(get, path = "/v2/models/{name}/ready", tag = "Triton", params(("name" = String, Path, example = "tensorrt_llm")), responses(
     (status = 200, description = "It can"), (status = 400, description = "It cannot"),
+    (status = 404, description = "There is no model of that name", body = TritonErrorBody),
 ))]
 pub(super) fn model_ready(state: &AppState) -> StatusCode {
     if state.is_ready() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
 }
 
 /// List the model's inputs and outputs.
-#[utoipa::path(get, path = "/v2/models/{name}", tag = "Triton", params(("name" = String, Path)), responses(
+#[utoipa::path(get, path = "/v2/models/{name}", tag = "Triton", params(("name" = String, Path, example = "tensorrt_llm")), responses(
     (status = 200, description = "Its metadata", body = Object),
+    (status = 404, description = "There is no model of that name", body = TritonErrorBody),
 ))]
 pub(super) fn model(name: &str) -> Json<Value> {
     let tensor = |(name, kind, len): (&str, &str, i32)| json!({"name": name, "datatype": kind.replace("STRING", "BYTES"), "shape": [len]});
@@ -87,8 +90,9 @@ pub(super) fn model(name: &str) -> Json<Value> {
 }
 
 /// Give the model's configuration, as Triton does.
-#[utoipa::path(get, path = "/v2/models/{name}/config", tag = "Triton", params(("name" = String, Path)), responses(
+#[utoipa::path(get, path = "/v2/models/{name}/config", tag = "Triton", params(("name" = String, Path, example = "tensorrt_llm")), responses(
     (status = 200, description = "Its configuration", body = Object),
+    (status = 404, description = "There is no model of that name", body = TritonErrorBody),
 ))]
 pub(super) fn config(name: &str) -> Json<Value> {
     let tensor = |(name, kind, len)| json!({"name": name, "data_type": format!("TYPE_{kind}"), "dims": [len]});

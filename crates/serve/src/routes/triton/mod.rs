@@ -8,7 +8,7 @@ use std::sync::Arc;
 use axum::Extension;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
-use axum::http::Method;
+use axum::http::{Method, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::any;
 use hilt_protocol::triton::{GenerateRequest, TritonErrorBody};
@@ -62,7 +62,9 @@ async fn dispatch(
         ("/config", Method::GET | Method::HEAD) => Ok(metadata::config(&name).into_response()),
         ("/ready", Method::GET | Method::HEAD) => Ok(metadata::model_ready(&state).into_response()),
         ("/generate" | "/generate_stream" | "" | "/config" | "/ready", method) => {
-            Err(ApiError::new(ErrorKind::MethodNotAllowed, format!("/v2/models/{path} does not take {method}")).into())
+            let allowed = if action.starts_with("/generate") { "POST" } else { "GET,HEAD" };
+            let error = ApiError::new(ErrorKind::MethodNotAllowed, format!("/v2/models/{path} does not take {method}"));
+            Ok(([(header::ALLOW, allowed)], TritonError(error)).into_response())
         }
         _ => {
             let cause = format!("there is no route /v2/models/{path}; the model's only version is {VERSION}");

@@ -1,0 +1,37 @@
+//! Checking a device before it is trusted with a model.
+
+use std::num::NonZeroUsize;
+
+use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, Quantization, check};
+
+use crate::model::check_synthetic_models;
+use crate::{EngineConfig, StartError};
+
+/// The fastest of `candidates` whose kernels agree with the reference on this processor.
+pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConfig) -> Result<Cpu, StartError> {
+    let check = |cpu: &mut Cpu| {
+        check::quick(cpu, config.kv_dtype)?;
+        if config.quantization == Quantization::None {
+            return Ok(());
+        }
+        check::quantized(cpu, 70, 64)?.iter().try_for_each(check::Finding::check)
+    };
+    for &isa in candidates {
+        let mut cpu = Cpu::new(isa, threads)?;
+        match check(&mut cpu) {
+            Ok(()) => return Ok(cpu),
+            Err(check::CheckError::Device(error)) => return Err(error.into()),
+            Err(mismatch) => {
+                tracing::warn!("the {} kernels failed their check and are not used: {mismatch}", isa.name())
+            }
+        }
+    }
+    Err(DeviceError::Fault("no CPU kernels passed their check against the reference".into()).into())
+}
+
+/// The device's name, and how far its operations and whole synthetic models are from the reference.
+pub fn check_device<D: Device>(device: &mut D, kv_dtype: Dtype) -> Result<(String, Vec<check::Finding>), StartError> {
+    check::plumbing(device, kv_dtype).map_err(|fault| DeviceError::Fault(fault.to_string()))?;
+    let findings = [check::survey(device, kv_dtype)?, check_synthetic_models(device, kv_dtype)?].concat();
+    Ok((device.describe(), findings))
+}
