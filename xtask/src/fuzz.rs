@@ -28,6 +28,7 @@ pub(crate) fn fuzz(seconds: &str, names: &[&str]) -> anyhow::Result<()> {
             "-max_len=1024",
             "-timeout=10",
             "-verbosity=0",
+            "-print_funcs=0",
             "-print_final_stats=1",
         ]);
         eprintln!("Fuzzing {name}");

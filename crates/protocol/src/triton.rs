@@ -104,12 +104,15 @@ pub struct GenerateResponse<'a> {
     pub cumulative_logprob: Option<String>,
     /// Only in the last response.
     #[serde(flatten)]
+    #[schema(value_type = PerfOutputs)]
     pub metrics: Option<PerfOutputs>,
 }
 
 /// A request's measurements. Times are nanoseconds on the system's monotonic clock.
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Debug, Default, Serialize, ToSchema)]
 #[allow(missing_docs)]
+// So that the schema requires none of them.
+#[serde(default)]
 pub struct PerfOutputs {
     pub kv_cache_reused_block: String,
     pub kv_cache_missed_block: String,

@@ -69,9 +69,9 @@ pub struct Settings {
     /// Threads for the CPU kernels.
     pub threads: NonZeroUsize,
     /// An instruction set to use in place of the fastest.
-    pub(crate) cpu_kernels: Option<String>,
+    pub cpu_kernels: Option<String>,
     /// The same for a GPU: `hopper` or `ampere`.
-    pub(crate) cuda_kernels: Option<String>,
+    pub cuda_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output.
     pub postprocess_workers: NonZeroUsize,
     /// The engine's sizes, with the CPU's defaults.

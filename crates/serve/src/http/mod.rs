@@ -18,6 +18,7 @@ use hilt_protocol::triton::TritonErrorBody;
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use utoipa::ToSchema;
 
 use self::anthropic::AnthropicError;
 use self::openai::OpenAiError;
@@ -83,6 +84,16 @@ pub(crate) fn page_size(limit: Option<usize>) -> Result<usize, ApiError> {
     Some(limit.unwrap_or(20))
         .filter(|limit| (1..=100).contains(limit))
         .ok_or_else(|| ApiError::invalid("limit", "must be from 1 to 100"))
+}
+
+/// One event of a stream.
+#[derive(ToSchema)]
+#[allow(dead_code, reason = "it is only described")]
+pub(crate) struct ServerSentEvent {
+    /// The Responses and Messages APIs name each event by its `type`.
+    event: Option<String>,
+    /// JSON, but for OpenAI's closing `[DONE]`.
+    data: String,
 }
 
 /// A server-sent event of JSON.

@@ -11,23 +11,28 @@ use hilt_protocol::openai::chat::{
 };
 use hilt_protocol::openai::tools::{ChatToolCall, FunctionCall, FunctionDelta, ToolCallDelta, ToolType};
 use hilt_protocol::openai::{Envelope, ErrorBody};
+use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::AppState;
-use crate::http::JsonRequest;
 use crate::http::openai::{self, OpenAiError, Responder};
+use crate::http::{JsonRequest, ServerSentEvent};
 use crate::pipeline::{Delta, Part, Prompt};
 
+#[derive(OpenApi)]
+#[openapi(components(schemas(Envelope<ChatChunkChoice>)))]
+struct Chunks;
+
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
-    OpenApiRouter::new().routes(routes!(create_chat_completion))
+    OpenApiRouter::with_openapi(Chunks::openapi()).routes(routes!(create_chat_completion))
 }
 
 /// Generate the assistant's next turn.
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI",
     request_body(content = ChatRequest, example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})), responses(
-    (status = 200, description = "The reply, or its chunks", content(
-        (Envelope<ChatChoice> = "application/json"), (Envelope<ChatChunkChoice> = "text/event-stream"))),
+    (status = 200, description = "The reply, or events that each hold an `Envelope_ChatChunkChoice`", content(
+        (Envelope<ChatChoice> = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = "4XX", description = "The request is at fault", body = ErrorBody),
     (status = 500, description = "The engine failed", body = ErrorBody),
 ))]

@@ -10,8 +10,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::AppState;
-use crate::http::JsonRequest;
 use crate::http::openai::{self, OpenAiError, Responder};
+use crate::http::{JsonRequest, ServerSentEvent};
 use crate::pipeline::{Delta, Prompt, ReplyToken};
 use crate::text::Vocabulary;
 
@@ -24,8 +24,8 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
 /// Continue raw prompts.
 #[utoipa::path(post, path = "/v1/completions", tag = "OpenAI",
     request_body(content = CompletionRequest, example = json!({"prompt": "Once upon a time", "max_tokens": 32})), responses(
-    (status = 200, description = "The reply, or its chunks", content(
-        (Envelope<CompletionChoice> = "application/json"), (Envelope<CompletionChoice> = "text/event-stream"))),
+    (status = 200, description = "The reply, or events with chunks of the same shape", content(
+        (Envelope<CompletionChoice> = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = "4XX", description = "The request is at fault", body = ErrorBody),
     (status = 500, description = "The engine failed", body = ErrorBody),
 ))]

@@ -54,7 +54,6 @@ pub struct ResponseFields {
     #[schema(value_type = Option<Vec<Object>>)]
     pub tools: Option<Vec<Value>>,
     /// `none`, `auto`, `required`, one tool, or `allowed_tools`.
-    #[schema(value_type = Option<Object>)]
     pub tool_choice: Option<Value>,
     /// Whether a response may hold several calls. Default true.
     pub parallel_tool_calls: Option<bool>,

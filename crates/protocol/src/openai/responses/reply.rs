@@ -36,7 +36,6 @@ pub struct Response {
     /// Without those that were skipped.
     #[schema(value_type = Vec<Object>)]
     pub tools: Vec<Value>,
-    #[schema(value_type = Object)]
     pub tool_choice: Value,
     pub parallel_tool_calls: bool,
     pub max_output_tokens: Option<usize>,

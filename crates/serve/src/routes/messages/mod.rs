@@ -22,7 +22,7 @@ use utoipa_axum::routes;
 use self::writer::Writer;
 use crate::AppState;
 use crate::http::anthropic::AnthropicError;
-use crate::http::{JsonRequest, named_event, named_events, openai};
+use crate::http::{JsonRequest, ServerSentEvent, named_event, named_events, openai};
 use crate::pipeline::Prompt;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
@@ -43,7 +43,7 @@ pub(super) fn task(state: Arc<AppState>) -> BoxFuture<'static, ()> {
 #[utoipa::path(post, path = "/v1/messages", tag = "Anthropic",
     request_body(content = MessageRequest, example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})), responses(
     (status = 200, description = "The message, or its events", content(
-        (Message = "application/json"), (Object = "text/event-stream"))),
+        (Message = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = "4XX", description = "The request is at fault", body = AnthropicErrorBody),
     (status = 500, description = "The engine failed", body = AnthropicErrorBody),
 ))]

@@ -21,7 +21,7 @@ use utoipa_axum::routes;
 use self::turn::Turn;
 use crate::AppState;
 use crate::http::openai::OpenAiError;
-use crate::http::{JsonRequest, named_events};
+use crate::http::{JsonRequest, ServerSentEvent, named_events};
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new()
@@ -39,7 +39,7 @@ pub(super) fn task(state: Arc<AppState>) -> BoxFuture<'static, ()> {
 #[utoipa::path(post, path = "/v1/responses", tag = "OpenAI",
     request_body(content = ResponseRequest, example = json!({"input": "Hello!", "max_output_tokens": 64})), responses(
     (status = 200, description = "The response, or its events", content(
-        (responses::Response = "application/json"), (Object = "text/event-stream"))),
+        (responses::Response = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = "4XX", description = "The request is at fault", body = ErrorBody),
     (status = "5XX", description = "The engine or the store failed", body = ErrorBody),
 ))]

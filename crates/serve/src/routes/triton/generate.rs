@@ -16,7 +16,7 @@ use tokio::sync::watch;
 
 use super::{TritonError, VERSION};
 use crate::AppState;
-use crate::http::{event, openai};
+use crate::http::{ServerSentEvent, event, openai};
 use crate::pipeline::{Finish, Prompt, Reply};
 use crate::telemetry::{RequestPerfMetrics, monotonic};
 
@@ -50,7 +50,7 @@ pub(super) async fn generate(
 /// Continue a text as a stream, each event of which has the whole text so far.
 #[utoipa::path(post, path = "/v2/models/{name}/generate_stream", tag = "Triton", params(("name" = String, Path, example = "tensorrt_llm")),
     request_body(content = GenerateRequest, example = json!({"text_input": "Once upon a time", "max_tokens": 32})), responses(
-    (status = 200, description = "The events", body = GenerateResponse, content_type = "text/event-stream"),
+    (status = 200, description = "Events that each hold a `GenerateResponse`", body = ServerSentEvent, content_type = "text/event-stream"),
     (status = "4XX", description = "The request is at fault", body = TritonErrorBody),
     (status = 500, description = "The engine failed", body = TritonErrorBody),
 ))]
