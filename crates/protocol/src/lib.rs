@@ -12,6 +12,7 @@ mod error;
 pub mod json;
 pub mod openai;
 pub mod reply;
+mod shape;
 #[doc(hidden)]
 pub mod tokenize;
 #[doc(hidden)]

@@ -16,7 +16,9 @@ CHAT = "/v1/chat/completions"
 TIMEOUT_S = 2
 STALL_S = 12
 WORDS = "the a river stone light engine cache quick seven blue naïve 日本 🦀 <|im_end|> and of walks".split()
-HUGE = json.dumps({"messages": [{"role": "user", "content": "word " * 2**20}]}).encode()
+# The rarer clients ask for this priority, which gets them past a full queue.
+URGENT = 0.9
+HUGE = json.dumps({"priority": URGENT, "messages": [{"role": "user", "content": "word " * 2**20}]}).encode()
 
 
 @dataclass
@@ -43,7 +45,7 @@ def work(rng: random.Random, stream: bool) -> tuple[str, dict[str, Any], str]:
     """A path, a body, and what a whole reply to it must contain."""
     text = "Shared opening words. " * rng.choice([0, 12]) + " ".join(rng.choices(WORDS, k=rng.randint(1, 30)))
     tokens, messages = rng.randint(1, 24), [{"role": "user", "content": text}]
-    shared = {"stream": stream, "max_tokens": tokens, "priority": rng.choice([0.1, 0.5, 0.5, 0.9])}
+    shared = {"stream": stream, "max_tokens": tokens, "priority": rng.choices([0.1, 0.5, URGENT], [20, 79, 1])[0]}
     tool = {"name": "f", "parameters": {"properties": {"a": {"enum": [rng.randint(0, 9)]}}, "required": ["a"]}}
     extras: list[dict[str, Any]] = [
         {},
@@ -106,8 +108,8 @@ def vanishing(connection: Connection, result: Result, rng: random.Random) -> Non
 
 def stalled_reader(connection: Connection, result: Result, rng: random.Random) -> None:
     """Asks for far more than the buffers hold, and reads only the headers until the server should have given up."""
-    body = {"prompt": "Go " * 30, "echo": True, "logprobs": 20, "max_tokens": 8000, "ignore_eos": True}
-    post(connection, result, "/v1/completions", {**body, "stream": True})
+    body = {"prompt": "Go " * 120, "echo": True, "logprobs": 20, "max_tokens": 8000, "ignore_eos": True}
+    post(connection, result, "/v1/completions", {**body, "stream": True, "priority": URGENT})
     response = answer(connection, result, 200)
     if response.status == 200:
         # Once its first event has begun it has left the queue.
@@ -148,13 +150,13 @@ def huge_prompt(connection: Connection, result: Result, rng: random.Random) -> N
 
 Client = Callable[[Connection, Result, random.Random], None]
 SHARES: dict[Client, float] = {
-    good: 70,
+    good: 72.7,
     slow_reader: 6,
     vanishing: 10,
-    stalled_reader: 3,
+    stalled_reader: 0.1,
     stalled_sender: 1,
-    wrong: 9.5,
-    huge_prompt: 0.5,
+    wrong: 10,
+    huge_prompt: 0.2,
 }
 
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::handoff::{DisaggregatedParams, KvTransferParams};
@@ -45,6 +47,7 @@ pub struct GenerationOptions {
     pub best_of: Option<usize>,
     /// Makes sampling repeatable.
     #[schema(value_type = Option<i64>)]
+    #[serde(default, deserialize_with = "seed")]
     pub seed: Option<i128>,
     /// 0 is greedy. Default 1.
     #[schema(minimum = 0)]
@@ -116,6 +119,14 @@ pub struct StreamOptions {
     pub include_usage: Option<bool>,
     /// Whether every chunk gives the usage so far, as well.
     pub continuous_usage_stats: Option<bool>,
+}
+
+/// Clients send both signed and unsigned ones.
+fn seed<'de, D: Deserializer<'de>>(source: D) -> Result<Option<i128>, D::Error> {
+    let Some(given) = Option::<Value>::deserialize(source)? else { return Ok(None) };
+    let text = given.to_string();
+    let digits = text.trim_matches('"').trim_end_matches(".0");
+    digits.parse().map(Some).map_err(|_| D::Error::custom("expected a whole number of 64 bits"))
 }
 
 impl FromBody for GenerationOptions {

@@ -1,4 +1,4 @@
-//! `null` means absent, in every field that the OpenAPI document gives a request.
+//! Requests as clients really spell them: `null` for absent, numbers in quotes, and any content type.
 
 use reqwest::Method;
 use serde_json::{Map, Value, json};
@@ -69,5 +69,25 @@ async fn a_request_padded_with_nulls_and_sent_as_a_form_gives_the_same_work() {
         assert_eq!(status, 200, "{path}: {reply}");
         let [.., clean, padded] = &fake.requests()[..] else { panic!("{path} did not generate") };
         assert_eq!(clean, padded, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn numbers_and_booleans_may_be_in_quotes_and_whole_numbers_may_have_a_point() {
+    let (server, fake) = hilt_testkit::TestServer::fake(&[]).await;
+    let clean = json!({"prompt": "é \"10.0\"", "max_tokens": 10, "seed": -7, "top_p": 0.5, "ignore_eos": true, "stop_token_ids": [20]});
+    let quoted =
+        json!({"max_tokens": "10", "seed": "-7", "top_p": "0.5", "ignore_eos": "true", "stop_token_ids": ["20"]});
+    let pointed = json!({"max_tokens": 10.0, "seed": -7.0, "stop_token_ids": ["20.00"]});
+    server.ok(COMPLETIONS, &clean).await;
+    for body in [quoted, pointed].map(|spelled| crate::support::with(clean.clone(), spelled)) {
+        for text in [format!("{body}"), format!("{body:#}")] {
+            let (status, reply) = server.send(server.request(Method::POST, COMPLETIONS).body(text)).await;
+            assert_eq!((status, fake.requests().last()), (200, fake.requests().first()), "{reply}");
+        }
+    }
+    for wrong in [json!(10.5), json!(1e20), json!("1,\"n\":2"), json!("1e"), json!("true"), json!("")] {
+        let reply = server.post(COMPLETIONS, &completion(json!({"max_tokens": wrong}))).await.1;
+        assert!(reply["error"]["message"].as_str().unwrap().ends_with("expected a whole number, 0 or more"), "{reply}");
     }
 }
