@@ -25,7 +25,7 @@ Usage: cargo xtask COMMAND
   cuda setup      Install the CUDA toolchain into .cuda
   cuda test       Check the CUDA kernels, on a simulator
   bench           Run the Criterion benchmarks, kernels and front_end
-  bench NAME      Run one of those; or perplexity, priority, probes, scale_out, speculation or store on the CPU; or
+  bench NAME      Run one of those; or perplexity, priority, probes, refusals, scale_out, speculation or store on the CPU; or
                   gpu_host or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
@@ -35,8 +35,8 @@ fn main() -> anyhow::Result<()> {
         args @ ["serve" | "check", ..] => hilt(args),
         [
             "bench",
-            name @ ("perplexity" | "priority" | "probes" | "scale_out" | "speculation" | "store" | "gpu_accuracy"
-            | "gpu_speed"),
+            name @ ("perplexity" | "priority" | "probes" | "refusals" | "scale_out" | "speculation" | "store"
+            | "gpu_accuracy" | "gpu_speed"),
             args @ ..,
         ] => bench(name, args),
         ["bench", name @ ("kernels" | "front_end"), args @ ..] => criterion(&["--bench", name], args),

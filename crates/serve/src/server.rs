@@ -8,7 +8,7 @@ use anyhow::anyhow;
 use axum::Router;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use utoipa::openapi::{Info, OpenApi, Paths};
+use utoipa::openapi::{Info, OpenApi, Paths, Tag};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::config::Settings;
@@ -65,7 +65,9 @@ impl Server {
             () = listener.serve(door::loading(), std::future::pending()) => unreachable!("it serves until it is dropped"),
         };
 
-        let about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
+        let mut about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
+        // Swagger UI shows these first.
+        about.tags = Some(["OpenAI", "Anthropic", "Triton"].map(Tag::new).into());
         let routes = registry.routes.iter().fold(OpenApiRouter::with_openapi(about), |all, route| all.merge(route()));
         let (routes, mut openapi) = routes.split_for_parts();
         if settings.access.api_key.is_some() {

@@ -71,7 +71,7 @@ def test_a_real_reply_streams_moves_the_charts_and_can_be_stopped(visit, url, mo
             lambda route: route.continue_(post_data={**route.request.post_data_json, "ignore_eos": True}),
         )
         say(page, "Tell me about it.")
-        for chart in [r"Output[1-9]", r"Requests1 running", r"KV cache(0\.)?[1-9]"]:
+        for chart in [r"Outputpeak [1-9]", r"1 running", r"[1-9]% in use"]:
             expect(page.locator("#charts")).to_contain_text(re.compile(chart))
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".timings").last).to_contain_text("stopped")

@@ -23,10 +23,16 @@ class Chart {
     this.series = labels.map((label, index) => {
       const line = svg.appendChild(document.createElementNS(SVG, "polyline"));
       line.classList.add(`series-${index}`);
-      return { label, line, legend: make("span", `series-${index}`) };
+      return { label, line, legend: make("span", `latest series-${index}`) };
     });
-    this.tip = svg.appendChild(document.createElementNS(SVG, "title"));
-    const caption = make("figcaption", "", make("strong", "", title), ...this.series.map(({ legend }) => legend));
+    this.peak = make("span", "peak");
+    const caption = make(
+      "figcaption",
+      "",
+      make("strong", "", title),
+      this.peak,
+      ...this.series.map(({ legend }) => legend),
+    );
     parent.append(make("figure", "", caption, svg));
   }
 
@@ -37,8 +43,9 @@ class Chart {
    */
   add(now, values) {
     this.#samples = [...this.#samples.filter(({ at }) => now - at <= SPAN_MS), { at: now, values }];
-    const top = Math.max(1, ...this.#samples.flatMap((sample) => sample.values));
-    this.tip.textContent = `The top is ${round(top)}`;
+    const peak = Math.max(...this.#samples.flatMap((sample) => sample.values));
+    const top = peak || 1;
+    this.peak.textContent = `peak ${round(peak)}`;
     for (const [index, { label, line, legend }] of this.series.entries()) {
       const points = this.#samples.map(({ at, values }) => [
         100 - (100 * (now - at)) / SPAN_MS,
