@@ -106,7 +106,7 @@ impl Trial {
             (Dtype::F32, Quantization::None, _) => 2e-3,
             _ => 8e-2,
         };
-        let (got, expected) = (self.run(device)?, self.run(&mut Reference::rounding_to(D::ACTIVATIONS))?);
+        let (got, expected) = (self.run(device)?, self.run(&mut Reference::rounding_like(device))?);
         let outputs = |trace: &Trace| {
             [trace.outputs.clone(), vec![("logits", trace.picked.iter().flat_map(|picked| picked.logprob).collect())]]
                 .concat()

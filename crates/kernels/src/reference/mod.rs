@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 pub(crate) use self::pick::pick;
 use crate::quantize::Codebook;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Gate, Heads, KvLayout, MatrixSource, Picked, Routing,
-    Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, KvLayout, MatrixSource, Picked,
+    Routing, Write,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -17,15 +17,21 @@ use crate::{
 pub struct Reference {
     /// If set, weights and the results of operations are rounded to this.
     rounding: Option<Dtype>,
+    /// If set, layers with weights of this type round their inputs to it.
+    product: Option<Dtype>,
     batch: Batch,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
 }
 
 impl Reference {
-    /// One that rounds where a device with such activations must, so that the two stay close.
-    pub(crate) fn rounding_to(dtype: Dtype) -> Self {
-        Self { rounding: Some(dtype).filter(|&dtype| dtype != Dtype::F32), ..Self::default() }
+    /// One that rounds where `device` must, so that the two stay close.
+    pub(crate) fn rounding_like<D: Device>(device: &D) -> Self {
+        Self {
+            rounding: Some(D::ACTIVATIONS).filter(|&dtype| dtype != Dtype::F32),
+            product: Some(device.precision()).filter(|&dtype| dtype != D::ACTIVATIONS),
+            ..Self::default()
+        }
     }
 
     fn round(&self, rows: &mut [Vec<f32>]) {
@@ -39,11 +45,16 @@ pub struct Matrix {
     bias: Vec<f32>,
     gate: Option<Gate>,
     codebook: Option<Codebook>,
+    /// What inputs are rounded to, where there is no codebook.
+    inputs: Dtype,
 }
 
 impl Matrix {
     fn apply(&self, x: &[f32]) -> Vec<f32> {
-        let x = self.codebook.map_or_else(|| x.to_vec(), |codebook| quantize::inputs(codebook, x));
+        let x = match self.codebook {
+            Some(codebook) => quantize::inputs(codebook, x),
+            None => self.inputs.decode(&self.inputs.encode(x)),
+        };
         let y: Vec<f64> = self.rows.iter().zip(&self.bias).map(|(row, &bias)| dot(row, &x) + f64::from(bias)).collect();
         let (gates, ups) = y.split_at(y.len() / 2);
         match self.gate {
@@ -107,6 +118,7 @@ impl Device for Reference {
             bias: source.bias.map_or_else(|| vec![0.0; source.rows], <[f32]>::to_vec),
             gate: source.gate,
             codebook,
+            inputs: self.product.filter(|&dtype| source.format == Format::Float(dtype)).unwrap_or(Dtype::F32),
         })
     }
 
