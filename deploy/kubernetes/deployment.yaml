@@ -10,6 +10,9 @@ data:
     serve_graceful_shutdown_timeout_s: 120
     health_config:
       probe_timeout_s: 30
+    # The default is for a machine with more memory than this pod.
+    limits_config:
+      max_buffered_mib: 512
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -76,10 +76,26 @@ fn a_fault_is_known_by_its_line_and_no_password_is_shown() {
         ("health_config: 5", "line 2 (health_config): expected keys"),
         ("serve_drain_delay_s: soon", "expected a number"),
         ("return_perf_metrics: maybe", "expected true or false"),
+        ("health_config:\n  exit_grace_s: 0", "line 3: health_config.exit_grace_s must be above 0"),
+        ("limits_config:\n  max_n: 1\n  max_json_depth: 200", "line 4: limits_config.max_json_depth must be at most"),
+        ("serve_drain_delay_s: .nan", "line 2"),
+        ("serve_drain_delay_s: 1e18", "line 2: serve_drain_delay_s must be under a century"),
+        ("kv_cache_config:\n  free_gpu_memory_fraction: 90", "line 3: free_gpu_memory_fraction must be between"),
+        ("allowed_origins:\n  - app.example", "line 2: the allowed origin `app.example`"),
+        ("otlp_traces_endpoint: ftp://collector", "line 2: the OTLP endpoint"),
+        ("speculative_config:\n  decoding_type: Eagle", "line 3 (decoding_type): speculative_config.decoding_type is"),
+        ("cache_transceiver_config: {}\ninternal_request_auth_key: hunter2", "line 3: internal_request_auth_key must"),
+        ("prometheus_metrics_config:\n  request_queue_time_buckets: [2, 1]", "line 3"),
     ] {
         let error = with_yaml(&format!("store: postgres://me:hunter2@db/hilt\n{yaml}"), &[]).unwrap_err();
         assert!(error.contains(cause) && !error.contains("hunter2"), "{yaml}: {error}");
     }
+}
+
+#[test]
+fn a_bad_flag_is_not_blamed_on_the_line_that_it_beats() {
+    let error = with_yaml("store: sqlite://a.db", &["--store", "mysql://db"]).unwrap_err();
+    assert!(error.starts_with("--store must be"), "{error}");
 }
 
 #[test]

@@ -24,14 +24,22 @@ async fn each_holds_at_its_setting_and_names_itself_past_it() {
     let tools = |count| numbered(count).iter().map(|name| json!({"name": name, "type": "function"})).collect::<Value>();
     let turns = |count| vec![json!({"role": "user", "content": "a"}); count];
     let schema = |bytes: usize| json!({"type": "json", "schema": {"type": "object", "description": "a".repeat(bytes)}});
-    let cases: [(&str, [usize; 2], Sized); 16] = [
+    let long_tokens = |bytes: usize| "<|endoftext|>".chars().cycle().take(bytes).collect::<String>();
+    let cases: [(&str, [usize; 2], Sized); 19] = [
         ("max_body_mib: 1", [(1 << 20) - 50, 1 << 20], (COMPLETIONS, &|n| completion(json!({"x": "a".repeat(n)})))),
         ("max_json_depth: 9", [9, 10], (COMPLETIONS, &|n| completion(json!({"x": nested(n)})))),
         ("max_json_values: 50", [47, 48], (COMPLETIONS, &|n| completion(json!({"x": vec![",,"; n]})))),
         (
-            "max_echoed_scores: 60",
+            "max_scores: 66",
             [10, 11],
             (COMPLETIONS, &|n| json!({"prompt": vec![1; n], "echo": true, "logprobs": 2, "n": 2})),
+        ),
+        ("max_scores: 20", [5, 6], (CHAT, &|n| chat(json!({"logprobs": true, "top_logprobs": 3, "n": n})))),
+        ("max_prompt_mib: 1", [1 << 20, (1 << 20) + 1], ("/tokenize", &|n| json!({"prompt": long_tokens(n)}))),
+        (
+            "max_prompt_mib: 1",
+            [1000, 1 << 20],
+            (CHAT, &|n| json!({"messages": [{"role": "user", "content": " ".repeat(n)}]})),
         ),
         (
             "max_json_values: 50",
@@ -77,6 +85,17 @@ async fn each_holds_at_its_setting_and_names_itself_past_it() {
             "{setting}: {reply}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_scored_reply_with_no_max_tokens_ends_at_its_share_of_the_scores() {
+    let (server, fake) = fake_with_yaml("limits_config: {max_scores: 40}").await;
+    let messages = json!([{"role": "user", "content": "Hi"}]);
+    let reply = server.ok(CHAT, &json!({"messages": messages, "logprobs": true, "top_logprobs": 4, "n": 2})).await;
+    assert_eq!(reply["usage"]["completion_tokens"], 8);
+    assert_eq!(reply["choices"][1]["finish_reason"], "length");
+    server.ok(CHAT, &json!({"messages": messages, "max_tokens": 41})).await;
+    assert_eq!(fake.requests().last().unwrap().max_tokens, 41);
 }
 
 #[tokio::test]

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use anyhow::{Context, ensure};
 use axum::http::{HeaderValue, Uri};
 use serde::Deserialize;
+
+use super::Fault;
 
 /// Who may use the server.
 #[derive(Clone, Debug)]
@@ -26,21 +27,22 @@ impl fmt::Debug for Secret {
 }
 
 impl AccessSettings {
-    pub(super) fn resolve(api_key: Option<Secret>, origins: &[String]) -> anyhow::Result<Self> {
+    pub(super) fn resolve(api_key: Option<Secret>, origins: &[String]) -> Result<Self, Fault> {
         let is_sendable = |Secret(key): &Secret| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(
-            api_key.as_ref().is_none_or(is_sendable),
-            "the API key must be visible ASCII with no spaces, and not be empty"
-        );
+        if !api_key.as_ref().is_none_or(is_sendable) {
+            return Err(Fault::new(
+                "HILT_API_KEY",
+                "the API key must be visible ASCII with no spaces, and not be empty",
+            ));
+        }
         let origin = |given: &String| {
             let origin = if given == "*" { Some(given.clone()) } else { as_browsers_spell_it(given) };
-            origin.and_then(|origin| origin.parse().ok()).with_context(|| {
-                format!(
-                    "the allowed origin `{given}` must be `*`, or like https://app.example or http://localhost:3000"
-                )
+            origin.and_then(|origin| origin.parse().ok()).ok_or_else(|| {
+                let rule = "must be `*`, or like https://app.example or http://localhost:3000";
+                Fault::new("allowed_origins", format!("the allowed origin `{given}` {rule}"))
             })
         };
-        Ok(Self { api_key, allowed_origins: origins.iter().map(origin).collect::<anyhow::Result<_>>()? })
+        Ok(Self { api_key, allowed_origins: origins.iter().map(origin).collect::<Result<_, _>>()? })
     }
 }
 

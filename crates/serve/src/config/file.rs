@@ -3,8 +3,6 @@
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use hilt_executor::model::read_text;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -70,18 +68,15 @@ pub(super) struct KvCacheConfig {
 }
 
 impl ConfigFile {
-    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
-        let text = read_text(path)?;
-        let parse = || {
-            // Read twice: as a tree to judge the keys, then as types so that a bad value is known by its line.
-            let Some(tree) = yaml::parse::<Option<Map<String, Value>>>(&text)? else { return Ok(Self::default()) };
-            SpeculativeConfig::check_method(tree.get("speculative_config"))?;
-            let ignored = keys::judge(&tree).map_err(|(key, cause)| yaml::blame_key(&text, &key, &cause))?;
-            if !ignored.is_empty() {
-                tracing::warn!("{}: these keys have no effect in Hilt: {}", path.display(), ignored.join(", "));
-            }
-            yaml::parse(&text)
-        };
-        parse().with_context(|| path.display().to_string())
+    /// `path` is for warnings.
+    pub(super) fn parse(text: &str, path: &Path) -> anyhow::Result<Self> {
+        // Read twice: as a tree to judge the keys, then as types so that a bad value is known by its line.
+        let Some(tree) = yaml::parse::<Option<Map<String, Value>>>(text)? else { return Ok(Self::default()) };
+        let judged = SpeculativeConfig::check_method(tree.get("speculative_config")).and_then(|()| keys::judge(&tree));
+        let ignored = judged.map_err(|fault| yaml::blame(text, fault))?;
+        if !ignored.is_empty() {
+            tracing::warn!("{}: these keys have no effect in Hilt: {}", path.display(), ignored.join(", "));
+        }
+        yaml::parse(text)
     }
 }

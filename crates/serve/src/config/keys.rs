@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use super::Fault;
+
 /// What becomes of a key.
 #[derive(Clone, Copy)]
 enum Handling {
@@ -47,8 +49,9 @@ const KEYS: &[(Handling, &[&str])] = &[
             "limits_config.max_tools",
             "limits_config.max_schema_kib",
             "limits_config.max_template_steps",
+            "limits_config.max_prompt_mib",
             "limits_config.max_counted_tokens",
-            "limits_config.max_echoed_scores",
+            "limits_config.max_scores",
             "limits_config.max_history_mib",
             "limits_config.max_queue_length",
             "limits_config.max_connections",
@@ -153,13 +156,13 @@ const KEYS: &[(Handling, &[&str])] = &[
     (Handling::Only("null"), &["lora_config", "kv_cache_config.max_attention_window"]),
 ];
 
-/// Gives the keys that have no effect. A failure is the dotted key at fault, and the cause.
-pub(super) fn judge(tree: &Map<String, Value>) -> Result<Vec<String>, (String, String)> {
+/// Gives the keys that have no effect.
+pub(super) fn judge(tree: &Map<String, Value>) -> Result<Vec<String>, Fault> {
     let mut ignored = Vec::new();
     judge_section("", tree, &mut ignored).map(|()| ignored)
 }
 
-fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<String>) -> Result<(), (String, String)> {
+fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<String>) -> Result<(), Fault> {
     let known = || KEYS.iter().flat_map(|&(handling, names)| names.iter().map(move |&name| (handling, name)));
     for (name, value) in tree {
         let key = format!("{prefix}{name}");
@@ -194,7 +197,7 @@ fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<Stri
                 format!("`{key}: {value}` is not supported; remove it or set it to {allowed}")
             }
         };
-        return Err((key, cause));
+        return Err(Fault::new(&key, cause));
     }
     Ok(())
 }

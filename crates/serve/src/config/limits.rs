@@ -3,10 +3,9 @@
 use std::num::{NonZeroU8, NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
-use anyhow::ensure;
 use serde::Deserialize;
 
-use super::positive_seconds;
+use super::fault::{Fault, positive_seconds};
 
 /// serde_json stops at 128 levels, and Hilt wraps what it stores in a few more.
 const DEEPEST_JSON: u8 = 120;
@@ -30,10 +29,12 @@ pub(crate) struct LimitSettings {
     pub(crate) max_schema_bytes: usize,
     /// Real templates take about 100 steps for each message.
     pub(crate) max_template_steps: u64,
+    /// A prompt of long tokens can fit the context, and still take gigabytes to tokenize.
+    pub(crate) max_prompt_bytes: usize,
     /// For text that is only counted or is to be truncated, and so need not fit the context.
     pub(crate) max_counted_tokens: usize,
-    /// Echoed tokens and their listed rivals, over all of a request's choices.
-    pub(crate) max_echoed_scores: usize,
+    /// Tokens that are echoed or scored, and their listed rivals, over all of a request's choices.
+    pub(crate) max_scores: usize,
     /// The stored turns that a response continues. Images count, though they take no tokens.
     pub(crate) max_history_bytes: usize,
     /// Choices in flight, beyond the engine's slots.
@@ -60,8 +61,9 @@ pub(super) struct LimitsConfig {
     max_tools: Option<NonZeroU32>,
     max_schema_kib: Option<NonZeroU32>,
     max_template_steps: Option<NonZeroU64>,
+    max_prompt_mib: Option<NonZeroU32>,
     max_counted_tokens: Option<NonZeroU32>,
-    max_echoed_scores: Option<NonZeroU32>,
+    max_scores: Option<NonZeroU32>,
     max_history_mib: Option<NonZeroU32>,
     max_queue_length: Option<u32>,
     max_connections: Option<NonZeroU32>,
@@ -71,10 +73,11 @@ pub(super) struct LimitsConfig {
 }
 
 impl LimitsConfig {
-    pub(super) fn settings(self) -> anyhow::Result<LimitSettings> {
+    pub(super) fn settings(self) -> Result<LimitSettings, Fault> {
         let count = |given: Option<NonZeroU32>, default: usize| given.map_or(default, |count| count.get() as usize);
         let max_json_depth = self.max_json_depth.map_or(100, NonZeroU8::get);
-        ensure!(max_json_depth <= DEEPEST_JSON, "limits_config.max_json_depth must be at most {DEEPEST_JSON}");
+        let rule = format!("must be at most {DEEPEST_JSON}");
+        Fault::unless(max_json_depth <= DEEPEST_JSON, "limits_config.max_json_depth", rule)?;
         Ok(LimitSettings {
             max_body_bytes: count(self.max_body_mib, 32) << 20,
             max_batch_body_bytes: count(self.max_batch_body_mib, 256) << 20,
@@ -88,8 +91,9 @@ impl LimitsConfig {
             max_tools: count(self.max_tools, 1024),
             max_schema_bytes: count(self.max_schema_kib, 512) << 10,
             max_template_steps: self.max_template_steps.map_or(10_000_000, NonZeroU64::get),
+            max_prompt_bytes: count(self.max_prompt_mib, 8) << 20,
             max_counted_tokens: count(self.max_counted_tokens, 500_000),
-            max_echoed_scores: count(self.max_echoed_scores, 4_000_000),
+            max_scores: count(self.max_scores, 4_000_000),
             max_history_bytes: count(self.max_history_mib, 128) << 20,
             max_queue_length: self.max_queue_length.unwrap_or(4096) as usize,
             max_connections: count(self.max_connections, 16_384),

@@ -3,6 +3,7 @@
 mod access;
 mod cli;
 mod env;
+mod fault;
 mod file;
 mod graphs;
 mod health;
@@ -19,10 +20,10 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
 use clap::Parser;
 use hilt_executor::EngineConfig;
 use hilt_executor::kernels::{Dtype, Quantization};
+use hilt_executor::model::read_text;
 
 pub(crate) use self::access::{AccessSettings, Secret};
 pub(crate) use self::cli::LogFormat;
@@ -30,6 +31,7 @@ pub(crate) use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser
 use self::cli::{KvCacheDtype, WeightType};
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;
+use self::fault::{Fault, seconds};
 use self::file::ConfigFile;
 pub(crate) use self::health::HealthSettings;
 pub(crate) use self::limits::LimitSettings;
@@ -38,6 +40,8 @@ pub(crate) use self::store::{StoreLocation, StoreSettings};
 pub(crate) use self::telemetry::Bounds;
 pub use self::telemetry::{Otlp, TelemetrySettings};
 pub(crate) use self::transceiver::TransceiverSettings;
+
+const FREE_GPU_MEMORY: &str = "kv_cache_config.free_gpu_memory_fraction";
 
 /// Everything that a server is told, with the defaults filled in.
 #[derive(Clone, Debug)]
@@ -114,13 +118,27 @@ impl Settings {
     /// A flag beats the file, and the file beats the default.
     pub(crate) fn resolve(flags: ServeFlags, environment: Environment) -> anyhow::Result<Self> {
         flags.upstream.check()?;
-        let file = flags.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
-        let with_file = flags.config.as_ref().map(|path| format!("with {}", path.display()));
-        Self::combine(flags, file, environment)
-            .map_err(|error| with_file.into_iter().fold(error, anyhow::Error::context))
+        let Some(path) = flags.config.clone() else {
+            return Ok(Self::combine(flags, ConfigFile::default(), environment)?);
+        };
+        let text = read_text(&path)?;
+        let file = ConfigFile::parse(&text, &path).map_err(|error| error.context(path.display().to_string()))?;
+        let beaten = [
+            ("allowed_origins", !flags.allowed_origins.is_empty()),
+            ("internal_request_auth_key", environment.internal_request_auth_key.is_some()),
+            (FREE_GPU_MEMORY, flags.free_gpu_memory_fraction.is_some()),
+            ("otlp_traces_endpoint", flags.otlp_traces_endpoint.is_some()),
+            ("store", flags.store.is_some()),
+        ];
+        Self::combine(flags, file, environment).map_err(|fault| {
+            match yaml::line_of(&text, &fault.key).filter(|_| !beaten.contains(&(&fault.key, true))) {
+                Some(line) => anyhow::anyhow!("{}: line {line}: {fault}", path.display()),
+                None => fault.into(),
+            }
+        })
     }
 
-    fn combine(flags: ServeFlags, file: ConfigFile, environment: Environment) -> anyhow::Result<Self> {
+    fn combine(flags: ServeFlags, file: ConfigFile, environment: Environment) -> Result<Self, Fault> {
         let kv = file.kv_cache_config.unwrap_or_default();
         let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
         let speculation = file.speculative_config.map_or(Ok(None), SpeculativeConfig::ngram)?;
@@ -157,18 +175,17 @@ impl Settings {
         };
         let (engine, gpu_engine) = (engine(EngineConfig::default()), engine(EngineConfig::for_gpu()));
         let free_gpu_memory_fraction = flags.free_gpu_memory_fraction.or(kv.free_gpu_memory_fraction);
-        ensure!(
-            free_gpu_memory_fraction.is_none_or(|share| share > 0.0 && share < 1.0),
-            "free_gpu_memory_fraction must be between 0 and 1"
-        );
+        if free_gpu_memory_fraction.is_some_and(|share| !(share > 0.0 && share < 1.0)) {
+            return Err(Fault::new(FREE_GPU_MEMORY, "free_gpu_memory_fraction must be between 0 and 1"));
+        }
 
         // This respects affinity masks and cgroup quotas.
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         // At least two, so that one long prompt does not hold up every other.
         let automatic_workers = NonZeroUsize::new((cores.get() / 4).clamp(2, 16)).expect("clamped above zero");
         let workers = flags.num_postprocess_workers.or(file.num_postprocess_workers).unwrap_or(0);
-        let shutdown_timeout = file.serve_graceful_shutdown_timeout_s.map(Duration::try_from_secs_f64).transpose();
-        let drain_delay = Duration::try_from_secs_f64(file.serve_drain_delay_s.unwrap_or(0.0));
+        let shutdown_timeout =
+            file.serve_graceful_shutdown_timeout_s.map(|given| seconds("serve_graceful_shutdown_timeout_s", given));
         let key = environment.internal_request_auth_key.clone().or(file.internal_request_auth_key);
         let api_key = flags.api_key.map(Secret).or(environment.api_key.clone());
         let origins = if flags.allowed_origins.is_empty() {
@@ -198,20 +215,13 @@ impl Settings {
             free_gpu_memory_fraction,
             max_graph_batch: file.cuda_graph_config.0,
             keep_alive: Duration::from_secs(15),
-            drain_delay: drain_delay.context("serve_drain_delay_s")?,
+            drain_delay: seconds("serve_drain_delay_s", file.serve_drain_delay_s.unwrap_or(0.0))?,
             transceiver: file.cache_transceiver_config.map(|config| config.settings(key)).transpose()?,
-            shutdown_timeout: shutdown_timeout.context("serve_graceful_shutdown_timeout_s")?,
+            shutdown_timeout: shutdown_timeout.transpose()?,
             health: file.health_config.unwrap_or_default().settings()?,
             store: file.store_config.unwrap_or_default().settings(flags.store.or(file.store), &environment)?,
             telemetry,
             environment,
         })
     }
-}
-
-/// A time of up to a century, which can be added to any clock.
-fn positive_seconds(key: &str, seconds: f64) -> anyhow::Result<Duration> {
-    ensure!(seconds > 0.0, "{key} must be above 0");
-    ensure!(seconds < 3.2e9, "{key} must be under a century");
-    Ok(Duration::from_secs_f64(seconds))
 }

@@ -1,10 +1,9 @@
 //! `scheduler_config`.
 
-use std::time::Duration;
-
-use anyhow::{Context, ensure};
 use hilt_executor::QueuePolicy;
 use serde::Deserialize;
+
+use super::fault::{Fault, seconds};
 
 #[derive(Default, Deserialize)]
 pub(super) struct SchedulerConfig {
@@ -28,11 +27,11 @@ enum Eviction {
 }
 
 impl SchedulerConfig {
-    pub(super) fn policy(self) -> anyhow::Result<QueuePolicy> {
+    pub(super) fn policy(self) -> Result<QueuePolicy, Fault> {
         const MAX_WAIT: &str = "scheduler_config.waiting_queue_max_wait_s";
-        let max_wait = self.waiting_queue_max_wait_s.map(Duration::try_from_secs_f64).transpose().context(MAX_WAIT)?;
+        let max_wait = self.waiting_queue_max_wait_s.map(|given| seconds(MAX_WAIT, given)).transpose()?;
         if self.waiting_queue_policy != Some(Order::Priority) {
-            ensure!(max_wait.is_none(), "{MAX_WAIT} needs `waiting_queue_policy: priority`");
+            Fault::unless(max_wait.is_none(), MAX_WAIT, "needs `waiting_queue_policy: priority`")?;
             return Ok(QueuePolicy::Fcfs);
         }
         Ok(QueuePolicy::Priority {

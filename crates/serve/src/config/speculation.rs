@@ -2,10 +2,11 @@
 
 use std::num::NonZeroU8;
 
-use anyhow::{Context, ensure};
 use hilt_executor::NGram;
 use serde::Deserialize;
 use serde_json::Value;
+
+use super::Fault;
 
 #[derive(Deserialize)]
 pub(super) struct SpeculativeConfig {
@@ -18,26 +19,24 @@ pub(super) struct SpeculativeConfig {
 
 impl SpeculativeConfig {
     /// Comes before the keys are judged, since those of another method would only be called unknown.
-    pub(super) fn check_method(section: Option<&Value>) -> anyhow::Result<()> {
+    pub(super) fn check_method(section: Option<&Value>) -> Result<(), Fault> {
         let Some(section) = section.and_then(Value::as_object).filter(|keys| !keys.is_empty()) else { return Ok(()) };
         let method = section.get("decoding_type").and_then(Value::as_str).unwrap_or("missing");
-        ensure!(
-            method.eq_ignore_ascii_case("NGram"),
-            "speculative_config.decoding_type is {method}, and only NGram is supported"
-        );
-        Ok(())
+        let rule = format!("is {method}, and only NGram is supported");
+        Fault::unless(method.eq_ignore_ascii_case("NGram"), "speculative_config.decoding_type", rule)
     }
 
     /// An empty section asks for none.
-    pub(super) fn ngram(self) -> anyhow::Result<Option<NGram>> {
+    pub(super) fn ngram(self) -> Result<Option<NGram>, Fault> {
         if self.decoding_type.is_none() {
             return Ok(None);
         }
         if self.is_public_pool == Some(true) {
             tracing::warn!("is_public_pool has no effect: a request drafts from its own tokens alone");
         }
+        let missing = || Fault::new("speculative_config", "speculative_config needs max_draft_len");
         Ok(Some(NGram {
-            max_draft_len: self.max_draft_len.context("speculative_config needs max_draft_len")?.get().into(),
+            max_draft_len: self.max_draft_len.ok_or_else(missing)?.get().into(),
             max_matching_ngram_size: self.max_matching_ngram_size.map_or(2, |size| size.get().into()),
             is_use_oldest: self.is_use_oldest.unwrap_or(true),
         }))

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use axum::http::Uri;
 use serde::Deserialize;
 
+use super::Fault;
 use super::env::OtelEnvironment;
 
 /// What is measured, and where it goes.
@@ -36,7 +37,7 @@ pub enum Otlp {
 
 impl Otlp {
     /// `configured` is the flag or the key, which beats the variables.
-    pub(super) fn resolve(configured: Option<String>, otel: &OtelEnvironment) -> anyhow::Result<Option<Self>> {
+    pub(super) fn resolve(configured: Option<String>, otel: &OtelEnvironment) -> Result<Option<Self>, Fault> {
         let specific = configured.filter(|endpoint| !endpoint.is_empty()).or(otel.traces_endpoint.clone());
         let Some(given) = specific.as_ref().or(otel.endpoint.as_ref()).filter(|_| !otel.is_disabled) else {
             return Ok(None);
@@ -47,12 +48,20 @@ impl Otlp {
             address => format!("{}://{address}", if otel.is_insecure { "http" } else { "https" }),
         };
         let uri = endpoint.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let Some(uri) = uri else { bail!("the OTLP endpoint `{given}` is not an http or https URL") };
+        let Some(uri) = uri else {
+            return Err(Fault::new(
+                "otlp_traces_endpoint",
+                format!("the OTLP endpoint `{given}` is not an http or https URL"),
+            ));
+        };
         Ok(Some(match otel.protocol.as_deref() {
             None | Some("grpc") => Self::Grpc(endpoint),
             Some("http/protobuf") if specific.is_some() && uri.path() != "/" => Self::Http(endpoint),
             Some("http/protobuf") => Self::Http(format!("{}/v1/traces", endpoint.trim_end_matches('/'))),
-            Some(other) => bail!("the OTLP protocol `{other}` is not supported; use grpc or http/protobuf"),
+            Some(other) => {
+                let cause = format!("the OTLP protocol `{other}` is not supported; use grpc or http/protobuf");
+                return Err(Fault::new("OTEL_EXPORTER_OTLP_PROTOCOL", cause));
+            }
         }))
     }
 }

@@ -3,11 +3,10 @@
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
 use axum::http::uri::Authority;
 use serde::Deserialize;
 
-use super::Secret;
+use super::{Fault, Secret};
 
 /// A shorter key could be guessed from any ticket, which clients see.
 const MIN_KEY_BYTES: usize = 16;
@@ -34,13 +33,15 @@ pub(super) struct TransceiverConfig {
 }
 
 impl TransceiverConfig {
-    pub(super) fn settings(self, key: Option<Secret>) -> anyhow::Result<TransceiverSettings> {
-        let key =
-            key.context("cache_transceiver_config needs internal_request_auth_key, or HILT_INTERNAL_REQUEST_AUTH_KEY")?;
-        ensure!(key.0.len() >= MIN_KEY_BYTES, "internal_request_auth_key must have at least {MIN_KEY_BYTES} bytes");
+    pub(super) fn settings(self, key: Option<Secret>) -> Result<TransceiverSettings, Fault> {
+        let missing = "cache_transceiver_config needs internal_request_auth_key, or HILT_INTERNAL_REQUEST_AUTH_KEY";
+        let key = key.ok_or_else(|| Fault::new("cache_transceiver_config", missing))?;
+        let rule = format!("must have at least {MIN_KEY_BYTES} bytes");
+        Fault::unless(key.0.len() >= MIN_KEY_BYTES, "internal_request_auth_key", rule)?;
         if let Some(address) = &self.advertise_address {
             let has_port = address.parse::<Authority>().is_ok_and(|authority| authority.port_u16().is_some());
-            ensure!(has_port, "cache_transceiver_config.advertise_address must be HOST:PORT, not `{address}`");
+            let rule = format!("must be HOST:PORT, not `{address}`");
+            Fault::unless(has_port, "cache_transceiver_config.advertise_address", rule)?;
         }
         Ok(TransceiverSettings {
             key,

@@ -3,6 +3,8 @@
 use anyhow::anyhow;
 use serde::de::DeserializeOwned;
 
+use super::Fault;
+
 /// Reads a document. Where a number or a boolean is wanted it may be in quotes, as templating tools write them.
 pub(super) fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
     let mut text = text.to_owned();
@@ -29,15 +31,23 @@ fn quoted_scalar(text: &str) -> Option<&str> {
     (is_boolean || scalar.trim().parse::<f64>().is_ok()).then_some(scalar)
 }
 
-/// For a fault in the key at this dotted path.
-pub(super) fn blame_key(text: &str, path: &str, cause: &str) -> anyhow::Error {
+/// For a fault in a key itself, which may come from how its line is typed.
+pub(super) fn blame(text: &str, fault: Fault) -> anyhow::Error {
+    match line_of(text, &fault.key) {
+        Some(number) => explain(text, number, None, &fault.to_string()),
+        None => fault.into(),
+    }
+}
+
+/// The number of the line that has the key at this dotted path.
+pub(super) fn line_of(text: &str, path: &str) -> Option<usize> {
     let has_key = |line: &str, name: &str| {
         let code = line.split('#').next().unwrap_or_default();
         code.split(['{', ','])
             .any(|entry| entry.split(':').next().is_some_and(|key| key.trim().trim_matches(['"', '\'']) == name.trim()))
     };
     let find = |from: usize, name| Some(from + text.lines().skip(from).position(|line| has_key(line, name))?);
-    path.split('.').try_fold(0, find).map_or_else(|| anyhow!("{cause}"), |index| explain(text, index + 1, None, cause))
+    path.split('.').try_fold(0, find).map(|index| index + 1)
 }
 
 fn explain(text: &str, number: usize, column: Option<usize>, cause: &str) -> anyhow::Error {

@@ -9,6 +9,7 @@ mod plan;
 mod pool;
 mod prompt;
 mod reply;
+mod scores;
 mod watchdog;
 
 use std::num::NonZeroUsize;
@@ -20,13 +21,14 @@ use hilt_executor::{Class, Executor, Iteration, Limits, Refusal, Request, Status
 use hilt_protocol::ApiError;
 pub use hilt_protocol::reply::Part;
 
-use self::admission::{Admission, at_most};
+use self::admission::Admission;
 use self::choice::{Choice, Rules};
 pub use self::job::{Job, Prompt, StopConditions};
 use self::plan::Plan;
 use self::pool::{Lane, TextPool};
 use self::prompt::{Bound, Echo, Encoded, Encoding, explain};
 pub use self::reply::{Delta, Finish, Reply, ReplyToken, Usage};
+use self::scores::ScoreBudget;
 use self::watchdog::Watchdog;
 use crate::config::Settings;
 use crate::grammar::{self, Compiler};
@@ -97,20 +99,13 @@ impl Pipeline {
         let (text, shared_rules) = (Arc::clone(&self.text), Arc::clone(&rules));
         let prepare = move || {
             // Raw prompts share one plan, whose grammar may be large.
-            let (mut raw_plan, mut echoed_scores) = (None, 0);
+            let mut raw_plan = None;
+            let mut scores = ScoreBudget::new(how.limits.max_scores, choices);
             let prompts = std::mem::take(&mut job.prompts).into_iter().map(|prompt| {
                 let prompt = text.encode(prompt, how)?;
-                let request = request(&job, &prompt, &shared_rules);
-                limits.admit(&request).map_err(|refusal| explain(refusal, prompt.conversation.is_some()))?;
-                echoed_scores +=
-                    usize::from(job.echo) * prompt.tokens.len() * job.choices * (1 + job.logprobs.unwrap_or(0));
-                at_most(
-                    "echo",
-                    "the tokens times n times (logprobs + 1)",
-                    echoed_scores,
-                    how.limits.max_echoed_scores,
-                    "max_echoed_scores",
-                )?;
+                let mut request = request(&job, &prompt, &shared_rules);
+                let room = limits.admit(&request).map_err(|refusal| explain(refusal, prompt.conversation.is_some()))?;
+                scores.spend(&job, &mut request, room)?;
                 let plan = match (&prompt.conversation, &raw_plan) {
                     (Some(_), _) => Plan::new(&job, &prompt, &text)?,
                     (None, Some(plan)) => Plan::clone(plan),

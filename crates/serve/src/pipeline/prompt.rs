@@ -49,13 +49,15 @@ impl ModelText {
         let (Bound::Context(limit) | Bound::Counting(limit)) = how.bound;
         let past_bound = || match how.bound {
             Bound::Context(_) => too_long(is_chat, limit, &format!("more than {limit}")),
-            Bound::Counting(_) => {
-                let error = ApiError::invalid(field(is_chat), format!("more than {limit} tokens are not tokenized"));
-                ApiError { kind: ErrorKind::ContextLength, ..error.past("max_counted_tokens") }
-            }
+            Bound::Counting(_) => not_tokenized(is_chat, &format!("{limit} tokens"), "max_counted_tokens"),
         };
-        let check_length =
-            |texts: &[&str]| if self.tokenizer.is_far_above(limit, texts)? { Err(past_bound()) } else { Ok(()) };
+        let check_length = |texts: &[&str]| {
+            let max_bytes = how.limits.max_prompt_bytes;
+            if texts.iter().map(|text| text.len()).sum::<usize>() > max_bytes {
+                return Err(not_tokenized(is_chat, &format!("{} MiB", max_bytes >> 20), "max_prompt_mib"));
+            }
+            if self.tokenizer.is_far_above(limit, texts)? { Err(past_bound()) } else { Ok(()) }
+        };
         let (mut text, mut source) = (None, None);
         let (mut tokens, add_special_tokens) = match prompt {
             Prompt::Chat { conversation, add_special_tokens } => {
@@ -136,6 +138,12 @@ fn too_long(is_chat: bool, limit: usize, size: &str) -> ApiError {
          which leaves no room for a reply. Please reduce the length of the {field}."
     );
     ApiError { param: Some(field.into()), ..ApiError::new(ErrorKind::ContextLength, message) }
+}
+
+/// Its kind makes agents shorten their history.
+fn not_tokenized(is_chat: bool, most: &str, key: &str) -> ApiError {
+    let error = ApiError::invalid(field(is_chat), format!("more than {most} are not tokenized"));
+    ApiError { kind: ErrorKind::ContextLength, ..error.past(key) }
 }
 
 fn field(is_chat: bool) -> &'static str {
