@@ -14,8 +14,11 @@ const LAYERS: usize = 32;
 
 type Buffer = <Cpu as Device>::Buffer;
 
+/// With the default kernels, or those that `HILT_TEST_KERNELS` names.
 fn cpu() -> Cpu {
-    Cpu::new(Isa::available()[0], std::thread::available_parallelism().unwrap()).unwrap()
+    let only = std::env::var("HILT_TEST_KERNELS").ok();
+    let isa = Isa::all().into_iter().find(|isa| only.as_ref().is_none_or(|name| name == isa.name()));
+    Cpu::new(isa.expect("this processor has those kernels"), std::thread::available_parallelism().unwrap()).unwrap()
 }
 
 fn matrix(

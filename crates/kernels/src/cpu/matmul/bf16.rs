@@ -4,14 +4,15 @@
 
 use std::ops::Range;
 
-use half::bf16;
-
 use super::Kernel;
 use super::job::{Job, Prefetch};
-use crate::cpu::matrix::Shape;
+use crate::cpu::matrix::{CHUNK, Shape};
 use crate::cpu::memory::{Buffer, cast, cast_mut};
 use crate::cpu::simd::{Bf16Dot, Simd, vectorized};
-use crate::cpu::tile::with_height;
+use crate::cpu::tile::{unrolled, with_height};
+
+/// The words of a chunk of inputs.
+const WORDS: usize = CHUNK / 2;
 
 pub(super) struct Bf16s<D> {
     pub(super) dot: D,
@@ -31,14 +32,16 @@ impl<D: Bf16Dot> Kernel for Bf16s<D> {
         0
     }
 
-    /// A tile is `[two inputs][row]`, with the first input in a word's low half.
+    /// A tile is `[chunk][row][WORDS]`.
     fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
-        let (tile, round) = (cast_mut::<_, u32>(tile), |x: f32| u32::from(bf16::from_f32(x).to_bits()));
-        for (nth, &row) in rows.iter().enumerate() {
-            for (word, &[first, second]) in tile[nth..].iter_mut().step_by(rows.len()).zip(x.row(row).as_chunks().0) {
-                *word = round(first) | round(second) << 16;
+        let tile = cast_mut::<_, u32>(tile).as_chunks_mut::<WORDS>().0;
+        vectorized!(self.dot, {
+            for (offset, &row) in rows.iter().enumerate() {
+                for (to, from) in tile[offset..].iter_mut().step_by(rows.len()).zip(x.row(row).as_chunks().0) {
+                    *to = self.dot.narrow(from);
+                }
             }
-        }
+        });
     }
 
     fn multiply(&self, job: &Job<'_>, mut panels: Range<usize>, _: &mut [f32]) {
@@ -68,21 +71,24 @@ impl<D: Bf16Dot> Bf16s<D> {
         prefetch: Prefetch,
     ) -> usize {
         let (dot, simd, len) = (self.dot, self.dot.floats(), self.row_len());
-        let x = cast::<_, u32>(job.packed)[row * len..][..R * len].as_chunks::<R>().0;
+        let x = cast::<_, u32>(job.packed)[row * len..][..R * len].as_chunks::<WORDS>().0.as_chunks::<R>().0;
         let weights = cast::<_, u32>(job.bytes(panel, P));
         vectorized!(dot, {
             let (mut sums, mut prefetch) = ([[[simd.splat(0.0); 2]; R]; P], prefetch);
-            for (index, x) in x.iter().enumerate() {
-                if P == 1 {
-                    prefetch.advance(simd);
-                }
-                for (p, sums) in sums.iter_mut().enumerate() {
-                    // SAFETY: each of the `P` panels has two vectors for each of the `len` words of a row.
-                    let pair = unsafe { dot.load_two(weights.as_ptr().add((p * len + index) * 2 * D::Floats::LANES)) };
-                    for (sums, &x) in sums.iter_mut().zip(x) {
-                        *sums = [dot.dot(sums[0], pair[0], x), dot.dot(sums[1], pair[1], x)];
+            for (chunk, x) in x.iter().enumerate() {
+                unrolled!(for word in [0, 1, 2, 3, 4, 5, 6, 7] {
+                    if P == 1 {
+                        prefetch.advance(simd);
                     }
-                }
+                    for (p, sums) in sums.iter_mut().enumerate() {
+                        let at = (p * len + chunk * WORDS + word) * 2 * D::Floats::LANES;
+                        // SAFETY: each of the `P` panels has two vectors for each of the `len` words of a row.
+                        let pair = unsafe { dot.load_two(weights.as_ptr().add(at)) };
+                        for (sums, x) in sums.iter_mut().zip(x) {
+                            *sums = [dot.dot(sums[0], pair[0], x[word]), dot.dot(sums[1], pair[1], x[word])];
+                        }
+                    }
+                });
             }
             job.finish(simd, sums, row, panel);
         });
@@ -93,6 +99,8 @@ impl<D: Bf16Dot> Bf16s<D> {
 #[cfg(test)]
 mod tests {
     use std::array::from_fn;
+
+    use half::bf16;
 
     use super::*;
     use crate::cpu::matmul::Matmul;
@@ -113,6 +121,11 @@ mod tests {
 
         fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
             work()
+        }
+
+        fn narrow(self, values: &[f32; 16]) -> [u32; 8] {
+            let round = |at: usize| u32::from(bf16::from_f32(values[at]).to_bits());
+            from_fn(|word| round(2 * word) | round(2 * word + 1) << 16)
         }
 
         unsafe fn load_two(self, from: *const u32) -> [Self::Weights; 2] {

@@ -186,9 +186,9 @@ impl<D: Dot> Integers<D> {
         let weights = &weights[..P * panel_bytes];
         vectorized!(dot, {
             let (mut weights, mut prefetch, table) = (weights.as_ptr(), prefetch, self.table());
-            // These change once a group. Hidden from the compiler, they stay in memory and leave it the registers.
+            // These change once a group. Where registers are short, hiding them from the compiler keeps them in memory.
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
-            let sums = std::hint::black_box(&mut sums);
+            let sums = if D::ROOMY { &mut sums } else { std::hint::black_box(&mut sums) };
             for x in x {
                 for _ in 0..if P == 1 { Self::PREFETCHES } else { 0 } {
                     prefetch.advance(simd);
@@ -248,7 +248,7 @@ impl<D: Dot> Integers<D> {
         first: usize,
     ) {
         let dot = self.dot;
-        if L::SMALL {
+        if L::SMALL || D::ROOMY {
             unrolled!(for step in [first, first + 1] {
                 // SAFETY: the caller's promise.
                 let pair = unsafe { self.load_step::<L>(group, table, step) };

@@ -145,6 +145,7 @@ impl<const VNNI: bool> Avx512Dot<VNNI> {
 impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     const ROWS: usize = 6;
     const UNSIGNED: bool = true;
+    const ROOMY: bool = VNNI;
     type Floats = Avx512;
     type Words = __m512i;
 
@@ -203,7 +204,7 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     fn dot(self, sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
         unsafe {
             if VNNI {
-                _mm512_dpbusd_epi32(sums, weights, x)
+                _mm512_castps_si512(self.0.in_order(_mm512_castsi512_ps(_mm512_dpbusd_epi32(sums, weights, x))))
             } else {
                 _mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x))
             }
@@ -217,9 +218,8 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
 
     #[inline(always)]
     fn dot_wide(self, sums: __m512i, weights: [__m512i; 2], x: [__m512i; 2]) -> __m512i {
-        let start = if VNNI { sums } else { self.splat_word(0) };
-        let both = self.dot(self.dot(start, weights[0], x[0]), weights[1], x[1]);
-        if VNNI { both } else { unsafe { _mm512_add_epi32(sums, self.widen(both)) } }
+        let both = self.dot(self.dot(self.splat_word(0), weights[0], x[0]), weights[1], x[1]);
+        unsafe { _mm512_add_epi32(sums, self.widen(both)) }
     }
 
     #[inline(always)]
@@ -262,6 +262,11 @@ impl Bf16Dot for Avx512Bf16 {
     }
 
     #[inline(always)]
+    fn narrow(self, values: &[f32; 16]) -> [u32; 8] {
+        unsafe { std::mem::transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(self.0.read(values))) }
+    }
+
+    #[inline(always)]
     unsafe fn load_two(self, from: *const u32) -> [__m512i; 2] {
         const HIGH_HALVES: __mmask32 = 0xaaaa_aaaa;
         unsafe {
@@ -278,7 +283,7 @@ impl Bf16Dot for Avx512Bf16 {
         unsafe {
             let [weights, x] =
                 std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([weights, _mm512_set1_epi32(x.cast_signed())]);
-            _mm512_dpbf16_ps(sums, weights, x)
+            self.0.in_order(_mm512_dpbf16_ps(sums, weights, x))
         }
     }
 }

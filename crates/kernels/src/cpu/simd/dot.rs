@@ -9,6 +9,8 @@ pub(crate) trait Dot: Copy + Send + Sync {
     const ROWS: usize;
     /// Whether weights are unsigned bytes. Inputs are always signed.
     const UNSIGNED: bool;
+    /// Whether [`dot`](Self::dot) keeps whole 32-bit sums, and a tile's float sums fit in registers beside those.
+    const ROOMY: bool = false;
     type Floats: Simd;
     type Words: Copy;
 
@@ -61,6 +63,9 @@ pub(crate) trait Bf16Dot: Copy + Send + Sync {
 
     /// Runs `work` compiled for these instructions and those of [`Self::Floats`].
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
+
+    /// Rounds to nearest. Each word has two numbers, with the first in its low half.
+    fn narrow(self, values: &[f32; 16]) -> [u32; 8];
 
     /// Regroups two vectors of words: their low halves, then their high halves.
     ///
