@@ -1,5 +1,7 @@
 //! A conversation as no API in particular spells it. Chat formats render it to token ids.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
 /// Everything that decides a chat prompt, and the form of the reply to it.
@@ -12,14 +14,22 @@ pub struct Conversation {
     pub tools: Vec<Tool>,
     /// Whether it may or must call them.
     pub tool_choice: ToolChoice,
+    /// If set, it may call only the tools with these names. The prompt still describes all, so that it stays cached.
+    pub allowed_tools: Option<HashSet<String>>,
     /// Whether one reply may hold several calls.
     pub parallel_tool_calls: bool,
+    /// The most calls that one reply may hold.
+    pub max_tool_calls: Option<usize>,
     /// What the text of the reply must match.
     pub response_format: Option<ResponseFormat>,
+    /// Whether a JSON schema there is refused if part of it cannot be enforced. If not, that part is left out.
+    pub strict_format: bool,
     /// How hard a reasoning model should think.
     pub reasoning_effort: Option<ReasoningEffort>,
     /// Whether the prompt ends by opening the assistant's turn.
     pub add_generation_prompt: bool,
+    /// Whether the reply goes on from the end of the last message. This overrides `add_generation_prompt`.
+    pub continue_final_message: bool,
     /// Passed to templates that cite documents.
     pub documents: Option<Vec<Value>>,
     /// Variables that the client made up for the chat template, which is expected to read them.
@@ -33,10 +43,14 @@ impl Conversation {
             messages,
             tools: Vec::new(),
             tool_choice: ToolChoice::Auto,
+            allowed_tools: None,
             parallel_tool_calls: true,
+            max_tool_calls: None,
             response_format: None,
+            strict_format: true,
             reasoning_effort: None,
             add_generation_prompt: true,
+            continue_final_message: false,
             documents: None,
             template_kwargs: Map::new(),
         }
@@ -45,10 +59,19 @@ impl Conversation {
     /// The tools that the reply may call.
     pub fn callable_tools(&self) -> impl Iterator<Item = &Tool> {
         self.tools.iter().filter(|tool| match &self.tool_choice {
+            _ if self.max_tool_calls == Some(0) => false,
             ToolChoice::None => false,
-            ToolChoice::Auto | ToolChoice::Required => true,
+            ToolChoice::Auto | ToolChoice::Required => {
+                self.allowed_tools.as_ref().is_none_or(|allowed| allowed.contains(&tool.name))
+            }
             ToolChoice::Named(name) => tool.name == *name,
         })
+    }
+
+    /// The most calls that the reply may hold, if there is a limit.
+    pub fn call_limit(&self) -> Option<usize> {
+        let is_single = !self.parallel_tool_calls || matches!(self.tool_choice, ToolChoice::Named(_));
+        [self.max_tool_calls, is_single.then_some(1)].into_iter().flatten().min()
     }
 }
 

@@ -103,8 +103,6 @@ pub(super) fn lower(system: Option<&Value>, messages: &[InputMessage]) -> Result
         };
         lower_blocks(role, &message.content, &format!("messages[{index}].content"), &mut turns)?;
     }
-    let is_prefill = turns.messages.last().is_some_and(|last| last.role == Role::Assistant);
-    require("messages", !is_prefill, "the last one is the assistant's, and continuing a message is not supported")?;
     Ok(turns.messages)
 }
 

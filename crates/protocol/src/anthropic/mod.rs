@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 pub use self::content::{InputMessage, Speaker};
 pub use self::reply::{AnthropicErrorBody, ContentBlock, Message, MessageStopReason, MessageUsage, TokenCount};
 use crate::ApiError;
-use crate::conversation::{Conversation, ReasoningEffort, ResponseFormat};
+use crate::conversation::{Conversation, ReasoningEffort, ResponseFormat, Role};
 use crate::json::{Body, FromBody};
 use crate::openai::tools::{ChatToolChoice, FunctionDefinition, FunctionName, ToolList, ToolMode, lower_choice};
 use crate::openai::{GenerationOptions, Stop};
@@ -31,7 +31,7 @@ pub struct MessageRequest {
 /// The request fields that decide a prompt, which are all that `count_tokens` reads.
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct MessagePrompt {
-    /// The conversation so far. It does not end with the assistant.
+    /// The conversation so far. If it ends with the assistant, the reply continues that message.
     pub messages: Vec<InputMessage>,
     /// A string, or text blocks.
     #[schema(value_type = Option<Object>)]
@@ -156,6 +156,8 @@ impl TryFrom<MessagePrompt> for Conversation {
 
     fn try_from(prompt: MessagePrompt) -> Result<Self, ApiError> {
         let mut conversation = Self::new(content::lower(prompt.system.as_ref(), &prompt.messages)?);
+        conversation.continue_final_message =
+            conversation.messages.last().is_some_and(|last| last.role == Role::Assistant);
         let mut list = ToolList::default();
         for (index, tool) in prompt.tools.into_iter().flatten().enumerate() {
             let (MessageTool { r#type, name, description, input_schema, strict }, path) =

@@ -91,6 +91,9 @@ pub(crate) struct ServeFlags {
     /// How the model writes its reasoning [default: auto]
     #[arg(long, value_name = "NAME", alias = "reasoning_parser", help_heading = "Chat")]
     pub(super) reasoning_parser: Option<ReasoningParser>,
+    /// Where sampling defaults come from: auto reads the model's generation_config.json, trtllm does not [default: auto]
+    #[arg(long, value_name = "NAME", alias = "generation_config", help_heading = "Chat")]
+    pub(super) generation_config: Option<GenerationConfig>,
 
     /// The executor to run the model on: auto, cpu or cuda [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
@@ -176,6 +179,16 @@ pub(crate) enum ReasoningParser {
     DeepseekR1,
 }
 
+/// Where the sampling settings that a request leaves out come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, ValueEnum)]
+#[serde(try_from = "String")]
+pub(crate) enum GenerationConfig {
+    #[default]
+    Auto,
+    #[value(alias = "vllm")]
+    Trtllm,
+}
+
 /// The file takes the names that the flag takes.
 macro_rules! named_like_its_flag {
     ($($kind:ty),*) => {$(
@@ -189,7 +202,7 @@ macro_rules! named_like_its_flag {
         }
     )*};
 }
-named_like_its_flag!(WeightType, ToolParser, ReasoningParser);
+named_like_its_flag!(WeightType, ToolParser, ReasoningParser, GenerationConfig);
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub(crate) enum LogLevel {

@@ -27,7 +27,7 @@ use hilt_executor::model::read_text;
 
 pub(crate) use self::access::{AccessSettings, Secret};
 pub(crate) use self::cli::LogFormat;
-pub(crate) use self::cli::{Cli, Command, ReasoningParser, ServeFlags, ToolParser};
+pub(crate) use self::cli::{Cli, Command, GenerationConfig, ReasoningParser, ServeFlags, ToolParser};
 use self::cli::{KvCacheDtype, WeightType};
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;
@@ -61,6 +61,8 @@ pub struct Settings {
     pub(crate) tool_parser: ToolParser,
     /// How a template model writes its reasoning.
     pub(crate) reasoning_parser: ReasoningParser,
+    /// Where the sampling settings that a request leaves out come from.
+    pub(crate) generation_config: GenerationConfig,
     /// The address to listen on.
     pub host: String,
     /// The port to listen on; 0 picks a free one.
@@ -201,6 +203,7 @@ impl Settings {
             chat_template: flags.chat_template.or(file.chat_template),
             tool_parser: flags.tool_parser.or(file.tool_parser).unwrap_or_default(),
             reasoning_parser: flags.reasoning_parser.or(file.reasoning_parser).unwrap_or_default(),
+            generation_config: flags.generation_config.unwrap_or_default(),
             host: flags.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.or(file.port).unwrap_or(8000),
             access: AccessSettings::resolve(api_key, &origins)?,

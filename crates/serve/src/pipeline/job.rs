@@ -26,6 +26,8 @@ pub struct Job {
     pub stop: StopConditions,
     /// What the text after a raw prompt must match. A conversation has its own.
     pub raw_format: Option<ResponseFormat>,
+    /// Whether a JSON schema there is refused if part of it cannot be enforced. If not, that part is left out.
+    pub raw_format_is_strict: bool,
     /// After this many tokens of reasoning, the model is made to answer.
     pub thinking_budget: Option<usize>,
     /// Whether control tokens are left out of the text.
@@ -60,6 +62,7 @@ impl Job {
             max_tokens: None,
             stop: StopConditions::default(),
             raw_format: None,
+            raw_format_is_strict: true,
             thinking_budget: None,
             skip_control_tokens: true,
             logprobs: None,

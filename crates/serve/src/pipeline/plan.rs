@@ -51,7 +51,10 @@ impl Plan {
 
 /// Whether the model, left alone, could write what the client has ruled out.
 fn needs_grammar(conversation: &Conversation) -> bool {
-    let Conversation { tools, tool_choice, parallel_tool_calls, response_format, .. } = conversation;
-    let limits_calls = *tool_choice != ToolChoice::Auto || !parallel_tool_calls || tools.iter().any(|tool| tool.strict);
+    let Conversation { tools, tool_choice, allowed_tools, response_format, .. } = conversation;
+    let limits_calls = *tool_choice != ToolChoice::Auto
+        || allowed_tools.is_some()
+        || conversation.call_limit().is_some()
+        || tools.iter().any(|tool| tool.strict);
     response_format.is_some() || (limits_calls && !tools.is_empty())
 }

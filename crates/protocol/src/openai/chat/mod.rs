@@ -23,7 +23,6 @@ use crate::validate::{require, within};
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("functions", "use `tools` instead"),
     ("chat_template", "a request cannot bring its own template"),
-    ("continue_final_message", "continuing a message is not supported"),
     ("prompt_token_ids_b64", "use `prompt_token_ids` instead"),
     ("audio", "only text can be generated"),
     ("web_search_options", "there are no hosted tools"),
@@ -58,6 +57,8 @@ pub struct ChatPrompt {
     pub response_format: Option<FormatSpec>,
     /// Whether the prompt ends by opening the assistant's turn. Default true.
     pub add_generation_prompt: Option<bool>,
+    /// Whether the reply goes on from the end of the last message, in place of opening a new turn. Default false.
+    pub continue_final_message: Option<bool>,
     /// Whether to add the tokenizer's BOS if the template did not. Default false.
     pub add_special_tokens: Option<bool>,
     /// Passed to templates that cite documents.
@@ -133,7 +134,9 @@ impl TryFrom<ChatPrompt> for Conversation {
             reasoning_effort: prompt.reasoning_effort,
             add_generation_prompt: prompt.add_generation_prompt.unwrap_or(true),
             documents: prompt.documents,
+            continue_final_message: prompt.continue_final_message.unwrap_or(false),
             template_kwargs: prompt.chat_template_kwargs.unwrap_or_default(),
+            ..Self::new(Vec::new())
         })
     }
 }

@@ -1,7 +1,7 @@
 //! The replies that a conversation allows, in a template model's markup.
 
 use hilt_protocol::ApiError;
-use hilt_protocol::conversation::{Conversation, Tool, ToolChoice};
+use hilt_protocol::conversation::{Conversation, Tool};
 use serde_json::{Value, json};
 
 use super::think::GAP;
@@ -37,7 +37,7 @@ impl Markup {
                 answers.push(text);
             }
         }
-        if let Some(syntax) = self.syntax.filter(|_| conversation.tool_choice != ToolChoice::None) {
+        if let Some(syntax) = self.syntax.filter(|_| conversation.callable_tools().next().is_some()) {
             answers.push(calls(syntax, conversation, preamble.as_deref(), builder)?);
         }
 
@@ -65,8 +65,11 @@ fn calls(
     let opener = syntax.wrappers()[0];
     let (open, close, line) = (builder.marker(opener), builder.marker(TOOL_CALL_END), literal("\n"));
     let first = preamble.map_or_else(|| open.clone(), |text| builder.until(text, opener));
-    let is_parallel = conversation.parallel_tool_calls && !matches!(conversation.tool_choice, ToolChoice::Named(_));
-    let more = |call: String| if is_parallel { format!("({call})*") } else { String::new() };
+    let more = |call: String| match conversation.call_limit() {
+        None => format!("({call})*"),
+        Some(0 | 1) => String::new(),
+        Some(limit) => format!("({call}){{0,{}}}", (limit - 1).min(1 << 20)),
+    };
     Ok(match syntax {
         CallSyntax::Hermes | CallSyntax::Qwen3Coder => {
             let rest = format!("{line} {call} {line} {close}");
