@@ -120,3 +120,54 @@ async fn an_effort_of_none_turns_thinking_off() {
         assert_eq!(crate::support::last_prompt(&server, &fake).await, prompt);
     }
 }
+
+#[tokio::test]
+async fn a_call_in_reasoning_that_never_closes_is_a_call() {
+    let call = "<tool_call>\n{\"name\": \"ping\", \"arguments\": {}}\n</tool_call>";
+    let called = |reasoning: &str| json!({"reasoning": reasoning, "calls": [["ping", "{}"]], "finish": "tool_calls"});
+    for (server, fake) in servers().await {
+        let body = chat(json!({"tools": tools()}));
+        for (reply, expected) in [
+            (format!("<think>Try it.\n\n{call}"), called("Try it.")),
+            (format!("<think>Use <tool_call> tags.\n{call}"), called("Use <tool_call> tags.")),
+            ("<think>Use <tool_call> tags.".into(), json!({"reasoning": "Use <tool_call> tags.", "finish": "stop"})),
+        ] {
+            assert_eq!(parsed(&server, &fake, &reply, &body).await, expected, "{reply}");
+        }
+
+        // Reasoning that is cut short might have gone on to think better of it.
+        let draft = server.encode(&format!("<think>{call} Or")).await;
+        let cut = chat(json!({"tools": tools(), "max_tokens": draft.len()}));
+        fake.script([Step::Emit(draft)]);
+        assert_eq!(turn(&server, &cut).await, json!({"reasoning": format!("{call} Or"), "finish": "length"}));
+
+        let constrained = chat(json!({"tools": tools(), "tool_choice": "required"}));
+        for (reply, expected) in [
+            (format!("<think>Try it.\n{call}"), true),
+            (format!("<think>Try it.\n{call}\n{call}"), true),
+            (format!("<think>Use <tool_call> as in\n{call}\nNow.</think>\n\n{call}"), true),
+            (format!("<think>Try it.\n{}", call.replace("ping", "other")), false),
+        ] {
+            assert_eq!(allows(&server, &fake, &constrained, &reply).await, expected, "{reply}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn mistrals_tags_are_found_in_the_template_or_the_tokenizer() {
+    let folder = Folder::of("llama3");
+    folder.add_control_tokens(&["[THINK]", "[/THINK]"]);
+    let template = "{# [THINK] #}{{ messages[0].content }}";
+    for args in [&[folder.arg()][..], &["--chat-template", template], &["--reasoning-parser", "mistral"]] {
+        let (server, fake) = TestServer::fake(args).await;
+        let expected = json!({"reasoning": "A <think>", "content": "B", "finish": "stop"});
+        assert_eq!(parsed(&server, &fake, "[THINK]A <think>[/THINK]B", &chat(json!({}))).await, expected);
+        let body = chat(json!({"response_format": {"type": "json_object"}}));
+        assert!(allows(&server, &fake, &body, "[THINK]A[/THINK]{}").await);
+
+        fake.script([Step::Emit(server.encode("[THINK]A long thought").await)]);
+        let format = json!({"type": "regex", "regex": "B"});
+        let cut = turn(&server, &chat(json!({"thinking_token_budget": 1, "response_format": format}))).await;
+        assert_eq!(cut, json!({"reasoning": "A", "content": "B", "finish": "stop"}));
+    }
+}

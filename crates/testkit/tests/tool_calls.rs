@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 use crate::support::{CHAT, Folder, allows, chat, parsed, raw_stream, saying, snapshot, tools, turn, with};
 
 /// A model's way with calls. `NAME` and `ARGS` stand for a call's name and arguments.
-struct Syntax {
-    template: &'static str,
+pub(crate) struct Syntax {
+    pub(crate) template: &'static str,
     control_tokens: &'static [&'static str],
     /// `weather` for Oslo, then that and `ping`.
     replies: [&'static str; 2],
 }
 
-const HERMES: Syntax = Syntax {
+pub(crate) const HERMES: Syntax = Syntax {
     template: "<tool_call>\n{\"name\": \"NAME\", \"arguments\": ARGS}\n</tool_call>",
     control_tokens: &[],
     replies: [
@@ -23,7 +23,7 @@ const HERMES: Syntax = Syntax {
     ],
 };
 const HERMES_CONTROL: Syntax = Syntax { control_tokens: &["<tool_call>", "</tool_call>"], ..HERMES };
-const CODER: Syntax = Syntax {
+pub(crate) const CODER: Syntax = Syntax {
     template: "<tool_call>\n<function=NAME>ARGS",
     control_tokens: &[],
     replies: [
@@ -48,7 +48,7 @@ const MISTRAL_LIST: Syntax = Syntax {
         r#"[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "ping", "arguments": {}}]"#,
     ],
 };
-const MISTRAL_ARGS: Syntax = Syntax {
+pub(crate) const MISTRAL_ARGS: Syntax = Syntax {
     template: "[TOOL_CALLS]NAME[ARGS]ARGS",
     control_tokens: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
     replies: [
@@ -56,12 +56,12 @@ const MISTRAL_ARGS: Syntax = Syntax {
         r#"[TOOL_CALLS]weather[CALL_ID]abcdefgh1[ARGS]{"city": "Oslo"}[TOOL_CALLS]ping[ARGS]{}"#,
     ],
 };
-const ALL: [Syntax; 6] = [HERMES, HERMES_CONTROL, CODER, LLAMA, MISTRAL_LIST, MISTRAL_ARGS];
+pub(crate) const ALL: [Syntax; 6] = [HERMES, HERMES_CONTROL, CODER, LLAMA, MISTRAL_LIST, MISTRAL_ARGS];
 const OSLO: [&str; 2] = ["weather", r#"{"city": "Oslo"}"#];
 
 impl Syntax {
     /// A server that finds the syntax out from its template.
-    async fn serve(&self) -> (TestServer, FakeGenerator) {
+    pub(crate) async fn serve(&self) -> (TestServer, FakeGenerator) {
         let (before, after) = self.template.rsplit_once("ARGS").unwrap();
         let call =
             format!("{before}{{{{ c.function.arguments | tojson }}}}{after}").replace("NAME", "{{ c.function.name }}");
@@ -286,15 +286,6 @@ async fn a_random_model_makes_valid_calls_in_every_syntax() {
 }
 
 #[tokio::test]
-async fn a_loose_tools_odd_schema_refuses_no_request() {
-    let (server, fake) = HERMES.serve().await;
-    let tools =
-        json!([{"function": {"name": "weather", "parameters": {"properties": {"city": {"$ref": "#/nowhere"}}}}}]);
-    let body = chat(json!({"tools": tools, "parallel_tool_calls": false}));
-    assert!(allows(&server, &fake, &body, HERMES.replies[0]).await);
-}
-
-#[tokio::test]
 async fn stop_strings_spare_calls_and_each_choice_counts_its_own() {
     let (server, fake) = HERMES.serve().await;
     let reply = format!("Os{}", HERMES.replies[1]);
@@ -313,20 +304,5 @@ async fn a_forced_call_that_is_cut_short_leaks_no_marker() {
     for max_tokens in 1..60 {
         let cut = turn(&server, &asking(json!({"tool_choice": "required", "max_tokens": max_tokens}))).await;
         assert!(cut["content"].is_null(), "{cut}");
-    }
-}
-
-#[tokio::test]
-async fn a_schema_that_is_no_list_of_parameters_is_refused_if_strict_and_open_if_not() {
-    let (server, fake) = CODER.serve().await;
-    for parameters in
-        [json!({"properties": {"kids": {"items": {"$ref": "#"}}}}), json!({"$ref": "#/$defs/a", "$defs": {"a": {}}})]
-    {
-        let body = |strict| {
-            let tools = json!([{"function": {"name": "weather", "parameters": parameters, "strict": strict}}]);
-            chat(json!({"tools": tools, "tool_choice": "required"}))
-        };
-        assert_eq!(server.post(CHAT, &body(true)).await.0, 400);
-        assert!(allows(&server, &fake, &body(false), CODER.replies[0]).await);
     }
 }

@@ -177,6 +177,7 @@ pub(crate) enum ReasoningParser {
     Think,
     #[value(alias = "deepseek_r1")]
     DeepseekR1,
+    Mistral,
 }
 
 /// Where the sampling settings that a request leaves out come from.

@@ -8,8 +8,8 @@ use hilt_protocol::conversation::{Conversation, ResponseFormat, Tool, ToolChoice
 use hilt_protocol::reply::Part;
 use serde_json::{Map, json};
 
-use super::markup::{CallSyntax, Markup, Thinking};
-use super::{ChatFormat, HarmonyFormat, MakeParser};
+use super::markup::{CallSyntax, Markup, ThinkTags, Thinking};
+use super::{ChatFormat, Ending, HarmonyFormat, MakeParser};
 use crate::text::Tokenizer;
 
 const HARMONY_MARKERS: usize = 7;
@@ -24,7 +24,7 @@ const PIECES: [&str; 48] = [
 ];
 
 /// Token `b` is the byte `b`, and token `256 + i` is piece `i`.
-static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| {
+pub(crate) static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| {
     let bytes = (0..256).map(|byte| format!("<0x{byte:02X}>"));
     let vocab: Map<_, _> = bytes.chain(PIECES.map(String::from)).zip(0..).map(|(text, id)| (text, json!(id))).collect();
     let marker = |index: usize| {
@@ -55,13 +55,13 @@ fn conversation() -> Conversation {
 }
 
 /// The parts as they would be streamed, folded. Arguments must continue a call, and nothing may come between.
-fn parse(make: &MakeParser, tokens: &[u32]) -> Vec<Part> {
+fn parse(make: &MakeParser, tokens: &[u32], ending: Ending) -> Vec<Part> {
     let (mut parser, mut whole) = (make(false), Vec::new());
     for token in tokens.iter().map(Some).chain([None]) {
         let mut parts = Vec::new();
         match token {
             Some(&token) => parser.push(token, &mut parts),
-            None => parser.flush(&mut parts),
+            None => parser.flush(ending, &mut parts),
         }
         parts.into_iter().for_each(|part| part.append_to(&mut whole));
     }
@@ -73,7 +73,7 @@ fn parse(make: &MakeParser, tokens: &[u32]) -> Vec<Part> {
 pub fn harmony(input: &[u8]) {
     let format = HarmonyFormat::new(Arc::clone(&TOKENIZER), false).expect("it has the markers");
     let sound = tokens(&[132, 128, 135, 129, 138, 131, b'o', b'k']);
-    let parts = parse(&format.parser(&conversation(), &[]), &[tokens(input), sound].concat());
+    let parts = parse(&format.parser(&conversation(), &[]), &[tokens(input), sound].concat(), Ending::Finished);
 
     assert!(matches!(parts.last(), Some(Part::Text(text)) if text.ends_with("ok")), "{parts:?}");
     assert!(parts.iter().all(|part| !matches!(part, Part::ToolCall { name, .. } if name != "f")), "{parts:?}");
@@ -90,13 +90,18 @@ pub fn tool_calls(input: &[u8]) {
     let thinking = [Thinking::Never, Thinking::Optional, Thinking::Open][mode % 3];
     conversation.response_format = (mode & 1 == 1).then_some(ResponseFormat::JsonObject);
     conversation.tool_choice = if mode & 2 == 2 { ToolChoice::Required } else { ToolChoice::Auto };
-    let make = Markup { thinking, syntax }.parser(&conversation, Arc::clone(&TOKENIZER));
+    let make = Markup { thinking, think_tags: ThinkTags::THINK, syntax }.parser(&conversation, Arc::clone(&TOKENIZER));
 
+    let ending = if mode & 4 == 4 { Ending::Finished } else { Ending::CutShort };
     let tokens = tokens(input);
     let bytes = tokens.iter().flat_map(|&token| TOKENIZER.vocabulary().bytes(token));
-    let (parts, text) = (parse(&make, &tokens), Vec::from_iter(bytes.copied()));
+    let (parts, text) = (parse(&make, &tokens, ending), Vec::from_iter(bytes.copied()));
     let shown = String::from_utf8_lossy(&text);
-    assert_eq!(parts, parse(&make, &Vec::from_iter(text.iter().map(|&byte| byte.into()))), "{syntax:?}: {shown:?}");
+    assert_eq!(
+        parts,
+        parse(&make, &Vec::from_iter(text.iter().map(|&byte| byte.into())), ending),
+        "{syntax:?}: {shown:?}"
+    );
     assert!(
         parts.iter().all(|part| !matches!(part, Part::ToolCall { name, .. } if name.is_empty())),
         "{shown:?}: {parts:?}"

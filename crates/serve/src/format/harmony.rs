@@ -9,7 +9,7 @@ use hilt_protocol::conversation::Conversation;
 use hilt_protocol::reply::Part;
 
 use super::jinja::COMMON_KWARGS;
-use super::{ChatFormat, CheckLength, MakeParser, ReplyParser};
+use super::{ChatFormat, CheckLength, Ending, MakeParser, ReplyParser};
 use crate::grammar::{GrammarBuilder, TEXT, literal};
 use crate::text::Tokenizer;
 
@@ -78,10 +78,10 @@ impl ChatFormat for HarmonyFormat {
 
         let calls = conversation.callable_tools().map(|tool| {
             let to = literal(&format!(" to=functions.{}", tool.name));
-            let arguments = builder.arguments(conversation, tool)?;
-            Ok(format!(r#"({channel} "commentary" {to} | {to} {channel} "commentary") {json} {message} {arguments}"#))
+            let arguments = builder.arguments(conversation, tool, None);
+            format!(r#"({channel} "commentary" {to} | {to} {channel} "commentary") {json} {message} {arguments}"#)
         });
-        let calls = calls.collect::<Result<Vec<_>, ApiError>>()?;
+        let calls = calls.collect::<Vec<_>>();
         let mut endings = Vec::new();
         if !calls.is_empty() {
             // A preamble is text, which a forced call or a format rules out.
@@ -90,8 +90,7 @@ impl ChatFormat for HarmonyFormat {
             endings.push(format!("{preamble} {}", builder.choice(calls)));
         }
         if !conversation.tool_choice.is_forced() {
-            let text =
-                conversation.response_format.as_ref().map(|format| builder.response_format(format)).transpose()?;
+            let text = conversation.response_format.as_ref().map(|format| builder.response_format(format));
             endings.push(format!(r#"{channel} "final" {json} {message} {}"#, text.as_deref().unwrap_or(TEXT)));
         }
         Ok(format!("{} {}", aside("analysis"), builder.choice(endings)))
@@ -107,7 +106,7 @@ impl ReplyParser for Parser {
         self.push(token, parts);
     }
 
-    fn flush(&mut self, parts: &mut Vec<Part>) {
+    fn flush(&mut self, _: Ending, parts: &mut Vec<Part>) {
         self.flush(parts);
     }
 

@@ -45,13 +45,22 @@ pub(crate) type CheckLength<'a> = &'a dyn Fn(&[&str]) -> Result<(), ApiError>;
 /// Makes a parser for one reply, given whether control tokens are left out of its text.
 pub(crate) type MakeParser = Arc<dyn Fn(bool) -> Box<dyn ReplyParser> + Send + Sync>;
 
+/// How a reply came to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// The model ended it, so whatever it left open is as complete as it will be.
+    Finished,
+    /// Its length or a stop condition ended it.
+    CutShort,
+}
+
 /// Reads one reply as it is generated. It never fails, whatever the model writes.
 pub(crate) trait ReplyParser: Send {
     /// Appends the parts that this token completes.
     fn push(&mut self, token: u32, parts: &mut Vec<Part>);
 
     /// The reply is over: appends whatever was held back.
-    fn flush(&mut self, parts: &mut Vec<Part>);
+    fn flush(&mut self, ending: Ending, parts: &mut Vec<Part>);
 
     /// Whether the next token would be reasoning.
     fn is_reasoning(&self) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hilt_protocol::reply::Part;
 
-use super::ReplyParser;
+use super::{Ending, ReplyParser};
 use crate::text::{Detokenizer, Tokenizer};
 
 pub(crate) struct PlainParser {
@@ -21,7 +21,7 @@ impl ReplyParser for PlainParser {
         }
     }
 
-    fn flush(&mut self, parts: &mut Vec<Part>) {
+    fn flush(&mut self, _: Ending, parts: &mut Vec<Part>) {
         Part::Text(self.detokenizer.flush()).append_to(parts);
     }
 }

@@ -1,101 +1,94 @@
-//! Writing a grammar in llguidance's dialect of Lark.
+//! Describing a reply in llguidance's dialect of Lark.
 //!
-//! Methods give expressions to use in further rules. A client's schema or grammar is always a nested grammar of
-//! its own, so it cannot reach into the rules around it.
+//! Methods give expressions to use in further rules. What the client wrote is only recorded here, as a [`Part`],
+//! since translating it may be slow.
 
 use std::fmt::Write;
-use std::sync::Arc;
 
-use hilt_protocol::ApiError;
 use hilt_protocol::conversation::{Conversation, InputGrammar, ResponseFormat, Tool};
-use llguidance::api::GrammarWithLexer;
 use serde::Serialize;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
-use super::{ebnf, lark, pattern};
+use super::schema::{ArgumentTags, Strictness, Style};
+use super::{TEXT, literal};
 use crate::text::Tokenizer;
 
-/// A terminal for any text.
-pub(crate) const TEXT: &str = "TEXT";
-/// What may stand between JSON tokens: a space, or a line break and its indent. More lets a model stall for ever.
-const JSON_WHITESPACE: &str = r"\x20|\n{1,2}[\x20\t]{0,32}";
+const RESPONSE_FORMAT: &str = "response_format";
 
 pub(crate) struct GrammarBuilder<'a> {
     tokenizer: &'a Tokenizer,
+    /// Whether a response format's schema is refused if part of it cannot be enforced.
+    pub(crate) strict_format: bool,
+    /// Whether the marker that ends reasoning may be forced at any moment.
+    pub(crate) has_thinking_budget: bool,
     rules: String,
     names: usize,
-    nested: Vec<(GrammarWithLexer, Origin)>,
+    parts: Vec<Part>,
 }
 
+/// The replies that a request allows.
 pub(crate) struct Grammar {
-    /// All the rest, as text.
-    pub(super) source: Arc<str>,
-    pub(super) rules: GrammarWithLexer,
-    pub(super) nested: Vec<(GrammarWithLexer, Origin)>,
+    /// Equal for equal grammars.
+    pub(super) digest: [u8; 32],
+    /// The chat format's own rules. They use the rule [`part_rule`] of each part, and do not define it.
+    pub(super) rules: String,
+    pub(super) parts: Vec<Part>,
+}
+
+/// A schema or a grammar that the client wrote.
+#[derive(Serialize)]
+pub(super) struct Part {
+    /// The request field to blame.
+    pub(super) param: String,
+    pub(super) source: Source,
+    pub(super) strictness: Strictness,
+    /// How a schema's values are written.
+    pub(super) style: Style,
+    /// The size of `source`.
+    pub(super) bytes: usize,
+}
+
+#[derive(Serialize)]
+pub(super) enum Source {
+    Schema(Value),
+    /// The text that a custom tool takes as its one argument.
+    InputRegex(String),
+    InputLark(String),
+    /// The whole text of an answer.
+    Regex(String),
+    Lark(String),
+    Ebnf(String),
+}
+
+pub(super) fn part_rule(index: usize) -> String {
+    format!("part{index}")
 }
 
 impl Grammar {
     /// The request field to blame for the whole.
     pub(super) fn param(&self) -> &'static str {
-        if self.nested.iter().all(|(_, origin)| origin.param == "response_format") {
-            "response_format"
-        } else {
-            "tools"
-        }
+        let mut binding = self.parts.iter().filter(|part| part.strictness != Strictness::Advisory);
+        if binding.all(|part| part.param == RESPONSE_FORMAT) { RESPONSE_FORMAT } else { "tools" }
     }
-}
-
-/// Where a nested grammar came from, and how seriously to take it.
-#[derive(Clone, Serialize)]
-pub(crate) struct Origin {
-    /// The request field to blame.
-    pub(super) param: String,
-    /// Whether a schema's keywords that cannot be enforced are passed over.
-    lenient: bool,
-    /// The schema to use if this one does not compile. Without one, that is the client's error.
-    pub(super) fallback: Option<Value>,
-}
-
-impl Origin {
-    /// A tool's schema binds if the tool is strict, and guides if not. It may be given up only if, besides, the
-    /// client forced no call: then the grammar is there for some other reason.
-    pub(crate) fn tool(conversation: &Conversation, name: &str, fallback: Value) -> Self {
-        let index = conversation.tools.iter().position(|tool| tool.name == name).unwrap_or_default();
-        let lenient = !conversation.tools[index].strict;
-        let fallback = (lenient && !conversation.tool_choice.is_forced()).then_some(fallback);
-        let part = if conversation.tools[index].input_grammar.is_some() { "format" } else { "function.parameters" };
-        Self { param: format!("tools[{index}].{part}"), lenient, fallback }
-    }
-
-    pub(crate) fn refuse(&self, cause: &str) -> Result<(), ApiError> {
-        if self.lenient { Ok(()) } else { Err(ApiError::invalid(&self.param, cause)) }
-    }
-}
-
-fn input_pattern(tool: &Tool, origin: &Origin) -> Result<Option<String>, ApiError> {
-    let pattern = tool.input_grammar.as_ref().map(|grammar| match grammar {
-        InputGrammar::Lark(source) => lark::to_regex(source).map_err(|cause| ApiError::invalid(&origin.param, cause)),
-        InputGrammar::Regex(pattern) => {
-            let bare = pattern.strip_prefix('^').unwrap_or(pattern);
-            Ok(bare.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(bare).to_owned())
-        }
-    });
-    pattern.transpose()
-}
-
-/// Exactly this text.
-pub(crate) fn literal(text: &str) -> String {
-    Value::from(text).to_string().replace('\x7f', "\\u007f")
 }
 
 impl<'a> GrammarBuilder<'a> {
     pub(crate) fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, rules: format!("{TEXT}: /(?s:.*)/\n"), names: 0, nested: Vec::new() }
+        Self {
+            tokenizer,
+            strict_format: true,
+            has_thinking_budget: false,
+            rules: String::new(),
+            names: 0,
+            parts: Vec::new(),
+        }
     }
 
     pub(crate) fn finish(self, start: &str) -> Grammar {
-        let (rules, nested) = (GrammarWithLexer::from_lark(format!("start: {start}\n{}", self.rules)), self.nested);
-        Grammar { source: json!([rules, nested]).to_string().into(), rules, nested }
+        let rules = format!("start: {start}\n{}", self.rules);
+        let whole = serde_json::to_vec(&(&rules, &self.parts)).expect("parts are plain data");
+        Grammar { digest: Sha256::digest(whole).into(), rules, parts: self.parts }
     }
 
     /// A piece of markup: its control token if it has one, and else its text.
@@ -116,81 +109,43 @@ impl<'a> GrammarBuilder<'a> {
         self.define("FREE", "", &format!("{TEXT}{body}"))
     }
 
-    /// The terminal `text`, up to and including the first `marker`.
-    pub(crate) fn until(&mut self, text: &str, marker: &str) -> String {
+    /// The terminal `text`, up to and including the first `marker` that the text `next` follows.
+    pub(crate) fn until(&mut self, text: &str, marker: &str, next: &str) -> String {
         // Lexemes are greedy unless told otherwise, but no text runs over a control token.
         let options = if self.tokenizer.control_id(marker).is_some() { "" } else { "[lazy]" };
-        self.define("rule", options, &format!("{text} {}", self.marker(marker)))
+        self.define("rule", options, &format!("{text} {} {}", self.marker(marker), literal(next)))
     }
 
-    pub(crate) fn response_format(&mut self, format: &ResponseFormat) -> Result<String, ApiError> {
-        let origin = Origin { param: "response_format".into(), lenient: false, fallback: None };
-        let grammar = match format {
-            ResponseFormat::JsonObject => return Ok(self.json(json!({"type": "object"}), origin)),
-            ResponseFormat::JsonSchema { schema, .. } => return Ok(self.json(schema.clone(), origin)),
-            ResponseFormat::Regex(pattern) => GrammarWithLexer::from_regex(pattern),
-            ResponseFormat::Lark(source) => GrammarWithLexer::from_lark(source.clone()),
-            ResponseFormat::Ebnf(source) => GrammarWithLexer::from_lark(
-                ebnf::to_lark(source).map_err(|cause| ApiError::invalid("response_format.ebnf", cause))?,
-            ),
+    pub(crate) fn response_format(&mut self, format: &ResponseFormat) -> String {
+        let source = match format {
+            ResponseFormat::JsonObject => Source::Schema(json!({"type": "object"})),
+            ResponseFormat::JsonSchema { schema, .. } => Source::Schema(schema.clone()),
+            ResponseFormat::Regex(pattern) => Source::Regex(pattern.clone()),
+            ResponseFormat::Lark(source) => Source::Lark(source.clone()),
+            ResponseFormat::Ebnf(source) => Source::Ebnf(source.clone()),
         };
-        Ok(self.nest(grammar, origin))
+        let param = if matches!(source, Source::Ebnf(_)) { "response_format.ebnf" } else { RESPONSE_FORMAT };
+        let strictness = if self.strict_format { Strictness::Strict } else { Strictness::Lenient };
+        self.add_part(param.into(), source, strictness, Style::Answer)
     }
 
-    /// The text that a tool with a grammar takes, as it is, and then `end`.
-    pub(crate) fn tool_input(
-        &mut self,
-        conversation: &Conversation,
-        tool: &Tool,
-        end: &str,
-    ) -> Result<Option<String>, ApiError> {
-        let origin = Origin::tool(conversation, &tool.name, json!({}));
-        let end: String = end.chars().map(|character| format!("\\x{{{:x}}}", u32::from(character))).collect();
-        let Some(pattern) = input_pattern(tool, &origin)? else { return Ok(None) };
-        // Lazy, or a pattern that can match `end` would run over it, and the call could never end.
-        let rules = format!("start: text\ntext[lazy]: /(?:{}){end}/", llguidance::regex_to_lark(&pattern, ""));
-        Ok(Some(self.nest(GrammarWithLexer::from_lark(rules), origin)))
-    }
-
-    /// A tool's arguments, as a JSON object.
-    pub(crate) fn arguments(&mut self, conversation: &Conversation, tool: &Tool) -> Result<String, ApiError> {
-        let origin = Origin::tool(conversation, &tool.name, json!({"type": "object"}));
-        let mut schema = tool.parameters.clone().unwrap_or_else(|| json!({"properties": {}}));
-        if let Some(pattern) = input_pattern(tool, &origin)? {
-            let input = json!({"type": "string", "pattern": format!("^(?:{pattern})$")});
-            schema = json!({"properties": {Tool::INPUT: input}, "required": [Tool::INPUT]});
-        }
-        if let Some(keys) = schema.as_object_mut() {
-            keys.entry("type").or_insert("object".into());
-            // The schema allows other arguments than it lists, but no function wants them.
-            let lists = |name: &Value| name.as_str().is_some_and(|name| keys["properties"].get(name).is_some());
-            let is_plain = keys.contains_key("properties")
-                && keys.get("required").and_then(Value::as_array).into_iter().flatten().all(lists)
-                && !["allOf", "anyOf", "oneOf", "$ref", "minProperties"].iter().any(|key| keys.contains_key(*key));
-            if is_plain {
-                keys.entry("additionalProperties").or_insert(false.into());
-            }
-        }
-        Ok(self.json(schema, origin))
-    }
-
-    pub(crate) fn json(&mut self, schema: Value, mut origin: Origin) -> String {
-        let options =
-            json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": origin.lenient, "coerce_one_of": origin.lenient});
-        let with_options = |schema: Value| {
-            let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
-            pattern::tighten(&mut schema);
-            schema["x-guidance"] = options.clone();
-            schema
+    /// A tool's arguments: a JSON object, or else these tags up to and including the one that ends the call.
+    pub(crate) fn arguments(&mut self, conversation: &Conversation, tool: &Tool, tags: Option<ArgumentTags>) -> String {
+        let index = conversation.tools.iter().position(|other| other.name == tool.name).unwrap_or_default();
+        let (field, source) = match &tool.input_grammar {
+            Some(InputGrammar::Regex(pattern)) => ("format", Source::InputRegex(pattern.clone())),
+            Some(InputGrammar::Lark(source)) => ("format", Source::InputLark(source.clone())),
+            None => ("function.parameters", Source::Schema(parameters(tool))),
         };
-        origin.fallback = origin.fallback.map(with_options);
-        self.nest(GrammarWithLexer::from_json_schema(with_options(schema)), origin)
+        let strictness = if tool.strict { Strictness::Strict } else { Strictness::Advisory };
+        let style = tags.map_or(Style::Arguments, Style::TaggedArguments);
+        self.add_part(format!("tools[{index}].{field}"), source, strictness, style)
     }
 
-    fn nest(&mut self, grammar: GrammarWithLexer, origin: Origin) -> String {
-        let name = format!("nested{}", self.nested.len());
-        self.nested.push((GrammarWithLexer { name: Some(name.clone()), ..grammar }, origin));
-        format!("@{name}")
+    fn add_part(&mut self, param: String, source: Source, strictness: Strictness, style: Style) -> String {
+        let bytes = serde_json::to_vec(&source).expect("a source is plain data").len();
+        self.parts.push(Part { param, source, strictness, style, bytes });
+        part_rule(self.parts.len() - 1)
     }
 
     /// Lark tells rules from terminals by the case of `prefix`.
@@ -200,4 +155,22 @@ impl<'a> GrammarBuilder<'a> {
         let _ = writeln!(self.rules, "{name}{options}: {body}");
         name
     }
+}
+
+/// The schema of a tool's arguments.
+fn parameters(tool: &Tool) -> Value {
+    let Some(mut schema) = tool.parameters.clone() else {
+        return json!({"additionalProperties": false});
+    };
+    // A schema allows other arguments than it lists unless it says otherwise, but no strict function wants them.
+    if let Some(keys) = schema.as_object_mut().filter(|_| tool.strict) {
+        let lists = |name: &Value| name.as_str().is_some_and(|name| keys["properties"].get(name).is_some());
+        let is_plain = keys.contains_key("properties")
+            && keys.get("required").and_then(Value::as_array).into_iter().flatten().all(lists)
+            && !["allOf", "anyOf", "oneOf", "$ref", "minProperties"].iter().any(|key| keys.contains_key(*key));
+        if is_plain {
+            keys.entry("additionalProperties").or_insert(false.into());
+        }
+    }
+    schema
 }

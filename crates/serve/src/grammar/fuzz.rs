@@ -1,12 +1,22 @@
 //! What must hold of the translations of clients' grammars.
 
-use super::{ebnf, lark, pattern};
+use serde_json::json;
+
+use super::schema::{self, Strictness, Style};
+use super::work::WorkLimit;
+use super::{client_lark, ebnf, lark};
 
 /// Each ends, with a grammar or with a cause.
 pub fn grammars(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    for outcome in [ebnf::to_lark(&format!("root ::= {text}")), lark::to_regex(&format!("start: {text}"))] {
-        assert_ne!(outcome.err().as_deref(), Some(""), "{text:?}");
-    }
-    pattern::tighten(&mut serde_json::json!({"type": "string", "pattern": text}));
+    let work = WorkLimit::new(100_000, &|| false);
+    let from_schema = |schema| schema::translate(&schema, "start", Strictness::Strict, Style::Arguments, &work).err();
+    let causes = [
+        ebnf::to_lark(&format!("root ::= {text}")).err(),
+        lark::to_regex(&format!("start: {text}")).err(),
+        client_lark::translate(&text, "part", &work).err(),
+        from_schema(json!({"properties": {"a": {"type": "string", "pattern": text}}})),
+        from_schema(serde_json::from_str(&text).unwrap_or_default()),
+    ];
+    assert!(!causes.contains(&Some(String::new())), "{text:?}");
 }

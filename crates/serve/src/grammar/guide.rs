@@ -1,11 +1,11 @@
 //! Follows one sequence through a compiled grammar, and ends its reasoning on time.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use hilt_executor::{Constraint, Guide, TokenMask};
-use llguidance::Matcher;
 
-use super::Compiled;
+use super::compiler::Compiled;
+use super::matcher::Matcher;
 use crate::format::{MakeParser, ReplyParser};
 
 /// A limit on reasoning. The grammar must allow one stretch of it at most.
@@ -18,10 +18,14 @@ pub(crate) struct Budget {
     pub(crate) parser: MakeParser,
 }
 
-pub(crate) fn constraint(grammar: Compiled, budget: Option<Budget>) -> Constraint {
+/// The sequences that are started from one constraint share a lexer, so that a request's memory does not grow with its
+/// choices.
+pub(crate) fn constraint(compiled: Arc<Compiled>, budget: Option<Budget>) -> Constraint {
+    let grammar = Arc::new(RequestGrammar { compiled, full: OnceLock::new(), fallback: OnceLock::new() });
     Constraint::new(move || GrammarGuide {
-        // A plain clone would share its lexer, and that lexer's lock and size limit, with every other request.
-        matcher: grammar.lock().unwrap_or_else(PoisonError::into_inner).deep_clone(),
+        matcher: grammar.full.get_or_init(|| grammar.compiled.matchers.full.for_request()).for_choice(),
+        history: grammar.compiled.matchers.fallback.as_ref().map(|_| Vec::new()),
+        grammar: Arc::clone(&grammar),
         meter: budget.as_ref().map(|budget| Meter {
             parser: (budget.parser)(true),
             left: budget.tokens,
@@ -30,8 +34,18 @@ pub(crate) fn constraint(grammar: Compiled, budget: Option<Budget>) -> Constrain
     })
 }
 
+/// A request's own copies of a grammar. They are made on first use, so a request in the queue has none.
+struct RequestGrammar {
+    compiled: Arc<Compiled>,
+    full: OnceLock<Matcher>,
+    fallback: OnceLock<Matcher>,
+}
+
 struct GrammarGuide {
+    grammar: Arc<RequestGrammar>,
     matcher: Matcher,
+    /// The tokens so far, for as long as there is a fallback to replay them on.
+    history: Option<Vec<u32>>,
     meter: Option<Meter>,
 }
 
@@ -56,16 +70,37 @@ impl Meter {
     }
 }
 
+impl GrammarGuide {
+    fn advance(&mut self, tokens: &[u32]) -> Result<TokenMask, String> {
+        for &token in tokens {
+            self.matcher.consume(token)?;
+        }
+        Ok(TokenMask(self.matcher.mask()?.as_slice().into()))
+    }
+
+    /// A tool that is not strict must not fail the request, so the reply goes on without such tools' schemas.
+    fn fall_back(&mut self, cause: String) -> Result<TokenMask, String> {
+        let (Some(history), Some(fallback)) = (self.history.take(), &self.grammar.compiled.matchers.fallback) else {
+            return Err(cause);
+        };
+        self.matcher = self.grammar.fallback.get_or_init(|| fallback.for_request()).for_choice();
+        self.advance(&history)
+    }
+}
+
 impl Guide for GrammarGuide {
     /// Once the grammar is complete only EOS is allowed, so even with `ignore_eos` the text stays valid.
     fn next_mask(&mut self, token: Option<u32>) -> Result<TokenMask, String> {
-        let explain =
-            |cause| format!("the response_format or a tool's schema cannot be followed: {}", super::summary(&cause));
-        if let Some(token) = token.filter(|_| !self.matcher.is_stopped()) {
-            self.matcher.consume_token(token).map_err(explain)?;
-            self.meter.iter_mut().for_each(|meter| meter.count(token));
+        if let Some(history) = &mut self.history {
+            history.extend(token);
         }
-        let mask = TokenMask(self.matcher.compute_mask_or_eos().map_err(explain)?.as_slice().into());
+        if let (Some(meter), Some(token)) = (&mut self.meter, token) {
+            meter.count(token);
+        }
+        let mask = self
+            .advance(token.as_slice())
+            .or_else(|cause| self.fall_back(cause))
+            .map_err(|cause| format!("the response_format or a tool's schema cannot be followed: {cause}"))?;
         // In the middle of a character the grammar allows no closing, so that character is finished first.
         let forced = self.meter.as_ref().and_then(Meter::due).filter(|&token| mask.allows(token));
         Ok(forced.map_or(mask, |token| TokenMask::from_iter([token])))

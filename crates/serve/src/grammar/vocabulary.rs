@@ -7,34 +7,51 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
 use crate::text::Tokenizer;
 
-struct Environment {
-    tokenizer: Arc<Tokenizer>,
-    trie: TokTrie,
+/// How many ways to go on a grammar may have at one point, and in the rows that one mask explores. These are above
+/// llguidance's defaults, which a request with the most tools or optional properties that Hilt allows would exceed.
+const MAX_ITEMS_IN_ROW: usize = 6_000;
+const MAX_ITEMS_IN_STEP: usize = 150_000;
+
+pub(super) struct TokenVocabulary {
+    pub(super) factory: ParserFactory,
+    /// With this, llguidance cuts text that the grammar forces into the tokens that the model would expect. There is
+    /// none for SentencePiece, which tokenizes a piece of text as if it began one.
+    pub(super) forcing: Option<TokEnv>,
+    /// With this, the model may spell forced text in any tokens.
+    pub(super) plain: TokEnv,
 }
 
-/// `vocab_size` is the number of logits. Ids that the tokenizer lacks have no bytes, and are never allowed.
-pub(super) fn factory(
-    tokenizer: &Arc<Tokenizer>,
-    eos_tokens: &[u32],
-    vocab_size: usize,
-) -> Result<ParserFactory, String> {
-    let first_eos = *eos_tokens.first().ok_or("the model has no EOS token to end a constrained reply with")?;
-    let vocabulary = tokenizer.vocabulary();
-    let words = (0..vocab_size as u32).map(|id| {
-        let is_special = vocabulary.is_control(id) || eos_tokens.contains(&id);
-        is_special
-            .then_some(TokTrie::SPECIAL_TOKEN_MARKER)
-            .into_iter()
-            .chain(vocabulary.bytes(id).iter().copied())
-            .collect()
-    });
-    let trie = TokTrie::from(&TokRxInfo::new(vocab_size as u32, first_eos), &words.collect::<Vec<_>>());
-    let environment: TokEnv =
-        Arc::new(Environment { tokenizer: Arc::clone(tokenizer), trie: trie.with_eos_tokens(eos_tokens) });
-    let mut factory = ParserFactory::new_simple(&environment).map_err(|cause| cause.to_string())?;
-    // Verbose errors quote the reply so far and the whole grammar.
-    factory.quiet().limits_mut().verbose_errors = false;
-    Ok(factory)
+struct Environment {
+    tokenizer: Arc<Tokenizer>,
+    trie: Arc<TokTrie>,
+    is_canonical: bool,
+}
+
+impl TokenVocabulary {
+    /// `vocab_size` is the number of logits. Ids that the tokenizer lacks have no bytes, and are never allowed.
+    pub(super) fn new(tokenizer: &Arc<Tokenizer>, eos_tokens: &[u32], vocab_size: usize) -> Result<Self, String> {
+        let first_eos = *eos_tokens.first().ok_or("the model has no EOS token to end a constrained reply with")?;
+        let vocabulary = tokenizer.vocabulary();
+        let words = (0..vocab_size as u32).map(|id| {
+            let is_special = vocabulary.is_control(id) || eos_tokens.contains(&id);
+            let marker = is_special.then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            marker.into_iter().chain(vocabulary.bytes(id).iter().copied()).collect()
+        });
+        let trie = TokTrie::from(&TokRxInfo::new(vocab_size as u32, first_eos), &words.collect::<Vec<_>>());
+        let trie = Arc::new(trie.with_eos_tokens(eos_tokens));
+        let environment = |is_canonical| -> TokEnv {
+            Arc::new(Environment { tokenizer: Arc::clone(tokenizer), trie: Arc::clone(&trie), is_canonical })
+        };
+
+        let plain = environment(false);
+        let mut factory = ParserFactory::new_simple(&plain).map_err(|cause| cause.to_string())?;
+        let limits = factory.quiet().limits_mut();
+        limits.max_items_in_row = MAX_ITEMS_IN_ROW;
+        limits.step_max_items = MAX_ITEMS_IN_STEP;
+        // Verbose errors quote the reply so far and the whole grammar.
+        limits.verbose_errors = false;
+        Ok(Self { factory, forcing: (!vocabulary.pads_start).then(|| environment(true)), plain })
+    }
 }
 
 impl TokenizerEnv for Environment {
@@ -42,7 +59,7 @@ impl TokenizerEnv for Environment {
         &self.trie
     }
 
-    /// Text that the grammar forces is cut into the tokens that the model would expect, where that spells it exactly.
+    /// The tokens that the model would expect for this text, where they spell it exactly.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
         self.trie.tokenize_with_greedy_fallback(bytes, |text| {
             let ids = self.tokenizer.encode(&self.tokenizer.escape(text)).unwrap_or_default();
@@ -51,8 +68,7 @@ impl TokenizerEnv for Environment {
         })
     }
 
-    /// SentencePiece tokenizes a piece of text as if it began one.
     fn tokenize_is_canonical(&self) -> bool {
-        !self.tokenizer.vocabulary().pads_start
+        self.is_canonical
     }
 }

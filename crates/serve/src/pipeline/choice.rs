@@ -9,7 +9,7 @@ use hilt_protocol::{ApiError, ErrorKind};
 use super::pool::{Lane, TextPool};
 use super::prompt::Echo;
 use super::{Delta, Finish, Job, Part, ReplyToken};
-use crate::format::ReplyParser;
+use crate::format::{Ending, ReplyParser};
 use crate::text::StopMatcher;
 
 /// The deltas of a choice depend only on its tokens: not on how they were batched, nor on which worker read them.
@@ -189,7 +189,8 @@ impl Choice {
 
     fn end(&mut self, reason: FinishReason) -> Result<Delta, ApiError> {
         let mut parts = Vec::new();
-        self.parser.flush(&mut parts);
+        let ending = if self.finish == Some(Finish::Eos) { Ending::Finished } else { Ending::CutShort };
+        self.parser.flush(ending, &mut parts);
         self.show(parts);
         Part::Text(self.stop_strings.flush()).append_to(&mut self.pending.parts);
         self.pending.finish = Some(match (self.finish.clone(), reason) {

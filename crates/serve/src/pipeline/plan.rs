@@ -22,11 +22,14 @@ pub(super) struct Plan {
 impl Plan {
     pub(super) fn new(job: &Job, prompt: &Encoded, text: &ModelText) -> Result<Self, ApiError> {
         let mut builder = GrammarBuilder::new(&text.tokenizer);
+        builder.strict_format =
+            prompt.conversation.as_ref().map_or(job.raw_format_is_strict, |conversation| conversation.strict_format);
         let (parser, start, budget) = match prompt.conversation.as_ref().zip(text.format.as_ref()) {
             Some((conversation, format)) => {
                 let parser = format.parser(conversation, &prompt.tokens);
                 let budget = job.thinking_budget.zip(format.end_of_reasoning());
                 let budget = budget.map(|(tokens, closing)| Budget { tokens, closing, parser: Arc::clone(&parser) });
+                builder.has_thinking_budget = budget.is_some();
                 let is_constrained = budget.is_some() || needs_grammar(conversation);
                 let start = is_constrained.then(|| format.grammar(conversation, &prompt.tokens, &mut builder));
                 (parser, start, budget)
@@ -42,7 +45,7 @@ impl Plan {
                     let (tokenizer, detokenizer) = (Arc::clone(&tokenizer), Detokenizer::default());
                     Box::new(PlainParser { tokenizer, detokenizer, skip_control_tokens })
                 });
-                (parser, format.as_ref().map(|format| builder.response_format(format)), None)
+                (parser, format.as_ref().map(|format| Ok(builder.response_format(format))), None)
             }
         };
         Ok(Self { parser, grammar: start.transpose()?.map(|start| Arc::new(builder.finish(&start))), budget })

@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 
 use self::dialect::Dialect;
 use self::template::Template;
-use super::markup::{CallSyntax, Markup, THINK, THINK_END, Thinking};
+use super::markup::{CallSyntax, Markup, ThinkTags, Thinking};
 use super::{ChatFormat, CheckLength, MakeParser};
 use crate::config::{ReasoningParser, Settings, ToolParser};
 use crate::grammar::GrammarBuilder;
@@ -39,6 +39,7 @@ pub(crate) struct JinjaFormat {
     emulates_tools: bool,
     /// What to expect after a prompt that neither opens nor closes the reasoning.
     thinking: Thinking,
+    think_tags: ThinkTags,
     allow_unused_kwargs: bool,
 }
 
@@ -71,34 +72,53 @@ impl JinjaFormat {
                 );
             }
         };
+        // A tag that is a control token would be dropped from the reply, so it counts even if the template lacks it.
+        let is_known = |tag: &str| source.contains(tag) || tokenizer.control_id(tag).is_some();
+        let found_tags = ThinkTags::ALL.into_iter().find(|tags| is_known(tags.open) || is_known(tags.close));
+        let think_tags = match settings.reasoning_parser {
+            ReasoningParser::Auto => found_tags.unwrap_or(ThinkTags::THINK),
+            ReasoningParser::Mistral => ThinkTags::MISTRAL,
+            _ => ThinkTags::THINK,
+        };
         let thinking = match settings.reasoning_parser {
-            ReasoningParser::Auto if source.contains(THINK) || source.contains(THINK_END) => Thinking::Optional,
+            ReasoningParser::Auto if found_tags.is_some() => Thinking::Optional,
             ReasoningParser::Auto | ReasoningParser::None => Thinking::Never,
-            ReasoningParser::Think => Thinking::Optional,
+            ReasoningParser::Think | ReasoningParser::Mistral => Thinking::Optional,
             ReasoningParser::DeepseekR1 => Thinking::Open,
         };
         tracing::info!(
             "chat format: a Jinja template; tool calls: {}{}; reasoning: {}",
             syntax.map_or("not parsed".into(), |syntax| format!("{syntax:?}")),
             if emulates_tools { ", described by Hilt" } else { "" },
-            if thinking == Thinking::Never { "none" } else { THINK },
+            if thinking == Thinking::Never { "none" } else { think_tags.open },
         );
         let allow_unused_kwargs = settings.environment.allow_unused_template_kwargs;
-        Ok(Self { template, named_tokens, tokenizer, dialect, syntax, emulates_tools, thinking, allow_unused_kwargs })
+        Ok(Self {
+            template,
+            named_tokens,
+            tokenizer,
+            dialect,
+            syntax,
+            emulates_tools,
+            thinking,
+            think_tags,
+            allow_unused_kwargs,
+        })
     }
 
     fn markup(&self, conversation: &Conversation, prompt: &[u32]) -> Markup {
         let vocabulary = self.tokenizer.vocabulary();
-        let tail =
-            prompt[prompt.len().saturating_sub(2 * THINK_END.len())..].iter().flat_map(|&id| vocabulary.bytes(id));
+        let tail = prompt[prompt.len().saturating_sub(2 * self.think_tags.close.len())..]
+            .iter()
+            .flat_map(|&id| vocabulary.bytes(id));
         let tail: Vec<u8> = tail.copied().collect();
         let ends_with = |marker: &str| tail.trim_ascii_end().ends_with(marker.as_bytes());
         let thinking = match self.thinking {
-            Thinking::Optional | Thinking::Open if ends_with(THINK_END) => Thinking::Never,
-            Thinking::Optional if ends_with(THINK) => Thinking::Open,
+            Thinking::Optional | Thinking::Open if ends_with(self.think_tags.close) => Thinking::Never,
+            Thinking::Optional if ends_with(self.think_tags.open) => Thinking::Open,
             thinking => thinking,
         };
-        Markup { thinking, syntax: self.syntax.filter(|_| !conversation.tools.is_empty()) }
+        Markup { thinking, think_tags: self.think_tags, syntax: self.syntax.filter(|_| !conversation.tools.is_empty()) }
     }
 
     fn variables(&self, conversation: &Conversation) -> Result<Map<String, Value>, ApiError> {
@@ -198,10 +218,10 @@ impl ChatFormat for JinjaFormat {
                 "a call cannot be forced on a server with `--tool-parser none`",
             ));
         }
-        self.markup(conversation, prompt).grammar(conversation, builder)
+        Ok(self.markup(conversation, prompt).grammar(conversation, builder))
     }
 
     fn end_of_reasoning(&self) -> Option<Arc<[u32]>> {
-        self.tokenizer.encode(THINK_END).ok().filter(|_| self.thinking != Thinking::Never).map(Into::into)
+        self.tokenizer.encode(self.think_tags.close).ok().filter(|_| self.thinking != Thinking::Never).map(Into::into)
     }
 }

@@ -8,17 +8,17 @@ use hilt_protocol::reply::Part;
 use super::json::{JsonCall, MistralCall};
 use super::scanner::{Scanner, Start, Trimmer};
 use super::xml::{FUNCTION, XmlCall};
-use super::{CallSyntax, TOOL_CALL_END, TOOL_CALLS, Tools};
+use super::{CallSyntax, Ending, TOOL_CALL_END, TOOL_CALLS, Tools};
+
+const MAX_PIECE_BYTES: usize = 64;
 
 /// Reads the inside of one call.
 pub(super) trait CallReader: Send {
     /// Reads what it can. Gives `None` until the call is over, and then any text that turned out to be no call.
     fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<String>;
 
-    /// The reply has ended first: gives any text that may well have been no call.
-    fn abandon(&mut self) -> String {
-        String::new()
-    }
+    /// The reply has ended first. Appends what is left of the call, and gives any text that may well have been no call.
+    fn end(&mut self, ending: Ending, input: &mut Scanner, parts: &mut Vec<Part>) -> String;
 }
 
 pub(super) struct CallParser {
@@ -40,8 +40,12 @@ enum State {
     Text,
     /// Text that has none.
     Plain,
-    /// Between calls, after this marker.
-    Wrapper(&'static str),
+    /// Between calls.
+    Wrapper {
+        last_marker: &'static str,
+        /// What has been passed over since a `[`. It opens a list of calls, or else it is text.
+        bracketed: String,
+    },
     Call(Box<dyn CallReader>),
 }
 
@@ -52,25 +56,41 @@ impl CallParser {
     }
 
     pub(super) fn push(&mut self, text: &str, parts: &mut Vec<Part>) {
-        self.input.push(text);
-        while let Some(state) = self.step(parts) {
-            self.state = state;
+        // The scanner moves its unread text at each step, so it is given a long text a piece at a time.
+        let mut rest = text;
+        while !rest.is_empty() {
+            let (piece, later) = rest.split_at(rest.ceil_char_boundary(MAX_PIECE_BYTES));
+            self.input.push(piece);
+            while let Some(state) = self.step(parts) {
+                self.state = state;
+            }
+            rest = later;
         }
     }
 
-    pub(super) fn flush(&mut self, parts: &mut Vec<Part>) {
+    pub(super) fn flush(&mut self, ending: Ending, parts: &mut Vec<Part>) {
+        let is_call_due = self.is_forced || self.trimmer.trims_start;
         let rest = match &mut self.state {
             // What is held could begin a marker, and where a call is due, it does.
-            State::Start | State::Text if self.is_forced || self.trimmer.trims_start => return,
+            State::Start | State::Text if is_call_due && ending == Ending::CutShort => return,
             State::Start | State::Text | State::Plain => self.input.take_all(),
-            State::Wrapper(_) => return,
-            State::Call(call) => call.abandon(),
+            State::Wrapper { .. } => return,
+            State::Call(call) => call.end(ending, &mut self.input, parts),
         };
         self.write(&rest, parts);
         // After a call, trailing whitespace is markup.
         if !self.trimmer.trims_start {
             Part::Text(self.trimmer.take_held()).append_to(parts);
         }
+    }
+
+    /// Whether the first thing in `text`, read as a whole answer, is a call.
+    pub(super) fn starts_with_call(&self, text: &str) -> bool {
+        let mut parser = Self::new(self.syntax, Arc::clone(&self.tools), self.has_format, self.is_forced);
+        let mut parts = Vec::new();
+        parser.push(text, &mut parts);
+        parser.flush(Ending::Finished, &mut parts);
+        matches!(parts.first(), Some(Part::ToolCall { .. }))
     }
 
     /// Gives the next state, or `None` to wait for more input.
@@ -99,23 +119,33 @@ impl CallParser {
                 self.write(&text, parts);
                 return None;
             }
-            State::Wrapper(last) => match self.input.start(wrappers) {
+            State::Wrapper { last_marker, bracketed } => match self.input.start(wrappers) {
                 Start::Marker(marker) => self.after(marker),
                 Start::Other('{') => State::Call(Box::new(JsonCall::default())),
-                Start::Other(first) if *last == TOOL_CALLS && Tool::is_name_character(first) => {
+                Start::Other(first)
+                    if *last_marker == TOOL_CALLS && bracketed.is_empty() && Tool::is_name_character(first) =>
+                {
                     State::Call(Box::<MistralCall>::default())
                 }
                 // Calls may come as a list.
-                Start::Other(_) => match self.input.next_if(|next| next.is_whitespace() || "[],;".contains(next)) {
-                    Some(_) => State::Wrapper(last),
-                    None => State::Text,
-                },
+                Start::Other(next) if next.is_whitespace() || "[],;".contains(next) => {
+                    self.input.next_if(|_| true);
+                    if next == '[' || !bracketed.is_empty() {
+                        bracketed.push(next);
+                    }
+                    State::Wrapper { last_marker, bracketed: std::mem::take(bracketed) }
+                }
+                Start::Other(_) => {
+                    let text = std::mem::take(bracketed);
+                    self.write(&text, parts);
+                    State::Text
+                }
                 Start::Unknown => return None,
             },
             State::Call(call) => match call.read(&mut self.input, parts)? {
                 text if text.is_empty() => {
                     self.forget_spaces();
-                    State::Wrapper("")
+                    State::Wrapper { last_marker: "", bracketed: String::new() }
                 }
                 text => {
                     self.write(&text, parts);
@@ -126,11 +156,14 @@ impl CallParser {
     }
 
     fn after(&mut self, marker: &'static str) -> State {
+        // This tag may yet turn out to be text, which keeps the spaces before it.
+        if marker == FUNCTION {
+            return State::Call(Box::new(XmlCall::new(Arc::clone(&self.tools))));
+        }
         self.forget_spaces();
         match marker {
             TOOL_CALL_END => State::Text,
-            FUNCTION => State::Call(Box::new(XmlCall::new(Arc::clone(&self.tools)))),
-            _ => State::Wrapper(marker),
+            _ => State::Wrapper { last_marker: marker, bracketed: String::new() },
         }
     }
 

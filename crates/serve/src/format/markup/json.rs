@@ -5,18 +5,18 @@ use hilt_protocol::reply::Part;
 
 use super::calls::CallReader;
 use super::scanner::{Scanner, Start};
-use super::{ARGS, CALL_ID, Tools};
+use super::{ARGS, CALL_ID, Ending, Tools};
 
 /// How far into JSON some text has got. It does not validate.
 #[derive(Default)]
-struct Nesting {
+pub(super) struct Nesting {
     depth: usize,
-    in_string: bool,
+    pub(super) in_string: bool,
     is_escaped: bool,
 }
 
 impl Nesting {
-    fn push(&mut self, character: char) {
+    pub(super) fn push(&mut self, character: char) {
         match character {
             _ if std::mem::take(&mut self.is_escaped) => {}
             '"' => self.in_string = !self.in_string,
@@ -26,13 +26,6 @@ impl Nesting {
             _ => {}
         }
     }
-}
-
-/// Whether the text is JSON that has stopped inside a string.
-pub(super) fn ends_in_string(text: &str) -> bool {
-    let mut nesting = Nesting::default();
-    text.chars().for_each(|character| nesting.push(character));
-    text.starts_with(['"', '[', '{']) && nesting.in_string
 }
 
 /// `{"name": "f", "arguments": {...}}`, with its keys in any order.
@@ -51,6 +44,8 @@ pub(super) struct JsonCall {
     /// Arguments that are not yet sent, if there have been any.
     arguments: Option<String>,
     is_streaming: bool,
+    /// Members that are none of a call's own. A model that writes no `arguments` means them as its arguments.
+    other_members: Vec<String>,
 }
 
 impl JsonCall {
@@ -104,8 +99,20 @@ impl JsonCall {
         {
             Part::ToolCall { name, arguments: String::new() }.append_to(parts);
             (self.is_call, self.unclaimed) = (true, None);
+        } else if let Some(key) = self.key.as_deref().filter(|key| !["name", "type", "id"].contains(key)) {
+            self.other_members.push(format!("{}: {}", serde_json::Value::from(key), field.trim()));
         }
         self.key = None;
+    }
+
+    /// Sends the arguments that have not been sent.
+    fn send(&mut self, is_over: bool, parts: &mut Vec<Part>) {
+        match &mut self.arguments {
+            _ if !self.is_call => {}
+            Some(arguments) => Part::Arguments(std::mem::take(arguments)).append_to(parts),
+            None if is_over => Part::Arguments(format!("{{{}}}", self.other_members.join(", "))).append_to(parts),
+            None => {}
+        }
     }
 }
 
@@ -122,15 +129,18 @@ impl CallReader for JsonCall {
                 }
             };
         }
-        if self.is_call {
-            let arguments = self.arguments.as_mut().map(std::mem::take);
-            Part::Arguments(arguments.unwrap_or_else(|| if is_open { "" } else { "{}" }.into())).append_to(parts);
-        }
+        self.send(!is_open, parts);
         (!is_open).then(|| self.unclaimed.take().unwrap_or_default())
     }
 
-    fn abandon(&mut self) -> String {
-        self.unclaimed.take().filter(|_| self.expected.is_some()).unwrap_or_default()
+    fn end(&mut self, ending: Ending, _: &mut Scanner, parts: &mut Vec<Part>) -> String {
+        let is_finished = ending == Ending::Finished;
+        if is_finished {
+            // The model has left out its last brace.
+            self.end_field(parts);
+            self.send(true, parts);
+        }
+        self.unclaimed.take().filter(|_| is_finished || self.expected.is_some()).unwrap_or_default()
     }
 }
 
@@ -167,6 +177,18 @@ impl CallReader for MistralCall {
             if nesting.depth == 0 {
                 return Some(String::new());
             }
+        }
+    }
+
+    fn end(&mut self, ending: Ending, _: &mut Scanner, parts: &mut Vec<Part>) -> String {
+        let name = std::mem::take(&mut self.name);
+        match ending {
+            Ending::Finished if self.is_named && self.arguments.is_none() => {
+                Part::ToolCall { name, arguments: "{}".into() }.append_to(parts);
+                String::new()
+            }
+            Ending::Finished => name,
+            Ending::CutShort => String::new(),
         }
     }
 }

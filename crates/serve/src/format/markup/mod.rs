@@ -17,8 +17,8 @@ use hilt_protocol::reply::Part;
 
 use self::calls::CallParser;
 use self::think::ThinkParser;
-pub(super) use self::think::{THINK, THINK_END, Thinking};
-use super::{MakeParser, ReplyParser};
+pub(super) use self::think::{ThinkTags, Thinking};
+use super::{Ending, MakeParser, ReplyParser};
 use crate::text::{Detokenizer, Tokenizer};
 
 /// How a model writes a call.
@@ -67,12 +67,18 @@ impl CallSyntax {
             Self::MistralList | Self::MistralArgs => &[TOOL_CALLS],
         }
     }
+
+    /// Those of them that a call can start with.
+    fn openers(self) -> Vec<&'static str> {
+        self.wrappers().iter().copied().filter(|&marker| marker != TOOL_CALL_END).collect()
+    }
 }
 
 /// The markup to expect in the replies to one prompt.
 #[derive(Clone, Copy)]
 pub(crate) struct Markup {
     pub(super) thinking: Thinking,
+    pub(super) think_tags: ThinkTags,
     /// `None` if the conversation has no tools, or calls are not to be parsed.
     pub(super) syntax: Option<CallSyntax>,
 }
@@ -86,16 +92,21 @@ impl Markup {
             Arc::new(conversation.callable_tools().map(|tool| (tool.name.clone(), tool.clone())).collect());
         let syntax = self.syntax.filter(|_| !tools.is_empty());
         let (has_format, is_forced) = (conversation.response_format.is_some(), conversation.tool_choice.is_forced());
-        let mut markers = if self.thinking == Thinking::Never { Vec::new() } else { vec![THINK, THINK_END] };
+        let mut markers = if self.thinking == Thinking::Never {
+            Vec::new()
+        } else {
+            vec![self.think_tags.open, self.think_tags.close]
+        };
         markers.extend(syntax.into_iter().flat_map(|syntax| [syntax.wrappers(), &[CALL_ID, ARGS]].concat()));
         let markers: Arc<[u32]> = markers.into_iter().filter_map(|marker| tokenizer.control_id(marker)).collect();
+        let call_openers = syntax.map(CallSyntax::openers).unwrap_or_default();
         Arc::new(move |skip_control_tokens| {
             Box::new(MarkupParser {
                 tokenizer: Arc::clone(&tokenizer),
                 detokenizer: Detokenizer::at_start(),
                 skip_control_tokens,
                 markers: Arc::clone(&markers),
-                think: ThinkParser::new(self.thinking),
+                think: ThinkParser::new(self.thinking, self.think_tags, &call_openers),
                 calls: syntax.map(|syntax| CallParser::new(syntax, Arc::clone(&tools), has_format, is_forced)),
             })
         })
@@ -131,10 +142,15 @@ impl ReplyParser for MarkupParser {
         }
     }
 
-    fn flush(&mut self, parts: &mut Vec<Part>) {
-        let answer = self.think.push(&self.detokenizer.flush(), parts) + &self.think.flush(parts);
+    fn flush(&mut self, ending: Ending, parts: &mut Vec<Part>) {
+        let mut answer = self.think.push(&self.detokenizer.flush(), parts);
+        // Reasoning that was cut short might yet have closed, so a call in it is only a draft.
+        let calls = self.calls.as_ref().filter(|_| ending == Ending::Finished);
+        answer += &self.think.flush(|text| calls.is_some_and(|calls| calls.starts_with_call(text)), parts);
         self.answer(answer, parts);
-        self.calls.iter_mut().for_each(|calls| calls.flush(parts));
+        if let Some(calls) = &mut self.calls {
+            calls.flush(ending, parts);
+        }
     }
 
     fn is_reasoning(&self) -> bool {

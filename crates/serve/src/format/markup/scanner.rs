@@ -19,6 +19,11 @@ impl Scanner {
         self.0.push_str(text);
     }
 
+    /// Makes `text` unread again.
+    pub(super) fn put_back(&mut self, text: &str) {
+        self.0.insert_str(0, text);
+    }
+
     pub(super) fn peek(&self) -> Option<char> {
         self.0.chars().next()
     }
@@ -43,6 +48,12 @@ impl Scanner {
         }
         let could_be_one = markers.iter().any(|marker| marker.starts_with(&self.0));
         self.peek().filter(|_| !could_be_one).map_or(Start::Unknown, Start::Other)
+    }
+
+    /// Whether the unread text starts with a marker, or `None` if it is too early to tell. It reads nothing.
+    pub(super) fn starts_with_any(&self, markers: &[&str]) -> Option<bool> {
+        let starts = markers.iter().any(|marker| self.0.starts_with(marker));
+        (starts || !markers.iter().any(|marker| marker.starts_with(&self.0))).then_some(starts)
     }
 
     /// Reads up to and including the first marker. Without one, it leaves what could begin one.

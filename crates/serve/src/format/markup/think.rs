@@ -1,13 +1,28 @@
-//! Splits `<think>…</think>` off the start of a reply.
+//! Splits reasoning, such as `<think>…</think>`, off the start of a reply.
 
 use hilt_protocol::reply::Part;
 
 use super::scanner::{Scanner, Start, Trimmer};
 
-pub(crate) const THINK: &str = "<think>";
-pub(crate) const THINK_END: &str = "</think>";
-/// What models write between their reasoning and their answer.
-pub(super) const GAP: &str = "\n\n";
+/// The markers around a model's reasoning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ThinkTags {
+    pub(crate) open: &'static str,
+    pub(crate) close: &'static str,
+    /// What the model writes between its reasoning and its answer.
+    pub(super) gap: &'static str,
+}
+
+impl ThinkTags {
+    pub(crate) const THINK: Self = Self { open: "<think>", close: "</think>", gap: "\n\n" };
+    pub(crate) const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "" };
+    pub(crate) const ALL: [Self; 2] = [Self::THINK, Self::MISTRAL];
+}
+
+/// This many line breaks after the reasoning are markup.
+const MAX_GAP: usize = 2;
+/// How many markers in unclosed reasoning are tried as the start of a call. Each try reads the rest of the reply.
+const MAX_MENTIONS: usize = 32;
 
 /// Whether a reply starts with reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +35,9 @@ pub(crate) enum Thinking {
 }
 
 pub(super) struct ThinkParser {
+    tags: ThinkTags,
+    /// The tag that closes the reasoning, and then the markers that can open a call.
+    markers: Vec<&'static str>,
     input: Scanner,
     state: State,
 }
@@ -31,22 +49,24 @@ enum State {
         is_open: bool,
     },
     Reasoning(Trimmer),
+    /// Reasoning from the first marker of a call on. It is held back, since the call is real if the reasoning never closes.
+    MaybeCalls(Trimmer, String),
     /// Up to this many line breaks are still markup.
     Gap(usize),
     Answer,
 }
 
 impl ThinkParser {
-    pub(super) fn new(thinking: Thinking) -> Self {
+    pub(super) fn new(thinking: Thinking, tags: ThinkTags, call_openers: &[&'static str]) -> Self {
         let state = match thinking {
             Thinking::Never => State::Answer,
             _ => State::Start { spaces: String::new(), is_open: thinking == Thinking::Open },
         };
-        Self { input: Scanner::default(), state }
+        Self { tags, markers: [&[tags.close], call_openers].concat(), input: Scanner::default(), state }
     }
 
     pub(super) fn is_reasoning(&self) -> bool {
-        matches!(self.state, State::Start { is_open: true, .. } | State::Reasoning(_))
+        matches!(self.state, State::Start { is_open: true, .. } | State::Reasoning(_) | State::MaybeCalls(..))
     }
 
     /// Appends reasoning to `parts`, and gives the text that belongs to the answer.
@@ -57,7 +77,7 @@ impl ThinkParser {
             self.state = match &mut self.state {
                 State::Start { spaces, is_open } => {
                     *spaces += &self.input.take_while(char::is_whitespace);
-                    match self.input.start(&[THINK]) {
+                    match self.input.start(&[self.tags.open]) {
                         Start::Unknown => return answer,
                         Start::Other(_) if !*is_open => {
                             answer = std::mem::take(spaces);
@@ -67,12 +87,22 @@ impl ThinkParser {
                     }
                 }
                 State::Reasoning(trimmer) => {
-                    let (text, end) = self.input.until(&[THINK_END]);
+                    let (text, marker) = self.input.until(&self.markers);
                     Part::Reasoning(trimmer.push(&text)).append_to(parts);
-                    if end.is_none() {
+                    match marker {
+                        None => return answer,
+                        Some(marker) if marker == self.tags.close => State::Gap(MAX_GAP),
+                        Some(opener) => State::MaybeCalls(std::mem::take(trimmer), opener.into()),
+                    }
+                }
+                State::MaybeCalls(trimmer, held) => {
+                    let (text, close) = self.input.until(&[self.tags.close]);
+                    *held += &text;
+                    if close.is_none() {
                         return answer;
                     }
-                    State::Gap(GAP.len())
+                    Part::Reasoning(trimmer.push(held)).append_to(parts);
+                    State::Gap(MAX_GAP)
                 }
                 State::Gap(_) if self.input.peek().is_none() => return answer,
                 State::Gap(left @ 1..) if self.input.next_if(|character| character == '\n').is_some() => {
@@ -84,12 +114,22 @@ impl ThinkParser {
         }
     }
 
-    /// The same for what was held back.
-    pub(super) fn flush(&mut self, parts: &mut Vec<Part>) -> String {
+    /// The same for what was held back. `starts_with_call` says whether a text from a call's marker on is a real call.
+    pub(super) fn flush(&mut self, starts_with_call: impl Fn(&str) -> bool, parts: &mut Vec<Part>) -> String {
         let rest = self.input.take_all();
         match &mut self.state {
             State::Start { spaces, is_open: false } => return std::mem::take(spaces) + &rest,
             State::Reasoning(trimmer) => Part::Reasoning(trimmer.push(&rest)).append_to(parts),
+            State::MaybeCalls(trimmer, held) => {
+                let mut text = std::mem::take(held) + &rest;
+                // Reasoning may mention a marker before it comes to the call.
+                let is_opener = |at: &usize| self.markers[1..].iter().any(|opener| text[*at..].starts_with(opener));
+                let openers = text.char_indices().map(|(at, _)| at).filter(is_opener);
+                let start = openers.take(MAX_MENTIONS).find(|&at| starts_with_call(&text[at..]));
+                let calls = text.split_off(start.unwrap_or(text.len()));
+                Part::Reasoning(trimmer.push(&text)).append_to(parts);
+                return calls;
+            }
             _ => Part::Reasoning(rest).append_to(parts),
         }
         String::new()

@@ -4,25 +4,28 @@ use hilt_protocol::conversation::Tool;
 use hilt_protocol::reply::Part;
 use serde_json::Value;
 
-use super::Tools;
 use super::calls::CallReader;
-use super::json::ends_in_string;
+use super::json::Nesting;
 use super::scanner::{Scanner, Start};
+use super::{Ending, TOOL_CALL_END, Tools};
+use crate::grammar::{ArgumentTags, ValueKinds};
 
 pub(super) const FUNCTION: &str = "<function=";
-pub(super) const FUNCTION_END: &str = "</function>";
-pub(super) const PARAMETER: &str = "<parameter=";
-pub(super) const PARAMETER_END: &str = "</parameter>";
+const FUNCTION_END: &str = "</function>";
+const PARAMETER: &str = "<parameter=";
+const PARAMETER_END: &str = "</parameter>";
+/// The line break before the tag is not part of the value.
+const PARAMETER_END_ON_NEW_LINE: &str = "\n</parameter>";
+/// What a model writes that has forgotten to close its last value.
+const ABRUPT_END: &str = "\n</function>\n</tool_call>";
 
-/// Whether any text is a value of this schema, or all its values are listed. Such a value is written bare. Any other
-/// is written as JSON when a grammar has a say, which is how a pattern on a string is enforced.
-pub(super) fn is_bare_string(schema: &Value) -> bool {
-    let is_harmless = |(key, value): (&String, &Value)| match key.as_str() {
-        "enum" => value.as_array().is_some_and(|values| values.iter().any(Value::is_string)),
-        key => ["type", "title", "description", "default", "examples"].contains(&key),
-    };
-    schema["type"] == "string" && schema.as_object().into_iter().flatten().all(is_harmless)
-}
+pub(super) const ARGUMENT_TAGS: ArgumentTags = ArgumentTags {
+    open: PARAMETER,
+    close: PARAMETER_END,
+    end: FUNCTION_END,
+    after_close: &[PARAMETER, FUNCTION_END, TOOL_CALL_END],
+    abrupt_end: ABRUPT_END,
+};
 
 /// What follows `<function=`.
 pub(super) struct XmlCall {
@@ -36,10 +39,20 @@ enum State {
     Name,
     Between,
     Key(String),
-    /// The line break after the tag is yet to be passed over.
-    ValueStart(Value),
-    /// A bare string is streamed, and any other value is gathered here.
-    Value(Value, String),
+    Value(Argument),
+}
+
+/// A value that is being read. A string is streamed, and any other value is gathered until its end.
+struct Argument {
+    kinds: ValueKinds,
+    /// Whether the line break after the opening tag has been passed over.
+    has_started: bool,
+    gathered: String,
+    /// How far into an array or an object `gathered` is, if it starts as one.
+    nesting: Nesting,
+    /// A closing tag and the whitespace after it. An XML file has such tags too, so it ends the value only if one of
+    /// the call's own tags comes next.
+    closing: Option<String>,
 }
 
 impl XmlCall {
@@ -48,15 +61,18 @@ impl XmlCall {
     }
 }
 
+fn write(json: &str, parts: &mut Vec<Part>) {
+    Part::Arguments(json.into()).append_to(parts);
+}
+
 impl CallReader for XmlCall {
     fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<String> {
-        let write = |json: &str, parts: &mut Vec<Part>| Part::Arguments(json.into()).append_to(parts);
         loop {
             self.state = match &mut self.state {
                 State::Name => {
                     self.name += &input.take_while(Tool::is_name_character);
                     if input.peek()? != '>' || self.name.is_empty() {
-                        return Some(std::mem::take(&mut self.name));
+                        return Some(format!("{FUNCTION}{}", self.name));
                     }
                     input.next_if(|_| true);
                     Part::ToolCall { name: self.name.clone(), arguments: "{".into() }.append_to(parts);
@@ -78,66 +94,97 @@ impl CallReader for XmlCall {
                     *key += &text;
                     end?;
                     let parameters = self.tools.get(&self.name).and_then(|tool| tool.parameters.as_ref());
-                    let schema = parameters.map_or(Value::Null, |schema| schema["properties"][&*key].clone());
+                    let kinds = ValueKinds::of_argument(parameters, key);
                     let separator = if std::mem::replace(&mut self.has_parameters, true) { ", " } else { "" };
-                    let quote = if is_bare_string(&schema) { "\"" } else { "" };
+                    let quote = if kinds.is_only_text() { "\"" } else { "" };
                     write(&format!("{separator}{}: {quote}", Value::from(key.as_str())), parts);
-                    State::ValueStart(schema)
+                    State::Value(Argument::new(kinds))
                 }
-                State::ValueStart(schema) => {
-                    input.peek()?;
-                    input.next_if(|next| next == '\n');
-                    State::Value(schema.take(), String::new())
-                }
-                State::Value(schema, gathered) => {
-                    let (text, end) = input.until(&["\n</parameter>", PARAMETER_END]);
-                    if is_bare_string(schema) {
-                        let quoted = Value::from(text).to_string();
-                        write(&quoted[1..quoted.len() - usize::from(end.is_none())], parts);
-                        end?;
-                    } else {
-                        *gathered += &text;
-                        if end? == PARAMETER_END && ends_in_string(gathered) {
-                            *gathered += PARAMETER_END;
-                            continue;
-                        }
-                        write(&to_json(schema, gathered), parts);
+                State::Value(argument) => {
+                    if argument.read(input, parts)? == ABRUPT_END {
+                        write("}", parts);
+                        return Some(String::new());
                     }
                     State::Between
                 }
             };
         }
     }
+
+    fn end(&mut self, ending: Ending, input: &mut Scanner, parts: &mut Vec<Part>) -> String {
+        let is_finished = ending == Ending::Finished;
+        match &mut self.state {
+            State::Name if is_finished => return format!("{FUNCTION}{}", self.name),
+            State::Value(argument) if is_finished => {
+                let rest = input.take_all();
+                if argument.closing.is_none() {
+                    argument.push(rest.strip_suffix(&format!("\n{FUNCTION_END}")).unwrap_or(&rest), parts);
+                }
+                argument.finish(parts);
+            }
+            // A value that was cut short is passed on as far as it got, like a JSON call's.
+            State::Value(argument) => write(&argument.gathered, parts),
+            _ => {}
+        }
+        if is_finished {
+            write("}", parts);
+        }
+        String::new()
+    }
 }
 
-/// The text as the JSON that it spells, unless it spells none or the schema wants a string instead.
-fn to_json(schema: &Value, text: &str) -> String {
-    let spelled = match text.trim() {
-        // The template writes past calls as Python prints them, and the model follows.
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    let kinds: &[&str] = match serde_json::from_str(spelled) {
-        Ok(Value::Null) => &["null"],
-        Ok(Value::Bool(_)) => &["boolean"],
-        Ok(Value::Number(_)) => &["number", "integer"],
-        Ok(Value::String(_)) => &["string"],
-        Ok(Value::Array(_)) => &["array"],
-        Ok(Value::Object(_)) => &["object"],
-        Err(_) => return Value::from(text).to_string(),
-    };
-    let may_be = |kinds: &[&str]| may_be(schema, kinds);
-    if may_be(kinds) || !may_be(&["string"]) { spelled.into() } else { Value::from(text).to_string() }
-}
+impl Argument {
+    fn new(kinds: ValueKinds) -> Self {
+        Self { kinds, has_started: false, gathered: String::new(), nesting: Nesting::default(), closing: None }
+    }
 
-/// Whether a schema leaves room for a value of one of these types.
-fn may_be(schema: &Value, kinds: &[&str]) -> bool {
-    let is_one = |name: &Value| kinds.iter().any(|kind| name == kind);
-    match (&schema["type"], schema["anyOf"].as_array().or(schema["oneOf"].as_array())) {
-        (Value::Array(names), _) => names.iter().any(is_one),
-        (name @ Value::String(_), _) => is_one(name),
-        (_, variants) => variants.is_none_or(|variants| variants.iter().any(|variant| may_be(variant, kinds))),
+    /// Reads what it can. Gives `None` until the value is over, and then the marker that ended it.
+    fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<&'static str> {
+        if !self.has_started {
+            input.peek()?;
+            input.next_if(|next| next == '\n');
+            self.has_started = true;
+        }
+        loop {
+            if let Some(closing) = &mut self.closing {
+                *closing += &input.take_while(char::is_whitespace);
+                if input.starts_with_any(ARGUMENT_TAGS.after_close)? {
+                    self.finish(parts);
+                    return Some(PARAMETER_END);
+                }
+                // The tag was part of the value. The whitespace after it may lead up to the real one.
+                let closing = self.closing.take().unwrap_or_default();
+                let tag = closing.trim_end();
+                input.put_back(&closing[tag.len()..]);
+                self.push(tag, parts);
+            }
+            let (text, end) = input.until(&[PARAMETER_END_ON_NEW_LINE, PARAMETER_END, ABRUPT_END]);
+            self.push(&text, parts);
+            match end? {
+                PARAMETER_END if self.nesting.in_string => self.push(PARAMETER_END, parts),
+                ABRUPT_END => {
+                    self.finish(parts);
+                    return Some(ABRUPT_END);
+                }
+                tag => self.closing = Some(tag.into()),
+            }
+        }
+    }
+
+    fn push(&mut self, text: &str, parts: &mut Vec<Part>) {
+        if self.kinds.is_only_text() {
+            let quoted = Value::from(text).to_string();
+            return write(&quoted[1..quoted.len() - 1], parts);
+        }
+        self.gathered += text;
+        if self.gathered.starts_with(['[', '{']) {
+            for character in text.chars() {
+                self.nesting.push(character);
+            }
+        }
+    }
+
+    fn finish(&mut self, parts: &mut Vec<Part>) {
+        if self.kinds.is_only_text() { write("\"", parts) } else { write(&self.kinds.to_json(&self.gathered), parts) }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use crate::grammar::client_lark::closed_at;
+
 /// Of groups and of rules within rules, which bounds the stack.
 pub(super) const MAX_DEPTH: usize = 200;
 const COMMON: &str = r#"
@@ -137,12 +139,7 @@ impl<'a> Text<'a> {
 
     /// Up to the next `end` that has no backslash before it.
     fn quoted(&mut self, end: char) -> Result<&'a str, String> {
-        let mut is_escaped = false;
-        let len = self.0.find(|character| {
-            let is_end = character == end && !is_escaped;
-            is_escaped = character == '\\' && !is_escaped;
-            is_end
-        });
+        let len = closed_at(self.0, end);
         let (inside, rest) = self.0.split_at(len.ok_or_else(|| format!("a `{end}` is not closed"))?);
         self.0 = &rest[1..];
         Ok(inside)

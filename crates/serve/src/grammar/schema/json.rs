@@ -1,0 +1,277 @@
+//! Writes the rules for a graph's values as JSON.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use serde_json::Value;
+
+use super::graph::{ArrayShape, Graph, NodeId, Shape, ShapeId};
+use super::keywords::Count;
+use super::members::{self, MemberSyntax};
+use super::number::NumberRule;
+use super::pattern::Spelling;
+use super::text::TextRule;
+use super::{Strictness, Style};
+use crate::grammar::assemble::Translation;
+use crate::grammar::literal;
+use crate::grammar::work::WorkLimit;
+
+/// The terminals that all schemas share.
+///
+/// Whitespace belongs to the punctuation, so that JSON can stand among other text in one grammar. It is a space, or a
+/// line break and its indent: any more would let a model stall for ever.
+pub(in crate::grammar) const TERMINALS: &str = r#"
+TEXT: /(?s:.*)/
+SPACE: /\x20|\n{1,2}[\x20\t]{0,32}/
+OPEN_OBJECT: "{" SPACE?
+CLOSE_OBJECT: SPACE? "}"
+OPEN_ARRAY: "[" SPACE?
+CLOSE_ARRAY: SPACE? "]"
+COMMA: SPACE? "," SPACE?
+COLON: SPACE? ":" SPACE?
+QUOTE: "\""
+INTEGER: /-?(?:0|[1-9][0-9]*)/
+EXPONENTIAL: INTEGER /(?:\.[0-9]+)?[eE][+-]?[0-9]+/
+NUMBER: INTEGER /(?:\.[0-9]+)?/ | EXPONENTIAL
+"#;
+
+/// Methods give Lark expressions, and define the rules that those use.
+pub(super) struct Writer<'a> {
+    pub(super) graph: &'a Graph<'a>,
+    pub(super) strictness: Strictness,
+    pub(super) style: Style,
+    pub(super) work: &'a WorkLimit<'a>,
+    /// The schema's own rule, whose name starts every other name.
+    rule: &'a str,
+    output: Translation,
+    names: usize,
+    /// The names of rules and terminals, by what follows their names.
+    defined: HashMap<String, String>,
+    nodes: HashMap<NodeId, String>,
+    shapes: HashMap<ShapeId, String>,
+    /// The arrays and objects that have a name but no rule yet. They may be nested too deeply for recursion.
+    pending: Vec<(String, ShapeId)>,
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(
+        graph: &'a Graph<'a>,
+        rule: &'a str,
+        strictness: Strictness,
+        style: Style,
+        work: &'a WorkLimit<'a>,
+    ) -> Self {
+        Self {
+            graph,
+            strictness,
+            style,
+            work,
+            rule,
+            output: Translation::default(),
+            names: 0,
+            defined: HashMap::new(),
+            nodes: HashMap::new(),
+            shapes: HashMap::new(),
+            pending: Vec::new(),
+        }
+    }
+
+    pub(super) fn finish(mut self, start: &str) -> Result<Translation, String> {
+        self.define(self.rule, start)?;
+        let graph = self.graph;
+        while let Some((name, shape)) = self.pending.pop() {
+            let body = match &graph.shapes[shape] {
+                Shape::Array(array) => self.array(array)?,
+                Shape::Object(object) => members::members(&mut self, object, &JsonMembers)?,
+                _ => unreachable!("only arrays and objects are put off"),
+            };
+            self.define(&name, &body)?;
+        }
+        Ok(self.output)
+    }
+
+    pub(super) fn new_name(&mut self) -> String {
+        self.names += 1;
+        format!("{}-{}", self.rule, self.names)
+    }
+
+    /// `head` is a rule's name, with any parameter or option.
+    pub(super) fn define(&mut self, head: &str, body: &str) -> Result<(), String> {
+        self.work.spend_bytes(head.len() + body.len())?;
+        self.output.rules += 1;
+        let _ = writeln!(self.output.text, "{head}: {body}");
+        Ok(())
+    }
+
+    /// The name of a rule with these options and this body.
+    pub(super) fn rule(&mut self, options: &str, body: &str) -> Result<String, String> {
+        self.named(format!("rule{options}: {body}"), |writer| {
+            let name = writer.new_name();
+            writer.define(&format!("{name}{options}"), body).map(|()| name)
+        })
+    }
+
+    pub(super) fn terminal(&mut self, body: &str) -> Result<String, String> {
+        self.named(format!("TERMINAL: {body}"), |writer| {
+            let name = writer.new_name().to_uppercase();
+            writer.define(&name, body).map(|()| name)
+        })
+    }
+
+    fn named(
+        &mut self,
+        key: String,
+        define: impl FnOnce(&mut Self) -> Result<String, String>,
+    ) -> Result<String, String> {
+        self.work.spend_bytes(key.len())?;
+        if let Some(name) = self.defined.get(&key) {
+            return Ok(name.clone());
+        }
+        let name = define(self)?;
+        self.defined.insert(key, name.clone());
+        Ok(name)
+    }
+
+    /// Any one of `options`, of which there is at least one.
+    pub(super) fn choice(&mut self, options: &[String]) -> Result<String, String> {
+        if let [only] = options { Ok(only.clone()) } else { self.rule("", &options.join(" | ")) }
+    }
+
+    pub(super) fn is_possible(&self, node: NodeId) -> bool {
+        !self.graph.nodes[node].is_empty()
+    }
+
+    /// The node must be possible.
+    pub(super) fn value(&mut self, node: NodeId) -> Result<String, String> {
+        if let Some(expression) = self.nodes.get(&node) {
+            return Ok(expression.clone());
+        }
+        let graph = self.graph;
+        let mut options = Vec::new();
+        // One terminal for all listed scalars is far cheaper to follow than one for each.
+        let mut scalars = Vec::new();
+        for &shape in &graph.nodes[node] {
+            let Shape::Listed(values) = &graph.shapes[shape] else {
+                options.push(self.shape(shape)?);
+                continue;
+            };
+            for value in values {
+                let list = if value.is_array() || value.is_object() { &mut options } else { &mut scalars };
+                list.push(exact_value(value));
+            }
+        }
+        if !scalars.is_empty() {
+            options.push(self.terminal(&scalars.join(" | "))?);
+        }
+        let expression = match options.as_slice() {
+            [name] if !name.contains(' ') => name.clone(),
+            _ => self.rule("", &options.join(" | "))?,
+        };
+        self.nodes.insert(node, expression.clone());
+        Ok(expression)
+    }
+
+    /// The shape must not be a list of values.
+    pub(super) fn shape(&mut self, shape: ShapeId) -> Result<String, String> {
+        if let Some(name) = self.shapes.get(&shape) {
+            return Ok(name.clone());
+        }
+        let graph = self.graph;
+        let name = match &graph.shapes[shape] {
+            Shape::Number(number) => self.number(number)?,
+            Shape::Text(rule) => self.string(rule)?,
+            _ => {
+                let name = self.new_name();
+                self.pending.push((name.clone(), shape));
+                name
+            }
+        };
+        self.shapes.insert(shape, name.clone());
+        Ok(name)
+    }
+
+    fn number(&mut self, number: &NumberRule) -> Result<String, String> {
+        let Some(bounds) = &number.bounds else {
+            return Ok(if number.is_integer { "INTEGER" } else { "NUMBER" }.into());
+        };
+        let mut schema = bounds.clone();
+        schema["x-guidance"] = serde_json::json!({"whitespace_flexible": false});
+        let range = self.rule("", &format!("%json {schema}"))?;
+        // A range's regex has no exponents. Stopping a model halfway through `1e-5` would change a tool's argument.
+        let allows_exponents = self.strictness == Strictness::Advisory && !number.is_integer;
+        if allows_exponents { self.choice(&[range, "EXPONENTIAL".into()]) } else { Ok(range) }
+    }
+
+    fn string(&mut self, rule: &TextRule) -> Result<String, String> {
+        self.terminal(&format!("QUOTE {} QUOTE", rule.terminal(Spelling::Json)))
+    }
+
+    fn array(&mut self, array: &ArrayShape) -> Result<String, String> {
+        let Count { min, max } = array.count;
+        let possible_first = array.first_items.iter().take_while(|&&item| self.is_possible(item));
+        let first: Vec<NodeId> = possible_first.take(max.unwrap_or(usize::MAX)).copied().collect();
+        let other_count = array.count.after(first.len());
+        let has_others =
+            first.len() == array.first_items.len() && self.is_possible(array.other_items) && other_count.max != Some(0);
+
+        // This is built from the last item back. It is the items from some index on, of which there is at least one.
+        let mut items = None;
+        if has_others {
+            let item = self.value(array.other_items)?;
+            items = Some(format!("{item} {}", repeated(&format!("COMMA {item}"), other_count.after(1))));
+        }
+        for (index, &item) in first.iter().enumerate().rev() {
+            let item = self.value(item)?;
+            items = Some(match items {
+                None => item,
+                Some(later) if index + 1 < min => self.rule("", &format!("{item} COMMA {later}"))?,
+                Some(later) => self.rule("", &format!("{item} | {item} COMMA {later}"))?,
+            });
+        }
+        Ok(match items {
+            None => "OPEN_ARRAY CLOSE_ARRAY".into(),
+            Some(items) if min > 0 => format!("OPEN_ARRAY {items} CLOSE_ARRAY"),
+            Some(items) => format!("OPEN_ARRAY CLOSE_ARRAY | OPEN_ARRAY {items} CLOSE_ARRAY"),
+        })
+    }
+}
+
+pub(super) fn repeated(expression: &str, count: Count) -> String {
+    if count.max == Some(0) { String::new() } else { format!("({expression}){}", count.quantifier()) }
+}
+
+/// The JSON tokens of just this value.
+pub(super) fn exact_value(value: &Value) -> String {
+    match value {
+        Value::Array(items) => {
+            let items: Vec<String> = items.iter().map(exact_value).collect();
+            format!("OPEN_ARRAY {} CLOSE_ARRAY", items.join(" COMMA "))
+        }
+        Value::Object(members) => {
+            let member = |(name, value): (&String, &Value)| format!("{} COLON {}", quoted(name), exact_value(value));
+            let members: Vec<String> = members.iter().map(member).collect();
+            format!("OPEN_OBJECT {} CLOSE_OBJECT", members.join(" COMMA "))
+        }
+        scalar => literal(&scalar.to_string()),
+    }
+}
+
+fn quoted(name: &str) -> String {
+    literal(&Value::from(name).to_string())
+}
+
+struct JsonMembers;
+
+impl MemberSyntax for JsonMembers {
+    fn punctuation(&self) -> [String; 3] {
+        ["OPEN_OBJECT", "COMMA", "CLOSE_OBJECT"].map(String::from)
+    }
+
+    fn listed(&self, writer: &mut Writer<'_>, name: &str, value: NodeId) -> Result<String, String> {
+        Ok(format!("{} COLON {}", quoted(name), writer.value(value)?))
+    }
+
+    fn unlisted(&self, writer: &mut Writer<'_>, names: &TextRule, value: NodeId) -> Result<String, String> {
+        Ok(format!("{} COLON {}", writer.string(names)?, writer.value(value)?))
+    }
+}

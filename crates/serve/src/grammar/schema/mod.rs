@@ -1,0 +1,84 @@
+//! Translates a JSON schema to Lark.
+//!
+//! llguidance has a translation of its own, but that writes properties only in the schema's order, gives up a whole
+//! schema over one keyword, and can take exponential time and memory. Only bounded numbers are left to it.
+//!
+//! `resolve` follows references and alternatives, `lower` builds a `graph` of the values that are allowed, and `json`
+//! or `tags` writes the rules.
+
+mod analysis;
+mod formats;
+mod graph;
+mod json;
+mod keywords;
+mod kinds;
+mod lower;
+mod members;
+mod number;
+mod object;
+mod pattern;
+mod resolve;
+mod tags;
+mod text;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+pub(super) use self::json::TERMINALS;
+use self::json::Writer;
+pub(crate) use self::kinds::ValueKinds;
+pub(super) use self::pattern::check_class_count;
+use self::resolve::Document;
+pub(crate) use self::tags::ArgumentTags;
+use super::assemble::Translation;
+use super::work::WorkLimit;
+
+/// What happens to the parts of a schema that cannot be enforced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(super) enum Strictness {
+    /// They are an error.
+    Strict,
+    /// They are left out, but a malformed schema is still an error.
+    Lenient,
+    /// They are left out, and so is what is malformed. This is for tools that are not strict, whose schemas only guide.
+    Advisory,
+}
+
+/// How a value is written.
+#[derive(Clone, Copy, Serialize)]
+pub(super) enum Style {
+    /// As JSON, with properties in the schema's order.
+    Answer,
+    /// As a JSON object, with properties in the order that the model chooses.
+    Arguments,
+    /// The same with each argument between tags.
+    TaggedArguments(ArgumentTags),
+}
+
+/// Defines `rule` as the texts that match `schema`. The result uses [`TERMINALS`].
+pub(super) fn translate(
+    schema: &Value,
+    rule: &str,
+    strictness: Strictness,
+    style: Style,
+    work: &WorkLimit<'_>,
+) -> Result<Translation, String> {
+    let document = Document::new(schema, strictness, work);
+    let is_object = json!({"type": "object"});
+    let roots = if matches!(style, Style::Answer) { vec![schema] } else { vec![schema, &is_object] };
+    let mut graph = lower::lower(&document, roots)?;
+    analysis::remove_impossible_shapes(&mut graph, work)?;
+    if graph.nodes[graph::ROOT].is_empty() {
+        return Err("no value matches it".into());
+    }
+    if strictness == Strictness::Strict {
+        analysis::check_one_of(&graph, work)?;
+    }
+
+    let mut writer = Writer::new(&graph, rule, strictness, style, work);
+    let start = match style {
+        Style::Answer | Style::Arguments => writer.value(graph::ROOT)?,
+        Style::TaggedArguments(tags) => tags::arguments(&mut writer, tags)?,
+    };
+    writer.finish(&start)
+}

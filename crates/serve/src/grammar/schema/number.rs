@@ -1,0 +1,121 @@
+//! The numbers that a schema allows. llguidance writes the regex for a range.
+
+use std::panic::AssertUnwindSafe;
+
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
+use serde_json::{Map, Value, json};
+
+use super::resolve::Document;
+
+/// What having llguidance write one regex is charged.
+const STEPS_PER_RANGE: usize = 300;
+/// A range's regex grows with the square of its digits, so bounds must be within these magnitudes.
+const LARGEST_BOUND: f64 = 1e24;
+const SMALLEST_BOUND: f64 = 1e-24;
+
+pub(super) struct NumberRule {
+    pub(super) is_integer: bool,
+    /// A schema of just the bounds, if there are any.
+    pub(super) bounds: Option<Value>,
+}
+
+/// The numeric keywords of one schema.
+#[derive(Default)]
+struct Bounds {
+    minimum: Option<f64>,
+    maximum: Option<f64>,
+    exclusive_minimum: Option<f64>,
+    exclusive_maximum: Option<f64>,
+    multiple_of: Option<f64>,
+}
+
+impl NumberRule {
+    /// `None` if no number matches all of `parts`.
+    pub(super) fn read<'a>(
+        document: &Document<'a>,
+        parts: &[&'a Value],
+        is_integer: bool,
+    ) -> Result<Option<Self>, String> {
+        let mut bounded = Vec::new();
+        for &part in parts {
+            match Bounds::read(document, part)?.to_keywords() {
+                Some(keywords) if keywords.is_empty() => {}
+                Some(keywords) => bounded.push((part, keywords)),
+                None => document.cannot_enforce(part, "a bound has more than 24 digits")?,
+            }
+        }
+        let Some(&(first, _)) = bounded.first() else { return Ok(Some(Self { is_integer, bounds: None })) };
+
+        document.work.spend(STEPS_PER_RANGE)?;
+        let all_of: Vec<_> = bounded.into_iter().map(|(_, keywords)| keywords).collect();
+        let schema = json!({"type": if is_integer { "integer" } else { "number" }, "allOf": all_of});
+        let grammar = GrammarInit::Serialized(TopLevelGrammar::from_json_schema(schema.clone()));
+        let translate = AssertUnwindSafe(|| grammar.to_internal(None, ParserLimits::default()));
+        match llguidance::panic_utils::catch_unwind(translate) {
+            Ok(_) => Ok(Some(Self { is_integer, bounds: Some(schema) })),
+            Err(error) if error.to_string().starts_with("Unsatisfiable") => Ok(None),
+            Err(_) => {
+                document.cannot_enforce(first, "no grammar can enforce these bounds on a number")?;
+                Ok(Some(Self { is_integer, bounds: None }))
+            }
+        }
+    }
+
+    /// Whether `number` is within the bounds of all `parts`.
+    pub(super) fn allows<'a>(document: &Document<'a>, parts: &[&'a Value], number: f64) -> Result<bool, String> {
+        document.work.spend(parts.len())?;
+        for part in parts {
+            if !Bounds::read(document, part)?.allow(number) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Bounds {
+    fn read<'a>(document: &Document<'a>, schema: &'a Value) -> Result<Self, String> {
+        let number = |keyword| document.keyword(schema, keyword, "a number", Value::as_f64);
+        // In draft 4 the exclusive keywords are booleans that qualify the inclusive ones.
+        let exclusive = |keyword, inclusive: Option<f64>| match schema[keyword] {
+            Value::Bool(is_exclusive) => Ok(inclusive.filter(|_| is_exclusive)),
+            _ => number(keyword),
+        };
+        let minimum = number("minimum")?;
+        let maximum = number("maximum")?;
+        let positive = |given: &Value| given.as_f64().filter(|factor| *factor > 0.0);
+        Ok(Self {
+            minimum,
+            maximum,
+            exclusive_minimum: exclusive("exclusiveMinimum", minimum)?,
+            exclusive_maximum: exclusive("exclusiveMaximum", maximum)?,
+            multiple_of: document.keyword(schema, "multipleOf", "a number above 0", positive)?,
+        })
+    }
+
+    fn allow(&self, number: f64) -> bool {
+        // Decimal fractions are inexact in binary: 0.3 / 0.1 is just under 3.
+        let is_whole = |quotient: f64| (quotient - quotient.round()).abs() < 1e-9;
+        self.minimum.is_none_or(|minimum| number >= minimum)
+            && self.maximum.is_none_or(|maximum| number <= maximum)
+            && self.exclusive_minimum.is_none_or(|minimum| number > minimum)
+            && self.exclusive_maximum.is_none_or(|maximum| number < maximum)
+            && self.multiple_of.is_none_or(|factor| is_whole(number / factor))
+    }
+
+    /// `None` if a bound has too many digits. The limits of a whole type, such as Zod writes for a float, are narrowed.
+    fn to_keywords(&self) -> Option<Map<String, Value>> {
+        let lower = |bound: f64| bound.max(-LARGEST_BOUND);
+        let upper = |bound: f64| bound.min(LARGEST_BOUND);
+        let bounds = [
+            ("minimum", self.minimum.map(lower)),
+            ("maximum", self.maximum.map(upper)),
+            ("exclusiveMinimum", self.exclusive_minimum.map(lower)),
+            ("exclusiveMaximum", self.exclusive_maximum.map(upper)),
+            ("multipleOf", self.multiple_of),
+        ];
+        let given = bounds.into_iter().filter_map(|(keyword, bound)| Some((keyword, bound?)));
+        let is_short = |bound: f64| bound == 0.0 || (SMALLEST_BOUND..=LARGEST_BOUND).contains(&bound.abs());
+        given.map(|(keyword, bound)| is_short(bound).then(|| (keyword.to_owned(), bound.into()))).collect()
+    }
+}

@@ -1,0 +1,166 @@
+//! No argument is lost, whether or not a grammar runs.
+
+use serde_json::{Value, json};
+
+use crate::support::{CHAT, allows, chat, parsed, with};
+use crate::tool_calls::{ALL, CODER, HERMES, MISTRAL_ARGS, Syntax};
+
+fn tool(parameters: &Value, strict: bool) -> Value {
+    json!([{"function": {"name": "read", "parameters": parameters, "strict": strict}}])
+}
+
+fn xml_call(arguments: &[(&str, &str)]) -> String {
+    let tags: String =
+        arguments.iter().map(|(name, text)| format!("<parameter={name}>\n{text}\n</parameter>\n")).collect();
+    format!("<tool_call>\n<function=read>\n{tags}</function>\n</tool_call>")
+}
+
+/// A call of `read`, as the model would write it.
+fn call(syntax: &Syntax, arguments: &Value) -> String {
+    if syntax.template != CODER.template {
+        let (before, after) = syntax.template.rsplit_once("ARGS").unwrap();
+        return format!("{}{arguments}{after}", before.replace("NAME", "read"));
+    }
+    let text = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
+    let texts: Vec<_> =
+        arguments.as_object().unwrap().iter().map(|(name, value)| (name.as_str(), text(value))).collect();
+    xml_call(&Vec::from_iter(texts.iter().map(|(name, text)| (*name, text.as_str()))))
+}
+
+fn arguments(turn: &Value) -> Value {
+    serde_json::from_str(turn["calls"][0][1].as_str().unwrap_or_else(|| panic!("{turn}"))).unwrap()
+}
+
+#[tokio::test]
+async fn arguments_may_come_in_any_order_and_what_can_be_enforced_still_is() {
+    let integer = json!({"type": "integer"});
+    let range = json!({"type": "object", "properties": {"from": integer, "to": integer}, "required": ["from"]});
+    let properties = json!({"path": {"type": "string"}, "offset": integer, "limit": integer, "range": range});
+    let parameters = json!({"type": "object", "properties": properties, "required": ["path"]});
+    for syntax in ALL {
+        let (server, fake) = syntax.serve().await;
+        for (strict, options) in [
+            (false, json!({"parallel_tool_calls": false})),
+            (false, json!({"tool_choice": "required"})),
+            (true, json!({"tool_choice": {"type": "function", "function": {"name": "read"}}})),
+        ] {
+            let body = chat(with(json!({"tools": tool(&parameters, strict)}), options));
+            for (written, expected) in [
+                (json!({"path": "a", "limit": 2, "offset": 1}), true),
+                (json!({"range": {"to": 2, "from": 1}, "path": "a"}), true),
+                (json!({"encoding": "utf-8", "path": "a", "limit": 2}), !strict),
+                (json!({"limit": 2}), false),
+                (json!({"path": "a", "limit": "many"}), false),
+                (json!({"path": "a", "range": {"to": 2}}), false),
+            ] {
+                let reply = call(&syntax, &written);
+                assert_eq!(allows(&server, &fake, &body, &reply).await, expected, "{reply} for {body}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_loose_tools_odd_keyword_is_left_out_alone_whatever_the_tool_choice() {
+    for syntax in [HERMES, CODER] {
+        let (server, fake) = syntax.serve().await;
+        for (schema, value) in [
+            (json!({"$ref": "#/nowhere"}), json!(1)),
+            (json!({"$ref": "https://schemas.test/a.json"}), json!(1)),
+            (json!({"type": "wizard", "required": true}), json!(1)),
+            (json!({"type": "STRING", "pattern": "(?<=a)b", "format": "path", "minLength": "1"}), json!("ab")),
+            (json!({"type": "string", "nullable": true}), json!(null)),
+            (json!({"type": "array", "uniqueItems": true, "items": "string"}), json!(["a"])),
+            (json!({"type": "number", "minimum": 0, "maximum": 1}), json!(1e-7)),
+            (json!({"oneOf": [{"type": "number"}, {"type": "integer"}]}), json!(1)),
+        ] {
+            let parameters = json!({"properties": {"a": schema, "b": {"const": 1}}, "required": ["a", "b"]});
+            let body = chat(json!({"tools": tool(&parameters, false), "tool_choice": "required"}));
+            for (b, expected) in [(1, true), (2, false)] {
+                let reply = call(&syntax, &json!({"b": b, "a": value}));
+                assert_eq!(allows(&server, &fake, &body, &reply).await, expected, "{reply} for {schema}");
+            }
+        }
+        let impossible = json!({"properties": {"a": false}, "required": ["a"]});
+        let body = |strict| chat(json!({"tools": tool(&impossible, strict), "tool_choice": "required"}));
+        assert!(allows(&server, &fake, &body(false), &call(&syntax, &json!({"a": 1}))).await);
+        assert_eq!(server.post(CHAT, &body(true)).await.0, 400);
+    }
+}
+
+#[tokio::test]
+async fn a_bare_value_takes_its_type_from_wherever_the_schema_gives_it() {
+    let (server, fake) = CODER.serve().await;
+    let string = json!({"type": "string"});
+    let xml = "<a>\n  <parameter name=\"b\">1</parameter>\n</a>";
+    for (schema, text, expected) in [
+        (json!({"$ref": "#/$defs/code"}), "404", json!("404")),
+        (json!({"allOf": [{"$ref": "#/$defs/code"}], "description": "d"}), "404", json!("404")),
+        (json!({"enum": ["404", "true"]}), "404", json!("404")),
+        (json!({"const": "null"}), "null", json!("null")),
+        (json!({"enum": ["404", 500]}), "500", json!(500)),
+        (json!({"anyOf": [{"$ref": "#/$defs/code"}, {"type": "null"}]}), "\"quoted\"", json!("\"quoted\"")),
+        (json!({"type": ["string", "integer"]}), "1.10", json!("1.10")),
+        (json!({"type": "string", "pattern": "^\"?[0-9]+\"?$"}), "\"12\"", json!("\"12\"")),
+        (json!({"type": "string", "format": "date"}), "2024-02-29", json!("2024-02-29")),
+        (json!({"type": ["boolean", "null"]}), "None", json!(null)),
+        (string, xml, json!(xml)),
+    ] {
+        let definitions = json!({"code": {"type": "string"}, "call": {"properties": {"a": schema}}});
+        for parameters in [
+            json!({"properties": {"a": schema}, "$defs": definitions}),
+            json!({"$ref": "#/$defs/call", "$defs": definitions}),
+            json!({"additionalProperties": schema, "$defs": definitions}),
+        ] {
+            let reply = xml_call(&[("a", text)]);
+            let turn = parsed(&server, &fake, &reply, &chat(json!({"tools": tool(&parameters, false)}))).await;
+            assert_eq!(arguments(&turn), json!({"a": expected}), "{parameters}");
+            let strict = chat(json!({"tools": tool(&parameters, true)}));
+            assert!(allows(&server, &fake, &strict, &reply).await, "{reply} for {parameters}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_strict_bare_value_cannot_pass_for_json_that_breaks_the_schema() {
+    let (server, fake) = CODER.serve().await;
+    let schema = json!({"type": ["string", "array", "integer"], "items": {"type": "string"}, "maximum": 5});
+    let body = chat(json!({"tools": tool(&json!({"properties": {"a": schema}}), true)}));
+    for (text, expected) in [("text", true), (r#"["a"]"#, true), ("5", true), ("[1]", false), ("6", false)] {
+        assert_eq!(allows(&server, &fake, &body, &xml_call(&[("a", text)])).await, expected, "{text}");
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_the_model_leaves_open_or_misshapen_loses_nothing() {
+    let read = |arguments: &str| json!({"calls": [["read", arguments]], "finish": "tool_calls"});
+    let text = |content: &str| json!({"content": content, "finish": "stop"});
+    let open = "<tool_call>\n<function=read>\n<parameter=";
+    for (syntax, reply, expected) in [
+        (
+            HERMES,
+            r#"<tool_call>{"name": "read", "path": "a", "n": [1]}</tool_call>"#.into(),
+            read(r#"{"path": "a", "n": [1]}"#),
+        ),
+        (HERMES, r#"<tool_call>{"arguments": {"n": 1}, "name": "read""#.into(), read(r#"{"n": 1}"#)),
+        (HERMES, r#"<tool_call>{"arguments": {"n": 1}"#.into(), text(r#"{"arguments": {"n": 1}"#)),
+        (HERMES, r#"<tool_call>{"name": "read"}</tool_call> a <"#.into(), with(read("{}"), json!({"content": "a <"}))),
+        (MISTRAL_ARGS, "[TOOL_CALLS]read[ARGS]{} [1] a".into(), with(read("{}"), json!({"content": "[1] a"}))),
+        (MISTRAL_ARGS, "[TOOL_CALLS]read[ARGS]".into(), read("{}")),
+        (MISTRAL_ARGS, "[TOOL_CALLS]Sorry".into(), text("Sorry")),
+        (CODER, format!("{open}n>\n12\n</parameter>"), read(r#"{"n": 12}"#)),
+        (CODER, format!("{open}n>\n12"), read(r#"{"n": 12}"#)),
+        (CODER, format!("{open}path>\na\n</function>\n</tool_call>"), read(r#"{"path": "a"}"#)),
+        (
+            CODER,
+            format!("{open}path>\ngrep </parameter> \n</parameter>\n</function>"),
+            read(r#"{"path": "grep </parameter> "}"#),
+        ),
+        (CODER, "Write <function=f x>.".into(), text("Write <function=f x>.")),
+    ] as [(Syntax, String, Value); 12]
+    {
+        let (server, fake) = syntax.serve().await;
+        let body = chat(json!({"tools": tool(&json!({"properties": {"path": {"type": "string"}}}), false)}));
+        assert_eq!(parsed(&server, &fake, &reply, &body).await, expected, "{reply}");
+    }
+}
