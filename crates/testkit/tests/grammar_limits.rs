@@ -6,8 +6,9 @@ use serde_json::{Map, Value, json};
 use crate::schemas::asking;
 use crate::support::{CHAT, COMPLETIONS, allows, chat, completion, llama, turn};
 
-const XML: [&str; 4] =
-    ["--tool-parser", "qwen3_coder", "--chat-template", "{{ tools | map(attribute='function.name') | list }}"];
+/// It leaves the tools' schemas out, so that they need not fit the context.
+const TEMPLATE: &str =
+    "{% for tool in tools or [] %}{{ tool.function.name }} {{ tool.function.description }}{% endfor %}.";
 
 fn properties(count: usize, schema: &Value) -> Map<String, Value> {
     (0..count).map(|index| (format!("p{index}"), schema.clone())).collect()
@@ -50,7 +51,7 @@ async fn text_that_is_forced_for_a_billion_bytes_costs_only_what_is_generated() 
 
 #[tokio::test]
 async fn definitions_are_worked_out_once_however_often_they_are_used() {
-    let (server, fake) = TestServer::fake(&XML).await;
+    let (server, fake) = TestServer::fake(&["--chat-template", TEMPLATE, "--tool-parser", "qwen3_coder"]).await;
     let definition = json!({"type": "object", "properties": properties(50, &json!({"type": "integer"})), "description": "a".repeat(150_000)});
     let parameters = json!({"properties": properties(1000, &json!({"$ref": "#/$defs/d"})), "$defs": {"d": definition}});
     let call = |value: &str| {
@@ -102,7 +103,7 @@ async fn a_refusal_names_the_limit_and_shows_no_panic() {
 
 #[tokio::test]
 async fn a_tool_that_is_not_strict_is_never_too_large() {
-    let template = ["--chat-template", XML[3], "--tool-parser", "hermes", "--max-seq-len", "100000"];
+    let template = ["--chat-template", TEMPLATE, "--tool-parser", "hermes", "--max-seq-len", "100000"];
     let (server, fake) = TestServer::fake(&template).await;
     let small = json!({"function": {"name": "small", "parameters": {"required": ["a"]}, "strict": true}});
     let call = |name: &str, arguments: &str| {
@@ -126,11 +127,10 @@ async fn a_tool_that_is_not_strict_is_never_too_large() {
 
 #[tokio::test]
 async fn a_reply_goes_on_without_a_loose_schema_that_proves_too_much_to_follow() {
-    let (server, fake) = TestServer::fake(&["--chat-template", XML[3], "--tool-parser", "hermes"]).await;
+    let (server, fake) = TestServer::fake(&["--chat-template", TEMPLATE, "--tool-parser", "hermes"]).await;
     // Once `a` has begun, all of these objects are alive at once.
-    let options = (0..1000).map(
-        |index| json!({"type": "object", "properties": properties(6, &json!({"maxLength": 9})), "maxLength": index}),
-    );
+    let options =
+        (0..1000).map(|index| json!({"type": "object", "properties": properties(8, &json!({"const": index % 2}))}));
     let parameters = json!({"properties": {"a": {"anyOf": Vec::from_iter(options)}}});
     let arguments = r#"{"a": {"p1": 1}}"#;
     let reply = format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>");

@@ -28,6 +28,9 @@ async fn scalars() {
     let cases = json!([
         [{"type": ["integer", "null"], "minimum": -2, "exclusiveMaximum": 10}, [-2, 9, null], [-3, 10, 1.5, "1"]],
         [{"type": "number", "minimum": 0, "exclusiveMinimum": true, "maximum": 1.7e308}, [0.5, 12], [0, -1]],
+        [{"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX}, [-9_000_000_000_000_000_000_i64, 0], [u64::MAX]],
+        [{"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0, 0.0, 0.51]],
+        [{"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, [-1.5, -1.01], [-1]],
         [{"allOf": [{"type": "integer", "multipleOf": 2}, {"multipleOf": 3}]}, [6, -12], [2, 3]],
         [{"enum": ["a", "bb", 1, 5, [1], {"a": null}], "minLength": 2, "maximum": 3}, ["bb", 1, [1], {"a": null}], ["a", 5, []]],
         [{"allOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]}, [2], [1, 3]],

@@ -113,7 +113,6 @@ impl Members {
         self.listed.sort_by_key(|(_, is_required)| !is_required);
         let (recorded, unrecorded) = self.listed.split_at(self.listed.len().min(PARAMETER_BITS));
         let required = recorded.iter().filter(|(_, is_required)| *is_required).count();
-        let unrecorded: Vec<&String> = unrecorded.iter().map(|(member, _)| member).chain(&self.unlisted).collect();
 
         let member = writer.new_name();
         let after = writer.new_name();
@@ -121,12 +120,18 @@ impl Members {
         for (bit, (written, _)) in recorded.iter().enumerate() {
             options.push(format!("{written} {after}::set_bit({bit}) %if bit_clear({bit})"));
         }
-        options.extend(unrecorded.iter().map(|written| format!("{written} {after}::_")));
+        options.extend(unrecorded.iter().map(|(written, _)| format!("{written} {after}::_")));
+        let starts_listed = required > 0 && matches!(writer.style, Style::Arguments { is_named: true, .. });
+        let if_started = if starts_listed { "%if not(is_zeros(_))" } else { "" };
+        options.extend(self.unlisted.iter().map(|written| format!("{written} {after}::_ {if_started}")));
         writer.define(&format!("{member}::_"), &options.join("\n | "))?;
 
         let if_complete = if required == 0 { String::new() } else { format!("%if is_ones([0:{required}])") };
-        let if_any_is_left =
-            if unrecorded.is_empty() { format!("%if not(is_ones([0:{}]))", recorded.len()) } else { String::new() };
+        let if_any_is_left = if options.len() == recorded.len() {
+            format!("%if not(is_ones([0:{}]))", recorded.len())
+        } else {
+            String::new()
+        };
         let body = format!("{} {if_complete}\n | {} {member}::_ {if_any_is_left}", self.close, self.separator);
         writer.define(&format!("{after}::_"), &body)?;
         self.rest_or_close(writer, "", Some(&format!("{member}::0x0")), required == 0)

@@ -49,10 +49,14 @@ pub(super) enum Strictness {
 pub(super) enum Style {
     /// As JSON, with properties in the schema's order.
     Answer,
-    /// As a JSON object, with properties in the order that the model chooses.
-    Arguments,
-    /// The same with each argument between tags.
-    TaggedArguments(ArgumentTags),
+    /// As a call's arguments, in the order that the model chooses.
+    Arguments {
+        /// Without these, they are a JSON object.
+        tags: Option<ArgumentTags>,
+        /// Whether the client chose the function. The model may then have another's arguments in mind, so an object
+        /// with required properties must start with one that the schema lists.
+        is_named: bool,
+    },
 }
 
 /// Defines `rule` as the texts that match `schema`. The result uses [`TERMINALS`].
@@ -77,8 +81,8 @@ pub(super) fn translate(
 
     let mut writer = Writer::new(&graph, rule, strictness, style, work);
     let start = match style {
-        Style::Answer | Style::Arguments => writer.value(graph::ROOT)?,
-        Style::TaggedArguments(tags) => tags::arguments(&mut writer, tags)?,
+        Style::Arguments { tags: Some(tags), .. } => tags::arguments(&mut writer, tags)?,
+        _ => writer.value(graph::ROOT)?,
     };
     writer.finish(&start)
 }

@@ -5,12 +5,14 @@ use std::panic::AssertUnwindSafe;
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use serde_json::{Map, Value, json};
 
+use super::Strictness;
 use super::resolve::Document;
 
 /// What having llguidance write one regex is charged.
 const STEPS_PER_RANGE: usize = 300;
-/// A range's regex grows with the square of its digits, so bounds must be within these magnitudes.
-const LARGEST_BOUND: f64 = 1e24;
+/// llguidance reads a bound's whole part as an `i64`.
+const LARGEST_BOUND: f64 = 9.2e18;
+/// A range's regex grows with the square of its digits.
 const SMALLEST_BOUND: f64 = 1e-24;
 
 pub(super) struct NumberRule {
@@ -38,10 +40,10 @@ impl NumberRule {
     ) -> Result<Option<Self>, String> {
         let mut bounded = Vec::new();
         for &part in parts {
-            match Bounds::read(document, part)?.to_keywords() {
+            match Bounds::read(document, part)?.without_whole_ends(is_integer).to_keywords(document.strictness) {
                 Some(keywords) if keywords.is_empty() => {}
                 Some(keywords) => bounded.push((part, keywords)),
-                None => document.cannot_enforce(part, "a bound has more than 24 digits")?,
+                None => document.cannot_enforce(part, "a bound has too many digits")?,
             }
         }
         let Some(&(first, _)) = bounded.first() else { return Ok(Some(Self { is_integer, bounds: None })) };
@@ -93,6 +95,24 @@ impl Bounds {
         })
     }
 
+    /// In a range with no whole number inside it, such as from 0 to 0.5, llguidance lets an excluded whole end through.
+    /// An included end right beside that one keeps it out.
+    fn without_whole_ends(mut self, is_integer: bool) -> Self {
+        const GAP: f64 = 1e-9;
+        let lower = self.exclusive_minimum.or(self.minimum).unwrap_or(f64::MIN);
+        let upper = self.exclusive_maximum.or(self.maximum).unwrap_or(f64::MAX);
+        if is_integer || !(2.0 * GAP..1.0).contains(&(upper - lower)) {
+            return self;
+        }
+        if let Some(end) = self.exclusive_minimum.filter(|end| end.fract() == 0.0) {
+            self.minimum = Some(self.minimum.unwrap_or(f64::MIN).max(end + GAP));
+        }
+        if let Some(end) = self.exclusive_maximum.filter(|end| end.fract() == 0.0) {
+            self.maximum = Some(self.maximum.unwrap_or(f64::MAX).min(end - GAP));
+        }
+        self
+    }
+
     fn allow(&self, number: f64) -> bool {
         // Decimal fractions are inexact in binary: 0.3 / 0.1 is just under 3.
         let is_whole = |quotient: f64| (quotient - quotient.round()).abs() < 1e-9;
@@ -103,15 +123,17 @@ impl Bounds {
             && self.multiple_of.is_none_or(|factor| is_whole(number / factor))
     }
 
-    /// `None` if a bound has too many digits. The limits of a whole type, such as Zod writes for a float, are narrowed.
-    fn to_keywords(&self) -> Option<Map<String, Value>> {
-        let lower = |bound: f64| bound.max(-LARGEST_BOUND);
-        let upper = |bound: f64| bound.min(LARGEST_BOUND);
+    /// `None` if a bound has too many digits.
+    fn to_keywords(&self, strictness: Strictness) -> Option<Map<String, Value>> {
+        // The limits of a whole type, such as Zod writes for a float, are narrowed if they must hold, and else left out.
+        let is_strict = strictness == Strictness::Strict;
+        let lower = |bound: f64| (is_strict || bound >= -LARGEST_BOUND).then_some(bound.max(-LARGEST_BOUND));
+        let upper = |bound: f64| (is_strict || bound <= LARGEST_BOUND).then_some(bound.min(LARGEST_BOUND));
         let bounds = [
-            ("minimum", self.minimum.map(lower)),
-            ("maximum", self.maximum.map(upper)),
-            ("exclusiveMinimum", self.exclusive_minimum.map(lower)),
-            ("exclusiveMaximum", self.exclusive_maximum.map(upper)),
+            ("minimum", self.minimum.and_then(lower)),
+            ("maximum", self.maximum.and_then(upper)),
+            ("exclusiveMinimum", self.exclusive_minimum.and_then(lower)),
+            ("exclusiveMaximum", self.exclusive_maximum.and_then(upper)),
             ("multipleOf", self.multiple_of),
         ];
         let given = bounds.into_iter().filter_map(|(keyword, bound)| Some((keyword, bound?)));
