@@ -72,3 +72,28 @@ async fn gpt_oss_loads_with_its_experts_widened_to_bf16() {
     let error = largest(&errors(&folder.serve(&["--kv-cache-dtype", "f32"]).await, "gpt_oss").await);
     assert!(error < 0.001, "{error}");
 }
+
+#[tokio::test]
+async fn qwen3_moe_loads_with_its_experts_fused_as_transformers_holds_them() {
+    let folder = Folder::of("qwen3_moe");
+    folder.edit_weights(|tensors| {
+        for layer in 0..2 {
+            let experts = format!("model.layers.{layer}.mlp.experts");
+            for (fused, modules, shape) in [
+                ("gate_up_proj", &["gate_proj", "up_proj"][..], [6, 64, 64]),
+                ("down_proj", &["down_proj"], [6, 64, 32]),
+            ] {
+                let mut data = Vec::new();
+                for expert in 0..6 {
+                    for module in modules {
+                        data.extend(tensors.remove(&format!("{experts}.{expert}.{module}.weight")).unwrap().data);
+                    }
+                }
+                let tensor = Tensor { dtype: safetensors::Dtype::BF16, shape: shape.into(), data };
+                tensors.insert(format!("{experts}.{fused}"), tensor);
+            }
+        }
+    });
+    let error = largest(&errors(&folder.serve(&["--kv-cache-dtype", "f32"]).await, "qwen3_moe").await);
+    assert!(error < 0.001, "{error}");
+}

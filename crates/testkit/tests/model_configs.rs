@@ -5,7 +5,7 @@ use std::path::Path;
 use hilt_executor::model::ModelConfig;
 use serde_json::{Value, json};
 
-use crate::support::Folder;
+use crate::support::{Folder, with};
 
 fn config(model: &str, keys: Value) -> Result<ModelConfig, String> {
     let folder = Folder::of(model);
@@ -21,6 +21,12 @@ fn windows_and_experts_go_layer_by_layer() {
     assert_eq!(windows("qwen2", json!({"use_sliding_window": true, "max_window_layers": 1})), [None, Some(18)]);
     assert_eq!(windows("gpt_oss", json!({"layer_types": null})), [Some(20), None, Some(20)]);
 
+    let unread_types =
+        json!({"use_sliding_window": true, "sliding_window": 9, "layer_types": ["attention", "attention"]});
+    assert_eq!(windows("qwen3_moe", unread_types), [Some(9); 2]);
+
+    let dense = config("qwen3_moe", json!({"num_experts": 0})).unwrap();
+    assert!(dense.experts.is_none() && dense.layers.iter().all(|layer| !layer.has_experts));
     let keys = json!({"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]});
     let mixed: Vec<_> = config("qwen3_moe", keys).unwrap().layers.iter().map(|layer| layer.has_experts).collect();
     assert_eq!(mixed, [false, true, false, false, false, true]);
@@ -30,6 +36,66 @@ fn windows_and_experts_go_layer_by_layer() {
 fn yarn_stretches_the_context() {
     let yarn = json!({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192});
     assert_eq!(config("qwen3", json!({"rope_scaling": yarn})).unwrap().context, 32_768);
+}
+
+/// Each pair comes to the same rope in `transformers`, except where a comment says otherwise.
+#[test]
+fn rope_keys_that_are_left_out_or_misplaced_mean_what_they_do_to_transformers() {
+    let yarn =
+        |extra: Value| with(json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}), extra);
+    let llama3 = json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4});
+    let whole_context = json!({"original_max_position_embeddings": 8192});
+    let gpt_oss = json!({"type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": false});
+    for (model, keys, plain) in [
+        ("qwen3", json!({"rope_scaling": {"type": "yarn", "factor": 4}}), yarn(whole_context.clone())),
+        ("qwen3", json!({"rope_scaling": llama3}), with(llama3.clone(), whole_context.clone())),
+        (
+            "qwen3",
+            json!({"rope_scaling": yarn(whole_context), "original_max_position_embeddings": 2048}),
+            yarn(json!({})),
+        ),
+        ("qwen3", json!({"rope_scaling": yarn(json!({"factor": null}))}), yarn(json!({}))),
+        ("qwen3", json!({"rope_scaling": yarn(json!({"beta_fast": 0, "beta_slow": null}))}), yarn(json!({}))),
+        ("qwen3", json!({"rope_scaling": yarn(json!({"truncate": null}))}), yarn(json!({"truncate": false}))),
+        ("qwen3", json!({"rope_scaling": {}, "rope_parameters": yarn(json!({}))}), yarn(json!({}))),
+        ("qwen3", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), json!(null)),
+        ("gpt_oss", json!({"rope_scaling": null}), gpt_oss.clone()),
+        ("gpt_oss", json!({"rope_scaling": null, "rope_parameters": null}), gpt_oss),
+        // `transformers` would drop the saved theta for its default.
+        (
+            "qwen3",
+            json!({"rope_theta": null, "rope_parameters": {"rope_theta": 5e5}, "rope_scaling": yarn(json!({}))}),
+            yarn(json!({"rope_theta": 5e5})),
+        ),
+    ] {
+        let rope = |keys| config(model, with(json!({"rope_parameters": null}), keys)).unwrap();
+        assert_eq!(rope(keys.clone()), rope(json!({"rope_scaling": plain})), "{keys}");
+    }
+}
+
+/// Layers, of which windowed; hidden; query heads, KV heads, head size; experts, active, width; vocabulary; context.
+fn shape(config: &ModelConfig) -> [usize; 11] {
+    let ModelConfig { hidden, heads, experts, intermediate, vocab, context, .. } = *config;
+    let (count, active, width) = experts.map_or((0, 0, intermediate), |e| (e.count, e.routing.top_k, e.intermediate));
+    let windowed = config.layers.iter().filter(|layer| layer.window.is_some()).count();
+    [config.layers.len(), windowed, hidden, heads.query, heads.kv, heads.dim, count, active, width, vocab, context]
+}
+
+/// The figures are those of `AutoConfig.for_model` in `transformers` 5.27.
+#[test]
+fn absent_keys_take_the_defaults_of_their_config_class() {
+    for (model_type, expected) in [
+        ("llama", [32, 0, 4096, 32, 32, 128, 0, 0, 11_008, 32_000, 2048]),
+        ("mistral", [32, 32, 4096, 32, 8, 128, 0, 0, 14_336, 32_000, 131_072]),
+        ("qwen2", [32, 0, 4096, 32, 32, 128, 0, 0, 22_016, 151_936, 32_768]),
+        ("qwen3", [32, 0, 4096, 32, 32, 128, 0, 0, 22_016, 151_936, 32_768]),
+        ("qwen3_moe", [24, 0, 2048, 32, 4, 64, 128, 8, 768, 151_936, 32_768]),
+        ("gpt_oss", [36, 18, 2880, 64, 8, 64, 128, 4, 2880, 201_088, 131_072]),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), json!({"model_type": model_type}).to_string()).unwrap();
+        assert_eq!(shape(&ModelConfig::read(folder.path()).unwrap()), expected, "{model_type}");
+    }
 }
 
 #[test]
@@ -46,7 +112,13 @@ fn what_is_not_supported_is_refused_by_name() {
             "`mxfp4` is not supported; supported: none",
         ),
         ("qwen3_moe", json!({"num_experts_per_tok": 7}), "above the number of experts"),
-        ("qwen3_moe", json!({"moe_intermediate_size": null}), "`moe_intermediate_size` is missing"),
+        ("qwen3_moe", json!({"moe_intermediate_size": 0}), "moe_intermediate_size"),
+        ("qwen3", json!({"is_causal": false}), "bidirectional attention"),
+        ("qwen3", json!({"per_layer_config": {"0": {"sliding_window": 4}}}), "per_layer_config"),
+        ("qwen3", json!({"rms_norm_eps": "NaN"}), "rms_norm_eps"),
+        ("llama3", json!({"rope_theta": "Infinity"}), "rope_theta"),
+        ("qwen3", json!({"hidden_size": 64.5}), "hidden_size"),
+        ("qwen3", json!({"hidden_act": "gelu"}), "`gelu` is not supported"),
         ("gpt_oss", json!({"layer_types": ["linear_attention"]}), "layer_types[0]: unknown variant `linear_attention`"),
         ("gpt_oss", json!({"layer_types": []}), "one entry for each"),
         ("gpt_oss", json!({"hidden_size": 48}), "multiples of 32"),
@@ -62,7 +134,6 @@ fn what_is_not_supported_is_refused_by_name() {
 #[test]
 #[ignore = "needs HILT_PUBLIC_DATA"]
 fn the_real_configs_have_the_published_shapes() {
-    // Layers, of which windowed; hidden; query heads, KV heads, head size; experts, active, width; vocabulary; context.
     for (name, expected) in [
         ("Llama-3.2-1B", [16, 0, 2048, 32, 8, 64, 0, 0, 8192, 128_256, 131_072]),
         ("SmolLM2-135M-Instruct", [30, 0, 576, 9, 3, 64, 0, 0, 1536, 49_152, 8192]),
@@ -74,13 +145,6 @@ fn the_real_configs_have_the_published_shapes() {
         let folder = tempfile::tempdir().unwrap();
         let file = Path::new(&std::env::var_os("HILT_PUBLIC_DATA").unwrap()).join(format!("model-configs/{name}.json"));
         std::os::unix::fs::symlink(file, folder.path().join("config.json")).unwrap();
-        let ModelConfig { layers, hidden, heads, experts, intermediate, vocab, context, .. } =
-            ModelConfig::read(folder.path()).unwrap();
-        let (count, active, width) =
-            experts.map_or((0, 0, intermediate), |e| (e.count, e.routing.top_k, e.intermediate));
-        let windowed = layers.iter().filter(|layer| layer.window.is_some()).count();
-        let got =
-            [layers.len(), windowed, hidden, heads.query, heads.kv, heads.dim, count, active, width, vocab, context];
-        assert_eq!(got, expected, "{name}");
+        assert_eq!(shape(&ModelConfig::read(folder.path()).unwrap()), expected, "{name}");
     }
 }

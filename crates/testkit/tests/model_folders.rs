@@ -4,7 +4,10 @@ use hilt_executor::kernels::Dtype;
 use hilt_testkit::TestServer;
 use serde_json::json;
 
-use crate::support::{CHAT, COMPLETIONS, Folder, chat, completion, errors, largest, last_prompt, prompt_logprobs};
+use crate::command_line::{launch, serve};
+use crate::support::{
+    CHAT, COMPLETIONS, Folder, Tensor, chat, completion, errors, largest, last_prompt, prompt_logprobs,
+};
 
 const SHARD: &str = "model-00002-of-00002.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -23,12 +26,43 @@ fn move_rope_keys(folder: &Folder, nest: bool) {
 #[tokio::test]
 async fn every_layout_gives_the_same_model() {
     let convert = |folder: &Folder, dtype| folder.edit_weights(|all| all.values_mut().for_each(|t| t.convert(dtype)));
-    let layouts: [Case; 7] = [
+    let layouts: [Case; 14] = [
         ("one file", &|folder| folder.edit_weights(|_| {})),
         ("f16", &|folder| convert(folder, Dtype::F16)),
         ("f32", &|folder| convert(folder, Dtype::F32)),
-        ("stray weights", &|folder| {
-            ["model.safetensors", "consolidated.safetensors"].iter().for_each(|name| folder.write(name, "junk"))
+        ("types that differ within a fused layer", &|folder| {
+            folder
+                .edit_weights(|all| all.get_mut("model.layers.1.self_attn.k_proj.weight").unwrap().convert(Dtype::F32))
+        }),
+        ("stray weights", &|folder| folder.write("consolidated.safetensors", "junk")),
+        ("a stale index", &|folder| {
+            let index = std::fs::read(folder.file(INDEX)).unwrap();
+            folder.edit_weights(|_| {});
+            folder.write(INDEX, index);
+        }),
+        ("an index that omits a tensor and misplaces another", &|folder| {
+            folder.edit(INDEX, |index| {
+                let weight_map = index["weight_map"].as_object_mut().unwrap();
+                weight_map.remove("lm_head.weight").unwrap();
+                *weight_map.values_mut().find(|shard| *shard != SHARD).unwrap() = SHARD.into();
+            })
+        }),
+        ("weights that the config names", &|folder| {
+            folder.set("config.json", json!({"transformers_weights": INDEX}));
+            folder.write("model.safetensors", "junk");
+        }),
+        ("names without the model's prefix", &|folder| {
+            let rename = |(name, tensor): (String, Tensor)| (name.trim_start_matches("model.").into(), tensor);
+            folder.edit_weights(|all| *all = std::mem::take(all).into_iter().map(rename).collect())
+        }),
+        ("a head of its own that is said to be tied", &|folder| {
+            folder.set("config.json", json!({"tie_word_embeddings": true}))
+        }),
+        ("numbers as Python and people write them", &|folder| {
+            let config = std::fs::read_to_string(folder.file("config.json")).unwrap();
+            let keys = r#", "vocab_size": 1e3, "hidden_size": 64.0, "num_hidden_layers": "3", "rms_norm_eps": "1e-5",
+                "hidden_act": "SiLU", "eos_token_id": 999.0, "time_step_limit": [NaN, Infinity]}"#;
+            folder.write("config.json", config.trim_end().strip_suffix('}').unwrap().to_owned() + keys);
         }),
         ("rope_parameters", &|folder| move_rope_keys(folder, false)),
         ("rope_parameters by layer type", &|folder| move_rope_keys(folder, true)),
@@ -65,18 +99,32 @@ async fn a_folder_may_have_any_name_be_all_links_and_have_been_edited_on_windows
 }
 
 #[tokio::test]
-async fn a_tied_head_may_be_absent_or_redundant() {
+async fn a_tied_table_may_be_stored_under_either_name_or_both() {
+    const EMBEDDINGS: &str = "model.embed_tokens.weight";
+    const HEAD: &str = "lm_head.weight";
     let mut scores = Vec::new();
-    for (tied, has_head) in [(false, true), (true, true), (true, false)] {
+    for (tied, names) in
+        [(false, &[EMBEDDINGS, HEAD][..]), (true, &[EMBEDDINGS, HEAD]), (true, &[EMBEDDINGS]), (true, &[HEAD])]
+    {
         let folder = Folder::of("llama3");
         folder.set("config.json", json!({"tie_word_embeddings": tied}));
         folder.edit_weights(|tensors| {
-            tensors.remove("lm_head.weight").unwrap();
-            tensors.extend(has_head.then(|| ("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone())));
+            tensors.remove(HEAD).unwrap();
+            let table = tensors.remove(EMBEDDINGS).unwrap();
+            tensors.extend(names.iter().map(|&name| (name.into(), table.clone())));
         });
         scores.push(prompt_logprobs(&folder.serve(&[]).await, &json!("Tied, or not")).await);
     }
-    assert!(scores[0] == scores[1] && scores[0] == scores[2], "{scores:?}");
+    assert!(scores.iter().all(|each| *each == scores[0]), "{scores:?}");
+}
+
+#[test]
+fn tensors_that_the_config_has_no_place_for_get_a_warning() {
+    let folder = Folder::of("llama3");
+    let log = || launch(&mut serve(&[folder.arg(), "--backend", "cpu"])).unwrap().log();
+    assert!(!log().contains("no place for"));
+    folder.set("config.json", json!({"num_hidden_layers": 2}));
+    assert!(log().contains("no place for 9 of the stored tensors, such as `model.layers.2."));
 }
 
 #[tokio::test]
@@ -84,7 +132,7 @@ async fn a_broken_folder_stops_start_up_with_the_file_and_the_cause() {
     let config = |folder: &Folder, keys| folder.set("config.json", keys);
     let cut = |folder: &Folder, len| folder.write(SHARD, &std::fs::read(folder.file(SHARD)).unwrap()[..len]);
     let norm = "model.norm.weight";
-    let cases: [(&str, Case); 20] = [
+    let cases: [(&str, Case); 23] = [
         ("config.json", ("No such file", &|f| f.remove("config.json"))),
         ("config.json", ("EOF while parsing", &|f| f.write("config.json", "{"))),
         (
@@ -93,6 +141,9 @@ async fn a_broken_folder_stops_start_up_with_the_file_and_the_cause() {
                 config(f, json!({"model_type": "mamba"}))
             }),
         ),
+        ("config.json", ("trailing characters", &|f| f.write("config.json", r#"{"model_type": "llama"}}"#))),
+        ("config.json", ("UTF-16", &|f| f.write("config.json", b"\xff\xfe{\0}\0"))),
+        ("config.json", ("outside the model's", &|f| config(f, json!({"transformers_weights": "../x.safetensors"})))),
         ("config.json", ("hidden_size", &|f| config(f, json!({"hidden_size": 0})))),
         ("config.json", ("not a multiple", &|f| config(f, json!({"num_key_value_heads": 3})))),
         ("config.json", ("`warp` is not supported", &|f| config(f, json!({"rope_scaling": {"type": "warp"}})))),
@@ -132,15 +183,16 @@ async fn a_broken_folder_stops_start_up_with_the_file_and_the_cause() {
 }
 
 #[tokio::test]
-async fn a_tensor_comes_only_from_the_shard_that_the_index_names() {
-    let folder = Folder::of("llama3");
-    folder.edit(INDEX, |index| {
-        let (name, _) = index["weight_map"].as_object().unwrap().iter().find(|(_, shard)| *shard != SHARD).unwrap();
-        let name = name.clone();
-        index["weight_map"][name] = SHARD.into();
-    });
-    let error = TestServer::cpu(folder.path(), &[]).await.err().unwrap().to_string();
-    assert!(error.contains(SHARD) && error.contains("is missing"), "{error}");
+async fn a_tensor_that_two_shards_have_comes_from_the_one_that_the_index_names() {
+    let zeroed = Folder::of("llama3");
+    zeroed.edit_weights(|all| all.get_mut("model.norm.weight").unwrap().data.fill(0));
+    // One name sorts before the true shards, and one after.
+    for name in ["a.safetensors", "z.safetensors"] {
+        let folder = Folder::of("llama3");
+        folder.write(name, std::fs::read(zeroed.file("model.safetensors")).unwrap());
+        folder.edit(INDEX, |index| index["weight_map"]["lm_head.weight"] = name.into());
+        assert!(largest(&errors(&folder.serve(&["--kv-cache-dtype", "f32"]).await, "llama3").await) < 0.001, "{name}");
+    }
 }
 
 #[tokio::test]

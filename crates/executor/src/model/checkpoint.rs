@@ -4,64 +4,30 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use hilt_kernels::Dtype;
-use safetensors::tensor::Metadata;
-use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::ModelConfig;
-use super::files::{LoadError, read_json, refuse_lfs_pointer};
-
-/// The weights of a model that is not sharded.
-pub const WEIGHTS_FILE: &str = "model.safetensors";
-/// Says which shard holds each tensor.
-pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
-
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
-
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
-}
-
-impl Index {
-    fn read(file: &Path) -> Result<Self, LoadError> {
-        let index: Self = read_json(file)?;
-        let is_inside = |name: &&String| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        match index.weight_map.values().find(|name| !is_inside(name)) {
-            Some(name) => Err(LoadError::new(file, format!("the shard `{name}` is outside the model's folder"))),
-            None => Ok(index),
-        }
-    }
-}
-
-/// The files that a shard index names.
-pub fn shard_files(index: &Path) -> Result<BTreeSet<String>, LoadError> {
-    Ok(Index::read(index)?.weight_map.into_values().collect())
-}
+use super::files::LoadError;
+use super::shards::{Index, Shard, is_index, weights_candidates};
 
 pub(crate) struct Checkpoint {
     /// The file that lists the tensors: the index, or the only shard.
     catalogue: PathBuf,
     shards: HashMap<String, Shard>,
     shard_of: BTreeMap<String, String>,
+    /// The tensors that the model has not asked for yet.
+    unused: Mutex<BTreeSet<String>>,
     /// If set, tensors are made up as they are asked for, and the embeddings go up to this.
     synthetic: Option<f32>,
 }
 
-struct Shard {
-    path: PathBuf,
-    file: File,
-    header: Metadata,
-    data_start: u64,
-}
-
 /// A tensor whose shape has been checked.
+#[derive(Clone)]
 pub(crate) struct Tensor<'a> {
     /// The file to blame.
     path: &'a Path,
@@ -69,6 +35,7 @@ pub(crate) struct Tensor<'a> {
     len: usize,
 }
 
+#[derive(Clone)]
 enum Source<'a> {
     File(&'a File, u64),
     /// These bytes, over and over.
@@ -76,22 +43,33 @@ enum Source<'a> {
 }
 
 impl Checkpoint {
-    /// Opens the shards that the index names, or else the single file. Other weight files are ignored.
+    /// Opens the single file, or else the shards that the index names. Other weight files are ignored.
     pub(crate) fn open(folder: &Path) -> Result<Self, LoadError> {
-        let (index, single) = (folder.join(WEIGHTS_INDEX), folder.join(WEIGHTS_FILE));
-        if index.exists() {
-            let shard_of = Index::read(&index)?.weight_map;
-            let names: BTreeSet<_> = shard_of.values().collect();
-            let shards = names.into_iter().map(|name| Ok((name.clone(), Shard::open(folder.join(name))?)));
-            return Ok(Self { catalogue: index, shards: shards.collect::<Result<_, _>>()?, shard_of, synthetic: None });
+        let catalogue = find_catalogue(folder)?;
+        let mut weight_map = BTreeMap::new();
+        let mut files = BTreeSet::from([&catalogue]);
+        if is_index(&catalogue) {
+            weight_map = Index::read(&folder.join(&catalogue))?.weight_map;
+            files = weight_map.values().collect();
         }
-        if single.symlink_metadata().is_err() {
-            let cause = format!("not found, and neither is {WEIGHTS_INDEX}; Hilt reads only safetensors weights");
-            return Err(LoadError::new(&single, cause));
+
+        // As in `transformers`, every tensor of these files counts. The index decides only where two have the same one.
+        let mut shards = HashMap::new();
+        let mut shard_of = BTreeMap::new();
+        for file in files {
+            let shard = Shard::open(folder.join(file))?;
+            for tensor in shard.header.offset_keys() {
+                if !shard_of.contains_key(&tensor) || weight_map.get(&tensor) == Some(file) {
+                    shard_of.insert(tensor, file.clone());
+                }
+            }
+            shards.insert(file.clone(), shard);
         }
-        let shard = Shard::open(single.clone())?;
-        let shard_of = shard.header.offset_keys().into_iter().map(|name| (name, WEIGHTS_FILE.into())).collect();
-        Ok(Self { catalogue: single, shards: HashMap::from([(WEIGHTS_FILE.into(), shard)]), shard_of, synthetic: None })
+        if folder.join("adapter_config.json").exists() {
+            tracing::warn!("the adapter in {} is not applied; merge it into the weights first", folder.display());
+        }
+        let unused = Mutex::new(shard_of.keys().cloned().collect());
+        Ok(Self { catalogue: folder.join(catalogue), shards, shard_of, unused, synthetic: None })
     }
 
     /// One that has any tensor, with random values.
@@ -100,6 +78,7 @@ impl Checkpoint {
             catalogue: "a synthetic model".into(),
             shards: HashMap::new(),
             shard_of: BTreeMap::new(),
+            unused: Mutex::default(),
             synthetic: Some(largest_embedding),
         }
     }
@@ -123,13 +102,41 @@ impl Checkpoint {
         Ok(digest.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect())
     }
 
-    pub(crate) fn error(&self, cause: String) -> LoadError {
-        LoadError::new(&self.catalogue, cause)
+    /// Whether the files hold this tensor.
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.stored_name(name).is_some()
+    }
+
+    /// Whether two tensors of floats have the same type and the same bytes.
+    pub(crate) fn are_identical(&self, first: &str, second: &str, shape: &[usize]) -> Result<bool, LoadError> {
+        const CHUNK_BYTES: usize = 1 << 20;
+        let (first, first_dtype) = self.floats(first, shape)?;
+        let (second, second_dtype) = self.floats(second, shape)?;
+        if first_dtype != second_dtype {
+            return Ok(false);
+        }
+        for offset in (0..first.len).step_by(CHUNK_BYTES) {
+            let len = CHUNK_BYTES.min(first.len - offset);
+            if first.read(offset, len)? != second.read(offset, len)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Tensors that are left over after loading suggest that `config.json` belongs to another model.
+    pub(crate) fn warn_of_unused_tensors(&self) {
+        let unused = self.unused.lock().unwrap_or_else(PoisonError::into_inner);
+        // Old checkpoints hold the rope's frequencies, which are always computed again.
+        let unused: Vec<_> = unused.iter().filter(|name| !name.ends_with("rotary_emb.inv_freq")).collect();
+        if let Some(first) = unused.first() {
+            tracing::warn!("config.json has no place for {} of the stored tensors, such as `{first}`", unused.len());
+        }
     }
 
     /// A tensor of a floating-point type.
     pub(crate) fn floats(&self, name: &str, shape: &[usize]) -> Result<(Tensor<'_>, Dtype), LoadError> {
-        match self.tensor(name, shape)? {
+        match self.take(name, shape)? {
             (tensor, safetensors::Dtype::BF16) => Ok((tensor, Dtype::Bf16)),
             (tensor, safetensors::Dtype::F16) => Ok((tensor, Dtype::F16)),
             (tensor, safetensors::Dtype::F32) => Ok((tensor, Dtype::F32)),
@@ -138,10 +145,24 @@ impl Checkpoint {
     }
 
     pub(crate) fn bytes(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, LoadError> {
-        match self.tensor(name, shape)? {
+        match self.take(name, shape)? {
             (tensor, safetensors::Dtype::U8) => Ok(tensor),
             (tensor, other) => Err(tensor.error(format!("`{name}` has the type {other}; supported: U8"))),
         }
+    }
+
+    /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice.
+    fn stored_name(&self, name: &str) -> Option<&str> {
+        let spellings = [name, name.strip_prefix("model.").unwrap_or(name), &format!("model.{name}")];
+        let (stored, _) = spellings.iter().find_map(|&spelling| self.shard_of.get_key_value(spelling))?;
+        Some(stored)
+    }
+
+    /// Gives a tensor to the model.
+    fn take(&self, name: &str, shape: &[usize]) -> Result<(Tensor<'_>, safetensors::Dtype), LoadError> {
+        let name = self.stored_name(name).unwrap_or(name);
+        self.unused.lock().unwrap_or_else(PoisonError::into_inner).remove(name);
+        self.tensor(name, shape)
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<(Tensor<'_>, safetensors::Dtype), LoadError> {
@@ -151,7 +172,7 @@ impl Checkpoint {
             return Ok((Tensor { path: &self.catalogue, len, source: Source::Repeated(bytes) }, dtype));
         }
         let missing = || format!("the tensor `{name}` is missing");
-        let shard = &self.shards[self.shard_of.get(name).ok_or_else(|| self.error(missing()))?];
+        let shard = &self.shards[self.shard_of.get(name).ok_or_else(|| LoadError::new(&self.catalogue, missing()))?];
         let error = |cause: String| LoadError::new(&shard.path, cause);
         let info = shard.header.info(name).ok_or_else(|| error(missing()))?;
         if info.shape != shape {
@@ -163,36 +184,17 @@ impl Checkpoint {
     }
 }
 
-impl Shard {
-    fn open(path: PathBuf) -> Result<Self, LoadError> {
-        let unreadable = |error: io::Error| LoadError::new(&path, error);
-        let file = File::open(&path).map_err(unreadable)?;
-        let size = file.metadata().map_err(unreadable)?.len();
-        let mut start = Vec::new();
-        (&file).take(64).read_to_end(&mut start).map_err(unreadable)?;
-        refuse_lfs_pointer(&path, &start)?;
-
-        let cut_short = |needed: u64| {
-            LoadError::new(&path, format!("the file has {size} bytes but needs {needed}; was its download cut short?"))
-        };
-        let header_len = u64::from_le_bytes(*start.first_chunk().ok_or_else(|| cut_short(8))?);
-        if header_len > MAX_HEADER_BYTES {
-            return Err(LoadError::new(&path, "this is not a safetensors file"));
-        }
-        let data_start = 8 + header_len;
-        if size < data_start {
-            return Err(cut_short(data_start));
-        }
-        let mut header = vec![0; header_len as usize];
-        file.read_exact_at(&mut header, 8).map_err(unreadable)?;
-        let header: Metadata = serde_json::from_slice(&header)
-            .map_err(|error| LoadError::new(&path, format!("its safetensors header is broken: {error}")))?;
-        let needed = data_start.saturating_add(header.data_len() as u64);
-        if size < needed {
-            return Err(cut_short(needed));
-        }
-        Ok(Self { path, file, header, data_start })
+/// The name of the file that lists the model's tensors.
+fn find_catalogue(folder: &Path) -> Result<String, LoadError> {
+    let candidates = weights_candidates(folder)?;
+    let is_file = |name: &&String| folder.join(name).is_file();
+    // A dangling link is a broken file, and opening it says so.
+    let is_link = |name: &&String| folder.join(name).is_symlink();
+    if let Some(name) = candidates.iter().find(is_file).or(candidates.iter().find(is_link)) {
+        return Ok(name.clone());
     }
+    let others: String = candidates[1..].iter().map(|name| format!(", and neither is {name}")).collect();
+    Err(LoadError::new(&folder.join(&candidates[0]), format!("not found{others}; Hilt reads only safetensors weights")))
 }
 
 impl Tensor<'_> {
@@ -216,10 +218,30 @@ impl Tensor<'_> {
         Ok(())
     }
 
+    pub(crate) fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>, LoadError> {
+        let mut bytes = vec![0; len];
+        self.read_at(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// One of `count` equal parts.
+    pub(crate) fn part(&self, index: usize, count: usize) -> Self {
+        let len = self.len / count;
+        let mut source = self.source.clone();
+        match &mut source {
+            Source::File(_, start) => *start += (index * len) as u64,
+            Source::Repeated(bytes) => {
+                let shift = index * len % bytes.len();
+                bytes.rotate_left(shift);
+            }
+        }
+        Self { path: self.path, source, len }
+    }
+
     /// Reads one of `count` equal parts.
     pub(crate) fn read_part(&self, index: usize, count: usize) -> Result<Vec<u8>, LoadError> {
-        let mut bytes = vec![0; self.len / count];
-        self.read_at(index * bytes.len(), &mut bytes).map(|()| bytes)
+        let len = self.len / count;
+        self.read(index * len, len)
     }
 
     fn error(&self, cause: impl std::fmt::Display) -> LoadError {

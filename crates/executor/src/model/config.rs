@@ -5,10 +5,12 @@ use std::path::Path;
 
 use hilt_kernels::{Gate, Heads, MXFP4_BLOCK, Routing};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::architecture::{Architecture, Kind};
 use super::files::{LoadError, read_json};
+use super::json;
 use super::rope::{Rope, RopeKeys};
 
 /// Far above any model's, and low enough that a list of layers is no danger.
@@ -79,19 +81,21 @@ struct Keys {
     head_dim: Option<NonZeroU32>,
     vocab_size: NonZeroU32,
     max_position_embeddings: NonZeroU32,
-    rms_norm_eps: Option<f32>,
+    rms_norm_eps: f32,
     hidden_act: Option<String>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
     tie_word_embeddings: Option<bool>,
+    is_causal: Option<bool>,
+    per_layer_config: Option<Map<String, Value>>,
 
     sliding_window: Option<u32>,
     use_sliding_window: Option<bool>,
     max_window_layers: Option<usize>,
     layer_types: Option<Vec<LayerType>>,
 
-    num_experts: Option<NonZeroU32>,
-    num_local_experts: Option<NonZeroU32>,
+    num_experts: Option<u32>,
+    num_local_experts: Option<u32>,
     num_experts_per_tok: Option<NonZeroU32>,
     moe_intermediate_size: Option<NonZeroU32>,
     norm_topk_prob: Option<bool>,
@@ -104,6 +108,7 @@ struct Keys {
 #[derive(PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum LayerType {
+    #[serde(alias = "attention")]
     FullAttention,
     SlidingAttention,
 }
@@ -119,15 +124,14 @@ impl ModelConfig {
         Self::from_json(read_json(file)?).map_err(|cause| LoadError::new(file, cause))
     }
 
-    pub(super) fn from_json(json: Map<String, Value>) -> Result<Self, String> {
-        let (architecture, mxfp4) = parse::<Kind>(&json)?.check()?;
-        let mut filled: Map<String, Value> = architecture.defaults().as_object().cloned().unwrap_or_default();
-        filled.retain(|key, _| key != "rope_scaling" || !json.contains_key("rope_parameters"));
-        filled.extend(json);
-        let keys: Keys = parse(&filled)?;
+    pub(super) fn from_json(config: Map<String, Value>) -> Result<Self, String> {
+        let (architecture, mxfp4) = parse::<Kind>(&config)?.check()?;
+        let config = architecture.with_defaults(config);
+        let keys: Keys = parse(&config)?;
+        keys.check()?;
 
         let heads = keys.heads()?;
-        let rope = parse::<RopeKeys>(&filled)?.rope(heads.dim)?;
+        let rope = parse::<RopeKeys>(&config)?.rope(heads.dim)?;
         let experts = keys.experts(architecture, mxfp4)?;
         let attention_bias = keys.attention_bias.unwrap_or(false);
         let (qkv_bias, o_bias) = match architecture {
@@ -137,14 +141,14 @@ impl ModelConfig {
         };
         Ok(Self {
             architecture,
-            layers: keys.layers(architecture)?,
+            layers: keys.layers(architecture, experts.is_some())?,
             hidden: size(keys.hidden_size),
             intermediate: size(keys.intermediate_size),
             experts,
             heads,
             vocab: size(keys.vocab_size),
             context: size(keys.max_position_embeddings).max(rope.stretched_context),
-            norm_eps: keys.rms_norm_eps.unwrap_or(1e-6),
+            norm_eps: keys.rms_norm_eps,
             rope,
             gate: keys.gate(architecture)?,
             qkv_bias,
@@ -166,11 +170,25 @@ impl ModelConfig {
     }
 }
 
-fn parse<'a, T: Deserialize<'a>>(json: &'a Map<String, Value>) -> Result<T, String> {
-    serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
+fn parse<T: DeserializeOwned>(config: &Map<String, Value>) -> Result<T, String> {
+    json::from_value(config.clone().into())
 }
 
 impl Keys {
+    /// Refuses what would change the arithmetic in a way that the decoder cannot follow.
+    fn check(&self) -> Result<(), String> {
+        if self.is_causal == Some(false) {
+            return Err("`is_causal: false` asks for bidirectional attention, which is not supported".into());
+        }
+        if self.per_layer_config.as_ref().is_some_and(|layers| !layers.is_empty()) {
+            return Err("per_layer_config is not supported".into());
+        }
+        if !(0.0..f32::INFINITY).contains(&self.rms_norm_eps) {
+            return Err(format!("rms_norm_eps must be finite and not negative, but is {}", self.rms_norm_eps));
+        }
+        Ok(())
+    }
+
     fn heads(&self) -> Result<Heads, String> {
         let query = size(self.num_attention_heads);
         let kv = self.num_key_value_heads.map_or(query, size);
@@ -185,19 +203,21 @@ impl Keys {
     }
 
     fn gate(&self, architecture: Architecture) -> Result<Gate, String> {
-        if let Some(activation) = self.hidden_act.as_ref().filter(|name| *name != "silu" && *name != "swish") {
-            return Err(format!("the hidden_act `{activation}` is not supported; supported: silu"));
+        // gpt-oss has an activation of its own, whatever `hidden_act` says.
+        if architecture == Architecture::GptOss {
+            return match (self.swiglu_limit.unwrap_or(7.0), self.swiglu_alpha.unwrap_or(Gate::GELU_SLOPE)) {
+                (limit @ 0.0.., Gate::GELU_SLOPE) => Ok(Gate::ClampedSwiGlu { limit: limit.min(f32::MAX) }),
+                _ => Err(format!("swiglu_limit must be 0 or more, and swiglu_alpha {}", Gate::GELU_SLOPE)),
+            };
         }
-        match (architecture, self.swiglu_limit.unwrap_or(7.0), self.swiglu_alpha.unwrap_or(Gate::GELU_SLOPE)) {
-            (Architecture::GptOss, limit @ 0.0.., Gate::GELU_SLOPE) => Ok(Gate::ClampedSwiGlu { limit }),
-            (Architecture::GptOss, ..) => {
-                Err(format!("swiglu_limit must be 0 or more, and swiglu_alpha {}", Gate::GELU_SLOPE))
-            }
-            _ => Ok(Gate::SwiGlu),
+        let activation = self.hidden_act.as_deref().unwrap_or("silu");
+        match activation.to_ascii_lowercase().as_str() {
+            "silu" | "swish" => Ok(Gate::SwiGlu),
+            _ => Err(format!("the hidden_act `{activation}` is not supported; supported: silu")),
         }
     }
 
-    fn layers(&self, architecture: Architecture) -> Result<Vec<LayerConfig>, String> {
+    fn layers(&self, architecture: Architecture, has_experts: bool) -> Result<Vec<LayerConfig>, String> {
         let count = size(self.num_hidden_layers);
         if count > MAX_LAYERS {
             return Err(format!("num_hidden_layers ({count}) is above the limit of {MAX_LAYERS}"));
@@ -214,12 +234,14 @@ impl Keys {
             return Err("sliding_window must not be 0".into());
         }
         let slides = |index: usize| match (&self.layer_types, architecture) {
+            // Its layers all have one kind of attention, and `transformers` does not read their types.
+            (_, Architecture::Qwen3Moe) => true,
             (Some(types), _) => types[index] == LayerType::SlidingAttention,
             (None, Architecture::GptOss) => index.is_multiple_of(2),
             (None, Architecture::Qwen2 | Architecture::Qwen3) => index >= self.max_window_layers.unwrap_or(28),
             (None, _) => true,
         };
-        let has_experts = |index: usize| match architecture {
+        let is_sparse = |index: usize| match architecture {
             Architecture::Qwen3Moe => {
                 (index + 1).is_multiple_of(self.decoder_sparse_step.map_or(1, size))
                     && !self.mlp_only_layers.iter().flatten().any(|&dense| dense == index)
@@ -228,7 +250,7 @@ impl Keys {
         };
         let layer = |index| LayerConfig {
             window: window.filter(|_| slides(index)).map(|window| window as usize),
-            has_experts: has_experts(index),
+            has_experts: has_experts && is_sparse(index),
         };
         Ok((0..count).map(layer).collect())
     }
@@ -236,14 +258,20 @@ impl Keys {
     fn experts(&self, architecture: Architecture, mxfp4: bool) -> Result<Option<ExpertsConfig>, String> {
         let required =
             |name: &str, key: Option<NonZeroU32>| key.map(size).ok_or_else(|| format!("`{name}` is missing"));
-        let (intermediate, normalize) = match architecture {
-            Architecture::GptOss => (size(self.intermediate_size), true),
-            Architecture::Qwen3Moe => {
-                (required("moe_intermediate_size", self.moe_intermediate_size)?, self.norm_topk_prob == Some(true))
-            }
+        // The count has two names. The family's own has a default, so the other one wins.
+        let (count, intermediate, normalize) = match architecture {
+            Architecture::GptOss => (self.num_experts.or(self.num_local_experts), size(self.intermediate_size), true),
+            Architecture::Qwen3Moe => (
+                self.num_local_experts.or(self.num_experts),
+                required("moe_intermediate_size", self.moe_intermediate_size)?,
+                self.norm_topk_prob == Some(true),
+            ),
             _ => return Ok(None),
         };
-        let count = required("num_experts", self.num_experts.or(self.num_local_experts))?;
+        let count = count.unwrap_or_default() as usize;
+        if count == 0 && architecture == Architecture::Qwen3Moe {
+            return Ok(None);
+        }
         let top_k = required("num_experts_per_tok", self.num_experts_per_tok)?;
         if top_k > count {
             return Err(format!("num_experts_per_tok ({top_k}) is above the number of experts ({count})"));

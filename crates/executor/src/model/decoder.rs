@@ -112,9 +112,10 @@ impl<D: Device> Decoder<D> {
         // An error in the head reaches the logits directly, so it never has fewer than eight bits.
         let for_tables = if quantization == Quantization::None { quantization } else { Quantization::Int8 };
         let mut table = |name| loader.with(for_tables).linear(&[(name, config.vocab)], config.hidden, false, None);
-        Ok(Self {
-            embed_tokens: table("model.embed_tokens")?,
-            lm_head: if config.tied_embeddings { None } else { Some(table("lm_head")?) },
+        let (embeddings, head) = table_names(config, checkpoint)?;
+        let decoder = Self {
+            embed_tokens: table(embeddings)?,
+            lm_head: head.map(table).transpose()?,
             norm: loader.vector("model.norm.weight", config.hidden)?,
             layers: (config.layers.iter().enumerate())
                 .map(|(index, &layer)| Layer::load(&mut loader.within(&format!("model.layers.{index}")), config, layer))
@@ -123,8 +124,36 @@ impl<D: Device> Decoder<D> {
             rope_scale: config.rope.scale,
             heads: config.heads,
             norm_eps: config.norm_eps,
-        })
+        };
+        checkpoint.warn_of_unused_tensors();
+        Ok(decoder)
     }
+}
+
+/// The modules to read the embeddings and the output head from. A head that is the embeddings has none.
+///
+/// As in `transformers`, `tie_word_embeddings` lets either one stand in for the other, and never discards a stored one.
+fn table_names(
+    config: &ModelConfig,
+    checkpoint: &Checkpoint,
+) -> Result<(&'static str, Option<&'static str>), StartError> {
+    const EMBEDDINGS: &str = "model.embed_tokens";
+    const HEAD: &str = "lm_head";
+    if !config.tied_embeddings {
+        return Ok((EMBEDDINGS, Some(HEAD)));
+    }
+    let [embeddings, head] = [EMBEDDINGS, HEAD].map(|module| format!("{module}.weight"));
+    if !checkpoint.has(&head) {
+        return Ok((EMBEDDINGS, None));
+    }
+    if !checkpoint.has(&embeddings) {
+        return Ok((HEAD, None));
+    }
+    if checkpoint.are_identical(&embeddings, &head, &[config.vocab, config.hidden])? {
+        return Ok((EMBEDDINGS, None));
+    }
+    tracing::warn!("tie_word_embeddings is true, but the stored lm_head differs from the embeddings, so it is used");
+    Ok((EMBEDDINGS, Some(HEAD)))
 }
 
 impl<D: Device> Layer<D> {
@@ -191,6 +220,11 @@ fn load_mixture<D: Device>(
         let gate_ups =
             loader.stacked("experts.gate_up_proj", [count, 2 * intermediate, hidden], mxfp4, Some(config.gate))?;
         let downs = loader.stacked("experts.down_proj", [count, hidden, intermediate], mxfp4, None)?;
+        gate_ups.into_iter().zip(downs).map(|(gate_up, down)| Expert { gate_up, down }).collect()
+    } else if loader.has("experts.gate_up_proj") {
+        // `transformers` 5 holds experts this way, and can save them so. A gate's rows come before those that it scales.
+        let gate_ups = loader.fused("experts.gate_up_proj", [count, 2 * intermediate, hidden], Some(config.gate))?;
+        let downs = loader.fused("experts.down_proj", [count, hidden, intermediate], None)?;
         gate_ups.into_iter().zip(downs).map(|(gate_up, down)| Expert { gate_up, down }).collect()
     } else {
         let expert = |index| load_dense(&mut loader.within(&format!("experts.{index}")), config, intermediate);

@@ -1,8 +1,9 @@
 //! Moves named tensors from a checkpoint onto a device.
 
-use hilt_kernels::{Device, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization};
+use hilt_kernels::{Device, Dtype, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization};
 
 use super::Checkpoint;
+use super::checkpoint::Tensor;
 use crate::StartError;
 
 pub(super) struct Loader<'a, D> {
@@ -20,6 +21,10 @@ impl<D: Device> Loader<'_, D> {
 
     pub(super) fn with(&mut self, quantization: Quantization) -> Loader<'_, D> {
         Loader { device: self.device, checkpoint: self.checkpoint, prefix: self.prefix.clone(), quantization }
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.checkpoint.has(&format!("{}{name}", self.prefix))
     }
 
     pub(super) fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector, StartError> {
@@ -42,26 +47,52 @@ impl<D: Device> Loader<'_, D> {
                 bias.extend(self.values(&format!("{module}.bias"), &[outputs])?);
             }
         }
-        let dtype = parts[0].1;
-        if parts.iter().any(|part| part.1 != dtype) {
-            let names: Vec<_> = modules.iter().map(|(module, _)| format!("`{}{module}`", self.prefix)).collect();
-            return Err(self.checkpoint.error(format!("{} must have one type", names.join(" and "))).into());
-        }
+        self.matrix(&parts, inputs, has_bias.then_some(&bias), gate)
+    }
 
+    /// One linear layer of each of `count` experts, from a tensor that is `[expert][row][input]`.
+    pub(super) fn fused(
+        &mut self,
+        name: &str,
+        shape @ [count, _, inputs]: [usize; 3],
+        gate: Option<Gate>,
+    ) -> Result<Vec<D::Matrix>, StartError> {
+        let (weights, dtype) = self.checkpoint.floats(&format!("{}{name}", self.prefix), &shape)?;
+        (0..count).map(|expert| self.matrix(&[(weights.part(expert, count), dtype)], inputs, None, gate)).collect()
+    }
+
+    /// A matrix with the rows of each part in turn. Parts of different types are widened to f32.
+    fn matrix(
+        &mut self,
+        parts: &[(Tensor<'_>, Dtype)],
+        inputs: usize,
+        bias: Option<&[f32]>,
+        gate: Option<Gate>,
+    ) -> Result<D::Matrix, StartError> {
+        let first_dtype = parts[0].1;
+        let dtype = if parts.iter().all(|part| part.1 == first_dtype) { first_dtype } else { Dtype::F32 };
         let read = |first_row: usize, mut out: &mut [u8]| {
-            let mut offset = first_row * inputs * dtype.size();
-            for (part, _) in &parts {
-                let (now, later) = out.split_at_mut(part.len().saturating_sub(offset).min(out.len()));
-                part.read_at(offset, now).map_err(std::io::Error::other)?;
-                (out, offset) = (later, offset.saturating_sub(part.len()));
+            // Offsets and lengths are in weights, since the parts' bytes may differ from those of `out`.
+            let mut offset = first_row * inputs;
+            for (part, stored) in parts {
+                let part_len = part.len() / stored.size();
+                let len = part_len.saturating_sub(offset).min(out.len() / dtype.size());
+                let (now, later) = out.split_at_mut(len * dtype.size());
+                if *stored == dtype {
+                    part.read_at(offset * stored.size(), now).map_err(std::io::Error::other)?;
+                } else {
+                    let bytes =
+                        part.read(offset * stored.size(), len * stored.size()).map_err(std::io::Error::other)?;
+                    now.copy_from_slice(&dtype.encode(&stored.decode(&bytes)));
+                }
+                out = later;
+                offset = offset.saturating_sub(part_len);
             }
             Ok(())
         };
-        let rows = modules.iter().map(|(_, outputs)| outputs).sum();
-        let bias = has_bias.then_some(bias.as_slice());
         Ok(self.device.load_matrix(&MatrixSource {
             format: Format::Float(dtype),
-            rows,
+            rows: parts.iter().map(|(part, stored)| part.len() / stored.size() / inputs).sum(),
             inputs,
             read: &read,
             bias,

@@ -5,6 +5,8 @@ use std::f32::consts::TAU;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::json;
+
 /// The union of the keys under `rope_parameters` and its older name, `rope_scaling`.
 #[derive(Deserialize)]
 struct Parameters {
@@ -19,10 +21,16 @@ struct Parameters {
     original_max_position_embeddings: Option<f32>,
     beta_fast: Option<f32>,
     beta_slow: Option<f32>,
+    /// Absent, it is true. Null counts as false, as it does in Python.
+    #[serde(default = "truncate_by_default")]
     truncate: Option<bool>,
     attention_factor: Option<f32>,
     mscale: Option<f32>,
     mscale_all_dim: Option<f32>,
+}
+
+fn truncate_by_default() -> Option<bool> {
+    Some(true)
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +46,8 @@ pub(crate) struct Rope {
 /// The rope keys of `config.json`.
 #[derive(Deserialize)]
 pub(super) struct RopeKeys {
+    max_position_embeddings: f32,
+    original_max_position_embeddings: Option<f32>,
     rope_theta: Option<f32>,
     partial_rotary_factor: Option<f32>,
     rope_parameters: Option<Map<String, Value>>,
@@ -56,9 +66,14 @@ impl RopeKeys {
         let kind = parameters.rope_type.as_deref().or(parameters.r#type.as_deref()).unwrap_or("default");
         let required =
             |name: &str, value: Option<f32>| value.ok_or_else(|| format!("rope type `{kind}` needs `{name}`"));
-        let (mut scale, mut stretched_context) = (1.0, 0);
-        let frequencies: Vec<f32> = match kind {
-            "default" => base.collect(),
+        let original_context = (self.original_max_position_embeddings)
+            .or(parameters.original_max_position_embeddings)
+            .unwrap_or(self.max_position_embeddings);
+        let mut scale = 1.0;
+        let mut stretched_context = 0;
+        let frequencies: Vec<f32> = match kind.to_ascii_lowercase().as_str() {
+            // Dynamic scaling changes nothing until a sequence outgrows `max_position_embeddings`, and none may.
+            "default" | "dynamic" => base.collect(),
             "linear" => {
                 let factor = required("factor", parameters.factor)?;
                 base.map(|frequency| frequency / factor).collect()
@@ -67,19 +82,19 @@ impl RopeKeys {
                 let factor = required("factor", parameters.factor)?;
                 let low = required("low_freq_factor", parameters.low_freq_factor)?;
                 let high = required("high_freq_factor", parameters.high_freq_factor)?;
-                let context =
-                    required("original_max_position_embeddings", parameters.original_max_position_embeddings)?;
+                if high < low {
+                    return Err("the rope's high_freq_factor must not be below its low_freq_factor".into());
+                }
                 // Pairs that turn many times within the original context are kept, and slow ones are stretched.
-                let kept = |frequency: f32| ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                let kept = |frequency: f32| ((original_context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 base.map(|frequency| (1.0 - kept(frequency)) * frequency / factor + kept(frequency) * frequency)
                     .collect()
             }
             "yarn" => {
-                let factor = required("factor", parameters.factor)?;
-                let context =
-                    required("original_max_position_embeddings", parameters.original_max_position_embeddings)?;
-                (scale, stretched_context) = (parameters.yarn_scale(factor), (factor * context) as usize);
-                let (low, high) = parameters.yarn_ramp(head_dim as f32, theta, context);
+                let factor = parameters.factor.unwrap_or(self.max_position_embeddings / original_context);
+                scale = parameters.yarn_scale(factor);
+                stretched_context = (factor * original_context) as u32 as usize;
+                let (low, high) = parameters.yarn_ramp(head_dim as f32, theta, original_context);
                 let stretched = |pair: usize| ((pair as f32 - low) / (high - low)).clamp(0.0, 1.0);
                 let blend =
                     |(pair, frequency)| stretched(pair) * frequency / factor + (1.0 - stretched(pair)) * frequency;
@@ -87,33 +102,43 @@ impl RopeKeys {
             }
             _ => {
                 return Err(format!(
-                    "the rope type `{kind}` is not supported; supported: default, linear, llama3, yarn"
+                    "the rope type `{kind}` is not supported; supported: default, linear, llama3, yarn, dynamic"
                 ));
             }
         };
-        if !frequencies.iter().chain([&scale]).all(|value| value.is_finite() && *value > 0.0) {
-            return Err("rope_theta and the rope scaling factors must be positive".into());
+        if !frequencies.iter().chain([&scale, &theta, &original_context]).all(|value| value.is_finite() && *value > 0.0)
+        {
+            return Err("rope_theta and the rope scaling factors must be finite and positive".into());
         }
         Ok(Rope { frequencies, scale, stretched_context })
     }
 
     fn parameters(&self) -> Result<Parameters, String> {
+        let saved = flatten("rope_parameters", self.rope_parameters.as_ref())?;
+        let mut chosen = flatten("rope_scaling", self.rope_scaling.as_ref())?;
         // Instructions for a longer context say to add `rope_scaling`, so that name wins where both are there.
-        let mut merged = Map::new();
-        for (key, map) in [("rope_parameters", &self.rope_parameters), ("rope_scaling", &self.rope_scaling)] {
-            let Some(mut map) = map.as_ref() else { continue };
-            // They may be nested by layer type.
-            let by_layer: Vec<_> = map.values().filter_map(Value::as_object).collect();
-            if let Some(&first) = by_layer.first() {
-                if by_layer.iter().any(|&other| other != first) {
-                    return Err(format!("{key} that differ between layer types are not supported"));
-                }
-                map = first;
-            }
-            merged.retain(|key, _| key == "rope_theta");
-            merged.extend(map.clone());
+        if chosen.is_empty() {
+            chosen = saved;
+        } else if self.rope_theta.is_none()
+            && !chosen.contains_key("rope_theta")
+            && let Some(theta) = saved.get("rope_theta")
+        {
+            // `transformers` would fall back to 10,000 here, which is not what the model was trained with.
+            tracing::warn!("config.json: rope_scaling has no rope_theta, so that of rope_parameters is used");
+            chosen.insert("rope_theta".into(), theta.clone());
         }
-        serde_path_to_error::deserialize(&merged).map_err(|error| format!("the rope parameter {error}"))
+        json::from_value(chosen.into()).map_err(|cause| format!("the rope parameter {cause}"))
+    }
+}
+
+/// Parameters may be nested by layer type. Gives the one set that all layers share.
+fn flatten(key: &str, parameters: Option<&Map<String, Value>>) -> Result<Map<String, Value>, String> {
+    let Some(parameters) = parameters else { return Ok(Map::new()) };
+    let nested: Vec<_> = parameters.values().filter_map(Value::as_object).collect();
+    match nested.first() {
+        None => Ok(parameters.clone()),
+        Some(&first) if nested.iter().all(|&other| other == first) => Ok(first.clone()),
+        Some(_) => Err(format!("{key} that differ between layer types are not supported")),
     }
 }
 
@@ -121,9 +146,10 @@ impl Parameters {
     /// The pairs between which YaRN goes from keeping a frequency to stretching it.
     fn yarn_ramp(&self, head_dim: f32, theta: f32, context: f32) -> (f32, f32) {
         let pair_that_turns = |times: f32| head_dim * (context / (times * TAU)).ln() / (2.0 * theta.ln());
-        let (mut low, mut high) =
-            (pair_that_turns(self.beta_fast.unwrap_or(32.0)), pair_that_turns(self.beta_slow.unwrap_or(1.0)));
-        if self.truncate != Some(false) {
+        // A beta of 0 stands for its default.
+        let mut low = pair_that_turns(self.beta_fast.filter(|&beta| beta != 0.0).unwrap_or(32.0));
+        let mut high = pair_that_turns(self.beta_slow.filter(|&beta| beta != 0.0).unwrap_or(1.0));
+        if self.truncate == Some(true) {
             (low, high) = (low.floor(), high.ceil());
         }
         let (low, high) = (low.max(0.0), high.min(head_dim - 1.0));
