@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use super::Secret;
+use super::{HubEnvironment, Secret};
 
 /// The environment variables that Hilt heeds. The default is an empty environment.
 ///
-/// The hub client reads `HF_ENDPOINT`, `HF_TOKEN` and the token file itself, as the Python client does. So
+/// The hub client reads `HF_ENDPOINT`, `HF_TOKEN` and the token file from the process when it downloads. So
 /// does OpenTelemetry's SDK with its other `OTEL_*` variables.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -46,22 +46,23 @@ pub(crate) struct OtelEnvironment {
     pub(super) is_insecure: bool,
 }
 
+/// Whether a variable's value switches something on, by the rule of `huggingface_hub`.
+pub(super) fn means_true(value: &str) -> bool {
+    ["1", "on", "yes", "true"].iter().any(|word| word.eq_ignore_ascii_case(value))
+}
+
 impl Environment {
     /// Reads the process's environment.
     pub fn read() -> Self {
-        // Python expands a `~` that no shell has, as in a Dockerfile or a service unit.
-        let cache = hf_hub::resolve_cache_dir();
-        let expanded = cache.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
-        Self { hub_cache: Some(expanded.unwrap_or(cache)), ..Self::from_variables(|name| std::env::var_os(name)) }
+        let hub_cache = Some(HubEnvironment::read().cache);
+        Self { hub_cache, ..Self::from_variables(|name| std::env::var_os(name)) }
     }
 
     /// Reads an environment that has no hub cache.
     pub fn from_variables(variable: impl Fn(&str) -> Option<OsString>) -> Self {
         let set = |name: &str| variable(name).filter(|value| !value.is_empty());
         let text = |name: &str| set(name).map(|value| value.to_string_lossy().trim().to_owned());
-        let is_true = |name: &str| {
-            text(name).is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_ascii_uppercase()))
-        };
+        let is_true = |name: &str| text(name).is_some_and(|value| means_true(&value));
         let word = |name: &str| text(name).map(|value| value.to_ascii_lowercase());
         let lacks =
             |name: &str, entry: &str| word(name).is_some_and(|list| !list.split(',').any(|each| each.trim() == entry));
