@@ -1,5 +1,7 @@
 //! Flags and the YAML file.
 
+mod recipes;
+
 use hilt_executor::kernels::Dtype;
 use hilt_serve::config::Otlp;
 use hilt_testkit::settings;
@@ -53,6 +55,94 @@ fn values_are_read_however_people_spell_them() {
         assert_eq!((settings.engine.max_batch_size, settings.free_gpu_memory_fraction), (8, Some(0.5)), "{yaml}");
         assert!(settings.telemetry.return_perf_metrics && !settings.engine.enable_block_reuse, "{yaml}");
         assert_eq!(settings.served_model_name.as_deref(), Some("007"));
+    }
+}
+
+#[test]
+fn a_whole_number_may_be_written_as_a_float() {
+    for thousand in ["1e3", "1000.0", "1E+3", "1.0e3", "1_000", "+1000", "1000."] {
+        for written in [thousand.to_owned(), format!("\"{thousand}\"")] {
+            let yaml = format!(
+                "# Réglages\nmax_num_tokens: {written} # 1e3\nserved_model_name: 1e3\ntensor_parallel_size: 1.0\n\
+                 kv_cache_config: {{max_tokens: {written}, enable_block_reuse: 0}}\nmax_seq_len: None\n\
+                 cuda_graph_config:\n  batch_sizes: [1.0, {written}]"
+            );
+            let settings = with_yaml(&yaml, &["--max-batch-size", thousand, "--tp_size", "1.0"]).unwrap();
+            let engine = settings.engine;
+            assert_eq!([engine.max_num_tokens, engine.max_batch_size, settings.max_graph_batch], [1000; 3], "{yaml}");
+            assert_eq!(
+                (engine.kv_max_tokens, engine.enable_block_reuse, engine.max_seq_len),
+                (Some(1000), false, None)
+            );
+            assert_eq!(settings.served_model_name.as_deref(), Some("1e3"));
+        }
+    }
+    for not_whole in ["1.5", "1e-3", "1e30", "1,000", "1 000", "8k", "inf"] {
+        assert!(with_yaml(&format!("max_seq_len: {not_whole}"), &[]).unwrap_err().contains("line 1"), "{not_whole}");
+        assert!(settings(&["--max-seq-len", not_whole]).unwrap_err().to_string().contains("a whole number"));
+    }
+}
+
+#[test]
+fn a_word_may_be_in_any_case() {
+    let debug = |settings| format!("{settings:?}");
+    for (key, plain, others) in [
+        ("quantization", "int8", ["INT8", "Int8"]),
+        ("backend", "cpu", ["CPU", "Cpu"]),
+        ("tool_parser", "qwen3_coder", ["Qwen3_Coder", "qwen3-coder"]),
+        ("reasoning_parser", "deepseek-r1", ["DeepSeek-R1", "DEEPSEEK_R1"]),
+        ("generation_config", "trtllm", ["TRTLLM", "vLLM"]),
+    ] {
+        let flag = format!("--{key}");
+        let expected = debug(settings(&[&flag, plain]).unwrap());
+        assert_ne!(expected, debug(settings(&[]).unwrap()));
+        for other in others {
+            assert_eq!(debug(settings(&[&flag, other]).unwrap()), expected, "{other}");
+            assert_eq!(debug(with_yaml(&format!("{key}: {other}"), &[]).unwrap()), expected, "{other}");
+        }
+    }
+    let kernels = settings(&["--cpu-kernels", "AVX512_VNNI", "--cuda-kernels", "Hopper"]).unwrap();
+    assert_eq!((kernels.cpu_kernels.unwrap(), kernels.cuda_kernels.unwrap()), ("avx512-vnni".into(), "hopper".into()));
+    let scheduler =
+        "scheduler_config: {waiting_queue_policy: PRIORITY, capacity_scheduler_policy: guaranteed_no_evict}";
+    let policy = hilt_executor::QueuePolicy::Priority { max_wait: None, displaces: false };
+    assert_eq!(with_yaml(scheduler, &[]).unwrap().engine.queue_policy, policy);
+}
+
+#[test]
+fn a_kv_type_may_have_pytorchs_name() {
+    let sixteen_bits = [Dtype::F16, Dtype::Bf16];
+    for (name, expected) in
+        [("float16", sixteen_bits), ("BF16", sixteen_bits), ("Auto", sixteen_bits), ("FP32", [Dtype::F32; 2])]
+    {
+        let from_file = with_yaml(&format!("kv_cache_config: {{dtype: {name}}}"), &[]).unwrap();
+        for settings in [from_file, settings(&["--kv-cache-dtype", name]).unwrap()] {
+            assert_eq!([settings.engine.kv_dtype, settings.gpu_engine.kv_dtype], expected, "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_file_has_one_document_however_many_markers_it_has() {
+    for yaml in ["model: a/b\n---", "---\nmodel: a/b\n---\n# end\n", "---\n---\nmodel: a/b\n...\n"] {
+        assert_eq!(with_yaml(yaml, &[]).unwrap().model.as_deref(), Some("a/b"), "{yaml:?}");
+    }
+    assert!(with_yaml("threads: 1\n---\nthreads: 2", &[]).unwrap_err().contains("several documents"));
+}
+
+#[test]
+fn a_file_that_is_not_utf8_gets_a_message_that_says_so() {
+    let utf16 = |text: &str, to_bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(to_bytes).collect::<Vec<_>>();
+    for (bytes, cause) in [
+        (utf16("\u{feff}port: 1", u16::to_le_bytes), "is in UTF-16; save it as UTF-8"),
+        (utf16("\u{feff}port: 1", u16::to_be_bytes), "is in UTF-16"),
+        (utf16("port: 1", u16::to_le_bytes), "is in UTF-16"),
+        (b"port: 1\n# R\xe9glages".into(), "line 2 is not valid UTF-8"),
+    ] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let error = settings(&["--config", file.path().to_str().unwrap()]).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
     }
 }
 

@@ -4,9 +4,12 @@ use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::ensure;
+use clap::builder::{StringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
+
+use super::spelling::{backend_name, whole_number};
 
 /// An LLM inference server.
 #[derive(Debug, Parser)]
@@ -25,7 +28,7 @@ pub(crate) enum Command {
     /// Compare this machine's kernels with the reference. It needs no model and no network.
     Check {
         /// The executor to check: auto, cpu or cuda
-        #[arg(long, value_name = "NAME", default_value = "auto")]
+        #[arg(long, value_name = "NAME", default_value = "auto", value_parser = StringValueParser::new().map(backend_name))]
         backend: String,
         /// Then time the GPU's kernels and two models with random weights, against the card's own ceilings
         #[arg(long)]
@@ -52,7 +55,7 @@ pub(crate) struct ServeFlags {
     #[arg(long)]
     pub(super) host: Option<String>,
     /// The port to listen on; 0 picks a free one [default: 8000]
-    #[arg(long)]
+    #[arg(long, value_parser = whole_number::<u16>)]
     pub(super) port: Option<u16>,
     /// The key that clients must send. HILT_API_KEY sets it too, and keeps it out of the list of processes
     #[arg(long, value_name = "KEY", alias = "api_key")]
@@ -86,47 +89,47 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "FILE", alias = "chat_template", help_heading = "Chat")]
     pub(super) chat_template: Option<String>,
     /// How the model writes tool calls [default: auto]
-    #[arg(long, value_name = "NAME", alias = "tool_parser", help_heading = "Chat")]
+    #[arg(long, value_name = "NAME", alias = "tool_parser", help_heading = "Chat", ignore_case = true)]
     pub(super) tool_parser: Option<ToolParser>,
     /// How the model writes its reasoning [default: auto]
-    #[arg(long, value_name = "NAME", alias = "reasoning_parser", help_heading = "Chat")]
+    #[arg(long, value_name = "NAME", alias = "reasoning_parser", help_heading = "Chat", ignore_case = true)]
     pub(super) reasoning_parser: Option<ReasoningParser>,
     /// Where sampling defaults come from: auto reads the model's generation_config.json, trtllm does not [default: auto]
-    #[arg(long, value_name = "NAME", alias = "generation_config", help_heading = "Chat")]
+    #[arg(long, value_name = "NAME", alias = "generation_config", help_heading = "Chat", ignore_case = true)]
     pub(super) generation_config: Option<GenerationConfig>,
 
     /// The executor to run the model on: auto, cpu or cuda [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) backend: Option<String>,
     /// The most sequences that run at once [default: 64 on the CPU, 256 on CUDA]
-    #[arg(long, value_name = "N", alias = "max_batch_size", help_heading = "Engine")]
+    #[arg(long, value_name = "N", alias = "max_batch_size", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_batch_size: Option<NonZeroUsize>,
     /// The most tokens in a step; on the CPU a step also stays near one second [default: 2048; 8192 on CUDA]
-    #[arg(long, value_name = "N", alias = "max_num_tokens", help_heading = "Engine")]
+    #[arg(long, value_name = "N", alias = "max_num_tokens", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_num_tokens: Option<NonZeroUsize>,
     /// The most tokens in a prompt and its output together [default: the model's context]
-    #[arg(long, value_name = "N", alias = "max_seq_len", help_heading = "Engine")]
+    #[arg(long, value_name = "N", alias = "max_seq_len", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_seq_len: Option<NonZeroUsize>,
     /// What the weights are rounded to as they load; only on the CPU [default: none]
-    #[arg(long, value_name = "TYPE", help_heading = "Engine")]
+    #[arg(long, value_name = "TYPE", help_heading = "Engine", ignore_case = true)]
     pub(super) quantization: Option<WeightType>,
     /// How keys and values are stored; auto is f16 on the CPU and bf16 on CUDA [default: auto]
-    #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine")]
+    #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine", ignore_case = true)]
     pub(super) kv_cache_dtype: Option<KvCacheDtype>,
     /// The share of the GPU memory left after loading that the KV cache takes [default: 0.9]
     #[arg(long, value_name = "SHARE", aliases = ["free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction"], help_heading = "Engine")]
     pub(super) free_gpu_memory_fraction: Option<f64>,
     /// Threads for the CPU kernels [default: the cores that the process may use]
-    #[arg(long, value_name = "N", help_heading = "Engine")]
+    #[arg(long, value_name = "N", help_heading = "Engine", value_parser = whole_number::<NonZeroU16>)]
     pub(super) threads: Option<NonZeroU16>,
     /// The CPU kernels: avx512-vnni, avx512-bf16, avx512, avx2, neon or portable [default: the first that the processor has]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) cpu_kernels: Option<String>,
     /// The CUDA kernels [default: hopper on compute capability 9.0, and else ampere]
-    #[arg(long, value_name = "NAME", value_parser = ["hopper", "ampere"], help_heading = "Engine")]
+    #[arg(long, value_name = "NAME", value_parser = ["hopper", "ampere"], help_heading = "Engine", ignore_case = true)]
     pub(super) cuda_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output; 0 is automatic [default: 0]
-    #[arg(long, value_name = "N", alias = "num_postprocess_workers", help_heading = "Engine")]
+    #[arg(long, value_name = "N", alias = "num_postprocess_workers", help_heading = "Engine", value_parser = whole_number::<u16>)]
     pub(super) num_postprocess_workers: Option<u16>,
 
     #[command(flatten)]
@@ -134,11 +137,13 @@ pub(crate) struct ServeFlags {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[serde(try_from = "String")]
 pub(super) enum KvCacheDtype {
     Auto,
-    #[value(alias = "float32")]
-    #[serde(alias = "float32")]
+    // Each device has one 16-bit type, so these all mean what `auto` does.
+    #[value(name = "f16", aliases = ["fp16", "float16", "half", "bf16", "bfloat16"])]
+    SixteenBits,
+    #[value(aliases = ["fp32", "float32"])]
     F32,
 }
 
@@ -160,8 +165,9 @@ pub(crate) enum ToolParser {
     None,
     #[value(aliases = ["qwen3", "qwen25"])]
     Hermes,
+    #[value(alias = "qwen3-coder")]
     Qwen3Coder,
-    #[value(alias = "llama3_json")]
+    #[value(aliases = ["llama3_json", "llama3-json"])]
     Llama3,
     Mistral,
 }
@@ -189,20 +195,20 @@ pub(crate) enum GenerationConfig {
     Trtllm,
 }
 
-/// The file takes the names that the flag takes.
+/// The file takes the names that the flag takes, in any case.
 macro_rules! named_like_its_flag {
     ($($kind:ty),*) => {$(
         impl TryFrom<String> for $kind {
             type Error = String;
 
             fn try_from(name: String) -> Result<Self, String> {
-                let names = Self::value_variants().iter().filter_map(|value| Some(value.to_possible_value()?.get_name().to_owned()));
-                Self::from_str(&name, false).map_err(|_| format!("`{name}` is not one of: {}", names.collect::<Vec<_>>().join(", ")))
+                super::spelling::word(&name)
             }
         }
     )*};
 }
-named_like_its_flag!(WeightType, ToolParser, ReasoningParser, GenerationConfig);
+pub(super) use named_like_its_flag;
+named_like_its_flag!(KvCacheDtype, WeightType, ToolParser, ReasoningParser, GenerationConfig);
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub(crate) enum LogLevel {
@@ -244,18 +250,38 @@ pub(super) struct UpstreamFlags {
     enable_chunked_prefill: bool,
     #[arg(long, hide = true)]
     no_telemetry: bool,
+    #[arg(long, hide = true)]
+    telemetry: bool,
+    /// With one GPU, there are no ranks to spread attention over.
+    #[arg(long, hide = true, alias = "enable_attention_dp")]
+    enable_attention_dp: bool,
+    /// It describes the machine, and asks for no more than one of its GPUs.
+    #[arg(long, hide = true, alias = "gpus_per_node", value_parser = whole_number::<u32>)]
+    gpus_per_node: Option<u32>,
+    /// Upstream, only TensorRT engines read it.
+    #[arg(long, hide = true, alias = "fail_fast_on_attention_window_too_large")]
+    fail_fast_on_attention_window_too_large: bool,
+    /// These three are for images and video, which a request cannot have here.
+    #[arg(long, hide = true, alias = "media_io_kwargs")]
+    media_io_kwargs: Option<String>,
+    #[arg(long, hide = true, alias = "media_load_workers")]
+    media_load_workers: Option<String>,
+    #[arg(long, hide = true, alias = "input_processor_workers")]
+    input_processor_workers: Option<String>,
     /// Any worker can take either role.
     #[arg(long, hide = true, alias = "server_role", ignore_case = true, value_parser = ["context", "generation"])]
     server_role: Option<String>,
-    #[arg(long, hide = true, aliases = ["tensor_parallel_size", "tp_size", "tp-size"])]
+    #[arg(long, hide = true, aliases = ["tensor_parallel_size", "tp_size", "tp-size"], value_parser = whole_number::<u32>)]
     tensor_parallel_size: Option<u32>,
-    #[arg(long, hide = true, aliases = ["pipeline_parallel_size", "pp_size", "pp-size"])]
+    #[arg(long, hide = true, aliases = ["pipeline_parallel_size", "pp_size", "pp-size"], value_parser = whole_number::<u32>)]
     pipeline_parallel_size: Option<u32>,
-    #[arg(long, hide = true, aliases = ["context_parallel_size", "cp_size", "cp-size"])]
+    #[arg(long, hide = true, aliases = ["context_parallel_size", "cp_size", "cp-size"], value_parser = whole_number::<u32>)]
     context_parallel_size: Option<u32>,
-    #[arg(long, hide = true, aliases = ["moe_expert_parallel_size", "ep_size", "ep-size"])]
+    #[arg(long, hide = true, aliases = ["moe_expert_parallel_size", "ep_size", "ep-size"], value_parser = whole_number::<u32>)]
     moe_expert_parallel_size: Option<u32>,
-    #[arg(long, hide = true, alias = "max_beam_width")]
+    #[arg(long, hide = true, aliases = ["moe_cluster_parallel_size", "cluster_size", "cluster-size"], value_parser = whole_number::<u32>)]
+    moe_cluster_parallel_size: Option<u32>,
+    #[arg(long, hide = true, alias = "max_beam_width", value_parser = whole_number::<u32>)]
     max_beam_width: Option<u32>,
 }
 
@@ -266,6 +292,7 @@ impl UpstreamFlags {
             ("pipeline-parallel-size", self.pipeline_parallel_size),
             ("context-parallel-size", self.context_parallel_size),
             ("moe-expert-parallel-size", self.moe_expert_parallel_size),
+            ("moe-cluster-parallel-size", self.moe_cluster_parallel_size),
             ("max-beam-width", self.max_beam_width),
         ];
         for (flag, value) in must_be_one {

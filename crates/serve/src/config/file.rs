@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::cli::{KvCacheDtype, ReasoningParser, ToolParser, WeightType};
+use super::cli::{GenerationConfig, KvCacheDtype, ReasoningParser, ToolParser, WeightType};
 use super::graphs::MaxGraphBatch;
 use super::health::HealthConfig;
 use super::limits::LimitsConfig;
@@ -19,6 +19,8 @@ use super::{Secret, keys, yaml};
 
 #[derive(Default, Deserialize)]
 pub(super) struct ConfigFile {
+    pub(super) model: Option<String>,
+    pub(super) env_overrides: Option<Map<String, Value>>,
     pub(super) host: Option<String>,
     pub(super) port: Option<u16>,
     pub(super) allowed_origins: Option<Vec<String>>,
@@ -29,6 +31,7 @@ pub(super) struct ConfigFile {
     pub(super) chat_template: Option<String>,
     pub(super) tool_parser: Option<ToolParser>,
     pub(super) reasoning_parser: Option<ReasoningParser>,
+    pub(super) generation_config: Option<GenerationConfig>,
     pub(super) backend: Option<String>,
     pub(super) quantization: Option<WeightType>,
     pub(super) threads: Option<NonZeroU16>,
@@ -41,6 +44,7 @@ pub(super) struct ConfigFile {
     pub(super) cache_transceiver_config: Option<TransceiverConfig>,
     pub(super) internal_request_auth_key: Option<Secret>,
     pub(super) kv_cache_config: Option<KvCacheConfig>,
+    pub(super) kv_cache_free_gpu_memory_fraction: Option<f64>,
     pub(super) scheduler_config: Option<SchedulerConfig>,
     pub(super) speculative_config: Option<SpeculativeConfig>,
     #[serde(default)]
@@ -71,12 +75,12 @@ impl ConfigFile {
     /// `path` is for warnings.
     pub(super) fn parse(text: &str, path: &Path) -> anyhow::Result<Self> {
         // Read twice: as a tree to judge the keys, then as types so that a bad value is known by its line.
-        let Some(tree) = yaml::parse::<Option<Map<String, Value>>>(text)? else { return Ok(Self::default()) };
+        let Some(tree) = yaml::parse::<Map<String, Value>>(text)? else { return Ok(Self::default()) };
         let judged = SpeculativeConfig::check_method(tree.get("speculative_config")).and_then(|()| keys::judge(&tree));
         let ignored = judged.map_err(|fault| yaml::blame(text, fault))?;
         if !ignored.is_empty() {
             tracing::warn!("{}: these keys have no effect in Hilt: {}", path.display(), ignored.join(", "));
         }
-        yaml::parse(text)
+        Ok(yaml::parse(text)?.unwrap_or_default())
     }
 }

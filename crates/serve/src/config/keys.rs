@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::Fault;
+use super::spelling::as_digits;
 
 /// What becomes of a key.
 #[derive(Clone, Copy)]
@@ -34,6 +35,8 @@ const KEYS: &[(Handling, &[&str])] = &[
     (
         Handling::Honoured,
         &[
+            "model",
+            "env_overrides",
             "host",
             "port",
             "allowed_origins",
@@ -64,6 +67,7 @@ const KEYS: &[(Handling, &[&str])] = &[
             "chat_template",
             "tool_parser",
             "reasoning_parser",
+            "generation_config",
             "backend",
             "quantization",
             "threads",
@@ -83,6 +87,7 @@ const KEYS: &[(Handling, &[&str])] = &[
             "kv_cache_config.tokens_per_block",
             "kv_cache_config.dtype",
             "kv_cache_config.free_gpu_memory_fraction",
+            "kv_cache_free_gpu_memory_fraction",
             "scheduler_config.capacity_scheduler_policy",
             "scheduler_config.waiting_queue_max_wait_s",
             "scheduler_config.waiting_queue_policy",
@@ -117,28 +122,64 @@ const KEYS: &[(Handling, &[&str])] = &[
     (
         Handling::Ignored,
         &[
+            "allreduce_strategy",
+            "attention_backend",
+            "attention_dp_config",
             "attn_backend",
+            "batch_wait_max_tokens_ratio",
+            "batch_wait_timeout_iters",
+            "batch_wait_timeout_ms",
             "cache_transceiver_config.kv_transfer_sender_future_timeout_ms",
             "cache_transceiver_config.transceiver_runtime",
             "cuda_graph_config.enable_padding",
+            "disable_flashinfer_sampling",
             "dtype",
+            "enable_attention_dp",
             "enable_autotuner",
             "enable_energy_metrics",
             "enable_iter_req_stats",
+            "enable_layerwise_nvtx_marker",
+            "enable_lm_head_tp_in_adp",
+            "enable_min_latency",
+            "enable_tqdm",
+            "fail_fast_on_attention_window_too_large",
+            "garbage_collection_gen0_threshold",
             "gpus_per_node",
+            "kv_cache_config.attention_dp_events_gather_period_ms",
+            "kv_cache_config.copy_on_partial_reuse",
+            "kv_cache_config.cross_kv_cache_fraction",
+            "kv_cache_config.disk_cache_path",
+            "kv_cache_config.disk_cache_size",
+            "kv_cache_config.enable_partial_reuse",
+            "kv_cache_config.event_buffer_max_size",
+            "kv_cache_config.host_cache_size",
+            "kv_cache_config.iteration_stats_interval",
+            "kv_cache_config.mamba_ssm_cache_dtype",
+            "kv_cache_config.mamba_ssm_philox_rounds",
+            "kv_cache_config.mamba_ssm_stochastic_rounding",
+            "kv_cache_config.mamba_state_cache_interval",
+            "kv_cache_config.secondary_offload_min_priority",
+            "kv_cache_config.use_kv_cache_manager_v2",
+            "kv_cache_config.use_uvm",
             "max_input_len",
+            "max_stats_len",
             "moe_config",
             "num_serve_frontends",
+            "nvfp4_gemm_config",
+            "orchestrator_type",
+            "peft_cache_config",
             "perf_metrics_max_requests",
             "print_iter_log",
+            "request_stats_max_iterations",
+            "sampler_force_async_worker",
+            "sampler_type",
             "scheduler_config.context_chunking_policy",
             "scheduler_config.dynamic_batch_config",
             "speculative_config.is_keep_all",
             "stream_interval",
             "torch_compile_config",
-            "kv_cache_config.enable_partial_reuse",
-            "kv_cache_config.event_buffer_max_size",
-            "kv_cache_config.host_cache_size",
+            "use_cute_dsl_blockscaling_bmm",
+            "use_cute_dsl_blockscaling_mm",
         ],
     ),
     (
@@ -149,11 +190,40 @@ const KEYS: &[(Handling, &[&str])] = &[
             "context_parallel_size",
             "moe_expert_parallel_size",
             "moe_tensor_parallel_size",
+            "moe_cluster_parallel_size",
             "max_beam_width",
         ],
     ),
-    (Handling::Only("false"), &["enable_attention_dp", "enable_lora"]),
-    (Handling::Only("null"), &["lora_config", "kv_cache_config.max_attention_window"]),
+    (Handling::Only("0"), &["kv_cache_config.max_gpu_total_bytes", "kv_cache_config.sink_token_length"]),
+    (Handling::Only("auto"), &["load_format", "tokenizer_mode"]),
+    (Handling::Only("HF"), &["checkpoint_format"]),
+    (
+        Handling::Only("false"),
+        &[
+            "enable_lora",
+            "force_dynamic_quantization",
+            "gather_generation_logits",
+            "mm_encoder_only",
+            "skip_tokenizer_init",
+        ],
+    ),
+    (
+        Handling::Only("null"),
+        &[
+            "cp_config",
+            "custom_tokenizer",
+            "decoding_config",
+            "kv_cache_config.max_attention_window",
+            "kv_connector_config",
+            "lora_config",
+            "model_kwargs",
+            "postprocess_tokenizer_dir",
+            "pp_partition",
+            "sleep_config",
+            "sparse_attention_config",
+            "tokenizer_revision",
+        ],
+    ),
 ];
 
 /// Gives the keys that have no effect.
@@ -193,6 +263,8 @@ fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<Stri
             (Some((Handling::Only(allowed), _)), _) if spells(value, allowed) => {
                 continue;
             }
+            // A section may hold a password, so it is not shown.
+            (Some((Handling::Only(_), _)), Value::Object(_)) => format!("`{key}` is not supported; remove it"),
             (Some((Handling::Only(allowed), _)), _) => {
                 format!("`{key}: {value}` is not supported; remove it or set it to {allowed}")
             }
@@ -204,5 +276,10 @@ fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<Stri
 
 fn spells(value: &Value, allowed: &str) -> bool {
     let text = value.to_string().trim_matches('"').to_ascii_lowercase();
-    text == allowed || (allowed == "false" && ["no", "off"].contains(&&*text))
+    let text = as_digits(&text).unwrap_or(text);
+    match allowed {
+        "false" => ["false", "no", "off", "0"].contains(&text.as_str()),
+        "null" => text == "none",
+        _ => text.eq_ignore_ascii_case(allowed),
+    }
 }

@@ -10,8 +10,10 @@ mod health;
 mod hub;
 mod keys;
 mod limits;
+mod overrides;
 mod scheduler;
 mod speculation;
+mod spelling;
 mod store;
 mod telemetry;
 mod transceiver;
@@ -44,6 +46,8 @@ pub use self::telemetry::{Otlp, TelemetrySettings};
 pub(crate) use self::transceiver::TransceiverSettings;
 
 const FREE_GPU_MEMORY: &str = "kv_cache_config.free_gpu_memory_fraction";
+/// Where NVIDIA's older recipes put the same setting.
+const TOP_LEVEL_FREE_GPU_MEMORY: &str = "kv_cache_free_gpu_memory_fraction";
 
 /// Everything that a server is told, with the defaults filled in.
 #[derive(Clone, Debug)]
@@ -131,6 +135,7 @@ impl Settings {
             ("allowed_origins", !flags.allowed_origins.is_empty()),
             ("internal_request_auth_key", environment.internal_request_auth_key.is_some()),
             (FREE_GPU_MEMORY, flags.free_gpu_memory_fraction.is_some()),
+            (TOP_LEVEL_FREE_GPU_MEMORY, flags.free_gpu_memory_fraction.is_some()),
             ("otlp_traces_endpoint", flags.otlp_traces_endpoint.is_some()),
             ("store", flags.store.is_some()),
         ];
@@ -142,8 +147,13 @@ impl Settings {
         })
     }
 
-    fn combine(flags: ServeFlags, file: ConfigFile, environment: Environment) -> Result<Self, Fault> {
+    fn combine(flags: ServeFlags, file: ConfigFile, mut environment: Environment) -> Result<Self, Fault> {
+        overrides::apply(&file.env_overrides.unwrap_or_default(), &mut environment)?;
         let kv = file.kv_cache_config.unwrap_or_default();
+        let kv_dtype = flags.kv_cache_dtype.or(kv.dtype);
+        if let Some(KvCacheDtype::SixteenBits) = kv_dtype {
+            tracing::warn!("a 16-bit KV cache is f16 on the CPU and bf16 on CUDA, whichever of the two is named");
+        }
         let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
         let speculation = file.speculative_config.map_or(Ok(None), SpeculativeConfig::ngram)?;
         let telemetry = TelemetrySettings {
@@ -166,7 +176,7 @@ impl Settings {
                 Some(WeightType::Int8) => Quantization::Int8,
                 Some(WeightType::Int4) => Quantization::Int4,
             };
-            if let Some(KvCacheDtype::F32) = flags.kv_cache_dtype.or(kv.dtype) {
+            if let Some(KvCacheDtype::F32) = kv_dtype {
                 engine.kv_dtype = Dtype::F32;
             }
             engine.kv_max_tokens = kv.max_tokens.map(usize::from);
@@ -178,9 +188,11 @@ impl Settings {
             engine
         };
         let (engine, gpu_engine) = (engine(EngineConfig::default()), engine(EngineConfig::for_gpu()));
-        let free_gpu_memory_fraction = flags.free_gpu_memory_fraction.or(kv.free_gpu_memory_fraction);
+        let free_gpu_memory_fraction =
+            flags.free_gpu_memory_fraction.or(kv.free_gpu_memory_fraction).or(file.kv_cache_free_gpu_memory_fraction);
         if free_gpu_memory_fraction.is_some_and(|share| !(share > 0.0 && share < 1.0)) {
-            return Err(Fault::new(FREE_GPU_MEMORY, "free_gpu_memory_fraction must be between 0 and 1"));
+            let key = if kv.free_gpu_memory_fraction.is_some() { FREE_GPU_MEMORY } else { TOP_LEVEL_FREE_GPU_MEMORY };
+            return Err(Fault::new(key, "free_gpu_memory_fraction must be between 0 and 1"));
         }
 
         // This respects affinity masks and cgroup quotas.
@@ -198,22 +210,22 @@ impl Settings {
             flags.allowed_origins
         };
         Ok(Self {
-            model: flags.model,
+            model: flags.model.or(file.model),
             tokenizer: flags.tokenizer.or(file.tokenizer),
             revision: flags.revision.or(file.revision),
             served_model_name: flags.served_model_name.or(file.served_model_name),
             chat_template: flags.chat_template.or(file.chat_template),
             tool_parser: flags.tool_parser.or(file.tool_parser).unwrap_or_default(),
             reasoning_parser: flags.reasoning_parser.or(file.reasoning_parser).unwrap_or_default(),
-            generation_config: flags.generation_config.unwrap_or_default(),
+            generation_config: flags.generation_config.or(file.generation_config).unwrap_or_default(),
             host: flags.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.or(file.port).unwrap_or(8000),
             access: AccessSettings::resolve(api_key, &origins)?,
             limits: file.limits_config.unwrap_or_default().settings()?,
-            backend: flags.backend.or(file.backend).unwrap_or_else(|| "auto".into()),
+            backend: flags.backend.or(file.backend).map_or_else(|| "auto".into(), spelling::backend_name),
             threads: flags.threads.or(file.threads).map_or(cores, NonZeroUsize::from),
-            cpu_kernels: flags.cpu_kernels,
-            cuda_kernels: flags.cuda_kernels,
+            cpu_kernels: flags.cpu_kernels.map(|name| name.to_ascii_lowercase().replace('_', "-")),
+            cuda_kernels: flags.cuda_kernels.map(|name| name.to_ascii_lowercase()),
             postprocess_workers: NonZeroUsize::new(workers.into()).unwrap_or(automatic_workers),
             engine,
             gpu_engine,

@@ -1,8 +1,10 @@
 //! `scheduler_config`.
 
+use clap::ValueEnum;
 use hilt_executor::QueuePolicy;
 use serde::Deserialize;
 
+use super::cli::named_like_its_flag;
 use super::fault::{Fault, seconds};
 
 #[derive(Default, Deserialize)]
@@ -12,19 +14,22 @@ pub(super) struct SchedulerConfig {
     capacity_scheduler_policy: Option<Eviction>,
 }
 
-#[derive(PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, PartialEq, Deserialize, ValueEnum)]
+#[serde(try_from = "String")]
 enum Order {
     Fcfs,
     Priority,
 }
 
-#[derive(PartialEq, Deserialize)]
-#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[derive(Clone, PartialEq, Deserialize, ValueEnum)]
+#[serde(try_from = "String")]
+#[value(rename_all = "SCREAMING_SNAKE_CASE")]
 enum Eviction {
     GuaranteedNoEvict,
     MaxUtilization,
 }
+
+named_like_its_flag!(Order, Eviction);
 
 impl SchedulerConfig {
     pub(super) fn policy(self) -> Result<QueuePolicy, Fault> {

@@ -1,34 +1,59 @@
 //! YAML as people write it. An error names the line and its key, and quotes no line, since one may hold a password.
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use serde::de::DeserializeOwned;
 
 use super::Fault;
+use super::spelling::as_digits;
 
-/// Reads a document. Where a number or a boolean is wanted it may be in quotes, as templating tools write them.
-pub(super) fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
+/// Reads a file's one document, or gives `None` if it is empty. A stray `---` starts an empty document, which is skipped.
+///
+/// A value of the wrong type is written again in its plain form, if it has one, and the file is read again. Text is
+/// never of the wrong type for a setting that wants text, so a name such as `007` is left alone.
+pub(super) fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<Option<T>> {
     let mut text = text.to_owned();
     loop {
-        let error = match serde_saphyr::from_str(&text) {
-            Ok(value) => return Ok(value),
+        let error = match serde_saphyr::from_multiple::<Option<T>>(&text) {
+            Ok(documents) => {
+                let mut documents = documents.into_iter().flatten();
+                let first = documents.next();
+                ensure!(documents.next().is_none(), "a `---` splits the settings into several documents; remove it");
+                return Ok(first);
+            }
             Err(error) => error,
         };
-        let (cause, location) = (error.without_snippet().to_string(), error.location());
-        let Some(location) = location else { return Err(anyhow!(cause)) };
+        let cause = error.without_snippet().to_string();
+        let Some(location) = error.location() else { return Err(anyhow!(cause)) };
         let start = text.char_indices().nth(location.span().offset() as usize).map_or(text.len(), |(start, _)| start);
-        match quoted_scalar(&text[start..]).map(|scalar| format!(" {scalar} ")) {
-            Some(bare) => text.replace_range(start..start + bare.len(), &bare),
+        let scalar = leading_scalar(&text[start..]);
+        match plain_form(scalar, cause.contains("invalid bool")).filter(|plain| plain != scalar) {
+            Some(plain) => text.replace_range(start..start + scalar.len(), &plain),
             None => return Err(explain(&text, location.line() as usize, Some(location.column() as usize), &cause)),
         }
     }
 }
 
-/// The number or boolean between the quotes that `text` starts with.
-fn quoted_scalar(text: &str) -> Option<&str> {
-    let quote = text.chars().next().filter(|quote| ['"', '\''].contains(quote))?;
-    let (scalar, _) = text[1..].split_once(quote)?;
-    let is_boolean = ["true", "false", "yes", "no", "on", "off"].iter().any(|word| word.eq_ignore_ascii_case(scalar));
-    (is_boolean || scalar.trim().parse::<f64>().is_ok()).then_some(scalar)
+/// The single word or the quoted text that `text` starts with, with its quotes.
+fn leading_scalar(text: &str) -> &str {
+    let end = match text.chars().next() {
+        Some(quote @ ('"' | '\'')) => text[1..].find(quote).map(|inner_len| inner_len + 2),
+        _ => text.find(|c: char| c.is_whitespace() || ",]}".contains(c)),
+    };
+    &text[..end.unwrap_or(text.len())]
+}
+
+/// How YAML spells a number, boolean or null that is written as `"8"`, `1e3`, `1000.0`, `'yes'` or Python's `None`.
+fn plain_form(scalar: &str, wants_boolean: bool) -> Option<String> {
+    let bare = scalar.trim_matches(['"', '\'', ' ']);
+    let is_boolean = ["true", "false", "yes", "no", "on", "off"].iter().any(|word| word.eq_ignore_ascii_case(bare));
+    match as_digits(bare) {
+        Some(digits) if wants_boolean && digits == "0" => Some("false".into()),
+        Some(digits) if wants_boolean && digits == "1" => Some("true".into()),
+        Some(digits) => Some(digits),
+        None if scalar == "None" => Some("null".into()),
+        None if is_boolean || bare.parse::<f64>().is_ok() => Some(bare.into()),
+        None => None,
+    }
 }
 
 /// For a fault in a key itself, which may come from how its line is typed.
