@@ -28,14 +28,7 @@ pub(crate) struct ModelText {
 
 #[derive(Default, Deserialize)]
 struct EosKey {
-    eos_token_id: Option<TokenIds>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a token id or a list of them")]
-enum TokenIds {
-    One(u32),
-    Many(Vec<u32>),
+    eos_token_id: Option<Vec<u32>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -72,11 +65,7 @@ impl ModelText {
         let mut eos_tokens =
             Vec::from_iter(named_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token.as_str()?)));
         for file in ["generation_config.json", "config.json"] {
-            match read_optional_json::<EosKey>(&model.folder.join(file))?.eos_token_id {
-                Some(TokenIds::One(id)) => eos_tokens.push(id),
-                Some(TokenIds::Many(ids)) => eos_tokens.extend(ids),
-                None => {}
-            }
+            eos_tokens.extend(read_optional_json::<EosKey>(&model.folder.join(file))?.eos_token_id.unwrap_or_default());
         }
 
         let format: Option<Box<dyn ChatFormat>> = if let Some(harmony) = harmony(model, &tokenizer, settings)? {
