@@ -70,11 +70,23 @@ impl Encoding {
 
     /// The prompt's token ids. Only its markers become control tokens.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>, ApiError> {
+        self.encode_with(prompt, |text, ids| {
+            ids.extend(self.vocabulary.encode_text(text)?);
+            Ok(())
+        })
+    }
+
+    /// The same, with `encode_text` appending the ids of each text to those so far.
+    pub fn encode_with(
+        &self,
+        prompt: &Prompt,
+        mut encode_text: impl FnMut(&str, &mut Vec<u32>) -> Result<(), ApiError>,
+    ) -> Result<Vec<u32>, ApiError> {
         let mut ids = Vec::new();
         for piece in &prompt.0 {
             match piece {
                 Piece::Marker(marker) => ids.push(self.id(*marker)),
-                Piece::Text(text) => ids.extend(self.vocabulary.encode_text(text)?),
+                Piece::Text(text) => encode_text(text, &mut ids)?,
             }
         }
         Ok(ids)

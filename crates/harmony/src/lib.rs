@@ -14,4 +14,4 @@ mod typescript;
 pub use encoding::{Encoding, Marker, Vocabulary};
 pub use parser::Parser;
 use render::Piece;
-pub use render::{Prompt, SystemMessage, render};
+pub use render::{Prompt, SystemMessage, render, render_within};

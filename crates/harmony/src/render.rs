@@ -35,14 +35,28 @@ impl Default for SystemMessage {
 }
 
 /// Writes the prompt. Reasoning is kept only after the last final answer, which is the turn in progress.
+///
+/// With `continue_final_message`, the last message is left open.
 pub fn render(conversation: &Conversation, system: &SystemMessage) -> Prompt {
+    write(conversation, system, usize::MAX)
+}
+
+/// The same, unless its text has more than `max_bytes`. Tools' schemas can come to far more than their own size, and
+/// this stops writing them at that limit.
+pub fn render_within(conversation: &Conversation, system: &SystemMessage, max_bytes: usize) -> Option<Prompt> {
+    let prompt = write(conversation, system, max_bytes);
+    (prompt.texts().map(str::len).sum::<usize>() <= max_bytes).then_some(prompt)
+}
+
+fn write(conversation: &Conversation, system: &SystemMessage, max_bytes: usize) -> Prompt {
     let messages = &conversation.messages;
     let leading = messages.iter().take_while(|message| matches!(message.role, Role::System | Role::Developer)).count();
-    let last_answer = messages.iter().rposition(is_answer);
+    let finished = messages.len().saturating_sub(conversation.continue_final_message.into());
+    let last_answer = messages[..finished].iter().rposition(is_answer);
 
     let mut prompt = Prompt::default();
     prompt.message("system", None, system_text(conversation, system));
-    let developer = developer_text(&messages[..leading], conversation);
+    let developer = developer_text(&messages[..leading], conversation, max_bytes);
     if !developer.is_empty() {
         prompt.message("developer", None, developer);
     }
@@ -62,7 +76,9 @@ pub fn render(conversation: &Conversation, system: &SystemMessage) -> Prompt {
             }
         }
     }
-    if conversation.add_generation_prompt {
+    if conversation.continue_final_message {
+        prompt.0.pop_if(|last| *last == Piece::Marker(Marker::End));
+    } else if conversation.add_generation_prompt {
         prompt.0.extend([Piece::Marker(Marker::Start), Piece::Text("assistant".into())]);
     }
     prompt
@@ -96,7 +112,7 @@ fn system_text(conversation: &Conversation, system: &SystemMessage) -> String {
     text
 }
 
-fn developer_text(leading: &[Message], conversation: &Conversation) -> String {
+fn developer_text(leading: &[Message], conversation: &Conversation, max_bytes: usize) -> String {
     let given: Vec<&str> =
         leading.iter().map(|message| message.content.as_str()).filter(|text| !text.is_empty()).collect();
     let mut sections = Vec::new();
@@ -104,7 +120,7 @@ fn developer_text(leading: &[Message], conversation: &Conversation) -> String {
         sections.push(instructions(&given.join("\n\n")));
     }
     if !conversation.tools.is_empty() {
-        sections.push(tools_section(&conversation.tools));
+        sections.push(tools_section(&conversation.tools, max_bytes));
     }
     if let Some(ResponseFormat::JsonSchema { name, description, schema }) = &conversation.response_format {
         let (name, comment) = (name.as_deref().unwrap_or("response"), comment(description.as_deref()));
@@ -117,13 +133,14 @@ fn instructions(text: &str) -> String {
     format!("# Instructions\n\n{text}")
 }
 
-fn tools_section(tools: &[Tool]) -> String {
+fn tools_section(tools: &[Tool], max_bytes: usize) -> String {
+    let mut budget = typescript::Budget::new(max_bytes);
     let mut text = String::from("# Tools\n\n## functions\n\nnamespace functions {\n\n");
     for Tool { name, description, parameters, .. } in tools {
         text += &format!("{}type {name} = (", comment(description.as_deref()));
         if let Some(schema) = parameters {
             text += "_: ";
-            typescript::write(schema, &mut text);
+            typescript::write(schema, &mut budget, &mut text);
         }
         text += ") => any;\n\n";
     }

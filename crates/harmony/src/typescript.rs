@@ -9,19 +9,39 @@ use serde_json::Value;
 const MAX_EXPANDED_BYTES: usize = 1 << 20;
 /// Nor within this many others.
 const MAX_REFERENCE_DEPTH: usize = 8;
+/// Nor once so many values have been referred to. A large definition may print as one word, and still be slow to read.
+const MAX_EXPANDED_VALUES: usize = 1 << 22;
 
-pub(crate) fn write(schema: &Value, out: &mut String) {
-    Writer { root: schema, following: Vec::new(), out }.r#type(schema, "");
+/// What the schemas of one prompt may take together.
+pub(crate) struct Budget {
+    /// Writing is abandoned once the text is longer than this.
+    max_bytes: usize,
+    expanded_values: usize,
+}
+
+impl Budget {
+    pub(crate) fn new(max_bytes: usize) -> Self {
+        Self { max_bytes, expanded_values: 0 }
+    }
+}
+
+pub(crate) fn write(schema: &Value, budget: &mut Budget, out: &mut String) {
+    Writer { root: schema, following: Vec::new(), budget, out }.r#type(schema, "");
 }
 
 struct Writer<'a> {
     root: &'a Value,
     /// The references being spelled out. One that comes up again is recursive.
     following: Vec<&'a str>,
+    budget: &'a mut Budget,
     out: &'a mut String,
 }
 
 impl<'a> Writer<'a> {
+    fn is_full(&self) -> bool {
+        self.out.len() > self.budget.max_bytes
+    }
+
     fn r#type(&mut self, schema: &'a Value, indent: &str) {
         if let Some(variants) = schema["oneOf"].as_array() {
             for variant in variants {
@@ -53,11 +73,14 @@ impl<'a> Writer<'a> {
     }
 
     fn untyped(&mut self, schema: &'a Value, indent: &str) {
-        let has_room = self.following.len() < MAX_REFERENCE_DEPTH && self.out.len() < MAX_EXPANDED_BYTES;
+        let has_room = self.following.len() < MAX_REFERENCE_DEPTH
+            && self.out.len() < MAX_EXPANDED_BYTES
+            && self.budget.expanded_values < MAX_EXPANDED_VALUES;
         if let Some(reference) =
             schema["$ref"].as_str().filter(|reference| has_room && !self.following.contains(reference))
             && let Some(target) = reference.strip_prefix('#').and_then(|pointer| self.root.pointer(pointer))
         {
+            self.budget.expanded_values += size(target);
             self.following.push(reference);
             self.r#type(target, indent);
             self.following.pop();
@@ -86,6 +109,9 @@ impl<'a> Writer<'a> {
     }
 
     fn property(&mut self, label: &str, schema: &'a Value, indent: &str) {
+        if self.is_full() {
+            return;
+        }
         let (description, variants) = (schema["description"].as_str(), schema["oneOf"].as_array());
         if let Some(title) = schema["title"].as_str() {
             *self.out += &format!("{indent}// {title}\n{indent}//\n");
@@ -119,6 +145,9 @@ impl<'a> Writer<'a> {
     }
 
     fn variant(&mut self, schema: &'a Value, indent: &str, description: Option<&str>, quotes_enums: bool) {
+        if self.is_full() {
+            return;
+        }
         *self.out += &format!("\n{indent} | ");
         self.nullable(schema, &format!("{indent}   "));
         let notes: Vec<String> =
@@ -137,7 +166,18 @@ impl<'a> Writer<'a> {
     }
 
     fn comment(&mut self, indent: &str, text: Option<&str>) {
+        let text = text.filter(|_| !self.is_full());
         self.out.extend(text.map(|text| format!("{indent}// {text}\n")));
+    }
+}
+
+/// How many values a schema has. A long string counts as several.
+fn size(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(size).sum(),
+        Value::Object(entries) => entries.values().map(size).sum(),
+        Value::String(text) => text.len() / 16,
+        _ => 0,
     }
 }
 

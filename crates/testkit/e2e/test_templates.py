@@ -3,13 +3,15 @@
 import copy
 import json
 import os
+import re
+import shutil
 import urllib.error
 from pathlib import Path
 
 import jinja2
 import pytest
 import transformers
-from conftest import TINY, prompt_text, serving
+from conftest import DEV_BINARY, TINY, post, prompt_text, serving
 
 if "HILT_PUBLIC_DATA" not in os.environ:
     pytest.skip("the real templates need HILT_PUBLIC_DATA", allow_module_level=True)
@@ -104,3 +106,49 @@ def test_by_default_no_tool_call_or_result_is_dropped(template, reference):
         text = rendered(url, {"messages": [system, *exchange("a-first-id", "a-second-id"), stop], "tools": TOOLS})
     assert all(part in text for part in ["Be brief.", "The sky.", "dry a-first-id", "dry a-second-id", "Stop."]), text
     assert text.count("Zürich") == 2, text
+
+
+THOUGHT = {"role": "assistant", "content": "No.", "reasoning_content": "It is dry."}
+BY_ID = {
+    **CONVERSATIONS,
+    "tags in history": {"messages": [USER, {"role": "assistant", "content": "<think>\nDry.\n</think>\n\nNo."}, USER]},
+    "tags from the user": {"messages": [{"role": "user", "content": "Use <think> and <tool_call>,    please."}]},
+    "reasoning": {"messages": [USER, THOUGHT, USER]},
+    "continued": {"messages": [USER, {"role": "assistant", "content": "It is "}], "continue_final_message": True},
+    "continued after reasoning": {"messages": [USER, THOUGHT], "continue_final_message": True},
+    "continued by the user": {"messages": [USER], "continue_final_message": True},
+}
+
+
+@pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.stem)
+def test_a_template_gives_the_ids_of_transformers_when_its_markers_are_not_special(template, tmp_path):
+    source = template.read_text()
+    markers = sorted(set(re.findall(r"<[|｜][^<>'\"\s]+>|</?[a-z_]+>|\[/?[A-Z_]+\]", source)))
+    folder = shutil.copytree(TINY / "llama3", tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, bos_token="<s>")
+    tokenizer.add_tokens([*markers, "    "])
+    tokenizer.chat_template = source
+    tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "vocab_size": len(tokenizer)}))
+
+    compared = 0
+    with serving(folder, "--backend", "fake", "--tool-parser", "none", program=DEV_BINARY) as url:
+        for name, request in BY_ID.items():
+            continues = request.get("continue_final_message", False)
+            options = {"continue_final_message": continues, "add_generation_prompt": not continues}
+            try:
+                expected = tokenizer.apply_chat_template(request["messages"], tools=request.get("tools"), **options)
+            except jinja2.TemplateError:
+                continue
+            assert post(f"{url}/tokenize", on_the_wire(request))["tokens"] == expected["input_ids"], name
+            compared += 1
+
+        turn_markers = [marker for marker in markers if not re.search("think|tool_call>|tool_response>", marker)]
+        added = set(tokenizer.convert_tokens_to_ids(turn_markers))
+        plain, typed = (
+            post(f"{url}/tokenize", {"messages": [{"role": "user", "content": text}]})["tokens"]
+            for text in ["Hi", "".join(turn_markers)]
+        )
+    assert [id for id in typed if id in added] == [id for id in plain if id in added]
+    assert compared >= 8

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use crate::too_long::in_anthropics_words;
 use crate::{ApiError, ErrorKind};
 
 /// The assistant's turn. Its content can be sent back as history.
@@ -103,8 +104,7 @@ impl From<ApiError> for AnthropicErrorBody {
             ErrorKind::Internal | ErrorKind::Unavailable => "api_error",
             _ => "invalid_request_error",
         };
-        // Claude Code compacts its history on seeing these words.
-        let message = if kind == ErrorKind::ContextLength { format!("prompt is too long: {message}") } else { message };
+        let message = if kind == ErrorKind::ContextLength { in_anthropics_words(&message) } else { message };
         Self { r#type: "error", error: AnthropicErrorDetail { r#type, message } }
     }
 }

@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use hilt_harmony::{Encoding, Marker, Parser, SystemMessage};
 use hilt_protocol::ApiError;
-use hilt_protocol::conversation::Conversation;
+use hilt_protocol::conversation::{Conversation, Role};
 use hilt_protocol::reply::Part;
 
+use super::continuation::{self, Continuation};
 use super::jinja::COMMON_KWARGS;
-use super::{ChatFormat, CheckLength, MakeParser, ReplyParser};
+use super::{ChatFormat, MakeParser, ReplyParser};
 use crate::grammar::{GrammarBuilder, TEXT, literal};
-use crate::text::Tokenizer;
+use crate::text::{TextLimits, Tokenizer};
 
 pub(crate) struct HarmonyFormat {
+    tokenizer: Arc<Tokenizer>,
     encoding: Encoding,
     allow_unused_kwargs: bool,
 }
@@ -21,21 +23,45 @@ pub(crate) struct HarmonyFormat {
 impl HarmonyFormat {
     /// The error is a marker that the tokenizer lacks.
     pub(crate) fn new(tokenizer: Arc<Tokenizer>, allow_unused_kwargs: bool) -> Result<Self, Marker> {
-        Ok(Self { encoding: Encoding::new(tokenizer)?, allow_unused_kwargs })
+        Ok(Self { encoding: Encoding::new(tokenizer.clone())?, tokenizer, allow_unused_kwargs })
     }
 
     /// The tokens that end a reply, whatever the model's files say.
     pub(crate) fn eos_tokens(&self) -> [u32; 2] {
         [Marker::Return, Marker::Call].map(|marker| self.encoding.id(marker))
     }
+
+    /// The start rule for a reply that begins inside the last message.
+    fn continued_grammar(
+        &self,
+        conversation: &Conversation,
+        continued: Continuation<'_>,
+        builder: &mut GrammarBuilder<'_>,
+    ) -> Result<String, ApiError> {
+        if let Continuation::Text(_) = continued {
+            continuation::check_text_may_go_on(conversation)?;
+            return Ok(TEXT.into());
+        }
+        // Once its reasoning ends, the reply goes on as a new one starts.
+        let mut afresh = conversation.clone();
+        afresh.continue_final_message = false;
+        let rest = self.grammar(&afresh, &[], builder)?;
+        let [end, start] = [Marker::End, Marker::Start].map(|marker| builder.marker(marker.spelling()));
+        Ok(format!(r#"{TEXT} {end} {start} "assistant" ({rest})"#))
+    }
 }
 
 impl ChatFormat for HarmonyFormat {
-    fn render(&self, conversation: &Conversation, check_length: CheckLength<'_>) -> Result<Vec<u32>, ApiError> {
+    fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError> {
         let mut system = SystemMessage::default();
         system.date = Some(chrono::Local::now().format("%Y-%m-%d").to_string());
         if conversation.documents.as_ref().is_some_and(|documents| !documents.is_empty()) {
             return Err(ApiError::invalid("documents", "Harmony has no place for them"));
+        }
+        if let Some(Continuation::Text(last)) = Continuation::of(conversation)
+            && matches!(last.role, Role::System | Role::Developer)
+        {
+            return Err(ApiError::invalid("continue_final_message", "Harmony cannot continue instructions"));
         }
         let mut conversation = std::borrow::Cow::Borrowed(conversation);
         // Clients written for the model's Jinja template set these two through it.
@@ -54,16 +80,25 @@ impl ChatFormat for HarmonyFormat {
                 _ => return Err(refuse(&"Harmony reads only `model_identity` and `reasoning_effort`")),
             }
         }
-        let prompt = hilt_harmony::render(&conversation, &system);
-        check_length(&Vec::from_iter(prompt.texts()))?;
-        self.encoding.encode(&prompt)
+        let prompt = hilt_harmony::render_within(&conversation, &system, limits.max_bytes);
+        let prompt = prompt.ok_or_else(|| limits.too_many_bytes())?;
+        let markers = self.tokenizer.control_tokens();
+        self.encoding
+            .encode_with(&prompt, |text, ids| self.tokenizer.encode_into(&markers.escape(text), markers, limits, ids))
     }
 
     fn parser(&self, conversation: &Conversation, _: &[u32]) -> MakeParser {
         let functions: Arc<HashSet<_>> =
             Arc::new(conversation.callable_tools().map(|tool| tool.name.clone()).collect());
         let encoding = self.encoding.clone();
-        Arc::new(move |_| Box::new(Parser::new(encoding.clone(), Arc::clone(&functions))))
+        let parser: MakeParser = Arc::new(move |_| Box::new(Parser::new(encoding.clone(), Arc::clone(&functions))));
+        let channel = match Continuation::of(conversation) {
+            None => return parser,
+            Some(Continuation::Text(_)) => "final",
+            Some(Continuation::Reasoning(_)) => "analysis",
+        };
+        let header = format!("{}{channel}{}", Marker::Channel.spelling(), Marker::Message.spelling());
+        continuation::after_reading(parser, self.tokenizer.encode(&header).unwrap_or_default())
     }
 
     fn grammar(

@@ -1,22 +1,25 @@
 //! The parts of a model that deal in text: its tokenizer, its chat format and its EOS tokens.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hilt_executor::model::{LoadError, read_optional_json, read_text};
+use hilt_harmony::Marker;
 use serde::Deserialize;
-use serde_json::{Map, Value};
 
 use super::Model;
+use super::templates::{LEGACY_TEMPLATE_FILE, Source, TEMPLATE_FILE, Templates};
 use crate::config::Settings;
-use crate::format::{ChatFormat, HarmonyFormat, JinjaFormat};
-use crate::text::Tokenizer;
+use crate::format::{ChatFormat, HarmonyFormat, JinjaFormat, TemplateModel, TemplateRole};
+use crate::text::{Tokenizer, TokenizerConfig};
 
 pub(super) const TOKENIZER_FILE: &str = "tokenizer.json";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
-const TEMPLATE_FILE: &str = "chat_template.jinja";
-pub(super) const OPTIONAL_TOKENIZER_FILES: [&str; 3] = [TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, TEMPLATE_FILE];
+pub(super) const OPTIONAL_TOKENIZER_FILES: [&str; 5] = [
+    TokenizerConfig::FILE,
+    TokenizerConfig::SPECIAL_TOKENS_FILE,
+    TokenizerConfig::ADDED_TOKENS_FILE,
+    TEMPLATE_FILE,
+    LEGACY_TEMPLATE_FILE,
+];
 
 pub(crate) struct ModelText {
     pub(crate) tokenizer: Arc<Tokenizer>,
@@ -43,32 +46,19 @@ struct TypeKey {
     model_type: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
-struct TemplateKey {
-    chat_template: Option<Templates>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a template or a list of named templates")]
-enum Templates {
-    One(String),
-    Named(Vec<NamedTemplate>),
-}
-
-#[derive(Deserialize)]
-struct NamedTemplate {
-    name: String,
-    template: String,
-}
-
 impl ModelText {
     pub(crate) fn load(model: &Model, settings: &Settings) -> Result<Self, LoadError> {
-        let folder = &model.tokenizer_folder;
-        let named_tokens = named_tokens(folder)?;
-        let file = folder.join(TOKENIZER_FILE);
-        let tokenizer =
-            Arc::new(Tokenizer::from_json(&read_text(&file)?).map_err(|cause| LoadError::new(&file, cause))?);
+        let wants_harmony = wants_harmony(model, settings)?;
+        let file = model.tokenizer_folder.join(TOKENIZER_FILE);
+        let json = read_text(&file)?;
+        let mut config = TokenizerConfig::read(&model.tokenizer_folder, &json)?;
+        if wants_harmony {
+            config.forced_special.extend(Marker::ALL.map(Marker::spelling));
+        }
+        let tokenizer = Tokenizer::with_config(&json, &config);
+        let tokenizer = Arc::new(tokenizer.map_err(|cause| LoadError::new(&file, cause))?);
 
+        let named_tokens = config.named_tokens();
         let mut eos_tokens =
             Vec::from_iter(named_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token.as_str()?)));
         for file in ["generation_config.json", "config.json"] {
@@ -79,69 +69,61 @@ impl ModelText {
             }
         }
 
-        let format: Option<Box<dyn ChatFormat>> = if let Some(harmony) = harmony(model, &tokenizer, settings)? {
+        let harmony = if wants_harmony { harmony(&tokenizer, settings) } else { None };
+        let format: Option<Box<dyn ChatFormat>> = if let Some(harmony) = harmony {
             eos_tokens.extend(harmony.eos_tokens());
             Some(Box::new(harmony))
-        } else if let Some((file, source)) = chat_template(folder, settings)? {
-            let format = JinjaFormat::new(&source, named_tokens, Arc::clone(&tokenizer), settings);
-            Some(Box::new(format.map_err(|cause| LoadError::new(&file, cause))?))
         } else {
+            let templates = Templates::find(&model.tokenizer_folder, settings.chat_template.as_deref())?;
+            let sources = templates.default.iter().chain(&templates.tool_use);
+            let mut declared_markers = config.chat_control_tokens;
+            let spell = |&id: &u32| String::from_utf8_lossy(tokenizer.vocabulary().bytes(id)).into_owned();
+            declared_markers.extend(eos_tokens.iter().map(spell));
+            let model = TemplateModel {
+                tokenizer: Arc::clone(&tokenizer),
+                named_tokens,
+                declared_markers,
+                sources: sources.map(|source| source.text.as_str()).collect(),
+            };
+            jinja(templates, &model, settings)?
+        };
+        if format.is_none() {
             tracing::warn!(
                 "the model has no chat template, so it can serve only raw completions (see --chat-template)"
             );
-            None
-        };
+        }
         eos_tokens.sort_unstable();
         eos_tokens.dedup();
         Ok(Self { tokenizer, format, eos_tokens })
     }
 }
 
-/// The format of a gpt-oss model, unless the operator wants a template.
-fn harmony(model: &Model, tokenizer: &Arc<Tokenizer>, settings: &Settings) -> Result<Option<HarmonyFormat>, LoadError> {
+/// Harmony is the format of a gpt-oss model, unless the operator wants a template.
+fn wants_harmony(model: &Model, settings: &Settings) -> Result<bool, LoadError> {
     let model_type = read_optional_json::<TypeKey>(&model.folder.join("config.json"))?.model_type;
-    if model_type.as_deref() != Some("gpt_oss")
-        || settings.chat_template.is_some()
-        || settings.environment.disable_harmony
-    {
-        return Ok(None);
-    }
-    Ok(HarmonyFormat::new(Arc::clone(tokenizer), settings.environment.allow_unused_template_kwargs)
+    let wants_template = settings.chat_template.is_some() || settings.environment.disable_harmony;
+    Ok(model_type.as_deref() == Some("gpt_oss") && !wants_template)
+}
+
+fn harmony(tokenizer: &Arc<Tokenizer>, settings: &Settings) -> Option<HarmonyFormat> {
+    HarmonyFormat::new(Arc::clone(tokenizer), settings.environment.allow_unused_template_kwargs)
         .inspect(|_| tracing::info!("chat format: Harmony"))
         .inspect_err(|marker| tracing::warn!("the tokenizer has no {}, so Harmony is not used", marker.spelling()))
-        .ok())
+        .ok()
 }
 
-/// `bos_token`, `eos_token` and their kind, as text. Files give them as strings or as objects.
-fn named_tokens(folder: &Path) -> Result<Map<String, Value>, LoadError> {
-    let mut tokens = Map::new();
-    for file in [SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG] {
-        for (name, token) in read_optional_json::<Map<String, Value>>(&folder.join(file))? {
-            if let Some(text) = token.get("content").unwrap_or(&token).as_str().filter(|_| name.ends_with("_token")) {
-                tokens.insert(name, text.into());
-            }
-        }
-    }
-    Ok(tokens)
-}
-
-/// The template, and the file that it came from.
-fn chat_template(folder: &Path, settings: &Settings) -> Result<Option<(PathBuf, String)>, LoadError> {
-    match settings.chat_template.as_deref() {
-        Some(source) if source.contains("{{") || source.contains("{%") => {
-            return Ok(Some(("--chat-template".into(), source.into())));
-        }
-        Some(file) => return read_text(Path::new(file)).map(|source| Some((file.into(), source))),
-        None => {}
-    }
-    let file = folder.join(TEMPLATE_FILE);
-    if file.symlink_metadata().is_ok() {
-        return read_text(&file).map(|source| Some((file, source)));
-    }
-    let file = folder.join(TOKENIZER_CONFIG);
-    let source = read_optional_json::<TemplateKey>(&file)?.chat_template.and_then(|templates| match templates {
-        Templates::One(source) => Some(source),
-        Templates::Named(all) => all.into_iter().find(|named| named.name == "default").map(|named| named.template),
-    });
-    Ok(source.map(|source| (file, source)))
+fn jinja(
+    templates: Templates,
+    model: &TemplateModel,
+    settings: &Settings,
+) -> Result<Option<Box<dyn ChatFormat>>, LoadError> {
+    let load = |source: Source, role: TemplateRole| {
+        JinjaFormat::new(&source.text, role, model, settings).map_err(|cause| LoadError::new(&source.file, cause))
+    };
+    let Some(tool_use) = templates.tool_use else {
+        let only = templates.default.map(|source| load(source, TemplateRole::Only)).transpose()?;
+        return Ok(only.map(|format| Box::new(format) as _));
+    };
+    let default = templates.default.map(|source| load(source, TemplateRole::Default)).transpose()?;
+    Ok(Some(load(tool_use, TemplateRole::ToolUse)?.for_tools_beside(default)))
 }

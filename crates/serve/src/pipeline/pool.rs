@@ -1,22 +1,44 @@
 //! The text workers, which keep templating, tokenizing and parsing off the I/O and engine threads.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 
 use hilt_protocol::ApiError;
 use tokio::sync::oneshot;
 
 type Work = Box<dyn FnOnce() + Send>;
 
-/// Which queue work joins.
+/// Which queue work joins. Each has threads of its own, so work waits only behind its own kind.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Lane {
-    /// Brief work that a stream, a probe or a finished reply is waiting for. It goes first.
+    /// Brief work that a stream, a probe or a finished reply is waiting for. It goes first, and may use any thread.
     Output,
-    /// Work on a request, which may take a second.
+    /// Work on a request of an ordinary size.
     Input,
+    /// Work on a large request, which may take seconds.
+    LargeInput,
+}
+
+impl Lane {
+    /// About 60,000 tokens of prose.
+    pub(super) const MAX_INPUT_BYTES: usize = 256 << 10;
+
+    pub(super) fn for_input(bytes: usize) -> Self {
+        if bytes > Self::MAX_INPUT_BYTES { Self::LargeInput } else { Self::Input }
+    }
+}
+
+thread_local! {
+    /// Something that the caller of this thread's work holds for as long as it waits.
+    static CALLER: RefCell<Option<Weak<dyn Send + Sync>>> = const { RefCell::new(None) };
+}
+
+/// Whether nobody waits any longer for the work that this thread is doing. Long work should ask often, and give up.
+pub(super) fn is_abandoned() -> bool {
+    CALLER.with_borrow(|caller| caller.as_ref().is_some_and(|caller| caller.strong_count() == 0))
 }
 
 /// Queued work runs whether or not its caller is being polled, so a stalled client holds no worker.
@@ -30,18 +52,20 @@ struct Shared {
 
 #[derive(Default)]
 struct Queues {
-    lanes: [VecDeque<Work>; 2],
-    /// How many more pieces of input work may start.
-    input_room: usize,
+    lanes: [VecDeque<Work>; 3],
+    /// How many more pieces of work may start in each lane.
+    room: [usize; 3],
     closed: bool,
 }
 
 impl TextPool {
-    /// It has one thread more than may work on input, so that no number of long prompts holds up a stream.
+    /// Each lane of input gets so many `workers`. One thread more is left for output, so that no number of prompts
+    /// holds up a stream.
     pub(crate) fn new(workers: NonZeroUsize) -> std::io::Result<Self> {
         let pool = Self(Arc::default());
-        pool.0.queues().input_room = workers.get();
-        for index in 0..=workers.get() {
+        let threads = 2 * workers.get() + 1;
+        pool.0.queues().room = [threads, workers.get(), workers.get()];
+        for index in 0..threads {
             let shared = Arc::clone(&pool.0);
             std::thread::Builder::new()
                 .name(format!("hilt-text-{index}"))
@@ -62,7 +86,9 @@ impl TextPool {
         let work = Arc::new(Mutex::new(Some(work)));
         let queued = Arc::downgrade(&work);
         self.0.queues().lanes[lane as usize].push_back(Box::new(move || {
-            if let Some(work) = queued.upgrade().and_then(|work| work.lock().ok()?.take()) {
+            let work = queued.upgrade().and_then(|work| work.lock().ok()?.take());
+            if let Some(work) = work {
+                CALLER.set(Some(queued));
                 let _ = sender.send(work());
             }
         }));
@@ -70,6 +96,13 @@ impl TextPool {
         receiver
             .await
             .map_err(|_| ApiError::internal("a text worker failed on this request; the server's log has the cause"))
+    }
+}
+
+impl Queues {
+    /// The first lane whose next work may start.
+    fn ready_lane(&self) -> Option<usize> {
+        (0..self.lanes.len()).find(|&lane| self.room[lane] > 0 && !self.lanes[lane].is_empty())
     }
 }
 
@@ -81,22 +114,21 @@ impl Shared {
     fn work(&self) {
         let mut queues = self.queues();
         while !queues.closed {
-            let lane = if queues.lanes[Lane::Output as usize].is_empty() && queues.input_room > 0 {
-                Lane::Input
-            } else {
-                Lane::Output
-            };
-            let Some(work) = queues.lanes[lane as usize].pop_front() else {
+            let lane = queues.ready_lane();
+            let Some((lane, work)) = lane.and_then(|lane| Some((lane, queues.lanes[lane].pop_front()?))) else {
                 queues = self.wake.wait(queues).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
-            let room = usize::from(lane == Lane::Input);
-            queues.input_room -= room;
+            queues.room[lane] -= 1;
+            // This thread may have been woken for other work than it took, or have just made room for some.
+            if queues.ready_lane().is_some() {
+                self.wake.notify_one();
+            }
             drop(queues);
             // The caller learns of a panic from its dropped channel.
             let _ = catch_unwind(AssertUnwindSafe(work));
             queues = self.queues();
-            queues.input_room += room;
+            queues.room[lane] += 1;
         }
     }
 }
@@ -140,6 +172,27 @@ mod tests {
         let held = Arc::clone(&body);
         assert!((&mut long).now_or_never().is_none() && pool.run(Lane::Input, move || held).now_or_never().is_none());
         assert_eq!(Arc::strong_count(&body), 1);
+    }
+
+    #[tokio::test]
+    async fn small_work_passes_large_work_which_learns_that_it_was_given_up() {
+        use futures_util::FutureExt;
+        let pool = TextPool::new(NonZeroUsize::MIN).unwrap();
+        let (open, opened) = std::sync::mpsc::channel();
+        let (report, reports) = std::sync::mpsc::channel();
+        let mut large = Box::pin(pool.run(Lane::LargeInput, move || {
+            report.send(is_abandoned()).unwrap();
+            opened.recv().unwrap();
+            report.send(is_abandoned()).unwrap();
+        }));
+        assert!((&mut large).now_or_never().is_none());
+        assert_eq!(reports.recv(), Ok(false));
+        assert_eq!(pool.run(Lane::Input, is_abandoned).await, Ok(false));
+
+        drop(large);
+        open.send(()).unwrap();
+        assert_eq!(reports.recv(), Ok(true));
+        assert_eq!(pool.run(Lane::LargeInput, is_abandoned).await, Ok(false));
     }
 
     #[tokio::test]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use hilt_protocol::ApiError;
 use hilt_protocol::openai::ErrorBody;
 use hilt_protocol::tokenize::{DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse};
 use utoipa_axum::router::OpenApiRouter;
@@ -51,5 +52,13 @@ async fn detokenize(
     State(state): State<Arc<AppState>>,
     JsonRequest(request): JsonRequest<DetokenizeRequest>,
 ) -> Result<Json<DetokenizeResponse>, OpenAiError> {
-    Ok(Json(DetokenizeResponse { prompt: state.pipeline.detokenize(request?.tokens).await? }))
+    let tokens = request?.tokens;
+    // A token of three digits can stand for a hundred bytes.
+    let bytes: usize = tokens.iter().map(|&token| state.pipeline.vocabulary().bytes(token).len()).sum();
+    let max_bytes = state.settings.limits.max_prompt_bytes;
+    if bytes > max_bytes {
+        let cause = format!("their text is above {} MiB", max_bytes >> 20);
+        return Err(ApiError::invalid("tokens", cause).past("max_prompt_mib").into());
+    }
+    Ok(Json(DetokenizeResponse { prompt: state.pipeline.detokenize(tokens).await? }))
 }

@@ -1,14 +1,25 @@
 //! Between text and token ids.
 
+mod added_tokens;
+mod config;
 mod detokenizer;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod limits;
+mod long_words;
+mod markers;
+mod normalizer;
+mod pre_tokenizer;
 mod stop;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod vocabulary;
 
+pub(crate) use config::TokenizerConfig;
 pub(crate) use detokenizer::Detokenizer;
+pub(crate) use limits::TextLimits;
+pub(crate) use markers::{ESCAPE, Markers};
 pub(crate) use stop::StopMatcher;
-pub(crate) use tokenizer::ESCAPE;
 pub use tokenizer::Tokenizer;
 pub use vocabulary::Vocabulary;

@@ -1,26 +1,34 @@
-//! Text to token ids. No other module touches the `tokenizers` crate's types but `vocabulary`.
+//! Text to token ids.
+//!
+//! The steps and the ids are those of the `tokenizers` crate, which reads the file and runs the model on each word. The
+//! steps before that are run here, a piece at a time, so that a long text takes little memory and can be given up.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
-use aho_corasick::AhoCorasick;
 use hilt_protocol::ApiError;
-use tokenizers::{Model, OffsetType, PreTokenizer};
+use tokenizers::{Model, Token};
 
-use super::Vocabulary;
+use super::added_tokens::{AddedTokens, Piece};
+use super::markers::is_escaped;
+use super::normalizer::Normalizer;
+use super::pre_tokenizer::PreTokenizer;
+use super::{ESCAPE, Markers, TextLimits, TokenizerConfig, Vocabulary, long_words};
 
-/// Put inside a control token's text, it keeps the tokenizer from recognising it. It is made of Unicode
-/// noncharacters, which text does not carry, and is removed once control tokens have been picked out. A
-/// client that types it gains nothing: it is only removed.
-pub(crate) const ESCAPE: &str = "\u{fdd0}\u{fde7}\u{fdd9}";
+/// A noncharacter that shows where a marker ended before the text was normalized.
+const MARKER_END: char = '\u{fdd1}';
 
 /// A model's tokenizer.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
-    control_texts: Vec<String>,
-    control_finder: AhoCorasick,
-    /// The punctuation that control tokens open with, such as `<` and `|`.
-    openers: Vec<char>,
+    control_tokens: Markers,
+    /// The added tokens that are looked for in the text as it is.
+    raw_tokens: AddedTokens,
+    normalizer: Normalizer,
+    /// Those that are looked for once it is normalized.
+    normalized_tokens: AddedTokens,
+    pre_tokenizer: PreTokenizer,
     /// What the tokenizer puts before and after a raw prompt, such as BOS.
     affixes: [Vec<u32>; 2],
 }
@@ -28,26 +36,42 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Reads the contents of a `tokenizer.json`.
     pub fn from_json(json: &str) -> Result<Self, tokenizers::Error> {
-        let mut inner: tokenizers::Tokenizer = json.parse()?;
+        Self::new(json.parse()?)
+    }
+
+    /// The same, changed as the other files of its folder say.
+    pub(crate) fn with_config(json: &str, config: &TokenizerConfig) -> Result<Self, tokenizers::Error> {
+        let mut inner = json.parse()?;
+        config.apply(&mut inner)?;
+        Self::new(inner)
+    }
+
+    fn new(mut inner: tokenizers::Tokenizer) -> Result<Self, tokenizers::Error> {
         // Some files keep the settings that they were trained with.
         inner.with_padding(None).with_truncation(None)?;
 
-        let added = inner.get_added_tokens_decoder().into_values();
-        let control_texts: Vec<String> = added.filter(|token| token.special).map(|token| token.content).collect();
-        let openers = control_texts.iter().flat_map(|text| text.chars().take(2));
-        let mut openers: Vec<char> =
-            openers.filter(|&opener| !opener.is_alphanumeric() && !"_/".contains(opener)).collect();
-        openers.sort_unstable();
-        openers.dedup();
+        let added = inner.get_added_vocabulary().get_added_tokens_decoder();
+        let special = added.iter().filter(|(_, token)| token.special);
+        let control_tokens = Markers::new(special.map(|(&id, token)| (id, token.content.as_str())))?;
+
+        let normalizer = Normalizer::new(&serde_json::to_value(inner.get_normalizer())?)?;
+        let (mut normalized_tokens, raw_tokens): (Vec<_>, Vec<_>) =
+            inner.get_added_tokens_decoder().into_iter().partition(|(_, token)| token.normalized);
+        for (_, token) in &mut normalized_tokens {
+            token.content = normalizer.normalize(&token.content)?.into_owned();
+        }
+
         let probe = inner.encode_fast("a", true)?;
         let marked = || probe.get_ids().iter().zip(probe.get_special_tokens_mask());
         let prefix: Vec<u32> = marked().take_while(|(_, added)| **added == 1).map(|(&id, _)| id).collect();
         let suffix = marked().skip(prefix.len()).filter(|(_, added)| **added == 1).map(|(&id, _)| id).collect();
         Ok(Self {
             vocabulary: Vocabulary::new(&inner)?,
-            control_finder: AhoCorasick::new(&control_texts)?,
-            openers,
-            control_texts,
+            control_tokens,
+            raw_tokens: AddedTokens::new(raw_tokens)?,
+            normalizer,
+            normalized_tokens: AddedTokens::new(normalized_tokens)?,
+            pre_tokenizer: PreTokenizer::new(&serde_json::to_value(inner.get_pre_tokenizer())?)?,
             affixes: [prefix, suffix],
             inner,
         })
@@ -68,83 +92,47 @@ impl Tokenizer {
         self.token_id(token).filter(|&id| self.vocabulary.is_control(id))
     }
 
+    pub(crate) fn control_tokens(&self) -> &Markers {
+        &self.control_tokens
+    }
+
+    /// The control tokens, and the other added tokens whose text `is_marker` picks.
+    pub(crate) fn markers(&self, is_marker: impl Fn(&str) -> bool) -> Result<Markers, tokenizers::Error> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let picked = added.iter().filter(|(_, token)| token.special || is_marker(&token.content));
+        Ok(Markers::new(picked.map(|(&id, token)| (id, token.content.as_str())))?)
+    }
+
     /// Marks a client's text so that [`encode`](Self::encode) reads no control token in it, even after a
     /// template has put other text around it.
     pub fn escape<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let whole = self.control_finder.find_overlapping_iter(text).map(|found| found.start());
-        // The start of a control token could be completed by whatever comes next, once trimmed.
-        let trimmed = text.trim_end();
-        let cut_off = self.control_texts.iter().flat_map(|control| {
-            let prefixes = control.char_indices().skip(1).map(|(end, _)| &control[..end]);
-            prefixes.filter_map(|prefix| trimmed.strip_suffix(prefix).map(str::len))
-        });
-        let mut breaks: Vec<usize> = whole.chain(cut_off).map(|start| text.ceil_char_boundary(start + 1)).collect();
-        if breaks.is_empty() {
-            return text.into();
-        }
-        breaks.sort_unstable();
-        breaks.dedup();
-        let (starts, ends) = ([0].into_iter().chain(breaks.clone()), breaks.into_iter().chain([text.len()]));
-        starts.zip(ends).map(|(start, end)| &text[start..end]).collect::<Vec<_>>().join(ESCAPE).into()
-    }
-
-    /// A blunter [`escape`](Self::escape), after which no cutting and joining of the text makes a control token. It
-    /// also hides what templates look for, such as `</think>`.
-    pub(crate) fn escape_all<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let marked = text
-            .split_inclusive(&self.openers[..])
-            .flat_map(|piece| [piece, if piece.ends_with(&self.openers[..]) { ESCAPE } else { "" }]);
-        self.escape(&marked.collect::<String>()).into_owned().into()
-    }
-
-    /// The control tokens that are spelled in `text`.
-    pub(crate) fn controls_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
-        self.control_finder.find_iter(text).map(|found| &text[found.range()])
+        self.control_tokens.escape(text)
     }
 
     /// Tokenizes, adding nothing. Control tokens are recognised unless they were escaped.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, ApiError> {
-        let ids = || {
-            // The library's own steps, with the escapes removed after the first.
-            let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
-            if text.contains(ESCAPE) {
-                pieces.normalize(|piece| piece.replace(ESCAPE, ""))?;
-            }
-            if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
-                pre_tokenizer.pre_tokenize(&mut pieces)?;
-            }
-            pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
-            Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
-        };
-        ids()
-            .map_err(|cause: tokenizers::Error| ApiError::invalid("prompt", format!("it cannot be tokenized: {cause}")))
+        let mut ids = Vec::new();
+        self.encode_into(text, &self.control_tokens, &TextLimits::NONE, &mut ids)?;
+        Ok(ids)
     }
 
-    /// Whether these texts are sure to come to more than `limit` tokens. Tokenizing takes two hundred times a text's
-    /// memory, so this goes piece by piece and stops once it knows.
-    pub(crate) fn is_far_above(&self, limit: usize, texts: &[&str]) -> Result<bool, ApiError> {
-        /// Prose has about 4. Counting a text that fits would only double its cost.
-        const BYTES_PER_TOKEN: usize = 6;
-        const MAX_UNCOUNTED_BYTES: usize = 1 << 20;
-        const PIECE_BYTES: usize = 32 << 10;
-        /// More tokens than cutting a word or a control token in two can add.
-        const TOKENS_PER_CUT: usize = 64;
-
-        // A client is better served by an exact count, where that is cheap.
-        if texts.iter().map(|text| text.len()).sum::<usize>()
-            <= PIECE_BYTES + limit.saturating_mul(BYTES_PER_TOKEN).min(MAX_UNCOUNTED_BYTES)
-        {
-            return Ok(false);
-        }
-        let mut tokens = 0;
-        for mut rest in texts.iter().copied() {
-            while !rest.is_empty() && tokens <= limit {
-                let (piece, later) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
-                tokens += self.encode(piece)?.len().saturating_sub(if later.is_empty() { 0 } else { TOKENS_PER_CUT });
-                rest = later;
+    /// Appends the ids of `text`, until `ids` has more than the limit.
+    ///
+    /// A marker's id is given only where the text spells it exactly and it is not escaped.
+    pub(crate) fn encode_into(
+        &self,
+        text: &str,
+        markers: &Markers,
+        limits: &TextLimits<'_>,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), ApiError> {
+        match (Encoder { tokenizer: self, markers, limits, ids }).encode(text) {
+            Ok(()) | Err(Stop::Full) => Ok(()),
+            Err(Stop::Cancelled(error)) => Err(error),
+            Err(Stop::Failed(cause)) => {
+                Err(ApiError::invalid(limits.param, format!("it cannot be tokenized: {cause}")))
             }
         }
-        Ok(tokens > limit)
     }
 
     /// Adds what the tokenizer puts around a raw prompt, but never a second BOS. Gives how many tokens went in front.
@@ -154,5 +142,117 @@ impl Tokenizer {
         ids.splice(..0, prefix.iter().copied());
         ids.extend(suffix);
         prefix.len()
+    }
+}
+
+/// Why tokenizing ended early.
+enum Stop {
+    Full,
+    Cancelled(ApiError),
+    Failed(tokenizers::Error),
+}
+
+impl From<tokenizers::Error> for Stop {
+    fn from(cause: tokenizers::Error) -> Self {
+        Self::Failed(cause)
+    }
+}
+
+/// One run of the tokenizer over one text.
+struct Encoder<'a> {
+    tokenizer: &'a Tokenizer,
+    markers: &'a Markers,
+    limits: &'a TextLimits<'a>,
+    ids: &'a mut Vec<u32>,
+}
+
+impl Encoder<'_> {
+    fn encode(&mut self, text: &str) -> Result<(), Stop> {
+        self.check_limits()?;
+        let accepts = |_, found: &Range<usize>| !is_escaped(text, found);
+        self.tokenizer.raw_tokens.split(text, accepts, |piece| match piece {
+            Piece::Token(id) => self.push(id),
+            Piece::Text(range) => self.encode_between_raw_tokens(&text[range.clone()], range.start == 0),
+        })
+    }
+
+    fn encode_between_raw_tokens(&mut self, text: &str, at_start: bool) -> Result<(), Stop> {
+        let Self { tokenizer, markers, .. } = *self;
+        let (text, marker_ends) = self.normalize(text)?;
+        let was_spelled = |end: usize| marker_ends.as_ref().is_none_or(|ends| ends.binary_search(&end).is_ok());
+        let accepts =
+            |id, found: &Range<usize>| !is_escaped(&text, found) && (!markers.contains(id) || was_spelled(found.end));
+        tokenizer.normalized_tokens.split(&text, accepts, |piece| match piece {
+            Piece::Token(id) => self.push(id),
+            Piece::Text(range) => {
+                let at_start = at_start && range.start == 0;
+                let plain = text[range].replace(ESCAPE, "");
+                tokenizer.pre_tokenizer.split(&plain, at_start, &mut |word| self.encode_word(word))
+            }
+        })
+    }
+
+    /// A normalizer can make a marker out of other text, as NFKC makes `<` out of `＜`. If one would then be recognised,
+    /// this also gives the offsets in the result at which the markers that were really spelled end.
+    fn normalize<'t>(&self, text: &'t str) -> Result<(Cow<'t, str>, Option<Vec<usize>>), Stop> {
+        let Tokenizer { normalizer, normalized_tokens, .. } = self.tokenizer;
+        if normalizer.is_identity() || !normalized_tokens.ids().any(|id| self.markers.contains(id)) {
+            return Ok((normalizer.normalize(text)?, None));
+        }
+        let mut tagged = String::with_capacity(text.len());
+        let mut copied = 0;
+        for found in self.markers.locate(text) {
+            tagged.extend(text[copied..found.end].split(MARKER_END));
+            tagged.push(MARKER_END);
+            copied = found.end;
+        }
+        tagged.extend(text[copied..].split(MARKER_END));
+
+        let mut normalized = String::with_capacity(text.len());
+        let mut ends = Vec::new();
+        for piece in normalizer.normalize(&tagged)?.split(MARKER_END) {
+            normalized += piece;
+            ends.push(normalized.len());
+        }
+        // The last piece ends with the text, and not at a marker.
+        ends.pop();
+        Ok((normalized.into(), Some(ends)))
+    }
+
+    fn encode_word(&mut self, word: &str) -> Result<(), Stop> {
+        let model = self.tokenizer.inner.get_model();
+        let ids_before = self.ids.len();
+        let mut window_bytes = long_words::WINDOW_BYTES;
+        while !long_words::tokenize(model, word, window_bytes, |text, tokens| self.push_text_tokens(text, tokens))? {
+            self.ids.truncate(ids_before);
+            window_bytes *= 4;
+        }
+        Ok(())
+    }
+
+    fn push_text_tokens(&mut self, text: &str, tokens: &[Token]) -> Result<(), Stop> {
+        for token in tokens {
+            // Some models have their markers in their own vocabulary too, and could arrive at one by merging. The
+            // token for unknown characters is a marker that stays, since it stands for other text than its own.
+            if self.markers.contains(token.id) && text.get(token.offsets.0..token.offsets.1) == Some(&token.value) {
+                for character in token.value.chars() {
+                    let tokens = self.tokenizer.inner.get_model().tokenize(character.encode_utf8(&mut [0; 4]))?;
+                    self.ids.extend(tokens.iter().map(|token| token.id));
+                }
+            } else {
+                self.ids.push(token.id);
+            }
+        }
+        self.check_limits()
+    }
+
+    fn push(&mut self, id: u32) -> Result<(), Stop> {
+        self.ids.push(id);
+        self.check_limits()
+    }
+
+    fn check_limits(&self) -> Result<(), Stop> {
+        self.limits.check_cancelled().map_err(Stop::Cancelled)?;
+        if self.ids.len() > self.limits.max_tokens { Err(Stop::Full) } else { Ok(()) }
     }
 }

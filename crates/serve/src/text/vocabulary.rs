@@ -76,6 +76,17 @@ impl Spelling {
     }
 }
 
+/// The character that stands for each byte.
+pub(super) fn byte_level_alphabet() -> Vec<char> {
+    let mut alphabet = vec!['\0'; 256];
+    for character in '\0'..'\u{200}' {
+        if let Some(byte) = byte_level(character) {
+            alphabet[usize::from(byte)] = character;
+        }
+    }
+    alphabet
+}
+
 /// Printable Latin-1 stands for itself, and the other bytes are numbered in order from U+0100.
 fn byte_level(character: char) -> Option<u8> {
     match character as u32 {

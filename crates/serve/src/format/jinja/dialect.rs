@@ -3,9 +3,10 @@
 use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::{Map, Value, json};
 
-use super::messages;
 use super::template::Template;
+use super::{TemplateRole, messages};
 use crate::format::markup::CallSyntax;
+use crate::text::TextLimits;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Dialect {
@@ -15,7 +16,11 @@ pub(super) struct Dialect {
     pub(super) has_developer_role: bool,
     /// Whether it tells the model of `tools`.
     pub(super) describes_tools: bool,
-    /// How it writes past calls, if in a way that Hilt can read.
+    /// Whether it gives at least their names.
+    pub(super) names_tools: bool,
+    /// Whether it writes past calls at all.
+    pub(super) writes_calls: bool,
+    /// How it writes them, if in a way that Hilt can read.
     pub(super) syntax: Option<CallSyntax>,
     /// Whether it wants arguments as a string, and not as an object.
     pub(super) wants_text_arguments: bool,
@@ -27,24 +32,54 @@ pub(super) struct Dialect {
     pub(super) wants_reply_to_results: bool,
 }
 
+/// Runs a template on made-up conversations.
+pub(super) struct Prober<'a> {
+    pub(super) template: &'a Template,
+    pub(super) role: TemplateRole,
+    pub(super) named_tokens: &'a Map<String, Value>,
+}
+
+impl Prober<'_> {
+    /// Gives an empty text if the template refuses.
+    fn render(&self, dialect: Dialect, history: &[Message], tools: &[Tool]) -> String {
+        // Such a template is never run without tools, and may well fail then.
+        let some_tools = [probe_tool()];
+        let tools = if self.role == TemplateRole::ToolUse { &some_tools } else { tools };
+        let mut variables = self.named_tokens.clone();
+        variables.insert("add_generation_prompt".into(), true.into());
+        variables.extend(messages::variables(history, tools, dialect));
+        self.template.render(&variables, usize::MAX, &TextLimits::NONE).unwrap_or_default()
+    }
+
+    /// What the template writes for turns of every role.
+    pub(super) fn sample(&self, dialect: Dialect) -> String {
+        let turn = |role: Role| vec![Message::new(role, "text")];
+        let chat = [turn(Role::User), turn(Role::Assistant), turn(Role::User)].concat();
+        let mut sample = self.render(dialect, &chat, &[]);
+        for role in [Role::System, Role::Developer] {
+            sample += &self.render(dialect, &[turn(role), turn(Role::User)].concat(), &[]);
+        }
+        sample + &self.render(dialect, &[turn(Role::User), exchange(1)].concat(), &[probe_tool()])
+    }
+}
+
+fn probe_tool() -> Tool {
+    let parameters =
+        json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]});
+    Tool {
+        name: "probe".into(),
+        description: Some("PROBE_TOOL".into()),
+        parameters: Some(parameters),
+        strict: false,
+        input_grammar: None,
+    }
+}
+
 impl Dialect {
-    pub(super) fn probe(template: &Template, source: &str, named_tokens: &Map<String, Value>) -> Self {
-        let parameters =
-            json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]});
-        let tool = Tool {
-            name: "probe".into(),
-            description: Some("PROBE_TOOL".into()),
-            parameters: Some(parameters),
-            strict: false,
-            input_grammar: None,
-        };
-        let render = |dialect: Self, history: &[Message], tools: &[Tool]| {
-            let mut variables = named_tokens.clone();
-            variables.insert("add_generation_prompt".into(), true.into());
-            variables.extend(messages::variables(history, tools, dialect));
-            template.render(&variables).unwrap_or_default()
-        };
-        let (user, tools) = (Message::new(Role::User, "PROBE_USER"), [tool]);
+    pub(super) fn probe(prober: &Prober<'_>, source: &str) -> Self {
+        let render = |dialect: Self, history: &[Message], tools: &[Tool]| prober.render(dialect, history, tools);
+        let user = Message::new(Role::User, "PROBE_USER");
+        let tools = [probe_tool()];
         let renders_calls = |dialect: Self, count: usize| {
             let text = render(dialect, &[vec![user.clone()], exchange(count)].concat(), &tools);
             let (_, after_user) = text.rsplit_once("PROBE_USER")?;
@@ -71,13 +106,16 @@ impl Dialect {
             let history = [vec![user.clone()], exchange(1), vec![Message::new(Role::User, "PROBE_LATER")]];
             render(dialect, &history.concat(), &tools).contains("PROBE_LATER")
         };
+        let with_tools = render(plain, std::slice::from_ref(&user), &tools);
         Self {
             wants_reply_to_results: dialect.is_some_and(|dialect| !takes_interruption(dialect)),
             has_system_role: keeps_system(&[&system, &user]),
             wants_one_system_turn: !keeps_system(&[&system, &system, &user])
                 || !keeps_system(&[&system, &user, &answer, &system, &user]),
             has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
-            describes_tools: render(plain, std::slice::from_ref(&user), &tools).contains("PROBE_TOOL"),
+            describes_tools: with_tools.contains("PROBE_TOOL"),
+            names_tools: with_tools.contains("probe"),
+            writes_calls: call.is_some(),
             syntax: call.as_deref().and_then(CallSyntax::of),
             wants_single_calls: dialect.is_some_and(|dialect| renders_calls(dialect, 2).is_none()),
             ..dialect.unwrap_or(plain)

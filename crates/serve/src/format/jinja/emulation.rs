@@ -4,7 +4,7 @@ use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::json;
 
 use super::messages::function;
-use super::tojson::dumps;
+use super::python::dumps;
 
 /// The conversation with only system, user and assistant turns.
 pub(super) fn flatten(messages: &[Message], tools: &[Tool], has_system_role: bool) -> Vec<Message> {

@@ -7,18 +7,15 @@ use serde_json::{Map, Value, json};
 
 use super::dialect::Dialect;
 
-/// Without tools, that variable is left undefined: some templates take `none` for a list.
+/// As in `transformers`, `tools` and `documents` are `None` where there are none.
 pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) -> Map<String, Value> {
     let messages = if dialect.wants_single_calls { Cow::Owned(one_call_at_a_time(messages)) } else { messages.into() };
     let messages = if dialect.wants_reply_to_results { Cow::Owned(with_replies(&messages)) } else { messages };
     let mut variables = Map::new();
     variables.insert("messages".into(), messages.iter().map(|each| message(each, dialect)).collect());
-    if !tools.is_empty() {
-        variables.insert(
-            "tools".into(),
-            tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect(),
-        );
-    }
+    let tools: Vec<Value> = tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
+    variables.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
+    variables.insert("documents".into(), Value::Null);
     variables
 }
 
@@ -73,6 +70,8 @@ fn message(message: &Message, dialect: Dialect) -> Value {
         "content": message.content,
         "name": message.name,
         "reasoning_content": message.reasoning,
+        "reasoning": message.reasoning,
+        "thinking": message.reasoning,
         "tool_calls": Some(calls.collect::<Vec<_>>()).filter(|calls| !calls.is_empty()),
         "tool_call_id": message.tool_call_id.as_ref().map(id),
     }))
@@ -101,24 +100,22 @@ fn with_replies(messages: &[Message]) -> Vec<Message> {
     runs.collect::<Vec<_>>().join(&Message::new(Role::Assistant, ""))
 }
 
-/// Rewrites a turn of several calls as turns of one, each followed by its result.
+/// Rewrites a turn of several calls as turns of one, each followed by its result. Results come in the calls' order.
 fn one_call_at_a_time(messages: &[Message]) -> Vec<Message> {
     let mut rewritten = Vec::new();
     for group in messages.chunk_by(|_, next| next.role == Role::Tool) {
-        let (mut turn, mut results) = (group[0].clone(), group[1..].iter().map(Some).collect::<Vec<_>>());
+        let mut turn = group[0].clone();
+        let mut results = group[1..].iter().cloned();
         let calls = std::mem::take(&mut turn.tool_calls);
         if calls.is_empty() {
             rewritten.push(turn.clone());
         }
         for call in calls {
-            let result = results
-                .iter_mut()
-                .find(|result| result.is_some_and(|result| result.tool_call_id.as_ref() == Some(&call.id)));
             turn.tool_calls.push(call);
             rewritten.push(std::mem::replace(&mut turn, Message::new(Role::Assistant, "")));
-            rewritten.extend(result.and_then(Option::take).cloned());
+            rewritten.extend(results.next());
         }
-        rewritten.extend(results.into_iter().flatten().cloned());
+        rewritten.extend(results);
     }
     rewritten
 }

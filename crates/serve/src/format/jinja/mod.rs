@@ -2,36 +2,64 @@
 
 mod dialect;
 mod emulation;
+mod markers;
 mod messages;
+mod named;
+mod prefill;
+mod python;
 mod template;
-mod tojson;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use hilt_protocol::ApiError;
-use hilt_protocol::conversation::{Conversation, ReasoningEffort, Role};
+use hilt_protocol::conversation::{Conversation, Message, ReasoningEffort, Role};
 use serde_json::{Map, Value, json};
 
-use self::dialect::Dialect;
+use self::dialect::{Dialect, Prober};
+use self::prefill::Tag;
 use self::template::Template;
+use super::continuation::{self, Continuation};
 use super::markup::{CallSyntax, Markup, THINK, THINK_END, Thinking};
-use super::{ChatFormat, CheckLength, MakeParser};
+use super::{ChatFormat, MakeParser};
 use crate::config::{ReasoningParser, Settings, ToolParser};
 use crate::grammar::GrammarBuilder;
-use crate::text::Tokenizer;
+use crate::text::{ESCAPE, Markers, TextLimits, Tokenizer};
 
 /// Clients send these to every model, so they pass whether or not the template reads them.
 pub(super) const COMMON_KWARGS: [&str; 5] =
     ["enable_thinking", "thinking", "reasoning_effort", "documents", "add_generation_prompt"];
 
-type Escape = for<'a> fn(&Tokenizer, &'a str) -> Cow<'a, str>;
+type Escape = for<'a> fn(&Markers, &'a str) -> Cow<'a, str>;
+
+/// What all the templates of a model share.
+pub(crate) struct TemplateModel {
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    /// `bos_token`, `eos_token` and their kind.
+    pub(crate) named_tokens: Map<String, Value>,
+    /// The tokens that the model's files name as markers, special or not.
+    pub(crate) declared_markers: Vec<String>,
+    /// The text of all its templates.
+    pub(crate) sources: String,
+}
+
+/// Which requests a template is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum TemplateRole {
+    Only,
+    /// Those without tools, since the model also has a `tool_use` template.
+    Default,
+    /// Those with tools.
+    ToolUse,
+}
 
 pub(crate) struct JinjaFormat {
     template: Template,
     /// `bos_token`, `eos_token` and their kind.
     named_tokens: Map<String, Value>,
     tokenizer: Arc<Tokenizer>,
+    markers: Markers,
+    role: TemplateRole,
     dialect: Dialect,
     /// How calls are read, if they are.
     syntax: Option<CallSyntax>,
@@ -45,13 +73,19 @@ pub(crate) struct JinjaFormat {
 impl JinjaFormat {
     pub(crate) fn new(
         source: &str,
-        named_tokens: Map<String, Value>,
-        tokenizer: Arc<Tokenizer>,
+        role: TemplateRole,
+        model: &TemplateModel,
         settings: &Settings,
     ) -> Result<Self, String> {
         let template = Template::new(source, settings.limits.max_template_steps)
             .map_err(|cause| format!("the chat template is broken: {cause}"))?;
-        let dialect = Dialect::probe(&template, source, &named_tokens);
+        let prober = Prober { template: &template, role, named_tokens: &model.named_tokens };
+        let dialect = Dialect::probe(&prober, source);
+        let written = prober.sample(dialect) + &model.sources;
+        let markers =
+            model.tokenizer.markers(|token| markers::is_turn_marker(token, &written, &model.declared_markers));
+        let markers = markers.map_err(|cause| cause.to_string())?;
+
         let asked = match settings.tool_parser {
             ToolParser::Auto | ToolParser::None => None,
             ToolParser::Hermes => Some(CallSyntax::Hermes),
@@ -62,8 +96,12 @@ impl JinjaFormat {
         };
         let (syntax, emulates_tools) = match (asked.or(dialect.syntax), asked) {
             _ if settings.tool_parser == ToolParser::None => (None, false),
-            (Some(syntax), _) if dialect.describes_tools => (Some(syntax), false),
+            (Some(syntax), _) if dialect.describes_tools || (role == TemplateRole::ToolUse && dialect.names_tools) => {
+                (Some(syntax), false)
+            }
             (_, None | Some(CallSyntax::Hermes)) => (Some(CallSyntax::Hermes), true),
+            // The parser that was asked for is meant for the other template.
+            _ if role == TemplateRole::Default => (Some(CallSyntax::Hermes), true),
             _ => {
                 return Err(
                     "this template tells the model of no tools, so --tool-parser needs a --chat-template that does"
@@ -84,7 +122,20 @@ impl JinjaFormat {
             if thinking == Thinking::Never { "none" } else { THINK },
         );
         let allow_unused_kwargs = settings.environment.allow_unused_template_kwargs;
-        Ok(Self { template, named_tokens, tokenizer, dialect, syntax, emulates_tools, thinking, allow_unused_kwargs })
+        let named_tokens = model.named_tokens.clone();
+        let tokenizer = Arc::clone(&model.tokenizer);
+        Ok(Self {
+            template,
+            named_tokens,
+            tokenizer,
+            markers,
+            role,
+            dialect,
+            syntax,
+            emulates_tools,
+            thinking,
+            allow_unused_kwargs,
+        })
     }
 
     fn markup(&self, conversation: &Conversation, prompt: &[u32]) -> Markup {
@@ -98,24 +149,40 @@ impl JinjaFormat {
             Thinking::Optional if ends_with(THINK) => Thinking::Open,
             thinking => thinking,
         };
+        let thinking = match Continuation::of(conversation) {
+            None => thinking,
+            Some(continued) if self.unfinished_reasoning(continued).is_some() => Thinking::Open,
+            Some(_) => Thinking::Never,
+        };
         Markup { thinking, syntax: self.syntax.filter(|_| !conversation.tools.is_empty()) }
     }
 
-    fn variables(&self, conversation: &Conversation) -> Result<Map<String, Value>, ApiError> {
-        let Conversation { messages, tools, documents, .. } = conversation;
+    /// The reasoning so far, if the reply continues it.
+    fn unfinished_reasoning<'a>(&self, continued: Continuation<'a>) -> Option<&'a str> {
+        match continued {
+            _ if self.thinking == Thinking::Never => None,
+            Continuation::Reasoning(reasoning) => Some(reasoning),
+            Continuation::Text(message) => prefill::open_reasoning(message, THINK, THINK_END),
+        }
+    }
+
+    /// `messages` stand in for the conversation's own.
+    fn variables(&self, conversation: &Conversation, messages: &[Message]) -> Result<Map<String, Value>, ApiError> {
+        let Conversation { tools, documents, .. } = conversation;
         if documents.as_ref().is_some_and(|documents| !documents.is_empty()) && !self.template.reads("documents") {
             return Err(ApiError::invalid("documents", "the model's chat template never reads them"));
         }
         let messages = &messages::with_one_system_turn(messages, self.dialect);
         let mentions_tools = !tools.is_empty()
             || messages.iter().any(|message| message.role == Role::Tool || !message.tool_calls.is_empty());
-        let mut variables = match self.emulates_tools && mentions_tools {
-            true => messages::variables(
-                &emulation::flatten(messages, tools, self.dialect.has_system_role),
-                &[],
-                self.dialect,
-            ),
-            false => messages::variables(messages, tools, self.dialect),
+        let mut variables = if self.emulates_tools && mentions_tools {
+            // A template that is only for tools always gets them, even if Hilt writes the calls.
+            let is_for_tools = self.role == TemplateRole::ToolUse;
+            let to_describe = if is_for_tools && self.dialect.names_tools { &[] } else { tools.as_slice() };
+            let flat = emulation::flatten(messages, to_describe, self.dialect.has_system_role);
+            messages::variables(&flat, if is_for_tools { tools } else { &[] }, self.dialect)
+        } else {
+            messages::variables(messages, tools, self.dialect)
         };
         variables.extend(conversation.documents.as_ref().map(|documents| ("documents".into(), json!(documents))));
         variables.extend(conversation.reasoning_effort.map(|effort| ("reasoning_effort".into(), json!(effort))));
@@ -133,32 +200,69 @@ impl JinjaFormat {
             }
             variables.insert(name.clone(), value.clone());
         }
+        if conversation.continue_final_message {
+            variables.insert("add_generation_prompt".into(), false.into());
+        }
         Ok(variables)
     }
 
-    /// `variables` are all the client's.
-    fn render_escaped(&self, mut variables: Map<String, Value>, escape: Escape) -> Result<String, ApiError> {
-        variables.values_mut().for_each(|value| self.escape(value, escape));
-        variables.extend(self.named_tokens.clone());
-        self.template.render(&variables).map_err(|error| {
-            if error.kind() == minijinja::ErrorKind::OutOfFuel {
-                let cause = "the model's chat template takes too long over them; send fewer";
-                return ApiError::invalid("messages", cause).past("max_template_steps");
+    /// The prompt's text, with the markers that the client wrote escaped.
+    fn text(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<String, ApiError> {
+        let render = |messages: &[Message]| self.render_messages(conversation, messages, limits);
+        let messages = &conversation.messages;
+        let tag = Tag::new();
+        let up_to_end_of_text = || {
+            let cause = "the model's chat template leaves out the end of the last one, so it cannot be continued";
+            tag.cut(render(&tag.after_text(messages))?).ok_or_else(|| ApiError::invalid("messages", cause))
+        };
+        match Continuation::of(conversation) {
+            None => render(messages),
+            Some(Continuation::Reasoning(reasoning)) if self.thinking != Thinking::Never => {
+                match tag.cut(render(&tag.after_reasoning(messages))?) {
+                    Some(text) => Ok(text),
+                    // Many templates write no reasoning in history.
+                    None => {
+                        let text = up_to_end_of_text()?;
+                        limits.check_bytes(text.len() + reasoning.len())?;
+                        Ok(format!("{text}{THINK}\n{}", self.markers.escape(reasoning)))
+                    }
+                }
             }
-            let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-            ApiError::invalid("messages", format!("the model's chat template refused them: {cause}"))
-        })
+            Some(_) => up_to_end_of_text(),
+        }
+    }
+
+    fn render_messages(
+        &self,
+        conversation: &Conversation,
+        messages: &[Message],
+        limits: &TextLimits<'_>,
+    ) -> Result<String, ApiError> {
+        let render = |escape: Escape, max_bytes: usize| {
+            limits.check_cancelled()?;
+            let mut variables = self.variables(conversation, messages)?;
+            for value in variables.values_mut() {
+                self.escape(value, escape);
+            }
+            variables.extend(self.named_tokens.clone());
+            self.template.render(&variables, max_bytes, limits)
+        };
+        let text = render(Markers::escape, limits.max_bytes)?;
+        // Templates cut, join and wrap a client's strings, which could make a marker out of harmless pieces. In the
+        // second rendering, every byte may have an escape after it.
+        let guarded = render(Markers::escape_all, limits.max_bytes.saturating_mul(1 + ESCAPE.len()))?;
+        Ok(if self.markers.spelled_in(&text).eq(self.markers.spelled_in(&guarded)) { text } else { guarded })
     }
 
     fn escape(&self, value: &mut Value, escape: Escape) {
         match value {
-            Value::String(text) => *text = escape(&self.tokenizer, text).into_owned(),
+            Value::String(text) => *text = escape(&self.markers, text).into_owned(),
             Value::Array(items) => items.iter_mut().for_each(|item| self.escape(item, escape)),
             Value::Object(entries) => {
                 entries.values_mut().for_each(|item| self.escape(item, escape));
                 *entries = std::mem::take(entries)
                     .into_iter()
-                    .map(|(key, item)| (escape(&self.tokenizer, &key).into(), item))
+                    .map(|(key, item)| (escape(&self.markers, &key).into(), item))
                     .collect();
             }
             _ => {}
@@ -166,24 +270,35 @@ impl JinjaFormat {
     }
 }
 
+/// Each search starts where the last name was found, so a list of tools is read once.
+fn names_every_tool(text: &str, conversation: &Conversation) -> bool {
+    let mut from = 0;
+    conversation.tools.iter().all(|tool| {
+        let found = text[from..].find(&tool.name).map(|offset| from + offset).or_else(|| text.find(&tool.name));
+        from = found.unwrap_or(0);
+        found.is_some()
+    })
+}
+
 impl ChatFormat for JinjaFormat {
-    fn render(&self, conversation: &Conversation, check_length: CheckLength<'_>) -> Result<Vec<u32>, ApiError> {
-        let variables = self.variables(conversation)?;
-        let mut text = self.render_escaped(variables.clone(), Tokenizer::escape)?;
-        check_length(&[&text])?;
-        // Templates cut, join and wrap a client's strings, which could make a control token out of harmless pieces.
-        let guarded = self.render_escaped(variables, Tokenizer::escape_all)?;
-        if !self.tokenizer.controls_in(&text).eq(self.tokenizer.controls_in(&guarded)) {
-            text = guarded;
-        }
-        if self.syntax.is_some() && conversation.tools.iter().any(|tool| !text.contains(&tool.name)) {
+    fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError> {
+        let text = self.text(conversation, limits)?;
+        if self.syntax.is_some() && !names_every_tool(&text, conversation) {
             return Err(ApiError::invalid("tools", "the model's chat template leaves them out of this conversation"));
         }
-        self.tokenizer.encode(&text)
+        let mut ids = Vec::new();
+        self.tokenizer.encode_into(&text, &self.markers, limits, &mut ids)?;
+        Ok(ids)
     }
 
     fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser {
-        self.markup(conversation, prompt).parser(conversation, Arc::clone(&self.tokenizer))
+        let parser = self.markup(conversation, prompt).parser(conversation, Arc::clone(&self.tokenizer));
+        let has_begun = |continued| self.unfinished_reasoning(continued).is_none_or(|text| !text.trim().is_empty());
+        if !Continuation::of(conversation).is_some_and(has_begun) {
+            return parser;
+        }
+        // Once a parser has read a word, it keeps the space before the next one.
+        continuation::after_reading(parser, self.tokenizer.encode("a").unwrap_or_default())
     }
 
     fn grammar(
@@ -197,6 +312,9 @@ impl ChatFormat for JinjaFormat {
                 "tool_choice",
                 "a call cannot be forced on a server with `--tool-parser none`",
             ));
+        }
+        if Continuation::of(conversation).is_some_and(|continued| self.unfinished_reasoning(continued).is_none()) {
+            continuation::check_text_may_go_on(conversation)?;
         }
         self.markup(conversation, prompt).grammar(conversation, builder)
     }

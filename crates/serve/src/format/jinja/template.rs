@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
+use hilt_protocol::ApiError;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
-use super::tojson::tojson;
+use super::python;
+use crate::text::TextLimits;
 
 const NAME: &str = "chat_template";
 
@@ -20,19 +22,21 @@ pub(super) struct Template {
 impl Template {
     pub(super) fn new(source: &str, max_steps: u64) -> Result<Self, Error> {
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        // Jinja2 reads every kind of line break as `\n`.
+        let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+        let source = python::rewrite(&source, NAME, &syntax)?;
+        environment.set_syntax(syntax);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.set_fuel(Some(max_steps));
         // Debug information would put the conversation into error messages.
         environment.set_debug(false);
-        environment.add_filter("tojson", tojson);
+        python::install(&mut environment);
         environment.add_function("raise_exception", |message: String| {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
         });
         environment.add_function("strftime_now", strftime_now);
-        // Jinja2 reads every kind of line break as `\n`.
-        environment.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
+        environment.add_template_owned(NAME, source)?;
         let variables = environment.get_template(NAME)?.undeclared_variables(false);
         Ok(Self { environment, variables })
     }
@@ -41,9 +45,55 @@ impl Template {
         self.variables.contains(variable)
     }
 
-    pub(super) fn render(&self, variables: &Map<String, Value>) -> Result<String, Error> {
-        self.environment.get_template(NAME)?.render(Serde(variables))
+    /// Stops once the text has more than `max_bytes`, or the client has left.
+    pub(super) fn render(
+        &self,
+        variables: &Map<String, Value>,
+        max_bytes: usize,
+        limits: &TextLimits<'_>,
+    ) -> Result<String, ApiError> {
+        let mut output = Output { bytes: Vec::new(), max_bytes, limits, stopped_by: None };
+        let template = self.environment.get_template(NAME).map_err(explain)?;
+        let rendered = template.render_captured_to(Serde(variables), &mut output).map(drop);
+        if let Some(error) = output.stopped_by {
+            return Err(error);
+        }
+        rendered.map_err(explain)?;
+        String::from_utf8(output.bytes).map_err(|cause| ApiError::internal(cause.to_string()))
     }
+}
+
+struct Output<'a> {
+    bytes: Vec<u8>,
+    max_bytes: usize,
+    limits: &'a TextLimits<'a>,
+    stopped_by: Option<ApiError>,
+}
+
+impl std::io::Write for Output<'_> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.stopped_by = match self.bytes.len() + bytes.len() > self.max_bytes {
+            true => Some(self.limits.too_many_bytes()),
+            false => self.limits.check_cancelled().err(),
+        };
+        if self.stopped_by.is_some() {
+            return Err(std::io::ErrorKind::Other.into());
+        }
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+fn explain(error: Error) -> ApiError {
+    if error.kind() == ErrorKind::OutOfFuel {
+        let cause = "the model's chat template takes too long over the messages; send fewer";
+        return ApiError::too_long("messages", cause).past("max_template_steps");
+    }
+    let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
+    ApiError::invalid("messages", format!("the model's chat template refused them: {cause}"))
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {

@@ -3,13 +3,27 @@
 use std::fmt::Write;
 
 use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind};
-use serde_json::{Number, Value};
+use minijinja::{Error, ErrorKind, State};
+use serde_json::Value;
 
+use super::printing::float_repr;
 use crate::text::ESCAPE;
 
-pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<usize>>("indent")?.map(|width| " ".repeat(width.min(64)));
+/// What MiniJinja charges for its own JSON.
+const BYTES_PER_STEP: u64 = 4;
+
+pub(super) fn tojson(
+    state: &State,
+    value: &minijinja::Value,
+    ensure_ascii: Option<bool>,
+    indent: Option<minijinja::Value>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let indent = indent.or(options.get("indent")?).map(|indent| match indent.as_str() {
+        Some(text) => text.to_owned(),
+        None => " ".repeat(indent.as_usize().unwrap_or(0).min(64)),
+    });
+    let steps_left = state.fuel_levels().map_or(u64::MAX, |(_, left)| left);
     let separators = match options.get::<Option<Vec<String>>>("separators")? {
         Some(given) => {
             given.try_into().map_err(|_| Error::new(ErrorKind::InvalidOperation, "separators must be a pair"))?
@@ -21,20 +35,23 @@ pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, optio
         separators,
         sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
         ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false),
+        max_bytes: steps_left.saturating_mul(BYTES_PER_STEP),
     };
     options.assert_all_used()?;
     let value =
         serde_json::to_value(value).map_err(|error| Error::new(ErrorKind::BadSerialization, error.to_string()))?;
     let mut json = String::new();
     style.write(&value, 0, &mut json);
+    state.consume_fuel((json.len() as u64).div_ceil(BYTES_PER_STEP))?;
     Ok(json)
 }
 
 /// `json.dumps` with `ensure_ascii=False`.
-pub(super) fn dumps(value: &Value) -> String {
+pub(crate) fn dumps(value: &Value) -> String {
+    let separators = [", ".into(), ": ".into()];
+    let style = Style { indent: None, separators, sort_keys: false, ensure_ascii: false, max_bytes: u64::MAX };
     let mut json = String::new();
-    Style { indent: None, separators: [", ".into(), ": ".into()], sort_keys: false, ensure_ascii: false }
-        .write(value, 0, &mut json);
+    style.write(value, 0, &mut json);
     json
 }
 
@@ -44,6 +61,8 @@ struct Style {
     separators: [String; 2],
     sort_keys: bool,
     ensure_ascii: bool,
+    /// Writing stops past this, since indentation can make a deep value hundreds of times its size.
+    max_bytes: u64,
 }
 
 impl Style {
@@ -52,7 +71,9 @@ impl Style {
             Value::Array(items) => (['[', ']'], items.iter().map(|item| (None, item)).collect()),
             Value::Object(entries) => (['{', '}'], entries.iter().map(|(key, item)| (Some(key), item)).collect()),
             Value::String(text) => return self.write_string(text, out),
-            Value::Number(number) => return out.push_str(&python_number(number)),
+            Value::Number(number) if number.is_f64() => {
+                return out.push_str(&float_repr(number.as_f64().unwrap_or_default()));
+            }
             other => return out.push_str(&other.to_string()),
         };
         if self.sort_keys {
@@ -63,6 +84,9 @@ impl Style {
         };
         out.push(brackets[0]);
         for (index, (key, item)) in items.iter().enumerate() {
+            if out.len() as u64 > self.max_bytes {
+                return;
+            }
             out.push_str(if index > 0 { &self.separators[0] } else { "" });
             new_line(depth + 1, out);
             if let Some(key) = key {
@@ -86,15 +110,5 @@ impl Style {
                 character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
             }
         }
-    }
-}
-
-/// Python writes an exponent outside 1e-4 to 1e16, as Rust's `Debug` does, but signs it and pads it.
-fn python_number(number: &Number) -> String {
-    let Some(float) = number.as_f64().filter(|_| number.is_f64()) else { return number.to_string() };
-    let text = format!("{float:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text,
     }
 }

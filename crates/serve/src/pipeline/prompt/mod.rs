@@ -1,16 +1,24 @@
 //! From a job's prompt to token ids. This runs on the text workers.
 
+mod size;
+mod tool_results;
+
 use std::sync::Arc;
 
 use hilt_executor::Refusal;
-use hilt_protocol::conversation::Conversation;
+use hilt_protocol::ApiError;
+use hilt_protocol::conversation::{Conversation, Role};
 use hilt_protocol::json::Shape;
-use hilt_protocol::{ApiError, ErrorKind};
 
-use super::Prompt;
+pub(super) use self::size::estimate_bytes;
+use super::{Prompt, pool};
 use crate::config::LimitSettings;
 use crate::model::ModelText;
-use crate::text::{Detokenizer, Vocabulary};
+use crate::text::{Detokenizer, TextLimits, Vocabulary};
+
+/// A prompt that does not fit is still counted up to twice the context and this many tokens, since a client is better
+/// served by an exact count.
+const SPARE_COUNTED_TOKENS: usize = 32 << 10;
 
 /// How to encode a prompt.
 #[derive(Clone, Copy)]
@@ -46,42 +54,53 @@ pub(super) struct Echo {
 impl ModelText {
     pub(super) fn encode(&self, prompt: Prompt, how: Encoding) -> Result<Encoded, ApiError> {
         let is_chat = matches!(prompt, Prompt::Chat { .. });
-        let (Bound::Context(limit) | Bound::Counting(limit)) = how.bound;
-        let past_bound = || match how.bound {
-            Bound::Context(_) => too_long(is_chat, limit, &format!("more than {limit}")),
-            Bound::Counting(_) => not_tokenized(is_chat, &format!("{limit} tokens"), "max_counted_tokens"),
+        let max_tokens = match how.bound {
+            Bound::Context(limit) => limit.saturating_mul(2).saturating_add(SPARE_COUNTED_TOKENS),
+            Bound::Counting(limit) => limit,
         };
-        let check_length = |texts: &[&str]| {
-            let max_bytes = how.limits.max_prompt_bytes;
-            if texts.iter().map(|text| text.len()).sum::<usize>() > max_bytes {
-                return Err(not_tokenized(is_chat, &format!("{} MiB", max_bytes >> 20), "max_prompt_mib"));
-            }
-            if self.tokenizer.is_far_above(limit, texts)? { Err(past_bound()) } else { Ok(()) }
-        };
+        let max_bytes = how.limits.max_prompt_bytes;
+        let limits = TextLimits { param: field(is_chat), max_bytes, max_tokens, is_cancelled: &pool::is_abandoned };
+        limits.check_cancelled()?;
+
+        let is_tokenized_here = matches!(prompt, Prompt::Chat { .. } | Prompt::Text { .. });
         let (mut text, mut source) = (None, None);
         let (mut tokens, add_special_tokens) = match prompt {
-            Prompt::Chat { conversation, add_special_tokens } => {
+            Prompt::Chat { mut conversation, add_special_tokens } => {
                 let no_template =
                     || ApiError::invalid("messages", "this model has no chat template; use /v1/completions");
                 let format = self.format.as_ref().ok_or_else(no_template)?;
+                settle_continuation(&mut conversation)?;
                 if conversation.messages.is_empty() {
                     return Err(explain(Refusal::EmptyPrompt, true));
                 }
                 check_arguments(&conversation, how.limits.max_json_values)?;
-                (format.render(source.insert(conversation), &check_length)?, add_special_tokens)
+                conversation.messages = tool_results::in_call_order(conversation.messages);
+                (format.render(source.insert(conversation), &limits)?, add_special_tokens)
             }
-            Prompt::Rendered { conversation, tokens } => {
+            Prompt::Rendered { mut conversation, tokens } => {
+                settle_continuation(&mut conversation)?;
                 source = Some(conversation);
                 (tokens, false)
             }
             Prompt::Text { text: raw, add_special_tokens } => {
-                check_length(&[&raw])?;
-                (self.tokenizer.encode(text.insert(raw))?, add_special_tokens)
+                limits.check_bytes(raw.len())?;
+                let mut tokens = Vec::new();
+                self.tokenizer.encode_into(text.insert(raw), self.tokenizer.control_tokens(), &limits, &mut tokens)?;
+                (tokens, add_special_tokens)
             }
             Prompt::Tokens(tokens) => (tokens, false),
         };
-        if matches!(how.bound, Bound::Counting(_)) && tokens.len() > limit {
-            return Err(past_bound());
+        match how.bound {
+            _ if tokens.len() <= max_tokens => {}
+            Bound::Context(limit) if is_tokenized_here => {
+                return Err(past_context(is_chat, limit, Count::AtLeast(tokens.len())));
+            }
+            // The executor's own check has their exact count.
+            Bound::Context(_) => {}
+            Bound::Counting(limit) => {
+                let cause = format!("more than {limit} tokens are not tokenized");
+                return Err(ApiError::too_long(limits.param, cause).past("max_counted_tokens"));
+            }
         }
         let mut added = if add_special_tokens { self.tokenizer.add_special_tokens(&mut tokens) } else { 0 };
         if let Some(excess @ 1..) = how.truncate.map(|keep| tokens.len().saturating_sub(keep)) {
@@ -93,13 +112,30 @@ impl ModelText {
     }
 }
 
+/// Refuses a last message that no format can continue. An empty one of the assistant's asks for a whole reply.
+fn settle_continuation(conversation: &mut Conversation) -> Result<(), ApiError> {
+    let Some(last) = conversation.messages.last().filter(|_| conversation.continue_final_message) else {
+        return Ok(());
+    };
+    if !last.tool_calls.is_empty() {
+        let cause = "the last one has tool calls, so it cannot be continued; send their results after it";
+        return Err(ApiError::invalid("messages", cause));
+    }
+    if last.role == Role::Assistant && last.content.is_empty() && last.reasoning.is_none() {
+        conversation.messages.pop();
+        conversation.continue_final_message = false;
+        conversation.add_generation_prompt = true;
+    }
+    Ok(())
+}
+
 /// They are JSON inside strings, which the body's limit saw as one value each.
 fn check_arguments(conversation: &Conversation, max_values: usize) -> Result<(), ApiError> {
     let calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
     if calls.map(|call| Shape::of(call.arguments.as_bytes()).values).sum::<usize>() <= max_values {
         return Ok(());
     }
-    Err(ApiError::invalid("messages", format!("their calls' arguments have more than {max_values} values"))
+    Err(ApiError::too_long("messages", format!("its calls' arguments have more than {max_values} values"))
         .past("max_json_values"))
 }
 
@@ -123,27 +159,36 @@ pub(super) fn explain(refusal: Refusal, is_chat: bool) -> ApiError {
     match refusal {
         Refusal::EmptyPrompt => ApiError::invalid(field(is_chat), "must not be empty"),
         Refusal::PromptTooLong { prompt_tokens, max_seq_len } => {
-            too_long(is_chat, max_seq_len, &prompt_tokens.to_string())
+            past_context(is_chat, max_seq_len, Count::Exactly(prompt_tokens))
         }
         Refusal::UnknownToken { field, .. } => ApiError::invalid(field, refusal),
         _ => ApiError::internal(refusal.to_string()),
     }
 }
 
-/// Clients match on OpenAI's wording.
-fn too_long(is_chat: bool, limit: usize, size: &str) -> ApiError {
-    let field = field(is_chat);
-    let message = format!(
-        "This model's maximum context length is {limit} tokens. However, your {field} resulted in {size} tokens, \
-         which leaves no room for a reply. Please reduce the length of the {field}."
-    );
-    ApiError { param: Some(field.into()), ..ApiError::new(ErrorKind::ContextLength, message) }
+/// A prompt's tokens.
+enum Count {
+    Exactly(usize),
+    AtLeast(usize),
 }
 
-/// Its kind makes agents shorten their history.
-fn not_tokenized(is_chat: bool, most: &str, key: &str) -> ApiError {
-    let error = ApiError::invalid(field(is_chat), format!("more than {most} are not tokenized"));
-    ApiError { kind: ErrorKind::ContextLength, ..error.past(key) }
+/// Clients match on OpenAI's wording, and read the numbers in Anthropic's.
+fn past_context(is_chat: bool, limit: usize, count: Count) -> ApiError {
+    let field = field(is_chat);
+    let (size, comparison) = match count {
+        // The reply needs one token of the context.
+        Count::Exactly(tokens) => {
+            (tokens.to_string(), format!("{tokens} tokens > {}", limit.min(tokens.saturating_sub(1))))
+        }
+        Count::AtLeast(tokens) => (format!("more than {limit}"), format!("at least {tokens} tokens > {limit}")),
+    };
+    let mut error = ApiError::too_long(field, format!("{comparison} maximum"));
+    error.message = format!(
+        "This model's maximum context length is {limit} tokens. However, your {field} resulted in {size} tokens, \
+         which leaves no room for a reply. Please reduce the length of the {field}. {}",
+        error.message
+    );
+    error
 }
 
 fn field(is_chat: bool) -> &'static str {

@@ -1,0 +1,62 @@
+//! A model's templates by name. `transformers` takes `tool_use` for a request that has tools, and else `default`.
+
+use std::sync::Arc;
+
+use hilt_protocol::ApiError;
+use hilt_protocol::conversation::Conversation;
+
+use super::JinjaFormat;
+use crate::format::{ChatFormat, MakeParser};
+use crate::grammar::GrammarBuilder;
+use crate::text::TextLimits;
+
+pub(super) struct NamedTemplates {
+    pub(super) default: Option<JinjaFormat>,
+    pub(super) tool_use: JinjaFormat,
+}
+
+impl NamedTemplates {
+    fn pick(&self, conversation: &Conversation) -> &JinjaFormat {
+        self.default.as_ref().filter(|_| conversation.tools.is_empty()).unwrap_or(&self.tool_use)
+    }
+}
+
+impl ChatFormat for NamedTemplates {
+    fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError> {
+        if self.default.is_none() && conversation.tools.is_empty() {
+            return Err(ApiError::invalid("tools", "this model has only a `tool_use` chat template, which needs some"));
+        }
+        self.pick(conversation).render(conversation, limits)
+    }
+
+    fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser {
+        self.pick(conversation).parser(conversation, prompt)
+    }
+
+    fn grammar(
+        &self,
+        conversation: &Conversation,
+        prompt: &[u32],
+        builder: &mut GrammarBuilder<'_>,
+    ) -> Result<String, ApiError> {
+        self.pick(conversation).grammar(conversation, prompt, builder)
+    }
+
+    fn end_of_reasoning(&self) -> Option<Arc<[u32]>> {
+        self.tool_use.end_of_reasoning().or_else(|| self.default.as_ref()?.end_of_reasoning())
+    }
+}
+
+impl JinjaFormat {
+    /// The format of a model that has this `tool_use` template, and perhaps a default one.
+    pub(crate) fn for_tools_beside(self, default: Option<Self>) -> Box<dyn ChatFormat> {
+        match default {
+            // Its calls could not be read. With the other template, Hilt asks for calls that can.
+            Some(default) if self.emulates_tools && self.dialect.writes_calls => {
+                tracing::warn!("the `tool_use` template writes calls in an unknown way, so it is not used");
+                Box::new(default)
+            }
+            default => Box::new(NamedTemplates { default, tool_use: self }),
+        }
+    }
+}

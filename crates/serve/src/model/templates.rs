@@ -1,0 +1,88 @@
+//! Finding a model's chat templates, where `transformers` looks for them.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use hilt_executor::model::{LoadError, read_optional_json, read_text};
+use serde::Deserialize;
+
+use crate::text::TokenizerConfig;
+
+pub(super) const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// Where processors used to keep the template.
+pub(super) const LEGACY_TEMPLATE_FILE: &str = "chat_template.json";
+const NAMED_TEMPLATES_FOLDER: &str = "additional_chat_templates";
+
+pub(super) struct Source {
+    /// Where it came from, for error messages.
+    pub(super) file: PathBuf,
+    pub(super) text: String,
+}
+
+pub(super) struct Templates {
+    pub(super) default: Option<Source>,
+    /// For requests that have tools.
+    pub(super) tool_use: Option<Source>,
+}
+
+#[derive(Default, Deserialize)]
+struct TemplateKey {
+    chat_template: Option<Listed>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a template or a list of named templates")]
+enum Listed {
+    One(String),
+    List(Vec<NamedTemplate>),
+    ByName(HashMap<String, String>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+impl Templates {
+    /// `chosen` is the operator's `--chat-template`: a template, a file, or the name of one of the model's.
+    pub(super) fn find(folder: &Path, chosen: Option<&str>) -> Result<Self, LoadError> {
+        let Some(chosen) = chosen else {
+            return Ok(Self { default: named(folder, "default")?, tool_use: named(folder, "tool_use")? });
+        };
+        let source = if chosen.contains("{{") || chosen.contains("{%") {
+            Source { file: "--chat-template".into(), text: chosen.into() }
+        } else if !Path::new(chosen).exists()
+            && let Some(source) = named(folder, chosen)?
+        {
+            source
+        } else {
+            Source { file: chosen.into(), text: read_text(Path::new(chosen))? }
+        };
+        Ok(Self { default: Some(source), tool_use: None })
+    }
+}
+
+fn named(folder: &Path, name: &str) -> Result<Option<Source>, LoadError> {
+    // A dangling link is a broken file, not an absent one.
+    let is_there = |file: &PathBuf| file.symlink_metadata().is_ok();
+    let default_file = Some(folder.join(TEMPLATE_FILE)).filter(is_there);
+    let named_file = Some(folder.join(NAMED_TEMPLATES_FOLDER).join(format!("{name}.jinja"))).filter(is_there);
+    if let Some(file) = named_file.or(default_file.clone().filter(|_| name == "default")) {
+        return Ok(Some(Source { text: read_text(&file)?, file }));
+    }
+    // The file replaces all that the JSON files list.
+    if default_file.is_some() {
+        return Ok(None);
+    }
+    for file in [TokenizerConfig::FILE, LEGACY_TEMPLATE_FILE].map(|name| folder.join(name)) {
+        let text = match read_optional_json::<TemplateKey>(&file)?.chat_template {
+            None => continue,
+            Some(Listed::One(text)) => Some(text).filter(|_| name == "default"),
+            Some(Listed::List(all)) => all.into_iter().rfind(|each| each.name == name).map(|each| each.template),
+            Some(Listed::ByName(mut all)) => all.remove(name),
+        };
+        return Ok(text.map(|text| Source { file, text }));
+    }
+    Ok(None)
+}

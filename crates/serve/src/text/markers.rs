@@ -1,0 +1,103 @@
+//! Keeps a client's text from spelling the tokens that give a prompt its structure.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::ops::Range;
+
+use aho_corasick::{AhoCorasick, BuildError};
+
+/// Put inside a marker's text, it keeps the tokenizer from recognising it. It is made of Unicode noncharacters, which
+/// text does not carry, and is removed once the added tokens have been picked out. A client that types it gains
+/// nothing: it is only removed.
+pub(crate) const ESCAPE: &str = "\u{fdd0}\u{fde7}\u{fdd9}";
+
+/// The added tokens that only a chat format may write: the control tokens, and any others that delimit its turns.
+pub(crate) struct Markers {
+    ids: HashSet<u32>,
+    /// Sorted, so that those which start alike are neighbours.
+    texts: Vec<String>,
+    longest_text: usize,
+    finder: AhoCorasick,
+    /// The punctuation that markers open with, such as `<` and `|`.
+    openers: Vec<char>,
+}
+
+impl Markers {
+    pub(super) fn new<'a>(tokens: impl Iterator<Item = (u32, &'a str)>) -> Result<Self, BuildError> {
+        let (ids, mut texts): (HashSet<u32>, Vec<String>) = tokens.map(|(id, text)| (id, text.to_owned())).unzip();
+        texts.sort_unstable();
+        let mut openers: Vec<char> = texts.iter().flat_map(|text| text.chars().take(2)).collect();
+        openers.retain(|&opener| !opener.is_alphanumeric() && !"_/".contains(opener));
+        openers.sort_unstable();
+        openers.dedup();
+        let longest_text = texts.iter().map(String::len).max().unwrap_or(0);
+        Ok(Self { ids, finder: AhoCorasick::new(&texts)?, texts, longest_text, openers })
+    }
+
+    pub(super) fn contains(&self, id: u32) -> bool {
+        self.ids.contains(&id)
+    }
+
+    /// Marks a client's text so that no marker is read in it, even after a template has put other text around it.
+    pub(crate) fn escape<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let whole = self.locate(text).map(|found| found.start);
+        let mut starts: Vec<usize> = whole.chain(self.cut_off_starts(text)).collect();
+        if starts.is_empty() {
+            return text.into();
+        }
+        starts.sort_unstable();
+        starts.dedup();
+
+        let mut escaped = String::with_capacity(text.len() + starts.len() * ESCAPE.len());
+        let mut copied = 0;
+        for start in starts {
+            let after_first_character = text.ceil_char_boundary(start + 1);
+            escaped += &text[copied..after_first_character];
+            escaped += ESCAPE;
+            copied = after_first_character;
+        }
+        escaped += &text[copied..];
+        escaped.into()
+    }
+
+    /// A blunter [`escape`](Self::escape), after which no cutting and joining of the text makes a marker. It also
+    /// hides what templates look for, such as `</think>`.
+    pub(crate) fn escape_all<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let mut marked = String::with_capacity(text.len());
+        for piece in text.split_inclusive(&self.openers[..]) {
+            marked += piece;
+            if piece.ends_with(&self.openers[..]) {
+                marked += ESCAPE;
+            }
+        }
+        self.escape(&marked).into_owned().into()
+    }
+
+    /// The markers that are spelled in `text`, and not escaped.
+    pub(crate) fn spelled_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        self.locate(text).filter(|found| !is_escaped(text, found)).map(|found| &text[found])
+    }
+
+    /// Where markers are spelled, in the order of their ends. They may overlap.
+    pub(super) fn locate<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> {
+        self.finder.find_overlapping_iter(text).map(|found| found.range())
+    }
+
+    /// Where the text ends in the start of a marker, which could be completed by whatever comes next once it is trimmed.
+    fn cut_off_starts(&self, text: &str) -> impl Iterator<Item = usize> {
+        let text = text.trim_end_matches(|character: char| character.is_whitespace() || character.is_control());
+        (text.len().saturating_sub(self.longest_text)..text.len()).filter(move |&start| {
+            // Every key and role would end in the start of a marker that is a word, and a mark would break those.
+            let Some(ending) = text.get(start..).filter(|ending| !ending.starts_with(char::is_alphanumeric)) else {
+                return false;
+            };
+            let next = self.texts.partition_point(|marker| marker.as_str() <= ending);
+            self.texts.get(next).is_some_and(|marker| marker.starts_with(ending))
+        })
+    }
+}
+
+/// A marker of one character has no inside, so its escape follows it.
+pub(super) fn is_escaped(text: &str, found: &Range<usize>) -> bool {
+    text[found.end..].starts_with(ESCAPE) && text.ceil_char_boundary(found.start + 1) == found.end
+}

@@ -1,0 +1,134 @@
+//! A tokenizer's pre-tokenizer, which cuts text into the words that the model tokenizes one by one.
+//!
+//! The library builds the list of all words first, in a hundred times the text's memory. This hands each over as it
+//! is found.
+
+use serde_json::Value;
+use tokenizers::utils::SysRegex;
+use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer as _, PreTokenizerWrapper};
+
+use super::vocabulary::byte_level_alphabet;
+
+/// The pattern that is built into `ByteLevel`.
+const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+
+/// Nearly every model's pattern has this branch. The regex engine keeps a stack entry for each space that it takes, and
+/// silently stops splitting at a million.
+const SPACES: &str = r"|\s+(?!\S)";
+/// It matches the same, and takes most spaces 64 to an entry.
+const SPACES_IN_STRIDES: &str = r"|(?:\s{64}(?=\s\s))*\s+(?!\S)";
+
+pub(super) struct PreTokenizer(Vec<Step>);
+
+enum Step {
+    /// Each match is a word, and so is each stretch between matches.
+    Split(SysRegex),
+    /// Replaces each space with this.
+    ReplaceSpaces(String),
+    /// Puts this in front of a word that does not start with it.
+    Prefix { prefix: String, only_at_start: bool },
+    /// Spells each byte as the character at its index.
+    SpellBytes(Vec<char>),
+    /// One that language models rarely have, which the library runs.
+    Other(Box<PreTokenizerWrapper>),
+}
+
+impl PreTokenizer {
+    /// `spec` is the `pre_tokenizer` of a `tokenizer.json`, as the library writes it.
+    pub(super) fn new(spec: &Value) -> tokenizers::Result<Self> {
+        let mut pre_tokenizer = Self(Vec::new());
+        pre_tokenizer.add(spec)?;
+        Ok(pre_tokenizer)
+    }
+
+    fn add(&mut self, spec: &Value) -> tokenizers::Result<()> {
+        let isolates = spec["behavior"] == "Isolated" && spec["invert"] == false;
+        match (spec["type"].as_str(), spec["pattern"]["Regex"].as_str()) {
+            (None, _) => {}
+            (Some("Sequence"), _) => {
+                for step in spec["pretokenizers"].as_array().into_iter().flatten() {
+                    self.add(step)?;
+                }
+            }
+            (Some("Split"), Some(pattern)) if isolates => self.add_split(pattern)?,
+            (Some("Digits"), _) if spec["individual_digits"] == true => self.add_split(r"\p{N}")?,
+            (Some("ByteLevel"), _) => {
+                if spec["add_prefix_space"] == true {
+                    self.0.push(Step::Prefix { prefix: " ".into(), only_at_start: false });
+                }
+                if spec["use_regex"] == true {
+                    self.add_split(GPT2_WORDS)?;
+                }
+                self.0.push(Step::SpellBytes(byte_level_alphabet()));
+            }
+            (Some("Metaspace"), _) => {
+                let space = spec["replacement"].as_str().unwrap_or("▁");
+                self.0.push(Step::ReplaceSpaces(space.into()));
+                if spec["prepend_scheme"] != "never" {
+                    let only_at_start = spec["prepend_scheme"] == "first";
+                    self.0.push(Step::Prefix { prefix: space.into(), only_at_start });
+                }
+                if spec["split"] == true {
+                    self.add_split(&format!("{0}[^{0}]*", regex_syntax::escape(space)))?;
+                }
+            }
+            _ => self.0.push(Step::Other(serde_json::from_str(&spec.to_string())?)),
+        }
+        Ok(())
+    }
+
+    fn add_split(&mut self, pattern: &str) -> tokenizers::Result<()> {
+        self.0.push(Step::Split(SysRegex::new(&pattern.replace(SPACES, SPACES_IN_STRIDES))?));
+        Ok(())
+    }
+
+    /// Visits the words of `text` in order. `at_start` is whether the whole prompt starts with this text.
+    pub(super) fn split<E: From<tokenizers::Error>>(
+        &self,
+        text: &str,
+        at_start: bool,
+        visit: &mut impl FnMut(&str) -> Result<(), E>,
+    ) -> Result<(), E> {
+        run(&self.0, text, at_start, visit)
+    }
+}
+
+fn run<E: From<tokenizers::Error>>(
+    steps: &[Step],
+    text: &str,
+    at_start: bool,
+    visit: &mut impl FnMut(&str) -> Result<(), E>,
+) -> Result<(), E> {
+    if text.is_empty() {
+        return Ok(());
+    }
+    let Some((step, later_steps)) = steps.split_first() else { return visit(text) };
+    let mut pass_on = |word: &str, offset: usize| run(later_steps, word, at_start && offset == 0, visit);
+    match step {
+        Step::Split(pattern) => {
+            let mut visited = 0;
+            for (start, end) in pattern.find_iter(text) {
+                pass_on(&text[visited..start], visited)?;
+                pass_on(&text[start..end], start)?;
+                visited = end;
+            }
+            pass_on(&text[visited..], visited)
+        }
+        Step::ReplaceSpaces(space) => pass_on(&text.replace(' ', space), 0),
+        Step::Prefix { prefix, only_at_start } if (at_start || !only_at_start) && !text.starts_with(prefix) => {
+            pass_on(&format!("{prefix}{text}"), 0)
+        }
+        Step::Prefix { .. } => pass_on(text, 0),
+        Step::SpellBytes(alphabet) => {
+            pass_on(&text.bytes().map(|byte| alphabet[usize::from(byte)]).collect::<String>(), 0)
+        }
+        Step::Other(pre_tokenizer) => {
+            let mut words = PreTokenizedString::from(text);
+            pre_tokenizer.pre_tokenize(&mut words)?;
+            for (word, (offset, _), _) in words.get_splits(OffsetReferential::Original, OffsetType::Byte) {
+                pass_on(word, offset)?;
+            }
+            Ok(())
+        }
+    }
+}
