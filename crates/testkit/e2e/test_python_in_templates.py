@@ -35,7 +35,8 @@ d.get('z'), d.get('z', 1), d.copy(), d.keys() | list, d.values() | list, d.items
 '<%s>' % 'a' ~ '%' ~ '<%s>' % 'b' | upper, 'a' '%s' % 'b', ['%d' % (5 % 3)][0 % 1]
 d | tojson, d | tojson(indent=2), d | tojson(indent='\t', sort_keys=true), s | tojson(true), l | tojson(false, 0)
 l | join(','), l | map('string') | list, s | wordcount, 'a b c d e f g' | truncate(5, leeway=0), 'é'.encode() | length
-[3, 1] | sort(true), d | dictsort(false, 'key', true), [{'a': 1}, {'a': 2}] | join('|', attribute='a'), range is callable
+[3, 1] | sort(true), d | dictsort(false, 'key', true), [{'a': 1}, {'a': 2}] | join('|', attribute='a')
+range is callable, s is callable
 """.strip().splitlines()
 # The sandbox forbids changing a list or a dict.
 REFUSED = ["l.append(1)", "l.pop()", "d.update({})", "d.pop('a')", "s.index('#')", "l.index(9)", "1 % 0", "s.split('')"]
