@@ -15,6 +15,7 @@ pub mod reply;
 mod shape;
 #[doc(hidden)]
 pub mod tokenize;
+mod too_long;
 #[doc(hidden)]
 pub mod triton;
 mod turns;

@@ -11,6 +11,7 @@ mod completions;
 mod config;
 mod conformance;
 mod connections;
+mod continuation;
 mod control_tokens;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -49,6 +50,9 @@ mod stored_responses;
 mod streaming;
 mod structured;
 mod support;
+mod templates;
+mod tokenizer_files;
+mod too_long;
 mod tool_arguments;
 mod tool_calls;
 mod tool_history;

@@ -1,5 +1,6 @@
 //! Chat formats: how a conversation becomes token ids, and how token ids become a reply.
 
+mod continuation;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod harmony;
@@ -14,16 +15,15 @@ use hilt_protocol::conversation::Conversation;
 use hilt_protocol::reply::Part;
 
 pub(crate) use self::harmony::HarmonyFormat;
-pub(crate) use self::jinja::JinjaFormat;
+pub(crate) use self::jinja::{JinjaFormat, TemplateModel, TemplateRole};
 pub(crate) use self::plain::PlainParser;
 use crate::grammar::GrammarBuilder;
+use crate::text::TextLimits;
 
 /// A model's way of writing down conversations. No route knows which one is in use.
 pub(crate) trait ChatFormat: Send + Sync {
     /// The prompt. Nothing that a client wrote may become a control token in it.
-    ///
-    /// `check_length` should be given the text before it is tokenized, which is costly.
-    fn render(&self, conversation: &Conversation, check_length: CheckLength<'_>) -> Result<Vec<u32>, ApiError>;
+    fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError>;
 
     /// How to read the replies to this prompt.
     fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser;
@@ -39,8 +39,6 @@ pub(crate) trait ChatFormat: Send + Sync {
     /// The tokens that end reasoning, if the model reasons.
     fn end_of_reasoning(&self) -> Option<Arc<[u32]>>;
 }
-
-pub(crate) type CheckLength<'a> = &'a dyn Fn(&[&str]) -> Result<(), ApiError>;
 
 /// Makes a parser for one reply, given whether control tokens are left out of its text.
 pub(crate) type MakeParser = Arc<dyn Fn(bool) -> Box<dyn ReplyParser> + Send + Sync>;

@@ -40,7 +40,7 @@ impl<T: FromBody + Send + 'static> FromRequest<Arc<AppState>> for JsonRequest<T>
         let limits = state.settings.limits;
         Ok(Self(match Bytes::from_request(request, state).await {
             Ok(bytes) if bytes.len() <= INLINE_BYTES => parse(&bytes, &limits),
-            Ok(bytes) => state.pipeline.offload(move || parse(&bytes, &limits)).await.flatten(),
+            Ok(bytes) => state.pipeline.offload_sized(bytes.len(), move || parse(&bytes, &limits)).await.flatten(),
             Err(rejection) => Err(ApiError::new(ErrorKind::Invalid, rejection.body_text())),
         }))
     }

@@ -1,6 +1,7 @@
 //! Finding a model's files, and loading the parts of it that deal in text.
 
 mod hub;
+mod templates;
 mod text;
 
 use std::path::{Path, PathBuf};

@@ -26,7 +26,7 @@ use self::choice::{Choice, Rules};
 pub use self::job::{Job, Prompt, StopConditions};
 use self::plan::Plan;
 use self::pool::{Lane, TextPool};
-use self::prompt::{Bound, Echo, Encoded, Encoding, explain};
+use self::prompt::{Bound, Echo, Encoded, Encoding, estimate_bytes, explain};
 pub use self::reply::{Delta, Finish, Reply, ReplyToken, Usage};
 use self::scores::ScoreBudget;
 use self::watchdog::Watchdog;
@@ -96,6 +96,7 @@ impl Pipeline {
         let (per_prompt, skip_control_tokens) = (job.choices, job.skip_control_tokens);
 
         // All prompts are checked before any starts.
+        let lane = Lane::for_input(estimate_bytes(&job.prompts, Lane::MAX_INPUT_BYTES));
         let (text, shared_rules) = (Arc::clone(&self.text), Arc::clone(&rules));
         let prepare = move || {
             // Raw prompts share one plan, whose grammar may be large.
@@ -116,7 +117,7 @@ impl Pipeline {
             prompts.collect::<Result<Vec<_>, ApiError>>()
         };
         let mut prompts = Vec::new();
-        for (mut request, Plan { parser, grammar, budget }, echo) in pool.run(Lane::Input, prepare).await?? {
+        for (mut request, Plan { parser, grammar, budget }, echo) in pool.run(lane, prepare).await?? {
             if let Some(grammar) = grammar {
                 request.constraint = Some(grammar::constraint(self.compiler.compile(grammar).await?, budget));
             }
@@ -154,7 +155,8 @@ impl Pipeline {
             Arc::clone(&self.text),
             Encoding { limits: self.admission.limits, bound: self.counting_bound(), truncate: None, echo: false },
         );
-        self.offload(move || Ok(text.encode(prompt, how)?.tokens.to_vec())).await?
+        let bytes = estimate_bytes(std::slice::from_ref(&prompt), Lane::MAX_INPUT_BYTES);
+        self.offload_sized(bytes, move || Ok(text.encode(prompt, how)?.tokens.to_vec())).await?
     }
 
     fn counting_bound(&self) -> Bound {
@@ -168,12 +170,24 @@ impl Pipeline {
             return Err(explain(Refusal::UnknownToken { field: "tokens", token, vocab_size }, false));
         }
         let text = Arc::clone(&self.text);
-        self.offload(move || Echo::new(text.tokenizer.vocabulary(), &tokens, 0, None).text).await
+        self.offload_sized(size_of_val(&tokens[..]), move || {
+            Echo::new(text.tokenizer.vocabulary(), &tokens, 0, None).text
+        })
+        .await
     }
 
     /// Runs a route's own heavy work on the text workers.
     pub async fn offload<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
         self.pool.run(Lane::Input, work).await
+    }
+
+    /// The same for work on so many `bytes` of input. If they are many, it holds up no small request.
+    pub(crate) async fn offload_sized<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        self.pool.run(Lane::for_input(bytes), work).await
     }
 
     /// The same for work of a few milliseconds, which then waits behind no prompt.

@@ -19,7 +19,7 @@ pub(super) async fn load(state: &AppState, id: &str, max_bytes: usize) -> Result
     let bytes = state.store.history_size(id).await?;
     if bytes > max_bytes {
         let cause = format!("its conversation is above {} MiB; start a new one", max_bytes >> 20);
-        return Err(ApiError::invalid("previous_response_id", cause).past("max_history_mib"));
+        return Err(ApiError::too_long("previous_response_id", cause).past("max_history_mib"));
     }
     state.intake.reserve(bytes)?;
     state.store.history(id).await
@@ -53,7 +53,7 @@ pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) ->
         bytes += more;
         if bytes > max_bytes {
             let cause = format!("what it refers to is above {} MiB", max_bytes >> 20);
-            return Err(ApiError::invalid("input", cause).past("max_history_mib"));
+            return Err(ApiError::too_long("input", cause).past("max_history_mib"));
         }
         state.intake.reserve(more)
     };
