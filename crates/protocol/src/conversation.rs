@@ -4,6 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use crate::json::replace_lone_surrogates;
+
 /// Everything that decides a chat prompt, and the form of the reply to it.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -134,7 +136,7 @@ impl ToolCall {
 
     /// Arguments as an object. Text that is none, as when a reply was cut short, becomes a value in one.
     pub fn object(arguments: &str) -> Value {
-        match serde_json::from_str(arguments) {
+        match serde_json::from_str(&replace_lone_surrogates(arguments)) {
             Ok(Value::Object(arguments)) => arguments.into(),
             _ if arguments.trim().is_empty() => json!({}),
             _ => json!({"invalid_json": arguments}),

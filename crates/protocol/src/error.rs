@@ -34,6 +34,8 @@ pub enum ErrorKind {
     Timeout,
     /// The body is above the limit.
     TooLarge,
+    /// The body is compressed in a way that the server cannot undo.
+    UnsupportedEncoding,
     /// There is no room for it now.
     Overloaded,
     /// The server or its engine failed.
@@ -53,6 +55,7 @@ impl ErrorKind {
             Self::MethodNotAllowed => 405,
             Self::Timeout => 408,
             Self::TooLarge => 413,
+            Self::UnsupportedEncoding => 415,
             Self::Unprocessable => 422,
             Self::Overloaded => 429,
             Self::Internal => 500,
@@ -92,6 +95,18 @@ impl ApiError {
         let message =
             self.message.strip_prefix(param).map_or(self.message.clone(), |cause| format!("{renamed}{cause}"));
         Self { kind: self.kind, message, param: Some(renamed) }
+    }
+
+    /// Blames the field that the request really had. Each pair is a field's usual name and the name that was sent.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn respelled(self, spellings: &[(&str, &str)]) -> Self {
+        let Some(param) = self.param.clone() else { return self };
+        let field = param.split('.').next().unwrap_or_default();
+        match spellings.iter().find(|(usual, sent)| *usual == field && usual != sent) {
+            Some((_, sent)) => self.renamed(&param, sent),
+            None => self,
+        }
     }
 
     /// The field `param` is required.

@@ -8,11 +8,12 @@
 #[doc(hidden)]
 pub mod anthropic;
 pub mod conversation;
+mod conversation_options;
 mod error;
+mod fields;
 pub mod json;
 pub mod openai;
 pub mod reply;
-mod shape;
 #[doc(hidden)]
 pub mod tokenize;
 #[doc(hidden)]
@@ -20,6 +21,8 @@ pub mod triton;
 mod turns;
 mod validate;
 
+#[doc(hidden)]
+pub use conversation_options::ConversationOptions;
 pub use error::{ApiError, ErrorKind};
 
 /// Whether the text could be the id of a stored object.

@@ -55,6 +55,8 @@ pub struct DetokenizeRequest {
 }
 
 impl FromBody for DetokenizeRequest {
+    const BYTES_PER_VALUE: usize = 16;
+
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
         body.read()
     }

@@ -5,16 +5,29 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::ApiError;
+use crate::fields::{Api, refuse_unread};
 use crate::json::{Body, FromBody};
 use crate::openai::GenerationOptions;
+use crate::validate::{agree, require, require_field};
 
 const PREFIX: &str = "sampling_param_";
 /// Inputs whose value is a list. Any other may come as a tensor of one element.
-const LISTS: [&str; 2] = ["stop", "stop_token_ids"];
+const LISTS: &[&str] = &[
+    "stop",
+    "stop_token_ids",
+    "allowed_token_ids",
+    "guided_choice",
+    "modalities",
+    "bad_token_ids",
+    "logprob_token_ids",
+];
+/// Every event of a stream repeats the id.
+const MAX_ID_BYTES: usize = 1024;
+const MAX_SAMPLING_PARAMETERS_BYTES: usize = 1 << 20;
 
 /// A request to continue a text, or to cancel one that is running.
 ///
-/// Inputs may also be inside `parameters`, and any may have the prefix `sampling_param_`.
+/// Inputs may also be inside `parameters` or `sampling_parameters`, and any may have the prefix `sampling_param_`.
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct GenerateRequest {
     /// The inputs of this API alone.
@@ -47,6 +60,14 @@ pub struct GenerateFields {
     pub return_stop_reason: Option<bool>,
     /// Whether responses have `cumulative_logprob`.
     pub return_cumulative_logprob: Option<bool>,
+    /// Whether responses have `num_input_tokens`.
+    pub return_num_input_tokens: Option<bool>,
+    /// Whether responses have `num_output_tokens`.
+    pub return_num_output_tokens: Option<bool>,
+    /// Whether to add the tokenizer's BOS. Default true.
+    pub add_special_tokens: Option<bool>,
+    /// False is greedy, and true samples. By default it samples if the request or the model has a sampling setting.
+    pub do_sample: Option<bool>,
 }
 
 impl FromBody for GenerateRequest {
@@ -58,6 +79,9 @@ impl FromBody for GenerateRequest {
             }
             None | Some(Value::Null) => {}
             Some(_) => return Err(ApiError::invalid("parameters", "must be an object")),
+        }
+        if let Some(parameters) = given.remove("sampling_parameters") {
+            given.extend(sampling_parameters(parameters)?.into_iter().filter(|(_, value)| !value.is_null()));
         }
         let cancel = given.get("stop").and_then(|stop| stop.as_bool().or(stop[0].as_bool()));
         if cancel.is_some() {
@@ -75,9 +99,35 @@ impl FromBody for GenerateRequest {
         });
         let bytes = Value::Object(inputs.collect()).to_string();
         let body = Body::new(bytes.as_bytes())?;
-        let (fields, options) = (body.read()?, GenerationOptions::from_body(&body)?);
+        let mut fields: GenerateFields = body.read()?;
+        require_field("text_input", fields.text_input.is_some() || cancel == Some(true))?;
+        refuse_unread(&body, Api::Triton)?;
+        let options = GenerationOptions::from_body(&body)?;
         options.validate_single()?;
+
+        let id_bytes = fields.id.as_ref().map_or(0, String::len);
+        require("id", id_bytes <= MAX_ID_BYTES, format_args!("must be at most {MAX_ID_BYTES} bytes"))?;
+        // These two are the names of Triton's ensemble model and of its vLLM backend.
+        fields.streaming = fields.streaming.or(options.stream);
+        let excludes_input = body.field("exclude_input_in_output")?;
+        agree(&mut fields.exclude_input_from_output, excludes_input, "exclude_input_in_output")?;
         Ok(Self { fields, options, cancels: cancel == Some(true) })
+    }
+}
+
+/// Triton's vLLM backend takes its settings as one JSON object inside a string.
+fn sampling_parameters(given: Value) -> Result<Map<String, Value>, ApiError> {
+    const PARAM: &str = "sampling_parameters";
+    match given {
+        Value::Null => Ok(Map::new()),
+        Value::Object(parameters) => Ok(parameters),
+        Value::String(text) => {
+            let rule = format_args!("must be at most {} MiB", MAX_SAMPLING_PARAMETERS_BYTES >> 20);
+            require(PARAM, text.len() <= MAX_SAMPLING_PARAMETERS_BYTES, rule)?;
+            let parameters = Body::new(text.as_bytes()).and_then(|body| body.read());
+            parameters.map_err(|_| ApiError::invalid(PARAM, "the string must hold a JSON object"))
+        }
+        _ => Err(ApiError::invalid(PARAM, "must be an object, or a string that holds one")),
     }
 }
 
@@ -102,6 +152,12 @@ pub struct GenerateResponse<'a> {
     /// The sum of the generated tokens' log-probabilities.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cumulative_logprob: Option<String>,
+    /// The tokens of the prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub num_input_tokens: Option<String>,
+    /// The tokens generated so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub num_output_tokens: Option<String>,
     /// Only in the last response.
     #[serde(flatten)]
     #[schema(value_type = PerfOutputs)]

@@ -22,6 +22,15 @@ pub(crate) fn within<T: PartialOrd + Display>(
     )
 }
 
+/// Takes in a value that the field `param` gives for a setting which has several spellings. Two values must be equal.
+pub(crate) fn agree<T: PartialEq>(setting: &mut Option<T>, given: Option<T>, param: &str) -> Result<(), ApiError> {
+    let Some(given) = given else { return Ok(()) };
+    let is_consistent = setting.as_ref().is_none_or(|earlier| *earlier == given);
+    require(param, is_consistent, "another field gives this setting a different value; send one")?;
+    *setting = Some(given);
+    Ok(())
+}
+
 pub(crate) fn require_field(param: &str, is_there: bool) -> Result<(), ApiError> {
     if is_there { Ok(()) } else { Err(ApiError::missing(param)) }
 }

@@ -15,7 +15,7 @@ use crate::config::Settings;
 use crate::door::{self, Intake, Listener};
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::model::{self, ModelText};
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, SamplingDefaults};
 use crate::store::Store;
 use crate::telemetry::Telemetry;
 use crate::transfer::Transceiver;
@@ -73,15 +73,9 @@ impl Server {
         if settings.access.api_key.is_some() {
             door::describe_key(&mut openapi);
         }
-        let state = Arc::new(AppState {
-            pipeline,
-            model_name,
-            settings: settings.clone(),
-            intake: Intake::new(settings.limits),
-            openapi,
-            store,
-            lifecycle,
-        });
+        let intake = Intake::new(settings.limits, pipeline.memory());
+        let state =
+            Arc::new(AppState { pipeline, model_name, settings: settings.clone(), intake, openapi, store, lifecycle });
         Ok(Self { listener, router: door::around(routes, &state), state, tasks: registry.tasks.clone() })
     }
 
@@ -150,13 +144,16 @@ async fn load(
     let (name, settings) = (settings.served_model_name.clone().unwrap_or_else(|| model.name.clone()), settings.clone());
     let start = move || {
         let text = ModelText::load(&model, &settings)?;
+        let sampling_defaults = SamplingDefaults::load(&model.folder, &settings)?;
         let executor = backend.start(&model.folder, &settings)?;
         let telemetry = Arc::new(Telemetry::new(&settings, &name, Arc::clone(&executor))?);
         let transceiver = settings
             .transceiver
             .clone()
             .map(|own| Transceiver::new(own, &*executor, Arc::clone(&telemetry), lifecycle));
-        Ok((store, name, Pipeline::new(executor, text, &settings, telemetry, transceiver.transpose()?)?))
+        let mut pipeline = Pipeline::new(executor, text, &settings, telemetry, transceiver.transpose()?)?;
+        pipeline.sampling_defaults = sampling_defaults;
+        Ok((store, name, pipeline))
     };
     tokio::task::spawn_blocking(start).await?
 }

@@ -26,6 +26,13 @@ def test_the_stream_helper_gives_what_a_plain_call_does(claude):
     assert usage.input_tokens + usage.cache_read_input_tokens == count
 
 
+def test_the_model_is_listed_and_retrieved(claude, model):
+    assert [listed.id for listed in claude.models.list()] == [model]
+    assert claude.models.retrieve(model).display_name == model
+    with pytest.raises(anthropic.NotFoundError):
+        claude.models.retrieve("another")
+
+
 def test_a_tool_loop(claude):
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     choice = {"type": "any", "disable_parallel_tool_use": True}

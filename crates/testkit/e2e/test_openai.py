@@ -69,3 +69,16 @@ def test_errors_name_their_field(client, model):
     with pytest.raises(openai.BadRequestError) as error:
         client.completions.create(model=model, prompt="word " * 20_000)
     assert error.value.code == "context_length_exceeded"
+
+
+def test_the_model_is_retrieved_by_its_name(client, model):
+    assert client.models.retrieve(model).id == model
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("org/another")
+
+
+def test_a_bad_word_is_kept_out_of_an_answer_that_wants_it(client, model):
+    reply = client.chat.completions.create(
+        model=model, messages=QUESTION, temperature=0, max_tokens=30, extra_body={"bad_words": ["Paris"]}
+    )
+    assert "capital" in reply.choices[0].message.content and "Paris" not in reply.choices[0].message.content

@@ -18,15 +18,16 @@ async fn bad_fields_are_named_before_any_stream_begins() {
         {"min_tokens": 5, "max_tokens": 4}, {"presence_penalty": 3}, {"frequency_penalty": -3},
         {"repetition_penalty": 0}, {"logit_bias": {"x": 1}}, {"logit_bias": {"1000": 1}}, {"logit_bias": {"1": 101}},
         {"stop": 5}, {"stop_token_ids": [1000]}, {"seed": "a"}, {"cache_salt": ""}, {"priority": 2},
-        {"truncate_prompt_tokens": 0}, {"stream_options": {}, "stream": false}, {"stream": "yes"},
-        {"lora_request": {"lora_name": "a"}}, {"use_beam_search": true}, {"guided_json": {"type": "object"}},
+        {"truncate_prompt_tokens": 0}, {"stream_options": {}, "stream": false}, {"stream": "maybe"},
+        {"lora_request": {"lora_name": "a"}}, {"use_beam_search": true}, {"guided_json": "{"},
         {"response_format": {"type": "structural_tag"}}, {"response_format": {"type": "regex"}},
         {"response_format": {"type": "json_schema", "json_schema": {"name": "n"}}},
-        {"response_format": {"type": "json", "schema": {"type": "array", "uniqueItems": true}}},
-        {"response_format": {"type": "json", "schema": {"type": "wizard"}}},
-        {"response_format": {"type": "json", "schema": {"$ref": "#/nowhere"}}},
-        {"response_format": {"type": "json", "schema": {"$ref": "other.json"}}},
-        {"response_format": {"type": "json", "schema": false}}, {"response_format": {"type": "json", "schema": "x"}},
+        {"response_format": {"type": "json", "strict": true, "schema": {"type": "array", "uniqueItems": true}}},
+        {"response_format": {"type": "json", "strict": true, "schema": {"type": "wizard"}}},
+        {"response_format": {"type": "json", "strict": true, "schema": {"$ref": "#/nowhere"}}},
+        {"response_format": {"type": "json", "strict": true, "schema": {"$ref": "other.json"}}},
+        {"response_format": {"type": "json", "strict": true, "schema": false}},
+        {"response_format": {"type": "json", "strict": true, "schema": "x"}},
         {"response_format": {"type": "regex", "regex": "("}}, {"response_format": {"type": "lark", "lark": "start: x"}},
         {"response_format": {"type": "ebnf", "ebnf": "root ::= x"}}, {"response_format": {"type": "ebnf", "ebnf": "root ::= \"a"}},
     ]);
@@ -48,7 +49,7 @@ async fn bad_fields_are_named_before_any_stream_begins() {
         {"tools": [{"type": "web_search"}]}, {"tools": [{"function": {"name": "a b"}}]},
         {"tools": [{"function": {"name": "f"}}, {"function": {"name": "f"}}]},
         {"tools": [{"function": {"name": "f", "strict": true, "parameters": {"properties": {"a": {"uniqueItems": true}}}}}]},
-        {"tools": [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "wizard"}}}}}], "tool_choice": "required"},
+        {"tools": [{"function": {"name": "f", "strict": true, "parameters": {"properties": {"a": {"type": "wizard"}}}}}], "tool_choice": "required"},
         {"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]},
         {"documents": [{"text": "a"}]}, {"prompt_token_ids": [1000]},
         {"messages": [{"role": "tool", "content": "1"}]}, {"messages": [{"role": "tool", "content": "1", "tool_call_id": "x"}]},
@@ -86,7 +87,9 @@ async fn bad_bodies() {
         ("cut short", br#"{"messages": ["#.into()),
         ("not an object", b"[1]".into()),
         ("not UTF-8", b"{\"messages\": \"\xff\"}".into()),
-        ("half a surrogate pair", br#"{"messages": [{"role": "user", "content": "\ud83e"}]}"#.into()),
+        ("UTF-16", "\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes).collect()),
+        ("UTF-16 with no mark", "{}".encode_utf16().flat_map(u16::to_be_bytes).collect()),
+        ("UTF-32", "\u{feff}{}".chars().map(u32::from).flat_map(u32::to_le_bytes).collect()),
         ("deep", deep.into()),
         ("too long", saying("word ".repeat(100))),
         ("far too long", saying("a".repeat(3 << 20))),
@@ -103,7 +106,7 @@ async fn bad_bodies() {
 async fn no_mix_of_odd_values_fails_the_server() {
     let server = llama(&["--max-seq-len", "48"]).await;
     let schemas = server.get("/openapi.json").await.1["components"]["schemas"].take();
-    let names = ["GenerationOptions", "CompletionFields", "ChatFields", "ChatPrompt"];
+    let names = ["GenerationOptions", "CompletionFields", "ChatFields", "ChatTurns", "ConversationOptions"];
     let fields: Vec<&String> =
         names.iter().flat_map(|name| schemas[name]["properties"].as_object().unwrap().keys()).collect();
     let values = json!([

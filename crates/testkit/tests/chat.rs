@@ -100,8 +100,8 @@ async fn unknown_fields_headers_and_queries_are_ignored_and_null_is_absent() {
     server.ok(CHAT, &chat(json!({"seed": 1}))).await;
 
     let document = server.get("/openapi.json").await.1;
-    let schemas =
-        ["ChatPrompt", "ChatFields", "GenerationOptions"].map(|name| &document["components"]["schemas"][name]);
+    let schemas = ["ChatTurns", "ConversationOptions", "ChatFields", "GenerationOptions"]
+        .map(|name| &document["components"]["schemas"][name]);
     let mut body = json!({"future_field": {"a": 1}, "user": "me", "lora_request": null, "tools": []});
     for field in schemas.iter().flat_map(|schema| schema["properties"].as_object().unwrap().keys()) {
         body.as_object_mut().unwrap().entry(field).or_insert(Value::Null);

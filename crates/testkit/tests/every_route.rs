@@ -52,8 +52,9 @@ fn not_generating() -> Vec<Row> {
     gets.split(' ').map(|path| Row { path, body: None }).chain(posts).collect()
 }
 
-/// These act on what is stored, and have tests of their own.
-const BY_ID: [(&str, &str); 9] = [
+/// These act on what an id names, and have tests of their own.
+const BY_ID: [(&str, &str); 10] = [
+    ("/v1/models/{id}", "GET"),
     ("/_internal/kv/{id}", "POST"),
     ("/v1/responses/{id}", "GET"),
     ("/v1/responses/{id}", "DELETE"),

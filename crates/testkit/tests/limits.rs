@@ -25,7 +25,10 @@ async fn each_holds_at_its_setting_and_names_itself_past_it() {
     let turns = |count| vec![json!({"role": "user", "content": "a"}); count];
     let schema = |bytes: usize| json!({"type": "json", "schema": {"type": "object", "description": "a".repeat(bytes)}});
     let long_tokens = |bytes: usize| "<|endoftext|>".chars().cycle().take(bytes).collect::<String>();
-    let cases: [(&str, [usize; 2], Sized); 19] = [
+    let cases: [(&str, [usize; 2], Sized); 22] = [
+        ("max_prompt_mib: 1", [80_659, 80_660], ("/detokenize", &|n| json!({"tokens": vec![997; n]}))),
+        ("max_body_mib: 1", [10, 11], (COMPLETIONS, &|n| json!({"prompt": vec![997; 8000], "echo": true, "n": n}))),
+        ("max_stop_strings: 2", [2048, 2049], (CHAT, &|n| chat(json!({"bad_words": ["a".repeat(n)]})))),
         ("max_body_mib: 1", [(1 << 20) - 50, 1 << 20], (COMPLETIONS, &|n| completion(json!({"x": "a".repeat(n)})))),
         ("max_json_depth: 9", [9, 10], (COMPLETIONS, &|n| completion(json!({"x": nested(n)})))),
         ("max_json_values: 50", [47, 48], (COMPLETIONS, &|n| completion(json!({"x": vec![",,"; n]})))),

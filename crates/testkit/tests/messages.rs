@@ -141,6 +141,15 @@ async fn stops_choices_formats_and_budgets_are_honoured() {
 }
 
 #[tokio::test]
+async fn an_empty_last_message_of_the_assistants_starts_nothing() {
+    let (server, fake) = saying("ok").await;
+    let messages = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": ""}]);
+    server.ok(MESSAGES, &asking(json!({"messages": messages}))).await;
+    server.ok(MESSAGES, &asking(json!({}))).await;
+    assert_eq!(fake.requests()[0].prompt, fake.requests()[1].prompt);
+}
+
+#[tokio::test]
 async fn errors_have_anthropics_shape() {
     let (server, _) = TestServer::fake(&["--max-seq-len", "100"]).await;
     let user = |content: Value| json!({"messages": [{"role": "user", "content": content}]});
@@ -148,7 +157,7 @@ async fn errors_have_anthropics_shape() {
     for extra in [
         json!({"max_tokens": null}),
         json!({"messages": []}),
-        json!({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]}),
+        json!({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a"}]}]}),
         user(json!(1)),
         user(json!([{"type": "text"}])),
         user(json!([{"type": "tool_result", "tool_use_id": "1"}])),

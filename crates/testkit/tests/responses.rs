@@ -4,7 +4,7 @@ use hilt_serve::Registry;
 use hilt_testkit::{Step, TestServer, settings};
 use serde_json::{Value, json};
 
-use crate::support::{RESPONSES, last_prompt, raw_stream, saying, snapshot, with};
+use crate::support::{RESPONSES, allows, last_prompt, raw_stream, saying, snapshot, with};
 
 pub(crate) fn asking(extra: Value) -> Value {
     with(json!({"input": "Hi", "store": false}), extra)
@@ -120,15 +120,49 @@ async fn formats_choices_and_scores_reach_the_executor() {
 
     let namespace = |name| json!({"type": "namespace", "name": name, "tools": [{"type": "function", "name": "ping"}]});
     let one = json!({"type": "allowed_tools", "mode": "auto", "tools": [{"name": "ping", "namespace": "net"}]});
-    server.ok(RESPONSES, &asking(json!({"tools": [namespace("net"), namespace("disk")], "tool_choice": one}))).await;
-    let prompt = last_prompt(&server, &fake).await;
-    assert!(prompt.contains("net.ping") && !prompt.contains("disk.ping"), "{prompt}");
+    let body = asking(json!({"tools": [namespace("net"), namespace("disk")], "tool_choice": one}));
+    for (name, is_allowed) in [("net.ping", true), ("disk.ping", false)] {
+        let call = format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{}}}}\n</tool_call>");
+        assert_eq!(allows(&server, &fake, &body, &call).await, is_allowed);
+        // The prompt still has every tool, so that it stays cached.
+        assert!(last_prompt(&server, &fake).await.contains(name));
+    }
     let refusal = server.post(RESPONSES, &asking(json!({"text": {"format": {"type": "regex"}}}))).await.1;
     assert_eq!(refusal["error"]["param"], "text.format.regex");
 
     fake.script([Step::Emit(vec![40, 41]), Step::Eos]);
     let scores = output(&server, &asking(json!({"top_logprobs": 2}))).await[0]["content"][0]["logprobs"].take();
     assert_eq!((scores.as_array().unwrap().len(), scores[1]["top_logprobs"].as_array().unwrap().len()), (2, 2));
+}
+
+#[tokio::test]
+async fn truncation_keeps_the_instructions_and_as_many_late_turns_as_leave_room_for_the_reply() {
+    let (server, fake) = TestServer::fake(&["--max-seq-len", "200"]).await;
+    let turn = |number: usize| {
+        [json!({"role": "user", "content": format!("Q{number}.")}), json!({"role": "assistant", "content": "Yes"})]
+    };
+    let body = |turns: std::ops::Range<usize>, truncation: &str| {
+        let mut input: Vec<Value> = turns.flat_map(turn).collect();
+        input.pop();
+        asking(json!({"input": input, "instructions": "Rules", "truncation": truncation, "max_output_tokens": 30}))
+    };
+    let prompt_of = async |body: Value| {
+        let is_served = server.post(RESPONSES, &body).await.0 == 200;
+        is_served.then(|| fake.requests().pop().unwrap().prompt)
+    };
+    let mut longest_with_room = None;
+    for first in (0..40).rev() {
+        let Some(whole) = prompt_of(body(first..40, "disabled")).await else { break };
+        assert_eq!(prompt_of(body(first..40, "auto")).await.unwrap(), whole);
+        if whole.len() < 200 - 30 {
+            longest_with_room = Some(whole);
+        }
+    }
+    assert_eq!(prompt_of(body(0..40, "disabled")).await, None);
+    assert_eq!(prompt_of(body(0..40, "auto")).await.unwrap(), longest_with_room.unwrap());
+
+    let one_long_turn = asking(json!({"input": "word ".repeat(300), "truncation": "auto"}));
+    assert_eq!(server.post(RESPONSES, &one_long_turn).await.1["error"]["code"], "context_length_exceeded");
 }
 
 #[tokio::test]

@@ -83,6 +83,25 @@ async fn the_served_name_is_in_replies_and_a_request_may_name_any_model() {
     assert_eq!(server.ok(CHAT, &chat(json!({"model": "gpt-4o", "max_tokens": 1}))).await["model"], "mine");
 }
 
+#[tokio::test]
+async fn the_model_is_retrieved_by_its_name_in_either_apis_shape() {
+    let (server, _) = TestServer::fake(&["--served-model-name", "org/my model"]).await;
+    let as_anthropic = async |path: &str| {
+        server.send(server.request(reqwest::Method::GET, path).header("anthropic-version", "2023-06-01")).await
+    };
+    for path in ["/v1/models/org/my%20model", "/v1/models/org%2Fmy%20model"] {
+        let (status, model) = server.get(path).await;
+        assert_eq!((status, &model["id"], &model["object"]), (200, &json!("org/my model"), &json!("model")));
+        assert_eq!(as_anthropic(path).await.1["display_name"], "org/my model");
+    }
+    for path in ["/v1/models/org", "/v1/models/%FF"] {
+        let (status, reply) = server.get(path).await;
+        assert_eq!((status, &reply["error"]["param"]), (404, &json!("model")));
+        assert_eq!(as_anthropic(path).await.1["error"]["type"], "not_found_error");
+    }
+    assert_eq!(as_anthropic("/v1/models").await.1["last_id"], "org/my model");
+}
+
 /// Continue a text in capitals.
 #[utoipa::path(post, path = "/shout", request_body = String, responses((status = 200, body = String)))]
 async fn shout(State(state): State<Arc<AppState>>, text: String) -> Result<String, OpenAiError> {

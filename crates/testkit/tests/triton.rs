@@ -109,7 +109,8 @@ async fn metadata_under_a_name_with_a_slash() {
     assert_eq!((wrong.status().as_u16(), wrong.headers()["allow"].as_bytes()), (405, &b"POST"[..]));
 
     // The outputs that it declares are those that it can give.
-    let asks = ["perf_metrics", "finish_reason", "stop_reason", "cumulative_logprob"];
+    let asks =
+        ["perf_metrics", "finish_reason", "stop_reason", "cumulative_logprob", "num_input_tokens", "num_output_tokens"];
     let asks: serde_json::Map<_, _> = asks.map(|name| (format!("return_{name}"), true.into())).into_iter().collect();
     let reply = server.ok(GENERATE, &json!({"text_input": "a", "parameters": asks})).await;
     let outputs = server.get("/v2/models/tensorrt_llm/config").await.1["output"].take();

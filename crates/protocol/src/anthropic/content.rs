@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
+use super::OutputConfig;
 use crate::ApiError;
 use crate::conversation::{Message, Role, ToolCall};
 use crate::json::read_at;
@@ -18,10 +19,23 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 pub struct InputMessage {
     /// Who speaks.
     pub role: Speaker,
-    /// A string, or `text`, `thinking`, `tool_use` and `tool_result` blocks. Images and documents become a note that
-    /// they were left out, and other blocks are skipped.
-    #[schema(value_type = Object)]
-    pub content: Value,
+    /// A string, or `text`, `thinking`, `tool_use` and `tool_result` blocks. Documents and search results in plain text
+    /// are read. Images and other documents become a note that they were left out, and other blocks are skipped.
+    #[schema(value_type = Option<Object>)]
+    pub content: Option<Value>,
+    /// Until when a system message is shown to the model. Default `never`.
+    pub clear_at: Option<ClearAt>,
+    /// A system message's `effort` holds from there on, in place of the request's.
+    pub output_config: Option<OutputConfig>,
+}
+
+/// When a system message stops being shown to the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum ClearAt {
+    NextUserMessage,
+    Never,
 }
 
 /// Who speaks.
@@ -51,14 +65,28 @@ enum Block {
     ToolResult {
         tool_use_id: String,
         content: Option<Value>,
-        is_error: Option<bool>,
+        is_error: Option<Value>,
+        status: Option<String>,
     },
     ToolReference {
         tool_name: String,
     },
     Image,
-    #[serde(alias = "search_result")]
-    Document,
+    Document {
+        source: Option<Value>,
+        title: Option<String>,
+        context: Option<String>,
+    },
+    SearchResult {
+        source: Option<String>,
+        title: Option<String>,
+        content: Option<Value>,
+    },
+    /// A summary that stands for earlier messages.
+    Compaction {
+        content: Option<String>,
+        tool_changes: Option<Vec<Value>>,
+    },
     #[serde(other)]
     Other,
 }
@@ -69,10 +97,32 @@ impl Block {
             Self::Text { text } => Some(text.clone()),
             Self::ToolReference { tool_name } => Some(format!("The tool `{tool_name}` can be called.")),
             Self::Image => Some(left_out("An image")),
-            Self::Document => Some(left_out("A document")),
+            Self::Document { source, title, context } => {
+                let text = source.as_ref().and_then(|source| match source["type"].as_str() {
+                    Some("text") => source["data"].as_str().map(Into::into),
+                    Some("content") => Some(plain_text(&source["content"])),
+                    _ => None,
+                });
+                Some(lines([title, context, &Some(text.unwrap_or_else(|| left_out("A document")))]))
+            }
+            Self::SearchResult { source, title, content } => {
+                Some(lines([title, source, &content.as_ref().map(plain_text)]))
+            }
+            Self::Compaction { content, .. } => content.clone(),
             _ => None,
         }
     }
+}
+
+/// The text of a string, or of the blocks inside a document or a search result.
+fn plain_text(content: &Value) -> String {
+    let Some(blocks) = content.as_array() else { return content.as_str().unwrap_or_default().into() };
+    let texts = blocks.iter().map(|block| block["text"].as_str().map_or_else(|| left_out("An image"), Into::into));
+    texts.collect::<Vec<_>>().join("\n")
+}
+
+fn lines(texts: [&Option<String>; 3]) -> String {
+    texts.into_iter().filter_map(Option::as_deref).collect::<Vec<_>>().join("\n")
 }
 
 fn blocks(content: &Value, path: &str) -> Result<Vec<Block>, ApiError> {
@@ -93,7 +143,16 @@ pub(super) fn lower(system: Option<&Value>, messages: &[InputMessage]) -> Result
         }
     }
     let leading = messages.iter().take_while(|message| message.role == Speaker::System).count();
+    let last_user = messages.iter().rposition(|message| message.role == Speaker::User);
     for (index, message) in messages.iter().enumerate() {
+        let path = format!("messages[{index}].content");
+        let is_cleared = message.clear_at == Some(ClearAt::NextUserMessage) && last_user > Some(index);
+        let content = match &message.content {
+            Some(_) if is_cleared && message.role == Speaker::System => continue,
+            Some(content) => content,
+            None if message.output_config.is_some() => continue,
+            None => return Err(ApiError::missing(&path)),
+        };
         // A later system entry stays in its place, for the prefix cache's sake, but as part of the user's turn: a
         // prompt that ends on a system turn derails tool calls.
         let role = match message.role {
@@ -101,7 +160,7 @@ pub(super) fn lower(system: Option<&Value>, messages: &[InputMessage]) -> Result
             Speaker::System | Speaker::User => Role::User,
             Speaker::Assistant => Role::Assistant,
         };
-        lower_blocks(role, &message.content, &format!("messages[{index}].content"), &mut turns)?;
+        lower_blocks(role, content, &path, &mut turns)?;
     }
     Ok(turns.messages)
 }
@@ -116,13 +175,21 @@ fn lower_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> R
                 require(&path, role == Role::Assistant, "only the assistant calls tools")?;
                 turns.call(ToolCall { id, name, arguments: input.map_or("{}".into(), |input| input.to_string()) });
             }
-            Block::ToolResult { tool_use_id, content, is_error } => {
+            Block::ToolResult { tool_use_id, content, is_error, status } => {
                 require(&path, role == Role::User, "only the user gives a tool's result")?;
                 let inner = content.map(|content| blocks(&content, &format!("{path}.content"))).transpose()?;
                 let text = inner.iter().flatten().filter_map(Block::text).collect::<Vec<_>>().join("\n");
-                let text = if is_error == Some(true) { format!("Error: {text}") } else { text };
+                let is_error = is_error.map(|given| read_at(&format!("{path}.is_error"), &given)).transpose()?;
+                let has_failed = is_error == Some(true) || status.as_deref() == Some("failed");
+                let text = if has_failed { format!("Error: {text}") } else { text };
                 turns.answer(tool_use_id, text, &format!("{path}.tool_use_id"))?;
                 has_results = true;
+            }
+            Block::Compaction { tool_changes: Some(changes), .. } if !changes.is_empty() => {
+                return Err(ApiError::invalid(
+                    &format!("{path}.tool_changes"),
+                    "send the current tools in `tools` instead",
+                ));
             }
             block => texts.extend(block.text()),
         }

@@ -2,6 +2,7 @@
 
 pub mod batches;
 mod content;
+mod models;
 mod reply;
 
 use serde::Deserialize;
@@ -9,13 +10,17 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 pub use self::content::{InputMessage, Speaker};
+pub use self::models::{ModelInfo, ModelPage};
 pub use self::reply::{AnthropicErrorBody, ContentBlock, Message, MessageStopReason, MessageUsage, TokenCount};
-use crate::ApiError;
 use crate::conversation::{Conversation, ReasoningEffort, ResponseFormat, Role};
+use crate::fields::{Api, refuse_unread};
 use crate::json::{Body, FromBody};
-use crate::openai::tools::{ChatToolChoice, FunctionDefinition, FunctionName, ToolList, ToolMode, lower_choice};
-use crate::openai::{GenerationOptions, Stop};
-use crate::validate::require_field;
+use crate::openai::tools::{
+    ChatToolChoice, FunctionDefinition, FunctionName, ToolList, ToolMode, is_called_directly, lower_choice,
+};
+use crate::openai::{GenerationOptions, RequestedFormat};
+use crate::validate::{agree, require, require_field};
+use crate::{ApiError, ConversationOptions};
 
 /// A request for the assistant's next turn.
 #[derive(Debug, Deserialize, ToSchema)]
@@ -23,7 +28,7 @@ pub struct MessageRequest {
     /// The fields that decide the prompt.
     #[serde(flatten)]
     pub prompt: MessagePrompt,
-    /// The fields shared with OpenAI's routes. `max_tokens` is required, and `stop` is called `stop_sequences`.
+    /// The fields shared with every route. `max_tokens` is required, and `stop` is also called `stop_sequences`.
     #[serde(flatten)]
     pub options: GenerationOptions,
 }
@@ -31,6 +36,17 @@ pub struct MessageRequest {
 /// The request fields that decide a prompt, which are all that `count_tokens` reads.
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct MessagePrompt {
+    /// The fields of this API alone.
+    #[serde(flatten)]
+    pub fields: MessageFields,
+    /// The fields shared with chat and Responses.
+    #[serde(flatten)]
+    pub options: ConversationOptions,
+}
+
+/// The fields of a prompt that only Messages has.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct MessageFields {
     /// The conversation so far. If it ends with the assistant, the reply continues that message.
     pub messages: Vec<InputMessage>,
     /// A string, or text blocks.
@@ -40,8 +56,6 @@ pub struct MessagePrompt {
     pub tools: Option<Vec<MessageTool>>,
     /// Default `auto`.
     pub tool_choice: Option<MessageToolChoice>,
-    /// Whether, and how long, to think.
-    pub thinking: Option<Thinking>,
     /// The effort and the form of the reply.
     pub output_config: Option<OutputConfig>,
     /// The older place of `output_config.format`.
@@ -62,6 +76,11 @@ pub struct MessageTool {
     pub input_schema: Option<Map<String, Value>>,
     /// Whether every call must match the schema.
     pub strict: Option<bool>,
+    /// Inputs to show the model, after the description.
+    #[schema(value_type = Option<Vec<Object>>)]
+    pub input_examples: Option<Vec<Value>>,
+    /// A tool is skipped unless `direct` is among them.
+    pub allowed_callers: Option<Vec<String>>,
 }
 
 /// Whether the assistant may or must call tools.
@@ -86,15 +105,6 @@ pub enum ChoiceType {
     Tool,
 }
 
-/// Whether, and how long, to think. A model that cannot ignores it.
-#[derive(Debug, Deserialize, ToSchema)]
-pub struct Thinking {
-    /// `disabled`, or anything else for on.
-    pub r#type: String,
-    /// After this many tokens of reasoning, the model is made to answer.
-    pub budget_tokens: Option<usize>,
-}
-
 /// The effort and the form of the reply.
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct OutputConfig {
@@ -117,79 +127,111 @@ pub enum OutputFormat {
 }
 
 #[derive(Deserialize)]
-struct StopSequences {
-    stop_sequences: Option<Stop>,
+struct Resumption {
+    r#type: String,
+}
+
+impl OutputFormat {
+    /// Anthropic promises that the text conforms, so a schema that cannot be wholly enforced is refused.
+    fn lower(self, param: &'static str) -> RequestedFormat {
+        let Self::JsonSchema { schema } = self;
+        let format = ResponseFormat::JsonSchema { name: None, description: None, schema };
+        RequestedFormat { format, is_strict: true, param }
+    }
 }
 
 impl FromBody for MessagePrompt {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
-        body.refuse(&[("mcp_servers", "there are no hosted tools")])?;
-        body.read()
+        let mut fields: MessageFields = body.read()?;
+        refuse_unread(body, Api::Messages)?;
+        let mut options = ConversationOptions::from_body(body)?;
+        options.add_format(fields.output_format.take().map(|format| format.lower("output_format")))?;
+        if let Some(OutputConfig { effort, format }) = fields.output_config.take() {
+            agree(&mut options.reasoning_effort, effort, "output_config.effort")?;
+            options.add_format(format.map(|format| format.lower("output_config.format")))?;
+        }
+        let allows_several =
+            fields.tool_choice.as_ref().and_then(|choice| choice.disable_parallel_tool_use.map(|off| !off));
+        agree(&mut options.parallel_tool_calls, allows_several, "tool_choice.disable_parallel_tool_use")?;
+        Ok(Self { fields, options })
     }
 }
 
 impl FromBody for MessageRequest {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
-        let (prompt, mut options) = (MessagePrompt::from_body(body)?, GenerationOptions::from_body(body)?);
-        options.stop = body.read::<StopSequences>()?.stop_sequences;
+        let prompt = MessagePrompt::from_body(body)?;
+        let options = GenerationOptions::for_conversation(body, prompt.options.format.as_ref())?;
         options.validate_single()?;
         require_field("max_tokens", options.max_tokens.is_some())?;
+        let resumes = body.field::<Resumption>("resumption")?.is_some_and(|given| given.r#type != "disabled");
+        require("resumption", !resumes, "send the unfinished reply as the last message to continue it")?;
         Ok(Self { prompt, options })
-    }
-}
-
-impl MessagePrompt {
-    /// The most tokens of reasoning. Not every format can be told not to think, but any can be stopped.
-    pub fn thinking_budget(&self) -> Option<usize> {
-        self.thinking.as_ref().and_then(|thinking| if thinking.is_on() { thinking.budget_tokens } else { Some(0) })
-    }
-}
-
-impl Thinking {
-    fn is_on(&self) -> bool {
-        self.r#type != "disabled"
     }
 }
 
 impl TryFrom<MessagePrompt> for Conversation {
     type Error = ApiError;
 
-    fn try_from(prompt: MessagePrompt) -> Result<Self, ApiError> {
-        let mut conversation = Self::new(content::lower(prompt.system.as_ref(), &prompt.messages)?);
-        conversation.continue_final_message =
-            conversation.messages.last().is_some_and(|last| last.role == Role::Assistant);
+    fn try_from(MessagePrompt { fields, mut options }: MessagePrompt) -> Result<Self, ApiError> {
+        let mut conversation = Self::new(content::lower(fields.system.as_ref(), &fields.messages)?);
         let mut list = ToolList::default();
-        for (index, tool) in prompt.tools.into_iter().flatten().enumerate() {
-            let (MessageTool { r#type, name, description, input_schema, strict }, path) =
-                (tool, format!("tools[{index}]"));
-            if r#type.is_none_or(|kind| kind == "custom") {
-                let name = name.ok_or_else(|| ApiError::missing(&format!("{path}.name")))?;
-                let function = FunctionDefinition { name, description, parameters: input_schema, strict };
+        for (index, tool) in fields.tools.into_iter().flatten().enumerate() {
+            let path = format!("tools[{index}]");
+            if let Some(function) = tool.lower(&path)? {
                 list.add(function.into(), &path, "input_schema")?;
             }
         }
         conversation.tools = list.tools;
-        if let Some(MessageToolChoice { r#type, name, disable_parallel_tool_use }) = prompt.tool_choice {
-            let choice = match r#type {
-                ChoiceType::None => ChatToolChoice::Mode(ToolMode::None),
-                ChoiceType::Auto => ChatToolChoice::Mode(ToolMode::Auto),
-                ChoiceType::Any => ChatToolChoice::Mode(ToolMode::Required),
-                ChoiceType::Tool => {
-                    let name = name.ok_or_else(|| ApiError::missing("tool_choice.name"))?;
-                    ChatToolChoice::Named { function: FunctionName { name } }
-                }
-            };
-            conversation.tool_choice = lower_choice(Some(choice), &conversation.tools)?;
-            conversation.parallel_tool_calls = disable_parallel_tool_use != Some(true);
+        lower_choice(fields.tool_choice.map(MessageToolChoice::lower).transpose()?, &mut conversation)?;
+
+        if options.continue_final_message.is_none() {
+            options.continue_final_message = Some(ends_with_prefill(&mut conversation)?);
         }
-        let (effort, format) = prompt.output_config.map_or((None, None), |config| (config.effort, config.format));
-        conversation.reasoning_effort = effort;
-        conversation.response_format = format.or(prompt.output_format).map(|OutputFormat::JsonSchema { schema }| {
-            ResponseFormat::JsonSchema { name: None, description: None, schema }
-        });
-        conversation
-            .template_kwargs
-            .extend(prompt.thinking.map(|thinking| ("enable_thinking".into(), thinking.is_on().into())));
+        let latest_effort = fields.messages.iter().rev().find_map(|message| message.output_config.as_ref()?.effort);
+        options.reasoning_effort = latest_effort.or(options.reasoning_effort);
+        options.apply_to(&mut conversation)?;
         Ok(conversation)
+    }
+}
+
+/// Whether the last message is the start of the reply. An empty one starts nothing, and is removed.
+fn ends_with_prefill(conversation: &mut Conversation) -> Result<bool, ApiError> {
+    let Some(last) = conversation.messages.last().filter(|last| last.role == Role::Assistant) else { return Ok(false) };
+    require("messages", last.tool_calls.is_empty(), "the last message calls tools; send their `tool_result` blocks")?;
+    let is_empty = last.content.is_empty() && last.reasoning.is_none();
+    if is_empty {
+        conversation.messages.pop();
+    }
+    Ok(!is_empty)
+}
+
+impl MessageTool {
+    /// `None` for a tool that is skipped.
+    fn lower(self, path: &str) -> Result<Option<FunctionDefinition>, ApiError> {
+        if self.r#type.is_some_and(|kind| kind != "custom") || !is_called_directly(self.allowed_callers.as_deref()) {
+            return Ok(None);
+        }
+        let name = self.name.ok_or_else(|| ApiError::missing(&format!("{path}.name")))?;
+        let mut description = self.description;
+        for example in self.input_examples.into_iter().flatten() {
+            let text = description.get_or_insert_default();
+            *text += if text.is_empty() { "" } else { "\n" };
+            *text += &format!("Example input: {example}");
+        }
+        Ok(Some(FunctionDefinition { name, description, parameters: self.input_schema, strict: self.strict }))
+    }
+}
+
+impl MessageToolChoice {
+    fn lower(self) -> Result<ChatToolChoice, ApiError> {
+        Ok(match self.r#type {
+            ChoiceType::None => ChatToolChoice::Mode(ToolMode::None),
+            ChoiceType::Auto => ChatToolChoice::Mode(ToolMode::Auto),
+            ChoiceType::Any => ChatToolChoice::Mode(ToolMode::Required),
+            ChoiceType::Tool => {
+                let name = self.name.ok_or_else(|| ApiError::missing("tool_choice.name"))?;
+                ChatToolChoice::Named { function: FunctionName { name } }
+            }
+        })
     }
 }

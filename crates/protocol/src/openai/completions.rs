@@ -2,19 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::{FinishReason, FormatSpec, GenerationOptions, MAX_TOP_LOGPROBS, SpeculativeDecoding, StopReason};
+use super::{FinishReason, GenerationOptions, MAX_TOP_LOGPROBS, SpeculativeDecoding, StopReason};
 use crate::ApiError;
-use crate::json::{Body, FromBody};
+use crate::fields::{Api, refuse_unread};
+use crate::json::{Body, FromBody, read_text};
 use crate::validate::within;
-
-const UNSUPPORTED: &[(&str, &str)] = &[
-    ("suffix", "filling in the middle is not supported"),
-    ("return_context_logits", "use `echo` with `logprobs` instead"),
-    ("thinking_token_budget", "a raw prompt's reasoning cannot be told from its answer; use chat"),
-];
 
 /// A request to continue raw prompts.
 #[derive(Debug, Deserialize, ToSchema)]
@@ -22,7 +19,7 @@ pub struct CompletionRequest {
     /// The fields of this route alone.
     #[serde(flatten)]
     pub fields: CompletionFields,
-    /// The fields shared with chat.
+    /// The fields shared with every route.
     #[serde(flatten)]
     pub options: GenerationOptions,
 }
@@ -40,13 +37,11 @@ pub struct CompletionFields {
     pub add_special_tokens: Option<bool>,
     /// If false, choices have `token_ids` and no text.
     pub detokenize: Option<bool>,
-    /// What the text must match.
-    pub response_format: Option<FormatSpec>,
 }
 
 /// One prompt or several, as text or as token ids.
-#[derive(Debug, Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+#[derive(Debug, Serialize, ToSchema)]
+#[serde(untagged)]
 pub enum Prompts {
     /// One text.
     Text(String),
@@ -58,13 +53,42 @@ pub enum Prompts {
     TokenLists(Vec<Vec<u32>>),
 }
 
+/// Unlike the derived one, this takes `1.0` for a token id, and makes no copy of a long list on the way.
+impl<'de> Deserialize<'de> for Prompts {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        let raw = Box::<RawValue>::deserialize(source)?;
+        let json = raw.get();
+        let first_item = json.strip_prefix('[').map(str::trim_start);
+        let prompts = match first_item.and_then(|item| item.chars().next()) {
+            None => read_text("", json).map(Self::Text),
+            Some('"') => read_text("", json).map(Self::Texts),
+            Some('[') => read_text("", json).map(Self::TokenLists),
+            Some(_) => read_text("", json).map(Self::Tokens),
+        };
+        prompts.map_err(|_| D::Error::custom("expected a string, a list of token ids, or a list of either"))
+    }
+}
+
+impl Prompts {
+    /// How many prompts there are.
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Text(_) | Self::Tokens(_) => 1,
+            Self::Texts(texts) => texts.len(),
+            Self::TokenLists(lists) => lists.len(),
+        }
+    }
+}
+
 impl FromBody for CompletionRequest {
+    /// Where there are many values, they are token ids.
+    const BYTES_PER_VALUE: usize = 16;
+
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
-        body.refuse(UNSUPPORTED)?;
-        let request = Self { fields: body.read()?, options: GenerationOptions::from_body(body)? };
-        within("logprobs", request.fields.logprobs, 0..=MAX_TOP_LOGPROBS)?;
-        request.options.validate_lengths()?;
-        Ok(request)
+        let fields: CompletionFields = body.read()?;
+        refuse_unread(body, Api::Completions)?;
+        within("logprobs", fields.logprobs, 0..=MAX_TOP_LOGPROBS)?;
+        Ok(Self { fields, options: GenerationOptions::from_body(body)? })
     }
 }
 

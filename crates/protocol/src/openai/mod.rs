@@ -11,11 +11,12 @@ mod options;
 mod reply;
 #[doc(hidden)]
 pub mod responses;
+mod spellings;
 #[doc(hidden)]
 pub mod tools;
 
 #[doc(hidden)]
-pub use format::{FormatSpec, FormatType};
+pub use format::{FormatSpec, FormatType, RequestedFormat};
 pub use options::{GenerationOptions, Stop, StreamOptions};
 #[doc(hidden)]
 pub use reply::{

@@ -1,13 +1,13 @@
-//! The request fields that chat and completions share.
+//! The request fields that every generating route shares.
 
 use std::collections::BTreeMap;
 
-use serde::de::Error;
-use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::handoff::{DisaggregatedParams, KvTransferParams};
+use super::{FormatSpec, RequestedFormat};
+use crate::fields::refuse_unsupported_sampling;
 use crate::json::{Body, FromBody};
 use crate::validate::{require, within};
 use crate::{ApiError, ErrorKind};
@@ -15,20 +15,6 @@ use crate::{ApiError, ErrorKind};
 /// Each choice gets a copy of these.
 const MAX_STOP_TOKENS: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
-
-/// Fields that would change the output, and so must not be ignored.
-const UNSUPPORTED: &[(&str, &str)] = &[
-    ("lora_request", "LoRA adapters are not supported"),
-    ("use_beam_search", "beam search is not supported"),
-    ("watermarking", "watermarking is not supported"),
-    ("top_p_min", "a decaying top_p is not supported"),
-    ("prompt_ignore_length", "penalties cannot skip part of the prompt"),
-    ("guided_json", "use `response_format` instead"),
-    ("guided_regex", "use `response_format` instead"),
-    ("guided_choice", "use `response_format` instead"),
-    ("guided_grammar", "use `response_format` instead"),
-    ("structured_outputs", "use `response_format` instead"),
-];
 
 /// How to sample, when to stop, and how to reply.
 #[derive(Debug, Default, Deserialize, ToSchema)]
@@ -47,12 +33,11 @@ pub struct GenerationOptions {
     pub best_of: Option<usize>,
     /// Makes sampling repeatable.
     #[schema(value_type = Option<i64>)]
-    #[serde(default, deserialize_with = "seed")]
     pub seed: Option<i128>,
-    /// 0 is greedy. Default 1.
+    /// 0 is greedy. Default: the model's, or 1.
     #[schema(minimum = 0)]
     pub temperature: Option<f32>,
-    /// Keeps the fewest tokens that reach this share of the probability. Default 1.
+    /// Keeps the fewest tokens that reach this share of the probability. Default: the model's, or 1.
     #[schema(minimum = 0, maximum = 1)]
     pub top_p: Option<f32>,
     /// Keeps this many tokens. 0 and -1 keep all.
@@ -77,6 +62,20 @@ pub struct GenerationOptions {
     pub stop: Option<Stop>,
     /// Tokens that end the output.
     pub stop_token_ids: Option<Vec<u32>>,
+    /// Text that the output must not contain.
+    pub bad_words: Option<Stop>,
+    /// The only tokens that the output may have.
+    pub allowed_token_ids: Option<Vec<u32>>,
+    /// What the text must match.
+    response_format: Option<FormatSpec>,
+    /// What that field and its other spellings come to.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub format: Option<RequestedFormat>,
+    /// Whether the reply has the model's reasoning. Default true.
+    pub include_reasoning: Option<bool>,
+    /// Only `["text"]`.
+    modalities: Option<Vec<String>>,
     /// Whether the output keeps the stop string or token that ended it.
     pub include_stop_str_in_output: Option<bool>,
     /// Whether to carry on past the model's end-of-sequence tokens.
@@ -99,9 +98,17 @@ pub struct GenerationOptions {
     pub disaggregated_params: Option<DisaggregatedParams>,
     /// The same as vLLM spells it. A context worker's reply has this field too.
     pub kv_transfer_params: Option<KvTransferParams>,
+    /// Whether a conversation that does not fit the context loses its oldest turns.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub truncates_history: bool,
+    /// Fields that the request gave under another name, and that name.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub spellings: Vec<(&'static str, &'static str)>,
 }
 
-/// One stop string, or several.
+/// One string, or several.
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
 pub enum Stop {
@@ -121,21 +128,25 @@ pub struct StreamOptions {
     pub continuous_usage_stats: Option<bool>,
 }
 
-/// Clients send both signed and unsigned ones.
-fn seed<'de, D: Deserializer<'de>>(source: D) -> Result<Option<i128>, D::Error> {
-    let Some(given) = Option::<Value>::deserialize(source)? else { return Ok(None) };
-    let text = given.to_string();
-    let digits = text.trim_matches('"').trim_end_matches(".0");
-    digits.parse().map(Some).map_err(|_| D::Error::custom("expected a whole number of 64 bits"))
+impl Stop {
+    /// The strings, without empty ones, which clients send to mean none.
+    pub fn strings(&self) -> impl Iterator<Item = &String> {
+        let strings = match self {
+            Self::One(string) => std::slice::from_ref(string),
+            Self::Many(strings) => strings.as_slice(),
+        };
+        strings.iter().filter(|string| !string.is_empty())
+    }
 }
 
 impl FromBody for GenerationOptions {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
-        body.refuse(UNSUPPORTED)?;
-        let options: Self = body.read()?;
-        options.validate_sampling()?;
-        options.validate_reply()?;
-        options.validate_handoff()?;
+        refuse_unsupported_sampling(body)?;
+        let mut options: Self = body.read()?;
+        options.read_other_spellings(body)?;
+        options.format = RequestedFormat::read(options.response_format.take(), body)?;
+        options.spellings.extend(options.format.as_ref().map(|format| ("response_format", format.param)));
+        options.validate().map_err(|error| error.respelled(&options.spellings))?;
         Ok(options)
     }
 }
@@ -143,21 +154,32 @@ impl FromBody for GenerationOptions {
 impl GenerationOptions {
     /// The stop strings, without empty ones, which clients send to mean none.
     pub fn stop_strings(&self) -> impl Iterator<Item = &String> {
-        let strings = match &self.stop {
-            None => &[],
-            Some(Stop::One(string)) => std::slice::from_ref(string),
-            Some(Stop::Many(strings)) => strings.as_slice(),
-        };
-        strings.iter().filter(|string| !string.is_empty())
+        self.stop.iter().flat_map(Stop::strings)
+    }
+
+    /// For a request whose conversation has the constraint, which may have come from a field of that API's own.
+    pub(crate) fn for_conversation(body: &Body<'_>, format: Option<&RequestedFormat>) -> Result<Self, ApiError> {
+        let mut options = Self::from_body(body)?;
+        options.format = None;
+        options.spellings.retain(|(field, _)| *field != "response_format");
+        options.spellings.extend(format.map(|format| ("response_format", format.param)));
+        Ok(options)
     }
 
     /// For an API that has no choices.
     pub(crate) fn validate_single(&self) -> Result<(), ApiError> {
-        self.validate_lengths()?;
-        require("n", self.n.is_none_or(|n| n == 1), "this API has one output for each request")
+        let outcome = require("n", self.n.is_none_or(|n| n == 1), "this API has one output for each request");
+        outcome.map_err(|error| error.respelled(&self.spellings))
     }
 
-    pub(crate) fn validate_lengths(&self) -> Result<(), ApiError> {
+    fn validate(&self) -> Result<(), ApiError> {
+        self.validate_sampling()?;
+        self.validate_reply()?;
+        self.validate_lengths()?;
+        self.validate_handoff()
+    }
+
+    fn validate_lengths(&self) -> Result<(), ApiError> {
         match (self.min_tokens, self.max_tokens) {
             (Some(min), Some(max)) if min > max => {
                 Err(ApiError::invalid("min_tokens", format!("{min} is above max_tokens ({max})")))
@@ -192,6 +214,8 @@ impl GenerationOptions {
             stop_tokens <= MAX_STOP_TOKENS,
             format_args!("there may be at most {MAX_STOP_TOKENS}"),
         )?;
+        let is_text = self.modalities.iter().flatten().all(|kind| kind == "text");
+        require("modalities", is_text, "only text can be generated")?;
         require("truncate_prompt_tokens", self.truncate_prompt_tokens != Some(0), "must be at least 1")?;
         require("stream_options", self.stream_options.is_none() || self.stream == Some(true), "needs `stream: true`")?;
         if let Some(salt) = &self.cache_salt {

@@ -2,12 +2,14 @@
 
 use std::collections::HashSet;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::ApiError;
-use crate::conversation::{Tool, ToolCall, ToolChoice};
+use crate::conversation::{Conversation, Tool, ToolCall, ToolChoice};
+use crate::json::read_at;
 use crate::validate::require;
 
 /// The only kind of tool.
@@ -44,10 +46,7 @@ pub struct FunctionDefinition {
 
 /// Whether the assistant may or must call tools.
 #[derive(Debug, Deserialize, ToSchema)]
-#[serde(
-    untagged,
-    expecting = "expected `none`, `auto`, `required` or {\"type\": \"function\", \"function\": {\"name\": \"...\"}}"
-)]
+#[serde(untagged, remote = "Self")]
 pub enum ChatToolChoice {
     /// Any of the tools.
     Mode(ToolMode),
@@ -56,6 +55,40 @@ pub enum ChatToolChoice {
         /// The function.
         function: FunctionName,
     },
+    /// Only some of the tools. The prompt still describes all, so that it stays cached.
+    Allowed {
+        /// Which.
+        allowed_tools: AllowedTools,
+    },
+}
+
+impl<'de> Deserialize<'de> for ChatToolChoice {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        let given = Value::deserialize(source)?;
+        // An untagged enum would take a mode only in lower case.
+        let mode = read_at("", &given).map(Self::Mode);
+        mode.or_else(|_| Self::deserialize(&given)).map_err(|_| {
+            D::Error::custom(
+                r#"expected `none`, `auto`, `required`, {"type": "function", "function": {"name": "..."}} or {"type": "allowed_tools", "allowed_tools": {"mode": "...", "tools": [...]}}"#,
+            )
+        })
+    }
+}
+
+/// The tools that the assistant may call.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct AllowedTools {
+    /// Whether it must call one of them. Default `auto`.
+    pub mode: Option<ToolMode>,
+    /// Some of the request's functions.
+    pub tools: Vec<AllowedTool>,
+}
+
+/// A tool that the assistant may call.
+#[derive(Debug, Deserialize, ToSchema)]
+pub struct AllowedTool {
+    /// The function.
+    pub function: FunctionName,
 }
 
 /// Whether the assistant may not, may or must call tools.
@@ -179,18 +212,39 @@ pub(super) fn lower_tools(tools: Vec<ChatTool>) -> Result<Vec<Tool>, ApiError> {
     Ok(list.tools)
 }
 
-pub(crate) fn lower_choice(choice: Option<ChatToolChoice>, tools: &[Tool]) -> Result<ToolChoice, ApiError> {
-    match choice {
-        None | Some(ChatToolChoice::Mode(ToolMode::Auto)) => Ok(ToolChoice::Auto),
-        Some(ChatToolChoice::Mode(ToolMode::None)) => Ok(ToolChoice::None),
-        Some(ChatToolChoice::Mode(ToolMode::Required)) => {
-            require("tool_choice", !tools.is_empty(), "a call cannot be required without `tools`")
-                .map(|()| ToolChoice::Required)
-        }
+/// Sets which of the conversation's tools the assistant may or must call.
+pub(crate) fn lower_choice(choice: Option<ChatToolChoice>, conversation: &mut Conversation) -> Result<(), ApiError> {
+    let declared: HashSet<&str> = conversation.tools.iter().map(|tool| tool.name.as_str()).collect();
+    let check =
+        |name: &str| require("tool_choice", declared.contains(name), format_args!("`{name}` is not among `tools`"));
+    let mode = match choice {
+        None => ToolMode::Auto,
+        Some(ChatToolChoice::Mode(mode)) => mode,
         Some(ChatToolChoice::Named { function: FunctionName { name } }) => {
-            let is_declared = tools.iter().any(|tool| tool.name == name);
-            require("tool_choice", is_declared, format_args!("`{name}` is not among `tools`"))?;
-            Ok(ToolChoice::Named(name))
+            check(&name)?;
+            conversation.tool_choice = ToolChoice::Named(name);
+            return Ok(());
         }
-    }
+        Some(ChatToolChoice::Allowed { allowed_tools: AllowedTools { mode, tools } }) => {
+            tools.iter().try_for_each(|tool| check(&tool.function.name))?;
+            conversation.allowed_tools = Some(tools.into_iter().map(|tool| tool.function.name).collect());
+            mode.unwrap_or(ToolMode::Auto)
+        }
+    };
+    conversation.tool_choice = match mode {
+        ToolMode::None => ToolChoice::None,
+        ToolMode::Auto => ToolChoice::Auto,
+        ToolMode::Required => {
+            require("tool_choice", !declared.is_empty(), "a call cannot be required without `tools`")?;
+            let allows_any = conversation.allowed_tools.as_ref().is_none_or(|allowed| !allowed.is_empty());
+            require("tool_choice", allows_any, "a call cannot be required when none of `tools` is allowed")?;
+            ToolChoice::Required
+        }
+    };
+    Ok(())
+}
+
+/// Whether the model itself may call a tool with these `allowed_callers`. The other callers are hosted tools.
+pub(crate) fn is_called_directly(allowed_callers: Option<&[String]>) -> bool {
+    allowed_callers.is_none_or(|callers| callers.is_empty() || callers.iter().any(|caller| caller == "direct"))
 }

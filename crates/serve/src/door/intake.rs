@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::header;
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
@@ -12,67 +13,110 @@ use hilt_protocol::{ApiError, ErrorKind};
 use tokio::sync::Semaphore;
 
 use super::access::is_open;
+use super::compression::{self, Decoder, Encoding};
 use super::{BATCHES, Connection, is_probe};
 use crate::AppState;
 use crate::config::LimitSettings;
 use crate::http::refuse;
+use crate::pipeline::{MemoryBudget, Pipeline};
 use crate::telemetry::Caller;
+
+/// Bodies that are being decoded at once. Each decoder has a window of up to 8 MiB.
+const MAX_DECODERS: usize = 16;
 
 pub(crate) struct Intake {
     limits: LimitSettings,
-    /// A permit for each byte.
-    room: Arc<Semaphore>,
+    memory: MemoryBudget,
+    decoders: Semaphore,
 }
 
-/// The middleware. A route is handed a body that is whole and in memory.
+/// The middleware. A route is handed a body that is whole, decoded and in memory.
 pub(super) async fn read_body(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     let is_surplus = Connection::of(&request).is_some_and(|connection| connection.is_surplus);
-    let (parts, body) = request.into_parts();
+    let (mut parts, body) = request.into_parts();
     let read = match parts.uri.path() {
         path if is_surplus && !is_probe(path) => {
             Err(ApiError::overloaded("too many connections are open", "max_connections"))
         }
         // These have no use for a body, and whoever lacks the key may take no room.
         path if is_open(&parts.method, path) => Ok(Vec::new()),
-        path => state.intake.read(body, path == BATCHES).await,
+        _ => state.intake.read_and_decode(&mut parts, body, &state.pipeline).await,
     };
     match read {
         Ok(bytes) => next.run(Request::from_parts(parts, bytes.into())).await,
-        Err(error) => ([(header::CONNECTION, "close")], refuse(&parts.uri, error.kind, error.message)).into_response(),
+        Err(error) => {
+            let accepted = [(header::ACCEPT_ENCODING, compression::SUPPORTED)];
+            let accepted = (error.kind == ErrorKind::UnsupportedEncoding).then_some(accepted);
+            ([(header::CONNECTION, "close")], accepted, refuse(&parts.uri, error.kind, error.message)).into_response()
+        }
+    }
+}
+
+/// The most bytes that a body may have, both as it is sent and once it is decoded.
+#[derive(Clone, Copy)]
+struct SizeLimit {
+    bytes: usize,
+    key: &'static str,
+}
+
+impl SizeLimit {
+    fn of(limits: &LimitSettings, path: &str) -> Self {
+        let own = match path {
+            BATCHES => Self { bytes: limits.max_batch_body_bytes, key: "max_batch_body_mib" },
+            _ => Self { bytes: limits.max_body_bytes, key: "max_body_mib" },
+        };
+        let shared = Self { bytes: limits.max_buffered_bytes, key: "max_buffered_mib" };
+        std::cmp::min_by_key(own, shared, |limit| limit.bytes)
+    }
+
+    fn check(self, what: &str, bytes: usize) -> Result<(), ApiError> {
+        if bytes <= self.bytes {
+            return Ok(());
+        }
+        Err(ApiError::new(ErrorKind::TooLarge, format!("{what} is above {} MiB", self.bytes >> 20)).past(self.key))
     }
 }
 
 impl Intake {
-    pub(crate) fn new(limits: LimitSettings) -> Self {
-        Self { limits, room: Arc::new(Semaphore::new(limits.max_buffered_bytes)) }
+    pub(crate) fn new(limits: LimitSettings, memory: MemoryBudget) -> Self {
+        Self { limits, memory, decoders: Semaphore::new(MAX_DECODERS) }
     }
 
     /// Takes room for the current request, until its reply and its job have both ended.
     pub(crate) fn reserve(&self, bytes: usize) -> Result<(), ApiError> {
-        let room = Arc::clone(&self.room).try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
-        let full = |_| ApiError::overloaded("too many large requests are in flight", "max_buffered_mib");
-        room.map(|room| Caller::current().hold(room)).map_err(full)
+        self.memory.reserve(&Caller::current(), bytes)
+    }
+
+    async fn read_and_decode(&self, parts: &mut Parts, body: Body, pipeline: &Pipeline) -> Result<Vec<u8>, ApiError> {
+        let limit = SizeLimit::of(&self.limits, parts.uri.path());
+        // Some clients put the header on every request, even one with no body.
+        let encoding = if body.is_end_stream() { None } else { Encoding::of(&parts.headers)? };
+        let bytes = self.read(body, limit).await?;
+        let Some(encoding) = encoding else { return Ok(bytes) };
+
+        let _turn = self.decoders.acquire().await;
+        let mut decoder = Decoder::new(encoding, bytes)?;
+        while !decoder.is_done {
+            let reserved = decoder.decoded.len();
+            decoder = pipeline.offload(move || decoder.step()).await??;
+            limit.check("the decoded body", decoder.decoded.len())?;
+            self.reserve(decoder.decoded.len() - reserved)?;
+        }
+        parts.headers.remove(header::CONTENT_ENCODING);
+        parts.headers.insert(header::CONTENT_LENGTH, HeaderValue::from(decoder.decoded.len()));
+        Ok(decoder.decoded)
     }
 
     /// Room is taken as bytes come, so that announcing a large body holds none.
-    async fn read(&self, body: Body, is_batch: bool) -> Result<Vec<u8>, ApiError> {
-        let LimitSettings { max_body_bytes, max_batch_body_bytes, max_buffered_bytes, body_timeout, .. } = self.limits;
-        let own =
-            if is_batch { (max_batch_body_bytes, "max_batch_body_mib") } else { (max_body_bytes, "max_body_mib") };
-        let (max_bytes, key) = own.min((max_buffered_bytes, "max_buffered_mib"));
-        let check = |bytes: usize| match bytes <= max_bytes {
-            true => Ok(()),
-            false => {
-                Err(ApiError::new(ErrorKind::TooLarge, format!("the body is above {} MiB", max_bytes >> 20)).past(key))
-            }
-        };
-        check(body.size_hint().lower() as usize)?;
+    async fn read(&self, body: Body, limit: SizeLimit) -> Result<Vec<u8>, ApiError> {
+        let body_timeout = self.limits.body_timeout;
+        limit.check("the body", body.size_hint().lower() as usize)?;
 
         let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
         let broken = |cause| ApiError::new(ErrorKind::Invalid, format!("the body could not be read: {cause}"));
         let read = async {
             while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
-                check(bytes.len() + chunk.len())?;
+                limit.check("the body", bytes.len() + chunk.len())?;
                 self.reserve(chunk.len())?;
                 bytes.extend_from_slice(&chunk);
             }

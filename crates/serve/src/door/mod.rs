@@ -1,6 +1,7 @@
 //! What a request passes on its way to a route. It is all here, so that no route can forget a part.
 
 mod access;
+mod compression;
 mod intake;
 mod listener;
 mod origin;

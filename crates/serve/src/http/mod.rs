@@ -4,6 +4,7 @@ pub(crate) mod anthropic;
 pub mod openai;
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
@@ -12,7 +13,7 @@ use axum::http::{StatusCode, Uri, header};
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
 use axum::{Extension, Json};
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use hilt_protocol::json::{Body, FromBody, Shape};
 use hilt_protocol::triton::TritonErrorBody;
 use hilt_protocol::{ApiError, ErrorKind};
@@ -24,9 +25,12 @@ use self::anthropic::AnthropicError;
 use self::openai::OpenAiError;
 use crate::AppState;
 use crate::config::LimitSettings;
+use crate::telemetry::Caller;
 
 /// A larger body takes long enough to parse that it is done on the text workers.
 const INLINE_BYTES: usize = 32 << 10;
+/// The values of a coding agent's request, with all of its tools, take less than this. They are not counted.
+const ORDINARY_PARSED_BYTES: usize = 2 << 20;
 
 /// A request read from a JSON body, whatever the `Content-Type` says.
 ///
@@ -40,15 +44,39 @@ impl<T: FromBody + Send + 'static> FromRequest<Arc<AppState>> for JsonRequest<T>
         let limits = state.settings.limits;
         Ok(Self(match Bytes::from_request(request, state).await {
             Ok(bytes) if bytes.len() <= INLINE_BYTES => parse(&bytes, &limits),
-            Ok(bytes) => state.pipeline.offload(move || parse(&bytes, &limits)).await.flatten(),
+            Ok(bytes) => parse_large(bytes, state).await,
             Err(rejection) => Err(ApiError::new(ErrorKind::Invalid, rejection.body_text())),
         }))
     }
 }
 
-/// A parsed value takes up to forty times its text, so the shape is judged first.
+/// What the body's values will take once they are parsed counts against the limit on memory, besides its bytes.
+async fn parse_large<T: FromBody + Send + 'static>(bytes: Bytes, state: &AppState) -> Result<T, ApiError> {
+    let limits = state.settings.limits;
+    let memory = state.pipeline.memory();
+    let caller = Caller::current();
+    let work = move || {
+        let values = check_shape(&bytes, &limits)?;
+        // The cap lets any body that is within the other limits be served when the server is idle.
+        let room_left = limits.max_buffered_bytes.saturating_sub(2 * bytes.len());
+        let parsed_bytes = (values * T::BYTES_PER_VALUE).min(room_left / 2);
+        if parsed_bytes > ORDINARY_PARSED_BYTES {
+            memory.reserve_spare(&caller, parsed_bytes)?;
+        }
+        T::from_body(&Body::new(&bytes)?)
+    };
+    state.pipeline.offload(work).await?
+}
+
 pub(crate) fn parse<T: FromBody>(bytes: &[u8], limits: &LimitSettings) -> Result<T, ApiError> {
-    let (Shape { depth, values }, refuse) = (Shape::of(bytes), |cause| ApiError::new(ErrorKind::Invalid, cause));
+    check_shape(bytes, limits)?;
+    T::from_body(&Body::new(bytes)?)
+}
+
+/// Gives the number of values. A parsed value takes many times its text, so this is judged first.
+fn check_shape(bytes: &[u8], limits: &LimitSettings) -> Result<usize, ApiError> {
+    let Shape { depth, values } = Shape::of(bytes);
+    let refuse = |cause| ApiError::new(ErrorKind::Invalid, cause);
     // A batch may have as many more values as it has bytes.
     let max_values = limits.max_json_values * bytes.len().div_ceil(limits.max_body_bytes);
     if depth > limits.max_json_depth {
@@ -59,7 +87,7 @@ pub(crate) fn parse<T: FromBody>(bytes: &[u8], limits: &LimitSettings) -> Result
     if values > max_values {
         return Err(refuse(format!("the body has more than {max_values} values")).past("max_json_values"));
     }
-    T::from_body(&Body::new(bytes)?)
+    Ok(values)
 }
 
 /// The one parameter of a path. Bytes that are not text give an id that names nothing.
@@ -108,9 +136,9 @@ pub(crate) fn named_event(data: &serde_json::Value) -> Event {
 
 /// A stream of such events, which come several at a time.
 pub(crate) fn named_events(
-    batches: impl Stream<Item = Vec<serde_json::Value>> + Send + 'static,
+    batches: impl Stream<Item = Vec<Event>> + Send + 'static,
 ) -> Sse<impl Stream<Item = Result<Event, std::convert::Infallible>> + Send> {
-    Sse::new(batches.flat_map(stream::iter).map(|event| Ok(named_event(&event))))
+    Sse::new(batches.flat_map(stream::iter).map(Ok))
 }
 
 pub(crate) fn is_event_stream(response: &Response) -> bool {
@@ -119,15 +147,31 @@ pub(crate) fn is_event_stream(response: &Response) -> bool {
 
 /// Sends the events that are ready together as one chunk, which costs both ends less. None waits for another.
 pub(crate) async fn coalesce_events(response: Response) -> Response {
-    const MAX_EVENTS: usize = 64;
+    /// A chunk ends once it is this large. One event can be far larger.
+    const FULL_CHUNK_BYTES: usize = 32 << 10;
     if !is_event_stream(&response) {
         return response;
     }
-    let join = |mut events: Vec<Bytes>| if events.len() == 1 { events.remove(0) } else { events.concat().into() };
     response.map(|body| {
-        axum::body::Body::from_stream(
-            body.into_data_stream().try_ready_chunks(MAX_EVENTS).map_ok(join).map_err(|error| error.1),
-        )
+        let mut events = body.into_data_stream().fuse();
+        let chunks = stream::poll_fn(move |context| {
+            let mut ready: Vec<Bytes> = Vec::new();
+            let mut bytes = 0;
+            while bytes < FULL_CHUNK_BYTES {
+                match events.poll_next_unpin(context) {
+                    Poll::Ready(Some(Ok(event))) => {
+                        bytes += event.len();
+                        ready.push(event);
+                    }
+                    error @ Poll::Ready(Some(Err(_))) => return error,
+                    nothing if ready.is_empty() => return nothing,
+                    _ => break,
+                }
+            }
+            let chunk = if ready.len() == 1 { ready.remove(0) } else { ready.concat().into() };
+            Poll::Ready(Some(Ok(chunk)))
+        });
+        axum::body::Body::from_stream(chunks)
     })
 }
 

@@ -7,18 +7,17 @@ use axum::Json;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::stream::{self, StreamExt};
-use hilt_executor::Sampling;
 use hilt_protocol::ApiError;
 use hilt_protocol::openai::chat::{ChatLogprob, TokenLogprob};
 use hilt_protocol::openai::{
     self, CompletionTokensDetails, Envelope, ErrorBody, FinishReason, GenerationOptions, PromptTokensDetails,
-    SpeculativeDecoding, StopReason, StreamOptions,
+    RequestedFormat, SpeculativeDecoding, Stop, StopReason, StreamOptions,
 };
 use serde::Serialize;
 
 use super::event;
 use crate::AppState;
-use crate::pipeline::{Delta, Finish, Job, Prompt, Reply, ReplyToken, StopConditions, Usage};
+use crate::pipeline::{Delta, Finish, GivenSampling, Job, Prompt, Reply, ReplyToken, StopConditions, Usage};
 use crate::text::Vocabulary;
 
 /// An error, as a response in OpenAI's shape.
@@ -38,20 +37,24 @@ impl IntoResponse for OpenAiError {
 }
 
 /// The job that the shared request fields describe.
+///
+/// Sampling settings that the request leaves out get the model's defaults when the job is submitted, unless the route
+/// has changed them by then.
 pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
-    let (job, mut sampling) = (Job::new(prompts), Sampling::default());
-    sampling.temperature = options.temperature.unwrap_or(sampling.temperature);
-    sampling.top_p = options.top_p.unwrap_or(sampling.top_p);
-    sampling.top_k = options.top_k.and_then(|k| k.try_into().ok()).unwrap_or(sampling.top_k);
-    sampling.min_p = options.min_p.unwrap_or(sampling.min_p);
-    sampling.repetition_penalty = options.repetition_penalty.unwrap_or(sampling.repetition_penalty);
-    sampling.presence_penalty = options.presence_penalty.unwrap_or(sampling.presence_penalty);
-    sampling.frequency_penalty = options.frequency_penalty.unwrap_or(sampling.frequency_penalty);
-    sampling.logit_bias = options.logit_bias.clone().into_iter().flatten().collect();
+    let mut job = Job::new(prompts);
+    let requested_sampling = GivenSampling::from(options);
+    requested_sampling.apply_to(&mut job.sampling);
+    job.sampling.logit_bias = options.logit_bias.clone().into_iter().flatten().collect();
+    if let Some(requested) = &options.format {
+        constrain(&mut job, requested);
+    }
     Job {
         choices: options.n.unwrap_or(job.choices),
         truncate_prompt: options.truncate_prompt_tokens,
-        sampling,
+        truncates_history: options.truncates_history,
+        requested_sampling: Some(requested_sampling),
+        bad_words: options.bad_words.iter().flat_map(Stop::strings).cloned().collect(),
+        allowed_tokens: options.allowed_token_ids.clone().unwrap_or_default(),
         seed: options.seed.map(|seed| seed as u64),
         max_tokens: options.max_tokens,
         stop: StopConditions {
@@ -62,10 +65,26 @@ pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
             min_tokens: options.min_tokens.unwrap_or(0),
         },
         skip_control_tokens: options.skip_special_tokens.unwrap_or(job.skip_control_tokens),
+        skip_reasoning: options.include_reasoning == Some(false),
         cache_salt: options.cache_salt.clone(),
         priority: options.priority.unwrap_or(job.priority),
         handoff: options.handoff(),
+        spellings: options.spellings.clone(),
         ..job
+    }
+}
+
+/// A conversation that already has a format of its own keeps it.
+fn constrain(job: &mut Job, RequestedFormat { format, is_strict, .. }: &RequestedFormat) {
+    job.raw_format = Some(format.clone());
+    job.raw_format_is_strict = *is_strict;
+    for prompt in &mut job.prompts {
+        if let Prompt::Chat { conversation, .. } | Prompt::Rendered { conversation, .. } = prompt
+            && conversation.response_format.is_none()
+        {
+            conversation.response_format = Some(format.clone());
+            conversation.strict_format = *is_strict;
+        }
     }
 }
 
@@ -144,9 +163,10 @@ impl Responder {
     ) -> Result<Response, OpenAiError> {
         let (choices, usage) = reply.collect().await?;
         let state = Arc::clone(&self.state);
-        // Scores for thousands of tokens come to megabytes.
+        // Scores for thousands of tokens come to megabytes, and so does the text of many long choices.
+        let tokens = || choices.iter().flat_map(|choice| &choice.tokens);
         let is_large =
-            choices.iter().flat_map(|choice| &choice.tokens).filter(|token| token.logprobs.is_some()).count() > 256;
+            tokens().nth(64 << 10).is_some() || tokens().filter(|token| token.logprobs.is_some()).count() > 256;
         let respond =
             move || Json(self.envelope(object, choices.into_iter().map(raise).collect(), Some(usage))).into_response();
         Ok(if is_large {

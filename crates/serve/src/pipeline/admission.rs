@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hilt_executor::{Class, QueuePolicy, Request};
 use hilt_protocol::ApiError;
 
+use super::memory::{KeptReply, MemoryBudget};
 use super::{Job, Prompt};
 use crate::config::{LimitSettings, Settings};
+use crate::telemetry::Caller;
 
 /// Over all of a job's choices, since each gets a copy. One choice may bias any model's whole vocabulary.
 const MAX_LOGIT_BIASES: usize = 1 << 20;
@@ -15,6 +17,7 @@ const MAX_LOGIT_BIASES: usize = 1 << 20;
 pub(super) struct Admission {
     pub(super) limits: LimitSettings,
     pub(super) slots: usize,
+    pub(super) memory: MemoryBudget,
     heeds_priority: bool,
     /// The choices that somebody is waiting for, from before they are tokenized until they have been read.
     in_flight: Arc<AtomicUsize>,
@@ -24,6 +27,8 @@ pub(super) struct Admission {
 pub(super) struct Place {
     in_flight: Arc<AtomicUsize>,
     choices: usize,
+    memory: MemoryBudget,
+    caller: Caller,
 }
 
 impl Admission {
@@ -32,6 +37,7 @@ impl Admission {
         Self {
             limits: settings.limits,
             slots: if slots > 0 { slots } else { settings.engine.max_batch_size },
+            memory: MemoryBudget::new(settings.limits.max_buffered_bytes),
             heeds_priority: settings.engine.queue_policy != QueuePolicy::Fcfs,
             in_flight: Arc::default(),
         }
@@ -50,17 +56,29 @@ impl Admission {
         // One free place admits a whole job, or one with many choices might never get in.
         let join = |in_flight: usize| (in_flight < capacity).then_some(in_flight + choices);
         match self.in_flight.fetch_update(Ordering::Relaxed, Ordering::Relaxed, join) {
-            Ok(_) => Ok(Some(Place { in_flight: Arc::clone(&self.in_flight), choices })),
+            Ok(_) => Ok(Some(Place {
+                in_flight: Arc::clone(&self.in_flight),
+                choices,
+                memory: self.memory.clone(),
+                caller: job.caller.clone(),
+            })),
             Err(_) => Err(ApiError::overloaded("the queue is full", "max_queue_length")),
         }
     }
 
     /// Gives the number of choices.
+    pub(super) fn check_choices(&self, prompts: usize, per_prompt: usize) -> Result<usize, ApiError> {
+        let choices = prompts.saturating_mul(per_prompt);
+        at_most("n", "the choices for a prompt", per_prompt, self.limits.max_n, "max_n")?;
+        at_most("prompt", "the prompts times n", choices, self.limits.max_choices, "max_choices")?;
+        Ok(choices)
+    }
+
+    /// Gives the number of choices.
     fn check(&self, job: &Job) -> Result<usize, ApiError> {
-        let (limits, choices) = (&self.limits, job.prompts.len().saturating_mul(job.choices));
+        let limits = &self.limits;
+        let choices = self.check_choices(job.prompts.len(), job.choices)?;
         let longest_stop = job.stop.strings.iter().map(String::len).max().unwrap_or(0);
-        at_most("n", "the choices for a prompt", job.choices, limits.max_n, "max_n")?;
-        at_most("prompt", "the prompts times n", choices, limits.max_choices, "max_choices")?;
         at_most("stop", "the stop strings", job.stop.strings.len(), limits.max_stop_strings, "max_stop_strings")?;
         at_most("stop", "a stop string's bytes", longest_stop, limits.max_stop_string_bytes, "max_stop_string_bytes")?;
         job.prompts.iter().try_for_each(|prompt| self.check_prompt(prompt))?;
@@ -84,6 +102,12 @@ pub(super) fn at_most(param: &str, what: &str, count: usize, limit: usize, key: 
     match count <= limit {
         true => Ok(()),
         false => Err(ApiError::invalid(param, format!("{what} must be at most {limit}, not {count}")).past(key)),
+    }
+}
+
+impl Place {
+    pub(super) fn keep_reply(&self) -> KeptReply {
+        KeptReply::new(self.memory.clone(), self.caller.clone())
     }
 }
 

@@ -10,7 +10,10 @@ use super::pool::{Lane, TextPool};
 use super::prompt::Echo;
 use super::{Delta, Finish, Job, Part, ReplyToken};
 use crate::format::ReplyParser;
-use crate::text::StopMatcher;
+use crate::text::{StopMatcher, StopStrings};
+
+/// A backlog is read in pieces, since other streams wait for the same workers.
+const MAX_EVENTS_AT_ONCE: usize = 256;
 
 /// The deltas of a choice depend only on its tokens: not on how they were batched, nor on which worker read them.
 pub(super) struct Choice {
@@ -34,11 +37,12 @@ pub(super) struct Choice {
 pub(super) struct Rules {
     pub(super) eos_tokens: Vec<u32>,
     pub(super) stop_tokens: Vec<u32>,
-    stop_strings: Arc<[String]>,
+    stop_strings: StopStrings,
     keep_stop: bool,
     min_tokens: usize,
     choices: usize,
     scores: bool,
+    skip_reasoning: bool,
 }
 
 impl Rules {
@@ -46,11 +50,12 @@ impl Rules {
         Self {
             eos_tokens: if job.stop.ignore_eos { Vec::new() } else { eos_tokens.to_vec() },
             stop_tokens: job.stop.tokens.clone(),
-            stop_strings: job.stop.strings.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
+            stop_strings: job.stop.strings.clone().into(),
             keep_stop: job.stop.keep_stop,
             min_tokens: job.stop.min_tokens,
             choices: job.choices,
             scores: job.logprobs.is_some(),
+            skip_reasoning: job.skip_reasoning,
         }
     }
 }
@@ -59,7 +64,7 @@ impl Choice {
     pub(super) fn new(index: usize, rules: Arc<Rules>, parser: Box<dyn ReplyParser>, echo: Option<Arc<Echo>>) -> Self {
         Self {
             parser,
-            stop_strings: StopMatcher::new(Arc::clone(&rules.stop_strings), rules.keep_stop),
+            stop_strings: StopMatcher::new(rules.stop_strings.clone(), rules.keep_stop),
             echo,
             cached_tokens: index.is_multiple_of(rules.choices).then_some(0),
             generated: 0,
@@ -80,7 +85,7 @@ impl Choice {
         let batches = stream::unfold(Some((self, generation, pool)), |state| async {
             let (mut choice, mut generation, pool) = state?;
             let mut events = vec![generation.next().await?];
-            while generation.has_event() {
+            while generation.has_event() && events.len() < MAX_EVENTS_AT_ONCE {
                 events.extend(generation.next().await);
             }
             let read = pool.run(Lane::Output, move || {
@@ -173,6 +178,9 @@ impl Choice {
         for part in parts {
             if matches!(self.finish, Some(Finish::StopString(_))) {
                 return;
+            }
+            if self.rules.skip_reasoning && matches!(part, Part::Reasoning(_)) {
+                continue;
             }
             let Part::Text(text) = part else {
                 self.has_calls |= matches!(part, Part::ToolCall { .. });

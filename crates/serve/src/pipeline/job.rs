@@ -4,6 +4,7 @@ use hilt_executor::{Class, Request, Sampling};
 use hilt_protocol::conversation::{Conversation, ResponseFormat};
 use hilt_protocol::openai::handoff::Handoff;
 
+use super::GivenSampling;
 use crate::telemetry::Caller;
 
 /// A request, as no API in particular spells it.
@@ -16,8 +17,16 @@ pub struct Job {
     pub choices: usize,
     /// Keeps only the last so many tokens of each prompt.
     pub truncate_prompt: Option<usize>,
+    /// Whether a conversation that does not fit the context loses its oldest turns.
+    pub(crate) truncates_history: bool,
     /// How tokens are drawn. The pipeline sets its `seed` and `choice`.
     pub sampling: Sampling,
+    /// For a job that was made from a request: the settings which that gave. The model's defaults replace the others.
+    pub(crate) requested_sampling: Option<GivenSampling>,
+    /// Text that the output must not contain, in its reasoning and calls too.
+    pub bad_words: Vec<String>,
+    /// Unless it is empty, the only tokens that the output may have.
+    pub allowed_tokens: Vec<u32>,
     /// Unset, one is drawn at random.
     pub seed: Option<u64>,
     /// Unset, the rest of the context.
@@ -32,6 +41,8 @@ pub struct Job {
     pub thinking_budget: Option<usize>,
     /// Whether control tokens are left out of the text.
     pub skip_control_tokens: bool,
+    /// Whether reasoning is left out of the reply. It is still generated and counted.
+    pub skip_reasoning: bool,
     /// Whether to score tokens, and if so with how many of the likeliest.
     pub logprobs: Option<usize>,
     /// Whether each choice starts with its prompt, scored if `logprobs` is set.
@@ -46,6 +57,8 @@ pub struct Job {
     pub return_perf_metrics: bool,
     /// Set if another worker does half of it.
     pub(crate) handoff: Option<Handoff>,
+    /// Fields that the request gave under another name, and that name, for errors to use.
+    pub(crate) spellings: Vec<(&'static str, &'static str)>,
     /// Who it is for. By default, the HTTP request being answered.
     pub caller: Caller,
 }
@@ -57,7 +70,11 @@ impl Job {
             prompts,
             choices: 1,
             truncate_prompt: None,
+            truncates_history: false,
             sampling: Sampling::default(),
+            requested_sampling: None,
+            bad_words: Vec::new(),
+            allowed_tokens: Vec::new(),
             seed: None,
             max_tokens: None,
             stop: StopConditions::default(),
@@ -65,6 +82,7 @@ impl Job {
             raw_format_is_strict: true,
             thinking_budget: None,
             skip_control_tokens: true,
+            skip_reasoning: false,
             logprobs: None,
             echo: false,
             cache_salt: None,
@@ -72,6 +90,7 @@ impl Job {
             class: Class::Interactive,
             return_perf_metrics: false,
             handoff: None,
+            spellings: Vec::new(),
             caller: Caller::current(),
         }
     }

@@ -5,11 +5,17 @@
 mod admission;
 mod choice;
 mod job;
+mod memory;
 mod plan;
 mod pool;
 mod prompt;
+mod read_ahead;
 mod reply;
+mod sampling;
 mod scores;
+mod submit;
+mod token_filter;
+mod truncation;
 mod watchdog;
 
 use std::num::NonZeroUsize;
@@ -21,14 +27,17 @@ use hilt_executor::{Class, Executor, Iteration, Limits, Refusal, Request, Status
 use hilt_protocol::ApiError;
 pub use hilt_protocol::reply::Part;
 
-use self::admission::Admission;
+use self::admission::{Admission, at_most};
 use self::choice::{Choice, Rules};
 pub use self::job::{Job, Prompt, StopConditions};
+pub(crate) use self::memory::MemoryBudget;
 use self::plan::Plan;
 use self::pool::{Lane, TextPool};
 use self::prompt::{Bound, Echo, Encoded, Encoding, explain};
 pub use self::reply::{Delta, Finish, Reply, ReplyToken, Usage};
+pub(crate) use self::sampling::{GivenSampling, SamplingDefaults};
 use self::scores::ScoreBudget;
+use self::token_filter::TokenFilter;
 use self::watchdog::Watchdog;
 use crate::config::Settings;
 use crate::grammar::{self, Compiler};
@@ -47,6 +56,7 @@ pub struct Pipeline {
     /// A worker for probes alone, so that none waits behind a long prompt.
     probe_pool: Arc<TextPool>,
     watchdog: Watchdog,
+    pub(crate) sampling_defaults: SamplingDefaults,
     pub(crate) telemetry: Arc<Telemetry>,
     pub(crate) transceiver: Option<Arc<Transceiver>>,
 }
@@ -71,13 +81,14 @@ impl Pipeline {
             pool: Arc::new(TextPool::new(settings.postprocess_workers)?),
             probe_pool: Arc::new(TextPool::new(NonZeroUsize::MIN)?),
             watchdog: Watchdog::default(),
+            sampling_defaults: SamplingDefaults::default(),
             telemetry,
             transceiver: transceiver.map(Arc::new),
         })
     }
 
-    /// Starts a job. Whatever is wrong with it is found here, before a reply's headers are sent.
-    pub async fn submit(&self, mut job: Job) -> Result<Reply, ApiError> {
+    /// Admits a job that [`submit`](Self::submit) has completed, encodes its prompts, and hands them to the executor.
+    async fn start(&self, mut job: Job, filter: Option<Arc<TokenFilter>>) -> Result<Reply, ApiError> {
         if let Some(error) = self.watchdog.error() {
             return Err(error);
         }
@@ -136,6 +147,9 @@ impl Pipeline {
                 let mut request = request.clone();
                 request.sampling.choice = choice as u32;
                 request.export_kv &= choice == 0;
+                if let Some(filter) = &filter {
+                    request.constraint = Some(filter.constrain(request.constraint.take()));
+                }
                 let generation = self.executor.generate(request).await.map_err(|refusal| explain(refusal, false))?;
                 let choice = Choice::new(streams.len(), Arc::clone(&rules), parser(skip_control_tokens), echo.clone());
                 streams.push(choice.stream(generation, Arc::clone(pool)));
@@ -144,7 +158,7 @@ impl Pipeline {
         let prompt_tokens = prompts.iter().map(|(request, ..)| request.prompt.len()).sum();
         recorder.iter_mut().for_each(|recorder| recorder.start(arrival, prompt_tokens));
         let usage = Usage { prompt_tokens, ..Usage::default() };
-        Ok(Reply { streams, choices, usage, recorder, watchdog: self.watchdog.clone(), leg, _place: place })
+        Ok(Reply { streams, choices, usage, recorder, watchdog: self.watchdog.clone(), leg, place, kept: None })
     }
 
     /// The token ids that a job with this prompt would be given.
@@ -167,6 +181,8 @@ impl Pipeline {
         if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
             return Err(explain(Refusal::UnknownToken { field: "tokens", token, vocab_size }, false));
         }
+        let max_bytes = self.admission.limits.max_prompt_bytes;
+        at_most("tokens", "the bytes that they spell", self.spelled_bytes(&tokens), max_bytes, "max_prompt_mib")?;
         let text = Arc::clone(&self.text);
         self.offload(move || Echo::new(text.tokenizer.vocabulary(), &tokens, 0, None).text).await
     }
@@ -209,6 +225,16 @@ impl Pipeline {
     /// The executor's steps since the last call, if it keeps them.
     pub fn take_iterations(&self) -> Vec<Iteration> {
         self.executor.take_iterations()
+    }
+
+    /// The memory that all requests in flight may take together.
+    pub(crate) fn memory(&self) -> MemoryBudget {
+        self.admission.memory.clone()
+    }
+
+    /// Refuses a job with more prompts or choices than the limits allow, before it is built.
+    pub(crate) fn check_choices(&self, prompts: usize, choices: usize) -> Result<(), ApiError> {
+        self.admission.check_choices(prompts, choices).map(drop)
     }
 
     /// How many choices the executor runs at once.

@@ -9,6 +9,7 @@ use hilt_protocol::ApiError;
 use hilt_protocol::reply::Part;
 
 use super::admission::Place;
+use super::memory::KeptReply;
 use super::watchdog::Watchdog;
 use crate::telemetry::{Recorder, RequestPerfMetrics};
 use crate::transfer::Leg;
@@ -23,7 +24,9 @@ pub struct Reply {
     pub(super) watchdog: Watchdog,
     /// Set if another worker does half of the job.
     pub(super) leg: Option<Leg>,
-    pub(super) _place: Option<Place>,
+    pub(super) place: Option<Place>,
+    /// Set if its reader keeps all of it in memory.
+    pub(super) kept: Option<KeptReply>,
 }
 
 /// What is new in one choice, or a whole choice once folded.
@@ -114,6 +117,11 @@ impl Reply {
         self.recorder.as_ref()?.perf_metrics()
     }
 
+    /// Says that the reader keeps every delta, so that from now on they count against `max_buffered_mib`.
+    pub(crate) fn keep_in_memory(&mut self) {
+        self.kept = self.place.as_ref().map(Place::keep_reply);
+    }
+
     /// The next delta of any choice. An error ends the reply, and aborts the other choices.
     pub async fn next(&mut self) -> Option<Result<Delta, ApiError>> {
         loop {
@@ -130,6 +138,11 @@ impl Reply {
             delta = self.streams.next() => delta?,
             error = self.watchdog.ended() => Err(error),
         };
+        if let (Some(kept), Ok(new)) = (&mut self.kept, &delta)
+            && let Err(error) = kept.add(new)
+        {
+            delta = Err(error);
+        }
         match &mut delta {
             Ok(delta) => {
                 self.usage += delta.usage;
@@ -143,6 +156,7 @@ impl Reply {
 
     /// Waits for the end, and folds each choice's deltas into one.
     pub async fn collect(mut self) -> Result<(Vec<Delta>, Usage), ApiError> {
+        self.keep_in_memory();
         let mut choices: Vec<Delta> = (0..self.choices).map(|choice| Delta { choice, ..Delta::default() }).collect();
         while let Some(delta) = self.next().await.transpose()? {
             let whole = &mut choices[delta.choice];

@@ -6,11 +6,12 @@ use axum::extract::State;
 use axum::response::Response;
 use hilt_protocol::ApiError;
 use hilt_protocol::conversation::{Conversation, Role};
+use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::openai::chat::{
-    AssistantMessage, ChatChoice, ChatChunkChoice, ChatDelta, ChatLogprobs, ChatRequest, ChatRole,
+    AssistantMessage, ChatChoice, ChatChunkChoice, ChatDelta, ChatFields, ChatLogprobs, ChatRequest, ChatRole,
 };
 use hilt_protocol::openai::tools::{ChatToolCall, FunctionCall, FunctionDelta, ToolCallDelta, ToolType};
-use hilt_protocol::openai::{Envelope, ErrorBody};
+use hilt_protocol::openai::{Envelope, ErrorBody, GenerationOptions};
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -28,6 +29,24 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::with_openapi(Chunks::openapi()).routes(routes!(create_chat_completion))
 }
 
+/// A request whose messages have been lowered. That is part of reading it, so a large one is kept off the I/O threads.
+struct LoweredRequest {
+    conversation: Conversation,
+    add_special_tokens: bool,
+    thinking_budget: Option<usize>,
+    fields: ChatFields,
+    options: GenerationOptions,
+}
+
+impl FromBody for LoweredRequest {
+    fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
+        let ChatRequest { prompt, fields, options } = ChatRequest::from_body(body)?;
+        let add_special_tokens = prompt.add_special_tokens.unwrap_or(false);
+        let thinking_budget = prompt.options.thinking_budget();
+        Ok(Self { conversation: prompt.try_into()?, add_special_tokens, thinking_budget, fields, options })
+    }
+}
+
 /// Generate the assistant's next turn.
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI",
     request_body(content = ChatRequest, example = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})), responses(
@@ -38,11 +57,9 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
 ))]
 async fn create_chat_completion(
     State(state): State<Arc<AppState>>,
-    JsonRequest(request): JsonRequest<ChatRequest>,
+    JsonRequest(request): JsonRequest<LoweredRequest>,
 ) -> Result<Response, OpenAiError> {
-    let ChatRequest { prompt, fields, options } = request?;
-    let add_special_tokens = prompt.add_special_tokens.unwrap_or(false);
-    let conversation = Conversation::try_from(prompt)?;
+    let LoweredRequest { conversation, add_special_tokens, thinking_budget, fields, options } = request?;
     let last = conversation.messages.last().filter(|last| fields.echo == Some(true) && last.role == Role::Assistant);
     let echoed = last.map(|last| last.content.clone());
     let is_rendered = fields.prompt_token_ids.is_some();
@@ -56,7 +73,7 @@ async fn create_chat_completion(
         let cause = format!("the message times n is above {} MiB", max_bytes >> 20);
         return Err(ApiError::invalid("echo", cause).past("max_body_mib").into());
     }
-    job.thinking_budget = fields.thinking_token_budget;
+    job.thinking_budget = thinking_budget;
     job.logprobs = (fields.logprobs == Some(true)).then(|| fields.top_logprobs.unwrap_or(0));
 
     let raiser =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use hilt_protocol::openai::completions::{CompletionChoice, CompletionLogprobs, CompletionRequest, Prompts};
-use hilt_protocol::openai::{Envelope, ErrorBody, FormatSpec};
+use hilt_protocol::openai::{Envelope, ErrorBody};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -34,6 +34,8 @@ async fn create_completion(
     JsonRequest(request): JsonRequest<CompletionRequest>,
 ) -> Result<Response, OpenAiError> {
     let CompletionRequest { fields, options } = request?;
+    // A `Prompt` takes a hundred times the memory of an empty string in the body.
+    state.pipeline.check_choices(fields.prompt.count(), options.n.unwrap_or(1))?;
     let text = |text| Prompt::Text { text, add_special_tokens: fields.add_special_tokens.unwrap_or(true) };
     let prompts = match fields.prompt {
         Prompts::Text(prompt) => vec![text(prompt)],
@@ -43,7 +45,6 @@ async fn create_completion(
     };
     let mut job = openai::job(prompts, &options);
     job.logprobs = fields.logprobs;
-    job.raw_format = FormatSpec::lower(fields.response_format)?;
     job.echo = fields.echo.unwrap_or(false);
 
     let reply = state.pipeline.submit(job).await?;

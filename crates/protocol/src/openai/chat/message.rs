@@ -1,5 +1,6 @@
 //! The messages of a request.
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -25,6 +26,14 @@ pub struct ChatMessage {
     pub tool_calls: Option<Vec<ChatToolCall>>,
     /// The call that a tool's result answers.
     pub tool_call_id: Option<String>,
+    /// What the assistant said in place of an answer.
+    pub refusal: Option<String>,
+    /// Refused: use `tool_calls`.
+    #[schema(value_type = Option<Object>)]
+    pub function_call: Option<IgnoredAny>,
+    /// Refused, since there is only text.
+    #[schema(value_type = Option<Object>)]
+    pub audio: Option<IgnoredAny>,
 }
 
 /// Who speaks.
@@ -70,11 +79,17 @@ impl ChatMessage {
             ChatRole::Assistant => Role::Assistant,
             ChatRole::Tool => Role::Tool,
         };
-        let content = match self.content {
+        require(&path("function_call"), self.function_call.is_none(), "use `tool_calls` instead")?;
+        require(&path("audio"), self.audio.is_none(), "audio is not supported, only text")?;
+        let mut content = match self.content {
             Some(content) => content.into_text(&path("content"))?,
             None if role == Role::Assistant => String::new(),
             None => return Err(ApiError::missing(&path("content"))),
         };
+        if let Some(refusal) = self.refusal.filter(|refusal| !refusal.is_empty()) {
+            content += if content.is_empty() { "" } else { "\n" };
+            content += &refusal;
+        }
         let tool_calls: Vec<_> = self.tool_calls.into_iter().flatten().map(Into::into).collect();
         require(
             &path("tool_calls"),

@@ -3,11 +3,13 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::TextOptions;
 use super::tools::{Toolbox, full_name};
 use crate::ApiError;
-use crate::conversation::{Role, Tool, ToolCall};
+use crate::conversation::{ReasoningEffort, Role, Tool, ToolCall};
 use crate::json::read_at;
 use crate::turns::{Turns, left_out};
+use crate::validate::require;
 
 #[derive(Deserialize)]
 #[serde(expecting = "an item such as {\"role\": \"user\", \"content\": \"...\"}")]
@@ -50,42 +52,91 @@ struct Part {
     refusal: Option<String>,
 }
 
-/// Adds the item at `path` to the conversation. Those of hosted tools, and of kinds not yet invented, are skipped.
-pub(super) fn lower(item: &Value, path: &str, turns: &mut Turns, toolbox: &mut Toolbox) -> Result<(), ApiError> {
-    let text = |key: &str| text_of(&item[key], &format!("{path}.{key}"));
-    match read_at::<Kind>(path, item)?.r#type.as_deref().unwrap_or("message") {
-        "message" => {
-            let role = match read_at::<Spoken>(path, item)?.role {
-                Speaker::System => Role::System,
-                Speaker::Developer => Role::Developer,
-                Speaker::User => Role::User,
-                Speaker::Assistant => Role::Assistant,
-            };
-            if item["content"].is_null() && role != Role::Assistant {
-                return Err(ApiError::missing(&format!("{path}.content")));
-            }
-            turns.say(role, &text("content")?);
-        }
-        "agent_message" => turns.say(Role::User, &text("content")?),
-        "reasoning" => {
-            let whole = text("content")?;
-            turns.think(&if whole.is_empty() { text("summary")? } else { whole });
-        }
-        kind @ ("function_call" | "custom_tool_call") => {
-            let Call { call_id, name, namespace, arguments, input } = read_at(path, item)?;
-            let arguments = match kind {
-                "function_call" => arguments.unwrap_or_else(|| "{}".into()),
-                _ => json!({Tool::INPUT: input.unwrap_or_default()}).to_string(),
-            };
-            turns.call(ToolCall { id: call_id, name: full_name(namespace.as_deref(), &name), arguments });
-        }
-        "function_call_output" | "custom_tool_call_output" => {
-            turns.answer(read_at::<Output>(path, item)?.call_id, text("output")?, &format!("{path}.call_id"))?;
-        }
-        "additional_tools" | "tool_search_output" => toolbox.extend(&item["tools"], &format!("{path}.tools"))?,
-        _ => item["call_id"].as_str().into_iter().for_each(|id| turns.skip_call(id)),
+/// Settings that hold from this item on, in place of the request's.
+#[derive(Deserialize)]
+struct ConfigurationUpdate {
+    reasoning: Option<EffortUpdate>,
+    text: Option<TextOptions>,
+}
+
+#[derive(Deserialize)]
+struct EffortUpdate {
+    effort: Option<ReasoningEffort>,
+}
+
+/// What the items so far come to.
+pub(super) struct Lowered {
+    pub(super) turns: Turns,
+    pub(super) toolbox: Toolbox,
+    /// From the latest `configuration_update` that sets it.
+    pub(super) effort: Option<ReasoningEffort>,
+    /// The same.
+    pub(super) text: Option<TextOptions>,
+}
+
+impl Lowered {
+    pub(super) fn new(toolbox: Toolbox) -> Self {
+        Self { turns: Turns::default(), toolbox, effort: None, text: None }
     }
-    Ok(())
+
+    /// Adds the item at `path`. Those of hosted tools, and of kinds not yet invented, are skipped.
+    pub(super) fn add(&mut self, item: &Value, path: &str) -> Result<(), ApiError> {
+        let Self { turns, toolbox, .. } = self;
+        let text = |key: &str| text_of(&item[key], &format!("{path}.{key}"));
+        match read_at::<Kind>(path, item)?.r#type.as_deref().unwrap_or("message") {
+            "message" => {
+                let role = match read_at::<Spoken>(path, item)?.role {
+                    Speaker::System => Role::System,
+                    Speaker::Developer => Role::Developer,
+                    Speaker::User => Role::User,
+                    Speaker::Assistant => Role::Assistant,
+                };
+                if item["content"].is_null() && role != Role::Assistant {
+                    return Err(ApiError::missing(&format!("{path}.content")));
+                }
+                turns.say(role, &text("content")?);
+            }
+            "agent_message" => turns.say(Role::User, &text("content")?),
+            "reasoning" => {
+                let whole = text("content")?;
+                turns.think(&if whole.is_empty() { text("summary")? } else { whole });
+            }
+            kind @ ("function_call" | "custom_tool_call") => {
+                let Call { call_id, name, namespace, arguments, input } = read_at(path, item)?;
+                let arguments = match kind {
+                    "function_call" => arguments.unwrap_or_else(|| "{}".into()),
+                    _ => json!({Tool::INPUT: input.unwrap_or_default()}).to_string(),
+                };
+                turns.call(ToolCall { id: call_id, name: full_name(namespace.as_deref(), &name), arguments });
+            }
+            "function_call_output" | "custom_tool_call_output" => {
+                turns.answer(read_at::<Output>(path, item)?.call_id, text("output")?, &format!("{path}.call_id"))?;
+            }
+            "additional_tools" | "tool_search_output" => toolbox.extend(&item["tools"], &format!("{path}.tools"))?,
+            "configuration_update" => {
+                require(
+                    &format!("{path}.tools"),
+                    item["tools"].is_null(),
+                    "send the current tools in `tools` instead",
+                )?;
+                let is_ordinary = item["reasoning"]["experimental"]["persistent"].is_null();
+                require(
+                    &format!("{path}.reasoning.experimental"),
+                    is_ordinary,
+                    "persistent reasoning is not supported",
+                )?;
+                let update: ConfigurationUpdate = read_at(path, item)?;
+                self.effort = update.reasoning.and_then(|reasoning| reasoning.effort).or(self.effort);
+                self.text = update.text.filter(|text| text.format.is_some()).or(self.text.take());
+            }
+            _ => {
+                if let Some(id) = item["call_id"].as_str() {
+                    turns.skip_call(id);
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 /// The text of a string, or of a list of parts.

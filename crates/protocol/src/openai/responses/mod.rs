@@ -4,28 +4,23 @@ mod input;
 mod reply;
 mod tools;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
+use self::input::Lowered;
 pub use self::input::as_resource;
 pub use self::reply::{
     IncompleteDetails, InputTokensDetails, ItemList, ItemPart, OutputItem, Response, ResponseError, ResponseUsage,
     Status,
 };
 pub use self::tools::{Callee, Toolbox};
-use super::{GenerationOptions, MAX_TOP_LOGPROBS};
-use crate::ApiError;
-use crate::conversation::{Conversation, ReasoningEffort, ResponseFormat, Role};
-use crate::json::{Body, FromBody};
-use crate::turns::Turns;
+use super::{GenerationOptions, MAX_TOP_LOGPROBS, RequestedFormat};
+use crate::conversation::{Conversation, Role};
+use crate::fields::{Api, refuse_unread};
+use crate::json::{Body, FromBody, read_at};
 use crate::validate::{require, require_field, within};
-
-const UNSUPPORTED: &[(&str, &str)] = &[
-    ("prompt", "there are no stored prompts"),
-    ("conversation", "use `previous_response_id` instead"),
-    ("prompt_token_ids", "use chat or completions for token ids"),
-];
+use crate::{ApiError, ConversationOptions};
 
 /// A request for a response.
 #[derive(Debug, Deserialize, ToSchema)]
@@ -33,7 +28,10 @@ pub struct ResponseRequest {
     /// The fields of this route alone.
     #[serde(flatten)]
     pub fields: ResponseFields,
-    /// The fields shared with chat.
+    /// The fields shared with chat and Messages.
+    #[serde(flatten)]
+    pub conversation: ConversationOptions,
+    /// The fields shared with every route.
     #[serde(flatten)]
     pub options: GenerationOptions,
     /// The body of a background request, from which another server can run it again.
@@ -55,14 +53,12 @@ pub struct ResponseFields {
     pub tools: Option<Vec<Value>>,
     /// `none`, `auto`, `required`, one tool, or `allowed_tools`.
     pub tool_choice: Option<Value>,
-    /// Whether a response may hold several calls. Default true.
-    pub parallel_tool_calls: Option<bool>,
     /// The most tokens to generate, reasoning included. Default, and at most, the rest of the context.
     pub max_output_tokens: Option<usize>,
-    /// How hard to think.
-    pub reasoning: Option<ReasoningOptions>,
-    /// After this many tokens of reasoning, the model is made to answer.
-    pub thinking_token_budget: Option<usize>,
+    /// What happens to a conversation that does not fit the context. Default `disabled`.
+    pub truncation: Option<Truncation>,
+    /// Only `prewarm` is read.
+    pub prompt_cache_options: Option<PromptCacheOptions>,
     /// The form of the text.
     pub text: Option<TextOptions>,
     /// `message.output_text.logprobs` asks for scores. Other entries are ignored.
@@ -91,11 +87,22 @@ pub enum Input {
     Items(Vec<Value>),
 }
 
-/// How hard to think. There are no summaries: reasoning is given whole.
+/// What happens to a conversation that does not fit the context.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Truncation {
+    /// It loses its oldest turns.
+    Auto,
+    /// It is refused.
+    #[default]
+    Disabled,
+}
+
+/// Options of the prefix cache.
 #[derive(Debug, Deserialize, ToSchema)]
-pub struct ReasoningOptions {
-    /// For gpt-oss, whose default is `low`, and for templates that read it.
-    pub effort: Option<ReasoningEffort>,
+pub struct PromptCacheOptions {
+    /// Whether to compute and cache the prompt, and generate nothing.
+    pub prewarm: Option<bool>,
 }
 
 /// The form of the text.
@@ -106,12 +113,29 @@ pub struct TextOptions {
     pub format: Option<Map<String, Value>>,
 }
 
+impl TextOptions {
+    fn lower(&self) -> Result<Option<RequestedFormat>, ApiError> {
+        let Some(format) = &self.format else { return Ok(None) };
+        read_at::<super::FormatSpec>("text.format", &format.clone().into())?.lower("text.format")
+    }
+}
+
 impl FromBody for ResponseRequest {
+    /// The request's tools are kept as they came, as the model sees them, and as the response repeats them.
+    const BYTES_PER_VALUE: usize = 512;
+
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
-        body.refuse(UNSUPPORTED)?;
-        let (mut fields, mut options) = (body.read::<ResponseFields>()?, GenerationOptions::from_body(body)?);
-        options.max_tokens = fields.max_output_tokens.or(options.max_tokens);
+        refuse_unread(body, Api::Responses)?;
+        let mut fields: ResponseFields = body.read()?;
+        let mut conversation = ConversationOptions::from_body(body)?;
+        conversation.add_format(fields.text.as_ref().map(TextOptions::lower).transpose()?.flatten())?;
+        let mut options = GenerationOptions::for_conversation(body, conversation.format.as_ref())?;
         options.validate_single()?;
+        options.truncates_history = fields.truncation == Some(Truncation::Auto);
+        if fields.prompt_cache_options.as_ref().is_some_and(|cache| cache.prewarm == Some(true)) {
+            options.max_tokens = Some(0);
+            options.min_tokens = None;
+        }
         if options.is_context_only() {
             // The generation worker's response is the real one.
             (fields.store, fields.background) = (Some(false), None);
@@ -122,7 +146,7 @@ impl FromBody for ResponseRequest {
         require_field("input", fields.input.is_some() || fields.previous_response_id.is_some())?;
         let is_id = fields.request_id.as_ref().is_none_or(|id| id.starts_with("resp_") && crate::is_id(id));
         require("request_id", is_id, "must be `resp_` and then letters, digits, `_` and `-`, 128 in all at most")?;
-        Ok(Self { fields, options, source: is_background.then(|| body.text()) })
+        Ok(Self { fields, conversation, options, source: is_background.then(|| body.text()) })
     }
 }
 
@@ -141,45 +165,34 @@ impl ResponseFields {
         let is_included = self.include.iter().flatten().any(|entry| entry == "message.output_text.logprobs");
         self.top_logprobs.filter(|&top| top > 0).or(is_included.then_some(0))
     }
+}
 
+impl ResponseRequest {
     /// The conversation of the earlier turns' items and this turn's, and how to read its calls.
     pub fn lower(&self, history: &[Value], input: &[Value]) -> Result<(Conversation, Toolbox), ApiError> {
-        let (mut turns, mut toolbox) = (Turns::default(), Toolbox::new(self.tools.as_deref().unwrap_or_default())?);
-        if let Some(instructions) = self.instructions.as_ref().filter(|text| !text.is_empty()) {
-            turns.say(Role::Developer, instructions);
+        let fields = &self.fields;
+        let mut lowered = Lowered::new(Toolbox::new(fields.tools.as_deref().unwrap_or_default())?);
+        if let Some(instructions) = fields.instructions.as_ref().filter(|text| !text.is_empty()) {
+            lowered.turns.say(Role::Developer, instructions);
         }
         for item in history {
-            input::lower(item, "previous_response_id", &mut turns, &mut toolbox)?;
+            lowered.add(item, "previous_response_id")?;
         }
         for (index, item) in input.iter().enumerate() {
-            input::lower(item, &format!("input[{index}]"), &mut turns, &mut toolbox)?;
+            lowered.add(item, &format!("input[{index}]"))?;
         }
+        let Lowered { turns, mut toolbox, effort, text } = lowered;
         require("input", !turns.messages.is_empty(), "must not be empty")?;
-        let (tools, tool_choice) = toolbox.choose(self.tool_choice.as_ref())?;
-        let effort = self.reasoning.as_ref().and_then(|reasoning| reasoning.effort);
-        let conversation = Conversation {
-            tools,
-            tool_choice,
-            parallel_tool_calls: self.parallel_tool_calls.unwrap_or(true),
-            response_format: self.response_format()?,
-            reasoning_effort: effort,
-            ..Conversation::new(turns.messages)
-        };
-        Ok((conversation, toolbox))
-    }
 
-    fn format(&self) -> Option<&Map<String, Value>> {
-        self.text.as_ref()?.format.as_ref()
-    }
-
-    fn response_format(&self) -> Result<Option<ResponseFormat>, ApiError> {
-        let Some(format) = self.format() else { return Ok(None) };
-        let mut spec = Value::Object(format.clone());
-        if spec["type"] == "json_schema" {
-            require_field("text.format.schema", !spec["schema"].is_null())?;
-            spec["json_schema"] = format.clone().into();
+        let mut conversation = Conversation::new(turns.messages);
+        toolbox.choose(fields.tool_choice.as_ref(), &mut conversation)?;
+        self.conversation.apply_to(&mut conversation)?;
+        conversation.reasoning_effort = effort.or(conversation.reasoning_effort);
+        if let Some(text) = text {
+            let requested = text.lower()?;
+            conversation.strict_format = requested.as_ref().is_some_and(|requested| requested.is_strict);
+            conversation.response_format = requested.map(|requested| requested.format);
         }
-        super::FormatSpec::lower(Some(crate::json::read_at("text.format", &spec)?))
-            .map_err(|error| error.renamed("response_format", "text.format"))
+        Ok((conversation, toolbox))
     }
 }

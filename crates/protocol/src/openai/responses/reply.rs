@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::{ResponseRequest, Toolbox};
+use super::{ResponseRequest, Toolbox, Truncation};
 use crate::openai::CompletionTokensDetails;
 use crate::openai::chat::ChatLogprob;
 
@@ -39,14 +39,16 @@ pub struct Response {
     pub tool_choice: Value,
     pub parallel_tool_calls: bool,
     pub max_output_tokens: Option<usize>,
+    pub max_tool_calls: Option<usize>,
+    /// The one that is used, which may be the model's default.
     pub temperature: f64,
+    /// The same.
     pub top_p: f64,
     #[schema(value_type = Object)]
     pub reasoning: Value,
     #[schema(value_type = Object)]
     pub text: Value,
-    /// `disabled`.
-    pub truncation: &'static str,
+    pub truncation: Truncation,
     /// Whether it is in fact kept.
     pub store: bool,
     pub background: bool,
@@ -57,10 +59,11 @@ pub struct Response {
 impl Response {
     /// One that has just begun.
     pub fn new(id: String, model: String, created_at: i64, request: &ResponseRequest, toolbox: &Toolbox) -> Self {
-        let ResponseRequest { fields, options, .. } = request;
+        let ResponseRequest { fields, conversation, options, .. } = request;
         // By way of its digits, so that 0.7 does not become 0.699999988.
         let as_written = |value: Option<f32>| value.and_then(|value| value.to_string().parse().ok()).unwrap_or(1.0);
-        let mut format = fields.format().map_or(json!({"type": "text"}), |format| format.clone().into());
+        let format = fields.text.as_ref().and_then(|text| text.format.as_ref());
+        let mut format = format.map_or(json!({"type": "text"}), |format| format.clone().into());
         if format["type"] == "json_schema" && format["name"].is_null() {
             format["name"] = "response".into();
         }
@@ -79,16 +82,37 @@ impl Response {
             previous_response_id: fields.previous_response_id.clone(),
             tools: toolbox.accepted.clone(),
             tool_choice: fields.tool_choice.clone().unwrap_or_else(|| "auto".into()),
-            parallel_tool_calls: fields.parallel_tool_calls.unwrap_or(true),
+            parallel_tool_calls: conversation.parallel_tool_calls.unwrap_or(true),
             max_output_tokens: options.max_tokens,
+            max_tool_calls: conversation.max_tool_calls,
             temperature: as_written(options.temperature),
             top_p: as_written(options.top_p),
-            reasoning: json!({"effort": fields.reasoning.as_ref().and_then(|given| given.effort), "summary": null}),
+            reasoning: json!({"effort": conversation.reasoning_effort, "summary": null}),
             text: json!({"format": format}),
-            truncation: "disabled",
+            truncation: fields.truncation.unwrap_or_default(),
             store: fields.store.unwrap_or(true),
             background: fields.background.unwrap_or(false),
             metadata: fields.metadata.clone().unwrap_or_default(),
+        }
+    }
+
+    /// One that is in progress, without the fields whose size the request or the model decides.
+    pub fn outline(&self) -> Self {
+        Self {
+            id: self.id.clone(),
+            model: self.model.clone(),
+            error: None,
+            incomplete_details: None,
+            output: Vec::new(),
+            usage: None,
+            instructions: None,
+            previous_response_id: self.previous_response_id.clone(),
+            tools: Vec::new(),
+            tool_choice: "auto".into(),
+            reasoning: self.reasoning.clone(),
+            text: json!({}),
+            metadata: Map::new(),
+            ..*self
         }
     }
 }

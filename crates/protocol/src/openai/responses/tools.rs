@@ -6,9 +6,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::ApiError;
-use crate::conversation::{InputGrammar, Tool, ToolChoice};
-use crate::json::read_at;
-use crate::openai::tools::{ChatToolChoice, FunctionDefinition, FunctionName, ToolList, lower_choice};
+use crate::conversation::{Conversation, InputGrammar, Tool};
+use crate::json::{read_at, replace_lone_surrogates};
+use crate::openai::tools::{
+    ChatToolChoice, FunctionDefinition, FunctionName, ToolList, is_called_directly, lower_choice,
+};
 
 /// A request's tools.
 #[derive(Default)]
@@ -34,11 +36,13 @@ pub struct Callee {
 #[serde(expecting = "a tool")]
 struct Kind {
     r#type: String,
+    allowed_callers: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
 struct Namespace {
     name: String,
+    description: Option<String>,
     tools: Vec<Value>,
 }
 
@@ -72,7 +76,7 @@ enum Choice {
         namespace: Option<String>,
     },
     AllowedTools {
-        mode: Value,
+        mode: Option<Value>,
         tools: Vec<Value>,
     },
 }
@@ -108,7 +112,10 @@ impl Toolbox {
         namespace: Option<&str>,
         may_repeat: bool,
     ) -> Result<Option<Vec<(&'static str, Value)>>, ApiError> {
-        let kind = read_at::<Kind>(path, tool)?.r#type;
+        let Kind { r#type: kind, allowed_callers } = read_at(path, tool)?;
+        if !is_called_directly(allowed_callers.as_deref()) {
+            return Ok(None);
+        }
         let (mut lowered, required): (Tool, _) = match kind.as_str() {
             "function" => (
                 read_at::<FunctionDefinition>(path, tool)?.into(),
@@ -116,9 +123,17 @@ impl Toolbox {
             ),
             "custom" => (read_at::<Custom>(path, tool)?.into(), Vec::new()),
             "namespace" if namespace.is_none() => {
-                let Namespace { name, tools } = read_at(path, tool)?;
+                let Namespace { name, description, tools } = read_at(path, tool)?;
+                let first = self.list.tools.len();
                 for (index, tool) in tools.iter().enumerate() {
                     self.add(tool, &format!("{path}.tools[{index}]"), Some(&name), may_repeat)?;
+                }
+                // The model sees only functions. Saying this once keeps the prompt as small as the request.
+                if let Some(about) = description.filter(|about| !about.is_empty())
+                    && let Some(tool) = self.list.tools.get_mut(first)
+                {
+                    let own = tool.description.take().unwrap_or_default();
+                    tool.description = Some(format!("About the `{name}.` tools: {about}\n{own}").trim_end().into());
                 }
                 return Ok(Some(vec![("description", "".into())]));
             }
@@ -134,34 +149,54 @@ impl Toolbox {
         Ok(Some(required))
     }
 
-    /// Takes out the tools that the model is told of, and says which it may call.
-    pub(super) fn choose(&mut self, choice: Option<&Value>) -> Result<(Vec<Tool>, ToolChoice), ApiError> {
-        let mut tools = std::mem::take(&mut self.list.tools);
+    /// Gives the conversation its tools, and says which of them the model may call.
+    pub(super) fn choose(&mut self, choice: Option<&Value>, conversation: &mut Conversation) -> Result<(), ApiError> {
+        conversation.tools = std::mem::take(&mut self.list.tools);
         let mode = |mode: &Value| read_at("tool_choice", mode).map(ChatToolChoice::Mode);
         let choice = match choice {
             None => None,
             Some(given @ Value::String(_)) => Some(mode(given)?),
-            Some(given) => Some(match read_at("tool_choice", given)? {
+            Some(given) => match read_at("tool_choice", given)? {
                 Choice::Function { name, namespace } => {
-                    ChatToolChoice::Named { function: FunctionName { name: full_name(namespace.as_deref(), &name) } }
+                    let name = full_name(namespace.as_deref(), &name);
+                    Some(ChatToolChoice::Named { function: FunctionName { name } })
                 }
-                Choice::AllowedTools { mode: given, tools: allowed } => {
-                    let entries: HashSet<_> = allowed
-                        .iter()
-                        .filter_map(|entry| Some((entry["namespace"].as_str(), entry["name"].as_str()?)))
-                        .collect();
-                    tools.retain(|tool| {
-                        let Callee { name, namespace, .. } = &self.callees[&tool.name];
-                        // A bare name stands for a whole namespace, or for the tools of that name in any.
-                        let mut bare = namespace.iter().chain([name]).map(|name| (None, name.as_str()));
-                        bare.any(|entry| entries.contains(&entry)) || entries.contains(&(namespace.as_deref(), name))
-                    });
-                    mode(&given)?
+                Choice::AllowedTools { mode: given, tools } => {
+                    conversation.allowed_tools = Some(self.named_by(&tools)?);
+                    given.as_ref().map(mode).transpose()?
                 }
-            }),
+            },
         };
-        let choice = lower_choice(choice, &tools)?;
-        Ok((tools, choice))
+        lower_choice(choice, conversation)
+    }
+
+    /// The tools that the entries of `allowed_tools` stand for. An entry for a hosted tool stands for none.
+    fn named_by(&self, entries: &[Value]) -> Result<HashSet<String>, ApiError> {
+        // From an entry's namespace and name to its tools. A bare name stands for a whole namespace, or for the tools
+        // of that name in any.
+        let mut meanings = HashMap::<(Option<&str>, &str), Vec<&String>>::new();
+        for (full_name, Callee { name, namespace, .. }) in &self.callees {
+            meanings.entry((None, name)).or_default().push(full_name);
+            if let Some(namespace) = namespace {
+                meanings.entry((None, namespace)).or_default().push(full_name);
+                meanings.entry((Some(namespace), name)).or_default().push(full_name);
+            }
+        }
+        let mut allowed = HashSet::new();
+        for entry in entries {
+            let is_hosted =
+                entry["type"].as_str().is_some_and(|kind| !["function", "custom", "namespace"].contains(&kind));
+            if is_hosted {
+                continue;
+            }
+            let name = entry["name"].as_str().ok_or_else(|| ApiError::missing("tool_choice.tools.name"))?;
+            let tools = meanings.get_mut(&(entry["namespace"].as_str(), name));
+            let tools =
+                tools.ok_or_else(|| ApiError::invalid("tool_choice", format!("`{name}` is not among `tools`")))?;
+            // They are taken out, so that an entry which is repeated costs nothing more.
+            allowed.extend(tools.drain(..).cloned());
+        }
+        Ok(allowed)
     }
 
     /// The tool that the model means by this name. One that was never declared is taken for a function.
@@ -178,6 +213,7 @@ impl Callee {
     /// The text in a custom tool's arguments, even if they were cut short or are that text itself.
     pub fn input(arguments: &str) -> String {
         let read = |text: &str| Some(serde_json::from_str::<Value>(text).ok()?[Tool::INPUT].as_str()?.to_owned());
+        let arguments = replace_lone_surrogates(arguments);
         let endings = ["", "}", "\"}", "\\\"}"];
         endings.iter().find_map(|ending| read(&format!("{arguments}{ending}"))).unwrap_or_else(|| arguments.into())
     }

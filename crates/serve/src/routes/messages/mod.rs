@@ -59,7 +59,7 @@ async fn create_message(
     }
     let batches = stream::unfold(writer, async |mut writer| {
         let events = writer.next().await?.unwrap_or_else(|error| vec![json!(AnthropicErrorBody::from(error))]);
-        Some((events, writer))
+        Some((events.iter().map(named_event).collect(), writer))
     });
     let ping = KeepAlive::new().interval(state.settings.keep_alive).event(named_event(&json!({"type": "ping"})));
     Ok(named_events(batches).keep_alive(ping).into_response())
@@ -89,13 +89,11 @@ async fn start(
     MessageRequest { prompt, options }: MessageRequest,
     class: Class,
 ) -> Result<Writer, ApiError> {
-    let thinking_budget = prompt.thinking_budget();
+    let thinking_budget = prompt.options.thinking_budget();
     let mut job = openai::job(vec![lower(state, prompt).await?], &options);
-    (job.thinking_budget, job.class) = (thinking_budget, class);
-    let reply = state.pipeline.submit(job).await.map_err(|error| {
-        let error =
-            error.renamed("response_format", "output_config.format").renamed(".function.parameters", ".input_schema");
-        if error.param.as_deref() == Some("stop") { error.renamed("stop", "stop_sequences") } else { error }
-    })?;
+    job.thinking_budget = thinking_budget;
+    job.class = class;
+    let reply =
+        state.pipeline.submit(job).await.map_err(|error| error.renamed(".function.parameters", ".input_schema"))?;
     Ok(Writer::new(reply, state.model_name.clone()))
 }

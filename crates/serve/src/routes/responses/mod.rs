@@ -62,5 +62,8 @@ async fn create_response(
         );
     }
     while turn.next().await.is_some() {}
-    turn.take_error().map_or(Ok(Json(turn.response()).into_response()), |error| Err(error.into()))
+    if let Some(error) = turn.take_error() {
+        return Err(error.into());
+    }
+    Ok(Json(turn.response()).into_response())
 }

@@ -1,5 +1,8 @@
 //! Builds a response from deltas, and tells of each change in an event.
 
+use std::collections::BTreeMap;
+
+use axum::response::sse::Event;
 use hilt_protocol::ApiError;
 use hilt_protocol::openai::CompletionTokensDetails;
 use hilt_protocol::openai::chat::ChatLogprob;
@@ -7,7 +10,8 @@ use hilt_protocol::openai::responses::{
     Callee, IncompleteDetails, InputTokensDetails, ItemPart, OutputItem, Response, ResponseError, ResponseUsage,
     Status, Toolbox,
 };
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 
 use super::history::item_id;
 use crate::http::openai;
@@ -15,13 +19,50 @@ use crate::pipeline::{Delta, Finish, Part, Usage};
 use crate::store;
 use crate::text::Vocabulary;
 
+/// A response above this size is repeated only in outline while the stream is silent.
+const MAX_REPEATED_BYTES: usize = 64 << 10;
+
 pub(super) struct Writer {
     pub(super) response: Response,
     /// Those not yet sent.
-    pub(super) events: Vec<Value>,
+    pub(super) events: Vec<Event>,
+    /// Whether the response is known to be above [`MAX_REPEATED_BYTES`].
+    is_large: bool,
     sequence_number: usize,
     toolbox: Toolbox,
     open: Option<Open>,
+}
+
+/// An event's fields, of which each kind has a few. It borrows them, since a response or its scores can be very large.
+#[derive(Default, Serialize)]
+struct Fields<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    response: Option<&'a Response>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    part: Option<&'a ItemPart>,
+    /// The key depends on the kind of event.
+    #[serde(flatten)]
+    text: BTreeMap<&'a str, &'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logprobs: Option<&'a [ChatLogprob]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    item_id: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output_index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content_index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    item: Option<&'a OutputItem>,
+}
+
+#[derive(Serialize)]
+struct NumberedEvent<'a, F> {
+    #[serde(flatten)]
+    fields: F,
+    r#type: &'a str,
+    sequence_number: usize,
 }
 
 /// The item that is being written. It joins the response's output when it is done.
@@ -85,15 +126,28 @@ impl Open {
 
 impl Writer {
     pub(super) fn new(response: Response, toolbox: Toolbox) -> Self {
-        let mut writer = Self { response, events: Vec::new(), sequence_number: 0, toolbox, open: None };
+        let mut writer =
+            Self { response, events: Vec::new(), is_large: false, sequence_number: 0, toolbox, open: None };
         writer.announce("response.created");
         writer.announce("response.in_progress");
         writer
     }
 
     /// An event with the whole response in it.
-    pub(super) fn announce(&mut self, kind: &str) {
-        self.emit(kind, json!({"response": self.response}));
+    fn announce(&mut self, kind: &str) {
+        let data = self.data(kind, Fields { response: Some(&self.response), ..Fields::default() });
+        self.is_large |= data.len() > MAX_REPEATED_BYTES;
+        self.queue(kind, data);
+    }
+
+    /// An event for a stream that has been silent. Any number of these may be sent, so each is kept small.
+    pub(super) fn keep_alive(&mut self) {
+        const KIND: &str = "response.in_progress";
+        if !self.is_large {
+            return self.announce(KIND);
+        }
+        let outline = self.response.outline();
+        self.emit(KIND, Fields { response: Some(&outline), ..Fields::default() });
     }
 
     pub(super) fn push(&mut self, delta: Delta, usage: Usage, vocabulary: &Vocabulary) {
@@ -171,9 +225,12 @@ impl Writer {
         let index = self.response.output.len();
         let open =
             Open { id: item_id(prefix, &self.response.id, index), kind, text: String::new(), logprobs: Vec::new() };
-        self.emit("response.output_item.added", json!({"output_index": index, "item": open.item(Status::InProgress)}));
+        self.emit(
+            "response.output_item.added",
+            Fields { output_index: Some(index), item: Some(&open.item(Status::InProgress)), ..Fields::default() },
+        );
         if let Some(part) = open.part() {
-            self.emit_about(&open, "response.content_part.added", json!({"part": part}));
+            self.emit_about(&open, "response.content_part.added", Fields { part: Some(&part), ..Fields::default() });
         }
         self.open = Some(open);
     }
@@ -196,34 +253,44 @@ impl Writer {
         }
         self.emit_text(&open, "done", open.topic().1, &open.text, &open.logprobs);
         if let Some(part) = open.part() {
-            self.emit_about(&open, "response.content_part.done", json!({"part": part}));
+            self.emit_about(&open, "response.content_part.done", Fields { part: Some(&part), ..Fields::default() });
         }
         let item = open.item(status);
-        self.emit("response.output_item.done", json!({"output_index": self.response.output.len(), "item": item}));
+        let output_index = Some(self.response.output.len());
+        self.emit("response.output_item.done", Fields { output_index, item: Some(&item), ..Fields::default() });
         self.response.output.push(item);
     }
 
     fn emit_text(&mut self, open: &Open, stage: &str, key: &str, text: &str, logprobs: &[ChatLogprob]) {
-        let mut fields = json!({key: text});
+        let mut fields = Fields { text: [(key, text)].into(), ..Fields::default() };
         match &open.kind {
-            Kind::Message => fields["logprobs"] = json!(logprobs),
-            Kind::Call { callee, .. } if stage == "done" && !callee.is_custom => fields["name"] = json!(callee.name),
+            Kind::Message => fields.logprobs = Some(logprobs),
+            Kind::Call { callee, .. } if stage == "done" && !callee.is_custom => fields.name = Some(&callee.name),
             _ => {}
         }
         self.emit_about(open, &format!("{}.{stage}", open.topic().0), fields);
     }
 
-    fn emit_about(&mut self, open: &Open, kind: &str, mut fields: Value) {
-        (fields["item_id"], fields["output_index"]) = (json!(open.id), json!(self.response.output.len()));
-        if !matches!(open.kind, Kind::Call { .. }) {
-            fields["content_index"] = 0.into();
-        }
+    fn emit_about<'a>(&mut self, open: &'a Open, kind: &str, mut fields: Fields<'a>) {
+        fields.item_id = Some(&open.id);
+        fields.output_index = Some(self.response.output.len());
+        fields.content_index = (!matches!(open.kind, Kind::Call { .. })).then_some(0);
         self.emit(kind, fields);
     }
 
-    fn emit(&mut self, kind: &str, mut fields: Value) {
-        (fields["type"], fields["sequence_number"]) = (kind.into(), self.sequence_number.into());
+    fn emit(&mut self, kind: &str, fields: impl Serialize) {
+        let data = self.data(kind, fields);
+        self.queue(kind, data);
+    }
+
+    /// The JSON of the next event.
+    fn data(&self, kind: &str, fields: impl Serialize) -> String {
+        let event = NumberedEvent { fields, r#type: kind, sequence_number: self.sequence_number };
+        serde_json::to_string(&event).expect("wire types are plain data")
+    }
+
+    fn queue(&mut self, kind: &str, data: String) {
         self.sequence_number += 1;
-        self.events.push(fields);
+        self.events.push(Event::default().event(kind).data(data));
     }
 }

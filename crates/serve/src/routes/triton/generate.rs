@@ -17,10 +17,13 @@ use tokio::sync::watch;
 use super::{TritonError, VERSION};
 use crate::AppState;
 use crate::http::{ServerSentEvent, event, openai};
-use crate::pipeline::{Finish, Prompt, Reply};
+use crate::pipeline::{Finish, Prompt, Reply, Usage};
 use crate::telemetry::{RequestPerfMetrics, monotonic};
 
 const DEFAULT_MAX_TOKENS: usize = 32;
+/// Every event repeats the whole text, so a stream of one event for each token would be quadratic. An event is sent only
+/// once a token has come for each so many bytes of it, which holds back nothing of a text that is shorter.
+const EVENT_BYTES_PER_TOKEN: usize = 16 << 10;
 /// Python's, which is how Triton's backend spells a missing value.
 const NONE: &str = "None";
 
@@ -95,6 +98,7 @@ struct Run {
     cancellation: Option<watch::Receiver<()>>,
     text: String,
     logprob: f64,
+    usage: Usage,
     finish: Option<Finish>,
     metrics: Option<RequestPerfMetrics>,
 }
@@ -104,7 +108,7 @@ impl Run {
         state: &AppState,
         cancellations: &Cancellations,
         model_name: String,
-        GenerateRequest { mut fields, options, cancels }: GenerateRequest,
+        GenerateRequest { mut fields, mut options, cancels }: GenerateRequest,
     ) -> Result<Self, ApiError> {
         let (mut text, mut reply, mut cancellation) = (String::new(), None, None);
         if cancels {
@@ -115,22 +119,28 @@ impl Run {
             if fields.exclude_input_from_output != Some(true) {
                 text.clone_from(&prompt);
             }
-            let mut job = openai::job(vec![Prompt::Text { text: prompt, add_special_tokens: true }], &options);
-            job.max_tokens = job.max_tokens.or(Some(DEFAULT_MAX_TOKENS.max(job.stop.min_tokens)));
-            // The backend is greedy until it is told anything about sampling.
-            if (options.temperature, options.top_p, options.top_k) == (None, None, None) {
-                job.sampling.temperature = 0.0;
+            let add_special_tokens = fields.add_special_tokens.unwrap_or(true);
+            // The backend is greedy until the request or the model says anything about sampling.
+            let defaults = &state.pipeline.sampling_defaults;
+            match fields.do_sample {
+                Some(true) => options.temperature = options.temperature.or(Some(defaults.temperature())),
+                None if defaults.is_told_to_sample(&options) => {}
+                Some(false) | None => options.temperature = Some(0.0),
             }
+            let mut job = openai::job(vec![Prompt::Text { text: prompt, add_special_tokens }], &options);
+            job.max_tokens = job.max_tokens.or(Some(DEFAULT_MAX_TOKENS.max(job.stop.min_tokens)));
             job.logprobs = (fields.return_cumulative_logprob == Some(true)).then_some(0);
             job.return_perf_metrics = fields.return_perf_metrics == Some(true);
             cancellation = fields.id.clone().map(|id| cancellations.ids().entry(id).or_default().subscribe());
             reply = Some(state.pipeline.submit(job).await.map_err(|error| error.renamed("prompt", "text_input"))?);
         }
-        Ok(Self { model_name, fields, reply, cancellation, text, logprob: 0.0, finish: None, metrics: None })
+        let usage = reply.as_ref().map(Reply::usage).unwrap_or_default();
+        Ok(Self { model_name, fields, reply, cancellation, text, logprob: 0.0, usage, finish: None, metrics: None })
     }
 
-    /// Reads to the end, or only one delta.
-    async fn advance(&mut self, is_one_enough: bool) -> Result<(), ApiError> {
+    /// Reads to the end, or in a stream until the next event is due.
+    async fn advance(&mut self, is_streamed: bool) -> Result<(), ApiError> {
+        let mut new_tokens = 0;
         while let Some(reply) = &mut self.reply {
             let cancelled = async { self.cancellation.as_mut()?.changed().await.err() };
             let delta = tokio::select! {
@@ -142,6 +152,8 @@ impl Run {
                 break;
             };
             self.text += &delta.text();
+            self.usage = reply.usage();
+            new_tokens += delta.tokens.len();
             let scores = delta.tokens.iter().flat_map(|token| &token.logprobs);
             self.logprob += scores.map(|scores| f64::from(openai::finite(scores.logprob))).sum::<f64>();
             self.finish = delta.finish;
@@ -149,7 +161,7 @@ impl Run {
                 self.metrics = reply.perf_metrics().filter(|_| self.fields.return_perf_metrics == Some(true)).cloned();
                 self.reply = None;
             }
-            if is_one_enough {
+            if is_streamed && new_tokens * EVENT_BYTES_PER_TOKEN >= self.text.len() {
                 break;
             }
         }
@@ -173,6 +185,8 @@ impl Run {
             finish_reason: if_asked(self.fields.return_finish_reason, finish_reason.into()),
             stop_reason: if_asked(self.fields.return_stop_reason, stop_reason),
             cumulative_logprob: if_asked(self.fields.return_cumulative_logprob, format!("{:?}", self.logprob)),
+            num_input_tokens: if_asked(self.fields.return_num_input_tokens, self.usage.prompt_tokens.to_string()),
+            num_output_tokens: if_asked(self.fields.return_num_output_tokens, self.usage.completion_tokens.to_string()),
             metrics: self.metrics.as_ref().map(outputs),
         }
     }

@@ -25,7 +25,8 @@ const INPUTS: Tensors = &[
     (
         "BOOL",
         "streaming stop sampling_param_exclude_input_from_output sampling_param_return_perf_metrics \
-         return_finish_reason return_stop_reason return_cumulative_logprob",
+         return_finish_reason return_stop_reason return_cumulative_logprob return_num_input_tokens \
+         return_num_output_tokens",
     ),
 ];
 const OUTPUTS: Tensors = &[
@@ -34,7 +35,7 @@ const OUTPUTS: Tensors = &[
     (
         "INT32",
         "kv_cache_reused_block kv_cache_missed_block kv_cache_alloc_new_blocks kv_cache_alloc_total_blocks \
-         total_accepted_draft_tokens total_draft_tokens",
+         total_accepted_draft_tokens total_draft_tokens num_input_tokens num_output_tokens",
     ),
     ("INT64", "arrival_time_ns first_scheduled_time_ns first_token_time_ns last_token_time_ns"),
 ];

@@ -1,0 +1,32 @@
+//! `/v1/models`, as Anthropic's clients read it.
+
+use serde::Serialize;
+
+/// A served model.
+#[derive(Debug, Serialize)]
+pub struct ModelInfo {
+    /// Its name.
+    pub id: String,
+    /// `model`.
+    pub r#type: &'static str,
+    /// Its name again.
+    pub display_name: String,
+    /// RFC 3339, in UTC.
+    pub created_at: String,
+    /// `active`.
+    pub lifecycle: &'static str,
+    /// The most tokens that a prompt and its output may have together.
+    pub max_input_tokens: usize,
+    /// The same.
+    pub max_tokens: usize,
+}
+
+/// The only page of the list.
+#[derive(Debug, Serialize)]
+#[allow(missing_docs)]
+pub struct ModelPage {
+    pub data: Vec<ModelInfo>,
+    pub has_more: bool,
+    pub first_id: String,
+    pub last_id: String,
+}

@@ -1,0 +1,164 @@
+//! The model's own sampling defaults, from `generation_config.json`, which apply where a request is silent.
+
+use std::path::Path;
+
+use anyhow::anyhow;
+use hilt_executor::Sampling;
+use hilt_executor::model::read_optional_json;
+use hilt_protocol::json::{Body, FromBody};
+use hilt_protocol::openai::GenerationOptions;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::config::{GenerationConfig, Settings};
+
+const FILE: &str = "generation_config.json";
+/// Only what the file itself says counts, as in trtllm-serve and vLLM. `transformers`' own `top_k` of 50 does not.
+const KEYS: &[&str] = &[
+    "do_sample",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+];
+/// `transformers` would apply these too. Each is beside the value that turns it off.
+const UNSUPPORTED_KEYS: &[(&str, f64)] = &[
+    ("no_repeat_ngram_size", 0.0),
+    ("num_beams", 1.0),
+    ("typical_p", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+];
+
+/// The sampling settings that a request or a model gives, of those that a model can give.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct GivenSampling {
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    top_k: Option<usize>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+}
+
+impl From<&GenerationOptions> for GivenSampling {
+    fn from(options: &GenerationOptions) -> Self {
+        Self {
+            temperature: options.temperature,
+            top_p: options.top_p,
+            // -1 and 0 both keep all tokens.
+            top_k: options.top_k.map(|top_k| top_k.try_into().unwrap_or(0)),
+            min_p: options.min_p,
+            repetition_penalty: options.repetition_penalty,
+            presence_penalty: options.presence_penalty,
+            frequency_penalty: options.frequency_penalty,
+        }
+    }
+}
+
+impl GivenSampling {
+    /// Whether it says anything of how tokens are drawn. Penalties apply to greedy decoding too, so they do not.
+    fn asks_to_sample(&self) -> bool {
+        self.temperature.is_some() || self.top_p.is_some() || self.top_k.is_some() || self.min_p.is_some()
+    }
+
+    pub(crate) fn apply_to(self, sampling: &mut Sampling) {
+        sampling.temperature = self.temperature.unwrap_or(sampling.temperature);
+        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
+        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
+        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
+        sampling.repetition_penalty = self.repetition_penalty.unwrap_or(sampling.repetition_penalty);
+        sampling.presence_penalty = self.presence_penalty.unwrap_or(sampling.presence_penalty);
+        sampling.frequency_penalty = self.frequency_penalty.unwrap_or(sampling.frequency_penalty);
+    }
+
+    /// A route may change a job's settings after it has read the request. What it changed counts as given.
+    fn with_changes(self, sampling: &Sampling) -> Self {
+        fn given<T: PartialEq>(requested: Option<T>, current: T, untouched: T) -> Option<T> {
+            (requested.is_some() || current != untouched).then_some(current)
+        }
+        let base = Sampling::default();
+        Self {
+            temperature: given(self.temperature, sampling.temperature, base.temperature),
+            top_p: given(self.top_p, sampling.top_p, base.top_p),
+            top_k: given(self.top_k, sampling.top_k, base.top_k),
+            min_p: given(self.min_p, sampling.min_p, base.min_p),
+            repetition_penalty: given(self.repetition_penalty, sampling.repetition_penalty, base.repetition_penalty),
+            presence_penalty: given(self.presence_penalty, sampling.presence_penalty, base.presence_penalty),
+            frequency_penalty: given(self.frequency_penalty, sampling.frequency_penalty, base.frequency_penalty),
+        }
+    }
+}
+
+/// What the model's authors chose. The default is a model that chose nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct SamplingDefaults {
+    given: GivenSampling,
+    /// `do_sample: false`. A request that asks to sample still does.
+    is_greedy: bool,
+}
+
+#[derive(Deserialize)]
+struct DoSample {
+    do_sample: Option<bool>,
+}
+
+impl SamplingDefaults {
+    pub(crate) fn load(folder: &Path, settings: &Settings) -> anyhow::Result<Self> {
+        if settings.generation_config == GenerationConfig::Trtllm {
+            return Ok(Self::default());
+        }
+        let file = folder.join(FILE);
+        let mut keys: Map<String, Value> = read_optional_json(&file)?;
+        for (key, off) in UNSUPPORTED_KEYS {
+            if keys.get(*key).and_then(Value::as_f64).is_some_and(|value| value != *off) {
+                tracing::warn!("{FILE} sets {key}, which is not supported and is not applied");
+            }
+        }
+        keys.retain(|key, value| KEYS.contains(&key.as_str()) && !value.is_null());
+
+        // They are read as a request would be, so that the same spellings and ranges hold.
+        let json = Value::Object(keys).to_string();
+        let explain = |cause| anyhow!("{}: {cause}; mend it, or pass --generation-config trtllm", file.display());
+        let body = Body::new(json.as_bytes()).map_err(explain)?;
+        let given = GivenSampling::from(&GenerationOptions::from_body(&body).map_err(explain)?);
+        let is_greedy = body.read::<DoSample>().map_err(explain)?.do_sample == Some(false);
+        if is_greedy || given != GivenSampling::default() {
+            tracing::info!("sampling defaults from {FILE}: {json}");
+        }
+        Ok(Self { given, is_greedy })
+    }
+
+    /// Fills in the settings that neither the request nor its route has given.
+    pub(super) fn complete(&self, requested: GivenSampling, sampling: &mut Sampling) {
+        let requested = requested.with_changes(sampling);
+        self.given.apply_to(sampling);
+        if self.is_greedy && !requested.asks_to_sample() {
+            sampling.temperature = 0.0;
+        }
+        requested.apply_to(sampling);
+    }
+
+    /// The settings that a request with these options is run with.
+    pub(crate) fn resolve(&self, options: &GenerationOptions) -> Sampling {
+        let requested = GivenSampling::from(options);
+        let mut sampling = Sampling::default();
+        requested.apply_to(&mut sampling);
+        self.complete(requested, &mut sampling);
+        sampling
+    }
+
+    /// The model's temperature, whether or not it is greedy by default.
+    pub(crate) fn temperature(&self) -> f32 {
+        self.given.temperature.unwrap_or(Sampling::default().temperature)
+    }
+
+    /// Whether the request or the model says anything of how tokens are drawn.
+    pub(crate) fn is_told_to_sample(&self, options: &GenerationOptions) -> bool {
+        self.given.asks_to_sample() || GivenSampling::from(options).asks_to_sample()
+    }
+}
