@@ -86,7 +86,8 @@ impl Choice {
             let (mut choice, mut generation, pool) = state?;
             let mut events = vec![generation.next().await?];
             while generation.has_event() && events.len() < MAX_EVENTS_AT_ONCE {
-                events.extend(generation.next().await);
+                // Tokio would make the task yield after every 128 events, and a job of many choices would fall behind.
+                events.extend(tokio::task::unconstrained(generation.next()).await);
             }
             let read = pool.run(Lane::Output, move || {
                 let mut deltas = Vec::with_capacity(events.len());
