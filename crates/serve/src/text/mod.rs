@@ -20,6 +20,6 @@ pub(crate) use config::TokenizerConfig;
 pub(crate) use detokenizer::Detokenizer;
 pub(crate) use limits::TextLimits;
 pub(crate) use markers::{ESCAPE, Markers};
-pub(crate) use stop::StopMatcher;
+pub(crate) use stop::{StopMatcher, StopStrings};
 pub use tokenizer::Tokenizer;
 pub use vocabulary::Vocabulary;

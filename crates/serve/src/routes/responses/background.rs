@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::response::sse::Event;
 use futures_util::{Stream, stream};
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::openai::responses::ResponseRequest;
@@ -18,7 +19,7 @@ use crate::AppState;
 const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs a stored turn to its end, whether or not its events are read.
-pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Value>> {
+pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Event>> {
     let (sender, mut events) = mpsc::unbounded_channel();
     let busy = turn.state.lifecycle.busy();
     tokio::spawn(async move {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::response::sse::Event;
 use hilt_protocol::openai::responses::{Response, ResponseRequest, as_resource};
 use hilt_protocol::{ApiError, ErrorKind};
 use serde_json::Value;
@@ -74,10 +75,14 @@ impl Turn {
         });
         let (conversation_id, model) =
             (history.as_ref().map(|history| history.conversation_id.clone()), state.model_name.clone());
+        // The response reports these two, so the model's defaults are filled in now.
+        let sampling = state.pipeline.sampling_defaults.resolve(&request.options);
+        request.options.temperature = Some(sampling.temperature);
+        request.options.top_p = Some(sampling.top_p);
         let lower = move || {
             let earlier =
                 history.as_ref().map(|history| history::items(history, true)).transpose()?.unwrap_or_default();
-            let (conversation, toolbox) = request.fields.lower(&earlier, &input)?;
+            let (conversation, toolbox) = request.lower(&earlier, &input)?;
             let resources =
                 input.into_iter().filter(|_| is_stored).map(|item| as_resource(item, || store::new_id("item")));
             let input = resources.collect::<Value>().to_string();
@@ -87,10 +92,13 @@ impl Turn {
         let (request, conversation, input, writer) = state.pipeline.offload(lower).await??;
 
         let mut job = openai::job(vec![Prompt::Chat { conversation, add_special_tokens: false }], &request.options);
-        (job.thinking_budget, job.logprobs) = (request.fields.thinking_token_budget, request.fields.logprobs());
-        let reply = state.pipeline.submit(job).await.map_err(|error| {
-            error.renamed("messages", "input").renamed("response_format", "text.format").renamed(".function.", ".")
-        })?;
+        (job.thinking_budget, job.logprobs) = (request.conversation.thinking_budget(), request.fields.logprobs());
+        let mut reply = state
+            .pipeline
+            .submit(job)
+            .await
+            .map_err(|error| error.renamed("messages", "input").renamed(".function.", "."))?;
+        reply.keep_in_memory();
         Ok(Self { state, reply: Some(reply), writer, input, conversation_id, error: None })
     }
 
@@ -104,13 +112,13 @@ impl Turn {
     }
 
     /// The next events, or `None` after the last. A response is in the store before the event that says it has ended.
-    pub(super) async fn next(&mut self) -> Option<Vec<Value>> {
+    pub(super) async fn next(&mut self) -> Option<Vec<Event>> {
         let keep_alive_at = Instant::now() + self.state.settings.keep_alive;
         while self.writer.events.is_empty() {
             let reply = self.reply.as_mut()?;
             match tokio::time::timeout_at(keep_alive_at, reply.next()).await {
                 // Codex's idle timer heeds only events, and not comments.
-                Err(_) => self.writer.announce("response.in_progress"),
+                Err(_) => self.writer.keep_alive(),
                 Ok(Some(Ok(delta))) => self.writer.push(delta, reply.usage(), self.state.pipeline.vocabulary()),
                 Ok(outcome) => self.end(outcome.and_then(Result::err)).await,
             }
@@ -119,7 +127,7 @@ impl Turn {
     }
 
     /// Ends it, since the store has it as cancelled or no longer has it.
-    pub(super) fn cancel(&mut self) -> Vec<Value> {
+    pub(super) fn cancel(&mut self) -> Vec<Event> {
         self.reply = None;
         self.writer.cancel();
         std::mem::take(&mut self.writer.events)
