@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::KvLayout;
+
 /// One flat, ragged batch: the new tokens of each sequence, one sequence after another.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
@@ -14,6 +16,41 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// Panics unless the sequences cover the rows exactly, and each pick is about one of those rows.
+    pub(crate) fn assert_consistent(&self) {
+        let rows = self.sequences.iter().try_fold(0_usize, |rows, sequence| rows.checked_add(sequence.len));
+        assert_eq!(rows, Some(self.tokens.len()), "the sequences' lengths must add up to the number of rows");
+        for sequence in &self.sequences {
+            let end = sequence.start.saturating_add(sequence.len);
+            assert!(u32::try_from(end).is_ok(), "a sequence's positions must fit in 32 bits");
+        }
+        for pick in &self.picks {
+            assert!(pick.row < self.tokens.len(), "a pick is about row {}, which the batch lacks", pick.row);
+        }
+    }
+
+    /// Where in a pool, counted in tokens, each row's keys and values go.
+    ///
+    /// Rows are stored in parallel, so this panics if two have the same slot. It also panics if a block table is too
+    /// short or leads outside the pool.
+    pub(crate) fn kv_slots(&self, layout: KvLayout) -> Vec<usize> {
+        for sequence in &self.sequences {
+            let needed = (sequence.start + sequence.len).div_ceil(layout.tokens_per_block);
+            let table = sequence.blocks.get(..needed).expect("a block table must cover its sequence's positions");
+            if let Some(last) = table.iter().copied().max() {
+                assert!((last as usize) < layout.blocks, "block {last} is outside a pool of {}", layout.blocks);
+            }
+        }
+        let slots: Vec<usize> =
+            self.rows().map(|(sequence, position)| layout.slot(&sequence.blocks, position)).collect();
+        let mut sorted = slots.clone();
+        sorted.sort_unstable();
+        if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+            panic!("two rows of the batch write to KV slot {}", pair[0]);
+        }
+        slots
+    }
+
     /// Each row's sequence and position in it.
     pub(crate) fn rows(&self) -> impl Iterator<Item = (&Sequence, usize)> {
         self.sequences.iter().flat_map(|seq| (seq.start..seq.start + seq.len).map(move |position| (seq, position)))
@@ -77,6 +114,22 @@ pub struct Pick {
     /// Whether to report the token's log-probability, and if so with how many of the likeliest tokens.
     /// A device need list no more than 20.
     pub logprobs: Option<usize>,
+}
+
+impl Pick {
+    /// Whether its tokens are in the vocabulary and its numbers in their ranges. If not, a device gives no token for it.
+    pub(crate) fn is_valid(&self, vocab: usize) -> bool {
+        match &self.select {
+            Select::Given(token) => (*token as usize) < vocab,
+            Select::Draw(draw) => {
+                draw.temperature >= 0.0
+                    && (0.0..=1.0).contains(&draw.top_p)
+                    && (0.0..=1.0).contains(&draw.min_p)
+                    && (0.0..=1.0).contains(&draw.noise)
+                    && draw.adjustments.iter().all(|adjustment| adjustment.is_valid(vocab))
+            }
+        }
+    }
 }
 
 /// How a pick chooses its token.
@@ -154,6 +207,12 @@ pub struct Adjustment {
 }
 
 impl Adjustment {
+    /// Whether it leaves a finite logit finite, or bans it.
+    fn is_valid(&self, vocab: usize) -> bool {
+        let Self { token, repetition_penalty, bias } = *self;
+        (token as usize) < vocab && repetition_penalty > 0.0 && repetition_penalty.is_finite() && bias < f32::INFINITY
+    }
+
     pub(crate) fn apply(&self, logits: &mut [f32]) {
         let logit = &mut logits[self.token as usize];
         let penalized = if *logit > 0.0 { *logit / self.repetition_penalty } else { *logit * self.repetition_penalty };

@@ -8,7 +8,8 @@ use crate::{Batch, Dtype, Expert, MatrixSource, Picked, Routing};
 /// operation works on one row per token of the step's batch. A device may only queue them: faults and
 /// results appear at [`wait`](Self::wait), and the next step may begin before that.
 ///
-/// Operations panic on buffers of the wrong shape, which only a bug in the graph can cause.
+/// Operations panic on what only a bug in the caller can cause: a buffer of the wrong shape, a token or a block that does
+/// not exist, or two rows of one step that write to the same place in the KV pool.
 pub trait Device: Send + 'static {
     /// What activations are rounded to between operations, and weights with them.
     const ACTIVATIONS: Dtype = Dtype::F32;
@@ -97,7 +98,7 @@ pub trait Device: Send + 'static {
     /// Ends the step: computes `hidden·headᵀ` for the rows that the batch picks from, and picks.
     fn submit(&mut self, hidden: &Self::Buffer, head: &Self::Matrix);
     /// Waits for the oldest submitted step. Gives one entry per pick, or `None` where the logits were not
-    /// finite or every token was banned.
+    /// finite, every token was banned, or the pick's own settings were out of range.
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError>;
 
     /// Copies the current step's rows to the host. For checks; serving never needs it.
@@ -195,6 +196,20 @@ impl KvLayout {
     /// Kernels read keys in runs of this many, so a block holds a whole number of runs.
     pub const TOKEN_GRANULE: usize = 32;
 
+    /// Refuses a layout that kernels cannot index: one that is empty, ragged, or so large that offsets would overflow.
+    pub(crate) fn check(&self) -> Result<(), DeviceError> {
+        let Self { layers, heads, blocks, tokens_per_block, .. } = *self;
+        let is_well_formed = [layers, heads.query, heads.kv, heads.dim, tokens_per_block].iter().all(|&size| size > 0)
+            && heads.query.is_multiple_of(heads.kv)
+            && heads.dim.is_multiple_of(2)
+            && tokens_per_block.is_multiple_of(Self::TOKEN_GRANULE);
+        if !is_well_formed {
+            return Err(DeviceError::Unsupported(format!("no KV pool can have the layout {self:?}")));
+        }
+        DeviceError::check_extent(&[layers, heads.kv, heads.dim, blocks, tokens_per_block])?;
+        DeviceError::check_extent(&[heads.query, heads.dim])
+    }
+
     /// Where in the pool, counted in tokens, a sequence with these `blocks` keeps `position`.
     pub(crate) fn slot(&self, blocks: &[u32], position: usize) -> usize {
         blocks[position / self.tokens_per_block] as usize * self.tokens_per_block + position % self.tokens_per_block
@@ -230,6 +245,17 @@ pub enum DeviceError {
 impl DeviceError {
     pub(crate) fn nothing_submitted() -> Self {
         Self::Fault("waited for a step that was never submitted".into())
+    }
+
+    /// Refuses an array with these dimensions if no memory could hold it. Below that bound, its size cannot overflow
+    /// however a device pads it, which unchecked offsets into it rely on.
+    pub(crate) fn check_extent(dimensions: &[usize]) -> Result<(), Self> {
+        const MAX_ELEMENTS: u64 = 1 << 48;
+        let elements = dimensions.iter().fold(1_u64, |product, &size| product.saturating_mul(size.max(1) as u64));
+        if elements <= MAX_ELEMENTS {
+            return Ok(());
+        }
+        Err(Self::OutOfMemory(usize::try_from(elements).unwrap_or(usize::MAX)))
     }
 
     pub(crate) fn check_block_size(expected: usize, bytes: &[u8]) -> Result<(), Self> {

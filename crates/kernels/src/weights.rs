@@ -4,7 +4,7 @@ use std::io;
 
 use half::{bf16, f16};
 
-use crate::Quantization;
+use crate::{DeviceError, Quantization};
 
 /// A floating-point storage type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +118,23 @@ impl MatrixSource<'_> {
     /// The width of the layer's output.
     pub fn outputs(&self) -> usize {
         if self.gate.is_some() { self.rows / 2 } else { self.rows }
+    }
+
+    /// Refuses a shape that cannot be packed.
+    pub(crate) fn check(&self) -> Result<(), DeviceError> {
+        let Self { format, rows, inputs, bias, gate, .. } = *self;
+        let fault = if rows == 0 || inputs == 0 {
+            "is empty"
+        } else if gate.is_some() && !rows.is_multiple_of(2) {
+            "has a gate, so it needs an even number of rows"
+        } else if format == Format::Mxfp4 && !inputs.is_multiple_of(MXFP4_BLOCK) {
+            "is in MXFP4, so its rows must be whole blocks"
+        } else if bias.is_some_and(|bias| bias.len() != rows) {
+            "needs one bias for each row"
+        } else {
+            return DeviceError::check_extent(&[rows, inputs]);
+        };
+        Err(DeviceError::Unsupported(format!("a matrix of {rows} rows by {inputs} inputs {fault}")))
     }
 }
 

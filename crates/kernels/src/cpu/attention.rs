@@ -95,6 +95,8 @@ impl Attention<'_> {
     pub(crate) fn run<S: Simd, E: KvElement>(&self, simd: S, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
         let heads = self.kv.layout.heads;
         assert!(self.qkv.width == heads.qkv_width() && out.width == heads.query * heads.dim);
+        assert!(self.layer < self.kv.layout.layers, "the KV pool has no layer {}", self.layer);
+        assert_ne!(self.options.window, Some(0), "a window must hold at least one position");
         let out = out.share();
         let wanted = TASKS_PER_THREAD * pool.threads();
         let tasks = self.tasks::<S>(wanted);

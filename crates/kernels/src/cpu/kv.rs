@@ -11,7 +11,7 @@ use super::memory::{Buffer, Disjoint, Slab};
 use super::pool::Pool;
 use super::simd::{Simd, vectorized};
 use super::tile::Element;
-use crate::{DeviceError, Dtype, KvLayout};
+use crate::{Batch, DeviceError, Dtype, KvLayout};
 
 pub(crate) const PAGE: usize = KvLayout::TOKEN_GRANULE;
 pub(crate) const MAX_HEAD_DIM: usize = 256;
@@ -61,8 +61,8 @@ pub(crate) fn block_bytes(layout: KvLayout) -> usize {
 
 impl KvCache {
     pub(crate) fn new(layout: KvLayout) -> Result<Self, DeviceError> {
-        let KvLayout { heads, blocks, tokens_per_block, dtype, .. } = layout;
-        assert!(tokens_per_block.is_multiple_of(PAGE));
+        layout.check()?;
+        let KvLayout { heads, blocks, dtype, .. } = layout;
         if dtype == Dtype::Bf16 {
             return Err(DeviceError::Unsupported("the CPU keeps KV in f16 or f32, not bf16".into()));
         }
@@ -75,8 +75,23 @@ impl KvCache {
     }
 
     pub(crate) fn bytes_of(&self, block: u32) -> std::ops::Range<usize> {
+        assert!((block as usize) < self.layout.blocks, "block {block} is outside a pool of {}", self.layout.blocks);
         let len = block_bytes(self.layout);
         block as usize * len..(block as usize + 1) * len
+    }
+}
+
+/// The slot of each row of a step. No two are equal, and all are inside a pool of this layout.
+pub(crate) struct Slots {
+    layout: KvLayout,
+    slots: Vec<usize>,
+}
+
+impl Slots {
+    /// The slots of `batch`. They are found and checked once in a step, and `known` keeps them for its other layers.
+    pub(crate) fn of<'a>(batch: &Batch, layout: KvLayout, known: &'a mut Option<Self>) -> &'a Self {
+        known.take_if(|known| known.layout != layout);
+        known.get_or_insert_with(|| Self { layout, slots: batch.kv_slots(layout) })
     }
 }
 
@@ -102,16 +117,17 @@ impl KvElement for f16 {
     }
 }
 
-/// Rotates each row's queries and keys, and writes its keys and values to its slot. Slots are distinct.
+/// Rotates each row's queries and keys, and writes its keys and values to its slot.
 pub(crate) fn rope_and_store<S: Simd, E: KvElement>(
     simd: S,
     pool: &Pool,
     (qkv, angles): (&mut Buffer, &Buffer),
-    slots: &[usize],
+    Slots { layout, slots }: &Slots,
     (kv, layer): (&mut KvCache, usize),
 ) {
     let (heads, pages) = (kv.layout.heads, kv.pages);
     assert!(qkv.width == heads.qkv_width() && angles.width == heads.dim);
+    assert!(*layout == kv.layout && layer < layout.layers, "the KV pool has no layer {layer}");
     let (qkv, cache) = (qkv.share(), Disjoint::new(kv.data.as_mut_slice::<E>()));
     pool.run(slots.len(), 8, &|_, rows| {
         vectorized!(simd, {
@@ -130,7 +146,7 @@ pub(crate) fn rope_and_store<S: Simd, E: KvElement>(
                 for (head, (keys, values)) in keys.zip(values.chunks_exact_mut(heads.dim)).enumerate() {
                     let page = pages.offset(slot, layer, head);
                     E::narrow(keys, &mut key[..heads.dim]);
-                    // SAFETY: these elements are this slot's, and no other row has this slot.
+                    // SAFETY: these elements are this slot's, and `Slots` gives no other row the same slot.
                     unsafe {
                         for (i, &element) in key[..heads.dim].iter().enumerate() {
                             cache.part(page + i * PAGE + token, 1)[0] = element;

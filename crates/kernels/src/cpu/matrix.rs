@@ -12,7 +12,7 @@ use super::simd::{Isa, with_dot};
 use super::tile::{Element, with_element};
 use super::{codes, mxfp4};
 use crate::quantize::{Codebook, GROUP};
-use crate::{DeviceError, Format, Gate, MXFP4_BLOCK, MatrixSource};
+use crate::{DeviceError, Format, Gate, MatrixSource};
 
 /// Inputs are padded with zeros to a multiple of this, which is a cache line of activations, or to whole groups.
 pub(crate) const CHUNK: usize = 16;
@@ -81,6 +81,7 @@ impl Matrix {
         arena: &mut Arena,
         pool: &Pool,
     ) -> Result<Self, DeviceError> {
+        source.check()?;
         let MatrixSource { format, inputs, gate, quantization, .. } = *source;
         let (codebook, lanes) = (Codebook::of(format, quantization), isa.lanes());
         let shape = Shape { format, codebook, inputs, outputs: source.outputs(), lanes, gate };
@@ -94,12 +95,9 @@ impl Matrix {
                     transpose(rows, shape, half, panel)
                 })
             }),
-            (None, Format::Mxfp4) => {
-                assert!(inputs.is_multiple_of(MXFP4_BLOCK));
-                pack_panels(source, shape, data.as_mut_slice(), pool, |rows, half, panel| {
-                    mxfp4::transpose(rows, lanes, half, panel)
-                })
-            }
+            (None, Format::Mxfp4) => pack_panels(source, shape, data.as_mut_slice(), pool, |rows, half, panel| {
+                mxfp4::transpose(rows, lanes, half, panel)
+            }),
         }?;
 
         let mut bias = vec![0.0; shape.panels() * 2 * lanes];

@@ -121,7 +121,7 @@ impl<'a, T> Disjoint<'a, T> {
     /// No other part that overlaps this one may be in use.
     #[inline(always)]
     pub(crate) unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
-        assert!(start + len <= self.len);
+        assert!(start.saturating_add(len) <= self.len);
         // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
@@ -141,6 +141,7 @@ impl Buffer {
     pub(crate) const ALIGN: usize = 2 * super::simd::MAX_LANES;
 
     pub(crate) fn new(rows: usize, width: usize) -> Result<Self, DeviceError> {
+        DeviceError::check_extent(&[rows, width])?;
         let stride = width.next_multiple_of(Self::ALIGN);
         Ok(Self { data: Slab::new(rows * stride * size_of::<f32>())?, width, stride })
     }

@@ -28,7 +28,7 @@ use half::f16;
 use self::attention::Attention;
 use self::experts::{Activations, Experts, Mixture};
 pub use self::host::memory_left;
-use self::kv::KvCache;
+use self::kv::{KvCache, Slots};
 use self::matmul::Matmul;
 use self::matrix::Matrix;
 use self::memory::{Arena, Buffer, Disjoint, Scratch};
@@ -56,6 +56,8 @@ pub struct Cpu {
     batch: Batch,
     /// `0..rows` of the current batch.
     all_rows: Vec<usize>,
+    /// Where the current batch's rows go in the KV pool, once a layer has asked.
+    slots: Option<Slots>,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
     fault: Option<DeviceError>,
@@ -75,6 +77,7 @@ impl Cpu {
             activations: HashMap::new(),
             batch: Batch::default(),
             all_rows: Vec::new(),
+            slots: None,
             last_picked: Vec::new(),
             submitted: VecDeque::new(),
             fault: None,
@@ -163,7 +166,8 @@ impl Device for Cpu {
     }
 
     fn begin(&mut self, batch: Batch) {
-        assert_eq!(batch.tokens.len(), batch.sequences.iter().map(|sequence| sequence.len).sum());
+        batch.assert_consistent();
+        self.slots = None;
         self.all_rows.clear();
         self.all_rows.extend(0..batch.tokens.len());
         self.batch = batch;
@@ -215,17 +219,17 @@ impl Device for Cpu {
     }
 
     fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
-        let slots: Vec<usize> =
-            self.batch.rows().map(|(seq, position)| kv.layout.slot(&seq.blocks, position)).collect();
+        let slots = Slots::of(&self.batch, kv.layout, &mut self.slots);
         with_simd!(self.isa, |simd| match kv.layout.dtype {
-            Dtype::F32 => kv::rope_and_store::<_, f32>(simd, &self.pool, (qkv, angles), &slots, (kv, layer)),
-            _ => kv::rope_and_store::<_, f16>(simd, &self.pool, (qkv, angles), &slots, (kv, layer)),
+            Dtype::F32 => kv::rope_and_store::<_, f32>(simd, &self.pool, (qkv, angles), slots, (kv, layer)),
+            _ => kv::rope_and_store::<_, f16>(simd, &self.pool, (qkv, angles), slots, (kv, layer)),
         });
     }
 
     fn keep_picked_rows(&mut self, live: &mut [&mut Buffer]) {
         let kept = self.batch.keep_picked_rows();
         self.all_rows.truncate(kept.len());
+        self.slots = None;
         for (to, &from) in kept.iter().enumerate().filter(|&(to, &from)| to != from) {
             live.iter_mut().for_each(|buffer| buffer.copy_row(from, to));
         }

@@ -11,6 +11,9 @@ type Candidate = (u32, f32);
 
 /// Picks from the first `vocab` of `logits`, which is padded to whole vectors and is used as scratch.
 pub(crate) fn pick<S: Simd>(simd: S, logits: &mut [f32], vocab: usize, pick: &Pick) -> Option<Picked> {
+    if !pick.is_valid(vocab) {
+        return None;
+    }
     vectorized!(simd, {
         // No early exit, so that the loop is vectorised.
         if logits[..vocab].iter().fold(false, |bad, logit| bad | !logit.is_finite()) {

@@ -4,7 +4,7 @@ use super::softmax;
 use crate::{Draw, Pick, Picked, Select};
 
 pub(crate) fn pick(logits: Vec<f32>, pick: &Pick) -> Option<Picked> {
-    if !logits.iter().all(|logit| logit.is_finite()) {
+    if !pick.is_valid(logits.len()) || !logits.iter().all(|logit| logit.is_finite()) {
         return None;
     }
     let token = match &pick.select {
