@@ -10,7 +10,7 @@ use hilt_kernels::TokenMask;
 /// A call may take milliseconds, so an executor makes it where it holds up no other sequence.
 pub trait Guide: Send {
     /// Takes the token generated since the last call, which the first call lacks, and gives the tokens that
-    /// may follow. An error ends the request as `Unguidable`.
+    /// may follow. An error, a panic, or a mask that allows no token of the vocabulary ends the request as `Unguidable`.
     fn next_mask(&mut self, token: Option<u32>) -> Result<TokenMask, String>;
 }
 

@@ -37,7 +37,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Refuses a request outside the limits. Otherwise gives how many tokens it may generate.
+    /// Refuses a request that is outside the limits, or has a field out of its range. Otherwise gives how many tokens it may generate.
     pub fn admit(self, request: &Request) -> Result<usize, Refusal> {
         let Self { max_seq_len, vocab_size } = self;
         let prompt_tokens = request.prompt.len();
@@ -47,6 +47,7 @@ impl Limits {
         if prompt_tokens.saturating_add(request.max_tokens.min(1)) > max_seq_len {
             return Err(Refusal::PromptTooLong { prompt_tokens, max_seq_len });
         }
+        request.validate()?;
         let prompt = request.prompt.iter().map(|&token| ("prompt", token));
         let stops = request.stop_tokens.iter().map(|&token| ("stop_token_ids", token));
         let biased = request.sampling.logit_bias.iter().map(|&(token, _)| ("logit_bias", token));
@@ -68,6 +69,8 @@ pub enum Refusal {
     PromptTooLong { prompt_tokens: usize, max_seq_len: usize },
     #[error("token id {token} is outside the vocabulary of {vocab_size} tokens")]
     UnknownToken { field: &'static str, token: u32, vocab_size: usize },
+    #[error("`{field}` {rule}")]
+    OutOfRange { field: &'static str, rule: String },
     #[error("the imported KV does not fit the prompt, or is in another format")]
     UnfitKv,
     #[error("the engine has stopped: {0}")]

@@ -22,7 +22,7 @@ pub use executor::{Executor, Limits, Refusal};
 pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token};
 pub use hilt_kernels as kernels;
 pub use hilt_kernels::TokenMask;
-pub use metrics::{Drafts, Iteration, KvCounts, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline};
+pub use metrics::{Drafts, Fallback, Iteration, KvCounts, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline};
 pub use request::{Class, Request, Sampling};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]

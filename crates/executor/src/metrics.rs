@@ -1,6 +1,7 @@
 //! What a request cost, and what an executor is doing.
 
 use std::ops::{AddAssign, Range};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 /// What a request cost.
@@ -151,6 +152,20 @@ pub struct Status {
     pub device_memory: usize,
     /// Why the executor died, if it has.
     pub failure: Option<String>,
+    /// Set if it serves, but more slowly than its machine could.
+    pub fallback: Option<Fallback>,
+}
+
+/// What an executor runs on in place of the first choice, and why that could not be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fallback {
+    /// The CPU, on a machine that has a GPU.
+    #[error("this machine has a GPU, but the model runs on the CPU, since {0}")]
+    Cpu(Arc<str>),
+    /// Ampere's kernels, on a Hopper GPU.
+    #[error("Ampere's kernels are used, since Hopper's failed: {0}")]
+    AmpereKernels(Arc<str>),
 }
 
 impl Status {

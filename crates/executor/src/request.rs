@@ -1,8 +1,12 @@
 //! What an executor is asked to do.
 
+use std::fmt::{Debug, Display};
 use std::sync::Arc;
 
-use crate::{Constraint, KvBlocks};
+use crate::{Constraint, KvBlocks, Refusal};
+
+/// The most alternatives that every device can list beside a token's score.
+const MAX_LOGPROBS: usize = 20;
 
 /// One sequence to continue.
 #[derive(Clone, Debug, PartialEq)]
@@ -63,6 +67,37 @@ impl Request {
             imported_kv: KvBlocks::default(),
         }
     }
+
+    /// Refuses a number that is out of its range. NaN is in no range.
+    pub(crate) fn validate(&self) -> Result<(), Refusal> {
+        let Sampling { temperature, repetition_penalty, .. } = self.sampling;
+        require("temperature", temperature, temperature.is_finite() && temperature >= 0.0, "finite, and 0 or more")?;
+        let is_positive = repetition_penalty.is_finite() && repetition_penalty > 0.0;
+        require("repetition_penalty", repetition_penalty, is_positive, "finite, and above 0")?;
+
+        let Sampling { top_p, min_p, presence_penalty, frequency_penalty, .. } = self.sampling;
+        for (field, share) in [("top_p", top_p), ("min_p", min_p), ("priority", self.priority)] {
+            require(field, share, (0.0..=1.0).contains(&share), "from 0 to 1")?;
+        }
+        for (field, penalty) in [("presence_penalty", presence_penalty), ("frequency_penalty", frequency_penalty)] {
+            require(field, penalty, penalty.is_finite(), "finite")?;
+        }
+        for &(_, bias) in &self.sampling.logit_bias {
+            require("logit_bias", bias, bias < f32::INFINITY, "finite, or -inf to ban a token")?;
+        }
+        for (field, count) in [("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)] {
+            let count = count.unwrap_or(0);
+            require(field, count, count <= MAX_LOGPROBS, format_args!("at most {MAX_LOGPROBS}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn require(field: &'static str, value: impl Debug, holds: bool, range: impl Display) -> Result<(), Refusal> {
+    if holds {
+        return Ok(());
+    }
+    Err(Refusal::OutOfRange { field, rule: format!("must be {range}, not {value:?}") })
 }
 
 /// Kinds of work, in the order that they leave the queue.
@@ -78,24 +113,26 @@ pub enum Class {
 }
 
 /// How tokens are drawn. The defaults sample the model's own distribution.
+///
+/// [`Limits::admit`](crate::Limits::admit) refuses a number that is not finite, or is outside the range given here.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// 0 is greedy.
+    /// 0 or more; 0 is greedy.
     pub temperature: f32,
-    /// Keeps the fewest tokens that reach this share of the probability.
+    /// Keeps the fewest tokens that reach this share of the probability, from 0 to 1.
     pub top_p: f32,
     /// Keeps this many tokens; 0 keeps all.
     pub top_k: usize,
-    /// Drops tokens less likely than this share of the likeliest one.
+    /// Drops tokens less likely than this share of the likeliest one, from 0 to 1.
     pub min_p: f32,
-    /// Scales down the logits of tokens in the prompt or the output; 1 is off.
+    /// Scales down the logits of tokens in the prompt or the output. It is above 0, and 1 is off.
     pub repetition_penalty: f32,
     /// Subtracted from the logits of tokens in the output.
     pub presence_penalty: f32,
     /// Subtracted once for each time that a token is in the output.
     pub frequency_penalty: f32,
-    /// Added to these tokens' logits.
+    /// Added to these tokens' logits. Negative infinity is allowed, and bans a token.
     pub logit_bias: Vec<(u32, f32)>,
     /// With `choice` and a token's position, this fixes the token's random draw.
     pub seed: u64,

@@ -11,6 +11,8 @@ use crate::model::ModelConfig;
 
 /// No device gains from a larger step, and its activations take memory.
 const MAX_STEP_TOKENS: usize = 1 << 16;
+/// Far more than is useful, and few enough that a block's size cannot overflow.
+const MAX_TOKENS_PER_BLOCK: usize = 1 << 16;
 
 /// How to size an engine. The defaults suit the CPU. No count may be 0.
 #[derive(Clone, Debug, PartialEq)]
@@ -93,12 +95,27 @@ impl EngineConfig {
         }
     }
 
+    fn validate(&self) -> Result<(), StartError> {
+        let counts = [
+            ("max_batch_size", Some(self.max_batch_size)),
+            ("max_num_tokens", Some(self.max_num_tokens)),
+            ("max_seq_len", self.max_seq_len),
+            ("kv_max_tokens", self.kv_max_tokens),
+            ("tokens_per_block", Some(self.tokens_per_block)),
+            ("cheap_rows", Some(self.cheap_rows)),
+        ];
+        if let Some((field, _)) = counts.into_iter().find(|&(_, count)| count == Some(0)) {
+            return Err(StartError::Config(format!("{field} must not be 0")));
+        }
+        if self.tokens_per_block > MAX_TOKENS_PER_BLOCK {
+            return Err(StartError::Config(format!("tokens_per_block must be at most {MAX_TOKENS_PER_BLOCK}")));
+        }
+        Ok(())
+    }
+
     /// What steps must have room for. It comes before [`sizes`](Self::sizes), since the pool gets what is left.
     pub(super) fn step_limits(&self, model: &ModelConfig) -> Result<StepLimits, StartError> {
-        let counts = [self.max_batch_size, self.max_num_tokens, self.tokens_per_block, self.cheap_rows];
-        if counts.into_iter().chain(self.max_seq_len).chain(self.kv_max_tokens).any(|count| count == 0) {
-            return Err(StartError::Config(format!("no size may be 0 in {self:?}")));
-        }
+        self.validate()?;
         let rows = self.max_num_tokens.min(MAX_STEP_TOKENS);
         let context = self.max_seq_len.unwrap_or(model.context);
         if context > model.context {
@@ -146,12 +163,13 @@ impl EngineConfig {
             return Err(StartError::Config(why));
         }
 
-        let max_seq_len = wanted.min(blocks * block_size);
+        let pool_tokens = blocks.saturating_mul(block_size);
+        let max_seq_len = wanted.min(pool_tokens);
         if max_seq_len < wanted {
             tracing::warn!("max_seq_len is lowered from {wanted} to the {max_seq_len} tokens that the KV cache holds");
         }
         // No step can hold more tokens than the pool.
-        let max_num_tokens = (steps.rows - Request::PROBE_TOKENS).min(blocks * block_size);
+        let max_num_tokens = (steps.rows - Request::PROBE_TOKENS).min(pool_tokens);
         let max_batch_size = self.max_batch_size.min(max_num_tokens);
         Ok(Sizes {
             max_seq_len,
@@ -162,7 +180,7 @@ impl EngineConfig {
                 block_size,
                 reuse_blocks: self.enable_block_reuse,
                 policy: self.queue_policy,
-                spare_rows: 4 * self.cheap_rows,
+                spare_rows: self.cheap_rows.saturating_mul(4),
             },
             kv: KvLayout { blocks: blocks + 1, ..block },
         })

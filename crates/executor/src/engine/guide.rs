@@ -12,10 +12,13 @@ type Outcome = Result<(Box<dyn Guide>, TokenMask), String>;
 
 /// The threads end when the last clone is dropped.
 #[derive(Clone)]
-pub(crate) struct GuidePool(Sender<Job>);
+pub(crate) struct GuidePool {
+    jobs: Sender<Job>,
+    vocab_size: usize,
+}
 
 impl GuidePool {
-    pub(crate) fn new() -> std::io::Result<Self> {
+    pub(crate) fn new(vocab_size: usize) -> std::io::Result<Self> {
         let (sender, jobs) = mpsc::channel::<Job>();
         let jobs = Arc::new(Mutex::new(jobs));
         for index in 0..std::thread::available_parallelism().map_or(1, usize::from).clamp(4, 16) {
@@ -27,17 +30,31 @@ impl GuidePool {
                 }
             })?;
         }
-        Ok(Self(sender))
+        Ok(Self { jobs: sender, vocab_size })
     }
 
     fn run(&self, guide: impl FnOnce() -> Box<dyn Guide> + Send + 'static, token: Option<u32>) -> State {
         let (sender, outcome) = mpsc::channel();
-        let _ = self.0.send(Box::new(move || {
+        let vocab_size = self.vocab_size;
+        let _ = self.jobs.send(Box::new(move || {
             let mut guide = guide();
-            let _ = sender.send(guide.next_mask(token).map(|mask| (guide, mask)));
+            let mask = guide.next_mask(token).and_then(|mask| within_vocabulary(mask, vocab_size));
+            let _ = sender.send(mask.map(|mask| (guide, mask)));
         }));
         State::Computing { outcome, is_late: false }
     }
+}
+
+/// The mask without any tokens that the model lacks. It is an error if none is left.
+fn within_vocabulary(mut mask: TokenMask, vocab_size: usize) -> Result<TokenMask, String> {
+    let bits = mask.0.len().saturating_mul(32);
+    if (vocab_size..bits).any(|token| mask.0[token / 32] >> (token % 32) & 1 == 1) {
+        mask = (0..vocab_size as u32).filter(|&token| mask.allows(token)).collect();
+    }
+    if mask.0.iter().all(|&word| word == 0) {
+        return Err("its constraint allows no token of the vocabulary".into());
+    }
+    Ok(mask)
 }
 
 /// One sequence's guide, wherever it is at the moment.
@@ -90,8 +107,20 @@ impl Guided {
     }
 
     /// Starts on the mask that follows `token`.
-    pub(crate) fn advance(self, token: u32) -> Self {
-        let State::Ready(guide, _) = self.state else { unreachable!("a token is drawn only under a mask") };
-        Self { state: self.pool.run(|| guide, Some(token)), pool: self.pool }
+    pub(crate) fn advance(&mut self, token: u32) {
+        let State::Ready(guide, _) = self.take_state() else { unreachable!("a token is drawn only under a mask") };
+        self.state = self.pool.run(|| guide, Some(token));
+    }
+
+    fn take_state(&mut self) -> State {
+        std::mem::replace(&mut self.state, State::Failed(String::new()))
+    }
+}
+
+impl Drop for Guided {
+    /// A guide's destructor is the caller's code too, and may be slow or panic, so it runs on the pool.
+    fn drop(&mut self) {
+        let state = self.take_state();
+        let _ = self.pool.jobs.send(Box::new(move || drop(state)));
     }
 }

@@ -29,7 +29,7 @@ use self::scheduler::{Capacity, Scheduler};
 use self::task::Task;
 use self::worker::Worker;
 use crate::model::{Checkpoint, Decoder, LoadError, ModelConfig, Workspace};
-use crate::{Executor, Generation, Iteration, KvFormat, Limits, Refusal, Request, Status};
+use crate::{Executor, Fallback, Generation, Iteration, KvFormat, Limits, Refusal, Request, Status};
 
 /// A model running on a thread of its own, which ends when this is dropped.
 pub struct Engine {
@@ -70,6 +70,13 @@ impl Engine {
     ) -> Result<Self, StartError> {
         // Unless the embeddings outweigh what many layers add, all tokens end up alike and go to the same experts.
         Self::load(device, model, &Checkpoint::synthetic(1024.0), config)
+    }
+
+    /// Makes its [`Status`] say that it is not on the device or the kernels that were wanted.
+    #[must_use]
+    pub fn with_fallback(self, fallback: Option<Fallback>) -> Self {
+        self.shared.books().status.fallback = fallback;
+        self
     }
 
     /// Drops it, and waits until its thread has freed the device.
@@ -132,7 +139,7 @@ impl Engine {
             sizes.kv.dtype,
         );
         let thread = std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run());
-        let threads = thread.and_then(|thread| Ok((thread, GuidePool::new()?)));
+        let threads = thread.and_then(|thread| Ok((thread, GuidePool::new(model.vocab)?)));
         let (thread, guides) =
             threads.map_err(|error| DeviceError::Fault(format!("could not start the engine's threads: {error}")))?;
         Ok(Self {
@@ -155,7 +162,8 @@ impl Executor for Engine {
             return Err(Refusal::UnfitKv);
         }
         let (publisher, generation) = Generation::channel();
-        let task = Task::new(&request, publisher, &self.guides, if request.export_kv { blocks } else { 0 });
+        let exported_blocks = if request.export_kv { blocks } else { 0 };
+        let task = Task::new(&mut request, publisher, &self.guides, exported_blocks);
         let mut books = self.shared.books();
         if books.status.failure.is_some() || self.inbox.send((request, task)).is_err() {
             return Err(Refusal::Dead(books.status.failure.clone().unwrap_or_else(|| "its thread has ended".into())));

@@ -6,6 +6,9 @@ use hilt_kernels::{Adjustment, Draw};
 
 use crate::{Request, Sampling};
 
+/// Biases and penalties saturate here, so that their sum is never positive infinity or NaN, which no device can rank.
+const MAX_BIAS: f32 = 1e30;
+
 #[derive(Clone)]
 pub(crate) struct Sampler {
     settings: Sampling,
@@ -25,7 +28,8 @@ impl Sampler {
         let settings = request.sampling.clone();
         let mut history = BTreeMap::<u32, History>::new();
         for &(token, bias) in &settings.logit_bias {
-            history.entry(token).or_default().bias += bias;
+            let total = &mut history.entry(token).or_default().bias;
+            *total = (*total + bias).min(MAX_BIAS);
         }
         if settings.repetition_penalty != 1.0 {
             request.prompt.iter().for_each(|&token| history.entry(token).or_default().in_prompt = true);
@@ -57,10 +61,11 @@ impl Sampler {
     fn adjust(&self, token: u32, history: &History) -> Adjustment {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         let count = history.in_output as f32;
+        let penalty = presence_penalty * count.min(1.0) + frequency_penalty * count;
         Adjustment {
             token,
             repetition_penalty: if history.in_prompt || count > 0.0 { repetition_penalty } else { 1.0 },
-            bias: history.bias - presence_penalty * count.min(1.0) - frequency_penalty * count,
+            bias: history.bias - penalty.clamp(-MAX_BIAS, MAX_BIAS),
         }
     }
 }

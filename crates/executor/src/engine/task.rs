@@ -34,15 +34,15 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    /// `request.max_tokens` must fit the context.
-    pub(crate) fn new(request: &Request, publisher: Publisher, guides: &GuidePool, exported_blocks: usize) -> Self {
+    /// `request.max_tokens` must fit the context. The task takes the request's constraint.
+    pub(crate) fn new(request: &mut Request, publisher: Publisher, guides: &GuidePool, exported_blocks: usize) -> Self {
         let mut stop_tokens = request.stop_tokens.clone();
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
         Self {
             publisher,
             sampler: Sampler::new(request),
-            guided: request.constraint.clone().map(|constraint| Guided::new(constraint, guides.clone())),
+            guided: request.constraint.take().map(|constraint| Guided::new(constraint, guides.clone())),
             max_tokens: request.max_tokens,
             min_tokens: request.min_tokens,
             stop_tokens,
@@ -179,7 +179,9 @@ impl Sequence<Task> {
             let id = token.id;
             kept.push(token);
             task.sampler.record(id);
-            task.guided = task.guided.take().map(|guided| guided.advance(id));
+            if let Some(guided) = &mut task.guided {
+                guided.advance(id);
+            }
             task.finish = task.is_stop(id).then_some(FinishReason::StopToken);
             if task.finish.is_some() || guess != Some(&id) {
                 break;
