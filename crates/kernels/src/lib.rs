@@ -16,7 +16,7 @@ mod weights;
 pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, TokenMask};
 pub use cpu::{Cpu, Isa, memory_left};
 #[cfg(feature = "cuda")]
-pub use cuda::{Cuda, GemmTime, Target};
+pub use cuda::{Cuda, CudaOptions, GemmTime, ProbeError, Target};
 pub use device::{AttentionOptions, Device, DeviceError, Heads, KvLayout, StepLimits, Write};
 pub use quantize::Quantization;
 pub use reference::Reference;

@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use crate::config::{Cli, Command, Environment, LogFormat, ServeFlags, Settings};
-use crate::{Registry, Server, logging};
+use crate::{Backend, Registry, Server, logging};
 
 /// Runs the command line with these executors and routes.
 pub fn run(registry: Registry) -> ExitCode {
@@ -30,8 +30,12 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
     let log = logging::start(level, format);
     let outcome = match command {
         Command::Serve(flags) => serve(*flags, &registry),
-        Command::Check { backend, timings, json, tiny } => check(&backend, &registry)
-            .and_then(|()| if timings { time(&backend, &registry, tiny, &json) } else { Ok(()) }),
+        Command::Check { backend, timings, json, tiny, cuda } => {
+            cuda.backend(&backend, &registry).and_then(|backend| {
+                check(&*backend)?;
+                if timings { time(&*backend, tiny, &json) } else { Ok(()) }
+            })
+        }
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if format == LogFormat::Json {
@@ -79,9 +83,9 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
     outcome
 }
 
-fn check(backend: &str, registry: &Registry) -> anyhow::Result<()> {
+fn check(backend: &dyn Backend) -> anyhow::Result<()> {
     let (mut out, mut failures) = (std::io::stdout(), 0);
-    for (device, findings) in registry.backend(backend)?.check()? {
+    for (device, findings) in backend.check()? {
         writeln!(out, "{device}\n  {:26}{:>10}{:>12}", "", "error", "tolerance")?;
         for finding in findings {
             let verdict = finding.check().map_or("FAILED", |()| "ok");
@@ -93,8 +97,8 @@ fn check(backend: &str, registry: &Registry) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn time(backend: &str, registry: &Registry, tiny: bool, json: &Path) -> anyhow::Result<()> {
-    let timings = registry.backend(backend)?.timings(tiny)?;
+fn time(backend: &dyn Backend, tiny: bool, json: &Path) -> anyhow::Result<()> {
+    let timings = backend.timings(tiny)?;
     write!(std::io::stdout(), "\n{timings}")?;
     let text = serde_json::to_string_pretty(&timings)? + "\n";
     std::fs::write(json, text).with_context(|| format!("could not write {}", json.display()))?;

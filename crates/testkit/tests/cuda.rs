@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::accuracy::MODELS;
 use crate::command_line::{Running, launch, serve};
 use crate::support::{CHAT, COMPLETIONS, chat, completion, errors, llama_with_yaml, numbers, read_json, turn};
-use crate::{disaggregation, overlap};
+use crate::{device_misuse, disaggregation, overlap};
 
 fn gpu() -> Cuda {
     hilt_cuda_sim::install().unwrap();
@@ -192,6 +192,27 @@ fn draws_pipelining_and_block_transfers_match_the_reference() {
 }
 
 #[test]
+fn the_full_load_check_takes_every_block_twice_round_its_pipeline() {
+    let mut gpu = gpu();
+    for finding in gpu.check_at_full_load().unwrap() {
+        println!("{finding:?}");
+        finding.check().unwrap();
+    }
+    if gpu.target() == Target::Hopper {
+        for kernel in [c"wgmma_narrow", c"wgmma_narrow_mxfp4", c"wgmma_wide", c"wgmma_wide_mxfp4"] {
+            assert!(hilt_cuda_sim::pipeline_laps(kernel).unwrap() >= 2, "{kernel:?}");
+        }
+    }
+}
+
+#[test]
+fn misuse_is_stopped_on_the_host_and_never_faults_the_gpu() {
+    device_misuse::assert_bad_batches_panic(gpu(), Dtype::Bf16);
+    device_misuse::assert_bad_picks_give_no_token(gpu(), Dtype::Bf16);
+    device_misuse::assert_impossible_shapes_are_refused(gpu(), Dtype::Bf16);
+}
+
+#[test]
 fn offsets_into_kv_and_weights_pass_32_bits() {
     // A block has 8,192 elements, so these sequences live past element 2³².
     let mut gpu = gpu();
@@ -262,65 +283,17 @@ async fn harmony_and_a_grammar_run_on_it() {
     );
 }
 
-fn simulated(settings: &str, args: &[&str]) -> Result<Running, String> {
+/// A server process on a small simulated GPU, which its start-up check is quick to fill.
+pub(crate) fn simulated_command(settings: &str, args: &[&str]) -> Command {
     let model = tiny_model("llama3");
-    launch(
-        serve(&[&[model.to_str().unwrap(), "--simulate", "--max-num-tokens", "64"], args].concat())
-            .env("HILT_CUDA_SIM", format!("{},{settings}", std::env::var("HILT_CUDA_SIM").unwrap_or_default())),
-    )
+    let mut command = serve(&[&[model.to_str().unwrap(), "--simulate", "--max-num-tokens", "64"], args].concat());
+    let inherited = std::env::var("HILT_CUDA_SIM").unwrap_or_default();
+    command.env("HILT_CUDA_SIM", format!("{inherited},multiprocessors=1,{settings}"));
+    command
 }
 
-#[test]
-fn a_gpu_that_cannot_serve_is_an_error_or_a_fallback_that_says_why() {
-    for (settings, cause) in [
-        ("driver=12040", "supports CUDA 12.4, but 13.0 is needed"),
-        ("capability=75", "compute capability 7.5"),
-        ("devices=0", "opens no GPU"),
-        ("fail_launch=5", "start-up check"),
-        ("memory_mib=1", "out of GPU memory"),
-    ] {
-        let error = simulated(settings, &["--backend", "cuda"]).err().unwrap();
-        assert!(error.contains(cause), "{error}");
-        let log = simulated(settings, &[]).unwrap().log();
-        assert!(log.contains("backend: cpu, since") && log.contains(cause) && log.contains("engine on cpu"), "{log}");
-    }
-    let error = simulated("memory_mib=48", &["--max-num-tokens", "60000"]).err().unwrap();
-    assert!(error.contains("out of GPU memory") && !error.contains("backend: cpu"), "{error}");
-}
-
-#[test]
-fn kernels_are_picked_by_compute_capability_or_by_name() {
-    for (settings, args, kernels) in [
-        ("capability=90", &[][..], "Hopper kernels"),
-        ("capability=90", &["--cuda-kernels", "ampere"], "Ampere kernels"),
-        ("capability=100", &[], "Ampere kernels"),
-        ("capability=90,refuse_tensor_maps=1", &[], "Ampere's kernels are used, since Hopper's failed"),
-        ("refuse_graphs=1", &["--backend", "cuda"], "will have no graph"),
-    ] {
-        let log = simulated(settings, args).unwrap().log();
-        assert!(log.contains(kernels), "{log}");
-    }
-    let error = simulated("capability=89", &["--backend", "cuda", "--cuda-kernels", "hopper"]).err().unwrap();
-    assert!(error.contains("need compute capability 9.0, and the simulator has 8.9"), "{error}");
-}
-
-#[test]
-fn quantization_is_refused_or_goes_to_the_cpu() {
-    let cause = "CUDA has no kernels for --quantization";
-    let error = simulated("", &["--backend", "cuda", "--quantization", "int8"]).err().unwrap();
-    assert!(error.contains(cause), "{error}");
-    let log = simulated("", &["--quantization", "int4"]).unwrap().log();
-    assert!(log.contains(cause) && log.contains("engine on cpu"), "{log}");
-}
-
-#[test]
-fn without_a_driver_it_says_so() {
-    // On a machine that has one, this hides its GPUs.
-    let start = |backend| {
-        launch(serve(&[tiny_model("llama3").to_str().unwrap(), "--backend", backend]).env("CUDA_VISIBLE_DEVICES", ""))
-    };
-    assert!(start("cuda").err().unwrap().contains("NVIDIA driver"));
-    assert!(start("auto").unwrap().log().contains("engine on cpu"));
+pub(crate) fn simulated(settings: &str, args: &[&str]) -> Result<Running, String> {
+    launch(&mut simulated_command(settings, args))
 }
 
 #[test]
@@ -353,6 +326,7 @@ fn hilt_check_passes_and_its_timings_run() {
     let folder = tempfile::tempdir().unwrap();
     let output = Command::new(env!("CARGO_BIN_EXE_hilt-dev"))
         .args(["check", "--backend", "cuda", "--simulate", "--timings", "--tiny"])
+        .env("HILT_CUDA_SIM", format!("{},multiprocessors=2", std::env::var("HILT_CUDA_SIM").unwrap_or_default()))
         .current_dir(&folder)
         .output()
         .unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hilt_kernels::{Cuda, Device, DeviceError, Gate, GemmTime};
+use hilt_kernels::{Cuda, CudaOptions, Device, DeviceError, Gate, GemmTime};
 
 use super::{Timing, Timings};
 use crate::model::{Cost, ModelConfig, Preset};
@@ -55,10 +55,10 @@ impl Sizes {
 }
 
 /// Times the first GPU, at real sizes or at `tiny` ones. It must not be called on an async runtime.
-pub fn time_cuda(tiny: bool) -> Result<Timings, StartError> {
+pub fn time_cuda(tiny: bool, options: CudaOptions) -> Result<Timings, StartError> {
     let sizes = if tiny { Sizes::tiny() } else { Sizes::real() };
     let Sizes { side, spread, span, .. } = sizes;
-    let mut gpu = Cuda::new(0.0)?;
+    let mut gpu = Cuda::with_options(0.0, options)?;
     let (copy, square) = (gpu.time_copy(2 * spread, span)?, gpu.time_gemm((side, side, None), &[side], 1, span)?[0]);
     let fastest = square.cublas.unwrap_or(Duration::MAX).min(square.hilt);
     if square.cublas.is_none() {
@@ -85,7 +85,7 @@ pub fn time_cuda(tiny: bool) -> Result<Timings, StartError> {
             max_seq_len: Some(pool.min(model.context)),
             ..EngineConfig::for_gpu()
         };
-        match Engine::with_random_weights(Cuda::new(MEMORY_FRACTION)?, model, &config) {
+        match Engine::with_random_weights(Cuda::with_options(MEMORY_FRACTION, options)?, model, &config) {
             Err(StartError::Device(cause @ DeviceError::OutOfDeviceMemory { .. })) => {
                 tracing::warn!("{} is not timed: {cause}", preset.name());
             }

@@ -7,6 +7,8 @@ mod draws;
 mod plumbing;
 mod quantized;
 mod trial;
+#[cfg(feature = "cuda")]
+mod wide_layer;
 
 use fastrand::Rng;
 
@@ -14,6 +16,8 @@ pub use self::draws::draws;
 pub use self::plumbing::plumbing;
 pub use self::quantized::quantized;
 pub use self::trial::{Trace, Trial};
+#[cfg(feature = "cuda")]
+pub(crate) use self::wide_layer::WideLayer;
 use crate::weights::MXFP4_BLOCK_BYTES;
 use crate::{Device, DeviceError, Dtype, Format, Heads, MatrixSource, Picked, Quantization, Routing};
 
@@ -135,6 +139,19 @@ fn exact_matrix<D: Device>(device: &mut D, values: &[f32], inputs: usize) -> Res
     })
 }
 
+/// Rows of weights whose sums with inputs near 1 are near 1.
+fn random_weights(rng: &mut Rng, format: Format, rows: usize, inputs: usize) -> Vec<u8> {
+    match format {
+        Format::Float(dtype) => dtype.encode(&random(rng, rows * inputs, 2.0 / (inputs as f32).sqrt())),
+        Format::Mxfp4 => random_mxfp4(rng, rows * format.row_bytes(inputs)),
+    }
+}
+
+/// Values between `-limit` and `limit`.
+fn random(rng: &mut Rng, len: usize, limit: f32) -> Vec<f32> {
+    (0..len).map(|_| (2.0 * rng.f32() - 1.0) * limit).collect()
+}
+
 /// Blocks with any codes, and scales that keep sums near 1.
 fn random_mxfp4(rng: &mut Rng, bytes: usize) -> Vec<u8> {
     (0..bytes).map(|at| if at % MXFP4_BLOCK_BYTES == 0 { rng.u8(120..124) } else { rng.u8(..) }).collect()
@@ -153,7 +170,7 @@ fn merge(findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
 }
 
 /// The largest difference: absolute for small values, and relative for large ones.
-fn deviation(got: &[f32], expected: &[f32]) -> f32 {
+pub(crate) fn deviation(got: &[f32], expected: &[f32]) -> f32 {
     let errors = got.iter().zip(expected).map(|(got, expected)| (got - expected).abs() / (1.0 + expected.abs()));
     let start = if got.len() == expected.len() { 0.0 } else { f32::INFINITY };
     errors.fold(start, |worst, error| if error.is_nan() { f32::INFINITY } else { worst.max(error) })

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{CheckError, Finding, deviation, merge, random_mxfp4, results};
+use super::{CheckError, Finding, deviation, merge, random, random_weights, results};
 use crate::{
     AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, Input, KvLayout, MXFP4_BLOCK,
     MatrixSource, Pick, Picked, Quantization, Reference, Routing, Select, Sequence, StepLimits, Write,
@@ -219,10 +219,7 @@ fn random_matrix<D: Device>(
     gate: Option<Gate>,
 ) -> Result<D::Matrix, DeviceError> {
     let row_bytes = format.row_bytes(inputs);
-    let bytes = match format {
-        Format::Float(dtype) => dtype.encode(&random(rng, rows * inputs, 2.0 / (inputs as f32).sqrt())),
-        Format::Mxfp4 => random_mxfp4(rng, rows * row_bytes),
-    };
+    let bytes = random_weights(rng, format, rows, inputs);
     let read = |first: usize, out: &mut [u8]| {
         out.copy_from_slice(&bytes[first * row_bytes..][..out.len()]);
         Ok(())
@@ -236,8 +233,4 @@ fn random_matrix<D: Device>(
         gate,
         quantization,
     })
-}
-
-fn random(rng: &mut Rng, len: usize, limit: f32) -> Vec<f32> {
-    (0..len).map(|_| (2.0 * rng.f32() - 1.0) * limit).collect()
 }

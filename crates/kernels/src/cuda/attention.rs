@@ -26,6 +26,7 @@ pub struct KvCache {
 /// Where one step's tokens go in a pool, and the attention tasks that follow. All layers share it.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
+    layout: KvLayout,
     slots: Ptr<u32>,
     /// Tasks, and how many: for prefill, then for decoding.
     tasks: [(Ptr<AttentionTask>, usize); 2],
@@ -33,6 +34,7 @@ pub(super) struct Plan {
 
 impl KvCache {
     pub(super) fn new(gpu: &Gpu, layout: KvLayout) -> Result<Self, DeviceError> {
+        layout.check()?;
         if layout.dtype != Dtype::Bf16 {
             return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16, not {:?}", layout.dtype)));
         }
@@ -42,10 +44,10 @@ impl KvCache {
                 layout.heads.dim
             )));
         }
-        assert!(
-            layout.tokens_per_block.is_multiple_of(PAGE as usize)
-                && u32::try_from(layout.blocks * layout.tokens_per_block).is_ok()
-        );
+        let tokens = layout.blocks * layout.tokens_per_block;
+        if u32::try_from(tokens).is_err() {
+            return Err(DeviceError::Unsupported(format!("a KV pool of {tokens} tokens is above CUDA's limit of 2³²")));
+        }
         Ok(Self { data: gpu.alloc(layout.blocks * Self::block_len(layout))?, layout })
     }
 
@@ -55,6 +57,7 @@ impl KvCache {
 
     /// The first element of a block, and how many it has.
     pub(super) fn block(&self, block: u32) -> (usize, usize) {
+        assert!((block as usize) < self.layout.blocks, "block {block} is outside a pool of {}", self.layout.blocks);
         (block as usize * Self::block_len(self.layout), Self::block_len(self.layout))
     }
 
@@ -87,11 +90,11 @@ impl Cuda {
     /// Made by the first layer that needs it, since only the pool knows its layout.
     fn plan(&mut self, layout: KvLayout) -> Plan {
         if let Some(plan) = self.step.plan {
+            assert_eq!(plan.layout, layout, "the KV pools of one step must have one layout");
             return plan;
         }
         let (batch, queue) = (&self.step.batch, &mut self.reserved.as_mut().expect("the step has begun").queue);
-        let mut slots: Vec<u32> =
-            batch.rows().map(|(sequence, position)| layout.slot(&sequence.blocks, position) as u32).collect();
+        let mut slots: Vec<u32> = batch.kv_slots(layout).into_iter().map(|slot| slot as u32).collect();
         let (mut tasks, mut first_token) = ([Vec::new(), Vec::new()], 0);
         for sequence in &batch.sequences {
             let rows = sequence.len * layout.heads.group();
@@ -117,10 +120,11 @@ impl Cuda {
             slots.resize(self.step.rows, NONE);
         }
         let tasks = tasks.map(|tasks| (queue.fixed_table(&tasks), tasks.len()));
-        *self.step.plan.insert(Plan { slots: queue.fixed_table(&slots), tasks })
+        *self.step.plan.insert(Plan { layout, slots: queue.fixed_table(&slots), tasks })
     }
 
     pub(super) fn store(&mut self, qkv: &Buffer, angles: &Buffer, kv: &KvCache, layer: usize) {
+        assert_eq!(angles.width, kv.layout.heads.dim);
         let parameters = RopeAndStore {
             kv: kv.view(layer, qkv),
             qkv: qkv.data.ptr,
@@ -142,6 +146,8 @@ impl Cuda {
     ) {
         let (Plan { tasks: [prefill, decode], .. }, heads) = (self.plan(kv.layout), kv.layout.heads);
         assert_eq!(out.width, heads.query * heads.dim);
+        assert!(options.sinks.as_ref().is_none_or(|sinks| sinks.len() >= heads.query));
+        assert_ne!(options.window, Some(0), "a window must hold at least one position");
         let window = options.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
         let parameters = Attention {
             kv: kv.view(layer, qkv),

@@ -84,6 +84,7 @@ impl Cuda {
         let Activations { shape: [capacity, count, ..], lists, shares, tiles, hidden, gated } = &**activations;
         let Expert { gate_up, down } = &experts[0];
         assert!(x.width == gate_up.shape.inputs && out.width == x.width && scores.width == *count);
+        assert!(down.shape.inputs == gate_up.shape.outputs && down.shape.outputs == out.width);
         for first in (0..self.step.rows).step_by(ROWS_AT_ONCE) {
             let rows = ROWS_AT_ONCE.min(self.step.rows - first);
             let choices = rows * routing.top_k;

@@ -70,6 +70,7 @@ pub(super) struct Uploader([Option<Pinned>; 2]);
 impl Uploader {
     /// f16 and f32 weights are rounded to bf16.
     pub(super) fn upload(&mut self, gpu: &Gpu, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
+        source.check()?;
         let MatrixSource { format, inputs, gate, quantization, .. } = *source;
         if quantization != Quantization::None {
             return Err(DeviceError::Unsupported("CUDA has no kernels for quantized weights".into()));

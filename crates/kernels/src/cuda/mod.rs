@@ -7,9 +7,11 @@
 mod attention;
 mod driver;
 mod experts;
+mod full_load;
 mod gemm;
 mod matrix;
 mod pick;
+mod probe;
 mod queue;
 mod timings;
 
@@ -25,6 +27,7 @@ use self::experts::{Activations, Experts};
 use self::gemm::Weights;
 use self::matrix::{Matrix, Uploader};
 use self::pick::Picker;
+pub use self::probe::ProbeError;
 use self::queue::{Queue, bucket};
 pub use self::timings::GemmTime;
 use crate::{
@@ -51,6 +54,24 @@ const COUNTERS_PER_MULTIPROCESSOR: usize = 16;
 /// The most that their parts take, which is two of the largest tile of a GEMM.
 const PARTIALS_PER_MULTIPROCESSOR: usize = 2 * 128 * 256;
 
+/// Which kernels a GPU runs, and how they are launched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CudaOptions {
+    /// Unset, the best for the GPU.
+    pub target: Option<Target>,
+    /// Only decoding steps of up to this many sequences replay CUDA graphs; 0 turns them off.
+    pub max_graph_batch: usize,
+    /// Whether Hopper's kernels may start before the last has ended: programmatic dependent launch.
+    pub early_launch: bool,
+}
+
+impl Default for CudaOptions {
+    fn default() -> Self {
+        Self { target: None, max_graph_batch: usize::MAX, early_launch: true }
+    }
+}
+
 /// The first GPU that the driver shows.
 pub struct Cuda {
     gpu: Gpu,
@@ -63,6 +84,8 @@ pub struct Cuda {
     reserved: Option<Reserved>,
     step: Step,
     fault: Option<DeviceError>,
+    /// Called whenever the GPU has delivered results, which shows the start-up check that it has not hung.
+    on_progress: fn(),
 }
 
 /// What steps need besides their buffers, so that none allocates.
@@ -99,6 +122,7 @@ impl Step {
 /// The GPU's activations: `[rows, padded width]`.
 pub struct Buffer {
     data: Array<bf16>,
+    rows: usize,
     width: usize,
 }
 
@@ -138,19 +162,30 @@ impl Cuda {
 
     /// The same with these kernels, if any are given, in place of the best for the GPU.
     pub fn with_target(memory_fraction: f64, target: Option<Target>) -> Result<Self, DeviceError> {
-        let gpu = Gpu::open(target)?;
+        Self::with_options(memory_fraction, CudaOptions { target, ..CudaOptions::default() })
+    }
+
+    /// The same with every choice.
+    pub fn with_options(memory_fraction: f64, options: CudaOptions) -> Result<Self, DeviceError> {
+        let gpu = Gpu::open(options.target, options.early_launch)?;
         Ok(Self {
             partials: gpu.alloc(PARTIALS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
             counters: gpu.zeros(COUNTERS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
             gpu,
             memory_fraction,
-            max_graph_batch: usize::MAX,
+            max_graph_batch: options.max_graph_batch,
             uploader: Uploader::default(),
             expert_activations: None,
             reserved: None,
             step: Step::new(Batch::default()),
             fault: None,
+            on_progress: || {},
         })
+    }
+
+    /// Whether there is a driver, of any version, that shows a GPU, of any age.
+    pub fn is_present() -> bool {
+        driver::shows_gpu()
     }
 
     /// The kernels that it uses.
@@ -176,6 +211,12 @@ impl Cuda {
         self.queue().launch(kernel, grid, parameters);
     }
 
+    /// Kernels check no bounds, and a fault would spoil the context for the whole process.
+    fn assert_rows(&self, buffers: &[&Buffer]) {
+        let rows = self.step.rows;
+        assert!(buffers.iter().all(|buffer| buffer.rows >= rows), "a buffer has fewer rows than the step's {rows}");
+    }
+
     /// Sends what a step has so far, which leaves the rest of it no graph.
     fn flush(&mut self) -> Result<(), DeviceError> {
         self.fault.take().map_or(Ok(()), Err)?;
@@ -199,7 +240,9 @@ impl Device for Cuda {
 
     fn describe(&self) -> String {
         let graphs = if self.max_graph_batch > 0 { "" } else { ", without graphs" };
-        format!("cuda ({}, {:?} kernels{graphs})", self.gpu.name, self.gpu.target)
+        let lacks_early_launch = self.gpu.target == Target::Hopper && !self.gpu.early_launch;
+        let early_launch = if lacks_early_launch { ", without early launch" } else { "" };
+        format!("cuda ({}, {:?} kernels{graphs}{early_launch})", self.gpu.name, self.gpu.target)
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -227,7 +270,8 @@ impl Device for Cuda {
     }
 
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Buffer, DeviceError> {
-        Ok(Buffer { data: self.gpu.zeros(rows * padded(width))?, width })
+        DeviceError::check_extent(&[rows, width])?;
+        Ok(Buffer { data: self.gpu.zeros(rows * padded(width))?, rows, width })
     }
 
     fn alloc_kv(&mut self, layout: KvLayout) -> Result<KvCache, DeviceError> {
@@ -235,6 +279,10 @@ impl Device for Cuda {
     }
 
     fn reserve(&mut self, limits: StepLimits) -> Result<(), DeviceError> {
+        for width in [limits.hidden, limits.vocab, limits.heads.query] {
+            DeviceError::check_extent(&[limits.rows, width])?;
+        }
+        DeviceError::check_extent(&[limits.sequences, limits.context])?;
         (self.reserved, self.uploader) = (None, Uploader::default());
         let (inputs, plan, picks) =
             (2 * limits.rows * size_of::<u32>() + 24, Plan::bytes(&limits), Picker::bytes(&limits));
@@ -245,6 +293,7 @@ impl Device for Cuda {
     }
 
     fn begin(&mut self, batch: Batch) {
+        batch.assert_consistent();
         self.fault = self.flush().err();
         let tokens = batch.tokens.iter().map(|input| match *input {
             Input::Token(token) => token,
@@ -253,7 +302,7 @@ impl Device for Cuda {
         let mut tables: [Vec<u32>; 2] = [tokens.collect(), batch.rows().map(|(_, position)| position as u32).collect()];
         let (mut step, limits) = (Step::new(batch), self.reserved().limits);
         let live = step.rows;
-        assert!(live == tables[1].len() && live <= limits.rows && step.batch.sequences.len() <= limits.sequences);
+        assert!(live <= limits.rows && step.batch.sequences.len() <= limits.sequences);
         if step.is_decoding {
             (step.rows, step.has_graph) = (bucket(live).min(limits.rows), live <= self.max_graph_batch);
             tables.iter_mut().for_each(|table| table.resize(step.rows, 0));
@@ -267,6 +316,15 @@ impl Device for Cuda {
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) {
         assert!(table.shape.inputs == out.width && table.shape.gate.is_none() && !table.shape.is_mxfp4);
+        self.assert_rows(&[out]);
+        let limits = self.reserved().limits;
+        for input in &self.step.batch.tokens {
+            let is_known = match *input {
+                Input::Token(token) => (token as usize) < table.shape.outputs.min(PICKED as usize),
+                Input::Picked(index) => index < limits.rows && limits.vocab <= table.shape.outputs,
+            };
+            assert!(is_known, "the table has no row for {input:?}");
+        }
         let (from, picked) = (table.data.ptr.cast(), self.reserved().picker.picked.ptr);
         let parameters =
             Gather { from, indices: self.step.tokens, picked, to: out.data.ptr, stride: out.stride() as u64 };
@@ -274,6 +332,8 @@ impl Device for Cuda {
     }
 
     fn rope_angles(&mut self, frequencies: &Array<f32>, scale: f32, out: &mut Buffer) {
+        assert!(out.width / 2 <= frequencies.len());
+        self.assert_rows(&[out]);
         let (positions, stride, pairs) = (self.step.positions, out.stride() as u64, out.width as u32 / 2);
         let parameters = Angles { positions, frequencies: frequencies.ptr, out: out.data.ptr, stride, pairs, scale };
         self.launch("rope_angles", by_row(self.step.rows), parameters);
@@ -281,6 +341,7 @@ impl Device for Cuda {
 
     fn rms_norm(&mut self, x: &Buffer, weight: &Array<f32>, eps: f32, out: &mut Buffer) {
         assert!(x.width == out.width && x.stride() == weight.len());
+        self.assert_rows(&[x, out]);
         let (stride, width) = (x.stride() as u64, x.width as u32);
         let parameters = Norm { x: x.data.ptr, out: out.data.ptr, weight: weight.ptr, stride, width, eps };
         self.launch("rms_norm", by_eights(self.step.rows, x.width), parameters);
@@ -288,16 +349,19 @@ impl Device for Cuda {
 
     fn linear(&mut self, x: &Buffer, matrix: &Matrix, write: Write, out: &mut Buffer) {
         assert!(x.width == matrix.shape.inputs && out.width == matrix.shape.outputs);
+        self.assert_rows(&[x, out]);
         let epilogue = if write == Write::Add { ADD_RESIDUAL } else { 0 };
         self.gemm((x.data.ptr, self.step.rows), Weights::Dense(matrix), epilogue, out.data.ptr.cast());
     }
 
     fn mix_experts(&mut self, x: &Buffer, scores: &Buffer, experts: &Experts, out: &mut Buffer) {
+        self.assert_rows(&[x, scores, out]);
         self.mix(x, scores, experts, out);
     }
 
     fn qk_norm(&mut self, qkv: &mut Buffer, heads: Heads, weights: &[Array<f32>; 2], eps: f32) {
-        assert_eq!(qkv.width, heads.qkv_width());
+        assert!(qkv.width == heads.qkv_width() && weights.iter().all(|weight| weight.len() >= heads.dim));
+        self.assert_rows(&[qkv]);
         let parameters = HeadNorm {
             qkv: qkv.data.ptr,
             query_weight: weights[0].ptr,
@@ -312,6 +376,7 @@ impl Device for Cuda {
     }
 
     fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
+        self.assert_rows(&[qkv, angles]);
         self.store(qkv, angles, kv, layer);
     }
 
@@ -323,10 +388,12 @@ impl Device for Cuda {
         options: &AttentionOptions<Array<f32>>,
         out: &mut Buffer,
     ) {
+        self.assert_rows(&[qkv, out]);
         self.attend(qkv, kv, layer, options, out);
     }
 
     fn submit(&mut self, hidden: &Buffer, head: &Matrix) {
+        self.assert_rows(&[hidden]);
         if self.fault.is_none() {
             self.fault = self.pick(hidden, head).err();
         }
@@ -334,12 +401,15 @@ impl Device for Cuda {
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
         self.fault.take().map_or(Ok(()), Err)?;
-        self.reserved.as_mut().ok_or_else(DeviceError::nothing_submitted)?.picker.wait()
+        let picked = self.reserved.as_mut().ok_or_else(DeviceError::nothing_submitted)?.picker.wait()?;
+        (self.on_progress)();
+        Ok(picked)
     }
 
     fn read(&mut self, buffer: &Buffer) -> Result<Vec<f32>, DeviceError> {
         self.flush()?;
         let values = buffer.data.read(0, self.step.batch.tokens.len() * buffer.stride())?;
+        (self.on_progress)();
         Ok(values.chunks(buffer.stride()).flat_map(|row| &row[..buffer.width]).map(|value| value.to_f32()).collect())
     }
 

@@ -11,7 +11,7 @@ use super::gemm::Weights;
 use super::matrix::Matrix;
 use super::queue::Queue;
 use super::{Buffer, Change, Cuda, F32_OUTPUT, Gather, NONE, PickTask, Picks, Reserved, by_eights, padded};
-use crate::{Adjustment, DeviceError, Pick, Picked, Select, StepLimits};
+use crate::{Adjustment, DeviceError, Draw, Pick, Picked, Select, StepLimits, TokenMask};
 
 /// Logits are computed for at most this many rows at a time, which bounds their memory however many are wanted.
 const LOGIT_ROWS: usize = 256;
@@ -136,9 +136,14 @@ fn staged_bytes(changes: usize, mask_words: usize) -> usize {
 
 impl Cuda {
     pub(super) fn pick(&mut self, hidden: &Buffer, head: &Matrix) -> Result<(), DeviceError> {
-        let (picks, vocab) = (std::mem::take(&mut self.step.batch.picks), head.shape.outputs);
+        let (mut picks, vocab) = (std::mem::take(&mut self.step.batch.picks), head.shape.outputs);
+        // The kernel trusts its settings. With an empty mask it gives no token, as an invalid pick must.
+        for pick in picks.iter_mut().filter(|pick| !pick.is_valid(vocab)) {
+            pick.select = Select::Draw(Draw { mask: Some(TokenMask([0].into())), ..Draw::GREEDY });
+        }
         let Reserved { limits, picker, .. } = self.reserved();
         assert!(hidden.width == limits.hidden && vocab == limits.vocab && picks.len() <= limits.rows);
+        assert!(head.shape.inputs == hidden.width && head.shape.gate.is_none());
         let Some(mut pinned) = picker.spare.pop() else {
             return Err(DeviceError::Fault(format!(
                 "more than {STEPS_IN_FLIGHT} steps were submitted and not waited for"

@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 
 use half::bf16;
 
-use super::driver::Cublas;
+use super::driver::{Array, Cublas};
 use super::gemm::Weights;
 use super::{Cuda, padded};
+use crate::check::deviation;
 use crate::{AttentionOptions, Batch, Device, DeviceError, Dtype, Format, Gate, Heads, Input, KvLayout};
-use crate::{MatrixSource, Quantization, Sequence, StepLimits};
+use crate::{MatrixSource, Quantization, Sequence, StepLimits, reference};
 
 /// Each time is the median of this many rounds.
 const ROUNDS: usize = 5;
@@ -33,7 +34,7 @@ impl Cuda {
     }
 
     /// A bf16 linear layer, for each count of rows. It takes turns with copies of itself, `spread` bytes in all, so that
-    /// the L2 cache does not hold it.
+    /// the L2 cache does not hold it. A layer whose outputs are wrong is an error, and is not timed.
     pub fn time_gemm(
         &mut self,
         (inputs, outputs, gate): (usize, usize, Option<Gate>),
@@ -64,6 +65,9 @@ impl Cuda {
                 cuda.gemm((x.ptr, rows), Weights::Dense(&matrices[turn % matrices.len()]), 0, out.ptr.cast());
                 Ok(())
             };
+            own(self, 0)?;
+            self.flush()?;
+            compare_outputs(&source, &x, &out, rows)?;
             let Some(cublas) = &cublas else {
                 return self.race([&mut own], span).map(|[hilt]| GemmTime { hilt, cublas: None });
             };
@@ -133,13 +137,46 @@ impl Cuda {
     }
 }
 
+/// Compares a sample of a GEMM's outputs, in its first and last rows, with sums on the host.
+fn compare_outputs(
+    source: &MatrixSource<'_>,
+    x: &Array<bf16>,
+    out: &Array<bf16>,
+    rows: usize,
+) -> Result<(), DeviceError> {
+    const SAMPLES: usize = 64;
+    /// A few roundings to bf16.
+    const TOLERANCE: f32 = 3e-2;
+    let MatrixSource { format, inputs, gate, .. } = *source;
+    let outputs = source.outputs();
+    for row in [0, rows.saturating_sub(1)] {
+        let x: Vec<f32> = x.read(row * padded(inputs), inputs)?.into_iter().map(bf16::to_f32).collect();
+        let got = out.read(row * padded(outputs), outputs)?;
+        let sum = |matrix_row: usize| {
+            let mut bytes = vec![0; format.row_bytes(inputs)];
+            (source.read)(matrix_row, &mut bytes).map(|()| reference::dot(&format.decode(&bytes), &x))
+        };
+        for output in (0..outputs).rev().step_by((outputs / SAMPLES) | 1) {
+            let expected = match gate {
+                Some(gate) => reference::activate(gate, sum(output)?, sum(outputs + output)?),
+                None => sum(output)?,
+            };
+            if deviation(&[got[output].to_f32()], &[expected as f32]) > TOLERANCE {
+                let place = format!("output {output} of row {row} of a GEMM of {rows} by {inputs} by {outputs}");
+                return Err(DeviceError::Fault(format!("{place} is {}, not {expected}", got[output])));
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Zeros would draw less power, and so run faster.
 fn noise(len: usize) -> Vec<bf16> {
     let mut rng = fastrand::Rng::with_seed(1);
     (0..len).map(|_| bf16::from_f32(rng.f32() - 0.5)).collect()
 }
 
-fn fill(array: &mut super::Array<bf16>) -> Result<(), DeviceError> {
+fn fill(array: &mut Array<bf16>) -> Result<(), DeviceError> {
     let (len, noise) = (array.len(), noise(array.len().min(1 << 21)));
     (0..len).step_by(noise.len()).try_for_each(|first| array.write(first, &noise[..noise.len().min(len - first)]))
 }

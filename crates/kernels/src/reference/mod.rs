@@ -270,11 +270,11 @@ impl Device for Reference {
     }
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
-fn activate(kind: Gate, gate: f64, up: f64) -> f64 {
+pub(crate) fn activate(kind: Gate, gate: f64, up: f64) -> f64 {
     match kind {
         Gate::SwiGlu => gate * sigmoid(gate) * up,
         Gate::ClampedSwiGlu { limit } => {

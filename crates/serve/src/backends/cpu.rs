@@ -14,28 +14,32 @@ use crate::config::Settings;
 
 pub(super) struct CpuBackend;
 
+pub(super) fn start(folder: &Path, settings: &Settings) -> anyhow::Result<Engine> {
+    let mut candidates = Isa::available();
+    if let Some(name) = &settings.cpu_kernels {
+        candidates = Isa::all();
+        let names: Vec<_> = candidates.iter().map(|isa| isa.name()).collect();
+        candidates.retain(|isa| isa.name() == name);
+        ensure!(
+            !candidates.is_empty(),
+            "--cpu-kernels {name} cannot run here; this processor has: {}",
+            names.join(", ")
+        );
+    }
+    if settings.free_gpu_memory_fraction.is_some() {
+        tracing::warn!("free_gpu_memory_fraction has no effect on the CPU");
+    }
+    let cpu = select_cpu(&candidates, settings.threads, &settings.engine)?;
+    Ok(Engine::start(cpu, folder, &settings.engine)?)
+}
+
 impl Backend for CpuBackend {
     fn name(&self) -> &str {
         "cpu"
     }
 
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        let mut candidates = Isa::available();
-        if let Some(name) = &settings.cpu_kernels {
-            candidates = Isa::all();
-            let names: Vec<_> = candidates.iter().map(|isa| isa.name()).collect();
-            candidates.retain(|isa| isa.name() == name);
-            ensure!(
-                !candidates.is_empty(),
-                "--cpu-kernels {name} cannot run here; this processor has: {}",
-                names.join(", ")
-            );
-        }
-        if settings.free_gpu_memory_fraction.is_some() {
-            tracing::warn!("free_gpu_memory_fraction has no effect on the CPU");
-        }
-        let cpu = select_cpu(&candidates, settings.threads, &settings.engine)?;
-        Ok(Arc::new(Engine::start(cpu, folder, &settings.engine)?))
+        Ok(Arc::new(start(folder, settings)?))
     }
 
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {

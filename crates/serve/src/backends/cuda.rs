@@ -2,22 +2,39 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use hilt_executor::kernels::check::{self, Finding};
-use hilt_executor::kernels::{Cuda, Dtype, Quantization, Target};
-use hilt_executor::{Engine, Executor, Timings, check_device, time_cuda};
+use hilt_executor::kernels::{Cuda, CudaOptions, Dtype, ProbeError, Quantization, Target};
+use hilt_executor::{Engine, Executor, Fallback, Timings, check_device, time_cuda};
 
+use super::CudaCheckFlags;
 use crate::Backend;
 use crate::config::Settings;
 
 /// trtllm-serve's.
 const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
+/// How long `hilt check` lets a probe go without progress. It is the server's default.
+const CHECK_STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct CudaBackend;
+#[derive(Default)]
+pub(super) struct CudaBackend {
+    pub(super) flags: CudaCheckFlags,
+}
 
 /// A GPU whose kernels agree with the reference.
-pub(super) fn open(settings: &Settings) -> anyhow::Result<Cuda> {
+pub(super) struct CheckedGpu {
+    device: Cuda,
+    fallback: Option<Fallback>,
+}
+
+/// Opens the GPU with the best kernels that pass their probe.
+pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
+    let targets = match &settings.cuda_kernels {
+        Some(name) => vec![named_target(name)?],
+        None => Target::available()?,
+    };
     ensure!(
         settings.gpu_engine.kv_dtype == Dtype::Bf16,
         "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`"
@@ -26,27 +43,67 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<Cuda> {
         settings.gpu_engine.quantization == Quantization::None,
         "CUDA has no kernels for --quantization int8 or int4; leave the flag out to use the GPU"
     );
-    let fraction = settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
-    let named =
-        settings.cuda_kernels.as_deref().map(|name| if name == "hopper" { Target::Hopper } else { Target::Ampere });
-    let open = |target| {
-        let mut gpu = Cuda::with_target(fraction, target)?.with_max_graph_batch(settings.max_graph_batch);
-        check::every_kernel(&mut gpu, Dtype::Bf16).context("the CUDA kernels did not pass their start-up check")?;
-        anyhow::Ok(gpu)
-    };
-    // Where Ampere's kernels were the first choice, or the driver has faulted, they fail in the same way.
-    open(named).or_else(|cause| match named.is_none().then(|| open(Some(Target::Ampere))) {
-        Some(Ok(gpu)) => {
-            tracing::warn!("Ampere's kernels are used, since Hopper's failed: {cause:#}");
-            Ok(gpu)
+    let mut options = CudaOptions::default();
+    options.max_graph_batch = settings.max_graph_batch;
+    options.early_launch = !settings.environment.disable_early_launch;
+
+    let mut failures = Vec::new();
+    for target in targets {
+        options.target = Some(target);
+        tracing::info!("checking {target:?}'s kernels on the GPU");
+        match Cuda::probe(options, settings.health.stall_timeout) {
+            Ok(()) => {
+                let fallback = failures.pop().map(|cause: String| Fallback::AmpereKernels(cause.into()));
+                return CheckedGpu::open(options, fallback, settings);
+            }
+            Err(cause) => {
+                failures.push(format!("{target:?}'s kernels did not pass their start-up check: {cause}"));
+                // Such a failure may have spoiled this process's context, so no other kernels could run in it.
+                if matches!(cause, ProbeError::InThisProcess(_)) {
+                    break;
+                }
+            }
         }
-        _ => Err(cause),
-    })
+    }
+    bail!("{}", failures.join("; "))
 }
 
-pub(super) fn start(gpu: Cuda, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-    tracing::info!("backend: cuda");
-    Ok(Arc::new(Engine::start(gpu, folder, &settings.gpu_engine)?))
+fn named_target(name: &str) -> anyhow::Result<Target> {
+    match name {
+        "hopper" => Ok(Target::Hopper),
+        "ampere" => Ok(Target::Ampere),
+        _ => bail!("there are no CUDA kernels named `{name}`; there are: hopper, ampere"),
+    }
+}
+
+impl CheckedGpu {
+    fn open(options: CudaOptions, fallback: Option<Fallback>, settings: &Settings) -> anyhow::Result<Self> {
+        let fraction = settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
+        let mut device = Cuda::with_options(fraction, options)?;
+        // The probe had a context of its own. A few launches show that this one works too.
+        check::plumbing(&mut device, Dtype::Bf16).context("the GPU did not pass its start-up check")?;
+        Ok(Self { device, fallback })
+    }
+
+    pub(super) fn start(self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        if let Some(fallback) = &self.fallback {
+            tracing::error!("{fallback}");
+        }
+        tracing::info!("backend: cuda");
+        Ok(Arc::new(Engine::start(self.device, folder, &settings.gpu_engine)?.with_fallback(self.fallback)))
+    }
+}
+
+impl CudaBackend {
+    fn check_options(&self) -> anyhow::Result<CudaOptions> {
+        let mut options = CudaOptions::default();
+        options.target = self.flags.cuda_kernels.as_deref().map(named_target).transpose()?;
+        options.early_launch = !self.flags.no_early_launch;
+        if self.flags.no_cuda_graphs {
+            options.max_graph_batch = 0;
+        }
+        Ok(options)
+    }
 }
 
 impl Backend for CudaBackend {
@@ -55,18 +112,39 @@ impl Backend for CudaBackend {
     }
 
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        start(open(settings).context("--backend cuda cannot run")?, folder, settings)
+        open(settings).context("--backend cuda cannot run")?.start(folder, settings)
     }
 
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
-        let mut gpus = vec![Cuda::new(DEFAULT_MEMORY_FRACTION)?];
-        if gpus[0].target() != Target::Ampere {
-            gpus.push(Cuda::with_target(DEFAULT_MEMORY_FRACTION, Some(Target::Ampere))?);
+        let mut options = self.check_options()?;
+        if options.target.is_some() {
+            let mut gpu = Cuda::with_options(DEFAULT_MEMORY_FRACTION, options)?;
+            let (name, mut findings) = check_device(&mut gpu, Dtype::Bf16)?;
+            findings.extend(gpu.check_at_full_load()?);
+            return Ok(vec![(name, findings)]);
         }
-        gpus.iter_mut().map(|gpu| Ok(check_device(gpu, Dtype::Bf16)?)).collect()
+
+        // All probes come first, since a GPU in exclusive mode allows only one process a context.
+        let mut probes = Vec::new();
+        for target in Target::available()? {
+            options.target = Some(target);
+            probes.push((target, options, Cuda::probe(options, CHECK_STALL_TIMEOUT)));
+        }
+        let mut report = Vec::new();
+        for (target, options, probe) in probes {
+            let error = if probe.is_ok() { 0.0 } else { f32::INFINITY };
+            let verdict = Finding { name: "start-up check".into(), error, tolerance: 0.0 };
+            let (name, mut findings) = match probe {
+                Ok(()) => check_device(&mut Cuda::with_options(DEFAULT_MEMORY_FRACTION, options)?, Dtype::Bf16)?,
+                Err(cause) => (format!("cuda ({target:?} kernels): {cause}"), Vec::new()),
+            };
+            findings.push(verdict);
+            report.push((name, findings));
+        }
+        Ok(report)
     }
 
     fn timings(&self, tiny: bool) -> anyhow::Result<Timings> {
-        Ok(time_cuda(tiny)?)
+        Ok(time_cuda(tiny, self.check_options()?)?)
     }
 }

@@ -1,59 +1,54 @@
 //! The built-in backends.
 
+mod auto;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod hardware;
 
-use std::path::Path;
 use std::sync::Arc;
 
-use hilt_executor::Executor;
-use hilt_executor::kernels::check::Finding;
+use anyhow::ensure;
+use clap::Args;
 
-use self::cpu::CpuBackend;
-use crate::Backend;
-use crate::config::Settings;
+use crate::{Backend, Registry};
 
 pub(crate) fn all() -> Vec<Arc<dyn Backend>> {
     vec![
-        Arc::new(AutoBackend),
-        Arc::new(CpuBackend),
+        Arc::new(auto::AutoBackend),
+        Arc::new(cpu::CpuBackend),
         #[cfg(feature = "cuda")]
-        Arc::new(cuda::CudaBackend),
+        Arc::new(cuda::CudaBackend::default()),
     ]
 }
 
-/// CUDA if it is built in and a GPU passes its check, and else the CPU.
-struct AutoBackend;
+/// The flags of `hilt check` that narrow a fault on a GPU down.
+#[derive(Debug, Default, PartialEq, Args)]
+pub(crate) struct CudaCheckFlags {
+    /// Check only these kernels, and in this process, where a sanitizer or a profiler can watch them
+    #[arg(long, value_name = "NAME", value_parser = ["hopper", "ampere"], help_heading = "CUDA")]
+    cuda_kernels: Option<String>,
+    /// Launch kernels one by one, and never as a graph
+    #[arg(long, help_heading = "CUDA")]
+    no_cuda_graphs: bool,
+    /// On Hopper, start no kernel before the last has ended
+    #[arg(long, help_heading = "CUDA")]
+    no_early_launch: bool,
+}
 
-impl Backend for AutoBackend {
-    fn name(&self) -> &str {
-        "auto"
-    }
-
-    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        // A model that does not fit the GPU is an error: nobody wants it served a hundred times slower.
-        #[cfg(feature = "cuda")]
-        match cuda::open(settings) {
-            Ok(gpu) => return cuda::start(gpu, folder, settings),
-            Err(cause) => tracing::warn!("backend: cpu, since {cause:#}"),
+impl CudaCheckFlags {
+    /// The backend that `hilt check --backend NAME` checks with these flags.
+    pub(crate) fn backend(self, name: &str, registry: &Registry) -> anyhow::Result<Arc<dyn Backend>> {
+        if self == Self::default() {
+            return registry.backend(name);
         }
+        ensure!(
+            matches!(name, "auto" | "cuda"),
+            "--cuda-kernels, --no-cuda-graphs and --no-early-launch are for `--backend cuda`"
+        );
+        #[cfg(feature = "cuda")]
+        return Ok(Arc::new(cuda::CudaBackend { flags: self }));
         #[cfg(not(feature = "cuda"))]
-        tracing::info!("backend: cpu, since this build has no GPU support");
-        CpuBackend.start(folder, settings)
-    }
-
-    fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
-        #[cfg(feature = "cuda")]
-        match hilt_executor::kernels::Cuda::new(0.0) {
-            Ok(_) => return cuda::CudaBackend.check(),
-            Err(cause) => tracing::warn!("backend: cpu, since {cause}"),
-        }
-        CpuBackend.check()
-    }
-
-    #[cfg(feature = "cuda")]
-    fn timings(&self, tiny: bool) -> anyhow::Result<hilt_executor::Timings> {
-        cuda::CudaBackend.timings(tiny)
+        anyhow::bail!("this build has no GPU support")
     }
 }

@@ -32,9 +32,10 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     (status = 503, description = "It is loading or shutting down, or its engine has died or hung", body = String),
 ))]
 async fn health(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
-    match state.pipeline.status().failure {
+    let status = state.pipeline.status();
+    match status.failure {
         None if state.lifecycle.phase() > Phase::Serving => (StatusCode::SERVICE_UNAVAILABLE, "Shutting down".into()),
-        None => (StatusCode::OK, String::new()),
+        None => (StatusCode::OK, status.fallback.map(|fallback| format!("Degraded: {fallback}")).unwrap_or_default()),
         Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("The engine has stopped: {cause}")),
     }
 }

@@ -3,13 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-use hilt_executor::{Executor, Status};
+use hilt_executor::{Executor, Fallback, Status};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::counter::ConstCounter;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
+use super::prometheus::add;
 use crate::config::Settings;
 
 pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: Arc<dyn Executor>) {
@@ -29,7 +31,16 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: A
     if let Some(ngram) = engine.speculation {
         info("speculative", &[("method", "NGram".into()), ("max_draft_len", ngram.max_draft_len.to_string())]);
     }
+    register_fallback(registry, executor.status().fallback.as_ref());
     registry.register_collector(Box::new(Load { executor, counts, fractions, totals }));
+}
+
+/// Both series are always there, so that an alert can compare them with 0.
+fn register_fallback(registry: &mut Registry, fallback: Option<&Fallback>) {
+    let help = "1 if the model runs on this in place of the GPU or its best kernels";
+    let gauges: Family<[(&str, &str); 1], Gauge> = add(registry, "backend_fallback", help);
+    gauges.get_or_create(&[("to", "cpu")]).set(matches!(fallback, Some(Fallback::Cpu(_))).into());
+    gauges.get_or_create(&[("to", "ampere")]).set(matches!(fallback, Some(Fallback::AmpereKernels(_))).into());
 }
 
 /// The series that the Gateway API Inference Extension and llm-d schedule by, under the names that they read by default.

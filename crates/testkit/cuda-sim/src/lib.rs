@@ -19,6 +19,7 @@ mod memory;
 mod ptx;
 mod tensor_map;
 
+use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 
 use libloading::Library;
@@ -45,7 +46,9 @@ pub struct Counters {
 ///
 /// `HILT_CUDA_SIM` sets what it poses as, for example `memory_mib=64,driver=12040,capability=90,devices=0`.
 /// `fail_launch=N` makes the Nth launch fault, and `run_kernels=0` skips them all. `refuse_graphs=1` and
-/// `refuse_tensor_maps=1` fail those calls.
+/// `refuse_tensor_maps=1` fail those calls. `fail_kernel=NAME`, `hang_kernel=NAME` and `crash_kernel=NAME` make the kernels
+/// whose names start so fault, hang or end the process. `fail_early_launch=1` makes early launches fault, and
+/// `registers=N` is how many registers each kernel is said to have.
 pub fn install() -> Result<(), String> {
     library().map(drop)
 }
@@ -56,10 +59,23 @@ pub fn counters() -> Result<Counters, String> {
     let mut counters = Counters::default();
     // SAFETY: `driver` exports it with this type.
     unsafe {
-        let read = library()?.get::<unsafe extern "C" fn(*mut Counters) -> std::ffi::c_int>(b"hiltSimCounters");
+        let read = library()?.get::<unsafe extern "C" fn(*mut Counters) -> c_int>(b"hiltSimCounters");
         read.map_err(|error| error.to_string())?(&raw mut counters);
     }
     Ok(counters)
+}
+
+/// How many times every block of this kernel has gone round all the stages of its pipeline, in a launch with a block for
+/// every multiprocessor. It is the best such launch on the stream that [`counters`] is about.
+#[allow(unsafe_code)]
+pub fn pipeline_laps(kernel: &CStr) -> Result<u32, String> {
+    let mut laps = 0;
+    // SAFETY: `driver` exports it with this type.
+    unsafe {
+        let read = library()?.get::<unsafe extern "C" fn(*mut u32, *const c_char) -> c_int>(b"hiltSimPipelineLaps");
+        read.map_err(|error| error.to_string())?(&raw mut laps, kernel.as_ptr());
+    }
+    Ok(laps)
 }
 
 /// The driver's state is in the copy of this crate that is loaded under the driver's name.

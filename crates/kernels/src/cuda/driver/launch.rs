@@ -7,7 +7,7 @@ use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use half::bf16;
 
-use super::{Gpu, Ptr, Target};
+use super::{Gpu, Ptr};
 use crate::DeviceError;
 use crate::cuda::ALIGN;
 
@@ -104,7 +104,7 @@ impl Gpu {
                 sharedMemBytes: *shared_bytes,
                 hStream: self.stream.cu_stream(),
                 attrs: &raw mut overlap,
-                numAttrs: (self.target == Target::Hopper && index > 0).into(),
+                numAttrs: (self.early_launch && index > 0).into(),
             };
             let mut map = map.map(TensorMap::encode).transpose()?;
             let mut pointers = [

@@ -1,5 +1,6 @@
 //! The GPU, its memory and its kernels, through the CUDA driver. Only this module touches `cudarc`.
 
+mod card;
 mod cublas;
 mod launch;
 mod memory;
@@ -7,17 +8,20 @@ mod memory;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
+use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, DriverError};
 use cudarc::nvrtc::Ptx;
 
+use self::card::Card;
+pub(super) use self::card::{driver_address, shows_gpu};
 pub(super) use self::cublas::Cublas;
 pub(super) use self::launch::{Graph, Grid, Launch};
 pub(super) use self::memory::{Array, Pinned, Ptr};
 use crate::DeviceError;
 
-/// The driver that understands this PTX: CUDA 13.0.
-const MIN_DRIVER: i32 = 13_000;
+/// The registers that each thread of a kernel with `setmaxnreg` must start with. Its producer warpgroup goes down to 56
+/// and its two consumers up to 224, and they wait for ever if the block does not have that many in all.
+const REGISTERS_TO_SHARE: i32 = (56 + 2 * 224) / 3;
 
 /// The architecture that a set of kernels is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +34,11 @@ pub enum Target {
 }
 
 impl Target {
+    /// The kernels that the first visible GPU can run, best first. This makes no context on the GPU.
+    pub fn available() -> Result<Vec<Self>, DeviceError> {
+        Ok(Card::find()?.targets())
+    }
+
     /// The PTX of each module. The driver compiles it for the card, and caches the result.
     pub fn ptx(self) -> &'static [&'static str] {
         macro_rules! modules {
@@ -57,55 +66,29 @@ pub(super) struct Gpu {
     kernels: HashMap<&'static str, CudaFunction>,
     pub(super) name: String,
     pub(super) target: Target,
+    /// Whether a kernel may start before the last has ended.
+    pub(super) early_launch: bool,
     pub(super) multiprocessors: usize,
 }
 
 impl Gpu {
     /// Opens the first visible GPU, and loads these kernels, or else the best that it can run.
-    pub(super) fn open(target: Option<Target>) -> Result<Self, DeviceError> {
-        let refuse = |why: String| Err(DeviceError::Unsupported(why));
-        // SAFETY: it only tries to load the driver's library. Without one, any other call would panic.
-        if !unsafe { sys::is_culib_present() } {
-            return refuse("no NVIDIA driver (libcuda.so) was found".into());
-        }
-        // Asked first, since an old driver lacks functions that come later, and that too would panic.
-        let mut version = 0;
-        // SAFETY: the pointer is to an integer.
-        unsafe { sys::cuDriverGetVersion(&raw mut version) }.result()?;
-        if version < MIN_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
-            return refuse(format!(
-                "the NVIDIA driver supports CUDA {major}.{minor}, but 13.0 is needed (driver 580 or later)"
-            ));
-        }
-        let context = match CudaContext::new(0) {
-            Ok(context) => context,
-            Err(error) => return refuse(format!("the NVIDIA driver opens no GPU: {error:?}")),
-        };
-        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
-        if major < 8 {
-            return refuse(format!(
-                "the {name} has compute capability {major}.{minor}, but 8.0 (Ampere) or later is needed"
-            ));
-        }
+    pub(super) fn open(target: Option<Target>, early_launch: bool) -> Result<Self, DeviceError> {
+        let card = Card::find()?;
+        let target = card.choose(target)?;
+        let context = CudaContext::new(0).map_err(card::no_gpu)?;
         // SAFETY: all work goes on one stream, so no events are needed to order it.
         unsafe { context.disable_event_tracking() };
 
-        let target = match (target, (major, minor) == (9, 0)) {
-            (Some(Target::Hopper) | None, true) => Target::Hopper,
-            (Some(Target::Hopper), false) => {
-                return refuse(format!(
-                    "Hopper's kernels need compute capability 9.0, and the {name} has {major}.{minor}"
-                ));
-            }
-            _ => Target::Ampere,
-        };
         let mut kernels = HashMap::new();
         for &ptx in target.ptx() {
             let module = context.load_module(Ptx::from_src(ptx))?;
             let has_dynamic_shared_memory = ptx.contains(".extern .shared");
-            for name in ptx.split(".entry ").skip(1).filter_map(|rest| rest.split('(').next()) {
+            for (name, body) in ptx.split(".entry ").skip(1).filter_map(|entry| entry.split_once('(')) {
                 let kernel = module.load_function(name)?;
+                if body.contains("setmaxnreg") {
+                    check_registers(name, &kernel)?;
+                }
                 if has_dynamic_shared_memory {
                     let most = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
                     kernel.set_attribute(most, target.shared_bytes() as i32)?;
@@ -121,13 +104,25 @@ impl Gpu {
         let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         // The default stream cannot be captured.
         let stream = context.new_stream()?;
-        Ok(Self { stream, kernels, name: format!("{name}, sm_{major}{minor}"), target, multiprocessors })
+        let early_launch = early_launch && target == Target::Hopper;
+        Ok(Self { stream, kernels, name: card.to_string(), target, early_launch, multiprocessors })
     }
 
     /// Waits for all queued work.
     pub(super) fn synchronize(&self) -> Result<(), DeviceError> {
         Ok(self.stream.synchronize()?)
     }
+}
+
+/// The driver compiles the PTX itself, and may give a kernel fewer registers than the toolchain that built it did.
+fn check_registers(name: &str, kernel: &CudaFunction) -> Result<(), DeviceError> {
+    let registers = kernel.num_regs()?;
+    if registers >= REGISTERS_TO_SHARE {
+        return Ok(());
+    }
+    Err(DeviceError::Unsupported(format!(
+        "the driver compiled {name} with {registers} registers, and it would hang with fewer than {REGISTERS_TO_SHARE}"
+    )))
 }
 
 impl From<DriverError> for DeviceError {

@@ -10,7 +10,7 @@ use crate::cuda::{ALIGN, BAND, Gemm, HopperGemm, MAX_STAGES, PIPELINE_HEADER_BYT
 /// The rows that each kind of kernel can multiply at once. `hopper/gemm.cu` has the same lists.
 const NARROW: [usize; 4] = [8, 16, 32, 64];
 const WIDE: [usize; 6] = [32, 64, 96, 128, 192, 256];
-const TILE_OUTPUTS: usize = 2 * BAND as usize;
+pub(crate) const TILE_OUTPUTS: usize = 2 * BAND as usize;
 /// Two narrow blocks fit in a multiprocessor's shared memory, with the short kernels that run between them.
 const NARROW_SHARED_BYTES: usize = 104 << 10;
 /// `createpolicy`'s encodings, as CuTe has them.
@@ -20,6 +20,11 @@ const EVICT_FIRST: u64 = 0x12f0_0000_0000_0000;
 pub(super) fn expert_tile_rows(rows: usize, typical: usize) -> usize {
     // Some experts are much more popular than the rest, and none has more rows than the step.
     (2 * typical).max(16).min(rows).next_power_of_two().clamp(NARROW[0], WIDE[5])
+}
+
+/// Widening MXFP4 takes two blocks' warps to keep up with memory.
+pub(crate) fn blocks_per_multiprocessor(is_narrow: bool, is_mxfp4: bool) -> usize {
+    if is_narrow && is_mxfp4 { 2 } else { 1 }
 }
 
 pub(super) fn launch(parameters: Gemm, shape: Shape, groups: Option<Groups>, multiprocessors: usize) -> Launch {
@@ -37,8 +42,7 @@ pub(super) fn launch(parameters: Gemm, shape: Shape, groups: Option<Groups>, mul
         (false, false) => ("wgmma_wide", 384),
         (false, true) => ("wgmma_wide_mxfp4", 384),
     };
-    // Widening MXFP4 takes two blocks' warps to keep up with memory.
-    let blocks = multiprocessors * if is_narrow && shape.is_mxfp4 { 2 } else { 1 };
+    let blocks = multiprocessors * blocks_per_multiprocessor(is_narrow, shape.is_mxfp4);
     let row_tiles = groups.map_or(rows.div_ceil(tile_rows), |groups| groups.most_tiles);
     let blocks = blocks.min((row_tiles * columns * steps).div_ceil(slice.min(steps)));
 

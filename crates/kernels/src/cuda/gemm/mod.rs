@@ -1,7 +1,7 @@
 //! Linear layers, dense or grouped by expert. Each architecture chooses its own kernel by shape.
 
 mod ampere;
-mod hopper;
+pub(super) mod hopper;
 
 use half::bf16;
 

@@ -109,6 +109,10 @@ export! { false, |device|
     fn cuCtxGetCurrent(context: *mut usize) { *context = CURRENT.get() }
     fn cuCtxSetCurrent(context: usize) { CURRENT.set(context) }
     fn hiltSimCounters(counters: *mut Counters) { *counters = device.stream(LAST_STREAM.get())?.counters }
+    fn hiltSimPipelineLaps(laps: *mut u32, kernel: *const c_char) {
+        let kernel = CStr::from_ptr(kernel).to_string_lossy();
+        *laps = device.stream(LAST_STREAM.get())?.pipeline_laps.get(&*kernel).copied().unwrap_or(0);
+    }
 }
 
 export! { true, |device|
@@ -177,6 +181,13 @@ export! { true, |device|
     fn cuModuleUnload(module: usize) { device.unload(module)? }
     fn cuModuleGetFunction(function: *mut usize, module: usize, name: *const c_char) {
         *function = device.find(module, &CStr::from_ptr(name).to_string_lossy())?;
+    }
+    fn cuFuncGetAttribute(value: *mut c_int, attribute: c_int, function: usize) {
+        device.function(function)?;
+        *value = match attribute {
+            4 => device.settings.registers as c_int,
+            _ => return Err(invalid(format!("the attribute {attribute} is not simulated"))),
+        };
     }
     fn cuFuncSetAttribute(function: usize, attribute: c_int, value: c_int) {
         match attribute {

@@ -38,6 +38,14 @@ pub(super) struct Settings {
     pub(super) run_kernels: usize,
     pub(super) refuse_graphs: usize,
     pub(super) refuse_tensor_maps: usize,
+    /// What it says that the driver's compiler gave each kernel.
+    pub(super) registers: usize,
+    /// Kernels whose names start with one of these fault, never end, or take the process down.
+    pub(super) fail_kernel: Option<String>,
+    pub(super) hang_kernel: Option<String>,
+    pub(super) crash_kernel: Option<String>,
+    /// Whether any launch that may start before the last has ended faults.
+    pub(super) fail_early_launch: usize,
 }
 
 impl Settings {
@@ -52,22 +60,32 @@ impl Settings {
             run_kernels: 1,
             refuse_graphs: 0,
             refuse_tensor_maps: 0,
+            registers: 168,
+            fail_kernel: None,
+            hang_kernel: None,
+            crash_kernel: None,
+            fail_early_launch: 0,
         };
         for pair in std::env::var("HILT_CUDA_SIM").unwrap_or_default().split(',').filter(|pair| !pair.is_empty()) {
-            let parsed = pair.split_once('=').and_then(|(key, value)| Some((key, value.parse().ok()?)));
-            let (key, value) = parsed.expect("HILT_CUDA_SIM is a list of KEY=NUMBER");
-            *match key {
-                "memory_mib" => &mut settings.memory_mib,
-                "driver" => &mut settings.driver,
-                "capability" => &mut settings.capability,
-                "devices" => &mut settings.devices,
-                "multiprocessors" => &mut settings.multiprocessors,
-                "fail_launch" => &mut settings.fail_launch,
-                "run_kernels" => &mut settings.run_kernels,
-                "refuse_graphs" => &mut settings.refuse_graphs,
-                "refuse_tensor_maps" => &mut settings.refuse_tensor_maps,
+            let (key, value) = pair.split_once('=').expect("HILT_CUDA_SIM is a list of KEY=VALUE");
+            let number = || value.parse().unwrap_or_else(|_| panic!("in HILT_CUDA_SIM, `{key}` takes a number"));
+            match key {
+                "memory_mib" => settings.memory_mib = number(),
+                "driver" => settings.driver = number(),
+                "capability" => settings.capability = number(),
+                "devices" => settings.devices = number(),
+                "multiprocessors" => settings.multiprocessors = number(),
+                "fail_launch" => settings.fail_launch = number(),
+                "run_kernels" => settings.run_kernels = number(),
+                "refuse_graphs" => settings.refuse_graphs = number(),
+                "refuse_tensor_maps" => settings.refuse_tensor_maps = number(),
+                "registers" => settings.registers = number(),
+                "fail_early_launch" => settings.fail_early_launch = number(),
+                "fail_kernel" => settings.fail_kernel = Some(value.into()),
+                "hang_kernel" => settings.hang_kernel = Some(value.into()),
+                "crash_kernel" => settings.crash_kernel = Some(value.into()),
                 _ => panic!("HILT_CUDA_SIM has no key `{key}`"),
-            } = value;
+            }
         }
         settings
     }

@@ -3,7 +3,7 @@
 //! Work runs only when the host waits for it, which is the latest that it may. So pinned memory that is reused or read
 //! too soon gives a wrong result.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::thread::ThreadId;
 
@@ -55,6 +55,8 @@ pub(super) struct Stream {
     follows_kernel: bool,
     capture: Option<Capture>,
     pub(super) counters: Counters,
+    /// See [`crate::pipeline_laps`].
+    pub(super) pipeline_laps: HashMap<String, u32>,
 }
 
 struct Capture {
@@ -167,13 +169,31 @@ impl Device {
     fn run_launch(&mut self, stream: usize, queued: &Queued) -> Result<(), String> {
         self.launches += 1;
         self.streams[stream].counters.launches += 1;
-        if self.launches == self.settings.fail_launch {
-            return Err(format!("an injected fault in {}", queued.kernel.name));
-        }
+        self.inject_faults(queued)?;
         if self.settings.run_kernels != 0 {
             let stream = &mut self.streams[stream];
             queued.with_launch(stream.follows_kernel, |launch| launch.run(&queued.kernel, &mut self.global))?;
             stream.counters.bytes += self.global.traffic;
+            if queued.grid.iter().product::<u32>() as usize >= self.settings.multiprocessors {
+                let laps = stream.pipeline_laps.entry(queued.kernel.name.clone()).or_default();
+                *laps = self.global.pipeline_laps.max(*laps);
+            }
+        }
+        Ok(())
+    }
+
+    fn inject_faults(&self, queued: &Queued) -> Result<(), String> {
+        let name = &queued.kernel.name;
+        let is_named = |start: &Option<String>| start.as_ref().is_some_and(|start| name.starts_with(start));
+        while is_named(&self.settings.hang_kernel) {
+            std::thread::park();
+        }
+        if is_named(&self.settings.crash_kernel) {
+            std::process::exit(70);
+        }
+        let fails_early = queued.overlaps && self.settings.fail_early_launch != 0;
+        if self.launches == self.settings.fail_launch || is_named(&self.settings.fail_kernel) || fails_early {
+            return Err(format!("an injected fault in {name}"));
         }
         Ok(())
     }

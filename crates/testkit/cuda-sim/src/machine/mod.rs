@@ -77,6 +77,7 @@ impl Launch<'_> {
             parameters.extend(*bytes);
         }
         global.begin_launch(self.overlaps);
+        global.pipeline_laps = u32::MAX;
         let mut warps: Vec<Warp> = (0..self.threads().div_ceil(32)).map(|index| Warp::new(kernel, index)).collect();
         let mut block =
             Block { kernel, global, shared: Shared::default(), parameters, warps: warps.len(), has_waited: false };
@@ -92,6 +93,7 @@ impl Launch<'_> {
             block.shared.reset(kernel.static_shared + self.shared, warps.len());
             warps.iter_mut().for_each(|warp| warp.reset(self, id));
             block.run(&mut warps).map_err(|cause| format!("{}, block {id:?}, {cause}", kernel.name))?;
+            block.global.pipeline_laps = block.global.pipeline_laps.min(block.shared.fewest_phases());
         }
         if self.overlaps && !block.has_waited {
             return Err(format!("{}: missing griddepcontrol.wait: it could end before earlier kernels", kernel.name));

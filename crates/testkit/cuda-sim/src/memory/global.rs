@@ -19,6 +19,8 @@ pub struct Global {
     pub(crate) has_let_next_start_early: bool,
     /// The bytes that it has read and written.
     pub(crate) traffic: u64,
+    /// The fewest phases that any mbarrier of any of its blocks completed.
+    pub(crate) pipeline_laps: u32,
 }
 
 struct Allocation {

@@ -96,6 +96,11 @@ impl Shared {
         }
     }
 
+    /// The fewest phases that any mbarrier has completed, or 0 if there is none.
+    pub(crate) fn fewest_phases(&self) -> u32 {
+        self.mbarriers.values().map(|mbarrier| mbarrier.phases).min().unwrap_or(0)
+    }
+
     pub(crate) fn has_bulk_copies_in_flight(&self) -> bool {
         self.mbarriers.values().any(|mbarrier| !mbarrier.copies.is_empty())
     }

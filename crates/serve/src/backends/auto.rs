@@ -1,0 +1,69 @@
+//! `--backend auto`: CUDA if it is built in and the GPU passes its check, and else the CPU.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hilt_executor::kernels::check::Finding;
+use hilt_executor::{Executor, Fallback};
+
+#[cfg(feature = "cuda")]
+use super::cuda;
+use super::{cpu, hardware};
+use crate::Backend;
+use crate::config::Settings;
+
+#[cfg(not(feature = "cuda"))]
+const NOT_BUILT: &str = "this build has no GPU support";
+
+pub(super) struct AutoBackend;
+
+impl Backend for AutoBackend {
+    fn name(&self) -> &str {
+        "auto"
+    }
+
+    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        // A model that does not fit the GPU is an error: nobody wants it served a hundred times slower.
+        #[cfg(feature = "cuda")]
+        let cause = match cuda::open(settings) {
+            Ok(gpu) => return gpu.start(folder, settings),
+            Err(cause) => format!("{cause:#}"),
+        };
+        #[cfg(not(feature = "cuda"))]
+        let cause = NOT_BUILT;
+        let fallback = choose_cpu(cause, settings.environment.system_root.as_deref());
+        Ok(Arc::new(cpu::start(folder, settings)?.with_fallback(fallback)))
+    }
+
+    fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
+        #[cfg(feature = "cuda")]
+        let cause = match hilt_executor::kernels::Target::available() {
+            Ok(_) => return cuda::CudaBackend::default().check(),
+            Err(cause) => cause.to_string(),
+        };
+        #[cfg(not(feature = "cuda"))]
+        let cause = NOT_BUILT;
+        choose_cpu(cause, None);
+        cpu::CpuBackend.check()
+    }
+
+    #[cfg(feature = "cuda")]
+    fn timings(&self, tiny: bool) -> anyhow::Result<hilt_executor::Timings> {
+        cuda::CudaBackend::default().timings(tiny)
+    }
+}
+
+/// Logs why the CPU is used. That is a fallback only if the machine has a GPU.
+fn choose_cpu(cause: impl Into<Arc<str>>, system_root: Option<&Path>) -> Option<Fallback> {
+    let cause = cause.into();
+    if !hardware::has_nvidia_gpu(system_root.unwrap_or(Path::new("/"))) {
+        tracing::info!("backend: cpu, since {cause}");
+        return None;
+    }
+    // This is an error so that no log level hides it.
+    tracing::error!(
+        "backend: cpu, since {cause}. This machine has a GPU, which is left idle. \
+         Pass `--backend cuda` to stop instead, or `--backend cpu` if the CPU is what you want"
+    );
+    Some(Fallback::Cpu(cause))
+}
