@@ -1,5 +1,6 @@
 //! Hilt's development commands. `cargo xtask` lists them.
 
+mod bundle;
 mod cuda;
 mod dist;
 mod fuzz;
@@ -24,6 +25,8 @@ Usage: cargo xtask COMMAND
   dist [--cuda]   Write a release archive to target/dist
   cuda setup      Install the CUDA toolchain into .cuda
   cuda test       Check the CUDA kernels, on a simulator
+  gpu bundle      Write target/gpu-bundle, which checks and times a GPU on a machine with no Rust
+  gpu test [ARGS] Run that bundle's stages at tiny sizes, on the simulator
   bench           Run the Criterion benchmarks, kernels and front_end
   bench NAME      Run one of those; or perplexity, priority, probes, refusals, scale_out, speculation or store on the CPU; or
                   gpu_host or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
@@ -48,6 +51,8 @@ fn main() -> anyhow::Result<()> {
         ["dist", "--cuda"] => dist::dist(true),
         ["cuda", "setup"] => cuda::setup(),
         ["cuda", "test", args @ ..] => cuda::test(args),
+        ["gpu", "bundle"] => bundle::bundle(),
+        ["gpu", "test", args @ ..] => bundle::test(args),
         ["test", args @ ..] => run(cargo(&["test", "--workspace", "--locked"]).args(args)),
         ["ci"] => {
             run(&mut cargo(&["fmt", "--all", "--check"]))?;

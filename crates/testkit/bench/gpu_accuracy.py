@@ -1,23 +1,24 @@
 # mypy: disable-error-code="import-not-found, attr-defined, no-untyped-call"
-"""The CUDA backend against transformers in f32, on a GPU. Usage: gpu_accuracy.py BINARY
+"""The CUDA backend against transformers in f32, on a GPU.
 
 It runs the tiny checkpoints, and two layers of each real shape with random weights. transformers' own error in bf16
 shows what rounding explains.
 """
 
+import argparse
 import random
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import gpu_server
 import random_model
 import torch
 import transformers
-from server import post, serving
+from server import post
 
-TINY = ["llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"]
-TOLERANCE = 0.1
+COLUMNS = ["prefill", "decoding", "bf16 prefill", "bf16 decoding"]
 # Lengths of prompts that are sent together, so that steps mix prefill and decoding.
 PROMPTS, GENERATED = [2500, 700, 33, 1], 48
 
@@ -38,11 +39,11 @@ def score(model: Any, ids: list[int]) -> Any:
         return model(torch.tensor([ids]).cuda()).logits[0].float().log_softmax(-1)[range(len(ids) - 1), ids[1:]].cpu()
 
 
-def compare(binary: str, name: str, folder: Path) -> bool:
+def compare(arguments: argparse.Namespace, name: str, folder: Path) -> dict[str, float]:
     rng = random.Random(0)
     prompts = [[rng.randrange(900) for _ in range(length)] for length in PROMPTS]
     body = {"prompt": prompts, "max_tokens": GENERATED, "ignore_eos": True, "seed": 1, "detokenize": False}
-    with serving(binary, str(folder), "", "--backend", "cuda", "--free-gpu-memory-fraction", "0.05") as url:
+    with gpu_server.serving_on_gpu(arguments, folder, "", "--free-gpu-memory-fraction", "0.05") as url:
         choices = post(f"{url}/v1/completions", {**body, "echo": True, "logprobs": 0})["choices"]
     texts = [prompt + choice["token_ids"][-GENERATED:] for prompt, choice in zip(prompts, choices, strict=True)]
     hilt = torch.tensor([logprob for choice in choices for logprob in choice["logprobs"]["token_logprobs"][1:]])
@@ -52,19 +53,22 @@ def compare(binary: str, name: str, folder: Path) -> bool:
     is_decoded = torch.tensor([at >= len(ids) - GENERATED for ids in texts for at in range(1, len(ids))])
     errors = [float((got - exact)[part].abs().mean()) for got in (hilt, rounded) for part in (~is_decoded, is_decoded)]
     print(f"{name:14}" + "".join(f"{error:14.4f}" for error in errors), flush=True)
-    return all(error < TOLERANCE for error in errors[:2])
+    return dict(zip(COLUMNS, errors, strict=True))
 
 
 def main() -> None:
+    arguments = gpu_server.parser(__doc__).parse_args()
     transformers.logging.set_verbosity(transformers.logging.ERROR)
     transformers.logging.disable_progress_bar()
-    print(f"{'mean error':14}{'prefill':>14}{'decoding':>14}{'bf16 prefill':>14}{'bf16 decoding':>14}")
-    passed = [compare(sys.argv[1], name, random_model.TINY / name) for name in TINY]
-    for name, config in random_model.SHAPES.items():
+    print(f"{'mean error':14}" + "".join(f"{column:>14}" for column in COLUMNS))
+    results = {name: compare(arguments, name, random_model.TINY / name) for name in gpu_server.CHECKPOINTS}
+    for name in random_model.SHAPES:
         with tempfile.TemporaryDirectory() as folder:
-            random_model.write({**config, "num_hidden_layers": 2}, Path(folder))
-            passed.append(compare(sys.argv[1], name, Path(folder)))
-    sys.exit(0 if all(passed) else f"a mean error is above {TOLERANCE}")
+            random_model.write(random_model.shape(name, arguments.tiny, layers=2), Path(folder))
+            results[name] = compare(arguments, name, Path(folder))
+    gpu_server.save(results, arguments.json)
+    if not all(errors[column] < gpu_server.TOLERANCE for errors in results.values() for column in COLUMNS[:2]):
+        sys.exit(f"a mean error is above {gpu_server.TOLERANCE}")
 
 
 if __name__ == "__main__":

@@ -54,6 +54,15 @@ SHAPES: dict[str, Config] = {
 }
 
 
+def shape(name: str, is_tiny: bool, layers: int | None = None) -> Config:
+    """One of `SHAPES`, with fewer layers if they are given, or shrunk until the simulator can run it."""
+    config = {**SHAPES[name], "num_hidden_layers": layers or SHAPES[name]["num_hidden_layers"]}
+    if is_tiny:
+        config |= {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 1024}
+        config |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    return config
+
+
 def layer_tensors(config: Config, index: int) -> list[Tensor]:
     hidden, width, experts = config["hidden_size"], config["intermediate_size"], config.get("num_local_experts")
     query, kv = (config[key] * config["head_dim"] for key in ("num_attention_heads", "num_key_value_heads"))
