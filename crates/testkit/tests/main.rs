@@ -21,11 +21,15 @@ mod cuda;
 mod cuda_simulator;
 #[cfg(feature = "cuda")]
 mod cuda_simulator_hopper;
+#[cfg(feature = "cuda")]
+mod cuda_start_up;
 mod custom_tools;
 mod database;
+mod device_misuse;
 mod disaggregation;
 mod engine;
 mod every_route;
+mod fallback;
 mod fields;
 mod grammar_limits;
 mod harmony;
@@ -40,6 +44,7 @@ mod metrics;
 mod model_configs;
 mod model_folders;
 mod overlap;
+mod plugin_requests;
 mod quantization;
 mod reasoning;
 mod responses;

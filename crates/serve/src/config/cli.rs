@@ -39,6 +39,8 @@ pub(crate) enum Command {
         /// Time tiny sizes, which shows only that the timings run
         #[arg(long, requires = "timings")]
         tiny: bool,
+        #[command(flatten)]
+        cuda: crate::backends::CudaCheckFlags,
     },
 }
 

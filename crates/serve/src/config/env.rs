@@ -26,6 +26,10 @@ pub struct Environment {
     pub disable_response_store: bool,
     /// `XDG_DATA_HOME`, or its default under `HOME`.
     pub data_home: Option<PathBuf>,
+    /// `TRTLLM_ENABLE_PDL=0`: on Hopper, no kernel starts before the last has ended.
+    pub disable_early_launch: bool,
+    /// The folder whose `sys` and `dev` show whether the machine has a GPU. Unset, it is `/`.
+    pub system_root: Option<PathBuf>,
     /// `HILT_API_KEY`. An empty one is kept and refused, since a secret that failed to expand must not open the server.
     pub(crate) api_key: Option<Secret>,
     /// `HILT_INTERNAL_REQUEST_AUTH_KEY`, which beats the file's key.
@@ -78,6 +82,8 @@ impl Environment {
             disable_response_store: set("TRTLLM_RESPONSES_API_DISABLE_STORE").is_some(),
             data_home: (set("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute()))
                 .or(set("HOME").map(|home| PathBuf::from(home).join(".local/share"))),
+            disable_early_launch: set("TRTLLM_ENABLE_PDL").is_some() && !is_true("TRTLLM_ENABLE_PDL"),
+            system_root: None,
             api_key: variable("HILT_API_KEY").map(|key| Secret(key.to_string_lossy().trim().into())),
             internal_request_auth_key: text("HILT_INTERNAL_REQUEST_AUTH_KEY").map(Secret),
             otel: OtelEnvironment {

@@ -39,6 +39,7 @@ pub(super) fn apply(overrides: &Map<String, Value>, environment: &mut Environmen
             "TRTLLM_ALLOW_UNUSED_CHAT_TEMPLATE_KWARGS" => {
                 environment.allow_unused_template_kwargs = given.allow_unused_template_kwargs;
             }
+            "TRTLLM_ENABLE_PDL" => environment.disable_early_launch = given.disable_early_launch,
             "TRTLLM_KVCACHE_TIME_OUTPUT_PATH" => {
                 environment.kv_cache_time_output_path.clone_from(&given.kv_cache_time_output_path);
             }

@@ -162,6 +162,7 @@ pub(super) fn explain(refusal: Refusal, is_chat: bool) -> ApiError {
             past_context(is_chat, max_seq_len, Count::Exactly(prompt_tokens))
         }
         Refusal::UnknownToken { field, .. } => ApiError::invalid(field, refusal),
+        Refusal::OutOfRange { field, rule } => ApiError::invalid(field, rule),
         _ => ApiError::internal(refusal.to_string()),
     }
 }
