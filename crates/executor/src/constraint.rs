@@ -28,6 +28,11 @@ impl Constraint {
     pub fn start(&self) -> Box<dyn Guide> {
         self.0()
     }
+
+    /// The same for a constraint and its clones.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
 }
 
 impl fmt::Debug for Constraint {

@@ -1,47 +1,25 @@
 //! Computes token masks on threads of their own, so that a slow grammar holds up only its own sequence.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Instant;
 
+use super::fair_pool::FairPool;
 use crate::{Constraint, Guide, TokenMask};
 
-type Job = Box<dyn FnOnce() + Send>;
 type Outcome = Result<(Box<dyn Guide>, TokenMask), String>;
 
 /// The threads end when the last clone is dropped.
 #[derive(Clone)]
 pub(crate) struct GuidePool {
-    jobs: Sender<Job>,
+    threads: Arc<FairPool>,
     vocab_size: usize,
 }
 
 impl GuidePool {
     pub(crate) fn new(vocab_size: usize) -> std::io::Result<Self> {
-        let (sender, jobs) = mpsc::channel::<Job>();
-        let jobs = Arc::new(Mutex::new(jobs));
-        for index in 0..std::thread::available_parallelism().map_or(1, usize::from).clamp(4, 16) {
-            let jobs = Arc::clone(&jobs);
-            std::thread::Builder::new().name(format!("hilt-guide-{index}")).stack_size(16 << 20).spawn(move || {
-                while let Some(job) = jobs.lock().ok().and_then(|jobs| jobs.recv().ok()) {
-                    // The sequence learns of a panic from its dropped channel.
-                    let _ = catch_unwind(AssertUnwindSafe(job));
-                }
-            })?;
-        }
-        Ok(Self { jobs: sender, vocab_size })
-    }
-
-    fn run(&self, guide: impl FnOnce() -> Box<dyn Guide> + Send + 'static, token: Option<u32>) -> State {
-        let (sender, outcome) = mpsc::channel();
-        let vocab_size = self.vocab_size;
-        let _ = self.jobs.send(Box::new(move || {
-            let mut guide = guide();
-            let mask = guide.next_mask(token).and_then(|mask| within_vocabulary(mask, vocab_size));
-            let _ = sender.send(mask.map(|mask| (guide, mask)));
-        }));
-        State::Computing { outcome, is_late: false }
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).clamp(4, 16);
+        Ok(Self { threads: Arc::new(FairPool::new("hilt-guide", threads)?), vocab_size })
     }
 }
 
@@ -60,6 +38,10 @@ fn within_vocabulary(mut mask: TokenMask, vocab_size: usize) -> Result<TokenMask
 /// One sequence's guide, wherever it is at the moment.
 pub(crate) struct Guided {
     pool: GuidePool,
+    /// The sequences of one constraint, which are a request's choices, take turns on the pool as one.
+    group: usize,
+    /// A mask is computed only if this still exists when its turn comes.
+    is_wanted: Arc<()>,
     state: State,
 }
 
@@ -76,14 +58,29 @@ enum State {
 
 impl Guided {
     pub(crate) fn new(constraint: Constraint, pool: GuidePool) -> Self {
-        Self { pool, state: State::Queued(constraint) }
+        Self { pool, group: constraint.address(), is_wanted: Arc::new(()), state: State::Queued(constraint) }
+    }
+
+    fn compute(&self, guide: impl FnOnce() -> Box<dyn Guide> + Send + 'static, token: Option<u32>) -> State {
+        let (sender, outcome) = mpsc::channel();
+        let vocab_size = self.pool.vocab_size;
+        let is_wanted = Arc::downgrade(&self.is_wanted);
+        // The sequence learns of a panic from its dropped channel.
+        self.pool.threads.run(self.group, move || {
+            if is_wanted.strong_count() > 0 {
+                let mut guide = guide();
+                let mask = guide.next_mask(token).and_then(|mask| within_vocabulary(mask, vocab_size));
+                let _ = sender.send(mask.map(|mask| (guide, mask)));
+            }
+        });
+        State::Computing { outcome, is_late: false }
     }
 
     /// Whether the next mask is there. It is waited for until `deadline`, but only once.
     pub(crate) fn poll(&mut self, deadline: Instant) -> Result<bool, String> {
         if let State::Queued(constraint) = &self.state {
             let constraint = constraint.clone();
-            self.state = self.pool.run(move || constraint.start(), None);
+            self.state = self.compute(move || constraint.start(), None);
         }
         if let State::Computing { outcome, is_late } = &mut self.state {
             let patience =
@@ -109,7 +106,7 @@ impl Guided {
     /// Starts on the mask that follows `token`.
     pub(crate) fn advance(&mut self, token: u32) {
         let State::Ready(guide, _) = self.take_state() else { unreachable!("a token is drawn only under a mask") };
-        self.state = self.pool.run(|| guide, Some(token));
+        self.state = self.compute(|| guide, Some(token));
     }
 
     fn take_state(&mut self) -> State {
@@ -121,6 +118,6 @@ impl Drop for Guided {
     /// A guide's destructor is the caller's code too, and may be slow or panic, so it runs on the pool.
     fn drop(&mut self) {
         let state = self.take_state();
-        let _ = self.pool.jobs.send(Box::new(move || drop(state)));
+        self.pool.threads.run(self.group, move || drop(state));
     }
 }

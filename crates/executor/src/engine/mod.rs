@@ -3,6 +3,7 @@
 mod books;
 mod config;
 mod drafter;
+mod fair_pool;
 mod guide;
 mod kv;
 mod pacer;
