@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::database::{Database, on_both, poll};
 use crate::messages::asking;
+use crate::stored_responses::say;
 use crate::support::BATCHES;
 
 on_both!(
@@ -15,6 +16,9 @@ on_both!(
     replicas_share_the_items_of_their_own_model,
     a_dead_replicas_items_go_to_another_and_a_late_result_is_dropped,
     unfinished_batches_are_bounded_and_never_dropped,
+    a_worker_stops_the_items_that_another_has_taken,
+    responses_are_stored_between_the_chunks_of_a_large_batch,
+    a_batch_that_was_left_half_written_is_never_seen_and_is_removed,
 );
 
 pub(crate) fn batch_of(count: usize) -> Value {
@@ -133,7 +137,6 @@ async fn replicas_share_the_items_of_their_own_model(database: Database) {
 }
 
 async fn a_dead_replicas_items_go_to_another_and_a_late_result_is_dropped(database: Database) {
-    // With a slot to spare, it could take its own items again once its lease is void.
     let (slow, stuck) = database.serve("lease_s: 1000", &["--max-batch-size", "3"]).await;
     stuck.script([Step::Hang, Step::Fail("late".into())]);
     let batch = slow.ok(BATCHES, &batch_of(3)).await;
@@ -157,7 +160,7 @@ async fn a_dead_replicas_items_go_to_another_and_a_late_result_is_dropped(databa
 }
 
 async fn unfinished_batches_are_bounded_and_never_dropped(database: Database) {
-    let (server, fake) = database.serve("max_size_mib: 0.01, max_age_s: 0.05", &[]).await;
+    let (server, fake) = database.serve("max_size_mib: 0.03, max_age_s: 0.05", &[]).await;
     fake.script([Step::Hang]);
     let batch = server.ok(BATCHES, &batch_of(60)).await;
     let (status, reply) = server.post(BATCHES, &batch_of(60)).await;
@@ -167,4 +170,74 @@ async fn unfinished_batches_are_bounded_and_never_dropped(database: Database) {
     assert_eq!(server.get(&path(&batch)).await.0, 200);
     (0..60).for_each(|_| fake.resume());
     poll(async || json!(server.get(&path(&batch)).await.0), |status| status == 404).await;
+}
+
+async fn a_worker_stops_the_items_that_another_has_taken(database: Database) {
+    let (server, fake) = database.serve("lease_s: 1", &[]).await;
+    fake.script([Step::Emit(server.encode("I").await), Step::Hang]);
+    let batch = server.ok(BATCHES, &batch_of(3)).await;
+    eventually("they run", || server.status().running == 3).await;
+    let take_two = "INSERT INTO workers (id, alive_until) VALUES ('heir', 9000000000000);
+        UPDATE batch_items SET worker_id = 'heir' WHERE ordinal > 0";
+    database.execute(take_two).await;
+    eventually("two are stopped", || server.status().running == 1).await;
+    assert_eq!(server.get(&path(&batch)).await.1["request_counts"]["processing"], 3);
+    assert_eq!(fake.requests().len(), 3);
+}
+
+async fn responses_are_stored_between_the_chunks_of_a_large_batch(database: Database) {
+    const ITEMS: usize = 30_000;
+    let (server, _) = database.serve("", &[]).await;
+    let is_partly_written =
+        async || (1..ITEMS as i64).contains(&database.number("SELECT COUNT(*) FROM batch_items").await);
+    let meanwhile = async {
+        poll(async || json!(is_partly_written().await), |is_so| is_so == true).await;
+        say(&server, "Hi", &Value::Null).await;
+        assert_eq!(server.get(BATCHES).await.1["data"], json!([]));
+        assert!(is_partly_written().await);
+    };
+    let body = batch_of(ITEMS);
+    let (batch, ()) = tokio::join!(server.ok(BATCHES, &body), meanwhile);
+    assert_eq!(server.get(BATCHES).await.1["first_id"], batch["id"]);
+}
+
+async fn a_batch_that_was_left_half_written_is_never_seen_and_is_removed(database: Database) {
+    let (server, fake) = database.serve("lease_s: 0.2", &[]).await;
+    let leftovers =
+        "SELECT (SELECT COUNT(*) FROM batches) + (SELECT COUNT(*) FROM batch_items) + reserved FROM batch_quota";
+    let until_removed = async || poll(async || json!(database.number(leftovers).await), |count| count == 0).await;
+
+    // A write fails in its third chunk.
+    database.execute("CREATE UNIQUE INDEX fault ON batch_items (batch_id) WHERE ordinal IN (0, 600)").await;
+    assert_eq!(server.post(BATCHES, &batch_of(700)).await.0, 503);
+    assert_eq!(server.get(BATCHES).await.1["data"], json!([]));
+    until_removed().await;
+
+    // Its server was killed.
+    let half_written = "INSERT INTO batches (id, model, size, created_at, expires_at, processing)
+            VALUES ('msgbatch_half', 'llama3', 9, 1, 9000000000000, 2);
+        INSERT INTO hidden_batches (batch_id, purge_at) VALUES ('msgbatch_half', 1);
+        INSERT INTO batch_items (batch_id, ordinal, custom_id, params) VALUES ('msgbatch_half', 0, 'a', '{}');
+        INSERT INTO batch_reservations (batch_id, size) VALUES ('msgbatch_half', 99);
+        UPDATE batch_quota SET reserved = 99";
+    database.execute(half_written).await;
+    assert_eq!(server.get(&format!("{BATCHES}/msgbatch_half")).await.0, 404);
+    let _sweeper = database.serve("", &[]).await;
+    until_removed().await;
+    assert!(fake.requests().is_empty());
+}
+
+#[tokio::test]
+async fn results_wait_for_a_store_that_cannot_take_them_and_their_items_do_not_run_again() {
+    let database = Database::sqlite();
+    let (server, fake) = database.serve("lease_s: 0.2", &[]).await;
+    let fault = "CREATE TRIGGER fault BEFORE UPDATE OF result ON batch_items BEGIN SELECT RAISE(ABORT, 'full'); END";
+    database.execute(fault).await;
+    let batch = server.ok(BATCHES, &batch_of(1)).await;
+    eventually("it has run", || fake.requests().len() == 1).await;
+    let alive = "SELECT COUNT(*) FROM workers WHERE alive_until > unixepoch('subsec') * 1000 - 500";
+    poll(async || json!(database.number(alive).await), |workers| workers == 0).await;
+    database.execute("DROP TRIGGER fault").await;
+    assert_eq!(results(&server, &batch).await.0, json!({"succeeded": 1}));
+    assert_eq!(fake.requests().len(), 1);
 }

@@ -11,7 +11,8 @@ use tempfile::TempDir;
 
 use crate::support::with_yaml;
 
-/// Makes two tests of each function, which takes a [`Database`].
+/// Makes tests of each function, which takes a [`Database`]: on SQLite, on PostgreSQL, and on a PostgreSQL that defaults
+/// to `repeatable read` and is behind PgBouncer.
 macro_rules! on_both {
     ($($name:ident),* $(,)?) => {
         mod sqlite {
@@ -19,29 +20,55 @@ macro_rules! on_both {
         }
         mod postgres {
             $(#[tokio::test]
-            #[ignore = "needs HILT_TEST_POSTGRES, the URL of a server without a database's name"]
+            #[ignore = "needs .ci/postgres"]
             async fn $name() { super::$name(crate::database::Database::postgres().await).await })*
+        }
+        mod pooled_postgres {
+            $(#[tokio::test]
+            #[ignore = "needs .ci/postgres"]
+            async fn $name() {
+                let database = crate::database::Database::postgres().await;
+                super::$name(database.with_default_isolation("repeatable read").await.through_pgbouncer()).await
+            })*
         }
     };
 }
 pub(crate) use on_both;
 
 pub(crate) struct Database {
+    /// What servers are given.
     pub(crate) url: String,
+    /// What a test's own SQL goes to.
+    direct_url: String,
     pub(crate) folder: TempDir,
 }
 
 impl Database {
     pub(crate) fn sqlite() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        Self { url: format!("sqlite://{}", folder.path().join("store.db").display()), folder }
+        let url = format!("sqlite://{}", folder.path().join("store.db").display());
+        Self { direct_url: url.clone(), url, folder }
     }
 
     pub(crate) async fn postgres() -> Self {
         let name = format!("hilt_{:x}", fastrand::u64(..));
         administer(&format!("CREATE DATABASE {name}")).await;
         let url = format!("{}/{name}", std::env::var("HILT_TEST_POSTGRES").unwrap());
-        Self { url, folder: tempfile::tempdir().unwrap() }
+        Self { direct_url: url.clone(), url, folder: tempfile::tempdir().unwrap() }
+    }
+
+    pub(crate) async fn with_default_isolation(self, level: &str) -> Self {
+        administer(&format!("ALTER DATABASE {} SET default_transaction_isolation = '{level}'", self.name())).await;
+        self
+    }
+
+    pub(crate) fn through_pgbouncer(mut self) -> Self {
+        self.url = format!("{}/{}", std::env::var("HILT_TEST_PGBOUNCER").unwrap(), self.name());
+        self
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.url.rsplit('/').next().unwrap()
     }
 
     /// `config` is the inside of `store_config`.
@@ -55,11 +82,14 @@ impl Database {
 
     pub(crate) async fn number(&self, sql: &str) -> i64 {
         let sql = AssertSqlSafe(format!("SELECT CAST(COALESCE(({sql}), 0) AS BIGINT)"));
-        sqlx::query_scalar(sql).fetch_one(&mut connect(&self.url).await).await.unwrap()
+        sqlx::query_scalar(sql).fetch_one(&mut connect(&self.direct_url).await).await.unwrap()
     }
 
     pub(crate) async fn execute(&self, sql: &str) {
-        execute(&self.url, sql).await;
+        // The database's default level may be one at which this would conflict with a server's writes.
+        let level = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;";
+        let prefix = if self.url.starts_with("postgres") { level } else { "" };
+        execute(&self.direct_url, &format!("{prefix}{sql}")).await;
     }
 }
 

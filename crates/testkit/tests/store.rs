@@ -13,7 +13,13 @@ use crate::database::{Database, administer, on_both, poll};
 use crate::stored_responses::path;
 use crate::support::{BATCHES, CHAT, RESPONSES, chat, last_prompt};
 
-on_both!(what_was_acknowledged_survives_a_kill, a_newer_format_is_refused_untouched, every_released_format_opens_whole);
+on_both!(
+    what_was_acknowledged_survives_a_kill,
+    a_newer_format_is_refused_untouched,
+    format_1_opens_whole,
+    format_2_opens_whole,
+    an_upgrade_from_format_1_corrects_sizes_and_sets_room_aside
+);
 
 async fn post(server: &Running, path: &str, body: &Value) -> (u16, Value) {
     let response = server.post(path, body).send().await.unwrap();
@@ -55,15 +61,52 @@ async fn a_newer_format_is_refused_untouched(database: Database) {
     let before = bytes();
     let error = launch(&mut serve(&["--backend", "fake", "--store", &database.url])).err().unwrap();
     assert!(error.contains("it has format 99, from a newer Hilt"), "{error}");
-    assert!(bytes() == before && database.number("SELECT COUNT(*) FROM _sqlx_migrations").await == 2);
+    assert!(bytes() == before && database.number("SELECT COUNT(*) FROM _sqlx_migrations").await == 3);
 }
 
-async fn every_released_format_opens_whole(database: Database) {
-    let fixtures = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores");
+async fn restore(database: &Database, format: u32) {
+    let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/stores/{format}"));
     match database.url.strip_prefix("sqlite://") {
-        Some(file) => drop(std::fs::copy(fixtures.join("1.sqlite"), file).unwrap()),
-        None => database.execute(&std::fs::read_to_string(fixtures.join("1.postgres.sql")).unwrap()).await,
+        Some(file) => drop(std::fs::copy(fixture.with_extension("sqlite"), file).unwrap()),
+        None => database.execute(&std::fs::read_to_string(fixture.with_extension("postgres.sql")).unwrap()).await,
     }
+}
+
+async fn an_upgrade_from_format_1_corrects_sizes_and_sets_room_aside(database: Database) {
+    restore(&database, 1).await;
+    let params = r#"{"max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}"#;
+    let more = format!(
+        r#"INSERT INTO batches (id, model, size, created_at, expires_at, canceled_at, ended_at, processing, canceled) VALUES
+            ('msgbatch_canceled', 'other', 5000, 1, 2, 1, 9000000000000, 0, 1),
+            ('msgbatch_open', 'other', 70, 1, 9000000000000, NULL, NULL, 1, 0);
+        INSERT INTO batch_items (batch_id, ordinal, custom_id, params, result) VALUES
+            ('msgbatch_canceled', 0, 'item-0', NULL, '{{"type":"canceled"}}'),
+            ('msgbatch_open', 0, 'item-0', '{params}', NULL)"#
+    );
+    database.execute(&more).await;
+    // Servers that start together take turns to migrate.
+    let _replicas = futures_util::future::join_all((0..3).map(|_| database.serve("max_age_s: 3e9", &[]))).await;
+    assert_eq!(database.number("SELECT size FROM batches WHERE id = 'msgbatch_canceled'").await, 25);
+    assert_eq!(database.number("SELECT reserved FROM batch_quota").await, 70);
+
+    // A server of format 1 that is still running deletes batches without giving their room back.
+    database.execute("UPDATE batch_quota SET reserved = reserved + 1000").await;
+    let (server, _) = database.serve("max_age_s: 3e9", &["--served-model-name", "other"]).await;
+    let open = json!({"id": "msgbatch_open", "request_counts": {"processing": 1}});
+    assert_eq!(results(&server, &open).await.0, json!({"succeeded": 1}));
+    poll(async || json!(database.number("SELECT reserved FROM batch_quota").await), |reserved| reserved == 0).await;
+}
+
+async fn format_1_opens_whole(database: Database) {
+    opens_whole(database, 1).await;
+}
+
+async fn format_2_opens_whole(database: Database) {
+    opens_whole(database, 2).await;
+}
+
+async fn opens_whole(database: Database, format: u32) {
+    restore(&database, format).await;
     let (server, fake) = database.serve("max_age_s: 3e9", &[]).await;
     let text = "This is the fake backend. No model ran.";
     assert_eq!(server.get("/v1/responses/resp_second").await.1["output"][0]["content"][0]["text"], text);
@@ -103,7 +146,7 @@ async fn the_default_is_a_private_file_and_chat_does_without_it() {
 async fn a_full_disk_fails_what_needs_it_and_loses_nothing() {
     let database = Database::sqlite();
     let mut limited = Command::new("sh");
-    limited.args(["-c", r#"trap '' XFSZ; ulimit -f 1000; exec "$@""#, "sh", env!("CARGO_BIN_EXE_hilt-dev"), "serve"]);
+    limited.args(["-c", r#"ulimit -f 1000; exec "$@""#, "sh", env!("CARGO_BIN_EXE_hilt-dev"), "serve"]);
     let full = launch(limited.args(["--port", "0", "--backend", "fake", "--store", &database.url])).unwrap();
     let (body, mut kept) = (json!({"input": "Hi", "metadata": {"a": "a".repeat(50_000)}}), Vec::new());
     let (status, reply) = loop {
@@ -130,7 +173,28 @@ async fn a_full_disk_fails_what_needs_it_and_loses_nothing() {
 }
 
 #[tokio::test]
-#[ignore = "needs HILT_TEST_POSTGRES, the URL of a server without a database's name"]
+async fn a_log_and_a_metrics_file_at_the_size_limit_stop_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("hilt.yaml"), "perf_metrics_output_dir: metrics").unwrap();
+    // The log is past the limit from its first line on.
+    std::fs::write(folder.path().join("log"), [b'\n'; 10_000]).unwrap();
+    let mut limited = Command::new("sh");
+    limited.env_clear().current_dir(&folder);
+    limited.args(["-c", r#"ulimit -f 8; exec "$@" 2>>log"#, "sh", env!("CARGO_BIN_EXE_hilt-dev"), "serve"]);
+    let mut server = launch(limited.args(["--port", "0", "--backend", "fake", "--config", "hilt.yaml"])).unwrap();
+    for _ in 0..40 {
+        assert_eq!(post(&server, CHAT, &chat(json!({"max_tokens": 1}))).await.0, 200);
+    }
+    assert!(server.terminate());
+
+    let file = std::fs::read_dir(folder.path().join("metrics")).unwrap().next().unwrap().unwrap();
+    let records = std::fs::read_to_string(file.path()).unwrap();
+    assert!((1..40).contains(&records.lines().count()), "{records}");
+    assert!(records.lines().all(|line| serde_json::from_str::<Value>(line).is_ok()), "{records}");
+}
+
+#[tokio::test]
+#[ignore = "needs .ci/postgres"]
 async fn a_dead_postgres_fails_what_needs_it_until_it_is_back() {
     let database = Database::postgres().await;
     let (server, fake) = database.serve("lease_s: 1", &[]).await;
@@ -139,7 +203,7 @@ async fn a_dead_postgres_fails_what_needs_it_until_it_is_back() {
     hilt_testkit::eventually("they run", || server.status().running == 3).await;
     fake.script([]);
 
-    let name = database.url.rsplit('/').next().unwrap();
+    let name = database.name();
     administer(&format!("ALTER DATABASE {name} ALLOW_CONNECTIONS false")).await;
     administer(&format!("SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE datname = '{name}'")).await;
     let body = json!({"input": "Hi", "max_output_tokens": 1});

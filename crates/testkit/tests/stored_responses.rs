@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::database::{Database, on_both, poll};
-use crate::support::{RESPONSES, last_prompt, with};
+use crate::support::{RESPONSES, last_prompt, with, with_yaml};
 
 on_both!(
     any_turn_can_be_read_continued_listed_and_deleted,
@@ -14,13 +14,15 @@ on_both!(
     a_background_response_is_polled_or_cancelled_from_any_replica,
     nothing_is_stored_against_the_wishes_of_the_client_or_the_operator,
     old_conversations_go_whole_by_age_and_by_size,
+    a_deleted_responses_name_does_not_join_two_conversations,
+    a_server_that_is_late_with_a_lease_does_not_run_its_own_response_again,
 );
 
 pub(crate) fn path(response: &Value) -> String {
     format!("{RESPONSES}/{}", response["id"].as_str().unwrap())
 }
 
-async fn say(server: &TestServer, input: &str, previous: &Value) -> Value {
+pub(crate) async fn say(server: &TestServer, input: &str, previous: &Value) -> Value {
     server.ok(RESPONSES, &json!({"input": input, "max_output_tokens": 2, "previous_response_id": previous["id"]})).await
 }
 
@@ -184,4 +186,41 @@ async fn old_conversations_go_whole_by_age_and_by_size(database: Database) {
 
     let _short_lived = database.serve("max_age_s: 0.1", &[]).await;
     poll(size, |size| size == 0).await;
+}
+
+async fn a_deleted_responses_name_does_not_join_two_conversations(database: Database) {
+    let (server, _) = database.serve("", &[]).await;
+    let named = |input: &str| json!({"input": input, "max_output_tokens": 1, "request_id": "resp_name"});
+    let first = server.ok(RESPONSES, &named("mine")).await;
+    let second = say(&server, "two", &first).await;
+    server.send(server.request(Method::DELETE, &path(&first))).await;
+    server.ok(RESPONSES, &named("somebody else's")).await;
+    let (status, reply) = server.post(RESPONSES, &json!({"input": "x", "previous_response_id": second["id"]})).await;
+    assert!(status == 404 && reply.to_string().contains("was deleted"), "{reply}");
+}
+
+async fn a_server_that_is_late_with_a_lease_does_not_run_its_own_response_again(database: Database) {
+    let (server, fake) = database.serve("lease_s: 0.1", &[]).await;
+    fake.script([Step::Hang]);
+    server.ok(RESPONSES, &json!({"input": "Hi", "background": true})).await;
+    for _ in 0..20 {
+        database.execute("UPDATE responses SET leased_until = 0").await;
+        poll(async || json!(database.number("SELECT leased_until FROM responses").await), |until| until != 0).await;
+    }
+    assert_eq!(fake.requests().len(), 1);
+}
+
+#[tokio::test]
+async fn slow_readers_of_a_large_response_are_bounded() {
+    let database = Database::sqlite();
+    let settings = with_yaml("limits_config: {max_buffered_mib: 40}", &["--store", &database.url]).unwrap();
+    let (server, _) = TestServer::fake_with(settings, Registry::builtin()).await;
+    let response = path(&say(&server, "Hi", &Value::Null).await);
+    // This is more than the sockets' buffers hold.
+    database.execute("UPDATE responses SET body = printf('%.*c', 30000000, '1')").await;
+    let unread = server.request(Method::GET, &response).send().await.unwrap();
+    assert_eq!(server.get(&response).await.0, 429);
+    assert_eq!(unread.bytes().await.unwrap().len(), 30_000_000);
+    let status = async || json!(server.request(Method::GET, &response).send().await.unwrap().status().as_u16());
+    poll(status, |status| status == 200).await;
 }

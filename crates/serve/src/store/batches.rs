@@ -1,14 +1,20 @@
 //! Batches, as their clients see them.
 
-use hilt_protocol::anthropic::batches::{BatchItem, RequestCounts};
+use hilt_protocol::anthropic::batches::RequestCounts;
 use hilt_protocol::{ApiError, ErrorKind};
-use sqlx::any::AnyRow;
-use sqlx::{AssertSqlSafe, FromRow, Row, query, query_as, query_scalar};
 
-use super::{Store, key, millis, new_id, now, timed};
+use super::items::Verdict;
+use super::transaction::{Param, Transaction};
+use super::{Store, chunk, key, now, quota};
 
-/// Items in one INSERT, and results in one SELECT.
-const ROWS_AT_ONCE: usize = 250;
+/// A batch that is neither being written nor being deleted.
+pub(super) const IS_VISIBLE: &str = "id NOT IN (SELECT batch_id FROM hidden_batches)";
+
+/// Selects [`BatchRow`]s.
+const SELECT_BATCHES: &str = "SELECT id, created_at, expires_at, canceled_at, ended_at,
+    processing, succeeded, errored, canceled, expired FROM batches";
+
+type BatchRow = (String, i64, i64, Option<i64>, Option<i64>, i64, i64, i64, i64, i64);
 
 /// Times are Unix milliseconds.
 pub(crate) struct Batch {
@@ -20,22 +26,12 @@ pub(crate) struct Batch {
     pub(crate) counts: RequestCounts,
 }
 
-impl FromRow<'_, AnyRow> for Batch {
-    fn from_row(row: &AnyRow) -> sqlx::Result<Self> {
-        Ok(Self {
-            id: row.try_get("id")?,
-            created_at: row.try_get("created_at")?,
-            expires_at: row.try_get("expires_at")?,
-            canceled_at: row.try_get("canceled_at")?,
-            ended_at: row.try_get("ended_at")?,
-            counts: RequestCounts {
-                processing: row.try_get("processing")?,
-                succeeded: row.try_get("succeeded")?,
-                errored: row.try_get("errored")?,
-                canceled: row.try_get("canceled")?,
-                expired: row.try_get("expired")?,
-            },
-        })
+impl From<BatchRow> for Batch {
+    fn from(row: BatchRow) -> Self {
+        let (id, created_at, expires_at, canceled_at, ended_at, processing, succeeded, errored, canceled, expired) =
+            row;
+        let counts = RequestCounts { processing, succeeded, errored, canceled, expired };
+        Self { id, created_at, expires_at, canceled_at, ended_at, counts }
     }
 }
 
@@ -46,64 +42,30 @@ pub(crate) enum Cursor {
     Before(Batch),
 }
 
-impl Store {
-    pub(crate) async fn create_batch(&self, model: &str, items: &[BatchItem]) -> Result<Batch, ApiError> {
-        let (database, id) = (self.database().await?, new_id("msgbatch"));
-        let size = items.iter().map(|item| item.custom_id.len() + item.params.get().len()).sum::<usize>() as i64;
-        let open = query_scalar("SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM batches WHERE ended_at IS NULL");
-        let open: i64 = timed(open.fetch_one(&database.reader)).await?;
-        if (open + size) as u64 > self.settings.max_bytes {
-            let kind = if size as u64 > self.settings.max_bytes { ErrorKind::TooLarge } else { ErrorKind::Overloaded };
-            return Err(ApiError::new(kind, "with this one, unfinished batches would pass store_config.max_size_mib"));
-        }
-        timed(async {
-            let (mut transaction, now) = (database.writer.begin().await?, now());
-            let insert = "INSERT INTO batches (id, model, size, created_at, expires_at, processing)
-                VALUES ($1, $2, $3, $4, $5, $6)";
-            let insert = query(insert).bind(&id).bind(model).bind(size).bind(now);
-            insert
-                .bind(now + millis(self.settings.batch_expiry))
-                .bind(items.len() as i64)
-                .execute(&mut *transaction)
-                .await?;
-            for (chunk, items) in items.chunks(ROWS_AT_ONCE).enumerate() {
-                let rows = (0..items.len()).map(|row| format!("($1, $2 + {row}, ${}, ${})", 3 + 2 * row, 4 + 2 * row));
-                let rows = rows.collect::<Vec<_>>().join(", ");
-                let insert = format!("INSERT INTO batch_items (batch_id, ordinal, custom_id, params) VALUES {rows}");
-                let insert = query(AssertSqlSafe(insert)).bind(&id).bind((chunk * ROWS_AT_ONCE) as i64);
-                let insert =
-                    items.iter().fold(insert, |insert, item| insert.bind(&item.custom_id).bind(item.params.get()));
-                insert.execute(&mut *transaction).await?;
-            }
-            transaction.commit().await
-        })
-        .await?;
-        self.count_written(size);
-        let batch = self.batch(&id).await;
-        self.has_new_batch.notify_one();
-        batch
-    }
+pub(super) async fn lock(batch_id: &str, transaction: &mut Transaction) -> Result<(), ApiError> {
+    transaction.execute("UPDATE batches SET size = size WHERE id = $1", &[batch_id.into()]).await.map(drop)
+}
 
+impl Store {
     pub(crate) async fn batch(&self, id: &str) -> Result<Batch, ApiError> {
-        let find = query_as("SELECT * FROM batches WHERE id = $1").bind(key(id));
-        let batch = timed(find.fetch_optional(&self.database().await?.reader)).await?;
-        batch.ok_or_else(|| ApiError::new(ErrorKind::NotFound, format!("no batch `{id}` is stored")))
+        let find = format!("{SELECT_BATCHES} WHERE {IS_VISIBLE} AND id = $1");
+        let row: Option<BatchRow> = self.fetch_optional(&find, &[key(id).into()]).await?;
+        row.map(Batch::from).ok_or_else(|| ApiError::new(ErrorKind::NotFound, format!("no batch `{id}` is stored")))
     }
 
     /// Up to `limit` batches, newest first, and whether there are more further from the cursor.
     pub(crate) async fn batches(&self, cursor: &Cursor, limit: usize) -> Result<(Vec<Batch>, bool), ApiError> {
-        const OLDER: &str =
-            "SELECT * FROM batches WHERE (created_at, id) < ($1, $2) ORDER BY created_at DESC, id DESC LIMIT $3";
-        const NEWER: &str = "SELECT * FROM batches WHERE (created_at, id) > ($1, $2) ORDER BY created_at, id LIMIT $3";
-        let (sql, time, id) = match cursor {
+        const OLDER: &str = "(created_at, id) < ($1, $2) ORDER BY created_at DESC, id DESC";
+        const NEWER: &str = "(created_at, id) > ($1, $2) ORDER BY created_at, id";
+        let (range, time, id) = match cursor {
             Cursor::Start => (OLDER, i64::MAX, ""),
             Cursor::After(batch) => (OLDER, batch.created_at, batch.id.as_str()),
             Cursor::Before(batch) => (NEWER, batch.created_at, batch.id.as_str()),
         };
-        let list = query_as(sql).bind(time).bind(id).bind(limit as i64 + 1);
-        let mut page: Vec<Batch> = timed(list.fetch_all(&self.database().await?.reader)).await?;
-        let has_more = page.len() > limit;
-        page.truncate(limit);
+        let list = format!("{SELECT_BATCHES} WHERE {IS_VISIBLE} AND {range} LIMIT $3");
+        let rows: Vec<BatchRow> = self.fetch_all(&list, &[time.into(), id.into(), (limit as i64 + 1).into()]).await?;
+        let has_more = rows.len() > limit;
+        let mut page: Vec<Batch> = rows.into_iter().take(limit).map(Batch::from).collect();
         if matches!(cursor, Cursor::Before(_)) {
             page.reverse();
         }
@@ -112,23 +74,70 @@ impl Store {
 
     /// Items that a worker holds are left to it. The rest are canceled now.
     pub(crate) async fn cancel_batch(&self, id: &str) -> Result<Batch, ApiError> {
-        let cancel = "UPDATE batches SET canceled_at = $2 WHERE id = $1 AND canceled_at IS NULL AND ended_at IS NULL";
-        timed(query(cancel).bind(key(id)).bind(now()).execute(&self.database().await?.writer)).await?;
-        self.close_batches().await?;
+        let cancel = "UPDATE batches SET canceled_at = COALESCE(canceled_at, $2)
+            WHERE id = $1 AND ended_at IS NULL";
+        if self.execute(cancel, &[key(id).into(), now().into()]).await? > 0 {
+            self.close_batch(id, Verdict::Canceled).await?;
+        }
         self.batch(id).await
     }
 
     /// It must have ended.
     pub(crate) async fn delete_batch(&self, id: &str) -> Result<(), ApiError> {
-        let delete = query("DELETE FROM batches WHERE id = $1 AND ended_at IS NOT NULL").bind(key(id));
-        timed(delete.execute(&self.database().await?.writer)).await.map(drop)
+        self.remove_batch_if(key(id), "ended_at IS NOT NULL").await.map(drop)
     }
 
-    /// The `custom_id` and the result of some items of an ended batch, from the one at `first`.
+    /// Removes a batch if its row meets the SQL `condition`, and gives whether it did.
+    ///
+    /// The batch is hidden at once, and then deleted a chunk at a time. If that is cut short, a sweep finishes it.
+    pub(super) async fn remove_batch_if(&self, id: &str, condition: &str) -> Result<bool, ApiError> {
+        let mut transaction = self.begin_write().await?;
+        lock(id, &mut transaction).await?;
+        let hide = format!(
+            "INSERT INTO hidden_batches (batch_id, purge_at) SELECT id, 0 FROM batches WHERE id = $1 AND {condition}
+            ON CONFLICT (batch_id) DO UPDATE SET purge_at = 0"
+        );
+        if transaction.execute(&hide, &[id.into()]).await? == 0 {
+            return Ok(false);
+        }
+        quota::release(id, &mut transaction).await?;
+        transaction.commit().await?;
+
+        let database = self.database().await?;
+        let mut first = 0;
+        while let Some(last) = self.end_of_chunk(id, first).await? {
+            let delete = "DELETE FROM batch_items WHERE batch_id = $1 AND ordinal BETWEEN $2 AND $3";
+            database.paced(self.execute(delete, &[id.into(), first.into(), last.into()])).await?;
+            first = last + 1;
+        }
+        self.execute("DELETE FROM batches WHERE id = $1", &[id.into()]).await?;
+        Ok(true)
+    }
+
+    /// The `custom_id` and the result of a chunk of an ended batch's items, from the one at `first`. There are none if
+    /// that item has been deleted.
     pub(crate) async fn results(&self, id: &str, first: i64) -> Result<Vec<(String, String)>, ApiError> {
-        let page =
-            "SELECT custom_id, result FROM batch_items WHERE batch_id = $1 AND ordinal >= $2 ORDER BY ordinal LIMIT $3";
-        let page = query_as(page).bind(id).bind(first).bind(ROWS_AT_ONCE as i64);
-        timed(page.fetch_all(&self.database().await?.reader)).await
+        let Some(last) = self.end_of_chunk(id, first).await? else { return Ok(Vec::new()) };
+        let page = "SELECT custom_id, result FROM batch_items WHERE batch_id = $1 AND ordinal BETWEEN $2 AND $3 ORDER BY ordinal";
+        let page = self.fetch_all(page, &[id.into(), first.into(), last.into()]).await?;
+        let is_whole = page.len() as i64 == last - first + 1;
+        Ok(if is_whole { page } else { Vec::new() })
+    }
+
+    /// Once its results have been read, a batch may be dropped to make room.
+    pub(crate) async fn mark_results_read(&self, id: &str) -> Result<(), ApiError> {
+        let mut transaction = self.begin_write().await?;
+        lock(id, &mut transaction).await?;
+        quota::release(id, &mut transaction).await?;
+        transaction.commit().await
+    }
+
+    /// The last ordinal of the chunk of items that starts at `first`, unless there are no more.
+    async fn end_of_chunk(&self, id: &str, first: i64) -> Result<Option<i64>, ApiError> {
+        let sizes = "SELECT ordinal, CAST(COALESCE(octet_length(result), octet_length(params)) AS BIGINT)
+            FROM batch_items WHERE batch_id = $1 AND ordinal >= $2 ORDER BY ordinal LIMIT $3";
+        let params: [Param<'_>; 3] = [id.into(), first.into(), (chunk::MAX_ROWS as i64).into()];
+        let sizes: Vec<(i64, i64)> = self.fetch_all(sizes, &params).await?;
+        Ok(chunk::first(sizes).last().map(|(ordinal, _)| *ordinal))
     }
 }

@@ -1,4 +1,4 @@
-//! Connecting, and bringing the schema up to date.
+//! Connecting to either database, and beginning transactions on it.
 
 use std::fs::{DirBuilder, File};
 use std::io::ErrorKind;
@@ -6,51 +6,112 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
-use sqlx::any::AnyPoolOptions;
-use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{AnyConnection, AnyPool, ConnectOptions, Connection, Executor, SqlSafeStr};
+use anyhow::Context;
+use hilt_protocol::ApiError;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
+use sqlx::{Connection, Executor, PgConnection, PgPool, SqliteConnection, SqlitePool};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 
+use super::schema;
+use super::transaction::{Transaction, timed};
 use crate::config::StoreLocation;
 
-/// The format's versions, from 1. `docs/store.md` describes the latest.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Database {
-    pub(super) reader: AnyPool,
-    /// On SQLite it has one connection, so that writers queue here and do not poll for the file's lock.
-    pub(super) writer: AnyPool,
+/// Settings are made for each transaction, because behind PgBouncer each may get another session.
+///
+/// - The store's locking needs `READ COMMITTED`, whatever the database's default is.
+/// - A server that freezes must not keep its row locks from the others.
+/// - Until a new batch's rows have been analysed, the planner takes them for few, and would sort all of them to find the
+///   first. Forbidding that inflates its cost estimates, which would in turn start the JIT compiler.
+pub(super) const BEGIN_POSTGRES: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL idle_in_transaction_session_timeout = '60s'; SET LOCAL enable_sort = off; SET LOCAL jit = off";
+
+/// With `synchronous = NORMAL` a commit is safe from the death of the process, without waiting for the disk.
+const SQLITE_WRITER_PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+    PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 67108864";
+
+pub(super) enum Database {
+    Sqlite {
+        reader: SqlitePool,
+        /// It has one connection, so that writers queue here and do not poll for the file's lock.
+        writer: SqlitePool,
+        /// Held for each chunk of a large write.
+        bulk: Mutex<()>,
+    },
+    Postgres(PgPool),
 }
 
 impl Database {
     pub(super) async fn open(location: &StoreLocation) -> anyhow::Result<Self> {
-        sqlx::any::install_default_drivers();
-        let pool = |connections| AnyPoolOptions::new().max_connections(connections).acquire_timeout(CONNECT_TIMEOUT);
         match location {
-            StoreLocation::Postgres(url) => {
-                migrate(url).await?;
-                let pool = pool(8).connect_lazy(url)?;
-                Ok(Self { reader: pool.clone(), writer: pool })
-            }
-            StoreLocation::Sqlite(path) => {
-                let path = std::path::absolute(path)?;
-                create_private(&path)?;
-                let url = SqliteConnectOptions::new().filename(&path).to_url_lossy().to_string();
-                // Servers that start together race to migrate, since SQLite has no lock for it. The loser looks again.
-                if migrate(&url).await.is_err() {
-                    tokio::time::sleep(Duration::from_millis(200)).await;
-                    migrate(&url).await?;
-                }
-                // A commit is then safe from the death of the process, without waiting for the disk.
-                let writer = pool(1).after_connect(|connection, _| {
-                    let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON";
-                    Box::pin(async move { connection.execute(pragmas).await.map(drop) })
-                });
-                Ok(Self { writer: writer.connect(&url).await?, reader: pool(4).connect_lazy(&url)? })
-            }
+            StoreLocation::Postgres(url) => Self::open_postgres(url).await,
+            StoreLocation::Sqlite(path) => Self::open_sqlite(&std::path::absolute(path)?).await,
         }
+    }
+
+    async fn open_postgres(url: &str) -> anyhow::Result<Self> {
+        // PgBouncer refuses a client that sets `extra_float_digits`, and may not keep track of named statements. An
+        // unnamed one is safe inside a transaction.
+        let options = url.parse::<PgConnectOptions>()?.extra_float_digits(None).statement_cache_capacity(0);
+        let connection = tokio::time::timeout(CONNECT_TIMEOUT, PgConnection::connect_with(&options)).await;
+        let mut connection = connection.context("its database does not answer")??;
+        schema::upgrade_postgres(&mut connection).await?;
+        connection.close().await?;
+        let pool = PgPoolOptions::new().max_connections(8).acquire_timeout(CONNECT_TIMEOUT);
+        Ok(Self::Postgres(pool.connect_lazy_with(options)))
+    }
+
+    async fn open_sqlite(path: &Path) -> anyhow::Result<Self> {
+        create_private(path)?;
+        let options = SqliteConnectOptions::new().filename(path).busy_timeout(CONNECT_TIMEOUT);
+        let mut connection = SqliteConnection::connect_with(&options).await?;
+        let upgraded = schema::upgrade_sqlite(&mut connection).await;
+        connection.close().await?;
+        upgraded?;
+
+        let pool = |connections| SqlitePoolOptions::new().max_connections(connections).acquire_timeout(CONNECT_TIMEOUT);
+        let writer = pool(1).after_connect(|connection, _| {
+            Box::pin(async move { connection.execute(SQLITE_WRITER_PRAGMAS).await.map(drop) })
+        });
+        Ok(Self::Sqlite {
+            writer: writer.connect_with(options.clone()).await?,
+            reader: pool(4).connect_lazy_with(options),
+            bulk: Mutex::new(()),
+        })
+    }
+
+    pub(super) async fn begin_read(&self) -> Result<Transaction, ApiError> {
+        match self {
+            Self::Sqlite { reader, .. } => timed(reader.begin()).await.map(Transaction::Sqlite),
+            Self::Postgres(pool) => timed(pool.begin_with(BEGIN_POSTGRES)).await.map(Transaction::Postgres),
+        }
+    }
+
+    pub(super) async fn begin_write(&self) -> Result<Transaction, ApiError> {
+        match self {
+            Self::Sqlite { writer, .. } => timed(writer.begin_with("BEGIN IMMEDIATE")).await.map(Transaction::Sqlite),
+            Self::Postgres(pool) => timed(pool.begin_with(BEGIN_POSTGRES)).await.map(Transaction::Postgres),
+        }
+    }
+
+    /// Runs the transaction for one chunk of a large write.
+    ///
+    /// SQLite has one writer at a time. So chunks take turns, and a request waits behind one of them at most. Another
+    /// process polls for the file's lock, and would never find it free without the pause.
+    pub(super) async fn paced<T>(&self, chunk: impl Future<Output = T>) -> T {
+        let Self::Sqlite { bulk, .. } = self else { return chunk.await };
+        let _turn = bulk.lock().await;
+        let start = Instant::now();
+        let outcome = chunk.await;
+        let pause = start.elapsed() / 3;
+        // The timer cannot do less.
+        if pause >= Duration::from_millis(1) {
+            tokio::time::sleep(pause).await;
+        }
+        outcome
     }
 }
 
@@ -63,20 +124,4 @@ fn create_private(path: &Path) -> anyhow::Result<()> {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
         _ => Ok(()),
     }
-}
-
-/// Writes nothing to a database that has a version which is not known here.
-async fn migrate(url: &str) -> anyhow::Result<()> {
-    let connection = tokio::time::timeout(CONNECT_TIMEOUT, AnyConnection::connect(url)).await;
-    let mut connection = connection.context("its database does not answer")??;
-    let migration = |(version, sql): (i64, &'static str)| {
-        Migration::new(version, "hilt".into(), MigrationType::Simple, sql.into_sql_str(), false)
-    };
-    let migrator = Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect());
-    let outcome = migrator.run_direct(None, &mut connection, false).await;
-    connection.close().await?;
-    if let Err(MigrateError::VersionMissing(version)) = outcome {
-        bail!("it has format {version}, from a newer Hilt, and this one reads up to {}", MIGRATIONS.len());
-    }
-    Ok(outcome?)
 }

@@ -3,35 +3,54 @@
 //! Leases keep two workers from running one item. They may fail at that, as when a worker is frozen for a while. What
 //! cannot fail is that only an item with no result takes one.
 
+use std::collections::HashMap;
+
 use hilt_protocol::ApiError;
-use sqlx::{AnyConnection, AssertSqlSafe, query, query_as};
 
-use super::{Store, now, timed};
+use super::batches::{IS_VISIBLE, lock};
+use super::transaction::{Param, Transaction};
+use super::{Store, chunk, now, quota};
 
-/// An item of the batch `$1` that has no result, and that nobody holds at the time `$2`.
-const UNHELD: &str = "batch_id = $1 AND result IS NULL
-    AND (worker_id IS NULL OR worker_id NOT IN (SELECT id FROM workers WHERE alive_until > $2))";
+/// An item that has no result, and that nobody holds at the time `$1`. The worker `$2` knows that it is alive, even if its
+/// lease has run out, and so does not take its own items again.
+const UNHELD: &str = "result IS NULL AND (worker_id IS NULL
+    OR (worker_id <> $2 AND worker_id NOT IN (SELECT id FROM workers WHERE alive_until > $1)))";
 
 pub(crate) struct Item {
-    pub(crate) batch_id: String,
-    pub(crate) ordinal: i64,
+    pub(crate) place: ItemPlace,
     pub(crate) params: String,
     pub(crate) expires_at: i64,
 }
 
+/// Where an item is stored.
+pub(crate) struct ItemPlace {
+    batch_id: String,
+    ordinal: i64,
+}
+
 pub(crate) struct ItemResult {
-    pub(crate) item: Item,
+    pub(crate) place: ItemPlace,
     pub(crate) verdict: Verdict,
     /// The `result` of its line.
     pub(crate) json: String,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Succeeded,
     Errored,
     Canceled,
     Expired,
+}
+
+/// What has become of an item since a worker claimed it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ItemState {
+    Held,
+    /// It is still the worker's, but its batch has been canceled.
+    Canceled,
+    /// The worker's lease ran out, and another has taken the item or ended it.
+    Lost,
 }
 
 impl Verdict {
@@ -41,115 +60,202 @@ impl Verdict {
     }
 }
 
-async fn lock(batch_id: &str, connection: &mut AnyConnection) -> sqlx::Result<()> {
-    query("UPDATE batches SET size = size WHERE id = $1").bind(batch_id).execute(connection).await.map(drop)
+/// New results for one batch.
+#[derive(Default)]
+struct Tally {
+    by_verdict: [i64; 4],
+    /// The bytes of the results, less those of the params that they replace.
+    growth: i64,
 }
 
-/// Counts new results, by verdict, and ends the batch if they are its last.
-async fn count(batch_id: &str, verdicts: [i64; 4], growth: i64, connection: &mut AnyConnection) -> sqlx::Result<()> {
-    let count = query(
-        "UPDATE batches SET size = size + $2, processing = processing - $3,
-            ended_at = COALESCE(ended_at, CASE WHEN processing = $3 THEN $4 END),
-            succeeded = succeeded + $5, errored = errored + $6, canceled = canceled + $7, expired = expired + $8
-        WHERE id = $1",
+impl Tally {
+    /// Adds them to the batch's row, and ends the batch if they are its last.
+    async fn apply(&self, batch_id: &str, transaction: &mut Transaction) -> Result<(), ApiError> {
+        let count = "UPDATE batches SET size = size + $2, processing = processing - $3,
+                ended_at = CASE WHEN processing = $3 THEN $4 END,
+                succeeded = succeeded + $5, errored = errored + $6, canceled = canceled + $7, expired = expired + $8
+            WHERE id = $1 AND ended_at IS NULL RETURNING processing, size";
+        let results: i64 = self.by_verdict.iter().sum();
+        let mut params: Vec<Param<'_>> = vec![batch_id.into(), self.growth.into(), results.into(), now().into()];
+        params.extend(self.by_verdict.map(Param::from));
+        if let Some((0, size)) = transaction.fetch_optional::<(i64, i64)>(count, &params).await? {
+            quota::settle(batch_id, size, transaction).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The ordinals and sizes of a locked batch's first unheld items: up to `most`, and one chunk at most.
+async fn unheld(
+    batch_id: &str,
+    worker_id: &str,
+    most: usize,
+    transaction: &mut Transaction,
+) -> Result<Vec<(i64, i64)>, ApiError> {
+    let find = format!(
+        "SELECT ordinal, CAST(octet_length(params) AS BIGINT) FROM batch_items
+        WHERE {UNHELD} AND batch_id = $3 ORDER BY ordinal LIMIT $4"
     );
-    let count = count.bind(batch_id).bind(growth).bind(verdicts.iter().sum::<i64>()).bind(now());
-    verdicts.into_iter().fold(count, |count, items| count.bind(items)).execute(connection).await.map(drop)
+    let most = most.min(chunk::MAX_ROWS) as i64;
+    let items = transaction.fetch_all(&find, &[now().into(), worker_id.into(), batch_id.into(), most.into()]).await?;
+    Ok(chunk::first(items))
+}
+
+/// The ordinals of some items, for an `IN` list.
+fn listed(items: &[(i64, i64)]) -> String {
+    items.iter().map(|(ordinal, _)| ordinal.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 impl Store {
     /// Keeps a worker's items its own for one more lease.
     pub(crate) async fn renew_worker(&self, worker_id: &str) -> Result<(), ApiError> {
+        let mut transaction = self.begin_write().await?;
+        self.renew_worker_in(worker_id, &mut transaction).await?;
+        transaction.commit().await
+    }
+
+    async fn renew_worker_in(&self, worker_id: &str, transaction: &mut Transaction) -> Result<(), ApiError> {
         let renew =
             "INSERT INTO workers (id, alive_until) VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET alive_until = $2";
-        timed(query(renew).bind(worker_id).bind(self.lease_end()).execute(&self.database().await?.writer))
-            .await
-            .map(drop)
+        transaction.execute(renew, &[worker_id.into(), self.lease_end().into()]).await.map(drop)
     }
 
-    /// Leases up to `most` items of this model's batches, oldest first.
+    /// Leases up to `most` items, and one chunk at most, of this model's oldest batch that has any. It gives none only
+    /// if there are none.
     pub(crate) async fn claim(&self, worker_id: &str, model: &str, most: usize) -> Result<Vec<Item>, ApiError> {
-        let (database, mut items) = (self.database().await?, Vec::new());
-        let open = "SELECT id, expires_at FROM batches
-            WHERE ended_at IS NULL AND canceled_at IS NULL AND model = $1 AND expires_at > $2 ORDER BY created_at, id";
-        let open: Vec<(String, i64)> =
-            timed(query_as(open).bind(model).bind(now()).fetch_all(&database.reader)).await?;
-        if !open.is_empty() {
-            self.renew_worker(worker_id).await?;
-        }
-        for (batch_id, expires_at) in open {
-            let wanted = (most - items.len()) as i64;
-            if wanted == 0 {
-                break;
+        // The batches that this passes over have all their items running, so there are no more of them than slots.
+        let oldest = format!(
+            "SELECT id, expires_at FROM batches
+            WHERE model = $3 AND ended_at IS NULL AND canceled_at IS NULL AND expires_at > $1 AND {IS_VISIBLE}
+                AND (SELECT ordinal FROM batch_items WHERE {UNHELD} AND batch_id = batches.id ORDER BY ordinal LIMIT 1)
+                    IS NOT NULL
+            ORDER BY created_at, id LIMIT 1"
+        );
+        loop {
+            let batch = self.fetch_optional(&oldest, &[now().into(), worker_id.into(), model.into()]).await?;
+            let Some((batch_id, expires_at)): Option<(String, i64)> = batch else { return Ok(Vec::new()) };
+
+            let mut transaction = self.begin_write().await?;
+            let lock = "UPDATE batches SET size = size WHERE id = $1 AND canceled_at IS NULL";
+            if transaction.execute(lock, &[Param::from(&batch_id)]).await? == 0 {
+                continue;
             }
-            let taken: Vec<(i64, String)> = timed(async {
-                let mut transaction = database.writer.begin().await?;
-                lock(&batch_id, &mut transaction).await?;
-                let take = format!(
-                    "UPDATE batch_items SET worker_id = $3 WHERE batch_id = $1
-                    AND ordinal IN (SELECT ordinal FROM batch_items WHERE {UNHELD} ORDER BY ordinal LIMIT $4)
-                    RETURNING ordinal, params"
-                );
-                let take = query_as(AssertSqlSafe(take)).bind(&batch_id).bind(now()).bind(worker_id).bind(wanted);
-                let taken = take.fetch_all(&mut *transaction).await?;
-                transaction.commit().await.map(|()| taken)
-            })
-            .await?;
-            let item = |(ordinal, params)| Item { batch_id: batch_id.clone(), ordinal, params, expires_at };
-            items.extend(taken.into_iter().map(item));
+            let items = unheld(&batch_id, worker_id, most, &mut transaction).await?;
+            if items.is_empty() {
+                // Another worker was quicker.
+                continue;
+            }
+            let take = format!(
+                "UPDATE batch_items SET worker_id = $2 WHERE batch_id = $1 AND ordinal IN ({}) RETURNING ordinal, params",
+                listed(&items)
+            );
+            let taken: Vec<(i64, String)> =
+                transaction.fetch_all(&take, &[Param::from(&batch_id), worker_id.into()]).await?;
+            self.renew_worker_in(worker_id, &mut transaction).await?;
+            transaction.commit().await?;
+            let item = |(ordinal, params)| Item {
+                place: ItemPlace { batch_id: batch_id.clone(), ordinal },
+                params,
+                expires_at,
+            };
+            return Ok(taken.into_iter().map(item).collect());
         }
-        Ok(items)
     }
 
-    /// Keeps each result, unless its item has one.
-    pub(crate) async fn record(&self, mut results: Vec<ItemResult>) -> Result<(), ApiError> {
-        let database = self.database().await?;
-        results.sort_by(|a, b| a.item.batch_id.cmp(&b.item.batch_id));
-        for results in results.chunk_by(|a, b| a.item.batch_id == b.item.batch_id) {
-            let (batch_id, mut verdicts, mut growth) = (&results[0].item.batch_id, [0; 4], 0);
-            timed(async {
-                let mut transaction = database.writer.begin().await?;
-                lock(batch_id, &mut transaction).await?;
-                for ItemResult { item, verdict, json } in results {
-                    let keep = "UPDATE batch_items SET result = $3, params = NULL, worker_id = NULL
-                        WHERE batch_id = $1 AND ordinal = $2 AND result IS NULL";
-                    let keep = query(keep).bind(batch_id).bind(item.ordinal).bind(json);
-                    if keep.execute(&mut *transaction).await?.rows_affected() > 0 {
-                        verdicts[*verdict as usize] += 1;
-                        growth += json.len() as i64 - item.params.len() as i64;
-                    }
-                }
-                count(batch_id, verdicts, growth, &mut transaction).await?;
-                transaction.commit().await
-            })
-            .await?;
-            self.count_written(growth.max(0));
+    pub(crate) async fn item_state(&self, place: &ItemPlace, worker_id: &str) -> Result<ItemState, ApiError> {
+        let find = "SELECT canceled_at FROM batch_items JOIN batches ON batches.id = batch_id
+            WHERE batch_id = $1 AND ordinal = $2 AND worker_id = $3";
+        let params = [Param::from(&place.batch_id), place.ordinal.into(), worker_id.into()];
+        Ok(match self.fetch_optional::<(Option<i64>,)>(find, &params).await? {
+            Some((None,)) => ItemState::Held,
+            Some((Some(_),)) => ItemState::Canceled,
+            None => ItemState::Lost,
+        })
+    }
+
+    /// Keeps each result, unless its item has one. After a failure, `results` has those that may not have been kept.
+    pub(crate) async fn record(&self, results: &mut Vec<ItemResult>) -> Result<(), ApiError> {
+        results.sort_by(|a, b| a.place.batch_id.cmp(&b.place.batch_id));
+        while let Some(first) = results.first() {
+            let batch_id = &first.place.batch_id;
+            let of_batch = results.iter().take_while(|result| result.place.batch_id == *batch_id);
+            let count = chunk::len(of_batch.map(|result| result.json.len() as i64));
+            self.record_chunk(batch_id, &results[..count]).await?;
+            results.drain(..count);
         }
+        Ok(())
+    }
+
+    async fn record_chunk(&self, batch_id: &str, results: &[ItemResult]) -> Result<(), ApiError> {
+        let mut transaction = self.begin_write().await?;
+        lock(batch_id, &mut transaction).await?;
+        let ordinals: Vec<String> = results.iter().map(|result| result.place.ordinal.to_string()).collect();
+        let open = format!(
+            "SELECT ordinal, CAST(octet_length(params) AS BIGINT) FROM batch_items
+            WHERE batch_id = $1 AND ordinal IN ({}) AND result IS NULL",
+            ordinals.join(", ")
+        );
+        let open: Vec<(i64, i64)> = transaction.fetch_all(&open, &[batch_id.into()]).await?;
+        let mut params_bytes: HashMap<i64, i64> = open.into_iter().collect();
+
+        let mut tally = Tally::default();
+        for ItemResult { place, verdict, json } in results {
+            let Some(replaced) = params_bytes.remove(&place.ordinal) else { continue };
+            let keep = "UPDATE batch_items SET result = $3, params = NULL, worker_id = NULL
+                WHERE batch_id = $1 AND ordinal = $2";
+            transaction.execute(keep, &[batch_id.into(), place.ordinal.into(), json.into()]).await?;
+            tally.by_verdict[*verdict as usize] += 1;
+            tally.growth += json.len() as i64 - replaced;
+        }
+        tally.apply(batch_id, &mut transaction).await?;
+        transaction.commit().await?;
+        self.count_written(tally.growth.max(0));
         Ok(())
     }
 
     /// In any model's batches that are canceled or out of time, gives the items that nobody holds that verdict.
     pub(crate) async fn close_batches(&self) -> Result<(), ApiError> {
+        let due = format!(
+            "SELECT id, canceled_at FROM batches
+            WHERE ended_at IS NULL AND (canceled_at IS NOT NULL OR expires_at <= $1) AND {IS_VISIBLE}"
+        );
+        let due: Vec<(String, Option<i64>)> = self.fetch_all(&due, &[now().into()]).await?;
+        for (batch_id, canceled_at) in due {
+            let verdict = if canceled_at.is_some() { Verdict::Canceled } else { Verdict::Expired };
+            self.close_batch(&batch_id, verdict).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives this verdict to the items of a batch that nobody holds.
+    pub(super) async fn close_batch(&self, batch_id: &str, verdict: Verdict) -> Result<(), ApiError> {
         let database = self.database().await?;
-        timed(async {
-            let due = "SELECT id, canceled_at FROM batches
-                WHERE ended_at IS NULL AND (canceled_at IS NOT NULL OR expires_at <= $1)";
-            let due: Vec<(String, Option<i64>)> = query_as(due).bind(now()).fetch_all(&database.reader).await?;
-            for (batch_id, canceled_at) in due {
-                let verdict = if canceled_at.is_some() { Verdict::Canceled } else { Verdict::Expired };
-                let mut transaction = database.writer.begin().await?;
-                lock(&batch_id, &mut transaction).await?;
-                let close =
-                    format!("UPDATE batch_items SET result = $3, params = NULL, worker_id = NULL WHERE {UNHELD}");
-                let result = serde_json::json!({"type": verdict.name()}).to_string();
-                let close = query(AssertSqlSafe(close)).bind(&batch_id).bind(now()).bind(result);
-                let mut verdicts = [0; 4];
-                verdicts[verdict as usize] = close.execute(&mut *transaction).await?.rows_affected() as i64;
-                count(&batch_id, verdicts, 0, &mut transaction).await?;
-                transaction.commit().await?;
-            }
-            Ok(())
-        })
-        .await
+        while database.paced(self.close_chunk(batch_id, verdict)).await? {}
+        Ok(())
+    }
+
+    /// False if there was nothing left to close.
+    async fn close_chunk(&self, batch_id: &str, verdict: Verdict) -> Result<bool, ApiError> {
+        let mut transaction = self.begin_write().await?;
+        lock(batch_id, &mut transaction).await?;
+        let items = unheld(batch_id, "", chunk::MAX_ROWS, &mut transaction).await?;
+        if items.is_empty() {
+            return Ok(false);
+        }
+        let result = serde_json::json!({"type": verdict.name()}).to_string();
+        let close = format!(
+            "UPDATE batch_items SET result = $2, params = NULL, worker_id = NULL WHERE batch_id = $1 AND ordinal IN ({})",
+            listed(&items)
+        );
+        transaction.execute(&close, &[batch_id.into(), Param::from(&result)]).await?;
+
+        let mut tally = Tally::default();
+        for (_, replaced) in items {
+            tally.by_verdict[verdict as usize] += 1;
+            tally.growth += result.len() as i64 - replaced;
+        }
+        tally.apply(batch_id, &mut transaction).await?;
+        transaction.commit().await?;
+        Ok(true)
     }
 }

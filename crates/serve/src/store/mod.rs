@@ -1,15 +1,24 @@
 //! The durable store of responses and batches, on SQLite or PostgreSQL. Both run the same SQL.
 //!
-//! A transaction starts with a write to the row that it is about, a conversation's or a batch's. That is all the
-//! locking there is: it orders replicas on PostgreSQL, and SQLite never has to upgrade a reader.
+//! A transaction starts with a write to the row that it is about, a conversation's or a batch's. That lock orders
+//! replicas on PostgreSQL. No transaction is large: whatever grows with a batch or a conversation goes in [`chunk`]s.
 
 mod batches;
+mod chunk;
 mod database;
 mod items;
+mod leases;
+mod quota;
 mod responses;
 mod retention;
+mod schema;
+#[cfg(test)]
+mod tests;
+mod transaction;
+mod upload;
 
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hilt_protocol::{ApiError, ErrorKind};
@@ -17,12 +26,12 @@ use tokio::sync::{Notify, OnceCell};
 
 pub(crate) use self::batches::{Batch, Cursor};
 use self::database::Database;
-pub(crate) use self::items::{Item, ItemResult, Verdict};
-pub(crate) use self::responses::{History, NewResponse};
+pub(crate) use self::items::{Item, ItemPlace, ItemResult, ItemState, Verdict};
+use self::leases::Leases;
+pub(crate) use self::responses::{History, NewResponse, Orphan, Parent};
+use self::transaction::{Param, Row, Transaction};
+pub(crate) use self::upload::NewItem;
 use crate::config::StoreSettings;
-
-/// A database that takes longer than this over anything counts as dead.
-const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Store {
     settings: StoreSettings,
@@ -30,6 +39,9 @@ pub(crate) struct Store {
     /// Bytes written since the last sweep.
     written: AtomicU64,
     sweep_is_due: Notify,
+    /// The ids of batches that were left half written, for the next sweep.
+    abandoned_batches: Mutex<Vec<String>>,
+    leases: Arc<Leases>,
     /// Spares this server's worker the wait for its next look.
     pub(crate) has_new_batch: Notify,
 }
@@ -42,14 +54,25 @@ impl Store {
             database: OnceCell::new(),
             written: AtomicU64::new(0),
             sweep_is_due: Notify::new(),
+            abandoned_batches: Mutex::default(),
+            leases: Arc::default(),
             has_new_batch: Notify::new(),
         };
         match store.database().await {
-            Ok(_) => settings.location.iter().for_each(|location| tracing::info!("store: {location:?}")),
+            Ok(_) => {
+                if let Some(location) = &settings.location {
+                    tracing::info!("store: {location:?}");
+                }
+            }
             Err(error) if settings.is_required => return Err(error.into()),
             Err(error) => tracing::warn!("{error}; stored responses and batches will fail"),
         }
         Ok(store)
+    }
+
+    /// Sweeps, and renews this server's leases. It never returns.
+    pub(crate) async fn retain(&self) {
+        tokio::join!(self.sweep_regularly(), self.renew_leases());
     }
 
     /// Background work waits for this, and leaves the opening to requests.
@@ -71,6 +94,35 @@ impl Store {
         database.map_err(|cause| unavailable(format!("the store {location:?} cannot be opened: {cause:#}")))
     }
 
+    async fn begin_write(&self) -> Result<Transaction, ApiError> {
+        self.database().await?.begin_write().await
+    }
+
+    /// Runs one statement that writes, and gives the number of rows that it changed.
+    async fn execute(&self, sql: &str, params: &[Param<'_>]) -> Result<u64, ApiError> {
+        let mut transaction = self.begin_write().await?;
+        let changed = transaction.execute(sql, params).await?;
+        transaction.commit().await?;
+        Ok(changed)
+    }
+
+    /// Runs one query that only reads.
+    async fn fetch_all<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, ApiError> {
+        let mut transaction = self.database().await?.begin_read().await?;
+        let rows = transaction.fetch_all(sql, params).await?;
+        transaction.commit().await?;
+        Ok(rows)
+    }
+
+    /// The same for a query that gives one row at most.
+    async fn fetch_optional<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Option<T>, ApiError> {
+        Ok(self.fetch_all(sql, params).await?.pop())
+    }
+
+    fn max_bytes(&self) -> i64 {
+        self.settings.max_bytes.try_into().unwrap_or(i64::MAX)
+    }
+
     fn count_written(&self, bytes: i64) {
         if self.written.fetch_add(bytes as u64, Ordering::Relaxed) + bytes as u64 > self.settings.max_bytes / 20 {
             self.sweep_is_due.notify_one();
@@ -80,17 +132,6 @@ impl Store {
     fn lease_end(&self) -> i64 {
         now() + millis(self.settings.lease)
     }
-}
-
-/// Runs some queries.
-async fn timed<T>(work: impl Future<Output = sqlx::Result<T>>) -> Result<T, ApiError> {
-    let cause = match tokio::time::timeout(TIMEOUT, work).await {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(sqlx::Error::PoolTimedOut)) => "its database cannot be reached, or is too busy".into(),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => format!("its database has not answered in {} seconds", TIMEOUT.as_secs()),
-    };
-    Err(ApiError::new(ErrorKind::Unavailable, format!("the store has failed: {cause}")))
 }
 
 /// An id that cannot be guessed, since it is all that guards what it names.

@@ -1,14 +1,26 @@
 //! Stored responses. Each has its own turn alone, and points to the one before it.
 
-use hilt_protocol::{ApiError, ErrorKind};
-use sqlx::{AnyConnection, query, query_as, query_scalar};
+use std::collections::HashMap;
 
-use super::{Store, key, now, timed};
+use hilt_protocol::{ApiError, ErrorKind};
+
+use super::leases::{Lease, Table};
+use super::transaction::{Param, Transaction};
+use super::{Store, key, new_id, now};
+
+/// Makes a conversation the most recently used, at the time `$2`. The value always changes, because that is what tells a
+/// sweep which has already picked the conversation to spare it.
+const TOUCH: &str = "used_at = CASE WHEN used_at < $2 THEN $2 ELSE used_at + 1 END";
+
+/// Names the response `$1` and all before it `chain`. A client can name its responses, and so close a ring by deleting
+/// one: UNION stops at a row seen before.
+const WITH_CHAIN: &str = "WITH RECURSIVE chain (id) AS (
+    SELECT CAST($1 AS TEXT) UNION SELECT (SELECT parent_id FROM responses WHERE responses.id = chain.id) FROM chain
+)";
 
 pub(crate) struct NewResponse<'a> {
     pub(crate) id: &'a str,
-    /// The response that it continues, and that one's conversation.
-    pub(crate) parent: Option<(&'a str, &'a str)>,
+    pub(crate) parent: Option<&'a Parent>,
     pub(crate) model: &'a str,
     pub(crate) input: &'a str,
     pub(crate) body: &'a str,
@@ -16,92 +28,136 @@ pub(crate) struct NewResponse<'a> {
     pub(crate) request: Option<&'a str>,
 }
 
+/// The response that a turn continues. No server drops its conversation until the turn is stored, or this is dropped.
+pub(crate) struct Parent {
+    id: String,
+    conversation_id: String,
+    conversation_bytes: i64,
+    lease: Lease,
+}
+
 /// A response, and all that came before it.
 pub(crate) struct History {
-    pub(crate) conversation_id: String,
     /// Each turn's input and body, oldest first.
     pub(crate) turns: Vec<(String, String)>,
     /// Whether the last is still running.
     pub(crate) is_running: bool,
 }
 
-/// Selects from a response and all before it. A client can name its responses, and so close a ring by deleting one:
-/// UNION stops at a row seen before.
-macro_rules! over_chain {
-    ($columns:literal) => {
-        concat!(
-            "WITH RECURSIVE chain (id) AS (
-                SELECT CAST($1 AS TEXT) UNION SELECT parent_id FROM responses JOIN chain USING (id)
-            ) SELECT ",
-            $columns,
-            " FROM responses JOIN chain USING (id)"
-        )
-    };
+/// A background response that this server has taken over from one that has gone.
+pub(crate) struct Orphan {
+    pub(crate) request: String,
+    pub(crate) body: String,
+    pub(crate) lease: Lease,
 }
 
 fn not_found(id: &str) -> ApiError {
     ApiError::new(ErrorKind::NotFound, format!("no response `{id}` is stored"))
 }
 
-/// Locks a response's conversation, and gives the response's size, if it is there.
-async fn lock(id: &str, connection: &mut AnyConnection) -> sqlx::Result<Option<i64>> {
-    let lock = "UPDATE conversations SET size = size WHERE id = (SELECT conversation_id FROM responses WHERE id = $1)";
-    query(lock).bind(id).execute(&mut *connection).await?;
-    query_scalar("SELECT size FROM responses WHERE id = $1").bind(id).fetch_optional(connection).await
+/// Locks a response's conversation and marks it as used. Gives its id and its size, unless it is gone or is being dropped.
+async fn touch(response_id: &str, transaction: &mut Transaction) -> Result<Option<(String, i64)>, ApiError> {
+    let touch = format!(
+        "UPDATE conversations SET {TOUCH}
+        WHERE id = (SELECT conversation_id FROM responses WHERE id = $1) AND used_at >= 0 RETURNING id, size"
+    );
+    transaction.fetch_optional(&touch, &[response_id.into(), now().into()]).await
 }
 
-async fn grow(id: &str, bytes: i64, connection: &mut AnyConnection) -> sqlx::Result<()> {
-    let grow =
-        "UPDATE conversations SET size = size + $2 WHERE id = (SELECT conversation_id FROM responses WHERE id = $1)";
-    query(grow).bind(id).bind(bytes).execute(connection).await.map(drop)
+async fn grow(conversation_id: &str, bytes: i64, transaction: &mut Transaction) -> Result<(), ApiError> {
+    let grow = "UPDATE conversations SET size = size + $2 WHERE id = $1";
+    transaction.execute(grow, &[conversation_id.into(), bytes.into()]).await.map(drop)
 }
 
 impl Store {
+    /// Begins a turn that continues this response.
+    pub(crate) async fn hold_parent(&self, id: &str) -> Result<Parent, ApiError> {
+        let mut transaction = self.begin_write().await?;
+        let (conversation_id, conversation_bytes) =
+            touch(key(id), &mut transaction).await?.ok_or_else(|| not_found(id))?;
+        let turn_id = new_id("turn");
+        let hold = "INSERT INTO running_turns (id, conversation_id, leased_until) VALUES ($1, $2, $3)";
+        transaction
+            .execute(hold, &[Param::from(&turn_id), Param::from(&conversation_id), self.lease_end().into()])
+            .await?;
+        transaction.commit().await?;
+        let lease = self.leases.keep(Table::RunningTurns, &turn_id);
+        Ok(Parent { id: id.into(), conversation_id, conversation_bytes, lease })
+    }
+
+    /// Refuses a turn that would make its conversation larger than the whole store, which could then not keep it.
+    pub(crate) fn check_room(&self, parent: Option<&Parent>, bytes: usize) -> Result<(), ApiError> {
+        if parent.map_or(0, |parent| parent.conversation_bytes) + bytes as i64 > self.max_bytes() {
+            let cause = "with this turn, the conversation would be above store_config.max_size_mib; \
+                 start a new one, or send `store: false`";
+            return Err(ApiError::new(ErrorKind::TooLarge, cause));
+        }
+        Ok(())
+    }
+
     pub(crate) async fn insert_response(&self, response: NewResponse<'_>) -> Result<(), ApiError> {
         let NewResponse { id, parent, model, input, body, request } = response;
-        let (database, size) = (self.database().await?, (input.len() + body.len()) as i64);
-        let conversation_id = parent.map_or(id, |parent| parent.1);
-        let is_new = timed(async {
-            let mut transaction = database.writer.begin().await?;
-            let touch = "INSERT INTO conversations (id, used_at, size) VALUES ($1, $2, $3)
-                ON CONFLICT (id) DO UPDATE SET used_at = $2, size = conversations.size + $3";
-            query(touch).bind(conversation_id).bind(now()).bind(size).execute(&mut *transaction).await?;
-            let insert = query(
-                "INSERT INTO responses (id, conversation_id, parent_id, model, size, leased_until, request, input, body)
-                VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT (id) DO NOTHING",
-            );
-            let insert =
-                insert.bind(id).bind(conversation_id).bind(parent.map(|parent| parent.0)).bind(model).bind(size);
-            let insert = insert.bind(request.map(|_| self.lease_end())).bind(request).bind(input).bind(body);
-            if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
-                return Ok(false);
+        let size = (input.len() + body.len()) as i64;
+        let conversation_id = parent.map_or_else(|| new_id("conv"), |parent| parent.conversation_id.clone());
+        let conversation = [Param::from(&conversation_id), now().into(), size.into()];
+
+        let mut transaction = self.begin_write().await?;
+        if let Some(parent) = parent {
+            let extend = format!("UPDATE conversations SET {TOUCH}, size = size + $3 WHERE id = $1 AND used_at >= 0");
+            // That takes a lease which could not be renewed. The response could never be continued, so it is an error.
+            if transaction.execute(&extend, &conversation).await? == 0 {
+                let cause = format!("the conversation of `{}` was dropped from the store during this turn", parent.id);
+                return Err(ApiError { kind: ErrorKind::NotFound, ..ApiError::invalid("previous_response_id", cause) });
             }
-            transaction.commit().await.map(|()| true)
-        });
-        if !is_new.await? {
+            transaction.execute("DELETE FROM running_turns WHERE id = $1", &[parent.lease.id().into()]).await?;
+        } else {
+            transaction
+                .execute("INSERT INTO conversations (id, used_at, size) VALUES ($1, $2, $3)", &conversation)
+                .await?;
+        }
+        let insert =
+            "INSERT INTO responses (id, conversation_id, parent_id, model, size, leased_until, request, input, body)
+            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT (id) DO NOTHING";
+        let params = [
+            id.into(),
+            Param::from(&conversation_id),
+            parent.map(|parent| parent.id.as_str()).into(),
+            model.into(),
+            size.into(),
+            request.map(|_| self.lease_end()).into(),
+            request.into(),
+            input.into(),
+            body.into(),
+        ];
+        if transaction.execute(insert, &params).await? == 0 {
             return Err(ApiError::invalid("request_id", format!("a response `{id}` is stored already")));
         }
+        transaction.commit().await?;
         self.count_written(size);
         Ok(())
     }
 
     /// The response object, as JSON.
     pub(crate) async fn response(&self, id: &str) -> Result<String, ApiError> {
-        let find = query_scalar("SELECT body FROM responses WHERE id = $1").bind(key(id));
-        timed(find.fetch_optional(&self.database().await?.reader)).await?.ok_or_else(|| not_found(id))
+        let body = self.fetch_optional("SELECT body FROM responses WHERE id = $1", &[key(id).into()]).await?;
+        body.map(|(body,)| body).ok_or_else(|| not_found(id))
     }
 
     /// The bytes that [`history`](Self::history) would load.
     pub(crate) async fn history_size(&self, id: &str) -> Result<usize, ApiError> {
-        let walk = query_scalar(over_chain!("CAST(COALESCE(SUM(size), 0) AS BIGINT)")).bind(key(id));
-        timed(walk.fetch_one(&self.database().await?.reader)).await.map(|size: i64| size as usize)
+        let walk =
+            format!("{WITH_CHAIN} SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM chain JOIN responses USING (id)");
+        let size: Option<(i64,)> = self.fetch_optional(&walk, &[key(id).into()]).await?;
+        Ok(size.map_or(0, |(size,)| size as usize))
     }
 
     pub(crate) async fn history(&self, id: &str) -> Result<History, ApiError> {
-        let walk = over_chain!("id, parent_id, conversation_id, leased_until, input, body");
         type Row = (String, Option<String>, String, Option<i64>, String, String);
-        let rows: Vec<Row> = timed(query_as(walk).bind(key(id)).fetch_all(&self.database().await?.reader)).await?;
-        let mut rows: std::collections::HashMap<_, _> = rows.into_iter().map(|row| (row.0.clone(), row)).collect();
+        let walk = format!(
+            "{WITH_CHAIN} SELECT id, parent_id, conversation_id, leased_until, input, body FROM chain JOIN responses USING (id)"
+        );
+        let rows: Vec<Row> = self.fetch_all(&walk, &[key(id).into()]).await?;
+        let mut rows: HashMap<String, Row> = rows.into_iter().map(|row| (row.0.clone(), row)).collect();
 
         let (_, mut parent, conversation_id, leased_until, input, body) =
             rows.remove(id).ok_or_else(|| not_found(id))?;
@@ -109,63 +165,70 @@ impl Store {
         while let Some(earlier) = parent {
             let gone =
                 || ApiError::new(ErrorKind::NotFound, format!("`{earlier}`, which came before `{id}`, was deleted"));
-            let (_, next, .., input, body) = rows.remove(&earlier).ok_or_else(gone)?;
+            let (_, next, its_conversation, _, input, body) = rows.remove(&earlier).ok_or_else(gone)?;
+            // A client has given the name of a deleted response to an unrelated one.
+            if its_conversation != conversation_id {
+                return Err(gone());
+            }
             turns.push((input, body));
             parent = next;
         }
         turns.reverse();
-        Ok(History { conversation_id, turns, is_running: leased_until.is_some() })
+        Ok(History { turns, is_running: leased_until.is_some() })
     }
 
     pub(crate) async fn delete_response(&self, id: &str) -> Result<(), ApiError> {
-        let database = self.database().await?;
-        let was_there = timed(async {
-            let mut transaction = database.writer.begin().await?;
-            let Some(size) = lock(key(id), &mut transaction).await? else { return Ok(false) };
-            grow(id, -size, &mut transaction).await?;
-            query("DELETE FROM responses WHERE id = $1").bind(id).execute(&mut *transaction).await?;
-            transaction.commit().await.map(|()| true)
-        });
-        was_there.await?.then_some(()).ok_or_else(|| not_found(id))
+        let mut transaction = self.begin_write().await?;
+        let lock =
+            "UPDATE conversations SET size = size WHERE id = (SELECT conversation_id FROM responses WHERE id = $1)";
+        transaction.execute(lock, &[key(id).into()]).await?;
+        let delete = "DELETE FROM responses WHERE id = $1 RETURNING conversation_id, size";
+        let deleted: Option<(String, i64)> = transaction.fetch_optional(delete, &[key(id).into()]).await?;
+        let (conversation_id, size) = deleted.ok_or_else(|| not_found(id))?;
+        grow(&conversation_id, -size, &mut transaction).await?;
+        transaction.commit().await
     }
 
     /// Gives a background response its last body. False if it has one already, or has been deleted.
+    ///
+    /// Its conversation's age counts from now, however long it ran.
     pub(crate) async fn end_response(&self, id: &str, body: &str) -> Result<bool, ApiError> {
-        let database = self.database().await?;
-        self.count_written(body.len() as i64);
-        timed(async {
-            let mut transaction = database.writer.begin().await?;
-            lock(id, &mut transaction).await?;
-            let find = query_scalar("SELECT body FROM responses WHERE id = $1 AND leased_until IS NOT NULL").bind(id);
-            let Some(old): Option<String> = find.fetch_optional(&mut *transaction).await? else { return Ok(false) };
-            let growth = body.len() as i64 - old.len() as i64;
-            grow(id, growth, &mut transaction).await?;
-            let end =
-                "UPDATE responses SET body = $2, size = size + $3, leased_until = NULL, request = NULL WHERE id = $1";
-            query(end).bind(id).bind(body).bind(growth).execute(&mut *transaction).await?;
-            transaction.commit().await.map(|()| true)
-        })
-        .await
+        let mut transaction = self.begin_write().await?;
+        let Some((conversation_id, _)) = touch(id, &mut transaction).await? else { return Ok(false) };
+        let find =
+            "SELECT CAST(octet_length(body) AS BIGINT) FROM responses WHERE id = $1 AND leased_until IS NOT NULL";
+        let Some((old_bytes,)) = transaction.fetch_optional::<(i64,)>(find, &[id.into()]).await? else {
+            return Ok(false);
+        };
+        let growth = body.len() as i64 - old_bytes;
+        grow(&conversation_id, growth, &mut transaction).await?;
+        let end = "UPDATE responses SET body = $2, size = size + $3, leased_until = NULL, request = NULL WHERE id = $1";
+        transaction.execute(end, &[id.into(), body.into(), growth.into()]).await?;
+        transaction.commit().await?;
+        self.count_written(growth.max(0));
+        Ok(true)
     }
 
-    /// Keeps a background response this server's. False if it has ended, or has been deleted.
-    pub(crate) async fn renew_response(&self, id: &str) -> Result<bool, ApiError> {
-        let renew = query("UPDATE responses SET leased_until = $2 WHERE id = $1 AND leased_until IS NOT NULL");
-        let renewed = timed(renew.bind(id).bind(self.lease_end()).execute(&self.database().await?.writer)).await?;
-        Ok(renewed.rows_affected() > 0)
+    /// Keeps a stored background response this server's.
+    pub(crate) fn lease_response(&self, id: &str) -> Lease {
+        self.leases.keep(Table::Responses, id)
     }
 
-    /// Takes over a background response of this model whose server has gone. Gives its request and its body.
-    pub(crate) async fn adopt_response(&self, model: &str) -> Result<Option<(String, String)>, ApiError> {
-        let database = self.database().await?;
-        timed(async {
-            let find = query_scalar("SELECT id FROM responses WHERE leased_until < $1 AND model = $2 LIMIT 1");
-            let id: Option<String> = find.bind(now()).bind(model).fetch_optional(&database.reader).await?;
-            let Some(id) = id else { return Ok(None) };
-            let take =
-                "UPDATE responses SET leased_until = $3 WHERE id = $1 AND leased_until < $2 RETURNING request, body";
-            Ok(query_as(take).bind(id).bind(now()).bind(self.lease_end()).fetch_all(&database.writer).await?.pop())
-        })
-        .await
+    /// Takes over a background response of this model whose server has gone.
+    pub(crate) async fn adopt_response(&self, model: &str) -> Result<Option<Orphan>, ApiError> {
+        let find = "SELECT id FROM responses WHERE leased_until < $1 AND model = $2 ORDER BY leased_until LIMIT 1";
+        let Some((id,)) = self.fetch_optional::<(String,)>(find, &[now().into(), model.into()]).await? else {
+            return Ok(None);
+        };
+        // This server may itself be running it, and only be late with its lease.
+        if self.leases.is_kept(&id) {
+            return Ok(None);
+        }
+        let mut transaction = self.begin_write().await?;
+        let take = "UPDATE responses SET leased_until = $3 WHERE id = $1 AND leased_until < $2 RETURNING request, body";
+        let taken =
+            transaction.fetch_optional(take, &[Param::from(&id), now().into(), self.lease_end().into()]).await?;
+        transaction.commit().await?;
+        Ok(taken.map(|(request, body)| Orphan { request, body, lease: self.lease_response(&id) }))
     }
 }

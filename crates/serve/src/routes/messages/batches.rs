@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::http::{Uri, header};
 use axum::response::{IntoResponse, Response};
@@ -16,9 +16,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::IntoParams;
 
+use super::new_batch;
 use crate::AppState;
 use crate::http::anthropic::AnthropicError;
-use crate::http::{self, JsonRequest, PathId};
+use crate::http::{self, PathId};
 use crate::store::{Batch, Cursor};
 
 type Answer<T> = Result<Json<T>, AnthropicError>;
@@ -31,11 +32,9 @@ type Answer<T> = Result<Json<T>, AnthropicError>;
     (status = 200, description = "The batch, which is in the store", body = MessageBatch),
     (status = "default", description = "The request is at fault, or the store is full or failed", body = AnthropicErrorBody),
 ))]
-pub(super) async fn create_batch(
-    State(state): State<Arc<AppState>>,
-    JsonRequest(request): JsonRequest<BatchRequest>,
-) -> Answer<MessageBatch> {
-    Ok(Json(raise(state.store.create_batch(&state.model_name, &request?.requests).await?)))
+pub(super) async fn create_batch(State(state): State<Arc<AppState>>, body: Bytes) -> Answer<MessageBatch> {
+    let items = new_batch::read(&state, body).await?;
+    Ok(Json(raise(state.store.create_batch(&state.model_name, &items).await?)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -113,6 +112,10 @@ pub(super) async fn batch_results(
     // An error breaks the connection, so that a part of the results cannot be taken for all of them.
     let pages = stream::try_unfold((state, id, 0), move |(state, id, sent)| async move {
         if sent == total {
+            // A store that is full can still be read, and the client has all that it asked for.
+            if let Err(error) = state.store.mark_results_read(&id).await {
+                tracing::warn!("a batch that has been read keeps its room: {error}");
+            }
             return Ok(None);
         }
         let page = state.store.results(&id, sent).await?;

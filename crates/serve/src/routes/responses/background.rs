@@ -1,7 +1,6 @@
 //! Responses that run without their client. Each is leased to its server, and taken over if that goes silent.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::{Stream, stream};
 use hilt_protocol::json::{Body, FromBody};
@@ -13,33 +12,17 @@ use tokio::sync::mpsc;
 use super::history::parse;
 use super::turn::Turn;
 use crate::AppState;
-
-/// Renewing a lease is also how a server hears of a cancellation.
-const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+use crate::store::Orphan;
 
 /// Runs a stored turn to its end, whether or not its events are read.
 pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Value>> {
     let (sender, mut events) = mpsc::unbounded_channel();
     let busy = turn.state.lifecycle.busy();
+    let lease = turn.state.store.lease_response(&turn.response().id);
     tokio::spawn(async move {
         let _busy = busy;
-        let (state, id) = (Arc::clone(&turn.state), turn.response().id.clone());
-        let hold = async {
-            loop {
-                tokio::time::sleep(MAX_RENEWAL_INTERVAL.min(state.settings.store.lease / 4)).await;
-                if state.store.renew_response(&id).await == Ok(false) {
-                    break;
-                }
-            }
-        };
-        let run = async {
-            while let Some(events) = turn.next().await {
-                let _ = sender.send(events);
-            }
-        };
-        let is_cancelled = tokio::select! { biased; () = run => false, () = hold => true };
-        if is_cancelled {
-            let _ = sender.send(turn.cancel());
+        while let Some(events) = turn.next_unless(lease.ended()).await {
+            let _ = sender.send(events);
         }
     });
     stream::poll_fn(move |context| events.poll_recv(context))
@@ -51,31 +34,38 @@ pub(super) async fn adopt(state: Arc<AppState>) {
         while state.store.is_open()
             && !state.settings.environment.disable_response_store
             && state.is_ready()
-            && let Ok(Some((request, body))) = state.store.adopt_response(&state.model_name).await
+            && let Ok(Some(orphan)) = state.store.adopt_response(&state.model_name).await
         {
-            if let Err(error) = resume(&state, &request, &body).await {
+            // This server may be overloaded, and should not take the others from a replica that is not.
+            if let Err(error) = resume(&state, orphan).await {
                 tracing::warn!("a background response was not resumed: {error}");
+                break;
             }
         }
         tokio::time::sleep(state.settings.store.lease / 2).await;
     }
 }
 
-async fn resume(state: &Arc<AppState>, request: &str, body: &str) -> Result<(), ApiError> {
-    let mut body: Value = parse(body)?;
-    let (id, created_at) = (body["id"].as_str().unwrap_or("").to_owned(), body["created_at"].as_i64().unwrap_or(0));
+async fn resume(state: &Arc<AppState>, orphan: Orphan) -> Result<(), ApiError> {
+    // The lease is kept up while the turn starts, which may take long.
+    let Orphan { request, body, lease: _lease } = orphan;
+    let mut body: Value = state.pipeline.offload(move || parse(&body)).await??;
+    let id = body["id"].as_str().unwrap_or("").to_owned();
+    let created_at = body["created_at"].as_i64().unwrap_or(0);
     let start = async {
-        let mut request = ResponseRequest::from_body(&Body::new(request.as_bytes())?)?;
+        let read = move || ResponseRequest::from_body(&Body::new(request.as_bytes())?);
+        let mut request = state.pipeline.offload(read).await??;
         // Its KV has been claimed, and this server may not even know the ticket's key.
-        (request.options.disaggregated_params, request.options.kv_transfer_params) = (None, None);
+        request.options.disaggregated_params = None;
+        request.options.kv_transfer_params = None;
         Turn::start(Arc::clone(state), request, Some((id.clone(), created_at))).await
     };
     match start.await {
         Ok(turn) => drop(spawn(turn)),
         // Its history may have been deleted, say. A fault of this server's leaves it to the next.
         Err(error) if error.kind.status() < 500 && error.kind != ErrorKind::Overloaded => {
-            (body["status"], body["error"]) =
-                ("failed".into(), json!({"code": "invalid_prompt", "message": error.message}));
+            body["status"] = "failed".into();
+            body["error"] = json!({"code": "invalid_prompt", "message": error.message});
             state.store.end_response(&id, &body.to_string()).await?;
         }
         Err(error) => return Err(error),

@@ -46,6 +46,11 @@ pub(super) fn item_id(prefix: &str, response_id: &str, index: usize) -> String {
     format!("{prefix}_{}_{index}", response_id.strip_prefix("resp_").unwrap_or(response_id))
 }
 
+fn output_by_id(response: &str) -> Result<HashMap<String, Value>, ApiError> {
+    let with_id = |item: Value| (item["id"].as_str().unwrap_or_default().to_owned(), item);
+    Ok(parse::<Body>(response)?.output.into_iter().map(with_id).collect())
+}
+
 /// Puts the output item that each `item_reference` names in its place.
 pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) -> Result<(), ApiError> {
     let (max_bytes, mut bytes, mut outputs) = (state.settings.limits.max_history_bytes, 0, HashMap::new());
@@ -70,9 +75,9 @@ pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) ->
             let json = state.store.response(&response).await;
             let json = json.map_err(|error| if error.kind == ErrorKind::NotFound { gone() } else { error })?;
             charge(json.len())?;
-            outputs.insert(response.clone(), state.pipeline.offload(move || parse::<Body>(&json)).await??.output);
+            outputs.insert(response.clone(), state.pipeline.offload(move || output_by_id(&json)).await??);
         }
-        *item = outputs[&response].iter().find(|item| item["id"] == id).ok_or_else(gone)?.clone();
+        *item = outputs[&response].get(id).ok_or_else(gone)?.clone();
         charge(item.to_string().len())?;
         // A request may have very many, and this is an I/O thread.
         tokio::task::consume_budget().await;

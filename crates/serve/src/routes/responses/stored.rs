@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::Json;
+use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{Uri, header};
 use axum::response::IntoResponse;
@@ -17,10 +18,23 @@ use super::history::{self, parse};
 use crate::AppState;
 use crate::http::openai::OpenAiError;
 use crate::http::{self, PathId};
+use crate::telemetry::Caller;
 
 #[derive(Deserialize)]
 struct GetQuery {
     stream: Option<bool>,
+}
+
+/// Keeps its request's share of the memory for bodies until its last byte has been sent.
+struct Reply {
+    json: String,
+    _caller: Caller,
+}
+
+impl AsRef<[u8]> for Reply {
+    fn as_ref(&self) -> &[u8] {
+        self.json.as_bytes()
+    }
 }
 
 /// Get a stored response.
@@ -36,7 +50,8 @@ pub(super) async fn get_response(
     if http::query::<GetQuery>(&uri)?.stream == Some(true) {
         return Err(ApiError::invalid("stream", "events are not stored; poll for the response instead").into());
     }
-    Ok(([(header::CONTENT_TYPE, "application/json")], state.store.response(&id).await?))
+    let reply = Reply { json: read(&state, &id).await?, _caller: Caller::current() };
+    Ok(([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(reply)))
 }
 
 /// Delete a stored response. Those that came after it can still be read, but not continued.
@@ -115,7 +130,14 @@ fn page(mut data: Vec<Value>, ItemsQuery { limit, order, after }: ItemsQuery) ->
     Ok(ItemList { object: "list", data, first_id, last_id, has_more })
 }
 
-async fn load(state: &AppState, id: &str) -> Result<Value, ApiError> {
+/// A stored response counts as a body while it is in memory, so that many slow readers of a large one are refused.
+async fn read(state: &AppState, id: &str) -> Result<String, ApiError> {
     let json = state.store.response(id).await?;
+    state.intake.reserve(json.len().min(state.settings.limits.max_buffered_bytes))?;
+    Ok(json)
+}
+
+async fn load(state: &AppState, id: &str) -> Result<Value, ApiError> {
+    let json = read(state, id).await?;
     state.pipeline.offload(move || parse(&json)).await?
 }

@@ -12,7 +12,7 @@ use super::writer::Writer;
 use crate::AppState;
 use crate::http::openai;
 use crate::pipeline::{Prompt, Reply};
-use crate::store::{self, NewResponse};
+use crate::store::{self, NewResponse, Parent};
 
 pub(super) struct Turn {
     pub(super) state: Arc<AppState>,
@@ -21,8 +21,8 @@ pub(super) struct Turn {
     writer: Writer,
     /// This turn's items, as they are stored.
     input: String,
-    /// That of the response which it continues.
-    conversation_id: Option<String>,
+    /// The response that it continues, if it is to be stored after that one.
+    parent: Option<Parent>,
     error: Option<ApiError>,
 }
 
@@ -52,17 +52,20 @@ impl Turn {
             let advise = |error: ApiError| ApiError::new(error.kind, format!("{error}; or send `store: false`"));
             state.store.check().await.map_err(advise)?;
         }
-        let history = match &request.fields.previous_response_id {
-            None => None,
-            Some(id) => {
-                Some(history::load(&state, id, state.settings.limits.max_history_bytes).await.map_err(|error| {
-                    match error.kind {
-                        ErrorKind::NotFound => ApiError { param: Some("previous_response_id".into()), ..error },
-                        _ => error,
-                    }
-                })?)
+        // A response that is being run again is in the store already.
+        let is_new = is_stored && resumed.is_none();
+        let mut parent = None;
+        let mut history = None;
+        if let Some(id) = &request.fields.previous_response_id {
+            let blame = |error: ApiError| match error.kind {
+                ErrorKind::NotFound => ApiError { param: Some("previous_response_id".into()), ..error },
+                _ => error,
+            };
+            if is_new {
+                parent = Some(state.store.hold_parent(id).await.map_err(blame)?);
             }
-        };
+            history = Some(history::load(&state, id, state.settings.limits.max_history_bytes).await.map_err(blame)?);
+        }
         if history.as_ref().is_some_and(|history| history.is_running) {
             return Err(ApiError::invalid("previous_response_id", "that response has not ended"));
         }
@@ -72,8 +75,7 @@ impl Turn {
         let (id, created_at) = resumed.unwrap_or_else(|| {
             (request.fields.request_id.clone().unwrap_or_else(|| store::new_id("resp")), store::now() / 1000)
         });
-        let (conversation_id, model) =
-            (history.as_ref().map(|history| history.conversation_id.clone()), state.model_name.clone());
+        let model = state.model_name.clone();
         let lower = move || {
             let earlier =
                 history.as_ref().map(|history| history::items(history, true)).transpose()?.unwrap_or_default();
@@ -85,13 +87,16 @@ impl Turn {
             Ok::<_, ApiError>((request, conversation, input, writer))
         };
         let (request, conversation, input, writer) = state.pipeline.offload(lower).await??;
+        if is_new {
+            state.store.check_room(parent.as_ref(), input.len())?;
+        }
 
         let mut job = openai::job(vec![Prompt::Chat { conversation, add_special_tokens: false }], &request.options);
         (job.thinking_budget, job.logprobs) = (request.fields.thinking_token_budget, request.fields.logprobs());
         let reply = state.pipeline.submit(job).await.map_err(|error| {
             error.renamed("messages", "input").renamed("response_format", "text.format").renamed(".function.", ".")
         })?;
-        Ok(Self { state, reply: Some(reply), writer, input, conversation_id, error: None })
+        Ok(Self { state, reply: Some(reply), writer, input, parent, error: None })
     }
 
     pub(super) fn response(&self) -> &Response {
@@ -105,10 +110,22 @@ impl Turn {
 
     /// The next events, or `None` after the last. A response is in the store before the event that says it has ended.
     pub(super) async fn next(&mut self) -> Option<Vec<Value>> {
+        self.next_unless(std::future::pending()).await
+    }
+
+    /// The same, but `cancelled` ends it if that comes while the model is being waited for. It is not heeded while the
+    /// response is being stored, since the response's own end looks like a cancellation in the store.
+    pub(super) async fn next_unless(&mut self, cancelled: impl Future<Output = ()>) -> Option<Vec<Value>> {
         let keep_alive_at = Instant::now() + self.state.settings.keep_alive;
+        let mut cancelled = std::pin::pin!(cancelled);
         while self.writer.events.is_empty() {
             let reply = self.reply.as_mut()?;
-            match tokio::time::timeout_at(keep_alive_at, reply.next()).await {
+            let next = tokio::select! {
+                biased;
+                () = &mut cancelled => return Some(self.cancel()),
+                next = tokio::time::timeout_at(keep_alive_at, reply.next()) => next,
+            };
+            match next {
                 // Codex's idle timer heeds only events, and not comments.
                 Err(_) => self.writer.announce("response.in_progress"),
                 Ok(Some(Ok(delta))) => self.writer.push(delta, reply.usage(), self.state.pipeline.vocabulary()),
@@ -119,7 +136,7 @@ impl Turn {
     }
 
     /// Ends it, since the store has it as cancelled or no longer has it.
-    pub(super) fn cancel(&mut self) -> Vec<Value> {
+    fn cancel(&mut self) -> Vec<Value> {
         self.reply = None;
         self.writer.cancel();
         std::mem::take(&mut self.writer.events)
@@ -127,7 +144,9 @@ impl Turn {
 
     async fn end(&mut self, failure: Option<ApiError>) {
         self.reply = None;
-        failure.iter().for_each(|error| self.writer.fail(error));
+        if let Some(error) = &failure {
+            self.writer.fail(error);
+        }
         let Response { id, store, background, .. } = &self.writer.response;
         // A dead engine or a shutdown is no verdict on a background response: another server will run it.
         let is_left = failure.is_some() && self.state.pipeline.has_stopped();
@@ -148,9 +167,11 @@ impl Turn {
 
     /// Stores it as it stands. `request` is its request's body, if it has yet to run.
     pub(super) fn insert(&self, request: Option<&str>) -> impl Future<Output = Result<(), ApiError>> + Send {
-        let (Response { id, model, previous_response_id, .. }, body) = (self.response(), self.body());
-        let (store, input) = (&self.state.store, self.input.as_str());
-        let parent = previous_response_id.as_deref().zip(self.conversation_id.as_deref());
+        let Response { id, model, .. } = self.response();
+        let body = self.body();
+        let store = &self.state.store;
+        let input = self.input.as_str();
+        let parent = self.parent.as_ref();
         async move { store.insert_response(NewResponse { id, parent, model, input, body: &body, request }).await }
     }
 

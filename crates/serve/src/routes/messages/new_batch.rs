@@ -1,0 +1,57 @@
+//! Reads the body of a new batch, and estimates the room that its results will take.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use hilt_protocol::ApiError;
+use hilt_protocol::anthropic::batches::{BatchItem, BatchRequest};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::Semaphore;
+
+use crate::store::NewItem;
+use crate::{AppState, http};
+
+/// A result without its text and the model's name.
+const RESULT_OVERHEAD_BYTES: usize = 384;
+/// This is an average, and few replies reach their `max_tokens`. Results that take more are kept all the same.
+const BYTES_PER_TOKEN: usize = 4;
+
+/// Bounds the cores that parsing batches can take.
+static PARSERS: Semaphore = Semaphore::const_new(2);
+
+#[derive(Deserialize)]
+struct TokenLimit {
+    max_tokens: Value,
+}
+
+/// A full-size batch takes seconds to parse. So it gets a thread of its own, and leaves the text workers to other requests.
+pub(super) async fn read(state: &Arc<AppState>, body: Bytes) -> Result<Vec<NewItem>, ApiError> {
+    let state = Arc::clone(state);
+    let permit = PARSERS.acquire().await;
+    let parse = move || {
+        let _permit = permit;
+        let request: BatchRequest = http::parse(&body, &state.settings.limits)?;
+        Ok(request.requests.into_iter().map(|item| new_item(&state, item)).collect())
+    };
+    tokio::task::spawn_blocking(parse).await.map_err(|cause| ApiError::internal(cause.to_string()))?
+}
+
+fn new_item(state: &AppState, BatchItem { custom_id, params }: BatchItem) -> NewItem {
+    // An item that is too large to run is stored without its params, and the worker gives it its error.
+    let is_too_large = params.get().len() > state.settings.limits.max_body_bytes;
+    let params: Box<str> = if is_too_large { Box::default() } else { params.into() };
+    let tokens = max_tokens(&params).min(state.pipeline.limits().max_seq_len);
+    let result_bytes = RESULT_OVERHEAD_BYTES + state.model_name.len() + tokens * BYTES_PER_TOKEN;
+    NewItem { custom_id, params, result_bytes }
+}
+
+/// It is 0 for an item without a valid one, whose result will be an error.
+fn max_tokens(params: &str) -> usize {
+    let number = match serde_json::from_str(params) {
+        Ok(TokenLimit { max_tokens: Value::String(text) }) => text.trim().parse().ok(),
+        Ok(TokenLimit { max_tokens }) => max_tokens.as_f64(),
+        Err(_) => None,
+    };
+    number.map_or(0, |number| number as usize)
+}
