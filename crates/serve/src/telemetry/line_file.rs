@@ -45,15 +45,19 @@ impl LineFile {
     }
 }
 
+/// Writes a whole line or nothing, so that the file can still be parsed after the disk has been full.
+fn append(file: &mut File, line: &str) -> io::Result<()> {
+    let len = file.metadata()?.len();
+    file.write_all(line.as_bytes()).inspect_err(|_| _ = file.set_len(len))
+}
+
 fn write_all(mut file: File, path: &Path, orders: Receiver<Order>) {
     let mut is_failing = false;
     for order in orders {
         match order {
             Order::Flush(done) => drop(done),
             Order::Write(line) => {
-                // A write that failed may have left half a line.
-                let line = format!("{}{}\n", if is_failing { "\n" } else { "" }, line());
-                let written = file.write_all(line.as_bytes());
+                let written = append(&mut file, &format!("{}\n", line()));
                 if let (Err(error), false) = (&written, is_failing) {
                     tracing::warn!("records are being lost: {}: {error}", path.display());
                 }
