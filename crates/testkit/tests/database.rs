@@ -11,8 +11,8 @@ use tempfile::TempDir;
 
 use crate::support::with_yaml;
 
-/// Makes tests of each function, which takes a [`Database`]: on SQLite, on PostgreSQL, and on a PostgreSQL that defaults
-/// to `repeatable read` and is behind PgBouncer.
+/// Makes tests of each function, which takes a [`Database`]: on SQLite, on PostgreSQL, and on a PostgreSQL that
+/// defaults to `repeatable read` and is behind PgBouncer.
 macro_rules! on_both {
     ($($name:ident),* $(,)?) => {
         mod sqlite {

@@ -118,7 +118,8 @@ impl Store {
     /// that item has been deleted.
     pub(crate) async fn results(&self, id: &str, first: i64) -> Result<Vec<(String, String)>, ApiError> {
         let Some(last) = self.end_of_chunk(id, first).await? else { return Ok(Vec::new()) };
-        let page = "SELECT custom_id, result FROM batch_items WHERE batch_id = $1 AND ordinal BETWEEN $2 AND $3 ORDER BY ordinal";
+        let page = "SELECT custom_id, result FROM batch_items
+            WHERE batch_id = $1 AND ordinal BETWEEN $2 AND $3 ORDER BY ordinal";
         let page = self.fetch_all(page, &[id.into(), first.into(), last.into()]).await?;
         let is_whole = page.len() as i64 == last - first + 1;
         Ok(if is_whole { page } else { Vec::new() })

@@ -11,8 +11,8 @@ use super::batches::{IS_VISIBLE, lock};
 use super::transaction::{Param, Transaction};
 use super::{Store, chunk, now, quota};
 
-/// An item that has no result, and that nobody holds at the time `$1`. The worker `$2` knows that it is alive, even if its
-/// lease has run out, and so does not take its own items again.
+/// An item that has no result, and that nobody holds at the time `$1`. The worker `$2` knows that it is alive, even if
+/// its lease has run out, and so does not take its own items again.
 const UNHELD: &str = "result IS NULL AND (worker_id IS NULL
     OR (worker_id <> $2 AND worker_id NOT IN (SELECT id FROM workers WHERE alive_until > $1)))";
 
@@ -101,9 +101,13 @@ async fn unheld(
     Ok(chunk::first(items))
 }
 
-/// The ordinals of some items, for an `IN` list.
-fn listed(items: &[(i64, i64)]) -> String {
-    items.iter().map(|(ordinal, _)| ordinal.to_string()).collect::<Vec<_>>().join(", ")
+/// The SQL condition for an item to have one of these ordinals. Given the list alone, PostgreSQL reads all the items of
+/// a batch that it has not yet analysed.
+fn is_among(ordinals: impl Iterator<Item = i64> + Clone) -> String {
+    let first = ordinals.clone().min().unwrap_or_default();
+    let last = ordinals.clone().max().unwrap_or_default();
+    let listed: Vec<String> = ordinals.map(|ordinal| ordinal.to_string()).collect();
+    format!("ordinal BETWEEN {first} AND {last} AND ordinal IN ({})", listed.join(", "))
 }
 
 impl Store {
@@ -146,8 +150,8 @@ impl Store {
                 continue;
             }
             let take = format!(
-                "UPDATE batch_items SET worker_id = $2 WHERE batch_id = $1 AND ordinal IN ({}) RETURNING ordinal, params",
-                listed(&items)
+                "UPDATE batch_items SET worker_id = $2 WHERE batch_id = $1 AND {} RETURNING ordinal, params",
+                is_among(items.iter().map(|(ordinal, _)| *ordinal))
             );
             let taken: Vec<(i64, String)> =
                 transaction.fetch_all(&take, &[Param::from(&batch_id), worker_id.into()]).await?;
@@ -189,11 +193,10 @@ impl Store {
     async fn record_chunk(&self, batch_id: &str, results: &[ItemResult]) -> Result<(), ApiError> {
         let mut transaction = self.begin_write().await?;
         lock(batch_id, &mut transaction).await?;
-        let ordinals: Vec<String> = results.iter().map(|result| result.place.ordinal.to_string()).collect();
         let open = format!(
             "SELECT ordinal, CAST(octet_length(params) AS BIGINT) FROM batch_items
-            WHERE batch_id = $1 AND ordinal IN ({}) AND result IS NULL",
-            ordinals.join(", ")
+            WHERE batch_id = $1 AND {} AND result IS NULL",
+            is_among(results.iter().map(|result| result.place.ordinal))
         );
         let open: Vec<(i64, i64)> = transaction.fetch_all(&open, &[batch_id.into()]).await?;
         let mut params_bytes: HashMap<i64, i64> = open.into_iter().collect();
@@ -244,8 +247,8 @@ impl Store {
         }
         let result = serde_json::json!({"type": verdict.name()}).to_string();
         let close = format!(
-            "UPDATE batch_items SET result = $2, params = NULL, worker_id = NULL WHERE batch_id = $1 AND ordinal IN ({})",
-            listed(&items)
+            "UPDATE batch_items SET result = $2, params = NULL, worker_id = NULL WHERE batch_id = $1 AND {}",
+            is_among(items.iter().map(|(ordinal, _)| *ordinal))
         );
         transaction.execute(&close, &[batch_id.into(), Param::from(&result)]).await?;
 

@@ -8,8 +8,8 @@ use super::leases::{Lease, Table};
 use super::transaction::{Param, Transaction};
 use super::{Store, key, new_id, now};
 
-/// Makes a conversation the most recently used, at the time `$2`. The value always changes, because that is what tells a
-/// sweep which has already picked the conversation to spare it.
+/// Makes a conversation the most recently used, at the time `$2`. The value always changes, because that is what tells
+/// a sweep which has already picked the conversation to spare it.
 const TOUCH: &str = "used_at = CASE WHEN used_at < $2 THEN $2 ELSE used_at + 1 END";
 
 /// Names the response `$1` and all before it `chain`. A client can name its responses, and so close a ring by deleting
@@ -55,7 +55,8 @@ fn not_found(id: &str) -> ApiError {
     ApiError::new(ErrorKind::NotFound, format!("no response `{id}` is stored"))
 }
 
-/// Locks a response's conversation and marks it as used. Gives its id and its size, unless it is gone or is being dropped.
+/// Locks a response's conversation and marks it as used. Gives its id and its size, unless it is gone or is being
+/// dropped.
 async fn touch(response_id: &str, transaction: &mut Transaction) -> Result<Option<(String, i64)>, ApiError> {
     let touch = format!(
         "UPDATE conversations SET {TOUCH}
@@ -154,7 +155,8 @@ impl Store {
     pub(crate) async fn history(&self, id: &str) -> Result<History, ApiError> {
         type Row = (String, Option<String>, String, Option<i64>, String, String);
         let walk = format!(
-            "{WITH_CHAIN} SELECT id, parent_id, conversation_id, leased_until, input, body FROM chain JOIN responses USING (id)"
+            "{WITH_CHAIN} SELECT id, parent_id, conversation_id, leased_until, input, body
+            FROM chain JOIN responses USING (id)"
         );
         let rows: Vec<Row> = self.fetch_all(&walk, &[key(id).into()]).await?;
         let mut rows: HashMap<String, Row> = rows.into_iter().map(|row| (row.0.clone(), row)).collect();

@@ -87,7 +87,8 @@ impl Store {
         self.recount_quota().await
     }
 
-    /// The bytes that count towards the limit. Results that outgrow the room for batches do not take the conversations'.
+    /// The bytes that count towards the limit. Results that outgrow the room for batches do not take the
+    /// conversations'.
     async fn counted_bytes(&self) -> Result<i64, ApiError> {
         let sums = format!(
             "SELECT (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM conversations),

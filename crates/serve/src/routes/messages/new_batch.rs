@@ -25,7 +25,8 @@ struct TokenLimit {
     max_tokens: Value,
 }
 
-/// A full-size batch takes seconds to parse. So it gets a thread of its own, and leaves the text workers to other requests.
+/// A full-size batch takes seconds to parse. So it gets a thread of its own, and leaves the text workers to other
+/// requests.
 pub(super) async fn read(state: &Arc<AppState>, body: Bytes) -> Result<Vec<NewItem>, ApiError> {
     let state = Arc::clone(state);
     let permit = PARSERS.acquire().await;
