@@ -129,6 +129,8 @@ async fn nothing_is_stored_against_the_wishes_of_the_client_or_the_operator(data
     let body = json!({"input": "Hi", "max_output_tokens": 1});
     let (server, _) = database.serve("", &[]).await;
     server.ok(RESPONSES, &with(body.clone(), json!({"store": false}))).await;
+    // It would take over the background response below.
+    drop(server);
 
     let mut settings = database.settings("", &[]);
     settings.environment.disable_response_store = true;
