@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use crate::config::{Cli, Command, Environment, LogFormat, ServeFlags, Settings};
-use crate::{Backend, Registry, Server, logging};
+use crate::{Backend, Registry, Server, file_size_limit, logging};
 
 /// Runs the command line with these executors and routes.
 pub fn run(registry: Registry) -> ExitCode {
@@ -27,7 +27,12 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
         Command::Serve(flags) => (flags.log_level.into(), flags.log_format),
         Command::Check { .. } => (LevelFilter::INFO, LogFormat::Text),
     };
+    // Before anything is logged, since the log may itself be a file at its limit.
+    let handled = file_size_limit::survive();
     let log = logging::start(level, format);
+    if let Err(error) = handled {
+        tracing::warn!("a write past the file size limit will kill the process: {error}");
+    }
     let outcome = match command {
         Command::Serve(flags) => serve(*flags, &registry),
         Command::Check { backend, timings, json, tiny, cuda } => {

@@ -6,6 +6,7 @@ mod backends;
 mod command;
 pub mod config;
 mod door;
+mod file_size_limit;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -1,6 +1,7 @@
 //! `/v1/messages`.
 
 mod batches;
+mod new_batch;
 mod worker;
 mod writer;
 
