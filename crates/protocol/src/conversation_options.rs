@@ -127,11 +127,6 @@ impl ConversationOptions {
 
         conversation.add_generation_prompt = self.add_generation_prompt.unwrap_or(true);
         conversation.continue_final_message = self.continue_final_message == Some(true);
-        let ends_with_calls = conversation.messages.last().is_some_and(|last| !last.tool_calls.is_empty());
-        require(
-            "continue_final_message",
-            !(conversation.continue_final_message && ends_with_calls),
-            "the last message calls tools, so it cannot be continued; send the calls' results",
-        )
+        Ok(())
     }
 }

@@ -150,6 +150,19 @@ async fn what_a_request_takes_from_the_store_is_bounded() {
 }
 
 #[tokio::test]
+async fn the_values_in_a_stored_conversation_are_bounded() {
+    let database = Database::sqlite();
+    let settings = with_yaml("limits_config: {max_json_values: 1000}", &["--store", &database.url]).unwrap();
+    let (server, _) = TestServer::fake_with(settings, hilt_serve::Registry::builtin()).await;
+    let input = json!([{"role": "user", "content": "Hi"}, {"type": "unknown_kind", "data": vec![0; 600]}]);
+    let turn = |after: &Value| json!({"input": input, "previous_response_id": after["id"], "max_output_tokens": 1});
+    let first = server.ok(RESPONSES, &turn(&Value::Null)).await;
+    let second = server.ok(RESPONSES, &turn(&first)).await;
+    let (status, reply) = server.post(RESPONSES, &turn(&second)).await;
+    assert!(status == 400 && reply.to_string().contains("max_json_values"), "{reply}");
+}
+
+#[tokio::test]
 async fn a_prompt_far_too_long_is_refused_uncounted_and_one_that_just_fits_is_served() {
     for model in ["llama3", "parrot"] {
         let (server, _) = TestServer::fake(&[tiny_model(model).to_str().unwrap(), "--max-seq-len", "20000"]).await;

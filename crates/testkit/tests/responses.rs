@@ -204,7 +204,7 @@ async fn bad_requests_name_their_field() {
         json!({"tools": [{"type": "web_search"}], "tool_choice": "required"}),
         json!({"tool_choice": {"type": "web_search"}}),
         json!({"text": {"format": {"type": "json_schema", "name": "a"}}}),
-        json!({"text": {"format": {"type": "json_schema", "schema": {"type": "array", "uniqueItems": true}}}}),
+        json!({"text": {"format": {"type": "json_schema", "strict": true, "schema": {"type": "array", "uniqueItems": true}}}}),
         grammar("lark", "start: a\n%declare B"),
         grammar("lark", "start: missing"),
         json!({"background": true}),

@@ -1,12 +1,15 @@
 use hilt_harmony::{SystemMessage, render};
 use hilt_protocol::conversation::Conversation;
+use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::openai::chat::ChatPrompt;
 use serde_json::{Value, json};
 
 use crate::{FIRST_CONTROL, decode, encode, encoding, golden};
 
 fn ids(request: &Value, date: Option<&str>) -> Vec<u32> {
-    let conversation: Conversation = serde_json::from_value::<ChatPrompt>(request.clone()).unwrap().try_into().unwrap();
+    let body = request.to_string();
+    let prompt = ChatPrompt::from_body(&Body::new(body.as_bytes()).unwrap()).unwrap();
+    let conversation: Conversation = prompt.try_into().unwrap();
     let mut system = SystemMessage::default();
     system.date = date.map(Into::into);
     encoding().encode(&render(&conversation, &system)).unwrap()

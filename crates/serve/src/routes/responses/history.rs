@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use hilt_protocol::json::Shape;
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -27,6 +28,15 @@ pub(super) async fn load(state: &AppState, id: &str, max_bytes: usize) -> Result
 
 pub(super) fn parse<T: DeserializeOwned>(json: &str) -> Result<T, ApiError> {
     serde_json::from_str(json).map_err(|cause| ApiError::internal(format!("a stored response is damaged: {cause}")))
+}
+
+/// A parsed value takes many times its text, so the earlier turns' inputs may have only as many as one body.
+pub(super) fn check_values(history: &History, max_values: usize) -> Result<(), ApiError> {
+    if history.turns.iter().map(|(input, _)| Shape::of(input.as_bytes()).values).sum::<usize>() > max_values {
+        let cause = format!("its conversation has more than {max_values} JSON values; start a new one");
+        return Err(ApiError::too_long("previous_response_id", cause).past("max_json_values"));
+    }
+    Ok(())
 }
 
 /// Every turn's input and output, in order, with or without the last one's output.

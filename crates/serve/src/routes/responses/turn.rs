@@ -81,9 +81,13 @@ impl Turn {
         let sampling = state.pipeline.sampling_defaults.resolve(&request.options);
         request.options.temperature = Some(sampling.temperature);
         request.options.top_p = Some(sampling.top_p);
+        let max_values = state.settings.limits.max_json_values;
         let lower = move || {
-            let earlier =
-                history.as_ref().map(|history| history::items(history, true)).transpose()?.unwrap_or_default();
+            let mut earlier = Vec::new();
+            if let Some(history) = &history {
+                history::check_values(history, max_values)?;
+                earlier = history::items(history, true)?;
+            }
             let (conversation, toolbox) = request.lower(&earlier, &input)?;
             let resources =
                 input.into_iter().filter(|_| is_stored).map(|item| as_resource(item, || store::new_id("item")));
