@@ -95,7 +95,9 @@ def ask(url, schema, strict, **options):
     response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": strict}}
     with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
         messages = [{"role": "user", "content": "Hi"}]
-        return client.chat.completions.create(model="any", messages=messages, response_format=response_format, **options)
+        return client.chat.completions.create(
+            model="any", messages=messages, response_format=response_format, **options
+        )
 
 
 def test_each_schema_lets_the_model_write_its_example(cases):
