@@ -121,6 +121,14 @@ impl ConversationOptions {
         conversation.reasoning_effort = self.reasoning_effort;
         conversation.documents = self.documents.clone();
         conversation.template_kwargs = self.chat_template_kwargs.clone().unwrap_or_default();
+        // To a template, any text but the empty one is true.
+        for switch in ["enable_thinking", "thinking"] {
+            if let Some(value) = conversation.template_kwargs.get_mut(switch)
+                && let Some(is_on) = value.as_str().and_then(|word| word.to_lowercase().parse::<bool>().ok())
+            {
+                *value = is_on.into();
+            }
+        }
         if let Some(is_on) = self.enable_thinking {
             conversation.template_kwargs.entry("enable_thinking").or_insert(is_on.into());
         }

@@ -11,17 +11,29 @@ pub(crate) struct Turns {
     pub(crate) messages: Vec<Message>,
     /// The function of each call so far, or `None` if the call was skipped.
     functions: HashMap<String, Option<String>>,
+    /// Whether the next text goes on from the last, and so starts no paragraph.
+    continues: bool,
 }
 
 impl Turns {
     pub(crate) fn say(&mut self, role: Role, text: &str) {
-        append(&mut self.turn(role).content, text);
+        let separator = self.take_separator();
+        append(&mut self.turn(role).content, separator, text);
     }
 
     pub(crate) fn think(&mut self, text: &str) {
         if !text.is_empty() {
-            append(self.turn(Role::Assistant).reasoning.get_or_insert_default(), text);
+            let separator = self.take_separator();
+            append(self.turn(Role::Assistant).reasoning.get_or_insert_default(), separator, text);
         }
+    }
+
+    pub(crate) fn continue_last(&mut self) {
+        self.continues = true;
+    }
+
+    fn take_separator(&mut self) -> &'static str {
+        if std::mem::take(&mut self.continues) { "" } else { "\n\n" }
     }
 
     pub(crate) fn call(&mut self, call: ToolCall) {
@@ -57,7 +69,7 @@ pub(crate) fn left_out(what: &str) -> String {
     format!("[{what} was left out here, since this model reads only text.]")
 }
 
-fn append(text: &mut String, more: &str) {
-    *text += if text.is_empty() || more.is_empty() { "" } else { "\n\n" };
+fn append(text: &mut String, separator: &str, more: &str) {
+    *text += if text.is_empty() || more.is_empty() { "" } else { separator };
     *text += more;
 }

@@ -3,7 +3,7 @@
 use hilt_testkit::{Step, TestServer, tiny_model};
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, MESSAGES, allows, last_prompt, parsed, saying, tools, with};
+use crate::support::{CHAT, MESSAGES, RESPONSES, allows, last_prompt, parsed, saying, tools, with};
 
 /// Opens the reasoning for a new turn, and writes none in history, as DeepSeek's does.
 const OPENS_REASONING: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}<|im_end|>{% endfor %}\
@@ -28,6 +28,17 @@ async fn messages_continues_the_assistants_text_and_answers_after_an_empty_one()
         assert_eq!(last_prompt(&server, &fake).await, expected);
         assert_eq!(fake.requests().pop().unwrap().prompt.iter().filter(|&&id| id == 999).count(), 1);
     }
+}
+
+#[tokio::test]
+async fn a_stored_response_is_joined_to_the_message_that_it_continued() {
+    let (server, fake) = saying("known.").await;
+    let input = json!([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "It is un"}]);
+    let first = server.ok(RESPONSES, &json!({"input": input, "continue_final_message": true})).await;
+    server.ok(RESPONSES, &json!({"input": "Why?", "previous_response_id": first["id"]})).await;
+    assert!(last_prompt(&server, &fake).await.contains("It is unknown.<|im_end|>"));
+    let (_, listed) = server.get(&format!("{RESPONSES}/{}/input_items", first["id"].as_str().unwrap())).await;
+    assert_eq!(listed["data"].as_array().unwrap().len(), 2, "{listed}");
 }
 
 #[tokio::test]

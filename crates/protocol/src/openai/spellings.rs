@@ -1,9 +1,17 @@
 //! Other APIs' names for the fields of [`GenerationOptions`]. Every route takes all of them.
 
+use serde::Deserialize;
+
 use super::{GenerationOptions, Stop};
 use crate::ApiError;
 use crate::json::Body;
 use crate::validate::{agree, require};
+
+/// OpenRouter's `reasoning`, whose other keys are read with the conversation.
+#[derive(Deserialize)]
+struct Reasoning {
+    exclude: Option<bool>,
+}
 
 impl GenerationOptions {
     /// Moves each such field's value to the field that it stands for.
@@ -36,6 +44,8 @@ impl GenerationOptions {
         if let Some(key) = body.field::<String>("extra_key")?.filter(|key| !key.is_empty()) {
             self.cache_salt = Some(format!("{}\n{key}", self.cache_salt.as_deref().unwrap_or_default()));
         }
+        let excludes_reasoning = body.field::<Reasoning>("reasoning")?.and_then(|reasoning| reasoning.exclude);
+        agree(&mut self.include_reasoning, excludes_reasoning.map(|excludes| !excludes), "reasoning.exclude")?;
         self.read_stop_strings(body)?;
         self.read_end_id(body)
     }

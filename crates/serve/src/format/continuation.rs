@@ -27,7 +27,7 @@ impl<'a> Continuation<'a> {
 
 /// Refuses what can only hold of a whole answer, for a reply that starts in the middle of one.
 pub(super) fn check_text_may_go_on(conversation: &Conversation) -> Result<(), ApiError> {
-    let cause = "it cannot apply to a reply that continues the text of the last message; leave out one of the two";
+    let cause = "it cannot apply to a reply that continues the text of the last message; end with the user's turn";
     if conversation.tool_choice.is_forced() {
         return Err(ApiError::invalid("tool_choice", cause));
     }

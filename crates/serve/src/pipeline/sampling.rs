@@ -24,13 +24,20 @@ const KEYS: &[&str] = &[
     "presence_penalty",
     "frequency_penalty",
 ];
-/// `transformers` would apply these too. Each is beside the value that turns it off.
+/// `transformers` would apply these too. Each is beside the number that turns it off, as an empty list does.
 const UNSUPPORTED_KEYS: &[(&str, f64)] = &[
     ("no_repeat_ngram_size", 0.0),
     ("num_beams", 1.0),
     ("typical_p", 1.0),
     ("epsilon_cutoff", 0.0),
     ("eta_cutoff", 0.0),
+    ("min_length", 0.0),
+    ("min_new_tokens", 0.0),
+    ("suppress_tokens", 0.0),
+    ("begin_suppress_tokens", 0.0),
+    ("bad_words_ids", 0.0),
+    ("sequence_bias", 0.0),
+    ("stop_strings", 0.0),
 ];
 
 /// The sampling settings that a request or a model gives, of those that a model can give.
@@ -115,7 +122,12 @@ impl SamplingDefaults {
         let file = folder.join(FILE);
         let mut keys: Map<String, Value> = read_optional_json(&file)?;
         for (key, off) in UNSUPPORTED_KEYS {
-            if keys.get(*key).and_then(Value::as_f64).is_some_and(|value| value != *off) {
+            let is_set = match keys.get(*key) {
+                Some(Value::Number(number)) => number.as_f64() != Some(*off),
+                Some(Value::Array(items)) => !items.is_empty(),
+                other => other.is_some_and(Value::is_string),
+            };
+            if is_set {
                 tracing::warn!("{FILE} sets {key}, which is not supported and is not applied");
             }
         }

@@ -73,6 +73,11 @@ impl Markers {
         self.escape(&marked).into_owned().into()
     }
 
+    /// How many of the text's characters [`escape_all`](Self::escape_all) puts an escape after.
+    pub(crate) fn count_openers(&self, text: &str) -> usize {
+        text.matches(&self.openers[..]).count()
+    }
+
     /// The markers that are spelled in `text`, and not escaped.
     pub(crate) fn spelled_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
         self.locate(text).filter(|found| !is_escaped(text, found)).map(|found| &text[found])

@@ -28,6 +28,8 @@ pub struct ChatMessage {
     pub tool_call_id: Option<String>,
     /// What the assistant said in place of an answer.
     pub refusal: Option<String>,
+    /// On the last message, the same as `continue_final_message`.
+    pub prefix: Option<bool>,
     /// Refused: use `tool_calls`.
     #[schema(value_type = Option<Object>)]
     pub function_call: Option<IgnoredAny>,

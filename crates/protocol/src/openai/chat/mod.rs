@@ -101,12 +101,14 @@ impl TryFrom<ChatPrompt> for Conversation {
     type Error = ApiError;
 
     fn try_from(ChatPrompt { turns, options, .. }: ChatPrompt) -> Result<Self, ApiError> {
+        let ends_in_prefix = turns.messages.last().is_some_and(|last| last.prefix == Some(true));
         let messages = turns.messages.into_iter().enumerate().map(|(index, message)| message.lower(index));
         let mut conversation = Self::new(messages.collect::<Result<_, _>>()?);
         name_results(&mut conversation.messages)?;
         conversation.tools = lower_tools(turns.tools.unwrap_or_default())?;
         lower_choice(turns.tool_choice, &mut conversation)?;
         options.apply_to(&mut conversation)?;
+        conversation.continue_final_message |= ends_in_prefix;
         Ok(conversation)
     }
 }

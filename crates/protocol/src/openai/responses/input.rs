@@ -11,6 +11,9 @@ use crate::json::read_at;
 use crate::turns::{Turns, left_out};
 use crate::validate::require;
 
+/// The type of the item that ends the stored input of a turn with `continue_final_message`. It is never listed.
+pub const CONTINUATION: &str = "hilt_continuation";
+
 #[derive(Deserialize)]
 #[serde(expecting = "an item such as {\"role\": \"user\", \"content\": \"...\"}")]
 struct Kind {
@@ -96,6 +99,7 @@ impl Lowered {
                 }
                 turns.say(role, &text("content")?);
             }
+            CONTINUATION => turns.continue_last(),
             "agent_message" => turns.say(Role::User, &text("content")?),
             "reasoning" => {
                 let whole = text("content")?;

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use self::input::Lowered;
-pub use self::input::as_resource;
+pub use self::input::{CONTINUATION, as_resource};
 pub use self::reply::{
     IncompleteDetails, InputTokensDetails, ItemList, ItemPart, OutputItem, Response, ResponseError, ResponseUsage,
     Status,

@@ -13,7 +13,13 @@ pub(super) fn is_turn_marker(token: &str, written: &str, declared: &[String]) ->
     // A word that happens to be a token, and to be in the template's prose, delimits nothing. Nor does a lone sign.
     let is_markup =
         token.len() > 1 && token.chars().any(|character| !character.is_alphanumeric() && !is_space(character));
-    is_markup && !is_inside_turns(token) && written.contains(token)
+    is_markup && !is_inside_turns(token) && (written.contains(token) || names_role(token))
+}
+
+/// A model may have been trained on a turn that its template never writes, such as the system's.
+fn names_role(token: &str) -> bool {
+    let token = token.to_lowercase();
+    ["system", "developer", "user", "assistant"].iter().any(|role| token.contains(role))
 }
 
 /// Models write these within a turn, clients send them back as text, and templates look for them in that text. They

@@ -2,6 +2,7 @@
 
 mod dialect;
 mod emulation;
+mod escaping;
 mod markers;
 mod messages;
 mod named;
@@ -9,7 +10,6 @@ mod prefill;
 mod python;
 mod template;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use hilt_protocol::ApiError;
@@ -17,6 +17,7 @@ use hilt_protocol::conversation::{Conversation, Message, ReasoningEffort, Role};
 use serde_json::{Map, Value, json};
 
 use self::dialect::{Dialect, Prober};
+use self::escaping::{Escape, Escaper};
 use self::prefill::Tag;
 use self::template::Template;
 use super::continuation::{self, Continuation};
@@ -29,8 +30,6 @@ use crate::text::{ESCAPE, Markers, TextLimits, Tokenizer};
 /// Clients send these to every model, so they pass whether or not the template reads them.
 pub(super) const COMMON_KWARGS: [&str; 5] =
     ["enable_thinking", "thinking", "reasoning_effort", "documents", "add_generation_prompt"];
-
-type Escape = for<'a> fn(&Markers, &'a str) -> Cow<'a, str>;
 
 /// What all the templates of a model share.
 pub(crate) struct TemplateModel {
@@ -254,9 +253,8 @@ impl JinjaFormat {
         let render = |escape: Escape, max_bytes: usize| {
             limits.check_cancelled()?;
             let mut variables = self.variables(conversation, messages)?;
-            for value in variables.values_mut() {
-                self.escape(value, escape);
-            }
+            let mut escaper = Escaper::new(&self.markers, escape, limits);
+            variables.values_mut().try_for_each(|value| escaper.escape_value(value))?;
             variables.extend(self.named_tokens.clone());
             self.template.render(&variables, max_bytes, limits)
         };
@@ -265,21 +263,6 @@ impl JinjaFormat {
         // second rendering, every byte may have an escape after it.
         let guarded = render(Markers::escape_all, limits.max_bytes.saturating_mul(1 + ESCAPE.len()))?;
         Ok(if self.markers.spelled_in(&text).eq(self.markers.spelled_in(&guarded)) { text } else { guarded })
-    }
-
-    fn escape(&self, value: &mut Value, escape: Escape) {
-        match value {
-            Value::String(text) => *text = escape(&self.markers, text).into_owned(),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.escape(item, escape)),
-            Value::Object(entries) => {
-                entries.values_mut().for_each(|item| self.escape(item, escape));
-                *entries = std::mem::take(entries)
-                    .into_iter()
-                    .map(|(key, item)| (escape(&self.markers, &key).into(), item))
-                    .collect();
-            }
-            _ => {}
-        }
     }
 }
 

@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::http::{Uri, header};
 use axum::response::IntoResponse;
 use hilt_protocol::openai::ErrorBody;
-use hilt_protocol::openai::responses::{ItemList, Response};
+use hilt_protocol::openai::responses::{CONTINUATION, ItemList, Response};
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -107,7 +107,11 @@ pub(super) async fn list_input_items(
     uri: Uri,
 ) -> Result<impl IntoResponse, OpenAiError> {
     let (query, history) = (http::query(&uri)?, history::load(&state, &id, usize::MAX).await?);
-    let respond = move || page(history::items(&history, false)?, query).map(|page| Json(page).into_response());
+    let respond = move || {
+        let mut items = history::items(&history, false)?;
+        items.retain(|item| item["type"] != CONTINUATION);
+        page(items, query).map(|page| Json(page).into_response())
+    };
     Ok(state.pipeline.offload(respond).await??)
 }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use axum::response::sse::Event;
-use hilt_protocol::openai::responses::{Response, ResponseRequest, as_resource};
+use hilt_protocol::openai::responses::{CONTINUATION, Response, ResponseRequest, as_resource};
 use hilt_protocol::{ApiError, ErrorKind};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::history;
@@ -91,7 +91,8 @@ impl Turn {
             let (conversation, toolbox) = request.lower(&earlier, &input)?;
             let resources =
                 input.into_iter().filter(|_| is_stored).map(|item| as_resource(item, || store::new_id("item")));
-            let input = resources.collect::<Value>().to_string();
+            let continuation = conversation.continue_final_message.then(|| json!({"type": CONTINUATION}));
+            let input = resources.chain(continuation).collect::<Value>().to_string();
             let writer = Writer::new(Response::new(id, model, created_at, &request, &toolbox), toolbox);
             Ok::<_, ApiError>((request, conversation, input, writer))
         };

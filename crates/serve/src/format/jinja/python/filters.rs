@@ -20,6 +20,12 @@ pub(super) fn install(environment: &mut Environment<'_>) {
         words.filter(|word| !word.is_empty()).count()
     });
     environment.add_filter("join", join);
+    environment.add_filter("int", |state: &mut State, value: Value, default: Option<Value>| {
+        Value::from_function(minijinja::filters::int).call(state, &[value]).unwrap_or(default.unwrap_or(0.into()))
+    });
+    environment.add_filter("float", |state: &mut State, value: Value, default: Option<Value>| {
+        Value::from_function(minijinja::filters::float).call(state, &[value]).unwrap_or(default.unwrap_or(0.0.into()))
+    });
 
     let by_name: [(&str, Value, &[&str]); 3] = [
         ("sort", Value::from_function(minijinja::filters::sort), &["reverse", "case_sensitive", "attribute"]),
