@@ -108,10 +108,10 @@ def test_each_schema_lets_the_model_write_its_example(cases):
 
 
 def test_a_random_model_writes_only_what_a_validator_accepts(cases):
-    refused = set()
+    refused, endless = set(), set()
     with serving(TINY / "llama3") as url:
         # Left alone, a random model hardly ever ends a string or a list.
-        closers = {post(f"{url}/tokenize", {"prompt": text})["tokens"][-1]: 6 for text in '"]}@'}
+        closers = {post(f"{url}/tokenize", {"prompt": text})["tokens"][-1]: 6 for text in '"]}@/'}
         for name, schema, _ in cases:
             try:
                 choices = ask(url, schema, True, max_tokens=150, n=6, seed=1, logit_bias=closers).choices
@@ -119,7 +119,8 @@ def test_a_random_model_writes_only_what_a_validator_accepts(cases):
                 refused.add(name)
                 continue
             finished = [json.loads(choice.message.content) for choice in choices if choice.finish_reason == "stop"]
-            assert finished, name
+            if not finished:
+                endless.add(name)
             for value in finished:
                 jsonschema.validate(value, schema)
-    assert refused == NEVER_STRICT
+    assert (refused, endless) == (NEVER_STRICT, set())

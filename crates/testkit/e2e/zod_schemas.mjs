@@ -18,7 +18,7 @@ function shared(z) {
     localDatetime: [z.string().datetime({ local: true }), "2024-02-29T10:30:00Z"],
     date: [z.string().date(), "2024-02-29"],
     duration: [z.string().duration(), "P1DT2H"],
-    prefixed: [z.string().startsWith("a.").endsWith("/z"), "a.b/z"],
+    prefixed: [z.string().startsWith("a.").endsWith("/"), "a.b/"],
     regex: [z.string().regex(/^[A-Z]{2}-\d+$/), "AB-12"],
     integer: [z.number().int().positive(), 12],
     number: [z.number().min(0).max(1), 0.25],

@@ -3,6 +3,7 @@
 use hilt_testkit::{Step, TestServer, tiny_model};
 use serde_json::{Value, json};
 
+use crate::database::Database;
 use crate::support::{CHAT, MESSAGES, RESPONSES, allows, last_prompt, parsed, saying, tools, with};
 
 /// Opens the reasoning for a new turn, and writes none in history, as DeepSeek's does.
@@ -32,7 +33,9 @@ async fn messages_continues_the_assistants_text_and_answers_after_an_empty_one()
 
 #[tokio::test]
 async fn a_stored_response_is_joined_to_the_message_that_it_continued() {
-    let (server, fake) = saying("known.").await;
+    let database = Database::sqlite();
+    let (server, fake) = database.serve("", &[]).await;
+    fake.script([Step::Emit(server.encode("known.").await), Step::Eos]);
     let input = json!([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "It is un"}]);
     let first = server.ok(RESPONSES, &json!({"input": input, "continue_final_message": true})).await;
     server.ok(RESPONSES, &json!({"input": "Why?", "previous_response_id": first["id"]})).await;

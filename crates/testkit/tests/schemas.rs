@@ -38,6 +38,10 @@ async fn scalars() {
         [{"type": "string", "pattern": "b+|^x$"}, ["abc", "x", "\nb\""], ["xx", ""]],
         [{"type": "string", "pattern": "^[^a]\\d\\/$"}, ["\"1/", "\u{1}2/", "\\3/"], ["a1/", "b٣/"]],
         [{"type": "string", "pattern": "^(?!\\.)(?!.*\\.\\.)(?=.*a)[a-c.]+$"}, ["a.b"], [".a", "a..b", "b"]],
+        [{"type": "string", "pattern": "^[&&~~a[\\]+--]+[^]$"}, ["a&~[],-\n"], ["bb"]],
+        [{"type": "string", "pattern": "^[a-z&&[^b]]$"}, ["a"], ["b"]],
+        [{"type": "number", "minimum": 0, "maximum": 1}, [1e-7, 2.5e-12], [1e21, -1e-7]],
+        [{"type": "number", "minimum": 0.5, "maximum": 1}, [0.7], [1e-7]],
         [{"type": "string", "format": "date"}, ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29", "2024-04-31"]],
         [{"type": "string", "format": "date-time", "pattern": "^2024"}, ["2024-01-31T23:59:59.5Z"], ["2025-01-01T00:00:00Z", "2024"]],
         [{"type": "string", "format": "time", "pattern": "^\\d\\d:\\d\\d$"}, ["10:30"], ["10"]],
@@ -136,4 +140,14 @@ async fn a_schema_inside_lark_is_enforced() {
     let body = chat(json!({"response_format": {"type": "lark", "lark": lark}}));
     assert!(allows(&server, &fake, &body, "%json[1, 1];[];").await);
     assert!(!allows(&server, &fake, &body, "%json[2];").await);
+}
+
+#[tokio::test]
+async fn without_strict_the_forms_that_pydantic_and_zod_write_are_allowed() {
+    let cases = json!([
+        [{"type": "string", "format": "duration"}, ["PT1.5S", "PT1H30S", "P1Y35D", "-PT1H"], ["P", "P1DT", "1S"]],
+        [{"type": "string", "format": "uri"}, ["https://a.b/Köln?x[]=1"], ["/a", "http://a b"]],
+        [{"type": "object", "propertyNames": {"enum": ["a", "b"]}}, [{"b": 1, "a": 2}], [{"c": 1}]],
+    ]);
+    check(false, cases).await;
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{CHAT, allows, chat, parsed, with};
-use crate::tool_calls::{ALL, CODER, HERMES, MISTRAL_ARGS, Syntax};
+use crate::tool_calls::{ALL, CODER, HERMES, LLAMA, MISTRAL_ARGS, Syntax};
 
 fn tool(parameters: &Value, strict: bool) -> Value {
     json!([{"function": {"name": "read", "parameters": parameters, "strict": strict}}])
@@ -44,11 +44,13 @@ async fn arguments_may_come_in_any_order_and_what_can_be_enforced_still_is() {
             (false, json!({"tool_choice": "required"})),
             (true, json!({"tool_choice": {"type": "function", "function": {"name": "read"}}})),
         ] {
+            let is_forced = options.get("tool_choice").is_some();
             let body = chat(with(json!({"tools": tool(&parameters, strict)}), options));
             for (written, expected) in [
                 (json!({"path": "a", "limit": 2, "offset": 1}), true),
                 (json!({"range": {"to": 2, "from": 1}, "path": "a"}), true),
-                (json!({"encoding": "utf-8", "path": "a", "limit": 2}), !strict),
+                (json!({"encoding": "utf-8", "path": "a", "limit": 2}), !is_forced),
+                (json!({"path": "a", "encoding": "utf-8", "limit": 2}), !strict),
                 (json!({"limit": 2}), false),
                 (json!({"path": "a", "limit": "many"}), false),
                 (json!({"path": "a", "range": {"to": 2}}), false),
@@ -70,6 +72,8 @@ async fn a_loose_tools_odd_keyword_is_left_out_alone_whatever_the_tool_choice() 
             (json!({"type": "wizard", "required": true}), json!(1)),
             (json!({"type": "STRING", "pattern": "(?<=a)b", "format": "path", "minLength": "1"}), json!("ab")),
             (json!({"type": "string", "nullable": true}), json!(null)),
+            (json!({"type": "string", "enum": ["x"], "nullable": true}), json!(null)),
+            (json!({"type": "string", "format": "date-time"}), json!("2024-01-31T10:00:00")),
             (json!({"type": "array", "uniqueItems": true, "items": "string"}), json!(["a"])),
             (json!({"type": "number", "minimum": 0, "maximum": 1}), json!(1e-7)),
             (json!({"oneOf": [{"type": "number"}, {"type": "integer"}]}), json!(1)),
@@ -162,5 +166,56 @@ async fn a_call_that_the_model_leaves_open_or_misshapen_loses_nothing() {
         let (server, fake) = syntax.serve().await;
         let body = chat(json!({"tools": tool(&json!({"properties": {"path": {"type": "string"}}}), false)}));
         assert_eq!(parsed(&server, &fake, &reply, &body).await, expected, "{reply}");
+    }
+}
+
+#[tokio::test]
+async fn a_grammar_allows_the_other_forms_of_a_call_that_the_parser_reads() {
+    let body = chat(
+        json!({"tools": tool(&json!({"properties": {"path": {"type": "string"}}}), false), "parallel_tool_calls": false}),
+    );
+    let bare = "<function=read>\n<parameter=path>\na\n</parameter>\n</function>";
+    for (syntax, reply) in [
+        (LLAMA, r#"{"type": "function", "name": "read", "parameters": {"path": "a"}}"#.to_owned()),
+        (CODER, format!("Let me see.\n{bare}")),
+        (CODER, format!("{bare}\n</tool_call>")),
+    ] {
+        let (server, fake) = syntax.serve().await;
+        assert!(allows(&server, &fake, &body, &reply).await, "{reply}");
+        let unguided = with(body.clone(), json!({"parallel_tool_calls": true}));
+        assert_eq!(arguments(&parsed(&server, &fake, &reply, &unguided).await), json!({"path": "a"}));
+    }
+}
+
+#[tokio::test]
+async fn a_bare_value_does_not_swallow_the_next_argument() {
+    let (server, fake) = CODER.serve().await;
+    let parameters = json!({"properties": {"path": {"type": ["string", "null"]}, "limit": {"type": "integer"}}});
+    let body = chat(json!({"tools": tool(&parameters, false)}));
+    for path in ["[1] 5\" disk", "a\n<parameter=other>", "a\n<parameter=path>"] {
+        let reply = xml_call(&[("path", path), ("limit", "2")]);
+        for reply in [reply.replacen("</parameter>\n", "", 1), reply] {
+            assert_eq!(arguments(&parsed(&server, &fake, &reply, &body).await), json!({"path": path, "limit": 2}));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_plain_string_stays_one_beside_a_schema_too_large_to_read() {
+    let (server, fake) = CODER.serve().await;
+    let either = json!({"anyOf": [{"minProperties": 0}, {"minProperties": 1}]});
+    let parameters = json!({"properties": {"path": {"type": "string"}}, "allOf": vec![either; 16]});
+    let body = chat(json!({"tools": tool(&parameters, false)}));
+    assert_eq!(arguments(&parsed(&server, &fake, &xml_call(&[("path", "404")]), &body).await), json!({"path": "404"}));
+}
+
+#[tokio::test]
+async fn a_listed_value_may_be_spelled_another_way() {
+    let (server, fake) = HERMES.serve().await;
+    let parameters = json!({"properties": {"a": {"enum": ["café", "cafard", 2, 2.5]}}});
+    let body = chat(json!({"tools": tool(&parameters, false), "tool_choice": "required"}));
+    for value in [r#""caf\u00e9""#, "2.0"] {
+        let reply = call(&HERMES, &json!({"a": null})).replace("null", value);
+        assert!(allows(&server, &fake, &body, &reply).await, "{reply}");
     }
 }

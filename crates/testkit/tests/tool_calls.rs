@@ -32,7 +32,7 @@ pub(crate) const CODER: Syntax = Syntax {
          <tool_call>\n<function=ping>\n</function>\n</tool_call>",
     ],
 };
-const LLAMA: Syntax = Syntax {
+pub(crate) const LLAMA: Syntax = Syntax {
     template: r#"{"name": "NAME", "parameters": ARGS}"#,
     control_tokens: &["<|python_tag|>"],
     replies: [

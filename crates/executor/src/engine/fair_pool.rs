@@ -12,8 +12,6 @@ pub(crate) struct FairPool(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     wake: Condvar,
-    /// No group takes more than half of the threads.
-    max_running_per_group: usize,
 }
 
 #[derive(Default)]
@@ -28,13 +26,13 @@ struct State {
 #[derive(Default)]
 struct Group {
     queued: VecDeque<Job>,
-    running: usize,
+    /// A group runs one job at a time. A request's choices share a lock, so a second thread would only wait.
+    is_running: bool,
 }
 
 impl FairPool {
     pub(crate) fn new(name: &str, threads: usize) -> std::io::Result<Self> {
-        let max_running_per_group = threads.div_ceil(2);
-        let pool = Self(Arc::new(Shared { state: Mutex::default(), wake: Condvar::new(), max_running_per_group }));
+        let pool = Self(Arc::new(Shared { state: Mutex::default(), wake: Condvar::new() }));
         for index in 0..threads {
             let shared = Arc::clone(&pool.0);
             std::thread::Builder::new()
@@ -72,7 +70,7 @@ impl Shared {
     fn work(&self) {
         let mut state = self.state();
         loop {
-            match state.start_job(self.max_running_per_group) {
+            match state.start_job() {
                 Some((group, job)) => {
                     drop(state);
                     let _ = catch_unwind(AssertUnwindSafe(job));
@@ -91,12 +89,12 @@ impl Shared {
 }
 
 impl State {
-    fn start_job(&mut self, max_running: usize) -> Option<(usize, Job)> {
-        let turn = self.turns.iter().position(|key| self.groups[key].running < max_running)?;
+    fn start_job(&mut self) -> Option<(usize, Job)> {
+        let turn = self.turns.iter().position(|key| !self.groups[key].is_running)?;
         let key = self.turns.remove(turn)?;
         let group = self.groups.get_mut(&key)?;
         let job = group.queued.pop_front()?;
-        group.running += 1;
+        group.is_running = true;
         if !group.queued.is_empty() {
             self.turns.push_back(key);
         }
@@ -105,8 +103,8 @@ impl State {
 
     fn finish_job(&mut self, key: usize) {
         let group = self.groups.get_mut(&key).expect("a group stays while it has a job running");
-        group.running -= 1;
-        if group.running == 0 && group.queued.is_empty() {
+        group.is_running = false;
+        if group.queued.is_empty() {
             self.groups.remove(&key);
         }
     }
@@ -125,10 +123,10 @@ mod tests {
         let (finished, finishes) = mpsc::channel();
         let gate = Arc::new(Mutex::new(()));
         let closed_gate = gate.lock().unwrap();
-        for _ in 0..64 {
+        for job in 0..64 {
             let gate = Arc::clone(&gate);
             let finished = finished.clone();
-            pool.run(1, move || {
+            pool.run(10 + job % 3, move || {
                 drop(gate.lock());
                 finished.send("stuck").unwrap();
             });

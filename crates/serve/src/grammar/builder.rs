@@ -5,7 +5,7 @@
 
 use std::fmt::Write;
 
-use hilt_protocol::conversation::{Conversation, InputGrammar, ResponseFormat, Tool, ToolChoice};
+use hilt_protocol::conversation::{Conversation, InputGrammar, ResponseFormat, Tool};
 use serde::Serialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -138,7 +138,7 @@ impl<'a> GrammarBuilder<'a> {
             None => ("function.parameters", Source::Schema(parameters(tool))),
         };
         let strictness = if tool.strict { Strictness::Strict } else { Strictness::Advisory };
-        let style = Style::Arguments { tags, is_named: matches!(conversation.tool_choice, ToolChoice::Named(_)) };
+        let style = Style::Arguments { tags, is_forced: conversation.tool_choice.is_forced() };
         self.add_part(format!("tools[{index}].{field}"), source, strictness, style)
     }
 

@@ -45,7 +45,7 @@ pub(super) fn translate(source: &str, rule: &str, work: &WorkLimit<'_>) -> Resul
     if rewritten.split(INLINE_SCHEMA).skip(1).any(|after| after.trim_start().starts_with('{')) {
         return Err(format!("`{INLINE_SCHEMA} {{` is not supported inside a string, a regex or a comment"));
     }
-    schema::check_class_count(&regexes)?;
+    schema::count_costly_classes(&regexes)?;
     translation.nested.push(named(rule.into(), rewritten));
     Ok(translation)
 }

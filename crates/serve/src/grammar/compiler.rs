@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use hilt_protocol::{ApiError, ErrorKind};
+use serde_json::Value;
 use tokio::sync::{Semaphore, watch};
 
 use super::assemble::{Matchers, assemble};
@@ -27,8 +28,8 @@ const THREADS_PER_QUEUE: usize = 4;
 const LARGE_GRAMMAR_NICENESS: i32 = 10;
 const CACHED_GRAMMARS: usize = 128;
 const CACHED_BYTES: usize = 128 << 20;
-/// What all compiled grammars may take together, whether cached or held by requests.
-const MAX_LIVE_BYTES: usize = 512 << 20;
+/// What all compiled grammars may take together, with the copy that each request makes of its own.
+const MAX_LIVE_BYTES: usize = 1 << 30;
 /// A grammar this small is let past that limit, or a few large ones would shut out every ordinary request.
 const SMALL_BYTES: usize = 512 << 10;
 
@@ -43,7 +44,7 @@ pub(crate) struct Compiler {
     max_source_bytes: usize,
     /// Made on first use, since it takes a second for a large vocabulary.
     vocabulary: OnceLock<Result<Arc<TokenVocabulary>, String>>,
-    /// For each size, one queue for grammars that have only schemas, and one for the others.
+    /// For each size, one queue for grammars that have only schemas without patterns, and one for the others.
     queues: [[Arc<Semaphore>; 2]; QUEUE_BYTES.len() + 1],
     state: Mutex<State>,
     live_bytes: Arc<AtomicUsize>,
@@ -60,11 +61,34 @@ struct State {
 /// A grammar at its start, to be copied for each request.
 pub(crate) struct Compiled {
     pub(super) matchers: Matchers,
+    memory: Reservation,
+}
+
+impl Compiled {
+    /// Makes room for one request's copy.
+    pub(super) fn reserve_copy(&self) -> Result<Reservation, ApiError> {
+        Reservation::new(self.memory.bytes, &self.memory.live_bytes)
+    }
+}
+
+/// A share of the memory that grammars may have.
+pub(super) struct Reservation {
     bytes: usize,
     live_bytes: Arc<AtomicUsize>,
 }
 
-impl Drop for Compiled {
+impl Reservation {
+    fn new(bytes: usize, live_bytes: &Arc<AtomicUsize>) -> Result<Self, ApiError> {
+        let others = live_bytes.fetch_add(bytes, Ordering::Relaxed);
+        let reservation = Self { bytes, live_bytes: Arc::clone(live_bytes) };
+        if bytes > SMALL_BYTES && others > MAX_LIVE_BYTES {
+            return Err(overloaded("other requests' grammars take all the memory that grammars may have"));
+        }
+        Ok(reservation)
+    }
+}
+
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.live_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
     }
@@ -125,7 +149,8 @@ impl Compiler {
         let digest = grammar.digest;
         let bytes: usize = grammar.parts.iter().map(|part| part.bytes).sum();
         let size = QUEUE_BYTES.partition_point(|&limit| limit < bytes);
-        let has_own_syntax = grammar.parts.iter().any(|part| !matches!(part.source, Source::Schema(_)));
+        let is_plain = |source: &Source| matches!(source, Source::Schema(schema) if !has_pattern(schema));
+        let has_own_syntax = !grammar.parts.iter().all(|part| is_plain(&part.source));
         let turn = Arc::clone(&self.queues[size][usize::from(has_own_syntax)]).acquire_owned();
         tokio::pin!(turn);
         let permit = loop {
@@ -183,12 +208,7 @@ impl Compiler {
         let matchers = assemble(grammar, vocabulary, self.max_source_bytes, is_abandoned)?;
 
         let bytes = matchers.full.compiled_bytes() + matchers.fallback.as_ref().map_or(0, Matcher::compiled_bytes);
-        let others = self.live_bytes.fetch_add(bytes, Ordering::Relaxed);
-        let compiled = Compiled { matchers, bytes, live_bytes: Arc::clone(&self.live_bytes) };
-        if bytes > SMALL_BYTES && others > MAX_LIVE_BYTES {
-            return Err(overloaded("other requests' grammars take all the memory that grammars may have"));
-        }
-        Ok(Arc::new(compiled))
+        Ok(Arc::new(Compiled { matchers, memory: Reservation::new(bytes, &self.live_bytes)? }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -214,13 +234,25 @@ impl State {
         self.cache.truncate(CACHED_GRAMMARS);
         let mut room = CACHED_BYTES;
         self.cache.retain(|(_, outcome)| {
-            let bytes = outcome.as_ref().map_or(0, |compiled| compiled.bytes);
+            let bytes = outcome.as_ref().map_or(0, |compiled| compiled.memory.bytes);
             let fits = bytes <= room;
             if fits {
                 room -= bytes;
             }
             fits
         });
+    }
+}
+
+fn has_pattern(schema: &Value) -> bool {
+    match schema {
+        Value::Object(keys) => {
+            keys.get("pattern").is_some_and(Value::is_string)
+                || keys.contains_key("patternProperties")
+                || keys.values().any(has_pattern)
+        }
+        Value::Array(items) => items.iter().any(has_pattern),
+        _ => false,
     }
 }
 
@@ -253,7 +285,7 @@ mod tests {
         let requests = (0..4).map(|_| compiler.compile(grammar(ResponseFormat::JsonObject)));
         let compiled: Vec<_> = futures_util::future::try_join_all(requests).await.unwrap();
         assert!(compiled.iter().all(|each| Arc::ptr_eq(each, &compiled[0])));
-        assert_eq!(compiler.live_bytes.load(Ordering::Relaxed), compiled[0].bytes);
+        assert_eq!(compiler.live_bytes.load(Ordering::Relaxed), compiled[0].memory.bytes);
     }
 
     #[tokio::test]
@@ -270,6 +302,20 @@ mod tests {
         assert!(compiler.compile(grammar(ResponseFormat::JsonObject)).await.is_ok());
         let state = compiler.state();
         assert_eq!((state.pending.len(), state.cache.len()), (0, 1));
+    }
+
+    #[tokio::test]
+    async fn each_requests_copy_counts_until_it_is_dropped() {
+        let compiler = compiler();
+        let compiled = compiler.compile(grammar(ResponseFormat::JsonObject)).await.unwrap();
+        let constraint = crate::grammar::constraint(Arc::clone(&compiled), None).unwrap();
+        assert_eq!(compiler.live_bytes.load(Ordering::Relaxed), 2 * compiled.memory.bytes);
+        drop(constraint);
+        assert_eq!(compiler.live_bytes.load(Ordering::Relaxed), compiled.memory.bytes);
+
+        let _all = Reservation::new(MAX_LIVE_BYTES, &compiler.live_bytes).unwrap();
+        assert!(Reservation::new(SMALL_BYTES + 1, &compiler.live_bytes).is_err());
+        assert!(compiled.reserve_copy().is_ok());
     }
 
     #[test]

@@ -3,8 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use hilt_executor::{Constraint, Guide, TokenMask};
+use hilt_protocol::ApiError;
 
-use super::compiler::Compiled;
+use super::compiler::{Compiled, Reservation};
 use super::matcher::Matcher;
 use crate::format::{MakeParser, ReplyParser};
 
@@ -20,9 +21,11 @@ pub(crate) struct Budget {
 
 /// The sequences that are started from one constraint share a lexer, so that a request's memory does not grow with its
 /// choices.
-pub(crate) fn constraint(compiled: Arc<Compiled>, budget: Option<Budget>) -> Constraint {
-    let grammar = Arc::new(RequestGrammar { compiled, full: OnceLock::new(), fallback: OnceLock::new() });
-    Constraint::new(move || GrammarGuide {
+pub(crate) fn constraint(compiled: Arc<Compiled>, budget: Option<Budget>) -> Result<Constraint, ApiError> {
+    let memory = compiled.reserve_copy()?;
+    let grammar =
+        Arc::new(RequestGrammar { compiled, _memory: memory, full: OnceLock::new(), fallback: OnceLock::new() });
+    Ok(Constraint::new(move || GrammarGuide {
         matcher: grammar.full.get_or_init(|| grammar.compiled.matchers.full.for_request()).for_choice(),
         history: grammar.compiled.matchers.fallback.as_ref().map(|_| Vec::new()),
         grammar: Arc::clone(&grammar),
@@ -31,12 +34,13 @@ pub(crate) fn constraint(compiled: Arc<Compiled>, budget: Option<Budget>) -> Con
             left: budget.tokens,
             closing: budget.closing.iter().rev().copied().collect(),
         }),
-    })
+    }))
 }
 
 /// A request's own copies of a grammar. They are made on first use, so a request in the queue has none.
 struct RequestGrammar {
     compiled: Arc<Compiled>,
+    _memory: Reservation,
     full: OnceLock<Matcher>,
     fallback: OnceLock<Matcher>,
 }

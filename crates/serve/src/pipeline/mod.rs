@@ -141,7 +141,7 @@ impl Pipeline {
                 (Some(grammar), Some((last, constraint))) if Arc::ptr_eq(&grammar, last) => constraint.clone(),
                 (Some(grammar), _) => {
                     let compiled = self.compiler.compile(Arc::clone(&grammar)).await?;
-                    let constraint = filtered(Some(grammar::constraint(compiled, budget)));
+                    let constraint = filtered(Some(grammar::constraint(compiled, budget)?));
                     previous = Some((grammar, constraint.clone()));
                     constraint
                 }

@@ -91,6 +91,8 @@ impl TokenizerConfig {
         let class = match Class::pick(config.tokenizer_class.or(model.tokenizer_class), model.model_type.as_deref()) {
             // Some byte-level models name this class by mistake.
             Class::Llama if tokenizer_json.contains("\"ByteLevel\"") => Class::Generic,
+            // `transformers` 5 drops the splitting of digits that SmolLM2 and StarCoder were trained with.
+            Class::Gpt2 if tokenizer_json.contains("\"individual_digits\"") => Class::Generic,
             class => class,
         };
 

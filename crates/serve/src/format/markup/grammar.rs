@@ -66,6 +66,8 @@ struct Calls {
     lead_in: &'static str,
     /// All that comes after that.
     rest: String,
+    /// The same after Qwen3-Coder's `<function=`, for a model that leaves the outer tags out.
+    untagged_rest: Option<String>,
 }
 
 impl Calls {
@@ -80,11 +82,14 @@ impl Calls {
             _ => format!("({call})*"),
         };
         let line = literal("\n");
+        let mut untagged_rest = None;
         let (lead_in, rest) = match syntax {
             CallSyntax::Hermes | CallSyntax::Qwen3Coder => {
-                let closed_call = format!("{call} {line} {}", builder.marker(TOOL_CALL_END));
-                let next = builder.until(&line, opener, "\n");
-                ("\n", format!("{closed_call} {}", more(format!("{next} {closed_call}"))))
+                let lead_in = if syntax == CallSyntax::Hermes { "\n" } else { "\n<function=" };
+                let close = format!("{line} {}", builder.marker(TOOL_CALL_END));
+                let later = more(format!("{} {call} {close}", builder.until(&line, opener, lead_in)));
+                untagged_rest = (syntax == CallSyntax::Qwen3Coder).then(|| format!("{call} ({close} {later})?"));
+                (lead_in, format!("{call} {close} {later}"))
             }
             CallSyntax::Llama3 => ("", call),
             CallSyntax::MistralList => ("[", format!(r#"{call} {} "]""#, more(format!(r#"", " {call}"#)))),
@@ -93,7 +98,7 @@ impl Calls {
                 ("", format!("{call} {}", more(format!("{next} {call}"))))
             }
         };
-        Self { syntax, lead_in, rest: builder.choice([rest]) }
+        Self { syntax, lead_in, rest: builder.choice([rest]), untagged_rest }
     }
 
     /// The calls, after the terminal `text`.
@@ -108,7 +113,9 @@ impl Calls {
         builder: &mut GrammarBuilder<'_>,
     ) -> String {
         if self.syntax != CallSyntax::Llama3 {
-            return self.after(preamble.unwrap_or(&literal("")), builder);
+            let tagged = self.after(preamble.unwrap_or(&literal("")), builder);
+            let Some((text, rest)) = preamble.zip(self.untagged_rest.as_ref()) else { return tagged };
+            return format!("{tagged} | {} {rest}", builder.until(text, FUNCTION, ""));
         }
         // Only its marker tells a call from an answer in JSON.
         let is_optional = if conversation.response_format.is_some() { "" } else { "?" };
@@ -121,14 +128,19 @@ fn call(syntax: CallSyntax, conversation: &Conversation, tool: &Tool, builder: &
     let tags = (syntax == CallSyntax::Qwen3Coder).then_some(ARGUMENT_TAGS);
     let arguments = builder.arguments(conversation, tool, tags);
     match syntax {
-        CallSyntax::Qwen3Coder => format!("{} {arguments}", literal(&format!("{FUNCTION}{name}>\n"))),
+        CallSyntax::Qwen3Coder => format!("{} {arguments}", literal(&format!("{name}>\n"))),
         CallSyntax::MistralArgs => {
             let id = format!("({} /[a-zA-Z0-9]{{9}}/)?", builder.marker(CALL_ID));
             format!("{} {id} {} {arguments}", literal(name), builder.marker(ARGS))
         }
         CallSyntax::Hermes | CallSyntax::Llama3 | CallSyntax::MistralList => {
             let key = if syntax == CallSyntax::Llama3 { "parameters" } else { "arguments" };
-            format!(r#"{} {arguments} "}}""#, literal(&format!(r#"{{"name": "{name}", "{key}": "#)))
+            let start = format!(r#""name": "{name}", "{key}": "#);
+            let mut starts = vec![literal(&format!("{{{start}"))];
+            if syntax == CallSyntax::Llama3 {
+                starts.push(literal(&format!(r#"{{"type": "function", {start}"#)));
+            }
+            format!(r#"({}) {arguments} "}}""#, starts.join(" | "))
         }
     }
 }

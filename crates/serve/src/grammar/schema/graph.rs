@@ -49,6 +49,8 @@ pub(super) struct ObjectShape<'a> {
     /// The names that unlisted properties may have, and their values. No name matches two, or is that of a property.
     pub(super) others: Vec<(TextRule, NodeId)>,
     pub(super) other_count: Count,
+    /// Whether `properties` gives them an order. A map whose keys are an enum has none.
+    pub(super) is_ordered: bool,
 }
 
 #[derive(Clone, Copy)]

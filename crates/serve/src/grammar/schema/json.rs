@@ -32,6 +32,7 @@ COLON: SPACE? ":" SPACE?
 QUOTE: "\""
 INTEGER: /-?(?:0|[1-9][0-9]*)/
 EXPONENTIAL: INTEGER /(?:\.[0-9]+)?[eE][+-]?[0-9]+/
+SMALL_FRACTION: /[1-9](?:\.[0-9]{1,14})?[eE]-(?:0?[1-9]|[1-9][0-9])/
 NUMBER: INTEGER /(?:\.[0-9]+)?/ | EXPONENTIAL
 "#;
 
@@ -158,6 +159,7 @@ impl<'a> Writer<'a> {
             for value in values {
                 let list = if value.is_array() || value.is_object() { &mut options } else { &mut scalars };
                 list.push(exact_value(value));
+                scalars.extend(other_spelling(value, self.strictness).as_deref().map(literal));
             }
         }
         if !scalars.is_empty() {
@@ -199,7 +201,13 @@ impl<'a> Writer<'a> {
         let range = self.rule("", &format!("%json {schema}"))?;
         // A range's regex has no exponents. Stopping a model halfway through `1e-5` would change a tool's argument.
         let allows_exponents = self.strictness == Strictness::Advisory && !number.is_integer;
-        if allows_exponents { self.choice(&[range, "EXPONENTIAL".into()]) } else { Ok(range) }
+        if allows_exponents {
+            self.choice(&[range, "EXPONENTIAL".into()])
+        } else if number.has_all_small_fractions {
+            self.choice(&[range, "SMALL_FRACTION".into()])
+        } else {
+            Ok(range)
+        }
     }
 
     fn string(&mut self, rule: &TextRule) -> Result<String, String> {
@@ -253,6 +261,25 @@ pub(super) fn exact_value(value: &Value) -> String {
             format!("OPEN_OBJECT {} CLOSE_OBJECT", members.join(" COMMA "))
         }
         scalar => literal(&scalar.to_string()),
+    }
+}
+
+/// A grammar that stopped a model halfway through this spelling could lead it on to another of the listed values.
+fn other_spelling(value: &Value, strictness: Strictness) -> Option<String> {
+    let usual = value.to_string();
+    match value {
+        Value::String(text) if !text.is_ascii() => {
+            let escape = |unit: u16| match u8::try_from(unit) {
+                Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
+                _ => format!("\\u{unit:04x}"),
+            };
+            (strictness == Strictness::Advisory).then(|| usual.encode_utf16().map(escape).collect())
+        }
+        Value::Number(number) if strictness == Strictness::Advisory => match usual.strip_suffix(".0") {
+            Some(whole) => Some(whole.into()),
+            None => (!number.is_f64()).then(|| format!("{usual}.0")),
+        },
+        _ => None,
     }
 }
 

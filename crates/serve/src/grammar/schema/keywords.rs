@@ -134,10 +134,15 @@ impl<'a> Document<'a> {
         for part in parts {
             let named = self.keyword(part, "type", "one of JSON's types, or a list of them", read)?;
             // This is OpenAPI's way to allow null, which a validator of JSON Schema would not accept.
-            let is_nullable = part["nullable"] == true && self.strictness != Strictness::Strict;
+            let is_nullable = self.is_nullable(part);
             types = types & (named.unwrap_or(Types::ALL) | if is_nullable { Types::NULL } else { Types::NONE });
         }
         Ok(types)
+    }
+
+    /// `nullable` is OpenAPI's keyword, and not JSON Schema's.
+    fn is_nullable(&self, schema: &Value) -> bool {
+        schema["nullable"] == true && self.strictness != Strictness::Strict
     }
 
     /// The values that `const` and `enum` leave, if there are any such keywords.
@@ -149,11 +154,12 @@ impl<'a> Document<'a> {
                 for value in values {
                     self.work.spend_bytes(value.to_string().len())?;
                 }
+                let values = values.iter().chain(self.is_nullable(part).then_some(&Value::Null));
                 match &mut listed {
-                    None => listed = Some(values.iter().collect()),
+                    None => listed = Some(values.collect()),
                     Some(listed) => {
                         self.work.spend(listed.len())?;
-                        let values: HashSet<&Value> = values.iter().collect();
+                        let values: HashSet<&Value> = values.collect();
                         listed.retain(|value| values.contains(value));
                     }
                 }

@@ -26,7 +26,8 @@ impl ValueKinds {
         let known =
             parameters.and_then(|root| Self::read(&Document::new(root, Strictness::Advisory, &work), root, name).ok());
         let known = known.filter(|kinds| kinds.types != Types::NONE || !kinds.listed.is_empty());
-        known.unwrap_or(Self { types: Types::ALL, listed: Vec::new() })
+        let is_plain_string = parameters.is_some_and(|root| root["properties"][name]["type"] == "string");
+        known.unwrap_or(Self { types: if is_plain_string { Types::STRING } else { Types::ALL }, listed: Vec::new() })
     }
 
     fn read<'a>(document: &'a Document<'a>, root: &'a Value, name: &str) -> Result<Self, String> {
@@ -51,6 +52,11 @@ impl ValueKinds {
     /// Whether the argument is a string, whatever its text is.
     pub(crate) fn is_only_text(&self) -> bool {
         self.types | Types::STRING == Types::STRING && self.listed.iter().all(Value::is_string)
+    }
+
+    pub(crate) fn may_be_array_or_object(&self) -> bool {
+        self.types.intersects(Types::ARRAY | Types::OBJECT)
+            || self.listed.iter().any(|value| value.is_array() || value.is_object())
     }
 
     /// The argument as JSON: the value that `text` spells if it may be that, and otherwise the text itself.

@@ -56,7 +56,7 @@ pub(super) fn members(
     let is_advisory = writer.strictness == Strictness::Advisory;
     // An order loses the optional property that the model comes to late. Where a strict tool has none, the order stays,
     // since OpenAI promises it.
-    let has_any_order = !matches!(writer.style, Style::Answer)
+    let has_any_order = !(matches!(writer.style, Style::Answer) && object.is_ordered)
         && !listed.is_empty()
         && (is_advisory || (optional > 0 && required <= PARAMETER_BITS))
         && (unlisted.is_none() || object.other_count == Count::default());
@@ -121,7 +121,7 @@ impl Members {
             options.push(format!("{written} {after}::set_bit({bit}) %if bit_clear({bit})"));
         }
         options.extend(unrecorded.iter().map(|(written, _)| format!("{written} {after}::_")));
-        let starts_listed = required > 0 && matches!(writer.style, Style::Arguments { is_named: true, .. });
+        let starts_listed = required > 0 && matches!(writer.style, Style::Arguments { is_forced: true, .. });
         let if_started = if starts_listed { "%if not(is_zeros(_))" } else { "" };
         options.extend(self.unlisted.iter().map(|written| format!("{written} {after}::_ {if_started}")));
         writer.define(&format!("{member}::_"), &options.join("\n | "))?;

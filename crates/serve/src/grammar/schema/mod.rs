@@ -27,7 +27,7 @@ use serde_json::{Value, json};
 pub(super) use self::json::TERMINALS;
 use self::json::Writer;
 pub(crate) use self::kinds::ValueKinds;
-pub(super) use self::pattern::check_class_count;
+pub(super) use self::pattern::count_costly_classes;
 use self::resolve::Document;
 pub(crate) use self::tags::ArgumentTags;
 use super::assemble::Translation;
@@ -53,9 +53,9 @@ pub(super) enum Style {
     Arguments {
         /// Without these, they are a JSON object.
         tags: Option<ArgumentTags>,
-        /// Whether the client chose the function. The model may then have another's arguments in mind, so an object
-        /// with required properties must start with one that the schema lists.
-        is_named: bool,
+        /// Whether the client forces a call. The model may then have no arguments in mind, and copy the schema, so
+        /// an object with required properties must start with one that the schema lists.
+        is_forced: bool,
     },
 }
 

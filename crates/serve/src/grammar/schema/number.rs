@@ -19,6 +19,8 @@ pub(super) struct NumberRule {
     pub(super) is_integer: bool,
     /// A schema of just the bounds, if there are any.
     pub(super) bounds: Option<Value>,
+    /// Whether it allows every number that is written like `2.5e-7`, all of which are between 0 and 1.
+    pub(super) has_all_small_fractions: bool,
 }
 
 /// The numeric keywords of one schema.
@@ -38,6 +40,11 @@ impl NumberRule {
         parts: &[&'a Value],
         is_integer: bool,
     ) -> Result<Option<Self>, String> {
+        let has_all_small_fractions = !is_integer
+            && parts.iter().all(|part| part["multipleOf"].is_null())
+            && Self::allows(document, parts, 1e-99)?
+            && Self::allows(document, parts, 1.0 - 1e-15)?;
+        let rule = |bounds| Some(Self { is_integer, bounds, has_all_small_fractions });
         let mut bounded = Vec::new();
         for &part in parts {
             match Bounds::read(document, part)?.without_whole_ends(is_integer).to_keywords(document.strictness) {
@@ -46,7 +53,7 @@ impl NumberRule {
                 None => document.cannot_enforce(part, "a bound has too many digits")?,
             }
         }
-        let Some(&(first, _)) = bounded.first() else { return Ok(Some(Self { is_integer, bounds: None })) };
+        let Some(&(first, _)) = bounded.first() else { return Ok(rule(None)) };
 
         document.work.spend(STEPS_PER_RANGE)?;
         let all_of: Vec<_> = bounded.into_iter().map(|(_, keywords)| keywords).collect();
@@ -54,11 +61,11 @@ impl NumberRule {
         let grammar = GrammarInit::Serialized(TopLevelGrammar::from_json_schema(schema.clone()));
         let translate = AssertUnwindSafe(|| grammar.to_internal(None, ParserLimits::default()));
         match llguidance::panic_utils::catch_unwind(translate) {
-            Ok(_) => Ok(Some(Self { is_integer, bounds: Some(schema) })),
+            Ok(_) => Ok(rule(Some(schema))),
             Err(error) if error.to_string().starts_with("Unsatisfiable") => Ok(None),
             Err(_) => {
                 document.cannot_enforce(first, "no grammar can enforce these bounds on a number")?;
-                Ok(Some(Self { is_integer, bounds: None }))
+                Ok(rule(None))
             }
         }
     }

@@ -128,7 +128,9 @@ impl<'a> Lowering<'a> {
             Names::Matching(rule) => Some(TextMatcher::new(rule, document.work)?),
             Names::Listed(_) => None,
         };
-        let mut object = ObjectShape { properties: Vec::new(), others: Vec::new(), other_count: Count::default() };
+        let is_ordered = schemas.listed_names().next().is_some();
+        let mut object =
+            ObjectShape { properties: Vec::new(), others: Vec::new(), other_count: Count::default(), is_ordered };
         for &name in &names {
             let is_required = required.contains(name);
             let is_allowed = match &mut allowed_matcher {
@@ -223,7 +225,8 @@ fn with_count<'a>(
     }
 
     let more = count.after(required.len());
-    let only_unlisted = ObjectShape { properties: required, others: object.others.clone(), other_count: more };
+    let only_unlisted =
+        ObjectShape { properties: required, others: object.others.clone(), other_count: more, ..object };
     let has_room_for_all = more.max.is_none_or(|max| object.others.is_empty() && max >= optional.len());
     if optional.is_empty() || more.max == Some(0) {
         return Ok(vec![only_unlisted]);

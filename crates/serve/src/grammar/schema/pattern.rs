@@ -9,6 +9,7 @@ use crate::grammar::work::WorkLimit;
 
 /// Each Unicode class takes kilobytes once parsed, and folding the case of a class takes up to milliseconds.
 const MAX_COSTLY_CLASSES: usize = 1000;
+const STEPS_PER_COSTLY_CLASS: usize = 200;
 /// The characters that JSON escapes with a letter. The other control characters are written as `\u00XX`.
 const SHORT_ESCAPES: [(char, &str); 7] =
     [('"', "\""), ('\\', r"\\"), ('\n', "n"), ('\r', "r"), ('\t', "t"), ('\x08', "b"), ('\x0c', "f")];
@@ -31,7 +32,7 @@ struct Condition {
 }
 
 /// Refuses regexes that would take too long or too much memory to parse. It goes by their text, so it may overcount.
-pub(in crate::grammar) fn check_class_count(regexes: &str) -> Result<(), String> {
+pub(in crate::grammar) fn count_costly_classes(regexes: &str) -> Result<usize, String> {
     let count = |texts: &[&str]| texts.iter().map(|text| regexes.matches(text).count()).sum::<usize>();
     let has_flag_i = |text: &str| text.chars().take_while(|flag| "imslux-RU".contains(*flag)).any(|flag| flag == 'i');
     let folds_case = regexes.split("(?").skip(1).chain(regexes.split('/').skip(1)).any(has_flag_i);
@@ -42,12 +43,13 @@ pub(in crate::grammar) fn check_class_count(regexes: &str) -> Result<(), String>
             Some(hex) => hex.bytes().take(4).all(|digit| digit.is_ascii_hexdigit()),
             None => end.starts_with(r"\u") || end.starts_with(r"\U") || end.starts_with(|end: char| !end.is_ascii()),
         };
-        classes += count(&[r"\S", r"\D"]) + regexes.split('-').skip(1).map(str::trim_start).filter(is_high).count();
+        classes +=
+            count(&[r"\S", r"\D", "[[^"]) + regexes.split('-').skip(1).map(str::trim_start).filter(is_high).count();
     }
     if classes > MAX_COSTLY_CLASSES {
         return Err(format!("it has more than {MAX_COSTLY_CLASSES} Unicode or case-insensitive character classes"));
     }
-    Ok(())
+    Ok(classes)
 }
 
 impl Pattern {
@@ -56,9 +58,10 @@ impl Pattern {
     /// As in JSON Schema, a match may be anywhere in the string, and `\d` and `\w` are ASCII.
     pub(super) fn parse(source: &str, work: &WorkLimit<'_>) -> Result<Result<Self, String>, String> {
         work.spend_bytes(source.len())?;
-        let source = llguidance::regex_to_lark(source, "dw");
-        if let Err(cause) = check_class_count(&source) {
-            return Ok(Err(cause));
+        let source = llguidance::regex_to_lark(&with_literal_classes(source), "dw");
+        match count_costly_classes(&source) {
+            Ok(classes) => work.spend(classes * STEPS_PER_COSTLY_CLASS)?,
+            Err(cause) => return Ok(Err(cause)),
         }
         let mut conditions = Vec::new();
         for (must_match, regex) in split_lookaheads(&source) {
@@ -117,6 +120,36 @@ impl Condition {
         };
         Ok(Self { must_match, raw: spell(Spelling::Raw)?, json: spell(Spelling::Json)? })
     }
+}
+
+/// Escapes what is plain text in a class of JavaScript's, and a nested class or an operation on sets in one of Rust's.
+/// Pydantic and custom tools take Rust's syntax, so a regex that clearly uses it is left alone.
+fn with_literal_classes(regex: &str) -> String {
+    if ["[[:", "&&[", "--[", "~~["].iter().any(|sign| regex.contains(sign)) {
+        return regex.into();
+    }
+    let mut escaped = String::with_capacity(regex.len());
+    let mut is_in_class = false;
+    let mut rest = regex;
+    while let Some(character) = rest.chars().next() {
+        let mut length = character.len_utf8();
+        match character {
+            '\\' => length = rest.ceil_char_boundary(2),
+            '[' if !is_in_class && rest.starts_with("[^]") && !rest[3..].contains(']') => {
+                escaped += "(?s:.)";
+                rest = &rest[3..];
+                continue;
+            }
+            '[' if !is_in_class => is_in_class = true,
+            ']' => is_in_class = false,
+            '[' | '&' | '~' if is_in_class => escaped.push('\\'),
+            '-' if is_in_class && escaped.ends_with('-') && !escaped.ends_with(r"\-") => escaped.push('\\'),
+            _ => {}
+        }
+        escaped += &rest[..length];
+        rest = &rest[length..];
+    }
+    escaped
 }
 
 /// Splits `^(?!a)(?=b)c` into `^a`, which must not match, and `^b` and `^c`, which must. Pydantic and Zod write such

@@ -48,7 +48,7 @@ impl TextRule {
         }
         // A format is only an annotation if it is unknown, or if the schema's own pattern contradicts it. Zod's
         // pattern for a local time does.
-        for regex in parts.iter().filter_map(|part| formats::regex(part["format"].as_str()?)) {
+        for regex in parts.iter().filter_map(|part| formats::regex(part["format"].as_str()?, document.strictness)) {
             let narrowed = rule.and(&Self::matching(Pattern::parse(&regex, document.work)??));
             if narrowed.automaton(document.work)?.is_some_and(|mut automaton| !automaton.always_empty()) {
                 rule = narrowed;
