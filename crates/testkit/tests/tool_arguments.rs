@@ -50,7 +50,6 @@ async fn arguments_may_come_in_any_order_and_what_can_be_enforced_still_is() {
                 (json!({"path": "a", "limit": 2, "offset": 1}), true),
                 (json!({"range": {"to": 2, "from": 1}, "path": "a"}), true),
                 (json!({"encoding": "utf-8", "path": "a", "limit": 2}), !is_forced),
-                (json!({"path": "a", "encoding": "utf-8", "limit": 2}), !strict),
                 (json!({"limit": 2}), false),
                 (json!({"path": "a", "limit": "many"}), false),
                 (json!({"path": "a", "range": {"to": 2}}), false),
@@ -218,4 +217,12 @@ async fn a_listed_value_may_be_spelled_another_way() {
         let reply = call(&HERMES, &json!({"a": null})).replace("null", value);
         assert!(allows(&server, &fake, &body, &reply).await, "{reply}");
     }
+}
+
+#[tokio::test]
+async fn a_forced_call_has_unlisted_arguments_if_its_schema_allows_them() {
+    let (server, fake) = HERMES.serve().await;
+    let parameters = json!({"properties": {"path": {}}, "required": ["path"], "additionalProperties": true});
+    let body = chat(json!({"tools": tool(&parameters, false), "tool_choice": "required"}));
+    assert!(allows(&server, &fake, &body, &call(&HERMES, &json!({"encoding": "utf-8", "path": "a"}))).await);
 }

@@ -135,10 +135,10 @@ impl<'a> GrammarBuilder<'a> {
         let (field, source) = match &tool.input_grammar {
             Some(InputGrammar::Regex(pattern)) => ("format", Source::InputRegex(pattern.clone())),
             Some(InputGrammar::Lark(source)) => ("format", Source::InputLark(source.clone())),
-            None => ("function.parameters", Source::Schema(parameters(tool))),
+            None => ("function.parameters", Source::Schema(parameters(tool, conversation.tool_choice.is_forced()))),
         };
         let strictness = if tool.strict { Strictness::Strict } else { Strictness::Advisory };
-        let style = Style::Arguments { tags, is_forced: conversation.tool_choice.is_forced() };
+        let style = Style::Arguments { tags };
         self.add_part(format!("tools[{index}].{field}"), source, strictness, style)
     }
 
@@ -158,12 +158,13 @@ impl<'a> GrammarBuilder<'a> {
 }
 
 /// The schema of a tool's arguments.
-fn parameters(tool: &Tool) -> Value {
+fn parameters(tool: &Tool, is_forced: bool) -> Value {
     let Some(mut schema) = tool.parameters.clone() else {
         return json!({"additionalProperties": false});
     };
     // A schema allows other arguments than it lists unless it says otherwise, but no strict function wants them.
-    if let Some(keys) = schema.as_object_mut().filter(|_| tool.strict) {
+    // Nor does a forced call: a model that had no call in mind fills it with the schema's own keywords.
+    if let Some(keys) = schema.as_object_mut().filter(|_| tool.strict || is_forced) {
         let lists = |name: &Value| name.as_str().is_some_and(|name| keys["properties"].get(name).is_some());
         let is_plain = keys.contains_key("properties")
             && keys.get("required").and_then(Value::as_array).into_iter().flatten().all(lists)

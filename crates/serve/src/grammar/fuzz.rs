@@ -10,7 +10,7 @@ use super::{client_lark, ebnf, lark};
 pub fn grammars(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let work = WorkLimit::new(100_000, &|| false);
-    let style = Style::Arguments { tags: None, is_forced: false };
+    let style = Style::Arguments { tags: None };
     let from_schema = |schema| schema::translate(&schema, "start", Strictness::Strict, style, &work).err();
     let causes = [
         ebnf::to_lark(&format!("root ::= {text}")).err(),

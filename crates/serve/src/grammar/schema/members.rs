@@ -121,9 +121,7 @@ impl Members {
             options.push(format!("{written} {after}::set_bit({bit}) %if bit_clear({bit})"));
         }
         options.extend(unrecorded.iter().map(|(written, _)| format!("{written} {after}::_")));
-        let starts_listed = required > 0 && matches!(writer.style, Style::Arguments { is_forced: true, .. });
-        let if_started = if starts_listed { "%if not(is_zeros(_))" } else { "" };
-        options.extend(self.unlisted.iter().map(|written| format!("{written} {after}::_ {if_started}")));
+        options.extend(self.unlisted.iter().map(|written| format!("{written} {after}::_")));
         writer.define(&format!("{member}::_"), &options.join("\n | "))?;
 
         let if_complete = if required == 0 { String::new() } else { format!("%if is_ones([0:{required}])") };

@@ -53,9 +53,6 @@ pub(super) enum Style {
     Arguments {
         /// Without these, they are a JSON object.
         tags: Option<ArgumentTags>,
-        /// Whether the client forces a call. The model may then have no arguments in mind, and copy the schema, so
-        /// an object with required properties must start with one that the schema lists.
-        is_forced: bool,
     },
 }
 
@@ -81,7 +78,7 @@ pub(super) fn translate(
 
     let mut writer = Writer::new(&graph, rule, strictness, style, work);
     let start = match style {
-        Style::Arguments { tags: Some(tags), .. } => tags::arguments(&mut writer, tags)?,
+        Style::Arguments { tags: Some(tags) } => tags::arguments(&mut writer, tags)?,
         _ => writer.value(graph::ROOT)?,
     };
     writer.finish(&start)
