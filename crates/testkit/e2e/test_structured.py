@@ -20,7 +20,7 @@ from pydantic import Field
 
 ZOD_PACKAGES = ["zod@4.6.7", "zod-to-json-schema@3.25.2"]
 # No grammar can enforce these whole, so with `strict` they are refused.
-NEVER_STRICT = {"pydantic set", "pydantic short decimal", "zod3 set", "zod4 duration"}
+NEVER_STRICT = {"pydantic set", "zod3 set", "zod4 duration"}
 
 
 class Color(enum.Enum):
@@ -112,12 +112,17 @@ def test_a_random_model_writes_only_what_a_validator_accepts(cases):
     with serving(TINY / "llama3") as url:
         # Left alone, a random model hardly ever ends a string or a list.
         closers = {post(f"{url}/tokenize", {"prompt": text})["tokens"][-1]: 6 for text in '"]}@/'}
+        quote = post(f"{url}/tokenize", {"prompt": '"'})["tokens"][-1]
         for name, schema, _ in cases:
             try:
-                choices = ask(url, schema, True, max_tokens=150, n=6, seed=1, logit_bias=closers).choices
+                replies = [
+                    ask(url, schema, True, max_tokens=150, n=4, seed=1, logit_bias=bias)
+                    for bias in (closers, {**closers, quote: 30})
+                ]
             except openai.BadRequestError:
                 refused.add(name)
                 continue
+            choices = [choice for reply in replies for choice in reply.choices]
             finished = [json.loads(choice.message.content) for choice in choices if choice.finish_reason == "stop"]
             if not finished:
                 endless.add(name)
