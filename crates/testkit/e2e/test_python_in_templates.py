@@ -34,7 +34,8 @@ d.get('z'), d.get('z', 1), d.copy(), d.keys() | list, d.values() | list, d.items
 7 % 3, -7 % 3, 7 % -3, 7.5 % 2, 2 * 4 % 3 ** 2 % 5, (1 + 6) % (1 + 3) + 1, l | length % 4, 1 if(3)%2 else 0
 '<%s>' % 'a' ~ '%' ~ '<%s>' % 'b' | upper, 'a' '%s' % 'b', ['%d' % (5 % 3)][0 % 1]
 d | tojson, d | tojson(indent=2), d | tojson(indent='\t', sort_keys=true), s | tojson(true), l | tojson(false, 0)
-l | join(','), l | map('string') | list, s | wordcount, 'x' | int, 'x' | int(7), '3' | int, 'x' | float, 'a b c d e f g' | truncate(5, leeway=0), 'é'.encode() | length
+l | join(','), l | map('string') | list, s | wordcount, 'a b c d e f g' | truncate(5, leeway=0), 'é'.encode() | length
+'x' | int, 'x' | int(7), '3' | int, 'x' | float
 [3, 1] | sort(true), d | dictsort(false, 'key', true), [{'a': 1}, {'a': 2}] | join('|', attribute='a')
 range is callable, s is callable
 """.strip().splitlines()

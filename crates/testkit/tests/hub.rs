@@ -130,7 +130,7 @@ fn a_damaged_cache_heals_but_keeps_a_users_edit() {
     let cut_short = user.hub.state().files[first_shard][..50_000].to_vec();
     let damage = [
         ("config.json", ERROR_PAGE.as_bytes()),
-        ("generation_config.json", br#"{"error": "Forbidden"}"#),
+        ("generation_config.json", br#"{"code": 403, "msg": "Forbidden"}"#),
         ("tokenizer.json", b""),
         ("chat_template.jinja", ERROR_PAGE.as_bytes()),
         (first_shard, &cut_short),

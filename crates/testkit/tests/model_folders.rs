@@ -198,7 +198,7 @@ async fn a_tensor_that_two_shards_have_comes_from_the_one_that_the_index_names()
 #[tokio::test]
 async fn eos_is_the_union_of_three_files_and_ignore_eos_disables_all() {
     let folder = Folder::of("llama3");
-    folder.set("generation_config.json", json!({"eos_token_id": [5, 6]}));
+    folder.set("generation_config.json", json!({"eos_token_id": [5, 6, -1]}));
     folder.set("config.json", json!({"eos_token_id": 7}));
     folder.set("tokenizer_config.json", json!({"eos_token": {"content": "<|endoftext|>", "special": true}}));
     let (server, fake) = TestServer::fake(&[folder.arg()]).await;

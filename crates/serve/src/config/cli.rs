@@ -119,7 +119,7 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine", ignore_case = true)]
     pub(super) kv_cache_dtype: Option<KvCacheDtype>,
     /// The share of the GPU memory left after loading that the KV cache takes [default: 0.9]
-    #[arg(long, value_name = "SHARE", aliases = ["free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction"], help_heading = "Engine")]
+    #[arg(long, value_name = "SHARE", aliases = ["free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction", "kv-cache-free-gpu-memory-fraction"], help_heading = "Engine")]
     pub(super) free_gpu_memory_fraction: Option<f64>,
     /// Threads for the CPU kernels [default: the cores that the process may use]
     #[arg(long, value_name = "N", help_heading = "Engine", value_parser = whole_number::<NonZeroU16>)]

@@ -8,12 +8,13 @@ use super::{Environment, Fault};
 
 /// These decide where a model comes from, where it runs or who may use it. They are read from the process's own
 /// environment, some of them by libraries, and passing over one could do harm.
-const REFUSED_PREFIXES: [&str; 13] = [
+const REFUSED_PREFIXES: [&str; 16] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     "HF_ENDPOINT",
     "HF_HOME",
     "HF_HUB_CACHE",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN",
     "HF_TOKEN",
     "HUGGINGFACE_HUB_CACHE",
     "HUGGING_FACE_HUB_TOKEN",
@@ -21,6 +22,8 @@ const REFUSED_PREFIXES: [&str; 13] = [
     "OTEL_",
     "HTTP_PROXY",
     "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
     "XDG_",
 ];
 
@@ -34,7 +37,9 @@ pub(super) fn apply(overrides: &Map<String, Value>, environment: &mut Environmen
     let mut ignored = Vec::new();
     for name in overrides.keys() {
         match name.as_str() {
-            "HF_HUB_OFFLINE" | "TRANSFORMERS_OFFLINE" => environment.hub_offline = given.hub_offline,
+            "HF_HUB_OFFLINE" => environment.hub_offline = given.hub_offline,
+            // It does not undo the process's `HF_HUB_OFFLINE`.
+            "TRANSFORMERS_OFFLINE" => environment.hub_offline |= given.hub_offline,
             "DISABLE_HARMONY_ADAPTER" => environment.disable_harmony = given.disable_harmony,
             "TRTLLM_ALLOW_UNUSED_CHAT_TEMPLATE_KWARGS" => {
                 environment.allow_unused_template_kwargs = given.allow_unused_template_kwargs;

@@ -31,7 +31,8 @@ pub(crate) struct ModelText {
 
 #[derive(Default, Deserialize)]
 struct EosKey {
-    eos_token_id: Option<Vec<u32>>,
+    /// Some files write -1 for none.
+    eos_token_id: Option<Vec<i32>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -55,7 +56,8 @@ impl ModelText {
         let mut eos_tokens =
             Vec::from_iter(named_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token.as_str()?)));
         for file in ["generation_config.json", "config.json"] {
-            eos_tokens.extend(read_optional_json::<EosKey>(&model.folder.join(file))?.eos_token_id.unwrap_or_default());
+            let ids = read_optional_json::<EosKey>(&model.folder.join(file))?.eos_token_id.unwrap_or_default();
+            eos_tokens.extend(ids.into_iter().filter_map(|id| u32::try_from(id).ok()));
         }
 
         let harmony = if wants_harmony { harmony(&tokenizer, settings) } else { None };

@@ -56,7 +56,8 @@ pub(super) fn members(
     let is_advisory = writer.strictness == Strictness::Advisory;
     // An order loses the optional property that the model comes to late. Where a strict tool has none, the order stays,
     // since OpenAI promises it.
-    let has_any_order = !(matches!(writer.style, Style::Answer) && object.is_ordered)
+    let keeps_order = matches!(writer.style, Style::Answer) && object.is_ordered;
+    let has_any_order = !keeps_order
         && !listed.is_empty()
         && (is_advisory || (optional > 0 && required <= PARAMETER_BITS))
         && (unlisted.is_none() || object.other_count == Count::default());

@@ -68,11 +68,13 @@ pub(super) fn is_well_formed(path: &Path, name: &str) -> bool {
 
 /// Servers and gateways put an error under one of these keys, and no file of a model has them.
 fn is_error_object(keys: &BTreeMap<String, IgnoredAny>) -> bool {
-    keys.keys().any(|key| ["error", "errors", "message", "detail"].contains(&key.to_ascii_lowercase().as_str()))
+    const ERROR_KEYS: [&str; 9] =
+        ["error", "errors", "error_code", "message", "msg", "detail", "code", "status", "statuscode"];
+    keys.keys().any(|key| ERROR_KEYS.contains(&key.to_ascii_lowercase().as_str()))
 }
 
 fn is_template(text: &str) -> bool {
     let start = text.trim_start().to_ascii_lowercase();
-    let is_page = ["<!doctype", "<html", "<?xml"].iter().any(|tag| start.starts_with(tag));
+    let is_page = ["<!doctype", "<html", "<head", "<body", "<?xml"].iter().any(|tag| start.starts_with(tag));
     !is_page && (text.contains("{{") || text.contains("{%"))
 }
