@@ -154,7 +154,7 @@ impl Worker {
     async fn run_item(self: Arc<Self>, Item { place, params, expires_at }: Item) -> Finished {
         let params_bytes = params.len();
         let time_left = Duration::from_millis((expires_at - store::now()).max(0) as u64);
-        let (verdict, mut result) = match tokio::time::timeout(time_left, self.generate(&place, params.into())).await {
+        let (verdict, mut result) = match tokio::time::timeout(time_left, self.answer(&place, params.into())).await {
             Ok(Ok(Ok(message))) => (Verdict::Succeeded, json!({"message": message})),
             Ok(Ok(Err(error))) => (Verdict::Errored, json!({"error": AnthropicErrorBody::from(error)})),
             Ok(Err(ItemState::Canceled)) => (Verdict::Canceled, json!({})),
@@ -166,7 +166,7 @@ impl Worker {
     }
 
     /// Gives the item's message or its error, or else the state in the store that stopped it.
-    async fn generate(&self, place: &ItemPlace, params: Bytes) -> Result<Result<Message, ApiError>, ItemState> {
+    async fn answer(&self, place: &ItemPlace, params: Bytes) -> Result<Result<Message, ApiError>, ItemState> {
         // An item may wait long for spare capacity. It has started, and is past canceling, only with its first token.
         let start = async {
             let mut writer = self.submit(params).await?;
