@@ -7,7 +7,8 @@ use std::process::Command;
 
 use anyhow::ensure;
 
-use crate::{cargo, cuda, run, target_folder, workspace};
+use crate::process::{cargo, run, target_folder, workspace};
+use crate::cuda;
 
 /// Small enough to upload wherever a GPU is lent.
 const MAX_BYTES: u64 = 60_000_000;

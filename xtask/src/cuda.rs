@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Context;
 
-use crate::{cargo, run, workspace};
+use crate::process::{cargo, run, workspace};
 
 /// NVIDIA's own wheels. All are pinned: a newer NVVM writes PTX that this `ptxas` refuses.
 const PACKAGES: [&str; 7] = [

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 
-use crate::{run, target_folder, workspace};
+use crate::process::{run, target_folder, workspace};
 
 const TARGETS: [&str; 5] = ["grammars", "harmony", "kv_handoff", "stop_strings", "tool_calls"];
 

@@ -5,12 +5,14 @@ mod cuda;
 mod dist;
 mod fuzz;
 mod layering;
+mod process;
 
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
+
+use crate::process::{cargo, run, target_folder, workspace};
 
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
@@ -19,6 +21,7 @@ Usage: cargo xtask COMMAND
   check [ARGS]    The same for `hilt check ARGS`
   test [ARGS]     Run the tests that need no GPU and no download; ARGS go to `cargo test`
   ci              Check formatting, lints and layering
+  layering        Check only which crates and modules import which
   soak [ARGS]     Overload a server with good and bad clients for ten minutes; see `soak --help`
   fuzz SECONDS [TARGETS]
                   Run cargo-fuzz on the parsers, for that long each
@@ -59,6 +62,7 @@ fn main() -> anyhow::Result<()> {
             run(&mut cargo(&["clippy", "--workspace", "--all-targets", "--locked", "--", "--deny", "warnings"]))?;
             layering::check()
         }
+        ["layering"] => layering::check(),
         _ => bail!("no such command\n\n{USAGE}"),
     }
 }
@@ -67,7 +71,8 @@ fn main() -> anyhow::Result<()> {
 fn hilt(args: &[&str]) -> anyhow::Result<()> {
     let backend = args.windows(2).rfind(|pair| pair[0] == "--backend").map(|pair| pair[1]);
     let backend = backend.or(args.iter().find_map(|arg| arg.strip_prefix("--backend=")));
-    let (mut command, is_simulated) = (cargo(&["run", "--locked"]), args.contains(&"--simulate"));
+    let is_simulated = args.contains(&"--simulate");
+    let mut command = cargo(&["run", "--locked"]);
     // Neither the fake nor the simulator is about speed, so the quicker build will do.
     command.args(if is_simulated || backend == Some("fake") {
         &["--bin", "hilt-dev"][..]
@@ -95,36 +100,4 @@ fn bench(name: &str, args: &[&str]) -> anyhow::Result<()> {
 
 fn criterion(targets: &[&str], args: &[&str]) -> anyhow::Result<()> {
     run(cargo(&["bench", "--workspace", "--locked"]).args(targets).arg("--").args(args))
-}
-
-fn workspace() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
-}
-
-fn target_folder() -> anyhow::Result<PathBuf> {
-    Ok(std::env::current_exe()?.ancestors().nth(2).context("xtask is in the target folder's `debug`")?.into())
-}
-
-/// A cargo command on the workspace. It runs in the caller's folder, where their relative paths start.
-fn cargo(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO"));
-    command.arg(args[0]).arg("--manifest-path").arg(workspace().join("Cargo.toml")).args(&args[1..]);
-    // Build scripts watch these variables, which describe xtask: passed on, they would cause rebuilds.
-    let own = std::env::vars_os().map(|(name, _)| name).filter(|name| {
-        name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    });
-    own.for_each(|name| _ = command.env_remove(name));
-    command
-}
-
-fn run(command: &mut Command) -> anyhow::Result<()> {
-    let (program, first) = (
-        command.get_program().display().to_string(),
-        command.get_args().next().unwrap_or_default().display().to_string(),
-    );
-    ensure!(
-        command.status().with_context(|| format!("could not run {program}"))?.success(),
-        "{program} {first} failed"
-    );
-    Ok(())
 }
