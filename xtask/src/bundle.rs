@@ -51,17 +51,18 @@ fn write_scripts_and_models(folder: &Path) -> anyhow::Result<()> {
     if folder.exists() {
         fs::remove_dir_all(folder)?;
     }
-    fs::create_dir_all(folder.join("bench"))?;
+    fs::create_dir_all(folder.join("benches"))?;
     let testkit = workspace().join("crates/testkit");
-    for file in fs::read_dir(testkit.join("bench"))? {
+    for file in fs::read_dir(testkit.join("benches"))? {
         let file = file?;
         let name = file.file_name().to_string_lossy().into_owned();
-        if name.starts_with("gpu_") || ["random_model.py", "server.py"].contains(&&*name) {
-            fs::copy(file.path(), folder.join("bench").join(name))?;
+        let is_gpu_script = name.starts_with("gpu_") && name.ends_with(".py");
+if is_gpu_script || ["random_model.py", "server.py"].contains(&&*name) {
+            fs::copy(file.path(), folder.join("benches").join(name))?;
         }
     }
     run(Command::new("cp").arg("-R").arg(testkit.join("models")).arg(folder))?;
-    write_shell_script(&folder.join("run"), r#"exec python3 "$(dirname "$0")/bench/gpu_bundle.py" "$@""#)
+    write_shell_script(&folder.join("run"), r#"exec python3 "$(dirname "$0")/benches/gpu_bundle.py" "$@""#)
 }
 
 fn write_shell_script(file: &Path, line: &str) -> anyhow::Result<()> {

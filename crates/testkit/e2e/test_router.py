@@ -16,7 +16,7 @@ import openai
 import pytest
 from conftest import BINARY, ROOT, TINY, serving
 
-sys.path.append(str(ROOT / "crates/testkit/bench"))
+sys.path.append(str(ROOT / "crates/testkit/benches"))
 from router import WORKER_CONFIG, free_port, routing  # noqa: E402
 
 MODEL = TINY / "llama3"
