@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use hilt_protocol::ApiError;
 
-use crate::{Piece, Prompt};
+use crate::marker::Marker;
+use crate::render::{Piece, Prompt};
 
 /// What Harmony needs of a tokenizer.
 pub trait Vocabulary: Send + Sync {
-    /// The id of the control token that is spelled so.
+    /// The id of the control token with this spelling.
     fn control_id(&self, spelling: &str) -> Option<u32>;
     /// The bytes of a token that spells text. A control token and an unknown id have none.
     fn text_bytes(&self, id: u32) -> &[u8];
@@ -16,35 +17,7 @@ pub trait Vocabulary: Send + Sync {
     fn encode_text(&self, text: &str) -> Result<Vec<u32>, ApiError>;
 }
 
-/// A control token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Marker {
-    /// Starts a message's header.
-    Start,
-    /// Goes before the channel's name.
-    Channel,
-    /// Goes before the content's type.
-    Constrain,
-    /// Ends the header.
-    Message,
-    /// Ends a message.
-    End,
-    /// Ends a call, and the reply.
-    Call,
-    /// Ends the answer, and the reply.
-    Return,
-}
 
-impl Marker {
-    /// Every marker, in order.
-    pub const ALL: [Self; 7] =
-        [Self::Start, Self::Channel, Self::Constrain, Self::Message, Self::End, Self::Call, Self::Return];
-
-    /// Its name in the tokenizer.
-    pub fn spelling(self) -> &'static str {
-        ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"][self as usize]
-    }
-}
 
 /// A vocabulary that has every marker.
 #[derive(Clone)]

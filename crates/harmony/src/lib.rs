@@ -7,11 +7,12 @@
 
 mod encoding;
 mod header;
+mod marker;
 mod parser;
 mod render;
 mod typescript;
 
-pub use encoding::{Encoding, Marker, Vocabulary};
+pub use encoding::{Encoding, Vocabulary};
+pub use marker::Marker;
 pub use parser::Parser;
-use render::Piece;
 pub use render::{Prompt, SystemMessage, render, render_within};

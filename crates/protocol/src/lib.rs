@@ -1,4 +1,4 @@
-//! Hilt's wire types, and the neutral conversation that every chat API lowers to. No I/O.
+//! Hilt's wire types, and the neutral conversation that every chat API is converted to. No I/O.
 //!
 //! In requests, unknown fields are ignored and `null` means absent.
 //!
@@ -8,7 +8,6 @@
 #[doc(hidden)]
 pub mod anthropic;
 pub mod conversation;
-mod conversation_options;
 mod error;
 mod fields;
 pub mod json;
@@ -22,9 +21,9 @@ pub mod triton;
 mod turns;
 mod validate;
 
-#[doc(hidden)]
-pub use conversation_options::ConversationOptions;
 pub use error::{ApiError, ErrorKind};
+#[doc(hidden)]
+pub use openai::conversation_options::ConversationOptions;
 
 /// Whether the text could be the id of a stored object.
 pub fn is_id(text: &str) -> bool {

@@ -4,6 +4,7 @@
 pub mod chat;
 #[doc(hidden)]
 pub mod completions;
+pub(crate) mod conversation_options;
 mod format;
 #[doc(hidden)]
 pub mod handoff;
