@@ -7,8 +7,8 @@ use std::process::Command;
 
 use anyhow::ensure;
 
-use crate::process::{cargo, run, target_folder, workspace};
 use crate::cuda;
+use crate::process::{cargo, run, target_folder, workspace};
 
 /// Small enough to upload wherever a GPU is lent.
 const MAX_BYTES: u64 = 60_000_000;
@@ -57,7 +57,7 @@ fn write_scripts_and_models(folder: &Path) -> anyhow::Result<()> {
         let file = file?;
         let name = file.file_name().to_string_lossy().into_owned();
         let is_gpu_script = name.starts_with("gpu_") && name.ends_with(".py");
-if is_gpu_script || ["random_model.py", "server.py"].contains(&&*name) {
+        if is_gpu_script || ["random_model.py", "server.py"].contains(&&*name) {
             fs::copy(file.path(), folder.join("benches").join(name))?;
         }
     }

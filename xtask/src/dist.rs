@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, ensure};
 use serde_json::Value;
 
-use crate::process::{cargo, run, target_folder, workspace};
 use crate::cuda;
+use crate::process::{cargo, run, target_folder, workspace};
 
 /// Writes `target/dist/hilt-VERSION-ARCH-linux[-cuda].tar.gz`, and its checksum beside it.
 pub(crate) fn dist(with_cuda: bool) -> anyhow::Result<()> {

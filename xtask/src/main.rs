@@ -95,7 +95,10 @@ fn bench(name: &str, args: &[&str]) -> anyhow::Result<()> {
     }
     run(&mut build)?;
     let binary = target_folder()?.join("release").join(program);
-    run(Command::new("python3").arg(workspace().join(format!("crates/testkit/benches/{name}.py"))).arg(binary).args(args))
+    run(Command::new("python3")
+        .arg(workspace().join(format!("crates/testkit/benches/{name}.py")))
+        .arg(binary)
+        .args(args))
 }
 
 fn criterion(targets: &[&str], args: &[&str]) -> anyhow::Result<()> {

@@ -17,8 +17,6 @@ pub trait Vocabulary: Send + Sync {
     fn encode_text(&self, text: &str) -> Result<Vec<u32>, ApiError>;
 }
 
-
-
 /// A vocabulary that has every marker.
 #[derive(Clone)]
 pub struct Encoding {

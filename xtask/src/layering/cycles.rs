@@ -80,7 +80,9 @@ mod tests {
 
     #[test]
     fn the_root_is_in_a_cycle_only_if_its_own_code_uses_the_module() {
-        for (root, cycles) in [("pub use a::run;", 0), ("fn main() { a::run() }", 1), ("use a::run; fn f() { run() }", 1)] {
+        for (root, cycles) in
+            [("pub use a::run;", 0), ("fn main() { a::run() }", 1), ("use a::run; fn f() { run() }", 1)]
+        {
             assert_eq!(faults(&[("main.rs", root), ("a.rs", "use crate::helper;")]).len(), cycles, "{root}");
         }
     }
