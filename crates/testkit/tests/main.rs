@@ -67,6 +67,7 @@ mod tokenizer_files;
 mod too_long;
 mod tool_arguments;
 mod tool_calls;
+mod tool_descriptions;
 mod tool_history;
 mod traces;
 mod triton;

@@ -18,8 +18,8 @@ pub(crate) struct Markers {
     texts: Vec<String>,
     longest_text: usize,
     finder: AhoCorasick,
-    /// The punctuation that markers open with, such as `<` and `|`.
-    openers: Vec<char>,
+    /// Finds the punctuation that markers open with, such as `<` and `|`.
+    openers: AhoCorasick,
 }
 
 impl Markers {
@@ -30,6 +30,7 @@ impl Markers {
         openers.retain(|&opener| !opener.is_alphanumeric() && !"_/".contains(opener));
         openers.sort_unstable();
         openers.dedup();
+        let openers = AhoCorasick::new(openers.iter().map(char::to_string))?;
         let longest_text = texts.iter().map(String::len).max().unwrap_or(0);
         Ok(Self { ids, finder: AhoCorasick::new(&texts)?, texts, longest_text, openers })
     }
@@ -64,18 +65,16 @@ impl Markers {
     /// hides what templates look for, such as `</think>`.
     pub(crate) fn escape_all<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let mut marked = String::with_capacity(text.len());
-        for piece in text.split_inclusive(&self.openers[..]) {
-            marked += piece;
-            if piece.ends_with(&self.openers[..]) {
-                marked += ESCAPE;
-            }
-        }
+        self.openers.replace_all_with(text, &mut marked, |_, opener, marked| {
+            marked.extend([opener, ESCAPE]);
+            true
+        });
         self.escape(&marked).into_owned().into()
     }
 
     /// How many of the text's characters [`escape_all`](Self::escape_all) puts an escape after.
     pub(crate) fn count_openers(&self, text: &str) -> usize {
-        text.matches(&self.openers[..]).count()
+        self.openers.find_iter(text).count()
     }
 
     /// The markers that are spelled in `text`, and not escaped.

@@ -1,5 +1,6 @@
 //! What a template can be given, found out by trying it on small conversations.
 
+use hilt_protocol::ApiError;
 use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::{Map, Value, json};
 
@@ -14,13 +15,15 @@ pub(super) struct Dialect {
     /// Whether it refuses or drops system turns when there are several.
     pub(super) wants_one_system_turn: bool,
     pub(super) has_developer_role: bool,
-    /// Whether it tells the model of `tools`.
+    /// Whether it ignores `tools`, and reads bare functions from `xml_tools`, as SmolLM3's first template does.
+    pub(super) wants_xml_tools: bool,
+    /// Whether it tells the model of the tools.
     pub(super) describes_tools: bool,
     /// Whether it gives at least their names.
     pub(super) names_tools: bool,
     /// Whether it writes past calls at all.
     pub(super) writes_calls: bool,
-    /// How it writes them, if in a way that Hilt can read.
+    /// How it writes them, if in a way that Hilt can read. If it writes none, how it tells the model to write them.
     pub(super) syntax: Option<CallSyntax>,
     /// Whether it wants arguments as a string, and not as an object.
     pub(super) wants_text_arguments: bool,
@@ -42,13 +45,30 @@ pub(super) struct Prober<'a> {
 impl Prober<'_> {
     /// Gives an empty text if the template refuses.
     fn render(&self, dialect: Dialect, history: &[Message], tools: &[Tool]) -> String {
+        self.try_render(dialect, history, tools, &TextLimits::NONE).unwrap_or_default()
+    }
+
+    fn try_render(
+        &self,
+        dialect: Dialect,
+        history: &[Message],
+        tools: &[Tool],
+        limits: &TextLimits<'_>,
+    ) -> Result<String, ApiError> {
         // Such a template is never run without tools, and may well fail then.
         let some_tools = [probe_tool()];
         let tools = if self.role == TemplateRole::ToolUse { &some_tools } else { tools };
         let mut variables = self.named_tokens.clone();
         variables.insert("add_generation_prompt".into(), true.into());
         variables.extend(messages::variables(history, tools, dialect));
-        self.template.render(&variables, usize::MAX, &TextLimits::NONE).unwrap_or_default()
+        self.template.render(&variables, limits.max_bytes, limits)
+    }
+
+    /// Whether the template leaves the tools out of a conversation that starts with these instructions. If it refuses
+    /// them, the answer is no, and rendering the real conversation will give the error.
+    pub(super) fn drops_tools_after(&self, instructions: &Message, dialect: Dialect, limits: &TextLimits<'_>) -> bool {
+        let history = [instructions.clone(), Message::new(Role::User, "PROBE_USER")];
+        self.try_render(dialect, &history, &[probe_tool()], limits).is_ok_and(|text| !text.contains("PROBE_TOOL"))
     }
 
     /// What the template writes for turns of every role.
@@ -86,7 +106,11 @@ impl Dialect {
             (after_user.matches("PROBE_ARGUMENT").count() == count).then(|| after_user.to_owned())
         };
 
-        let plain = Self::default();
+        let first_turn = |dialect: Self| render(dialect, std::slice::from_ref(&user), &tools);
+        let with_xml_tools = Self { wants_xml_tools: true, ..Self::default() };
+        let wants_xml_tools =
+            !first_turn(Self::default()).contains("probe") && first_turn(with_xml_tools).contains("probe");
+        let plain = Self { wants_xml_tools, ..Self::default() };
         let variants = [(false, false), (false, true), (true, false), (true, true)];
         let variants = variants.map(|(wants_text_arguments, wants_short_ids)| Self {
             wants_text_arguments,
@@ -106,7 +130,12 @@ impl Dialect {
             let history = [vec![user.clone()], exchange(1), vec![Message::new(Role::User, "PROBE_LATER")]];
             render(dialect, &history.concat(), &tools).contains("PROBE_LATER")
         };
-        let with_tools = render(plain, std::slice::from_ref(&user), &tools);
+        let with_tools = first_turn(plain);
+        let syntax = match &call {
+            Some(call) => CallSyntax::of(call),
+            // Hilt has to write the past calls, and it writes only this syntax.
+            None => CallSyntax::of(&with_tools).filter(|&syntax| syntax == CallSyntax::Hermes),
+        };
         Self {
             wants_reply_to_results: dialect.is_some_and(|dialect| !takes_interruption(dialect)),
             has_system_role: keeps_system(&[&system, &user]),
@@ -116,7 +145,7 @@ impl Dialect {
             describes_tools: with_tools.contains("PROBE_TOOL"),
             names_tools: with_tools.contains("probe"),
             writes_calls: call.is_some(),
-            syntax: call.as_deref().and_then(CallSyntax::of),
+            syntax,
             wants_single_calls: dialect.is_some_and(|dialect| renders_calls(dialect, 2).is_none()),
             ..dialect.unwrap_or(plain)
         }

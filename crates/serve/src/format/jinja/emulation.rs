@@ -1,12 +1,12 @@
-//! Tools for a template that knows nothing of them: they are written into plain turns, in the Hermes syntax.
+//! Writes what a template cannot into plain turns, in the Hermes syntax: past calls, their results, and the tools.
 
 use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::json;
 
-use super::messages::function;
+use super::messages::{function, instructs};
 use super::python::dumps;
 
-/// The conversation with only system, user and assistant turns.
+/// The conversation with only system, user and assistant turns. It describes `tools`, if there are any.
 pub(super) fn flatten(messages: &[Message], tools: &[Tool], has_system_role: bool) -> Vec<Message> {
     let mut flat: Vec<Message> = Vec::new();
     let mut follows_result = false;
@@ -30,9 +30,7 @@ pub(super) fn flatten(messages: &[Message], tools: &[Tool], has_system_role: boo
 
     if !tools.is_empty() {
         match flat.first_mut() {
-            Some(first) if matches!(first.role, Role::System | Role::Developer) => {
-                append(&mut first.content, "\n\n", &describe(tools))
-            }
+            Some(first) if instructs(first) => append(&mut first.content, "\n\n", &describe(tools)),
             Some(first) if !has_system_role => first.content = format!("{}\n\n{}", describe(tools), first.content),
             _ => flat.insert(0, Message::new(Role::System, describe(tools))),
         }

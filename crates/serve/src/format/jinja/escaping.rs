@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use hilt_protocol::ApiError;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::text::{ESCAPE, Markers, TextLimits};
 
@@ -12,28 +12,48 @@ const MAX_GROWTH: usize = 4;
 
 pub(super) type Escape = for<'a> fn(&Markers, &'a str) -> Cow<'a, str>;
 
-/// A template need not write a string, so the limit on its output does not bound this work. This has its own.
 pub(super) struct Escaper<'a> {
-    markers: &'a Markers,
-    escape: Escape,
-    limits: &'a TextLimits<'a>,
-    escapes_left: usize,
+    pub(super) markers: &'a Markers,
+    pub(super) limits: &'a TextLimits<'a>,
 }
 
-impl<'a> Escaper<'a> {
-    pub(super) fn new(markers: &'a Markers, escape: Escape, limits: &'a TextLimits<'a>) -> Self {
-        let escapes_left = limits.max_bytes.saturating_mul(MAX_GROWTH) / ESCAPE.len();
-        Self { markers, escape, limits, escapes_left }
+impl Escaper<'_> {
+    /// Whether any string has the punctuation that markers open with. It is an error if they have too much of it to
+    /// escape: a template need not write a string, so the limit on its output does not bound that work.
+    pub(super) fn check_openers(&self, variables: &Map<String, Value>) -> Result<bool, ApiError> {
+        let max_openers = self.limits.max_bytes.saturating_mul(MAX_GROWTH) / ESCAPE.len();
+        let mut openers = 0;
+        let mut unread: Vec<&Value> = variables.values().collect();
+        while let Some(value) = unread.pop() {
+            self.limits.check_cancelled()?;
+            match value {
+                Value::String(text) => openers += self.markers.count_openers(text),
+                Value::Array(items) => unread.extend(items),
+                Value::Object(entries) => {
+                    openers += entries.keys().map(|key| self.markers.count_openers(key)).sum::<usize>();
+                    unread.extend(entries.values());
+                }
+                _ => {}
+            }
+            if openers > max_openers {
+                return Err(self.limits.too_many_bytes());
+            }
+        }
+        Ok(openers > 0)
     }
 
-    pub(super) fn escape_value(&mut self, value: &mut Value) -> Result<(), ApiError> {
+    pub(super) fn escape_value(&self, value: &mut Value, escape: Escape) -> Result<(), ApiError> {
         match value {
-            Value::String(text) => self.escape_text(text)?,
-            Value::Array(items) => items.iter_mut().try_for_each(|item| self.escape_value(item))?,
+            Value::String(text) => self.escape_text(text, escape)?,
+            Value::Array(items) => {
+                for item in items {
+                    self.escape_value(item, escape)?;
+                }
+            }
             Value::Object(entries) => {
                 for (mut key, mut item) in std::mem::take(entries) {
-                    self.escape_text(&mut key)?;
-                    self.escape_value(&mut item)?;
+                    self.escape_text(&mut key, escape)?;
+                    self.escape_value(&mut item, escape)?;
                     entries.insert(key, item);
                 }
             }
@@ -42,11 +62,9 @@ impl<'a> Escaper<'a> {
         Ok(())
     }
 
-    fn escape_text(&mut self, text: &mut String) -> Result<(), ApiError> {
+    fn escape_text(&self, text: &mut String, escape: Escape) -> Result<(), ApiError> {
         self.limits.check_cancelled()?;
-        let escapes = self.markers.count_openers(text);
-        self.escapes_left = self.escapes_left.checked_sub(escapes).ok_or_else(|| self.limits.too_many_bytes())?;
-        if let Cow::Owned(escaped) = (self.escape)(self.markers, text) {
+        if let Cow::Owned(escaped) = escape(self.markers, text) {
             *text = escaped;
         }
         Ok(())

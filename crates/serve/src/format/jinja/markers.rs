@@ -25,6 +25,7 @@ fn names_role(token: &str) -> bool {
 /// Models write these within a turn, clients send them back as text, and templates look for them in that text. They
 /// cannot open a turn, so they keep the ids that `transformers` gives them.
 fn is_inside_turns(token: &str) -> bool {
-    const TOOL_TAGS: [&str; 4] = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
+    const TOOL_TAGS: [&str; 6] =
+        ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<code>", "</code>"];
     TOOL_TAGS.contains(&token) || token.ends_with("think>") || token.ends_with("THINK]")
 }

@@ -13,16 +13,24 @@ pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) 
     let messages = if dialect.wants_reply_to_results { Cow::Owned(with_replies(&messages)) } else { messages };
     let mut variables = Map::new();
     variables.insert("messages".into(), messages.iter().map(|each| message(each, dialect)).collect());
-    let tools: Vec<Value> = tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
-    variables.insert("tools".into(), if tools.is_empty() { Value::Null } else { tools.into() });
+    let wrapped: Vec<Value> =
+        tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
+    variables.insert("tools".into(), if wrapped.is_empty() { Value::Null } else { wrapped.into() });
+    if dialect.wants_xml_tools && !tools.is_empty() {
+        variables.insert("xml_tools".into(), tools.iter().map(function).collect());
+    }
     variables.insert("documents".into(), Value::Null);
     variables
+}
+
+/// Whether the message is the system's or the developer's.
+pub(super) fn instructs(message: &Message) -> bool {
+    matches!(message.role, Role::System | Role::Developer)
 }
 
 /// For a template that insists, joins the leading instructions, and folds later ones into the user's turn beside them.
 /// With no system role, the leading ones are folded too.
 pub(super) fn with_one_system_turn(messages: &[Message], dialect: Dialect) -> Cow<'_, [Message]> {
-    let instructs = |message: &Message| matches!(message.role, Role::System | Role::Developer);
     if !dialect.wants_one_system_turn || !messages.iter().skip(dialect.has_system_role.into()).any(instructs) {
         return messages.into();
     }

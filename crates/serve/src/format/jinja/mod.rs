@@ -9,6 +9,7 @@ mod named;
 mod prefill;
 mod python;
 mod template;
+mod tool_support;
 
 use std::sync::Arc;
 
@@ -20,10 +21,11 @@ use self::dialect::{Dialect, Prober};
 use self::escaping::{Escape, Escaper};
 use self::prefill::Tag;
 use self::template::Template;
+use self::tool_support::ToolSupport;
 use super::continuation::{self, Continuation};
 use super::markup::{CallSyntax, Markup, ThinkTags, Thinking};
 use super::{ChatFormat, MakeParser};
-use crate::config::{ReasoningParser, Settings, ToolParser};
+use crate::config::{ReasoningParser, Settings};
 use crate::grammar::GrammarBuilder;
 use crate::text::{ESCAPE, Markers, TextLimits, Tokenizer};
 
@@ -62,8 +64,7 @@ pub(crate) struct JinjaFormat {
     dialect: Dialect,
     /// How calls are read, if they are.
     syntax: Option<CallSyntax>,
-    /// Whether Hilt writes tools, calls and results, because the template cannot.
-    emulates_tools: bool,
+    tool_support: ToolSupport,
     /// What to expect after a prompt that neither opens nor closes the reasoning.
     thinking: Thinking,
     think_tags: ThinkTags,
@@ -86,29 +87,7 @@ impl JinjaFormat {
             model.tokenizer.markers(|token| markers::is_turn_marker(token, &written, &model.declared_markers));
         let markers = markers.map_err(|cause| cause.to_string())?;
 
-        let asked = match settings.tool_parser {
-            ToolParser::Auto | ToolParser::None => None,
-            ToolParser::Hermes => Some(CallSyntax::Hermes),
-            ToolParser::Qwen3Coder => Some(CallSyntax::Qwen3Coder),
-            ToolParser::Llama3 => Some(CallSyntax::Llama3),
-            ToolParser::Mistral if dialect.syntax == Some(CallSyntax::MistralArgs) => dialect.syntax,
-            ToolParser::Mistral => Some(CallSyntax::MistralList),
-        };
-        let (syntax, emulates_tools) = match (asked.or(dialect.syntax), asked) {
-            _ if settings.tool_parser == ToolParser::None => (None, false),
-            (Some(syntax), _) if dialect.describes_tools || (role == TemplateRole::ToolUse && dialect.names_tools) => {
-                (Some(syntax), false)
-            }
-            (_, None | Some(CallSyntax::Hermes)) => (Some(CallSyntax::Hermes), true),
-            // The parser that was asked for is meant for the other template.
-            _ if role == TemplateRole::Default => (Some(CallSyntax::Hermes), true),
-            _ => {
-                return Err(
-                    "this template tells the model of no tools, so --tool-parser needs a --chat-template that does"
-                        .into(),
-                );
-            }
-        };
+        let (syntax, tool_support) = tool_support::choose(settings.tool_parser, dialect, role)?;
         // A tag that is a control token would be dropped from the reply, so it counts even if the template lacks it.
         let is_known = |tag: &str| source.contains(tag) || model.tokenizer.control_id(tag).is_some();
         let found_tags = ThinkTags::ALL.into_iter().find(|tags| is_known(tags.open) || is_known(tags.close));
@@ -123,10 +102,14 @@ impl JinjaFormat {
             ReasoningParser::Think | ReasoningParser::Mistral => Thinking::Optional,
             ReasoningParser::DeepseekR1 => Thinking::Open,
         };
+        let written_by_hilt = match tool_support {
+            ToolSupport::Native => "",
+            ToolSupport::DescriptionsOnly => ", with past calls written by Hilt",
+            ToolSupport::Emulated => ", described by Hilt",
+        };
         tracing::info!(
-            "chat format: a Jinja template; tool calls: {}{}; reasoning: {}",
+            "chat format: a Jinja template; tool calls: {}{written_by_hilt}; reasoning: {}",
             syntax.map_or("not parsed".into(), |syntax| format!("{syntax:?}")),
-            if emulates_tools { ", described by Hilt" } else { "" },
             if thinking == Thinking::Never { "none" } else { think_tags.open },
         );
         let allow_unused_kwargs = settings.environment.allow_unused_template_kwargs;
@@ -140,7 +123,7 @@ impl JinjaFormat {
             role,
             dialect,
             syntax,
-            emulates_tools,
+            tool_support,
             thinking,
             think_tags,
             allow_unused_kwargs,
@@ -178,8 +161,35 @@ impl JinjaFormat {
         }
     }
 
+    /// A system message can switch off the part of a template that describes tools, as SmolLM3's `/system_override`
+    /// does. Hilt then describes them itself.
+    fn tool_support_for(&self, messages: &[Message], limits: &TextLimits<'_>) -> Result<ToolSupport, ApiError> {
+        let relies_on_template =
+            self.syntax.is_some() && self.tool_support != ToolSupport::Emulated && self.dialect.describes_tools;
+        let Some(instructions) = messages.first().filter(|first| relies_on_template && messages::instructs(first))
+        else {
+            return Ok(self.tool_support);
+        };
+        let prober = Prober { template: &self.template, role: self.role, named_tokens: &self.named_tokens };
+        if !prober.drops_tools_after(instructions, self.dialect, limits) {
+            return Ok(self.tool_support);
+        }
+        if self.syntax != Some(CallSyntax::Hermes) {
+            return Err(ApiError::invalid(
+                "tools",
+                "the model's chat template leaves them out after this system message",
+            ));
+        }
+        Ok(ToolSupport::Emulated)
+    }
+
     /// `messages` stand in for the conversation's own.
-    fn variables(&self, conversation: &Conversation, messages: &[Message]) -> Result<Map<String, Value>, ApiError> {
+    fn variables(
+        &self,
+        conversation: &Conversation,
+        messages: &[Message],
+        limits: &TextLimits<'_>,
+    ) -> Result<Map<String, Value>, ApiError> {
         let Conversation { tools, documents, .. } = conversation;
         if documents.as_ref().is_some_and(|documents| !documents.is_empty()) && !self.template.reads("documents") {
             return Err(ApiError::invalid("documents", "the model's chat template never reads them"));
@@ -187,14 +197,16 @@ impl JinjaFormat {
         let messages = &messages::with_one_system_turn(messages, self.dialect);
         let mentions_tools = !tools.is_empty()
             || messages.iter().any(|message| message.role == Role::Tool || !message.tool_calls.is_empty());
-        let mut variables = if self.emulates_tools && mentions_tools {
-            // A template that is only for tools always gets them, even if Hilt writes the calls.
-            let is_for_tools = self.role == TemplateRole::ToolUse;
-            let to_describe = if is_for_tools && self.dialect.names_tools { &[] } else { tools.as_slice() };
-            let flat = emulation::flatten(messages, to_describe, self.dialect.has_system_role);
-            messages::variables(&flat, if is_for_tools { tools } else { &[] }, self.dialect)
-        } else {
+        let tool_support = if tools.is_empty() { self.tool_support } else { self.tool_support_for(messages, limits)? };
+        let mut variables = if tool_support == ToolSupport::Native || !mentions_tools {
             messages::variables(messages, tools, self.dialect)
+        } else {
+            let template_describes_tools = tool_support == ToolSupport::DescriptionsOnly;
+            // A template that is only for tools may fail without them, so it gets them even if it does not show them.
+            let template_gets_tools = template_describes_tools || self.role == TemplateRole::ToolUse;
+            let to_describe = if template_describes_tools { &[] } else { tools.as_slice() };
+            let flat = emulation::flatten(messages, to_describe, self.dialect.has_system_role);
+            messages::variables(&flat, if template_gets_tools { tools } else { &[] }, self.dialect)
         };
         variables.extend(conversation.documents.as_ref().map(|documents| ("documents".into(), json!(documents))));
         variables.extend(conversation.reasoning_effort.map(|effort| ("reasoning_effort".into(), json!(effort))));
@@ -250,18 +262,24 @@ impl JinjaFormat {
         messages: &[Message],
         limits: &TextLimits<'_>,
     ) -> Result<String, ApiError> {
-        let render = |escape: Escape, max_bytes: usize| {
-            limits.check_cancelled()?;
-            let mut variables = self.variables(conversation, messages)?;
-            let mut escaper = Escaper::new(&self.markers, escape, limits);
-            variables.values_mut().try_for_each(|value| escaper.escape_value(value))?;
+        let escaper = Escaper { markers: &self.markers, limits };
+        let render = |mut variables: Map<String, Value>, escape: Escape, max_bytes: usize| {
+            for value in variables.values_mut() {
+                escaper.escape_value(value, escape)?;
+            }
             variables.extend(self.named_tokens.clone());
             self.template.render(&variables, max_bytes, limits)
         };
-        let text = render(Markers::escape, limits.max_bytes)?;
+        limits.check_cancelled()?;
+        let variables = self.variables(conversation, messages, limits)?;
+        if !escaper.check_openers(&variables)? {
+            // Both ways of escaping give the same strings, so a second rendering would give the same text.
+            return render(variables, Markers::escape, limits.max_bytes);
+        }
+        let text = render(variables.clone(), Markers::escape, limits.max_bytes)?;
         // Templates cut, join and wrap a client's strings, which could make a marker out of harmless pieces. In the
         // second rendering, every byte may have an escape after it.
-        let guarded = render(Markers::escape_all, limits.max_bytes.saturating_mul(1 + ESCAPE.len()))?;
+        let guarded = render(variables, Markers::escape_all, limits.max_bytes.saturating_mul(1 + ESCAPE.len()))?;
         Ok(if self.markers.spelled_in(&text).eq(self.markers.spelled_in(&guarded)) { text } else { guarded })
     }
 }

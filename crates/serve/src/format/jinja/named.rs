@@ -6,6 +6,7 @@ use hilt_protocol::ApiError;
 use hilt_protocol::conversation::Conversation;
 
 use super::JinjaFormat;
+use super::tool_support::ToolSupport;
 use crate::format::{ChatFormat, MakeParser};
 use crate::grammar::GrammarBuilder;
 use crate::text::TextLimits;
@@ -52,7 +53,7 @@ impl JinjaFormat {
     pub(crate) fn for_tools_beside(self, default: Option<Self>) -> Box<dyn ChatFormat> {
         match default {
             // Its calls could not be read. With the other template, Hilt asks for calls that can.
-            Some(default) if self.emulates_tools && self.dialect.writes_calls => {
+            Some(default) if self.tool_support != ToolSupport::Native && self.dialect.writes_calls => {
                 tracing::warn!("the `tool_use` template writes calls in an unknown way, so it is not used");
                 Box::new(default)
             }
