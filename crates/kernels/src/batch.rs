@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::KvLayout;
+use crate::KvLayer;
 
 /// One flat, ragged batch: the new tokens of each sequence, one sequence after another.
 #[derive(Clone, Debug, Default)]
@@ -29,20 +29,24 @@ impl Batch {
         }
     }
 
-    /// Where in a pool, counted in tokens, each row's keys and values go.
+    /// Where in a pool, counted in tokens, each row's keys and values go in this layer.
     ///
     /// Rows are stored in parallel, so this panics if two have the same slot. It also panics if a block table is too
     /// short or leads outside the pool.
-    pub(crate) fn kv_slots(&self, layout: KvLayout) -> Vec<usize> {
+    pub(crate) fn kv_slots(&self, layer: &KvLayer) -> Vec<usize> {
+        let layout = layer.layout;
         for sequence in &self.sequences {
             let needed = (sequence.start + sequence.len).div_ceil(layout.tokens_per_block);
-            let table = sequence.blocks.get(..needed).expect("a block table must cover its sequence's positions");
+            let table = layer.block_table(&sequence.blocks);
+            let table = table.get(..needed).expect("a block table must cover its sequence's positions");
             if let Some(last) = table.iter().copied().max() {
                 assert!((last as usize) < layout.blocks, "block {last} is outside a pool of {}", layout.blocks);
             }
         }
-        let slots: Vec<usize> =
-            self.rows().map(|(sequence, position)| layout.slot(&sequence.blocks, position)).collect();
+        let slots: Vec<usize> = self
+            .rows()
+            .map(|(sequence, position)| layout.slot(layer.block_table(&sequence.blocks), position))
+            .collect();
         let mut sorted = slots.clone();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
@@ -100,7 +104,8 @@ pub struct Sequence {
     pub start: usize,
     /// How many there are.
     pub len: usize,
-    /// The block table, covering positions `0..start + len`.
+    /// The block table, covering positions `0..start + len`. For a pool of [`KvGroups`](crate::KvGroups), this holds
+    /// the table of each group in turn.
     pub blocks: Vec<u32>,
 }
 

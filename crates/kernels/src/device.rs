@@ -1,6 +1,8 @@
 //! The seam between a model's graph and the hardware that computes it.
 
-use crate::{Batch, Dtype, Expert, MatrixSource, Picked, Routing};
+use std::fmt;
+
+use crate::{Batch, DeviceError, Dtype, Expert, Heads, KvGroups, KvLayout, MatrixSource, Picked, Routing};
 
 /// The fused operations of a decoder, on buffers that the device owns.
 ///
@@ -10,6 +12,9 @@ use crate::{Batch, Dtype, Expert, MatrixSource, Picked, Routing};
 ///
 /// Operations panic on what only a bug in the caller can cause: a buffer of the wrong shape, a token or a block that does
 /// not exist, or two rows of one step that write to the same place in the KV pool.
+///
+/// The required methods are enough to run most models, and no required method will be added. Each later operation has
+/// a default, and is used only if [`supports`](Self::supports) says that the device has it.
 pub trait Device: Send + 'static {
     /// What activations are rounded to between operations, and weights with them.
     const ACTIVATIONS: Dtype = Dtype::F32;
@@ -28,6 +33,11 @@ pub trait Device: Send + 'static {
 
     /// Names the device and its kernels, for the log.
     fn describe(&self) -> String;
+
+    /// Whether it implements an optional operation. A model that cannot do without one is refused before it loads.
+    fn supports(&self, _operation: Operation) -> bool {
+        false
+    }
 
     /// The least precise type that it rounds to anywhere, but for quantization and the cache. Checks allow for it.
     fn precision(&self) -> Dtype {
@@ -59,6 +69,10 @@ pub trait Device: Send + 'static {
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError>;
     /// Allocates the KV pool.
     fn alloc_kv(&mut self, layout: KvLayout) -> Result<Self::KvCache, DeviceError>;
+    /// Allocates a KV pool whose layers are in groups. This is [`Operation::KvGroups`].
+    fn alloc_kv_groups(&mut self, _groups: &KvGroups) -> Result<Self::KvCache, DeviceError> {
+        Err(DeviceError::Unsupported(format!("{} lacks {}", self.describe(), Operation::KvGroups)))
+    }
     /// Allocates whatever else steps need, so that none has to. It comes before the first step.
     fn reserve(&mut self, _limits: StepLimits) -> Result<(), DeviceError> {
         Ok(())
@@ -103,10 +117,28 @@ pub trait Device: Send + 'static {
 
     /// Copies the current step's rows to the host. For checks; serving never needs it.
     fn read(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, DeviceError>;
-    /// Copies out one block of every layer, as bytes that the same kind of device and layout can import.
+    /// Copies out one block, with all the layers that it holds, as bytes that the same kind of device and layout can import.
     fn export_block(&mut self, kv: &Self::KvCache, block: u32) -> Result<Vec<u8>, DeviceError>;
     /// Overwrites one block with exported bytes.
     fn import_block(&mut self, kv: &mut Self::KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError>;
+}
+
+/// An operation that a [`Device`] need not have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation {
+    /// [`Device::alloc_kv_groups`], and attention over such a pool. Without it, sliding-window layers keep the KV of
+    /// every token, and all the layers of a model must have the same heads.
+    KvGroups,
+}
+
+impl fmt::Display for Operation {
+    /// Writes the name of the method that a device must implement.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::KvGroups => "`Device::alloc_kv_groups`",
+        })
+    }
 }
 
 /// What a linear layer does with what its output buffer held.
@@ -116,29 +148,6 @@ pub enum Write {
     Replace,
     /// Adds to it: the residual connection.
     Add,
-}
-
-/// The shape of grouped-query attention.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heads {
-    /// Query heads; a multiple of `kv`.
-    pub query: usize,
-    /// Key heads, and as many value heads.
-    pub kv: usize,
-    /// Elements in a head; even.
-    pub dim: usize,
-}
-
-impl Heads {
-    /// How many query heads share a KV head.
-    pub fn group(self) -> usize {
-        self.query / self.kv
-    }
-
-    /// The width of a fused query, key and value row.
-    pub fn qkv_width(self) -> usize {
-        (self.query + 2 * self.kv) * self.dim
-    }
 }
 
 /// How one layer's attention departs from the plain causal kind.
@@ -175,93 +184,4 @@ pub struct StepLimits {
     pub hidden: usize,
     /// Its outputs.
     pub vocab: usize,
-}
-
-/// The shape of a KV pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvLayout {
-    /// Decoder layers.
-    pub layers: usize,
-    /// Attention heads in each layer.
-    pub heads: Heads,
-    /// Blocks in the pool.
-    pub blocks: usize,
-    /// Tokens in a block; a multiple of [`Self::TOKEN_GRANULE`].
-    pub tokens_per_block: usize,
-    /// How keys and values are stored.
-    pub dtype: Dtype,
-}
-
-impl KvLayout {
-    /// Kernels read keys in runs of this many, so a block holds a whole number of runs.
-    pub const TOKEN_GRANULE: usize = 32;
-
-    /// Refuses a layout that kernels cannot index: one that is empty, ragged, or so large that offsets would overflow.
-    pub(crate) fn check(&self) -> Result<(), DeviceError> {
-        let Self { layers, heads, blocks, tokens_per_block, .. } = *self;
-        let is_well_formed = [layers, heads.query, heads.kv, heads.dim, tokens_per_block].iter().all(|&size| size > 0)
-            && heads.query.is_multiple_of(heads.kv)
-            && heads.dim.is_multiple_of(2)
-            && tokens_per_block.is_multiple_of(Self::TOKEN_GRANULE);
-        if !is_well_formed {
-            return Err(DeviceError::Unsupported(format!("no KV pool can have the layout {self:?}")));
-        }
-        DeviceError::check_extent(&[layers, heads.kv, heads.dim, blocks, tokens_per_block])?;
-        DeviceError::check_extent(&[heads.query, heads.dim])
-    }
-
-    /// Where in the pool, counted in tokens, a sequence with these `blocks` keeps `position`.
-    pub(crate) fn slot(&self, blocks: &[u32], position: usize) -> usize {
-        blocks[position / self.tokens_per_block] as usize * self.tokens_per_block + position % self.tokens_per_block
-    }
-}
-
-/// Why a device could not do as asked.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum DeviceError {
-    /// An allocation failed.
-    #[error("out of memory: could not allocate {} MiB", .0 >> 20)]
-    OutOfMemory(usize),
-    /// An allocation on an accelerator failed.
-    #[error("out of GPU memory: {} MiB more are needed, and {} are free", wanted.div_ceil(1 << 20), free >> 20)]
-    OutOfDeviceMemory {
-        /// The bytes asked for.
-        wanted: usize,
-        /// The bytes that were free.
-        free: usize,
-    },
-    /// The weights' source failed.
-    #[error(transparent)]
-    Read(#[from] std::io::Error),
-    /// The device has no kernel for this shape, type or input.
-    #[error("{0}")]
-    Unsupported(String),
-    /// The device broke, or was driven out of order.
-    #[error("device fault: {0}")]
-    Fault(String),
-}
-
-impl DeviceError {
-    pub(crate) fn nothing_submitted() -> Self {
-        Self::Fault("waited for a step that was never submitted".into())
-    }
-
-    /// Refuses an array with these dimensions if no memory could hold it. Below that bound, its size cannot overflow
-    /// however a device pads it, which unchecked offsets into it rely on.
-    pub(crate) fn check_extent(dimensions: &[usize]) -> Result<(), Self> {
-        const MAX_ELEMENTS: u64 = 1 << 48;
-        let elements = dimensions.iter().fold(1_u64, |product, &size| product.saturating_mul(size.max(1) as u64));
-        if elements <= MAX_ELEMENTS {
-            return Ok(());
-        }
-        Err(Self::OutOfMemory(usize::try_from(elements).unwrap_or(usize::MAX)))
-    }
-
-    pub(crate) fn check_block_size(expected: usize, bytes: &[u8]) -> Result<(), Self> {
-        if bytes.len() == expected {
-            return Ok(());
-        }
-        Err(Self::Unsupported(format!("a KV block here has {expected} bytes, not {}", bytes.len())))
-    }
 }

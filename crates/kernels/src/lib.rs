@@ -9,6 +9,8 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
+mod error;
+mod kv_layout;
 mod quantize;
 mod reference;
 mod weights;
@@ -17,7 +19,8 @@ pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, 
 pub use cpu::{Cpu, Isa, memory_left};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaOptions, GemmTime, ProbeError, Target};
-pub use device::{AttentionOptions, Device, DeviceError, Heads, KvLayout, StepLimits, Write};
-pub use quantize::Quantization;
+pub use device::{AttentionOptions, Device, Operation, StepLimits, Write};
+pub use error::DeviceError;
+pub use kv_layout::{Heads, KvGroups, KvLayer, KvLayout};
 pub use reference::Reference;
-pub use weights::{Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, ReadRows, Routing};
+pub use weights::{Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization, ReadRows, Routing};

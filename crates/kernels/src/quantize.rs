@@ -3,24 +3,11 @@
 //! A group of 32 weights shares a bf16 scale, and each group of a row of inputs shares an f32 one.
 //! `reference/quantize.rs` says how they are rounded.
 
-use crate::Format;
 use crate::weights::MXFP4_BLOCK_BYTES;
+use crate::{Format, Quantization};
 
 /// The inputs that share a scale. It divides widths such as 576, 960 and 2,880, which 128 does not.
 pub(crate) const GROUP: usize = 32;
-
-/// What a linear layer's weights are rounded to as they load.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Quantization {
-    /// They stay as they are, and their inputs are floats.
-    #[default]
-    None,
-    /// Eight bits each. Inputs are rounded to eight bits too.
-    Int8,
-    /// Four bits each, which choose among 16 integers. Inputs are rounded to eight bits.
-    Int4,
-}
 
 /// What a weight's code stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::io;
 
 use half::{bf16, f16};
 
-use crate::{DeviceError, Quantization};
+use crate::DeviceError;
 
 /// A floating-point storage type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +89,19 @@ impl Format {
             Self::Mxfp4 => bytes.as_chunks().0.iter().flat_map(widen).flatten().collect(),
         }
     }
+}
+
+/// What a linear layer's weights are rounded to as they load.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// They stay as they are, and their inputs are floats.
+    #[default]
+    None,
+    /// Eight bits each. Inputs are rounded to eight bits too.
+    Int8,
+    /// Four bits each, which choose among 16 integers. Inputs are rounded to eight bits.
+    Int4,
 }
 
 /// Fills a buffer with whole rows of a matrix, starting at the given row.

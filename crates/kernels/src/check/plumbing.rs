@@ -1,15 +1,23 @@
-//! What a device does besides arithmetic: it takes a step before the last is read, and moves KV blocks.
+//! What a device does besides arithmetic: it takes a step before the last is read, moves KV blocks, and keeps groups of
+//! layers apart.
 
 use super::{CheckError, exact_matrix};
-use crate::{AttentionOptions, Batch, Device, Draw, Dtype, Heads, Input, KvLayout, Pick, Select, Sequence, StepLimits};
+use crate::{
+    AttentionOptions, Batch, Device, Draw, Dtype, Heads, Input, KvGroups, KvLayout, Operation, Pick, Select, Sequence,
+    StepLimits,
+};
 
 const HEADS: Heads = Heads { query: 1, kv: 1, dim: 2 };
 
-/// Checks both.
+/// Checks each of these that the device supports.
 pub fn plumbing<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
     device.reserve(StepLimits { rows: 1, sequences: 1, context: 2, heads: HEADS, hidden: 6, vocab: 3 })?;
     picks_feed_the_next_step(device)?;
-    blocks_move_between_pools(device, kv)
+    blocks_move_between_pools(device, kv)?;
+    if device.supports(Operation::KvGroups) {
+        groups_use_their_own_block_tables(device, kv)?;
+    }
+    Ok(())
 }
 
 fn one_token(token: Input, start: usize, block: u32) -> Batch {
@@ -55,4 +63,34 @@ fn blocks_move_between_pools<D: Device>(device: &mut D, dtype: Dtype) -> Result<
         device.import_block(&mut pools[1], 2, &bytes)?;
     }
     require(device.read(&out)? == [4.0, 6.0], "an exported block did not continue in another pool")
+}
+
+fn groups_use_their_own_block_tables<D: Device>(device: &mut D, dtype: Dtype) -> Result<(), CheckError> {
+    // Layer 0 is the first group, and layers 1 and 2 are the second. Each layer stores a value of its own.
+    const VALUES: [[f32; 2]; 3] = [[1., 2.], [3., 4.], [5., 6.]];
+    let layout = |layers| KvLayout { layers, heads: HEADS, blocks: 3, tokens_per_block: 64, dtype };
+    let mut pool = device.alloc_kv_groups(&KvGroups::new(vec![layout(1), layout(2)])?)?;
+    let frequencies = device.load_vector(&[1.0])?;
+    let mut qkv = device.alloc_buffer(1, 6)?;
+    let mut angles = device.alloc_buffer(1, 2)?;
+    let mut out = device.alloc_buffer(1, 2)?;
+    let mut tables = Vec::new();
+    for [first, second] in VALUES {
+        tables.push(exact_matrix(device, &[0., 0., 1., 1., first, second], 6)?);
+    }
+
+    let sequence = Sequence { start: 0, len: 1, blocks: vec![2, 1] };
+    device.begin(Batch { tokens: vec![Input::Token(0)], sequences: vec![sequence], picks: Vec::new() });
+    device.rope_angles(&frequencies, 1.0, &mut angles);
+    for (layer, table) in tables.iter().enumerate() {
+        device.embed(table, &mut qkv);
+        device.rope_and_store(&mut qkv, &angles, &mut pool, layer);
+    }
+    // Attention over a single position gives that position's value.
+    for (layer, value) in VALUES.into_iter().enumerate() {
+        device.attention(&qkv, &pool, layer, &AttentionOptions::PLAIN, &mut out);
+        require(device.read(&out)? == value, "a layer of a grouped KV pool did not read what it had stored")?;
+    }
+    let exported = device.export_block(&pool, 1)?;
+    require(exported.len() == device.block_bytes(layout(2)), "a block is not of the size of the largest group")
 }

@@ -8,12 +8,12 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::kv::{KvCache, KvElement, MAX_HEAD_DIM, PAGE};
+use super::kv::{KvCache, KvElement, MAX_HEAD_DIM, PAGE, Pages};
 use super::memory::{Buffer, Disjoint, Scratch, SharedRows};
 use super::pool::Pool;
 use super::simd::{MAX_LANES, Simd, vectorized};
 use super::tile::{EvenSplit, accumulate, with_height};
-use crate::{AttentionOptions, Sequence};
+use crate::{AttentionOptions, KvLayer, Sequence};
 
 /// Positions reduced at once: 64 KB of f16 keys and values at head size 64.
 const SPAN: usize = 256;
@@ -29,7 +29,8 @@ pub(crate) struct Attention<'a> {
     pub(crate) sequences: &'a [Sequence],
     pub(crate) qkv: &'a Buffer,
     pub(crate) kv: &'a KvCache,
-    pub(crate) layer: usize,
+    pub(crate) layer: KvLayer,
+    pub(crate) offsets: Pages,
     pub(crate) options: &'a AttentionOptions<Vec<f32>>,
 }
 
@@ -93,9 +94,8 @@ fn merge(total: &mut [f32], next: &[f32]) {
 
 impl Attention<'_> {
     pub(crate) fn run<S: Simd, E: KvElement>(&self, simd: S, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
-        let heads = self.kv.layout.heads;
+        let heads = self.layer.layout.heads;
         assert!(self.qkv.width == heads.qkv_width() && out.width == heads.query * heads.dim);
-        assert!(self.layer < self.kv.layout.layers, "the KV pool has no layer {}", self.layer);
         assert_ne!(self.options.window, Some(0), "a window must hold at least one position");
         let out = out.share();
         let wanted = TASKS_PER_THREAD * pool.threads();
@@ -153,12 +153,12 @@ impl Attention<'_> {
     }
 
     fn partial_len(&self) -> usize {
-        VALUES + self.kv.pages.value_stride
+        VALUES + self.offsets.value_stride
     }
 
     /// Tasks go head by head, so that sequences which share a prefix find it in the processor's cache.
     fn tasks<S: Simd>(&self, wanted: usize) -> Vec<Task<'_>> {
-        let heads = self.kv.layout.heads;
+        let heads = self.layer.layout.heads;
         let group = heads.group();
         let total_rows = self.sequences.iter().map(|sequence| sequence.len).sum::<usize>() * heads.query;
         let tiles_per_task = (total_rows / wanted).clamp(S::ROWS, MAX_TASK_ROWS) / S::ROWS;
@@ -177,13 +177,15 @@ impl Attention<'_> {
         tasks
     }
 
-    /// The pages of one of a task's spans. Those past the end repeat the last one, and are never read.
-    fn pages<E: KvElement>(&self, task: &Task<'_>, span: usize) -> Pages<'_, E> {
+    /// The pages of one of a task's spans. Those past the end repeat the last one. They are never read, and nor are those
+    /// before the window, whose blocks may belong to another sequence by now.
+    fn pages<E: KvElement>(&self, task: &Task<'_>, span: usize) -> SpanPages<'_, E> {
         let last = task.context(task.rows.len() - 1).end - 1;
+        let block_table = self.layer.block_table(&task.sequence.blocks);
         std::array::from_fn(|page| {
-            let slot = self.kv.layout.slot(&task.sequence.blocks, (span * SPAN + page * PAGE).min(last));
-            let offset = self.kv.pages.offset(slot, self.layer, task.kv_head);
-            &self.kv.data.as_slice::<E>()[offset..][..self.kv.pages.page_len]
+            let slot = self.layer.layout.slot(block_table, (span * SPAN + page * PAGE).min(last));
+            let offset = self.offsets.offset(slot, task.kv_head);
+            &self.kv.data.as_slice::<E>()[offset..][..self.offsets.page_len]
         })
     }
 
@@ -196,7 +198,7 @@ impl Attention<'_> {
         work: &mut [f32],
         totals: &mut [f32],
     ) {
-        let (dim, partial_len) = (self.kv.layout.heads.dim, self.partial_len());
+        let (dim, partial_len) = (self.layer.layout.heads.dim, self.partial_len());
         let (queries, work) = work.split_at_mut(task.rows.len() * STRIDE);
         let (scores, partials) = work.split_at_mut(S::ROWS * STRIDE);
         vectorized!(simd, {
@@ -223,7 +225,8 @@ impl Attention<'_> {
                 };
                 // Positions that a row cannot see get a weight of exactly 0, so it is no matter how many are read.
                 let span = Span {
-                    kv: self.kv,
+                    dim,
+                    offsets: self.offsets,
                     pages: &pages,
                     next: &next,
                     start: visible(0).start / PAGE * PAGE,
@@ -251,7 +254,7 @@ impl Attention<'_> {
 
     #[inline(always)]
     fn write(&self, task: &Task<'_>, totals: &[f32], out: SharedRows<'_>) {
-        let dim = self.kv.layout.heads.dim;
+        let dim = self.layer.layout.heads.dim;
         for (row, total) in totals.chunks_exact(self.partial_len()).enumerate() {
             let (token, head) = task.locate(row);
             // SAFETY: each head of each token belongs to one task.
@@ -285,14 +288,16 @@ fn exponentiate<S: Simd>(simd: S, scores: &mut [f32], visible: Range<usize>, par
     (partial[MAX], partial[SUM]) = (max, simd.reduce_sum(sum));
 }
 
-type Pages<'a, E> = [&'a [E]; SPAN / PAGE];
+type SpanPages<'a, E> = [&'a [E]; SPAN / PAGE];
 
 /// Positions `start..len` of a span, for one head. `start` is the first of a page.
 struct Span<'a, E> {
-    kv: &'a KvCache,
-    pages: &'a Pages<'a, E>,
+    /// Elements in a head.
+    dim: usize,
+    offsets: Pages,
+    pages: &'a SpanPages<'a, E>,
     /// Scoring fetches this span's values, and mixing fetches the next one's keys, so memory is never idle.
-    next: &'a Pages<'a, E>,
+    next: &'a SpanPages<'a, E>,
     start: usize,
     len: usize,
 }
@@ -301,12 +306,11 @@ impl<E: KvElement> Span<'_, E> {
     /// `scores[row][position] = query[row] · key[position]`, up to a whole pair of vectors past `len`.
     #[inline(never)]
     fn score<S: Simd, const R: usize>(&self, simd: S, queries: &[f32], scores: &mut [f32]) {
-        let (queries, dim) = (&queries[..R * STRIDE], self.kv.layout.heads.dim);
+        let (queries, dim) = (&queries[..R * STRIDE], self.dim);
         vectorized!(simd, {
             for first in (self.start..self.len).step_by(2 * S::LANES) {
                 let keys = self.pages[first / PAGE][first % PAGE..].as_ptr();
-                let values =
-                    self.pages[first / PAGE].as_ptr().wrapping_add(self.kv.pages.keys_len + first % PAGE * dim);
+                let values = self.pages[first / PAGE].as_ptr().wrapping_add(self.offsets.keys_len + first % PAGE * dim);
                 let mut sums = [[simd.splat(0.0); 2]; R];
                 for i in 0..dim {
                     simd.prefetch(values.wrapping_add(i * 2 * S::LANES).cast());
@@ -325,9 +329,9 @@ impl<E: KvElement> Span<'_, E> {
     /// Sets the values of each row's partial to `Σ weight[row][position] * value[position]`.
     #[inline(never)]
     fn mix<S: Simd, const R: usize>(&self, simd: S, weights: &[f32], partials: &mut [f32]) {
-        let (weights, layout) = (&weights[..R * STRIDE], self.kv.pages);
+        let (weights, layout) = (&weights[..R * STRIDE], self.offsets);
         vectorized!(simd, {
-            for column in (0..self.kv.layout.heads.dim).step_by(2 * S::LANES) {
+            for column in (0..self.dim).step_by(2 * S::LANES) {
                 let mut sums = [[simd.splat(0.0); 2]; R];
                 for first in (self.start..self.len).step_by(PAGE) {
                     let values = self.pages[first / PAGE][layout.keys_len + column..].as_ptr();

@@ -4,8 +4,9 @@
 //! 32-bit words, a word for each lane. A scale word is the bf16 scales of the pair's first and second vector. A step
 //! of bytes is the pair's two vectors. A step of nibbles is one, whose low nibbles are the first's.
 
+use bytemuck::{cast_slice, cast_slice_mut};
+
 use super::matrix::Shape;
-use super::memory::{cast, cast_mut};
 use super::round::{self, Groups};
 use super::simd::{Dot, MAX_LANES, Simd, vectorized};
 use crate::Format;
@@ -81,7 +82,7 @@ pub(crate) fn transpose<D: Dot>(dot: D, rows: &[u8], shape: Shape, codebook: Cod
                 simd.write(&mut scales, round::weights(simd, codebook, &mut codes));
             }
 
-            let group = cast_mut::<_, u32>(group);
+            let group = cast_slice_mut::<_, u32>(group);
             let mut merge = |vector: usize, words: [u32; MAX_LANES]| {
                 group[vector * lanes..][..lanes].iter_mut().zip(words).for_each(|(to, word)| *to |= word);
             };
@@ -100,7 +101,7 @@ pub(crate) fn transpose<D: Dot>(dot: D, rows: &[u8], shape: Shape, codebook: Cod
 pub(crate) fn restore<D: Dot>(_: D, panel: &[u8], codebook: Codebook, (half, lane): (usize, usize), out: &mut [f32]) {
     let (lanes, vectors) = (D::Floats::LANES, vectors_per_step(codebook));
     for (group, out) in panel.chunks_exact(group_bytes(lanes, vectors)).zip(out.chunks_mut(GROUP)) {
-        let word = |vector: usize| cast::<_, u32>(group)[vector * lanes + lane];
+        let word = |vector: usize| cast_slice::<_, u32>(group)[vector * lanes + lane];
         let scale = f32::from_bits(word(0) >> (16 * half) << 16);
         for (step, out) in out.chunks_mut(WORD).enumerate() {
             let codes = match vectors {

@@ -2,7 +2,7 @@
 //!
 //! A page is [`PAGE`] tokens of one head of one layer: keys as `[dim][token]`, then values as
 //! `[token][dim]`. Either way the lanes of attention run along its outputs. The pages of a block lie
-//! together, so memory is touched a block at a time.
+//! together, so memory is touched a block at a time. Where layers are in groups, a block has those of one group.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -11,7 +11,7 @@ use super::memory::{Buffer, Disjoint, Slab};
 use super::pool::Pool;
 use super::simd::{Simd, vectorized};
 use super::tile::Element;
-use crate::{Batch, DeviceError, Dtype, KvLayout};
+use crate::{Batch, DeviceError, Dtype, KvGroups, KvLayer, KvLayout};
 
 pub(crate) const PAGE: usize = KvLayout::TOKEN_GRANULE;
 pub(crate) const MAX_HEAD_DIM: usize = 256;
@@ -19,14 +19,17 @@ pub(crate) const MAX_HEAD_DIM: usize = 256;
 /// The CPU's KV pool.
 pub struct KvCache {
     pub(crate) data: Slab,
-    pub(crate) layout: KvLayout,
-    pub(crate) pages: Pages,
+    pub(crate) groups: KvGroups,
+    /// From one run of [`PAGE`] tokens to the next, in elements. All groups have the same, since they share blocks.
+    run_stride: usize,
+    block_bytes: usize,
 }
 
-/// Offsets in the pool, in elements.
+/// Where the pages of one layer are in the pool, in elements.
 #[derive(Clone, Copy)]
 pub(crate) struct Pages {
-    kv_heads: usize,
+    /// From the start of a run to the layer's first page.
+    layer_offset: usize,
     /// The keys of a page; its values follow.
     pub(crate) keys_len: usize,
     /// A value row, padded to whole pairs of vectors.
@@ -37,61 +40,71 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
+    fn new(layout: KvLayout, layer: usize, run_stride: usize) -> Self {
+        let keys_len = layout.heads.dim * PAGE;
+        let value_stride = layout.heads.dim.next_multiple_of(Buffer::ALIGN);
+        let page_len = keys_len + PAGE * value_stride;
+        Self { layer_offset: layer * layout.heads.kv * page_len, keys_len, value_stride, page_len, run_stride }
+    }
+
     /// The start of the page that holds `slot`.
     #[inline(always)]
-    pub(crate) fn offset(&self, slot: usize, layer: usize, head: usize) -> usize {
-        slot / PAGE * self.run_stride + (layer * self.kv_heads + head) * self.page_len
+    pub(crate) fn offset(&self, slot: usize, head: usize) -> usize {
+        slot / PAGE * self.run_stride + self.layer_offset + head * self.page_len
     }
 }
 
-impl Pages {
-    fn new(KvLayout { layers, heads, .. }: KvLayout) -> Self {
-        let (keys_len, value_stride) = (heads.dim * PAGE, heads.dim.next_multiple_of(Buffer::ALIGN));
-        let page_len = keys_len + PAGE * value_stride;
-        // With an odd number of pages between them, one head's pages spread over all the sets of a cache.
-        let run_stride = ((layers * heads.kv) | 1) * page_len;
-        Self { kv_heads: heads.kv, keys_len, value_stride, page_len, run_stride }
-    }
+/// The elements that a run of [`PAGE`] tokens takes in all of a layout's layers.
+fn run_len(layout: KvLayout) -> usize {
+    // With an odd number of pages between them, one head's pages spread over all the sets of a cache.
+    let pages = (layout.layers * layout.heads.kv) | 1;
+    pages * Pages::new(layout, 0, 0).page_len
 }
 
-/// With its padding.
+/// The size of a block, with its padding.
 pub(crate) fn block_bytes(layout: KvLayout) -> usize {
-    layout.tokens_per_block / PAGE * Pages::new(layout).run_stride * layout.dtype.size()
+    layout.tokens_per_block / PAGE * run_len(layout) * layout.dtype.size()
 }
 
 impl KvCache {
-    pub(crate) fn new(layout: KvLayout) -> Result<Self, DeviceError> {
-        layout.check()?;
-        let KvLayout { heads, blocks, dtype, .. } = layout;
-        if dtype == Dtype::Bf16 {
-            return Err(DeviceError::Unsupported("the CPU keeps KV in f16 or f32, not bf16".into()));
+    pub(crate) fn new(groups: &KvGroups) -> Result<Self, DeviceError> {
+        for KvLayout { heads, dtype, .. } in groups.layouts() {
+            if *dtype == Dtype::Bf16 {
+                return Err(DeviceError::Unsupported("the CPU keeps KV in f16 or f32, not bf16".into()));
+            }
+            if heads.dim > MAX_HEAD_DIM {
+                let message =
+                    format!("attention heads of {} elements are above the limit of {MAX_HEAD_DIM}", heads.dim);
+                return Err(DeviceError::Unsupported(message));
+            }
         }
-        if heads.dim > MAX_HEAD_DIM {
-            let message = format!("attention heads of {} elements are above the limit of {MAX_HEAD_DIM}", heads.dim);
-            return Err(DeviceError::Unsupported(message));
-        }
-        let bytes = blocks.saturating_mul(block_bytes(layout));
-        Ok(Self { data: Slab::with_huge_pages(bytes)?, layout, pages: Pages::new(layout) })
+        let block_bytes = groups.largest(block_bytes);
+        let data = Slab::with_huge_pages(groups.blocks().saturating_mul(block_bytes))?;
+        Ok(Self { data, groups: groups.clone(), run_stride: groups.largest(run_len), block_bytes })
+    }
+
+    pub(crate) fn pages(&self, layer: &KvLayer) -> Pages {
+        Pages::new(layer.layout, layer.index, self.run_stride)
     }
 
     pub(crate) fn bytes_of(&self, block: u32) -> std::ops::Range<usize> {
-        assert!((block as usize) < self.layout.blocks, "block {block} is outside a pool of {}", self.layout.blocks);
-        let len = block_bytes(self.layout);
-        block as usize * len..(block as usize + 1) * len
+        self.groups.block_range(block, self.block_bytes)
     }
 }
 
-/// The slot of each row of a step. No two are equal, and all are inside a pool of this layout.
+/// The slot of each row of a step, in the layers of one group. No two are equal, and all are inside the pool.
 pub(crate) struct Slots {
-    layout: KvLayout,
+    layer: KvLayer,
     slots: Vec<usize>,
 }
 
 impl Slots {
-    /// The slots of `batch`. They are found and checked once in a step, and `known` keeps them for its other layers.
-    pub(crate) fn of<'a>(batch: &Batch, layout: KvLayout, known: &'a mut Option<Self>) -> &'a Self {
-        known.take_if(|known| known.layout != layout);
-        known.get_or_insert_with(|| Self { layout, slots: batch.kv_slots(layout) })
+    /// The slots of `batch`. They are found and checked once for each group, and `known` keeps them for later layers.
+    pub(crate) fn of<'a>(batch: &Batch, layer: KvLayer, known: &'a mut Vec<Self>) -> &'a Self {
+        match known.iter().position(|known| known.layer.shares_slots_with(&layer)) {
+            Some(index) => &known[index],
+            None => known.push_mut(Self { layer, slots: batch.kv_slots(&layer) }),
+        }
     }
 }
 
@@ -122,12 +135,14 @@ pub(crate) fn rope_and_store<S: Simd, E: KvElement>(
     simd: S,
     pool: &Pool,
     (qkv, angles): (&mut Buffer, &Buffer),
-    Slots { layout, slots }: &Slots,
-    (kv, layer): (&mut KvCache, usize),
+    slots: &Slots,
+    (kv, layer): (&mut KvCache, KvLayer),
 ) {
-    let (heads, pages) = (kv.layout.heads, kv.pages);
+    let heads = layer.layout.heads;
+    let pages = kv.pages(&layer);
     assert!(qkv.width == heads.qkv_width() && angles.width == heads.dim);
-    assert!(*layout == kv.layout && layer < layout.layers, "the KV pool has no layer {layer}");
+    assert!(slots.layer.shares_slots_with(&layer));
+    let slots = &slots.slots;
     let (qkv, cache) = (qkv.share(), Disjoint::new(kv.data.as_mut_slice::<E>()));
     pool.run(slots.len(), 8, &|_, rows| {
         vectorized!(simd, {
@@ -144,7 +159,7 @@ pub(crate) fn rope_and_store<S: Simd, E: KvElement>(
                 let keys = rotated[heads.query * heads.dim..].chunks_exact_mut(heads.dim);
                 let (slot, token) = (slots[row], slots[row] % PAGE);
                 for (head, (keys, values)) in keys.zip(values.chunks_exact_mut(heads.dim)).enumerate() {
-                    let page = pages.offset(slot, layer, head);
+                    let page = pages.offset(slot, head);
                     E::narrow(keys, &mut key[..heads.dim]);
                     // SAFETY: these elements are this slot's, and `Slots` gives no other row the same slot.
                     unsafe {

@@ -6,7 +6,7 @@
 
 use std::sync::Mutex;
 
-use super::memory::{Arena, Disjoint, Plain, Slab};
+use super::memory::{Arena, Disjoint, Slab};
 use super::pool::Pool;
 use super::simd::{Isa, with_dot};
 use super::tile::{Element, with_element};
@@ -131,7 +131,7 @@ impl Matrix {
 }
 
 /// Reads the rows of each half of each panel, and has `transpose` put them in place.
-fn pack_panels<E: Plain>(
+fn pack_panels<E: bytemuck::Pod + Send>(
     source: &MatrixSource<'_>,
     shape: Shape,
     packed: &mut [E],

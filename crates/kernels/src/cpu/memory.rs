@@ -4,45 +4,12 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use half::{bf16, f16};
+use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::DeviceError;
 
 pub(crate) const CACHE_LINE: usize = 64;
-
-/// A type that any bytes are a value of.
-///
-/// # Safety
-/// The type must have no padding and no invalid bit patterns.
-pub(crate) unsafe trait Plain: Copy + Send + Sync + 'static {}
-// SAFETY: a primitive number.
-unsafe impl Plain for u8 {}
-// SAFETY: a primitive number.
-unsafe impl Plain for u32 {}
-// SAFETY: a primitive number.
-unsafe impl Plain for f32 {}
-// SAFETY: a transparent wrapper of `u16`.
-unsafe impl Plain for f16 {}
-// SAFETY: a transparent wrapper of `u16`.
-unsafe impl Plain for bf16 {}
-
-/// The same memory as other elements, as many as fit. It must be aligned for them.
-#[inline(always)]
-pub(crate) fn cast<A: Plain, B: Plain>(slice: &[A]) -> &[B] {
-    // SAFETY: any bytes are a `B`.
-    let (before, elements, _) = unsafe { slice.align_to() };
-    assert!(before.is_empty());
-    elements
-}
-
-#[inline(always)]
-pub(crate) fn cast_mut<A: Plain, B: Plain>(slice: &mut [A]) -> &mut [B] {
-    // SAFETY: any bytes are a `B`, and any are an `A`.
-    let (before, elements, _) = unsafe { slice.align_to_mut() };
-    assert!(before.is_empty());
-    elements
-}
 
 /// Sole owner of a range of a mapping, aligned to a cache line.
 pub(crate) struct Slab {
@@ -65,12 +32,12 @@ impl Slab {
         Ok(slab)
     }
 
-    pub(crate) fn as_slice<T: Plain>(&self) -> &[T] {
+    pub(crate) fn as_slice<T: Pod>(&self) -> &[T] {
         // SAFETY: the range is inside the mapping, aligned, initialised, and no other slab overlaps it.
         unsafe { std::slice::from_raw_parts(self.start(), self.bytes.len() / size_of::<T>()) }
     }
 
-    pub(crate) fn as_mut_slice<T: Plain>(&mut self) -> &mut [T] {
+    pub(crate) fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
         // SAFETY: as for `as_slice`, and `self` is borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.bytes.len() / size_of::<T>()) }
     }

@@ -1,7 +1,7 @@
 //! The tuned CPU device.
 //!
-//! Within one instruction set, a token's logits do not depend on its company: not on the batch, the
-//! chunking, or the number of threads. `tile` and `attention` say how.
+//! Results are batch-invariant: within one instruction set, a token's logits do not depend on the rest of the batch,
+//! on how its prompt was chunked, or on the number of threads. `tile` and `attention` say how.
 #![allow(unsafe_code)]
 
 mod attention;
@@ -36,7 +36,8 @@ use self::pool::Pool;
 pub use self::simd::Isa;
 use self::simd::{Simd, vectorized, with_simd};
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Heads, KvLayout, MatrixSource, Picked, Routing, Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Heads, KvGroups, KvLayout, MatrixSource, Operation,
+    Picked, Routing, Write,
 };
 
 /// Logits are computed this many rows at a time, which bounds their memory however many are wanted.
@@ -56,8 +57,8 @@ pub struct Cpu {
     batch: Batch,
     /// `0..rows` of the current batch.
     all_rows: Vec<usize>,
-    /// Where the current batch's rows go in the KV pool, once a layer has asked.
-    slots: Option<Slots>,
+    /// Where the current batch's rows go in the KV pool, for each group of layers that has asked.
+    slots: Vec<Slots>,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
     fault: Option<DeviceError>,
@@ -77,7 +78,7 @@ impl Cpu {
             activations: HashMap::new(),
             batch: Batch::default(),
             all_rows: Vec::new(),
-            slots: None,
+            slots: Vec::new(),
             last_picked: Vec::new(),
             submitted: VecDeque::new(),
             fault: None,
@@ -129,6 +130,12 @@ impl Device for Cpu {
         format!("cpu ({}, {} threads)", self.isa.name(), self.pool.threads())
     }
 
+    fn supports(&self, operation: Operation) -> bool {
+        match operation {
+            Operation::KvGroups => true,
+        }
+    }
+
     fn precision(&self) -> Dtype {
         self.isa.precision()
     }
@@ -162,12 +169,16 @@ impl Device for Cpu {
     }
 
     fn alloc_kv(&mut self, layout: KvLayout) -> Result<KvCache, DeviceError> {
-        KvCache::new(layout)
+        KvCache::new(&KvGroups::new(vec![layout])?)
+    }
+
+    fn alloc_kv_groups(&mut self, groups: &KvGroups) -> Result<KvCache, DeviceError> {
+        KvCache::new(groups)
     }
 
     fn begin(&mut self, batch: Batch) {
         batch.assert_consistent();
-        self.slots = None;
+        self.slots.clear();
         self.all_rows.clear();
         self.all_rows.extend(0..batch.tokens.len());
         self.batch = batch;
@@ -219,8 +230,9 @@ impl Device for Cpu {
     }
 
     fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
-        let slots = Slots::of(&self.batch, kv.layout, &mut self.slots);
-        with_simd!(self.isa, |simd| match kv.layout.dtype {
+        let layer = kv.groups.layer(layer);
+        let slots = Slots::of(&self.batch, layer, &mut self.slots);
+        with_simd!(self.isa, |simd| match layer.layout.dtype {
             Dtype::F32 => kv::rope_and_store::<_, f32>(simd, &self.pool, (qkv, angles), slots, (kv, layer)),
             _ => kv::rope_and_store::<_, f16>(simd, &self.pool, (qkv, angles), slots, (kv, layer)),
         });
@@ -229,7 +241,7 @@ impl Device for Cpu {
     fn keep_picked_rows(&mut self, live: &mut [&mut Buffer]) {
         let kept = self.batch.keep_picked_rows();
         self.all_rows.truncate(kept.len());
-        self.slots = None;
+        self.slots.clear();
         for (to, &from) in kept.iter().enumerate().filter(|&(to, &from)| to != from) {
             live.iter_mut().for_each(|buffer| buffer.copy_row(from, to));
         }
@@ -243,8 +255,10 @@ impl Device for Cpu {
         options: &AttentionOptions<Vec<f32>>,
         out: &mut Buffer,
     ) {
-        let attention = Attention { sequences: &self.batch.sequences, qkv, kv, layer, options };
-        with_simd!(self.isa, |simd| match kv.layout.dtype {
+        let layer = kv.groups.layer(layer);
+        let offsets = kv.pages(&layer);
+        let attention = Attention { sequences: &self.batch.sequences, qkv, kv, layer, offsets, options };
+        with_simd!(self.isa, |simd| match layer.layout.dtype {
             Dtype::F32 => attention.run::<_, f32>(simd, &self.pool, &mut self.scratch, out),
             _ => attention.run::<_, f16>(simd, &self.pool, &mut self.scratch, out),
         });

@@ -16,7 +16,8 @@ use std::time::{Duration, Instant};
 /// How long a worker spins before it sleeps. Longer than the host's work between two steps.
 const SPIN_TIME: Duration = Duration::from_millis(1);
 
-type Job<'a> = &'a (dyn Fn(usize) + Sync);
+/// One job: a function that every thread calls with its own index.
+type ParallelFn<'a> = &'a (dyn Fn(usize) + Sync);
 
 pub(crate) struct Pool {
     shared: Arc<Shared>,
@@ -30,7 +31,7 @@ pub(crate) struct Pool {
 #[derive(Default)]
 struct Shared {
     /// The running job, on the caller's stack, or null.
-    job: AtomicPtr<Job<'static>>,
+    job: AtomicPtr<ParallelFn<'static>>,
     /// Counts jobs, so that a worker enters each at most once.
     epoch: AtomicUsize,
     /// Workers that may be using `job`.
@@ -90,7 +91,7 @@ impl Pool {
     }
 
     /// Runs `job` on the caller and on every worker that turns up before the caller is done.
-    fn broadcast(&self, job: Job<'_>) {
+    fn broadcast(&self, job: ParallelFn<'_>) {
         let shared = &*self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
         shared.epoch.fetch_add(1, SeqCst);
@@ -129,7 +130,7 @@ impl Shared {
     }
 
     /// A panic must not unwind past a job that other threads still use, so it is raised again afterwards.
-    fn call(&self, job: Job<'_>, thread: usize) {
+    fn call(&self, job: ParallelFn<'_>, thread: usize) {
         if catch_unwind(AssertUnwindSafe(|| job(thread))).is_err() {
             self.panicked.store(true, Relaxed);
         }

@@ -6,16 +6,16 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::memory::Plain;
 use super::simd::Simd;
 
 /// Two vectors: the width of a tile.
 pub(crate) type Pair<S> = [<S as Simd>::V; 2];
 
 /// A stored number that kernels widen to `f32` as they load it.
-pub(crate) trait Element: Plain {
+pub(crate) trait Element: Pod + Send + Sync {
     /// Where, among the `2 * lanes` elements of a pair, lane `lane` of vector `half` is stored.
     #[inline(always)]
     fn position(half: usize, lane: usize, lanes: usize) -> usize {

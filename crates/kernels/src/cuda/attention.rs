@@ -1,5 +1,7 @@
 //! The KV pool, and the launches that write and read it.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 use half::bf16;
 
@@ -7,7 +9,7 @@ use super::driver::{Array, Gpu, Grid, Ptr};
 use super::{
     Attention, AttentionTask, Buffer, Cuda, KvView, MIN_SPLIT_PAGES, NONE, PAGE, RopeAndStore, by_head, padded,
 };
-use crate::{AttentionOptions, DeviceError, Dtype, KvLayout, StepLimits};
+use crate::{AttentionOptions, DeviceError, Dtype, Heads, KvGroups, KvLayer, KvLayout, StepLimits};
 
 /// Query rows in a block of each kind.
 const PREFILL_ROWS: usize = 64;
@@ -20,21 +22,31 @@ const _: () = assert!(PAGE as usize == KvLayout::TOKEN_GRANULE);
 /// The GPU's KV pool. It is never cleared: attention reads only what was written.
 pub struct KvCache {
     pub(super) data: Array<bf16>,
-    layout: KvLayout,
+    groups: KvGroups,
+    /// The elements of a block, which has room for any of the groups.
+    block_len: usize,
 }
 
-/// Where one step's tokens go in a pool, and the attention tasks that follow. All layers share it.
+/// Where one step's tokens go in a pool, and the attention tasks that follow. The layers of a group share it.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
-    layout: KvLayout,
+    /// The first layer that needed it.
+    layer: KvLayer,
     slots: Ptr<u32>,
     /// Tasks, and how many: for prefill, then for decoding.
     tasks: [(Ptr<AttentionTask>, usize); 2],
 }
 
 impl KvCache {
-    pub(super) fn new(gpu: &Gpu, layout: KvLayout) -> Result<Self, DeviceError> {
-        layout.check()?;
+    pub(super) fn new(gpu: &Gpu, groups: &KvGroups) -> Result<Self, DeviceError> {
+        for &layout in groups.layouts() {
+            Self::check(layout)?;
+        }
+        let block_len = groups.largest(Self::block_len);
+        Ok(Self { data: gpu.alloc(groups.blocks() * block_len)?, groups: groups.clone(), block_len })
+    }
+
+    fn check(layout: KvLayout) -> Result<(), DeviceError> {
         if layout.dtype != Dtype::Bf16 {
             return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16, not {:?}", layout.dtype)));
         }
@@ -48,25 +60,25 @@ impl KvCache {
         if u32::try_from(tokens).is_err() {
             return Err(DeviceError::Unsupported(format!("a KV pool of {tokens} tokens is above CUDA's limit of 2³²")));
         }
-        Ok(Self { data: gpu.alloc(layout.blocks * Self::block_len(layout))?, layout })
+        Ok(())
     }
 
     pub(super) fn block_len(layout: KvLayout) -> usize {
         layout.layers * 2 * layout.heads.kv * layout.tokens_per_block * padded(layout.heads.dim)
     }
 
-    /// The first element of a block, and how many it has.
-    pub(super) fn block(&self, block: u32) -> (usize, usize) {
-        assert!((block as usize) < self.layout.blocks, "block {block} is outside a pool of {}", self.layout.blocks);
-        (block as usize * Self::block_len(self.layout), Self::block_len(self.layout))
+    /// The elements of a block.
+    pub(super) fn block(&self, block: u32) -> Range<usize> {
+        self.groups.block_range(block, self.block_len)
     }
 
-    fn view(&self, layer: usize, qkv: &Buffer) -> KvView {
-        let (KvLayout { layers, heads, tokens_per_block, .. }, block_len) = (self.layout, Self::block_len(self.layout));
-        assert!(qkv.width == heads.qkv_width() && layer < layers);
+    fn view(&self, layer: KvLayer, qkv: &Buffer) -> KvView {
+        let KvLayout { heads, tokens_per_block, .. } = layer.layout;
+        assert_eq!(qkv.width, heads.qkv_width());
+        let earlier_layers = KvLayout { layers: layer.index, ..layer.layout };
         KvView {
-            layer: self.data.ptr.add(block_len / layers * layer),
-            block_stride: block_len as u64,
+            layer: self.data.ptr.add(Self::block_len(earlier_layers)),
+            block_stride: self.block_len as u64,
             tokens_per_block: tokens_per_block as u32,
             query_heads: heads.query as u32,
             kv_heads: heads.kv as u32,
@@ -78,28 +90,30 @@ impl KvCache {
 }
 
 impl Plan {
-    /// The most that a plan takes, in fixed and in variable tables.
-    pub(super) fn bytes(limits: &StepLimits) -> (usize, usize) {
-        let tasks = limits.rows + limits.rows * limits.heads.group() / PREFILL_ROWS;
+    /// The most that a plan for layers with these heads takes, in fixed and in variable tables.
+    pub(super) fn bytes(limits: &StepLimits, heads: Heads) -> (usize, usize) {
+        let tasks = limits.rows + limits.rows * heads.group() / PREFILL_ROWS;
         let tables = limits.sequences * (limits.context.div_ceil(PAGE as usize) + 2);
         (tasks * size_of::<AttentionTask>() + limits.rows * size_of::<u32>() + 24, tables * size_of::<u32>())
     }
 }
 
 impl Cuda {
-    /// Made by the first layer that needs it, since only the pool knows its layout.
-    fn plan(&mut self, layout: KvLayout) -> Plan {
-        if let Some(plan) = self.step.plan {
-            assert_eq!(plan.layout, layout, "the KV pools of one step must have one layout");
-            return plan;
+    /// Made by the first layer of a group that needs it, since only the pool knows its layout.
+    fn plan(&mut self, layer: KvLayer) -> Plan {
+        if let Some(plan) = self.step.plans.iter().find(|plan| plan.layer.group == layer.group) {
+            assert!(plan.layer.shares_slots_with(&layer), "the KV pools of one step must have one layout");
+            return *plan;
         }
-        let (batch, queue) = (&self.step.batch, &mut self.reserved.as_mut().expect("the step has begun").queue);
-        let mut slots: Vec<u32> = batch.kv_slots(layout).into_iter().map(|slot| slot as u32).collect();
+        let layout = layer.layout;
+        let batch = &self.step.batch;
+        let queue = &mut self.reserved.as_mut().expect("the step has begun").queue;
+        let mut slots: Vec<u32> = batch.kv_slots(&layer).into_iter().map(|slot| slot as u32).collect();
         let (mut tasks, mut first_token) = ([Vec::new(), Vec::new()], 0);
         for sequence in &batch.sequences {
             let rows = sequence.len * layout.heads.group();
             let blocks = (sequence.start + sequence.len).div_ceil(layout.tokens_per_block);
-            let table = queue.variable_table(&sequence.blocks[..blocks]);
+            let table = queue.variable_table(&layer.block_table(&sequence.blocks)[..blocks]);
             // Later rows have more to read, so they start first.
             tasks[usize::from(rows <= DECODE_ROWS)].extend((0..rows).step_by(PREFILL_ROWS).rev().map(|first_row| {
                 AttentionTask {
@@ -120,19 +134,20 @@ impl Cuda {
             slots.resize(self.step.rows, NONE);
         }
         let tasks = tasks.map(|tasks| (queue.fixed_table(&tasks), tasks.len()));
-        *self.step.plan.insert(Plan { layout, slots: queue.fixed_table(&slots), tasks })
+        *self.step.plans.push_mut(Plan { layer, slots: queue.fixed_table(&slots), tasks })
     }
 
     pub(super) fn store(&mut self, qkv: &Buffer, angles: &Buffer, kv: &KvCache, layer: usize) {
-        assert_eq!(angles.width, kv.layout.heads.dim);
+        let layer = kv.groups.layer(layer);
+        let heads = layer.layout.heads;
+        assert_eq!(angles.width, heads.dim);
         let parameters = RopeAndStore {
             kv: kv.view(layer, qkv),
             qkv: qkv.data.ptr,
             angles: angles.data.ptr,
-            slots: self.plan(kv.layout).slots,
+            slots: self.plan(layer).slots,
             angles_stride: angles.stride() as u64,
         };
-        let heads = kv.layout.heads;
         self.launch("rope_and_store", by_head(self.step.rows, heads.query + 2 * heads.kv), parameters);
     }
 
@@ -144,7 +159,9 @@ impl Cuda {
         options: &AttentionOptions<Array<f32>>,
         out: &Buffer,
     ) {
-        let (Plan { tasks: [prefill, decode], .. }, heads) = (self.plan(kv.layout), kv.layout.heads);
+        let layer = kv.groups.layer(layer);
+        let heads = layer.layout.heads;
+        let [prefill, decode] = self.plan(layer).tasks;
         assert_eq!(out.width, heads.query * heads.dim);
         assert!(options.sinks.as_ref().is_none_or(|sinks| sinks.len() >= heads.query));
         assert_ne!(options.window, Some(0), "a window must hold at least one position");

@@ -31,8 +31,8 @@ pub use self::probe::ProbeError;
 use self::queue::{Queue, bucket};
 pub use self::timings::GemmTime;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Heads, Input, KvLayout, MatrixSource, Picked, Routing,
-    StepLimits, Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Heads, Input, KvGroups, KvLayout, MatrixSource,
+    Operation, Picked, Routing, StepLimits, Write,
 };
 
 /// Here the shared definitions become Rust. In `build.rs` they become C++.
@@ -82,6 +82,8 @@ pub struct Cuda {
     counters: Array<u32>,
     expert_activations: Option<Arc<Activations>>,
     reserved: Option<Reserved>,
+    /// The heads of each group of the latest pool that has several. Each group has a plan of its own in every step.
+    group_heads: Vec<Heads>,
     step: Step,
     fault: Option<DeviceError>,
     /// Called whenever the GPU has delivered results, which shows the start-up check that it has not hung.
@@ -107,7 +109,8 @@ struct Step {
     live_rows: Ptr<u32>,
     tokens: Ptr<u32>,
     positions: Ptr<u32>,
-    plan: Option<Plan>,
+    /// One for each group of layers that has run so far.
+    plans: Vec<Plan>,
 }
 
 impl Step {
@@ -115,7 +118,16 @@ impl Step {
         let (rows, null) = (batch.tokens.len(), Ptr::NULL);
         let is_decoding =
             rows > 0 && batch.sequences.len() == rows && batch.picks.iter().map(|pick| pick.row).eq(0..rows);
-        Self { batch, is_decoding, has_graph: false, rows, live_rows: null, tokens: null, positions: null, plan: None }
+        Self {
+            batch,
+            is_decoding,
+            has_graph: false,
+            rows,
+            live_rows: null,
+            tokens: null,
+            positions: null,
+            plans: Vec::new(),
+        }
     }
 }
 
@@ -177,6 +189,7 @@ impl Cuda {
             uploader: Uploader::default(),
             expert_activations: None,
             reserved: None,
+            group_heads: Vec::new(),
             step: Step::new(Batch::default()),
             fault: None,
             on_progress: || {},
@@ -201,6 +214,19 @@ impl Cuda {
 
     fn reserved(&mut self) -> &mut Reserved {
         self.reserved.as_mut().expect("`reserve` comes before any step")
+    }
+
+    /// A queue with room for the tables of any step within `limits`, over a pool with groups or without.
+    fn new_queue(&self, limits: &StepLimits) -> Result<Queue, DeviceError> {
+        let (mut fixed, mut variable) = Picker::bytes(limits);
+        // The step's tokens, its positions, and the count of its live rows.
+        fixed += 2 * limits.rows * size_of::<u32>() + 24;
+        for &heads in std::iter::once(&limits.heads).chain(&self.group_heads) {
+            let (plan_fixed, plan_variable) = Plan::bytes(limits, heads);
+            fixed += plan_fixed;
+            variable += plan_variable;
+        }
+        Queue::new(&self.gpu, fixed, variable)
     }
 
     fn queue(&mut self) -> &mut Queue {
@@ -245,6 +271,12 @@ impl Device for Cuda {
         format!("cuda ({}, {:?} kernels{graphs}{early_launch})", self.gpu.name, self.gpu.target)
     }
 
+    fn supports(&self, operation: Operation) -> bool {
+        match operation {
+            Operation::KvGroups => true,
+        }
+    }
+
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
         Ok(Some((self.gpu.memory()?.0 as f64 * self.memory_fraction) as usize))
     }
@@ -275,7 +307,19 @@ impl Device for Cuda {
     }
 
     fn alloc_kv(&mut self, layout: KvLayout) -> Result<KvCache, DeviceError> {
-        KvCache::new(&self.gpu, layout)
+        KvCache::new(&self.gpu, &KvGroups::new(vec![layout])?)
+    }
+
+    fn alloc_kv_groups(&mut self, groups: &KvGroups) -> Result<KvCache, DeviceError> {
+        if groups.layouts().len() > 1 {
+            self.group_heads = groups.layouts().iter().map(|layout| layout.heads).collect();
+            // The queue was sized before the number of groups was known.
+            if let Some(limits) = self.reserved.as_ref().map(|reserved| reserved.limits) {
+                self.flush()?;
+                self.reserved().queue = self.new_queue(&limits)?;
+            }
+        }
+        KvCache::new(&self.gpu, groups)
     }
 
     fn reserve(&mut self, limits: StepLimits) -> Result<(), DeviceError> {
@@ -284,10 +328,8 @@ impl Device for Cuda {
         }
         DeviceError::check_extent(&[limits.sequences, limits.context])?;
         (self.reserved, self.uploader) = (None, Uploader::default());
-        let (inputs, plan, picks) =
-            (2 * limits.rows * size_of::<u32>() + 24, Plan::bytes(&limits), Picker::bytes(&limits));
         let picker = Picker::new(&self.gpu, &limits)?;
-        let queue = Queue::new(&self.gpu, inputs + plan.0 + picks.0, plan.1 + picks.1)?;
+        let queue = self.new_queue(&limits)?;
         self.reserved = Some(Reserved { limits, queue, picker });
         Ok(())
     }
@@ -415,14 +457,17 @@ impl Device for Cuda {
 
     fn export_block(&mut self, kv: &KvCache, block: u32) -> Result<Vec<u8>, DeviceError> {
         self.flush()?;
-        let (first, len) = kv.block(block);
-        Ok(bytemuck::cast_slice(&kv.data.read(first, len)?).to_vec())
+        let block = kv.block(block);
+        Ok(bytemuck::cast_slice(&kv.data.read(block.start, block.len())?).to_vec())
     }
 
     fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
         self.flush()?;
-        let (first, len) = kv.block(block);
-        DeviceError::check_block_size(len * size_of::<bf16>(), bytes)?;
-        kv.data.write(first, &bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes)).collect::<Vec<_>>())
+        let block = kv.block(block);
+        DeviceError::check_block_size(block.len() * size_of::<bf16>(), bytes)?;
+        kv.data.write(
+            block.start,
+            &bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes)).collect::<Vec<_>>(),
+        )
     }
 }

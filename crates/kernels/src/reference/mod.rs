@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 pub(crate) use self::pick::pick;
 use crate::quantize::Codebook;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, KvLayout, MatrixSource, Picked,
-    Routing, Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, KvGroups, KvLayer, KvLayout,
+    MatrixSource, Operation, Picked, Routing, Sequence, Write,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -66,22 +66,31 @@ impl Matrix {
 
 /// The reference's KV pool.
 pub struct KvCache {
-    layout: KvLayout,
-    /// `[slot][layer][keys, then values][kv head][dim]`.
+    groups: KvGroups,
+    /// The elements of a block.
+    block_len: usize,
+    /// `[block][token][layer of the block's group][keys, then values][kv head][dim]`.
     data: Vec<f32>,
 }
 
 impl KvCache {
-    fn entry(&self, slot: usize, layer: usize) -> std::ops::Range<usize> {
-        let len = 2 * self.layout.heads.kv * self.layout.heads.dim;
-        let start = (slot * self.layout.layers + layer) * len;
+    /// Where a layer keeps the keys and values of one position of a sequence.
+    fn entry(&self, layer: KvLayer, sequence: &Sequence, position: usize) -> std::ops::Range<usize> {
+        let KvLayout { layers, heads, tokens_per_block, .. } = layer.layout;
+        let block = layer.block_table(&sequence.blocks)[position / tokens_per_block];
+        let len = 2 * heads.kv * heads.dim;
+        let start = self.block(block).start + (position % tokens_per_block * layers + layer.index) * len;
         start..start + len
     }
 
     fn block(&self, block: u32) -> std::ops::Range<usize> {
-        let len = self.data.len() / self.layout.blocks;
-        block as usize * len..(block as usize + 1) * len
+        self.groups.block_range(block, self.block_len)
     }
+}
+
+/// The elements that a block of this layout needs.
+fn block_len(layout: KvLayout) -> usize {
+    layout.tokens_per_block * layout.layers * 2 * layout.heads.kv * layout.heads.dim
 }
 
 impl Device for Reference {
@@ -96,12 +105,16 @@ impl Device for Reference {
         "reference".into()
     }
 
+    fn supports(&self, _: Operation) -> bool {
+        true
+    }
+
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
         Ok(None)
     }
 
     fn block_bytes(&self, layout: KvLayout) -> usize {
-        layout.tokens_per_block * layout.layers * 2 * layout.heads.kv * layout.heads.dim * size_of::<f32>()
+        block_len(layout) * size_of::<f32>()
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
@@ -135,8 +148,12 @@ impl Device for Reference {
     }
 
     fn alloc_kv(&mut self, layout: KvLayout) -> Result<KvCache, DeviceError> {
-        let per_token = layout.layers * 2 * layout.heads.kv * layout.heads.dim;
-        Ok(KvCache { layout, data: vec![0.0; layout.blocks * layout.tokens_per_block * per_token] })
+        self.alloc_kv_groups(&KvGroups::new(vec![layout])?)
+    }
+
+    fn alloc_kv_groups(&mut self, groups: &KvGroups) -> Result<KvCache, DeviceError> {
+        let block_len = groups.largest(block_len);
+        Ok(KvCache { groups: groups.clone(), block_len, data: vec![0.0; groups.blocks() * block_len] })
     }
 
     fn begin(&mut self, batch: Batch) {
@@ -199,7 +216,8 @@ impl Device for Reference {
     }
 
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut KvCache, layer: usize) {
-        let KvLayout { heads, dtype, .. } = kv.layout;
+        let layer = kv.groups.layer(layer);
+        let KvLayout { heads, dtype, .. } = layer.layout;
         let half = heads.dim / 2;
         for (((sequence, position), row), angles) in self.batch.rows().zip(&mut *qkv).zip(angles) {
             for head in row.chunks_mut(heads.dim).take(heads.query + heads.kv) {
@@ -208,7 +226,7 @@ impl Device for Reference {
                     (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
                 }
             }
-            let entry = kv.entry(kv.layout.slot(&sequence.blocks, position), layer);
+            let entry = kv.entry(layer, sequence, position);
             kv.data[entry].copy_from_slice(&dtype.decode(&dtype.encode(&row[heads.query * heads.dim..])));
         }
         self.round(qkv);
@@ -222,12 +240,11 @@ impl Device for Reference {
         options: &AttentionOptions<Vec<f32>>,
         out: &mut Self::Buffer,
     ) {
-        let heads = kv.layout.heads;
+        let layer = kv.groups.layer(layer);
+        let heads = layer.layout.heads;
         for (((sequence, position), row), out) in self.batch.rows().zip(qkv).zip(&mut *out) {
-            let past: Vec<&[f32]> = options
-                .visible(position)
-                .map(|at| &kv.data[kv.entry(kv.layout.slot(&sequence.blocks, at), layer)])
-                .collect();
+            let past: Vec<&[f32]> =
+                options.visible(position).map(|at| &kv.data[kv.entry(layer, sequence, at)]).collect();
             for (head, (query, out)) in row.chunks(heads.dim).zip(out.chunks_mut(heads.dim)).enumerate() {
                 let key = head / heads.group() * heads.dim;
                 let value = key + heads.kv * heads.dim;

@@ -4,10 +4,12 @@
 
 use std::ops::Range;
 
+use bytemuck::{cast_slice, cast_slice_mut};
+
 use super::Kernel;
-use super::job::{Job, Prefetch};
+use super::row_block::{Prefetch, RowBlock};
 use crate::cpu::matrix::{CHUNK, Shape};
-use crate::cpu::memory::{Buffer, cast, cast_mut};
+use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Bf16Dot, Simd, vectorized};
 use crate::cpu::tile::{unrolled, with_height};
 
@@ -34,7 +36,7 @@ impl<D: Bf16Dot> Kernel for Bf16s<D> {
 
     /// A tile is `[chunk][row][WORDS]`.
     fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
-        let tile = cast_mut::<_, u32>(tile).as_chunks_mut::<WORDS>().0;
+        let tile = cast_slice_mut::<_, u32>(tile).as_chunks_mut::<WORDS>().0;
         vectorized!(self.dot, {
             for (offset, &row) in rows.iter().enumerate() {
                 for (to, from) in tile[offset..].iter_mut().step_by(rows.len()).zip(x.row(row).as_chunks().0) {
@@ -44,15 +46,19 @@ impl<D: Bf16Dot> Kernel for Bf16s<D> {
         });
     }
 
-    fn multiply(&self, job: &Job<'_>, mut panels: Range<usize>, _: &mut [f32]) {
+    fn multiply(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>, _: &mut [f32]) {
         while !panels.is_empty() {
-            let at = (job.tiles[0].start, panels.start);
-            panels.start += match (job.tiles.len(), job.tiles[0].len(), panels.len()) {
-                (1, 1, 4..) => self.tile::<1, 4>(job, at, Prefetch::NONE),
-                (1, 2, 2..) => self.tile::<2, 2>(job, at, Prefetch::NONE),
+            let at = (row_block.tiles[0].start, panels.start);
+            panels.start += match (row_block.tiles.len(), row_block.tiles[0].len(), panels.len()) {
+                (1, 1, 4..) => self.tile::<1, 4>(row_block, at, Prefetch::NONE),
+                (1, 2, 2..) => self.tile::<2, 2>(row_block, at, Prefetch::NONE),
                 _ => {
-                    for (rows, prefetch) in job.sweep(panels.start, self.row_len()) {
-                        with_height!(D::Floats, rows.len(), |R| self.tile::<R, 1>(job, (rows.start, at.1), prefetch));
+                    for (rows, prefetch) in row_block.sweep(panels.start, self.row_len()) {
+                        with_height!(D::Floats, rows.len(), |R| self.tile::<R, 1>(
+                            row_block,
+                            (rows.start, at.1),
+                            prefetch
+                        ));
                     }
                     1
                 }
@@ -66,13 +72,14 @@ impl<D: Bf16Dot> Bf16s<D> {
     #[inline(never)]
     fn tile<const R: usize, const P: usize>(
         &self,
-        job: &Job<'_>,
+        row_block: &RowBlock<'_>,
         (row, panel): (usize, usize),
         prefetch: Prefetch,
     ) -> usize {
         let (dot, simd, len) = (self.dot, self.dot.floats(), self.row_len());
-        let x = cast::<_, u32>(job.packed)[row * len..][..R * len].as_chunks::<WORDS>().0.as_chunks::<R>().0;
-        let weights = cast::<_, u32>(job.bytes(panel, P));
+        let x =
+            cast_slice::<_, u32>(row_block.packed)[row * len..][..R * len].as_chunks::<WORDS>().0.as_chunks::<R>().0;
+        let weights = cast_slice::<_, u32>(row_block.bytes(panel, P));
         vectorized!(dot, {
             let (mut sums, mut prefetch) = ([[[simd.splat(0.0); 2]; R]; P], prefetch);
             for (chunk, x) in x.iter().enumerate() {
@@ -90,7 +97,7 @@ impl<D: Bf16Dot> Bf16s<D> {
                     }
                 });
             }
-            job.finish(simd, sums, row, panel);
+            row_block.finish(simd, sums, row, panel);
         });
         P
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Kernel;
-use super::job::{Job, Prefetch};
+use super::row_block::{Prefetch, RowBlock};
 use crate::cpu::matrix::{CHUNK, Shape};
 use crate::cpu::memory::{Buffer, CACHE_LINE};
 use crate::cpu::mxfp4;
@@ -44,52 +44,52 @@ impl<S: Simd> Kernel for Floats<S> {
         }
     }
 
-    fn multiply(&self, job: &Job<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
+    fn multiply(&self, row_block: &RowBlock<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
         match self.shape.format {
-            Format::Float(dtype) => with_element!(dtype, |E| self.multiply_plain::<E>(job, panels)),
-            Format::Mxfp4 => self.multiply_mxfp4(job, panels, unpacked),
+            Format::Float(dtype) => with_element!(dtype, |E| self.multiply_plain::<E>(row_block, panels)),
+            Format::Mxfp4 => self.multiply_mxfp4(row_block, panels, unpacked),
         }
     }
 }
 
 impl<S: Simd> Floats<S> {
-    fn multiply_plain<E: Element>(&self, job: &Job<'_>, mut panels: Range<usize>) {
+    fn multiply_plain<E: Element>(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>) {
         while !panels.is_empty() {
-            let weights = &job.matrix.data.as_slice::<E>()[panels.start * self.shape.panel_len()..];
-            let at = (job.tiles[0].start, panels.start);
+            let weights = &row_block.matrix.data.as_slice::<E>()[panels.start * self.shape.panel_len()..];
+            let at = (row_block.tiles[0].start, panels.start);
             // So few rows leave the multipliers idle. Reading several panels at once fills them, and the bus.
-            panels.start += match (job.tiles.len(), job.tiles[0].len(), panels.len()) {
-                (1, 1, 4..) => self.tile::<E, 1, 4>(job, at, weights, Prefetch::NONE),
-                (1, 1, 2..) => self.tile::<E, 1, 2>(job, at, weights, Prefetch::NONE),
-                (1, 2, 2..) => self.tile::<E, 2, 2>(job, at, weights, Prefetch::NONE),
-                (1, 3, 2..) => self.tile::<E, 3, 2>(job, at, weights, Prefetch::NONE),
-                _ => self.sweep(job, panels.start, weights),
+            panels.start += match (row_block.tiles.len(), row_block.tiles[0].len(), panels.len()) {
+                (1, 1, 4..) => self.tile::<E, 1, 4>(row_block, at, weights, Prefetch::NONE),
+                (1, 1, 2..) => self.tile::<E, 1, 2>(row_block, at, weights, Prefetch::NONE),
+                (1, 2, 2..) => self.tile::<E, 2, 2>(row_block, at, weights, Prefetch::NONE),
+                (1, 3, 2..) => self.tile::<E, 3, 2>(row_block, at, weights, Prefetch::NONE),
+                _ => self.sweep(row_block, panels.start, weights),
             };
         }
     }
 
     /// A few rows widen weights in registers, and more share one widened panel.
-    fn multiply_mxfp4(&self, job: &Job<'_>, mut panels: Range<usize>, widened: &mut [f32]) {
+    fn multiply_mxfp4(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>, widened: &mut [f32]) {
         while !panels.is_empty() {
-            let at = (job.tiles[0].start, panels.start);
-            panels.start += match (job.tiles.len(), job.tiles[0].len(), panels.len()) {
-                (1, 1, 2..) => self.tile_mxfp4::<1, 2>(job, at),
-                (1, 1, _) => self.tile_mxfp4::<1, 1>(job, at),
-                (1, 2, _) => self.tile_mxfp4::<2, 1>(job, at),
-                (1, 3, _) => self.tile_mxfp4::<3, 1>(job, at),
+            let at = (row_block.tiles[0].start, panels.start);
+            panels.start += match (row_block.tiles.len(), row_block.tiles[0].len(), panels.len()) {
+                (1, 1, 2..) => self.tile_mxfp4::<1, 2>(row_block, at),
+                (1, 1, _) => self.tile_mxfp4::<1, 1>(row_block, at),
+                (1, 2, _) => self.tile_mxfp4::<2, 1>(row_block, at),
+                (1, 3, _) => self.tile_mxfp4::<3, 1>(row_block, at),
                 _ => {
-                    mxfp4::widen_panel(self.simd, job.bytes(panels.start, 1), widened);
-                    self.sweep(job, panels.start, widened)
+                    mxfp4::widen_panel(self.simd, row_block.bytes(panels.start, 1), widened);
+                    self.sweep(row_block, panels.start, widened)
                 }
             };
         }
     }
 
     /// Runs every tile over one panel. Returns 1.
-    fn sweep<E: Element>(&self, job: &Job<'_>, panel: usize, weights: &[E]) -> usize {
+    fn sweep<E: Element>(&self, row_block: &RowBlock<'_>, panel: usize, weights: &[E]) -> usize {
         let lines = size_of_val(&weights[..self.shape.panel_len()]) / CACHE_LINE;
-        for (rows, prefetch) in job.sweep(panel, lines.min(self.shape.padded_inputs())) {
-            with_height!(S, rows.len(), |R| self.tile::<E, R, 1>(job, (rows.start, panel), weights, prefetch));
+        for (rows, prefetch) in row_block.sweep(panel, lines.min(self.shape.padded_inputs())) {
+            with_height!(S, rows.len(), |R| self.tile::<E, R, 1>(row_block, (rows.start, panel), weights, prefetch));
         }
         1
     }
@@ -98,13 +98,13 @@ impl<S: Simd> Floats<S> {
     #[inline(never)]
     fn tile<E: Element, const R: usize, const P: usize>(
         &self,
-        job: &Job<'_>,
+        row_block: &RowBlock<'_>,
         (row, panel): (usize, usize),
         weights: &[E],
         prefetch: Prefetch,
     ) -> usize {
         let (simd, inputs, panel_len) = (self.simd, self.shape.padded_inputs(), self.shape.panel_len());
-        let (x, weights) = (&job.packed[row * inputs..][..R * inputs], &weights[..P * panel_len]);
+        let (x, weights) = (&row_block.packed[row * inputs..][..R * inputs], &weights[..P * panel_len]);
         vectorized!(simd, {
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             let (mut weights, mut prefetch) = (weights.as_ptr(), prefetch);
@@ -126,16 +126,20 @@ impl<S: Simd> Floats<S> {
                     weights = weights.wrapping_add(UNROLL * 2 * S::LANES);
                 }
             }
-            job.finish(simd, sums, row, panel);
+            row_block.finish(simd, sums, row, panel);
         });
         P
     }
 
     /// [`tile`](Self::tile) on packed MXFP4. It does the same arithmetic as on a widened panel.
     #[inline(never)]
-    fn tile_mxfp4<const R: usize, const P: usize>(&self, job: &Job<'_>, (row, panel): (usize, usize)) -> usize {
+    fn tile_mxfp4<const R: usize, const P: usize>(
+        &self,
+        row_block: &RowBlock<'_>,
+        (row, panel): (usize, usize),
+    ) -> usize {
         let (simd, inputs, panel_bytes) = (self.simd, self.shape.inputs, self.shape.panel_bytes());
-        let (x, weights) = (&job.packed[row * inputs..][..R * inputs], job.bytes(panel, P));
+        let (x, weights) = (&row_block.packed[row * inputs..][..R * inputs], row_block.bytes(panel, P));
         vectorized!(simd, {
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             for (index, x) in x.chunks_exact(R * MXFP4_BLOCK).enumerate() {
@@ -158,7 +162,7 @@ impl<S: Simd> Floats<S> {
                     }
                 }
             }
-            job.finish(simd, sums, row, panel);
+            row_block.finish(simd, sums, row, panel);
         });
         P
     }

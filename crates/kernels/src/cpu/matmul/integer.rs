@@ -5,11 +5,13 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
 use super::Kernel;
-use super::job::{Job, Prefetch};
+use super::row_block::{Prefetch, RowBlock};
 use crate::cpu::codes::{Columns, STEPS, WORD, group_bytes, offset, steps};
 use crate::cpu::matrix::Shape;
-use crate::cpu::memory::{Buffer, CACHE_LINE, Plain, cast, cast_mut};
+use crate::cpu::memory::{Buffer, CACHE_LINE};
 use crate::cpu::round;
 use crate::cpu::simd::{Dot, MAX_LANES, Simd, vectorized};
 use crate::cpu::tile::{Pair, unrolled, with_height};
@@ -19,7 +21,7 @@ use crate::quantize::{Codebook, GROUP};
 const TILES_TO_UNPACK: usize = 3;
 
 /// One group of one row. A tile is `[group][row]` of these.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct InputGroup {
     scale: f32,
@@ -27,9 +29,6 @@ struct InputGroup {
     correction: f32,
     steps: [u32; STEPS],
 }
-
-// SAFETY: its fields are numbers, and leave no gaps.
-unsafe impl Plain for InputGroup {}
 
 pub(super) struct Integers<D> {
     pub(super) dot: D,
@@ -82,7 +81,7 @@ impl<D: Dot> Kernel for Integers<D> {
         let mut groups = (0..).flat_map(|index| rows.iter().map(move |&row| &x.row(row).as_chunks().0[index]));
         vectorized!(self.dot, {
             let (mut columns, mut scales, mut corrections) = (Columns::EMPTY, [0.0; MAX_LANES], [0.0; MAX_LANES]);
-            for packed in cast_mut::<_, InputGroup>(tile).chunks_mut(D::Floats::LANES) {
+            for packed in cast_slice_mut::<_, InputGroup>(tile).chunks_mut(D::Floats::LANES) {
                 for (lane, group) in (0..packed.len()).zip(&mut groups) {
                     columns.set(lane, group);
                 }
@@ -102,13 +101,13 @@ impl<D: Dot> Kernel for Integers<D> {
         });
     }
 
-    fn multiply(&self, job: &Job<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
+    fn multiply(&self, row_block: &RowBlock<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
         match self.codebook.table() {
-            None => self.multiply_in_place::<Bytes>(job, panels),
-            Some(_) if job.tiles.len() < TILES_TO_UNPACK => self.multiply_in_place::<Nibbles>(job, panels),
+            None => self.multiply_in_place::<Bytes>(row_block, panels),
+            Some(_) if row_block.tiles.len() < TILES_TO_UNPACK => self.multiply_in_place::<Nibbles>(row_block, panels),
             Some(_) => panels.for_each(|panel| {
-                self.unpack(job.bytes(panel, 1), cast_mut(unpacked));
-                self.sweep::<UnpackedNibbles>(job, panel, cast(unpacked));
+                self.unpack(row_block.bytes(panel, 1), cast_slice_mut(unpacked));
+                self.sweep::<UnpackedNibbles>(row_block, panel, cast_slice(unpacked));
             }),
         }
     }
@@ -128,23 +127,23 @@ impl<D: Dot> Integers<D> {
         self.dot.table(&values.map(|value| value.cast_unsigned().wrapping_add(offset::<D>(self.codebook))))
     }
 
-    fn multiply_in_place<L: Steps>(&self, job: &Job<'_>, mut panels: Range<usize>) {
+    fn multiply_in_place<L: Steps>(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>) {
         while !panels.is_empty() {
-            let (rows, panel) = (&job.tiles[0], panels.start);
+            let (rows, panel) = (&row_block.tiles[0], panels.start);
             // A lone tile is bound by memory, which gives more to two streams than to one.
-            panels.start += match (job.tiles.len(), panels.len()) {
+            panels.start += match (row_block.tiles.len(), panels.len()) {
                 (1, 2..) => with_height!(D, rows.len(), |R| {
-                    self.tile::<L, R, 2>(job, (rows.start, panel), job.bytes(panel, 2), Prefetch::NONE)
+                    self.tile::<L, R, 2>(row_block, (rows.start, panel), row_block.bytes(panel, 2), Prefetch::NONE)
                 }),
-                _ => self.sweep::<L>(job, panel, job.bytes(panel, 1)),
+                _ => self.sweep::<L>(row_block, panel, row_block.bytes(panel, 1)),
             };
         }
     }
 
     /// Runs every tile over one panel. Returns 1.
-    fn sweep<L: Steps>(&self, job: &Job<'_>, panel: usize, weights: &[u8]) -> usize {
-        for (rows, prefetch) in job.sweep(panel, self.groups() * Self::PREFETCHES) {
-            with_height!(D, rows.len(), |R| self.tile::<L, R, 1>(job, (rows.start, panel), weights, prefetch));
+    fn sweep<L: Steps>(&self, row_block: &RowBlock<'_>, panel: usize, weights: &[u8]) -> usize {
+        for (rows, prefetch) in row_block.sweep(panel, self.groups() * Self::PREFETCHES) {
+            with_height!(D, rows.len(), |R| self.tile::<L, R, 1>(row_block, (rows.start, panel), weights, prefetch));
         }
         1
     }
@@ -175,13 +174,13 @@ impl<D: Dot> Integers<D> {
     #[inline(never)]
     fn tile<L: Steps, const R: usize, const P: usize>(
         &self,
-        job: &Job<'_>,
+        row_block: &RowBlock<'_>,
         (row, panel): (usize, usize),
         weights: &[u8],
         prefetch: Prefetch,
     ) -> usize {
         let (dot, simd, groups) = (self.dot, self.dot.floats(), self.groups());
-        let x = cast::<_, InputGroup>(job.packed)[row * groups..][..R * groups].as_chunks::<R>().0;
+        let x = cast_slice::<_, InputGroup>(row_block.packed)[row * groups..][..R * groups].as_chunks::<R>().0;
         let panel_bytes = groups * group_bytes(D::Floats::LANES, L::VECTORS);
         let weights = &weights[..P * panel_bytes];
         vectorized!(dot, {
@@ -205,7 +204,7 @@ impl<D: Dot> Integers<D> {
                 }
                 weights = weights.wrapping_add(group_bytes(D::Floats::LANES, L::VECTORS));
             }
-            job.finish(simd, *sums, row, panel);
+            row_block.finish(simd, *sums, row, panel);
         });
         P
     }

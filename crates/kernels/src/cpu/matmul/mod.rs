@@ -8,11 +8,11 @@
 mod bf16;
 mod float;
 mod integer;
-mod job;
+mod row_block;
 
 use std::ops::Range;
 
-use self::job::Job;
+use self::row_block::RowBlock;
 use super::matrix::{Matrix, Shape};
 use super::memory::{Buffer, Disjoint, Scratch};
 use super::pool::Pool;
@@ -39,7 +39,7 @@ trait Kernel: Sync {
     /// Lays out a tile of these rows of `x`, for the kernel to read as one stream at fixed offsets.
     fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]);
     /// Computes the outputs of `panels`. No two calls share both rows and panels.
-    fn multiply(&self, job: &Job<'_>, panels: Range<usize>, unpacked: &mut [f32]);
+    fn multiply(&self, row_block: &RowBlock<'_>, panels: Range<usize>, unpacked: &mut [f32]);
 }
 
 pub(crate) struct Matmul<'a> {
@@ -99,9 +99,10 @@ impl Matmul<'_> {
             for block in items.start / panels..=(items.end - 1) / panels {
                 let first = block * panels;
                 let own = items.start.max(first) - first..(items.end - first).min(panels);
-                let job = Job { packed, tiles: &tiles[blocks[block].1.clone()], matrix: blocks[block].0, write, out };
+                let row_block =
+                    RowBlock { packed, tiles: &tiles[blocks[block].1.clone()], matrix: blocks[block].0, write, out };
                 // SAFETY: each thread has a part of its own.
-                kernel.multiply(&job, own, unsafe { unpacked.part(thread * unpacked_len, unpacked_len) });
+                kernel.multiply(&row_block, own, unsafe { unpacked.part(thread * unpacked_len, unpacked_len) });
             }
         });
     }

@@ -10,7 +10,7 @@ use crate::cpu::tile::Pair;
 use crate::{Gate, Write};
 
 /// One block of rows, and the matrix that multiplies it.
-pub(super) struct Job<'a> {
+pub(super) struct RowBlock<'a> {
     pub(super) packed: &'a [f32],
     /// The rows of each tile.
     pub(super) tiles: &'a [Range<usize>],
@@ -37,7 +37,7 @@ impl Prefetch {
     }
 }
 
-impl Job<'_> {
+impl RowBlock<'_> {
     /// The bytes of `count` panels from `panel` on.
     pub(super) fn bytes(&self, panel: usize, count: usize) -> &[u8] {
         let panel_bytes = self.matrix.shape.panel_bytes();
