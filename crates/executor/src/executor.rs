@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{Generation, Iteration, KvFormat, Request, Status};
+use crate::{Generation, Iteration, KvFormat, Refusal, Request, Status};
 
 /// Generates tokens. The conformance suite in `hilt-testkit` checks an implementation.
 #[async_trait]
@@ -56,23 +56,4 @@ impl Limits {
             None => Ok(request.max_tokens.min(max_seq_len - prompt_tokens)),
         }
     }
-}
-
-/// Why a request was not accepted.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs)]
-#[non_exhaustive]
-pub enum Refusal {
-    #[error("the prompt is empty")]
-    EmptyPrompt,
-    #[error("a prompt of {prompt_tokens} tokens leaves no room in a context of {max_seq_len}")]
-    PromptTooLong { prompt_tokens: usize, max_seq_len: usize },
-    #[error("token id {token} is outside the vocabulary of {vocab_size} tokens")]
-    UnknownToken { field: &'static str, token: u32, vocab_size: usize },
-    #[error("`{field}` {rule}")]
-    OutOfRange { field: &'static str, rule: String },
-    #[error("the imported KV does not fit the prompt, or is in another format")]
-    UnfitKv,
-    #[error("the engine has stopped: {0}")]
-    Dead(String),
 }

@@ -6,7 +6,9 @@
 mod check;
 mod constraint;
 mod engine;
+mod error;
 mod executor;
+mod files;
 mod generation;
 mod metrics;
 pub mod model;
@@ -17,13 +19,14 @@ mod transfer;
 pub use async_trait::async_trait;
 pub use check::{check_device, select_cpu};
 pub use constraint::{Constraint, Guide};
-pub use engine::{Engine, EngineConfig, NGram, QueuePolicy, StartError};
-pub use executor::{Executor, Limits, Refusal};
+pub use engine::{Engine, EngineConfig, NGram, QueuePolicy};
+pub use error::StartError;
+pub use executor::{Executor, Limits};
 pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token};
 pub use hilt_kernels as kernels;
 pub use hilt_kernels::TokenMask;
 pub use metrics::{Drafts, Fallback, Iteration, KvCounts, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline};
-pub use request::{Class, Request, Sampling};
+pub use request::{Class, Refusal, Request, Sampling};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use timings::time_cuda;

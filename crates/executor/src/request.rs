@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::sync::Arc;
 
-use crate::{Constraint, KvBlocks, Refusal};
+use crate::{Constraint, KvBlocks};
 
 /// The most alternatives that every device can list beside a token's score.
 const MAX_LOGPROBS: usize = 20;
@@ -155,4 +155,23 @@ impl Default for Sampling {
             choice: 0,
         }
     }
+}
+
+/// Why a request was not accepted.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+#[non_exhaustive]
+pub enum Refusal {
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    #[error("a prompt of {prompt_tokens} tokens leaves no room in a context of {max_seq_len}")]
+    PromptTooLong { prompt_tokens: usize, max_seq_len: usize },
+    #[error("token id {token} is outside the vocabulary of {vocab_size} tokens")]
+    UnknownToken { field: &'static str, token: u32, vocab_size: usize },
+    #[error("`{field}` {rule}")]
+    OutOfRange { field: &'static str, rule: String },
+    #[error("the imported KV does not fit the prompt, or is in another format")]
+    UnfitKv,
+    #[error("the engine has stopped: {0}")]
+    Dead(String),
 }

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::accuracy::MODELS;
 use crate::command_line::{Running, launch, serve};
 use crate::support::{CHAT, COMPLETIONS, chat, completion, errors, llama_with_yaml, numbers, read_json, turn};
-use crate::{device_misuse, disaggregation, overlap};
+use crate::{device_misuse, disaggregation, overlap, sliding_windows};
 
 fn gpu() -> Cuda {
     hilt_cuda_sim::install().unwrap();
@@ -155,6 +155,13 @@ async fn kv_is_handed_from_one_gpu_to_another_and_not_to_a_cpu() {
     let second =
         disaggregation::generation_only(&body, &context.ok(COMPLETIONS, &disaggregation::context_only(&body)).await);
     assert_eq!(llama_with_yaml(&config, &[]).await.post(COMPLETIONS, &second).await.0, 400);
+}
+
+#[tokio::test]
+async fn windowed_layers_give_blocks_back_and_hand_them_off() {
+    let config = updated!(EngineConfig { kv_max_tokens: Some(256), max_num_tokens: 32, ..EngineConfig::for_gpu() });
+    let engine = || Engine::start(gpu(), &tiny_model("gpt_oss"), &config).unwrap();
+    sliding_windows::assert_imports_change_nothing(engine).await;
 }
 
 #[tokio::test]

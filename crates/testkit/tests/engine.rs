@@ -12,7 +12,7 @@ async fn cached_tokens(server: &TestServer, body: Value) -> u64 {
 }
 
 #[tokio::test]
-async fn a_reply_does_not_depend_on_its_company() {
+async fn a_reply_does_not_depend_on_the_rest_of_the_batch() {
     let bodies: Vec<Value> = (0..12)
         .map(|seed| {
             let prompt = [prompt(seed % 3, 70 * (seed as usize % 5)), prompt(100 + seed, 9)].concat();

@@ -2,9 +2,13 @@
 
 use std::path::Path;
 
-use hilt_executor::model::ModelConfig;
+use hilt_executor::kernels::Heads;
+use hilt_executor::model::{ModelConfig, Preset};
+use hilt_executor::{Engine, EngineConfig, Executor, Limits, Request};
+use hilt_testkit::conformance::Outcome;
 use serde_json::{Value, json};
 
+use crate::outside_device::cpu;
 use crate::support::{Folder, with};
 
 fn config(model: &str, keys: Value) -> Result<ModelConfig, String> {
@@ -147,4 +151,24 @@ fn the_real_configs_have_the_published_shapes() {
         std::os::unix::fs::symlink(file, folder.path().join("config.json")).unwrap();
         assert_eq!(shape(&ModelConfig::read(folder.path()).unwrap()), expected, "{name}");
     }
+}
+
+#[tokio::test]
+async fn changes_to_the_public_fields_reach_an_engine_with_random_weights() {
+    let mut model = Preset::GptOss20b.scaled_down(2, 64);
+    model.layers.extend_from_within(..1);
+    model.layers[0].window = None;
+    model.layers[1].has_experts = false;
+    model.layers[2].window = None;
+    model.heads = Heads { query: 3, kv: 3, dim: 96 };
+    model.vocab = 77;
+    model.context = 99;
+    let engine = Engine::with_random_weights(cpu(), &model, &EngineConfig::default()).unwrap();
+    assert_eq!(engine.limits(), Limits { max_seq_len: 99, vocab_size: 77 });
+    // Three layers, each with keys and values for 32 tokens in f16.
+    assert_eq!(engine.kv_format().unwrap().block_bytes, 3 * 2 * 32 * (3 * 96) * 2);
+    assert_eq!(Outcome::of(&engine, Request::new([1, 2, 3])).await.unwrap().tokens.len(), 96);
+
+    model.layers.clear();
+    assert!(Engine::with_random_weights(cpu(), &model, &EngineConfig::default()).is_err());
 }

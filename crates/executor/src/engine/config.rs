@@ -1,13 +1,14 @@
-//! The engine's settings, and the sizes that follow from them, the model and the machine.
+//! The engine's settings.
 
 use std::time::Duration;
 
-use hilt_kernels::{Device, Dtype, KvLayout, Quantization, StepLimits};
+use hilt_kernels::{Dtype, Quantization, StepLimits};
 
-use super::scheduler::{Capacity, QueuePolicy};
-use super::{NGram, StartError};
+use super::scheduler::QueuePolicy;
+use super::speculation::{NGram, Proposer};
 use crate::Request;
-use crate::model::ModelConfig;
+use crate::error::StartError;
+use crate::model::ModelSpec;
 
 /// No device gains from a larger step, and its activations take memory.
 const MAX_STEP_TOKENS: usize = 1 << 16;
@@ -30,7 +31,7 @@ pub struct EngineConfig {
     pub quantization: Quantization,
     /// How keys and values are stored.
     pub kv_dtype: Dtype,
-    /// The KV pool's size in tokens. Unset, it is four full contexts, within what the device can spare.
+    /// The KV pool's size, in tokens of every layer. Unset, it is four full contexts, within what the device can spare.
     pub kv_max_tokens: Option<usize>,
     /// Whether the pool takes all that the device can spare instead, and `kv_max_tokens` only lowers that.
     pub kv_fills_memory: bool,
@@ -73,19 +74,12 @@ impl Default for EngineConfig {
     }
 }
 
-pub(super) struct Sizes {
-    pub(super) max_seq_len: usize,
-    pub(super) capacity: Capacity,
-    pub(super) kv: KvLayout,
-}
-
 impl EngineConfig {
     /// The defaults for a GPU.
     pub fn for_gpu() -> Self {
-        let (max_batch_size, max_num_tokens) = (256, 8192);
         Self {
-            max_batch_size,
-            max_num_tokens,
+            max_batch_size: 256,
+            max_num_tokens: 8192,
             step_time: None,
             kv_dtype: Dtype::Bf16,
             kv_fills_memory: true,
@@ -113,76 +107,28 @@ impl EngineConfig {
         Ok(())
     }
 
-    /// What steps must have room for. It comes before [`sizes`](Self::sizes), since the pool gets what is left.
-    pub(super) fn step_limits(&self, model: &ModelConfig) -> Result<StepLimits, StartError> {
+    /// What steps must have room for.
+    pub(super) fn step_limits(&self, model: &ModelSpec) -> Result<StepLimits, StartError> {
         self.validate()?;
         let rows = self.max_num_tokens.min(MAX_STEP_TOKENS);
         let context = self.max_seq_len.unwrap_or(model.context);
         if context > model.context {
             tracing::warn!("max_seq_len is lowered from {context} to the model's context of {}", model.context);
         }
-        let ModelConfig { heads, hidden, vocab, .. } = *model;
         Ok(StepLimits {
             // A probe has rows, a slot and a block of its own.
             rows: rows + Request::PROBE_TOKENS,
             sequences: self.max_batch_size.min(rows) + 1,
             context: context.min(model.context),
-            heads,
-            hidden,
-            vocab,
+            heads: model.layers[0].cache().heads,
+            hidden: model.hidden,
+            vocab: model.vocab,
         })
     }
 
-    pub(super) fn sizes(
-        &self,
-        model: &ModelConfig,
-        steps: StepLimits,
-        device: &impl Device,
-    ) -> Result<Sizes, StartError> {
-        let block_size = self.tokens_per_block.next_multiple_of(KvLayout::TOKEN_GRANULE);
-        if block_size != self.tokens_per_block {
-            tracing::warn!("tokens_per_block is raised from {} to {block_size}", self.tokens_per_block);
-        }
-        let (layers, wanted) = (model.layers.len(), steps.context);
-        let block =
-            KvLayout { layers, heads: model.heads, blocks: 1, tokens_per_block: block_size, dtype: self.kv_dtype };
-        let affordable =
-            device.spare_memory()?.map_or(usize::MAX, |bytes| (bytes / device.block_bytes(block)).saturating_sub(1));
-        let blocks = match self.kv_max_tokens {
-            tokens if self.kv_fills_memory => tokens.unwrap_or(i32::MAX as usize).div_ceil(block_size).min(affordable),
-            Some(tokens) => tokens.div_ceil(block_size),
-            None => (4 * wanted.div_ceil(block_size)).min(affordable),
-        };
-        if blocks == 0 {
-            return Err(StartError::Config("the weights leave no memory for the KV cache".into()));
-        }
-        // Twice what is affordable is all the memory left: such a pool would be killed as it filled.
-        if blocks / 2 > affordable {
-            let (tokens, most) = (blocks.saturating_mul(block_size), 2 * affordable * block_size);
-            let why = format!("kv_cache_config.max_tokens asks for {tokens} tokens, but the memory left holds {most}");
-            return Err(StartError::Config(why));
-        }
-
-        let pool_tokens = blocks.saturating_mul(block_size);
-        let max_seq_len = wanted.min(pool_tokens);
-        if max_seq_len < wanted {
-            tracing::warn!("max_seq_len is lowered from {wanted} to the {max_seq_len} tokens that the KV cache holds");
-        }
-        // No step can hold more tokens than the pool.
-        let max_num_tokens = (steps.rows - Request::PROBE_TOKENS).min(pool_tokens);
-        let max_batch_size = self.max_batch_size.min(max_num_tokens);
-        Ok(Sizes {
-            max_seq_len,
-            capacity: Capacity {
-                max_batch_size,
-                max_num_tokens,
-                blocks,
-                block_size,
-                reuse_blocks: self.enable_block_reuse,
-                policy: self.queue_policy,
-                spare_rows: self.cheap_rows.saturating_mul(4),
-            },
-            kv: KvLayout { blocks: blocks + 1, ..block },
-        })
+    /// What drafts tokens, if anything does.
+    pub(super) fn proposer(&self) -> Option<Box<dyn Proposer>> {
+        let ngram = self.speculation?;
+        Some(Box::new(ngram))
     }
 }

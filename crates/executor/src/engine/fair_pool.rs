@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-type Job = Box<dyn FnOnce() + Send>;
+type BoxedFn = Box<dyn FnOnce() + Send>;
 
 /// Once this is dropped, its threads finish the queued jobs and end.
 pub(crate) struct FairPool(Arc<Shared>);
@@ -25,7 +25,7 @@ struct State {
 
 #[derive(Default)]
 struct Group {
-    queued: VecDeque<Job>,
+    queued: VecDeque<BoxedFn>,
     /// A group runs one job at a time. A request's choices share a lock, so a second thread would only wait.
     is_running: bool,
 }
@@ -89,7 +89,7 @@ impl Shared {
 }
 
 impl State {
-    fn start_job(&mut self) -> Option<(usize, Job)> {
+    fn start_job(&mut self) -> Option<(usize, BoxedFn)> {
         let turn = self.turns.iter().position(|key| !self.groups[key].is_running)?;
         let key = self.turns.remove(turn)?;
         let group = self.groups.get_mut(&key)?;

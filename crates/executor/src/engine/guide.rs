@@ -35,8 +35,8 @@ fn within_vocabulary(mut mask: TokenMask, vocab_size: usize) -> Result<TokenMask
     Ok(mask)
 }
 
-/// One sequence's guide, wherever it is at the moment.
-pub(crate) struct Guided {
+/// Runs one sequence's guide on the pool, one mask at a time.
+pub(crate) struct GuideRunner {
     pool: GuidePool,
     /// The sequences of one constraint, which are a request's choices, take turns on the pool as one.
     group: usize,
@@ -56,7 +56,7 @@ enum State {
     Failed(String),
 }
 
-impl Guided {
+impl GuideRunner {
     pub(crate) fn new(constraint: Constraint, pool: GuidePool) -> Self {
         Self { pool, group: constraint.address(), is_wanted: Arc::new(()), state: State::Queued(constraint) }
     }
@@ -114,7 +114,7 @@ impl Guided {
     }
 }
 
-impl Drop for Guided {
+impl Drop for GuideRunner {
     /// A guide's destructor is the caller's code too, and may be slow or panic, so it runs on the pool.
     fn drop(&mut self) {
         let state = self.take_state();

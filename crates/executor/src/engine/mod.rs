@@ -1,66 +1,68 @@
 //! The engine: continuous batching over a paged, prefix-cached KV pool, on any device.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `worker` | The loop: schedule a step, run it, publish its tokens |
+//! | `scheduler` | Decides which tokens a step computes |
+//! | `cache` | `KvManager`, which knows what fits in the KV pool and what can be reused |
+//! | `speculation` | `Proposer`, which guesses draft tokens |
+//! | `runner` | `ModelRunner`, which runs a scheduled step on the device |
+//! | `request_state` | A request's sampling, stopping and events |
 
-mod books;
+mod cache;
 mod config;
-mod drafter;
 mod fair_pool;
 mod guide;
-mod kv;
-mod pacer;
+mod request_state;
+mod runner;
 mod sampler;
 mod scheduler;
-mod task;
+mod sizes;
+mod speculation;
+mod stats;
+mod step_budget;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
 
 use async_trait::async_trait;
 use hilt_kernels::{Device, DeviceError};
 
-use self::books::Shared;
+pub(crate) use self::cache::CacheLayout;
+use self::cache::KvManager;
 pub use self::config::EngineConfig;
-pub use self::drafter::NGram;
 use self::guide::GuidePool;
-use self::pacer::Pacer;
+use self::request_state::RequestState;
+use self::runner::ModelRunner;
 pub use self::scheduler::QueuePolicy;
-use self::scheduler::{Capacity, Scheduler};
-use self::task::Task;
+use self::scheduler::Scheduler;
+pub use self::speculation::NGram;
+use self::stats::SharedStats;
+use self::step_budget::StepBudget;
 use self::worker::Worker;
-use crate::model::{Checkpoint, Decoder, LoadError, ModelConfig, Workspace};
+use crate::error::StartError;
+use crate::model::{Checkpoint, ModelConfig, ModelSpec};
 use crate::{Executor, Fallback, Generation, Iteration, KvFormat, Limits, Refusal, Request, Status};
 
 /// A model running on a thread of its own, which ends when this is dropped.
 pub struct Engine {
     limits: Limits,
     kv_format: KvFormat,
-    inbox: Sender<(Request, Task)>,
-    shared: Arc<Shared>,
+    inbox: Sender<(Request, RequestState)>,
+    stats: SharedStats,
     guides: GuidePool,
     thread: JoinHandle<()>,
-}
-
-/// Why an engine could not start.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StartError {
-    /// The model's files are at fault.
-    #[error(transparent)]
-    Load(#[from] LoadError),
-    /// The device is at fault.
-    #[error(transparent)]
-    Device(#[from] DeviceError),
-    /// The settings are at fault.
-    #[error("{0}")]
-    Config(String),
 }
 
 impl Engine {
     /// Loads the model in `folder` onto `device`, and starts serving.
     pub fn start<D: Device>(device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
-        Self::load(device, &ModelConfig::read(folder)?, &Checkpoint::open(folder)?, config)
+        let model = ModelConfig::read(folder)?.into_original();
+        Self::load(device, &model, &Checkpoint::open(folder)?, config)
     }
 
     /// The same with random weights, which show a model's speed and need no files.
@@ -69,14 +71,17 @@ impl Engine {
         model: &ModelConfig,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
+        if model.layers.is_empty() {
+            return Err(StartError::Config("the model has no layers".into()));
+        }
         // Unless the embeddings outweigh what many layers add, all tokens end up alike and go to the same experts.
-        Self::load(device, model, &Checkpoint::synthetic(1024.0), config)
+        Self::load(device, &model.spec(), &Checkpoint::random(1024.0), config)
     }
 
     /// Makes its [`Status`] say that it is not on the device or the kernels that were wanted.
     #[must_use]
     pub fn with_fallback(self, fallback: Option<Fallback>) -> Self {
-        self.shared.books().status.fallback = fallback;
+        self.stats.lock().status.fallback = fallback;
         self
     }
 
@@ -88,69 +93,41 @@ impl Engine {
     }
 
     fn load<D: Device>(
-        mut device: D,
-        model: &ModelConfig,
+        device: D,
+        model: &ModelSpec,
         checkpoint: &Checkpoint,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
-        let steps = config.step_limits(model)?;
-        let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization)?;
-        let workspace = Workspace::new(&mut device, model, steps)?;
-        let sizes = config.sizes(model, steps, &device)?;
-        let (inbox, receiver) = mpsc::channel();
-        let kv = device.alloc_kv(sizes.kv)?;
-        let Capacity { max_batch_size, max_num_tokens, blocks, block_size, .. } = sizes.capacity;
-        let kv_format = KvFormat {
-            model: checkpoint.digest(model)?,
-            precision: format!("quantization {:?}, KV in {:?}", config.quantization, sizes.kv.dtype),
-            layout: D::KV_ORDER.into(),
-            tokens_per_block: block_size,
-            block_bytes: device.block_bytes(sizes.kv),
-        };
+        let (runner, sizes) = ModelRunner::load(device, model, checkpoint, config)?;
+        let kv_format = runner.kv_format().clone();
         let status = Status {
-            tokens_per_block: block_size,
-            max_batch_size,
-            max_num_tokens,
-            device_memory: device.memory_used()?,
+            tokens_per_block: sizes.cache.block_size,
+            max_batch_size: sizes.scheduler.max_batch_size,
+            max_num_tokens: sizes.scheduler.max_num_tokens,
+            device_memory: runner.device().memory_used()?,
             ..Status::default()
         };
-        let shared = Arc::new(Shared::new(status, config.max_iterations));
-        let worker = Worker {
-            workspace,
-            kv,
-            scheduler: Scheduler::new(sizes.capacity),
-            pacer: Pacer::new(config.step_time, model.attention_cost()),
-            speculation: config.speculation,
-            cheap_rows: config.cheap_rows,
-            mask_patience: Worker::<D>::MIN_PATIENCE,
-            overlap: config.overlap,
-            in_flight: None,
-            inbox: receiver,
-            shared: Arc::clone(&shared),
-            decoder,
-            device,
-        };
-        shared.report(&worker.scheduler);
         tracing::info!(
-            "engine on {}: quantization {:?}, context {}, KV cache {} tokens in {:?}, up to {max_batch_size} sequences",
-            worker.device.describe(),
+            "engine on {}: quantization {:?}, context {}, KV cache {} tokens in {:?}, up to {} sequences",
+            runner.device().describe(),
             config.quantization,
             sizes.max_seq_len,
-            blocks * block_size,
-            sizes.kv.dtype,
+            sizes.cache.blocks_per_group * sizes.cache.block_size,
+            config.kv_dtype,
+            sizes.scheduler.max_batch_size,
         );
-        let thread = std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run());
-        let threads = thread.and_then(|thread| Ok((thread, GuidePool::new(model.vocab)?)));
-        let (thread, guides) =
-            threads.map_err(|error| DeviceError::Fault(format!("could not start the engine's threads: {error}")))?;
-        Ok(Self {
-            limits: Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab },
-            kv_format,
-            inbox,
-            shared,
-            guides,
-            thread,
-        })
+
+        let stats = SharedStats::new(status, config.max_iterations);
+        let (inbox, receiver) = mpsc::channel();
+        let scheduler = Scheduler::new(sizes.scheduler, KvManager::new(sizes.cache));
+        let budget = StepBudget::new(config.step_time, model.attention_cost());
+        let worker = Worker::new(runner, scheduler, budget, config, receiver, stats.clone());
+        let no_thread = |error| DeviceError::Fault(format!("could not start the engine's threads: {error}"));
+        let guides = GuidePool::new(model.vocab).map_err(no_thread)?;
+        let thread =
+            std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run()).map_err(no_thread)?;
+        let limits = Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab };
+        Ok(Self { limits, kv_format, inbox, stats, guides, thread })
     }
 }
 
@@ -158,18 +135,22 @@ impl Engine {
 impl Executor for Engine {
     async fn generate(&self, mut request: Request) -> Result<Generation, Refusal> {
         request.max_tokens = self.limits.admit(&request)?;
-        let (blocks, imported) = (self.kv_format.blocks_of(request.prompt.len()), &request.imported_kv.0);
-        if imported.len() > blocks || imported.iter().any(|block| block.len() != self.kv_format.block_bytes) {
+        let prompt_blocks = self.kv_format.blocks_of(request.prompt.len());
+        let imported = &request.imported_kv.0;
+        if imported.len() > prompt_blocks || imported.iter().any(|block| block.len() != self.kv_format.block_bytes) {
             return Err(Refusal::UnfitKv);
         }
         let (publisher, generation) = Generation::channel();
-        let exported_blocks = if request.export_kv { blocks } else { 0 };
-        let task = Task::new(&mut request, publisher, &self.guides, exported_blocks);
-        let mut books = self.shared.books();
-        if books.status.failure.is_some() || self.inbox.send((request, task)).is_err() {
-            return Err(Refusal::Dead(books.status.failure.clone().unwrap_or_else(|| "its thread has ended".into())));
+        let blocks_to_export = if request.export_kv { prompt_blocks } else { 0 };
+        let state = RequestState::new(&mut request, publisher, &self.guides, blocks_to_export);
+
+        // The lock is held while sending, so that a worker which fails sees every request that was accepted.
+        let mut stats = self.stats.lock();
+        if let Some(failure) = &stats.status.failure {
+            return Err(Refusal::Dead(failure.clone()));
         }
-        books.sent += 1;
+        self.inbox.send((request, state)).map_err(|_| Refusal::Dead("its thread has ended".into()))?;
+        stats.requests_sent += 1;
         Ok(generation)
     }
 
@@ -178,11 +159,11 @@ impl Executor for Engine {
     }
 
     fn status(&self) -> Status {
-        self.shared.books().status()
+        self.stats.lock().snapshot()
     }
 
     fn take_iterations(&self) -> Vec<Iteration> {
-        std::mem::take(&mut self.shared.books().iterations).into()
+        std::mem::take(&mut self.stats.lock().iterations).into()
     }
 
     fn kv_format(&self) -> Option<KvFormat> {

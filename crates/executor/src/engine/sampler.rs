@@ -32,7 +32,9 @@ impl Sampler {
             *total = (*total + bias).min(MAX_BIAS);
         }
         if settings.repetition_penalty != 1.0 {
-            request.prompt.iter().for_each(|&token| history.entry(token).or_default().in_prompt = true);
+            for &token in request.prompt.iter() {
+                history.entry(token).or_default().in_prompt = true;
+            }
         }
         Self { settings, history }
     }

@@ -1,92 +1,117 @@
-//! The engine's thread: schedule, forward, sample, publish.
+//! The loop on the engine's thread: schedule a step, run it, and publish its tokens.
 //!
 //! With overlap, a step is submitted while the one before it runs, and takes that one's picks as inputs on the device.
 //! A sequence that turns out to have stopped then has one row too many, whose result is dropped.
 
+use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
-use hilt_kernels::{Batch, Device, DeviceError, Input};
+use hilt_kernels::{Device, DeviceError};
 
-use super::books::Shared;
-use super::drafter::NGram;
-use super::pacer::Pacer;
+use super::config::EngineConfig;
+use super::request_state::RequestState;
+use super::runner::ModelRunner;
 use super::scheduler::{Budget, Chunk, Scheduler, Sequence, SequenceId};
-use super::task::Task;
-use crate::model::{Decoder, Workspace};
+use super::speculation::Proposer;
+use super::stats::SharedStats;
+use super::step_budget::StepBudget;
 use crate::{FinishReason, Request, StepStats, StepTime};
 
+/// However short steps are, they wait this long for token masks.
+const MIN_MASK_WAIT: Duration = Duration::from_micros(500);
+
 pub(super) struct Worker<D: Device> {
-    pub(super) device: D,
-    pub(super) decoder: Decoder<D>,
-    pub(super) workspace: Workspace<D>,
-    pub(super) kv: D::KvCache,
-    pub(super) scheduler: Scheduler<Task>,
-    pub(super) pacer: Pacer,
-    pub(super) speculation: Option<NGram>,
-    pub(super) cheap_rows: usize,
-    /// How long a step waits for token masks: a twentieth of the last step, which bounds what a slow grammar
-    /// can cost its neighbours. A sequence whose mask comes later sits steps out.
-    pub(super) mask_patience: Duration,
-    pub(super) overlap: bool,
-    pub(super) in_flight: Option<Step>,
-    pub(super) inbox: Receiver<(Request, Task)>,
-    pub(super) shared: Arc<Shared>,
+    runner: ModelRunner<D>,
+    scheduler: Scheduler<RequestState>,
+    proposer: Option<Box<dyn Proposer>>,
+    budget: StepBudget,
+    inbox: Receiver<(Request, RequestState)>,
+    stats: SharedStats,
+    cheap_rows: usize,
+    overlap: bool,
+    /// How long a step waits for token masks: a twentieth of the last step, which bounds what a slow grammar can cost
+    /// other requests. A sequence whose mask comes later is left out of steps until it does.
+    mask_wait: Duration,
+    in_flight: Option<SubmittedStep>,
 }
 
-/// A step that has been submitted and not read.
-pub(super) struct Step {
+/// A step whose results have not been read yet.
+struct SubmittedStep {
+    /// Its number, from 1.
     iteration: u64,
     /// When the device could start on it.
     started: Instant,
-    parts: Vec<Part>,
-    /// Whether the next can be prepared without its picks.
+    chunks: Vec<SubmittedChunk>,
+    /// Whether the next step can be prepared without its picks.
     can_overlap: bool,
 }
 
-struct Part {
+struct SubmittedChunk {
     sequence: SequenceId,
     chunk: Chunk,
+    /// Its part of the step's picks.
     picks: Range<usize>,
     is_prefill: bool,
 }
 
 impl<D: Device> Worker<D> {
-    pub(super) const MIN_PATIENCE: Duration = Duration::from_micros(500);
+    pub(super) fn new(
+        runner: ModelRunner<D>,
+        scheduler: Scheduler<RequestState>,
+        budget: StepBudget,
+        config: &EngineConfig,
+        inbox: Receiver<(Request, RequestState)>,
+        stats: SharedStats,
+    ) -> Self {
+        stats.lock().record_load(&scheduler);
+        let proposer = config.proposer();
+        Self {
+            runner,
+            scheduler,
+            // A draft is made from the newest token, so a step with drafts cannot be prepared before the last is read.
+            overlap: config.overlap && proposer.is_none(),
+            proposer,
+            budget,
+            inbox,
+            stats,
+            cheap_rows: config.cheap_rows,
+            mask_wait: MIN_MASK_WAIT,
+            in_flight: None,
+        }
+    }
 
     /// Serves until the engine is dropped or fails. A failure ends every request with its cause.
     pub(super) fn run(mut self) {
         let failure = match catch_unwind(AssertUnwindSafe(|| self.serve())) {
             Ok(Ok(())) => return,
             Ok(Err(error)) => error.to_string(),
-            Err(panic) => {
-                let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                format!("the engine panicked: {}", message.unwrap_or("no message"))
-            }
+            Err(panic) => format!("the engine panicked: {}", panic_message(&*panic)),
         };
         tracing::error!("{failure}");
-        self.shared.books().status.failure = Some(failure.clone());
-        // Nothing more is sent once the failure is on the books.
-        self.inbox.try_iter().for_each(|(request, task)| self.scheduler.add(&request, task));
-        self.retire(|_| true, &FinishReason::Error(failure));
+        // Once the failure is in the status, no more requests are sent, so emptying the inbox misses none.
+        self.stats.lock().status.failure = Some(failure.clone());
+        for (request, state) in self.inbox.try_iter() {
+            self.scheduler.add(&request, state);
+        }
+        self.finish(|_| true, &FinishReason::Error(failure));
     }
 
     fn serve(&mut self) -> Result<(), DeviceError> {
         let mut arrivals = 0;
         while self.receive() {
-            // The rest have only just been looked at.
+            // A new request may have been cancelled already. The older ones were checked at the end of the last step.
             if self.scheduler.arrivals() > arrivals {
                 arrivals = self.scheduler.arrivals();
-                self.retire(Sequence::has_ended, &FinishReason::Stopped);
+                self.finish(Sequence::has_ended, &FinishReason::Stopped);
             }
             if !self.is_idle() {
                 let started = Instant::now();
                 self.step()?;
                 self.scheduler.age(started.elapsed());
-                self.retire(Sequence::has_ended, &FinishReason::Stopped);
+                self.finish(Sequence::has_ended, &FinishReason::Stopped);
             }
         }
         Ok(())
@@ -96,126 +121,163 @@ impl<D: Device> Worker<D> {
         self.scheduler.is_idle() && self.in_flight.is_none()
     }
 
-    /// Takes in new requests, asleep while there is no work. False once the engine has been dropped.
+    /// Takes in new requests, and sleeps while there is no work. False once the engine has been dropped.
     fn receive(&mut self) -> bool {
         loop {
-            let received = match self.is_idle() {
-                true => self.inbox.recv().map_err(|_| TryRecvError::Disconnected),
-                false => self.inbox.try_recv(),
+            let received = if self.is_idle() {
+                self.inbox.recv().map_err(|_| TryRecvError::Disconnected)
+            } else {
+                self.inbox.try_recv()
             };
             match received {
-                Ok((request, task)) => self.scheduler.add(&request, task),
-                Err(error) => return error == TryRecvError::Empty,
+                Ok((request, state)) => self.scheduler.add(&request, state),
+                Err(TryRecvError::Empty) => return true,
+                Err(TryRecvError::Disconnected) => return false,
             }
         }
     }
 
-    /// Ends sequences. Their callers hear of it after the status shows it.
-    fn retire(&mut self, which: impl Fn(&Sequence<Task>) -> bool, reason: &FinishReason) {
+    /// Ends the sequences that `which` picks. The status shows that they have gone before their callers hear of it.
+    fn finish(&mut self, which: impl Fn(&Sequence<RequestState>) -> bool, reason: &FinishReason) {
         let ended = self.scheduler.remove(which);
-        self.shared.report(&self.scheduler);
-        ended.into_iter().for_each(|sequence| sequence.finish(reason.clone()));
+        self.stats.lock().record_load(&self.scheduler);
+        for sequence in ended {
+            sequence.finish(reason.clone());
+        }
     }
 
+    /// Submits a step, and reads every step that the next one cannot be planned without.
     fn step(&mut self) -> Result<(), DeviceError> {
-        let next = self.submit()?;
-        match std::mem::replace(&mut self.in_flight, next) {
-            Some(last) => self.complete(last)?,
-            None if self.in_flight.is_none() => {
-                // Everything waits for a mask, which is no sign of a hang.
-                std::thread::sleep(Self::MIN_PATIENCE);
-                self.shared.books().status.steps += 1;
-            }
-            None => {}
+        let (chunks, is_waiting_for_mask) = self.schedule()?;
+        if chunks.is_empty() && self.in_flight.is_none() {
+            std::thread::sleep(MIN_MASK_WAIT);
+            // The watchdog goes by this count. Waiting for a mask is no hang, but any other empty plan would be one.
+            self.stats.lock().status.steps += u64::from(is_waiting_for_mask);
+            return Ok(());
+        }
+
+        let submitted = if chunks.is_empty() { None } else { Some(self.submit(chunks)) };
+        if let Some(earlier) = std::mem::replace(&mut self.in_flight, submitted) {
+            self.complete(earlier)?;
         }
         if let Some(step) = self.in_flight.take_if(|step| !step.can_overlap) {
             self.complete(step)?;
         }
-        for part in self.in_flight.iter().flat_map(|step| &step.parts).filter(|part| !part.picks.is_empty()) {
-            if let Some(sequence) = self.scheduler.find(part.sequence).filter(|one| one.outlasts_next_token()) {
-                sequence.await_token(part.picks.start);
-            }
-        }
+        self.push_placeholders();
         Ok(())
     }
 
-    /// `None` if no sequence can take part in a step.
-    fn submit(&mut self) -> Result<Option<Step>, DeviceError> {
-        let (deadline, budget) = (Instant::now() + self.mask_patience, self.pacer.budget());
-        let mut chunks = self.scheduler.schedule(budget, |task| task.is_ready(deadline));
+    /// Plans a step, and says whether any sequence was left out of it for want of a token mask.
+    fn schedule(&mut self) -> Result<(Vec<Chunk>, bool), DeviceError> {
+        let budget = self.budget.current();
+        let deadline = Instant::now() + self.mask_wait;
+        let mut is_waiting_for_mask = false;
+        let mut chunks = self.scheduler.schedule(budget, |state| {
+            let has_mask = state.wait_for_mask(deadline);
+            is_waiting_for_mask |= !has_mask;
+            has_mask
+        });
         for import in self.scheduler.take_imports() {
-            self.device.import_block(&mut self.kv, import.to, import.bytes())?;
+            self.runner.import(&import)?;
         }
-        self.speculate(&mut chunks, budget);
-        let iteration = self.shared.report(&self.scheduler) + 1 + u64::from(self.in_flight.is_some());
-        if chunks.is_empty() {
-            return Ok(None);
-        }
-
-        // A draft is made from the newest token.
-        let can_overlap = self.overlap && self.speculation.is_none();
-        let mut step =
-            Step { iteration, started: Instant::now(), parts: Vec::with_capacity(chunks.len()), can_overlap };
-        let mut batch = Batch::default();
-        for chunk in chunks {
-            let (sequence, first_pick) = (&mut self.scheduler.running()[chunk.sequence], batch.picks.len());
-            sequence.prepare(&chunk, batch.tokens.len(), &mut batch.picks);
-            add_rows(sequence, &chunk, &mut batch);
-            step.can_overlap &= sequence.owner.can_run_ahead();
-            let (picks, is_prefill) = (first_pick..batch.picks.len(), !sequence.is_decoding(&chunk));
-            step.parts.push(Part { sequence: self.scheduler.id(&chunk), chunk, picks, is_prefill });
-        }
-        self.decoder.forward(&mut self.device, batch, &mut self.kv, &mut self.workspace);
-        Ok(Some(step))
+        self.add_drafts(&mut chunks, budget);
+        self.stats.lock().record_load(&self.scheduler);
+        Ok((chunks, is_waiting_for_mask))
     }
 
-    fn complete(&mut self, Step { iteration, started, parts, .. }: Step) -> Result<(), DeviceError> {
-        let (mut picked, ended) = (self.device.wait()?.into_iter(), Instant::now());
-        self.in_flight.iter_mut().for_each(|next| next.started = ended);
+    fn add_drafts(&mut self, chunks: &mut [Chunk], budget: Budget) {
+        let Some(proposer) = &mut self.proposer else { return };
+        let crowding = chunks.len().div_ceil(self.cheap_rows);
+        self.scheduler.add_drafts(chunks, budget, |candidates| {
+            let inputs: Vec<_> = candidates.iter().map(|&(sequence, room)| sequence.draft_input(room)).collect();
+            proposer.propose(&inputs, crowding)
+        });
+    }
+
+    fn submit(&mut self, chunks: Vec<Chunk>) -> SubmittedStep {
+        let finished_steps = self.stats.lock().status.steps;
+        let mut step = SubmittedStep {
+            iteration: finished_steps + u64::from(self.in_flight.is_some()) + 1,
+            started: Instant::now(),
+            chunks: Vec::with_capacity(chunks.len()),
+            can_overlap: self.overlap,
+        };
+        let mut picks = Vec::new();
+        let mut first_row = 0;
+        for chunk in chunks {
+            let id = self.scheduler.id(&chunk);
+            let sequence = &mut self.scheduler.running()[chunk.sequence];
+            let first_pick = picks.len();
+            sequence.announce();
+            sequence.add_picks(&chunk, first_row, &mut picks);
+            first_row += chunk.rows().len();
+            step.can_overlap &= sequence.state.can_run_ahead();
+            let is_prefill = !sequence.is_decoding(&chunk);
+            step.chunks.push(SubmittedChunk { sequence: id, chunk, picks: first_pick..picks.len(), is_prefill });
+        }
+        self.runner.submit(self.scheduler.running(), step.chunks.iter().map(|submitted| &submitted.chunk), picks);
+        step
+    }
+
+    /// Waits for a step, and publishes its tokens.
+    fn complete(&mut self, SubmittedStep { iteration, started, chunks, .. }: SubmittedStep) -> Result<(), DeviceError> {
+        let mut results = self.runner.wait()?.into_iter();
+        let ended = Instant::now();
+        if let Some(next) = &mut self.in_flight {
+            next.started = ended;
+        }
 
         let mut stats = StepStats { latency: ended - started, ..StepStats::default() };
-        for &Part { sequence: id, ref chunk, ref picks, is_prefill } in &parts {
-            let picked = picked.by_ref().take(picks.len()).collect();
-            let Some(sequence) = self.scheduler.find(id).filter(|one| !one.owner.is_finished()) else { continue };
-            let was_awaited = sequence.stop_awaiting();
-            stats.accepted_tokens +=
-                sequence.complete(chunk, picked, StepTime { iteration, span: started..ended, is_prefill });
-            sequence.export(|block| self.device.export_block(&self.kv, block))?;
-            if was_awaited && !sequence.owner.is_finished() {
-                self.scheduler.confirm(id);
+        for &SubmittedChunk { sequence: id, ref chunk, ref picks, is_prefill } in &chunks {
+            let own_results = results.by_ref().take(picks.len()).collect();
+            let Some(sequence) = self.scheduler.find(id) else { continue };
+            if sequence.state.is_finished() {
+                continue;
+            }
+            let had_placeholder = sequence.pop_placeholder();
+            let time = StepTime { iteration, span: started..ended, is_prefill };
+            stats.accepted_tokens += sequence.take_results(chunk, own_results, time);
+            sequence.export_kv(|blocks| self.runner.export(blocks))?;
+            if had_placeholder && !sequence.state.is_finished() {
+                self.scheduler.confirm_token(id);
             }
             if !chunk.draft.is_empty() {
-                self.scheduler.settle(chunk);
+                self.scheduler.commit_draft(chunk);
                 stats.drafting += 1;
             }
-            stats.decoding += usize::from(!is_prefill);
-            stats.prefilling += usize::from(is_prefill);
-            stats.prefill_tokens += if is_prefill { chunk.positions.len() } else { 0 };
+            if is_prefill {
+                stats.prefilling += 1;
+                stats.prefill_tokens += chunk.positions.len();
+            } else {
+                stats.decoding += 1;
+            }
         }
-        let budget = self.pacer.budget();
-        self.pacer.observe(parts.iter().map(|part| budget.cost(&part.chunk.rows())).sum(), started.elapsed());
-        self.mask_patience = Self::MIN_PATIENCE.max(started.elapsed() / 20);
-        self.shared.books().count_step(stats);
+
+        let budget = self.budget.current();
+        let work = chunks.iter().map(|submitted| budget.cost(&submitted.chunk.rows())).sum();
+        let elapsed = started.elapsed();
+        self.budget.observe(work, elapsed);
+        self.mask_wait = MIN_MASK_WAIT.max(elapsed / 20);
+        self.stats.lock().record_step(stats);
         Ok(())
     }
 
-    fn speculate(&mut self, chunks: &mut [Chunk], budget: Budget) {
-        let Some(ngram) = self.speculation else { return };
-        let crowding = chunks.len().div_ceil(self.cheap_rows);
-        self.scheduler.speculate(chunks, budget, |sequence, room| sequence.draft(ngram, room, crowding));
+    /// Gives each sequence that the step in flight is drawing a token for a placeholder, so that the next step has it.
+    fn push_placeholders(&mut self) {
+        let Some(step) = &self.in_flight else { return };
+        for chunk in step.chunks.iter().filter(|chunk| !chunk.picks.is_empty()) {
+            if let Some(sequence) = self.scheduler.find(chunk.sequence)
+                && sequence.wants_token_after_next()
+            {
+                sequence.push_placeholder(chunk.picks.start);
+            }
+        }
     }
 }
 
-fn add_rows(sequence: &Sequence<Task>, chunk: &Chunk, batch: &mut Batch) {
-    let input = |position: usize| match sequence.awaited {
-        Some(pick) if position + 1 == sequence.tokens.len() => Input::Picked(pick),
-        _ => Input::Token(sequence.tokens[position]),
-    };
-    batch.tokens.extend(chunk.positions.clone().map(input).chain(chunk.draft.iter().copied().map(Input::Token)));
-    let rows = chunk.rows();
-    batch.sequences.push(hilt_kernels::Sequence {
-        start: rows.start,
-        len: rows.len(),
-        blocks: sequence.blocks.clone(),
-    });
+fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    match panic.downcast_ref::<String>() {
+        Some(message) => message,
+        None => panic.downcast_ref::<&str>().copied().unwrap_or("no message"),
+    }
 }

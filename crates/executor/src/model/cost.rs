@@ -5,9 +5,10 @@ use std::ops::Add;
 
 use hilt_kernels::{Dtype, Format, Heads};
 
-use super::{ExpertsConfig, ModelConfig};
+use super::ModelConfig;
+use super::spec::{AttentionSpec, ExpertStorage, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
 
-/// What no implementation can avoid.
+/// The bytes and the arithmetic that no implementation can avoid.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cost {
     /// Weights and KV, each read once.
@@ -48,27 +49,60 @@ impl Cost {
 
     /// The same through a whole model, with one pick for each sequence.
     pub fn step(model: &ModelConfig, shape @ [sequences, new, _]: [usize; 3]) -> Self {
-        let (ModelConfig { hidden, heads, .. }, rows) = (model, sequences * new);
-        let layers = model.layers.iter().map(|layer| {
-            let mlp = match model.experts.filter(|_| layer.has_experts) {
-                Some(experts) => Self::linear(rows, experts.count * hidden) + Self::experts(experts, rows, *hidden),
-                None => Self::linear(rows, 3 * hidden * model.intermediate),
+        let model = model.spec();
+        let rows = sequences * new;
+        let layer_cost = |layer: &LayerSpec| {
+            let MixerSpec::Attention(attention) = &layer.mixer;
+            let projections = Self::linear(rows, projection_weights(attention, model.hidden));
+            let mlp = match layer.mlp {
+                MlpSpec::Dense(dense) => Self::linear(rows, 3 * model.hidden * dense.intermediate),
+                MlpSpec::Experts(experts) => Self::experts(experts, rows, model.hidden),
             };
-            let projections = Self::linear(rows, hidden * (heads.qkv_width() + heads.query * heads.dim));
-            projections + Self::attention(*heads, shape, layer.window) + mlp
-        });
-        layers.sum::<Self>() + Self::linear(sequences, model.vocab * hidden)
+            projections + Self::attention(attention.heads, shape, attention.window) + mlp
+        };
+        let output_head = Self::linear(sequences, model.vocab * model.hidden);
+        model.layers.iter().map(layer_cost).sum::<Self>() + output_head
     }
 
-    /// Rows are taken to choose evenly, as they do with random weights.
-    fn experts(
-        ExpertsConfig { count, intermediate, routing, mxfp4 }: ExpertsConfig,
-        rows: usize,
-        hidden: usize,
-    ) -> Self {
-        let (weights, format) =
-            (3 * hidden * intermediate, if mxfp4 { Format::Mxfp4 } else { Format::Float(Dtype::Bf16) });
-        let used = count as f64 * (1.0 - (1.0 - routing.top_k as f64 / count as f64).powf(rows as f64));
-        Self { bytes: used * format.row_bytes(weights) as f64, ..Self::linear(rows * routing.top_k, weights) }
+    /// Rows are taken to choose their experts evenly, as they do with random weights.
+    fn experts(ExpertsSpec { count, expert, routing, storage, .. }: ExpertsSpec, rows: usize, hidden: usize) -> Self {
+        let weights = 3 * hidden * expert.intermediate;
+        let format = match storage {
+            ExpertStorage::InterleavedMxfp4 => Format::Mxfp4,
+            ExpertStorage::Modules | ExpertStorage::Interleaved => Format::Float(Dtype::Bf16),
+        };
+        let chance_of_no_row = (1.0 - routing.top_k as f64 / count as f64).powf(rows as f64);
+        let experts_used = count as f64 * (1.0 - chance_of_no_row);
+        let bytes = experts_used * format.row_bytes(weights) as f64;
+        let router = Self::linear(rows, count * hidden);
+        router + Self { bytes, ..Self::linear(rows * routing.top_k, weights) }
+    }
+}
+
+/// The weights of the query, key, value and output projections.
+fn projection_weights(attention: &AttentionSpec, hidden: usize) -> usize {
+    let heads = attention.heads;
+    hidden * (heads.qkv_width() + heads.query * heads.dim)
+}
+
+impl ModelSpec {
+    /// The work of attending to one position, as a share of the work of a token's linear layers.
+    pub(crate) fn attention_cost(&self) -> f64 {
+        /// The work of a window up to this long is small, and hardly grows with the context.
+        const SHORT_WINDOW: usize = 1024;
+        let mut per_position = 0.0;
+        let mut per_token = 0.0;
+        for layer in &self.layers {
+            let MixerSpec::Attention(attention) = &layer.mixer;
+            if attention.window.is_none_or(|window| window > SHORT_WINDOW) {
+                per_position += (2 * attention.heads.query * attention.heads.dim) as f64;
+            }
+            let active_width = match layer.mlp {
+                MlpSpec::Dense(dense) => dense.intermediate,
+                MlpSpec::Experts(experts) => experts.routing.top_k * experts.expert.intermediate,
+            };
+            per_token += (projection_weights(attention, self.hidden) + 3 * self.hidden * active_width) as f64;
+        }
+        per_position / per_token
     }
 }

@@ -1,25 +1,31 @@
-//! A model folder in the Hugging Face layout, and the decoder graph that runs it.
+//! A model folder in the Hugging Face layout, and the decoder that runs it.
+//!
+//! A model goes through three steps, which know little of each other:
+//!
+//! 1. Its file in `families` turns `config.json` into a `ModelSpec`, which describes each layer.
+//! 2. `checkpoint` gives its tensors by name, whatever files they are in.
+//! 3. `layers` load the tensors that the spec calls for onto a device, and compute with them. `decoder` is the loop
+//!    over those layers.
 
-mod architecture;
 mod checkpoint;
 mod config;
 mod cost;
 mod decoder;
-mod files;
-mod json;
-mod loader;
+mod digest;
+mod families;
+mod hf_config;
+mod layers;
 mod preset;
 mod rope;
-mod shards;
-mod synthetic;
+pub(crate) mod spec;
 
-use architecture::Architecture;
-pub(crate) use checkpoint::Checkpoint;
-pub use config::{ExpertsConfig, LayerConfig, ModelConfig};
+pub(crate) use self::checkpoint::Checkpoint;
+pub use self::checkpoint::{WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, weights_candidates};
+pub use self::config::{ExpertsConfig, LayerConfig, ModelConfig};
 #[doc(hidden)]
-pub use cost::Cost;
-pub(crate) use decoder::{Decoder, Workspace};
-pub use files::{LoadError, read_json, read_optional_json, read_text};
-pub use preset::Preset;
-pub use shards::{WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, weights_candidates};
-pub(crate) use synthetic::check_synthetic_models;
+pub use self::cost::Cost;
+pub(crate) use self::decoder::{Decoder, Workspace};
+pub(crate) use self::digest::digest;
+pub use self::preset::Preset;
+pub(crate) use self::spec::ModelSpec;
+pub use crate::files::{LoadError, read_json, read_optional_json, read_text};

@@ -1,8 +1,10 @@
 //! The shapes of well-known models, for measuring without their files.
 
+use hilt_kernels::Heads;
 use serde_json::{Value, json};
 
-use super::ModelConfig;
+use super::config::ModelConfig;
+use super::spec::{MixerSpec, ModelSpec};
 
 /// A well-known model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +35,8 @@ impl Preset {
 
     /// The same with at most this many layers, and with its widths, heads and vocabulary divided by about `divisor`.
     pub fn scaled_down(self, layers: usize, divisor: usize) -> ModelConfig {
-        let (width, kv_heads) = (|real: usize| (real / divisor).next_multiple_of(64), 8_usize.div_ceil(divisor));
+        let width = |real: usize| (real / divisor).next_multiple_of(64);
+        let kv_heads = 8_usize.div_ceil(divisor);
         let keys = match self {
             Self::Llama8b => json!({
                 "model_type": "llama", "num_hidden_layers": layers.min(32), "hidden_size": width(4096),
@@ -47,7 +50,38 @@ impl Preset {
                 "num_local_experts": 32, "num_experts_per_tok": 4, "quantization_config": {"quant_method": "mxfp4"},
             }),
         };
-        let Value::Object(keys) = keys else { unreachable!("it is written as an object") };
-        ModelConfig::from_json(keys).expect("a preset is valid")
+        from_keys(keys)
     }
+}
+
+impl ModelSpec {
+    /// A tiny model for checks, whose layers differ in their heads, their rope and their window.
+    pub(crate) fn with_mixed_layers() -> Self {
+        let llama = |theta: u32, head_dim: usize| {
+            let keys = json!({
+                "model_type": "llama", "num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 160,
+                "num_attention_heads": 2, "head_dim": head_dim, "vocab_size": 300, "rope_theta": theta,
+            });
+            from_keys(keys).into_original()
+        };
+        let layer = |theta: u32, heads: Heads, window: Option<usize>| {
+            let mut layer = llama(theta, heads.dim).layers.remove(0);
+            let MixerSpec::Attention(attention) = &mut layer.mixer;
+            attention.heads = heads;
+            attention.window = window;
+            layer
+        };
+        let layers = vec![
+            layer(10_000, Heads { query: 2, kv: 1, dim: 32 }, Some(20)),
+            layer(500, Heads { query: 4, kv: 2, dim: 128 }, None),
+            layer(1_000_000, Heads { query: 2, kv: 1, dim: 32 }, Some(20)),
+        ];
+        Self { layers, ..llama(10_000, 32) }
+    }
+}
+
+/// A model that is described in Hilt's own source, and so is known to be valid.
+fn from_keys(keys: Value) -> ModelConfig {
+    let Value::Object(keys) = keys else { unreachable!("it is written as an object") };
+    ModelConfig::from_json(keys).expect("a preset is valid")
 }

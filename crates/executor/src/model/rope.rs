@@ -1,11 +1,12 @@
 //! Rotary position embeddings: how a config spells them, and the frequencies that they come to.
 
 use std::f32::consts::TAU;
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::json;
+use crate::files::json;
 
 /// The union of the keys under `rope_parameters` and its older name, `rope_scaling`.
 #[derive(Deserialize)]
@@ -36,11 +37,18 @@ fn truncate_by_default() -> Option<bool> {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
     /// The angle by which each pair of a head turns per position, in `f32` as `transformers` computes it.
-    pub(crate) frequencies: Vec<f32>,
+    pub(crate) frequencies: Arc<[f32]>,
     /// Multiplies the cosines and sines.
     pub(crate) scale: f32,
     /// The context that YaRN reaches, or 0. Qwen's instructions add YaRN and leave the stated context as it was.
     pub(crate) stretched_context: usize,
+}
+
+impl Rope {
+    /// One that turns nothing: every cosine is 1, and every sine is 0.
+    pub(super) fn identity(head_dim: usize) -> Self {
+        Self { frequencies: vec![0.0; head_dim / 2].into(), scale: 1.0, stretched_context: 0 }
+    }
 }
 
 /// The rope keys of `config.json`.
@@ -49,6 +57,8 @@ pub(super) struct RopeKeys {
     max_position_embeddings: f32,
     original_max_position_embeddings: Option<f32>,
     rope_theta: Option<f32>,
+    /// The family's theta, for a config that names none.
+    default_theta: f32,
     partial_rotary_factor: Option<f32>,
     rope_parameters: Option<Map<String, Value>>,
     rope_scaling: Option<Map<String, Value>>,
@@ -60,7 +70,7 @@ impl RopeKeys {
         if parameters.partial_rotary_factor.or(self.partial_rotary_factor).is_some_and(|factor| factor != 1.0) {
             return Err("a partial_rotary_factor other than 1 is not supported".into());
         }
-        let theta = parameters.rope_theta.or(self.rope_theta).unwrap_or(10_000.0);
+        let theta = parameters.rope_theta.or(self.rope_theta).unwrap_or(self.default_theta);
         let base = (0..head_dim / 2).map(|pair| 1.0 / theta.powf((2 * pair) as f32 / head_dim as f32));
 
         let kind = parameters.rope_type.as_deref().or(parameters.r#type.as_deref()).unwrap_or("default");
@@ -71,7 +81,7 @@ impl RopeKeys {
             .unwrap_or(self.max_position_embeddings);
         let mut scale = 1.0;
         let mut stretched_context = 0;
-        let frequencies: Vec<f32> = match kind.to_ascii_lowercase().as_str() {
+        let frequencies: Arc<[f32]> = match kind.to_ascii_lowercase().as_str() {
             // Dynamic scaling changes nothing until a sequence outgrows `max_position_embeddings`, and none may.
             "default" | "dynamic" => base.collect(),
             "linear" => {
@@ -123,11 +133,11 @@ impl RopeKeys {
             && !chosen.contains_key("rope_theta")
             && let Some(theta) = saved.get("rope_theta")
         {
-            // `transformers` would fall back to 10,000 here, which is not what the model was trained with.
+            // `transformers` would fall back to the family's default here, which is not what the model was trained with.
             tracing::warn!("config.json: rope_scaling has no rope_theta, so that of rope_parameters is used");
             chosen.insert("rope_theta".into(), theta.clone());
         }
-        json::from_value(chosen.into()).map_err(|cause| format!("the rope parameter {cause}"))
+        json::from_object(&chosen).map_err(|cause| format!("the rope parameter {cause}"))
     }
 }
 

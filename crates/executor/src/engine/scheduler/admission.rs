@@ -3,103 +3,125 @@
 use super::{Scheduler, Sequence};
 
 impl<T> Scheduler<T> {
-    fn is_reserve_taken(&self) -> bool {
-        self.running.iter().take_while(|sequence| sequence.rank.is_probe()).any(|sequence| sequence.has_reserve)
-    }
-
-    fn is_full(&self) -> bool {
-        self.running.len() == self.capacity.max_batch_size + usize::from(self.is_reserve_taken())
-    }
-
-    fn start(&mut self, sequence: Sequence<T>) {
-        self.running.insert(self.running.partition_point(|other| other.rank < sequence.rank), sequence);
-    }
-
-    /// One probe at a time has a slot, a block and rows of its own, however full the rest are.
+    /// Starts a waiting probe. One probe at a time has a slot, blocks and rows of its own, so it never queues.
     pub(super) fn admit_probe(&mut self) {
+        if self.is_probe_slot_taken() {
+            return;
+        }
         let mut probes = self.waiting.iter().take_while(|sequence| sequence.rank.is_probe());
-        if let Some(index) = probes.position(|probe| probe.fits_reserve).filter(|_| !self.is_reserve_taken()) {
+        if let Some(index) = probes.position(|probe| probe.fits_probe_slot) {
             let mut probe = self.waiting.remove(index).expect("the index was just found");
-            (probe.has_reserve, probe.blocks) = (true, vec![self.pool.reserve()]);
-            self.start(probe);
+            self.cache.lend_probe_blocks(&mut probe.kv);
+            self.insert_running(probe);
         }
     }
 
-    /// Gives slots to waiting sequences whose known tokens fit. Nothing is reserved for their output.
+    /// Gives slots to waiting sequences whose known tokens fit in the cache. Nothing is reserved for their output.
     ///
-    /// Smaller ones may pass one that does not fit, but only so many times or until it has aged: then it holds the
-    /// queue.
+    /// Smaller sequences may overtake one that does not fit. Once it has been overtaken as many times as there are
+    /// slots, or has aged, nothing more is admitted before it.
     pub(super) fn admit(&mut self) {
-        let slots = self.capacity.max_batch_size;
-        let (mut promised, mut passed) = (0, 0);
-        while passed < slots.min(self.waiting.len()) {
-            self.waiting[passed].hash_full_blocks(&self.pool);
-            if passed == 0 {
-                self.displace_for(0);
-                promised = self.promised();
+        let slots = self.config.max_batch_size;
+        let mut promised = 0;
+        // The sequences before this index do not fit.
+        let mut index = 0;
+        while index < slots.min(self.waiting.len()) {
+            self.waiting[index].hash_blocks(&self.cache);
+            if index == 0 {
+                self.preempt_for(0);
+                promised = self.promised_blocks();
             }
             if self.is_full() {
                 return;
             }
-            let sequence = &self.waiting[passed];
-            // Background work would take the very blocks that the one it passed is waiting for.
+            let sequence = &self.waiting[index];
+            // Background work would take the very blocks that the sequence it overtakes is waiting for.
             if sequence.rank.is_background() && !self.waiting[0].rank.is_background() {
                 return;
             }
             if self.shortfall(sequence, promised) > 0 {
-                passed += 1;
                 if sequence.overtaken >= slots || sequence.rank.is_aged() {
                     return;
                 }
+                index += 1;
                 continue;
             }
-            let mut sequence = self.waiting.remove(passed).expect("the index was just used");
-            sequence.adopt_cached(&mut self.pool);
-            promised += sequence.missing_blocks();
-            self.waiting.range_mut(..passed).for_each(|other| other.overtaken += 1);
-            self.start(sequence);
+            promised += self.start(index);
+            for overtaken in self.waiting.range_mut(..index) {
+                overtaken.overtaken += 1;
+            }
         }
     }
 
-    /// The blocks that running sequences have yet to take for their known tokens.
-    pub(super) fn promised(&self) -> usize {
-        self.running.iter().map(Sequence::missing_blocks).sum()
-    }
-
-    /// How many blocks too few there are to admit it, once those `promised` are taken.
-    fn shortfall(&self, sequence: &Sequence<T>, promised: usize) -> usize {
-        let shared = sequence.reusable().iter().take_while(|&&hash| self.pool.is_held(hash)).count();
-        (promised + sequence.missing_blocks() - shared).saturating_sub(self.pool.available())
-    }
-
-    /// The aged come first and displace nobody. That must not stop those behind them, who take only what they free.
-    pub(super) fn admit_past_the_aged(&mut self) {
-        while let Some(index @ 1..) = self.waiting.iter().position(|one| !one.rank.is_aged() && !one.rank.is_probe()) {
-            self.waiting[index].hash_full_blocks(&self.pool);
-            if !self.displace_for(index) {
+    /// Lets a high priority preempt a lower one, even while aged sequences are waiting ahead of it.
+    ///
+    /// An aged sequence is first in the queue but may preempt nobody, so it would otherwise block preemption for all.
+    /// It loses nothing by this, since those behind it take only the room that they make themselves.
+    pub(super) fn admit_behind_the_aged(&mut self) {
+        let may_preempt = |sequence: &Sequence<T>| !sequence.rank.is_aged() && !sequence.rank.is_probe();
+        while let Some(index @ 1..) = self.waiting.iter().position(may_preempt) {
+            self.waiting[index].hash_blocks(&self.cache);
+            if !self.preempt_for(index) {
                 return;
             }
-            let mut sequence = self.waiting.remove(index).expect("the index was just used");
-            sequence.adopt_cached(&mut self.pool);
-            self.start(sequence);
+            self.start(index);
         }
     }
 
-    /// Makes room for one in the queue at the cost of the last in rank, but only if that will be enough. True if it did.
-    fn displace_for(&mut self, index: usize) -> bool {
-        // A displaced sequence ranks lower, so the index holds.
-        let (rank, policy, before) = (self.waiting[index].rank, self.capacity.policy, self.preemptions);
-        let is_victim = |other: &Sequence<T>| rank.may_displace(other.rank, policy);
-        let shortfall = |all: &Self| all.shortfall(&all.waiting[index], all.promised());
-        let gain = |other: &Sequence<T>| self.pool.held_alone(&other.blocks) + other.missing_blocks();
-        let gain = self.running.iter().filter(|other| is_victim(other)).map(gain).reduce(|a, b| a + b);
-        if gain.is_none_or(|gain| gain < shortfall(self)) {
+    /// The blocks that running sequences may still need for their known tokens.
+    pub(super) fn promised_blocks(&self) -> usize {
+        self.running.iter().map(|sequence| sequence.missing_blocks(&self.cache)).sum()
+    }
+
+    /// How many blocks too few there are to admit a sequence, once the `promised` ones are set aside.
+    fn shortfall(&self, sequence: &Sequence<T>, promised: usize) -> usize {
+        (promised + sequence.blocks_to_admit(&self.cache)).saturating_sub(self.cache.available_blocks())
+    }
+
+    /// Makes room for the waiting sequence at `index` by preempting lower ranks, but only if that will be enough.
+    /// True if it preempted any, and there is now room.
+    fn preempt_for(&mut self, index: usize) -> bool {
+        // A preempted sequence ranks lower, and so is queued after `index`, which therefore stays valid.
+        let rank = self.waiting[index].rank;
+        let policy = self.config.policy;
+        let is_victim = |other: &Sequence<T>| rank.may_preempt(other.rank, policy);
+        if !self.running.iter().any(is_victim) {
             return false;
         }
+        let shortfall = |scheduler: &Self| scheduler.shortfall(&scheduler.waiting[index], scheduler.promised_blocks());
+        let gain = |victim: &Sequence<T>| self.cache.exclusive_blocks(&victim.kv) + victim.missing_blocks(&self.cache);
+        let total_gain: usize = self.running.iter().filter(|other| is_victim(other)).map(gain).sum();
+        if total_gain < shortfall(self) {
+            return false;
+        }
+
+        let preemptions_before = self.preemptions;
         while self.is_full() || shortfall(self) > 0 {
             let Some(victim) = self.running.iter().rposition(is_victim) else { return false };
             self.preempt(victim);
         }
-        self.preemptions > before
+        self.preemptions > preemptions_before
+    }
+
+    /// Moves the waiting sequence at `index` to those running. Gives the blocks that are now promised to it.
+    fn start(&mut self, index: usize) -> usize {
+        let mut sequence = self.waiting.remove(index).expect("the index is that of a waiting sequence");
+        sequence.reuse_cached(&mut self.cache);
+        let promised = sequence.missing_blocks(&self.cache);
+        self.insert_running(sequence);
+        promised
+    }
+
+    fn insert_running(&mut self, sequence: Sequence<T>) {
+        let index = self.running.partition_point(|other| other.rank < sequence.rank);
+        self.running.insert(index, sequence);
+    }
+
+    fn is_probe_slot_taken(&self) -> bool {
+        self.running.iter().take_while(|sequence| sequence.rank.is_probe()).any(Sequence::has_probe_slot)
+    }
+
+    fn is_full(&self) -> bool {
+        self.running.len() == self.config.max_batch_size + usize::from(self.is_probe_slot_taken())
     }
 }

@@ -24,12 +24,14 @@ pub enum QueuePolicy {
 /// Lower goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
-    pub(super) standing: (Class, Urgency),
+    class: Class,
+    pub(super) urgency: Urgency,
     pub(super) arrival: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Urgency {
+    /// It has waited for `max_wait`, and so goes before every priority.
     Aged,
     /// The bits of a float that is not negative, which order as it does.
     Priority(Reverse<u32>),
@@ -37,28 +39,36 @@ pub(super) enum Urgency {
 
 impl Rank {
     pub(super) fn new(request: &Request, arrival: u64, policy: QueuePolicy) -> Self {
-        let counts = policy != QueuePolicy::Fcfs && request.priority > 0.0;
-        let priority = if counts { request.priority.to_bits() } else { 0 };
-        Self { standing: (request.class, Urgency::Priority(Reverse(priority))), arrival }
+        // Negative zero has other bits than zero, and must not rank apart from it.
+        let has_priority = policy != QueuePolicy::Fcfs && request.priority > 0.0;
+        let priority = if has_priority { request.priority.to_bits() } else { 0 };
+        Self { class: request.class, urgency: Urgency::Priority(Reverse(priority)), arrival }
+    }
+
+    /// The rank without its order of arrival.
+    pub(super) fn level(self) -> (Class, Urgency) {
+        (self.class, self.urgency)
     }
 
     pub(super) fn is_probe(self) -> bool {
-        self.standing.0 == Class::Probe
+        self.class == Class::Probe
     }
 
     pub(super) fn is_aged(self) -> bool {
-        self.standing.1 == Urgency::Aged
+        self.urgency == Urgency::Aged
     }
 
     pub(super) fn is_background(self) -> bool {
-        self.standing.0 == Class::Background
+        self.class == Class::Background
     }
 
-    /// Background work yields under any policy. Ageing earns the next slot, and not another's. Nor does a probe cost
-    /// anyone their work.
-    pub(super) fn may_displace(self, other: Self, policy: QueuePolicy) -> bool {
+    /// Whether a waiting sequence of this rank may take the slot or the blocks of a running one.
+    ///
+    /// Background work can be preempted under any policy. Ageing earns the next free slot, and never one that is in use.
+    /// A probe preempts nobody.
+    pub(super) fn may_preempt(self, other: Self, policy: QueuePolicy) -> bool {
         let outranks = matches!(policy, QueuePolicy::Priority { displaces: true, .. })
-            && self.standing < other.standing
+            && self.level() < other.level()
             && !(self.is_aged() || other.is_aged());
         !self.is_probe() && (outranks || (other.is_background() && !self.is_background()))
     }

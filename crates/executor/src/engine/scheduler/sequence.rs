@@ -1,222 +1,210 @@
-//! A request as the scheduler sees it: tokens, and how many of them the cache holds.
+//! A request as the scheduler sees it: its tokens, and how many of them the cache holds.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use super::Import;
 use super::rank::Rank;
-use crate::engine::kv::{BlockHash, BlockId, BlockPool};
+use crate::engine::cache::{BlockHash, Import, KvManager, SequenceKv};
 use crate::{Class, KvBlocks, KvCounts, Request};
 
 pub(crate) struct Sequence<T> {
-    /// Whatever the engine keeps with the sequence.
-    pub(crate) owner: T,
+    /// Whatever else the engine keeps about the request.
+    pub(crate) state: T,
     /// The prompt, then the output.
     pub(crate) tokens: Vec<u32>,
-    /// If set, the last of `tokens` only holds the place of what this pick of the step in flight will give.
-    pub(crate) awaited: Option<usize>,
-    pub(crate) blocks: Vec<BlockId>,
-    /// Prompt tokens that were never computed for this sequence, because the cache had them.
-    pub(crate) cached_tokens: usize,
-    pub(crate) kv: KvCounts,
     pub(crate) prompt_len: usize,
-    /// Whether it is a probe that is small enough for the reserved slot and block.
-    pub(super) fits_reserve: bool,
-    /// Whether it has them.
-    pub(super) has_reserve: bool,
-    /// Tokens whose KV is in `blocks`, or will be once the planned step has run.
+    /// If set, the last of `tokens` is a placeholder for what this pick of the step in flight will give.
+    pub(crate) pending_pick: Option<usize>,
+    pub(crate) kv: SequenceKv,
+    /// Tokens that were never computed for this sequence, because the cache had them.
+    pub(crate) cached_tokens: usize,
+    /// Tokens whose KV is in the cache, or will be once the planned step has run.
     pub(super) computed: usize,
+    /// The furthest that `computed` has ever been. Work below it is being redone after a preemption.
+    most_computed: usize,
     /// Its place in the queue: lower goes first.
     pub(super) rank: Rank,
+    /// Whether it is a probe that is small enough for the slot and the blocks that are kept for probes.
+    pub(super) fits_probe_slot: bool,
     /// How long it has been in the queue or left out of steps, in all.
     pub(super) waited: Duration,
     /// How many later arrivals were admitted while it waited for blocks.
     pub(super) overtaken: usize,
     /// Whether it can take part in the step being planned.
     pub(super) is_ready: bool,
-    /// Whether it could have, and the last plan had no room for it.
+    /// Whether it was ready for the last step, but that step had no room for it.
     pub(super) was_left_out: bool,
-    /// The furthest that `computed` has ever been. Work below it is being redone after a preemption.
-    reached: usize,
     /// Whether every prompt position needs its logits, which the cache does not hold.
     scores_prompt: bool,
-    /// Its first blocks as another executor computed them, until they have been used.
+    /// Its first blocks as another executor computed them. They are dropped once it computes a token itself.
     imported: KvBlocks,
     block_size: usize,
-    /// The root, then the hash of each full block. Empty when blocks are not reused.
-    hashes: Vec<BlockHash>,
 }
 
 impl<T> Sequence<T> {
-    pub(super) fn new(owner: T, request: &Request, rank: Rank, block_size: usize, root: Option<BlockHash>) -> Self {
+    pub(super) fn new(state: T, request: &Request, rank: Rank, cache: &KvManager) -> Self {
         let prompt_len = request.prompt.len();
-        let fits_reserve = request.class == Class::Probe
-            && prompt_len.saturating_add(request.max_tokens) <= Request::PROBE_TOKENS.min(block_size);
+        let most_tokens = prompt_len.saturating_add(request.max_tokens);
+        let is_short = most_tokens <= Request::PROBE_TOKENS.min(cache.block_size());
+        let scores_prompt = request.prompt_logprobs.is_some();
         Self {
-            owner,
+            state,
             tokens: request.prompt.to_vec(),
-            awaited: None,
-            kv: KvCounts::default(),
             prompt_len,
-            fits_reserve,
-            has_reserve: false,
-            blocks: Vec::new(),
+            pending_pick: None,
+            kv: cache.new_sequence(request),
             cached_tokens: 0,
             computed: 0,
+            most_computed: 0,
             rank,
+            fits_probe_slot: request.class == Class::Probe && is_short,
             waited: Duration::ZERO,
             overtaken: 0,
             is_ready: true,
             was_left_out: false,
-            reached: 0,
-            scores_prompt: request.prompt_logprobs.is_some(),
-            imported: if request.prompt_logprobs.is_some() { KvBlocks::default() } else { request.imported_kv.clone() },
-            block_size,
-            hashes: Vec::from_iter(root),
+            scores_prompt,
+            imported: if scores_prompt { KvBlocks::default() } else { request.imported_kv.clone() },
+            block_size: cache.block_size(),
         }
     }
 
-    /// Lets the next step be planned as if `pick` had been read.
-    pub(crate) fn await_token(&mut self, pick: usize) {
+    /// Appends a placeholder for the token that `pick` will give, so that the next step can be planned without it.
+    pub(crate) fn push_placeholder(&mut self, pick: usize) {
         self.tokens.push(0);
-        self.awaited = Some(pick);
+        self.pending_pick = Some(pick);
     }
 
-    /// Undoes that, so that the token can take its place. True if there was anything to undo.
-    pub(crate) fn stop_awaiting(&mut self) -> bool {
-        self.awaited.take().and_then(|_| self.tokens.pop()).is_some()
+    /// Removes the placeholder, so that the token can take its place. True if there was one.
+    pub(crate) fn pop_placeholder(&mut self) -> bool {
+        let had_placeholder = self.pending_pick.take().is_some();
+        if had_placeholder {
+            self.tokens.pop();
+        }
+        had_placeholder
     }
 
+    /// How many of its blocks are full.
+    pub(crate) fn computed_blocks(&self) -> usize {
+        self.computed / self.block_size
+    }
+
+    /// Tokens that are known but not yet computed.
     pub(super) fn remaining(&self) -> usize {
         self.tokens.len() - self.computed
     }
 
-    /// Whether it has been preempted, if it is waiting.
+    /// Whether it has ever computed or reused a token. One that has, and is waiting, has been preempted.
     pub(super) fn has_run(&self) -> bool {
-        self.reached > 0
+        self.most_computed > 0
     }
 
-    /// Blocks still to be taken to hold the tokens known now.
-    pub(super) fn missing_blocks(&self) -> usize {
-        self.tokens.len().div_ceil(self.block_size) - self.blocks.len()
+    pub(super) fn has_probe_slot(&self) -> bool {
+        self.kv.has_probe_blocks()
     }
 
-    pub(super) fn hash_full_blocks(&mut self, pool: &BlockPool) {
-        let Some(&(mut parent)) = self.hashes.last() else { return };
-        let known = &self.tokens[..self.tokens.len() - usize::from(self.awaited.is_some())];
-        for block in known.chunks_exact(self.block_size).skip(self.hashes.len() - 1) {
-            parent = pool.chain(parent, block);
-            self.hashes.push(parent);
-        }
+    /// The most blocks that it may still need at once to compute the tokens that are known now.
+    pub(super) fn missing_blocks(&self, cache: &KvManager) -> usize {
+        cache.missing_blocks(&self.kv, self.tokens.len())
     }
 
-    /// The hashes of the blocks ahead that could come from the cache. The last token never can, since
-    /// its logits are needed.
-    pub(super) fn reusable(&self) -> &[BlockHash] {
-        let end = if self.scores_prompt { self.reached } else { self.tokens.len() };
-        let blocks = self.computed / self.block_size..end.min(self.tokens.len() - 1) / self.block_size;
-        self.hashes.get(blocks.start + 1..blocks.end + 1).unwrap_or_default()
+    /// The same for one that is waiting, given what the cache has of its prefix. Its blocks must have been hashed.
+    pub(super) fn blocks_to_admit(&self, cache: &KvManager) -> usize {
+        cache.blocks_to_admit(&self.kv, self.tokens.len(), self.reusable_blocks().end)
+    }
+
+    /// Hashes its full blocks. No block is hashed over a placeholder.
+    pub(super) fn hash_blocks(&mut self, cache: &KvManager) {
+        let known = self.tokens.len() - usize::from(self.pending_pick.is_some());
+        cache.hash_blocks(&mut self.kv, &self.tokens[..known]);
+    }
+
+    /// The indices of the blocks ahead that it could take from the cache.
+    fn reusable_blocks(&self) -> Range<usize> {
+        // A position whose logits are needed must be computed. That is always so for the last.
+        let last = self.tokens.len() - 1;
+        let first_needing_logits = if self.scores_prompt { self.most_computed.min(last) } else { last };
+        self.computed_blocks()..first_needing_logits / self.block_size
     }
 
     /// The hash of the block that it will fill next, if all that block's tokens are known.
     pub(super) fn next_hash(&self) -> Option<BlockHash> {
-        self.hashes.get(self.computed / self.block_size + 1).copied()
+        self.kv.hash(self.computed_blocks())
+    }
+
+    /// The same, but only if it could take that block from the cache instead.
+    pub(super) fn next_reusable_hash(&self) -> Option<BlockHash> {
+        self.next_hash().filter(|_| !self.reusable_blocks().is_empty())
     }
 
     /// Skips ahead over blocks that others have computed.
-    pub(super) fn adopt_cached(&mut self, pool: &mut BlockPool) {
-        while let Some(shared) = self.reusable().first().and_then(|&hash| pool.share(hash)) {
-            pool.release(self.blocks.drain(self.computed / self.block_size..));
-            self.blocks.push(shared);
-            self.computed = self.blocks.len() * self.block_size;
-            self.reach(pool, true);
+    pub(super) fn reuse_cached(&mut self, cache: &mut KvManager) {
+        let reusable = self.reusable_blocks();
+        if let Some(end) = cache.reuse_cached(&mut self.kv, reusable) {
+            self.skip_to(end, cache);
         }
     }
 
-    /// Skips ahead over the imported blocks, as far as the pool has room. False if some are left.
-    pub(super) fn adopt_imported(&mut self, pool: &mut BlockPool, imports: &mut Vec<Import>) -> bool {
-        for index in self.computed / self.block_size..self.imported.0.len() {
-            if self.make_room(self.block_size, pool) < self.block_size {
-                return false;
-            }
-            imports.push(Import { from: self.imported.clone(), index, to: self.blocks[index] });
-            self.computed += self.block_size;
-            self.reach(pool, true);
-            self.publish_from(index * self.block_size, pool);
+    /// Skips ahead over the blocks that came with the request, and says which of them to write to the device. `None` if
+    /// it must wait for room.
+    pub(super) fn import_blocks(&mut self, cache: &mut KvManager) -> Option<Vec<Import>> {
+        let indices = self.computed_blocks()..self.imported.0.len();
+        if indices.is_empty() {
+            return Some(Vec::new());
         }
-        true
+        let imports = cache.import(&mut self.kv, &self.imported, indices.start)?;
+        self.skip_to(indices.end, cache);
+        self.publish_from(indices.start * self.block_size, cache);
+        Some(imports)
     }
 
-    /// Those of its blocks that are full.
-    pub(crate) fn computed_blocks(&self) -> &[BlockId] {
-        &self.blocks[..self.computed / self.block_size]
+    /// Takes the first `blocks` blocks as computed, and counts those that are new to it as hits.
+    fn skip_to(&mut self, blocks: usize, cache: &mut KvManager) {
+        self.computed = blocks * self.block_size;
+        self.cached_tokens += self.computed.saturating_sub(self.most_computed);
+        let reused = self.record_progress();
+        cache.count(&mut self.kv, KvCounts { reused, ..KvCounts::default() });
     }
 
-    /// Counts the reused tokens, and the blocks of the prompt, that `computed` has entered for the first time.
-    fn reach(&mut self, pool: &mut BlockPool, is_reused: bool) {
-        if is_reused {
-            self.cached_tokens += self.computed.saturating_sub(self.reached);
-        }
-        let blocks = |tokens: usize| tokens.min(self.prompt_len).div_ceil(self.block_size);
-        let entered = blocks(self.computed).saturating_sub(blocks(self.reached));
-        let (reused, missed) = if is_reused { (entered, 0) } else { (0, entered) };
-        self.count(pool, KvCounts { reused, missed, ..KvCounts::default() });
-        self.reached = self.reached.max(self.computed);
+    /// Updates `most_computed`, and gives how many blocks of the prompt it has entered for the first time.
+    fn record_progress(&mut self) -> usize {
+        let prompt_blocks = |tokens: usize| tokens.min(self.prompt_len).div_ceil(self.block_size);
+        let entered = prompt_blocks(self.computed).saturating_sub(prompt_blocks(self.most_computed));
+        self.most_computed = self.most_computed.max(self.computed);
+        entered
     }
 
-    fn count(&mut self, pool: &mut BlockPool, counts: KvCounts) {
-        self.kv += counts;
-        if !self.has_reserve {
-            pool.counts += counts;
-        }
-    }
-
-    /// Takes blocks for up to `len` tokens past those computed, and gives how many got room.
-    pub(super) fn make_room(&mut self, len: usize, pool: &mut BlockPool) -> usize {
-        let (held, free) = (self.blocks.len(), pool.free());
-        self.blocks.extend((held..(self.computed + len).div_ceil(self.block_size)).map_while(|_| pool.allocate()));
-        let allocated = self.blocks.len() - held;
-        self.count(pool, KvCounts { allocated, new: allocated.min(free), ..KvCounts::default() });
-        len.min(self.blocks.len() * self.block_size - self.computed)
-    }
-
-    /// Takes blocks for up to `len` more tokens, and gives the positions that got room.
+    /// Plans to compute up to `len` more tokens, and gives the positions that got room in the cache.
     ///
-    /// Blocks are published at once. Each layer writes a step's KV before it attends, so another sequence
+    /// Their blocks are published at once. Each layer writes a step's KV before it attends, so another sequence
     /// can use them in this very step.
-    pub(super) fn advance(&mut self, len: usize, pool: &mut BlockPool) -> Range<usize> {
+    pub(super) fn advance(&mut self, len: usize, cache: &mut KvManager) -> Range<usize> {
         if !self.imported.0.is_empty() {
             self.imported = KvBlocks::default();
         }
         let start = self.computed;
-        self.computed += self.make_room(len, pool);
-        self.reach(pool, false);
-        self.publish_from(start, pool);
+        self.computed = cache.allocate(&mut self.kv, start + len);
+        let missed = self.record_progress();
+        cache.count(&mut self.kv, KvCounts { missed, ..KvCounts::default() });
+        self.publish_from(start, cache);
         start..self.computed
     }
 
-    /// Publishes the computed blocks from the one that holds `start`, as far as their tokens are known.
-    pub(super) fn publish_from(&mut self, start: usize, pool: &mut BlockPool) {
-        self.hash_full_blocks(pool);
-        for block in start / self.block_size..self.computed / self.block_size {
-            if let Some(&hash) = self.hashes.get(block + 1) {
-                pool.publish(self.blocks[block], hash);
-            }
-        }
+    /// Publishes the computed blocks from the one that holds `position`, as far as their tokens are known.
+    pub(super) fn publish_from(&mut self, position: usize, cache: &mut KvManager) {
+        self.hash_blocks(cache);
+        cache.publish(&self.kv, position / self.block_size..self.computed_blocks());
     }
 
     /// Keeps the KV of the draft tokens that have joined `tokens`, and gives back the blocks of the rest.
-    pub(super) fn settle(&mut self, pool: &mut BlockPool) {
-        self.advance(self.remaining().saturating_sub(1), pool);
-        // The newest token is about to need its block, if it has one.
-        pool.release(self.blocks.drain(self.tokens.len().div_ceil(self.block_size).min(self.blocks.len())..));
+    pub(super) fn commit_draft(&mut self, cache: &mut KvManager) {
+        self.advance(self.remaining().saturating_sub(1), cache);
+        // The newest token has not been computed, but it keeps its block, since it is about to need it.
+        cache.truncate(&mut self.kv, self.tokens.len());
     }
 
-    pub(super) fn release(&mut self, pool: &mut BlockPool) {
-        if std::mem::take(&mut self.has_reserve) {
-            self.blocks.clear();
-        }
-        pool.release(self.blocks.drain(..));
+    /// Gives back all its blocks.
+    pub(super) fn free(&mut self, cache: &mut KvManager) {
+        cache.free(&mut self.kv);
         self.computed = 0;
     }
 }

@@ -1,10 +1,12 @@
 //! Checking a device before it is trusted with a model.
 
+mod models;
+
 use std::num::NonZeroUsize;
 
 use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, Quantization, check};
 
-use crate::model::check_synthetic_models;
+use self::models::check_random_models;
 use crate::{EngineConfig, StartError};
 
 /// The fastest of `candidates` whose kernels agree with the reference on this processor.
@@ -29,9 +31,9 @@ pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConf
     Err(DeviceError::Fault("no CPU kernels passed their check against the reference".into()).into())
 }
 
-/// The device's name, and how far its operations and whole synthetic models are from the reference.
+/// The device's name, and how far its operations and whole models with random weights are from the reference.
 pub fn check_device<D: Device>(device: &mut D, kv_dtype: Dtype) -> Result<(String, Vec<check::Finding>), StartError> {
     check::plumbing(device, kv_dtype).map_err(|fault| DeviceError::Fault(fault.to_string()))?;
-    let findings = [check::survey(device, kv_dtype)?, check_synthetic_models(device, kv_dtype)?].concat();
+    let findings = [check::survey(device, kv_dtype)?, check_random_models(device, kv_dtype)?].concat();
     Ok((device.describe(), findings))
 }

@@ -1,142 +1,17 @@
+mod bench;
+mod windows;
+
 use fastrand::Rng;
 
+use self::bench::{AMPLE, BLOCK, Bench, Setup, probe, prompt};
 use super::*;
 use crate::Class;
-
-const BLOCK: usize = 4;
-const AMPLE: Budget = Budget { work: 1e9, attention_cost: 0.0 };
-
-struct Owner {
-    name: usize,
-    /// The length at which the sequence ends.
-    goal: usize,
-    salt: Option<String>,
-}
-
-/// Runs plans against a make-believe cache that remembers which prefix each slot was computed for.
-struct Bench {
-    scheduler: Scheduler<Owner>,
-    slots: Vec<(Option<String>, Vec<u32>)>,
-    added: usize,
-    /// The name of a sequence that is not ready.
-    paused: Option<usize>,
-    /// If set, sequences get drafts, which are right for a while.
-    drafter: Option<Rng>,
-    accepted_tokens: usize,
-    computed_tokens: usize,
-    /// Name and cached tokens, in the order that sequences ended.
-    ended: Vec<(usize, usize)>,
-}
-
-impl Bench {
-    fn new(max_batch_size: usize, max_num_tokens: usize, blocks: usize) -> Self {
-        let policy = QueuePolicy::Fcfs;
-        Self::with(Capacity {
-            max_batch_size,
-            max_num_tokens,
-            blocks,
-            block_size: BLOCK,
-            reuse_blocks: true,
-            policy,
-            spare_rows: 3,
-        })
-    }
-
-    fn with(capacity: Capacity) -> Self {
-        let slots = vec![Default::default(); (capacity.blocks + 1) * BLOCK];
-        Self {
-            scheduler: Scheduler::new(capacity),
-            slots,
-            added: 0,
-            paused: None,
-            drafter: None,
-            accepted_tokens: 0,
-            computed_tokens: 0,
-            ended: Vec::new(),
-        }
-    }
-
-    fn add(&mut self, request: Request, output: usize) {
-        let owner = Owner { name: self.added, goal: request.prompt.len() + output, salt: request.cache_salt.clone() };
-        self.scheduler.add(&Request { max_tokens: output, ..request }, owner);
-        self.added += 1;
-    }
-
-    fn step(&mut self, budget: Budget) {
-        let mut chunks = self.scheduler.schedule(budget, |owner| Some(owner.name) != self.paused);
-        if let Some(rng) = &mut self.drafter {
-            self.scheduler.speculate(&mut chunks, budget, |sequence, room| {
-                let next = sequence.tokens.len()..sequence.owner.goal - 1;
-                next.take(rng.usize(0..=room)).map(|at| at as u32 % 2 + u32::from(rng.u8(..5) == 0)).collect()
-            });
-        }
-        let Scheduler { running, capacity, pool, .. } = &mut self.scheduler;
-        let rows = |has_reserve: bool| -> usize {
-            let own = chunks.iter().filter(|chunk| running[chunk.sequence].has_reserve == has_reserve);
-            own.map(|chunk| chunk.rows().len()).sum()
-        };
-        let (tokens, probes) = (rows(false) + rows(true), running.iter().filter(|one| one.has_reserve).count());
-        assert!(rows(false) <= capacity.max_num_tokens && rows(true) <= Request::PROBE_TOKENS);
-        assert!(probes <= 1 && running.len() - probes <= capacity.max_batch_size);
-        assert!(tokens > 0 || self.paused.is_some());
-        assert!(chunks.iter().all(|chunk| Some(running[chunk.sequence].owner.name) != self.paused));
-        pool.audit(running.iter().flat_map(|sequence| sequence.blocks.clone()));
-        self.computed_tokens += tokens;
-
-        let slot = |sequence: &Sequence<Owner>, at: usize| sequence.blocks[at / BLOCK] as usize * BLOCK + at % BLOCK;
-        let prefix = |sequence: &Sequence<Owner>, chunk: &Chunk, at: usize| {
-            (sequence.owner.salt.clone(), [&sequence.tokens[..], &chunk.draft].concat()[..=at].to_vec())
-        };
-        for chunk in &chunks {
-            for at in chunk.rows() {
-                self.slots[slot(&running[chunk.sequence], at)] = prefix(&running[chunk.sequence], chunk, at);
-            }
-        }
-        for chunk in &chunks {
-            let sequence = &mut running[chunk.sequence];
-            (0..chunk.rows().end)
-                .for_each(|at| assert_eq!(self.slots[slot(sequence, at)], prefix(sequence, chunk, at)));
-            if chunk.positions.end == sequence.tokens.len() {
-                let truth = (chunk.positions.end..).map(|at| at as u32 % 2);
-                let accepted = truth.clone().zip(&chunk.draft).take_while(|(token, guess)| token == *guess).count();
-                sequence.tokens.extend(truth.take(accepted + 1));
-                self.accepted_tokens += accepted;
-            }
-        }
-        chunks.iter().filter(|chunk| !chunk.draft.is_empty()).for_each(|chunk| self.scheduler.settle(chunk));
-        self.end(|sequence| sequence.tokens.len() == sequence.owner.goal);
-        self.scheduler.age(Duration::from_secs(1));
-    }
-
-    fn end(&mut self, ended: impl Fn(&Sequence<Owner>) -> bool) {
-        let ended = self.scheduler.remove(ended);
-        self.ended.extend(ended.iter().map(|sequence| (sequence.owner.name, sequence.cached_tokens)));
-    }
-
-    fn drain(&mut self, budget: Budget) {
-        while !self.scheduler.is_idle() {
-            self.step(budget);
-        }
-        self.scheduler.pool.audit(std::iter::empty());
-    }
-
-    fn has_ended(&self, name: usize) -> bool {
-        self.ended.iter().any(|ended| ended.0 == name)
-    }
-}
-
-fn prompt(first: u32, len: u32) -> Request {
-    Request::new(Vec::from_iter(first..first + len))
-}
-
-fn probe() -> Request {
-    Request { class: Class::Probe, ..prompt(0, 2) }
-}
+use crate::engine::cache::CacheKind;
 
 #[test]
 fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
-    let (mut preemptions, mut accepted_tokens) = (0, 0);
-    for seed in 0..150 {
+    let (mut preemptions, mut accepted_tokens, mut imported_blocks) = (0, 0, 0);
+    for seed in 0..300 {
         let mut rng = Rng::with_seed(seed);
         let (max_batch_size, blocks) = (rng.usize(1..7), rng.usize(3..20));
         let max_num_tokens = max_batch_size + rng.usize(0..20);
@@ -144,15 +19,14 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
             .choice([QueuePolicy::Fcfs, priority(None, true), priority(Some(9), true), priority(Some(9), false)])
             .unwrap();
         let reuse_blocks = seed % 5 != 0;
-        let mut bench = Bench::with(Capacity {
-            max_batch_size,
-            max_num_tokens,
-            blocks,
-            block_size: BLOCK,
-            reuse_blocks,
-            policy,
-            spare_rows: 3,
-        });
+        let mut window = || CacheKind::SlidingWindow(rng.usize(1..14));
+        let groups = match seed / 2 % 4 {
+            0 => vec![CacheKind::Full],
+            1 => vec![window()],
+            2 => vec![window(), CacheKind::Full],
+            _ => vec![CacheKind::Full, window(), window()],
+        };
+        let mut bench = Bench::with(Setup { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks, policy });
         bench.drafter = (seed % 2 == 0).then(|| rng.fork());
         for _ in 0..60 {
             for _ in 0..rng.usize(0..4) / 2 * rng.usize(1..3) {
@@ -164,6 +38,10 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
                 request.priority = rng.choice([0.0, 0.5, 1.0]).unwrap();
                 request.class =
                     rng.choice([Class::Probe, Class::Interactive, Class::Interactive, Class::Background]).unwrap();
+                request.export_kv = rng.u8(..8) == 0;
+                if rng.u8(..5) == 0 {
+                    request.imported_kv = bench.export(&request, rng.usize(0..=(len - 1) / BLOCK));
+                }
                 bench.add(request, rng.usize(1..=blocks * BLOCK - len));
             }
             if rng.u8(..4) == 0 {
@@ -171,7 +49,7 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
             }
             bench.paused = rng.bool().then(|| rng.usize(0..=bench.added));
             let cancelled = rng.usize(0..100);
-            bench.end(|sequence| sequence.owner.name == cancelled);
+            bench.end(|sequence| sequence.state.name == cancelled);
             if !bench.scheduler.is_idle() {
                 bench.step(Budget { work: rng.f64() * 30.0, attention_cost: 0.01 });
             }
@@ -183,7 +61,9 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
         assert_eq!(names, Vec::from_iter(0..bench.added), "seed {seed}");
         preemptions += bench.scheduler.preemptions;
         accepted_tokens += bench.accepted_tokens;
+        imported_blocks += bench.imported_blocks;
     }
+    assert!(imported_blocks > 1000, "too few blocks were imported to test that");
     assert!(accepted_tokens > 1000, "too few drafts were right to test them");
     assert!(preemptions > 100, "the pools are too roomy to test preemption");
 }
@@ -220,7 +100,7 @@ fn the_least_recently_used_prefix_is_evicted() {
         bench.add(prompt(first, 9), 1);
     }
     bench.drain(AMPLE);
-    assert_eq!(bench.ended.iter().map(|ended| ended.1).collect::<Vec<_>>(), [0, 0, 8, 0, 8, 0]);
+    assert_eq!(bench.cached_tokens(), [0, 0, 8, 0, 8, 0]);
 }
 
 #[test]
@@ -266,15 +146,7 @@ fn priority(max_wait_steps: Option<u64>, displaces: bool) -> QueuePolicy {
 }
 
 fn under(policy: QueuePolicy, max_batch_size: usize, blocks: usize) -> Bench {
-    Bench::with(Capacity {
-        max_batch_size,
-        max_num_tokens: 100,
-        blocks,
-        block_size: BLOCK,
-        reuse_blocks: true,
-        policy,
-        spare_rows: 3,
-    })
+    Bench::with(Setup { policy, ..Setup::new(max_batch_size, 100, blocks) })
 }
 
 /// The order in which requests of these priorities end, when the first has had a step before the others arrive.
@@ -353,12 +225,14 @@ fn a_probe_ends_in_one_step_with_every_slot_block_and_row_taken() {
     (0..5).for_each(|name| bench.add(prompt(100 * name, 1), 7));
     let nothing = Budget { work: 0.0, attention_cost: 0.0 };
     (0..5).for_each(|_| bench.step(nothing));
-    assert!(bench.scheduler.pool.available() == 0 && bench.scheduler.running.len() == 2 && bench.ended.is_empty());
-    let counts = bench.scheduler.pool.counts;
+    assert!(
+        bench.scheduler.cache.available_blocks() == 0 && bench.scheduler.running.len() == 2 && bench.ended.is_empty()
+    );
+    let counts = bench.status().kv;
     bench.add(probe(), 1);
     bench.step(nothing);
     assert!(bench.has_ended(5));
-    assert_eq!((bench.scheduler.preemptions, bench.scheduler.pool.counts), (0, counts));
+    assert_eq!((bench.scheduler.preemptions, bench.status().kv), (0, counts));
 }
 
 #[test]

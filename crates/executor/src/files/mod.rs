@@ -1,11 +1,11 @@
 //! Reading a model's files, with errors that name the file and the cause.
 
+pub(crate) mod json;
+
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
-
-use super::json;
 
 /// A file of the model is missing, broken or unsupported.
 #[derive(Debug, thiserror::Error)]
@@ -23,7 +23,7 @@ impl LoadError {
 }
 
 /// Refuses what `git clone` leaves in place of a large file when Git LFS is not installed.
-pub(super) fn refuse_lfs_pointer(file: &Path, start: &[u8]) -> Result<(), LoadError> {
+pub(crate) fn refuse_lfs_pointer(file: &Path, start: &[u8]) -> Result<(), LoadError> {
     if start.starts_with(b"version https://git-lfs") {
         return Err(LoadError::new(file, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));
     }

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use super::files::{LoadError, read_json, read_optional_json, refuse_lfs_pointer};
+use crate::files::{LoadError, read_json, read_optional_json, refuse_lfs_pointer};
 
 /// The weights of a model that is not sharded.
 pub const WEIGHTS_FILE: &str = "model.safetensors";

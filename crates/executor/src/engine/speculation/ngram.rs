@@ -1,5 +1,7 @@
 //! Guesses a sequence's next tokens from what followed its latest ones before.
 
+use super::{DraftInput, Proposer};
+
 /// A match is followed no further back than this.
 const MAX_MATCH: usize = 64;
 
@@ -14,16 +16,26 @@ pub struct NGram {
     pub is_use_oldest: bool,
 }
 
+impl Proposer for NGram {
+    fn propose(&mut self, sequences: &[DraftInput<'_>], crowding: usize) -> Vec<Vec<u32>> {
+        sequences.iter().map(|sequence| self.draft(sequence.tokens, sequence.max_len, crowding)).collect()
+    }
+}
+
 impl NGram {
     /// Up to `room` tokens that may follow `tokens`.
     ///
     /// A wrong guess wastes a row, so a draft is no longer than the match behind it. Rows cost more in a fuller step,
     /// so the match counts for less as `crowding` rises from 1.
-    pub(super) fn draft(self, tokens: &[u32], room: usize, crowding: usize) -> Vec<u32> {
+    fn draft(self, tokens: &[u32], room: usize, crowding: usize) -> Vec<u32> {
+        if room == 0 {
+            return Vec::new();
+        }
         let Some((mut next, matched)) = self.longest_match(tokens) else { return Vec::new() };
         let trusted = if matched < self.max_matching_ngram_size.min(MAX_MATCH) { 1 } else { matched };
+        let len = (trusted / crowding).min(self.max_draft_len).min(room);
         let mut draft = Vec::new();
-        for _ in 0..(trusted / crowding).min(self.max_draft_len).min(room) {
+        for _ in 0..len {
             // A match that overlaps the end is a cycle, and goes round again.
             draft.push(if next < tokens.len() { tokens[next] } else { draft[next - tokens.len()] });
             next += 1;
@@ -39,8 +51,8 @@ impl NGram {
             let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
             pairs.take(MAX_MATCH).take_while(|(a, b)| a == b).count()
         };
-        let age = |end: usize| if self.is_use_oldest { tokens.len() - end } else { end };
-        ends.map(|end| (end, length(end))).max_by_key(|&(end, length)| (length, age(end)))
+        let tie_break = |end: usize| if self.is_use_oldest { tokens.len() - end } else { end };
+        ends.map(|end| (end, length(end))).max_by_key(|&(end, length)| (length, tie_break(end)))
     }
 }
 

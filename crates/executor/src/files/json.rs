@@ -5,7 +5,7 @@
 use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
 use serde::forward_to_deserialize_any;
-use serde_json::{Error, Value};
+use serde_json::{Error, Map, Value};
 
 /// Above this, an `f64` does not hold every whole number.
 const MAX_EXACT_INTEGER: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
@@ -16,8 +16,13 @@ pub(super) fn from_str<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     from_value(value)
 }
 
+/// Reads the keys of an object that `T` has fields for. An error names the key at fault.
+pub(crate) fn from_object<T: DeserializeOwned>(keys: &Map<String, Value>) -> Result<T, String> {
+    from_value(keys.clone().into())
+}
+
 /// Converts a parsed document. An error names the key at fault.
-pub(super) fn from_value<T: DeserializeOwned>(value: Value) -> Result<T, String> {
+fn from_value<T: DeserializeOwned>(value: Value) -> Result<T, String> {
     serde_path_to_error::deserialize(Lenient(value)).map_err(|error| error.to_string())
 }
 

@@ -1,0 +1,84 @@
+//! Runs whole models with random weights, to check a device where there is no model to be had.
+
+use fastrand::Rng;
+use hilt_kernels::check::Finding;
+use hilt_kernels::{
+    Batch, Device, Dtype, Input, Operation, Pick, Quantization, Reference, Select, Sequence, StepLimits,
+};
+use serde_json::{Map, Value, json};
+
+use crate::engine::CacheLayout;
+use crate::error::StartError;
+use crate::model::{Checkpoint, Decoder, ModelConfig, ModelSpec};
+
+/// The tokens of each step: a prompt, and then single tokens.
+const STEPS: [usize; 5] = [100, 1, 1, 1, 1];
+const TOKENS: usize = 104;
+/// Each group of layers has two blocks of this many tokens.
+const BLOCK_SIZE: usize = 64;
+
+/// For each model, the mean error of its tokens' logprobs against the reference in f32.
+pub(super) fn check_random_models<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, StartError> {
+    let families = [
+        json!({"model_type": "llama", "head_dim": 64}),
+        json!({"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 5, "moe_intermediate_size": 48}),
+        json!({"model_type": "gpt_oss", "num_local_experts": 5, "sliding_window": 20, "quantization_config": {"quant_method": "mxfp4"}}),
+    ];
+    let shared = json!({
+        "num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 4,
+        "num_key_value_heads": 2, "vocab_size": 300, "num_experts_per_tok": 2,
+    });
+    let mut findings = Vec::new();
+    for family in &families {
+        let keys: Map<_, _> = [&shared, family].into_iter().filter_map(Value::as_object).flat_map(Map::clone).collect();
+        let model = ModelConfig::from_json(keys).map_err(StartError::Config)?.into_original();
+        let name = format!("a whole {} model", family["model_type"].as_str().unwrap_or_default());
+        findings.push(compare(device, name, &model, kv)?);
+    }
+    if device.supports(Operation::KvGroups) {
+        findings.push(compare(device, "a model of mixed layers".into(), &ModelSpec::with_mixed_layers(), kv)?);
+    }
+    Ok(findings)
+}
+
+fn compare<D: Device>(device: &mut D, name: String, model: &ModelSpec, kv: Dtype) -> Result<Finding, StartError> {
+    let got = logprobs(device, model, kv)?;
+    let expected = logprobs(&mut Reference::default(), model, Dtype::F32)?;
+    let total_error: f32 = got.iter().zip(&expected).map(|(got, expected)| (got - expected).abs()).sum();
+    Ok(Finding {
+        name,
+        // Rounding can change which expert a token goes to, so single tokens are not bounded.
+        error: total_error / TOKENS as f32,
+        tolerance: if device.precision() == Dtype::F32 { 0.01 } else { 0.1 },
+    })
+}
+
+/// Scores the same random tokens on any device.
+fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Result<Vec<f32>, StartError> {
+    let ModelSpec { hidden, vocab, .. } = *model;
+    let layout = CacheLayout::new(model, device);
+    let decoder = Decoder::load(device, model, &Checkpoint::random(1.0), Quantization::None, &layout.cache_layers())?;
+    let heads = model.layers[0].cache().heads;
+    let limits = StepLimits { rows: TOKENS, sequences: 1, context: TOKENS, heads, hidden, vocab };
+    let mut workspace = decoder.alloc_workspace(device, limits)?;
+    let blocks = 2 * layout.group_count();
+    let mut kv = layout.alloc(device, blocks, BLOCK_SIZE, kv_dtype)?;
+
+    let token_at = |position: usize| Rng::with_seed(position as u64).u32(..vocab as u32);
+    let mut scores = Vec::new();
+    for len in STEPS {
+        let start = scores.len();
+        let score_next = |row| Pick { row, select: Select::Given(token_at(start + row + 1)), logprobs: Some(0) };
+        let batch = Batch {
+            tokens: (start..start + len).map(|position| Input::Token(token_at(position))).collect(),
+            // The tables run backwards through the pool, so a device that ignored them would be found out.
+            sequences: vec![Sequence { start, len, blocks: (0..blocks as u32).rev().collect() }],
+            picks: (0..len).map(score_next).collect(),
+        };
+        decoder.forward(device, batch, &mut kv, &mut workspace);
+        scores.extend(device.wait()?.into_iter().filter_map(|picked| picked?.logprob));
+        // A score that is missing is as wrong as can be.
+        scores.resize(start + len, f32::INFINITY);
+    }
+    Ok(scores)
+}

@@ -1,0 +1,206 @@
+//! Divides a model's layers into the groups that share a block table.
+
+use hilt_kernels::{Device, DeviceError, Dtype, Heads, KvGroups, KvLayout, Operation};
+
+use super::table::CacheKind;
+use crate::model::ModelSpec;
+use crate::model::spec::CacheSpec;
+
+/// Groups may leave this share of their blocks' memory empty, if that makes them fewer. Each group costs every sequence
+/// a block table, which the host copies in every step.
+const MAX_PADDING: f64 = 0.1;
+
+/// Which layers are in which group.
+#[derive(Debug)]
+pub(crate) struct CacheLayout {
+    groups: Vec<Group>,
+}
+
+#[derive(Debug)]
+struct Group {
+    kind: CacheKind,
+    heads: Heads,
+    /// Indices of the model's layers.
+    layers: Vec<usize>,
+}
+
+impl CacheLayout {
+    /// The layout of a model on a device. The device must have the model's required operations.
+    pub(crate) fn new(model: &ModelSpec, device: &impl Device) -> Self {
+        if device.supports(Operation::KvGroups) { Self::grouped(model) } else { Self::ungrouped(model) }
+    }
+
+    /// One group, which keeps every token. All layers must have the same heads.
+    fn ungrouped(model: &ModelSpec) -> Self {
+        let heads = model.layers[0].cache().heads;
+        Self { groups: vec![Group { kind: CacheKind::Full, heads, layers: (0..model.layers.len()).collect() }] }
+    }
+
+    /// A group for each kind of layer. All groups have blocks of one size, so a kind with many layers becomes several.
+    fn grouped(model: &ModelSpec) -> Self {
+        let kinds = layers_by_kind(model);
+        let block_width = choose_block_width(&kinds);
+        let mut groups = Vec::new();
+        for kind in &kinds {
+            for layers in kind.layers.chunks(block_width / kind.layer_width()) {
+                groups.push(Group { layers: layers.to_vec(), ..*kind });
+            }
+        }
+        Self { groups }
+    }
+
+    /// The kind of each group.
+    pub(crate) fn kinds(&self) -> Vec<CacheKind> {
+        self.groups.iter().map(|group| group.kind).collect()
+    }
+
+    pub(crate) fn group_count(&self) -> usize {
+        self.groups.len()
+    }
+
+    /// For each layer of the model, its number in the device's pool.
+    pub(crate) fn cache_layers(&self) -> Vec<usize> {
+        let in_pool_order: Vec<usize> = self.groups.iter().flat_map(|group| &group.layers).copied().collect();
+        let mut cache_layers = vec![0; in_pool_order.len()];
+        for (cache_layer, model_layer) in in_pool_order.into_iter().enumerate() {
+            cache_layers[model_layer] = cache_layer;
+        }
+        cache_layers
+    }
+
+    /// The bytes of one block of the pool.
+    pub(crate) fn block_bytes(&self, device: &impl Device, tokens_per_block: usize, dtype: Dtype) -> usize {
+        let layouts = self.layouts(1, tokens_per_block, dtype);
+        layouts.into_iter().map(|layout| device.block_bytes(layout)).fold(0, usize::max)
+    }
+
+    /// Allocates a pool of this many blocks.
+    pub(crate) fn alloc<D: Device>(
+        &self,
+        device: &mut D,
+        blocks: usize,
+        tokens_per_block: usize,
+        dtype: Dtype,
+    ) -> Result<D::KvCache, DeviceError> {
+        let layouts = self.layouts(blocks, tokens_per_block, dtype);
+        if self.kinds() == [CacheKind::Full] {
+            return device.alloc_kv(layouts[0]);
+        }
+        device.alloc_kv_groups(&KvGroups::new(layouts)?)
+    }
+
+    /// Names the order of an exported block's bytes, given the name of the device's own order.
+    pub(crate) fn export_order(&self, device_order: &str) -> String {
+        if self.groups.len() == 1 {
+            return device_order.into();
+        }
+        let sizes: Vec<_> = self.groups.iter().map(|group| group.layers.len().to_string()).collect();
+        format!("{device_order}, in groups of {} layers", sizes.join("+"))
+    }
+
+    fn layouts(&self, blocks: usize, tokens_per_block: usize, dtype: Dtype) -> Vec<KvLayout> {
+        let layout = |group: &Group| KvLayout {
+            layers: group.layers.len(),
+            heads: group.heads,
+            blocks,
+            tokens_per_block,
+            dtype,
+        };
+        self.groups.iter().map(layout).collect()
+    }
+}
+
+impl Group {
+    /// The elements of one token's keys in one layer.
+    fn layer_width(&self) -> usize {
+        self.heads.kv * self.heads.dim
+    }
+}
+
+/// One group for each distinct pair of window and heads, in the order that the model first has them.
+fn layers_by_kind(model: &ModelSpec) -> Vec<Group> {
+    let mut groups: Vec<Group> = Vec::new();
+    for (index, layer) in model.layers.iter().enumerate() {
+        let CacheSpec { heads, window } = layer.cache();
+        // No token ever leaves a window that is as long as the model's context.
+        let kind = window.filter(|&window| window < model.context).map_or(CacheKind::Full, CacheKind::SlidingWindow);
+        match groups.iter_mut().find(|group| group.kind == kind && group.heads == heads) {
+            Some(group) => group.layers.push(index),
+            None => groups.push(Group { kind, heads, layers: vec![index] }),
+        }
+    }
+    groups
+}
+
+/// The elements of one token's keys that a block has room for.
+///
+/// This is the widest block whose padding is within [`MAX_PADDING`], or else the one with the least padding.
+fn choose_block_width(kinds: &[Group]) -> usize {
+    let widest_layer = kinds.iter().map(Group::layer_width).fold(0, usize::max);
+    let whole_layers = kinds.iter().flat_map(|kind| (1..=kind.layers.len()).map(|count| count * kind.layer_width()));
+    let candidates = whole_layers.filter(|&width| width >= widest_layer);
+
+    let needed: usize = kinds.iter().map(|kind| kind.layers.len() * kind.layer_width()).sum();
+    let taken = |block_width: usize| -> usize {
+        let groups = kinds.iter().map(|kind| kind.layers.len().div_ceil(block_width / kind.layer_width()));
+        groups.sum::<usize>() * block_width
+    };
+    let allowed = needed as f64 * (1.0 + MAX_PADDING);
+    let widest_allowed = candidates.clone().filter(|&width| taken(width) as f64 <= allowed).max();
+    widest_allowed.or_else(|| candidates.min_by_key(|&width| taken(width))).unwrap_or(widest_layer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Preset;
+    use crate::model::spec::MixerSpec;
+
+    /// A model with this window, and this many KV heads, in each layer.
+    fn model(layers: impl IntoIterator<Item = (Option<usize>, usize)>) -> ModelSpec {
+        let mut model = Preset::Llama8b.config().spec();
+        let template = model.layers[0].clone();
+        model.layers.clear();
+        for (window, kv_heads) in layers {
+            let MixerSpec::Attention(attention) = &mut model.layers.push_mut(template.clone()).mixer;
+            attention.window = window;
+            attention.heads.kv = kv_heads;
+        }
+        model
+    }
+
+    fn group_sizes(model: &ModelSpec) -> Vec<usize> {
+        CacheLayout::grouped(model).groups.iter().map(|group| group.layers.len()).collect()
+    }
+
+    #[test]
+    fn alternating_layers_are_two_groups() {
+        let layout = CacheLayout::grouped(&Preset::GptOss20b.scaled_down(6, 1).spec());
+        assert_eq!(layout.kinds(), [CacheKind::SlidingWindow(128), CacheKind::Full]);
+        assert_eq!(layout.cache_layers(), [0, 3, 1, 4, 2, 5]);
+        assert_eq!(layout.export_order("cpu-1"), "cpu-1, in groups of 3+3 layers");
+    }
+
+    #[test]
+    fn layers_of_one_kind_are_one_group_with_the_devices_own_order() {
+        for (window, kind) in
+            [(None, CacheKind::Full), (Some(131_072), CacheKind::Full), (Some(99), CacheKind::SlidingWindow(99))]
+        {
+            let layout = CacheLayout::grouped(&model([(window, 8); 5]));
+            assert_eq!(layout.kinds(), [kind]);
+            assert_eq!(layout.export_order("cpu-1"), "cpu-1");
+        }
+    }
+
+    #[test]
+    fn uneven_kinds_are_split_into_groups_of_about_one_size() {
+        let every_sixth_is_full = |layers: usize, sliding_heads, full_heads| {
+            model((1..=layers).map(|nth| if nth % 6 == 0 { (None, full_heads) } else { (Some(1024), sliding_heads) }))
+        };
+        assert_eq!(group_sizes(&every_sixth_is_full(62, 16, 16)), [13, 13, 13, 13, 10]);
+        // A full layer is half as wide here, so a block holds twice as many of those.
+        assert_eq!(group_sizes(&every_sixth_is_full(24, 16, 8)), [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 4]);
+        // No width is within the limit on padding.
+        assert_eq!(group_sizes(&model([(None, 1), (Some(8), 8)])), [1, 1]);
+    }
+}

@@ -1,0 +1,250 @@
+//! The KV cache, as the host sees it: which blocks each sequence holds, and which can be reused.
+//!
+//! A model's layers are in groups, and the layers of a group need the same tokens: all of them, or those in a sliding
+//! window. A sequence has a block table for each group. Every group takes its blocks from one pool, so what a window
+//! gives back is there for any group of any sequence.
+//!
+//! The scheduler asks [`KvManager`] what fits, and never learns what kinds of cache there are.
+
+mod hash;
+mod layout;
+mod pool;
+mod prefix;
+mod table;
+
+pub(crate) use self::hash::BlockHash;
+use self::hash::BlockHasher;
+pub(crate) use self::layout::CacheLayout;
+pub(crate) use self::pool::BlockId;
+use self::pool::BlockPool;
+pub(crate) use self::prefix::Import;
+use self::table::BlockTable;
+pub(crate) use self::table::CacheKind;
+use crate::{KvCounts, Request, Status};
+
+/// The sizes that a [`KvManager`] works with.
+#[derive(Clone, Debug)]
+pub(crate) struct CacheConfig {
+    /// The kind of each group of layers.
+    pub(crate) groups: Vec<CacheKind>,
+    /// The pool has this many blocks for each group. That is enough for the longest sequence even if it gives nothing
+    /// back, so the oldest sequence can always finish.
+    pub(crate) blocks_per_group: usize,
+    /// Tokens in a block.
+    pub(crate) block_size: usize,
+    /// The most tokens of one sequence in a step.
+    pub(crate) max_step_tokens: usize,
+    /// Whether full blocks are shared between sequences.
+    pub(crate) reuse_blocks: bool,
+}
+
+impl CacheConfig {
+    /// The blocks that the device must have: the pool's, and after them one for each group that is kept for probes.
+    pub(crate) fn device_blocks(&self) -> usize {
+        self.blocks_per_group.saturating_add(1).saturating_mul(self.groups.len())
+    }
+}
+
+/// Hands out blocks. Its counts are of the pool's blocks, except in metrics: see [`report`](Self::report).
+pub(crate) struct KvManager {
+    config: CacheConfig,
+    pool: BlockPool,
+    hasher: BlockHasher,
+    /// The sum of every sequence's counts.
+    counts: KvCounts,
+}
+
+/// One sequence's part of the cache.
+pub(crate) struct SequenceKv {
+    /// One for each group. All are equally long.
+    tables: Vec<BlockTable>,
+    /// What its first block's hash chains from, or `None` if blocks are not reused.
+    root_hash: Option<BlockHash>,
+    /// The hash of each block whose tokens are all known.
+    hashes: Vec<BlockHash>,
+    /// Whether it has the blocks that are kept for probes, which are not the pool's.
+    has_probe_blocks: bool,
+    counts: KvCounts,
+}
+
+impl SequenceKv {
+    /// The length of each of its block tables.
+    fn table_len(&self) -> usize {
+        self.tables[0].entries().len()
+    }
+
+    /// The table of each group in turn, as a device takes them.
+    pub(crate) fn block_tables(&self) -> Vec<BlockId> {
+        let mut entries = Vec::with_capacity(self.tables.len() * self.table_len());
+        for table in &self.tables {
+            entries.extend_from_slice(table.entries());
+        }
+        entries
+    }
+
+    /// Each group's block at this index of the tables. `None` if any of them is not held.
+    pub(crate) fn blocks_at(&self, index: usize) -> Option<Vec<BlockId>> {
+        self.tables.iter().map(|table| table.get(index)).collect()
+    }
+
+    /// The blocks of the pool that it holds.
+    pub(crate) fn held_blocks(&self) -> impl Iterator<Item = BlockId> {
+        let tables = if self.has_probe_blocks { &[] } else { &self.tables[..] };
+        tables.iter().flat_map(BlockTable::held).copied()
+    }
+
+    pub(crate) fn has_probe_blocks(&self) -> bool {
+        self.has_probe_blocks
+    }
+
+    /// The hash of the block at this index, if its tokens are all known and blocks are reused.
+    pub(crate) fn hash(&self, index: usize) -> Option<BlockHash> {
+        self.hashes.get(index).copied()
+    }
+
+    pub(crate) fn counts(&self) -> KvCounts {
+        self.counts
+    }
+}
+
+impl KvManager {
+    pub(crate) fn new(config: CacheConfig) -> Self {
+        let pool = BlockPool::new(config.blocks_per_group * config.groups.len());
+        Self { config, pool, hasher: BlockHasher::default(), counts: KvCounts::default() }
+    }
+
+    pub(crate) fn block_size(&self) -> usize {
+        self.config.block_size
+    }
+
+    /// A request's part of the cache, which holds nothing yet.
+    pub(crate) fn new_sequence(&self, request: &Request) -> SequenceKv {
+        let new_table = |&kind: &CacheKind| {
+            // An export has every block of the prompt, so a sequence that will export gives none back before it ends.
+            let kind = if request.export_kv { CacheKind::Full } else { kind };
+            BlockTable::new(kind, self.config.block_size)
+        };
+        SequenceKv {
+            tables: self.config.groups.iter().map(new_table).collect(),
+            root_hash: self.config.reuse_blocks.then(|| self.hasher.root(request.cache_salt.as_deref())),
+            hashes: Vec::new(),
+            has_probe_blocks: false,
+            counts: KvCounts::default(),
+        }
+    }
+
+    /// How many blocks could be allocated, if need be by evicting cached ones.
+    pub(crate) fn available_blocks(&self) -> usize {
+        self.pool.available()
+    }
+
+    /// The most blocks that a sequence needs at once, beyond those that it holds now, to reach `tokens` tokens.
+    pub(crate) fn missing_blocks(&self, kv: &SequenceKv, tokens: usize) -> usize {
+        self.blocks_to_grow(kv, kv.table_len(), tokens)
+    }
+
+    /// The same for tables that have `table_len` entries.
+    fn blocks_to_grow(&self, kv: &SequenceKv, table_len: usize, tokens: usize) -> usize {
+        let entries = tokens.div_ceil(self.config.block_size).saturating_sub(table_len);
+        kv.tables.iter().map(|table| table.peak_growth(entries, self.config.max_step_tokens)).sum()
+    }
+
+    /// How many blocks would become available if this sequence gave all of its own back.
+    pub(crate) fn exclusive_blocks(&self, kv: &SequenceKv) -> usize {
+        kv.held_blocks().filter(|&block| self.pool.ref_count(block) == 1).count()
+    }
+
+    /// How many positions a sequence would have room for, if it were given this many more blocks.
+    pub(crate) fn room_with(&self, kv: &SequenceKv, more_blocks: usize) -> usize {
+        (kv.table_len() + more_blocks / kv.tables.len()) * self.config.block_size
+    }
+
+    /// Takes blocks for the positions up to `end`, as far as the pool has them. Gives the end of those that got room.
+    pub(crate) fn allocate(&mut self, kv: &mut SequenceKv, end: usize) -> usize {
+        let end = end.min(self.room_with(kv, self.pool.available()));
+        let entries = end.div_ceil(self.config.block_size).saturating_sub(kv.table_len());
+        self.count_allocation(kv, entries * kv.tables.len());
+        for table in &mut kv.tables {
+            for _ in 0..entries {
+                table.push(self.pool.allocate());
+            }
+        }
+        end
+    }
+
+    /// Gives a probe the blocks that are kept for probes. No other sequence may have them.
+    pub(crate) fn lend_probe_blocks(&self, kv: &mut SequenceKv) {
+        for (block, table) in (self.pool.total() as BlockId..).zip(&mut kv.tables) {
+            table.push(block);
+        }
+        kv.has_probe_blocks = true;
+    }
+
+    /// Gives back the blocks that have fallen out of their windows, now that `computed` tokens are in the cache.
+    ///
+    /// The step that computes those tokens must have been submitted, since a later step may overwrite these blocks.
+    /// Until then they stay cached, for prompts that share a prefix with this one.
+    pub(crate) fn slide_windows(&mut self, kv: &mut SequenceKv, computed: usize) {
+        if kv.has_probe_blocks {
+            return;
+        }
+        for table in &mut kv.tables {
+            table.slide(computed, &mut self.pool);
+        }
+    }
+
+    /// Gives back the blocks that hold none of the first `tokens` positions.
+    pub(crate) fn truncate(&mut self, kv: &mut SequenceKv, tokens: usize) {
+        // The last go first, and so are evicted first: a block is useless without those before it.
+        while kv.table_len() > tokens.div_ceil(self.config.block_size) {
+            for table in &mut kv.tables {
+                if let Some(block) = table.pop()
+                    && !kv.has_probe_blocks
+                {
+                    self.pool.release(block);
+                }
+            }
+        }
+    }
+
+    /// Gives back all of a sequence's blocks.
+    pub(crate) fn free(&mut self, kv: &mut SequenceKv) {
+        self.truncate(kv, 0);
+        kv.has_probe_blocks = false;
+    }
+
+    /// Adds to the metrics of a sequence, and to those of the pool if the sequence is using it.
+    pub(crate) fn count(&mut self, kv: &mut SequenceKv, counts: KvCounts) {
+        kv.counts += counts;
+        if !kv.has_probe_blocks {
+            self.counts += counts;
+        }
+    }
+
+    /// Counts blocks that are about to be allocated.
+    fn count_allocation(&mut self, kv: &mut SequenceKv, blocks: usize) {
+        let allocated = self.as_reported(blocks);
+        let new = self.as_reported(blocks.min(self.pool.free()));
+        self.count(kv, KvCounts { allocated, new, ..KvCounts::default() });
+    }
+
+    /// Writes the pool's metrics.
+    ///
+    /// A block in metrics is `block_size` tokens of the whole model, which is one of the pool's for each group. So blocks
+    /// times their size is the pool's size in tokens, however the layers are grouped.
+    pub(crate) fn report(&self, status: &mut Status) {
+        status.kv = self.counts;
+        status.kv_blocks_total = self.config.blocks_per_group;
+        status.kv_blocks_used = self.as_reported(self.pool.total() - self.pool.available());
+    }
+
+    fn as_reported(&self, blocks: usize) -> usize {
+        blocks.div_ceil(self.config.groups.len())
+    }
+
+    /// Panics unless the pool agrees with what these sequences, and no others, hold.
+    #[cfg(test)]
+    pub(crate) fn audit<'a>(&self, sequences: impl Iterator<Item = &'a SequenceKv>) {
+        self.pool.audit(sequences.flat_map(SequenceKv::held_blocks));
+    }
+}

@@ -1,0 +1,281 @@
+//! One request inside the engine: what it wants from each step, and what it tells its caller.
+
+use std::borrow::Cow;
+use std::time::Instant;
+
+use hilt_kernels::{Draw, Pick, Picked, Select};
+
+use super::cache::BlockId;
+use super::guide::{GuidePool, GuideRunner};
+use super::sampler::Sampler;
+use super::scheduler::{Chunk, Sequence};
+use super::speculation::DraftInput;
+use crate::{
+    Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token,
+};
+
+/// What the engine keeps about a request, besides what the scheduler does.
+pub(crate) struct RequestState {
+    publisher: Publisher,
+    sampler: Sampler,
+    guide: Option<GuideRunner>,
+    max_tokens: usize,
+    min_tokens: usize,
+    /// Sorted, with no repeats.
+    stop_tokens: Vec<u32>,
+    logprobs: Option<usize>,
+    /// Set from when they are asked for until they have been sent.
+    prompt_scores: Option<PromptScores>,
+    /// Whether [`Event::Scheduled`] has been sent.
+    is_announced: bool,
+    /// How many blocks to export when it ends.
+    blocks_to_export: usize,
+    drafts: Drafts,
+    /// The steps that it has been in, if its caller wants them.
+    steps: Option<Vec<StepTime>>,
+    finish_reason: Option<FinishReason>,
+}
+
+struct PromptScores {
+    /// How many of the likeliest tokens to list at each position.
+    top: usize,
+    /// One for each prompt token after the first, as far as they have been computed.
+    scores: Vec<Logprobs>,
+}
+
+/// The device gave no token for a pick.
+struct FailedPick;
+
+impl RequestState {
+    /// `request.max_tokens` must fit the context. This takes the request's constraint out of it.
+    pub(crate) fn new(
+        request: &mut Request,
+        publisher: Publisher,
+        guides: &GuidePool,
+        blocks_to_export: usize,
+    ) -> Self {
+        let mut stop_tokens = request.stop_tokens.clone();
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+        Self {
+            publisher,
+            sampler: Sampler::new(request),
+            guide: request.constraint.take().map(|constraint| GuideRunner::new(constraint, guides.clone())),
+            max_tokens: request.max_tokens,
+            min_tokens: request.min_tokens,
+            stop_tokens,
+            logprobs: request.logprobs,
+            prompt_scores: request.prompt_logprobs.map(|top| PromptScores { top, scores: Vec::new() }),
+            is_announced: false,
+            blocks_to_export,
+            drafts: Drafts::default(),
+            steps: request.return_perf_metrics.then(Vec::new),
+            finish_reason: None,
+        }
+    }
+
+    /// True once it has the token mask for its next step, or if it needs none. See [`GuideRunner::poll`].
+    pub(crate) fn wait_for_mask(&mut self, deadline: Instant) -> bool {
+        let Some(guide) = &mut self.guide else { return true };
+        match guide.poll(deadline) {
+            Ok(has_mask) => has_mask,
+            Err(cause) => {
+                self.finish_reason = Some(FinishReason::Unguidable(cause));
+                false
+            }
+        }
+    }
+
+    /// Whether its picks for one step can be prepared before those of the last step have been read.
+    pub(crate) fn can_run_ahead(&self) -> bool {
+        self.guide.is_none() && self.prompt_scores.is_none() && !self.sampler.has_penalties()
+    }
+
+    /// Whether it has ended by itself. A request that was only cancelled has not.
+    pub(crate) fn is_finished(&self) -> bool {
+        self.finish_reason.is_some()
+    }
+
+    /// The draw for the token at `position`, which `generated` tokens of output come before.
+    fn draw(&self, sampler: &Sampler, position: usize, generated: usize) -> Draw {
+        let mask = self.guide.as_ref().and_then(GuideRunner::mask);
+        // A mask that allows only stop tokens beats `min_tokens`, or no token could be drawn.
+        let can_go_on = || mask.as_ref().is_none_or(|mask| mask.tokens().any(|token| !self.is_stop(token)));
+        let banned = if generated < self.min_tokens && can_go_on() { &self.stop_tokens[..] } else { &[] };
+        Draw { mask, ..sampler.draw(position, banned) }
+    }
+
+    fn is_stop(&self, token: u32) -> bool {
+        self.stop_tokens.binary_search(&token).is_ok()
+    }
+
+    /// Takes note of a token that has joined the output.
+    fn record_token(&mut self, token: u32) {
+        self.sampler.record(token);
+        if let Some(guide) = &mut self.guide {
+            guide.advance(token);
+        }
+        if self.is_stop(token) {
+            self.finish_reason = Some(FinishReason::StopToken);
+        }
+    }
+}
+
+impl Sequence<RequestState> {
+    /// How many tokens of output it has.
+    fn generated(&self) -> usize {
+        self.tokens.len() - self.prompt_len
+    }
+
+    /// Whether the chunk is the newest token of the output, and nothing more.
+    pub(crate) fn is_decoding(&self, chunk: &Chunk) -> bool {
+        self.generated() > 0 && chunk.positions.start + 1 == self.tokens.len()
+    }
+
+    /// Whether it will go on after its next token, unless that is a stop token.
+    pub(crate) fn wants_token_after_next(&self) -> bool {
+        !self.state.is_finished() && self.generated() + 1 < self.state.max_tokens
+    }
+
+    /// What a proposer needs, to guess up to `room` tokens for it.
+    pub(crate) fn draft_input(&self, room: usize) -> DraftInput<'_> {
+        // A guided sequence has no drafts, since its masks come one at a time.
+        let may_draft = self.state.guide.is_none() && self.generated() > 0;
+        // A step gives one token more than its draft has.
+        let max_len = if may_draft { room.min(self.state.max_tokens - self.generated() - 1) } else { 0 };
+        DraftInput { tokens: &self.tokens, max_len }
+    }
+
+    /// Tells the caller that the request has left the queue, unless it has been told.
+    pub(crate) fn announce(&mut self) {
+        if !self.state.is_announced {
+            self.state.is_announced = true;
+            self.state.publisher.send(Event::Scheduled { cached_tokens: self.cached_tokens });
+        }
+    }
+
+    /// Appends the picks for a chunk that begins at `first_row` of the batch.
+    ///
+    /// The logits at one position are about the token at the next.
+    pub(crate) fn add_picks(&self, chunk: &Chunk, first_row: usize, picks: &mut Vec<Pick>) {
+        let state = &self.state;
+        let row_of = |position: usize| first_row + position - chunk.positions.start;
+        if let Some(PromptScores { top, scores }) = &state.prompt_scores {
+            // After a preemption, some of the chunk's positions have been scored already.
+            for position in scores.len()..chunk.positions.end.min(self.prompt_len - 1) {
+                let select = Select::Given(self.tokens[position + 1]);
+                picks.push(Pick { row: row_of(position), select, logprobs: Some(*top) });
+            }
+        }
+        if chunk.positions.end < self.tokens.len() || state.max_tokens == 0 {
+            return;
+        }
+        // Each row draws as plain decoding would, had it sampled the draft up to there.
+        let mut sampler = Cow::Borrowed(&state.sampler);
+        let mut guesses = chunk.draft.iter();
+        for position in chunk.positions.end..=chunk.rows().end {
+            let select = Select::Draw(state.draw(&sampler, position, position - self.prompt_len));
+            picks.push(Pick { row: row_of(position - 1), select, logprobs: state.logprobs });
+            if let Some(&guess) = guesses.next() {
+                sampler.to_mut().record(guess);
+            }
+        }
+    }
+
+    /// Takes the results of the picks that `add_picks` made for this chunk. Gives how many draft tokens were right.
+    pub(crate) fn take_results(&mut self, chunk: &Chunk, results: Vec<Option<Picked>>, time: StepTime) -> usize {
+        if let Some(steps) = &mut self.state.steps {
+            steps.push(time);
+        }
+        let mut tokens = results.into_iter().map(to_token);
+        let accepted = self.take_prompt_scores(chunk, &mut tokens).and_then(|()| self.take_output(chunk, tokens));
+        accepted.unwrap_or_else(|FailedPick| {
+            let cause = "no token could be drawn: the model's logits are not finite, or every token is banned";
+            self.state.finish_reason = Some(FinishReason::Error(cause.into()));
+            0
+        })
+    }
+
+    /// Collects the scores of the prompt's tokens, and sends them once the whole prompt has been computed.
+    fn take_prompt_scores(
+        &mut self,
+        chunk: &Chunk,
+        tokens: impl Iterator<Item = Result<Token, FailedPick>>,
+    ) -> Result<(), FailedPick> {
+        let Some(PromptScores { scores, .. }) = &mut self.state.prompt_scores else { return Ok(()) };
+        let unscored = self.prompt_len - 1 - scores.len();
+        for token in tokens.take(unscored) {
+            scores.extend(token?.logprobs);
+        }
+        if chunk.positions.end == self.tokens.len() {
+            self.state.publisher.send(Event::PromptLogprobs(std::mem::take(scores)));
+            self.state.prompt_scores = None;
+        }
+        Ok(())
+    }
+
+    /// Keeps and sends the drawn tokens, up to the first that differs from the draft. Gives how many were the draft's.
+    fn take_output(
+        &mut self,
+        chunk: &Chunk,
+        tokens: impl Iterator<Item = Result<Token, FailedPick>>,
+    ) -> Result<usize, FailedPick> {
+        if chunk.positions.end < self.tokens.len() {
+            return Ok(0);
+        }
+        let mut kept = Vec::new();
+        for (index, token) in tokens.enumerate() {
+            let id = kept.push_mut(token?).id;
+            self.state.record_token(id);
+            // The next row had the guess as its input, so its token counts only if the guess was right.
+            if self.state.is_finished() || chunk.draft.get(index) != Some(&id) {
+                break;
+            }
+        }
+
+        let accepted = kept.len().saturating_sub(1);
+        self.state.drafts.record(chunk.draft.len(), accepted);
+        self.tokens.extend(kept.iter().map(|token| token.id));
+        if !kept.is_empty() {
+            self.state.publisher.send(Event::Tokens(kept));
+        }
+        if self.generated() == self.state.max_tokens {
+            self.state.finish_reason.get_or_insert(FinishReason::Length);
+        }
+        Ok(accepted)
+    }
+
+    /// Sends the prompt's KV, if the request asked for that and has just ended well. `read` copies out one block of it.
+    pub(crate) fn export_kv<E>(&self, mut read: impl FnMut(&[BlockId]) -> Result<Vec<u8>, E>) -> Result<(), E> {
+        let count = self.state.blocks_to_export;
+        let ended_well = matches!(self.state.finish_reason, Some(FinishReason::Length | FinishReason::StopToken));
+        // A sequence that was preempted while its last step ran has lost its blocks.
+        if count == 0 || !ended_well || self.computed_blocks() < count {
+            return Ok(());
+        }
+        let mut exported = Vec::with_capacity(count);
+        for index in 0..count {
+            exported.push(read(&self.kv.blocks_at(index).expect("a sequence that exports keeps all its blocks"))?);
+        }
+        self.state.publisher.send(Event::Kv(KvBlocks(exported.into())));
+        Ok(())
+    }
+
+    /// Whether it has finished or been cancelled.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.state.is_finished() || self.state.publisher.is_cancelled()
+    }
+
+    /// Sends `Finished`, with the reason `otherwise` if the sequence has none of its own.
+    pub(crate) fn finish(self, otherwise: FinishReason) {
+        let RequestState { publisher, finish_reason, drafts, steps, .. } = self.state;
+        let perf = steps.map(|steps| PerfMetrics { kv: self.kv.counts(), steps });
+        let metrics = Metrics { cached_tokens: self.cached_tokens.min(self.prompt_len), drafts, perf };
+        publisher.finish(finish_reason.unwrap_or(otherwise), metrics);
+    }
+}
+
+fn to_token(result: Option<Picked>) -> Result<Token, FailedPick> {
+    let Picked { token, logprob, top } = result.ok_or(FailedPick)?;
+    Ok(Token { id: token, logprobs: logprob.map(|logprob| Logprobs { logprob, top }) })
+}

@@ -1,0 +1,118 @@
+//! Runs scheduled steps on a device. This is the only part of the engine that touches one.
+
+use hilt_kernels::{Batch, Device, DeviceError, Input, Pick, Picked};
+
+use super::cache::{BlockId, CacheLayout, Import};
+use super::config::EngineConfig;
+use super::scheduler::{Chunk, Sequence};
+use super::sizes::Sizes;
+use crate::KvFormat;
+use crate::error::StartError;
+use crate::model::{self, Checkpoint, Decoder, ModelSpec, Workspace};
+
+/// A device, with a model's weights, its activations and its KV pool.
+pub(super) struct ModelRunner<D: Device> {
+    device: D,
+    decoder: Decoder<D>,
+    workspace: Workspace<D>,
+    kv: D::KvCache,
+    /// The bytes of one block of the pool. An exported block has one of these for each group of layers.
+    block_bytes: usize,
+    kv_format: KvFormat,
+}
+
+impl<D: Device> ModelRunner<D> {
+    /// Loads a model, and gives the KV pool what memory is left. That decides the sizes that the engine works with.
+    pub(super) fn load(
+        mut device: D,
+        model: &ModelSpec,
+        checkpoint: &Checkpoint,
+        config: &EngineConfig,
+    ) -> Result<(Self, Sizes), StartError> {
+        check_operations(&device, model)?;
+        let step_limits = config.step_limits(model)?;
+        let layout = CacheLayout::new(model, &device);
+        let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization, &layout.cache_layers())?;
+        let workspace = decoder.alloc_workspace(&mut device, step_limits)?;
+
+        let sizes = Sizes::new(config, step_limits, &layout, &device)?;
+        let tokens_per_block = sizes.cache.block_size;
+        let kv = layout.alloc(&mut device, sizes.cache.device_blocks(), tokens_per_block, config.kv_dtype)?;
+        let block_bytes = layout.block_bytes(&device, tokens_per_block, config.kv_dtype);
+        let kv_format = KvFormat {
+            model: model::digest(model, checkpoint)?,
+            precision: format!("quantization {:?}, KV in {:?}", config.quantization, config.kv_dtype),
+            layout: layout.export_order(D::KV_ORDER),
+            tokens_per_block,
+            block_bytes: block_bytes * layout.group_count(),
+        };
+        Ok((Self { device, decoder, workspace, kv, block_bytes, kv_format }, sizes))
+    }
+
+    pub(super) fn device(&self) -> &D {
+        &self.device
+    }
+
+    pub(super) fn kv_format(&self) -> &KvFormat {
+        &self.kv_format
+    }
+
+    /// Starts a step that computes these chunks of the `running` sequences, one after another in a flat batch.
+    pub(super) fn submit<'a, T>(
+        &mut self,
+        running: &[Sequence<T>],
+        chunks: impl Iterator<Item = &'a Chunk>,
+        picks: Vec<Pick>,
+    ) {
+        let mut batch = Batch { picks, ..Batch::default() };
+        for chunk in chunks {
+            let sequence = &running[chunk.sequence];
+            batch.tokens.extend(chunk.positions.clone().map(|position| input_at(sequence, position)));
+            batch.tokens.extend(chunk.draft.iter().copied().map(Input::Token));
+            let rows = chunk.rows();
+            let blocks = sequence.kv.block_tables();
+            batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });
+        }
+        self.decoder.forward(&mut self.device, batch, &mut self.kv, &mut self.workspace);
+    }
+
+    /// Waits for the oldest step that has been submitted, and gives the result of each of its picks.
+    pub(super) fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
+        self.device.wait()
+    }
+
+    /// Copies out the blocks that the groups have for the same tokens, as one block of the [`KvFormat`].
+    pub(super) fn export(&mut self, blocks: &[BlockId]) -> Result<Vec<u8>, DeviceError> {
+        let (&first, others) = blocks.split_first().expect("a cache has at least one group");
+        let mut bytes = self.device.export_block(&self.kv, first)?;
+        bytes.reserve_exact(others.len() * self.block_bytes);
+        for &block in others {
+            bytes.extend(self.device.export_block(&self.kv, block)?);
+        }
+        Ok(bytes)
+    }
+
+    pub(super) fn import(&mut self, import: &Import) -> Result<(), DeviceError> {
+        self.device.import_block(&mut self.kv, import.destination, import.bytes(self.block_bytes))
+    }
+}
+
+/// Refuses a model that needs an operation which the device lacks, before any weights are read.
+fn check_operations(device: &impl Device, model: &ModelSpec) -> Result<(), DeviceError> {
+    for (operation, reason) in model.required_operations() {
+        if !device.supports(operation) {
+            let device = device.describe();
+            let message = format!("this model needs {operation}, since {reason}, and the device `{device}` lacks it");
+            return Err(DeviceError::Unsupported(message));
+        }
+    }
+    Ok(())
+}
+
+/// The token at a position. A placeholder becomes a reference to the pick that the device has yet to report.
+fn input_at<T>(sequence: &Sequence<T>, position: usize) -> Input {
+    match sequence.pending_pick {
+        Some(pick) if position + 1 == sequence.tokens.len() => Input::Picked(pick),
+        _ => Input::Token(sequence.tokens[position]),
+    }
+}

@@ -1,0 +1,59 @@
+//! Spends what a step has left on draft tokens.
+
+use super::{Budget, Chunk, Scheduler, Sequence};
+
+/// What a planned step has not used.
+struct Leftovers {
+    rows: usize,
+    budget: Budget,
+    /// Blocks that running sequences need for their known tokens, which no draft may take.
+    promised_blocks: usize,
+}
+
+impl<T> Scheduler<T> {
+    /// Adds drafts to the chunks that reach the end of their sequence.
+    ///
+    /// `propose` is given those sequences, each with the longest draft that it could have, and gives a draft for each.
+    /// If they do not all fit, the later ones are cut short. Once the step has been read, each chunk that has a draft
+    /// must go to [`commit_draft`](Self::commit_draft).
+    pub(crate) fn add_drafts(
+        &mut self,
+        chunks: &mut [Chunk],
+        mut budget: Budget,
+        propose: impl FnOnce(&[(&Sequence<T>, usize)]) -> Vec<Vec<u32>>,
+    ) {
+        for chunk in &*chunks {
+            budget.spend(&chunk.positions);
+        }
+        let mut left = Leftovers { rows: self.rows_left(chunks), budget, promised_blocks: self.promised_blocks() };
+        let chunks: Vec<&mut Chunk> = chunks.iter_mut().filter(|chunk| self.draft_room(chunk, &left) > 0).collect();
+        let candidates: Vec<_> =
+            chunks.iter().map(|chunk| (&self.running[chunk.sequence], self.draft_room(chunk, &left))).collect();
+        let drafts = propose(&candidates);
+
+        for (chunk, mut draft) in chunks.into_iter().zip(drafts) {
+            draft.truncate(self.draft_room(chunk, &left));
+            let positions = chunk.positions.end..chunk.positions.end + draft.len();
+            self.cache.allocate(&mut self.running[chunk.sequence].kv, positions.end);
+            left.rows -= draft.len();
+            left.budget.spend(&positions);
+            chunk.draft = draft;
+        }
+    }
+
+    /// Takes note of the tokens that a chunk's draft has added to its sequence.
+    pub(crate) fn commit_draft(&mut self, chunk: &Chunk) {
+        self.running[chunk.sequence].commit_draft(&mut self.cache);
+    }
+
+    /// The longest draft that could follow a chunk.
+    fn draft_room(&self, chunk: &Chunk, left: &Leftovers) -> usize {
+        let sequence = &self.running[chunk.sequence];
+        if sequence.remaining() > 0 || sequence.has_probe_slot() {
+            return 0;
+        }
+        let spare_blocks = self.cache.available_blocks().saturating_sub(left.promised_blocks);
+        let in_cache = self.cache.room_with(&sequence.kv, spare_blocks) - chunk.positions.end;
+        in_cache.min(left.rows).min(left.budget.tokens_from(chunk.positions.end))
+    }
+}

@@ -1,0 +1,236 @@
+//! A scheduler with a make-believe model and cache, which check every plan.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::engine::cache::{CacheConfig, CacheKind, KvManager};
+use crate::engine::scheduler::{Budget, Chunk, QueuePolicy, Scheduler, SchedulerConfig, Sequence};
+use crate::{Class, KvBlocks, Request, Status};
+
+pub(super) const BLOCK: usize = 4;
+pub(super) const AMPLE: Budget = Budget { work: 1e9, attention_cost: 0.0 };
+
+pub(super) struct Owner {
+    pub(super) name: usize,
+    /// The length at which the sequence ends.
+    pub(super) goal: usize,
+    pub(super) salt: Option<String>,
+    /// Whether it needs all its blocks at its end.
+    pub(super) exports: bool,
+}
+
+/// What a [`Bench`] is made with.
+#[derive(Clone)]
+pub(super) struct Setup {
+    pub(super) max_batch_size: usize,
+    pub(super) max_num_tokens: usize,
+    /// For each group.
+    pub(super) blocks: usize,
+    pub(super) groups: Vec<CacheKind>,
+    pub(super) reuse_blocks: bool,
+    pub(super) policy: QueuePolicy,
+}
+
+impl Setup {
+    pub(super) fn new(max_batch_size: usize, max_num_tokens: usize, blocks: usize) -> Self {
+        let groups = vec![CacheKind::Full];
+        Self { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks: true, policy: QueuePolicy::Fcfs }
+    }
+}
+
+/// What a slot of the cache was computed for: a group, a salt, and the tokens up to its own.
+type Contents = (usize, Option<String>, Vec<u32>);
+
+/// Runs plans against a make-believe cache that remembers the contents of each slot.
+pub(super) struct Bench {
+    pub(super) scheduler: Scheduler<Owner>,
+    pub(super) groups: Vec<CacheKind>,
+    pub(super) slots: Vec<Contents>,
+    pub(super) added: usize,
+    /// The name of a sequence that is not ready.
+    pub(super) paused: Option<usize>,
+    /// If set, sequences get drafts, which are right for a while.
+    pub(super) drafter: Option<Rng>,
+    /// The contents of each group's block of each block that a request has brought. Its bytes are indices into this.
+    pub(super) exports: Vec<Vec<Contents>>,
+    pub(super) accepted_tokens: usize,
+    pub(super) computed_tokens: usize,
+    pub(super) imported_blocks: usize,
+    /// Name and cached tokens, in the order that sequences ended.
+    pub(super) ended: Vec<(usize, usize)>,
+}
+
+impl Bench {
+    pub(super) fn new(max_batch_size: usize, max_num_tokens: usize, blocks: usize) -> Self {
+        Self::with(Setup::new(max_batch_size, max_num_tokens, blocks))
+    }
+
+    pub(super) fn with(Setup { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks, policy }: Setup) -> Self {
+        let cache = CacheConfig {
+            groups: groups.clone(),
+            blocks_per_group: blocks,
+            block_size: BLOCK,
+            max_step_tokens: max_num_tokens,
+            reuse_blocks,
+        };
+        let config = SchedulerConfig { max_batch_size, max_num_tokens, policy, background_rows: 3 };
+        Self {
+            slots: vec![Contents::default(); cache.device_blocks() * BLOCK],
+            scheduler: Scheduler::new(config, KvManager::new(cache)),
+            groups,
+            added: 0,
+            paused: None,
+            drafter: None,
+            exports: Vec::new(),
+            accepted_tokens: 0,
+            computed_tokens: 0,
+            imported_blocks: 0,
+            ended: Vec::new(),
+        }
+    }
+
+    /// The first `blocks` blocks of a request's prompt, as another worker would export them.
+    pub(super) fn export(&mut self, request: &Request, blocks: usize) -> KvBlocks {
+        let mut exported = vec![Vec::new(); blocks];
+        for (index, bytes) in exported.iter_mut().enumerate() {
+            for group in 0..self.groups.len() {
+                bytes.extend(self.exports.len().to_le_bytes());
+                let contents = |at: usize| (group, request.cache_salt.clone(), request.prompt[..=at].to_vec());
+                self.exports.push((index * BLOCK..(index + 1) * BLOCK).map(contents).collect());
+            }
+        }
+        KvBlocks(exported.into())
+    }
+
+    pub(super) fn add(&mut self, request: Request, output: usize) {
+        let owner = Owner {
+            name: self.added,
+            goal: request.prompt.len() + output,
+            salt: request.cache_salt.clone(),
+            exports: request.export_kv,
+        };
+        self.scheduler.add(&Request { max_tokens: output, ..request }, owner);
+        self.added += 1;
+    }
+
+    pub(super) fn step(&mut self, budget: Budget) {
+        let mut chunks = self.scheduler.schedule(budget, |owner| Some(owner.name) != self.paused);
+        for import in self.scheduler.take_imports() {
+            let index = usize::from_le_bytes(import.bytes(size_of::<usize>()).try_into().unwrap());
+            self.slots[import.destination as usize * BLOCK..][..BLOCK].clone_from_slice(&self.exports[index]);
+            self.imported_blocks += 1;
+        }
+        if let Some(rng) = &mut self.drafter {
+            self.scheduler.add_drafts(&mut chunks, budget, |candidates| {
+                let mut draft = |&(sequence, room): &(&Sequence<Owner>, usize)| {
+                    let next = sequence.tokens.len()..sequence.state.goal - 1;
+                    next.take(rng.usize(0..=room)).map(|at| at as u32 % 2 + u32::from(rng.u8(..5) == 0)).collect()
+                };
+                candidates.iter().map(&mut draft).collect()
+            });
+        }
+        self.check_limits(&chunks);
+        self.write_and_read_kv(&chunks);
+
+        for chunk in &chunks {
+            let sequence = &mut self.scheduler.running[chunk.sequence];
+            if chunk.positions.end == sequence.tokens.len() {
+                let truth = (chunk.positions.end..).map(|at| at as u32 % 2);
+                let accepted = truth.clone().zip(&chunk.draft).take_while(|(token, guess)| token == *guess).count();
+                sequence.tokens.extend(truth.take(accepted + 1));
+                self.accepted_tokens += accepted;
+            }
+            if !chunk.draft.is_empty() {
+                self.scheduler.commit_draft(chunk);
+            }
+            self.computed_tokens += chunk.rows().len();
+        }
+        self.end(|sequence| sequence.tokens.len() == sequence.state.goal);
+        self.scheduler.age(Duration::from_secs(1));
+    }
+
+    fn check_limits(&self, chunks: &[Chunk]) {
+        let Scheduler { running, config, cache, .. } = &self.scheduler;
+        let rows = |is_probe: bool| -> usize {
+            let own = chunks.iter().filter(|chunk| running[chunk.sequence].has_probe_slot() == is_probe);
+            own.map(|chunk| chunk.rows().len()).sum()
+        };
+        let probes = running.iter().filter(|sequence| sequence.has_probe_slot()).count();
+        assert!(rows(false) <= config.max_num_tokens && rows(true) <= Request::PROBE_TOKENS);
+        assert!(probes <= 1 && running.len() - probes <= config.max_batch_size);
+        assert!(!chunks.is_empty() || self.paused.is_some());
+        assert!(chunks.iter().all(|chunk| Some(running[chunk.sequence].state.name) != self.paused));
+        cache.audit(running.iter().map(|sequence| &sequence.kv));
+    }
+
+    /// Does as a device does: stores every row of the step, and then checks all that each row attends to.
+    fn write_and_read_kv(&mut self, chunks: &[Chunk]) {
+        for (group, &kind) in self.groups.iter().enumerate() {
+            let locate = |chunk: &Chunk, at: usize| {
+                let sequence = &self.scheduler.running[chunk.sequence];
+                let tables = sequence.kv.block_tables();
+                let block = tables[group * tables.len() / self.groups.len() + at / BLOCK];
+                let tokens = [&sequence.tokens[..], &chunk.draft].concat()[..=at].to_vec();
+                (block as usize * BLOCK + at % BLOCK, (group, sequence.state.salt.clone(), tokens))
+            };
+            for chunk in chunks {
+                for at in chunk.rows() {
+                    let (slot, contents) = locate(chunk, at);
+                    self.slots[slot] = contents;
+                }
+            }
+            for chunk in chunks {
+                let first_visible = match kind {
+                    CacheKind::SlidingWindow(window) if !self.scheduler.running[chunk.sequence].state.exports => {
+                        (chunk.positions.start + 1).saturating_sub(window)
+                    }
+                    _ => 0,
+                };
+                for at in first_visible..chunk.rows().end {
+                    let (slot, contents) = locate(chunk, at);
+                    assert_eq!(self.slots[slot], contents);
+                }
+            }
+        }
+    }
+
+    /// The blocks of the pool that are in use.
+    pub(super) fn held_blocks(&self) -> usize {
+        self.scheduler.running.iter().map(|sequence| sequence.kv.held_blocks().count()).sum()
+    }
+
+    pub(super) fn end(&mut self, ended: impl Fn(&Sequence<Owner>) -> bool) {
+        let ended = self.scheduler.remove(ended);
+        self.ended.extend(ended.iter().map(|sequence| (sequence.state.name, sequence.cached_tokens)));
+    }
+
+    pub(super) fn drain(&mut self, budget: Budget) {
+        while !self.scheduler.is_idle() {
+            self.step(budget);
+        }
+        self.scheduler.cache.audit(std::iter::empty());
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let mut status = Status::default();
+        self.scheduler.report(&mut status);
+        status
+    }
+
+    pub(super) fn cached_tokens(&self) -> Vec<usize> {
+        self.ended.iter().map(|ended| ended.1).collect()
+    }
+
+    pub(super) fn has_ended(&self, name: usize) -> bool {
+        self.ended.iter().any(|ended| ended.0 == name)
+    }
+}
+
+pub(super) fn prompt(first: u32, len: u32) -> Request {
+    Request::new(Vec::from_iter(first..first + len))
+}
+
+pub(super) fn probe() -> Request {
+    Request { class: Class::Probe, ..prompt(0, 2) }
+}

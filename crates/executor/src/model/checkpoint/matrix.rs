@@ -1,0 +1,102 @@
+//! The layouts that checkpoints keep a matrix in, each presented as the rows that a device reads.
+
+use std::io;
+
+use hilt_kernels::{Dtype, Format, MXFP4_BLOCK, ReadRows};
+
+use super::tensor::{FloatTensor, TensorBytes};
+use crate::files::LoadError;
+
+/// A matrix of `[rows, inputs]`, whose rows can be read in any order.
+pub(crate) struct StoredMatrix<'a> {
+    pub(crate) format: Format,
+    pub(crate) rows: usize,
+    pub(crate) inputs: usize,
+    pub(crate) read: Box<ReadRows<'a>>,
+}
+
+impl<'a> StoredMatrix<'a> {
+    /// The rows of each part in turn. Parts of different types are widened to f32.
+    ///
+    /// Rows come straight from the files as they are asked for, so no second copy of the weights is ever in memory.
+    pub(crate) fn concatenated(parts: Vec<FloatTensor<'a>>, inputs: usize) -> Self {
+        let first_dtype = parts[0].dtype;
+        let dtype = if parts.iter().all(|part| part.dtype == first_dtype) { first_dtype } else { Dtype::F32 };
+        let rows = parts.iter().map(|part| part.element_count() / inputs).sum();
+        let read = move |first_row: usize, mut out: &mut [u8]| {
+            // This counts elements, since a part's type may differ in size from that of `out`.
+            let mut skip = first_row * inputs;
+            for part in &parts {
+                let count = part.element_count().saturating_sub(skip).min(out.len() / dtype.size());
+                let (own, later) = out.split_at_mut(count * dtype.size());
+                part.read_as(dtype, skip, own).map_err(io::Error::other)?;
+                out = later;
+                skip = skip.saturating_sub(part.element_count());
+            }
+            Ok(())
+        };
+        Self { format: Format::Float(dtype), rows, inputs, read: Box::new(read) }
+    }
+
+    /// A matrix that is stored as `[inputs, rows]`. It is read into memory whole.
+    pub(crate) fn transposed(tensor: &FloatTensor<'_>, rows: usize, inputs: usize) -> Result<Self, LoadError> {
+        let stored = tensor.bytes.read_all()?;
+        let size = tensor.dtype.size();
+        Ok(Self::row_by_row(Format::Float(tensor.dtype), rows, inputs, move |row, out| {
+            let column = stored.chunks_exact(size).skip(row).step_by(rows);
+            for (to, from) in out.chunks_exact_mut(size).zip(column) {
+                to.copy_from_slice(from);
+            }
+            Ok(())
+        }))
+    }
+
+    /// An MXFP4 matrix whose codes and scales are stored apart. It is read into memory whole.
+    pub(crate) fn mxfp4(
+        codes: &TensorBytes<'_>,
+        scales: &TensorBytes<'_>,
+        rows: usize,
+        inputs: usize,
+    ) -> Result<Self, LoadError> {
+        const CODE_BYTES: usize = MXFP4_BLOCK / 2;
+        let codes = codes.read_all()?;
+        let scales = scales.read_all()?;
+        Ok(Self::row_by_row(Format::Mxfp4, rows, inputs, move |row, out| {
+            let (codes, _) = codes.as_chunks::<CODE_BYTES>();
+            let (out_blocks, _) = out.as_chunks_mut::<{ 1 + CODE_BYTES }>();
+            let first_block = row * out_blocks.len();
+            for (block, [out_scale, out_codes @ ..]) in (first_block..).zip(out_blocks) {
+                *out_scale = scales[block];
+                *out_codes = codes[block];
+            }
+            Ok(())
+        }))
+    }
+
+    /// The same matrix with its even rows first, and then its odd rows.
+    pub(crate) fn deinterleaved(self) -> Self {
+        let Self { format, rows, inputs, read } = self;
+        Self::row_by_row(format, rows, inputs, move |row, out| read(interleaved_row(row, rows), out))
+    }
+
+    fn row_by_row(
+        format: Format,
+        rows: usize,
+        inputs: usize,
+        read_row: impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync + 'a,
+    ) -> Self {
+        let read = move |first_row: usize, out: &mut [u8]| {
+            for (row, out) in (first_row..).zip(out.chunks_exact_mut(format.row_bytes(inputs))) {
+                read_row(row, out)?;
+            }
+            Ok(())
+        };
+        Self { format, rows, inputs, read: Box::new(read) }
+    }
+}
+
+/// Where `row` is stored, if the first half of `rows` is in the even places and the second half in the odd ones.
+pub(crate) fn interleaved_row(row: usize, rows: usize) -> usize {
+    let half = rows / 2;
+    if row < half { 2 * row } else { 2 * (row - half) + 1 }
+}

@@ -1,0 +1,84 @@
+//! The tensors of a folder of safetensors files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use hilt_kernels::Dtype;
+
+use super::shards::{Index, Shard, is_index, weights_candidates};
+use super::tensor::{ElementType, StoredTensor, TensorBytes, TensorSource};
+use crate::files::LoadError;
+
+pub(super) struct SafetensorsFiles {
+    /// The file that lists the tensors: the index, or the only shard.
+    path: PathBuf,
+    shards: Vec<Shard>,
+    /// For each tensor, an index into `shards`.
+    shard_of: BTreeMap<String, usize>,
+}
+
+impl SafetensorsFiles {
+    /// Opens the single file, or else the shards that the index names. Other weight files are ignored.
+    pub(super) fn open(folder: &Path) -> Result<Self, LoadError> {
+        let main_file = find_main_file(folder)?;
+        let path = folder.join(&main_file);
+        let mut weight_map = BTreeMap::new();
+        let mut files = BTreeSet::from([&main_file]);
+        if is_index(&main_file) {
+            weight_map = Index::read(&path)?.weight_map;
+            files = weight_map.values().collect();
+        }
+
+        // As in `transformers`, every tensor of these files counts. The index decides only where two have the same one.
+        let mut shards = Vec::new();
+        let mut shard_of = BTreeMap::new();
+        for file in files {
+            let shard = Shard::open(folder.join(file))?;
+            for tensor in shard.header.offset_keys() {
+                if !shard_of.contains_key(&tensor) || weight_map.get(&tensor) == Some(file) {
+                    shard_of.insert(tensor, shards.len());
+                }
+            }
+            shards.push(shard);
+        }
+        Ok(Self { path, shards, shard_of })
+    }
+}
+
+impl TensorSource for SafetensorsFiles {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn names(&self) -> BTreeSet<String> {
+        self.shard_of.keys().cloned().collect()
+    }
+
+    fn find(&self, name: &str, _: &[usize]) -> Option<StoredTensor<'_>> {
+        let shard = &self.shards[*self.shard_of.get(name)?];
+        let info = shard.header.info(name)?;
+        let element = match info.dtype {
+            safetensors::Dtype::BF16 => ElementType::Float(Dtype::Bf16),
+            safetensors::Dtype::F16 => ElementType::Float(Dtype::F16),
+            safetensors::Dtype::F32 => ElementType::Float(Dtype::F32),
+            safetensors::Dtype::U8 => ElementType::Byte,
+            other => ElementType::Unsupported(other.to_string()),
+        };
+        let (start, end) = info.data_offsets;
+        let bytes = TensorBytes::in_file(&shard.path, &shard.file, shard.data_start + start as u64, end - start);
+        Some(StoredTensor { shape: info.shape.clone(), element, bytes })
+    }
+}
+
+/// The name of the file that lists the model's tensors.
+fn find_main_file(folder: &Path) -> Result<String, LoadError> {
+    let candidates = weights_candidates(folder)?;
+    let is_file = |name: &&String| folder.join(name).is_file();
+    // A dangling link is a broken file, and opening it says so.
+    let is_link = |name: &&String| folder.join(name).is_symlink();
+    if let Some(name) = candidates.iter().find(is_file).or(candidates.iter().find(is_link)) {
+        return Ok(name.clone());
+    }
+    let others: String = candidates[1..].iter().map(|name| format!(", and neither is {name}")).collect();
+    Err(LoadError::new(&folder.join(&candidates[0]), format!("not found{others}; Hilt reads only safetensors weights")))
+}

@@ -1,0 +1,169 @@
+//! A tensor that has been found but not yet read, and the trait of the formats that hold tensors.
+//!
+//! Files are read with plain reads and are not mapped. Mapped pages would count as resident memory a second time,
+//! beside the weights that the device has packed.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use hilt_kernels::Dtype;
+
+use crate::files::LoadError;
+
+/// A format that holds named tensors.
+pub(super) trait TensorSource {
+    /// The file to blame when a tensor is missing.
+    fn path(&self) -> &Path;
+
+    /// The names of the tensors that it stores.
+    fn names(&self) -> BTreeSet<String>;
+
+    /// The tensor with exactly this name. Only a source that makes tensors up has any use for `wanted_shape`.
+    fn find(&self, name: &str, wanted_shape: &[usize]) -> Option<StoredTensor<'_>>;
+}
+
+pub(super) struct StoredTensor<'a> {
+    /// Row-major, with the outermost dimension first.
+    pub(super) shape: Vec<usize>,
+    pub(super) element: ElementType,
+    pub(super) bytes: TensorBytes<'a>,
+}
+
+pub(super) enum ElementType {
+    Float(Dtype),
+    Byte,
+    /// A type that Hilt cannot read, by the name that its format gives it.
+    Unsupported(String),
+}
+
+impl fmt::Display for ElementType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Float(Dtype::Bf16) => "BF16",
+            Self::Float(Dtype::F16) => "F16",
+            Self::Float(Dtype::F32) => "F32",
+            Self::Byte => "U8",
+            Self::Unsupported(name) => name,
+        })
+    }
+}
+
+/// Where the bytes of a tensor, or of a part of one, can be read.
+#[derive(Clone)]
+pub(crate) struct TensorBytes<'a> {
+    /// The file to blame for an error.
+    path: &'a Path,
+    storage: Storage<'a>,
+    /// Where in the storage the bytes begin.
+    start: u64,
+    len: usize,
+}
+
+#[derive(Clone)]
+enum Storage<'a> {
+    File(&'a File),
+    /// These bytes, over and over.
+    Repeated(Arc<[u8]>),
+}
+
+impl<'a> TensorBytes<'a> {
+    pub(super) fn in_file(path: &'a Path, file: &'a File, start: u64, len: usize) -> Self {
+        Self { path, storage: Storage::File(file), start, len }
+    }
+
+    pub(super) fn repeating(path: &'a Path, pattern: Vec<u8>, len: usize) -> Self {
+        Self { path, storage: Storage::Repeated(pattern.into()), start: 0, len }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// One of `count` equal parts, which is one index of the outermost dimension if that has `count` of them.
+    pub(crate) fn part(&self, index: usize, count: usize) -> Self {
+        let len = self.len / count;
+        Self { start: self.start + (index * len) as u64, len, ..self.clone() }
+    }
+
+    /// Fills `out` with the bytes from `offset` on.
+    pub(super) fn read_into(&self, offset: usize, out: &mut [u8]) -> Result<(), LoadError> {
+        let position = self.start + offset as u64;
+        match &self.storage {
+            Storage::File(file) => file.read_exact_at(out, position).map_err(|error| self.error(error)),
+            Storage::Repeated(pattern) => {
+                let rest_of_pattern = &pattern[position as usize % pattern.len()..];
+                let (first, later) = out.split_at_mut(rest_of_pattern.len().min(out.len()));
+                first.copy_from_slice(&rest_of_pattern[..first.len()]);
+                for repeat in later.chunks_mut(pattern.len()) {
+                    repeat.copy_from_slice(&pattern[..repeat.len()]);
+                }
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>, LoadError> {
+        let mut bytes = vec![0; len];
+        self.read_into(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub(super) fn read_all(&self) -> Result<Vec<u8>, LoadError> {
+        self.read(0, self.len)
+    }
+
+    pub(super) fn error(&self, cause: impl fmt::Display) -> LoadError {
+        LoadError::new(self.path, cause)
+    }
+}
+
+/// A tensor of floating-point numbers, whose shape has been checked.
+pub(crate) struct FloatTensor<'a> {
+    pub(super) bytes: TensorBytes<'a>,
+    pub(super) dtype: Dtype,
+}
+
+impl FloatTensor<'_> {
+    pub(super) fn element_count(&self) -> usize {
+        self.bytes.len / self.dtype.size()
+    }
+
+    /// One of `count` equal parts.
+    pub(crate) fn part(&self, index: usize, count: usize) -> Self {
+        Self { bytes: self.bytes.part(index, count), dtype: self.dtype }
+    }
+
+    pub(crate) fn to_f32(&self) -> Result<Vec<f32>, LoadError> {
+        Ok(self.dtype.decode(&self.bytes.read_all()?))
+    }
+
+    /// Fills `out` with the elements from number `first` on, as `dtype`.
+    pub(super) fn read_as(&self, dtype: Dtype, first: usize, out: &mut [u8]) -> Result<(), LoadError> {
+        let offset = first * self.dtype.size();
+        if dtype == self.dtype {
+            return self.bytes.read_into(offset, out);
+        }
+        let stored = self.bytes.read(offset, out.len() / dtype.size() * self.dtype.size())?;
+        out.copy_from_slice(&dtype.encode(&self.dtype.decode(&stored)));
+        Ok(())
+    }
+
+    /// Whether two tensors of one shape have the same type and the same bytes.
+    pub(crate) fn is_identical_to(&self, other: &Self) -> Result<bool, LoadError> {
+        const CHUNK_BYTES: usize = 1 << 20;
+        if self.dtype != other.dtype {
+            return Ok(false);
+        }
+        for offset in (0..self.bytes.len).step_by(CHUNK_BYTES) {
+            let len = CHUNK_BYTES.min(self.bytes.len - offset);
+            if self.bytes.read(offset, len)? != other.bytes.read(offset, len)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,81 @@
+//! gpt-oss: experts in every layer, attention sinks, and a sliding window in every other layer.
+
+use std::num::NonZeroU32;
+
+use hilt_kernels::{Gate, MXFP4_BLOCK};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::Family;
+use crate::model::hf_config::{HfConfig, top_k_routing};
+use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
+
+pub(super) const FAMILY: Family = Family { model_type: "gpt_oss", quant_methods: &["mxfp4"], defaults, spec };
+
+fn defaults() -> Value {
+    json!({
+        "vocab_size": 201_088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "attention_bias": true,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 128,
+        "rms_norm_eps": 1e-5,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+        "swiglu_limit": 7,
+        "swiglu_alpha": Gate::GELU_SLOPE,
+        "default_theta": 150_000,
+        "rope_parameters": {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": false},
+    })
+}
+
+#[derive(Deserialize)]
+struct Keys {
+    num_local_experts: u32,
+    /// Another name for `num_local_experts`. That one has a default, so this one wins.
+    num_experts: Option<u32>,
+    num_experts_per_tok: NonZeroU32,
+    swiglu_limit: f32,
+    swiglu_alpha: f32,
+    /// If it is there, it says MXFP4: any other method has been refused.
+    quantization_config: Option<IgnoredAny>,
+}
+
+fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
+    let mlp = MlpSpec::Experts(experts(config)?);
+    let sliding_window = config.sliding_window()?;
+    let model = config.model(|index| {
+        let is_sliding = config.is_sliding_layer(index).unwrap_or(index.is_multiple_of(2));
+        let window = if is_sliding { sliding_window } else { None };
+        LayerSpec::new(AttentionSpec { window, sinks: true, ..config.attention() }, mlp)
+    });
+    Ok(ModelSpec { renames: &[(".mlp.gate.", ".mlp.router.")], ..model })
+}
+
+fn experts(config: &HfConfig) -> Result<ExpertsSpec, String> {
+    let keys: Keys = config.keys()?;
+    // The activation is gpt-oss's own, whatever `hidden_act` says.
+    let gate = match (keys.swiglu_limit, keys.swiglu_alpha) {
+        (limit @ 0.0.., Gate::GELU_SLOPE) => Gate::ClampedSwiGlu { limit: limit.min(f32::MAX) },
+        _ => return Err(format!("swiglu_limit must be 0 or more, and swiglu_alpha {}", Gate::GELU_SLOPE)),
+    };
+    let is_mxfp4 = keys.quantization_config.is_some();
+    let widths = [config.hidden_size(), config.intermediate_size()];
+    if is_mxfp4 && !widths.iter().all(|width| width.is_multiple_of(MXFP4_BLOCK)) {
+        return Err(format!("mxfp4 needs hidden_size and intermediate_size to be multiples of {MXFP4_BLOCK}"));
+    }
+    let count = keys.num_experts.unwrap_or(keys.num_local_experts) as usize;
+    Ok(ExpertsSpec {
+        count,
+        expert: DenseSpec { intermediate: config.intermediate_size(), gate, has_bias: true },
+        routing: top_k_routing(keys.num_experts_per_tok, count, true)?,
+        router_bias: true,
+        storage: if is_mxfp4 { ExpertStorage::InterleavedMxfp4 } else { ExpertStorage::Interleaved },
+    })
+}

@@ -1,0 +1,22 @@
+//! Llama 2 and 3, and the many models of their shape, such as SmolLM2.
+
+use serde_json::{Value, json};
+
+use super::Family;
+use crate::model::hf_config::HfConfig;
+use crate::model::spec::{DenseSpec, LayerSpec, MlpSpec, ModelSpec};
+
+pub(super) const FAMILY: Family = Family { model_type: "llama", quant_methods: &[], defaults, spec };
+
+fn defaults() -> Value {
+    json!({
+        "vocab_size": 32_000,
+        "intermediate_size": 11_008,
+        "max_position_embeddings": 2048,
+    })
+}
+
+fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
+    let mlp = MlpSpec::Dense(DenseSpec { has_bias: config.mlp_bias(), ..config.dense_mlp()? });
+    Ok(config.model(|_| LayerSpec::new(config.attention(), mlp)))
+}

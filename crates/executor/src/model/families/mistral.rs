@@ -1,0 +1,29 @@
+//! Mistral: Llama with no biases, and with an optional sliding window.
+
+use serde_json::{Value, json};
+
+use super::Family;
+use crate::model::hf_config::HfConfig;
+use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
+
+pub(super) const FAMILY: Family = Family { model_type: "mistral", quant_methods: &[], defaults, spec };
+
+fn defaults() -> Value {
+    json!({
+        "vocab_size": 32_000,
+        "intermediate_size": 14_336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    })
+}
+
+fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
+    let sliding_window = config.sliding_window()?;
+    let mlp = MlpSpec::Dense(config.dense_mlp()?);
+    Ok(config.model(|index| {
+        let is_sliding = config.is_sliding_layer(index).unwrap_or(true);
+        let window = if is_sliding { sliding_window } else { None };
+        LayerSpec::new(AttentionSpec { window, qkv_bias: false, o_bias: false, ..config.attention() }, mlp)
+    }))
+}

@@ -1,0 +1,62 @@
+//! The two tables with a row for each token: the input embeddings and the output head.
+
+use hilt_kernels::{Device, Quantization};
+
+use super::loader::Loader;
+use crate::error::StartError;
+
+const EMBEDDINGS: &str = "model.embed_tokens";
+const HEAD: &str = "lm_head";
+
+pub(crate) struct Embeddings<D: Device> {
+    embed_tokens: D::Matrix,
+    /// `None` when it is tied to the embeddings.
+    lm_head: Option<D::Matrix>,
+}
+
+impl<D: Device> Embeddings<D> {
+    pub(crate) fn load(loader: &mut Loader<'_, D>) -> Result<Self, StartError> {
+        let (embeddings, head) = stored_modules(loader)?;
+        // An error in the head reaches the logits directly, so these tables never have fewer than eight bits.
+        let quantization = match loader.quantization {
+            Quantization::None => Quantization::None,
+            _ => Quantization::Int8,
+        };
+        let model = loader.model;
+        let mut loader = loader.with_quantization(quantization);
+        let mut load = |module| loader.linear(&[(module, model.vocab)], model.hidden, false, None);
+        Ok(Self { embed_tokens: load(embeddings)?, lm_head: head.map(load).transpose()? })
+    }
+
+    /// Looks up each token of the step.
+    pub(crate) fn embed(&self, device: &mut D, out: &mut D::Buffer) {
+        device.embed(&self.embed_tokens, out);
+    }
+
+    pub(crate) fn lm_head(&self) -> &D::Matrix {
+        self.lm_head.as_ref().unwrap_or(&self.embed_tokens)
+    }
+}
+
+/// The modules to read the embeddings and the output head from. A head that is the embeddings has none.
+///
+/// As in `transformers`, `tie_word_embeddings` lets either one stand in for the other, and never discards a stored one.
+fn stored_modules<D: Device>(loader: &Loader<'_, D>) -> Result<(&'static str, Option<&'static str>), StartError> {
+    if !loader.model.tied_embeddings {
+        return Ok((EMBEDDINGS, Some(HEAD)));
+    }
+    let embeddings = format!("{EMBEDDINGS}.weight");
+    let head = format!("{HEAD}.weight");
+    if !loader.has(&head) {
+        return Ok((EMBEDDINGS, None));
+    }
+    if !loader.has(&embeddings) {
+        return Ok((HEAD, None));
+    }
+    let shape = [loader.model.vocab, loader.model.hidden];
+    if loader.floats(&embeddings, &shape)?.is_identical_to(&loader.floats(&head, &shape)?)? {
+        return Ok((EMBEDDINGS, None));
+    }
+    tracing::warn!("tie_word_embeddings is true, but the stored lm_head differs from the embeddings, so it is used");
+    Ok((EMBEDDINGS, Some(HEAD)))
+}

@@ -1,0 +1,111 @@
+//! Moves named tensors from a checkpoint onto a device.
+
+use hilt_kernels::{Device, Gate, MatrixSource, Quantization};
+
+use super::scratch::ScratchPlan;
+use crate::error::StartError;
+use crate::files::LoadError;
+use crate::model::checkpoint::{Checkpoint, FloatTensor, StoredMatrix, TensorBytes};
+use crate::model::spec::ModelSpec;
+
+/// What a layer loads with. Names are relative to a module, such as `model.layers.3.self_attn`.
+pub(crate) struct Loader<'a, D> {
+    pub(super) device: &'a mut D,
+    pub(super) scratch: &'a mut ScratchPlan,
+    pub(super) model: &'a ModelSpec,
+    /// What matrices are rounded to.
+    pub(super) quantization: Quantization,
+    checkpoint: &'a Checkpoint,
+    /// The module's name with a dot after it, or nothing at the top.
+    prefix: String,
+}
+
+impl<'a, D: Device> Loader<'a, D> {
+    pub(crate) fn new(
+        device: &'a mut D,
+        scratch: &'a mut ScratchPlan,
+        checkpoint: &'a Checkpoint,
+        model: &'a ModelSpec,
+        quantization: Quantization,
+    ) -> Self {
+        Self { device, scratch, model, quantization, checkpoint, prefix: String::new() }
+    }
+
+    /// A loader for a module inside this one.
+    pub(crate) fn within(&mut self, module: &str) -> Loader<'_, D> {
+        Loader { prefix: format!("{}{module}.", self.prefix), ..self.with_quantization(self.quantization) }
+    }
+
+    /// A loader for the same module that rounds its matrices differently.
+    pub(super) fn with_quantization(&mut self, quantization: Quantization) -> Loader<'_, D> {
+        Loader {
+            device: self.device,
+            scratch: self.scratch,
+            model: self.model,
+            quantization,
+            checkpoint: self.checkpoint,
+            prefix: self.prefix.clone(),
+        }
+    }
+
+    /// The whole name that this family's checkpoints give a tensor.
+    fn full_name(&self, name: &str) -> String {
+        let mut full_name = format!("{}{name}", self.prefix);
+        for (usual, own) in self.model.renames {
+            full_name = full_name.replace(usual, own);
+        }
+        full_name
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.checkpoint.has(&self.full_name(name))
+    }
+
+    pub(super) fn floats(&self, name: &str, shape: &[usize]) -> Result<FloatTensor<'a>, LoadError> {
+        self.checkpoint.floats(&self.full_name(name), shape)
+    }
+
+    pub(super) fn bytes(&self, name: &str, shape: &[usize]) -> Result<TensorBytes<'a>, LoadError> {
+        self.checkpoint.bytes(&self.full_name(name), shape)
+    }
+
+    /// Reads a small tensor to the host.
+    pub(super) fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, LoadError> {
+        self.floats(name, shape)?.to_f32()
+    }
+
+    pub(super) fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector, StartError> {
+        let values = self.values(name, &[len])?;
+        Ok(self.device.load_vector(&values)?)
+    }
+
+    /// Loads linear modules that have the same input as one matrix. Each is given by its name and its outputs.
+    pub(super) fn linear(
+        &mut self,
+        modules: &[(&str, usize)],
+        inputs: usize,
+        has_bias: bool,
+        gate: Option<Gate>,
+    ) -> Result<D::Matrix, StartError> {
+        let mut parts = Vec::new();
+        let mut bias = Vec::new();
+        for &(module, outputs) in modules {
+            parts.push(self.floats(&format!("{module}.weight"), &[outputs, inputs])?);
+            if has_bias {
+                bias.extend(self.values(&format!("{module}.bias"), &[outputs])?);
+            }
+        }
+        self.matrix(&StoredMatrix::concatenated(parts, inputs), has_bias.then_some(&bias), gate)
+    }
+
+    pub(super) fn matrix(
+        &mut self,
+        stored: &StoredMatrix<'_>,
+        bias: Option<&[f32]>,
+        gate: Option<Gate>,
+    ) -> Result<D::Matrix, StartError> {
+        let StoredMatrix { format, rows, inputs, ref read } = *stored;
+        let source = MatrixSource { format, rows, inputs, read, bias, gate, quantization: self.quantization };
+        Ok(self.device.load_matrix(&source)?)
+    }
+}

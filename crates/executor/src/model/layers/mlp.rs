@@ -1,0 +1,40 @@
+//! The gated feed-forward network.
+
+use hilt_kernels::{Device, Expert, Write};
+
+use super::loader::Loader;
+use super::scratch::{BufferId, Context};
+use crate::error::StartError;
+use crate::model::spec::DenseSpec;
+
+pub(super) struct DenseMlp<D: Device> {
+    weights: Expert<D::Matrix>,
+    /// `[tokens, intermediate]`.
+    gated: BufferId,
+}
+
+impl<D: Device> DenseMlp<D> {
+    pub(super) fn load(loader: &mut Loader<'_, D>, spec: DenseSpec) -> Result<Self, StartError> {
+        Ok(Self { weights: load_projections(loader, spec)?, gated: loader.scratch.request("gated", spec.intermediate) })
+    }
+
+    /// `residual += down_proj(activation(gate_proj(x)) * up_proj(x))`.
+    pub(super) fn add_output(&self, context: &mut Context<'_, D>, x: &D::Buffer, residual: &mut D::Buffer) {
+        let [gated] = context.scratch.get([self.gated]);
+        context.device.linear(x, &self.weights.gate_up, Write::Replace, gated);
+        context.device.linear(gated, &self.weights.down, Write::Add, residual);
+    }
+}
+
+/// Loads an MLP or one expert. `gate_proj` and `up_proj` become one matrix, which applies the activation too.
+pub(super) fn load_projections<D: Device>(
+    loader: &mut Loader<'_, D>,
+    DenseSpec { intermediate, gate, has_bias }: DenseSpec,
+) -> Result<Expert<D::Matrix>, StartError> {
+    let hidden = loader.model.hidden;
+    let gate_and_up = [("gate_proj", intermediate), ("up_proj", intermediate)];
+    Ok(Expert {
+        gate_up: loader.linear(&gate_and_up, hidden, has_bias, Some(gate))?,
+        down: loader.linear(&[("down_proj", hidden)], intermediate, has_bias, None)?,
+    })
+}

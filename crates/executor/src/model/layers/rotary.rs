@@ -1,0 +1,44 @@
+//! The angles of rotary position embeddings, which are computed once in a step for each rope that a model has.
+
+use hilt_kernels::Device;
+
+use super::loader::Loader;
+use super::scratch::{BufferId, Context};
+use crate::error::StartError;
+use crate::model::rope::Rope;
+
+pub(crate) struct RotaryEmbeddings<D: Device>(Vec<RotaryEmbedding<D>>);
+
+struct RotaryEmbedding<D: Device> {
+    rope: Rope,
+    frequencies: D::Vector,
+    /// `[tokens, head_dim]`: the cosines, and then the sines.
+    angles: BufferId,
+}
+
+impl<D: Device> Default for RotaryEmbeddings<D> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<D: Device> RotaryEmbeddings<D> {
+    /// The buffer that will hold the angles of this rope. Layers with equal ropes get the same one.
+    pub(super) fn angles_of(&mut self, loader: &mut Loader<'_, D>, rope: Rope) -> Result<BufferId, StartError> {
+        if let Some(known) = self.0.iter().find(|known| known.rope == rope) {
+            return Ok(known.angles);
+        }
+        let frequencies = loader.device.load_vector(&rope.frequencies)?;
+        let angles = loader.scratch.request(&format!("angles {}", self.0.len()), 2 * rope.frequencies.len());
+        self.0.push(RotaryEmbedding { rope, frequencies, angles });
+        Ok(angles)
+    }
+
+    /// Fills those buffers for the positions of the current step.
+    pub(crate) fn compute_angles(&self, context: &mut Context<'_, D>) {
+        for embedding in &self.0 {
+            let [angles] = context.scratch.get([embedding.angles]);
+            context.device.rope_angles(&embedding.frequencies, embedding.rope.scale, angles);
+        }
+    }
+}
