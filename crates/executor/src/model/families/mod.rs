@@ -24,6 +24,7 @@ families! {
     qwen3,
     qwen3_moe,
     gpt_oss,
+    smollm3,
 }
 
 struct Family {
