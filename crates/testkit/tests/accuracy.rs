@@ -1,10 +1,12 @@
 //! The tiny checkpoints against what `transformers` computes in float32.
 
+use std::path::Path;
+
 use hilt_executor::kernels::{Dtype, Format, Isa};
 use hilt_testkit::{TestServer, tiny_model};
 use serde_json::json;
 
-use crate::support::{COMPLETIONS, Folder, Tensor, errors, largest, numbers, read_json};
+use crate::support::{COMPLETIONS, Folder, Tensor, errors, largest, numbers, read_json, with};
 
 pub(crate) const MODELS: [&str; 6] = ["llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"];
 
@@ -33,20 +35,38 @@ async fn the_mean_error_is_small_with_the_default_kv() {
 #[tokio::test]
 async fn greedy_decoding_matches() {
     for model in MODELS {
-        let server = TestServer::cpu(&tiny_model(model), &["--kv-cache-dtype", "f32"]).await.unwrap();
-        for prompt in read_json(&tiny_model(model).join("expected.json"))["prompts"].as_array().unwrap() {
-            let body = json!({
-                "prompt": prompt["ids"], "temperature": 0, "max_tokens": 8, "ignore_eos": true,
-                "detokenize": false, "logprobs": 0,
-            });
-            let choice = &server.ok(COMPLETIONS, &body).await["choices"][0];
-            assert_eq!(choice["token_ids"], prompt["greedy_ids"], "{model}");
-            let scores = numbers(&choice["logprobs"]["token_logprobs"]);
-            for (got, expected) in scores.iter().zip(numbers(&prompt["greedy_logprobs"])) {
-                assert!((got - expected).abs() < 0.001, "{model}: {got} for {expected}");
-            }
+        assert_greedy_decoding_matches(&tiny_model(model)).await;
+    }
+}
+
+pub(crate) async fn assert_greedy_decoding_matches(folder: &Path) {
+    let model = folder.display();
+    let server = TestServer::cpu(folder, &["--kv-cache-dtype", "f32"]).await.unwrap();
+    for prompt in read_json(&folder.join("expected.json"))["prompts"].as_array().unwrap() {
+        let body = json!({
+            "prompt": prompt["ids"], "temperature": 0, "max_tokens": 8, "ignore_eos": true,
+            "detokenize": false, "logprobs": 0,
+        });
+        let choice = &server.ok(COMPLETIONS, &body).await["choices"][0];
+        assert_eq!(choice["token_ids"], prompt["greedy_ids"], "{model}");
+        let scores = numbers(&choice["logprobs"]["token_logprobs"]);
+        for (got, expected) in scores.iter().zip(numbers(&prompt["greedy_logprobs"])) {
+            assert!((got - expected).abs() < 0.001, "{model}: {got} for {expected}");
         }
     }
+}
+
+#[tokio::test]
+async fn smollm3_is_llama_but_for_the_layers_without_rope() {
+    let largest_error = async |keys| {
+        let folder = Folder::of("llama3");
+        let tied = read_json(&folder.file("config.json"))["tie_word_embeddings"] == true;
+        folder.set("config.json", with(json!({"model_type": "smollm3", "tie_word_embeddings": tied}), keys));
+        largest(&errors(&folder.serve(&["--kv-cache-dtype", "f32"]).await, "llama3").await)
+    };
+    assert!(largest_error(json!({"no_rope_layer_interval": 100})).await < 0.001);
+    assert!(largest_error(json!({"no_rope_layer_interval": 2, "no_rope_layers": vec![1; 9]})).await < 0.001);
+    assert!(largest_error(json!({"no_rope_layer_interval": 2})).await > 0.1);
 }
 
 #[tokio::test]

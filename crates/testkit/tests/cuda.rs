@@ -15,8 +15,10 @@ use serde_json::{Value, json};
 
 use crate::accuracy::MODELS;
 use crate::command_line::{Running, launch, serve};
-use crate::support::{CHAT, COMPLETIONS, chat, completion, errors, llama_with_yaml, numbers, read_json, turn};
-use crate::{device_misuse, disaggregation, overlap, sliding_windows};
+use crate::support::{
+    CHAT, COMPLETIONS, chat, completion, errors, errors_against, llama_with_yaml, numbers, read_json, turn,
+};
+use crate::{device_misuse, disaggregation, families, overlap, sliding_windows};
 
 fn gpu() -> Cuda {
     hilt_cuda_sim::install().unwrap();
@@ -24,9 +26,13 @@ fn gpu() -> Cuda {
 }
 
 async fn server(model: &str) -> TestServer {
+    server_of(&tiny_model(model)).await
+}
+
+async fn server_of(folder: &Path) -> TestServer {
     hilt_cuda_sim::install().unwrap();
     let args = ["--backend", "cuda", "--free-gpu-memory-fraction", "0.01", "--max-num-tokens", "200"];
-    TestServer::cpu(&tiny_model(model), &args).await.unwrap()
+    TestServer::cpu(folder, &args).await.unwrap()
 }
 
 /// What one of the toolchain's programs prints.
@@ -276,6 +282,17 @@ async fn every_checkpoint_is_within_the_bf16_tolerance() {
         let errors =
             scores.iter().zip(numbers(&prompt["greedy_logprobs"])).map(|(got, expected)| (got - expected).abs());
         assert!(errors.sum::<f64>() / 8.0 < 0.1, "{model}: {scores:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs HILT_MODEL_FAMILIES"]
+async fn every_outside_family_is_within_the_bf16_tolerance() {
+    for folder in families::folders() {
+        let errors = errors_against(&server_of(&folder).await, &folder).await;
+        let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+        println!("{}: mean error {mean:.4}", folder.display());
+        assert!(mean < 0.15);
     }
 }
 

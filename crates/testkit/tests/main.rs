@@ -30,6 +30,7 @@ mod disaggregation;
 mod engine;
 mod every_route;
 mod fallback;
+mod families;
 mod fields;
 mod grammar_limits;
 mod harmony;

@@ -25,6 +25,9 @@ fn windows_and_experts_go_layer_by_layer() {
     assert_eq!(windows("qwen2", json!({"use_sliding_window": true, "max_window_layers": 1})), [None, Some(18)]);
     assert_eq!(windows("gpt_oss", json!({"layer_types": null})), [Some(20), None, Some(20)]);
 
+    let smollm3 = json!({"model_type": "smollm3", "use_sliding_window": true, "no_rope_layers": [1, 0, 0, 1]});
+    assert_eq!(windows("mistral", smollm3), [None, Some(20), Some(20), None]);
+
     let unread_types =
         json!({"use_sliding_window": true, "sliding_window": 9, "layer_types": ["attention", "attention"]});
     assert_eq!(windows("qwen3_moe", unread_types), [Some(9); 2]);
@@ -94,6 +97,7 @@ fn absent_keys_take_the_defaults_of_their_config_class() {
         ("qwen2", [32, 0, 4096, 32, 32, 128, 0, 0, 22_016, 151_936, 32_768]),
         ("qwen3", [32, 0, 4096, 32, 32, 128, 0, 0, 22_016, 151_936, 32_768]),
         ("qwen3_moe", [24, 0, 2048, 32, 4, 64, 128, 8, 768, 151_936, 32_768]),
+        ("smollm3", [36, 0, 2048, 16, 4, 128, 0, 0, 11_008, 128_256, 32_768]),
         ("gpt_oss", [36, 18, 2880, 64, 8, 64, 128, 4, 2880, 201_088, 131_072]),
     ] {
         let folder = tempfile::tempdir().unwrap();
@@ -127,6 +131,8 @@ fn what_is_not_supported_is_refused_by_name() {
         ("gpt_oss", json!({"layer_types": []}), "one entry for each"),
         ("gpt_oss", json!({"hidden_size": 48}), "multiples of 32"),
         ("gpt_oss", json!({"swiglu_limit": -1}), "swiglu_limit"),
+        ("mistral", json!({"model_type": "smollm3", "no_rope_layers": [1]}), "no_rope_layers must have an entry"),
+        ("mistral", json!({"model_type": "smollm3", "no_rope_layer_interval": 0}), "no_rope_layer_interval"),
         ("mistral", json!({"sliding_window": 0}), "sliding_window"),
         ("mistral", json!({"num_hidden_layers": 4_000_000_000_u32}), "num_hidden_layers"),
     ] {

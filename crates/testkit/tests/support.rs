@@ -303,8 +303,13 @@ pub(crate) fn numbers(list: &Value) -> Vec<f64> {
 
 /// How far a server's prompt scores are from those of `transformers`, token by token.
 pub(crate) async fn errors(server: &TestServer, model: &str) -> Vec<f64> {
+    errors_against(server, &tiny_model(model)).await
+}
+
+/// The same for the checkpoint in any folder.
+pub(crate) async fn errors_against(server: &TestServer, folder: &Path) -> Vec<f64> {
     let mut errors = Vec::new();
-    for prompt in read_json(&tiny_model(model).join("expected.json"))["prompts"].as_array().unwrap() {
+    for prompt in read_json(&folder.join("expected.json"))["prompts"].as_array().unwrap() {
         let (got, expected) = (prompt_logprobs(server, &prompt["ids"]).await, numbers(&prompt["logprobs"]));
         assert_eq!(got.len(), expected.len());
         errors.extend(got.iter().zip(expected).map(|(got, expected)| (got - expected).abs()));
