@@ -31,8 +31,8 @@ Usage: cargo xtask COMMAND
   gpu bundle      Write target/gpu-bundle, which checks and times a GPU on a machine with no Rust
   gpu test [ARGS] Run that bundle's stages at tiny sizes, on the simulator
   bench           Run the Criterion benchmarks, kernels and front_end
-  bench NAME      Run one of those; or perplexity, priority, probes, refusals, scale_out, speculation or store on the CPU; or
-                  gpu_host or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
+  bench NAME      Run one of those; or kv_memory, perplexity, priority, probes, refusals, scale_out, speculation or store
+                  on the CPU; or gpu_host or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -41,8 +41,8 @@ fn main() -> anyhow::Result<()> {
         args @ ["serve" | "check", ..] => hilt(args),
         [
             "bench",
-            name @ ("perplexity" | "priority" | "probes" | "refusals" | "scale_out" | "speculation" | "store"
-            | "gpu_accuracy" | "gpu_speed"),
+            name @ ("kv_memory" | "perplexity" | "priority" | "probes" | "refusals" | "scale_out" | "speculation"
+            | "store" | "gpu_accuracy" | "gpu_speed"),
             args @ ..,
         ] => bench(name, args),
         ["bench", name @ ("kernels" | "front_end"), args @ ..] => criterion(&["--bench", name], args),
@@ -58,13 +58,24 @@ fn main() -> anyhow::Result<()> {
         ["gpu", "test", args @ ..] => bundle::test(args),
         ["test", args @ ..] => run(cargo(&["test", "--workspace", "--locked"]).args(args)),
         ["ci"] => {
-            run(&mut cargo(&["fmt", "--all", "--check"]))?;
+            check_formatting()?;
             run(&mut cargo(&["clippy", "--workspace", "--all-targets", "--locked", "--", "--deny", "warnings"]))?;
             layering::check()
         }
         ["layering"] => layering::check(),
         _ => bail!("no such command\n\n{USAGE}"),
     }
+}
+
+fn check_formatting() -> anyhow::Result<()> {
+    run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    // A macro declares the model families' modules, so `cargo fmt` does not find their files.
+    let mut rustfmt = Command::new("rustfmt");
+    rustfmt.args(["--edition", "2024", "--check"]);
+    for file in std::fs::read_dir(workspace().join("crates/executor/src/model/families"))? {
+        rustfmt.arg(file?.path());
+    }
+    run(&mut rustfmt)
 }
 
 /// Replaces this process with the server, so that signals reach it.

@@ -89,7 +89,7 @@ fn the_start_up_check_passes() {
 }
 
 #[test]
-fn a_token_does_not_depend_on_its_company() {
+fn a_token_does_not_depend_on_the_rest_of_the_batch() {
     const LEN: usize = 600;
     let mut rng = Rng::with_seed(5);
     for isa in isas() {

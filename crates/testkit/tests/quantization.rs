@@ -27,7 +27,7 @@ async fn every_checkpoint_loses_about_what_its_bits_imply() {
 }
 
 #[tokio::test]
-async fn a_reply_does_not_depend_on_its_company() {
+async fn a_reply_does_not_depend_on_the_rest_of_the_batch() {
     let body = |seed: u64| {
         let prompt = [prompt(0, 70 * (seed as usize % 3)), prompt(100 + seed, 9)].concat();
         json!({"prompt": prompt, "seed": seed, "max_tokens": 20, "ignore_eos": true, "logprobs": 2, "echo": seed == 4})

@@ -1,6 +1,7 @@
 //! The families of models that Hilt loads. Each file turns one `model_type`'s config into a [`ModelSpec`].
 //!
-//! To add a family, write a file like `llama.rs` and add its name to the list below.
+//! To add a family, write a file like `llama.rs` and add its name to the list below. `cargo fmt` does not see modules
+//! that a macro declares, so format the new file with `rustfmt --edition 2024 FILE`.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
