@@ -20,7 +20,8 @@ const PACKAGES: [&str; 7] = [
 
 /// Installs the toolchain where `.cargo/config.toml` expects it, unless it is there.
 pub(crate) fn setup() -> anyhow::Result<()> {
-    let (folder, wanted) = (workspace().join(".cuda"), PACKAGES.join("\n"));
+    let folder = workspace().join(".cuda");
+    let wanted = PACKAGES.join("\n");
     let receipt = folder.join("installed.txt");
     if std::fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
         return Ok(());

@@ -22,7 +22,8 @@ pub(crate) fn dist(with_cuda: bool) -> anyhow::Result<()> {
 
     let flavour = if with_cuda { "-cuda" } else { "" };
     let name = format!("hilt-{}-{}-linux{flavour}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
-    let (dist, archive) = (target_folder()?.join("dist"), format!("{name}.tar.gz"));
+    let dist = target_folder()?.join("dist");
+    let archive = format!("{name}.tar.gz");
     let folder = dist.join(&name);
     if folder.exists() {
         std::fs::remove_dir_all(&folder)?;

@@ -11,7 +11,8 @@ const TARGETS: [&str; 5] = ["grammars", "harmony", "kv_handoff", "stop_strings",
 /// Gives each of `names`, or else every target, so many seconds. What it learns is kept for the next run.
 pub(crate) fn fuzz(seconds: &str, names: &[&str]) -> anyhow::Result<()> {
     let seconds: u32 = seconds.parse().context("the first argument is the seconds for each target")?;
-    let (project, kept) = (workspace().join("crates/testkit/fuzz"), target_folder()?.join("fuzz"));
+    let project = workspace().join("crates/testkit/fuzz");
+    let kept = target_folder()?.join("fuzz");
     // So that it tests the versions that are shipped.
     std::fs::copy(workspace().join("Cargo.lock"), project.join("Cargo.lock"))?;
     for name in if names.is_empty() { &TARGETS } else { names } {

@@ -72,11 +72,12 @@ impl Header {
                     let end = address.find(|character| !Tool::is_name_character(character)).unwrap_or(address.len());
                     fields.recipient =
                         fields.recipient.or(Some(address[..end].to_owned()).filter(|name| !name.is_empty()));
-                    (is_header, rest) = (!address.is_empty(), &address[end..]);
+                    is_header = !address.is_empty();
+                    rest = &address[end..];
                 } else {
                     let typed = || ["json", "code"].into_iter().find_map(|kind| strip_word(rest.trim_start(), kind));
-                    (is_header, rest) =
-                        (false, fields.recipient.as_ref().and_then(|_| typed()).unwrap_or(rest).trim_start());
+                    is_header = false;
+                    rest = fields.recipient.as_ref().and_then(|_| typed()).unwrap_or(rest).trim_start();
                 }
             }
             fields.leftover += rest;

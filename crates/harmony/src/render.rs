@@ -61,7 +61,8 @@ fn write(conversation: &Conversation, system: &SystemMessage, max_bytes: usize) 
         prompt.message("developer", None, developer);
     }
     for (index, message) in messages.iter().enumerate().skip(leading) {
-        let (content, name) = (message.content.as_str(), message.name.as_deref().map(clean_name));
+        let content = message.content.as_str();
+        let name = message.name.as_deref().map(clean_name);
         match message.role {
             // In place: moving it to the front would spoil the prefix cache.
             Role::System | Role::Developer => prompt.message("developer", None, instructions(content)),
@@ -123,7 +124,8 @@ fn developer_text(leading: &[Message], conversation: &Conversation, max_bytes: u
         sections.push(tools_section(&conversation.tools, max_bytes));
     }
     if let Some(ResponseFormat::JsonSchema { name, description, schema }) = &conversation.response_format {
-        let (name, comment) = (name.as_deref().unwrap_or("response"), comment(description.as_deref()));
+        let name = name.as_deref().unwrap_or("response");
+        let comment = comment(description.as_deref());
         sections.push(format!("# Response Formats\n\n## {name}\n\n{comment}{schema}"));
     }
     sections.join("\n\n")

@@ -112,14 +112,17 @@ impl<'a> Writer<'a> {
         if self.is_full() {
             return;
         }
-        let (description, variants) = (schema["description"].as_str(), schema["oneOf"].as_array());
+        let description = schema["description"].as_str();
+        let variants = schema["oneOf"].as_array();
         if let Some(title) = schema["title"].as_str() {
             *self.out += &format!("{indent}// {title}\n{indent}//\n");
         }
         self.comment(indent, description.filter(|_| variants.is_none()));
         if schema["examples"].as_array().is_some_and(|examples| !examples.is_empty()) {
             self.comment(indent, Some("Examples:"));
-            strings(&schema["examples"]).for_each(|example| self.comment(indent, Some(&format!("- \"{example}\""))));
+            for example in strings(&schema["examples"]) {
+                self.comment(indent, Some(&format!("- \"{example}\"")));
+            }
         }
         let Some(variants) = variants else {
             *self.out += &format!("{indent}{label}: ");

@@ -22,6 +22,6 @@ impl ApiError {
 }
 
 /// The message of such an error as Anthropic words it, which is to start with the phrase.
-pub(crate) fn in_anthropics_words(message: &str) -> String {
+pub(crate) fn anthropic_wording(message: &str) -> String {
     message.find(TOO_LONG).map_or_else(|| format!("{TOO_LONG}: {message}"), |start| message[start..].to_owned())
 }

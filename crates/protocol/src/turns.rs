@@ -16,12 +16,12 @@ pub(crate) struct Turns {
 }
 
 impl Turns {
-    pub(crate) fn say(&mut self, role: Role, text: &str) {
+    pub(crate) fn add_text(&mut self, role: Role, text: &str) {
         let separator = self.take_separator();
         append(&mut self.turn(role).content, separator, text);
     }
 
-    pub(crate) fn think(&mut self, text: &str) {
+    pub(crate) fn add_reasoning(&mut self, text: &str) {
         if !text.is_empty() {
             let separator = self.take_separator();
             append(self.turn(Role::Assistant).reasoning.get_or_insert_default(), separator, text);
@@ -36,7 +36,7 @@ impl Turns {
         if std::mem::take(&mut self.continues) { "" } else { "\n\n" }
     }
 
-    pub(crate) fn call(&mut self, call: ToolCall) {
+    pub(crate) fn add_call(&mut self, call: ToolCall) {
         self.functions.insert(call.id.clone(), Some(call.name_for_results()));
         self.turn(Role::Assistant).tool_calls.push(call);
     }
@@ -47,7 +47,7 @@ impl Turns {
     }
 
     /// `param` is where the request has the id.
-    pub(crate) fn answer(&mut self, id: String, text: String, param: &str) -> Result<(), ApiError> {
+    pub(crate) fn add_result(&mut self, id: String, text: String, param: &str) -> Result<(), ApiError> {
         let name = self.functions.get(&id).cloned();
         let name = name.ok_or_else(|| ApiError::invalid(param, format!("no earlier tool call has the id `{id}`")))?;
         if name.is_some() {
@@ -64,8 +64,8 @@ impl Turns {
     }
 }
 
-/// Stands for what a text model cannot take. Agents send their whole history again, so a refusal would be for ever.
-pub(crate) fn left_out(what: &str) -> String {
+/// Stands for what a text model cannot take. Agents send their whole history again, so a refusal would end their session.
+pub(crate) fn omission_note(what: &str) -> String {
     format!("[{what} was left out here, since this model reads only text.]")
 }
 

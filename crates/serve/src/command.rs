@@ -5,6 +5,7 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -12,8 +13,11 @@ use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
-use crate::config::{Cli, Command, Environment, LogFormat, ServeFlags, Settings};
-use crate::{Backend, Registry, Server, file_size_limit, logging};
+use crate::backends::{self, Backend};
+use crate::config::{Cli, Command, CudaCheckFlags, Environment, LogFormat, ServeFlags, Settings};
+use crate::registry::Registry;
+use crate::server::Server;
+use crate::{file_size_limit, logging};
 
 /// Runs the command line with these executors and routes.
 pub fn run(registry: Registry) -> ExitCode {
@@ -28,7 +32,7 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
         Command::Check { .. } => (LevelFilter::INFO, LogFormat::Text),
     };
     // Before anything is logged, since the log may itself be a file at its limit.
-    let handled = file_size_limit::survive();
+    let handled = file_size_limit::ignore_signal();
     let log = logging::start(level, format);
     if let Err(error) = handled {
         tracing::warn!("a write past the file size limit will kill the process: {error}");
@@ -36,9 +40,9 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
     let outcome = match command {
         Command::Serve(flags) => serve(*flags, &registry),
         Command::Check { backend, timings, json, tiny, cuda } => {
-            cuda.backend(&backend, &registry).and_then(|backend| {
+            backend_to_check(&backend, cuda, &registry).and_then(|backend| {
                 check(&*backend)?;
-                if timings { time(&*backend, tiny, &json) } else { Ok(()) }
+                if timings { write_timings(&*backend, tiny, &json) } else { Ok(()) }
             })
         }
     };
@@ -57,8 +61,9 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new().context("could not start the runtime")?;
     let outcome = runtime.block_on(async {
         // Before the model loads, since a container's first process ignores a signal that it has no handler for.
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        // Nobody at a terminal wants to wait for a router to notice.
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        // Each signal gives the delay before draining. Ctrl-C has none, since no load balancer has to notice it.
         let mut next_signal = async || {
             tokio::select! {
                 _ = terminate.recv() => settings.drain_delay,
@@ -88,8 +93,20 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
     outcome
 }
 
+fn backend_to_check(name: &str, cuda: CudaCheckFlags, registry: &Registry) -> anyhow::Result<Arc<dyn Backend>> {
+    if cuda == CudaCheckFlags::default() {
+        return registry.backend(name);
+    }
+    ensure!(
+        matches!(name, "auto" | "cuda"),
+        "--cuda-kernels, --no-cuda-graphs and --no-early-launch are for `--backend cuda`"
+    );
+    backends::cuda_with(cuda)
+}
+
 fn check(backend: &dyn Backend) -> anyhow::Result<()> {
-    let (mut out, mut failures) = (std::io::stdout(), 0);
+    let mut out = std::io::stdout();
+    let mut failures = 0;
     for (device, findings) in backend.check()? {
         writeln!(out, "{device}\n  {:26}{:>10}{:>12}", "", "error", "tolerance")?;
         for finding in findings {
@@ -102,7 +119,7 @@ fn check(backend: &dyn Backend) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn time(backend: &dyn Backend, tiny: bool, json: &Path) -> anyhow::Result<()> {
+fn write_timings(backend: &dyn Backend, tiny: bool, json: &Path) -> anyhow::Result<()> {
     let timings = backend.timings(tiny)?;
     write!(std::io::stdout(), "\n{timings}")?;
     let text = serde_json::to_string_pretty(&timings)? + "\n";

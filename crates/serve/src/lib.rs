@@ -3,27 +3,34 @@
 //! To add a route or an executor from another crate, put it in a [`Registry`] and call [`run`].
 
 mod backends;
+mod batches;
 mod command;
 pub mod config;
-mod door;
 mod file_size_limit;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod grammar;
 pub mod http;
+mod hub;
 mod lifecycle;
+mod listener;
 mod logging;
+mod middleware;
 mod model;
 pub mod pipeline;
 mod registry;
 mod routes;
 mod server;
+mod state;
 mod store;
 pub mod telemetry;
 pub mod text;
 mod transfer;
 
+pub use backends::Backend;
 pub use command::{run, run_with};
-pub use registry::{Backend, Registry, Route, Task};
-pub use server::{AppState, Server};
+pub use registry::Registry;
+pub use routes::{Route, Task};
+pub use server::Server;
+pub use state::AppState;

@@ -11,40 +11,22 @@ use tokio::time::timeout;
 use utoipa::openapi::{Info, OpenApi, Paths, Tag};
 use utoipa_axum::router::OpenApiRouter;
 
+use crate::backends::Backend;
 use crate::config::Settings;
-use crate::door::{self, Intake, Listener};
 use crate::lifecycle::{Lifecycle, Phase};
-use crate::model::{self, ModelText};
+use crate::listener::Listener;
+use crate::model::ModelText;
 use crate::pipeline::{Pipeline, SamplingDefaults};
+use crate::registry::Registry;
+use crate::routes::Task;
+use crate::state::AppState;
 use crate::store::Store;
 use crate::telemetry::Telemetry;
 use crate::transfer::Transceiver;
-use crate::{Backend, Registry, Task};
+use crate::{hub, middleware};
 
-/// At the end of a drain: how long the work that is cut off has to say so, and then connections to close.
-const LAST_WORDS: Duration = Duration::from_secs(2);
-
-/// What every route is handed.
-pub struct AppState {
-    /// The one way to generate.
-    pub pipeline: Pipeline,
-    /// The name that replies give the model.
-    pub model_name: String,
-    /// What the server was told.
-    pub settings: Settings,
-    /// The document that describes all routes.
-    pub(crate) openapi: OpenApi,
-    pub(crate) intake: Intake,
-    pub(crate) store: Store,
-    pub(crate) lifecycle: Lifecycle,
-}
-
-impl AppState {
-    /// Whether it wants more work. If not, what no request waits for is left to another replica.
-    pub(crate) fn is_ready(&self) -> bool {
-        self.lifecycle.phase() == Phase::Serving && !self.pipeline.has_stopped()
-    }
-}
+/// After the shutdown timeout, aborted requests get this long to send their errors, and connections as long to close.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A server whose model is loaded and whose port is open.
 pub struct Server {
@@ -59,24 +41,17 @@ impl Server {
     pub async fn start(settings: &Settings, registry: &Registry) -> anyhow::Result<Self> {
         let backend = registry.backend(&settings.backend)?;
         // First, so that a port in use is reported before a long download.
-        let (listener, lifecycle) = (Listener::bind(settings).await?, Lifecycle::default());
+        let listener = Listener::bind(settings).await?;
+        let lifecycle = Lifecycle::default();
         let (store, model_name, pipeline) = tokio::select! {
             loaded = load(settings, backend, lifecycle.clone()) => loaded?,
-            () = listener.serve(door::loading(), std::future::pending()) => unreachable!("it serves until it is dropped"),
+            () = listener.serve(middleware::while_loading(), std::future::pending()) => unreachable!("it serves until it is dropped"),
         };
 
-        let mut about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
-        // Swagger UI shows these first.
-        about.tags = Some(["OpenAI", "Anthropic", "Triton"].map(Tag::new).into());
-        let routes = registry.routes.iter().fold(OpenApiRouter::with_openapi(about), |all, route| all.merge(route()));
-        let (routes, mut openapi) = routes.split_for_parts();
-        if settings.access.api_key.is_some() {
-            door::describe_key(&mut openapi);
-        }
-        let intake = Intake::new(settings.limits, pipeline.memory());
-        let state =
-            Arc::new(AppState { pipeline, model_name, settings: settings.clone(), intake, openapi, store, lifecycle });
-        Ok(Self { listener, router: door::around(routes, &state), state, tasks: registry.tasks.clone() })
+        let (routes, openapi) = merge_routes(registry, settings);
+        let state = Arc::new(AppState { pipeline, model_name, settings: settings.clone(), openapi, store, lifecycle });
+        let router = middleware::wrap(routes, &state);
+        Ok(Self { listener, router, state, tasks: registry.tasks.clone() })
     }
 
     /// Where it listens.
@@ -103,25 +78,27 @@ impl Server {
             lifecycle.enter(Phase::Leaving);
             tokio::time::sleep(delay).await;
             lifecycle.enter(Phase::Draining);
-            let (started, allowed) = (Instant::now(), settings.shutdown_timeout.unwrap_or(Duration::MAX));
+            let started = Instant::now();
+            let allowed = settings.shutdown_timeout.unwrap_or(Duration::MAX);
             if timeout(allowed, lifecycle.idle()).await.is_err() {
                 tracing::warn!("the shutdown timeout has passed with requests in flight");
-                pipeline.cut_off();
-                let _ = timeout(LAST_WORDS, lifecycle.idle()).await;
+                pipeline.abort_all();
+                let _ = timeout(CLOSE_TIMEOUT, lifecycle.idle()).await;
             }
             // Replies that are still being written, such as a batch's results, have the rest of the time.
             drop(close);
-            tokio::time::sleep(allowed.saturating_sub(started.elapsed()).max(LAST_WORDS)).await;
+            tokio::time::sleep(allowed.saturating_sub(started.elapsed()).max(CLOSE_TIMEOUT)).await;
         };
         let failure = async {
-            let (cause, grace) = (pipeline.watch(settings.health.stall_timeout).await, settings.health.exit_grace);
+            let cause = pipeline.watch(settings.health.stall_timeout).await;
+            let grace = settings.health.exit_grace;
             tracing::error!("the engine has stopped: {cause}; exiting in {} seconds", grace.as_secs_f64());
             tokio::time::sleep(grace).await;
         };
         // They are aborted when this is dropped.
         let tasks: JoinSet<()> = self.tasks.iter().map(|task| task(Arc::clone(&self.state))).collect();
         tokio::select! {
-            () = store.retain() => {}
+            () = store.run_maintenance() => {}
             () = serving => {}
             () = drain => {}
             () = failure => {}
@@ -129,8 +106,27 @@ impl Server {
         drop(tasks);
         let telemetry = Arc::clone(&pipeline.telemetry);
         tokio::task::spawn_blocking(move || telemetry.flush()).await?;
-        pipeline.status().failure.map_or(Ok(()), |cause| Err(anyhow!("the engine has stopped: {cause}")))
+        match pipeline.status().failure {
+            Some(cause) => Err(anyhow!("the engine has stopped: {cause}")),
+            None => Ok(()),
+        }
     }
+}
+
+/// Gives one router for all the registry's routes, and the document that describes them.
+fn merge_routes(registry: &Registry, settings: &Settings) -> (Router<Arc<AppState>>, OpenApi) {
+    let mut about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
+    // Swagger UI shows these first.
+    about.tags = Some(["OpenAI", "Anthropic", "Triton"].map(Tag::new).into());
+    let mut router = OpenApiRouter::with_openapi(about);
+    for route in &registry.routes {
+        router = router.merge(route());
+    }
+    let (router, mut openapi) = router.split_for_parts();
+    if settings.access.api_key.is_some() {
+        middleware::describe_api_key(&mut openapi);
+    }
+    (router, openapi)
 }
 
 /// Gives the store, the model's name and its pipeline.
@@ -140,18 +136,19 @@ async fn load(
     lifecycle: Lifecycle,
 ) -> anyhow::Result<(Store, String, Pipeline)> {
     let store = Store::open(&settings.store).await?;
-    let model = model::locate(settings, backend.default_model()).await?;
-    let (name, settings) = (settings.served_model_name.clone().unwrap_or_else(|| model.name.clone()), settings.clone());
+    let model = hub::locate(settings, backend.default_model()).await?;
+    let name = settings.served_model_name.clone().unwrap_or_else(|| model.name.clone());
+    let settings = settings.clone();
     let start = move || {
         let text = ModelText::load(&model, &settings)?;
         let sampling_defaults = SamplingDefaults::load(&model.folder, &settings)?;
         let executor = backend.start(&model.folder, &settings)?;
         let telemetry = Arc::new(Telemetry::new(&settings, &name, Arc::clone(&executor))?);
-        let transceiver = settings
-            .transceiver
-            .clone()
-            .map(|own| Transceiver::new(own, &*executor, Arc::clone(&telemetry), lifecycle));
-        let mut pipeline = Pipeline::new(executor, text, &settings, telemetry, transceiver.transpose()?)?;
+        let transceiver = match settings.transceiver.clone() {
+            Some(config) => Some(Transceiver::new(config, &*executor, Arc::clone(&telemetry), lifecycle)?),
+            None => None,
+        };
+        let mut pipeline = Pipeline::new(executor, text, &settings, telemetry, transceiver)?;
         pipeline.sampling_defaults = sampling_defaults;
         Ok((store, name, pipeline))
     };

@@ -33,7 +33,10 @@ pub struct Outcome {
 impl Outcome {
     /// Reads a generation to its end, and fails if its events are out of order.
     pub async fn read(mut generation: Generation) -> anyhow::Result<Self> {
-        let (mut scheduled, mut prompt_logprobs, mut tokens, mut kv) = (false, None, Vec::new(), None);
+        let mut scheduled = false;
+        let mut prompt_logprobs = None;
+        let mut tokens = Vec::new();
+        let mut kv = None;
         loop {
             let event = tokio::time::timeout(HANG, generation.next()).await.context("no event came")?;
             match event.expect("`Finished` comes before the end") {
@@ -158,25 +161,27 @@ async fn perf_metrics(executor: &dyn Executor) -> anyhow::Result<()> {
 async fn seeds(executor: &dyn Executor) -> anyhow::Result<()> {
     let request =
         updated!(Request { sampling: updated!(Sampling { seed: 11, ..Sampling::default() }), ..greedy(5, 12) });
-    let (first, second) = (Outcome::of(executor, request.clone()).await?, Outcome::of(executor, request).await?);
+    let first = Outcome::of(executor, request.clone()).await?;
+    let second = Outcome::of(executor, request).await?;
     ensure!(first.ids() == second.ids(), "one seed gave {:?} and then {:?}", first.ids(), second.ids());
     Ok(())
 }
 
 /// Allows only every third token from 40, and fails past 50.
-struct Stairs;
+struct EveryThirdToken;
 
-impl Guide for Stairs {
+impl Guide for EveryThirdToken {
     fn next_mask(&mut self, token: Option<u32>) -> Result<TokenMask, String> {
         let next = token.map_or(40, |token| token + 3);
-        if next > 50 { Err("off the stairs".into()) } else { Ok(TokenMask::from_iter([next])) }
+        if next > 50 { Err("past the last token".into()) } else { Ok(TokenMask::from_iter([next])) }
     }
 }
 
 async fn constraints(executor: &dyn Executor) -> anyhow::Result<()> {
-    let request = updated!(Request { constraint: Some(Constraint::new(|| Stairs)), ..greedy(5, 9) });
+    let request = updated!(Request { constraint: Some(Constraint::new(|| EveryThirdToken)), ..greedy(5, 9) });
     let outcome = Outcome::of(executor, request.clone()).await?;
-    let has_failed = matches!(&outcome.reason, FinishReason::Unguidable(cause) if cause.contains("off the stairs"));
+    let has_failed =
+        matches!(&outcome.reason, FinishReason::Unguidable(cause) if cause.contains("past the last token"));
     ensure!(outcome.ids() == [40, 43, 46, 49] && has_failed, "a guide that fails after four tokens gave {outcome:?}");
 
     let outcome = Outcome::of(executor, updated!(Request { stop_tokens: vec![43], min_tokens: 5, ..request })).await?;

@@ -174,7 +174,8 @@ impl Executor for FakeGenerator {
             state.status.running += 1;
             Arc::clone(&state.script)
         };
-        let (fake, steps) = (self.clone(), script(&request));
+        let fake = self.clone();
+        let steps = script(&request);
         let (mut publisher, generation) = Generation::channel();
         tokio::spawn(async move {
             publisher.send(Event::Scheduled { cached_tokens: 0 });

@@ -37,8 +37,10 @@ pub struct TestServer {
 impl TestServer {
     /// Starts any server.
     pub async fn start(settings: &Settings, registry: &Registry) -> anyhow::Result<Self> {
-        let (server, shutdown) = (Server::start(settings, registry).await?, Arc::new(Notify::new()));
-        let (asked, delay) = (Arc::clone(&shutdown).notified_owned(), settings.drain_delay);
+        let server = Server::start(settings, registry).await?;
+        let shutdown = Arc::new(Notify::new());
+        let asked = Arc::clone(&shutdown).notified_owned();
+        let delay = settings.drain_delay;
         Ok(Self {
             address: server.address(),
             state: Arc::clone(server.state()),
@@ -119,7 +121,8 @@ impl TestServer {
     /// Gives the status and the body. A body that is not JSON is given as a string.
     pub async fn send(&self, request: RequestBuilder) -> (u16, Value) {
         let response = request.send().await.expect("the server answers");
-        let (status, body) = (response.status().as_u16(), response.text().await.expect("the body arrives"));
+        let status = response.status().as_u16();
+        let body = response.text().await.expect("the body arrives");
         (status, json_or_string(&body))
     }
 

@@ -12,6 +12,7 @@ const ORDER: &[&str] = &[
     "file_size_limit",
     "logging",
     "lifecycle",
+    "listener",
     // The model: its files, constraints on its output, its chat format, and the loading of all these.
     "hub",
     "grammar",
@@ -33,7 +34,6 @@ const ORDER: &[&str] = &[
     // Wiring.
     "backends",
     "registry",
-    "listener",
     "server",
     "command",
     "fuzz",

@@ -32,7 +32,8 @@ pub struct BatchItem {
 
 impl FromBody for BatchRequest {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
-        let (request, mut ids) = (body.read::<Self>()?, HashSet::new());
+        let request = body.read::<Self>()?;
+        let mut ids = HashSet::new();
         let count = request.requests.len();
         require(
             "requests",

@@ -8,7 +8,7 @@ use super::OutputConfig;
 use crate::ApiError;
 use crate::conversation::{Message, Role, ToolCall};
 use crate::json::read_at;
-use crate::turns::{Turns, left_out};
+use crate::turns::{Turns, omission_note};
 use crate::validate::require;
 
 /// Claude Code's first system block. It differs from one request to the next, so it would spoil the prefix cache.
@@ -96,14 +96,14 @@ impl Block {
         match self {
             Self::Text { text } => Some(text.clone()),
             Self::ToolReference { tool_name } => Some(format!("The tool `{tool_name}` can be called.")),
-            Self::Image => Some(left_out("An image")),
+            Self::Image => Some(omission_note("An image")),
             Self::Document { source, title, context } => {
                 let text = source.as_ref().and_then(|source| match source["type"].as_str() {
                     Some("text") => source["data"].as_str().map(Into::into),
                     Some("content") => Some(plain_text(&source["content"])),
                     _ => None,
                 });
-                Some(lines([title, context, &Some(text.unwrap_or_else(|| left_out("A document")))]))
+                Some(lines([title, context, &Some(text.unwrap_or_else(|| omission_note("A document")))]))
             }
             Self::SearchResult { source, title, content } => {
                 Some(lines([title, source, &content.as_ref().map(plain_text)]))
@@ -117,7 +117,7 @@ impl Block {
 /// The text of a string, or of the blocks inside a document or a search result.
 fn plain_text(content: &Value) -> String {
     let Some(blocks) = content.as_array() else { return content.as_str().unwrap_or_default().into() };
-    let texts = blocks.iter().map(|block| block["text"].as_str().map_or_else(|| left_out("An image"), Into::into));
+    let texts = blocks.iter().map(|block| block["text"].as_str().map_or_else(|| omission_note("An image"), Into::into));
     texts.collect::<Vec<_>>().join("\n")
 }
 
@@ -133,13 +133,13 @@ fn blocks(content: &Value, path: &str) -> Result<Vec<Block>, ApiError> {
     }
 }
 
-pub(super) fn lower(system: Option<&Value>, messages: &[InputMessage]) -> Result<Vec<Message>, ApiError> {
+pub(super) fn to_messages(system: Option<&Value>, messages: &[InputMessage]) -> Result<Vec<Message>, ApiError> {
     require("messages", !messages.is_empty(), "must not be empty")?;
     let mut turns = Turns::default();
     for text in system.map(|system| blocks(system, "system")).transpose()?.iter().flatten().filter_map(Block::text) {
         let text = if text.starts_with(BILLING_HEADER) { text.split_once('\n').unwrap_or_default().1 } else { &text };
         if !text.is_empty() {
-            turns.say(Role::System, text);
+            turns.add_text(Role::System, text);
         }
     }
     let leading = messages.iter().take_while(|message| message.role == Speaker::System).count();
@@ -160,20 +160,21 @@ pub(super) fn lower(system: Option<&Value>, messages: &[InputMessage]) -> Result
             Speaker::System | Speaker::User => Role::User,
             Speaker::Assistant => Role::Assistant,
         };
-        lower_blocks(role, content, &path, &mut turns)?;
+        add_blocks(role, content, &path, &mut turns)?;
     }
     Ok(turns.messages)
 }
 
-fn lower_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> Result<(), ApiError> {
-    let (mut texts, mut has_results) = (Vec::new(), false);
+fn add_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> Result<(), ApiError> {
+    let mut texts = Vec::new();
+    let mut has_results = false;
     for (index, block) in blocks(content, path)?.into_iter().enumerate() {
         let path = format!("{path}[{index}]");
         match block {
-            Block::Thinking { thinking } if role == Role::Assistant => turns.think(&thinking),
+            Block::Thinking { thinking } if role == Role::Assistant => turns.add_reasoning(&thinking),
             Block::ToolUse { id, name, input } => {
                 require(&path, role == Role::Assistant, "only the assistant calls tools")?;
-                turns.call(ToolCall { id, name, arguments: input.map_or("{}".into(), |input| input.to_string()) });
+                turns.add_call(ToolCall { id, name, arguments: input.map_or("{}".into(), |input| input.to_string()) });
             }
             Block::ToolResult { tool_use_id, content, is_error, status } => {
                 require(&path, role == Role::User, "only the user gives a tool's result")?;
@@ -182,7 +183,7 @@ fn lower_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> R
                 let is_error = is_error.map(|given| read_at(&format!("{path}.is_error"), &given)).transpose()?;
                 let has_failed = is_error == Some(true) || status.as_deref() == Some("failed");
                 let text = if has_failed { format!("Error: {text}") } else { text };
-                turns.answer(tool_use_id, text, &format!("{path}.tool_use_id"))?;
+                turns.add_result(tool_use_id, text, &format!("{path}.tool_use_id"))?;
                 has_results = true;
             }
             Block::Compaction { tool_changes: Some(changes), .. } if !changes.is_empty() => {
@@ -196,7 +197,7 @@ fn lower_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> R
     }
     // After the results, which must follow their calls.
     if !texts.is_empty() || !has_results {
-        turns.say(role, &texts.join("\n"));
+        turns.add_text(role, &texts.join("\n"));
     }
     Ok(())
 }

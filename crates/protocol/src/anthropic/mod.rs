@@ -16,7 +16,7 @@ use crate::conversation::{Conversation, ReasoningEffort, ResponseFormat, Role};
 use crate::fields::{Api, refuse_unread};
 use crate::json::{Body, FromBody};
 use crate::openai::tools::{
-    ChatToolChoice, FunctionDefinition, FunctionName, ToolList, ToolMode, is_called_directly, lower_choice,
+    ChatToolChoice, FunctionDefinition, FunctionName, ToolList, ToolMode, apply_tool_choice, is_called_directly,
 };
 use crate::openai::{GenerationOptions, RequestedFormat};
 use crate::validate::{agree, require, require_field};
@@ -133,7 +133,7 @@ struct Resumption {
 
 impl OutputFormat {
     /// Anthropic promises that the text conforms, so a schema that cannot be wholly enforced is refused.
-    fn lower(self, param: &'static str) -> RequestedFormat {
+    fn into_requested(self, param: &'static str) -> RequestedFormat {
         let Self::JsonSchema { schema } = self;
         let format = ResponseFormat::JsonSchema { name: None, description: None, schema };
         RequestedFormat { format, is_strict: true, param }
@@ -145,10 +145,10 @@ impl FromBody for MessagePrompt {
         let mut fields: MessageFields = body.read()?;
         refuse_unread(body, Api::Messages)?;
         let mut options = ConversationOptions::from_body(body)?;
-        options.add_format(fields.output_format.take().map(|format| format.lower("output_format")))?;
+        options.add_format(fields.output_format.take().map(|format| format.into_requested("output_format")))?;
         if let Some(OutputConfig { effort, format }) = fields.output_config.take() {
             agree(&mut options.reasoning_effort, effort, "output_config.effort")?;
-            options.add_format(format.map(|format| format.lower("output_config.format")))?;
+            options.add_format(format.map(|format| format.into_requested("output_config.format")))?;
         }
         let allows_several =
             fields.tool_choice.as_ref().and_then(|choice| choice.disable_parallel_tool_use.map(|off| !off));
@@ -173,16 +173,16 @@ impl TryFrom<MessagePrompt> for Conversation {
     type Error = ApiError;
 
     fn try_from(MessagePrompt { fields, mut options }: MessagePrompt) -> Result<Self, ApiError> {
-        let mut conversation = Self::new(content::lower(fields.system.as_ref(), &fields.messages)?);
+        let mut conversation = Self::new(content::to_messages(fields.system.as_ref(), &fields.messages)?);
         let mut list = ToolList::default();
         for (index, tool) in fields.tools.into_iter().flatten().enumerate() {
             let path = format!("tools[{index}]");
-            if let Some(function) = tool.lower(&path)? {
+            if let Some(function) = tool.into_function(&path)? {
                 list.add(function.into(), &path, "input_schema")?;
             }
         }
         conversation.tools = list.tools;
-        lower_choice(fields.tool_choice.map(MessageToolChoice::lower).transpose()?, &mut conversation)?;
+        apply_tool_choice(fields.tool_choice.map(MessageToolChoice::into_chat_choice).transpose()?, &mut conversation)?;
 
         if options.continue_final_message.is_none() {
             options.continue_final_message = Some(ends_with_prefill(&mut conversation)?);
@@ -207,7 +207,7 @@ fn ends_with_prefill(conversation: &mut Conversation) -> Result<bool, ApiError> 
 
 impl MessageTool {
     /// `None` for a tool that is skipped.
-    fn lower(self, path: &str) -> Result<Option<FunctionDefinition>, ApiError> {
+    fn into_function(self, path: &str) -> Result<Option<FunctionDefinition>, ApiError> {
         if self.r#type.is_some_and(|kind| kind != "custom") || !is_called_directly(self.allowed_callers.as_deref()) {
             return Ok(None);
         }
@@ -223,7 +223,7 @@ impl MessageTool {
 }
 
 impl MessageToolChoice {
-    fn lower(self) -> Result<ChatToolChoice, ApiError> {
+    fn into_chat_choice(self) -> Result<ChatToolChoice, ApiError> {
         Ok(match self.r#type {
             ChoiceType::None => ChatToolChoice::Mode(ToolMode::None),
             ChoiceType::Auto => ChatToolChoice::Mode(ToolMode::Auto),

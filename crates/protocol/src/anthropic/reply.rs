@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::too_long::in_anthropics_words;
+use crate::too_long::anthropic_wording;
 use crate::{ApiError, ErrorKind};
 
 /// The assistant's turn. Its content can be sent back as history.
@@ -104,7 +104,7 @@ impl From<ApiError> for AnthropicErrorBody {
             ErrorKind::Internal | ErrorKind::Unavailable => "api_error",
             _ => "invalid_request_error",
         };
-        let message = if kind == ErrorKind::ContextLength { in_anthropics_words(&message) } else { message };
+        let message = if kind == ErrorKind::ContextLength { anthropic_wording(&message) } else { message };
         Self { r#type: "error", error: AnthropicErrorDetail { r#type, message } }
     }
 }

@@ -149,7 +149,8 @@ fn explain(root: &str, error: &serde_path_to_error::Error<serde_json::Error>) ->
         (path, ".") | ("", path) => path.to_owned(),
         _ => format!("{outer}{}{inner}", if inner.starts_with('[') { "" } else { "." }),
     };
-    let (path, inner) = (join(root, &error.path().to_string()), error.inner());
+    let path = join(root, &error.path().to_string());
+    let inner = error.inner();
     let cause = inner.to_string();
     let cause = cause.trim_end_matches(&format!(" at line {} column {}", inner.line(), inner.column()));
     let plain = cause.rsplit_once(", expected ").and_then(|(found, expected)| Some((found, in_plain_words(expected)?)));

@@ -12,7 +12,10 @@ pub struct Shape {
 impl Shape {
     /// Measures a text, which need not be valid.
     pub fn of(json: &[u8]) -> Self {
-        let (mut shape, mut depth, mut in_string, mut bytes) = (Self::default(), 0_usize, false, json.iter());
+        let mut shape = Self::default();
+        let mut depth = 0_usize;
+        let mut in_string = false;
+        let mut bytes = json.iter();
         while let Some(byte) = bytes.next() {
             match byte {
                 b'"' => in_string = !in_string,

@@ -94,7 +94,7 @@ enum GuideType {
 
 impl FormatSpec {
     /// The constraint, of which plain text has none. `param` is where the request has it.
-    pub(crate) fn lower(self, param: &'static str) -> Result<Option<RequestedFormat>, ApiError> {
+    pub(crate) fn into_requested(self, param: &'static str) -> Result<Option<RequestedFormat>, ApiError> {
         let missing = |field: &str| ApiError::missing(&format!("{param}.{field}"));
         let mut is_strict = self.strict == Some(true);
         let format = match self.r#type {
@@ -132,7 +132,7 @@ impl RequestedFormat {
         let any_object = structured.json_object.filter(|&is_on| is_on).map(|_| ResponseFormat::JsonObject);
 
         let spellings = [
-            response_format.map(|spec| spec.lower("response_format")).transpose()?.flatten(),
+            response_format.map(|spec| spec.into_requested("response_format")).transpose()?.flatten(),
             Self::schema("json_schema", body.field("json_schema")?)?,
             Self::schema("guided_json", body.field("guided_json")?)?,
             Self::schema("structured_outputs.json", structured.json)?,

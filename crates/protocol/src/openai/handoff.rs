@@ -5,10 +5,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::GenerationOptions;
-use crate::ApiError;
-use crate::validate::{require, require_field};
-
 /// trtllm-serve's. Other fields are ignored.
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct DisaggregatedParams {
@@ -73,50 +69,6 @@ impl HandoffField {
     }
 }
 
-impl GenerationOptions {
-    /// `None` for a whole request.
-    pub fn handoff(&self) -> Option<Handoff> {
-        // One that has no ticket is as unsigned as one that has a wrong one.
-        let half = |field, is_context: bool, state: &Option<String>, request_id| {
-            Some(Handoff { field, ticket: (!is_context).then(|| state.clone().unwrap_or_default()), request_id })
-        };
-        match (&self.disaggregated_params, &self.kv_transfer_params) {
-            (Some(DisaggregatedParams { request_type: Some(kind), encoded_opaque_state, disagg_request_id }), _)
-                if *kind != RequestType::ContextAndGeneration =>
-            {
-                half(
-                    HandoffField::Disaggregated,
-                    *kind == RequestType::ContextOnly,
-                    encoded_opaque_state,
-                    *disagg_request_id,
-                )
-            }
-            (_, Some(KvTransferParams { do_remote_decode, do_remote_prefill, encoded_opaque_state }))
-                if [do_remote_decode, do_remote_prefill].contains(&&Some(true)) =>
-            {
-                half(HandoffField::KvTransfer, *do_remote_prefill != Some(true), encoded_opaque_state, None)
-            }
-            _ => None,
-        }
-    }
-
-    /// Whether it asks for the context half, whose reply is only for the router.
-    pub(super) fn is_context_only(&self) -> bool {
-        self.handoff().is_some_and(|handoff| handoff.ticket.is_none())
-    }
-
-    pub(super) fn validate_handoff(&self) -> Result<(), ApiError> {
-        let is_typed =
-            |params: &DisaggregatedParams| params.request_type.is_some() || params.encoded_opaque_state.is_none();
-        require_field("disaggregated_params.request_type", self.disaggregated_params.as_ref().is_none_or(is_typed))?;
-        require(
-            "stream",
-            !(self.is_context_only() && self.stream == Some(true)),
-            "a context worker's reply cannot be streamed",
-        )
-    }
-}
-
 /// What a context worker adds to its reply, for the router to pass on.
 #[derive(Clone, Debug)]
 pub struct Offer {
@@ -146,7 +98,11 @@ impl Offer {
             "first_gen_tokens": first_tokens, "encoded_opaque_state": ticket,
         });
         match reply.get_mut("choices").and_then(Value::as_array_mut) {
-            Some(choices) => choices.iter_mut().for_each(|choice| choice[field.name()] = params.clone()),
+            Some(choices) => {
+                for choice in choices {
+                    choice[field.name()] = params.clone();
+                }
+            }
             None => _ = reply.insert(field.name().into(), params),
         }
         reply.insert("prompt_token_ids".into(), prompt.clone().into());

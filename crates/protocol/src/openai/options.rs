@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::handoff::{DisaggregatedParams, KvTransferParams};
+use super::handoff::{DisaggregatedParams, Handoff, HandoffField, KvTransferParams, RequestType};
 use super::{FormatSpec, RequestedFormat};
 use crate::fields::refuse_unsupported_sampling;
 use crate::json::{Body, FromBody};
-use crate::validate::{require, within};
+use crate::validate::{require, require_field, within};
 use crate::{ApiError, ErrorKind};
 
 /// Each choice gets a copy of these.
@@ -228,5 +228,47 @@ impl GenerationOptions {
         }
         within("priority", self.priority, 0.0..=1.0)
             .map_err(|error| ApiError { kind: ErrorKind::Unprocessable, ..error })
+    }
+
+    /// The half of a disaggregated request that this asks for, or `None` for a whole request.
+    pub fn handoff(&self) -> Option<Handoff> {
+        // A generation request with no ticket gets an empty one, which is then refused as unsigned.
+        let half = |field, is_context: bool, state: &Option<String>, request_id| {
+            Some(Handoff { field, ticket: (!is_context).then(|| state.clone().unwrap_or_default()), request_id })
+        };
+        match (&self.disaggregated_params, &self.kv_transfer_params) {
+            (Some(DisaggregatedParams { request_type: Some(kind), encoded_opaque_state, disagg_request_id }), _)
+                if *kind != RequestType::ContextAndGeneration =>
+            {
+                half(
+                    HandoffField::Disaggregated,
+                    *kind == RequestType::ContextOnly,
+                    encoded_opaque_state,
+                    *disagg_request_id,
+                )
+            }
+            (_, Some(KvTransferParams { do_remote_decode, do_remote_prefill, encoded_opaque_state }))
+                if [do_remote_decode, do_remote_prefill].contains(&&Some(true)) =>
+            {
+                half(HandoffField::KvTransfer, *do_remote_prefill != Some(true), encoded_opaque_state, None)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it asks for the context half, whose reply is only for the router.
+    pub(super) fn is_context_only(&self) -> bool {
+        self.handoff().is_some_and(|handoff| handoff.ticket.is_none())
+    }
+
+    fn validate_handoff(&self) -> Result<(), ApiError> {
+        let is_typed =
+            |params: &DisaggregatedParams| params.request_type.is_some() || params.encoded_opaque_state.is_none();
+        require_field("disaggregated_params.request_type", self.disaggregated_params.as_ref().is_none_or(is_typed))?;
+        require(
+            "stream",
+            !(self.is_context_only() && self.stream == Some(true)),
+            "a context worker's reply cannot be streamed",
+        )
     }
 }

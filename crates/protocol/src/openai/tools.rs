@@ -176,7 +176,8 @@ pub(crate) struct ToolList {
 impl ToolList {
     /// `path` is where the request has the tool, and `schema_key` is the key of its schema there.
     pub(crate) fn add(&mut self, tool: Tool, path: &str, schema_key: &str) -> Result<(), ApiError> {
-        let (Tool { name, parameters, .. }, param) = (&tool, format!("{path}.name"));
+        let Tool { name, parameters, .. } = &tool;
+        let param = format!("{path}.name");
         let is_valid = (1..=Tool::MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(Tool::is_name_character);
         require(
             &param,
@@ -199,12 +200,13 @@ impl ToolList {
 
 impl From<FunctionDefinition> for Tool {
     fn from(FunctionDefinition { name, description, parameters, strict }: FunctionDefinition) -> Self {
-        let (parameters, strict) = (parameters.map(Value::Object), strict == Some(true));
+        let parameters = parameters.map(Value::Object);
+        let strict = strict == Some(true);
         Self { name, description, parameters, strict, input_grammar: None }
     }
 }
 
-pub(super) fn lower_tools(tools: Vec<ChatTool>) -> Result<Vec<Tool>, ApiError> {
+pub(super) fn to_tool_list(tools: Vec<ChatTool>) -> Result<Vec<Tool>, ApiError> {
     let mut list = ToolList::default();
     for (index, tool) in tools.into_iter().enumerate() {
         list.add(tool.function.into(), &format!("tools[{index}].function"), "parameters")?;
@@ -213,7 +215,10 @@ pub(super) fn lower_tools(tools: Vec<ChatTool>) -> Result<Vec<Tool>, ApiError> {
 }
 
 /// Sets which of the conversation's tools the assistant may or must call.
-pub(crate) fn lower_choice(choice: Option<ChatToolChoice>, conversation: &mut Conversation) -> Result<(), ApiError> {
+pub(crate) fn apply_tool_choice(
+    choice: Option<ChatToolChoice>,
+    conversation: &mut Conversation,
+) -> Result<(), ApiError> {
     let declared: HashSet<&str> = conversation.tools.iter().map(|tool| tool.name.as_str()).collect();
     let check =
         |name: &str| require("tool_choice", declared.contains(name), format_args!("`{name}` is not among `tools`"));

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use hilt_executor::kernels::check::Finding;
 use hilt_executor::{Executor, Fallback};
 
+use super::Backend;
 #[cfg(feature = "cuda")]
 use super::cuda;
 use super::{cpu, hardware};
-use crate::Backend;
 use crate::config::Settings;
 
 #[cfg(not(feature = "cuda"))]

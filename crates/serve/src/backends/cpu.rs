@@ -9,7 +9,7 @@ use hilt_executor::kernels::check::{self, Finding};
 use hilt_executor::kernels::{Cpu, Isa};
 use hilt_executor::{Engine, EngineConfig, Executor, check_device, select_cpu};
 
-use crate::Backend;
+use super::Backend;
 use crate::config::Settings;
 
 pub(super) struct CpuBackend;

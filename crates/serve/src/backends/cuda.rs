@@ -9,9 +9,8 @@ use hilt_executor::kernels::check::{self, Finding};
 use hilt_executor::kernels::{Cuda, CudaOptions, Dtype, ProbeError, Quantization, Target};
 use hilt_executor::{Engine, Executor, Fallback, Timings, check_device, time_cuda};
 
-use super::CudaCheckFlags;
-use crate::Backend;
-use crate::config::Settings;
+use super::Backend;
+use crate::config::{CudaCheckFlags, Settings};
 
 /// trtllm-serve's.
 const DEFAULT_MEMORY_FRACTION: f64 = 0.9;

@@ -5,7 +5,7 @@ use std::fmt;
 use axum::http::{HeaderValue, Uri};
 use serde::Deserialize;
 
-use super::Fault;
+use super::SettingError;
 
 /// Who may use the server.
 #[derive(Clone, Debug)]
@@ -27,10 +27,10 @@ impl fmt::Debug for Secret {
 }
 
 impl AccessSettings {
-    pub(super) fn resolve(api_key: Option<Secret>, origins: &[String]) -> Result<Self, Fault> {
+    pub(super) fn resolve(api_key: Option<Secret>, origins: &[String]) -> Result<Self, SettingError> {
         let is_sendable = |Secret(key): &Secret| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         if !api_key.as_ref().is_none_or(is_sendable) {
-            return Err(Fault::new(
+            return Err(SettingError::new(
                 "HILT_API_KEY",
                 "the API key must be visible ASCII with no spaces, and not be empty",
             ));
@@ -39,7 +39,7 @@ impl AccessSettings {
             let origin = if given == "*" { Some(given.clone()) } else { as_browsers_spell_it(given) };
             origin.and_then(|origin| origin.parse().ok()).ok_or_else(|| {
                 let rule = "must be `*`, or like https://app.example or http://localhost:3000";
-                Fault::new("allowed_origins", format!("the allowed origin `{given}` {rule}"))
+                SettingError::new("allowed_origins", format!("the allowed origin `{given}` {rule}"))
             })
         };
         Ok(Self { api_key, allowed_origins: origins.iter().map(origin).collect::<Result<_, _>>()? })
@@ -49,7 +49,8 @@ impl AccessSettings {
 /// In lower case, with no slash at the end and no port that is the scheme's own.
 fn as_browsers_spell_it(origin: &str) -> Option<String> {
     let uri: Uri = origin.to_ascii_lowercase().parse().ok()?;
-    let (scheme, host) = (uri.scheme_str()?, uri.host()?);
+    let scheme = uri.scheme_str()?;
+    let host = uri.host()?;
     let port = uri.port_u16().filter(|&port| !matches!((scheme, port), ("http", 80) | ("https", 443)));
     let is_bare = uri.path() == "/" && uri.query().is_none() && !host.contains('*');
     is_bare.then(|| format!("{scheme}://{host}{}", port.map(|port| format!(":{port}")).unwrap_or_default()))

@@ -9,7 +9,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 
-use super::spelling::{backend_name, whole_number};
+use super::spelling::{backend_name, named_like_its_flag, whole_number};
 
 /// An LLM inference server.
 #[derive(Debug, Parser)]
@@ -40,18 +40,35 @@ pub(crate) enum Command {
         #[arg(long, requires = "timings")]
         tiny: bool,
         #[command(flatten)]
-        cuda: crate::backends::CudaCheckFlags,
+        cuda: CudaCheckFlags,
     },
 }
 
+/// The flags of `hilt check` that narrow a fault on a GPU down.
+#[derive(Debug, Default, PartialEq, Args)]
+pub(crate) struct CudaCheckFlags {
+    /// Check only these kernels, and in this process, where a sanitizer or a profiler can watch them
+    #[arg(long, value_name = "NAME", value_parser = ["hopper", "ampere"], help_heading = "CUDA")]
+    pub(crate) cuda_kernels: Option<String>,
+    /// Launch kernels one by one, and never as a graph
+    #[arg(long, help_heading = "CUDA")]
+    pub(crate) no_cuda_graphs: bool,
+    /// On Hopper, start no kernel before the last has ended
+    #[arg(long, help_heading = "CUDA")]
+    pub(crate) no_early_launch: bool,
+}
+
 /// The flags of `hilt serve`. One that is not given leaves its setting to the file or the default.
-#[derive(Debug, Args)]
+//
+// Each field is also a top-level key of the YAML file, unless it is marked `serde(skip)`.
+#[derive(Debug, Default, Args, Deserialize)]
 #[command(args_override_self = true)]
 pub(crate) struct ServeFlags {
     /// A Hugging Face hub id or a folder [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     pub(super) model: Option<String>,
     /// A YAML file in trtllm-serve's format. Flags beat it
     #[arg(long, value_name = "FILE", aliases = ["extra_llm_api_options", "extra-llm-api-options"])]
+    #[serde(skip)]
     pub(super) config: Option<PathBuf>,
     /// The address to listen on [default: 127.0.0.1]
     #[arg(long)]
@@ -61,10 +78,11 @@ pub(crate) struct ServeFlags {
     pub(super) port: Option<u16>,
     /// The key that clients must send. HILT_API_KEY sets it too, and keeps it out of the list of processes
     #[arg(long, value_name = "KEY", alias = "api_key")]
+    #[serde(skip)]
     pub(super) api_key: Option<String>,
     /// A web origin whose pages may call this server, or * for all. It can be given several times
     #[arg(long = "allowed-origin", value_name = "ORIGIN")]
-    pub(super) allowed_origins: Vec<String>,
+    pub(super) allowed_origins: Option<Vec<String>>,
     /// The name that replies give the model [default: the hub id, or the folder's name]
     #[arg(long, value_name = "NAME", alias = "served_model_name")]
     pub(super) served_model_name: Option<String>,
@@ -76,9 +94,11 @@ pub(crate) struct ServeFlags {
     pub(super) tokenizer: Option<String>,
     /// How much to log
     #[arg(long, value_name = "LEVEL", alias = "log_level", default_value = "info", ignore_case = true)]
+    #[serde(skip)]
     pub(crate) log_level: LogLevel,
     /// Whether the log has a line of text or of JSON for each event
     #[arg(long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    #[serde(skip)]
     pub(crate) log_format: LogFormat,
     /// Where responses and batches are kept: sqlite://PATH or postgres://... [default: a file under XDG_DATA_HOME]
     #[arg(long, value_name = "URL")]
@@ -117,24 +137,29 @@ pub(crate) struct ServeFlags {
     pub(super) quantization: Option<WeightType>,
     /// How keys and values are stored; auto is f16 on the CPU and bf16 on CUDA [default: auto]
     #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine", ignore_case = true)]
+    #[serde(skip)]
     pub(super) kv_cache_dtype: Option<KvCacheDtype>,
     /// The share of the GPU memory left after loading that the KV cache takes [default: 0.9]
     #[arg(long, value_name = "SHARE", aliases = ["free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction", "kv-cache-free-gpu-memory-fraction"], help_heading = "Engine")]
+    #[serde(skip)]
     pub(super) free_gpu_memory_fraction: Option<f64>,
     /// Threads for the CPU kernels [default: the cores that the process may use]
     #[arg(long, value_name = "N", help_heading = "Engine", value_parser = whole_number::<NonZeroU16>)]
     pub(super) threads: Option<NonZeroU16>,
     /// The CPU kernels: avx512-vnni, avx512-bf16, avx512, avx2, neon or portable [default: the first that the processor has]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
+    #[serde(skip)]
     pub(super) cpu_kernels: Option<String>,
     /// The CUDA kernels [default: hopper on compute capability 9.0, and else ampere]
     #[arg(long, value_name = "NAME", value_parser = ["hopper", "ampere"], help_heading = "Engine", ignore_case = true)]
+    #[serde(skip)]
     pub(super) cuda_kernels: Option<String>,
     /// Threads for templating, tokenizing and parsing output; 0 is automatic [default: 0]
     #[arg(long, value_name = "N", alias = "num_postprocess_workers", help_heading = "Engine", value_parser = whole_number::<u16>)]
     pub(super) num_postprocess_workers: Option<u16>,
 
     #[command(flatten)]
+    #[serde(skip)]
     pub(super) upstream: UpstreamFlags,
 }
 
@@ -198,35 +223,24 @@ pub(crate) enum GenerationConfig {
     Trtllm,
 }
 
-/// The file takes the names that the flag takes, in any case.
-macro_rules! named_like_its_flag {
-    ($($kind:ty),*) => {$(
-        impl TryFrom<String> for $kind {
-            type Error = String;
-
-            fn try_from(name: String) -> Result<Self, String> {
-                super::spelling::word(&name)
-            }
-        }
-    )*};
-}
-pub(super) use named_like_its_flag;
 named_like_its_flag!(KvCacheDtype, WeightType, ToolParser, ReasoningParser, GenerationConfig);
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, ValueEnum)]
 pub(crate) enum LogLevel {
     #[value(alias = "internal_error")]
     Error,
     #[value(alias = "warn")]
     Warning,
+    #[default]
     Info,
     #[value(alias = "verbose")]
     Debug,
     Trace,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub(crate) enum LogFormat {
+    #[default]
     Text,
     Json,
 }
@@ -245,7 +259,7 @@ impl From<LogLevel> for LevelFilter {
 
 // Flags from existing launch scripts that change nothing here. No model's code is ever run, prefill is
 // always chunked, and nothing is reported to anyone.
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 pub(super) struct UpstreamFlags {
     #[arg(long, hide = true, alias = "trust_remote_code")]
     trust_remote_code: bool,

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use super::spelling::means_true;
 use super::{HubEnvironment, Secret};
 
 /// The environment variables that Hilt heeds. The default is an empty environment.
@@ -48,11 +49,6 @@ pub(crate) struct OtelEnvironment {
     pub(super) traces_endpoint: Option<String>,
     pub(super) protocol: Option<String>,
     pub(super) is_insecure: bool,
-}
-
-/// Whether a variable's value switches something on, by the rule of `huggingface_hub`.
-pub(super) fn means_true(value: &str) -> bool {
-    ["1", "on", "yes", "true"].iter().any(|word| word.eq_ignore_ascii_case(value))
 }
 
 impl Environment {

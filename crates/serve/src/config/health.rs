@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::fault::{Fault, positive_seconds};
+use super::error::{SettingError, positive_seconds};
 
 /// When an engine counts as hung, and what follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub(super) struct HealthConfig {
 }
 
 impl HealthConfig {
-    pub(super) fn settings(self) -> Result<HealthSettings, Fault> {
+    pub(super) fn settings(self) -> Result<HealthSettings, SettingError> {
         Ok(HealthSettings {
             stall_timeout: positive_seconds("health_config.stall_timeout_s", self.stall_timeout_s.unwrap_or(60.0))?,
             probe_timeout: positive_seconds("health_config.probe_timeout_s", self.probe_timeout_s.unwrap_or(30.0))?,

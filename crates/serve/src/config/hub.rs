@@ -6,7 +6,7 @@ use std::time::Duration;
 use hilt_executor::model::read_text;
 
 use super::Secret;
-use super::env::means_true;
+use super::spelling::means_true;
 
 /// The Python client's default, for both timeouts.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);

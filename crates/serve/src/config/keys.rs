@@ -1,16 +1,16 @@
-//! Which keys the YAML file may have: Hilt's own, and those of trtllm-serve that it can pass over.
+//! Which keys the YAML file may have: Hilt's own, and those of trtllm-serve that Hilt accepts without reading.
 
 use serde_json::{Map, Value};
 
-use super::Fault;
+use super::SettingError;
 use super::spelling::as_digits;
 
 /// What becomes of a key.
 #[derive(Clone, Copy)]
 enum Handling {
-    /// It is a field above, or it asks for what Hilt always does.
-    Honoured,
-    /// Its own keys are listed.
+    /// Hilt reads it, or it asks for what Hilt always does.
+    Accepted,
+    /// It holds other keys, which are checked in turn.
     Section,
     /// Upstream tuning that means nothing here: a warning.
     Ignored,
@@ -18,106 +18,14 @@ enum Handling {
     Only(&'static str),
 }
 
-const KEYS: &[(Handling, &[&str])] = &[
+/// The sections whose types refuse unknown keys themselves.
+const SELF_CHECKING_SECTIONS: [&str; 1] = ["prometheus_metrics_config."];
+
+/// The keys of trtllm-serve that have no field in Hilt.
+const UNREAD_KEYS: &[(Handling, &[&str])] = &[
     (
-        Handling::Section,
-        &[
-            "kv_cache_config",
-            "scheduler_config",
-            "speculative_config",
-            "cuda_graph_config",
-            "cache_transceiver_config",
-            "health_config",
-            "limits_config",
-            "store_config",
-        ],
-    ),
-    (
-        Handling::Honoured,
-        &[
-            "model",
-            "env_overrides",
-            "host",
-            "port",
-            "allowed_origins",
-            "limits_config.max_body_mib",
-            "limits_config.max_batch_body_mib",
-            "limits_config.max_buffered_mib",
-            "limits_config.max_json_depth",
-            "limits_config.max_json_values",
-            "limits_config.max_n",
-            "limits_config.max_choices",
-            "limits_config.max_stop_strings",
-            "limits_config.max_stop_string_bytes",
-            "limits_config.max_tools",
-            "limits_config.max_schema_kib",
-            "limits_config.max_template_steps",
-            "limits_config.max_prompt_mib",
-            "limits_config.max_counted_tokens",
-            "limits_config.max_scores",
-            "limits_config.max_history_mib",
-            "limits_config.max_queue_length",
-            "limits_config.max_connections",
-            "limits_config.header_timeout_s",
-            "limits_config.body_timeout_s",
-            "limits_config.send_timeout_s",
-            "served_model_name",
-            "tokenizer",
-            "revision",
-            "chat_template",
-            "tool_parser",
-            "reasoning_parser",
-            "generation_config",
-            "backend",
-            "quantization",
-            "threads",
-            "max_batch_size",
-            "max_num_tokens",
-            "max_seq_len",
-            "num_postprocess_workers",
-            "serve_graceful_shutdown_timeout_s",
-            "serve_drain_delay_s",
-            "cache_transceiver_config.backend",
-            "cache_transceiver_config.kv_transfer_timeout_ms",
-            "cache_transceiver_config.max_tokens_in_buffer",
-            "cache_transceiver_config.advertise_address",
-            "internal_request_auth_key",
-            "kv_cache_config.enable_block_reuse",
-            "kv_cache_config.max_tokens",
-            "kv_cache_config.tokens_per_block",
-            "kv_cache_config.dtype",
-            "kv_cache_config.free_gpu_memory_fraction",
-            "kv_cache_free_gpu_memory_fraction",
-            "scheduler_config.capacity_scheduler_policy",
-            "scheduler_config.waiting_queue_max_wait_s",
-            "scheduler_config.waiting_queue_policy",
-            "speculative_config.decoding_type",
-            "speculative_config.max_draft_len",
-            "speculative_config.max_matching_ngram_size",
-            "speculative_config.is_use_oldest",
-            "speculative_config.is_public_pool",
-            "cuda_graph_config.max_batch_size",
-            "cuda_graph_config.batch_sizes",
-            "disable_overlap_scheduler",
-            "store",
-            "store_config.max_age_s",
-            "store_config.max_size_mib",
-            "store_config.lease_s",
-            "store_config.batch_expiry_s",
-            "health_config.stall_timeout_s",
-            "health_config.probe_timeout_s",
-            "health_config.exit_grace_s",
-            "enable_iter_perf_stats",
-            "iter_stats_max_iterations",
-            "otlp_traces_endpoint",
-            "per_request_spec_decode_stats",
-            "perf_metrics_output_dir",
-            "prometheus_metrics_config",
-            "return_perf_metrics",
-            "enable_chunked_prefill",
-            "guided_decoding_backend",
-            "trust_remote_code",
-        ],
+        Handling::Accepted,
+        &["cache_transceiver_config.backend", "enable_chunked_prefill", "guided_decoding_backend", "trust_remote_code"],
     ),
     (
         Handling::Ignored,
@@ -226,54 +134,84 @@ const KEYS: &[(Handling, &[&str])] = &[
     ),
 ];
 
-/// Gives the keys that have no effect.
-pub(super) fn judge(tree: &Map<String, Value>) -> Result<Vec<String>, Fault> {
-    let mut ignored = Vec::new();
-    judge_section("", tree, &mut ignored).map(|()| ignored)
-}
+/// Every key that the file may have, as a dotted path, and what becomes of it.
+pub(super) struct KnownKeys(Vec<(String, Handling)>);
 
-fn judge_section(prefix: &str, tree: &Map<String, Value>, ignored: &mut Vec<String>) -> Result<(), Fault> {
-    let known = || KEYS.iter().flat_map(|&(handling, names)| names.iter().map(move |&name| (handling, name)));
-    for (name, value) in tree {
-        let key = format!("{prefix}{name}");
-        let cause = match (known().find(|known| known.1 == key && !name.contains('.')), value) {
-            (None, _) => {
-                // By last part too, which finds a key that is indented wrongly.
-                let leaf = |key: &'static str| key.rsplit('.').next().unwrap_or(key);
-                let distance = |known| strsim::levenshtein(&key, known).min(1 + strsim::levenshtein(name, leaf(known)));
-                let nearest = known().map(|known| known.1).min_by_key(|&known| distance(known)).unwrap_or_default();
-                // With no space after its colon, a key runs on into its value, which may be a secret.
-                let shown = key.split([':', '=']).next().unwrap_or_default().escape_debug();
-                format!(
-                    "unknown key `{shown}`; the nearest known key is `{}`",
-                    nearest.replace('.', "`, then indented `")
-                )
-            }
-            (_, Value::Null) => continue,
-            (_, Value::Object(section)) if section.is_empty() => continue,
-            (Some((Handling::Section, _)), Value::Object(section)) => {
-                judge_section(&format!("{key}."), section, ignored)?;
-                continue;
-            }
-            (Some((Handling::Honoured | Handling::Section, _)), _) => continue,
-            (Some((Handling::Ignored, _)), _) => {
-                ignored.push(key);
-                continue;
-            }
-            (Some((Handling::Only(allowed), _)), _) if spells(value, allowed) => {
-                continue;
-            }
-            // A section may hold a password, so it is not shown.
-            (Some((Handling::Only(_), _)), Value::Object(_)) => format!("`{key}` is not supported; remove it"),
-            (Some((Handling::Only(allowed), _)), _) => {
-                format!("`{key}: {value}` is not supported; remove it or set it to {allowed}")
-            }
-        };
-        return Err(Fault::new(&key, cause));
+impl KnownKeys {
+    /// `fields` are the dotted paths of the keys that Hilt reads.
+    pub(super) fn new(mut fields: Vec<String>) -> Self {
+        fields.retain(|field| !SELF_CHECKING_SECTIONS.iter().any(|section| field.starts_with(section)));
+        let mut keys = Vec::new();
+        for field in &fields {
+            let prefix = format!("{field}.");
+            let is_section = fields.iter().any(|other| other.starts_with(&prefix));
+            keys.push((field.clone(), if is_section { Handling::Section } else { Handling::Accepted }));
+        }
+        for &(handling, names) in UNREAD_KEYS {
+            keys.extend(names.iter().map(|&name| (name.to_owned(), handling)));
+        }
+        Self(keys)
     }
-    Ok(())
+
+    /// Refuses keys that are unknown or unsupported, and gives those that have no effect.
+    pub(super) fn check(&self, tree: &Map<String, Value>) -> Result<Vec<String>, SettingError> {
+        let mut ignored = Vec::new();
+        self.check_section("", tree, &mut ignored)?;
+        Ok(ignored)
+    }
+
+    fn check_section(
+        &self,
+        prefix: &str,
+        tree: &Map<String, Value>,
+        ignored: &mut Vec<String>,
+    ) -> Result<(), SettingError> {
+        for (name, value) in tree {
+            let key = format!("{prefix}{name}");
+            // In YAML, `a.b` is one name, and not the key `b` of the section `a`.
+            let known = self.0.iter().find(|(known, _)| *known == key && !name.contains('.'));
+            let Some(&(_, handling)) = known else { return Err(self.unknown(&key, name)) };
+            if value.is_null() || value.as_object().is_some_and(Map::is_empty) {
+                continue;
+            }
+            match (handling, value) {
+                (Handling::Section, Value::Object(section)) => {
+                    self.check_section(&format!("{key}."), section, ignored)?
+                }
+                (Handling::Accepted | Handling::Section, _) => {}
+                (Handling::Ignored, _) => ignored.push(key),
+                (Handling::Only(allowed), _) if spells(value, allowed) => {}
+                (Handling::Only(allowed), _) => return Err(unsupported(&key, value, allowed)),
+            }
+        }
+        Ok(())
+    }
+
+    /// The error for an unknown key, whose last part is `name`. It suggests the nearest known key.
+    fn unknown(&self, key: &str, name: &str) -> SettingError {
+        let distance = |known: &str| {
+            // Comparing the last parts too finds a key that is only indented wrongly.
+            let known_name = known.rsplit('.').next().unwrap_or(known);
+            strsim::levenshtein(key, known).min(1 + strsim::levenshtein(name, known_name))
+        };
+        let nearest = self.0.iter().map(|(known, _)| known.as_str()).min_by_key(|known| distance(known));
+        let nearest = nearest.unwrap_or_default().replace('.', "`, then indented `");
+        // With no space after its colon, a key runs on into its value, which may be a secret.
+        let shown = key.split([':', '=']).next().unwrap_or_default().escape_debug();
+        SettingError::new(key, format!("unknown key `{shown}`; the nearest known key is `{nearest}`"))
+    }
 }
 
+fn unsupported(key: &str, value: &Value, allowed: &str) -> SettingError {
+    let cause = match value {
+        // A section may hold a password, so it is not shown.
+        Value::Object(_) => format!("`{key}` is not supported; remove it"),
+        _ => format!("`{key}: {value}` is not supported; remove it or set it to {allowed}"),
+    };
+    SettingError::new(key, cause)
+}
+
+/// Whether `value` is some spelling of `allowed`.
 fn spells(value: &Value, allowed: &str) -> bool {
     let text = value.to_string().trim_matches('"').to_ascii_lowercase();
     let text = as_digits(&text).unwrap_or(text);

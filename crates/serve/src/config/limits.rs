@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::fault::{Fault, positive_seconds};
+use super::error::{SettingError, positive_seconds};
 
 /// serde_json stops at 128 levels, and Hilt wraps what it stores in a few more.
 const DEEPEST_JSON: u8 = 120;
@@ -73,11 +73,11 @@ pub(super) struct LimitsConfig {
 }
 
 impl LimitsConfig {
-    pub(super) fn settings(self) -> Result<LimitSettings, Fault> {
+    pub(super) fn settings(self) -> Result<LimitSettings, SettingError> {
         let count = |given: Option<NonZeroU32>, default: usize| given.map_or(default, |count| count.get() as usize);
         let max_json_depth = self.max_json_depth.map_or(100, NonZeroU8::get);
         let rule = format!("must be at most {DEEPEST_JSON}");
-        Fault::unless(max_json_depth <= DEEPEST_JSON, "limits_config.max_json_depth", rule)?;
+        SettingError::ensure(max_json_depth <= DEEPEST_JSON, "limits_config.max_json_depth", rule)?;
         Ok(LimitSettings {
             max_body_bytes: count(self.max_body_mib, 32) << 20,
             max_batch_body_bytes: count(self.max_batch_body_mib, 256) << 20,

@@ -3,7 +3,8 @@
 mod access;
 mod cli;
 mod env;
-mod fault;
+mod error;
+mod fields;
 mod file;
 mod graphs;
 mod health;
@@ -12,6 +13,7 @@ mod keys;
 mod limits;
 mod overrides;
 mod scheduler;
+mod settings;
 mod speculation;
 mod spelling;
 mod store;
@@ -19,226 +21,17 @@ mod telemetry;
 mod transceiver;
 mod yaml;
 
-use std::ffi::OsString;
-use std::num::NonZeroUsize;
-use std::time::Duration;
-
-use clap::Parser;
-use hilt_executor::EngineConfig;
-use hilt_executor::kernels::{Dtype, Quantization};
-use hilt_executor::model::read_text;
-
 pub(crate) use self::access::{AccessSettings, Secret};
-pub(crate) use self::cli::LogFormat;
-pub(crate) use self::cli::{Cli, Command, GenerationConfig, ReasoningParser, ServeFlags, ToolParser};
-use self::cli::{KvCacheDtype, WeightType};
+pub(crate) use self::cli::{
+    Cli, Command, CudaCheckFlags, GenerationConfig, LogFormat, ReasoningParser, ServeFlags, ToolParser,
+};
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;
-use self::fault::{Fault, seconds};
-use self::file::ConfigFile;
-pub(crate) use self::health::HealthSettings;
+use self::error::SettingError;
 pub(crate) use self::hub::{HubEnvironment, Timeout};
 pub(crate) use self::limits::LimitSettings;
-use self::speculation::SpeculativeConfig;
+pub use self::settings::Settings;
 pub(crate) use self::store::{StoreLocation, StoreSettings};
-pub(crate) use self::telemetry::Bounds;
+pub(crate) use self::telemetry::BucketBounds;
 pub use self::telemetry::{Otlp, TelemetrySettings};
 pub(crate) use self::transceiver::TransceiverSettings;
-
-const FREE_GPU_MEMORY: &str = "kv_cache_config.free_gpu_memory_fraction";
-/// Where NVIDIA's older recipes put the same setting.
-const TOP_LEVEL_FREE_GPU_MEMORY: &str = "kv_cache_free_gpu_memory_fraction";
-
-/// Everything that a server is told, with the defaults filled in.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Settings {
-    /// A hub id or a folder. Unset, the backend's or Hilt's default is served.
-    pub model: Option<String>,
-    /// Where the tokenizer and chat template come from, if not from the model.
-    pub(crate) tokenizer: Option<String>,
-    /// The hub branch, tag or commit.
-    pub revision: Option<String>,
-    /// The name that replies give the model.
-    pub served_model_name: Option<String>,
-    /// A Jinja template, or a file that holds one, in place of the model's chat format.
-    pub(crate) chat_template: Option<String>,
-    /// How a template model writes tool calls.
-    pub(crate) tool_parser: ToolParser,
-    /// How a template model writes its reasoning.
-    pub(crate) reasoning_parser: ReasoningParser,
-    /// Where the sampling settings that a request leaves out come from.
-    pub(crate) generation_config: GenerationConfig,
-    /// The address to listen on.
-    pub host: String,
-    /// The port to listen on; 0 picks a free one.
-    pub port: u16,
-    /// Who may use it.
-    pub(crate) access: AccessSettings,
-    pub(crate) limits: LimitSettings,
-    /// The name of the executor.
-    pub backend: String,
-    /// Threads for the CPU kernels.
-    pub threads: NonZeroUsize,
-    /// An instruction set to use in place of the fastest.
-    pub cpu_kernels: Option<String>,
-    /// The same for a GPU: `hopper` or `ampere`.
-    pub cuda_kernels: Option<String>,
-    /// Threads for templating, tokenizing and parsing output.
-    pub postprocess_workers: NonZeroUsize,
-    /// The engine's sizes, with the CPU's defaults.
-    pub engine: EngineConfig,
-    /// The same with a GPU's defaults.
-    pub gpu_engine: EngineConfig,
-    /// The share of the GPU memory left after loading that the KV cache takes.
-    pub free_gpu_memory_fraction: Option<f64>,
-    /// The most sequences in a decoding step that replays a CUDA graph; 0 for no graphs.
-    pub max_graph_batch: usize,
-    /// How long a stream may be silent before it gets a keep-alive.
-    pub keep_alive: Duration,
-    /// How long after SIGTERM new work is still accepted, while `/health` fails.
-    pub drain_delay: Duration,
-    /// How long a shutdown then waits for requests in flight. Unset, it waits for all.
-    pub shutdown_timeout: Option<Duration>,
-    /// When an engine counts as hung.
-    pub(crate) health: HealthSettings,
-    /// Where responses and batches are kept.
-    pub(crate) store: StoreSettings,
-    /// Unset, the server is no worker for disaggregated serving.
-    pub(crate) transceiver: Option<TransceiverSettings>,
-    /// Metrics and traces.
-    pub telemetry: TelemetrySettings,
-    /// The environment variables.
-    pub environment: Environment,
-}
-
-impl Settings {
-    /// The settings of `hilt serve ARGS`.
-    pub fn from_args(
-        args: impl IntoIterator<Item = impl Into<OsString>>,
-        environment: Environment,
-    ) -> anyhow::Result<Self> {
-        let args = ["hilt".into(), "serve".into()].into_iter().chain(args.into_iter().map(Into::<OsString>::into));
-        let Command::Serve(flags) = Cli::try_parse_from(args)?.command else { unreachable!("the command is `serve`") };
-        Self::resolve(*flags, environment)
-    }
-
-    /// A flag beats the file, and the file beats the default.
-    pub(crate) fn resolve(flags: ServeFlags, environment: Environment) -> anyhow::Result<Self> {
-        flags.upstream.check()?;
-        let Some(path) = flags.config.clone() else {
-            return Ok(Self::combine(flags, ConfigFile::default(), environment)?);
-        };
-        let text = read_text(&path)?;
-        let file = ConfigFile::parse(&text, &path).map_err(|error| error.context(path.display().to_string()))?;
-        let beaten = [
-            ("allowed_origins", !flags.allowed_origins.is_empty()),
-            ("internal_request_auth_key", environment.internal_request_auth_key.is_some()),
-            (FREE_GPU_MEMORY, flags.free_gpu_memory_fraction.is_some()),
-            (TOP_LEVEL_FREE_GPU_MEMORY, flags.free_gpu_memory_fraction.is_some()),
-            ("otlp_traces_endpoint", flags.otlp_traces_endpoint.is_some()),
-            ("store", flags.store.is_some()),
-        ];
-        Self::combine(flags, file, environment).map_err(|fault| {
-            match yaml::line_of(&text, &fault.key).filter(|_| !beaten.contains(&(&fault.key, true))) {
-                Some(line) => anyhow::anyhow!("{}: line {line}: {fault}", path.display()),
-                None => fault.into(),
-            }
-        })
-    }
-
-    fn combine(flags: ServeFlags, file: ConfigFile, mut environment: Environment) -> Result<Self, Fault> {
-        overrides::apply(&file.env_overrides.unwrap_or_default(), &mut environment)?;
-        let kv = file.kv_cache_config.unwrap_or_default();
-        let kv_dtype = flags.kv_cache_dtype.or(kv.dtype);
-        if let Some(KvCacheDtype::SixteenBits) = kv_dtype {
-            tracing::warn!("a 16-bit KV cache is f16 on the CPU and bf16 on CUDA, whichever of the two is named");
-        }
-        let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
-        let speculation = file.speculative_config.map_or(Ok(None), SpeculativeConfig::ngram)?;
-        let telemetry = TelemetrySettings {
-            return_perf_metrics: file.return_perf_metrics.unwrap_or(false),
-            perf_metrics_output_dir: file.perf_metrics_output_dir.filter(|folder| !folder.as_os_str().is_empty()),
-            enable_iter_perf_stats: file.enable_iter_perf_stats.unwrap_or(false),
-            per_request_spec_decode_stats: file.per_request_spec_decode_stats.unwrap_or(false),
-            otlp: Otlp::resolve(flags.otlp_traces_endpoint.or(file.otlp_traces_endpoint), &environment.otel)?,
-            buckets: file.prometheus_metrics_config.unwrap_or_default(),
-        };
-        let max_iterations = file.iter_stats_max_iterations.map_or(1000, usize::from);
-        let engine = |mut engine: EngineConfig| {
-            engine.max_batch_size =
-                flags.max_batch_size.or(file.max_batch_size).map_or(engine.max_batch_size, usize::from);
-            engine.max_num_tokens =
-                flags.max_num_tokens.or(file.max_num_tokens).map_or(engine.max_num_tokens, usize::from);
-            engine.max_seq_len = flags.max_seq_len.or(file.max_seq_len).map(usize::from);
-            engine.quantization = match flags.quantization.or(file.quantization) {
-                Some(WeightType::None) | None => Quantization::None,
-                Some(WeightType::Int8) => Quantization::Int8,
-                Some(WeightType::Int4) => Quantization::Int4,
-            };
-            if let Some(KvCacheDtype::F32) = kv_dtype {
-                engine.kv_dtype = Dtype::F32;
-            }
-            engine.kv_max_tokens = kv.max_tokens.map(usize::from);
-            engine.tokens_per_block = kv.tokens_per_block.map_or(engine.tokens_per_block, |tokens| tokens.get().into());
-            engine.enable_block_reuse = kv.enable_block_reuse.unwrap_or(engine.enable_block_reuse);
-            (engine.queue_policy, engine.speculation) = (queue_policy, speculation);
-            engine.overlap &= file.disable_overlap_scheduler != Some(true);
-            engine.max_iterations = if telemetry.enable_iter_perf_stats { max_iterations } else { 0 };
-            engine
-        };
-        let (engine, gpu_engine) = (engine(EngineConfig::default()), engine(EngineConfig::for_gpu()));
-        let free_gpu_memory_fraction =
-            flags.free_gpu_memory_fraction.or(kv.free_gpu_memory_fraction).or(file.kv_cache_free_gpu_memory_fraction);
-        if free_gpu_memory_fraction.is_some_and(|share| !(share > 0.0 && share < 1.0)) {
-            let key = if kv.free_gpu_memory_fraction.is_some() { FREE_GPU_MEMORY } else { TOP_LEVEL_FREE_GPU_MEMORY };
-            return Err(Fault::new(key, "free_gpu_memory_fraction must be between 0 and 1"));
-        }
-
-        // This respects affinity masks and cgroup quotas.
-        let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        // At least two, so that one long prompt does not hold up every other.
-        let automatic_workers = NonZeroUsize::new((cores.get() / 4).clamp(2, 16)).expect("clamped above zero");
-        let workers = flags.num_postprocess_workers.or(file.num_postprocess_workers).unwrap_or(0);
-        let shutdown_timeout =
-            file.serve_graceful_shutdown_timeout_s.map(|given| seconds("serve_graceful_shutdown_timeout_s", given));
-        let key = environment.internal_request_auth_key.clone().or(file.internal_request_auth_key);
-        let api_key = flags.api_key.map(Secret).or(environment.api_key.clone());
-        let origins = if flags.allowed_origins.is_empty() {
-            file.allowed_origins.unwrap_or_default()
-        } else {
-            flags.allowed_origins
-        };
-        Ok(Self {
-            model: flags.model.or(file.model),
-            tokenizer: flags.tokenizer.or(file.tokenizer),
-            revision: flags.revision.or(file.revision),
-            served_model_name: flags.served_model_name.or(file.served_model_name),
-            chat_template: flags.chat_template.or(file.chat_template),
-            tool_parser: flags.tool_parser.or(file.tool_parser).unwrap_or_default(),
-            reasoning_parser: flags.reasoning_parser.or(file.reasoning_parser).unwrap_or_default(),
-            generation_config: flags.generation_config.or(file.generation_config).unwrap_or_default(),
-            host: flags.host.or(file.host).unwrap_or_else(|| "127.0.0.1".into()),
-            port: flags.port.or(file.port).unwrap_or(8000),
-            access: AccessSettings::resolve(api_key, &origins)?,
-            limits: file.limits_config.unwrap_or_default().settings()?,
-            backend: flags.backend.or(file.backend).map_or_else(|| "auto".into(), spelling::backend_name),
-            threads: flags.threads.or(file.threads).map_or(cores, NonZeroUsize::from),
-            cpu_kernels: flags.cpu_kernels.map(|name| name.to_ascii_lowercase().replace('_', "-")),
-            cuda_kernels: flags.cuda_kernels.map(|name| name.to_ascii_lowercase()),
-            postprocess_workers: NonZeroUsize::new(workers.into()).unwrap_or(automatic_workers),
-            engine,
-            gpu_engine,
-            free_gpu_memory_fraction,
-            max_graph_batch: file.cuda_graph_config.0,
-            keep_alive: Duration::from_secs(15),
-            drain_delay: seconds("serve_drain_delay_s", file.serve_drain_delay_s.unwrap_or(0.0))?,
-            transceiver: file.cache_transceiver_config.map(|config| config.settings(key)).transpose()?,
-            shutdown_timeout: shutdown_timeout.transpose()?,
-            health: file.health_config.unwrap_or_default().settings()?,
-            store: file.store_config.unwrap_or_default().settings(flags.store.or(file.store), &environment)?,
-            telemetry,
-            environment,
-        })
-    }
-}

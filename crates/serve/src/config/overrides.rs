@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use serde_json::{Map, Value};
 
-use super::{Environment, Fault};
+use super::{Environment, SettingError};
 
 /// These decide where a model comes from, where it runs or who may use it. They are read from the process's own
 /// environment, some of them by libraries, and passing over one could do harm.
@@ -28,7 +28,7 @@ const REFUSED_PREFIXES: [&str; 16] = [
 ];
 
 /// Applies the variables that Hilt shares with trtllm-serve, and warns of the rest. No value is shown.
-pub(super) fn apply(overrides: &Map<String, Value>, environment: &mut Environment) -> Result<(), Fault> {
+pub(super) fn apply(overrides: &Map<String, Value>, environment: &mut Environment) -> Result<(), SettingError> {
     let given = Environment::from_variables(|name| match overrides.get(name)? {
         Value::Null => None,
         Value::String(text) => Some(OsString::from(text)),
@@ -51,7 +51,7 @@ pub(super) fn apply(overrides: &Map<String, Value>, environment: &mut Environmen
             "TRTLLM_RESPONSES_API_DISABLE_STORE" => environment.disable_response_store = given.disable_response_store,
             _ if REFUSED_PREFIXES.iter().any(|prefix| name.to_ascii_uppercase().starts_with(prefix)) => {
                 let cause = format!("env_overrides cannot set {name}; set it in the environment that starts Hilt");
-                return Err(Fault::new(&format!("env_overrides.{name}"), cause));
+                return Err(SettingError::new(&format!("env_overrides.{name}"), cause));
             }
             _ => ignored.push(name.as_str()),
         }

@@ -37,3 +37,22 @@ pub(super) fn backend_name(name: String) -> String {
         _ => name,
     }
 }
+
+/// Whether a variable's value switches something on, by the rule of `huggingface_hub`.
+pub(super) fn means_true(value: &str) -> bool {
+    ["1", "on", "yes", "true"].iter().any(|word| word.eq_ignore_ascii_case(value))
+}
+
+/// Lets the YAML file spell an enum's values as its flag does, in any case.
+macro_rules! named_like_its_flag {
+    ($($kind:ty),*) => {$(
+        impl TryFrom<String> for $kind {
+            type Error = String;
+
+            fn try_from(name: String) -> Result<Self, String> {
+                super::spelling::word(&name)
+            }
+        }
+    )*};
+}
+pub(super) use named_like_its_flag;

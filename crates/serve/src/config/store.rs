@@ -7,7 +7,7 @@ use reqwest::Url;
 use serde::Deserialize;
 
 use super::Environment;
-use super::fault::{Fault, positive_seconds};
+use super::error::{SettingError, positive_seconds};
 
 const DAY: f64 = 24.0 * 3600.0;
 
@@ -68,20 +68,24 @@ pub(super) struct StoreConfig {
 }
 
 impl StoreConfig {
-    pub(super) fn settings(self, url: Option<String>, environment: &Environment) -> Result<StoreSettings, Fault> {
+    pub(super) fn settings(
+        self,
+        url: Option<String>,
+        environment: &Environment,
+    ) -> Result<StoreSettings, SettingError> {
         let location = match url.as_deref().map(|url| (url, url.split_once("://"))) {
             None => environment.data_home.as_ref().map(|home| StoreLocation::Sqlite(home.join("hilt/store.db"))),
             Some((_, Some(("sqlite", path)))) if !path.is_empty() => Some(StoreLocation::Sqlite(path.into())),
             Some((url, Some(("postgres" | "postgresql", _)))) => Some(StoreLocation::Postgres(url.into())),
             Some(_) => {
-                return Err(Fault::new(
+                return Err(SettingError::new(
                     "store",
                     "--store must be sqlite://PATH or postgres://USER:PASSWORD@HOST/DATABASE",
                 ));
             }
         };
         let mebibytes = self.max_size_mib.unwrap_or(4096.0);
-        Fault::unless(mebibytes > 0.0, "store_config.max_size_mib", "must be above 0")?;
+        SettingError::ensure(mebibytes > 0.0, "store_config.max_size_mib", "must be above 0")?;
         Ok(StoreSettings {
             location,
             is_required: url.is_some(),

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use axum::http::Uri;
 use serde::Deserialize;
 
-use super::Fault;
+use super::SettingError;
 use super::env::OtelEnvironment;
 
 /// What is measured, and where it goes.
@@ -37,7 +37,7 @@ pub enum Otlp {
 
 impl Otlp {
     /// `configured` is the flag or the key, which beats the variables.
-    pub(super) fn resolve(configured: Option<String>, otel: &OtelEnvironment) -> Result<Option<Self>, Fault> {
+    pub(super) fn resolve(configured: Option<String>, otel: &OtelEnvironment) -> Result<Option<Self>, SettingError> {
         let specific = configured.filter(|endpoint| !endpoint.is_empty()).or(otel.traces_endpoint.clone());
         let Some(given) = specific.as_ref().or(otel.endpoint.as_ref()).filter(|_| !otel.is_disabled) else {
             return Ok(None);
@@ -49,7 +49,7 @@ impl Otlp {
         };
         let uri = endpoint.parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
         let Some(uri) = uri else {
-            return Err(Fault::new(
+            return Err(SettingError::new(
                 "otlp_traces_endpoint",
                 format!("the OTLP endpoint `{given}` is not an http or https URL"),
             ));
@@ -60,7 +60,7 @@ impl Otlp {
             Some("http/protobuf") => Self::Http(format!("{}/v1/traces", endpoint.trim_end_matches('/'))),
             Some(other) => {
                 let cause = format!("the OTLP protocol `{other}` is not supported; use grpc or http/protobuf");
-                return Err(Fault::new("OTEL_EXPORTER_OTLP_PROTOCOL", cause));
+                return Err(SettingError::new("OTEL_EXPORTER_OTLP_PROTOCOL", cause));
             }
         }))
     }
@@ -70,20 +70,20 @@ impl Otlp {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Buckets {
-    pub(crate) e2e_request_latency_buckets: Option<Bounds>,
-    pub(crate) time_to_first_token_buckets: Option<Bounds>,
-    pub(crate) time_per_output_token_buckets: Option<Bounds>,
-    pub(crate) request_queue_time_buckets: Option<Bounds>,
-    pub(crate) request_prefill_time_buckets: Option<Bounds>,
-    pub(crate) request_decode_time_buckets: Option<Bounds>,
-    pub(crate) request_inference_time_buckets: Option<Bounds>,
+    pub(crate) e2e_request_latency_buckets: Option<BucketBounds>,
+    pub(crate) time_to_first_token_buckets: Option<BucketBounds>,
+    pub(crate) time_per_output_token_buckets: Option<BucketBounds>,
+    pub(crate) request_queue_time_buckets: Option<BucketBounds>,
+    pub(crate) request_prefill_time_buckets: Option<BucketBounds>,
+    pub(crate) request_decode_time_buckets: Option<BucketBounds>,
+    pub(crate) request_inference_time_buckets: Option<BucketBounds>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Vec<f64>")]
-pub(crate) struct Bounds(pub(crate) Vec<f64>);
+pub(crate) struct BucketBounds(pub(crate) Vec<f64>);
 
-impl TryFrom<Vec<f64>> for Bounds {
+impl TryFrom<Vec<f64>> for BucketBounds {
     type Error = anyhow::Error;
 
     fn try_from(bounds: Vec<f64>) -> anyhow::Result<Self> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::uri::Authority;
 use serde::Deserialize;
 
-use super::{Fault, Secret};
+use super::{Secret, SettingError};
 
 /// A shorter key could be guessed from any ticket, which clients see.
 const MIN_KEY_BYTES: usize = 16;
@@ -33,15 +33,15 @@ pub(super) struct TransceiverConfig {
 }
 
 impl TransceiverConfig {
-    pub(super) fn settings(self, key: Option<Secret>) -> Result<TransceiverSettings, Fault> {
+    pub(super) fn settings(self, key: Option<Secret>) -> Result<TransceiverSettings, SettingError> {
         let missing = "cache_transceiver_config needs internal_request_auth_key, or HILT_INTERNAL_REQUEST_AUTH_KEY";
-        let key = key.ok_or_else(|| Fault::new("cache_transceiver_config", missing))?;
+        let key = key.ok_or_else(|| SettingError::new("cache_transceiver_config", missing))?;
         let rule = format!("must have at least {MIN_KEY_BYTES} bytes");
-        Fault::unless(key.0.len() >= MIN_KEY_BYTES, "internal_request_auth_key", rule)?;
+        SettingError::ensure(key.0.len() >= MIN_KEY_BYTES, "internal_request_auth_key", rule)?;
         if let Some(address) = &self.advertise_address {
             let has_port = address.parse::<Authority>().is_ok_and(|authority| authority.port_u16().is_some());
             let rule = format!("must be HOST:PORT, not `{address}`");
-            Fault::unless(has_port, "cache_transceiver_config.advertise_address", rule)?;
+            SettingError::ensure(has_port, "cache_transceiver_config.advertise_address", rule)?;
         }
         Ok(TransceiverSettings {
             key,

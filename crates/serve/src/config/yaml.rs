@@ -3,7 +3,7 @@
 use anyhow::{anyhow, ensure};
 use serde::de::DeserializeOwned;
 
-use super::Fault;
+use super::SettingError;
 use super::spelling::as_digits;
 
 /// Reads a file's one document, or gives `None` if it is empty. A stray `---` starts an empty document, which is skipped.
@@ -56,11 +56,11 @@ fn plain_form(scalar: &str, wants_boolean: bool) -> Option<String> {
     }
 }
 
-/// For a fault in a key itself, which may come from how its line is typed.
-pub(super) fn blame(text: &str, fault: Fault) -> anyhow::Error {
-    match line_of(text, &fault.key) {
-        Some(number) => explain(text, number, None, &fault.to_string()),
-        None => fault.into(),
+/// Adds the line to an error about a key. If that line has a typing mistake such as a tab, the mistake is reported instead.
+pub(super) fn with_line(text: &str, error: SettingError) -> anyhow::Error {
+    match line_of(text, &error.key) {
+        Some(number) => explain(text, number, None, &error.to_string()),
+        None => error.into(),
     }
 }
 

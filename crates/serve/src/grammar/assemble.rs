@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::builder::{Grammar, Part, Source, part_rule};
 use super::matcher::Matcher;
 use super::schema::{self, Strictness};
+use super::translation::Translation;
 use super::vocabulary::TokenVocabulary;
 use super::work::WorkLimit;
 use super::{client_lark, ebnf, lark};
@@ -29,23 +30,6 @@ pub(super) struct Matchers {
     pub(super) full: Matcher,
     /// The same without the schemas of the tools that are not strict, if there are any.
     pub(super) fallback: Option<Matcher>,
-}
-
-/// Lark text, and the grammars that it refers to by name.
-#[derive(Clone, Default)]
-pub(super) struct Translation {
-    pub(super) text: String,
-    pub(super) nested: Vec<GrammarWithLexer>,
-    /// The rules and groups in all of them.
-    pub(super) rules: usize,
-}
-
-impl Translation {
-    fn append(&mut self, other: Self) {
-        self.text += &other.text;
-        self.nested.extend(other.nested);
-        self.rules += other.rules;
-    }
 }
 
 /// `max_bytes` bounds the parts' sources. The caller has checked that those which bind are within it.

@@ -5,8 +5,8 @@
 use llguidance::api::GrammarWithLexer;
 use serde_json::Value;
 
-use super::assemble::Translation;
 use super::schema::{self, Strictness, Style};
+use super::translation::Translation;
 use super::work::WorkLimit;
 
 const INLINE_SCHEMA: &str = "%json";

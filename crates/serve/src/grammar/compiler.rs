@@ -262,12 +262,16 @@ fn overloaded(cause: &str) -> ApiError {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::LazyLock;
+
     use futures_util::FutureExt;
     use hilt_protocol::conversation::ResponseFormat;
 
     use super::*;
-    use crate::format::fuzz::TOKENIZER;
     use crate::grammar::GrammarBuilder;
+    use crate::text::fuzz::byte_tokenizer;
+
+    static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| byte_tokenizer(&["<|end|>"], 1));
 
     fn compiler() -> Arc<Compiler> {
         Arc::new(Compiler::new(Arc::clone(&TOKENIZER), vec![256], 300, 1 << 20))

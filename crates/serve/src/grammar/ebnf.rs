@@ -66,7 +66,9 @@ pub(super) fn to_lark(source: &str) -> Result<String, String> {
 
 fn tokenize(source: &str) -> Result<Vec<Token>, String> {
     let is_name = |character: &char| character.is_ascii_alphanumeric() || "_-".contains(*character);
-    let (mut input, mut tokens, mut depth) = (source.chars().peekable(), Vec::new(), 0_usize);
+    let mut input = source.chars().peekable();
+    let mut tokens = Vec::new();
+    let mut depth = 0_usize;
     while let Some(first) = input.next() {
         tokens.push(match first {
             '#' => {

@@ -7,21 +7,28 @@ use hilt_protocol::ApiError;
 
 use super::compiler::{Compiled, Reservation};
 use super::matcher::Matcher;
-use crate::format::{MakeParser, ReplyParser};
 
 /// A limit on reasoning. The grammar must allow one stretch of it at most.
 #[derive(Clone)]
-pub(crate) struct Budget {
+pub(crate) struct ThinkingBudget {
     pub(crate) tokens: usize,
-    /// What is forced when they are spent.
+    /// The tokens that are forced, to end the reasoning, once the budget is spent.
     pub(crate) closing: Arc<[u32]>,
-    /// The reply's own parser says what is reasoning, so the two cannot disagree.
-    pub(crate) parser: MakeParser,
+    /// Makes a tracker for each sequence.
+    pub(crate) new_tracker: Arc<dyn Fn() -> Box<dyn ReasoningTracker> + Send + Sync>,
+}
+
+/// Follows one reply's tokens, and knows which of them are reasoning.
+pub(crate) trait ReasoningTracker: Send {
+    fn push(&mut self, token: u32);
+
+    /// Whether the next token would be reasoning.
+    fn is_reasoning(&self) -> bool;
 }
 
 /// The sequences that are started from one constraint share a lexer, so that a request's memory does not grow with its
 /// choices.
-pub(crate) fn constraint(compiled: Arc<Compiled>, budget: Option<Budget>) -> Result<Constraint, ApiError> {
+pub(crate) fn constraint(compiled: Arc<Compiled>, budget: Option<ThinkingBudget>) -> Result<Constraint, ApiError> {
     let memory = compiled.reserve_copy()?;
     let grammar =
         Arc::new(RequestGrammar { compiled, _memory: memory, full: OnceLock::new(), fallback: OnceLock::new() });
@@ -29,8 +36,8 @@ pub(crate) fn constraint(compiled: Arc<Compiled>, budget: Option<Budget>) -> Res
         matcher: grammar.full.get_or_init(|| grammar.compiled.matchers.full.for_request()).for_choice(),
         history: grammar.compiled.matchers.fallback.as_ref().map(|_| Vec::new()),
         grammar: Arc::clone(&grammar),
-        meter: budget.as_ref().map(|budget| Meter {
-            parser: (budget.parser)(true),
+        thinking: budget.as_ref().map(|budget| ThinkingCounter {
+            tracker: (budget.new_tracker)(),
             left: budget.tokens,
             closing: budget.closing.iter().rev().copied().collect(),
         }),
@@ -50,27 +57,27 @@ struct GrammarGuide {
     matcher: Matcher,
     /// The tokens so far, for as long as there is a fallback to replay them on.
     history: Option<Vec<u32>>,
-    meter: Option<Meter>,
+    thinking: Option<ThinkingCounter>,
 }
 
-struct Meter {
-    parser: Box<dyn ReplyParser>,
+struct ThinkingCounter {
+    tracker: Box<dyn ReasoningTracker>,
     left: usize,
-    /// Last first.
+    /// The closing tokens that have yet to be forced, last first.
     closing: Vec<u32>,
 }
 
-impl Meter {
-    fn due(&self) -> Option<u32> {
-        self.closing.last().copied().filter(|_| self.left == 0 && self.parser.is_reasoning())
+impl ThinkingCounter {
+    fn forced_token(&self) -> Option<u32> {
+        self.closing.last().copied().filter(|_| self.left == 0 && self.tracker.is_reasoning())
     }
 
     fn count(&mut self, token: u32) {
-        if self.due() == Some(token) {
+        if self.forced_token() == Some(token) {
             self.closing.pop();
         }
-        self.left = self.left.saturating_sub(self.parser.is_reasoning().into());
-        self.parser.push(token, &mut Vec::new());
+        self.left = self.left.saturating_sub(self.tracker.is_reasoning().into());
+        self.tracker.push(token);
     }
 }
 
@@ -98,15 +105,17 @@ impl Guide for GrammarGuide {
         if let Some(history) = &mut self.history {
             history.extend(token);
         }
-        if let (Some(meter), Some(token)) = (&mut self.meter, token) {
-            meter.count(token);
+        if let Some(thinking) = &mut self.thinking
+            && let Some(token) = token
+        {
+            thinking.count(token);
         }
         let mask = self
             .advance(token.as_slice())
             .or_else(|cause| self.fall_back(cause))
             .map_err(|cause| format!("the response_format or a tool's schema cannot be followed: {cause}"))?;
         // In the middle of a character the grammar allows no closing, so that character is finished first.
-        let forced = self.meter.as_ref().and_then(Meter::due).filter(|&token| mask.allows(token));
+        let forced = self.thinking.as_ref().and_then(ThinkingCounter::forced_token).filter(|&token| mask.allows(token));
         Ok(forced.map_or(mask, |token| TokenMask::from_iter([token])))
     }
 }

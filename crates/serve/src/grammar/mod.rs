@@ -14,12 +14,13 @@ mod guide;
 mod lark;
 mod matcher;
 mod schema;
+mod translation;
 mod vocabulary;
 mod work;
 
 pub(crate) use self::builder::{Grammar, GrammarBuilder};
 pub(crate) use self::compiler::Compiler;
-pub(crate) use self::guide::{Budget, constraint};
+pub(crate) use self::guide::{ReasoningTracker, ThinkingBudget, constraint};
 pub(crate) use self::schema::{ArgumentTags, ValueKinds};
 
 /// A terminal for any text.

@@ -1,4 +1,4 @@
-//! What OpenAI's routes share: lowering their options, and framing their replies, streams and errors.
+//! What OpenAI's routes share: turning their options into a job, and framing their replies and streams.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -7,7 +7,6 @@ use axum::Json;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::stream::{self, StreamExt};
-use hilt_protocol::ApiError;
 use hilt_protocol::openai::chat::{ChatLogprob, TokenLogprob};
 use hilt_protocol::openai::{
     self, CompletionTokensDetails, Envelope, ErrorBody, FinishReason, GenerationOptions, PromptTokensDetails,
@@ -15,26 +14,11 @@ use hilt_protocol::openai::{
 };
 use serde::Serialize;
 
-use super::event;
-use crate::AppState;
-use crate::pipeline::{Delta, Finish, GivenSampling, Job, Prompt, Reply, ReplyToken, StopConditions, Usage};
+pub use super::error::OpenAiError;
+use super::events::event;
+use crate::pipeline::{Delta, Finish, Job, PartialSampling, Prompt, Reply, ReplyToken, StopConditions, Usage};
+use crate::state::AppState;
 use crate::text::Vocabulary;
-
-/// An error, as a response in OpenAI's shape.
-#[derive(Debug)]
-pub struct OpenAiError(ApiError);
-
-impl From<ApiError> for OpenAiError {
-    fn from(error: ApiError) -> Self {
-        Self(error)
-    }
-}
-
-impl IntoResponse for OpenAiError {
-    fn into_response(self) -> Response {
-        super::error_response(self.0, ErrorBody::from)
-    }
-}
 
 /// The job that the shared request fields describe.
 ///
@@ -42,7 +26,7 @@ impl IntoResponse for OpenAiError {
 /// has changed them by then.
 pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
     let mut job = Job::new(prompts);
-    let requested_sampling = GivenSampling::from(options);
+    let requested_sampling = PartialSampling::from(options);
     requested_sampling.apply_to(&mut job.sampling);
     job.sampling.logit_bias = options.logit_bias.clone().into_iter().flatten().collect();
     if let Some(requested) = &options.format {
@@ -104,22 +88,26 @@ pub(crate) fn reasons(delta: &Delta) -> (Option<FinishReason>, Option<StopReason
 pub(crate) fn speculation(state: &AppState, delta: &Delta) -> Option<SpeculativeDecoding> {
     let drafts = delta.drafts().filter(|_| state.settings.telemetry.per_request_spec_decode_stats)?;
     let num_spec_tokens = state.settings.engine.speculation.map_or(0, |ngram| ngram.max_draft_len);
-    let ((total_draft_tokens, total_accepted_draft_tokens), num_spec_steps) = (drafts.totals(), drafts.drafted[0]);
-    let right_up_to = |len: usize| if len == 0 { num_spec_steps } else { *drafts.accepted.get(len - 1).unwrap_or(&0) };
+    let (total_draft_tokens, total_accepted_draft_tokens) = drafts.totals();
+    let num_spec_steps = drafts.drafted[0];
+    // The number of steps in which at least `len` draft tokens were accepted.
+    let at_least = |len: usize| if len == 0 { num_spec_steps } else { *drafts.accepted.get(len - 1).unwrap_or(&0) };
     Some(SpeculativeDecoding {
         acceptance_rate: total_accepted_draft_tokens as f64 / total_draft_tokens as f64,
         total_accepted_draft_tokens,
         total_draft_tokens,
         num_spec_steps,
-        acceptance_histogram: (0..=num_spec_tokens).map(|len| right_up_to(len) - right_up_to(len + 1)).collect(),
+        acceptance_histogram: (0..=num_spec_tokens).map(|len| at_least(len) - at_least(len + 1)).collect(),
         num_spec_tokens,
     })
 }
 
 /// A token as logprobs name it. Part of a character is shown as OpenAI shows it: `bytes:\xe2\x80`.
 pub(crate) fn token_label(bytes: &[u8]) -> String {
-    let escaped = || bytes.iter().fold("bytes:".to_owned(), |label, byte| format!("{label}\\x{byte:02x}"));
-    str::from_utf8(bytes).map_or_else(|_| escaped(), str::to_owned)
+    match str::from_utf8(bytes) {
+        Ok(text) => text.to_owned(),
+        Err(_) => bytes.iter().fold("bytes:".to_owned(), |label, byte| format!("{label}\\x{byte:02x}")),
+    }
 }
 
 /// The scores of those tokens that have them.
@@ -159,7 +147,7 @@ impl Responder {
         self,
         object: &'static str,
         reply: Reply,
-        raise: impl Fn(Delta) -> C + Send + 'static,
+        to_choice: impl Fn(Delta) -> C + Send + 'static,
     ) -> Result<Response, OpenAiError> {
         let (choices, usage) = reply.collect().await?;
         let state = Arc::clone(&self.state);
@@ -167,8 +155,9 @@ impl Responder {
         let tokens = || choices.iter().flat_map(|choice| &choice.tokens);
         let is_large =
             tokens().nth(64 << 10).is_some() || tokens().filter(|token| token.logprobs.is_some()).count() > 256;
-        let respond =
-            move || Json(self.envelope(object, choices.into_iter().map(raise).collect(), Some(usage))).into_response();
+        let respond = move || {
+            Json(self.envelope(object, choices.into_iter().map(to_choice).collect(), Some(usage))).into_response()
+        };
         Ok(if is_large {
             state.pipeline.offload(respond).await?
         } else {
@@ -184,7 +173,7 @@ impl Responder {
         options: Option<StreamOptions>,
         opening: Vec<C>,
         reply: Reply,
-        raise: impl FnMut(Delta) -> C + Send + 'static,
+        to_choice: impl FnMut(Delta) -> C + Send + 'static,
     ) -> Response {
         let with_usage = options.is_some_and(|options| options.include_usage.unwrap_or(true));
         let continuous = with_usage && options.is_some_and(|options| options.continuous_usage_stats == Some(true));
@@ -193,14 +182,17 @@ impl Responder {
 
         let opening: Vec<_> =
             opening.into_iter().map(|choice| chunk(vec![choice], continuous.then(|| reply.usage()))).collect();
-        let chunks = stream::unfold(Some((reply, raise, chunk)), move |state| async move {
-            let (mut reply, mut raise, chunk) = state?;
+        let chunks = stream::unfold(Some((reply, to_choice, chunk)), move |state| async move {
+            let (mut reply, mut to_choice, chunk) = state?;
             match reply.next().await {
                 Some(Ok(delta)) => {
-                    Some((chunk(vec![raise(delta)], continuous.then(|| reply.usage())), Some((reply, raise, chunk))))
+                    let usage = continuous.then(|| reply.usage());
+                    let next_chunk = chunk(vec![to_choice(delta)], usage);
+                    Some((next_chunk, Some((reply, to_choice, chunk))))
                 }
                 Some(Err(error)) => Some((event(&ErrorBody::from(error)), None)),
-                None => with_usage.then(|| (chunk(Vec::new(), Some(reply.usage())), None)),
+                None if with_usage => Some((chunk(Vec::new(), Some(reply.usage())), None)),
+                None => None,
             }
         });
         let events = stream::iter(opening).chain(chunks).chain(stream::iter([Event::default().data("[DONE]")]));

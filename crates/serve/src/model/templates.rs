@@ -7,11 +7,7 @@ use hilt_executor::model::{LoadError, read_optional_json, read_text};
 use serde::Deserialize;
 
 use crate::text::TokenizerConfig;
-
-pub(super) const TEMPLATE_FILE: &str = "chat_template.jinja";
-/// Where processors used to keep the template.
-pub(super) const LEGACY_TEMPLATE_FILE: &str = "chat_template.json";
-const NAMED_TEMPLATES_FOLDER: &str = "additional_chat_templates";
+use crate::text::files::{LEGACY_TEMPLATE_FILE, NAMED_TEMPLATES_FOLDER, TEMPLATE_FILE};
 
 pub(super) struct Source {
     /// Where it came from, for error messages.

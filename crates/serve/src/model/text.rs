@@ -6,20 +6,12 @@ use hilt_executor::model::{LoadError, read_optional_json, read_text};
 use hilt_harmony::Marker;
 use serde::Deserialize;
 
-use super::Model;
-use super::templates::{LEGACY_TEMPLATE_FILE, Source, TEMPLATE_FILE, Templates};
+use super::templates::{Source, Templates};
 use crate::config::Settings;
 use crate::format::{ChatFormat, HarmonyFormat, JinjaFormat, TemplateModel, TemplateRole};
+use crate::hub::ModelFiles;
+use crate::text::files::TOKENIZER_FILE;
 use crate::text::{Tokenizer, TokenizerConfig};
-
-pub(super) const TOKENIZER_FILE: &str = "tokenizer.json";
-pub(super) const OPTIONAL_TOKENIZER_FILES: [&str; 5] = [
-    TokenizerConfig::FILE,
-    TokenizerConfig::SPECIAL_TOKENS_FILE,
-    TokenizerConfig::ADDED_TOKENS_FILE,
-    TEMPLATE_FILE,
-    LEGACY_TEMPLATE_FILE,
-];
 
 pub(crate) struct ModelText {
     pub(crate) tokenizer: Arc<Tokenizer>,
@@ -41,7 +33,7 @@ struct TypeKey {
 }
 
 impl ModelText {
-    pub(crate) fn load(model: &Model, settings: &Settings) -> Result<Self, LoadError> {
+    pub(crate) fn load(model: &ModelFiles, settings: &Settings) -> Result<Self, LoadError> {
         let wants_harmony = wants_harmony(model, settings)?;
         let file = model.tokenizer_folder.join(TOKENIZER_FILE);
         let json = read_text(&file)?;
@@ -90,17 +82,23 @@ impl ModelText {
 }
 
 /// Harmony is the format of a gpt-oss model, unless the operator wants a template.
-fn wants_harmony(model: &Model, settings: &Settings) -> Result<bool, LoadError> {
+fn wants_harmony(model: &ModelFiles, settings: &Settings) -> Result<bool, LoadError> {
     let model_type = read_optional_json::<TypeKey>(&model.folder.join("config.json"))?.model_type;
     let wants_template = settings.chat_template.is_some() || settings.environment.disable_harmony;
     Ok(model_type.as_deref() == Some("gpt_oss") && !wants_template)
 }
 
 fn harmony(tokenizer: &Arc<Tokenizer>, settings: &Settings) -> Option<HarmonyFormat> {
-    HarmonyFormat::new(Arc::clone(tokenizer), settings.environment.allow_unused_template_kwargs)
-        .inspect(|_| tracing::info!("chat format: Harmony"))
-        .inspect_err(|marker| tracing::warn!("the tokenizer has no {}, so Harmony is not used", marker.spelling()))
-        .ok()
+    match HarmonyFormat::new(Arc::clone(tokenizer), settings.environment.allow_unused_template_kwargs) {
+        Ok(format) => {
+            tracing::info!("chat format: Harmony");
+            Some(format)
+        }
+        Err(marker) => {
+            tracing::warn!("the tokenizer has no {}, so Harmony is not used", marker.spelling());
+            None
+        }
+    }
 }
 
 fn jinja(

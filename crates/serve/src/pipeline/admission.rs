@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hilt_executor::{Class, QueuePolicy, Request};
 use hilt_protocol::ApiError;
 
-use super::memory::{KeptReply, MemoryBudget};
+use super::memory::{MemoryBudget, ReplyMemory};
 use super::{Job, Prompt};
 use crate::config::{LimitSettings, Settings};
 use crate::telemetry::Caller;
@@ -18,13 +18,13 @@ pub(super) struct Admission {
     pub(super) limits: LimitSettings,
     pub(super) slots: usize,
     pub(super) memory: MemoryBudget,
-    heeds_priority: bool,
+    uses_priority: bool,
     /// The choices that somebody is waiting for, from before they are tokenized until they have been read.
     in_flight: Arc<AtomicUsize>,
 }
 
 /// A job's place in the queue, given up when dropped.
-pub(super) struct Place {
+pub(super) struct QueuePermit {
     in_flight: Arc<AtomicUsize>,
     choices: usize,
     memory: MemoryBudget,
@@ -38,25 +38,25 @@ impl Admission {
             limits: settings.limits,
             slots: if slots > 0 { slots } else { settings.engine.max_batch_size },
             memory: MemoryBudget::new(settings.limits.max_buffered_bytes),
-            heeds_priority: settings.engine.queue_policy != QueuePolicy::Fcfs,
+            uses_priority: settings.engine.queue_policy != QueuePolicy::Fcfs,
             in_flight: Arc::default(),
         }
     }
 
-    /// Probes and background work take no place: their callers bound them.
-    pub(super) fn admit(&self, job: &Job) -> Result<Option<Place>, ApiError> {
+    /// Probes and background work do not count against the queue: their callers limit them.
+    pub(super) fn admit(&self, job: &Job) -> Result<Option<QueuePermit>, ApiError> {
         let choices = self.check(job)?;
         if job.class != Class::Interactive {
             return Ok(None);
         }
         let capacity = self.slots + self.limits.max_queue_length;
-        // Or a flood of ordinary requests would shut out the ones that are meant to pass it.
-        let is_urgent = self.heeds_priority && job.priority > Request::DEFAULT_PRIORITY;
+        // High-priority requests get extra capacity, so that a flood of ordinary ones cannot lock them out.
+        let is_urgent = self.uses_priority && job.priority > Request::DEFAULT_PRIORITY;
         let capacity = capacity + if is_urgent { capacity.div_ceil(4) } else { 0 };
-        // One free place admits a whole job, or one with many choices might never get in.
+        // One free place admits a whole job. Otherwise a job with many choices might never get in.
         let join = |in_flight: usize| (in_flight < capacity).then_some(in_flight + choices);
         match self.in_flight.fetch_update(Ordering::Relaxed, Ordering::Relaxed, join) {
-            Ok(_) => Ok(Some(Place {
+            Ok(_) => Ok(Some(QueuePermit {
                 in_flight: Arc::clone(&self.in_flight),
                 choices,
                 memory: self.memory.clone(),
@@ -81,7 +81,9 @@ impl Admission {
         let longest_stop = job.stop.strings.iter().map(String::len).max().unwrap_or(0);
         at_most("stop", "the stop strings", job.stop.strings.len(), limits.max_stop_strings, "max_stop_strings")?;
         at_most("stop", "a stop string's bytes", longest_stop, limits.max_stop_string_bytes, "max_stop_string_bytes")?;
-        job.prompts.iter().try_for_each(|prompt| self.check_prompt(prompt))?;
+        for prompt in &job.prompts {
+            self.check_prompt(prompt)?;
+        }
         if choices == 0 {
             return Err(ApiError::invalid("prompt", "must not be empty"));
         }
@@ -99,19 +101,19 @@ impl Admission {
 }
 
 pub(super) fn at_most(param: &str, what: &str, count: usize, limit: usize, key: &str) -> Result<(), ApiError> {
-    match count <= limit {
-        true => Ok(()),
-        false => Err(ApiError::invalid(param, format!("{what} must be at most {limit}, not {count}")).past(key)),
+    if count > limit {
+        return Err(ApiError::invalid(param, format!("{what} must be at most {limit}, not {count}")).past(key));
+    }
+    Ok(())
+}
+
+impl QueuePermit {
+    pub(super) fn reply_memory(&self) -> ReplyMemory {
+        ReplyMemory::new(self.memory.clone(), self.caller.clone())
     }
 }
 
-impl Place {
-    pub(super) fn keep_reply(&self) -> KeptReply {
-        KeptReply::new(self.memory.clone(), self.caller.clone())
-    }
-}
-
-impl Drop for Place {
+impl Drop for QueuePermit {
     fn drop(&mut self) {
         self.in_flight.fetch_sub(self.choices, Ordering::Relaxed);
     }

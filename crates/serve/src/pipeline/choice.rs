@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use hilt_executor::{Event, FinishReason, Generation, Logprobs, Token};
+use hilt_protocol::reply::Part;
 use hilt_protocol::{ApiError, ErrorKind};
 
 use super::pool::{Lane, TextPool};
 use super::prompt::Echo;
-use super::{Delta, Finish, Job, Part, ReplyToken};
+use super::{Delta, Finish, Job, ReplyToken};
 use crate::format::{Ending, ReplyParser};
 use crate::text::{StopMatcher, StopStrings};
 
@@ -19,33 +20,33 @@ const MAX_EVENTS_AT_ONCE: usize = 256;
 pub(super) struct Choice {
     parser: Box<dyn ReplyParser>,
     stop_strings: StopMatcher,
-    rules: Arc<Rules>,
-    /// Until it has been sent.
+    settings: Arc<ChoiceSettings>,
+    /// The echoed prompt, until it has been sent.
     echo: Option<Arc<Echo>>,
     /// Only a prompt's first choice counts the prompt's cached tokens. This is how many it has counted.
     cached_tokens: Option<usize>,
     generated: usize,
     text_len: usize,
     has_calls: bool,
-    /// Known before `Finished` comes. Tokens after it are dropped.
+    /// A stop condition can be met before the executor's `Finished` arrives. Tokens in between are dropped.
     finish: Option<Finish>,
     /// What the next delta will carry.
     pending: Delta,
 }
 
 /// What all the choices of a job share.
-pub(super) struct Rules {
+pub(super) struct ChoiceSettings {
     pub(super) eos_tokens: Vec<u32>,
     pub(super) stop_tokens: Vec<u32>,
     stop_strings: StopStrings,
     keep_stop: bool,
     min_tokens: usize,
     choices: usize,
-    scores: bool,
+    has_logprobs: bool,
     skip_reasoning: bool,
 }
 
-impl Rules {
+impl ChoiceSettings {
     pub(super) fn new(job: &Job, eos_tokens: &[u32]) -> Self {
         Self {
             eos_tokens: if job.stop.ignore_eos { Vec::new() } else { eos_tokens.to_vec() },
@@ -54,25 +55,30 @@ impl Rules {
             keep_stop: job.stop.keep_stop,
             min_tokens: job.stop.min_tokens,
             choices: job.choices,
-            scores: job.logprobs.is_some(),
+            has_logprobs: job.logprobs.is_some(),
             skip_reasoning: job.skip_reasoning,
         }
     }
 }
 
 impl Choice {
-    pub(super) fn new(index: usize, rules: Arc<Rules>, parser: Box<dyn ReplyParser>, echo: Option<Arc<Echo>>) -> Self {
+    pub(super) fn new(
+        index: usize,
+        settings: Arc<ChoiceSettings>,
+        parser: Box<dyn ReplyParser>,
+        echo: Option<Arc<Echo>>,
+    ) -> Self {
         Self {
             parser,
-            stop_strings: StopMatcher::new(rules.stop_strings.clone(), rules.keep_stop),
+            stop_strings: StopMatcher::new(settings.stop_strings.clone(), settings.keep_stop),
             echo,
-            cached_tokens: index.is_multiple_of(rules.choices).then_some(0),
+            cached_tokens: index.is_multiple_of(settings.choices).then_some(0),
             generated: 0,
             text_len: 0,
             has_calls: false,
             finish: None,
             pending: Delta { choice: index, ..Delta::default() },
-            rules,
+            settings,
         }
     }
 
@@ -91,12 +97,16 @@ impl Choice {
             }
             let read = pool.run(Lane::Output, move || {
                 let mut deltas = Vec::with_capacity(events.len());
-                events.into_iter().for_each(|event| choice.read(event, &mut deltas));
+                for event in events {
+                    choice.read(event, &mut deltas);
+                }
                 (choice, deltas)
             });
             match read.await {
                 Ok((choice, mut deltas)) => {
-                    deltas.iter_mut().flatten().for_each(|delta| delta.timeline = Some(generation.timeline()));
+                    for delta in deltas.iter_mut().flatten() {
+                        delta.timeline = Some(generation.timeline());
+                    }
                     if matches!(choice.finish, Some(Finish::StopString(_))) {
                         generation.stop();
                     }
@@ -112,8 +122,8 @@ impl Choice {
         match event {
             Event::Scheduled { cached_tokens } => {
                 self.count_cached(cached_tokens);
-                let echo = if self.rules.scores { None } else { self.echo(Vec::new()) };
-                // Even with nothing to show, since the metrics need to hear of it if the client leaves now.
+                let echo = if self.settings.has_logprobs { None } else { self.echo(Vec::new()) };
+                // A delta is sent even if it is empty, so that the metrics know of the start if the client leaves now.
                 deltas.push(Ok(echo.unwrap_or_else(|| self.take_pending())));
             }
             Event::PromptLogprobs(scores) => deltas.extend(self.echo(scores).map(Ok)),
@@ -158,29 +168,33 @@ impl Choice {
         self.pending.usage.completion_tokens += 1;
         self.pending.tokens.push(ReplyToken { id, text_offset: self.text_len, logprobs });
 
-        let ending = if self.rules.stop_tokens.contains(&id) {
+        let ending = if self.settings.stop_tokens.contains(&id) {
             Some(Finish::StopToken(id))
         } else {
-            self.rules.eos_tokens.contains(&id).then_some(Finish::Eos)
+            self.settings.eos_tokens.contains(&id).then_some(Finish::Eos)
         };
         let mut parts = Vec::new();
-        if ending.is_none() || self.rules.keep_stop {
+        if ending.is_none() || self.settings.keep_stop {
             let was_reasoning = self.parser.is_reasoning();
             self.parser.push(id, &mut parts);
             self.pending.usage.reasoning_tokens += usize::from(was_reasoning && self.parser.is_reasoning());
         }
-        self.show(parts);
+        self.emit(parts);
         self.finish = self.finish.take().or(ending);
-        (self.finish.is_none() && !self.pending.parts.is_empty()).then(|| self.take_pending())
+        // The last token goes out with the finish reason, in the delta that `end` gives.
+        if self.finish.is_some() || self.pending.parts.is_empty() {
+            return None;
+        }
+        Some(self.take_pending())
     }
 
     /// Passes parts on, up to the first stop string. Only text can hold one: reasoning and calls are not cut.
-    fn show(&mut self, parts: Vec<Part>) {
+    fn emit(&mut self, parts: Vec<Part>) {
         for part in parts {
             if matches!(self.finish, Some(Finish::StopString(_))) {
                 return;
             }
-            if self.rules.skip_reasoning && matches!(part, Part::Reasoning(_)) {
+            if self.settings.skip_reasoning && matches!(part, Part::Reasoning(_)) {
                 continue;
             }
             let Part::Text(text) = part else {
@@ -190,7 +204,7 @@ impl Choice {
                 continue;
             };
             self.text_len += text.chars().count();
-            let (safe, stop) = self.stop_strings.push(&text, self.generated > self.rules.min_tokens);
+            let (safe, stop) = self.stop_strings.push(&text, self.generated > self.settings.min_tokens);
             Part::Text(safe).append_to(&mut self.pending.parts);
             self.finish = stop.map(Finish::StopString).or(self.finish.take());
         }
@@ -200,7 +214,7 @@ impl Choice {
         let mut parts = Vec::new();
         let ending = if self.finish == Some(Finish::Eos) { Ending::Finished } else { Ending::CutShort };
         self.parser.flush(ending, &mut parts);
-        self.show(parts);
+        self.emit(parts);
         Part::Text(self.stop_strings.flush()).append_to(&mut self.pending.parts);
         self.pending.finish = Some(match (self.finish.clone(), reason) {
             (Some(Finish::Eos), _) if self.has_calls => Finish::ToolCalls,

@@ -4,7 +4,7 @@ use hilt_executor::{Class, Request, Sampling};
 use hilt_protocol::conversation::{Conversation, ResponseFormat};
 use hilt_protocol::openai::handoff::Handoff;
 
-use super::GivenSampling;
+use super::PartialSampling;
 use crate::telemetry::Caller;
 
 /// A request, as no API in particular spells it.
@@ -22,7 +22,7 @@ pub struct Job {
     /// How tokens are drawn. The pipeline sets its `seed` and `choice`.
     pub sampling: Sampling,
     /// For a job that was made from a request: the settings which that gave. The model's defaults replace the others.
-    pub(crate) requested_sampling: Option<GivenSampling>,
+    pub(crate) requested_sampling: Option<PartialSampling>,
     /// Text that the output must not contain, in its reasoning and calls too.
     pub bad_words: Vec<String>,
     /// Unless it is empty, the only tokens that the output may have.

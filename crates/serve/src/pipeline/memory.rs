@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hilt_protocol::ApiError;
 use tokio::sync::Semaphore;
 
+use super::delta::Delta;
 use crate::telemetry::Caller;
 
 /// Clones draw on the same memory.
@@ -23,7 +24,7 @@ impl MemoryBudget {
     /// Takes bytes for the caller's request, until its reply and its job have both ended.
     pub(crate) fn reserve(&self, caller: &Caller, bytes: usize) -> Result<(), ApiError> {
         let permits = Arc::clone(&self.permits).try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
-        caller.hold(permits.map_err(|_| full())?);
+        caller.hold_memory(permits.map_err(|_| full())?);
         Ok(())
     }
 
@@ -42,14 +43,14 @@ fn full() -> ApiError {
 }
 
 /// Counts a reply that is kept whole in memory against the budget, as it grows.
-pub(super) struct KeptReply {
+pub(super) struct ReplyMemory {
     budget: MemoryBudget,
     caller: Caller,
     /// What is left of [`Self::FREE_BYTES`].
     free_bytes: usize,
 }
 
-impl KeptReply {
+impl ReplyMemory {
     /// An ordinary reply is smaller, so others' large requests cannot make it fail halfway.
     const FREE_BYTES: usize = 4 << 20;
     /// Estimates, which include the JSON that the reply becomes.
@@ -60,7 +61,7 @@ impl KeptReply {
         Self { budget, caller, free_bytes: Self::FREE_BYTES }
     }
 
-    pub(super) fn add(&mut self, delta: &super::Delta) -> Result<(), ApiError> {
+    pub(super) fn add(&mut self, delta: &Delta) -> Result<(), ApiError> {
         let logprobs = delta.tokens.iter().filter_map(|token| token.logprobs.as_ref());
         let scores: usize = logprobs.map(|logprobs| 1 + logprobs.top.len()).sum();
         let bytes = delta.tokens.len() * Self::BYTES_PER_TOKEN + scores * Self::BYTES_PER_SCORE;

@@ -6,21 +6,21 @@ use hilt_protocol::ApiError;
 use hilt_protocol::conversation::{Conversation, ToolChoice};
 
 use super::Job;
-use super::prompt::Encoded;
-use crate::format::{MakeParser, PlainParser};
-use crate::grammar::{Budget, Grammar, GrammarBuilder};
+use super::prompt::EncodedPrompt;
+use crate::format::{MakeParser, PlainParser, ReplyParser};
+use crate::grammar::{Grammar, GrammarBuilder, ReasoningTracker, ThinkingBudget};
 use crate::model::ModelText;
 use crate::text::Detokenizer;
 
 #[derive(Clone)]
-pub(super) struct Plan {
+pub(super) struct OutputPlan {
     pub(super) parser: MakeParser,
     pub(super) grammar: Option<Arc<Grammar>>,
-    pub(super) budget: Option<Budget>,
+    pub(super) budget: Option<ThinkingBudget>,
 }
 
-impl Plan {
-    pub(super) fn new(job: &Job, prompt: &Encoded, text: &ModelText) -> Result<Self, ApiError> {
+impl OutputPlan {
+    pub(super) fn new(job: &Job, prompt: &EncodedPrompt, text: &ModelText) -> Result<Self, ApiError> {
         let mut builder = GrammarBuilder::new(&text.tokenizer);
         builder.strict_format =
             prompt.conversation.as_ref().map_or(job.raw_format_is_strict, |conversation| conversation.strict_format);
@@ -28,7 +28,7 @@ impl Plan {
             Some((conversation, format)) => {
                 let parser = format.parser(conversation, &prompt.tokens);
                 let budget = job.thinking_budget.zip(format.end_of_reasoning());
-                let budget = budget.map(|(tokens, closing)| Budget { tokens, closing, parser: Arc::clone(&parser) });
+                let budget = budget.map(|(tokens, closing)| thinking_budget(tokens, closing, &parser));
                 builder.has_thinking_budget = budget.is_some();
                 let is_constrained = budget.is_some() || needs_grammar(conversation);
                 let start = is_constrained.then(|| format.grammar(conversation, &prompt.tokens, &mut builder));
@@ -42,13 +42,32 @@ impl Plan {
                     prompt.conversation.as_ref().map_or(&job.raw_format, |conversation| &conversation.response_format);
                 let tokenizer = Arc::clone(&text.tokenizer);
                 let parser: MakeParser = Arc::new(move |skip_control_tokens| {
-                    let (tokenizer, detokenizer) = (Arc::clone(&tokenizer), Detokenizer::default());
+                    let tokenizer = Arc::clone(&tokenizer);
+                    let detokenizer = Detokenizer::default();
                     Box::new(PlainParser { tokenizer, detokenizer, skip_control_tokens })
                 });
                 (parser, format.as_ref().map(|format| Ok(builder.response_format(format))), None)
             }
         };
         Ok(Self { parser, grammar: start.transpose()?.map(|start| Arc::new(builder.finish(&start))), budget })
+    }
+}
+
+/// The reply's own parser decides what counts as reasoning, so that the budget and the reply cannot disagree.
+fn thinking_budget(tokens: usize, closing: Arc<[u32]>, parser: &MakeParser) -> ThinkingBudget {
+    let parser = Arc::clone(parser);
+    ThinkingBudget { tokens, closing, new_tracker: Arc::new(move || Box::new(ParserTracker(parser(true)))) }
+}
+
+struct ParserTracker(Box<dyn ReplyParser>);
+
+impl ReasoningTracker for ParserTracker {
+    fn push(&mut self, token: u32) {
+        self.0.push(token, &mut Vec::new());
+    }
+
+    fn is_reasoning(&self) -> bool {
+        self.0.is_reasoning()
     }
 }
 

@@ -146,7 +146,8 @@ mod tests {
 
     #[tokio::test]
     async fn output_is_read_while_every_worker_is_on_input_and_more_waits() {
-        let (pool, gate) = (TextPool::new(NonZeroUsize::MIN).unwrap(), Arc::new(Mutex::new(0)));
+        let pool = TextPool::new(NonZeroUsize::MIN).unwrap();
+        let gate = Arc::new(Mutex::new(0));
         let (open, opened) = std::sync::mpsc::channel();
         let count = || {
             let gate = Arc::clone(&gate);
@@ -166,7 +167,8 @@ mod tests {
     #[tokio::test]
     async fn work_that_is_given_up_while_it_waits_holds_nothing() {
         use futures_util::FutureExt;
-        let (pool, body) = (TextPool::new(NonZeroUsize::MIN).unwrap(), Arc::new(()));
+        let pool = TextPool::new(NonZeroUsize::MIN).unwrap();
+        let body = Arc::new(());
         let (_open, opened) = std::sync::mpsc::channel::<()>();
         let mut long = Box::pin(pool.run(Lane::Input, move || opened.recv()));
         let held = Arc::clone(&body);

@@ -42,7 +42,7 @@ const UNSUPPORTED_KEYS: &[(&str, f64)] = &[
 
 /// The sampling settings that a request or a model gives, of those that a model can give.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct GivenSampling {
+pub(crate) struct PartialSampling {
     temperature: Option<f32>,
     top_p: Option<f32>,
     top_k: Option<usize>,
@@ -52,7 +52,7 @@ pub(crate) struct GivenSampling {
     frequency_penalty: Option<f32>,
 }
 
-impl From<&GenerationOptions> for GivenSampling {
+impl From<&GenerationOptions> for PartialSampling {
     fn from(options: &GenerationOptions) -> Self {
         Self {
             temperature: options.temperature,
@@ -67,7 +67,7 @@ impl From<&GenerationOptions> for GivenSampling {
     }
 }
 
-impl GivenSampling {
+impl PartialSampling {
     /// Whether it says anything of how tokens are drawn. Penalties apply to greedy decoding too, so they do not.
     fn asks_to_sample(&self) -> bool {
         self.temperature.is_some() || self.top_p.is_some() || self.top_k.is_some() || self.min_p.is_some()
@@ -104,7 +104,7 @@ impl GivenSampling {
 /// What the model's authors chose. The default is a model that chose nothing.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SamplingDefaults {
-    given: GivenSampling,
+    given: PartialSampling,
     /// `do_sample: false`. A request that asks to sample still does.
     is_greedy: bool,
 }
@@ -137,16 +137,16 @@ impl SamplingDefaults {
         let json = Value::Object(keys).to_string();
         let explain = |cause| anyhow!("{}: {cause}; mend it, or pass --generation-config trtllm", file.display());
         let body = Body::new(json.as_bytes()).map_err(explain)?;
-        let given = GivenSampling::from(&GenerationOptions::from_body(&body).map_err(explain)?);
+        let given = PartialSampling::from(&GenerationOptions::from_body(&body).map_err(explain)?);
         let is_greedy = body.read::<DoSample>().map_err(explain)?.do_sample == Some(false);
-        if is_greedy || given != GivenSampling::default() {
+        if is_greedy || given != PartialSampling::default() {
             tracing::info!("sampling defaults from {FILE}: {json}");
         }
         Ok(Self { given, is_greedy })
     }
 
     /// Fills in the settings that neither the request nor its route has given.
-    pub(super) fn complete(&self, requested: GivenSampling, sampling: &mut Sampling) {
+    pub(super) fn complete(&self, requested: PartialSampling, sampling: &mut Sampling) {
         let requested = requested.with_changes(sampling);
         self.given.apply_to(sampling);
         if self.is_greedy && !requested.asks_to_sample() {
@@ -157,7 +157,7 @@ impl SamplingDefaults {
 
     /// The settings that a request with these options is run with.
     pub(crate) fn resolve(&self, options: &GenerationOptions) -> Sampling {
-        let requested = GivenSampling::from(options);
+        let requested = PartialSampling::from(options);
         let mut sampling = Sampling::default();
         requested.apply_to(&mut sampling);
         self.complete(requested, &mut sampling);
@@ -171,6 +171,6 @@ impl SamplingDefaults {
 
     /// Whether the request or the model says anything of how tokens are drawn.
     pub(crate) fn is_told_to_sample(&self, options: &GenerationOptions) -> bool {
-        self.given.asks_to_sample() || GivenSampling::from(options).asks_to_sample()
+        self.given.asks_to_sample() || PartialSampling::from(options).asks_to_sample()
     }
 }

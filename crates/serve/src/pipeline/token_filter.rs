@@ -12,7 +12,7 @@ use aho_corasick::nfa::contiguous::NFA;
 use hilt_executor::{Constraint, Guide, Refusal, TokenMask};
 use hilt_protocol::ApiError;
 
-use super::prompt::explain;
+use super::prompt::refusal_error;
 use crate::text::Tokenizer;
 
 pub(super) const MAX_BAD_WORDS: usize = 4096;
@@ -36,7 +36,7 @@ impl TokenFilter {
         allowed_tokens: &[u32],
     ) -> Result<Self, ApiError> {
         if let Some(&token) = allowed_tokens.iter().find(|&&token| token as usize >= vocab_size) {
-            return Err(explain(Refusal::UnknownToken { field: "allowed_token_ids", token, vocab_size }, false));
+            return Err(refusal_error(Refusal::UnknownToken { field: "allowed_token_ids", token, vocab_size }, false));
         }
         let words = NFA::builder().prefilter(false).build(bad_words);
         let words = words.map_err(|cause| ApiError::invalid("bad_words", cause))?;

@@ -6,16 +6,16 @@ use hilt_executor::{Executor, Refusal};
 use hilt_protocol::{ApiError, ErrorKind};
 use tokio::sync::watch;
 
-use super::prompt::explain;
+use super::prompt::refusal_error;
 
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Holds why nothing more is generated. That is final: a hung thread cannot be taken back.
 #[derive(Clone, Default)]
-pub(super) struct Watchdog(watch::Sender<Option<End>>);
+pub(super) struct Watchdog(watch::Sender<Option<StopCause>>);
 
 #[derive(Clone)]
-enum End {
+enum StopCause {
     Failure(String),
     Shutdown,
 }
@@ -23,49 +23,50 @@ enum End {
 impl Watchdog {
     /// The cause of the executor's failure.
     pub(super) fn failure(&self) -> Option<String> {
-        if let Some(End::Failure(cause)) = &*self.0.borrow() { Some(cause.clone()) } else { None }
+        if let Some(StopCause::Failure(cause)) = &*self.0.borrow() { Some(cause.clone()) } else { None }
     }
 
     /// What every request gets from now on, if anything.
     pub(super) fn error(&self) -> Option<ApiError> {
         Some(match self.0.borrow().clone()? {
-            End::Failure(cause) => explain(Refusal::Dead(cause), false),
-            End::Shutdown => {
+            StopCause::Failure(cause) => refusal_error(Refusal::Dead(cause), false),
+            StopCause::Shutdown => {
                 ApiError::new(ErrorKind::Unavailable, "the server shut down before the reply ended; try another")
             }
         })
     }
 
-    /// Waits for that.
+    /// Waits until there is such an error.
     pub(super) async fn ended(&self) -> ApiError {
         drop(self.0.subscribe().wait_for(Option::is_some).await);
         self.error().expect("an end is final")
     }
 
     pub(super) fn shut_down(&self) {
-        self.0.send_modify(|end| _ = end.get_or_insert(End::Shutdown));
+        self.0.send_modify(|end| _ = end.get_or_insert(StopCause::Shutdown));
     }
 
     /// Watches until the executor fails, and gives the cause.
     pub(super) async fn watch(&self, executor: &dyn Executor, stall_timeout: Duration) -> String {
         let interval = MAX_INTERVAL.min(stall_timeout / 4);
         // Intervals are added up, and the clock is not read: a process that was frozen and thawed has not hung.
-        let (mut stalled, mut busy_at_step) = (Duration::ZERO, None);
+        let mut stalled = Duration::ZERO;
+        let mut busy_at_step = None;
         let cause = loop {
             let status = executor.status();
             if let Some(cause) = status.failure {
                 break cause;
             }
             let now_busy_at = (status.running + status.waiting > 0).then_some(status.steps);
-            stalled =
-                if now_busy_at.is_some() && now_busy_at == busy_at_step { stalled + interval } else { Duration::ZERO };
+            let is_stuck = now_busy_at.is_some() && now_busy_at == busy_at_step;
+            stalled = if is_stuck { stalled + interval } else { Duration::ZERO };
             busy_at_step = now_busy_at;
             if stalled >= stall_timeout {
                 break format!("it has work, and has finished no step in {} seconds", stall_timeout.as_secs_f64());
             }
             tokio::time::sleep(interval).await;
         };
-        self.0.send_replace(Some(End::Failure(cause.clone())));
+        self.0.send_replace(Some(StopCause::Failure(cause.clone())));
         cause
     }
 }

@@ -16,21 +16,22 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::AppState;
 use crate::http::openai::{self, OpenAiError, Responder};
 use crate::http::{JsonRequest, ServerSentEvent};
 use crate::pipeline::{Delta, Part, Prompt};
+use crate::state::AppState;
 
 #[derive(OpenApi)]
 #[openapi(components(schemas(Envelope<ChatChunkChoice>)))]
-struct Chunks;
+struct ChunkSchemas;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
-    OpenApiRouter::with_openapi(Chunks::openapi()).routes(routes!(create_chat_completion))
+    OpenApiRouter::with_openapi(ChunkSchemas::openapi()).routes(routes!(create_chat_completion))
 }
 
-/// A request whose messages have been lowered. That is part of reading it, so a large one is kept off the I/O threads.
-struct LoweredRequest {
+/// A request with its messages converted to a conversation. That is done while parsing, so for a large request it runs
+/// on the text workers.
+struct ParsedRequest {
     conversation: Conversation,
     add_special_tokens: bool,
     thinking_budget: Option<usize>,
@@ -38,7 +39,7 @@ struct LoweredRequest {
     options: GenerationOptions,
 }
 
-impl FromBody for LoweredRequest {
+impl FromBody for ParsedRequest {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
         let ChatRequest { prompt, fields, options } = ChatRequest::from_body(body)?;
         let add_special_tokens = prompt.add_special_tokens.unwrap_or(false);
@@ -57,9 +58,9 @@ impl FromBody for LoweredRequest {
 ))]
 async fn create_chat_completion(
     State(state): State<Arc<AppState>>,
-    JsonRequest(request): JsonRequest<LoweredRequest>,
+    JsonRequest(request): JsonRequest<ParsedRequest>,
 ) -> Result<Response, OpenAiError> {
-    let LoweredRequest { conversation, add_special_tokens, thinking_budget, fields, options } = request?;
+    let ParsedRequest { conversation, add_special_tokens, thinking_budget, fields, options } = request?;
     let last = conversation.messages.last().filter(|last| fields.echo == Some(true) && last.role == Role::Assistant);
     let echoed = last.map(|last| last.content.clone());
     let is_rendered = fields.prompt_token_ids.is_some();
@@ -76,35 +77,38 @@ async fn create_chat_completion(
     job.thinking_budget = thinking_budget;
     job.logprobs = (fields.logprobs == Some(true)).then(|| fields.top_logprobs.unwrap_or(0));
 
-    let raiser =
-        Raiser { state: Arc::clone(&state), logprobs: job.logprobs.is_some(), echoed: echoed.unwrap_or_default() };
+    let builder = ChoiceBuilder {
+        state: Arc::clone(&state),
+        logprobs: job.logprobs.is_some(),
+        echoed: echoed.unwrap_or_default(),
+    };
     let reply = state.pipeline.submit(job).await.map_err(|error| match error.param.as_deref() {
         Some("prompt" | "messages") if is_rendered => ApiError { param: Some("prompt_token_ids".into()), ..error },
         _ => error,
     })?;
     let responder = Responder::new(state, "chatcmpl");
     if options.stream != Some(true) {
-        return responder.json("chat.completion", reply, move |whole| raiser.choice(&whole)).await;
+        return responder.json("chat.completion", reply, move |whole| builder.choice(&whole)).await;
     }
-    let opening = (0..reply.choices()).map(|index| raiser.opening(index)).collect();
+    let opening = (0..reply.choices()).map(|index| builder.opening(index)).collect();
     let mut calls = vec![0; reply.choices()];
-    let raise = move |delta: Delta| raiser.chunk(&delta, &mut calls[delta.choice]);
-    Ok(responder.stream("chat.completion.chunk", options.stream_options, opening, reply, raise))
+    let to_chunk = move |delta: Delta| builder.chunk(&delta, &mut calls[delta.choice]);
+    Ok(responder.stream("chat.completion.chunk", options.stream_options, opening, reply, to_chunk))
 }
 
 fn call_id() -> String {
     format!("chatcmpl-tool-{:032x}", fastrand::u128(..))
 }
 
-/// Raises deltas to their wire form.
-struct Raiser {
+/// Turns deltas into the choices of a chat completion, or of its chunks.
+struct ChoiceBuilder {
     state: Arc<AppState>,
     logprobs: bool,
     /// What every choice's content starts with.
     echoed: String,
 }
 
-impl Raiser {
+impl ChoiceBuilder {
     fn choice(&self, whole: &Delta) -> ChatChoice {
         let (finish_reason, stop_reason) = openai::reasons(whole);
         let tool_calls = whole.parts.iter().filter_map(|part| {
@@ -120,7 +124,8 @@ impl Raiser {
             refusal: None,
             tool_calls: tool_calls.collect(),
         };
-        let (logprobs, speculative_decoding) = (self.logprobs(whole), openai::speculation(&self.state, whole));
+        let logprobs = self.logprobs(whole);
+        let speculative_decoding = openai::speculation(&self.state, whole);
         ChatChoice { index: whole.choice, message, logprobs, finish_reason, stop_reason, speculative_decoding }
     }
 
@@ -140,7 +145,8 @@ impl Raiser {
             };
             let is_new = name.is_some();
             *calls += usize::from(is_new);
-            let (id, r#type) = (is_new.then(call_id), is_new.then_some(ToolType::Function));
+            let id = is_new.then(call_id);
+            let r#type = is_new.then_some(ToolType::Function);
             Some(ToolCallDelta {
                 index: calls.saturating_sub(1),
                 id,

@@ -9,10 +9,10 @@ use hilt_protocol::openai::{Envelope, ErrorBody};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::AppState;
 use crate::http::openai::{self, OpenAiError, Responder};
 use crate::http::{JsonRequest, ServerSentEvent};
 use crate::pipeline::{Delta, Prompt, ReplyToken};
+use crate::state::AppState;
 use crate::text::Vocabulary;
 
 const OBJECT: &str = "text_completion";
@@ -50,7 +50,7 @@ async fn create_completion(
     let reply = state.pipeline.submit(job).await?;
     let responder = Responder::new(Arc::clone(&state), "cmpl");
     let as_ids = fields.detokenize == Some(false);
-    let raise = move |delta: Delta| {
+    let to_choice = move |delta: Delta| {
         let (finish_reason, stop_reason) = openai::reasons(&delta);
         CompletionChoice {
             index: delta.choice,
@@ -63,8 +63,8 @@ async fn create_completion(
         }
     };
     match options.stream {
-        Some(true) => Ok(responder.stream(OBJECT, options.stream_options, Vec::new(), reply, raise)),
-        _ => responder.json(OBJECT, reply, raise).await,
+        Some(true) => Ok(responder.stream(OBJECT, options.stream_options, Vec::new(), reply, to_choice)),
+        _ => responder.json(OBJECT, reply, to_choice).await,
     }
 }
 

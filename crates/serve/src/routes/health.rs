@@ -12,18 +12,18 @@ use hilt_protocol::conversation::{Conversation, Message, Role};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::AppState;
 use crate::lifecycle::Phase;
 use crate::pipeline::{Job, Prompt};
+use crate::state::AppState;
 
 /// The probe under way. Only its callers hold it, so it is aborted when the last of them leaves.
-type Flight = Mutex<Option<WeakShared<BoxFuture<'static, Result<(), String>>>>>;
+type RunningProbe = Mutex<Option<WeakShared<BoxFuture<'static, Result<(), String>>>>>;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new()
         .routes(routes!(health))
         .routes(routes!(health_generate))
-        .layer(Extension(Arc::<Flight>::default()))
+        .layer(Extension(Arc::<RunningProbe>::default()))
 }
 
 /// Say whether to send work here, without giving the engine any.
@@ -47,14 +47,14 @@ async fn health(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
 ))]
 async fn health_generate(
     State(state): State<Arc<AppState>>,
-    Extension(flight): Extension<Arc<Flight>>,
+    Extension(running): Extension<Arc<RunningProbe>>,
 ) -> (StatusCode, String) {
     let shared = {
-        let mut flight = flight.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = running.lock().unwrap_or_else(PoisonError::into_inner);
         // One that has ended says nothing about now, even if a caller has yet to read it.
-        let under_way = flight.as_ref().and_then(WeakShared::upgrade).filter(|probe| probe.peek().is_none());
+        let under_way = running.as_ref().and_then(WeakShared::upgrade).filter(|probe| probe.peek().is_none());
         let shared = under_way.unwrap_or_else(|| probe(state).boxed().shared());
-        *flight = shared.downgrade();
+        *running = shared.downgrade();
         shared
     };
     match shared.await {
@@ -71,7 +71,9 @@ async fn probe(state: Arc<AppState>) -> Result<(), String> {
         },
         false => Prompt::Text { text: "hi".into(), add_special_tokens: true },
     }]);
-    (job.max_tokens, job.sampling.temperature, job.class) = (Some(1), 0.0, Class::Probe);
+    job.max_tokens = Some(1);
+    job.sampling.temperature = 0.0;
+    job.class = Class::Probe;
     // A template's own system prompt would outgrow the room that is kept for probes.
     job.truncate_prompt = Some(state.pipeline.limits().max_seq_len.min(Request::PROBE_TOKENS).saturating_sub(1));
 

@@ -16,10 +16,10 @@ use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::AppState;
+use crate::http::AnthropicError;
 use crate::http::PathId;
-use crate::http::anthropic::AnthropicError;
 use crate::http::openai::OpenAiError;
+use crate::state::AppState;
 
 #[derive(OpenApi)]
 #[openapi(paths(get_model))]

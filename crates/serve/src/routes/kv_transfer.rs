@@ -10,9 +10,9 @@ use hilt_protocol::{ApiError, ErrorKind};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::AppState;
 use crate::http::PathId;
 use crate::http::openai::OpenAiError;
+use crate::state::AppState;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new().routes(routes!(claim_kv))

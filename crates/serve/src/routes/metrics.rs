@@ -9,9 +9,9 @@ use axum::response::{IntoResponse, Response};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::AppState;
 use crate::http::openai::OpenAiError;
-use crate::telemetry::{Exposition, iterations};
+use crate::state::AppState;
+use crate::telemetry::{MetricsFormat, iterations};
 
 const OPEN_METRICS: &str = "application/openmetrics-text";
 
@@ -41,7 +41,7 @@ async fn metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Resu
     (status = 200, description = "Prometheus's text, or OpenMetrics if `Accept` asks for it", body = String),
 ))]
 async fn prometheus_metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Response {
-    let format = if accepts(&headers, OPEN_METRICS) { Exposition::OpenMetrics } else { Exposition::Prometheus };
+    let format = if accepts(&headers, OPEN_METRICS) { MetricsFormat::OpenMetrics } else { MetricsFormat::Prometheus };
     let (content_type, body) = state.pipeline.telemetry.scrape(format);
     ([(header::CONTENT_TYPE, content_type)], body).into_response()
 }

@@ -12,7 +12,20 @@ mod responses;
 mod tokenize;
 mod triton;
 
-pub(crate) const ALL: &[crate::Route] = &[
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::state::AppState;
+
+/// A route plugin: gives its handlers together with their OpenAPI paths.
+pub type Route = fn() -> OpenApiRouter<Arc<AppState>>;
+
+/// A plugin's work outside any request. It runs for as long as the server serves.
+pub type Task = fn(Arc<AppState>) -> BoxFuture<'static, ()>;
+
+pub(crate) const ALL: &[Route] = &[
     chat::route,
     completions::route,
     health::route,
@@ -26,4 +39,4 @@ pub(crate) const ALL: &[crate::Route] = &[
     triton::route,
 ];
 
-pub(crate) const TASKS: &[crate::Task] = &[messages::task, responses::task];
+pub(crate) const TASKS: &[Task] = &[messages::task, responses::task];

@@ -10,10 +10,10 @@ use hilt_protocol::tokenize::{DetokenizeRequest, DetokenizeResponse, TokenizeReq
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::AppState;
 use crate::http::JsonRequest;
 use crate::http::openai::OpenAiError;
 use crate::pipeline::Prompt;
+use crate::state::AppState;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new().routes(routes!(tokenize)).routes(routes!(detokenize))

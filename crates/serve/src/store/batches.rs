@@ -3,9 +3,8 @@
 use hilt_protocol::anthropic::batches::RequestCounts;
 use hilt_protocol::{ApiError, ErrorKind};
 
-use super::items::Verdict;
 use super::transaction::{Param, Transaction};
-use super::{Store, chunk, key, now, quota};
+use super::{Store, chunk, key, quota};
 
 /// A batch that is neither being written nor being deleted.
 pub(super) const IS_VISIBLE: &str = "id NOT IN (SELECT batch_id FROM hidden_batches)";
@@ -72,16 +71,6 @@ impl Store {
         Ok((page, has_more))
     }
 
-    /// Items that a worker holds are left to it. The rest are canceled now.
-    pub(crate) async fn cancel_batch(&self, id: &str) -> Result<Batch, ApiError> {
-        let cancel = "UPDATE batches SET canceled_at = COALESCE(canceled_at, $2)
-            WHERE id = $1 AND ended_at IS NULL";
-        if self.execute(cancel, &[key(id).into(), now().into()]).await? > 0 {
-            self.close_batch(id, Verdict::Canceled).await?;
-        }
-        self.batch(id).await
-    }
-
     /// It must have ended.
     pub(crate) async fn delete_batch(&self, id: &str) -> Result<(), ApiError> {
         self.remove_batch_if(key(id), "ended_at IS NOT NULL").await.map(drop)
@@ -107,7 +96,7 @@ impl Store {
         let mut first = 0;
         while let Some(last) = self.end_of_chunk(id, first).await? {
             let delete = "DELETE FROM batch_items WHERE batch_id = $1 AND ordinal BETWEEN $2 AND $3";
-            database.paced(self.execute(delete, &[id.into(), first.into(), last.into()])).await?;
+            database.bulk_write(self.execute(delete, &[id.into(), first.into(), last.into()])).await?;
             first = last + 1;
         }
         self.execute("DELETE FROM batches WHERE id = $1", &[id.into()]).await?;

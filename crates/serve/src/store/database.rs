@@ -15,19 +15,10 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::schema;
-use super::transaction::{Transaction, timed};
+use super::transaction::{BEGIN_POSTGRES, Transaction, timed};
 use crate::config::StoreLocation;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// Settings are made for each transaction, because behind PgBouncer each may get another session.
-///
-/// - The store's locking needs `READ COMMITTED`, whatever the database's default is.
-/// - A server that freezes must not keep its row locks from the others.
-/// - Until a new batch's rows have been analysed, the planner takes them for few, and would sort all of them to find
-///   the first. Forbidding that inflates its cost estimates, which would in turn start the JIT compiler.
-pub(super) const BEGIN_POSTGRES: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
-    SET LOCAL idle_in_transaction_session_timeout = '60s'; SET LOCAL enable_sort = off; SET LOCAL jit = off";
 
 /// With `synchronous = NORMAL` a commit is safe from the death of the process, without waiting for the disk.
 const SQLITE_WRITER_PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
@@ -101,7 +92,7 @@ impl Database {
     ///
     /// SQLite has one writer at a time. So chunks take turns, and a request waits behind one of them at most. Another
     /// process polls for the file's lock, and would never find it free without the pause.
-    pub(super) async fn paced<T>(&self, chunk: impl Future<Output = T>) -> T {
+    pub(super) async fn bulk_write<T>(&self, chunk: impl Future<Output = T>) -> T {
         let Self::Sqlite { bulk, .. } = self else { return chunk.await };
         let _turn = bulk.lock().await;
         let start = Instant::now();

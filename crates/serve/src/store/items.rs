@@ -7,36 +7,36 @@ use std::collections::HashMap;
 
 use hilt_protocol::ApiError;
 
-use super::batches::{IS_VISIBLE, lock};
+use super::batches::{Batch, IS_VISIBLE, lock};
 use super::transaction::{Param, Transaction};
-use super::{Store, chunk, now, quota};
+use super::{Store, chunk, key, now, quota};
 
 /// An item that has no result, and that nobody holds at the time `$1`. The worker `$2` knows that it is alive, even if
 /// its lease has run out, and so does not take its own items again.
-const UNHELD: &str = "result IS NULL AND (worker_id IS NULL
+const UNCLAIMED: &str = "result IS NULL AND (worker_id IS NULL
     OR (worker_id <> $2 AND worker_id NOT IN (SELECT id FROM workers WHERE alive_until > $1)))";
 
 pub(crate) struct Item {
-    pub(crate) place: ItemPlace,
+    pub(crate) item_key: ItemKey,
     pub(crate) params: String,
     pub(crate) expires_at: i64,
 }
 
-/// Where an item is stored.
-pub(crate) struct ItemPlace {
+/// An item's primary key.
+pub(crate) struct ItemKey {
     batch_id: String,
     ordinal: i64,
 }
 
 pub(crate) struct ItemResult {
-    pub(crate) place: ItemPlace,
-    pub(crate) verdict: Verdict,
+    pub(crate) item_key: ItemKey,
+    pub(crate) outcome: ItemOutcome,
     /// The `result` of its line.
     pub(crate) json: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum ItemOutcome {
     Succeeded,
     Errored,
     Canceled,
@@ -53,7 +53,7 @@ pub(crate) enum ItemState {
     Lost,
 }
 
-impl Verdict {
+impl ItemOutcome {
     /// The result's `type`.
     pub(crate) fn name(self) -> &'static str {
         ["succeeded", "errored", "canceled", "expired"][self as usize]
@@ -62,22 +62,22 @@ impl Verdict {
 
 /// New results for one batch.
 #[derive(Default)]
-struct Tally {
-    by_verdict: [i64; 4],
+struct ResultCounts {
+    by_outcome: [i64; 4],
     /// The bytes of the results, less those of the params that they replace.
     growth: i64,
 }
 
-impl Tally {
+impl ResultCounts {
     /// Adds them to the batch's row, and ends the batch if they are its last.
     async fn apply(&self, batch_id: &str, transaction: &mut Transaction) -> Result<(), ApiError> {
         let count = "UPDATE batches SET size = size + $2, processing = processing - $3,
                 ended_at = CASE WHEN processing = $3 THEN $4 END,
                 succeeded = succeeded + $5, errored = errored + $6, canceled = canceled + $7, expired = expired + $8
             WHERE id = $1 AND ended_at IS NULL RETURNING processing, size";
-        let results: i64 = self.by_verdict.iter().sum();
+        let results: i64 = self.by_outcome.iter().sum();
         let mut params: Vec<Param<'_>> = vec![batch_id.into(), self.growth.into(), results.into(), now().into()];
-        params.extend(self.by_verdict.map(Param::from));
+        params.extend(self.by_outcome.map(Param::from));
         if let Some((0, size)) = transaction.fetch_optional::<(i64, i64)>(count, &params).await? {
             quota::settle(batch_id, size, transaction).await?;
         }
@@ -85,8 +85,8 @@ impl Tally {
     }
 }
 
-/// The ordinals and sizes of a locked batch's first unheld items: up to `most`, and one chunk at most.
-async fn unheld(
+/// The ordinals and sizes of a locked batch's first unclaimed items: up to `most`, and one chunk at most.
+async fn unclaimed(
     batch_id: &str,
     worker_id: &str,
     most: usize,
@@ -94,7 +94,7 @@ async fn unheld(
 ) -> Result<Vec<(i64, i64)>, ApiError> {
     let find = format!(
         "SELECT ordinal, CAST(octet_length(params) AS BIGINT) FROM batch_items
-        WHERE {UNHELD} AND batch_id = $3 ORDER BY ordinal LIMIT $4"
+        WHERE {UNCLAIMED} AND batch_id = $3 ORDER BY ordinal LIMIT $4"
     );
     let most = most.min(chunk::MAX_ROWS) as i64;
     let items = transaction.fetch_all(&find, &[now().into(), worker_id.into(), batch_id.into(), most.into()]).await?;
@@ -131,7 +131,7 @@ impl Store {
         let oldest = format!(
             "SELECT id, expires_at FROM batches
             WHERE model = $3 AND ended_at IS NULL AND canceled_at IS NULL AND expires_at > $1 AND {IS_VISIBLE}
-                AND (SELECT ordinal FROM batch_items WHERE {UNHELD} AND batch_id = batches.id ORDER BY ordinal LIMIT 1)
+                AND (SELECT ordinal FROM batch_items WHERE {UNCLAIMED} AND batch_id = batches.id ORDER BY ordinal LIMIT 1)
                     IS NOT NULL
             ORDER BY created_at, id LIMIT 1"
         );
@@ -144,7 +144,7 @@ impl Store {
             if transaction.execute(lock, &[Param::from(&batch_id)]).await? == 0 {
                 continue;
             }
-            let items = unheld(&batch_id, worker_id, most, &mut transaction).await?;
+            let items = unclaimed(&batch_id, worker_id, most, &mut transaction).await?;
             if items.is_empty() {
                 // Another worker was quicker.
                 continue;
@@ -158,7 +158,7 @@ impl Store {
             self.renew_worker_in(worker_id, &mut transaction).await?;
             transaction.commit().await?;
             let item = |(ordinal, params)| Item {
-                place: ItemPlace { batch_id: batch_id.clone(), ordinal },
+                item_key: ItemKey { batch_id: batch_id.clone(), ordinal },
                 params,
                 expires_at,
             };
@@ -166,10 +166,10 @@ impl Store {
         }
     }
 
-    pub(crate) async fn item_state(&self, place: &ItemPlace, worker_id: &str) -> Result<ItemState, ApiError> {
+    pub(crate) async fn item_state(&self, item_key: &ItemKey, worker_id: &str) -> Result<ItemState, ApiError> {
         let find = "SELECT canceled_at FROM batch_items JOIN batches ON batches.id = batch_id
             WHERE batch_id = $1 AND ordinal = $2 AND worker_id = $3";
-        let params = [Param::from(&place.batch_id), place.ordinal.into(), worker_id.into()];
+        let params = [Param::from(&item_key.batch_id), item_key.ordinal.into(), worker_id.into()];
         Ok(match self.fetch_optional::<(Option<i64>,)>(find, &params).await? {
             Some((None,)) => ItemState::Held,
             Some((Some(_),)) => ItemState::Canceled,
@@ -179,10 +179,10 @@ impl Store {
 
     /// Keeps each result, unless its item has one. After a failure, `results` has those that may not have been kept.
     pub(crate) async fn record(&self, results: &mut Vec<ItemResult>) -> Result<(), ApiError> {
-        results.sort_by(|a, b| a.place.batch_id.cmp(&b.place.batch_id));
+        results.sort_by(|a, b| a.item_key.batch_id.cmp(&b.item_key.batch_id));
         while let Some(first) = results.first() {
-            let batch_id = &first.place.batch_id;
-            let of_batch = results.iter().take_while(|result| result.place.batch_id == *batch_id);
+            let batch_id = &first.item_key.batch_id;
+            let of_batch = results.iter().take_while(|result| result.item_key.batch_id == *batch_id);
             let count = chunk::len(of_batch.map(|result| result.json.len() as i64));
             self.record_chunk(batch_id, &results[..count]).await?;
             results.drain(..count);
@@ -196,27 +196,37 @@ impl Store {
         let open = format!(
             "SELECT ordinal, CAST(octet_length(params) AS BIGINT) FROM batch_items
             WHERE batch_id = $1 AND {} AND result IS NULL",
-            is_among(results.iter().map(|result| result.place.ordinal))
+            is_among(results.iter().map(|result| result.item_key.ordinal))
         );
         let open: Vec<(i64, i64)> = transaction.fetch_all(&open, &[batch_id.into()]).await?;
         let mut params_bytes: HashMap<i64, i64> = open.into_iter().collect();
 
-        let mut tally = Tally::default();
-        for ItemResult { place, verdict, json } in results {
-            let Some(replaced) = params_bytes.remove(&place.ordinal) else { continue };
+        let mut counts = ResultCounts::default();
+        for ItemResult { item_key, outcome, json } in results {
+            let Some(replaced) = params_bytes.remove(&item_key.ordinal) else { continue };
             let keep = "UPDATE batch_items SET result = $3, params = NULL, worker_id = NULL
                 WHERE batch_id = $1 AND ordinal = $2";
-            transaction.execute(keep, &[batch_id.into(), place.ordinal.into(), json.into()]).await?;
-            tally.by_verdict[*verdict as usize] += 1;
-            tally.growth += json.len() as i64 - replaced;
+            transaction.execute(keep, &[batch_id.into(), item_key.ordinal.into(), json.into()]).await?;
+            counts.by_outcome[*outcome as usize] += 1;
+            counts.growth += json.len() as i64 - replaced;
         }
-        tally.apply(batch_id, &mut transaction).await?;
+        counts.apply(batch_id, &mut transaction).await?;
         transaction.commit().await?;
-        self.count_written(tally.growth.max(0));
+        self.count_written(counts.growth.max(0));
         Ok(())
     }
 
-    /// In any model's batches that are canceled or out of time, gives the items that nobody holds that verdict.
+    /// Items that a worker holds are left to it. The rest are canceled now.
+    pub(crate) async fn cancel_batch(&self, id: &str) -> Result<Batch, ApiError> {
+        let cancel = "UPDATE batches SET canceled_at = COALESCE(canceled_at, $2)
+            WHERE id = $1 AND ended_at IS NULL";
+        if self.execute(cancel, &[key(id).into(), now().into()]).await? > 0 {
+            self.close_batch(id, ItemOutcome::Canceled).await?;
+        }
+        self.batch(id).await
+    }
+
+    /// Ends the unclaimed items of every batch that has been canceled or has expired, whatever its model.
     pub(crate) async fn close_batches(&self) -> Result<(), ApiError> {
         let due = format!(
             "SELECT id, canceled_at FROM batches
@@ -224,40 +234,40 @@ impl Store {
         );
         let due: Vec<(String, Option<i64>)> = self.fetch_all(&due, &[now().into()]).await?;
         for (batch_id, canceled_at) in due {
-            let verdict = if canceled_at.is_some() { Verdict::Canceled } else { Verdict::Expired };
-            self.close_batch(&batch_id, verdict).await?;
+            let outcome = if canceled_at.is_some() { ItemOutcome::Canceled } else { ItemOutcome::Expired };
+            self.close_batch(&batch_id, outcome).await?;
         }
         Ok(())
     }
 
-    /// Gives this verdict to the items of a batch that nobody holds.
-    pub(super) async fn close_batch(&self, batch_id: &str, verdict: Verdict) -> Result<(), ApiError> {
+    /// Gives this outcome to the items of a batch that nobody holds.
+    async fn close_batch(&self, batch_id: &str, outcome: ItemOutcome) -> Result<(), ApiError> {
         let database = self.database().await?;
-        while database.paced(self.close_chunk(batch_id, verdict)).await? {}
+        while database.bulk_write(self.close_chunk(batch_id, outcome)).await? {}
         Ok(())
     }
 
     /// False if there was nothing left to close.
-    async fn close_chunk(&self, batch_id: &str, verdict: Verdict) -> Result<bool, ApiError> {
+    async fn close_chunk(&self, batch_id: &str, outcome: ItemOutcome) -> Result<bool, ApiError> {
         let mut transaction = self.begin_write().await?;
         lock(batch_id, &mut transaction).await?;
-        let items = unheld(batch_id, "", chunk::MAX_ROWS, &mut transaction).await?;
+        let items = unclaimed(batch_id, "", chunk::MAX_ROWS, &mut transaction).await?;
         if items.is_empty() {
             return Ok(false);
         }
-        let result = serde_json::json!({"type": verdict.name()}).to_string();
+        let result = serde_json::json!({"type": outcome.name()}).to_string();
         let close = format!(
             "UPDATE batch_items SET result = $2, params = NULL, worker_id = NULL WHERE batch_id = $1 AND {}",
             is_among(items.iter().map(|(ordinal, _)| *ordinal))
         );
         transaction.execute(&close, &[batch_id.into(), Param::from(&result)]).await?;
 
-        let mut tally = Tally::default();
+        let mut counts = ResultCounts::default();
         for (_, replaced) in items {
-            tally.by_verdict[verdict as usize] += 1;
-            tally.growth += result.len() as i64 - replaced;
+            counts.by_outcome[outcome as usize] += 1;
+            counts.growth += result.len() as i64 - replaced;
         }
-        tally.apply(batch_id, &mut transaction).await?;
+        counts.apply(batch_id, &mut transaction).await?;
         transaction.commit().await?;
         Ok(true)
     }

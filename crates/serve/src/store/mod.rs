@@ -26,9 +26,9 @@ use tokio::sync::{Notify, OnceCell};
 
 pub(crate) use self::batches::{Batch, Cursor};
 use self::database::Database;
-pub(crate) use self::items::{Item, ItemPlace, ItemResult, ItemState, Verdict};
+pub(crate) use self::items::{Item, ItemKey, ItemOutcome, ItemResult, ItemState};
 use self::leases::Leases;
-pub(crate) use self::responses::{History, NewResponse, Orphan, Parent};
+pub(crate) use self::responses::{AbandonedResponse, History, NewResponse, Parent};
 use self::transaction::{Param, Row, Transaction};
 pub(crate) use self::upload::NewItem;
 use crate::config::StoreSettings;
@@ -71,7 +71,7 @@ impl Store {
     }
 
     /// Sweeps, and renews this server's leases. It never returns.
-    pub(crate) async fn retain(&self) {
+    pub(crate) async fn run_maintenance(&self) {
         tokio::join!(self.sweep_regularly(), self.renew_leases());
     }
 

@@ -45,7 +45,7 @@ pub(crate) struct History {
 }
 
 /// A background response that this server has taken over from one that has gone.
-pub(crate) struct Orphan {
+pub(crate) struct AbandonedResponse {
     pub(crate) request: String,
     pub(crate) body: String,
     pub(crate) lease: Lease,
@@ -217,7 +217,7 @@ impl Store {
     }
 
     /// Takes over a background response of this model whose server has gone.
-    pub(crate) async fn adopt_response(&self, model: &str) -> Result<Option<Orphan>, ApiError> {
+    pub(crate) async fn adopt_response(&self, model: &str) -> Result<Option<AbandonedResponse>, ApiError> {
         let find = "SELECT id FROM responses WHERE leased_until < $1 AND model = $2 ORDER BY leased_until LIMIT 1";
         let Some((id,)) = self.fetch_optional::<(String,)>(find, &[now().into(), model.into()]).await? else {
             return Ok(None);
@@ -231,6 +231,6 @@ impl Store {
         let taken =
             transaction.fetch_optional(take, &[Param::from(&id), now().into(), self.lease_end().into()]).await?;
         transaction.commit().await?;
-        Ok(taken.map(|(request, body)| Orphan { request, body, lease: self.lease_response(&id) }))
+        Ok(taken.map(|(request, body)| AbandonedResponse { request, body, lease: self.lease_response(&id) }))
     }
 }

@@ -107,7 +107,7 @@ impl Store {
         let database = self.database().await?;
         let delete = "DELETE FROM conversations WHERE id = $1 AND used_at = $2";
         if size <= chunk::MAX_BYTES {
-            return Ok(database.paced(self.execute(delete, &[id.into(), used_at.into()])).await? > 0);
+            return Ok(database.bulk_write(self.execute(delete, &[id.into(), used_at.into()])).await? > 0);
         }
         // A large one goes a chunk at a time. With this time it takes no more turns, and is the first for any sweep.
         let condemn = "UPDATE conversations SET used_at = -1 WHERE id = $1 AND used_at = $2";
@@ -125,7 +125,7 @@ impl Store {
             }
             let ids: Vec<Param<'_>> = responses.iter().map(|(id, _)| Param::from(id)).collect();
             let delete_some = format!("DELETE FROM responses WHERE id IN ({})", chunk::placeholders(1, ids.len()));
-            database.paced(self.execute(&delete_some, &ids)).await?;
+            database.bulk_write(self.execute(&delete_some, &ids)).await?;
         }
     }
 }

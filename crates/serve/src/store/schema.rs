@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use sqlx::migrate::{Migrate, Migration, MigrationType, Migrator};
 use sqlx::{Connection, Executor, PgConnection, SqlSafeStr, SqliteConnection, query_scalar};
 
-use super::database::BEGIN_POSTGRES;
+use super::transaction::BEGIN_POSTGRES;
 
 /// The format's versions, from 1. `docs/store.md` describes the latest.
 const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];

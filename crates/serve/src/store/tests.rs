@@ -57,7 +57,8 @@ impl CountedStore {
                 return count;
             }
             count += items.len();
-            let result = |item: Item| ItemResult { place: item.place, verdict: Verdict::Succeeded, json: "{}".into() };
+            let result =
+                |item: Item| ItemResult { item_key: item.item_key, outcome: ItemOutcome::Succeeded, json: "{}".into() };
             self.store.record(&mut items.into_iter().map(result).collect()).await.unwrap();
         }
     }
@@ -103,7 +104,8 @@ async fn a_page_of_results_is_bounded_in_bytes() {
     let counted = CountedStore::new().await;
     let id = counted.create(8).await;
     let json = "1".repeat(chunk::MAX_BYTES as usize / 2);
-    let result = |item: Item| ItemResult { place: item.place, verdict: Verdict::Succeeded, json: json.clone() };
+    let result =
+        |item: Item| ItemResult { item_key: item.item_key, outcome: ItemOutcome::Succeeded, json: json.clone() };
     let items = counted.store.claim("worker", "model", 8).await.unwrap();
     counted.store.record(&mut items.into_iter().map(result).collect()).await.unwrap();
     assert_eq!(counted.store.results(&id, 0).await.unwrap().len(), 2);

@@ -7,6 +7,15 @@ use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
 use sqlx::{Arguments, AssertSqlSafe, Encode, FromRow, Postgres, Sqlite, Type, query_as_with, query_with};
 
+/// Settings are made for each transaction, because behind PgBouncer each may get another session.
+///
+/// - The store's locking needs `READ COMMITTED`, whatever the database's default is.
+/// - A server that freezes must not keep its row locks from the others.
+/// - Until a new batch's rows have been analysed, the planner takes them for few, and would sort all of them to find
+///   the first. Forbidding that inflates its cost estimates, which would in turn start the JIT compiler.
+pub(super) const BEGIN_POSTGRES: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL idle_in_transaction_session_timeout = '60s'; SET LOCAL enable_sort = off; SET LOCAL jit = off";
+
 /// A database that takes longer than this over anything counts as dead.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 

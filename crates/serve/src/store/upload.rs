@@ -62,7 +62,7 @@ impl Store {
                 unfinished.id = (end < items.len()).then(|| batch.id.clone());
                 Ok::<_, ApiError>(())
             };
-            database.paced(write).await?;
+            database.bulk_write(write).await?;
             written = end;
         }
         self.count_written(items.iter().map(NewItem::size).sum());

@@ -4,22 +4,15 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use axum::body::Body;
-use axum::extract::{Request, State};
-use axum::http::Method;
-use axum::middleware::Next;
-use axum::response::Response;
-use futures_util::{StreamExt, future, stream};
+use axum::http::HeaderMap;
 use hilt_protocol::ApiError;
 use hilt_protocol::openai::handoff::Offer;
 use opentelemetry::trace::SpanContext;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::report::{Outcome, Report};
-use super::{Telemetry, timing_headers, traces};
-use crate::door::Connection;
-use crate::http::is_event_stream;
-use crate::pipeline::Usage;
+use super::timing_headers;
+use super::usage::Usage;
 
 tokio::task_local! {
     static CURRENT: Caller;
@@ -35,10 +28,10 @@ struct Call {
     trace_parent: OnceLock<SpanContext>,
     /// The address that they reached this server at.
     local_address: Option<SocketAddr>,
-    /// Its share of the memory for bodies.
-    room: Mutex<Option<OwnedSemaphorePermit>>,
+    /// The request's share of `max_buffered_mib`.
+    memory: Mutex<Option<OwnedSemaphorePermit>>,
     offer: OnceLock<Offer>,
-    /// That of the call's first job to end.
+    /// The report of the request's first job to end.
     report: OnceLock<Arc<Report>>,
 }
 
@@ -57,34 +50,32 @@ impl Caller {
         CURRENT.try_with(Self::clone).unwrap_or_else(|_| Self::new(None))
     }
 
-    pub(crate) fn of(request: &Request) -> Self {
-        Self::new(Connection::of(request).map(|connection| connection.local))
-    }
-
-    fn new(local_address: Option<SocketAddr>) -> Self {
+    /// `local_address` is the address that the request reached this server at.
+    pub(crate) fn new(local_address: Option<SocketAddr>) -> Self {
         Self(Arc::new(Call {
             arrival: Instant::now(),
             trace_parent: OnceLock::new(),
             local_address,
-            room: Mutex::default(),
+            memory: Mutex::default(),
             offer: OnceLock::new(),
             report: OnceLock::new(),
         }))
     }
 
     /// Runs `handler` with this as the current caller.
-    pub(crate) async fn answer(self, handler: impl Future<Output = Response>) -> Response {
+    pub(crate) async fn scope<T>(self, handler: impl Future<Output = T>) -> T {
         CURRENT.scope(self, handler).await
     }
 
-    pub(crate) fn hold(&self, more: OwnedSemaphorePermit) {
-        match &mut *self.0.room.lock().unwrap_or_else(PoisonError::into_inner) {
-            Some(room) => room.merge(more),
+    /// Keeps these permits until the request and all its jobs have ended.
+    pub(crate) fn hold_memory(&self, more: OwnedSemaphorePermit) {
+        match &mut *self.0.memory.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(memory) => memory.merge(more),
             none => *none = Some(more),
         }
     }
 
-    /// Once its job has ended.
+    /// `None` until its job has ended.
     pub(crate) fn summary(&self) -> Option<Summary<'_>> {
         let report = self.0.report.get()?;
         let (finish, error) = match &report.outcome {
@@ -100,8 +91,8 @@ impl Caller {
         self.0.local_address
     }
 
-    /// Leaves what a context worker adds to its reply.
-    pub(crate) fn leave_offer(&self, offer: Offer) {
+    /// Stores what a context worker adds to its reply.
+    pub(crate) fn set_offer(&self, offer: Offer) {
         let _ = self.0.offer.set(offer);
     }
 
@@ -113,11 +104,15 @@ impl Caller {
         self.0.arrival
     }
 
+    pub(super) fn set_trace_parent(&self, parent: SpanContext) {
+        let _ = self.0.trace_parent.set(parent);
+    }
+
     pub(super) fn trace_parent(&self) -> &SpanContext {
         self.0.trace_parent.get_or_init(|| SpanContext::NONE)
     }
 
-    pub(super) fn leave(&self, report: Arc<Report>) {
+    pub(super) fn set_report(&self, report: Arc<Report>) {
         let _ = self.0.report.set(report);
     }
 
@@ -125,7 +120,17 @@ impl Caller {
         self.0.report.get().map(Arc::as_ref).filter(|report| report.outcome == Outcome::Complete)
     }
 
-    fn has_failed(&self) -> bool {
+    /// The timings of its job, as response headers. There are none unless the job has completed.
+    pub(crate) fn timing_headers(&self) -> HeaderMap {
+        self.completed().into_iter().flat_map(timing_headers::headers).collect()
+    }
+
+    /// The same timings, as a server-sent event.
+    pub(crate) fn timing_event(&self) -> Option<String> {
+        self.completed().map(timing_headers::event)
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
         self.0.report.get().is_some_and(|report| matches!(report.outcome, Outcome::Failed(_)))
     }
 }
@@ -134,29 +139,4 @@ impl std::fmt::Debug for Caller {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.write_str("Caller")
     }
-}
-
-/// The middleware around every route.
-pub(crate) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Request, next: Next) -> Response {
-    let is_post = request.method() == Method::POST;
-    let opts_in = request.headers().get("x-trtllm-return-metrics").is_some_and(|value| value == "1");
-    let caller = Caller::current();
-    if telemetry.traces.as_ref().is_some_and(|traces| !traces.ignores_parents) {
-        caller.0.trace_parent.get_or_init(|| traces::parent(request.headers()));
-    }
-    let mut response = next.run(request).await;
-
-    // A job counts its own failure, which may come after a stream's 200. This counts the requests that made none.
-    if is_post && response.status().as_u16() >= 400 && !caller.has_failed() {
-        telemetry.prometheus.count_error(response.status().as_u16());
-    }
-    if !(opts_in && telemetry.returns_timings) {
-        return response;
-    }
-    if !is_event_stream(&response) {
-        response.headers_mut().extend(caller.completed().into_iter().flat_map(timing_headers::headers));
-        return response;
-    }
-    let event = stream::once(async move { caller.completed().map(|report| Ok(timing_headers::event(report).into())) });
-    response.map(|body| Body::from_stream(body.into_data_stream().chain(event.filter_map(future::ready))))
 }

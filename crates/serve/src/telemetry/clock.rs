@@ -15,6 +15,6 @@ pub(crate) fn monotonic(instant: Instant) -> Duration {
 }
 
 /// The time of day at an instant in the past.
-pub(super) fn wall(instant: Instant) -> SystemTime {
+pub(super) fn wall_clock(instant: Instant) -> SystemTime {
     SystemTime::now() - instant.elapsed()
 }

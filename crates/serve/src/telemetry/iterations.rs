@@ -4,7 +4,7 @@ use chrono::{DateTime, Local};
 use hilt_executor::Iteration;
 use serde_json::{Value, json};
 
-use super::load::resident_bytes;
+use super::engine_metrics::resident_bytes;
 
 pub(crate) fn to_json(iterations: &[Iteration]) -> Vec<Value> {
     let resident = resident_bytes();

@@ -9,17 +9,18 @@ use std::time::Duration;
 const MAX_PENDING: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) struct LineFile(SyncSender<Order>);
+pub(super) struct LineFile(SyncSender<Command>);
 
-enum Order {
+enum Command {
     Write(Box<dyn FnOnce() -> String + Send>),
     /// Dropped once all that came before it is written.
     Flush(mpsc::Sender<()>),
 }
 
 /// `HOST-PID-TIME`, which keeps apart the files of processes that share a folder.
-pub(super) fn instance() -> String {
-    let (system, now) = (rustix::system::uname(), chrono::Utc::now().format("%Y%m%dT%H%M%SZ"));
+pub(super) fn instance_name() -> String {
+    let system = rustix::system::uname();
+    let now = chrono::Utc::now().format("%Y%m%dT%H%M%SZ");
     format!("{}-{}-{now}", system.nodename().to_string_lossy(), std::process::id())
 }
 
@@ -27,20 +28,20 @@ impl LineFile {
     pub(super) fn create(folder: &Path, name: &str) -> io::Result<Self> {
         std::fs::create_dir_all(folder)?;
         let path = folder.join(name);
-        let (file, (sender, orders)) =
-            (File::options().create(true).append(true).open(&path)?, mpsc::sync_channel(MAX_PENDING));
-        std::thread::Builder::new().name("hilt-records".into()).spawn(move || write_all(file, &path, orders))?;
+        let file = File::options().create(true).append(true).open(&path)?;
+        let (sender, commands) = mpsc::sync_channel(MAX_PENDING);
+        std::thread::Builder::new().name("hilt-records".into()).spawn(move || write_all(file, &path, commands))?;
         Ok(Self(sender))
     }
 
     /// `line` is called on the file's thread.
     pub(super) fn write(&self, line: impl FnOnce() -> String + Send + 'static) {
-        let _ = self.0.try_send(Order::Write(Box::new(line)));
+        let _ = self.0.try_send(Command::Write(Box::new(line)));
     }
 
     pub(super) fn flush(&self) {
         let (done, wait) = mpsc::channel();
-        let _ = self.0.try_send(Order::Flush(done));
+        let _ = self.0.try_send(Command::Flush(done));
         let _ = wait.recv_timeout(FLUSH_TIMEOUT);
     }
 }
@@ -51,14 +52,16 @@ fn append(file: &mut File, line: &str) -> io::Result<()> {
     file.write_all(line.as_bytes()).inspect_err(|_| _ = file.set_len(len))
 }
 
-fn write_all(mut file: File, path: &Path, orders: Receiver<Order>) {
+fn write_all(mut file: File, path: &Path, commands: Receiver<Command>) {
     let mut is_failing = false;
-    for order in orders {
-        match order {
-            Order::Flush(done) => drop(done),
-            Order::Write(line) => {
+    for command in commands {
+        match command {
+            Command::Flush(done) => drop(done),
+            Command::Write(line) => {
                 let written = append(&mut file, &format!("{}\n", line()));
-                if let (Err(error), false) = (&written, is_failing) {
+                if let Err(error) = &written
+                    && !is_failing
+                {
                     tracing::warn!("records are being lost: {}: {error}", path.display());
                 }
                 is_failing = written.is_err();

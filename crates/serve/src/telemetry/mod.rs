@@ -2,34 +2,36 @@
 
 mod caller;
 mod clock;
+mod engine_metrics;
 pub(crate) mod iterations;
 mod line_file;
-mod load;
 mod prometheus;
 mod recorder;
 mod records;
 mod report;
+mod series;
 mod timing_headers;
 mod traces;
 mod transfers;
+pub(crate) mod usage;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use axum::http::HeaderMap;
 use hilt_executor::Executor;
 
 pub use self::caller::Caller;
-pub(crate) use self::caller::observe;
 pub(crate) use self::clock::monotonic;
-pub(crate) use self::prometheus::Exposition;
+pub(crate) use self::prometheus::MetricsFormat;
 use self::prometheus::Prometheus;
-pub(crate) use self::recorder::Recorder;
+pub(crate) use self::recorder::{JobSettings, Recorder};
 use self::records::RecordFile;
 pub use self::report::RequestPerfMetrics;
 use self::traces::Traces;
+pub(crate) use self::transfers::HandoffInfo;
 pub use self::transfers::KvTransfer;
-pub(crate) use self::transfers::Link;
-use self::transfers::Transfers;
+use self::transfers::TransferMetrics;
 use crate::config::Settings;
 
 /// Where reports go.
@@ -37,10 +39,11 @@ pub(crate) struct Telemetry {
     prometheus: Prometheus,
     records: Option<RecordFile>,
     traces: Option<Traces>,
-    pub(crate) transfers: Transfers,
+    pub(crate) transfers: TransferMetrics,
     /// Whether every request is measured in full, asked or not.
     pub(crate) measures_all: bool,
-    returns_timings: bool,
+    /// Whether a request may ask for its timings.
+    pub(crate) returns_timings: bool,
     requests: AtomicU64,
 }
 
@@ -55,7 +58,7 @@ impl Telemetry {
         let registry =
             settings.transceiver.is_some().then(|| prometheus.registry.sub_registry_with_prefix(prometheus::PREFIX));
         Ok(Self {
-            transfers: Transfers::new(registry, settings.environment.kv_cache_time_output_path.as_deref())?,
+            transfers: TransferMetrics::new(registry, settings.environment.kv_cache_time_output_path.as_deref())?,
             prometheus,
             measures_all: wanted.return_perf_metrics
                 || records.is_some()
@@ -68,15 +71,31 @@ impl Telemetry {
         })
     }
 
+    /// Makes the caller's span a child of the trace that these headers name, if spans are sent.
+    pub(crate) fn read_trace_parent(&self, caller: &Caller, headers: &HeaderMap) {
+        if self.traces.as_ref().is_some_and(|traces| !traces.ignores_parents) {
+            caller.set_trace_parent(traces::parent(headers));
+        }
+    }
+
+    /// Counts a request that failed with this HTTP status.
+    pub(crate) fn count_error(&self, status: u16) {
+        self.prometheus.count_error(status);
+    }
+
     /// The text that Prometheus scrapes, and its content type.
-    pub(crate) fn scrape(&self, format: Exposition) -> (&'static str, String) {
+    pub(crate) fn scrape(&self, format: MetricsFormat) -> (&'static str, String) {
         self.prometheus.encode(format)
     }
 
     /// Sends what is still queued. It blocks, for a few seconds at most.
     pub(crate) fn flush(&self) {
-        self.records.iter().for_each(RecordFile::flush);
+        if let Some(records) = &self.records {
+            records.flush();
+        }
         self.transfers.flush();
-        self.traces.iter().for_each(Traces::flush);
+        if let Some(traces) = &self.traces {
+            traces.flush();
+        }
     }
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use hilt_executor::{Drafts, Executor, Timeline};
 use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::registry::{Metric, Registry};
+use prometheus_client::registry::Registry;
 
-use super::load;
+use super::engine_metrics;
 use super::report::{Outcome, Report};
-use crate::config::{Bounds, Settings};
-use crate::pipeline::Usage;
+use super::series::{Counters, add, histogram};
+use super::usage::Usage;
+use crate::config::{BucketBounds, Settings};
 
 #[rustfmt::skip]
 mod buckets {
@@ -35,13 +35,10 @@ pub(super) const PREFIX: &str = "trtllm";
 
 /// The two text formats.
 #[derive(Clone, Copy)]
-pub(crate) enum Exposition {
+pub(crate) enum MetricsFormat {
     Prometheus,
     OpenMetrics,
 }
-
-/// Counters with one label.
-pub(super) type Counters<Value> = Family<[(&'static str, Value); 1], Counter>;
 
 pub(super) struct Prometheus {
     pub(super) registry: Registry,
@@ -68,25 +65,13 @@ struct Latencies {
     inference: Histogram,
 }
 
-pub(super) fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
-    let metric = M::default();
-    registry.register(name, help, metric.clone());
-    metric
-}
-
-fn histogram(registry: &mut Registry, name: &str, help: &str, bounds: &[f64]) -> Histogram {
-    let histogram = Histogram::new(bounds.iter().copied());
-    registry.register(name, help, histogram.clone());
-    histogram
-}
-
 impl Prometheus {
     pub(super) fn new(settings: &Settings, model_name: &str, executor: Arc<dyn Executor>) -> Self {
         let labels = [("model_name".into(), model_name.to_owned().into()), ("engine_type".into(), "hilt".into())];
         let mut registry = Registry::with_labels(labels.into_iter());
-        load::register_for_routers(&mut registry, Arc::clone(&executor));
+        engine_metrics::register_for_routers(&mut registry, Arc::clone(&executor));
         let all = registry.sub_registry_with_prefix(PREFIX);
-        load::register(all, settings, executor);
+        engine_metrics::register(all, settings, executor);
         let prometheus = Self {
             success: add(all, "request_success", "Choices that ended without an error, cancelled ones included"),
             errors: add(all, "request_error", "Requests that failed, by the status that says why"),
@@ -116,13 +101,13 @@ impl Prometheus {
         prometheus
     }
 
-    pub(super) fn encode(&self, format: Exposition) -> (&'static str, String) {
+    pub(super) fn encode(&self, format: MetricsFormat) -> (&'static str, String) {
         let mut body = String::new();
         let (content_type, written) = match format {
-            Exposition::Prometheus => {
+            MetricsFormat::Prometheus => {
                 (prometheus_text::CONTENT_TYPE, prometheus_text::encode(&mut body, &self.registry))
             }
-            Exposition::OpenMetrics => {
+            MetricsFormat::OpenMetrics => {
                 ("application/openmetrics-text; version=1.0.0; charset=utf-8", text::encode(&mut body, &self.registry))
             }
         };
@@ -134,7 +119,7 @@ impl Prometheus {
         self.errors.get_or_create(&[("http_code", status)]).inc();
     }
 
-    /// As they come, so that rates are smooth under long replies.
+    /// Tokens are counted as they are generated, so that long replies do not make the rate jump.
     pub(super) fn count_tokens(&self, new: Usage) {
         self.generation_tokens.inc_by(new.completion_tokens as u64);
     }
@@ -150,7 +135,8 @@ impl Prometheus {
         }
     }
 
-    /// For a choice that never ended. The slow starts that clients give up on are the ones that matter most.
+    /// Records the latencies of a choice that never ended. Without them, the slow starts that clients give up on would
+    /// be missing from the histograms.
     pub(super) fn count_start(&self, mut timeline: Timeline) {
         timeline.last_token = None;
         self.latencies.observe(timeline, 0);
@@ -177,7 +163,7 @@ impl Prometheus {
 impl Latencies {
     fn new(registry: &mut Registry, settings: &Settings) -> Self {
         use buckets::{FIRST_TOKEN, PER_TOKEN, PREFILL, REQUEST};
-        let mut seconds = |name: &str, help: &str, own: &Option<Bounds>, usual: &[f64]| {
+        let mut seconds = |name: &str, help: &str, own: &Option<BucketBounds>, usual: &[f64]| {
             histogram(registry, &format!("{name}_seconds"), help, own.as_ref().map_or(usual, |own| &own.0))
         };
         let own = &settings.telemetry.buckets;

@@ -4,95 +4,103 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use hilt_executor::{Sampling, Timeline};
+use hilt_executor::{Metrics, Sampling, Timeline};
 use hilt_protocol::ApiError;
 
 use super::report::{Outcome, Report};
-use super::{Caller, Link, RequestPerfMetrics, Telemetry};
-use crate::pipeline::{Delta, Finish, Job, Usage};
+use super::usage::Usage;
+use super::{Caller, HandoffInfo, RequestPerfMetrics, Telemetry};
 
 /// Dropping it before the job has ended reports a cancellation.
 pub(crate) struct Recorder {
     telemetry: Arc<Telemetry>,
     caller: Caller,
-    sampling: Sampling,
-    max_tokens: Option<usize>,
-    choices_per_prompt: usize,
-    choices: Vec<Progress>,
+    settings: JobSettings,
+    choices: Vec<ChoiceProgress>,
     unfinished: usize,
     first_token: Option<Instant>,
-    /// From when the executor has the job until it has been reported.
+    /// Set from when the executor has the job until the job has been reported.
     perf: Option<RequestPerfMetrics>,
     usage: Usage,
-    link: Option<Link>,
+    handoff: Option<HandoffInfo>,
     report: Option<Arc<Report>>,
 }
 
+/// What a job asked for, as far as its report shows it.
+pub(crate) struct JobSettings {
+    pub(crate) sampling: Sampling,
+    pub(crate) max_tokens: Option<usize>,
+    pub(crate) prompts: usize,
+    pub(crate) choices_per_prompt: usize,
+}
+
 #[derive(Clone, Default)]
-struct Progress {
+struct ChoiceProgress {
     usage: Usage,
     timeline: Option<Timeline>,
-    finish: Option<&'static str>,
+    finish_reason: Option<&'static str>,
 }
 
 impl Recorder {
     /// It reports nothing unless it is started.
-    pub(crate) fn new(telemetry: Arc<Telemetry>, job: &Job, choices: usize) -> Self {
+    pub(crate) fn new(telemetry: Arc<Telemetry>, caller: Caller, settings: JobSettings) -> Self {
+        let choices = settings.prompts * settings.choices_per_prompt;
         Self {
             telemetry,
-            caller: job.caller.clone(),
-            sampling: job.sampling.clone(),
-            max_tokens: job.max_tokens,
-            choices_per_prompt: job.choices,
-            choices: vec![Progress::default(); choices],
+            caller,
+            settings,
+            choices: vec![ChoiceProgress::default(); choices],
             unfinished: choices,
             first_token: None,
             perf: None,
             usage: Usage::default(),
-            link: None,
+            handoff: None,
             report: None,
         }
     }
 
-    pub(crate) fn link(&mut self, link: Link) {
-        self.link = Some(link);
-    }
-
-    pub(crate) fn start(&mut self, arrival: Instant, prompt_tokens: usize) {
-        let kv_transfer = self.link.as_ref().and_then(|link| link.transfer.clone());
+    /// The executor has accepted the job. `handoff` is set if another worker does half of it.
+    pub(crate) fn start(&mut self, arrival: Instant, prompt_tokens: usize, handoff: Option<HandoffInfo>) {
+        let kv_transfer = handoff.as_ref().and_then(|handoff| handoff.transfer.clone());
         self.perf = Some(RequestPerfMetrics { kv_transfer, ..RequestPerfMetrics::new(arrival) });
         self.usage.prompt_tokens = prompt_tokens;
+        self.handoff = handoff;
     }
 
-    pub(crate) fn observe(&mut self, delta: &Result<Delta, ApiError>) {
+    /// Adds a choice's new tokens, and updates its timeline.
+    pub(crate) fn record_progress(&mut self, choice: usize, new: Usage, timeline: Option<Timeline>) {
         let Some(perf) = &mut self.perf else { return };
-        let delta = match delta {
-            Ok(delta) => delta,
-            Err(error) => return self.end(Outcome::Failed(error.clone())),
-        };
-        let (prometheus, choice) = (&self.telemetry.prometheus, &mut self.choices[delta.choice]);
-        self.usage += delta.usage;
-        choice.usage += delta.usage;
-        prometheus.count_tokens(delta.usage);
-        if delta.usage.completion_tokens > 0 {
+        let choice = &mut self.choices[choice];
+        self.usage += new;
+        choice.usage += new;
+        self.telemetry.prometheus.count_tokens(new);
+        if new.completion_tokens > 0 {
             self.first_token.get_or_insert_with(Instant::now);
         }
-        let Some(timeline) = delta.timeline else { return };
-        perf.add_times(timeline);
-        choice.timeline = Some(timeline);
-        if let Some((finish, metrics)) = delta.finish.as_ref().zip(delta.metrics.as_ref()) {
-            let reason = if *finish == Finish::Length { "length" } else { "stop" };
-            choice.finish = Some(reason);
-            perf.add_counts(metrics);
-            prometheus.count_choice(reason, timeline, choice.usage.completion_tokens, &metrics.drafts);
-            self.unfinished -= 1;
-            if self.unfinished == 0 {
-                self.end(Outcome::Complete);
-            }
+        if let Some(timeline) = timeline {
+            perf.add_times(timeline);
+            choice.timeline = Some(timeline);
         }
     }
 
-    /// Once the job has ended.
+    /// Ends a choice whose last progress has been recorded. When the last choice ends, the job is reported.
+    pub(crate) fn record_finish(&mut self, choice: usize, reason: &'static str, metrics: &Metrics) {
+        let choice = &mut self.choices[choice];
+        let (Some(perf), Some(timeline)) = (&mut self.perf, choice.timeline) else { return };
+        choice.finish_reason = Some(reason);
+        perf.add_counts(metrics);
+        self.telemetry.prometheus.count_choice(reason, timeline, choice.usage.completion_tokens, &metrics.drafts);
+        self.unfinished -= 1;
+        if self.unfinished == 0 {
+            self.end(Outcome::Complete);
+        }
+    }
+
+    pub(crate) fn record_failure(&mut self, error: &ApiError) {
+        self.end(Outcome::Failed(error.clone()));
+    }
+
+    /// `None` until the job has ended.
     pub(crate) fn perf_metrics(&self) -> Option<&RequestPerfMetrics> {
         self.report.as_ref().map(|report| &report.perf)
     }
@@ -100,26 +108,36 @@ impl Recorder {
     fn end(&mut self, outcome: Outcome) {
         let Some(perf) = self.perf.take() else { return };
         let Telemetry { prometheus, records, traces, requests, .. } = &*self.telemetry;
-        let otherwise = if outcome == Outcome::Cancelled { "cancelled" } else { "error" };
+        let unfinished_reason = if outcome == Outcome::Cancelled { "cancelled" } else { "error" };
+        let finish_reasons = self.choices.iter().map(|choice| choice.finish_reason.unwrap_or(unfinished_reason));
         let report = Arc::new(Report {
             id: requests.fetch_add(1, Ordering::Relaxed) + 1,
-            sampling: self.sampling.clone(),
-            max_tokens: self.max_tokens,
-            choices_per_prompt: self.choices_per_prompt,
+            sampling: self.settings.sampling.clone(),
+            max_tokens: self.settings.max_tokens,
+            choices_per_prompt: self.settings.choices_per_prompt,
             usage: self.usage,
-            finish_reasons: self.choices.iter().map(|choice| choice.finish.unwrap_or(otherwise)).collect(),
+            finish_reasons: finish_reasons.collect(),
             outcome,
             perf,
-            link: self.link.take(),
+            handoff: self.handoff.take(),
             server_arrival: self.caller.arrival(),
             server_first_token: self.first_token,
         });
-        let cut_short = self.choices.iter().filter(|choice| choice.finish.is_none());
-        cut_short.filter_map(|choice| choice.timeline).for_each(|timeline| prometheus.count_start(timeline));
+        for choice in &self.choices {
+            if choice.finish_reason.is_none()
+                && let Some(timeline) = choice.timeline
+            {
+                prometheus.count_start(timeline);
+            }
+        }
         prometheus.count_job(&report, self.unfinished);
-        records.iter().for_each(|records| records.write(&report));
-        traces.iter().for_each(|traces| traces.send(&report, self.caller.trace_parent()));
-        self.caller.leave(Arc::clone(&report));
+        if let Some(records) = records {
+            records.write(&report);
+        }
+        if let Some(traces) = traces {
+            traces.send(&report, self.caller.trace_parent());
+        }
+        self.caller.set_report(Arc::clone(&report));
         self.report = Some(report);
     }
 }

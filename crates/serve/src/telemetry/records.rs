@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Context;
 use serde_json::{Value, json};
 
-use super::line_file::{LineFile, instance};
+use super::line_file::{LineFile, instance_name};
 use super::monotonic;
 use super::report::{Outcome, Report};
 
@@ -15,7 +15,7 @@ pub(super) struct RecordFile(LineFile);
 
 impl RecordFile {
     pub(super) fn create(folder: &Path) -> anyhow::Result<Self> {
-        let name = format!("perf_metrics-server-{}.jsonl", instance());
+        let name = format!("perf_metrics-server-{}.jsonl", instance_name());
         let failure = || format!("perf_metrics_output_dir: could not create {}", folder.join(&name).display());
         LineFile::create(folder, &name).map(Self).with_context(failure)
     }
@@ -33,11 +33,13 @@ impl RecordFile {
 }
 
 fn record(report: &Report) -> Value {
-    let (perf, seconds) = (&report.perf, |time: Instant| monotonic(time).as_secs_f64());
+    let perf = &report.perf;
+    let seconds = |time: Instant| monotonic(time).as_secs_f64();
     let steps = |is_prefill: bool| -> Vec<Value> {
         let steps = perf.steps.iter().filter(|step| step.is_prefill == is_prefill);
         let entry = |step: &hilt_executor::StepTime| {
-            let (start, end) = (seconds(step.span.start), seconds(step.span.end));
+            let start = seconds(step.span.start);
+            let end = seconds(step.span.end);
             json!({"iter": step.iteration, "forward_start_time": start, "forward_end_time": end})
         };
         steps.map(entry).collect()
@@ -65,8 +67,9 @@ fn record(report: &Report) -> Value {
         },
         "time_breakdown_metrics": {"ctx_chunk_metrics": steps(true), "step_metrics": steps(false)},
     });
-    if let Some(link) = &report.link {
-        (record["ctx_request_id"], record["disagg_request_id"]) = (link.context_id.into(), link.router_id.into());
+    if let Some(handoff) = &report.handoff {
+        record["ctx_request_id"] = handoff.context_id.into();
+        record["disagg_request_id"] = handoff.router_id.into();
     }
     if let Some(transfer) = &perf.kv_transfer {
         let timings = &mut record["perf_metrics"]["timing_metrics"];

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use hilt_executor::{KvCounts, Metrics, Sampling, StepTime, Timeline};
 use hilt_protocol::ApiError;
 
-use super::{KvTransfer, Link};
-use crate::pipeline::Usage;
+use super::usage::Usage;
+use super::{HandoffInfo, KvTransfer};
 
 pub(super) struct Report {
     /// Counts from 1 in each process.
@@ -20,7 +20,7 @@ pub(super) struct Report {
     pub(super) outcome: Outcome,
     pub(super) perf: RequestPerfMetrics,
     /// Set if another worker did half of it.
-    pub(super) link: Option<Link>,
+    pub(super) handoff: Option<HandoffInfo>,
     /// When the HTTP request arrived.
     pub(super) server_arrival: Instant,
     /// When the first token reached the route.

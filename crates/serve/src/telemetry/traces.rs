@@ -14,7 +14,7 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
 use super::KvTransfer;
-use super::clock::wall;
+use super::clock::wall_clock;
 use super::report::{Outcome, Report};
 use crate::config::{OtelEnvironment, Otlp};
 
@@ -84,15 +84,15 @@ impl Traces {
         attributes.extend(report.max_tokens.map(|max_tokens| count("gen_ai.request.max_tokens", max_tokens)));
 
         let builder = self.tracer.span_builder("llm_request").with_kind(SpanKind::Server);
-        let builder = builder.with_start_time(wall(report.server_arrival)).with_attributes(attributes);
+        let builder = builder.with_start_time(wall_clock(report.server_arrival)).with_attributes(attributes);
         let context =
             if parent.is_valid() { Context::new().with_remote_span_context(parent.clone()) } else { Context::new() };
         let mut span = builder.start_with_context(&self.tracer, &context);
         if let Some(KvTransfer { span: time, bytes }) = transfer {
-            span.add_event_with_timestamp("kv_cache_transfer_start", wall(time.start), Vec::new());
+            span.add_event_with_timestamp("kv_cache_transfer_start", wall_clock(time.start), Vec::new());
             span.add_event_with_timestamp(
                 "kv_cache_transfer_end",
-                wall(time.end),
+                wall_clock(time.end),
                 vec![count("kv_cache_size", *bytes)],
             );
         }

@@ -8,8 +8,8 @@ use anyhow::Context;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::line_file::{LineFile, instance};
-use super::prometheus::{Counters, add};
+use super::line_file::{LineFile, instance_name};
+use super::series::{Counters, add};
 
 const COLUMNS: &str =
     "RequestID,RequestInfo,Preparation,Preprocess,Transmissions,Postprocess,Delay,Duration,Bandwidth(Gbps)";
@@ -34,20 +34,21 @@ impl KvTransfer {
     /// Hilt's transfer is one transmission, with no other phase.
     fn row(&self, id: u64) -> String {
         let seconds = self.duration().as_secs_f64();
-        let (milliseconds, gigabits) = (1e3 * seconds, 8e-9 * self.bytes as f64 / seconds.max(1e-9));
+        let milliseconds = 1e3 * seconds;
+        let gigabits = 8e-9 * self.bytes as f64 / seconds.max(1e-9);
         format!("{id},0,0,0,{milliseconds:.3},0,0,{milliseconds:.3},{gigabits:.3}")
     }
 }
 
-/// What ties a job to its other half.
+/// The ids that tie a context worker's job to the generation worker's, and the transfer between them.
 #[derive(Clone, Debug)]
-pub(crate) struct Link {
+pub(crate) struct HandoffInfo {
     pub(crate) context_id: u64,
     pub(crate) router_id: Option<u64>,
     pub(crate) transfer: Option<KvTransfer>,
 }
 
-pub(crate) struct Transfers {
+pub(crate) struct TransferMetrics {
     bytes: Counters<&'static str>,
     recomputed: Counters<&'static str>,
     unclaimed: Counters<&'static str>,
@@ -56,12 +57,13 @@ pub(crate) struct Transfers {
     files: Option<[LineFile; 3]>,
 }
 
-impl Transfers {
-    /// Only a worker for disaggregated serving gives a `folder`, and its registry.
+impl TransferMetrics {
+    /// `registry` is given only on a worker for disaggregated serving. Without it, no series or file appears.
     pub(super) fn new(registry: Option<&mut Registry>, folder: Option<&Path>) -> anyhow::Result<Self> {
-        let (instance, mut unseen) = (instance(), Registry::default());
+        let instance_name = instance_name();
+        let mut unexported = Registry::default();
         let open = |folder: &Path, kind: &str, columns: &'static str| {
-            let file = LineFile::create(folder, &format!("{instance}_0_{kind}.csv"));
+            let file = LineFile::create(folder, &format!("{instance_name}_0_{kind}.csv"));
             let file = file
                 .with_context(|| format!("TRTLLM_KVCACHE_TIME_OUTPUT_PATH: could not write to {}", folder.display()))?;
             file.write(|| columns.into());
@@ -74,11 +76,13 @@ impl Transfers {
                 open(folder, "gen_transfer_summary", SUMMARY_COLUMNS)?,
             ])
         });
-        let registry = registry.unwrap_or(&mut unseen);
+        let registry = registry.unwrap_or(&mut unexported);
         let mut counters = |name: &str, help: &str, label: &'static str, values: &[&'static str]| {
             let counters: Counters<_> = add(registry, name, help);
             // A series that appears only with its first event shows no increase for that event.
-            values.iter().for_each(|&value| _ = counters.get_or_create(&[(label, value)]));
+            for &value in values {
+                counters.get_or_create(&[(label, value)]).inc_by(0);
+            }
             counters
         };
         Ok(Self {
@@ -111,8 +115,9 @@ impl Transfers {
     pub(crate) fn count_received(&self, id: u64, transfer: &KvTransfer) {
         self.bytes.get_or_create(&[("direction", "received")]).inc_by(transfer.bytes as u64);
         if let Some([_, received, summary]) = &self.files {
-            let (row, milliseconds, bytes) =
-                (transfer.row(id), 1e3 * transfer.duration().as_secs_f64(), transfer.bytes);
+            let row = transfer.row(id);
+            let milliseconds = 1e3 * transfer.duration().as_secs_f64();
+            let bytes = transfer.bytes;
             received.write(|| row);
             summary.write(move || format!("{id},{milliseconds:.3},{bytes}"));
         }
@@ -131,6 +136,8 @@ impl Transfers {
     }
 
     pub(super) fn flush(&self) {
-        self.files.iter().flatten().for_each(LineFile::flush);
+        for file in self.files.iter().flatten() {
+            file.flush();
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod added_tokens;
 mod config;
 mod detokenizer;
+pub(crate) mod files;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod limits;

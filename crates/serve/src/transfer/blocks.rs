@@ -2,13 +2,13 @@
 
 use hilt_executor::KvBlocks;
 
-pub(super) struct Blocks {
+pub(super) struct BlockReader {
     blocks: Vec<Vec<u8>>,
     block_bytes: usize,
     filled: usize,
 }
 
-impl Blocks {
+impl BlockReader {
     pub(super) fn new(count: usize, block_bytes: usize) -> Self {
         Self { blocks: vec![Vec::new(); count], block_bytes, filled: 0 }
     }
@@ -36,7 +36,7 @@ mod tests {
     #[test]
     fn bytes_are_cut_into_blocks_however_they_come_and_only_if_they_are_exactly_enough() {
         let cut = |len: u8, piece: usize| {
-            let mut blocks = Blocks::new(3, 4);
+            let mut blocks = BlockReader::new(3, 4);
             Vec::from_iter(0..len).chunks(piece).try_for_each(|bytes| blocks.extend(bytes))?;
             blocks.finish()
         };

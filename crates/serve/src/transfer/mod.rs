@@ -7,9 +7,8 @@
 mod blocks;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod leg;
 mod receive;
-mod shelf;
+mod send;
 mod ticket;
 
 use std::sync::{Arc, Mutex};
@@ -19,27 +18,27 @@ use hilt_executor::kernels::memory_left;
 use hilt_executor::{Executor, KvFormat};
 use tokio::sync::Semaphore;
 
-pub(crate) use self::leg::{Leg, add_offer};
-use self::shelf::Shelf;
+use self::send::PendingTransfers;
 use self::ticket::Signer;
+pub(crate) use self::ticket::{Ticket, prompt_hash};
 use crate::config::TransceiverSettings;
 use crate::lifecycle::Lifecycle;
 use crate::telemetry::Telemetry;
 
 /// KV is fetched from here, with a ticket's id after it.
 pub(crate) const PATH: &str = "/_internal/kv/";
-/// Shows that the caller has the key, and has not only seen a ticket. In the reply it shows the same of the sender.
+/// Proves that the caller has the key, and has not merely seen a ticket. In the response it proves the same of the sender.
 const PROOF_HEADER: &str = "x-trtllm-disagg-auth";
 
-/// A worker's part in both halves.
+/// Sends KV to other workers, and receives it from them.
 pub(crate) struct Transceiver {
     settings: TransceiverSettings,
     signer: Signer,
     format: KvFormat,
-    /// The most blocks on the shelf, and the most that have been fetched and not used.
+    /// The capacity of each buffer: that of blocks waiting to be sent, and that of blocks received and not yet used.
     max_blocks: usize,
-    shelf: Mutex<Shelf>,
-    room_to_receive: Arc<Semaphore>,
+    pending: Mutex<PendingTransfers>,
+    receive_buffer: Arc<Semaphore>,
     client: reqwest::Client,
     telemetry: Arc<Telemetry>,
     lifecycle: Lifecycle,
@@ -55,14 +54,14 @@ impl Transceiver {
         let format =
             executor.kv_format().context("cache_transceiver_config is set, but this backend cannot move KV")?;
         let max_blocks = settings.max_tokens_in_buffer.map(|tokens| tokens.div_ceil(format.tokens_per_block));
-        // A CPU's pool may yet take half of what is left, and a worker may fill both of its buffers.
+        // The CPU's KV pool may still grow into half of the free memory. The two buffers get a sixth of it each.
         let affordable = memory_left().map_or(usize::MAX, |bytes| bytes / 6 / format.block_bytes);
         let max_blocks = max_blocks.unwrap_or(affordable.min(executor.status().kv_blocks_total)).min(u32::MAX as usize);
         tracing::info!("KV is handed off through buffers of {} tokens", max_blocks * format.tokens_per_block);
         Ok(Self {
             signer: Signer::new(&settings.key),
-            shelf: Mutex::default(),
-            room_to_receive: Arc::new(Semaphore::new(max_blocks)),
+            pending: Mutex::default(),
+            receive_buffer: Arc::new(Semaphore::new(max_blocks)),
             client: receive::client().context("could not set up the client that fetches KV")?,
             settings,
             format,

@@ -11,39 +11,42 @@ use crate::config::Secret;
 
 const TAG_BYTES: usize = 32;
 
-/// A context worker's word on where a prompt's KV is. Clients can read it, and cannot change it.
+/// A context worker's signed statement of where a prompt's KV is. Clients can read it, and cannot change it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Ticket {
+pub(crate) struct Ticket {
     /// `HOST:PORT`.
     pub(super) address: String,
-    pub(super) id: u64,
+    pub(crate) id: u64,
     /// From [`prompt_hash`].
-    pub(super) prompt: String,
+    pub(crate) prompt: String,
     /// Unix time in milliseconds.
     pub(super) expires_at: i64,
     pub(super) format: KvFormat,
-    /// So that both workers sample the same first token. Else a router that stops on the first's would stop too often.
-    pub(super) seed: u64,
+    /// Makes both workers sample the same first token. A router stops if the context worker's token is a stop token, so
+    /// with two independent draws replies would stop too often.
+    pub(crate) seed: u64,
 }
 
 /// The salt is part of it, since imported blocks join the prefix cache.
-pub(super) fn prompt_hash(request: &Request) -> String {
+pub(crate) fn prompt_hash(request: &Request) -> String {
     let mut digest = Sha256::new_with_prefix(serde_json::json!(request.cache_salt).to_string());
-    request.prompt.iter().for_each(|token| digest.update(token.to_le_bytes()));
+    for token in request.prompt.iter() {
+        digest.update(token.to_le_bytes());
+    }
     BASE64_STANDARD.encode(digest.finalize())
 }
 
 /// Who is showing that they have the key.
 #[derive(Clone, Copy)]
 pub(super) enum Party {
-    Claimant,
+    Receiver,
     Sender,
 }
 
 impl Party {
     fn purpose(self) -> &'static str {
         match self {
-            Self::Claimant => "claim",
+            Self::Receiver => "claim",
             Self::Sender => "send",
         }
     }
@@ -81,7 +84,7 @@ impl Signer {
             .is_ok_and(|tag| self.mac(party.purpose(), id.as_bytes()).verify_slice(&tag).is_ok())
     }
 
-    /// The purpose keeps a tag that was made for one from serving another.
+    /// The purpose is signed too, so that a tag cannot be reused for another purpose.
     fn mac(&self, purpose: &str, message: &[u8]) -> Hmac<Sha256> {
         self.0.clone().chain_update(purpose).chain_update([0]).chain_update(message)
     }
@@ -108,9 +111,9 @@ mod tests {
                 [&changed[..], &bytes[..at]].iter().all(|bytes| signer.open(&BASE64_STANDARD.encode(bytes)).is_none())
             );
         }
-        let proof = signer.proof(Party::Claimant, "7");
+        let proof = signer.proof(Party::Receiver, "7");
         let holds = |signer: &Signer, party, id| signer.is_proof(party, id, proof.as_bytes());
-        assert!(holds(&signer, Party::Claimant, "7") && !holds(&signer, Party::Sender, "7"));
-        assert!(!holds(&signer, Party::Claimant, "8") && !holds(&other, Party::Claimant, "7"));
+        assert!(holds(&signer, Party::Receiver, "7") && !holds(&signer, Party::Sender, "7"));
+        assert!(!holds(&signer, Party::Receiver, "8") && !holds(&other, Party::Receiver, "7"));
     }
 }

@@ -79,7 +79,8 @@ impl Tiles {
         let [MAGIC, address, element, columns, rows, stride, width, height, swizzle] = words else {
             return Err("this is not a tensor map that the driver made".into());
         };
-        let (element, box_sizes) = (element as usize, [width as usize, height as usize]);
+        let element = element as usize;
+        let box_sizes = [width as usize, height as usize];
         Ok(Self { address, element, sizes: [columns, rows], stride, box_sizes, is_swizzled: swizzle != 0 })
     }
 }

@@ -72,7 +72,7 @@ pub struct ContentPart {
 }
 
 impl ChatMessage {
-    pub(super) fn lower(self, index: usize) -> Result<Message, ApiError> {
+    pub(super) fn into_message(self, index: usize) -> Result<Message, ApiError> {
         let path = |field: &str| format!("messages[{index}].{field}");
         let role = match self.role {
             ChatRole::System => Role::System,

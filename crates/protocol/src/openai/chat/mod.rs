@@ -12,7 +12,7 @@ pub use self::message::{ChatMessage, ChatRole, Content, ContentPart};
 pub use self::reply::{
     AssistantMessage, ChatChoice, ChatChunkChoice, ChatDelta, ChatLogprob, ChatLogprobs, Reasoning, TokenLogprob,
 };
-use super::tools::{ChatTool, ChatToolChoice, lower_choice, lower_tools};
+use super::tools::{ChatTool, ChatToolChoice, apply_tool_choice, to_tool_list};
 use super::{GenerationOptions, MAX_TOP_LOGPROBS};
 use crate::conversation::{Conversation, Message, Role};
 use crate::fields::{Api, refuse_unread};
@@ -102,11 +102,11 @@ impl TryFrom<ChatPrompt> for Conversation {
 
     fn try_from(ChatPrompt { turns, options, .. }: ChatPrompt) -> Result<Self, ApiError> {
         let ends_in_prefix = turns.messages.last().is_some_and(|last| last.prefix == Some(true));
-        let messages = turns.messages.into_iter().enumerate().map(|(index, message)| message.lower(index));
+        let messages = turns.messages.into_iter().enumerate().map(|(index, message)| message.into_message(index));
         let mut conversation = Self::new(messages.collect::<Result<_, _>>()?);
         name_results(&mut conversation.messages)?;
-        conversation.tools = lower_tools(turns.tools.unwrap_or_default())?;
-        lower_choice(turns.tool_choice, &mut conversation)?;
+        conversation.tools = to_tool_list(turns.tools.unwrap_or_default())?;
+        apply_tool_choice(turns.tool_choice, &mut conversation)?;
         options.apply_to(&mut conversation)?;
         conversation.continue_final_message |= ends_in_prefix;
         Ok(conversation)

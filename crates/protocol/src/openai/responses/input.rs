@@ -8,7 +8,7 @@ use super::tools::{Toolbox, full_name};
 use crate::ApiError;
 use crate::conversation::{ReasoningEffort, Role, Tool, ToolCall};
 use crate::json::read_at;
-use crate::turns::{Turns, left_out};
+use crate::turns::{Turns, omission_note};
 use crate::validate::require;
 
 /// The type of the item that ends the stored input of a turn with `continue_final_message`. It is never listed.
@@ -67,8 +67,8 @@ struct EffortUpdate {
     effort: Option<ReasoningEffort>,
 }
 
-/// What the items so far come to.
-pub(super) struct Lowered {
+/// Builds a conversation from input items, one at a time.
+pub(super) struct ConversationBuilder {
     pub(super) turns: Turns,
     pub(super) toolbox: Toolbox,
     /// From the latest `configuration_update` that sets it.
@@ -77,7 +77,7 @@ pub(super) struct Lowered {
     pub(super) text: Option<TextOptions>,
 }
 
-impl Lowered {
+impl ConversationBuilder {
     pub(super) fn new(toolbox: Toolbox) -> Self {
         Self { turns: Turns::default(), toolbox, effort: None, text: None }
     }
@@ -97,13 +97,13 @@ impl Lowered {
                 if item["content"].is_null() && role != Role::Assistant {
                     return Err(ApiError::missing(&format!("{path}.content")));
                 }
-                turns.say(role, &text("content")?);
+                turns.add_text(role, &text("content")?);
             }
             CONTINUATION => turns.continue_last(),
-            "agent_message" => turns.say(Role::User, &text("content")?),
+            "agent_message" => turns.add_text(Role::User, &text("content")?),
             "reasoning" => {
                 let whole = text("content")?;
-                turns.think(&if whole.is_empty() { text("summary")? } else { whole });
+                turns.add_reasoning(&if whole.is_empty() { text("summary")? } else { whole });
             }
             kind @ ("function_call" | "custom_tool_call") => {
                 let Call { call_id, name, namespace, arguments, input } = read_at(path, item)?;
@@ -111,10 +111,14 @@ impl Lowered {
                     "function_call" => arguments.unwrap_or_else(|| "{}".into()),
                     _ => json!({Tool::INPUT: input.unwrap_or_default()}).to_string(),
                 };
-                turns.call(ToolCall { id: call_id, name: full_name(namespace.as_deref(), &name), arguments });
+                turns.add_call(ToolCall { id: call_id, name: full_name(namespace.as_deref(), &name), arguments });
             }
             "function_call_output" | "custom_tool_call_output" => {
-                turns.answer(read_at::<Output>(path, item)?.call_id, text("output")?, &format!("{path}.call_id"))?;
+                turns.add_result(
+                    read_at::<Output>(path, item)?.call_id,
+                    text("output")?,
+                    &format!("{path}.call_id"),
+                )?;
             }
             "additional_tools" | "tool_search_output" => toolbox.extend(&item["tools"], &format!("{path}.tools"))?,
             "configuration_update" => {
@@ -153,21 +157,25 @@ fn text_of(content: &Value, path: &str) -> Result<String, ApiError> {
     };
     let texts =
         parts.into_iter().enumerate().map(|(index, part)| match (part.r#type.as_str(), part.text.or(part.refusal)) {
-            ("input_image", _) => Ok(left_out("An image")),
-            ("input_audio", _) => Ok(left_out("Audio")),
+            ("input_image", _) => Ok(omission_note("An image")),
+            ("input_audio", _) => Ok(omission_note("Audio")),
             (_, Some(text)) => Ok(text),
             (kind, None) if kind.ends_with("text") => Err(ApiError::missing(&format!("{path}[{index}].text"))),
-            _ => Ok(left_out("A file")),
+            _ => Ok(omission_note("A file")),
         });
     Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
-/// Fills in what an item that has been lowered may leave out, but has when it is listed.
+/// Fills in what a valid input item may leave out, but has when it is listed.
 pub fn as_resource(mut item: Value, id: impl FnOnce() -> String) -> Value {
     let default = |object: &mut Value, key: &str, value: Value| {
-        object.as_object_mut().into_iter().for_each(|keys| _ = keys.entry(key).or_insert(value.clone()));
+        if let Some(keys) = object.as_object_mut() {
+            keys.entry(key).or_insert(value);
+        }
     };
-    item.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null()));
+    if let Some(keys) = item.as_object_mut() {
+        keys.retain(|_, value| !value.is_null());
+    }
     default(&mut item, "type", "message".into());
     default(&mut item, "id", id().into());
     default(&mut item, "status", "completed".into());
@@ -182,7 +190,8 @@ pub fn as_resource(mut item: Value, id: impl FnOnce() -> String) -> Value {
                 if part["type"] == "input_image" {
                     default(part, "detail", "auto".into());
                 } else if part["type"] == "output_text" {
-                    ["annotations", "logprobs"].into_iter().for_each(|key| default(part, key, json!([])));
+                    default(part, "annotations", json!([]));
+                    default(part, "logprobs", json!([]));
                 }
             }
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use self::input::Lowered;
+use self::input::ConversationBuilder;
 pub use self::input::{CONTINUATION, as_resource};
 pub use self::reply::{
     IncompleteDetails, InputTokensDetails, ItemList, ItemPart, OutputItem, Response, ResponseError, ResponseUsage,
@@ -114,9 +114,9 @@ pub struct TextOptions {
 }
 
 impl TextOptions {
-    fn lower(&self) -> Result<Option<RequestedFormat>, ApiError> {
+    fn requested_format(&self) -> Result<Option<RequestedFormat>, ApiError> {
         let Some(format) = &self.format else { return Ok(None) };
-        read_at::<super::FormatSpec>("text.format", &format.clone().into())?.lower("text.format")
+        read_at::<super::FormatSpec>("text.format", &format.clone().into())?.into_requested("text.format")
     }
 }
 
@@ -128,7 +128,7 @@ impl FromBody for ResponseRequest {
         refuse_unread(body, Api::Responses)?;
         let mut fields: ResponseFields = body.read()?;
         let mut conversation = ConversationOptions::from_body(body)?;
-        conversation.add_format(fields.text.as_ref().map(TextOptions::lower).transpose()?.flatten())?;
+        conversation.add_format(fields.text.as_ref().map(TextOptions::requested_format).transpose()?.flatten())?;
         let mut options = GenerationOptions::for_conversation(body, conversation.format.as_ref())?;
         options.validate_single()?;
         options.truncates_history = fields.truncation == Some(Truncation::Auto);
@@ -138,7 +138,8 @@ impl FromBody for ResponseRequest {
         }
         if options.is_context_only() {
             // The generation worker's response is the real one.
-            (fields.store, fields.background) = (Some(false), None);
+            fields.store = Some(false);
+            fields.background = None;
         }
         within("top_logprobs", fields.top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
         let is_background = fields.background == Some(true);
@@ -168,20 +169,25 @@ impl ResponseFields {
 }
 
 impl ResponseRequest {
-    /// The conversation of the earlier turns' items and this turn's, and how to read its calls.
+    /// The same as [`to_conversation`](Self::to_conversation), under its released name.
     pub fn lower(&self, history: &[Value], input: &[Value]) -> Result<(Conversation, Toolbox), ApiError> {
+        self.to_conversation(history, input)
+    }
+
+    /// The conversation of the earlier turns' items and this turn's, and how to read its calls.
+    pub fn to_conversation(&self, history: &[Value], input: &[Value]) -> Result<(Conversation, Toolbox), ApiError> {
         let fields = &self.fields;
-        let mut lowered = Lowered::new(Toolbox::new(fields.tools.as_deref().unwrap_or_default())?);
+        let mut builder = ConversationBuilder::new(Toolbox::new(fields.tools.as_deref().unwrap_or_default())?);
         if let Some(instructions) = fields.instructions.as_ref().filter(|text| !text.is_empty()) {
-            lowered.turns.say(Role::Developer, instructions);
+            builder.turns.add_text(Role::Developer, instructions);
         }
         for item in history {
-            lowered.add(item, "previous_response_id")?;
+            builder.add(item, "previous_response_id")?;
         }
         for (index, item) in input.iter().enumerate() {
-            lowered.add(item, &format!("input[{index}]"))?;
+            builder.add(item, &format!("input[{index}]"))?;
         }
-        let Lowered { turns, mut toolbox, effort, text } = lowered;
+        let ConversationBuilder { turns, mut toolbox, effort, text } = builder;
         require("input", !turns.messages.is_empty(), "must not be empty")?;
 
         let mut conversation = Conversation::new(turns.messages);
@@ -189,7 +195,7 @@ impl ResponseRequest {
         self.conversation.apply_to(&mut conversation)?;
         conversation.reasoning_effort = effort.or(conversation.reasoning_effort);
         if let Some(text) = text {
-            let requested = text.lower()?;
+            let requested = text.requested_format()?;
             conversation.strict_format = requested.as_ref().is_some_and(|requested| requested.is_strict);
             conversation.response_format = requested.map(|requested| requested.format);
         }

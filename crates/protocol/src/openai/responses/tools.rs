@@ -9,7 +9,7 @@ use crate::ApiError;
 use crate::conversation::{Conversation, InputGrammar, Tool};
 use crate::json::{read_at, replace_lone_surrogates};
 use crate::openai::tools::{
-    ChatToolChoice, FunctionDefinition, FunctionName, ToolList, is_called_directly, lower_choice,
+    ChatToolChoice, FunctionDefinition, FunctionName, ToolList, apply_tool_choice, is_called_directly,
 };
 
 /// A request's tools.
@@ -91,7 +91,9 @@ impl Toolbox {
         for (index, tool) in tools.iter().enumerate() {
             if let Some(required) = toolbox.add(tool, &format!("tools[{index}]"), None, false)? {
                 let mut tool = tool.clone();
-                required.into_iter().for_each(|(key, value)| tool[key] = tool.get(key).cloned().unwrap_or(value));
+                for (key, value) in required {
+                    tool[key] = tool.get(key).cloned().unwrap_or(value);
+                }
                 toolbox.accepted.push(tool);
             }
         }
@@ -101,7 +103,10 @@ impl Toolbox {
     /// Adds the tools that an input item brings. It may repeat one.
     pub(super) fn extend(&mut self, tools: &Value, path: &str) -> Result<(), ApiError> {
         let mut tools = tools.as_array().into_iter().flatten().enumerate();
-        tools.try_for_each(|(index, tool)| self.add(tool, &format!("{path}[{index}]"), None, true).map(drop))
+        for (index, tool) in tools {
+            self.add(tool, &format!("{path}[{index}]"), None, true)?;
+        }
+        Ok(())
     }
 
     /// Unless the tool is skipped, gives the keys that its kind has in a response, with their defaults.
@@ -116,7 +121,7 @@ impl Toolbox {
         if !is_called_directly(allowed_callers.as_deref()) {
             return Ok(None);
         }
-        let (mut lowered, required): (Tool, _) = match kind.as_str() {
+        let (mut converted, required): (Tool, _) = match kind.as_str() {
             "function" => (
                 read_at::<FunctionDefinition>(path, tool)?.into(),
                 vec![("parameters", Value::Null), ("strict", false.into())],
@@ -139,10 +144,10 @@ impl Toolbox {
             }
             _ => return Ok(None),
         };
-        let name = full_name(namespace, &lowered.name);
+        let name = full_name(namespace, &converted.name);
         if !(may_repeat && self.list.has(&name)) {
-            let own = std::mem::replace(&mut lowered.name, name.clone());
-            self.list.add(lowered, path, "parameters")?;
+            let own = std::mem::replace(&mut converted.name, name.clone());
+            self.list.add(converted, path, "parameters")?;
             self.callees
                 .insert(name, Callee { name: own, namespace: namespace.map(Into::into), is_custom: kind == "custom" });
         }
@@ -167,7 +172,7 @@ impl Toolbox {
                 }
             },
         };
-        lower_choice(choice, conversation)
+        apply_tool_choice(choice, conversation)
     }
 
     /// The tools that the entries of `allowed_tools` stand for. An entry for a hosted tool stands for none.

@@ -29,7 +29,9 @@ fn choice(mut options: Vec<Vec<Node>>) -> Node {
     let ends_all = |last: &&Node| matches!(last, Node::Name(_)) && options.iter().all(|each| each.last() == Some(last));
     let end = options.first().and_then(|first| first.last()).filter(ends_all).cloned();
     if end.is_some() {
-        options.iter_mut().for_each(|option| _ = option.pop());
+        for option in options.iter_mut() {
+            option.pop();
+        }
     }
     let choice = Node::Choice(options.into_iter().map(Node::Sequence).collect());
     Node::Sequence([choice].into_iter().chain(end).collect())

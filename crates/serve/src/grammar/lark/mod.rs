@@ -79,7 +79,9 @@ impl<'a> Expansion<'a> {
                 inner.map(|inner| format!("(?:{inner}){quantifier}")).or(is_optional.then(String::new))
             }
             Node::Sequence(nodes) | Node::Choice(nodes) => {
-                let (is_choice, mut parts, mut bytes) = (matches!(node, Node::Choice(_)), Vec::new(), 0);
+                let is_choice = matches!(node, Node::Choice(_));
+                let mut parts = Vec::new();
+                let mut bytes = 0;
                 for node in nodes {
                     match self.expand(node, gap, depth + 1)? {
                         None if is_choice => {}

@@ -47,7 +47,8 @@ pub(super) struct Rules {
 
 impl Rules {
     pub(super) fn parse(source: &str) -> Result<Self, String> {
-        let (mut rules, mut text) = (Self::default(), Text(source));
+        let mut rules = Self::default();
+        let mut text = Text(source);
         let mut statements = || {
             while text.skip_lines() {
                 rules.statement(&mut text)?;
@@ -65,7 +66,8 @@ impl Rules {
             self.ignored.push(text.choice(0)?);
         } else if text.eat("%import") {
             text.expect("common")?;
-            let (mut common, is_list) = (Self::parse(COMMON)?.named, text.eat("("));
+            let mut common = Self::parse(COMMON)?.named;
+            let is_list = text.eat("(");
             while text.eat(".") || (is_list && !text.eat(")")) {
                 let name = text.name()?;
                 let node = common.remove(name).ok_or_else(|| format!("`common.{name}` is not supported"))?;

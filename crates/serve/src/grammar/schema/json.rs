@@ -12,8 +12,8 @@ use super::number::NumberRule;
 use super::pattern::Spelling;
 use super::text::TextRule;
 use super::{Strictness, Style};
-use crate::grammar::assemble::Translation;
 use crate::grammar::literal;
+use crate::grammar::translation::Translation;
 use crate::grammar::work::WorkLimit;
 
 /// The terminals that all schemas share.

@@ -3,16 +3,16 @@
 //! llguidance has a translation of its own, but that writes properties only in the schema's order, gives up a whole
 //! schema over one keyword, and can take exponential time and memory. Only bounded numbers are left to it.
 //!
-//! `resolve` follows references and alternatives, `lower` builds a `graph` of the values that are allowed, and `json`
-//! or `tags` writes the rules.
+//! `resolve` follows references and alternatives, `graph_builder` makes a `graph` of the values that are allowed, and
+//! `json` or `tags` writes the rules.
 
 mod analysis;
 mod formats;
 mod graph;
+mod graph_builder;
 mod json;
 mod keywords;
 mod kinds;
-mod lower;
 mod members;
 mod number;
 mod object;
@@ -30,7 +30,7 @@ pub(crate) use self::kinds::ValueKinds;
 pub(super) use self::pattern::count_costly_classes;
 use self::resolve::Document;
 pub(crate) use self::tags::ArgumentTags;
-use super::assemble::Translation;
+use super::translation::Translation;
 use super::work::WorkLimit;
 
 /// What happens to the parts of a schema that cannot be enforced.
@@ -67,7 +67,7 @@ pub(super) fn translate(
     let document = Document::new(schema, strictness, work);
     let is_object = json!({"type": "object"});
     let roots = if matches!(style, Style::Answer) { vec![schema] } else { vec![schema, &is_object] };
-    let mut graph = lower::lower(&document, roots)?;
+    let mut graph = graph_builder::build(&document, roots)?;
     analysis::remove_impossible_shapes(&mut graph, work)?;
     if graph.nodes[graph::ROOT].is_empty() {
         return Err("no value matches it".into());

@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 
 use super::Strictness;
 use super::graph::{ObjectShape, Property};
+use super::graph_builder::GraphBuilder;
 use super::keywords::{Count, Types};
-use super::lower::Lowering;
 use super::pattern::Pattern;
 use super::resolve::Document;
 use super::text::{TextMatcher, TextRule};
@@ -105,7 +105,7 @@ impl<'a> PropertySchemas<'a> {
     }
 }
 
-impl<'a> Lowering<'a> {
+impl<'a> GraphBuilder<'a> {
     pub(super) fn objects(&mut self, parts: &[&'a Value]) -> Result<Vec<ObjectShape<'a>>, String> {
         let document = self.document;
         let mut schemas = PropertySchemas::read(document, parts)?;

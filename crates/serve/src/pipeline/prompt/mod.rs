@@ -22,22 +22,22 @@ const SPARE_COUNTED_TOKENS: usize = 32 << 10;
 
 /// How to encode a prompt.
 #[derive(Clone, Copy)]
-pub(super) struct Encoding {
+pub(super) struct EncodeOptions {
     pub(super) limits: LimitSettings,
-    pub(super) bound: Bound,
+    pub(super) bound: TokenLimit,
     pub(super) truncate: Option<usize>,
     pub(super) echo: bool,
 }
 
 /// A text far above this many tokens is refused with only its start tokenized.
 #[derive(Clone, Copy)]
-pub(super) enum Bound {
+pub(super) enum TokenLimit {
     Context(usize),
     /// For a text that need not fit the context.
     Counting(usize),
 }
 
-pub(super) struct Encoded {
+pub(super) struct EncodedPrompt {
     pub(super) tokens: Arc<[u32]>,
     /// What it was rendered from.
     pub(super) conversation: Option<Conversation>,
@@ -47,38 +47,39 @@ pub(super) struct Encoded {
 /// A prompt as it is shown again.
 pub(super) struct Echo {
     pub(super) text: String,
-    /// Each token, and how many characters come before it.
+    /// Each token, and options many characters come before it.
     pub(super) tokens: Vec<(u32, usize)>,
 }
 
 impl ModelText {
-    pub(super) fn encode(&self, prompt: Prompt, how: Encoding) -> Result<Encoded, ApiError> {
+    pub(super) fn encode(&self, prompt: Prompt, options: EncodeOptions) -> Result<EncodedPrompt, ApiError> {
         let is_chat = matches!(prompt, Prompt::Chat { .. });
-        let max_tokens = match how.bound {
-            Bound::Context(limit) => limit.saturating_mul(2).saturating_add(SPARE_COUNTED_TOKENS),
-            Bound::Counting(limit) => limit,
+        let max_tokens = match options.bound {
+            TokenLimit::Context(limit) => limit.saturating_mul(2).saturating_add(SPARE_COUNTED_TOKENS),
+            TokenLimit::Counting(limit) => limit,
         };
-        let max_bytes = how.limits.max_prompt_bytes;
+        let max_bytes = options.limits.max_prompt_bytes;
         let limits = TextLimits { param: field(is_chat), max_bytes, max_tokens, is_cancelled: &pool::is_abandoned };
         limits.check_cancelled()?;
 
         let is_tokenized_here = matches!(prompt, Prompt::Chat { .. } | Prompt::Text { .. });
-        let (mut text, mut source) = (None, None);
+        let mut text = None;
+        let mut source = None;
         let (mut tokens, add_special_tokens) = match prompt {
             Prompt::Chat { mut conversation, add_special_tokens } => {
                 let no_template =
                     || ApiError::invalid("messages", "this model has no chat template; use /v1/completions");
                 let format = self.format.as_ref().ok_or_else(no_template)?;
-                settle_continuation(&mut conversation)?;
+                check_continuation(&mut conversation)?;
                 if conversation.messages.is_empty() {
-                    return Err(explain(Refusal::EmptyPrompt, true));
+                    return Err(refusal_error(Refusal::EmptyPrompt, true));
                 }
-                check_arguments(&conversation, how.limits.max_json_values)?;
+                check_arguments(&conversation, options.limits.max_json_values)?;
                 conversation.messages = tool_results::in_call_order(conversation.messages);
                 (format.render(source.insert(conversation), &limits)?, add_special_tokens)
             }
             Prompt::Rendered { mut conversation, tokens } => {
-                settle_continuation(&mut conversation)?;
+                check_continuation(&mut conversation)?;
                 source = Some(conversation);
                 (tokens, false)
             }
@@ -90,30 +91,31 @@ impl ModelText {
             }
             Prompt::Tokens(tokens) => (tokens, false),
         };
-        match how.bound {
+        match options.bound {
             _ if tokens.len() <= max_tokens => {}
-            Bound::Context(limit) if is_tokenized_here => {
-                return Err(past_context(is_chat, limit, Count::AtLeast(tokens.len())));
+            TokenLimit::Context(limit) if is_tokenized_here => {
+                return Err(context_length_error(is_chat, limit, TokenCount::AtLeast(tokens.len())));
             }
             // The executor's own check has their exact count.
-            Bound::Context(_) => {}
-            Bound::Counting(limit) => {
+            TokenLimit::Context(_) => {}
+            TokenLimit::Counting(limit) => {
                 let cause = format!("more than {limit} tokens are not tokenized");
                 return Err(ApiError::too_long(limits.param, cause).past("max_counted_tokens"));
             }
         }
         let mut added = if add_special_tokens { self.tokenizer.add_special_tokens(&mut tokens) } else { 0 };
-        if let Some(excess @ 1..) = how.truncate.map(|keep| tokens.len().saturating_sub(keep)) {
+        if let Some(excess @ 1..) = options.truncate.map(|keep| tokens.len().saturating_sub(keep)) {
             tokens.drain(..excess);
-            (text, added) = (None, 0);
+            text = None;
+            added = 0;
         }
-        let echo = how.echo.then(|| Arc::new(Echo::new(self.tokenizer.vocabulary(), &tokens, added, text)));
-        Ok(Encoded { tokens: tokens.into(), conversation: source, echo })
+        let echo = options.echo.then(|| Arc::new(Echo::new(self.tokenizer.vocabulary(), &tokens, added, text)));
+        Ok(EncodedPrompt { tokens: tokens.into(), conversation: source, echo })
     }
 }
 
 /// Refuses a last message that no format can continue. An empty one of the assistant's asks for a whole reply.
-fn settle_continuation(conversation: &mut Conversation) -> Result<(), ApiError> {
+fn check_continuation(conversation: &mut Conversation) -> Result<(), ApiError> {
     let Some(last) = conversation.messages.last().filter(|_| conversation.continue_final_message) else {
         return Ok(());
     };
@@ -142,7 +144,9 @@ fn check_arguments(conversation: &Conversation, max_values: usize) -> Result<(),
 impl Echo {
     /// The first `added` tokens were not in the client's `text`. Without that, the text is what the tokens spell.
     pub(super) fn new(vocabulary: &Vocabulary, ids: &[u32], added: usize, text: Option<String>) -> Self {
-        let (mut detokenizer, mut spelled, mut characters) = (Detokenizer::at_start(), String::new(), 0);
+        let mut detokenizer = Detokenizer::at_start();
+        let mut spelled = String::new();
+        let mut characters = 0;
         let mut tokens: Vec<_> = ids[..added].iter().map(|&id| (id, 0)).collect();
         for &id in &ids[added..] {
             tokens.push((id, characters));
@@ -155,11 +159,11 @@ impl Echo {
     }
 }
 
-pub(super) fn explain(refusal: Refusal, is_chat: bool) -> ApiError {
+pub(super) fn refusal_error(refusal: Refusal, is_chat: bool) -> ApiError {
     match refusal {
         Refusal::EmptyPrompt => ApiError::invalid(field(is_chat), "must not be empty"),
         Refusal::PromptTooLong { prompt_tokens, max_seq_len } => {
-            past_context(is_chat, max_seq_len, Count::Exactly(prompt_tokens))
+            context_length_error(is_chat, max_seq_len, TokenCount::Exactly(prompt_tokens))
         }
         Refusal::UnknownToken { field, .. } => ApiError::invalid(field, refusal),
         Refusal::OutOfRange { field, rule } => ApiError::invalid(field, rule),
@@ -168,20 +172,20 @@ pub(super) fn explain(refusal: Refusal, is_chat: bool) -> ApiError {
 }
 
 /// A prompt's tokens.
-enum Count {
+enum TokenCount {
     Exactly(usize),
     AtLeast(usize),
 }
 
 /// Clients match on OpenAI's wording, and read the numbers in Anthropic's.
-fn past_context(is_chat: bool, limit: usize, count: Count) -> ApiError {
+fn context_length_error(is_chat: bool, limit: usize, count: TokenCount) -> ApiError {
     let field = field(is_chat);
     let (size, comparison) = match count {
         // The reply needs one token of the context.
-        Count::Exactly(tokens) => {
+        TokenCount::Exactly(tokens) => {
             (tokens.to_string(), format!("{tokens} tokens > {}", limit.min(tokens.saturating_sub(1))))
         }
-        Count::AtLeast(tokens) => (format!("more than {limit}"), format!("at least {tokens} tokens > {limit}")),
+        TokenCount::AtLeast(tokens) => (format!("more than {limit}"), format!("at least {tokens} tokens > {limit}")),
     };
     let mut error = ApiError::too_long(field, format!("{comparison} maximum"));
     error.message = format!(

@@ -10,19 +10,19 @@ const BYTES_PER_VALUE: usize = 16;
 
 /// About how many bytes of text the prompts come to. It stops counting soon after `enough`, so it is always quick.
 pub(crate) fn estimate_bytes(prompts: &[Prompt], enough: usize) -> usize {
-    let mut count = Count { bytes: 0, enough };
+    let mut count = ByteCounter { bytes: 0, enough };
     for prompt in prompts {
         count.add_prompt(prompt);
     }
     count.bytes
 }
 
-struct Count {
+struct ByteCounter {
     bytes: usize,
     enough: usize,
 }
 
-impl Count {
+impl ByteCounter {
     /// Gives `None` once there is no need to go on.
     fn add(&mut self, bytes: usize) -> Option<()> {
         self.bytes += bytes;

@@ -17,12 +17,12 @@ use serde_json::{Value, json};
 use utoipa::IntoParams;
 
 use super::new_batch;
-use crate::AppState;
-use crate::http::anthropic::AnthropicError;
+use crate::http::AnthropicError;
 use crate::http::{self, PathId};
+use crate::state::AppState;
 use crate::store::{Batch, Cursor};
 
-type Answer<T> = Result<Json<T>, AnthropicError>;
+type JsonResult<T> = Result<Json<T>, AnthropicError>;
 
 /// Run messages when there is room for them.
 #[utoipa::path(post, path = "/v1/messages/batches", tag = "Anthropic",
@@ -32,9 +32,9 @@ type Answer<T> = Result<Json<T>, AnthropicError>;
     (status = 200, description = "The batch, which is in the store", body = MessageBatch),
     (status = "default", description = "The request is at fault, or the store is full or failed", body = AnthropicErrorBody),
 ))]
-pub(super) async fn create_batch(State(state): State<Arc<AppState>>, body: Bytes) -> Answer<MessageBatch> {
+pub(super) async fn create_batch(State(state): State<Arc<AppState>>, body: Bytes) -> JsonResult<MessageBatch> {
     let items = new_batch::read(&state, body).await?;
-    Ok(Json(raise(state.store.create_batch(&state.model_name, &items).await?)))
+    Ok(Json(to_message_batch(state.store.create_batch(&state.model_name, &items).await?)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -53,20 +53,21 @@ struct ListQuery {
     (status = 200, description = "A page", body = BatchList),
     (status = "default", description = "The request is at fault, or the store failed", body = AnthropicErrorBody),
 ))]
-pub(super) async fn list_batches(State(state): State<Arc<AppState>>, uri: Uri) -> Answer<BatchList> {
+pub(super) async fn list_batches(State(state): State<Arc<AppState>>, uri: Uri) -> JsonResult<BatchList> {
     let ListQuery { limit, after_id, before_id } = http::query(&uri)?;
-    let blame = |param| {
+    let name_param = |param| {
         move |error: ApiError| if error.kind == ErrorKind::NotFound { ApiError::invalid(param, error) } else { error }
     };
     let cursor = match (after_id, before_id) {
         (None, None) => Cursor::Start,
-        (Some(id), None) => Cursor::After(state.store.batch(&id).await.map_err(blame("after_id"))?),
-        (None, Some(id)) => Cursor::Before(state.store.batch(&id).await.map_err(blame("before_id"))?),
+        (Some(id), None) => Cursor::After(state.store.batch(&id).await.map_err(name_param("after_id"))?),
+        (None, Some(id)) => Cursor::Before(state.store.batch(&id).await.map_err(name_param("before_id"))?),
         _ => return Err(ApiError::invalid("before_id", "cannot be given with after_id").into()),
     };
     let (page, has_more) = state.store.batches(&cursor, http::page_size(limit)?).await?;
-    let [first_id, last_id] = [page.first(), page.last()].map(|batch| batch.map(|batch| batch.id.clone()));
-    Ok(Json(BatchList { data: page.into_iter().map(raise).collect(), has_more, first_id, last_id }))
+    let first_id = page.first().map(|batch| batch.id.clone());
+    let last_id = page.last().map(|batch| batch.id.clone());
+    Ok(Json(BatchList { data: page.into_iter().map(to_message_batch).collect(), has_more, first_id, last_id }))
 }
 
 /// Get a batch.
@@ -74,8 +75,8 @@ pub(super) async fn list_batches(State(state): State<Arc<AppState>>, uri: Uri) -
     (status = 200, description = "The batch", body = MessageBatch),
     (status = "default", description = "It is not there, or the store failed", body = AnthropicErrorBody),
 ))]
-pub(super) async fn get_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> Answer<MessageBatch> {
-    Ok(Json(raise(state.store.batch(&id).await?)))
+pub(super) async fn get_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> JsonResult<MessageBatch> {
+    Ok(Json(to_message_batch(state.store.batch(&id).await?)))
 }
 
 /// Cancel the items of a batch that have not started.
@@ -83,8 +84,8 @@ pub(super) async fn get_batch(State(state): State<Arc<AppState>>, PathId(id): Pa
     (status = 200, description = "The batch", body = MessageBatch),
     (status = "default", description = "It is not there, or the store failed", body = AnthropicErrorBody),
 ))]
-pub(super) async fn cancel_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> Answer<MessageBatch> {
-    Ok(Json(raise(state.store.cancel_batch(&id).await?)))
+pub(super) async fn cancel_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> JsonResult<MessageBatch> {
+    Ok(Json(to_message_batch(state.store.cancel_batch(&id).await?)))
 }
 
 /// Delete a batch that has ended.
@@ -92,8 +93,8 @@ pub(super) async fn cancel_batch(State(state): State<Arc<AppState>>, PathId(id):
     (status = 200, description = "It is deleted", body = Object),
     (status = "default", description = "It is not there or has not ended, or the store failed", body = AnthropicErrorBody),
 ))]
-pub(super) async fn delete_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> Answer<Value> {
-    ended(&state, &id).await?;
+pub(super) async fn delete_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> JsonResult<Value> {
+    ended_batch(&state, &id).await?;
     state.store.delete_batch(&id).await?;
     Ok(Json(json!({"id": id, "message_batch_id": id, "type": "message_batch_deleted"})))
 }
@@ -107,7 +108,7 @@ pub(super) async fn batch_results(
     State(state): State<Arc<AppState>>,
     PathId(id): PathId,
 ) -> Result<Response, AnthropicError> {
-    let RequestCounts { succeeded, errored, canceled, expired, .. } = ended(&state, &id).await?.counts;
+    let RequestCounts { succeeded, errored, canceled, expired, .. } = ended_batch(&state, &id).await?.counts;
     let total = succeeded + errored + canceled + expired;
     // An error breaks the connection, so that a part of the results cannot be taken for all of them.
     let pages = stream::try_unfold((state, id, 0), move |(state, id, sent)| async move {
@@ -130,13 +131,15 @@ pub(super) async fn batch_results(
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages)).into_response())
 }
 
-async fn ended(state: &AppState, id: &str) -> Result<Batch, ApiError> {
-    let batch = Some(state.store.batch(id).await?).filter(|batch| batch.ended_at.is_some());
-    batch
-        .ok_or_else(|| ApiError::new(ErrorKind::Invalid, format!("the batch `{id}` has not ended; wait, or cancel it")))
+async fn ended_batch(state: &AppState, id: &str) -> Result<Batch, ApiError> {
+    let batch = state.store.batch(id).await?;
+    if batch.ended_at.is_none() {
+        return Err(ApiError::new(ErrorKind::Invalid, format!("the batch `{id}` has not ended; wait, or cancel it")));
+    }
+    Ok(batch)
 }
 
-fn raise(Batch { id, created_at, expires_at, canceled_at, ended_at, counts }: Batch) -> MessageBatch {
+fn to_message_batch(Batch { id, created_at, expires_at, canceled_at, ended_at, counts }: Batch) -> MessageBatch {
     let time = |millis| {
         DateTime::from_timestamp_millis(millis).unwrap_or_default().to_rfc3339_opts(SecondsFormat::Millis, true)
     };

@@ -1,8 +1,9 @@
 //! `/v1/messages`.
 
+mod batch_item;
 mod batches;
 mod new_batch;
-mod worker;
+mod submit;
 mod writer;
 
 use std::sync::Arc;
@@ -14,17 +15,16 @@ use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use futures_util::stream;
 use hilt_executor::Class;
-use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::{AnthropicErrorBody, Message, MessagePrompt, MessageRequest, TokenCount};
 use serde_json::json;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use self::writer::Writer;
-use crate::AppState;
-use crate::http::anthropic::AnthropicError;
-use crate::http::{JsonRequest, ServerSentEvent, named_event, named_events, openai};
-use crate::pipeline::Prompt;
+use self::batch_item::MessagesApi;
+use self::submit::{submit, to_prompt};
+use crate::http::AnthropicError;
+use crate::http::{JsonRequest, ServerSentEvent, named_event, named_events};
+use crate::state::AppState;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new()
@@ -37,7 +37,7 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
 }
 
 pub(super) fn task(state: Arc<AppState>) -> BoxFuture<'static, ()> {
-    Box::pin(worker::run(state))
+    Box::pin(crate::batches::run(state, &MessagesApi))
 }
 
 /// Generate the assistant's next turn, as Anthropic's API does.
@@ -54,9 +54,9 @@ async fn create_message(
 ) -> Result<Response, AnthropicError> {
     let request = request?;
     let is_streamed = request.options.stream == Some(true);
-    let writer = start(&state, request, Class::Interactive).await?;
+    let writer = submit(&state, request, Class::Interactive).await?;
     if !is_streamed {
-        return Ok(Json(writer.finish().await?).into_response());
+        return Ok(Json(writer.into_message().await?).into_response());
     }
     let batches = stream::unfold(writer, async |mut writer| {
         let events = writer.next().await?.unwrap_or_else(|error| vec![json!(AnthropicErrorBody::from(error))]);
@@ -76,25 +76,6 @@ async fn count_tokens(
     State(state): State<Arc<AppState>>,
     JsonRequest(request): JsonRequest<MessagePrompt>,
 ) -> Result<Json<TokenCount>, AnthropicError> {
-    let tokens = state.pipeline.tokenize(lower(&state, request?).await?).await?;
+    let tokens = state.pipeline.tokenize(to_prompt(&state, request?).await?).await?;
     Ok(Json(TokenCount { input_tokens: tokens.len() }))
-}
-
-async fn lower(state: &AppState, prompt: MessagePrompt) -> Result<Prompt, ApiError> {
-    let conversation = state.pipeline.offload(move || prompt.try_into()).await??;
-    Ok(Prompt::Chat { conversation, add_special_tokens: false })
-}
-
-async fn start(
-    state: &AppState,
-    MessageRequest { prompt, options }: MessageRequest,
-    class: Class,
-) -> Result<Writer, ApiError> {
-    let thinking_budget = prompt.options.thinking_budget();
-    let mut job = openai::job(vec![lower(state, prompt).await?], &options);
-    job.thinking_budget = thinking_budget;
-    job.class = class;
-    let reply =
-        state.pipeline.submit(job).await.map_err(|error| error.renamed(".function.parameters", ".input_schema"))?;
-    Ok(Writer::new(reply, state.model_name.clone()))
 }

@@ -9,8 +9,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
+use crate::http;
+use crate::state::AppState;
 use crate::store::NewItem;
-use crate::{AppState, http};
 
 /// A result without its text and the model's name.
 const RESULT_OVERHEAD_BYTES: usize = 384;

@@ -1,4 +1,4 @@
-//! Builds a message from a reply, and tells of each change in an event.
+//! Builds a message from a reply, and emits a streaming event for each change.
 
 use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::{ContentBlock, Message, MessageStopReason, MessageUsage};
@@ -8,20 +8,20 @@ use serde_json::{Value, json};
 use crate::pipeline::{Delta, Finish, Part, Reply};
 use crate::store::new_id;
 
-/// Clients drop a thinking block that has none.
+/// A placeholder, since clients drop a thinking block that has no signature.
 const SIGNATURE: &str = "dW5zaWduZWQ=";
 
-pub(super) struct Writer {
+pub(super) struct EventWriter {
     reply: Reply,
     /// Its last block is open until it has ended.
     message: Message,
     has_started: bool,
-    /// Those of the open call. They are sent whole, since clients fail on a stream of them that is not an object.
+    /// The open tool call's arguments. They are sent whole, since clients fail if the streamed pieces are not an object.
     arguments: String,
     events: Vec<Value>,
 }
 
-impl Writer {
+impl EventWriter {
     pub(super) fn new(reply: Reply, model: String) -> Self {
         let message = Message {
             id: new_id("msg"),
@@ -42,7 +42,7 @@ impl Writer {
         Some(delta.map(|delta| self.push(delta)))
     }
 
-    pub(super) async fn finish(mut self) -> Result<Message, ApiError> {
+    pub(super) async fn into_message(mut self) -> Result<Message, ApiError> {
         while self.next().await.transpose()?.is_some() {}
         Ok(self.message)
     }
@@ -55,12 +55,17 @@ impl Writer {
             cache_creation_input_tokens: 0,
             output_tokens: usage.completion_tokens,
         };
-        // It waits for the first delta, since only then is it known how much of the prompt was cached.
-        if !std::mem::replace(&mut self.has_started, true) {
+        // This event waits for the first delta, since only then is it known how much of the prompt was cached.
+        if !self.has_started {
+            self.has_started = true;
             self.events.push(json!({"type": "message_start", "message": self.message}));
         }
-        delta.parts.into_iter().for_each(|part| self.append(part));
-        delta.finish.into_iter().for_each(|finish| self.end(finish));
+        for part in delta.parts {
+            self.append(part);
+        }
+        if let Some(finish) = delta.finish {
+            self.end(finish);
+        }
         std::mem::take(&mut self.events)
     }
 
@@ -126,7 +131,8 @@ impl Writer {
             Finish::Length => (MessageStopReason::MaxTokens, None),
         };
         let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
-        (self.message.stop_reason, self.message.stop_sequence) = (Some(reason), sequence);
+        self.message.stop_reason = Some(reason);
+        self.message.stop_sequence = sequence;
         self.events.push(json!({"type": "message_delta", "delta": delta, "usage": self.message.usage}));
         self.events.push(json!({"type": "message_stop"}));
     }

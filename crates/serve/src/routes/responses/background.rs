@@ -12,16 +12,16 @@ use tokio::sync::mpsc;
 
 use super::history::parse;
 use super::turn::Turn;
-use crate::AppState;
-use crate::store::Orphan;
+use crate::state::AppState;
+use crate::store::AbandonedResponse;
 
 /// Runs a stored turn to its end, whether or not its events are read.
 pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Event>> {
     let (sender, mut events) = mpsc::unbounded_channel();
-    let busy = turn.state.lifecycle.busy();
+    let work_guard = turn.state.lifecycle.start_work();
     let lease = turn.state.store.lease_response(&turn.response().id);
     tokio::spawn(async move {
-        let _busy = busy;
+        let _work_guard = work_guard;
         while let Some(events) = turn.next_unless(lease.ended()).await {
             let _ = sender.send(events);
         }
@@ -29,16 +29,16 @@ pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Event>> {
     stream::poll_fn(move |context| events.poll_recv(context))
 }
 
-/// Runs again, from their start, the responses for this model whose servers have gone. It never returns.
+/// Restarts this model's background responses whose servers have died. It never returns.
 pub(super) async fn adopt(state: Arc<AppState>) {
     loop {
         while state.store.is_open()
             && !state.settings.environment.disable_response_store
             && state.is_ready()
-            && let Ok(Some(orphan)) = state.store.adopt_response(&state.model_name).await
+            && let Ok(Some(abandoned)) = state.store.adopt_response(&state.model_name).await
         {
             // This server may be overloaded, and should not take the others from a replica that is not.
-            if let Err(error) = resume(&state, orphan).await {
+            if let Err(error) = resume(&state, abandoned).await {
                 tracing::warn!("a background response was not resumed: {error}");
                 break;
             }
@@ -47,9 +47,9 @@ pub(super) async fn adopt(state: Arc<AppState>) {
     }
 }
 
-async fn resume(state: &Arc<AppState>, orphan: Orphan) -> Result<(), ApiError> {
+async fn resume(state: &Arc<AppState>, abandoned: AbandonedResponse) -> Result<(), ApiError> {
     // The lease is kept up while the turn starts, which may take long.
-    let Orphan { request, body, lease: _lease } = orphan;
+    let AbandonedResponse { request, body, lease: _lease } = abandoned;
     let mut body: Value = state.pipeline.offload(move || parse(&body)).await??;
     let id = body["id"].as_str().unwrap_or("").to_owned();
     let created_at = body["created_at"].as_i64().unwrap_or(0);

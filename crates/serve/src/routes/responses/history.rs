@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::AppState;
+use crate::state::AppState;
 use crate::store::History;
 
 #[derive(Deserialize)]
@@ -22,7 +22,7 @@ pub(super) async fn load(state: &AppState, id: &str, max_bytes: usize) -> Result
         let cause = format!("its conversation is above {} MiB; start a new one", max_bytes >> 20);
         return Err(ApiError::too_long("previous_response_id", cause).past("max_history_mib"));
     }
-    state.intake.reserve(bytes)?;
+    state.reserve_memory(bytes)?;
     state.store.history(id).await
 }
 
@@ -63,14 +63,16 @@ fn output_by_id(response: &str) -> Result<HashMap<String, Value>, ApiError> {
 
 /// Puts the output item that each `item_reference` names in its place.
 pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) -> Result<(), ApiError> {
-    let (max_bytes, mut bytes, mut outputs) = (state.settings.limits.max_history_bytes, 0, HashMap::new());
+    let max_bytes = state.settings.limits.max_history_bytes;
+    let mut bytes = 0;
+    let mut outputs = HashMap::new();
     let mut charge = |more: usize| {
         bytes += more;
         if bytes > max_bytes {
             let cause = format!("what it refers to is above {} MiB", max_bytes >> 20);
             return Err(ApiError::too_long("input", cause).past("max_history_mib"));
         }
-        state.intake.reserve(more)
+        state.reserve_memory(more)
     };
     for (index, item) in items.iter_mut().enumerate() {
         let is_reference = item["type"] == "item_reference" || (item["type"].is_null() && item["role"].is_null());

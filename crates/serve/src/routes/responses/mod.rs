@@ -19,9 +19,9 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use self::turn::Turn;
-use crate::AppState;
 use crate::http::openai::OpenAiError;
 use crate::http::{JsonRequest, ServerSentEvent, named_events};
+use crate::state::AppState;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new()
@@ -48,7 +48,8 @@ async fn create_response(
     JsonRequest(request): JsonRequest<ResponseRequest>,
 ) -> Result<Response, OpenAiError> {
     let mut request = request?;
-    let (is_streamed, source) = (request.options.stream == Some(true), request.source.take());
+    let is_streamed = request.options.stream == Some(true);
+    let source = request.source.take();
     let mut turn = Turn::start(state, request, None).await?;
     if let Some(source) = source {
         turn.insert(Some(&source)).await?;

@@ -15,9 +15,9 @@ use serde_json::{Value, json};
 use utoipa::IntoParams;
 
 use super::history::{self, parse};
-use crate::AppState;
 use crate::http::openai::OpenAiError;
 use crate::http::{self, PathId};
+use crate::state::AppState;
 use crate::telemetry::Caller;
 
 #[derive(Deserialize)]
@@ -106,7 +106,8 @@ pub(super) async fn list_input_items(
     PathId(id): PathId,
     uri: Uri,
 ) -> Result<impl IntoResponse, OpenAiError> {
-    let (query, history) = (http::query(&uri)?, history::load(&state, &id, usize::MAX).await?);
+    let query = http::query(&uri)?;
+    let history = history::load(&state, &id, usize::MAX).await?;
     let respond = move || {
         let mut items = history::items(&history, false)?;
         items.retain(|item| item["type"] != CONTINUATION);
@@ -137,7 +138,7 @@ fn page(mut data: Vec<Value>, ItemsQuery { limit, order, after }: ItemsQuery) ->
 /// A stored response counts as a body while it is in memory, so that many slow readers of a large one are refused.
 async fn read(state: &AppState, id: &str) -> Result<String, ApiError> {
     let json = state.store.response(id).await?;
-    state.intake.reserve(json.len().min(state.settings.limits.max_buffered_bytes))?;
+    state.reserve_memory(json.len().min(state.settings.limits.max_buffered_bytes))?;
     Ok(json)
 }
 

@@ -9,17 +9,17 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::history;
-use super::writer::Writer;
-use crate::AppState;
+use super::writer::EventWriter;
 use crate::http::openai;
 use crate::pipeline::{Prompt, Reply};
+use crate::state::AppState;
 use crate::store::{self, NewResponse, Parent};
 
 pub(super) struct Turn {
     pub(super) state: Arc<AppState>,
     /// Until it has ended.
     reply: Option<Reply>,
-    writer: Writer,
+    writer: EventWriter,
     /// This turn's items, as they are stored.
     input: String,
     /// The response that it continues, if it is to be stored after that one.
@@ -58,14 +58,15 @@ impl Turn {
         let mut parent = None;
         let mut history = None;
         if let Some(id) = &request.fields.previous_response_id {
-            let blame = |error: ApiError| match error.kind {
+            let name_param = |error: ApiError| match error.kind {
                 ErrorKind::NotFound => ApiError { param: Some("previous_response_id".into()), ..error },
                 _ => error,
             };
             if is_new {
-                parent = Some(state.store.hold_parent(id).await.map_err(blame)?);
+                parent = Some(state.store.hold_parent(id).await.map_err(name_param)?);
             }
-            history = Some(history::load(&state, id, state.settings.limits.max_history_bytes).await.map_err(blame)?);
+            history =
+                Some(history::load(&state, id, state.settings.limits.max_history_bytes).await.map_err(name_param)?);
         }
         if history.as_ref().is_some_and(|history| history.is_running) {
             return Err(ApiError::invalid("previous_response_id", "that response has not ended"));
@@ -82,27 +83,28 @@ impl Turn {
         request.options.temperature = Some(sampling.temperature);
         request.options.top_p = Some(sampling.top_p);
         let max_values = state.settings.limits.max_json_values;
-        let lower = move || {
+        let prepare = move || {
             let mut earlier = Vec::new();
             if let Some(history) = &history {
                 history::check_values(history, max_values)?;
                 earlier = history::items(history, true)?;
             }
-            let (conversation, toolbox) = request.lower(&earlier, &input)?;
+            let (conversation, toolbox) = request.to_conversation(&earlier, &input)?;
             let resources =
                 input.into_iter().filter(|_| is_stored).map(|item| as_resource(item, || store::new_id("item")));
             let continuation = conversation.continue_final_message.then(|| json!({"type": CONTINUATION}));
             let input = resources.chain(continuation).collect::<Value>().to_string();
-            let writer = Writer::new(Response::new(id, model, created_at, &request, &toolbox), toolbox);
+            let writer = EventWriter::new(Response::new(id, model, created_at, &request, &toolbox), toolbox);
             Ok::<_, ApiError>((request, conversation, input, writer))
         };
-        let (request, conversation, input, writer) = state.pipeline.offload(lower).await??;
+        let (request, conversation, input, writer) = state.pipeline.offload(prepare).await??;
         if is_new {
             state.store.check_room(parent.as_ref(), input.len())?;
         }
 
         let mut job = openai::job(vec![Prompt::Chat { conversation, add_special_tokens: false }], &request.options);
-        (job.thinking_budget, job.logprobs) = (request.conversation.thinking_budget(), request.fields.logprobs());
+        job.thinking_budget = request.conversation.thinking_budget();
+        job.logprobs = request.fields.logprobs();
         let mut reply = state
             .pipeline
             .submit(job)
@@ -161,10 +163,10 @@ impl Turn {
             self.writer.fail(error);
         }
         let Response { id, store, background, .. } = &self.writer.response;
-        // A dead engine or a shutdown is no verdict on a background response: another server will run it.
-        let is_left = failure.is_some() && self.state.pipeline.has_stopped();
+        // A dead engine or a shutdown is not a background response's fault, so another server will run it.
+        let is_left_to_retry = failure.is_some() && self.state.pipeline.has_stopped();
         let kept = match (store, background) {
-            (true, true) if !is_left => match self.state.store.end_response(id, &self.body()).await {
+            (true, true) if !is_left_to_retry => match self.state.store.end_response(id, &self.body()).await {
                 Ok(false) => return self.writer.cancel(),
                 kept => kept.map(drop),
             },
@@ -175,7 +177,7 @@ impl Turn {
             self.writer.fail(error);
         }
         self.error = failure.or(kept.err());
-        self.writer.conclude();
+        self.writer.emit_last_event();
     }
 
     /// Stores it as it stands. `request` is its request's body, if it has yet to run.

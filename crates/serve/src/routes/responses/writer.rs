@@ -22,7 +22,7 @@ use crate::text::Vocabulary;
 /// A response above this size is repeated only in outline while the stream is silent.
 const MAX_REPEATED_BYTES: usize = 64 << 10;
 
-pub(super) struct Writer {
+pub(super) struct EventWriter {
     pub(super) response: Response,
     /// Those not yet sent.
     pub(super) events: Vec<Event>,
@@ -30,12 +30,12 @@ pub(super) struct Writer {
     is_large: bool,
     sequence_number: usize,
     toolbox: Toolbox,
-    open: Option<Open>,
+    open: Option<OpenItem>,
 }
 
 /// An event's fields, of which each kind has a few. It borrows them, since a response or its scores can be very large.
 #[derive(Default, Serialize)]
-struct Fields<'a> {
+struct EventFields<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     response: Option<&'a Response>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -66,55 +66,56 @@ struct NumberedEvent<'a, F> {
 }
 
 /// The item that is being written. It joins the response's output when it is done.
-struct Open {
+struct OpenItem {
     id: String,
-    kind: Kind,
+    kind: ItemKind,
     text: String,
     logprobs: Vec<ChatLogprob>,
 }
 
-enum Kind {
+enum ItemKind {
     Reasoning,
     Message,
     Call { call_id: String, callee: Callee },
 }
 
-impl Open {
-    /// The events about its text are this, and then `.delta` or `.done`. The text is in the `.done` under the key.
-    fn topic(&self) -> (&'static str, &'static str) {
+impl OpenItem {
+    /// The name of the events about its text, without `.delta` or `.done`, and the key of the text in the `.done` event.
+    fn event_prefix(&self) -> (&'static str, &'static str) {
         match &self.kind {
-            Kind::Reasoning => ("response.reasoning_text", "text"),
-            Kind::Message => ("response.output_text", "text"),
-            Kind::Call { callee, .. } if callee.is_custom => ("response.custom_tool_call_input", "input"),
-            Kind::Call { .. } => ("response.function_call_arguments", "arguments"),
+            ItemKind::Reasoning => ("response.reasoning_text", "text"),
+            ItemKind::Message => ("response.output_text", "text"),
+            ItemKind::Call { callee, .. } if callee.is_custom => ("response.custom_tool_call_input", "input"),
+            ItemKind::Call { .. } => ("response.function_call_arguments", "arguments"),
         }
     }
 
     /// A custom tool's text is inside JSON, so it is sent whole once that has been read.
     fn is_held_back(&self) -> bool {
-        matches!(&self.kind, Kind::Call { callee, .. } if callee.is_custom)
+        matches!(&self.kind, ItemKind::Call { callee, .. } if callee.is_custom)
     }
 
     fn part(&self) -> Option<ItemPart> {
         let text = self.text.clone();
         match self.kind {
-            Kind::Reasoning => Some(ItemPart::ReasoningText { text }),
-            Kind::Message => {
+            ItemKind::Reasoning => Some(ItemPart::ReasoningText { text }),
+            ItemKind::Message => {
                 Some(ItemPart::OutputText { text, annotations: Vec::new(), logprobs: self.logprobs.clone() })
             }
-            Kind::Call { .. } => None,
+            ItemKind::Call { .. } => None,
         }
     }
 
     fn item(&self, status: Status) -> OutputItem {
-        let (id, content) =
-            (self.id.clone(), self.part().into_iter().filter(|_| status != Status::InProgress).collect());
+        let id = self.id.clone();
+        let content = self.part().into_iter().filter(|_| status != Status::InProgress).collect();
         match &self.kind {
-            Kind::Reasoning => OutputItem::Reasoning { id, status, summary: Vec::new(), content },
-            Kind::Message => OutputItem::Message { id, status, role: "assistant", content },
-            Kind::Call { call_id, callee } => {
-                let (Callee { name, namespace, is_custom }, call_id, text) =
-                    (callee.clone(), call_id.clone(), self.text.clone());
+            ItemKind::Reasoning => OutputItem::Reasoning { id, status, summary: Vec::new(), content },
+            ItemKind::Message => OutputItem::Message { id, status, role: "assistant", content },
+            ItemKind::Call { call_id, callee } => {
+                let Callee { name, namespace, is_custom } = callee.clone();
+                let call_id = call_id.clone();
+                let text = self.text.clone();
                 match is_custom {
                     true => OutputItem::CustomToolCall { id, status, call_id, name, namespace, input: text },
                     false => OutputItem::FunctionCall { id, status, call_id, name, namespace, arguments: text },
@@ -124,18 +125,18 @@ impl Open {
     }
 }
 
-impl Writer {
+impl EventWriter {
     pub(super) fn new(response: Response, toolbox: Toolbox) -> Self {
         let mut writer =
             Self { response, events: Vec::new(), is_large: false, sequence_number: 0, toolbox, open: None };
-        writer.announce("response.created");
-        writer.announce("response.in_progress");
+        writer.emit_response("response.created");
+        writer.emit_response("response.in_progress");
         writer
     }
 
     /// An event with the whole response in it.
-    fn announce(&mut self, kind: &str) {
-        let data = self.data(kind, Fields { response: Some(&self.response), ..Fields::default() });
+    fn emit_response(&mut self, kind: &str) {
+        let data = self.data(kind, EventFields { response: Some(&self.response), ..EventFields::default() });
         self.is_large |= data.len() > MAX_REPEATED_BYTES;
         self.queue(kind, data);
     }
@@ -144,10 +145,10 @@ impl Writer {
     pub(super) fn keep_alive(&mut self) {
         const KIND: &str = "response.in_progress";
         if !self.is_large {
-            return self.announce(KIND);
+            return self.emit_response(KIND);
         }
         let outline = self.response.outline();
-        self.emit(KIND, Fields { response: Some(&outline), ..Fields::default() });
+        self.emit(KIND, EventFields { response: Some(&outline), ..EventFields::default() });
     }
 
     pub(super) fn push(&mut self, delta: Delta, usage: Usage, vocabulary: &Vocabulary) {
@@ -156,14 +157,14 @@ impl Writer {
             let open = self.open.as_ref().map(|open| &open.kind);
             match part {
                 Part::Reasoning(text) => {
-                    if !matches!(open, Some(Kind::Reasoning)) {
-                        self.begin("rs", Kind::Reasoning);
+                    if !matches!(open, Some(ItemKind::Reasoning)) {
+                        self.begin("rs", ItemKind::Reasoning);
                     }
                     self.append(&text, Vec::new());
                 }
                 Part::Text(text) => {
-                    if !matches!(open, Some(Kind::Message)) {
-                        self.begin("msg", Kind::Message);
+                    if !matches!(open, Some(ItemKind::Message)) {
+                        self.begin("msg", ItemKind::Message);
                     }
                     self.append(&text, std::mem::take(&mut logprobs));
                 }
@@ -171,7 +172,7 @@ impl Writer {
                     let callee = self.toolbox.callee(&name);
                     self.begin(
                         if callee.is_custom { "ctc" } else { "fc" },
-                        Kind::Call { call_id: store::new_id("call"), callee },
+                        ItemKind::Call { call_id: store::new_id("call"), callee },
                     );
                     self.append(&arguments, Vec::new());
                 }
@@ -199,38 +200,49 @@ impl Writer {
         let code = if error.kind.status() >= 500 { "server_error" } else { "invalid_prompt" };
         self.emit("error", json!({"code": code, "message": error.message, "param": error.param}));
         self.response.error = Some(ResponseError { code, message: error.message.clone() });
-        (self.response.status, self.response.completed_at, self.response.incomplete_details) =
-            (Status::Failed, None, None);
+        self.response.status = Status::Failed;
+        self.response.completed_at = None;
+        self.response.incomplete_details = None;
     }
 
     /// The last event of one that was cancelled. The API has none of that name.
     pub(super) fn cancel(&mut self) {
         self.close(Status::Incomplete);
         let Response { status, completed_at, incomplete_details, .. } = &mut self.response;
-        (*status, *completed_at, *incomplete_details) = (Status::Cancelled, None, None);
-        self.conclude();
+        *status = Status::Cancelled;
+        *completed_at = None;
+        *incomplete_details = None;
+        self.emit_last_event();
     }
 
     /// The last event.
-    pub(super) fn conclude(&mut self) {
-        self.announce(match self.response.status {
+    pub(super) fn emit_last_event(&mut self) {
+        self.emit_response(match self.response.status {
             Status::Completed => "response.completed",
             Status::Incomplete => "response.incomplete",
             _ => "response.failed",
         });
     }
 
-    fn begin(&mut self, prefix: &str, kind: Kind) {
+    fn begin(&mut self, prefix: &str, kind: ItemKind) {
         self.close(Status::Completed);
         let index = self.response.output.len();
         let open =
-            Open { id: item_id(prefix, &self.response.id, index), kind, text: String::new(), logprobs: Vec::new() };
+            OpenItem { id: item_id(prefix, &self.response.id, index), kind, text: String::new(), logprobs: Vec::new() };
         self.emit(
             "response.output_item.added",
-            Fields { output_index: Some(index), item: Some(&open.item(Status::InProgress)), ..Fields::default() },
+            EventFields {
+                output_index: Some(index),
+                item: Some(&open.item(Status::InProgress)),
+                ..EventFields::default()
+            },
         );
         if let Some(part) = open.part() {
-            self.emit_about(&open, "response.content_part.added", Fields { part: Some(&part), ..Fields::default() });
+            self.emit_about(
+                &open,
+                "response.content_part.added",
+                EventFields { part: Some(&part), ..EventFields::default() },
+            );
         }
         self.open = Some(open);
     }
@@ -251,30 +263,37 @@ impl Writer {
             open.text = Callee::input(&open.text);
             self.emit_text(&open, "delta", "delta", &open.text, &[]);
         }
-        self.emit_text(&open, "done", open.topic().1, &open.text, &open.logprobs);
+        self.emit_text(&open, "done", open.event_prefix().1, &open.text, &open.logprobs);
         if let Some(part) = open.part() {
-            self.emit_about(&open, "response.content_part.done", Fields { part: Some(&part), ..Fields::default() });
+            self.emit_about(
+                &open,
+                "response.content_part.done",
+                EventFields { part: Some(&part), ..EventFields::default() },
+            );
         }
         let item = open.item(status);
         let output_index = Some(self.response.output.len());
-        self.emit("response.output_item.done", Fields { output_index, item: Some(&item), ..Fields::default() });
+        self.emit(
+            "response.output_item.done",
+            EventFields { output_index, item: Some(&item), ..EventFields::default() },
+        );
         self.response.output.push(item);
     }
 
-    fn emit_text(&mut self, open: &Open, stage: &str, key: &str, text: &str, logprobs: &[ChatLogprob]) {
-        let mut fields = Fields { text: [(key, text)].into(), ..Fields::default() };
+    fn emit_text(&mut self, open: &OpenItem, stage: &str, key: &str, text: &str, logprobs: &[ChatLogprob]) {
+        let mut fields = EventFields { text: [(key, text)].into(), ..EventFields::default() };
         match &open.kind {
-            Kind::Message => fields.logprobs = Some(logprobs),
-            Kind::Call { callee, .. } if stage == "done" && !callee.is_custom => fields.name = Some(&callee.name),
+            ItemKind::Message => fields.logprobs = Some(logprobs),
+            ItemKind::Call { callee, .. } if stage == "done" && !callee.is_custom => fields.name = Some(&callee.name),
             _ => {}
         }
-        self.emit_about(open, &format!("{}.{stage}", open.topic().0), fields);
+        self.emit_about(open, &format!("{}.{stage}", open.event_prefix().0), fields);
     }
 
-    fn emit_about<'a>(&mut self, open: &'a Open, kind: &str, mut fields: Fields<'a>) {
+    fn emit_about<'a>(&mut self, open: &'a OpenItem, kind: &str, mut fields: EventFields<'a>) {
         fields.item_id = Some(&open.id);
         fields.output_index = Some(self.response.output.len());
-        fields.content_index = (!matches!(open.kind, Kind::Call { .. })).then_some(0);
+        fields.content_index = (!matches!(open.kind, ItemKind::Call { .. })).then_some(0);
         self.emit(kind, fields);
     }
 

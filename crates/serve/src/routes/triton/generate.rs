@@ -14,10 +14,10 @@ use hilt_protocol::ApiError;
 use hilt_protocol::triton::{GenerateFields, GenerateRequest, GenerateResponse, PerfOutputs, TritonErrorBody};
 use tokio::sync::watch;
 
-use super::{TritonError, VERSION};
-use crate::AppState;
-use crate::http::{ServerSentEvent, event, openai};
+use super::metadata::VERSION;
+use crate::http::{ServerSentEvent, TritonError, event, openai};
 use crate::pipeline::{Finish, Prompt, Reply, Usage};
+use crate::state::AppState;
 use crate::telemetry::{RequestPerfMetrics, monotonic};
 
 const DEFAULT_MAX_TOKENS: usize = 32;
@@ -45,7 +45,7 @@ pub(super) async fn generate(
     if request.fields.streaming == Some(true) {
         return Err(ApiError::invalid("streaming", "use generate_stream for a stream").into());
     }
-    let mut run = Run::start(&state, cancellations, model_name, request).await?;
+    let mut run = RunningRequest::start(&state, cancellations, model_name, request).await?;
     run.advance(false).await?;
     Ok(Json(run.response()).into_response())
 }
@@ -63,14 +63,14 @@ pub(super) async fn generate_stream(
     model_name: String,
     request: GenerateRequest,
 ) -> Result<Response, TritonError> {
-    let run = Run::start(&state, cancellations, model_name, request).await?;
+    let run = RunningRequest::start(&state, cancellations, model_name, request).await?;
     let events = stream::unfold(Some(run), |run| async {
         let mut run = run?;
-        let (event, goes_on): (Event, _) = match run.advance(run.fields.streaming != Some(false)).await {
+        let (event, has_more): (Event, _) = match run.advance(run.fields.streaming != Some(false)).await {
             Ok(()) => (event(&run.response()), run.reply.is_some()),
             Err(error) => (event(&TritonErrorBody::from(error)), false),
         };
-        Some((Ok::<_, Infallible>(event), goes_on.then_some(run)))
+        Some((Ok::<_, Infallible>(event), has_more.then_some(run)))
     });
     let events = Sse::new(events).keep_alive(KeepAlive::new().interval(state.settings.keep_alive).text("keep-alive"));
     Ok(([(header::CONTENT_TYPE, "text/event-stream; charset=utf-8")], events).into_response())
@@ -89,7 +89,7 @@ impl Cancellations {
 }
 
 /// A request, and its output so far.
-struct Run {
+struct RunningRequest {
     model_name: String,
     fields: GenerateFields,
     /// Until it has ended.
@@ -103,14 +103,16 @@ struct Run {
     metrics: Option<RequestPerfMetrics>,
 }
 
-impl Run {
+impl RunningRequest {
     async fn start(
         state: &AppState,
         cancellations: &Cancellations,
         model_name: String,
         GenerateRequest { mut fields, mut options, cancels }: GenerateRequest,
     ) -> Result<Self, ApiError> {
-        let (mut text, mut reply, mut cancellation) = (String::new(), None, None);
+        let mut text = String::new();
+        let mut reply = None;
+        let mut cancellation = None;
         if cancels {
             let id = fields.id.as_ref().ok_or_else(|| ApiError::invalid("id", "`stop` needs the id of a request"))?;
             cancellations.ids().remove(id);

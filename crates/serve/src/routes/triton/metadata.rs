@@ -8,8 +8,10 @@ use axum::http::StatusCode;
 use hilt_protocol::triton::TritonErrorBody;
 use serde_json::{Value, json};
 
-use super::VERSION;
-use crate::AppState;
+use crate::state::AppState;
+
+/// The model's only version.
+pub(super) const VERSION: &str = "1";
 
 /// Names, by type. Only the first input is required.
 type Tensors = &'static [(&'static str, &'static str)];
@@ -98,7 +100,9 @@ pub(super) fn model(name: &str) -> Json<Value> {
 pub(super) fn config(name: &str) -> Json<Value> {
     let tensor = |(name, kind, len)| json!({"name": name, "data_type": format!("TYPE_{kind}"), "dims": [len]});
     let [mut input, output]: [Vec<_>; 2] = [INPUTS, OUTPUTS].map(|tensors| each(tensors).map(tensor).collect());
-    input.iter_mut().enumerate().for_each(|(index, input)| input["optional"] = (index > 0).into());
+    for (index, input) in input.iter_mut().enumerate() {
+        input["optional"] = (index > 0).into();
+    }
     Json(json!({
         "name": name, "backend": "hilt", "max_batch_size": 0, "input": input, "output": output,
         "model_transaction_policy": {"decoupled": true},

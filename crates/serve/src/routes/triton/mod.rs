@@ -11,19 +11,19 @@ use axum::extract::{Path, State};
 use axum::http::{Method, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::any;
-use hilt_protocol::triton::{GenerateRequest, TritonErrorBody};
+use hilt_protocol::triton::GenerateRequest;
 use hilt_protocol::{ApiError, ErrorKind};
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use self::generate::Cancellations;
-use crate::AppState;
-use crate::http::{JsonRequest, error_response};
+use self::metadata::VERSION;
+use crate::http::{JsonRequest, TritonError};
+use crate::state::AppState;
 
 /// The name that Triton's TensorRT-LLM backend gives any model.
 const DEFAULT_NAME: &str = "tensorrt_llm";
-const VERSION: &str = "1";
 
 #[derive(OpenApi)]
 #[openapi(paths(
@@ -64,7 +64,7 @@ async fn dispatch(
         ("/generate" | "/generate_stream" | "" | "/config" | "/ready", method) => {
             let allowed = if action.starts_with("/generate") { "POST" } else { "GET,HEAD" };
             let error = ApiError::new(ErrorKind::MethodNotAllowed, format!("/v2/models/{path} does not take {method}"));
-            Ok(([(header::ALLOW, allowed)], TritonError(error)).into_response())
+            Ok(([(header::ALLOW, allowed)], TritonError::from(error)).into_response())
         }
         _ => {
             let cause = format!("there is no route /v2/models/{path}; the model's only version is {VERSION}");
@@ -84,19 +84,4 @@ fn split<'a>(path: &'a str, served: &'a str) -> Result<(&'a str, &'a str), ApiEr
         ApiError::new(ErrorKind::NotFound, cause)
     })?;
     Ok((name, after(rest, &format!("/versions/{VERSION}")).unwrap_or(rest)))
-}
-
-/// An error, as a response in Triton's shape.
-struct TritonError(ApiError);
-
-impl From<ApiError> for TritonError {
-    fn from(error: ApiError) -> Self {
-        Self(error)
-    }
-}
-
-impl IntoResponse for TritonError {
-    fn into_response(self) -> Response {
-        error_response(self.0, TritonErrorBody::from)
-    }
 }

@@ -41,8 +41,8 @@ pub(super) struct Queued {
 
 impl Queued {
     pub(super) fn with_launch<T>(&self, follows_kernel: bool, body: impl FnOnce(Launch<'_>) -> T) -> T {
-        let (&Self { grid, block, shared, overlaps, .. }, parameters) =
-            (self, Vec::from_iter(self.parameters.iter().map(Vec::as_slice)));
+        let &Self { grid, block, shared, overlaps, .. } = self;
+        let parameters = Vec::from_iter(self.parameters.iter().map(Vec::as_slice));
         body(Launch { grid, block, shared, overlaps: overlaps && follows_kernel, parameters: &parameters })
     }
 }
@@ -89,7 +89,8 @@ impl Device {
 
     /// Spoils the capture of this stream, or if none is given, any that this thread began.
     pub(super) fn refuse_in_capture(&mut self, stream: Option<usize>, what: &str) -> Outcome {
-        let (thread, cause) = (std::thread::current().id(), format!("{what} is not allowed during a capture"));
+        let thread = std::thread::current().id();
+        let cause = format!("{what} is not allowed during a capture");
         let captures =
             self.streams.iter_mut().enumerate().filter_map(|(handle, own)| Some((handle, own.capture.as_mut()?)));
         let mut affected =

@@ -27,8 +27,8 @@ impl Program {
         unsafe {
             cuCtxSetCurrent(CONTEXT);
             let stream = made(0, |out| cuStreamCreate(out, 1));
-            let (module, word) =
-                (made(0, |out| cuModuleLoadData(out, ADD.as_ptr())), made(0, |out| cuMemAllocAsync(out, 4, stream)));
+            let module = made(0, |out| cuModuleLoadData(out, ADD.as_ptr()));
+            let word = made(0, |out| cuMemAllocAsync(out, 4, stream));
             assert_eq!(cuMemsetD8Async(word, 0, 4, stream), 0);
             let add = made(0, |out| cuModuleGetFunction(out, module, c"add".as_ptr()));
             Self { stream, word, pinned: made(null_mut(), |out| cuMemHostAlloc(out, 4, 0)).cast(), add }
@@ -61,7 +61,8 @@ impl Program {
 
 #[test]
 fn a_graph_keeps_its_parameters_and_runs_only_when_launched() {
-    let (program, mut term) = (Program::new(), 5);
+    let program = Program::new();
+    let mut term = 5;
     unsafe {
         assert_eq!([cuStreamBeginCapture_v2(program.stream, 1), program.add(&term)], [0; 2]);
         term += 1;

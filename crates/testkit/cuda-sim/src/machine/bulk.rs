@@ -13,7 +13,8 @@ impl Warp {
         lane: usize,
         block: &mut Block<'_>,
     ) -> Result<(), String> {
-        let (from, len) = (self.locate(from, lane, 16)?.1, self.registers[len][lane] as u32 as usize);
+        let from = self.locate(from, lane, 16)?.1;
+        let len = self.registers[len][lane] as u32 as usize;
         if len == 0 || !len.is_multiple_of(16) {
             return Err(format!("misaligned: a bulk copy of {len} bytes"));
         }

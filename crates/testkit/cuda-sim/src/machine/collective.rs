@@ -17,7 +17,9 @@ impl Warp {
     ) -> Result<(), String> {
         let [values, operands, clamps, members] = from.map(|from| self.registers[from]);
         for lane in each(active) {
-            let (own, operand, clamp) = (lane as i32, operands[lane] as i32 & 31, clamps[lane] as i32);
+            let own = lane as i32;
+            let operand = operands[lane] as i32 & 31;
+            let clamp = clamps[lane] as i32;
             let segment = clamp >> 8 & 31;
             let bound = own & segment | clamp & 31 & !segment;
             let source = match mode {
@@ -64,10 +66,13 @@ impl Warp {
 
     /// Every fragment is made of 8 x 8 tiles, in which lane `4g + t` has elements `2t` and `2t + 1` of line `g`.
     pub(super) fn mma(&mut self, to: [Register; 4], a: [Register; 4], b: [Register; 2], sums: [Register; 4]) {
-        let (mut left, mut right, mut totals) = ([[0.0; 16]; 16], [[0.0; 8]; 16], [[0.0_f32; 8]; 16]);
+        let mut left = [[0.0; 16]; 16];
+        let mut right = [[0.0; 8]; 16];
+        let mut totals = [[0.0_f32; 8]; 16];
         let pair = |word: u64| [word << 16, word & 0xffff_0000].map(|bits| f32::from_bits(bits as u32));
         for lane in 0..32 {
-            let (line, first) = (lane / 4, lane % 4 * 2);
+            let line = lane / 4;
+            let first = lane % 4 * 2;
             for tile in 0..4 {
                 left[line + tile % 2 * 8][first + tile / 2 * 8..][..2]
                     .copy_from_slice(&pair(self.registers[a[tile]][lane]));

@@ -40,15 +40,17 @@ impl Warp {
             Hopper::WgmmaWait(groups) => self.wait_for_products(*groups, block)?,
             &Hopper::TryWait { to, at, parity } => {
                 // Lanes mostly ask the same, and one answer does for them.
-                let (mut last, mut is_over) = (None, true);
+                let mut last = None;
+                let mut is_over = true;
                 for lane in each(active) {
                     let question = (self.locate(at, lane, 8)?.1 as usize, self.registers[parity][lane] as u32);
                     let answer = match last {
                         Some((asked, answer)) if asked == question => answer,
                         _ => block.shared.try_wait(self.index, question.0, question.1)?,
                     };
-                    (last, is_over, self.registers[to][lane]) =
-                        (Some((question, answer)), is_over && answer, answer.into());
+                    last = Some((question, answer));
+                    is_over = is_over && answer;
+                    self.registers[to][lane] = answer.into();
                 }
                 return Ok(is_over);
             }
@@ -58,10 +60,8 @@ impl Warp {
     }
 
     fn execute_in_lane(&self, op: &Hopper, lane: usize, block: &mut Block<'_>) -> Result<(), String> {
-        let (mbarrier, value) = (
-            |at| self.locate(at, lane, 8).map(|(_, at)| at as usize),
-            |register: Register| self.registers[register][lane] as u32,
-        );
+        let mbarrier = |at| self.locate(at, lane, 8).map(|(_, at)| at as usize);
+        let value = |register: Register| self.registers[register][lane] as u32;
         match *op {
             Hopper::InitMbarrier { at, arrivals } => {
                 block.shared.init_mbarrier(self.index, mbarrier(at)?, value(arrivals))
@@ -72,7 +72,8 @@ impl Warp {
                 self.copy_tensor([to, mbarrier], (map, corner), lane, block)
             }
             Hopper::Reduce { to, from } => {
-                let (address, mut pairs) = (self.locate(to, lane, 16)?.1, [[0; 2]; 8]);
+                let address = self.locate(to, lane, 16)?.1;
+                let mut pairs = [[0; 2]; 8];
                 block.global.load(address, pairs.as_flattened_mut(), self.is_early(lane))?;
                 let term = |index: usize| bf16::from_bits((value(from[index / 2]) >> (16 * (index % 2))) as u16);
                 let sums: [_; 8] = from_fn(|index| (bf16::from_le_bytes(pairs[index]) + term(index)).to_le_bytes());
@@ -85,7 +86,8 @@ impl Warp {
     /// Lane `8m + r` gives the address of column `r` of matrix `m`, of which lane `4g + t` has columns `2t` and `2t + 1`.
     fn store_matrices(&self, to: Address, from: [Register; 4], block: &mut Block<'_>) -> Result<(), String> {
         for lane in 0..32 {
-            let (pairs, column) = (&self.registers[from[lane / 8]], lane % 8);
+            let pairs = &self.registers[from[lane / 8]];
+            let column = lane % 8;
             let values: [_; 8] =
                 from_fn(|row| ((pairs[4 * row + column / 2] >> (16 * (column % 2))) as u16).to_le_bytes());
             let address = self.locate(to, lane, 16)?.1 as usize;

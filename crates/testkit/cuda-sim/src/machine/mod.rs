@@ -91,7 +91,9 @@ impl Launch<'_> {
             })
         }) {
             block.shared.reset(kernel.static_shared + self.shared, warps.len());
-            warps.iter_mut().for_each(|warp| warp.reset(self, id));
+            for warp in warps.iter_mut() {
+                warp.reset(self, id);
+            }
             block.run(&mut warps).map_err(|cause| format!("{}, block {id:?}, {cause}", kernel.name))?;
             block.global.pipeline_laps = block.global.pipeline_laps.min(block.shared.fewest_phases());
         }
@@ -123,7 +125,9 @@ impl Block<'_> {
                 return Err("deadlock: its warps wait at different barriers".into());
             }
             self.shared.pass_barrier();
-            stops.iter_mut().filter(|stop| **stop == barrier).for_each(|stop| *stop = Stop::Polling(0));
+            for stop in stops.iter_mut().filter(|stop| **stop == barrier) {
+                *stop = Stop::Polling(0);
+            }
         }
     }
 

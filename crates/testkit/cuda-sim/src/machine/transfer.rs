@@ -23,7 +23,9 @@ struct Pending {
 
 impl Copies {
     pub(super) fn commit(&mut self, lanes: u32) {
-        each(lanes).for_each(|lane| self.committed[lane] += 1);
+        for lane in each(lanes) {
+            self.committed[lane] += 1;
+        }
     }
 
     pub(super) fn wait(&mut self, groups: usize, lanes: u32, warp: usize, shared: &mut Shared) {
@@ -98,9 +100,11 @@ impl Warp {
         active: u32,
         block: &mut Block<'_>,
     ) -> Result<(), String> {
-        let (len, unused) = (to.len() * size, 64 - 8 * size);
+        let len = to.len() * size;
+        let unused = 64 - 8 * size;
         // With room to read a whole word from the last value.
-        let (mut bytes, mut last) = ([0; 40], None);
+        let mut bytes = [0; 40];
+        let mut last = None;
         for lane in each(active) {
             let place = self.locate(from, lane, len)?;
             if last.replace(place) != Some(place) {
@@ -122,7 +126,8 @@ impl Warp {
         active: u32,
         block: &mut Block<'_>,
     ) -> Result<(), String> {
-        let (len, mut bytes) = (from.len() * size, [0; 40]);
+        let len = from.len() * size;
+        let mut bytes = [0; 40];
         for lane in each(active) {
             for (index, &from) in from.iter().enumerate() {
                 bytes[index * size..][..8].copy_from_slice(&self.registers[from][lane].to_le_bytes());
@@ -141,7 +146,8 @@ impl Warp {
         block: &mut Block<'_>,
     ) -> Result<(), String> {
         for lane in each(active) {
-            let (place, mut old) = (self.locate(at, lane, size)?, [0; 8]);
+            let place = self.locate(at, lane, size)?;
+            let mut old = [0; 8];
             self.read((lane, place), &mut old[..size], Access::Atomic, block)?;
             let new = update(u64::from_le_bytes(old), self.registers[operand][lane]);
             self.write((lane, place), &new.to_le_bytes()[..size], Access::Atomic, block)?;
@@ -158,7 +164,8 @@ impl Warp {
         block: &mut Block<'_>,
     ) -> Result<(), String> {
         for lane in each(active) {
-            let (mut bytes, len) = ([0; 16], self.registers[len][lane] as u32 as usize);
+            let mut bytes = [0; 16];
+            let len = self.registers[len][lane] as u32 as usize;
             if len > 0 {
                 let wanted = bytes[..size].get_mut(..len).ok_or("a copy's source is larger than the copy")?;
                 self.read((lane, self.locate(from, lane, size)?), wanted, Access::Read, block)?;

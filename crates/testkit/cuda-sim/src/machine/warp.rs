@@ -56,7 +56,8 @@ impl Warp {
 
     /// Other registers keep what the last block left, as they do on hardware.
     pub(super) fn reset(&mut self, launch: &Launch<'_>, block: [u32; 3]) {
-        let (first, [width, height, _]) = (32 * self.index, launch.block.map(u64::from));
+        let first = 32 * self.index;
+        let [width, height, _] = launch.block.map(u64::from);
         let threads: Lanes = std::array::from_fn(|lane| (first + lane) as u64);
         self.registers[0] = threads.map(|thread| thread % width);
         self.registers[1] = threads.map(|thread| thread / width % height);
@@ -66,8 +67,10 @@ impl Warp {
             *register = [value.into(); 32];
         }
         self.paths = vec![Path { at: 0, lanes: ALL >> (32 - (launch.threads() - first).min(32)) }];
-        (self.copies, self.executed) = (Copies::default(), 0);
-        (self.products, self.early) = (Products::new(self.registers.len()), if launch.overlaps { ALL } else { 0 });
+        self.copies = Copies::default();
+        self.executed = 0;
+        self.products = Products::new(self.registers.len());
+        self.early = if launch.overlaps { ALL } else { 0 };
     }
 
     pub(super) fn is_early(&self, lane: usize) -> bool {

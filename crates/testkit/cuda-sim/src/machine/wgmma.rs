@@ -91,7 +91,8 @@ impl Warp {
     }
 
     pub(super) fn wait_for_products(&mut self, groups: usize, block: &mut Block<'_>) -> Result<(), String> {
-        let (committed, kernel) = (self.products.committed, block.kernel);
+        let committed = self.products.committed;
+        let kernel = block.kernel;
         while let Some(pending) = self.products.pending.pop_front_if(|pending| pending.group + groups < committed) {
             let Op::Hopper(Hopper::Wgmma(product)) = &kernel.code[pending.at].op else { unreachable!("it was issued") };
             let (a, b) = self.read_operands(product, pending.descriptors, block)?;
@@ -111,7 +112,9 @@ impl Warp {
                     }
                 }
             }
-            product.held_registers().for_each(|register| self.products.registers[register].0 -= 1);
+            for register in product.held_registers() {
+                self.products.registers[register].0 -= 1;
+            }
         }
         Ok(())
     }

@@ -61,7 +61,8 @@ impl Global {
             (true, false) => self.settled = self.settled.max(self.launch.saturating_sub(1)),
             (true, true) => {}
         }
-        (self.launch, self.traffic) = (self.launch + 1, 0);
+        self.launch = self.launch + 1;
+        self.traffic = 0;
     }
 
     /// A kernel's read. It `is_early` until its thread has waited for earlier kernels.
@@ -96,7 +97,8 @@ impl Global {
 #[inline]
 fn find(allocations: &mut [Option<Allocation>], address: u64, len: usize) -> Result<(&mut Allocation, usize), String> {
     let found = allocations.get_mut(((address >> SHIFT) as usize).wrapping_sub(1)).and_then(Option::as_mut);
-    let (offset, size) = ((address % (1 << SHIFT)) as usize, found.as_ref().map_or(0, |found| found.bytes.len()));
+    let offset = (address % (1 << SHIFT)) as usize;
+    let size = found.as_ref().map_or(0, |found| found.bytes.len());
     let found = found.filter(|_| offset + len <= size).map(|found| (found, offset));
     found.ok_or_else(|| format!("out of bounds: {len} bytes at {address:#x}, in a global allocation of {size}"))
 }
@@ -104,14 +106,18 @@ fn find(allocations: &mut [Option<Allocation>], address: u64, len: usize) -> Res
 impl Allocation {
     #[inline]
     fn read(&self, offset: usize, out: &mut [u8]) {
-        self.bytes[offset..].iter().zip(out).for_each(|(from, to)| *to = !*from);
+        for (from, to) in self.bytes[offset..].iter().zip(out) {
+            *to = !*from;
+        }
     }
 
     fn write(&mut self, offset: usize, bytes: &[u8]) {
         for (to, from) in self.bytes[offset..].chunks_mut(4096).zip(bytes.chunks(4096)) {
             // Writing what is already there would commit the page.
             if to.iter().zip(from).fold(false, |differs, (to, from)| differs | (*to != !*from)) {
-                to.iter_mut().zip(from).for_each(|(to, from)| *to = !*from);
+                for (to, from) in to.iter_mut().zip(from) {
+                    *to = !*from;
+                }
             }
         }
     }

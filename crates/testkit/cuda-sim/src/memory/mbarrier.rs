@@ -25,7 +25,8 @@ pub(super) struct Mbarrier {
 impl Mbarrier {
     fn complete_if_due(&mut self) {
         if (self.pending_arrivals, self.pending_bytes) == (0, 0) {
-            (self.phases, self.pending_arrivals) = (self.phases + 1, self.arrivals);
+            self.phases = self.phases + 1;
+            self.pending_arrivals = self.arrivals;
             self.arrived.seen[self.agent] = self.phases;
             self.completed = self.arrived.clone();
         }
@@ -35,11 +36,14 @@ impl Mbarrier {
 impl Shared {
     pub(crate) fn init_mbarrier(&mut self, warp: usize, address: usize, arrivals: u32) -> Result<(), String> {
         self.access(warp, address, 8, Access::Write)?;
-        let (agent, arrivals) = (AGENTS.start + self.mbarriers.len(), arrivals.into());
+        let agent = AGENTS.start + self.mbarriers.len();
+        let arrivals = arrivals.into();
         if !(1..LIMIT).contains(&arrivals) || !AGENTS.contains(&agent) || self.mbarriers.contains_key(&address) {
             return Err(format!("an mbarrier for {arrivals} arrivals, or one too many, or one that is made twice"));
         }
-        let (arrived, completed, copies) = (Clocks::ZERO, Clocks::ZERO, VecDeque::new());
+        let arrived = Clocks::ZERO;
+        let completed = Clocks::ZERO;
+        let copies = VecDeque::new();
         let fresh = Mbarrier {
             agent,
             arrivals,

@@ -34,8 +34,12 @@ impl Clocks {
     pub(super) const ZERO: Self = Self { seen: [0; _], fenced: [0; _] };
 
     pub(super) fn join(&mut self, other: &Self) {
-        self.seen.iter_mut().zip(other.seen).for_each(|(own, other)| *own = other.max(*own));
-        self.fenced.iter_mut().zip(other.fenced).for_each(|(own, other)| *own = other.max(*own));
+        for (own, other) in self.seen.iter_mut().zip(other.seen) {
+            *own = other.max(*own);
+        }
+        for (own, other) in self.fenced.iter_mut().zip(other.fenced) {
+            *own = other.max(*own);
+        }
     }
 }
 
@@ -83,9 +87,13 @@ impl Shared {
 
     pub(crate) fn pass_barrier(&mut self) {
         let mut all = Clocks::ZERO;
-        self.clocks.iter().for_each(|clocks| all.join(clocks));
+        for clocks in self.clocks.iter() {
+            all.join(clocks);
+        }
         self.clocks.fill(all);
-        (0..self.clocks.len()).for_each(|warp| self.tick(warp));
+        for warp in 0..self.clocks.len() {
+            self.tick(warp);
+        }
         self.floor = self.events.len() as u32;
     }
 
@@ -157,7 +165,8 @@ impl Shared {
     fn check_write(&self, warp: usize, latest: u32, access: Access) -> Result<(), String> {
         let latest = self.events[latest as usize];
         let write = if latest.access == Access::Write { latest } else { self.events[latest.write as usize] };
-        let (Event { agent, clock, .. }, Clocks { seen, fenced }) = (write, &self.clocks[warp]);
+        let Event { agent, clock, .. } = write;
+        let Clocks { seen, fenced } = &self.clocks[warp];
         if latest.access == Access::Copy || (AGENTS.contains(&agent) && seen[agent] < clock) {
             Err(format!("missing wait: warp {warp} has not waited for an asynchronous copy"))
         } else if seen[agent] < clock {
@@ -173,7 +182,8 @@ impl Shared {
     fn extend(&mut self, (access, warp, latest): (Access, usize, u32)) -> Result<u32, String> {
         self.check_write(warp, latest, access)?;
         let is_read = |access| matches!(access, Access::Read | Access::AsyncRead);
-        let (last, seen) = (self.events[latest as usize], &self.clocks[warp].seen);
+        let last = self.events[latest as usize];
+        let seen = &self.clocks[warp].seen;
         let mut at = if is_read(access) && !last.has_atomics { 0 } else { latest };
         while at >= self.floor {
             let other = self.events[at as usize];

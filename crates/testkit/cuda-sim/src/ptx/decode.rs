@@ -14,7 +14,8 @@ pub(super) fn decode(opcode: &str, operands: &[Operand], initial: &[u64]) -> Opt
         (["bar", "warp", "sync"], [Value(members)]) => Op::SyncWarp(*members),
 
         (["ld", modifiers @ .., kind], [to, Memory(base, offset)]) => {
-            let (space, to) = (space(modifiers, to)?, list(to)?);
+            let space = space(modifiers, to)?;
+            let to = list(to)?;
             Op::Load { to, from: at(space, base, offset), size: size(kind)?, is_signed: kind.starts_with('s') }
         }
         (["st", modifiers @ .., kind], [Memory(base, offset), from]) => {
@@ -56,7 +57,8 @@ pub(super) fn decode(opcode: &str, operands: &[Operand], initial: &[u64]) -> Opt
             Op::Shuffle { mode, to: to[0], in_range: to.get(1).copied(), from: [*value, *lane, *clamp, *members] }
         }
         (["ldmatrix", "sync", "aligned", modifiers @ .., "shared", "b16"], [to, Memory(base, offset)]) => {
-            let (to, transposes) = (list(to)?, modifiers.contains(&"trans"));
+            let to = list(to)?;
+            let transposes = modifiers.contains(&"trans");
             let expected = [format!("x{}", to.len()), "m8n8".into()];
             let is_exact = modifiers.len() == 2 + usize::from(transposes)
                 && expected.iter().all(|each| modifiers.contains(&each.as_str()));
@@ -90,7 +92,8 @@ pub(super) fn decode(opcode: &str, operands: &[Operand], initial: &[u64]) -> Opt
                 ("cg", 16, [Value(len)]) | ("ca", 4 | 8 | 16, [Value(len)]) => len,
                 _ => return None,
             };
-            let (to, from) = (at(Space::Shared, to, to_offset), at(Space::Global, from, from_offset));
+            let to = at(Space::Shared, to, to_offset);
+            let from = at(Space::Global, from, from_offset);
             Op::CopyAsync { to, from, size: initial[*size] as usize, len: *len }
         }
 
@@ -126,7 +129,8 @@ fn size(kind: &str) -> Option<usize> {
 
 /// Checks the modifiers of a load or store of `values`. Cache hints change nothing here.
 fn space(modifiers: &[&str], values: &Operand) -> Option<Space> {
-    let (mut space, mut count) = (Space::Generic, 1);
+    let mut space = Space::Generic;
+    let mut count = 1;
     for &modifier in modifiers {
         match modifier {
             "global" => space = Space::Global,

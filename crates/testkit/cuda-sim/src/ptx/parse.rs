@@ -82,7 +82,8 @@ impl<'a> Tokens<'a> {
     }
 
     fn number(&mut self) -> Result<u64, String> {
-        let (is_negative, token) = (self.eat("-"), self.next()?);
+        let is_negative = self.eat("-");
+        let token = self.next()?;
         let digits = token.trim_end_matches('U');
         let parsed = match digits.split_at_checked(2) {
             Some(("0x" | "0f" | "0F" | "0d" | "0D", hex)) => u64::from_str_radix(hex, 16),
@@ -102,7 +103,8 @@ impl<'a> Tokens<'a> {
             .and_then(|bits| bits.parse::<usize>().ok())
             .ok_or_else(|| format!("unknown type `{kind}`"))?
             / 8;
-        let (name, mut count) = (self.next()?, Some(1));
+        let name = self.next()?;
+        let mut count = Some(1);
         if self.eat("[") {
             count = if self.peek() == "]" { None } else { Some(self.number()? as usize) };
             self.expect("]")?;
@@ -119,7 +121,9 @@ struct Variable<'a> {
 }
 
 pub(super) fn kernels(source: &str) -> Result<Vec<Kernel>, String> {
-    let (mut tokens, mut kernels, mut shared) = (Tokens::new(source), Vec::new(), Vec::new());
+    let mut tokens = Tokens::new(source);
+    let mut kernels = Vec::new();
+    let mut shared = Vec::new();
     let mut is_hopper = false;
     while !tokens.peek().is_empty() {
         let mut item = || match tokens.next()? {
@@ -221,7 +225,9 @@ impl<'a> Builder<'a, '_> {
         kernel.code.push(Instruction { guard: None, op: Op::Exit, line: tokens.line(), registers: Vec::new() });
         let align = names.dynamic.iter().map(|&(_, align)| align).max().unwrap_or(1);
         kernel.static_shared = kernel.static_shared.next_multiple_of(align);
-        names.dynamic.iter().for_each(|&(register, _)| kernel.registers[register] = kernel.static_shared as u64);
+        for &(register, _) in names.dynamic.iter() {
+            kernel.registers[register] = kernel.static_shared as u64;
+        }
         Ok(kernel)
     }
 
@@ -242,7 +248,8 @@ impl<'a> Builder<'a, '_> {
             label if self.tokens.eat(":") => _ = self.names.labels.insert((scope, label), self.kernel.code.len()),
             "@" => {
                 let is_negated = self.tokens.eat("!");
-                let (guard, opcode) = (self.value()?, self.tokens.next()?);
+                let guard = self.value()?;
+                let opcode = self.tokens.next()?;
                 self.instruction(opcode, Some((guard, is_negated)))?;
             }
             opcode => self.instruction(opcode, None)?,
@@ -270,7 +277,8 @@ impl<'a> Builder<'a, '_> {
     }
 
     fn instruction(&mut self, opcode: &str, guard: Option<(Register, bool)>) -> Result<(), String> {
-        let (line, mut operands) = (self.tokens.line(), Vec::new());
+        let line = self.tokens.line();
+        let mut operands = Vec::new();
         let op = if opcode == "bra" || opcode == "bra.uni" {
             self.names.branches.push((self.kernel.code.len(), self.tokens.next()?, self.names.scopes.clone()));
             Op::Exit

@@ -48,7 +48,7 @@ impl Encoding {
     }
 }
 
-/// Decodes a body in short steps. Between them its size is checked, others have a turn, and its client may leave.
+/// Decodes a body in short steps. Between steps the caller checks the size, and other requests get the worker.
 pub(super) struct Decoder {
     encoding: Encoding,
     reader: Box<dyn Read + Send>,

@@ -16,7 +16,7 @@ use super::text::{TextMatcher, TextRule};
 static NULL: Value = Value::Null;
 static BOOLEANS: [Value; 2] = [Value::Bool(true), Value::Bool(false)];
 
-pub(super) struct Lowering<'a> {
+pub(super) struct GraphBuilder<'a> {
     pub(super) document: &'a Document<'a>,
     graph: Graph<'a>,
     nodes: HashMap<Vec<Address>, NodeId>,
@@ -26,20 +26,20 @@ pub(super) struct Lowering<'a> {
 }
 
 /// The graph whose root is a value that matches all of `roots`.
-pub(super) fn lower<'a>(document: &'a Document<'a>, roots: Vec<&'a Value>) -> Result<Graph<'a>, String> {
-    let mut lowering = Lowering {
+pub(super) fn build<'a>(document: &'a Document<'a>, roots: Vec<&'a Value>) -> Result<Graph<'a>, String> {
+    let mut builder = GraphBuilder {
         document,
         graph: Graph::default(),
         nodes: HashMap::new(),
         shapes: HashMap::new(),
         pending: Vec::new(),
     };
-    lowering.node(roots)?;
-    while let Some((node, schemas)) = lowering.pending.pop() {
+    builder.node(roots)?;
+    while let Some((node, schemas)) = builder.pending.pop() {
         let mut one_of = Vec::new();
         let mut shapes = Vec::new();
         for alternative in document.alternatives(&schemas)? {
-            let own = lowering.shapes(&alternative.parts)?;
+            let own = builder.shapes(&alternative.parts)?;
             shapes.extend(&own);
             if !alternative.one_of.is_empty() {
                 one_of.push(OneOfOption { taken: alternative.one_of, shapes: own });
@@ -47,19 +47,19 @@ pub(super) fn lower<'a>(document: &'a Document<'a>, roots: Vec<&'a Value>) -> Re
         }
         shapes.sort_unstable();
         shapes.dedup();
-        lowering.graph.nodes[node] = shapes;
+        builder.graph.nodes[node] = shapes;
         if !one_of.is_empty() {
-            lowering.graph.one_of.push(one_of);
+            builder.graph.one_of.push(one_of);
         }
     }
-    Ok(lowering.graph)
+    Ok(builder.graph)
 }
 
 fn addresses(schemas: &[&Value]) -> Vec<Address> {
     schemas.iter().map(|schema| address(schema)).collect()
 }
 
-impl<'a> Lowering<'a> {
+impl<'a> GraphBuilder<'a> {
     /// The node for a value that matches all of `schemas`.
     pub(super) fn node(&mut self, schemas: Vec<&'a Value>) -> Result<NodeId, String> {
         self.document.work.spend(1 + schemas.len())?;

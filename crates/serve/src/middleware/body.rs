@@ -12,35 +12,32 @@ use futures_util::TryStreamExt;
 use hilt_protocol::{ApiError, ErrorKind};
 use tokio::sync::Semaphore;
 
-use super::access::is_open;
 use super::compression::{self, Decoder, Encoding};
-use super::{BATCHES, Connection, is_probe};
-use crate::AppState;
+use super::paths::{BATCHES, is_probe, is_public};
 use crate::config::LimitSettings;
 use crate::http::refuse;
-use crate::pipeline::{MemoryBudget, Pipeline};
-use crate::telemetry::Caller;
+use crate::listener::Connection;
+use crate::state::AppState;
 
 /// Bodies that are being decoded at once. Each decoder has a window of up to 8 MiB.
 const MAX_DECODERS: usize = 16;
 
-pub(crate) struct Intake {
-    limits: LimitSettings,
-    memory: MemoryBudget,
+pub(super) struct BodyReader {
+    state: Arc<AppState>,
     decoders: Semaphore,
 }
 
 /// The middleware. A route is handed a body that is whole, decoded and in memory.
-pub(super) async fn read_body(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
-    let is_surplus = Connection::of(&request).is_some_and(|connection| connection.is_surplus);
+pub(super) async fn read(State(reader): State<Arc<BodyReader>>, request: Request, next: Next) -> Response {
+    let is_over_limit = Connection::of(&request).is_some_and(|connection| connection.is_over_limit);
     let (mut parts, body) = request.into_parts();
     let read = match parts.uri.path() {
-        path if is_surplus && !is_probe(path) => {
+        path if is_over_limit && !is_probe(path) => {
             Err(ApiError::overloaded("too many connections are open", "max_connections"))
         }
-        // These have no use for a body, and whoever lacks the key may take no room.
-        path if is_open(&parts.method, path) => Ok(Vec::new()),
-        _ => state.intake.read_and_decode(&mut parts, body, &state.pipeline).await,
+        // These routes need no body, and a client without the key must not be able to take memory.
+        path if is_public(&parts.method, path) => Ok(Vec::new()),
+        _ => reader.read_and_decode(&mut parts, body).await,
     };
     match read {
         Ok(bytes) => next.run(Request::from_parts(parts, bytes.into())).await,
@@ -77,56 +74,52 @@ impl SizeLimit {
     }
 }
 
-impl Intake {
-    pub(crate) fn new(limits: LimitSettings, memory: MemoryBudget) -> Self {
-        Self { limits, memory, decoders: Semaphore::new(MAX_DECODERS) }
+impl BodyReader {
+    pub(super) fn new(state: &Arc<AppState>) -> Self {
+        Self { state: Arc::clone(state), decoders: Semaphore::new(MAX_DECODERS) }
     }
 
-    /// Takes room for the current request, until its reply and its job have both ended.
-    pub(crate) fn reserve(&self, bytes: usize) -> Result<(), ApiError> {
-        self.memory.reserve(&Caller::current(), bytes)
-    }
-
-    async fn read_and_decode(&self, parts: &mut Parts, body: Body, pipeline: &Pipeline) -> Result<Vec<u8>, ApiError> {
-        let limit = SizeLimit::of(&self.limits, parts.uri.path());
+    async fn read_and_decode(&self, parts: &mut Parts, body: Body) -> Result<Vec<u8>, ApiError> {
+        let limit = SizeLimit::of(&self.state.settings.limits, parts.uri.path());
         // Some clients put the header on every request, even one with no body.
         let encoding = if body.is_end_stream() { None } else { Encoding::of(&parts.headers)? };
         let bytes = self.read(body, limit).await?;
         let Some(encoding) = encoding else { return Ok(bytes) };
 
-        let _turn = self.decoders.acquire().await;
+        let _permit = self.decoders.acquire().await;
         let mut decoder = Decoder::new(encoding, bytes)?;
         while !decoder.is_done {
             let reserved = decoder.decoded.len();
-            decoder = pipeline.offload(move || decoder.step()).await??;
+            decoder = self.state.pipeline.offload(move || decoder.step()).await??;
             limit.check("the decoded body", decoder.decoded.len())?;
-            self.reserve(decoder.decoded.len() - reserved)?;
+            self.state.reserve_memory(decoder.decoded.len() - reserved)?;
         }
         parts.headers.remove(header::CONTENT_ENCODING);
         parts.headers.insert(header::CONTENT_LENGTH, HeaderValue::from(decoder.decoded.len()));
         Ok(decoder.decoded)
     }
 
-    /// Room is taken as bytes come, so that announcing a large body holds none.
+    /// Memory is reserved as the bytes arrive, so a large `Content-Length` alone reserves nothing.
     async fn read(&self, body: Body, limit: SizeLimit) -> Result<Vec<u8>, ApiError> {
-        let body_timeout = self.limits.body_timeout;
+        let body_timeout = self.state.settings.limits.body_timeout;
         limit.check("the body", body.size_hint().lower() as usize)?;
 
-        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+        let mut chunks = body.into_data_stream();
+        let mut bytes = Vec::new();
         let broken = |cause| ApiError::new(ErrorKind::Invalid, format!("the body could not be read: {cause}"));
         let read = async {
             while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
                 limit.check("the body", bytes.len() + chunk.len())?;
-                self.reserve(chunk.len())?;
+                self.state.reserve_memory(chunk.len())?;
                 bytes.extend_from_slice(&chunk);
             }
             Ok(())
         };
-        let late = |_| {
+        let timed_out = |_| {
             let cause = format!("the body did not arrive within {} seconds", body_timeout.as_secs_f64());
             ApiError::new(ErrorKind::Timeout, cause).past("body_timeout_s")
         };
-        tokio::time::timeout(body_timeout, read).await.map_err(late)??;
+        tokio::time::timeout(body_timeout, read).await.map_err(timed_out)??;
         Ok(bytes)
     }
 }

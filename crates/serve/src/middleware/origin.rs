@@ -11,10 +11,11 @@ use axum::response::Response;
 use hilt_protocol::ErrorKind;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::{BATCHES, Connection, GENERATING_PROBE, is_page};
-use crate::AppState;
+use super::paths::{BATCHES, HEALTH_GENERATE, is_page};
 use crate::config::AccessSettings;
 use crate::http::refuse;
+use crate::listener::Connection;
+use crate::state::AppState;
 
 /// Answers preflights, and lets the allowed pages read replies. `None` if there are none.
 pub(super) fn cors(AccessSettings { allowed_origins, .. }: &AccessSettings) -> Option<CorsLayer> {
@@ -33,16 +34,18 @@ pub(super) fn cors(AccessSettings { allowed_origins, .. }: &AccessSettings) -> O
     )
 }
 
-/// The middleware. A page needs no permission to send a POST or load an image, and bodies are read whatever their type
-/// says. So the server must refuse.
-pub(super) async fn guard(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
+/// Refuses requests from web pages that are not allowed.
+///
+/// CORS alone would not do: a browser sends a plain POST or loads an image without asking first, and Hilt reads a body
+/// whatever its `Content-Type` is.
+pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     let access = &state.settings.access;
     let is_allowed = |origin: &HeaderValue| origin == "*" || Some(origin) == request.headers().get("origin");
-    let cause = if access.allowed_origins.iter().any(is_allowed)
-        || (request.method().is_safe() && is_page(request.uri().path()))
-    {
+    let is_static_file = request.method().is_safe() && is_page(request.uri().path());
+    if is_static_file || access.allowed_origins.iter().any(is_allowed) {
         return next.run(request).await;
-    } else if is_for_another_origin(&request) {
+    }
+    let cause = if is_for_another_origin(&request) {
         "a web page from another origin may not call this server; see --allowed-origin"
     } else if may_be_rebound(access, &request) {
         "any web page could reach this server under that host name; set HILT_API_KEY, or see --allowed-origin"
@@ -56,27 +59,29 @@ pub(super) async fn guard(State(state): State<Arc<AppState>>, request: Request, 
 fn is_for_another_origin(request: &Request) -> bool {
     let site = header(request, "sec-fetch-site");
     if request.headers().contains_key("origin") {
-        // A proxy may have changed the host, but not the browser's word.
+        // A proxy may have rewritten `Host`, so `Sec-Fetch-Site` can vouch for the page too.
         let is_own =
             header(request, "origin").and_then(authority).is_some_and(|page| Some(page) == header(request, "host"));
         return !is_own && site != Some("same-origin");
     }
-    // Following a link is the user's own doing, but one to the probe would still generate.
-    let is_link = header(request, "sec-fetch-dest") == Some("document") && request.uri().path() != GENERATING_PROBE;
+    // A link that the user follows is allowed, unless it leads to `/health_generate`, which runs the model.
+    let is_link = header(request, "sec-fetch-dest") == Some("document") && request.uri().path() != HEALTH_GENERATE;
     matches!(site, Some("cross-site" | "same-site")) && !is_link
 }
 
-/// Anyone can point a name of theirs at this machine's loopback, and their page is then of the server's own origin
-/// (DNS rebinding). A key stops that, and else the name must be one that nobody can buy.
+/// Detects possible DNS rebinding: an attacker points their own domain at 127.0.0.1, which gives their page the server's
+/// origin. An API key stops that. Without one, the host name must be one that nobody can register.
 fn may_be_rebound(access: &AccessSettings, request: &Request) -> bool {
     let is_loopback =
         Connection::of(request).is_some_and(|connection| connection.local.ip().to_canonical().is_loopback());
-    // A page's GET looks like that of a proxy's client. Only these two do work, or tell what is stored.
+    // A page's GET has no `Origin`, so it looks like a request through a proxy. It is refused only on the two paths
+    // that run the model or list stored data.
     let is_guarded = request.headers().contains_key("origin")
-        || (request.method().is_safe() && [GENERATING_PROBE, BATCHES].contains(&request.uri().path()));
-    let Some(host) = header(request, "host").filter(|_| is_loopback && is_guarded && access.api_key.is_none()) else {
+        || (request.method().is_safe() && [HEALTH_GENERATE, BATCHES].contains(&request.uri().path()));
+    if !is_loopback || !is_guarded || access.api_key.is_some() {
         return false;
-    };
+    }
+    let Some(host) = header(request, "host") else { return false };
     let is_local = host.parse::<Authority>().is_ok_and(|host| {
         let name = host.host();
         !name.contains('.')

@@ -12,39 +12,34 @@ use subtle::ConstantTimeEq;
 use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 
-use super::{is_page, is_probe};
+use super::paths::is_public;
 use crate::config::Secret;
 use crate::http::refuse;
-use crate::{AppState, transfer};
-
-/// Any other route needs the key, a plugin's too.
-pub(super) fn is_open(method: &Method, path: &str) -> bool {
-    match *method {
-        Method::GET | Method::HEAD => is_probe(path) || is_page(path),
-        // Workers show each other a key of their own.
-        _ => path.starts_with(transfer::PATH),
-    }
-}
+use crate::state::AppState;
 
 /// Says in the document which routes need the key, which gives Swagger UI a place to enter it.
-pub(crate) fn describe_key(document: &mut OpenApi) {
+pub(crate) fn describe_api_key(document: &mut OpenApi) {
     const NAME: &str = "api_key";
     let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme(NAME, scheme);
     document.security = Some(vec![SecurityRequirement::new(NAME, [""; 0])]);
     for (path, item) in &mut document.paths.paths {
         for (method, operation) in [(Method::GET, &mut item.get), (Method::POST, &mut item.post)] {
-            if let Some(operation) = operation.as_mut().filter(|_| is_open(&method, path)) {
+            if let Some(operation) = operation
+                && is_public(&method, path)
+            {
                 operation.security = Some(Vec::new());
             }
         }
     }
 }
 
-/// The middleware that turns others away, before their bodies are read.
-pub(super) async fn guard(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
-    let (access, path) = (&state.settings.access, request.uri().path());
-    if !is_open(request.method(), path) && access.api_key.as_ref().is_some_and(|key| !has_key(request.headers(), key)) {
+/// Refuses a request that lacks the key, before its body is read.
+pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
+    if let Some(key) = &state.settings.access.api_key
+        && !is_public(request.method(), request.uri().path())
+        && !has_key(request.headers(), key)
+    {
         let cause = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`";
         let refusal = refuse(request.uri(), ErrorKind::Unauthorized, cause.into());
         return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();

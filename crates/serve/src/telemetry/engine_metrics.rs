@@ -11,7 +11,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::prometheus::add;
+use super::series::add;
 use crate::config::Settings;
 
 pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: Arc<dyn Executor>) {
@@ -23,7 +23,8 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: A
             ConstGauge::new(1),
         );
     };
-    let (engine, page_size) = (&settings.engine, executor.status().tokens_per_block);
+    let engine = &settings.engine;
+    let page_size = executor.status().tokens_per_block;
     info("model", &[("max_model_len", executor.limits().max_seq_len.to_string())]);
     info("parallel", &[("tp_size", "1".into()), ("pp_size", "1".into())]);
     let reuses = if engine.enable_block_reuse { "True" } else { "False" };
@@ -32,7 +33,7 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: A
         info("speculative", &[("method", "NGram".into()), ("max_draft_len", ngram.max_draft_len.to_string())]);
     }
     register_fallback(registry, executor.status().fallback.as_ref());
-    registry.register_collector(Box::new(Load { executor, counts, fractions, totals }));
+    registry.register_collector(Box::new(StatusCollector { executor, counts, fractions, totals }));
 }
 
 /// Both series are always there, so that an alert can compare them with 0.
@@ -62,7 +63,7 @@ pub(super) fn register_for_routers(registry: &mut Registry, executor: Arc<dyn Ex
             .map(|name| (name, "The share of the pool in use", usage))
             .into()
     };
-    registry.register_collector(Box::new(Load { executor, counts, fractions, totals: |_| Vec::new() }));
+    registry.register_collector(Box::new(StatusCollector { executor, counts, fractions, totals: |_| Vec::new() }));
 }
 
 /// The bytes of the process that are in memory.
@@ -71,20 +72,20 @@ pub(super) fn resident_bytes() -> usize {
     pages.unwrap_or(0) * rustix::param::page_size()
 }
 
-struct Load {
+struct StatusCollector {
     executor: Arc<dyn Executor>,
     counts: fn(&Status) -> Series<usize>,
     fractions: fn(&Status) -> Series<f64>,
     totals: fn(&Status) -> Series<u64>,
 }
 
-impl fmt::Debug for Load {
+impl fmt::Debug for StatusCollector {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Load")
+        formatter.write_str("StatusCollector")
     }
 }
 
-impl Collector for Load {
+impl Collector for StatusCollector {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let status = self.executor.status();
         let mut encode = |name: &str, help: &str, metric: &dyn EncodeMetric| {
@@ -153,7 +154,8 @@ fn fractions(status: &Status) -> Series<f64> {
 }
 
 fn totals(status: &Status) -> Series<u64> {
-    let (reused, missed) = (status.kv.reused as u64, status.kv.missed as u64);
+    let reused = status.kv.reused as u64;
+    let missed = status.kv.missed as u64;
     vec![
         ("kv_cache_reused_blocks", "Blocks of prompts that were cached", reused),
         ("kv_cache_missed_blocks", "Blocks of prompts that were not cached", missed),

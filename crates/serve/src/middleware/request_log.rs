@@ -14,7 +14,8 @@ use hilt_protocol::ApiError;
 use http_body_util::BodyExt;
 use tracing::Level;
 
-use super::{Connection, is_probe};
+use super::paths::is_probe;
+use crate::listener::Connection;
 use crate::telemetry::Caller;
 
 /// OpenAI's clients read the first, and Anthropic's the second.
@@ -25,7 +26,7 @@ const MAX_PATH_BYTES: usize = 200;
 const CLIENT_LEFT: u16 = 499;
 
 /// It is written when dropped: once the reply has been sent, or the client has left.
-struct Line {
+struct LogLine {
     id: String,
     method: Method,
     path: String,
@@ -44,22 +45,26 @@ pub(super) async fn record(request: Request, next: Next) -> Response {
     };
     let given = request.headers().get(HEADERS[0]).and_then(|id| id.to_str().ok()).filter(is_plain);
     let path = request.uri().path();
-    let mut line = Line {
+    let connection = Connection::of(&request);
+    let mut line = LogLine {
         id: given.map_or_else(|| format!("req_{:016x}", fastrand::u64(..)), str::to_owned),
         method: request.method().clone(),
         path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].escape_debug().to_string(),
-        client: Connection::of(&request).map(|connection| connection.peer),
+        client: connection.map(|connection| connection.peer),
         arrival: Instant::now(),
-        caller: Caller::of(&request),
+        caller: Caller::new(connection.map(|connection| connection.local)),
         status: CLIENT_LEFT,
         error: None,
     };
-    let mut response = line.caller.clone().answer(next.run(request)).await;
+    let mut response = line.caller.clone().scope(next.run(request)).await;
 
     let id = HeaderValue::from_str(&line.id).expect("an id is visible ASCII");
-    HEADERS.into_iter().for_each(|name| _ = response.headers_mut().insert(name, id.clone()));
-    (line.status, line.error) = (response.status().as_u16(), response.extensions_mut().remove());
-    // Of the ways to tie a value to a body, this one keeps the body's length.
+    for name in HEADERS {
+        response.headers_mut().insert(name, id.clone());
+    }
+    line.status = response.status().as_u16();
+    line.error = response.extensions_mut().remove();
+    // The closure keeps the line alive until the body is dropped. Unlike a stream, `map_err` preserves the body's length.
     response.map(|body| {
         Body::new(body.map_err(move |error| {
             let _ = &line;
@@ -68,12 +73,12 @@ pub(super) async fn record(request: Request, next: Next) -> Response {
     })
 }
 
-impl Drop for Line {
+impl Drop for LogLine {
     fn drop(&mut self) {
         let job = self.caller.summary();
         let error = self.error.as_ref().or(job.as_ref().and_then(|job| job.error));
-        let is_ours = error.is_some_and(|error| error.kind.status() >= 500);
-        // A path into the request may go on with keys that the client made up.
+        let is_server_error = error.is_some_and(|error| error.kind.status() >= 500);
+        // Only the top-level field is logged, since deeper parts of the path may be the client's own keys.
         let param = error.and_then(|error| error.param.as_deref()?.split(['.', '[']).next());
         let millis = |time: Duration| time.as_millis() as u64;
         macro_rules! line {
@@ -88,7 +93,7 @@ impl Drop for Line {
                     output_tokens = job.as_ref().map(|job| job.usage.completion_tokens),
                     finish = job.as_ref().map(|job| display(job.finish)),
                     param = param.map(|param| display(param.escape_debug())),
-                    error = error.filter(|_| is_ours).map(|error| &*error.message),
+                    error = error.filter(|_| is_server_error).map(|error| &*error.message),
                     client = self.client.map(display),
                     id = %self.id,
                     "{} {}",
@@ -99,7 +104,7 @@ impl Drop for Line {
         }
         if is_probe(&self.path) && self.status != 500 {
             line!(Level::DEBUG);
-        } else if is_ours || self.status >= 500 {
+        } else if is_server_error || self.status >= 500 {
             line!(Level::WARN);
         } else {
             line!(Level::INFO);

@@ -7,14 +7,14 @@ use super::Job;
 use super::admission::at_most;
 
 /// Counts the scores that a job may be given, prompt by prompt.
-pub(super) struct ScoreBudget {
+pub(super) struct LogprobBudget {
     limit: usize,
     /// Over all of the job's prompts.
     choices: usize,
     spent: usize,
 }
 
-impl ScoreBudget {
+impl LogprobBudget {
     pub(super) fn new(limit: usize, choices: usize) -> Self {
         Self { limit, choices, spent: 0 }
     }

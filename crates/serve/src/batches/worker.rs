@@ -6,32 +6,31 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::body::Bytes;
-use hilt_executor::Class;
-use hilt_protocol::anthropic::{AnthropicErrorBody, Message, MessageRequest};
 use hilt_protocol::{ApiError, ErrorKind};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::writer::Writer;
-use crate::store::{self, Item, ItemPlace, ItemResult, ItemState, Verdict};
-use crate::{AppState, http};
+use super::api::{BatchApi, ItemReply};
+use crate::state::AppState;
+use crate::store::{self, Item, ItemKey, ItemOutcome, ItemResult, ItemState};
 
-/// The params that may be parsed and tokenized at once. The text workers are shared with requests that somebody is
-/// waiting for, so those queue behind this much, or behind one larger item.
+/// The most bytes of requests that are parsed and tokenized at once. Interactive requests share the text workers, and
+/// so wait behind at most this much, or behind one larger item.
 const MAX_PREPARING_BYTES: usize = 32 << 10;
 
-/// It never returns while the server takes work.
-pub(super) async fn run(state: Arc<AppState>) {
+/// Runs for as long as the server accepts work.
+pub(crate) async fn run(state: Arc<AppState>, api: &'static dyn BatchApi) {
     let mut last_error = None;
     // Results that the store could not take are kept until it can, so that their items need not run again.
     let mut unrecorded = Vec::new();
     while state.is_ready() {
         if state.store.is_open() {
-            let Err(error) = Worker::new(&state).work(&mut unrecorded).await;
-            if last_error.replace(error.clone()).as_ref() != Some(&error) {
+            let Err(error) = Worker::new(&state, api).work(&mut unrecorded).await;
+            if last_error.as_ref() != Some(&error) {
                 tracing::warn!("batches have paused: {error}");
+                last_error = Some(error);
             }
         }
         tokio::time::sleep(state.settings.store.lease / 4).await;
@@ -40,6 +39,7 @@ pub(super) async fn run(state: Arc<AppState>) {
 
 struct Worker {
     state: Arc<AppState>,
+    api: &'static dyn BatchApi,
     id: String,
     /// Whether it holds any items, and so needs its lease.
     has_items: AtomicBool,
@@ -48,24 +48,32 @@ struct Worker {
 }
 
 /// An item whose task has ended.
-struct Finished {
+struct FinishedItem {
     params_bytes: usize,
     /// There is none if another worker took the item.
     result: Option<ItemResult>,
 }
 
+enum ItemEnd {
+    /// The item ran, and gave a result or an error.
+    Replied(Result<Value, ApiError>),
+    /// The item was aborted, because the store has it in this state.
+    Interrupted(ItemState),
+}
+
 impl Worker {
-    fn new(state: &Arc<AppState>) -> Arc<Self> {
+    fn new(state: &Arc<AppState>, api: &'static dyn BatchApi) -> Arc<Self> {
         Arc::new(Self {
             state: Arc::clone(state),
+            api,
             id: store::new_id("worker"),
             has_items: AtomicBool::new(false),
             preparing: Semaphore::new(MAX_PREPARING_BYTES),
         })
     }
 
-    /// After a failure it is not known which items the store takes for this worker's. So they are all given up: a new
-    /// worker follows, and this one's lease runs out.
+    /// Runs until something fails. After that it is unknown which items the store still assigns to this worker, so all
+    /// are given up: a new worker takes over under a new id, and this one's lease expires.
     async fn work(self: Arc<Self>, unrecorded: &mut Vec<ItemResult>) -> Result<Infallible, ApiError> {
         self.state.store.record(unrecorded).await?;
         // These run side by side, so that the lease is renewed however long the others take.
@@ -80,16 +88,16 @@ impl Worker {
         (self.state.settings.store.lease / 4).max(Duration::from_millis(1))
     }
 
-    fn rounds(&self) -> Interval {
-        let mut rounds = tokio::time::interval(self.poll_interval());
-        rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        rounds
+    fn ticker(&self) -> Interval {
+        let mut ticker = tokio::time::interval(self.poll_interval());
+        ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        ticker
     }
 
     async fn renew_lease(&self) -> Result<Infallible, ApiError> {
-        let mut rounds = self.rounds();
+        let mut ticker = self.ticker();
         loop {
-            rounds.tick().await;
+            ticker.tick().await;
             if self.has_items.load(Ordering::Relaxed) {
                 self.state.store.renew_worker(&self.id).await?;
             }
@@ -97,32 +105,34 @@ impl Worker {
     }
 
     async fn close_batches(&self) -> Result<Infallible, ApiError> {
-        let mut rounds = self.rounds();
+        let mut ticker = self.ticker();
         loop {
-            rounds.tick().await;
+            ticker.tick().await;
             self.state.store.close_batches().await?;
         }
     }
 
     async fn run_items(self: &Arc<Self>, unrecorded: &mut Vec<ItemResult>) -> Result<Infallible, ApiError> {
         let AppState { store, pipeline, settings, model_name, lifecycle, .. } = &*self.state;
-        let mut running: JoinSet<Finished> = JoinSet::new();
+        let mut running: JoinSet<FinishedItem> = JoinSet::new();
         let mut running_bytes = 0;
-        let mut rounds = self.rounds();
+        let mut ticker = self.ticker();
         // A drain waits until the items that have started are recorded.
-        let mut busy = None;
+        let mut work_guard = None;
         loop {
             let first = tokio::select! {
                 Some(first) = running.join_next() => Some(first),
                 () = store.has_new_batch.notified() => None,
-                _ = rounds.tick() => None,
+                _ = ticker.tick() => None,
             };
             for finished in first.into_iter().chain(std::iter::from_fn(|| running.try_join_next())) {
                 let finished = finished.map_err(|cause| ApiError::internal(cause.to_string()))?;
                 running_bytes -= finished.params_bytes;
-                // The errors of a dead engine or of a shutdown are no verdict on an item: another server will run it.
-                let is_final = |result: &ItemResult| result.verdict != Verdict::Errored || !pipeline.has_stopped();
-                unrecorded.extend(finished.result.filter(is_final));
+                let Some(result) = finished.result else { continue };
+                // An error from a dead engine or a shutdown is not the item's fault, so another server will run it.
+                if result.outcome != ItemOutcome::Errored || !pipeline.has_stopped() {
+                    unrecorded.push(result);
+                }
             }
             store.record(unrecorded).await?;
             if pipeline.has_stopped() {
@@ -133,7 +143,7 @@ impl Worker {
                 && running.len() < pipeline.slots()
                 && running_bytes < settings.limits.max_batch_body_bytes
             {
-                busy.get_or_insert_with(|| lifecycle.busy());
+                work_guard.get_or_insert_with(|| lifecycle.start_work());
                 let items = store.claim(&self.id, model_name, pipeline.slots() - running.len()).await?;
                 if items.is_empty() {
                     break;
@@ -146,45 +156,45 @@ impl Worker {
             }
             if running.is_empty() {
                 self.has_items.store(false, Ordering::Relaxed);
-                busy = None;
+                work_guard = None;
             }
         }
     }
 
-    async fn run_item(self: Arc<Self>, Item { place, params, expires_at }: Item) -> Finished {
+    async fn run_item(self: Arc<Self>, Item { item_key, params, expires_at }: Item) -> FinishedItem {
         let params_bytes = params.len();
         let time_left = Duration::from_millis((expires_at - store::now()).max(0) as u64);
-        let (verdict, mut result) = match tokio::time::timeout(time_left, self.answer(&place, params.into())).await {
-            Ok(Ok(Ok(message))) => (Verdict::Succeeded, json!({"message": message})),
-            Ok(Ok(Err(error))) => (Verdict::Errored, json!({"error": AnthropicErrorBody::from(error)})),
-            Ok(Err(ItemState::Canceled)) => (Verdict::Canceled, json!({})),
-            Ok(Err(_)) => return Finished { params_bytes, result: None },
-            Err(_) => (Verdict::Expired, json!({})),
+        let ended = tokio::time::timeout(time_left, self.generate_result(&item_key, params.into())).await;
+        let (outcome, mut result) = match ended {
+            Ok(ItemEnd::Replied(Ok(result))) => (ItemOutcome::Succeeded, result),
+            Ok(ItemEnd::Replied(Err(error))) => (ItemOutcome::Errored, self.api.error_result(error)),
+            Ok(ItemEnd::Interrupted(ItemState::Canceled)) => (ItemOutcome::Canceled, json!({})),
+            Ok(ItemEnd::Interrupted(_)) => return FinishedItem { params_bytes, result: None },
+            Err(_) => (ItemOutcome::Expired, json!({})),
         };
-        result["type"] = verdict.name().into();
-        Finished { params_bytes, result: Some(ItemResult { place, verdict, json: result.to_string() }) }
+        result["type"] = outcome.name().into();
+        FinishedItem { params_bytes, result: Some(ItemResult { item_key, outcome, json: result.to_string() }) }
     }
 
-    /// Gives the item's message or its error, or else the state in the store that stopped it.
-    async fn answer(&self, place: &ItemPlace, params: Bytes) -> Result<Result<Message, ApiError>, ItemState> {
-        // An item may wait long for spare capacity. It has started, and is past canceling, only with its first token.
+    async fn generate_result(&self, item_key: &ItemKey, params: Bytes) -> ItemEnd {
+        // An item may wait long for spare capacity, so it can be canceled until its first token.
         let start = async {
-            let mut writer = self.submit(params).await?;
-            writer.next().await.transpose()?;
-            Ok::<_, ApiError>(writer)
+            let mut reply = self.submit(params).await?;
+            reply.wait_for_first_token().await?;
+            Ok::<_, ApiError>(reply)
         };
         let started = tokio::select! {
             started = start => started,
-            state = self.wait_for(place, |state| state != ItemState::Held) => return Err(state),
+            state = self.wait_for(item_key, |state| state != ItemState::Held) => return ItemEnd::Interrupted(state),
         };
         tokio::select! {
-            message = async { started?.finish().await } => Ok(message),
-            state = self.wait_for(place, |state| state == ItemState::Lost) => Err(state),
+            result = async { started?.finish().await } => ItemEnd::Replied(result),
+            state = self.wait_for(item_key, |state| state == ItemState::Lost) => ItemEnd::Interrupted(state),
         }
     }
 
-    /// An overloaded server is no verdict on an item, so that is waited out.
-    async fn submit(&self, params: Bytes) -> Result<Writer, ApiError> {
+    /// Retries while the server is overloaded, since that is not the item's fault.
+    async fn submit(&self, params: Bytes) -> Result<Box<dyn ItemReply>, ApiError> {
         loop {
             match self.try_submit(params.clone()).await {
                 Err(error) if error.kind == ErrorKind::Overloaded => tokio::time::sleep(self.poll_interval()).await,
@@ -193,7 +203,7 @@ impl Worker {
         }
     }
 
-    async fn try_submit(&self, params: Bytes) -> Result<Writer, ApiError> {
+    async fn try_submit(&self, params: Bytes) -> Result<Box<dyn ItemReply>, ApiError> {
         let limits = self.state.settings.limits;
         // The params of an item that was too large when its batch came were not stored.
         if params.is_empty() || params.len() > limits.max_body_bytes {
@@ -201,15 +211,14 @@ impl Worker {
             return Err(ApiError::new(ErrorKind::TooLarge, cause).past("max_body_mib"));
         }
         let _preparing = self.preparing.acquire_many(params.len().min(MAX_PREPARING_BYTES) as u32).await;
-        let request: MessageRequest = self.state.pipeline.offload(move || http::parse(&params, &limits)).await??;
-        super::start(&self.state, request, Class::Background).await
+        self.api.submit(&self.state, params).await
     }
 
     /// Polls the store, since any replica may change an item's state.
-    async fn wait_for(&self, place: &ItemPlace, is_wanted: fn(ItemState) -> bool) -> ItemState {
+    async fn wait_for(&self, item_key: &ItemKey, is_wanted: fn(ItemState) -> bool) -> ItemState {
         loop {
             tokio::time::sleep(self.poll_interval()).await;
-            if let Ok(state) = self.state.store.item_state(place, &self.id).await
+            if let Ok(state) = self.state.store.item_state(item_key, &self.id).await
                 && is_wanted(state)
             {
                 return state;

@@ -21,12 +21,12 @@ use tokio::time::timeout;
 
 use crate::config::{LimitSettings, Settings};
 
-/// Beyond the limit, this many more connections each get one answer, so that probes pass and clients hear why they
-/// do not. Further ones wait in the kernel's backlog.
-const SURPLUS: usize = 256;
-const SURPLUS_TIMEOUT: Duration = Duration::from_secs(1);
+/// Beyond `max_connections`, this many more connections each get one response, so that health probes still pass and
+/// other clients learn that the server is full. Further connections wait in the kernel's backlog.
+const OVERFLOW_CONNECTIONS: usize = 256;
+const OVERFLOW_TIMEOUT: Duration = Duration::from_secs(1);
 /// Open files that are kept for the store, the model and outgoing connections.
-const OWN_FILES: usize = 128;
+const RESERVED_FILES: usize = 128;
 const BACKLOG: i32 = 4096;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// Closing a socket that has unread input resets it, and the client may lose the refusal that it was sent. So the rest
@@ -36,11 +36,11 @@ const LINGER: Duration = Duration::from_secs(5);
 /// What a request knows of its connection.
 #[derive(Clone, Copy)]
 pub(crate) struct Connection {
-    /// A definite address, even where the server listens on all.
+    /// The address that the client connected to, even if the server listens on all interfaces.
     pub(crate) local: SocketAddr,
-    pub(super) peer: SocketAddr,
-    /// Whether it came beyond the limit.
-    pub(super) is_surplus: bool,
+    pub(crate) peer: SocketAddr,
+    /// Whether `max_connections` were already open when it was accepted.
+    pub(crate) is_over_limit: bool,
 }
 
 impl Connection {
@@ -53,8 +53,9 @@ pub(crate) struct Listener {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
     limits: LimitSettings,
-    seats: Arc<Semaphore>,
-    surplus: Arc<Semaphore>,
+    /// A permit for each connection that may be open.
+    permits: Arc<Semaphore>,
+    overflow_permits: Arc<Semaphore>,
 }
 
 impl Listener {
@@ -71,12 +72,14 @@ impl Listener {
         if access.api_key.is_none() && !address.ip().to_canonical().is_loopback() {
             tracing::warn!("anyone who can reach {host} can use this server; set HILT_API_KEY to ask for a key");
         }
-        let seats = limits.max_connections.min(raise_open_file_limit().saturating_sub(SURPLUS + OWN_FILES).max(1));
-        if seats < limits.max_connections {
-            tracing::info!("the limit on open files leaves room for {seats} connections; see `ulimit -Hn`");
+        let free_files = raise_open_file_limit().saturating_sub(OVERFLOW_CONNECTIONS + RESERVED_FILES);
+        let max_connections = limits.max_connections.min(free_files.max(1));
+        if max_connections < limits.max_connections {
+            tracing::info!("the limit on open files leaves room for {max_connections} connections; see `ulimit -Hn`");
         }
-        let [seats, surplus] = [seats, SURPLUS].map(|count| Arc::new(Semaphore::new(count)));
-        Ok(Self { socket, address, limits: *limits, seats, surplus })
+        let permits = Arc::new(Semaphore::new(max_connections));
+        let overflow_permits = Arc::new(Semaphore::new(OVERFLOW_CONNECTIONS));
+        Ok(Self { socket, address, limits: *limits, permits, overflow_permits })
     }
 
     /// Serves until `close`, and then until each connection has ended the reply that it is sending.
@@ -86,7 +89,7 @@ impl Listener {
             loop {
                 if let Err(error) = self.accept(&router, closing.subscribe()).await {
                     tracing::warn!("a connection was not accepted: {error}");
-                    // It may be for want of files or memory, which trying again at once would not mend.
+                    // The process may be out of files or memory, so an immediate retry would fail too.
                     tokio::time::sleep(Duration::from_millis(50)).await;
                 }
             }
@@ -101,10 +104,10 @@ impl Listener {
 
     async fn accept(&self, router: &Router, closing: watch::Receiver<()>) -> std::io::Result<()> {
         let (stream, peer) = self.socket.accept().await?;
-        let (seat, is_surplus) = tokio::select! {
+        let (permit, is_over_limit) = tokio::select! {
             biased;
-            seat = Arc::clone(&self.seats).acquire_owned() => (seat, false),
-            seat = Arc::clone(&self.surplus).acquire_owned() => (seat, true),
+            permit = Arc::clone(&self.permits).acquire_owned() => (permit, false),
+            permit = Arc::clone(&self.overflow_permits).acquire_owned() => (permit, true),
         };
         // Nagle's algorithm would hold a token back until the one before it is acknowledged.
         stream.set_nodelay(true)?;
@@ -112,45 +115,46 @@ impl Listener {
         let send_timeout = self.limits.send_timeout.as_millis().clamp(1, i32::MAX as u128) as u32;
         let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, send_timeout);
 
-        let connection = Connection { local: stream.local_addr()?, peer, is_surplus };
-        let conversation = converse(stream, connection, router.clone(), self.limits.header_timeout, closing);
+        let connection = Connection { local: stream.local_addr()?, peer, is_over_limit };
+        let serving = serve_connection(stream, connection, router.clone(), self.limits.header_timeout, closing);
         tokio::spawn(async move {
-            conversation.await;
-            drop(seat);
+            serving.await;
+            drop(permit);
         });
         Ok(())
     }
 }
 
-async fn converse(
+async fn serve_connection(
     mut stream: TcpStream,
     connection: Connection,
     router: Router,
     header_timeout: Duration,
     mut closing: watch::Receiver<()>,
 ) {
-    let [header_timeout, linger] =
-        [header_timeout, LINGER].map(|usual| if connection.is_surplus { SURPLUS_TIMEOUT } else { usual });
-    let (router, has_begun) = (TowerToHyperService::new(router), AtomicBool::new(false));
+    let header_timeout = if connection.is_over_limit { OVERFLOW_TIMEOUT } else { header_timeout };
+    let linger = if connection.is_over_limit { OVERFLOW_TIMEOUT } else { LINGER };
+    let router = TowerToHyperService::new(router);
+    let has_request = AtomicBool::new(false);
     let service = service_fn(|mut request: Request<_>| {
         request.extensions_mut().insert(connection);
-        has_begun.store(true, Ordering::Relaxed);
+        has_request.store(true, Ordering::Relaxed);
         router.call(request)
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(header_timeout);
-    http.keep_alive(!connection.is_surplus).max_buf_size(MAX_HEADER_BYTES);
+    http.keep_alive(!connection.is_over_limit).max_buf_size(MAX_HEADER_BYTES);
     let outcome = {
-        let mut exchanges = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
+        let mut serving = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
         tokio::select! {
-            outcome = &mut exchanges => outcome,
+            outcome = &mut serving => outcome,
             _ = closing.changed() => {
                 // hyper would wait for the rest of a first request's headers.
-                if !has_begun.load(Ordering::Relaxed) {
+                if !has_request.load(Ordering::Relaxed) {
                     return;
                 }
-                exchanges.as_mut().graceful_shutdown();
-                exchanges.await
+                serving.as_mut().graceful_shutdown();
+                serving.await
             }
         }
     };

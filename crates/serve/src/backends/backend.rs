@@ -1,0 +1,34 @@
+//! The trait that every backend implements.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::bail;
+use hilt_executor::kernels::check::Finding;
+use hilt_executor::{Executor, Timings};
+
+use crate::config::Settings;
+
+/// Starts an executor. `--backend` picks one by name.
+pub trait Backend: Send + Sync {
+    /// The name that picks it.
+    fn name(&self) -> &str;
+
+    /// Starts it on the model in `folder`. This may block.
+    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>>;
+
+    /// For `hilt check`: how far each operation is from the reference, under the name of each device checked.
+    fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
+        bail!("the backend `{}` has no check", self.name())
+    }
+
+    /// For `hilt check --timings`: how fast it is, at real sizes or at `tiny` ones.
+    fn timings(&self, _tiny: bool) -> anyhow::Result<Timings> {
+        bail!("the backend `{}` has no timings; they are for `--backend cuda`", self.name())
+    }
+
+    /// A folder to serve in place of the default model, when the command line names none.
+    fn default_model(&self) -> Option<PathBuf> {
+        None
+    }
+}

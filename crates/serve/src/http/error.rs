@@ -1,0 +1,75 @@
+//! Errors as HTTP responses, in each API's own shape.
+
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use hilt_protocol::anthropic::AnthropicErrorBody;
+use hilt_protocol::openai::ErrorBody;
+use hilt_protocol::triton::TritonErrorBody;
+use hilt_protocol::{ApiError, ErrorKind};
+use serde::Serialize;
+
+/// An error, as a response in OpenAI's shape.
+#[derive(Debug)]
+pub struct OpenAiError(ApiError);
+
+impl From<ApiError> for OpenAiError {
+    fn from(error: ApiError) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for OpenAiError {
+    fn into_response(self) -> Response {
+        error_response(self.0, ErrorBody::from)
+    }
+}
+
+/// An error, as a response in Anthropic's shape.
+#[derive(Debug)]
+pub(crate) struct AnthropicError(ApiError);
+
+impl From<ApiError> for AnthropicError {
+    fn from(error: ApiError) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for AnthropicError {
+    fn into_response(self) -> Response {
+        error_response(self.0, AnthropicErrorBody::from)
+    }
+}
+
+/// An error, as a response in Triton's shape.
+pub(crate) struct TritonError(ApiError);
+
+impl From<ApiError> for TritonError {
+    fn from(error: ApiError) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for TritonError {
+    fn into_response(self) -> Response {
+        error_response(self.0, TritonErrorBody::from)
+    }
+}
+
+/// An error's status and headers, with its body in some API's shape.
+fn error_response<B: Serialize>(error: ApiError, body: impl FnOnce(ApiError) -> B) -> Response {
+    let status = StatusCode::from_u16(error.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let retry_after = (error.kind == ErrorKind::Overloaded).then_some([(header::RETRY_AFTER, "10")]);
+    // The extension is for the request's line in the log.
+    (status, retry_after, Extension(error.clone()), Json(body(error))).into_response()
+}
+
+/// An error in the shape of the API that the path belongs to.
+pub(crate) fn refuse(uri: &Uri, kind: ErrorKind, cause: String) -> Response {
+    let error = ApiError::new(kind, cause);
+    match uri.path() {
+        path if path.starts_with("/v1/messages") => AnthropicError::from(error).into_response(),
+        path if path.starts_with("/v2") => error_response(error, TritonErrorBody::from),
+        _ => OpenAiError::from(error).into_response(),
+    }
+}

@@ -1,0 +1,12 @@
+//! Finding a model's files, and downloading them into the cache that the Python client, `huggingface_hub`, uses too.
+
+mod cache;
+mod client;
+mod download;
+mod fetch;
+mod integrity;
+mod locate;
+mod repository;
+mod retry;
+
+pub(crate) use self::locate::{ModelFiles, locate};

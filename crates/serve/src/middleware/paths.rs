@@ -1,0 +1,28 @@
+//! The paths that middleware treats specially.
+
+use axum::http::Method;
+
+use crate::transfer;
+
+pub(super) const BATCHES: &str = "/v1/messages/batches";
+pub(super) const HEALTH_GENERATE: &str = "/health_generate";
+
+/// Whether the path is a health probe or a metrics scrape. Those need no key, and are answered at any load.
+pub(super) fn is_probe(path: &str) -> bool {
+    ["/health", HEALTH_GENERATE, "/v2/health/live", "/v2/health/ready", "/metrics", "/prometheus/metrics"]
+        .contains(&path)
+}
+
+/// Whether the path is a static file, which anyone may fetch.
+pub(super) fn is_page(path: &str) -> bool {
+    ["/", "/docs", "/openapi.json"].contains(&path) || path.starts_with("/console/") || path.starts_with("/docs/")
+}
+
+/// Whether the route needs no API key. Every other route needs it, a plugin's too.
+pub(super) fn is_public(method: &Method, path: &str) -> bool {
+    match *method {
+        Method::GET | Method::HEAD => is_probe(path) || is_page(path),
+        // Workers authenticate to each other with a separate key.
+        _ => path.starts_with(transfer::PATH),
+    }
+}
