@@ -64,7 +64,8 @@ impl Turns {
     }
 }
 
-/// Stands for what a text model cannot take. Agents send their whole history again, so a refusal would end their session.
+/// Stands for what a text model cannot take. Agents send their whole history again, so a refusal would end their
+/// session.
 pub(crate) fn omission_note(what: &str) -> String {
     format!("[{what} was left out here, since this model reads only text.]")
 }

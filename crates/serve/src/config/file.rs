@@ -62,7 +62,8 @@ pub(super) struct KvCacheConfig {
 impl ConfigFile {
     /// `path` is for warnings.
     pub(super) fn parse(text: &str, path: &Path) -> anyhow::Result<Self> {
-        // The keys are checked on an untyped tree first. The values are then parsed from the text, so errors have lines.
+        // The keys are checked on an untyped tree first. The values are then parsed from the text, so errors have
+        // lines.
         let Some(tree) = yaml::parse::<Map<String, Value>>(text)? else { return Ok(Self::default()) };
         let with_line = |error| yaml::with_line(text, error);
         SpeculativeConfig::check_method(tree.get("speculative_config")).map_err(with_line)?;

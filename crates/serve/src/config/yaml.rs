@@ -56,7 +56,8 @@ fn plain_form(scalar: &str, wants_boolean: bool) -> Option<String> {
     }
 }
 
-/// Adds the line to an error about a key. If that line has a typing mistake such as a tab, the mistake is reported instead.
+/// Adds the line to an error about a key. If that line has a typing mistake such as a tab, the mistake is reported
+/// instead.
 pub(super) fn with_line(text: &str, error: SettingError) -> anyhow::Error {
     match line_of(text, &error.key) {
         Some(number) => explain(text, number, None, &error.to_string()),

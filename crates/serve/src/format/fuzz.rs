@@ -6,11 +6,12 @@ use std::sync::{Arc, LazyLock};
 
 use hilt_protocol::conversation::{Conversation, ResponseFormat, Tool, ToolChoice};
 use hilt_protocol::reply::Part;
-use serde_json::{Map, json};
+use serde_json::json;
 
 use super::markup::{CallSyntax, Markup, ThinkTags, Thinking};
 use super::{ChatFormat, Ending, HarmonyFormat, MakeParser};
 use crate::text::Tokenizer;
+use crate::text::fuzz::byte_tokenizer;
 
 const HARMONY_MARKERS: usize = 7;
 #[rustfmt::skip]
@@ -24,21 +25,7 @@ const PIECES: [&str; 48] = [
 ];
 
 /// Token `b` is the byte `b`, and token `256 + i` is piece `i`.
-pub(crate) static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| {
-    let bytes = (0..256).map(|byte| format!("<0x{byte:02X}>"));
-    let vocab: Map<_, _> = bytes.chain(PIECES.map(String::from)).zip(0..).map(|(text, id)| (text, json!(id))).collect();
-    let marker = |index: usize| {
-        json!({
-            "id": 256 + index, "content": PIECES[index], "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        })
-    };
-    let file = json!({
-        "added_tokens": Vec::from_iter((0..HARMONY_MARKERS).map(marker)), "decoder": {"type": "ByteFallback"},
-        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
-    });
-    Arc::new(Tokenizer::from_json(&file.to_string()).expect("the file is valid"))
-});
+static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| byte_tokenizer(&PIECES, HARMONY_MARKERS));
 
 fn tokens(input: &[u8]) -> Vec<u32> {
     let is_piece = |byte: u8| (128..128 + PIECES.len()).contains(&byte.into());

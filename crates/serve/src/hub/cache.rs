@@ -118,7 +118,7 @@ fn try_lock(path: &Path) -> io::Result<Option<File>> {
     let lock = File::options().append(true).create(true).open(path);
     let lock = lock.or_else(|error| File::open(path).map_err(|_| error))?;
     match lock.try_lock() {
-        // Some versions of Python's `filelock` delete the file as they release it. A lock on that one excludes nobody.
+        // Some versions of Python's `filelock` delete the file as they release it. A lock on a deleted file is void.
         Ok(()) if lock.metadata()?.nlink() == 0 => Ok(None),
         Ok(()) => Ok(Some(lock)),
         Err(TryLockError::WouldBlock) => Ok(None),

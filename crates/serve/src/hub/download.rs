@@ -30,7 +30,7 @@ impl Download<'_> {
     /// Makes `blob` the whole file, or leaves it untouched. The caller holds the blob's lock.
     pub(super) async fn run(&self, blob: &Path) -> anyhow::Result<()> {
         create_parent(&self.incomplete).with_context(|| self.write_error())?;
-        // The bytes that were resumed from may be the wrong ones, so a bad file is tried once more from its start.
+        // The partial file that was resumed may have been corrupt, so a bad result is downloaded once more in full.
         for _ in 0..2 {
             self.receive().await?;
             if self.is_intact().await? {

@@ -46,8 +46,9 @@ fn hash(mut digest: impl Digest, file: File) -> io::Result<String> {
 
 /// Whether a cached file can be used.
 ///
-/// Its form is enough. Checking every hash would take minutes at each start, and would undo the edits that people make
-/// in the cache, such as adding YaRN to `config.json`. A file of an odd form will do if it is what the hub has.
+/// A well-formed file is accepted without its hash. Hashing would take minutes at each start, and would undo the edits
+/// that people make in the cache, such as adding YaRN to `config.json`. A malformed file is accepted only if its hash
+/// shows that the hub has the same.
 pub(super) fn is_usable(path: &Path, name: &str) -> bool {
     let is_named_by_its_hash = || {
         let blob = path.canonicalize().ok()?;

@@ -12,7 +12,7 @@ use super::retry::{Failure, with_retries};
 
 pub(super) struct Repository {
     cache: Cache,
-    /// Unset, only the cache is used.
+    /// Without a client, only the cache is used.
     client: Option<Client>,
     /// Why there is no client.
     offline_cause: String,
@@ -74,7 +74,7 @@ impl Repository {
         self.cache.snapshot(&self.commit)
     }
 
-    /// Points the revision at this commit. Until now it has named the last whole download, which still works offline.
+    /// Points the revision at this commit. This comes last, so an interrupted update leaves the old commit usable.
     pub(super) fn mark_complete(&self) {
         if let Err(error) = self.cache.set_commit(&self.revision, &self.commit) {
             tracing::warn!("could not record the commit in {}: {error}", self.cache.root().display());

@@ -5,7 +5,8 @@ use axum::response::{IntoResponse, Response};
 
 use crate::telemetry::Caller;
 
-/// Adds the offer that the job left with its caller, if any. Such a reply is small: JSON with one token for each choice.
+/// Adds the offer that the job left with its caller, if any. Such a reply is small: JSON with one token for each
+/// choice.
 pub(super) async fn add_to_reply(response: Response) -> Response {
     let caller = Caller::current();
     let Some(offer) = caller.offer().filter(|_| response.status().is_success()) else { return response };

@@ -19,7 +19,8 @@ pub(super) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Re
     telemetry.read_trace_parent(&caller, request.headers());
     let mut response = next.run(request).await;
 
-    // A job counts its own failure, which may come after a stream's 200. This counts requests that failed without a job.
+    // A job counts its own failure, which may come after a stream's 200. This counts requests that failed without a
+    // job.
     let status = response.status().as_u16();
     if is_post && status >= 400 && !caller.has_failed() {
         telemetry.count_error(status);

@@ -69,8 +69,8 @@ fn is_for_another_origin(request: &Request) -> bool {
     matches!(site, Some("cross-site" | "same-site")) && !is_link
 }
 
-/// Detects possible DNS rebinding: an attacker points their own domain at 127.0.0.1, which gives their page the server's
-/// origin. An API key stops that. Without one, the host name must be one that nobody can register.
+/// Detects possible DNS rebinding: an attacker points their own domain at 127.0.0.1, which gives their page the
+/// server's origin. An API key stops that. Without one, the host name must be one that nobody can register.
 fn may_be_rebound(access: &AccessSettings, request: &Request) -> bool {
     let is_loopback =
         Connection::of(request).is_some_and(|connection| connection.local.ip().to_canonical().is_loopback());

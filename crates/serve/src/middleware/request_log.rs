@@ -64,7 +64,8 @@ pub(super) async fn record(request: Request, next: Next) -> Response {
     }
     line.status = response.status().as_u16();
     line.error = response.extensions_mut().remove();
-    // The closure keeps the line alive until the body is dropped. Unlike a stream, `map_err` preserves the body's length.
+    // The closure keeps the line alive until the body is dropped. Unlike a stream, `map_err` preserves the body's
+    // length.
     response.map(|body| {
         Body::new(body.map_err(move |error| {
             let _ = &line;

@@ -69,7 +69,8 @@ impl Pipeline {
         telemetry: Arc<Telemetry>,
         transceiver: Option<Transceiver>,
     ) -> anyhow::Result<Self> {
-        // The model cannot produce an EOS token beyond its vocabulary, and an executor would refuse requests that name one.
+        // The model cannot produce an EOS token beyond its vocabulary, and an executor would refuse requests that name
+        // one.
         text.eos_tokens.retain(|&token| (token as usize) < executor.limits().vocab_size);
         let tokenizer = Arc::clone(&text.tokenizer);
         let vocab_size = executor.limits().vocab_size;

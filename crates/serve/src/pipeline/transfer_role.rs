@@ -27,7 +27,8 @@ enum Side {
 }
 
 impl TransferRole {
-    /// Reads the job's hand-off, and sets the job's seed and length to suit. It gives `None` if the job is to run whole.
+    /// Reads the job's hand-off, and sets the job's seed and length to suit. It gives `None` if the job is to run
+    /// whole.
     pub(super) fn of(transceiver: Option<&Arc<Transceiver>>, job: &mut Job) -> Result<Option<Self>, ApiError> {
         let Some(handoff) = job.handoff.take() else { return Ok(None) };
         let refuse = |cause: &str| ApiError::invalid(handoff.field.name(), cause);

@@ -17,7 +17,8 @@ use crate::telemetry::KvTransfer;
 /// A worker that takes longer than these to answer, or between bytes, has gone.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
-/// The wait for buffer space is short, because it ignores priorities and does not show in the metrics that routers read.
+/// The wait for buffer space is short, because it ignores priorities and does not show in the metrics that routers
+/// read.
 const BUFFER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// It connects to a ticket's address and to no other: not to a proxy, nor where it is redirected.

@@ -37,7 +37,8 @@ impl PendingTransfers {
 }
 
 impl Transceiver {
-    /// A new ticket for a prompt that is about to be computed. `local_address` is where its request reached this worker.
+    /// A new ticket for a prompt that is about to be computed. `local_address` is where its request reached this
+    /// worker.
     ///
     /// It gives `None` if there is no address at which a generation worker could fetch the KV.
     pub(crate) fn new_ticket(&self, local_address: Option<SocketAddr>, seed: u64) -> Result<Option<Ticket>, ApiError> {

@@ -102,7 +102,7 @@ impl Toolbox {
 
     /// Adds the tools that an input item brings. It may repeat one.
     pub(super) fn extend(&mut self, tools: &Value, path: &str) -> Result<(), ApiError> {
-        let mut tools = tools.as_array().into_iter().flatten().enumerate();
+        let tools = tools.as_array().into_iter().flatten().enumerate();
         for (index, tool) in tools {
             self.add(tool, &format!("{path}[{index}]"), None, true)?;
         }

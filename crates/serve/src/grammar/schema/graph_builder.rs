@@ -166,7 +166,7 @@ impl<'a> GraphBuilder<'a> {
         for &part in parts {
             let given = |keyword| part.get(keyword).filter(|schema| !schema.is_null());
             described.push(match given("items") {
-                // Drafts before 2020 write a tuple so.
+                // Drafts before 2020 write a tuple as a list under `items`.
                 Some(Value::Array(first)) => (first.as_slice(), given("additionalItems")),
                 rest => (self.document.list(part, "prefixItems")?.unwrap_or_default(), rest),
             });

@@ -16,7 +16,8 @@ pub(super) struct EventWriter {
     /// Its last block is open until it has ended.
     message: Message,
     has_started: bool,
-    /// The open tool call's arguments. They are sent whole, since clients fail if the streamed pieces are not an object.
+    /// The open tool call's arguments. They are sent whole, since clients fail if the streamed pieces are not an
+    /// object.
     arguments: String,
     events: Vec<Value>,
 }

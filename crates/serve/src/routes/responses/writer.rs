@@ -80,7 +80,8 @@ enum ItemKind {
 }
 
 impl OpenItem {
-    /// The name of the events about its text, without `.delta` or `.done`, and the key of the text in the `.done` event.
+    /// The name of the events about its text, without `.delta` or `.done`, and the key of the text in the `.done`
+    /// event.
     fn event_prefix(&self) -> (&'static str, &'static str) {
         match &self.kind {
             ItemKind::Reasoning => ("response.reasoning_text", "text"),

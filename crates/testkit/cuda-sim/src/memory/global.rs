@@ -61,7 +61,7 @@ impl Global {
             (true, false) => self.settled = self.settled.max(self.launch.saturating_sub(1)),
             (true, true) => {}
         }
-        self.launch = self.launch + 1;
+        self.launch += 1;
         self.traffic = 0;
     }
 

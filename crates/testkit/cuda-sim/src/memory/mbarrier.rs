@@ -25,7 +25,7 @@ pub(super) struct Mbarrier {
 impl Mbarrier {
     fn complete_if_due(&mut self) {
         if (self.pending_arrivals, self.pending_bytes) == (0, 0) {
-            self.phases = self.phases + 1;
+            self.phases += 1;
             self.pending_arrivals = self.arrivals;
             self.arrived.seen[self.agent] = self.phases;
             self.completed = self.arrived.clone();
