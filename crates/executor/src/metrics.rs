@@ -110,7 +110,9 @@ impl Drafts {
     pub fn record(&mut self, drafted: usize, accepted: usize) {
         for (counts, len) in [(&mut self.drafted, drafted), (&mut self.accepted, accepted)] {
             counts.resize(counts.len().max(drafted), 0);
-            counts[..len].iter_mut().for_each(|count| *count += 1);
+            for count in &mut counts[..len] {
+                *count += 1;
+            }
         }
     }
 

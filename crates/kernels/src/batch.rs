@@ -63,8 +63,11 @@ impl Batch {
     /// Drops each sequence's rows before its first pick, and gives the old numbers of the rows that stay.
     pub(crate) fn keep_picked_rows(&mut self) -> Vec<usize> {
         let mut is_picked = vec![false; self.tokens.len()];
-        self.picks.iter().for_each(|pick| is_picked[pick.row] = true);
-        let (mut kept, mut end) = (Vec::new(), 0);
+        for pick in &self.picks {
+            is_picked[pick.row] = true;
+        }
+        let mut kept = Vec::new();
+        let mut end = 0;
         self.sequences.retain_mut(|sequence| {
             let dropped = is_picked[end..][..sequence.len].iter().take_while(|&&is_picked| !is_picked).count();
             end += sequence.len;
@@ -72,7 +75,9 @@ impl Batch {
             kept.extend(end - sequence.len..end);
             sequence.len > 0
         });
-        self.picks.iter_mut().for_each(|pick| pick.row = kept.partition_point(|&row| row < pick.row));
+        for pick in &mut self.picks {
+            pick.row = kept.partition_point(|&row| row < pick.row);
+        }
         self.tokens = kept.iter().map(|&row| self.tokens[row]).collect();
         kept
     }

@@ -36,7 +36,8 @@ impl Dtype {
     /// The same, until either slice ends.
     #[inline(always)]
     pub(crate) fn decode_into(self, bytes: &[u8], values: &mut [f32]) {
-        let (values, halves) = (values.iter_mut(), bytes.as_chunks().0);
+        let values = values.iter_mut();
+        let halves = bytes.as_chunks().0;
         match self {
             Self::Bf16 => values.zip(halves).for_each(|(v, &[low, high])| *v = f32::from_le_bytes([0, 0, low, high])),
             Self::F16 => values.zip(halves).for_each(|(v, &b)| *v = f16::from_le_bytes(b).to_f32()),

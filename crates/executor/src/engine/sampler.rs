@@ -32,7 +32,7 @@ impl Sampler {
             *total = (*total + bias).min(MAX_BIAS);
         }
         if settings.repetition_penalty != 1.0 {
-            for &token in request.prompt.iter() {
+            for &token in &request.prompt {
                 history.entry(token).or_default().in_prompt = true;
             }
         }
@@ -99,7 +99,9 @@ mod tests {
             ..Sampling::default()
         };
         let mut sampler = Sampler::new(&Request { sampling, ..Request::new([1, 2]) });
-        [2, 3, 3].into_iter().for_each(|token| sampler.record(token));
+        for token in [2, 3, 3] {
+            sampler.record(token);
+        }
         let adjustments = sampler.draw(5, &[5]).adjustments;
         let got: Vec<_> = adjustments.iter().map(|a| (a.token, a.repetition_penalty, a.bias)).collect();
         assert_eq!(got, [(1, 1.5, 0.0), (2, 1.5, 9.25), (3, 1.5, -1.0), (4, 1.0, 3.0), (5, 1.0, f32::NEG_INFINITY)]);
@@ -110,7 +112,9 @@ mod tests {
         let along: [fn(u32) -> f64; 3] = [|i| noise(i.into(), 0, 0), |i| noise(0, i, 0), |i| noise(0, 0, i as usize)];
         for noise in along {
             let mut buckets = [0; 10];
-            (0..10_000).for_each(|i| buckets[(noise(i) * 10.0) as usize] += 1);
+            for i in 0..10_000 {
+                buckets[(noise(i) * 10.0) as usize] += 1;
+            }
             assert!(buckets.iter().all(|count| (900..1100).contains(count)), "{buckets:?}");
         }
     }

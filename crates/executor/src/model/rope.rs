@@ -162,7 +162,8 @@ impl Parameters {
         if self.truncate == Some(true) {
             (low, high) = (low.floor(), high.ceil());
         }
-        let (low, high) = (low.max(0.0), high.min(head_dim - 1.0));
+        let low = low.max(0.0);
+        let high = high.min(head_dim - 1.0);
         (low, if high == low { low + 0.001 } else { high })
     }
 

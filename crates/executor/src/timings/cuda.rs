@@ -59,7 +59,8 @@ pub fn time_cuda(tiny: bool, options: CudaOptions) -> Result<Timings, StartError
     let sizes = if tiny { Sizes::tiny() } else { Sizes::real() };
     let Sizes { side, spread, span, .. } = sizes;
     let mut gpu = Cuda::with_options(0.0, options)?;
-    let (copy, square) = (gpu.time_copy(2 * spread, span)?, gpu.time_gemm((side, side, None), &[side], 1, span)?[0]);
+    let copy = gpu.time_copy(2 * spread, span)?;
+    let square = gpu.time_gemm((side, side, None), &[side], 1, span)?[0];
     let fastest = square.cublas.unwrap_or(Duration::MAX).min(square.hilt);
     if square.cublas.is_none() {
         tracing::warn!("cuBLAS is not timed, since libcublas.so is not on the library path");
@@ -78,7 +79,8 @@ pub fn time_cuda(tiny: bool, options: CudaOptions) -> Result<Timings, StartError
 
     let runtime = tokio::runtime::Builder::new_current_thread().build().map_err(DeviceError::from)?;
     for (preset, model) in &sizes.models {
-        let (most, context) = (sizes.batches[2], (sizes.prompt + sizes.steps).next_multiple_of(32));
+        let most = sizes.batches[2];
+        let context = (sizes.prompt + sizes.steps).next_multiple_of(32);
         let pool = (most + 1) * context;
         let config = EngineConfig {
             kv_max_tokens: Some(pool),
@@ -134,7 +136,8 @@ async fn time_model(
     sizes: &Sizes,
     timings: &mut Timings,
 ) -> Result<(), DeviceError> {
-    let (&Sizes { prompt, steps, .. }, mut rng) = (sizes, fastrand::Rng::with_seed(1));
+    let &Sizes { prompt, steps, .. } = sizes;
+    let mut rng = fastrand::Rng::with_seed(1);
     let mut prompts = |count: usize| -> Vec<Vec<u32>> {
         (0..count).map(|_| (0..prompt).map(|_| rng.u32(..model.vocab as u32)).collect()).collect()
     };
@@ -146,9 +149,11 @@ async fn time_model(
             tracing::warn!("{name} is not timed with {batch} sequences, since their KV does not fit");
             continue;
         }
-        let (prompts, started) = (prompts(batch), Instant::now());
+        let prompts = prompts(batch);
+        let started = Instant::now();
         generate(engine, &prompts, 1).await?;
-        let (cost, time) = (Cost::step(model, [batch, prompt, prompt]), started.elapsed());
+        let cost = Cost::step(model, [batch, prompt, prompt]);
+        let time = started.elapsed();
         timings.add_model(format!("{name} prefill {batch} of {prompt}"), cost, time, batch * prompt);
 
         // The prompts are now cached. The first and last steps are left out, since not all sequences are in them.
@@ -162,7 +167,8 @@ async fn time_model(
 
 /// Continues all the prompts greedily and at once, and gives the steps that the last took part in.
 async fn generate(engine: &Engine, prompts: &[Vec<u32>], max_tokens: usize) -> Result<Vec<StepTime>, DeviceError> {
-    let (mut generations, mut steps) = (Vec::new(), Vec::new());
+    let mut generations = Vec::new();
+    let mut steps = Vec::new();
     for prompt in prompts {
         let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
         let request = Request { max_tokens, sampling, return_perf_metrics: true, ..Request::new(&prompt[..]) };
@@ -184,8 +190,10 @@ async fn generate(engine: &Engine, prompts: &[Vec<u32>], max_tokens: usize) -> R
 
 impl Timings {
     fn add(&mut self, name: String, Cost { bytes, flops }: Cost, time: Duration) -> &mut Timing {
-        let (least, seconds) = ((bytes / self.bytes_per_second).max(flops / self.flops_per_second), time.as_secs_f64());
-        let (microseconds, share_of_ceiling) = (1e6 * seconds, least / seconds);
+        let least = (bytes / self.bytes_per_second).max(flops / self.flops_per_second);
+        let seconds = time.as_secs_f64();
+        let microseconds = 1e6 * seconds;
+        let share_of_ceiling = least / seconds;
         self.timings.push_mut(Timing {
             name,
             microseconds,

@@ -44,7 +44,8 @@ pub struct Timing {
 
 impl fmt::Display for Timings {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (bytes, flops) = (self.bytes_per_second / 1e9, self.flops_per_second / 1e12);
+        let bytes = self.bytes_per_second / 1e9;
+        let flops = self.flops_per_second / 1e12;
         writeln!(out, "{}: copies {bytes:.0} GB/s, multiplies at {flops:.0} TFLOP/s", self.device)?;
         writeln!(out, "  {:44}{:>12}{:>12}{:>11}{:>10}", "", "µs", "of ceiling", "of cuBLAS", "tokens/s")?;
         let percent = |share: f64| format!("{:.0}%", 100.0 * share);

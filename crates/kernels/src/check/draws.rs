@@ -14,7 +14,8 @@ pub fn draws<D: Device>(device: &mut D, seed: u64, vocab: usize) -> Result<[Find
     let rng = &mut Rng::with_seed(seed);
     // Quarters, so that there are ties. The head has one input, and that is 1.
     let logits: Vec<f32> = (0..vocab).map(|_| (rng.i32(-40..20) + rng.i32(-40..0)) as f32 / 4.0).collect();
-    let (one, head) = (exact_matrix(device, &[1.0], 1)?, exact_matrix(device, &logits, 1)?);
+    let one = exact_matrix(device, &[1.0], 1)?;
+    let head = exact_matrix(device, &logits, 1)?;
     let mut x = device.alloc_buffer(1, 1)?;
     device.reserve(StepLimits {
         rows: PICKS,
@@ -37,7 +38,8 @@ pub fn draws<D: Device>(device: &mut D, seed: u64, vocab: usize) -> Result<[Find
     let scores = |picked: &Option<Picked>| {
         picked.iter().flat_map(|picked| picked.top.iter().map(|top| top.1).chain(picked.logprob)).collect::<Vec<_>>()
     };
-    let (mut wrong, mut error) = (0.0, 0.0_f32);
+    let mut wrong = 0.0;
+    let mut error = 0.0_f32;
     for (got, pick) in results(device, PICKS)?.iter().zip(&picks) {
         let expected = reference::pick(logits.clone(), pick);
         wrong += f32::from(tokens(got) != tokens(&expected));
@@ -58,7 +60,8 @@ fn random_pick(rng: &mut Rng, vocab: u32) -> Pick {
         min_p: one_of(&[0.0, 0.0, 0.1, 1.0]),
         ..Draw::GREEDY
     };
-    let (bias, every) = (one_of(&[0.0, 3.0, f32::NEG_INFINITY]), one_of(&[1.0, 2.0, 40.0]) as usize);
+    let bias = one_of(&[0.0, 3.0, f32::NEG_INFINITY]);
+    let every = one_of(&[1.0, 2.0, 40.0]) as usize;
     let draw = Draw {
         mask: rng.bool().then(|| (0..rng.u32(..=vocab + 40)).step_by(3).collect()),
         adjustments: (0..vocab)

@@ -90,7 +90,8 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
         ..small.clone()
     }));
     // Work that is split many ways, over inputs and over positions.
-    let (heads, steps) = (Heads { query: 1, kv: 1, dim: 16 }, vec![vec![2100], vec![1], vec![1]]);
+    let heads = Heads { query: 1, kv: 1, dim: 16 };
+    let steps = vec![vec![2100], vec![1], vec![1]];
     trials.extend([
         Trial { intermediate: 4160, ..small.clone() },
         Trial { hidden: 8, intermediate: 8, vocab: 9, heads, steps, ..small },
@@ -106,8 +107,10 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
 /// Prompts for the large tiles, then rows wide enough and contexts long enough to be split.
 fn large_trials(kv: Dtype) -> [Trial; 2] {
     [(64, Format::Mxfp4), (128, Format::Float(Dtype::Bf16))].map(|(dim, format)| {
-        let (small, steps) = (Trial::small(kv), vec![vec![260, 3], vec![1, 2]]);
-        let (heads, experts) = (Heads { query: 3, kv: 1, dim }, (small.experts.0, format));
+        let small = Trial::small(kv);
+        let steps = vec![vec![260, 3], vec![1, 2]];
+        let heads = Heads { query: 3, kv: 1, dim };
+        let experts = (small.experts.0, format);
         Trial { intermediate: 544, heads, experts, sinks: true, steps, ..small }
     })
 }
@@ -127,7 +130,8 @@ fn exact_matrix<D: Device>(device: &mut D, values: &[f32], inputs: usize) -> Res
         out.copy_from_slice(&Dtype::F32.encode(&values[first * inputs..][..out.len() / size_of::<f32>()]));
         Ok(())
     };
-    let (format, rows) = (Format::Float(Dtype::F32), values.len() / inputs);
+    let format = Format::Float(Dtype::F32);
+    let rows = values.len() / inputs;
     device.load_matrix(&MatrixSource {
         format,
         rows,

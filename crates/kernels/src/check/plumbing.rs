@@ -32,7 +32,8 @@ fn require(holds: bool, fault: &str) -> Result<(), CheckError> {
 fn picks_feed_the_next_step<D: Device>(device: &mut D) -> Result<(), CheckError> {
     // Each row has its largest product with the next one.
     let rows = [[1., 0., 0., 0., 0., 0.], [2., 3., 0., 0., 0., 0.], [0., 9., 0., 0., 0., 0.]];
-    let (table, mut x) = (exact_matrix(device, rows.as_flattened(), 6)?, device.alloc_buffer(1, 6)?);
+    let table = exact_matrix(device, rows.as_flattened(), 6)?;
+    let mut x = device.alloc_buffer(1, 6)?;
     for input in [Input::Token(0), Input::Picked(0)] {
         device.begin(one_token(input, 0, 0));
         device.embed(&table, &mut x);
@@ -48,9 +49,11 @@ fn blocks_move_between_pools<D: Device>(device: &mut D, dtype: Dtype) -> Result<
     // Zero queries weigh all positions equally, so attention gives the mean of the values.
     let table = exact_matrix(device, &[0., 0., 1., 1., 2., 4., 0., 0., 1., 1., 6., 8.], 6)?;
     let layout = KvLayout { layers: 1, heads: HEADS, blocks: 3, tokens_per_block: 64, dtype };
-    let (mut pools, frequencies) = ([device.alloc_kv(layout)?, device.alloc_kv(layout)?], device.load_vector(&[1.0])?);
-    let (mut qkv, mut angles, mut out) =
-        (device.alloc_buffer(1, 6)?, device.alloc_buffer(1, 2)?, device.alloc_buffer(1, 2)?);
+    let mut pools = [device.alloc_kv(layout)?, device.alloc_kv(layout)?];
+    let frequencies = device.load_vector(&[1.0])?;
+    let mut qkv = device.alloc_buffer(1, 6)?;
+    let mut angles = device.alloc_buffer(1, 2)?;
+    let mut out = device.alloc_buffer(1, 2)?;
     for step in 0..2 {
         device.begin(one_token(Input::Token(step as u32), step, step as u32 + 1));
         device.embed(&table, &mut qkv);

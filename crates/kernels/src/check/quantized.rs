@@ -23,7 +23,8 @@ pub fn quantized<D: Device>(device: &mut D, outputs: usize, inputs: usize) -> Re
         ("int4", bf16, Quantization::Int4, inputs),
         ("mxfp4 on integers", Format::Mxfp4, Quantization::Int8, inputs.next_multiple_of(GROUP)),
     ];
-    let (rng, mut findings) = (&mut Rng::with_seed(9), Vec::new());
+    let rng = &mut Rng::with_seed(9);
+    let mut findings = Vec::new();
     for (name, format, quantization, inputs) in kinds {
         for gate in [None, Some(Gate::SwiGlu)] {
             let rows = if gate.is_some() { 2 * outputs } else { outputs };
@@ -46,8 +47,10 @@ pub fn quantized<D: Device>(device: &mut D, outputs: usize, inputs: usize) -> Re
 
 /// The layer's outputs at each height. If it can be an embedding, its last row follows.
 fn run<D: Device>(device: &mut D, source: &MatrixSource<'_>, x: &[f32]) -> Result<Vec<f32>, DeviceError> {
-    let (table, matrix) = (exact_matrix(device, x, source.inputs)?, device.load_matrix(source)?);
-    let (mut x, mut y) = (device.alloc_buffer(ROWS, source.inputs)?, device.alloc_buffer(ROWS, source.outputs())?);
+    let table = exact_matrix(device, x, source.inputs)?;
+    let matrix = device.load_matrix(source)?;
+    let mut x = device.alloc_buffer(ROWS, source.inputs)?;
+    let mut y = device.alloc_buffer(ROWS, source.outputs())?;
     let batch = |tokens: std::ops::Range<usize>| Batch {
         sequences: vec![Sequence { start: 0, len: tokens.len(), blocks: vec![0] }],
         tokens: tokens.map(|token| Input::Token(token as u32)).collect(),
@@ -72,7 +75,8 @@ fn run<D: Device>(device: &mut D, source: &MatrixSource<'_>, x: &[f32]) -> Resul
 fn harsh(rng: &mut Rng, rows: usize, inputs: usize, size: f32) -> Vec<f32> {
     let mut values = vec![0.0; rows * inputs];
     for group in values.chunks_mut(inputs).flat_map(|row| row.chunks_mut(GROUP)) {
-        let (kind, size) = (rng.usize(..6), if rng.bool() { size } else { -size });
+        let kind = rng.usize(..6);
+        let size = if rng.bool() { size } else { -size };
         for (index, value) in group.iter_mut().enumerate() {
             *value = match kind {
                 0 => 0.0,

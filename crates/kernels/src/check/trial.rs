@@ -68,7 +68,8 @@ impl Trial {
     /// One with ragged shapes and every feature at random.
     pub fn random(seed: u64, kv: Dtype) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let (kv_heads, sequences) = (rng.usize(1..3), rng.usize(1..4));
+        let kv_heads = rng.usize(1..3);
+        let sequences = rng.usize(1..4);
         let (format, granule) = if rng.bool() { (Format::Mxfp4, MXFP4_BLOCK) } else { (Format::Float(Dtype::Bf16), 1) };
         fn one_of<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
             options[rng.usize(..options.len())]
@@ -106,7 +107,8 @@ impl Trial {
             (Dtype::F32, Quantization::None, _) => 2e-3,
             _ => 8e-2,
         };
-        let (got, expected) = (self.run(device)?, self.run(&mut Reference::rounding_like(device))?);
+        let got = self.run(device)?;
+        let expected = self.run(&mut Reference::rounding_like(device))?;
         let outputs = |trace: &Trace| {
             [trace.outputs.clone(), vec![("logits", trace.picked.iter().flat_map(|picked| picked.logprob).collect())]]
                 .concat()
@@ -127,7 +129,8 @@ impl Trial {
         const BLOCK: usize = KvLayout::TOKEN_GRANULE;
         let Self { hidden, intermediate, vocab, heads, .. } = *self;
         let rng = &mut Rng::with_seed(7);
-        let ((routing, expert_format), float) = (self.experts, Format::Float(self.weights));
+        let (routing, expert_format) = self.experts;
+        let float = Format::Float(self.weights);
         let mut load =
             |format, rows, inputs, gate| random_matrix(device, rng, (format, self.quantization), (rows, inputs), gate);
         let table = load(float, vocab, hidden, None)?;
@@ -143,7 +146,8 @@ impl Trial {
         let experts = experts.collect::<Result<_, DeviceError>>()?;
         let experts = device.group_experts(experts, routing)?;
         let mut vector = |len, limit| device.load_vector(&random(rng, len, limit));
-        let (norm, frequencies) = (vector(hidden, 2.0)?, vector(heads.dim / 2, 1.0)?);
+        let norm = vector(hidden, 2.0)?;
+        let frequencies = vector(heads.dim / 2, 1.0)?;
         let head_norms = [vector(heads.dim, 1.5)?, vector(heads.dim, 1.5)?];
         let options =
             AttentionOptions { window: self.window, sinks: self.sinks.then(|| vector(heads.query, 3.0)).transpose()? };
@@ -155,9 +159,13 @@ impl Trial {
         let mut kv = device.alloc_kv(KvLayout { layers: 2, heads, blocks, tokens_per_block: BLOCK, dtype: self.kv })?;
         device.reserve(StepLimits { rows, sequences, context: longest.unwrap_or(0), heads, hidden, vocab })?;
         let mut buffer = |width| device.alloc_buffer(rows, width);
-        let (mut x, mut normed, mut angles) = (buffer(hidden)?, buffer(hidden)?, buffer(heads.dim)?);
-        let (mut qkv, mut mixed) = (buffer(heads.qkv_width())?, buffer(heads.query * heads.dim)?);
-        let (mut gated, mut scores) = (buffer(intermediate)?, buffer(EXPERTS)?);
+        let mut x = buffer(hidden)?;
+        let mut normed = buffer(hidden)?;
+        let mut angles = buffer(heads.dim)?;
+        let mut qkv = buffer(heads.qkv_width())?;
+        let mut mixed = buffer(heads.query * heads.dim)?;
+        let mut gated = buffer(intermediate)?;
+        let mut scores = buffer(EXPERTS)?;
 
         let mut traces = vec![Vec::new(); sequences];
         for step in &self.steps {

@@ -117,7 +117,8 @@ impl Attention<'_> {
 
         let own_len = (MAX_TASK_ROWS + S::ROWS) * (STRIDE + partial_len);
         let (own, shared) = scratch.take(pool.threads() * own_len + shared_len).split_at_mut(pool.threads() * own_len);
-        let (own_parts, shared_parts) = (Disjoint::new(own), Disjoint::new(shared));
+        let own_parts = Disjoint::new(own);
+        let shared_parts = Disjoint::new(shared);
         pool.run(pieces.len(), 1, &|thread, piece| {
             let (task, spans, offset) = &pieces[piece.start];
             let after = pieces.get(piece.end).map_or((*task, spans.start), |(task, spans, _)| (*task, spans.start));
@@ -166,7 +167,8 @@ impl Attention<'_> {
         for kv_head in 0..heads.kv {
             let mut first_token = 0;
             for sequence in self.sequences {
-                let (rows, step) = (sequence.len * group, tiles_per_task * S::ROWS);
+                let rows = sequence.len * group;
+                let step = tiles_per_task * S::ROWS;
                 for first in (0..rows).step_by(step) {
                     let rows = first..rows.min(first + step);
                     tasks.push(Task { sequence, options: self.options, first_token, kv_head, group, rows });
@@ -198,7 +200,8 @@ impl Attention<'_> {
         work: &mut [f32],
         totals: &mut [f32],
     ) {
-        let (dim, partial_len) = (self.layer.layout.heads.dim, self.partial_len());
+        let dim = self.layer.layout.heads.dim;
+        let partial_len = self.partial_len();
         let (queries, work) = work.split_at_mut(task.rows.len() * STRIDE);
         let (scores, partials) = work.split_at_mut(S::ROWS * STRIDE);
         vectorized!(simd, {
@@ -215,7 +218,8 @@ impl Attention<'_> {
         let tiles = EvenSplit::new(task.rows.len(), S::ROWS);
         let mut next = self.pages::<E>(task, spans.start);
         for span in spans.clone() {
-            let (first, pages) = (span * SPAN, next);
+            let first = span * SPAN;
+            let pages = next;
             next = if span + 1 < spans.end { self.pages(task, span + 1) } else { self.pages(after.0, after.1) };
             for rows in tiles.ranges(0) {
                 let within = |position: usize| position.saturating_sub(first).min(SPAN);
@@ -306,7 +310,8 @@ impl<E: KvElement> Span<'_, E> {
     /// `scores[row][position] = query[row] · key[position]`, up to a whole pair of vectors past `len`.
     #[inline(never)]
     fn score<S: Simd, const R: usize>(&self, simd: S, queries: &[f32], scores: &mut [f32]) {
-        let (queries, dim) = (&queries[..R * STRIDE], self.dim);
+        let queries = &queries[..R * STRIDE];
+        let dim = self.dim;
         vectorized!(simd, {
             for first in (self.start..self.len).step_by(2 * S::LANES) {
                 let keys = self.pages[first / PAGE][first % PAGE..].as_ptr();
@@ -329,7 +334,8 @@ impl<E: KvElement> Span<'_, E> {
     /// Sets the values of each row's partial to `Σ weight[row][position] * value[position]`.
     #[inline(never)]
     fn mix<S: Simd, const R: usize>(&self, simd: S, weights: &[f32], partials: &mut [f32]) {
-        let (weights, layout) = (&weights[..R * STRIDE], self.offsets);
+        let weights = &weights[..R * STRIDE];
+        let layout = self.offsets;
         vectorized!(simd, {
             for column in (0..self.dim).step_by(2 * S::LANES) {
                 let mut sums = [[simd.splat(0.0); 2]; R];

@@ -65,7 +65,9 @@ pub(crate) fn steps<D: Dot>(dot: D, groups: &Groups<D::Floats>) -> [[u32; MAX_LA
 
 /// Rounds source rows, and spreads them over the lanes of one of a panel's vectors. The panel starts as zeros.
 pub(crate) fn transpose<D: Dot>(dot: D, rows: &[u8], shape: Shape, codebook: Codebook, half: usize, panel: &mut [u8]) {
-    let (simd, lanes, vectors) = (dot.floats(), D::Floats::LANES, vectors_per_step(codebook));
+    let simd = dot.floats();
+    let lanes = D::Floats::LANES;
+    let vectors = vectors_per_step(codebook);
     vectorized!(dot, {
         let (mut columns, mut scales) = (Columns::EMPTY, [0.0; MAX_LANES]);
         for (index, group) in panel.chunks_exact_mut(group_bytes(lanes, vectors)).enumerate() {
@@ -99,7 +101,8 @@ pub(crate) fn transpose<D: Dot>(dot: D, rows: &[u8], shape: Shape, codebook: Cod
 
 /// Restores the weights of one lane of one of a panel's vectors.
 pub(crate) fn restore<D: Dot>(_: D, panel: &[u8], codebook: Codebook, (half, lane): (usize, usize), out: &mut [f32]) {
-    let (lanes, vectors) = (D::Floats::LANES, vectors_per_step(codebook));
+    let lanes = D::Floats::LANES;
+    let vectors = vectors_per_step(codebook);
     for (group, out) in panel.chunks_exact(group_bytes(lanes, vectors)).zip(out.chunks_mut(GROUP)) {
         let word = |vector: usize| cast_slice::<_, u32>(group)[vector * lanes + lane];
         let scale = f32::from_bits(word(0) >> (16 * half) << 16);

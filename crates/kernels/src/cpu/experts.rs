@@ -66,7 +66,8 @@ impl Mixture<'_> {
             let mut slot_of_choice = vec![0; chosen.len()];
             choice_in_slot.iter().enumerate().for_each(|(slot, &choice)| slot_of_choice[choice] = slot);
 
-            let (mut gate_ups, mut downs) = (Vec::new(), Vec::new());
+            let mut gate_ups = Vec::new();
+            let mut downs = Vec::new();
             for run in choice_in_slot.chunk_by(|&a, &b| chosen[a].0 == chosen[b].0) {
                 let Expert { gate_up, down } = &experts[chosen[run[0]].0];
                 gate_ups.push((gate_up, run.len()));

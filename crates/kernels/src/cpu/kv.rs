@@ -143,7 +143,8 @@ pub(crate) fn rope_and_store<S: Simd, E: KvElement>(
     assert!(qkv.width == heads.qkv_width() && angles.width == heads.dim);
     assert!(slots.layer.shares_slots_with(&layer));
     let slots = &slots.slots;
-    let (qkv, cache) = (qkv.share(), Disjoint::new(kv.data.as_mut_slice::<E>()));
+    let qkv = qkv.share();
+    let cache = Disjoint::new(kv.data.as_mut_slice::<E>());
     pool.run(slots.len(), 8, &|_, rows| {
         vectorized!(simd, {
             let mut key = [E::default(); MAX_HEAD_DIM];
@@ -157,7 +158,8 @@ pub(crate) fn rope_and_store<S: Simd, E: KvElement>(
                 }
 
                 let keys = rotated[heads.query * heads.dim..].chunks_exact_mut(heads.dim);
-                let (slot, token) = (slots[row], slots[row] % PAGE);
+                let slot = slots[row];
+                let token = slots[row] % PAGE;
                 for (head, (keys, values)) in keys.zip(values.chunks_exact_mut(heads.dim)).enumerate() {
                     let page = pages.offset(slot, head);
                     E::narrow(keys, &mut key[..heads.dim]);

@@ -83,7 +83,8 @@ impl Matrix {
     ) -> Result<Self, DeviceError> {
         source.check()?;
         let MatrixSource { format, inputs, gate, quantization, .. } = *source;
-        let (codebook, lanes) = (Codebook::of(format, quantization), isa.lanes());
+        let codebook = Codebook::of(format, quantization);
+        let lanes = isa.lanes();
         let shape = Shape { format, codebook, inputs, outputs: source.outputs(), lanes, gate };
         let mut data = arena.alloc(shape.panels() * shape.panel_bytes())?;
         match (codebook, format) {
@@ -139,7 +140,8 @@ fn pack_panels<E: bytemuck::Pod + Send>(
     transpose: impl Fn(&[u8], usize, &mut [E]) + Sync,
 ) -> std::io::Result<()> {
     let packed = Disjoint::new(packed);
-    let (row_bytes, panel_len) = (shape.format.row_bytes(shape.inputs), shape.panel_bytes() / size_of::<E>());
+    let row_bytes = shape.format.row_bytes(shape.inputs);
+    let panel_len = shape.panel_bytes() / size_of::<E>();
     let outcome = Mutex::new(Ok(()));
     pool.run(shape.panels(), 4, &|_, panels| {
         let mut rows = vec![0; shape.lanes * row_bytes];
@@ -164,7 +166,8 @@ fn pack_panels<E: bytemuck::Pod + Send>(
 /// Spreads source rows over the lanes of one of a panel's vectors, a block that fits L1 at a time.
 fn transpose<E: Element>(rows: &[u8], shape: Shape, half: usize, panel: &mut [E]) {
     const BLOCK: usize = 128;
-    let (size, width) = (size_of::<E>(), 2 * shape.lanes);
+    let size = size_of::<E>();
+    let width = 2 * shape.lanes;
     for (block, panel) in panel.chunks_mut(BLOCK * width).enumerate() {
         for (lane, row) in rows.chunks_exact(shape.inputs * size).enumerate() {
             let position = E::position(half, lane, shape.lanes);

@@ -86,7 +86,8 @@ impl Cpu {
     }
 
     fn pick_all(&mut self, hidden: &Buffer, head: &Matrix) -> Result<Vec<Option<Picked>>, DeviceError> {
-        let (isa, vocab) = (self.isa, head.shape.outputs);
+        let isa = self.isa;
+        let vocab = head.shape.outputs;
         let logits = match &mut self.logits {
             Some(logits) if logits.width == vocab => logits,
             logits => logits.insert(Buffer::new(LOGIT_ROWS, vocab)?),
@@ -98,7 +99,8 @@ impl Cpu {
                 Matmul { x: hidden, rows: &rows, groups: &[(head, rows.len())], write: Write::Replace, out: logits };
             matmul.run(isa, &self.pool, &mut self.scratch);
 
-            let (logits, picked) = (logits.share(), Disjoint::new(picked));
+            let logits = logits.share();
+            let picked = Disjoint::new(picked);
             self.pool.run(picks.len(), 1, &|_, own| {
                 // SAFETY: each pick belongs to one task.
                 let (logits, picked) = unsafe { (logits.row(own.start), picked.part(own.start, 1)) };
@@ -113,7 +115,9 @@ impl Cpu {
         let out = out.share();
         self.pool.run(self.all_rows.len(), ROW_GRAIN, &|_, rows| {
             // SAFETY: each row belongs to one task.
-            rows.for_each(|row| operation(row, unsafe { out.row(row) }));
+            for row in rows {
+                operation(row, unsafe { out.row(row) });
+            }
         });
     }
 }
@@ -185,7 +189,9 @@ impl Device for Cpu {
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) {
-        let (isa, tokens, last_picked) = (self.isa, &self.batch.tokens, &self.last_picked);
+        let isa = self.isa;
+        let tokens = &self.batch.tokens;
+        let last_picked = &self.last_picked;
         self.for_each_row(out, |row, out| table.copy_row(isa, tokens[row].resolve(last_picked), out));
     }
 
@@ -243,7 +249,9 @@ impl Device for Cpu {
         self.all_rows.truncate(kept.len());
         self.slots.clear();
         for (to, &from) in kept.iter().enumerate().filter(|&(to, &from)| to != from) {
-            live.iter_mut().for_each(|buffer| buffer.copy_row(from, to));
+            for buffer in live.iter_mut() {
+                buffer.copy_row(from, to);
+            }
         }
     }
 
@@ -299,7 +307,8 @@ impl Device for Cpu {
 
 fn rms_norm<S: Simd>(simd: S, x: &mut [f32], weight: &[f32], eps: f32) {
     vectorized!(simd, {
-        let (mut squares, vectors) = (simd.splat(0.0), x.chunks_exact(S::LANES));
+        let mut squares = simd.splat(0.0);
+        let vectors = x.chunks_exact(S::LANES);
         let rest: f32 = vectors.remainder().iter().map(|x| x * x).sum();
         for x in vectors {
             squares = simd.mul_add(simd.read(x), simd.read(x), squares);

@@ -31,7 +31,8 @@ pub(crate) fn pick<S: Simd>(simd: S, logits: &mut [f32], vocab: usize, pick: &Pi
             return Some(Picked { token, logprob: None, top: Vec::new() });
         };
 
-        let (logit, mut top) = (logits[token as usize], best(&logits[..vocab], top));
+        let logit = logits[token as usize];
+        let mut top = best(&logits[..vocab], top);
         let max = simd.max_of(&logits);
         let log_total = exponentiate(simd, &mut logits, max, 1.0).ln();
         top.iter_mut().for_each(|(_, logit)| *logit = *logit - max - log_total);

@@ -72,7 +72,8 @@ impl Pool {
             }
             return;
         }
-        let (threads, cursors) = (self.threads(), &self.cursors);
+        let threads = self.threads();
+        let cursors = &self.cursors;
         for (share, cursor) in cursors.iter().enumerate() {
             cursor.0.store(count * share / threads, Relaxed);
         }
@@ -95,7 +96,9 @@ impl Pool {
         let shared = &*self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
         shared.epoch.fetch_add(1, SeqCst);
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        for worker in &self.workers {
+            worker.thread().unpark();
+        }
 
         shared.call(job, 0);
 

@@ -40,10 +40,13 @@ pub(crate) fn weights<S: Simd>(simd: S, codebook: Codebook, weights: &mut Groups
         return scale;
     }
 
-    let (zero, inverse) = (simd.splat(0.0), invert(simd, extreme));
-    let (mut best_gain, mut best_scale) = (zero, zero);
+    let zero = simd.splat(0.0);
+    let inverse = invert(simd, extreme);
+    let mut best_gain = zero;
+    let mut best_scale = zero;
     for place in INT4_PLACES {
-        let (mut cross, mut energy) = (zero, zero);
+        let mut cross = zero;
+        let mut energy = zero;
         for &weight in &*weights {
             let unit = simd.mul(weight, inverse);
             let value = nearest(simd, simd.mul(unit, simd.splat(place)), const { &floats(INT4) });
@@ -86,7 +89,9 @@ fn nearest<S: Simd>(simd: S, x: S::V, results: &[f32; 16]) -> S::V {
 #[inline(always)]
 fn extreme<S: Simd>(simd: S, x: &Groups<S>) -> S::V {
     let zero = simd.splat(0.0);
-    let (mut high, mut low, mut fault) = (zero, zero, zero);
+    let mut high = zero;
+    let mut low = zero;
+    let mut fault = zero;
     for &x in x {
         (high, low, fault) = (simd.max(x, high), simd.min(x, low), simd.add(fault, simd.sub(x, x)));
     }

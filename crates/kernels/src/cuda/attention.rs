@@ -109,7 +109,8 @@ impl Cuda {
         let batch = &self.step.batch;
         let queue = &mut self.reserved.as_mut().expect("the step has begun").queue;
         let mut slots: Vec<u32> = batch.kv_slots(&layer).into_iter().map(|slot| slot as u32).collect();
-        let (mut tasks, mut first_token) = ([Vec::new(), Vec::new()], 0);
+        let mut tasks = [Vec::new(), Vec::new()];
+        let mut first_token = 0;
         for sequence in &batch.sequences {
             let rows = sequence.len * layout.heads.group();
             let blocks = (sequence.start + sequence.len).div_ceil(layout.tokens_per_block);
@@ -128,9 +129,9 @@ impl Cuda {
         }
         if self.step.rows > slots.len() {
             // Every row of a decoding step has as many tasks, all of one kind.
-            tasks
-                .iter_mut()
-                .for_each(|tasks| tasks.resize(tasks.len() / slots.len() * self.step.rows, Zeroable::zeroed()));
+            for tasks in &mut tasks {
+                tasks.resize(tasks.len() / slots.len() * self.step.rows, Zeroable::zeroed());
+            }
             slots.resize(self.step.rows, NONE);
         }
         let tasks = tasks.map(|tasks| (queue.fixed_table(&tasks), tasks.len()));

@@ -112,7 +112,8 @@ impl Cuda {
                 normalize: routing.normalize.into(),
                 tile_rows: tile_rows as u32,
             };
-            let (by_row, groups) = (by_eights(rows, out.width), rows.div_ceil(ROUTED_ROWS as usize));
+            let by_row = by_eights(rows, out.width);
+            let groups = rows.div_ceil(ROUTED_ROWS as usize);
             let threads = 32 * ROUTED_ROWS.min(rows as u32);
             if groups == 1 {
                 self.launch("route", Grid([1, rows, 1], threads.max(by_row.1), 0), mixture);

@@ -76,7 +76,8 @@ impl Uploader {
             return Err(DeviceError::Unsupported("CUDA has no kernels for quantized weights".into()));
         }
         let shape = Shape { inputs, outputs: source.outputs(), gate, is_mxfp4: format == Format::Mxfp4 };
-        let (weight_bytes, band_bytes) = (shape.weight_bytes(shape.rows()), shape.weight_bytes(BAND as usize));
+        let weight_bytes = shape.weight_bytes(shape.rows());
+        let band_bytes = shape.weight_bytes(BAND as usize);
         let mut data = gpu.alloc::<u8>(weight_bytes + shape.rows() * size_of::<f32>())?;
 
         let at_once = UPLOAD_BYTES.next_multiple_of(band_bytes);
@@ -131,7 +132,8 @@ fn pack_bands(
     first_band: usize,
     packed: &mut [u8],
 ) -> io::Result<()> {
-    let (row_bytes, band) = (source.format.row_bytes(shape.inputs), BAND as usize);
+    let row_bytes = source.format.row_bytes(shape.inputs);
+    let band = BAND as usize;
     let mut rows = vec![0; band * row_bytes];
     for (index, packed) in (first_band..).zip(packed.chunks_mut(shape.weight_bytes(band))) {
         for (run, rows) in (index * band / RUN..).zip(rows.chunks_mut(RUN * row_bytes)) {
@@ -157,15 +159,19 @@ fn pack_bands(
 /// that `wgmma` expects.
 fn pack_bf16(rows: &[u8], target: Target, packed: &mut [u8]) {
     const PIECES: usize = ALIGN as usize * size_of::<bf16>() / 16;
-    let (band, stride) = (BAND as usize, packed.len() / BAND as usize);
+    let band = BAND as usize;
+    let stride = packed.len() / BAND as usize;
     for (row, values) in rows.chunks(rows.len() / band).enumerate() {
         if target == Target::Ampere {
             packed[row * stride..][..values.len()].copy_from_slice(values);
             continue;
         }
-        let ((pieces, rest), packed) = (values.as_chunks::<16>(), packed.as_chunks_mut::<16>().0);
+        let (pieces, rest) = values.as_chunks::<16>();
+        let packed = packed.as_chunks_mut::<16>().0;
         let place = |piece: usize| (piece / PIECES * band + row) * PIECES + (piece ^ row) % PIECES;
-        pieces.iter().enumerate().for_each(|(piece, bytes)| packed[place(piece)] = *bytes);
+        for (piece, bytes) in pieces.iter().enumerate() {
+            packed[place(piece)] = *bytes;
+        }
         if !rest.is_empty() {
             packed[place(pieces.len())][..rest.len()].copy_from_slice(rest);
         }
@@ -187,11 +193,13 @@ static SPREAD: LazyLock<[[u32; 256]; 4]> = LazyLock::new(|| {
 /// Lane `4g + t` has a word for rows `g` and `g + 8` of the first block of 32 inputs, and then of the second. Its pair
 /// `p` is inputs `8p + 2t` and `8p + 2t + 1` of that block, which is how `mma` wants them.
 fn pack_mxfp4(rows: &[u8], packed: &mut [u8]) {
-    let (spread, chunks) = (&*SPREAD, packed.as_chunks_mut::<{ MXFP4_CHUNK_BYTES as usize }>().0);
+    let spread = &*SPREAD;
+    let chunks = packed.as_chunks_mut::<{ MXFP4_CHUNK_BYTES as usize }>().0;
     for (row, blocks) in rows.chunks(rows.len() / BAND as usize).enumerate() {
         for (block, [scale, codes @ ..]) in blocks.as_chunks::<MXFP4_BLOCK_BYTES>().0.iter().enumerate() {
             let (words, scales) = chunks[block / 2].split_at_mut((BAND * ALIGN / 2) as usize);
-            let (line, word) = (row / 16 * 8 + row % 8, block % 2 * 2 + row / 8 % 2);
+            let line = row / 16 * 8 + row % 8;
+            let word = block % 2 * 2 + row / 8 % 2;
             // A scale of 2⁶⁴ or more becomes infinite, as its sums' squares would.
             scales[4 * line + word] = scale.saturating_add(MXFP4_SCALE_BIAS as u8);
             for t in 0..4 {

@@ -115,7 +115,8 @@ struct Step {
 
 impl Step {
     fn new(batch: Batch) -> Self {
-        let (rows, null) = (batch.tokens.len(), Ptr::NULL);
+        let rows = batch.tokens.len();
+        let null = Ptr::NULL;
         let is_decoding =
             rows > 0 && batch.sequences.len() == rows && batch.picks.iter().map(|pick| pick.row).eq(0..rows);
         Self {
@@ -342,17 +343,20 @@ impl Device for Cuda {
             Input::Picked(index) => PICKED | index as u32,
         });
         let mut tables: [Vec<u32>; 2] = [tokens.collect(), batch.rows().map(|(_, position)| position as u32).collect()];
-        let (mut step, limits) = (Step::new(batch), self.reserved().limits);
+        let mut step = Step::new(batch);
+        let limits = self.reserved().limits;
         let live = step.rows;
         assert!(live <= limits.rows && step.batch.sequences.len() <= limits.sequences);
         if step.is_decoding {
             (step.rows, step.has_graph) = (bucket(live).min(limits.rows), live <= self.max_graph_batch);
-            tables.iter_mut().for_each(|table| table.resize(step.rows, 0));
+            for table in &mut tables {
+                table.resize(step.rows, 0);
+            }
         }
         let queue = self.queue();
         queue.clear_tables();
-        let ([tokens, positions], live_rows) =
-            (tables.map(|table| queue.fixed_table(&table)), queue.fixed_table(&[live as u32]));
+        let [tokens, positions] = tables.map(|table| queue.fixed_table(&table));
+        let live_rows = queue.fixed_table(&[live as u32]);
         self.step = Step { tokens, positions, live_rows, ..step };
     }
 
@@ -367,7 +371,8 @@ impl Device for Cuda {
             };
             assert!(is_known, "the table has no row for {input:?}");
         }
-        let (from, picked) = (table.data.ptr.cast(), self.reserved().picker.picked.ptr);
+        let from = table.data.ptr.cast();
+        let picked = self.reserved().picker.picked.ptr;
         let parameters =
             Gather { from, indices: self.step.tokens, picked, to: out.data.ptr, stride: out.stride() as u64 };
         self.launch("embed", by_eights(self.step.rows, out.width), parameters);
@@ -376,7 +381,9 @@ impl Device for Cuda {
     fn rope_angles(&mut self, frequencies: &Array<f32>, scale: f32, out: &mut Buffer) {
         assert!(out.width / 2 <= frequencies.len());
         self.assert_rows(&[out]);
-        let (positions, stride, pairs) = (self.step.positions, out.stride() as u64, out.width as u32 / 2);
+        let positions = self.step.positions;
+        let stride = out.stride() as u64;
+        let pairs = out.width as u32 / 2;
         let parameters = Angles { positions, frequencies: frequencies.ptr, out: out.data.ptr, stride, pairs, scale };
         self.launch("rope_angles", by_row(self.step.rows), parameters);
     }
@@ -384,7 +391,8 @@ impl Device for Cuda {
     fn rms_norm(&mut self, x: &Buffer, weight: &Array<f32>, eps: f32, out: &mut Buffer) {
         assert!(x.width == out.width && x.stride() == weight.len());
         self.assert_rows(&[x, out]);
-        let (stride, width) = (x.stride() as u64, x.width as u32);
+        let stride = x.stride() as u64;
+        let width = x.width as u32;
         let parameters = Norm { x: x.data.ptr, out: out.data.ptr, weight: weight.ptr, stride, width, eps };
         self.launch("rms_norm", by_eights(self.step.rows, x.width), parameters);
     }

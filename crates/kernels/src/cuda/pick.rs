@@ -41,7 +41,8 @@ impl Picker {
                 limits.vocab
             )));
         }
-        let (rows, results) = (LOGIT_ROWS.min(limits.rows), limits.rows * result_len(Some(MAX_TOP)));
+        let rows = LOGIT_ROWS.min(limits.rows);
+        let results = limits.rows * result_len(Some(MAX_TOP));
         Ok(Self {
             hidden: gpu.alloc(rows * padded(limits.hidden))?,
             logits: gpu.alloc(rows * padded(limits.vocab))?,
@@ -136,7 +137,8 @@ fn staged_bytes(changes: usize, mask_words: usize) -> usize {
 
 impl Cuda {
     pub(super) fn pick(&mut self, hidden: &Buffer, head: &Matrix) -> Result<(), DeviceError> {
-        let (mut picks, vocab) = (std::mem::take(&mut self.step.batch.picks), head.shape.outputs);
+        let mut picks = std::mem::take(&mut self.step.batch.picks);
+        let vocab = head.shape.outputs;
         // The kernel trusts its settings. With an empty mask it gives no token, as an invalid pick must.
         for pick in picks.iter_mut().filter(|pick| !pick.is_valid(vocab)) {
             pick.select = Select::Draw(Draw { mask: Some(TokenMask([0].into())), ..Draw::GREEDY });
@@ -150,7 +152,8 @@ impl Cuda {
             )));
         };
 
-        let (mut done, mut results) = (0, 0);
+        let mut done = 0;
+        let mut results = 0;
         while done < picks.len() {
             let Reserved { picker, queue, .. } = self.reserved();
             let mut tasks = picker.stage(queue, &picks[done..], vocab, &mut results);
@@ -181,12 +184,14 @@ impl Cuda {
         if tasks.is_empty() {
             return;
         }
-        let (is_decoding, vocab) = (self.step.is_decoding, head.shape.outputs);
+        let is_decoding = self.step.is_decoding;
+        let vocab = head.shape.outputs;
         let Reserved { picker, queue, .. } = self.reserved();
         // In a decoding step, pick `i` is about row `i`.
         let x = if is_decoding { hidden.row(first) } else { picker.hidden.ptr };
         if !is_decoding {
-            let (indices, stride) = (queue.fixed_table(&rows), hidden.stride() as u64);
+            let indices = queue.fixed_table(&rows);
+            let stride = hidden.stride() as u64;
             let gather = Gather { from: hidden.data.ptr, indices, picked: Ptr::NULL, to: x, stride };
             queue.launch("gather", by_eights(rows.len(), hidden.width), gather);
         }

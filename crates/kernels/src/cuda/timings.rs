@@ -28,7 +28,8 @@ type Work<'a> = &'a mut dyn FnMut(&mut Cuda, usize) -> Result<(), DeviceError>;
 impl Cuda {
     /// A copy of this many bytes within the card. A round lasts about `span`, here and below.
     pub fn time_copy(&mut self, bytes: usize, span: Duration) -> Result<Duration, DeviceError> {
-        let (mut from, mut to) = (self.gpu.alloc::<bf16>(bytes / 2)?, self.gpu.alloc(bytes / 2)?);
+        let mut from = self.gpu.alloc::<bf16>(bytes / 2)?;
+        let mut to = self.gpu.alloc(bytes / 2)?;
         fill(&mut from)?;
         self.race([&mut |_, _| to.copy_from(&from)], span).map(|[time]| time)
     }
@@ -49,12 +50,15 @@ impl Cuda {
             }
             Ok(())
         };
-        let (format, quantization) = (Format::Float(Dtype::Bf16), Quantization::None);
+        let format = Format::Float(Dtype::Bf16);
+        let quantization = Quantization::None;
         let source = MatrixSource { format, rows: outputs, inputs, read: &read, bias: None, gate, quantization };
         let matrices = (0..spread.div_ceil(2 * inputs * outputs)).map(|_| self.load_matrix(&source));
         let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
-        let (most, width) = (counts.iter().copied().max().unwrap_or(1), matrices[0].shape.rows());
-        let (mut x, out) = (self.gpu.alloc(most * padded(inputs))?, self.gpu.alloc::<bf16>(most * width)?);
+        let most = counts.iter().copied().max().unwrap_or(1);
+        let width = matrices[0].shape.rows();
+        let mut x = self.gpu.alloc(most * padded(inputs))?;
+        let out = self.gpu.alloc::<bf16>(most * width)?;
         fill(&mut x)?;
         let heads = Heads { query: 1, kv: 1, dim: 2 };
         self.reserve(StepLimits { rows: 1, sequences: 1, context: 1, heads, hidden: 1, vocab: 1 })?;
@@ -89,8 +93,10 @@ impl Cuda {
         spread: usize,
         span: Duration,
     ) -> Result<Duration, DeviceError> {
-        let (blocks, rows) = (context.div_ceil(KvLayout::TOKEN_GRANULE), sequences * new);
-        let (tokens_per_block, dtype) = (KvLayout::TOKEN_GRANULE, Dtype::Bf16);
+        let blocks = context.div_ceil(KvLayout::TOKEN_GRANULE);
+        let rows = sequences * new;
+        let tokens_per_block = KvLayout::TOKEN_GRANULE;
+        let dtype = Dtype::Bf16;
         let layout = KvLayout { layers: 1, heads, blocks: sequences * blocks, tokens_per_block, dtype };
         let layers = spread.div_ceil(layout.blocks * self.block_bytes(layout));
         let mut kv = self.alloc_kv(KvLayout { layers, ..layout })?;
@@ -177,6 +183,7 @@ fn noise(len: usize) -> Vec<bf16> {
 }
 
 fn fill(array: &mut Array<bf16>) -> Result<(), DeviceError> {
-    let (len, noise) = (array.len(), noise(array.len().min(1 << 21)));
+    let len = array.len();
+    let noise = noise(array.len().min(1 << 21));
     (0..len).step_by(noise.len()).try_for_each(|first| array.write(first, &noise[..noise.len().min(len - first)]))
 }

@@ -35,7 +35,10 @@ impl Reference {
     }
 
     fn round(&self, rows: &mut [Vec<f32>]) {
-        self.rounding.inspect(|dtype| rows.iter_mut().for_each(|row| *row = dtype.decode(&dtype.encode(row))));
+        let Some(dtype) = self.rounding else { return };
+        for row in rows {
+            *row = dtype.decode(&dtype.encode(row));
+        }
     }
 }
 
@@ -200,7 +203,9 @@ impl Device for Reference {
         for ((x, scores), out) in x.iter().zip(scores).zip(&mut *out).take(self.batch.tokens.len()) {
             for (index, weight) in routing.choose(scores) {
                 let Expert { gate_up, down } = &experts[index];
-                out.iter_mut().zip(down.apply(&gate_up.apply(x))).for_each(|(out, y)| *out += weight * y);
+                for (out, y) in out.iter_mut().zip(down.apply(&gate_up.apply(x))) {
+                    *out += weight * y;
+                }
             }
         }
         self.round(out);
@@ -222,7 +227,10 @@ impl Device for Reference {
         for (((sequence, position), row), angles) in self.batch.rows().zip(&mut *qkv).zip(angles) {
             for head in row.chunks_mut(heads.dim).take(heads.query + heads.kv) {
                 for i in 0..half {
-                    let (a, b, cos, sin) = (head[i], head[i + half], angles[i], angles[i + half]);
+                    let a = head[i];
+                    let b = head[i + half];
+                    let cos = angles[i];
+                    let sin = angles[i + half];
                     (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
                 }
             }
@@ -295,7 +303,8 @@ pub(crate) fn activate(kind: Gate, gate: f64, up: f64) -> f64 {
     match kind {
         Gate::SwiGlu => gate * sigmoid(gate) * up,
         Gate::ClampedSwiGlu { limit } => {
-            let (gate, up) = (gate.min(limit.into()), up.clamp((-limit).into(), limit.into()));
+            let gate = gate.min(limit.into());
+            let up = up.clamp((-limit).into(), limit.into());
             gate * sigmoid(f64::from(Gate::GELU_SLOPE) * gate) * (up + 1.0)
         }
     }

@@ -22,7 +22,9 @@ pub(crate) fn pick(logits: Vec<f32>, pick: &Pick) -> Option<Picked> {
 }
 
 fn draw(mut logits: Vec<f32>, draw: &Draw) -> Option<usize> {
-    draw.adjustments.iter().for_each(|adjustment| adjustment.apply(&mut logits));
+    for adjustment in &draw.adjustments {
+        adjustment.apply(&mut logits);
+    }
     let mut kept = ranked(&logits);
     kept.retain(|&token| logits[token].is_finite() && draw.mask.as_ref().is_none_or(|mask| mask.allows(token as u32)));
     let best = *kept.first()?;
@@ -33,7 +35,8 @@ fn draw(mut logits: Vec<f32>, draw: &Draw) -> Option<usize> {
     let total = |tokens: &[usize]| tokens.iter().map(|&token| weight(token)).sum::<f64>();
     // The index at which the running total of `tokens` passes `share` of the whole.
     let passes = |tokens: &[usize], share: f64| {
-        let (goal, mut sum) = (share * total(tokens), 0.0);
+        let goal = share * total(tokens);
+        let mut sum = 0.0;
         let index = tokens.iter().position(|&token| {
             sum += weight(token);
             sum > goal

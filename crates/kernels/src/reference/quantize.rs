@@ -26,7 +26,8 @@ fn input_scale(codebook: Codebook, x: &[f32]) -> f32 {
     };
     let kinds = [(0, 1.0), (0, -1.0), (1, 1.0), (1, -1.0)];
     let sums = x.chunks(codebook.run()).flat_map(|run| kinds.map(|(half, sign)| sum(run, half, sign)));
-    let (by_sums, by_size) = (sums.fold(0.0, f32::max) / codebook.sum_limit(), extreme(x).abs() / 127.0);
+    let by_sums = sums.fold(0.0, f32::max) / codebook.sum_limit();
+    let by_size = extreme(x).abs() / 127.0;
     if by_sums > by_size { by_sums } else { by_size }
 }
 
@@ -39,7 +40,8 @@ fn int8(weights: &[f32]) -> Vec<f32> {
 fn int4(weights: &[f32]) -> Vec<f32> {
     let nearest = |x: f32| f32::from(INT4[INT4.windows(2).filter(|two| x > f32::from(two[0] + two[1]) / 2.0).count()]);
     let extreme = extreme(weights);
-    let (mut best_gain, mut best_scale) = (0.0, 0.0);
+    let mut best_gain = 0.0;
+    let mut best_scale = 0.0;
     for place in INT4_PLACES {
         let pairs = weights.iter().map(|weight| weight * invert(extreme)).map(|unit| (unit, nearest(unit * place)));
         let cross: f32 = pairs.clone().map(|(unit, value)| unit * value).sum();
@@ -59,7 +61,8 @@ fn round(x: &[f32], scale: f32) -> Vec<f32> {
 
 /// The value furthest from 0, or NaN if any is not finite, so that it reaches the logits and is noticed.
 fn extreme(x: &[f32]) -> f32 {
-    let (high, low) = (x.iter().copied().fold(0.0, f32::max), x.iter().copied().fold(0.0, f32::min));
+    let high = x.iter().copied().fold(0.0, f32::max);
+    let low = x.iter().copied().fold(0.0, f32::min);
     match x.iter().all(|x| x.is_finite()) {
         true if -low > high => low,
         true => high,
@@ -130,7 +133,8 @@ mod tests {
         let mut rng = Rng::with_seed(3);
         for (codebook, heaviest) in [(Codebook::Int8, 255.0), (Codebook::Int4, 60.0)] {
             for _ in 0..20_000 {
-                let (size, spread) = (rng.choice([-1e20, -1.0, 0.3, 1e-20]).unwrap(), rng.f32().powi(3) * 3.0);
+                let size = rng.choice([-1e20, -1.0, 0.3, 1e-20]).unwrap();
+                let spread = rng.f32().powi(3) * 3.0;
                 let x: Vec<f32> = (0..GROUP).map(|_| size * (1.0 - spread * rng.f32())).collect();
                 let values: Vec<f32> =
                     inputs(codebook, &x).iter().map(|y| (y / input_scale(codebook, &x)).round()).collect();

@@ -76,7 +76,9 @@ impl<D: Bf16Dot> Bf16s<D> {
         (row, panel): (usize, usize),
         prefetch: Prefetch,
     ) -> usize {
-        let (dot, simd, len) = (self.dot, self.dot.floats(), self.row_len());
+        let dot = self.dot;
+        let simd = self.dot.floats();
+        let len = self.row_len();
         let x =
             cast_slice::<_, u32>(row_block.packed)[row * len..][..R * len].as_chunks::<WORDS>().0.as_chunks::<R>().0;
         let weights = cast_slice::<_, u32>(row_block.bytes(panel, P));
@@ -148,18 +150,22 @@ mod tests {
 
     #[test]
     fn small_integers_are_multiplied_exactly() {
-        let (mut rng, pool, (outputs, inputs)) = (fastrand::Rng::with_seed(1), Pool::new(2).unwrap(), (45, 37));
+        let mut rng = fastrand::Rng::with_seed(1);
+        let pool = Pool::new(2).unwrap();
+        let (outputs, inputs) = (45, 37);
         let weights: Vec<f32> = (0..outputs * inputs).map(|_| f32::from(rng.i8(..))).collect();
         let read = |first: usize, out: &mut [u8]| {
             out.copy_from_slice(&Dtype::Bf16.encode(&weights[first * inputs..][..out.len() / 2]));
             Ok(())
         };
-        let (format, quantization) = (Format::Float(Dtype::Bf16), Quantization::None);
+        let format = Format::Float(Dtype::Bf16);
+        let quantization = Quantization::None;
         let source = MatrixSource { format, rows: outputs, inputs, read: &read, bias: None, gate: None, quantization };
         let matrix = Matrix::pack(&source, Isa::available().pop().unwrap(), &mut Arena::default(), &pool).unwrap();
         for count in 1..30 {
             let rows: Vec<usize> = (0..count).collect();
-            let (mut x, mut out) = (Buffer::new(count, inputs).unwrap(), Buffer::new(count, outputs).unwrap());
+            let mut x = Buffer::new(count, inputs).unwrap();
+            let mut out = Buffer::new(count, outputs).unwrap();
             rows.iter().for_each(|&row| x.row_mut(row)[..inputs].fill_with(|| f32::from(rng.i8(..))));
             let matmul =
                 Matmul { x: &x, rows: &rows, groups: &[(&matrix, count)], write: Write::Replace, out: &mut out };

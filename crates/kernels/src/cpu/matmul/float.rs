@@ -103,11 +103,15 @@ impl<S: Simd> Floats<S> {
         weights: &[E],
         prefetch: Prefetch,
     ) -> usize {
-        let (simd, inputs, panel_len) = (self.simd, self.shape.padded_inputs(), self.shape.panel_len());
-        let (x, weights) = (&row_block.packed[row * inputs..][..R * inputs], &weights[..P * panel_len]);
+        let simd = self.simd;
+        let inputs = self.shape.padded_inputs();
+        let panel_len = self.shape.panel_len();
+        let x = &row_block.packed[row * inputs..][..R * inputs];
+        let weights = &weights[..P * panel_len];
         vectorized!(simd, {
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
-            let (mut weights, mut prefetch) = (weights.as_ptr(), prefetch);
+            let mut weights = weights.as_ptr();
+            let mut prefetch = prefetch;
             for chunk in x.chunks_exact(R * CHUNK) {
                 for first in (0..CHUNK).step_by(UNROLL) {
                     unrolled!(for k in [0, 1, 2, 3, 4, 5, 6, 7] {
@@ -138,8 +142,11 @@ impl<S: Simd> Floats<S> {
         row_block: &RowBlock<'_>,
         (row, panel): (usize, usize),
     ) -> usize {
-        let (simd, inputs, panel_bytes) = (self.simd, self.shape.inputs, self.shape.panel_bytes());
-        let (x, weights) = (&row_block.packed[row * inputs..][..R * inputs], row_block.bytes(panel, P));
+        let simd = self.simd;
+        let inputs = self.shape.inputs;
+        let panel_bytes = self.shape.panel_bytes();
+        let x = &row_block.packed[row * inputs..][..R * inputs];
+        let weights = row_block.bytes(panel, P);
         vectorized!(simd, {
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             for (index, x) in x.chunks_exact(R * MXFP4_BLOCK).enumerate() {

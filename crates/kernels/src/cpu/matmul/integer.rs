@@ -77,7 +77,8 @@ impl<D: Dot> Kernel for Integers<D> {
     }
 
     fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
-        let (simd, offset) = (self.dot.floats(), f32::from(offset::<D>(self.codebook)));
+        let simd = self.dot.floats();
+        let offset = f32::from(offset::<D>(self.codebook));
         let mut groups = (0..).flat_map(|index| rows.iter().map(move |&row| &x.row(row).as_chunks().0[index]));
         vectorized!(self.dot, {
             let (mut columns, mut scales, mut corrections) = (Columns::EMPTY, [0.0; MAX_LANES], [0.0; MAX_LANES]);
@@ -85,7 +86,8 @@ impl<D: Dot> Kernel for Integers<D> {
                 for (lane, group) in (0..packed.len()).zip(&mut groups) {
                     columns.set(lane, group);
                 }
-                let (mut values, mut sum) = (columns.load(simd), simd.splat(0.0));
+                let mut values = columns.load(simd);
+                let mut sum = simd.splat(0.0);
                 let scale = round::inputs(simd, self.codebook, &mut values);
                 for value in values {
                     sum = simd.add(sum, value);
@@ -129,7 +131,8 @@ impl<D: Dot> Integers<D> {
 
     fn multiply_in_place<L: Steps>(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>) {
         while !panels.is_empty() {
-            let (rows, panel) = (&row_block.tiles[0], panels.start);
+            let rows = &row_block.tiles[0];
+            let panel = panels.start;
             // A lone tile is bound by memory, which gives more to two streams than to one.
             panels.start += match (row_block.tiles.len(), panels.len()) {
                 (1, 2..) => with_height!(D, rows.len(), |R| {
@@ -150,7 +153,9 @@ impl<D: Dot> Integers<D> {
 
     /// Writes a panel of nibbles out as the bytes that they stand for.
     fn unpack(&self, panel: &[u8], out: &mut [u8]) {
-        let (dot, lanes, vector) = (self.dot, D::Floats::LANES, D::Floats::LANES * WORD);
+        let dot = self.dot;
+        let lanes = D::Floats::LANES;
+        let vector = D::Floats::LANES * WORD;
         vectorized!(dot, {
             let table = self.table();
             for (group, out) in
@@ -179,12 +184,16 @@ impl<D: Dot> Integers<D> {
         weights: &[u8],
         prefetch: Prefetch,
     ) -> usize {
-        let (dot, simd, groups) = (self.dot, self.dot.floats(), self.groups());
+        let dot = self.dot;
+        let simd = self.dot.floats();
+        let groups = self.groups();
         let x = cast_slice::<_, InputGroup>(row_block.packed)[row * groups..][..R * groups].as_chunks::<R>().0;
         let panel_bytes = groups * group_bytes(D::Floats::LANES, L::VECTORS);
         let weights = &weights[..P * panel_bytes];
         vectorized!(dot, {
-            let (mut weights, mut prefetch, table) = (weights.as_ptr(), prefetch, self.table());
+            let mut weights = weights.as_ptr();
+            let mut prefetch = prefetch;
+            let table = self.table();
             // These change once a group. Where registers are short, hiding them from the compiler keeps them in memory.
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             let sums = if D::ROOMY { &mut sums } else { std::hint::black_box(&mut sums) };
@@ -219,7 +228,8 @@ impl<D: Dot> Integers<D> {
         group: *const u8,
         table: D::Words,
     ) {
-        let (dot, simd) = (self.dot, self.dot.floats());
+        let dot = self.dot;
+        let simd = self.dot.floats();
         let mut dots = [[dot.splat_word(0); 2]; R];
         unrolled!(for first in [0, 2, 4, 6] {
             // SAFETY: the caller's promise.
@@ -271,7 +281,8 @@ impl<D: Dot> Integers<D> {
     /// As for [`add_group`](Self::add_group).
     #[inline(always)]
     unsafe fn load_step<L: Steps>(&self, group: *const u8, table: D::Words, step: usize) -> [D::Words; 2] {
-        let (dot, vector) = (self.dot, D::Floats::LANES * WORD);
+        let dot = self.dot;
+        let vector = D::Floats::LANES * WORD;
         // SAFETY: the caller's promise.
         unsafe {
             let at = group.add((1 + step * L::VECTORS) * vector);

@@ -72,9 +72,12 @@ impl Matmul<'_> {
 
     fn run_with(self, kernel: &dyn Kernel, pool: &Pool, scratch: &mut Scratch) {
         let Self { x, rows, groups, write, out } = self;
-        let (row_len, unpacked_len) = (kernel.row_len(), kernel.unpacked_len());
+        let row_len = kernel.row_len();
+        let unpacked_len = kernel.unpacked_len();
         let block_rows = (BLOCK_BYTES / (row_len * size_of::<f32>())).max(MIN_BLOCK_ROWS);
-        let (mut tiles, mut blocks, mut first_row) = (Vec::new(), Vec::new(), 0);
+        let mut tiles = Vec::new();
+        let mut blocks = Vec::new();
+        let mut first_row = 0;
         for &(matrix, count) in groups {
             let split = EvenSplit::new(count, kernel.height());
             let block_split = EvenSplit::new(split.parts, block_rows.div_ceil(kernel.height()));
@@ -93,7 +96,9 @@ impl Matmul<'_> {
             }
         });
 
-        let (packed, unpacked, out) = (&*packed, Disjoint::new(unpacked), out.share());
+        let packed = &*packed;
+        let unpacked = Disjoint::new(unpacked);
+        let out = out.share();
         let panels = groups[0].0.shape.panels();
         pool.run(blocks.len() * panels, PANEL_GROUP, &|thread, items| {
             for block in items.start / panels..=(items.end - 1) / panels {

@@ -77,7 +77,8 @@ impl RowBlock<'_> {
         for (offset, sums) in sums.iter().enumerate() {
             // SAFETY: only this tile writes these outputs of these rows.
             let out = unsafe { self.out.columns(first_row + offset, panel * width, width) };
-            let (first, second) = (simd.add(sums[0], bias[0]), simd.add(sums[1], bias[1]));
+            let first = simd.add(sums[0], bias[0]);
+            let second = simd.add(sums[1], bias[1]);
             match shape.gate {
                 Some(gate) => self.store(simd, out, activate(simd, gate, first, second)),
                 None => {

@@ -141,7 +141,8 @@ impl Simd for Avx2 {
         const ORDER: [u8; 16] = [0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15];
         unsafe {
             let bytes = _mm256_shuffle_epi8(_mm256_loadu_si256(from.cast()), self.table(&ORDER));
-            let (even, odd) = (self.widen_e2m1(bytes), self.widen_e2m1(_mm256_srli_epi16::<4>(bytes)));
+            let even = self.widen_e2m1(bytes);
+            let odd = self.widen_e2m1(_mm256_srli_epi16::<4>(bytes));
             [even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]]
         }
     }
@@ -208,7 +209,8 @@ impl Dot for Avx2 {
     #[inline(always)]
     fn look_up(self, table: __m256i, nibbles: __m256i) -> [__m256i; 2] {
         unsafe {
-            let (low, high) = (_mm256_set1_epi8(15), _mm256_srli_epi16::<4>(nibbles));
+            let low = _mm256_set1_epi8(15);
+            let high = _mm256_srli_epi16::<4>(nibbles);
             [
                 _mm256_shuffle_epi8(table, _mm256_and_si256(nibbles, low)),
                 _mm256_shuffle_epi8(table, _mm256_and_si256(high, low)),

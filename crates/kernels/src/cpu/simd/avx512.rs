@@ -105,7 +105,8 @@ impl Simd for Avx512 {
     #[inline(always)]
     unsafe fn load_e2m1(self, from: *const u8) -> [__m512; 8] {
         unsafe {
-            let (table, mut words) = (_mm512_loadu_ps(E2M1.as_ptr()), _mm512_loadu_si512(from.cast()));
+            let table = _mm512_loadu_ps(E2M1.as_ptr());
+            let mut words = _mm512_loadu_si512(from.cast());
             let mut vectors = [table; 8];
             for vector in &mut vectors {
                 // The permutation looks only at the low four bits of each index.
@@ -192,7 +193,8 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     #[inline(always)]
     fn look_up(self, table: __m512i, nibbles: __m512i) -> [__m512i; 2] {
         unsafe {
-            let (low, high) = (_mm512_set1_epi8(15), _mm512_srli_epi16::<4>(nibbles));
+            let low = _mm512_set1_epi8(15);
+            let high = _mm512_srli_epi16::<4>(nibbles);
             [
                 _mm512_shuffle_epi8(table, _mm512_and_si512(nibbles, low)),
                 _mm512_shuffle_epi8(table, _mm512_and_si512(high, low)),
@@ -270,7 +272,8 @@ impl Bf16Dot for Avx512Bf16 {
     unsafe fn load_two(self, from: *const u32) -> [__m512i; 2] {
         const HIGH_HALVES: __mmask32 = 0xaaaa_aaaa;
         unsafe {
-            let (first, second) = (_mm512_loadu_si512(from.cast()), _mm512_loadu_si512(from.add(Avx512::LANES).cast()));
+            let first = _mm512_loadu_si512(from.cast());
+            let second = _mm512_loadu_si512(from.add(Avx512::LANES).cast());
             [
                 _mm512_mask_blend_epi16(HIGH_HALVES, first, _mm512_slli_epi32::<16>(second)),
                 _mm512_mask_blend_epi16(HIGH_HALVES, _mm512_srli_epi32::<16>(first), second),

@@ -124,9 +124,10 @@ impl Simd for Neon {
     #[inline(always)]
     unsafe fn load_e2m1(self, from: *const u8) -> [float32x4_t; 8] {
         let nibbles = unsafe { vld1q_u8(from) };
-        let (low, high) =
-            (self.look_up(self.table(&E2M1_BYTES[0]), nibbles), self.look_up(self.table(&E2M1_BYTES[1]), nibbles));
-        let (even, odd) = (self.join_bf16(low[0], high[0]), self.join_bf16(low[1], high[1]));
+        let low = self.look_up(self.table(&E2M1_BYTES[0]), nibbles);
+        let high = self.look_up(self.table(&E2M1_BYTES[1]), nibbles);
+        let even = self.join_bf16(low[0], high[0]);
+        let odd = self.join_bf16(low[1], high[1]);
         [even[0], odd[0], even[1], odd[1], even[2], odd[2], even[3], odd[3]]
     }
 

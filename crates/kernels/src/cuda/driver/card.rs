@@ -29,7 +29,8 @@ impl Card {
         // SAFETY: the pointer is to an integer.
         unsafe { sys::cuDriverGetVersion(&raw mut version) }.result()?;
         if version < MIN_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
+            let major = version / 1000;
+            let minor = version % 1000 / 10;
             return refuse(format!(
                 "the NVIDIA driver supports CUDA {major}.{minor}, but 13.0 is needed (driver 580 or later)"
             ));

@@ -19,7 +19,8 @@ impl Cublas {
 
     /// Queues `out = x·Wᵀ` with sums in f32. All three are row-major.
     pub(crate) fn gemm(&self, [x, weights, out]: [Ptr<bf16>; 3], sizes: [usize; 3]) -> Result<(), DeviceError> {
-        let ([rows, outputs, inputs], kind) = (sizes.map(|size| size as i32), sys::cudaDataType::CUDA_R_16BF);
+        let [rows, outputs, inputs] = sizes.map(|size| size as i32);
+        let kind = sys::cudaDataType::CUDA_R_16BF;
         // SAFETY: the two factors are read during the call, and the other pointers are the device's.
         unsafe {
             result::gemm_ex(

@@ -55,7 +55,8 @@ impl Launch {
 impl TensorMap {
     fn encode(self) -> Result<sys::CUtensorMap, DeviceError> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
-        let (sizes, strides) = ([self.stride as u64, self.rows as u64], [(self.stride * size_of::<bf16>()) as u64]);
+        let sizes = [self.stride as u64, self.rows as u64];
+        let strides = [(self.stride * size_of::<bf16>()) as u64];
         // SAFETY: the arrays are as long as a rank of 2 requires, and the device's address is only recorded.
         unsafe {
             sys::cuTensorMapEncodeTiled(
@@ -124,7 +125,8 @@ impl Gpu {
     pub(crate) fn capture(&self, launches: &[Launch]) -> Result<Graph, DeviceError> {
         self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         // The capture must end whatever happens.
-        let (issued, graph) = (self.issue(launches), self.stream.end_capture(CUgraphInstantiate_flags(0)));
+        let issued = self.issue(launches);
+        let graph = self.stream.end_capture(CUgraphInstantiate_flags(0));
         issued?;
         graph?.map(Graph).ok_or_else(|| DeviceError::Fault("the driver captured no graph".into()))
     }

@@ -32,7 +32,8 @@ pub(super) fn launch(parameters: Gemm, shape: Shape, groups: Option<Groups>, mul
     let rows = parameters.rows as usize;
     let kernel = Kernel::choose(shape, groups.map_or(rows, |groups| groups.tile_rows));
     let tiles = groups.map_or(rows.div_ceil(kernel.rows), |groups| groups.most_tiles);
-    let (columns, steps) = (shape.rows().div_ceil(kernel.columns), (parameters.inputs / ALIGN) as usize);
+    let columns = shape.rows().div_ceil(kernel.columns);
+    let steps = (parameters.inputs / ALIGN) as usize;
     let wanted_slices = kernel.blocks * multiprocessors / (tiles * columns).max(1);
     let slice_steps = steps.div_ceil(wanted_slices.min(steps / MIN_SLICE_STEPS).max(1));
     let grid = Grid([tiles, columns, steps.div_ceil(slice_steps)], 128, kernel.shared_bytes);

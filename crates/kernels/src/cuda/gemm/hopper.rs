@@ -28,7 +28,8 @@ pub(crate) fn blocks_per_multiprocessor(is_narrow: bool, is_mxfp4: bool) -> usiz
 }
 
 pub(super) fn launch(parameters: Gemm, shape: Shape, groups: Option<Groups>, multiprocessors: usize) -> Launch {
-    let (rows, steps) = (parameters.rows as usize, (parameters.inputs / ALIGN) as usize);
+    let rows = parameters.rows as usize;
+    let steps = (parameters.inputs / ALIGN) as usize;
     let columns = shape.rows().div_ceil(TILE_OUTPUTS);
     let (tile_rows, slice) = match (groups, NARROW.into_iter().find(|&width| width >= rows)) {
         (Some(Groups { tile_rows, .. }), _) if tile_rows > NARROW[3] => (tile_rows, steps.div_ceil(2)),
@@ -69,7 +70,8 @@ fn cheapest_tiles(rows: usize, columns: usize, steps: usize, blocks: usize) -> (
     let cycles = |&(tile_rows, slice): &(usize, usize)| {
         // A step is bound by the tensor cores or by the L2 cache.
         let step = (4 * tile_rows + 40).max((TILE_OUTPUTS + tile_rows) * 128 / 52);
-        let (tiles, epilogue) = (rows.div_ceil(tile_rows) * columns, 500 + 12 * tile_rows);
+        let tiles = rows.div_ceil(tile_rows) * columns;
+        let epilogue = 500 + 12 * tile_rows;
         let share = slice.max((tiles % blocks * steps).div_ceil(blocks));
         let merge = if share < steps { 2000 + (steps.div_ceil(share) + 1) * 10 * tile_rows } else { 0 };
         tiles / blocks * (steps * step + epilogue) + (tiles % blocks).min(1) * (share * step + merge + epilogue)

@@ -10,10 +10,13 @@ use crate::engine::cache::CacheKind;
 
 #[test]
 fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
-    let (mut preemptions, mut accepted_tokens, mut imported_blocks) = (0, 0, 0);
+    let mut preemptions = 0;
+    let mut accepted_tokens = 0;
+    let mut imported_blocks = 0;
     for seed in 0..300 {
         let mut rng = Rng::with_seed(seed);
-        let (max_batch_size, blocks) = (rng.usize(1..7), rng.usize(3..20));
+        let max_batch_size = rng.usize(1..7);
+        let blocks = rng.usize(3..20);
         let max_num_tokens = max_batch_size + rng.usize(0..20);
         let policy = rng
             .choice([QueuePolicy::Fcfs, priority(None, true), priority(Some(9), true), priority(Some(9), false)])
@@ -200,7 +203,8 @@ fn under_a_flood_a_low_priority_starves_unless_it_ages() {
 fn under_a_random_flood_nothing_starves_if_it_ages() {
     for seed in 0..60 {
         let mut rng = Rng::with_seed(seed);
-        let (slots, blocks) = (rng.usize(1..5), rng.usize(3..10));
+        let slots = rng.usize(1..5);
+        let blocks = rng.usize(3..10);
         let mut bench = under(priority(Some(rng.u64(1..10)), rng.bool()), slots, blocks);
         let mut add = |bench: &mut Bench, priority: f32| {
             let len = rng.usize(1..blocks * BLOCK);
@@ -222,9 +226,13 @@ fn under_a_random_flood_nothing_starves_if_it_ages() {
 #[test]
 fn a_probe_ends_in_one_step_with_every_slot_block_and_row_taken() {
     let mut bench = Bench::new(2, 2, 4);
-    (0..5).for_each(|name| bench.add(prompt(100 * name, 1), 7));
+    for name in 0..5 {
+        bench.add(prompt(100 * name, 1), 7);
+    }
     let nothing = Budget { work: 0.0, attention_cost: 0.0 };
-    (0..5).for_each(|_| bench.step(nothing));
+    for _ in 0..5 {
+        bench.step(nothing);
+    }
     assert!(
         bench.scheduler.cache.available_blocks() == 0 && bench.scheduler.running.len() == 2 && bench.ended.is_empty()
     );
@@ -253,8 +261,12 @@ fn background_work_gives_up_its_slots_blocks_and_rows_under_any_policy() {
     for policy in [QueuePolicy::Fcfs, priority(Some(1), true), priority(Some(1), false)] {
         for (slots, blocks) in [(8, 1000), (100, 40)] {
             let mut bench = under(policy, slots, blocks);
-            (0..30).for_each(|name| bench.add(background(100 * name), 20));
-            (0..3).for_each(|_| bench.step(AMPLE));
+            for name in 0..30 {
+                bench.add(background(100 * name), 20);
+            }
+            for _ in 0..3 {
+                bench.step(AMPLE);
+            }
             bench.add(Request { priority: 0.0, ..prompt(9000, 9) }, 3);
             for most_rows in [9, 3, 3] {
                 let before = bench.computed_tokens;
@@ -284,8 +296,12 @@ fn a_request_with_a_slot_and_no_rows_ages_too() {
 #[test]
 fn an_aged_request_in_the_queue_does_not_stop_displacement() {
     let mut bench = under(priority(Some(2), true), 1, 100);
-    (0..2).for_each(|name| bench.add(Request { priority: 0.0, ..prompt(100 * name, 5) }, 30));
-    (0..4).for_each(|_| bench.step(AMPLE));
+    for name in 0..2 {
+        bench.add(Request { priority: 0.0, ..prompt(100 * name, 5) }, 30);
+    }
+    for _ in 0..4 {
+        bench.step(AMPLE);
+    }
     bench.add(Request { priority: 1.0, ..prompt(900, 5) }, 1);
     bench.drain(AMPLE);
     assert_eq!(bench.ended.iter().map(|ended| ended.0).collect::<Vec<_>>(), [2, 1, 0]);
