@@ -28,6 +28,8 @@ fn windows_and_experts_go_layer_by_layer() {
     let smollm3 = json!({"model_type": "smollm3", "use_sliding_window": true, "no_rope_layers": [1, 0, 0, 1]});
     assert_eq!(windows("mistral", smollm3), [None, Some(20), Some(20), None]);
 
+    assert_eq!(windows("mistral", json!({"model_type": "smollm3", "sliding_window": 0})), [None; 4]);
+
     let unread_types =
         json!({"use_sliding_window": true, "sliding_window": 9, "layer_types": ["attention", "attention"]});
     assert_eq!(windows("qwen3_moe", unread_types), [Some(9); 2]);
@@ -174,6 +176,10 @@ async fn changes_to_the_public_fields_reach_an_engine_with_random_weights() {
     // Three layers, each with keys and values for 32 tokens in f16.
     assert_eq!(engine.kv_format().unwrap().block_bytes, 3 * 2 * 32 * (3 * 96) * 2);
     assert_eq!(Outcome::of(&engine, Request::new([1, 2, 3])).await.unwrap().tokens.len(), 96);
+
+    let mut truncated = Preset::Llama8b.config();
+    truncated.layers.truncate(2);
+    assert_eq!(truncated, Preset::Llama8b.scaled_down(2, 1));
 
     model.layers.clear();
     assert!(Engine::with_random_weights(cpu(), &model, &EngineConfig::default()).is_err());

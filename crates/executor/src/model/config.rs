@@ -6,14 +6,14 @@ use hilt_kernels::{Heads, Routing};
 use serde_json::{Map, Value};
 
 use super::families;
-use super::spec::{DenseSpec, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
+use super::spec::{DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
 use crate::files::{LoadError, read_json};
 
 /// The shape of a decoder.
 ///
 /// Its fields may be changed to describe another model for
 /// [`Engine::with_random_weights`](crate::Engine::with_random_weights).
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelConfig {
     /// Decoder layers.
@@ -56,6 +56,13 @@ pub struct ExpertsConfig {
     pub routing: Routing,
 }
 
+impl PartialEq for ModelConfig {
+    /// Two configs are equal if they describe the same model, whatever they were read from.
+    fn eq(&self, other: &Self) -> bool {
+        self.experts == other.experts && self.spec() == other.spec()
+    }
+}
+
 impl ModelConfig {
     /// Reads the `config.json` in `folder`. Absent keys take the defaults of `transformers`.
     pub fn read(folder: &Path) -> Result<Self, LoadError> {
@@ -64,7 +71,7 @@ impl ModelConfig {
     }
 
     pub(crate) fn from_json(keys: Map<String, Value>) -> Result<Self, String> {
-        let (config, spec) = families::read(keys)?;
+        let spec = families::read(keys)?;
         let summarize = |layer: &LayerSpec| LayerConfig {
             window: layer.cache().window,
             has_experts: matches!(layer.mlp, MlpSpec::Experts(_)),
@@ -72,7 +79,7 @@ impl ModelConfig {
         Ok(Self {
             layers: spec.layers.iter().map(summarize).collect(),
             hidden: spec.hidden,
-            intermediate: config.intermediate_size(),
+            intermediate: spec.nominal_intermediate,
             experts: spec.first_experts().map(|ExpertsSpec { count, expert, routing, .. }| ExpertsConfig {
                 count,
                 intermediate: expert.intermediate,
@@ -95,8 +102,8 @@ impl ModelConfig {
         // Layers that were added repeat the pattern of those that were read.
         let originals = self.original.layers.iter().cycle();
         let layers = self.layers.iter().zip(originals).map(|(&layer, original)| self.layer_spec(layer, original));
-        let Self { hidden, vocab, context, .. } = *self;
-        ModelSpec { hidden, vocab, context, layers: layers.collect(), ..self.original }
+        let Self { hidden, intermediate: nominal_intermediate, vocab, context, .. } = *self;
+        ModelSpec { hidden, nominal_intermediate, vocab, context, layers: layers.collect(), ..self.original }
     }
 
     fn layer_spec(&self, layer: LayerConfig, original: &LayerSpec) -> LayerSpec {
@@ -110,10 +117,16 @@ impl ModelConfig {
         }
 
         let (MlpSpec::Dense(dense) | MlpSpec::Experts(ExpertsSpec { expert: dense, .. })) = original.mlp;
-        let mlp = match (self.experts, self.original.first_experts()) {
-            (Some(ExpertsConfig { count, intermediate, routing }), Some(experts)) if layer.has_experts => {
-                let expert = DenseSpec { intermediate, ..experts.expert };
-                MlpSpec::Experts(ExpertsSpec { count, expert, routing, ..experts })
+        let mlp = match self.experts {
+            Some(ExpertsConfig { count, intermediate, routing }) if layer.has_experts => {
+                let original = self.original.first_experts();
+                MlpSpec::Experts(ExpertsSpec {
+                    count,
+                    expert: DenseSpec { intermediate, ..dense },
+                    routing,
+                    router_bias: original.is_some_and(|experts| experts.router_bias),
+                    storage: original.map_or(ExpertStorage::Modules, |experts| experts.storage),
+                })
             }
             _ => MlpSpec::Dense(DenseSpec { intermediate: self.intermediate, ..dense }),
         };

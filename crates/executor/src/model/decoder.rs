@@ -69,8 +69,7 @@ impl<D: Device> Decoder<D> {
         self.ropes.compute_angles(context);
         let (last, earlier) = self.layers.split_last().expect("a model has at least one layer");
         for layer in earlier {
-            layer.update_cache(context, residual, normed);
-            layer.add_outputs(context, residual, normed);
+            layer.forward(context, residual, normed);
         }
         // The last layer's outputs lead only to logits, so they are not computed for rows that nothing is picked from.
         last.update_cache(context, residual, normed);

@@ -1,5 +1,6 @@
 //! A `config.json` as `transformers` writes it: the keys that most families share, and the Llama-like parts that they
-//! describe. A family starts from those parts and changes what differs.
+//! describe. A family starts from those parts and changes what differs. One whose config is of another form, such as
+//! nested in a `text_config`, can reshape it first.
 
 use std::num::NonZeroU32;
 
@@ -117,11 +118,8 @@ impl HfConfig {
         self.shared.use_sliding_window
     }
 
-    pub(super) fn sliding_window(&self) -> Result<Option<usize>, String> {
-        match self.shared.sliding_window {
-            Some(0) => Err("sliding_window must not be 0".into()),
-            window => Ok(window.map(|window| window as usize)),
-        }
+    pub(super) fn sliding_window(&self) -> Option<usize> {
+        self.shared.sliding_window.map(|window| window as usize)
     }
 
     /// Whether `layer_types` gives this layer a sliding window, or `None` if the config has no such list.
@@ -157,6 +155,7 @@ impl HfConfig {
     pub(super) fn model(&self, layer: impl Fn(usize) -> LayerSpec) -> ModelSpec {
         ModelSpec {
             hidden: self.hidden_size(),
+            nominal_intermediate: self.intermediate_size(),
             vocab: size(self.shared.vocab_size),
             context: size(self.shared.max_position_embeddings).max(self.rope.stretched_context),
             norm_eps: self.shared.rms_norm_eps,

@@ -12,6 +12,8 @@ use super::rope::Rope;
 pub(crate) struct ModelSpec {
     /// The width of the residual stream.
     pub(crate) hidden: usize,
+    /// The MLP width that the config states for the whole model. It is only reported: each layer has its own.
+    pub(crate) nominal_intermediate: usize,
     /// The number of logits, which may be more than the tokenizer has tokens.
     pub(crate) vocab: usize,
     /// The longest sequence that the model was made for.

@@ -16,26 +16,48 @@ pub(crate) struct StoredMatrix<'a> {
 }
 
 impl<'a> StoredMatrix<'a> {
-    /// The rows of each part in turn. Parts of different types are widened to f32.
+    /// A matrix that is stored as `[rows, inputs]`.
     ///
-    /// Rows come straight from the files as they are asked for, so no second copy of the weights is ever in memory.
-    pub(crate) fn concatenated(parts: Vec<FloatTensor<'a>>, inputs: usize) -> Self {
-        let first_dtype = parts[0].dtype;
-        let dtype = if parts.iter().all(|part| part.dtype == first_dtype) { first_dtype } else { Dtype::F32 };
-        let rows = parts.iter().map(|part| part.element_count() / inputs).sum();
+    /// Rows come straight from the file as they are asked for, so no second copy of the weights is ever in memory.
+    pub(crate) fn row_major(tensor: FloatTensor<'a>, rows: usize, inputs: usize) -> Self {
+        let format = Format::Float(tensor.dtype);
+        let read = move |first_row: usize, out: &mut [u8]| {
+            tensor.bytes.read_into(first_row * format.row_bytes(inputs), out).map_err(io::Error::other)
+        };
+        Self { format, rows, inputs, read: Box::new(read) }
+    }
+
+    /// The rows of each part in turn. All have the same inputs. If their formats differ, they are widened to f32.
+    pub(crate) fn concatenated(mut parts: Vec<Self>) -> Self {
+        if parts.iter().any(|part| part.format != parts[0].format) {
+            parts = parts.into_iter().map(Self::widened).collect();
+        }
+        let Self { format, inputs, .. } = parts[0];
+        let row_bytes = format.row_bytes(inputs);
+        let rows = parts.iter().map(|part| part.rows).sum();
         let read = move |first_row: usize, mut out: &mut [u8]| {
-            // This counts elements, since a part's type may differ in size from that of `out`.
-            let mut skip = first_row * inputs;
+            let mut rows_to_skip = first_row;
             for part in &parts {
-                let count = part.element_count().saturating_sub(skip).min(out.len() / dtype.size());
-                let (own, later) = out.split_at_mut(count * dtype.size());
-                part.read_as(dtype, skip, own).map_err(io::Error::other)?;
+                let own_rows = part.rows.saturating_sub(rows_to_skip).min(out.len() / row_bytes);
+                let (own, later) = out.split_at_mut(own_rows * row_bytes);
+                (part.read)(rows_to_skip, own)?;
                 out = later;
-                skip = skip.saturating_sub(part.element_count());
+                rows_to_skip = rows_to_skip.saturating_sub(part.rows);
             }
             Ok(())
         };
-        Self { format: Format::Float(dtype), rows, inputs, read: Box::new(read) }
+        Self { format, rows, inputs, read: Box::new(read) }
+    }
+
+    /// The same values in f32.
+    fn widened(self) -> Self {
+        let Self { format, rows, inputs, read } = self;
+        Self::row_by_row(Format::Float(Dtype::F32), rows, inputs, move |row, out| {
+            let mut stored = vec![0; format.row_bytes(inputs)];
+            read(row, &mut stored)?;
+            out.copy_from_slice(&Dtype::F32.encode(&format.decode(&stored)));
+            Ok(())
+        })
     }
 
     /// A matrix that is stored as `[inputs, rows]`. It is read into memory whole.

@@ -54,6 +54,12 @@ impl Checkpoint {
         self.stored_name(name).is_some()
     }
 
+    /// The weights of a linear module, such as `lm_head`, however they are stored.
+    pub(super) fn matrix(&self, module: &str, rows: usize, inputs: usize) -> Result<StoredMatrix<'_>, LoadError> {
+        let tensor = self.floats(&format!("{module}.weight"), &[rows, inputs])?;
+        Ok(StoredMatrix::row_major(tensor, rows, inputs))
+    }
+
     /// A tensor of any floating-point type, which must have this shape.
     pub(super) fn floats(&self, name: &str, shape: &[usize]) -> Result<FloatTensor<'_>, LoadError> {
         let StoredTensor { bytes, element, .. } = self.take(name, shape)?;

@@ -128,10 +128,6 @@ pub(crate) struct FloatTensor<'a> {
 }
 
 impl FloatTensor<'_> {
-    pub(super) fn element_count(&self) -> usize {
-        self.bytes.len / self.dtype.size()
-    }
-
     /// One of `count` equal parts.
     pub(crate) fn part(&self, index: usize, count: usize) -> Self {
         Self { bytes: self.bytes.part(index, count), dtype: self.dtype }
@@ -139,17 +135,6 @@ impl FloatTensor<'_> {
 
     pub(crate) fn to_f32(&self) -> Result<Vec<f32>, LoadError> {
         Ok(self.dtype.decode(&self.bytes.read_all()?))
-    }
-
-    /// Fills `out` with the elements from number `first` on, as `dtype`.
-    pub(super) fn read_as(&self, dtype: Dtype, first: usize, out: &mut [u8]) -> Result<(), LoadError> {
-        let offset = first * self.dtype.size();
-        if dtype == self.dtype {
-            return self.bytes.read_into(offset, out);
-        }
-        let stored = self.bytes.read(offset, out.len() / dtype.size() * self.dtype.size())?;
-        out.copy_from_slice(&dtype.encode(&self.dtype.decode(&stored)));
-        Ok(())
     }
 
     /// Whether two tensors of one shape have the same type and the same bytes.

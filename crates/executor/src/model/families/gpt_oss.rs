@@ -5,13 +5,13 @@ use std::num::NonZeroU32;
 use hilt_kernels::{Gate, MXFP4_BLOCK};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Family;
 use crate::model::hf_config::{HfConfig, top_k_routing};
 use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "gpt_oss", quant_methods: &["mxfp4"], defaults, spec };
+pub(super) const FAMILY: Family = Family { model_type: "gpt_oss", quant_methods: &["mxfp4"], spec };
 
 fn defaults() -> Value {
     json!({
@@ -47,12 +47,12 @@ struct Keys {
     quantization_config: Option<IgnoredAny>,
 }
 
-fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
+fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
+    let config = &HfConfig::new(json, defaults())?;
     let mlp = MlpSpec::Experts(experts(config)?);
-    let sliding_window = config.sliding_window()?;
     let model = config.model(|index| {
         let is_sliding = config.is_sliding_layer(index).unwrap_or(index.is_multiple_of(2));
-        let window = if is_sliding { sliding_window } else { None };
+        let window = if is_sliding { config.sliding_window() } else { None };
         LayerSpec::new(AttentionSpec { window, sinks: true, ..config.attention() }, mlp)
     });
     Ok(ModelSpec { renames: &[(".mlp.gate.", ".mlp.router.")], ..model })

@@ -1,12 +1,12 @@
 //! Llama 2 and 3, and the many models of their shape, such as SmolLM2.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Family;
 use crate::model::hf_config::HfConfig;
 use crate::model::spec::{DenseSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "llama", quant_methods: &[], defaults, spec };
+pub(super) const FAMILY: Family = Family { model_type: "llama", quant_methods: &[], spec };
 
 fn defaults() -> Value {
     json!({
@@ -16,7 +16,8 @@ fn defaults() -> Value {
     })
 }
 
-fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
+fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
+    let config = &HfConfig::new(json, defaults())?;
     let mlp = MlpSpec::Dense(DenseSpec { has_bias: config.mlp_bias(), ..config.dense_mlp()? });
     Ok(config.model(|_| LayerSpec::new(config.attention(), mlp)))
 }

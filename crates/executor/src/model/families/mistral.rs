@@ -1,12 +1,12 @@
 //! Mistral: Llama with no biases, and with an optional sliding window.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Family;
 use crate::model::hf_config::HfConfig;
 use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "mistral", quant_methods: &[], defaults, spec };
+pub(super) const FAMILY: Family = Family { model_type: "mistral", quant_methods: &[], spec };
 
 fn defaults() -> Value {
     json!({
@@ -18,12 +18,12 @@ fn defaults() -> Value {
     })
 }
 
-fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
-    let sliding_window = config.sliding_window()?;
+fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
+    let config = &HfConfig::new(json, defaults())?;
     let mlp = MlpSpec::Dense(config.dense_mlp()?);
     Ok(config.model(|index| {
         let is_sliding = config.is_sliding_layer(index).unwrap_or(true);
-        let window = if is_sliding { sliding_window } else { None };
+        let window = if is_sliding { config.sliding_window() } else { None };
         LayerSpec::new(AttentionSpec { window, qkv_bias: false, o_bias: false, ..config.attention() }, mlp)
     }))
 }

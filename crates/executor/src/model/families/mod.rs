@@ -6,7 +6,6 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::hf_config::HfConfig;
 use super::spec::ModelSpec;
 use crate::files::json;
 
@@ -33,9 +32,8 @@ struct Family {
     model_type: &'static str,
     /// The values of `quantization_config.quant_method` that `spec` understands.
     quant_methods: &'static [&'static str],
-    /// What the family's config class in `transformers` gives absent keys, where that differs from [`HfConfig`]'s.
-    defaults: fn() -> Value,
-    spec: fn(&HfConfig) -> Result<ModelSpec, String>,
+    /// Turns `config.json` into the model that it describes. Most families begin by making an `HfConfig` of it.
+    spec: fn(Map<String, Value>) -> Result<ModelSpec, String>,
 }
 
 /// These keys are read first, so that a foreign model is refused by name rather than for a key that it lacks.
@@ -50,8 +48,8 @@ struct QuantizationConfig {
     quant_method: Option<String>,
 }
 
-/// Finds the family of a `config.json`, and gives the config with its defaults and the model that it describes.
-pub(super) fn read(keys: Map<String, Value>) -> Result<(HfConfig, ModelSpec), String> {
+/// Finds the family of a `config.json`, and gives the model that it describes.
+pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
     let Identity { model_type, quantization_config } = json::from_object(&keys)?;
     let Some(family) = ALL.iter().find(|family| family.model_type == model_type) else {
         let supported: Vec<_> = ALL.iter().map(|family| family.model_type).collect();
@@ -60,9 +58,11 @@ pub(super) fn read(keys: Map<String, Value>) -> Result<(HfConfig, ModelSpec), St
     if let Some(quantization) = quantization_config {
         check_quant_method(family, quantization.quant_method.as_deref().unwrap_or("unnamed"))?;
     }
-    let config = HfConfig::new(keys, (family.defaults)())?;
-    let spec = (family.spec)(&config)?;
-    Ok((config, spec))
+    let spec = (family.spec)(keys)?;
+    if spec.layers.iter().any(|layer| layer.cache().window == Some(0)) {
+        return Err("sliding_window must not be 0".into());
+    }
+    Ok(spec)
 }
 
 fn check_quant_method(family: &Family, method: &str) -> Result<(), String> {

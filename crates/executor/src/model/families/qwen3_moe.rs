@@ -3,13 +3,13 @@
 use std::num::NonZeroU32;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Family;
 use crate::model::hf_config::{HfConfig, size, top_k_routing};
 use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "qwen3_moe", quant_methods: &[], defaults, spec };
+pub(super) const FAMILY: Family = Family { model_type: "qwen3_moe", quant_methods: &[], spec };
 
 fn defaults() -> Value {
     json!({
@@ -41,7 +41,8 @@ struct Keys {
     mlp_only_layers: Vec<usize>,
 }
 
-fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
+fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
+    let config = &HfConfig::new(json, defaults())?;
     let keys: Keys = config.keys()?;
     let dense = config.dense_mlp()?;
     let sparse = match keys.num_local_experts.unwrap_or(keys.num_experts) as usize {
@@ -55,7 +56,7 @@ fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
         }),
     };
     // All layers have the same window, since `transformers` does not read `layer_types` for this family.
-    let window = if config.use_sliding_window() { config.sliding_window()? } else { None };
+    let window = if config.use_sliding_window() { config.sliding_window() } else { None };
     Ok(config.model(|index| {
         let is_on_step = (index + 1).is_multiple_of(size(keys.decoder_sparse_step));
         let is_sparse = is_on_step && !keys.mlp_only_layers.contains(&index);

@@ -3,13 +3,13 @@
 use std::num::NonZeroU32;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Family;
 use crate::model::hf_config::{HfConfig, size};
 use crate::model::spec::{DenseSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "smollm3", quant_methods: &[], defaults, spec };
+pub(super) const FAMILY: Family = Family { model_type: "smollm3", quant_methods: &[], spec };
 
 fn defaults() -> Value {
     json!({
@@ -33,7 +33,8 @@ struct Keys {
     no_rope_layer_interval: NonZeroU32,
 }
 
-fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
+fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
+    let config = &HfConfig::new(json, defaults())?;
     let keys: Keys = config.keys()?;
     let layers = config.layer_count();
     let interval = size(keys.no_rope_layer_interval);
@@ -41,7 +42,6 @@ fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
     if has_rope.len() < layers {
         return Err(format!("no_rope_layers must have an entry for each of the {layers} layers"));
     }
-    let sliding_window = config.sliding_window()?;
     let mlp = MlpSpec::Dense(DenseSpec { has_bias: config.mlp_bias(), ..config.dense_mlp()? });
     Ok(config.model(|index| {
         let mut attention = config.attention();
@@ -49,7 +49,7 @@ fn spec(config: &HfConfig) -> Result<ModelSpec, String> {
             attention.rope = None;
         }
         if config.is_sliding_layer(index).unwrap_or(config.use_sliding_window() && !has_rope[index]) {
-            attention.window = sliding_window;
+            attention.window = config.sliding_window();
         }
         LayerSpec::new(attention, mlp)
     }))

@@ -62,8 +62,8 @@ impl<D: Device> Attention<D> {
             options: AttentionOptions { window: spec.window, sinks },
             cache_layer,
             angles: ropes.angles_of(loader, rope)?,
-            qkv: loader.scratch.request("qkv", heads.qkv_width()),
-            attended: loader.scratch.request("attended", query_width),
+            qkv: loader.scratch.buffer("qkv", heads.qkv_width()),
+            attended: loader.scratch.buffer("attended", query_width),
         })
     }
 
@@ -83,7 +83,7 @@ impl<D: Device> Attention<D> {
     }
 
     /// `residual += o_proj(softmax(q·kᵀ / sqrt(head_dim))·v)`.
-    pub(super) fn add_output(&self, Context { device, kv, scratch }: &mut Context<'_, D>, residual: &mut D::Buffer) {
+    pub(super) fn attend(&self, Context { device, kv, scratch }: &mut Context<'_, D>, residual: &mut D::Buffer) {
         let [qkv, attended] = scratch.get([self.qkv, self.attended]);
         device.attention(qkv, kv, self.cache_layer, &self.options, attended);
         device.linear(attended, &self.o_proj, Write::Add, residual);

@@ -30,12 +30,12 @@ impl<D: Device> MixtureOfExperts<D> {
         Ok(Self {
             router,
             experts: loader.device.group_experts(experts, spec.routing)?,
-            scores: loader.scratch.request("expert scores", spec.count),
+            scores: loader.scratch.buffer("expert scores", spec.count),
         })
     }
 
     /// `residual += Σ weight[e] * expert[e](x)`, over the experts `e` that the router scores best.
-    pub(super) fn add_output(&self, context: &mut Context<'_, D>, x: &D::Buffer, residual: &mut D::Buffer) {
+    pub(super) fn forward(&self, context: &mut Context<'_, D>, x: &D::Buffer, residual: &mut D::Buffer) {
         let [scores] = context.scratch.get([self.scores]);
         context.device.linear(x, &self.router, Write::Replace, scores);
         context.device.mix_experts(x, scores, &self.experts, residual);
@@ -74,7 +74,7 @@ fn load_stacked<D: Device>(
         let mut matrix = match storage {
             ExpertStorage::Modules => {
                 let weights = loader.floats(name, &[count, rows, inputs])?;
-                StoredMatrix::concatenated(vec![weights.part(index, count)], inputs)
+                StoredMatrix::row_major(weights.part(index, count), rows, inputs)
             }
             ExpertStorage::Interleaved => {
                 let weights = loader.floats(name, &[count, inputs, rows])?;

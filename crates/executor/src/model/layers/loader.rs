@@ -48,12 +48,14 @@ impl<'a, D: Device> Loader<'a, D> {
         }
     }
 
-    /// The whole name that this family's checkpoints give a tensor.
+    /// The whole name that this family's checkpoints give a module or a tensor.
     fn full_name(&self, name: &str) -> String {
-        let mut full_name = format!("{}{name}", self.prefix);
+        // With a dot at the end, a rename such as `.gate.` matches the name of that module as well as its tensors'.
+        let mut full_name = format!("{}{name}.", self.prefix);
         for (usual, own) in self.model.renames {
             full_name = full_name.replace(usual, own);
         }
+        full_name.pop();
         full_name
     }
 
@@ -90,12 +92,12 @@ impl<'a, D: Device> Loader<'a, D> {
         let mut parts = Vec::new();
         let mut bias = Vec::new();
         for &(module, outputs) in modules {
-            parts.push(self.floats(&format!("{module}.weight"), &[outputs, inputs])?);
+            parts.push(self.checkpoint.matrix(&self.full_name(module), outputs, inputs)?);
             if has_bias {
                 bias.extend(self.values(&format!("{module}.bias"), &[outputs])?);
             }
         }
-        self.matrix(&StoredMatrix::concatenated(parts, inputs), has_bias.then_some(&bias), gate)
+        self.matrix(&StoredMatrix::concatenated(parts), has_bias.then_some(&bias), gate)
     }
 
     pub(super) fn matrix(

@@ -15,11 +15,11 @@ pub(super) struct DenseMlp<D: Device> {
 
 impl<D: Device> DenseMlp<D> {
     pub(super) fn load(loader: &mut Loader<'_, D>, spec: DenseSpec) -> Result<Self, StartError> {
-        Ok(Self { weights: load_projections(loader, spec)?, gated: loader.scratch.request("gated", spec.intermediate) })
+        Ok(Self { weights: load_projections(loader, spec)?, gated: loader.scratch.buffer("gated", spec.intermediate) })
     }
 
     /// `residual += down_proj(activation(gate_proj(x)) * up_proj(x))`.
-    pub(super) fn add_output(&self, context: &mut Context<'_, D>, x: &D::Buffer, residual: &mut D::Buffer) {
+    pub(super) fn forward(&self, context: &mut Context<'_, D>, x: &D::Buffer, residual: &mut D::Buffer) {
         let [gated] = context.scratch.get([self.gated]);
         context.device.linear(x, &self.weights.gate_up, Write::Replace, gated);
         context.device.linear(gated, &self.weights.down, Write::Add, residual);

@@ -25,9 +25,6 @@ use super::spec::{LayerSpec, MixerSpec, MlpSpec};
 use crate::error::StartError;
 
 /// One pre-norm layer: `x += mixer(norm(x))`, and then `x += mlp(norm(x))`.
-///
-/// Its forward pass is [`update_cache`](Self::update_cache) followed by [`add_outputs`](Self::add_outputs). They are
-/// apart because later tokens need only the first half of the last layer.
 pub(super) struct DecoderLayer<D: Device> {
     input_layernorm: RmsNorm<D>,
     mixer: Mixer<D>,
@@ -65,7 +62,15 @@ impl<D: Device> DecoderLayer<D> {
         Ok(Self { input_layernorm, mixer, post_attention_layernorm, mlp })
     }
 
-    /// Stores what later tokens will need from these. `normed` is working space.
+    /// Runs the layer on the residual stream. `normed` is working space.
+    ///
+    /// The two halves can also be called apart, since later tokens need only the first half of the last layer.
+    pub(super) fn forward(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer, normed: &mut D::Buffer) {
+        self.update_cache(context, residual, normed);
+        self.add_outputs(context, residual, normed);
+    }
+
+    /// Stores what later tokens will need from these.
     pub(super) fn update_cache(&self, context: &mut Context<'_, D>, residual: &D::Buffer, normed: &mut D::Buffer) {
         self.input_layernorm.forward(context.device, residual, normed);
         match &self.mixer {
@@ -85,12 +90,12 @@ impl<D: Device> DecoderLayer<D> {
     /// Adds the outputs of the mixer and of the MLP to the residual stream.
     pub(super) fn add_outputs(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer, normed: &mut D::Buffer) {
         match &self.mixer {
-            Mixer::Attention(attention) => attention.add_output(context, residual),
+            Mixer::Attention(attention) => attention.attend(context, residual),
         }
         self.post_attention_layernorm.forward(context.device, residual, normed);
         match &self.mlp {
-            Mlp::Dense(mlp) => mlp.add_output(context, normed, residual),
-            Mlp::Experts(mlp) => mlp.add_output(context, normed, residual),
+            Mlp::Dense(mlp) => mlp.forward(context, normed, residual),
+            Mlp::Experts(mlp) => mlp.forward(context, normed, residual),
         }
     }
 }

@@ -29,7 +29,7 @@ impl<D: Device> RotaryEmbeddings<D> {
             return Ok(known.angles);
         }
         let frequencies = loader.device.load_vector(&rope.frequencies)?;
-        let angles = loader.scratch.request(&format!("angles {}", self.0.len()), 2 * rope.frequencies.len());
+        let angles = loader.scratch.buffer(&format!("angles {}", self.0.len()), 2 * rope.frequencies.len());
         self.0.push(RotaryEmbedding { rope, frequencies, angles });
         Ok(angles)
     }

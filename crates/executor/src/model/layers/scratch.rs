@@ -21,7 +21,7 @@ pub(super) struct BufferId(usize);
 pub(crate) struct ScratchPlan(Vec<(String, usize)>);
 
 impl ScratchPlan {
-    pub(super) fn request(&mut self, name: &str, width: usize) -> BufferId {
+    pub(super) fn buffer(&mut self, name: &str, width: usize) -> BufferId {
         let wanted = (name.to_owned(), width);
         if let Some(index) = self.0.iter().position(|known| *known == wanted) {
             return BufferId(index);
