@@ -71,7 +71,7 @@ pub trait Device: Send + 'static {
     fn alloc_kv(&mut self, layout: KvLayout) -> Result<Self::KvCache, DeviceError>;
     /// Allocates a KV pool whose layers are in groups. This is [`Operation::KvGroups`].
     fn alloc_kv_groups(&mut self, _groups: &KvGroups) -> Result<Self::KvCache, DeviceError> {
-        Err(DeviceError::Unsupported(format!("{} lacks {}", self.describe(), Operation::KvGroups)))
+        Err(Operation::KvGroups.missing_from(self))
     }
     /// Allocates whatever else steps need, so that none has to. It comes before the first step.
     fn reserve(&mut self, _limits: StepLimits) -> Result<(), DeviceError> {
@@ -119,6 +119,12 @@ pub trait Device: Send + 'static {
     fn read(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, DeviceError>;
     /// Copies out one block, with all the layers that it holds, as bytes that the same kind of device and layout can import.
     fn export_block(&mut self, kv: &Self::KvCache, block: u32) -> Result<Vec<u8>, DeviceError>;
+    /// The same for a block that holds the layers of `group`. This is part of [`Operation::KvGroups`].
+    ///
+    /// A small group does not fill its block, and the rest may still hold another request's KV. Those bytes are zero here.
+    fn export_group_block(&mut self, _kv: &Self::KvCache, _group: usize, _block: u32) -> Result<Vec<u8>, DeviceError> {
+        Err(Operation::KvGroups.missing_from(self))
+    }
     /// Overwrites one block with exported bytes.
     fn import_block(&mut self, kv: &mut Self::KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError>;
 }
@@ -127,9 +133,16 @@ pub trait Device: Send + 'static {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Operation {
-    /// [`Device::alloc_kv_groups`], and attention over such a pool. Without it, sliding-window layers keep the KV of
-    /// every token, and all the layers of a model must have the same heads.
+    /// [`Device::alloc_kv_groups`], [`Device::export_group_block`], and attention over such a pool. Without it,
+    /// sliding-window layers keep the KV of every token, and all
+    /// the layers of a model must have the same heads.
     KvGroups,
+}
+
+impl Operation {
+    fn missing_from(self, device: &(impl Device + ?Sized)) -> DeviceError {
+        DeviceError::Unsupported(format!("the device `{}` lacks {self}", device.describe()))
+    }
 }
 
 impl fmt::Display for Operation {

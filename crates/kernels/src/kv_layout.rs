@@ -70,6 +70,8 @@ impl KvLayout {
 /// largest [`block_bytes`](crate::Device::block_bytes) of the groups' layouts. A sequence can therefore give back the
 /// blocks of its sliding-window layers while it keeps those of its other layers, and groups may differ in their heads.
 ///
+/// This is only for layers that keep keys and values for each token. State of any other kind is no part of it.
+///
 /// Two things change for the operations that are handed such a pool:
 ///
 /// - Layers are numbered through the groups in order. [`layer`](Self::layer) finds the group of a number.

@@ -72,7 +72,6 @@ async fn results_are_the_same_to_the_bit_when_chunked_cached_preempted_speculate
 
     for model in windowed_models() {
         let expected = run(&Engine::start(OutsideDevice::new(|| {}), model.path(), &roomy).unwrap()).await;
-        let mut preemptions = 0;
         for config in &configs {
             let engine = Engine::start(cpu(), model.path(), config).unwrap();
             let outcomes = run(&engine).await;
@@ -82,9 +81,8 @@ async fn results_are_the_same_to_the_bit_when_chunked_cached_preempted_speculate
             let any_draft_was_right = outcomes.iter().any(|outcome| outcome.metrics.drafts.totals().1 > 0);
             assert_eq!(any_draft_was_right, config.speculation.is_some());
             eventually("every block is returned", || engine.status().kv_blocks_used == 0).await;
-            preemptions += engine.status().preemptions;
+            assert!(config.kv_max_tokens.is_none() || engine.status().preemptions > 0, "{config:?}");
         }
-        assert!(preemptions > 0);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Runs scheduled steps on a device. This is the only part of the engine that touches one.
+//! Runs scheduled steps on a device, which it owns.
 
 use hilt_kernels::{Batch, Device, DeviceError, Input, Pick, Picked};
 
@@ -83,11 +83,12 @@ impl<D: Device> ModelRunner<D> {
 
     /// Copies out the blocks that the groups have for the same tokens, as one block of the [`KvFormat`].
     pub(super) fn export(&mut self, blocks: &[BlockId]) -> Result<Vec<u8>, DeviceError> {
-        let (&first, others) = blocks.split_first().expect("a cache has at least one group");
-        let mut bytes = self.device.export_block(&self.kv, first)?;
-        bytes.reserve_exact(others.len() * self.block_bytes);
-        for &block in others {
-            bytes.extend(self.device.export_block(&self.kv, block)?);
+        if let [block] = *blocks {
+            return self.device.export_block(&self.kv, block);
+        }
+        let mut bytes = Vec::with_capacity(self.kv_format.block_bytes);
+        for (group, &block) in blocks.iter().enumerate() {
+            bytes.extend(self.device.export_group_block(&self.kv, group, block)?);
         }
         Ok(bytes)
     }

@@ -32,7 +32,7 @@ impl Sampler {
             *total = (*total + bias).min(MAX_BIAS);
         }
         if settings.repetition_penalty != 1.0 {
-            for &token in &request.prompt {
+            for &token in &*request.prompt {
                 history.entry(token).or_default().in_prompt = true;
             }
         }

@@ -20,7 +20,7 @@ fn logprobs(engine: &Engine) -> Vec<f32> {
             let prompt: Vec<u32> = (0..50).map(|_| rng.u32(..300)).collect();
             let sampling = Sampling { logit_bias: vec![(7, 100.0)], ..Sampling::default() };
             let scored = Request { logprobs: Some(0), prompt_logprobs: Some(0), ..Request::new(prompt) };
-            generations.push(engine.generate(Request { max_tokens: 40, sampling, ..scored }).await.unwrap());
+            generations.push(engine.generate(Request { max_tokens: 100, sampling, ..scored }).await.unwrap());
         }
         let mut scores = Vec::new();
         for mut generation in generations {
@@ -42,12 +42,14 @@ fn logprobs(engine: &Engine) -> Vec<f32> {
 fn layers_with_their_own_heads_rope_and_window_match_the_reference_in_a_tight_pool() {
     let cpu = || Cpu::new(Isa::available()[0], NonZeroUsize::MIN).unwrap();
     let roomy = EngineConfig { kv_dtype: Dtype::F32, max_num_tokens: 200, ..EngineConfig::default() };
-    let tight = EngineConfig { kv_max_tokens: Some(96), max_num_tokens: 17, ..roomy.clone() };
+    let tight = EngineConfig { kv_max_tokens: Some(160), max_num_tokens: 17, ..roomy.clone() };
 
-    let got = logprobs(&start(cpu(), &tight).unwrap());
+    let engine = start(cpu(), &tight).unwrap();
+    let got = logprobs(&engine);
+    assert!(engine.status().preemptions > 0);
     assert_eq!(got, logprobs(&start(cpu(), &roomy).unwrap()));
     let expected = logprobs(&start(Reference::default(), &roomy).unwrap());
-    assert_eq!(got.len(), 3 * 89);
+    assert_eq!(got.len(), 3 * 149);
     for (got, expected) in got.iter().zip(expected) {
         assert!((got - expected).abs() < 0.001, "{got} for {expected}");
     }

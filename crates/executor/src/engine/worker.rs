@@ -187,10 +187,10 @@ impl<D: Device> Worker<D> {
 
     fn add_drafts(&mut self, chunks: &mut [Chunk], budget: Budget) {
         let Some(proposer) = &mut self.proposer else { return };
-        let crowding = chunks.len().div_ceil(self.cheap_rows);
+        let row_cost = chunks.len().div_ceil(self.cheap_rows);
         self.scheduler.add_drafts(chunks, budget, |candidates| {
             let inputs: Vec<_> = candidates.iter().map(|&(sequence, room)| sequence.draft_input(room)).collect();
-            proposer.propose(&inputs, crowding)
+            proposer.propose(&inputs, row_cost)
         });
     }
 

@@ -94,6 +94,13 @@ fn groups_use_their_own_block_tables<D: Device>(device: &mut D, dtype: Dtype) ->
         device.attention(&qkv, &pool, layer, &AttentionOptions::PLAIN, &mut out);
         require(device.read(&out)? == value, "a layer of a grouped KV pool did not read what it had stored")?;
     }
-    let exported = device.export_block(&pool, 1)?;
-    require(exported.len() == device.block_bytes(layout(2)), "a block is not of the size of the largest group")
+
+    // Block 1 holds two layers. As a block of the first group, it must be exported without the second of them.
+    let both_layers = device.export_group_block(&pool, 1, 1)?;
+    let first_layer = device.export_group_block(&pool, 0, 1)?;
+    require(both_layers.len() == device.block_bytes(layout(2)), "a block is not of the size of the largest group")?;
+    require(first_layer != both_layers, "an exported block had bytes that are not its group's")?;
+    device.import_block(&mut pool, 2, &first_layer)?;
+    device.attention(&qkv, &pool, 0, &AttentionOptions::PLAIN, &mut out);
+    require(device.read(&out)? == VALUES[1], "a group's exported block could not be imported")
 }

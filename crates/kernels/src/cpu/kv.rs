@@ -87,6 +87,15 @@ impl KvCache {
         Pages::new(layer.layout, layer.index, self.run_stride)
     }
 
+    /// Zeroes the pages that `group` does not use, in a copy of one of its blocks.
+    pub(crate) fn clear_padding(&self, group: usize, block: &mut [u8]) {
+        let layout = self.groups.layouts()[group];
+        let used = layout.layers * layout.heads.kv * Pages::new(layout, 0, 0).page_len;
+        for run in block.chunks_exact_mut(self.run_stride * layout.dtype.size()) {
+            run[used * layout.dtype.size()..].fill(0);
+        }
+    }
+
     pub(crate) fn bytes_of(&self, block: u32) -> std::ops::Range<usize> {
         self.groups.block_range(block, self.block_bytes)
     }

@@ -297,6 +297,12 @@ impl Device for Cpu {
         Ok(kv.data.as_slice()[kv.bytes_of(block)].to_vec())
     }
 
+    fn export_group_block(&mut self, kv: &KvCache, group: usize, block: u32) -> Result<Vec<u8>, DeviceError> {
+        let mut bytes = self.export_block(kv, block)?;
+        kv.clear_padding(group, &mut bytes);
+        Ok(bytes)
+    }
+
     fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
         let block = kv.bytes_of(block);
         DeviceError::check_block_size(block.len(), bytes)?;

@@ -22,7 +22,7 @@ const _: () = assert!(PAGE as usize == KvLayout::TOKEN_GRANULE);
 /// The GPU's KV pool. It is never cleared: attention reads only what was written.
 pub struct KvCache {
     pub(super) data: Array<bf16>,
-    groups: KvGroups,
+    pub(super) groups: KvGroups,
     /// The elements of a block, which has room for any of the groups.
     block_len: usize,
 }

@@ -469,6 +469,12 @@ impl Device for Cuda {
         Ok(bytemuck::cast_slice(&kv.data.read(block.start, block.len())?).to_vec())
     }
 
+    fn export_group_block(&mut self, kv: &KvCache, group: usize, block: u32) -> Result<Vec<u8>, DeviceError> {
+        let mut bytes = self.export_block(kv, block)?;
+        bytes[self.block_bytes(kv.groups.layouts()[group])..].fill(0);
+        Ok(bytes)
+    }
+
     fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
         self.flush()?;
         let block = kv.block(block);

@@ -287,6 +287,12 @@ impl Device for Reference {
         Ok(Dtype::F32.encode(&kv.data[kv.block(block)]))
     }
 
+    fn export_group_block(&mut self, kv: &KvCache, group: usize, block: u32) -> Result<Vec<u8>, DeviceError> {
+        let mut bytes = self.export_block(kv, block)?;
+        bytes[self.block_bytes(kv.groups.layouts()[group])..].fill(0);
+        Ok(bytes)
+    }
+
     fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
         let block = kv.block(block);
         DeviceError::check_block_size(block.len() * Dtype::F32.size(), bytes)?;

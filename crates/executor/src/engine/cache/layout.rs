@@ -198,8 +198,8 @@ mod tests {
             model((1..=layers).map(|nth| if nth % 6 == 0 { (None, full_heads) } else { (Some(1024), sliding_heads) }))
         };
         assert_eq!(group_sizes(&every_sixth_is_full(62, 16, 16)), [13, 13, 13, 13, 10]);
-        // A full layer is half as wide here, so a block holds twice as many of those.
-        assert_eq!(group_sizes(&every_sixth_is_full(24, 16, 8)), [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 4]);
+        // A full layer is a quarter as wide here, so one block holds more of those.
+        assert_eq!(group_sizes(&every_sixth_is_full(24, 16, 4)), [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 4]);
         // No width is within the limit on padding.
         assert_eq!(group_sizes(&model([(None, 1), (Some(8), 8)])), [1, 1]);
     }

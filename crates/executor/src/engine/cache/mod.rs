@@ -58,6 +58,8 @@ pub(crate) struct KvManager {
 pub(crate) struct SequenceKv {
     /// One for each group. All are equally long.
     tables: Vec<BlockTable>,
+    /// The window blocks at the end of a prefix that it shares with other running sequences. See `pin_windows`.
+    pinned: Vec<BlockId>,
     /// What its first block's hash chains from, or `None` if blocks are not reused.
     root_hash: Option<BlockHash>,
     /// The hash of each block whose tokens are all known.
@@ -90,7 +92,7 @@ impl SequenceKv {
     /// The blocks of the pool that it holds.
     pub(crate) fn held_blocks(&self) -> impl Iterator<Item = BlockId> {
         let tables = if self.has_probe_blocks { &[] } else { &self.tables[..] };
-        tables.iter().flat_map(BlockTable::held).copied()
+        tables.iter().flat_map(BlockTable::held).chain(&self.pinned).copied()
     }
 
     pub(crate) fn has_probe_blocks(&self) -> bool {
@@ -127,6 +129,7 @@ impl KvManager {
         SequenceKv {
             tables: self.config.groups.iter().map(new_table).collect(),
             root_hash: self.config.reuse_blocks.then(|| self.hasher.root(request.cache_salt.as_deref())),
+            pinned: Vec::new(),
             hashes: Vec::new(),
             has_probe_blocks: false,
             counts: KvCounts::default(),
@@ -210,6 +213,7 @@ impl KvManager {
     /// Gives back all of a sequence's blocks.
     pub(crate) fn free(&mut self, kv: &mut SequenceKv) {
         self.truncate(kv, 0);
+        self.unpin_windows(kv);
         kv.has_probe_blocks = false;
     }
 

@@ -95,7 +95,34 @@ impl KvManager {
                 kv.tables[group].push(block);
             }
         }
+        self.pin_windows(kv);
         Some(hit.end)
+    }
+
+    /// After a hit on a prefix that others are using, keeps the windows at its end for as long as the sequence runs.
+    ///
+    /// Otherwise they would be evicted as soon as memory is short, and the prefix's full blocks, though still in use,
+    /// would be of no help to a new or a preempted request. All who share the prefix pin the same few blocks.
+    fn pin_windows(&mut self, kv: &mut SequenceKv) {
+        let ends_in_shared_block = |table: &BlockTable| {
+            table.kind() == CacheKind::Full && table.held().last().is_some_and(|&block| self.pool.ref_count(block) > 1)
+        };
+        if !kv.tables.iter().any(ends_in_shared_block) {
+            return;
+        }
+        self.unpin_windows(kv);
+        for table in kv.tables.iter().filter(|table| table.kind() != CacheKind::Full) {
+            for &block in table.held() {
+                self.pool.share(block);
+                kv.pinned.push(block);
+            }
+        }
+    }
+
+    pub(super) fn unpin_windows(&mut self, kv: &mut SequenceKv) {
+        for block in kv.pinned.drain(..) {
+            self.pool.release(block);
+        }
     }
 
     /// Takes blocks for those of `source` from index `start` on, and says which to write. A window takes only the last

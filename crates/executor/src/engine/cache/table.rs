@@ -68,7 +68,9 @@ impl BlockTable {
             CacheKind::SlidingWindow(window) => {
                 // A step reads this many positions, and they may begin anywhere in a block.
                 let positions = window.saturating_add(step_tokens) - 1;
-                entries.min(positions.div_ceil(self.block_size) + 1)
+                let for_step = positions.div_ceil(self.block_size) + 1;
+                // The sequence may also come to pin a window at the end of a shared prefix.
+                entries.min(for_step + window.div_ceil(self.block_size))
             }
         }
     }

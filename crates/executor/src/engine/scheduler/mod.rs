@@ -190,7 +190,7 @@ impl<T> Scheduler<T> {
 
     /// Sends a running sequence back to the queue.
     ///
-    /// Its full blocks stay cached until someone needs the room, so it often resumes with little to redo.
+    /// Its full blocks stay cached until someone needs the room, and it resumes from the longest prefix that is left.
     fn preempt(&mut self, index: usize) {
         let mut sequence = self.running.remove(index);
         sequence.free(&mut self.cache);

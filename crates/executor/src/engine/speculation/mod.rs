@@ -12,8 +12,9 @@ pub(crate) trait Proposer: Send {
     /// Gives a draft for each sequence, which may be empty. All of a step's sequences come in one call, so that a
     /// proposer with a model of its own can run them as a batch.
     ///
-    /// `crowding` is 1 while extra rows cost a step almost nothing, and grows with the batch as they become dearer.
-    fn propose(&mut self, sequences: &[DraftInput<'_>], crowding: usize) -> Vec<Vec<u32>>;
+    /// `row_cost` says how dear a wrong guess is. It is 1 while a step is bound by memory, so that extra rows cost almost
+    /// nothing, and it grows with the batch size.
+    fn propose(&mut self, sequences: &[DraftInput<'_>], row_cost: usize) -> Vec<Vec<u32>>;
 }
 
 /// One sequence to guess for.

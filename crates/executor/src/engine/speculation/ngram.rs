@@ -17,8 +17,8 @@ pub struct NGram {
 }
 
 impl Proposer for NGram {
-    fn propose(&mut self, sequences: &[DraftInput<'_>], crowding: usize) -> Vec<Vec<u32>> {
-        sequences.iter().map(|sequence| self.draft(sequence.tokens, sequence.max_len, crowding)).collect()
+    fn propose(&mut self, sequences: &[DraftInput<'_>], row_cost: usize) -> Vec<Vec<u32>> {
+        sequences.iter().map(|sequence| self.draft(sequence.tokens, sequence.max_len, row_cost)).collect()
     }
 }
 
@@ -26,14 +26,14 @@ impl NGram {
     /// Up to `room` tokens that may follow `tokens`.
     ///
     /// A wrong guess wastes a row, so a draft is no longer than the match behind it. Rows cost more in a fuller step,
-    /// so the match counts for less as `crowding` rises from 1.
-    fn draft(self, tokens: &[u32], room: usize, crowding: usize) -> Vec<u32> {
+    /// so the match counts for less as `row_cost` rises from 1.
+    fn draft(self, tokens: &[u32], room: usize, row_cost: usize) -> Vec<u32> {
         if room == 0 {
             return Vec::new();
         }
         let Some((mut next, matched)) = self.longest_match(tokens) else { return Vec::new() };
         let trusted = if matched < self.max_matching_ngram_size.min(MAX_MATCH) { 1 } else { matched };
-        let len = (trusted / crowding).min(self.max_draft_len).min(room);
+        let len = (trusted / row_cost).min(self.max_draft_len).min(room);
         let mut draft = Vec::new();
         for _ in 0..len {
             // A match that overlaps the end is a cycle, and goes round again.

@@ -78,3 +78,19 @@ fn an_import_takes_only_the_window_at_its_end() {
     assert_eq!(bench.imported_blocks, 25 + 2);
     assert_eq!(bench.computed_tokens, 1);
 }
+
+#[test]
+fn a_prefix_that_is_in_use_stays_reusable_through_preemptions() {
+    let mut bench = hybrid(4, 16, 60);
+    for tail in 0..4 {
+        bench.add(Request::new(Vec::from_iter((0..160).chain([1000 + tail]))), 76);
+    }
+    while bench.status().preemptions == 0 {
+        bench.step(AMPLE);
+    }
+    bench.add(prompt(0, 161), 1);
+    bench.drain(AMPLE);
+    // Sequences may have to redo their own output, but never the 160 tokens that they share.
+    assert!(bench.computed_tokens < 160 + 4 * 76 + 160, "{}", bench.computed_tokens);
+    assert!(bench.ended.contains(&(4, 160)));
+}
