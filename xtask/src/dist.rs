@@ -5,11 +5,10 @@ use std::fmt::Write;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, ensure};
 use serde_json::Value;
 
 use crate::cuda;
-use crate::process::{cargo, run, target_folder, workspace};
+use crate::process::{cargo, output, run, target_folder, workspace};
 
 /// Writes `target/dist/hilt-VERSION-ARCH-linux[-cuda].tar.gz`, and its checksum beside it.
 pub(crate) fn dist(with_cuda: bool) -> anyhow::Result<()> {
@@ -84,10 +83,4 @@ fn notices(selection: &[&str]) -> anyhow::Result<String> {
         }
     }
     Ok(texts.into_iter().fold(list, |all, (text, names)| format!("{all}\n==== {}\n\n{text}", names.join(", "))))
-}
-
-fn output(command: &mut Command) -> anyhow::Result<String> {
-    let output = command.output().with_context(|| format!("could not run {}", command.get_program().display()))?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
 }

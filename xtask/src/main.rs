@@ -6,6 +6,7 @@ mod dist;
 mod fuzz;
 mod layering;
 mod process;
+mod released;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -22,6 +23,9 @@ Usage: cargo xtask COMMAND
   test [ARGS]     Run the tests that need no GPU and no download; ARGS go to `cargo test`
   ci              Check formatting, lints and layering
   layering        Check only which crates and modules import which
+  released [ARGS] Check that code and stores from each release work with today's crates; ARGS go to its tests
+  released record COMMIT
+                  Build a release, and record its public items and a store that it writes
   soak [ARGS]     Overload a server with good and bad clients for ten minutes; see `soak --help`
   fuzz SECONDS [TARGETS]
                   Run cargo-fuzz on the parsers, for that long each
@@ -50,6 +54,8 @@ fn main() -> anyhow::Result<()> {
         ["bench"] => criterion(&["--bench", "kernels", "--bench", "front_end"], &[]),
         ["soak", args @ ..] => bench("soak", args),
         ["fuzz", seconds, names @ ..] => fuzz::fuzz(seconds, names),
+        ["released", "record", commit] => released::record(commit),
+        ["released", args @ ..] => released::check(args),
         ["dist"] => dist::dist(false),
         ["dist", "--cuda"] => dist::dist(true),
         ["cuda", "setup"] => cuda::setup(),

@@ -15,8 +15,13 @@ pub(crate) fn target_folder() -> anyhow::Result<PathBuf> {
 
 /// A cargo command on the workspace. It runs in the caller's folder, where their relative paths start.
 pub(crate) fn cargo(args: &[&str]) -> Command {
+    cargo_in(workspace(), args)
+}
+
+/// The same on the workspace whose manifest is in `root`.
+pub(crate) fn cargo_in(root: &Path, args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO"));
-    command.arg(args[0]).arg("--manifest-path").arg(workspace().join("Cargo.toml")).args(&args[1..]);
+    command.arg(args[0]).arg("--manifest-path").arg(root.join("Cargo.toml")).args(&args[1..]);
     // These variables describe xtask itself. Build scripts watch them, so passing them on would cause rebuilds.
     for (name, _) in std::env::vars_os() {
         if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
@@ -33,4 +38,11 @@ pub(crate) fn run(command: &mut Command) -> anyhow::Result<()> {
     let status = command.status().with_context(|| format!("could not run {program}"))?;
     ensure!(status.success(), "{program} {first_argument} failed");
     Ok(())
+}
+
+/// Runs the command, and gives what it printed.
+pub(crate) fn output(command: &mut Command) -> anyhow::Result<String> {
+    let output = command.output().with_context(|| format!("could not run {}", command.get_program().display()))?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
 }

@@ -49,6 +49,7 @@ mod overlap;
 mod plugin_requests;
 mod quantization;
 mod reasoning;
+mod released;
 mod responses;
 mod retention;
 mod routes;

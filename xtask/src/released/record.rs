@@ -1,0 +1,30 @@
+//! Records what only a build of the release itself can give: a store that it wrote, and the list of its public items.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::ensure;
+
+use super::{RELEASES, extract, find_commit, records};
+use crate::process::{cargo_in, run, target_folder, workspace};
+
+/// Builds `commit` with its own dependencies, and writes `crates/testkit/released/COMMIT`.
+pub(crate) fn record(commit: &str) -> anyhow::Result<()> {
+    ensure!(RELEASES.contains(&commit), "{commit} is not among the releases: {}", RELEASES.join(", "));
+    find_commit(commit)?;
+    let source = target_folder()?.join("released").join(format!("{commit}-build"));
+    extract(commit, &source)?;
+
+    // In today's target folder, cargo would mistake the released crates for today's.
+    let target = source.join("target");
+    let build = ["build", "--workspace", "--locked", "--bin", "hilt-dev"];
+    run(cargo_in(&source, &build).env("CARGO_TARGET_DIR", &target))?;
+    let document = ["doc", "--workspace", "--locked", "--lib", "--no-deps"];
+    run(cargo_in(&source, &document).env("CARGO_TARGET_DIR", &target))?;
+
+    let folder = records(commit);
+    fs::create_dir_all(&folder)?;
+    let scripts = workspace().join("crates/testkit/released");
+    run(Command::new("python3").arg(scripts.join("record_store.py")).arg(target.join("debug/hilt-dev")).arg(&folder))?;
+    run(Command::new("python3").arg(scripts.join("record_api.py")).arg(target.join("doc")).arg(&folder))
+}
