@@ -6,7 +6,7 @@
 use std::fmt;
 
 use serde::de::value::{MapDeserializer, SeqDeserializer};
-use serde::de::{Deserializer, IntoDeserializer, MapAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, IntoDeserializer, MapAccess, Visitor};
 use serde_json::Error;
 use serde_json::de::StrRead;
 use serde_json::value::RawValue;
@@ -73,6 +73,13 @@ impl<'de> Lenient<'de> {
     fn strict(self) -> serde_json::Deserializer<StrRead<'de>> {
         serde_json::Deserializer::from_str(self.0)
     }
+}
+
+/// Reads a signed or unsigned number of 64 bits from any deserializer. A plain `i128` would do for [`Lenient`], but
+/// serde cannot read one under `#[serde(flatten)]`.
+pub(crate) fn signed_or_unsigned<'de, D: Deserializer<'de>>(source: D) -> Result<Option<i128>, D::Error> {
+    let text = serde_json::Value::deserialize(source)?.to_string();
+    Deserialize::deserialize(Lenient(&text)).map_err(serde::de::Error::custom)
 }
 
 struct EntryVisitor;

@@ -13,6 +13,7 @@ use serde::de::value::MapDeserializer;
 use serde_json::Value;
 
 use self::lenient::Lenient;
+pub(crate) use self::lenient::signed_or_unsigned;
 pub use self::shape::Shape;
 pub(crate) use self::surrogates::replace_lone_surrogates;
 use crate::{ApiError, ErrorKind};

@@ -33,6 +33,7 @@ pub struct GenerationOptions {
     pub best_of: Option<usize>,
     /// Makes sampling repeatable.
     #[schema(value_type = Option<i64>)]
+    #[serde(default, deserialize_with = "crate::json::signed_or_unsigned")]
     pub seed: Option<i128>,
     /// 0 is greedy. Default: the model's, or 1.
     #[schema(minimum = 0)]
@@ -270,5 +271,24 @@ impl GenerationOptions {
             !(self.is_context_only() && self.stream == Some(true)),
             "a context worker's reply cannot be streamed",
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_seed_is_read_when_another_crate_flattens_the_options() {
+        #[derive(Deserialize)]
+        struct Request {
+            #[serde(flatten)]
+            options: GenerationOptions,
+        }
+        let seed = |json| serde_json::from_str::<Request>(json).unwrap().options.seed;
+        assert_eq!(seed(r#"{"seed": -5}"#), Some(-5));
+        assert_eq!(seed(r#"{"seed": "18446744073709551615"}"#), Some(u64::MAX.into()));
+        assert_eq!(seed(r#"{"seed": null}"#), None);
+        assert_eq!(seed("{}"), None);
     }
 }
