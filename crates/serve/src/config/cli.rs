@@ -163,6 +163,45 @@ pub(crate) struct ServeFlags {
     pub(super) upstream: UpstreamFlags,
 }
 
+impl ServeFlags {
+    /// Fills in the flags that were not given from the file's keys. It names every field, so that a new one cannot be
+    /// forgotten.
+    pub(super) fn or(self, file: Self) -> Self {
+        Self {
+            model: self.model.or(file.model),
+            host: self.host.or(file.host),
+            port: self.port.or(file.port),
+            allowed_origins: self.allowed_origins.or(file.allowed_origins),
+            served_model_name: self.served_model_name.or(file.served_model_name),
+            revision: self.revision.or(file.revision),
+            tokenizer: self.tokenizer.or(file.tokenizer),
+            store: self.store.or(file.store),
+            otlp_traces_endpoint: self.otlp_traces_endpoint.or(file.otlp_traces_endpoint),
+            chat_template: self.chat_template.or(file.chat_template),
+            tool_parser: self.tool_parser.or(file.tool_parser),
+            reasoning_parser: self.reasoning_parser.or(file.reasoning_parser),
+            generation_config: self.generation_config.or(file.generation_config),
+            backend: self.backend.or(file.backend),
+            max_batch_size: self.max_batch_size.or(file.max_batch_size),
+            max_num_tokens: self.max_num_tokens.or(file.max_num_tokens),
+            max_seq_len: self.max_seq_len.or(file.max_seq_len),
+            quantization: self.quantization.or(file.quantization),
+            threads: self.threads.or(file.threads),
+            num_postprocess_workers: self.num_postprocess_workers.or(file.num_postprocess_workers),
+            // These are not top-level keys of the file.
+            config: self.config,
+            api_key: self.api_key,
+            log_level: self.log_level,
+            log_format: self.log_format,
+            kv_cache_dtype: self.kv_cache_dtype,
+            free_gpu_memory_fraction: self.free_gpu_memory_fraction,
+            cpu_kernels: self.cpu_kernels,
+            cuda_kernels: self.cuda_kernels,
+            upstream: self.upstream,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
 #[serde(try_from = "String")]
 pub(super) enum KvCacheDtype {

@@ -81,7 +81,7 @@ pub struct Settings {
     pub(crate) health: HealthSettings,
     /// Where responses and batches are kept.
     pub(crate) store: StoreSettings,
-    /// Unset, the server is no worker for disaggregated serving.
+    /// How KV moves between workers in disaggregated serving. If it is unset, this server neither sends nor receives KV.
     pub(crate) transceiver: Option<TransceiverSettings>,
     /// Metrics and traces.
     pub telemetry: TelemetrySettings,
@@ -127,6 +127,7 @@ impl Settings {
     }
 
     fn combine(flags: ServeFlags, file: ConfigFile, mut environment: Environment) -> Result<Self, SettingError> {
+        let flags = flags.or(file.flags);
         overrides::apply(&file.env_overrides.unwrap_or_default(), &mut environment)?;
         let kv = file.kv_cache_config.unwrap_or_default();
         let kv_dtype = flags.kv_cache_dtype.or(kv.dtype);
@@ -140,17 +141,15 @@ impl Settings {
             perf_metrics_output_dir: file.perf_metrics_output_dir.filter(|folder| !folder.as_os_str().is_empty()),
             enable_iter_perf_stats: file.enable_iter_perf_stats.unwrap_or(false),
             per_request_spec_decode_stats: file.per_request_spec_decode_stats.unwrap_or(false),
-            otlp: Otlp::resolve(flags.otlp_traces_endpoint.or(file.flags.otlp_traces_endpoint), &environment.otel)?,
+            otlp: Otlp::resolve(flags.otlp_traces_endpoint, &environment.otel)?,
             buckets: file.prometheus_metrics_config.unwrap_or_default(),
         };
         let max_iterations = file.iter_stats_max_iterations.map_or(1000, usize::from);
         let configure = |mut engine: EngineConfig| {
-            engine.max_batch_size =
-                flags.max_batch_size.or(file.flags.max_batch_size).map_or(engine.max_batch_size, usize::from);
-            engine.max_num_tokens =
-                flags.max_num_tokens.or(file.flags.max_num_tokens).map_or(engine.max_num_tokens, usize::from);
-            engine.max_seq_len = flags.max_seq_len.or(file.flags.max_seq_len).map(usize::from);
-            engine.quantization = match flags.quantization.or(file.flags.quantization) {
+            engine.max_batch_size = flags.max_batch_size.map_or(engine.max_batch_size, usize::from);
+            engine.max_num_tokens = flags.max_num_tokens.map_or(engine.max_num_tokens, usize::from);
+            engine.max_seq_len = flags.max_seq_len.map(usize::from);
+            engine.quantization = match flags.quantization {
                 Some(WeightType::None) | None => Quantization::None,
                 Some(WeightType::Int8) => Quantization::Int8,
                 Some(WeightType::Int4) => Quantization::Int4,
@@ -180,27 +179,27 @@ impl Settings {
         let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         // At least two, so that one long prompt does not hold up every other.
         let automatic_workers = NonZeroUsize::new((cores.get() / 4).clamp(2, 16)).expect("clamped above zero");
-        let workers = flags.num_postprocess_workers.or(file.flags.num_postprocess_workers).unwrap_or(0);
+        let workers = flags.num_postprocess_workers.unwrap_or(0);
         let shutdown_timeout =
             file.serve_graceful_shutdown_timeout_s.map(|given| seconds("serve_graceful_shutdown_timeout_s", given));
         let transfer_key = environment.internal_request_auth_key.clone().or(file.internal_request_auth_key);
         let api_key = flags.api_key.map(Secret).or(environment.api_key.clone());
-        let origins = flags.allowed_origins.or(file.flags.allowed_origins).unwrap_or_default();
+        let origins = flags.allowed_origins.unwrap_or_default();
         Ok(Self {
-            model: flags.model.or(file.flags.model),
-            tokenizer: flags.tokenizer.or(file.flags.tokenizer),
-            revision: flags.revision.or(file.flags.revision),
-            served_model_name: flags.served_model_name.or(file.flags.served_model_name),
-            chat_template: flags.chat_template.or(file.flags.chat_template),
-            tool_parser: flags.tool_parser.or(file.flags.tool_parser).unwrap_or_default(),
-            reasoning_parser: flags.reasoning_parser.or(file.flags.reasoning_parser).unwrap_or_default(),
-            generation_config: flags.generation_config.or(file.flags.generation_config).unwrap_or_default(),
-            host: flags.host.or(file.flags.host).unwrap_or_else(|| "127.0.0.1".into()),
-            port: flags.port.or(file.flags.port).unwrap_or(8000),
+            model: flags.model,
+            tokenizer: flags.tokenizer,
+            revision: flags.revision,
+            served_model_name: flags.served_model_name,
+            chat_template: flags.chat_template,
+            tool_parser: flags.tool_parser.unwrap_or_default(),
+            reasoning_parser: flags.reasoning_parser.unwrap_or_default(),
+            generation_config: flags.generation_config.unwrap_or_default(),
+            host: flags.host.unwrap_or_else(|| "127.0.0.1".into()),
+            port: flags.port.unwrap_or(8000),
             access: AccessSettings::resolve(api_key, &origins)?,
             limits: file.limits_config.unwrap_or_default().settings()?,
-            backend: flags.backend.or(file.flags.backend).map_or_else(|| "auto".into(), spelling::backend_name),
-            threads: flags.threads.or(file.flags.threads).map_or(cores, NonZeroUsize::from),
+            backend: flags.backend.map_or_else(|| "auto".into(), spelling::backend_name),
+            threads: flags.threads.map_or(cores, NonZeroUsize::from),
             cpu_kernels: flags.cpu_kernels.map(|name| name.to_ascii_lowercase().replace('_', "-")),
             cuda_kernels: flags.cuda_kernels.map(|name| name.to_ascii_lowercase()),
             postprocess_workers: NonZeroUsize::new(workers.into()).unwrap_or(automatic_workers),
@@ -213,7 +212,7 @@ impl Settings {
             transceiver: file.cache_transceiver_config.map(|config| config.settings(transfer_key)).transpose()?,
             shutdown_timeout: shutdown_timeout.transpose()?,
             health: file.health_config.unwrap_or_default().settings()?,
-            store: file.store_config.unwrap_or_default().settings(flags.store.or(file.flags.store), &environment)?,
+            store: file.store_config.unwrap_or_default().settings(flags.store, &environment)?,
             telemetry,
             environment,
         })
