@@ -128,7 +128,7 @@ def test_killing_a_replica_fails_only_what_was_in_flight_on_it(replicas):
 
 def test_a_rolling_restart_fails_nothing(replicas):
     both, url = replicas
-    # The router never retries Responses, so those show any request that reaches a closed door.
+    # The router never retries Responses, so those show any request that is sent to a stopped replica.
     with load(url, ["/v1/chat/completions", "/v1/responses"], 400) as attempts:
         for replica in both:
             wait_until_served(attempts, replica)

@@ -144,7 +144,8 @@ def test_a_template_gives_the_ids_of_transformers_when_its_markers_are_not_speci
             assert post(f"{url}/tokenize", on_the_wire(request))["tokens"] == expected["input_ids"], name
             compared += 1
 
-        turn_markers = [marker for marker in markers if not re.search("think|tool_call>|tool_response>", marker)]
+        inside_turns = re.compile("think|tool_call>|tool_response>|^</?code>$")
+        turn_markers = [marker for marker in markers if not inside_turns.search(marker)]
         added = set(tokenizer.convert_tokens_to_ids(turn_markers))
         plain, typed = (
             post(f"{url}/tokenize", {"messages": [{"role": "user", "content": text}]})["tokens"]

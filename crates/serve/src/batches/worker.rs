@@ -21,6 +21,9 @@ use crate::store::{self, Item, ItemKey, ItemOutcome, ItemResult, ItemState};
 const MAX_PREPARING_BYTES: usize = 32 << 10;
 
 /// Runs for as long as the server accepts work.
+///
+/// Start it for one API only. It claims any stored item of this model, so a worker for a second API would take the
+/// first one's items.
 pub(crate) async fn run(state: Arc<AppState>, api: &'static dyn BatchApi) {
     let mut last_error = None;
     // Results that the store could not take are kept until it can, so that their items need not run again.

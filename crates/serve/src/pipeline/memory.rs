@@ -28,8 +28,8 @@ impl MemoryBudget {
         Ok(())
     }
 
-    /// The same, but the last eighth is left for ordinary requests. This is for memory that a small body can ask for, so
-    /// that a few such requests cannot shut out all others.
+    /// Like [`reserve`](Self::reserve), but it fails if less than an eighth of the budget would be left. It is for requests
+    /// whose small body asks for much memory, since a few of those could otherwise take the whole budget.
     pub(crate) fn reserve_spare(&self, caller: &Caller, bytes: usize) -> Result<(), ApiError> {
         if self.permits.available_permits() < bytes + self.total_bytes / 8 {
             return Err(full());

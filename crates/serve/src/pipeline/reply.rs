@@ -59,7 +59,7 @@ impl Reply {
         }
     }
 
-    /// The same, but a delta may be empty: one that only brings usage or times.
+    /// Like [`next`](Self::next), but it also gives the deltas that have only usage or timings in them.
     async fn next_counted(&mut self) -> Option<Result<Delta, ApiError>> {
         let mut delta = tokio::select! {
             biased;
