@@ -109,6 +109,40 @@ async fn hilt_describes_the_tools_that_a_system_message_switches_off() {
 }
 
 #[tokio::test]
+async fn a_switch_in_a_description_that_hilt_writes_stays_text() {
+    let (server, _) = serve("tools", &[]).await;
+    let description = "Fetches a page such as https://x.io/thinking";
+    let tools = json!([{"type": "function", "function": {"name": "web/fetch", "description": description}}]);
+    // The second system message quotes the description, which does not show that the template has described the tool.
+    for system in ["/bare/no_think", "Fetches a page such as https links./bare/no_think"] {
+        let ids = prompt_ids(&server, &instructed(system, json!({"tools": tools}))).await;
+        let prompt = server.decode(&ids).await;
+        assert!(prompt.contains(description) && prompt.ends_with("</think>\n"), "{prompt}");
+        assert_eq!(ids, server.encode(&prompt).await);
+    }
+}
+
+#[tokio::test]
+async fn hilt_describes_the_tools_that_a_variable_switches_off() {
+    let (server, _) = serve("(none if hides_tools else tools)", &[]).await;
+    for hides_tools in [true, false] {
+        let body = chat(json!({"tools": ping(), "chat_template_kwargs": {"hides_tools": hides_tools}}));
+        let prompt = prompt_text(&server, &body).await;
+        assert_eq!(prompt.contains("You have access to"), hides_tools, "{prompt}");
+        assert_eq!(prompt.matches("It's up?").count(), 1, "{prompt}");
+    }
+}
+
+#[tokio::test]
+async fn a_variable_cannot_replace_the_tools_of_a_request() {
+    let (server, _) = serve("xml_tools", &[]).await;
+    let body = chat(json!({"chat_template_kwargs": {"xml_tools": [{"name": "ping"}]}}));
+    assert!(prompt_text(&server, &body).await.contains("{'name': 'ping'}"));
+    let (status, reply) = server.post(CHAT, &with(body, json!({"tools": ping()}))).await;
+    assert_eq!((status, &reply["error"]["param"]), (400, &json!("chat_template_kwargs.xml_tools")));
+}
+
+#[tokio::test]
 async fn every_switch_for_thinking_reaches_the_prompt() {
     let (server, fake) = serve("tools", &[]).await;
     let off = json!({"chat_template_kwargs": {"enable_thinking": false}});

@@ -43,14 +43,17 @@ fn conversation() -> Conversation {
 
 /// The parts as they would be streamed, folded. Arguments must continue a call, and nothing may come between.
 fn parse(make: &MakeParser, tokens: &[u32], ending: Ending) -> Vec<Part> {
-    let (mut parser, mut whole) = (make(false), Vec::new());
+    let mut parser = make(false);
+    let mut whole = Vec::new();
     for token in tokens.iter().map(Some).chain([None]) {
         let mut parts = Vec::new();
         match token {
             Some(&token) => parser.push(token, &mut parts),
             None => parser.flush(ending, &mut parts),
         }
-        parts.into_iter().for_each(|part| part.append_to(&mut whole));
+        for part in parts {
+            part.append_to(&mut whole);
+        }
     }
     assert!(!whole.iter().any(|part| matches!(part, Part::Arguments(_))), "{whole:?}");
     whole
@@ -72,7 +75,8 @@ pub fn harmony(input: &[u8]) {
 pub fn tool_calls(input: &[u8]) {
     use CallSyntax::{Hermes, Llama3, MistralArgs, MistralList, Qwen3Coder};
     let Some((&mode, input)) = input.split_first() else { return };
-    let (mode, mut conversation) = (usize::from(mode), conversation());
+    let mode = usize::from(mode);
+    let mut conversation = conversation();
     let syntax = Some([Hermes, Qwen3Coder, Llama3, MistralList, MistralArgs][mode % 5]);
     let thinking = [Thinking::Never, Thinking::Optional, Thinking::Open][mode % 3];
     conversation.response_format = (mode & 1 == 1).then_some(ResponseFormat::JsonObject);
@@ -82,7 +86,8 @@ pub fn tool_calls(input: &[u8]) {
     let ending = if mode & 4 == 4 { Ending::Finished } else { Ending::CutShort };
     let tokens = tokens(input);
     let bytes = tokens.iter().flat_map(|&token| TOKENIZER.vocabulary().bytes(token));
-    let (parts, text) = (parse(&make, &tokens, ending), Vec::from_iter(bytes.copied()));
+    let parts = parse(&make, &tokens, ending);
+    let text = Vec::from_iter(bytes.copied());
     let shown = String::from_utf8_lossy(&text);
     assert_eq!(
         parts,

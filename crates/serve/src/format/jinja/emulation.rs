@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::messages::{function, instructs};
 use super::python::dumps;
+use crate::text::ESCAPE;
 
 /// The conversation with only system, user and assistant turns. It describes `tools`, if there are any.
 pub(super) fn flatten(messages: &[Message], tools: &[Tool], has_system_role: bool) -> Vec<Message> {
@@ -39,7 +40,10 @@ pub(super) fn flatten(messages: &[Message], tools: &[Tool], has_system_role: boo
 }
 
 fn describe(tools: &[Tool]) -> String {
-    let tools: Vec<_> = tools.iter().map(|tool| dumps(&function(tool))).collect();
+    // Templates look in a system message for switches such as `/think`, and take them out. The escape hides any that a
+    // tool happens to spell, and is removed before tokenizing.
+    let escaped_slash = format!("/{ESCAPE}");
+    let tools: Vec<_> = tools.iter().map(|tool| dumps(&function(tool)).replace('/', &escaped_slash)).collect();
     format!(
         "You have access to these functions:\n<tools>\n{}\n</tools>\n\n\
          To call a function, reply in exactly this format:\n\

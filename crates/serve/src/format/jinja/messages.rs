@@ -34,7 +34,8 @@ pub(super) fn with_one_system_turn(messages: &[Message], dialect: Dialect) -> Co
     if !dialect.wants_one_system_turn || !messages.iter().skip(dialect.has_system_role.into()).any(instructs) {
         return messages.into();
     }
-    let (mut folded, mut follows_instruction) = (Vec::<Message>::new(), false);
+    let mut folded = Vec::<Message>::new();
+    let mut follows_instruction = false;
     for message in messages {
         let joins = |last: &Message| match last.role {
             Role::User => instructs(message) || (follows_instruction && message.role == Role::User),
@@ -86,7 +87,9 @@ fn message(message: &Message, dialect: Dialect) -> Value {
 }
 
 fn without_nulls(mut object: Value) -> Value {
-    object.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null()));
+    if let Some(keys) = object.as_object_mut() {
+        keys.retain(|_, value| !value.is_null());
+    }
     object
 }
 

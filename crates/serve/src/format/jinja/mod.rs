@@ -7,19 +7,22 @@ mod markers;
 mod messages;
 mod named;
 mod prefill;
+mod probe;
 mod python;
 mod template;
+mod tool_search;
 mod tool_support;
 
 use std::sync::Arc;
 
 use hilt_protocol::ApiError;
-use hilt_protocol::conversation::{Conversation, Message, ReasoningEffort, Role};
+use hilt_protocol::conversation::{Conversation, Message, ReasoningEffort, Role, Tool};
 use serde_json::{Map, Value, json};
 
-use self::dialect::{Dialect, Prober};
+use self::dialect::Dialect;
 use self::escaping::{Escape, Escaper};
 use self::prefill::Tag;
+use self::probe::{PROBE_DESCRIPTION, Prober, probe_tool};
 use self::template::Template;
 use self::tool_support::ToolSupport;
 use super::continuation::{self, Continuation};
@@ -81,7 +84,7 @@ impl JinjaFormat {
         let template = Template::new(source, settings.limits.max_template_steps)
             .map_err(|cause| format!("the chat template is broken: {cause}"))?;
         let prober = Prober { template: &template, role, named_tokens: &model.named_tokens };
-        let dialect = Dialect::probe(&prober, source);
+        let dialect = prober.dialect(source);
         let written = prober.sample(dialect) + &model.sources;
         let markers =
             model.tokenizer.markers(|token| markers::is_turn_marker(token, &written, &model.declared_markers));
@@ -161,50 +164,51 @@ impl JinjaFormat {
         }
     }
 
-    /// A system message can switch off the part of a template that describes tools, as SmolLM3's `/system_override`
-    /// does. Hilt then describes them itself.
-    fn tool_support_for(&self, messages: &[Message], limits: &TextLimits<'_>) -> Result<ToolSupport, ApiError> {
+    /// Whether the template, which usually describes tools, has left them out of `text`. A system message can make it do
+    /// so, as SmolLM3's `/system_override` does, and so can a template's variables.
+    fn has_dropped_tools(
+        &self,
+        text: &str,
+        conversation: &Conversation,
+        messages: &[Message],
+        limits: &TextLimits<'_>,
+    ) -> Result<bool, ApiError> {
+        let tools = &conversation.tools;
         let relies_on_template =
             self.syntax.is_some() && self.tool_support != ToolSupport::Emulated && self.dialect.describes_tools;
-        let Some(instructions) = messages.first().filter(|first| relies_on_template && messages::instructs(first))
-        else {
-            return Ok(self.tool_support);
-        };
-        let prober = Prober { template: &self.template, role: self.role, named_tokens: &self.named_tokens };
-        if !prober.drops_tools_after(instructions, self.dialect, limits) {
-            return Ok(self.tool_support);
+        if tools.is_empty() || !relies_on_template || tool_search::surely_describes(text, tools, messages) {
+            return Ok(false);
         }
-        if self.syntax != Some(CallSyntax::Hermes) {
-            return Err(ApiError::invalid(
-                "tools",
-                "the model's chat template leaves them out after this system message",
-            ));
-        }
-        Ok(ToolSupport::Emulated)
+        // The search was not conclusive, so the same instructions are tried with a tool that is easy to find.
+        let instructions = messages.first().filter(|first| messages::instructs(first));
+        let history: Vec<_> = instructions.cloned().into_iter().chain([Message::new(Role::User, "text")]).collect();
+        let mut variables = self.variables(conversation, &history, &[probe_tool()], self.tool_support)?;
+        variables.extend(self.named_tokens.clone());
+        let probed = self.template.render(&variables, limits.max_bytes, limits);
+        Ok(probed.is_ok_and(|text| !text.contains(PROBE_DESCRIPTION)))
     }
 
-    /// `messages` stand in for the conversation's own.
+    /// `messages` and `tools` stand in for the conversation's own.
     fn variables(
         &self,
         conversation: &Conversation,
         messages: &[Message],
-        limits: &TextLimits<'_>,
+        tools: &[Tool],
+        tool_support: ToolSupport,
     ) -> Result<Map<String, Value>, ApiError> {
-        let Conversation { tools, documents, .. } = conversation;
+        let documents = &conversation.documents;
         if documents.as_ref().is_some_and(|documents| !documents.is_empty()) && !self.template.reads("documents") {
             return Err(ApiError::invalid("documents", "the model's chat template never reads them"));
         }
-        let messages = &messages::with_one_system_turn(messages, self.dialect);
         let mentions_tools = !tools.is_empty()
             || messages.iter().any(|message| message.role == Role::Tool || !message.tool_calls.is_empty());
-        let tool_support = if tools.is_empty() { self.tool_support } else { self.tool_support_for(messages, limits)? };
         let mut variables = if tool_support == ToolSupport::Native || !mentions_tools {
             messages::variables(messages, tools, self.dialect)
         } else {
             let template_describes_tools = tool_support == ToolSupport::DescriptionsOnly;
             // A template that is only for tools may fail without them, so it gets them even if it does not show them.
             let template_gets_tools = template_describes_tools || self.role == TemplateRole::ToolUse;
-            let to_describe = if template_describes_tools { &[] } else { tools.as_slice() };
+            let to_describe = if template_describes_tools { &[] } else { tools };
             let flat = emulation::flatten(messages, to_describe, self.dialect.has_system_role);
             messages::variables(&flat, if template_gets_tools { tools } else { &[] }, self.dialect)
         };
@@ -216,7 +220,9 @@ impl JinjaFormat {
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
         for (name, value) in &conversation.template_kwargs {
             let param = format!("chat_template_kwargs.{name}");
-            if name == "messages" || name == "tools" || self.named_tokens.contains_key(name) {
+            let holds_tools =
+                name == "tools" || (name == "xml_tools" && self.dialect.wants_xml_tools && !tools.is_empty());
+            if name == "messages" || holds_tools || self.named_tokens.contains_key(name) {
                 return Err(ApiError::invalid(&param, "this variable is the server's to set"));
             }
             if !(self.allow_unused_kwargs || self.template.reads(name) || COMMON_KWARGS.contains(&name.as_str())) {
@@ -262,6 +268,25 @@ impl JinjaFormat {
         messages: &[Message],
         limits: &TextLimits<'_>,
     ) -> Result<String, ApiError> {
+        let messages = &messages::with_one_system_turn(messages, self.dialect);
+        let render = |tool_support: ToolSupport| {
+            limits.check_cancelled()?;
+            let variables = self.variables(conversation, messages, &conversation.tools, tool_support)?;
+            self.render_escaped(variables, limits)
+        };
+        let text = render(self.tool_support)?;
+        if !self.has_dropped_tools(&text, conversation, messages, limits)? {
+            return Ok(text);
+        }
+        // Hilt describes the tools itself, and it can ask only for Hermes calls.
+        if self.syntax != Some(CallSyntax::Hermes) {
+            return Err(tools_left_out());
+        }
+        render(ToolSupport::Emulated)
+    }
+
+    /// Runs the template so that no string in `variables` can spell a marker.
+    fn render_escaped(&self, variables: Map<String, Value>, limits: &TextLimits<'_>) -> Result<String, ApiError> {
         let escaper = Escaper { markers: &self.markers, limits };
         let render = |mut variables: Map<String, Value>, escape: Escape, max_bytes: usize| {
             for value in variables.values_mut() {
@@ -270,8 +295,6 @@ impl JinjaFormat {
             variables.extend(self.named_tokens.clone());
             self.template.render(&variables, max_bytes, limits)
         };
-        limits.check_cancelled()?;
-        let variables = self.variables(conversation, messages, limits)?;
         if !escaper.check_openers(&variables)? {
             // Both ways of escaping give the same strings, so a second rendering would give the same text.
             return render(variables, Markers::escape, limits.max_bytes);
@@ -284,21 +307,16 @@ impl JinjaFormat {
     }
 }
 
-/// Each search starts where the last name was found, so a list of tools is read once.
-fn names_every_tool(text: &str, conversation: &Conversation) -> bool {
-    let mut from = 0;
-    conversation.tools.iter().all(|tool| {
-        let found = text[from..].find(&tool.name).map(|offset| from + offset).or_else(|| text.find(&tool.name));
-        from = found.unwrap_or(0);
-        found.is_some()
-    })
+fn tools_left_out() -> ApiError {
+    ApiError::invalid("tools", "the model's chat template leaves them out of this conversation")
 }
 
 impl ChatFormat for JinjaFormat {
     fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError> {
         let text = self.text(conversation, limits)?;
-        if self.syntax.is_some() && !names_every_tool(&text, conversation) {
-            return Err(ApiError::invalid("tools", "the model's chat template leaves them out of this conversation"));
+        let tools = &conversation.tools;
+        if self.syntax.is_some() && !tools.is_empty() && !tool_search::names_every_tool(&text, tools) {
+            return Err(tools_left_out());
         }
         let mut ids = Vec::new();
         self.tokenizer.encode_into(&text, &self.markers, limits, &mut ids)?;

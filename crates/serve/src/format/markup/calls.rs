@@ -5,21 +5,13 @@ use std::sync::Arc;
 use hilt_protocol::conversation::Tool;
 use hilt_protocol::reply::Part;
 
+use super::call_reader::CallReader;
 use super::json::{JsonCall, MistralCall};
 use super::scanner::{Scanner, Start, Trimmer};
 use super::xml::{FUNCTION, XmlCall};
 use super::{CallSyntax, Ending, TOOL_CALL_END, TOOL_CALLS, Tools};
 
 const MAX_PIECE_BYTES: usize = 64;
-
-/// Reads the inside of one call.
-pub(super) trait CallReader: Send {
-    /// Reads what it can. Gives `None` until the call is over, and then any text that turned out to be no call.
-    fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<String>;
-
-    /// The reply has ended first. Appends what is left of the call, and gives any text that may well have been no call.
-    fn end(&mut self, ending: Ending, input: &mut Scanner, parts: &mut Vec<Part>) -> String;
-}
 
 pub(super) struct CallParser {
     syntax: CallSyntax,

@@ -3,7 +3,7 @@
 use hilt_protocol::conversation::Tool;
 use hilt_protocol::reply::Part;
 
-use super::calls::CallReader;
+use super::call_reader::CallReader;
 use super::scanner::{Scanner, Start};
 use super::{ARGS, CALL_ID, Ending, Tools};
 
@@ -72,7 +72,8 @@ impl JsonCall {
                 self.is_streaming = self.nesting.depth > 1;
             }
             '{' if is_top && self.is_call && self.is_at_arguments() => {
-                (self.arguments, self.is_streaming) = (Some("{".into()), true)
+                self.arguments = Some("{".into());
+                self.is_streaming = true;
             }
             ':' if is_top && self.key.is_none() => {
                 let key: String = serde_json::from_str(&std::mem::take(&mut self.field)).unwrap_or_default();
@@ -98,7 +99,8 @@ impl JsonCall {
             && self.expected.as_ref().is_none_or(|tools| tools.contains_key(&name))
         {
             Part::ToolCall { name, arguments: String::new() }.append_to(parts);
-            (self.is_call, self.unclaimed) = (true, None);
+            self.is_call = true;
+            self.unclaimed = None;
         } else if let Some(key) = self.key.as_deref().filter(|key| !["name", "type", "id"].contains(key)) {
             self.other_members.push(format!("{}: {}", serde_json::Value::from(key), field.trim()));
         }

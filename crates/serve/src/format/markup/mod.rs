@@ -2,6 +2,7 @@
 //!
 //! It is read as text, so a marker may be one control token, one ordinary token, or spelled out in several.
 
+mod call_reader;
 mod calls;
 mod grammar;
 mod json;
@@ -91,7 +92,8 @@ impl Markup {
         let tools: Tools =
             Arc::new(conversation.callable_tools().map(|tool| (tool.name.clone(), tool.clone())).collect());
         let syntax = self.syntax.filter(|_| !tools.is_empty());
-        let (has_format, is_forced) = (conversation.response_format.is_some(), conversation.tool_choice.is_forced());
+        let has_format = conversation.response_format.is_some();
+        let is_forced = conversation.tool_choice.is_forced();
         let mut markers = if self.thinking == Thinking::Never {
             Vec::new()
         } else {

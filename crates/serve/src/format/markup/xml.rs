@@ -6,7 +6,7 @@ use hilt_protocol::conversation::Tool;
 use hilt_protocol::reply::Part;
 use serde_json::Value;
 
-use super::calls::CallReader;
+use super::call_reader::CallReader;
 use super::json::Nesting;
 use super::scanner::{Scanner, Start};
 use super::{Ending, TOOL_CALL_END, Tools};

@@ -107,7 +107,9 @@ impl Style {
             if !self.ensure_ascii || character < '\x7f' || ESCAPE.contains(character) {
                 out.push(character);
             } else {
-                character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
+                for unit in character.encode_utf16(&mut [0; 2]) {
+                    _ = write!(out, "\\u{unit:04x}");
+                }
             }
         }
     }

@@ -1,0 +1,127 @@
+//! Finds out a template's dialect, by trying it on small conversations.
+
+use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
+use serde_json::{Map, Value, json};
+
+use super::dialect::Dialect;
+use super::template::Template;
+use super::{TemplateRole, messages};
+use crate::format::markup::CallSyntax;
+use crate::text::TextLimits;
+
+/// The description of [`probe_tool`].
+pub(super) const PROBE_DESCRIPTION: &str = "PROBE_TOOL";
+
+/// Runs a template on made-up conversations.
+pub(super) struct Prober<'a> {
+    pub(super) template: &'a Template,
+    pub(super) role: TemplateRole,
+    pub(super) named_tokens: &'a Map<String, Value>,
+}
+
+impl Prober<'_> {
+    /// Gives an empty text if the template refuses.
+    fn render(&self, dialect: Dialect, history: &[Message], tools: &[Tool]) -> String {
+        // Such a template is never run without tools, and may well fail then.
+        let some_tools = [probe_tool()];
+        let tools = if self.role == TemplateRole::ToolUse { &some_tools } else { tools };
+        let mut variables = self.named_tokens.clone();
+        variables.insert("add_generation_prompt".into(), true.into());
+        variables.extend(messages::variables(history, tools, dialect));
+        let limits = &TextLimits::NONE;
+        self.template.render(&variables, limits.max_bytes, limits).unwrap_or_default()
+    }
+
+    /// What the template writes for turns of every role.
+    pub(super) fn sample(&self, dialect: Dialect) -> String {
+        let turn = |role: Role| vec![Message::new(role, "text")];
+        let chat = [turn(Role::User), turn(Role::Assistant), turn(Role::User)].concat();
+        let mut sample = self.render(dialect, &chat, &[]);
+        for role in [Role::System, Role::Developer] {
+            sample += &self.render(dialect, &[turn(role), turn(Role::User)].concat(), &[]);
+        }
+        sample + &self.render(dialect, &[turn(Role::User), exchange(1)].concat(), &[probe_tool()])
+    }
+
+    /// `source` is the template's text.
+    pub(super) fn dialect(&self, source: &str) -> Dialect {
+        let render = |dialect: Dialect, history: &[Message], tools: &[Tool]| self.render(dialect, history, tools);
+        let user = Message::new(Role::User, "PROBE_USER");
+        let tools = [probe_tool()];
+        let renders_calls = |dialect: Dialect, count: usize| {
+            let text = render(dialect, &[vec![user.clone()], exchange(count)].concat(), &tools);
+            let (_, after_user) = text.rsplit_once("PROBE_USER")?;
+            (after_user.matches("PROBE_ARGUMENT").count() == count).then(|| after_user.to_owned())
+        };
+
+        let first_turn = |dialect: Dialect| render(dialect, std::slice::from_ref(&user), &tools);
+        let with_xml_tools = Dialect { wants_xml_tools: true, ..Dialect::default() };
+        let wants_xml_tools =
+            !first_turn(Dialect::default()).contains("probe") && first_turn(with_xml_tools).contains("probe");
+        let plain = Dialect { wants_xml_tools, ..Dialect::default() };
+        let variants = [(false, false), (false, true), (true, false), (true, true)];
+        let variants = variants.map(|(wants_text_arguments, wants_short_ids)| Dialect {
+            wants_text_arguments,
+            wants_short_ids,
+            ..plain
+        });
+        let (dialect, call) =
+            variants.into_iter().find_map(|variant| Some((variant, renders_calls(variant, 1)?))).unzip();
+        let system = Message::new(Role::System, "PROBE_SYSTEM");
+        let keeps_system = |history: &[&Message]| {
+            let text = render(plain, &history.iter().copied().cloned().collect::<Vec<_>>(), &[]);
+            text.matches("PROBE_SYSTEM").count()
+                >= history.iter().filter(|message| message.role == Role::System).count()
+        };
+        let answer = Message::new(Role::Assistant, "answer");
+        let takes_interruption = |dialect: Dialect| {
+            let history = [vec![user.clone()], exchange(1), vec![Message::new(Role::User, "PROBE_LATER")]];
+            render(dialect, &history.concat(), &tools).contains("PROBE_LATER")
+        };
+        let with_tools = first_turn(plain);
+        let syntax = match &call {
+            Some(call) => CallSyntax::of(call),
+            // Hilt has to write the past calls, and it writes only this syntax.
+            None => CallSyntax::of(&with_tools).filter(|&syntax| syntax == CallSyntax::Hermes),
+        };
+        Dialect {
+            wants_reply_to_results: dialect.is_some_and(|dialect| !takes_interruption(dialect)),
+            has_system_role: keeps_system(&[&system, &user]),
+            wants_one_system_turn: !keeps_system(&[&system, &system, &user])
+                || !keeps_system(&[&system, &user, &answer, &system, &user]),
+            has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
+            describes_tools: with_tools.contains(PROBE_DESCRIPTION),
+            names_tools: with_tools.contains("probe"),
+            writes_calls: call.is_some(),
+            syntax,
+            wants_single_calls: dialect.is_some_and(|dialect| renders_calls(dialect, 2).is_none()),
+            ..dialect.unwrap_or(plain)
+        }
+    }
+}
+
+pub(super) fn probe_tool() -> Tool {
+    let parameters =
+        json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]});
+    Tool {
+        name: "probe".into(),
+        description: Some(PROBE_DESCRIPTION.into()),
+        parameters: Some(parameters),
+        strict: false,
+        input_grammar: None,
+    }
+}
+
+/// A turn of `count` calls, and their results.
+fn exchange(count: usize) -> Vec<Message> {
+    let mut turn = Message::new(Role::Assistant, "");
+    let mut results = Vec::new();
+    for id in (0..count).map(|index| format!("a-long-probe-id-{index}")) {
+        let mut result = Message::new(Role::Tool, "result");
+        result.name = Some("probe".into());
+        result.tool_call_id = Some(id.clone());
+        results.push(result);
+        turn.tool_calls.push(ToolCall { id, name: "probe".into(), arguments: r#"{"a": "PROBE_ARGUMENT"}"#.into() });
+    }
+    [vec![turn], results].concat()
+}

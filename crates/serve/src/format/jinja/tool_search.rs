@@ -1,0 +1,31 @@
+//! Looks for a request's tools in the text that a template has written.
+
+use hilt_protocol::conversation::{Message, Tool};
+
+use crate::text::ESCAPE;
+
+/// A shorter phrase could be in a template's own prose by chance.
+const MIN_PHRASE_BYTES: usize = 16;
+
+/// Each search starts where the last name was found, so a list of tools is read once.
+pub(super) fn names_every_tool(text: &str, tools: &[Tool]) -> bool {
+    // A name may have a slash, which is escaped where Hilt describes the tool.
+    let text = text.replace(ESCAPE, "");
+    let mut from = 0;
+    tools.iter().all(|tool| {
+        let found = text[from..].find(&tool.name).map(|offset| from + offset).or_else(|| text.find(&tool.name));
+        from = found.unwrap_or(0);
+        found.is_some()
+    })
+}
+
+/// Whether `text` has a phrase of a tool's description that did not come from `messages`. False proves nothing, since
+/// the tools may have no such phrase.
+pub(super) fn surely_describes(text: &str, tools: &[Tool], messages: &[Message]) -> bool {
+    // Templates escape quotes, line breaks and the like in many ways, so a phrase has none of those.
+    let may_be_escaped = |character: char| !character.is_ascii_alphanumeric() && character != ' ';
+    let descriptions = tools.iter().filter_map(|tool| tool.description.as_deref());
+    let mut phrases = descriptions.flat_map(|description| description.split(may_be_escaped)).map(str::trim);
+    let Some(phrase) = phrases.find(|phrase| phrase.len() >= MIN_PHRASE_BYTES) else { return false };
+    text.contains(phrase) && !messages.iter().any(|message| message.content.contains(phrase))
+}
