@@ -1,4 +1,4 @@
-//! The rule for every crate: its top-level modules do not import each other in a cycle.
+//! The rule for every crate: sibling modules do not import each other in a cycle, at any depth.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -7,22 +7,37 @@ use super::imports::{Import, top_level};
 /// For each module, the modules that it imports, each with the first import that does so.
 type Graph<'a> = BTreeMap<&'a str, BTreeMap<&'a str, &'a Import>>;
 
-/// Reports the shortest cycle through each module that is in one.
 pub(super) fn check(imports: &[Import]) -> Vec<String> {
-    let mut graph = Graph::new();
+    // Each parent module has a graph of its children.
+    let mut graphs: BTreeMap<&[String], Graph<'_>> = BTreeMap::new();
     for import in imports {
-        let from = top_level(&import.from);
-        let to = top_level(&import.to);
-        if from != to {
+        let depth = import.from.iter().zip(&import.to).take_while(|(from, to)| from == to).count();
+        let from = child_at(&import.from, depth);
+        let to = child_at(&import.to, depth);
+        // The crate's root counts as a sibling of the top-level modules. Any other parent does not, and the items that it
+        // defines import nothing, so they close no cycle.
+        let is_between_siblings = depth < import.from.len() && depth < import.to.len();
+        let counts = depth == 0 || (is_between_siblings && !import.is_in_tests);
+        if counts && from != to {
+            let graph = graphs.entry(&import.from[..depth]).or_default();
             graph.entry(from).or_default().entry(to).or_insert(import);
         }
     }
+    graphs.iter().flat_map(|(parent, graph)| cycles_in(graph, parent.len())).collect()
+}
 
+/// The module that a path enters after its first `depth` names.
+fn child_at(path: &[String], depth: usize) -> &str {
+    top_level(&path[depth..])
+}
+
+/// Reports the shortest cycle through each module that is in one.
+fn cycles_in(graph: &Graph<'_>, depth: usize) -> Vec<String> {
     let mut reported = BTreeSet::new();
     let mut faults = Vec::new();
     for &start in graph.keys() {
-        let Some(cycle) = shortest_cycle(&graph, start) else { continue };
-        let modules: Vec<_> = cycle.iter().map(|import| top_level(&import.from)).collect();
+        let Some(cycle) = shortest_cycle(graph, start) else { continue };
+        let modules: Vec<_> = cycle.iter().map(|import| child_at(&import.from, depth)).collect();
         if reported.insert(BTreeSet::from_iter(modules.clone())) {
             let steps: String = cycle.iter().map(|import| format!("\n    {import}")).collect();
             faults.push(format!("import cycle {} -> {start}{steps}", modules.join(" -> ")));
@@ -76,6 +91,25 @@ mod tests {
     b/inner.rs:2 imports `crate::c::C`
     c.rs:1 imports `crate::A`";
         assert_eq!(faults(&files), [expected]);
+    }
+
+    #[test]
+    fn a_cycle_between_siblings_is_found_at_any_depth() {
+        let faults_with = |text: &str| {
+            faults(&[
+                ("lib.rs", ""),
+                ("a/b/mod.rs", "use self::{x::X, y::Y};"),
+                ("a/b/x.rs", "use super::{Shared, y::Y};"),
+                ("a/b/y/inner.rs", text),
+            ])
+        };
+        let expected = "import cycle x -> y -> x
+    a/b/x.rs:1 imports `super::y::Y`
+    a/b/y/inner.rs:1 imports `crate::a::b::x::X`";
+        assert_eq!(faults_with("use crate::a::b::x::X;"), [expected]);
+        for text in ["use crate::a::b::Shared;", "use crate::a::other::x::X;", "mod tests { use crate::a::b::x::X; }"] {
+            assert!(faults_with(text).is_empty(), "{text}");
+        }
     }
 
     #[test]

@@ -59,6 +59,8 @@ pub(super) struct Import {
     pub(super) from: Vec<String>,
     /// The item's path from the crate's root. It is empty if the root defines the item.
     pub(super) to: Vec<String>,
+    /// Whether it is written inside a module called `tests`.
+    pub(super) is_in_tests: bool,
 }
 
 impl fmt::Display for Import {
@@ -85,7 +87,9 @@ pub(super) fn find(files: &[SourceFile]) -> anyhow::Result<Vec<Import>> {
             let Some(absolute) = root.absolute(&module, &path) else { continue };
             let Some(to) = root.definition(&absolute) else { continue };
             let written = path.segments.join("::");
-            let import = Import { file: file.path.clone(), line: path.line, written, from: module.clone(), to };
+            let is_in_tests = module.iter().chain(&path.inline_modules).any(|name| name == "tests");
+            let from = module.clone();
+            let import = Import { file: file.path.clone(), line: path.line, written, from, to, is_in_tests };
             let is_whole_root = absolute.is_empty() || absolute == ["*"];
             ensure!(module.is_empty() || !is_whole_root, "{import}, which hides what it uses; name the items");
             imports.push(import);

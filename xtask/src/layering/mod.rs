@@ -2,6 +2,7 @@
 
 mod cycles;
 mod imports;
+mod kernels;
 mod paths;
 mod serve;
 
@@ -55,12 +56,12 @@ pub(crate) fn check() -> anyhow::Result<()> {
         let folder = Path::new(&package.manifest_path).with_file_name("src");
         let files = SourceFile::read_all(&folder)?;
         let imports = imports::find(&files).with_context(|| format!("could not check {}", folder.display()))?;
-        let faults_in_source = if package.name == "hilt-serve" {
-            // Modules that keep to one order cannot form a cycle.
-            serve::check(&files, &imports)
-        } else {
-            cycles::check(&imports)
-        };
+        let mut faults_in_source = cycles::check(&imports);
+        match package.name.as_str() {
+            "hilt-serve" => faults_in_source.extend(serve::check(&files, &imports)),
+            "hilt-kernels" => faults_in_source.extend(kernels::check(&imports)),
+            _ => {}
+        }
         let folder = folder.strip_prefix(workspace()).unwrap_or(&folder);
         faults.extend(faults_in_source.iter().map(|fault| format!("{}: {fault}", folder.display())));
     }

@@ -52,9 +52,24 @@ pub(super) fn check(files: &[SourceFile], imports: &[Import]) -> Vec<String> {
             faults.push(format!("{import}, but a route may not import another"));
         }
     }
-    let callers: usize = files.iter().map(|file| file.text.matches(".generate(").count()).sum();
-    if callers != 1 {
-        faults.push(format!("`Executor::generate` has {callers} callers, not one"));
+    faults.extend(misplaced_generate_calls(files));
+    faults
+}
+
+/// `Executor::generate` has one caller, which is in `pipeline`.
+fn misplaced_generate_calls(files: &[SourceFile]) -> Vec<String> {
+    let mut faults = Vec::new();
+    let mut calls_in_pipeline = 0;
+    for file in files {
+        let calls = file.text.matches(".generate(").count() + file.text.matches("Executor::generate(").count();
+        if top_level(&file.module()) == "pipeline" {
+            calls_in_pipeline += calls;
+        } else if calls > 0 {
+            faults.push(format!("{} calls `Executor::generate`, which only `pipeline` may", file.path.display()));
+        }
+    }
+    if calls_in_pipeline != 1 {
+        faults.push(format!("`Executor::generate` has {calls_in_pipeline} callers in `pipeline`, not one"));
     }
     faults
 }
@@ -117,7 +132,9 @@ mod tests {
     #[test]
     fn a_second_caller_of_generate_is_found() {
         let faults = faults_with("pipeline/other.rs", "fn f() { executor.generate(request) }");
-        assert_eq!(faults, ["`Executor::generate` has 2 callers, not one"]);
+        assert_eq!(faults, ["`Executor::generate` has 2 callers in `pipeline`, not one"]);
+        let faults = faults_with("routes/chat.rs", "fn f() { executor.generate(request) }");
+        assert_eq!(faults, ["routes/chat.rs calls `Executor::generate`, which only `pipeline` may"]);
     }
 
     #[test]

@@ -6,27 +6,11 @@ use std::ops::{BitAnd, BitOr};
 use serde_json::Value;
 
 use super::Strictness;
+use super::constraining::DYNAMIC_REFERENCES;
 use super::resolve::{Document, allows_anything};
 
-/// The keywords that limit a value by themselves. All others are annotations, or only combine schemas.
-#[rustfmt::skip]
-const CONSTRAINING: [&str; 32] = [
-    "type", "const", "enum",
-    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
-    "minLength", "maxLength", "pattern", "format",
-    "items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems",
-    "properties", "patternProperties", "additionalProperties", "propertyNames", "required", "minProperties",
-    "maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties",
-    "not", "if",
-];
-const DYNAMIC_REFERENCES: [&str; 2] = ["$dynamicRef", "$recursiveRef"];
 /// No reply is this long, and llguidance counts repetitions in 31 bits.
 const UNREACHABLE_COUNT: u64 = 1 << 30;
-
-pub(super) fn constrains(schema: &Value) -> bool {
-    let is_constraining = |key: &str| CONSTRAINING.contains(&key) || DYNAMIC_REFERENCES.contains(&key);
-    schema.as_object().is_some_and(|keywords| keywords.keys().any(|key| is_constraining(key)))
-}
 
 /// A set of JSON's types.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -1,9 +1,9 @@
 //! Writes the rules for an object's members, either in the schema's order or in any.
 
 use super::graph::{NodeId, ObjectShape};
-use super::json::{Writer, repeated};
 use super::keywords::Count;
 use super::text::TextRule;
+use super::writer::{Writer, repeated};
 use super::{Strictness, Style};
 
 /// Each is a way to go on at the object's start, and a mask's cost grows with the square of those.

@@ -7,6 +7,7 @@
 //! `json` or `tags` writes the rules.
 
 mod analysis;
+mod constraining;
 mod formats;
 mod graph;
 mod graph_builder;
@@ -20,16 +21,17 @@ mod pattern;
 mod resolve;
 mod tags;
 mod text;
+mod writer;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
 pub(super) use self::json::TERMINALS;
-use self::json::Writer;
 pub(crate) use self::kinds::ValueKinds;
 pub(super) use self::pattern::count_costly_classes;
 use self::resolve::Document;
 pub(crate) use self::tags::ArgumentTags;
+use self::writer::Writer;
 use super::translation::Translation;
 use super::work::WorkLimit;
 
@@ -81,5 +83,7 @@ pub(super) fn translate(
         Style::Arguments { tags: Some(tags) } => tags::arguments(&mut writer, tags)?,
         _ => writer.value(graph::ROOT)?,
     };
-    writer.finish(&start)
+    writer.define(rule, &start)?;
+    writer.define_pending()?;
+    Ok(writer.finish())
 }

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value;
 
 use super::Strictness;
-use super::keywords::constrains;
+use super::constraining::constrains;
 use crate::grammar::work::WorkLimit;
 
 /// Identifies a value within a document, as a path would.

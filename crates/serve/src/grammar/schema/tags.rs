@@ -7,10 +7,11 @@ use serde_json::Value;
 
 use super::Strictness;
 use super::graph::{NodeId, ROOT, Shape};
-use super::json::{Writer, exact_value};
+use super::json::exact_value;
 use super::members::{MemberSyntax, members};
 use super::pattern::Spelling;
 use super::text::TextRule;
+use super::writer::Writer;
 use crate::grammar::{TEXT, literal};
 
 /// An argument is written as `{open}name>`, its value and `{close}`, each on a line of its own.
