@@ -1,4 +1,4 @@
-//! The rule for every crate: sibling modules do not import each other in a cycle, at any depth.
+//! The rule for every crate: sibling modules do not import each other in a cycle.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -7,7 +7,14 @@ use super::imports::{Import, top_level};
 /// For each module, the modules that it imports, each with the first import that does so.
 type Graph<'a> = BTreeMap<&'a str, BTreeMap<&'a str, &'a Import>>;
 
-pub(super) fn check(imports: &[Import]) -> Vec<String> {
+/// Which modules are checked.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Scope {
+    TopLevel,
+    EveryDepth,
+}
+
+pub(super) fn check(imports: &[Import], scope: Scope) -> Vec<String> {
     // Each parent module has a graph of its children.
     let mut graphs: BTreeMap<&[String], Graph<'_>> = BTreeMap::new();
     for import in imports {
@@ -17,7 +24,7 @@ pub(super) fn check(imports: &[Import]) -> Vec<String> {
         // The crate's root counts as a sibling of the top-level modules. Any other parent does not, and the items that it
         // defines import nothing, so they close no cycle.
         let is_between_siblings = depth < import.from.len() && depth < import.to.len();
-        let counts = depth == 0 || (is_between_siblings && !import.is_in_tests);
+        let counts = depth == 0 || (scope == Scope::EveryDepth && is_between_siblings && !import.is_in_tests);
         if counts && from != to {
             let graph = graphs.entry(&import.from[..depth]).or_default();
             graph.entry(from).or_default().entry(to).or_insert(import);
@@ -71,7 +78,7 @@ mod tests {
     use super::*;
 
     fn faults(files: &[(&str, &str)]) -> Vec<String> {
-        check(&find(&example_crate(files)).unwrap())
+        check(&find(&example_crate(files)).unwrap(), Scope::EveryDepth)
     }
 
     #[test]

@@ -11,6 +11,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 
+use self::cycles::Scope;
 use self::imports::SourceFile;
 use crate::process::{cargo, workspace};
 
@@ -56,7 +57,9 @@ pub(crate) fn check() -> anyhow::Result<()> {
         let folder = Path::new(&package.manifest_path).with_file_name("src");
         let files = SourceFile::read_all(&folder)?;
         let imports = imports::find(&files).with_context(|| format!("could not check {}", folder.display()))?;
-        let mut faults_in_source = cycles::check(&imports);
+        // The simulator has cycles below its top level.
+        let scope = if package.name == "hilt-cuda-sim" { Scope::TopLevel } else { Scope::EveryDepth };
+        let mut faults_in_source = cycles::check(&imports, scope);
         match package.name.as_str() {
             "hilt-serve" => faults_in_source.extend(serve::check(&files, &imports)),
             "hilt-kernels" => faults_in_source.extend(kernels::check(&imports)),

@@ -6,7 +6,6 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::matrix::Shape;
 use super::round::{self, Groups};
 use super::simd::{Dot, MAX_LANES, Simd, vectorized};
 use crate::Format;
@@ -64,16 +63,24 @@ pub(crate) fn steps<D: Dot>(dot: D, groups: &Groups<D::Floats>) -> [[u32; MAX_LA
 }
 
 /// Rounds source rows, and spreads them over the lanes of one of a panel's vectors. The panel starts as zeros.
-pub(crate) fn transpose<D: Dot>(dot: D, rows: &[u8], shape: Shape, codebook: Codebook, half: usize, panel: &mut [u8]) {
+pub(crate) fn transpose<D: Dot>(
+    dot: D,
+    rows: &[u8],
+    format: Format,
+    inputs: usize,
+    codebook: Codebook,
+    half: usize,
+    panel: &mut [u8],
+) {
     let simd = dot.floats();
     let lanes = D::Floats::LANES;
     let vectors = vectors_per_step(codebook);
     vectorized!(dot, {
         let (mut columns, mut scales) = (Columns::EMPTY, [0.0; MAX_LANES]);
         for (index, group) in panel.chunks_exact_mut(group_bytes(lanes, vectors)).enumerate() {
-            for (lane, row) in rows.chunks_exact(shape.format.row_bytes(shape.inputs)).enumerate() {
+            for (lane, row) in rows.chunks_exact(format.row_bytes(inputs)).enumerate() {
                 let mut elements = [0.0; GROUP];
-                match shape.format {
+                match format {
                     Format::Float(dtype) => dtype.decode_into(&row[index * GROUP * dtype.size()..], &mut elements),
                     Format::Mxfp4 => (scales[lane], elements) = mxfp4_group(&row.as_chunks().0[index]),
                 }

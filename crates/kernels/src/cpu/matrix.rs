@@ -89,7 +89,7 @@ impl Matrix {
         let mut data = arena.alloc(shape.panels() * shape.panel_bytes())?;
         match (codebook, format) {
             (Some(codebook), _) => pack_panels(source, shape, data.as_mut_slice(), pool, |rows, half, panel| {
-                with_dot!(isa, |dot| codes::transpose(dot, rows, shape, codebook, half, panel))
+                with_dot!(isa, |dot| codes::transpose(dot, rows, format, inputs, codebook, half, panel))
             }),
             (None, Format::Float(dtype)) => with_element!(dtype, |E| {
                 pack_panels(source, shape, data.as_mut_slice::<E>(), pool, |rows, half, panel| {

@@ -114,8 +114,8 @@ impl Cpu {
     fn for_each_row(&self, out: &mut Buffer, operation: impl Fn(usize, &mut [f32]) + Sync) {
         let out = out.share();
         self.pool.run(self.all_rows.len(), ROW_GRAIN, &|_, rows| {
-            // SAFETY: each row belongs to one task.
             for row in rows {
+                // SAFETY: each row belongs to one task.
                 operation(row, unsafe { out.row(row) });
             }
         });
