@@ -75,6 +75,8 @@ async fn the_constraint_starts_after_the_reasoning() {
     for (server, fake) in servers().await {
         for (kwargs, reply, expected) in [
             (json!({}), "<think>Any text.</think>\n\n{}", true),
+            (json!({}), "<think>Any text.</think>\n{}", true),
+            (json!({}), "<think>Any text.</think>\n\n\n{}", false),
             (json!({}), "{}", true),
             (json!({}), "<think>Any text.</think>\n\nAny text.", false),
             (json!({}), "<think>Any text.", false),

@@ -168,7 +168,7 @@ async fn every_switch_for_thinking_reaches_the_prompt() {
 async fn calls_are_parsed_and_forced_with_thinking_on_and_off() {
     let (server, fake) = serve("xml_tools", &[]).await;
     let called = json!({"calls": [["ping", "{}"]], "finish": "tool_calls"});
-    let thought = "<think>\nTry it.\n</think>\n\n";
+    let thought = "<think>\nTry it.\n</think>\n";
     let thinking = instructed("/think", json!({"tools": tools()}));
     let not_thinking = instructed("/no_think", json!({"tools": tools()}));
     assert_eq!(parsed(&server, &fake, CALL, &not_thinking).await, called);

@@ -43,8 +43,7 @@ impl Markup {
             return answer;
         }
 
-        let closed =
-            format!("{} {} {answer}", builder.until(TEXT, self.think_tags.close, ""), literal(self.think_tags.gap));
+        let closed = format!("{} {} {answer}", builder.until(TEXT, self.think_tags.close, ""), self.think_tags.gap);
         let mut reasoning = vec![closed.clone()];
         // A model may go straight from reasoning to its calls. They are only drafts if it then closes the reasoning. A
         // budget could force that close in the middle of a call, so it rules this out.

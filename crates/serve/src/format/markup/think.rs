@@ -9,13 +9,14 @@ use super::scanner::{Scanner, Start, Trimmer};
 pub(crate) struct ThinkTags {
     pub(crate) open: &'static str,
     pub(crate) close: &'static str,
-    /// What the model writes between its reasoning and its answer.
+    /// What the model may write between its reasoning and its answer, as a terminal of a Lark grammar.
     pub(super) gap: &'static str,
 }
 
 impl ThinkTags {
-    pub(crate) const THINK: Self = Self { open: "<think>", close: "</think>", gap: "\n\n" };
-    pub(crate) const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "" };
+    /// Qwen3 writes two line breaks after its reasoning. SmolLM3 writes one, and goes astray if it is made to write two.
+    pub(crate) const THINK: Self = Self { open: "<think>", close: "</think>", gap: r"/\n\n?/" };
+    pub(crate) const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "\"\"" };
     pub(crate) const ALL: [Self; 2] = [Self::THINK, Self::MISTRAL];
 }
 
