@@ -10,6 +10,8 @@ mod error;
 mod executor;
 mod files;
 mod generation;
+#[doc(hidden)]
+pub mod gguf;
 mod metrics;
 pub mod model;
 mod request;
