@@ -1,0 +1,1 @@
+"""Makes the quantized test checkpoints with each format's own tools."""

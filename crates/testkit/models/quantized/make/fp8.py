@@ -1,0 +1,75 @@
+"""`quant_method: fp8`, packed by transformers. The config keys are those of checkpoints on the hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+from . import expected, tiny
+from .files import Json, prefixed, write_checkpoint
+
+
+@dataclass
+class Fixture:
+    config: Json
+    quantization: Json
+
+
+FIXTURES = {
+    "fp8_tensor": Fixture(
+        tiny.config("llama"),
+        {"activation_scheme": "static", "kv_cache_scheme": "static", "ignored_layers": ["lm_head"]},
+    ),
+    "fp8_block": Fixture(
+        tiny.config("qwen3_moe", hidden=160, inner=32, heads=(6, 1)),
+        {
+            "activation_scheme": "dynamic",
+            "fmt": "e4m3",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": [
+                "lm_head",
+                "model.layers.0.input_layernorm",
+                "model.layers.0.mlp.gate",
+                "model.layers.0.post_attention_layernorm",
+            ],
+        },
+    ),
+}
+
+
+def quantize(weight: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, their scales and their values. transformers takes only whole blocks, so zeros pad the last ones."""
+    rows, columns = weight.shape
+    padded = torch.nn.functional.pad(weight, (0, -columns % block[1], 0, -rows % block[0]))
+    quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=block))
+    packed = Fp8Quantize(quantizer).convert({"m.weight": padded})
+    codes, scales = packed["m.weight"], packed["m.weight_scale_inv"]
+    values = Fp8Dequantize(quantizer).convert({"weight": codes, "weight_scale_inv": scales})["weight"]
+    return codes[:rows, :columns], scales, values[:rows, :columns]
+
+
+def make(folder: Path, fixture: Fixture) -> None:
+    original = tiny.weights(fixture.config)
+    stored, matrices = dict(original), {}
+    block = fixture.quantization.get("weight_block_size")
+    for module in tiny.projections(original):
+        weight = original[f"{module}.weight"]
+        codes, scales, matrices[module] = quantize(weight, tuple(block or weight.shape))
+        if block:
+            stored |= prefixed(module, {"weight": codes, "weight_scale_inv": scales})
+        else:
+            static = {"weight_scale": scales.reshape(()), "input_scale": torch.tensor(8 / 448)}
+            stored |= prefixed(module, {"weight": codes} | static)
+    if "kv_cache_scheme" in fixture.quantization:
+        stored |= prefixed("model.layers.0.self_attn", {"k_scale": torch.tensor(0.02), "v_scale": torch.tensor(0.01)})
+    quantization = fixture.quantization | {"quant_method": "fp8"}
+    write_checkpoint(folder, fixture.config | {"quantization_config": quantization}, stored)
+    made_with = expected.versions() | {
+        "packed": "transformers Fp8Quantize.convert",
+        "dequantized": "transformers Fp8Dequantize.convert",
+    }
+    expected.write(folder / "expected.json", made_with, fixture.config, original, matrices)
