@@ -39,9 +39,9 @@ def grouped(target: str, bits: int, symmetric: bool = True) -> QuantizationSchem
 
 
 FIXTURES = {
-    "ct_fp8_channel": Fixture(tiny.config("llama"), [preset("FP8_DYNAMIC")], ["re:.*v_proj"]),
+    "ct_fp8_channel": Fixture(tiny.config("llama", hidden=32), [preset("FP8_DYNAMIC")], ["re:.*v_proj"]),
     "ct_fp8_block": Fixture(tiny.config("qwen3", inner=256), [preset("FP8_BLOCK")]),
-    "ct_w8a8": Fixture(tiny.config("llama"), [preset("W8A8")]),
+    "ct_w8a8": Fixture(tiny.config("llama", hidden=32), [preset("W8A8")]),
     "ct_w4a16": Fixture(
         tiny.config("qwen3_moe", hidden=128, inner=128, heads=(4, 1)), [preset("W4A16")], ["model.layers.0.mlp.gate"]
     ),
@@ -54,7 +54,7 @@ FIXTURES = {
             grouped("re:.*(up|down)_proj$", 4),
         ],
     ),
-    "ct_nvfp4": Fixture(tiny.config("llama"), [preset("NVFP4")]),
+    "ct_nvfp4": Fixture(tiny.config("llama", hidden=32), [preset("NVFP4")]),
 }
 
 

@@ -21,7 +21,7 @@ class Fixture:
 
 FIXTURES = {
     "fp8_tensor": Fixture(
-        tiny.config("llama"),
+        tiny.config("llama", hidden=32),
         {"activation_scheme": "static", "kv_cache_scheme": "static", "ignored_layers": ["lm_head"]},
     ),
     "fp8_block": Fixture(

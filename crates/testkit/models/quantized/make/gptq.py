@@ -24,7 +24,7 @@ class Fixture:
 
 FIXTURES = {
     "gptq": Fixture(
-        tiny.config("llama", hidden=128, inner=256, heads=(4, 1), torch_dtype="float16"),
+        tiny.config("llama", hidden=128, inner=128, heads=(4, 1), torch_dtype="float16"),
         {"bits": 4, "group_size": 128, "sym": True, "desc_act": False},
     ),
     "gptq_desc_act": Fixture(
@@ -32,7 +32,7 @@ FIXTURES = {
         {"bits": 4, "group_size": 32, "sym": False, "desc_act": True, "lm_head": True},
     ),
     "gptq_8bit": Fixture(
-        tiny.config("llama", torch_dtype="float16"),
+        tiny.config("llama", hidden=32, torch_dtype="float16"),
         {"bits": 8, "group_size": -1, "sym": True, "desc_act": False, "format": FORMAT.GPTQ_V2},
     ),
     "gptq_3bit": Fixture(

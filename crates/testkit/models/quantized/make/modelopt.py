@@ -24,8 +24,10 @@ class Fixture:
 
 
 FIXTURES = {
-    "modelopt_fp8": Fixture(tiny.config("llama"), mtq.FP8_DEFAULT_CFG, fp8_kv_cache=True, in_config_json=False),
-    "modelopt_nvfp4": Fixture(tiny.config("llama"), mtq.NVFP4_DEFAULT_CFG),
+    "modelopt_fp8": Fixture(
+        tiny.config("llama", hidden=32), mtq.FP8_DEFAULT_CFG, fp8_kv_cache=True, in_config_json=False
+    ),
+    "modelopt_nvfp4": Fixture(tiny.config("llama", hidden=32), mtq.NVFP4_DEFAULT_CFG),
     "modelopt_fp8_block": Fixture(
         tiny.config("llama", hidden=128, inner=128, heads=(8, 4)), mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG
     ),
