@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 
 use crate::process::{run, target_folder, workspace};
 
-const TARGETS: [&str; 5] = ["grammars", "harmony", "kv_handoff", "stop_strings", "tool_calls"];
+const TARGETS: [&str; 6] = ["gguf_files", "grammars", "harmony", "kv_handoff", "stop_strings", "tool_calls"];
 
 /// Gives each of `names`, or else every target, so many seconds. What it learns is kept for the next run.
 pub(crate) fn fuzz(seconds: &str, names: &[&str]) -> anyhow::Result<()> {

@@ -4,6 +4,7 @@
 pub use crate::format::fuzz::{harmony, tool_calls};
 pub use crate::grammar::fuzz::grammars;
 pub use crate::text::fuzz::stop_strings;
+pub use crate::text::gguf::fuzz::gguf_files;
 pub use crate::transfer::fuzz::kv_handoff;
 
 #[cfg(test)]
@@ -32,6 +33,11 @@ mod tests {
     #[test]
     fn tickets_and_blocks() {
         try_seeded(kv_handoff, 300, |rng| rng.u8(..));
+    }
+
+    #[test]
+    fn damaged_gguf_files() {
+        try_seeded(gguf_files, 600, |rng| if rng.bool() { rng.u8(..4) } else { rng.u8(..) });
     }
 
     #[test]

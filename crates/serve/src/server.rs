@@ -141,8 +141,8 @@ async fn load(
     let settings = settings.clone();
     let start = move || {
         let text = ModelText::load(&model, &settings)?;
-        let sampling_defaults = SamplingDefaults::load(&model.folder, &settings)?;
-        let executor = backend.start(&model.folder, &settings)?;
+        let sampling_defaults = SamplingDefaults::load(&model.path, &settings)?;
+        let executor = backend.start(&model.path, &settings)?;
         let telemetry = Arc::new(Telemetry::new(&settings, &name, Arc::clone(&executor))?);
         let transceiver = match settings.transceiver.clone() {
             Some(config) => Some(Transceiver::new(config, &*executor, Arc::clone(&telemetry), lifecycle)?),

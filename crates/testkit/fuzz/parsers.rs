@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use hilt_serve::fuzz;
 
 static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("HILT_FUZZ_TARGET").as_deref() {
+    Ok("gguf_files") => fuzz::gguf_files,
     Ok("grammars") => fuzz::grammars,
     Ok("harmony") => fuzz::harmony,
     Ok("kv_handoff") => fuzz::kv_handoff,

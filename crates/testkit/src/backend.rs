@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use hilt_executor::gguf::{Metadata, is_gguf};
 use hilt_executor::model::{ModelConfig, read_text};
 use hilt_executor::{Executor, Limits};
 use hilt_serve::Backend;
@@ -36,9 +37,13 @@ impl Backend for FakeBackend {
         "fake"
     }
 
-    fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        let model = ModelConfig::read(folder)?;
-        let tokenizer = Tokenizer::from_json(&read_text(&folder.join("tokenizer.json"))?);
+    fn start(&self, path: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        let model = ModelConfig::read(path)?;
+        let tokenizer = if is_gguf(path) {
+            Tokenizer::from_gguf(&Metadata::read(path)?, &[])
+        } else {
+            Tokenizer::from_json(&read_text(&path.join("tokenizer.json"))?)
+        };
         let tokenizer = tokenizer.map_err(anyhow::Error::from_boxed)?;
         let replies: Vec<String> = match std::env::var("HILT_FAKE_REPLIES") {
             Ok(list) => serde_json::from_str(&list)?,

@@ -64,7 +64,7 @@ pub(crate) struct CudaCheckFlags {
 #[derive(Debug, Default, Args, Deserialize)]
 #[command(args_override_self = true)]
 pub(crate) struct ServeFlags {
-    /// A Hugging Face hub id or a folder [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    /// A Hugging Face hub id, a folder, a GGUF file, or ORG/REPO:Q4_K_M for a GGUF file on the hub [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     pub(super) model: Option<String>,
     /// A YAML file in trtllm-serve's format. Flags beat it
     #[arg(long, value_name = "FILE", aliases = ["extra_llm_api_options", "extra-llm-api-options"])]
@@ -83,13 +83,13 @@ pub(crate) struct ServeFlags {
     /// A web origin whose pages may call this server, or * for all. It can be given several times
     #[arg(long = "allowed-origin", value_name = "ORIGIN")]
     pub(super) allowed_origins: Option<Vec<String>>,
-    /// The name that replies give the model [default: the hub id, or the folder's name]
+    /// The name that replies give the model [default: the hub id, or the folder's or file's name]
     #[arg(long, value_name = "NAME", alias = "served_model_name")]
     pub(super) served_model_name: Option<String>,
     /// The hub branch, tag or commit [default: main]
     #[arg(long, aliases = ["hf_revision", "hf-revision"])]
     pub(super) revision: Option<String>,
-    /// A hub id or a folder to take the tokenizer and chat template from [default: the model]
+    /// A hub id, a folder or a GGUF file to take the tokenizer and chat template from [default: the model]
     #[arg(long, value_name = "MODEL")]
     pub(super) tokenizer: Option<String>,
     /// How much to log
@@ -116,7 +116,7 @@ pub(crate) struct ServeFlags {
     /// How the model writes its reasoning [default: auto]
     #[arg(long, value_name = "NAME", alias = "reasoning_parser", help_heading = "Chat", ignore_case = true)]
     pub(super) reasoning_parser: Option<ReasoningParser>,
-    /// Where sampling defaults come from: auto reads the model's generation_config.json, trtllm does not [default: auto]
+    /// Where sampling defaults come from: auto reads the model's generation_config.json or GGUF header, trtllm does not [default: auto]
     #[arg(long, value_name = "NAME", alias = "generation_config", help_heading = "Chat", ignore_case = true)]
     pub(super) generation_config: Option<GenerationConfig>,
 

@@ -39,6 +39,24 @@ impl Cache {
         self.root.join("snapshots").join(commit)
     }
 
+    /// The paths of a snapshot's files, relative to it. A folder that cannot be read has none.
+    pub(super) fn snapshot_files(&self, commit: &str) -> Vec<String> {
+        let snapshot = self.snapshot(commit);
+        let mut files = Vec::new();
+        let mut folders = vec![PathBuf::new()];
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(snapshot.join(&folder)).into_iter().flatten().flatten() {
+                let path = folder.join(entry.file_name());
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(path);
+                } else {
+                    files.extend(path.to_str().map(str::to_owned));
+                }
+            }
+        }
+        files
+    }
+
     pub(super) fn blob(&self, etag: &str) -> PathBuf {
         self.root.join("blobs").join(etag)
     }

@@ -46,6 +46,23 @@ struct TreeEntry {
     path: String,
 }
 
+/// All the files of one commit.
+pub(super) struct Listing {
+    pub(super) commit: String,
+    pub(super) paths: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct ModelInfo {
+    sha: String,
+    siblings: Vec<Sibling>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+}
+
 impl Client {
     pub(super) fn new(id: &str, hub: &HubEnvironment) -> anyhow::Result<Self> {
         let endpoint = Url::parse(&hub.endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
@@ -135,6 +152,23 @@ impl Client {
         let body = within(self.metadata_timeout, response.bytes()).await?.map_err(broken_connection)?;
         let entries: Vec<TreeEntry> = serde_json::from_slice(&body).context("the answer is not a list of files")?;
         Ok(entries.into_iter().map(|entry| entry.path).filter(|path| is_relative_path(path)).collect())
+    }
+
+    /// Asks for the commit that `revision` stands for, and for the paths of all its files.
+    pub(super) async fn list_all(&self, revision: &str) -> Result<Listing, Failure> {
+        let url = self.url(["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]));
+        let response = within(self.metadata_timeout, self.send(Method::GET, url, 0)).await??;
+        if !response.status().is_success() {
+            return Err(self.refusal(&response));
+        }
+        let body = within(self.metadata_timeout, response.bytes()).await?.map_err(broken_connection)?;
+        let info: ModelInfo = serde_json::from_slice(&body).context("the answer is not a list of files")?;
+        // The commit and the paths become names in the cache.
+        if !is_relative_path(&info.sha) || info.sha.contains('/') {
+            return Err(anyhow!("the answer has no usable commit; check HF_ENDPOINT and any proxy").into());
+        }
+        let paths = info.siblings.into_iter().map(|file| file.rfilename).filter(|path| is_relative_path(path));
+        Ok(Listing { commit: info.sha, paths: paths.collect() })
     }
 
     fn file_url(&self, revision: &str, file: &str) -> Url {

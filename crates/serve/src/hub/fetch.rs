@@ -3,54 +3,96 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
-use hilt_executor::model::{ModelConfig, is_index, shard_files, weights_candidates};
+use hilt_executor::model::{LoadError, ModelConfig, is_index, shard_files, weights_candidates};
 
 use super::cache::Cache;
 use super::client::Client;
-use super::repository::Repository;
+use super::gguf_files::{GgufFiles, are_the_only_weights};
+use super::needed::NeededFiles;
+use super::repository::{Missing, Repository};
 use crate::config::{Environment, HubEnvironment};
 use crate::text::files::{NAMED_TEMPLATES_FOLDER, OPTIONAL_TOKENIZER_FILES, TOKENIZER_FILE};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum NeededFiles {
-    Weights,
-    Tokenizer,
-    Both,
+/// ModelOpt, GPTQ and AWQ may describe their quantization in these, and not in `config.json`.
+const QUANTIZATION_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
+
+/// `ORG/NAME`, or `ORG/NAME:TAG`.
+#[derive(Clone, Copy)]
+pub(super) struct HubModel<'a> {
+    pub(super) id: &'a str,
+    /// It picks one GGUF model of the repository, such as `Q4_K_M`.
+    pub(super) tag: Option<&'a str>,
 }
 
-/// Gives the snapshot folder of `id`, with the files that Hilt reads in it and no others.
+/// Gives the model's snapshot folder or its GGUF file. Only the files that Hilt reads are downloaded.
 pub(super) async fn fetch(
-    id: &str,
+    model: HubModel<'_>,
     revision: Option<&str>,
     needed: NeededFiles,
     environment: &Environment,
 ) -> anyhow::Result<PathBuf> {
-    fetch_files(id, revision.unwrap_or("main"), needed, environment)
+    fetch_any_format(model, revision.unwrap_or("main"), needed, environment)
         .await
-        .with_context(|| format!("could not get {id}, which is not a local folder, from the hub"))
+        .with_context(|| format!("could not get {}, which is not a local folder, from the hub", model.id))
 }
 
-async fn fetch_files(
-    id: &str,
+async fn fetch_any_format(
+    HubModel { id, tag }: HubModel<'_>,
     revision: &str,
     needed: NeededFiles,
     environment: &Environment,
 ) -> anyhow::Result<PathBuf> {
     let hub = HubEnvironment::read();
-    let cache = Cache::new(environment.hub_cache.as_ref().unwrap_or(&hub.cache), id);
-    let client = if environment.hub_offline { None } else { Some(Client::new(id, &hub)?) };
-    let first_file = if needed == NeededFiles::Tokenizer { TOKENIZER_FILE } else { "config.json" };
-    let repository = Repository::open(cache, client, revision, first_file).await?;
+    let repository = || {
+        let cache = Cache::new(environment.hub_cache.as_ref().unwrap_or(&hub.cache), id);
+        let client = if environment.hub_offline { None } else { Some(Client::new(id, &hub)?) };
+        Repository::new(cache, client, revision)
+    };
+    if tag.is_some() {
+        return GgufFiles::list(repository()?, tag).await?.fetch(needed).await;
+    }
+    if !needed.has_weights() {
+        return fetch_folder(repository()?, needed).await;
+    }
 
-    if needed != NeededFiles::Tokenizer {
+    // A GGUF model that is cached must not wait for a `config.json` from a hub that is out of reach.
+    if are_the_only_weights(&repository()?.cached_files()) {
+        let files = GgufFiles::list(repository()?, None).await?;
+        if files.are_the_only_weights() {
+            return files.fetch(needed).await;
+        }
+    }
+    // Safetensors come first, since they need no list of files, which some mirrors cannot give. A repository of GGUF
+    // files may have no `config.json`, a stub of one, or a whole one with nothing beside it.
+    let error = match fetch_folder(repository()?, needed).await {
+        Err(error) if error.is::<Missing>() || error.is::<LoadError>() => error,
+        outcome => return outcome,
+    };
+    match GgufFiles::list(repository()?, None).await {
+        Ok(files) if files.are_the_only_weights() => files.fetch(needed).await,
+        Ok(_) => Err(error),
+        Err(cause) => {
+            tracing::warn!("could not look for GGUF files: {cause:#}");
+            Err(error)
+        }
+    }
+}
+
+/// Gives the snapshot folder of a model in the Hugging Face layout.
+async fn fetch_folder(mut repository: Repository, needed: NeededFiles) -> anyhow::Result<PathBuf> {
+    repository.start_with(if needed.has_weights() { "config.json" } else { TOKENIZER_FILE }).await?;
+    if needed.has_weights() {
+        for file in QUANTIZATION_FILES {
+            repository.optional(file).await?;
+        }
         // This comes first, so that gigabytes are not downloaded for a model that cannot be served.
         ModelConfig::read(&repository.folder())?;
         repository.optional("generation_config.json").await?;
     }
-    if needed != NeededFiles::Weights {
+    if needed.has_tokenizer() {
         fetch_tokenizer(&repository).await?;
     }
-    if needed != NeededFiles::Tokenizer {
+    if needed.has_weights() {
         fetch_weights(&repository).await?;
     }
     repository.mark_complete();
@@ -81,5 +123,6 @@ async fn fetch_weights(repository: &Repository) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    bail!("{}; Hilt reads only safetensors weights", repository.missing(&candidates.join(" or ")))
+    let missing = repository.missing(&candidates.join(" or "));
+    bail!(Missing(format!("{missing}; Hilt reads only safetensors and GGUF weights")))
 }

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
+use hilt_executor::gguf;
 use hilt_executor::model::{check_safetensors, read_json, read_text};
 use serde::de::IgnoredAny;
 use sha1::Sha1;
@@ -63,6 +64,7 @@ pub(super) fn is_well_formed(path: &Path, name: &str) -> bool {
         Some("safetensors") => check_safetensors(path).is_ok(),
         Some("json") => read_json(path).is_ok_and(|keys| !is_error_object(&keys)),
         Some("jinja") => read_text(path).is_ok_and(|text| is_template(&text)),
+        _ if gguf::strip_extension(name).is_some() => gguf::check_part(path).is_ok(),
         _ => path.is_file(),
     }
 }

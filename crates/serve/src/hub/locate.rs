@@ -1,41 +1,46 @@
-//! From the name of a model, a folder or a hub id, to its files on disk.
+//! From the name of a model, which is a folder, a GGUF file or a hub id, to its files on disk.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::bail;
+use hilt_executor::gguf::{is_gguf, split_names, strip_extension};
 
-use super::fetch::{NeededFiles, fetch};
+use super::fetch::{HubModel, fetch};
+use super::gguf_names::{gguf_models, has_safetensors};
+use super::needed::NeededFiles;
 use crate::config::Settings;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 /// A model whose files are on disk.
 pub(crate) struct ModelFiles {
-    /// The hub id, or the folder's last component.
+    /// The hub id, or the last component of the path.
     pub(crate) name: String,
-    pub(crate) folder: PathBuf,
-    pub(crate) tokenizer_folder: PathBuf,
+    /// A folder, or a GGUF file. Of a split, it is the first part.
+    pub(crate) path: PathBuf,
+    /// The same for the tokenizer and the chat templates.
+    pub(crate) tokenizer_path: PathBuf,
 }
 
 /// Finds the model that the settings name, and downloads what is missing.
 pub(crate) async fn locate(settings: &Settings, backend_default: Option<PathBuf>) -> anyhow::Result<ModelFiles> {
     let source = settings.model.as_ref().map(PathBuf::from).or(backend_default).unwrap_or_else(|| DEFAULT_MODEL.into());
     let needed = if settings.tokenizer.is_some() { NeededFiles::Weights } else { NeededFiles::Both };
-    let folder = resolve(&source, settings.revision.as_deref(), needed, settings).await?;
-    let tokenizer_folder = match &settings.tokenizer {
+    let path = resolve(&source, settings.revision.as_deref(), needed, settings).await?;
+    let tokenizer_path = match &settings.tokenizer {
         Some(tokenizer) => resolve(Path::new(tokenizer), None, NeededFiles::Tokenizer, settings).await?,
-        None => folder.clone(),
+        None => path.clone(),
     };
-    Ok(ModelFiles { name: display_name(&source), folder, tokenizer_folder })
+    Ok(ModelFiles { name: display_name(&source), path, tokenizer_path })
 }
 
 fn display_name(source: &Path) -> String {
     // A path such as `.` has no last component until it is resolved.
-    let folder_name = || match source.file_name() {
+    let last_component = || match source.file_name() {
         Some(name) => Some(name.to_owned()),
         None => Some(source.canonicalize().ok()?.file_name()?.to_owned()),
     };
-    let name = if source.is_dir() { folder_name() } else { None };
+    let name = if source.exists() { last_component() } else { None };
     name.as_deref().unwrap_or(source.as_os_str()).to_string_lossy().into()
 }
 
@@ -46,21 +51,60 @@ async fn resolve(
     settings: &Settings,
 ) -> anyhow::Result<PathBuf> {
     if source.is_dir() {
-        return Ok(source.into());
+        let gguf = if needed.has_weights() { only_gguf_in(source)? } else { None };
+        return Ok(gguf.unwrap_or_else(|| source.into()));
     }
     if source.exists() {
-        bail!("{} is a file; give the folder that holds config.json and the safetensors weights", source.display());
+        if is_gguf(source) {
+            return Ok(first_part(source));
+        }
+        bail!(
+            "{} is a file, and not a GGUF file; give the folder that holds config.json and the safetensors weights",
+            source.display()
+        );
     }
-    match source.to_str().filter(|id| is_hub_id(id)) {
-        Some(id) => fetch(id, revision, needed, &settings.environment).await,
+    match source.to_str().and_then(parse_hub_model) {
+        // A mistyped path would otherwise be reported as a failure of the hub. Some repositories do have such names.
+        Some(model) if strip_extension(model.id).is_some() => {
+            let fetched = fetch(model, revision, needed, &settings.environment).await;
+            fetched.map_err(|error| error.context(format!("there is no file {}", source.display())))
+        }
+        Some(model) => fetch(model, revision, needed, &settings.environment).await,
+        None if is_gguf(source) => bail!("there is no file {}", source.display()),
         None => bail!("{} is neither a folder nor a hub id such as {DEFAULT_MODEL}", source.display()),
     }
 }
 
-fn is_hub_id(id: &str) -> bool {
+/// The GGUF model of a folder that has no safetensors.
+fn only_gguf_in(folder: &Path) -> anyhow::Result<Option<PathBuf>> {
+    // A folder may allow its files to be read but not listed.
+    let Ok(entries) = std::fs::read_dir(folder) else { return Ok(None) };
+    let names = Vec::from_iter(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()));
+    if has_safetensors(&names) {
+        return Ok(None);
+    }
+    match gguf_models(&names).as_slice() {
+        [] => Ok(None),
+        [only] => Ok(Some(folder.join(only))),
+        several => {
+            bail!("{} holds several GGUF models; give the path of one: {}", folder.display(), several.join(", "))
+        }
+    }
+}
+
+fn first_part(file: &Path) -> PathBuf {
+    let first = file.file_name().and_then(|name| split_names(name.to_str()?).into_iter().next());
+    first.map_or_else(|| file.into(), |name| file.with_file_name(name))
+}
+
+/// Reads `ORG/NAME` or `ORG/NAME:TAG`.
+fn parse_hub_model(text: &str) -> Option<HubModel<'_>> {
     let is_name = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    id.split('/').count() <= 2 && id.split('/').all(is_name)
+    let (id, tag) = text.split_once(':').map_or((text, None), |(id, tag)| (id, Some(tag)));
+    let is_id = id.split('/').count() <= 2 && id.split('/').all(is_name);
+    let is_tag = tag.is_none_or(|tag| tag.split('/').all(is_name));
+    (is_id && is_tag).then_some(HubModel { id, tag })
 }

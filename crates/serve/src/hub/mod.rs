@@ -4,8 +4,12 @@ mod cache;
 mod client;
 mod download;
 mod fetch;
+mod gguf_files;
+mod gguf_names;
 mod integrity;
 mod locate;
+mod needed;
+mod preview;
 mod repository;
 mod retry;
 

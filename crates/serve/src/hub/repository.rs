@@ -1,11 +1,13 @@
 //! The files of one commit of a model, from the cache where it has them and otherwise from the hub.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
+use hilt_executor::gguf::strip_extension;
 
 use super::cache::{Cache, is_relative_path};
-use super::client::{Client, Lookup, Metadata};
+use super::client::{Client, Listing, Lookup, Metadata};
 use super::download::Download;
 use super::integrity::{SHA256_DIGITS, has_hash, is_usable, looks_like_hash};
 use super::retry::{Failure, with_retries};
@@ -23,38 +25,71 @@ pub(super) struct Repository {
     etags_are_hashes: bool,
 }
 
+/// The error for a file that the model lacks, as opposed to one that failed to arrive.
+#[derive(Debug)]
+pub(super) struct Missing(pub(super) String);
+
+impl fmt::Display for Missing {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
 impl Repository {
-    /// Finds the commit that `revision` stands for, and gets `first_file` from it.
-    pub(super) async fn open(
-        cache: Cache,
-        client: Option<Client>,
-        revision: &str,
-        first_file: &str,
-    ) -> anyhow::Result<Self> {
+    /// It stands at the commit that is cached, until `start_with` or `list_all` asks the hub.
+    pub(super) fn new(cache: Cache, client: Option<Client>, revision: &str) -> anyhow::Result<Self> {
         ensure!(is_relative_path(revision), "`{revision}` is not a branch, tag or commit; check --revision");
-        let mut repository = Self {
+        Ok(Self {
             commit: cache.commit_of(revision),
             cache,
             client,
             offline_cause: "see HF_HUB_OFFLINE".into(),
             revision: revision.into(),
             etags_are_hashes: false,
-        };
-        let cached_commit = repository.commit.clone();
-        let is_cached = is_usable(&repository.folder().join(first_file), first_file);
-        match repository.update(first_file, is_cached).await {
+        })
+    }
+
+    /// Finds the commit that the revision stands for, and gets `first_file` from it.
+    pub(super) async fn start_with(&mut self, first_file: &str) -> anyhow::Result<()> {
+        let cached_commit = self.commit.clone();
+        let is_cached = self.is_cached(first_file);
+        match self.update(first_file, is_cached).await {
             Ok(()) => {}
             // The hub may be out of reach, or the cache may be read-only.
             Err(cause) if is_cached => {
-                tracing::warn!("the cached model is used as it is, and may not be current: {cause:#}");
-                repository.commit = cached_commit;
-                repository.client = None;
-                repository.offline_cause = format!("{cause:#}");
+                self.commit = cached_commit;
+                self.go_offline(&cause);
             }
             Err(cause) => return Err(cause),
         }
-        repository.required(first_file).await?;
-        Ok(repository)
+        self.required(first_file).await.map(drop)
+    }
+
+    /// Finds the commit that the revision stands for, and gives the paths of all its files.
+    ///
+    /// Offline it gives those in the cache. If the model `is_cached`, so it does when the hub fails, without retries.
+    pub(super) async fn list_all(&mut self, is_cached: bool) -> anyhow::Result<Vec<String>> {
+        const WHAT: &str = "the list of files";
+        let Some(client) = &self.client else { return Ok(self.cached_files()) };
+        let list = || client.list_all(&self.revision);
+        let listing = if is_cached { list().await.map_err(Failure::cause) } else { with_retries(WHAT, list).await };
+        match listing.context(WHAT) {
+            Ok(Listing { commit, paths }) => {
+                self.commit = commit;
+                Ok(paths)
+            }
+            Err(cause) if is_cached => {
+                self.go_offline(&cause);
+                Ok(self.cached_files())
+            }
+            Err(cause) => Err(cause),
+        }
+    }
+
+    fn go_offline(&mut self, cause: &anyhow::Error) {
+        tracing::warn!("the cached model is used as it is, and may not be current: {cause:#}");
+        self.client = None;
+        self.offline_cause = format!("{cause:#}");
     }
 
     /// Moves to the commit that the hub has for the revision, and gets `file` from it.
@@ -72,6 +107,23 @@ impl Repository {
 
     pub(super) fn folder(&self) -> PathBuf {
         self.cache.snapshot(&self.commit)
+    }
+
+    pub(super) fn client(&self) -> Option<&Client> {
+        self.client.as_ref()
+    }
+
+    pub(super) fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub(super) fn is_cached(&self, file: &str) -> bool {
+        is_usable(&self.folder().join(file), file)
+    }
+
+    /// The paths of the files in this commit's snapshot, whether or not they are usable.
+    pub(super) fn cached_files(&self) -> Vec<String> {
+        self.cache.snapshot_files(&self.commit)
     }
 
     /// Points the revision at this commit. This comes last, so an interrupted update leaves the old commit usable.
@@ -140,18 +192,18 @@ impl Repository {
     }
 
     /// Says why there is no such file.
-    pub(super) fn missing(&self, file: &str) -> String {
-        match self.client {
+    pub(super) fn missing(&self, file: &str) -> Missing {
+        Missing(match self.client {
             Some(_) => format!("{file} was not found; check the id and --revision"),
             None => format!("{file} is not in the cache, and the hub is not used ({})", self.offline_cause),
-        }
+        })
     }
 
     async fn download(&self, client: &Client, file: &str, metadata: &Metadata) -> anyhow::Result<()> {
         let etag = &metadata.etag;
         let _lock = self.cache.lock(etag, file).await?;
         // Another process may have got the file while this one waited.
-        if is_usable(&self.folder().join(file), file) {
+        if self.is_cached(file) {
             return Ok(());
         }
         // Another commit may have the same file.
@@ -159,7 +211,8 @@ impl Repository {
         if !is_usable(&blob, file) {
             // A small file may be a user's edit with a mistake in it, so it is set aside and not lost.
             let aside = blob.with_added_extension("damaged");
-            if !file.ends_with(".safetensors") && std::fs::copy(&blob, &aside).is_ok() {
+            let is_weights = file.ends_with(".safetensors") || strip_extension(file).is_some();
+            if !is_weights && std::fs::copy(&blob, &aside).is_ok() {
                 tracing::warn!("the damaged {file} is kept as {}", aside.display());
             }
             let is_lfs_hash = metadata.is_linked && etag.len() == SHA256_DIGITS;

@@ -1,5 +1,6 @@
 //! Loading the parts of a model that deal in text.
 
+mod source;
 mod templates;
 mod text;
 

@@ -1,11 +1,13 @@
-//! Finding a model's chat templates, where `transformers` looks for them.
+//! Finding a model's chat templates: where `transformers` looks for them, or in a GGUF file's header.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use hilt_executor::gguf::Metadata;
 use hilt_executor::model::{LoadError, read_optional_json, read_text};
 use serde::Deserialize;
 
+use super::source::ModelSource;
 use crate::text::TokenizerConfig;
 use crate::text::files::{LEGACY_TEMPLATE_FILE, NAMED_TEMPLATES_FOLDER, TEMPLATE_FILE};
 
@@ -42,14 +44,14 @@ struct NamedTemplate {
 
 impl Templates {
     /// `chosen` is the operator's `--chat-template`: a template, a file, or the name of one of the model's.
-    pub(super) fn find(folder: &Path, chosen: Option<&str>) -> Result<Self, LoadError> {
+    pub(super) fn find(model: &ModelSource<'_>, chosen: Option<&str>) -> Result<Self, LoadError> {
         let Some(chosen) = chosen else {
-            return Ok(Self { default: named(folder, "default")?, tool_use: named(folder, "tool_use")? });
+            return Ok(Self { default: named(model, "default")?, tool_use: named(model, "tool_use")? });
         };
         let source = if chosen.contains("{{") || chosen.contains("{%") {
             Source { file: "--chat-template".into(), text: chosen.into() }
         } else if !Path::new(chosen).exists()
-            && let Some(source) = named(folder, chosen)?
+            && let Some(source) = named(model, chosen)?
         {
             source
         } else {
@@ -59,7 +61,21 @@ impl Templates {
     }
 }
 
-fn named(folder: &Path, name: &str) -> Result<Option<Source>, LoadError> {
+fn named(model: &ModelSource<'_>, name: &str) -> Result<Option<Source>, LoadError> {
+    match model {
+        ModelSource::Folder(folder) => named_in_folder(folder, name),
+        ModelSource::Gguf { file, metadata } => named_in_gguf(file, metadata, name),
+    }
+}
+
+fn named_in_gguf(file: &Path, metadata: &Metadata, name: &str) -> Result<Option<Source>, LoadError> {
+    const KEY: &str = "tokenizer.chat_template";
+    let key = if name == "default" { KEY.into() } else { format!("{KEY}.{name}") };
+    let text = metadata.string(&key).map_err(|cause| LoadError::new(file, cause))?;
+    Ok(text.filter(|text| !text.is_empty()).map(|text| Source { file: file.into(), text: text.into() }))
+}
+
+fn named_in_folder(folder: &Path, name: &str) -> Result<Option<Source>, LoadError> {
     // A dangling link is a broken file, not an absent one.
     let is_there = |file: &PathBuf| file.symlink_metadata().is_ok();
     let default_file = Some(folder.join(TEMPLATE_FILE)).filter(is_there);

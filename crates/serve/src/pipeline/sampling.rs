@@ -1,10 +1,13 @@
-//! The model's own sampling defaults, from `generation_config.json`, which apply where a request is silent.
+//! The model's own sampling defaults, which apply where a request is silent.
+//!
+//! A folder has them in `generation_config.json`, and a GGUF file under `general.sampling`.
 
 use std::path::Path;
 
 use anyhow::anyhow;
 use hilt_executor::Sampling;
-use hilt_executor::model::read_optional_json;
+use hilt_executor::gguf::{Metadata, is_gguf};
+use hilt_executor::model::{LoadError, read_optional_json};
 use hilt_protocol::json::{Body, FromBody};
 use hilt_protocol::openai::GenerationOptions;
 use serde::Deserialize;
@@ -24,7 +27,8 @@ const KEYS: &[&str] = &[
     "presence_penalty",
     "frequency_penalty",
 ];
-/// `transformers` would apply these too. Each is beside the number that turns it off, as an empty list does.
+/// `transformers` or llama.cpp would apply these too. Each is beside the number that turns it off, as an empty list
+/// does.
 const UNSUPPORTED_KEYS: &[(&str, f64)] = &[
     ("no_repeat_ngram_size", 0.0),
     ("num_beams", 1.0),
@@ -38,6 +42,18 @@ const UNSUPPORTED_KEYS: &[(&str, f64)] = &[
     ("bad_words_ids", 0.0),
     ("sequence_bias", 0.0),
     ("stop_strings", 0.0),
+    ("mirostat", 0.0),
+    ("xtc_probability", 0.0),
+];
+/// The keys under `general.sampling`, each with its name in `generation_config.json`.
+const GGUF_KEYS: &[(&str, &str)] = &[
+    ("temp", "temperature"),
+    ("top_p", "top_p"),
+    ("top_k", "top_k"),
+    ("min_p", "min_p"),
+    ("penalty_repeat", "repetition_penalty"),
+    ("mirostat", "mirostat"),
+    ("xtc_probability", "xtc_probability"),
 ];
 
 /// The sampling settings that a request or a model gives, of those that a model can give.
@@ -115,12 +131,17 @@ struct DoSample {
 }
 
 impl SamplingDefaults {
-    pub(crate) fn load(folder: &Path, settings: &Settings) -> anyhow::Result<Self> {
+    /// `model` is a folder or a GGUF file.
+    pub(crate) fn load(model: &Path, settings: &Settings) -> anyhow::Result<Self> {
         if settings.generation_config == GenerationConfig::Trtllm {
             return Ok(Self::default());
         }
-        let file = folder.join(FILE);
-        let mut keys: Map<String, Value> = read_optional_json(&file)?;
+        let (file, mut keys) = if is_gguf(model) {
+            (model.to_owned(), read_gguf_keys(model)?)
+        } else {
+            (model.join(FILE), read_optional_json(&model.join(FILE))?)
+        };
+        let name = file.file_name().unwrap_or_default().display();
         for (key, off) in UNSUPPORTED_KEYS {
             let is_set = match keys.get(*key) {
                 Some(Value::Number(number)) => number.as_f64() != Some(*off),
@@ -128,7 +149,7 @@ impl SamplingDefaults {
                 other => other.is_some_and(Value::is_string),
             };
             if is_set {
-                tracing::warn!("{FILE} sets {key}, which is not supported and is not applied");
+                tracing::warn!("{name} sets {key}, which is not supported and is not applied");
             }
         }
         keys.retain(|key, value| KEYS.contains(&key.as_str()) && !value.is_null());
@@ -140,7 +161,7 @@ impl SamplingDefaults {
         let given = PartialSampling::from(&GenerationOptions::from_body(&body).map_err(explain)?);
         let is_greedy = body.read::<DoSample>().map_err(explain)?.do_sample == Some(false);
         if is_greedy || given != PartialSampling::default() {
-            tracing::info!("sampling defaults from {FILE}: {json}");
+            tracing::info!("sampling defaults from {name}: {json}");
         }
         Ok(Self { given, is_greedy })
     }
@@ -173,4 +194,11 @@ impl SamplingDefaults {
     pub(crate) fn is_told_to_sample(&self, options: &GenerationOptions) -> bool {
         self.given.asks_to_sample() || PartialSampling::from(options).asks_to_sample()
     }
+}
+
+/// A GGUF file's settings, as `generation_config.json` would have them.
+fn read_gguf_keys(file: &Path) -> Result<Map<String, Value>, LoadError> {
+    let metadata = Metadata::read(file)?;
+    let entry = |&(key, name): &(&str, &str)| Some((name.into(), metadata.json(&format!("general.sampling.{key}"))?));
+    Ok(GGUF_KEYS.iter().filter_map(entry).collect())
 }

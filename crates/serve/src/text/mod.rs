@@ -6,6 +6,7 @@ mod detokenizer;
 pub(crate) mod files;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+pub(crate) mod gguf;
 mod limits;
 mod long_words;
 mod markers;

@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use hilt_executor::gguf::Metadata;
 use hilt_protocol::ApiError;
 use tokenizers::{Model, Token};
 
@@ -13,7 +14,7 @@ use super::added_tokens::{AddedTokens, Piece};
 use super::markers::is_escaped;
 use super::normalizer::Normalizer;
 use super::pre_tokenizer::PreTokenizer;
-use super::{ESCAPE, Markers, TextLimits, TokenizerConfig, Vocabulary, long_words};
+use super::{ESCAPE, Markers, TextLimits, TokenizerConfig, Vocabulary, gguf, long_words};
 
 /// A noncharacter that shows where a marker ended before the text was normalized.
 const MARKER_END: char = '\u{fdd1}';
@@ -44,6 +45,12 @@ impl Tokenizer {
         let mut inner = json.parse()?;
         config.apply(&mut inner)?;
         Self::new(inner)
+    }
+
+    /// Builds the tokenizer that a GGUF file describes. The added tokens in `forced_special` become control tokens.
+    #[doc(hidden)]
+    pub fn from_gguf(metadata: &Metadata, forced_special: &[&str]) -> Result<Self, tokenizers::Error> {
+        Self::new(gguf::build(metadata, forced_special)?)
     }
 
     fn new(mut inner: tokenizers::Tokenizer) -> Result<Self, tokenizers::Error> {

@@ -1,0 +1,96 @@
+//! Where a model's tokenizer and stop tokens come from: the files of a folder, or the header of a GGUF file.
+
+use std::path::Path;
+
+use hilt_executor::gguf::{Metadata, is_gguf};
+use hilt_executor::model::{LoadError, read_optional_json, read_text};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::text::files::TOKENIZER_FILE;
+use crate::text::{Tokenizer, TokenizerConfig, gguf};
+
+pub(super) enum ModelSource<'a> {
+    Folder(&'a Path),
+    /// Nothing beside the file is read, since it may belong to another model.
+    Gguf {
+        file: &'a Path,
+        metadata: Metadata,
+    },
+}
+
+pub(super) struct LoadedTokenizer {
+    pub(super) tokenizer: Tokenizer,
+    /// `bos_token`, `eos_token` and their kind, as the variables of a template.
+    pub(super) named_tokens: Map<String, Value>,
+    /// The texts of tokens that a client must not be able to write, though they may not be special.
+    pub(super) declared_markers: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct EosKey {
+    /// Some files write -1 for none.
+    eos_token_id: Option<Vec<i32>>,
+}
+
+#[derive(Default, Deserialize)]
+struct TypeKey {
+    model_type: Option<String>,
+}
+
+impl<'a> ModelSource<'a> {
+    pub(super) fn open(path: &'a Path) -> Result<Self, LoadError> {
+        Ok(if is_gguf(path) { Self::Gguf { file: path, metadata: Metadata::read(path)? } } else { Self::Folder(path) })
+    }
+
+    pub(super) fn is_gpt_oss(&self) -> Result<bool, LoadError> {
+        match self {
+            Self::Folder(folder) => {
+                let model_type = read_optional_json::<TypeKey>(&folder.join("config.json"))?.model_type;
+                Ok(model_type.as_deref() == Some("gpt_oss"))
+            }
+            Self::Gguf { file, metadata } => {
+                let architecture = metadata.string("general.architecture");
+                Ok(architecture.map_err(|cause| LoadError::new(file, cause))? == Some("gpt-oss"))
+            }
+        }
+    }
+
+    /// The ids that the model itself stops at, whichever tokenizer is used.
+    pub(super) fn eos_tokens(&self) -> Result<Vec<u32>, LoadError> {
+        match self {
+            Self::Folder(folder) => {
+                let mut tokens = Vec::new();
+                for file in ["generation_config.json", "config.json"] {
+                    let ids = read_optional_json::<EosKey>(&folder.join(file))?.eos_token_id.unwrap_or_default();
+                    tokens.extend(ids.into_iter().filter_map(|id| u32::try_from(id).ok()));
+                }
+                Ok(tokens)
+            }
+            Self::Gguf { file, metadata } => gguf::stop_tokens(metadata).map_err(|cause| LoadError::new(file, cause)),
+        }
+    }
+
+    /// `forced_special` has the texts of added tokens that are to be special, whatever the files say.
+    pub(super) fn tokenizer(&self, forced_special: &[&'static str]) -> Result<LoadedTokenizer, LoadError> {
+        match self {
+            Self::Folder(folder) => {
+                let file = folder.join(TOKENIZER_FILE);
+                let json = read_text(&file)?;
+                let mut config = TokenizerConfig::read(folder, &json)?;
+                config.forced_special.extend(forced_special);
+                Ok(LoadedTokenizer {
+                    tokenizer: Tokenizer::with_config(&json, &config).map_err(|cause| LoadError::new(&file, cause))?,
+                    named_tokens: config.named_tokens(),
+                    declared_markers: config.chat_control_tokens,
+                })
+            }
+            Self::Gguf { file, metadata } => Ok(LoadedTokenizer {
+                tokenizer: Tokenizer::from_gguf(metadata, forced_special)
+                    .map_err(|cause| LoadError::new(file, cause))?,
+                named_tokens: gguf::named_tokens(metadata).map_err(|cause| LoadError::new(file, cause))?,
+                declared_markers: Vec::new(),
+            }),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Putting a `tokenizers` tokenizer together from a GGUF file's keys.
+
+use hilt_executor::gguf::Metadata;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::normalizers::NFC;
+use tokenizers::processors::template::TemplateProcessing;
+use tokenizers::{AddedToken, DecoderWrapper, PreTokenizerWrapper, Result, Tokenizer};
+
+use super::merges::{MERGES_KEY, listed_merges, merges_from_scores};
+use super::rules::{Kind, Rule};
+use super::tokens::{Role, TOKENS_KEY, Token, TokenType, read_tokens};
+
+/// `forced_special` has the texts of added tokens that are to be special, whatever the file says.
+pub(in crate::text) fn build(metadata: &Metadata, forced_special: &[&str]) -> Result<Tokenizer> {
+    let kind = Kind::read(metadata)?;
+    let tokens = read_tokens(metadata)?;
+    let vocabulary = vocabulary(&tokens);
+    if vocabulary.is_empty() {
+        return Err(format!("{TOKENS_KEY} is missing or empty; pass --tokenizer").into());
+    }
+    let added_tokens = added_tokens(&tokens, &vocabulary, forced_special);
+    let (mut tokenizer, adds_bos_by_default) = match kind {
+        Kind::ByteLevel(rule) => (byte_level(metadata, rule, vocabulary)?, rule.add_bos),
+        Kind::SentencePiece => (sentencepiece(metadata, &tokens, vocabulary)?, true),
+    };
+    tokenizer.add_tokens(added_tokens)?;
+    tokenizer.with_post_processor(Some(post_processor(metadata, &tokens, adds_bos_by_default)?));
+    Ok(tokenizer)
+}
+
+/// Added tokens are in it too, since that is how the library lets them have the file's ids.
+///
+/// Padding is left out. So no text gives it, and it stands for no text if the model writes it.
+fn vocabulary(tokens: &[Token<'_>]) -> Vocab {
+    let mut vocabulary = Vocab::with_capacity(tokens.len());
+    for token in tokens.iter().filter(|token| token.token_type != TokenType::Padding) {
+        vocabulary.entry(token.text.into()).or_insert(token.id);
+    }
+    vocabulary
+}
+
+fn added_tokens(tokens: &[Token<'_>], vocabulary: &Vocab, forced_special: &[&str]) -> Vec<AddedToken> {
+    let is_added = |token: &&Token<'_>| matches!(token.token_type, TokenType::Control | TokenType::UserDefined);
+    // A text that is listed twice belongs to its first id.
+    let owns_text = |token: &&Token<'_>| vocabulary.get(token.text) == Some(&token.id);
+    let added = |token: &Token<'_>| {
+        let is_special = token.token_type == TokenType::Control || forced_special.contains(&token.text);
+        AddedToken::from(token.text, is_special).normalized(false)
+    };
+    tokens.iter().filter(is_added).filter(owns_text).map(added).collect()
+}
+
+fn byte_level(metadata: &Metadata, rule: &Rule, vocabulary: Vocab) -> Result<Tokenizer> {
+    let merges = listed_merges(metadata, &vocabulary)?;
+    let merges = merges.ok_or_else(|| format!("{MERGES_KEY} is missing; pass --tokenizer"))?;
+    let model = BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(rule.ignore_merges).build()?;
+
+    let split = |regex| json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": false});
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+    let steps = Vec::from_iter(rule.splits.iter().map(split).chain([bytes.clone()]));
+
+    let mut tokenizer = Tokenizer::new(model);
+    if metadata.boolean("tokenizer.ggml.normalizer.nfc")?.unwrap_or(rule.nfc) {
+        tokenizer.with_normalizer(Some(NFC))?;
+    }
+    let pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
+    tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&pre_tokenizer)?));
+    tokenizer.with_decoder(Some(component::<DecoderWrapper>(&bytes)?));
+    Ok(tokenizer)
+}
+
+fn sentencepiece(metadata: &Metadata, tokens: &[Token<'_>], vocabulary: Vocab) -> Result<Tokenizer> {
+    let merges = match listed_merges(metadata, &vocabulary)? {
+        Some(merges) if !merges.is_empty() => merges,
+        _ => merges_from_scores(metadata, tokens)?,
+    };
+    let mut model = BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
+    if let Some(unknown) = Role::UNKNOWN.token(metadata, tokens) {
+        model = model.unk_token(unknown.text.into());
+    }
+
+    let spaces =
+        json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme(metadata)?, "split": false});
+    let decoder = json!({"type": "Sequence", "decoders": [{"type": "ByteFallback"}, spaces]});
+    let mut tokenizer = Tokenizer::new(model.build()?);
+    tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&spaces)?));
+    tokenizer.with_decoder(Some(component::<DecoderWrapper>(&decoder)?));
+    Ok(tokenizer)
+}
+
+/// Where SentencePiece's space goes. The folders of Llama 2 and Mistral put it only at the start of a prompt, and not
+/// after each control token as llama.cpp does.
+fn prepend_scheme(metadata: &Metadata) -> Result<&str> {
+    const KEY: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+    if metadata.boolean("tokenizer.ggml.add_space_prefix")? == Some(false) {
+        return Ok("never");
+    }
+    match metadata.string(KEY)?.unwrap_or("first") {
+        scheme @ ("first" | "always" | "never") => Ok(scheme),
+        other => Err(format!("{KEY} is `{other}`; supported: first, always, never").into()),
+    }
+}
+
+/// Puts BOS and EOS around a raw prompt, if the file asks for them.
+fn post_processor(metadata: &Metadata, tokens: &[Token<'_>], adds_bos_by_default: bool) -> Result<TemplateProcessing> {
+    let adds_bos = metadata.boolean("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos_by_default);
+    let adds_eos = metadata.boolean("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+    let bos = Role::BOS.token(metadata, tokens).filter(|_| adds_bos).map(|token| ("bos", token.id));
+    let eos = Role::EOS.token(metadata, tokens).filter(|_| adds_eos).map(|token| ("eos", token.id));
+
+    let pieces = [bos.map(|(name, _)| name), Some("$A"), eos.map(|(name, _)| name)];
+    let template = Vec::from_iter(pieces.into_iter().flatten());
+    let special_tokens = Vec::from_iter(bos.into_iter().chain(eos));
+    Ok(TemplateProcessing::builder().try_single(template)?.special_tokens(special_tokens).build()?)
+}
+
+/// The library reads its components only from text, since it borrows from it.
+fn component<T: DeserializeOwned>(spec: &Value) -> Result<T> {
+    Ok(serde_json::from_str(&spec.to_string())?)
+}
