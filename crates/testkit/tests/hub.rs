@@ -1,5 +1,6 @@
 //! Downloads, from a mock hub on a loopback port.
 
+mod gguf;
 mod mock;
 
 use std::fs;
@@ -364,4 +365,14 @@ fn named_templates_are_downloaded_and_a_stale_index_is_not() {
     user.start(&[]).unwrap();
     assert!(user.has_true_copy("model.safetensors") && user.has_true_copy(template));
     assert_eq!(user.hub.take_downloads().len(), 6);
+}
+
+#[test]
+fn the_files_that_describe_a_quantization_arrive_before_the_config_is_judged() {
+    let user = User::new();
+    let files = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
+    user.hub.state().files.extend(files.map(|file| (file.into(), b"{}".into())));
+    user.hub.state().files.insert("config.json".into(), br#"{"model_type": "unheard_of"}"#.into());
+    user.start(&[]).unwrap_err();
+    assert!(files.iter().all(|file| user.has_true_copy(file)) && !user.cached(SHARD).exists());
 }

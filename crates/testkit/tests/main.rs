@@ -32,6 +32,7 @@ mod every_route;
 mod fallback;
 mod families;
 mod fields;
+mod gguf;
 mod grammar_limits;
 mod harmony;
 mod health;

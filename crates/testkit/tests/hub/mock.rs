@@ -159,7 +159,7 @@ fn file_of(path: &str) -> Option<&str> {
 
 impl State {
     fn is_in_storage(&self, file: &str) -> bool {
-        file.ends_with(".safetensors") && !self.is_mirror
+        (file.ends_with(".safetensors") || file.ends_with(".gguf")) && !self.is_mirror
     }
 
     fn etag(&self, file: &str) -> String {
@@ -190,6 +190,10 @@ impl State {
             let paths = self.files.keys().filter(|path| path.starts_with(folder));
             let entries: Vec<_> = paths.map(|path| json!({"type": "file", "path": path})).collect();
             return Some(Answer::new(if entries.is_empty() { 404 } else { 200 }, "", json!(entries).to_string()));
+        }
+        if request.path.starts_with("/api/models/org/model/revision/") {
+            let siblings = Vec::from_iter(self.files.keys().map(|path| json!({"rfilename": path})));
+            return Some(Answer::new(200, "", json!({"sha": self.commit, "siblings": siblings}).to_string()));
         }
         Some(match file_of(&request.path) {
             Some(file) => self.answer_for_file(request, file),
