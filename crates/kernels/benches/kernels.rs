@@ -12,6 +12,7 @@ const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
 /// Enough that weights and keys come from memory, as they do in a model, and not from a cache.
 const LAYERS: usize = 32;
 
+type Matrix = <Cpu as Device>::Matrix;
 type Buffer = <Cpu as Device>::Buffer;
 
 /// With the default kernels, or those that `HILT_TEST_KERNELS` names.
@@ -21,12 +22,7 @@ fn cpu() -> Cpu {
     Cpu::new(isa.expect("this processor has those kernels"), std::thread::available_parallelism().unwrap()).unwrap()
 }
 
-fn matrix(
-    cpu: &mut Cpu,
-    [rows, inputs]: [usize; 2],
-    gate: Option<Gate>,
-    quantization: Quantization,
-) -> <Cpu as Device>::Matrix {
+fn matrix(cpu: &mut Cpu, [rows, inputs]: [usize; 2], gate: Option<Gate>, quantization: Quantization) -> Matrix {
     let read = |first: usize, out: &mut [u8]| {
         let mut rng = Rng::with_seed(first as u64);
         let values: Vec<f32> = (0..out.len() / 2).map(|_| (rng.f32() - 0.5) / 8.0).collect();
@@ -54,19 +50,43 @@ fn begin(cpu: &mut Cpu, batch: Batch, width: usize) -> Buffer {
     x
 }
 
+/// A matrix of a quantized checkpoint.
+fn encoded_matrix(cpu: &mut Cpu, [rows, inputs]: [usize; 2], gate: Option<Gate>, encoding: Encoding) -> Matrix {
+    // A few rows over and over are quick to make, and no kernel can tell.
+    let pattern = check::random_rows(&mut Rng::with_seed(1), &encoding, 32, inputs, 0.06);
+    let read = |_, out: &mut [u8]| {
+        out.copy_from_slice(&pattern[..out.len()]);
+        Ok(())
+    };
+    let parts = &[MatrixPart { storage: Storage::Encoded(encoding), rows, read: &read, column_order: None }];
+    let quantization = Quantization::None;
+    cpu.load_encoded_matrix(&EncodedSource { parts, inputs, bias: None, gate, quantization }).unwrap()
+}
+
 fn feed_forward(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("feed_forward");
+    type Load = Box<dyn Fn(&mut Cpu, [usize; 2], Option<Gate>) -> Matrix>;
+    let mut kinds: Vec<(String, Load)> = Vec::new();
     for quantization in [Quantization::None, Quantization::Int8, Quantization::Int4] {
+        kinds.push((
+            format!("{quantization:?}"),
+            Box::new(move |cpu, shape, gate| matrix(cpu, shape, gate, quantization)),
+        ));
+    }
+    for (name, encoding) in check::encodings() {
+        kinds.push((name.into(), Box::new(move |cpu, shape, gate| encoded_matrix(cpu, shape, gate, encoding))));
+    }
+    let mut group = criterion.benchmark_group("feed_forward");
+    for (name, load) in kinds {
         let (cpu, mut layers) = (&mut cpu(), Vec::new());
         for rows in [1, 4, 8, 16, 256] {
             let x = begin(cpu, batch(1, 0, rows), HIDDEN);
             let (mut gated, mut y) =
                 (cpu.alloc_buffer(rows, INTERMEDIATE).unwrap(), cpu.alloc_buffer(rows, HIDDEN).unwrap());
             group.throughput(Throughput::Elements((LAYERS * rows * 6 * HIDDEN * INTERMEDIATE) as u64));
-            group.bench_function(BenchmarkId::new(format!("{quantization:?}"), rows), |bencher| {
+            group.bench_function(BenchmarkId::new(&name, rows), |bencher| {
                 layers.resize_with(LAYERS, || {
-                    let gate_up = matrix(cpu, [2 * INTERMEDIATE, HIDDEN], Some(Gate::SwiGlu), quantization);
-                    Expert { gate_up, down: matrix(cpu, [HIDDEN, INTERMEDIATE], None, quantization) }
+                    let gate_up = load(cpu, [2 * INTERMEDIATE, HIDDEN], Some(Gate::SwiGlu));
+                    Expert { gate_up, down: load(cpu, [HIDDEN, INTERMEDIATE], None) }
                 });
                 bencher.iter(|| {
                     for Expert { gate_up, down } in &layers {

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use crate::{Batch, DeviceError, Dtype, Expert, Heads, KvGroups, KvLayout, MatrixSource, Picked, Routing};
+use crate::{
+    Batch, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout, MatrixSource, Picked, Routing,
+};
 
 /// The fused operations of a decoder, on buffers that the device owns.
 ///
@@ -57,9 +59,15 @@ pub trait Device: Send + 'static {
 
     /// Reads a matrix and packs it.
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Self::Matrix, DeviceError>;
+    /// The same for a matrix of a quantized checkpoint, which must stay as small and keep its values. This is
+    /// [`Operation::EncodedWeights`].
+    fn load_encoded_matrix(&mut self, _source: &EncodedSource<'_>) -> Result<Self::Matrix, DeviceError> {
+        Err(Operation::EncodedWeights.missing_from(self))
+    }
     /// Copies constants to the device.
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, DeviceError>;
-    /// Groups experts, which have one shape and format and number at least `routing.top_k`.
+    /// Groups experts, which have one shape and format and number at least `routing.top_k`. The format may differ
+    /// between matrices that all came from [`load_encoded_matrix`](Self::load_encoded_matrix).
     fn group_experts(
         &mut self,
         experts: Vec<Expert<Self::Matrix>>,
@@ -137,6 +145,8 @@ pub enum Operation {
     /// sliding-window layers keep the KV of every token, and all
     /// the layers of a model must have the same heads.
     KvGroups,
+    /// [`Device::load_encoded_matrix`], and every operation on such a matrix. Without it, quantized checkpoints are refused.
+    EncodedWeights,
 }
 
 impl Operation {
@@ -150,6 +160,7 @@ impl fmt::Display for Operation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::KvGroups => "`Device::alloc_kv_groups`",
+            Self::EncodedWeights => "`Device::load_encoded_matrix`",
         })
     }
 }

@@ -9,7 +9,10 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
+mod encoded_source;
+mod encoding;
 mod error;
+mod input_rounding;
 mod kv_layout;
 mod quantize;
 mod reference;
@@ -20,6 +23,8 @@ pub use cpu::{Cpu, Isa, memory_left};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaOptions, GemmTime, ProbeError, Target};
 pub use device::{AttentionOptions, Device, Operation, StepLimits, Write};
+pub use encoded_source::{EncodedSource, MatrixPart, Storage};
+pub use encoding::{CODE_GROUP, Codes, Encoding, Factor, MIN_SPAN, Number, Offset, Plane};
 pub use error::DeviceError;
 pub use kv_layout::{Heads, KvGroups, KvLayer, KvLayout};
 pub use reference::Reference;

@@ -1,22 +1,21 @@
-//! Weights and their inputs as integers.
+//! `--quantization`: rounding a plain row to an [`Encoding`] as it loads.
 //!
-//! A group of 32 weights shares a bf16 scale, and each group of a row of inputs shares an f32 one.
-//! `reference/quantize.rs` says how they are rounded.
+//! A group of 32 weights shares a bf16 scale. `reference/quantize.rs` says plainly how they are rounded. This gives the
+//! same bits, in loops that the compiler can vectorize.
+
+use half::bf16;
 
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{Format, Quantization};
+use crate::{CODE_GROUP, Codes, Dtype, Encoding, Format, Number, Quantization, Storage};
 
-/// The inputs that share a scale. It divides widths such as 576, 960 and 2,880, which 128 does not.
-pub(crate) const GROUP: usize = 32;
-
-/// What a weight's code stands for.
+/// What a plain row is turned into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Codebook {
-    /// The code itself, as a signed byte.
-    Int8,
-    /// An entry of [`INT4`].
-    Int4,
-    /// Twice an E2M1 value. MXFP4 weights are integers already, and lose nothing.
+pub(crate) enum Quantizer {
+    /// A byte for each weight.
+    Int8(Dtype),
+    /// An entry of [`INT4`] for each weight.
+    Int4(Dtype),
+    /// MXFP4 weights are integers already, once they are doubled, and lose nothing.
     Mxfp4,
 }
 
@@ -24,60 +23,144 @@ pub(crate) enum Codebook {
 pub(crate) const INT4: [i8; 16] = [-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28];
 /// Where on that scale the largest weight is tried.
 pub(crate) const INT4_PLACES: [f32; 8] = [-29.0, -30.5, -32.0, -33.5, -35.5, -38.0, 28.0, 30.5];
-const DOUBLED_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-impl Codebook {
-    pub(crate) fn of(format: Format, quantization: Quantization) -> Option<Self> {
-        match (format, quantization) {
-            (_, Quantization::None) => None,
-            (Format::Mxfp4, _) => Some(Self::Mxfp4),
-            (_, Quantization::Int8) => Some(Self::Int8),
-            (_, Quantization::Int4) => Some(Self::Int4),
+type Group = [f32; CODE_GROUP];
+
+impl Quantizer {
+    /// `None` if the rows stay as they are.
+    pub(crate) fn of(storage: Storage, quantization: Quantization) -> Option<Self> {
+        match (storage, quantization) {
+            (Storage::Encoded(_), _) | (_, Quantization::None) => None,
+            (Storage::Plain(Format::Mxfp4), _) => Some(Self::Mxfp4),
+            (Storage::Plain(Format::Float(dtype)), Quantization::Int8) => Some(Self::Int8(dtype)),
+            (Storage::Plain(Format::Float(dtype)), Quantization::Int4) => Some(Self::Int4(dtype)),
         }
     }
 
-    /// The values of four-bit codes.
+    pub(crate) fn encoding(self) -> Encoding {
+        let (codes, number) = match self {
+            Self::Int8(_) => (Codes::Integer { bits: 8, bias: 128 }, Number::Float(Dtype::Bf16)),
+            Self::Int4(_) => (Codes::Table(INT4), Number::Float(Dtype::Bf16)),
+            Self::Mxfp4 => (Codes::DOUBLED_E2M1, Number::E8m0),
+        };
+        Encoding::symmetric(codes, number, CODE_GROUP)
+    }
+
+    /// Turns whole plain rows into encoded ones.
     #[inline(always)]
-    pub(crate) fn table(self) -> Option<[i8; 16]> {
-        match self {
-            Self::Int8 => None,
-            Self::Int4 => Some(INT4),
-            Self::Mxfp4 => Some(DOUBLED_E2M1),
+    pub(crate) fn encode(self, rows: &[u8], inputs: usize) -> Vec<u8> {
+        let format = match self {
+            Self::Int8(dtype) | Self::Int4(dtype) => Format::Float(dtype),
+            Self::Mxfp4 => Format::Mxfp4,
+        };
+        let encoding = self.encoding();
+        let rows = rows.chunks_exact(format.row_bytes(inputs));
+        let mut encoded = vec![0; rows.len() * encoding.row_bytes(inputs)];
+        for (row, out) in rows.zip(encoded.chunks_exact_mut(encoding.row_bytes(inputs))) {
+            let (codes, [scales, ..]) = encoding.split_row_mut(out, inputs);
+            self.encode_row(row, codes.as_chunks_mut().0, scales);
         }
+        encoded
     }
 
     #[inline(always)]
-    pub(crate) fn value(self, code: i8) -> i8 {
-        self.table().map_or(code, |table| table[code as usize])
-    }
-
-    /// What makes every value unsigned, as x86 needs of one side of a product.
-    #[inline(always)]
-    pub(crate) fn offset(self) -> u8 {
-        if self == Self::Int8 { 128 } else { 32 }
-    }
-
-    /// For how many inputs x86 without VNNI may keep its sums in 16 bits. The first two of each four go to one sum, and
-    /// the last two to another.
-    #[inline(always)]
-    pub(crate) fn run(self) -> usize {
-        if self == Self::Int8 { 8 } else { GROUP }
-    }
-
-    /// The most that the positive inputs of one such sum may add up to, and the negative: what fits 16 bits with the
-    /// largest unsigned weight, less half a step for the rounding of each. Inputs are scaled to keep within it, so that
-    /// nothing can saturate. On normal inputs it costs int8 two thirds of a bit, and beside an outlier almost nothing.
-    #[inline(always)]
-    pub(crate) fn sum_limit(self) -> f32 {
-        let heaviest = if self == Self::Int8 { i8::MAX } else { INT4[15] };
-        (i16::MAX as usize / (heaviest as usize + usize::from(self.offset())) - self.run() / 4) as f32
+    fn encode_row(self, row: &[u8], codes: &mut [[u8; CODE_GROUP]], scales: &mut [u8]) {
+        let (Self::Int8(dtype) | Self::Int4(dtype)) = self else {
+            for ((block, codes), scale) in row.as_chunks().0.iter().zip(codes).zip(scales) {
+                *scale = mxfp4(block, codes);
+            }
+            return;
+        };
+        let groups = row.chunks(CODE_GROUP * dtype.size());
+        for ((group, codes), scale) in groups.zip(codes).zip(scales.as_chunks_mut().0) {
+            let mut weights = [0.0; CODE_GROUP];
+            dtype.decode_into(group, &mut weights);
+            let chosen = if matches!(self, Self::Int8(_)) { int8(&weights, codes) } else { int4(&weights, codes) };
+            *scale = chosen.to_le_bytes();
+        }
     }
 }
 
-/// The scale and the codes of an MXFP4 block.
+/// Writes a block's codes, and gives its scale, which is halved since the values are doubled.
 #[inline(always)]
-pub(crate) fn mxfp4_group([exponent, codes @ ..]: &[u8; MXFP4_BLOCK_BYTES]) -> (f32, [f32; GROUP]) {
-    let scale =
-        if *exponent == u8::MAX { f32::NAN } else { f32::from_bits(u32::from(exponent.saturating_sub(1)) << 23) };
-    (scale, std::array::from_fn(|i| f32::from(codes[i / 2] >> (4 * (i % 2)) & 15)))
+fn mxfp4([exponent, pairs @ ..]: &[u8; MXFP4_BLOCK_BYTES], codes: &mut [u8; CODE_GROUP]) -> u8 {
+    for (codes, pair) in codes.as_chunks_mut().0.iter_mut().zip(pairs) {
+        *codes = [pair & 15, pair >> 4];
+    }
+    // 255 stands for NaN, and must not become a finite number.
+    if *exponent == u8::MAX { u8::MAX } else { exponent.saturating_sub(1) }
+}
+
+#[inline(always)]
+fn int8(weights: &Group, codes: &mut [u8; CODE_GROUP]) -> bf16 {
+    /// Adding 1.5 * 2²³ rounds a number, and leaves it in the low bits of the sum. 128 is the codes' bias.
+    const ROUNDER: f32 = 12_582_912.0 + 128.0;
+    let scale = bf16::from_f32_const(largest_size(weights) / 127.0);
+    let inverse = invert(scale.to_f32_const());
+    for (code, weight) in codes.iter_mut().zip(weights) {
+        *code = (weight * inverse + ROUNDER).to_bits() as u8;
+    }
+    scale
+}
+
+/// Tries every place for the largest weight at once, and keeps the scale with the least squared error.
+#[inline(always)]
+fn int4(weights: &Group, codes: &mut [u8; CODE_GROUP]) -> bf16 {
+    let size = largest_size(weights);
+    let extreme = if weights.contains(&size) { size } else { -size };
+    let inverse = invert(extreme);
+    let mut crosses = [0.0; INT4_PLACES.len()];
+    let mut energies = [0.0; INT4_PLACES.len()];
+    for weight in weights {
+        let unit = weight * inverse;
+        for place in 0..INT4_PLACES.len() {
+            let value = nearest(unit * INT4_PLACES[place], |code| f32::from(INT4[code]));
+            crosses[place] += unit * value;
+            energies[place] += value * value;
+        }
+    }
+
+    let mut best_gain = 0.0;
+    let mut best_scale = 0.0;
+    for (cross, energy) in crosses.into_iter().zip(energies) {
+        let scale = cross / energy;
+        if cross * scale > best_gain {
+            best_gain = cross * scale;
+            best_scale = scale;
+        }
+    }
+    let scale = bf16::from_f32_const(best_scale * extreme);
+    let inverse = invert(scale.to_f32_const());
+    for (code, weight) in codes.iter_mut().zip(weights) {
+        *code = nearest(weight * inverse, |code| code as u32) as u8;
+    }
+    scale
+}
+
+/// `result(code)` for the entry of [`INT4`] that is nearest `x`.
+#[inline(always)]
+fn nearest<T>(x: f32, result: impl Fn(usize) -> T) -> T {
+    let mut chosen = result(0);
+    for code in 1..INT4.len() {
+        let boundary = f32::from(INT4[code - 1] + INT4[code]) / 2.0;
+        chosen = std::hint::select_unpredictable(x > boundary, result(code), chosen);
+    }
+    chosen
+}
+
+/// The largest absolute value, or NaN if any is not finite, so that it reaches the logits and is noticed.
+#[inline(always)]
+fn largest_size(weights: &Group) -> f32 {
+    // Without their signs, floats are in the order of their bits, and those that are not finite come last.
+    let mut bits = 0;
+    for weight in weights {
+        bits = weight.abs().to_bits().max(bits);
+    }
+    if bits < f32::INFINITY.to_bits() { f32::from_bits(bits) } else { f32::NAN }
+}
+
+/// 0 for a scale too small to matter, whose inverse would overflow.
+#[inline(always)]
+pub(crate) fn invert(scale: f32) -> f32 {
+    if scale.abs() > f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 }
 }

@@ -4,8 +4,6 @@ use std::io;
 
 use half::{bf16, f16};
 
-use crate::DeviceError;
-
 /// A floating-point storage type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
@@ -99,9 +97,9 @@ pub enum Quantization {
     /// They stay as they are, and their inputs are floats.
     #[default]
     None,
-    /// Eight bits each. Inputs are rounded to eight bits too.
+    /// Eight bits each. A device with integer kernels rounds their inputs to eight bits too.
     Int8,
-    /// Four bits each, which choose among 16 integers. Inputs are rounded to eight bits.
+    /// Four bits each, which choose among 16 integers. Inputs are treated as for `Int8`.
     Int4,
 }
 
@@ -132,23 +130,6 @@ impl MatrixSource<'_> {
     /// The width of the layer's output.
     pub fn outputs(&self) -> usize {
         if self.gate.is_some() { self.rows / 2 } else { self.rows }
-    }
-
-    /// Refuses a shape that cannot be packed.
-    pub(crate) fn check(&self) -> Result<(), DeviceError> {
-        let Self { format, rows, inputs, bias, gate, .. } = *self;
-        let fault = if rows == 0 || inputs == 0 {
-            "is empty"
-        } else if gate.is_some() && !rows.is_multiple_of(2) {
-            "has a gate, so it needs an even number of rows"
-        } else if format == Format::Mxfp4 && !inputs.is_multiple_of(MXFP4_BLOCK) {
-            "is in MXFP4, so its rows must be whole blocks"
-        } else if bias.is_some_and(|bias| bias.len() != rows) {
-            "needs one bias for each row"
-        } else {
-            return DeviceError::check_extent(&[rows, inputs]);
-        };
-        Err(DeviceError::Unsupported(format!("a matrix of {rows} rows by {inputs} inputs {fault}")))
     }
 }
 

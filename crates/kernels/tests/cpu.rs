@@ -71,6 +71,59 @@ fn quantized_layers_match_the_reference_even_at_extreme_values() {
 }
 
 #[test]
+fn encoded_layers_match_the_reference_even_at_extreme_values() {
+    for shape in [[1, 1], [33, 31], [130, 100], [70, 576], [40, 1312]] {
+        for isa in isas() {
+            let findings = check::encoded(&mut cpu(isa, 2), shape, &[1, 2, 3, 4, 5, 6, 8, 19]).unwrap();
+            assert!(findings.len() > check::encodings().len());
+            for finding in findings {
+                finding.check().unwrap_or_else(|error| panic!("{}, {shape:?}: {error}", isa.name()));
+            }
+        }
+    }
+}
+
+/// A few rows unpack codes in registers and more rows do not, so this compares two kernels.
+#[test]
+fn encoded_layers_keep_their_weights_and_give_a_row_the_same_bits_in_any_company() {
+    let (rows, inputs) = (150, 512);
+    let rng = &mut Rng::with_seed(13);
+    for (name, encoding) in check::encodings() {
+        let bytes = check::random_rows(rng, &encoding, rows, inputs, 1.0);
+        let row_bytes = encoding.row_bytes(inputs);
+        let read = |first: usize, out: &mut [u8]| {
+            out.copy_from_slice(&bytes[first * row_bytes..][..out.len()]);
+            Ok(())
+        };
+        let parts = &[MatrixPart { storage: Storage::Encoded(encoding), rows, read: &read, column_order: None }];
+        let source = EncodedSource { parts, inputs, bias: None, gate: None, quantization: Quantization::Int4 };
+        let weights: Vec<f32> = bytes.chunks(row_bytes).flat_map(|row| encoding.decode(row, inputs)).collect();
+        for isa in isas() {
+            let mut cpu = cpu(isa, 2);
+            let matrix = cpu.load_encoded_matrix(&source).unwrap();
+            let mut x = cpu.alloc_buffer(rows, inputs).unwrap();
+            let mut y = cpu.alloc_buffer(rows, rows).unwrap();
+            let mut run = |len: usize| {
+                let tokens = (0..len as u32).map(Input::Token).collect();
+                cpu.begin(Batch {
+                    tokens,
+                    sequences: vec![Sequence { start: 0, len, blocks: vec![0] }],
+                    picks: vec![],
+                });
+                cpu.embed(&matrix, &mut x);
+                cpu.linear(&x, &matrix, Write::Replace, &mut y);
+                (cpu.read(&x).unwrap(), cpu.read(&y).unwrap())
+            };
+            let (looked_up, expected) = run(rows);
+            assert!(looked_up == weights, "{name} on {}", isa.name());
+            for len in [1, 2, 3, 4, 5, 9] {
+                assert!(run(len).1 == expected[..len * rows], "{name} on {}, {len} rows", isa.name());
+            }
+        }
+    }
+}
+
+#[test]
 fn a_whole_quantized_layer_follows_the_reference() {
     let mut rng = Rng::with_seed(12);
     for quantization in [Quantization::Int8, Quantization::Int4].repeat(4) {

@@ -4,6 +4,8 @@
 //! runs [`survey`], and tests run a [`Trial`] over many shapes.
 
 mod draws;
+mod encoded;
+mod encodings;
 mod plumbing;
 mod quantized;
 mod trial;
@@ -13,6 +15,9 @@ mod wide_layer;
 use fastrand::Rng;
 
 pub use self::draws::draws;
+pub use self::encoded::encoded;
+#[doc(hidden)]
+pub use self::encodings::{encodings, random_rows};
 pub use self::plumbing::plumbing;
 pub use self::quantized::quantized;
 pub use self::trial::{Trace, Trial};
@@ -74,6 +79,7 @@ pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckErr
     quick(device, kv)?;
     plumbing(device, kv)?;
     large_trials(kv).iter().try_for_each(|trial| trial.check(device))?;
+    encoded(device, [9, 72], &[2, 33])?.iter().try_for_each(Finding::check)?;
     draws(device, 1, 300)?.iter().try_for_each(Finding::check)
 }
 
@@ -101,6 +107,7 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
         findings.extend(trial.measure(device)?);
     }
     findings.extend(draws(device, 2, 9000)?);
+    findings.extend(encoded(device, [70, 544], &[1, 2, 3, 4, 5, 35])?);
     Ok(merge(findings))
 }
 

@@ -1,132 +1,182 @@
-//! Panels of quantized weights.
+//! The codes of a panel of encoded weights, packed to their real width.
 //!
-//! A panel is a run of groups. A group is a vector of scales, then [`STEPS`] steps of four inputs. All are vectors of
-//! 32-bit words, a word for each lane. A scale word is the bf16 scales of the pair's first and second vector. A step
-//! of bytes is the pair's two vectors. A step of nibbles is one, whose low nibbles are the first's.
+//! Integer codes are a run of groups of 32 inputs. Unpacked, a group would be 16 vectors of bytes: for each of [`STEPS`]
+//! steps, the pair's two vectors, in which each lane has a 32-bit word of four inputs. Packed, the same byte of several
+//! such vectors shares a byte: two of them if codes have four bits, and four if they have two. Codes of three, five or
+//! six bits are cut in two [`Field`]s, and the vectors of the high one come last.
+//!
+//! FP8 codes are `[input][2 * lanes]`, as plain weights are.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::round::{self, Groups};
-use super::simd::{Dot, MAX_LANES, Simd, vectorized};
-use crate::Format;
-use crate::quantize::{Codebook, GROUP, mxfp4_group};
+use super::simd::{Dot, MAX_LANES, Simd};
+use crate::input_rounding::InputRounding;
+use crate::{CODE_GROUP, Codes};
 
 /// The bytes of a word.
 pub(crate) const WORD: usize = 4;
-pub(crate) const STEPS: usize = GROUP / WORD;
+pub(crate) const STEPS: usize = CODE_GROUP / WORD;
 
-/// The bytes of a group whose steps are `vectors` vectors each.
-pub(crate) const fn group_bytes(lanes: usize, vectors: usize) -> usize {
-    (1 + STEPS * vectors) * lanes * WORD
+/// The bytes of a group of codes of this width.
+pub(crate) const fn group_bytes(lanes: usize, bits: usize) -> usize {
+    2 * lanes * CODE_GROUP * bits / 8
 }
 
-pub(crate) fn vectors_per_step(codebook: Codebook) -> usize {
-    if codebook.table().is_some() { 1 } else { 2 }
+/// Some bits of every code in a group.
+#[derive(Clone, Copy)]
+struct Field {
+    /// 1, 2, 4 or 8.
+    width: usize,
+    /// The lowest bit of a code that it holds.
+    first_bit: usize,
 }
 
-/// What `D` wants added to each weight's value.
-#[inline(always)]
-pub(crate) fn offset<D: Dot>(codebook: Codebook) -> u8 {
-    if D::UNSIGNED { codebook.offset() } else { 0 }
-}
-
-/// Groups side by side, on their way into vectors.
-pub(crate) struct Columns([[f32; MAX_LANES]; GROUP]);
-
-impl Columns {
-    pub(crate) const EMPTY: Self = Self([[0.0; MAX_LANES]; GROUP]);
-
+impl Field {
+    /// The low field of codes of this width, and the high one if they need two.
     #[inline(always)]
-    pub(crate) fn set(&mut self, lane: usize, group: &[f32; GROUP]) {
-        self.0.iter_mut().zip(group).for_each(|(lanes, &element)| lanes[lane] = element);
+    const fn of(bits: usize) -> (Self, Option<Self>) {
+        let low = Self { width: 1 << bits.ilog2(), first_bit: 0 };
+        let high = Self { width: bits - low.width, first_bit: low.width };
+        (low, if high.width == 0 { None } else { Some(high) })
     }
 
+    /// The packed vector that has its bits of an unpacked one, and their place in each byte.
     #[inline(always)]
-    pub(crate) fn load<S: Simd>(&self, simd: S) -> Groups<S> {
-        let mut vectors = [simd.splat(0.0); GROUP];
-        for (vector, lanes) in vectors.iter_mut().zip(&self.0) {
-            *vector = simd.read(lanes);
-        }
-        vectors
+    const fn locate(self, unpacked: usize) -> (usize, usize) {
+        let bit = unpacked * self.width;
+        (2 * self.first_bit + bit / 8, bit % 8)
+    }
+
+    /// Its bits, at the bottom of a byte.
+    #[inline(always)]
+    const fn mask(self) -> u8 {
+        u8::MAX >> (8 - self.width)
+    }
+
+    /// Its bits of an unpacked vector, in the place that they have in a code.
+    ///
+    /// # Safety
+    /// A group must be readable at `group`.
+    #[inline(always)]
+    unsafe fn load<D: Dot>(self, dot: D, group: *const u8, unpacked: usize) -> D::Words {
+        let (vector, bit) = self.locate(unpacked);
+        // SAFETY: the caller's promise.
+        let packed = unsafe { dot.load_words(group.add(vector * D::Floats::LANES * WORD)) };
+        dot.move_bits(packed, self.first_bit as i32 - bit as i32, self.mask() << self.first_bit)
     }
 }
 
-/// The words of each step, from whole numbers.
+/// How much more than its code's value the byte is that `D` multiplies by.
+pub(crate) fn shift<D: Dot>(codes: Codes, rounding: InputRounding) -> u8 {
+    // A narrow code fits a signed byte as it is, so it is used as it is everywhere.
+    let is_narrow_integer = matches!(codes, Codes::Integer { bits: ..8, .. });
+    if D::UNSIGNED || is_narrow_integer { rounding.shift } else { 0 }
+}
+
+/// The byte that each code of four bits becomes.
+pub(crate) fn table(codes: Codes, shift: u8) -> [u8; 16] {
+    match codes {
+        Codes::Table(values) => values.map(|value| value.cast_unsigned().wrapping_add(shift)),
+        _ => std::array::from_fn(|code| code as u8),
+    }
+}
+
+/// The two vectors of bytes of one step. `bits` and `step` should be constants, so that this folds to a few instructions.
+///
+/// # Safety
+/// A group of codes of this width must be readable at `group`.
 #[inline(always)]
-pub(crate) fn steps<D: Dot>(dot: D, groups: &Groups<D::Floats>) -> [[u32; MAX_LANES]; STEPS] {
-    let mut steps = [[0; MAX_LANES]; STEPS];
-    for (words, &step) in steps.iter_mut().zip(groups.as_chunks().0) {
-        // SAFETY: no vector has more words.
-        unsafe { dot.store_words(words.as_mut_ptr().cast(), dot.to_bytes(step)) };
-    }
-    steps
-}
-
-/// Rounds source rows, and spreads them over the lanes of one of a panel's vectors. The panel starts as zeros.
-pub(crate) fn transpose<D: Dot>(
+pub(crate) unsafe fn load_step<D: Dot>(
     dot: D,
-    rows: &[u8],
-    format: Format,
-    inputs: usize,
-    codebook: Codebook,
-    half: usize,
-    panel: &mut [u8],
-) {
-    let simd = dot.floats();
-    let lanes = D::Floats::LANES;
-    let vectors = vectors_per_step(codebook);
-    vectorized!(dot, {
-        let (mut columns, mut scales) = (Columns::EMPTY, [0.0; MAX_LANES]);
-        for (index, group) in panel.chunks_exact_mut(group_bytes(lanes, vectors)).enumerate() {
-            for (lane, row) in rows.chunks_exact(format.row_bytes(inputs)).enumerate() {
-                let mut elements = [0.0; GROUP];
-                match format {
-                    Format::Float(dtype) => dtype.decode_into(&row[index * GROUP * dtype.size()..], &mut elements),
-                    Format::Mxfp4 => (scales[lane], elements) = mxfp4_group(&row.as_chunks().0[index]),
-                }
-                columns.set(lane, &elements);
-            }
-            let mut codes = columns.load(simd);
-            if codebook != Codebook::Mxfp4 {
-                simd.write(&mut scales, round::weights(simd, codebook, &mut codes));
-            }
-
-            let group = cast_slice_mut::<_, u32>(group);
-            let mut merge = |vector: usize, words: [u32; MAX_LANES]| {
-                group[vector * lanes..][..lanes].iter_mut().zip(words).for_each(|(to, word)| *to |= word);
-            };
-            merge(0, scales.map(|scale| scale.to_bits() >> 16 << (16 * half)));
-            for (step, words) in steps(dot, &codes).into_iter().enumerate() {
-                match vectors {
-                    1 => merge(1 + step, words.map(|word| word << (4 * half))),
-                    _ => merge(1 + 2 * step + half, words.map(|word| word ^ flip::<D>())),
-                }
-            }
+    bits: usize,
+    group: *const u8,
+    table: D::Words,
+    step: usize,
+) -> [D::Words; 2] {
+    let vector = D::Floats::LANES * WORD;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match bits {
+            8 => [dot.load_words(group.add(2 * step * vector)), dot.load_words(group.add((2 * step + 1) * vector))],
+            4 => dot.look_up(table, dot.load_words(group.add(step * vector))),
+            _ => [load_fields(dot, bits, group, 2 * step), load_fields(dot, bits, group, 2 * step + 1)],
         }
-    });
+    }
 }
 
-/// Restores the weights of one lane of one of a panel's vectors.
-pub(crate) fn restore<D: Dot>(_: D, panel: &[u8], codebook: Codebook, (half, lane): (usize, usize), out: &mut [f32]) {
+/// # Safety
+/// As for [`load_step`].
+#[inline(always)]
+unsafe fn load_fields<D: Dot>(dot: D, bits: usize, group: *const u8, unpacked: usize) -> D::Words {
+    let (low, high) = Field::of(bits);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let bytes = low.load(dot, group, unpacked);
+        match high {
+            Some(high) => dot.or(bytes, high.load(dot, group, unpacked)),
+            None => bytes,
+        }
+    }
+}
+
+/// Puts rows of codes in the lanes of one of a panel's vectors. The panel starts as zeros.
+pub(crate) fn insert<D: Dot>(_: D, codes: Codes, half: usize, rows: &[&[u8]], panel: &mut [u8]) {
     let lanes = D::Floats::LANES;
-    let vectors = vectors_per_step(codebook);
-    for (group, out) in panel.chunks_exact(group_bytes(lanes, vectors)).zip(out.chunks_mut(GROUP)) {
-        let word = |vector: usize| cast_slice::<_, u32>(group)[vector * lanes + lane];
-        let scale = f32::from_bits(word(0) >> (16 * half) << 16);
-        for (step, out) in out.chunks_mut(WORD).enumerate() {
-            let codes = match vectors {
-                1 => word(1 + step) >> (4 * half) & 0x0f0f_0f0f,
-                _ => word(1 + 2 * step + half) ^ flip::<D>(),
-            };
-            for (out, code) in out.iter_mut().zip(codes.to_ne_bytes()) {
-                *out = scale * f32::from(codebook.value(code.cast_signed()));
+    let (low, high) = Field::of(codes.bits());
+    let flip = flip::<D>(codes);
+    for (index, group) in panel.chunks_exact_mut(group_bytes(lanes, codes.bits())).enumerate() {
+        let groups_of_rows = rows.iter().map(|row| &row.as_chunks::<CODE_GROUP>().0[index]);
+        if codes == Codes::E4m3 {
+            for (lane, own) in groups_of_rows.enumerate() {
+                for (pair, &code) in group.chunks_exact_mut(2 * lanes).zip(own) {
+                    pair[half * lanes + lane] = code;
+                }
+            }
+            continue;
+        }
+        let mut steps = [[0; MAX_LANES]; STEPS];
+        for (lane, own) in groups_of_rows.enumerate() {
+            for (words, &word) in steps.iter_mut().zip(own.as_chunks().0) {
+                words[lane] = u32::from_ne_bytes(word) ^ flip;
+            }
+        }
+        let group = cast_slice_mut::<_, u32>(group);
+        for field in [Some(low), high].into_iter().flatten() {
+            let mask = u32::from_ne_bytes([field.mask(); WORD]);
+            for (step, words) in steps.iter().enumerate() {
+                let (vector, bit) = field.locate(2 * step + half);
+                for (packed, word) in group[vector * lanes..][..lanes].iter_mut().zip(words) {
+                    *packed |= (word >> field.first_bit & mask) << bit;
+                }
             }
         }
     }
 }
 
-/// Adds the offset to a word of signed bytes, or takes it away: 128 flips the top bit.
-#[inline(always)]
-fn flip<D: Dot>() -> u32 {
-    u32::from_ne_bytes([offset::<D>(Codebook::Int8); WORD])
+/// Copies out the codes of one lane of one of a panel's vectors.
+pub(crate) fn extract<D: Dot>(_: D, codes: Codes, [half, lane]: [usize; 2], panel: &[u8], row: &mut [u8]) {
+    let lanes = D::Floats::LANES;
+    if codes == Codes::E4m3 {
+        for (code, pair) in row.iter_mut().zip(panel.chunks_exact(2 * lanes)) {
+            *code = pair[half * lanes + lane];
+        }
+        return;
+    }
+    let (low, high) = Field::of(codes.bits());
+    for (own, group) in row.chunks_exact_mut(CODE_GROUP).zip(panel.chunks_exact(group_bytes(lanes, codes.bits()))) {
+        for (step, own) in own.as_chunks_mut().0.iter_mut().enumerate() {
+            let bits_of = |field: Field| {
+                let (vector, bit) = field.locate(2 * step + half);
+                let packed = cast_slice::<_, u32>(group)[vector * lanes + lane];
+                (packed >> bit & u32::from_ne_bytes([field.mask(); WORD])) << field.first_bit
+            };
+            let word = bits_of(low) | high.map_or(0, bits_of);
+            *own = (word ^ flip::<D>(codes)).to_ne_bytes();
+        }
+    }
+}
+
+/// Codes of eight bits have a bias of 128. Where weights are signed, flipping the top bit takes it away.
+fn flip<D: Dot>(codes: Codes) -> u32 {
+    if !D::UNSIGNED && codes.bits() == 8 { 0x8080_8080 } else { 0 }
 }

@@ -1,7 +1,6 @@
 //! A mixture of experts, run grouped: each expert's weights are read once for all the rows that chose it.
 
-use super::matmul::Matmul;
-use super::matrix::Matrix;
+use super::linear::{Linear, Product};
 use super::memory::{Buffer, Scratch};
 use super::pool::Pool;
 use super::simd::{Isa, Simd, vectorized, with_simd};
@@ -12,7 +11,7 @@ const ROWS_AT_ONCE: usize = 512;
 
 /// The CPU's experts of one layer.
 pub struct Experts {
-    experts: Vec<Expert<Matrix>>,
+    experts: Vec<Expert<Linear>>,
     routing: Routing,
 }
 
@@ -23,8 +22,9 @@ pub(crate) struct Activations {
 }
 
 impl Experts {
-    pub(crate) fn new(experts: Vec<Expert<Matrix>>, routing: Routing) -> Self {
-        let shapes = |expert: &Expert<Matrix>| (expert.gate_up.shape, expert.down.shape);
+    pub(crate) fn new(experts: Vec<Expert<Linear>>, routing: Routing) -> Self {
+        let shapes =
+            |expert: &Expert<Linear>| [&expert.gate_up, &expert.down].map(|layer| (layer.inputs(), layer.outputs()));
         assert!((1..=experts.len()).contains(&routing.top_k));
         assert!(experts.iter().all(|expert| shapes(expert) == shapes(&experts[0])));
         Self { experts, routing }
@@ -33,7 +33,7 @@ impl Experts {
     /// The rows and the two widths of the activations that these experts need.
     pub(crate) fn needs(&self) -> [usize; 3] {
         let Expert { gate_up, down } = &self.experts[0];
-        [ROWS_AT_ONCE * self.routing.top_k, gate_up.shape.outputs, down.shape.outputs]
+        [ROWS_AT_ONCE * self.routing.top_k, gate_up.outputs(), down.outputs()]
     }
 }
 
@@ -75,8 +75,8 @@ impl Mixture<'_> {
             }
             let inputs: Vec<usize> = choice_in_slot.iter().map(|choice| rows[choice / routing.top_k]).collect();
             let slots: Vec<usize> = (0..chosen.len()).collect();
-            Matmul { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(isa, pool, scratch);
-            Matmul { x: gated, rows: &slots, groups: &downs, write: Write::Replace, out: outputs }
+            Product { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(isa, pool, scratch);
+            Product { x: gated, rows: &slots, groups: &downs, write: Write::Replace, out: outputs }
                 .run(isa, pool, scratch);
 
             // A row adds its experts in order of rank, whatever other rows chose.

@@ -2,70 +2,79 @@
 //!
 //! A panel is `[input][2 * lanes]`: two vectors of outputs for each input. With a gate, the first vector
 //! is the gate and the second is what it scales, so the activation happens in registers. Weights keep the
-//! checkpoint's format unless they are quantized. `mxfp4` and `codes` have those layouts.
+//! checkpoint's format. `mxfp4` has that layout. A panel of encoded weights is its `planes`, and then its `codes`.
 
 use std::sync::Mutex;
 
-use super::memory::{Arena, Disjoint, Slab};
+use super::memory::{Arena, CACHE_LINE, Disjoint, Slab};
 use super::pool::Pool;
-use super::simd::{Isa, with_dot};
+use super::simd::{Isa, Simd, vectorized, with_dot, with_simd};
 use super::tile::{Element, with_element};
-use super::{codes, mxfp4};
-use crate::quantize::{Codebook, GROUP};
-use crate::{DeviceError, Format, Gate, MatrixSource};
+use super::{codes, mxfp4, planes};
+use crate::quantize::Quantizer;
+use crate::{CODE_GROUP, DeviceError, EncodedSource, Encoding, Format, Gate, MatrixPart, Storage};
 
 /// Inputs are padded with zeros to a multiple of this, which is a cache line of activations, or to whole groups.
 pub(crate) const CHUNK: usize = 16;
 
-/// The CPU's linear layer.
-pub struct Matrix {
+/// Rows of a linear layer that are all stored in one way.
+pub(crate) struct Matrix {
     pub(crate) data: Slab,
     pub(crate) shape: Shape,
     /// `[panel][2 * lanes]`, zero where the layer has none.
     pub(crate) bias: Vec<f32>,
+    /// The input that each stored column multiplies, if they are not in order.
+    pub(crate) column_order: Option<Vec<u32>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Shape {
-    /// The source's.
-    pub(crate) format: Format,
-    /// Set if the weights are quantized.
-    pub(crate) codebook: Option<Codebook>,
+    /// What the panels hold, after any quantization.
+    pub(crate) storage: Storage,
     pub(crate) inputs: usize,
     pub(crate) outputs: usize,
     pub(crate) lanes: usize,
     pub(crate) gate: Option<Gate>,
+    /// Where the codes begin in a panel of encoded weights.
+    pub(crate) codes_start: usize,
 }
 
 impl Shape {
-    pub(crate) fn outputs_per_panel(self) -> usize {
+    fn new(storage: Storage, source: &EncodedSource<'_>, lanes: usize) -> Self {
+        let EncodedSource { inputs, gate, .. } = *source;
+        let codes_start = match &storage {
+            Storage::Plain(_) => 0,
+            Storage::Encoded(encoding) => planes::bytes(encoding, inputs, lanes).next_multiple_of(CACHE_LINE),
+        };
+        Self { storage, inputs, outputs: source.outputs(), lanes, gate, codes_start }
+    }
+
+    pub(crate) fn outputs_per_panel(&self) -> usize {
         if self.gate.is_some() { self.lanes } else { 2 * self.lanes }
     }
 
-    pub(crate) fn panels(self) -> usize {
+    pub(crate) fn panels(&self) -> usize {
         self.outputs.div_ceil(self.outputs_per_panel())
     }
 
-    pub(crate) fn padded_inputs(self) -> usize {
-        self.inputs.next_multiple_of(if self.codebook.is_some() { GROUP } else { CHUNK })
+    pub(crate) fn padded_inputs(&self) -> usize {
+        self.inputs.next_multiple_of(if matches!(self.storage, Storage::Plain(_)) { CHUNK } else { CODE_GROUP })
     }
 
     /// Elements in a panel.
-    pub(crate) fn panel_len(self) -> usize {
+    pub(crate) fn panel_len(&self) -> usize {
         self.padded_inputs() * 2 * self.lanes
     }
 
-    pub(crate) fn panel_bytes(self) -> usize {
-        match self.codebook {
-            Some(codebook) => {
-                self.padded_inputs() / GROUP * codes::group_bytes(self.lanes, codes::vectors_per_step(codebook))
-            }
-            None => self.format.row_bytes(self.padded_inputs()) * 2 * self.lanes,
+    pub(crate) fn panel_bytes(&self) -> usize {
+        match &self.storage {
+            Storage::Plain(format) => format.row_bytes(self.padded_inputs()) * 2 * self.lanes,
+            Storage::Encoded(encoding) => self.codes_start + self.panel_len() * encoding.codes.bits() / 8,
         }
     }
 
     /// The first source row of one of a panel's two vectors, and how many of its lanes are not padding.
-    fn source_rows(self, panel: usize, half: usize) -> (usize, usize) {
+    fn source_rows(&self, panel: usize, half: usize) -> (usize, usize) {
         let (offset, output) = match self.gate {
             Some(_) => (half * self.outputs, panel * self.lanes),
             None => (0, (2 * panel + half) * self.lanes),
@@ -75,30 +84,36 @@ impl Shape {
 }
 
 impl Matrix {
+    /// `source` has one part, and has been checked.
     pub(crate) fn pack(
-        source: &MatrixSource<'_>,
+        source: &EncodedSource<'_>,
         isa: Isa,
         arena: &mut Arena,
         pool: &Pool,
     ) -> Result<Self, DeviceError> {
-        source.check()?;
-        let MatrixSource { format, inputs, gate, quantization, .. } = *source;
-        let codebook = Codebook::of(format, quantization);
+        let part = &source.parts[0];
+        let quantizer = Quantizer::of(part.storage, source.quantization);
+        let storage = quantizer.map_or(part.storage, |quantizer| Storage::Encoded(quantizer.encoding()));
         let lanes = isa.lanes();
-        let shape = Shape { format, codebook, inputs, outputs: source.outputs(), lanes, gate };
+        let shape = Shape::new(storage, source, lanes);
         let mut data = arena.alloc(shape.panels() * shape.panel_bytes())?;
-        match (codebook, format) {
-            (Some(codebook), _) => pack_panels(source, shape, data.as_mut_slice(), pool, |rows, half, panel| {
-                with_dot!(isa, |dot| codes::transpose(dot, rows, format, inputs, codebook, half, panel))
+        match storage {
+            Storage::Encoded(encoding) => pack_panels(part, &shape, data.as_mut_slice(), pool, |rows, half, panel| {
+                let quantize =
+                    |quantizer: Quantizer| with_simd!(isa, |simd| quantize(simd, quantizer, rows, shape.inputs));
+                let quantized = quantizer.map(quantize);
+                transpose_encoded(isa, quantized.as_deref().unwrap_or(rows), &shape, &encoding, half, panel);
             }),
-            (None, Format::Float(dtype)) => with_element!(dtype, |E| {
-                pack_panels(source, shape, data.as_mut_slice::<E>(), pool, |rows, half, panel| {
-                    transpose(rows, shape, half, panel)
+            Storage::Plain(Format::Float(dtype)) => with_element!(dtype, |E| {
+                pack_panels(part, &shape, data.as_mut_slice::<E>(), pool, |rows, half, panel| {
+                    transpose(rows, &shape, half, panel)
                 })
             }),
-            (None, Format::Mxfp4) => pack_panels(source, shape, data.as_mut_slice(), pool, |rows, half, panel| {
-                mxfp4::transpose(rows, lanes, half, panel)
-            }),
+            Storage::Plain(Format::Mxfp4) => {
+                pack_panels(part, &shape, data.as_mut_slice(), pool, |rows, half, panel| {
+                    mxfp4::transpose(rows, lanes, half, panel)
+                })
+            }
         }?;
 
         let mut bias = vec![0.0; shape.panels() * 2 * lanes];
@@ -108,20 +123,18 @@ impl Matrix {
                 bias.iter_mut().zip(source.iter().skip(first).take(count)).for_each(|(to, from)| *to = *from);
             }
         }
-        Ok(Self { data, shape, bias })
+        Ok(Self { data, shape, bias, column_order: part.column_order.map(<[u32]>::to_vec) })
     }
 
     /// Copies out one output's weights. An embedding is looked up this way, so a tied one is stored once.
     pub(crate) fn copy_row(&self, isa: Isa, row: usize, out: &mut [f32]) {
-        let Shape { format: Format::Float(dtype), codebook, inputs, outputs, lanes, gate: None } = self.shape else {
-            panic!("only a plain matrix can be looked up");
+        let Shape { storage, inputs, outputs, lanes, gate, .. } = self.shape;
+        assert!(row < outputs && gate.is_none());
+        let dtype = match storage {
+            Storage::Plain(Format::Float(dtype)) => dtype,
+            Storage::Plain(Format::Mxfp4) => panic!("an MXFP4 matrix cannot be looked up"),
+            Storage::Encoded(encoding) => return self.decode_row(isa, &encoding, row, out),
         };
-        assert!(row < outputs);
-        if let Some(codebook) = codebook {
-            let panel = &self.data.as_slice()[row / (2 * lanes) * self.shape.panel_bytes()..];
-            let place = (row / lanes % 2, row % lanes);
-            return with_dot!(isa, |dot| codes::restore(dot, panel, codebook, place, &mut out[..inputs]));
-        }
         let panel = row / (2 * lanes) * self.shape.panel_len();
         with_element!(dtype, |E| {
             let first = panel + E::position(row / lanes % 2, row % lanes, lanes);
@@ -129,18 +142,56 @@ impl Matrix {
             out[..inputs].iter_mut().zip(weights).for_each(|(out, weight)| *out = weight.widen());
         });
     }
+
+    fn decode_row(&self, isa: Isa, encoding: &Encoding, row: usize, out: &mut [f32]) {
+        let Shape { inputs, lanes, codes_start, .. } = self.shape;
+        let panel = &self.data.as_slice()[row / (2 * lanes) * self.shape.panel_bytes()..];
+        let half = row / lanes % 2;
+        let lane = row % lanes;
+        let mut encoded = vec![0; encoding.row_bytes(inputs)];
+        let (row_codes, row_planes) = encoding.split_row_mut(&mut encoded, inputs);
+        planes::extract(encoding, lanes, [half, lane], panel, row_planes);
+        with_dot!(isa, |dot| codes::extract(dot, encoding.codes, [half, lane], &panel[codes_start..], row_codes));
+        let weights = encoding.decode(&encoded, inputs);
+        match &self.column_order {
+            None => out[..inputs].copy_from_slice(&weights),
+            Some(order) => {
+                for (&input, weight) in order.iter().zip(weights) {
+                    out[input as usize] = weight;
+                }
+            }
+        }
+    }
+}
+
+/// Compiles the quantizer's loops for the instruction set.
+fn quantize<S: Simd>(simd: S, quantizer: Quantizer, rows: &[u8], inputs: usize) -> Vec<u8> {
+    vectorized!(simd, quantizer.encode(rows, inputs))
+}
+
+/// Spreads encoded rows over the lanes of one of a panel's vectors.
+fn transpose_encoded(isa: Isa, rows: &[u8], shape: &Shape, encoding: &Encoding, half: usize, panel: &mut [u8]) {
+    let (panel_planes, panel_codes) = panel.split_at_mut(shape.codes_start);
+    let rows = rows.chunks_exact(encoding.row_bytes(shape.inputs));
+    let mut codes_of_lanes = Vec::new();
+    for (lane, row) in rows.enumerate() {
+        let (row_codes, row_planes) = encoding.split_row(row, shape.inputs);
+        planes::insert(encoding, shape.lanes, [half, lane], row_planes, panel_planes);
+        codes_of_lanes.push(row_codes);
+    }
+    with_dot!(isa, |dot| codes::insert(dot, encoding.codes, half, &codes_of_lanes, panel_codes));
 }
 
 /// Reads the rows of each half of each panel, and has `transpose` put them in place.
 fn pack_panels<E: bytemuck::Pod + Send>(
-    source: &MatrixSource<'_>,
-    shape: Shape,
+    part: &MatrixPart<'_>,
+    shape: &Shape,
     packed: &mut [E],
     pool: &Pool,
     transpose: impl Fn(&[u8], usize, &mut [E]) + Sync,
 ) -> std::io::Result<()> {
     let packed = Disjoint::new(packed);
-    let row_bytes = shape.format.row_bytes(shape.inputs);
+    let row_bytes = part.storage.row_bytes(shape.inputs);
     let panel_len = shape.panel_bytes() / size_of::<E>();
     let outcome = Mutex::new(Ok(()));
     pool.run(shape.panels(), 4, &|_, panels| {
@@ -151,7 +202,7 @@ fn pack_panels<E: bytemuck::Pod + Send>(
                 continue;
             }
             let rows = &mut rows[..count * row_bytes];
-            if let Err(error) = (source.read)(first, rows) {
+            if let Err(error) = (part.read)(first, rows) {
                 *outcome.lock().expect("nothing panics under this lock") = Err(error);
                 return;
             }
@@ -164,7 +215,7 @@ fn pack_panels<E: bytemuck::Pod + Send>(
 }
 
 /// Spreads source rows over the lanes of one of a panel's vectors, a block that fits L1 at a time.
-fn transpose<E: Element>(rows: &[u8], shape: Shape, half: usize, panel: &mut [E]) {
+fn transpose<E: Element>(rows: &[u8], shape: &Shape, half: usize, panel: &mut [E]) {
     const BLOCK: usize = 128;
     let size = size_of::<E>();
     let width = 2 * shape.lanes;

@@ -140,6 +140,12 @@ pub(crate) struct SharedRows<'a> {
 }
 
 impl<'a> SharedRows<'a> {
+    /// The width of a row with its padding.
+    #[inline(always)]
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
     /// # Safety
     /// No other task may be using these columns of this row.
     #[inline(always)]

@@ -9,11 +9,13 @@ mod codes;
 mod experts;
 mod host;
 mod kv;
+mod linear;
 mod matmul;
 mod matrix;
 mod memory;
 mod mxfp4;
 mod pick;
+mod planes;
 mod pool;
 mod round;
 mod simd;
@@ -29,15 +31,14 @@ use self::attention::Attention;
 use self::experts::{Activations, Experts, Mixture};
 pub use self::host::memory_left;
 use self::kv::{KvCache, Slots};
-use self::matmul::Matmul;
-use self::matrix::Matrix;
+use self::linear::{Linear, Product};
 use self::memory::{Arena, Buffer, Disjoint, Scratch};
 use self::pool::Pool;
 pub use self::simd::Isa;
 use self::simd::{Simd, vectorized, with_simd};
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Heads, KvGroups, KvLayout, MatrixSource, Operation,
-    Picked, Routing, Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout,
+    MatrixSource, Operation, Picked, Routing, Write,
 };
 
 /// Logits are computed this many rows at a time, which bounds their memory however many are wanted.
@@ -85,9 +86,9 @@ impl Cpu {
         })
     }
 
-    fn pick_all(&mut self, hidden: &Buffer, head: &Matrix) -> Result<Vec<Option<Picked>>, DeviceError> {
+    fn pick_all(&mut self, hidden: &Buffer, head: &Linear) -> Result<Vec<Option<Picked>>, DeviceError> {
         let isa = self.isa;
-        let vocab = head.shape.outputs;
+        let vocab = head.outputs();
         let logits = match &mut self.logits {
             Some(logits) if logits.width == vocab => logits,
             logits => logits.insert(Buffer::new(LOGIT_ROWS, vocab)?),
@@ -95,9 +96,9 @@ impl Cpu {
         let mut picked = vec![None; self.batch.picks.len()];
         for (picks, picked) in self.batch.picks.chunks(LOGIT_ROWS).zip(picked.chunks_mut(LOGIT_ROWS)) {
             let rows: Vec<usize> = picks.iter().map(|pick| pick.row).collect();
-            let matmul =
-                Matmul { x: hidden, rows: &rows, groups: &[(head, rows.len())], write: Write::Replace, out: logits };
-            matmul.run(isa, &self.pool, &mut self.scratch);
+            let product =
+                Product { x: hidden, rows: &rows, groups: &[(head, rows.len())], write: Write::Replace, out: logits };
+            product.run(isa, &self.pool, &mut self.scratch);
 
             let logits = logits.share();
             let picked = Disjoint::new(picked);
@@ -124,7 +125,7 @@ impl Cpu {
 
 impl Device for Cpu {
     const KV_ORDER: &'static str = "cpu-1";
-    type Matrix = Matrix;
+    type Matrix = Linear;
     type Vector = Vec<f32>;
     type Experts = Experts;
     type Buffer = Buffer;
@@ -136,7 +137,7 @@ impl Device for Cpu {
 
     fn supports(&self, operation: Operation) -> bool {
         match operation {
-            Operation::KvGroups => true,
+            Operation::KvGroups | Operation::EncodedWeights => true,
         }
     }
 
@@ -152,15 +153,19 @@ impl Device for Cpu {
         kv::block_bytes(layout)
     }
 
-    fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
-        Matrix::pack(source, self.isa, &mut self.weights, &self.pool)
+    fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Linear, DeviceError> {
+        source.as_encoded(|source| self.load_encoded_matrix(source))
+    }
+
+    fn load_encoded_matrix(&mut self, source: &EncodedSource<'_>) -> Result<Linear, DeviceError> {
+        Linear::pack(source, self.isa, &mut self.weights, &self.pool)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
         Ok(values.to_vec())
     }
 
-    fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Experts, DeviceError> {
+    fn group_experts(&mut self, experts: Vec<Expert<Linear>>, routing: Routing) -> Result<Experts, DeviceError> {
         let experts = Experts::new(experts, routing);
         if let Entry::Vacant(entry) = self.activations.entry(experts.needs()) {
             entry.insert(Activations::new(experts.needs())?);
@@ -188,7 +193,7 @@ impl Device for Cpu {
         self.batch = batch;
     }
 
-    fn embed(&mut self, table: &Matrix, out: &mut Buffer) {
+    fn embed(&mut self, table: &Linear, out: &mut Buffer) {
         let isa = self.isa;
         let tokens = &self.batch.tokens;
         let last_picked = &self.last_picked;
@@ -214,9 +219,9 @@ impl Device for Cpu {
         });
     }
 
-    fn linear(&mut self, x: &Buffer, matrix: &Matrix, write: Write, out: &mut Buffer) {
-        let matmul = Matmul { x, rows: &self.all_rows, groups: &[(matrix, self.all_rows.len())], write, out };
-        matmul.run(self.isa, &self.pool, &mut self.scratch);
+    fn linear(&mut self, x: &Buffer, matrix: &Linear, write: Write, out: &mut Buffer) {
+        let product = Product { x, rows: &self.all_rows, groups: &[(matrix, self.all_rows.len())], write, out };
+        product.run(self.isa, &self.pool, &mut self.scratch);
     }
 
     fn mix_experts(&mut self, x: &Buffer, scores: &Buffer, experts: &Experts, out: &mut Buffer) {
@@ -272,7 +277,7 @@ impl Device for Cpu {
         });
     }
 
-    fn submit(&mut self, hidden: &Buffer, head: &Matrix) {
+    fn submit(&mut self, hidden: &Buffer, head: &Linear) {
         match self.pick_all(hidden, head) {
             Ok(picked) => {
                 self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();

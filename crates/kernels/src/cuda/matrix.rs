@@ -9,20 +9,16 @@ use std::sync::LazyLock;
 
 use half::bf16;
 
-use super::driver::{Array, Gpu, Pinned, Target};
+use super::driver::{Array, Gpu, Target};
+use super::uploader::Uploader;
 use super::{ALIGN, BAND, CLAMPED_SWIGLU, MXFP4_CHUNK_BYTES, MXFP4_SCALE_BIAS, SWIGLU, padded};
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{DeviceError, Dtype, Format, Gate, MatrixSource, Quantization};
+use crate::{DeviceError, Dtype, Format, Gate, MatrixSource};
 
-/// About how much goes up in one copy.
-const UPLOAD_BYTES: usize = 32 << 20;
-/// A thread packs at least this much, and there are at most this many.
-const MIN_THREAD_BYTES: usize = 1 << 19;
-const MAX_THREADS: usize = 8;
 /// With a gate, rows alternate in runs of this many: the width of one `mma`.
 const RUN: usize = 8;
 
-/// The GPU's linear layer: its weights in bf16 or MXFP4, then the f32 bias.
+/// The GPU's linear layer: its weights in bf16 or MXFP4, then the f32 bias. `encoded.rs` has the other layout.
 pub struct Matrix {
     pub(super) data: Array<u8>,
     pub(super) shape: Shape,
@@ -33,7 +29,15 @@ pub(super) struct Shape {
     pub(super) inputs: usize,
     pub(super) outputs: usize,
     pub(super) gate: Option<Gate>,
-    pub(super) is_mxfp4: bool,
+    pub(super) layout: Layout,
+}
+
+/// Which kernels read a matrix.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Layout {
+    Bf16,
+    Mxfp4,
+    Encoded,
 }
 
 impl Shape {
@@ -42,8 +46,27 @@ impl Shape {
         padded(self.outputs) * if self.gate.is_some() { 2 } else { 1 }
     }
 
+    /// For a layout that is not encoded.
     pub(super) fn weight_bytes(self, rows: usize) -> usize {
-        rows * if self.is_mxfp4 { Format::Mxfp4 } else { Format::Float(Dtype::Bf16) }.row_bytes(padded(self.inputs))
+        let format = if self.layout == Layout::Mxfp4 { Format::Mxfp4 } else { Format::Float(Dtype::Bf16) };
+        rows * format.row_bytes(padded(self.inputs))
+    }
+
+    /// Encoded experts may differ in size, so their bias comes first.
+    pub(super) fn bias_offset(self) -> usize {
+        if self.layout == Layout::Encoded { 0 } else { self.weight_bytes(self.rows()) }
+    }
+
+    /// A bias for each row, in the order that the GEMMs have them.
+    pub(super) fn arrange_bias(self, given: Option<&[f32]>) -> Vec<f32> {
+        let mut bias = vec![0.0; self.rows()];
+        if let Some(given) = given {
+            for (run, bias) in bias.chunks_mut(RUN).enumerate() {
+                let (first, count) = self.source_rows(run);
+                bias[..count].copy_from_slice(given.get(first..first + count).unwrap_or_default());
+            }
+        }
+        bias
     }
 
     /// The epilogue's bits for the gate, and its limit.
@@ -63,66 +86,18 @@ impl Shape {
     }
 }
 
-/// Two pinned buffers, of which one is filled while the other is copied.
-#[derive(Default)]
-pub(super) struct Uploader([Option<Pinned>; 2]);
-
-impl Uploader {
-    /// f16 and f32 weights are rounded to bf16.
-    pub(super) fn upload(&mut self, gpu: &Gpu, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
-        source.check()?;
-        let MatrixSource { format, inputs, gate, quantization, .. } = *source;
-        if quantization != Quantization::None {
-            return Err(DeviceError::Unsupported("CUDA has no kernels for quantized weights".into()));
-        }
-        let shape = Shape { inputs, outputs: source.outputs(), gate, is_mxfp4: format == Format::Mxfp4 };
-        let weight_bytes = shape.weight_bytes(shape.rows());
-        let band_bytes = shape.weight_bytes(BAND as usize);
-        let mut data = gpu.alloc::<u8>(weight_bytes + shape.rows() * size_of::<f32>())?;
-
-        let at_once = UPLOAD_BYTES.next_multiple_of(band_bytes);
-        for start in (0..weight_bytes).step_by(at_once) {
-            let len = at_once.min(weight_bytes - start);
-            self.0.swap(0, 1);
-            let pinned = match &mut self.0[0] {
-                Some(pinned) if pinned.len() >= len => pinned,
-                slot => slot.insert(gpu.pinned(len)?),
-            };
-            pack_in_parallel(source, shape, gpu.target, start / band_bytes, &mut pinned.bytes()?[..len])?;
-            pinned.send(data.ptr.add(start), len)?;
-        }
-
-        let mut bias = vec![0.0_f32; shape.rows()];
-        if let Some(given) = source.bias {
-            for (run, bias) in bias.chunks_mut(RUN).enumerate() {
-                let (first, count) = shape.source_rows(run);
-                bias[..count].copy_from_slice(given.get(first..first + count).unwrap_or_default());
-            }
-        }
-        data.write(weight_bytes, bytemuck::cast_slice(&bias))?;
-        Ok(Matrix { data, shape })
-    }
-}
-
-fn pack_in_parallel(
-    source: &MatrixSource<'_>,
-    shape: Shape,
-    target: Target,
-    first_band: usize,
-    packed: &mut [u8],
-) -> io::Result<()> {
-    static THREADS: LazyLock<usize> =
-        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS));
-    let band_bytes = shape.weight_bytes(BAND as usize);
-    let bands = packed.len().div_ceil(*THREADS).max(MIN_THREAD_BYTES).div_ceil(band_bytes);
-    let pack = |(part, packed)| pack_bands(source, shape, target, first_band + part * bands, packed);
-    let mut parts = packed.chunks_mut(bands * band_bytes).enumerate();
-    std::thread::scope(|scope| {
-        let own = parts.next();
-        let others: Vec<_> = parts.map(|part| scope.spawn(move || pack(part))).collect();
-        own.map_or(Ok(()), pack)?;
-        others.into_iter().try_for_each(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    })
+/// Uploads weights that are not to be quantized. Those in f16 and f32 are rounded to bf16.
+pub(super) fn upload(uploader: &mut Uploader, gpu: &Gpu, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
+    source.as_encoded(|source| source.check())?;
+    let layout = if source.format == Format::Mxfp4 { Layout::Mxfp4 } else { Layout::Bf16 };
+    let shape = Shape { inputs: source.inputs, outputs: source.outputs(), gate: source.gate, layout };
+    let mut data = gpu.alloc::<u8>(shape.bias_offset() + shape.rows() * size_of::<f32>())?;
+    let band = BAND as usize;
+    let target = gpu.target;
+    let pack = |first_band: usize, packed: &mut [u8]| pack_bands(source, shape, target, first_band, packed);
+    uploader.send(gpu, data.ptr, shape.rows() / band, shape.weight_bytes(band), &pack)?;
+    data.write(shape.bias_offset(), bytemuck::cast_slice(&shape.arrange_bias(source.bias)))?;
+    Ok(Matrix { data, shape })
 }
 
 fn pack_bands(

@@ -6,6 +6,7 @@
 
 mod attention;
 mod driver;
+mod encoded;
 mod experts;
 mod full_load;
 mod gemm;
@@ -14,6 +15,7 @@ mod pick;
 mod probe;
 mod queue;
 mod timings;
+mod uploader;
 
 use std::sync::Arc;
 
@@ -25,14 +27,15 @@ pub use self::driver::Target;
 use self::driver::{Array, Gpu, Grid, Ptr};
 use self::experts::{Activations, Experts};
 use self::gemm::Weights;
-use self::matrix::{Matrix, Uploader};
+use self::matrix::{Layout, Matrix};
 use self::pick::Picker;
 pub use self::probe::ProbeError;
 use self::queue::{Queue, bucket};
 pub use self::timings::GemmTime;
+use self::uploader::Uploader;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Heads, Input, KvGroups, KvLayout, MatrixSource,
-    Operation, Picked, Routing, StepLimits, Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Format, Heads, Input, KvGroups,
+    KvLayout, MatrixSource, Operation, Picked, Quantization, Routing, StepLimits, Write,
 };
 
 /// Here the shared definitions become Rust. In `build.rs` they become C++.
@@ -274,7 +277,7 @@ impl Device for Cuda {
 
     fn supports(&self, operation: Operation) -> bool {
         match operation {
-            Operation::KvGroups => true,
+            Operation::KvGroups | Operation::EncodedWeights => true,
         }
     }
 
@@ -291,7 +294,15 @@ impl Device for Cuda {
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
-        self.uploader.upload(&self.gpu, source)
+        // MXFP4 is never rounded again, and has kernels of its own.
+        if source.quantization == Quantization::None || source.format == Format::Mxfp4 {
+            return matrix::upload(&mut self.uploader, &self.gpu, source);
+        }
+        source.as_encoded(|source| self.load_encoded_matrix(source))
+    }
+
+    fn load_encoded_matrix(&mut self, source: &EncodedSource<'_>) -> Result<Matrix, DeviceError> {
+        encoded::upload(&mut self.uploader, &self.gpu, source)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Array<f32>, DeviceError> {
@@ -361,7 +372,7 @@ impl Device for Cuda {
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) {
-        assert!(table.shape.inputs == out.width && table.shape.gate.is_none() && !table.shape.is_mxfp4);
+        assert!(table.shape.inputs == out.width && table.shape.gate.is_none() && table.shape.layout != Layout::Mxfp4);
         self.assert_rows(&[out]);
         let limits = self.reserved().limits;
         for input in &self.step.batch.tokens {
@@ -373,9 +384,13 @@ impl Device for Cuda {
         }
         let from = table.data.ptr.cast();
         let picked = self.reserved().picker.picked.ptr;
-        let parameters =
-            Gather { from, indices: self.step.tokens, picked, to: out.data.ptr, stride: out.stride() as u64 };
-        self.launch("embed", by_eights(self.step.rows, out.width), parameters);
+        let gather = Gather { from, indices: self.step.tokens, picked, to: out.data.ptr, stride: out.stride() as u64 };
+        if table.shape.layout == Layout::Encoded {
+            let parameters = EncodedGather { gather, padded_rows: table.shape.rows() as u64 };
+            self.launch("embed_encoded", by_row(self.step.rows), parameters);
+        } else {
+            self.launch("embed", by_eights(self.step.rows, out.width), gather);
+        }
     }
 
     fn rope_angles(&mut self, frequencies: &Array<f32>, scale: f32, out: &mut Buffer) {

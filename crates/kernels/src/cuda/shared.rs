@@ -32,6 +32,25 @@ shared! {
     /// The stages of Hopper's pipeline, and the shared memory that comes before them.
     const MAX_STAGES: u32 = 32;
     const PIPELINE_HEADER_BYTES: u32 = 5120;
+    /// The rows of encoded weights that are stored together.
+    const ENCODED_RUN: u32 = 8;
+    /// What the codes of encoded weights stand for.
+    const CODES_INTEGER: u32 = 0;
+    const CODES_TABLE: u32 = 1;
+    const CODES_E4M3: u32 = 2;
+    const CODES_BF16: u32 = 3;
+    /// How the numbers of a plane are stored.
+    const NUMBER_F32: u32 = 0;
+    const NUMBER_F16: u32 = 1;
+    const NUMBER_BF16: u32 = 2;
+    const NUMBER_I8: u32 = 3;
+    const NUMBER_U4: u32 = 4;
+    const NUMBER_E4M3: u32 = 5;
+    const NUMBER_E8M0: u32 = 6;
+    /// How planes combine, as bits. Without them, two planes are multiplied and an offset is added after scaling.
+    const SCALE_IS_QUOTIENT: u32 = 1;
+    const OFFSET_IS_QUOTIENT: u32 = 2;
+    const OFFSET_IS_ZERO_POINT: u32 = 4;
     ---
     /// Copies `from[indices[row]]` to `to[row]`, a block a row. To embed, `from` is a matrix.
     struct Gather {
@@ -41,6 +60,46 @@ shared! {
         to: Ptr<bf16>,
         /// Padded.
         stride: u64,
+    }
+    /// To embed from encoded weights.
+    struct EncodedGather {
+        gather: Gather,
+        padded_rows: u64,
+    }
+    /// It follows the bias of a matrix of encoded weights. These sizes are not padded.
+    struct EncodedHeader {
+        inputs: u32,
+        outputs: u32,
+        has_gate: u32,
+        parts: u32,
+    }
+    struct EncodedPlane {
+        /// In bytes from the start of a run.
+        start: u64,
+        /// `NONE` if there is no such plane.
+        number: u32,
+        /// 2³² over the inputs that share a number, or 0 if the whole row does.
+        reciprocal: u32,
+    }
+    /// Rows that are encoded alike.
+    struct EncodedPart {
+        /// Both are in bytes from the start of the matrix. `positions` is 0 if the columns are in order.
+        start: u64,
+        positions: u64,
+        run_bytes: u64,
+        /// A table's values, plus `bias`.
+        table_low: u64,
+        table_high: u64,
+        scale: EncodedPlane,
+        second_scale: EncodedPlane,
+        offset: EncodedPlane,
+        second_offset: EncodedPlane,
+        first_row: u32,
+        codes: u32,
+        bits: u32,
+        bias: u32,
+        flags: u32,
+        unused: u32,
     }
     struct Angles {
         positions: Ptr<u32>,
@@ -125,7 +184,7 @@ shared! {
     }
     /// On Ampere the grid is tiles of rows by tiles of outputs by slices of inputs.
     ///
-    /// With a gate, outputs go in eights: eight gates, then the eight that they scale. A matrix's f32 bias follows it.
+    /// With a gate, outputs go in eights: eight gates, then the eight that they scale. The bias is f32.
     struct Gemm {
         split: Split,
         x: Ptr<bf16>,

@@ -1,15 +1,16 @@
 //! The device that the others are tested against: scalar loops, sums in `f64`, no tricks.
 
+mod matrix;
 mod pick;
 mod quantize;
 
 use std::collections::VecDeque;
 
+use self::matrix::Matrix;
 pub(crate) use self::pick::pick;
-use crate::quantize::Codebook;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, KvGroups, KvLayer, KvLayout,
-    MatrixSource, Operation, Picked, Routing, Sequence, Write,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Gate, Heads, KvGroups, KvLayer,
+    KvLayout, MatrixSource, Operation, Picked, Routing, Sequence, Write,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -19,6 +20,8 @@ pub struct Reference {
     rounding: Option<Dtype>,
     /// If set, layers with weights of this type round their inputs to it.
     product: Option<Dtype>,
+    /// Whether layers with integer weights leave their inputs as they are. Otherwise they round them to bytes.
+    has_float_inputs: bool,
     batch: Batch,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
@@ -30,39 +33,21 @@ impl Reference {
         Self {
             rounding: Some(D::ACTIVATIONS).filter(|&dtype| dtype != Dtype::F32),
             product: Some(device.precision()).filter(|&dtype| dtype != D::ACTIVATIONS),
+            // A device with 16-bit activations widens weights to match them.
+            has_float_inputs: D::ACTIVATIONS != Dtype::F32,
             ..Self::default()
         }
+    }
+
+    /// One that never rounds a layer's inputs. It computes what any framework would with the same weights in `f32`.
+    pub fn with_float_inputs() -> Self {
+        Self { has_float_inputs: true, ..Self::default() }
     }
 
     fn round(&self, rows: &mut [Vec<f32>]) {
         let Some(dtype) = self.rounding else { return };
         for row in rows {
             *row = dtype.decode(&dtype.encode(row));
-        }
-    }
-}
-
-/// The reference's linear layer.
-pub struct Matrix {
-    rows: Vec<Vec<f32>>,
-    bias: Vec<f32>,
-    gate: Option<Gate>,
-    codebook: Option<Codebook>,
-    /// What inputs are rounded to, where there is no codebook.
-    inputs: Dtype,
-}
-
-impl Matrix {
-    fn apply(&self, x: &[f32]) -> Vec<f32> {
-        let x = match self.codebook {
-            Some(codebook) => quantize::inputs(codebook, x),
-            None => self.inputs.decode(&self.inputs.encode(x)),
-        };
-        let y: Vec<f64> = self.rows.iter().zip(&self.bias).map(|(row, &bias)| dot(row, &x) + f64::from(bias)).collect();
-        let (gates, ups) = y.split_at(y.len() / 2);
-        match self.gate {
-            None => y.iter().map(|&y| y as f32).collect(),
-            Some(kind) => gates.iter().zip(ups).map(|(&gate, &up)| activate(kind, gate, up) as f32).collect(),
         }
     }
 }
@@ -121,21 +106,11 @@ impl Device for Reference {
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
-        let mut bytes = vec![0; source.rows * source.format.row_bytes(source.inputs)];
-        (source.read)(0, &mut bytes)?;
-        let codebook = Codebook::of(source.format, source.quantization);
-        let widen = |row| {
-            codebook.map_or_else(|| source.format.decode(row), |book| quantize::weights(book, source.format, row))
-        };
-        let mut rows: Vec<_> = bytes.chunks(source.format.row_bytes(source.inputs)).map(widen).collect();
-        self.round(&mut rows);
-        Ok(Matrix {
-            rows,
-            bias: source.bias.map_or_else(|| vec![0.0; source.rows], <[f32]>::to_vec),
-            gate: source.gate,
-            codebook,
-            inputs: self.product.filter(|&dtype| source.format == Format::Float(dtype)).unwrap_or(Dtype::F32),
-        })
+        source.as_encoded(|source| self.load_encoded_matrix(source))
+    }
+
+    fn load_encoded_matrix(&mut self, source: &EncodedSource<'_>) -> Result<Matrix, DeviceError> {
+        Matrix::load(self, source)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
@@ -165,7 +140,7 @@ impl Device for Reference {
 
     fn embed(&mut self, table: &Matrix, out: &mut Self::Buffer) {
         for (token, out) in self.batch.tokens.iter().zip(out) {
-            out.copy_from_slice(&table.rows[token.resolve(&self.last_picked)]);
+            out.copy_from_slice(&table.row(token.resolve(&self.last_picked)));
         }
     }
 

@@ -2,31 +2,31 @@
 
 use half::bf16;
 
-use crate::Format;
-use crate::quantize::{Codebook, GROUP, INT4, INT4_PLACES, mxfp4_group};
+use crate::CODE_GROUP;
+use crate::input_rounding::InputRounding;
+use crate::quantize::{INT4, INT4_PLACES, Quantizer, invert};
 
-/// The weights that a stored row is left with.
-pub(super) fn weights(codebook: Codebook, format: Format, row: &[u8]) -> Vec<f32> {
-    let restore = |(scale, codes): (f32, [f32; GROUP])| codes.map(|code| scale * f32::from(codebook.value(code as i8)));
-    match codebook {
-        Codebook::Int8 => format.decode(row).chunks(GROUP).flat_map(int8).collect(),
-        Codebook::Int4 => format.decode(row).chunks(GROUP).flat_map(int4).collect(),
-        Codebook::Mxfp4 => row.as_chunks().0.iter().map(mxfp4_group).flat_map(restore).collect(),
+/// The weights that a row is left with.
+pub(super) fn weights(quantizer: Quantizer, row: &[f32]) -> Vec<f32> {
+    match quantizer {
+        Quantizer::Int8(_) => row.chunks(CODE_GROUP).flat_map(int8).collect(),
+        Quantizer::Int4(_) => row.chunks(CODE_GROUP).flat_map(int4).collect(),
+        Quantizer::Mxfp4 => row.to_vec(),
     }
 }
 
 /// The inputs that a row is left with.
-pub(super) fn inputs(codebook: Codebook, row: &[f32]) -> Vec<f32> {
-    row.chunks(GROUP).flat_map(|x| round(x, input_scale(codebook, x))).collect()
+pub(super) fn inputs(rounding: InputRounding, row: &[f32]) -> Vec<f32> {
+    row.chunks(CODE_GROUP).flat_map(|x| round(x, input_scale(rounding, x))).collect()
 }
 
-fn input_scale(codebook: Codebook, x: &[f32]) -> f32 {
+fn input_scale(rounding: InputRounding, x: &[f32]) -> f32 {
     let sum = |run: &[f32], half: usize, sign: f32| -> f32 {
         run.chunks(2).skip(half).step_by(2).flatten().map(|x| (sign * x).max(0.0)).sum()
     };
     let kinds = [(0, 1.0), (0, -1.0), (1, 1.0), (1, -1.0)];
-    let sums = x.chunks(codebook.run()).flat_map(|run| kinds.map(|(half, sign)| sum(run, half, sign)));
-    let by_sums = sums.fold(0.0, f32::max) / codebook.sum_limit();
+    let sums = x.chunks(rounding.run).flat_map(|run| kinds.map(|(half, sign)| sum(run, half, sign)));
+    let by_sums = sums.fold(0.0, f32::max) / rounding.sum_limit();
     let by_size = extreme(x).abs() / 127.0;
     if by_sums > by_size { by_sums } else { by_size }
 }
@@ -70,21 +70,33 @@ fn extreme(x: &[f32]) -> f32 {
     }
 }
 
-/// 0 for a scale too small to matter, whose inverse would overflow.
-fn invert(scale: f32) -> f32 {
-    if scale.abs() > f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 }
-}
-
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
 
     use super::*;
-    use crate::Dtype;
     use crate::weights::MXFP4_BLOCK_BYTES;
+    use crate::{Codes, Dtype, Encoding, Format, Number};
 
-    fn rounded(codebook: Codebook, row: &[f32]) -> Vec<f32> {
-        weights(codebook, Format::Float(Dtype::F32), &Dtype::F32.encode(row))
+    const QUANTIZERS: [Quantizer; 2] = [Quantizer::Int8(Dtype::F32), Quantizer::Int4(Dtype::F32)];
+
+    /// What the devices make of a row.
+    fn encoded(quantizer: Quantizer, row: &[u8], inputs: usize) -> Vec<f32> {
+        quantizer.encoding().decode(&quantizer.encode(row, inputs), inputs)
+    }
+
+    #[test]
+    fn the_fast_quantizers_give_the_same_bits() {
+        let mut rng = Rng::with_seed(4);
+        for size in [0.0, 1e-38, 1e-5, 1.0, 1e30] {
+            // Coarse values make ties, and groups whose ends are equally far from 0.
+            for levels in [3, 255, 30_000] {
+                let row: Vec<f32> = (0..5000).map(|_| size * rng.i32(-levels..=levels) as f32).collect();
+                for quantizer in QUANTIZERS {
+                    assert_eq!(encoded(quantizer, &Dtype::F32.encode(&row), row.len()), weights(quantizer, &row));
+                }
+            }
+        }
     }
 
     #[test]
@@ -92,18 +104,18 @@ mod tests {
         let mut rng = Rng::with_seed(1);
         let row: Vec<f32> = (0..64_000).map(|_| (0..12).map(|_| rng.f32()).sum::<f32>() - 6.0).collect();
         // Evenly spaced four-bit codes, scaled by the largest weight, lose 0.086.
-        for (codebook, bound) in [(Codebook::Int8, 0.0056), (Codebook::Int4, 0.078)] {
-            let squares = rounded(codebook, &row).into_iter().zip(&row).map(|(got, weight)| (got - weight).powi(2));
+        for (quantizer, bound) in QUANTIZERS.into_iter().zip([0.0056, 0.078]) {
+            let squares = weights(quantizer, &row).into_iter().zip(&row).map(|(got, weight)| (got - weight).powi(2));
             let error = (squares.sum::<f32>() / row.len() as f32).sqrt();
-            assert!(error < bound, "{codebook:?} is off by {error}");
+            assert!(error < bound, "{quantizer:?} is off by {error}");
         }
     }
 
     #[test]
     fn weights_of_any_size_survive() {
-        for codebook in [Codebook::Int8, Codebook::Int4] {
+        for quantizer in QUANTIZERS {
             for size in [0.0, 1e-30, -1e-8, 7e4, -1e30] {
-                let got = rounded(codebook, &[size, 0.0]);
+                let got = weights(quantizer, &[size, 0.0]);
                 assert!((got[0] - size).abs() <= size.abs() / 100.0 && got[1] == 0.0, "{size} became {got:?}");
             }
         }
@@ -124,22 +136,26 @@ mod tests {
         let row: Vec<u8> = (0..300 * MXFP4_BLOCK_BYTES)
             .map(|at| if at % MXFP4_BLOCK_BYTES == 0 { rng.u8(2..250) } else { rng.u8(..) })
             .collect();
-        assert_eq!(weights(Codebook::Mxfp4, Format::Mxfp4, &row), Format::Mxfp4.decode(&row));
-        assert!(weights(Codebook::Mxfp4, Format::Mxfp4, &[u8::MAX; MXFP4_BLOCK_BYTES])[0].is_nan());
+        assert_eq!(encoded(Quantizer::Mxfp4, &row, 300 * CODE_GROUP), Format::Mxfp4.decode(&row));
+        assert!(!encoded(Quantizer::Mxfp4, &[u8::MAX; MXFP4_BLOCK_BYTES], CODE_GROUP)[0].is_finite());
     }
 
     #[test]
     fn no_inputs_can_overflow_a_16_bit_sum() {
         let mut rng = Rng::with_seed(3);
-        for (codebook, heaviest) in [(Codebook::Int8, 255.0), (Codebook::Int4, 60.0)] {
+        let integers = |bits: u8, span| Encoding::symmetric(Codes::Integer { bits, bias: 0 }, Number::I8, span);
+        let [int8, int4] = QUANTIZERS.map(Quantizer::encoding);
+        let others = [(integers(5, 32), 31.0), (integers(6, 16), 63.0), (integers(6, 32), 63.0)];
+        for (encoding, heaviest) in [(int8, 255.0), (int4, 60.0)].into_iter().chain(others) {
+            let rounding = InputRounding::of(&encoding).unwrap();
             for _ in 0..20_000 {
                 let size = rng.choice([-1e20, -1.0, 0.3, 1e-20]).unwrap();
                 let spread = rng.f32().powi(3) * 3.0;
-                let x: Vec<f32> = (0..GROUP).map(|_| size * (1.0 - spread * rng.f32())).collect();
+                let x: Vec<f32> = (0..CODE_GROUP).map(|_| size * (1.0 - spread * rng.f32())).collect();
                 let values: Vec<f32> =
-                    inputs(codebook, &x).iter().map(|y| (y / input_scale(codebook, &x)).round()).collect();
+                    inputs(rounding, &x).iter().map(|y| (y / input_scale(rounding, &x)).round()).collect();
                 assert!(values.iter().all(|value| value.abs() <= 127.0));
-                for (run, half) in values.chunks(codebook.run()).flat_map(|run| [(run, 0), (run, 1)]) {
+                for (run, half) in values.chunks(rounding.run).flat_map(|run| [(run, 0), (run, 1)]) {
                     let terms = run.chunks(2).skip(half).step_by(2).flatten().map(|value| heaviest * value);
                     let (positive, negative): (Vec<_>, Vec<_>) = terms.partition(|&term| term > 0.0);
                     assert!([positive, negative].iter().all(|terms| terms.iter().sum::<f32>().abs() <= 32_767.0));

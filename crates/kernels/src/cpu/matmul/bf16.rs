@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::Kernel;
 use super::row_block::{Prefetch, RowBlock};
-use crate::cpu::matrix::{CHUNK, Shape};
+use crate::cpu::matrix::{CHUNK, Matrix, Shape};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Bf16Dot, Simd, vectorized};
 use crate::cpu::tile::{unrolled, with_height};
@@ -16,12 +16,12 @@ use crate::cpu::tile::{unrolled, with_height};
 /// The words of a chunk of inputs.
 const WORDS: usize = CHUNK / 2;
 
-pub(super) struct Bf16s<D> {
+pub(super) struct Bf16s<'a, D> {
     pub(super) dot: D,
-    pub(super) shape: Shape,
+    pub(super) shape: &'a Shape,
 }
 
-impl<D: Bf16Dot> Kernel for Bf16s<D> {
+impl<D: Bf16Dot> Kernel for Bf16s<'_, D> {
     fn height(&self) -> usize {
         D::Floats::ROWS
     }
@@ -35,7 +35,7 @@ impl<D: Bf16Dot> Kernel for Bf16s<D> {
     }
 
     /// A tile is `[chunk][row][WORDS]`.
-    fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
+    fn pack(&self, x: &Buffer, rows: &[usize], _: &Matrix, tile: &mut [f32]) {
         let tile = cast_slice_mut::<_, u32>(tile).as_chunks_mut::<WORDS>().0;
         vectorized!(self.dot, {
             for (offset, &row) in rows.iter().enumerate() {
@@ -67,7 +67,7 @@ impl<D: Bf16Dot> Kernel for Bf16s<D> {
     }
 }
 
-impl<D: Bf16Dot> Bf16s<D> {
+impl<D: Bf16Dot> Bf16s<'_, D> {
     /// `R` rows from `row` by the `P` panels from `panel`. Returns `P`.
     #[inline(never)]
     fn tile<const R: usize, const P: usize>(
@@ -112,12 +112,11 @@ mod tests {
     use half::bf16;
 
     use super::*;
-    use crate::cpu::matmul::Matmul;
-    use crate::cpu::matrix::Matrix;
+    use crate::cpu::matmul::{Combine, Destination, Matmul};
     use crate::cpu::memory::{Arena, Scratch};
     use crate::cpu::pool::Pool;
     use crate::cpu::simd::Portable;
-    use crate::{Dtype, Format, Isa, MatrixSource, Quantization, Write};
+    use crate::{Dtype, Format, Isa, MatrixSource, Quantization};
 
     /// The instruction, spelled out, so that the kernel is tested on processors without it.
     impl Bf16Dot for Portable {
@@ -161,15 +160,16 @@ mod tests {
         let format = Format::Float(Dtype::Bf16);
         let quantization = Quantization::None;
         let source = MatrixSource { format, rows: outputs, inputs, read: &read, bias: None, gate: None, quantization };
-        let matrix = Matrix::pack(&source, Isa::available().pop().unwrap(), &mut Arena::default(), &pool).unwrap();
+        let isa = Isa::available().pop().unwrap();
+        let matrix = source.as_encoded(|source| Matrix::pack(source, isa, &mut Arena::default(), &pool)).unwrap();
+        let destination = Destination { first_row: 0, first_column: 0, combine: Combine::Replace };
         for count in 1..30 {
             let rows: Vec<usize> = (0..count).collect();
             let mut x = Buffer::new(count, inputs).unwrap();
             let mut out = Buffer::new(count, outputs).unwrap();
             rows.iter().for_each(|&row| x.row_mut(row)[..inputs].fill_with(|| f32::from(rng.i8(..))));
-            let matmul =
-                Matmul { x: &x, rows: &rows, groups: &[(&matrix, count)], write: Write::Replace, out: &mut out };
-            matmul.run_with(&Bf16s { dot: Portable, shape: matrix.shape }, &pool, &mut Scratch::default());
+            let matmul = Matmul { x: &x, rows: &rows, groups: &[(&matrix, count)], destination, out: &mut out };
+            matmul.run_with(&Bf16s { dot: Portable, shape: &matrix.shape }, &pool, &mut Scratch::default());
             for row in rows {
                 let sums =
                     weights.chunks(inputs).map(|weights| weights.iter().zip(x.row(row)).map(|(w, x)| w * x).sum());

@@ -4,24 +4,24 @@ use std::ops::Range;
 
 use super::Kernel;
 use super::row_block::{Prefetch, RowBlock};
-use crate::cpu::matrix::{CHUNK, Shape};
+use crate::cpu::matrix::{CHUNK, Matrix, Shape};
 use crate::cpu::memory::{Buffer, CACHE_LINE};
 use crate::cpu::mxfp4;
 use crate::cpu::simd::{Simd, vectorized};
 use crate::cpu::tile::{Element, accumulate, unrolled, with_element, with_height};
-use crate::{Format, MXFP4_BLOCK};
+use crate::{Format, MXFP4_BLOCK, Storage};
 
 /// Inputs in one turn of the inner loop, whose bookkeeping would otherwise crowd out multiply-adds.
 const UNROLL: usize = 8;
 /// How far ahead, in bytes, a tile that has an MXFP4 panel to itself asks for it.
 const STREAM_AHEAD: usize = 2048;
 
-pub(super) struct Floats<S> {
+pub(super) struct Floats<'a, S> {
     pub(super) simd: S,
-    pub(super) shape: Shape,
+    pub(super) shape: &'a Shape,
 }
 
-impl<S: Simd> Kernel for Floats<S> {
+impl<S: Simd> Kernel for Floats<'_, S> {
     fn height(&self) -> usize {
         S::ROWS
     }
@@ -31,11 +31,11 @@ impl<S: Simd> Kernel for Floats<S> {
     }
 
     fn unpacked_len(&self) -> usize {
-        if self.shape.format == Format::Mxfp4 { self.shape.panel_len() } else { 0 }
+        if self.shape.storage == Storage::Plain(Format::Mxfp4) { self.shape.panel_len() } else { 0 }
     }
 
     /// A tile is `[chunk][row][CHUNK]`.
-    fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
+    fn pack(&self, x: &Buffer, rows: &[usize], _: &Matrix, tile: &mut [f32]) {
         let tile = tile.as_chunks_mut::<CHUNK>().0;
         for (offset, &row) in rows.iter().enumerate() {
             for (to, from) in tile[offset..].iter_mut().step_by(rows.len()).zip(x.row(row).as_chunks().0) {
@@ -45,14 +45,17 @@ impl<S: Simd> Kernel for Floats<S> {
     }
 
     fn multiply(&self, row_block: &RowBlock<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
-        match self.shape.format {
-            Format::Float(dtype) => with_element!(dtype, |E| self.multiply_plain::<E>(row_block, panels)),
-            Format::Mxfp4 => self.multiply_mxfp4(row_block, panels, unpacked),
+        match self.shape.storage {
+            Storage::Plain(Format::Float(dtype)) => {
+                with_element!(dtype, |E| self.multiply_plain::<E>(row_block, panels))
+            }
+            Storage::Plain(Format::Mxfp4) => self.multiply_mxfp4(row_block, panels, unpacked),
+            Storage::Encoded(_) => unreachable!("encoded weights have kernels of their own"),
         }
     }
 }
 
-impl<S: Simd> Floats<S> {
+impl<S: Simd> Floats<'_, S> {
     fn multiply_plain<E: Element>(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>) {
         while !panels.is_empty() {
             let weights = &row_block.matrix.data.as_slice::<E>()[panels.start * self.shape.panel_len()..];
@@ -86,7 +89,7 @@ impl<S: Simd> Floats<S> {
     }
 
     /// Runs every tile over one panel. Returns 1.
-    fn sweep<E: Element>(&self, row_block: &RowBlock<'_>, panel: usize, weights: &[E]) -> usize {
+    pub(super) fn sweep<E: Element>(&self, row_block: &RowBlock<'_>, panel: usize, weights: &[E]) -> usize {
         let lines = size_of_val(&weights[..self.shape.panel_len()]) / CACHE_LINE;
         for (rows, prefetch) in row_block.sweep(panel, lines.min(self.shape.padded_inputs())) {
             with_height!(S, rows.len(), |R| self.tile::<E, R, 1>(row_block, (rows.start, panel), weights, prefetch));

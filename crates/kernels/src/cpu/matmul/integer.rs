@@ -1,266 +1,310 @@
 //! Integer dot products, on quantized weights and inputs.
 //!
-//! A group's sum is exact. It is then scaled and added in `f32`, group after group, so here too an output does not
-//! depend on its tile.
+//! The sum over a span of inputs that share a scale is exact. It is then scaled and added in `f32`, span after span, so
+//! here too an output does not depend on its tile. The weights' offsets come first: each is multiplied by the sum of its
+//! span's inputs.
+//!
+//! A few rows unpack codes in registers. More rows share a panel that has been unpacked to bytes, which gives the same
+//! sums. So only the tiles for a few rows are compiled for each width of code.
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::Kernel;
+use super::integer_inputs::{InputGroup, InputLayout};
 use super::row_block::{Prefetch, RowBlock};
-use crate::cpu::codes::{Columns, STEPS, WORD, group_bytes, offset, steps};
-use crate::cpu::matrix::Shape;
+use crate::cpu::codes::{self, STEPS, WORD, group_bytes, load_step};
+use crate::cpu::matrix::{Matrix, Shape};
 use crate::cpu::memory::{Buffer, CACHE_LINE};
-use crate::cpu::round;
-use crate::cpu::simd::{Dot, MAX_LANES, Simd, vectorized};
-use crate::cpu::tile::{Pair, unrolled, with_height};
-use crate::quantize::{Codebook, GROUP};
+use crate::cpu::planes::{Expanded, Expander};
+use crate::cpu::simd::{Dot, Simd, vectorized};
+use crate::cpu::tile::{Pair, accumulate, unrolled, with_height};
+use crate::input_rounding::InputRounding;
+use crate::{CODE_GROUP, Encoding, MIN_SPAN, Offset};
 
-/// With this many tiles, looking nibbles up once for all of them costs less than doing so in registers.
-const TILES_TO_UNPACK: usize = 3;
-
-/// One group of one row. A tile is `[group][row]` of these.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct InputGroup {
-    scale: f32,
-    /// Takes back what the weights' offset adds to a scaled sum.
-    correction: f32,
-    steps: [u32; STEPS],
+pub(super) struct Integers<'a, D: Dot> {
+    dot: D,
+    shape: &'a Shape,
+    bits: usize,
+    /// The bytes that codes of four bits stand for.
+    table: [u8; 16],
+    expander: Expander<'a, D::Floats>,
+    inputs: InputLayout,
 }
 
-pub(super) struct Integers<D> {
-    pub(super) dot: D,
-    pub(super) shape: Shape,
-    pub(super) codebook: Codebook,
-}
-
-/// How a panel holds a step's weights.
-trait Steps {
-    const VECTORS: usize;
-    /// Whether they are small enough for a whole group to be summed by [`Dot::dot`].
+/// What a tile is compiled for.
+trait Weights {
+    /// The width of the codes that it reads.
+    const BITS: usize;
+    /// The inputs that share a scale.
+    const SPAN: usize;
+    /// Whether the weights are small enough for a whole span to be summed by [`Dot::dot`].
     const SMALL: bool;
 }
 
-struct Bytes;
-struct Nibbles;
-struct UnpackedNibbles;
+struct Small<const BITS: usize, const SPAN: usize>;
+struct Large<const BITS: usize, const SPAN: usize>;
 
-impl Steps for Bytes {
-    const VECTORS: usize = 2;
+impl<const BITS: usize, const SPAN: usize> Weights for Small<BITS, SPAN> {
+    const BITS: usize = BITS;
+    const SPAN: usize = SPAN;
+    const SMALL: bool = true;
+}
+
+impl<const BITS: usize, const SPAN: usize> Weights for Large<BITS, SPAN> {
+    const BITS: usize = BITS;
+    const SPAN: usize = SPAN;
     const SMALL: bool = false;
 }
 
-impl Steps for Nibbles {
-    const VECTORS: usize = 1;
-    const SMALL: bool = true;
+/// A panel that is ready for a tile.
+#[derive(Clone, Copy)]
+struct Panel<'a> {
+    codes: &'a [u8],
+    planes: Expanded<'a>,
+    /// What to fetch meanwhile.
+    prefetch: Prefetch,
 }
 
-impl Steps for UnpackedNibbles {
-    const VECTORS: usize = 2;
-    const SMALL: bool = true;
-}
-
-impl<D: Dot> Kernel for Integers<D> {
+impl<D: Dot> Kernel for Integers<'_, D> {
     fn height(&self) -> usize {
         D::ROWS
     }
 
     fn row_len(&self) -> usize {
-        self.groups() * size_of::<InputGroup>() / size_of::<f32>()
+        self.inputs.row_len()
     }
 
+    /// There is room for the planes of two panels, and for the bytes of one.
     fn unpacked_len(&self) -> usize {
-        let bytes = self.codebook.table().map_or(0, |_| self.groups() * group_bytes(D::Floats::LANES, 2));
-        bytes.next_multiple_of(CACHE_LINE) / size_of::<f32>()
+        let len = 2 * self.expander.expanded_len() + self.shape.panel_len() / size_of::<f32>();
+        len.next_multiple_of(CACHE_LINE / size_of::<f32>())
     }
 
-    fn pack(&self, x: &Buffer, rows: &[usize], tile: &mut [f32]) {
-        let simd = self.dot.floats();
-        let offset = f32::from(offset::<D>(self.codebook));
-        let mut groups = (0..).flat_map(|index| rows.iter().map(move |&row| &x.row(row).as_chunks().0[index]));
-        vectorized!(self.dot, {
-            let (mut columns, mut scales, mut corrections) = (Columns::EMPTY, [0.0; MAX_LANES], [0.0; MAX_LANES]);
-            for packed in cast_slice_mut::<_, InputGroup>(tile).chunks_mut(D::Floats::LANES) {
-                for (lane, group) in (0..packed.len()).zip(&mut groups) {
-                    columns.set(lane, group);
-                }
-                let mut values = columns.load(simd);
-                let mut sum = simd.splat(0.0);
-                let scale = round::inputs(simd, self.codebook, &mut values);
-                for value in values {
-                    sum = simd.add(sum, value);
-                }
-                simd.write(&mut scales, scale);
-                simd.write(&mut corrections, simd.mul(simd.mul(sum, simd.splat(-offset)), scale));
-                let steps = steps(self.dot, &values);
-                for (lane, packed) in packed.iter_mut().enumerate() {
-                    (packed.scale, packed.correction) = (scales[lane], corrections[lane]);
-                    packed.steps.iter_mut().zip(&steps).for_each(|(word, words)| *word = words[lane]);
-                }
+    fn pack(&self, x: &Buffer, rows: &[usize], matrix: &Matrix, tile: &mut [f32]) {
+        self.inputs.pack(self.dot, x, rows, matrix.column_order.as_deref(), tile);
+    }
+
+    fn multiply(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>, unpacked: &mut [f32]) {
+        while !panels.is_empty() {
+            if const { D::UNPACKS_IN_REGISTERS }
+                && panels.len() >= 2
+                && self.multiply_in_registers(row_block, panels.start, unpacked)
+            {
+                panels.start += 2;
+            } else {
+                self.multiply_unpacked(row_block, panels.start, unpacked);
+                panels.start += 1;
             }
-        });
-    }
-
-    fn multiply(&self, row_block: &RowBlock<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
-        match self.codebook.table() {
-            None => self.multiply_in_place::<Bytes>(row_block, panels),
-            Some(_) if row_block.tiles.len() < TILES_TO_UNPACK => self.multiply_in_place::<Nibbles>(row_block, panels),
-            Some(_) => panels.for_each(|panel| {
-                self.unpack(row_block.bytes(panel, 1), cast_slice_mut(unpacked));
-                self.sweep::<UnpackedNibbles>(row_block, panel, cast_slice(unpacked));
-            }),
         }
     }
 }
 
-impl<D: Dot> Integers<D> {
-    /// How often in a group a tile asks for the next panel: two tiles then fetch all but the scales.
-    const PREFETCHES: usize = D::Floats::LANES / 2;
-
-    fn groups(&self) -> usize {
-        self.shape.padded_inputs() / GROUP
+impl<'a, D: Dot> Integers<'a, D> {
+    pub(super) fn new(dot: D, shape: &'a Shape, encoding: &'a Encoding, rounding: InputRounding) -> Self {
+        let shift = codes::shift::<D>(encoding.codes, rounding);
+        let expander = Expander::new(dot.floats(), encoding, shape.inputs);
+        let groups = shape.padded_inputs() / CODE_GROUP;
+        let has_sums = encoding.offset != Offset::None;
+        let inputs = InputLayout { rounding, shift, groups, span: expander.span, has_sums };
+        Self { dot, shape, bits: encoding.codes.bits(), table: codes::table(encoding.codes, shift), expander, inputs }
     }
 
-    #[inline(always)]
-    fn table(&self) -> D::Words {
-        let values = self.codebook.table().unwrap_or_default();
-        self.dot.table(&values.map(|value| value.cast_unsigned().wrapping_add(offset::<D>(self.codebook))))
+    /// Multiplies a lone tile by two panels, and gives false if there is no kernel for that. Such a tile is bound by
+    /// memory, which gives more to two streams than to one.
+    fn multiply_in_registers(&self, row_block: &RowBlock<'_>, panel: usize, unpacked: &mut [f32]) -> bool {
+        let multiply = match (self.bits, self.inputs.span, self.inputs.rounding.has_small_weights()) {
+            (2, MIN_SPAN, _) => Self::multiply_two::<Small<2, MIN_SPAN>>,
+            (3, MIN_SPAN, _) => Self::multiply_two::<Small<3, MIN_SPAN>>,
+            (4, MIN_SPAN, true) => Self::multiply_two::<Small<4, MIN_SPAN>>,
+            (4, CODE_GROUP, true) => Self::multiply_two::<Small<4, CODE_GROUP>>,
+            (4, CODE_GROUP, false) => Self::multiply_two::<Large<4, CODE_GROUP>>,
+            (5, CODE_GROUP, _) => Self::multiply_two::<Small<5, CODE_GROUP>>,
+            (6, MIN_SPAN, _) => Self::multiply_two::<Small<6, MIN_SPAN>>,
+            (8, CODE_GROUP, _) => Self::multiply_two::<Large<8, CODE_GROUP>>,
+            _ => return false,
+        };
+        multiply(self, row_block, panel, unpacked)
     }
 
-    fn multiply_in_place<L: Steps>(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>) {
-        while !panels.is_empty() {
-            let rows = &row_block.tiles[0];
-            let panel = panels.start;
-            // A lone tile is bound by memory, which gives more to two streams than to one.
-            panels.start += match (row_block.tiles.len(), panels.len()) {
-                (1, 2..) => with_height!(D, rows.len(), |R| {
-                    self.tile::<L, R, 2>(row_block, (rows.start, panel), row_block.bytes(panel, 2), Prefetch::NONE)
-                }),
-                _ => self.sweep::<L>(row_block, panel, row_block.bytes(panel, 1)),
-            };
+    fn multiply_two<W: Weights>(&self, row_block: &RowBlock<'_>, first: usize, unpacked: &mut [f32]) -> bool {
+        let [rows] = row_block.tiles else { return false };
+        let tile = match rows.len() {
+            1 => Self::tile::<W, 1, 2>,
+            2 => Self::tile::<W, 2, 2>,
+            3 => Self::tile::<W, 3, 2>,
+            4 => Self::tile::<W, 4, 2>,
+            _ => return false,
+        };
+        // Short panels end before the processor has noticed a stream, so the next two are asked for.
+        let turns = self.inputs.groups * Self::prefetches::<W, 2>();
+        let prepare = |panel: usize, expanded| {
+            let (planes, codes) = row_block.bytes(panel, 1).split_at(self.shape.codes_start);
+            Panel {
+                codes,
+                planes: self.expander.expand(planes, expanded),
+                prefetch: row_block.prefetch(panel + 2, turns),
+            }
+        };
+        let (first_expanded, second_expanded) = unpacked.split_at_mut(self.expander.expanded_len());
+        let panels = [prepare(first, first_expanded), prepare(first + 1, second_expanded)];
+        tile(self, row_block, (rows.start, first), panels);
+        true
+    }
+
+    /// Runs every tile over one panel of bytes.
+    fn multiply_unpacked(&self, row_block: &RowBlock<'_>, panel: usize, unpacked: &mut [f32]) {
+        let (planes, packed) = row_block.bytes(panel, 1).split_at(self.shape.codes_start);
+        let (bytes, expanded) = unpacked.split_at_mut(self.shape.panel_len() / size_of::<f32>());
+        let planes = self.expander.expand(planes, expanded);
+        let codes = match self.bits {
+            2 => self.unpack::<2>(packed, bytes),
+            3 => self.unpack::<3>(packed, bytes),
+            4 => self.unpack::<4>(packed, bytes),
+            5 => self.unpack::<5>(packed, bytes),
+            6 => self.unpack::<6>(packed, bytes),
+            _ => packed,
+        };
+        let sweep = match (self.inputs.span, self.inputs.rounding.has_small_weights()) {
+            (MIN_SPAN, true) => Self::sweep::<Small<8, MIN_SPAN>>,
+            (MIN_SPAN, false) => Self::sweep::<Large<8, MIN_SPAN>>,
+            (_, true) => Self::sweep::<Small<8, CODE_GROUP>>,
+            (_, false) => Self::sweep::<Large<8, CODE_GROUP>>,
+        };
+        sweep(self, row_block, panel, Panel { codes, planes, prefetch: Prefetch::NONE });
+    }
+
+    fn sweep<W: Weights>(&self, row_block: &RowBlock<'_>, index: usize, panel: Panel<'_>) {
+        for (rows, prefetch) in row_block.sweep(index, self.inputs.groups * Self::prefetches::<W, 1>()) {
+            let panels = [Panel { prefetch, ..panel }];
+            with_height!(D, rows.len(), |R| self.tile::<W, R, 1>(row_block, (rows.start, index), panels));
         }
     }
 
-    /// Runs every tile over one panel. Returns 1.
-    fn sweep<L: Steps>(&self, row_block: &RowBlock<'_>, panel: usize, weights: &[u8]) -> usize {
-        for (rows, prefetch) in row_block.sweep(panel, self.groups() * Self::PREFETCHES) {
-            with_height!(D, rows.len(), |R| self.tile::<L, R, 1>(row_block, (rows.start, panel), weights, prefetch));
-        }
-        1
+    /// How often in a group a tile of `P` panels asks for what comes next. A lone tile must fetch all of that, planes
+    /// included. In a sweep it takes two tiles to fetch a panel of bytes.
+    const fn prefetches<W: Weights, const P: usize>() -> usize {
+        let lanes = D::Floats::LANES;
+        if P == 1 { lanes / 2 } else { group_bytes(lanes, W::BITS + 1).div_ceil(CACHE_LINE) }
     }
 
-    /// Writes a panel of nibbles out as the bytes that they stand for.
-    fn unpack(&self, panel: &[u8], out: &mut [u8]) {
+    /// Writes a panel's codes out as the bytes that they stand for.
+    fn unpack<'o, const BITS: usize>(&self, packed: &[u8], out: &'o mut [f32]) -> &'o [u8] {
         let dot = self.dot;
         let lanes = D::Floats::LANES;
-        let vector = D::Floats::LANES * WORD;
+        let vector = lanes * WORD;
+        let groups = packed.chunks_exact(group_bytes(lanes, BITS));
+        let outs = cast_slice_mut::<_, u8>(out).chunks_exact_mut(group_bytes(lanes, 8));
         vectorized!(dot, {
-            let table = self.table();
-            for (group, out) in
-                panel.chunks_exact(group_bytes(lanes, 1)).zip(out.chunks_exact_mut(group_bytes(lanes, 2)))
-            {
-                out[..vector].copy_from_slice(&group[..vector]);
-                for (step, out) in group[vector..].chunks_exact(vector).zip(out[vector..].chunks_exact_mut(2 * vector))
-                {
-                    // SAFETY: `step` is one vector, and `out` is two.
+            let table = dot.table(&self.table);
+            for (group, out) in groups.zip(outs) {
+                unrolled!(for step in [0, 1, 2, 3, 4, 5, 6, 7] {
+                    // SAFETY: `group` is a whole group, and `out` has two vectors for each step.
                     unsafe {
-                        let [first, second] = dot.look_up(table, dot.load_words(step.as_ptr()));
-                        dot.store_words(out.as_mut_ptr(), first);
-                        dot.store_words(out.as_mut_ptr().add(vector), second);
+                        let [first, second] = load_step(dot, BITS, group.as_ptr(), table, step);
+                        dot.store_words(out.as_mut_ptr().add(2 * step * vector), first);
+                        dot.store_words(out.as_mut_ptr().add((2 * step + 1) * vector), second);
                     }
-                }
+                });
             }
         });
+        cast_slice(out)
     }
 
-    /// `R` rows from `row` by the `P` panels from `panel`, with which `weights` starts. Returns `P`.
+    /// `R` rows from `row` by the `P` panels from `first_panel`.
     #[inline(never)]
-    fn tile<L: Steps, const R: usize, const P: usize>(
+    fn tile<W: Weights, const R: usize, const P: usize>(
         &self,
         row_block: &RowBlock<'_>,
-        (row, panel): (usize, usize),
-        weights: &[u8],
-        prefetch: Prefetch,
-    ) -> usize {
+        (row, first_panel): (usize, usize),
+        panels: [Panel<'_>; P],
+    ) {
         let dot = self.dot;
-        let simd = self.dot.floats();
-        let groups = self.groups();
-        let x = cast_slice::<_, InputGroup>(row_block.packed)[row * groups..][..R * groups].as_chunks::<R>().0;
-        let panel_bytes = groups * group_bytes(D::Floats::LANES, L::VECTORS);
-        let weights = &weights[..P * panel_bytes];
+        let simd = dot.floats();
+        let (x, x_sums) = self.inputs.tile::<R>(row_block.packed, row);
+        let codes_per_group = group_bytes(D::Floats::LANES, W::BITS);
+        let scales_per_group = CODE_GROUP / W::SPAN * 2 * D::Floats::LANES;
+        let codes = panels.map(|panel| panel.codes[..x.len() * codes_per_group].as_ptr());
+        let scales = panels.map(|panel| panel.planes.scales[..x.len() * scales_per_group].as_ptr());
         vectorized!(dot, {
-            let mut weights = weights.as_ptr();
-            let mut prefetch = prefetch;
-            let table = self.table();
-            // These change once a group. Where registers are short, hiding them from the compiler keeps them in memory.
+            let table = dot.table(&self.table);
+            let mut prefetches = panels.map(|panel| panel.prefetch);
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
-            let sums = if D::ROOMY { &mut sums } else { std::hint::black_box(&mut sums) };
-            for x in x {
-                for _ in 0..if P == 1 { Self::PREFETCHES } else { 0 } {
-                    prefetch.advance(simd);
-                }
-                for (p, sums) in sums.iter_mut().enumerate() {
-                    // Short panels end before the processor has noticed a stream, so the next ones are asked for.
-                    for line in
-                        0..if P > 1 { group_bytes(D::Floats::LANES, L::VECTORS).div_ceil(CACHE_LINE) } else { 0 }
-                    {
-                        simd.prefetch(weights.wrapping_add((P + p) * panel_bytes + line * CACHE_LINE));
-                    }
-                    // SAFETY: `weights` advances a group at a time, and each panel sliced above has as many as `x`.
-                    unsafe { self.add_group::<L, R>(sums, x, weights.add(p * panel_bytes), table) };
-                }
-                weights = weights.wrapping_add(group_bytes(D::Floats::LANES, L::VECTORS));
+            for (sums, panel) in sums.iter_mut().zip(&panels) {
+                *sums = offset_terms(simd, panel.planes.offsets, x_sums);
             }
-            row_block.finish(simd, *sums, row, panel);
+            // These change once a span. Where registers are short, hiding them from the compiler keeps them in memory.
+            let sums = if D::ROOMY { &mut sums } else { std::hint::black_box(&mut sums) };
+            for (group, x) in x.iter().enumerate() {
+                for p in 0..P {
+                    for _ in 0..const { Self::prefetches::<W, P>() } {
+                        prefetches[p].advance(simd);
+                    }
+                    // SAFETY: the slicing above has checked that each panel has as many groups as `x`.
+                    unsafe {
+                        let codes = codes[p].add(group * codes_per_group);
+                        let scales = scales[p].add(group * scales_per_group);
+                        self.add_span::<W, R>(&mut sums[p], x, Span { codes, scales, table, index: 0 });
+                        if W::SPAN < CODE_GROUP {
+                            self.add_span::<W, R>(&mut sums[p], x, Span { codes, scales, table, index: 1 });
+                        }
+                    }
+                }
+            }
+            row_block.finish(simd, *sums, row, first_panel);
         });
-        P
     }
 
     /// # Safety
-    /// A group in the layout `L` must be readable at `group`.
+    /// The codes and the scales of the span's group must be readable.
     #[inline(always)]
-    unsafe fn add_group<L: Steps, const R: usize>(
+    unsafe fn add_span<W: Weights, const R: usize>(
         &self,
         sums: &mut [Pair<D::Floats>; R],
         x: &[InputGroup; R],
-        group: *const u8,
-        table: D::Words,
+        span: Span<D>,
     ) {
         let dot = self.dot;
-        let simd = self.dot.floats();
+        let simd = dot.floats();
+        let lanes = D::Floats::LANES;
+        let steps = STEPS * W::SPAN / CODE_GROUP;
         let mut dots = [[dot.splat_word(0); 2]; R];
-        unrolled!(for first in [0, 2, 4, 6] {
-            // SAFETY: the caller's promise.
-            unsafe { self.two_steps::<L, R>(&mut dots, x, group, table, first) }
+        unrolled!(for step in [0, 2, 4, 6] {
+            if step < steps {
+                // SAFETY: the caller's promise.
+                unsafe { self.two_steps::<W, R>(&mut dots, x, span, span.index * steps + step) }
+            }
         });
         // SAFETY: the caller's promise.
-        let scales = unsafe { simd.load_bf16_pairs(group.cast()) };
+        let scales = unsafe {
+            let first = span.scales.add(span.index * 2 * lanes);
+            [simd.load(first), simd.load(first.add(lanes))]
+        };
         for ((sums, dots), x) in sums.iter_mut().zip(dots).zip(x) {
             for ((sum, words), scale) in sums.iter_mut().zip(dots).zip(scales) {
-                let exact = dot.to_floats(if L::SMALL { dot.widen(words) } else { words });
-                *sum = simd.mul_add(simd.mul_add(exact, simd.splat(x.scale), simd.splat(x.correction)), scale, *sum);
+                let exact = dot.to_floats(if W::SMALL { dot.widen(words) } else { words });
+                let corrected = simd.mul_add(exact, simd.splat(x.scale), simd.splat(x.corrections[span.index]));
+                *sum = simd.mul_add(corrected, scale, *sum);
             }
         }
     }
 
     /// # Safety
-    /// As for [`add_group`](Self::add_group).
+    /// As for [`add_span`](Self::add_span).
     #[inline(always)]
-    unsafe fn two_steps<L: Steps, const R: usize>(
+    unsafe fn two_steps<W: Weights, const R: usize>(
         &self,
         dots: &mut [[D::Words; 2]; R],
         x: &[InputGroup; R],
-        group: *const u8,
-        table: D::Words,
+        Span { codes, table, .. }: Span<D>,
         first: usize,
     ) {
         let dot = self.dot;
-        if L::SMALL || D::ROOMY {
+        if W::SMALL || D::ROOMY {
             unrolled!(for step in [first, first + 1] {
                 // SAFETY: the caller's promise.
-                let pair = unsafe { self.load_step::<L>(group, table, step) };
+                let pair = unsafe { load_step(dot, W::BITS, codes, table, step) };
                 for (dots, x) in dots.iter_mut().zip(x) {
                     let x = dot.splat_word(x.steps[step]);
                     *dots = [dot.dot(dots[0], pair[0], x), dot.dot(dots[1], pair[1], x)];
@@ -268,26 +312,37 @@ impl<D: Dot> Integers<D> {
             });
         } else {
             // SAFETY: the caller's promise.
-            let [a, b] =
-                unsafe { [self.load_step::<L>(group, table, first), self.load_step::<L>(group, table, first + 1)] };
+            let [a, b] = unsafe {
+                [load_step(dot, W::BITS, codes, table, first), load_step(dot, W::BITS, codes, table, first + 1)]
+            };
             for (dots, x) in dots.iter_mut().zip(x) {
                 let x = [dot.splat_word(x.steps[first]), dot.splat_word(x.steps[first + 1])];
                 *dots = [dot.dot_wide(dots[0], [a[0], b[0]], x), dot.dot_wide(dots[1], [a[1], b[1]], x)];
             }
         }
     }
+}
 
-    /// # Safety
-    /// As for [`add_group`](Self::add_group).
-    #[inline(always)]
-    unsafe fn load_step<L: Steps>(&self, group: *const u8, table: D::Words, step: usize) -> [D::Words; 2] {
-        let dot = self.dot;
-        let vector = D::Floats::LANES * WORD;
-        // SAFETY: the caller's promise.
-        unsafe {
-            let at = group.add((1 + step * L::VECTORS) * vector);
-            let first = dot.load_words(at);
-            if L::VECTORS == 1 { dot.look_up(table, first) } else { [first, dot.load_words(at.add(vector))] }
-        }
+/// The weights of a panel for one span of inputs.
+#[derive(Clone, Copy)]
+struct Span<D: Dot> {
+    /// The start of the group that it is in.
+    codes: *const u8,
+    /// The start of that group's scales.
+    scales: *const f32,
+    table: D::Words,
+    /// Which of the group's spans it is.
+    index: usize,
+}
+
+/// What the weights' offsets add to each output. It is 0 if there are none.
+#[inline(always)]
+fn offset_terms<S: Simd, const R: usize>(simd: S, offsets: &[f32], x_sums: &[[f32; R]]) -> [Pair<S>; R] {
+    let mut terms = [[simd.splat(0.0); 2]; R];
+    for (offsets, x_sums) in offsets.chunks_exact(2 * S::LANES).zip(x_sums) {
+        let pair = [simd.read(offsets), simd.read(&offsets[S::LANES..])];
+        // SAFETY: `x_sums` has one sum for each row.
+        unsafe { accumulate(simd, &mut terms, x_sums.as_ptr(), 1, pair) };
     }
+    terms
 }

@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::{Dot, E2M1_BYTES, EXP2_FLOOR, Simd, forward};
+use super::{Dot, E2M1_BYTES, E4M3_IN_F16, EXP2_FLOOR, Simd, forward};
 
 pub(super) const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 pub(super) const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
@@ -153,6 +153,19 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_e4m3(self, from: *const u8) -> __m256 {
+        unsafe {
+            let halves = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            _mm256_cvtph_ps(_mm_and_si128(halves, _mm_set1_epi16(E4M3_IN_F16)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> __m256 {
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, a: __m256) {
         unsafe { _mm256_storeu_ps(to, a) }
     }
@@ -216,6 +229,20 @@ impl Dot for Avx2 {
                 _mm256_shuffle_epi8(table, _mm256_and_si256(high, low)),
             ]
         }
+    }
+
+    #[inline(always)]
+    fn move_bits(self, bytes: __m256i, distance: i32, mask: u8) -> __m256i {
+        unsafe {
+            let count = _mm_cvtsi32_si128(distance.abs());
+            let moved = if distance < 0 { _mm256_srl_epi32(bytes, count) } else { _mm256_sll_epi32(bytes, count) };
+            _mm256_and_si256(moved, _mm256_set1_epi8(mask.cast_signed()))
+        }
+    }
+
+    #[inline(always)]
+    fn or(self, a: __m256i, b: __m256i) -> __m256i {
+        unsafe { _mm256_or_si256(a, b) }
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use std::arch::x86_64::*;
 use half::f16;
 
 use super::avx2::{HIGH_HALF, NEAREST};
-use super::{Bf16Dot, Dot, EXP2_FLOOR, Simd, forward};
+use super::{Bf16Dot, Dot, E4M3_IN_F16, EXP2_FLOOR, Simd, forward};
 use crate::weights::E2M1;
 
 #[derive(Clone, Copy, Debug)]
@@ -123,6 +123,19 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn load_e4m3(self, from: *const u8) -> __m512 {
+        unsafe {
+            let halves = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            _mm512_cvtph_ps(_mm256_and_si256(halves, _mm256_set1_epi16(E4M3_IN_F16)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> __m512 {
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, a: __m512) {
         unsafe { _mm512_storeu_ps(to, a) }
     }
@@ -200,6 +213,21 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
                 _mm512_shuffle_epi8(table, _mm512_and_si512(high, low)),
             ]
         }
+    }
+
+    #[inline(always)]
+    fn move_bits(self, bytes: __m512i, distance: i32, mask: u8) -> __m512i {
+        unsafe {
+            _mm512_and_si512(
+                _mm512_rolv_epi32(bytes, _mm512_set1_epi32(distance)),
+                _mm512_set1_epi8(mask.cast_signed()),
+            )
+        }
+    }
+
+    #[inline(always)]
+    fn or(self, a: __m512i, b: __m512i) -> __m512i {
+        unsafe { _mm512_or_si512(a, b) }
     }
 
     #[inline(always)]

@@ -11,6 +11,8 @@ pub(crate) trait Dot: Copy + Send + Sync {
     const UNSIGNED: bool;
     /// Whether [`dot`](Self::dot) keeps whole 32-bit sums, and a tile's float sums fit in registers beside those.
     const ROOMY: bool = false;
+    /// Whether tiles that unpack codes in registers are worth the time that they take to compile.
+    const UNPACKS_IN_REGISTERS: bool = true;
     type Floats: Simd;
     type Words: Copy;
 
@@ -27,6 +29,11 @@ pub(crate) trait Dot: Copy + Send + Sync {
     fn table(self, bytes: &[u8; 16]) -> Self::Words;
     /// The entries that each byte's low nibble chooses, and those that its high nibble chooses.
     fn look_up(self, table: Self::Words, nibbles: Self::Words) -> [Self::Words; 2];
+
+    /// Moves the bits of each byte up by `distance`, or down if it is negative, and keeps those in `mask`. The mask must
+    /// leave out any that would come from another byte.
+    fn move_bits(self, bytes: Self::Words, distance: i32, mask: u8) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
 
     /// Adds to each sum the four products of its word's bytes. x86 without VNNI keeps a sum as two 16-bit halves, which
     /// must not overflow.

@@ -26,6 +26,10 @@ pub(crate) const MAX_LANES: usize = 16;
 /// `exp2` gives exactly 0 below this. Masked scores then add nothing, and no product goes subnormal.
 const EXP2_FLOOR: f32 = -80.0;
 
+/// Sign-extended and moved up by seven bits, an E4M3 number is an f16 but for a second copy of its sign. This clears that.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+const E4M3_IN_F16: i16 = !0x4000;
+
 /// The low and the high byte of each E2M1 value as bf16, which holds it exactly.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 const E2M1_BYTES: [[u8; 16]; 2] = {
@@ -90,6 +94,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `LANES` bytes must be readable.
     unsafe fn load_e8m0(self, from: *const u8) -> Self::V;
+    /// Widens E4M3 numbers by way of f16, which makes them [`E4M3_OVER_F16`](crate::encoding::E4M3_OVER_F16) times too small.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be readable.
+    unsafe fn load_e4m3(self, from: *const u8) -> Self::V;
+    /// Widens signed bytes.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be readable.
+    unsafe fn load_i8(self, from: *const u8) -> Self::V;
     /// # Safety
     /// `LANES` elements must be writable.
     unsafe fn store(self, to: *mut f32, a: Self::V);

@@ -9,7 +9,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use half::f16;
 
-use super::{Dot, E2M1_BYTES, EXP2_FLOOR, Simd, forward};
+use super::{Dot, E2M1_BYTES, E4M3_IN_F16, EXP2_FLOOR, Simd, forward};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon(());
@@ -25,6 +25,19 @@ impl Neon {
             let high = vandq_u32(words, vdupq_n_u32(0xffff_0000));
             [vreinterpretq_f32_u32(vshlq_n_u32::<16>(words)), vreinterpretq_f32_u32(high)]
         }
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: uint16x4_t) -> float32x4_t {
+        let floats;
+        unsafe { asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack)) };
+        floats
+    }
+
+    /// Extends their signs to 16 bits.
+    #[inline(always)]
+    unsafe fn load_four_bytes(self, from: *const u8) -> int16x4_t {
+        unsafe { vget_low_s16(vmovl_s8(vcreate_s8(from.cast::<u32>().read_unaligned().into()))) }
     }
 
     /// Makes bf16 numbers of their bytes. Lane `l` of vector `v` comes from byte `v` of word `l`.
@@ -109,11 +122,7 @@ impl Simd for Neon {
 
     #[inline(always)]
     unsafe fn load_f16(self, from: *const f16) -> float32x4_t {
-        let floats;
-        unsafe {
-            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) vld1_u16(from.cast()), options(pure, nomem, nostack))
-        };
-        floats
+        self.widen_f16(unsafe { vld1_u16(from.cast()) })
     }
 
     #[inline(always)]
@@ -137,6 +146,19 @@ impl Simd for Neon {
             let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
             vreinterpretq_f32_u32(vshlq_n_u32::<23>(vmovl_u16(vget_low_u16(vmovl_u8(bytes)))))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e4m3(self, from: *const u8) -> float32x4_t {
+        unsafe {
+            let halves = vand_s16(vshl_n_s16::<7>(self.load_four_bytes(from)), vdup_n_s16(E4M3_IN_F16));
+            self.widen_f16(vreinterpret_u16_s16(halves))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> float32x4_t {
+        unsafe { vcvtq_f32_s32(vmovl_s16(self.load_four_bytes(from))) }
     }
 
     #[inline(always)]
@@ -193,6 +215,16 @@ impl Dot for Neon {
     #[inline(always)]
     fn look_up(self, table: uint8x16_t, nibbles: uint8x16_t) -> [uint8x16_t; 2] {
         unsafe { [vqtbl1q_u8(table, vandq_u8(nibbles, vdupq_n_u8(15))), vqtbl1q_u8(table, vshrq_n_u8::<4>(nibbles))] }
+    }
+
+    #[inline(always)]
+    fn move_bits(self, bytes: uint8x16_t, distance: i32, mask: u8) -> uint8x16_t {
+        unsafe { vandq_u8(vshlq_u8(bytes, vdupq_n_s8(distance as i8)), vdupq_n_u8(mask)) }
+    }
+
+    #[inline(always)]
+    fn or(self, a: uint8x16_t, b: uint8x16_t) -> uint8x16_t {
+        unsafe { vorrq_u8(a, b) }
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{Dot, EXP2_FLOOR, Simd};
+use crate::encoding::e4m3_as_f16;
 use crate::weights::E2M1;
 
 #[derive(Clone, Copy, Debug)]
@@ -124,6 +125,18 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    unsafe fn load_e4m3(self, from: *const u8) -> V {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[u8; 4]>().read() }.map(|byte| e4m3_as_f16(byte).to_f32())
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> V {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[i8; 4]>().read() }.map(f32::from)
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, a: V) {
         // SAFETY: the caller vouches for the pointer.
         unsafe { to.cast::<V>().write(a) }
@@ -136,6 +149,7 @@ impl Simd for Portable {
 impl Dot for Portable {
     const ROWS: usize = 2;
     const UNSIGNED: bool = false;
+    const UNPACKS_IN_REGISTERS: bool = false;
     type Floats = Self;
     type Words = [[u8; 4]; 4];
 
@@ -172,6 +186,16 @@ impl Dot for Portable {
     #[inline(always)]
     fn look_up(self, table: Self::Words, nibbles: Self::Words) -> [Self::Words; 2] {
         [0, 4].map(|shift| nibbles.map(|word| word.map(|byte| table.as_flattened()[usize::from(byte >> shift & 15)])))
+    }
+
+    #[inline(always)]
+    fn move_bits(self, bytes: Self::Words, distance: i32, mask: u8) -> Self::Words {
+        bytes.map(|word| word.map(|byte| byte.rotate_left(distance.rem_euclid(8).cast_unsigned()) & mask))
+    }
+
+    #[inline(always)]
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words {
+        from_fn(|lane| from_fn(|byte| a[lane][byte] | b[lane][byte]))
     }
 
     #[inline(always)]

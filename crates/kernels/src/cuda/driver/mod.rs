@@ -47,8 +47,8 @@ impl Target {
             };
         }
         match self {
-            Self::Ampere => modules!("80": "attention", "experts", "gemm", "mxfp4", "pick", "rows"),
-            Self::Hopper => modules!("90a": "attention", "experts", "gemm", "pick", "rows"),
+            Self::Ampere => modules!("80": "attention", "encoded", "experts", "gemm", "mxfp4", "pick", "rows"),
+            Self::Hopper => modules!("90a": "attention", "encoded", "experts", "gemm", "pick", "rows"),
         }
     }
 

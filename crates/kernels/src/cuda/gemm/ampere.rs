@@ -1,8 +1,8 @@
-//! Ampere's GEMMs: a block for each tile and slice.
+//! Ampere's GEMMs: a block for each tile and slice. Hopper uses those for encoded weights too.
 
 use super::{Groups, MIN_SLICE_STEPS};
 use crate::cuda::driver::{Grid, Launch};
-use crate::cuda::matrix::Shape;
+use crate::cuda::matrix::{Layout, Shape};
 use crate::cuda::{ALIGN, Gemm};
 
 #[derive(Clone, Copy)]
@@ -19,11 +19,17 @@ const LARGE: Kernel = Kernel { name: "gemm_128x128", rows: 128, columns: 128, sh
 const SKINNY: Kernel = Kernel { name: "gemm_32x64", rows: 32, columns: 64, shared_bytes: 48 << 10, blocks: 2 };
 const LARGE_MXFP4: Kernel = Kernel { name: "gemm_mxfp4_64x128", rows: 64, columns: 128, shared_bytes: 0, blocks: 2 };
 const SKINNY_MXFP4: Kernel = Kernel { name: "gemm_mxfp4_16x128", rows: 16, columns: 128, shared_bytes: 0, blocks: 4 };
+const LARGE_ENCODED: Kernel = Kernel { name: "gemm_encoded_64x128", ..LARGE_MXFP4 };
+const SKINNY_ENCODED: Kernel = Kernel { name: "gemm_encoded_16x128", ..SKINNY_MXFP4 };
 
 impl Kernel {
     /// For this many rows to each matrix.
     pub(super) fn choose(shape: Shape, rows: usize) -> Self {
-        let (skinny, large) = if shape.is_mxfp4 { (SKINNY_MXFP4, LARGE_MXFP4) } else { (SKINNY, LARGE) };
+        let (skinny, large) = match shape.layout {
+            Layout::Bf16 => (SKINNY, LARGE),
+            Layout::Mxfp4 => (SKINNY_MXFP4, LARGE_MXFP4),
+            Layout::Encoded => (SKINNY_ENCODED, LARGE_ENCODED),
+        };
         if rows <= 2 * skinny.rows { skinny } else { large }
     }
 }

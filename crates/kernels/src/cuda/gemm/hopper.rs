@@ -4,7 +4,7 @@
 
 use super::{Groups, MIN_SLICE_STEPS};
 use crate::cuda::driver::{Grid, Launch, Target};
-use crate::cuda::matrix::Shape;
+use crate::cuda::matrix::{Layout, Shape};
 use crate::cuda::{ALIGN, BAND, Gemm, HopperGemm, MAX_STAGES, PIPELINE_HEADER_BYTES};
 
 /// The rows that each kind of kernel can multiply at once. `hopper/gemm.cu` has the same lists.
@@ -37,13 +37,14 @@ pub(super) fn launch(parameters: Gemm, shape: Shape, groups: Option<Groups>, mul
         (None, None) => cheapest_tiles(rows, columns, steps, multiprocessors),
     };
     let is_narrow = tile_rows <= NARROW[3];
-    let (name, threads) = match (is_narrow, shape.is_mxfp4) {
+    let is_mxfp4 = shape.layout == Layout::Mxfp4;
+    let (name, threads) = match (is_narrow, is_mxfp4) {
         (true, false) => ("wgmma_narrow", 288),
         (true, true) => ("wgmma_narrow_mxfp4", 288),
         (false, false) => ("wgmma_wide", 384),
         (false, true) => ("wgmma_wide_mxfp4", 384),
     };
-    let blocks = multiprocessors * blocks_per_multiprocessor(is_narrow, shape.is_mxfp4);
+    let blocks = multiprocessors * blocks_per_multiprocessor(is_narrow, is_mxfp4);
     let row_tiles = groups.map_or(rows.div_ceil(tile_rows), |groups| groups.most_tiles);
     let blocks = blocks.min((row_tiles * columns * steps).div_ceil(slice.min(steps)));
 

@@ -6,7 +6,7 @@ pub(super) mod hopper;
 use half::bf16;
 
 use super::driver::{Gpu, Ptr, Target};
-use super::matrix::{Matrix, Shape};
+use super::matrix::{Layout, Matrix, Shape};
 use super::{Cuda, Gemm, Tile, padded};
 
 /// A slice shorter than this many of the main loop's steps would not fill its pipeline.
@@ -32,9 +32,14 @@ pub(super) struct Groups {
     pub(super) are_settled: bool,
 }
 
+/// The architecture whose way of multiplying suits a matrix.
+fn kernels_for(gpu: &Gpu, shape: Shape) -> Target {
+    if shape.layout == Layout::Encoded { Target::Ampere } else { gpu.target }
+}
+
 /// The most rows in a tile, a power of two, for a step of `rows` in which an expert has about `typical` of them.
 pub(super) fn expert_tile_rows(gpu: &Gpu, shape: Shape, rows: usize, typical: usize) -> usize {
-    match gpu.target {
+    match kernels_for(gpu, shape) {
         Target::Ampere => ampere::Kernel::choose(shape, typical).rows,
         Target::Hopper => hopper::expert_tile_rows(rows, typical),
     }
@@ -53,7 +58,7 @@ impl Cuda {
             x,
             out,
             matrix,
-            bias_offset: shape.weight_bytes(shape.rows()) as u64,
+            bias_offset: shape.bias_offset() as u64,
             out_stride: padded(shape.outputs) as u64,
             rows: rows as u32,
             outputs: shape.rows() as u32,
@@ -65,7 +70,7 @@ impl Cuda {
         if let Some(Groups { experts, tiles, tile_count, .. }) = groups {
             parameters = Gemm { experts, tiles, tile_count, ..parameters };
         }
-        let launch = match self.gpu.target {
+        let launch = match kernels_for(&self.gpu, shape) {
             Target::Ampere => ampere::launch,
             Target::Hopper => hopper::launch,
         };

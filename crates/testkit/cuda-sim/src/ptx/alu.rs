@@ -109,6 +109,7 @@ fn convert(parts: &[&str]) -> Option<(Compute, usize)> {
         ["rn", "bf16x2", "f32"] => lanes!(|high: f32, low: f32| u32::from(bf16::from_f32(high).to_bits()) << 16
             | u32::from(bf16::from_f32(low).to_bits())),
         ["f32", "bf16"] => lanes!(|a: u16| bf16::from_bits(a).to_f32()),
+        ["f32", "f16"] => lanes!(|a: u16| half::f16::from_bits(a).to_f32()),
         ["rni", "f32", "f32"] => lanes!(|a: f32| a.round_ties_even()),
         ["rn", "f32", from] => with_integer!(from, |T| lanes!(|a: T| a as f32)),
         ["rzi", to, "f32"] => with_integer!(to, |T| lanes!(|a: f32| a as T)),

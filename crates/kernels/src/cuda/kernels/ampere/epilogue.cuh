@@ -1,9 +1,15 @@
-// What Ampere's GEMMs end with: merging their slices, and the fused bias, gate and residual.
+// What the GEMMs on `mma` share: copying rows, merging their slices, and the fused bias, gate and residual.
 #pragma once
+
+#include <cutlass/arch/memory_sm80.h>
 
 #include "../gemm.cuh"
 
 constexpr int GEMM_THREADS = 128;
+
+INLINE void copy_async(uint4* to, const void* from, bool is_wanted) {
+    cutlass::arch::cp_async<16, cutlass::arch::CacheOperation::Global>(to, from, is_wanted);
+}
 
 // Sums the slices' results in the last block to finish, for which it returns true. A thread has `Count` sums.
 template <int Count>

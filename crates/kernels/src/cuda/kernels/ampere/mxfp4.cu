@@ -1,6 +1,4 @@
 // x·Wᵀ with MXFP4 weights, which are widened to bf16 in registers on their way to the tensor cores.
-#include <cutlass/arch/memory_sm80.h>
-
 #include "epilogue.cuh"
 
 constexpr u32 CHUNK_PIECES = MXFP4_CHUNK_BYTES / 16;
@@ -11,10 +9,6 @@ struct Stage {
     uint4 x[Rows][8 + 1];
     uint4 weights[2][CHUNK_PIECES];
 };
-
-INLINE void copy_async(uint4* to, const void* from, bool is_wanted) {
-    cutlass::arch::cp_async<16, cutlass::arch::CacheOperation::Global>(to, from, is_wanted);
-}
 
 // The weights are the B operand here, for which 16 outputs are two eights.
 template <int Down>

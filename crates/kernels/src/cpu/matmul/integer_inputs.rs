@@ -1,0 +1,136 @@
+//! The inputs of the integer kernel, rounded to bytes.
+//!
+//! A tile is `[group][row]` of [`InputGroup`]. If the weights have offsets, `[span][row]` of the inputs' sums follows.
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
+use crate::cpu::codes::STEPS;
+use crate::cpu::memory::Buffer;
+use crate::cpu::round::{self, Columns, Groups};
+use crate::cpu::simd::{Dot, MAX_LANES, Simd, vectorized};
+use crate::input_rounding::InputRounding;
+use crate::{CODE_GROUP, MIN_SPAN};
+
+const MAX_SPANS: usize = CODE_GROUP / MIN_SPAN;
+
+/// One group of one row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct InputGroup {
+    pub(super) scale: f32,
+    /// For each span of the group, this takes back what the weights' shift adds to a scaled sum.
+    pub(super) corrections: [f32; MAX_SPANS],
+    pub(super) steps: [u32; STEPS],
+}
+
+const GROUP_LEN: usize = size_of::<InputGroup>() / size_of::<f32>();
+
+/// How inputs are laid out for one kind of weights.
+#[derive(Clone, Copy)]
+pub(super) struct InputLayout {
+    pub(super) rounding: InputRounding,
+    /// How much more than its value each weight's byte is.
+    pub(super) shift: u8,
+    /// The groups in a row.
+    pub(super) groups: usize,
+    /// The inputs whose weights share a scale.
+    pub(super) span: usize,
+    pub(super) has_sums: bool,
+}
+
+impl InputLayout {
+    /// The 32-bit words of a packed row.
+    pub(super) fn row_len(&self) -> usize {
+        let sums = if self.has_sums { CODE_GROUP / self.span } else { 0 };
+        self.groups * (GROUP_LEN + sums)
+    }
+
+    /// The groups and the sums of the tile of `R` rows from `row`.
+    #[inline(always)]
+    pub(super) fn tile<'a, const R: usize>(
+        &self,
+        packed: &'a [f32],
+        row: usize,
+    ) -> (&'a [[InputGroup; R]], &'a [[f32; R]]) {
+        let row_len = self.row_len();
+        let (groups, sums) = packed[row * row_len..][..R * row_len].split_at(R * self.groups * GROUP_LEN);
+        (cast_slice(groups).as_chunks().0, sums.as_chunks().0)
+    }
+
+    /// Rounds these rows of `x` into a tile. With an order, the tile's column `i` is column `order[i]` of `x`.
+    pub(super) fn pack<D: Dot>(&self, dot: D, x: &Buffer, rows: &[usize], order: Option<&[u32]>, tile: &mut [f32]) {
+        let simd = dot.floats();
+        let (groups, sums) = tile.split_at_mut(rows.len() * self.groups * GROUP_LEN);
+        let spans = CODE_GROUP / self.span;
+        // Each lane takes the next group of the tile, whichever row that is of.
+        let places = (0..).flat_map(|group| (0..rows.len()).map(move |row| (group, row)));
+        let mut to_read = places.clone();
+        let mut to_write = places;
+        vectorized!(dot, {
+            let mut columns = Columns::EMPTY;
+            for packed in cast_slice_mut::<_, InputGroup>(groups).chunks_mut(D::Floats::LANES) {
+                for (lane, (group, row)) in (0..packed.len()).zip(&mut to_read) {
+                    let row = x.row(rows[row]);
+                    match order {
+                        None => columns.set(lane, &row.as_chunks().0[group]),
+                        Some(order) => columns.set(lane, &gather(row, &order[group * CODE_GROUP..])),
+                    }
+                }
+                let rounded = self.round(dot, columns.load(simd));
+                for (lane, (packed, (group, row))) in packed.iter_mut().zip(&mut to_write).enumerate() {
+                    packed.scale = rounded.scales[lane];
+                    packed.corrections = [rounded.corrections[0][lane], rounded.corrections[1][lane]];
+                    for (word, words) in packed.steps.iter_mut().zip(&rounded.steps) {
+                        *word = words[lane];
+                    }
+                    if self.has_sums {
+                        for span in 0..spans {
+                            sums[(group * spans + span) * rows.len() + row] = rounded.sums[span][lane];
+                        }
+                    }
+                }
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn round<D: Dot>(&self, dot: D, mut values: Groups<D::Floats>) -> Rounded {
+        let simd = dot.floats();
+        let mut rounded = Rounded::default();
+        let scale = round::inputs(simd, self.rounding, &mut values);
+        simd.write(&mut rounded.scales, scale);
+        for (span, values) in values.chunks_exact(self.span).enumerate() {
+            let mut sum = simd.splat(0.0);
+            for &value in values {
+                sum = simd.add(sum, value);
+            }
+            let correction = simd.mul(sum, simd.splat(-f32::from(self.shift)));
+            simd.write(&mut rounded.corrections[span], simd.mul(correction, scale));
+            simd.write(&mut rounded.sums[span], simd.mul(sum, scale));
+        }
+        for (words, &step) in rounded.steps.iter_mut().zip(values.as_chunks().0) {
+            // SAFETY: no vector has more words.
+            unsafe { dot.store_words(words.as_mut_ptr().cast(), dot.to_bytes(step)) };
+        }
+        rounded
+    }
+}
+
+/// Rounded groups, with one in each lane.
+#[derive(Default)]
+struct Rounded {
+    scales: [f32; MAX_LANES],
+    corrections: [[f32; MAX_LANES]; MAX_SPANS],
+    sums: [[f32; MAX_LANES]; MAX_SPANS],
+    steps: [[u32; MAX_LANES]; STEPS],
+}
+
+/// The inputs that `order` begins with. Any that it is too short for are 0.
+#[inline(always)]
+fn gather(row: &[f32], order: &[u32]) -> [f32; CODE_GROUP] {
+    let mut group = [0.0; CODE_GROUP];
+    for (value, &input) in group.iter_mut().zip(order) {
+        *value = row[input as usize];
+    }
+    group
+}

@@ -1,0 +1,53 @@
+//! How the inputs of a layer with integer weights are rounded to bytes, where activations are `f32`.
+//!
+//! Each group of 32 inputs shares a scale. Without VNNI, x86 adds products in 16 bits, so the scale is chosen to make
+//! those sums fit whatever the weights are. Every instruction set uses the same scales, so one reference checks them all.
+
+use std::ops::RangeInclusive;
+
+use crate::{Codes, Encoding};
+
+/// A table whose values all lie in this range is treated as if it reached both ends.
+const SMALL_TABLE: RangeInclusive<i8> = -32..=28;
+/// With unsigned weights up to this, the products of a whole group can be added in 16 bits at little cost.
+const MAX_SMALL_WEIGHT: u8 = 63;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct InputRounding {
+    /// What makes every code's value unsigned, as x86 needs of one side of a product.
+    pub(crate) shift: u8,
+    /// The largest value once it is shifted.
+    pub(crate) heaviest: u8,
+    /// For how many inputs x86 without VNNI may keep its sums in 16 bits. The first two of each four go to one sum, and
+    /// the last two to another.
+    pub(crate) run: usize,
+}
+
+impl InputRounding {
+    /// `None` for FP8, whose values no byte can hold. Its inputs stay floats.
+    pub(crate) fn of(encoding: &Encoding) -> Option<Self> {
+        let (shift, heaviest) = match encoding.codes {
+            Codes::Integer { bits, bias } => (bias, u8::MAX >> (8 - bits)),
+            Codes::Table(values) if values.iter().all(|value| SMALL_TABLE.contains(value)) => {
+                (SMALL_TABLE.start().unsigned_abs(), SMALL_TABLE.end().abs_diff(*SMALL_TABLE.start()))
+            }
+            Codes::Table(_) => (128, u8::MAX),
+            Codes::E4m3 => return None,
+        };
+        let run = if heaviest <= MAX_SMALL_WEIGHT { encoding.span() } else { 8 };
+        Some(Self { shift, heaviest, run })
+    }
+
+    /// Whether all the products that share a scale can be added in 16 bits.
+    pub(crate) fn has_small_weights(self) -> bool {
+        self.heaviest <= MAX_SMALL_WEIGHT
+    }
+
+    /// The most that the positive inputs of one such sum may add up to, and the negative: what fits 16 bits with the
+    /// largest unsigned weight, less half a step for the rounding of each. Inputs are scaled to keep within it, so that
+    /// nothing can saturate. On normal inputs it costs 8-bit weights two thirds of a bit, and others almost nothing.
+    #[inline(always)]
+    pub(crate) fn sum_limit(self) -> f32 {
+        (i16::MAX as usize / usize::from(self.heaviest) - self.run / 4) as f32
+    }
+}

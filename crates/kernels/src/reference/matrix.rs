@@ -1,0 +1,97 @@
+//! The reference's linear layer, whose weights are all widened as they load.
+
+use super::{Reference, activate, dot, quantize};
+use crate::input_rounding::InputRounding;
+use crate::quantize::Quantizer;
+use crate::{DeviceError, Dtype, EncodedSource, Format, Gate, MatrixPart, Storage};
+
+/// The reference's linear layer.
+pub struct Matrix {
+    parts: Vec<Part>,
+    bias: Vec<f32>,
+    gate: Option<Gate>,
+}
+
+/// Rows that treat their inputs alike.
+struct Part {
+    rows: Vec<Vec<f32>>,
+    /// The input that each column multiplies.
+    column_order: Vec<usize>,
+    inputs: Inputs,
+}
+
+/// What a layer's inputs are rounded to.
+enum Inputs {
+    Floats(Dtype),
+    Bytes(InputRounding),
+}
+
+impl Matrix {
+    pub(super) fn load(device: &Reference, source: &EncodedSource<'_>) -> Result<Self, DeviceError> {
+        source.check()?;
+        Ok(Self {
+            parts: source.parts.iter().map(|part| Part::load(device, source, part)).collect::<Result<_, _>>()?,
+            bias: source.bias.map_or_else(|| vec![0.0; source.rows()], <[f32]>::to_vec),
+            gate: source.gate,
+        })
+    }
+
+    pub(super) fn apply(&self, x: &[f32]) -> Vec<f32> {
+        let products = self.parts.iter().flat_map(|part| part.apply(x));
+        let y: Vec<f64> = products.zip(&self.bias).map(|(product, &bias)| product + f64::from(bias)).collect();
+        let (gates, ups) = y.split_at(y.len() / 2);
+        match self.gate {
+            None => y.iter().map(|&y| y as f32).collect(),
+            Some(kind) => gates.iter().zip(ups).map(|(&gate, &up)| activate(kind, gate, up) as f32).collect(),
+        }
+    }
+
+    /// The weights of one output, in the order of the inputs.
+    pub(super) fn row(&self, index: usize) -> Vec<f32> {
+        let mut rows = self.parts.iter().flat_map(|part| part.rows.iter().map(move |row| (part, row)));
+        let (part, stored) = rows.nth(index).expect("the matrix has that row");
+        let mut weights = vec![0.0; stored.len()];
+        for (&input, &weight) in part.column_order.iter().zip(stored) {
+            weights[input] = weight;
+        }
+        weights
+    }
+}
+
+impl Part {
+    fn load(device: &Reference, source: &EncodedSource<'_>, part: &MatrixPart<'_>) -> Result<Self, DeviceError> {
+        let row_bytes = part.storage.row_bytes(source.inputs);
+        let mut bytes = vec![0; part.rows * row_bytes];
+        (part.read)(0, &mut bytes)?;
+        let mut rows: Vec<_> = bytes.chunks(row_bytes).map(|row| part.storage.decode(row, source.inputs)).collect();
+
+        let mut storage = part.storage;
+        if let Some(quantizer) = Quantizer::of(storage, source.quantization) {
+            rows = rows.iter().map(|row| quantize::weights(quantizer, row)).collect();
+            storage = Storage::Encoded(quantizer.encoding());
+        }
+        device.round(&mut rows);
+
+        let inputs = match storage {
+            Storage::Plain(Format::Float(dtype)) if device.product == Some(dtype) => Inputs::Floats(dtype),
+            Storage::Encoded(encoding) if !device.has_float_inputs => {
+                InputRounding::of(&encoding).map_or(Inputs::Floats(Dtype::F32), Inputs::Bytes)
+            }
+            _ => Inputs::Floats(Dtype::F32),
+        };
+        let column_order = match part.column_order {
+            Some(order) => order.iter().map(|&input| input as usize).collect(),
+            None => (0..source.inputs).collect(),
+        };
+        Ok(Self { rows, column_order, inputs })
+    }
+
+    fn apply(&self, x: &[f32]) -> Vec<f64> {
+        let x: Vec<f32> = self.column_order.iter().map(|&input| x[input]).collect();
+        let x = match self.inputs {
+            Inputs::Floats(dtype) => dtype.decode(&dtype.encode(&x)),
+            Inputs::Bytes(rounding) => quantize::inputs(rounding, &x),
+        };
+        self.rows.iter().map(|row| dot(row, &x)).collect()
+    }
+}
