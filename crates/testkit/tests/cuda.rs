@@ -15,10 +15,13 @@ use serde_json::{Value, json};
 
 use crate::accuracy::MODELS;
 use crate::command_line::{Running, launch, serve};
+use crate::quantized_checkpoints::Fixture;
 use crate::support::{
     CHAT, COMPLETIONS, chat, completion, errors, errors_against, llama_with_yaml, numbers, read_json, turn,
 };
 use crate::{device_misuse, disaggregation, families, overlap, sliding_windows};
+
+const GPU_FLAGS: [&str; 6] = ["--backend", "cuda", "--free-gpu-memory-fraction", "0.01", "--max-num-tokens", "200"];
 
 fn gpu() -> Cuda {
     hilt_cuda_sim::install().unwrap();
@@ -31,8 +34,7 @@ async fn server(model: &str) -> TestServer {
 
 async fn server_of(folder: &Path) -> TestServer {
     hilt_cuda_sim::install().unwrap();
-    let args = ["--backend", "cuda", "--free-gpu-memory-fraction", "0.01", "--max-num-tokens", "200"];
-    TestServer::cpu(folder, &args).await.unwrap()
+    TestServer::cpu(folder, &GPU_FLAGS).await.unwrap()
 }
 
 /// What one of the toolchain's programs prints.
@@ -293,6 +295,43 @@ async fn every_outside_family_is_within_the_bf16_tolerance() {
         let mean = errors.iter().sum::<f64>() / errors.len() as f64;
         println!("{}: mean error {mean:.4}", folder.display());
         assert!(mean < 0.15);
+    }
+}
+
+#[test]
+fn quantized_and_encoded_layers_match_the_reference() {
+    let gpu = &mut gpu();
+    let mut findings = check::quantized(gpu, 70, 100).unwrap();
+    findings.extend(check::encoded(gpu, [1, 1], &[1]).unwrap());
+    // These rows are long enough to be split between blocks.
+    findings.extend(check::encoded(gpu, [70, 530], &[3, 70]).unwrap());
+    assert!(findings.len() > 2 * check::encodings().len());
+    findings.iter().try_for_each(Finding::check).unwrap();
+}
+
+#[tokio::test]
+async fn every_quantized_checkpoint_is_within_the_bf16_tolerance() {
+    hilt_cuda_sim::install().unwrap();
+    for fixture in Fixture::all() {
+        let mean = fixture.mean_error(&GPU_FLAGS).await;
+        println!("{}: mean error {mean:.4}", fixture.name);
+        assert!(mean < 0.1, "{}: {mean}", fixture.name);
+    }
+}
+
+/// The bounds are those that the CPU has.
+#[tokio::test]
+async fn the_quantization_flag_loses_about_what_its_bits_imply() {
+    hilt_cuda_sim::install().unwrap();
+    for model in ["qwen3_moe", "gpt_oss"] {
+        let mean_error = async |kind| {
+            let args = [&GPU_FLAGS[..], &["--quantization", kind]].concat();
+            let errors = errors(&TestServer::cpu(&tiny_model(model), &args).await.unwrap(), model).await;
+            errors.iter().sum::<f64>() / errors.len() as f64
+        };
+        let (int8, int4) = (mean_error("int8").await, mean_error("int4").await);
+        println!("{model}: mean errors {int8:.4} and {int4:.4}");
+        assert!(int8 < 0.4 && (2.0..10.0).contains(&(int4 / int8)), "{model}");
     }
 }
 

@@ -41,7 +41,6 @@ async fn a_gpu_that_cannot_serve_is_an_error_or_a_fallback_that_says_why() {
         ("fail_launch=5", &[], "did not pass their start-up check"),
         ("capability=90,fail_kernel=attention", &[], "; Ampere's kernels did not pass their start-up check"),
         ("memory_mib=0", &[], "out of GPU memory"),
-        ("", &["--quantization", "int8"], "CUDA has no kernels for --quantization"),
         ("", &["--kv-cache-dtype", "f32"], "CUDA keeps KV only in bf16"),
         ("capability=89", &["--cuda-kernels", "hopper"], "need compute capability 9.0, and the simulator has 8.9"),
         ("capability=90,fail_kernel=wgmma", &["--cuda-kernels", "hopper"], "injected fault in wgmma"),

@@ -15,7 +15,7 @@ async fn server_on(files: &[(&str, &str)], backend: &str) -> TestServer {
         std::fs::write(file, text).unwrap();
     }
     let model = tiny_model("llama3");
-    let mut settings = settings(&[model.to_str().unwrap(), "--backend", backend, "--quantization", "int8"]).unwrap();
+    let mut settings = settings(&[model.to_str().unwrap(), "--backend", backend, "--kv-cache-dtype", "f32"]).unwrap();
     settings.environment.system_root = Some(root.path().into());
     TestServer::start(&settings, &Registry::builtin()).await.unwrap()
 }

@@ -49,6 +49,8 @@ mod outside_device;
 mod overlap;
 mod plugin_requests;
 mod quantization;
+mod quantized_checkpoints;
+mod quantized_faults;
 mod reasoning;
 mod released;
 mod responses;

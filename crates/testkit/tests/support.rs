@@ -308,8 +308,13 @@ pub(crate) async fn errors(server: &TestServer, model: &str) -> Vec<f64> {
 
 /// The same for the checkpoint in any folder.
 pub(crate) async fn errors_against(server: &TestServer, folder: &Path) -> Vec<f64> {
+    errors_in(server, &folder.join("expected.json")).await
+}
+
+/// The same for the prompts in this file.
+pub(crate) async fn errors_in(server: &TestServer, expected: &Path) -> Vec<f64> {
     let mut errors = Vec::new();
-    for prompt in read_json(&folder.join("expected.json"))["prompts"].as_array().unwrap() {
+    for prompt in read_json(expected)["prompts"].as_array().unwrap() {
         let (got, expected) = (prompt_logprobs(server, &prompt["ids"]).await, numbers(&prompt["logprobs"]));
         assert_eq!(got.len(), expected.len());
         errors.extend(got.iter().zip(expected).map(|(got, expected)| (got - expected).abs()));

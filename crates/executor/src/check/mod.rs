@@ -13,6 +13,7 @@ use crate::{EngineConfig, StartError};
 pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConfig) -> Result<Cpu, StartError> {
     let check = |cpu: &mut Cpu| {
         check::quick(cpu, config.kv_dtype)?;
+        check::encoded(cpu, [40, 64], &[1, 5])?.iter().try_for_each(check::Finding::check)?;
         if config.quantization == Quantization::None {
             return Ok(());
         }

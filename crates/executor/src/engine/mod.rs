@@ -45,7 +45,7 @@ use self::stats::SharedStats;
 use self::step_budget::StepBudget;
 use self::worker::Worker;
 use crate::error::StartError;
-use crate::model::{Checkpoint, ModelConfig, ModelSpec};
+use crate::model::{self, Checkpoint, ModelConfig, ModelSpec};
 use crate::{Executor, Fallback, Generation, Iteration, KvFormat, Limits, Refusal, Request, Status};
 
 /// A model running on a thread of its own, which ends when this is dropped.
@@ -59,10 +59,10 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Loads the model in `folder` onto `device`, and starts serving.
+    /// Loads the model in `folder` onto `device`, and starts serving. `folder` may also be a GGUF file.
     pub fn start<D: Device>(device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
-        let model = ModelConfig::read(folder)?.into_original();
-        Self::load(device, &model, &Checkpoint::open(folder)?, config)
+        let (model, checkpoint) = model::open(folder)?;
+        Self::load(device, &model, &checkpoint, config)
     }
 
     /// The same with random weights, which show a model's speed and need no files.

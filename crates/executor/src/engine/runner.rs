@@ -1,6 +1,6 @@
 //! Runs scheduled steps on a device, which it owns.
 
-use hilt_kernels::{Batch, Device, DeviceError, Input, Pick, Picked};
+use hilt_kernels::{Batch, Device, DeviceError, Input, Operation, Pick, Picked};
 
 use super::cache::{BlockId, CacheLayout, Import};
 use super::config::EngineConfig;
@@ -29,7 +29,7 @@ impl<D: Device> ModelRunner<D> {
         checkpoint: &Checkpoint,
         config: &EngineConfig,
     ) -> Result<(Self, Sizes), StartError> {
-        check_operations(&device, model)?;
+        check_operations(&device, model, checkpoint)?;
         let step_limits = config.step_limits(model)?;
         let layout = CacheLayout::new(model, &device);
         let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization, &layout.cache_layers())?;
@@ -99,8 +99,10 @@ impl<D: Device> ModelRunner<D> {
 }
 
 /// Refuses a model that needs an operation which the device lacks, before any weights are read.
-fn check_operations(device: &impl Device, model: &ModelSpec) -> Result<(), DeviceError> {
-    for (operation, reason) in model.required_operations() {
+fn check_operations(device: &impl Device, model: &ModelSpec, checkpoint: &Checkpoint) -> Result<(), DeviceError> {
+    let for_weights =
+        checkpoint.has_encoded_weights().then_some((Operation::EncodedWeights, "its weights are quantized"));
+    for (operation, reason) in model.required_operations().into_iter().chain(for_weights) {
         if !device.supports(operation) {
             let device = device.describe();
             let message = format!("this model needs {operation}, since {reason}, and the device `{device}` lacks it");

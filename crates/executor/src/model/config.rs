@@ -5,9 +5,11 @@ use std::path::Path;
 use hilt_kernels::{Heads, Routing};
 use serde_json::{Map, Value};
 
-use super::families;
+use super::checkpoint::Scheme;
 use super::spec::{DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
+use super::{families, gguf_config};
 use crate::files::{LoadError, read_json};
+use crate::gguf::{Gguf, is_gguf};
 
 /// The shape of a decoder.
 ///
@@ -64,19 +66,29 @@ impl PartialEq for ModelConfig {
 }
 
 impl ModelConfig {
-    /// Reads the `config.json` in `folder`. Absent keys take the defaults of `transformers`.
+    /// Reads the `config.json` in `folder`, whose absent keys take the defaults of `transformers`. A quantization that
+    /// Hilt cannot compute is refused. `folder` may also be a GGUF file.
     pub fn read(folder: &Path) -> Result<Self, LoadError> {
+        if is_gguf(folder) {
+            let (spec, _) = gguf_config::read(&Gguf::open(folder)?)?;
+            return Ok(Self::summarize(spec));
+        }
         let file = &folder.join("config.json");
-        Self::from_json(read_json(file)?).map_err(|cause| LoadError::new(file, cause))
+        let config = Self::from_json(read_json(file)?).map_err(|cause| LoadError::new(file, cause))?;
+        Scheme::read(folder)?;
+        Ok(config)
     }
 
     pub(crate) fn from_json(keys: Map<String, Value>) -> Result<Self, String> {
-        let spec = families::read(keys)?;
+        families::read(keys).map(Self::summarize)
+    }
+
+    fn summarize(spec: ModelSpec) -> Self {
         let summarize = |layer: &LayerSpec| LayerConfig {
             window: layer.cache().window,
             has_experts: matches!(layer.mlp, MlpSpec::Experts(_)),
         };
-        Ok(Self {
+        Self {
             layers: spec.layers.iter().map(summarize).collect(),
             hidden: spec.hidden,
             intermediate: spec.nominal_intermediate,
@@ -89,7 +101,7 @@ impl ModelConfig {
             vocab: spec.vocab,
             context: spec.context,
             original: spec,
-        })
+        }
     }
 
     /// The description that was read.

@@ -44,7 +44,7 @@ impl<D: Device> Decoder<D> {
             let loader = &mut loader.within(&format!("model.layers.{index}"));
             layers.push(DecoderLayer::load(loader, spec, &mut ropes, cache_layers[index])?);
         }
-        checkpoint.warn_of_unused_tensors();
+        checkpoint.check_unused_tensors()?;
         Ok(Self { embeddings, ropes, layers, norm, scratch })
     }
 

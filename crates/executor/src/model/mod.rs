@@ -1,8 +1,9 @@
-//! A model folder in the Hugging Face layout, and the decoder that runs it.
+//! A model, from a folder in the Hugging Face layout or from a GGUF file, and the decoder that runs it.
 //!
 //! A model goes through three steps, which know little of each other:
 //!
-//! 1. Its file in `families` turns `config.json` into a `ModelSpec`, which describes each layer.
+//! 1. Its file in `families` turns `config.json` into a `ModelSpec`, which describes each layer. A GGUF
+//!    file's settings are restated as such a config first.
 //! 2. `checkpoint` gives its tensors by name, whatever files they are in.
 //! 3. `layers` load the tensors that the spec calls for onto a device, and compute with them. `decoder` is the loop
 //!    over those layers.
@@ -13,8 +14,10 @@ mod cost;
 mod decoder;
 mod digest;
 mod families;
+mod gguf_config;
 mod hf_config;
 mod layers;
+mod open;
 mod preset;
 mod rope;
 pub(crate) mod spec;
@@ -26,6 +29,7 @@ pub use self::config::{ExpertsConfig, LayerConfig, ModelConfig};
 pub use self::cost::Cost;
 pub(crate) use self::decoder::{Decoder, Workspace};
 pub(crate) use self::digest::digest;
+pub(crate) use self::open::open;
 pub use self::preset::Preset;
 pub(crate) use self::spec::ModelSpec;
 pub use crate::files::{LoadError, read_json, read_optional_json, read_text};

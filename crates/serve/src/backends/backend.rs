@@ -14,7 +14,7 @@ pub trait Backend: Send + Sync {
     /// The name that picks it.
     fn name(&self) -> &str;
 
-    /// Starts it on the model in `folder`. This may block.
+    /// Starts it on the model in `folder`, which is a file if the model is in GGUF. This may block.
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>>;
 
     /// For `hilt check`: how far each operation is from the reference, under the name of each device checked.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use hilt_executor::kernels::check::{self, Finding};
-use hilt_executor::kernels::{Cuda, CudaOptions, Dtype, ProbeError, Quantization, Target};
+use hilt_executor::kernels::{Cuda, CudaOptions, Dtype, ProbeError, Target};
 use hilt_executor::{Engine, Executor, Fallback, Timings, check_device, time_cuda};
 
 use super::Backend;
@@ -37,10 +37,6 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
     ensure!(
         settings.gpu_engine.kv_dtype == Dtype::Bf16,
         "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`"
-    );
-    ensure!(
-        settings.gpu_engine.quantization == Quantization::None,
-        "CUDA has no kernels for --quantization int8 or int4; leave the flag out to use the GPU"
     );
     let mut options = CudaOptions::default();
     options.max_graph_batch = settings.max_graph_batch;

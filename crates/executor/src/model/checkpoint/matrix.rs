@@ -2,17 +2,20 @@
 
 use std::io;
 
-use hilt_kernels::{Dtype, Format, MXFP4_BLOCK, ReadRows};
+use hilt_kernels::{Dtype, Format, MXFP4_BLOCK, MatrixPart, ReadRows, Storage};
 
-use super::tensor::{FloatTensor, TensorBytes};
+use super::ggml::BlockType;
+use super::tensor::{FloatTensor, TensorBytes, interleaved_row};
 use crate::files::LoadError;
 
 /// A matrix of `[rows, inputs]`, whose rows can be read in any order.
 pub(crate) struct StoredMatrix<'a> {
-    pub(crate) format: Format,
+    pub(crate) storage: Storage,
     pub(crate) rows: usize,
     pub(crate) inputs: usize,
     pub(crate) read: Box<ReadRows<'a>>,
+    /// The input that each stored column multiplies, if they are not in order.
+    pub(crate) column_order: Option<Vec<u32>>,
 }
 
 impl<'a> StoredMatrix<'a> {
@@ -24,16 +27,49 @@ impl<'a> StoredMatrix<'a> {
         let read = move |first_row: usize, out: &mut [u8]| {
             tensor.bytes.read_into(first_row * format.row_bytes(inputs), out).map_err(io::Error::other)
         };
-        Self { format, rows, inputs, read: Box::new(read) }
+        Self::new(Storage::Plain(format), rows, inputs, read)
     }
 
-    /// The rows of each part in turn. All have the same inputs. If their formats differ, they are widened to f32.
+    /// The same for one of GGUF's quantized types.
+    pub(super) fn of_blocks(blocks: BlockType, bytes: TensorBytes<'a>, rows: usize, inputs: usize) -> Self {
+        let storage = Storage::Encoded(blocks.encoding);
+        Self::new(storage, rows, inputs, move |first_row, out| {
+            let row_bytes = blocks.row_bytes(inputs);
+            let count = out.len() / storage.row_bytes(inputs);
+            let stored = bytes.read(first_row * row_bytes, count * row_bytes).map_err(io::Error::other)?;
+            blocks.unpack_rows(&stored, inputs, out);
+            Ok(())
+        })
+    }
+
+    /// What a device is handed.
+    pub(crate) fn as_part(&self) -> MatrixPart<'_> {
+        let column_order = self.column_order.as_deref();
+        MatrixPart { storage: self.storage, rows: self.rows, read: &self.read, column_order }
+    }
+
+    /// The same rows in as few parts as can be, without changing how any is stored. All have the same inputs.
+    pub(crate) fn merge_neighbours(parts: Vec<Self>) -> Vec<Self> {
+        let mut runs: Vec<Vec<Self>> = Vec::new();
+        for part in parts {
+            match runs.last_mut() {
+                Some(run) if run[0].storage == part.storage && run[0].column_order == part.column_order => {
+                    run.push(part)
+                }
+                _ => runs.push(vec![part]),
+            }
+        }
+        runs.into_iter().map(Self::concatenated).collect()
+    }
+
+    /// The rows of each part in turn. All have the same inputs. If they are stored differently, they are widened to f32.
     pub(crate) fn concatenated(mut parts: Vec<Self>) -> Self {
-        if parts.iter().any(|part| part.format != parts[0].format) {
+        if parts.iter().any(|part| part.storage != parts[0].storage) {
             parts = parts.into_iter().map(Self::widened).collect();
         }
-        let Self { format, inputs, .. } = parts[0];
-        let row_bytes = format.row_bytes(inputs);
+        let Self { storage, inputs, .. } = parts[0];
+        let column_order = parts[0].column_order.clone();
+        let row_bytes = storage.row_bytes(inputs);
         let rows = parts.iter().map(|part| part.rows).sum();
         let read = move |first_row: usize, mut out: &mut [u8]| {
             let mut rows_to_skip = first_row;
@@ -46,16 +82,16 @@ impl<'a> StoredMatrix<'a> {
             }
             Ok(())
         };
-        Self { format, rows, inputs, read: Box::new(read) }
+        Self { column_order, ..Self::new(storage, rows, inputs, read) }
     }
 
     /// The same values in f32.
     fn widened(self) -> Self {
-        let Self { format, rows, inputs, read } = self;
-        Self::row_by_row(Format::Float(Dtype::F32), rows, inputs, move |row, out| {
-            let mut stored = vec![0; format.row_bytes(inputs)];
+        let Self { storage, rows, inputs, read, .. } = self;
+        Self::row_by_row(Storage::Plain(Format::Float(Dtype::F32)), rows, inputs, move |row, out| {
+            let mut stored = vec![0; storage.row_bytes(inputs)];
             read(row, &mut stored)?;
-            out.copy_from_slice(&Dtype::F32.encode(&format.decode(&stored)));
+            out.copy_from_slice(&Dtype::F32.encode(&storage.decode(&stored, inputs)));
             Ok(())
         })
     }
@@ -64,7 +100,7 @@ impl<'a> StoredMatrix<'a> {
     pub(crate) fn transposed(tensor: &FloatTensor<'_>, rows: usize, inputs: usize) -> Result<Self, LoadError> {
         let stored = tensor.bytes.read_all()?;
         let size = tensor.dtype.size();
-        Ok(Self::row_by_row(Format::Float(tensor.dtype), rows, inputs, move |row, out| {
+        Ok(Self::row_by_row(Storage::Plain(Format::Float(tensor.dtype)), rows, inputs, move |row, out| {
             let column = stored.chunks_exact(size).skip(row).step_by(rows);
             for (to, from) in out.chunks_exact_mut(size).zip(column) {
                 to.copy_from_slice(from);
@@ -83,7 +119,7 @@ impl<'a> StoredMatrix<'a> {
         const CODE_BYTES: usize = MXFP4_BLOCK / 2;
         let codes = codes.read_all()?;
         let scales = scales.read_all()?;
-        Ok(Self::row_by_row(Format::Mxfp4, rows, inputs, move |row, out| {
+        Ok(Self::row_by_row(Storage::Plain(Format::Mxfp4), rows, inputs, move |row, out| {
             let (codes, _) = codes.as_chunks::<CODE_BYTES>();
             let (out_blocks, _) = out.as_chunks_mut::<{ 1 + CODE_BYTES }>();
             let first_block = row * out_blocks.len();
@@ -97,28 +133,31 @@ impl<'a> StoredMatrix<'a> {
 
     /// The same matrix with its even rows first, and then its odd rows.
     pub(crate) fn deinterleaved(self) -> Self {
-        let Self { format, rows, inputs, read } = self;
-        Self::row_by_row(format, rows, inputs, move |row, out| read(interleaved_row(row, rows), out))
+        let Self { storage, rows, inputs, read, .. } = self;
+        Self::row_by_row(storage, rows, inputs, move |row, out| read(interleaved_row(row, rows), out))
     }
 
-    fn row_by_row(
-        format: Format,
+    pub(super) fn row_by_row(
+        storage: Storage,
         rows: usize,
         inputs: usize,
         read_row: impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync + 'a,
     ) -> Self {
         let read = move |first_row: usize, out: &mut [u8]| {
-            for (row, out) in (first_row..).zip(out.chunks_exact_mut(format.row_bytes(inputs))) {
+            for (row, out) in (first_row..).zip(out.chunks_exact_mut(storage.row_bytes(inputs))) {
                 read_row(row, out)?;
             }
             Ok(())
         };
-        Self { format, rows, inputs, read: Box::new(read) }
+        Self::new(storage, rows, inputs, read)
     }
-}
 
-/// Where `row` is stored, if the first half of `rows` is in the even places and the second half in the odd ones.
-pub(crate) fn interleaved_row(row: usize, rows: usize) -> usize {
-    let half = rows / 2;
-    if row < half { 2 * row } else { 2 * (row - half) + 1 }
+    fn new(
+        storage: Storage,
+        rows: usize,
+        inputs: usize,
+        read: impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync + 'a,
+    ) -> Self {
+        Self { storage, rows, inputs, read: Box::new(read), column_order: None }
+    }
 }

@@ -1,126 +1,157 @@
-//! A model's tensors by name, whatever files they are in.
+//! A model's tensors by name, whatever files they are in and however they are quantized.
 //!
-//! A file format is a [`TensorSource`]. [`Checkpoint`] adds what all formats share: it checks shapes and types, allows
-//! for the ways that models are saved, and notices tensors that were never asked for.
+//! A file format is a `TensorSource`, which answers to the names that `transformers` uses. [`Checkpoint`] is what the
+//! layers ask. It gives any matrix as a [`StoredMatrix`], whose rows a device can read.
 
+mod ggml;
+mod gguf;
 mod matrix;
+mod quantized;
 mod random;
 mod safetensors;
 mod shards;
+mod store;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::path::Path;
 
-pub(super) use self::matrix::{StoredMatrix, interleaved_row};
+use self::ggml::BlockType;
+use self::gguf::GgufTensors;
+pub(super) use self::gguf::{GgufLayout, check_tensor_type, rope_divisors};
+pub(super) use self::matrix::StoredMatrix;
+use self::quantized::{Module, PACKED_WEIGHTS};
+pub(super) use self::quantized::{QUANT_METHODS, Scheme};
 use self::random::RandomTensors;
 use self::safetensors::SafetensorsFiles;
 pub use self::shards::{WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, weights_candidates};
-use self::tensor::{ElementType, StoredTensor, TensorSource};
-pub(super) use self::tensor::{FloatTensor, TensorBytes};
+use self::store::TensorStore;
+use self::tensor::{ElementType, StoredTensor};
+pub(super) use self::tensor::{FloatTensor, TensorBytes, interleaved_row};
 use crate::files::LoadError;
+use crate::gguf::Gguf;
+
+/// Stored tensors whose names end in these are never needed. Old checkpoints hold the rope's frequencies, which are
+/// always computed again. The rest are a matrix's own shape, and scales for activations and KV that Hilt keeps more precise.
+const NEEDLESS: [&str; 10] = [
+    "rotary_emb.inv_freq",
+    ".weight_shape",
+    ".input_scale",
+    ".input_global_scale",
+    ".input_zero_point",
+    ".output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+];
 
 pub(crate) struct Checkpoint {
-    source: Box<dyn TensorSource>,
-    /// The name of every stored tensor.
-    names: BTreeSet<String>,
-    /// Those that the model has not asked for yet.
-    unused: RefCell<BTreeSet<String>>,
+    tensors: TensorStore,
+    kind: Kind,
+}
+
+enum Kind {
+    Safetensors(Option<Scheme>),
+    Gguf { has_blocks: bool },
 }
 
 impl Checkpoint {
     /// Opens the weights in a model's folder.
-    pub(crate) fn open(folder: &Path) -> Result<Self, LoadError> {
-        let checkpoint = Self::new(SafetensorsFiles::open(folder)?);
+    pub(super) fn in_folder(folder: &Path) -> Result<Self, LoadError> {
+        let kind = Kind::Safetensors(Scheme::read(folder)?);
+        let tensors = TensorStore::new(SafetensorsFiles::open(folder)?, "config.json");
         if folder.join("adapter_config.json").exists() {
             tracing::warn!("the adapter in {} is not applied; merge it into the weights first", folder.display());
         }
-        Ok(checkpoint)
+        Ok(Self { tensors, kind })
+    }
+
+    pub(super) fn in_gguf(file: Gguf, layout: GgufLayout) -> Self {
+        let has_blocks = file.tensors.values().any(|tensor| BlockType::of(tensor.ggml_type).is_some());
+        Self { tensors: TensorStore::new(GgufTensors { file, layout }, "the header"), kind: Kind::Gguf { has_blocks } }
     }
 
     /// One that makes up any tensor that it is asked for. Its embeddings are no larger than `largest_embedding`.
     pub(crate) fn random(largest_embedding: f32) -> Self {
-        Self::new(RandomTensors { largest_embedding })
+        let tensors = TensorStore::new(RandomTensors { largest_embedding }, "the config");
+        Self { tensors, kind: Kind::Safetensors(None) }
     }
 
-    fn new(source: impl TensorSource + 'static) -> Self {
-        let names = source.names();
-        Self { source: Box::new(source), unused: RefCell::new(names.clone()), names }
+    /// Whether it has matrices that only a device with `Operation::EncodedWeights` can take.
+    pub(crate) fn has_encoded_weights(&self) -> bool {
+        matches!(self.kind, Kind::Safetensors(Some(_)) | Kind::Gguf { has_blocks: true })
     }
 
     /// Whether the files hold this tensor.
     pub(super) fn has(&self, name: &str) -> bool {
-        self.stored_name(name).is_some()
+        self.tensors.has(name)
+    }
+
+    /// Whether they hold the weights of this linear module, in any form.
+    pub(super) fn has_matrix(&self, module: &str) -> bool {
+        PACKED_WEIGHTS.iter().chain(&["weight"]).any(|tensor| self.has(&format!("{module}.{tensor}")))
+    }
+
+    /// Whether they hold them as anything but plain floats.
+    pub(super) fn is_quantized(&self, module: &str) -> bool {
+        let weight = self.tensors.peek(&format!("{module}.weight"), &[]);
+        let is_float = weight.is_ok_and(|weight| matches!(weight.element, ElementType::Float(_)));
+        !is_float && self.has_matrix(module)
     }
 
     /// The weights of a linear module, such as `lm_head`, however they are stored.
     pub(super) fn matrix(&self, module: &str, rows: usize, inputs: usize) -> Result<StoredMatrix<'_>, LoadError> {
-        let tensor = self.floats(&format!("{module}.weight"), &[rows, inputs])?;
-        Ok(StoredMatrix::row_major(tensor, rows, inputs))
+        if let Kind::Safetensors(Some(scheme)) = &self.kind
+            && self.is_quantized(module)
+        {
+            return quantized::matrix(&Module { tensors: &self.tensors, scheme, name: module, rows, inputs });
+        }
+        if let Some(packed) = PACKED_WEIGHTS.iter().map(|name| format!("{module}.{name}")).find(|name| self.has(name))
+            && self.is_quantized(module)
+        {
+            return Err(self.tensors.error(&packed, "is quantized, but config.json has no quantization_config"));
+        }
+        let name = format!("{module}.weight");
+        if let StoredTensor { element: ElementType::Blocks(blocks), bytes, .. } =
+            self.tensors.take(&name, &[rows, inputs])?
+        {
+            return Ok(StoredMatrix::of_blocks(blocks, bytes, rows, inputs));
+        }
+        Ok(StoredMatrix::row_major(self.floats(&name, &[rows, inputs])?, rows, inputs))
     }
 
     /// A tensor of any floating-point type, which must have this shape.
     pub(super) fn floats(&self, name: &str, shape: &[usize]) -> Result<FloatTensor<'_>, LoadError> {
-        let StoredTensor { bytes, element, .. } = self.take(name, shape)?;
+        let StoredTensor { bytes, element, .. } = self.tensors.take(name, shape)?;
         match element {
             ElementType::Float(dtype) => Ok(FloatTensor { bytes, dtype }),
-            other => Err(bytes.error(format!("`{name}` has the type {other}; supported: BF16, F16, F32"))),
+            other => Err(self.tensors.error(name, format!("has the type {other}; supported: BF16, F16, F32"))),
         }
     }
 
     /// A tensor of bytes, which must have this shape.
     pub(super) fn bytes(&self, name: &str, shape: &[usize]) -> Result<TensorBytes<'_>, LoadError> {
-        let StoredTensor { bytes, element, .. } = self.take(name, shape)?;
-        match element {
-            ElementType::Byte => Ok(bytes),
-            other => Err(bytes.error(format!("`{name}` has the type {other}; supported: U8"))),
-        }
+        self.tensors.typed(name, &ElementType::Byte, shape)
     }
 
-    /// A few bytes from the middle of tensors all over the model. They tell fine-tunes apart, and are quick to read.
+    /// A few bytes from all over the model.
     pub(super) fn samples(&self) -> Result<Vec<u8>, LoadError> {
-        const MAX_TENSORS: usize = 1024;
-        const SAMPLE_BYTES: usize = 256;
-        let step = self.names.len().div_ceil(MAX_TENSORS).max(1);
-        let mut samples = Vec::new();
-        for name in self.names.iter().step_by(step) {
-            if let Some(tensor) = self.source.find(name, &[]) {
-                let middle = tensor.bytes.len() / 2;
-                samples.extend(tensor.bytes.read(middle, SAMPLE_BYTES.min(middle))?);
-            }
-        }
-        Ok(samples)
+        self.tensors.samples()
     }
 
-    /// Tensors that are left over after loading suggest that `config.json` belongs to another model.
-    pub(super) fn warn_of_unused_tensors(&self) {
-        let unused = self.unused.borrow();
-        // Old checkpoints hold the rope's frequencies, which are always computed again.
-        let unused: Vec<_> = unused.iter().filter(|name| !name.ends_with("rotary_emb.inv_freq")).collect();
-        if let Some(first) = unused.first() {
-            tracing::warn!("config.json has no place for {} of the stored tensors, such as `{first}`", unused.len());
+    /// Tensors that are left over after loading suggest that the settings belong to another model. A GGUF file has only
+    /// what its model computes with, so there they are an error, as they are in llama.cpp.
+    pub(super) fn check_unused_tensors(&self) -> Result<(), LoadError> {
+        let mut unused = self.tensors.unused();
+        unused.retain(|name| !NEEDLESS.iter().any(|end| name.ends_with(end)));
+        let Some(first) = unused.first() else { return Ok(()) };
+        let lack = format!("no place for {} of the stored tensors, such as `{first}`", unused.len());
+        if matches!(self.kind, Kind::Gguf { .. }) {
+            return Err(LoadError::new(self.tensors.path(), format!("its architecture has {lack}")));
         }
-    }
-
-    /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice.
-    fn stored_name(&self, name: &str) -> Option<&str> {
-        let spellings = [name, name.strip_prefix("model.").unwrap_or(name), &format!("model.{name}")];
-        let stored = spellings.iter().find_map(|&spelling| self.names.get(spelling))?;
-        Some(stored)
-    }
-
-    /// Finds a tensor, checks its shape, and notes that it has been used.
-    fn take(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, LoadError> {
-        let name = self.stored_name(name).unwrap_or(name);
-        let Some(tensor) = self.source.find(name, shape) else {
-            return Err(LoadError::new(self.source.path(), format!("the tensor `{name}` is missing")));
-        };
-        if tensor.shape != shape {
-            let message = format!("`{name}` has the shape {:?}, but config.json implies {shape:?}", tensor.shape);
-            return Err(tensor.bytes.error(message));
-        }
-        self.unused.borrow_mut().remove(name);
-        Ok(tensor)
+        tracing::warn!("config.json has {lack}");
+        Ok(())
     }
 }

@@ -26,6 +26,10 @@ impl TensorSource for RandomTensors {
         BTreeSet::new()
     }
 
+    fn stored_name(&self, name: &str) -> String {
+        name.into()
+    }
+
     fn find(&self, name: &str, shape: &[usize]) -> Option<StoredTensor<'_>> {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);

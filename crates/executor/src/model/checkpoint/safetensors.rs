@@ -54,7 +54,14 @@ impl TensorSource for SafetensorsFiles {
         self.shard_of.keys().cloned().collect()
     }
 
+    /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice.
+    fn stored_name(&self, name: &str) -> String {
+        let spellings = [name, name.strip_prefix("model.").unwrap_or(name), &format!("model.{name}")];
+        spellings.into_iter().find(|&spelling| self.shard_of.contains_key(spelling)).unwrap_or(name).into()
+    }
+
     fn find(&self, name: &str, _: &[usize]) -> Option<StoredTensor<'_>> {
+        let name = &self.stored_name(name);
         let shard = &self.shards[*self.shard_of.get(name)?];
         let info = shard.header.info(name)?;
         let element = match info.dtype {
@@ -62,6 +69,9 @@ impl TensorSource for SafetensorsFiles {
             safetensors::Dtype::F16 => ElementType::Float(Dtype::F16),
             safetensors::Dtype::F32 => ElementType::Float(Dtype::F32),
             safetensors::Dtype::U8 => ElementType::Byte,
+            safetensors::Dtype::I8 => ElementType::I8,
+            safetensors::Dtype::I32 => ElementType::I32,
+            safetensors::Dtype::F8_E4M3 => ElementType::E4m3,
             other => ElementType::Unsupported(other.to_string()),
         };
         let (start, end) = info.data_offsets;
@@ -80,5 +90,8 @@ fn find_main_file(folder: &Path) -> Result<String, LoadError> {
         return Ok(name.clone());
     }
     let others: String = candidates[1..].iter().map(|name| format!(", and neither is {name}")).collect();
-    Err(LoadError::new(&folder.join(&candidates[0]), format!("not found{others}; Hilt reads only safetensors weights")))
+    Err(LoadError::new(
+        &folder.join(&candidates[0]),
+        format!("not found{others}; Hilt reads only safetensors weights and GGUF files"),
+    ))
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use hilt_kernels::Dtype;
 
+use super::ggml::BlockType;
 use crate::files::LoadError;
 
 /// A format that holds named tensors.
@@ -22,7 +23,10 @@ pub(super) trait TensorSource {
     /// The names of the tensors that it stores.
     fn names(&self) -> BTreeSet<String>;
 
-    /// The tensor with exactly this name. Only a source that makes tensors up has any use for `wanted_shape`.
+    /// What it calls the tensor that `transformers` gives this name, whether or not it has one.
+    fn stored_name(&self, name: &str) -> String;
+
+    /// The tensor with either of those names. Only a source that makes tensors up has any use for `wanted_shape`.
     fn find(&self, name: &str, wanted_shape: &[usize]) -> Option<StoredTensor<'_>>;
 }
 
@@ -33,9 +37,15 @@ pub(super) struct StoredTensor<'a> {
     pub(super) bytes: TensorBytes<'a>,
 }
 
+#[derive(PartialEq)]
 pub(super) enum ElementType {
     Float(Dtype),
     Byte,
+    I8,
+    I32,
+    E4m3,
+    /// One of GGUF's quantized types.
+    Blocks(BlockType),
     /// A type that Hilt cannot read, by the name that its format gives it.
     Unsupported(String),
 }
@@ -47,6 +57,10 @@ impl fmt::Display for ElementType {
             Self::Float(Dtype::F16) => "F16",
             Self::Float(Dtype::F32) => "F32",
             Self::Byte => "U8",
+            Self::I8 => "I8",
+            Self::I32 => "I32",
+            Self::E4m3 => "F8_E4M3",
+            Self::Blocks(blocks) => blocks.name,
             Self::Unsupported(name) => name,
         })
     }
@@ -61,6 +75,14 @@ pub(crate) struct TensorBytes<'a> {
     /// Where in the storage the bytes begin.
     start: u64,
     len: usize,
+    interleaving: Option<Interleaving>,
+}
+
+/// The storage has the rows of each head's first half in the even places, and those of its second half in the odd ones.
+#[derive(Clone, Copy)]
+struct Interleaving {
+    row_bytes: usize,
+    head_rows: usize,
 }
 
 #[derive(Clone)]
@@ -72,11 +94,11 @@ enum Storage<'a> {
 
 impl<'a> TensorBytes<'a> {
     pub(super) fn in_file(path: &'a Path, file: &'a File, start: u64, len: usize) -> Self {
-        Self { path, storage: Storage::File(file), start, len }
+        Self { path, storage: Storage::File(file), start, len, interleaving: None }
     }
 
     pub(super) fn repeating(path: &'a Path, pattern: Vec<u8>, len: usize) -> Self {
-        Self { path, storage: Storage::Repeated(pattern.into()), start: 0, len }
+        Self { path, storage: Storage::Repeated(pattern.into()), start: 0, len, interleaving: None }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -89,8 +111,25 @@ impl<'a> TensorBytes<'a> {
         Self { start: self.start + (index * len) as u64, len, ..self.clone() }
     }
 
+    /// The same bytes, read as if the two halves of each head had not been interleaved. Only whole rows can then be read.
+    pub(super) fn with_interleaved_heads(self, rows: usize, head_rows: usize) -> Self {
+        let row_bytes = self.len.checked_div(rows).unwrap_or(0);
+        Self { interleaving: Some(Interleaving { row_bytes, head_rows }), ..self }
+    }
+
     /// Fills `out` with the bytes from `offset` on.
     pub(super) fn read_into(&self, offset: usize, out: &mut [u8]) -> Result<(), LoadError> {
+        let Some(Interleaving { row_bytes, head_rows }) = self.interleaving else {
+            return self.read_stored(offset, out);
+        };
+        for (row, out) in (offset / row_bytes..).zip(out.chunks_mut(row_bytes)) {
+            let head_start = row - row % head_rows;
+            self.read_stored((head_start + interleaved_row(row % head_rows, head_rows)) * row_bytes, out)?;
+        }
+        Ok(())
+    }
+
+    fn read_stored(&self, offset: usize, out: &mut [u8]) -> Result<(), LoadError> {
         let position = self.start + offset as u64;
         match &self.storage {
             Storage::File(file) => file.read_exact_at(out, position).map_err(|error| self.error(error)),
@@ -119,6 +158,12 @@ impl<'a> TensorBytes<'a> {
     pub(super) fn error(&self, cause: impl fmt::Display) -> LoadError {
         LoadError::new(self.path, cause)
     }
+}
+
+/// Where `row` is stored, if the first half of `rows` is in the even places and the second half in the odd ones.
+pub(crate) fn interleaved_row(row: usize, rows: usize) -> usize {
+    let half = rows / 2;
+    if row < half { 2 * row } else { 2 * (row - half) + 1 }
 }
 
 /// A tensor of floating-point numbers, whose shape has been checked.

@@ -4,14 +4,28 @@ use std::num::NonZeroU32;
 
 use hilt_kernels::{Gate, MXFP4_BLOCK};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use super::Family;
+use super::{Family, GgufFamily};
+use crate::model::checkpoint::Scheme;
 use crate::model::hf_config::{HfConfig, top_k_routing};
 use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "gpt_oss", quant_methods: &["mxfp4"], spec };
+pub(super) const FAMILY: Family = Family { model_type: "gpt_oss", quant_methods: &["mxfp4"], spec, gguf: Some(GGUF) };
+const GGUF: GgufFamily = GgufFamily {
+    names: &[("post_attention_layernorm", "post_attention_norm")],
+    complete: keep_yarn_untruncated,
+    ..GgufFamily::named("gpt-oss")
+};
+
+/// Older files do not say that gpt-oss was trained without rounding the ends of YaRN's ramp.
+fn keep_yarn_untruncated(config: &mut Map<String, Value>) -> Result<(), String> {
+    let truncate = &mut config["rope_parameters"]["truncate"];
+    if truncate.is_null() {
+        *truncate = false.into();
+    }
+    Ok(())
+}
 
 fn defaults() -> Value {
     json!({
@@ -43,8 +57,7 @@ struct Keys {
     num_experts_per_tok: NonZeroU32,
     swiglu_limit: f32,
     swiglu_alpha: f32,
-    /// If it is there, it says MXFP4: any other method has been refused.
-    quantization_config: Option<IgnoredAny>,
+    quantization_config: Option<Map<String, Value>>,
 }
 
 fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
@@ -65,7 +78,8 @@ fn experts(config: &HfConfig) -> Result<ExpertsSpec, String> {
         (limit @ 0.0.., Gate::GELU_SLOPE) => Gate::ClampedSwiGlu { limit: limit.min(f32::MAX) },
         _ => return Err(format!("swiglu_limit must be 0 or more, and swiglu_alpha {}", Gate::GELU_SLOPE)),
     };
-    let is_mxfp4 = keys.quantization_config.is_some();
+    let is_mxfp4 =
+        keys.quantization_config.as_ref().and_then(Scheme::method_of).is_some_and(|method| method == "mxfp4");
     let widths = [config.hidden_size(), config.intermediate_size()];
     if is_mxfp4 && !widths.iter().all(|width| width.is_multiple_of(MXFP4_BLOCK)) {
         return Err(format!("mxfp4 needs hidden_size and intermediate_size to be multiples of {MXFP4_BLOCK}"));

@@ -1,4 +1,4 @@
-//! Mistral: Llama with no biases, and with an optional sliding window.
+//! Mistral: Llama with no biases, and with an optional sliding window. Its GGUF files are Llama's.
 
 use serde_json::{Map, Value, json};
 
@@ -6,7 +6,7 @@ use super::Family;
 use crate::model::hf_config::HfConfig;
 use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "mistral", quant_methods: &[], spec };
+pub(super) const FAMILY: Family = Family { model_type: "mistral", quant_methods: &[], spec, gguf: None };
 
 fn defaults() -> Value {
     json!({

@@ -6,6 +6,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::checkpoint::{QUANT_METHODS, Scheme};
 use super::spec::ModelSpec;
 use crate::files::json;
 
@@ -30,22 +31,47 @@ families! {
 struct Family {
     /// The `model_type` in `config.json`.
     model_type: &'static str,
-    /// The values of `quantization_config.quant_method` that `spec` understands.
+    /// The values of `quantization_config.quant_method` that `spec` understands, beside those that suit every family.
     quant_methods: &'static [&'static str],
     /// Turns `config.json` into the model that it describes. Most families begin by making an `HfConfig` of it.
     spec: fn(Map<String, Value>) -> Result<ModelSpec, String>,
+    /// `None` if llama.cpp converts it to another family's architecture, or not at all.
+    gguf: Option<GgufFamily>,
+}
+
+/// What is particular to a family's GGUF files. `gguf_config.rs` restates their settings as a `config.json`.
+pub(super) struct GgufFamily {
+    /// The value of `general.architecture`.
+    architecture: &'static str,
+    /// Whether the converter interleaves the two halves of each query head and key head.
+    pub(super) interleaves_heads: bool,
+    /// The modules whose names in GGUF are not the usual ones, each with its name in `transformers` first.
+    pub(super) names: &'static [(&'static str, &'static str)],
+    /// Adds to the config what llama.cpp takes for granted of this architecture.
+    pub(super) complete: fn(&mut Map<String, Value>) -> Result<(), String>,
+}
+
+impl GgufFamily {
+    /// One with nothing unusual but its name.
+    const fn named(architecture: &'static str) -> Self {
+        Self { architecture, interleaves_heads: false, names: &[], complete: |_| Ok(()) }
+    }
+}
+
+/// The `model_type` of a GGUF architecture, and what is particular to its files.
+pub(super) fn of_architecture(architecture: &str) -> Result<(&'static str, &'static GgufFamily), String> {
+    let known = ALL.iter().filter_map(|family| Some((family.model_type, family.gguf.as_ref()?)));
+    known.clone().find(|(_, gguf)| gguf.architecture == architecture).ok_or_else(|| {
+        let supported: Vec<_> = known.map(|(_, gguf)| gguf.architecture).collect();
+        format!("the architecture `{architecture}` is not supported; supported: {}", supported.join(", "))
+    })
 }
 
 /// These keys are read first, so that a foreign model is refused by name rather than for a key that it lacks.
 #[derive(Deserialize)]
 struct Identity {
     model_type: String,
-    quantization_config: Option<QuantizationConfig>,
-}
-
-#[derive(Deserialize)]
-struct QuantizationConfig {
-    quant_method: Option<String>,
+    quantization_config: Option<Map<String, Value>>,
 }
 
 /// Finds the family of a `config.json`, and gives the model that it describes.
@@ -56,7 +82,7 @@ pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
         return Err(format!("the model_type `{model_type}` is not supported; supported: {}", supported.join(", ")));
     };
     if let Some(quantization) = quantization_config {
-        check_quant_method(family, quantization.quant_method.as_deref().unwrap_or("unnamed"))?;
+        check_quant_method(family, Scheme::method_of(&quantization).as_deref().unwrap_or("unnamed"))?;
     }
     let spec = (family.spec)(keys)?;
     if spec.layers.iter().any(|layer| layer.cache().window == Some(0)) {
@@ -66,10 +92,11 @@ pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
 }
 
 fn check_quant_method(family: &Family, method: &str) -> Result<(), String> {
-    if family.quant_methods.iter().any(|known| known.eq_ignore_ascii_case(method)) {
+    if QUANT_METHODS.contains(&method) || family.quant_methods.contains(&method) {
         return Ok(());
     }
-    let mut message = format!("the quantization `{method}` is not supported; supported: none (bf16, f16 or f32)");
+    let mut message = format!("the quantization `{method}` is not supported; supported: none (bf16, f16 or f32), ");
+    message += &QUANT_METHODS.join(", ");
     for family in ALL {
         for known in family.quant_methods {
             message += &format!(", and {known} for {}", family.model_type);

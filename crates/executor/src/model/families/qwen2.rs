@@ -3,11 +3,12 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Family;
+use super::{Family, GgufFamily};
 use crate::model::hf_config::HfConfig;
 use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "qwen2", quant_methods: &[], spec };
+pub(super) const FAMILY: Family =
+    Family { model_type: "qwen2", quant_methods: &[], spec, gguf: Some(GgufFamily::named("qwen2")) };
 
 pub(super) fn defaults() -> Value {
     json!({

@@ -2,11 +2,12 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Family, qwen2};
+use super::{Family, GgufFamily, qwen2};
 use crate::model::hf_config::HfConfig;
 use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "qwen3", quant_methods: &[], spec };
+pub(super) const FAMILY: Family =
+    Family { model_type: "qwen3", quant_methods: &[], spec, gguf: Some(GgufFamily::named("qwen3")) };
 
 fn defaults() -> Value {
     let mut defaults = qwen2::defaults();

@@ -5,11 +5,20 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Family;
+use super::{Family, GgufFamily};
 use crate::model::hf_config::{HfConfig, size, top_k_routing};
 use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "qwen3_moe", quant_methods: &[], spec };
+pub(super) const FAMILY: Family = Family { model_type: "qwen3_moe", quant_methods: &[], spec, gguf: Some(GGUF) };
+const GGUF: GgufFamily = GgufFamily { complete: normalize_by_default, ..GgufFamily::named("qwen3moe") };
+
+/// The converter does not write `norm_topk_prob`, since every published model has it set.
+fn normalize_by_default(config: &mut Map<String, Value>) -> Result<(), String> {
+    if config["norm_topk_prob"].is_null() {
+        config["norm_topk_prob"] = true.into();
+    }
+    Ok(())
+}
 
 fn defaults() -> Value {
     json!({

@@ -5,11 +5,12 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Family;
+use super::{Family, GgufFamily};
 use crate::model::hf_config::{HfConfig, size};
 use crate::model::spec::{DenseSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "smollm3", quant_methods: &[], spec };
+pub(super) const FAMILY: Family = Family { model_type: "smollm3", quant_methods: &[], spec, gguf: Some(GGUF) };
+const GGUF: GgufFamily = GgufFamily { interleaves_heads: true, ..GgufFamily::named("smollm3") };
 
 fn defaults() -> Value {
     json!({

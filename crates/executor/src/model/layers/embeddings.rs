@@ -45,16 +45,18 @@ fn stored_modules<D: Device>(loader: &Loader<'_, D>) -> Result<(&'static str, Op
     if !loader.model.tied_embeddings {
         return Ok((EMBEDDINGS, Some(HEAD)));
     }
-    let embeddings = format!("{EMBEDDINGS}.weight");
-    let head = format!("{HEAD}.weight");
-    if !loader.has(&head) {
+    if !loader.has_matrix(HEAD) {
         return Ok((EMBEDDINGS, None));
     }
-    if !loader.has(&embeddings) {
+    if !loader.has_matrix(EMBEDDINGS) {
         return Ok((HEAD, None));
     }
+    if loader.is_quantized(HEAD) || loader.is_quantized(EMBEDDINGS) {
+        return Ok((EMBEDDINGS, Some(HEAD)));
+    }
     let shape = [loader.model.vocab, loader.model.hidden];
-    if loader.floats(&embeddings, &shape)?.is_identical_to(&loader.floats(&head, &shape)?)? {
+    let weights = |module| loader.floats(&format!("{module}.weight"), &shape);
+    if weights(EMBEDDINGS)?.is_identical_to(&weights(HEAD)?)? {
         return Ok((EMBEDDINGS, None));
     }
     tracing::warn!("tie_word_embeddings is true, but the stored lm_head differs from the embeddings, so it is used");

@@ -48,6 +48,9 @@ fn load_experts<D: Device>(
 ) -> Result<Vec<Expert<D::Matrix>>, StartError> {
     let is_stacked = spec.storage != ExpertStorage::Modules || loader.has("gate_up_proj");
     if !is_stacked {
+        // A checkpoint may leave some experts unquantized, and one kernel must still be able to run them all.
+        let modules = |index: usize| ["gate_proj", "up_proj", "down_proj"].map(|name| format!("{index}.{name}"));
+        loader.encodes_all = (0..spec.count).flat_map(modules).any(|module| loader.is_quantized(&module));
         let load = |index: usize| load_projections(&mut loader.within(&index.to_string()), spec.expert);
         return (0..spec.count).map(load).collect();
     }
@@ -92,7 +95,7 @@ fn load_stacked<D: Device>(
             matrix = matrix.deinterleaved();
             bias = bias.map(|bias| (0..rows).map(|row| bias[interleaved_row(row, rows)]).collect());
         }
-        matrices.push(loader.matrix(&matrix, bias.as_deref(), gate)?);
+        matrices.push(loader.matrix(&[matrix], bias.as_deref(), gate)?);
     }
     Ok(matrices)
 }

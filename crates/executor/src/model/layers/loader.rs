@@ -1,6 +1,6 @@
 //! Moves named tensors from a checkpoint onto a device.
 
-use hilt_kernels::{Device, Gate, MatrixSource, Quantization};
+use hilt_kernels::{Device, EncodedSource, Gate, MatrixSource, Quantization, Storage};
 
 use super::scratch::ScratchPlan;
 use crate::error::StartError;
@@ -15,6 +15,8 @@ pub(crate) struct Loader<'a, D> {
     pub(super) model: &'a ModelSpec,
     /// What matrices are rounded to.
     pub(super) quantization: Quantization,
+    /// Whether plain matrices are loaded as encoded ones are, so that a device can run them beside those.
+    pub(super) encodes_all: bool,
     checkpoint: &'a Checkpoint,
     /// The module's name with a dot after it, or nothing at the top.
     prefix: String,
@@ -28,7 +30,7 @@ impl<'a, D: Device> Loader<'a, D> {
         model: &'a ModelSpec,
         quantization: Quantization,
     ) -> Self {
-        Self { device, scratch, model, quantization, checkpoint, prefix: String::new() }
+        Self { device, scratch, model, quantization, encodes_all: false, checkpoint, prefix: String::new() }
     }
 
     /// A loader for a module inside this one.
@@ -43,6 +45,7 @@ impl<'a, D: Device> Loader<'a, D> {
             scratch: self.scratch,
             model: self.model,
             quantization,
+            encodes_all: self.encodes_all,
             checkpoint: self.checkpoint,
             prefix: self.prefix.clone(),
         }
@@ -61,6 +64,14 @@ impl<'a, D: Device> Loader<'a, D> {
 
     pub(super) fn has(&self, name: &str) -> bool {
         self.checkpoint.has(&self.full_name(name))
+    }
+
+    pub(super) fn has_matrix(&self, module: &str) -> bool {
+        self.checkpoint.has_matrix(&self.full_name(module))
+    }
+
+    pub(super) fn is_quantized(&self, module: &str) -> bool {
+        self.checkpoint.is_quantized(&self.full_name(module))
     }
 
     pub(super) fn floats(&self, name: &str, shape: &[usize]) -> Result<FloatTensor<'a>, LoadError> {
@@ -97,17 +108,37 @@ impl<'a, D: Device> Loader<'a, D> {
                 bias.extend(self.values(&format!("{module}.bias"), &[outputs])?);
             }
         }
-        self.matrix(&StoredMatrix::concatenated(parts), has_bias.then_some(&bias), gate)
+        // A device need not take parts that are stored differently, unless it takes quantized checkpoints.
+        let parts = match self.checkpoint.has_encoded_weights() {
+            true => StoredMatrix::merge_neighbours(parts),
+            false => vec![StoredMatrix::concatenated(parts)],
+        };
+        self.matrix(&parts, has_bias.then_some(&bias), gate)
     }
 
+    /// Loads one matrix from its parts.
     pub(super) fn matrix(
         &mut self,
-        stored: &StoredMatrix<'_>,
+        parts: &[StoredMatrix<'_>],
         bias: Option<&[f32]>,
         gate: Option<Gate>,
     ) -> Result<D::Matrix, StartError> {
-        let StoredMatrix { format, rows, inputs, ref read } = *stored;
-        let source = MatrixSource { format, rows, inputs, read, bias, gate, quantization: self.quantization };
-        Ok(self.device.load_matrix(&source)?)
+        let inputs = parts[0].inputs;
+        let quantization = self.quantization;
+        if let &[StoredMatrix { storage: Storage::Plain(format), rows, ref read, .. }] = parts
+            && !self.encodes_all
+        {
+            return Ok(self.device.load_matrix(&MatrixSource {
+                format,
+                rows,
+                inputs,
+                read,
+                bias,
+                gate,
+                quantization,
+            })?);
+        }
+        let parts: Vec<_> = parts.iter().map(StoredMatrix::as_part).collect();
+        Ok(self.device.load_encoded_matrix(&EncodedSource { parts: &parts, inputs, bias, gate, quantization })?)
     }
 }

@@ -1,0 +1,97 @@
+//! What all file formats share: checks of shapes and types, and a note of the tensors that were never asked for.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::path::Path;
+
+use super::tensor::{ElementType, StoredTensor, TensorBytes, TensorSource};
+use crate::files::LoadError;
+
+pub(crate) struct TensorStore {
+    source: Box<dyn TensorSource>,
+    /// The name of every stored tensor.
+    names: BTreeSet<String>,
+    /// Those that the model has not asked for yet.
+    unused: RefCell<BTreeSet<String>>,
+    /// What the expected shapes come from, for messages.
+    settings: &'static str,
+}
+
+impl TensorStore {
+    pub(super) fn new(source: impl TensorSource + 'static, settings: &'static str) -> Self {
+        let names = source.names();
+        Self { source: Box::new(source), unused: RefCell::new(names.clone()), names, settings }
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        self.source.path()
+    }
+
+    /// Whether the files hold this tensor.
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.names.contains(&self.source.stored_name(name))
+    }
+
+    /// Finds a tensor, and checks nothing.
+    pub(super) fn peek(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, LoadError> {
+        let missing =
+            || LoadError::new(self.path(), format!("the tensor `{}` is missing", self.source.stored_name(name)));
+        self.source.find(name, shape).ok_or_else(missing)
+    }
+
+    /// Finds a tensor, checks its shape, and notes that it has been used.
+    pub(super) fn take(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, LoadError> {
+        let tensor = self.peek(name, shape)?;
+        if tensor.shape != shape {
+            return Err(
+                self.error(name, format!("has the shape {:?}, but {} implies {shape:?}", tensor.shape, self.settings))
+            );
+        }
+        self.unused.borrow_mut().remove(&self.source.stored_name(name));
+        Ok(tensor)
+    }
+
+    /// The same for a tensor that must have this type.
+    pub(super) fn typed(
+        &self,
+        name: &str,
+        wanted: &ElementType,
+        shape: &[usize],
+    ) -> Result<TensorBytes<'_>, LoadError> {
+        let StoredTensor { bytes, element, .. } = self.take(name, shape)?;
+        if element != *wanted {
+            return Err(self.error(name, format!("has the type {element}; supported: {wanted}")));
+        }
+        Ok(bytes)
+    }
+
+    /// Blames the file that holds a tensor. `cause` continues a sentence that starts with the tensor's name.
+    pub(super) fn error(&self, name: &str, cause: impl Display) -> LoadError {
+        let message = format!("`{}` {cause}", self.source.stored_name(name));
+        match self.source.find(name, &[]) {
+            Some(tensor) => tensor.bytes.error(message),
+            None => LoadError::new(self.path(), message),
+        }
+    }
+
+    /// The tensors that have not been taken.
+    pub(super) fn unused(&self) -> Vec<String> {
+        self.unused.borrow().iter().cloned().collect()
+    }
+
+    /// A few bytes from the middle of tensors all over the model. They tell fine-tunes apart, and are quick to read.
+    pub(super) fn samples(&self) -> Result<Vec<u8>, LoadError> {
+        const MAX_TENSORS: usize = 1024;
+        const SAMPLE_BYTES: usize = 256;
+        let step = self.names.len().div_ceil(MAX_TENSORS).max(1);
+        let mut samples = Vec::new();
+        for name in self.names.iter().step_by(step) {
+            if let Some(tensor) = self.source.find(name, &[]) {
+                let middle = tensor.bytes.len() / 2;
+                samples.extend(tensor.bytes.read(middle, SAMPLE_BYTES.min(middle))?);
+            }
+        }
+        Ok(samples)
+    }
+}

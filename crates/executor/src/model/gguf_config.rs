@@ -1,0 +1,176 @@
+//! A GGUF file's settings, restated as the `config.json` that they were converted from.
+//!
+//! So a family is described once, and loads from either kind of file. What GGUF shows only by its tensors, such as
+//! which layers have a bias, is then put into the spec.
+
+use serde_json::{Map, Value, json};
+
+use super::checkpoint::{GgufLayout, check_tensor_type, rope_divisors};
+use super::families;
+use super::spec::{ExpertStorage, MixerSpec, MlpSpec, ModelSpec};
+use crate::files::LoadError;
+use crate::gguf::{Gguf, Metadata};
+
+/// The keys that every file has after its architecture's name, with their names in `config.json`.
+const REQUIRED_KEYS: [(&str, &str); 5] = [
+    ("block_count", "num_hidden_layers"),
+    ("context_length", "max_position_embeddings"),
+    ("embedding_length", "hidden_size"),
+    ("attention.head_count", "num_attention_heads"),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+];
+
+/// Those that it may have. An absent one becomes null, which for the heads' sizes means that they are worked out.
+const OPTIONAL_KEYS: [(&str, &str); 10] = [
+    ("feed_forward_length", "intermediate_size"),
+    ("attention.head_count_kv", "num_key_value_heads"),
+    ("attention.key_length", "head_dim"),
+    ("attention.sliding_window", "sliding_window"),
+    ("attention.causal", "is_causal"),
+    ("attention.rope_pattern", "no_rope_layers"),
+    ("expert_count", "num_local_experts"),
+    ("expert_used_count", "num_experts_per_tok"),
+    ("expert_feed_forward_length", "moe_intermediate_size"),
+    ("expert_weights_norm", "norm_topk_prob"),
+];
+
+/// The same for the keys of `rope_parameters`.
+const ROPE_KEYS: [(&str, &str); 8] = [
+    ("rope.freq_base", "rope_theta"),
+    ("rope.scale_linear", "factor"),
+    ("rope.scaling.factor", "factor"),
+    ("rope.scaling.original_context_length", "original_max_position_embeddings"),
+    ("rope.scaling.yarn_attn_factor", "attention_factor"),
+    ("rope.scaling.yarn_beta_fast", "beta_fast"),
+    ("rope.scaling.yarn_beta_slow", "beta_slow"),
+    ("rope.scaling.yarn_truncate", "truncate"),
+];
+
+/// Keys that change the arithmetic in a way that no layer follows, each with the value that changes nothing.
+const UNSUPPORTED_KEYS: [(&str, f32); 5] = [
+    ("attention.scale", 0.0),
+    ("expert_weights_scale", 1.0),
+    ("rope.scaling.attn_factor", 1.0),
+    ("rope.scaling.yarn_ext_factor", 1.0),
+    ("rope.scaling.yarn_log_multiplier", 0.0),
+];
+
+/// The model that a file describes, and how its tensors are laid out.
+///
+/// It reads no tensor but those named `rope_*`, since it also checks files of which only those have been downloaded.
+pub(super) fn read(file: &Gguf) -> Result<(ModelSpec, GgufLayout), LoadError> {
+    let blame = |cause: String| LoadError::new(&file.parts[0].path, cause);
+    let settings = Settings::new(&file.metadata).map_err(blame)?;
+    let (model_type, family) = families::of_architecture(settings.architecture).map_err(blame)?;
+    for (name, tensor) in &file.tensors {
+        check_tensor_type(name, tensor.ggml_type)
+            .map_err(|cause| LoadError::new(&file.parts[tensor.part].path, cause))?;
+    }
+
+    let mut config = settings.config(file).map_err(blame)?;
+    config.insert("model_type".into(), model_type.into());
+    (family.complete)(&mut config).map_err(blame)?;
+    let restated = |cause| blame(format!("{cause} (its settings are named here as in a config.json)"));
+    let mut spec = families::read(config).map_err(restated)?;
+
+    let head_dim = spec.layers[0].cache().heads.dim;
+    settings.check_head_dim(head_dim).map_err(blame)?;
+    follow_tensors(&mut spec, file, rope_divisors(file, head_dim / 2)?.as_deref());
+    Ok((spec, GgufLayout { names: family.names, interleaved_head: family.interleaves_heads.then_some(head_dim) }))
+}
+
+/// The keys of a file that start with the name of its architecture.
+struct Settings<'a> {
+    metadata: &'a Metadata,
+    architecture: &'a str,
+}
+
+impl<'a> Settings<'a> {
+    fn new(metadata: &'a Metadata) -> Result<Self, String> {
+        let architecture = metadata.string("general.architecture")?.ok_or("general.architecture is missing")?;
+        Ok(Self { metadata, architecture })
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}.{name}", self.architecture)
+    }
+
+    fn get(&self, name: &str) -> Option<Value> {
+        self.metadata.json(&self.key(name))
+    }
+
+    fn config(&self, file: &Gguf) -> Result<Map<String, Value>, String> {
+        for (name, harmless) in UNSUPPORTED_KEYS {
+            if let Some(value) = self.metadata.float(&self.key(name))?.filter(|&value| value != harmless) {
+                return Err(format!("{} is {value}, which is not supported", self.key(name)));
+            }
+        }
+        let mut config = Map::new();
+        for (name, usual_name) in REQUIRED_KEYS {
+            config.insert(usual_name.into(), self.get(name).ok_or_else(|| format!("{} is missing", self.key(name)))?);
+        }
+        for (name, usual_name) in OPTIONAL_KEYS {
+            config.insert(usual_name.into(), self.get(name).unwrap_or_default());
+        }
+        let embeddings = file.tensors.get("token_embd.weight").ok_or("the tensor `token_embd.weight` is missing")?;
+        config.insert("vocab_size".into(), json!(embeddings.shape.first()));
+        config.insert("tie_word_embeddings".into(), json!(!file.tensors.contains_key("output.weight")));
+        config.insert("rope_parameters".into(), self.rope_parameters()?.into());
+        if let Some(Value::Array(pattern)) = self.get("attention.sliding_window_pattern") {
+            let layer_type =
+                |slides: &Value| if *slides == true || *slides == 1 { "sliding_attention" } else { "full_attention" };
+            config.insert("layer_types".into(), pattern.iter().map(layer_type).collect());
+        }
+        Ok(config)
+    }
+
+    /// As in llama.cpp, theta is 10,000 unless the file says otherwise, and a factor alone means linear scaling.
+    fn rope_parameters(&self) -> Result<Map<String, Value>, String> {
+        let mut parameters = Map::from_iter([("rope_theta".to_owned(), json!(10_000))]);
+        for (name, usual_name) in ROPE_KEYS {
+            parameters.extend(self.get(name).map(|value| (usual_name.to_owned(), value)));
+        }
+        let has_factor = parameters.get("factor").is_some_and(|factor| factor.as_f64() != Some(0.0));
+        let rope_type = match self.metadata.string(&self.key("rope.scaling.type"))? {
+            Some("linear") | None if has_factor => "linear",
+            Some("linear" | "none") | None => "default",
+            Some(other) => other,
+        };
+        parameters.insert("rope_type".into(), rope_type.into());
+        Ok(parameters)
+    }
+
+    fn check_head_dim(&self, head_dim: usize) -> Result<(), String> {
+        for name in ["attention.value_length", "rope.dimension_count"] {
+            if let Some(len) = self.metadata.integer(&self.key(name))?.filter(|&len| len != head_dim as u64) {
+                return Err(format!(
+                    "{} is {len}, but only the length of a key, {head_dim}, is supported",
+                    self.key(name)
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn follow_tensors(spec: &mut ModelSpec, file: &Gguf, rope_divisors: Option<&[f32]>) {
+    // The layers' usual names are the ones that are translated.
+    spec.renames = &[];
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        let has_bias = |module: &str| file.tensors.contains_key(&format!("blk.{index}.{module}.bias"));
+        let MixerSpec::Attention(attention) = &mut layer.mixer;
+        attention.qkv_bias = has_bias("attn_q");
+        attention.o_bias = has_bias("attn_output");
+        if let (Some(rope), Some(divisors)) = (&mut attention.rope, rope_divisors) {
+            rope.frequencies = rope.frequencies.iter().zip(divisors).map(|(frequency, by)| frequency / by).collect();
+        }
+        match &mut layer.mlp {
+            MlpSpec::Dense(dense) => dense.has_bias = has_bias("ffn_up"),
+            MlpSpec::Experts(experts) => {
+                experts.storage = ExpertStorage::Modules;
+                experts.expert.has_bias = has_bias("ffn_up_exps");
+                experts.router_bias = has_bias("ffn_gate_inp");
+            }
+        }
+    }
+}
