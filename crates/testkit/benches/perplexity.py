@@ -13,13 +13,13 @@ from server import DEFAULT_MODEL, post, serving
 CONTEXT, CHUNKS = 512, 20
 
 
-def logprobs(url: str, text: str) -> list[float]:
+def logprobs(url: str, text: str, chunks: int = CHUNKS) -> list[float]:
     """The logits of each chunk's second half score the tokens after them."""
     tokens = post(f"{url}/tokenize", {"prompt": text})["tokens"]
-    if len(tokens) < CONTEXT * CHUNKS:
-        sys.exit(f"the text has {len(tokens)} tokens, and needs {CONTEXT * CHUNKS}")
+    if len(tokens) < CONTEXT * chunks:
+        sys.exit(f"the text has {len(tokens)} tokens, and needs {CONTEXT * chunks}")
     scores = []
-    for start in range(0, CONTEXT * CHUNKS, CONTEXT):
+    for start in range(0, CONTEXT * chunks, CONTEXT):
         body = {"prompt": tokens[start : start + CONTEXT], "max_tokens": 0, "echo": True, "logprobs": 0}
         scores += post(f"{url}/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][CONTEXT // 2 + 1 :]
     return scores

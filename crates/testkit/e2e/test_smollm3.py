@@ -181,7 +181,7 @@ def messages_loop(url, thinks):
     return first, second
 
 
-# Each loop streams one of its two turns: the first with thinking on, and the second with it off.
+# With thinking on, a loop streams its first turn. With thinking off, it streams its second.
 LOOPS = {"chat": chat_loop, "responses": responses_loop, "messages": messages_loop}
 CONSTRAINED = {
     "forced": dict(

@@ -7,6 +7,7 @@ pub(crate) mod writer;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use hilt_executor::model::ModelConfig;
 use hilt_executor::{Executor, Limits, Sampling};
 use hilt_serve::config::Settings;
 use hilt_serve::{Backend, Registry};
@@ -184,4 +185,15 @@ async fn sampling_defaults_come_from_the_header() {
 
     let error = start_error(&file.clone().with("general.sampling.top_p", 7_f32)).await;
     assert!(error.contains("model.gguf: ") && error.contains("--generation-config trtllm"), "{error}");
+}
+
+/// DeepSeek's Qwen3 models have an `attn_factor`, which `transformers` ignores and the converter copies.
+#[test]
+fn yarns_attn_factor_changes_nothing() {
+    let folder = TempDir::new().unwrap();
+    let read = |file: &GgufFile| ModelConfig::read(&file.write(folder.path(), "model.gguf")).unwrap();
+    let plain = GgufFile::llama("llama3", &[]);
+    let yarn = plain.clone().with("llama.rope.scaling.type", "yarn").with("llama.rope.scaling.factor", 4_f32);
+    assert_ne!(read(&yarn), read(&plain));
+    assert_eq!(read(&yarn.clone().with("llama.rope.scaling.yarn_attn_factor", 0.88_f32)), read(&yarn));
 }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use hilt_executor::kernels::*;
 
-/// The CPU, behind the required methods alone.
+/// The CPU, behind what the first release required. Never add a method: every later one must work by its default.
 pub(crate) struct OutsideDevice {
     cpu: Cpu,
     before_wait: Box<dyn FnMut() + Send>,
@@ -58,7 +58,6 @@ impl Device for OutsideDevice {
         fn group_experts(experts: Vec<Expert<Self::Matrix>>, routing: Routing) -> Result<Self::Experts, DeviceError>;
         fn alloc_buffer(rows: usize, width: usize) -> Result<Self::Buffer, DeviceError>;
         fn alloc_kv(layout: KvLayout) -> Result<Self::KvCache, DeviceError>;
-        fn reserve(limits: StepLimits) -> Result<(), DeviceError>;
         fn begin(batch: Batch);
         fn embed(table: &Self::Matrix, out: &mut Self::Buffer);
         fn rope_angles(frequencies: &Self::Vector, scale: f32, out: &mut Self::Buffer);

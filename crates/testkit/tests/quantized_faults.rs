@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use hilt_executor::gguf::Gguf;
 use hilt_executor::model::ModelConfig;
 use hilt_executor::{Engine, EngineConfig};
 use hilt_testkit::tiny_model;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::outside_device::cpu;
+use crate::outside_device::{OutsideDevice, cpu};
 use crate::support::{Folder, Tensor, with};
 
 const DOWN: &str = "model.layers.0.mlp.down_proj";
@@ -67,10 +68,54 @@ fn older_tools_keep_their_config_in_a_file_of_its_own() {
         let folder = fixture(name);
         folder.set("config.json", json!({"quantization_config": null}));
         let error = start(folder.path()).unwrap_err();
-        assert!(error.contains(".qweight` is quantized, but config.json has no quantization_config"), "{error}");
+        assert!(
+            error.contains(".qweight` shows quantized weights, but config.json has no quantization_config"),
+            "{error}"
+        );
         folder.write(file, keys.to_string());
         start(folder.path()).unwrap();
     }
+}
+
+#[test]
+fn older_spellings_of_a_config_are_read() {
+    let folder = fixture("ct_w8a8");
+    folder.edit("config.json", |config| config["compression_config"] = config["quantization_config"].take());
+    start(folder.path()).unwrap();
+    for keys in [json!({"quant_method": "modelopt_fp4"}), json!({"quantization": {"quant_algo": "NVFP4"}})] {
+        let folder = fixture("modelopt_nvfp4");
+        folder.remove("hf_quant_config.json");
+        folder.set("config.json", json!({"quantization_config": keys}));
+        start(folder.path()).unwrap();
+    }
+}
+
+#[test]
+fn a_stale_config_beside_plain_weights_is_ignored() {
+    let folder = Folder::of("qwen3");
+    folder.write("quantize_config.json", r#"{"bits": 4}"#);
+    folder.write("quant_config.json", "not even JSON");
+    Engine::start(OutsideDevice::new(|| {}), folder.path(), &EngineConfig::default()).unwrap();
+}
+
+#[test]
+fn gpt_oss_takes_only_its_own_quantization() {
+    let folder = Folder::of("gpt_oss");
+    set_quantization(&folder, json!({"quant_method": "modelopt"}));
+    let error = ModelConfig::read(folder.path()).unwrap_err().to_string();
+    assert!(error.contains("`modelopt` is not supported for gpt_oss"), "{error}");
+}
+
+#[test]
+fn codes_that_were_widened_without_their_scales_are_refused() {
+    let folder = fixture("fp8_tensor");
+    folder.edit_weights(|tensors| {
+        let weight = tensors.get_mut(&format!("{DOWN}.weight")).unwrap();
+        weight.dtype = Dtype::BF16;
+        weight.data = vec![0; 2 * weight.data.len()];
+    });
+    let error = start(folder.path()).unwrap_err();
+    assert!(error.contains("down_proj.weight_scale` is a scale for weights that are not quantized"), "{error}");
 }
 
 #[test]
@@ -121,10 +166,6 @@ fn no_missing_or_empty_tensor_causes_a_panic() {
                 let error = start(folder.path()).expect_err(&tensor);
                 assert!(error.contains(&tensor), "{name}: {error}");
             }
-            // Without these, the groups are in order and symmetric.
-            if tensor.ends_with("g_idx") || tensor.ends_with("zero_point") {
-                continue;
-            }
             let folder = fixture(name);
             folder.edit_weights(|all| drop(all.remove(&tensor)));
             let error = start(folder.path()).expect_err(&tensor);
@@ -147,17 +188,34 @@ fn changed_gguf(name: &str, marker: &str, change: impl FnOnce(&mut [u8])) -> Res
 fn a_gguf_file_that_hilt_cannot_compute_is_refused_with_the_cause() {
     // A key is followed by its type and its value. A matrix's name is followed by its rank, two sizes and its type.
     type Change = fn(&mut [u8]);
-    let cases: [(&str, &str, Change, &str); 7] = [
+    let cases: [(&str, &str, Change, &str); 8] = [
         ("gguf_llama", "general.architecture", |rest| rest[12] = b'L', "`Llama` is not supported; supported: llama, "),
         ("gguf_llama", "token_embd.weight", |rest| rest[20] = 19, "`token_embd.weight` has the type IQ1_S; supported"),
         ("gguf_llama", "llama.block_coun", |rest| rest[0] = b'x', "llama.block_count is missing"),
         ("gguf_llama", "llama.rope.dimension_count", |rest| rest[4] = 8, "llama.rope.dimension_count is 8"),
         ("gguf_llama", "llama.feed_forward_length", |rest| rest[4] += 1, "`blk.0.ffn_gate.weight` has the shape"),
-        ("gguf_qwen3", "blk.0.attn_k_nor", |rest| rest[0] = b'x', "the tensor `blk.0.attn_k_norm.weight` is missing"),
+        ("gguf_qwen3", "blk.0.attn_k_nor", |rest| rest[0] = b'x', "`blk.0.attn_k_norx.weight` is not supported"),
+        ("gguf_qwen3", "blk.0.attn_k_norm.", |rest| rest[0] = b'x', "`blk.0.attn_k_norm.xeight` is not supported"),
         ("gguf_smollm3", "smollm3.block_count", |rest| rest[4] = 3, "has no place for 9 of the stored tensors"),
     ];
     for (name, marker, change, cause) in cases {
         let error = changed_gguf(name, marker, change).expect_err(cause);
         assert!(error.contains(".gguf: ") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_gguf_scale_that_is_not_finite_is_refused_by_name() {
+    let model = tiny_model("quantized/gguf_llama/model.gguf");
+    for (name, tensor) in
+        Gguf::open(&model).unwrap().tensors.iter().filter(|(_, tensor)| tensor.ggml_type.block_values > 1)
+    {
+        let mut bytes = std::fs::read(&model).unwrap();
+        let end = tensor.start as usize + tensor.len;
+        bytes[end - tensor.ggml_type.block_bytes..end].fill(0xff);
+        let file = tempfile::NamedTempFile::with_suffix(".gguf").unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let error = start(file.path()).expect_err(name);
+        assert!(error.contains(&format!("`{name}` has a scale that is not finite")), "{error}");
     }
 }

@@ -1,4 +1,5 @@
 //! Records what only a build of the release itself can give: a store that it wrote, and the list of its public items.
+//! Its listings of flags, routes and metrics are copied too.
 
 use std::fs;
 use std::process::Command;
@@ -24,6 +25,10 @@ pub(crate) fn record(commit: &str) -> anyhow::Result<()> {
 
     let folder = records(commit);
     fs::create_dir_all(&folder)?;
+    for listing in ["command_line__help", "routes__table", "metrics__types"] {
+        let file = format!("server__{listing}.snap");
+        fs::copy(source.join("crates/testkit/tests/snapshots").join(&file), folder.join(&file))?;
+    }
     let scripts = workspace().join("crates/testkit/released");
     run(Command::new("python3").arg(scripts.join("record_store.py")).arg(target.join("debug/hilt-dev")).arg(&folder))?;
     run(Command::new("python3").arg(scripts.join("record_api.py")).arg(target.join("doc")).arg(&folder))

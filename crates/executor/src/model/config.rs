@@ -5,7 +5,7 @@ use std::path::Path;
 use hilt_kernels::{Heads, Routing};
 use serde_json::{Map, Value};
 
-use super::checkpoint::Scheme;
+use super::checkpoint::check_scheme;
 use super::spec::{DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
 use super::{families, gguf_config};
 use crate::files::{LoadError, read_json};
@@ -75,7 +75,7 @@ impl ModelConfig {
         }
         let file = &folder.join("config.json");
         let config = Self::from_json(read_json(file)?).map_err(|cause| LoadError::new(file, cause))?;
-        Scheme::read(folder)?;
+        check_scheme(folder)?;
         Ok(config)
     }
 

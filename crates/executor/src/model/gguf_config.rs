@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::checkpoint::{GgufLayout, check_tensor_type, rope_divisors};
+use super::checkpoint::{GgufLayout, check_tensor, rope_divisors};
 use super::families;
 use super::spec::{ExpertStorage, MixerSpec, MlpSpec, ModelSpec};
 use crate::files::LoadError;
@@ -35,12 +35,14 @@ const OPTIONAL_KEYS: [(&str, &str); 10] = [
 ];
 
 /// The same for the keys of `rope_parameters`.
-const ROPE_KEYS: [(&str, &str); 8] = [
+///
+/// `yarn_attn_factor` is not read, as in llama.cpp. The converter fills it from `attn_factor`, which some configs have
+/// and `transformers` ignores.
+const ROPE_KEYS: [(&str, &str); 7] = [
     ("rope.freq_base", "rope_theta"),
     ("rope.scale_linear", "factor"),
     ("rope.scaling.factor", "factor"),
     ("rope.scaling.original_context_length", "original_max_position_embeddings"),
-    ("rope.scaling.yarn_attn_factor", "attention_factor"),
     ("rope.scaling.yarn_beta_fast", "beta_fast"),
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
     ("rope.scaling.yarn_truncate", "truncate"),
@@ -63,7 +65,7 @@ pub(super) fn read(file: &Gguf) -> Result<(ModelSpec, GgufLayout), LoadError> {
     let settings = Settings::new(&file.metadata).map_err(blame)?;
     let (model_type, family) = families::of_architecture(settings.architecture).map_err(blame)?;
     for (name, tensor) in &file.tensors {
-        check_tensor_type(name, tensor.ggml_type)
+        check_tensor(name, tensor.ggml_type, family.names)
             .map_err(|cause| LoadError::new(&file.parts[tensor.part].path, cause))?;
     }
 

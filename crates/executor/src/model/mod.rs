@@ -23,7 +23,9 @@ mod rope;
 pub(crate) mod spec;
 
 pub(crate) use self::checkpoint::Checkpoint;
-pub use self::checkpoint::{WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, weights_candidates};
+pub use self::checkpoint::{
+    QUANTIZATION_FILES, WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, weights_candidates,
+};
 pub use self::config::{ExpertsConfig, LayerConfig, ModelConfig};
 #[doc(hidden)]
 pub use self::cost::Cost;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
-use hilt_executor::model::{LoadError, ModelConfig, is_index, shard_files, weights_candidates};
+use hilt_executor::model::{LoadError, ModelConfig, QUANTIZATION_FILES, is_index, shard_files, weights_candidates};
 
 use super::cache::Cache;
 use super::client::Client;
@@ -12,9 +12,6 @@ use super::needed::NeededFiles;
 use super::repository::{Missing, Repository};
 use crate::config::{Environment, HubEnvironment};
 use crate::text::files::{NAMED_TEMPLATES_FOLDER, OPTIONAL_TOKENIZER_FILES, TOKENIZER_FILE};
-
-/// ModelOpt, GPTQ and AWQ may describe their quantization in these, and not in `config.json`.
-const QUANTIZATION_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
 
 /// `ORG/NAME`, or `ORG/NAME:TAG`.
 #[derive(Clone, Copy)]

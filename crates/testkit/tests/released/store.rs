@@ -1,10 +1,11 @@
 //! The stores that the released servers wrote, as `released/record_store.py` had them do.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use hilt_testkit::{FakeGenerator, TestServer};
 use serde_json::{Value, json};
 
+use super::releases;
 use crate::batches::results;
 use crate::database::{Database, poll};
 use crate::support::{BATCHES, RESPONSES, last_prompt, read_json};
@@ -16,14 +17,6 @@ struct Upgraded {
     /// The release's `replies.json`.
     recording: Value,
     _database: Database,
-}
-
-/// The folder of each release.
-fn releases() -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("released")).unwrap();
-    let folders: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
-    assert!(!folders.is_empty());
-    folders
 }
 
 /// A server takes over unfinished work only if it was for the server's own `model_name`.

@@ -125,12 +125,19 @@ fn element_type(ggml_type: GgmlType) -> ElementType {
     }
 }
 
-/// Refuses a tensor whose type Hilt cannot compute with.
-pub(crate) fn check_tensor_type(name: &str, ggml_type: GgmlType) -> Result<(), String> {
-    match element_type(ggml_type) {
-        ElementType::Unsupported(kind) => Err(format!("`{name}` has the type {kind}; supported: {SUPPORTED}")),
-        _ => Ok(()),
+/// Refuses a tensor whose type Hilt cannot compute with, or that no layer would ask for. `own_names` are those of
+/// [`GgufLayout::names`].
+pub(crate) fn check_tensor(name: &str, ggml_type: GgmlType, own_names: &[(&str, &str)]) -> Result<(), String> {
+    if let ElementType::Unsupported(kind) = element_type(ggml_type) {
+        return Err(format!("`{name}` has the type {kind}; supported: {SUPPORTED}"));
     }
+    let is_known = match name.split('.').collect::<Vec<_>>()[..] {
+        [module, "weight" | "bias"] | ["blk", _, module, "weight" | "bias"] => {
+            name == ROPE_DIVISORS || own_names.iter().chain(NAMES).any(|&(_, stored)| stored == module)
+        }
+        _ => false,
+    };
+    if is_known { Ok(()) } else { Err(format!("the tensor `{name}` is not supported in this architecture")) }
 }
 
 /// The numbers that the file divides the rope's frequencies by, if it has any.

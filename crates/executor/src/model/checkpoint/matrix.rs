@@ -31,13 +31,21 @@ impl<'a> StoredMatrix<'a> {
     }
 
     /// The same for one of GGUF's quantized types.
-    pub(super) fn of_blocks(blocks: BlockType, bytes: TensorBytes<'a>, rows: usize, inputs: usize) -> Self {
+    pub(super) fn of_blocks(
+        name: String,
+        blocks: BlockType,
+        bytes: TensorBytes<'a>,
+        [rows, inputs]: [usize; 2],
+    ) -> Self {
         let storage = Storage::Encoded(blocks.encoding);
         Self::new(storage, rows, inputs, move |first_row, out| {
             let row_bytes = blocks.row_bytes(inputs);
             let count = out.len() / storage.row_bytes(inputs);
             let stored = bytes.read(first_row * row_bytes, count * row_bytes).map_err(io::Error::other)?;
             blocks.unpack_rows(&stored, inputs, out);
+            if !blocks.has_finite_scales(out, inputs) {
+                return Err(io::Error::other(bytes.error(format!("`{name}` has a scale that is not finite"))));
+            }
             Ok(())
         })
     }

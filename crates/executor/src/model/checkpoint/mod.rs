@@ -19,10 +19,11 @@ use std::path::Path;
 
 use self::ggml::BlockType;
 use self::gguf::GgufTensors;
-pub(super) use self::gguf::{GgufLayout, check_tensor_type, rope_divisors};
+pub(super) use self::gguf::{GgufLayout, check_tensor, rope_divisors};
 pub(super) use self::matrix::StoredMatrix;
-use self::quantized::{Module, PACKED_WEIGHTS};
-pub(super) use self::quantized::{QUANT_METHODS, Scheme};
+pub use self::quantized::QUANTIZATION_FILES;
+use self::quantized::{Module, PACKED_WEIGHTS, Scheme, is_quantized_tensor, read_scheme};
+pub(super) use self::quantized::{QUANT_METHODS, check_scheme, quant_method};
 use self::random::RandomTensors;
 use self::safetensors::SafetensorsFiles;
 pub use self::shards::{WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, weights_candidates};
@@ -60,8 +61,9 @@ enum Kind {
 impl Checkpoint {
     /// Opens the weights in a model's folder.
     pub(super) fn in_folder(folder: &Path) -> Result<Self, LoadError> {
-        let kind = Kind::Safetensors(Scheme::read(folder)?);
         let tensors = TensorStore::new(SafetensorsFiles::open(folder)?, "config.json");
+        let is_quantized = tensors.names().any(is_quantized_tensor);
+        let kind = Kind::Safetensors(if is_quantized { read_scheme(folder)? } else { None });
         if folder.join("adapter_config.json").exists() {
             tracing::warn!("the adapter in {} is not applied; merge it into the weights first", folder.display());
         }
@@ -103,21 +105,30 @@ impl Checkpoint {
 
     /// The weights of a linear module, such as `lm_head`, however they are stored.
     pub(super) fn matrix(&self, module: &str, rows: usize, inputs: usize) -> Result<StoredMatrix<'_>, LoadError> {
-        if let Kind::Safetensors(Some(scheme)) = &self.kind
-            && self.is_quantized(module)
-        {
-            return quantized::matrix(&Module { tensors: &self.tensors, scheme, name: module, rows, inputs });
-        }
-        if let Some(packed) = PACKED_WEIGHTS.iter().map(|name| format!("{module}.{name}")).find(|name| self.has(name))
-            && self.is_quantized(module)
-        {
-            return Err(self.tensors.error(&packed, "is quantized, but config.json has no quantization_config"));
-        }
         let name = format!("{module}.weight");
-        if let StoredTensor { element: ElementType::Blocks(blocks), bytes, .. } =
-            self.tensors.take(&name, &[rows, inputs])?
-        {
-            return Ok(StoredMatrix::of_blocks(blocks, bytes, rows, inputs));
+        match &self.kind {
+            Kind::Safetensors(Some(scheme)) => {
+                let stored = &Module { tensors: &self.tensors, scheme, name: module, rows, inputs };
+                if self.is_quantized(module) {
+                    return quantized::matrix(stored);
+                }
+                quantized::check_plain(stored)?;
+            }
+            Kind::Safetensors(None) if self.is_quantized(module) => {
+                if let Some(sign) = self.tensors.names().find(|name| is_quantized_tensor(name)) {
+                    return Err(self
+                        .tensors
+                        .error(sign, "shows quantized weights, but config.json has no quantization_config"));
+                }
+            }
+            Kind::Safetensors(None) => {}
+            Kind::Gguf { .. } => {
+                if let StoredTensor { element: ElementType::Blocks(blocks), bytes, .. } =
+                    self.tensors.take(&name, &[rows, inputs])?
+                {
+                    return Ok(StoredMatrix::of_blocks(self.tensors.stored_name(&name), blocks, bytes, [rows, inputs]));
+                }
+            }
         }
         Ok(StoredMatrix::row_major(self.floats(&name, &[rows, inputs])?, rows, inputs))
     }
@@ -145,7 +156,7 @@ impl Checkpoint {
     /// what its model computes with, so there they are an error, as they are in llama.cpp.
     pub(super) fn check_unused_tensors(&self) -> Result<(), LoadError> {
         let mut unused = self.tensors.unused();
-        unused.retain(|name| !NEEDLESS.iter().any(|end| name.ends_with(end)));
+        unused.retain(|name| !NEEDLESS.iter().any(|end| name.ends_with(end)) && !self.is_zero_bias(name));
         let Some(first) = unused.first() else { return Ok(()) };
         let lack = format!("no place for {} of the stored tensors, such as `{first}`", unused.len());
         if matches!(self.kind, Kind::Gguf { .. }) {
@@ -153,5 +164,11 @@ impl Checkpoint {
         }
         tracing::warn!("config.json has {lack}");
         Ok(())
+    }
+
+    /// Some quantizers give every linear layer a bias, and leave it at zero where the model has none.
+    fn is_zero_bias(&self, name: &str) -> bool {
+        let bytes = || self.tensors.peek(name, &[])?.bytes.read_all();
+        name.ends_with(".bias") && bytes().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
     }
 }

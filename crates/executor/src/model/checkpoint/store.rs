@@ -28,15 +28,24 @@ impl TensorStore {
         self.source.path()
     }
 
+    /// The names of the stored tensors.
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(String::as_str)
+    }
+
+    /// What the files call the tensor that `transformers` gives this name.
+    pub(super) fn stored_name(&self, name: &str) -> String {
+        self.source.stored_name(name)
+    }
+
     /// Whether the files hold this tensor.
     pub(super) fn has(&self, name: &str) -> bool {
-        self.names.contains(&self.source.stored_name(name))
+        self.names.contains(&self.stored_name(name))
     }
 
     /// Finds a tensor, and checks nothing.
     pub(super) fn peek(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>, LoadError> {
-        let missing =
-            || LoadError::new(self.path(), format!("the tensor `{}` is missing", self.source.stored_name(name)));
+        let missing = || LoadError::new(self.path(), format!("the tensor `{}` is missing", self.stored_name(name)));
         self.source.find(name, shape).ok_or_else(missing)
     }
 
@@ -48,7 +57,7 @@ impl TensorStore {
                 self.error(name, format!("has the shape {:?}, but {} implies {shape:?}", tensor.shape, self.settings))
             );
         }
-        self.unused.borrow_mut().remove(&self.source.stored_name(name));
+        self.unused.borrow_mut().remove(&self.stored_name(name));
         Ok(tensor)
     }
 
@@ -68,7 +77,7 @@ impl TensorStore {
 
     /// Blames the file that holds a tensor. `cause` continues a sentence that starts with the tensor's name.
     pub(super) fn error(&self, name: &str, cause: impl Display) -> LoadError {
-        let message = format!("`{}` {cause}", self.source.stored_name(name));
+        let message = format!("`{}` {cause}", self.stored_name(name));
         match self.source.find(name, &[]) {
             Some(tensor) => tensor.bytes.error(message),
             None => LoadError::new(self.path(), message),

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Family, GgufFamily};
-use crate::model::checkpoint::Scheme;
+use crate::model::checkpoint::quant_method;
 use crate::model::hf_config::{HfConfig, top_k_routing};
 use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
 
@@ -78,8 +78,14 @@ fn experts(config: &HfConfig) -> Result<ExpertsSpec, String> {
         (limit @ 0.0.., Gate::GELU_SLOPE) => Gate::ClampedSwiGlu { limit: limit.min(f32::MAX) },
         _ => return Err(format!("swiglu_limit must be 0 or more, and swiglu_alpha {}", Gate::GELU_SLOPE)),
     };
-    let is_mxfp4 =
-        keys.quantization_config.as_ref().and_then(Scheme::method_of).is_some_and(|method| method == "mxfp4");
+    let is_mxfp4 = match keys.quantization_config.as_ref().and_then(quant_method).as_deref() {
+        None => false,
+        Some("mxfp4") => true,
+        // Other tools stack its experts in layouts of their own.
+        Some(other) => {
+            return Err(format!("the quantization `{other}` is not supported for gpt_oss; supported: mxfp4"));
+        }
+    };
     let widths = [config.hidden_size(), config.intermediate_size()];
     if is_mxfp4 && !widths.iter().all(|width| width.is_multiple_of(MXFP4_BLOCK)) {
         return Err(format!("mxfp4 needs hidden_size and intermediate_size to be multiples of {MXFP4_BLOCK}"));

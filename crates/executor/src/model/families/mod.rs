@@ -6,7 +6,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::checkpoint::{QUANT_METHODS, Scheme};
+use super::checkpoint::{QUANT_METHODS, quant_method};
 use super::spec::ModelSpec;
 use crate::files::json;
 
@@ -82,7 +82,7 @@ pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
         return Err(format!("the model_type `{model_type}` is not supported; supported: {}", supported.join(", ")));
     };
     if let Some(quantization) = quantization_config {
-        check_quant_method(family, Scheme::method_of(&quantization).as_deref().unwrap_or("unnamed"))?;
+        check_quant_method(family, quant_method(&quantization).as_deref().unwrap_or("unnamed"))?;
     }
     let spec = (family.spec)(keys)?;
     if spec.layers.iter().any(|layer| layer.cache().window == Some(0)) {

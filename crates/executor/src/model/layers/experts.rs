@@ -48,9 +48,9 @@ fn load_experts<D: Device>(
 ) -> Result<Vec<Expert<D::Matrix>>, StartError> {
     let is_stacked = spec.storage != ExpertStorage::Modules || loader.has("gate_up_proj");
     if !is_stacked {
-        // A checkpoint may leave some experts unquantized, and one kernel must still be able to run them all.
+        // A checkpoint may leave some experts unquantized.
         let modules = |index: usize| ["gate_proj", "up_proj", "down_proj"].map(|name| format!("{index}.{name}"));
-        loader.encodes_all = (0..spec.count).flat_map(modules).any(|module| loader.is_quantized(&module));
+        let loader = &mut loader.for_one_kernel((0..spec.count).flat_map(modules));
         let load = |index: usize| load_projections(&mut loader.within(&index.to_string()), spec.expert);
         return (0..spec.count).map(load).collect();
     }

@@ -16,7 +16,7 @@ pub(crate) struct Loader<'a, D> {
     /// What matrices are rounded to.
     pub(super) quantization: Quantization,
     /// Whether plain matrices are loaded as encoded ones are, so that a device can run them beside those.
-    pub(super) encodes_all: bool,
+    encodes_all: bool,
     checkpoint: &'a Checkpoint,
     /// The module's name with a dot after it, or nothing at the top.
     prefix: String,
@@ -49,6 +49,12 @@ impl<'a, D: Device> Loader<'a, D> {
             checkpoint: self.checkpoint,
             prefix: self.prefix.clone(),
         }
+    }
+
+    /// A loader for the same module whose matrices can all be run by one kernel, if any of `modules` is quantized.
+    pub(super) fn for_one_kernel(&mut self, mut modules: impl Iterator<Item = String>) -> Loader<'_, D> {
+        let encodes_all = modules.any(|module| self.is_quantized(&module));
+        Loader { encodes_all, ..self.with_quantization(self.quantization) }
     }
 
     /// The whole name that this family's checkpoints give a module or a tensor.

@@ -11,7 +11,9 @@ template <int Down>
 INLINE void gemm_encoded(const Gemm& p) {
     __shared__ Line x_lines[2][16 * Down];
     __shared__ Line weight_lines[GEMM_THREADS];
-    take_turn();
+    // In this order, since the experts' next GEMM may read their tiles as soon as it starts.
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
     if (blockIdx.x >= count_tiles(p)) return;
     Work work = find_work(p, blockIdx.x);
     u32 lane = threadIdx.x % 32, first_line = threadIdx.x - lane, first_column = blockIdx.y * GEMM_THREADS;

@@ -69,6 +69,7 @@ class EncodedRow {
 
   private:
     const EncodedPart* part;
+    // The `ENCODED_RUN` rows that it is stored with: their codes word by word, and then their planes entry by entry.
     const u8* run;
     // For each input, the stored column that multiplies it. It is null if they are in order.
     const u32* positions;

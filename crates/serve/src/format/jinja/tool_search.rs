@@ -27,5 +27,10 @@ pub(super) fn surely_describes(text: &str, tools: &[Tool], messages: &[Message])
     let descriptions = tools.iter().filter_map(|tool| tool.description.as_deref());
     let mut phrases = descriptions.flat_map(|description| description.split(may_be_escaped)).map(str::trim);
     let Some(phrase) = phrases.find(|phrase| phrase.len() >= MIN_PHRASE_BYTES) else { return false };
-    text.contains(phrase) && !messages.iter().any(|message| message.content.contains(phrase))
+    let has_phrase = |message: &Message| {
+        message.content.contains(phrase)
+            || message.reasoning.as_deref().is_some_and(|reasoning| reasoning.contains(phrase))
+            || message.tool_calls.iter().any(|call| call.arguments.contains(phrase))
+    };
+    text.contains(phrase) && !messages.iter().any(has_phrase)
 }

@@ -98,6 +98,21 @@ impl BlockType {
             }
         }
     }
+
+    /// Checks rows that have been unpacked.
+    pub(super) fn has_finite_scales(&self, rows: &[u8], inputs: usize) -> bool {
+        // A float is not finite if its exponent is all ones.
+        const F16_EXPONENT: u16 = 0x7c00;
+        let is_finite = |(plane, bytes): (Plane, &[u8])| match plane.number {
+            F16 => bytes.as_chunks().0.iter().all(|&scale| u16::from_le_bytes(scale) & F16_EXPONENT != F16_EXPONENT),
+            Number::E8m0 => !bytes.contains(&u8::MAX),
+            _ => true,
+        };
+        rows.chunks_exact(self.encoding.row_bytes(inputs)).all(|row| {
+            let (_, planes) = self.encoding.split_row(row, inputs);
+            self.encoding.planes().zip(planes).all(is_finite)
+        })
+    }
 }
 
 /// Writes fields of `width` bits from `packed`, moved up to `first_bit`, into codes whose other bits are kept.

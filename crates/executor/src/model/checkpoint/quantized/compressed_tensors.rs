@@ -19,7 +19,7 @@ pub(super) fn packed<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, Lo
     let scales = module.scales("weight_scale")?;
 
     let mut zero_points = None;
-    if module.has(ZERO_POINT) {
+    if module.has(ZERO_POINT) || module.scheme.needs_zero_points {
         let group_words = (rows * bits).div_ceil(32);
         let zeros = transpose(&module.words(ZERO_POINT, &[group_words, scales.groups])?, scales.groups);
         let mut by_group = vec![0; scales.groups * rows];
@@ -45,7 +45,7 @@ pub(super) fn bytes<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, Loa
     let scales = module.scales("weight_scale")?;
 
     let mut zero_points = None;
-    if module.has(ZERO_POINT) {
+    if module.has(ZERO_POINT) || module.scheme.needs_zero_points {
         let stored = module.take(ZERO_POINT, ElementType::I8, &module.peek("weight_scale")?.shape)?.read_all()?;
         let of_row = |row: usize| &stored[row / scales.block_rows * scales.groups..][..scales.groups];
         zero_points = Some((0..rows).flat_map(of_row).map(|&point| unsigned(point)).collect());

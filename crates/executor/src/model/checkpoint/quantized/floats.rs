@@ -8,6 +8,9 @@ use crate::files::LoadError;
 use crate::model::checkpoint::matrix::StoredMatrix;
 use crate::model::checkpoint::tensor::ElementType;
 
+/// How many times too large the values of [`Codes::DOUBLED_E2M1`] are. The tensor's scale makes up for it.
+const DOUBLING: f32 = 2.0;
+
 /// FP8 with a scale for the tensor, for each row, or for each block. `weight_scale_inv` multiplies too, despite its name.
 pub(super) fn fp8<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {
     let Module { rows, inputs, .. } = *module;
@@ -26,13 +29,13 @@ pub(super) fn fp8<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadE
 
 /// ModelOpt multiplies each group's scale by the tensor's.
 pub(super) fn modelopt_nvfp4<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {
-    let tensor_scale = tensor_scale(module, "weight_scale_2", 0.5)?;
+    let tensor_scale = tensor_scale(module, "weight_scale_2", 1.0 / DOUBLING)?;
     nvfp4(module, "weight", tensor_scale, Factor::Product)
 }
 
 /// compressed-tensors divides it.
 pub(super) fn compressed_tensors_nvfp4<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {
-    let tensor_scale = tensor_scale(module, "weight_global_scale", 2.0)?;
+    let tensor_scale = tensor_scale(module, "weight_global_scale", DOUBLING)?;
     nvfp4(module, "weight_packed", tensor_scale, Factor::Quotient)
 }
 
@@ -57,7 +60,7 @@ fn nvfp4<'a>(
     }))
 }
 
-/// A tensor's one scale, times `factor`, which makes up for the codes' values being doubled.
+/// A tensor's one scale, times `factor`.
 fn tensor_scale(module: &Module<'_, '_>, name: &str, factor: f32) -> Result<PlaneRows, LoadError> {
     let stored = module.scales(name)?;
     let values = match stored.plane.number {

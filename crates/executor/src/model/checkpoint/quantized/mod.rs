@@ -5,22 +5,46 @@
 
 mod awq;
 mod compressed_tensors;
+mod config;
 mod floats;
 mod gptq;
 mod integers;
 mod module;
 mod rows;
 mod scheme;
+mod settings;
 
+pub use self::config::QUANTIZATION_FILES;
+pub(crate) use self::config::{QUANT_METHODS, check_scheme, quant_method, read_scheme};
 pub(super) use self::module::Module;
 use self::scheme::Method;
-pub(crate) use self::scheme::{QUANT_METHODS, Scheme};
+pub(super) use self::scheme::Scheme;
 use super::matrix::StoredMatrix;
 use super::tensor::ElementType;
 use crate::files::LoadError;
 
 /// The tensors that may hold a module's weights, other than `weight`.
 pub(super) const PACKED_WEIGHTS: [&str; 2] = ["qweight", "weight_packed"];
+
+/// The tensors that may hold the scales of a `weight`.
+const SCALES: [&str; 2] = ["weight_scale", "weight_scale_inv"];
+
+/// Whether only a quantized module has a tensor of this name.
+pub(super) fn is_quantized_tensor(name: &str) -> bool {
+    let last_part = name.rsplit('.').next().unwrap_or(name);
+    PACKED_WEIGHTS.contains(&last_part) || SCALES.contains(&last_part)
+}
+
+/// Refuses scales beside weights that are plain floats. Such weights may be FP8 codes that were widened and never
+/// scaled. Only compressed-tensors saves true weights that way, before it compresses them.
+pub(super) fn check_plain(module: &Module<'_, '_>) -> Result<(), LoadError> {
+    match SCALES.into_iter().find(|name| module.has(name)) {
+        Some(name) if !matches!(module.scheme.method, Method::CompressedTensors) => {
+            Err(module.error(name, "is a scale for weights that are not quantized"))
+        }
+        _ => Ok(()),
+    }
+}
 
 /// Reads a module whose weights are not plain floats.
 pub(super) fn matrix<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {

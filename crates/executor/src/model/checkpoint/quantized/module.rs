@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use hilt_kernels::{CODE_GROUP, MIN_SPAN, Number, Plane};
+use hilt_kernels::{CODE_GROUP, Number, Plane};
 
 use super::rows::PlaneRows;
 use super::scheme::Scheme;
@@ -68,7 +68,7 @@ impl<'a> Module<'a, '_> {
     /// The inputs in a group, if a row has this many groups.
     fn span(&self, groups: usize) -> Option<usize> {
         let whole_row = self.inputs.next_multiple_of(CODE_GROUP);
-        let size = group_size(self.inputs, groups, &self.scheme.group_sizes)?;
+        let size = piece_len(self.inputs, groups, &self.scheme.group_sizes)?;
         Some(if groups == 1 { whole_row } else { size })
     }
 
@@ -83,7 +83,7 @@ impl<'a> Module<'a, '_> {
             _ => return Err(self.shape_error(tensor, &shape)),
         };
         let block_rows =
-            if row_blocks == self.rows { Some(1) } else { group_size(self.rows, row_blocks, &self.scheme.block_rows) };
+            if row_blocks == self.rows { Some(1) } else { piece_len(self.rows, row_blocks, &self.scheme.block_rows) };
         let block_rows = block_rows.ok_or_else(|| self.shape_error(tensor, &shape))?;
         let (plane, bytes) = self.read_scales(tensor, &shape, groups)?;
         Ok(PlaneRows { plane, groups, block_rows, bytes })
@@ -109,7 +109,6 @@ impl<'a> Module<'a, '_> {
 
     fn read_scales(&self, tensor: &str, shape: &[usize], groups: usize) -> Result<(Plane, Vec<u8>), LoadError> {
         let span = self.span(groups).ok_or_else(|| self.shape_error(tensor, shape))?;
-        debug_assert!(span.is_multiple_of(MIN_SPAN), "the scheme's group sizes have been checked");
         let StoredTensor { element, bytes, .. } = self.tensors.take(&self.full_name(tensor), shape)?;
         let bytes = bytes.read_all()?;
         let (number, is_finite) = match element {
@@ -128,8 +127,8 @@ impl<'a> Module<'a, '_> {
     }
 }
 
-/// Which of `sizes` cuts `len` into `count` groups. The last group may be short, but a size that fits exactly wins.
-fn group_size(len: usize, count: usize, sizes: &[usize]) -> Option<usize> {
+/// Which of `sizes` cuts `len` into `count` pieces. The last piece may be short, but a size that fits exactly wins.
+fn piece_len(len: usize, count: usize, sizes: &[usize]) -> Option<usize> {
     if count == 1 {
         return Some(len);
     }
