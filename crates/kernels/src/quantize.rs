@@ -24,6 +24,9 @@ pub(crate) const INT4: [i8; 16] = [-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6,
 /// Where on that scale the largest weight is tried.
 pub(crate) const INT4_PLACES: [f32; 8] = [-29.0, -30.5, -32.0, -33.5, -35.5, -38.0, 28.0, 30.5];
 
+/// Adding 1.5 * 2²³ rounds a number, and leaves it in the low bits of the sum.
+const ROUNDER: f32 = 12_582_912.0;
+
 type Group = [f32; CODE_GROUP];
 
 impl Quantizer {
@@ -93,12 +96,11 @@ fn mxfp4([exponent, pairs @ ..]: &[u8; MXFP4_BLOCK_BYTES], codes: &mut [u8; CODE
 
 #[inline(always)]
 fn int8(weights: &Group, codes: &mut [u8; CODE_GROUP]) -> bf16 {
-    /// Adding 1.5 * 2²³ rounds a number, and leaves it in the low bits of the sum. 128 is the codes' bias.
-    const ROUNDER: f32 = 12_582_912.0 + 128.0;
+    const BIAS: f32 = 128.0;
     let scale = bf16::from_f32_const(largest_size(weights) / 127.0);
     let inverse = invert(scale.to_f32_const());
     for (code, weight) in codes.iter_mut().zip(weights) {
-        *code = (weight * inverse + ROUNDER).to_bits() as u8;
+        *code = (weight * inverse + (ROUNDER + BIAS)).to_bits() as u8;
     }
     scale
 }
@@ -109,12 +111,22 @@ fn int4(weights: &Group, codes: &mut [u8; CODE_GROUP]) -> bf16 {
     let size = largest_size(weights);
     let extreme = if weights.contains(&size) { size } else { -size };
     let inverse = invert(extreme);
+    // `[weight][place]`. The search is on bytes, since a vector holds four times as many of those.
+    let mut values = [[0; INT4_PLACES.len()]; CODE_GROUP];
+    for (values, weight) in values.iter_mut().zip(weights) {
+        for (value, place) in values.iter_mut().zip(INT4_PLACES) {
+            *value = halves_above(weight * inverse * place);
+        }
+    }
+    for value in values.as_flattened_mut() {
+        *value = nearest(*value, |code| INT4[code]);
+    }
     let mut crosses = [0.0; INT4_PLACES.len()];
     let mut energies = [0.0; INT4_PLACES.len()];
-    for weight in weights {
+    for (values, weight) in values.iter().zip(weights) {
         let unit = weight * inverse;
         for place in 0..INT4_PLACES.len() {
-            let value = nearest(unit * INT4_PLACES[place], |code| f32::from(INT4[code]));
+            let value = f32::from(values[place]);
             crosses[place] += unit * value;
             energies[place] += value * value;
         }
@@ -132,18 +144,28 @@ fn int4(weights: &Group, codes: &mut [u8; CODE_GROUP]) -> bf16 {
     let scale = bf16::from_f32_const(best_scale * extreme);
     let inverse = invert(scale.to_f32_const());
     for (code, weight) in codes.iter_mut().zip(weights) {
-        *code = nearest(weight * inverse, |code| code as u32) as u8;
+        *code = nearest(halves_above((weight * inverse).clamp(-60.0, 60.0)), |code| code as u8);
     }
     scale
 }
 
-/// `result(code)` for the entry of [`INT4`] that is nearest `x`.
+/// `2x`, rounded up. It must fit a byte.
 #[inline(always)]
-fn nearest<T>(x: f32, result: impl Fn(usize) -> T) -> T {
+fn halves_above(x: f32) -> i8 {
+    let sum = 2.0 * x + ROUNDER;
+    let was_rounded_down = sum - ROUNDER < 2.0 * x;
+    sum.to_bits().wrapping_add(was_rounded_down.into()) as i8
+}
+
+/// `result(code)` for the entry of [`INT4`] that is nearest a number, which is given by [`halves_above`]. That is enough,
+/// since every boundary between two entries is a whole number of halves.
+#[inline(always)]
+fn nearest<T>(halves: i8, result: impl Fn(usize) -> T) -> T {
     let mut chosen = result(0);
     for code in 1..INT4.len() {
-        let boundary = f32::from(INT4[code - 1] + INT4[code]) / 2.0;
-        chosen = std::hint::select_unpredictable(x > boundary, result(code), chosen);
+        if halves > INT4[code - 1] + INT4[code] {
+            chosen = result(code);
+        }
     }
     chosen
 }
