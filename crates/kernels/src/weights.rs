@@ -17,6 +17,7 @@ pub enum Dtype {
 
 impl Dtype {
     /// Bytes per element.
+    #[inline]
     pub fn size(self) -> usize {
         match self {
             Self::Bf16 | Self::F16 => 2,

@@ -1,12 +1,13 @@
 //! The scales and offsets of a panel of encoded weights.
 //!
 //! They stay as small as the checkpoint has them, one plane after another. A plane is `[entry][2 * lanes]`. Before a
-//! panel is used, its planes are expanded to plain floats, so that no kernel has to know of them.
+//! panel is used, its planes are expanded to plain floats, so that no kernel has to know of them. Only a
+//! single plane of floats can be read where it is.
 
 use super::simd::{Simd, vectorized};
 use super::tile::{Element, Pair, with_element};
 use crate::encoding::E4M3_OVER_F16;
-use crate::{CODE_GROUP, Encoding, Factor, Number, Offset, Plane};
+use crate::{CODE_GROUP, Dtype, Encoding, Factor, Number, Offset, Plane};
 
 /// The bytes of all the planes of a panel.
 pub(crate) fn bytes(encoding: &Encoding, inputs: usize, lanes: usize) -> usize {
@@ -90,6 +91,18 @@ impl<'a, S: Simd> Expander<'a, S> {
     pub(crate) fn expanded_len(&self) -> usize {
         let lists = if self.encoding.offset == Offset::None { 1 } else { 2 };
         lists * self.spans() * 2 * S::LANES
+    }
+
+    /// The type of the only plane, if that has a float for each span, and so can be read where it is.
+    pub(crate) fn plain_scales(&self) -> Option<Dtype> {
+        match *self.encoding {
+            Encoding {
+                scale: Factor::Single(Plane { number: Number::Float(dtype), span }),
+                offset: Offset::None,
+                ..
+            } => (span == self.span).then_some(dtype),
+            _ => None,
+        }
     }
 
     #[inline(never)]

@@ -19,9 +19,9 @@ use crate::cpu::matrix::{Matrix, Shape};
 use crate::cpu::memory::{Buffer, CACHE_LINE};
 use crate::cpu::planes::{Expanded, Expander};
 use crate::cpu::simd::{Dot, Simd, vectorized};
-use crate::cpu::tile::{Pair, accumulate, unrolled, with_height};
+use crate::cpu::tile::{Element, Pair, accumulate, unrolled, with_element, with_height};
 use crate::input_rounding::InputRounding;
-use crate::{CODE_GROUP, Encoding, MIN_SPAN, Offset};
+use crate::{CODE_GROUP, Dtype, Encoding, MIN_SPAN, Offset};
 
 pub(super) struct Integers<'a, D: Dot> {
     dot: D,
@@ -30,6 +30,8 @@ pub(super) struct Integers<'a, D: Dot> {
     /// The bytes that codes of four bits stand for.
     table: [u8; 16],
     expander: Expander<'a, D::Floats>,
+    /// Set if a lone tile reads scales straight from the panel. It is bound by memory, and expanding would pause its stream.
+    plain_scales: Option<Dtype>,
     inputs: InputLayout,
 }
 
@@ -62,9 +64,18 @@ impl<const BITS: usize, const SPAN: usize> Weights for Large<BITS, SPAN> {
 #[derive(Clone, Copy)]
 struct Panel<'a> {
     codes: &'a [u8],
-    planes: Expanded<'a>,
+    /// `[span][2 * lanes]`, of this type.
+    scales: &'a [u8],
+    scale_type: Dtype,
+    offsets: &'a [f32],
     /// What to fetch meanwhile.
     prefetch: Prefetch,
+}
+
+impl<'a> Panel<'a> {
+    fn new(codes: &'a [u8], Expanded { scales, offsets }: Expanded<'a>, prefetch: Prefetch) -> Self {
+        Self { codes, scales: cast_slice(scales), scale_type: Dtype::F32, offsets, prefetch }
+    }
 }
 
 impl<D: Dot> Kernel for Integers<'_, D> {
@@ -105,10 +116,19 @@ impl<'a, D: Dot> Integers<'a, D> {
     pub(super) fn new(dot: D, shape: &'a Shape, encoding: &'a Encoding, rounding: InputRounding) -> Self {
         let shift = codes::shift::<D>(encoding.codes, rounding);
         let expander = Expander::new(dot.floats(), encoding, shape.inputs);
+        let plain_scales = expander.plain_scales();
         let groups = shape.padded_inputs() / CODE_GROUP;
         let has_sums = encoding.offset != Offset::None;
         let inputs = InputLayout { rounding, shift, groups, span: expander.span, has_sums };
-        Self { dot, shape, bits: encoding.codes.bits(), table: codes::table(encoding.codes, shift), expander, inputs }
+        Self {
+            dot,
+            shape,
+            bits: encoding.codes.bits(),
+            table: codes::table(encoding.codes, shift),
+            expander,
+            plain_scales,
+            inputs,
+        }
     }
 
     /// Multiplies a lone tile by two panels, and gives false if there is no kernel for that. Such a tile is bound by
@@ -141,10 +161,10 @@ impl<'a, D: Dot> Integers<'a, D> {
         let turns = self.inputs.groups * Self::prefetches::<W, 2>();
         let prepare = |panel: usize, expanded| {
             let (planes, codes) = row_block.bytes(panel, 1).split_at(self.shape.codes_start);
-            Panel {
-                codes,
-                planes: self.expander.expand(planes, expanded),
-                prefetch: row_block.prefetch(panel + 2, turns),
+            let prefetch = row_block.prefetch(panel + 2, turns);
+            match self.plain_scales {
+                Some(scale_type) => Panel { codes, scales: planes, scale_type, offsets: &[], prefetch },
+                None => Panel::new(codes, self.expander.expand(planes, expanded), prefetch),
             }
         };
         let (first_expanded, second_expanded) = unpacked.split_at_mut(self.expander.expanded_len());
@@ -172,7 +192,7 @@ impl<'a, D: Dot> Integers<'a, D> {
             (_, true) => Self::sweep::<Small<8, CODE_GROUP>>,
             (_, false) => Self::sweep::<Large<8, CODE_GROUP>>,
         };
-        sweep(self, row_block, panel, Panel { codes, planes, prefetch: Prefetch::NONE });
+        sweep(self, row_block, panel, Panel::new(codes, planes, Prefetch::NONE));
     }
 
     fn sweep<W: Weights>(&self, row_block: &RowBlock<'_>, index: usize, panel: Panel<'_>) {
@@ -224,15 +244,17 @@ impl<'a, D: Dot> Integers<'a, D> {
         let simd = dot.floats();
         let (x, x_sums) = self.inputs.tile::<R>(row_block.packed, row);
         let codes_per_group = group_bytes(D::Floats::LANES, W::BITS);
-        let scales_per_group = CODE_GROUP / W::SPAN * 2 * D::Floats::LANES;
+        // A sweep always has expanded scales, and knowing so spares it a branch.
+        let scale_type = if P == 1 { Dtype::F32 } else { panels[0].scale_type };
+        let scales_per_group = CODE_GROUP / W::SPAN * 2 * D::Floats::LANES * scale_type.size();
         let codes = panels.map(|panel| panel.codes[..x.len() * codes_per_group].as_ptr());
-        let scales = panels.map(|panel| panel.planes.scales[..x.len() * scales_per_group].as_ptr());
+        let scales = panels.map(|panel| panel.scales[..x.len() * scales_per_group].as_ptr());
         vectorized!(dot, {
             let table = dot.table(&self.table);
             let mut prefetches = panels.map(|panel| panel.prefetch);
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             for (sums, panel) in sums.iter_mut().zip(&panels) {
-                *sums = offset_terms(simd, panel.planes.offsets, x_sums);
+                *sums = offset_terms(simd, panel.offsets, x_sums);
             }
             // These change once a span. Where registers are short, hiding them from the compiler keeps them in memory.
             let sums = if D::ROOMY { &mut sums } else { std::hint::black_box(&mut sums) };
@@ -245,9 +267,9 @@ impl<'a, D: Dot> Integers<'a, D> {
                     unsafe {
                         let codes = codes[p].add(group * codes_per_group);
                         let scales = scales[p].add(group * scales_per_group);
-                        self.add_span::<W, R>(&mut sums[p], x, Span { codes, scales, table, index: 0 });
+                        self.add_span::<W, R>(&mut sums[p], x, Span { codes, scales, scale_type, table, index: 0 });
                         if W::SPAN < CODE_GROUP {
-                            self.add_span::<W, R>(&mut sums[p], x, Span { codes, scales, table, index: 1 });
+                            self.add_span::<W, R>(&mut sums[p], x, Span { codes, scales, scale_type, table, index: 1 });
                         }
                     }
                 }
@@ -278,8 +300,7 @@ impl<'a, D: Dot> Integers<'a, D> {
         });
         // SAFETY: the caller's promise.
         let scales = unsafe {
-            let first = span.scales.add(span.index * 2 * lanes);
-            [simd.load(first), simd.load(first.add(lanes))]
+            with_element!(span.scale_type, |E| E::load_pair(simd, span.scales.cast::<E>().add(span.index * 2 * lanes)))
         };
         for ((sums, dots), x) in sums.iter_mut().zip(dots).zip(x) {
             for ((sum, words), scale) in sums.iter_mut().zip(dots).zip(scales) {
@@ -329,7 +350,8 @@ struct Span<D: Dot> {
     /// The start of the group that it is in.
     codes: *const u8,
     /// The start of that group's scales.
-    scales: *const f32,
+    scales: *const u8,
+    scale_type: Dtype,
     table: D::Words,
     /// Which of the group's spans it is.
     index: usize,
