@@ -1,6 +1,6 @@
 """GGUF files in Hilt against llama.cpp, and against the folder that they were made from.
 
-For each file it gives the perplexity in both programs, Hilt's memory after loading, and whether its ids are the folder's.
+For each file it gives both programs' perplexity, Hilt's memory after loading, and whether the ids are the folder's.
 """
 
 import argparse

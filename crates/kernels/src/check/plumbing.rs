@@ -95,12 +95,16 @@ fn groups_use_their_own_block_tables<D: Device>(device: &mut D, dtype: Dtype) ->
         require(device.read(&out)? == value, "a layer of a grouped KV pool did not read what it had stored")?;
     }
 
-    // Block 1 holds two layers. As a block of the first group, it must be exported without the second of them.
+    // Block 1 holds two layers, and the first of them can continue as the only layer of the first group.
     let both_layers = device.export_group_block(&pool, 1, 1)?;
-    let first_layer = device.export_group_block(&pool, 0, 1)?;
     require(both_layers.len() == device.block_bytes(layout(2)), "a block is not of the size of the largest group")?;
-    require(first_layer != both_layers, "an exported block had bytes that are not its group's")?;
+    let first_layer = device.export_group_block(&pool, 0, 1)?;
     device.import_block(&mut pool, 2, &first_layer)?;
     device.attention(&qkv, &pool, 0, &AttentionOptions::PLAIN, &mut out);
-    require(device.read(&out)? == VALUES[1], "a group's exported block could not be imported")
+    require(device.read(&out)? == VALUES[1], "a group's exported block could not be imported")?;
+
+    // What the smaller group leaves of a block may be another request's KV.
+    device.import_block(&mut pool, 0, &vec![1; both_layers.len()])?;
+    let kept_bytes = device.export_group_block(&pool, 0, 0)?.iter().filter(|&&byte| byte != 0).count();
+    require(kept_bytes <= device.block_bytes(layout(1)), "an exported block had bytes that are not its group's")
 }

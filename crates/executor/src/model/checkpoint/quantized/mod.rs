@@ -39,7 +39,7 @@ pub(super) fn is_quantized_tensor(name: &str) -> bool {
 /// scaled. Only compressed-tensors saves true weights that way, before it compresses them.
 pub(super) fn check_plain(module: &Module<'_, '_>) -> Result<(), LoadError> {
     match SCALES.into_iter().find(|name| module.has(name)) {
-        Some(name) if !matches!(module.scheme.method, Method::CompressedTensors) => {
+        Some(name) if module.has("weight") && !matches!(module.scheme.method, Method::CompressedTensors) => {
             Err(module.error(name, "is a scale for weights that are not quantized"))
         }
         _ => Ok(()),
