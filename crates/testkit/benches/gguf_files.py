@@ -19,7 +19,8 @@ CHAT = [{"role": "user", "content": "Name 3 colours, s'il vous plaît.\n\n  🙂
 
 def ids(url: str, text: str) -> list[list[int]]:
     """The ids of the text as a prompt, and of a chat."""
-    return [post(f"{url}/tokenize", body)["tokens"] for body in [{"prompt": text}, {"messages": CHAT}]]
+    tokenize = f"{url}/tokenize"
+    return [post(tokenize, {"prompt": text})["tokens"], post(tokenize, {"messages": CHAT})["tokens"]]
 
 
 def server_bytes() -> int:

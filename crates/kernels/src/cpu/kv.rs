@@ -112,7 +112,10 @@ impl Slots {
     pub(crate) fn of<'a>(batch: &Batch, layer: KvLayer, known: &'a mut Vec<Self>) -> &'a Self {
         match known.iter().position(|known| known.layer.shares_slots_with(&layer)) {
             Some(index) => &known[index],
-            None => known.push_mut(Self { layer, slots: batch.kv_slots(&layer) }),
+            None => {
+                known.push(Self { layer, slots: batch.kv_slots(&layer) });
+                &known[known.len() - 1]
+            }
         }
     }
 }
