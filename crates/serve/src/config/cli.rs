@@ -132,7 +132,7 @@ pub(crate) struct ServeFlags {
     /// The most tokens in a prompt and its output together [default: the model's context]
     #[arg(long, value_name = "N", alias = "max_seq_len", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_seq_len: Option<NonZeroUsize>,
-    /// What the weights are rounded to as they load; only on the CPU [default: none]
+    /// What the weights are rounded to as they load [default: none]
     #[arg(long, value_name = "TYPE", help_heading = "Engine", ignore_case = true)]
     pub(super) quantization: Option<WeightType>,
     /// How keys and values are stored; auto is f16 on the CPU and bf16 on CUDA [default: auto]
