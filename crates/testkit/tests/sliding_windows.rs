@@ -74,14 +74,20 @@ async fn results_are_the_same_to_the_bit_when_chunked_cached_preempted_speculate
         let expected = run(&Engine::start(OutsideDevice::new(|| {}), model.path(), &roomy).unwrap()).await;
         for config in &configs {
             let engine = Engine::start(cpu(), model.path(), config).unwrap();
-            let outcomes = run(&engine).await;
-            for (outcome, expected) in outcomes.iter().zip(&expected) {
-                assert_eq!(outcome.tokens, expected.tokens, "{config:?}");
+            // Whether a round preempts depends on how close together its requests arrive, so it may take several.
+            for round in 1.. {
+                let outcomes = run(&engine).await;
+                for (outcome, expected) in outcomes.iter().zip(&expected) {
+                    assert_eq!(outcome.tokens, expected.tokens, "{config:?}");
+                }
+                let any_draft_was_right = outcomes.iter().any(|outcome| outcome.metrics.drafts.totals().1 > 0);
+                assert_eq!(any_draft_was_right, config.speculation.is_some());
+                eventually("every block is returned", || engine.status().kv_blocks_used == 0).await;
+                if config.kv_max_tokens.is_none() || engine.status().preemptions > 0 {
+                    break;
+                }
+                assert!(round < 20, "nothing was preempted with {config:?}");
             }
-            let any_draft_was_right = outcomes.iter().any(|outcome| outcome.metrics.drafts.totals().1 > 0);
-            assert_eq!(any_draft_was_right, config.speculation.is_some());
-            eventually("every block is returned", || engine.status().kv_blocks_used == 0).await;
-            assert!(config.kv_max_tokens.is_none() || engine.status().preemptions > 0, "{config:?}");
         }
     }
 }
