@@ -19,7 +19,7 @@ type Buffer = <Cpu as Device>::Buffer;
 fn cpu() -> Cpu {
     let only = std::env::var("HILT_TEST_KERNELS").ok();
     let isa = Isa::all().into_iter().find(|isa| only.as_ref().is_none_or(|name| name == isa.name()));
-    Cpu::new(isa.expect("this processor has those kernels"), std::thread::available_parallelism().unwrap()).unwrap()
+    Cpu::new(isa.expect("this processor has those kernels"), default_threads()).unwrap()
 }
 
 fn matrix(cpu: &mut Cpu, [rows, inputs]: [usize; 2], gate: Option<Gate>, quantization: Quantization) -> Matrix {
@@ -107,7 +107,8 @@ fn attention(criterion: &mut Criterion) {
         let tokens_per_block = KvLayout::TOKEN_GRANULE;
         let blocks = count * (start + len).div_ceil(tokens_per_block);
         let layout = KvLayout { layers: LAYERS, heads: HEADS, blocks, tokens_per_block, dtype: Dtype::F16 };
-        let mut kv = cpu.alloc_kv(layout).unwrap();
+        let groups = KvGroups::new(vec![layout]).unwrap().with_integers(cpu.isa().fastest_kv());
+        let mut kv = cpu.alloc_kv_groups(&groups).unwrap();
         let angles = begin(cpu, batch(count, 0, start + len), HEADS.dim);
         let mut qkv = begin(cpu, batch(count, 0, start + len), HEADS.qkv_width());
         (0..LAYERS).for_each(|layer| cpu.rope_and_store(&mut qkv, &angles, &mut kv, layer));

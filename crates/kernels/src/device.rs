@@ -46,6 +46,19 @@ pub trait Device: Send + 'static {
         Self::ACTIVATIONS
     }
 
+    /// How its linear layers round their operands, beyond that. Checks have the reference do the same.
+    fn rounding(&self) -> Rounding {
+        Rounding::default()
+    }
+
+    /// Another device on the same hardware, with steps of its own, for a second model. This is [`Operation::Share`].
+    fn share(&self) -> Result<Self, DeviceError>
+    where
+        Self: Sized,
+    {
+        Err(Operation::Share.missing_from(self))
+    }
+
     /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError>;
 
@@ -56,6 +69,11 @@ pub trait Device: Send + 'static {
 
     /// How many bytes one block of such a pool takes, and so how many it is exported as.
     fn block_bytes(&self, layout: KvLayout) -> usize;
+
+    /// The memory of one block of a pool of groups. A device with [`Operation::IntegerKv`] must allow for their integers.
+    fn group_block_bytes(&self, groups: &KvGroups) -> usize {
+        groups.largest(|layout| self.block_bytes(layout))
+    }
 
     /// Reads a matrix and packs it.
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Self::Matrix, DeviceError>;
@@ -135,6 +153,16 @@ pub trait Device: Send + 'static {
     }
     /// Overwrites one block with exported bytes.
     fn import_block(&mut self, kv: &mut Self::KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError>;
+    /// The same for a block that is to hold the layers of `group`.
+    fn import_group_block(
+        &mut self,
+        kv: &mut Self::KvCache,
+        _group: usize,
+        block: u32,
+        bytes: &[u8],
+    ) -> Result<(), DeviceError> {
+        self.import_block(kv, block, bytes)
+    }
 }
 
 /// An operation that a [`Device`] need not have.
@@ -147,6 +175,10 @@ pub enum Operation {
     KvGroups,
     /// [`Device::load_encoded_matrix`], and every operation on such a matrix. Without it, quantized checkpoints are refused.
     EncodedWeights,
+    /// [`Device::alloc_kv_groups`] for a pool with [`KvGroups::integers`], and attention over it.
+    IntegerKv,
+    /// [`Device::share`]. Without it, draft models are refused.
+    Share,
 }
 
 impl Operation {
@@ -161,8 +193,23 @@ impl fmt::Display for Operation {
         formatter.write_str(match self {
             Self::KvGroups => "`Device::alloc_kv_groups`",
             Self::EncodedWeights => "`Device::load_encoded_matrix`",
+            Self::IntegerKv => "a KV pool of integers from `Device::alloc_kv_groups`",
+            Self::Share => "`Device::share`",
         })
     }
+}
+
+/// The ways in which a device with `f32` activations may round the operands of its linear layers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rounding {
+    /// Whether 16-bit weights and their inputs become scaled 16-bit integers. It does not apply to bf16 weights on a device
+    /// whose [`precision`](Device::precision) is bf16.
+    pub multiplies_in_int16: bool,
+    /// Whether the inputs of integer weights use the whole range of a byte. Otherwise they leave room for 16-bit sums.
+    pub has_full_range_bytes: bool,
+    /// Whether weights that are rounded to `int8` as they load go through a Hadamard transform, with their inputs.
+    pub rotates_int8: bool,
 }
 
 /// What a linear layer does with what its output buffer held.

@@ -49,6 +49,19 @@ impl Storage {
         }
     }
 
+    /// The bytes of a row on a device, which packs codes to their real width.
+    pub fn packed_row_bytes(&self, inputs: usize) -> usize {
+        match self {
+            Self::Plain(_) => self.row_bytes(inputs),
+            Self::Encoded(encoding) => self.row_bytes(inputs) - inputs * (8 - encoding.codes.bits()) / 8,
+        }
+    }
+
+    /// Whether its codes stand for integers.
+    pub fn is_integer(&self) -> bool {
+        matches!(self, Self::Encoded(encoding) if encoding.codes != Codes::E4m3)
+    }
+
     /// The weights of one row, in the order that they are stored in.
     pub fn decode(&self, row: &[u8], inputs: usize) -> Vec<f32> {
         match self {

@@ -1,7 +1,7 @@
 //! How the inputs of a layer with integer weights are rounded to bytes, where activations are `f32`.
 //!
 //! Each group of 32 inputs shares a scale. Without VNNI, x86 adds products in 16 bits, so the scale is chosen to make
-//! those sums fit whatever the weights are. Every instruction set uses the same scales, so one reference checks them all.
+//! those sums fit whatever the weights are. Processors with 32-bit sums use the whole range of a byte.
 
 use std::ops::RangeInclusive;
 
@@ -21,11 +21,13 @@ pub(crate) struct InputRounding {
     /// For how many inputs x86 without VNNI may keep its sums in 16 bits. The first two of each four go to one sum, and
     /// the last two to another.
     pub(crate) run: usize,
+    /// Whether the processor keeps its sums in 32 bits instead.
+    has_whole_sums: bool,
 }
 
 impl InputRounding {
     /// `None` for FP8, whose values no byte can hold. Its inputs stay floats.
-    pub(crate) fn of(encoding: &Encoding) -> Option<Self> {
+    pub(crate) fn of(encoding: &Encoding, has_whole_sums: bool) -> Option<Self> {
         let (shift, heaviest) = match encoding.codes {
             Codes::Integer { bits, bias } => (bias, u8::MAX >> (8 - bits)),
             Codes::Table(values) if values.iter().all(|value| SMALL_TABLE.contains(value)) => {
@@ -35,7 +37,7 @@ impl InputRounding {
             Codes::E4m3 => return None,
         };
         let run = if heaviest <= MAX_SMALL_WEIGHT { encoding.span() } else { 8 };
-        Some(Self { shift, heaviest, run })
+        Some(Self { shift, heaviest, run, has_whole_sums })
     }
 
     /// Whether all the products that share a scale can be added in 16 bits.
@@ -47,7 +49,7 @@ impl InputRounding {
     /// largest unsigned weight, less half a step for the rounding of each. Inputs are scaled to keep within it, so that
     /// nothing can saturate. On normal inputs it costs 8-bit weights two thirds of a bit, and others almost nothing.
     #[inline(always)]
-    pub(crate) fn sum_limit(self) -> f32 {
-        (i16::MAX as usize / usize::from(self.heaviest) - self.run / 4) as f32
+    pub(crate) fn sum_limit(self) -> Option<f32> {
+        (!self.has_whole_sums).then(|| (i16::MAX as usize / usize::from(self.heaviest) - self.run / 4) as f32)
     }
 }

@@ -1,6 +1,6 @@
 //! The shape of a paged KV cache.
 
-use crate::{DeviceError, Dtype};
+use crate::{DeviceError, Dtype, KvIntegers};
 
 /// The shape of grouped-query attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +81,7 @@ impl KvLayout {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KvGroups {
     layouts: Vec<KvLayout>,
+    integers: Option<KvIntegers>,
 }
 
 impl KvGroups {
@@ -96,7 +97,19 @@ impl KvGroups {
                 return Err(DeviceError::Unsupported(message));
             }
         }
-        Ok(Self { layouts })
+        Ok(Self { layouts, integers: None })
+    }
+
+    /// Has the pool hold these integers, if any, in place of the layouts' `dtype`. That needs
+    /// [`Operation::IntegerKv`](crate::Operation::IntegerKv).
+    #[must_use]
+    pub fn with_integers(self, integers: Option<KvIntegers>) -> Self {
+        Self { integers, ..self }
+    }
+
+    /// The integers that the pool holds, if it does not hold floats.
+    pub fn integers(&self) -> Option<KvIntegers> {
+        self.integers
     }
 
     /// The layout of each group. There is at least one.

@@ -5,14 +5,17 @@
 
 use half::bf16;
 
+use crate::int16::ROUNDER;
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{CODE_GROUP, Codes, Dtype, Encoding, Format, Number, Quantization, Storage};
+use crate::{CODE_GROUP, Codes, Dtype, Encoding, Format, Number, Quantization, Storage, hadamard};
 
 /// What a plain row is turned into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Quantizer {
     /// A byte for each weight.
     Int8(Dtype),
+    /// The same, after each group has been through [`hadamard::rotate_back`]. Its inputs must be rotated.
+    RotatedInt8(Dtype),
     /// An entry of [`INT4`] for each weight.
     Int4(Dtype),
     /// MXFP4 weights are integers already, once they are doubled, and lose nothing.
@@ -24,10 +27,15 @@ pub(crate) const INT4: [i8; 16] = [-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6,
 /// Where on that scale the largest weight is tried.
 pub(crate) const INT4_PLACES: [f32; 8] = [-29.0, -30.5, -32.0, -33.5, -35.5, -38.0, 28.0, 30.5];
 
-/// Adding 1.5 * 2²³ rounds a number, and leaves it in the low bits of the sum.
-const ROUNDER: f32 = 12_582_912.0;
-
 type Group = [f32; CODE_GROUP];
+
+impl Storage {
+    /// What it becomes as it loads.
+    #[must_use]
+    pub fn quantized(self, quantization: Quantization) -> Self {
+        Quantizer::of(self, quantization).map_or(self, |quantizer| Self::Encoded(quantizer.encoding()))
+    }
+}
 
 impl Quantizer {
     /// `None` if the rows stay as they are.
@@ -40,9 +48,18 @@ impl Quantizer {
         }
     }
 
+    /// Its form for a device that has [`Rounding::rotates_int8`](crate::Rounding::rotates_int8).
+    pub(crate) fn rotated(self) -> Self {
+        if let Self::Int8(dtype) = self { Self::RotatedInt8(dtype) } else { self }
+    }
+
+    pub(crate) fn is_rotated(self) -> bool {
+        matches!(self, Self::RotatedInt8(_))
+    }
+
     pub(crate) fn encoding(self) -> Encoding {
         let (codes, number) = match self {
-            Self::Int8(_) => (Codes::Integer { bits: 8, bias: 128 }, Number::Float(Dtype::Bf16)),
+            Self::Int8(_) | Self::RotatedInt8(_) => (Codes::Integer { bits: 8, bias: 128 }, Number::Float(Dtype::Bf16)),
             Self::Int4(_) => (Codes::Table(INT4), Number::Float(Dtype::Bf16)),
             Self::Mxfp4 => (Codes::DOUBLED_E2M1, Number::E8m0),
         };
@@ -53,7 +70,7 @@ impl Quantizer {
     #[inline(always)]
     pub(crate) fn encode(self, rows: &[u8], inputs: usize) -> Vec<u8> {
         let format = match self {
-            Self::Int8(dtype) | Self::Int4(dtype) => Format::Float(dtype),
+            Self::Int8(dtype) | Self::RotatedInt8(dtype) | Self::Int4(dtype) => Format::Float(dtype),
             Self::Mxfp4 => Format::Mxfp4,
         };
         let encoding = self.encoding();
@@ -68,7 +85,7 @@ impl Quantizer {
 
     #[inline(always)]
     fn encode_row(self, row: &[u8], codes: &mut [[u8; CODE_GROUP]], scales: &mut [u8]) {
-        let (Self::Int8(dtype) | Self::Int4(dtype)) = self else {
+        let (Self::Int8(dtype) | Self::RotatedInt8(dtype) | Self::Int4(dtype)) = self else {
             for ((block, codes), scale) in row.as_chunks().0.iter().zip(codes).zip(scales) {
                 *scale = mxfp4(block, codes);
             }
@@ -78,7 +95,10 @@ impl Quantizer {
         for ((group, codes), scale) in groups.zip(codes).zip(scales.as_chunks_mut().0) {
             let mut weights = [0.0; CODE_GROUP];
             dtype.decode_into(group, &mut weights);
-            let chosen = if matches!(self, Self::Int8(_)) { int8(&weights, codes) } else { int4(&weights, codes) };
+            if self.is_rotated() {
+                hadamard::rotate_back(&mut weights);
+            }
+            let chosen = if matches!(self, Self::Int4(_)) { int4(&weights, codes) } else { int8(&weights, codes) };
             *scale = chosen.to_le_bytes();
         }
     }
@@ -172,7 +192,7 @@ fn nearest<T>(halves: i8, result: impl Fn(usize) -> T) -> T {
 
 /// The largest absolute value, or NaN if any is not finite, so that it reaches the logits and is noticed.
 #[inline(always)]
-fn largest_size(weights: &Group) -> f32 {
+pub(crate) fn largest_size(weights: &[f32]) -> f32 {
     // Without their signs, floats are in the order of their bits, and those that are not finite come last.
     let mut bits = 0;
     for weight in weights {

@@ -7,6 +7,7 @@ use hilt_kernels::*;
 /// All, or under a slow emulator only the one that `HILT_TEST_KERNELS` names.
 fn isas() -> Vec<Isa> {
     let (mut isas, only) = (Isa::all(), std::env::var("HILT_TEST_KERNELS").ok());
+    isas.push(Isa::simulated_amx());
     isas.retain(|isa| only.as_ref().is_none_or(|name| name == isa.name()));
     assert!(!isas.is_empty(), "this processor cannot run {only:?}");
     isas
@@ -130,6 +131,52 @@ fn a_whole_quantized_layer_follows_the_reference() {
         let trial = Trial { quantization, ..random_trial(&mut rng) };
         for isa in isas() {
             trial.check(&mut cpu(isa, 2)).unwrap_or_else(|error| panic!("{}: {error} in {trial:?}", isa.name()));
+        }
+    }
+}
+
+/// A row's products with bf16 weights are exact if all its numbers are small integers, however they are rounded.
+#[test]
+fn small_integers_are_multiplied_exactly() {
+    let mut rng = Rng::with_seed(1);
+    // The second is narrow, and so is cut into slices.
+    for (outputs, inputs) in [(45, 37), (45, 1100), (300, 1100)] {
+        let weights: Vec<f32> = (0..outputs * inputs).map(|_| f32::from(rng.i8(-9..10))).collect();
+        let read = |first: usize, out: &mut [u8]| {
+            out.copy_from_slice(&Dtype::Bf16.encode(&weights[first * inputs..][..out.len() / 2]));
+            Ok(())
+        };
+        let (format, quantization) = (Format::Float(Dtype::Bf16), Quantization::None);
+        let bias: Vec<f32> = (0..outputs).map(|output| output as f32).collect();
+        let source =
+            MatrixSource { format, rows: outputs, inputs, read: &read, bias: Some(&bias), gate: None, quantization };
+        let rows = || weights.chunks(inputs);
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+        let expected: Vec<f32> =
+            rows().take(45).flat_map(|x| rows().zip(&bias).map(move |(row, bias)| dot(x, row) + bias)).collect();
+        for isa in isas() {
+            let mut cpu = cpu(isa, 3);
+            let matrix = cpu.load_matrix(&source).unwrap();
+            let mut x = cpu.alloc_buffer(45, inputs).unwrap();
+            let mut y = cpu.alloc_buffer(45, outputs).unwrap();
+            for len in [1, 2, 3, 7, 16, 17, 32, 33, 45] {
+                let tokens = (0..len as u32).map(Input::Token).collect();
+                cpu.begin(Batch {
+                    tokens,
+                    sequences: vec![Sequence { start: 0, len, blocks: vec![0] }],
+                    picks: vec![],
+                });
+                cpu.embed(&matrix, &mut x);
+                assert!(cpu.read(&x).unwrap() == weights[..len * inputs], "{}", isa.name());
+                cpu.linear(&x, &matrix, Write::Replace, &mut y);
+                // Inputs that become 16-bit integers are the exception: their scale is no power of two.
+                let bound = if cpu.precision() == Dtype::F16 { 1.0 } else { 0.0 };
+                let errors =
+                    cpu.read(&y).unwrap().into_iter().zip(&expected).map(|(got, expected)| (got - expected).abs());
+                let within =
+                    errors.zip(&expected).all(|(error, expected)| error <= bound * (1.0 + expected.abs() / 2000.0));
+                assert!(within, "{}: {len} rows, {outputs} by {inputs}", isa.name());
+            }
         }
     }
 }

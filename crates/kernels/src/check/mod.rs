@@ -3,6 +3,7 @@
 //! Servers run [`quick`] at start-up, since some kernels meet their hardware first at a user's site. `hilt check`
 //! runs [`survey`], and tests run a [`Trial`] over many shapes.
 
+mod attention;
 mod draws;
 mod encoded;
 mod encodings;
@@ -14,6 +15,7 @@ mod wide_layer;
 
 use fastrand::Rng;
 
+pub use self::attention::integer_kv;
 pub use self::draws::draws;
 pub use self::encoded::encoded;
 #[doc(hidden)]
@@ -24,7 +26,7 @@ pub use self::trial::{Trace, Trial};
 #[cfg(feature = "cuda")]
 pub(crate) use self::wide_layer::WideLayer;
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{Device, DeviceError, Dtype, Format, Heads, MatrixSource, Picked, Quantization, Routing};
+use crate::{Device, DeviceError, Dtype, Format, Heads, KvIntegers, MatrixSource, Picked, Quantization, Routing};
 
 /// A device failed a check.
 #[derive(Debug, thiserror::Error)]
@@ -108,6 +110,9 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     }
     findings.extend(draws(device, 2, 9000)?);
     findings.extend(encoded(device, [70, 544], &[1, 2, 3, 4, 5, 35])?);
+    for integers in [KvIntegers::Int16, KvIntegers::Int8] {
+        findings.extend(integer_kv(device, integers)?);
+    }
     Ok(merge(findings))
 }
 

@@ -104,7 +104,7 @@ impl Trial {
         // A value that differs in its last bit may round the other way in fewer bits, and later operations inherit that.
         let tolerance = match (device.precision(), self.quantization, self.kv) {
             (Dtype::F32, Quantization::None, Dtype::F32) => 1e-4,
-            (Dtype::F32, Quantization::None, _) => 2e-3,
+            (Dtype::F32 | Dtype::F16, Quantization::None, _) if D::ACTIVATIONS == Dtype::F32 => 2e-3,
             _ => 8e-2,
         };
         let got = self.run(device)?;

@@ -1,13 +1,16 @@
 //! A mixture of experts, run grouped: each expert's weights are read once for all the rows that chose it.
 
-use super::linear::{Linear, Product};
-use super::memory::{Buffer, Scratch};
-use super::pool::Pool;
-use super::simd::{Isa, Simd, vectorized, with_simd};
+use super::linear::{Linear, Product, Workspace};
+use super::memory::{Buffer, Disjoint};
+use super::simd::{Simd, vectorized, with_simd};
 use crate::{DeviceError, Expert, Routing, Write};
 
 /// Rows mixed at once. It bounds the working memory, and still gives each expert dozens of rows.
 const ROWS_AT_ONCE: usize = 512;
+/// The outputs of a row are added up in pieces of this many, so that a single row is work for several threads.
+const PIECE_COLUMNS: usize = 512;
+/// Rows that a task routes.
+const ROUTING_GRAIN: usize = 2;
 
 /// The CPU's experts of one layer.
 pub struct Experts {
@@ -52,14 +55,21 @@ pub(crate) struct Mixture<'a> {
 }
 
 impl Mixture<'_> {
-    pub(crate) fn run(self, isa: Isa, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
+    pub(crate) fn run(self, workspace: &mut Workspace, out: &mut Buffer) {
         let Self { x, scores, rows, experts: Experts { experts, routing }, activations } = self;
         let Activations { gated, outputs } = activations;
         assert!(scores.width == experts.len() && out.width == outputs.width);
         for rows in rows.chunks(ROWS_AT_ONCE) {
             // `[row][rank]`: an expert and its weight.
-            let chosen: Vec<_> =
-                rows.iter().flat_map(|&row| routing.choose(&scores.row(row)[..scores.width])).collect();
+            let mut chosen = vec![(0, 0.0); rows.len() * routing.top_k];
+            let choices = Disjoint::new(&mut chosen);
+            workspace.pool.run(rows.len(), ROUTING_GRAIN, &|_, own| {
+                for index in own {
+                    // SAFETY: each row belongs to one task.
+                    let choices = unsafe { choices.part(index * routing.top_k, routing.top_k) };
+                    choices.copy_from_slice(&routing.choose(&scores.row(rows[index])[..scores.width]));
+                }
+            });
             // A slot is a row of the activations. Slots go by expert.
             let mut choice_in_slot: Vec<usize> = (0..chosen.len()).collect();
             choice_in_slot.sort_by_key(|&choice| chosen[choice].0);
@@ -75,20 +85,24 @@ impl Mixture<'_> {
             }
             let inputs: Vec<usize> = choice_in_slot.iter().map(|choice| rows[choice / routing.top_k]).collect();
             let slots: Vec<usize> = (0..chosen.len()).collect();
-            Product { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(isa, pool, scratch);
-            Product { x: gated, rows: &slots, groups: &downs, write: Write::Replace, out: outputs }
-                .run(isa, pool, scratch);
+            Product { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(workspace);
+            Product { x: gated, rows: &slots, groups: &downs, write: Write::Replace, out: outputs }.run(workspace);
 
             // A row adds its experts in order of rank, whatever other rows chose.
             let out = out.share();
-            pool.run(rows.len(), 8, &|_, own| {
+            let Workspace { isa, ref pool, .. } = *workspace;
+            let pieces = outputs.width.div_ceil(PIECE_COLUMNS);
+            pool.run(rows.len() * pieces, pool.grain(rows.len() * pieces, 32), &|_, own| {
                 with_simd!(isa, |simd| vectorized!(simd, {
-                    for choice in own.start * routing.top_k..own.end * routing.top_k {
-                        // SAFETY: each row belongs to one task.
-                        let out = unsafe { out.row(rows[choice / routing.top_k]) };
-                        let weight = chosen[choice].1;
-                        for (out, y) in out.iter_mut().zip(&outputs.row(slot_of_choice[choice])[..outputs.width]) {
-                            *out += weight * y;
+                    for piece in own {
+                        let (row, first) = (piece / pieces, piece % pieces * PIECE_COLUMNS);
+                        // SAFETY: each piece of each row belongs to one task.
+                        let out = unsafe { out.columns(rows[row], first, PIECE_COLUMNS.min(outputs.width - first)) };
+                        for choice in row * routing.top_k..(row + 1) * routing.top_k {
+                            let weight = chosen[choice].1;
+                            for (out, y) in out.iter_mut().zip(&outputs.row(slot_of_choice[choice])[first..]) {
+                                *out += weight * y;
+                            }
                         }
                     }
                 }));

@@ -1,69 +1,104 @@
-//! The KV pool's layout, and writing to it.
+//! The KV pool's layout.
 //!
-//! A page is [`PAGE`] tokens of one head of one layer: keys as `[dim][token]`, then values as
-//! `[token][dim]`. Either way the lanes of attention run along its outputs. The pages of a block lie
-//! together, so memory is touched a block at a time. Where layers are in groups, a block has those of one group.
+//! A page is [`PAGE`] tokens of one head of one layer. The pages of a block lie together, so memory is touched a block at a
+//! time. Where layers are in groups, a block has those of one group. In a page, the lanes of attention run along its outputs:
+//!
+//! | Type | A page is |
+//! |---|---|
+//! | Floats | Keys as `[dim][token]`, and values as `[token][dim]` |
+//! | Integers | A scale for each key, one for each value, keys as `[pair of dims][token][2]`, and values as `[pair of tokens][dim][2]` |
+//!
+//! Pairs are those of [`pairs`](super::pairs).
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
+use bytemuck::{Pod, cast_slice};
 
-use super::memory::{Buffer, Disjoint, Slab};
-use super::pool::Pool;
-use super::simd::{Simd, vectorized};
-use super::tile::Element;
-use crate::{Batch, DeviceError, Dtype, KvGroups, KvLayer, KvLayout};
+use super::memory::{Buffer, Slab};
+use super::simd::Dot;
+use crate::{Batch, CODE_GROUP, DeviceError, Dtype, KvGroups, KvIntegers, KvLayer, KvLayout, int16};
 
 pub(crate) const PAGE: usize = KvLayout::TOKEN_GRANULE;
+const _: () = assert!(PAGE == CODE_GROUP, "the tokens of a page are paired as the inputs of a group are");
 pub(crate) const MAX_HEAD_DIM: usize = 256;
 
 /// The CPU's KV pool.
 pub struct KvCache {
     pub(crate) data: Slab,
     pub(crate) groups: KvGroups,
-    /// From one run of [`PAGE`] tokens to the next, in elements. All groups have the same, since they share blocks.
+    /// The bytes from one run of [`PAGE`] tokens to the next. All groups have the same, since they share blocks.
     run_stride: usize,
     block_bytes: usize,
 }
 
-/// Where the pages of one layer are in the pool, in elements.
+/// What keys and values are kept in.
+#[derive(Clone, Copy)]
+pub(crate) enum PageType {
+    F32,
+    F16,
+    Integers(KvIntegers),
+}
+
+/// Where the pages of one layer are in the pool, and what is in them. Offsets are in bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Pages {
+    pub(crate) kind: PageType,
+    /// The elements of a head.
+    pub(crate) dim: usize,
+    /// The same, padded to whole pairs of vectors.
+    pub(crate) padded_dim: usize,
+    pub(crate) keys_start: usize,
+    pub(crate) values_start: usize,
+    pub(crate) page_bytes: usize,
     /// From the start of a run to the layer's first page.
     layer_offset: usize,
-    /// The keys of a page; its values follow.
-    pub(crate) keys_len: usize,
-    /// A value row, padded to whole pairs of vectors.
-    pub(crate) value_stride: usize,
-    pub(crate) page_len: usize,
     /// From one run of [`PAGE`] tokens to the next.
     run_stride: usize,
 }
 
 impl Pages {
-    fn new(layout: KvLayout, layer: usize, run_stride: usize) -> Self {
-        let keys_len = layout.heads.dim * PAGE;
-        let value_stride = layout.heads.dim.next_multiple_of(Buffer::ALIGN);
-        let page_len = keys_len + PAGE * value_stride;
-        Self { layer_offset: layer * layout.heads.kv * page_len, keys_len, value_stride, page_len, run_stride }
+    /// The scales that a page of integers begins with.
+    pub(crate) const SCALE_BYTES: usize = 2 * PAGE * size_of::<f32>();
+
+    /// Those of a group's first layer, in a pool of one run.
+    pub(crate) fn new(layout: KvLayout, integers: Option<KvIntegers>) -> Self {
+        let dim = layout.heads.dim;
+        let padded_dim = dim.next_multiple_of(Buffer::ALIGN);
+        let (kind, size, keys_start, key_len) = match (integers, layout.dtype) {
+            (Some(integers), _) => (PageType::Integers(integers), integers.size(), Self::SCALE_BYTES, padded_dim),
+            (None, Dtype::F32) => (PageType::F32, size_of::<f32>(), 0, dim),
+            (None, dtype) => (PageType::F16, dtype.size(), 0, dim),
+        };
+        let values_start = keys_start + PAGE * key_len * size;
+        let page_bytes = values_start + PAGE * padded_dim * size;
+        Self { kind, dim, padded_dim, keys_start, values_start, page_bytes, layer_offset: 0, run_stride: 0 }
     }
 
     /// The start of the page that holds `slot`.
     #[inline(always)]
     pub(crate) fn offset(&self, slot: usize, head: usize) -> usize {
-        slot / PAGE * self.run_stride + self.layer_offset + head * self.page_len
+        slot / PAGE * self.run_stride + self.layer_offset + head * self.page_bytes
+    }
+
+    #[inline(always)]
+    pub(crate) fn key_scales(page: &[u8]) -> &[f32] {
+        &cast_slice(&page[..Self::SCALE_BYTES])[..PAGE]
+    }
+
+    #[inline(always)]
+    pub(crate) fn value_scales(page: &[u8]) -> &[f32] {
+        &cast_slice(&page[..Self::SCALE_BYTES])[PAGE..]
     }
 }
 
-/// The elements that a run of [`PAGE`] tokens takes in all of a layout's layers.
-fn run_len(layout: KvLayout) -> usize {
+/// The bytes that a run of [`PAGE`] tokens takes in all of a layout's layers.
+fn run_bytes(layout: KvLayout, integers: Option<KvIntegers>) -> usize {
     // With an odd number of pages between them, one head's pages spread over all the sets of a cache.
     let pages = (layout.layers * layout.heads.kv) | 1;
-    pages * Pages::new(layout, 0, 0).page_len
+    pages * Pages::new(layout, integers).page_bytes
 }
 
 /// The size of a block, with its padding.
-pub(crate) fn block_bytes(layout: KvLayout) -> usize {
-    layout.tokens_per_block / PAGE * run_len(layout) * layout.dtype.size()
+pub(crate) fn block_bytes(layout: KvLayout, integers: Option<KvIntegers>) -> usize {
+    layout.tokens_per_block / PAGE * run_bytes(layout, integers)
 }
 
 impl KvCache {
@@ -78,22 +113,16 @@ impl KvCache {
                 return Err(DeviceError::Unsupported(message));
             }
         }
-        let block_bytes = groups.largest(block_bytes);
+        let block_bytes = groups.largest(|layout| block_bytes(layout, groups.integers()));
+        let run_stride = groups.largest(|layout| run_bytes(layout, groups.integers()));
         let data = Slab::with_huge_pages(groups.blocks().saturating_mul(block_bytes))?;
-        Ok(Self { data, groups: groups.clone(), run_stride: groups.largest(run_len), block_bytes })
+        Ok(Self { data, groups: groups.clone(), run_stride, block_bytes })
     }
 
     pub(crate) fn pages(&self, layer: &KvLayer) -> Pages {
-        Pages::new(layer.layout, layer.index, self.run_stride)
-    }
-
-    /// Zeroes the pages that `group` does not use, in a copy of one of its blocks.
-    pub(crate) fn clear_padding(&self, group: usize, block: &mut [u8]) {
-        let layout = self.groups.layouts()[group];
-        let used = layout.layers * layout.heads.kv * Pages::new(layout, 0, 0).page_len;
-        for run in block.chunks_exact_mut(self.run_stride * layout.dtype.size()) {
-            run[used * layout.dtype.size()..].fill(0);
-        }
+        let pages = Pages::new(layer.layout, self.groups.integers());
+        let layer_offset = layer.index * layer.layout.heads.kv * pages.page_bytes;
+        Pages { layer_offset, run_stride: self.run_stride, ..pages }
     }
 
     pub(crate) fn bytes_of(&self, block: u32) -> std::ops::Range<usize> {
@@ -118,80 +147,54 @@ impl Slots {
             }
         }
     }
-}
 
-/// An element that the cache can be kept in.
-pub(crate) trait KvElement: Element + Default {
-    fn narrow(from: &mut [f32], to: &mut [Self]);
-}
-
-impl KvElement for f32 {
-    #[inline(always)]
-    fn narrow(from: &mut [f32], to: &mut [Self]) {
-        to.copy_from_slice(from);
+    /// The slots, which must be those of this layer.
+    pub(crate) fn in_layer(&self, layer: &KvLayer) -> &[usize] {
+        assert!(self.layer.shares_slots_with(layer));
+        &self.slots
     }
 }
 
-impl KvElement for f16 {
+/// An integer that the cache can be kept in.
+pub(crate) trait IntegerElement: Pod + Send + Sync {
+    const KIND: KvIntegers;
+
+    /// The nearest, for a number that has been divided by its scale.
+    fn round(scaled: f32) -> Self;
+
+    /// Loads two for each lane, as the halves of its word.
+    ///
+    /// # Safety
+    /// That many must be readable.
+    unsafe fn load_pairs<D: Dot>(dot: D, from: *const Self) -> D::Words;
+}
+
+impl IntegerElement for i16 {
+    const KIND: KvIntegers = KvIntegers::Int16;
+
     #[inline(always)]
-    fn narrow(from: &mut [f32], to: &mut [Self]) {
-        // Saturate: an infinity here would turn the zero weight of a masked position into NaN.
-        let limit = f16::MAX.to_f32_const();
-        from.iter_mut().for_each(|value| *value = value.clamp(-limit, limit));
-        to.convert_from_f32_slice(from);
+    fn round(scaled: f32) -> Self {
+        int16::round(scaled)
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs<D: Dot>(dot: D, from: *const Self) -> D::Words {
+        // SAFETY: the caller's promise.
+        unsafe { dot.load_words(from.cast()) }
     }
 }
 
-/// Rotates each row's queries and keys, and writes its keys and values to its slot.
-pub(crate) fn rope_and_store<S: Simd, E: KvElement>(
-    simd: S,
-    pool: &Pool,
-    (qkv, angles): (&mut Buffer, &Buffer),
-    slots: &Slots,
-    (kv, layer): (&mut KvCache, KvLayer),
-) {
-    let heads = layer.layout.heads;
-    let pages = kv.pages(&layer);
-    assert!(qkv.width == heads.qkv_width() && angles.width == heads.dim);
-    assert!(slots.layer.shares_slots_with(&layer));
-    let slots = &slots.slots;
-    let qkv = qkv.share();
-    let cache = Disjoint::new(kv.data.as_mut_slice::<E>());
-    pool.run(slots.len(), 8, &|_, rows| {
-        vectorized!(simd, {
-            let mut key = [E::default(); MAX_HEAD_DIM];
-            for row in rows {
-                let (cos, sin) = angles.row(row)[..heads.dim].split_at(heads.dim / 2);
-                // SAFETY: each row belongs to one task.
-                let values = unsafe { qkv.row(row) };
-                let (rotated, values) = values.split_at_mut((heads.query + heads.kv) * heads.dim);
-                for head in rotated.chunks_exact_mut(heads.dim) {
-                    rotate(head, cos, sin);
-                }
+impl IntegerElement for i8 {
+    const KIND: KvIntegers = KvIntegers::Int8;
 
-                let keys = rotated[heads.query * heads.dim..].chunks_exact_mut(heads.dim);
-                let slot = slots[row];
-                let token = slots[row] % PAGE;
-                for (head, (keys, values)) in keys.zip(values.chunks_exact_mut(heads.dim)).enumerate() {
-                    let page = pages.offset(slot, head);
-                    E::narrow(keys, &mut key[..heads.dim]);
-                    // SAFETY: these elements are this slot's, and `Slots` gives no other row the same slot.
-                    unsafe {
-                        for (i, &element) in key[..heads.dim].iter().enumerate() {
-                            cache.part(page + i * PAGE + token, 1)[0] = element;
-                        }
-                        E::narrow(values, cache.part(page + pages.keys_len + token * pages.value_stride, heads.dim));
-                    }
-                }
-            }
-        });
-    });
-}
+    #[inline(always)]
+    fn round(scaled: f32) -> Self {
+        int16::round(scaled) as Self
+    }
 
-#[inline(always)]
-fn rotate(head: &mut [f32], cos: &[f32], sin: &[f32]) {
-    let (first, second) = head.split_at_mut(cos.len());
-    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
-        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    #[inline(always)]
+    unsafe fn load_pairs<D: Dot>(dot: D, from: *const Self) -> D::Words {
+        // SAFETY: the caller's promise.
+        unsafe { dot.load_bytes_as_halves(from) }
     }
 }

@@ -3,28 +3,101 @@
 //! A kernel takes weights of one kind, so each part is multiplied by itself. Without a gate, the parts fill neighbouring
 //! columns of the output. With one, the second part's product is scaled by the first as it is stored.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
 use super::matmul::{Combine, Destination, Matmul};
 use super::matrix::Matrix;
 use super::memory::{Arena, Buffer, Scratch};
+use super::narrow::Narrow;
 use super::pool::Pool;
 use super::simd::Isa;
 use crate::{DeviceError, EncodedSource, Gate, Write};
 
 /// The CPU's linear layer.
-pub struct Linear {
+pub struct Linear(Kind);
+
+enum Kind {
+    Parts(Parts),
+    Narrow(Narrow),
+}
+
+struct Parts {
     parts: Vec<Matrix>,
     /// The gate, if it is between two parts. A single part applies its own.
     gate: Option<Gate>,
 }
 
+/// What linear layers are computed with.
+pub(crate) struct Workspace {
+    pub(crate) isa: Isa,
+    pub(crate) pool: Pool,
+    pub(crate) scratch: Scratch,
+    /// By what a narrow layer needs.
+    slice_products: HashMap<[usize; 2], Buffer>,
+}
+
+impl Workspace {
+    pub(crate) fn new(isa: Isa, pool: Pool) -> Self {
+        Self { isa, pool, scratch: Scratch::default(), slice_products: HashMap::new() }
+    }
+}
+
 impl Linear {
     pub(crate) fn pack(
         source: &EncodedSource<'_>,
-        isa: Isa,
         arena: &mut Arena,
-        pool: &Pool,
+        workspace: &mut Workspace,
     ) -> Result<Self, DeviceError> {
         source.check()?;
+        let Workspace { isa, ref pool, .. } = *workspace;
+        let Some(narrow) = Narrow::pack(source, isa, arena, pool)? else {
+            return Ok(Self(Kind::Parts(Parts::pack(source, isa, arena, pool)?)));
+        };
+        if let Entry::Vacant(entry) = workspace.slice_products.entry(narrow.needs()) {
+            let [rows, width] = narrow.needs();
+            entry.insert(Buffer::new(rows, width)?);
+        }
+        Ok(Self(Kind::Narrow(narrow)))
+    }
+
+    pub(crate) fn inputs(&self) -> usize {
+        match &self.0 {
+            Kind::Parts(layer) => layer.parts[0].shape.inputs,
+            Kind::Narrow(layer) => layer.inputs,
+        }
+    }
+
+    pub(crate) fn outputs(&self) -> usize {
+        match &self.0 {
+            Kind::Parts(Parts { parts, gate: Some(_) }) => parts[0].shape.outputs,
+            Kind::Parts(Parts { parts, gate: None }) => parts.iter().map(|part| part.shape.outputs).sum(),
+            Kind::Narrow(layer) => layer.outputs(),
+        }
+    }
+
+    /// Copies out one output's weights, to a padded row.
+    pub(crate) fn copy_row(&self, isa: Isa, row: usize, out: &mut [f32]) {
+        match &self.0 {
+            Kind::Parts(layer) => layer.copy_row(isa, row, out),
+            Kind::Narrow(layer) => layer.copy_row(isa, row, out),
+        }
+    }
+
+    fn parts(&self) -> Option<&Parts> {
+        if let Kind::Parts(parts) = &self.0 { Some(parts) } else { None }
+    }
+
+    /// Whether one kernel can take each part of both.
+    fn is_like(&self, other: &Self) -> bool {
+        let Some((a, b)) = self.parts().zip(other.parts()) else { return false };
+        let shapes = a.parts.iter().map(|part| &part.shape);
+        a.gate == b.gate && shapes.eq(b.parts.iter().map(|part| &part.shape))
+    }
+}
+
+impl Parts {
+    fn pack(source: &EncodedSource<'_>, isa: Isa, arena: &mut Arena, pool: &Pool) -> Result<Self, DeviceError> {
         if source.parts.len() == 1 {
             return Ok(Self { parts: vec![Matrix::pack(source, isa, arena, pool)?], gate: None });
         }
@@ -39,19 +112,7 @@ impl Linear {
         Ok(Self { parts, gate: source.gate })
     }
 
-    pub(crate) fn inputs(&self) -> usize {
-        self.parts[0].shape.inputs
-    }
-
-    pub(crate) fn outputs(&self) -> usize {
-        match self.gate {
-            Some(_) => self.parts[0].shape.outputs,
-            None => self.parts.iter().map(|part| part.shape.outputs).sum(),
-        }
-    }
-
-    /// Copies out one output's weights.
-    pub(crate) fn copy_row(&self, isa: Isa, mut row: usize, out: &mut [f32]) {
+    fn copy_row(&self, isa: Isa, mut row: usize, out: &mut [f32]) {
         assert!(self.gate.is_none());
         for part in &self.parts {
             if row < part.shape.outputs {
@@ -60,12 +121,6 @@ impl Linear {
             row -= part.shape.outputs;
         }
         panic!("the matrix has no such row");
-    }
-
-    /// Whether one kernel can take each part of both.
-    fn is_like(&self, other: &Self) -> bool {
-        let shapes = self.parts.iter().map(|part| &part.shape);
-        self.gate == other.gate && shapes.eq(other.parts.iter().map(|part| &part.shape))
     }
 
     /// The first column of a part's product, and what it does with what is there.
@@ -92,21 +147,32 @@ pub(crate) struct Product<'a> {
     pub(crate) out: &'a mut Buffer,
 }
 
-impl Product<'_> {
-    pub(crate) fn run(self, isa: Isa, pool: &Pool, scratch: &mut Scratch) {
+impl<'a> Product<'a> {
+    pub(crate) fn run(self, workspace: &mut Workspace) {
         let Self { x, rows, groups, write, out } = self;
+        let Workspace { isa, ref pool, ref mut scratch, ref mut slice_products } = *workspace;
+        let rows: Vec<&[f32]> = rows.iter().map(|&row| x.row(row)).collect();
         let mut first_row = 0;
         for alike in groups.chunk_by(|(a, _), (b, _)| a.is_like(b)) {
             let (layer, _) = alike[0];
-            assert!(layer.outputs() == out.width);
+            assert!(layer.inputs() == x.width && layer.outputs() == out.width);
             let row_count = alike.iter().map(|&(_, count)| count).sum();
             let rows = &rows[first_row..][..row_count];
-            // The order matters: a part's padding spills into the columns of the next, which then overwrites it.
-            for part in 0..layer.parts.len() {
-                let groups: Vec<_> = alike.iter().map(|&(layer, count)| (&layer.parts[part], count)).collect();
-                let (first_column, combine) = layer.place(part, write);
-                let destination = Destination { first_row, first_column, combine };
-                Matmul { x, rows, groups: &groups, destination, out }.run(isa, pool, scratch);
+            match &layer.0 {
+                Kind::Narrow(layer) => {
+                    let products = slice_products.get_mut(&layer.needs()).expect("loading the layer made this");
+                    layer.multiply((isa, pool, scratch), rows, products, (out, first_row, write));
+                }
+                Kind::Parts(layer) => {
+                    // The order matters: a part's padding spills into the columns of the next, which then overwrites it.
+                    for part in 0..layer.parts.len() {
+                        let own_part = |&(layer, count): &(&'a Linear, _)| Some((&layer.parts()?.parts[part], count));
+                        let groups: Vec<_> = alike.iter().filter_map(own_part).collect();
+                        let (first_column, combine) = layer.place(part, write);
+                        let destination = Destination { first_row, first_column, combine };
+                        Matmul { rows, groups: &groups, destination, out }.run(isa, pool, scratch);
+                    }
+                }
             }
             first_row += row_count;
         }

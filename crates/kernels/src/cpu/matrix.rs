@@ -1,28 +1,29 @@
 //! Weights, packed into panels that a kernel reads front to back.
 //!
 //! A panel is `[input][2 * lanes]`: two vectors of outputs for each input. With a gate, the first vector
-//! is the gate and the second is what it scales, so the activation happens in registers. Weights keep the
-//! checkpoint's format. `mxfp4` has that layout. A panel of encoded weights is its `planes`, and then its `codes`.
+//! is the gate and the second is what it scales, so the activation happens in registers. `mxfp4` and `pairs`
+//! have layouts of their own. A panel of encoded weights is its `planes`, and then its `codes`.
 
 use std::sync::Mutex;
 
 use super::memory::{Arena, CACHE_LINE, Disjoint, Slab};
+use super::pairs::{self, GROUPS_PER_SPAN, PairLayout, PairType};
 use super::pool::Pool;
 use super::simd::{Isa, Simd, vectorized, with_dot, with_simd};
 use super::tile::{Element, with_element};
 use super::{codes, mxfp4, planes};
 use crate::quantize::Quantizer;
-use crate::{CODE_GROUP, DeviceError, EncodedSource, Encoding, Format, Gate, MatrixPart, Storage};
+use crate::{CODE_GROUP, DeviceError, Dtype, EncodedSource, Encoding, Format, Gate, MatrixPart, Storage, hadamard};
 
-/// Inputs are padded with zeros to a multiple of this, which is a cache line of activations, or to whole groups.
+/// A cache line of activations.
 pub(crate) const CHUNK: usize = 16;
 
 /// Rows of a linear layer that are all stored in one way.
 pub(crate) struct Matrix {
     pub(crate) data: Slab,
     pub(crate) shape: Shape,
-    /// `[panel][2 * lanes]`, zero where the layer has none.
-    pub(crate) bias: Vec<f32>,
+    /// `[panel][2 * lanes]`. Reading zeros for a layer that has none would cost a cache miss for each panel.
+    pub(crate) bias: Option<Vec<f32>>,
     /// The input that each stored column multiplies, if they are not in order.
     pub(crate) column_order: Option<Vec<u32>>,
 }
@@ -35,18 +36,44 @@ pub(crate) struct Shape {
     pub(crate) outputs: usize,
     pub(crate) lanes: usize,
     pub(crate) gate: Option<Gate>,
-    /// Where the codes begin in a panel of encoded weights.
+    /// Set if 16-bit weights are laid out in pairs.
+    pub(crate) pairs: Option<PairType>,
+    /// Whether each group of weights has been through the Hadamard transform.
+    pub(crate) is_rotated: bool,
+    /// Where the weights begin in a panel that starts with their scales.
     pub(crate) codes_start: usize,
+    panel_bytes: usize,
 }
 
 impl Shape {
-    fn new(storage: Storage, source: &EncodedSource<'_>, lanes: usize) -> Self {
+    fn new(source: &EncodedSource<'_>, quantizer: Option<Quantizer>, isa: Isa) -> Self {
         let EncodedSource { inputs, gate, .. } = *source;
-        let codes_start = match &storage {
-            Storage::Plain(_) => 0,
-            Storage::Encoded(encoding) => planes::bytes(encoding, inputs, lanes).next_multiple_of(CACHE_LINE),
+        let lanes = isa.lanes();
+        let storage = quantizer.map_or(source.parts[0].storage, |quantizer| Storage::Encoded(quantizer.encoding()));
+        let pairs = match (storage, isa.precision()) {
+            (_, Dtype::F32) => None,
+            (Storage::Plain(Format::Float(Dtype::Bf16)), Dtype::Bf16) => Some(PairType::Bf16),
+            (Storage::Plain(Format::Float(Dtype::Bf16 | Dtype::F16)), _) => Some(PairType::Int16),
+            _ => None,
         };
-        Self { storage, inputs, outputs: source.outputs(), lanes, gate, codes_start }
+        let scale_bytes = match (&storage, pairs) {
+            (Storage::Encoded(encoding), _) => planes::bytes(encoding, inputs, lanes),
+            (_, Some(PairType::Int16)) => inputs.div_ceil(GROUPS_PER_SPAN * CODE_GROUP) * 2 * lanes * size_of::<f32>(),
+            _ => 0,
+        };
+        let codes_start = scale_bytes.next_multiple_of(CACHE_LINE);
+        let padded_inputs = inputs.next_multiple_of(CODE_GROUP);
+        let row_bytes = match &storage {
+            Storage::Plain(format) => format.row_bytes(padded_inputs),
+            Storage::Encoded(encoding) => padded_inputs * encoding.codes.bits() / 8,
+        };
+        let panel_bytes = codes_start + row_bytes * 2 * lanes;
+        let is_rotated = quantizer.is_some_and(Quantizer::is_rotated);
+        Self { storage, inputs, outputs: source.outputs(), lanes, gate, pairs, is_rotated, codes_start, panel_bytes }
+    }
+
+    fn pair_layout(&self) -> Option<PairLayout> {
+        Some(PairLayout { kind: self.pairs?, inputs: self.inputs, lanes: self.lanes, words_start: self.codes_start })
     }
 
     pub(crate) fn outputs_per_panel(&self) -> usize {
@@ -57,8 +84,13 @@ impl Shape {
         self.outputs.div_ceil(self.outputs_per_panel())
     }
 
+    /// The groups of inputs in a row. The last is padded with zeros.
+    pub(crate) fn groups(&self) -> usize {
+        self.inputs.div_ceil(CODE_GROUP)
+    }
+
     pub(crate) fn padded_inputs(&self) -> usize {
-        self.inputs.next_multiple_of(if matches!(self.storage, Storage::Plain(_)) { CHUNK } else { CODE_GROUP })
+        self.groups() * CODE_GROUP
     }
 
     /// Elements in a panel.
@@ -66,11 +98,9 @@ impl Shape {
         self.padded_inputs() * 2 * self.lanes
     }
 
+    #[inline]
     pub(crate) fn panel_bytes(&self) -> usize {
-        match &self.storage {
-            Storage::Plain(format) => format.row_bytes(self.padded_inputs()) * 2 * self.lanes,
-            Storage::Encoded(encoding) => self.codes_start + self.panel_len() * encoding.codes.bits() / 8,
-        }
+        self.panel_bytes
     }
 
     /// The first source row of one of a panel's two vectors, and how many of its lanes are not padding.
@@ -92,37 +122,44 @@ impl Matrix {
         pool: &Pool,
     ) -> Result<Self, DeviceError> {
         let part = &source.parts[0];
-        let quantizer = Quantizer::of(part.storage, source.quantization);
-        let storage = quantizer.map_or(part.storage, |quantizer| Storage::Encoded(quantizer.encoding()));
-        let lanes = isa.lanes();
-        let shape = Shape::new(storage, source, lanes);
+        let quantizer = Quantizer::of(part.storage, source.quantization).map(Quantizer::rotated);
+        let shape = Shape::new(source, quantizer, isa);
+        let lanes = shape.lanes;
         let mut data = arena.alloc(shape.panels() * shape.panel_bytes())?;
-        match storage {
-            Storage::Encoded(encoding) => pack_panels(part, &shape, data.as_mut_slice(), pool, |rows, half, panel| {
-                let quantize =
-                    |quantizer: Quantizer| with_simd!(isa, |simd| quantize(simd, quantizer, rows, shape.inputs));
-                let quantized = quantizer.map(quantize);
-                transpose_encoded(isa, quantized.as_deref().unwrap_or(rows), &shape, &encoding, half, panel);
-            }),
-            Storage::Plain(Format::Float(dtype)) => with_element!(dtype, |E| {
+        match (shape.storage, shape.pair_layout()) {
+            (Storage::Encoded(encoding), _) => {
+                pack_panels(part, &shape, data.as_mut_slice(), pool, |rows, half, panel| {
+                    let quantize =
+                        |quantizer: Quantizer| with_simd!(isa, |simd| quantize(simd, quantizer, rows, shape.inputs));
+                    let quantized = quantizer.map(quantize);
+                    transpose_encoded(isa, quantized.as_deref().unwrap_or(rows), &shape, &encoding, half, panel);
+                })
+            }
+            (Storage::Plain(Format::Float(dtype)), Some(layout)) => {
+                pack_panels(part, &shape, data.as_mut_slice(), pool, |rows, half, panel| {
+                    with_dot!(isa, |dot| pairs::transpose(dot, rows, dtype, layout, half, panel))
+                })
+            }
+            (Storage::Plain(Format::Float(dtype)), None) => with_element!(dtype, |E| {
                 pack_panels(part, &shape, data.as_mut_slice::<E>(), pool, |rows, half, panel| {
                     transpose(rows, &shape, half, panel)
                 })
             }),
-            Storage::Plain(Format::Mxfp4) => {
+            (Storage::Plain(Format::Mxfp4), _) => {
                 pack_panels(part, &shape, data.as_mut_slice(), pool, |rows, half, panel| {
                     mxfp4::transpose(rows, lanes, half, panel)
                 })
             }
         }?;
 
-        let mut bias = vec![0.0; shape.panels() * 2 * lanes];
-        if let Some(source) = source.bias {
+        let bias = source.bias.map(|source| {
+            let mut bias = vec![0.0; shape.panels() * 2 * lanes];
             for (vector, bias) in bias.chunks_mut(lanes).enumerate() {
                 let (first, count) = shape.source_rows(vector / 2, vector % 2);
                 bias.iter_mut().zip(source.iter().skip(first).take(count)).for_each(|(to, from)| *to = *from);
             }
-        }
+            bias
+        });
         Ok(Self { data, shape, bias, column_order: part.column_order.map(<[u32]>::to_vec) })
     }
 
@@ -130,6 +167,9 @@ impl Matrix {
     pub(crate) fn copy_row(&self, isa: Isa, row: usize, out: &mut [f32]) {
         let Shape { storage, inputs, outputs, lanes, gate, .. } = self.shape;
         assert!(row < outputs && gate.is_none());
+        if let Some(layout) = self.shape.pair_layout() {
+            return pairs::extract(layout, self.panel_of(row), row % (2 * lanes), &mut out[..inputs]);
+        }
         let dtype = match storage {
             Storage::Plain(Format::Float(dtype)) => dtype,
             Storage::Plain(Format::Mxfp4) => panic!("an MXFP4 matrix cannot be looked up"),
@@ -143,18 +183,29 @@ impl Matrix {
         });
     }
 
+    /// The bytes of the panel that has this row.
+    fn panel_of(&self, row: usize) -> &[u8] {
+        let panel_bytes = self.shape.panel_bytes();
+        &self.data.as_slice()[row / (2 * self.shape.lanes) * panel_bytes..][..panel_bytes]
+    }
+
     fn decode_row(&self, isa: Isa, encoding: &Encoding, row: usize, out: &mut [f32]) {
         let Shape { inputs, lanes, codes_start, .. } = self.shape;
-        let panel = &self.data.as_slice()[row / (2 * lanes) * self.shape.panel_bytes()..];
+        let panel = self.panel_of(row);
         let half = row / lanes % 2;
         let lane = row % lanes;
         let mut encoded = vec![0; encoding.row_bytes(inputs)];
         let (row_codes, row_planes) = encoding.split_row_mut(&mut encoded, inputs);
         planes::extract(encoding, lanes, [half, lane], panel, row_planes);
         with_dot!(isa, |dot| codes::extract(dot, encoding.codes, [half, lane], &panel[codes_start..], row_codes));
-        let weights = encoding.decode(&encoded, inputs);
+        // A rotation spreads weights into the padding, which has the same planes.
+        let mut weights =
+            encoding.decode(&encoded, if self.shape.is_rotated { self.shape.padded_inputs() } else { inputs });
+        if self.shape.is_rotated {
+            hadamard::rotate(&mut weights);
+        }
         match &self.column_order {
-            None => out[..inputs].copy_from_slice(&weights),
+            None => out[..inputs].copy_from_slice(&weights[..inputs]),
             Some(order) => {
                 for (&input, weight) in order.iter().zip(weights) {
                     out[input as usize] = weight;
@@ -194,7 +245,8 @@ fn pack_panels<E: bytemuck::Pod + Send>(
     let row_bytes = part.storage.row_bytes(shape.inputs);
     let panel_len = shape.panel_bytes() / size_of::<E>();
     let outcome = Mutex::new(Ok(()));
-    pool.run(shape.panels(), 4, &|_, panels| {
+    // As in a product, threads share the panels out in order, so each is the first to touch the memory that it will read.
+    pool.run(shape.panels(), pool.grain(shape.panels(), 4), &|_, panels| {
         let mut rows = vec![0; shape.lanes * row_bytes];
         for (panel, half) in panels.flat_map(|panel| [(panel, 0), (panel, 1)]) {
             let (first, count) = shape.source_rows(panel, half);

@@ -119,10 +119,6 @@ impl Buffer {
         &self.data.as_slice()[row * self.stride..][..self.stride]
     }
 
-    pub(crate) fn row_mut(&mut self, row: usize) -> &mut [f32] {
-        &mut self.data.as_mut_slice()[row * self.stride..][..self.stride]
-    }
-
     pub(crate) fn copy_row(&mut self, from: usize, to: usize) {
         self.data.as_mut_slice::<f32>().copy_within(from * self.stride..(from + 1) * self.stride, to * self.stride);
     }

@@ -5,7 +5,9 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod ceilings;
 mod codes;
+mod entry;
 mod experts;
 mod host;
 mod kv;
@@ -14,44 +16,50 @@ mod matmul;
 mod matrix;
 mod memory;
 mod mxfp4;
+mod narrow;
+mod pairs;
 mod pick;
 mod planes;
 mod pool;
+mod rope;
 mod round;
 mod simd;
 mod tile;
+mod topology;
+mod transfer;
+// Under an emulator, loading its weights would take minutes.
+#[cfg(all(test, target_arch = "x86_64"))]
+mod work_for_every_thread;
 
 use std::collections::VecDeque;
 use std::collections::hash_map::{Entry, HashMap};
 use std::num::NonZeroUsize;
 
-use half::f16;
-
 use self::attention::Attention;
+pub use self::ceilings::Ceilings;
 use self::experts::{Activations, Experts, Mixture};
 pub use self::host::memory_left;
 use self::kv::{KvCache, Slots};
-use self::linear::{Linear, Product};
-use self::memory::{Arena, Buffer, Disjoint, Scratch};
+use self::linear::{Linear, Product, Workspace};
+use self::memory::{Arena, Buffer, Disjoint};
 use self::pool::Pool;
 pub use self::simd::Isa;
-use self::simd::{Simd, vectorized, with_simd};
+use self::simd::{Simd, vectorized, with_dot, with_simd};
+pub use self::topology::default_threads;
 use crate::{
     AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout,
-    MatrixSource, Operation, Picked, Routing, Write,
+    MatrixSource, Operation, Picked, Rounding, Routing, Write,
 };
 
 /// Logits are computed this many rows at a time, which bounds their memory however many are wanted.
 const LOGIT_ROWS: usize = 48;
-/// Rows that a task takes in the operations that go row by row.
+/// The most rows that a task takes in the operations that go row by row.
 const ROW_GRAIN: usize = 16;
 
 /// The processor, as a [`Device`]. Operations run as they are called.
 pub struct Cpu {
-    isa: Isa,
-    pool: Pool,
+    workspace: Workspace,
     weights: Arena,
-    scratch: Scratch,
     logits: Option<Buffer>,
     /// By what a layer of experts needs.
     activations: HashMap<[usize; 3], Activations>,
@@ -70,11 +78,23 @@ impl Cpu {
     pub fn new(isa: Isa, threads: NonZeroUsize) -> Result<Self, DeviceError> {
         let pool = Pool::new(threads.get())
             .map_err(|error| DeviceError::Fault(format!("could not start {threads} threads: {error}")))?;
-        Ok(Self {
-            isa,
-            pool,
+        Ok(Self::on_pool(isa, pool))
+    }
+
+    /// The kernels that it uses.
+    pub fn isa(&self) -> Isa {
+        self.workspace.isa
+    }
+
+    /// Measures the most that its threads can do. That takes a few seconds, and a gibibyte of memory.
+    pub fn measure_ceilings(&self) -> Result<Ceilings, DeviceError> {
+        ceilings::measure(self.isa(), &self.workspace.pool)
+    }
+
+    fn on_pool(isa: Isa, pool: Pool) -> Self {
+        Self {
+            workspace: Workspace::new(isa, pool),
             weights: Arena::default(),
-            scratch: Scratch::default(),
             logits: None,
             activations: HashMap::new(),
             batch: Batch::default(),
@@ -83,11 +103,11 @@ impl Cpu {
             last_picked: Vec::new(),
             submitted: VecDeque::new(),
             fault: None,
-        })
+        }
     }
 
     fn pick_all(&mut self, hidden: &Buffer, head: &Linear) -> Result<Vec<Option<Picked>>, DeviceError> {
-        let isa = self.isa;
+        let isa = self.isa();
         let vocab = head.outputs();
         let logits = match &mut self.logits {
             Some(logits) if logits.width == vocab => logits,
@@ -98,11 +118,11 @@ impl Cpu {
             let rows: Vec<usize> = picks.iter().map(|pick| pick.row).collect();
             let product =
                 Product { x: hidden, rows: &rows, groups: &[(head, rows.len())], write: Write::Replace, out: logits };
-            product.run(isa, &self.pool, &mut self.scratch);
+            product.run(&mut self.workspace);
 
             let logits = logits.share();
             let picked = Disjoint::new(picked);
-            self.pool.run(picks.len(), 1, &|_, own| {
+            self.workspace.pool.run(picks.len(), 1, &|_, own| {
                 // SAFETY: each pick belongs to one task.
                 let (logits, picked) = unsafe { (logits.row(own.start), picked.part(own.start, 1)) };
                 picked[0] = with_simd!(isa, |simd| pick::pick(simd, logits, vocab, &picks[own.start]));
@@ -114,7 +134,8 @@ impl Cpu {
     /// Calls `operation(row, out[row])` for each row of the batch.
     fn for_each_row(&self, out: &mut Buffer, operation: impl Fn(usize, &mut [f32]) + Sync) {
         let out = out.share();
-        self.pool.run(self.all_rows.len(), ROW_GRAIN, &|_, rows| {
+        let pool = &self.workspace.pool;
+        pool.run(self.all_rows.len(), pool.grain(self.all_rows.len(), ROW_GRAIN), &|_, rows| {
             for row in rows {
                 // SAFETY: each row belongs to one task.
                 operation(row, unsafe { out.row(row) });
@@ -132,17 +153,31 @@ impl Device for Cpu {
     type KvCache = KvCache;
 
     fn describe(&self) -> String {
-        format!("cpu ({}, {} threads)", self.isa.name(), self.pool.threads())
+        format!("cpu ({}, {} threads)", self.isa().name(), self.workspace.pool.threads())
     }
 
     fn supports(&self, operation: Operation) -> bool {
         match operation {
-            Operation::KvGroups | Operation::EncodedWeights => true,
+            Operation::KvGroups | Operation::EncodedWeights | Operation::IntegerKv | Operation::Share => true,
         }
     }
 
     fn precision(&self) -> Dtype {
-        self.isa.precision()
+        self.isa().precision()
+    }
+
+    fn rounding(&self) -> Rounding {
+        let isa = self.isa();
+        Rounding {
+            multiplies_in_int16: isa.precision() != Dtype::F32,
+            has_full_range_bytes: isa.has_whole_sums(),
+            rotates_int8: true,
+        }
+    }
+
+    /// Both use the same threads, since two pools that spin would halve each other.
+    fn share(&self) -> Result<Self, DeviceError> {
+        Ok(Self::on_pool(self.isa(), self.workspace.pool.clone()))
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -150,7 +185,11 @@ impl Device for Cpu {
     }
 
     fn block_bytes(&self, layout: KvLayout) -> usize {
-        kv::block_bytes(layout)
+        kv::block_bytes(layout, None)
+    }
+
+    fn group_block_bytes(&self, groups: &KvGroups) -> usize {
+        groups.largest(|layout| kv::block_bytes(layout, groups.integers()))
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Linear, DeviceError> {
@@ -158,7 +197,7 @@ impl Device for Cpu {
     }
 
     fn load_encoded_matrix(&mut self, source: &EncodedSource<'_>) -> Result<Linear, DeviceError> {
-        Linear::pack(source, self.isa, &mut self.weights, &self.pool)
+        Linear::pack(source, &mut self.weights, &mut self.workspace)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
@@ -194,25 +233,26 @@ impl Device for Cpu {
     }
 
     fn embed(&mut self, table: &Linear, out: &mut Buffer) {
-        let isa = self.isa;
+        let isa = self.isa();
         let tokens = &self.batch.tokens;
         let last_picked = &self.last_picked;
         self.for_each_row(out, |row, out| table.copy_row(isa, tokens[row].resolve(last_picked), out));
     }
 
     fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Buffer) {
-        for (row, (_, position)) in self.batch.rows().enumerate() {
-            let (cos, sin) = out.row_mut(row).split_at_mut(frequencies.len());
+        let positions: Vec<usize> = self.batch.rows().map(|(_, position)| position).collect();
+        self.for_each_row(out, |row, out| {
+            let (cos, sin) = out.split_at_mut(frequencies.len());
             for ((frequency, cos), sin) in frequencies.iter().zip(cos).zip(sin) {
-                let angle = position as f32 * frequency;
+                let angle = positions[row] as f32 * frequency;
                 (*cos, *sin) = (angle.cos() * scale, angle.sin() * scale);
             }
-        }
+        });
     }
 
     fn rms_norm(&mut self, x: &Buffer, weight: &Vec<f32>, eps: f32, out: &mut Buffer) {
         assert!(x.width == weight.len() && out.width == weight.len());
-        let isa = self.isa;
+        let isa = self.isa();
         self.for_each_row(out, |row, out| {
             out.copy_from_slice(x.row(row));
             with_simd!(isa, |simd| rms_norm(simd, &mut out[..weight.len()], weight, eps));
@@ -221,18 +261,18 @@ impl Device for Cpu {
 
     fn linear(&mut self, x: &Buffer, matrix: &Linear, write: Write, out: &mut Buffer) {
         let product = Product { x, rows: &self.all_rows, groups: &[(matrix, self.all_rows.len())], write, out };
-        product.run(self.isa, &self.pool, &mut self.scratch);
+        product.run(&mut self.workspace);
     }
 
     fn mix_experts(&mut self, x: &Buffer, scores: &Buffer, experts: &Experts, out: &mut Buffer) {
         let activations = self.activations.get_mut(&experts.needs()).expect("grouping the experts made these");
         let mixture = Mixture { x, scores, rows: &self.all_rows, experts, activations };
-        mixture.run(self.isa, &self.pool, &mut self.scratch, out);
+        mixture.run(&mut self.workspace, out);
     }
 
     fn qk_norm(&mut self, qkv: &mut Buffer, heads: Heads, weights: &[Vec<f32>; 2], eps: f32) {
         assert!(qkv.width == heads.qkv_width() && weights.iter().all(|weight| weight.len() == heads.dim));
-        let isa = self.isa;
+        let isa = self.isa();
         self.for_each_row(qkv, |_, row| {
             for (index, head) in row.chunks_exact_mut(heads.dim).take(heads.query + heads.kv).enumerate() {
                 with_simd!(isa, |simd| rms_norm(simd, head, &weights[usize::from(index >= heads.query)], eps));
@@ -243,10 +283,8 @@ impl Device for Cpu {
     fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
         let layer = kv.groups.layer(layer);
         let slots = Slots::of(&self.batch, layer, &mut self.slots);
-        with_simd!(self.isa, |simd| match layer.layout.dtype {
-            Dtype::F32 => kv::rope_and_store::<_, f32>(simd, &self.pool, (qkv, angles), slots, (kv, layer)),
-            _ => kv::rope_and_store::<_, f16>(simd, &self.pool, (qkv, angles), slots, (kv, layer)),
-        });
+        let Workspace { isa, ref pool, .. } = self.workspace;
+        with_simd!(isa, |simd| rope::rope_and_store(simd, pool, (qkv, angles), slots, (kv, layer)));
     }
 
     fn keep_picked_rows(&mut self, live: &mut [&mut Buffer]) {
@@ -269,12 +307,9 @@ impl Device for Cpu {
         out: &mut Buffer,
     ) {
         let layer = kv.groups.layer(layer);
-        let offsets = kv.pages(&layer);
-        let attention = Attention { sequences: &self.batch.sequences, qkv, kv, layer, offsets, options };
-        with_simd!(self.isa, |simd| match layer.layout.dtype {
-            Dtype::F32 => attention.run::<_, f32>(simd, &self.pool, &mut self.scratch, out),
-            _ => attention.run::<_, f16>(simd, &self.pool, &mut self.scratch, out),
-        });
+        let attention = Attention { sequences: &self.batch.sequences, qkv, kv, layer, options };
+        let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
+        with_dot!(isa, |dot| attention.run(dot, pool, scratch, out));
     }
 
     fn submit(&mut self, hidden: &Buffer, head: &Linear) {
@@ -299,20 +334,25 @@ impl Device for Cpu {
     }
 
     fn export_block(&mut self, kv: &KvCache, block: u32) -> Result<Vec<u8>, DeviceError> {
-        Ok(kv.data.as_slice()[kv.bytes_of(block)].to_vec())
+        self.export_group_block(kv, 0, block)
     }
 
     fn export_group_block(&mut self, kv: &KvCache, group: usize, block: u32) -> Result<Vec<u8>, DeviceError> {
-        let mut bytes = self.export_block(kv, block)?;
-        kv.clear_padding(group, &mut bytes);
-        Ok(bytes)
+        Ok(kv.export(&self.workspace.pool, group, block))
     }
 
     fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
-        let block = kv.bytes_of(block);
-        DeviceError::check_block_size(block.len(), bytes)?;
-        kv.data.as_mut_slice()[block].copy_from_slice(bytes);
-        Ok(())
+        self.import_group_block(kv, 0, block, bytes)
+    }
+
+    fn import_group_block(
+        &mut self,
+        kv: &mut KvCache,
+        group: usize,
+        block: u32,
+        bytes: &[u8],
+    ) -> Result<(), DeviceError> {
+        kv.import(&self.workspace.pool, group, block, bytes)
     }
 }
 

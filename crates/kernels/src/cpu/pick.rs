@@ -15,6 +15,15 @@ pub(crate) fn pick<S: Simd>(simd: S, logits: &mut [f32], vocab: usize, pick: &Pi
         return None;
     }
     vectorized!(simd, {
+        if let (Select::Draw(Draw { temperature: 0.0, mask: None, adjustments, .. }), None) =
+            (&pick.select, pick.logprobs)
+            && adjustments.is_empty()
+        {
+            let first = logits[0];
+            logits[vocab..].fill(first);
+            return Some(Picked { token: finite_argmax(simd, logits)?, logprob: None, top: Vec::new() });
+        }
+
         // No early exit, so that the loop is vectorised.
         if logits[..vocab].iter().fold(false, |bad, logit| bad | !logit.is_finite()) {
             return None;
@@ -38,6 +47,35 @@ pub(crate) fn pick<S: Simd>(simd: S, logits: &mut [f32], vocab: usize, pick: &Pi
         top.iter_mut().for_each(|(_, logit)| *logit = *logit - max - log_total);
         Some(Picked { token, logprob: Some(logit - max - log_total), top })
     })
+}
+
+/// The first of the largest logits, or `None` if any is not finite. One thread picks while all the others wait, so the
+/// commonest pick reads the logits only once.
+#[inline(always)]
+fn finite_argmax<S: Simd>(simd: S, logits: &[f32]) -> Option<u32> {
+    const BLOCK: usize = 512;
+    // A number less itself is 0, unless it is not finite.
+    let mut faults = [simd.splat(0.0); 2];
+    let (mut best_block, mut max) = (0, f32::NEG_INFINITY);
+    for (index, block) in logits.chunks(BLOCK).enumerate() {
+        let mut largest = [simd.splat(f32::NEG_INFINITY); 2];
+        for pair in block.chunks_exact(2 * S::LANES) {
+            for half in 0..2 {
+                let values = simd.read(&pair[half * S::LANES..]);
+                largest[half] = simd.max(largest[half], values);
+                faults[half] = simd.add(faults[half], simd.sub(values, values));
+            }
+        }
+        let largest = simd.reduce_max(simd.max(largest[0], largest[1]));
+        if largest > max {
+            (best_block, max) = (index, largest);
+        }
+    }
+    if simd.reduce_sum(simd.add(faults[0], faults[1])).is_nan() {
+        return None;
+    }
+    let first = best_block * BLOCK;
+    logits[first..].iter().position(|&logit| logit == max).map(|offset| (first + offset) as u32)
 }
 
 #[inline(always)]
@@ -163,6 +201,22 @@ mod tests {
                     let token = run(isa, &[0.0, 50.0, 9.0], &drawing(draw)).unwrap().token;
                     assert!(token == 0 || token == 2, "drew {token}");
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn a_greedy_pick_takes_the_first_of_the_largest() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for vocab in [1, 31, 512, 513, 2000] {
+            let mut logits: Vec<f32> = (0..vocab).map(|_| -f32::from(rng.u16(1..700))).collect();
+            let max = logits.iter().copied().fold(f32::MIN, f32::max);
+            logits[vocab - 1] = max;
+            let expected = logits.iter().position(|&logit| logit == max).unwrap() as u32;
+            for isa in Isa::available() {
+                assert_eq!(run(isa, &logits, &drawing(Draw::GREEDY)).unwrap().token, expected);
+                let broken = [&logits[1..], &[f32::NEG_INFINITY]].concat();
+                assert_eq!(run(isa, &broken, &drawing(Draw::GREEDY)), None);
             }
         }
     }

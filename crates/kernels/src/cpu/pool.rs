@@ -2,30 +2,47 @@
 //!
 //! Workers spin between the operations of a step and sleep when no work comes. The caller works too, and
 //! waits only for workers that joined the job, so a core stolen by another process costs its share and no more.
+//!
+//! No cache line is written by all threads. A worker touches its own share and those of `log2(threads)` others, and only
+//! the caller looks at every one.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::topology::{self, Core, affinity};
+
 /// How long a worker spins before it sleeps. Longer than the host's work between two steps.
 const SPIN_TIME: Duration = Duration::from_millis(1);
+/// A smaller pool is not pinned. The server's other threads need its few cores too, and the system shares them out better.
+const MIN_PINNED_THREADS: usize = 4;
 
 /// One job: a function that every thread calls with its own index.
 type ParallelFn<'a> = &'a (dyn Fn(usize) + Sync);
 
+/// A handle on the threads. Clones share them, and take turns by job.
+#[derive(Clone)]
 pub(crate) struct Pool {
-    shared: Arc<Shared>,
-    workers: Vec<JoinHandle<()>>,
-    /// For each thread, the next item of its share.
-    cursors: Vec<Cursor>,
-    /// One job runs at a time, and a job cannot start another: the pool is not `Sync`.
+    workers: Arc<Workers>,
+    /// A job cannot start another, since the pool is not `Sync`.
     one_caller: PhantomData<Cell<()>>,
+    /// How many tasks each job has had.
+    #[cfg(test)]
+    pub(crate) tasks_of_jobs: std::cell::RefCell<Vec<usize>>,
+}
+
+/// Owns the threads, and ends them when it is dropped.
+struct Workers {
+    shared: Arc<Shared>,
+    handles: Vec<JoinHandle<()>>,
+    /// Held by the caller whose job is running.
+    turn: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -34,77 +51,135 @@ struct Shared {
     job: AtomicPtr<ParallelFn<'static>>,
     /// Counts jobs, so that a worker enters each at most once.
     epoch: AtomicUsize,
-    /// Workers that may be using `job`.
-    inside: AtomicUsize,
+    /// Workers that are asleep, or about to be.
+    sleepers: AtomicUsize,
     panicked: AtomicBool,
     closed: AtomicBool,
+    /// One for each thread, with the caller's first.
+    slots: Vec<Slot>,
 }
 
-/// On cache lines of its own, so that a thread claiming from its share disturbs no other.
+/// On cache lines of its own, so that a thread that claims from its share disturbs no other.
 #[derive(Default)]
 #[repr(align(128))]
-struct Cursor(AtomicUsize);
+struct Slot {
+    /// The next task of the thread's share.
+    next_task: AtomicUsize,
+    /// Whether the thread may be using the job.
+    is_inside: AtomicBool,
+}
 
 impl Pool {
     /// A pool of `threads` threads, counting the caller's.
+    ///
+    /// If it has a thread for every core, each worker is pinned to one. Neighbouring shares of a job then run on one NUMA
+    /// node, and weights stay on the node of the thread that loaded them, which is the one that reads them. With fewer
+    /// threads, other processes are likely to be using some cores, and there is no telling which.
     pub(crate) fn new(threads: usize) -> std::io::Result<Self> {
-        let cursors = (0..threads).map(|_| Cursor::default()).collect();
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), cursors, one_caller: PhantomData };
+        let cores = topology::cores();
+        let is_pinned = threads == cores.len() && threads >= MIN_PINNED_THREADS;
+        Self::on_cores(threads, if is_pinned { &cores } else { &[] })
+    }
+
+    /// Pins worker `i` to `cores[i]`, if there is one. The caller is not pinned, since the threads that it starts would
+    /// inherit that. It gets the first core by being alone in wanting it.
+    fn on_cores(threads: usize, cores: &[Core]) -> std::io::Result<Self> {
+        let slots = (0..threads).map(|_| Slot::default()).collect();
+        let shared = Arc::new(Shared { slots, ..Shared::default() });
+        let mut workers = Workers { shared, handles: Vec::new(), turn: Mutex::default() };
         for index in 1..threads {
-            let shared = Arc::clone(&pool.shared);
-            pool.workers
-                .push(thread::Builder::new().name(format!("hilt-cpu-{index}")).spawn(move || shared.work(index))?);
+            let shared = Arc::clone(&workers.shared);
+            let core = cores.get(index).cloned();
+            let work = move || {
+                if let Some(core) = core {
+                    affinity::pin(&core);
+                }
+                shared.work(index);
+            };
+            workers.handles.push(thread::Builder::new().name(format!("hilt-cpu-{index}")).spawn(work)?);
         }
-        Ok(pool)
+        Ok(Self {
+            workers: Arc::new(workers),
+            one_caller: PhantomData,
+            #[cfg(test)]
+            tasks_of_jobs: Default::default(),
+        })
     }
 
     pub(crate) fn threads(&self) -> usize {
-        self.cursors.len()
+        self.workers.shared.slots.len()
+    }
+
+    /// The largest grain, up to `most`, with which `count` items give every thread a task.
+    pub(crate) fn grain(&self, count: usize, most: usize) -> usize {
+        (count / self.threads()).clamp(1, most)
     }
 
     /// Calls `task(thread, items)` on disjoint ranges of at most `grain` items that cover `0..count`.
     ///
-    /// Each thread starts on a contiguous share, which keeps its reads sequential, then helps the others.
+    /// Each thread starts on a contiguous share, which keeps its reads sequential, and then helps others.
     pub(crate) fn run(&self, count: usize, grain: usize, task: &(dyn Fn(usize, Range<usize>) + Sync)) {
-        if count <= grain {
+        let tasks = count.div_ceil(grain);
+        #[cfg(test)]
+        self.tasks_of_jobs.borrow_mut().push(tasks);
+        if tasks <= 1 {
             if count > 0 {
                 task(0, 0..count);
             }
             return;
         }
-        let threads = self.threads();
-        let cursors = &self.cursors;
-        for (share, cursor) in cursors.iter().enumerate() {
-            cursor.0.store(count * share / threads, Relaxed);
+        // A panic is raised only after its job has ended, so it leaves nothing half done.
+        let _turn = self.workers.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let slots = &self.workers.shared.slots;
+        // Rounding up gives the first task to the caller, which is there first.
+        let first_task = |share: usize| (tasks * share).div_ceil(slots.len());
+        for (share, slot) in slots.iter().enumerate() {
+            slot.next_task.store(first_task(share), Relaxed);
         }
-        self.broadcast(&|thread| {
-            for share in (thread..threads).chain(0..thread) {
-                let end = count * (share + 1) / threads;
-                loop {
-                    let start = cursors[share].0.fetch_add(grain, Relaxed);
-                    if start >= end {
-                        break;
+        self.workers.broadcast(&|thread| {
+            for share in shares_to_visit(thread, slots.len()) {
+                let next_task = &slots[share].next_task;
+                let end = first_task(share + 1);
+                // Looking first leaves the cache line of a finished share where it is.
+                while next_task.load(Relaxed) < end {
+                    let index = next_task.fetch_add(1, Relaxed);
+                    if index < end {
+                        task(thread, index * grain..count.min((index + 1) * grain));
                     }
-                    task(thread, start..end.min(start + grain));
                 }
             }
         });
     }
+}
 
+/// The shares that a thread works on, in order: its own, and then one at each power of two's distance, nearest first.
+///
+/// The caller goes on to all of them, so a job ends even if no worker turns up.
+fn shares_to_visit(thread: usize, threads: usize) -> impl Iterator<Item = usize> {
+    let partners = (0..threads.next_power_of_two().ilog2()).map(move |bit| thread ^ (1 << bit));
+    let everyone = if thread == 0 { 1..threads } else { 0..0 };
+    std::iter::once(thread).chain(partners.filter(move |&partner| partner < threads)).chain(everyone)
+}
+
+impl Workers {
     /// Runs `job` on the caller and on every worker that turns up before the caller is done.
     fn broadcast(&self, job: ParallelFn<'_>) {
         let shared = &*self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
         shared.epoch.fetch_add(1, SeqCst);
-        for worker in &self.workers {
-            worker.thread().unpark();
+        if shared.sleepers.load(SeqCst) > 0 {
+            for handle in &self.handles {
+                handle.thread().unpark();
+            }
         }
 
         shared.call(job, 0);
 
         shared.job.store(std::ptr::null_mut(), SeqCst);
-        while !spin_briefly(|| shared.inside.load(SeqCst) == 0) {
-            thread::yield_now();
+        for slot in &shared.slots[1..] {
+            while !spin_briefly(|| !slot.is_inside.load(SeqCst)) {
+                thread::yield_now();
+            }
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a CPU kernel panicked");
     }
@@ -112,23 +187,38 @@ impl Pool {
 
 impl Shared {
     fn work(&self, index: usize) {
+        let is_inside = &self.slots[index].is_inside;
         let mut seen = 0;
         loop {
-            let idle_since = Instant::now();
-            while !spin_briefly(|| self.epoch.load(SeqCst) != seen) {
-                if idle_since.elapsed() < SPIN_TIME { thread::yield_now() } else { thread::park() }
-            }
+            self.wait_for_job(seen);
             seen = self.epoch.load(SeqCst);
             if self.closed.load(SeqCst) {
                 return;
             }
-            self.inside.fetch_add(1, SeqCst);
-            // SAFETY: the caller clears `job` and then waits for `inside` to be 0 before the job goes out of
-            // scope. `inside` was raised before this load, so a job seen here is still alive.
+            is_inside.store(true, SeqCst);
+            // SAFETY: the caller clears `job` and then waits until no worker is inside, before the job goes out of
+            // scope. `is_inside` was set before this load, so a job seen here is still alive.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 self.call(*job, index);
             }
-            self.inside.fetch_sub(1, SeqCst);
+            is_inside.store(false, SeqCst);
+        }
+    }
+
+    fn wait_for_job(&self, seen: usize) {
+        let has_job = || self.epoch.load(SeqCst) != seen;
+        let idle_since = Instant::now();
+        while !spin_briefly(has_job) {
+            if idle_since.elapsed() < SPIN_TIME {
+                thread::yield_now();
+                continue;
+            }
+            // A caller counts sleepers after it has posted its job. So either it sees this one, or this one sees the job.
+            self.sleepers.fetch_add(1, SeqCst);
+            if !has_job() {
+                thread::park();
+            }
+            self.sleepers.fetch_sub(1, SeqCst);
         }
     }
 
@@ -150,14 +240,14 @@ fn spin_briefly(done: impl Fn() -> bool) -> bool {
     })
 }
 
-impl Drop for Pool {
+impl Drop for Workers {
     fn drop(&mut self) {
         self.shared.closed.store(true, SeqCst);
         self.shared.epoch.fetch_add(1, SeqCst);
-        for worker in self.workers.drain(..) {
-            worker.thread().unpark();
+        for handle in self.handles.drain(..) {
+            handle.thread().unpark();
             // Workers catch their jobs' panics, so there is no error to report.
-            let _ = worker.join();
+            let _ = handle.join();
         }
     }
 }
@@ -169,7 +259,7 @@ mod tests {
     #[test]
     fn every_item_is_visited_once() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for threads in [1, 2, 5] {
+        for threads in [1, 2, 5, 11] {
             let pool = Pool::new(threads).unwrap();
             for _ in 0..500 {
                 let visits: Vec<_> = (0..rng.usize(0..70)).map(|_| AtomicUsize::new(0)).collect();
@@ -183,6 +273,44 @@ mod tests {
                 assert!(visits.iter().all(|visits| visits.load(Relaxed) == 1));
             }
         }
+    }
+
+    #[test]
+    fn the_cost_of_a_job_is_far_from_quadratic_in_threads() {
+        let visits: usize = (0..192).map(|thread| shares_to_visit(thread, 192).count()).sum();
+        assert!(visits <= 192 * 10, "{visits}");
+    }
+
+    #[test]
+    fn two_callers_take_turns() {
+        let pool = Pool::new(3).unwrap();
+        thread::scope(|scope| {
+            for pool in [pool.clone(), pool.clone()] {
+                scope.spawn(move || {
+                    for _ in 0..300 {
+                        let visits = AtomicUsize::new(0);
+                        pool.run(20, 1, &|_, _| _ = visits.fetch_add(1, Relaxed));
+                        assert_eq!(visits.into_inner(), 20);
+                    }
+                });
+            }
+        });
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_sleeping_worker_wakes_on_its_core_and_the_caller_stays_free() {
+        let allowed = affinity::allowed();
+        let core = vec![*allowed.last().unwrap()];
+        let pool = Pool::on_cores(2, &[allowed.clone(), core.clone()]).unwrap();
+        while pool.workers.shared.sleepers.load(SeqCst) == 0 {
+            thread::yield_now();
+        }
+        let both = std::sync::Barrier::new(2);
+        pool.run(2, 1, &|thread, _| {
+            both.wait();
+            assert_eq!(&affinity::allowed(), [&allowed, &core][thread]);
+        });
     }
 
     #[test]

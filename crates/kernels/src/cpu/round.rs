@@ -1,39 +1,53 @@
 //! Rounds inputs to bytes, with a group in each lane. It does the reference's arithmetic in its order, and gives its bits.
 
 use super::simd::{MAX_LANES, Simd};
+use super::tile::unrolled;
 use crate::CODE_GROUP;
 use crate::input_rounding::InputRounding;
 
 /// An element of each lane's group, for each place in a group.
 pub(crate) type Groups<S> = [<S as Simd>::V; CODE_GROUP];
 
-/// Groups side by side, on their way into vectors.
-pub(crate) struct Columns([[f32; MAX_LANES]; CODE_GROUP]);
-
-impl Columns {
-    pub(crate) const EMPTY: Self = Self([[0.0; MAX_LANES]; CODE_GROUP]);
-
-    #[inline(always)]
-    pub(crate) fn set(&mut self, lane: usize, group: &[f32; CODE_GROUP]) {
-        self.0.iter_mut().zip(group).for_each(|(lanes, &element)| lanes[lane] = element);
+/// Puts each of the first groups in a lane.
+#[inline(always)]
+pub(crate) fn load<S: Simd>(simd: S, by_lane: &[[f32; CODE_GROUP]; MAX_LANES]) -> Groups<S> {
+    let mut groups = [simd.splat(0.0); CODE_GROUP];
+    for (square, vectors) in groups.chunks_exact_mut(S::LANES).enumerate() {
+        let columns = simd.read_columns(&by_lane.as_flattened()[square * S::LANES..], CODE_GROUP);
+        vectors.copy_from_slice(&columns[..S::LANES]);
     }
+    groups
+}
 
-    #[inline(always)]
-    pub(crate) fn load<S: Simd>(&self, simd: S) -> Groups<S> {
-        let mut vectors = [simd.splat(0.0); CODE_GROUP];
-        for (vector, lanes) in vectors.iter_mut().zip(&self.0) {
-            *vector = simd.read(lanes);
+/// [`crate::hadamard::rotate`].
+#[inline(always)]
+pub(crate) fn rotate<S: Simd>(simd: S, x: &mut Groups<S>) {
+    unrolled!(for distance in [16, 8, 4, 2, 1] {
+        for pair in 0..CODE_GROUP / 2 {
+            let first = pair / distance * 2 * distance + pair % distance;
+            let (a, b) = (x[first], x[first + distance]);
+            (x[first], x[first + distance]) = (simd.add(a, b), simd.sub(a, b));
         }
-        vectors
-    }
+    });
 }
 
 /// Replaces inputs with whole numbers, and gives their scales.
 #[inline(always)]
 pub(crate) fn inputs<S: Simd>(simd: S, rounding: InputRounding, x: &mut Groups<S>) -> S::V {
+    let mut scale = simd.div(size(simd, extreme(simd, x)), simd.splat(127.0));
+    if let Some(limit) = rounding.sum_limit() {
+        scale = simd.max(simd.div(heaviest_sum(simd, rounding.run, x), simd.splat(limit)), scale);
+    }
+    divide_and_round(simd, x, scale);
+    scale
+}
+
+/// The most that the positive or the negative inputs of any 16-bit sum add up to.
+#[inline(always)]
+fn heaviest_sum<S: Simd>(simd: S, run: usize, x: &Groups<S>) -> S::V {
     let zero = simd.splat(0.0);
     let mut heaviest = zero;
-    for run in x.chunks_exact(rounding.run) {
+    for run in x.chunks_exact(run) {
         let mut sums = [zero; 4];
         for step in run.as_chunks::<4>().0 {
             for (index, &x) in step.iter().enumerate() {
@@ -46,10 +60,7 @@ pub(crate) fn inputs<S: Simd>(simd: S, rounding: InputRounding, x: &mut Groups<S
             heaviest = simd.max(heaviest, sum);
         }
     }
-    let by_sums = simd.div(heaviest, simd.splat(rounding.sum_limit()));
-    let scale = simd.max(by_sums, simd.div(size(simd, extreme(simd, x)), simd.splat(127.0)));
-    divide_and_round(simd, x, scale);
-    scale
+    heaviest
 }
 
 #[inline(always)]

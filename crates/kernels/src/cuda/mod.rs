@@ -79,7 +79,7 @@ impl Default for CudaOptions {
 pub struct Cuda {
     gpu: Gpu,
     memory_fraction: f64,
-    max_graph_batch: usize,
+    options: CudaOptions,
     uploader: Uploader,
     partials: Array<f32>,
     counters: Array<u32>,
@@ -189,7 +189,7 @@ impl Cuda {
             counters: gpu.zeros(COUNTERS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
             gpu,
             memory_fraction,
-            max_graph_batch: options.max_graph_batch,
+            options,
             uploader: Uploader::default(),
             expert_activations: None,
             reserved: None,
@@ -213,7 +213,7 @@ impl Cuda {
     /// Only decoding steps of up to this many sequences replay CUDA graphs; 0 turns them off. By default all do.
     #[must_use]
     pub fn with_max_graph_batch(self, max_graph_batch: usize) -> Self {
-        Self { max_graph_batch, ..self }
+        Self { options: CudaOptions { max_graph_batch, ..self.options }, ..self }
     }
 
     fn reserved(&mut self) -> &mut Reserved {
@@ -269,7 +269,7 @@ impl Device for Cuda {
     type KvCache = KvCache;
 
     fn describe(&self) -> String {
-        let graphs = if self.max_graph_batch > 0 { "" } else { ", without graphs" };
+        let graphs = if self.options.max_graph_batch > 0 { "" } else { ", without graphs" };
         let lacks_early_launch = self.gpu.target == Target::Hopper && !self.gpu.early_launch;
         let early_launch = if lacks_early_launch { ", without early launch" } else { "" };
         format!("cuda ({}, {:?} kernels{graphs}{early_launch})", self.gpu.name, self.gpu.target)
@@ -277,8 +277,14 @@ impl Device for Cuda {
 
     fn supports(&self, operation: Operation) -> bool {
         match operation {
-            Operation::KvGroups | Operation::EncodedWeights => true,
+            Operation::KvGroups | Operation::EncodedWeights | Operation::Share => true,
+            Operation::IntegerKv => false,
         }
+    }
+
+    /// Both have the process's primary context, and each has a stream and graphs of its own.
+    fn share(&self) -> Result<Self, DeviceError> {
+        Self::with_options(self.memory_fraction, self.options)
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -323,6 +329,9 @@ impl Device for Cuda {
     }
 
     fn alloc_kv_groups(&mut self, groups: &KvGroups) -> Result<KvCache, DeviceError> {
+        if let Some(integers) = groups.integers() {
+            return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16, not {integers}")));
+        }
         if groups.layouts().len() > 1 {
             self.group_heads = groups.layouts().iter().map(|layout| layout.heads).collect();
             // The queue was sized before the number of groups was known.
@@ -359,7 +368,7 @@ impl Device for Cuda {
         let live = step.rows;
         assert!(live <= limits.rows && step.batch.sequences.len() <= limits.sequences);
         if step.is_decoding {
-            (step.rows, step.has_graph) = (bucket(live).min(limits.rows), live <= self.max_graph_batch);
+            (step.rows, step.has_graph) = (bucket(live).min(limits.rows), live <= self.options.max_graph_batch);
             for table in &mut tables {
                 table.resize(step.rows, 0);
             }

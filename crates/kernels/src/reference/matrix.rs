@@ -3,7 +3,7 @@
 use super::{Reference, activate, dot, quantize};
 use crate::input_rounding::InputRounding;
 use crate::quantize::Quantizer;
-use crate::{DeviceError, Dtype, EncodedSource, Format, Gate, MatrixPart, Storage};
+use crate::{DeviceError, Dtype, EncodedSource, Format, Gate, MatrixPart, Storage, hadamard, int16};
 
 /// The reference's linear layer.
 pub struct Matrix {
@@ -18,11 +18,14 @@ struct Part {
     /// The input that each column multiplies.
     column_order: Vec<usize>,
     inputs: Inputs,
+    /// Whether the rows are rotated, so that the inputs must be too.
+    is_rotated: bool,
 }
 
 /// What a layer's inputs are rounded to.
 enum Inputs {
     Floats(Dtype),
+    Int16,
     Bytes(InputRounding),
 }
 
@@ -50,8 +53,12 @@ impl Matrix {
     pub(super) fn row(&self, index: usize) -> Vec<f32> {
         let mut rows = self.parts.iter().flat_map(|part| part.rows.iter().map(move |row| (part, row)));
         let (part, stored) = rows.nth(index).expect("the matrix has that row");
-        let mut weights = vec![0.0; stored.len()];
-        for (&input, &weight) in part.column_order.iter().zip(stored) {
+        let mut stored = stored.clone();
+        if part.is_rotated {
+            hadamard::rotate(&mut stored);
+        }
+        let mut weights = vec![0.0; part.column_order.len()];
+        for (&input, weight) in part.column_order.iter().zip(stored) {
             weights[input] = weight;
         }
         weights
@@ -66,16 +73,26 @@ impl Part {
         let mut rows: Vec<_> = bytes.chunks(row_bytes).map(|row| part.storage.decode(row, source.inputs)).collect();
 
         let mut storage = part.storage;
-        if let Some(quantizer) = Quantizer::of(storage, source.quantization) {
+        let quantizer = Quantizer::of(storage, source.quantization);
+        let quantizer = if device.rounding.rotates_int8 { quantizer.map(Quantizer::rotated) } else { quantizer };
+        if let Some(quantizer) = quantizer {
             rows = rows.iter().map(|row| quantize::weights(quantizer, row)).collect();
             storage = Storage::Encoded(quantizer.encoding());
         }
         device.round(&mut rows);
 
         let inputs = match storage {
-            Storage::Plain(Format::Float(dtype)) if device.product == Some(dtype) => Inputs::Floats(dtype),
+            Storage::Plain(Format::Float(Dtype::Bf16)) if device.input_type == Some(Dtype::Bf16) => {
+                Inputs::Floats(Dtype::Bf16)
+            }
+            Storage::Plain(Format::Float(Dtype::Bf16 | Dtype::F16)) if device.rounding.multiplies_in_int16 => {
+                rows = rows.iter().map(|row| quantize::to_int16(row, int16::weight_scale)).collect();
+                Inputs::Int16
+            }
+            Storage::Plain(Format::Float(dtype)) if device.input_type == Some(dtype) => Inputs::Floats(dtype),
             Storage::Encoded(encoding) if !device.has_float_inputs => {
-                InputRounding::of(&encoding).map_or(Inputs::Floats(Dtype::F32), Inputs::Bytes)
+                let rounding = InputRounding::of(&encoding, device.rounding.has_full_range_bytes);
+                rounding.map_or(Inputs::Floats(Dtype::F32), Inputs::Bytes)
             }
             _ => Inputs::Floats(Dtype::F32),
         };
@@ -83,13 +100,18 @@ impl Part {
             Some(order) => order.iter().map(|&input| input as usize).collect(),
             None => (0..source.inputs).collect(),
         };
-        Ok(Self { rows, column_order, inputs })
+        Ok(Self { rows, column_order, inputs, is_rotated: quantizer.is_some_and(Quantizer::is_rotated) })
     }
 
     fn apply(&self, x: &[f32]) -> Vec<f64> {
-        let x: Vec<f32> = self.column_order.iter().map(|&input| x[input]).collect();
+        let mut x: Vec<f32> = self.column_order.iter().map(|&input| x[input]).collect();
+        if self.is_rotated {
+            x = quantize::padded(&x);
+            hadamard::rotate(&mut x);
+        }
         let x = match self.inputs {
             Inputs::Floats(dtype) => dtype.decode(&dtype.encode(&x)),
+            Inputs::Int16 => quantize::to_int16(&x, int16::scale),
             Inputs::Bytes(rounding) => quantize::inputs(rounding, &x),
         };
         self.rows.iter().map(|row| dot(row, &x)).collect()

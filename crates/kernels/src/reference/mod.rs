@@ -10,16 +10,18 @@ use self::matrix::Matrix;
 pub(crate) use self::pick::pick;
 use crate::{
     AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Gate, Heads, KvGroups, KvLayer,
-    KvLayout, MatrixSource, Operation, Picked, Routing, Sequence, Write,
+    KvLayout, MatrixSource, Operation, Picked, Rounding, Routing, Sequence, Write,
 };
 
 /// A slow [`Device`] that is meant to be read.
 #[derive(Default)]
 pub struct Reference {
     /// If set, weights and the results of operations are rounded to this.
-    rounding: Option<Dtype>,
+    activations: Option<Dtype>,
     /// If set, layers with weights of this type round their inputs to it.
-    product: Option<Dtype>,
+    input_type: Option<Dtype>,
+    /// How else the operands of linear layers are rounded.
+    rounding: Rounding,
     /// Whether layers with integer weights leave their inputs as they are. Otherwise they round them to bytes.
     has_float_inputs: bool,
     batch: Batch,
@@ -31,8 +33,9 @@ impl Reference {
     /// One that rounds where `device` must, so that the two stay close.
     pub(crate) fn rounding_like<D: Device>(device: &D) -> Self {
         Self {
-            rounding: Some(D::ACTIVATIONS).filter(|&dtype| dtype != Dtype::F32),
-            product: Some(device.precision()).filter(|&dtype| dtype != D::ACTIVATIONS),
+            activations: Some(D::ACTIVATIONS).filter(|&dtype| dtype != Dtype::F32),
+            input_type: Some(device.precision()).filter(|&dtype| dtype != D::ACTIVATIONS),
+            rounding: device.rounding(),
             // A device with 16-bit activations widens weights to match them.
             has_float_inputs: D::ACTIVATIONS != Dtype::F32,
             ..Self::default()
@@ -45,7 +48,7 @@ impl Reference {
     }
 
     fn round(&self, rows: &mut [Vec<f32>]) {
-        let Some(dtype) = self.rounding else { return };
+        let Some(dtype) = self.activations else { return };
         for row in rows {
             *row = dtype.decode(&dtype.encode(row));
         }
@@ -95,6 +98,14 @@ impl Device for Reference {
 
     fn supports(&self, _: Operation) -> bool {
         true
+    }
+
+    fn rounding(&self) -> Rounding {
+        self.rounding
+    }
+
+    fn share(&self) -> Result<Self, DeviceError> {
+        Ok(Self { batch: Batch::default(), last_picked: Vec::new(), submitted: VecDeque::new(), ..*self })
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -210,7 +221,12 @@ impl Device for Reference {
                 }
             }
             let entry = kv.entry(layer, sequence, position);
-            kv.data[entry].copy_from_slice(&dtype.decode(&dtype.encode(&row[heads.query * heads.dim..])));
+            let keys_and_values = &row[heads.query * heads.dim..];
+            let stored = match kv.groups.integers() {
+                Some(integers) => quantize::keys_and_values(integers, heads, keys_and_values),
+                None => dtype.decode(&dtype.encode(keys_and_values)),
+            };
+            kv.data[entry].copy_from_slice(&stored);
         }
         self.round(qkv);
     }

@@ -2,14 +2,19 @@
 
 use half::bf16;
 
-use crate::CODE_GROUP;
 use crate::input_rounding::InputRounding;
 use crate::quantize::{INT4, INT4_PLACES, Quantizer, invert};
+use crate::{CODE_GROUP, Heads, KvIntegers, hadamard, int16};
 
-/// The weights that a row is left with.
+/// The weights that a row is left with. Rotated ones stay rotated, and are padded to whole groups.
 pub(super) fn weights(quantizer: Quantizer, row: &[f32]) -> Vec<f32> {
     match quantizer {
         Quantizer::Int8(_) => row.chunks(CODE_GROUP).flat_map(int8).collect(),
+        Quantizer::RotatedInt8(_) => {
+            let mut row = padded(row);
+            hadamard::rotate_back(&mut row);
+            row.chunks(CODE_GROUP).flat_map(int8).collect()
+        }
         Quantizer::Int4(_) => row.chunks(CODE_GROUP).flat_map(int4).collect(),
         Quantizer::Mxfp4 => row.to_vec(),
     }
@@ -20,13 +25,47 @@ pub(super) fn inputs(rounding: InputRounding, row: &[f32]) -> Vec<f32> {
     row.chunks(CODE_GROUP).flat_map(|x| round(x, input_scale(rounding, x))).collect()
 }
 
+/// Rounds each span of a row to 16-bit integers, under the scale that `scale_of` gives it.
+pub(super) fn to_int16(row: &[f32], scale_of: fn(&[f32]) -> f32) -> Vec<f32> {
+    let mut rounded = row.to_vec();
+    for span in rounded.chunks_mut(int16::SPAN) {
+        int16::round_in_place(span, scale_of(&padded(span)));
+    }
+    rounded
+}
+
+/// What a token's key heads, and then its value heads, are left with in a pool of integers.
+pub(super) fn keys_and_values(integers: KvIntegers, heads: Heads, row: &[f32]) -> Vec<f32> {
+    let mut stored = Vec::new();
+    for (index, head) in row.chunks(heads.dim).enumerate() {
+        let is_key = index < heads.kv;
+        let mut head = padded(head);
+        let scale = if is_key { integers.prepare_key(&mut head) } else { integers.prepare_value(&mut head) };
+        for element in &mut head {
+            *element = element.round_ties_even() * scale;
+        }
+        if is_key && integers.rotates_keys() {
+            hadamard::rotate(&mut head);
+        }
+        stored.extend(&head[..heads.dim]);
+    }
+    stored
+}
+
+/// With zeros up to a whole number of groups.
+pub(super) fn padded(row: &[f32]) -> Vec<f32> {
+    let mut row = row.to_vec();
+    row.resize(row.len().next_multiple_of(CODE_GROUP), 0.0);
+    row
+}
+
 fn input_scale(rounding: InputRounding, x: &[f32]) -> f32 {
     let sum = |run: &[f32], half: usize, sign: f32| -> f32 {
         run.chunks(2).skip(half).step_by(2).flatten().map(|x| (sign * x).max(0.0)).sum()
     };
     let kinds = [(0, 1.0), (0, -1.0), (1, 1.0), (1, -1.0)];
     let sums = x.chunks(rounding.run).flat_map(|run| kinds.map(|(half, sign)| sum(run, half, sign)));
-    let by_sums = sums.fold(0.0, f32::max) / rounding.sum_limit();
+    let by_sums = rounding.sum_limit().map_or(0.0, |limit| sums.fold(0.0, f32::max) / limit);
     let by_size = extreme(x).abs() / 127.0;
     if by_sums > by_size { by_sums } else { by_size }
 }
@@ -147,7 +186,7 @@ mod tests {
         let [int8, int4] = QUANTIZERS.map(Quantizer::encoding);
         let others = [(integers(5, 32), 31.0), (integers(6, 16), 63.0), (integers(6, 32), 63.0)];
         for (encoding, heaviest) in [(int8, 255.0), (int4, 60.0)].into_iter().chain(others) {
-            let rounding = InputRounding::of(&encoding).unwrap();
+            let rounding = InputRounding::of(&encoding, false).unwrap();
             for _ in 0..20_000 {
                 let size = rng.choice([-1e20, -1.0, 0.3, 1e-20]).unwrap();
                 let spread = rng.f32().powi(3) * 3.0;

@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
-use super::Kernel;
+use bytemuck::cast_slice;
+
 use super::row_block::{Prefetch, RowBlock};
+use super::{Kernel, Packing, Piece};
 use crate::cpu::matrix::{CHUNK, Matrix, Shape};
-use crate::cpu::memory::{Buffer, CACHE_LINE};
+use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::mxfp4;
 use crate::cpu::simd::{Simd, vectorized};
 use crate::cpu::tile::{Element, accumulate, unrolled, with_element, with_height};
-use crate::{Format, MXFP4_BLOCK, Storage};
+use crate::{CODE_GROUP, Format, MXFP4_BLOCK, Storage};
 
 /// Inputs in one turn of the inner loop, whose bookkeeping would otherwise crowd out multiply-adds.
 const UNROLL: usize = 8;
@@ -26,8 +28,16 @@ impl<S: Simd> Kernel for Floats<'_, S> {
         S::ROWS
     }
 
-    fn row_len(&self) -> usize {
-        self.shape.padded_inputs()
+    fn streams(&self, rows: usize) -> usize {
+        match (rows, self.shape.storage == Storage::Plain(Format::Mxfp4)) {
+            (1, false) => 4,
+            (1, true) | (2 | 3, false) => 2,
+            _ => 1,
+        }
+    }
+
+    fn packing(&self) -> Packing {
+        Packing { values: CODE_GROUP, extras: 0 }
     }
 
     fn unpacked_len(&self) -> usize {
@@ -35,10 +45,12 @@ impl<S: Simd> Kernel for Floats<'_, S> {
     }
 
     /// A tile is `[chunk][row][CHUNK]`.
-    fn pack(&self, x: &Buffer, rows: &[usize], _: &Matrix, tile: &mut [f32]) {
-        let tile = tile.as_chunks_mut::<CHUNK>().0;
-        for (offset, &row) in rows.iter().enumerate() {
-            for (to, from) in tile[offset..].iter_mut().step_by(rows.len()).zip(x.row(row).as_chunks().0) {
+    fn pack(&self, piece: Piece<'_>, _: &Matrix) {
+        let columns = piece.columns();
+        let tile = piece.values.as_chunks_mut::<CHUNK>().0;
+        for (offset, row) in piece.rows.iter().enumerate() {
+            let chunks = row[columns.clone()].as_chunks().0;
+            for (to, from) in tile[offset..].iter_mut().step_by(piece.rows.len()).zip(chunks) {
                 *to = *from;
             }
         }
@@ -58,7 +70,7 @@ impl<S: Simd> Kernel for Floats<'_, S> {
 impl<S: Simd> Floats<'_, S> {
     fn multiply_plain<E: Element>(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>) {
         while !panels.is_empty() {
-            let weights = &row_block.matrix.data.as_slice::<E>()[panels.start * self.shape.panel_len()..];
+            let weights = cast_slice::<_, E>(row_block.bytes(panels.start, panels.len()));
             let at = (row_block.tiles[0].start, panels.start);
             // So few rows leave the multipliers idle. Reading several panels at once fills them, and the bus.
             panels.start += match (row_block.tiles.len(), row_block.tiles[0].len(), panels.len()) {
@@ -107,11 +119,11 @@ impl<S: Simd> Floats<'_, S> {
         prefetch: Prefetch,
     ) -> usize {
         let simd = self.simd;
-        let inputs = self.shape.padded_inputs();
-        let panel_len = self.shape.panel_len();
-        let x = &row_block.packed[row * inputs..][..R * inputs];
-        let weights = &weights[..P * panel_len];
         vectorized!(simd, {
+            let inputs = self.shape.padded_inputs();
+            let distance = row_block.panel_distance() / size_of::<E>();
+            let x = &row_block.packed[row * inputs..][..R * inputs];
+            let weights = &weights[..(P - 1) * distance + self.shape.panel_len()];
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             let mut weights = weights.as_ptr();
             let mut prefetch = prefetch;
@@ -125,7 +137,7 @@ impl<S: Simd> Floats<'_, S> {
                             // SAFETY: `weights` advances one pair per input, and each of the `P` panels sliced
                             // above has one pair per input. `chunk` is `[R][CHUNK]`.
                             unsafe {
-                                let pair = E::load_pair(simd, weights.add(p * panel_len + k * 2 * S::LANES));
+                                let pair = E::load_pair(simd, weights.add(p * distance + k * 2 * S::LANES));
                                 accumulate(simd, sums, chunk.as_ptr().add(first + k), CHUNK, pair);
                             }
                         }
@@ -146,24 +158,24 @@ impl<S: Simd> Floats<'_, S> {
         (row, panel): (usize, usize),
     ) -> usize {
         let simd = self.simd;
-        let inputs = self.shape.inputs;
-        let panel_bytes = self.shape.panel_bytes();
-        let x = &row_block.packed[row * inputs..][..R * inputs];
-        let weights = row_block.bytes(panel, P);
         vectorized!(simd, {
+            let inputs = self.shape.inputs;
+            let distance = row_block.panel_distance();
+            let x = &row_block.packed[row * inputs..][..R * inputs];
+            let weights = row_block.bytes(panel, P);
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             for (index, x) in x.chunks_exact(R * MXFP4_BLOCK).enumerate() {
                 let weights = &weights[index * mxfp4::block_bytes(S::LANES)..];
                 let mut blocks = [mxfp4::Block::new(simd, weights); P];
                 for (p, block) in blocks.iter_mut().enumerate().skip(1) {
-                    *block = mxfp4::Block::new(simd, &weights[p * panel_bytes..]);
+                    *block = mxfp4::Block::new(simd, &weights[p * distance..]);
                 }
                 for group in 0..MXFP4_BLOCK / mxfp4::GROUP {
                     let first = group * mxfp4::GROUP;
                     let column = x.as_ptr().wrapping_add(first / CHUNK * R * CHUNK + first % CHUNK);
                     for (p, (sums, block)) in sums.iter_mut().zip(&blocks).enumerate() {
                         simd.prefetch(
-                            weights.as_ptr().wrapping_add(p * panel_bytes + STREAM_AHEAD + group * 5 * S::LANES),
+                            weights.as_ptr().wrapping_add(p * distance + STREAM_AHEAD + group * 5 * S::LANES),
                         );
                         for (k, &pair) in block.widen(simd, group).iter().enumerate() {
                             // SAFETY: `x` is `[MXFP4_BLOCK / CHUNK][R][CHUNK]`, and a group lies within a chunk.

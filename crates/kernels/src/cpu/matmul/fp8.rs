@@ -4,12 +4,12 @@
 
 use std::ops::Range;
 
-use super::Kernel;
 use super::float::Floats;
 use super::row_block::RowBlock;
+use super::{Kernel, Packing, Piece};
 use crate::Encoding;
 use crate::cpu::matrix::{CHUNK, Matrix, Shape};
-use crate::cpu::memory::{Buffer, CACHE_LINE};
+use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::planes::Expander;
 use crate::cpu::simd::{Simd, vectorized};
 use crate::cpu::tile::{Pair, accumulate};
@@ -39,8 +39,12 @@ impl<S: Simd> Kernel for Fp8s<'_, S> {
         self.floats.height()
     }
 
-    fn row_len(&self) -> usize {
-        self.floats.row_len()
+    fn streams(&self, rows: usize) -> usize {
+        if rows <= 2 { 2 } else { 1 }
+    }
+
+    fn packing(&self) -> Packing {
+        self.floats.packing()
     }
 
     /// There is room for a widened panel, and for the scales of two.
@@ -48,8 +52,8 @@ impl<S: Simd> Kernel for Fp8s<'_, S> {
         self.floats.shape.panel_len() + 2 * self.expander.expanded_len()
     }
 
-    fn pack(&self, x: &Buffer, rows: &[usize], matrix: &Matrix, tile: &mut [f32]) {
-        self.floats.pack(x, rows, matrix, tile);
+    fn pack(&self, piece: Piece<'_>, matrix: &Matrix) {
+        self.floats.pack(piece, matrix);
     }
 
     fn multiply(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>, unpacked: &mut [f32]) {
@@ -114,19 +118,19 @@ impl<'a, S: Simd> Fp8s<'a, S> {
         expanded: &mut [f32],
     ) -> usize {
         let simd = self.floats.simd;
-        let inputs = self.row_len();
+        let inputs = self.floats.shape.padded_inputs();
         let x = &row_block.packed[row * inputs..][..R * inputs];
         let (first_scales, second_scales) = expanded.split_at_mut(self.expander.expanded_len());
         let panels = [self.prepare(row_block, first, first_scales), self.prepare(row_block, first + 1, second_scales)];
         let lines_per_chunk = CHUNK * 2 * S::LANES / CACHE_LINE + 1;
         let turns = inputs / CHUNK * lines_per_chunk;
         vectorized!(simd, {
-            let mut prefetches = [row_block.prefetch(first + 2, turns), row_block.prefetch(first + 3, turns)];
+            let mut prefetches = [row_block.stream_ahead(first, turns), row_block.stream_ahead(first + 1, turns)];
             let mut sums = [[[simd.splat(0.0); 2]; R]; 2];
             for (index, x) in x.chunks_exact(R * CHUNK).enumerate() {
                 for _ in 0..lines_per_chunk {
-                    prefetches[0].advance(simd);
-                    prefetches[1].advance(simd);
+                    prefetches[0].advance_near(simd);
+                    prefetches[1].advance_near(simd);
                 }
                 let chunks = [self.chunk(panels[0], index), self.chunk(panels[1], index)];
                 for input in 0..CHUNK {

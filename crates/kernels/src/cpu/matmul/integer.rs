@@ -11,12 +11,12 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::Kernel;
 use super::integer_inputs::{InputGroup, InputLayout};
 use super::row_block::{Prefetch, RowBlock};
+use super::{Kernel, Packing, Piece};
 use crate::cpu::codes::{self, STEPS, WORD, group_bytes, load_step};
 use crate::cpu::matrix::{Matrix, Shape};
-use crate::cpu::memory::{Buffer, CACHE_LINE};
+use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::planes::{Expanded, Expander};
 use crate::cpu::simd::{Dot, Simd, vectorized};
 use crate::cpu::tile::{Element, Pair, accumulate, unrolled, with_element, with_height};
@@ -24,7 +24,7 @@ use crate::input_rounding::InputRounding;
 use crate::{CODE_GROUP, Dtype, Encoding, MIN_SPAN, Offset};
 
 pub(super) struct Integers<'a, D: Dot> {
-    dot: D,
+    pub(super) dot: D,
     shape: &'a Shape,
     bits: usize,
     /// The bytes that codes of four bits stand for.
@@ -32,7 +32,7 @@ pub(super) struct Integers<'a, D: Dot> {
     expander: Expander<'a, D::Floats>,
     /// Set if a lone tile reads scales straight from the panel. It is bound by memory, and expanding would pause its stream.
     plain_scales: Option<Dtype>,
-    inputs: InputLayout,
+    pub(super) inputs: InputLayout,
 }
 
 /// What a tile is compiled for.
@@ -62,14 +62,14 @@ impl<const BITS: usize, const SPAN: usize> Weights for Large<BITS, SPAN> {
 
 /// A panel that is ready for a tile.
 #[derive(Clone, Copy)]
-struct Panel<'a> {
-    codes: &'a [u8],
+pub(super) struct Panel<'a> {
+    pub(super) codes: &'a [u8],
     /// `[span][2 * lanes]`, of this type.
-    scales: &'a [u8],
-    scale_type: Dtype,
-    offsets: &'a [f32],
+    pub(super) scales: &'a [u8],
+    pub(super) scale_type: Dtype,
+    pub(super) offsets: &'a [f32],
     /// What to fetch meanwhile.
-    prefetch: Prefetch,
+    pub(super) prefetch: Prefetch,
 }
 
 impl<'a> Panel<'a> {
@@ -83,8 +83,12 @@ impl<D: Dot> Kernel for Integers<'_, D> {
         D::ROWS
     }
 
-    fn row_len(&self) -> usize {
-        self.inputs.row_len()
+    fn streams(&self, rows: usize) -> usize {
+        if D::UNPACKS_IN_REGISTERS && rows <= 4 { 2 } else { 1 }
+    }
+
+    fn packing(&self) -> Packing {
+        self.inputs.packing()
     }
 
     /// There is room for the planes of two panels, and for the bytes of one.
@@ -93,8 +97,8 @@ impl<D: Dot> Kernel for Integers<'_, D> {
         len.next_multiple_of(CACHE_LINE / size_of::<f32>())
     }
 
-    fn pack(&self, x: &Buffer, rows: &[usize], matrix: &Matrix, tile: &mut [f32]) {
-        self.inputs.pack(self.dot, x, rows, matrix.column_order.as_deref(), tile);
+    fn pack(&self, piece: Piece<'_>, matrix: &Matrix) {
+        self.inputs.pack(self.dot, piece, matrix.column_order.as_deref());
     }
 
     fn multiply(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>, unpacked: &mut [f32]) {
@@ -117,9 +121,15 @@ impl<'a, D: Dot> Integers<'a, D> {
         let shift = codes::shift::<D>(encoding.codes, rounding);
         let expander = Expander::new(dot.floats(), encoding, shape.inputs);
         let plain_scales = expander.plain_scales();
-        let groups = shape.padded_inputs() / CODE_GROUP;
         let has_sums = encoding.offset != Offset::None;
-        let inputs = InputLayout { rounding, shift, groups, span: expander.span, has_sums };
+        let inputs = InputLayout {
+            rounding,
+            shift,
+            groups: shape.groups(),
+            span: expander.span,
+            has_sums,
+            is_rotated: shape.is_rotated,
+        };
         Self {
             dot,
             shape,
@@ -157,11 +167,10 @@ impl<'a, D: Dot> Integers<'a, D> {
             4 => Self::tile::<W, 4, 2>,
             _ => return false,
         };
-        // Short panels end before the processor has noticed a stream, so the next two are asked for.
         let turns = self.inputs.groups * Self::prefetches::<W, 2>();
         let prepare = |panel: usize, expanded| {
             let (planes, codes) = row_block.bytes(panel, 1).split_at(self.shape.codes_start);
-            let prefetch = row_block.prefetch(panel + 2, turns);
+            let prefetch = row_block.stream_ahead(panel, turns);
             match self.plain_scales {
                 Some(scale_type) => Panel { codes, scales: planes, scale_type, offsets: &[], prefetch },
                 None => Panel::new(codes, self.expander.expand(planes, expanded), prefetch),
@@ -173,8 +182,13 @@ impl<'a, D: Dot> Integers<'a, D> {
         true
     }
 
-    /// Runs every tile over one panel of bytes.
-    fn multiply_unpacked(&self, row_block: &RowBlock<'_>, panel: usize, unpacked: &mut [f32]) {
+    /// A panel whose codes are bytes, and whose scales are `f32`.
+    pub(super) fn unpack_panel<'p>(
+        &self,
+        row_block: &'p RowBlock<'_>,
+        panel: usize,
+        unpacked: &'p mut [f32],
+    ) -> Panel<'p> {
         let (planes, packed) = row_block.bytes(panel, 1).split_at(self.shape.codes_start);
         let (bytes, expanded) = unpacked.split_at_mut(self.shape.panel_len() / size_of::<f32>());
         let planes = self.expander.expand(planes, expanded);
@@ -186,13 +200,18 @@ impl<'a, D: Dot> Integers<'a, D> {
             6 => self.unpack::<6>(packed, bytes),
             _ => packed,
         };
+        Panel::new(codes, planes, Prefetch::NONE)
+    }
+
+    /// Runs every tile over one panel of bytes.
+    fn multiply_unpacked(&self, row_block: &RowBlock<'_>, panel: usize, unpacked: &mut [f32]) {
         let sweep = match (self.inputs.span, self.inputs.rounding.has_small_weights()) {
             (MIN_SPAN, true) => Self::sweep::<Small<8, MIN_SPAN>>,
             (MIN_SPAN, false) => Self::sweep::<Large<8, MIN_SPAN>>,
             (_, true) => Self::sweep::<Small<8, CODE_GROUP>>,
             (_, false) => Self::sweep::<Large<8, CODE_GROUP>>,
         };
-        sweep(self, row_block, panel, Panel::new(codes, planes, Prefetch::NONE));
+        sweep(self, row_block, panel, self.unpack_panel(row_block, panel, unpacked));
     }
 
     fn sweep<W: Weights>(&self, row_block: &RowBlock<'_>, index: usize, panel: Panel<'_>) {
@@ -212,11 +231,11 @@ impl<'a, D: Dot> Integers<'a, D> {
     /// Writes a panel's codes out as the bytes that they stand for.
     fn unpack<'o, const BITS: usize>(&self, packed: &[u8], out: &'o mut [f32]) -> &'o [u8] {
         let dot = self.dot;
-        let lanes = D::Floats::LANES;
-        let vector = lanes * WORD;
-        let groups = packed.chunks_exact(group_bytes(lanes, BITS));
-        let outs = cast_slice_mut::<_, u8>(out).chunks_exact_mut(group_bytes(lanes, 8));
         vectorized!(dot, {
+            let lanes = D::Floats::LANES;
+            let vector = lanes * WORD;
+            let groups = packed.chunks_exact(group_bytes(lanes, BITS));
+            let outs = cast_slice_mut::<_, u8>(out).chunks_exact_mut(group_bytes(lanes, 8));
             let table = dot.table(&self.table);
             for (group, out) in groups.zip(outs) {
                 unrolled!(for step in [0, 1, 2, 3, 4, 5, 6, 7] {
@@ -232,7 +251,7 @@ impl<'a, D: Dot> Integers<'a, D> {
         cast_slice(out)
     }
 
-    /// `R` rows from `row` by the `P` panels from `first_panel`.
+    /// `R` rows from `row` by the `P` panels from `first_panel`. `P` is 1 or 2.
     #[inline(never)]
     fn tile<W: Weights, const R: usize, const P: usize>(
         &self,
@@ -241,41 +260,70 @@ impl<'a, D: Dot> Integers<'a, D> {
         panels: [Panel<'_>; P],
     ) {
         let dot = self.dot;
-        let simd = dot.floats();
-        let (x, x_sums) = self.inputs.tile::<R>(row_block.packed, row);
-        let codes_per_group = group_bytes(D::Floats::LANES, W::BITS);
-        // A sweep always has expanded scales, and knowing so spares it a branch.
-        let scale_type = if P == 1 { Dtype::F32 } else { panels[0].scale_type };
-        let scales_per_group = CODE_GROUP / W::SPAN * 2 * D::Floats::LANES * scale_type.size();
-        let codes = panels.map(|panel| panel.codes[..x.len() * codes_per_group].as_ptr());
-        let scales = panels.map(|panel| panel.scales[..x.len() * scales_per_group].as_ptr());
         vectorized!(dot, {
-            let table = dot.table(&self.table);
-            let mut prefetches = panels.map(|panel| panel.prefetch);
+            let simd = dot.floats();
+            let (x, x_sums) = row_block.tile(self.packing(), row..row + R);
+            let (x, x_sums) = (cast_slice::<_, InputGroup>(x).as_chunks::<R>().0, x_sums.as_chunks().0);
+            // A sweep always has expanded scales, and knowing so spares it a branch.
+            let scale_type = if P == 1 { Dtype::F32 } else { panels[0].scale_type };
+            let mut first = self.stream::<W>(&panels[0], scale_type);
+            let mut last = self.stream::<W>(&panels[P - 1], scale_type);
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
             for (sums, panel) in sums.iter_mut().zip(&panels) {
                 *sums = offset_terms(simd, panel.offsets, x_sums);
             }
             // These change once a span. Where registers are short, hiding them from the compiler keeps them in memory.
-            let sums = if D::ROOMY { &mut sums } else { std::hint::black_box(&mut sums) };
-            for (group, x) in x.iter().enumerate() {
-                for p in 0..P {
-                    for _ in 0..const { Self::prefetches::<W, P>() } {
-                        prefetches[p].advance(simd);
-                    }
-                    // SAFETY: the slicing above has checked that each panel has as many groups as `x`.
-                    unsafe {
-                        let codes = codes[p].add(group * codes_per_group);
-                        let scales = scales[p].add(group * scales_per_group);
-                        self.add_span::<W, R>(&mut sums[p], x, Span { codes, scales, scale_type, table, index: 0 });
-                        if W::SPAN < CODE_GROUP {
-                            self.add_span::<W, R>(&mut sums[p], x, Span { codes, scales, scale_type, table, index: 1 });
-                        }
+            let sums = if D::ROOMY || R == 1 { &mut sums } else { std::hint::black_box(&mut sums) };
+            for x in x {
+                // SAFETY: each stream has as many groups as `x`.
+                unsafe {
+                    self.add_group::<W, R, P>(&mut sums[0], x, &mut first);
+                    if P == 2 {
+                        self.add_group::<W, R, P>(&mut sums[P - 1], x, &mut last);
                     }
                 }
             }
             row_block.finish(simd, *sums, row, first_panel);
         });
+    }
+
+    /// The start of a panel, which it checks to have a row's groups.
+    #[inline(always)]
+    fn stream<W: Weights>(&self, panel: &Panel<'_>, scale_type: Dtype) -> (Span<D>, Prefetch) {
+        let groups = self.inputs.groups;
+        let codes = panel.codes[..groups * group_bytes(D::Floats::LANES, W::BITS)].as_ptr();
+        let scales = panel.scales[..groups * Self::group_scale_bytes::<W>(scale_type)].as_ptr();
+        (Span { codes, scales, scale_type, table: self.dot.table(&self.table), index: 0 }, panel.prefetch)
+    }
+
+    #[inline(always)]
+    fn group_scale_bytes<W: Weights>(scale_type: Dtype) -> usize {
+        CODE_GROUP / W::SPAN * 2 * D::Floats::LANES * scale_type.size()
+    }
+
+    /// Adds the products of a stream's next group, and moves it on.
+    ///
+    /// # Safety
+    /// The stream must have a group left.
+    #[inline(always)]
+    unsafe fn add_group<W: Weights, const R: usize, const P: usize>(
+        &self,
+        sums: &mut [Pair<D::Floats>; R],
+        x: &[InputGroup; R],
+        (span, prefetch): &mut (Span<D>, Prefetch),
+    ) {
+        for _ in 0..const { Self::prefetches::<W, P>() } {
+            if P == 1 { prefetch.advance(self.dot.floats()) } else { prefetch.advance_near(self.dot.floats()) }
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.add_span::<W, R>(sums, x, *span);
+            if W::SPAN < CODE_GROUP {
+                self.add_span::<W, R>(sums, x, Span { index: 1, ..*span });
+            }
+        }
+        span.codes = span.codes.wrapping_add(group_bytes(D::Floats::LANES, W::BITS));
+        span.scales = span.scales.wrapping_add(Self::group_scale_bytes::<W>(span.scale_type));
     }
 
     /// # Safety
@@ -303,11 +351,8 @@ impl<'a, D: Dot> Integers<'a, D> {
             with_element!(span.scale_type, |E| E::load_pair(simd, span.scales.cast::<E>().add(span.index * 2 * lanes)))
         };
         for ((sums, dots), x) in sums.iter_mut().zip(dots).zip(x) {
-            for ((sum, words), scale) in sums.iter_mut().zip(dots).zip(scales) {
-                let exact = dot.to_floats(if W::SMALL { dot.widen(words) } else { words });
-                let corrected = simd.mul_add(exact, simd.splat(x.scale), simd.splat(x.corrections[span.index]));
-                *sum = simd.mul_add(corrected, scale, *sum);
-            }
+            let dots = if W::SMALL { [dot.widen(dots[0]), dot.widen(dots[1])] } else { dots };
+            add_scaled(dot, sums, dots, scales, x, span.index);
         }
     }
 
@@ -355,6 +400,23 @@ struct Span<D: Dot> {
     table: D::Words,
     /// Which of the group's spans it is.
     index: usize,
+}
+
+/// Adds to a row's sums its exact `dots` over one span of the group `x`, whose weights have these `scales`.
+#[inline(always)]
+pub(super) fn add_scaled<D: Dot>(
+    dot: D,
+    sums: &mut Pair<D::Floats>,
+    dots: [D::Words; 2],
+    scales: Pair<D::Floats>,
+    x: &InputGroup,
+    span: usize,
+) {
+    let simd = dot.floats();
+    for ((sum, words), scale) in sums.iter_mut().zip(dots).zip(scales) {
+        let corrected = simd.mul_add(dot.to_floats(words), simd.splat(x.scale), simd.splat(x.corrections[span]));
+        *sum = simd.mul_add(corrected, scale, *sum);
+    }
 }
 
 /// What the weights' offsets add to each output. It is 0 if there are none.

@@ -2,11 +2,11 @@
 //!
 //! A tile is `[group][row]` of [`InputGroup`]. If the weights have offsets, `[span][row]` of the inputs' sums follows.
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
+use super::{Packing, Piece};
 use crate::cpu::codes::STEPS;
-use crate::cpu::memory::Buffer;
-use crate::cpu::round::{self, Columns, Groups};
+use crate::cpu::round::{self, Groups};
 use crate::cpu::simd::{Dot, MAX_LANES, Simd, vectorized};
 use crate::input_rounding::InputRounding;
 use crate::{CODE_GROUP, MIN_SPAN};
@@ -36,47 +36,35 @@ pub(super) struct InputLayout {
     /// The inputs whose weights share a scale.
     pub(super) span: usize,
     pub(super) has_sums: bool,
+    /// Whether each group goes through the Hadamard transform, as its weights have.
+    pub(super) is_rotated: bool,
 }
 
 impl InputLayout {
-    /// The 32-bit words of a packed row.
-    pub(super) fn row_len(&self) -> usize {
-        let sums = if self.has_sums { CODE_GROUP / self.span } else { 0 };
-        self.groups * (GROUP_LEN + sums)
+    pub(super) fn packing(&self) -> Packing {
+        Packing { values: GROUP_LEN, extras: if self.has_sums { CODE_GROUP / self.span } else { 0 } }
     }
 
-    /// The groups and the sums of the tile of `R` rows from `row`.
-    #[inline(always)]
-    pub(super) fn tile<'a, const R: usize>(
-        &self,
-        packed: &'a [f32],
-        row: usize,
-    ) -> (&'a [[InputGroup; R]], &'a [[f32; R]]) {
-        let row_len = self.row_len();
-        let (groups, sums) = packed[row * row_len..][..R * row_len].split_at(R * self.groups * GROUP_LEN);
-        (cast_slice(groups).as_chunks().0, sums.as_chunks().0)
-    }
-
-    /// Rounds these rows of `x` into a tile. With an order, the tile's column `i` is column `order[i]` of `x`.
-    pub(super) fn pack<D: Dot>(&self, dot: D, x: &Buffer, rows: &[usize], order: Option<&[u32]>, tile: &mut [f32]) {
+    /// Rounds a piece of a tile. With an order, the tile's column `i` is column `order[i]` of its rows.
+    pub(super) fn pack<D: Dot>(&self, dot: D, piece: Piece<'_>, order: Option<&[u32]>) {
         let simd = dot.floats();
-        let (groups, sums) = tile.split_at_mut(rows.len() * self.groups * GROUP_LEN);
+        let Piece { rows, groups, values, extras: sums } = piece;
         let spans = CODE_GROUP / self.span;
-        // Each lane takes the next group of the tile, whichever row that is of.
+        // Each lane takes the next group of the piece, whichever row that is of.
         let places = (0..).flat_map(|group| (0..rows.len()).map(move |row| (group, row)));
         let mut to_read = places.clone();
         let mut to_write = places;
         vectorized!(dot, {
-            let mut columns = Columns::EMPTY;
-            for packed in cast_slice_mut::<_, InputGroup>(groups).chunks_mut(D::Floats::LANES) {
-                for (lane, (group, row)) in (0..packed.len()).zip(&mut to_read) {
-                    let row = x.row(rows[row]);
-                    match order {
-                        None => columns.set(lane, &row.as_chunks().0[group]),
-                        Some(order) => columns.set(lane, &gather(row, &order[group * CODE_GROUP..])),
-                    }
+            let mut by_lane = [[0.0; CODE_GROUP]; MAX_LANES];
+            for packed in cast_slice_mut::<_, InputGroup>(values).chunks_mut(D::Floats::LANES) {
+                for (inputs, (group, row)) in by_lane[..packed.len()].iter_mut().zip(&mut to_read) {
+                    let group = groups.start + group;
+                    *inputs = match order {
+                        None => rows[row].as_chunks().0[group],
+                        Some(order) => gather(rows[row], &order[group * CODE_GROUP..]),
+                    };
                 }
-                let rounded = self.round(dot, columns.load(simd));
+                let rounded = self.round(dot, round::load(simd, &by_lane));
                 for (lane, (packed, (group, row))) in packed.iter_mut().zip(&mut to_write).enumerate() {
                     packed.scale = rounded.scales[lane];
                     packed.corrections = [rounded.corrections[0][lane], rounded.corrections[1][lane]];
@@ -97,13 +85,20 @@ impl InputLayout {
     fn round<D: Dot>(&self, dot: D, mut values: Groups<D::Floats>) -> Rounded {
         let simd = dot.floats();
         let mut rounded = Rounded::default();
+        if self.is_rotated {
+            round::rotate(simd, &mut values);
+        }
         let scale = round::inputs(simd, self.rounding, &mut values);
         simd.write(&mut rounded.scales, scale);
         for (span, values) in values.chunks_exact(self.span).enumerate() {
-            let mut sum = simd.splat(0.0);
-            for &value in values {
-                sum = simd.add(sum, value);
+            // The values are small whole numbers, so any order gives the same sum. Four chains need not wait for each other.
+            let mut sums = [simd.splat(0.0); 4];
+            for four in values.as_chunks::<4>().0 {
+                for (sum, &value) in sums.iter_mut().zip(four) {
+                    *sum = simd.add(*sum, value);
+                }
             }
+            let sum = simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3]));
             let correction = simd.mul(sum, simd.splat(-f32::from(self.shift)));
             simd.write(&mut rounded.corrections[span], simd.mul(correction, scale));
             simd.write(&mut rounded.sums[span], simd.mul(sum, scale));

@@ -3,18 +3,24 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use super::shares::Panels;
+use super::{Packing, SLACK};
 use crate::Gate;
 use crate::cpu::matrix::Matrix;
-use crate::cpu::memory::SharedRows;
+use crate::cpu::memory::{CACHE_LINE, SharedRows};
 use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
 use crate::cpu::tile::Pair;
 
-/// One block of rows, and the matrix that multiplies it.
+/// How far ahead of itself a lone tile asks for its weights, in bytes.
+const STREAM_AHEAD: usize = 1024;
+
+/// One block of rows, and the panels of the matrix that a task multiplies it by. Methods count panels within the task.
 pub(super) struct RowBlock<'a> {
     pub(super) packed: &'a [f32],
     /// The rows of each tile.
     pub(super) tiles: &'a [Range<usize>],
     pub(super) matrix: &'a Matrix,
+    pub(super) panels: Panels,
     pub(super) destination: Destination,
     pub(super) out: SharedRows<'a>,
 }
@@ -36,44 +42,105 @@ pub(crate) enum Combine {
     Gate(Gate),
 }
 
-/// What a tile asks memory for as it goes: from `start` on, `step` bytes more with each turn of its loop.
+/// What a tile asks memory for as it goes: `step` bytes more with each turn of its loop.
+///
+/// It fetches the two halves of its bytes side by side, since memory gives a fifth more to two streams than to one.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetch {
-    start: *const u8,
+    halves: [*const u8; 2],
     step: usize,
 }
 
 impl Prefetch {
     /// For a lone tile, which has nobody to share the work with and reads several panels at once.
-    pub(super) const NONE: Self = Self { start: std::ptr::null(), step: 0 };
+    pub(super) const NONE: Self = Self { halves: [std::ptr::null(); 2], step: 0 };
 
+    fn new(start: *const u8, bytes: usize, turns: usize) -> Self {
+        Self { halves: [start, start.wrapping_add(bytes / 2)], step: bytes.div_ceil(turns) }
+    }
+
+    /// For a loop whose turns cover a cache line at most.
     #[inline(always)]
     pub(super) fn advance<S: Simd>(&mut self, simd: S) {
-        simd.prefetch(self.start);
-        self.start = self.start.wrapping_add(self.step);
+        let [next, other] = self.halves;
+        simd.prefetch(next);
+        self.halves = [other, next.wrapping_add(self.step)];
+    }
+
+    /// The same for bytes that are about to be used.
+    #[inline(always)]
+    pub(super) fn advance_near<S: Simd>(&mut self, simd: S) {
+        let [next, other] = self.halves;
+        simd.prefetch_near(next);
+        self.halves = [other, next.wrapping_add(self.step)];
+    }
+
+    /// For a loop with longer turns.
+    #[inline(always)]
+    pub(super) fn advance_by_lines<S: Simd>(&mut self, simd: S) {
+        let half_step = self.step.div_ceil(2);
+        for offset in (0..half_step).step_by(CACHE_LINE) {
+            simd.prefetch(self.halves[0].wrapping_add(offset));
+            simd.prefetch(self.halves[1].wrapping_add(offset));
+        }
+        self.halves = [self.halves[0].wrapping_add(half_step), self.halves[1].wrapping_add(half_step)];
     }
 }
 
 impl RowBlock<'_> {
-    /// The bytes of `count` panels from `panel` on.
-    pub(super) fn bytes(&self, panel: usize, count: usize) -> &[u8] {
-        let panel_bytes = self.matrix.shape.panel_bytes();
-        &self.matrix.data.as_slice()[panel * panel_bytes..][..count * panel_bytes]
+    /// The values and the extras of the tile that has these rows.
+    #[inline(always)]
+    pub(super) fn tile(&self, packing: Packing, rows: Range<usize>) -> (&[f32], &[f32]) {
+        let groups = self.matrix.shape.groups();
+        let row_len = packing.row_len(groups);
+        self.packed[rows.start * row_len..rows.end * row_len].split_at(rows.len() * groups * packing.values)
     }
 
-    /// What fetches all of `panel` in `turns` turns. That panel need not exist.
-    pub(super) fn prefetch(&self, panel: usize, turns: usize) -> Prefetch {
+    /// A whole tile, and the [`SLACK`] words after it, which may hold anything.
+    pub(super) fn tile_with_slack(&self, packing: Packing, rows: Range<usize>) -> &[f32] {
+        let row_len = packing.row_len(self.matrix.shape.groups());
+        &self.packed[rows.start * row_len..rows.end * row_len + SLACK]
+    }
+
+    pub(super) fn tallest_tile(&self) -> usize {
+        self.tiles.iter().map(Range::len).fold(0, usize::max)
+    }
+
+    /// The number in the matrix of one of the task's panels.
+    #[inline(always)]
+    fn in_matrix(&self, panel: usize) -> usize {
+        self.panels.first + panel * self.panels.stride
+    }
+
+    /// The bytes from one of the task's panels to the next.
+    #[inline(always)]
+    pub(super) fn panel_distance(&self) -> usize {
+        self.panels.stride * self.matrix.shape.panel_bytes()
+    }
+
+    /// The bytes from the start of `panel` to the end of the `count`th panel from there.
+    #[inline(always)]
+    pub(super) fn bytes(&self, panel: usize, count: usize) -> &[u8] {
         let panel_bytes = self.matrix.shape.panel_bytes();
-        let start = self.matrix.data.as_slice::<u8>().as_ptr().wrapping_add(panel * panel_bytes);
-        Prefetch { start, step: panel_bytes.div_ceil(turns) }
+        let len = (count - 1) * self.panel_distance() + panel_bytes;
+        &self.matrix.data.as_slice()[self.in_matrix(panel) * panel_bytes..][..len]
+    }
+
+    /// What stays a little ahead of a lone tile that reads `panel` in `turns` turns. It runs on into the scales of the
+    /// matrix's next panel, which the next task needs first.
+    #[inline(always)]
+    pub(super) fn stream_ahead(&self, panel: usize, turns: usize) -> Prefetch {
+        let bytes = self.bytes(panel, 1);
+        let start = bytes.as_ptr().wrapping_add(self.matrix.shape.codes_start + STREAM_AHEAD);
+        let step = bytes.len().div_ceil(turns);
+        Prefetch { halves: [start, start.wrapping_add(step)], step: 2 * step }
     }
 
     /// Each tile, with its share of the work of fetching the panel after `panel`, which it does in `turns` turns.
     pub(super) fn sweep(&self, panel: usize, turns: usize) -> impl Iterator<Item = (&Range<usize>, Prefetch)> {
         let next = self.bytes(panel, 1).as_ptr_range().end;
         let share = self.matrix.shape.panel_bytes() / self.tiles.len();
-        let prefetch =
-            move |nth: usize| Prefetch { start: next.wrapping_add(nth * share), step: share.div_ceil(turns) };
+        let prefetch = move |nth: usize| Prefetch::new(next.wrapping_add(nth * share), share, turns);
         self.tiles.iter().zip((0..).map(prefetch))
     }
 
@@ -91,20 +158,29 @@ impl RowBlock<'_> {
 
     /// There are hundreds of kinds of tile, and a copy of this in each would take minutes to compile.
     #[inline(never)]
-    fn finish_panels<S: Simd>(&self, simd: S, sums: &[Pair<S>], height: usize, row: usize, first_panel: usize) {
+    pub(super) fn finish_panels<S: Simd>(
+        &self,
+        simd: S,
+        sums: &[Pair<S>],
+        height: usize,
+        row: usize,
+        first_panel: usize,
+    ) {
         vectorized!(simd, {
             for (panel, sums) in (first_panel..).zip(sums.chunks(height)) {
-                self.finish_panel(simd, sums, row, panel);
+                self.finish_panel(simd, sums, row, self.in_matrix(panel));
             }
         });
     }
 
-    /// Adds the bias, applies the gate, and writes one panel's outputs for the rows from `first_row`.
+    /// Adds the bias, applies the gate, and writes the outputs of one of the matrix's panels for the rows from `first_row`.
     #[inline(always)]
     fn finish_panel<S: Simd>(&self, simd: S, sums: &[Pair<S>], first_row: usize, panel: usize) {
         let shape = &self.matrix.shape;
-        let bias = &self.matrix.bias[panel * 2 * S::LANES..];
-        let bias = [simd.read(bias), simd.read(&bias[S::LANES..])];
+        let bias = match &self.matrix.bias {
+            Some(bias) => [simd.read(&bias[2 * panel * S::LANES..]), simd.read(&bias[(2 * panel + 1) * S::LANES..])],
+            None => [simd.splat(0.0); 2],
+        };
         let width = shape.outputs_per_panel();
         let first_row = self.destination.first_row + first_row;
         let first_column = self.destination.first_column + panel * width;

@@ -13,6 +13,9 @@ use super::{Dot, E2M1_BYTES, E4M3_IN_F16, EXP2_FLOOR, Simd, forward};
 
 pub(super) const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 pub(super) const HIGH_HALF: i32 = 0xffff_0000_u32 as i32;
+/// For a shuffle, these choose the first two of each four elements from both vectors, or the second two.
+pub(super) const FIRST_PAIRS: i32 = 0b01_00_01_00;
+pub(super) const SECOND_PAIRS: i32 = 0b11_10_11_10;
 
 /// See [`Simd::in_order`].
 #[inline]
@@ -120,6 +123,29 @@ impl Simd for Avx2 {
         }
     }
 
+    /// Interleaves single lanes, then pairs of lanes, and then halves.
+    #[inline(always)]
+    fn transpose(self, vectors: &mut [__m256]) {
+        unsafe {
+            for four in vectors.as_chunks_mut().0 {
+                let [a, b, c, d] = *four;
+                let low = [_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)];
+                let high = [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)];
+                *four = [
+                    _mm256_shuffle_ps::<FIRST_PAIRS>(low[0], low[1]),
+                    _mm256_shuffle_ps::<SECOND_PAIRS>(low[0], low[1]),
+                    _mm256_shuffle_ps::<FIRST_PAIRS>(high[0], high[1]),
+                    _mm256_shuffle_ps::<SECOND_PAIRS>(high[0], high[1]),
+                ];
+            }
+            for i in 0..4 {
+                let [a, b] = [vectors[i], vectors[i + 4]];
+                vectors[i] = _mm256_permute2f128_ps::<0x20>(a, b);
+                vectors[i + 4] = _mm256_permute2f128_ps::<0x31>(a, b);
+            }
+        }
+    }
+
     #[inline(always)]
     unsafe fn load(self, from: *const f32) -> __m256 {
         unsafe { _mm256_loadu_ps(from) }
@@ -171,6 +197,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
@@ -179,6 +210,7 @@ impl Simd for Avx2 {
 impl Dot for Avx2 {
     const ROWS: usize = 4;
     const UNSIGNED: bool = true;
+    const WHOLE_SUMS: bool = false;
     type Floats = Self;
     type Words = __m256i;
 
@@ -262,6 +294,27 @@ impl Dot for Avx2 {
                 _mm256_add_epi16(_mm256_maddubs_epi16(weights[0], x[0]), _mm256_maddubs_epi16(weights[1], x[1]));
             in_order_words(_mm256_add_epi32(sums, self.widen(halves)))
         }
+    }
+
+    #[inline(always)]
+    fn to_halves(self, [low, high]: [__m256; 2]) -> __m256i {
+        const HIGH_HALVES: i32 = 0xaa;
+        unsafe {
+            _mm256_blend_epi16::<HIGH_HALVES>(
+                _mm256_cvtps_epi32(low),
+                _mm256_slli_epi32::<16>(_mm256_cvtps_epi32(high)),
+            )
+        }
+    }
+
+    #[inline(always)]
+    fn dot_halves(self, sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+        unsafe { in_order_words(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes_as_halves(self, from: *const i8) -> __m256i {
+        unsafe { _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())) }
     }
 
     #[inline(always)]

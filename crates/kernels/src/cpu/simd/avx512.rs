@@ -9,8 +9,8 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::avx2::{HIGH_HALF, NEAREST};
-use super::{Bf16Dot, Dot, E4M3_IN_F16, EXP2_FLOOR, Simd, forward};
+use super::avx2::{FIRST_PAIRS, HIGH_HALF, NEAREST, SECOND_PAIRS};
+use super::{Dot, E4M3_IN_F16, EXP2_FLOOR, PairDot, Simd, forward};
 use crate::weights::E2M1;
 
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +83,35 @@ impl Simd for Avx512 {
         unsafe { _mm512_reduce_max_ps(a) }
     }
 
+    /// Interleaves single lanes, then pairs of lanes, and then quarters.
+    #[inline(always)]
+    fn transpose(self, vectors: &mut [__m512]) {
+        const EVEN: i32 = 0b10_00_10_00;
+        const ODD: i32 = 0b11_01_11_01;
+        unsafe {
+            for four in vectors.as_chunks_mut().0 {
+                let [a, b, c, d] = *four;
+                let low = [_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d)];
+                let high = [_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d)];
+                *four = [
+                    _mm512_shuffle_ps::<FIRST_PAIRS>(low[0], low[1]),
+                    _mm512_shuffle_ps::<SECOND_PAIRS>(low[0], low[1]),
+                    _mm512_shuffle_ps::<FIRST_PAIRS>(high[0], high[1]),
+                    _mm512_shuffle_ps::<SECOND_PAIRS>(high[0], high[1]),
+                ];
+            }
+            for i in 0..4 {
+                let [a, b, c, d] = [vectors[i], vectors[i + 4], vectors[i + 8], vectors[i + 12]];
+                let even = [_mm512_shuffle_f32x4::<EVEN>(a, b), _mm512_shuffle_f32x4::<EVEN>(c, d)];
+                let odd = [_mm512_shuffle_f32x4::<ODD>(a, b), _mm512_shuffle_f32x4::<ODD>(c, d)];
+                vectors[i] = _mm512_shuffle_f32x4::<EVEN>(even[0], even[1]);
+                vectors[i + 4] = _mm512_shuffle_f32x4::<EVEN>(odd[0], odd[1]);
+                vectors[i + 8] = _mm512_shuffle_f32x4::<ODD>(even[0], even[1]);
+                vectors[i + 12] = _mm512_shuffle_f32x4::<ODD>(odd[0], odd[1]);
+            }
+        }
+    }
+
     #[inline(always)]
     unsafe fn load(self, from: *const f32) -> __m512 {
         unsafe { _mm512_loadu_ps(from) }
@@ -141,9 +170,24 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
+}
+
+/// Written out, since the compiler splits the intrinsic into a product and a sum, which is twice the work.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags))
+    };
+    sums
 }
 
 /// AVX-512's integer products: in one instruction with VNNI, and else as AVX2 does them.
@@ -159,6 +203,7 @@ impl<const VNNI: bool> Avx512Dot<VNNI> {
 impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     const ROWS: usize = 6;
     const UNSIGNED: bool = true;
+    const WHOLE_SUMS: bool = VNNI;
     const ROOMY: bool = VNNI;
     type Floats = Avx512;
     type Words = __m512i;
@@ -253,6 +298,31 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     }
 
     #[inline(always)]
+    fn to_halves(self, [low, high]: [__m512; 2]) -> __m512i {
+        const HIGH_HALVES: __mmask32 = 0xaaaa_aaaa;
+        unsafe {
+            _mm512_mask_blend_epi16(
+                HIGH_HALVES,
+                _mm512_cvtps_epi32(low),
+                _mm512_slli_epi32::<16>(_mm512_cvtps_epi32(high)),
+            )
+        }
+    }
+
+    #[inline(always)]
+    fn dot_halves(self, sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+        unsafe {
+            let sums = if VNNI { dpwssd(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) };
+            _mm512_castps_si512(self.0.in_order(_mm512_castsi512_ps(sums)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes_as_halves(self, from: *const i8) -> __m512i {
+        unsafe { _mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
     unsafe fn load_words(self, from: *const u8) -> __m512i {
         unsafe { _mm512_loadu_si512(from.cast()) }
     }
@@ -263,22 +333,22 @@ impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
     }
 }
 
-/// AVX-512's products of bf16 numbers.
+/// AVX-512's products of bf16 numbers. Every processor that has them has VNNI too.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512Bf16(Avx512);
+pub(crate) struct Avx512Bf16(Avx512Dot<true>);
 
 impl Avx512Bf16 {
     pub(crate) fn detect() -> Option<Self> {
-        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
+        Avx512Dot::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
     }
 }
 
-impl Bf16Dot for Avx512Bf16 {
-    type Floats = Avx512;
-    type Weights = __m512i;
+impl PairDot for Avx512Bf16 {
+    const IS_INTEGER: bool = false;
+    type Base = Avx512Dot<true>;
 
     #[inline(always)]
-    fn floats(self) -> Avx512 {
+    fn base(self) -> Self::Base {
         self.0
     }
 
@@ -292,29 +362,16 @@ impl Bf16Dot for Avx512Bf16 {
     }
 
     #[inline(always)]
-    fn narrow(self, values: &[f32; 16]) -> [u32; 8] {
-        unsafe { std::mem::transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(self.0.read(values))) }
-    }
-
-    #[inline(always)]
-    unsafe fn load_two(self, from: *const u32) -> [__m512i; 2] {
-        const HIGH_HALVES: __mmask32 = 0xaaaa_aaaa;
+    fn dot_pairs(self, sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
         unsafe {
-            let first = _mm512_loadu_si512(from.cast());
-            let second = _mm512_loadu_si512(from.add(Avx512::LANES).cast());
-            [
-                _mm512_mask_blend_epi16(HIGH_HALVES, first, _mm512_slli_epi32::<16>(second)),
-                _mm512_mask_blend_epi16(HIGH_HALVES, _mm512_srli_epi32::<16>(first), second),
-            ]
+            let [weights, x] = std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([weights, x]);
+            let sums = _mm512_dpbf16_ps(_mm512_castsi512_ps(sums), weights, x);
+            _mm512_castps_si512(self.0.floats().in_order(sums))
         }
     }
 
     #[inline(always)]
-    fn dot(self, sums: __m512, weights: __m512i, x: u32) -> __m512 {
-        unsafe {
-            let [weights, x] =
-                std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([weights, _mm512_set1_epi32(x.cast_signed())]);
-            self.0.in_order(_mm512_dpbf16_ps(sums, weights, x))
-        }
+    fn sums_to_floats(self, sums: __m512i) -> __m512 {
+        unsafe { _mm512_castsi512_ps(sums) }
     }
 }

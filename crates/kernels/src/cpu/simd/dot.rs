@@ -1,4 +1,4 @@
-//! Dot products of bytes and of bf16 numbers, in which processors of one vector width differ.
+//! Dot products of bytes and of 16-bit numbers, in which processors of one vector width differ.
 
 use super::Simd;
 
@@ -9,7 +9,9 @@ pub(crate) trait Dot: Copy + Send + Sync {
     const ROWS: usize;
     /// Whether weights are unsigned bytes. Inputs are always signed.
     const UNSIGNED: bool;
-    /// Whether [`dot`](Self::dot) keeps whole 32-bit sums, and a tile's float sums fit in registers beside those.
+    /// Whether [`dot`](Self::dot) keeps whole 32-bit sums, so that no inputs can overflow them.
+    const WHOLE_SUMS: bool;
+    /// Whether it does, and a tile's float sums fit in registers beside those.
     const ROOMY: bool = false;
     /// Whether tiles that unpack codes in registers are worth the time that they take to compile.
     const UNPACKS_IN_REGISTERS: bool = true;
@@ -25,6 +27,8 @@ pub(crate) trait Dot: Copy + Send + Sync {
     fn to_floats(self, sums: Self::Words) -> <Self::Floats as Simd>::V;
     /// Byte `b` of each word is the whole number in that lane of vector `b`, which fits a signed byte.
     fn to_bytes(self, vectors: [<Self::Floats as Simd>::V; 4]) -> Self::Words;
+    /// The low and the high half of each word are those lanes of the two vectors, rounded with ties to even. They fit 16 bits.
+    fn to_halves(self, vectors: [<Self::Floats as Simd>::V; 2]) -> Self::Words;
     /// Sixteen bytes, ready for [`look_up`](Self::look_up).
     fn table(self, bytes: &[u8; 16]) -> Self::Words;
     /// The entries that each byte's low nibble chooses, and those that its high nibble chooses.
@@ -51,6 +55,14 @@ pub(crate) trait Dot: Copy + Send + Sync {
         self.dot(self.dot(sums, weights[0], x[0]), weights[1], x[1])
     }
 
+    /// Adds to each sum the two products of its word's signed halves.
+    fn dot_halves(self, sums: Self::Words, a: Self::Words, b: Self::Words) -> Self::Words;
+
+    /// Widens signed bytes to the halves of words.
+    ///
+    /// # Safety
+    /// Half a vector must be readable.
+    unsafe fn load_bytes_as_halves(self, from: *const i8) -> Self::Words;
     /// # Safety
     /// A vector must be readable.
     unsafe fn load_words(self, from: *const u8) -> Self::Words;
@@ -59,27 +71,50 @@ pub(crate) trait Dot: Copy + Send + Sync {
     unsafe fn store_words(self, to: *mut u8, words: Self::Words);
 }
 
-/// Dot products of two bf16 numbers in each lane.
-#[cfg(any(test, target_arch = "x86_64"))]
-pub(crate) trait Bf16Dot: Copy + Send + Sync {
-    type Floats: Simd;
-    /// For each lane, its weights for two inputs.
-    type Weights: Copy;
+/// Dot products of the two 16-bit numbers in each word, which are integers or bf16.
+pub(crate) trait PairDot: Copy + Send + Sync {
+    /// Whether the numbers are integers, whose sums have yet to be scaled.
+    const IS_INTEGER: bool;
+    type Base: Dot;
 
-    fn floats(self) -> Self::Floats;
+    fn base(self) -> Self::Base;
 
-    /// Runs `work` compiled for these instructions and those of [`Self::Floats`].
+    /// Runs `work` compiled for these instructions and those of [`Self::Base`].
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
 
-    /// Rounds to nearest. Each word has two numbers, with the first in its low half.
-    fn narrow(self, values: &[f32; 16]) -> [u32; 8];
+    /// Adds to each sum the two products of its word. A sum of 0 has no bits set.
+    fn dot_pairs(self, sums: Words<Self>, weights: Words<Self>, x: Words<Self>) -> Words<Self>;
 
-    /// Regroups two vectors of words: their low halves, then their high halves.
-    ///
-    /// # Safety
-    /// Two vectors must be readable.
-    unsafe fn load_two(self, from: *const u32) -> [Self::Weights; 2];
+    fn sums_to_floats(self, sums: Words<Self>) -> <<Self::Base as Dot>::Floats as Simd>::V;
+}
 
-    /// Adds each lane's products with the low and the high half of `x`.
-    fn dot(self, sums: <Self::Floats as Simd>::V, weights: Self::Weights, x: u32) -> <Self::Floats as Simd>::V;
+type Words<P> = <<P as PairDot>::Base as Dot>::Words;
+
+/// A [`Dot`]'s products of 16-bit integers.
+#[derive(Clone, Copy)]
+pub(crate) struct Int16Dot<D>(pub(crate) D);
+
+impl<D: Dot> PairDot for Int16Dot<D> {
+    const IS_INTEGER: bool = true;
+    type Base = D;
+
+    #[inline(always)]
+    fn base(self) -> D {
+        self.0
+    }
+
+    #[inline(always)]
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        self.0.vectorize(work)
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: D::Words, weights: D::Words, x: D::Words) -> D::Words {
+        self.0.dot_halves(sums, weights, x)
+    }
+
+    #[inline(always)]
+    fn sums_to_floats(self, sums: D::Words) -> <D::Floats as Simd>::V {
+        self.0.to_floats(sums)
+    }
 }

@@ -1,6 +1,7 @@
 //! Which instructions this processor has, and the way from that to generic code.
 
-use super::Simd;
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+use super::amx::Amx;
 #[cfg(target_arch = "x86_64")]
 use super::avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
@@ -8,16 +9,19 @@ use super::avx512::{Avx512Bf16, Avx512Dot};
 #[cfg(target_arch = "aarch64")]
 use super::neon::Neon;
 use super::portable::Portable;
-use crate::Dtype;
+use super::{Dot, Simd};
+use crate::{Dtype, KvIntegers};
 
-/// An instruction set that this processor has.
+/// An instruction set that this processor has, and what it multiplies 16-bit weights in.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Level);
+pub struct Isa {
+    pub(crate) level: Level,
+    pub(crate) products: Products,
+}
 
+/// The vector instructions.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Level {
-    #[cfg(target_arch = "x86_64")]
-    Avx512Bf16(Avx512Dot<true>, Avx512Bf16),
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(Avx512Dot<true>),
     #[cfg(target_arch = "x86_64")]
@@ -29,8 +33,22 @@ pub(crate) enum Level {
     Portable(Portable),
 }
 
+/// What bf16 and f16 weights are multiplied in. Those that multiply in bf16 take f16 weights as 16-bit integers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Products {
+    F32,
+    Int16,
+    #[cfg(target_arch = "x86_64")]
+    Bf16(Avx512Bf16),
+    /// bf16 on AMX's tiles, which also take the integers of quantized layers.
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    Amx(Amx),
+    /// The same on a software model of the tiles.
+    SimulatedAmx,
+}
+
 impl Isa {
-    /// Every instruction set that there are kernels for on this processor, fastest first.
+    /// Every instruction set that there are kernels for on this processor, fastest first. These multiply floats in `f32`.
     pub fn available() -> Vec<Self> {
         let levels = [
             #[cfg(target_arch = "x86_64")]
@@ -43,43 +61,82 @@ impl Isa {
             Neon::detect().map(Level::Neon),
             Some(Level::Portable(Portable)),
         ];
-        levels.into_iter().flatten().map(Self).collect()
+        levels.into_iter().flatten().map(|level| Self { level, products: Products::F32 }).collect()
     }
 
-    /// The same, and then `avx512-bf16` if the processor has it. That is used only when asked for: it rounds the inputs
-    /// of bf16 layers to bf16, and only some processors are faster for it.
+    /// The same, after those that are faster because they multiply in 16 bits.
     pub fn all() -> Vec<Self> {
-        let optional: [Option<Level>; _] = [
+        let exact = Self::available();
+        let in_bf16: [Option<Products>; _] = [
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Amx::detect().map(Products::Amx),
             #[cfg(target_arch = "x86_64")]
-            Avx512Dot::detect().zip(Avx512Bf16::detect()).map(|(vnni, bf16)| Level::Avx512Bf16(vnni, bf16)),
+            Avx512Bf16::detect().map(Products::Bf16),
         ];
-        Self::available().into_iter().chain(optional.into_iter().flatten().map(Self)).collect()
+        let mut all: Vec<_> = in_bf16.into_iter().flatten().map(|products| Self { products, ..exact[0] }).collect();
+        let with_fast_integers = exact.iter().filter(|isa| isa.has_fast_int16());
+        all.extend(with_fast_integers.map(|&isa| Self { products: Products::Int16, ..isa }));
+        all.extend(exact);
+        all
     }
 
-    /// The least precise type that the inputs of a layer that is not quantized are rounded to.
+    /// `amx-simulated`: the kernels for AMX on a software model of its instructions. It runs anywhere, slowly, and is for tests.
+    pub fn simulated_amx() -> Self {
+        Self { products: Products::SimulatedAmx, ..Self::available()[0] }
+    }
+
+    /// The integers that attention is fastest on with these kernels. `None` for those that multiply in `f32`.
+    pub fn fastest_kv(self) -> Option<KvIntegers> {
+        (self.precision() != Dtype::F32).then_some(KvIntegers::Int16)
+    }
+
+    /// x86 multiplies twice as many 16-bit integers in an instruction as floats. NEON does not.
+    fn has_fast_int16(self) -> bool {
+        cfg!(target_arch = "x86_64") && !matches!(self.level, Level::Portable(_))
+    }
+
+    /// The least precise type that the inputs of a layer that is not quantized are rounded to. Scaled 16-bit integers
+    /// count as f16, whose error is about the same.
     pub(crate) fn precision(self) -> Dtype {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512Bf16(..) => Dtype::Bf16,
-            _ => Dtype::F32,
+        match self.products {
+            Products::F32 => Dtype::F32,
+            Products::Int16 => Dtype::F16,
+            _ => Dtype::Bf16,
         }
     }
 
-    /// `avx512-bf16`, `avx512-vnni`, `avx512`, `avx2`, `neon` or `portable`.
+    /// Its name for `--cpu-kernels`, such as `amx`, `avx512-bf16`, `avx2-int16` or `avx2`.
     pub fn name(self) -> &'static str {
-        match self.0 {
+        match (self.products, self.level) {
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            (Products::Amx(_), _) => "amx",
+            (Products::SimulatedAmx, _) => "amx-simulated",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512Bf16(..) => "avx512-bf16",
+            (Products::Bf16(_), _) => "avx512-bf16",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512Vnni(_) => "avx512-vnni",
+            (Products::Int16, Level::Avx512Vnni(_)) => "avx512-vnni-int16",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => "avx512",
+            (Products::Int16, Level::Avx512(_)) => "avx512-int16",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => "avx2",
+            (Products::Int16, Level::Avx2(_)) => "avx2-int16",
+            #[cfg(target_arch = "x86_64")]
+            (Products::F32, Level::Avx512Vnni(_)) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            (Products::F32, Level::Avx512(_)) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            (Products::F32, Level::Avx2(_)) => "avx2",
             #[cfg(target_arch = "aarch64")]
-            Level::Neon(_) => "neon",
-            Level::Portable(_) => "portable",
+            (_, Level::Neon(_)) => "neon",
+            (_, Level::Portable(_)) => "portable",
         }
+    }
+
+    /// See [`Dot::WHOLE_SUMS`].
+    pub(crate) fn has_whole_sums(self) -> bool {
+        fn has_whole_sums<D: Dot>(_: D) -> bool {
+            D::WHOLE_SUMS
+        }
+        with_dot!(self, |dot| has_whole_sums(dot))
     }
 
     pub(crate) fn lanes(self) -> usize {
@@ -93,9 +150,9 @@ impl Isa {
 /// Evaluates an expression that is generic over [`super::Dot`] for an [`Isa`] known at run time.
 macro_rules! with_dot {
     ($isa:expr, |$dot:ident| $body:expr) => {
-        match $isa.0 {
+        match $isa.level {
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::simd::Level::Avx512Bf16($dot, _) | $crate::cpu::simd::Level::Avx512Vnni($dot) => $body,
+            $crate::cpu::simd::Level::Avx512Vnni($dot) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Level::Avx512($dot) => $body,
             #[cfg(target_arch = "x86_64")]

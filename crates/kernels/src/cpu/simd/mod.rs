@@ -1,5 +1,7 @@
 //! One vector interface over each instruction set, so that every kernel is written once.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -9,22 +11,20 @@ mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod tiles;
 
 use half::f16;
 
-#[cfg(any(test, target_arch = "x86_64"))]
-pub(crate) use self::dot::Bf16Dot;
-pub(crate) use self::dot::Dot;
+pub(crate) use self::dot::{Dot, Int16Dot, PairDot};
 pub use self::isa::Isa;
-pub(crate) use self::isa::{Level, with_dot, with_simd};
-#[cfg(test)]
-pub(crate) use self::portable::Portable;
+pub(crate) use self::isa::{Level, Products, with_dot, with_simd};
+pub(crate) use self::tiles::{SimulatedTiles, TILE_ROWS, TileRegisters, TileShape, Tiles};
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
 
 /// `exp2` gives exactly 0 below this. Masked scores then add nothing, and no product goes subnormal.
-const EXP2_FLOOR: f32 = -80.0;
+pub(crate) const EXP2_FLOOR: f32 = -80.0;
 
 /// Sign-extended and moved up by seven bits, an E4M3 number is an f16 but for a second copy of its sign. This clears that.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -72,6 +72,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn scale_or_zero(self, a: Self::V, n: Self::V) -> Self::V;
     fn reduce_sum(self, a: Self::V) -> f32;
     fn reduce_max(self, a: Self::V) -> f32;
+    /// Swaps lane `i` of vector `j` with lane `j` of vector `i`, bit for bit. There are `LANES` vectors.
+    fn transpose(self, vectors: &mut [Self::V]);
 
     /// # Safety
     /// `LANES` elements must be readable.
@@ -108,8 +110,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// `LANES` elements must be writable.
     unsafe fn store(self, to: *mut f32, a: Self::V);
 
-    /// Asks for a line to be brought near. Any address will do, since it never faults.
+    /// Asks for a line to be brought to the second-level cache. Any address will do, since it never faults.
     fn prefetch(self, address: *const u8);
+    /// The same, to the first level.
+    fn prefetch_near(self, address: *const u8);
 
     /// Gives `a`, and keeps the compiler from reordering the work that leads to such calls. Left alone, it puts a sum's
     /// multiply-adds next to each other, where each waits for the last.
@@ -135,27 +139,56 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// `2ˣ` to about two units in the last place; 0 below [`EXP2_FLOOR`], and saturating near the top.
     #[inline(always)]
     fn exp2(self, x: Self::V) -> Self::V {
+        self.exp2_each([self.min(self.splat(126.0), x)])[0]
+    }
+
+    /// [`exp2`](Self::exp2) of several vectors, none of which may be above 126.
+    ///
+    /// Each instruction of an exponential waits for the one before it. Taking the vectors through each stage together
+    /// gives the processor other work to do meanwhile.
+    #[inline(always)]
+    fn exp2_each<const N: usize>(self, x: [Self::V; N]) -> [Self::V; N] {
         // A minimax polynomial on [-0.5, 0.5], whose constant term is 1 so that 2⁰ is exact.
         #[expect(clippy::approx_constant, reason = "the fit comes near ln 2, and ln 2 itself fits worse")]
         const COEFFICIENTS: [f32; 5] = [9.671_513e-3, 5.550_733_6e-2, 2.402_224_2e-1, 6.931_47e-1, 1.0];
-        let x = self.min(self.splat(126.0), self.max(self.splat(-126.0), x));
-        let whole = self.round(x);
-        let fraction = self.sub(x, whole);
-        let mut y = self.splat(1.326_472_7e-3);
-        for coefficient in COEFFICIENTS {
-            y = self.mul_add(y, fraction, self.splat(coefficient));
+        let mut wholes = x;
+        let mut fractions = x;
+        for i in 0..N {
+            let x = self.max(self.splat(-126.0), x[i]);
+            wholes[i] = self.round(x);
+            fractions[i] = self.sub(x, wholes[i]);
         }
-        self.scale_or_zero(y, whole)
+        let mut y = [self.splat(1.326_472_7e-3); N];
+        for coefficient in COEFFICIENTS {
+            for i in 0..N {
+                y[i] = self.in_order(self.mul_add(y[i], fractions[i], self.splat(coefficient)));
+            }
+        }
+        for i in 0..N {
+            y[i] = self.scale_or_zero(y[i], wholes[i]);
+        }
+        y
     }
 
-    /// The largest of `values`, whose length is a multiple of `LANES`.
+    /// The largest of `values`, whose length is a multiple of two vectors.
     #[inline(always)]
     fn max_of(self, values: &[f32]) -> f32 {
-        let mut max = self.splat(f32::NEG_INFINITY);
-        for chunk in values.chunks_exact(Self::LANES) {
-            max = self.max(max, self.read(chunk));
+        let mut max = [self.splat(f32::NEG_INFINITY); 2];
+        for pair in values.chunks_exact(2 * Self::LANES) {
+            max = [self.max(max[0], self.read(pair)), self.max(max[1], self.read(&pair[Self::LANES..]))];
         }
-        self.reduce_max(max)
+        self.reduce_max(self.max(max[0], max[1]))
+    }
+
+    /// Reads a square of `LANES` rows that begin `stride` apart, and gives its columns as the first `LANES` vectors.
+    #[inline(always)]
+    fn read_columns(self, square: &[f32], stride: usize) -> [Self::V; MAX_LANES] {
+        let mut vectors = [self.splat(0.0); MAX_LANES];
+        for (row, vector) in vectors[..Self::LANES].iter_mut().enumerate() {
+            *vector = self.read(&square[row * stride..]);
+        }
+        self.transpose(&mut vectors[..Self::LANES]);
+        vectors
     }
 }
 
@@ -173,6 +206,9 @@ macro_rules! forward {
 use forward;
 
 /// [`Simd::vectorize`] around a block, which it takes care to inline.
+///
+/// The block becomes a function of its own, which gets what it captures by reference. A constant from outside it is no
+/// longer one, and is read again after every store. So a hot loop's variables belong inside.
 macro_rules! vectorized {
     ($simd:expr, $body:expr) => {
         $simd.vectorize(
@@ -189,6 +225,26 @@ mod tests {
 
     fn exp2<S: Simd>(simd: S, x: f32) -> f32 {
         vectorized!(simd, simd.reduce_max(simd.exp2(simd.splat(x))))
+    }
+
+    fn transposed<S: Simd>(simd: S, square: &[f32]) -> Vec<f32> {
+        let mut out = vec![0.0; square.len()];
+        vectorized!(simd, {
+            for (out, column) in out.chunks_exact_mut(S::LANES).zip(simd.read_columns(square, S::LANES)) {
+                simd.write(out, column);
+            }
+        });
+        out
+    }
+
+    #[test]
+    fn rows_become_columns() {
+        for isa in Isa::available() {
+            let lanes = isa.lanes();
+            let square: Vec<f32> = (0..lanes * lanes).map(|at| at as f32).collect();
+            let expected: Vec<f32> = (0..lanes * lanes).map(|at| square[at % lanes * lanes + at / lanes]).collect();
+            assert_eq!(with_simd!(isa, |simd| transposed(simd, &square)), expected, "{}", isa.name());
+        }
     }
 
     #[test]

@@ -116,6 +116,18 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn transpose(self, vectors: &mut [float32x4_t]) {
+        unsafe {
+            let low = [vzip1q_f32(vectors[0], vectors[2]), vzip1q_f32(vectors[1], vectors[3])];
+            let high = [vzip2q_f32(vectors[0], vectors[2]), vzip2q_f32(vectors[1], vectors[3])];
+            vectors[0] = vzip1q_f32(low[0], low[1]);
+            vectors[1] = vzip2q_f32(low[0], low[1]);
+            vectors[2] = vzip1q_f32(high[0], high[1]);
+            vectors[3] = vzip2q_f32(high[0], high[1]);
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load(self, from: *const f32) -> float32x4_t {
         unsafe { vld1q_f32(from) }
     }
@@ -167,6 +179,11 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         unsafe { asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
     }
@@ -175,6 +192,7 @@ impl Simd for Neon {
 impl Dot for Neon {
     const ROWS: usize = 8;
     const UNSIGNED: bool = false;
+    const WHOLE_SUMS: bool = true;
     type Floats = Self;
     type Words = uint8x16_t;
 
@@ -230,6 +248,25 @@ impl Dot for Neon {
     #[inline(always)]
     fn dot(self, sums: uint8x16_t, weights: uint8x16_t, x: uint8x16_t) -> uint8x16_t {
         unsafe { sdot(sums, weights, x) }
+    }
+
+    #[inline(always)]
+    fn to_halves(self, [low, high]: [float32x4_t; 2]) -> uint8x16_t {
+        unsafe { vreinterpretq_u8_s32(vsliq_n_s32::<16>(vcvtnq_s32_f32(low), vcvtnq_s32_f32(high))) }
+    }
+
+    #[inline(always)]
+    fn dot_halves(self, sums: uint8x16_t, a: uint8x16_t, b: uint8x16_t) -> uint8x16_t {
+        unsafe {
+            let [a, b] = [vreinterpretq_s16_u8(a), vreinterpretq_s16_u8(b)];
+            let products = vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+            vreinterpretq_u8_s32(vaddq_s32(vreinterpretq_s32_u8(sums), products))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes_as_halves(self, from: *const i8) -> uint8x16_t {
+        unsafe { vreinterpretq_u8_s16(vmovl_s8(vld1_s8(from))) }
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ use half::f16;
 
 use super::{Dot, EXP2_FLOOR, Simd};
 use crate::encoding::e4m3_as_f16;
+use crate::int16;
 use crate::weights::E2M1;
 
 #[derive(Clone, Copy, Debug)]
@@ -92,6 +93,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn transpose(self, vectors: &mut [V]) {
+        let columns: [V; 4] = from_fn(|column| from_fn(|row| vectors[row][column]));
+        vectors.copy_from_slice(&columns);
+    }
+
+    #[inline(always)]
     unsafe fn load(self, from: *const f32) -> V {
         // SAFETY: the caller vouches for the pointer.
         unsafe { from.cast::<V>().read() }
@@ -143,12 +150,16 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn prefetch_near(self, _: *const u8) {}
+
+    #[inline(always)]
     fn prefetch(self, _: *const u8) {}
 }
 
 impl Dot for Portable {
     const ROWS: usize = 2;
     const UNSIGNED: bool = false;
+    const WHOLE_SUMS: bool = true;
     const UNPACKS_IN_REGISTERS: bool = false;
     type Floats = Self;
     type Words = [[u8; 4]; 4];
@@ -202,6 +213,28 @@ impl Dot for Portable {
     fn dot(self, sums: Self::Words, weights: Self::Words, x: Self::Words) -> Self::Words {
         let product = |lane: usize, i: usize| i32::from(weights[lane][i] as i8) * i32::from(x[lane][i] as i8);
         from_fn(|lane| (i32::from_ne_bytes(sums[lane]) + (0..4).map(|i| product(lane, i)).sum::<i32>()).to_ne_bytes())
+    }
+
+    #[inline(always)]
+    fn to_halves(self, [low, high]: [V; 2]) -> Self::Words {
+        let bits = |value: f32| u32::from(int16::round(value).cast_unsigned());
+        from_fn(|lane| (bits(low[lane]) | (bits(high[lane]) << 16)).to_ne_bytes())
+    }
+
+    #[inline(always)]
+    fn dot_halves(self, sums: Self::Words, a: Self::Words, b: Self::Words) -> Self::Words {
+        let [a, b]: [[[i16; 2]; 4]; 2] = bytemuck::cast([a, b]);
+        let product = |lane: usize, half: usize| i32::from(a[lane][half]) * i32::from(b[lane][half]);
+        // As in hardware, sums wrap. Those of positions that attention masks may be anything.
+        let sum = |lane| i32::from_ne_bytes(sums[lane]).wrapping_add(product(lane, 0)).wrapping_add(product(lane, 1));
+        from_fn(|lane| sum(lane).to_ne_bytes())
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes_as_halves(self, from: *const i8) -> Self::Words {
+        // SAFETY: the caller vouches for the pointer.
+        let bytes = unsafe { from.cast::<[i8; 8]>().read() };
+        bytemuck::cast(bytes.map(i16::from))
     }
 
     #[inline(always)]

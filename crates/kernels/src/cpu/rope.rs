@@ -1,0 +1,64 @@
+//! Rotates queries and keys, and writes keys and values to the KV pool.
+
+use super::entry::Entry;
+use super::kv::{KvCache, PAGE, Slots};
+use super::memory::{Buffer, Disjoint};
+use super::pool::Pool;
+use super::simd::{Simd, vectorized};
+use crate::KvLayer;
+
+/// Rotates each row's queries and keys, and writes its keys and values to its slot.
+pub(crate) fn rope_and_store<S: Simd>(
+    simd: S,
+    pool: &Pool,
+    (qkv, angles): (&mut Buffer, &Buffer),
+    slots: &Slots,
+    (kv, layer): (&mut KvCache, KvLayer),
+) {
+    let heads = layer.layout.heads;
+    let pages = kv.pages(&layer);
+    assert!(qkv.width == heads.qkv_width() && angles.width == heads.dim);
+    let slots = slots.in_layer(&layer);
+    let qkv = qkv.share();
+    let cache = Disjoint::new(kv.data.as_mut_slice());
+    // The tokens of a page share its cache lines, so a task is one KV head of the rows that are in one page.
+    let mut runs = Vec::new();
+    let mut first_row = 0;
+    for run in slots.chunk_by(|a, b| a / PAGE == b / PAGE) {
+        runs.push(first_row..first_row + run.len());
+        first_row += run.len();
+    }
+    let tasks = runs.len() * heads.kv;
+    pool.run(tasks, pool.grain(tasks, heads.kv), &|_, own| {
+        vectorized!(simd, {
+            for (run, head) in own.map(|task| (task / heads.kv, task % heads.kv)) {
+                for row in runs[run].clone() {
+                    let (cos, sin) = angles.row(row)[..heads.dim].split_at(heads.dim / 2);
+                    // SAFETY: these heads of this row belong to one task.
+                    let [queries, key, value] = unsafe {
+                        [
+                            qkv.columns(row, head * heads.group() * heads.dim, heads.group() * heads.dim),
+                            qkv.columns(row, (heads.query + head) * heads.dim, heads.dim),
+                            qkv.columns(row, (heads.query + heads.kv + head) * heads.dim, heads.dim),
+                        ]
+                    };
+                    for query in queries.chunks_exact_mut(heads.dim) {
+                        rotate(query, cos, sin);
+                    }
+                    rotate(key, cos, sin);
+                    let slot = slots[row];
+                    // SAFETY: `Slots` gives no other row the same slot.
+                    unsafe { Entry::new(cache, &pages, pages.offset(slot, head), slot % PAGE) }.store(key, value);
+                }
+            }
+        });
+    });
+}
+
+#[inline(always)]
+fn rotate(head: &mut [f32], cos: &[f32], sin: &[f32]) {
+    let (first, second) = head.split_at_mut(cos.len());
+    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    }
+}
