@@ -35,7 +35,7 @@ Usage: cargo xtask COMMAND
   gpu bundle      Write target/gpu-bundle, which checks and times a GPU on a machine with no Rust
   gpu test [ARGS] Run that bundle's stages at tiny sizes, on the simulator
   bench           Run the Criterion benchmarks, kernels and front_end
-  bench NAME      Run one of those; or gguf_files, kv_memory, perplexity, priority, probes, refusals, scale_out, speculation
+  bench NAME      Run one of those; or gaps, gguf_files, kv_memory, perplexity, priority, probes, refusals, scale_out, speculation
                   or store on the CPU; or gpu_host or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
@@ -45,8 +45,8 @@ fn main() -> anyhow::Result<()> {
         args @ ["serve" | "check", ..] => hilt(args),
         [
             "bench",
-            name @ ("kv_memory" | "perplexity" | "priority" | "probes" | "refusals" | "scale_out" | "speculation"
-            | "store" | "gpu_accuracy" | "gpu_speed"),
+            name @ ("gaps" | "kv_memory" | "perplexity" | "priority" | "probes" | "refusals" | "scale_out"
+            | "speculation" | "store" | "gpu_accuracy" | "gpu_speed"),
             args @ ..,
         ] => bench(name, args),
         ["bench", name @ ("kernels" | "front_end"), args @ ..] => criterion(&["--bench", name], args),

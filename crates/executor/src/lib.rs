@@ -3,6 +3,8 @@
 //! [`Executor`] is the seam where a whole engine can be swapped. [`Engine`] implements it on any
 //! [`kernels::Device`].
 
+#[doc(hidden)]
+pub mod benchmark;
 mod check;
 mod constraint;
 mod engine;
@@ -21,7 +23,7 @@ mod transfer;
 pub use async_trait::async_trait;
 pub use check::{check_device, select_cpu};
 pub use constraint::{Constraint, Guide};
-pub use engine::{Engine, EngineConfig, NGram, QueuePolicy};
+pub use engine::{DraftModel, Engine, EngineConfig, NGram, QueuePolicy};
 pub use error::StartError;
 pub use executor::{Executor, Limits};
 pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token};

@@ -17,7 +17,7 @@ use crate::backends::{self, Backend};
 use crate::config::{Cli, Command, CudaCheckFlags, Environment, LogFormat, ServeFlags, Settings};
 use crate::registry::Registry;
 use crate::server::Server;
-use crate::{file_size_limit, logging};
+use crate::{bench, file_size_limit, logging};
 
 /// Runs the command line with these executors and routes.
 pub fn run(registry: Registry) -> ExitCode {
@@ -29,6 +29,7 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
     let command = Cli::parse_from(args).command;
     let (level, format) = match &command {
         Command::Serve(flags) => (flags.log_level.into(), flags.log_format),
+        Command::Bench(flags) => (flags.serve.log_level.into(), flags.serve.log_format),
         Command::Check { .. } => (LevelFilter::INFO, LogFormat::Text),
     };
     // Before anything is logged, since the log may itself be a file at its limit.
@@ -39,6 +40,7 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
     }
     let outcome = match command {
         Command::Serve(flags) => serve(*flags, &registry),
+        Command::Bench(flags) => runtime().and_then(|runtime| runtime.block_on(bench::run(*flags, &registry))),
         Command::Check { backend, timings, json, tiny, cuda } => {
             backend_to_check(&backend, cuda, &registry).and_then(|backend| {
                 check(&*backend)?;
@@ -56,9 +58,13 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
     ExitCode::FAILURE
 }
 
+fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Runtime::new().context("could not start the runtime")
+}
+
 fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
     let settings = Settings::resolve(flags, Environment::read())?;
-    let runtime = tokio::runtime::Runtime::new().context("could not start the runtime")?;
+    let runtime = runtime()?;
     let outcome = runtime.block_on(async {
         // Before the model loads, since a container's first process ignores a signal that it has no handler for.
         let mut terminate = signal(SignalKind::terminate())?;

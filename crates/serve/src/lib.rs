@@ -4,6 +4,7 @@
 
 mod backends;
 mod batches;
+mod bench;
 mod command;
 pub mod config;
 mod file_size_limit;

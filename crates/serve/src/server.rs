@@ -15,7 +15,7 @@ use crate::backends::Backend;
 use crate::config::Settings;
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::listener::Listener;
-use crate::model::ModelText;
+use crate::model::{ModelText, with_draft_model};
 use crate::pipeline::{Pipeline, SamplingDefaults};
 use crate::registry::Registry;
 use crate::routes::Task;
@@ -140,6 +140,7 @@ async fn load(
     let name = settings.served_model_name.clone().unwrap_or_else(|| model.name.clone());
     let settings = settings.clone();
     let start = move || {
+        let settings = with_draft_model(settings, &model)?;
         let text = ModelText::load(&model, &settings)?;
         let sampling_defaults = SamplingDefaults::load(&model.path, &settings)?;
         let executor = backend.start(&model.path, &settings)?;

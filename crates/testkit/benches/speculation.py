@@ -1,4 +1,4 @@
-"""Decoding with NGram drafts against decoding without. Usage: speculation.py BINARY [MODEL]
+"""Decoding with drafts against decoding without. Usage: speculation.py BINARY [MODEL [DRAFT_MODEL]]
 
 The servers take turns, so that drift in the machine's speed hits both. Their texts must be the same.
 """
@@ -7,10 +7,12 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from server import DEFAULT_MODEL, post, serving
 
-CONFIG = "speculative_config: {decoding_type: NGram, max_draft_len: %d, max_matching_ngram_size: 3}"
+DRAFT_TARGET = "speculative_config: {decoding_type: Draft_Target, speculative_model: %s, max_draft_len: 5}"
+NGRAM = "speculative_config: {decoding_type: NGram, max_draft_len: %d, max_matching_ngram_size: 3}"
 ROUNDS, MAX_TOKENS = 3, 200
 CODE = """def summarize_orders(orders, tax_rate=0.2):
     \"\"\"Return the totals of a list of orders, grouped by customer.\"\"\"
@@ -58,22 +60,27 @@ def run(url: str, prompts: list[str], temperature: float, at_once: bool) -> tupl
     return sum(counts) / (time.perf_counter() - start), list(texts)
 
 
-def main() -> None:
-    binary, model = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else DEFAULT_MODEL
-    with (
-        serving(binary, model) as plain,
-        serving(binary, model, CONFIG % 4) as four,
-        serving(binary, model, CONFIG % 11) as eleven,
-    ):
-        print(f"{'':22}{'plain tokens/s':>16}{'ratio, drafts of 4':>20}{'of 11':>8}")
-        for name, workload in WORKLOADS.items():
-            rounds = [[run(url, *workload) for url in (plain, four, eleven)] for _ in range(ROUNDS)]
+def main(binary: str, model: str = DEFAULT_MODEL, draft_model: str | None = None) -> None:
+    configs = {f"NGram of {length}": NGRAM % length for length in (4, 11)}
+    workloads = WORKLOADS
+    if draft_model:
+        configs = {"draft model": DRAFT_TARGET % draft_model}
+        workloads = {**WORKLOADS, "chat, greedy": (CHATS, 0.0, False), "eight greedy chats": (CHATS * 2, 0.0, True)}
+    with ExitStack() as servers:
+        urls = [servers.enter_context(serving(binary, model, config)) for config in ["", *configs.values()]]
+        print(f"{'':22}{'plain tokens/s':>16}" + "".join(f"{name:>14}" for name in configs))
+        for name, workload in workloads.items():
+            rounds = [[run(url, *workload) for url in urls] for _ in range(ROUNDS)]
             if any(texts != runs[0][1] for runs in rounds for _, texts in runs):
                 sys.exit(f"{name}: drafting changed the text")
             speed = statistics.median(runs[0][0] for runs in rounds)
-            ratios = [statistics.median(runs[index][0] / runs[0][0] for runs in rounds) for index in (1, 2)]
-            print(f"{name:22}{speed:16.1f}{ratios[0]:20.2f}{ratios[1]:8.2f}", flush=True)
+            ratios = [
+                statistics.median(runs[index][0] / runs[0][0] for runs in rounds) for index in range(1, len(urls))
+            ]
+            print(f"{name:22}{speed:16.1f}" + "".join(f"{ratio:14.2f}" for ratio in ratios), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    if not 2 <= len(sys.argv) <= 4:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

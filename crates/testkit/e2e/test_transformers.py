@@ -32,14 +32,19 @@ def logprobs(model):
     return torch.no_grad()(lambda ids: reference(torch.tensor([ids])).logits[0].log_softmax(-1))
 
 
-def test_prompt_logprobs(client, model, tokenizer, logprobs):
+def test_prompt_logprobs_are_no_worse_than_its_own_in_bf16(client, model, tokenizer, logprobs):
     ids = tokenizer(" ".join(TEXT.split())).input_ids[:1000]
     assert len(ids) == 1000
     reply = client.completions.create(model=model, prompt=ids, max_tokens=0, echo=True, logprobs=0)
     expected = logprobs(ids)[range(999), ids[1:]]
     errors = (torch.tensor(reply.choices[0].logprobs.token_logprobs[1:]) - expected).abs()
-    print(f"mean error {errors.mean():.5f}, largest {errors.max():.5f}")
-    assert errors.mean() < 0.01
+    in_bf16 = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    with torch.no_grad():
+        own_errors = (
+            in_bf16(torch.tensor([ids])).logits[0].float().log_softmax(-1)[range(999), ids[1:]] - expected
+        ).abs()
+    print(f"mean error {errors.mean():.5f}, largest {errors.max():.5f}; in bf16 its own is {own_errors.mean():.5f}")
+    assert errors.mean() < min(0.01, own_errors.mean())
 
 
 @pytest.mark.parametrize("messages", CHATS)

@@ -1,8 +1,9 @@
 //! The tiny checkpoints against what `transformers` computes in float32.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 
-use hilt_executor::kernels::{Dtype, Format, Isa};
+use hilt_executor::kernels::{Cpu, Device, Dtype, Format, Isa};
 use hilt_testkit::{TestServer, tiny_model};
 use serde_json::json;
 
@@ -22,13 +23,36 @@ async fn every_token_matches_with_f32_kv_on_every_instruction_set() {
     }
 }
 
+async fn mean_error(model: &str, args: &[&str]) -> f64 {
+    let errors = errors(&TestServer::cpu(&tiny_model(model), args).await.unwrap(), model).await;
+    let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+    println!("{model} with {args:?}: mean error {mean:.6}");
+    mean
+}
+
+/// The mean error of `transformers` itself in bf16.
+fn bf16_error(model: &str) -> f64 {
+    read_json(&tiny_model(model).join("expected.json"))["bf16_error"]["mean"].as_f64().unwrap()
+}
+
 #[tokio::test]
-async fn the_mean_error_is_small_with_the_default_kv() {
+async fn the_mean_error_is_small_in_16_bits_and_no_worse_in_bf16_than_that_of_transformers() {
     for model in MODELS {
-        let errors = errors(&TestServer::cpu(&tiny_model(model), &[]).await.unwrap(), model).await;
-        let mean = errors.iter().sum::<f64>() / errors.len() as f64;
-        println!("{model}: mean error {mean:.6}");
-        assert!(mean < 0.005, "{model}: {mean}");
+        for isa in Isa::all().into_iter().chain([Isa::simulated_amx()]) {
+            let is_bf16 = Cpu::new(isa, NonZeroUsize::MIN).unwrap().precision() == Dtype::Bf16;
+            let bound = if is_bf16 { bf16_error(model) } else { 0.005 };
+            let mean = mean_error(model, &["--cpu-kernels", isa.name()]).await;
+            assert!(mean < bound, "{model} on {}: {mean}", isa.name());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_cache_of_bytes_is_within_the_bf16_tolerance() {
+    for model in MODELS {
+        let mean = mean_error(model, &["--kv-cache-dtype", "int8", "--cpu-kernels", Isa::available()[0].name()]).await;
+        // Below the lower bound, the cache cannot have been in bytes.
+        assert!((0.005..0.1).contains(&mean), "{model}: {mean}");
     }
 }
 

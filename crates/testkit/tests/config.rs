@@ -110,6 +110,23 @@ fn a_word_may_be_in_any_case() {
 }
 
 #[test]
+fn the_step_time_bounds_steps_while_a_stream_waits() {
+    let seconds = |settings: hilt_serve::config::Settings| {
+        [settings.engine.streaming_step_time, settings.engine.step_time, settings.gpu_engine.streaming_step_time]
+            .map(|time| time.map(|time| time.as_secs_f64()))
+    };
+    assert_eq!(seconds(settings(&[]).unwrap()), [Some(0.25), Some(1.0), None]);
+    assert_eq!(seconds(with_yaml("step_time_s: 3", &[]).unwrap()), [Some(3.0); 3]);
+    assert_eq!(
+        seconds(with_yaml("step_time_s: 3", &["--step-time-s", "0.5"]).unwrap()),
+        [Some(0.5), Some(1.0), Some(0.5)]
+    );
+    for bad in ["0", "-1", ".nan", "1e30", "soon"] {
+        assert!(with_yaml(&format!("step_time_s: {bad}"), &[]).unwrap_err().contains("step_time_s"), "{bad}");
+    }
+}
+
+#[test]
 fn a_kv_type_may_have_pytorchs_name() {
     let sixteen_bits = [Dtype::F16, Dtype::Bf16];
     for (name, expected) in

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use hilt_executor::kernels::check::{self, Finding, Trial};
 use hilt_executor::kernels::*;
 use hilt_executor::model::Preset;
-use hilt_executor::{Engine, EngineConfig, NGram};
+use hilt_executor::{DraftModel, Engine, EngineConfig, Event, Executor, NGram, Request, Sampling};
 use hilt_testkit::{TestServer, conformance, tiny_model};
 use hilt_testkit::{traffic::count_decoding, updated};
 use serde_json::{Value, json};
@@ -265,6 +265,31 @@ async fn it_conforms() {
         ..EngineConfig::for_gpu()
     });
     conformance::check(Arc::new(Engine::start(gpu(), &tiny_model("llama3"), &config).unwrap())).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_draft_model_runs_beside_the_model_and_mostly_guesses_right_if_it_is_the_same() {
+    let folder = tiny_model("gpt_oss");
+    let config = updated!(EngineConfig {
+        max_seq_len: Some(256),
+        kv_max_tokens: Some(512),
+        max_num_tokens: 100,
+        draft_model: Some(DraftModel::new(&folder, 3)),
+        ..EngineConfig::for_gpu()
+    });
+    let engine = Engine::start(gpu(), &folder, &config).unwrap();
+    let sampling = updated!(Sampling { temperature: 0.0, ..Sampling::default() });
+    let request = updated!(Request { max_tokens: 24, sampling, ..Request::new([7; 40]) });
+    let mut generation = engine.generate(request).await.unwrap();
+    let mut totals = (0, 0);
+    while let Some(event) = generation.next().await {
+        if let Event::Finished(_, metrics) = event {
+            totals = metrics.drafts.totals();
+        }
+    }
+    // On a GPU the last bits of a logit depend on the batch, so a near tie may go the other way.
+    let (drafted, accepted) = totals;
+    assert!(accepted > 0 && 2 * accepted > drafted, "{accepted} of {drafted}");
 }
 
 #[tokio::test]

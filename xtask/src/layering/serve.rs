@@ -35,6 +35,7 @@ const ORDER: &[&str] = &[
     "backends",
     "registry",
     "server",
+    "bench",
     "command",
     "fuzz",
     ROOT,

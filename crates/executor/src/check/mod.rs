@@ -13,11 +13,15 @@ use crate::{EngineConfig, StartError};
 pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConfig) -> Result<Cpu, StartError> {
     let check = |cpu: &mut Cpu| {
         check::quick(cpu, config.kv_dtype)?;
-        check::encoded(cpu, [40, 64], &[1, 5])?.iter().try_for_each(check::Finding::check)?;
-        if config.quantization == Quantization::None {
-            return Ok(());
+        // The most rows reach a matrix unit, where there is one.
+        let mut findings = check::encoded(cpu, [40, 64], &[1, 5, 9])?;
+        if config.quantization != Quantization::None {
+            findings.extend(check::quantized(cpu, 70, 64)?);
         }
-        check::quantized(cpu, 70, 64)?.iter().try_for_each(check::Finding::check)
+        if let Some(integers) = config.kv_integers.or(cpu.isa().fastest_kv()) {
+            findings.extend(check::integer_kv(cpu, integers)?);
+        }
+        findings.iter().try_for_each(check::Finding::check)
     };
     for &isa in candidates {
         let mut cpu = Cpu::new(isa, threads)?;

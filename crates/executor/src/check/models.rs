@@ -7,7 +7,7 @@ use hilt_kernels::{
 };
 use serde_json::{Map, Value, json};
 
-use crate::engine::CacheLayout;
+use crate::engine::{CacheLayout, KvType};
 use crate::error::StartError;
 use crate::model::{Checkpoint, Decoder, ModelConfig, ModelSpec};
 
@@ -49,7 +49,7 @@ fn compare<D: Device>(device: &mut D, name: String, model: &ModelSpec, kv: Dtype
         name,
         // Rounding can change which expert a token goes to, so single tokens are not bounded.
         error: total_error / TOKENS as f32,
-        tolerance: if device.precision() == Dtype::F32 { 0.01 } else { 0.1 },
+        tolerance: if D::ACTIVATIONS == Dtype::F32 && device.precision() != Dtype::Bf16 { 0.01 } else { 0.1 },
     })
 }
 
@@ -62,7 +62,7 @@ fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Re
     let limits = StepLimits { rows: TOKENS, sequences: 1, context: TOKENS, heads, hidden, vocab };
     let mut workspace = decoder.alloc_workspace(device, limits)?;
     let blocks = 2 * layout.group_count();
-    let mut kv = layout.alloc(device, blocks, BLOCK_SIZE, kv_dtype)?;
+    let mut kv = layout.alloc(device, blocks, BLOCK_SIZE, KvType { floats: kv_dtype, integers: None })?;
 
     let token_at = |position: usize| Rng::with_seed(position as u64).u32(..vocab as u32);
     let mut scores = Vec::new();

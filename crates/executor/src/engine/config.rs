@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use hilt_kernels::{Dtype, Quantization, StepLimits};
+use hilt_kernels::{Dtype, KvIntegers, Quantization, StepLimits};
 
+use super::cache::KvType;
 use super::scheduler::QueuePolicy;
-use super::speculation::{NGram, Proposer};
+use super::speculation_config::{DraftModel, NGram};
 use crate::Request;
 use crate::error::StartError;
 use crate::model::ModelSpec;
@@ -27,10 +28,14 @@ pub struct EngineConfig {
     pub max_seq_len: Option<usize>,
     /// If set, steps are also cut to about this long, from their measured cost.
     pub step_time: Option<Duration>,
+    /// The same while a stream is waiting for its next token, if that is shorter. It bounds the stream's gaps.
+    pub streaming_step_time: Option<Duration>,
     /// What the weights are rounded to as they load.
     pub quantization: Quantization,
     /// How keys and values are stored.
     pub kv_dtype: Dtype,
+    /// If set, they are stored as these integers instead. The device must have that operation.
+    pub kv_integers: Option<KvIntegers>,
     /// The KV pool's size, in tokens of every layer. Unset, it is four full contexts, within what the device can spare.
     pub kv_max_tokens: Option<usize>,
     /// Whether the pool takes all that the device can spare instead, and `kv_max_tokens` only lowers that.
@@ -41,8 +46,10 @@ pub struct EngineConfig {
     pub enable_block_reuse: bool,
     /// How the queue is ordered.
     pub queue_policy: QueuePolicy,
-    /// How tokens are drafted, if at all.
+    /// If set, tokens are drafted from a sequence's own earlier tokens.
     pub speculation: Option<NGram>,
+    /// If set, they are drafted by this model instead.
+    pub draft_model: Option<DraftModel>,
     /// Up to about this many rows, a step is bound by memory and one more costs little. Past it, drafts get shorter,
     /// and past four times it, background work makes way for the rest.
     pub cheap_rows: usize,
@@ -59,14 +66,17 @@ impl Default for EngineConfig {
             max_num_tokens: 2048,
             max_seq_len: None,
             step_time: Some(Duration::from_secs(1)),
+            streaming_step_time: Some(Duration::from_millis(250)),
             quantization: Quantization::None,
             kv_dtype: Dtype::F16,
+            kv_integers: None,
             kv_max_tokens: None,
             kv_fills_memory: false,
             tokens_per_block: 32,
             enable_block_reuse: true,
             queue_policy: QueuePolicy::Fcfs,
             speculation: None,
+            draft_model: None,
             cheap_rows: 2,
             overlap: false,
             max_iterations: 0,
@@ -81,6 +91,7 @@ impl EngineConfig {
             max_batch_size: 256,
             max_num_tokens: 8192,
             step_time: None,
+            streaming_step_time: None,
             kv_dtype: Dtype::Bf16,
             kv_fills_memory: true,
             cheap_rows: 16,
@@ -97,6 +108,7 @@ impl EngineConfig {
             ("kv_max_tokens", self.kv_max_tokens),
             ("tokens_per_block", Some(self.tokens_per_block)),
             ("cheap_rows", Some(self.cheap_rows)),
+            ("max_draft_len", self.draft_model.as_ref().map(|draft| draft.max_draft_len)),
         ];
         if let Some((field, _)) = counts.into_iter().find(|&(_, count)| count == Some(0)) {
             return Err(StartError::Config(format!("{field} must not be 0")));
@@ -104,7 +116,20 @@ impl EngineConfig {
         if self.tokens_per_block > MAX_TOKENS_PER_BLOCK {
             return Err(StartError::Config(format!("tokens_per_block must be at most {MAX_TOKENS_PER_BLOCK}")));
         }
+        if self.speculation.is_some() && self.draft_model.is_some() {
+            return Err(StartError::Config("speculation and draft_model cannot both be set".into()));
+        }
         Ok(())
+    }
+
+    /// The most tokens in a draft, if anything drafts.
+    pub fn max_draft_len(&self) -> Option<usize> {
+        let of_model = self.draft_model.as_ref().map(|draft| draft.max_draft_len);
+        of_model.or(self.speculation.map(|ngram| ngram.max_draft_len))
+    }
+
+    pub(super) fn kv_type(&self) -> KvType {
+        KvType { floats: self.kv_dtype, integers: self.kv_integers }
     }
 
     /// What steps must have room for.
@@ -126,9 +151,17 @@ impl EngineConfig {
         })
     }
 
-    /// What drafts tokens, if anything does.
-    pub(super) fn proposer(&self) -> Option<Box<dyn Proposer>> {
-        let ngram = self.speculation?;
-        Some(Box::new(ngram))
+    /// The settings of a draft model with this `context`, beside a model whose sequences reach `max_seq_len`.
+    pub(super) fn for_draft(&self, draft: &DraftModel, context: usize, max_seq_len: usize) -> Self {
+        let max_seq_len = context.min(max_seq_len).min(self.kv_max_tokens.unwrap_or(usize::MAX));
+        Self {
+            quantization: draft.quantization,
+            max_seq_len: Some(max_seq_len),
+            // Drafts pay only for a few sequences at a time. It gets less than this if memory is short.
+            kv_max_tokens: Some(self.kv_max_tokens.unwrap_or(max_seq_len.saturating_mul(4))),
+            kv_fills_memory: true,
+            draft_model: None,
+            ..self.clone()
+        }
     }
 }

@@ -5,7 +5,7 @@
 //! | `worker` | The loop: schedule a step, run it, publish its tokens |
 //! | `scheduler` | Decides which tokens a step computes |
 //! | `cache` | `KvManager`, which knows what fits in the KV pool and what can be reused |
-//! | `speculation` | `Proposer`, which guesses draft tokens |
+//! | `speculation` | `Proposer`, which guesses draft tokens from earlier ones or with a draft model |
 //! | `runner` | `ModelRunner`, which runs a scheduled step on the device |
 //! | `request_state` | A request's sampling, stopping and events |
 
@@ -19,8 +19,10 @@ mod sampler;
 mod scheduler;
 mod sizes;
 mod speculation;
+mod speculation_config;
 mod stats;
 mod step_budget;
+mod step_cost;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -32,26 +34,31 @@ use std::thread::JoinHandle;
 use async_trait::async_trait;
 use hilt_kernels::{Device, DeviceError};
 
-pub(crate) use self::cache::CacheLayout;
 use self::cache::KvManager;
+pub(crate) use self::cache::{CacheLayout, KvType};
 pub use self::config::EngineConfig;
 use self::guide::GuidePool;
 use self::request_state::RequestState;
-use self::runner::ModelRunner;
+use self::runner::LoadedModel;
 pub use self::scheduler::QueuePolicy;
 use self::scheduler::Scheduler;
-pub use self::speculation::NGram;
+use self::speculation::{DraftProposer, Proposer, Vocabs};
+pub use self::speculation_config::{DraftModel, NGram};
 use self::stats::SharedStats;
 use self::step_budget::StepBudget;
 use self::worker::Worker;
 use crate::error::StartError;
-use crate::model::{self, Checkpoint, ModelConfig, ModelSpec};
+use crate::model::{self, Checkpoint, ModelConfig, ModelSpec, WeightTotals};
 use crate::{Executor, Fallback, Generation, Iteration, KvFormat, Limits, Refusal, Request, Status};
+
+/// The most that a draft model's KV pool takes of the memory that the weights leave.
+const DRAFT_MEMORY_SHARE: f64 = 0.2;
 
 /// A model running on a thread of its own, which ends when this is dropped.
 pub struct Engine {
     limits: Limits,
     kv_format: KvFormat,
+    weight_totals: WeightTotals,
     inbox: Sender<(Request, RequestState)>,
     stats: SharedStats,
     guides: GuidePool,
@@ -98,7 +105,12 @@ impl Engine {
         checkpoint: &Checkpoint,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
-        let (runner, sizes) = ModelRunner::load(device, model, checkpoint, config)?;
+        // A draft model that cannot be read is refused before the larger one loads.
+        let draft = config.draft_model.as_ref().map(|draft| model::open(&draft.path)).transpose()?;
+        let loaded = LoadedModel::load(device, model, checkpoint, config)?;
+        let proposer = load_proposer(&loaded, draft, config)?;
+        let (runner, sizes) = loaded.with_kv_pool(config, 1.0)?;
+        let weight_totals = runner.weight_totals();
         let kv_format = runner.kv_format().clone();
         let status = Status {
             tokens_per_block: sizes.cache.block_size,
@@ -108,27 +120,53 @@ impl Engine {
             ..Status::default()
         };
         tracing::info!(
-            "engine on {}: quantization {:?}, context {}, KV cache {} tokens in {:?}, up to {} sequences",
+            "engine on {}: quantization {:?}, context {}, KV cache {} tokens in {}, up to {} sequences",
             runner.device().describe(),
             config.quantization,
             sizes.max_seq_len,
             sizes.cache.blocks_per_group * sizes.cache.block_size,
-            config.kv_dtype,
+            config.kv_type(),
             sizes.scheduler.max_batch_size,
         );
 
         let stats = SharedStats::new(status, config.max_iterations);
         let (inbox, receiver) = mpsc::channel();
         let scheduler = Scheduler::new(sizes.scheduler, KvManager::new(sizes.cache));
-        let budget = StepBudget::new(config.step_time, model.attention_cost());
-        let worker = Worker::new(runner, scheduler, budget, config, receiver, stats.clone());
+        let budget = StepBudget::new(config.step_time, config.streaming_step_time, model.attention_cost());
+        let worker = Worker::new(runner, scheduler, proposer, budget, config, receiver, stats.clone());
         let no_thread = |error| DeviceError::Fault(format!("could not start the engine's threads: {error}"));
         let guides = GuidePool::new(model.vocab).map_err(no_thread)?;
         let thread =
             std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run()).map_err(no_thread)?;
         let limits = Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab };
-        Ok(Self { limits, kv_format, inbox, stats, guides, thread })
+        Ok(Self { limits, kv_format, weight_totals, inbox, stats, guides, thread })
     }
+
+    pub(crate) fn weight_totals(&self) -> WeightTotals {
+        self.weight_totals
+    }
+}
+
+/// What drafts tokens for the `target` model, if anything does. `draft` is the opened model that `config` names.
+fn load_proposer<D: Device>(
+    target: &LoadedModel<D>,
+    draft: Option<(ModelSpec, Checkpoint)>,
+    config: &EngineConfig,
+) -> Result<Option<Box<dyn Proposer>>, StartError> {
+    let Some((settings, (model, checkpoint))) = config.draft_model.as_ref().zip(draft) else {
+        return Ok(config.speculation.map(|ngram| Box::new(ngram) as _));
+    };
+    let config = config.for_draft(settings, model.context, target.step_limits.context);
+    let loaded = LoadedModel::load(target.device.share()?, &model, &checkpoint, &config)?;
+    let (runner, sizes) = loaded.with_kv_pool(&config, DRAFT_MEMORY_SHARE)?;
+    tracing::info!(
+        "draft model: quantization {:?}, context {}, drafts of up to {} tokens",
+        config.quantization,
+        sizes.max_seq_len,
+        settings.max_draft_len,
+    );
+    let vocabs = Vocabs { draft: model.vocab, target: target.step_limits.vocab };
+    Ok(Some(Box::new(DraftProposer::new(runner, sizes, settings.max_draft_len, vocabs))))
 }
 
 #[async_trait]

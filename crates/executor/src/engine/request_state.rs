@@ -9,7 +9,7 @@ use super::cache::BlockId;
 use super::guide::{GuidePool, GuideRunner};
 use super::sampler::Sampler;
 use super::scheduler::{Chunk, Sequence};
-use super::speculation::DraftInput;
+use super::speculation::{DraftInput, Draws};
 use crate::{
     Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token,
 };
@@ -30,6 +30,7 @@ pub(crate) struct RequestState {
     is_announced: bool,
     /// How many blocks to export when it ends.
     blocks_to_export: usize,
+    cache_salt: Option<String>,
     drafts: Drafts,
     /// The steps that it has been in, if its caller wants them.
     steps: Option<Vec<StepTime>>,
@@ -68,6 +69,7 @@ impl RequestState {
             prompt_scores: request.prompt_logprobs.map(|top| PromptScores { top, scores: Vec::new() }),
             is_announced: false,
             blocks_to_export,
+            cache_salt: request.cache_salt.clone(),
             drafts: Drafts::default(),
             steps: request.return_perf_metrics.then(Vec::new),
             finish_reason: None,
@@ -127,6 +129,11 @@ impl Sequence<RequestState> {
         self.tokens.len() - self.prompt_len
     }
 
+    /// Whether its caller has had a token, and is waiting for the next.
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.generated() > 0 && !self.is_background()
+    }
+
     /// Whether the chunk is the newest token of the output, and nothing more.
     pub(crate) fn is_decoding(&self, chunk: &Chunk) -> bool {
         self.generated() > 0 && chunk.positions.start + 1 == self.tokens.len()
@@ -141,9 +148,11 @@ impl Sequence<RequestState> {
     pub(crate) fn draft_input(&self, room: usize) -> DraftInput<'_> {
         // A guided sequence has no drafts, since its masks come one at a time.
         let may_draft = self.state.guide.is_none() && self.generated() > 0;
+        let tokens_left = self.state.max_tokens - self.generated();
         // A step gives one token more than its draft has.
-        let max_len = if may_draft { room.min(self.state.max_tokens - self.generated() - 1) } else { 0 };
-        DraftInput { tokens: &self.tokens, max_len }
+        let max_len = if may_draft { room.min(tokens_left - 1) } else { 0 };
+        let cache_salt = self.state.cache_salt.as_deref();
+        DraftInput { id: self.arrival(), tokens: &self.tokens, max_len, tokens_left, cache_salt, draws: self }
     }
 
     /// Tells the caller that the request has left the queue, unless it has been told.
@@ -272,6 +281,24 @@ impl Sequence<RequestState> {
         let perf = steps.map(|steps| PerfMetrics { kv: self.kv.counts(), steps });
         let metrics = Metrics { cached_tokens: self.cached_tokens.min(self.prompt_len), drafts, perf };
         publisher.finish(finish_reason.unwrap_or(otherwise), metrics);
+    }
+}
+
+impl Draws for Sequence<RequestState> {
+    fn after(&self, guesses: &[u32]) -> Draw {
+        let mut sampler = Cow::Borrowed(&self.state.sampler);
+        for &guess in guesses {
+            sampler.to_mut().record(guess);
+        }
+        self.state.draw(&sampler, self.tokens.len() + guesses.len(), self.generated() + guesses.len())
+    }
+
+    fn is_greedy(&self) -> bool {
+        self.state.sampler.is_greedy()
+    }
+
+    fn is_stop(&self, token: u32) -> bool {
+        self.state.is_stop(token)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Runs scheduled steps on a device, which it owns.
 
-use hilt_kernels::{Batch, Device, DeviceError, Input, Operation, Pick, Picked};
+use hilt_kernels::{Batch, Device, DeviceError, Input, Operation, Pick, Picked, StepLimits};
 
 use super::cache::{BlockId, CacheLayout, Import};
 use super::config::EngineConfig;
@@ -8,7 +8,7 @@ use super::scheduler::{Chunk, Sequence};
 use super::sizes::Sizes;
 use crate::KvFormat;
 use crate::error::StartError;
-use crate::model::{self, Checkpoint, Decoder, ModelSpec, Workspace};
+use crate::model::{self, Checkpoint, Decoder, ModelSpec, WeightTotals, Workspace};
 
 /// A device, with a model's weights, its activations and its KV pool.
 pub(super) struct ModelRunner<D: Device> {
@@ -16,37 +16,62 @@ pub(super) struct ModelRunner<D: Device> {
     decoder: Decoder<D>,
     workspace: Workspace<D>,
     kv: D::KvCache,
-    /// The bytes of one block of the pool. An exported block has one of these for each group of layers.
+    /// The bytes that one block of the pool is exchanged as. An exported block has one of these for each group of layers.
     block_bytes: usize,
     kv_format: KvFormat,
 }
 
-impl<D: Device> ModelRunner<D> {
-    /// Loads a model, and gives the KV pool what memory is left. That decides the sizes that the engine works with.
+/// A device with a model's weights and its activations, but no KV pool yet.
+pub(super) struct LoadedModel<D: Device> {
+    pub(super) device: D,
+    pub(super) step_limits: StepLimits,
+    decoder: Decoder<D>,
+    workspace: Workspace<D>,
+    layout: CacheLayout,
+    digest: String,
+}
+
+impl<D: Device> LoadedModel<D> {
     pub(super) fn load(
         mut device: D,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
         config: &EngineConfig,
-    ) -> Result<(Self, Sizes), StartError> {
-        check_operations(&device, model, checkpoint)?;
+    ) -> Result<Self, StartError> {
+        check_operations(&device, model, checkpoint, config)?;
         let step_limits = config.step_limits(model)?;
         let layout = CacheLayout::new(model, &device);
         let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization, &layout.cache_layers())?;
         let workspace = decoder.alloc_workspace(&mut device, step_limits)?;
+        Ok(Self { device, step_limits, decoder, workspace, layout, digest: model::digest(model, checkpoint)? })
+    }
 
-        let sizes = Sizes::new(config, step_limits, &layout, &device)?;
+    /// Gives the KV pool up to `memory_share` of what the device can spare. That decides the sizes that the engine works with.
+    pub(super) fn with_kv_pool(
+        self,
+        config: &EngineConfig,
+        memory_share: f64,
+    ) -> Result<(ModelRunner<D>, Sizes), StartError> {
+        let Self { mut device, step_limits, decoder, workspace, layout, digest } = self;
+        let sizes = Sizes::new(config, step_limits, &layout, &device, memory_share)?;
         let tokens_per_block = sizes.cache.block_size;
-        let kv = layout.alloc(&mut device, sizes.cache.device_blocks(), tokens_per_block, config.kv_dtype)?;
-        let block_bytes = layout.block_bytes(&device, tokens_per_block, config.kv_dtype);
+        let kv = layout.alloc(&mut device, sizes.cache.device_blocks(), tokens_per_block, config.kv_type())?;
+        let exchanged = config.kv_type().exchanged();
+        let block_bytes = layout.block_bytes(&device, tokens_per_block, exchanged)?;
         let kv_format = KvFormat {
-            model: model::digest(model, checkpoint)?,
-            precision: format!("quantization {:?}, KV in {:?}", config.quantization, config.kv_dtype),
+            model: digest,
+            precision: format!("quantization {:?}, KV in {exchanged}", config.quantization),
             layout: layout.export_order(D::KV_ORDER),
             tokens_per_block,
             block_bytes: block_bytes * layout.group_count(),
         };
-        Ok((Self { device, decoder, workspace, kv, block_bytes, kv_format }, sizes))
+        Ok((ModelRunner { device, decoder, workspace, kv, block_bytes, kv_format }, sizes))
+    }
+}
+
+impl<D: Device> ModelRunner<D> {
+    pub(super) fn weight_totals(&self) -> WeightTotals {
+        self.decoder.weight_totals
     }
 
     pub(super) fn device(&self) -> &D {
@@ -73,6 +98,10 @@ impl<D: Device> ModelRunner<D> {
             let blocks = sequence.kv.block_tables();
             batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });
         }
+        self.submit_batch(batch);
+    }
+
+    pub(super) fn submit_batch(&mut self, batch: Batch) {
         self.decoder.forward(&mut self.device, batch, &mut self.kv, &mut self.workspace);
     }
 
@@ -94,15 +123,24 @@ impl<D: Device> ModelRunner<D> {
     }
 
     pub(super) fn import(&mut self, import: &Import) -> Result<(), DeviceError> {
-        self.device.import_block(&mut self.kv, import.destination, import.bytes(self.block_bytes))
+        self.device.import_group_block(&mut self.kv, import.group, import.destination, import.bytes(self.block_bytes))
     }
 }
 
 /// Refuses a model that needs an operation which the device lacks, before any weights are read.
-fn check_operations(device: &impl Device, model: &ModelSpec, checkpoint: &Checkpoint) -> Result<(), DeviceError> {
+fn check_operations(
+    device: &impl Device,
+    model: &ModelSpec,
+    checkpoint: &Checkpoint,
+    config: &EngineConfig,
+) -> Result<(), DeviceError> {
     let for_weights =
         checkpoint.has_encoded_weights().then_some((Operation::EncodedWeights, "its weights are quantized"));
-    for (operation, reason) in model.required_operations().into_iter().chain(for_weights) {
+    let for_kv = config.kv_integers.map(|_| (Operation::IntegerKv, "its KV cache is to hold integers"));
+    let for_drafts = config.draft_model.as_ref().map(|_| (Operation::Share, "it has a draft model"));
+    for (operation, reason) in
+        model.required_operations().into_iter().chain(for_weights).chain(for_kv).chain(for_drafts)
+    {
         if !device.supports(operation) {
             let device = device.describe();
             let message = format!("this model needs {operation}, since {reason}, and the device `{device}` lacks it");

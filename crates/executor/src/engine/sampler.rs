@@ -45,6 +45,10 @@ impl Sampler {
         (repetition_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0)
     }
 
+    pub(crate) fn is_greedy(&self) -> bool {
+        self.settings.temperature == 0.0
+    }
+
     pub(crate) fn record(&mut self, token: u32) {
         if self.has_penalties() {
             self.history.entry(token).or_default().in_output += 1;

@@ -16,17 +16,19 @@ pub(super) struct Sizes {
 
 impl Sizes {
     /// The weights and the activations must be on the device already, since the KV pool gets what they leave.
+    /// It may take `memory_share` of what the device can spare.
     pub(super) fn new(
         config: &EngineConfig,
         steps: StepLimits,
         layout: &CacheLayout,
         device: &impl Device,
+        memory_share: f64,
     ) -> Result<Self, StartError> {
         let block_size = config.tokens_per_block.next_multiple_of(KvLayout::TOKEN_GRANULE);
         if block_size != config.tokens_per_block {
             tracing::warn!("tokens_per_block is raised from {} to {block_size}", config.tokens_per_block);
         }
-        let blocks_per_group = blocks_per_group(config, steps.context, block_size, layout, device)?;
+        let blocks_per_group = blocks_per_group(config, steps.context, block_size, layout, device, memory_share)?;
 
         let pool_tokens = blocks_per_group.saturating_mul(block_size);
         let max_seq_len = steps.context.min(pool_tokens);
@@ -62,11 +64,12 @@ fn blocks_per_group(
     block_size: usize,
     layout: &CacheLayout,
     device: &impl Device,
+    memory_share: f64,
 ) -> Result<usize, StartError> {
-    let bytes_in_all_groups = layout.block_bytes(device, block_size, config.kv_dtype) * layout.group_count();
+    let bytes_in_all_groups = layout.block_bytes(device, block_size, config.kv_type())? * layout.group_count();
     let affordable = match device.spare_memory()? {
         // One more is kept for probes.
-        Some(bytes) => (bytes / bytes_in_all_groups).saturating_sub(1),
+        Some(bytes) => ((bytes as f64 * memory_share) as usize / bytes_in_all_groups).saturating_sub(1),
         None => usize::MAX,
     };
     let blocks = match config.kv_max_tokens {

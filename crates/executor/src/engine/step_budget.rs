@@ -4,36 +4,61 @@
 use std::time::Duration;
 
 use super::scheduler::Budget;
+use super::step_cost::StepCost;
+
+/// However slow the device, a step reads this many tokens of a prompt.
+const LEAST_PREFILL: usize = 32;
+/// The same while a stream is waiting.
+const LEAST_PREFILL_BESIDE_A_STREAM: usize = 8;
 
 /// The work that the next step may hold.
 pub(crate) struct StepBudget {
-    budget: Budget,
+    /// The work that the device does in a second, as far as is known.
+    rate: f64,
+    attention_cost: f64,
+    cost: StepCost,
     /// How long a step should take. Without it, work has no limit.
     step_time: Option<Duration>,
+    /// The same while a stream is waiting for its next token.
+    streaming_step_time: Option<Duration>,
 }
 
 impl StepBudget {
-    /// The budget before any step has been timed. It is small, so that a large model starts with a short step.
-    const FIRST_WORK: f64 = 64.0;
+    /// The rate before any step has been timed. It is low, so that a large model starts with a short step.
+    const FIRST_RATE: f64 = 64.0;
 
-    pub(crate) fn new(step_time: Option<Duration>, attention_cost: f64) -> Self {
-        let work = if step_time.is_some() { Self::FIRST_WORK } else { f64::from(u32::MAX) };
-        Self { budget: Budget { work, attention_cost }, step_time }
+    pub(crate) fn new(step_time: Option<Duration>, streaming_step_time: Option<Duration>, attention_cost: f64) -> Self {
+        let streaming_step_time = step_time.into_iter().chain(streaming_step_time).min();
+        Self { rate: Self::FIRST_RATE, attention_cost, cost: StepCost::default(), step_time, streaming_step_time }
     }
 
-    pub(crate) fn current(&self) -> Budget {
-        self.budget
+    pub(crate) fn current(&self, is_streaming: bool) -> Budget {
+        let work = self.time(is_streaming).map_or(f64::from(u32::MAX), |time| self.rate * time.as_secs_f64());
+        // Where reading the weights alone takes too long, fewer rows than are nearly free would only slow prompts down.
+        let least = if is_streaming { LEAST_PREFILL_BESIDE_A_STREAM } else { LEAST_PREFILL };
+        Budget { work, attention_cost: self.attention_cost, least_prefill: least.max(self.cost.free_rows()) }
     }
 
-    /// Adjusts the budget after a step that did `work` in `elapsed`.
-    pub(crate) fn observe(&mut self, work: f64, elapsed: Duration) {
-        let Some(step_time) = self.step_time else { return };
-        let affordable = work * step_time.as_secs_f64() / elapsed.as_secs_f64().max(1e-6);
-        // A small step is bound by memory and understates what a full one can do, so it may only raise the budget.
-        if affordable > self.budget.work {
-            self.budget.work = affordable;
-        } else if work > self.budget.work / 2.0 || elapsed > step_time {
-            self.budget.work = (self.budget.work + affordable) / 2.0;
+    /// What steps have been seen to take.
+    pub(crate) fn cost(&self) -> StepCost {
+        self.cost
+    }
+
+    fn time(&self, is_streaming: bool) -> Option<Duration> {
+        if is_streaming { self.streaming_step_time } else { self.step_time }
+    }
+
+    /// Adjusts the rate after a step of this many `rows` that did `work` in `elapsed`.
+    pub(crate) fn observe(&mut self, rows: usize, work: f64, elapsed: Duration, is_streaming: bool) {
+        self.cost.observe(rows, elapsed);
+        let rate = work / elapsed.as_secs_f64().max(1e-6);
+        // A small step is bound by memory and understates what a full one can do, so it may only raise the rate.
+        let was_full = work > self.current(is_streaming).work / 2.0;
+        let was_too_long = self.step_time.is_some_and(|time| elapsed > time);
+        if rate > self.rate {
+            self.rate = rate;
+        } else if was_full || was_too_long {
+            self.rate = (self.rate + rate) / 2.0;
         }
     }
 }
@@ -42,16 +67,40 @@ impl StepBudget {
 mod tests {
     use super::*;
 
+    const SECOND: Duration = Duration::from_secs(1);
+
     #[test]
     fn the_budget_follows_full_steps_and_ignores_decoding() {
-        let mut budget = StepBudget::new(Some(Duration::from_secs(1)), 0.0);
-        for work_per_second in [300.0, 40.0] {
-            for _ in 0..10 {
-                let work = budget.current().work;
-                budget.observe(work, Duration::from_secs_f64(work / work_per_second));
-                budget.observe(1.0, Duration::from_millis(100));
+        for is_streaming in [false, true] {
+            let mut budget = StepBudget::new(Some(SECOND), Some(SECOND / 4), 0.0);
+            for work_per_second in [300.0, 40.0] {
+                for _ in 0..10 {
+                    let work = budget.current(is_streaming).work;
+                    budget.observe(work as usize, work, Duration::from_secs_f64(work / work_per_second), is_streaming);
+                    budget.observe(1, 1.0, Duration::from_millis(100), true);
+                }
+                assert!((budget.current(false).work - work_per_second).abs() < 1.0);
+                assert!((budget.current(true).work - work_per_second / 4.0).abs() < 1.0);
             }
-            assert!((budget.current().work - work_per_second).abs() < 1.0);
         }
+    }
+
+    #[test]
+    fn a_step_that_is_too_long_anyway_still_gets_the_rows_that_are_nearly_free() {
+        for (row_ms, expected) in [(15, 33), (200, LEAST_PREFILL_BESIDE_A_STREAM)] {
+            let mut budget = StepBudget::new(Some(SECOND), Some(SECOND / 4), 0.0);
+            budget.observe(100, 100.0, Duration::from_millis(100 * row_ms), false);
+            budget.observe(1, 1.0, SECOND / 2, true);
+            assert_eq!(budget.current(true).least_prefill, expected);
+        }
+    }
+
+    #[test]
+    fn a_stream_never_makes_steps_longer() {
+        let work = |times: [Option<Duration>; 2]| {
+            [false, true].map(|is_streaming| StepBudget::new(times[0], times[1], 0.0).current(is_streaming).work)
+        };
+        assert_eq!(work([Some(SECOND / 8), Some(SECOND)]), [8.0, 8.0]);
+        assert_eq!(work([None, Some(SECOND)]), [f64::from(u32::MAX), 64.0]);
     }
 }

@@ -14,8 +14,8 @@ use hilt_kernels::{Device, DeviceError};
 use super::config::EngineConfig;
 use super::request_state::RequestState;
 use super::runner::ModelRunner;
-use super::scheduler::{Budget, Chunk, Scheduler, Sequence, SequenceId};
-use super::speculation::Proposer;
+use super::scheduler::{Chunk, Scheduler, Sequence, SequenceId};
+use super::speculation::{Load, Proposer};
 use super::stats::SharedStats;
 use super::step_budget::StepBudget;
 use crate::{FinishReason, Request, StepStats, StepTime};
@@ -45,6 +45,8 @@ struct SubmittedStep {
     /// When the device could start on it.
     started: Instant,
     chunks: Vec<SubmittedChunk>,
+    /// Whether it was cut short for the sake of a stream.
+    is_streaming: bool,
     /// Whether the next step can be prepared without its picks.
     can_overlap: bool,
 }
@@ -61,13 +63,13 @@ impl<D: Device> Worker<D> {
     pub(super) fn new(
         runner: ModelRunner<D>,
         scheduler: Scheduler<RequestState>,
+        proposer: Option<Box<dyn Proposer>>,
         budget: StepBudget,
         config: &EngineConfig,
         inbox: Receiver<(Request, RequestState)>,
         stats: SharedStats,
     ) -> Self {
         stats.lock().record_load(&scheduler);
-        let proposer = config.proposer();
         Self {
             runner,
             scheduler,
@@ -142,6 +144,9 @@ impl<D: Device> Worker<D> {
         let ended = self.scheduler.remove(which);
         self.stats.lock().record_load(&self.scheduler);
         for sequence in ended {
+            if let Some(proposer) = &mut self.proposer {
+                proposer.forget(sequence.arrival());
+            }
             sequence.finish(reason.clone());
         }
     }
@@ -169,7 +174,8 @@ impl<D: Device> Worker<D> {
 
     /// Plans a step, and says whether any sequence was left out of it for want of a token mask.
     fn schedule(&mut self) -> Result<(Vec<Chunk>, bool), DeviceError> {
-        let budget = self.budget.current();
+        let is_streaming = self.is_streaming();
+        let budget = self.budget.current(is_streaming);
         let deadline = Instant::now() + self.mask_wait;
         let mut is_waiting_for_mask = false;
         let mut chunks = self.scheduler.schedule(budget, |state| {
@@ -180,18 +186,25 @@ impl<D: Device> Worker<D> {
         for import in self.scheduler.take_imports() {
             self.runner.import(&import)?;
         }
-        self.add_drafts(&mut chunks, budget);
+        self.add_drafts(&mut chunks)?;
         self.stats.lock().record_load(&self.scheduler);
         Ok((chunks, is_waiting_for_mask))
     }
 
-    fn add_drafts(&mut self, chunks: &mut [Chunk], budget: Budget) {
-        let Some(proposer) = &mut self.proposer else { return };
-        let row_cost = chunks.len().div_ceil(self.cheap_rows);
-        self.scheduler.add_drafts(chunks, budget, |candidates| {
+    fn is_streaming(&mut self) -> bool {
+        self.scheduler.running().iter().any(Sequence::is_streaming)
+    }
+
+    fn add_drafts(&mut self, chunks: &mut [Chunk]) -> Result<(), DeviceError> {
+        let Some(proposer) = &mut self.proposer else { return Ok(()) };
+        let rows = chunks.iter().map(|chunk| chunk.positions.len()).sum();
+        let load = Load { rows, row_cost: chunks.len().div_ceil(self.cheap_rows), cost: self.budget.cost() };
+        // Drafts serve the streams themselves, so they are held to the shorter budget only beside a prompt.
+        let has_prefill = rows > chunks.len();
+        self.scheduler.add_drafts(chunks, self.budget.current(has_prefill), |candidates| {
             let inputs: Vec<_> = candidates.iter().map(|&(sequence, room)| sequence.draft_input(room)).collect();
-            proposer.propose(&inputs, row_cost)
-        });
+            proposer.propose(&inputs, load)
+        })
     }
 
     fn submit(&mut self, chunks: Vec<Chunk>) -> SubmittedStep {
@@ -200,6 +213,7 @@ impl<D: Device> Worker<D> {
             iteration: finished_steps + u64::from(self.in_flight.is_some()) + 1,
             started: Instant::now(),
             chunks: Vec::with_capacity(chunks.len()),
+            is_streaming: self.is_streaming(),
             can_overlap: self.overlap,
         };
         let mut picks = Vec::new();
@@ -220,7 +234,8 @@ impl<D: Device> Worker<D> {
     }
 
     /// Waits for a step, and publishes its tokens.
-    fn complete(&mut self, SubmittedStep { iteration, started, chunks, .. }: SubmittedStep) -> Result<(), DeviceError> {
+    fn complete(&mut self, step: SubmittedStep) -> Result<(), DeviceError> {
+        let SubmittedStep { iteration, started, chunks, is_streaming, .. } = step;
         let mut results = self.runner.wait()?.into_iter();
         let ended = Instant::now();
         if let Some(next) = &mut self.in_flight {
@@ -253,10 +268,11 @@ impl<D: Device> Worker<D> {
             }
         }
 
-        let budget = self.budget.current();
+        let budget = self.budget.current(is_streaming);
         let work = chunks.iter().map(|submitted| budget.cost(&submitted.chunk.rows())).sum();
         let elapsed = started.elapsed();
-        self.budget.observe(work, elapsed);
+        let rows = chunks.iter().map(|submitted| submitted.chunk.rows().len()).sum();
+        self.budget.observe(rows, work, elapsed, is_streaming);
         self.mask_wait = MIN_MASK_WAIT.max(elapsed / 20);
         self.stats.lock().record_step(stats);
         Ok(())

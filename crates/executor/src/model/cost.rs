@@ -64,6 +64,15 @@ impl Cost {
         model.layers.iter().map(layer_cost).sum::<Self>() + output_head
     }
 
+    /// The part of that which is attention.
+    pub(crate) fn all_attention(model: &ModelConfig, shape: [usize; 3]) -> Self {
+        let layer_cost = |layer: &LayerSpec| {
+            let MixerSpec::Attention(attention) = &layer.mixer;
+            Self::attention(attention.heads, shape, attention.window)
+        };
+        model.spec().layers.iter().map(layer_cost).sum()
+    }
+
     /// Rows are taken to choose their experts evenly, as they do with random weights.
     fn experts(ExpertsSpec { count, expert, routing, storage, .. }: ExpertsSpec, rows: usize, hidden: usize) -> Self {
         let weights = 3 * hidden * expert.intermediate;

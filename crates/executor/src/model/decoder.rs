@@ -5,7 +5,9 @@
 use hilt_kernels::{Batch, Device, DeviceError, Quantization, StepLimits};
 
 use super::checkpoint::Checkpoint;
-use super::layers::{Context, DecoderLayer, Embeddings, Loader, RmsNorm, RotaryEmbeddings, Scratch, ScratchPlan};
+use super::layers::{
+    Context, DecoderLayer, Embeddings, Loader, RmsNorm, RotaryEmbeddings, Scratch, ScratchPlan, WeightTotals,
+};
 use super::spec::ModelSpec;
 use crate::error::StartError;
 
@@ -16,6 +18,7 @@ pub(crate) struct Decoder<D: Device> {
     norm: RmsNorm<D>,
     /// The buffers that the layers have asked for.
     scratch: ScratchPlan,
+    pub(crate) weight_totals: WeightTotals,
 }
 
 /// The activations of one step, allocated once. Each buffer is `[tokens, width]`.
@@ -36,7 +39,8 @@ impl<D: Device> Decoder<D> {
     ) -> Result<Self, StartError> {
         let mut scratch = ScratchPlan::default();
         let mut ropes = RotaryEmbeddings::default();
-        let mut loader = Loader::new(device, &mut scratch, checkpoint, model, quantization);
+        let mut weight_totals = WeightTotals::default();
+        let mut loader = Loader::new(device, &mut scratch, &mut weight_totals, checkpoint, model, quantization);
         let embeddings = Embeddings::load(&mut loader)?;
         let norm = RmsNorm::load(&mut loader.within("model.norm"))?;
         let mut layers = Vec::new();
@@ -45,7 +49,7 @@ impl<D: Device> Decoder<D> {
             layers.push(DecoderLayer::load(loader, spec, &mut ropes, cache_layers[index])?);
         }
         checkpoint.check_unused_tensors()?;
-        Ok(Self { embeddings, ropes, layers, norm, scratch })
+        Ok(Self { embeddings, ropes, layers, norm, scratch, weight_totals })
     }
 
     /// Allocates everything that steps within `limits` need, but for the KV cache.

@@ -31,6 +31,7 @@ pub use self::config::{ExpertsConfig, LayerConfig, ModelConfig};
 pub use self::cost::Cost;
 pub(crate) use self::decoder::{Decoder, Workspace};
 pub(crate) use self::digest::digest;
+pub(crate) use self::layers::WeightTotals;
 pub(crate) use self::open::open;
 pub use self::preset::Preset;
 pub(crate) use self::spec::ModelSpec;

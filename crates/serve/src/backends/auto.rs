@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use hilt_executor::benchmark::Benchmark;
 use hilt_executor::kernels::check::Finding;
 use hilt_executor::{Executor, Fallback};
 
@@ -33,6 +34,18 @@ impl Backend for AutoBackend {
         let cause = NOT_BUILT;
         let fallback = choose_cpu(cause, settings.environment.system_root.as_deref());
         Ok(Arc::new(cpu::start(folder, settings)?.with_fallback(fallback)))
+    }
+
+    fn benchmark(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Benchmark> {
+        #[cfg(feature = "cuda")]
+        let cause = match cuda::open(settings) {
+            Ok(gpu) => return Ok(Benchmark::new(gpu.start(folder, settings)?, None)),
+            Err(cause) => format!("{cause:#}"),
+        };
+        #[cfg(not(feature = "cuda"))]
+        let cause = NOT_BUILT;
+        choose_cpu(cause, settings.environment.system_root.as_deref());
+        cpu::CpuBackend.benchmark(folder, settings)
     }
 
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {

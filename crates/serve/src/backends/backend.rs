@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::bail;
+use hilt_executor::benchmark::Benchmark;
 use hilt_executor::kernels::check::Finding;
 use hilt_executor::{Executor, Timings};
 
@@ -16,6 +17,12 @@ pub trait Backend: Send + Sync {
 
     /// Starts it on the model in `folder`, which is a file if the model is in GGUF. This may block.
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>>;
+
+    /// The same for `hilt bench`. A backend that knows its machine's ceilings adds them.
+    #[doc(hidden)]
+    fn benchmark(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Benchmark> {
+        Ok(Benchmark::new(self.start(folder, settings)?, None))
+    }
 
     /// For `hilt check`: how far each operation is from the reference, under the name of each device checked.
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {

@@ -1,12 +1,13 @@
 //! `--backend cpu`.
 
-use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::Context;
+use hilt_executor::benchmark::{Benchmark, Roofline};
 use hilt_executor::kernels::check::{self, Finding};
-use hilt_executor::kernels::{Cpu, Isa};
+use hilt_executor::kernels::{Cpu, Device, Dtype, Isa, default_threads};
+use hilt_executor::model::ModelConfig;
 use hilt_executor::{Engine, EngineConfig, Executor, check_device, select_cpu};
 
 use super::Backend;
@@ -15,22 +16,33 @@ use crate::config::Settings;
 pub(super) struct CpuBackend;
 
 pub(super) fn start(folder: &Path, settings: &Settings) -> anyhow::Result<Engine> {
-    let mut candidates = Isa::available();
-    if let Some(name) = &settings.cpu_kernels {
-        candidates = Isa::all();
-        let names: Vec<_> = candidates.iter().map(|isa| isa.name()).collect();
-        candidates.retain(|isa| isa.name() == name);
-        ensure!(
-            !candidates.is_empty(),
-            "--cpu-kernels {name} cannot run here; this processor has: {}",
-            names.join(", ")
-        );
-    }
+    let (cpu, config) = open(settings)?;
+    Ok(Engine::start(cpu, folder, &config)?)
+}
+
+/// The processor with the fastest kernels that pass their check, and the engine's settings for those.
+fn open(settings: &Settings) -> anyhow::Result<(Cpu, EngineConfig)> {
     if settings.free_gpu_memory_fraction.is_some() {
         tracing::warn!("free_gpu_memory_fraction has no effect on the CPU");
     }
-    let cpu = select_cpu(&candidates, settings.threads, &settings.engine)?;
-    Ok(Engine::start(cpu, folder, &settings.engine)?)
+    let mut config = settings.engine.clone();
+    let cpu = select_cpu(&candidates(settings)?, settings.threads, &config)?;
+    if settings.is_kv_type_automatic && config.kv_dtype == Dtype::F16 {
+        config.kv_integers = config.kv_integers.or(cpu.isa().fastest_kv());
+    }
+    Ok((cpu, config))
+}
+
+/// The kernels that the settings allow, fastest first.
+fn candidates(settings: &Settings) -> anyhow::Result<Vec<Isa>> {
+    let Some(name) = &settings.cpu_kernels else {
+        // A cache in f32 asks for exact arithmetic throughout.
+        return Ok(if settings.engine.kv_dtype == Dtype::F32 { Isa::available() } else { Isa::all() });
+    };
+    let named = Isa::all().into_iter().chain([Isa::simulated_amx()]).find(|isa| isa.name() == name);
+    let names: Vec<_> = Isa::all().into_iter().map(Isa::name).collect();
+    let names = names.join(", ");
+    Ok(vec![named.with_context(|| format!("--cpu-kernels {name} cannot run here; this processor has: {names}"))?])
 }
 
 impl Backend for CpuBackend {
@@ -42,8 +54,18 @@ impl Backend for CpuBackend {
         Ok(Arc::new(start(folder, settings)?))
     }
 
+    fn benchmark(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Benchmark> {
+        let model = ModelConfig::read(folder)?;
+        let (cpu, config) = open(settings)?;
+        let ceilings = cpu.measure_ceilings()?;
+        let precision = cpu.precision();
+        let engine = Engine::start(cpu, folder, &config)?;
+        let roofline = Roofline::new(ceilings, precision, model, &engine, &config);
+        Ok(Benchmark::new(Arc::new(engine), Some(roofline)))
+    }
+
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
-        let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        let threads = default_threads();
         let check = |isa| {
             let cpu = &mut Cpu::new(isa, threads)?;
             let (name, findings) = check_device(cpu, EngineConfig::default().kv_dtype)?;

@@ -35,7 +35,7 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
         None => Target::available()?,
     };
     ensure!(
-        settings.gpu_engine.kv_dtype == Dtype::Bf16,
+        settings.gpu_engine.kv_dtype == Dtype::Bf16 && settings.gpu_engine.kv_integers.is_none(),
         "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`"
     );
     let mut options = CudaOptions::default();

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use clap::builder::{StringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use hilt_executor::benchmark::Workload;
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 
@@ -25,6 +26,8 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Serve a model over HTTP.
     Serve(Box<ServeFlags>),
+    /// Time a model on this machine, with the flags of `serve`. It opens no port.
+    Bench(Box<BenchFlags>),
     /// Compare this machine's kernels with the reference. It needs no model and no network.
     Check {
         /// The executor to check: auto, cpu or cuda
@@ -42,6 +45,19 @@ pub(crate) enum Command {
         #[command(flatten)]
         cuda: CudaCheckFlags,
     },
+}
+
+/// The flags of `hilt bench`.
+#[derive(Debug, Args)]
+pub(crate) struct BenchFlags {
+    /// The workloads to run, with commas between them [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = Workload::ALL.map(|workload| workload.name))]
+    pub(crate) only: Vec<String>,
+    /// How many times each is run. Its speed is the median
+    #[arg(long, value_name = "N", default_value = "1", value_parser = whole_number::<NonZeroU16>)]
+    pub(crate) rounds: NonZeroU16,
+    #[command(flatten)]
+    pub(crate) serve: ServeFlags,
 }
 
 /// The flags of `hilt check` that narrow a fault on a GPU down.
@@ -126,16 +142,19 @@ pub(crate) struct ServeFlags {
     /// The most sequences that run at once [default: 64 on the CPU, 256 on CUDA]
     #[arg(long, value_name = "N", alias = "max_batch_size", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_batch_size: Option<NonZeroUsize>,
-    /// The most tokens in a step; on the CPU a step also stays near one second [default: 2048; 8192 on CUDA]
+    /// The most tokens in a step; on the CPU a step is also limited in time [default: 2048; 8192 on CUDA]
     #[arg(long, value_name = "N", alias = "max_num_tokens", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_num_tokens: Option<NonZeroUsize>,
+    /// How long a step should take while a stream waits for it, which bounds that stream's gaps [default: 0.25; no limit on CUDA]
+    #[arg(long, value_name = "SECONDS", alias = "step_time_s", help_heading = "Engine")]
+    pub(super) step_time_s: Option<f64>,
     /// The most tokens in a prompt and its output together [default: the model's context]
     #[arg(long, value_name = "N", alias = "max_seq_len", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_seq_len: Option<NonZeroUsize>,
     /// What the weights are rounded to as they load [default: none]
     #[arg(long, value_name = "TYPE", help_heading = "Engine", ignore_case = true)]
     pub(super) quantization: Option<WeightType>,
-    /// How keys and values are stored; auto is f16 on the CPU and bf16 on CUDA [default: auto]
+    /// How keys and values are stored; auto is int16 on x86, f16 on other CPUs and bf16 on CUDA; f32 also keeps all arithmetic in f32 [default: auto]
     #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine", ignore_case = true)]
     #[serde(skip)]
     pub(super) kv_cache_dtype: Option<KvCacheDtype>,
@@ -143,10 +162,10 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "SHARE", aliases = ["free_gpu_memory_fraction", "kv_cache_free_gpu_memory_fraction", "kv-cache-free-gpu-memory-fraction"], help_heading = "Engine")]
     #[serde(skip)]
     pub(super) free_gpu_memory_fraction: Option<f64>,
-    /// Threads for the CPU kernels [default: the cores that the process may use]
+    /// Threads for the CPU kernels [default: one for each core that the process may use]
     #[arg(long, value_name = "N", help_heading = "Engine", value_parser = whole_number::<NonZeroU16>)]
     pub(super) threads: Option<NonZeroU16>,
-    /// The CPU kernels: avx512-vnni, avx512-bf16, avx512, avx2, neon or portable [default: the first that the processor has]
+    /// The CPU kernels, such as amx, avx512-bf16, avx2-int16, avx2 or neon [default: the fastest that the processor has]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     #[serde(skip)]
     pub(super) cpu_kernels: Option<String>,
@@ -184,6 +203,7 @@ impl ServeFlags {
             backend: self.backend.or(file.backend),
             max_batch_size: self.max_batch_size.or(file.max_batch_size),
             max_num_tokens: self.max_num_tokens.or(file.max_num_tokens),
+            step_time_s: self.step_time_s.or(file.step_time_s),
             max_seq_len: self.max_seq_len.or(file.max_seq_len),
             quantization: self.quantization.or(file.quantization),
             threads: self.threads.or(file.threads),
@@ -206,11 +226,13 @@ impl ServeFlags {
 #[serde(try_from = "String")]
 pub(super) enum KvCacheDtype {
     Auto,
-    // Each device has one 16-bit type, so these all mean what `auto` does.
+    // Each device has one type of 16-bit float, so these all mean that one.
     #[value(name = "f16", aliases = ["fp16", "float16", "half", "bf16", "bfloat16"])]
     SixteenBits,
     #[value(aliases = ["fp32", "float32"])]
     F32,
+    Int16,
+    Int8,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]

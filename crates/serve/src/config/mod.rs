@@ -23,7 +23,7 @@ mod yaml;
 
 pub(crate) use self::access::{AccessSettings, Secret};
 pub(crate) use self::cli::{
-    Cli, Command, CudaCheckFlags, GenerationConfig, LogFormat, ReasoningParser, ServeFlags, ToolParser,
+    BenchFlags, Cli, Command, CudaCheckFlags, GenerationConfig, LogFormat, ReasoningParser, ServeFlags, ToolParser,
 };
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;

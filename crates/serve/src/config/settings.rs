@@ -6,23 +6,24 @@ use std::time::Duration;
 
 use clap::Parser;
 use hilt_executor::EngineConfig;
-use hilt_executor::kernels::{Dtype, Quantization};
+use hilt_executor::kernels::{Dtype, KvIntegers, Quantization, default_threads};
 use hilt_executor::model::read_text;
 
 use super::access::{AccessSettings, Secret};
 use super::cli::{Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, ToolParser, WeightType};
 use super::env::Environment;
-use super::error::{SettingError, seconds};
+use super::error::{SettingError, positive_seconds, seconds};
 use super::file::ConfigFile;
 use super::health::HealthSettings;
 use super::limits::LimitSettings;
-use super::speculation::SpeculativeConfig;
+use super::speculation::{Speculation, SpeculativeConfig};
 use super::store::StoreSettings;
 use super::telemetry::{Otlp, TelemetrySettings};
 use super::transceiver::TransceiverSettings;
 use super::{overrides, spelling, yaml};
 
 const FREE_GPU_MEMORY: &str = "kv_cache_config.free_gpu_memory_fraction";
+const STEP_TIME: &str = "step_time_s";
 /// Where NVIDIA's older recipes put the same setting.
 const TOP_LEVEL_FREE_GPU_MEMORY: &str = "kv_cache_free_gpu_memory_fraction";
 
@@ -57,6 +58,8 @@ pub struct Settings {
     pub backend: String,
     /// Threads for the CPU kernels.
     pub threads: NonZeroUsize,
+    /// Whether the CPU may keep KV in whatever its kernels are fastest on, in place of what `engine` says.
+    pub(crate) is_kv_type_automatic: bool,
     /// An instruction set to use in place of the fastest.
     pub cpu_kernels: Option<String>,
     /// The same for a GPU: `hopper` or `ampere`.
@@ -115,6 +118,7 @@ impl Settings {
             (FREE_GPU_MEMORY, flags.free_gpu_memory_fraction.is_some()),
             (TOP_LEVEL_FREE_GPU_MEMORY, flags.free_gpu_memory_fraction.is_some()),
             ("otlp_traces_endpoint", flags.otlp_traces_endpoint.is_some()),
+            (STEP_TIME, flags.step_time_s.is_some()),
             ("store", flags.store.is_some()),
         ];
         Self::combine(flags, file, environment).map_err(|error| {
@@ -132,10 +136,13 @@ impl Settings {
         let kv = file.kv_cache_config.unwrap_or_default();
         let kv_dtype = flags.kv_cache_dtype.or(kv.dtype);
         if let Some(KvCacheDtype::SixteenBits) = kv_dtype {
-            tracing::warn!("a 16-bit KV cache is f16 on the CPU and bf16 on CUDA, whichever of the two is named");
+            tracing::warn!(
+                "a KV cache of 16-bit floats is f16 on the CPU and bf16 on CUDA, whichever of the two is named"
+            );
         }
         let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
-        let speculation = file.speculative_config.map_or(Ok(None), SpeculativeConfig::ngram)?;
+        let speculation = file.speculative_config.map_or(Ok(Speculation::default()), SpeculativeConfig::speculation)?;
+        let step_time = flags.step_time_s.map(|given| positive_seconds(STEP_TIME, given)).transpose()?;
         let telemetry = TelemetrySettings {
             return_perf_metrics: file.return_perf_metrics.unwrap_or(false),
             perf_metrics_output_dir: file.perf_metrics_output_dir.filter(|folder| !folder.as_os_str().is_empty()),
@@ -154,19 +161,31 @@ impl Settings {
                 Some(WeightType::Int8) => Quantization::Int8,
                 Some(WeightType::Int4) => Quantization::Int4,
             };
-            if let Some(KvCacheDtype::F32) = kv_dtype {
-                engine.kv_dtype = Dtype::F32;
+            match kv_dtype {
+                Some(KvCacheDtype::F32) => engine.kv_dtype = Dtype::F32,
+                Some(KvCacheDtype::Int16) => engine.kv_integers = Some(KvIntegers::Int16),
+                Some(KvCacheDtype::Int8) => engine.kv_integers = Some(KvIntegers::Int8),
+                Some(KvCacheDtype::Auto | KvCacheDtype::SixteenBits) | None => {}
             }
             engine.kv_max_tokens = kv.max_tokens.map(usize::from);
             engine.tokens_per_block = kv.tokens_per_block.map_or(engine.tokens_per_block, |tokens| tokens.get().into());
             engine.enable_block_reuse = kv.enable_block_reuse.unwrap_or(engine.enable_block_reuse);
             engine.queue_policy = queue_policy;
-            engine.speculation = speculation;
+            engine.speculation = speculation.ngram;
+            engine.draft_model.clone_from(&speculation.draft_model);
+            if let Some(step_time) = step_time {
+                engine.streaming_step_time = Some(step_time);
+                engine.step_time = engine.step_time.map(|idle| idle.max(step_time));
+            }
             engine.overlap &= file.disable_overlap_scheduler != Some(true);
             engine.max_iterations = if telemetry.enable_iter_perf_stats { max_iterations } else { 0 };
             engine
         };
-        let engine = configure(EngineConfig::default());
+        let mut engine = configure(EngineConfig::default());
+        // On the CPU a draft model's step is bound by memory. Bytes halve it, and hardly change its guesses.
+        if let Some(draft) = &mut engine.draft_model {
+            draft.quantization = Quantization::Int8;
+        }
         let gpu_engine = configure(EngineConfig::for_gpu());
         let free_gpu_memory_fraction =
             flags.free_gpu_memory_fraction.or(kv.free_gpu_memory_fraction).or(file.kv_cache_free_gpu_memory_fraction);
@@ -199,7 +218,8 @@ impl Settings {
             access: AccessSettings::resolve(api_key, &origins)?,
             limits: file.limits_config.unwrap_or_default().settings()?,
             backend: flags.backend.map_or_else(|| "auto".into(), spelling::backend_name),
-            threads: flags.threads.map_or(cores, NonZeroUsize::from),
+            threads: flags.threads.map_or_else(default_threads, NonZeroUsize::from),
+            is_kv_type_automatic: matches!(kv_dtype, Some(KvCacheDtype::Auto) | None),
             cpu_kernels: flags.cpu_kernels.map(|name| name.to_ascii_lowercase().replace('_', "-")),
             cuda_kernels: flags.cuda_kernels.map(|name| name.to_ascii_lowercase()),
             postprocess_workers: NonZeroUsize::new(workers.into()).unwrap_or(automatic_workers),

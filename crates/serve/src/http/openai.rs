@@ -87,7 +87,7 @@ pub(crate) fn reasons(delta: &Delta) -> (Option<FinishReason>, Option<StopReason
 /// A delta's `speculative_decoding`.
 pub(crate) fn speculation(state: &AppState, delta: &Delta) -> Option<SpeculativeDecoding> {
     let drafts = delta.drafts().filter(|_| state.settings.telemetry.per_request_spec_decode_stats)?;
-    let num_spec_tokens = state.settings.engine.speculation.map_or(0, |ngram| ngram.max_draft_len);
+    let num_spec_tokens = state.settings.engine.max_draft_len().unwrap_or(0);
     let (total_draft_tokens, total_accepted_draft_tokens) = drafts.totals();
     let num_spec_steps = drafts.drafted[0];
     // The number of steps in which at least `len` draft tokens were accepted.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use hilt_executor::gguf::{is_gguf, split_names, strip_extension};
 
 use super::fetch::{HubModel, fetch};
@@ -20,6 +20,8 @@ pub(crate) struct ModelFiles {
     pub(crate) path: PathBuf,
     /// The same for the tokenizer and the chat templates.
     pub(crate) tokenizer_path: PathBuf,
+    /// The same for the draft model, if there is one.
+    pub(crate) draft_path: Option<PathBuf>,
 }
 
 /// Finds the model that the settings name, and downloads what is missing.
@@ -31,7 +33,14 @@ pub(crate) async fn locate(settings: &Settings, backend_default: Option<PathBuf>
         Some(tokenizer) => resolve(Path::new(tokenizer), None, NeededFiles::Tokenizer, settings).await?,
         None => path.clone(),
     };
-    Ok(ModelFiles { name: display_name(&source), path, tokenizer_path })
+    let draft_path = match &settings.engine.draft_model {
+        Some(draft) => {
+            let found = resolve(&draft.path, None, NeededFiles::Both, settings).await;
+            Some(found.context("the draft model cannot be loaded")?)
+        }
+        None => None,
+    };
+    Ok(ModelFiles { name: display_name(&source), path, tokenizer_path, draft_path })
 }
 
 fn display_name(source: &Path) -> String {

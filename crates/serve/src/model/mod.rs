@@ -1,7 +1,9 @@
 //! Loading the parts of a model that deal in text.
 
+mod draft;
 mod source;
 mod templates;
 mod text;
 
+pub(crate) use self::draft::with_draft_model;
 pub(crate) use self::text::ModelText;

@@ -29,8 +29,9 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: A
     info("parallel", &[("tp_size", "1".into()), ("pp_size", "1".into())]);
     let reuses = if engine.enable_block_reuse { "True" } else { "False" };
     info("kv_cache", &[("page_size", page_size.to_string()), ("enable_block_reuse", reuses.into())]);
-    if let Some(ngram) = engine.speculation {
-        info("speculative", &[("method", "NGram".into()), ("max_draft_len", ngram.max_draft_len.to_string())]);
+    if let Some(max_draft_len) = engine.max_draft_len() {
+        let method = if engine.draft_model.is_some() { "Draft_Target" } else { "NGram" };
+        info("speculative", &[("method", method.into()), ("max_draft_len", max_draft_len.to_string())]);
     }
     register_fallback(registry, executor.status().fallback.as_ref());
     registry.register_collector(Box::new(StatusCollector { executor, counts, fractions, totals }));

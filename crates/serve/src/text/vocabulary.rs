@@ -52,6 +52,11 @@ impl Vocabulary {
         Ok(table)
     }
 
+    /// One more than the highest id.
+    pub(crate) fn len(&self) -> usize {
+        self.control.len()
+    }
+
     /// The token's bytes, which need not be whole characters.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.offsets.get(id as usize..id as usize + 2).map_or(&[], |bounds| &self.bytes[bounds[0]..bounds[1]])

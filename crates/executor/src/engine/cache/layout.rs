@@ -1,6 +1,8 @@
 //! Divides a model's layers into the groups that share a block table.
 
-use hilt_kernels::{Device, DeviceError, Dtype, Heads, KvGroups, KvLayout, Operation};
+use std::fmt;
+
+use hilt_kernels::{Device, DeviceError, Dtype, Heads, KvGroups, KvIntegers, KvLayout, Operation};
 
 use super::table::CacheKind;
 use crate::model::ModelSpec;
@@ -9,6 +11,32 @@ use crate::model::spec::CacheSpec;
 /// Groups may leave this share of their blocks' memory empty, if that makes them fewer. Each group costs every sequence
 /// a block table, which the host copies in every step.
 const MAX_PADDING: f64 = 0.1;
+
+/// What keys and values are stored as.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KvType {
+    pub(crate) floats: Dtype,
+    /// If set, these take the place of the floats.
+    pub(crate) integers: Option<KvIntegers>,
+}
+
+impl KvType {
+    /// What its blocks are exported and imported as.
+    pub(crate) fn exchanged(self) -> Self {
+        let is_f16 = self.integers.is_some_and(KvIntegers::is_exchanged_as_f16);
+        if is_f16 { Self { floats: Dtype::F16, integers: None } } else { self }
+    }
+}
+
+impl fmt::Display for KvType {
+    /// Workers compare this before a hand-off, so it must not change.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.integers {
+            Some(integers) => write!(formatter, "{integers:?}"),
+            None => write!(formatter, "{:?}", self.floats),
+        }
+    }
+}
 
 /// Which layers are in which group.
 #[derive(Debug)]
@@ -69,9 +97,13 @@ impl CacheLayout {
     }
 
     /// The bytes of one block of the pool.
-    pub(crate) fn block_bytes(&self, device: &impl Device, tokens_per_block: usize, dtype: Dtype) -> usize {
-        let layouts = self.layouts(1, tokens_per_block, dtype);
-        layouts.into_iter().map(|layout| device.block_bytes(layout)).fold(0, usize::max)
+    pub(crate) fn block_bytes(
+        &self,
+        device: &impl Device,
+        tokens_per_block: usize,
+        kv: KvType,
+    ) -> Result<usize, DeviceError> {
+        Ok(device.group_block_bytes(&self.kv_groups(1, tokens_per_block, kv)?))
     }
 
     /// Allocates a pool of this many blocks.
@@ -80,13 +112,13 @@ impl CacheLayout {
         device: &mut D,
         blocks: usize,
         tokens_per_block: usize,
-        dtype: Dtype,
+        kv: KvType,
     ) -> Result<D::KvCache, DeviceError> {
-        let layouts = self.layouts(blocks, tokens_per_block, dtype);
-        if self.kinds() == [CacheKind::Full] {
-            return device.alloc_kv(layouts[0]);
+        let groups = self.kv_groups(blocks, tokens_per_block, kv)?;
+        if self.kinds() == [CacheKind::Full] && kv.integers.is_none() {
+            return device.alloc_kv(groups.layouts()[0]);
         }
-        device.alloc_kv_groups(&KvGroups::new(layouts)?)
+        device.alloc_kv_groups(&groups)
     }
 
     /// Names the order of an exported block's bytes, given the name of the device's own order.
@@ -98,15 +130,15 @@ impl CacheLayout {
         format!("{device_order}, in groups of {} layers", sizes.join("+"))
     }
 
-    fn layouts(&self, blocks: usize, tokens_per_block: usize, dtype: Dtype) -> Vec<KvLayout> {
+    fn kv_groups(&self, blocks: usize, tokens_per_block: usize, kv: KvType) -> Result<KvGroups, DeviceError> {
         let layout = |group: &Group| KvLayout {
             layers: group.layers.len(),
             heads: group.heads,
             blocks,
             tokens_per_block,
-            dtype,
+            dtype: kv.floats,
         };
-        self.groups.iter().map(layout).collect()
+        Ok(KvGroups::new(self.groups.iter().map(layout).collect())?.with_integers(kv.integers))
     }
 }
 

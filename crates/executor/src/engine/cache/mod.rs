@@ -14,7 +14,7 @@ mod table;
 
 pub(crate) use self::hash::BlockHash;
 use self::hash::BlockHasher;
-pub(crate) use self::layout::CacheLayout;
+pub(crate) use self::layout::{CacheLayout, KvType};
 pub(crate) use self::pool::BlockId;
 use self::pool::BlockPool;
 pub(crate) use self::prefix::Import;
@@ -121,14 +121,20 @@ impl KvManager {
 
     /// A request's part of the cache, which holds nothing yet.
     pub(crate) fn new_sequence(&self, request: &Request) -> SequenceKv {
-        let new_table = |&kind: &CacheKind| {
-            // An export has every block of the prompt, so a sequence that will export gives none back before it ends.
-            let kind = if request.export_kv { CacheKind::Full } else { kind };
-            BlockTable::new(kind, self.config.block_size)
-        };
+        let mut kv = self.new_salted_sequence(request.cache_salt.as_deref());
+        // An export has every block of the prompt, so a sequence that will export gives none back before it ends.
+        if request.export_kv {
+            kv.tables.fill_with(|| BlockTable::new(CacheKind::Full, self.config.block_size));
+        }
+        kv
+    }
+
+    /// The same for a sequence that exports nothing. It shares blocks only with those of the same salt.
+    pub(crate) fn new_salted_sequence(&self, salt: Option<&str>) -> SequenceKv {
+        let new_table = |&kind: &CacheKind| BlockTable::new(kind, self.config.block_size);
         SequenceKv {
             tables: self.config.groups.iter().map(new_table).collect(),
-            root_hash: self.config.reuse_blocks.then(|| self.hasher.root(request.cache_salt.as_deref())),
+            root_hash: self.config.reuse_blocks.then(|| self.hasher.root(salt)),
             pinned: Vec::new(),
             hashes: Vec::new(),
             has_probe_blocks: false,

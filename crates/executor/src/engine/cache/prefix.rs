@@ -15,7 +15,7 @@ pub(crate) struct Import {
     source: KvBlocks,
     /// Which of the source's blocks. Each of those is the blocks of all the groups in turn.
     index: usize,
-    group: usize,
+    pub(crate) group: usize,
     pub(crate) destination: BlockId,
 }
 

@@ -8,6 +8,8 @@ pub(crate) struct Budget {
     pub(crate) work: f64,
     /// What each position of context adds to the work of a token.
     pub(crate) attention_cost: f64,
+    /// However little work is left, the first prompt moves by this many tokens.
+    pub(crate) least_prefill: usize,
 }
 
 impl Budget {

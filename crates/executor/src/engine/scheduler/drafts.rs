@@ -16,12 +16,12 @@ impl<T> Scheduler<T> {
     /// `propose` is given those sequences, each with the longest draft that it could have, and gives a draft for each.
     /// If they do not all fit, the later ones are cut short. Once the step has been read, each chunk that has a draft
     /// must go to [`commit_draft`](Self::commit_draft).
-    pub(crate) fn add_drafts(
+    pub(crate) fn add_drafts<E>(
         &mut self,
         chunks: &mut [Chunk],
         mut budget: Budget,
-        propose: impl FnOnce(&[(&Sequence<T>, usize)]) -> Vec<Vec<u32>>,
-    ) {
+        propose: impl FnOnce(&[(&Sequence<T>, usize)]) -> Result<Vec<Vec<u32>>, E>,
+    ) -> Result<(), E> {
         for chunk in &*chunks {
             budget.spend(&chunk.positions);
         }
@@ -29,7 +29,7 @@ impl<T> Scheduler<T> {
         let chunks: Vec<&mut Chunk> = chunks.iter_mut().filter(|chunk| self.draft_room(chunk, &left) > 0).collect();
         let candidates: Vec<_> =
             chunks.iter().map(|chunk| (&self.running[chunk.sequence], self.draft_room(chunk, &left))).collect();
-        let drafts = propose(&candidates);
+        let drafts = propose(&candidates)?;
 
         for (chunk, mut draft) in chunks.into_iter().zip(drafts) {
             draft.truncate(self.draft_room(chunk, &left));
@@ -39,6 +39,7 @@ impl<T> Scheduler<T> {
             left.budget.spend(&positions);
             chunk.draft = draft;
         }
+        Ok(())
     }
 
     /// Takes note of the tokens that a chunk's draft has added to its sequence.

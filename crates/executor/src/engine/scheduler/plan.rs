@@ -86,8 +86,7 @@ impl<T> Scheduler<T> {
     fn schedule_prefill(&mut self, mut budget: Budget, mut background_rows: usize, chunks: &mut Vec<Chunk>) {
         let block_size = self.cache.block_size();
         let mut rows_left = self.rows_left(chunks);
-        // However slow the device, the first prompt moves by a block.
-        let mut least_len = block_size;
+        let mut least_len = budget.least_prefill;
         // The blocks that sequences in this step will compute next. Others that need them wait, and then share them.
         let mut claimed = HashSet::new();
 
@@ -106,9 +105,10 @@ impl<T> Scheduler<T> {
                 len = len.min(background_rows);
                 background_rows -= len;
             }
-            // Only whole blocks can be shared, so a chunk that does not end the prompt stops at the end of a block.
+            // Only whole blocks can be shared, so a chunk that does not end the prompt stops at the end of a block,
+            // unless that would leave much of the step unused.
             let overhang = (sequence.computed + len) % block_size;
-            if len < sequence.remaining() && overhang < len {
+            if len < sequence.remaining() && overhang <= len / 4 {
                 len -= overhang;
             }
 

@@ -83,6 +83,15 @@ impl<T> Sequence<T> {
         had_placeholder
     }
 
+    /// Its number in the order of arrival, which no other sequence has.
+    pub(crate) fn arrival(&self) -> u64 {
+        self.rank.arrival
+    }
+
+    pub(crate) fn is_background(&self) -> bool {
+        self.rank.is_background()
+    }
+
     /// How many of its blocks are full.
     pub(crate) fn computed_blocks(&self) -> usize {
         self.computed / self.block_size

@@ -3,24 +3,57 @@
 //! A draft is kept only as far as it equals what the model samples, so no proposer can change any output. The
 //! scheduler decides how long drafts may be, and a [`Proposer`] only guesses.
 
+mod acceptance;
+mod draft_cache;
+mod draft_model;
 mod ngram;
+mod payoff;
 
-pub use self::ngram::NGram;
+use hilt_kernels::{DeviceError, Draw};
+
+pub(super) use self::draft_model::{DraftProposer, Vocabs};
+use super::step_cost::StepCost;
 
 /// A source of draft tokens.
 pub(crate) trait Proposer: Send {
     /// Gives a draft for each sequence, which may be empty. All of a step's sequences come in one call, so that a
     /// proposer with a model of its own can run them as a batch.
-    ///
-    /// `row_cost` says how dear a wrong guess is. It is 1 while a step is bound by memory, so that extra rows cost almost
-    /// nothing, and it grows with the batch size.
-    fn propose(&mut self, sequences: &[DraftInput<'_>], row_cost: usize) -> Vec<Vec<u32>>;
+    fn propose(&mut self, sequences: &[DraftInput<'_>], load: Load) -> Result<Vec<Vec<u32>>, DeviceError>;
+
+    /// Tells it that a sequence has ended.
+    fn forget(&mut self, _id: u64) {}
+}
+
+/// How dear a wrong guess is in the step that is being planned.
+#[derive(Clone, Copy)]
+pub(crate) struct Load {
+    /// The step's rows, without drafts.
+    pub(crate) rows: usize,
+    /// It is 1 while a step is bound by memory, so that extra rows cost almost nothing, and it grows with the batch size.
+    pub(crate) row_cost: usize,
+    /// What the model's steps have been seen to take.
+    pub(crate) cost: StepCost,
 }
 
 /// One sequence to guess for.
 pub(crate) struct DraftInput<'a> {
+    /// It is the same in every step, and no other sequence ever has it.
+    pub(crate) id: u64,
     /// The prompt, and the output so far.
     pub(crate) tokens: &'a [u32],
     /// The most tokens that its draft may have. It may be 0.
     pub(crate) max_len: usize,
+    /// The most tokens that it may still generate.
+    pub(crate) tokens_left: usize,
+    pub(crate) cache_salt: Option<&'a str>,
+    pub(crate) draws: &'a dyn Draws,
+}
+
+/// How a sequence's next tokens will be drawn.
+pub(crate) trait Draws {
+    /// The draw for the token that follows its tokens and then these guesses.
+    fn after(&self, guesses: &[u32]) -> Draw;
+    fn is_greedy(&self) -> bool;
+    /// Whether this token would end it.
+    fn is_stop(&self, token: u32) -> bool;
 }

@@ -1,24 +1,16 @@
 //! Guesses a sequence's next tokens from what followed its latest ones before.
 
-use super::{DraftInput, Proposer};
+use hilt_kernels::DeviceError;
+
+use super::{DraftInput, Load, Proposer};
+use crate::engine::speculation_config::NGram;
 
 /// A match is followed no further back than this.
 const MAX_MATCH: usize = 64;
 
-/// Speculation by prompt lookup. A draft is kept only as far as it equals what is sampled, so no output changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NGram {
-    /// The most tokens in a draft.
-    pub max_draft_len: usize,
-    /// A shorter match than this drafts a single token.
-    pub max_matching_ngram_size: usize,
-    /// Whether the oldest of equally long matches is followed, or else the latest.
-    pub is_use_oldest: bool,
-}
-
 impl Proposer for NGram {
-    fn propose(&mut self, sequences: &[DraftInput<'_>], row_cost: usize) -> Vec<Vec<u32>> {
-        sequences.iter().map(|sequence| self.draft(sequence.tokens, sequence.max_len, row_cost)).collect()
+    fn propose(&mut self, sequences: &[DraftInput<'_>], load: Load) -> Result<Vec<Vec<u32>>, DeviceError> {
+        Ok(sequences.iter().map(|sequence| self.draft(sequence.tokens, sequence.max_len, load.row_cost)).collect())
     }
 }
 

@@ -24,8 +24,15 @@ impl<D: Device> Embeddings<D> {
         };
         let model = loader.model;
         let mut loader = loader.with_quantization(quantization);
-        let mut load = |module| loader.linear(&[(module, model.vocab)], model.hidden, false, None);
-        Ok(Self { embed_tokens: load(embeddings)?, lm_head: head.map(load).transpose()? })
+        let mut load = |module, is_head: bool| {
+            // A token is multiplied by all of the head, but only looks up one row of a table that is not the head.
+            loader.usage = if is_head { 1.0 } else { 0.0 };
+            loader.linear(&[(module, model.vocab)], model.hidden, false, None)
+        };
+        Ok(Self {
+            embed_tokens: load(embeddings, head.is_none())?,
+            lm_head: head.map(|head| load(head, true)).transpose()?,
+        })
     }
 
     /// Looks up each token of the step.

@@ -26,7 +26,9 @@ impl<D: Device> MixtureOfExperts<D> {
             spec.router_bias,
             None,
         )?;
-        let experts = load_experts(&mut loader.within("experts"), spec)?;
+        let mut experts_loader = loader.within("experts");
+        experts_loader.usage = spec.routing.top_k as f64 / spec.count as f64;
+        let experts = load_experts(&mut experts_loader, spec)?;
         Ok(Self {
             router,
             experts: loader.device.group_experts(experts, spec.routing)?,

@@ -8,10 +8,23 @@ use crate::files::LoadError;
 use crate::model::checkpoint::{Checkpoint, FloatTensor, StoredMatrix, TensorBytes};
 use crate::model::spec::ModelSpec;
 
+/// The weights that one token goes through, as they are kept.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct WeightTotals {
+    pub(crate) bytes: f64,
+    /// How many of them are floats.
+    pub(crate) floats: f64,
+    /// How many are integers.
+    pub(crate) integers: f64,
+}
+
 /// What a layer loads with. Names are relative to a module, such as `model.layers.3.self_attn`.
 pub(crate) struct Loader<'a, D> {
     pub(super) device: &'a mut D,
     pub(super) scratch: &'a mut ScratchPlan,
+    totals: &'a mut WeightTotals,
+    /// The share of tokens that go through the matrices that it loads.
+    pub(super) usage: f64,
     pub(super) model: &'a ModelSpec,
     /// What matrices are rounded to.
     pub(super) quantization: Quantization,
@@ -26,11 +39,22 @@ impl<'a, D: Device> Loader<'a, D> {
     pub(crate) fn new(
         device: &'a mut D,
         scratch: &'a mut ScratchPlan,
+        totals: &'a mut WeightTotals,
         checkpoint: &'a Checkpoint,
         model: &'a ModelSpec,
         quantization: Quantization,
     ) -> Self {
-        Self { device, scratch, model, quantization, encodes_all: false, checkpoint, prefix: String::new() }
+        Self {
+            device,
+            scratch,
+            totals,
+            usage: 1.0,
+            model,
+            quantization,
+            encodes_all: false,
+            checkpoint,
+            prefix: String::new(),
+        }
     }
 
     /// A loader for a module inside this one.
@@ -43,6 +67,8 @@ impl<'a, D: Device> Loader<'a, D> {
         Loader {
             device: self.device,
             scratch: self.scratch,
+            totals: self.totals,
+            usage: self.usage,
             model: self.model,
             quantization,
             encodes_all: self.encodes_all,
@@ -131,6 +157,13 @@ impl<'a, D: Device> Loader<'a, D> {
     ) -> Result<D::Matrix, StartError> {
         let inputs = parts[0].inputs;
         let quantization = self.quantization;
+        for part in parts {
+            let storage = part.storage.quantized(quantization);
+            let rows = self.usage * part.rows as f64;
+            self.totals.bytes += rows * storage.packed_row_bytes(inputs) as f64;
+            let count = if storage.is_integer() { &mut self.totals.integers } else { &mut self.totals.floats };
+            *count += rows * inputs as f64;
+        }
         if let &[StoredMatrix { storage: Storage::Plain(format), rows, ref read, .. }] = parts
             && !self.encodes_all
         {

@@ -17,6 +17,7 @@ use self::attention::Attention;
 pub(super) use self::embeddings::Embeddings;
 use self::experts::MixtureOfExperts;
 pub(super) use self::loader::Loader;
+pub(crate) use self::loader::WeightTotals;
 use self::mlp::DenseMlp;
 pub(super) use self::norm::RmsNorm;
 pub(super) use self::rotary::RotaryEmbeddings;

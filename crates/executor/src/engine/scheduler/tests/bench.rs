@@ -9,7 +9,7 @@ use crate::engine::scheduler::{Budget, Chunk, QueuePolicy, Scheduler, SchedulerC
 use crate::{Class, KvBlocks, Request, Status};
 
 pub(super) const BLOCK: usize = 4;
-pub(super) const AMPLE: Budget = Budget { work: 1e9, attention_cost: 0.0 };
+pub(super) const AMPLE: Budget = Budget { work: 1e9, attention_cost: 0.0, least_prefill: BLOCK };
 
 pub(super) struct Owner {
     pub(super) name: usize,
@@ -122,12 +122,12 @@ impl Bench {
             self.imported_blocks += 1;
         }
         if let Some(rng) = &mut self.drafter {
-            self.scheduler.add_drafts(&mut chunks, budget, |candidates| {
+            let Ok(()) = self.scheduler.add_drafts::<std::convert::Infallible>(&mut chunks, budget, |candidates| {
                 let mut draft = |&(sequence, room): &(&Sequence<Owner>, usize)| {
                     let next = sequence.tokens.len()..sequence.state.goal - 1;
                     next.take(rng.usize(0..=room)).map(|at| at as u32 % 2 + u32::from(rng.u8(..5) == 0)).collect()
                 };
-                candidates.iter().map(&mut draft).collect()
+                Ok(candidates.iter().map(&mut draft).collect())
             });
         }
         self.check_limits(&chunks);

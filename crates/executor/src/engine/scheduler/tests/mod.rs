@@ -54,7 +54,7 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
             let cancelled = rng.usize(0..100);
             bench.end(|sequence| sequence.state.name == cancelled);
             if !bench.scheduler.is_idle() {
-                bench.step(Budget { work: rng.f64() * 30.0, attention_cost: 0.01 });
+                bench.step(Budget { work: rng.f64() * 30.0, attention_cost: 0.01, least_prefill: BLOCK });
             }
         }
         bench.paused = None;
@@ -138,7 +138,7 @@ fn a_prompt_that_needs_the_whole_pool_is_passed_but_not_for_ever() {
 fn deep_context_makes_chunks_shorter() {
     let mut bench = Bench::new(1, 1000, 500);
     bench.add(prompt(0, 1900), 1);
-    let budget = Budget { work: 200.0, attention_cost: 0.001 };
+    let budget = Budget { work: 200.0, attention_cost: 0.001, least_prefill: BLOCK };
     let chunks: Vec<_> = (0..12).map(|_| bench.scheduler.schedule(budget, |_| true).remove(0).positions).collect();
     assert!(chunks.iter().all(|chunk| (180.0..=205.0).contains(&budget.cost(chunk))), "{chunks:?}");
 }
@@ -229,7 +229,7 @@ fn a_probe_ends_in_one_step_with_every_slot_block_and_row_taken() {
     for name in 0..5 {
         bench.add(prompt(100 * name, 1), 7);
     }
-    let nothing = Budget { work: 0.0, attention_cost: 0.0 };
+    let nothing = Budget { work: 0.0, attention_cost: 0.0, least_prefill: BLOCK };
     for _ in 0..5 {
         bench.step(nothing);
     }

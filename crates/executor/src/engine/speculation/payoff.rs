@@ -1,0 +1,101 @@
+//! Decides how likely a draft token must be to pay for itself.
+//!
+//! A token that is accepted saves the time that the model takes for a token. Against that stand its row in the model's
+//! step, and its share of a step of the draft model. While a step is bound by memory a row is nearly free. In a full step
+//! it costs as much as it could save, and so drafting stops by itself as the load rises.
+
+use super::Load;
+use crate::engine::step_cost::StepCost;
+
+/// With drafts, tokens come faster than plain steps would give them, so each saves less. This allows for that.
+const SPEEDUP: f64 = 1.3;
+/// The time of a step shorter than this, in seconds, is mostly overhead and noise, and says little about the two models.
+const SHORTEST_TRUSTED_STEP: f64 = 2e-3;
+/// With such steps, the draft model is taken to cost at most this share of the model.
+const ASSUMED_DRAFT_COST: f64 = 0.25;
+/// A request often allows far more tokens than it will generate, so no more than this many are counted on.
+const LIKELY_TOKENS_LEFT: usize = 256;
+
+pub(super) struct Payoff {
+    pub(super) load: Load,
+    pub(super) draft_cost: StepCost,
+}
+
+impl Payoff {
+    /// The least chance for which a token is worth a row, in a step that has this many draft rows already.
+    pub(super) fn to_check(&self, draft_rows: usize) -> f64 {
+        let rows = self.load.rows + draft_rows;
+        self.in_tokens(self.load.cost.seconds(rows + 1) - self.load.cost.seconds(rows))
+    }
+
+    /// The same for a token that has yet to be guessed, by a step of the draft model that has this many sequences.
+    pub(super) fn to_guess(&self, draft_rows: usize, sequences: usize) -> f64 {
+        let draft_step = self.of_draft_model(|cost| cost.seconds(sequences));
+        self.to_check(draft_rows + sequences / 2) + self.in_tokens(draft_step / sequences as f64)
+    }
+
+    /// Whether the draft model should read `behind` tokens, for a sequence that has at most `tokens_left` to go.
+    pub(super) fn should_catch_up(&self, behind: usize, tokens_left: usize) -> bool {
+        let per_row = self.of_draft_model(StepCost::per_row);
+        self.in_tokens(behind as f64 * per_row) <= tokens_left.min(LIKELY_TOKENS_LEFT) as f64 * (1.0 - 1.0 / SPEEDUP)
+    }
+
+    /// How many tokens the draft model can read in the time of one of the model's steps.
+    pub(super) fn rows_in_a_step(&self) -> usize {
+        let per_row = self.draft_cost.per_row();
+        if per_row > 0.0 { (self.load.cost.seconds(self.load.rows) / per_row) as usize } else { 0 }
+    }
+
+    /// One of the draft model's times.
+    fn of_draft_model(&self, time: impl Fn(StepCost) -> f64) -> f64 {
+        let measured = time(self.draft_cost);
+        let is_trusted = self.load.cost.seconds(1) >= SHORTEST_TRUSTED_STEP;
+        if is_trusted { measured } else { measured.min(ASSUMED_DRAFT_COST * time(self.load.cost)) }
+    }
+
+    /// How many accepted tokens it takes to make up for this much time.
+    fn in_tokens(&self, seconds: f64) -> f64 {
+        let per_token = self.load.cost.seconds(self.load.rows) / self.load.rows as f64 / SPEEDUP;
+        if per_token > 0.0 { seconds / per_token } else { 0.0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// Steps take this many milliseconds at least, and this many for each row of a prompt.
+    fn cost(step: f64, per_row: f64) -> StepCost {
+        let mut cost = StepCost::default();
+        cost.observe(1, Duration::from_secs_f64(step / 1e3));
+        cost.observe(1000, Duration::from_secs_f64(per_row));
+        cost
+    }
+
+    fn payoff(sequences: usize, cost: StepCost, draft_cost: StepCost) -> Payoff {
+        Payoff { load: Load { rows: sequences, row_cost: 1, cost }, draft_cost }
+    }
+
+    #[test]
+    fn a_busy_processor_drafts_nothing_where_a_gpu_still_does() {
+        let on_cpu = |sequences| payoff(sequences, cost(80.0, 12.0), cost(5.0, 0.8)).to_guess(0, sequences);
+        let on_gpu = |sequences| payoff(sequences, cost(5.0, 0.04), cost(1.0, 0.005)).to_guess(0, sequences);
+        assert!(on_cpu(1) < 0.2 && on_cpu(8) > 0.9, "{} {}", on_cpu(1), on_cpu(8));
+        assert!(on_gpu(8) < 0.3 && on_gpu(256) > 1.0, "{} {}", on_gpu(8), on_gpu(256));
+    }
+
+    #[test]
+    fn a_draft_model_as_slow_as_the_model_is_not_used() {
+        assert!(payoff(1, cost(80.0, 12.0), cost(80.0, 12.0)).to_guess(0, 1) > 1.0);
+    }
+
+    #[test]
+    fn a_long_prompt_is_not_read_for_a_short_reply() {
+        let payoff = payoff(1, cost(80.0, 12.0), cost(5.0, 0.8));
+        assert!(!payoff.should_catch_up(4000, 16) && payoff.should_catch_up(4000, 1000));
+        assert!(!payoff.should_catch_up(30_000, 100_000));
+        assert!(payoff.should_catch_up(1, 2));
+    }
+}
