@@ -105,19 +105,14 @@ fn encoded_layers_keep_their_weights_and_give_a_row_the_same_bits_in_any_company
             let mut x = cpu.alloc_buffer(rows, inputs).unwrap();
             let mut y = cpu.alloc_buffer(rows, rows).unwrap();
             let mut run = |len: usize| {
-                let tokens = (0..len as u32).map(Input::Token).collect();
-                cpu.begin(Batch {
-                    tokens,
-                    sequences: vec![Sequence { start: 0, len, blocks: vec![0] }],
-                    picks: vec![],
-                });
+                cpu.begin(first_tokens(len));
                 cpu.embed(&matrix, &mut x);
                 cpu.linear(&x, &matrix, Write::Replace, &mut y);
                 (cpu.read(&x).unwrap(), cpu.read(&y).unwrap())
             };
             let (looked_up, expected) = run(rows);
             assert!(looked_up == weights, "{name} on {}", isa.name());
-            for len in [1, 2, 3, 4, 5, 9] {
+            for len in [1, 2, 3, 4, 5, 9, 13] {
                 assert!(run(len).1 == expected[..len * rows], "{name} on {}, {len} rows", isa.name());
             }
         }
@@ -160,12 +155,7 @@ fn small_integers_are_multiplied_exactly() {
             let mut x = cpu.alloc_buffer(45, inputs).unwrap();
             let mut y = cpu.alloc_buffer(45, outputs).unwrap();
             for len in [1, 2, 3, 7, 16, 17, 32, 33, 45] {
-                let tokens = (0..len as u32).map(Input::Token).collect();
-                cpu.begin(Batch {
-                    tokens,
-                    sequences: vec![Sequence { start: 0, len, blocks: vec![0] }],
-                    picks: vec![],
-                });
+                cpu.begin(first_tokens(len));
                 cpu.embed(&matrix, &mut x);
                 assert!(cpu.read(&x).unwrap() == weights[..len * inputs], "{}", isa.name());
                 cpu.linear(&x, &matrix, Write::Replace, &mut y);
@@ -179,6 +169,12 @@ fn small_integers_are_multiplied_exactly() {
             }
         }
     }
+}
+
+/// One sequence, of the tokens `0..len`.
+fn first_tokens(len: usize) -> Batch {
+    let tokens = (0..len as u32).map(Input::Token).collect();
+    Batch { tokens, sequences: vec![Sequence { start: 0, len, blocks: vec![0] }], picks: vec![] }
 }
 
 #[test]

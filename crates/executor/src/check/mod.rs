@@ -14,7 +14,7 @@ pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConf
     let check = |cpu: &mut Cpu| {
         check::quick(cpu, config.kv_dtype)?;
         // The most rows reach a matrix unit, where there is one.
-        let mut findings = check::encoded(cpu, [40, 64], &[1, 5, 9])?;
+        let mut findings = check::encoded(cpu, [40, 64], &[1, 5, 13])?;
         if config.quantization != Quantization::None {
             findings.extend(check::quantized(cpu, 70, 64)?);
         }

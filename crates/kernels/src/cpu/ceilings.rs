@@ -153,20 +153,29 @@ fn bytes<D: Dot>(dot: D) -> usize {
 }
 
 fn measure_tiles<T: Tiles>(tiles: T, turns: usize, pool: &Pool, ceilings: &mut Ceilings) {
-    let shape = TileShape { rows: TILE_ROWS, words: TILE_ROWS };
-    let multiply = |_| {
-        let mut registers = tiles.configure([shape; 8]);
+    let shapes = [TileShape { rows: TILE_ROWS, words: TILE_ROWS }; 8];
+    // A turn is four instructions. Each has a cube of words, and each number in a word has a product and a sum.
+    let operations = |numbers_in_word: usize| turns * 4 * TILE_ROWS.pow(3) * numbers_in_word * 2;
+    let in_bf16 = |_| {
+        let mut registers = tiles.configure(shapes);
         for _ in 0..turns {
             registers.dot_bf16::<0, 4, 6>();
             registers.dot_bf16::<1, 4, 7>();
             registers.dot_bf16::<2, 5, 6>();
             registers.dot_bf16::<3, 5, 7>();
         }
-        // Four instructions, in which each of a cube of words has two products and two sums.
-        turns * 4 * TILE_ROWS.pow(3) * 4
+        operations(2)
     };
-    let bf16 = best_rate(pool, &multiply);
-    ceilings.bf16 = Some(bf16);
-    // An instruction on bytes takes as long, and a word has twice as many of them.
-    ceilings.int8 = 2.0 * bf16;
+    let in_bytes = |_| {
+        let mut registers = tiles.configure(shapes);
+        for _ in 0..turns {
+            registers.dot_bytes::<0, 4, 6>(true);
+            registers.dot_bytes::<1, 4, 7>(true);
+            registers.dot_bytes::<2, 5, 6>(true);
+            registers.dot_bytes::<3, 5, 7>(true);
+        }
+        operations(4)
+    };
+    ceilings.bf16 = Some(best_rate(pool, &in_bf16));
+    ceilings.int8 = best_rate(pool, &in_bytes);
 }

@@ -142,6 +142,12 @@ impl<'a> SharedRows<'a> {
         self.stride
     }
 
+    /// Where an element is, for a prefetch.
+    #[inline(always)]
+    pub(crate) fn address(&self, row: usize, column: usize) -> *const u8 {
+        self.data.start.wrapping_add(row * self.stride + column).cast()
+    }
+
     /// # Safety
     /// No other task may be using these columns of this row.
     #[inline(always)]

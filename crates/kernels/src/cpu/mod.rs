@@ -12,6 +12,7 @@ mod experts;
 mod host;
 mod kv;
 mod linear;
+mod logits;
 mod matmul;
 mod matrix;
 mod memory;
@@ -41,6 +42,7 @@ use self::experts::{Activations, Experts, Mixture};
 pub use self::host::memory_left;
 use self::kv::{KvCache, Slots};
 use self::linear::{Linear, Product, Workspace};
+use self::logits::Logits;
 use self::memory::{Arena, Buffer, Disjoint};
 use self::pool::Pool;
 pub use self::simd::Isa;
@@ -122,11 +124,18 @@ impl Cpu {
 
             let logits = logits.share();
             let picked = Disjoint::new(picked);
-            self.workspace.pool.run(picks.len(), 1, &|_, own| {
-                // SAFETY: each pick belongs to one task.
-                let (logits, picked) = unsafe { (logits.row(own.start), picked.part(own.start, 1)) };
-                picked[0] = with_simd!(isa, |simd| pick::pick(simd, logits, vocab, &picks[own.start]));
-            });
+            let pick_row = |row: usize, pool: Option<&Pool>| {
+                // SAFETY: each row is picked from once.
+                let (values, picked) = unsafe { (logits.row(row), picked.part(row, 1)) };
+                picked[0] = with_simd!(isa, |simd| pick::pick(Logits { simd, values, pool }, vocab, &picks[row]));
+            };
+            // Sharing a row takes a few jobs of its own, which pays only while most threads would otherwise be idle.
+            let pool = &self.workspace.pool;
+            if picks.len().pow(2) < pool.threads() {
+                (0..picks.len()).for_each(|row| pick_row(row, Some(pool)));
+            } else {
+                pool.run(picks.len(), 1, &|_, rows| pick_row(rows.start, None));
+            }
         }
         Ok(picked)
     }

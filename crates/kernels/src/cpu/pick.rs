@@ -1,140 +1,126 @@
 //! From a row of logits to a token, without sorting the vocabulary.
 
 use std::cmp::Ordering;
-use std::f32::consts::LOG2_E;
 
-use super::simd::{Simd, vectorized};
+use super::logits::{Candidate, Logits};
+use super::simd::Simd;
 use crate::{Draw, Pick, Picked, Select};
 
-/// A token and its logit or weight.
-type Candidate = (u32, f32);
-
-/// Picks from the first `vocab` of `logits`, which is padded to whole vectors and is used as scratch.
-pub(crate) fn pick<S: Simd>(simd: S, logits: &mut [f32], vocab: usize, pick: &Pick) -> Option<Picked> {
+/// Picks from the first `vocab` of `logits`, which it uses as scratch.
+pub(super) fn pick<S: Simd>(mut logits: Logits<'_, S>, vocab: usize, pick: &Pick) -> Option<Picked> {
     if !pick.is_valid(vocab) {
         return None;
     }
-    vectorized!(simd, {
-        if let (Select::Draw(Draw { temperature: 0.0, mask: None, adjustments, .. }), None) =
-            (&pick.select, pick.logprobs)
-            && adjustments.is_empty()
-        {
-            let first = logits[0];
-            logits[vocab..].fill(first);
-            return Some(Picked { token: finite_argmax(simd, logits)?, logprob: None, top: Vec::new() });
-        }
-
-        // No early exit, so that the loop is vectorised.
-        if logits[..vocab].iter().fold(false, |bad, logit| bad | !logit.is_finite()) {
-            return None;
-        }
-        logits[vocab..].fill(f32::NEG_INFINITY);
-
-        // Scores come from the logits as the model gave them, which a draw overwrites.
-        let scored = pick.logprobs.map(|top| (logits.to_vec(), top));
-        let token = match &pick.select {
-            Select::Given(token) => *token,
-            Select::Draw(settings) => draw(simd, logits, settings)?,
-        };
-        let Some((mut logits, top)) = scored else {
-            return Some(Picked { token, logprob: None, top: Vec::new() });
-        };
-
-        let logit = logits[token as usize];
-        let mut top = best(&logits[..vocab], top);
-        let max = simd.max_of(&logits);
-        let log_total = exponentiate(simd, &mut logits, max, 1.0).ln();
-        top.iter_mut().for_each(|(_, logit)| *logit = *logit - max - log_total);
-        Some(Picked { token, logprob: Some(logit - max - log_total), top })
-    })
-}
-
-/// The first of the largest logits, or `None` if any is not finite. One thread picks while all the others wait, so the
-/// commonest pick reads the logits only once.
-#[inline(always)]
-fn finite_argmax<S: Simd>(simd: S, logits: &[f32]) -> Option<u32> {
-    const BLOCK: usize = 512;
-    // A number less itself is 0, unless it is not finite.
-    let mut faults = [simd.splat(0.0); 2];
-    let (mut best_block, mut max) = (0, f32::NEG_INFINITY);
-    for (index, block) in logits.chunks(BLOCK).enumerate() {
-        let mut largest = [simd.splat(f32::NEG_INFINITY); 2];
-        for pair in block.chunks_exact(2 * S::LANES) {
-            for half in 0..2 {
-                let values = simd.read(&pair[half * S::LANES..]);
-                largest[half] = simd.max(largest[half], values);
-                faults[half] = simd.add(faults[half], simd.sub(values, values));
-            }
-        }
-        let largest = simd.reduce_max(simd.max(largest[0], largest[1]));
-        if largest > max {
-            (best_block, max) = (index, largest);
-        }
-    }
-    if simd.reduce_sum(simd.add(faults[0], faults[1])).is_nan() {
+    // For this pass the padding must be finite, and must not change its block's maximum.
+    let last = logits.values[vocab - 1];
+    logits.values[vocab..].fill(last);
+    let maxima = logits.finite_maxima();
+    if maxima.iter().any(|max| max.is_nan()) {
         return None;
     }
-    let first = best_block * BLOCK;
-    logits[first..].iter().position(|&logit| logit == max).map(|offset| (first + offset) as u32)
+    logits.values[vocab..].fill(f32::NEG_INFINITY);
+
+    let Some(top) = pick.logprobs else {
+        let token = select(&mut logits, &maxima, &pick.select)?;
+        return Some(Picked { token, logprob: None, top: Vec::new() });
+    };
+    // Scores come from the logits as the model gave them, which a draw may overwrite.
+    let max = largest(&maxima);
+    let log_total = (total(&logits.sum_weights::<false>(max, 1.0)) as f32).ln();
+    let logprob = |logit: f32| logit - max - log_total;
+    let top = best(&logits, &maxima, top).into_iter().map(|(token, logit)| (token, logprob(logit))).collect();
+    let original = (!is_read_only(&pick.select)).then(|| logits.values.to_vec());
+    let token = select(&mut logits, &maxima, &pick.select)?;
+    let logit = original.as_deref().unwrap_or(logits.values)[token as usize];
+    Some(Picked { token, logprob: Some(logprob(logit)), top })
 }
 
-#[inline(always)]
-fn draw<S: Simd>(simd: S, logits: &mut [f32], draw: &Draw) -> Option<u32> {
-    draw.adjustments.iter().for_each(|adjustment| adjustment.apply(logits));
-    if let Some(mask) = &draw.mask {
-        for (logits, word) in logits.chunks_mut(32).zip(mask.0.iter().chain(std::iter::repeat(&0))) {
-            for (bit, logit) in logits.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-            }
-        }
+/// Whether selecting leaves the logits as they are.
+fn is_read_only(select: &Select) -> bool {
+    match select {
+        Select::Given(_) => true,
+        Select::Draw(draw) => draw.temperature == 0.0 && !bans_or_adjusts(draw),
     }
-    let max = simd.max_of(logits);
+}
+
+fn bans_or_adjusts(draw: &Draw) -> bool {
+    draw.mask.is_some() || !draw.adjustments.is_empty()
+}
+
+/// `maxima` has the largest logit of each block.
+fn select<S: Simd>(logits: &mut Logits<'_, S>, maxima: &[f32], select: &Select) -> Option<u32> {
+    match select {
+        Select::Given(token) => Some(*token),
+        Select::Draw(settings) if bans_or_adjusts(settings) => {
+            settings.adjustments.iter().for_each(|adjustment| adjustment.apply(logits.values));
+            let maxima = logits.masked_maxima(settings.mask.as_ref());
+            draw(logits, &maxima, settings)
+        }
+        Select::Draw(settings) => draw(logits, maxima, settings),
+    }
+}
+
+/// `None` if every token is banned.
+fn draw<S: Simd>(logits: &mut Logits<'_, S>, maxima: &[f32], draw: &Draw) -> Option<u32> {
+    let max = largest(maxima);
     if max == f32::NEG_INFINITY {
         return None;
     }
     if draw.temperature == 0.0 {
-        return logits.iter().position(|&logit| logit == max).map(|token| token as u32);
+        let block = maxima.iter().position(|&own| own == max)?;
+        return logits.block(block).find(|&(_, logit)| logit == max).map(|(token, _)| token);
     }
 
-    let mut total = exponentiate(simd, logits, max, draw.temperature);
-    let weights = &*logits;
-    let mut kept = if draw.top_k > 0 {
-        let kept = best(weights, draw.top_k);
-        total = kept.iter().map(|(_, weight)| weight).sum();
-        kept
-    } else {
-        // Tokens lighter than this add up to less than what `top_p` cuts off, so none of them can stay.
-        let floor = ((1.0 - draw.top_p) * total / weights.len() as f32).min(1.0);
-        (0..).zip(weights.iter().copied()).filter(|&(_, weight)| weight >= floor.max(draw.min_p)).collect()
+    // The logits are about to become weights, which are in the same order.
+    let top_k = (draw.top_k > 0).then(|| best(logits, maxima, draw.top_k));
+    let sums = logits.sum_weights::<true>(max, draw.temperature);
+    let (mut kept, total) = match top_k {
+        Some(top_k) => {
+            let kept: Vec<_> = top_k.iter().map(|&(token, _)| (token, logits.values[token as usize])).collect();
+            let total = total_weight(&kept);
+            (kept, total)
+        }
+        None if draw.top_p >= 1.0 && draw.min_p == 0.0 => return Some(draw_from_all(logits, &sums, draw.noise)),
+        None => {
+            // Tokens lighter than this add up to less than what `top_p` cuts off, so none of them can stay.
+            let floor = ((1.0 - draw.top_p) * total(&sums) as f32 / logits.values.len() as f32).min(1.0);
+            (logits.at_least(floor.max(draw.min_p)), total(&sums))
+        }
     };
     if draw.top_p < 1.0 {
         kept.sort_unstable_by(likelier_first);
-        kept.truncate(passes(&kept, f64::from(draw.top_p) * f64::from(total)) + 1);
+        kept.truncate(passes(&kept, f64::from(draw.top_p) * total) + 1);
     }
-    kept.retain(|&(_, weight)| weight >= draw.min_p && weight > 0.0);
+    kept.retain(|&(_, weight)| weight >= draw.min_p);
     kept.sort_unstable_by_key(|&(token, _)| token);
-
-    let total: f64 = kept.iter().map(|&(_, weight)| f64::from(weight)).sum();
-    Some(kept[passes(&kept, draw.noise * total)].0)
+    Some(choose(kept.into_iter(), draw.noise).0)
 }
 
-/// Replaces logits with `exp((logit - max) / temperature)`, and gives their sum.
-#[inline(always)]
-fn exponentiate<S: Simd>(simd: S, logits: &mut [f32], max: f32, temperature: f32) -> f32 {
-    // Finite and positive at any temperature, or the product could be `0 * inf`.
-    let scale = simd.splat((LOG2_E / temperature).clamp(f32::MIN_POSITIVE, f32::MAX));
-    let mut total = 0.0;
-    // Summing in blocks keeps a long tail of small weights from being rounded away.
-    for block in logits.chunks_mut(1024) {
-        let mut sum = simd.splat(0.0);
-        for logits in block.chunks_exact_mut(S::LANES) {
-            let weights = simd.exp2(simd.mul(simd.sub(simd.read(logits), simd.splat(max)), scale));
-            sum = simd.add(sum, weights);
-            simd.write(logits, weights);
-        }
-        total += f64::from(simd.reduce_sum(sum));
-    }
-    total as f32
+/// Draws a block by its sum of weights, and then a token of that block.
+fn draw_from_all<S: Simd>(weights: &Logits<'_, S>, sums: &[f32], noise: f64) -> u32 {
+    let (block, noise_left) = choose((0..).zip(sums.iter().copied()), noise);
+    choose(weights.block(block as usize), noise_left).0
+}
+
+/// The candidate at `noise` of the way through the total weight, which is above 0, and how far through its own weight that is.
+fn choose(candidates: impl Iterator<Item = Candidate>, noise: f64) -> (u32, f64) {
+    let candidates: Vec<_> = candidates.filter(|&(_, weight)| weight > 0.0).collect();
+    let goal = noise * total_weight(&candidates);
+    let index = passes(&candidates, goal);
+    let (chosen, weight) = candidates[index];
+    (chosen, (goal - total_weight(&candidates[..index])) / f64::from(weight))
+}
+
+fn largest(values: &[f32]) -> f32 {
+    values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+fn total(sums: &[f32]) -> f64 {
+    sums.iter().copied().map(f64::from).sum()
+}
+
+fn total_weight(candidates: &[Candidate]) -> f64 {
+    candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
 }
 
 /// The index at which the running total of weights passes `goal`, or else the last.
@@ -147,20 +133,25 @@ fn passes(candidates: &[Candidate], goal: f64) -> usize {
     index.unwrap_or(candidates.len() - 1)
 }
 
-/// The `count` largest values, in order. Nearly all are dismissed by one comparison with a rising bar.
-fn best(values: &[f32], count: usize) -> Vec<Candidate> {
-    let count = count.min(values.len());
+/// The `count` largest logits that are not banned, in order. A rising bar dismisses most blocks by their `maxima` alone.
+fn best<S: Simd>(logits: &Logits<'_, S>, maxima: &[f32], count: usize) -> Vec<Candidate> {
+    let count = count.min(logits.values.len());
     if count == 0 {
         return Vec::new();
     }
     let mut kept = Vec::new();
     let mut bar = f32::NEG_INFINITY;
-    for (token, &value) in (0..).zip(values) {
-        if value > bar {
-            kept.push((token, value));
-            if kept.len() == 2 * count {
-                bar = kept.select_nth_unstable_by(count - 1, likelier_first).1.1;
-                kept.truncate(count);
+    for (block, &max) in maxima.iter().enumerate() {
+        if max <= bar {
+            continue;
+        }
+        for (token, logit) in logits.block(block) {
+            if logit > bar {
+                kept.push((token, logit));
+                if kept.len() == 2 * count {
+                    bar = kept.select_nth_unstable_by(count - 1, likelier_first).1.1;
+                    kept.truncate(count);
+                }
             }
         }
     }
@@ -177,13 +168,18 @@ fn likelier_first(a: &Candidate, b: &Candidate) -> Ordering {
 mod tests {
     use super::*;
     use crate::cpu::memory::Buffer;
+    use crate::cpu::pool::Pool;
     use crate::cpu::simd::with_simd;
-    use crate::{Adjustment, Isa};
+    use crate::{Adjustment, Isa, TokenMask};
+
+    fn run_on(pool: Option<&Pool>, isa: Isa, logits: &[f32], request: &Pick) -> Option<Picked> {
+        let values = &mut logits.to_vec();
+        values.resize(logits.len().next_multiple_of(Buffer::ALIGN), 0.0);
+        with_simd!(isa, |simd| pick(Logits { simd, values, pool }, logits.len(), request))
+    }
 
     fn run(isa: Isa, logits: &[f32], request: &Pick) -> Option<Picked> {
-        let mut padded = logits.to_vec();
-        padded.resize(logits.len().next_multiple_of(Buffer::ALIGN), 0.0);
-        with_simd!(isa, |simd| pick(simd, &mut padded, logits.len(), request))
+        run_on(None, isa, logits, request)
     }
 
     fn drawing(draw: Draw) -> Pick {
@@ -208,7 +204,7 @@ mod tests {
     #[test]
     fn a_greedy_pick_takes_the_first_of_the_largest() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for vocab in [1, 31, 512, 513, 2000] {
+        for vocab in [1, 31, 1024, 1025, 5000] {
             let mut logits: Vec<f32> = (0..vocab).map(|_| -f32::from(rng.u16(1..700))).collect();
             let max = logits.iter().copied().fold(f32::MIN, f32::max);
             logits[vocab - 1] = max;
@@ -217,6 +213,35 @@ mod tests {
                 assert_eq!(run(isa, &logits, &drawing(Draw::GREEDY)).unwrap().token, expected);
                 let broken = [&logits[1..], &[f32::NEG_INFINITY]].concat();
                 assert_eq!(run(isa, &broken, &drawing(Draw::GREEDY)), None);
+            }
+        }
+    }
+
+    #[test]
+    fn a_row_of_many_blocks_gives_the_references_token_and_the_same_bits_on_any_threads() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        let pool = Pool::new(3).unwrap();
+        for _ in 0..200 {
+            let vocab = rng.usize(1000..6000);
+            let logits: Vec<f32> = (0..vocab).map(|_| 12.0 * rng.f32() * rng.f32()).collect();
+            let mask = TokenMask((0..rng.usize(1..200)).map(|_| rng.u32(1..)).collect());
+            let draw = Draw {
+                mask: rng.bool().then_some(mask),
+                temperature: rng.choice([0.0, 0.5, 1.0]).unwrap(),
+                top_k: rng.choice([0, 0, 1, 40]).unwrap(),
+                top_p: rng.choice([1.0, 1.0, 0.5]).unwrap(),
+                min_p: rng.choice([0.0, 0.0, 0.1]).unwrap(),
+                noise: rng.f64(),
+                ..Draw::GREEDY
+            };
+            let request = Pick { logprobs: Some(3), ..drawing(draw) };
+            let expected = crate::reference::pick(logits.clone(), &request).unwrap();
+            for isa in Isa::available() {
+                let alone = run(isa, &logits, &request).unwrap();
+                assert_eq!(alone.token, expected.token, "{request:?}");
+                assert!((alone.logprob.unwrap() - expected.logprob.unwrap()).abs() < 1e-4);
+                assert!(alone.top.iter().map(|top| top.0).eq(expected.top.iter().map(|top| top.0)));
+                assert_eq!(run_on(Some(&pool), isa, &logits, &request).unwrap(), alone);
             }
         }
     }

@@ -109,6 +109,10 @@ impl<'a, S: Simd> Expander<'a, S> {
     pub(crate) fn expand<'o>(&self, mut panel: &[u8], out: &'o mut [f32]) -> Expanded<'o> {
         let simd = self.simd;
         let (scales, offsets) = out[..self.expanded_len()].split_at_mut(self.spans() * 2 * S::LANES);
+        if let Some(dtype) = self.plain_scales() {
+            with_element!(dtype, |E| widen::<S, E>(simd, panel, scales));
+            return Expanded { scales, offsets };
+        }
         self.expand_factor(self.encoding.scale, &mut panel, scales);
         match self.encoding.offset {
             Offset::None => {}
@@ -158,6 +162,19 @@ impl<'a, S: Simd> Expander<'a, S> {
             }
         });
     }
+}
+
+/// Widens the entries that a plane of floats begins with. It is the commonest case, and has no branch in its loop.
+fn widen<S: Simd, E: Element>(simd: S, plane: &[u8], out: &mut [f32]) {
+    vectorized!(simd, {
+        let entries = plane.chunks_exact(2 * S::LANES * size_of::<E>());
+        for (entry, out) in entries.zip(out.chunks_exact_mut(2 * S::LANES)) {
+            // SAFETY: an entry is a pair of vectors of these elements.
+            let [first, second] = unsafe { E::load_pair(simd, entry.as_ptr().cast()) };
+            simd.write(out, first);
+            simd.write(&mut out[S::LANES..], second);
+        }
+    });
 }
 
 #[derive(Clone, Copy)]

@@ -145,19 +145,22 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
         let dot = self.dot;
         vectorized!(dot, {
             let weights = &weights[..R * STRIDE];
-            let Pages { dim, padded_dim, keys_start, values_start, .. } = self.pages;
+            let Pages { dim, padded_dim, values_start, .. } = self.pages;
+            // The next span's keys are fetched in the order of their addresses, a piece with each turn of the inner loop.
+            // A page's first piece includes its scales.
+            let mut next_page = span.start / PAGE;
+            let mut fetched = 0;
             for column in (0..dim).step_by(2 * D::Floats::LANES) {
                 let mut dots = [[dot.splat_word(0); 2]; R];
                 for first in span.whole_pages().step_by(PAGE) {
                     if let Some(next) = span.next {
-                        let page = next[first / PAGE].as_ptr();
-                        if column == 0 {
-                            self.prefetch(page, Pages::SCALE_BYTES);
+                        let bytes = Self::GROUP_BYTES + if fetched == 0 { Pages::SCALE_BYTES } else { 0 };
+                        self.prefetch(next[next_page].as_ptr().wrapping_add(fetched), bytes);
+                        fetched += bytes;
+                        if fetched == values_start {
+                            next_page += 1;
+                            fetched = 0;
                         }
-                        self.prefetch(
-                            page.wrapping_add(keys_start + column * PAGE * size_of::<E>()),
-                            Self::GROUP_BYTES,
-                        );
                     }
                     let values = span.pages[first / PAGE][values_start + column * Self::PAIR_BYTES..].as_ptr();
                     // SAFETY: values are `[WORDS][padded_dim]` pairs, and `padded_dim` is a multiple of two vectors.

@@ -18,9 +18,12 @@ use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{Dot, Simd, TILE_ROWS, TileRegisters, TileShape, Tiles, vectorized};
 
 // Registers 0 to 3 are two pairs of sums, and 4 and 5 are the inputs of each pair. Spans use them in turn, so that one is
-// multiplied while the one before it is scaled.
+// multiplied while the one before it is stored, and the one before that is scaled. None then waits for its own last stage.
 const LEFT_WEIGHTS: usize = 6;
 const RIGHT_WEIGHTS: usize = 7;
+/// A span takes the unit about as long for any number of rows. Vectors should be as fast below this many, which is an
+/// estimate that has not been timed.
+pub(super) const MIN_ROWS: usize = 12;
 
 pub(super) struct TiledIntegers<'a, D: Dot, T> {
     pub(super) vectors: Integers<'a, D>,
@@ -97,6 +100,7 @@ impl<D: Dot, T: Tiles> TiledIntegers<'_, D, T> {
                 codes: panel.codes,
                 height,
                 span_len: self.vectors.inputs.span,
+                spans: self.spans(),
             };
             let scales = cast_slice::<_, f32>(panel.scales);
             let mut sums = [[simd.splat(0.0); 2]; TILE_ROWS];
@@ -109,13 +113,17 @@ impl<D: Dot, T: Tiles> TiledIntegers<'_, D, T> {
             }
 
             let [even, odd] = &mut [[[dot.splat_word(0); 2]; TILE_ROWS]; 2];
-            operands.multiply::<D, 0, 1, 4>(registers, 0, even);
+            operands.multiply::<D, 0, 1, 4>(registers, 0);
+            operands.multiply::<D, 2, 3, 5>(registers, 1);
+            store::<D, 0, 1>(registers, even);
             for (span, scales) in scales.chunks_exact(2 * lanes).enumerate() {
                 panel.prefetch.advance_by_lines(simd);
-                match (span + 1 < self.spans(), span % 2) {
-                    (true, 0) => operands.multiply::<D, 2, 3, 5>(registers, span + 1, odd),
-                    (true, _) => operands.multiply::<D, 0, 1, 4>(registers, span + 1, even),
-                    (false, _) => {}
+                if span % 2 == 0 {
+                    operands.multiply::<D, 0, 1, 4>(registers, span + 2);
+                    store::<D, 2, 3>(registers, odd);
+                } else {
+                    operands.multiply::<D, 2, 3, 5>(registers, span + 2);
+                    store::<D, 0, 1>(registers, even);
                 }
                 let dots = if span % 2 == 0 { &*even } else { &*odd };
                 let scales = [simd.read(scales), simd.read(&scales[lanes..])];
@@ -138,17 +146,21 @@ struct Operands<'a> {
     height: usize,
     /// The inputs in a span.
     span_len: usize,
+    /// The spans in a row.
+    spans: usize,
 }
 
 impl Operands<'_> {
-    /// Sums one span in the registers `LEFT` and `RIGHT`, with its inputs in `X`.
+    /// Sums one span in the registers `LEFT` and `RIGHT`, with its inputs in `X`. Past the last span it does nothing.
     #[inline(always)]
     fn multiply<D: Dot, const LEFT: usize, const RIGHT: usize, const X: usize>(
         &self,
         registers: &mut impl TileRegisters,
         span: usize,
-        dots: &mut Dots<D>,
     ) {
+        if span >= self.spans {
+            return;
+        }
         let vector_bytes = D::Floats::LANES * WORD;
         let x_stride = size_of::<InputGroup>();
         let first_input = span * self.span_len;
@@ -156,19 +168,27 @@ impl Operands<'_> {
         let x = &x[offset_of!(InputGroup, steps) + first_input % CODE_GROUP..];
         let codes_len = self.span_len * 2 * D::Floats::LANES;
         let codes = &self.codes[span * codes_len..][..codes_len];
-        let dots = dots.as_mut_ptr().cast::<u8>();
         registers.zero::<LEFT>();
         registers.zero::<RIGHT>();
-        // SAFETY: the slicing has checked `TILE_ROWS` groups of `x` and the span's codes. `dots` is `TILE_ROWS` rows of two
-        // vectors.
+        // SAFETY: the slicing has checked `TILE_ROWS` groups of `x` and the span's codes.
         unsafe {
             registers.load::<X>(x.as_ptr(), x_stride);
             registers.load::<LEFT_WEIGHTS>(codes.as_ptr(), 2 * vector_bytes);
             registers.dot_bytes::<LEFT, X, LEFT_WEIGHTS>(D::UNSIGNED);
             registers.load::<RIGHT_WEIGHTS>(codes[vector_bytes..].as_ptr(), 2 * vector_bytes);
             registers.dot_bytes::<RIGHT, X, RIGHT_WEIGHTS>(D::UNSIGNED);
-            registers.store::<LEFT>(dots, 2 * vector_bytes);
-            registers.store::<RIGHT>(dots.add(vector_bytes), 2 * vector_bytes);
         }
+    }
+}
+
+/// Copies a span's sums out of the registers `LEFT` and `RIGHT`.
+#[inline(always)]
+fn store<D: Dot, const LEFT: usize, const RIGHT: usize>(registers: &mut impl TileRegisters, dots: &mut Dots<D>) {
+    let vector_bytes = D::Floats::LANES * WORD;
+    let dots = dots.as_mut_ptr().cast::<u8>();
+    // SAFETY: `dots` is `TILE_ROWS` rows of two vectors.
+    unsafe {
+        registers.store::<LEFT>(dots, 2 * vector_bytes);
+        registers.store::<RIGHT>(dots.add(vector_bytes), 2 * vector_bytes);
     }
 }

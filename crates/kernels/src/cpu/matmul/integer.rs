@@ -216,6 +216,7 @@ impl<'a, D: Dot> Integers<'a, D> {
 
     fn sweep<W: Weights>(&self, row_block: &RowBlock<'_>, index: usize, panel: Panel<'_>) {
         for (rows, prefetch) in row_block.sweep(index, self.inputs.groups * Self::prefetches::<W, 1>()) {
+            row_block.prefetch_outputs(self.dot.floats(), rows.clone(), index);
             let panels = [Panel { prefetch, ..panel }];
             with_height!(D, rows.len(), |R| self.tile::<W, R, 1>(row_block, (rows.start, index), panels));
         }

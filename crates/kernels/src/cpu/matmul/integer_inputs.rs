@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::{Packing, Piece};
 use crate::cpu::codes::STEPS;
+use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::round::{self, Groups};
 use crate::cpu::simd::{Dot, MAX_LANES, Simd, vectorized};
 use crate::input_rounding::InputRounding;
@@ -57,6 +58,9 @@ impl InputLayout {
         vectorized!(dot, {
             let mut by_lane = [[0.0; CODE_GROUP]; MAX_LANES];
             for packed in cast_slice_mut::<_, InputGroup>(values).chunks_mut(D::Floats::LANES) {
+                for offset in (0..size_of_val(packed)).step_by(CACHE_LINE) {
+                    simd.prefetch_to_write(packed.as_ptr().cast::<u8>().wrapping_add(offset));
+                }
                 for (inputs, (group, row)) in by_lane[..packed.len()].iter_mut().zip(&mut to_read) {
                     let group = groups.start + group;
                     *inputs = match order {

@@ -100,16 +100,23 @@ impl Matmul<'_> {
     pub(crate) fn run(self, isa: Isa, pool: &Pool, scratch: &mut Scratch) {
         let shape = &self.groups[0].0.shape;
         assert!(self.destination.first_column + shape.outputs <= self.out.width && shape.lanes == isa.lanes());
+        let most_rows = self.most_rows();
         let run = |kernel: &dyn Kernel| self.run_with(kernel, pool, scratch);
         match (&shape.storage, shape.pairs) {
-            (Storage::Encoded(encoding), _) => with_encoded_kernel(isa, shape, encoding, run),
+            (Storage::Encoded(encoding), _) => with_encoded_kernel(isa, shape, encoding, most_rows, run),
             (_, Some(PairType::Bf16)) => with_bf16_kernel(isa, shape, run),
             (_, Some(PairType::Int16)) => with_dot!(isa, |dot| run(&Pairs { dot: Int16Dot(dot), shape })),
             (_, None) => with_simd!(isa, |simd| run(&float::Floats { simd, shape })),
         }
     }
 
+    /// The most rows that one of its matrices multiplies.
+    fn most_rows(&self) -> usize {
+        self.groups.iter().map(|&(_, count)| count).fold(0, usize::max)
+    }
+
     fn run_with(self, kernel: &dyn Kernel, pool: &Pool, scratch: &mut Scratch) {
+        let streams = kernel.streams(self.most_rows());
         let Self { rows, groups, destination, out } = self;
         let shape = &groups[0].0.shape;
         let row_len = kernel.packing().row_len(shape.groups());
@@ -135,8 +142,7 @@ impl Matmul<'_> {
         let packed = &*packed;
         let unpacked = Disjoint::new(unpacked);
         let out = out.share();
-        let most_rows = groups.iter().map(|&(_, count)| count).fold(0, usize::max);
-        let shares = Shares::new(shape.panels(), blocks.len(), kernel.streams(most_rows), pool.threads());
+        let shares = Shares::new(shape.panels(), blocks.len(), streams, pool.threads());
         pool.run(shares.tasks(), 1, &|thread, task| {
             let (block, panels) = shares.task(task.start);
             let (matrix, own_tiles) = blocks[block].clone();
@@ -158,16 +164,16 @@ fn with_bf16_kernel(isa: Isa, shape: &Shape, run: impl FnOnce(&dyn Kernel)) {
     }
 }
 
-fn with_encoded_kernel(isa: Isa, shape: &Shape, encoding: &Encoding, run: impl FnOnce(&dyn Kernel)) {
+fn with_encoded_kernel(isa: Isa, shape: &Shape, encoding: &Encoding, rows: usize, run: impl FnOnce(&dyn Kernel)) {
     let Some(rounding) = InputRounding::of(encoding, isa.has_whole_sums()) else {
         return with_simd!(isa, |simd| run(&fp8::Fp8s::new(simd, shape, encoding)));
     };
     match isa.products {
         #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-        Products::Amx(amx) => {
+        Products::Amx(amx) if rows >= amx_integer::MIN_ROWS => {
             run(&TiledIntegers { vectors: Integers::new(amx.vectors, shape, encoding, rounding), tiles: amx })
         }
-        Products::SimulatedAmx => with_dot!(isa, |dot| {
+        Products::SimulatedAmx if rows >= amx_integer::MIN_ROWS => with_dot!(isa, |dot| {
             run(&TiledIntegers { vectors: Integers::new(dot, shape, encoding, rounding), tiles: SimulatedTiles })
         }),
         _ => with_dot!(isa, |dot| run(&Integers::new(dot, shape, encoding, rounding))),

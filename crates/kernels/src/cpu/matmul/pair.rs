@@ -69,6 +69,7 @@ impl<D: PairDot> Pairs<'_, D> {
     /// Runs every tile over one panel. Returns 1.
     fn sweep(&self, row_block: &RowBlock<'_>, panel: usize) -> usize {
         for (rows, prefetch) in row_block.sweep(panel, self.shape.groups() * WORDS / UNROLL) {
+            row_block.prefetch_outputs(self.dot.base().floats(), rows.clone(), panel);
             with_height!(Floats<D>, rows.len(), |R| self.tile::<R, 1>(row_block, (rows.start, panel), prefetch));
         }
         1

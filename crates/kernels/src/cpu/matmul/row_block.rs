@@ -11,8 +11,8 @@ use crate::cpu::memory::{CACHE_LINE, SharedRows};
 use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
 use crate::cpu::tile::Pair;
 
-/// How far ahead of itself a lone tile asks for its weights, in bytes.
-const STREAM_AHEAD: usize = 1024;
+/// How far ahead of itself a lone tile asks for its weights, in bytes for each lane: two groups of codes of eight bits.
+const STREAM_AHEAD: usize = 128;
 
 /// One block of rows, and the panels of the matrix that a task multiplies it by. Methods count panels within the task.
 pub(super) struct RowBlock<'a> {
@@ -131,7 +131,8 @@ impl RowBlock<'_> {
     #[inline(always)]
     pub(super) fn stream_ahead(&self, panel: usize, turns: usize) -> Prefetch {
         let bytes = self.bytes(panel, 1);
-        let start = bytes.as_ptr().wrapping_add(self.matrix.shape.codes_start + STREAM_AHEAD);
+        let shape = &self.matrix.shape;
+        let start = bytes.as_ptr().wrapping_add(shape.codes_start + STREAM_AHEAD * shape.lanes);
         let step = bytes.len().div_ceil(turns);
         Prefetch { halves: [start, start.wrapping_add(step)], step: 2 * step }
     }
@@ -142,6 +143,19 @@ impl RowBlock<'_> {
         let share = self.matrix.shape.panel_bytes() / self.tiles.len();
         let prefetch = move |nth: usize| Prefetch::new(next.wrapping_add(nth * share), share, turns);
         self.tiles.iter().zip((0..).map(prefetch))
+    }
+
+    /// Asks for the lines that a tile's outputs will go to, so that they come while it computes.
+    #[inline(always)]
+    pub(super) fn prefetch_outputs<S: Simd>(&self, simd: S, rows: Range<usize>, panel: usize) {
+        let width = self.matrix.shape.outputs_per_panel();
+        let first_column = self.destination.first_column + self.in_matrix(panel) * width;
+        for row in rows {
+            let start = self.out.address(self.destination.first_row + row, first_column);
+            for offset in (0..2 * S::LANES * size_of::<f32>()).step_by(CACHE_LINE) {
+                simd.prefetch_to_write(start.wrapping_add(offset));
+            }
+        }
     }
 
     /// Takes the sums by value, so that handing them on does not force them out of registers while they are summed.
@@ -185,41 +199,68 @@ impl RowBlock<'_> {
         let first_row = self.destination.first_row + first_row;
         let first_column = self.destination.first_column + panel * width;
         // A part of a layer can start at any column, and then its last panel may reach past the buffer's padding.
-        let width = width.min(self.out.stride() - first_column);
-        for (offset, sums) in sums.iter().enumerate() {
+        let room = self.out.stride() - first_column;
+        let corner = (first_row, first_column);
+        // The commonest layers get loops of their own, in which the compiler knows all of these.
+        let (one, two) = (S::LANES, 2 * S::LANES);
+        match (shape.gate, self.destination.combine, room >= width) {
+            (None, Combine::Replace, true) => self.store_rows(simd, sums, bias, corner, (None, Combine::Replace, two)),
+            (None, Combine::Add, true) => self.store_rows(simd, sums, bias, corner, (None, Combine::Add, two)),
+            (Some(Gate::SwiGlu), Combine::Replace, true) => {
+                self.store_rows(simd, sums, bias, corner, (Some(Gate::SwiGlu), Combine::Replace, one));
+            }
+            (gate, combine, _) => self.store_rows(simd, sums, bias, corner, (gate, combine, width.min(room))),
+        }
+    }
+
+    /// Writes `width` outputs of each row of a tile.
+    #[inline(always)]
+    fn store_rows<S: Simd>(
+        &self,
+        simd: S,
+        sums: &[Pair<S>],
+        bias: Pair<S>,
+        (first_row, first_column): (usize, usize),
+        (gate, combine, width): (Option<Gate>, Combine, usize),
+    ) {
+        let rows = self.out;
+        for (row, sums) in (first_row..).zip(sums) {
             // SAFETY: only this tile writes these outputs of these rows.
-            let out = unsafe { self.out.columns(first_row + offset, first_column, width) };
+            let out = unsafe { rows.columns(row, first_column, width) };
             let first = simd.add(sums[0], bias[0]);
             let second = simd.add(sums[1], bias[1]);
-            match shape.gate {
-                Some(gate) => self.store(simd, out, activate(simd, gate, first, second)),
+            match gate {
+                Some(gate) => combine.store(simd, out, activate(simd, gate, first, second)),
                 None => {
-                    self.store(simd, out, first);
-                    self.store(simd, &mut out[S::LANES.min(width)..], second);
+                    combine.store(simd, out, first);
+                    combine.store(simd, &mut out[S::LANES.min(width)..], second);
                 }
             }
         }
     }
+}
 
+impl Combine {
+    /// Puts `y` in as many of a vector's lanes as `out` has.
     #[inline(always)]
-    fn store<S: Simd>(&self, simd: S, out: &mut [f32], y: S::V) {
+    fn store<S: Simd>(self, simd: S, out: &mut [f32], y: S::V) {
         if out.len() >= S::LANES {
-            let combined = self.combine(simd, out, y);
+            let combined = self.apply(simd, out, y);
             return simd.write(out, combined);
         }
         let mut lanes = [0.0; MAX_LANES];
         lanes[..out.len()].copy_from_slice(out);
-        let combined = self.combine(simd, &lanes, y);
+        let combined = self.apply(simd, &lanes, y);
         simd.write(&mut lanes, combined);
         out.copy_from_slice(&lanes[..out.len()]);
     }
 
     #[inline(always)]
-    fn combine<S: Simd>(&self, simd: S, held: &[f32], y: S::V) -> S::V {
-        match self.destination.combine {
-            Combine::Replace => y,
-            Combine::Add => simd.add(simd.read(held), y),
-            Combine::Gate(gate) => activate(simd, gate, simd.read(held), y),
+    fn apply<S: Simd>(self, simd: S, held: &[f32], y: S::V) -> S::V {
+        match self {
+            Self::Replace => y,
+            Self::Add => simd.add(simd.read(held), y),
+            Self::Gate(gate) => activate(simd, gate, simd.read(held), y),
         }
     }
 }

@@ -25,6 +25,32 @@ fn in_order_words(mut words: __m256i) -> __m256i {
     words
 }
 
+/// See [`Simd::prefetch_to_write`]. The intrinsic gives a prefetch for reading, unless an unstable feature is enabled.
+/// The few processors with AVX2 that lack this instruction ignore it.
+#[inline(always)]
+pub(super) fn prefetchw(address: *const u8) {
+    unsafe { asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+}
+
+/// See [`Dot::dot_halves`]. A tile of these needs all 16 registers, and unless each sum is made to stay in its own, the
+/// compiler spills some of them.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_products_of_halves(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    unsafe {
+        asm!(
+            "vpmaddwd {products}, {a}, {b}",
+            "vpaddd {sums}, {sums}, {products}",
+            sums = inout(ymm_reg) sums,
+            a = in(ymm_reg) a,
+            b = in(ymm_reg) b,
+            products = out(ymm_reg) _,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
 
@@ -202,6 +228,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn prefetch_to_write(self, address: *const u8) {
+        prefetchw(address);
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
@@ -309,7 +340,7 @@ impl Dot for Avx2 {
 
     #[inline(always)]
     fn dot_halves(self, sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
-        unsafe { in_order_words(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b))) }
+        unsafe { add_products_of_halves(sums, a, b) }
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::avx2::{FIRST_PAIRS, HIGH_HALF, NEAREST, SECOND_PAIRS};
+use super::avx2::{FIRST_PAIRS, HIGH_HALF, NEAREST, SECOND_PAIRS, prefetchw};
 use super::{Dot, E4M3_IN_F16, EXP2_FLOOR, PairDot, Simd, forward};
 use crate::weights::E2M1;
 
@@ -175,12 +175,17 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn prefetch_to_write(self, address: *const u8) {
+        prefetchw(address);
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }
 
-/// Written out, since the compiler splits the intrinsic into a product and a sum, which is twice the work.
+/// Written out, since the compiler may split the intrinsic into a product and a sum, which is twice the work.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn dpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
@@ -201,6 +206,8 @@ impl<const VNNI: bool> Avx512Dot<VNNI> {
 }
 
 impl<const VNNI: bool> Dot for Avx512Dot<VNNI> {
+    /// With VNNI a row has two integer sums and two float sums. With two vectors of weights and a row's inputs or scales,
+    /// six rows fill the 32 registers.
     const ROWS: usize = 6;
     const UNSIGNED: bool = true;
     const WHOLE_SUMS: bool = VNNI;
@@ -340,6 +347,12 @@ pub(crate) struct Avx512Bf16(Avx512Dot<true>);
 impl Avx512Bf16 {
     pub(crate) fn detect() -> Option<Self> {
         Avx512Dot::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
+    }
+
+    /// Intel's cores multiply bf16 in vectors at half the rate of 16-bit integers, or less. AMD's do both at one rate.
+    pub(crate) fn is_slower_than_int16(self) -> bool {
+        let CpuidResult { ebx, ecx, edx, .. } = __cpuid(0);
+        [ebx, edx, ecx].map(u32::to_le_bytes).as_flattened() == b"GenuineIntel"
     }
 }
 

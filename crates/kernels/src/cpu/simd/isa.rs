@@ -67,15 +67,18 @@ impl Isa {
     /// The same, after those that are faster because they multiply in 16 bits.
     pub fn all() -> Vec<Self> {
         let exact = Self::available();
-        let in_bf16: [Option<Products>; _] = [
-            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-            Amx::detect().map(Products::Amx),
-            #[cfg(target_arch = "x86_64")]
-            Avx512Bf16::detect().map(Products::Bf16),
-        ];
-        let mut all: Vec<_> = in_bf16.into_iter().flatten().map(|products| Self { products, ..exact[0] }).collect();
+        let mut all = Vec::new();
         let with_fast_integers = exact.iter().filter(|isa| isa.has_fast_int16());
         all.extend(with_fast_integers.map(|&isa| Self { products: Products::Int16, ..isa }));
+        #[cfg(target_arch = "x86_64")]
+        if let Some(dot) = Avx512Bf16::detect() {
+            let place = if dot.is_slower_than_int16() { 1 } else { 0 };
+            all.insert(place, Self { products: Products::Bf16(dot), ..exact[0] });
+        }
+        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+        if let Some(amx) = Amx::detect() {
+            all.insert(0, Self { products: Products::Amx(amx), ..exact[0] });
+        }
         all.extend(exact);
         all
     }

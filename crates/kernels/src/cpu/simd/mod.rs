@@ -114,6 +114,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn prefetch(self, address: *const u8);
     /// The same, to the first level.
     fn prefetch_near(self, address: *const u8);
+    /// The same for a line that is about to be written. Another core that has read it must give it up first, and until
+    /// it has, every later store would wait too.
+    #[inline(always)]
+    fn prefetch_to_write(self, address: *const u8) {
+        self.prefetch_near(address);
+    }
 
     /// Gives `a`, and keeps the compiler from reordering the work that leads to such calls. Left alone, it puts a sum's
     /// multiply-adds next to each other, where each waits for the last.
