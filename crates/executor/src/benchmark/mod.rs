@@ -81,7 +81,7 @@ impl Benchmark {
         let ceiling = self.roofline.as_ref().map(|roofline| tokens / roofline.seconds(workload));
         Ok(Some(Score {
             name: workload.name,
-            tokens_per_second: speeds[speeds.len() / 2],
+            tokens_per_second: speeds[(speeds.len() - 1) / 2].midpoint(speeds[speeds.len() / 2]),
             ceiling,
             first_tokens,
             gaps,

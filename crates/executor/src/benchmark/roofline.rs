@@ -29,9 +29,16 @@ impl Roofline {
         config: &EngineConfig,
     ) -> Self {
         let weights = engine.weight_totals();
-        let float_rate = ceilings.bf16.unwrap_or(if precision == Dtype::F32 { ceilings.f32 } else { ceilings.int16 });
-        let seconds = weights.floats / float_rate + weights.integers / ceilings.int8;
-        let linear_rate = (weights.floats + weights.integers) / seconds;
+        let f16_rate = if precision == Dtype::F32 { ceilings.f32 } else { ceilings.int16 };
+        let counts_and_rates = [
+            (weights.bf16, ceilings.bf16.unwrap_or(f16_rate)),
+            (weights.f16, f16_rate),
+            (weights.other_floats, ceilings.f32),
+            (weights.integers, ceilings.int8),
+        ];
+        let total: f64 = counts_and_rates.iter().map(|(count, _)| count).sum();
+        let seconds: f64 = counts_and_rates.iter().map(|(count, rate)| count / rate).sum();
+        let linear_rate = total / seconds;
         let (attention_rate, kv_size) = match config.kv_integers {
             Some(KvIntegers::Int8) => (ceilings.int16, 0.5),
             Some(_) => (ceilings.int16, 1.0),

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 
 use crate::{Event, Executor, FinishReason, Request, Sampling};
 
-/// Requests of random tokens, which no cache or drafter can help with, decoded greedily to their full length.
+/// Requests of random tokens, which no cache can help with, decoded greedily to their full length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Workload {
     /// What `--only` calls it.

@@ -39,8 +39,9 @@ fn candidates(settings: &Settings) -> anyhow::Result<Vec<Isa>> {
         // A cache in f32 asks for exact arithmetic throughout.
         return Ok(if settings.engine.kv_dtype == Dtype::F32 { Isa::available() } else { Isa::all() });
     };
-    let named = Isa::all().into_iter().chain([Isa::simulated_amx()]).find(|isa| isa.name() == name);
-    let names: Vec<_> = Isa::all().into_iter().map(Isa::name).collect();
+    let all = Isa::all();
+    let named = all.iter().copied().chain([Isa::simulated_amx()]).find(|isa| isa.name() == name);
+    let names: Vec<_> = all.into_iter().map(Isa::name).collect();
     let names = names.join(", ");
     Ok(vec![named.with_context(|| format!("--cpu-kernels {name} cannot run here; this processor has: {names}"))?])
 }

@@ -1,6 +1,6 @@
 //! Moves named tensors from a checkpoint onto a device.
 
-use hilt_kernels::{Device, EncodedSource, Gate, MatrixSource, Quantization, Storage};
+use hilt_kernels::{Device, Dtype, EncodedSource, Format, Gate, MatrixSource, Quantization, Storage};
 
 use super::scratch::ScratchPlan;
 use crate::error::StartError;
@@ -12,10 +12,25 @@ use crate::model::spec::ModelSpec;
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct WeightTotals {
     pub(crate) bytes: f64,
-    /// How many of them are floats.
-    pub(crate) floats: f64,
-    /// How many are integers.
+    /// How many of them are bf16.
+    pub(crate) bf16: f64,
+    pub(crate) f16: f64,
+    /// How many are other floats, which are widened to `f32`.
+    pub(crate) other_floats: f64,
     pub(crate) integers: f64,
+}
+
+impl WeightTotals {
+    fn add(&mut self, storage: Storage, rows: f64, inputs: usize) {
+        self.bytes += rows * storage.packed_row_bytes(inputs) as f64;
+        let count = match storage {
+            Storage::Plain(Format::Float(Dtype::Bf16)) => &mut self.bf16,
+            Storage::Plain(Format::Float(Dtype::F16)) => &mut self.f16,
+            _ if storage.is_integer() => &mut self.integers,
+            _ => &mut self.other_floats,
+        };
+        *count += rows * inputs as f64;
+    }
 }
 
 /// What a layer loads with. Names are relative to a module, such as `model.layers.3.self_attn`.
@@ -158,11 +173,7 @@ impl<'a, D: Device> Loader<'a, D> {
         let inputs = parts[0].inputs;
         let quantization = self.quantization;
         for part in parts {
-            let storage = part.storage.quantized(quantization);
-            let rows = self.usage * part.rows as f64;
-            self.totals.bytes += rows * storage.packed_row_bytes(inputs) as f64;
-            let count = if storage.is_integer() { &mut self.totals.integers } else { &mut self.totals.floats };
-            *count += rows * inputs as f64;
+            self.totals.add(part.storage.quantized(quantization), self.usage * part.rows as f64, inputs);
         }
         if let &[StoredMatrix { storage: Storage::Plain(format), rows, ref read, .. }] = parts
             && !self.encodes_all
