@@ -274,7 +274,7 @@ async fn a_draft_model_runs_beside_the_model_and_mostly_guesses_right_if_it_is_t
         max_seq_len: Some(256),
         kv_max_tokens: Some(512),
         max_num_tokens: 100,
-        draft_model: Some(DraftModel::new(&folder, 3)),
+        draft_model: Some(updated!(DraftModel { adapts_length: false, ..DraftModel::new(&folder, 3) })),
         ..EngineConfig::for_gpu()
     });
     let engine = Engine::start(gpu(), &folder, &config).unwrap();

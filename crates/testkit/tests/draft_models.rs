@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use hilt_executor::kernels::{Cpu, Isa, KvIntegers};
 use hilt_executor::{DraftModel, Engine, EngineConfig};
 use hilt_serve::Registry;
+use hilt_serve::config::Settings;
 use hilt_testkit::{TestServer, conformance, tiny_model, updated};
 use serde_json::{Value, json};
 
@@ -16,8 +17,16 @@ fn drafting_with(draft: &Path) -> String {
     format!("speculative_config: {{decoding_type: Draft_Target, speculative_model: {draft:?}, max_draft_len: 4}}\n")
 }
 
+fn settings(model: &str, yaml: &str) -> Settings {
+    with_yaml(yaml, &[tiny_model(model).to_str().unwrap(), "--backend", "cpu"]).unwrap()
+}
+
+/// Its drafts are as long as they can be, so that no count depends on the machine's speed.
 async fn serve(model: &str, yaml: &str) -> Result<TestServer, String> {
-    let settings = with_yaml(yaml, &[tiny_model(model).to_str().unwrap(), "--backend", "cpu"])?;
+    let mut settings = settings(model, yaml);
+    if let Some(draft) = &mut settings.engine.draft_model {
+        draft.adapts_length = false;
+    }
     TestServer::start(&settings, &Registry::builtin()).await.map_err(|error| format!("{error:#}"))
 }
 
@@ -73,8 +82,9 @@ async fn no_draft_model_changes_a_bit_of_any_output() {
 async fn the_model_itself_always_guesses_right() {
     for model in ["llama3", "gpt_oss"] {
         let folder = tiny_model(model);
-        let mut settings = with_yaml(&drafting_with(&folder), &[folder.to_str().unwrap(), "--backend", "cpu"]).unwrap();
-        settings.engine.draft_model = Some(DraftModel::new(&folder, 4));
+        let mut settings = settings(model, &drafting_with(&folder));
+        settings.engine.draft_model =
+            Some(updated!(DraftModel { adapts_length: false, ..DraftModel::new(&folder, 4) }));
         let server = TestServer::start(&settings, &Registry::builtin()).await.unwrap();
         for body in mixed_requests().iter().chain([&greedy(prompt(1, 700), 300)]) {
             server.ok(COMPLETIONS, body).await;
@@ -87,10 +97,13 @@ async fn the_model_itself_always_guesses_right() {
 
 #[tokio::test]
 async fn a_draft_model_that_is_always_wrong_is_seldom_asked() {
-    let server = serve("llama3", &drafting_with(&tiny_model("qwen3"))).await.unwrap();
-    server.ok(COMPLETIONS, &greedy(prompt(1, 20), 1000)).await;
-    let (drafted, _) = drafted_and_accepted(&server).await;
-    assert!((1.0..300.0).contains(&drafted), "{drafted}");
+    let yaml = drafting_with(&tiny_model("qwen3"));
+    let body = greedy(prompt(1, 20), 1000);
+    let fixed = serve("llama3", &yaml).await.unwrap();
+    let adaptive = TestServer::start(&settings("llama3", &yaml), &Registry::builtin()).await.unwrap();
+    assert_eq!(adaptive.ok(COMPLETIONS, &body).await["choices"], fixed.ok(COMPLETIONS, &body).await["choices"]);
+    let drafted = [drafted_and_accepted(&adaptive).await.0, drafted_and_accepted(&fixed).await.0];
+    assert!(drafted[0] < 300.0 && drafted[1] > 1000.0, "{drafted:?}");
 }
 
 #[tokio::test]
@@ -145,7 +158,7 @@ async fn an_engine_with_a_draft_model_conforms() {
     let config = updated!(EngineConfig {
         max_seq_len: Some(256),
         kv_integers: Some(KvIntegers::Int8),
-        draft_model: Some(DraftModel::new(tiny_model("llama3"), 3)),
+        draft_model: Some(updated!(DraftModel { adapts_length: false, ..DraftModel::new(tiny_model("llama3"), 3) })),
         ..EngineConfig::default()
     });
     let cpu = Cpu::new(Isa::all()[0], 2.try_into().unwrap()).unwrap();

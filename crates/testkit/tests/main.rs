@@ -65,6 +65,7 @@ mod sliding_windows;
 mod speculation;
 mod spellings;
 mod stalled_engine;
+mod step_time;
 mod store;
 mod store_postgres;
 mod stored_responses;

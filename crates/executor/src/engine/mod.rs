@@ -166,7 +166,7 @@ fn load_proposer<D: Device>(
         settings.max_draft_len,
     );
     let vocabs = Vocabs { draft: model.vocab, target: target.step_limits.vocab };
-    Ok(Some(Box::new(DraftProposer::new(runner, sizes, settings.max_draft_len, vocabs))))
+    Ok(Some(Box::new(DraftProposer::new(runner, sizes, settings, vocabs))))
 }
 
 #[async_trait]

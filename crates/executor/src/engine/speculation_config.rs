@@ -25,11 +25,13 @@ pub struct DraftModel {
     pub max_draft_len: usize,
     /// What its weights are rounded to as they load.
     pub quantization: Quantization,
+    /// Whether drafts end where another token would not repay its measured time. If not, they are as long as they can be.
+    pub adapts_length: bool,
 }
 
 impl DraftModel {
-    /// One whose weights are not rounded.
+    /// One whose weights are not rounded, and whose drafts adapt.
     pub fn new(path: impl Into<PathBuf>, max_draft_len: usize) -> Self {
-        Self { path: path.into(), max_draft_len, quantization: Quantization::None }
+        Self { path: path.into(), max_draft_len, quantization: Quantization::None, adapts_length: true }
     }
 }

@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use super::scheduler::Budget;
-use super::step_cost::StepCost;
+use super::step_cost::{FEW_ROWS, StepCost, StepSize};
 
 /// However slow the device, a step reads this many tokens of a prompt.
 const LEAST_PREFILL: usize = 32;
-/// The same while a stream is waiting.
-const LEAST_PREFILL_BESIDE_A_STREAM: usize = 8;
+/// The same while a stream is waiting. Such a step is short, and so shows what reading the weights takes.
+const LEAST_PREFILL_BESIDE_A_STREAM: usize = FEW_ROWS;
 
 /// The work that the next step may hold.
 pub(crate) struct StepBudget {
@@ -35,8 +35,9 @@ impl StepBudget {
     pub(crate) fn current(&self, is_streaming: bool) -> Budget {
         let work = self.time(is_streaming).map_or(f64::from(u32::MAX), |time| self.rate * time.as_secs_f64());
         // Where reading the weights alone takes too long, fewer rows than are nearly free would only slow prompts down.
-        let least = if is_streaming { LEAST_PREFILL_BESIDE_A_STREAM } else { LEAST_PREFILL };
-        Budget { work, attention_cost: self.attention_cost, least_prefill: least.max(self.cost.free_rows()) }
+        let work = work.max(self.cost.free_rows());
+        let least_prefill = if is_streaming { LEAST_PREFILL_BESIDE_A_STREAM } else { LEAST_PREFILL };
+        Budget { work, attention_cost: self.attention_cost, least_prefill }
     }
 
     /// What steps have been seen to take.
@@ -48,9 +49,9 @@ impl StepBudget {
         if is_streaming { self.streaming_step_time } else { self.step_time }
     }
 
-    /// Adjusts the rate after a step of this many `rows` that did `work` in `elapsed`.
-    pub(crate) fn observe(&mut self, rows: usize, work: f64, elapsed: Duration, is_streaming: bool) {
-        self.cost.observe(rows, elapsed);
+    /// Adjusts the rate after a step of this `size` that did `work` in `elapsed`.
+    pub(crate) fn observe(&mut self, size: StepSize, work: f64, elapsed: Duration, is_streaming: bool) {
+        self.cost.observe(size, elapsed);
         let rate = work / elapsed.as_secs_f64().max(1e-6);
         // A small step is bound by memory and understates what a full one can do, so it may only raise the rate.
         let was_full = work > self.current(is_streaming).work / 2.0;
@@ -69,15 +70,20 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
+    fn rows(rows: usize) -> StepSize {
+        StepSize { sequences: 1, rows }
+    }
+
     #[test]
     fn the_budget_follows_full_steps_and_ignores_decoding() {
         for is_streaming in [false, true] {
             let mut budget = StepBudget::new(Some(SECOND), Some(SECOND / 4), 0.0);
-            for work_per_second in [300.0, 40.0] {
+            for work_per_second in [300.0, 200.0] {
                 for _ in 0..10 {
                     let work = budget.current(is_streaming).work;
-                    budget.observe(work as usize, work, Duration::from_secs_f64(work / work_per_second), is_streaming);
-                    budget.observe(1, 1.0, Duration::from_millis(100), true);
+                    let elapsed = Duration::from_secs_f64(work / work_per_second);
+                    budget.observe(rows(work as usize), work, elapsed, is_streaming);
+                    budget.observe(rows(1), 1.0, Duration::from_millis(100), true);
                 }
                 assert!((budget.current(false).work - work_per_second).abs() < 1.0);
                 assert!((budget.current(true).work - work_per_second / 4.0).abs() < 1.0);
@@ -87,12 +93,22 @@ mod tests {
 
     #[test]
     fn a_step_that_is_too_long_anyway_still_gets_the_rows_that_are_nearly_free() {
-        for (row_ms, expected) in [(15, 33), (200, LEAST_PREFILL_BESIDE_A_STREAM)] {
-            let mut budget = StepBudget::new(Some(SECOND), Some(SECOND / 4), 0.0);
-            budget.observe(100, 100.0, Duration::from_millis(100 * row_ms), false);
-            budget.observe(1, 1.0, SECOND / 2, true);
-            assert_eq!(budget.current(true).least_prefill, expected);
+        let mut budget = StepBudget::new(Some(SECOND), Some(SECOND / 4), 0.0);
+        budget.observe(rows(100), 100.0, Duration::from_millis(1500), false);
+        for _ in 0..10 {
+            budget.observe(rows(1), 1.0, SECOND / 2, true);
         }
+        assert_eq!(budget.current(true).work.round(), 33.0);
+    }
+
+    #[test]
+    fn a_first_stream_gets_short_steps_although_only_prompts_have_run() {
+        let mut budget = StepBudget::new(Some(SECOND), Some(SECOND / 4), 0.0);
+        for _ in 0..10 {
+            budget.observe(rows(64), 64.0, SECOND, false);
+        }
+        let Budget { work, least_prefill, .. } = budget.current(true);
+        assert_eq!((work, least_prefill), (16.0, 8));
     }
 
     #[test]

@@ -18,6 +18,7 @@ use super::scheduler::{Chunk, Scheduler, Sequence, SequenceId};
 use super::speculation::{Load, Proposer};
 use super::stats::SharedStats;
 use super::step_budget::StepBudget;
+use super::step_cost::StepSize;
 use crate::{FinishReason, Request, StepStats, StepTime};
 
 /// However short steps are, they wait this long for token masks.
@@ -272,7 +273,7 @@ impl<D: Device> Worker<D> {
         let work = chunks.iter().map(|submitted| budget.cost(&submitted.chunk.rows())).sum();
         let elapsed = started.elapsed();
         let rows = chunks.iter().map(|submitted| submitted.chunk.rows().len()).sum();
-        self.budget.observe(rows, work, elapsed, is_streaming);
+        self.budget.observe(StepSize { sequences: chunks.len(), rows }, work, elapsed, is_streaming);
         self.mask_wait = MIN_MASK_WAIT.max(elapsed / 20);
         self.stats.lock().record_step(stats);
         Ok(())

@@ -145,7 +145,7 @@ pub(crate) struct ServeFlags {
     /// The most tokens in a step; on the CPU a step is also limited in time [default: 2048; 8192 on CUDA]
     #[arg(long, value_name = "N", alias = "max_num_tokens", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_num_tokens: Option<NonZeroUsize>,
-    /// How long a step should take while a stream waits for it, which bounds that stream's gaps [default: 0.25; no limit on CUDA]
+    /// How long a step should take while any request is generating, which bounds the gaps in streams [default: 0.25; no limit on CUDA]
     #[arg(long, value_name = "SECONDS", alias = "step_time_s", help_heading = "Engine")]
     pub(super) step_time_s: Option<f64>,
     /// The most tokens in a prompt and its output together [default: the model's context]
@@ -154,7 +154,7 @@ pub(crate) struct ServeFlags {
     /// What the weights are rounded to as they load [default: none]
     #[arg(long, value_name = "TYPE", help_heading = "Engine", ignore_case = true)]
     pub(super) quantization: Option<WeightType>,
-    /// How keys and values are stored; auto is int16 on x86, f16 on other CPUs and bf16 on CUDA; f32 also keeps all arithmetic in f32 [default: auto]
+    /// How keys and values are stored; auto is int16 on x86, f16 on other CPUs and bf16 on CUDA; f32 also multiplies unquantized weights in f32 [default: auto]
     #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine", ignore_case = true)]
     #[serde(skip)]
     pub(super) kv_cache_dtype: Option<KvCacheDtype>,

@@ -23,11 +23,26 @@ impl Budget {
         self.work -= self.cost(positions);
     }
 
-    /// About how many tokens it pays for, from position `start` on.
+    /// How many tokens it pays for, from position `start` on.
     pub(super) fn tokens_from(self, start: usize) -> usize {
-        let tokens_at = |context: f64| self.work.max(0.0) / (1.0 + self.attention_cost * context);
-        // The first estimate prices every token as the first one. The second prices them as the middle one.
-        let first_estimate = tokens_at(start as f64);
-        tokens_at(start as f64 + first_estimate / 2.0) as usize
+        // This solves `cost(start..start + tokens) = work`, in a form that also holds when attention costs nothing.
+        let work = self.work.max(0.0);
+        let first_token = 1.0 + self.attention_cost * start as f64;
+        let last_token = (first_token * first_token + 2.0 * self.attention_cost * work).sqrt();
+        (2.0 * work / (first_token + last_token)) as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_pays_for_as_many_tokens_as_fit() {
+        for (work, attention_cost, start) in [(100.5, 0.0, 7), (300.0, 0.001, 4000), (4e9, 0.003, 0)] {
+            let budget = Budget { work, attention_cost, least_prefill: 0 };
+            let end = start + budget.tokens_from(start);
+            assert!(budget.cost(&(start..end)) <= work && budget.cost(&(start..end + 1)) > work);
+        }
     }
 }

@@ -16,6 +16,8 @@ use super::{DraftInput, Load, Proposer, StepCost};
 use crate::engine::cache::KvManager;
 use crate::engine::runner::ModelRunner;
 use crate::engine::sizes::Sizes;
+use crate::engine::speculation_config::DraftModel;
+use crate::engine::step_cost::StepSize;
 
 /// However slow the draft model is, it may read this many tokens in a step to catch up.
 const MIN_CATCH_UP_ROWS: usize = 64;
@@ -24,6 +26,7 @@ pub(crate) struct DraftProposer<D: Device> {
     runner: ModelRunner<D>,
     cache: DraftCache,
     max_draft_len: usize,
+    adapts_length: bool,
     max_seq_len: usize,
     max_rows: usize,
     vocabs: Vocabs,
@@ -67,7 +70,7 @@ impl<D: Device> Proposer for DraftProposer<D> {
             self.score_guesses(input);
         }
         self.acceptance.iter_mut().for_each(Acceptance::decay);
-        let payoff = Payoff { load, draft_cost: self.cost };
+        let payoff = if self.adapts_length { Payoff { load, draft_cost: self.cost } } else { Payoff::free(load) };
 
         let mut drafts = vec![Vec::new(); sequences.len()];
         let mut draft_rows = 0;
@@ -102,10 +105,11 @@ impl<D: Device> Proposer for DraftProposer<D> {
 }
 
 impl<D: Device> DraftProposer<D> {
-    pub(in crate::engine) fn new(runner: ModelRunner<D>, sizes: Sizes, max_draft_len: usize, vocabs: Vocabs) -> Self {
+    pub(in crate::engine) fn new(runner: ModelRunner<D>, sizes: Sizes, settings: &DraftModel, vocabs: Vocabs) -> Self {
         Self {
             runner,
-            max_draft_len,
+            max_draft_len: settings.max_draft_len,
+            adapts_length: settings.adapts_length,
             max_seq_len: sizes.max_seq_len,
             max_rows: sizes.scheduler.max_num_tokens,
             cache: DraftCache::new(KvManager::new(sizes.cache)),
@@ -191,11 +195,11 @@ impl<D: Device> DraftProposer<D> {
             }
         }
 
-        let rows = batch.tokens.len();
+        let size = StepSize { sequences: active.len(), rows: batch.tokens.len() };
         let started = Instant::now();
         self.runner.submit_batch(batch);
         let mut picks = self.runner.wait()?.into_iter();
-        self.cost.observe(rows, started.elapsed());
+        self.cost.observe(size, started.elapsed());
         Ok(active.iter().map(|drafting| if has_caught_up(drafting) { picks.next().flatten() } else { None }).collect())
     }
 

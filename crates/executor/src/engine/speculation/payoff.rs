@@ -9,10 +9,6 @@ use crate::engine::step_cost::StepCost;
 
 /// With drafts, tokens come faster than plain steps would give them, so each saves less. This allows for that.
 const SPEEDUP: f64 = 1.3;
-/// The time of a step shorter than this, in seconds, is mostly overhead and noise, and says little about the two models.
-const SHORTEST_TRUSTED_STEP: f64 = 2e-3;
-/// With such steps, the draft model is taken to cost at most this share of the model.
-const ASSUMED_DRAFT_COST: f64 = 0.25;
 /// A request often allows far more tokens than it will generate, so no more than this many are counted on.
 const LIKELY_TOKENS_LEFT: usize = 256;
 
@@ -22,6 +18,11 @@ pub(super) struct Payoff {
 }
 
 impl Payoff {
+    /// One in which nothing takes any time, so that every token is worth guessing.
+    pub(super) fn free(load: Load) -> Self {
+        Self { load: Load { cost: StepCost::default(), ..load }, draft_cost: StepCost::default() }
+    }
+
     /// The least chance for which a token is worth a row, in a step that has this many draft rows already.
     pub(super) fn to_check(&self, draft_rows: usize) -> f64 {
         let rows = self.load.rows + draft_rows;
@@ -30,13 +31,13 @@ impl Payoff {
 
     /// The same for a token that has yet to be guessed, by a step of the draft model that has this many sequences.
     pub(super) fn to_guess(&self, draft_rows: usize, sequences: usize) -> f64 {
-        let draft_step = self.of_draft_model(|cost| cost.seconds(sequences));
+        let draft_step = self.draft_cost.seconds(sequences);
         self.to_check(draft_rows + sequences / 2) + self.in_tokens(draft_step / sequences as f64)
     }
 
     /// Whether the draft model should read `behind` tokens, for a sequence that has at most `tokens_left` to go.
     pub(super) fn should_catch_up(&self, behind: usize, tokens_left: usize) -> bool {
-        let per_row = self.of_draft_model(StepCost::per_row);
+        let per_row = self.draft_cost.per_row();
         self.in_tokens(behind as f64 * per_row) <= tokens_left.min(LIKELY_TOKENS_LEFT) as f64 * (1.0 - 1.0 / SPEEDUP)
     }
 
@@ -44,13 +45,6 @@ impl Payoff {
     pub(super) fn rows_in_a_step(&self) -> usize {
         let per_row = self.draft_cost.per_row();
         if per_row > 0.0 { (self.load.cost.seconds(self.load.rows) / per_row) as usize } else { 0 }
-    }
-
-    /// One of the draft model's times.
-    fn of_draft_model(&self, time: impl Fn(StepCost) -> f64) -> f64 {
-        let measured = time(self.draft_cost);
-        let is_trusted = self.load.cost.seconds(1) >= SHORTEST_TRUSTED_STEP;
-        if is_trusted { measured } else { measured.min(ASSUMED_DRAFT_COST * time(self.load.cost)) }
     }
 
     /// How many accepted tokens it takes to make up for this much time.
@@ -65,12 +59,19 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::engine::step_cost::StepSize;
+
+    fn observe(cost: &mut StepCost, rows: usize, milliseconds: f64) {
+        cost.observe(StepSize { sequences: 1, rows }, Duration::from_secs_f64(milliseconds / 1e3));
+    }
 
     /// Steps take this many milliseconds at least, and this many for each row of a prompt.
     fn cost(step: f64, per_row: f64) -> StepCost {
         let mut cost = StepCost::default();
-        cost.observe(1, Duration::from_secs_f64(step / 1e3));
-        cost.observe(1000, Duration::from_secs_f64(per_row));
+        for _ in 0..10 {
+            observe(&mut cost, 1, step);
+        }
+        observe(&mut cost, 1000, 1000.0 * per_row);
         cost
     }
 
@@ -89,6 +90,15 @@ mod tests {
     #[test]
     fn a_draft_model_as_slow_as_the_model_is_not_used() {
         assert!(payoff(1, cost(80.0, 12.0), cost(80.0, 12.0)).to_guess(0, 1) > 1.0);
+    }
+
+    #[test]
+    fn a_draft_model_is_not_judged_by_reading_a_prompt_or_by_one_slow_step() {
+        let mut draft_cost = StepCost::default();
+        for (rows, milliseconds) in [(65, 60.0), (1, 200.0)] {
+            observe(&mut draft_cost, rows, milliseconds);
+            assert!(payoff(1, cost(80.0, 12.0), draft_cost).to_guess(0, 1) < 0.2);
+        }
     }
 
     #[test]
