@@ -10,7 +10,7 @@ use bytemuck::cast_slice;
 
 use super::integer::{Integers, Panel, add_scaled};
 use super::integer_inputs::InputGroup;
-use super::row_block::RowBlock;
+use super::row_block::{Prefetch, RowBlock};
 use super::{Kernel, Packing, Piece};
 use crate::CODE_GROUP;
 use crate::cpu::codes::WORD;
@@ -68,7 +68,7 @@ impl<D: Dot, T: Tiles> Kernel for TiledIntegers<'_, D, T> {
         for index in panels {
             let panel = self.vectors.unpack_panel(row_block, index, unpacked);
             for (rows, prefetch) in row_block.sweep(index, self.spans()) {
-                self.tile(registers, row_block, (rows.clone(), index), Panel { prefetch, ..panel });
+                self.tile(registers, row_block, (rows.clone(), index), panel, prefetch);
             }
         }
     }
@@ -85,7 +85,8 @@ impl<D: Dot, T: Tiles> TiledIntegers<'_, D, T> {
         registers: &mut T::Registers,
         row_block: &RowBlock<'_>,
         (rows, index): (Range<usize>, usize),
-        mut panel: Panel<'_>,
+        panel: Panel<'_>,
+        mut prefetch: Prefetch,
     ) {
         let dot = self.vectors.dot;
         vectorized!(dot, {
@@ -117,7 +118,7 @@ impl<D: Dot, T: Tiles> TiledIntegers<'_, D, T> {
             operands.multiply::<D, 2, 3, 5>(registers, 1);
             store::<D, 0, 1>(registers, even);
             for (span, scales) in scales.chunks_exact(2 * lanes).enumerate() {
-                panel.prefetch.advance_by_lines(simd);
+                prefetch.advance_by_lines(simd);
                 if span % 2 == 0 {
                     operands.multiply::<D, 0, 1, 4>(registers, span + 2);
                     store::<D, 2, 3>(registers, odd);

@@ -122,15 +122,13 @@ impl<'a, S: Simd> Fp8s<'a, S> {
         let x = &row_block.packed[row * inputs..][..R * inputs];
         let (first_scales, second_scales) = expanded.split_at_mut(self.expander.expanded_len());
         let panels = [self.prepare(row_block, first, first_scales), self.prepare(row_block, first + 1, second_scales)];
-        let lines_per_chunk = CHUNK * 2 * S::LANES / CACHE_LINE + 1;
-        let turns = inputs / CHUNK * lines_per_chunk;
         vectorized!(simd, {
-            let mut prefetches = [row_block.stream_ahead(first, turns), row_block.stream_ahead(first + 1, turns)];
+            let lookahead = row_block.lookahead(inputs / CHUNK);
             let mut sums = [[[simd.splat(0.0); 2]; R]; 2];
             for (index, x) in x.chunks_exact(R * CHUNK).enumerate() {
-                for _ in 0..lines_per_chunk {
-                    prefetches[0].advance_near(simd);
-                    prefetches[1].advance_near(simd);
+                for panel in &panels {
+                    // The extra line is for the planes.
+                    lookahead.prefetch(simd, panel.codes.as_ptr(), index, CHUNK * 2 * S::LANES + CACHE_LINE);
                 }
                 let chunks = [self.chunk(panels[0], index), self.chunk(panels[1], index)];
                 for input in 0..CHUNK {

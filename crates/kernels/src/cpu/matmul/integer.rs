@@ -23,6 +23,12 @@ use crate::cpu::tile::{Element, Pair, accumulate, unrolled, with_element, with_h
 use crate::input_rounding::InputRounding;
 use crate::{CODE_GROUP, Dtype, Encoding, MIN_SPAN, Offset};
 
+/// The most panels that a lone tile reads side by side. It is bound by memory, which gives more to several streams than to one.
+/// Each also takes time to start, which a fourth does not repay in a small matrix.
+const STREAMS: usize = 3;
+/// The most rows that a lone tile has.
+const LONE_ROWS: usize = 4;
+
 pub(super) struct Integers<'a, D: Dot> {
     pub(super) dot: D,
     shape: &'a Shape,
@@ -64,17 +70,14 @@ impl<const BITS: usize, const SPAN: usize> Weights for Large<BITS, SPAN> {
 #[derive(Clone, Copy)]
 pub(super) struct Panel<'a> {
     pub(super) codes: &'a [u8],
-    /// `[span][2 * lanes]`, of this type.
+    /// `[span][2 * lanes]`. They are `f32`, unless a lone tile reads them where they are stored.
     pub(super) scales: &'a [u8],
-    pub(super) scale_type: Dtype,
     pub(super) offsets: &'a [f32],
-    /// What to fetch meanwhile.
-    pub(super) prefetch: Prefetch,
 }
 
 impl<'a> Panel<'a> {
-    fn new(codes: &'a [u8], Expanded { scales, offsets }: Expanded<'a>, prefetch: Prefetch) -> Self {
-        Self { codes, scales: cast_slice(scales), scale_type: Dtype::F32, offsets, prefetch }
+    fn new(codes: &'a [u8], Expanded { scales, offsets }: Expanded<'a>) -> Self {
+        Self { codes, scales: cast_slice(scales), offsets }
     }
 }
 
@@ -84,16 +87,16 @@ impl<D: Dot> Kernel for Integers<'_, D> {
     }
 
     fn streams(&self, rows: usize) -> usize {
-        if D::UNPACKS_IN_REGISTERS && rows <= 4 { 2 } else { 1 }
+        if D::UNPACKS_IN_REGISTERS && rows <= LONE_ROWS { STREAMS } else { 1 }
     }
 
     fn packing(&self) -> Packing {
         self.inputs.packing()
     }
 
-    /// There is room for the planes of two panels, and for the bytes of one.
+    /// There is room for the planes of each stream's panel, and for the bytes of one panel.
     fn unpacked_len(&self) -> usize {
-        let len = 2 * self.expander.expanded_len() + self.shape.panel_len() / size_of::<f32>();
+        let len = STREAMS * self.expander.expanded_len() + self.shape.panel_len() / size_of::<f32>();
         len.next_multiple_of(CACHE_LINE / size_of::<f32>())
     }
 
@@ -101,20 +104,24 @@ impl<D: Dot> Kernel for Integers<'_, D> {
         self.inputs.pack(self.dot, piece, matrix.column_order.as_deref());
     }
 
-    fn multiply(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>, unpacked: &mut [f32]) {
-        while !panels.is_empty() {
-            if const { D::UNPACKS_IN_REGISTERS }
-                && panels.len() >= 2
-                && self.multiply_in_registers(row_block, panels.start, unpacked)
-            {
-                panels.start += 2;
-            } else {
-                self.multiply_unpacked(row_block, panels.start, unpacked);
-                panels.start += 1;
+    fn multiply(&self, row_block: &RowBlock<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
+        if const { D::UNPACKS_IN_REGISTERS }
+            && let [rows] = row_block.tiles
+            && let Some(tile) = self.lone_tile_for(rows.len())
+        {
+            for first in panels.clone().step_by(STREAMS) {
+                tile(self, row_block, first..panels.end.min(first + STREAMS), unpacked);
             }
+            return;
+        }
+        for panel in panels {
+            self.multiply_unpacked(row_block, panel, unpacked);
         }
     }
 }
+
+/// [`Integers::lone_tile`] for one kind of weights and one height.
+type LoneTile<K> = fn(&K, &RowBlock<'_>, Range<usize>, &mut [f32]);
 
 impl<'a, D: Dot> Integers<'a, D> {
     pub(super) fn new(dot: D, shape: &'a Shape, encoding: &'a Encoding, rounding: InputRounding) -> Self {
@@ -141,45 +148,73 @@ impl<'a, D: Dot> Integers<'a, D> {
         }
     }
 
-    /// Multiplies a lone tile by two panels, and gives false if there is no kernel for that. Such a tile is bound by
-    /// memory, which gives more to two streams than to one.
-    fn multiply_in_registers(&self, row_block: &RowBlock<'_>, panel: usize, unpacked: &mut [f32]) -> bool {
-        let multiply = match (self.bits, self.inputs.span, self.inputs.rounding.has_small_weights()) {
-            (2, MIN_SPAN, _) => Self::multiply_two::<Small<2, MIN_SPAN>>,
-            (3, MIN_SPAN, _) => Self::multiply_two::<Small<3, MIN_SPAN>>,
-            (4, MIN_SPAN, true) => Self::multiply_two::<Small<4, MIN_SPAN>>,
-            (4, CODE_GROUP, true) => Self::multiply_two::<Small<4, CODE_GROUP>>,
-            (4, CODE_GROUP, false) => Self::multiply_two::<Large<4, CODE_GROUP>>,
-            (5, CODE_GROUP, _) => Self::multiply_two::<Small<5, CODE_GROUP>>,
-            (6, MIN_SPAN, _) => Self::multiply_two::<Small<6, MIN_SPAN>>,
-            (8, CODE_GROUP, _) => Self::multiply_two::<Large<8, CODE_GROUP>>,
-            _ => return false,
+    /// The tile that unpacks these codes in registers, if there is one for this many rows.
+    fn lone_tile_for(&self, rows: usize) -> Option<LoneTile<Self>> {
+        let by_height = match (self.bits, self.inputs.span, self.inputs.rounding.has_small_weights()) {
+            (2, MIN_SPAN, _) => Self::lone_tiles::<Small<2, MIN_SPAN>>(),
+            (3, MIN_SPAN, _) => Self::lone_tiles::<Small<3, MIN_SPAN>>(),
+            (4, MIN_SPAN, true) => Self::lone_tiles::<Small<4, MIN_SPAN>>(),
+            (4, CODE_GROUP, true) => Self::lone_tiles::<Small<4, CODE_GROUP>>(),
+            (4, CODE_GROUP, false) => Self::lone_tiles::<Large<4, CODE_GROUP>>(),
+            (5, CODE_GROUP, _) => Self::lone_tiles::<Small<5, CODE_GROUP>>(),
+            (6, MIN_SPAN, _) => Self::lone_tiles::<Small<6, MIN_SPAN>>(),
+            (8, CODE_GROUP, _) => Self::lone_tiles::<Large<8, CODE_GROUP>>(),
+            _ => return None,
         };
-        multiply(self, row_block, panel, unpacked)
+        by_height.get(rows - 1).copied()
     }
 
-    fn multiply_two<W: Weights>(&self, row_block: &RowBlock<'_>, first: usize, unpacked: &mut [f32]) -> bool {
-        let [rows] = row_block.tiles else { return false };
-        let tile = match rows.len() {
-            1 => Self::tile::<W, 1, 2>,
-            2 => Self::tile::<W, 2, 2>,
-            3 => Self::tile::<W, 3, 2>,
-            4 => Self::tile::<W, 4, 2>,
-            _ => return false,
-        };
-        let turns = self.inputs.groups * Self::prefetches::<W, 2>();
-        let prepare = |panel: usize, expanded| {
-            let (planes, codes) = row_block.bytes(panel, 1).split_at(self.shape.codes_start);
-            let prefetch = row_block.stream_ahead(panel, turns);
-            match self.plain_scales {
-                Some(scale_type) => Panel { codes, scales: planes, scale_type, offsets: &[], prefetch },
-                None => Panel::new(codes, self.expander.expand(planes, expanded), prefetch),
+    fn lone_tiles<W: Weights>() -> [LoneTile<Self>; LONE_ROWS] {
+        [Self::lone_tile::<W, 1>, Self::lone_tile::<W, 2>, Self::lone_tile::<W, 3>, Self::lone_tile::<W, 4>]
+    }
+
+    /// The block's only tile, which has `R` rows, by up to [`STREAMS`] panels whose codes are still packed.
+    #[inline(never)]
+    fn lone_tile<W: Weights, const R: usize>(
+        &self,
+        row_block: &RowBlock<'_>,
+        panels: Range<usize>,
+        expanded: &mut [f32],
+    ) {
+        let dot = self.dot;
+        vectorized!(dot, {
+            let simd = dot.floats();
+            let rows = row_block.tiles[0].clone();
+            let (x, x_sums) = row_block.tile(self.packing(), rows.clone());
+            let (x, x_sums) = (cast_slice::<_, InputGroup>(x).as_chunks::<R>().0, x_sums.as_chunks().0);
+            let scale_type = self.plain_scales.unwrap_or(Dtype::F32);
+            let table = dot.table(&self.table);
+
+            let mut starts = [[std::ptr::null(); 2]; STREAMS];
+            let mut sums = [[[simd.splat(0.0); 2]; R]; STREAMS];
+            let (starts, sums) = (&mut starts[..panels.len()], &mut sums[..panels.len()]);
+            for (stream, index) in panels.clone().enumerate() {
+                let (planes, codes) = row_block.bytes(index, 1).split_at(self.shape.codes_start);
+                let expanded = &mut expanded[stream * self.expander.expanded_len()..];
+                let panel = match self.plain_scales {
+                    Some(_) => Panel { codes, scales: planes, offsets: &[] },
+                    None => Panel::new(codes, self.expander.expand(planes, expanded)),
+                };
+                row_block.prefetch_outputs(simd, rows.clone(), index);
+                starts[stream] = self.starts::<W>(&panel, scale_type);
+                sums[stream] = offset_terms(simd, panel.offsets, x_sums);
             }
-        };
-        let (first_expanded, second_expanded) = unpacked.split_at_mut(self.expander.expanded_len());
-        let panels = [prepare(first, first_expanded), prepare(first + 1, second_expanded)];
-        tile(self, row_block, (rows.start, first), panels);
-        true
+
+            let lookahead = row_block.lookahead(self.inputs.groups);
+            // Planes take at most about a bit for each weight.
+            let group_with_planes = group_bytes(D::Floats::LANES, W::BITS + 1);
+            for (group, x) in x.iter().enumerate() {
+                for (sums, &[codes, scales]) in sums.iter_mut().zip(&*starts) {
+                    lookahead.prefetch(simd, codes, group, group_with_planes);
+                    // The inputs of several rows do not fit in registers, so the compiler must not load them only once.
+                    let x = if R > 1 { std::hint::black_box(x) } else { x };
+                    let first = Span { codes, scales, scale_type, table, index: 0 };
+                    // SAFETY: each panel has as many groups as `x`.
+                    unsafe { self.add_group::<W, R>(sums, x, first, group) };
+                }
+            }
+            row_block.finish_panels(simd, sums.as_flattened(), R, rows.start, panels.start);
+        });
     }
 
     /// A panel whose codes are bytes, and whose scales are `f32`.
@@ -200,7 +235,7 @@ impl<'a, D: Dot> Integers<'a, D> {
             6 => self.unpack::<6>(packed, bytes),
             _ => packed,
         };
-        Panel::new(codes, planes, Prefetch::NONE)
+        Panel::new(codes, planes)
     }
 
     /// Runs every tile over one panel of bytes.
@@ -214,19 +249,14 @@ impl<'a, D: Dot> Integers<'a, D> {
         sweep(self, row_block, panel, self.unpack_panel(row_block, panel, unpacked));
     }
 
-    fn sweep<W: Weights>(&self, row_block: &RowBlock<'_>, index: usize, panel: Panel<'_>) {
-        for (rows, prefetch) in row_block.sweep(index, self.inputs.groups * Self::prefetches::<W, 1>()) {
-            row_block.prefetch_outputs(self.dot.floats(), rows.clone(), index);
-            let panels = [Panel { prefetch, ..panel }];
-            with_height!(D, rows.len(), |R| self.tile::<W, R, 1>(row_block, (rows.start, index), panels));
-        }
-    }
+    /// How often in a group a tile asks for the next panel. It takes two tiles to fetch a panel of bytes.
+    const PREFETCHES: usize = D::Floats::LANES / 2;
 
-    /// How often in a group a tile of `P` panels asks for what comes next. A lone tile must fetch all of that, planes
-    /// included. In a sweep it takes two tiles to fetch a panel of bytes.
-    const fn prefetches<W: Weights, const P: usize>() -> usize {
-        let lanes = D::Floats::LANES;
-        if P == 1 { lanes / 2 } else { group_bytes(lanes, W::BITS + 1).div_ceil(CACHE_LINE) }
+    fn sweep<W: Weights>(&self, row_block: &RowBlock<'_>, index: usize, panel: Panel<'_>) {
+        for (rows, prefetch) in row_block.sweep(index, self.inputs.groups * Self::PREFETCHES) {
+            row_block.prefetch_outputs(self.dot.floats(), rows.clone(), index);
+            with_height!(D, rows.len(), |R| self.tile::<W, R>(row_block, (rows.start, index), &panel, prefetch));
+        }
     }
 
     /// Writes a panel's codes out as the bytes that they stand for.
@@ -252,49 +282,44 @@ impl<'a, D: Dot> Integers<'a, D> {
         cast_slice(out)
     }
 
-    /// `R` rows from `row` by the `P` panels from `first_panel`. `P` is 1 or 2.
+    /// `R` rows from `row` by one panel of bytes, which is the task's panel `index`.
     #[inline(never)]
-    fn tile<W: Weights, const R: usize, const P: usize>(
+    fn tile<W: Weights, const R: usize>(
         &self,
         row_block: &RowBlock<'_>,
-        (row, first_panel): (usize, usize),
-        panels: [Panel<'_>; P],
+        (row, index): (usize, usize),
+        panel: &Panel<'_>,
+        prefetch: Prefetch,
     ) {
         let dot = self.dot;
         vectorized!(dot, {
             let simd = dot.floats();
             let (x, x_sums) = row_block.tile(self.packing(), row..row + R);
             let (x, x_sums) = (cast_slice::<_, InputGroup>(x).as_chunks::<R>().0, x_sums.as_chunks().0);
-            // A sweep always has expanded scales, and knowing so spares it a branch.
-            let scale_type = if P == 1 { Dtype::F32 } else { panels[0].scale_type };
-            let mut first = self.stream::<W>(&panels[0], scale_type);
-            let mut last = self.stream::<W>(&panels[P - 1], scale_type);
-            let mut sums = [[[simd.splat(0.0); 2]; R]; P];
-            for (sums, panel) in sums.iter_mut().zip(&panels) {
-                *sums = offset_terms(simd, panel.offsets, x_sums);
-            }
+            let [codes, scales] = self.starts::<W>(panel, Dtype::F32);
+            let first = Span { codes, scales, scale_type: Dtype::F32, table: dot.table(&self.table), index: 0 };
+            let mut prefetch = prefetch;
+            let mut sums = offset_terms(simd, panel.offsets, x_sums);
             // These change once a span. Where registers are short, hiding them from the compiler keeps them in memory.
             let sums = if D::ROOMY || R == 1 { &mut sums } else { std::hint::black_box(&mut sums) };
-            for x in x {
-                // SAFETY: each stream has as many groups as `x`.
-                unsafe {
-                    self.add_group::<W, R, P>(&mut sums[0], x, &mut first);
-                    if P == 2 {
-                        self.add_group::<W, R, P>(&mut sums[P - 1], x, &mut last);
-                    }
+            for (group, x) in x.iter().enumerate() {
+                for _ in 0..Self::PREFETCHES {
+                    prefetch.advance(simd);
                 }
+                // SAFETY: the panel has as many groups as `x`.
+                unsafe { self.add_group::<W, R>(sums, x, first, group) };
             }
-            row_block.finish(simd, *sums, row, first_panel);
+            row_block.finish(simd, [*sums], row, index);
         });
     }
 
-    /// The start of a panel, which it checks to have a row's groups.
+    /// Where a panel's codes and its scales begin. It checks that both have a row's groups.
     #[inline(always)]
-    fn stream<W: Weights>(&self, panel: &Panel<'_>, scale_type: Dtype) -> (Span<D>, Prefetch) {
+    fn starts<W: Weights>(&self, panel: &Panel<'_>, scale_type: Dtype) -> [*const u8; 2] {
         let groups = self.inputs.groups;
-        let codes = panel.codes[..groups * group_bytes(D::Floats::LANES, W::BITS)].as_ptr();
-        let scales = panel.scales[..groups * Self::group_scale_bytes::<W>(scale_type)].as_ptr();
-        (Span { codes, scales, scale_type, table: self.dot.table(&self.table), index: 0 }, panel.prefetch)
+        let codes = &panel.codes[..groups * group_bytes(D::Floats::LANES, W::BITS)];
+        let scales = &panel.scales[..groups * Self::group_scale_bytes::<W>(scale_type)];
+        [codes.as_ptr(), scales.as_ptr()]
     }
 
     #[inline(always)]
@@ -302,29 +327,27 @@ impl<'a, D: Dot> Integers<'a, D> {
         CODE_GROUP / W::SPAN * 2 * D::Floats::LANES * scale_type.size()
     }
 
-    /// Adds the products of a stream's next group, and moves it on.
+    /// Adds the products of one group of the panel that begins with the span `first`.
     ///
     /// # Safety
-    /// The stream must have a group left.
+    /// The panel must have that group.
     #[inline(always)]
-    unsafe fn add_group<W: Weights, const R: usize, const P: usize>(
+    unsafe fn add_group<W: Weights, const R: usize>(
         &self,
         sums: &mut [Pair<D::Floats>; R],
         x: &[InputGroup; R],
-        (span, prefetch): &mut (Span<D>, Prefetch),
+        first: Span<D>,
+        group: usize,
     ) {
-        for _ in 0..const { Self::prefetches::<W, P>() } {
-            if P == 1 { prefetch.advance(self.dot.floats()) } else { prefetch.advance_near(self.dot.floats()) }
-        }
         // SAFETY: the caller's promise.
         unsafe {
-            self.add_span::<W, R>(sums, x, *span);
+            let codes = first.codes.add(group * group_bytes(D::Floats::LANES, W::BITS));
+            let scales = first.scales.add(group * Self::group_scale_bytes::<W>(first.scale_type));
+            self.add_span::<W, R>(sums, x, Span { codes, scales, ..first });
             if W::SPAN < CODE_GROUP {
-                self.add_span::<W, R>(sums, x, Span { index: 1, ..*span });
+                self.add_span::<W, R>(sums, x, Span { codes, scales, index: 1, ..first });
             }
         }
-        span.codes = span.codes.wrapping_add(group_bytes(D::Floats::LANES, W::BITS));
-        span.scales = span.scales.wrapping_add(Self::group_scale_bytes::<W>(span.scale_type));
     }
 
     /// # Safety

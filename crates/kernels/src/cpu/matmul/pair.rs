@@ -69,7 +69,6 @@ impl<D: PairDot> Pairs<'_, D> {
     /// Runs every tile over one panel. Returns 1.
     fn sweep(&self, row_block: &RowBlock<'_>, panel: usize) -> usize {
         for (rows, prefetch) in row_block.sweep(panel, self.shape.groups() * WORDS / UNROLL) {
-            row_block.prefetch_outputs(self.dot.base().floats(), rows.clone(), panel);
             with_height!(Floats<D>, rows.len(), |R| self.tile::<R, 1>(row_block, (rows.start, panel), prefetch));
         }
         1
@@ -93,6 +92,9 @@ impl<D: PairDot> Pairs<'_, D> {
             let x = cast_slice::<_, PairGroup>(x).as_chunks::<R>().0;
             let distance = row_block.panel_distance();
             let panels = row_block.bytes(panel, P);
+            for panel in panel..panel + P {
+                row_block.prefetch_outputs(simd, row..row + R, panel);
+            }
             let mut prefetch = prefetch;
             let mut weights = panels[self.shape.codes_start..].as_ptr();
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];

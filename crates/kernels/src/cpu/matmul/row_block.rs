@@ -11,9 +11,6 @@ use crate::cpu::memory::{CACHE_LINE, SharedRows};
 use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
 use crate::cpu::tile::Pair;
 
-/// How far ahead of itself a lone tile asks for its weights, in bytes for each lane: two groups of codes of eight bits.
-const STREAM_AHEAD: usize = 128;
-
 /// One block of rows, and the panels of the matrix that a task multiplies it by. Methods count panels within the task.
 pub(super) struct RowBlock<'a> {
     pub(super) packed: &'a [f32],
@@ -67,14 +64,6 @@ impl Prefetch {
         self.halves = [other, next.wrapping_add(self.step)];
     }
 
-    /// The same for bytes that are about to be used.
-    #[inline(always)]
-    pub(super) fn advance_near<S: Simd>(&mut self, simd: S) {
-        let [next, other] = self.halves;
-        simd.prefetch_near(next);
-        self.halves = [other, next.wrapping_add(self.step)];
-    }
-
     /// For a loop with longer turns.
     #[inline(always)]
     pub(super) fn advance_by_lines<S: Simd>(&mut self, simd: S) {
@@ -84,6 +73,26 @@ impl Prefetch {
             simd.prefetch(self.halves[1].wrapping_add(offset));
         }
         self.halves = [self.halves[0].wrapping_add(half_step), self.halves[1].wrapping_add(half_step)];
+    }
+}
+
+/// What a lone tile of encoded weights asks memory for, a little ahead of the codes that it reads.
+///
+/// It gains on the codes by the size of their planes, and so ends with the planes of the matrix's next panel, which the
+/// next task needs first.
+#[derive(Clone, Copy)]
+pub(super) struct Lookahead {
+    bytes_per_turn: usize,
+}
+
+impl Lookahead {
+    /// For one turn of the loop over the panel that has these `codes`. `bytes` is a constant that covers a turn's share.
+    #[inline(always)]
+    pub(super) fn prefetch<S: Simd>(self, simd: S, codes: *const u8, turn: usize, bytes: usize) {
+        let start = codes.wrapping_add(S::STREAM_AHEAD + turn * self.bytes_per_turn);
+        for line in 0..bytes.div_ceil(CACHE_LINE) {
+            simd.prefetch_near(start.wrapping_add(line * CACHE_LINE));
+        }
     }
 }
 
@@ -126,15 +135,10 @@ impl RowBlock<'_> {
         &self.matrix.data.as_slice()[self.in_matrix(panel) * panel_bytes..][..len]
     }
 
-    /// What stays a little ahead of a lone tile that reads `panel` in `turns` turns. It runs on into the scales of the
-    /// matrix's next panel, which the next task needs first.
+    /// For a lone tile that reads a panel in this many turns.
     #[inline(always)]
-    pub(super) fn stream_ahead(&self, panel: usize, turns: usize) -> Prefetch {
-        let bytes = self.bytes(panel, 1);
-        let shape = &self.matrix.shape;
-        let start = bytes.as_ptr().wrapping_add(shape.codes_start + STREAM_AHEAD * shape.lanes);
-        let step = bytes.len().div_ceil(turns);
-        Prefetch { halves: [start, start.wrapping_add(step)], step: 2 * step }
+    pub(super) fn lookahead(&self, turns: usize) -> Lookahead {
+        Lookahead { bytes_per_turn: self.matrix.shape.panel_bytes().div_ceil(turns) }
     }
 
     /// Each tile, with its share of the work of fetching the panel after `panel`, which it does in `turns` turns.

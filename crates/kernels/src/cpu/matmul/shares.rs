@@ -70,7 +70,9 @@ mod tests {
 
     #[test]
     fn tasks_cover_the_product_once_and_every_thread_has_some() {
-        for (threads, blocks, streams) in [(1, 1, 1), (2, 3, 4), (3, 1, 2), (64, 3, 1), (64, 1, 2), (64, 1, 4)] {
+        for (threads, blocks, streams) in
+            [(1, 1, 1), (2, 3, 4), (3, 1, 2), (2, 1, 3), (64, 3, 1), (64, 1, 2), (64, 1, 4)]
+        {
             for panels in 1..600 {
                 let shares = Shares::new(panels, blocks, streams, threads);
                 let mut visits = vec![vec![0; panels]; blocks];

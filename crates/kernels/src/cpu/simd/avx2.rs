@@ -85,6 +85,8 @@ impl Avx2 {
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const ROWS: usize = 6;
+    /// On Zen 3, each doubling of this slows decoding down by a few per cent.
+    const STREAM_AHEAD: usize = 256;
     type V = __m256;
 
     #[inline(always)]
