@@ -112,7 +112,7 @@ fn encoded_layers_keep_their_weights_and_give_a_row_the_same_bits_in_any_company
             };
             let (looked_up, expected) = run(rows);
             assert!(looked_up == weights, "{name} on {}", isa.name());
-            for len in [1, 2, 3, 4, 5, 9, 13] {
+            for len in [1, 2, 3, 4, 5, 6, 7, 8, 9, 13] {
                 assert!(run(len).1 == expected[..len * rows], "{name} on {}, {len} rows", isa.name());
             }
         }

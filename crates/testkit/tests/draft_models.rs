@@ -96,7 +96,7 @@ async fn the_model_itself_always_guesses_right() {
 }
 
 #[tokio::test]
-async fn a_draft_model_that_is_always_wrong_is_seldom_asked() {
+async fn a_draft_model_that_cannot_pay_for_itself_is_seldom_asked() {
     let yaml = drafting_with(&tiny_model("qwen3"));
     let body = greedy(prompt(1, 20), 1000);
     let fixed = serve("llama3", &yaml).await.unwrap();

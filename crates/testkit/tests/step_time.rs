@@ -11,7 +11,7 @@ use crate::support::prompt;
 
 /// The most prompt tokens in any step, when a long prompt comes while a reply of this length is being generated.
 async fn largest_chunk_beside_a_reply_of(max_tokens: usize) -> usize {
-    // No step can be this short, so each gets the least that it can, on a machine of any speed.
+    // No step can be this short, so each gets only the few rows that have been seen to be nearly free.
     let streaming_step_time = Some(Duration::from_nanos(1));
     let config = updated!(EngineConfig {
         step_time: None,

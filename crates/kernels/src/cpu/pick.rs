@@ -88,7 +88,10 @@ fn draw<S: Simd>(logits: &mut Logits<'_, S>, maxima: &[f32], draw: &Draw) -> Opt
         }
     };
     if draw.top_p < 1.0 {
-        kept.sort_unstable_by(likelier_first);
+        // The top `k` are in the order of their logits already, which a high temperature may have made equal weights of.
+        if draw.top_k == 0 {
+            kept.sort_unstable_by(likelier_first);
+        }
         kept.truncate(passes(&kept, f64::from(draw.top_p) * total) + 1);
     }
     kept.retain(|&(_, weight)| weight >= draw.min_p);

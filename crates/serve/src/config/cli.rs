@@ -145,7 +145,7 @@ pub(crate) struct ServeFlags {
     /// The most tokens in a step; on the CPU a step is also limited in time [default: 2048; 8192 on CUDA]
     #[arg(long, value_name = "N", alias = "max_num_tokens", help_heading = "Engine", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_num_tokens: Option<NonZeroUsize>,
-    /// How long a step should take while any request is generating, which bounds the gaps in streams [default: 0.25; no limit on CUDA]
+    /// How long a step should take while a client waits for tokens, which bounds the gaps in streams [default: 0.25; no limit on CUDA]
     #[arg(long, value_name = "SECONDS", alias = "step_time_s", help_heading = "Engine")]
     pub(super) step_time_s: Option<f64>,
     /// The most tokens in a prompt and its output together [default: the model's context]

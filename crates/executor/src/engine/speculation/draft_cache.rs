@@ -93,33 +93,11 @@ impl DraftCache {
 
 #[cfg(test)]
 mod tests {
-    use hilt_kernels::Draw;
-
     use super::*;
     use crate::engine::cache::{CacheConfig, CacheKind};
-    use crate::engine::speculation::Draws;
+    use crate::engine::speculation::greedy_input as input;
 
     const BLOCK: usize = 4;
-
-    struct Greedy;
-
-    impl Draws for Greedy {
-        fn after(&self, _: &[u32]) -> Draw {
-            Draw::GREEDY
-        }
-
-        fn is_greedy(&self) -> bool {
-            true
-        }
-
-        fn is_stop(&self, _: u32) -> bool {
-            false
-        }
-    }
-
-    fn input(id: u64, tokens: &[u32]) -> DraftInput<'_> {
-        DraftInput { id, tokens, max_len: 3, tokens_left: 9, cache_salt: None, draws: &Greedy }
-    }
 
     fn cache(groups: Vec<CacheKind>) -> DraftCache {
         let config =

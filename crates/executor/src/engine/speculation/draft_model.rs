@@ -213,3 +213,50 @@ impl<D: Device> DraftProposer<D> {
         Some(pick.token).filter(|&token| (token as usize) < self.vocabs.target && !input.draws.is_stop(token))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroUsize;
+    use std::time::Duration;
+
+    use hilt_kernels::{Cpu, Isa};
+
+    use super::*;
+    use crate::EngineConfig;
+    use crate::engine::runner::LoadedModel;
+    use crate::engine::speculation::greedy_input;
+    use crate::model::{Checkpoint, ModelSpec};
+
+    /// How many of 100 steps get a draft, if the model's next token is `actual(guess)`.
+    fn steps_with_drafts(actual: impl Fn(u32) -> u32) -> usize {
+        let model = ModelSpec::with_mixed_layers();
+        let config = EngineConfig::default();
+        let cpu = Cpu::new(Isa::available()[0], NonZeroUsize::MIN).unwrap();
+        let loaded = LoadedModel::load(cpu, &model, &Checkpoint::random(1.0), &config).unwrap();
+        let (runner, sizes) = loaded.with_kv_pool(&config, 1.0).unwrap();
+        let vocabs = Vocabs { draft: model.vocab, target: model.vocab };
+        let mut proposer = DraftProposer::new(runner, sizes, &DraftModel::new("", 1), vocabs);
+
+        // The model's steps are made up to be so long that the draft model's real ones count for nothing.
+        let mut cost = StepCost::default();
+        for (rows, hours) in [(1, 10), (100, 300)].repeat(4) {
+            cost.observe(StepSize { sequences: 1, rows }, Duration::from_hours(hours));
+        }
+        let mut tokens = vec![1; 200];
+        let mut steps = 0;
+        for _ in 0..100 {
+            let drafts = proposer.propose(&[greedy_input(0, &tokens)], Load { rows: 1, row_cost: 1, cost }).unwrap();
+            tokens.extend(drafts[0].iter().map(|&guess| actual(guess)));
+            tokens.push(2);
+            steps += drafts[0].len();
+        }
+        steps
+    }
+
+    #[test]
+    fn a_draft_model_is_asked_for_as_long_as_it_is_right() {
+        let when_right = steps_with_drafts(|guess| guess);
+        let when_wrong = steps_with_drafts(|guess| guess ^ 1);
+        assert!(when_right > 95 && (5..30).contains(&when_wrong), "{when_right} and {when_wrong}");
+    }
+}

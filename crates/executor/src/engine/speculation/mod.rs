@@ -57,3 +57,25 @@ pub(crate) trait Draws {
     /// Whether this token would end it.
     fn is_stop(&self, token: u32) -> bool;
 }
+
+/// A sequence that decodes greedily, and that no token stops.
+#[cfg(test)]
+fn greedy_input(id: u64, tokens: &[u32]) -> DraftInput<'_> {
+    struct Greedy;
+
+    impl Draws for Greedy {
+        fn after(&self, _: &[u32]) -> Draw {
+            Draw::GREEDY
+        }
+
+        fn is_greedy(&self) -> bool {
+            true
+        }
+
+        fn is_stop(&self, _: u32) -> bool {
+            false
+        }
+    }
+
+    DraftInput { id, tokens, max_len: 3, tokens_left: 9, cache_salt: None, draws: &Greedy }
+}

@@ -94,10 +94,12 @@ mod tests {
 
     #[test]
     fn a_draft_model_is_not_judged_by_reading_a_prompt_or_by_one_slow_step() {
-        let mut draft_cost = StepCost::default();
-        for (rows, milliseconds) in [(65, 60.0), (1, 200.0)] {
-            observe(&mut draft_cost, rows, milliseconds);
-            assert!(payoff(1, cost(80.0, 12.0), draft_cost).to_guess(0, 1) < 0.2);
+        for steps in [[(65, 60.0); 6].as_slice(), &[(1, 200.0), (1, 5.0), (2, 6.0), (1, 5.0), (1, 5.0)]] {
+            let mut draft_cost = StepCost::default();
+            for &(rows, milliseconds) in steps {
+                observe(&mut draft_cost, rows, milliseconds);
+                assert!(payoff(1, cost(80.0, 12.0), draft_cost).to_guess(0, 1) < 0.2);
+            }
         }
     }
 

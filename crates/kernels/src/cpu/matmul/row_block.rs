@@ -156,7 +156,7 @@ impl RowBlock<'_> {
         let first_column = self.destination.first_column + self.in_matrix(panel) * width;
         for row in rows {
             let start = self.out.address(self.destination.first_row + row, first_column);
-            for offset in (0..2 * S::LANES * size_of::<f32>()).step_by(CACHE_LINE) {
+            for offset in (0..width * size_of::<f32>()).step_by(CACHE_LINE) {
                 simd.prefetch_to_write(start.wrapping_add(offset));
             }
         }

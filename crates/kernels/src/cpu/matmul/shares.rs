@@ -28,7 +28,7 @@ pub(super) struct Panels {
 
 impl Shares {
     pub(super) fn new(panels: usize, blocks: usize, streams: usize, threads: usize) -> Self {
-        // Panels are read faster in twos, but it matters more that every thread has some.
+        // Panels are read faster side by side, but it matters more that every thread has some.
         let granule = if panels >= MAX_TASK_PANELS * threads { 2 } else { 1 };
         let shares = threads.min(panels);
         let largest_share = panels.div_ceil(granule).div_ceil(shares) * granule;
