@@ -22,6 +22,7 @@ pub fn encodings() -> Vec<(&'static str, Encoding)> {
         ("Q3_K", k_quant(integers(3, 4), Number::I8, 16)),
         ("Q4_K", with_min(k_quant(integers(4, 0), Number::I8, 32))),
         ("Q5_0", symmetric(integers(5, 16), f16, 32)),
+        ("Q5_K", with_min(k_quant(integers(5, 0), Number::I8, 32))),
         ("Q6_K", k_quant(integers(6, 32), Number::I8, 16)),
         ("IQ4_XS", k_quant(wide_table, Number::I8, 32)),
         ("NVFP4", Encoding { codes: Codes::DOUBLED_E2M1, scale: nvfp4_scale, offset: Offset::None }),

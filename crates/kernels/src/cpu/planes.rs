@@ -2,7 +2,7 @@
 //!
 //! They stay as small as the checkpoint has them, one plane after another. A plane is `[entry][2 * lanes]`. Before a
 //! panel is used, its planes are expanded to plain floats, so that no kernel has to know of them. Only a
-//! single plane of floats can be read where it is.
+//! single plane of floats and a [`BlockFactor`] can be read where they are.
 
 use super::simd::{Simd, vectorized};
 use super::tile::{Element, Pair, with_element};
@@ -68,6 +68,26 @@ pub(crate) struct Expanded<'a> {
     pub(crate) offsets: &'a [f32],
 }
 
+/// The plane of a K-quant's blocks.
+const BLOCKS: Plane = Plane { number: Number::Float(Dtype::F16), span: 256 };
+
+/// A panel's scales or offsets as GGUF's K-quants have them: an f16 for each block, times a signed byte for each of its spans.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct BlockFactor<'a> {
+    blocks: &'a [u8],
+    spans: &'a [u8],
+}
+
+impl BlockFactor<'_> {
+    /// The values for the span `index`. `span` is the inputs in one.
+    #[inline(always)]
+    pub(crate) fn load<S: Simd>(self, simd: S, span: usize, index: usize) -> Pair<S> {
+        let block = load(simd, BLOCKS.number, self.blocks, index * span / BLOCKS.span);
+        let own = load(simd, Number::I8, self.spans, index);
+        [simd.mul(block[0], own[0]), simd.mul(block[1], own[1])]
+    }
+}
+
 /// Expands the planes of panels of one shape.
 pub(crate) struct Expander<'a, S> {
     simd: S,
@@ -105,14 +125,31 @@ impl<'a, S: Simd> Expander<'a, S> {
         }
     }
 
+    /// Whether the scales are a [`BlockFactor`], and the offsets too if there are any.
+    pub(crate) fn is_in_blocks(&self) -> bool {
+        let are_offsets_in_blocks = match self.encoding.offset {
+            Offset::None => true,
+            Offset::Min(factor) => self.is_block_factor(factor),
+            Offset::ZeroPoint(_) => false,
+        };
+        self.is_block_factor(self.encoding.scale) && are_offsets_in_blocks
+    }
+
+    fn is_block_factor(&self, factor: Factor) -> bool {
+        factor == Factor::Product(BLOCKS, Plane { number: Number::I8, span: self.span })
+    }
+
+    /// Takes the next two planes from `panel`, which are those of a [`BlockFactor`].
+    pub(crate) fn take_block_factor<'p>(&self, panel: &mut &'p [u8]) -> BlockFactor<'p> {
+        let blocks = self.take(BLOCKS, panel);
+        let spans = self.take(Plane { number: Number::I8, span: self.span }, panel);
+        BlockFactor { blocks, spans }
+    }
+
     #[inline(never)]
     pub(crate) fn expand<'o>(&self, mut panel: &[u8], out: &'o mut [f32]) -> Expanded<'o> {
         let simd = self.simd;
         let (scales, offsets) = out[..self.expanded_len()].split_at_mut(self.spans() * 2 * S::LANES);
-        if let Some(dtype) = self.plain_scales() {
-            with_element!(dtype, |E| widen::<S, E>(simd, panel, scales));
-            return Expanded { scales, offsets };
-        }
         self.expand_factor(self.encoding.scale, &mut panel, scales);
         match self.encoding.offset {
             Offset::None => {}
@@ -129,42 +166,64 @@ impl<'a, S: Simd> Expander<'a, S> {
         Expanded { scales, offsets }
     }
 
+    /// A small batch expands every panel for only a few rows, so the commonest factors each have a loop of their own.
     fn expand_factor(&self, factor: Factor, panel: &mut &[u8], out: &mut [f32]) {
-        let (Factor::Single(first) | Factor::Product(first, _) | Factor::Quotient(first, _)) = factor;
-        self.apply(first, panel, out, Operation::Copy);
         match factor {
-            Factor::Single(_) => {}
-            Factor::Product(_, second) => self.apply(second, panel, out, Operation::Multiply),
-            Factor::Quotient(_, second) => self.apply(second, panel, out, Operation::Divide),
+            Factor::Single(plane @ Plane { number: Number::Float(dtype), span }) if span == self.span => {
+                let bytes = self.take(plane, panel);
+                with_element!(dtype, |E| widen::<S, E>(self.simd, bytes, out));
+            }
+            _ if self.is_block_factor(factor) => self.expand_blocks(self.take_block_factor(panel), out),
+            Factor::Single(plane) => self.apply(plane, panel, out, Operation::Copy),
+            Factor::Product(first, second) => {
+                self.apply(first, panel, out, Operation::Copy);
+                self.apply(second, panel, out, Operation::Multiply);
+            }
+            Factor::Quotient(first, second) => {
+                self.apply(first, panel, out, Operation::Copy);
+                self.apply(second, panel, out, Operation::Divide);
+            }
         }
+    }
+
+    /// Takes the bytes of the next plane from `panel`.
+    fn take<'p>(&self, plane: Plane, panel: &mut &'p [u8]) -> &'p [u8] {
+        let (bytes, rest) = panel.split_at(plane.bytes(self.inputs) * 2 * S::LANES);
+        *panel = rest;
+        bytes
+    }
+
+    fn expand_blocks(&self, factor: BlockFactor<'_>, out: &mut [f32]) {
+        let simd = self.simd;
+        vectorized!(simd, {
+            for (index, out) in out.chunks_exact_mut(2 * S::LANES).enumerate() {
+                let [first, second] = factor.load(simd, self.span, index);
+                simd.write(out, first);
+                simd.write(&mut out[S::LANES..], second);
+            }
+        });
     }
 
     /// Takes the next plane from `panel`, and applies each of its entries to the spans that it covers.
     fn apply(&self, plane: Plane, panel: &mut &[u8], out: &mut [f32], operation: Operation) {
         let simd = self.simd;
-        let (bytes, rest) = panel.split_at(plane.bytes(self.inputs) * 2 * S::LANES);
-        *panel = rest;
-        let spans_per_entry = plane.span / self.span;
+        let bytes = self.take(plane, panel);
+        // A plane's span may be longer than the row.
+        let entry_len = (plane.span / self.span).min(self.spans()) * 2 * S::LANES;
         vectorized!(simd, {
-            let mut entry = 0;
-            let mut spans_left = 0;
-            let mut values = [simd.splat(0.0); 2];
-            for out in out.chunks_exact_mut(2 * S::LANES) {
-                if spans_left == 0 {
-                    values = load(simd, plane.number, bytes, entry);
-                    entry += 1;
-                    spans_left = spans_per_entry;
+            for (entry, out) in out.chunks_mut(entry_len).enumerate() {
+                let values = load(simd, plane.number, bytes, entry);
+                for out in out.chunks_exact_mut(2 * S::LANES) {
+                    let (first, second) = out.split_at_mut(S::LANES);
+                    operation.apply(simd, first, values[0]);
+                    operation.apply(simd, second, values[1]);
                 }
-                spans_left -= 1;
-                let (first, second) = out.split_at_mut(S::LANES);
-                operation.apply(simd, first, values[0]);
-                operation.apply(simd, second, values[1]);
             }
         });
     }
 }
 
-/// Widens the entries that a plane of floats begins with. It is the commonest case, and has no branch in its loop.
+/// Widens a plane of floats that has an entry for each span.
 fn widen<S: Simd, E: Element>(simd: S, plane: &[u8], out: &mut [f32]) {
     vectorized!(simd, {
         let entries = plane.chunks_exact(2 * S::LANES * size_of::<E>());

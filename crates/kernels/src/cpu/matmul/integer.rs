@@ -7,6 +7,7 @@
 //! A few rows unpack codes in registers. More rows share a panel that has been unpacked to bytes, which gives the same
 //! sums. So only the tiles for a few rows are compiled for each width of code.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -17,7 +18,7 @@ use super::{Kernel, Packing, Piece};
 use crate::cpu::codes::{self, STEPS, WORD, group_bytes, load_step};
 use crate::cpu::matrix::{Matrix, Shape};
 use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::planes::{Expanded, Expander};
+use crate::cpu::planes::{BlockFactor, Expanded, Expander};
 use crate::cpu::simd::{Dot, Simd, vectorized};
 use crate::cpu::tile::{Element, Pair, accumulate, unrolled, with_element, with_height};
 use crate::input_rounding::InputRounding;
@@ -49,6 +50,8 @@ trait Weights {
     const SPAN: usize;
     /// Whether the weights are small enough for a whole span to be summed by [`Dot::dot`].
     const SMALL: bool;
+    /// Whether it reads scales and offsets from each one's [`BlockFactor`]. Expanded, they would crowd the first cache.
+    const IN_BLOCKS: bool = false;
 }
 
 struct Small<const BITS: usize, const SPAN: usize>;
@@ -64,6 +67,15 @@ impl<const BITS: usize, const SPAN: usize> Weights for Large<BITS, SPAN> {
     const BITS: usize = BITS;
     const SPAN: usize = SPAN;
     const SMALL: bool = false;
+}
+
+struct InBlocks<W>(PhantomData<W>);
+
+impl<W: Weights> Weights for InBlocks<W> {
+    const BITS: usize = W::BITS;
+    const SPAN: usize = W::SPAN;
+    const SMALL: bool = W::SMALL;
+    const IN_BLOCKS: bool = true;
 }
 
 /// A panel that is ready for a tile.
@@ -150,14 +162,18 @@ impl<'a, D: Dot> Integers<'a, D> {
 
     /// The tile that unpacks these codes in registers, if there is one for this many rows.
     fn lone_tile_for(&self, rows: usize) -> Option<LoneTile<Self>> {
+        let in_blocks = self.expander.is_in_blocks();
         let by_height = match (self.bits, self.inputs.span, self.inputs.rounding.has_small_weights()) {
+            (3, MIN_SPAN, _) if in_blocks => Self::lone_tiles::<InBlocks<Small<3, MIN_SPAN>>>(),
+            (4, CODE_GROUP, true) if in_blocks => Self::lone_tiles::<InBlocks<Small<4, CODE_GROUP>>>(),
+            (4, CODE_GROUP, false) if in_blocks => Self::lone_tiles::<InBlocks<Large<4, CODE_GROUP>>>(),
+            (5, CODE_GROUP, _) if in_blocks => Self::lone_tiles::<InBlocks<Small<5, CODE_GROUP>>>(),
+            (6, MIN_SPAN, _) if in_blocks => Self::lone_tiles::<InBlocks<Small<6, MIN_SPAN>>>(),
             (2, MIN_SPAN, _) => Self::lone_tiles::<Small<2, MIN_SPAN>>(),
-            (3, MIN_SPAN, _) => Self::lone_tiles::<Small<3, MIN_SPAN>>(),
             (4, MIN_SPAN, true) => Self::lone_tiles::<Small<4, MIN_SPAN>>(),
             (4, CODE_GROUP, true) => Self::lone_tiles::<Small<4, CODE_GROUP>>(),
             (4, CODE_GROUP, false) => Self::lone_tiles::<Large<4, CODE_GROUP>>(),
             (5, CODE_GROUP, _) => Self::lone_tiles::<Small<5, CODE_GROUP>>(),
-            (6, MIN_SPAN, _) => Self::lone_tiles::<Small<6, MIN_SPAN>>(),
             (8, CODE_GROUP, _) => Self::lone_tiles::<Large<8, CODE_GROUP>>(),
             _ => return None,
         };
@@ -188,14 +204,25 @@ impl<'a, D: Dot> Integers<'a, D> {
             let mut starts = [[std::ptr::null(); 2]; STREAMS];
             let mut sums = [[[simd.splat(0.0); 2]; R]; STREAMS];
             let (starts, sums) = (&mut starts[..panels.len()], &mut sums[..panels.len()]);
+            let mut block_scales = [BlockFactor::default(); STREAMS];
+            let mut buffers = expanded.chunks_mut(self.expander.expanded_len());
             for (stream, index) in panels.clone().enumerate() {
-                let (planes, codes) = row_block.bytes(index, 1).split_at(self.shape.codes_start);
-                let expanded = &mut expanded[stream * self.expander.expanded_len()..];
+                let (mut planes, codes) = row_block.bytes(index, 1).split_at(self.shape.codes_start);
+                row_block.prefetch_outputs(simd, rows.clone(), index);
+                if W::IN_BLOCKS {
+                    starts[stream] = self.starts::<W>(&Panel { codes, scales: &[], offsets: &[] }, scale_type);
+                    block_scales[stream] = self.expander.take_block_factor(&mut planes);
+                    if self.inputs.has_sums {
+                        let offsets = self.expander.take_block_factor(&mut planes);
+                        sums[stream] = block_offset_terms(simd, offsets, W::SPAN, &x_sums[..self.expander.spans()]);
+                    }
+                    continue;
+                }
+                let expanded = buffers.next().expect("there is room for the planes of every stream");
                 let panel = match self.plain_scales {
                     Some(_) => Panel { codes, scales: planes, offsets: &[] },
                     None => Panel::new(codes, self.expander.expand(planes, expanded)),
                 };
-                row_block.prefetch_outputs(simd, rows.clone(), index);
                 starts[stream] = self.starts::<W>(&panel, scale_type);
                 sums[stream] = offset_terms(simd, panel.offsets, x_sums);
             }
@@ -204,11 +231,11 @@ impl<'a, D: Dot> Integers<'a, D> {
             // Planes take at most about a bit for each weight.
             let group_with_planes = group_bytes(D::Floats::LANES, W::BITS + 1);
             for (group, x) in x.iter().enumerate() {
-                for (sums, &[codes, scales]) in sums.iter_mut().zip(&*starts) {
+                for ((sums, &[codes, scales]), &block_scales) in sums.iter_mut().zip(&*starts).zip(&block_scales) {
                     lookahead.prefetch(simd, codes, group, group_with_planes);
                     // The inputs of several rows do not fit in registers, so the compiler must not load them only once.
                     let x = if R > 1 { std::hint::black_box(x) } else { x };
-                    let first = Span { codes, scales, scale_type, table, index: 0 };
+                    let first = Span { codes, scales, scale_type, block_scales, table, group: 0, index: 0 };
                     // SAFETY: each panel has as many groups as `x`.
                     unsafe { self.add_group::<W, R>(sums, x, first, group) };
                 }
@@ -297,7 +324,9 @@ impl<'a, D: Dot> Integers<'a, D> {
             let (x, x_sums) = row_block.tile(self.packing(), row..row + R);
             let (x, x_sums) = (cast_slice::<_, InputGroup>(x).as_chunks::<R>().0, x_sums.as_chunks().0);
             let [codes, scales] = self.starts::<W>(panel, Dtype::F32);
-            let first = Span { codes, scales, scale_type: Dtype::F32, table: dot.table(&self.table), index: 0 };
+            let table = dot.table(&self.table);
+            let block_scales = BlockFactor::default();
+            let first = Span { codes, scales, scale_type: Dtype::F32, block_scales, table, group: 0, index: 0 };
             let mut prefetch = prefetch;
             let mut sums = offset_terms(simd, panel.offsets, x_sums);
             // These change once a span. Where registers are short, hiding them from the compiler keeps them in memory.
@@ -324,7 +353,7 @@ impl<'a, D: Dot> Integers<'a, D> {
 
     #[inline(always)]
     fn group_scale_bytes<W: Weights>(scale_type: Dtype) -> usize {
-        CODE_GROUP / W::SPAN * 2 * D::Floats::LANES * scale_type.size()
+        if W::IN_BLOCKS { 0 } else { CODE_GROUP / W::SPAN * 2 * D::Floats::LANES * scale_type.size() }
     }
 
     /// Adds the products of one group of the panel that begins with the span `first`.
@@ -336,16 +365,16 @@ impl<'a, D: Dot> Integers<'a, D> {
         &self,
         sums: &mut [Pair<D::Floats>; R],
         x: &[InputGroup; R],
-        first: Span<D>,
+        first: Span<'_, D>,
         group: usize,
     ) {
         // SAFETY: the caller's promise.
         unsafe {
             let codes = first.codes.add(group * group_bytes(D::Floats::LANES, W::BITS));
             let scales = first.scales.add(group * Self::group_scale_bytes::<W>(first.scale_type));
-            self.add_span::<W, R>(sums, x, Span { codes, scales, ..first });
+            self.add_span::<W, R>(sums, x, Span { codes, scales, group, ..first });
             if W::SPAN < CODE_GROUP {
-                self.add_span::<W, R>(sums, x, Span { codes, scales, index: 1, ..first });
+                self.add_span::<W, R>(sums, x, Span { codes, scales, group, index: 1, ..first });
             }
         }
     }
@@ -357,7 +386,7 @@ impl<'a, D: Dot> Integers<'a, D> {
         &self,
         sums: &mut [Pair<D::Floats>; R],
         x: &[InputGroup; R],
-        span: Span<D>,
+        span: Span<'_, D>,
     ) {
         let dot = self.dot;
         let simd = dot.floats();
@@ -370,9 +399,16 @@ impl<'a, D: Dot> Integers<'a, D> {
                 unsafe { self.two_steps::<W, R>(&mut dots, x, span, span.index * steps + step) }
             }
         });
-        // SAFETY: the caller's promise.
-        let scales = unsafe {
-            with_element!(span.scale_type, |E| E::load_pair(simd, span.scales.cast::<E>().add(span.index * 2 * lanes)))
+        let scales = if W::IN_BLOCKS {
+            span.block_scales.load(simd, W::SPAN, span.group * (CODE_GROUP / W::SPAN) + span.index)
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe {
+                with_element!(span.scale_type, |E| E::load_pair(
+                    simd,
+                    span.scales.cast::<E>().add(span.index * 2 * lanes)
+                ))
+            }
         };
         for ((sums, dots), x) in sums.iter_mut().zip(dots).zip(x) {
             let dots = if W::SMALL { [dot.widen(dots[0]), dot.widen(dots[1])] } else { dots };
@@ -387,7 +423,7 @@ impl<'a, D: Dot> Integers<'a, D> {
         &self,
         dots: &mut [[D::Words; 2]; R],
         x: &[InputGroup; R],
-        Span { codes, table, .. }: Span<D>,
+        Span { codes, table, .. }: Span<'_, D>,
         first: usize,
     ) {
         let dot = self.dot;
@@ -415,13 +451,17 @@ impl<'a, D: Dot> Integers<'a, D> {
 
 /// The weights of a panel for one span of inputs.
 #[derive(Clone, Copy)]
-struct Span<D: Dot> {
+struct Span<'a, D: Dot> {
     /// The start of the group that it is in.
     codes: *const u8,
     /// The start of that group's scales.
     scales: *const u8,
     scale_type: Dtype,
+    /// The whole panel's scales, in place of those, for [`Weights::IN_BLOCKS`].
+    block_scales: BlockFactor<'a>,
     table: D::Words,
+    /// Which of the panel's groups it is in.
+    group: usize,
     /// Which of the group's spans it is.
     index: usize,
 }
@@ -451,6 +491,22 @@ fn offset_terms<S: Simd, const R: usize>(simd: S, offsets: &[f32], x_sums: &[[f3
         let pair = [simd.read(offsets), simd.read(&offsets[S::LANES..])];
         // SAFETY: `x_sums` has one sum for each row.
         unsafe { accumulate(simd, &mut terms, x_sums.as_ptr(), 1, pair) };
+    }
+    terms
+}
+
+/// [`offset_terms`] for offsets that have not been expanded. `span` is the inputs that share one.
+#[inline(always)]
+fn block_offset_terms<S: Simd, const R: usize>(
+    simd: S,
+    offsets: BlockFactor<'_>,
+    span: usize,
+    x_sums: &[[f32; R]],
+) -> [Pair<S>; R] {
+    let mut terms = [[simd.splat(0.0); 2]; R];
+    for (index, x_sums) in x_sums.iter().enumerate() {
+        // SAFETY: `x_sums` has one sum for each row.
+        unsafe { accumulate(simd, &mut terms, x_sums.as_ptr(), 1, offsets.load(simd, span, index)) };
     }
     terms
 }

@@ -48,8 +48,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const LANES: usize;
     /// Rows in the largest tile: two accumulators a row must fit in registers, with the operands.
     const ROWS: usize;
-    /// How many bytes ahead of itself a loop that is bound by memory asks for what it reads.
-    const STREAM_AHEAD: usize = 1024;
+    /// How many bytes ahead of itself a lone tile of encoded weights, which is bound by memory, asks for what it reads.
+    const STREAM_AHEAD: usize = 128 * Self::LANES;
     type V: Copy;
 
     /// Runs `work` compiled for this instruction set. All that it calls must be `#[inline(always)]`.
