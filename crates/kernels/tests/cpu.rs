@@ -38,8 +38,10 @@ fn ragged_shapes_match_the_reference() {
     let mut rng = Rng::with_seed(11);
     for _ in 0..30 {
         let trial = random_trial(&mut rng);
+        // Nothing is drawn for each instruction set, so that every processor gets the same trials.
+        let threads = rng.usize(1..4);
         for isa in isas() {
-            let outcome = trial.check(&mut cpu(isa, rng.usize(1..4)));
+            let outcome = trial.check(&mut cpu(isa, threads));
             outcome.unwrap_or_else(|error| panic!("{}: {error} in {trial:?}", isa.name()));
         }
     }

@@ -199,9 +199,12 @@ impl Trial {
             outputs.push(("attention", device.read(&mixed)?));
             device.linear(&mixed, &to_out, Write::Add, &mut x);
             outputs.push(("linear with residual", device.read(&x)?));
+            // The second half starts from exact values again, or it would magnify a key that was rounded the other way.
+            device.embed(&table, &mut x);
             device.linear(&x, &gate_up, Write::Replace, &mut gated);
             outputs.push(("gated linear", device.read(&gated)?));
             device.linear(&gated, &down, Write::Add, &mut x);
+            outputs.push(("linear with residual", device.read(&x)?));
             // Looked up and so exact, or rounding could tip a near tie between experts.
             device.embed(&router, &mut scores);
             device.mix_experts(&normed, &scores, &experts, &mut x);

@@ -170,6 +170,7 @@ impl<'a, D: Dot> Integers<'a, D> {
             (5, CODE_GROUP, _) if in_blocks => Self::lone_tiles::<InBlocks<Small<5, CODE_GROUP>>>(),
             (6, MIN_SPAN, _) if in_blocks => Self::lone_tiles::<InBlocks<Small<6, MIN_SPAN>>>(),
             (2, MIN_SPAN, _) => Self::lone_tiles::<Small<2, MIN_SPAN>>(),
+            (3, MIN_SPAN, _) => Self::lone_tiles::<Small<3, MIN_SPAN>>(),
             (4, MIN_SPAN, true) => Self::lone_tiles::<Small<4, MIN_SPAN>>(),
             (4, CODE_GROUP, true) => Self::lone_tiles::<Small<4, CODE_GROUP>>(),
             (4, CODE_GROUP, false) => Self::lone_tiles::<Large<4, CODE_GROUP>>(),
