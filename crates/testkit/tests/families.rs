@@ -10,7 +10,7 @@ use hilt_testkit::TestServer;
 use crate::accuracy::assert_greedy_decoding_matches;
 use crate::support::{errors_against, largest};
 
-const FAMILIES: [&str; 1] = ["smollm3"];
+const FAMILIES: [&str; 3] = ["smollm3", "mixtral", "mistral3"];
 
 pub(crate) fn folders() -> [PathBuf; FAMILIES.len()] {
     let root = PathBuf::from(std::env::var_os("HILT_MODEL_FAMILIES").expect("HILT_MODEL_FAMILIES is not set"));

@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use self::mock::{COMMIT, ERROR_PAGE, Fault, Hub};
 use crate::command_line::{launch, serve};
+use crate::multimodal_wrappers::{as_on_the_hub, wrapped};
 use crate::support::{Folder, read_json};
 
 const SHARD: &str = "model-00002-of-00002.safetensors";
@@ -375,4 +376,25 @@ fn the_files_that_describe_a_quantization_arrive_before_the_config_is_judged() {
     user.hub.state().files.insert("config.json".into(), br#"{"model_type": "unheard_of"}"#.into());
     user.start(&[]).unwrap_err();
     assert!(files.iter().all(|file| user.has_true_copy(file)) && !user.cached(SHARD).exists());
+}
+
+#[test]
+fn a_shard_that_holds_only_a_vision_encoder_is_neither_downloaded_nor_missed() {
+    let user = User::new();
+    let folder = wrapped("llama3", as_on_the_hub);
+    let weight_map = serde_json::json!({
+        "language_model.model.norm.weight": "text.safetensors",
+        "multi_modal_projector.norm.weight": "text.safetensors",
+        "vision_tower.patch_conv.weight": "vision.safetensors",
+    });
+    let weights = fs::read(folder.file("model.safetensors")).unwrap();
+    user.hub.state().files.extend([
+        ("config.json".into(), fs::read(folder.file("config.json")).unwrap()),
+        ("model.safetensors.index.json".into(), serde_json::json!({"weight_map": weight_map}).to_string().into()),
+        ("text.safetensors".into(), weights.clone()),
+        ("vision.safetensors".into(), weights),
+    ]);
+    user.start(&[]).unwrap();
+    assert!(user.has_true_copy("text.safetensors") && !user.cached("vision.safetensors").exists());
+    launch(&mut serve(&[user.cached("").to_str().unwrap(), "--backend", "cpu"])).unwrap();
 }

@@ -100,6 +100,8 @@ fn absent_keys_take_the_defaults_of_their_config_class() {
         ("qwen3", [32, 0, 4096, 32, 32, 128, 0, 0, 22_016, 151_936, 32_768]),
         ("qwen3_moe", [24, 0, 2048, 32, 4, 64, 128, 8, 768, 151_936, 32_768]),
         ("smollm3", [36, 0, 2048, 16, 4, 128, 0, 0, 11_008, 128_256, 32_768]),
+        ("mixtral", [32, 0, 4096, 32, 8, 128, 8, 2, 14_336, 32_000, 131_072]),
+        ("mistral3", [40, 0, 5120, 32, 8, 128, 0, 0, 32_768, 131_072, 131_072]),
         ("gpt_oss", [36, 18, 2880, 64, 8, 64, 128, 4, 2880, 201_088, 131_072]),
     ] {
         let folder = tempfile::tempdir().unwrap();
@@ -136,6 +138,9 @@ fn what_is_not_supported_is_refused_by_name() {
         ("mistral", json!({"model_type": "smollm3", "no_rope_layers": [1]}), "no_rope_layers must have an entry"),
         ("mistral", json!({"model_type": "smollm3", "no_rope_layer_interval": 0}), "no_rope_layer_interval"),
         ("mistral", json!({"sliding_window": 0}), "sliding_window"),
+        ("mistral", json!({"model_type": "mixtral", "num_experts": 1}), "above the number of experts (1)"),
+        ("mistral", json!({"model_type": "mistral3", "text_config": {"hidden_size": 0}}), "in text_config, "),
+        ("mistral", json!({"model_type": "mistral3", "text_config": {"model_type": "mamba"}}), "`mamba` is not"),
         ("mistral", json!({"num_hidden_layers": 4_000_000_000_u32}), "num_hidden_layers"),
     ] {
         let error = config(model, keys).unwrap_err();

@@ -115,7 +115,7 @@ impl ModelConfig {
         let originals = self.original.layers.iter().cycle();
         let layers = self.layers.iter().zip(originals).map(|(&layer, original)| self.layer_spec(layer, original));
         let Self { hidden, intermediate: nominal_intermediate, vocab, context, .. } = *self;
-        ModelSpec { hidden, nominal_intermediate, vocab, context, layers: layers.collect(), ..self.original }
+        ModelSpec { hidden, nominal_intermediate, vocab, context, layers: layers.collect(), ..self.original.clone() }
     }
 
     fn layer_spec(&self, layer: LayerConfig, original: &LayerSpec) -> LayerSpec {

@@ -49,8 +49,9 @@ const ROPE_KEYS: [(&str, &str); 7] = [
 ];
 
 /// Keys that change the arithmetic in a way that no layer follows, each with the value that changes nothing.
-const UNSUPPORTED_KEYS: [(&str, f32); 5] = [
+const UNSUPPORTED_KEYS: [(&str, f32); 6] = [
     ("attention.scale", 0.0),
+    ("attention.temperature_scale", 0.0),
     ("expert_weights_scale", 1.0),
     ("rope.scaling.attn_factor", 1.0),
     ("rope.scaling.yarn_ext_factor", 1.0),
@@ -157,7 +158,7 @@ impl<'a> Settings<'a> {
 
 fn follow_tensors(spec: &mut ModelSpec, file: &Gguf, rope_divisors: Option<&[f32]>) {
     // The layers' usual names are the ones that are translated.
-    spec.renames = &[];
+    spec.renames.clear();
     for (index, layer) in spec.layers.iter_mut().enumerate() {
         let has_bias = |module: &str| file.tensors.contains_key(&format!("blk.{index}.{module}.bias"));
         let MixerSpec::Attention(attention) = &mut layer.mixer;

@@ -161,7 +161,7 @@ impl HfConfig {
             norm_eps: self.shared.rms_norm_eps,
             tied_embeddings: self.shared.tie_word_embeddings,
             layers: (0..self.layer_count()).map(layer).collect(),
-            renames: &[],
+            renames: Vec::new(),
         }
     }
 }

@@ -24,7 +24,8 @@ pub(crate) mod spec;
 
 pub(crate) use self::checkpoint::Checkpoint;
 pub use self::checkpoint::{
-    QUANTIZATION_FILES, WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, weights_candidates,
+    QUANTIZATION_FILES, WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, text_shard_files,
+    weights_candidates,
 };
 pub use self::config::{ExpertsConfig, LayerConfig, ModelConfig};
 #[doc(hidden)]

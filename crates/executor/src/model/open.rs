@@ -16,6 +16,9 @@ pub(crate) fn open(path: &Path) -> Result<(ModelSpec, Checkpoint), LoadError> {
         let (spec, layout) = gguf_config::read(&file)?;
         return Ok((spec, Checkpoint::in_gguf(file, layout)));
     }
-    let spec = ModelConfig::read(path)?.into_original();
-    Ok((spec, Checkpoint::in_folder(path)?))
+    let mut spec = ModelConfig::read(path)?.into_original();
+    let checkpoint = Checkpoint::in_folder(path)?;
+    // `transformers` and some quantizers can save a model under the usual names, in place of its family's own.
+    spec.renames.retain(|(usual, own)| checkpoint.has_name_with(own) || !checkpoint.has_name_with(usual));
+    Ok((spec, checkpoint))
 }

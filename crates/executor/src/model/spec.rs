@@ -26,7 +26,7 @@ pub(crate) struct ModelSpec {
     pub(crate) layers: Vec<LayerSpec>,
     /// The layers ask for tensors by the names that most models in `transformers` use. Each pair here is a part of such
     /// a name, and what this family's checkpoints have in its place.
-    pub(crate) renames: &'static [(&'static str, &'static str)],
+    pub(crate) renames: Vec<(&'static str, &'static str)>,
 }
 
 /// One layer: `x += mixer(norm(x))`, and then `x += mlp(norm(x))`.

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
-use hilt_executor::model::{LoadError, ModelConfig, QUANTIZATION_FILES, is_index, shard_files, weights_candidates};
+use hilt_executor::model::{
+    LoadError, ModelConfig, QUANTIZATION_FILES, is_index, text_shard_files, weights_candidates,
+};
 
 use super::cache::Cache;
 use super::client::Client;
@@ -114,7 +116,7 @@ async fn fetch_weights(repository: &Repository) -> anyhow::Result<()> {
     for name in &candidates {
         let Some(path) = repository.optional(name).await? else { continue };
         if is_index(name) {
-            for shard in shard_files(&path)? {
+            for shard in text_shard_files(&path)? {
                 repository.required(&shard).await?;
             }
         }

@@ -31,6 +31,8 @@ pub(super) struct LoadedTokenizer {
 struct EosKey {
     /// Some files write -1 for none.
     eos_token_id: Option<Vec<i32>>,
+    /// The settings of a multimodal model's decoder.
+    text_config: Option<Box<EosKey>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -62,8 +64,10 @@ impl<'a> ModelSource<'a> {
             Self::Folder(folder) => {
                 let mut tokens = Vec::new();
                 for file in ["generation_config.json", "config.json"] {
-                    let ids = read_optional_json::<EosKey>(&folder.join(file))?.eos_token_id.unwrap_or_default();
-                    tokens.extend(ids.into_iter().filter_map(|id| u32::try_from(id).ok()));
+                    let keys: EosKey = read_optional_json(&folder.join(file))?;
+                    let decoder_ids = keys.text_config.and_then(|decoder| decoder.eos_token_id);
+                    let ids = keys.eos_token_id.into_iter().chain(decoder_ids).flatten();
+                    tokens.extend(ids.filter_map(|id| u32::try_from(id).ok()));
                 }
                 Ok(tokens)
             }

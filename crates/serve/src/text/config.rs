@@ -213,7 +213,7 @@ impl Class {
     /// What `AutoTokenizer` picks. For some model types it does not believe the class that is declared.
     fn pick(declared: Option<String>, model_type: Option<&str>) -> Self {
         match (model_type, declared.as_deref().map(|name| name.trim_end_matches("Fast"))) {
-            (Some("mistral"), _) => Self::Generic,
+            (Some("mistral" | "mistral3" | "mixtral"), _) => Self::Generic,
             (Some("qwen2"), _) | (Some("qwen3" | "qwen3_moe"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             (_, Some("GPT2Tokenizer")) => Self::Gpt2,

@@ -6,6 +6,7 @@
 mod ggml;
 mod gguf;
 mod matrix;
+mod multimodal;
 mod quantized;
 mod random;
 mod safetensors;
@@ -23,10 +24,12 @@ pub(super) use self::gguf::{GgufLayout, check_tensor, rope_divisors};
 pub(super) use self::matrix::StoredMatrix;
 pub use self::quantized::QUANTIZATION_FILES;
 use self::quantized::{Module, PACKED_WEIGHTS, Scheme, is_quantized_tensor, read_scheme};
-pub(super) use self::quantized::{QUANT_METHODS, check_scheme, quant_method};
+pub(super) use self::quantized::{QUANT_METHODS, QuantizationKeys, check_scheme, quant_method};
 use self::random::RandomTensors;
 use self::safetensors::SafetensorsFiles;
-pub use self::shards::{WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, weights_candidates};
+pub use self::shards::{
+    WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, text_shard_files, weights_candidates,
+};
 use self::store::TensorStore;
 use self::tensor::{ElementType, StoredTensor};
 pub(super) use self::tensor::{FloatTensor, TensorBytes, interleaved_row};
@@ -89,6 +92,11 @@ impl Checkpoint {
     /// Whether the files hold this tensor.
     pub(super) fn has(&self, name: &str) -> bool {
         self.tensors.has(name)
+    }
+
+    /// Whether any tensor's name has this part, which is written with a dot at each end, as in `.mlp.`.
+    pub(super) fn has_name_with(&self, part: &str) -> bool {
+        self.tensors.names().any(|name| format!(".{name}.").contains(part))
     }
 
     /// Whether they hold the weights of this linear module, in any form.

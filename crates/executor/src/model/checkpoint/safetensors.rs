@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use hilt_kernels::Dtype;
 
+use super::multimodal::{is_for_text, wrapped_names};
 use super::shards::{Index, Shard, is_index, weights_candidates};
 use super::tensor::{ElementType, StoredTensor, TensorBytes, TensorSource};
 use crate::files::LoadError;
@@ -25,16 +26,16 @@ impl SafetensorsFiles {
         let mut weight_map = BTreeMap::new();
         let mut files = BTreeSet::from([&main_file]);
         if is_index(&main_file) {
-            weight_map = Index::read(&path)?.weight_map;
+            weight_map = Index::read(&path)?.for_text().weight_map;
             files = weight_map.values().collect();
         }
 
-        // As in `transformers`, every tensor of these files counts. The index decides only where two have the same one.
+        // As in `transformers`, any tensor of these files counts. The index decides only where two have the same one.
         let mut shards = Vec::new();
         let mut shard_of = BTreeMap::new();
         for file in files {
             let shard = Shard::open(folder.join(file))?;
-            for tensor in shard.header.offset_keys() {
+            for tensor in shard.header.offset_keys().into_iter().filter(|tensor| is_for_text(tensor)) {
                 if !shard_of.contains_key(&tensor) || weight_map.get(&tensor) == Some(file) {
                     shard_of.insert(tensor, shards.len());
                 }
@@ -54,9 +55,12 @@ impl TensorSource for SafetensorsFiles {
         self.shard_of.keys().cloned().collect()
     }
 
-    /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice.
+    /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice. A multimodal
+    /// model has its decoder in a module of its own.
     fn stored_name(&self, name: &str) -> String {
-        let spellings = [name, name.strip_prefix("model.").unwrap_or(name), &format!("model.{name}")];
+        let [on_the_hub, in_memory] = &wrapped_names(name);
+        let without_prefix = name.strip_prefix("model.").unwrap_or(name);
+        let spellings = [name, without_prefix, &format!("model.{name}"), on_the_hub, in_memory];
         spellings.into_iter().find(|&spelling| self.shard_of.contains_key(spelling)).unwrap_or(name).into()
     }
 

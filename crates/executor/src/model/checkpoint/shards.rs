@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
+use super::multimodal::is_for_text;
 use crate::files::{LoadError, read_json, read_optional_json, refuse_lfs_pointer};
 
 /// The weights of a model that is not sharded.
@@ -59,11 +60,22 @@ impl Index {
             None => Ok(index),
         }
     }
+
+    /// The same index with only the tensors that serving text needs.
+    pub(super) fn for_text(mut self) -> Self {
+        self.weight_map.retain(|tensor, _| is_for_text(tensor));
+        self
+    }
 }
 
 /// The files that a shard index names.
 pub fn shard_files(index: &Path) -> Result<BTreeSet<String>, LoadError> {
     Ok(Index::read(index)?.weight_map.into_values().collect())
+}
+
+/// Those of the [`shard_files`] that serving text needs. A shard that holds only a vision encoder is left out.
+pub fn text_shard_files(index: &Path) -> Result<BTreeSet<String>, LoadError> {
+    Ok(Index::read(index)?.for_text().weight_map.into_values().collect())
 }
 
 /// Checks that a file has a safetensors header, and all the bytes that the header promises.

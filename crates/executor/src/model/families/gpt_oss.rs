@@ -68,7 +68,7 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
         let window = if is_sliding { config.sliding_window() } else { None };
         LayerSpec::new(AttentionSpec { window, sinks: true, ..config.attention() }, mlp)
     });
-    Ok(ModelSpec { renames: &[(".mlp.gate.", ".mlp.router.")], ..model })
+    Ok(ModelSpec { renames: vec![(".mlp.gate.", ".mlp.router.")], ..model })
 }
 
 fn experts(config: &HfConfig) -> Result<ExpertsSpec, String> {

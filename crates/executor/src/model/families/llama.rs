@@ -7,14 +7,14 @@ use crate::model::hf_config::HfConfig;
 use crate::model::spec::{DenseSpec, LayerSpec, MlpSpec, ModelSpec};
 
 pub(super) const FAMILY: Family = Family { model_type: "llama", quant_methods: &[], spec, gguf: Some(GGUF) };
-const GGUF: GgufFamily = GgufFamily { interleaves_heads: true, complete: refuse_experts, ..GgufFamily::named("llama") };
+const GGUF: GgufFamily = GgufFamily { interleaves_heads: true, complete: detect_mixtral, ..GgufFamily::named("llama") };
 
 /// Mixtral's files have this architecture too.
-fn refuse_experts(config: &mut Map<String, Value>) -> Result<(), String> {
-    match config["num_local_experts"].as_u64() {
-        Some(1..) => Err("the architecture `llama` is not supported with experts, as in Mixtral".into()),
-        _ => Ok(()),
+fn detect_mixtral(config: &mut Map<String, Value>) -> Result<(), String> {
+    if config["num_local_experts"].as_u64().is_some_and(|count| count > 0) {
+        config["model_type"] = "mixtral".into();
     }
+    Ok(())
 }
 
 fn defaults() -> Value {

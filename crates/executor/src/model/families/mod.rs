@@ -6,7 +6,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::checkpoint::{QUANT_METHODS, quant_method};
+use super::checkpoint::{QUANT_METHODS, QuantizationKeys, quant_method};
 use super::spec::ModelSpec;
 use crate::files::json;
 
@@ -26,6 +26,8 @@ families! {
     qwen3_moe,
     gpt_oss,
     smollm3,
+    mixtral,
+    mistral3,
 }
 
 struct Family {
@@ -47,7 +49,7 @@ pub(super) struct GgufFamily {
     pub(super) interleaves_heads: bool,
     /// The modules whose names in GGUF are not the usual ones, each with its name in `transformers` first.
     pub(super) names: &'static [(&'static str, &'static str)],
-    /// Adds to the config what llama.cpp takes for granted of this architecture.
+    /// Adds to the config what llama.cpp takes for granted of this architecture. It may also change the `model_type`.
     pub(super) complete: fn(&mut Map<String, Value>) -> Result<(), String>,
 }
 
@@ -67,22 +69,21 @@ pub(super) fn of_architecture(architecture: &str) -> Result<(&'static str, &'sta
     })
 }
 
-/// These keys are read first, so that a foreign model is refused by name rather than for a key that it lacks.
+/// This key is read first, so that a foreign model is refused by name rather than for a key that it lacks.
 #[derive(Deserialize)]
 struct Identity {
     model_type: String,
-    quantization_config: Option<Map<String, Value>>,
 }
 
 /// Finds the family of a `config.json`, and gives the model that it describes.
 pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
-    let Identity { model_type, quantization_config } = json::from_object(&keys)?;
+    let Identity { model_type } = json::from_object(&keys)?;
     let Some(family) = ALL.iter().find(|family| family.model_type == model_type) else {
         let supported: Vec<_> = ALL.iter().map(|family| family.model_type).collect();
         return Err(format!("the model_type `{model_type}` is not supported; supported: {}", supported.join(", ")));
     };
-    if let Some(quantization) = quantization_config {
-        check_quant_method(family, quant_method(&quantization).as_deref().unwrap_or("unnamed"))?;
+    if let Some(quantization) = json::from_object::<QuantizationKeys>(&keys)?.quantization_config() {
+        check_quant_method(family, quant_method(quantization).as_deref().unwrap_or("unnamed"))?;
     }
     let spec = (family.spec)(keys)?;
     if spec.layers.iter().any(|layer| layer.cache().window == Some(0)) {

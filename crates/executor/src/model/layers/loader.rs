@@ -102,7 +102,7 @@ impl<'a, D: Device> Loader<'a, D> {
     fn full_name(&self, name: &str) -> String {
         // With a dot at the end, a rename such as `.gate.` matches the name of that module as well as its tensors'.
         let mut full_name = format!("{}{name}.", self.prefix);
-        for (usual, own) in self.model.renames {
+        for (usual, own) in &self.model.renames {
             full_name = full_name.replace(usual, own);
         }
         full_name.pop();

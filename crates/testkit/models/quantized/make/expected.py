@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from . import tokenizer
+from . import tiny, tokenizer
 from .files import Json, Tensors, write_checkpoint
 
 PROMPT_LENGTHS = (12, 100)
@@ -63,8 +63,9 @@ def with_matrices(original: Tensors, matrices: Tensors) -> Tensors:
 
 def place_of(module: str, tensors: Tensors) -> Tensor:
     """A view of a module's matrix. gpt-oss renames its router, and stacks, transposes and interleaves its experts."""
-    if f"{module}.weight" in tensors:
-        return tensors[f"{module}.weight"]
+    for name in (f"{module}.weight", tiny.mixtral_name(f"{module}.weight")):
+        if name in tensors:
+            return tensors[name]
     if module.endswith(".gate"):
         return tensors[f"{module.removesuffix('gate')}router.weight"]
     experts, index, projection = module.rsplit(".", 2)

@@ -24,6 +24,7 @@ class Fixture:
     config: Json
     types: str = ""  # Arguments of `--tensor-type`. With none, the converter's output is kept, split in two.
     keep_float: bool = True
+    is_wrapped: bool = False  # Whether it is converted as the decoder of a multimodal model.
     ablations: Json = field(default_factory=dict)
 
 
@@ -52,6 +53,19 @@ FIXTURES = {
     "gguf_mistral": Fixture(
         tiny.config("mistral", 32, 32, (4, 2), sliding_window=None, rope_theta=1e6),
         "attn_k=q4_0 attn_v=f16 ffn_up=bf16",
+        ablations=DEFAULT_THETA,
+    ),
+    "gguf_mistral3": Fixture(
+        tiny.config("mistral", 32, 32, (4, 2), sliding_window=None, rope_theta=1e9),
+        "attn_q=q4_0",
+        keep_float=False,
+        is_wrapped=True,
+        ablations=DEFAULT_THETA,
+    ),
+    "gguf_mixtral": Fixture(
+        tiny.config("mixtral", 32, 64, (4, 2), rope_theta=1e6),
+        "ffn_up_exps=q4_0",
+        keep_float=False,
         ablations=DEFAULT_THETA,
     ),
     "gguf_qwen2": Fixture(
@@ -107,7 +121,7 @@ MODULES = {
     "ffn_up_exps": "mlp.experts.{}.up_proj",
     "ffn_down_exps": "mlp.experts.{}.down_proj",
 }
-PERMUTED = ("llama", "mistral", "smollm3")
+PERMUTED = ("llama", "mistral", "mixtral", "smollm3")
 SPLIT_AFTER = 7  # Tensors in the first of two files.
 
 
@@ -169,7 +183,8 @@ def make(folder: Path, fixture: Fixture, tools: LlamaCpp) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = Path(scratch) / folder.name  # The converter names the model after its folder.
         shutil.copytree(folder.parent / "tokenizer", checkpoint)
-        write_checkpoint(checkpoint, fixture.config, original)
+        config, tensors = tiny.wrapped(fixture.config, original) if fixture.is_wrapped else (fixture.config, original)
+        write_checkpoint(checkpoint, config, tensors)
         if not fixture.types:
             tools.convert(checkpoint, folder / "model.gguf", "--split-max-tensors", str(SPLIT_AFTER))
             expect("expected.json", sorted(folder.glob("*.gguf")), "convert_hf_to_gguf.py")

@@ -11,6 +11,7 @@ from .files import Json, Tensors
 CLASSES = {
     "llama": "Llama",
     "mistral": "Mistral",
+    "mixtral": "Mixtral",
     "qwen2": "Qwen2",
     "qwen3": "Qwen3",
     "qwen3_moe": "Qwen3Moe",
@@ -49,6 +50,8 @@ def config(kind: str, hidden: int = 64, inner: int = 96, heads: tuple[int, int] 
         common |= {"num_experts": EXPERTS, "num_experts_per_tok": 2, "norm_topk_prob": True}
         common |= {"moe_intermediate_size": inner, "intermediate_size": 2 * inner}
         common |= {"decoder_sparse_step": 1, "mlp_only_layers": []}
+    if kind == "mixtral":
+        common |= {"num_local_experts": EXPERTS, "num_experts_per_tok": 2, "tie_word_embeddings": False}
     if kind == "gpt_oss":
         common |= {"num_local_experts": EXPERTS, "num_experts_per_tok": 2, "experts_per_token": 2}
         common |= {"attention_bias": True, "swiglu_limit": 7.0, "tie_word_embeddings": False}
@@ -108,10 +111,10 @@ def weights(config: Json) -> Tensors:
             linear(f"{prefix}.mlp.router", EXPERTS, hidden, 1.4, 0.7)
             fused_experts(f"{prefix}.mlp.experts.gate_up_proj", 2 * inner, hidden, 5.0, 2.0)
             fused_experts(f"{prefix}.mlp.experts.down_proj", hidden, inner, BRANCH / 14, 0.3 * BRANCH)
-        elif kind == "qwen3_moe":
+        elif kind in ("qwen3_moe", "mixtral"):
             linear(f"{prefix}.mlp.gate", EXPERTS, hidden)
             for expert in range(EXPERTS):
-                mlp(f"{prefix}.mlp.experts.{expert}", config["moe_intermediate_size"])
+                mlp(f"{prefix}.mlp.experts.{expert}", config.get("moe_intermediate_size", inner))
         else:
             mlp(f"{prefix}.mlp", inner)
     if config["tie_word_embeddings"]:  # Mixed signs keep a token from always predicting itself.
@@ -120,7 +123,23 @@ def weights(config: Json) -> Tensors:
     else:
         norm("model.norm", hidden)
         linear("lm_head", config["vocab_size"], hidden, 3.0)
+    if kind == "mixtral":
+        drawn = {mixtral_name(name): tensor for name, tensor in drawn.items()}
     return {name: tensor.to(getattr(torch, config["torch_dtype"])) for name, tensor in drawn.items()}
+
+
+def mixtral_name(name: str) -> str:
+    """What Mixtral's checkpoints call a tensor of its experts or its router."""
+    for usual, own in {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}.items():
+        name = name.replace(f".{usual}.", f".{own}.")
+    return name
+
+
+def wrapped(config: Json, tensors: Tensors) -> tuple[Json, Tensors]:
+    """A Mistral as the decoder of a `mistral3` model. It has no vision encoder, which the converter skips."""
+    outer = {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3"}
+    text_config = {key: value for key, value in config.items() if key != "architectures"}
+    return outer | {"text_config": text_config}, {f"language_model.{name}": tensor for name, tensor in tensors.items()}
 
 
 def projections(tensors: Tensors) -> list[str]:

@@ -17,6 +17,23 @@ pub const QUANTIZATION_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_con
 /// The method that each of those files is for.
 const METHODS_OF_FILES: [&str; QUANTIZATION_FILES.len()] = ["modelopt", "gptq", "awq"];
 
+/// The keys of `config.json` that may describe a quantization.
+#[derive(Default, Deserialize)]
+pub(crate) struct QuantizationKeys {
+    quantization_config: Option<Keys>,
+    /// The name that compressed-tensors gave it at first.
+    compression_config: Option<Value>,
+    /// The settings of a multimodal model's decoder.
+    text_config: Option<Box<Self>>,
+}
+
+impl QuantizationKeys {
+    /// That of the whole model, or else that of its decoder.
+    pub(crate) fn quantization_config(&self) -> Option<&Keys> {
+        self.quantization_config.as_ref().or_else(|| self.text_config.as_ref()?.quantization_config.as_ref())
+    }
+}
+
 /// The scheme of the model in `folder`. It has none if it is not quantized, or only in a way of its family's own.
 pub(crate) fn read_scheme(folder: &Path) -> Result<Option<Scheme>, LoadError> {
     read_from(folder, &QUANTIZATION_FILES)
@@ -43,15 +60,9 @@ pub(crate) fn quant_method(keys: &Keys) -> Option<String> {
 }
 
 fn read_from(folder: &Path, side_files: &[&str]) -> Result<Option<Scheme>, LoadError> {
-    #[derive(Default, Deserialize)]
-    struct Config {
-        quantization_config: Option<Keys>,
-        /// The name that compressed-tensors gave it at first.
-        compression_config: Option<Value>,
-    }
     let file = folder.join("config.json");
-    let Config { quantization_config, compression_config } = read_optional_json(&file)?;
-    if let Some(keys) = quantization_config.as_ref().or(compression_config.as_ref().and_then(Value::as_object)) {
+    let config: QuantizationKeys = read_optional_json(&file)?;
+    if let Some(keys) = config.quantization_config().or(config.compression_config.as_ref().and_then(Value::as_object)) {
         let scheme = quant_method(keys).and_then(|method| parse(&method, keys));
         return scheme.transpose().map_err(|cause| LoadError::new(&file, cause));
     }

@@ -15,7 +15,7 @@ mod scheme;
 mod settings;
 
 pub use self::config::QUANTIZATION_FILES;
-pub(crate) use self::config::{QUANT_METHODS, check_scheme, quant_method, read_scheme};
+pub(crate) use self::config::{QUANT_METHODS, QuantizationKeys, check_scheme, quant_method, read_scheme};
 pub(super) use self::module::Module;
 use self::scheme::Method;
 pub(super) use self::scheme::Scheme;
