@@ -82,7 +82,9 @@ def finish(connection: Connection, result: Result, end: str, pause: float) -> No
     while piece := response.read1(256 if pause else 65536):
         body += piece
         time.sleep(pause)
-    if response.status == 200 and (end.encode() not in body or b'"error":{' in body or b'{"error"' in body):
+    # An error is an object, or Triton's string. The token "error" can also be a key of `top_logprobs`, with a number.
+    has_error = b'"error":{' in body or b'{"error":"' in body
+    if response.status == 200 and (end.encode() not in body or has_error):
         result.fault = f"the reply is not whole: {body[-300:]!r}"
 
 
