@@ -60,6 +60,16 @@ impl Batch {
         self.sequences.iter().flat_map(|seq| (seq.start..seq.start + seq.len).map(move |position| (seq, position)))
     }
 
+    /// Takes a value for each sequence, and gives it for each of that sequence's rows.
+    pub(crate) fn spread_over_rows<T: Copy>(&self, values: &[T]) -> Vec<T> {
+        assert_eq!(values.len(), self.sequences.len(), "each sequence needs one value");
+        self.sequences
+            .iter()
+            .zip(values)
+            .flat_map(|(sequence, &value)| std::iter::repeat_n(value, sequence.len))
+            .collect()
+    }
+
     /// Drops each sequence's rows before its first pick, and gives the old numbers of the rows that stay.
     pub(crate) fn keep_picked_rows(&mut self) -> Vec<usize> {
         let mut is_picked = vec![false; self.tokens.len()];

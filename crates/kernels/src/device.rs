@@ -1,9 +1,10 @@
 //! The seam between a model's graph and the hardware that computes it.
 
-use std::fmt;
+use std::ops::Range;
 
 use crate::{
-    Batch, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout, MatrixSource, Picked, Routing,
+    Activation, Batch, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout, MatrixSource, Operation,
+    Picked, Router, Routing,
 };
 
 /// The fused operations of a decoder, on buffers that the device owns.
@@ -82,6 +83,10 @@ pub trait Device: Send + 'static {
     fn load_encoded_matrix(&mut self, _source: &EncodedSource<'_>) -> Result<Self::Matrix, DeviceError> {
         Err(Operation::EncodedWeights.missing_from(self))
     }
+    /// Replaces the activation of a matrix that was loaded with a gate. This is [`Operation::GeGlu`].
+    fn set_activation(&mut self, _matrix: &mut Self::Matrix, _activation: Activation) -> Result<(), DeviceError> {
+        Err(Operation::GeGlu.missing_from(self))
+    }
     /// Copies constants to the device.
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, DeviceError>;
     /// Groups experts, which have one shape and format and number at least `routing.top_k`. The format may differ
@@ -91,6 +96,10 @@ pub trait Device: Send + 'static {
         experts: Vec<Expert<Self::Matrix>>,
         routing: Routing,
     ) -> Result<Self::Experts, DeviceError>;
+    /// Changes how grouped experts are chosen and weighed. This is [`Operation::Router`].
+    fn set_router(&mut self, _experts: &mut Self::Experts, _router: &Router) -> Result<(), DeviceError> {
+        Err(Operation::Router.missing_from(self))
+    }
     /// Allocates activations for steps of up to `rows` tokens.
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError>;
     /// Allocates the KV pool.
@@ -110,8 +119,46 @@ pub trait Device: Send + 'static {
     fn embed(&mut self, table: &Self::Matrix, out: &mut Self::Buffer);
     /// Writes the cosines, then the sines, of `position * frequency`, times `scale`. `out` is one head wide.
     fn rope_angles(&mut self, frequencies: &Self::Vector, scale: f32, out: &mut Self::Buffer);
+    /// The same, with the second of the `frequencies` for each sequence that `is_long`, and the first for the others.
+    /// A step has at most one such call. This is [`Operation::LongRope`].
+    fn long_rope_angles(
+        &mut self,
+        _frequencies: [&Self::Vector; 2],
+        _is_long: &[bool],
+        _scale: f32,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::LongRope.was_not_checked(self)
+    }
     /// `out = x / sqrt(mean(x²) + eps) * weight`.
     fn rms_norm(&mut self, x: &Self::Buffer, weight: &Self::Vector, eps: f32, out: &mut Self::Buffer);
+    /// Normalizes these `columns` in place. They are a whole number of segments. This is [`Operation::SegmentNorms`].
+    fn norm_segments(&mut self, _x: &mut Self::Buffer, _columns: Range<usize>, _norm: &SegmentNorm<Self::Vector>) {
+        Operation::SegmentNorms.was_not_checked(self)
+    }
+    /// `out = (out + norm(x)) * scale`. A row is a whole number of segments. This is [`Operation::SegmentNorms`].
+    fn add_norm(&mut self, _x: &Self::Buffer, _norm: &SegmentNorm<Self::Vector>, _scale: f32, _out: &mut Self::Buffer) {
+        Operation::SegmentNorms.was_not_checked(self)
+    }
+    /// `x *= factor`. This is [`Operation::Elementwise`].
+    fn scale(&mut self, _x: &mut Self::Buffer, _factor: f32) {
+        Operation::Elementwise.was_not_checked(self)
+    }
+    /// `x = 0`, even where it was not finite. This is [`Operation::Elementwise`].
+    fn clear(&mut self, _x: &mut Self::Buffer) {
+        Operation::Elementwise.was_not_checked(self)
+    }
+    /// `gates[i] = activation(gates[i], ups[first_up + i])`, for a gate that no one matrix gives both sides of. This is
+    /// [`Operation::Elementwise`].
+    fn apply_gate(
+        &mut self,
+        _gates: &mut Self::Buffer,
+        _activation: Activation,
+        _ups: &Self::Buffer,
+        _first_up: usize,
+    ) {
+        Operation::Elementwise.was_not_checked(self)
+    }
     /// `x·Wᵀ + bias`, through the matrix's gate if it has one.
     fn linear(&mut self, x: &Self::Buffer, matrix: &Self::Matrix, write: Write, out: &mut Self::Buffer);
     /// Adds to `out` the weighted outputs of the experts that each row's `scores` choose.
@@ -121,8 +168,17 @@ pub trait Device: Send + 'static {
     /// Rotates the queries of `qkv` in place, and writes its rotated keys and its values to the cache.
     ///
     /// A row of `qkv` is the query heads, then the key heads, then the value heads. Element `i` of a head
-    /// turns with element `i + dim / 2`.
+    /// turns with element `i + dim / 2`. With [`Operation::PartialRotary`], `angles` may be narrower than a head. Only that
+    /// many leading elements are then rotated, as if they were the whole head.
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut Self::KvCache, layer: usize);
+    /// The same rotation for a buffer that has only query heads. This is [`Operation::SharedKv`].
+    fn rope_queries(&mut self, _queries: &mut Self::Buffer, _angles: &Self::Buffer, _heads: Heads) {
+        Operation::SharedKv.was_not_checked(self)
+    }
+    /// Multiplies the query heads of `qkv` by a factor that grows with their position. This is [`Operation::QueryScaling`].
+    fn scale_queries(&mut self, _qkv: &mut Self::Buffer, _heads: Heads, _scaling: QueryScaling) {
+        Operation::QueryScaling.was_not_checked(self)
+    }
     /// Says that from here on only the rows that are picked from matter. A device may drop others from the step, and
     /// from `live`, which must be every buffer that is still to be read before it is overwritten.
     fn keep_picked_rows(&mut self, _live: &mut [&mut Self::Buffer]) {}
@@ -137,6 +193,10 @@ pub trait Device: Send + 'static {
     );
     /// Ends the step: computes `hidden·headᵀ` for the rows that the batch picks from, and picks.
     fn submit(&mut self, hidden: &Self::Buffer, head: &Self::Matrix);
+    /// The same, with `cap * tanh(logit / cap)` in place of each logit. This is [`Operation::Softcap`].
+    fn submit_softcapped(&mut self, _hidden: &Self::Buffer, _head: &Self::Matrix, _cap: f32) {
+        Operation::Softcap.was_not_checked(self)
+    }
     /// Waits for the oldest submitted step. Gives one entry per pick, or `None` where the logits were not
     /// finite, every token was banned, or the pick's own settings were out of range.
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError>;
@@ -162,40 +222,6 @@ pub trait Device: Send + 'static {
         bytes: &[u8],
     ) -> Result<(), DeviceError> {
         self.import_block(kv, block, bytes)
-    }
-}
-
-/// An operation that a [`Device`] need not have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Operation {
-    /// [`Device::alloc_kv_groups`], [`Device::export_group_block`], and attention over such a pool. Without it,
-    /// sliding-window layers keep the KV of every token, and all
-    /// the layers of a model must have the same heads.
-    KvGroups,
-    /// [`Device::load_encoded_matrix`], and every operation on such a matrix. Without it, quantized checkpoints are refused.
-    EncodedWeights,
-    /// [`Device::alloc_kv_groups`] for a pool with [`KvGroups::integers`], and attention over it.
-    IntegerKv,
-    /// [`Device::share`]. Without it, draft models are refused.
-    Share,
-}
-
-impl Operation {
-    fn missing_from(self, device: &(impl Device + ?Sized)) -> DeviceError {
-        DeviceError::Unsupported(format!("the device `{}` lacks {self}", device.describe()))
-    }
-}
-
-impl fmt::Display for Operation {
-    /// Writes the name of the method that a device must implement.
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::KvGroups => "`Device::alloc_kv_groups`",
-            Self::EncodedWeights => "`Device::load_encoded_matrix`",
-            Self::IntegerKv => "a KV pool of integers from `Device::alloc_kv_groups`",
-            Self::Share => "`Device::share`",
-        })
     }
 }
 
@@ -235,8 +261,35 @@ impl<V> AttentionOptions<V> {
 
     /// The positions that the token at `position` sees.
     #[inline(always)]
-    pub(crate) fn visible(&self, position: usize) -> std::ops::Range<usize> {
+    pub(crate) fn visible(&self, position: usize) -> Range<usize> {
         (position + 1).saturating_sub(self.window.unwrap_or(usize::MAX))..position + 1
+    }
+}
+
+/// An RMS norm that takes each run of `width` columns by itself, such as each head of a row.
+pub struct SegmentNorm<V> {
+    /// One for each column of a segment. All segments have the same.
+    pub weight: V,
+    /// The columns in a segment.
+    pub width: usize,
+    /// Added to the mean of the squares.
+    pub eps: f32,
+}
+
+/// Sharpens attention far into a sequence, as Llama 4 and Ministral 3 do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryScaling {
+    /// How fast the factor grows.
+    pub beta: f32,
+    /// The factor changes once in this many positions. Not 0.
+    pub interval: u32,
+}
+
+impl QueryScaling {
+    /// `1 + beta * ln(1 + floor(position / interval))`.
+    pub fn factor(self, position: usize) -> f32 {
+        let intervals = position / self.interval as usize;
+        1.0 + self.beta * (intervals as f32).ln_1p()
     }
 }
 

@@ -19,6 +19,11 @@ impl Heads {
         self.query / self.kv
     }
 
+    /// The width of all the query heads.
+    pub fn query_width(self) -> usize {
+        self.query * self.dim
+    }
+
     /// The width of a fused query, key and value row.
     pub fn qkv_width(self) -> usize {
         (self.query + 2 * self.kv) * self.dim

@@ -17,19 +17,23 @@ mod input_rounding;
 mod int16;
 mod kv_integers;
 mod kv_layout;
+mod operation;
 mod quantize;
 mod reference;
+mod routing;
 mod weights;
 
 pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, TokenMask};
 pub use cpu::{Ceilings, Cpu, Isa, default_threads, memory_left};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaOptions, GemmTime, ProbeError, Target};
-pub use device::{AttentionOptions, Device, Operation, Rounding, StepLimits, Write};
+pub use device::{AttentionOptions, Device, QueryScaling, Rounding, SegmentNorm, StepLimits, Write};
 pub use encoded_source::{EncodedSource, MatrixPart, Storage};
 pub use encoding::{CODE_GROUP, Codes, Encoding, Factor, MIN_SPAN, Number, Offset, Plane};
 pub use error::DeviceError;
 pub use kv_integers::KvIntegers;
 pub use kv_layout::{Heads, KvGroups, KvLayer, KvLayout};
+pub use operation::Operation;
 pub use reference::Reference;
-pub use weights::{Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization, ReadRows, Routing};
+pub use routing::{Router, Routing, Scoring, SigmoidScoring};
+pub use weights::{Activation, Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization, ReadRows};

@@ -151,32 +151,25 @@ impl Gate {
     pub const GELU_SLOPE: f32 = 1.702;
 }
 
+/// A [`Gate`], or a gated activation that only some devices have.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// One that every device has.
+    Gate(Gate),
+    /// `gelu(gate) · up`, with GELU's tanh approximation.
+    GeGlu,
+}
+
+impl Activation {
+    /// That approximation is `x · sigmoid(linear · x + cubic · x³)`, with these two coefficients.
+    pub(crate) const GELU_COEFFICIENTS: [f32; 2] = [1.595_769_2, 0.071_354_816];
+}
+
 /// One feed-forward layer of a mixture.
 pub struct Expert<M> {
     /// Its gated first layer.
     pub gate_up: M,
     /// Its second layer.
     pub down: M,
-}
-
-/// How a token's experts are chosen and weighed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Routing {
-    /// A token goes to this many of the best-scored experts. Ties go to the lower index.
-    pub top_k: usize,
-    /// Whether the weights are a softmax over the chosen experts alone, rather than over all.
-    pub normalize: bool,
-}
-
-impl Routing {
-    /// The chosen experts and their weights, best first.
-    pub(crate) fn choose(self, scores: &[f32]) -> Vec<(usize, f32)> {
-        let mut ranked: Vec<(usize, f32)> = scores.iter().copied().enumerate().collect();
-        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let best = ranked[0].1;
-        let weigh = |score: f32| (score - best).exp();
-        let rivals = if self.normalize { self.top_k } else { scores.len() };
-        let total: f32 = ranked[..rivals].iter().map(|&(_, score)| weigh(score)).sum();
-        ranked[..self.top_k].iter().map(|&(expert, score)| (expert, weigh(score) / total)).collect()
-    }
 }

@@ -180,6 +180,19 @@ fn first_tokens(len: usize) -> Batch {
 }
 
 #[test]
+fn optional_operations_match_the_reference() {
+    for width in [2, 18, 40, 64, 130] {
+        for isa in isas() {
+            let findings = check::optional(&mut cpu(isa, 2), Dtype::F32, width).unwrap();
+            assert_eq!(findings.len(), 13);
+            for finding in findings {
+                assert!(finding.error < 1e-4, "{}, width {width}: {finding:?}", isa.name());
+            }
+        }
+    }
+}
+
+#[test]
 fn the_start_up_check_passes() {
     for isa in isas() {
         check::quick(&mut cpu(isa, 2), Dtype::F16).unwrap();

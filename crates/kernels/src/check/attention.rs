@@ -141,7 +141,7 @@ mod tests {
         KINDS.repeat(4).into_iter().map(move |kv| {
             let kv_heads = rng.usize(1..3);
             let sequences = rng.usize(2..6);
-            let dim = rng.choice([2, 40, 64, 128, 256]).unwrap();
+            let dim = rng.choice([2, 40, 64, 128, 256, 512]).unwrap();
             Scene {
                 heads: Heads { query: kv_heads * rng.usize(1..5), kv: kv_heads, dim },
                 kv,

@@ -7,6 +7,7 @@ mod attention;
 mod draws;
 mod encoded;
 mod encodings;
+mod optional;
 mod plumbing;
 mod quantized;
 mod trial;
@@ -20,13 +21,19 @@ pub use self::draws::draws;
 pub use self::encoded::encoded;
 #[doc(hidden)]
 pub use self::encodings::{encodings, random_rows};
+pub use self::optional::optional;
 pub use self::plumbing::plumbing;
 pub use self::quantized::quantized;
 pub use self::trial::{Trace, Trial};
 #[cfg(feature = "cuda")]
 pub(crate) use self::wide_layer::WideLayer;
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{Device, DeviceError, Dtype, Format, Heads, KvIntegers, MatrixSource, Picked, Quantization, Routing};
+use crate::{
+    Device, DeviceError, Dtype, Format, Heads, KvIntegers, MatrixSource, Operation, Picked, Quantization, Routing,
+};
+
+/// One width that vector loads divide, and one that they do not.
+const OPTIONAL_WIDTHS: [usize; 2] = [40, 18];
 
 /// A device failed a check.
 #[derive(Debug, thiserror::Error)]
@@ -81,6 +88,10 @@ pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckErr
     quick(device, kv)?;
     plumbing(device, kv)?;
     large_trials(kv).iter().try_for_each(|trial| trial.check(device))?;
+    wide_trials(device, kv).iter().try_for_each(|trial| trial.check(device))?;
+    for width in OPTIONAL_WIDTHS {
+        optional(device, kv, width)?.iter().try_for_each(Finding::check)?;
+    }
     encoded(device, [9, 72], &[2, 33])?.iter().try_for_each(Finding::check)?;
     draws(device, 1, 300)?.iter().try_for_each(Finding::check)
 }
@@ -90,6 +101,7 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     let small = Trial::small(kv);
     let mut trials: Vec<_> = (0..4).map(|seed| Trial::random(seed, kv)).collect();
     trials.extend(large_trials(kv));
+    trials.extend(wide_trials(device, kv));
     // Every expert has every row, so these reach each width of tile.
     trials.extend([Format::Mxfp4, Format::Float(Dtype::Bf16)].map(|format| Trial {
         experts: (Routing { top_k: 3, normalize: true }, format),
@@ -108,6 +120,9 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     for trial in trials {
         findings.extend(trial.measure(device)?);
     }
+    for width in OPTIONAL_WIDTHS {
+        findings.extend(optional(device, kv, width)?);
+    }
     findings.extend(draws(device, 2, 9000)?);
     findings.extend(encoded(device, [70, 544], &[1, 2, 3, 4, 5, 35])?);
     for integers in [KvIntegers::Int16, KvIntegers::Int8] {
@@ -125,6 +140,21 @@ fn large_trials(kv: Dtype) -> [Trial; 2] {
         let experts = (small.experts.0, format);
         Trial { intermediate: 544, heads, experts, sinks: true, steps, ..small }
     })
+}
+
+/// Heads that are wider than most, in a prefill and then in a context long enough to be split.
+fn wide_trials<D: Device>(device: &D, kv: Dtype) -> Vec<Trial> {
+    if !device.supports(Operation::WideHeads) {
+        return Vec::new();
+    }
+    let trial = |dim| Trial {
+        hidden: 16,
+        intermediate: 16,
+        heads: Heads { query: 2, kv: 1, dim },
+        steps: vec![vec![66], vec![1]],
+        ..Trial::small(kv)
+    };
+    vec![trial(256), trial(512)]
 }
 
 /// The results of the oldest step. Comparing too few with the reference's would find no fault.

@@ -222,7 +222,7 @@ impl Trial {
     }
 }
 
-fn random_matrix<D: Device>(
+pub(super) fn random_matrix<D: Device>(
     device: &mut D,
     rng: &mut Rng,
     (format, quantization): (Format, Quantization),

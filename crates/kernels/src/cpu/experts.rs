@@ -2,8 +2,9 @@
 
 use super::linear::{Linear, Product, Workspace};
 use super::memory::{Buffer, Disjoint};
+use super::routing::choose;
 use super::simd::{Simd, vectorized, with_simd};
-use crate::{DeviceError, Expert, Routing, Write};
+use crate::{DeviceError, Expert, Router, Routing, Write};
 
 /// Rows mixed at once. It bounds the working memory, and still gives each expert dozens of rows.
 const ROWS_AT_ONCE: usize = 512;
@@ -16,6 +17,7 @@ const ROUTING_GRAIN: usize = 2;
 pub struct Experts {
     experts: Vec<Expert<Linear>>,
     routing: Routing,
+    router: Router,
 }
 
 /// Activations for each pairing of a row with one of its experts. Layers of one shape share them.
@@ -30,7 +32,13 @@ impl Experts {
             |expert: &Expert<Linear>| [&expert.gate_up, &expert.down].map(|layer| (layer.inputs(), layer.outputs()));
         assert!((1..=experts.len()).contains(&routing.top_k));
         assert!(experts.iter().all(|expert| shapes(expert) == shapes(&experts[0])));
-        Self { experts, routing }
+        Self { router: Router::softmax(experts.len()), experts, routing }
+    }
+
+    pub(crate) fn set_router(&mut self, router: &Router) -> Result<(), DeviceError> {
+        router.check(self.experts.len(), self.routing)?;
+        self.router = router.clone();
+        Ok(())
     }
 
     /// The rows and the two widths of the activations that these experts need.
@@ -56,7 +64,8 @@ pub(crate) struct Mixture<'a> {
 
 impl Mixture<'_> {
     pub(crate) fn run(self, workspace: &mut Workspace, out: &mut Buffer) {
-        let Self { x, scores, rows, experts: Experts { experts, routing }, activations } = self;
+        let Self { x, scores, rows, experts: Experts { experts, routing, router }, activations } = self;
+        let isa = workspace.isa;
         let Activations { gated, outputs } = activations;
         assert!(scores.width == experts.len() && out.width == outputs.width);
         for rows in rows.chunks(ROWS_AT_ONCE) {
@@ -67,7 +76,8 @@ impl Mixture<'_> {
                 for index in own {
                     // SAFETY: each row belongs to one task.
                     let choices = unsafe { choices.part(index * routing.top_k, routing.top_k) };
-                    choices.copy_from_slice(&routing.choose(&scores.row(rows[index])[..scores.width]));
+                    let scores = scores.row(rows[index]);
+                    choices.copy_from_slice(&with_simd!(isa, |simd| choose(simd, *routing, router, scores)));
                 }
             });
             // A slot is a row of the activations. Slots go by expert.
@@ -90,7 +100,7 @@ impl Mixture<'_> {
 
             // A row adds its experts in order of rank, whatever other rows chose.
             let out = out.share();
-            let Workspace { isa, ref pool, .. } = *workspace;
+            let pool = &workspace.pool;
             let pieces = outputs.width.div_ceil(PIECE_COLUMNS);
             pool.run(rows.len() * pieces, pool.grain(rows.len() * pieces, 32), &|_, own| {
                 with_simd!(isa, |simd| vectorized!(simd, {

@@ -18,7 +18,7 @@ use crate::{Batch, CODE_GROUP, DeviceError, Dtype, KvGroups, KvIntegers, KvLayer
 
 pub(crate) const PAGE: usize = KvLayout::TOKEN_GRANULE;
 const _: () = assert!(PAGE == CODE_GROUP, "the tokens of a page are paired as the inputs of a group are");
-pub(crate) const MAX_HEAD_DIM: usize = 256;
+pub(crate) const MAX_HEAD_DIM: usize = 512;
 
 /// The CPU's KV pool.
 pub struct KvCache {

@@ -12,7 +12,7 @@ use super::memory::{Arena, Buffer, Scratch};
 use super::narrow::Narrow;
 use super::pool::Pool;
 use super::simd::Isa;
-use crate::{DeviceError, EncodedSource, Gate, Write};
+use crate::{Activation, DeviceError, EncodedSource, Write};
 
 /// The CPU's linear layer.
 pub struct Linear(Kind);
@@ -25,7 +25,7 @@ enum Kind {
 struct Parts {
     parts: Vec<Matrix>,
     /// The gate, if it is between two parts. A single part applies its own.
-    gate: Option<Gate>,
+    gate: Option<Activation>,
 }
 
 /// What linear layers are computed with.
@@ -76,6 +76,16 @@ impl Linear {
         }
     }
 
+    /// Replaces the activation of a gated layer. The weights are packed alike for every activation.
+    pub(crate) fn set_activation(&mut self, activation: Activation) {
+        let gate = match &mut self.0 {
+            Kind::Parts(Parts { gate: Some(gate), .. }) => Some(gate),
+            Kind::Parts(Parts { parts, gate: None }) => parts[0].shape.gate.as_mut(),
+            Kind::Narrow(_) => None,
+        };
+        *gate.expect("the layer has a gate") = activation;
+    }
+
     /// Copies out one output's weights, to a padded row.
     pub(crate) fn copy_row(&self, isa: Isa, row: usize, out: &mut [f32]) {
         match &self.0 {
@@ -109,7 +119,7 @@ impl Parts {
             parts.push(Matrix::pack(&alone, isa, arena, pool)?);
             first_row += part.rows;
         }
-        Ok(Self { parts, gate: source.gate })
+        Ok(Self { parts, gate: source.gate.map(Activation::Gate) })
     }
 
     fn copy_row(&self, isa: Isa, mut row: usize, out: &mut [f32]) {

@@ -7,6 +7,7 @@ use std::f32::consts::LOG2_E;
 
 use super::memory::Disjoint;
 use super::pool::Pool;
+use super::rows::softcap_logits;
 use super::simd::{Simd, vectorized};
 use crate::TokenMask;
 
@@ -28,6 +29,12 @@ pub(super) struct Logits<'a, S> {
 }
 
 impl<S: Simd> Logits<'_, S> {
+    /// Replaces each logit by `cap * tanh(logit / cap)`.
+    pub(super) fn softcap(&mut self, cap: f32) {
+        let simd = self.simd;
+        self.map_blocks(|_, block| softcap_logits(simd, block, cap));
+    }
+
     /// The largest value of each block. It is NaN for a block that has a value which is not finite.
     pub(super) fn finite_maxima(&mut self) -> Vec<f32> {
         let simd = self.simd;

@@ -13,7 +13,9 @@ use super::simd::{Isa, Simd, vectorized, with_dot, with_simd};
 use super::tile::{Element, with_element};
 use super::{codes, mxfp4, planes};
 use crate::quantize::Quantizer;
-use crate::{CODE_GROUP, DeviceError, Dtype, EncodedSource, Encoding, Format, Gate, MatrixPart, Storage, hadamard};
+use crate::{
+    Activation, CODE_GROUP, DeviceError, Dtype, EncodedSource, Encoding, Format, MatrixPart, Storage, hadamard,
+};
 
 /// A cache line of activations.
 pub(crate) const CHUNK: usize = 16;
@@ -35,7 +37,7 @@ pub(crate) struct Shape {
     pub(crate) inputs: usize,
     pub(crate) outputs: usize,
     pub(crate) lanes: usize,
-    pub(crate) gate: Option<Gate>,
+    pub(crate) gate: Option<Activation>,
     /// Set if 16-bit weights are laid out in pairs.
     pub(crate) pairs: Option<PairType>,
     /// Whether each group of weights has been through the Hadamard transform.
@@ -47,7 +49,8 @@ pub(crate) struct Shape {
 
 impl Shape {
     fn new(source: &EncodedSource<'_>, quantizer: Option<Quantizer>, isa: Isa) -> Self {
-        let EncodedSource { inputs, gate, .. } = *source;
+        let inputs = source.inputs;
+        let gate = source.gate.map(Activation::Gate);
         let lanes = isa.lanes();
         let storage = quantizer.map_or(source.parts[0].storage, |quantizer| Storage::Encoded(quantizer.encoding()));
         let pairs = match (storage, isa.precision()) {

@@ -4,6 +4,7 @@
 //! on how its prompt was chunked, or on the number of threads. `tile` and `attention` say how.
 #![allow(unsafe_code)]
 
+mod activation;
 mod attention;
 mod ceilings;
 mod codes;
@@ -24,6 +25,8 @@ mod planes;
 mod pool;
 mod rope;
 mod round;
+mod routing;
+mod rows;
 mod simd;
 mod tile;
 mod topology;
@@ -35,6 +38,7 @@ mod work_for_every_thread;
 use std::collections::VecDeque;
 use std::collections::hash_map::{Entry, HashMap};
 use std::num::NonZeroUsize;
+use std::ops::Range;
 
 use self::attention::Attention;
 pub use self::ceilings::Ceilings;
@@ -46,11 +50,11 @@ use self::logits::Logits;
 use self::memory::{Arena, Buffer, Disjoint};
 use self::pool::Pool;
 pub use self::simd::Isa;
-use self::simd::{Simd, vectorized, with_dot, with_simd};
+use self::simd::{with_dot, with_simd};
 pub use self::topology::default_threads;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout,
-    MatrixSource, Operation, Picked, Rounding, Routing, Write,
+    Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout,
+    MatrixSource, Operation, Picked, QueryScaling, Rounding, Router, Routing, SegmentNorm, Write,
 };
 
 /// Logits are computed this many rows at a time, which bounds their memory however many are wanted.
@@ -108,7 +112,22 @@ impl Cpu {
         }
     }
 
-    fn pick_all(&mut self, hidden: &Buffer, head: &Linear) -> Result<Vec<Option<Picked>>, DeviceError> {
+    fn end_step(&mut self, hidden: &Buffer, head: &Linear, softcap: Option<f32>) {
+        match self.pick_all(hidden, head, softcap) {
+            Ok(picked) => {
+                self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
+                self.submitted.push_back(picked);
+            }
+            Err(error) => self.fault = Some(error),
+        }
+    }
+
+    fn pick_all(
+        &mut self,
+        hidden: &Buffer,
+        head: &Linear,
+        softcap: Option<f32>,
+    ) -> Result<Vec<Option<Picked>>, DeviceError> {
         let isa = self.isa();
         let vocab = head.outputs();
         let logits = match &mut self.logits {
@@ -127,7 +146,13 @@ impl Cpu {
             let pick_row = |row: usize, pool: Option<&Pool>| {
                 // SAFETY: each row is picked from once.
                 let (values, picked) = unsafe { (logits.row(row), picked.part(row, 1)) };
-                picked[0] = with_simd!(isa, |simd| pick::pick(Logits { simd, values, pool }, vocab, &picks[row]));
+                picked[0] = with_simd!(isa, |simd| {
+                    let mut logits = Logits { simd, values, pool };
+                    if let Some(cap) = softcap {
+                        logits.softcap(cap);
+                    }
+                    pick::pick(logits, vocab, &picks[row])
+                });
             };
             // Sharing a row takes a few jobs of its own, which pays only while most threads would otherwise be idle.
             let pool = &self.workspace.pool;
@@ -138,6 +163,10 @@ impl Cpu {
             }
         }
         Ok(picked)
+    }
+
+    fn positions(&self) -> Vec<usize> {
+        self.batch.rows().map(|(_, position)| position).collect()
     }
 
     /// Calls `operation(row, out[row])` for each row of the batch.
@@ -165,10 +194,8 @@ impl Device for Cpu {
         format!("cpu ({}, {} threads)", self.isa().name(), self.workspace.pool.threads())
     }
 
-    fn supports(&self, operation: Operation) -> bool {
-        match operation {
-            Operation::KvGroups | Operation::EncodedWeights | Operation::IntegerKv | Operation::Share => true,
-        }
+    fn supports(&self, _: Operation) -> bool {
+        true
     }
 
     fn precision(&self) -> Dtype {
@@ -209,6 +236,11 @@ impl Device for Cpu {
         Linear::pack(source, &mut self.weights, &mut self.workspace)
     }
 
+    fn set_activation(&mut self, matrix: &mut Linear, activation: Activation) -> Result<(), DeviceError> {
+        matrix.set_activation(activation);
+        Ok(())
+    }
+
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
         Ok(values.to_vec())
     }
@@ -219,6 +251,10 @@ impl Device for Cpu {
             entry.insert(Activations::new(experts.needs())?);
         }
         Ok(experts)
+    }
+
+    fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
+        experts.set_router(router)
     }
 
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Buffer, DeviceError> {
@@ -249,13 +285,15 @@ impl Device for Cpu {
     }
 
     fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Buffer) {
-        let positions: Vec<usize> = self.batch.rows().map(|(_, position)| position).collect();
+        let positions = self.positions();
+        self.for_each_row(out, |row, out| rope::write_angles(positions[row], frequencies, scale, out));
+    }
+
+    fn long_rope_angles(&mut self, frequencies: [&Vec<f32>; 2], is_long: &[bool], scale: f32, out: &mut Buffer) {
+        let positions = self.positions();
+        let is_long = self.batch.spread_over_rows(is_long);
         self.for_each_row(out, |row, out| {
-            let (cos, sin) = out.split_at_mut(frequencies.len());
-            for ((frequency, cos), sin) in frequencies.iter().zip(cos).zip(sin) {
-                let angle = positions[row] as f32 * frequency;
-                (*cos, *sin) = (angle.cos() * scale, angle.sin() * scale);
-            }
+            rope::write_angles(positions[row], frequencies[usize::from(is_long[row])], scale, out);
         });
     }
 
@@ -264,7 +302,44 @@ impl Device for Cpu {
         let isa = self.isa();
         self.for_each_row(out, |row, out| {
             out.copy_from_slice(x.row(row));
-            with_simd!(isa, |simd| rms_norm(simd, &mut out[..weight.len()], weight, eps));
+            with_simd!(isa, |simd| rows::rms_norm(simd, &mut out[..weight.len()], weight, eps));
+        });
+    }
+
+    fn norm_segments(&mut self, x: &mut Buffer, columns: Range<usize>, norm: &SegmentNorm<Vec<f32>>) {
+        assert!(columns.end <= x.width && columns.len().is_multiple_of(norm.width) && norm.weight.len() == norm.width);
+        let isa = self.isa();
+        self.for_each_row(x, |_, row| {
+            for segment in row[columns.clone()].chunks_exact_mut(norm.width) {
+                with_simd!(isa, |simd| rows::rms_norm(simd, segment, &norm.weight, norm.eps));
+            }
+        });
+    }
+
+    fn add_norm(&mut self, x: &Buffer, norm: &SegmentNorm<Vec<f32>>, scale: f32, out: &mut Buffer) {
+        assert!(x.width == out.width && x.width.is_multiple_of(norm.width) && norm.weight.len() == norm.width);
+        let isa = self.isa();
+        self.for_each_row(out, |row, out| {
+            with_simd!(isa, |simd| rows::add_norm(simd, &x.row(row)[..x.width], norm, scale, out));
+        });
+    }
+
+    fn scale(&mut self, x: &mut Buffer, factor: f32) {
+        let isa = self.isa();
+        let width = x.width;
+        self.for_each_row(x, |_, row| with_simd!(isa, |simd| rows::scale(simd, &mut row[..width], factor)));
+    }
+
+    fn clear(&mut self, x: &mut Buffer) {
+        self.for_each_row(x, |_, row| row.fill(0.0));
+    }
+
+    fn apply_gate(&mut self, gates: &mut Buffer, activation: Activation, ups: &Buffer, first_up: usize) {
+        let columns = first_up..first_up + gates.width;
+        assert!(columns.end <= ups.width);
+        let isa = self.isa();
+        self.for_each_row(gates, |row, gates| {
+            with_simd!(isa, |simd| rows::apply_gate(simd, gates, activation, &ups.row(row)[columns.clone()]));
         });
     }
 
@@ -284,7 +359,7 @@ impl Device for Cpu {
         let isa = self.isa();
         self.for_each_row(qkv, |_, row| {
             for (index, head) in row.chunks_exact_mut(heads.dim).take(heads.query + heads.kv).enumerate() {
-                with_simd!(isa, |simd| rms_norm(simd, head, &weights[usize::from(index >= heads.query)], eps));
+                with_simd!(isa, |simd| rows::rms_norm(simd, head, &weights[usize::from(index >= heads.query)], eps));
             }
         });
     }
@@ -294,6 +369,25 @@ impl Device for Cpu {
         let slots = Slots::of(&self.batch, layer, &mut self.slots);
         let Workspace { isa, ref pool, .. } = self.workspace;
         with_simd!(isa, |simd| rope::rope_and_store(simd, pool, (qkv, angles), slots, (kv, layer)));
+    }
+
+    fn rope_queries(&mut self, queries: &mut Buffer, angles: &Buffer, heads: Heads) {
+        assert!(queries.width == heads.query_width() && angles.width <= heads.dim);
+        let isa = self.isa();
+        self.for_each_row(queries, |row, queries| {
+            let queries = &mut queries[..heads.query_width()];
+            with_simd!(isa, |simd| rope::rope_queries(simd, queries, heads.dim, angles, row));
+        });
+    }
+
+    fn scale_queries(&mut self, qkv: &mut Buffer, heads: Heads, scaling: QueryScaling) {
+        assert!(heads.query_width() <= qkv.width);
+        let isa = self.isa();
+        let positions = self.positions();
+        self.for_each_row(qkv, |row, qkv| {
+            let factor = scaling.factor(positions[row]);
+            with_simd!(isa, |simd| rows::scale(simd, &mut qkv[..heads.query_width()], factor));
+        });
     }
 
     fn keep_picked_rows(&mut self, live: &mut [&mut Buffer]) {
@@ -322,13 +416,11 @@ impl Device for Cpu {
     }
 
     fn submit(&mut self, hidden: &Buffer, head: &Linear) {
-        match self.pick_all(hidden, head) {
-            Ok(picked) => {
-                self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
-                self.submitted.push_back(picked);
-            }
-            Err(error) => self.fault = Some(error),
-        }
+        self.end_step(hidden, head, None);
+    }
+
+    fn submit_softcapped(&mut self, hidden: &Buffer, head: &Linear, cap: f32) {
+        self.end_step(hidden, head, Some(cap));
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
@@ -363,19 +455,4 @@ impl Device for Cpu {
     ) -> Result<(), DeviceError> {
         kv.import(&self.workspace.pool, group, block, bytes)
     }
-}
-
-fn rms_norm<S: Simd>(simd: S, x: &mut [f32], weight: &[f32], eps: f32) {
-    vectorized!(simd, {
-        let mut squares = simd.splat(0.0);
-        let vectors = x.chunks_exact(S::LANES);
-        let rest: f32 = vectors.remainder().iter().map(|x| x * x).sum();
-        for x in vectors {
-            squares = simd.mul_add(simd.read(x), simd.read(x), squares);
-        }
-        let scale = 1.0 / ((simd.reduce_sum(squares) + rest) / x.len() as f32 + eps).sqrt();
-        for (x, weight) in x.iter_mut().zip(weight) {
-            *x = *x * scale * weight;
-        }
-    });
 }

@@ -17,7 +17,7 @@ pub(crate) fn rope_and_store<S: Simd>(
 ) {
     let heads = layer.layout.heads;
     let pages = kv.pages(&layer);
-    assert!(qkv.width == heads.qkv_width() && angles.width == heads.dim);
+    assert!(qkv.width == heads.qkv_width() && angles.width <= heads.dim);
     let slots = slots.in_layer(&layer);
     let qkv = qkv.share();
     let cache = Disjoint::new(kv.data.as_mut_slice());
@@ -33,7 +33,7 @@ pub(crate) fn rope_and_store<S: Simd>(
         vectorized!(simd, {
             for (run, head) in own.map(|task| (task / heads.kv, task % heads.kv)) {
                 for row in runs[run].clone() {
-                    let (cos, sin) = angles.row(row)[..heads.dim].split_at(heads.dim / 2);
+                    let (cos, sin) = cosines_and_sines(angles, row);
                     // SAFETY: these heads of this row belong to one task.
                     let [queries, key, value] = unsafe {
                         [
@@ -55,6 +55,31 @@ pub(crate) fn rope_and_store<S: Simd>(
     });
 }
 
+/// Rotates each head of one row of queries.
+pub(crate) fn rope_queries<S: Simd>(simd: S, queries: &mut [f32], head_dim: usize, angles: &Buffer, row: usize) {
+    vectorized!(simd, {
+        let (cos, sin) = cosines_and_sines(angles, row);
+        for query in queries.chunks_exact_mut(head_dim) {
+            rotate(query, cos, sin);
+        }
+    });
+}
+
+/// Writes one position's cosines, and then its sines.
+pub(crate) fn write_angles(position: usize, frequencies: &[f32], scale: f32, out: &mut [f32]) {
+    let (cos, sin) = out.split_at_mut(frequencies.len());
+    for ((frequency, cos), sin) in frequencies.iter().zip(cos).zip(sin) {
+        let angle = position as f32 * frequency;
+        (*cos, *sin) = (angle.cos() * scale, angle.sin() * scale);
+    }
+}
+
+#[inline(always)]
+fn cosines_and_sines(angles: &Buffer, row: usize) -> (&[f32], &[f32]) {
+    angles.row(row)[..angles.width].split_at(angles.width / 2)
+}
+
+/// Elements past twice the number of angles stay as they are.
 #[inline(always)]
 fn rotate(head: &mut [f32], cos: &[f32], sin: &[f32]) {
     let (first, second) = head.split_at_mut(cos.len());

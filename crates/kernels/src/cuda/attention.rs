@@ -5,15 +5,17 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 use half::bf16;
 
-use super::driver::{Array, Gpu, Grid, Ptr};
+use super::driver::{ATTENTION_SHARED_BYTES, Array, Gpu, Grid, Ptr};
+use super::rows::by_head;
 use super::{
-    Attention, AttentionTask, Buffer, Cuda, KvView, MIN_SPLIT_PAGES, NONE, PAGE, RopeAndStore, by_head, padded,
+    ALIGN, Attention, AttentionTask, Buffer, Cuda, HEAD_SLICE, KvView, MIN_SPLIT_PAGES, NONE, PAGE, RopeAndStore,
+    STAGE_ELEMENTS,
 };
 use crate::{AttentionOptions, DeviceError, Dtype, Heads, KvGroups, KvLayer, KvLayout, StepLimits};
 
-/// Query rows in a block of each kind.
-const PREFILL_ROWS: usize = 64;
-const DECODE_ROWS: usize = 16;
+const MAX_HEAD_DIM: usize = 512;
+/// The query rows that a warp takes. A block has this many when it decodes.
+const TILE_ROWS: usize = 16;
 /// Decoding splits positions until there are this many blocks for each multiprocessor, or this many splits to merge.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 const MAX_SPLITS: usize = 64;
@@ -37,6 +39,44 @@ pub(super) struct Plan {
     tasks: [(Ptr<AttentionTask>, usize); 2],
 }
 
+/// The two kernels for heads of one padded width. `Shape` in `attention.cu` describes them.
+struct Kernels {
+    prefill: &'static str,
+    decode: &'static str,
+    /// The query rows in a block of prefill. A block has room for the registers of eight warps.
+    prefill_rows: usize,
+    padded_dim: usize,
+}
+
+/// The elements that a head takes in the pool.
+fn padded_dim(heads: Heads) -> usize {
+    heads.dim.next_power_of_two().max(ALIGN as usize)
+}
+
+impl Kernels {
+    fn of(heads: Heads) -> Self {
+        let padded_dim = padded_dim(heads);
+        let (prefill, decode, prefill_rows) = match padded_dim {
+            64 => ("attention_prefill_64", "attention_decode_64", 64),
+            128 => ("attention_prefill_128", "attention_decode_128", 64),
+            256 => ("attention_prefill_256", "attention_decode_256", 64),
+            _ => ("attention_prefill_512", "attention_decode_512", 32),
+        };
+        Self { prefill, decode, prefill_rows, padded_dim }
+    }
+
+    /// A grid of these `blocks`, each of which has this many query `rows`.
+    fn grid(&self, blocks: [usize; 3], rows: usize) -> Grid {
+        let slices = self.padded_dim.div_ceil(HEAD_SLICE as usize);
+        let positions = (STAGE_ELEMENTS as usize / self.padded_dim).min(PAGE as usize);
+        let stage_bytes = 2 * positions * (self.padded_dim + 8) * size_of::<bf16>();
+        let score_bytes = if slices > 1 { slices * rows * positions * size_of::<f32>() } else { 0 };
+        let shared_bytes = 2 * stage_bytes + score_bytes;
+        assert!(shared_bytes <= ATTENTION_SHARED_BYTES);
+        Grid(blocks, (32 * slices * rows / TILE_ROWS) as u32, shared_bytes as u32)
+    }
+}
+
 impl KvCache {
     pub(super) fn new(gpu: &Gpu, groups: &KvGroups) -> Result<Self, DeviceError> {
         for &layout in groups.layouts() {
@@ -50,9 +90,9 @@ impl KvCache {
         if layout.dtype != Dtype::Bf16 {
             return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16, not {:?}", layout.dtype)));
         }
-        if layout.heads.dim > 128 {
+        if layout.heads.dim > MAX_HEAD_DIM {
             return Err(DeviceError::Unsupported(format!(
-                "attention heads of {} elements are above CUDA's limit of 128",
+                "attention heads of {} elements are above CUDA's limit of {MAX_HEAD_DIM}",
                 layout.heads.dim
             )));
         }
@@ -64,7 +104,7 @@ impl KvCache {
     }
 
     pub(super) fn block_len(layout: KvLayout) -> usize {
-        layout.layers * 2 * layout.heads.kv * layout.tokens_per_block * padded(layout.heads.dim)
+        layout.layers * 2 * layout.heads.kv * layout.tokens_per_block * padded_dim(layout.heads)
     }
 
     /// The elements of a block.
@@ -74,7 +114,6 @@ impl KvCache {
 
     fn view(&self, layer: KvLayer, qkv: &Buffer) -> KvView {
         let KvLayout { heads, tokens_per_block, .. } = layer.layout;
-        assert_eq!(qkv.width, heads.qkv_width());
         let earlier_layers = KvLayout { layers: layer.index, ..layer.layout };
         KvView {
             layer: self.data.ptr.add(Self::block_len(earlier_layers)),
@@ -83,7 +122,7 @@ impl KvCache {
             query_heads: heads.query as u32,
             kv_heads: heads.kv as u32,
             dim: heads.dim as u32,
-            padded_dim: padded(heads.dim) as u32,
+            padded_dim: padded_dim(heads) as u32,
             qkv_stride: qkv.stride() as u32,
         }
     }
@@ -92,7 +131,7 @@ impl KvCache {
 impl Plan {
     /// The most that a plan for layers with these heads takes, in fixed and in variable tables.
     pub(super) fn bytes(limits: &StepLimits, heads: Heads) -> (usize, usize) {
-        let tasks = limits.rows + limits.rows * heads.group() / PREFILL_ROWS;
+        let tasks = limits.rows + limits.rows * heads.group() / Kernels::of(heads).prefill_rows;
         let tables = limits.sequences * (limits.context.div_ceil(PAGE as usize) + 2);
         (tasks * size_of::<AttentionTask>() + limits.rows * size_of::<u32>() + 24, tables * size_of::<u32>())
     }
@@ -106,6 +145,7 @@ impl Cuda {
             return *plan;
         }
         let layout = layer.layout;
+        let prefill_rows = Kernels::of(layout.heads).prefill_rows;
         let batch = &self.step.batch;
         let queue = &mut self.reserved.as_mut().expect("the step has begun").queue;
         let mut slots: Vec<u32> = batch.kv_slots(&layer).into_iter().map(|slot| slot as u32).collect();
@@ -116,13 +156,13 @@ impl Cuda {
             let blocks = (sequence.start + sequence.len).div_ceil(layout.tokens_per_block);
             let table = queue.variable_table(&layer.block_table(&sequence.blocks)[..blocks]);
             // Later rows have more to read, so they start first.
-            tasks[usize::from(rows <= DECODE_ROWS)].extend((0..rows).step_by(PREFILL_ROWS).rev().map(|first_row| {
+            tasks[usize::from(rows <= TILE_ROWS)].extend((0..rows).step_by(prefill_rows).rev().map(|first_row| {
                 AttentionTask {
                     table,
                     first_token,
                     start: sequence.start as u32,
                     first_row: first_row as u32,
-                    rows: PREFILL_ROWS.min(rows - first_row) as u32,
+                    rows: prefill_rows.min(rows - first_row) as u32,
                 }
             }));
             first_token += sequence.len as u32;
@@ -141,15 +181,36 @@ impl Cuda {
     pub(super) fn store(&mut self, qkv: &Buffer, angles: &Buffer, kv: &KvCache, layer: usize) {
         let layer = kv.groups.layer(layer);
         let heads = layer.layout.heads;
-        assert_eq!(angles.width, heads.dim);
+        assert_eq!(qkv.width, heads.qkv_width());
+        let slots = self.plan(layer).slots;
+        self.rotate(qkv, angles, kv.view(layer, qkv), slots);
+    }
+
+    /// Rotates a buffer of only queries. To the kernel that is a layer with no KV heads.
+    pub(super) fn rotate_queries(&mut self, queries: &Buffer, angles: &Buffer, heads: Heads) {
+        assert_eq!(queries.width, heads.query_width());
+        let view = KvView {
+            query_heads: heads.query as u32,
+            dim: heads.dim as u32,
+            qkv_stride: queries.stride() as u32,
+            tokens_per_block: PAGE,
+            ..Zeroable::zeroed()
+        };
+        self.rotate(queries, angles, view, Ptr::NULL);
+    }
+
+    fn rotate(&mut self, qkv: &Buffer, angles: &Buffer, view: KvView, slots: Ptr<u32>) {
+        assert!(angles.width <= view.dim as usize);
         let parameters = RopeAndStore {
-            kv: kv.view(layer, qkv),
+            kv: view,
             qkv: qkv.data.ptr,
             angles: angles.data.ptr,
-            slots: self.plan(layer).slots,
-            angles_stride: angles.stride() as u64,
+            slots,
+            angles_stride: angles.stride() as u32,
+            pairs: angles.width as u32 / 2,
         };
-        self.launch("rope_and_store", by_head(self.step.rows, heads.query + 2 * heads.kv), parameters);
+        let heads = view.query_heads + 2 * view.kv_heads;
+        self.launch("rope_and_store", by_head(self.step.rows, heads as usize), parameters);
     }
 
     pub(super) fn attend(
@@ -163,7 +224,7 @@ impl Cuda {
         let layer = kv.groups.layer(layer);
         let heads = layer.layout.heads;
         let [prefill, decode] = self.plan(layer).tasks;
-        assert_eq!(out.width, heads.query * heads.dim);
+        assert!([heads.qkv_width(), heads.query_width()].contains(&qkv.width) && out.width == heads.query_width());
         assert!(options.sinks.as_ref().is_none_or(|sinks| sinks.len() >= heads.query));
         assert_ne!(options.window, Some(0), "a window must hold at least one position");
         let window = options.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
@@ -181,12 +242,9 @@ impl Cuda {
         // A window can start anywhere in a page.
         let pages = window.min(self.reserved().limits.context).div_ceil(PAGE as usize) + 1;
         let splits = room.min(pages.div_ceil(MIN_SPLIT_PAGES as usize)).clamp(1, MAX_SPLITS);
-        let names = if heads.dim <= 64 {
-            ["attention_prefill_64", "attention_decode_64"]
-        } else {
-            ["attention_prefill_128", "attention_decode_128"]
-        };
-        self.launch(names[0], Grid([prefill.1, heads.kv, 1], 128, 0), parameters);
-        self.launch(names[1], Grid([decode.1, heads.kv, splits], 32, 0), Attention { tasks: decode.0, ..parameters });
+        let kernels = Kernels::of(heads);
+        self.launch(kernels.prefill, kernels.grid([prefill.1, heads.kv, 1], kernels.prefill_rows), parameters);
+        let parameters = Attention { tasks: decode.0, ..parameters };
+        self.launch(kernels.decode, kernels.grid([decode.1, heads.kv, splits], TILE_ROWS), parameters);
     }
 }

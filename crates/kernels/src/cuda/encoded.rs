@@ -19,8 +19,8 @@ use super::{
 };
 use crate::quantize::Quantizer;
 use crate::{
-    CODE_GROUP, Codes, DeviceError, Dtype, EncodedSource, Encoding, Factor, Format, MatrixPart, Number, Offset, Plane,
-    Storage,
+    Activation, CODE_GROUP, Codes, DeviceError, Dtype, EncodedSource, Encoding, Factor, Format, MatrixPart, Number,
+    Offset, Plane, Storage,
 };
 
 const RUN: usize = ENCODED_RUN as usize;
@@ -28,7 +28,8 @@ const WORD: usize = size_of::<u32>();
 
 pub(super) fn upload(uploader: &mut Uploader, gpu: &Gpu, source: &EncodedSource<'_>) -> Result<Matrix, DeviceError> {
     source.check()?;
-    let EncodedSource { inputs, gate, .. } = *source;
+    let inputs = source.inputs;
+    let gate = source.gate.map(Activation::Gate);
     let shape = Shape { inputs, outputs: source.outputs(), gate, layout: Layout::Encoded };
     let packers: Vec<_> = source.parts.iter().map(|part| Packer::new(source, part)).collect();
 

@@ -7,8 +7,9 @@ use half::bf16;
 use super::driver::{Array, Gpu, Grid, Ptr};
 use super::gemm::{Groups, Weights, expert_tile_rows};
 use super::matrix::Matrix;
-use super::{Buffer, Cuda, MAX_EXPERTS, Mixture, ROUTED_ROWS, Tile, by_eights, padded};
-use crate::{DeviceError, Expert, Routing};
+use super::rows::by_eights;
+use super::{Buffer, Cuda, MAX_EXPERT_GROUPS, MAX_EXPERTS, Mixture, ROUTED_ROWS, Tile, padded};
+use crate::{DeviceError, Expert, Router, Routing, Scoring};
 
 /// Rows mixed at once, which bounds the working memory.
 const ROWS_AT_ONCE: usize = 8192;
@@ -19,7 +20,32 @@ pub struct Experts {
     /// The address of each expert's matrices.
     addresses: Expert<Array<Ptr<u8>>>,
     routing: Routing,
+    router: RouterTables,
     activations: Arc<Activations>,
+}
+
+/// A [`Router`], as the kernel takes it.
+struct RouterTables {
+    /// Only sigmoid scoring has one.
+    selection_bias: Option<Array<f32>>,
+    expert_scales: Array<f32>,
+    groups: usize,
+    top_groups: usize,
+}
+
+impl RouterTables {
+    fn upload(gpu: &Gpu, router: &Router) -> Result<Self, DeviceError> {
+        let expert_scales = gpu.upload(&router.expert_scales)?;
+        let Scoring::Sigmoid(scoring) = &router.scoring else {
+            return Ok(Self { selection_bias: None, expert_scales, groups: 1, top_groups: 1 });
+        };
+        if scoring.groups > MAX_EXPERT_GROUPS as usize {
+            let message = format!("{} groups of experts are above the limit of {MAX_EXPERT_GROUPS}", scoring.groups);
+            return Err(DeviceError::Unsupported(message));
+        }
+        let selection_bias = Some(gpu.upload(&scoring.selection_bias)?);
+        Ok(Self { selection_bias, expert_scales, groups: scoring.groups, top_groups: scoring.top_groups })
+    }
 }
 
 /// Working memory for every choice of expert. Layers of one shape share it.
@@ -71,16 +97,23 @@ impl Experts {
             experts.iter().map(|expert| (expert.gate_up.data.ptr, expert.down.data.ptr)).unzip();
         Ok(Self {
             addresses: Expert { gate_up: gpu.upload(&gate_up)?, down: gpu.upload(&down)? },
+            router: RouterTables::upload(gpu, &Router::softmax(experts.len()))?,
             experts,
             routing,
             activations,
         })
     }
+
+    pub(super) fn set_router(&mut self, gpu: &Gpu, router: &Router) -> Result<(), DeviceError> {
+        router.check(self.experts.len(), self.routing)?;
+        self.router = RouterTables::upload(gpu, router)?;
+        Ok(())
+    }
 }
 
 impl Cuda {
     pub(super) fn mix(&mut self, x: &Buffer, scores: &Buffer, layer: &Experts, out: &Buffer) {
-        let Experts { experts, addresses, routing, activations } = layer;
+        let Experts { experts, addresses, routing, router, activations } = layer;
         let Activations { shape: [capacity, count, ..], lists, shares, tiles, hidden, gated } = &**activations;
         let Expert { gate_up, down } = &experts[0];
         assert!(x.width == gate_up.shape.inputs && out.width == x.width && scores.width == *count);
@@ -92,6 +125,8 @@ impl Cuda {
             let mixture = Mixture {
                 x: x.row(first),
                 scores: scores.row(first),
+                selection_bias: router.selection_bias.as_ref().map_or(Ptr::NULL, |bias| bias.ptr),
+                expert_scales: router.expert_scales.ptr,
                 live_rows: self.step.live_rows,
                 expert_of_choice: lists.ptr,
                 weight_of_choice: lists.ptr.add(*capacity).cast(),
@@ -110,6 +145,8 @@ impl Cuda {
                 experts: *count as u32,
                 top_k: routing.top_k as u32,
                 normalize: routing.normalize.into(),
+                groups: router.groups as u32,
+                top_groups: router.top_groups as u32,
                 tile_rows: tile_rows as u32,
             };
             let by_row = by_eights(rows, out.width);

@@ -11,9 +11,9 @@ use half::bf16;
 
 use super::driver::{Array, Gpu, Target};
 use super::uploader::Uploader;
-use super::{ALIGN, BAND, CLAMPED_SWIGLU, MXFP4_CHUNK_BYTES, MXFP4_SCALE_BIAS, SWIGLU, padded};
+use super::{ALIGN, BAND, CLAMPED_SWIGLU, GEGLU, MXFP4_CHUNK_BYTES, MXFP4_SCALE_BIAS, SWIGLU, padded};
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{DeviceError, Dtype, Format, Gate, MatrixSource};
+use crate::{Activation, DeviceError, Dtype, Format, Gate, MatrixSource};
 
 /// With a gate, rows alternate in runs of this many: the width of one `mma`.
 const RUN: usize = 8;
@@ -28,7 +28,7 @@ pub struct Matrix {
 pub(super) struct Shape {
     pub(super) inputs: usize,
     pub(super) outputs: usize,
-    pub(super) gate: Option<Gate>,
+    pub(super) gate: Option<Activation>,
     pub(super) layout: Layout,
 }
 
@@ -69,15 +69,6 @@ impl Shape {
         bias
     }
 
-    /// The epilogue's bits for the gate, and its limit.
-    pub(super) fn activation(self) -> (u32, f32) {
-        match self.gate {
-            None => (0, 0.0),
-            Some(Gate::SwiGlu) => (SWIGLU, 0.0),
-            Some(Gate::ClampedSwiGlu { limit }) => (CLAMPED_SWIGLU, limit),
-        }
-    }
-
     /// The first source row of a run, and how many of its rows are not padding.
     fn source_rows(self, run: usize) -> (usize, usize) {
         let (offset, output) =
@@ -86,11 +77,22 @@ impl Shape {
     }
 }
 
+/// An epilogue's bits for a gate, and the gate's limit.
+pub(super) fn activation_bits(gate: Option<Activation>) -> (u32, f32) {
+    match gate {
+        None => (0, 0.0),
+        Some(Activation::Gate(Gate::SwiGlu)) => (SWIGLU, 0.0),
+        Some(Activation::Gate(Gate::ClampedSwiGlu { limit })) => (CLAMPED_SWIGLU, limit),
+        Some(Activation::GeGlu) => (GEGLU, 0.0),
+    }
+}
+
 /// Uploads weights that are not to be quantized. Those in f16 and f32 are rounded to bf16.
 pub(super) fn upload(uploader: &mut Uploader, gpu: &Gpu, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
     source.as_encoded(|source| source.check())?;
     let layout = if source.format == Format::Mxfp4 { Layout::Mxfp4 } else { Layout::Bf16 };
-    let shape = Shape { inputs: source.inputs, outputs: source.outputs(), gate: source.gate, layout };
+    let gate = source.gate.map(Activation::Gate);
+    let shape = Shape { inputs: source.inputs, outputs: source.outputs(), gate, layout };
     let mut data = gpu.alloc::<u8>(shape.bias_offset() + shape.rows() * size_of::<f32>())?;
     let band = BAND as usize;
     let target = gpu.target;

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod columns;
 mod driver;
 mod encoded;
 mod experts;
@@ -14,9 +15,11 @@ mod matrix;
 mod pick;
 mod probe;
 mod queue;
+mod rows;
 mod timings;
 mod uploader;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -27,15 +30,16 @@ pub use self::driver::Target;
 use self::driver::{Array, Gpu, Grid, Ptr};
 use self::experts::{Activations, Experts};
 use self::gemm::Weights;
-use self::matrix::{Layout, Matrix};
+use self::matrix::Matrix;
 use self::pick::Picker;
 pub use self::probe::ProbeError;
 use self::queue::{Queue, bucket};
 pub use self::timings::GemmTime;
 use self::uploader::Uploader;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Format, Heads, Input, KvGroups,
-    KvLayout, MatrixSource, Operation, Picked, Quantization, Routing, StepLimits, Write,
+    Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Format, Heads, Input,
+    KvGroups, KvLayout, MatrixSource, Operation, Picked, Quantization, QueryScaling, Router, Routing, SegmentNorm,
+    StepLimits, Write,
 };
 
 /// Here the shared definitions become Rust. In `build.rs` they become C++.
@@ -156,20 +160,6 @@ fn padded(width: usize) -> usize {
     width.next_multiple_of(ALIGN as usize)
 }
 
-fn by_row(rows: usize) -> Grid {
-    Grid([rows, 1, 1], ROW_THREADS, 0)
-}
-
-/// A block for each row, with a thread for each eight of its elements.
-fn by_eights(rows: usize, width: usize) -> Grid {
-    Grid([rows, 1, 1], (width.div_ceil(8).next_multiple_of(32) as u32).min(MAX_THREADS), 0)
-}
-
-/// A warp for each head of each row.
-fn by_head(rows: usize, heads: usize) -> Grid {
-    Grid([rows, heads.div_ceil(ROW_THREADS as usize / 32), 1], ROW_THREADS, 0)
-}
-
 impl Cuda {
     /// The KV pool may take `memory_fraction` of the memory that is free once all else is loaded.
     pub fn new(memory_fraction: f64) -> Result<Self, DeviceError> {
@@ -223,8 +213,8 @@ impl Cuda {
     /// A queue with room for the tables of any step within `limits`, over a pool with groups or without.
     fn new_queue(&self, limits: &StepLimits) -> Result<Queue, DeviceError> {
         let (mut fixed, mut variable) = Picker::bytes(limits);
-        // The step's tokens, its positions, and the count of its live rows.
-        fixed += 2 * limits.rows * size_of::<u32>() + 24;
+        // The step's tokens, its positions, which of its rows are long, and the count of its live rows.
+        fixed += limits.rows * (2 * size_of::<u32>() + size_of::<u8>()) + 32;
         for &heads in std::iter::once(&limits.heads).chain(&self.group_heads) {
             let (plan_fixed, plan_variable) = Plan::bytes(limits, heads);
             fixed += plan_fixed;
@@ -254,6 +244,13 @@ impl Cuda {
         self.reserved.as_mut().map_or(Ok(()), |reserved| reserved.queue.flush(&self.gpu, None))
     }
 
+    fn end_step(&mut self, hidden: &Buffer, head: &Matrix, softcap: Option<f32>) {
+        self.assert_rows(&[hidden]);
+        if self.fault.is_none() {
+            self.fault = self.pick(hidden, head, softcap).err();
+        }
+    }
+
     fn split(&self) -> Split {
         Split { partials: self.partials.ptr, counters: self.counters.ptr }
     }
@@ -276,10 +273,7 @@ impl Device for Cuda {
     }
 
     fn supports(&self, operation: Operation) -> bool {
-        match operation {
-            Operation::KvGroups | Operation::EncodedWeights | Operation::Share => true,
-            Operation::IntegerKv => false,
-        }
+        operation != Operation::IntegerKv
     }
 
     /// Both have the process's primary context, and each has a stream and graphs of its own.
@@ -311,12 +305,21 @@ impl Device for Cuda {
         encoded::upload(&mut self.uploader, &self.gpu, source)
     }
 
+    fn set_activation(&mut self, matrix: &mut Matrix, activation: Activation) -> Result<(), DeviceError> {
+        *matrix.shape.gate.as_mut().expect("the matrix has a gate") = activation;
+        Ok(())
+    }
+
     fn load_vector(&mut self, values: &[f32]) -> Result<Array<f32>, DeviceError> {
         self.gpu.upload(&[values, &vec![0.0; padded(values.len()) - values.len()]].concat())
     }
 
     fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Experts, DeviceError> {
         Experts::new(&self.gpu, experts, routing, &mut self.expert_activations)
+    }
+
+    fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
+        experts.set_router(&self.gpu, router)
     }
 
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Buffer, DeviceError> {
@@ -381,44 +384,40 @@ impl Device for Cuda {
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Buffer) {
-        assert!(table.shape.inputs == out.width && table.shape.gate.is_none() && table.shape.layout != Layout::Mxfp4);
-        self.assert_rows(&[out]);
-        let limits = self.reserved().limits;
-        for input in &self.step.batch.tokens {
-            let is_known = match *input {
-                Input::Token(token) => (token as usize) < table.shape.outputs.min(PICKED as usize),
-                Input::Picked(index) => index < limits.rows && limits.vocab <= table.shape.outputs,
-            };
-            assert!(is_known, "the table has no row for {input:?}");
-        }
-        let from = table.data.ptr.cast();
-        let picked = self.reserved().picker.picked.ptr;
-        let gather = Gather { from, indices: self.step.tokens, picked, to: out.data.ptr, stride: out.stride() as u64 };
-        if table.shape.layout == Layout::Encoded {
-            let parameters = EncodedGather { gather, padded_rows: table.shape.rows() as u64 };
-            self.launch("embed_encoded", by_row(self.step.rows), parameters);
-        } else {
-            self.launch("embed", by_eights(self.step.rows, out.width), gather);
-        }
+        self.look_up(table, out);
     }
 
     fn rope_angles(&mut self, frequencies: &Array<f32>, scale: f32, out: &mut Buffer) {
-        assert!(out.width / 2 <= frequencies.len());
-        self.assert_rows(&[out]);
-        let positions = self.step.positions;
-        let stride = out.stride() as u64;
-        let pairs = out.width as u32 / 2;
-        let parameters = Angles { positions, frequencies: frequencies.ptr, out: out.data.ptr, stride, pairs, scale };
-        self.launch("rope_angles", by_row(self.step.rows), parameters);
+        self.write_angles([frequencies; 2], Ptr::NULL, scale, out);
+    }
+
+    fn long_rope_angles(&mut self, frequencies: [&Array<f32>; 2], is_long: &[bool], scale: f32, out: &mut Buffer) {
+        let is_long = self.row_flags(is_long);
+        self.write_angles(frequencies, is_long, scale, out);
     }
 
     fn rms_norm(&mut self, x: &Buffer, weight: &Array<f32>, eps: f32, out: &mut Buffer) {
-        assert!(x.width == out.width && x.stride() == weight.len());
-        self.assert_rows(&[x, out]);
-        let stride = x.stride() as u64;
-        let width = x.width as u32;
-        let parameters = Norm { x: x.data.ptr, out: out.data.ptr, weight: weight.ptr, stride, width, eps };
-        self.launch("rms_norm", by_eights(self.step.rows, x.width), parameters);
+        self.norm_rows(x, weight, eps, out);
+    }
+
+    fn norm_segments(&mut self, x: &mut Buffer, columns: Range<usize>, norm: &SegmentNorm<Array<f32>>) {
+        self.norm_columns(x, columns, norm, None);
+    }
+
+    fn add_norm(&mut self, x: &Buffer, norm: &SegmentNorm<Array<f32>>, scale: f32, out: &mut Buffer) {
+        self.norm_columns(x, 0..x.width, norm, Some((out, scale)));
+    }
+
+    fn scale(&mut self, x: &mut Buffer, factor: f32) {
+        self.scale_columns(x, x.width, factor, None);
+    }
+
+    fn clear(&mut self, x: &mut Buffer) {
+        self.scale_columns(x, x.width, 0.0, None);
+    }
+
+    fn apply_gate(&mut self, gates: &mut Buffer, activation: Activation, ups: &Buffer, first_up: usize) {
+        self.gate_columns(gates, activation, ups, first_up);
     }
 
     fn linear(&mut self, x: &Buffer, matrix: &Matrix, write: Write, out: &mut Buffer) {
@@ -434,24 +433,21 @@ impl Device for Cuda {
     }
 
     fn qk_norm(&mut self, qkv: &mut Buffer, heads: Heads, weights: &[Array<f32>; 2], eps: f32) {
-        assert!(qkv.width == heads.qkv_width() && weights.iter().all(|weight| weight.len() >= heads.dim));
-        self.assert_rows(&[qkv]);
-        let parameters = HeadNorm {
-            qkv: qkv.data.ptr,
-            query_weight: weights[0].ptr,
-            key_weight: weights[1].ptr,
-            stride: qkv.stride() as u64,
-            query_heads: heads.query as u32,
-            heads: (heads.query + heads.kv) as u32,
-            dim: heads.dim as u32,
-            eps,
-        };
-        self.launch("qk_norm", by_head(self.step.rows, heads.query + heads.kv), parameters);
+        self.norm_heads(qkv, heads, weights, eps);
     }
 
     fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
         self.assert_rows(&[qkv, angles]);
         self.store(qkv, angles, kv, layer);
+    }
+
+    fn rope_queries(&mut self, queries: &mut Buffer, angles: &Buffer, heads: Heads) {
+        self.assert_rows(&[queries, angles]);
+        self.rotate_queries(queries, angles, heads);
+    }
+
+    fn scale_queries(&mut self, qkv: &mut Buffer, heads: Heads, scaling: QueryScaling) {
+        self.scale_columns(qkv, heads.query_width(), 1.0, Some(scaling));
     }
 
     fn attention(
@@ -467,10 +463,11 @@ impl Device for Cuda {
     }
 
     fn submit(&mut self, hidden: &Buffer, head: &Matrix) {
-        self.assert_rows(&[hidden]);
-        if self.fault.is_none() {
-            self.fault = self.pick(hidden, head).err();
-        }
+        self.end_step(hidden, head, None);
+    }
+
+    fn submit_softcapped(&mut self, hidden: &Buffer, head: &Matrix, cap: f32) {
+        self.end_step(hidden, head, Some(cap));
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {

@@ -6,11 +6,12 @@ use std::f32::consts::LOG2_E;
 use bytemuck::Zeroable;
 use half::bf16;
 
-use super::driver::{Array, Gpu, Pinned, Ptr};
+use super::driver::{Array, Gpu, Grid, Pinned, Ptr};
 use super::gemm::Weights;
 use super::matrix::Matrix;
 use super::queue::Queue;
-use super::{Buffer, Change, Cuda, F32_OUTPUT, Gather, NONE, PickTask, Picks, Reserved, by_eights, padded};
+use super::rows::by_eights;
+use super::{Buffer, Change, Cuda, F32_OUTPUT, Gather, NONE, PickTask, Picks, ROW_THREADS, Reserved, Softcap, padded};
 use crate::{Adjustment, DeviceError, Draw, Pick, Picked, Select, StepLimits, TokenMask};
 
 /// Logits are computed for at most this many rows at a time, which bounds their memory however many are wanted.
@@ -136,7 +137,7 @@ fn staged_bytes(changes: usize, mask_words: usize) -> usize {
 }
 
 impl Cuda {
-    pub(super) fn pick(&mut self, hidden: &Buffer, head: &Matrix) -> Result<(), DeviceError> {
+    pub(super) fn pick(&mut self, hidden: &Buffer, head: &Matrix, softcap: Option<f32>) -> Result<(), DeviceError> {
         let mut picks = std::mem::take(&mut self.step.batch.picks);
         let vocab = head.shape.outputs;
         // The kernel trusts its settings. With an empty mask it gives no token, as an invalid pick must.
@@ -164,7 +165,7 @@ impl Cuda {
             if done == picks.len() && self.step.is_decoding {
                 tasks.resize(LOGIT_ROWS.min(self.step.rows - first), Zeroable::zeroed());
             }
-            self.pick_rows(hidden, head, (first, rows), &tasks);
+            self.pick_rows(hidden, head, softcap, (first, rows), &tasks);
             if is_out_of_room {
                 assert!(self.queue().has_variable_tables(), "a draw changes each logit at most once");
                 self.flush()?;
@@ -180,7 +181,14 @@ impl Cuda {
     }
 
     /// The tasks from pick `first` on, which are about these rows. Any further tasks only fill a bucket.
-    fn pick_rows(&mut self, hidden: &Buffer, head: &Matrix, (first, rows): (usize, Vec<u32>), tasks: &[PickTask]) {
+    fn pick_rows(
+        &mut self,
+        hidden: &Buffer,
+        head: &Matrix,
+        softcap: Option<f32>,
+        (first, rows): (usize, Vec<u32>),
+        tasks: &[PickTask],
+    ) {
         if tasks.is_empty() {
             return;
         }
@@ -203,6 +211,11 @@ impl Cuda {
             vocab: vocab as u32,
         };
         self.gemm((x, tasks.len()), Weights::Dense(head), F32_OUTPUT, parameters.logits.cast());
+        if let Some(cap) = softcap {
+            let blocks = padded(vocab).div_ceil(4 * ROW_THREADS as usize);
+            let capping = Softcap { logits: parameters.logits, stride: parameters.stride, cap };
+            self.launch("softcap", Grid([tasks.len(), blocks, 1], ROW_THREADS, 0), capping);
+        }
         // The kernel's search needs two warps.
         self.launch("pick", by_eights(tasks.len(), vocab.max(512)), parameters);
     }

@@ -15,7 +15,13 @@ shared! {
     const PAGE: u32 = 32;
     /// A block that shares a sequence's positions with others takes at least this many pages.
     const MIN_SPLIT_PAGES: u32 = 2;
+    /// A warp of attention takes at most this many of a head's elements. A wider head is shared between warps.
+    const HEAD_SLICE: u32 = 128;
+    /// A stage of attention's pipeline holds at most this many elements of keys, and as many of values.
+    const STAGE_ELEMENTS: u32 = 8192;
     const MAX_EXPERTS: u32 = 1024;
+    /// A lane scores each group of experts.
+    const MAX_EXPERT_GROUPS: u32 = 32;
     /// Rows that one block routes: a warp and a bit for each.
     const ROUTED_ROWS: u32 = 32;
     /// What a GEMM's epilogue does, as bits.
@@ -23,6 +29,7 @@ shared! {
     const SWIGLU: u32 = 2;
     const CLAMPED_SWIGLU: u32 = 4;
     const F32_OUTPUT: u32 = 8;
+    const GEGLU: u32 = 16;
     /// Outputs in a chunk of weights, which has `ALIGN` inputs.
     const BAND: u32 = 64;
     /// 2,048 bytes of values, then 128 of scales.
@@ -104,6 +111,9 @@ shared! {
     struct Angles {
         positions: Ptr<u32>,
         frequencies: Ptr<f32>,
+        /// These are for the rows whose entry in `is_long` is not 0. Both may be null.
+        long_frequencies: Ptr<f32>,
+        is_long: Ptr<u8>,
         out: Ptr<bf16>,
         stride: u64,
         pairs: u32,
@@ -117,6 +127,42 @@ shared! {
         stride: u64,
         width: u32,
         eps: f32,
+    }
+    /// `out = (residual + norm(x)) * scale`, with a block for each segment of each row. The three may be one buffer, and
+    /// begin at the first segment.
+    struct Segments {
+        x: Ptr<bf16>,
+        /// May be null.
+        residual: Ptr<bf16>,
+        out: Ptr<bf16>,
+        weight: Ptr<f32>,
+        stride: u32,
+        width: u32,
+        eps: f32,
+        scale: f32,
+    }
+    /// Multiplies the first `width` columns by `factor + beta * ln(1 + position / interval)`. 0 clears them.
+    struct Scale {
+        x: Ptr<bf16>,
+        positions: Ptr<u32>,
+        stride: u32,
+        width: u32,
+        factor: f32,
+        beta: f32,
+        interval: u32,
+        unused: u32,
+    }
+    /// `gates = activation(gates, ups)`. `ups` begins at its first column that is wanted.
+    struct Gating {
+        gates: Ptr<bf16>,
+        ups: Ptr<bf16>,
+        gates_stride: u32,
+        ups_stride: u32,
+        width: u32,
+        /// As in a GEMM's epilogue.
+        activation: u32,
+        limit: f32,
+        unused: u32,
     }
     /// Normalises the query heads and then the key heads, `heads` in all.
     struct HeadNorm {
@@ -137,7 +183,7 @@ shared! {
         query_heads: u32,
         kv_heads: u32,
         dim: u32,
-        /// 64 or 128.
+        /// A power of two from 64 to 512.
         padded_dim: u32,
         qkv_stride: u32,
     }
@@ -145,9 +191,12 @@ shared! {
         kv: KvView,
         qkv: Ptr<bf16>,
         angles: Ptr<bf16>,
-        /// Each row's place in the pool, in tokens, or `NONE` for a row that only fills a bucket.
+        /// Each row's place in the pool, in tokens, or `NONE` for a row that only fills a bucket. It is null if
+        /// there are only query heads.
         slots: Ptr<u32>,
-        angles_stride: u64,
+        angles_stride: u32,
+        /// The pairs of a head that turn.
+        pairs: u32,
     }
     /// Some query rows of one sequence. Row `i` is head `i % group` of its new token `i / group`.
     struct AttentionTask {
@@ -223,6 +272,9 @@ shared! {
     struct Mixture {
         x: Ptr<bf16>,
         scores: Ptr<bf16>,
+        /// Both have an entry for each expert. The bias is null unless the weights are sigmoids.
+        selection_bias: Ptr<f32>,
+        expert_scales: Ptr<f32>,
         /// How many of the step's rows are not there only to fill a bucket.
         live_rows: Ptr<u32>,
         expert_of_choice: Ptr<u32>,
@@ -246,6 +298,9 @@ shared! {
         experts: u32,
         top_k: u32,
         normalize: u32,
+        /// Experts are chosen from the best `top_groups` of this many groups.
+        groups: u32,
+        top_groups: u32,
         /// A power of two.
         tile_rows: u32,
     }
@@ -273,6 +328,13 @@ shared! {
         scale: f32,
         top_p: f32,
         min_p: f32,
+    }
+    /// A thread for each four logits.
+    struct Softcap {
+        logits: Ptr<f32>,
+        /// Padded.
+        stride: u32,
+        cap: f32,
     }
     struct Picks {
         tasks: Ptr<PickTask>,

@@ -8,7 +8,7 @@ use super::driver::{Array, Cublas};
 use super::gemm::Weights;
 use super::{Cuda, padded};
 use crate::check::deviation;
-use crate::{AttentionOptions, Batch, Device, DeviceError, Dtype, Format, Gate, Heads, Input, KvLayout};
+use crate::{Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, Format, Gate, Heads, Input, KvLayout};
 use crate::{MatrixSource, Quantization, Sequence, StepLimits, reference};
 
 /// Each time is the median of this many rounds.
@@ -164,7 +164,7 @@ fn compare_outputs(
         };
         for output in (0..outputs).rev().step_by((outputs / SAMPLES) | 1) {
             let expected = match gate {
-                Some(gate) => reference::activate(gate, sum(output)?, sum(outputs + output)?),
+                Some(gate) => reference::activate(Activation::Gate(gate), sum(output)?, sum(outputs + output)?),
                 None => sum(output)?,
             };
             if deviation(&[got[output].to_f32()], &[expected as f32]) > TOLERANCE {

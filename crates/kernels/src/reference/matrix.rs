@@ -3,13 +3,13 @@
 use super::{Reference, activate, dot, quantize};
 use crate::input_rounding::InputRounding;
 use crate::quantize::Quantizer;
-use crate::{DeviceError, Dtype, EncodedSource, Format, Gate, MatrixPart, Storage, hadamard, int16};
+use crate::{Activation, DeviceError, Dtype, EncodedSource, Format, MatrixPart, Storage, hadamard, int16};
 
 /// The reference's linear layer.
 pub struct Matrix {
     parts: Vec<Part>,
     bias: Vec<f32>,
-    gate: Option<Gate>,
+    pub(super) gate: Option<Activation>,
 }
 
 /// Rows that treat their inputs alike.
@@ -35,7 +35,7 @@ impl Matrix {
         Ok(Self {
             parts: source.parts.iter().map(|part| Part::load(device, source, part)).collect::<Result<_, _>>()?,
             bias: source.bias.map_or_else(|| vec![0.0; source.rows()], <[f32]>::to_vec),
-            gate: source.gate,
+            gate: source.gate.map(Activation::Gate),
         })
     }
 

@@ -1,16 +1,22 @@
 //! The device that the others are tested against: scalar loops, sums in `f64`, no tricks.
 
+mod arithmetic;
+mod experts;
 mod matrix;
 mod pick;
 mod quantize;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
+pub(crate) use self::arithmetic::{activate, dot};
+use self::arithmetic::{norm_segments, rms_norm, rope_angles, rotate, softmax};
+use self::experts::Experts;
 use self::matrix::Matrix;
 pub(crate) use self::pick::pick;
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Gate, Heads, KvGroups, KvLayer,
-    KvLayout, MatrixSource, Operation, Picked, Rounding, Routing, Sequence, Write,
+    Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayer,
+    KvLayout, MatrixSource, Operation, Picked, QueryScaling, Rounding, Router, Routing, SegmentNorm, Sequence, Write,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -53,6 +59,22 @@ impl Reference {
             *row = dtype.decode(&dtype.encode(row));
         }
     }
+
+    /// Calls `operation(row, out[row])` for each row of the batch, and rounds the results.
+    fn for_each_row(&self, out: &mut [Vec<f32>], operation: impl Fn(usize, &mut [f32])) {
+        let out = &mut out[..self.batch.tokens.len()];
+        for (row, out) in out.iter_mut().enumerate() {
+            operation(row, out);
+        }
+        self.round(out);
+    }
+
+    /// Ends the step. `logits` gives those of a row.
+    fn pick_all(&mut self, logits: impl Fn(usize) -> Vec<f32>) {
+        let picked: Vec<_> = self.batch.picks.iter().map(|wanted| pick(logits(wanted.row), wanted)).collect();
+        self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
+        self.submitted.push_back(picked);
+    }
 }
 
 /// The reference's KV pool.
@@ -66,7 +88,7 @@ pub struct KvCache {
 
 impl KvCache {
     /// Where a layer keeps the keys and values of one position of a sequence.
-    fn entry(&self, layer: KvLayer, sequence: &Sequence, position: usize) -> std::ops::Range<usize> {
+    fn entry(&self, layer: KvLayer, sequence: &Sequence, position: usize) -> Range<usize> {
         let KvLayout { layers, heads, tokens_per_block, .. } = layer.layout;
         let block = layer.block_table(&sequence.blocks)[position / tokens_per_block];
         let len = 2 * heads.kv * heads.dim;
@@ -74,7 +96,7 @@ impl KvCache {
         start..start + len
     }
 
-    fn block(&self, block: u32) -> std::ops::Range<usize> {
+    fn block(&self, block: u32) -> Range<usize> {
         self.groups.block_range(block, self.block_len)
     }
 }
@@ -88,7 +110,7 @@ impl Device for Reference {
     const KV_ORDER: &'static str = "plain";
     type Matrix = Matrix;
     type Vector = Vec<f32>;
-    type Experts = (Vec<Expert<Matrix>>, Routing);
+    type Experts = Experts;
     type Buffer = Vec<Vec<f32>>;
     type KvCache = KvCache;
 
@@ -124,12 +146,23 @@ impl Device for Reference {
         Matrix::load(self, source)
     }
 
+    fn set_activation(&mut self, matrix: &mut Matrix, activation: Activation) -> Result<(), DeviceError> {
+        *matrix.gate.as_mut().expect("the matrix has a gate") = activation;
+        Ok(())
+    }
+
     fn load_vector(&mut self, values: &[f32]) -> Result<Vec<f32>, DeviceError> {
         Ok(values.to_vec())
     }
 
     fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Self::Experts, DeviceError> {
-        Ok((experts, routing))
+        Ok(Experts { router: Router::softmax(experts.len()), experts, routing })
+    }
+
+    fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
+        router.check(experts.experts.len(), experts.routing)?;
+        experts.router = router.clone();
+        Ok(())
     }
 
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError> {
@@ -157,8 +190,15 @@ impl Device for Reference {
 
     fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Self::Buffer) {
         for ((_, position), out) in self.batch.rows().zip(&mut *out) {
-            let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
-            *out = angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * scale).collect();
+            *out = rope_angles(position, frequencies, scale);
+        }
+        self.round(out);
+    }
+
+    fn long_rope_angles(&mut self, frequencies: [&Vec<f32>; 2], is_long: &[bool], scale: f32, out: &mut Self::Buffer) {
+        let is_long = self.batch.spread_over_rows(is_long);
+        for (((_, position), is_long), out) in self.batch.rows().zip(is_long).zip(&mut *out) {
+            *out = rope_angles(position, frequencies[usize::from(is_long)], scale);
         }
         self.round(out);
     }
@@ -170,6 +210,37 @@ impl Device for Reference {
         self.round(out);
     }
 
+    fn norm_segments(&mut self, x: &mut Self::Buffer, columns: Range<usize>, norm: &SegmentNorm<Vec<f32>>) {
+        self.for_each_row(x, |_, row| {
+            let segments = &mut row[columns.clone()];
+            segments.copy_from_slice(&norm_segments(segments, norm));
+        });
+    }
+
+    fn add_norm(&mut self, x: &Self::Buffer, norm: &SegmentNorm<Vec<f32>>, scale: f32, out: &mut Self::Buffer) {
+        self.for_each_row(out, |row, out| {
+            for (out, normed) in out.iter_mut().zip(norm_segments(&x[row], norm)) {
+                *out = (*out + normed) * scale;
+            }
+        });
+    }
+
+    fn scale(&mut self, x: &mut Self::Buffer, factor: f32) {
+        self.for_each_row(x, |_, row| row.iter_mut().for_each(|value| *value *= factor));
+    }
+
+    fn clear(&mut self, x: &mut Self::Buffer) {
+        self.for_each_row(x, |_, row| row.fill(0.0));
+    }
+
+    fn apply_gate(&mut self, gates: &mut Self::Buffer, activation: Activation, ups: &Self::Buffer, first_up: usize) {
+        self.for_each_row(gates, |row, gates| {
+            for (gate, &up) in gates.iter_mut().zip(&ups[row][first_up..]) {
+                *gate = activate(activation, (*gate).into(), up.into()) as f32;
+            }
+        });
+    }
+
     fn linear(&mut self, x: &Self::Buffer, matrix: &Matrix, write: Write, out: &mut Self::Buffer) {
         for (x, out) in x.iter().zip(&mut *out).take(self.batch.tokens.len()) {
             for (y, out) in matrix.apply(x).into_iter().zip(&mut *out) {
@@ -179,22 +250,8 @@ impl Device for Reference {
         self.round(out);
     }
 
-    fn mix_experts(
-        &mut self,
-        x: &Self::Buffer,
-        scores: &Self::Buffer,
-        (experts, routing): &Self::Experts,
-        out: &mut Self::Buffer,
-    ) {
-        for ((x, scores), out) in x.iter().zip(scores).zip(&mut *out).take(self.batch.tokens.len()) {
-            for (index, weight) in routing.choose(scores) {
-                let Expert { gate_up, down } = &experts[index];
-                for (out, y) in out.iter_mut().zip(down.apply(&gate_up.apply(x))) {
-                    *out += weight * y;
-                }
-            }
-        }
-        self.round(out);
+    fn mix_experts(&mut self, x: &Self::Buffer, scores: &Self::Buffer, experts: &Experts, out: &mut Self::Buffer) {
+        self.for_each_row(out, |row, out| experts.mix(&x[row], &scores[row], out));
     }
 
     fn qk_norm(&mut self, qkv: &mut Self::Buffer, heads: Heads, weights: &[Vec<f32>; 2], eps: f32) {
@@ -209,16 +266,9 @@ impl Device for Reference {
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut KvCache, layer: usize) {
         let layer = kv.groups.layer(layer);
         let KvLayout { heads, dtype, .. } = layer.layout;
-        let half = heads.dim / 2;
         for (((sequence, position), row), angles) in self.batch.rows().zip(&mut *qkv).zip(angles) {
             for head in row.chunks_mut(heads.dim).take(heads.query + heads.kv) {
-                for i in 0..half {
-                    let a = head[i];
-                    let b = head[i + half];
-                    let cos = angles[i];
-                    let sin = angles[i + half];
-                    (head[i], head[i + half]) = (a * cos - b * sin, b * cos + a * sin);
-                }
+                rotate(head, angles);
             }
             let entry = kv.entry(layer, sequence, position);
             let keys_and_values = &row[heads.query * heads.dim..];
@@ -227,6 +277,19 @@ impl Device for Reference {
                 None => dtype.decode(&dtype.encode(keys_and_values)),
             };
             kv.data[entry].copy_from_slice(&stored);
+        }
+        self.round(qkv);
+    }
+
+    fn rope_queries(&mut self, queries: &mut Self::Buffer, angles: &Self::Buffer, heads: Heads) {
+        self.for_each_row(queries, |row, queries| {
+            queries.chunks_mut(heads.dim).for_each(|head| rotate(head, &angles[row]));
+        });
+    }
+
+    fn scale_queries(&mut self, qkv: &mut Self::Buffer, heads: Heads, scaling: QueryScaling) {
+        for ((_, position), row) in self.batch.rows().zip(&mut *qkv) {
+            row[..heads.query_width()].iter_mut().for_each(|value| *value *= scaling.factor(position));
         }
         self.round(qkv);
     }
@@ -261,9 +324,11 @@ impl Device for Reference {
     }
 
     fn submit(&mut self, hidden: &Self::Buffer, head: &Matrix) {
-        let picked: Vec<_> = self.batch.picks.iter().map(|p| pick(head.apply(&hidden[p.row]), p)).collect();
-        self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
-        self.submitted.push_back(picked);
+        self.pick_all(|row| head.apply(&hidden[row]));
+    }
+
+    fn submit_softcapped(&mut self, hidden: &Self::Buffer, head: &Matrix, cap: f32) {
+        self.pick_all(|row| head.apply(&hidden[row]).into_iter().map(|logit| cap * (logit / cap).tanh()).collect());
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
@@ -290,34 +355,4 @@ impl Device for Reference {
         kv.data[block].copy_from_slice(&Dtype::F32.decode(bytes));
         Ok(())
     }
-}
-
-pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
-}
-
-pub(crate) fn activate(kind: Gate, gate: f64, up: f64) -> f64 {
-    match kind {
-        Gate::SwiGlu => gate * sigmoid(gate) * up,
-        Gate::ClampedSwiGlu { limit } => {
-            let gate = gate.min(limit.into());
-            let up = up.clamp((-limit).into(), limit.into());
-            gate * sigmoid(f64::from(Gate::GELU_SLOPE) * gate) * (up + 1.0)
-        }
-    }
-}
-
-fn sigmoid(x: f64) -> f64 {
-    1.0 / (1.0 + (-x).exp())
-}
-
-fn rms_norm(x: &[f32], weight: &[f32], eps: f32) -> Vec<f32> {
-    let rms = (dot(x, x) / x.len() as f64 + f64::from(eps)).sqrt();
-    x.iter().zip(weight).map(|(&x, &weight)| (f64::from(x) / rms * f64::from(weight)) as f32).collect()
-}
-
-fn softmax(scores: &[f64]) -> Vec<f64> {
-    let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 = scores.iter().map(|score| (score - max).exp()).sum();
-    scores.iter().map(|score| (score - max).exp() / total).collect()
 }

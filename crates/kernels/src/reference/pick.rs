@@ -1,6 +1,6 @@
 //! Picking a token the obvious way, by sorting the whole vocabulary.
 
-use super::softmax;
+use super::arithmetic::{ranked, softmax};
 use crate::{Draw, Pick, Picked, Select};
 
 pub(crate) fn pick(logits: Vec<f32>, pick: &Pick) -> Option<Picked> {
@@ -51,11 +51,4 @@ fn draw(mut logits: Vec<f32>, draw: &Draw) -> Option<usize> {
     kept.retain(|&token| weight(token) >= f64::from(draw.min_p));
     kept.sort_unstable();
     Some(kept[passes(&kept, draw.noise)])
-}
-
-/// Token ids, likeliest first.
-fn ranked(logits: &[f32]) -> Vec<usize> {
-    let mut tokens: Vec<usize> = (0..logits.len()).collect();
-    tokens.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    tokens
 }

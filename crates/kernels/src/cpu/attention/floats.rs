@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 
 use super::softmax::{self, VALUES};
-use super::{Kernel, STRIDE, Span, store_tile};
+use super::{Kernel, QUERY_STRIDE, STRIDE, Span, store_tile};
 use crate::cpu::kv::{PAGE, Pages};
 use crate::cpu::simd::{Simd, vectorized};
 use crate::cpu::tile::{Element, accumulate, with_height};
@@ -61,7 +61,7 @@ impl<S: Simd, E: Element> FloatKv<S, E> {
     fn score<const R: usize>(&self, span: &Span<'_>, queries: &[f32], scores: &mut [f32]) {
         let simd = self.simd;
         vectorized!(simd, {
-            let queries = &queries[..R * STRIDE];
+            let queries = &queries[..R * QUERY_STRIDE];
             let dim = self.pages.dim;
             for first in (span.start..span.end).step_by(2 * S::LANES) {
                 let (keys, values) = span.pages[first / PAGE].split_at(self.pages.values_start);
@@ -74,7 +74,7 @@ impl<S: Simd, E: Element> FloatKv<S, E> {
                     // `queries` has `R` rows of at least `dim`.
                     unsafe {
                         let pair = E::load_pair(simd, keys.add(i * PAGE));
-                        accumulate(simd, &mut sums, queries.as_ptr().add(i), STRIDE, pair);
+                        accumulate(simd, &mut sums, queries.as_ptr().add(i), QUERY_STRIDE, pair);
                     }
                 }
                 store_tile(simd, sums, &mut scores[first..], STRIDE);

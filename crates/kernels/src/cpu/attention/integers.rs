@@ -9,7 +9,7 @@ use std::ops::Range;
 use bytemuck::{cast, cast_slice};
 
 use super::softmax::{self, VALUES};
-use super::{Kernel, SPAN, STRIDE, Span, store_tile};
+use super::{Kernel, QUERY_STRIDE, SPAN, STRIDE, Span, store_tile};
 use crate::cpu::kv::{IntegerElement, MAX_HEAD_DIM, PAGE, Pages};
 use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::pairs::{WORDS, int16_pairs};
@@ -19,6 +19,7 @@ use crate::{hadamard, int16};
 
 /// Where a row of packed queries or weights has its scale.
 const SCALE: usize = SPAN;
+const _: () = assert!(MAX_HEAD_DIM / 2 <= SCALE);
 
 pub(super) struct IntegerKv<D, E> {
     dot: D,
@@ -89,7 +90,7 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
         vectorized!(dot, {
             let simd = dot.floats();
             let lanes = D::Floats::LANES;
-            let queries = &queries[..R * STRIDE];
+            let queries = &queries[..R * QUERY_STRIDE];
             let Pages { padded_dim, keys_start, values_start, .. } = self.pages;
             let word_stride = PAGE * Self::PAIR_BYTES;
             for first in (span.start..span.end).step_by(2 * lanes) {
@@ -105,12 +106,17 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
                     // SAFETY: keys are `[padded_dim / 2][PAGE]` pairs, and `PAGE` is a multiple of two vectors. `queries`
                     // has `R` rows of `padded_dim / 2` words.
                     unsafe {
-                        self.add_group(&mut dots, queries.as_ptr().add(word), keys.add(word * word_stride), word_stride)
+                        self.add_group::<R, QUERY_STRIDE>(
+                            &mut dots,
+                            queries.as_ptr().add(word),
+                            keys.add(word * word_stride),
+                            word_stride,
+                        )
                     };
                 }
                 let key_scales = &Pages::key_scales(page)[token..];
                 let key_scales = [simd.read(key_scales), simd.read(&key_scales[lanes..])];
-                let mut sums = self.to_floats(dots, queries);
+                let mut sums = self.to_floats::<R, QUERY_STRIDE>(dots, queries);
                 for sums in &mut sums {
                     *sums = [simd.mul(sums[0], key_scales[0]), simd.mul(sums[1], key_scales[1])];
                 }
@@ -166,7 +172,7 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
                     // SAFETY: values are `[WORDS][padded_dim]` pairs, and `padded_dim` is a multiple of two vectors.
                     // `weights` has `R` rows with `WORDS` words for each page.
                     unsafe {
-                        self.add_group(
+                        self.add_group::<R, STRIDE>(
                             &mut dots,
                             weights.as_ptr().add(first / 2),
                             values,
@@ -174,7 +180,7 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
                         )
                     };
                 }
-                let sums = self.to_floats(dots, weights);
+                let sums = self.to_floats::<R, STRIDE>(dots, weights);
                 store_tile(dot.floats(), sums, &mut partials[VALUES + column..], softmax::partial_len(&self.pages));
             }
         });
@@ -185,7 +191,7 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
     /// # Safety
     /// All of those must be readable.
     #[inline(always)]
-    unsafe fn add_group<const R: usize>(
+    unsafe fn add_group<const R: usize, const ROW_STRIDE: usize>(
         &self,
         dots: &mut Dots<D, R>,
         rows: *const f32,
@@ -200,7 +206,7 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
                     let at = from.add(word * stride).cast::<E>();
                     let pair = [E::load_pairs(dot, at), E::load_pairs(dot, at.add(2 * D::Floats::LANES))];
                     for (row, dots) in dots.iter_mut().enumerate() {
-                        let x = dot.splat_word(*rows.add(row * STRIDE + word).cast::<u32>());
+                        let x = dot.splat_word(*rows.add(row * ROW_STRIDE + word).cast::<u32>());
                         *dots = [dot.dot_halves(dots[0], pair[0], x), dot.dot_halves(dots[1], pair[1], x)];
                     }
                 }
@@ -210,11 +216,15 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
 
     /// Multiplies each row's sums by the scale of that row of `rows`.
     #[inline(always)]
-    fn to_floats<const R: usize>(&self, dots: Dots<D, R>, rows: &[f32]) -> [Pair<D::Floats>; R] {
+    fn to_floats<const R: usize, const ROW_STRIDE: usize>(
+        &self,
+        dots: Dots<D, R>,
+        rows: &[f32],
+    ) -> [Pair<D::Floats>; R] {
         let simd = self.dot.floats();
         let mut sums = [[simd.splat(0.0); 2]; R];
         for (row, (sums, dots)) in sums.iter_mut().zip(dots).enumerate() {
-            let scale = simd.splat(rows[row * STRIDE + SCALE]);
+            let scale = simd.splat(rows[row * ROW_STRIDE + SCALE]);
             *sums = [simd.mul(self.dot.to_floats(dots[0]), scale), simd.mul(self.dot.to_floats(dots[1]), scale)];
         }
         sums

@@ -28,13 +28,15 @@ use crate::{AttentionOptions, KvIntegers, KvLayer, Sequence};
 
 /// Positions reduced at once: 64 KB of 16-bit keys and values at head size 64.
 const SPAN: usize = KvIntegers::MAX_POSITIONS;
-/// The row stride of queries and of scores. The extra line keeps rows out of each other's cache sets.
+/// The row strides of scores and of queries. The extra lines keep rows out of each other's cache sets.
 const STRIDE: usize = SPAN + MAX_LANES;
-const _: () = assert!(MAX_HEAD_DIM <= SPAN && SPAN.is_multiple_of(PAGE));
+const QUERY_STRIDE: usize = MAX_HEAD_DIM + 5 * MAX_LANES;
+const _: () = assert!(SPAN.is_multiple_of(PAGE));
 /// The most query rows in a task, all of which use a span while it is near.
 const MAX_TASK_ROWS: usize = 96;
 
-/// The products of attention, on one type of keys and values. Rows of queries and of scores are [`STRIDE`] apart.
+/// The products of attention, on one type of keys and values. Rows of queries are [`QUERY_STRIDE`] apart, and rows
+/// of scores [`STRIDE`].
 trait Kernel: Sync {
     /// Lays out a query, multiplied by `scale`.
     fn pack_query(&self, query: &[f32], scale: f32, out: &mut [f32]);
@@ -81,7 +83,7 @@ pub(crate) struct Attention<'a> {
 impl Attention<'_> {
     pub(crate) fn run<D: Dot>(&self, dot: D, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
         let heads = self.layer.layout.heads;
-        assert!(self.qkv.width == heads.qkv_width() && out.width == heads.query * heads.dim);
+        assert!([heads.qkv_width(), heads.query_width()].contains(&self.qkv.width) && out.width == heads.query_width());
         assert_ne!(self.options.window, Some(0), "a window must hold at least one position");
         let simd = dot.floats();
         let pages = self.kv.pages(&self.layer);
@@ -112,7 +114,7 @@ struct Job<'a, S> {
 impl<S: Simd> Job<'_, S> {
     fn run(&self, pool: &Pool, scratch: &mut Scratch) {
         let Plan { tasks, pieces, is_split, .. } = self.plan;
-        let own_len = (MAX_TASK_ROWS + S::ROWS) * (STRIDE + self.partial_len);
+        let own_len = MAX_TASK_ROWS * (QUERY_STRIDE + self.partial_len) + S::ROWS * (STRIDE + self.partial_len);
         let scratch = scratch.take(pool.threads() * own_len + self.plan.split_partials * self.partial_len);
         let (own, shared) = scratch.split_at_mut(pool.threads() * own_len);
         let own_parts = Disjoint::new(own);
@@ -165,10 +167,10 @@ impl<S: Simd> Job<'_, S> {
         let task = &self.plan.tasks[piece.task];
         let rows = self.plan.rows(task);
         let dim = self.pages.dim;
-        let (queries, work) = work.split_at_mut(rows.len() * STRIDE);
+        let (queries, work) = work.split_at_mut(rows.len() * QUERY_STRIDE);
         // Scores are in units of log 2.
         let scale = LOG2_E / (dim as f32).sqrt();
-        for (row, packed) in rows.iter().zip(queries.chunks_exact_mut(STRIDE)) {
+        for (row, packed) in rows.iter().zip(queries.chunks_exact_mut(QUERY_STRIDE)) {
             let query = &self.attention.qkv.row(row.token)[self.head(task, row) * dim..][..dim];
             self.kernel.pack_query(query, scale, packed);
         }
@@ -178,7 +180,7 @@ impl<S: Simd> Job<'_, S> {
         let after_the_last = self.runs(likely_next).next();
         while let Some(run) = runs.next() {
             let next = runs.peek().or(after_the_last.as_ref()).map(|next| &next.pages);
-            let queries = &queries[run.first_row * STRIDE..];
+            let queries = &queries[run.first_row * QUERY_STRIDE..];
             self.reduce_run(&run, next, queries, work, &mut totals[run.first_row * self.partial_len..]);
         }
     }
@@ -234,7 +236,7 @@ impl<S: Simd> Job<'_, S> {
                 fetches_values: tile.start == 0,
                 next: next.filter(|_| tile.end == run.rows.len()),
             };
-            self.kernel.reduce(&span, visible, &queries[tile.start * STRIDE..], scores, partials);
+            self.kernel.reduce(&span, visible, &queries[tile.start * QUERY_STRIDE..], scores, partials);
             vectorized!(self.simd, {
                 for (row, partial) in tile.zip(partials.chunks_exact(self.partial_len)) {
                     softmax::merge(&mut totals[row * self.partial_len..][..self.partial_len], partial);

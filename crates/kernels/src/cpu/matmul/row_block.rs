@@ -1,15 +1,15 @@
 //! What every kernel does around its sums: fetching the next weights, and finishing the outputs.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::shares::Panels;
 use super::{Packing, SLACK};
-use crate::Gate;
+use crate::cpu::activation::activate;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::memory::{CACHE_LINE, SharedRows};
 use crate::cpu::simd::{MAX_LANES, Simd, vectorized};
 use crate::cpu::tile::Pair;
+use crate::{Activation, Gate};
 
 /// One block of rows, and the panels of the matrix that a task multiplies it by. Methods count panels within the task.
 pub(super) struct RowBlock<'a> {
@@ -36,7 +36,7 @@ pub(crate) enum Combine {
     Replace,
     Add,
     /// The buffer holds a gate's outputs, and the product is what they scale.
-    Gate(Gate),
+    Gate(Activation),
 }
 
 /// What a tile asks memory for as it goes: `step` bytes more with each turn of its loop.
@@ -206,12 +206,17 @@ impl RowBlock<'_> {
         let room = self.out.stride() - first_column;
         let corner = (first_row, first_column);
         // The commonest layers get loops of their own, in which the compiler knows all of these.
+        const SWIGLU: Option<Activation> = Some(Activation::Gate(Gate::SwiGlu));
+        const GEGLU: Option<Activation> = Some(Activation::GeGlu);
         let (one, two) = (S::LANES, 2 * S::LANES);
         match (shape.gate, self.destination.combine, room >= width) {
             (None, Combine::Replace, true) => self.store_rows(simd, sums, bias, corner, (None, Combine::Replace, two)),
             (None, Combine::Add, true) => self.store_rows(simd, sums, bias, corner, (None, Combine::Add, two)),
-            (Some(Gate::SwiGlu), Combine::Replace, true) => {
-                self.store_rows(simd, sums, bias, corner, (Some(Gate::SwiGlu), Combine::Replace, one));
+            (SWIGLU, Combine::Replace, true) => {
+                self.store_rows(simd, sums, bias, corner, (SWIGLU, Combine::Replace, one))
+            }
+            (GEGLU, Combine::Replace, true) => {
+                self.store_rows(simd, sums, bias, corner, (GEGLU, Combine::Replace, one))
             }
             (gate, combine, _) => self.store_rows(simd, sums, bias, corner, (gate, combine, width.min(room))),
         }
@@ -225,7 +230,7 @@ impl RowBlock<'_> {
         sums: &[Pair<S>],
         bias: Pair<S>,
         (first_row, first_column): (usize, usize),
-        (gate, combine, width): (Option<Gate>, Combine, usize),
+        (gate, combine, width): (Option<Activation>, Combine, usize),
     ) {
         let rows = self.out;
         for (row, sums) in (first_row..).zip(sums) {
@@ -267,17 +272,4 @@ impl Combine {
             Self::Gate(gate) => activate(simd, gate, simd.read(held), y),
         }
     }
-}
-
-#[inline(always)]
-fn activate<S: Simd>(simd: S, kind: Gate, gate: S::V, up: S::V) -> S::V {
-    let (gate, slope, up) = match kind {
-        Gate::SwiGlu => (gate, 1.0, up),
-        Gate::ClampedSwiGlu { limit } => {
-            let up = simd.max(simd.splat(-limit), simd.min(simd.splat(limit), up));
-            (simd.min(simd.splat(limit), gate), Gate::GELU_SLOPE, simd.add(up, simd.splat(1.0)))
-        }
-    };
-    let denominator = simd.add(simd.splat(1.0), simd.exp2(simd.mul(gate, simd.splat(-slope * LOG2_E))));
-    simd.mul(simd.div(gate, denominator), up)
 }

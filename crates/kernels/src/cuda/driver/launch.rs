@@ -20,7 +20,7 @@ pub(crate) struct Launch {
     kernel: &'static str,
     grid: Grid,
     /// With room for the largest struct.
-    parameters: [u64; 18],
+    parameters: [u64; 20],
     /// The second parameter, if it has one.
     map: Option<TensorMap>,
 }
@@ -42,7 +42,7 @@ unsafe impl Send for Graph {}
 impl Launch {
     /// `parameters` must be the struct that the kernel takes.
     pub(crate) fn new<P: Pod>(kernel: &'static str, grid: Grid, parameters: P) -> Self {
-        let mut words = [0; 18];
+        let mut words = [0; 20];
         bytemuck::bytes_of_mut(&mut words)[..size_of::<P>()].copy_from_slice(bytemuck::bytes_of(&parameters));
         Self { kernel, grid, parameters: words, map: None }
     }

@@ -23,6 +23,9 @@ use crate::DeviceError;
 /// and its two consumers up to 224, and they wait for ever if the block does not have that many in all.
 const REGISTERS_TO_SHARE: i32 = (56 + 2 * 224) / 3;
 
+/// The most dynamic shared memory that attention asks for. Every GPU since Ampere lets a block have this much.
+pub(super) const ATTENTION_SHARED_BYTES: usize = 96 << 10;
+
 /// The architecture that a set of kernels is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -47,8 +50,10 @@ impl Target {
             };
         }
         match self {
-            Self::Ampere => modules!("80": "attention", "encoded", "experts", "gemm", "mxfp4", "pick", "rows"),
-            Self::Hopper => modules!("90a": "attention", "encoded", "experts", "gemm", "pick", "rows"),
+            Self::Ampere => {
+                modules!("80": "attention", "columns", "encoded", "experts", "gemm", "mxfp4", "pick", "rows")
+            }
+            Self::Hopper => modules!("90a": "attention", "columns", "encoded", "experts", "gemm", "pick", "rows"),
         }
     }
 
@@ -91,7 +96,9 @@ impl Gpu {
                 }
                 if has_dynamic_shared_memory {
                     let most = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                    kernel.set_attribute(most, target.shared_bytes() as i32)?;
+                    let bytes =
+                        if name.starts_with("attention") { ATTENTION_SHARED_BYTES } else { target.shared_bytes() };
+                    kernel.set_attribute(most, bytes as i32)?;
                 }
                 if target == Target::Hopper {
                     // Kernels can share a multiprocessor only if they divide its L1 cache and shared memory alike.

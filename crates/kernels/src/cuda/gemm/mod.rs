@@ -6,7 +6,7 @@ pub(super) mod hopper;
 use half::bf16;
 
 use super::driver::{Gpu, Ptr, Target};
-use super::matrix::{Layout, Matrix, Shape};
+use super::matrix::{Layout, Matrix, Shape, activation_bits};
 use super::{Cuda, Gemm, Tile, padded};
 
 /// A slice shorter than this many of the main loop's steps would not fill its pipeline.
@@ -52,7 +52,7 @@ impl Cuda {
             Weights::Dense(matrix) => (matrix.shape, matrix.data.ptr, None),
             Weights::Grouped(shape, groups) => (shape, Ptr::NULL, Some(groups)),
         };
-        let (activation, limit) = shape.activation();
+        let (activation, limit) = activation_bits(shape.gate);
         let mut parameters = Gemm {
             split: self.split(),
             x,

@@ -59,7 +59,8 @@ INLINE u32& word_at(bf16* pair) { return *reinterpret_cast<u32*>(pair); }
 
 // What one 16-byte access to bf16 holds.
 struct Eight {
-    f32 values[8];
+    static constexpr u32 COUNT = 8;
+    f32 values[COUNT];
 
     INLINE static Eight load(const bf16* from) {
         uint4 words = *reinterpret_cast<const uint4*>(from);

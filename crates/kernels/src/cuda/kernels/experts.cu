@@ -1,38 +1,73 @@
 // Routing, sorting and mixing for a layer of experts.
 //
 // An expert's slots are in order of row, since a row's tile decides how its sums are split, and so how they round.
-#include "common.cuh"
+#include "activation.cuh"
+
+// Larger values have larger keys, and of equal ones, lower indices. Keys differ and are never 0, so even values that
+// are NaN choose things that exist.
+INLINE u64 rank_key(f32 value, u32 index) { return u64(ordered_bits(value)) << 32 | (MAX_EXPERTS - index); }
+
+// A bit for each of the `top_groups` groups whose best two experts have the largest sum. A lane scores a group.
+template <class Merit>
+INLINE u32 best_groups(const Mixture& p, Merit merit) {
+    u32 lane = threadIdx.x % 32, group_len = p.experts / p.groups;
+    f32 first = NEG_INF, second = NEG_INF;
+    for (u32 i = 0; lane < p.groups && i < group_len; i++) {
+        f32 own = merit(lane * group_len + i);
+        second = fmaxf(second, fminf(first, own));
+        first = fmaxf(first, own);
+    }
+    u64 key = lane < p.groups ? rank_key(first + second, lane) : 0;
+    u32 chosen = 0;
+    for (u32 rank = 0; rank < p.top_groups; rank++) {
+        u64 best = warp_reduce(chosen >> lane & 1 ? 0 : key, Max());
+        chosen |= 1u << (MAX_EXPERTS - u32(best));
+    }
+    return chosen;
+}
 
 // A warp picks a row's experts, best first, and sets its bit in `takers` for each.
 INLINE void choose(const Mixture& p, u32 row, u32* takers) {
     const bf16* scores = p.scores + u64(row) * p.scores_stride;
     u32 lane = threadIdx.x % 32;
+    bool is_sigmoid = p.selection_bias;
     // Most layers have no more experts than a warp has lanes, and then one load is all.
     f32 own = __bfloat162float(scores[min(lane, p.experts - 1)]);
     auto score = [&](u32 expert) { return expert == lane ? own : __bfloat162float(scores[expert]); };
+    // What experts are ranked by.
+    auto merit = [&](u32 expert) { return is_sigmoid ? sigmoid(score(expert)) + p.selection_bias[expert] : score(expert); };
+    // Their weights before they are normalized. A softmax takes the best score off, so that none overflows.
+    f32 best = 0;
+    auto weight = [&](u32 expert) { return is_sigmoid ? sigmoid(score(expert)) : fast_exp2(LOG2_E * (score(expert) - best)); };
+
+    bool limits_groups = p.top_groups < p.groups;
+    u32 groups = limits_groups ? best_groups(p, merit) : 0, group_len = p.experts / p.groups;
     u32* chosen = p.expert_of_choice + row * p.top_k;
-    f32 best = 0, total = 0;
+    f32 total = 0;
     u64 last = ~0ull;
     for (u32 rank = 0; rank < p.top_k; rank++) {
-        // Keys differ and are never 0, so even scores that are NaN choose experts that exist.
         u64 next = 0;
         for (u32 expert = lane; expert < p.experts; expert += 32) {
-            u64 key = u64(ordered_bits(score(expert))) << 32 | (MAX_EXPERTS - expert);
+            if (limits_groups && !(groups >> expert / group_len & 1)) continue;
+            u64 key = rank_key(merit(expert), expert);
             if (key < last) next = max(next, key);
         }
         last = warp_reduce(next, Max());
         u32 expert = MAX_EXPERTS - u32(last);
         if (rank == 0) best = score(expert);
-        total += fast_exp2(LOG2_E * (score(expert) - best));
+        total += weight(expert);
         if (lane == rank % 32) chosen[rank] = expert, atomicOr(takers + expert, 1u << row % ROUTED_ROWS);
     }
-    if (!p.normalize) {
+    if (is_sigmoid) {
+        // All the chosen sigmoids may have underflowed.
+        total = p.normalize ? total + 1e-20f : 1.0f;
+    } else if (!p.normalize) {
         total = 0;
-        for (u32 expert = lane; expert < p.experts; expert += 32) total += fast_exp2(LOG2_E * (score(expert) - best));
+        for (u32 expert = lane; expert < p.experts; expert += 32) total += weight(expert);
         total = warp_reduce(total, Sum());
     }
     for (u32 rank = lane; rank < p.top_k; rank += 32) {
-        p.weight_of_choice[row * p.top_k + rank] = fast_exp2(LOG2_E * (score(chosen[rank]) - best)) / total;
+        p.weight_of_choice[row * p.top_k + rank] = weight(chosen[rank]) / total * p.expert_scales[chosen[rank]];
     }
 }
 

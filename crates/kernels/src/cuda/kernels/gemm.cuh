@@ -1,7 +1,7 @@
 // What the GEMMs of every architecture share: a tile's rows and matrix, MXFP4's values, and the gate.
 #pragma once
 
-#include "common.cuh"
+#include "activation.cuh"
 
 // Some rows, and the matrix that multiplies them.
 struct Work {
@@ -43,16 +43,6 @@ INLINE void widen_mxfp4(const u8* chunk, u32 sixteen, u32 (&operands)[4][4]) {
     }
 }
 
-INLINE bool has_gate(const Gemm& p) { return p.epilogue & (SWIGLU | CLAMPED_SWIGLU); }
+INLINE bool has_gate(const Gemm& p) { return p.epilogue & (SWIGLU | CLAMPED_SWIGLU | GEGLU); }
 
-INLINE f32 activate(const Gemm& p, f32 gate, f32 up) {
-    f32 slope = LOG2_E;
-    if (p.epilogue & CLAMPED_SWIGLU) {
-        gate = fminf(gate, p.limit);
-        up = fminf(fmaxf(up, -p.limit), p.limit) + 1.0f;
-        slope *= 1.702f;
-    }
-    f32 sigmoid = 1.0f + fast_exp2(-slope * gate);
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-    return gate * sigmoid * up;
-}
+INLINE f32 activate(const Gemm& p, f32 gate, f32 up) { return activate(p.epilogue, p.limit, gate, up); }

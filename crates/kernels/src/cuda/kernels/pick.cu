@@ -1,7 +1,7 @@
 // From a row of logits to a token, a block for each row, without sorting the vocabulary.
 //
 // Weights are summed as integers, so no result depends on the order in which threads run.
-#include "common.cuh"
+#include "activation.cuh"
 
 // The weight of the likeliest token. With under 2²³ tokens, no sum overflows.
 constexpr f32 UNIT = 1ull << 40;
@@ -138,6 +138,18 @@ INLINE u32 draw(Row row, const PickTask& task) {
         u64 own = weight(token, row[token]);
         return own >= least ? own : 0;
     });
+}
+
+// `cap * tanh(x / cap)`, by way of `tanh(y) = 2 * sigmoid(2y) - 1`. A logit that is not finite stays so.
+KERNEL(ROW_THREADS) softcap(Softcap p) {
+    take_turn();
+    u32 first = 4 * (blockIdx.y * ROW_THREADS + threadIdx.x);
+    if (first >= p.stride) return;
+    float4& own = *reinterpret_cast<float4*>(p.logits + u64(blockIdx.x) * p.stride + first);
+    f32 slope = 2.0f * LOG2_E / p.cap;
+    auto capped = [&](f32 logit) { return isfinite(logit) ? fmaf(sigmoid(logit, slope), 2.0f * p.cap, -p.cap) : logit; };
+    float4 four = own;
+    own = {capped(four.x), capped(four.y), capped(four.z), capped(four.w)};
 }
 
 KERNEL(MAX_THREADS, 1) pick(Picks p) {

@@ -32,8 +32,9 @@ KERNEL(MAX_THREADS) gather(Gather p) {
 KERNEL(ROW_THREADS) rope_angles(Angles p) {
     take_turn();
     bf16* out = p.out + blockIdx.x * p.stride;
+    const f32* frequencies = p.is_long && p.is_long[blockIdx.x] ? p.long_frequencies : p.frequencies;
     for (u32 pair = threadIdx.x; pair < p.pairs; pair += ROW_THREADS) {
-        f32 angle = __fmul_rn(f32(p.positions[blockIdx.x]), p.frequencies[pair]);
+        f32 angle = __fmul_rn(f32(p.positions[blockIdx.x]), frequencies[pair]);
         // The fast sine is good only within a turn. 2π is taken in two parts, so that whole turns come off exactly.
         f32 turns = rintf(angle * 0.15915494f);
         angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
@@ -87,37 +88,43 @@ KERNEL(ROW_THREADS) qk_norm(HeadNorm p) {
     }
 }
 
-// A warp for each head. A lane turns pairs `lane` and `lane + 32`, and loads both before it stores either.
+// A warp for each head, whose lanes take two elements at a time: first the pairs that turn, and then neighbours, which
+// are only copied. A lane loads two such pairs before it stores either.
 KERNEL(ROW_THREADS) rope_and_store(RopeAndStore p) {
     const KvView& kv = p.kv;
     u32 head = (blockIdx.y * ROW_THREADS + threadIdx.x) / 32, first_value = kv.query_heads + kv.kv_heads;
-    u32 slot = p.slots[blockIdx.x], half = kv.dim / 2;
+    u32 slot = p.slots ? p.slots[blockIdx.x] : 0;
     take_turn();
     if (head >= first_value + kv.kv_heads || slot == NONE) return;
     bool is_query = head < kv.query_heads, is_value = head >= first_value;
     bf16* from = p.qkv + u64(blockIdx.x) * kv.qkv_stride + head * kv.dim;
-    const bf16* angles = p.angles + blockIdx.x * p.angles_stride;
-
-    float2 turned[2];
-#pragma unroll
-    for (int turn = 0; turn < 2; turn++) {
-        u32 i = threadIdx.x % 32 + 32 * turn;
-        if (i >= half) continue;
-        f32 a = __bfloat162float(from[i]), b = __bfloat162float(from[half + i]);
-        f32 cos = is_value ? 1.0f : __bfloat162float(angles[i]);
-        f32 sin = is_value ? 0.0f : __bfloat162float(angles[half + i]);
-        turned[turn] = {a * cos - b * sin, b * cos + a * sin};
-    }
     u32 kv_head = head - (is_value ? first_value : kv.query_heads);
     bf16* to = is_query ? from : kv_entry(kv, slot / kv.tokens_per_block, is_value, kv_head, slot % kv.tokens_per_block);
+    const bf16* angles = p.angles + u64(blockIdx.x) * p.angles_stride;
+    u32 turning = is_value ? 0 : p.pairs, written = is_query ? turning : kv.padded_dim / 2;
+
+    for (u32 first = threadIdx.x % 32; first < written; first += 64) {
+        float2 pairs[2] = {};
 #pragma unroll
-    for (int turn = 0; turn < 2; turn++) {
-        u32 i = threadIdx.x % 32 + 32 * turn;
-        if (i < half) {
-            to[i] = __float2bfloat16(turned[turn].x);
-            to[half + i] = __float2bfloat16(turned[turn].y);
-        } else if (!is_query && 2 * i < kv.padded_dim) {
-            word_at(to + 2 * i) = 0;
+        for (int turn = 0; turn < 2; turn++) {
+            u32 i = first + 32 * turn;
+            if (i < turning) {
+                f32 a = __bfloat162float(from[i]), b = __bfloat162float(from[turning + i]);
+                f32 cos = __bfloat162float(angles[i]), sin = __bfloat162float(angles[turning + i]);
+                pairs[turn] = {a * cos - b * sin, b * cos + a * sin};
+            } else if (!is_query && 2 * i < kv.dim) {
+                pairs[turn] = unpack(word_at(from + 2 * i));
+            }
+        }
+#pragma unroll
+        for (int turn = 0; turn < 2; turn++) {
+            u32 i = first + 32 * turn;
+            if (i < turning) {
+                to[i] = __float2bfloat16(pairs[turn].x);
+                to[turning + i] = __float2bfloat16(pairs[turn].y);
+            } else if (i < written) {
+                word_at(to + 2 * i) = pack(pairs[turn].x, pairs[turn].y);
+            }
         }
     }
 }

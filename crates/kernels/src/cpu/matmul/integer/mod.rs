@@ -7,11 +7,13 @@
 //! A few rows unpack codes in registers. More rows share a panel that has been unpacked to bytes, which gives the same
 //! sums. So only the tiles for a few rows are compiled for each width of code.
 
-use std::marker::PhantomData;
+mod lone_tile;
+
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use self::lone_tile::{LONE_ROWS, STREAMS};
 use super::integer_inputs::{InputGroup, InputLayout};
 use super::row_block::{Prefetch, RowBlock};
 use super::{Kernel, Packing, Piece};
@@ -23,12 +25,6 @@ use crate::cpu::simd::{Dot, Simd, vectorized};
 use crate::cpu::tile::{Element, Pair, accumulate, unrolled, with_element, with_height};
 use crate::input_rounding::InputRounding;
 use crate::{CODE_GROUP, Dtype, Encoding, MIN_SPAN, Offset};
-
-/// The most panels that a lone tile reads side by side. It is bound by memory, which gives more to several streams than to one.
-/// Each also takes time to start, which a fourth does not repay in a small matrix.
-const STREAMS: usize = 3;
-/// The most rows that a lone tile has.
-const LONE_ROWS: usize = 4;
 
 pub(super) struct Integers<'a, D: Dot> {
     pub(super) dot: D,
@@ -67,15 +63,6 @@ impl<const BITS: usize, const SPAN: usize> Weights for Large<BITS, SPAN> {
     const BITS: usize = BITS;
     const SPAN: usize = SPAN;
     const SMALL: bool = false;
-}
-
-struct InBlocks<W>(PhantomData<W>);
-
-impl<W: Weights> Weights for InBlocks<W> {
-    const BITS: usize = W::BITS;
-    const SPAN: usize = W::SPAN;
-    const SMALL: bool = W::SMALL;
-    const IN_BLOCKS: bool = true;
 }
 
 /// A panel that is ready for a tile.
@@ -132,9 +119,6 @@ impl<D: Dot> Kernel for Integers<'_, D> {
     }
 }
 
-/// [`Integers::lone_tile`] for one kind of weights and one height.
-type LoneTile<K> = fn(&K, &RowBlock<'_>, Range<usize>, &mut [f32]);
-
 impl<'a, D: Dot> Integers<'a, D> {
     pub(super) fn new(dot: D, shape: &'a Shape, encoding: &'a Encoding, rounding: InputRounding) -> Self {
         let shift = codes::shift::<D>(encoding.codes, rounding);
@@ -158,91 +142,6 @@ impl<'a, D: Dot> Integers<'a, D> {
             plain_scales,
             inputs,
         }
-    }
-
-    /// The tile that unpacks these codes in registers, if there is one for this many rows.
-    fn lone_tile_for(&self, rows: usize) -> Option<LoneTile<Self>> {
-        let in_blocks = self.expander.is_in_blocks();
-        let by_height = match (self.bits, self.inputs.span, self.inputs.rounding.has_small_weights()) {
-            (3, MIN_SPAN, _) if in_blocks => Self::lone_tiles::<InBlocks<Small<3, MIN_SPAN>>>(),
-            (4, CODE_GROUP, true) if in_blocks => Self::lone_tiles::<InBlocks<Small<4, CODE_GROUP>>>(),
-            (4, CODE_GROUP, false) if in_blocks => Self::lone_tiles::<InBlocks<Large<4, CODE_GROUP>>>(),
-            (5, CODE_GROUP, _) if in_blocks => Self::lone_tiles::<InBlocks<Small<5, CODE_GROUP>>>(),
-            (6, MIN_SPAN, _) if in_blocks => Self::lone_tiles::<InBlocks<Small<6, MIN_SPAN>>>(),
-            (2, MIN_SPAN, _) => Self::lone_tiles::<Small<2, MIN_SPAN>>(),
-            (3, MIN_SPAN, _) => Self::lone_tiles::<Small<3, MIN_SPAN>>(),
-            (4, MIN_SPAN, true) => Self::lone_tiles::<Small<4, MIN_SPAN>>(),
-            (4, CODE_GROUP, true) => Self::lone_tiles::<Small<4, CODE_GROUP>>(),
-            (4, CODE_GROUP, false) => Self::lone_tiles::<Large<4, CODE_GROUP>>(),
-            (5, CODE_GROUP, _) => Self::lone_tiles::<Small<5, CODE_GROUP>>(),
-            (8, CODE_GROUP, _) => Self::lone_tiles::<Large<8, CODE_GROUP>>(),
-            _ => return None,
-        };
-        by_height.get(rows - 1).copied()
-    }
-
-    fn lone_tiles<W: Weights>() -> [LoneTile<Self>; LONE_ROWS] {
-        [Self::lone_tile::<W, 1>, Self::lone_tile::<W, 2>, Self::lone_tile::<W, 3>, Self::lone_tile::<W, 4>]
-    }
-
-    /// The block's only tile, which has `R` rows, by up to [`STREAMS`] panels whose codes are still packed.
-    #[inline(never)]
-    fn lone_tile<W: Weights, const R: usize>(
-        &self,
-        row_block: &RowBlock<'_>,
-        panels: Range<usize>,
-        expanded: &mut [f32],
-    ) {
-        let dot = self.dot;
-        vectorized!(dot, {
-            let simd = dot.floats();
-            let rows = row_block.tiles[0].clone();
-            let (x, x_sums) = row_block.tile(self.packing(), rows.clone());
-            let (x, x_sums) = (cast_slice::<_, InputGroup>(x).as_chunks::<R>().0, x_sums.as_chunks().0);
-            let scale_type = self.plain_scales.unwrap_or(Dtype::F32);
-            let table = dot.table(&self.table);
-
-            let mut starts = [[std::ptr::null(); 2]; STREAMS];
-            let mut sums = [[[simd.splat(0.0); 2]; R]; STREAMS];
-            let (starts, sums) = (&mut starts[..panels.len()], &mut sums[..panels.len()]);
-            let mut block_scales = [BlockFactor::default(); STREAMS];
-            let mut buffers = expanded.chunks_mut(self.expander.expanded_len());
-            for (stream, index) in panels.clone().enumerate() {
-                let (mut planes, codes) = row_block.bytes(index, 1).split_at(self.shape.codes_start);
-                row_block.prefetch_outputs(simd, rows.clone(), index);
-                if W::IN_BLOCKS {
-                    starts[stream] = self.starts::<W>(&Panel { codes, scales: &[], offsets: &[] }, scale_type);
-                    block_scales[stream] = self.expander.take_block_factor(&mut planes);
-                    if self.inputs.has_sums {
-                        let offsets = self.expander.take_block_factor(&mut planes);
-                        sums[stream] = block_offset_terms(simd, offsets, W::SPAN, &x_sums[..self.expander.spans()]);
-                    }
-                    continue;
-                }
-                let expanded = buffers.next().expect("there is room for the planes of every stream");
-                let panel = match self.plain_scales {
-                    Some(_) => Panel { codes, scales: planes, offsets: &[] },
-                    None => Panel::new(codes, self.expander.expand(planes, expanded)),
-                };
-                starts[stream] = self.starts::<W>(&panel, scale_type);
-                sums[stream] = offset_terms(simd, panel.offsets, x_sums);
-            }
-
-            let lookahead = row_block.lookahead(self.inputs.groups);
-            // Planes take at most about a bit for each weight.
-            let group_with_planes = group_bytes(D::Floats::LANES, W::BITS + 1);
-            for (group, x) in x.iter().enumerate() {
-                for ((sums, &[codes, scales]), &block_scales) in sums.iter_mut().zip(&*starts).zip(&block_scales) {
-                    lookahead.prefetch(simd, codes, group, group_with_planes);
-                    // The inputs of several rows do not fit in registers, so the compiler must not load them only once.
-                    let x = if R > 1 { std::hint::black_box(x) } else { x };
-                    let first = Span { codes, scales, scale_type, block_scales, table, group: 0, index: 0 };
-                    // SAFETY: each panel has as many groups as `x`.
-                    unsafe { self.add_group::<W, R>(sums, x, first, group) };
-                }
-            }
-            row_block.finish_panels(simd, sums.as_flattened(), R, rows.start, panels.start);
-        });
     }
 
     /// A panel whose codes are bytes, and whose scales are `f32`.
@@ -492,22 +391,6 @@ fn offset_terms<S: Simd, const R: usize>(simd: S, offsets: &[f32], x_sums: &[[f3
         let pair = [simd.read(offsets), simd.read(&offsets[S::LANES..])];
         // SAFETY: `x_sums` has one sum for each row.
         unsafe { accumulate(simd, &mut terms, x_sums.as_ptr(), 1, pair) };
-    }
-    terms
-}
-
-/// [`offset_terms`] for offsets that have not been expanded. `span` is the inputs that share one.
-#[inline(always)]
-fn block_offset_terms<S: Simd, const R: usize>(
-    simd: S,
-    offsets: BlockFactor<'_>,
-    span: usize,
-    x_sums: &[[f32; R]],
-) -> [Pair<S>; R] {
-    let mut terms = [[simd.splat(0.0); 2]; R];
-    for (index, x_sums) in x_sums.iter().enumerate() {
-        // SAFETY: `x_sums` has one sum for each row.
-        unsafe { accumulate(simd, &mut terms, x_sums.as_ptr(), 1, offsets.load(simd, span, index)) };
     }
     terms
 }

@@ -1,0 +1,74 @@
+//! The operations that a device need not have.
+
+use std::fmt;
+
+use crate::{Device, DeviceError};
+
+/// An operation that a [`Device`] need not have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation {
+    /// [`Device::alloc_kv_groups`], [`Device::export_group_block`], and attention over such a pool. Without it,
+    /// sliding-window layers keep the KV of every token, and all the layers of a model must have the same heads.
+    KvGroups,
+    /// [`Device::load_encoded_matrix`], and every operation on such a matrix. Without it, quantized checkpoints are refused.
+    EncodedWeights,
+    /// [`Device::alloc_kv_groups`] for a pool with [`KvGroups::integers`](crate::KvGroups::integers), and attention over it.
+    IntegerKv,
+    /// [`Device::share`]. Without it, draft models are refused.
+    Share,
+    /// [`Device::set_activation`] with [`Activation::GeGlu`](crate::Activation::GeGlu).
+    GeGlu,
+    /// [`Device::set_router`].
+    Router,
+    /// [`Device::norm_segments`] and [`Device::add_norm`].
+    SegmentNorms,
+    /// [`Device::scale`], [`Device::clear`] and [`Device::apply_gate`].
+    Elementwise,
+    /// [`Device::rope_and_store`] with angles that are narrower than a head.
+    PartialRotary,
+    /// [`Device::long_rope_angles`].
+    LongRope,
+    /// [`Device::scale_queries`].
+    QueryScaling,
+    /// [`Device::rope_queries`], and [`Device::attention`] on a buffer that has only queries.
+    SharedKv,
+    /// [`Device::submit_softcapped`].
+    Softcap,
+    /// Attention heads of up to 512 elements. Checks try heads above 128 only on a device that has this. No model
+    /// requires it, since a device refuses heads that are too wide for it when the KV pool is allocated.
+    WideHeads,
+}
+
+impl Operation {
+    pub(crate) fn missing_from(self, device: &(impl Device + ?Sized)) -> DeviceError {
+        DeviceError::Unsupported(format!("the device `{}` lacks {self}", device.describe()))
+    }
+
+    /// The default of an operation within a step, which has no way to give an error.
+    pub(crate) fn was_not_checked(self, device: &(impl Device + ?Sized)) -> ! {
+        panic!("{}", self.missing_from(device))
+    }
+}
+
+impl fmt::Display for Operation {
+    /// Writes the name of the method that a device must implement.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::KvGroups => "`Device::alloc_kv_groups`",
+            Self::EncodedWeights => "`Device::load_encoded_matrix`",
+            Self::IntegerKv => "a KV pool of integers from `Device::alloc_kv_groups`",
+            Self::Share => "`Device::share`",
+            Self::GeGlu => "GeGLU from `Device::set_activation`",
+            Self::Router => "`Device::set_router`",
+            Self::SegmentNorms => "`Device::norm_segments` and `Device::add_norm`",
+            Self::Elementwise => "`Device::scale`, `Device::clear` and `Device::apply_gate`",
+            Self::PartialRotary => "partial rotation in `Device::rope_and_store`",
+            Self::LongRope => "`Device::long_rope_angles`",
+            Self::QueryScaling => "`Device::scale_queries`",
+            Self::SharedKv => "`Device::rope_queries`",
+            Self::Softcap => "`Device::submit_softcapped`",
+            Self::WideHeads => "attention heads of up to 512 elements",
+        })
+    }
+}
