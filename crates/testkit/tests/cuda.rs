@@ -17,9 +17,9 @@ use crate::accuracy::MODELS;
 use crate::command_line::{Running, launch, serve};
 use crate::quantized_checkpoints::Fixture;
 use crate::support::{
-    CHAT, COMPLETIONS, chat, completion, errors, errors_against, llama_with_yaml, numbers, read_json, turn,
+    CHAT, COMPLETIONS, chat, completion, errors, errors_against, llama_with_yaml, numbers, prompt, read_json, turn,
 };
-use crate::{device_misuse, disaggregation, families, overlap, sliding_windows};
+use crate::{device_misuse, disaggregation, families, later_families, overlap, sliding_windows};
 
 const GPU_FLAGS: [&str; 6] = ["--backend", "cuda", "--free-gpu-memory-fraction", "0.01", "--max-num-tokens", "200"];
 
@@ -99,6 +99,45 @@ fn wide_groups_and_split_windows_match_the_reference() {
         Trial { heads: heads(20), steps: vec![vec![9], vec![1]], ..small.clone() },
     ] {
         trial.check(&mut gpu()).unwrap_or_else(|error| panic!("{error} in {trial:?}"));
+    }
+}
+
+#[test]
+fn heads_of_up_to_512_match_the_reference() {
+    let small = Trial { hidden: 16, intermediate: 16, sinks: true, ..Trial::small(Dtype::Bf16) };
+    // Two of these are padded. The prompts take several blocks, and the contexts are split for decoding.
+    for (dim, query, kv, window) in [(256, 2, 2, None), (192, 3, 1, Some(70)), (512, 8, 1, None), (320, 2, 1, Some(21))]
+    {
+        let steps = vec![vec![150, 1], vec![1, 2], vec![2, 1]];
+        let trial = Trial { heads: Heads { query, kv, dim }, window, steps, ..small.clone() };
+        trial.check(&mut gpu()).unwrap_or_else(|error| panic!("{error} in {trial:?}"));
+    }
+}
+
+#[test]
+fn optional_operations_match_the_reference() {
+    for width in [2, 18, 64, 136] {
+        let findings = check::optional(&mut gpu(), Dtype::Bf16, width).unwrap();
+        assert_eq!(findings.len(), 13);
+        for finding in findings {
+            finding.check().unwrap_or_else(|error| panic!("width {width}: {error}"));
+        }
+    }
+}
+
+#[tokio::test]
+async fn shared_kv_and_longrope_give_the_same_results_with_graphs_and_overlap_on_and_off() {
+    for family in ["gemma4_edge", "phi3"] {
+        // This grows past the short context of the one with LongRoPE.
+        let request = sliding_windows::scored(prompt(1, 60), 8);
+        let mut outcomes = Vec::new();
+        for (largest, overlap) in [(0, false), (usize::MAX, true)] {
+            let config =
+                updated!(EngineConfig { overlap, max_num_tokens: 100, step_time: None, ..EngineConfig::for_gpu() });
+            let engine = Engine::start(gpu().with_max_graph_batch(largest), &later_families::model(family), &config);
+            outcomes.push(conformance::Outcome::of(&engine.unwrap(), request.clone()).await.unwrap().tokens);
+        }
+        assert_eq!(outcomes[0], outcomes[1], "{family}");
     }
 }
 
@@ -396,7 +435,7 @@ fn the_pool_is_a_share_of_the_free_memory() {
 
 #[tokio::test]
 async fn a_fault_fails_the_requests_in_flight_and_turns_health_red_and_ends_the_process() {
-    let mut running = simulated("memory_mib=64,fail_launch=600", &["--backend", "cuda"]).unwrap();
+    let mut running = simulated("memory_mib=64,fail_launch=1000", &["--backend", "cuda"]).unwrap();
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
     let post = async |path: &str, body: Value| {
         let response = running.post(path, &body).send().await.unwrap();

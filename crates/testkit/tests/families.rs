@@ -8,9 +8,23 @@ use hilt_executor::kernels::Isa;
 use hilt_testkit::TestServer;
 
 use crate::accuracy::assert_greedy_decoding_matches;
+use crate::command_line::{launch, serve};
 use crate::support::{errors_against, largest};
 
-const FAMILIES: [&str; 3] = ["smollm3", "mixtral", "mistral3"];
+const FAMILIES: [&str; 12] = [
+    "smollm3",
+    "mixtral",
+    "mistral3",
+    "ministral3",
+    "phi3",
+    "gemma3_text",
+    "gemma3",
+    "gemma4_text",
+    "gemma4_moe",
+    "gemma4_edge",
+    "glm4_moe",
+    "minimax_m2",
+];
 
 pub(crate) fn folders() -> [PathBuf; FAMILIES.len()] {
     let root = PathBuf::from(std::env::var_os("HILT_MODEL_FAMILIES").expect("HILT_MODEL_FAMILIES is not set"));
@@ -36,5 +50,14 @@ async fn every_token_matches_with_f32_kv_on_every_instruction_set() {
 async fn greedy_decoding_matches() {
     for folder in folders() {
         assert_greedy_decoding_matches(&folder).await;
+    }
+}
+
+#[test]
+#[ignore = "needs HILT_MODEL_FAMILIES"]
+fn the_tensors_that_text_has_no_use_for_get_no_warning() {
+    for folder in folders() {
+        let log = launch(&mut serve(&[folder.to_str().unwrap(), "--backend", "cpu"])).unwrap().log();
+        assert!(!log.contains("no place for"), "{log}");
     }
 }

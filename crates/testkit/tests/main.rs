@@ -40,6 +40,7 @@ mod harmony;
 mod health;
 mod hub;
 mod large_replies;
+mod later_families;
 mod lifecycle;
 mod limits;
 mod logs;

@@ -17,6 +17,14 @@ fn config(model: &str, keys: Value) -> Result<ModelConfig, String> {
     ModelConfig::read(folder.path()).map_err(|error| error.to_string())
 }
 
+/// A config with only these keys.
+fn bare(model_type: &str, keys: Value) -> Result<ModelConfig, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let config = with(json!({"model_type": model_type}), keys);
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    ModelConfig::read(folder.path()).map_err(|error| error.to_string())
+}
+
 #[test]
 fn windows_and_experts_go_layer_by_layer() {
     let windows =
@@ -102,11 +110,112 @@ fn absent_keys_take_the_defaults_of_their_config_class() {
         ("smollm3", [36, 0, 2048, 16, 4, 128, 0, 0, 11_008, 128_256, 32_768]),
         ("mixtral", [32, 0, 4096, 32, 8, 128, 8, 2, 14_336, 32_000, 131_072]),
         ("mistral3", [40, 0, 5120, 32, 8, 128, 0, 0, 32_768, 131_072, 131_072]),
+        ("ministral3", [34, 0, 4096, 32, 8, 128, 0, 0, 14_336, 131_072, 262_144]),
+        ("phi3", [32, 0, 3072, 32, 32, 96, 0, 0, 8192, 32_064, 4096]),
+        ("gemma3_text", [26, 22, 2304, 8, 4, 256, 0, 0, 9216, 262_208, 131_072]),
+        ("gemma3", [26, 22, 2304, 8, 4, 256, 0, 0, 9216, 262_208, 131_072]),
+        ("gemma4_text", [30, 25, 2304, 8, 4, 256, 0, 0, 9216, 262_144, 131_072]),
+        ("gemma4", [30, 25, 2304, 8, 4, 256, 0, 0, 9216, 262_144, 131_072]),
+        ("gemma4_unified", [30, 25, 2304, 8, 4, 256, 0, 0, 9216, 262_144, 262_144]),
+        ("minimax_m2", [62, 0, 3072, 48, 8, 128, 256, 8, 1536, 200_064, 196_608]),
         ("gpt_oss", [36, 18, 2880, 64, 8, 64, 128, 4, 2880, 201_088, 131_072]),
     ] {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("config.json"), json!({"model_type": model_type}).to_string()).unwrap();
-        assert_eq!(shape(&ModelConfig::read(folder.path()).unwrap()), expected, "{model_type}");
+        assert_eq!(shape(&bare(model_type, json!({})).unwrap()), expected, "{model_type}");
+    }
+    // This family's default sizes give heads of 42, which have no even half to rotate.
+    let glm = bare("glm4_moe", json!({"head_dim": 128})).unwrap();
+    assert_eq!(shape(&glm), [46, 0, 4096, 96, 8, 128, 128, 8, 1408, 151_552, 131_072]);
+}
+
+#[test]
+fn two_spellings_of_a_setting_give_one_model() {
+    let local = json!({"rope_theta": 500});
+    let linear = json!({"rope_type": "linear", "factor": 8});
+    let global_heads = json!({"head_dim": 64, "num_key_value_heads": 2});
+    let factors = json!({"short_factor": vec![1.5; 48], "long_factor": vec![4; 48]});
+    let longrope = |name: &str| json!({"rope_scaling": with(factors.clone(), json!({"type": name}))});
+    for (model_type, old, new) in [
+        (
+            "gemma3_text",
+            json!({"rope_theta": 2e6, "rope_local_base_freq": 500, "rope_scaling": linear}),
+            json!({"rope_parameters": {"sliding_attention": local, "full_attention": with(linear.clone(), json!({"rope_theta": 2e6}))}}),
+        ),
+        (
+            "gemma3_text",
+            json!({"num_hidden_layers": 2, "sliding_window_pattern": 2}),
+            json!({"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}),
+        ),
+        (
+            "gemma4_text",
+            json!({"num_hidden_layers": 12, "attention_k_eq_v": true, "global_head_dim": 64, "num_global_key_value_heads": 2}),
+            json!({"num_hidden_layers": 12, "attention_k_eq_v": true, "per_layer_config": {"05": global_heads, "11": global_heads}}),
+        ),
+        // The last layer is a full one whatever the config says, and global KV heads need `attention_k_eq_v`.
+        (
+            "gemma4_text",
+            json!({"num_hidden_layers": 2, "layer_types": ["sliding_attention", "sliding_attention"], "num_global_key_value_heads": 1}),
+            json!({"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}),
+        ),
+        ("minimax_m2", json!({"rotary_dim": 64}), json!({"rope_parameters": {"partial_rotary_factor": 0.5}})),
+        ("phi3", longrope("su"), longrope("longrope")),
+        ("phi3", longrope("yarn"), longrope("longrope")),
+    ] {
+        assert_eq!(bare(model_type, old.clone()).unwrap(), bare(model_type, new).unwrap(), "{old}");
+        assert_ne!(bare(model_type, old).unwrap(), bare(model_type, json!({})).unwrap());
+    }
+}
+
+#[test]
+fn a_key_that_would_change_the_arithmetic_is_refused_by_name() {
+    for (model_type, key, value) in [
+        ("gemma3_text", "attn_logit_softcapping", json!(50.0)),
+        ("gemma3_text", "use_bidirectional_attention", json!(true)),
+        ("gemma3_text", "query_pre_attn_scalar", json!(0)),
+        ("gemma3_text", "hidden_activation", json!("gelu")),
+        ("gemma3_text", "final_logit_softcapping", json!(-1)),
+        ("gemma3_text", "partial_rotary_factor", json!(0.5)),
+        ("gemma3_text", "rope_parameters", json!({"rope_type": "linear", "factor": 8})),
+        ("gemma3", "text_config", json!({"final_logit_softcapping": 30})),
+        ("gemma4_text", "use_bidirectional_attention", json!("all")),
+        ("gemma4_text", "query_pre_attn_scalar", json!(256)),
+        ("gemma4_text", "rope_scaling", json!({"rope_type": "linear", "factor": 8})),
+        ("gemma4_text", "rope_parameters", json!({"full_attention": {}})),
+        ("gemma4_text", "per_layer_config", json!({"5": {"sliding_window": 8}})),
+        ("gemma4_text", "per_layer_config", json!({"last": {}})),
+        ("gemma4_text", "num_kv_shared_layers", json!(26)),
+        ("gemma4_text", "num_kv_shared_layers", json!(99)),
+        ("gemma4_text", "vocab_size_per_layer_input", json!(100)),
+        ("glm4_moe", "scoring_func", json!("softmax")),
+        ("glm4_moe", "topk_method", json!("greedy")),
+        ("glm4_moe", "sliding_window", json!(128)),
+        ("glm4_moe", "n_group", json!(3)),
+        ("glm4_moe", "n_group", json!(128)),
+        ("glm4_moe", "topk_group", json!(2)),
+        ("glm4_moe", "routed_scaling_factor", json!("NaN")),
+        ("glm4_moe", "partial_rotary_factor", json!(1.5)),
+        ("minimax_m2", "qk_norm_type", json!("per_head")),
+        ("minimax_m2", "use_qk_norm", json!(false)),
+        ("minimax_m2", "use_routing_bias", json!(false)),
+        ("minimax_m2", "shared_intermediate_size", json!(512)),
+        ("minimax_m2", "attn_type_list", json!([1, 0])),
+        ("minimax_m2", "rotary_dim", json!(63)),
+        ("ministral3", "attention_bias", json!(true)),
+        ("mixtral", "logits_scaling", json!(8)),
+        ("phi3", "lm_head_bias", json!(true)),
+    ] {
+        let error = bare(model_type, with(json!({"head_dim": 128}), json!({key: value}))).unwrap_err();
+        assert!(error.contains(key), "{model_type}: {error}");
+    }
+    let factors = json!({"type": "longrope", "short_factor": vec![1; 48], "long_factor": vec![2; 48]});
+    for (model_type, parameters, name) in [
+        ("phi3", with(factors.clone(), json!({"long_mscale": 1.2})), "long_mscale"),
+        ("phi3", with(factors.clone(), json!({"long_factor": [2]})), "long_factor"),
+        ("phi3", with(factors, json!({"short_factor": vec![0; 48]})), "short_factor"),
+        ("mixtral", json!({"llama_4_scaling_beta": 0.1}), "llama_4_scaling_beta"),
+        ("ministral3", json!({"llama_4_scaling_beta": 0.1}), "original_max_position_embeddings"),
+    ] {
+        let error = bare(model_type, json!({"rope_parameters": parameters})).unwrap_err();
+        assert!(error.contains(name), "{model_type}: {error}");
     }
 }
 
@@ -115,8 +224,8 @@ fn what_is_not_supported_is_refused_by_name() {
     for (model, keys, cause) in [
         (
             "qwen3",
-            json!({"rope_scaling": {"rope_type": "longrope"}}),
-            "`longrope` is not supported; supported: default, linear, llama3, yarn",
+            json!({"rope_scaling": {"rope_type": "xdrope"}}),
+            "`xdrope` is not supported; supported: default, linear, llama3, yarn",
         ),
         (
             "qwen3_moe",

@@ -32,7 +32,7 @@ impl Fixture {
     pub(crate) fn all() -> Vec<Self> {
         let mut all = Self::find("model.gguf", "expected.json");
         all.extend(Self::find("config.json", "expected.json"));
-        assert!(all.len() >= 26);
+        assert!(all.len() >= 40);
         all
     }
 

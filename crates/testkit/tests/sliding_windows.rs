@@ -2,6 +2,7 @@
 //!
 //! The expected results come from a device that lacks `Operation::KvGroups`, on which every layer keeps every token.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use fastrand::Rng;
@@ -23,7 +24,9 @@ fn windowed_models() -> [Folder; 3] {
     [Folder::of("mistral"), Folder::of("gpt_oss"), qwen2]
 }
 
-fn scored(prompt: Vec<u32>, max_tokens: usize) -> Request {
+/// The tokens are brought within the smallest vocabulary that a test model has.
+pub(crate) fn scored(prompt: Vec<u32>, max_tokens: usize) -> Request {
+    let prompt: Vec<u32> = prompt.into_iter().map(|token| token % 250).collect();
     updated!(Request { max_tokens, logprobs: Some(5), ..Request::new(prompt) })
 }
 
@@ -47,6 +50,14 @@ async fn on_gpt_oss_8000_tokens_hold_little_over_half_the_bytes_and_give_the_sam
 
 #[tokio::test]
 async fn results_are_the_same_to_the_bit_when_chunked_cached_preempted_speculated_and_overlapped() {
+    for model in windowed_models() {
+        let plain = |config: &EngineConfig| Engine::start(OutsideDevice::new(|| {}), model.path(), config).unwrap();
+        assert_scheduling_changes_nothing(model.path(), plain).await;
+    }
+}
+
+/// The expected results come from the engine that `plain` starts, with room for every request.
+pub(crate) async fn assert_scheduling_changes_nothing(model: &Path, plain: impl Fn(&EngineConfig) -> Engine) {
     let mut rng = Rng::with_seed(9);
     let request = |seed: u64| {
         // A few favoured tokens make a random model repeat itself, so that drafts are often right.
@@ -70,24 +81,22 @@ async fn results_are_the_same_to_the_bit_when_chunked_cached_preempted_speculate
         updated!(EngineConfig { overlap: true, ..tight }),
     ];
 
-    for model in windowed_models() {
-        let expected = run(&Engine::start(OutsideDevice::new(|| {}), model.path(), &roomy).unwrap()).await;
-        for config in &configs {
-            let engine = Engine::start(cpu(), model.path(), config).unwrap();
-            // Whether a round preempts depends on how close together its requests arrive, so it may take several.
-            for round in 1.. {
-                let outcomes = run(&engine).await;
-                for (outcome, expected) in outcomes.iter().zip(&expected) {
-                    assert_eq!(outcome.tokens, expected.tokens, "{config:?}");
-                }
-                let any_draft_was_right = outcomes.iter().any(|outcome| outcome.metrics.drafts.totals().1 > 0);
-                assert_eq!(any_draft_was_right, config.speculation.is_some());
-                eventually("every block is returned", || engine.status().kv_blocks_used == 0).await;
-                if config.kv_max_tokens.is_none() || engine.status().preemptions > 0 {
-                    break;
-                }
-                assert!(round < 20, "nothing was preempted with {config:?}");
+    let expected = run(&plain(&roomy)).await;
+    for config in &configs {
+        let engine = Engine::start(cpu(), model, config).unwrap();
+        // Whether a round preempts depends on how close together its requests arrive, so it may take several.
+        for round in 1.. {
+            let outcomes = run(&engine).await;
+            for (outcome, expected) in outcomes.iter().zip(&expected) {
+                assert_eq!(outcome.tokens, expected.tokens, "{model:?} with {config:?}");
             }
+            let any_draft_was_right = outcomes.iter().any(|outcome| outcome.metrics.drafts.totals().1 > 0);
+            assert_eq!(any_draft_was_right, config.speculation.is_some());
+            eventually("every block is returned", || engine.status().kv_blocks_used == 0).await;
+            if config.kv_max_tokens.is_none() || engine.status().preemptions > 0 {
+                break;
+            }
+            assert!(round < 20, "nothing was preempted with {config:?}");
         }
     }
 }

@@ -23,6 +23,13 @@ pub(super) fn check_random_models<D: Device>(device: &mut D, kv: Dtype) -> Resul
         json!({"model_type": "llama", "head_dim": 64}),
         json!({"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 5, "moe_intermediate_size": 48}),
         json!({"model_type": "gpt_oss", "num_local_experts": 5, "sliding_window": 20, "quantization_config": {"quant_method": "mxfp4"}}),
+        json!({"model_type": "glm4_moe", "head_dim": 64, "n_routed_experts": 5, "moe_intermediate_size": 48}),
+        json!({
+            "model_type": "gemma4_text", "num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1,
+            "head_dim": 32, "global_head_dim": 64, "sliding_window": 20, "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+            "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 300, "final_logit_softcapping": 5,
+        }),
     ];
     let shared = json!({
         "num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 4,
@@ -32,6 +39,9 @@ pub(super) fn check_random_models<D: Device>(device: &mut D, kv: Dtype) -> Resul
     for family in &families {
         let keys: Map<_, _> = [&shared, family].into_iter().filter_map(Value::as_object).flat_map(Map::clone).collect();
         let model = ModelConfig::from_json(keys).map_err(StartError::Config)?.into_original();
+        if !model.required_operations().into_iter().all(|(operation, _)| device.supports(operation)) {
+            continue;
+        }
         let name = format!("a whole {} model", family["model_type"].as_str().unwrap_or_default());
         findings.push(compare(device, name, &model, kv)?);
     }
@@ -75,7 +85,7 @@ fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Re
             sequences: vec![Sequence { start, len, blocks: (0..blocks as u32).rev().collect() }],
             picks: (0..len).map(score_next).collect(),
         };
-        decoder.forward(device, batch, &mut kv, &mut workspace);
+        decoder.forward(device, batch, &[false], &mut kv, &mut workspace);
         scores.extend(device.wait()?.into_iter().filter_map(|picked| picked?.logprob));
         // A score that is missing is as wrong as can be.
         scores.resize(start + len, f32::INFINITY);

@@ -259,7 +259,7 @@ impl Sequence<RequestState> {
         let count = self.state.blocks_to_export;
         let ended_well = matches!(self.state.finish_reason, Some(FinishReason::Length | FinishReason::StopToken));
         // A sequence that was preempted while its last step ran has lost its blocks.
-        if count == 0 || !ended_well || self.computed_blocks() < count {
+        if count == 0 || !ended_well || self.computed_blocks() < count || !self.has_prompts_kv() {
             return Ok(());
         }
         let mut exported = Vec::with_capacity(count);

@@ -28,6 +28,7 @@ pub(super) struct LoadedModel<D: Device> {
     decoder: Decoder<D>,
     workspace: Workspace<D>,
     layout: CacheLayout,
+    short_context: Option<usize>,
     digest: String,
 }
 
@@ -43,7 +44,8 @@ impl<D: Device> LoadedModel<D> {
         let layout = CacheLayout::new(model, &device);
         let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization, &layout.cache_layers())?;
         let workspace = decoder.alloc_workspace(&mut device, step_limits)?;
-        Ok(Self { device, step_limits, decoder, workspace, layout, digest: model::digest(model, checkpoint)? })
+        let digest = model::digest(model, checkpoint)?;
+        Ok(Self { device, step_limits, decoder, workspace, layout, short_context: model.short_context(), digest })
     }
 
     /// Gives the KV pool up to `memory_share` of what the device can spare. That decides the sizes that the engine works with.
@@ -52,8 +54,8 @@ impl<D: Device> LoadedModel<D> {
         config: &EngineConfig,
         memory_share: f64,
     ) -> Result<(ModelRunner<D>, Sizes), StartError> {
-        let Self { mut device, step_limits, decoder, workspace, layout, digest } = self;
-        let sizes = Sizes::new(config, step_limits, &layout, &device, memory_share)?;
+        let Self { mut device, step_limits, decoder, workspace, layout, short_context, digest } = self;
+        let sizes = Sizes::new(config, step_limits, &layout, short_context, &device, memory_share)?;
         let tokens_per_block = sizes.cache.block_size;
         let kv = layout.alloc(&mut device, sizes.cache.device_blocks(), tokens_per_block, config.kv_type())?;
         let exchanged = config.kv_type().exchanged();
@@ -90,6 +92,7 @@ impl<D: Device> ModelRunner<D> {
         picks: Vec<Pick>,
     ) {
         let mut batch = Batch { picks, ..Batch::default() };
+        let mut is_long = Vec::new();
         for chunk in chunks {
             let sequence = &running[chunk.sequence];
             batch.tokens.extend(chunk.positions.clone().map(|position| input_at(sequence, position)));
@@ -97,12 +100,14 @@ impl<D: Device> ModelRunner<D> {
             let rows = chunk.rows();
             let blocks = sequence.kv.block_tables();
             batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });
+            is_long.push(sequence.kv.is_long());
         }
-        self.submit_batch(batch);
+        self.submit_batch(batch, &is_long);
     }
 
-    pub(super) fn submit_batch(&mut self, batch: Batch) {
-        self.decoder.forward(&mut self.device, batch, &mut self.kv, &mut self.workspace);
+    /// `is_long` has an entry for each sequence.
+    pub(super) fn submit_batch(&mut self, batch: Batch, is_long: &[bool]) {
+        self.decoder.forward(&mut self.device, batch, is_long, &mut self.kv, &mut self.workspace);
     }
 
     /// Waits for the oldest step that has been submitted, and gives the result of each of its picks.

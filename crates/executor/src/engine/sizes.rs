@@ -21,6 +21,7 @@ impl Sizes {
         config: &EngineConfig,
         steps: StepLimits,
         layout: &CacheLayout,
+        short_context: Option<usize>,
         device: &impl Device,
         memory_share: f64,
     ) -> Result<Self, StartError> {
@@ -52,6 +53,7 @@ impl Sizes {
                 block_size,
                 max_step_tokens: max_num_tokens,
                 reuse_blocks: config.enable_block_reuse,
+                short_context,
             },
         })
     }

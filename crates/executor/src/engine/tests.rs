@@ -1,4 +1,4 @@
-//! A model whose layers differ in every way that a spec allows. No family has such layers yet.
+//! A model whose layers differ in their heads, their rope and their window.
 
 use std::num::NonZeroUsize;
 

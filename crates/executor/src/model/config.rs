@@ -6,7 +6,7 @@ use hilt_kernels::{Heads, Routing};
 use serde_json::{Map, Value};
 
 use super::checkpoint::check_scheme;
-use super::spec::{DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
+use super::spec::{AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
 use super::{families, gguf_config};
 use crate::files::{LoadError, read_json};
 use crate::gguf::{Gguf, is_gguf};
@@ -86,7 +86,7 @@ impl ModelConfig {
     fn summarize(spec: ModelSpec) -> Self {
         let summarize = |layer: &LayerSpec| LayerConfig {
             window: layer.cache().window,
-            has_experts: matches!(layer.mlp, MlpSpec::Experts(_)),
+            has_experts: layer.mlp.experts().is_some(),
         };
         Self {
             layers: spec.layers.iter().map(summarize).collect(),
@@ -119,29 +119,47 @@ impl ModelConfig {
     }
 
     fn layer_spec(&self, layer: LayerConfig, original: &LayerSpec) -> LayerSpec {
-        let MixerSpec::Attention(mut attention) = original.mixer.clone();
-        attention.window = layer.window;
-        if attention.heads == self.original.layers[0].cache().heads {
-            attention.heads = self.heads;
-            if let Some(rope) = &mut attention.rope {
-                rope.frequencies = rope.frequencies.iter().copied().cycle().take(self.heads.dim / 2).collect();
+        let attention = self.attention_spec(layer, original.attention());
+        LayerSpec { mixer: MixerSpec::Attention(attention), mlp: self.mlp_spec(layer, original.mlp), ..*original }
+    }
+
+    fn attention_spec(&self, layer: LayerConfig, original: &AttentionSpec) -> AttentionSpec {
+        let mut attention = AttentionSpec { window: layer.window, ..original.clone() };
+        if original.heads != self.original.layers[0].cache().heads {
+            return attention;
+        }
+        attention.heads = self.heads;
+        if let Some(rope) = &mut attention.rope {
+            // The same share of a head turns as before.
+            let pairs = (rope.frequencies.len() * self.heads.dim / original.heads.dim).max(1);
+            let long_frequencies = rope.long.as_mut().map(|long| &mut long.frequencies);
+            for frequencies in long_frequencies.into_iter().chain([&mut rope.frequencies]) {
+                *frequencies = frequencies.iter().copied().cycle().take(pairs).collect();
             }
         }
+        attention
+    }
 
-        let (MlpSpec::Dense(dense) | MlpSpec::Experts(ExpertsSpec { expert: dense, .. })) = original.mlp;
-        let mlp = match self.experts {
-            Some(ExpertsConfig { count, intermediate, routing }) if layer.has_experts => {
-                let original = self.original.first_experts();
-                MlpSpec::Experts(ExpertsSpec {
-                    count,
-                    expert: DenseSpec { intermediate, ..dense },
-                    routing,
-                    router_bias: original.is_some_and(|experts| experts.router_bias),
-                    storage: original.map_or(ExpertStorage::Modules, |experts| experts.storage),
-                })
+    fn mlp_spec(&self, layer: LayerConfig, original: MlpSpec) -> MlpSpec {
+        let dense = match original {
+            // A layer that is wider than the model's nominal width stays as many times wider.
+            MlpSpec::Dense(dense) | MlpSpec::DenseAndExperts(dense, _) => {
+                let times = dense.intermediate / self.original.nominal_intermediate;
+                DenseSpec { intermediate: times * self.intermediate, ..dense }
             }
-            _ => MlpSpec::Dense(DenseSpec { intermediate: self.intermediate, ..dense }),
+            MlpSpec::Experts(experts) => DenseSpec { intermediate: self.intermediate, ..experts.expert },
         };
-        LayerSpec::new(attention, mlp)
+        let Some(ExpertsConfig { count, intermediate, routing }) = self.experts.filter(|_| layer.has_experts) else {
+            return MlpSpec::Dense(dense);
+        };
+        let expert = DenseSpec { intermediate, ..dense };
+        let experts = match self.original.first_experts() {
+            Some(original) => ExpertsSpec { count, expert, routing, ..original },
+            None => ExpertsSpec::new(count, expert, routing),
+        };
+        match original {
+            MlpSpec::DenseAndExperts(..) => MlpSpec::DenseAndExperts(dense, experts),
+            MlpSpec::Dense(_) | MlpSpec::Experts(_) => MlpSpec::Experts(experts),
+        }
     }
 }

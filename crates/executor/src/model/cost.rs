@@ -6,7 +6,7 @@ use std::ops::Add;
 use hilt_kernels::{Dtype, Format, Heads};
 
 use super::ModelConfig;
-use super::spec::{AttentionSpec, ExpertStorage, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
+use super::spec::{ExpertStorage, ExpertsSpec, KvSource, LayerSpec, ModelSpec};
 
 /// The bytes and the arithmetic that no implementation can avoid.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,28 +49,26 @@ impl Cost {
 
     /// The same through a whole model, with one pick for each sequence.
     pub fn step(model: &ModelConfig, shape @ [sequences, new, _]: [usize; 3]) -> Self {
+        let attention = Self::all_attention(model, shape);
         let model = model.spec();
-        let rows = sequences * new;
-        let layer_cost = |layer: &LayerSpec| {
-            let MixerSpec::Attention(attention) = &layer.mixer;
-            let projections = Self::linear(rows, projection_weights(attention, model.hidden));
-            let mlp = match layer.mlp {
-                MlpSpec::Dense(dense) => Self::linear(rows, 3 * model.hidden * dense.intermediate),
-                MlpSpec::Experts(experts) => Self::experts(experts, rows, model.hidden),
-            };
-            projections + Self::attention(attention.heads, shape, attention.window) + mlp
+        let layer_cost = |(layer, [sequences, new, _]): (&LayerSpec, [usize; 3])| {
+            let rows = sequences * new;
+            let experts = layer.mlp.experts().map(|experts| Self::experts(experts, rows, model.hidden));
+            Self::linear(rows, model.dense_weights(layer)) + experts.unwrap_or_default()
         };
+        let per_layer_width = model.per_layer_embeddings.map_or(0, |embeddings| embeddings.width);
+        let per_layer_projection = Self::linear(sequences * new, model.layers.len() * per_layer_width * model.hidden);
         let output_head = Self::linear(sequences, model.vocab * model.hidden);
-        model.layers.iter().map(layer_cost).sum::<Self>() + output_head
+        model.layers_with_shapes(shape).map(layer_cost).sum::<Self>() + attention + per_layer_projection + output_head
     }
 
     /// The part of that which is attention.
     pub(crate) fn all_attention(model: &ModelConfig, shape: [usize; 3]) -> Self {
-        let layer_cost = |layer: &LayerSpec| {
-            let MixerSpec::Attention(attention) = &layer.mixer;
+        let layer_cost = |(layer, shape): (&LayerSpec, _)| {
+            let attention = layer.attention();
             Self::attention(attention.heads, shape, attention.window)
         };
-        model.spec().layers.iter().map(layer_cost).sum()
+        model.spec().layers_with_shapes(shape).map(layer_cost).sum()
     }
 
     /// Rows are taken to choose their experts evenly, as they do with random weights.
@@ -88,12 +86,6 @@ impl Cost {
     }
 }
 
-/// The weights of the query, key, value and output projections.
-fn projection_weights(attention: &AttentionSpec, hidden: usize) -> usize {
-    let heads = attention.heads;
-    hidden * (heads.qkv_width() + heads.query * heads.dim)
-}
-
 impl ModelSpec {
     /// The work of attending to one position, as a share of the work of a token's linear layers.
     pub(crate) fn attention_cost(&self) -> f64 {
@@ -102,16 +94,39 @@ impl ModelSpec {
         let mut per_position = 0.0;
         let mut per_token = 0.0;
         for layer in &self.layers {
-            let MixerSpec::Attention(attention) = &layer.mixer;
+            let attention = layer.attention();
             if attention.window.is_none_or(|window| window > SHORT_WINDOW) {
-                per_position += (2 * attention.heads.query * attention.heads.dim) as f64;
+                per_position += (2 * attention.heads.query_width()) as f64;
             }
-            let active_width = match layer.mlp {
-                MlpSpec::Dense(dense) => dense.intermediate,
-                MlpSpec::Experts(experts) => experts.routing.top_k * experts.expert.intermediate,
-            };
-            per_token += (projection_weights(attention, self.hidden) + 3 * self.hidden * active_width) as f64;
+            let routed_width =
+                layer.mlp.experts().map_or(0, |experts| experts.routing.top_k * experts.expert.intermediate);
+            per_token += (self.dense_weights(layer) + 3 * self.hidden * routed_width) as f64;
         }
         per_position / per_token
+    }
+
+    /// Each layer, with the part of a step that it must compute. After the last cache, that is each sequence's last row.
+    fn layers_with_shapes(
+        &self,
+        shape @ [sequences, _, context]: [usize; 3],
+    ) -> impl Iterator<Item = (&LayerSpec, [usize; 3])> {
+        let last_with_cache = self.last_layer_with_cache();
+        let shapes = (0..).map(move |index| if index <= last_with_cache { shape } else { [sequences, 1, context] });
+        self.layers.iter().zip(shapes)
+    }
+
+    /// The weights of a layer that every token goes through, but for a router's.
+    fn dense_weights(&self, layer: &LayerSpec) -> usize {
+        let attention = layer.attention();
+        let kv_projections = match attention.kv_source {
+            KvSource::Projections => 2,
+            KvSource::KeyProjection => 1,
+            KvSource::Layer(_) => 0,
+        };
+        let attention_width = (2 * attention.heads.query + kv_projections * attention.heads.kv) * attention.heads.dim;
+        let shared_expert = layer.mlp.experts().and_then(|experts| experts.shared_expert);
+        let mlp_width: usize = layer.mlp.dense().into_iter().chain(shared_expert).map(|mlp| mlp.intermediate).sum();
+        let per_layer_width = self.per_layer_embeddings.map_or(0, |embeddings| embeddings.width);
+        self.hidden * (attention_width + 3 * mlp_width + 2 * per_layer_width)
     }
 }

@@ -6,16 +6,22 @@ use hilt_kernels::{Batch, Device, DeviceError, Quantization, StepLimits};
 
 use super::checkpoint::Checkpoint;
 use super::layers::{
-    Context, DecoderLayer, Embeddings, Loader, RmsNorm, RotaryEmbeddings, Scratch, ScratchPlan, WeightTotals,
+    BufferId, Context, DecoderLayer, Embeddings, Loader, PerLayerEmbeddings, RmsNorm, RotaryEmbeddings, Scratch,
+    ScratchPlan, WeightTotals,
 };
 use super::spec::ModelSpec;
 use crate::error::StartError;
 
 pub(crate) struct Decoder<D: Device> {
     embeddings: Embeddings<D>,
+    per_layer_embeddings: Option<PerLayerEmbeddings<D>>,
     ropes: RotaryEmbeddings<D>,
     layers: Vec<DecoderLayer<D>>,
     norm: RmsNorm<D>,
+    /// The index of the last layer that writes to the cache.
+    last_with_cache: usize,
+    /// The buffers that hold something from before that write which is read after it.
+    carried_over: Vec<BufferId>,
     /// The buffers that the layers have asked for.
     scratch: ScratchPlan,
     pub(crate) weight_totals: WeightTotals,
@@ -29,7 +35,7 @@ pub(crate) struct Workspace<D: Device> {
 }
 
 impl<D: Device> Decoder<D> {
-    /// Loads the weights. Layer `i` of the model will keep its KV in layer `cache_layers[i]` of the pool.
+    /// Loads the weights. Layer `i` of the model will find its KV in layer `cache_layers[i]` of the pool.
     pub(crate) fn load(
         device: &mut D,
         model: &ModelSpec,
@@ -42,14 +48,36 @@ impl<D: Device> Decoder<D> {
         let mut weight_totals = WeightTotals::default();
         let mut loader = Loader::new(device, &mut scratch, &mut weight_totals, checkpoint, model, quantization);
         let embeddings = Embeddings::load(&mut loader)?;
-        let norm = RmsNorm::load(&mut loader.within("model.norm"))?;
+        let norm = RmsNorm::load(&mut loader, "model.norm")?;
+        let load_per_layer = |spec| PerLayerEmbeddings::load(&mut loader.within("model"), spec);
+        let per_layer_embeddings = model.per_layer_embeddings.map(load_per_layer).transpose()?;
+        let module = |index: usize| format!("model.layers.{index}");
         let mut layers = Vec::new();
-        for (index, spec) in model.layers.iter().enumerate() {
-            let loader = &mut loader.within(&format!("model.layers.{index}"));
-            layers.push(DecoderLayer::load(loader, spec, &mut ropes, cache_layers[index])?);
+        for (index, &cache_layer) in cache_layers.iter().enumerate() {
+            layers.push(DecoderLayer::load(&mut loader.within(&module(index)), index, &mut ropes, cache_layer)?);
+        }
+        for index in layers.len()..layers.len() + model.draft_layers {
+            loader.skip(&module(index));
         }
         checkpoint.check_unused_tensors()?;
-        Ok(Self { embeddings, ropes, layers, norm, scratch, weight_totals })
+
+        let last_with_cache = model.last_layer_with_cache();
+        let mut carried_over = vec![layers[last_with_cache].carried_over()];
+        carried_over.extend(per_layer_embeddings.as_ref().map(PerLayerEmbeddings::inputs));
+        if last_with_cache + 1 < layers.len() {
+            carried_over.extend(ropes.buffers());
+        }
+        Ok(Self {
+            embeddings,
+            per_layer_embeddings,
+            ropes,
+            layers,
+            norm,
+            last_with_cache,
+            carried_over,
+            scratch,
+            weight_totals,
+        })
     }
 
     /// Allocates everything that steps within `limits` need, but for the KV cache.
@@ -63,26 +91,43 @@ impl<D: Device> Decoder<D> {
     }
 
     /// Submits one step. Its picks come from [`Device::wait`].
-    pub(crate) fn forward(&self, device: &mut D, batch: Batch, kv: &mut D::KvCache, workspace: &mut Workspace<D>) {
+    ///
+    /// `is_long` says for each sequence whether it has outgrown the model's [short context](ModelSpec::short_context).
+    pub(crate) fn forward(
+        &self,
+        device: &mut D,
+        batch: Batch,
+        is_long: &[bool],
+        kv: &mut D::KvCache,
+        workspace: &mut Workspace<D>,
+    ) {
         let Workspace { residual, normed, scratch } = workspace;
         let has_picks = !batch.picks.is_empty();
         device.begin(batch);
         self.embeddings.embed(device, residual);
 
         let context = &mut Context { device, kv, scratch };
-        self.ropes.compute_angles(context);
-        let (last, earlier) = self.layers.split_last().expect("a model has at least one layer");
-        for layer in earlier {
+        self.ropes.compute_angles(context, is_long);
+        if let Some(embeddings) = &self.per_layer_embeddings {
+            embeddings.forward(context, residual);
+        }
+        for layer in &self.layers[..self.last_with_cache] {
             layer.forward(context, residual, normed);
         }
-        // The last layer's outputs lead only to logits, so they are not computed for rows that nothing is picked from.
-        last.update_cache(context, residual, normed);
+        // What follows the last write to the cache leads only to logits, so it is computed only for rows that are picked from.
+        let last_with_cache = &self.layers[self.last_with_cache];
+        last_with_cache.update_cache(context, residual, normed);
         if has_picks {
-            last.keep_picked_rows(context, residual);
-            last.add_outputs(context, residual, normed);
+            let mut live: Vec<_> =
+                std::iter::once(&mut *residual).chain(context.scratch.get_all(&self.carried_over)).collect();
+            context.device.keep_picked_rows(&mut live);
+            last_with_cache.add_outputs(context, residual, normed);
+            for layer in &self.layers[self.last_with_cache + 1..] {
+                layer.forward(context, residual, normed);
+            }
         }
 
         self.norm.forward(device, residual, normed);
-        device.submit(normed, self.embeddings.lm_head());
+        self.embeddings.submit(device, normed);
     }
 }

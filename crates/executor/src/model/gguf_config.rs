@@ -5,9 +5,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::checkpoint::{GgufLayout, check_tensor, rope_divisors};
-use super::families;
-use super::spec::{ExpertStorage, MixerSpec, MlpSpec, ModelSpec};
+use super::checkpoint::{GgufLayout, LONG_ROPE_FACTORS, ROPE_DIVISORS, check_tensor, rope_factors};
+use super::families::{self, GgufFamily};
+use super::spec::{AttentionSpec, ExpertStorage, MixerSpec, MlpSpec, ModelSpec};
 use crate::files::LoadError;
 use crate::gguf::{Gguf, Metadata};
 
@@ -48,11 +48,15 @@ const ROPE_KEYS: [(&str, &str); 7] = [
     ("rope.scaling.yarn_truncate", "truncate"),
 ];
 
-/// Keys that change the arithmetic in a way that no layer follows, each with the value that changes nothing.
-const UNSUPPORTED_KEYS: [(&str, f32); 6] = [
+/// Keys that change the arithmetic in a way that no layer follows, unless the family lists them. Each is given with the
+/// value that changes nothing.
+const UNSUPPORTED_KEYS: [(&str, f32); 9] = [
     ("attention.scale", 0.0),
     ("attention.temperature_scale", 0.0),
+    ("attn_logit_softcapping", 0.0),
+    ("expert_gating_func", 1.0),
     ("expert_weights_scale", 1.0),
+    ("final_logit_softcapping", 0.0),
     ("rope.scaling.attn_factor", 1.0),
     ("rope.scaling.yarn_ext_factor", 1.0),
     ("rope.scaling.yarn_log_multiplier", 0.0),
@@ -70,15 +74,24 @@ pub(super) fn read(file: &Gguf) -> Result<(ModelSpec, GgufLayout), LoadError> {
             .map_err(|cause| LoadError::new(&file.parts[tensor.part].path, cause))?;
     }
 
-    let mut config = settings.config(file).map_err(blame)?;
+    let mut config = settings.config(file, family).map_err(blame)?;
+    for (tensor, parameter) in LONG_ROPE_FACTORS {
+        if let Some(factors) = rope_factors(file, tensor)? {
+            config["rope_parameters"][parameter] = factors.into();
+            config["rope_parameters"]["rope_type"] = "longrope".into();
+        }
+    }
     config.insert("model_type".into(), model_type.into());
-    (family.complete)(&mut config).map_err(blame)?;
+    (family.complete)(&mut config, file).map_err(blame)?;
     let restated = |cause| blame(format!("{cause} (its settings are named here as in a config.json)"));
     let mut spec = families::read(config).map_err(restated)?;
 
+    settings.check_widths(&spec).map_err(blame)?;
+    follow_tensors(&mut spec, file);
+    if let Some(divisors) = rope_factors(file, ROPE_DIVISORS)? {
+        divide_frequencies(&mut spec, &divisors, family).map_err(blame)?;
+    }
     let head_dim = spec.layers[0].cache().heads.dim;
-    settings.check_head_dim(head_dim).map_err(blame)?;
-    follow_tensors(&mut spec, file, rope_divisors(file, head_dim / 2)?.as_deref());
     Ok((spec, GgufLayout { names: family.names, interleaved_head: family.interleaves_heads.then_some(head_dim) }))
 }
 
@@ -102,8 +115,9 @@ impl<'a> Settings<'a> {
         self.metadata.json(&self.key(name))
     }
 
-    fn config(&self, file: &Gguf) -> Result<Map<String, Value>, String> {
-        for (name, harmless) in UNSUPPORTED_KEYS {
+    fn config(&self, file: &Gguf, family: &GgufFamily) -> Result<Map<String, Value>, String> {
+        let is_unread = |(name, _): &(&str, f32)| family.keys.iter().all(|(own, _)| own != name);
+        for (name, harmless) in UNSUPPORTED_KEYS.into_iter().filter(is_unread) {
             if let Some(value) = self.metadata.float(&self.key(name))?.filter(|&value| value != harmless) {
                 return Err(format!("{} is {value}, which is not supported", self.key(name)));
             }
@@ -112,7 +126,7 @@ impl<'a> Settings<'a> {
         for (name, usual_name) in REQUIRED_KEYS {
             config.insert(usual_name.into(), self.get(name).ok_or_else(|| format!("{} is missing", self.key(name)))?);
         }
-        for (name, usual_name) in OPTIONAL_KEYS {
+        for &(name, usual_name) in OPTIONAL_KEYS.iter().chain(family.keys) {
             config.insert(usual_name.into(), self.get(name).unwrap_or_default());
         }
         let embeddings = file.tensors.get("token_embd.weight").ok_or("the tensor `token_embd.weight` is missing")?;
@@ -143,37 +157,57 @@ impl<'a> Settings<'a> {
         Ok(parameters)
     }
 
-    fn check_head_dim(&self, head_dim: usize) -> Result<(), String> {
-        for name in ["attention.value_length", "rope.dimension_count"] {
-            if let Some(len) = self.metadata.integer(&self.key(name))?.filter(|&len| len != head_dim as u64) {
-                return Err(format!(
-                    "{} is {len}, but only the length of a key, {head_dim}, is supported",
-                    self.key(name)
-                ));
+    /// Refuses values that are not as long as keys, and a rope of another width than the family has made of the settings.
+    fn check_widths(&self, spec: &ModelSpec) -> Result<(), String> {
+        // A key that ends in `_swa` is about the windowed layers, and the same key without that is about the full ones.
+        let attentions = || spec.layers.iter().map(|layer| layer.attention());
+        let of_kind = |is_windowed| attentions().find(|attention| attention.window.is_some() == is_windowed);
+        let first = spec.layers[0].attention();
+        for (suffix, attention) in [("", of_kind(false).unwrap_or(first)), ("_swa", of_kind(true).unwrap_or(first))] {
+            let AttentionSpec { heads, rope, .. } = attention;
+            let rope_width = rope.as_ref().map_or(heads.dim, |rope| rope.width());
+            for (name, width) in [("attention.value_length", heads.dim), ("rope.dimension_count", rope_width)] {
+                let key = self.key(&format!("{name}{suffix}"));
+                if let Some(len) = self.metadata.integer(&key)?.filter(|&len| len != width as u64) {
+                    return Err(format!("{key} is {len}, but only the length of a key, {width}, is supported"));
+                }
             }
         }
         Ok(())
     }
 }
 
-fn follow_tensors(spec: &mut ModelSpec, file: &Gguf, rope_divisors: Option<&[f32]>) {
+fn follow_tensors(spec: &mut ModelSpec, file: &Gguf) {
     // The layers' usual names are the ones that are translated.
     spec.renames.clear();
+    // The converter has added the one already.
+    spec.norms_add_one = false;
     for (index, layer) in spec.layers.iter_mut().enumerate() {
         let has_bias = |module: &str| file.tensors.contains_key(&format!("blk.{index}.{module}.bias"));
         let MixerSpec::Attention(attention) = &mut layer.mixer;
         attention.qkv_bias = has_bias("attn_q");
         attention.o_bias = has_bias("attn_output");
-        if let (Some(rope), Some(divisors)) = (&mut attention.rope, rope_divisors) {
-            rope.frequencies = rope.frequencies.iter().zip(divisors).map(|(frequency, by)| frequency / by).collect();
+        if let MlpSpec::Dense(dense) | MlpSpec::DenseAndExperts(dense, _) = &mut layer.mlp {
+            dense.has_bias = has_bias("ffn_up");
         }
-        match &mut layer.mlp {
-            MlpSpec::Dense(dense) => dense.has_bias = has_bias("ffn_up"),
-            MlpSpec::Experts(experts) => {
-                experts.storage = ExpertStorage::Modules;
-                experts.expert.has_bias = has_bias("ffn_up_exps");
-                experts.router_bias = has_bias("ffn_gate_inp");
-            }
+        if let MlpSpec::Experts(experts) | MlpSpec::DenseAndExperts(_, experts) = &mut layer.mlp {
+            experts.storage = ExpertStorage::Modules;
+            experts.expert.has_bias = has_bias("ffn_up_exps");
+            experts.router_bias = has_bias("ffn_gate_inp");
         }
     }
+}
+
+fn divide_frequencies(spec: &mut ModelSpec, divisors: &[f32], family: &GgufFamily) -> Result<(), String> {
+    for layer in &mut spec.layers {
+        let MixerSpec::Attention(attention) = &mut layer.mixer;
+        let is_divided = attention.window.is_none() || family.divides_windowed_ropes;
+        let Some(rope) = attention.rope.as_mut().filter(|_| is_divided) else { continue };
+        let pairs = rope.frequencies.len();
+        if divisors.len() != pairs {
+            return Err(format!("`{ROPE_DIVISORS}` must be {pairs} floats, but is [{}]", divisors.len()));
+        }
+        rope.frequencies = rope.frequencies.iter().zip(divisors).map(|(frequency, by)| frequency / by).collect();
+    }
+    Ok(())
 }

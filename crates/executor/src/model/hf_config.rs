@@ -2,15 +2,17 @@
 //! describe. A family starts from those parts and changes what differs. One whose config is of another form, such as
 //! nested in a `text_config`, can reshape it first.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
-use hilt_kernels::{Gate, Heads, Routing};
+use hilt_kernels::{Activation, Gate, Heads, Routing};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use super::rope::{Rope, RopeKeys};
-use super::spec::{AttentionSpec, DenseSpec, LayerSpec, ModelSpec};
+use super::inert_keys;
+use super::rope::{Rope, RopeKeys, check_known_parameters};
+use super::spec::{AttentionSpec, DenseSpec, KvSource, LayerSpec, ModelSpec};
 use crate::files::json;
 
 /// Far above any model's, and low enough that a list of layers is no danger.
@@ -22,6 +24,9 @@ pub(super) struct HfConfig {
     shared: SharedKeys,
     heads: Heads,
     rope: Rope,
+    rope_parameters: Map<String, Value>,
+    /// The keys that the family has a default for, and so is known to read.
+    family_keys: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -35,7 +40,6 @@ struct SharedKeys {
     vocab_size: NonZeroU32,
     max_position_embeddings: NonZeroU32,
     rms_norm_eps: f32,
-    hidden_act: String,
     attention_bias: bool,
     mlp_bias: bool,
     tie_word_embeddings: bool,
@@ -59,6 +63,12 @@ pub(super) fn size(key: NonZeroU32) -> usize {
     key.get() as usize
 }
 
+/// The keys of a value that is written as an object in Hilt's own source.
+pub(super) fn object(value: Value) -> Map<String, Value> {
+    let Value::Object(keys) = value else { unreachable!("it is written as an object") };
+    keys
+}
+
 impl HfConfig {
     /// `defaults` is an object with the values that `transformers` gives this family's absent keys.
     pub(super) fn new(mut all: Map<String, Value>, defaults: Value) -> Result<Self, String> {
@@ -79,23 +89,61 @@ impl HfConfig {
             "use_sliding_window": false,
             "default_theta": 10_000,
         });
-        for defaults in [defaults, shared_defaults] {
-            let Value::Object(defaults) = defaults else { unreachable!("defaults are written as objects") };
-            for (key, value) in defaults {
-                all.entry(key).or_insert(value);
-            }
+        let defaults = object(defaults);
+        let family_keys = defaults.keys().cloned().collect();
+        for (key, value) in defaults.into_iter().chain(object(shared_defaults)) {
+            all.entry(key).or_insert(value);
         }
 
         let shared: SharedKeys = json::from_object(&all)?;
         shared.check()?;
         let heads = shared.heads()?;
-        let rope = json::from_object::<RopeKeys>(&all)?.rope(heads.dim)?;
-        Ok(Self { all, shared, heads, rope })
+        let rope_keys: RopeKeys = json::from_object(&all)?;
+        let rope = rope_keys.rope(heads.dim)?;
+        Ok(Self { rope_parameters: rope_keys.parameters()?, all, shared, heads, rope, family_keys })
+    }
+
+    /// Refuses the keys that would change the arithmetic, unless the family has a default for them, and so reads them.
+    ///
+    /// `fixed` is an object of further keys, each with a list of the values that the family's layers stand for.
+    pub(super) fn refuse_unsupported_keys(&self, fixed: Value) -> Result<(), String> {
+        let is_read = |key: &String| self.family_keys.contains(key);
+        let mut inert = object(inert_keys::departures_from_llama());
+        inert.retain(|key, _| !is_read(key));
+        inert.extend(object(fixed));
+        for (key, supported) in &inert {
+            inert_keys::check(&self.all, key, supported)?;
+        }
+        let mut parameters = self.rope_parameters.clone();
+        parameters.retain(|key, _| !is_read(key));
+        check_known_parameters(&parameters)
+    }
+
+    /// Reads the rope parameters that are particular to a family.
+    pub(super) fn rope_keys<T: DeserializeOwned>(&self) -> Result<T, String> {
+        json::from_object(&self.rope_parameters).map_err(|cause| format!("the rope parameter {cause}"))
     }
 
     /// Reads the keys that are particular to a family. An error names the key at fault.
     pub(super) fn keys<T: DeserializeOwned>(&self) -> Result<T, String> {
         json::from_object(&self.all)
+    }
+
+    /// The value of one key.
+    fn key<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, String> {
+        let alone = Map::from_iter(self.all.get(name).map(|value| (name.to_owned(), value.clone())));
+        Ok(json::from_object::<BTreeMap<String, T>>(&alone)?.into_values().next())
+    }
+
+    /// The number of experts. `transformers` has two `names` for it, of which the first is the family's own.
+    pub(super) fn expert_count(&self, [own, alias]: [&str; 2]) -> Result<usize, String> {
+        // The family's own name may have come from its defaults, so the alias wins.
+        let count: Option<u32> = self.key(alias)?.or(self.key(own)?);
+        Ok(count.ok_or_else(|| format!("{own} is missing"))? as usize)
+    }
+
+    pub(super) fn context(&self) -> usize {
+        size(self.shared.max_position_embeddings)
     }
 
     pub(super) fn layer_count(&self) -> usize {
@@ -136,19 +184,28 @@ impl HfConfig {
             window: None,
             qkv_bias: self.shared.attention_bias,
             o_bias: self.shared.attention_bias,
-            qk_norm: false,
+            qk_norm: None,
+            v_norm: false,
+            query_scaling: None,
+            kv_source: KvSource::Projections,
             sinks: false,
         }
     }
 
     /// Llama's MLP, without biases.
     pub(super) fn dense_mlp(&self) -> Result<DenseSpec, String> {
-        let activation = &self.shared.hidden_act;
-        let gate = match activation.to_ascii_lowercase().as_str() {
-            "silu" | "swish" => Gate::SwiGlu,
-            _ => return Err(format!("the hidden_act `{activation}` is not supported; supported: silu")),
+        self.dense_mlp_with_activation("hidden_act")
+    }
+
+    /// The same for a family that names its activation in another key, which has a default.
+    pub(super) fn dense_mlp_with_activation(&self, key: &str) -> Result<DenseSpec, String> {
+        let name: String = self.key(key)?.unwrap_or_default();
+        let activation = match name.to_ascii_lowercase().as_str() {
+            "silu" | "swish" => Activation::Gate(Gate::SwiGlu),
+            "gelu_pytorch_tanh" | "gelu_new" => Activation::GeGlu,
+            _ => return Err(format!("the {key} `{name}` is not supported; supported: silu, gelu_pytorch_tanh")),
         };
-        Ok(DenseSpec { intermediate: self.intermediate_size(), gate, has_bias: false })
+        Ok(DenseSpec { intermediate: self.intermediate_size(), activation, has_bias: false })
     }
 
     /// The whole model, with `layer(index)` as each of its layers.
@@ -157,10 +214,16 @@ impl HfConfig {
             hidden: self.hidden_size(),
             nominal_intermediate: self.intermediate_size(),
             vocab: size(self.shared.vocab_size),
-            context: size(self.shared.max_position_embeddings).max(self.rope.stretched_context),
+            context: self.context().max(self.rope.stretched_context),
             norm_eps: self.shared.rms_norm_eps,
+            norms_add_one: false,
             tied_embeddings: self.shared.tie_word_embeddings,
+            scales_embeddings: false,
+            per_layer_embeddings: None,
+            logit_softcap: None,
             layers: (0..self.layer_count()).map(layer).collect(),
+            draft_layers: 0,
+            has_fused_projections: false,
             renames: Vec::new(),
         }
     }
@@ -172,6 +235,25 @@ pub(super) fn top_k_routing(top_k: NonZeroU32, count: usize, normalize: bool) ->
         return Err(format!("num_experts_per_tok ({top_k}) is above the number of experts ({count})"));
     }
     Ok(Routing { top_k: size(top_k), normalize })
+}
+
+pub(super) fn checked_heads(heads @ Heads { query, kv, dim }: Heads) -> Result<Heads, String> {
+    if !query.is_multiple_of(kv) {
+        return Err(format!("num_attention_heads ({query}) is not a multiple of num_key_value_heads ({kv})"));
+    }
+    if !(2..=4096).contains(&dim) || !dim.is_multiple_of(2) {
+        return Err(format!("head_dim must be an even number from 2 to 4096, not {dim}"));
+    }
+    Ok(heads)
+}
+
+/// Refuses a number that could not be a scale.
+pub(super) fn positive(key: &str, value: f32) -> Result<f32, String> {
+    if value.is_normal() && value > 0.0 {
+        Ok(value)
+    } else {
+        Err(format!("{key} must be finite and positive, not {value}"))
+    }
 }
 
 impl SharedKeys {
@@ -200,12 +282,6 @@ impl SharedKeys {
         let query = size(self.num_attention_heads);
         let kv = self.num_key_value_heads.map_or(query, size);
         let dim = self.head_dim.map_or(size(self.hidden_size) / query, size);
-        if !query.is_multiple_of(kv) {
-            return Err(format!("num_attention_heads ({query}) is not a multiple of num_key_value_heads ({kv})"));
-        }
-        if !(2..=4096).contains(&dim) || !dim.is_multiple_of(2) {
-            return Err(format!("head_dim must be an even number from 2 to 4096, not {dim}"));
-        }
-        Ok(Heads { query, kv, dim })
+        checked_heads(Heads { query, kv, dim })
     }
 }

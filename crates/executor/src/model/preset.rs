@@ -4,6 +4,7 @@ use hilt_kernels::Heads;
 use serde_json::{Value, json};
 
 use super::config::ModelConfig;
+use super::hf_config::object;
 use super::spec::{MixerSpec, ModelSpec};
 
 /// A well-known model.
@@ -82,6 +83,5 @@ impl ModelSpec {
 
 /// A model that is described in Hilt's own source, and so is known to be valid.
 fn from_keys(keys: Value) -> ModelConfig {
-    let Value::Object(keys) = keys else { unreachable!("it is written as an object") };
-    ModelConfig::from_json(keys).expect("a preset is valid")
+    ModelConfig::from_json(object(keys)).expect("a preset is valid")
 }

@@ -15,7 +15,7 @@ struct Parameters {
     /// The oldest spelling of `rope_type`. Some configs have both.
     r#type: Option<String>,
     rope_theta: Option<f32>,
-    partial_rotary_factor: Option<f32>,
+    partial_rotary_factor: Option<f64>,
     factor: Option<f32>,
     low_freq_factor: Option<f32>,
     high_freq_factor: Option<f32>,
@@ -28,7 +28,14 @@ struct Parameters {
     attention_factor: Option<f32>,
     mscale: Option<f32>,
     mscale_all_dim: Option<f32>,
+    short_factor: Option<Vec<f32>>,
+    long_factor: Option<Vec<f32>>,
 }
+
+/// Those keys, and then three that change nothing for text.
+const KNOWN_PARAMETERS: &str = "rope_type type rope_theta partial_rotary_factor factor low_freq_factor high_freq_factor \
+    original_max_position_embeddings beta_fast beta_slow truncate attention_factor mscale mscale_all_dim short_factor \
+    long_factor max_position_embeddings mrope_section mrope_interleaved";
 
 fn truncate_by_default() -> Option<bool> {
     Some(true)
@@ -37,43 +44,96 @@ fn truncate_by_default() -> Option<bool> {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
     /// The angle by which each pair of a head turns per position, in `f32` as `transformers` computes it.
+    /// With partial rotary there are fewer than a head has pairs, and only its leading elements turn.
     pub(crate) frequencies: Arc<[f32]>,
     /// Multiplies the cosines and sines.
     pub(crate) scale: f32,
     /// The context that YaRN reaches, or 0. Qwen's instructions add YaRN and leave the stated context as it was.
     pub(crate) stretched_context: usize,
+    pub(crate) long: Option<LongRope>,
+}
+
+/// LongRoPE's second set of frequencies, which a long sequence has at all its positions.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct LongRope {
+    pub(crate) frequencies: Arc<[f32]>,
+    /// A sequence is long if it has more tokens than this.
+    pub(crate) short_context: usize,
 }
 
 impl Rope {
     /// One that turns nothing: every cosine is 1, and every sine is 0.
     pub(super) fn identity(head_dim: usize) -> Self {
-        Self { frequencies: vec![0.0; head_dim / 2].into(), scale: 1.0, stretched_context: 0 }
+        Self { frequencies: vec![0.0; head_dim / 2].into(), scale: 1.0, stretched_context: 0, long: None }
+    }
+
+    /// How many of a head's elements it turns.
+    pub(crate) fn width(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// The rope of one type of layer, in a family whose `rope_parameters` has an entry for each type.
+    pub(super) fn of_layer_type(
+        parameters: &Map<String, Value>,
+        default_theta: f32,
+        context: usize,
+        head_dim: usize,
+    ) -> Result<Self, String> {
+        check_known_parameters(parameters)?;
+        let keys = RopeKeys {
+            max_position_embeddings: context as f32,
+            default_theta,
+            rope_parameters: Some(parameters.clone()),
+            ..RopeKeys::default()
+        };
+        let rope = keys.rope(head_dim)?;
+        if rope.long.is_some() {
+            return Err("the rope type `longrope` is not supported for a single type of layer".into());
+        }
+        Ok(rope)
+    }
+}
+
+/// Refuses a rope parameter that Hilt does not know, since it could change the angles.
+pub(super) fn check_known_parameters(parameters: &Map<String, Value>) -> Result<(), String> {
+    let is_known = |key: &str| KNOWN_PARAMETERS.split_whitespace().any(|known| known == key);
+    match parameters.iter().find(|(key, value)| !is_known(key) && !value.is_null()) {
+        Some((key, _)) => Err(format!("the rope parameter `{key}` is not supported")),
+        None => Ok(()),
     }
 }
 
 /// The rope keys of `config.json`.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub(super) struct RopeKeys {
     max_position_embeddings: f32,
     original_max_position_embeddings: Option<f32>,
     rope_theta: Option<f32>,
     /// The family's theta, for a config that names none.
     default_theta: f32,
-    partial_rotary_factor: Option<f32>,
+    partial_rotary_factor: Option<f64>,
+    /// Another way to say that, as a number of elements.
+    rotary_dim: Option<Value>,
+    /// The family's factor, for a config that names none. Only a family that can rotate a part of each head has one.
+    default_partial_rotary_factor: Option<f64>,
     rope_parameters: Option<Map<String, Value>>,
     rope_scaling: Option<Map<String, Value>>,
 }
 
 impl RopeKeys {
     pub(super) fn rope(&self, head_dim: usize) -> Result<Rope, String> {
-        let parameters = self.parameters()?;
-        if parameters.partial_rotary_factor.or(self.partial_rotary_factor).is_some_and(|factor| factor != 1.0) {
-            return Err("a partial_rotary_factor other than 1 is not supported".into());
-        }
-        let theta = parameters.rope_theta.or(self.rope_theta).unwrap_or(self.default_theta);
-        let base = (0..head_dim / 2).map(|pair| 1.0 / theta.powf((2 * pair) as f32 / head_dim as f32));
-
+        let parameters: Parameters =
+            json::from_object(&self.parameters()?).map_err(|cause| format!("the rope parameter {cause}"))?;
         let kind = parameters.rope_type.as_deref().or(parameters.r#type.as_deref()).unwrap_or("default");
+        let factor_of_head = parameters.partial_rotary_factor.or(self.partial_rotary_factor);
+        let is_proportional = kind.eq_ignore_ascii_case("proportional");
+        if is_proportional && factor_of_head.is_some_and(|factor| !(0.0..=1.0).contains(&factor)) {
+            return Err("partial_rotary_factor must be from 0 to 1".into());
+        }
+        let width = if is_proportional { head_dim } else { self.rotary_width(factor_of_head, head_dim)? };
+        let theta = parameters.rope_theta.or(self.rope_theta).unwrap_or(self.default_theta);
+        let base = (0..width / 2).map(|pair| 1.0 / theta.powf((2 * pair) as f32 / width as f32));
+
         let required =
             |name: &str, value: Option<f32>| value.ok_or_else(|| format!("rope type `{kind}` needs `{name}`"));
         let original_context = (self.original_max_position_embeddings)
@@ -81,6 +141,8 @@ impl RopeKeys {
             .unwrap_or(self.max_position_embeddings);
         let mut scale = 1.0;
         let mut stretched_context = 0;
+        let mut long = None;
+        let mut turning_pairs = width / 2;
         let frequencies: Arc<[f32]> = match kind.to_ascii_lowercase().as_str() {
             // Dynamic scaling changes nothing until a sequence outgrows `max_position_embeddings`, and none may.
             "default" | "dynamic" => base.collect(),
@@ -104,15 +166,26 @@ impl RopeKeys {
                 let factor = parameters.factor.unwrap_or(self.max_position_embeddings / original_context);
                 scale = parameters.yarn_scale(factor);
                 stretched_context = (factor * original_context) as u32 as usize;
-                let (low, high) = parameters.yarn_ramp(head_dim as f32, theta, original_context);
+                let (low, high) = parameters.yarn_ramp(width as f32, theta, original_context);
                 let stretched = |pair: usize| ((pair as f32 - low) / (high - low)).clamp(0.0, 1.0);
                 let blend =
                     |(pair, frequency)| stretched(pair) * frequency / factor + (1.0 - stretched(pair)) * frequency;
                 base.enumerate().map(blend).collect()
             }
+            "proportional" => {
+                // Unlike partial rotary, this pairs elements across the whole head, and stops the slower pairs.
+                turning_pairs = (factor_of_head.unwrap_or(1.0) * (width / 2) as f64) as usize;
+                base.map(|frequency| frequency / parameters.factor.unwrap_or(1.0)).collect()
+            }
+            "longrope" | "su" => {
+                scale = parameters.longrope_scale(self.max_position_embeddings, original_context);
+                let frequencies = divided(base.clone(), "long_factor", parameters.long_factor.as_deref())?;
+                long = Some(LongRope { frequencies, short_context: original_context as usize });
+                divided(base, "short_factor", parameters.short_factor.as_deref())?
+            }
             _ => {
                 return Err(format!(
-                    "the rope type `{kind}` is not supported; supported: default, linear, llama3, yarn, dynamic"
+                    "the rope type `{kind}` is not supported; supported: default, linear, llama3, yarn, dynamic, longrope, proportional"
                 ));
             }
         };
@@ -120,10 +193,35 @@ impl RopeKeys {
         {
             return Err("rope_theta and the rope scaling factors must be finite and positive".into());
         }
-        Ok(Rope { frequencies, scale, stretched_context })
+        let stop_slow_pairs = |(pair, &frequency)| if pair < turning_pairs { frequency } else { 0.0 };
+        let frequencies = frequencies.iter().enumerate().map(stop_slow_pairs).collect();
+        Ok(Rope { frequencies, scale, stretched_context, long })
     }
 
-    fn parameters(&self) -> Result<Parameters, String> {
+    /// How many of a head's leading elements are rotated. `factor` is the config's `partial_rotary_factor`.
+    fn rotary_width(&self, factor: Option<f64>, head_dim: usize) -> Result<usize, String> {
+        let Some(default_factor) = self.default_partial_rotary_factor else {
+            if factor.is_some_and(|factor| factor != 1.0) {
+                return Err("a partial_rotary_factor other than 1 is not supported".into());
+            }
+            return Ok(head_dim);
+        };
+        let of_factor = |factor: f64| (factor * head_dim as f64) as usize;
+        let rotary_dim = self.rotary_dim.as_ref().map(|dim| dim.as_f64().unwrap_or(0.0) as usize);
+        let width = factor.map(of_factor).or(rotary_dim).unwrap_or(of_factor(default_factor));
+        if rotary_dim.is_some_and(|dim| dim != width) {
+            return Err("rotary_dim and partial_rotary_factor disagree".into());
+        }
+        if !(2..=head_dim).contains(&width) || !width.is_multiple_of(2) {
+            return Err(format!(
+                "partial_rotary_factor or rotary_dim must come to an even number from 2 to {head_dim}, not {width}"
+            ));
+        }
+        Ok(width)
+    }
+
+    /// The parameters that are in force, under whichever name the config has them.
+    pub(super) fn parameters(&self) -> Result<Map<String, Value>, String> {
         let saved = flatten("rope_parameters", self.rope_parameters.as_ref())?;
         let mut chosen = flatten("rope_scaling", self.rope_scaling.as_ref())?;
         // Instructions for a longer context say to add `rope_scaling`, so that name wins where both are there.
@@ -137,7 +235,22 @@ impl RopeKeys {
             tracing::warn!("config.json: rope_scaling has no rope_theta, so that of rope_parameters is used");
             chosen.insert("rope_theta".into(), theta.clone());
         }
-        json::from_object(&chosen).map_err(|cause| format!("the rope parameter {cause}"))
+        Ok(chosen)
+    }
+}
+
+/// Divides each frequency by its entry in the list of factors that has this name.
+fn divided(
+    base: impl ExactSizeIterator<Item = f32>,
+    name: &str,
+    factors: Option<&[f32]>,
+) -> Result<Arc<[f32]>, String> {
+    let pairs = base.len();
+    match factors {
+        Some(factors) if factors.len() == pairs && factors.iter().all(|factor| factor.is_normal() && *factor > 0.0) => {
+            Ok(base.zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+        }
+        _ => Err(format!("rope type `longrope` needs `{name}`, a list of {pairs} positive numbers")),
     }
 }
 
@@ -165,6 +278,11 @@ impl Parameters {
         let low = low.max(0.0);
         let high = high.min(head_dim - 1.0);
         (low, if high == low { low + 0.001 } else { high })
+    }
+
+    fn longrope_scale(&self, context: f32, original_context: f32) -> f32 {
+        let factor = self.factor.unwrap_or(context / original_context).max(1.0);
+        self.attention_factor.unwrap_or((1.0 + factor.ln() / original_context.ln()).sqrt())
     }
 
     fn yarn_scale(&self, factor: f32) -> f32 {

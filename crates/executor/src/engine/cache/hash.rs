@@ -25,6 +25,11 @@ impl BlockHasher {
         BlockHash([0_u8, 1].map(|half| self.0.hash_one((half, salt))))
     }
 
+    /// The same for a long sequence, whose KV differs from that of a short one with this `root`.
+    pub(super) fn long_root(&self, root: BlockHash) -> BlockHash {
+        BlockHash([4_u8, 5].map(|half| self.0.hash_one((half, root))))
+    }
+
     /// The hash of a block with these tokens that follows `parent`.
     pub(super) fn chain(&self, parent: BlockHash, tokens: &[u32]) -> BlockHash {
         BlockHash([2_u8, 3].map(|half| self.0.hash_one((half, parent, tokens))))

@@ -42,6 +42,8 @@ impl fmt::Display for KvType {
 #[derive(Debug)]
 pub(crate) struct CacheLayout {
     groups: Vec<Group>,
+    /// For each layer of the model, the one whose cache it reads. For most that is itself.
+    owners: Vec<usize>,
 }
 
 #[derive(Debug)]
@@ -61,7 +63,8 @@ impl CacheLayout {
     /// One group, which keeps every token. All layers must have the same heads.
     fn ungrouped(model: &ModelSpec) -> Self {
         let heads = model.layers[0].cache().heads;
-        Self { groups: vec![Group { kind: CacheKind::Full, heads, layers: (0..model.layers.len()).collect() }] }
+        let layers = model.layers_with_cache().map(|(index, _)| index).collect();
+        Self::of_groups(model, vec![Group { kind: CacheKind::Full, heads, layers }])
     }
 
     /// A group for each kind of layer. All groups have blocks of one size, so a kind with many layers becomes several.
@@ -74,7 +77,12 @@ impl CacheLayout {
                 groups.push(Group { layers: layers.to_vec(), ..*kind });
             }
         }
-        Self { groups }
+        Self::of_groups(model, groups)
+    }
+
+    fn of_groups(model: &ModelSpec, groups: Vec<Group>) -> Self {
+        let owners = model.layers.iter().enumerate().map(|(index, layer)| layer.shared_cache().unwrap_or(index));
+        Self { groups, owners: owners.collect() }
     }
 
     /// The kind of each group.
@@ -86,14 +94,14 @@ impl CacheLayout {
         self.groups.len()
     }
 
-    /// For each layer of the model, its number in the device's pool.
+    /// For each layer of the model, the number of its KV in the device's pool.
     pub(crate) fn cache_layers(&self) -> Vec<usize> {
         let in_pool_order: Vec<usize> = self.groups.iter().flat_map(|group| &group.layers).copied().collect();
-        let mut cache_layers = vec![0; in_pool_order.len()];
+        let mut cache_layers = vec![0; self.owners.len()];
         for (cache_layer, model_layer) in in_pool_order.into_iter().enumerate() {
             cache_layers[model_layer] = cache_layer;
         }
-        cache_layers
+        self.owners.iter().map(|&owner| cache_layers[owner]).collect()
     }
 
     /// The bytes of one block of the pool.
@@ -152,7 +160,7 @@ impl Group {
 /// One group for each distinct pair of window and heads, in the order that the model first has them.
 fn layers_by_kind(model: &ModelSpec) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
-    for (index, layer) in model.layers.iter().enumerate() {
+    for (index, layer) in model.layers_with_cache() {
         let CacheSpec { heads, window } = layer.cache();
         // No token ever leaves a window that is as long as the model's context.
         let kind = window.filter(|&window| window < model.context).map_or(CacheKind::Full, CacheKind::SlidingWindow);

@@ -36,6 +36,9 @@ pub(crate) struct CacheConfig {
     pub(crate) max_step_tokens: usize,
     /// Whether full blocks are shared between sequences.
     pub(crate) reuse_blocks: bool,
+    /// If set, a sequence of more tokens than this is long. Its KV then differs from a short one's at every position, so the
+    /// two share no blocks, and one that grows long is computed again.
+    pub(crate) short_context: Option<usize>,
 }
 
 impl CacheConfig {
@@ -66,6 +69,8 @@ pub(crate) struct SequenceKv {
     hashes: Vec<BlockHash>,
     /// Whether it has the blocks that are kept for probes, which are not the pool's.
     has_probe_blocks: bool,
+    /// Whether its KV is that of a long sequence. See [`CacheConfig::short_context`].
+    is_long: bool,
     counts: KvCounts,
 }
 
@@ -99,6 +104,10 @@ impl SequenceKv {
         self.has_probe_blocks
     }
 
+    pub(crate) fn is_long(&self) -> bool {
+        self.is_long
+    }
+
     /// The hash of the block at this index, if its tokens are all known and blocks are reused.
     pub(crate) fn hash(&self, index: usize) -> Option<BlockHash> {
         self.hashes.get(index).copied()
@@ -122,6 +131,7 @@ impl KvManager {
     /// A request's part of the cache, which holds nothing yet.
     pub(crate) fn new_sequence(&self, request: &Request) -> SequenceKv {
         let mut kv = self.new_salted_sequence(request.cache_salt.as_deref());
+        self.fit_length(&mut kv, request.prompt.len());
         // An export has every block of the prompt, so a sequence that will export gives none back before it ends.
         if request.export_kv {
             kv.tables.fill_with(|| BlockTable::new(CacheKind::Full, self.config.block_size));
@@ -138,8 +148,25 @@ impl KvManager {
             pinned: Vec::new(),
             hashes: Vec::new(),
             has_probe_blocks: false,
+            is_long: false,
             counts: KvCounts::default(),
         }
+    }
+
+    /// The most tokens that a sequence can have before the KV that it holds is of no more use.
+    pub(crate) fn valid_until(&self, kv: &SequenceKv) -> usize {
+        self.config.short_context.filter(|_| !kv.is_long).unwrap_or(usize::MAX)
+    }
+
+    /// Makes a sequence that holds no blocks a long one, if this many tokens call for that.
+    pub(crate) fn fit_length(&self, kv: &mut SequenceKv, tokens: usize) {
+        if tokens <= self.valid_until(kv) {
+            return;
+        }
+        debug_assert_eq!(kv.table_len(), 0);
+        kv.is_long = true;
+        kv.root_hash = kv.root_hash.map(|root| self.hasher.long_root(root));
+        kv.hashes.clear();
     }
 
     /// How many blocks could be allocated, if need be by evicting cached ones.

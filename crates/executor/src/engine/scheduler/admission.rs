@@ -11,6 +11,7 @@ impl<T> Scheduler<T> {
         let mut probes = self.waiting.iter().take_while(|sequence| sequence.rank.is_probe());
         if let Some(index) = probes.position(|probe| probe.fits_probe_slot) {
             let mut probe = self.waiting.remove(index).expect("the index was just found");
+            probe.prepare_to_admit(&self.cache);
             self.cache.lend_probe_blocks(&mut probe.kv);
             self.insert_running(probe);
         }
@@ -26,7 +27,7 @@ impl<T> Scheduler<T> {
         // The sequences before this index do not fit.
         let mut index = 0;
         while index < slots.min(self.waiting.len()) {
-            self.waiting[index].hash_blocks(&self.cache);
+            self.waiting[index].prepare_to_admit(&self.cache);
             if index == 0 {
                 self.preempt_for(0);
                 promised = self.promised_blocks();
@@ -60,7 +61,7 @@ impl<T> Scheduler<T> {
     pub(super) fn admit_behind_the_aged(&mut self) {
         let may_preempt = |sequence: &Sequence<T>| !sequence.rank.is_aged() && !sequence.rank.is_probe();
         while let Some(index @ 1..) = self.waiting.iter().position(may_preempt) {
-            self.waiting[index].hash_blocks(&self.cache);
+            self.waiting[index].prepare_to_admit(&self.cache);
             if !self.preempt_for(index) {
                 return;
             }

@@ -54,7 +54,8 @@ impl<T> Scheduler<T> {
             return 0;
         }
         let spare_blocks = self.cache.available_blocks().saturating_sub(left.promised_blocks);
-        let in_cache = self.cache.room_with(&sequence.kv, spare_blocks) - chunk.positions.end;
+        let end = self.cache.room_with(&sequence.kv, spare_blocks).min(self.cache.valid_until(&sequence.kv));
+        let in_cache = end - chunk.positions.end;
         in_cache.min(left.rows).min(left.budget.tokens_from(chunk.positions.end))
     }
 }

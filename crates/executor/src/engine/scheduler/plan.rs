@@ -10,6 +10,9 @@ impl<T> Scheduler<T> {
     /// A sequence that is not ready keeps its slot, and is left out of the step. If all are ready, the plan is empty
     /// only if there are no sequences.
     pub(crate) fn schedule(&mut self, mut budget: Budget, mut is_ready: impl FnMut(&mut T) -> bool) -> Vec<Chunk> {
+        while let Some(index) = self.running.iter().position(|sequence| sequence.has_outgrown_kv(&self.cache)) {
+            self.preempt(index);
+        }
         for sequence in &mut self.running {
             self.cache.slide_windows(&mut sequence.kv, sequence.computed);
         }

@@ -38,6 +38,7 @@ pub(crate) struct Sequence<T> {
     scores_prompt: bool,
     /// Its first blocks as another executor computed them. They are dropped once it computes a token itself.
     imported: KvBlocks,
+    is_prompt_long: bool,
     block_size: usize,
 }
 
@@ -47,12 +48,14 @@ impl<T> Sequence<T> {
         let most_tokens = prompt_len.saturating_add(request.max_tokens);
         let is_short = most_tokens <= Request::PROBE_TOKENS.min(cache.block_size());
         let scores_prompt = request.prompt_logprobs.is_some();
+        let kv = cache.new_sequence(request);
         Self {
             state,
             tokens: request.prompt.to_vec(),
             prompt_len,
             pending_pick: None,
-            kv: cache.new_sequence(request),
+            is_prompt_long: kv.is_long(),
+            kv,
             cached_tokens: 0,
             computed: 0,
             most_computed: 0,
@@ -121,8 +124,24 @@ impl<T> Sequence<T> {
         cache.blocks_to_admit(&self.kv, self.tokens.len(), self.reusable_blocks().end)
     }
 
+    /// Whether it has grown too long for the KV that it has.
+    pub(super) fn has_outgrown_kv(&self, cache: &KvManager) -> bool {
+        self.tokens.len() > cache.valid_until(&self.kv)
+    }
+
+    /// Readies a waiting sequence to be looked up in the cache.
+    pub(super) fn prepare_to_admit(&mut self, cache: &KvManager) {
+        cache.fit_length(&mut self.kv, self.tokens.len());
+        self.hash_blocks(cache);
+    }
+
+    /// Whether the KV that it holds is the same as its prompt alone would have.
+    pub(crate) fn has_prompts_kv(&self) -> bool {
+        self.kv.is_long() == self.is_prompt_long
+    }
+
     /// Hashes its full blocks. No block is hashed over a placeholder.
-    pub(super) fn hash_blocks(&mut self, cache: &KvManager) {
+    fn hash_blocks(&mut self, cache: &KvManager) {
         let known = self.tokens.len() - usize::from(self.pending_pick.is_some());
         cache.hash_blocks(&mut self.kv, &self.tokens[..known]);
     }

@@ -33,6 +33,12 @@ impl DraftCache {
         let blocks = &mut self.blocks;
         let new = || Held { kv: blocks.new_salted_sequence(input.cache_salt), computed: 0, guesses: Vec::new() };
         let held = self.sequences.entry(input.id).or_insert_with(new);
+        if input.tokens.len() > blocks.valid_until(&held.kv) {
+            blocks.free(&mut held.kv);
+            blocks.fit_length(&mut held.kv, input.tokens.len());
+            held.computed = 0;
+            held.guesses.clear();
+        }
         let block_size = blocks.block_size();
         let known = &input.tokens[..input.tokens.len() - 1];
         blocks.hash_blocks(&mut held.kv, input.tokens);
@@ -70,6 +76,10 @@ impl DraftCache {
         self.sequences[&id].kv.block_tables()
     }
 
+    pub(super) fn is_long(&self, id: u64) -> bool {
+        self.sequences[&id].kv.is_long()
+    }
+
     /// Takes note that a step has computed a sequence's own tokens up to `end`.
     pub(super) fn advance(&mut self, id: u64, end: usize) {
         let held = self.sequences.get_mut(&id).expect("`update` has added it");
@@ -100,8 +110,14 @@ mod tests {
     const BLOCK: usize = 4;
 
     fn cache(groups: Vec<CacheKind>) -> DraftCache {
-        let config =
-            CacheConfig { groups, blocks_per_group: 14, block_size: BLOCK, max_step_tokens: 64, reuse_blocks: true };
+        let config = CacheConfig {
+            groups,
+            blocks_per_group: 14,
+            block_size: BLOCK,
+            max_step_tokens: 64,
+            reuse_blocks: true,
+            short_context: None,
+        };
         DraftCache::new(KvManager::new(config))
     }
 

@@ -196,8 +196,9 @@ impl<D: Device> DraftProposer<D> {
         }
 
         let size = StepSize { sequences: active.len(), rows: batch.tokens.len() };
+        let is_long: Vec<bool> = active.iter().map(|drafting| self.cache.is_long(drafting.input.id)).collect();
         let started = Instant::now();
-        self.runner.submit_batch(batch);
+        self.runner.submit_batch(batch, &is_long);
         let mut picks = self.runner.wait()?.into_iter();
         self.cost.observe(size, started.elapsed());
         Ok(active.iter().map(|drafting| if has_caught_up(drafting) { picks.next().flatten() } else { None }).collect())

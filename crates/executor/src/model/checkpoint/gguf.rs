@@ -10,7 +10,8 @@ use super::tensor::{ElementType, StoredTensor, TensorBytes, TensorSource};
 use crate::files::LoadError;
 use crate::gguf::{GgmlType, Gguf};
 
-/// The names of modules in `transformers` and in GGUF. Those after the first three are within a layer.
+/// The names of modules in `transformers` and in GGUF. Those that do not start with `model` or `lm_head` are
+/// within a layer. A name with a dot in GGUF is that of a single tensor.
 const NAMES: &[(&str, &str)] = &[
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
@@ -30,11 +31,23 @@ const NAMES: &[(&str, &str)] = &[
     ("mlp.gate", "ffn_gate_inp"),
     ("mlp.experts.gate_proj", "ffn_gate_exps"),
     ("mlp.experts.up_proj", "ffn_up_exps"),
+    ("mlp.experts.gate_up_proj", "ffn_gate_up_exps"),
     ("mlp.experts.down_proj", "ffn_down_exps"),
+    ("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
+    ("mlp.shared_experts.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_experts.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_experts.down_proj", "ffn_down_shexp"),
 ];
 
 /// The divisors of the rope's frequencies. They are part of the model's settings, so no layer asks for them.
 pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
+/// The same goes for LongRoPE's. Each is given with its name among a config's rope parameters.
+pub(crate) const LONG_ROPE_FACTORS: [(&str, &str); 2] =
+    [("rope_factors_short.weight", "short_factor"), ("rope_factors_long.weight", "long_factor")];
+
+fn is_setting(tensor: &str) -> bool {
+    tensor == ROPE_DIVISORS || LONG_ROPE_FACTORS.iter().any(|&(name, _)| name == tensor)
+}
 
 /// What llama.cpp's converter does differently for one architecture.
 #[derive(Clone, Copy)]
@@ -74,7 +87,9 @@ impl GgufTensors {
         };
         let (_, stored) = self.layout.names.iter().chain(NAMES).find(|(usual, _)| *usual == module)?;
         let is_query_or_key = matches!(*stored, "attn_q" | "attn_k");
-        Some(Place { name: format!("{prefix}{stored}.{suffix}"), expert, is_query_or_key })
+        let name =
+            if stored.contains('.') { format!("{prefix}{stored}") } else { format!("{prefix}{stored}.{suffix}") };
+        Some(Place { name, expert, is_query_or_key })
     }
 }
 
@@ -84,22 +99,23 @@ impl TensorSource for GgufTensors {
     }
 
     fn names(&self) -> BTreeSet<String> {
-        self.file.tensors.keys().filter(|name| *name != ROPE_DIVISORS).cloned().collect()
+        self.file.tensors.keys().filter(|name| !is_setting(name)).cloned().collect()
     }
 
     fn stored_name(&self, name: &str) -> String {
         self.place(name).map_or_else(|| name.to_owned(), |place| place.name)
     }
 
+    fn mark_of_module(&self, module: &str) -> String {
+        match module.strip_prefix("model.layers.") {
+            Some(layer) if !layer.contains('.') => format!(".blk.{layer}."),
+            _ => format!(".{}", self.stored_name(module).trim_end_matches("weight")),
+        }
+    }
+
     fn find(&self, name: &str, _: &[usize]) -> Option<StoredTensor<'_>> {
         let Some(place) = self.place(name) else { return stored_tensor(&self.file, name) };
-        let mut tensor = stored_tensor(&self.file, &place.name)?;
-        // A tensor without that expert is left whole, and is then refused for its shape.
-        if let Some(index) = place.expert
-            && tensor.shape.first().is_some_and(|&count| index < count)
-        {
-            tensor.bytes = tensor.bytes.part(index, tensor.shape.remove(0));
-        }
+        let mut tensor = stored_tensor(&self.file, &place.name)?.of_expert(place.expert);
         if let Some(head) = self.layout.interleaved_head.filter(|_| place.is_query_or_key)
             && let Some(&rows) = tensor.shape.first()
         {
@@ -131,26 +147,25 @@ pub(crate) fn check_tensor(name: &str, ggml_type: GgmlType, own_names: &[(&str, 
     if let ElementType::Unsupported(kind) = element_type(ggml_type) {
         return Err(format!("`{name}` has the type {kind}; supported: {SUPPORTED}"));
     }
-    let is_known = match name.split('.').collect::<Vec<_>>()[..] {
-        [module, "weight" | "bias"] | ["blk", _, module, "weight" | "bias"] => {
-            name == ROPE_DIVISORS || own_names.iter().chain(NAMES).any(|&(_, stored)| stored == module)
-        }
-        _ => false,
-    };
+    let within_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')).map_or(name, |(_, rest)| rest);
+    let module = within_layer.strip_suffix(".weight").or(within_layer.strip_suffix(".bias"));
+    let is_listed = own_names.iter().chain(NAMES).any(|&(_, stored)| stored == within_layer || Some(stored) == module);
+    // The layers for multi-token prediction have modules of their own, which are not read.
+    let is_known = is_listed || is_setting(name) || within_layer.starts_with("nextn.");
     if is_known { Ok(()) } else { Err(format!("the tensor `{name}` is not supported in this architecture")) }
 }
 
-/// The numbers that the file divides the rope's frequencies by, if it has any.
-pub(crate) fn rope_divisors(file: &Gguf, pairs: usize) -> Result<Option<Vec<f32>>, LoadError> {
-    let Some(StoredTensor { shape, element, bytes }) = stored_tensor(file, ROPE_DIVISORS) else { return Ok(None) };
-    let divisors = match element {
-        ElementType::Float(dtype) if shape == [pairs] => dtype.decode(&bytes.read_all()?),
-        _ => {
-            return Err(bytes.error(format!("`{ROPE_DIVISORS}` must be {pairs} floats, but is {shape:?} of {element}")));
-        }
+/// The numbers in the tensor `name`, which the file divides the rope's frequencies by. `None` if there is no such tensor.
+pub(crate) fn rope_factors(file: &Gguf, name: &str) -> Result<Option<Vec<f32>>, LoadError> {
+    /// Far above the pairs of any head.
+    const MAX_FACTORS: usize = 1 << 16;
+    let Some(StoredTensor { shape, element, bytes }) = stored_tensor(file, name) else { return Ok(None) };
+    let factors = match (&element, &shape[..]) {
+        (ElementType::Float(dtype), [0..=MAX_FACTORS]) => dtype.decode(&bytes.read_all()?),
+        _ => return Err(bytes.error(format!("`{name}` must be a short list of floats, but is {shape:?} of {element}"))),
     };
-    if !divisors.iter().all(|divisor| divisor.is_normal() && *divisor > 0.0) {
-        return Err(bytes.error(format!("`{ROPE_DIVISORS}` must have finite and positive numbers")));
+    if !factors.iter().all(|factor| factor.is_normal() && *factor > 0.0) {
+        return Err(bytes.error(format!("`{name}` must have finite and positive numbers")));
     }
-    Ok(Some(divisors))
+    Ok(Some(factors))
 }

@@ -20,7 +20,7 @@ use std::path::Path;
 
 use self::ggml::BlockType;
 use self::gguf::GgufTensors;
-pub(super) use self::gguf::{GgufLayout, check_tensor, rope_divisors};
+pub(super) use self::gguf::{GgufLayout, LONG_ROPE_FACTORS, ROPE_DIVISORS, check_tensor, rope_factors};
 pub(super) use self::matrix::StoredMatrix;
 pub use self::quantized::QUANTIZATION_FILES;
 use self::quantized::{Module, PACKED_WEIGHTS, Scheme, is_quantized_tensor, read_scheme};
@@ -38,10 +38,12 @@ use crate::gguf::Gguf;
 
 /// Stored tensors whose names end in these are never needed. Old checkpoints hold the rope's frequencies, which are
 /// always computed again. The rest are a matrix's own shape, and scales for activations and KV that Hilt keeps more precise.
-const NEEDLESS: [&str; 10] = [
+const NEEDLESS: [&str; 12] = [
     "rotary_emb.inv_freq",
     ".weight_shape",
+    "_proj_shape",
     ".input_scale",
+    ".activation_scale",
     ".input_global_scale",
     ".input_zero_point",
     ".output_scale",
@@ -90,7 +92,7 @@ impl Checkpoint {
     }
 
     /// Whether the files hold this tensor.
-    pub(super) fn has(&self, name: &str) -> bool {
+    fn has(&self, name: &str) -> bool {
         self.tensors.has(name)
     }
 
@@ -158,6 +160,11 @@ impl Checkpoint {
     /// A few bytes from all over the model.
     pub(super) fn samples(&self) -> Result<Vec<u8>, LoadError> {
         self.tensors.samples()
+    }
+
+    /// Takes the tensors of this module as used, if there are any.
+    pub(super) fn skip(&self, module: &str) {
+        self.tensors.skip(module);
     }
 
     /// Tensors that are left over after loading suggest that the settings belong to another model. A GGUF file has only

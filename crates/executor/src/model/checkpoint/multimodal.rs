@@ -1,12 +1,13 @@
 //! Where a multimodal checkpoint keeps its decoder, and which of its tensors text has no use for.
 
-/// The modules that turn an image into embeddings.
-const IMAGE_MODULES: [&str; 2] = ["vision_tower.", "multi_modal_projector."];
+/// The modules that turn an image or a sound into embeddings.
+const ENCODER_MODULES: [&str; 6] =
+    ["vision_tower.", "multi_modal_projector.", "vision_embedder.", "embed_vision.", "audio_tower.", "embed_audio."];
 
 /// Whether a stored tensor belongs to the decoder. The others are never read.
 pub(super) fn is_for_text(tensor: &str) -> bool {
     let tensor = tensor.strip_prefix("model.").unwrap_or(tensor);
-    !IMAGE_MODULES.iter().any(|module| tensor.starts_with(module))
+    !ENCODER_MODULES.iter().any(|module| tensor.starts_with(module))
 }
 
 /// What a wrapper may call the decoder's tensor `name`: first as on the hub, and then as `transformers` has it in memory.

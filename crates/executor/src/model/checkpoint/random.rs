@@ -53,11 +53,11 @@ impl TensorSource for RandomTensors {
 impl RandomTensors {
     /// The centre of a tensor's values, and how far they go to either side.
     fn range(&self, name: &str, inputs: usize) -> (f32, f32) {
-        if name.ends_with("norm.weight") {
+        if name.contains("norm") || name.ends_with("scale") || name.ends_with("layer_scalar") {
             (1.0, 0.5)
         } else if name.contains("embed_tokens") {
             (0.0, self.largest_embedding)
-        } else if name.ends_with("router.bias") {
+        } else if name.ends_with("router.bias") || name.ends_with("correction_bias") {
             (0.0, 0.05)
         } else {
             (0.0, 2.5 / (inputs as f32).sqrt())

@@ -44,6 +44,33 @@ impl SafetensorsFiles {
         }
         Ok(Self { path, shards, shard_of })
     }
+
+    /// The stored tensor that has this one, and the index of its expert if that tensor is all the experts'.
+    fn locate(&self, name: &str) -> Option<(String, Option<usize>)> {
+        if let Some(stored) = self.spelling(name) {
+            return Some((stored, None));
+        }
+        let (stacked, expert) = stacked_name(name)?;
+        Some((self.spelling(&stacked)?, Some(expert)))
+    }
+
+    /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice. A multimodal
+    /// model has its decoder in a module of its own.
+    fn spelling(&self, name: &str) -> Option<String> {
+        let [on_the_hub, in_memory] = &wrapped_names(name);
+        let without_prefix = name.strip_prefix("model.").unwrap_or(name);
+        let spellings = [name, without_prefix, &format!("model.{name}"), on_the_hub, in_memory];
+        spellings.into_iter().find(|&spelling| self.shard_of.contains_key(spelling)).map(Into::into)
+    }
+}
+
+/// `transformers` 5 stacks a layer's experts, so that `experts.3.down_proj.weight_scale` is index 3 of
+/// `experts.down_proj_scale`. Gives that name and that index.
+fn stacked_name(name: &str) -> Option<(String, usize)> {
+    let (layer, rest) = name.split_once(".experts.")?;
+    let (expert, rest) = rest.split_once('.')?;
+    let (projection, suffix) = rest.split_once(".weight")?;
+    Some((format!("{layer}.experts.{projection}{suffix}"), expert.parse().ok()?))
 }
 
 impl TensorSource for SafetensorsFiles {
@@ -55,17 +82,12 @@ impl TensorSource for SafetensorsFiles {
         self.shard_of.keys().cloned().collect()
     }
 
-    /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice. A multimodal
-    /// model has its decoder in a module of its own.
     fn stored_name(&self, name: &str) -> String {
-        let [on_the_hub, in_memory] = &wrapped_names(name);
-        let without_prefix = name.strip_prefix("model.").unwrap_or(name);
-        let spellings = [name, without_prefix, &format!("model.{name}"), on_the_hub, in_memory];
-        spellings.into_iter().find(|&spelling| self.shard_of.contains_key(spelling)).unwrap_or(name).into()
+        self.locate(name).map_or_else(|| name.into(), |(stored, _)| stored)
     }
 
     fn find(&self, name: &str, _: &[usize]) -> Option<StoredTensor<'_>> {
-        let name = &self.stored_name(name);
+        let (name, expert) = &self.locate(name)?;
         let shard = &self.shards[*self.shard_of.get(name)?];
         let info = shard.header.info(name)?;
         let element = match info.dtype {
@@ -80,7 +102,7 @@ impl TensorSource for SafetensorsFiles {
         };
         let (start, end) = info.data_offsets;
         let bytes = TensorBytes::in_file(&shard.path, &shard.file, shard.data_start + start as u64, end - start);
-        Some(StoredTensor { shape: info.shape.clone(), element, bytes })
+        Some(StoredTensor { shape: info.shape.clone(), element, bytes }.of_expert(*expert))
     }
 }
 

@@ -84,6 +84,12 @@ impl TensorStore {
         }
     }
 
+    /// Takes the tensors of this module as used.
+    pub(super) fn skip(&self, module: &str) {
+        let mark = self.source.mark_of_module(module);
+        self.unused.borrow_mut().retain(|name| !format!(".{name}").contains(&mark));
+    }
+
     /// The tensors that have not been taken.
     pub(super) fn unused(&self) -> Vec<String> {
         self.unused.borrow().iter().cloned().collect()

@@ -26,6 +26,11 @@ pub(super) trait TensorSource {
     /// What it calls the tensor that `transformers` gives this name, whether or not it has one.
     fn stored_name(&self, name: &str) -> String;
 
+    /// What the stored names of a module's tensors contain, and no others do, once each has a dot put before it.
+    fn mark_of_module(&self, module: &str) -> String {
+        format!(".{}.", module.strip_prefix("model.").unwrap_or(module))
+    }
+
     /// The tensor with either of those names. Only a source that makes tensors up has any use for `wanted_shape`.
     fn find(&self, name: &str, wanted_shape: &[usize]) -> Option<StoredTensor<'_>>;
 }
@@ -35,6 +40,19 @@ pub(super) struct StoredTensor<'a> {
     pub(super) shape: Vec<usize>,
     pub(super) element: ElementType,
     pub(super) bytes: TensorBytes<'a>,
+}
+
+impl StoredTensor<'_> {
+    /// One expert's part, if an expert is given and this tensor is all the experts'. A tensor without that expert is left
+    /// whole, and is then refused for its shape.
+    pub(super) fn of_expert(mut self, expert: Option<usize>) -> Self {
+        if let Some(index) = expert
+            && self.shape.first().is_some_and(|&count| index < count)
+        {
+            self.bytes = self.bytes.part(index, self.shape.remove(0));
+        }
+        self
+    }
 }
 
 #[derive(PartialEq)]

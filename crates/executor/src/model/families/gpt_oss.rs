@@ -2,11 +2,12 @@
 
 use std::num::NonZeroU32;
 
-use hilt_kernels::{Gate, MXFP4_BLOCK};
+use hilt_kernels::{Activation, Gate, MXFP4_BLOCK};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Family, GgufFamily};
+use crate::gguf::Gguf;
 use crate::model::checkpoint::quant_method;
 use crate::model::hf_config::{HfConfig, top_k_routing};
 use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
@@ -19,7 +20,7 @@ const GGUF: GgufFamily = GgufFamily {
 };
 
 /// Older files do not say that gpt-oss was trained without rounding the ends of YaRN's ramp.
-fn keep_yarn_untruncated(config: &mut Map<String, Value>) -> Result<(), String> {
+fn keep_yarn_untruncated(config: &mut Map<String, Value>, _: &Gguf) -> Result<(), String> {
     let truncate = &mut config["rope_parameters"]["truncate"];
     if truncate.is_null() {
         *truncate = false.into();
@@ -51,9 +52,6 @@ fn defaults() -> Value {
 
 #[derive(Deserialize)]
 struct Keys {
-    num_local_experts: u32,
-    /// Another name for `num_local_experts`. That one has a default, so this one wins.
-    num_experts: Option<u32>,
     num_experts_per_tok: NonZeroU32,
     swiglu_limit: f32,
     swiglu_alpha: f32,
@@ -90,12 +88,12 @@ fn experts(config: &HfConfig) -> Result<ExpertsSpec, String> {
     if is_mxfp4 && !widths.iter().all(|width| width.is_multiple_of(MXFP4_BLOCK)) {
         return Err(format!("mxfp4 needs hidden_size and intermediate_size to be multiples of {MXFP4_BLOCK}"));
     }
-    let count = keys.num_experts.unwrap_or(keys.num_local_experts) as usize;
+    let count = config.expert_count(["num_local_experts", "num_experts"])?;
+    let expert =
+        DenseSpec { intermediate: config.intermediate_size(), activation: Activation::Gate(gate), has_bias: true };
     Ok(ExpertsSpec {
-        count,
-        expert: DenseSpec { intermediate: config.intermediate_size(), gate, has_bias: true },
-        routing: top_k_routing(keys.num_experts_per_tok, count, true)?,
         router_bias: true,
         storage: if is_mxfp4 { ExpertStorage::InterleavedMxfp4 } else { ExpertStorage::Interleaved },
+        ..ExpertsSpec::new(count, expert, top_k_routing(keys.num_experts_per_tok, count, true)?)
     })
 }

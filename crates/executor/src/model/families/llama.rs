@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Family, GgufFamily};
+use crate::gguf::Gguf;
 use crate::model::hf_config::HfConfig;
 use crate::model::spec::{DenseSpec, LayerSpec, MlpSpec, ModelSpec};
 
@@ -10,7 +11,7 @@ pub(super) const FAMILY: Family = Family { model_type: "llama", quant_methods: &
 const GGUF: GgufFamily = GgufFamily { interleaves_heads: true, complete: detect_mixtral, ..GgufFamily::named("llama") };
 
 /// Mixtral's files have this architecture too.
-fn detect_mixtral(config: &mut Map<String, Value>) -> Result<(), String> {
+fn detect_mixtral(config: &mut Map<String, Value>, _: &Gguf) -> Result<(), String> {
     if config["num_local_experts"].as_u64().is_some_and(|count| count > 0) {
         config["model_type"] = "mixtral".into();
     }

@@ -1,14 +1,12 @@
-//! Mistral: Llama with no biases, and with an optional sliding window.
+//! Mistral: Llama with no biases, and with an optional sliding window. Its GGUF files are Llama's.
 
 use serde_json::{Map, Value, json};
 
-use super::{Family, GgufFamily};
+use super::Family;
 use crate::model::hf_config::HfConfig;
 use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "mistral", quant_methods: &[], spec, gguf: Some(GGUF) };
-/// The decoder of a `mistral3` model is converted to this architecture. Other files of Mistral are Llama's.
-const GGUF: GgufFamily = GgufFamily { interleaves_heads: true, ..GgufFamily::named("mistral3") };
+pub(super) const FAMILY: Family = Family { model_type: "mistral", quant_methods: &[], spec, gguf: None };
 
 fn defaults() -> Value {
     json!({

@@ -3,12 +3,15 @@
 //! To add a family, write a file like `llama.rs` and add its name to the list below. `cargo fmt` does not see modules
 //! that a macro declares, so format the new file with `rustfmt --edition 2024 FILE`.
 
+mod wrapper;
+
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::checkpoint::{QUANT_METHODS, QuantizationKeys, quant_method};
 use super::spec::ModelSpec;
 use crate::files::json;
+use crate::gguf::Gguf;
 
 /// Declares each family's module, and lists its `FAMILY` in `ALL`.
 macro_rules! families {
@@ -28,6 +31,15 @@ families! {
     smollm3,
     mixtral,
     mistral3,
+    ministral3,
+    phi3,
+    gemma3_text,
+    gemma3,
+    gemma4_text,
+    gemma4,
+    gemma4_unified,
+    glm4_moe,
+    minimax_m2,
 }
 
 struct Family {
@@ -49,14 +61,25 @@ pub(super) struct GgufFamily {
     pub(super) interleaves_heads: bool,
     /// The modules whose names in GGUF are not the usual ones, each with its name in `transformers` first.
     pub(super) names: &'static [(&'static str, &'static str)],
+    /// Its keys beyond the usual ones, each with the name that it gets in the config. An absent one becomes null.
+    pub(super) keys: &'static [(&'static str, &'static str)],
+    /// Whether `rope_freqs.weight` applies to the layers with a sliding window too.
+    pub(super) divides_windowed_ropes: bool,
     /// Adds to the config what llama.cpp takes for granted of this architecture. It may also change the `model_type`.
-    pub(super) complete: fn(&mut Map<String, Value>) -> Result<(), String>,
+    pub(super) complete: fn(&mut Map<String, Value>, &Gguf) -> Result<(), String>,
 }
 
 impl GgufFamily {
     /// One with nothing unusual but its name.
     const fn named(architecture: &'static str) -> Self {
-        Self { architecture, interleaves_heads: false, names: &[], complete: |_| Ok(()) }
+        Self {
+            architecture,
+            interleaves_heads: false,
+            names: &[],
+            keys: &[],
+            divides_windowed_ropes: true,
+            complete: |_, _| Ok(()),
+        }
     }
 }
 
@@ -78,10 +101,7 @@ struct Identity {
 /// Finds the family of a `config.json`, and gives the model that it describes.
 pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
     let Identity { model_type } = json::from_object(&keys)?;
-    let Some(family) = ALL.iter().find(|family| family.model_type == model_type) else {
-        let supported: Vec<_> = ALL.iter().map(|family| family.model_type).collect();
-        return Err(format!("the model_type `{model_type}` is not supported; supported: {}", supported.join(", ")));
-    };
+    let family = find(ALL, &model_type)?;
     if let Some(quantization) = json::from_object::<QuantizationKeys>(&keys)?.quantization_config() {
         check_quant_method(family, quant_method(quantization).as_deref().unwrap_or("unnamed"))?;
     }
@@ -90,6 +110,13 @@ pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
         return Err("sliding_window must not be 0".into());
     }
     Ok(spec)
+}
+
+fn find<'a>(families: &'a [Family], model_type: &str) -> Result<&'a Family, String> {
+    families.iter().find(|family| family.model_type == model_type).ok_or_else(|| {
+        let supported: Vec<_> = families.iter().map(|family| family.model_type).collect();
+        format!("the model_type `{model_type}` is not supported; supported: {}", supported.join(", "))
+    })
 }
 
 fn check_quant_method(family: &Family, method: &str) -> Result<(), String> {

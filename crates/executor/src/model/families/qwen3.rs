@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Family, GgufFamily, qwen2};
 use crate::model::hf_config::HfConfig;
-use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
+use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec, QkNorm};
 
 pub(super) const FAMILY: Family =
     Family { model_type: "qwen3", quant_methods: &[], spec, gguf: Some(GgufFamily::named("qwen3")) };
@@ -20,7 +20,8 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
     let windows = qwen2::windows(config)?;
     let mlp = MlpSpec::Dense(config.dense_mlp()?);
     Ok(config.model(|index| {
-        let attention = AttentionSpec { window: windows[index], qk_norm: true, ..config.attention() };
+        let attention =
+            AttentionSpec { window: windows[index], qk_norm: Some(QkNorm::EACH_HEAD), ..config.attention() };
         LayerSpec::new(attention, mlp)
     }))
 }

@@ -6,14 +6,15 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Family, GgufFamily};
+use crate::gguf::Gguf;
 use crate::model::hf_config::{HfConfig, size, top_k_routing};
-use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
+use crate::model::spec::{AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, QkNorm};
 
 pub(super) const FAMILY: Family = Family { model_type: "qwen3_moe", quant_methods: &[], spec, gguf: Some(GGUF) };
 const GGUF: GgufFamily = GgufFamily { complete: normalize_by_default, ..GgufFamily::named("qwen3moe") };
 
 /// The converter does not write `norm_topk_prob`, since every published model has it set.
-fn normalize_by_default(config: &mut Map<String, Value>) -> Result<(), String> {
+fn normalize_by_default(config: &mut Map<String, Value>, _: &Gguf) -> Result<(), String> {
     if config["norm_topk_prob"].is_null() {
         config["norm_topk_prob"] = true.into();
     }
@@ -40,9 +41,6 @@ fn defaults() -> Value {
 
 #[derive(Deserialize)]
 struct Keys {
-    num_experts: u32,
-    /// Another name for `num_experts`. That one has a default, so this one wins.
-    num_local_experts: Option<u32>,
     num_experts_per_tok: NonZeroU32,
     moe_intermediate_size: NonZeroU32,
     norm_topk_prob: bool,
@@ -54,15 +52,13 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
     let config = &HfConfig::new(json, defaults())?;
     let keys: Keys = config.keys()?;
     let dense = config.dense_mlp()?;
-    let sparse = match keys.num_local_experts.unwrap_or(keys.num_experts) as usize {
+    let sparse = match config.expert_count(["num_experts", "num_local_experts"])? {
         0 => MlpSpec::Dense(dense),
-        count => MlpSpec::Experts(ExpertsSpec {
-            count,
-            expert: DenseSpec { intermediate: size(keys.moe_intermediate_size), ..dense },
-            routing: top_k_routing(keys.num_experts_per_tok, count, keys.norm_topk_prob)?,
-            router_bias: false,
-            storage: ExpertStorage::Modules,
-        }),
+        count => {
+            let expert = DenseSpec { intermediate: size(keys.moe_intermediate_size), ..dense };
+            let routing = top_k_routing(keys.num_experts_per_tok, count, keys.norm_topk_prob)?;
+            MlpSpec::Experts(ExpertsSpec::new(count, expert, routing))
+        }
     };
     // All layers have the same window, since `transformers` does not read `layer_types` for this family.
     let window = if config.use_sliding_window() { config.sliding_window() } else { None };
@@ -70,6 +66,6 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
         let is_on_step = (index + 1).is_multiple_of(size(keys.decoder_sparse_step));
         let is_sparse = is_on_step && !keys.mlp_only_layers.contains(&index);
         let mlp = if is_sparse { sparse } else { MlpSpec::Dense(dense) };
-        LayerSpec::new(AttentionSpec { window, qk_norm: true, ..config.attention() }, mlp)
+        LayerSpec::new(AttentionSpec { window, qk_norm: Some(QkNorm::EACH_HEAD), ..config.attention() }, mlp)
     }))
 }

@@ -1,29 +1,31 @@
 //! Causal grouped-query attention over a paged KV cache.
 
-use hilt_kernels::{AttentionOptions, Device, Heads, Write};
+use hilt_kernels::{AttentionOptions, Device, Heads, QueryScaling, Write};
 
+use super::head_norms::HeadNorms;
 use super::loader::Loader;
 use super::rotary::RotaryEmbeddings;
 use super::scratch::{BufferId, Context};
 use crate::error::StartError;
 use crate::model::rope::Rope;
-use crate::model::spec::AttentionSpec;
+use crate::model::spec::{AttentionSpec, KvSource};
 
 pub(super) struct Attention<D: Device> {
-    /// `q_proj`, `k_proj` and `v_proj`, as one matrix.
+    /// `q_proj`, `k_proj` and `v_proj`, as one matrix. A layer that reads another's cache has only the first.
     qkv_proj: D::Matrix,
-    /// `q_norm` and `k_norm`.
-    qk_norm: Option<[D::Vector; 2]>,
+    norms: HeadNorms<D>,
     o_proj: D::Matrix,
     heads: Heads,
-    norm_eps: f32,
+    query_scaling: Option<QueryScaling>,
     /// The window and the sinks.
     options: AttentionOptions<D::Vector>,
     /// The layer of the KV pool that holds this layer's keys and values.
     cache_layer: usize,
-    /// `[tokens, head_dim]`.
+    /// Whether this layer is the one that writes them.
+    owns_cache: bool,
+    /// `[tokens, rotary width]`.
     angles: BufferId,
-    /// `[tokens, (query_heads + 2 * kv_heads) * head_dim]`.
+    /// `[tokens, outputs of qkv_proj]`.
     qkv: BufferId,
     /// `[tokens, query_heads * head_dim]`.
     attended: BufferId,
@@ -38,16 +40,26 @@ impl<D: Device> Attention<D> {
     ) -> Result<Self, StartError> {
         let hidden = loader.model.hidden;
         let heads = spec.heads;
-        let query_width = heads.query * heads.dim;
+        let query_width = heads.query_width();
         let kv_width = heads.kv * heads.dim;
 
-        let projections = [("q_proj", query_width), ("k_proj", kv_width), ("v_proj", kv_width)];
-        let qkv_proj = loader.linear(&projections, hidden, spec.qkv_bias, None)?;
-        let qk_norm = if spec.qk_norm {
-            Some([loader.vector("q_norm.weight", heads.dim)?, loader.vector("k_norm.weight", heads.dim)?])
-        } else {
-            None
+        let queries = ("q_proj", query_width);
+        let keys = ("k_proj", kv_width);
+        let projections: &[_] = match spec.kv_source {
+            KvSource::Projections if loader.model.has_fused_projections => &[("qkv_proj", heads.qkv_width())],
+            KvSource::Projections => &[queries, keys, ("v_proj", kv_width)],
+            // A second copy adds under half a percent to such a model, and needs no operation of its own.
+            KvSource::KeyProjection => &[queries, keys, keys],
+            KvSource::Layer(_) => &[queries],
         };
+        let qkv_proj = loader.linear(projections, hidden, spec.qkv_bias, None)?;
+        let qkv_width = projections.iter().map(|&(_, outputs)| outputs).sum();
+        let owns_cache = qkv_width > query_width;
+        if !owns_cache {
+            // Checkpoints have these all the same.
+            ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|module| loader.skip(module));
+        }
+        let norms = HeadNorms::load(loader, spec, owns_cache)?;
         let sinks = if spec.sinks { Some(loader.vector("sinks", heads.query)?) } else { None };
         let o_proj = loader.linear(&[("o_proj", hidden)], query_width, spec.o_bias, None)?;
         // Devices rotate keys as they store them. A rotation by zero is exact, so NoPE needs no operation of its own.
@@ -55,14 +67,15 @@ impl<D: Device> Attention<D> {
 
         Ok(Self {
             qkv_proj,
-            qk_norm,
+            norms,
             o_proj,
             heads,
-            norm_eps: loader.model.norm_eps,
+            query_scaling: spec.query_scaling,
             options: AttentionOptions { window: spec.window, sinks },
             cache_layer,
+            owns_cache,
             angles: ropes.angles_of(loader, rope)?,
-            qkv: loader.scratch.buffer("qkv", heads.qkv_width()),
+            qkv: loader.scratch.buffer("qkv", qkv_width),
             attended: loader.scratch.buffer("attended", query_width),
         })
     }
@@ -71,10 +84,15 @@ impl<D: Device> Attention<D> {
     pub(super) fn update_cache(&self, Context { device, kv, scratch }: &mut Context<'_, D>, x: &D::Buffer) {
         let [qkv, angles] = scratch.get([self.qkv, self.angles]);
         device.linear(x, &self.qkv_proj, Write::Replace, qkv);
-        if let Some(weights) = &self.qk_norm {
-            device.qk_norm(qkv, self.heads, weights, self.norm_eps);
+        self.norms.forward(device, qkv);
+        if self.owns_cache {
+            device.rope_and_store(qkv, angles, kv, self.cache_layer);
+        } else {
+            device.rope_queries(qkv, angles, self.heads);
         }
-        device.rope_and_store(qkv, angles, kv, self.cache_layer);
+        if let Some(scaling) = self.query_scaling {
+            device.scale_queries(qkv, self.heads, scaling);
+        }
     }
 
     /// The buffer in which [`update_cache`](Self::update_cache) leaves the queries.
@@ -82,10 +100,15 @@ impl<D: Device> Attention<D> {
         self.qkv
     }
 
-    /// `residual += o_proj(softmax(q·kᵀ / sqrt(head_dim))·v)`.
-    pub(super) fn attend(&self, Context { device, kv, scratch }: &mut Context<'_, D>, residual: &mut D::Buffer) {
+    /// Writes `o_proj(softmax(q·kᵀ / sqrt(head_dim))·v)` to `out`.
+    pub(super) fn attend(
+        &self,
+        Context { device, kv, scratch }: &mut Context<'_, D>,
+        write: Write,
+        out: &mut D::Buffer,
+    ) {
         let [qkv, attended] = scratch.get([self.qkv, self.attended]);
         device.attention(qkv, kv, self.cache_layer, &self.options, attended);
-        device.linear(attended, &self.o_proj, Write::Add, residual);
+        device.linear(attended, &self.o_proj, write, out);
     }
 }

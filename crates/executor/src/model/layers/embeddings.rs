@@ -12,37 +12,58 @@ pub(crate) struct Embeddings<D: Device> {
     embed_tokens: D::Matrix,
     /// `None` when it is tied to the embeddings.
     lm_head: Option<D::Matrix>,
+    /// What embeddings are multiplied by.
+    scale: Option<f32>,
+    logit_softcap: Option<f32>,
 }
 
 impl<D: Device> Embeddings<D> {
     pub(crate) fn load(loader: &mut Loader<'_, D>) -> Result<Self, StartError> {
         let (embeddings, head) = stored_modules(loader)?;
-        // An error in the head reaches the logits directly, so these tables never have fewer than eight bits.
-        let quantization = match loader.quantization {
-            Quantization::None => Quantization::None,
-            _ => Quantization::Int8,
-        };
         let model = loader.model;
-        let mut loader = loader.with_quantization(quantization);
-        let mut load = |module, is_head: bool| {
-            // A token is multiplied by all of the head, but only looks up one row of a table that is not the head.
-            loader.usage = if is_head { 1.0 } else { 0.0 };
-            loader.linear(&[(module, model.vocab)], model.hidden, false, None)
-        };
+        let shape = [model.vocab, model.hidden];
         Ok(Self {
-            embed_tokens: load(embeddings, head.is_none())?,
-            lm_head: head.map(|head| load(head, true)).transpose()?,
+            embed_tokens: load_table(loader, embeddings, shape, head.is_none())?,
+            lm_head: head.map(|head| load_table(loader, head, shape, true)).transpose()?,
+            scale: model.scales_embeddings.then(|| (model.hidden as f32).sqrt()),
+            logit_softcap: model.logit_softcap,
         })
     }
 
     /// Looks up each token of the step.
     pub(crate) fn embed(&self, device: &mut D, out: &mut D::Buffer) {
         device.embed(&self.embed_tokens, out);
+        if let Some(scale) = self.scale {
+            device.scale(out, scale);
+        }
     }
 
-    pub(crate) fn lm_head(&self) -> &D::Matrix {
-        self.lm_head.as_ref().unwrap_or(&self.embed_tokens)
+    /// Ends the step with the logits of `hidden`.
+    pub(crate) fn submit(&self, device: &mut D, hidden: &D::Buffer) {
+        let head = self.lm_head.as_ref().unwrap_or(&self.embed_tokens);
+        match self.logit_softcap {
+            Some(cap) => device.submit_softcapped(hidden, head, cap),
+            None => device.submit(hidden, head),
+        }
     }
+}
+
+/// Loads a table with a row for each token.
+pub(super) fn load_table<D: Device>(
+    loader: &mut Loader<'_, D>,
+    module: &str,
+    [tokens, width]: [usize; 2],
+    is_head: bool,
+) -> Result<D::Matrix, StartError> {
+    // An error in the head reaches the logits directly, so these tables never have fewer than eight bits.
+    let quantization = match loader.quantization {
+        Quantization::None => Quantization::None,
+        _ => Quantization::Int8,
+    };
+    let mut loader = loader.with_quantization(quantization);
+    // A token is multiplied by all of the head, but only looks up one row of a table that is not the head.
+    loader.usage = if is_head { 1.0 } else { 0.0 };
+    loader.linear(&[(module, tokens)], width, false, None)
 }
 
 /// The modules to read the embeddings and the output head from. A head that is the embeddings has none.

@@ -1,17 +1,18 @@
 //! A mixture of experts: a router, and many MLPs of which each token uses a few.
 
-use hilt_kernels::{Device, Expert, Gate, MXFP4_BLOCK, Quantization, Write};
+use hilt_kernels::{Activation, Device, Expert, MXFP4_BLOCK, Quantization, Router, Scoring, SigmoidScoring, Write};
 
 use super::loader::Loader;
-use super::mlp::load_projections;
+use super::mlp::{DenseMlp, load_projections};
 use super::scratch::{BufferId, Context};
 use crate::error::StartError;
 use crate::model::checkpoint::{StoredMatrix, interleaved_row};
-use crate::model::spec::{ExpertStorage, ExpertsSpec};
+use crate::model::spec::{ExpertStorage, ExpertsSpec, RouterSpec};
 
 pub(super) struct MixtureOfExperts<D: Device> {
     router: D::Matrix,
     experts: D::Experts,
+    shared_experts: Option<DenseMlp<D>>,
     /// `[tokens, experts]`.
     scores: BufferId,
 }
@@ -29,71 +30,94 @@ impl<D: Device> MixtureOfExperts<D> {
         let mut experts_loader = loader.within("experts");
         experts_loader.usage = spec.routing.top_k as f64 / spec.count as f64;
         let experts = load_experts(&mut experts_loader, spec)?;
-        Ok(Self {
-            router,
-            experts: loader.device.group_experts(experts, spec.routing)?,
-            scores: loader.scratch.buffer("expert scores", spec.count),
-        })
+        let mut experts = loader.device.group_experts(experts, spec.routing)?;
+        if let Some(router) = load_router(loader, spec)? {
+            loader.device.set_router(&mut experts, &router)?;
+        }
+        let load_shared = |spec| DenseMlp::load(&mut loader.within("shared_experts"), spec);
+        let shared_experts = spec.shared_expert.map(load_shared).transpose()?;
+        Ok(Self { router, experts, shared_experts, scores: loader.scratch.buffer("expert scores", spec.count) })
     }
 
-    /// `residual += Σ weight[e] * expert[e](x)`, over the experts `e` that the router scores best.
-    pub(super) fn forward(&self, context: &mut Context<'_, D>, x: &D::Buffer, residual: &mut D::Buffer) {
+    /// Scores the experts for each row of `x`.
+    pub(super) fn route(&self, context: &mut Context<'_, D>, x: &D::Buffer) {
         let [scores] = context.scratch.get([self.scores]);
         context.device.linear(x, &self.router, Write::Replace, scores);
-        context.device.mix_experts(x, scores, &self.experts, residual);
     }
+
+    /// Writes `Σ weight[e] * expert[e](x)` to `out`, over the experts `e` that [`route`](Self::route) scored best.
+    pub(super) fn mix(&self, context: &mut Context<'_, D>, x: &D::Buffer, write: Write, out: &mut D::Buffer) {
+        if write == Write::Replace {
+            context.device.clear(out);
+        }
+        let [scores] = context.scratch.get([self.scores]);
+        context.device.mix_experts(x, scores, &self.experts, out);
+        if let Some(shared) = &self.shared_experts {
+            shared.forward(context, x, Write::Add, out);
+        }
+    }
+}
+
+/// `None` for a plain softmax, which experts have from the start.
+fn load_router<D: Device>(loader: &Loader<'_, D>, spec: ExpertsSpec) -> Result<Option<Router>, StartError> {
+    Ok(match spec.router {
+        RouterSpec::Softmax => None,
+        RouterSpec::ScaledSoftmax => {
+            let expert_scales = loader.values("gate.per_expert_scale", &[spec.count])?;
+            Some(Router { scoring: Scoring::Softmax, expert_scales })
+        }
+        RouterSpec::Sigmoid { groups, top_groups, scale } => {
+            let selection_bias = loader.values("gate.e_score_correction_bias", &[spec.count])?;
+            let scoring = Scoring::Sigmoid(SigmoidScoring { selection_bias, groups, top_groups });
+            Some(Router { scoring, expert_scales: vec![scale; spec.count] })
+        }
+    })
 }
 
 fn load_experts<D: Device>(
     loader: &mut Loader<'_, D>,
     spec: ExpertsSpec,
 ) -> Result<Vec<Expert<D::Matrix>>, StartError> {
-    let is_stacked = spec.storage != ExpertStorage::Modules || loader.has("gate_up_proj");
-    if !is_stacked {
+    if spec.storage == ExpertStorage::Modules {
+        let is_fused = loader.has_matrix("0.gate_up_proj");
         // A checkpoint may leave some experts unquantized.
-        let modules = |index: usize| ["gate_proj", "up_proj", "down_proj"].map(|name| format!("{index}.{name}"));
+        const PROJECTIONS: [&str; 4] = ["gate_proj", "up_proj", "gate_up_proj", "down_proj"];
+        let modules = |index: usize| PROJECTIONS.map(|name| format!("{index}.{name}"));
         let loader = &mut loader.for_one_kernel((0..spec.count).flat_map(modules));
-        let load = |index: usize| load_projections(&mut loader.within(&index.to_string()), spec.expert);
+        let load = |index: usize| load_projections(&mut loader.within(&index.to_string()), spec.expert, is_fused);
         return (0..spec.count).map(load).collect();
     }
     let hidden = loader.model.hidden;
     let intermediate = spec.expert.intermediate;
-    let gate_ups = load_stacked(loader, spec, "gate_up_proj", [2 * intermediate, hidden], Some(spec.expert.gate))?;
-    let downs = load_stacked(loader, spec, "down_proj", [hidden, intermediate], None)?;
+    let gate_ups =
+        load_interleaved(loader, spec, "gate_up_proj", [2 * intermediate, hidden], Some(spec.expert.activation))?;
+    let downs = load_interleaved(loader, spec, "down_proj", [hidden, intermediate], None)?;
     Ok(gate_ups.into_iter().zip(downs).map(|(gate_up, down)| Expert { gate_up, down }).collect())
 }
 
-/// Loads one projection of every expert, from tensors whose first dimension is the expert.
-fn load_stacked<D: Device>(
+/// Loads one projection of every expert, from gpt-oss's tensors, whose first dimension is the expert.
+fn load_interleaved<D: Device>(
     loader: &mut Loader<'_, D>,
     ExpertsSpec { count, expert, storage, .. }: ExpertsSpec,
     name: &str,
     [rows, inputs]: [usize; 2],
-    gate: Option<Gate>,
+    gate: Option<Activation>,
 ) -> Result<Vec<D::Matrix>, StartError> {
     let biases = if expert.has_bias { Some(loader.values(&format!("{name}_bias"), &[count, rows])?) } else { None };
-    let is_interleaved = gate.is_some() && storage != ExpertStorage::Modules;
 
     let mut matrices = Vec::new();
     for index in 0..count {
-        let mut matrix = match storage {
-            ExpertStorage::Modules => {
-                let weights = loader.floats(name, &[count, rows, inputs])?;
-                StoredMatrix::row_major(weights.part(index, count), rows, inputs)
-            }
-            ExpertStorage::Interleaved => {
-                let weights = loader.floats(name, &[count, inputs, rows])?;
-                StoredMatrix::transposed(&weights.part(index, count), rows, inputs)?
-            }
-            ExpertStorage::InterleavedMxfp4 => {
-                let blocks = inputs / MXFP4_BLOCK;
-                let codes = loader.bytes(&format!("{name}_blocks"), &[count, rows, blocks, MXFP4_BLOCK / 2])?;
-                let scales = loader.bytes(&format!("{name}_scales"), &[count, rows, blocks])?;
-                StoredMatrix::mxfp4(&codes.part(index, count), &scales.part(index, count), rows, inputs)?
-            }
+        let mut matrix = if storage == ExpertStorage::InterleavedMxfp4 {
+            let blocks = inputs / MXFP4_BLOCK;
+            let codes = loader.bytes(&format!("{name}_blocks"), &[count, rows, blocks, MXFP4_BLOCK / 2])?;
+            let scales = loader.bytes(&format!("{name}_scales"), &[count, rows, blocks])?;
+            StoredMatrix::mxfp4(&codes.part(index, count), &scales.part(index, count), rows, inputs)?
+        } else {
+            let weights = loader.floats(name, &[count, inputs, rows])?;
+            StoredMatrix::transposed(&weights.part(index, count), rows, inputs)?
         };
         let mut bias = biases.as_ref().map(|biases| biases[index * rows..][..rows].to_vec());
-        if is_interleaved {
+        if gate.is_some() {
             matrix = matrix.deinterleaved();
             bias = bias.map(|bias| (0..rows).map(|row| bias[interleaved_row(row, rows)]).collect());
         }

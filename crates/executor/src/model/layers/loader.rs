@@ -1,6 +1,8 @@
 //! Moves named tensors from a checkpoint onto a device.
 
-use hilt_kernels::{Device, Dtype, EncodedSource, Format, Gate, MatrixSource, Quantization, Storage};
+use hilt_kernels::{
+    Activation, Device, Dtype, EncodedSource, Format, Gate, MatrixSource, Quantization, SegmentNorm, Storage,
+};
 
 use super::scratch::ScratchPlan;
 use crate::error::StartError;
@@ -109,10 +111,6 @@ impl<'a, D: Device> Loader<'a, D> {
         full_name
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
-        self.checkpoint.has(&self.full_name(name))
-    }
-
     pub(super) fn has_matrix(&self, module: &str) -> bool {
         self.checkpoint.has_matrix(&self.full_name(module))
     }
@@ -139,13 +137,42 @@ impl<'a, D: Device> Loader<'a, D> {
         Ok(self.device.load_vector(&values)?)
     }
 
+    /// Loads the RMS norm that is in this module.
+    pub(super) fn norm(&mut self, module: &str, width: usize) -> Result<SegmentNorm<D::Vector>, StartError> {
+        self.scaled_norm(module, width, 1.0)
+    }
+
+    /// The same, with its output multiplied by `factor`.
+    pub(super) fn scaled_norm(
+        &mut self,
+        module: &str,
+        width: usize,
+        factor: f32,
+    ) -> Result<SegmentNorm<D::Vector>, StartError> {
+        let mut weights = self.values(&format!("{module}.weight"), &[width])?;
+        let offset = if self.model.norms_add_one { 1.0 } else { 0.0 };
+        for weight in &mut weights {
+            *weight = (*weight + offset) * factor;
+        }
+        self.norm_with_weights(&weights)
+    }
+
+    pub(super) fn norm_with_weights(&mut self, weights: &[f32]) -> Result<SegmentNorm<D::Vector>, StartError> {
+        Ok(SegmentNorm { weight: self.device.load_vector(weights)?, width: weights.len(), eps: self.model.norm_eps })
+    }
+
+    /// Says that the checkpoint may have this module, and that the model has no use for it.
+    pub(crate) fn skip(&self, module: &str) {
+        self.checkpoint.skip(&self.full_name(module));
+    }
+
     /// Loads linear modules that have the same input as one matrix. Each is given by its name and its outputs.
     pub(super) fn linear(
         &mut self,
         modules: &[(&str, usize)],
         inputs: usize,
         has_bias: bool,
-        gate: Option<Gate>,
+        gate: Option<Activation>,
     ) -> Result<D::Matrix, StartError> {
         let mut parts = Vec::new();
         let mut bias = Vec::new();
@@ -165,6 +192,24 @@ impl<'a, D: Device> Loader<'a, D> {
 
     /// Loads one matrix from its parts.
     pub(super) fn matrix(
+        &mut self,
+        parts: &[StoredMatrix<'_>],
+        bias: Option<&[f32]>,
+        gate: Option<Activation>,
+    ) -> Result<D::Matrix, StartError> {
+        match gate {
+            None => self.pack(parts, bias, None),
+            Some(Activation::Gate(gate)) => self.pack(parts, bias, Some(gate)),
+            // Weights are packed alike for any gate.
+            Some(activation) => {
+                let mut matrix = self.pack(parts, bias, Some(Gate::SwiGlu))?;
+                self.device.set_activation(&mut matrix, activation)?;
+                Ok(matrix)
+            }
+        }
+    }
+
+    fn pack(
         &mut self,
         parts: &[StoredMatrix<'_>],
         bias: Option<&[f32]>,

@@ -5,9 +5,13 @@
 mod attention;
 mod embeddings;
 mod experts;
+mod feed_forward;
+mod head_norms;
 mod loader;
 mod mlp;
 mod norm;
+mod per_layer_embeddings;
+mod residual;
 mod rotary;
 mod scratch;
 
@@ -15,57 +19,71 @@ use hilt_kernels::Device;
 
 use self::attention::Attention;
 pub(super) use self::embeddings::Embeddings;
-use self::experts::MixtureOfExperts;
+use self::feed_forward::FeedForward;
 pub(super) use self::loader::Loader;
 pub(crate) use self::loader::WeightTotals;
-use self::mlp::DenseMlp;
 pub(super) use self::norm::RmsNorm;
+pub(super) use self::per_layer_embeddings::PerLayerEmbeddings;
+use self::per_layer_embeddings::PerLayerInput;
+use self::residual::ResidualConnection;
 pub(super) use self::rotary::RotaryEmbeddings;
-pub(super) use self::scratch::{Context, Scratch, ScratchPlan};
-use super::spec::{LayerSpec, MixerSpec, MlpSpec};
+pub(super) use self::scratch::{BufferId, Context, Scratch, ScratchPlan};
+use super::spec::{MixerSpec, NormPlacement};
 use crate::error::StartError;
 
-/// One pre-norm layer: `x += mixer(norm(x))`, and then `x += mlp(norm(x))`.
+/// One layer: `x += mixer(norm(x))`, and then `x += mlp(norm(x))`.
 pub(super) struct DecoderLayer<D: Device> {
     input_layernorm: RmsNorm<D>,
     mixer: Mixer<D>,
-    post_attention_layernorm: RmsNorm<D>,
-    mlp: Mlp<D>,
+    after_mixer: ResidualConnection<D>,
+    feed_forward: FeedForward<D>,
+    after_feed_forward: ResidualConnection<D>,
+    per_layer_input: Option<PerLayerInput<D>>,
 }
 
 enum Mixer<D: Device> {
     Attention(Attention<D>),
 }
 
-enum Mlp<D: Device> {
-    Dense(DenseMlp<D>),
-    Experts(MixtureOfExperts<D>),
-}
-
 impl<D: Device> DecoderLayer<D> {
+    /// Loads the model's layer at `index`, whose KV is in this layer of the pool.
     pub(super) fn load(
         loader: &mut Loader<'_, D>,
-        spec: &LayerSpec,
+        index: usize,
         ropes: &mut RotaryEmbeddings<D>,
         cache_layer: usize,
     ) -> Result<Self, StartError> {
-        let input_layernorm = RmsNorm::load(&mut loader.within("input_layernorm"))?;
-        let post_attention_layernorm = RmsNorm::load(&mut loader.within("post_attention_layernorm"))?;
-        let mlp = match spec.mlp {
-            MlpSpec::Dense(spec) => Mlp::Dense(DenseMlp::load(&mut loader.within("mlp"), spec)?),
-            MlpSpec::Experts(spec) => Mlp::Experts(MixtureOfExperts::load(&mut loader.within("mlp"), spec)?),
+        let model = loader.model;
+        let spec = &model.layers[index];
+        let input_layernorm = RmsNorm::load(loader, "input_layernorm")?;
+        let has_layer_scalar = spec.norms == NormPlacement::Sandwich { has_layer_scalar: true };
+        let layer_scalar = if has_layer_scalar { loader.values("layer_scalar", &[1])?[0] } else { 1.0 };
+        let load_input = |embeddings| PerLayerInput::load(loader, embeddings, index, layer_scalar);
+        let per_layer_input = model.per_layer_embeddings.map(load_input).transpose()?;
+
+        // In Llama the norm that is named `post_attention_layernorm` is that of the MLP's input.
+        let (after_mixer, input_norm, after_feed_forward) = match spec.norms {
+            NormPlacement::Pre => (ResidualConnection::Plain, "post_attention_layernorm", ResidualConnection::Plain),
+            NormPlacement::Sandwich { .. } => {
+                // The layer's last branch applies its scalar.
+                let scale = if per_layer_input.is_some() { 1.0 } else { layer_scalar };
+                let after_mixer = ResidualConnection::normed(loader, "post_attention_layernorm", 1.0)?;
+                let after_feed_forward = ResidualConnection::normed(loader, "post_feedforward_layernorm", scale)?;
+                (after_mixer, "pre_feedforward_layernorm", after_feed_forward)
+            }
         };
+        let feed_forward = FeedForward::load(loader, spec.mlp, input_norm)?;
         let mixer = match &spec.mixer {
             MixerSpec::Attention(spec) => {
                 Mixer::Attention(Attention::load(&mut loader.within("self_attn"), spec, ropes, cache_layer)?)
             }
         };
-        Ok(Self { input_layernorm, mixer, post_attention_layernorm, mlp })
+        Ok(Self { input_layernorm, mixer, after_mixer, feed_forward, after_feed_forward, per_layer_input })
     }
 
     /// Runs the layer on the residual stream. `normed` is working space.
     ///
-    /// The two halves can also be called apart, since later tokens need only the first half of the last layer.
+    /// The two halves can also be called apart, since later tokens need only the first half of the last layer with a cache.
     pub(super) fn forward(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer, normed: &mut D::Buffer) {
         self.update_cache(context, residual, normed);
         self.add_outputs(context, residual, normed);
@@ -79,24 +97,24 @@ impl<D: Device> DecoderLayer<D> {
         }
     }
 
-    /// Lets the device drop the rows that nothing is picked from, between the two halves of the forward pass.
-    pub(super) fn keep_picked_rows(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer) {
-        let carried_over = match &self.mixer {
+    /// The buffer that the first half of the forward pass leaves for the second.
+    pub(super) fn carried_over(&self) -> BufferId {
+        match &self.mixer {
             Mixer::Attention(attention) => attention.queries(),
-        };
-        let [carried_over] = context.scratch.get([carried_over]);
-        context.device.keep_picked_rows(&mut [residual, carried_over]);
+        }
     }
 
     /// Adds the outputs of the mixer and of the MLP to the residual stream.
     pub(super) fn add_outputs(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer, normed: &mut D::Buffer) {
-        match &self.mixer {
-            Mixer::Attention(attention) => attention.attend(context, residual),
-        }
-        self.post_attention_layernorm.forward(context.device, residual, normed);
-        match &self.mlp {
-            Mlp::Dense(mlp) => mlp.forward(context, normed, residual),
-            Mlp::Experts(mlp) => mlp.forward(context, normed, residual),
+        self.after_mixer.add(context, residual, |context, write, out| match &self.mixer {
+            Mixer::Attention(attention) => attention.attend(context, write, out),
+        });
+        self.feed_forward.read_input(context, residual, normed);
+        self.after_feed_forward.add(context, residual, |context, write, out| {
+            self.feed_forward.forward(context, normed, write, out);
+        });
+        if let Some(per_layer_input) = &self.per_layer_input {
+            per_layer_input.forward(context, residual);
         }
     }
 }

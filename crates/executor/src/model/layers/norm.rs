@@ -1,22 +1,28 @@
 //! Root-mean-square normalization of the residual stream.
 
-use hilt_kernels::Device;
+use hilt_kernels::{Device, SegmentNorm};
 
 use super::loader::Loader;
 use crate::error::StartError;
 
-pub(crate) struct RmsNorm<D: Device> {
-    weight: D::Vector,
-    eps: f32,
-}
+pub(crate) struct RmsNorm<D: Device>(SegmentNorm<D::Vector>);
 
 impl<D: Device> RmsNorm<D> {
-    pub(crate) fn load(loader: &mut Loader<'_, D>) -> Result<Self, StartError> {
-        Ok(Self { weight: loader.vector("weight", loader.model.hidden)?, eps: loader.model.norm_eps })
+    pub(crate) fn load(loader: &mut Loader<'_, D>, module: &str) -> Result<Self, StartError> {
+        Ok(Self(loader.norm(module, loader.model.hidden)?))
+    }
+
+    pub(super) fn with_weights(loader: &mut Loader<'_, D>, weights: &[f32]) -> Result<Self, StartError> {
+        Ok(Self(loader.norm_with_weights(weights)?))
     }
 
     /// `out = x / sqrt(mean(x²) + eps) * weight`.
     pub(crate) fn forward(&self, device: &mut D, x: &D::Buffer, out: &mut D::Buffer) {
-        device.rms_norm(x, &self.weight, self.eps, out);
+        device.rms_norm(x, &self.0.weight, self.0.eps, out);
+    }
+
+    /// Adds that to `out`, and then multiplies the sum by `scale`.
+    pub(super) fn add_to(&self, device: &mut D, x: &D::Buffer, scale: f32, out: &mut D::Buffer) {
+        device.add_norm(x, &self.0, scale, out);
     }
 }

@@ -12,7 +12,8 @@ pub(crate) struct RotaryEmbeddings<D: Device>(Vec<RotaryEmbedding<D>>);
 struct RotaryEmbedding<D: Device> {
     rope: Rope,
     frequencies: D::Vector,
-    /// `[tokens, head_dim]`: the cosines, and then the sines.
+    long_frequencies: Option<D::Vector>,
+    /// `[tokens, rotary width]`: the cosines, and then the sines.
     angles: BufferId,
 }
 
@@ -29,16 +30,25 @@ impl<D: Device> RotaryEmbeddings<D> {
             return Ok(known.angles);
         }
         let frequencies = loader.device.load_vector(&rope.frequencies)?;
-        let angles = loader.scratch.buffer(&format!("angles {}", self.0.len()), 2 * rope.frequencies.len());
-        self.0.push(RotaryEmbedding { rope, frequencies, angles });
+        let long_frequencies =
+            rope.long.as_ref().map(|long| loader.device.load_vector(&long.frequencies)).transpose()?;
+        let angles = loader.scratch.buffer(&format!("angles {}", self.0.len()), rope.width());
+        self.0.push(RotaryEmbedding { rope, frequencies, long_frequencies, angles });
         Ok(angles)
     }
 
-    /// Fills those buffers for the positions of the current step.
-    pub(crate) fn compute_angles(&self, context: &mut Context<'_, D>) {
-        for embedding in &self.0 {
-            let [angles] = context.scratch.get([embedding.angles]);
-            context.device.rope_angles(&embedding.frequencies, embedding.rope.scale, angles);
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = BufferId> {
+        self.0.iter().map(|embedding| embedding.angles)
+    }
+
+    /// Fills those buffers for the positions of the current step. LongRoPE needs to know which sequences are long.
+    pub(crate) fn compute_angles(&self, context: &mut Context<'_, D>, is_long: &[bool]) {
+        for RotaryEmbedding { rope, frequencies, long_frequencies, angles } in &self.0 {
+            let [angles] = context.scratch.get([*angles]);
+            match long_frequencies {
+                Some(long) => context.device.long_rope_angles([frequencies, long], is_long, rope.scale, angles),
+                None => context.device.rope_angles(frequencies, rope.scale, angles),
+            }
         }
     }
 }

@@ -12,9 +12,18 @@ pub(crate) struct Context<'a, D: Device> {
     pub(crate) scratch: &'a mut Scratch<D>,
 }
 
+impl<D: Device> Context<'_, D> {
+    /// Lends out a buffer for `work` that goes on to use others.
+    pub(super) fn with_buffer(&mut self, id: BufferId, work: impl FnOnce(&mut Self, &mut D::Buffer)) {
+        let mut buffer = self.scratch.0[id.0].take().expect("a buffer is lent to one borrower at a time");
+        work(self, &mut buffer);
+        self.scratch.0[id.0] = Some(buffer);
+    }
+}
+
 /// Names one buffer of a [`Scratch`].
-#[derive(Clone, Copy)]
-pub(super) struct BufferId(usize);
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct BufferId(usize);
 
 /// The name and the width of each buffer that has been asked for.
 #[derive(Default)]
@@ -32,16 +41,24 @@ impl ScratchPlan {
 
     /// Allocates the buffers, for steps of up to `rows` tokens.
     pub(crate) fn alloc<D: Device>(&self, device: &mut D, rows: usize) -> Result<Scratch<D>, DeviceError> {
-        let buffers = self.0.iter().map(|&(_, width)| device.alloc_buffer(rows, width));
+        let buffers = self.0.iter().map(|&(_, width)| device.alloc_buffer(rows, width).map(Some));
         Ok(Scratch(buffers.collect::<Result<_, _>>()?))
     }
 }
 
-pub(crate) struct Scratch<D: Device>(Vec<D::Buffer>);
+/// A buffer is `None` while it is lent out.
+pub(crate) struct Scratch<D: Device>(Vec<Option<D::Buffer>>);
 
 impl<D: Device> Scratch<D> {
     /// Borrows several different buffers at once.
     pub(super) fn get<const N: usize>(&mut self, ids: [BufferId; N]) -> [&mut D::Buffer; N] {
-        self.0.get_disjoint_mut(ids.map(|id| id.0)).expect("a layer's buffers have different names")
+        let buffers = self.0.get_disjoint_mut(ids.map(|id| id.0)).expect("a layer's buffers have different names");
+        buffers.map(|buffer| buffer.as_mut().expect("the buffer is not lent out"))
+    }
+
+    /// Borrows all of these buffers, in no particular order.
+    pub(crate) fn get_all(&mut self, ids: &[BufferId]) -> impl Iterator<Item = &mut D::Buffer> {
+        let is_wanted = |&(index, _): &(usize, _)| ids.contains(&BufferId(index));
+        self.0.iter_mut().enumerate().filter(is_wanted).filter_map(|(_, buffer)| buffer.as_mut())
     }
 }

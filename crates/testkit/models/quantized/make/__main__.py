@@ -27,6 +27,7 @@ def start(folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--only", nargs="+", metavar="FOLDER", help="make only these of the formats' checkpoints")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent.parent)
     parser.add_argument("--llama-cpp", type=Path, help="llama.cpp's source, which has convert_hf_to_gguf.py")
     parser.add_argument("--llama-quantize", type=Path, help="the llama-quantize program")
@@ -47,6 +48,8 @@ def main() -> None:
         module = importlib.import_module(f".{format}", __package__)
         tools = () if format in SAFETENSORS else (module.LlamaCpp(args.llama_cpp, args.llama_quantize),)
         for name, fixture in module.FIXTURES.items():
+            if args.only and name not in args.only:
+                continue
             module.make(start(args.out / name), fixture, *tools)
 
 

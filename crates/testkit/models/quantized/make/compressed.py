@@ -18,7 +18,7 @@ from compressed_tensors.quantization import (
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from torch import Tensor
 
-from . import expected, tiny
+from . import expected, later_families, tiny
 from .files import Json, Tensors, prefixed, under, write_checkpoint
 
 
@@ -27,6 +27,7 @@ class Fixture:
     config: Json
     schemes: list[QuantizationScheme]
     ignore: list[str] = field(default_factory=list)
+    stacks_experts: bool = False
 
 
 def preset(name: str, target: str = "Linear") -> QuantizationScheme:
@@ -55,6 +56,19 @@ FIXTURES = {
         ],
     ),
     "ct_nvfp4": Fixture(tiny.config("llama", hidden=32), [preset("NVFP4")]),
+    "ct_gemma3": Fixture(
+        later_families.config("gemma3", num_hidden_layers=2, sliding_window_pattern=2, query_pre_attn_scalar=20),
+        [grouped("Linear", 4)],
+    ),
+    "ct_gemma4_moe": Fixture(later_families.config("gemma4_moe"), [preset("NVFP4")]),
+    "ct_gemma4_stacked": Fixture(later_families.config("gemma4_moe"), [grouped("Linear", 4)], stacks_experts=True),
+    # GLM-4.5-Air's routing. With groups, rounding an input can swap most of a token's experts at once.
+    "ct_glm4_moe": Fixture(
+        later_families.config("glm4_moe", n_group=1, topk_group=1, routed_scaling_factor=1.0),
+        [grouped("Linear", 8)],
+        ["re:.*shared_experts.*"],
+    ),
+    "ct_phi3": Fixture(later_families.config("phi3"), [grouped("Linear", 4)]),
 }
 
 
@@ -104,8 +118,9 @@ def decompress(stored: Tensors, scheme: QuantizationScheme) -> Tensor:
 
 
 def make(folder: Path, fixture: Fixture) -> None:
-    original = tiny.weights(fixture.config)
-    model = skeleton(original)
+    original = later_families.weights(fixture.config)
+    stored = later_families.with_experts_apart(original)
+    model = skeleton(stored)
     groups = {f"group_{index}": scheme for index, scheme in enumerate(fixture.schemes)}
     ignore = [*fixture.ignore, "lm_head"]
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore))
@@ -116,11 +131,13 @@ def make(folder: Path, fixture: Fixture) -> None:
     compressor.quantization_config.ignore = ignore  # It would list the skeleton's modules, and lose the pattern.
     compressor.compress_model(model)
 
-    stored, matrices = dict(original), {}
+    matrices = {}
     for module, layer in layers.items():
         del stored[f"{module}.weight"]
         stored |= prefixed(module, layer.state_dict())
         matrices[module] = decompress(under(module, stored), layer.quantization_scheme)
+    if fixture.stacks_experts:
+        stored, matrices = later_families.with_experts_stacked(stored), later_families.with_gate_and_up_fused(matrices)
     write_checkpoint(folder, fixture.config, stored)
     compressor.update_config(str(folder))
     made_with = expected.versions("compressed-tensors") | {

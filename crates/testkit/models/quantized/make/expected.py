@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -62,16 +63,18 @@ def with_matrices(original: Tensors, matrices: Tensors) -> Tensors:
 
 
 def place_of(module: str, tensors: Tensors) -> Tensor:
-    """A view of a module's matrix. gpt-oss renames its router, and stacks, transposes and interleaves its experts."""
-    for name in (f"{module}.weight", tiny.mixtral_name(f"{module}.weight")):
+    """A view of a module's matrix. Some families rename their router or their experts, or stack the experts."""
+    routers = [re.sub(r"mlp\.gate$", own, module) for own in ("mlp.router", "router.proj")]
+    for name in (f"{module}.weight", tiny.mixtral_name(f"{module}.weight"), *(f"{own}.weight" for own in routers)):
         if name in tensors:
             return tensors[name]
-    if module.endswith(".gate"):
-        return tensors[f"{module.removesuffix('gate')}router.weight"]
     experts, index, projection = module.rsplit(".", 2)
-    if projection == "down_proj":
-        return tensors[f"{experts}.down_proj"][int(index)].T
-    return tensors[f"{experts}.gate_up_proj"][int(index)].T[int(projection == "up_proj") :: 2]
+    stacked = "down_proj" if projection == "down_proj" else "gate_up_proj"
+    if f"{experts}.{stacked}_bias" in tensors:  # gpt-oss also transposes them, and interleaves their rows.
+        matrix = tensors[f"{experts}.{stacked}"][int(index)].T
+        return matrix if projection == stacked else matrix[int(projection == "up_proj") :: 2]
+    matrix = tensors[f"{experts.replace('.mlp.', '.')}.{stacked}"][int(index)]
+    return matrix if projection == stacked else matrix.chunk(2)[int(projection == "up_proj")]
 
 
 def write(

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-from . import expected, tiny
+from . import expected, later_families, tiny
 from .files import Json, prefixed, write_checkpoint
 
 
@@ -17,6 +17,7 @@ from .files import Json, prefixed, write_checkpoint
 class Fixture:
     config: Json
     quantization: Json
+    scale_names: tuple[str, str] = ("weight_scale", "input_scale")  # Of a whole tensor's weights, and of its inputs.
 
 
 FIXTURES = {
@@ -38,6 +39,15 @@ FIXTURES = {
             ],
         },
     ),
+    "fp8_minimax_m2": Fixture(
+        later_families.config("minimax_m2"),
+        {"activation_scheme": "dynamic", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]},
+    ),
+    "fp8_ministral3": Fixture(
+        later_families.config("ministral3"),
+        {"activation_scheme": "static", "weight_block_size": None},
+        ("weight_scale_inv", "activation_scale"),
+    ),
 }
 
 
@@ -53,7 +63,7 @@ def quantize(weight: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor, Te
 
 
 def make(folder: Path, fixture: Fixture) -> None:
-    original = tiny.weights(fixture.config)
+    original = later_families.weights(fixture.config)
     stored, matrices = dict(original), {}
     block = fixture.quantization.get("weight_block_size")
     for module in tiny.projections(original):
@@ -62,7 +72,7 @@ def make(folder: Path, fixture: Fixture) -> None:
         if block:
             stored |= prefixed(module, {"weight": codes, "weight_scale_inv": scales})
         else:
-            static = {"weight_scale": scales.reshape(()), "input_scale": torch.tensor(8 / 448)}
+            static = dict(zip(fixture.scale_names, (scales.reshape(()), torch.tensor(8 / 448)), strict=True))
             stored |= prefixed(module, {"weight": codes} | static)
     if "kv_cache_scheme" in fixture.quantization:
         stored |= prefixed("model.layers.0.self_attn", {"k_scale": torch.tensor(0.02), "v_scale": torch.tensor(0.01)})

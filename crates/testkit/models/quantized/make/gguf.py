@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from . import expected, tiny
+from . import expected, later_families, tiny
 from .files import Json, Tensors, write_checkpoint
 
 
@@ -104,6 +104,18 @@ FIXTURES = {
         "attn_q=q4_0 ffn_up=q4_0 0.attn_v=f16",
         ablations={"rope_in_every_layer": {"no_rope_layers": [1, 1, 1, 1]}},
     ),
+    **{
+        f"gguf_{name}": Fixture(later_families.config(name), types, keep_float=False, ablations=ablations)
+        for name, types, ablations in [
+            ("gemma3", "ffn_up=q4_0", {"no_window": {"sliding_window": 2048}}),
+            ("gemma4_edge", "attn_k=q4_0", {"no_softcap": {"final_logit_softcapping": None}}),
+            ("gemma4_moe", "ffn_down_exps=q4_0", {"one_expert": {"top_k_experts": 1}}),
+            ("glm4_moe", "ffn_up_shexp=q4_0", {"unscaled_experts": {"routed_scaling_factor": 1.0}}),
+            ("minimax_m2", "ffn_up_exps=q4_0", {"full_rotary": {"rotary_dim": 32}}),
+            ("ministral3", "attn_q=q4_0", {}),
+            ("phi3", "attn_qkv=q4_0", {"never_long": {"original_max_position_embeddings": 128}}),
+        ]
+    },
 }
 
 MODULES = {
@@ -119,9 +131,18 @@ MODULES = {
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_exps": "mlp.experts.{}.gate_proj",
     "ffn_up_exps": "mlp.experts.{}.up_proj",
+    "ffn_gate_up_exps": "mlp.experts.{}.gate_up_proj",
     "ffn_down_exps": "mlp.experts.{}.down_proj",
+    "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
+    "ffn_up_shexp": "mlp.shared_experts.up_proj",
+    "ffn_down_shexp": "mlp.shared_experts.down_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
 }
-PERMUTED = ("llama", "mistral", "mixtral", "smollm3")
+PERMUTED = ("llama", "mistral", "ministral3", "mixtral", "smollm3")
 SPLIT_AFTER = 7  # Tensors in the first of two files.
 
 
@@ -138,7 +159,14 @@ class LlamaCpp:
         logging.basicConfig(level=logging.WARNING)
         arguments = ["convert_hf_to_gguf.py", str(checkpoint), "--outfile", str(out), "--outtype", "bf16", *options]
         # The converter knows real tokenizers by a hash, and refuses others.
-        with patch("conversion.base.TextModel.get_vocab_base_pre", return_value="gpt-2"), patch("sys.argv", arguments):
+        # It also takes for granted that some families have their own kind.
+        with (
+            patch("conversion.base.TextModel.get_vocab_base_pre", return_value="gpt-2"),
+            patch("conversion.gemma.Gemma4Model.set_vocab", lambda model: model._set_vocab_gpt2()),
+            patch("conversion.glm.Glm4MoeModel.set_vocab", lambda model: model._set_vocab_gpt2()),
+            patch("conversion.phi.Phi3MiniModel.set_vocab", lambda model: model._set_vocab_gpt2()),
+            patch("sys.argv", arguments),
+        ):
             self.converter.main()
 
     def quantize(self, source: Path, out: Path, types: str) -> None:
@@ -156,7 +184,11 @@ class LlamaCpp:
             if not match or len(tensor.shape) == 1:
                 continue
             layer, kind = match.groups()
+            if layer is not None and is_unused(int(layer), kind, config):
+                continue
             module = MODULES[kind] if layer is None else f"model.layers.{layer}.{MODULES[kind]}"
+            if config["model_type"] == "phi3":
+                module = module.replace("up_proj", "gate_up_proj")
             values = torch.tensor(self.gguf.dequantize(tensor.data, tensor.tensor_type))
             if kind in ("attn_q", "attn_k") and config["model_type"] in PERMUTED:
                 values = unpermute(values, config["head_dim"])
@@ -167,13 +199,20 @@ class LlamaCpp:
         return found
 
 
+def is_unused(layer: int, kind: str, config: Json) -> bool:
+    """Whether a matrix is in a draft layer, or makes the KV of a layer that reads another's."""
+    layers: int = config["num_hidden_layers"]
+    shares_kv = layer >= layers - config.get("num_kv_shared_layers", 0)
+    return layer >= layers or (shares_kv and kind in ("attn_k", "attn_v"))
+
+
 def unpermute(matrix: Tensor, head_dim: int) -> Tensor:
     """Undo the converter's interleaving of the two halves of each head."""
     return matrix.reshape(-1, head_dim // 2, 2, matrix.shape[1]).transpose(1, 2).reshape(matrix.shape)
 
 
 def make(folder: Path, fixture: Fixture, tools: LlamaCpp) -> None:
-    original = tiny.weights(fixture.config)
+    original = later_families.weights(fixture.config)
 
     def expect(name: str, files: list[Path], packed: str) -> None:
         made_with = expected.versions("gguf") | {"packed": packed, "dequantized": "gguf.dequantize"}
@@ -184,7 +223,7 @@ def make(folder: Path, fixture: Fixture, tools: LlamaCpp) -> None:
         checkpoint = Path(scratch) / folder.name  # The converter names the model after its folder.
         shutil.copytree(folder.parent / "tokenizer", checkpoint)
         config, tensors = tiny.wrapped(fixture.config, original) if fixture.is_wrapped else (fixture.config, original)
-        write_checkpoint(checkpoint, config, tensors)
+        write_checkpoint(checkpoint, config, later_families.with_unused_tensors(fixture.config, tensors))
         if not fixture.types:
             tools.convert(checkpoint, folder / "model.gguf", "--split-max-tensors", str(SPLIT_AFTER))
             expect("expected.json", sorted(folder.glob("*.gguf")), "convert_hf_to_gguf.py")

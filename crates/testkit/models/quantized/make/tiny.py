@@ -1,5 +1,6 @@
 """Tiny models with random weights, scaled so that every part of the network visibly moves the output."""
 
+import re
 from typing import Any
 
 import torch
@@ -144,7 +145,7 @@ def wrapped(config: Json, tensors: Tensors) -> tuple[Json, Tensors]:
 
 def projections(tensors: Tensors) -> list[str]:
     """The modules that quantizers convert by default: all but embeddings, routers and the head."""
-    return [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]
+    return [name.removesuffix(".weight") for name in tensors if re.search(r"(_proj|\.w[123])\.weight$", name)]
 
 
 def linear_layer(module: str, tensors: Tensors) -> torch.nn.Linear:

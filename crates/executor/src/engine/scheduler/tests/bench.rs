@@ -73,6 +73,7 @@ impl Bench {
             block_size: BLOCK,
             max_step_tokens: max_num_tokens,
             reuse_blocks,
+            short_context: None,
         };
         let config = SchedulerConfig { max_batch_size, max_num_tokens, policy, background_rows: 3 };
         Self {

@@ -32,7 +32,9 @@ const SCALES: [&str; 2] = ["weight_scale", "weight_scale_inv"];
 /// Whether only a quantized module has a tensor of this name.
 pub(super) fn is_quantized_tensor(name: &str) -> bool {
     let last_part = name.rsplit('.').next().unwrap_or(name);
-    PACKED_WEIGHTS.contains(&last_part) || SCALES.contains(&last_part)
+    // Stacked experts have the name of their projection in place of `weight`.
+    let last_part = last_part.strip_prefix("down_proj").map_or(last_part.into(), |suffix| format!("weight{suffix}"));
+    PACKED_WEIGHTS.iter().chain(&SCALES).any(|known| *known == last_part)
 }
 
 /// Refuses scales beside weights that are plain floats. Such weights may be FP8 codes that were widened and never

@@ -34,7 +34,7 @@ pub(super) fn fp8(keys: &Keys) -> Result<Scheme, String> {
         weight_block_size: Option<[u32; 2]>,
     }
     let Settings { fmt, weight_block_size } = settings(keys)?;
-    check_choice("fmt", fmt.as_deref(), &["e4m3"])?;
+    check_choice("fmt", fmt.as_deref(), &["e4m3", "float8_e4m3fn"])?;
     let mut scheme = Scheme::new(Method::Fp8);
     scheme.allow_block(weight_block_size)?;
     Ok(scheme)

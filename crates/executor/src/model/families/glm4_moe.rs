@@ -1,0 +1,125 @@
+//! GLM-4.5 to GLM-4.7: half rotary, a few dense layers, and then experts with sigmoid routing beside a shared expert.
+
+use std::num::NonZeroU32;
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{Family, GgufFamily};
+use crate::gguf::Gguf;
+use crate::model::hf_config::{HfConfig, positive, size, top_k_routing};
+use crate::model::spec::{AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, QkNorm, RouterSpec};
+
+pub(super) const FAMILY: Family = Family { model_type: "glm4_moe", quant_methods: &[], spec, gguf: Some(GGUF) };
+const GGUF: GgufFamily = GgufFamily {
+    names: &[("post_attention_layernorm", "post_attention_norm")],
+    keys: &[
+        ("expert_gating_func", "expert_gating_func"),
+        ("expert_group_count", "n_group"),
+        ("expert_group_used_count", "topk_group"),
+        ("expert_shared_count", "n_shared_experts"),
+        ("expert_weights_scale", "routed_scaling_factor"),
+        ("leading_dense_block_count", "first_k_dense_replace"),
+        ("nextn_predict_layers", "num_nextn_predict_layers"),
+        ("rope.dimension_count", "rotary_dim"),
+    ],
+    complete: complete_gguf,
+    ..GgufFamily::named("glm4moe")
+};
+
+/// The value of GGUF's `expert_gating_func` that means sigmoids.
+pub(super) const SIGMOID_GATING: u32 = 2;
+
+fn complete_gguf(config: &mut Map<String, Value>, file: &Gguf) -> Result<(), String> {
+    // A file counts the layers for multi-token prediction among its blocks.
+    let draft_layers = config["num_nextn_predict_layers"].as_u64().unwrap_or(0);
+    config["num_nextn_predict_layers"] = draft_layers.into();
+    if let Some(blocks) = config["num_hidden_layers"].as_u64() {
+        config["num_hidden_layers"] = blocks.saturating_sub(draft_layers).into();
+    }
+    config.insert("use_qk_norm".into(), file.tensors.contains_key("blk.0.attn_q_norm.weight").into());
+    Ok(())
+}
+
+fn defaults() -> Value {
+    json!({
+        "vocab_size": 151_552,
+        "intermediate_size": 10_944,
+        "num_hidden_layers": 46,
+        "num_attention_heads": 96,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-5,
+        "attention_bias": false,
+        "use_qk_norm": false,
+        "default_partial_rotary_factor": 0.5,
+        "rotary_dim": null,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1408,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": true,
+        "routed_scaling_factor": 1,
+        "num_nextn_predict_layers": 1,
+    })
+}
+
+#[derive(Deserialize)]
+struct Keys {
+    use_qk_norm: bool,
+    /// The number of dense layers, which come first.
+    first_k_dense_replace: usize,
+    num_experts_per_tok: NonZeroU32,
+    moe_intermediate_size: NonZeroU32,
+    n_shared_experts: u16,
+    n_group: NonZeroU32,
+    topk_group: NonZeroU32,
+    norm_topk_prob: bool,
+    routed_scaling_factor: f32,
+    num_nextn_predict_layers: u8,
+}
+
+fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
+    let config = &HfConfig::new(json, defaults())?;
+    config.refuse_unsupported_keys(json!({
+        "scoring_func": ["sigmoid"],
+        "expert_gating_func": [SIGMOID_GATING],
+        "topk_method": ["noaux_tc"],
+        "moe_layer_freq": [1],
+    }))?;
+    let keys: Keys = config.keys()?;
+    let dense = config.dense_mlp()?;
+    let experts = experts(config, &keys, dense)?;
+    let qk_norm = keys.use_qk_norm.then_some(QkNorm::EACH_HEAD);
+    let attention = AttentionSpec { qk_norm, o_bias: false, ..config.attention() };
+    let model = config.model(|index| {
+        let mlp = if index < keys.first_k_dense_replace { MlpSpec::Dense(dense) } else { MlpSpec::Experts(experts) };
+        LayerSpec::new(attention.clone(), mlp)
+    });
+    Ok(ModelSpec { draft_layers: keys.num_nextn_predict_layers.into(), ..model })
+}
+
+fn experts(config: &HfConfig, keys: &Keys, dense: DenseSpec) -> Result<ExpertsSpec, String> {
+    let count = config.expert_count(["n_routed_experts", "num_local_experts"])?;
+    let routing = top_k_routing(keys.num_experts_per_tok, count, keys.norm_topk_prob)?;
+    let groups = size(keys.n_group);
+    let top_groups = size(keys.topk_group);
+    // A group is ranked by its best two experts.
+    if !count.is_multiple_of(groups) || (groups > 1 && count / groups < 2) {
+        return Err(format!("n_group ({groups}) must divide the {count} experts into equal groups of two or more"));
+    }
+    if top_groups > groups || count / groups * top_groups < routing.top_k {
+        return Err(format!("topk_group ({top_groups}) must be at most n_group, and hold num_experts_per_tok experts"));
+    }
+    let scale = positive("routed_scaling_factor", keys.routed_scaling_factor)?;
+    let expert = DenseSpec { intermediate: size(keys.moe_intermediate_size), ..dense };
+    let shared_width = usize::from(keys.n_shared_experts) * expert.intermediate;
+    Ok(ExpertsSpec {
+        router: RouterSpec::Sigmoid { groups, top_groups, scale },
+        shared_expert: (shared_width > 0).then_some(DenseSpec { intermediate: shared_width, ..dense }),
+        ..ExpertsSpec::new(count, expert, routing)
+    })
+}

@@ -1,0 +1,53 @@
+//! The optional operations that a device must have to run a model.
+
+use hilt_kernels::{Activation, Operation};
+
+use super::spec::{LayerSpec, ModelSpec, NormPlacement, QkNorm, RouterSpec};
+
+/// An operation, and what about the model needs it.
+type Requirement = (Operation, &'static str);
+
+impl ModelSpec {
+    /// The same operation may be listed several times.
+    pub(crate) fn required_operations(&self) -> Vec<Requirement> {
+        let first_heads = self.layers[0].cache().heads;
+        let heads_differ = self.layers.iter().any(|layer| layer.cache().heads != first_heads);
+        let has_per_layer_embeddings = self.per_layer_embeddings.is_some();
+        let of_model = those_that_apply([
+            (heads_differ, Operation::KvGroups, "its layers have attention heads of different shapes"),
+            (self.scales_embeddings, Operation::Elementwise, "it scales its embeddings"),
+            (has_per_layer_embeddings, Operation::Elementwise, "it has per-layer embeddings"),
+            (has_per_layer_embeddings, Operation::SegmentNorms, "it has per-layer embeddings"),
+            (self.logit_softcap.is_some(), Operation::Softcap, "it caps its logits"),
+            (self.short_context().is_some(), Operation::LongRope, "it uses LongRoPE"),
+        ]);
+        of_model.chain(self.layers.iter().flat_map(required_by_layer)).collect()
+    }
+}
+
+fn required_by_layer(layer: &LayerSpec) -> impl Iterator<Item = Requirement> {
+    let attention = layer.attention();
+    let dense = layer.mlp.dense();
+    let experts = layer.mlp.experts();
+    let has_geglu =
+        dense.into_iter().chain(experts.map(|experts| experts.expert)).any(|mlp| mlp.activation == Activation::GeGlu);
+    let has_router = experts.is_some_and(|experts| experts.router != RouterSpec::Softmax);
+    let is_sandwich = layer.norms != NormPlacement::Pre;
+    let is_partial = attention.rope.as_ref().is_some_and(|rope| rope.width() < attention.heads.dim);
+    let shares_cache = layer.shared_cache().is_some();
+    let norms_some_heads = attention.v_norm || shares_cache || attention.qk_norm == Some(QkNorm::AcrossHeads);
+    those_that_apply([
+        (has_geglu, Operation::GeGlu, "its activation is GELU"),
+        (has_router, Operation::Router, "its experts are not weighed by a plain softmax"),
+        (is_sandwich, Operation::SegmentNorms, "it normalizes the output of each branch"),
+        (is_sandwich && experts.is_some(), Operation::Elementwise, "it normalizes the output of its experts"),
+        (norms_some_heads, Operation::SegmentNorms, "it has other norms on its heads than the usual two"),
+        (is_partial, Operation::PartialRotary, "it rotates only a part of each head"),
+        (attention.query_scaling.is_some(), Operation::QueryScaling, "it scales queries by their position"),
+        (shares_cache, Operation::SharedKv, "some layers read the KV of others"),
+    ])
+}
+
+fn those_that_apply<const N: usize>(all: [(bool, Operation, &'static str); N]) -> impl Iterator<Item = Requirement> {
+    all.into_iter().filter(|&(applies, ..)| applies).map(|(_, operation, reason)| (operation, reason))
+}
