@@ -99,7 +99,7 @@ def size(tensor: Tensor) -> int:
 
 
 def values(name: str, length: int, rng: random.Random, is_deep: bool) -> bytes:
-    if "norm" in name:
+    if "norm" in name or name.endswith(("scale", "scalar")):
         return b"\x80\x3f" * (length // 2)
     data = bytearray(rng.randbytes(length))
     if name.endswith("_scales"):
@@ -126,11 +126,12 @@ def write_shard(path: Path, tensors: list[Tensor], is_deep: bool) -> None:
                 file.write(values(tensor[0], min(CHUNK, size(tensor) - start), rng, is_deep))
 
 
-def write(config: Config, folder: Path) -> None:
+def write(config: Config, folder: Path, own_shards: list[list[Tensor]] | None = None) -> None:
+    """A model of another family gives the tensors of each of its shards."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     shutil.copy(TINY / ("parrot" if config["model_type"] == "gpt_oss" else "llama3") / "tokenizer.json", folder)
-    files = {f"model-{index}.safetensors": tensors for index, tensors in enumerate(shards(config))}
+    files = {f"model-{index}.safetensors": tensors for index, tensors in enumerate(own_shards or shards(config))}
     names = {tensor[0]: file for file, tensors in files.items() for tensor in tensors}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": names}))
     is_deep = config["num_hidden_layers"] > 4
