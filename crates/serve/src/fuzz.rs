@@ -20,9 +20,8 @@ mod tests {
 
     #[test]
     fn replies() {
-        for target in [harmony, tool_calls] {
-            try_seeded(target, 3000, |rng| if rng.bool() { rng.u8(128..176) } else { rng.u8(..) });
-        }
+        try_seeded(harmony, 3000, |rng| if rng.bool() { rng.u8(128..176) } else { rng.u8(..) });
+        try_seeded(tool_calls, 20_000, |rng| if rng.bool() { rng.u8(144..200) } else { rng.u8(..) });
     }
 
     #[test]

@@ -52,8 +52,13 @@ def check(folder, files):
     for name, keys in {"config.json": {"vocab_size": 1024}, **files}.items():
         before = json.loads((folder / name).read_text()) if (folder / name).exists() else {}
         (folder / name).write_text(json.dumps({**before, **keys}))
+    compare(folder, folder)
+
+
+def compare(folder, *args):
+    """Compares `hilt serve ARGS` with the tokenizer that `transformers` finds in `folder`."""
     reference = transformers.AutoTokenizer.from_pretrained(folder)
-    with serving(folder, "--backend", "fake", program=DEV_BINARY) as url:
+    with serving(*args, "--backend", "fake", program=DEV_BINARY) as url:
         for text in TEXTS:
             ids = post(f"{url}/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
             assert ids == reference.encode(text, add_special_tokens=False), text[:80]
@@ -105,3 +110,19 @@ def test_tokens_that_other_files_add(name, layout, tmp_path):
     }
     files = {"tokenizer_config.json": {"tokenizer_class": name, **config}}
     check(folder, {**files, **older} if layout.startswith("older") else files)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    "gemma3 gemma3_text gemma4 gemma4_text glm4_moe minimax_m2 ministral3 mistral3 mixtral phi3".split(),
+)
+@pytest.mark.parametrize("name", [None, "GemmaTokenizer", "GPT2Tokenizer", "LlamaTokenizer"])
+def test_the_class_that_a_family_gets(model_type, name, tmp_path):
+    folder = shutil.copytree(TINY / "llama3", tmp_path / "model")
+    if name != "GPT2Tokenizer":
+        write_llama2_tokenizer(folder, normalized=False)
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps({**config, "tokenizer_class": name}))
+    # Only the tokenizer comes from this folder, so the test does not depend on which architectures load.
+    compare(folder, TINY / "llama3", "--tokenizer", folder)

@@ -1,9 +1,10 @@
 //! No argument is lost, whether or not a grammar runs.
 
+use hilt_testkit::Step;
 use serde_json::{Value, json};
 
+use crate::call_syntaxes::{ALL, CODER, GEMMA, GLM47, HERMES, LLAMA, MINIMAX, MISTRAL_ARGS, Syntax};
 use crate::support::{CHAT, allows, chat, parsed, with};
-use crate::tool_calls::{ALL, CODER, HERMES, LLAMA, MISTRAL_ARGS, Syntax};
 
 fn tool(parameters: &Value, strict: bool) -> Value {
     json!([{"function": {"name": "read", "parameters": parameters, "strict": strict}}])
@@ -17,14 +18,7 @@ fn xml_call(arguments: &[(&str, &str)]) -> String {
 
 /// A call of `read`, as the model would write it.
 fn call(syntax: &Syntax, arguments: &Value) -> String {
-    if syntax.template != CODER.template {
-        let (before, after) = syntax.template.rsplit_once("ARGS").unwrap();
-        return format!("{}{arguments}{after}", before.replace("NAME", "read"));
-    }
-    let text = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
-    let texts: Vec<_> =
-        arguments.as_object().unwrap().iter().map(|(name, value)| (name.as_str(), text(value))).collect();
-    xml_call(&Vec::from_iter(texts.iter().map(|(name, text)| (*name, text.as_str()))))
+    syntax.call("read", arguments)
 }
 
 fn arguments(turn: &Value) -> Value {
@@ -63,7 +57,7 @@ async fn arguments_may_come_in_any_order_and_what_can_be_enforced_still_is() {
 
 #[tokio::test]
 async fn a_loose_tools_odd_keyword_is_left_out_alone_whatever_the_tool_choice() {
-    for syntax in [HERMES, CODER] {
+    for syntax in [HERMES, CODER, GLM47, MINIMAX, GEMMA] {
         let (server, fake) = syntax.serve().await;
         for (schema, value) in [
             (json!({"$ref": "#/nowhere"}), json!(1)),
@@ -225,4 +219,51 @@ async fn a_forced_call_has_unlisted_arguments_if_its_schema_allows_them() {
     let parameters = json!({"properties": {"path": {}}, "required": ["path"], "additionalProperties": true});
     let body = chat(json!({"tools": tool(&parameters, false), "tool_choice": "required"}));
     assert!(allows(&server, &fake, &body, &call(&HERMES, &json!({"encoding": "utf-8", "path": "a"}))).await);
+}
+
+#[tokio::test]
+async fn a_strict_call_with_awkward_values_is_allowed_and_read_back_in_every_syntax() {
+    let written = json!({
+        "code": " if a < b {\n\t\"x\": [1], \\n }, é🦀 \n", "digits": "007", "empty": "", "mode": "a b",
+        "ids[]": [1, -2.5e-7], "dc:year": 1999, "fixed": {"a": ["b", null]}, "map": {"x y": true, "z": false},
+        "rows": [{"cells": ["</tool_call>", "},"]}, {"cells": []}], "nothing": null,
+    });
+    let string = json!({"type": "string"});
+    let row = json!({"type": "object", "properties": {"cells": {"type": "array", "items": string}}});
+    let parameters = json!({"type": "object", "properties": {
+        "code": string, "digits": {"type": "string", "pattern": "^[0-9]+$"}, "empty": string,
+        "mode": {"enum": ["a", "a b", 1]}, "ids[]": {"type": "array", "items": {"type": "number"}},
+        "dc:year": {"type": "integer", "minimum": 1000}, "fixed": {"const": written["fixed"]},
+        "map": {"type": "object", "additionalProperties": {"type": "boolean"}},
+        "rows": {"type": "array", "items": row}, "nothing": {"type": ["integer", "null"]},
+    }});
+    let body = chat(json!({"tools": tool(&parameters, true), "tool_choice": "required"}));
+    for syntax in ALL {
+        let (server, fake) = syntax.serve().await;
+        let reply = call(&syntax, &written);
+        assert!(allows(&server, &fake, &body, &reply).await, "{reply}");
+        let unguided = chat(json!({"tools": tool(&parameters, false)}));
+        assert_eq!(arguments(&parsed(&server, &fake, &reply, &unguided).await), written, "{reply}");
+        for misfit in [json!({"digits": "0a"}), json!({"mode": "b"}), json!({"map": {"x": 1}}), json!({"dc:year": 9})] {
+            let reply = call(&syntax, &misfit);
+            assert!(!allows(&server, &fake, &body, &reply).await, "{reply}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_string_is_streamed_before_its_end_in_every_syntax() {
+    let body = chat(json!({"tools": tool(&json!({"properties": {"path": {"type": "string"}}}), false)}));
+    for syntax in ALL {
+        let (server, fake) = syntax.serve().await;
+        let reply = call(&syntax, &json!({"path": "so far|later"}));
+        let start = server.encode(reply.split_once("|later").unwrap().0).await;
+        fake.script([Step::Emit(start), Step::Hang]);
+        let mut stream = server.stream(CHAT, &body).await;
+        let mut sent = String::new();
+        while !sent.ends_with("so far") {
+            let event = stream.next().await.unwrap();
+            sent += event["choices"][0]["delta"]["tool_calls"][0]["function"]["arguments"].as_str().unwrap_or_default();
+        }
+    }
 }

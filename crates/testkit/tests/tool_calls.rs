@@ -1,78 +1,12 @@
 //! Reading and constraining calls, in each syntax.
 
-use hilt_testkit::{FakeGenerator, Step, TestServer};
+use hilt_testkit::Step;
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Folder, allows, chat, parsed, raw_stream, saying, snapshot, tools, turn, with};
+use crate::call_syntaxes::{ALL, CODER, HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST};
+use crate::support::{CHAT, allows, chat, parsed, raw_stream, saying, snapshot, tools, turn, with};
 
-/// A model's way with calls. `NAME` and `ARGS` stand for a call's name and arguments.
-pub(crate) struct Syntax {
-    pub(crate) template: &'static str,
-    control_tokens: &'static [&'static str],
-    /// `weather` for Oslo, then that and `ping`.
-    replies: [&'static str; 2],
-}
-
-pub(crate) const HERMES: Syntax = Syntax {
-    template: "<tool_call>\n{\"name\": \"NAME\", \"arguments\": ARGS}\n</tool_call>",
-    control_tokens: &[],
-    replies: [
-        "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>",
-        "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}\n</tool_call>\n\
-         <tool_call>\n{\"name\": \"ping\", \"arguments\": {}}\n</tool_call>",
-    ],
-};
-const HERMES_CONTROL: Syntax = Syntax { control_tokens: &["<tool_call>", "</tool_call>"], ..HERMES };
-pub(crate) const CODER: Syntax = Syntax {
-    template: "<tool_call>\n<function=NAME>ARGS",
-    control_tokens: &[],
-    replies: [
-        "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
-        "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>\n\
-         <tool_call>\n<function=ping>\n</function>\n</tool_call>",
-    ],
-};
-pub(crate) const LLAMA: Syntax = Syntax {
-    template: r#"{"name": "NAME", "parameters": ARGS}"#,
-    control_tokens: &["<|python_tag|>"],
-    replies: [
-        r#"{"name": "weather", "parameters": {"city": "Oslo"}}"#,
-        r#"<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}; {"name": "ping", "parameters": {}}"#,
-    ],
-};
-const MISTRAL_LIST: Syntax = Syntax {
-    template: r#"[TOOL_CALLS][{"name": "NAME", "arguments": ARGS}]"#,
-    control_tokens: &["[TOOL_CALLS]"],
-    replies: [
-        r#"[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}]"#,
-        r#"[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "ping", "arguments": {}}]"#,
-    ],
-};
-pub(crate) const MISTRAL_ARGS: Syntax = Syntax {
-    template: "[TOOL_CALLS]NAME[ARGS]ARGS",
-    control_tokens: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
-    replies: [
-        r#"[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}"#,
-        r#"[TOOL_CALLS]weather[CALL_ID]abcdefgh1[ARGS]{"city": "Oslo"}[TOOL_CALLS]ping[ARGS]{}"#,
-    ],
-};
-pub(crate) const ALL: [Syntax; 6] = [HERMES, HERMES_CONTROL, CODER, LLAMA, MISTRAL_LIST, MISTRAL_ARGS];
 const OSLO: [&str; 2] = ["weather", r#"{"city": "Oslo"}"#];
-
-impl Syntax {
-    /// A server that finds the syntax out from its template.
-    pub(crate) async fn serve(&self) -> (TestServer, FakeGenerator) {
-        let (before, after) = self.template.rsplit_once("ARGS").unwrap();
-        let call =
-            format!("{before}{{{{ c.function.arguments | tojson }}}}{after}").replace("NAME", "{{ c.function.name }}");
-        let folder = Folder::of("llama3");
-        folder.add_control_tokens(self.control_tokens);
-        let start =
-            "{{ tools | default([]) | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}";
-        folder.write("chat_template.jinja", format!("{start}{call}{{% endfor %}}{{% endfor %}}"));
-        TestServer::fake(&[folder.arg()]).await
-    }
-}
 
 fn asking(extra: Value) -> Value {
     chat(with(json!({"tools": tools()}), extra))
@@ -103,7 +37,10 @@ async fn each_syntax_is_detected_and_read_at_every_length() {
             let cut = turn(&server, &asking(json!({"max_tokens": max_tokens}))).await;
             assert_eq!(cut["finish"], "length");
             // Only a marker that was itself cut short may show.
-            assert!(cut["content"].as_str().is_none_or(|text| "<tool_call".starts_with(text)), "{cut}");
+            assert!(
+                cut["content"].as_str().is_none_or(|text| two.starts_with(text) && !text.contains(['>', ']'])),
+                "{cut}"
+            );
         }
     }
 }
@@ -195,6 +132,12 @@ async fn no_jumble_of_markup_fails_a_parser_or_depends_on_its_tokens() {
         "<|python_tag|>",
         "{\"name\": \"ping\"",
         "\"arguments\":",
+        "<|\"|>",
+        "<tool_call|>",
+        "<arg_key>",
+        "</arg_value>",
+        "</invoke>",
+        ":",
         "ping",
         "city",
         ">",
@@ -269,7 +212,9 @@ async fn a_random_model_makes_valid_calls_in_every_syntax() {
     });
     let tools = json!([{"function": {"name": "f", "parameters": parameters, "strict": true}}]);
     let template = "{{ tools | default([]) | tojson }}{{ messages[0].content }}";
-    for parser in ["hermes", "qwen3_coder", "llama3_json", "mistral"] {
+    let parsers =
+        ["hermes", "qwen3_coder", "llama3_json", "mistral", "gemma4", "glm45", "glm47", "minimax_m2", "phi4_mini_json"];
+    for parser in parsers {
         let server = crate::support::llama(&["--chat_template", template, "--tool_parser", parser]).await;
         for seed in 0..4 {
             let body =

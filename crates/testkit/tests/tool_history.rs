@@ -112,7 +112,7 @@ async fn an_override_that_cannot_work_stops_start_up() {
     };
     assert!(error(&["--tool-parser", "mistral"]).await.contains("tells the model of no tools"));
     assert!(error(&["--chat-template", "nowhere.jinja"]).await.contains("nowhere.jinja: No such file"));
-    assert!(settings(&["--tool_parser", "glm4"]).unwrap_err().to_string().contains("qwen3_coder"));
+    assert!(settings(&["--tool_parser", "kimi_k9"]).unwrap_err().to_string().contains("qwen3_coder"));
 }
 
 #[tokio::test]

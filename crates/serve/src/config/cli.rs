@@ -258,6 +258,14 @@ pub(crate) enum ToolParser {
     #[value(aliases = ["llama3_json", "llama3-json"])]
     Llama3,
     Mistral,
+    Gemma4,
+    #[value(aliases = ["glm4", "glm"])]
+    Glm45,
+    Glm47,
+    #[value(alias = "minimax-m2")]
+    MinimaxM2,
+    #[value(alias = "phi4-mini-json")]
+    Phi4MiniJson,
 }
 
 /// How a template model writes its reasoning.
@@ -267,11 +275,12 @@ pub(crate) enum ReasoningParser {
     #[default]
     Auto,
     None,
-    #[value(aliases = ["qwen3", "qwen3_5", "nano-v3", "minimax_m2"])]
+    #[value(aliases = ["qwen3", "qwen3_5", "nano-v3", "minimax_m2", "glm45", "glm47"])]
     Think,
     #[value(alias = "deepseek_r1")]
     DeepseekR1,
     Mistral,
+    Gemma4,
 }
 
 /// Where the sampling settings that a request leaves out come from.

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use hilt_protocol::conversation::{Conversation, ResponseFormat, Tool, ToolChoice};
 use hilt_protocol::reply::Part;
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::markup::{CallSyntax, Markup, ThinkTags, Thinking};
@@ -15,13 +16,26 @@ use crate::text::fuzz::byte_tokenizer;
 
 const HARMONY_MARKERS: usize = 7;
 #[rustfmt::skip]
-const PIECES: [&str; 48] = [
+const PIECES: [&str; 72] = [
     "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>", "assistant",
     "analysis", "commentary", "final", " to=", "functions.", "json", "f", "g",
     "<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]",
     "<function=", "</function>", "<parameter=", "</parameter>", ">", "\n", " ", "{\"name\": \"f\"",
     ", \"arguments\": ", ", \"parameters\": ", "\"name\": ", "{", "}", "[", "]", "\"",
     "\\", ",", "{\"a\": 1}", "<function=f>", "<parameter=a>", "<parameter=n>", "\u{1f980}", "\u{a0}",
+    "<|tool_call>", "<tool_call|>", "<|\"|>", "call:", ":", "a:", "<|channel>", "<channel|>",
+    "thought", "<|turn>", "model\n", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<arg_key>n</arg_key>",
+    "<minimax:tool_call>", "</minimax:tool_call>", "<invoke name=", "</invoke>", "<parameter name=", "<|tool_call|>",
+    "<|/tool_call|>", "functools[",
+];
+
+/// The start of a call, for each syntax whose arguments Hilt rewrites as JSON.
+const CALL_STARTS: [(&CallSyntax, &str); 5] = [
+    (&CallSyntax::QWEN3_CODER, "<tool_call>\n<function=f>\n<parameter=a>"),
+    (&CallSyntax::GLM45, "<tool_call>f\n<arg_key>a</arg_key>"),
+    (&CallSyntax::GLM47, "<tool_call>f<arg_key>"),
+    (&CallSyntax::MINIMAX_M2, "<minimax:tool_call>\n<invoke name=\"f\">\n<parameter name=\"a\">"),
+    (&CallSyntax::GEMMA4, "<|tool_call>call:f{"),
 ];
 
 /// Token `b` is the byte `b`, and token `256 + i` is piece `i`.
@@ -71,31 +85,47 @@ pub fn harmony(input: &[u8]) {
     assert!(input.contains(&b'|') || PIECES[..HARMONY_MARKERS].iter().all(|marker| !shown.contains(marker)), "{shown}");
 }
 
-/// In every syntax the parts do not depend on how the text is cut into tokens, and a call has a name.
-pub fn tool_calls(input: &[u8]) {
-    use CallSyntax::{Hermes, Llama3, MistralArgs, MistralList, Qwen3Coder};
-    let Some((&mode, input)) = input.split_first() else { return };
-    let mode = usize::from(mode);
+/// The markup and the conversation that an input's first two bytes stand for.
+fn setting(syntax: u8, mode: u8) -> (Markup, Conversation) {
+    let syntax = CallSyntax::ALL[usize::from(syntax) % CallSyntax::ALL.len()];
     let mut conversation = conversation();
-    let syntax = Some([Hermes, Qwen3Coder, Llama3, MistralList, MistralArgs][mode % 5]);
-    let thinking = [Thinking::Never, Thinking::Optional, Thinking::Open][mode % 3];
     conversation.response_format = (mode & 1 == 1).then_some(ResponseFormat::JsonObject);
     conversation.tool_choice = if mode & 2 == 2 { ToolChoice::Required } else { ToolChoice::Auto };
-    let make = Markup { thinking, think_tags: ThinkTags::THINK, syntax }.parser(&conversation, Arc::clone(&TOKENIZER));
+    let usual_tags = if *syntax == CallSyntax::GEMMA4 { ThinkTags::GEMMA4 } else { ThinkTags::THINK };
+    let markup = Markup {
+        turn_header: syntax.turn_header.filter(|_| mode & 8 == 8),
+        thinking: [Thinking::Never, Thinking::Closed, Thinking::Optional, Thinking::Open][usize::from(mode >> 4) % 4],
+        think_tags: syntax.think_tags.unwrap_or(usual_tags),
+        syntax: Some(syntax),
+    };
+    (markup, conversation)
+}
 
+/// In every syntax the parts do not depend on how the text is cut into tokens, and a call has a name. Arguments that
+/// Hilt rewrites as JSON are valid JSON, unless the reply was cut short.
+pub fn tool_calls(input: &[u8]) {
+    let [syntax, mode, input @ ..] = input else { return };
+    let (markup, conversation) = setting(*syntax, *mode);
+    let make = markup.parser(&conversation, Arc::clone(&TOKENIZER));
     let ending = if mode & 4 == 4 { Ending::Finished } else { Ending::CutShort };
-    let tokens = tokens(input);
+    // Random pieces seldom open a call, so half of the inputs start inside one.
+    let start = markup.syntax.and_then(|syntax| CALL_STARTS.iter().find(|(own, _)| *own == syntax));
+    let start = start.filter(|_| mode & 64 == 64).map_or("", |(_, start)| start);
+    let tokens = Vec::from_iter(start.bytes().map(u32::from).chain(tokens(input)));
+
     let bytes = tokens.iter().flat_map(|&token| TOKENIZER.vocabulary().bytes(token));
-    let parts = parse(&make, &tokens, ending);
     let text = Vec::from_iter(bytes.copied());
-    let shown = String::from_utf8_lossy(&text);
-    assert_eq!(
-        parts,
-        parse(&make, &Vec::from_iter(text.iter().map(|&byte| byte.into())), ending),
-        "{syntax:?}: {shown:?}"
-    );
-    assert!(
-        parts.iter().all(|part| !matches!(part, Part::ToolCall { name, .. } if name.is_empty())),
-        "{shown:?}: {parts:?}"
-    );
+    let shown = format!("{:?}: {:?}", markup.syntax, String::from_utf8_lossy(&text));
+    let parts = parse(&make, &tokens, ending);
+    assert_eq!(parts, parse(&make, &Vec::from_iter(text.iter().map(|&byte| byte.into())), ending), "{shown}");
+    assert!(parts.iter().all(|part| !matches!(part, Part::ToolCall { name, .. } if name.is_empty())), "{shown}");
+
+    // Any later call may be in JSON, which is passed on as it is.
+    if let Some(Part::ToolCall { arguments, .. }) = parts.first()
+        && !start.is_empty()
+        && ending == Ending::Finished
+        && markup.thinking != Thinking::Open
+    {
+        assert!(serde_json::from_str::<IgnoredAny>(arguments).is_ok(), "{shown}: {arguments}");
+    }
 }

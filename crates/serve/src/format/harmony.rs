@@ -11,7 +11,7 @@ use hilt_protocol::reply::Part;
 use super::continuation::{self, Continuation};
 use super::jinja::COMMON_KWARGS;
 use super::{ChatFormat, Ending, MakeParser, ReplyParser};
-use crate::grammar::{GrammarBuilder, TEXT, literal};
+use crate::grammar::{ArgumentSyntax, GrammarBuilder, TEXT, literal};
 use crate::text::{TextLimits, Tokenizer};
 
 pub(crate) struct HarmonyFormat {
@@ -116,7 +116,7 @@ impl ChatFormat for HarmonyFormat {
 
         let calls = conversation.callable_tools().map(|tool| {
             let to = literal(&format!(" to=functions.{}", tool.name));
-            let arguments = builder.arguments(conversation, tool, None);
+            let arguments = builder.arguments(conversation, tool, ArgumentSyntax::Json);
             format!(r#"({channel} "commentary" {to} | {to} {channel} "commentary") {json} {message} {arguments}"#)
         });
         let calls = calls.collect::<Vec<_>>();

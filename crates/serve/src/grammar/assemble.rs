@@ -56,7 +56,7 @@ pub(super) fn assemble(
     if let Some((_, first)) = advisory.first() {
         // All of a reply's calls are in one style, so they share the rule for any arguments.
         let any_object = json!({"type": "object"});
-        let any_arguments = schema::translate(&any_object, "any", first.strictness, first.style, &unlimited());
+        let any_arguments = schema::translate(&any_object, "any", first.strictness, &first.style, &unlimited());
         fallback.append(any_arguments.map_err(ApiError::internal)?);
         let full = full.insert(fallback.clone());
         for (index, part) in advisory {
@@ -88,7 +88,7 @@ fn unlimited() -> WorkLimit<'static> {
 /// Defines the part's rule.
 fn translate(index: usize, part: &Part, work: &WorkLimit<'_>) -> Result<Translation, String> {
     let rule = part_rule(index);
-    let from_schema = |schema: &Value| schema::translate(schema, &rule, part.strictness, part.style, work);
+    let from_schema = |schema: &Value| schema::translate(schema, &rule, part.strictness, &part.style, work);
     match &part.source {
         Source::Schema(schema) => from_schema(schema),
         Source::InputRegex(pattern) => from_schema(&input_schema(pattern)),

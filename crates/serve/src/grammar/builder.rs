@@ -10,8 +10,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::schema::{ArgumentTags, Strictness, Style};
-use super::{TEXT, literal};
+use super::argument_syntax::ArgumentSyntax;
+use super::control_tokens::ControlTokens;
+use super::schema::{Strictness, Style};
+use super::{ANY_BYTES, TEXT, literal};
 use crate::text::Tokenizer;
 
 const RESPONSE_FORMAT: &str = "response_format";
@@ -101,19 +103,25 @@ impl<'a> GrammarBuilder<'a> {
         self.define("rule", "", &options.into_iter().collect::<Vec<_>>().join(" | "))
     }
 
+    /// A terminal for any one of `texts`.
+    pub(crate) fn one_of(&mut self, texts: &[&str]) -> String {
+        let options: Vec<String> = texts.iter().map(|text| literal(text)).collect();
+        if let [only] = options.as_slice() { only.clone() } else { self.define("ONE_OF", "", &options.join(" | ")) }
+    }
+
     /// A terminal for text that holds none of `markers`, and starts with none of the terminals in `starts`.
     pub(crate) fn text_without(&mut self, markers: &[&str], starts: &[&str]) -> String {
         let anywhere = markers.iter().map(|marker| format!("{TEXT} {}", literal(marker)));
         let excluded = anywhere.chain(starts.iter().map(|&start| start.into()));
-        let body: String = excluded.map(|start| format!(" & ~({start} {TEXT})")).collect();
+        let body: String = excluded.map(|start| format!(" & ~({start} {ANY_BYTES})")).collect();
         self.define("FREE", "", &format!("{TEXT}{body}"))
     }
 
-    /// The terminal `text`, up to and including the first `marker` that the text `next` follows.
+    /// The terminal `text`, up to and including the first `marker` that the terminal `next` follows.
     pub(crate) fn until(&mut self, text: &str, marker: &str, next: &str) -> String {
         // Lexemes are greedy unless told otherwise, but no text runs over a control token.
         let options = if self.tokenizer.control_id(marker).is_some() { "" } else { "[lazy]" };
-        self.define("rule", options, &format!("{text} {} {}", self.marker(marker), literal(next)))
+        self.define("rule", options, &format!("{text} {} {next}", self.marker(marker)))
     }
 
     pub(crate) fn response_format(&mut self, format: &ResponseFormat) -> String {
@@ -129,8 +137,8 @@ impl<'a> GrammarBuilder<'a> {
         self.add_part(param.into(), source, strictness, Style::Answer)
     }
 
-    /// A tool's arguments: a JSON object, or else these tags up to and including the one that ends the call.
-    pub(crate) fn arguments(&mut self, conversation: &Conversation, tool: &Tool, tags: Option<ArgumentTags>) -> String {
+    /// A tool's arguments. If they stand between tags, this includes the tag that ends them.
+    pub(crate) fn arguments(&mut self, conversation: &Conversation, tool: &Tool, syntax: ArgumentSyntax) -> String {
         let index = conversation.tools.iter().position(|other| other.name == tool.name).unwrap_or_default();
         let (field, source) = match &tool.input_grammar {
             Some(InputGrammar::Regex(pattern)) => ("format", Source::InputRegex(pattern.clone())),
@@ -138,7 +146,8 @@ impl<'a> GrammarBuilder<'a> {
             None => ("function.parameters", Source::Schema(parameters(tool, conversation.tool_choice.is_forced()))),
         };
         let strictness = if tool.strict { Strictness::Strict } else { Strictness::Advisory };
-        let style = Style::Arguments { tags };
+        let style =
+            Style::Arguments { syntax, control_tokens: ControlTokens::among(&syntax.markers(), self.tokenizer) };
         self.add_part(format!("tools[{index}].{field}"), source, strictness, style)
     }
 

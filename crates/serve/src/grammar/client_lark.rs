@@ -22,7 +22,7 @@ pub(super) fn translate(source: &str, rule: &str, work: &WorkLimit<'_>) -> Resul
     while let Some(first) = rest.chars().next() {
         if let Some((schema, after)) = rest.strip_prefix(INLINE_SCHEMA).map(leading_json).transpose()? {
             let name = format!("{rule}-json{}", translation.nested.len());
-            let inner = schema::translate(&schema, "start", Strictness::Strict, Style::Answer, work)?;
+            let inner = schema::translate(&schema, "start", Strictness::Strict, &Style::Answer, work)?;
             let text = inner.text + schema::TERMINALS;
             work.spend_bytes(text.len())?;
             rewritten += &format!(" @{name} ");

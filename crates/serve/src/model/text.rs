@@ -49,7 +49,7 @@ impl ModelText {
                 declared_markers,
                 sources: sources.map(|source| source.text.as_str()).collect(),
             };
-            jinja(templates, &model, settings)?
+            jinja(templates, &model, settings, &mut eos_tokens)?
         };
         if format.is_none() {
             tracing::warn!(
@@ -81,13 +81,18 @@ fn harmony(tokenizer: &Arc<Tokenizer>, settings: &Settings) -> Option<HarmonyFor
     }
 }
 
+/// Adds the formats' own EOS tokens to `eos_tokens`.
 fn jinja(
     templates: Templates,
     model: &TemplateModel,
     settings: &Settings,
+    eos_tokens: &mut Vec<u32>,
 ) -> Result<Option<Box<dyn ChatFormat>>, LoadError> {
-    let load = |source: Source, role: TemplateRole| {
-        JinjaFormat::new(&source.text, role, model, settings).map_err(|cause| LoadError::new(&source.file, cause))
+    let mut load = |source: Source, role: TemplateRole| {
+        let format = JinjaFormat::new(&source.text, role, model, settings)
+            .map_err(|cause| LoadError::new(&source.file, cause))?;
+        eos_tokens.extend(format.eos_tokens());
+        Ok::<_, LoadError>(format)
     };
     let Some(tool_use) = templates.tool_use else {
         let only = templates.default.map(|source| load(source, TemplateRole::Only)).transpose()?;

@@ -38,6 +38,7 @@ enum Class {
     /// It takes `tokenizer.json` as it is.
     Generic,
     Llama,
+    Gemma,
     Qwen2,
     Gpt2,
 }
@@ -188,6 +189,11 @@ impl TokenizerConfig {
                 let decoder = json!({"type": "Sequence", "decoders": [{"type": "ByteFallback"}, spaces]});
                 (Value::Null, spaces, decoder)
             }
+            Class::Gemma => {
+                let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+                // The class then splits at spaces, of which none is left.
+                (spaces, Value::Null, json!({"type": "ByteFallback"}))
+            }
             Class::Qwen2 => {
                 let split = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
                 let words = json!({"type": "Sequence", "pretokenizers": [split, byte_level(false)]});
@@ -198,12 +204,13 @@ impl TokenizerConfig {
 
         let mut bpe = bpe.clone();
         bpe.dropout = None;
-        bpe.unk_token = None;
+        bpe.unk_token = (self.class == Class::Gemma).then(|| "<unk>".into());
+        bpe.fuse_unk = true;
         bpe.ignore_merges = false;
-        bpe.byte_fallback = self.class == Class::Llama;
+        bpe.byte_fallback = matches!(self.class, Class::Llama | Class::Gemma);
         tokenizer.with_model(bpe);
         tokenizer.with_normalizer(serde_json::from_str::<Option<NormalizerWrapper>>(&normalizer.to_string())?)?;
-        tokenizer.with_pre_tokenizer(Some(serde_json::from_str::<PreTokenizerWrapper>(&pre_tokenizer.to_string())?));
+        tokenizer.with_pre_tokenizer(serde_json::from_str::<Option<PreTokenizerWrapper>>(&pre_tokenizer.to_string())?);
         tokenizer.with_decoder(Some(serde_json::from_str::<DecoderWrapper>(&decoder.to_string())?));
         Ok(())
     }
@@ -213,8 +220,10 @@ impl Class {
     /// What `AutoTokenizer` picks. For some model types it does not believe the class that is declared.
     fn pick(declared: Option<String>, model_type: Option<&str>) -> Self {
         match (model_type, declared.as_deref().map(|name| name.trim_end_matches("Fast"))) {
-            (Some("mistral" | "mistral3" | "mixtral"), _) => Self::Generic,
+            (Some("mistral" | "mistral3" | "ministral3" | "mixtral"), _) => Self::Generic,
+            (Some("glm4_moe" | "minimax_m2" | "phi3"), _) => Self::Generic,
             (Some("qwen2"), _) | (Some("qwen3" | "qwen3_moe"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (Some("gemma3" | "gemma3_text"), None) | (_, Some("GemmaTokenizer")) => Self::Gemma,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             (_, Some("GPT2Tokenizer")) => Self::Gpt2,
             _ => Self::Generic,
@@ -227,6 +236,13 @@ impl Class {
         let tokens: &[(&str, &str)] = match self {
             Self::Generic => &[],
             Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+            Self::Gemma => &[
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("unk_token", "<unk>"),
+                ("pad_token", "<pad>"),
+                ("mask_token", "<mask>"),
+            ],
             Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
         };

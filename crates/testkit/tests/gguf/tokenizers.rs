@@ -80,6 +80,11 @@ async fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
     let cases = [
         (sentencepiece(), "abc    aé?</s>a", r"<s>| a|bc|   | a|\xc3|\xa9|<unk>|</s>|a"),
         (sentencepiece().with("tokenizer.ggml.add_space_prefix", false), "abc", "<s>|a|bc"),
+        (
+            sentencepiece().with("tokenizer.ggml.model", "gemma4").with("tokenizer.ggml.bos_token_id", 1_u32),
+            "abc",
+            "<s>|a|bc",
+        ),
         (sentencepiece().with("tokenizer.ggml.metaspace.prepend_scheme", "always"), "a</s>a", "<s>| a|</s>| a"),
         (sentencepiece().with("tokenizer.ggml.scores", vec![-1000_f32; VOCAB_SIZE]), "abc  a", "<s>| |ab|c| | a"),
     ];

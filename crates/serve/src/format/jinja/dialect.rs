@@ -10,6 +10,8 @@ pub(super) struct Dialect {
     pub(super) has_developer_role: bool,
     /// Whether it ignores `tools`, and reads bare functions from `xml_tools`, as SmolLM3's first template does.
     pub(super) wants_xml_tools: bool,
+    /// Whether it ignores `tools`, and reads them as a string from the system message, as Phi-4-mini's does.
+    pub(super) wants_system_tools: bool,
     /// Whether it tells the model of the tools.
     pub(super) describes_tools: bool,
     /// Whether it gives at least their names.
@@ -17,7 +19,7 @@ pub(super) struct Dialect {
     /// Whether it writes past calls at all.
     pub(super) writes_calls: bool,
     /// How it writes them, if in a way that Hilt can read. If it writes none, how it tells the model to write them.
-    pub(super) syntax: Option<CallSyntax>,
+    pub(super) syntax: Option<&'static CallSyntax>,
     /// Whether it wants arguments as a string, and not as an object.
     pub(super) wants_text_arguments: bool,
     /// Whether it wants call ids of nine letters and digits, as Mistral's do.
@@ -26,4 +28,6 @@ pub(super) struct Dialect {
     pub(super) wants_single_calls: bool,
     /// Whether it refuses a user's turn straight after a tool's result.
     pub(super) wants_reply_to_results: bool,
+    /// Whether it refuses a turn of the assistant's that has neither text nor calls.
+    pub(super) wants_text_in_replies: bool,
 }

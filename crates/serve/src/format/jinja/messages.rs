@@ -6,13 +6,18 @@ use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::{Map, Value, json};
 
 use super::dialect::Dialect;
+use super::system_tools;
 
 /// As in `transformers`, `tools` and `documents` are `None` where there are none.
 pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) -> Map<String, Value> {
     let messages = if dialect.wants_single_calls { Cow::Owned(one_call_at_a_time(messages)) } else { messages.into() };
     let messages = if dialect.wants_reply_to_results { Cow::Owned(with_replies(&messages)) } else { messages };
     let mut variables = Map::new();
-    variables.insert("messages".into(), messages.iter().map(|each| message(each, dialect)).collect());
+    let mut messages: Vec<Value> = messages.iter().map(|each| message(each, dialect)).collect();
+    if dialect.wants_system_tools && !tools.is_empty() {
+        system_tools::describe(&mut messages, tools);
+    }
+    variables.insert("messages".into(), messages.into());
     let wrapped: Vec<Value> =
         tools.iter().map(|tool| json!({"type": "function", "function": function(tool)})).collect();
     variables.insert("tools".into(), if wrapped.is_empty() { Value::Null } else { wrapped.into() });
@@ -73,17 +78,22 @@ fn message(message: &Message, dialect: Dialect) -> Value {
         };
         json!({"id": id(&call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}})
     });
+    let is_empty_reply = message.role == Role::Assistant && message.content.is_empty() && message.tool_calls.is_empty();
     // Templates ask whether a key is there, not whether it is empty.
-    without_nulls(json!({
+    let mut keys = without_nulls(json!({
         "role": role,
-        "content": message.content,
+        "content": if is_empty_reply && dialect.wants_text_in_replies { " " } else { &message.content },
         "name": message.name,
         "reasoning_content": message.reasoning,
         "reasoning": message.reasoning,
         "thinking": message.reasoning,
         "tool_calls": Some(calls.collect::<Vec<_>>()).filter(|calls| !calls.is_empty()),
         "tool_call_id": message.tool_call_id.as_ref().map(id),
-    }))
+    }));
+    if dialect.wants_system_tools {
+        system_tools::hold_calls(&mut keys, &message.tool_calls);
+    }
+    keys
 }
 
 fn without_nulls(mut object: Value) -> Value {

@@ -9,6 +9,8 @@ mod named;
 mod prefill;
 mod probe;
 mod python;
+mod reasoning;
+mod system_tools;
 mod template;
 mod tool_search;
 mod tool_support;
@@ -28,13 +30,16 @@ use self::tool_support::ToolSupport;
 use super::continuation::{self, Continuation};
 use super::markup::{CallSyntax, Markup, ThinkTags, Thinking};
 use super::{ChatFormat, MakeParser};
-use crate::config::{ReasoningParser, Settings};
+use crate::config::Settings;
 use crate::grammar::GrammarBuilder;
 use crate::text::{ESCAPE, Markers, TextLimits, Tokenizer};
 
 /// Clients send these to every model, so they pass whether or not the template reads them.
 pub(super) const COMMON_KWARGS: [&str; 5] =
     ["enable_thinking", "thinking", "reasoning_effort", "documents", "add_generation_prompt"];
+
+/// How much of a prompt is searched for the marker that it ends with. It is enough for one that has a token for each byte.
+const TAIL_TOKENS: usize = 32;
 
 /// What all the templates of a model share.
 pub(crate) struct TemplateModel {
@@ -66,7 +71,7 @@ pub(crate) struct JinjaFormat {
     role: TemplateRole,
     dialect: Dialect,
     /// How calls are read, if they are.
-    syntax: Option<CallSyntax>,
+    syntax: Option<&'static CallSyntax>,
     tool_support: ToolSupport,
     /// What to expect after a prompt that neither opens nor closes the reasoning.
     thinking: Thinking,
@@ -84,27 +89,17 @@ impl JinjaFormat {
         let template = Template::new(source, settings.limits.max_template_steps)
             .map_err(|cause| format!("the chat template is broken: {cause}"))?;
         let prober = Prober { template: &template, role, named_tokens: &model.named_tokens };
-        let dialect = prober.dialect(source);
+        let mut dialect = prober.dialect(source);
         let written = prober.sample(dialect) + &model.sources;
         let markers =
             model.tokenizer.markers(|token| markers::is_turn_marker(token, &written, &model.declared_markers));
         let markers = markers.map_err(|cause| cause.to_string())?;
 
         let (syntax, tool_support) = tool_support::choose(settings.tool_parser, dialect, role)?;
-        // A tag that is a control token would be dropped from the reply, so it counts even if the template lacks it.
-        let is_known = |tag: &str| source.contains(tag) || model.tokenizer.control_id(tag).is_some();
-        let found_tags = ThinkTags::ALL.into_iter().find(|tags| is_known(tags.open) || is_known(tags.close));
-        let think_tags = match settings.reasoning_parser {
-            ReasoningParser::Auto => found_tags.unwrap_or(ThinkTags::THINK),
-            ReasoningParser::Mistral => ThinkTags::MISTRAL,
-            _ => ThinkTags::THINK,
-        };
-        let thinking = match settings.reasoning_parser {
-            ReasoningParser::Auto if found_tags.is_some() => Thinking::Optional,
-            ReasoningParser::Auto | ReasoningParser::None => Thinking::Never,
-            ReasoningParser::Think | ReasoningParser::Mistral => Thinking::Optional,
-            ReasoningParser::DeepseekR1 => Thinking::Open,
-        };
+        // With no parser, the template gets what `transformers` would give it.
+        dialect.wants_system_tools &= syntax.is_some();
+        let (think_tags, thinking) =
+            reasoning::choose(settings.reasoning_parser, source, &model.tokenizer, dialect.syntax.or(syntax));
         let written_by_hilt = match tool_support {
             ToolSupport::Native => "",
             ToolSupport::DescriptionsOnly => ", with past calls written by Hilt",
@@ -112,7 +107,7 @@ impl JinjaFormat {
         };
         tracing::info!(
             "chat format: a Jinja template; tool calls: {}{written_by_hilt}; reasoning: {}",
-            syntax.map_or("not parsed".into(), |syntax| format!("{syntax:?}")),
+            syntax.map_or("not parsed", |syntax| syntax.name),
             if thinking == Thinking::Never { "none" } else { think_tags.open },
         );
         let allow_unused_kwargs = settings.environment.allow_unused_template_kwargs;
@@ -133,16 +128,20 @@ impl JinjaFormat {
         })
     }
 
+    /// The tokens with which the model hands over after its calls. Its files do not always list them as EOS.
+    pub(crate) fn eos_tokens(&self) -> impl Iterator<Item = u32> {
+        let texts = self.syntax.iter().flat_map(|syntax| syntax.stop_tokens);
+        texts.filter_map(|text| self.tokenizer.token_id(text))
+    }
+
     fn markup(&self, conversation: &Conversation, prompt: &[u32]) -> Markup {
         let vocabulary = self.tokenizer.vocabulary();
-        let tail = prompt[prompt.len().saturating_sub(2 * self.think_tags.close.len())..]
-            .iter()
-            .flat_map(|&id| vocabulary.bytes(id));
+        let tail = prompt[prompt.len().saturating_sub(TAIL_TOKENS)..].iter().flat_map(|&id| vocabulary.bytes(id));
         let tail: Vec<u8> = tail.copied().collect();
         let ends_with = |marker: &str| tail.trim_ascii_end().ends_with(marker.as_bytes());
         let thinking = match self.thinking {
-            Thinking::Optional | Thinking::Open if ends_with(self.think_tags.close) => Thinking::Never,
-            Thinking::Optional if ends_with(self.think_tags.open) => Thinking::Open,
+            Thinking::Optional | Thinking::Open if ends_with(self.think_tags.close) => Thinking::Closed,
+            Thinking::Optional if ends_with(&self.think_tags.opening()) => Thinking::Open,
             thinking => thinking,
         };
         let thinking = match Continuation::of(conversation) {
@@ -150,7 +149,16 @@ impl JinjaFormat {
             Some(continued) if self.unfinished_reasoning(continued).is_some() => Thinking::Open,
             Some(_) => Thinking::Never,
         };
-        Markup { thinking, think_tags: self.think_tags, syntax: self.syntax.filter(|_| !conversation.tools.is_empty()) }
+        Markup {
+            turn_header: self
+                .dialect
+                .syntax
+                .and_then(|syntax| syntax.turn_header)
+                .filter(|header| ends_with(header.turn_end)),
+            thinking,
+            think_tags: self.think_tags,
+            syntax: self.syntax.filter(|_| !conversation.tools.is_empty()),
+        }
     }
 
     /// The reasoning so far, if the reply continues it.
@@ -159,7 +167,7 @@ impl JinjaFormat {
             _ if self.thinking == Thinking::Never => None,
             Continuation::Reasoning(reasoning) => Some(reasoning),
             Continuation::Text(message) => {
-                prefill::open_reasoning(message, self.think_tags.open, self.think_tags.close)
+                prefill::open_reasoning(message, &self.think_tags.opening(), self.think_tags.close)
             }
         }
     }
@@ -214,8 +222,8 @@ impl JinjaFormat {
         };
         variables.extend(conversation.documents.as_ref().map(|documents| ("documents".into(), json!(documents))));
         variables.extend(conversation.reasoning_effort.map(|effort| ("reasoning_effort".into(), json!(effort))));
-        if conversation.reasoning_effort == Some(ReasoningEffort::None) {
-            variables.insert("enable_thinking".into(), false.into());
+        if let Some(effort) = conversation.reasoning_effort {
+            variables.insert("enable_thinking".into(), (effort != ReasoningEffort::None).into());
         }
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
         for (name, value) in &conversation.template_kwargs {
@@ -254,7 +262,7 @@ impl JinjaFormat {
                     None => {
                         let text = up_to_end_of_text()?;
                         limits.check_bytes(text.len() + reasoning.len())?;
-                        Ok(format!("{text}{}\n{}", self.think_tags.open, self.markers.escape(reasoning)))
+                        Ok(format!("{text}{}\n{}", self.think_tags.opening(), self.markers.escape(reasoning)))
                     }
                 }
             }
@@ -279,7 +287,7 @@ impl JinjaFormat {
             return Ok(text);
         }
         // Hilt describes the tools itself, and it can ask only for Hermes calls.
-        if self.syntax != Some(CallSyntax::Hermes) {
+        if self.syntax != Some(&CallSyntax::HERMES) {
             return Err(tools_left_out());
         }
         render(ToolSupport::Emulated)
@@ -292,6 +300,7 @@ impl JinjaFormat {
             for value in variables.values_mut() {
                 escaper.escape_value(value, escape)?;
             }
+            system_tools::write_calls(&mut variables);
             variables.extend(self.named_tokens.clone());
             self.template.render(&variables, max_bytes, limits)
         };

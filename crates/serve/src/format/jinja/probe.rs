@@ -5,10 +5,12 @@ use serde_json::{Map, Value, json};
 
 use super::dialect::Dialect;
 use super::template::Template;
-use super::{TemplateRole, messages};
+use super::{TemplateRole, messages, system_tools};
 use crate::format::markup::CallSyntax;
 use crate::text::TextLimits;
 
+/// The name of [`probe_tool`].
+const PROBE_NAME: &str = "probe";
 /// The description of [`probe_tool`].
 pub(super) const PROBE_DESCRIPTION: &str = "PROBE_TOOL";
 
@@ -28,6 +30,7 @@ impl Prober<'_> {
         let mut variables = self.named_tokens.clone();
         variables.insert("add_generation_prompt".into(), true.into());
         variables.extend(messages::variables(history, tools, dialect));
+        system_tools::write_calls(&mut variables);
         let limits = &TextLimits::NONE;
         self.template.render(&variables, limits.max_bytes, limits).unwrap_or_default()
     }
@@ -55,10 +58,18 @@ impl Prober<'_> {
         };
 
         let first_turn = |dialect: Dialect| render(dialect, std::slice::from_ref(&user), &tools);
-        let with_xml_tools = Dialect { wants_xml_tools: true, ..Dialect::default() };
-        let wants_xml_tools =
-            !first_turn(Dialect::default()).contains("probe") && first_turn(with_xml_tools).contains("probe");
-        let plain = Dialect { wants_xml_tools, ..Dialect::default() };
+        let places_for_tools = [
+            Dialect::default(),
+            Dialect { wants_xml_tools: true, ..Dialect::default() },
+            Dialect { wants_system_tools: true, ..Dialect::default() },
+        ];
+        let plain = places_for_tools.into_iter().find(|&dialect| first_turn(dialect).contains(PROBE_NAME));
+        let plain = plain.unwrap_or_default();
+        let takes_reply = |text: &str| {
+            let history = [user.clone(), Message::new(Role::Assistant, text), user.clone()];
+            !render(plain, &history, &[]).is_empty()
+        };
+        let plain = Dialect { wants_text_in_replies: !takes_reply("") && takes_reply(" "), ..plain };
         let variants = [(false, false), (false, true), (true, false), (true, true)];
         let variants = variants.map(|(wants_text_arguments, wants_short_ids)| Dialect {
             wants_text_arguments,
@@ -80,9 +91,9 @@ impl Prober<'_> {
         };
         let with_tools = first_turn(plain);
         let syntax = match &call {
-            Some(call) => CallSyntax::of(call),
+            Some(call) => CallSyntax::of(call, PROBE_NAME),
             // Hilt has to write the past calls, and it writes only this syntax.
-            None => CallSyntax::of(&with_tools).filter(|&syntax| syntax == CallSyntax::Hermes),
+            None => CallSyntax::of(&with_tools, PROBE_NAME).filter(|&syntax| *syntax == CallSyntax::HERMES),
         };
         Dialect {
             wants_reply_to_results: dialect.is_some_and(|dialect| !takes_interruption(dialect)),
@@ -91,7 +102,7 @@ impl Prober<'_> {
                 || !keeps_system(&[&system, &user, &answer, &system, &user]),
             has_developer_role: source.contains("'developer'") || source.contains("\"developer\""),
             describes_tools: with_tools.contains(PROBE_DESCRIPTION),
-            names_tools: with_tools.contains("probe"),
+            names_tools: with_tools.contains(PROBE_NAME),
             writes_calls: call.is_some(),
             syntax,
             wants_single_calls: dialect.is_some_and(|dialect| renders_calls(dialect, 2).is_none()),
@@ -104,7 +115,7 @@ pub(super) fn probe_tool() -> Tool {
     let parameters =
         json!({"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]});
     Tool {
-        name: "probe".into(),
+        name: PROBE_NAME.into(),
         description: Some(PROBE_DESCRIPTION.into()),
         parameters: Some(parameters),
         strict: false,
@@ -118,10 +129,10 @@ fn exchange(count: usize) -> Vec<Message> {
     let mut results = Vec::new();
     for id in (0..count).map(|index| format!("a-long-probe-id-{index}")) {
         let mut result = Message::new(Role::Tool, "result");
-        result.name = Some("probe".into());
+        result.name = Some(PROBE_NAME.into());
         result.tool_call_id = Some(id.clone());
         results.push(result);
-        turn.tool_calls.push(ToolCall { id, name: "probe".into(), arguments: r#"{"a": "PROBE_ARGUMENT"}"#.into() });
+        turn.tool_calls.push(ToolCall { id, name: PROBE_NAME.into(), arguments: r#"{"a": "PROBE_ARGUMENT"}"#.into() });
     }
     [vec![turn], results].concat()
 }

@@ -21,18 +21,28 @@ pub(super) fn choose(
     parser: ToolParser,
     dialect: Dialect,
     role: TemplateRole,
-) -> Result<(Option<CallSyntax>, ToolSupport), String> {
-    let asked = match parser {
+) -> Result<(Option<&'static CallSyntax>, ToolSupport), String> {
+    // A name may stand for several syntaxes. The template picks among them, and the first is the default.
+    let named: &[&CallSyntax] = match parser {
         ToolParser::None => return Ok((None, ToolSupport::Native)),
-        ToolParser::Auto => None,
-        ToolParser::Hermes => Some(CallSyntax::Hermes),
-        ToolParser::Qwen3Coder => Some(CallSyntax::Qwen3Coder),
-        ToolParser::Llama3 => Some(CallSyntax::Llama3),
-        ToolParser::Mistral if dialect.syntax == Some(CallSyntax::MistralArgs) => dialect.syntax,
-        ToolParser::Mistral => Some(CallSyntax::MistralList),
+        ToolParser::Auto => &[],
+        ToolParser::Hermes => &[&CallSyntax::HERMES],
+        ToolParser::Qwen3Coder => &[&CallSyntax::QWEN3_CODER],
+        ToolParser::Llama3 => &[&CallSyntax::LLAMA3],
+        ToolParser::Mistral => &[&CallSyntax::MISTRAL_LIST, &CallSyntax::MISTRAL_ARGS],
+        ToolParser::Gemma4 => &[&CallSyntax::GEMMA4],
+        ToolParser::Glm45 => &[&CallSyntax::GLM45, &CallSyntax::GLM47],
+        ToolParser::Glm47 => &[&CallSyntax::GLM47, &CallSyntax::GLM45],
+        ToolParser::MinimaxM2 => &[&CallSyntax::MINIMAX_M2],
+        ToolParser::Phi4MiniJson => &[&CallSyntax::PHI4_MINI],
     };
-    let hermes = Some(CallSyntax::Hermes);
+    let asked = dialect.syntax.filter(|found| named.contains(found)).or(named.first().copied());
+    let hermes = Some(&CallSyntax::HERMES);
     let syntax = asked.or(dialect.syntax);
+    // Hilt can write past calls for such a template only in Phi-4-mini's syntax, or else describe the tools itself.
+    if dialect.wants_system_tools && asked == hermes {
+        return Ok((hermes, ToolSupport::Emulated));
+    }
     let is_for_tools = role == TemplateRole::ToolUse && dialect.names_tools;
     let describes_tools = dialect.describes_tools || is_for_tools;
     let drops_hermes_calls = syntax == hermes && !dialect.writes_calls;

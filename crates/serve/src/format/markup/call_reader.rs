@@ -1,6 +1,7 @@
 //! What the readers of all call syntaxes have in common.
 
 use hilt_protocol::reply::Part;
+use serde_json::Value;
 
 use super::Ending;
 use super::scanner::Scanner;
@@ -12,4 +13,15 @@ pub(super) trait CallReader: Send {
 
     /// The reply has ended first. Appends what is left of the call, and gives any text that may well have been no call.
     fn end(&mut self, ending: Ending, input: &mut Scanner, parts: &mut Vec<Part>) -> String;
+}
+
+/// Appends more of the JSON of a call's arguments.
+pub(super) fn write_arguments(json: &str, parts: &mut Vec<Part>) {
+    Part::Arguments(json.into()).append_to(parts);
+}
+
+/// Appends more of a string among them, escaped and without quotes.
+pub(super) fn write_string_piece(text: &str, parts: &mut Vec<Part>) {
+    let quoted = Value::from(text).to_string();
+    write_arguments(&quoted[1..quoted.len() - 1], parts);
 }

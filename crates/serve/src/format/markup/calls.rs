@@ -5,16 +5,17 @@ use std::sync::Arc;
 use hilt_protocol::conversation::Tool;
 use hilt_protocol::reply::Part;
 
+use super::bare_keys::BareKeysCall;
 use super::call_reader::CallReader;
-use super::json::{JsonCall, MistralCall};
+use super::json::{JsonCall, MarkedJsonCall};
 use super::scanner::{Scanner, Start, Trimmer};
-use super::xml::{FUNCTION, XmlCall};
-use super::{CallSyntax, Ending, TOOL_CALL_END, TOOL_CALLS, Tools};
-
-const MAX_PIECE_BYTES: usize = 64;
+use super::syntax::{BareCalls, Body};
+use super::tags::TaggedCall;
+use super::{CallSyntax, Ending, Tools};
 
 pub(super) struct CallParser {
-    syntax: CallSyntax,
+    syntax: &'static CallSyntax,
+    wrappers: Vec<&'static str>,
     tools: Tools,
     /// Whether the answer is either calls or text that must match a format, in which markers mean nothing.
     has_format: bool,
@@ -34,29 +35,36 @@ enum State {
     Plain,
     /// Between calls.
     Wrapper {
-        last_marker: &'static str,
+        /// Whether the opening marker came last, so that a name may follow.
+        is_opened: bool,
         /// What has been passed over since a `[`. It opens a list of calls, or else it is text.
         bracketed: String,
     },
+    /// After the `[` of what may be a list of calls with no marker. This is all that has been read of it.
+    BareList(String),
     Call(Box<dyn CallReader>),
 }
 
 impl CallParser {
-    pub(super) fn new(syntax: CallSyntax, tools: Tools, has_format: bool, is_forced: bool) -> Self {
-        let state = if has_format || syntax == CallSyntax::Llama3 { State::Start } else { State::Text };
-        Self { syntax, tools, has_format, is_forced, input: Scanner::default(), trimmer: Trimmer::default(), state }
+    pub(super) fn new(syntax: &'static CallSyntax, tools: Tools, has_format: bool, is_forced: bool) -> Self {
+        Self {
+            syntax,
+            wrappers: syntax.wrappers(),
+            tools,
+            has_format,
+            is_forced,
+            input: Scanner::default(),
+            trimmer: Trimmer::default(),
+            state: if has_format || syntax.bare_calls != BareCalls::Never { State::Start } else { State::Text },
+        }
     }
 
     pub(super) fn push(&mut self, text: &str, parts: &mut Vec<Part>) {
-        // The scanner moves its unread text at each step, so it is given a long text a piece at a time.
-        let mut rest = text;
-        while !rest.is_empty() {
-            let (piece, later) = rest.split_at(rest.ceil_char_boundary(MAX_PIECE_BYTES));
+        for piece in Scanner::pieces(text) {
             self.input.push(piece);
             while let Some(state) = self.step(parts) {
                 self.state = state;
             }
-            rest = later;
         }
     }
 
@@ -64,8 +72,9 @@ impl CallParser {
         let is_call_due = self.is_forced || self.trimmer.trims_start;
         let rest = match &mut self.state {
             // What is held could begin a marker, and where a call is due, it does.
-            State::Start | State::Text if is_call_due && ending == Ending::CutShort => return,
+            State::Start | State::Text | State::BareList(_) if is_call_due && ending == Ending::CutShort => return,
             State::Start | State::Text | State::Plain => self.input.take_all(),
+            State::BareList(held) => std::mem::take(held),
             State::Wrapper { .. } => return,
             State::Call(call) => call.end(ending, &mut self.input, parts),
         };
@@ -87,14 +96,18 @@ impl CallParser {
 
     /// Gives the next state, or `None` to wait for more input.
     fn step(&mut self, parts: &mut Vec<Part>) -> Option<State> {
-        let wrappers = self.syntax.wrappers();
+        let wrappers = &self.wrappers;
         Some(match &mut self.state {
             State::Start => {
                 self.trimmer.push(&self.input.take_while(char::is_whitespace));
                 match self.input.start(wrappers) {
                     Start::Marker(marker) => self.after(marker),
                     Start::Other('{') if !self.has_format => {
-                        State::Call(Box::new(JsonCall::bare(Arc::clone(&self.tools))))
+                        State::Call(Box::new(JsonCall::bare(Arc::clone(&self.tools), String::new())))
+                    }
+                    Start::Other('[') if !self.has_format && self.syntax.bare_calls != BareCalls::Object => {
+                        self.input.next_if(|_| true);
+                        State::BareList("[".into())
                     }
                     Start::Other(_) if self.has_format => State::Plain,
                     Start::Other(_) => State::Text,
@@ -111,13 +124,22 @@ impl CallParser {
                 self.write(&text, parts);
                 return None;
             }
-            State::Wrapper { last_marker, bracketed } => match self.input.start(wrappers) {
+            State::BareList(held) => {
+                *held += &self.input.take_while(char::is_whitespace);
+                let is_object_next = self.input.peek()? == '{';
+                let held = std::mem::take(held);
+                if is_object_next {
+                    State::Call(Box::new(JsonCall::bare(Arc::clone(&self.tools), held)))
+                } else {
+                    self.write(&held, parts);
+                    State::Text
+                }
+            }
+            State::Wrapper { is_opened, bracketed } => match self.input.start(wrappers) {
                 Start::Marker(marker) => self.after(marker),
                 Start::Other('{') => State::Call(Box::new(JsonCall::default())),
-                Start::Other(first)
-                    if *last_marker == TOOL_CALLS && bracketed.is_empty() && Tool::is_name_character(first) =>
-                {
-                    State::Call(Box::<MistralCall>::default())
+                Start::Other(first) if *is_opened && bracketed.is_empty() && Tool::is_name_character(first) => {
+                    Self::named_call(self.syntax, &self.tools).map_or(State::Text, State::Call)
                 }
                 // Calls may come as a list.
                 Start::Other(next) if next.is_whitespace() || "[],;".contains(next) => {
@@ -125,7 +147,7 @@ impl CallParser {
                     if next == '[' || !bracketed.is_empty() {
                         bracketed.push(next);
                     }
-                    State::Wrapper { last_marker, bracketed: std::mem::take(bracketed) }
+                    State::Wrapper { is_opened: *is_opened, bracketed: std::mem::take(bracketed) }
                 }
                 Start::Other(_) => {
                     let text = std::mem::take(bracketed);
@@ -137,7 +159,7 @@ impl CallParser {
             State::Call(call) => match call.read(&mut self.input, parts)? {
                 text if text.is_empty() => {
                     self.forget_spaces();
-                    State::Wrapper { last_marker: "", bracketed: String::new() }
+                    State::Wrapper { is_opened: false, bracketed: String::new() }
                 }
                 text => {
                     self.write(&text, parts);
@@ -148,15 +170,33 @@ impl CallParser {
     }
 
     fn after(&mut self, marker: &'static str) -> State {
-        // This tag may yet turn out to be text, which keeps the spaces before it.
-        if marker == FUNCTION {
-            return State::Call(Box::new(XmlCall::new(Arc::clone(&self.tools))));
+        let syntax = self.syntax;
+        // These two may yet turn out to be text, which keeps the spaces before it.
+        if let Body::Tags { function_tag, tags } = syntax.body
+            && function_tag == Some(marker)
+        {
+            return State::Call(Box::new(TaggedCall::new(function_tag, tags, Arc::clone(&self.tools))));
+        }
+        if syntax.bare_calls == (BareCalls::List { prefix: marker }) {
+            return State::BareList(marker.into());
         }
         self.forget_spaces();
-        match marker {
-            TOOL_CALL_END => State::Text,
-            _ => State::Wrapper { last_marker: marker, bracketed: String::new() },
+        if syntax.close == Some(marker) {
+            return State::Text;
         }
+        State::Wrapper { is_opened: true, bracketed: String::new() }
+    }
+
+    /// The reader of a call whose name follows the opening marker, if the syntax has such calls.
+    fn named_call(syntax: &CallSyntax, tools: &Tools) -> Option<Box<dyn CallReader>> {
+        Some(match syntax.body_to_read() {
+            Body::MarkedJson { id_marker, arguments_marker } => {
+                Box::new(MarkedJsonCall::new([id_marker, arguments_marker]))
+            }
+            Body::Tags { function_tag: None, tags } => Box::new(TaggedCall::new(None, tags, Arc::clone(tools))),
+            Body::BareKeys { quote } => Box::new(BareKeysCall::new(syntax.before_name[0], quote, syntax.close)),
+            Body::Json { .. } | Body::Tags { .. } => return None,
+        })
     }
 
     fn forget_spaces(&mut self) {

@@ -2,17 +2,30 @@
 
 use hilt_protocol::conversation::{Conversation, Tool};
 
-use super::xml::{ARGUMENT_TAGS, FUNCTION};
-use super::{ARGS, CALL_ID, CallSyntax, Markup, TOOL_CALL_END, Thinking};
+use super::syntax::{BareCalls, Body, Grouping};
+use super::{CallSyntax, Markup, ThinkTags, Thinking};
 use crate::grammar::{GrammarBuilder, TEXT, literal};
 
-/// How a call of Llama 3's starts when it has no marker.
+/// How a call starts when it has no marker, and how a list of calls does.
 const BARE_CALL: &str = r#"/\s*\{\s*"(name|type)"/"#;
+const BARE_CALL_OR_LIST: &str = r#"/\s*(\[\s*)?\{\s*"(name|type)"/"#;
+/// Mistral's call ids.
+const CALL_ID: &str = "/[a-zA-Z0-9]{9}/";
 /// No reply holds more calls than this, and llguidance counts repetitions in 31 bits.
 const MAX_COUNTED_CALLS: usize = 1 << 20;
 
 impl Markup {
     pub(crate) fn grammar(self, conversation: &Conversation, builder: &mut GrammarBuilder<'_>) -> String {
+        let reply = self.reasoning_and_answer(conversation, builder);
+        match self.turn_header {
+            Some(header) => format!("({} {})? ({reply})", builder.marker(header.marker), literal(header.role)),
+            None => reply,
+        }
+    }
+
+    fn reasoning_and_answer(self, conversation: &Conversation, builder: &mut GrammarBuilder<'_>) -> String {
+        let ThinkTags { lead, open, label, close, gap, .. } = self.think_tags;
+        let optional_lead = optional(lead, builder);
         let mut answers = Vec::new();
         // The text that may come before a call.
         let mut preamble = None;
@@ -20,15 +33,7 @@ impl Markup {
             _ if conversation.tool_choice.is_forced() => {}
             Some(format) => answers.push(builder.response_format(format)),
             None => {
-                // Text may not hold what the parser would take for markup.
-                let think = literal(self.think_tags.open);
-                let starts = [
-                    (self.thinking == Thinking::Optional, think.as_str()),
-                    (self.syntax == Some(CallSyntax::Llama3), BARE_CALL),
-                ];
-                let starts: Vec<_> =
-                    starts.into_iter().filter_map(|(applies, start)| applies.then_some(start)).collect();
-                let text = builder.text_without(self.syntax.map_or(&[], CallSyntax::wrappers), &starts);
+                let text = self.free_text(&optional_lead, builder);
                 preamble = Some(text.clone());
                 answers.push(text);
             }
@@ -36,110 +41,144 @@ impl Markup {
         let syntax = self.syntax.filter(|_| conversation.callable_tools().next().is_some());
         let calls = syntax.map(|syntax| Calls::new(syntax, conversation, builder));
         if let Some(calls) = &calls {
-            answers.push(calls.as_answer(conversation, preamble.as_deref(), builder));
+            answers.extend(calls.as_answers(conversation, preamble.as_deref(), builder));
         }
         let answer = builder.choice(answers);
-        if self.thinking == Thinking::Never {
-            return answer;
+        match self.thinking {
+            Thinking::Closed if !lead.is_empty() => return format!("{optional_lead} {answer}"),
+            Thinking::Never | Thinking::Closed => return answer,
+            Thinking::Optional | Thinking::Open => {}
         }
 
-        let closed = format!("{} {} {answer}", builder.until(TEXT, self.think_tags.close, ""), self.think_tags.gap);
+        let closed = format!("{} {gap} {answer}", builder.until(TEXT, close, ""));
         let mut reasoning = vec![closed.clone()];
         // A model may go straight from reasoning to its calls. They are only drafts if it then closes the reasoning. A
         // budget could force that close in the middle of a call, so it rules this out.
-        if let Some(calls) = calls.filter(|calls| calls.syntax != CallSyntax::Llama3 && !builder.has_thinking_budget) {
+        let may_follow_text = |calls: &Calls| calls.syntax.bare_calls != BareCalls::Object;
+        if let Some(calls) = calls.filter(|calls| may_follow_text(calls) && !builder.has_thinking_budget) {
             reasoning.push(format!("{} ({closed})?", calls.after(TEXT, builder)));
         }
         let reasoning = builder.choice(reasoning);
-        match self.thinking {
-            Thinking::Optional => format!("{} {reasoning} | {answer}", builder.marker(self.think_tags.open)),
-            _ => reasoning,
+        if self.thinking == Thinking::Open {
+            return reasoning;
         }
+        let label_line = if label.is_empty() { String::new() } else { literal(&format!("{label}\n")) };
+        format!("{} {reasoning} | {answer}", builder.until(&optional_lead, open, &label_line))
     }
+
+    /// A terminal for text that holds nothing which the parser would take for markup.
+    fn free_text(self, optional_lead: &str, builder: &mut GrammarBuilder<'_>) -> String {
+        let think = format!("{optional_lead} {}", literal(self.think_tags.open));
+        let mut starts = Vec::new();
+        if self.thinking == Thinking::Optional {
+            starts.push(think.as_str());
+        }
+        match self.syntax.map(|syntax| syntax.bare_calls) {
+            Some(BareCalls::Object) => starts.push(BARE_CALL),
+            Some(BareCalls::List { .. }) => starts.push(BARE_CALL_OR_LIST),
+            Some(BareCalls::Never) | None => {}
+        }
+        builder.text_without(&self.syntax.map(CallSyntax::wrappers).unwrap_or_default(), &starts)
+    }
+}
+
+/// A terminal for `text` or nothing.
+fn optional(text: &str, builder: &mut GrammarBuilder<'_>) -> String {
+    if text.is_empty() { literal("") } else { builder.one_of(&["", text]) }
 }
 
 /// One call or several.
 struct Calls {
-    syntax: CallSyntax,
-    /// The text between the first marker and the first call.
-    lead_in: &'static str,
-    /// All that comes after that.
+    syntax: &'static CallSyntax,
+    /// A terminal for the text between the opening marker and a name.
+    before_name: String,
+    /// All that comes from the first name on.
     rest: String,
-    /// The same after Qwen3-Coder's `<function=`, for a model that leaves the outer tags out.
-    untagged_rest: Option<String>,
+    /// The same for a model that has left the opening marker out, and so may leave out the closing one.
+    unmarked_rest: String,
 }
 
 impl Calls {
-    fn new(syntax: CallSyntax, conversation: &Conversation, builder: &mut GrammarBuilder<'_>) -> Self {
-        let options: Vec<_> =
-            conversation.callable_tools().map(|tool| call(syntax, conversation, tool, builder)).collect();
-        let call = builder.choice(options);
-        let opener = syntax.wrappers()[0];
+    fn new(syntax: &'static CallSyntax, conversation: &Conversation, builder: &mut GrammarBuilder<'_>) -> Self {
+        let bodies: Vec<_> =
+            conversation.callable_tools().map(|tool| body(syntax.body, conversation, tool, builder)).collect();
+        let body = builder.choice(bodies);
+        let before_name = builder.one_of(syntax.before_name);
         let more = |call: String| match conversation.call_limit() {
             Some(0 | 1) => String::new(),
             Some(limit) if limit <= MAX_COUNTED_CALLS => format!("({call}){{0,{}}}", limit - 1),
             _ => format!("({call})*"),
         };
-        let line = literal("\n");
-        let mut untagged_rest = None;
-        let (lead_in, rest) = match syntax {
-            CallSyntax::Hermes | CallSyntax::Qwen3Coder => {
-                let lead_in = if syntax == CallSyntax::Hermes { "\n" } else { "\n<function=" };
-                let close = format!("{line} {}", builder.marker(TOOL_CALL_END));
-                let later = more(format!("{} {call} {close}", builder.until(&line, opener, lead_in)));
-                untagged_rest = (syntax == CallSyntax::Qwen3Coder).then(|| format!("{call} ({close} {later})?"));
-                (lead_in, format!("{call} {close} {later}"))
+        let after_body = literal(syntax.after_body);
+        let close = syntax.close.map(|close| builder.marker(close)).unwrap_or_default();
+        let (first_bodies, later_calls) = match syntax.grouping {
+            Grouping::Single => (body, String::new()),
+            Grouping::Separate => {
+                let next = builder.until(&literal(syntax.gap), syntax.open, &before_name);
+                let later_calls = more(format!("{next} {body} {after_body} {close}"));
+                (body, later_calls)
             }
-            CallSyntax::Llama3 => ("", call),
-            CallSyntax::MistralList => ("[", format!(r#"{call} {} "]""#, more(format!(r#"", " {call}"#)))),
-            CallSyntax::MistralArgs => {
-                let next = builder.until(&literal(""), opener, "");
-                ("", format!("{call} {}", more(format!("{next} {call}"))))
+            Grouping::Shared(separator) => {
+                (format!("{body} {}", more(format!("{} {body}", literal(separator)))), String::new())
             }
         };
-        Self { syntax, lead_in, rest: builder.choice([rest]), untagged_rest }
+        let rest = builder.choice([format!("{first_bodies} {after_body} {close} {later_calls}")]);
+        let unmarked_rest = match syntax.bare_calls {
+            BareCalls::List { .. } => format!("{first_bodies} {after_body} ({close})?"),
+            _ => format!("{first_bodies} ({after_body} {close} {later_calls})?"),
+        };
+        Self { syntax, before_name, rest, unmarked_rest }
     }
 
     /// The calls, after the terminal `text`.
     fn after(&self, text: &str, builder: &mut GrammarBuilder<'_>) -> String {
-        format!("{} {}", builder.until(text, self.syntax.wrappers()[0], self.lead_in), self.rest)
+        format!("{} {}", builder.until(text, self.syntax.open, &self.before_name), self.rest)
     }
 
-    fn as_answer(
+    /// The ways in which an answer may be these calls. `preamble` is a terminal for any text that may come first.
+    fn as_answers(
         &self,
         conversation: &Conversation,
         preamble: Option<&str>,
         builder: &mut GrammarBuilder<'_>,
-    ) -> String {
-        if self.syntax != CallSyntax::Llama3 {
-            let tagged = self.after(preamble.unwrap_or(&literal("")), builder);
-            let Some((text, rest)) = preamble.zip(self.untagged_rest.as_ref()) else { return tagged };
-            return format!("{tagged} | {} {rest}", builder.until(text, FUNCTION, ""));
-        }
+    ) -> Vec<String> {
+        let syntax = self.syntax;
+        let gap = optional(syntax.gap, builder);
+        let text_before = preamble.filter(|_| syntax.bare_calls != BareCalls::Object).unwrap_or(&gap);
+        let mut answers = vec![self.after(text_before, builder)];
         // Only its marker tells a call from an answer in JSON.
-        let is_optional = if conversation.response_format.is_some() { "" } else { "?" };
-        format!("{}{is_optional} {}", builder.marker(self.syntax.wrappers()[0]), self.rest)
+        if syntax.bare_calls != BareCalls::Never && conversation.response_format.is_none() {
+            answers.push(format!("{} {}", self.before_name, self.unmarked_rest));
+        }
+        let unmarked_start = match (syntax.body, syntax.bare_calls) {
+            (Body::Tags { function_tag: Some(tag), tags }, _) => Some((tag, tags.quote)),
+            (_, BareCalls::List { prefix }) => Some((prefix, r#"{"name": ""#)),
+            _ => None,
+        };
+        if let Some((text, (marker, before_name))) = preamble.zip(unmarked_start) {
+            answers.push(format!("{} {}", builder.until(text, marker, &literal(before_name)), self.unmarked_rest));
+        }
+        answers
     }
 }
 
-fn call(syntax: CallSyntax, conversation: &Conversation, tool: &Tool, builder: &mut GrammarBuilder<'_>) -> String {
+/// A call of `tool`, from its name to the end of its arguments.
+fn body(body: Body, conversation: &Conversation, tool: &Tool, builder: &mut GrammarBuilder<'_>) -> String {
     let name = &tool.name;
-    let tags = (syntax == CallSyntax::Qwen3Coder).then_some(ARGUMENT_TAGS);
-    let arguments = builder.arguments(conversation, tool, tags);
-    match syntax {
-        CallSyntax::Qwen3Coder => format!("{} {arguments}", literal(&format!("{name}>\n"))),
-        CallSyntax::MistralArgs => {
-            let id = format!("({} /[a-zA-Z0-9]{{9}}/)?", builder.marker(CALL_ID));
-            format!("{} {id} {} {arguments}", literal(name), builder.marker(ARGS))
+    let arguments = builder.arguments(conversation, tool, body.arguments());
+    match body {
+        Body::Json { arguments_key, has_id } => {
+            let id = if has_id { format!(r#"({} {CALL_ID} "\"")?"#, literal(r#", "id": ""#)) } else { String::new() };
+            format!(r#"{} {arguments} {id} "}}""#, literal(&format!(r#"{name}", "{arguments_key}": "#)))
         }
-        CallSyntax::Hermes | CallSyntax::Llama3 | CallSyntax::MistralList => {
-            let key = if syntax == CallSyntax::Llama3 { "parameters" } else { "arguments" };
-            let start = format!(r#""name": "{name}", "{key}": "#);
-            let mut starts = vec![literal(&format!("{{{start}"))];
-            if syntax == CallSyntax::Llama3 {
-                starts.push(literal(&format!(r#"{{"type": "function", {start}"#)));
-            }
-            format!(r#"({}) {arguments} "}}""#, starts.join(" | "))
+        Body::MarkedJson { id_marker, arguments_marker } => {
+            let id = format!("({} {CALL_ID})?", builder.marker(id_marker));
+            format!("{} {id} {} {arguments}", literal(name), builder.marker(arguments_marker))
         }
+        Body::Tags { function_tag, tags } => {
+            let tag_end = if function_tag.is_some() { format!("{}>", tags.quote) } else { String::new() };
+            format!("{} {arguments}", literal(&format!("{name}{tag_end}{}", tags.gap)))
+        }
+        Body::BareKeys { .. } => format!("{} {arguments}", literal(name)),
     }
 }

@@ -5,7 +5,7 @@ use hilt_protocol::reply::Part;
 
 use super::call_reader::CallReader;
 use super::scanner::{Scanner, Start};
-use super::{ARGS, CALL_ID, Ending, Tools};
+use super::{Ending, Tools};
 
 /// How far into JSON some text has got. It does not validate.
 #[derive(Default)]
@@ -49,8 +49,9 @@ pub(super) struct JsonCall {
 }
 
 impl JsonCall {
-    pub(super) fn bare(expected: Tools) -> Self {
-        Self { expected: Some(expected), ..Self::default() }
+    /// A call that no marker has announced. `before` is markup if it is a call, and text if it is not.
+    pub(super) fn bare(expected: Tools, before: String) -> Self {
+        Self { expected: Some(expected), unclaimed: Some(before), ..Self::default() }
     }
 
     fn is_at_arguments(&self) -> bool {
@@ -147,20 +148,27 @@ impl CallReader for JsonCall {
 }
 
 /// `f[CALL_ID]123456789[ARGS]{...}`. Either marker may be missing, and the id is dropped.
-#[derive(Default)]
-pub(super) struct MistralCall {
+pub(super) struct MarkedJsonCall {
+    /// The marker before the id, and the one before the arguments.
+    markers: [&'static str; 2],
     name: String,
     is_named: bool,
     arguments: Option<Nesting>,
 }
 
-impl CallReader for MistralCall {
+impl MarkedJsonCall {
+    pub(super) fn new(markers: [&'static str; 2]) -> Self {
+        Self { markers, name: String::new(), is_named: false, arguments: None }
+    }
+}
+
+impl CallReader for MarkedJsonCall {
     fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<String> {
         loop {
             let Some(nesting) = &mut self.arguments else {
                 let word = input.take_while(Tool::is_name_character);
                 self.name += if self.is_named { "" } else { &word };
-                match input.start(&[CALL_ID, ARGS]) {
+                match input.start(&self.markers) {
                     Start::Marker(_) => self.is_named = true,
                     Start::Other('{') => {
                         Part::ToolCall { name: std::mem::take(&mut self.name), arguments: String::new() }

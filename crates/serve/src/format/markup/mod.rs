@@ -2,13 +2,17 @@
 //!
 //! It is read as text, so a marker may be one control token, one ordinary token, or spelled out in several.
 
+mod bare_keys;
 mod call_reader;
 mod calls;
 mod grammar;
 mod json;
+mod later_reasoning;
 mod scanner;
+mod syntax;
+mod tagged_value;
+mod tags;
 mod think;
-mod xml;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,71 +21,23 @@ use hilt_protocol::conversation::{Conversation, Tool};
 use hilt_protocol::reply::Part;
 
 use self::calls::CallParser;
+use self::later_reasoning::LaterReasoning;
+pub(super) use self::syntax::CallSyntax;
+use self::syntax::TurnHeader;
 use self::think::ThinkParser;
 pub(super) use self::think::{ThinkTags, Thinking};
 use super::{Ending, MakeParser, ReplyParser};
 use crate::text::{Detokenizer, Tokenizer};
 
-/// How a model writes a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CallSyntax {
-    /// `<tool_call>{"name": "f", "arguments": {...}}</tool_call>`
-    Hermes,
-    /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`
-    Qwen3Coder,
-    /// `{"name": "f", "parameters": {...}}`, as the whole reply.
-    Llama3,
-    /// `[TOOL_CALLS][{"name": "f", "arguments": {...}}]`
-    MistralList,
-    /// `[TOOL_CALLS]f[CALL_ID]123456789[ARGS]{...}`
-    MistralArgs,
-}
-
-const TOOL_CALL: &str = "<tool_call>";
-const TOOL_CALL_END: &str = "</tool_call>";
-const PYTHON_TAG: &str = "<|python_tag|>";
-const TOOL_CALLS: &str = "[TOOL_CALLS]";
-const CALL_ID: &str = "[CALL_ID]";
-const ARGS: &str = "[ARGS]";
-
-impl CallSyntax {
-    /// The syntax of a call that a template has written.
-    pub(super) fn of(call: &str) -> Option<Self> {
-        let signs = [
-            (xml::FUNCTION, Self::Qwen3Coder),
-            (ARGS, Self::MistralArgs),
-            (TOOL_CALLS, Self::MistralList),
-            ("<tool_call>\n{", Self::Hermes),
-            ("<tool_call>{", Self::Hermes),
-            ("\", \"parameters\": {", Self::Llama3),
-        ];
-        signs.into_iter().find(|(sign, _)| call.contains(sign)).map(|(_, syntax)| syntax)
-    }
-
-    /// The markers that stand between text and calls. The first opens a call.
-    fn wrappers(self) -> &'static [&'static str] {
-        match self {
-            Self::Hermes => &[TOOL_CALL, TOOL_CALL_END],
-            // The model sometimes leaves the outer tags out.
-            Self::Qwen3Coder => &[TOOL_CALL, TOOL_CALL_END, xml::FUNCTION],
-            Self::Llama3 => &[PYTHON_TAG],
-            Self::MistralList | Self::MistralArgs => &[TOOL_CALLS],
-        }
-    }
-
-    /// Those of them that a call can start with.
-    fn openers(self) -> Vec<&'static str> {
-        self.wrappers().iter().copied().filter(|&marker| marker != TOOL_CALL_END).collect()
-    }
-}
-
 /// The markup to expect in the replies to one prompt.
 #[derive(Clone, Copy)]
 pub(crate) struct Markup {
+    /// Set if the prompt has left it to the model to open its turn.
+    pub(super) turn_header: Option<TurnHeader>,
     pub(super) thinking: Thinking,
     pub(super) think_tags: ThinkTags,
     /// `None` if the conversation has no tools, or calls are not to be parsed.
-    pub(super) syntax: Option<CallSyntax>,
+    pub(super) syntax: Option<&'static CallSyntax>,
 }
 
 /// The tools that a reply may call, by name.
@@ -94,12 +50,12 @@ impl Markup {
         let syntax = self.syntax.filter(|_| !tools.is_empty());
         let has_format = conversation.response_format.is_some();
         let is_forced = conversation.tool_choice.is_forced();
-        let mut markers = if self.thinking == Thinking::Never {
-            Vec::new()
-        } else {
-            vec![self.think_tags.open, self.think_tags.close]
-        };
-        markers.extend(syntax.into_iter().flat_map(|syntax| [syntax.wrappers(), &[CALL_ID, ARGS]].concat()));
+        // Text that must match a format may spell anything.
+        let may_reopen = self.think_tags.may_reopen && self.thinking != Thinking::Never && !has_format;
+        let mut markers = syntax.map(CallSyntax::markers).unwrap_or_default();
+        if may_reopen || matches!(self.thinking, Thinking::Optional | Thinking::Open) {
+            markers.extend([self.think_tags.open, self.think_tags.close]);
+        }
         let markers: Arc<[u32]> = markers.into_iter().filter_map(|marker| tokenizer.control_id(marker)).collect();
         let call_openers = syntax.map(CallSyntax::openers).unwrap_or_default();
         Arc::new(move |skip_control_tokens| {
@@ -108,8 +64,10 @@ impl Markup {
                 detokenizer: Detokenizer::at_start(),
                 skip_control_tokens,
                 markers: Arc::clone(&markers),
+                header: self.turn_header.map(|header| (header, String::new())),
                 think: ThinkParser::new(self.thinking, self.think_tags, &call_openers),
                 calls: syntax.map(|syntax| CallParser::new(syntax, Arc::clone(&tools), has_format, is_forced)),
+                later_reasoning: may_reopen.then(|| LaterReasoning::new(self.think_tags)),
             })
         })
     }
@@ -122,37 +80,77 @@ struct MarkupParser {
     skip_control_tokens: bool,
     /// Control tokens that are markup, and so never skipped.
     markers: Arc<[u32]>,
+    /// The header that the reply may start with, and the text so far, until it is clear whether it does.
+    header: Option<(TurnHeader, String)>,
     think: ThinkParser,
     calls: Option<CallParser>,
+    later_reasoning: Option<LaterReasoning>,
 }
 
 impl MarkupParser {
-    fn answer(&mut self, text: String, parts: &mut Vec<Part>) {
+    fn is_skipped(&self, token: u32) -> bool {
+        let opens_turn = |(header, _): &(TurnHeader, String)| self.tokenizer.control_id(header.marker) == Some(token);
+        self.skip_control_tokens
+            && self.tokenizer.vocabulary().is_control(token)
+            && !self.markers.contains(&token)
+            && !self.header.as_ref().is_some_and(opens_turn)
+    }
+
+    /// Gives the text that is now sure not to be the turn's header.
+    fn without_header(&mut self, text: String) -> String {
+        let Some((header, held)) = self.header.take() else { return text };
+        let text = held + &text;
+        let whole = format!("{}{}", header.marker, header.role);
+        if text.len() < whole.len() && whole.starts_with(&text) {
+            self.header = Some((header, text));
+            return String::new();
+        }
+        text.strip_prefix(&whole).or(text.strip_prefix(header.marker)).unwrap_or(&text).into()
+    }
+
+    /// Reads more of the answer. `ending` is set if this is the last of it.
+    fn answer(&mut self, text: String, ending: Option<Ending>, parts: &mut Vec<Part>) {
+        let mut answer = Vec::new();
+        let target = if self.later_reasoning.is_some() { &mut answer } else { &mut *parts };
         match &mut self.calls {
-            Some(calls) => calls.push(&text, parts),
-            None => Part::Text(text).append_to(parts),
+            Some(calls) => {
+                calls.push(&text, target);
+                if let Some(ending) = ending {
+                    calls.flush(ending, target);
+                }
+            }
+            None => Part::Text(text).append_to(target),
+        }
+        if let Some(later_reasoning) = &mut self.later_reasoning {
+            for part in answer {
+                later_reasoning.push(part, parts);
+            }
+            if ending.is_some() {
+                later_reasoning.flush(parts);
+            }
         }
     }
 }
 
 impl ReplyParser for MarkupParser {
     fn push(&mut self, token: u32, parts: &mut Vec<Part>) {
-        let vocabulary = self.tokenizer.vocabulary();
-        if !(self.skip_control_tokens && vocabulary.is_control(token)) || self.markers.contains(&token) {
-            let answer = self.think.push(&self.detokenizer.push(vocabulary, token), parts);
-            self.answer(answer, parts);
+        if !self.is_skipped(token) {
+            let text = self.detokenizer.push(self.tokenizer.vocabulary(), token);
+            let text = self.without_header(text);
+            let answer = self.think.push(&text, parts);
+            self.answer(answer, None, parts);
         }
     }
 
     fn flush(&mut self, ending: Ending, parts: &mut Vec<Part>) {
-        let mut answer = self.think.push(&self.detokenizer.flush(), parts);
+        // The start of a header is dropped, if that is all there is.
+        let text = self.detokenizer.flush();
+        let text = self.without_header(text);
+        let mut answer = self.think.push(&text, parts);
         // Reasoning that was cut short might yet have closed, so a call in it is only a draft.
         let calls = self.calls.as_ref().filter(|_| ending == Ending::Finished);
         answer += &self.think.flush(|text| calls.is_some_and(|calls| calls.starts_with_call(text)), parts);
-        self.answer(answer, parts);
-        if let Some(calls) = &mut self.calls {
-            calls.flush(ending, parts);
-        }
+        self.answer(answer, Some(ending), parts);
     }
 
     fn is_reasoning(&self) -> bool {

@@ -1,5 +1,7 @@
 //! Finding markers in text that arrives in pieces. What is found does not depend on how it is cut up.
 
+const MAX_PIECE_BYTES: usize = 64;
+
 /// Text that has arrived and is not yet read. It holds little more than one token.
 #[derive(Default)]
 pub(super) struct Scanner(String);
@@ -15,6 +17,15 @@ pub(super) enum Start {
 }
 
 impl Scanner {
+    /// A scanner moves its unread text at each step, so a long text is given to it in these pieces.
+    pub(super) fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+        std::iter::from_fn(move || {
+            let (piece, rest) = text.split_at(text.ceil_char_boundary(MAX_PIECE_BYTES));
+            text = rest;
+            (!piece.is_empty()).then_some(piece)
+        })
+    }
+
     pub(super) fn push(&mut self, text: &str) {
         self.0.push_str(text);
     }

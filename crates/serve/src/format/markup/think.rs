@@ -7,17 +7,32 @@ use super::scanner::{Scanner, Start, Trimmer};
 /// The markers around a model's reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ThinkTags {
+    /// What the model writes before `open`, and before its answer if the prompt closed the reasoning. It is a line
+    /// break, or empty.
+    pub(super) lead: &'static str,
     pub(crate) open: &'static str,
+    /// A word that follows `open`, and ends its line. It may be empty.
+    pub(crate) label: &'static str,
     pub(crate) close: &'static str,
     /// What the model may write between its reasoning and its answer, as a terminal of a Lark grammar.
     pub(super) gap: &'static str,
+    /// Whether the model also opens reasoning in the middle of its answer, or after a prompt that closed it.
+    pub(super) may_reopen: bool,
 }
 
 impl ThinkTags {
     /// Qwen3 writes two line breaks after its reasoning. SmolLM3 writes one, and goes astray if it is made to write two.
-    pub(crate) const THINK: Self = Self { open: "<think>", close: "</think>", gap: r"/\n\n?/" };
-    pub(crate) const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "\"\"" };
-    pub(crate) const ALL: [Self; 2] = [Self::THINK, Self::MISTRAL];
+    pub(crate) const THINK: Self =
+        Self { lead: "", open: "<think>", label: "", close: "</think>", gap: r"/\n\n?/", may_reopen: false };
+    pub(crate) const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "\"\"", ..Self::THINK };
+    pub(crate) const GEMMA4: Self =
+        Self { open: "<|channel>", label: "thought", close: "<channel|>", may_reopen: true, ..Self::MISTRAL };
+    pub(crate) const ALL: [Self; 3] = [Self::THINK, Self::MISTRAL, Self::GEMMA4];
+
+    /// All that opens the reasoning, but for its line break.
+    pub(crate) fn opening(&self) -> String {
+        format!("{}{}", self.open, self.label)
+    }
 }
 
 /// This many line breaks after the reasoning are markup.
@@ -29,6 +44,8 @@ const MAX_MENTIONS: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Thinking {
     Never,
+    /// The model reasons, but the prompt has closed the reasoning.
+    Closed,
     /// If the model opens it.
     Optional,
     /// The prompt has opened it.
@@ -49,6 +66,8 @@ enum State {
         spaces: String,
         is_open: bool,
     },
+    /// After the opening tag, where its label may come.
+    Label,
     Reasoning(Trimmer),
     /// Reasoning from the first marker of a call on. It is held back, since the call is real if the reasoning never closes.
     MaybeCalls(Trimmer, String),
@@ -61,6 +80,7 @@ impl ThinkParser {
     pub(super) fn new(thinking: Thinking, tags: ThinkTags, call_openers: &[&'static str]) -> Self {
         let state = match thinking {
             Thinking::Never => State::Answer,
+            Thinking::Closed => State::Gap(tags.lead.len()),
             _ => State::Start { spaces: String::new(), is_open: thinking == Thinking::Open },
         };
         Self { tags, markers: [&[tags.close], call_openers].concat(), input: Scanner::default(), state }
@@ -84,9 +104,14 @@ impl ThinkParser {
                             answer = std::mem::take(spaces);
                             State::Answer
                         }
+                        Start::Marker(_) if !self.tags.label.is_empty() => State::Label,
                         _ => State::Reasoning(Trimmer::trimming_start()),
                     }
                 }
+                State::Label => match self.input.start(&[self.tags.label]) {
+                    Start::Unknown => return answer,
+                    _ => State::Reasoning(Trimmer::trimming_start()),
+                },
                 State::Reasoning(trimmer) => {
                     let (text, marker) = self.input.until(&self.markers);
                     Part::Reasoning(trimmer.push(&text)).append_to(parts);
@@ -131,6 +156,7 @@ impl ThinkParser {
                 Part::Reasoning(trimmer.push(&text)).append_to(parts);
                 return calls;
             }
+            State::Label => {}
             _ => Part::Reasoning(rest).append_to(parts),
         }
         String::new()

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::Strictness;
+use super::bare_keys::BareKeys;
 use super::graph::{ArrayShape, NodeId, Shape, ShapeId};
 use super::keywords::Count;
 use super::members::{self, MemberSyntax};
@@ -10,6 +10,8 @@ use super::number::NumberRule;
 use super::pattern::Spelling;
 use super::text::TextRule;
 use super::writer::{Writer, repeated};
+use super::{Strictness, Style};
+use crate::grammar::argument_syntax::ArgumentSyntax;
 use crate::grammar::literal;
 
 /// The terminals that all schemas share.
@@ -18,6 +20,7 @@ use crate::grammar::literal;
 /// line break and its indent: any more would let a model stall for ever.
 pub(in crate::grammar) const TERMINALS: &str = r#"
 TEXT: /(?s:.*)/
+ANY_BYTES: ~("" & "a")
 SPACE: /\x20|\n{1,2}[\x20\t]{0,32}/
 OPEN_OBJECT: "{" SPACE?
 CLOSE_OBJECT: SPACE? "}"
@@ -56,19 +59,29 @@ impl Writer<'_> {
         let mut options = Vec::new();
         // One terminal for all listed scalars is far cheaper to follow than one for each.
         let mut scalars = Vec::new();
+        // Strings between markers are kept apart, since a marker may be a control token.
+        let bare_keys = self.bare_keys();
+        let mut marked_strings = Vec::new();
         for &shape in &graph.nodes[node] {
             let Shape::Listed(values) = &graph.shapes[shape] else {
                 options.push(self.shape(shape)?);
                 continue;
             };
             for value in values {
+                if let Some(text) = value.as_str().filter(|_| bare_keys.is_some()) {
+                    marked_strings.push(text);
+                    continue;
+                }
                 let list = if value.is_array() || value.is_object() { &mut options } else { &mut scalars };
-                list.push(exact_value(value));
+                list.push(self.exact_value(value)?);
                 scalars.extend(other_spelling(value, self.strictness).as_deref().map(literal));
             }
         }
         if !scalars.is_empty() {
             options.push(self.terminal(&scalars.join(" | "))?);
+        }
+        if let Some(bare_keys) = bare_keys.filter(|_| !marked_strings.is_empty()) {
+            options.push(bare_keys.listed_strings(self, &marked_strings)?);
         }
         let expression = match options.as_slice() {
             [name] if !name.contains(' ') => name.clone(),
@@ -116,7 +129,25 @@ impl Writer<'_> {
     }
 
     fn string(&mut self, rule: &TextRule) -> Result<String, String> {
-        self.terminal(&format!("QUOTE {} QUOTE", rule.terminal(Spelling::Json)))
+        match self.bare_keys() {
+            Some(bare_keys) => bare_keys.string(self, rule),
+            None => self.terminal(&format!("QUOTE {} QUOTE", rule.terminal(Spelling::Json))),
+        }
+    }
+
+    fn key(&mut self, name: &str) -> Result<String, String> {
+        match self.bare_keys() {
+            Some(bare_keys) => bare_keys.listed_key(self, name),
+            None => Ok(literal(&Value::from(name).to_string())),
+        }
+    }
+
+    /// How keys and strings are written, if not as in JSON.
+    fn bare_keys(&self) -> Option<BareKeys> {
+        match *self.style {
+            Style::Arguments { syntax: ArgumentSyntax::BareKeys { quote }, .. } => Some(BareKeys { quote }),
+            _ => None,
+        }
     }
 
     fn array(&mut self, array: &ArrayShape) -> Result<String, String> {
@@ -147,21 +178,24 @@ impl Writer<'_> {
             Some(items) => format!("OPEN_ARRAY CLOSE_ARRAY | OPEN_ARRAY {items} CLOSE_ARRAY"),
         })
     }
-}
 
-/// The JSON tokens of just this value.
-pub(super) fn exact_value(value: &Value) -> String {
-    match value {
-        Value::Array(items) => {
-            let items: Vec<String> = items.iter().map(exact_value).collect();
-            format!("OPEN_ARRAY {} CLOSE_ARRAY", items.join(" COMMA "))
-        }
-        Value::Object(members) => {
-            let member = |(name, value): (&String, &Value)| format!("{} COLON {}", quoted(name), exact_value(value));
-            let members: Vec<String> = members.iter().map(member).collect();
-            format!("OPEN_OBJECT {} CLOSE_OBJECT", members.join(" COMMA "))
-        }
-        scalar => literal(&scalar.to_string()),
+    /// The tokens of just this value.
+    pub(super) fn exact_value(&mut self, value: &Value) -> Result<String, String> {
+        Ok(match (value, self.bare_keys()) {
+            (Value::Array(items), _) => {
+                let items = items.iter().map(|item| self.exact_value(item)).collect::<Result<Vec<_>, _>>()?;
+                format!("OPEN_ARRAY {} CLOSE_ARRAY", items.join(" COMMA "))
+            }
+            (Value::Object(entries), _) => {
+                let mut members = Vec::new();
+                for (name, value) in entries {
+                    members.push(format!("{} COLON {}", self.key(name)?, self.exact_value(value)?));
+                }
+                format!("OPEN_OBJECT {} CLOSE_OBJECT", members.join(" COMMA "))
+            }
+            (Value::String(text), Some(bare_keys)) => bare_keys.listed_strings(self, &[text])?,
+            (scalar, _) => literal(&scalar.to_string()),
+        })
     }
 }
 
@@ -184,22 +218,22 @@ fn other_spelling(value: &Value, strictness: Strictness) -> Option<String> {
     }
 }
 
-fn quoted(name: &str) -> String {
-    literal(&Value::from(name).to_string())
-}
-
 struct JsonMembers;
 
 impl MemberSyntax for JsonMembers {
-    fn punctuation(&self) -> [String; 3] {
+    fn punctuation(&self, _: &Writer<'_>) -> [String; 3] {
         ["OPEN_OBJECT", "COMMA", "CLOSE_OBJECT"].map(String::from)
     }
 
     fn listed(&self, writer: &mut Writer<'_>, name: &str, value: NodeId) -> Result<String, String> {
-        Ok(format!("{} COLON {}", quoted(name), writer.value(value)?))
+        Ok(format!("{} COLON {}", writer.key(name)?, writer.value(value)?))
     }
 
     fn unlisted(&self, writer: &mut Writer<'_>, names: &TextRule, value: NodeId) -> Result<String, String> {
-        Ok(format!("{} COLON {}", writer.string(names)?, writer.value(value)?))
+        let key = match writer.bare_keys() {
+            Some(bare_keys) => bare_keys.unlisted_key(writer, names)?,
+            None => writer.string(names)?,
+        };
+        Ok(format!("{key} COLON {}", writer.value(value)?))
     }
 }

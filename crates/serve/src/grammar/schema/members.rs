@@ -14,7 +14,7 @@ const PARAMETER_BITS: usize = 64;
 /// How an object is written. Methods give Lark expressions.
 pub(super) trait MemberSyntax {
     /// What comes before, between and after the members.
-    fn punctuation(&self) -> [String; 3];
+    fn punctuation(&self, writer: &Writer<'_>) -> [String; 3];
 
     fn listed(&self, writer: &mut Writer<'_>, name: &str, value: NodeId) -> Result<String, String>;
 
@@ -66,7 +66,7 @@ pub(super) fn members(
         return Err(format!("an object has {choices} optional properties, and the limit is {MAX_OPTIONAL_PROPERTIES}"));
     }
 
-    let [open, separator, close] = syntax.punctuation();
+    let [open, separator, close] = syntax.punctuation(writer);
     let members = Members { listed, unlisted, unlisted_count: object.other_count, separator, close };
     let rest = if has_any_order { members.in_any_order(writer)? } else { members.in_order(writer)? };
     Ok(format!("{open} {rest}"))

@@ -4,9 +4,10 @@
 //! schema over one keyword, and can take exponential time and memory. Only bounded numbers are left to it.
 //!
 //! `resolve` follows references and alternatives, `graph_builder` makes a `graph` of the values that are allowed, and
-//! `json` or `tags` writes the rules.
+//! `json`, `bare_keys` and `tags` write the rules.
 
 mod analysis;
+mod bare_keys;
 mod constraining;
 mod formats;
 mod graph;
@@ -30,8 +31,9 @@ pub(super) use self::json::TERMINALS;
 pub(crate) use self::kinds::ValueKinds;
 pub(super) use self::pattern::count_costly_classes;
 use self::resolve::Document;
-pub(crate) use self::tags::ArgumentTags;
 use self::writer::Writer;
+use super::argument_syntax::ArgumentSyntax;
+use super::control_tokens::ControlTokens;
 use super::translation::Translation;
 use super::work::WorkLimit;
 
@@ -47,14 +49,15 @@ pub(super) enum Strictness {
 }
 
 /// How a value is written.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Serialize)]
 pub(super) enum Style {
     /// As JSON, with properties in the schema's order.
     Answer,
     /// As a call's arguments, in the order that the model chooses.
     Arguments {
-        /// Without these, they are a JSON object.
-        tags: Option<ArgumentTags>,
+        syntax: ArgumentSyntax,
+        /// Those among the syntax's markers.
+        control_tokens: ControlTokens,
     },
 }
 
@@ -63,7 +66,7 @@ pub(super) fn translate(
     schema: &Value,
     rule: &str,
     strictness: Strictness,
-    style: Style,
+    style: &Style,
     work: &WorkLimit<'_>,
 ) -> Result<Translation, String> {
     let document = Document::new(schema, strictness, work);
@@ -80,7 +83,7 @@ pub(super) fn translate(
 
     let mut writer = Writer::new(&graph, rule, strictness, style, work);
     let start = match style {
-        Style::Arguments { tags: Some(tags) } => tags::arguments(&mut writer, tags)?,
+        Style::Arguments { syntax: ArgumentSyntax::Tags(tags), .. } => tags::arguments(&mut writer, tags)?,
         _ => writer.value(graph::ROOT)?,
     };
     writer.define(rule, &start)?;

@@ -1,60 +1,49 @@
-//! Writes the rules for a call whose arguments each stand between tags, as Qwen3-Coder's do.
+//! Writes the rules for a call whose arguments each stand between tags, as Qwen3-Coder's and GLM's do.
 //!
 //! A string is written bare, and any other value as JSON. `kinds` has how a reader tells them apart.
 
-use serde::Serialize;
 use serde_json::Value;
 
 use super::Strictness;
 use super::graph::{NodeId, ROOT, Shape};
-use super::json::exact_value;
 use super::members::{MemberSyntax, members};
 use super::pattern::Spelling;
 use super::text::TextRule;
 use super::writer::Writer;
-use crate::grammar::{TEXT, literal};
-
-/// An argument is written as `{open}name>`, its value and `{close}`, each on a line of its own.
-#[derive(Clone, Copy, Serialize)]
-pub(crate) struct ArgumentTags {
-    pub(crate) open: &'static str,
-    pub(crate) close: &'static str,
-    /// What follows the last argument.
-    pub(crate) end: &'static str,
-    /// A reader takes `close` for the value's end if one of these comes next, after any whitespace.
-    pub(crate) after_close: &'static [&'static str],
-    /// A reader takes this for the value's end even without `close`.
-    pub(crate) abrupt_end: &'static str,
-}
+use crate::grammar::argument_syntax::ArgumentTags;
+use crate::grammar::{ANY_BYTES, TEXT, literal};
 
 /// All the arguments, and the tag that ends them.
-pub(super) fn arguments(writer: &mut Writer<'_>, tags: ArgumentTags) -> Result<String, String> {
+pub(super) fn arguments(writer: &mut Writer<'_>, tags: &ArgumentTags) -> Result<String, String> {
     let graph = writer.graph;
     let mut options = Vec::new();
     for &shape in &graph.nodes[ROOT] {
         let Shape::Object(object) = &graph.shapes[shape] else {
             return Err("this model writes arguments one by one, so a schema cannot list whole sets of them".into());
         };
-        options.push(members(writer, object, &tags)?);
+        options.push(members(writer, object, tags)?);
     }
     writer.choice(&options)
 }
 
 impl MemberSyntax for ArgumentTags {
-    fn punctuation(&self) -> [String; 3] {
-        [String::new(), String::new(), literal(self.end)]
+    fn punctuation(&self, writer: &Writer<'_>) -> [String; 3] {
+        [String::new(), String::new(), writer.control_tokens.spell(self.end.unwrap_or_default())]
     }
 
     fn listed(&self, writer: &mut Writer<'_>, name: &str, value: NodeId) -> Result<String, String> {
-        if name.contains('>') {
+        if name.contains(self.name_end) || writer.control_tokens.are_in(name) {
             return Err(format!("this model writes an argument's name in a tag, so {name:?} cannot be one"));
         }
-        Ok(format!("{} {}", literal(&format!("{}{name}>\n", self.open)), self.value(writer, value)?))
+        let [before, after] = self.around_name();
+        let tag = writer.control_tokens.spell(&format!("{before}{name}{after}"));
+        Ok(format!("{tag} {}", self.value(writer, value)?))
     }
 
     fn unlisted(&self, writer: &mut Writer<'_>, names: &TextRule, value: NodeId) -> Result<String, String> {
-        let tag = format!(r#"{} ({} & /[^>\n]+/) ">\n""#, literal(self.open), names.terminal(Spelling::Raw));
-        Ok(format!("{} {}", writer.terminal(&tag)?, self.value(writer, value)?))
+        let [before, after] = self.around_name();
+        let name = format!(r#"({} & /[^<>"\n]+/)"#, names.terminal(Spelling::Raw));
+        Ok(format!("{} {}", writer.enclosed(&before, &name, &after)?, self.value(writer, value)?))
     }
 }
 
@@ -74,7 +63,7 @@ impl ArgumentTags {
                     for value in values {
                         match value {
                             Value::String(text) => bare.push(literal(text)),
-                            Value::Array(_) | Value::Object(_) => json.push(exact_value(value)),
+                            Value::Array(_) | Value::Object(_) => json.push(writer.exact_value(value)?),
                             scalar => bare.extend(scalar_spellings(scalar)),
                         }
                     }
@@ -91,35 +80,62 @@ impl ArgumentTags {
             }
         }
 
-        let close = literal(&format!("\n{}\n", self.close));
+        let closing = self.closing();
         let mut any_text = self.any_text(writer)?;
         let needs_care = writer.strictness == Strictness::Strict && !json_starts.is_empty();
         if !needs_care && strings.iter().any(|rule| rule.is_free()) {
+            if self.close_on_new_line.is_none() || writer.control_tokens.are_in(&closing) {
+                return self.bare_value(writer, &any_text);
+            }
             // Models sometimes leave out the line break, which is safe to allow where the value has no tag of its own.
-            let close_in_line = literal(&format!("{}\n", self.close));
-            return writer.rule("[lazy]", &format!("{any_text} {close} | /[^<]*/ {close_in_line}"));
+            let close_in_line = literal(&format!("{}{}", self.close, self.gap));
+            return writer.rule("[lazy]", &format!("{any_text} {} | /[^<]*/ {close_in_line}", literal(&closing)));
         }
         if needs_care {
-            any_text += &format!(r" & ~(/\s*[{json_starts}]/ {TEXT})");
+            any_text += &format!(r" & ~(/\s*[{json_starts}]/ {ANY_BYTES})");
         }
         bare.extend(strings.iter().map(|rule| format!("({} & {any_text})", rule.terminal(Spelling::Raw))));
 
+        let close = writer.control_tokens.spell(&closing);
         let mut options: Vec<String> = json.iter().map(|value| format!("{value} {close}")).collect();
         if !bare.is_empty() {
-            options.push(writer.rule("[lazy]", &format!("({}) {close}", bare.join(" | ")))?);
+            options.push(self.bare_value(writer, &format!("({})", bare.join(" | ")))?);
         }
         writer.rule("", &options.join(" | "))
+    }
+
+    /// The texts of `terminal`, and the closing tag.
+    fn bare_value(&self, writer: &mut Writer<'_>, terminal: &str) -> Result<String, String> {
+        let closing = self.closing();
+        // Lexemes are greedy unless told otherwise, but no text runs over a control token.
+        if writer.control_tokens.are_in(&closing) {
+            return writer.enclosed("", terminal, &closing);
+        }
+        writer.rule("[lazy]", &format!("{terminal} {}", literal(&closing)))
     }
 
     /// A terminal for text in which a reader finds no end of the value.
     fn any_text(&self, writer: &mut Writer<'_>) -> Result<String, String> {
         let next_tags: Vec<String> = self.after_close.iter().map(|tag| literal(tag)).collect();
-        let ends = [
-            literal(&format!("\n{}\n", self.close)),
-            format!(r"{} /\s*/ ({})", literal(self.close), next_tags.join(" | ")),
-            literal(self.abrupt_end),
-        ];
-        writer.terminal(&format!("{TEXT} & ~({TEXT} ({}) {TEXT})", ends.join(" | ")))
+        let mut ends = vec![format!(r"{} /\s*/ ({})", literal(self.close), next_tags.join(" | "))];
+        ends.extend(self.abrupt_end.map(literal));
+        if !writer.control_tokens.are_in(self.close) {
+            ends.push(literal(&self.closing()));
+        }
+        writer.terminal(&format!("{TEXT} & ~({TEXT} ({}) {ANY_BYTES})", ends.join(" | ")))
+    }
+
+    /// The markup before an argument's name, and that between the name and the value.
+    fn around_name(&self) -> [String; 2] {
+        let Self { open, quote, name_end, gap, .. } = self;
+        let value_open = self.value_open.map(|tag| format!("{gap}{tag}")).unwrap_or_default();
+        let line_break = if self.close_on_new_line.is_some() { "\n" } else { "" };
+        [format!("{open}{quote}"), format!("{quote}{name_end}{value_open}{line_break}")]
+    }
+
+    /// The markup after a value.
+    fn closing(&self) -> String {
+        format!("{}{}", self.close_on_new_line.unwrap_or(self.close), self.gap)
     }
 }
 

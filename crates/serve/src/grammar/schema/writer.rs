@@ -6,6 +6,8 @@ use std::fmt::Write;
 use super::graph::{Graph, NodeId, ShapeId};
 use super::keywords::Count;
 use super::{Strictness, Style};
+use crate::grammar::control_tokens::ControlTokens;
+use crate::grammar::literal;
 use crate::grammar::translation::Translation;
 use crate::grammar::work::WorkLimit;
 
@@ -13,7 +15,8 @@ use crate::grammar::work::WorkLimit;
 pub(super) struct Writer<'a> {
     pub(super) graph: &'a Graph<'a>,
     pub(super) strictness: Strictness,
-    pub(super) style: Style,
+    pub(super) style: &'a Style,
+    pub(super) control_tokens: ControlTokens,
     pub(super) work: &'a WorkLimit<'a>,
     /// The schema's own rule, whose name starts every other name.
     rule: &'a str,
@@ -33,13 +36,17 @@ impl<'a> Writer<'a> {
         graph: &'a Graph<'a>,
         rule: &'a str,
         strictness: Strictness,
-        style: Style,
+        style: &'a Style,
         work: &'a WorkLimit<'a>,
     ) -> Self {
         Self {
             graph,
             strictness,
             style,
+            control_tokens: match style {
+                Style::Answer => ControlTokens::default(),
+                Style::Arguments { control_tokens, .. } => control_tokens.clone(),
+            },
             work,
             rule,
             output: Translation::default(),
@@ -81,6 +88,21 @@ impl<'a> Writer<'a> {
             let name = writer.new_name().to_uppercase();
             writer.define(&name, body).map(|()| name)
         })
+    }
+
+    /// The texts of `terminal`, between two pieces of markup. As much of the whole as can be is one terminal.
+    pub(super) fn enclosed(&mut self, before: &str, terminal: &str, after: &str) -> Result<String, String> {
+        let (head, text_before) = self.control_tokens.split_after_last(before);
+        let (text_after, tail) = self.control_tokens.split_before_first(after);
+        let mut pieces =
+            vec![self.terminal(&format!("{} {terminal} {}", literal(text_before), literal(text_after)))?];
+        if !head.is_empty() {
+            pieces.insert(0, self.control_tokens.spell(head));
+        }
+        if !tail.is_empty() {
+            pieces.push(self.control_tokens.spell(tail));
+        }
+        Ok(pieces.join(" "))
     }
 
     fn named(

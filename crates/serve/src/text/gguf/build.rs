@@ -4,12 +4,12 @@ use hilt_executor::gguf::Metadata;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokenizers::models::bpe::{BPE, Vocab};
-use tokenizers::normalizers::NFC;
+use tokenizers::normalizers::{NFC, Prepend};
 use tokenizers::processors::template::TemplateProcessing;
 use tokenizers::{AddedToken, DecoderWrapper, PreTokenizerWrapper, Result, Tokenizer};
 
 use super::merges::{MERGES_KEY, listed_merges, merges_from_scores};
-use super::rules::{Kind, Rule};
+use super::rules::{Kind, Rule, Spaces};
 use super::tokens::{Role, TOKENS_KEY, Token, TokenType, read_tokens};
 
 /// `forced_special` has the texts of added tokens that are to be special, whatever the file says.
@@ -20,10 +20,10 @@ pub(in crate::text) fn build(metadata: &Metadata, forced_special: &[&str]) -> Re
     if vocabulary.is_empty() {
         return Err(format!("{TOKENS_KEY} is missing or empty; pass --tokenizer").into());
     }
-    let added_tokens = added_tokens(&tokens, &vocabulary, forced_special);
+    let added_tokens = added_tokens(kind, &tokens, &vocabulary, forced_special);
     let (mut tokenizer, adds_bos_by_default) = match kind {
         Kind::ByteLevel(rule) => (byte_level(metadata, rule, vocabulary)?, rule.add_bos),
-        Kind::SentencePiece => (sentencepiece(metadata, &tokens, vocabulary)?, true),
+        Kind::SentencePiece(spaces) => (sentencepiece(metadata, spaces, &tokens, vocabulary)?, true),
     };
     tokenizer.add_tokens(added_tokens)?;
     tokenizer.with_post_processor(Some(post_processor(metadata, &tokens, adds_bos_by_default)?));
@@ -41,13 +41,15 @@ fn vocabulary(tokens: &[Token<'_>]) -> Vocab {
     vocabulary
 }
 
-fn added_tokens(tokens: &[Token<'_>], vocabulary: &Vocab, forced_special: &[&str]) -> Vec<AddedToken> {
+fn added_tokens(kind: Kind, tokens: &[Token<'_>], vocabulary: &Vocab, forced_special: &[&str]) -> Vec<AddedToken> {
     let is_added = |token: &&Token<'_>| matches!(token.token_type, TokenType::Control | TokenType::UserDefined);
     // A text that is listed twice belongs to its first id.
     let owns_text = |token: &&Token<'_>| vocabulary.get(token.text) == Some(&token.id);
     let added = |token: &Token<'_>| {
         let is_special = token.token_type == TokenType::Control || forced_special.contains(&token.text);
-        AddedToken::from(token.text, is_special).normalized(false)
+        let takes_whitespace = matches!(kind, Kind::SentencePiece(Spaces::Phi3))
+            && !["<unk>", "<s>", "<|endoftext|>"].contains(&token.text);
+        AddedToken::from(token.text, is_special).normalized(false).rstrip(takes_whitespace)
     };
     tokens.iter().filter(is_added).filter(owns_text).map(added).collect()
 }
@@ -71,7 +73,7 @@ fn byte_level(metadata: &Metadata, rule: &Rule, vocabulary: Vocab) -> Result<Tok
     Ok(tokenizer)
 }
 
-fn sentencepiece(metadata: &Metadata, tokens: &[Token<'_>], vocabulary: Vocab) -> Result<Tokenizer> {
+fn sentencepiece(metadata: &Metadata, spaces: Spaces, tokens: &[Token<'_>], vocabulary: Vocab) -> Result<Tokenizer> {
     let merges = match listed_merges(metadata, &vocabulary)? {
         Some(merges) if !merges.is_empty() => merges,
         _ => merges_from_scores(metadata, tokens)?,
@@ -81,11 +83,14 @@ fn sentencepiece(metadata: &Metadata, tokens: &[Token<'_>], vocabulary: Vocab) -
         model = model.unk_token(unknown.text.into());
     }
 
-    let spaces =
-        json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme(metadata)?, "split": false});
-    let decoder = json!({"type": "Sequence", "decoders": [{"type": "ByteFallback"}, spaces]});
+    let scheme = if spaces == Spaces::Never { "never" } else { prepend_scheme(metadata)? };
+    let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+    let decoder = json!({"type": "Sequence", "decoders": [{"type": "ByteFallback"}, metaspace]});
     let mut tokenizer = Tokenizer::new(model.build()?);
-    tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&spaces)?));
+    if spaces == Spaces::Phi3 && scheme != "never" {
+        tokenizer.with_normalizer(Some(Prepend::new("▁".into())))?;
+    }
+    tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&metaspace)?));
     tokenizer.with_decoder(Some(component::<DecoderWrapper>(&decoder)?));
     Ok(tokenizer)
 }

@@ -7,13 +7,16 @@ use hilt_executor::gguf::Header;
 use super::{named_tokens, stop_tokens};
 use crate::text::Tokenizer;
 
+/// The kinds of tokenizer.
+const MODELS: [&str; 3] = ["gpt2", "llama", "gemma4"];
+
 /// No file causes a panic, and the tensors of one that is accepted lie inside it without overlapping.
 ///
 /// The input is tried as a file. Since few inputs get past the magic, it is also read as edits to a valid file.
 pub fn gguf_files(input: &[u8]) {
     check(input);
     let Some((&[kind, count], edits)) = input.split_first_chunk() else { return };
-    let mut file = valid_file(if kind % 2 == 0 { "gpt2" } else { "llama" });
+    let mut file = valid_file(MODELS[usize::from(kind) % MODELS.len()]);
     let (edits, _) = edits.as_chunks();
     for &[high, low, byte] in edits.iter().take(usize::from(count)) {
         let position = usize::from(u16::from_be_bytes([high, low])) % file.len();
@@ -63,7 +66,7 @@ fn valid_file(model: &str) -> Vec<u8> {
     };
 
     let merges_or_scores = match model {
-        "gpt2" => ("tokenizer.ggml.merges", array(8, &["a b", "a ab"].map(string))),
+        "gpt2" | "gemma4" => ("tokenizer.ggml.merges", array(8, &["a b", "a ab"].map(string))),
         _ => (
             "tokenizer.ggml.scores",
             array(6, &[0_f32, 0., 0., -1., -2., -3., -4., 0.].map(|x| x.to_le_bytes().into())),
@@ -96,7 +99,7 @@ mod tests {
 
     #[test]
     fn the_file_that_is_edited_is_valid_only_if_it_is_whole() {
-        for file in ["gpt2", "llama"].map(valid_file) {
+        for file in MODELS.map(valid_file) {
             assert!(check(&file));
             assert!((0..file.len()).all(|len| !check(&file[..len])));
         }

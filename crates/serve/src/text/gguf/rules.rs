@@ -13,7 +13,19 @@ pub(super) enum Kind {
     /// GPT-2's way: text is cut into words, and each byte is a symbol.
     ByteLevel(&'static Rule),
     /// Llama 2's way: the text is one word, and each character is a symbol.
-    SentencePiece,
+    SentencePiece(Spaces),
+}
+
+/// Where a SentencePiece tokenizer puts a space that the text does not have.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Spaces {
+    /// Where the file's keys say. By default that is at the start of a prompt.
+    ByKeys,
+    /// Nowhere, as in Gemma 4.
+    Never,
+    /// Before each stretch of text, even one that starts with a space. Phi-3 does so, and most of its added tokens take
+    /// the whitespace after them. A file says neither.
+    Phi3,
 }
 
 /// What `tokenizer.json` says, and a GGUF file leaves to the name in `tokenizer.ggml.pre`.
@@ -95,14 +107,18 @@ impl Kind {
     /// A guess would give plausible ids that are wrong, so a name that is unknown or absent is refused.
     pub(super) fn read(metadata: &Metadata) -> Result<Self, String> {
         match metadata.string(MODEL_KEY)? {
-            Some("llama") => Ok(Self::SentencePiece),
+            Some("llama") if metadata.string("general.architecture")? == Some("phi3") => {
+                Ok(Self::SentencePiece(Spaces::Phi3))
+            }
+            Some("llama") => Ok(Self::SentencePiece(Spaces::ByKeys)),
+            Some("gemma4") => Ok(Self::SentencePiece(Spaces::Never)),
             Some("gpt2") => {
                 let name = metadata.string(PRE_KEY)?;
                 let rule = name.and_then(|name| RULES.iter().find(|rule| rule.names.contains(&name)));
                 let supported = || Vec::from_iter(RULES.iter().flat_map(|rule| rule.names).copied());
                 rule.map(Self::ByteLevel).ok_or_else(|| refusal(PRE_KEY, name, &supported()))
             }
-            other => Err(refusal(MODEL_KEY, other, &["gpt2", "llama"])),
+            other => Err(refusal(MODEL_KEY, other, &["gemma4", "gpt2", "llama"])),
         }
     }
 }

@@ -8,6 +8,10 @@ use super::rules::MODEL_KEY;
 pub(super) const TOKENS_KEY: &str = "tokenizer.ggml.tokens";
 const TYPES_KEY: &str = "tokenizer.ggml.token_type";
 
+/// These are special in Gemma 4's folder. The converter makes them user-defined, so that llama.cpp's parser sees them.
+const GEMMA4_MARKERS: [&str; 7] =
+    ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum TokenType {
     /// Merges produce it.
@@ -89,6 +93,13 @@ pub(super) fn read_tokens(metadata: &Metadata) -> Result<Vec<Token<'_>>, String>
         let is_markup = token.text.starts_with(['<', '[']) && token.text.ends_with(['>', ']']);
         if is_markup && matches!(token.token_type, TokenType::Normal | TokenType::UserDefined) {
             token.token_type = TokenType::Control;
+        }
+    }
+    if metadata.string(MODEL_KEY) == Ok(Some("gemma4")) {
+        for token in tokens.iter_mut().filter(|token| token.token_type == TokenType::UserDefined) {
+            if GEMMA4_MARKERS.contains(&token.text) {
+                token.token_type = TokenType::Control;
+            }
         }
     }
     Ok(tokens)

@@ -1,0 +1,328 @@
+//! The ways in which models write calls, as a table. The parser, the grammar and the probe of templates all go by it.
+
+use super::think::ThinkTags;
+use crate::grammar::{ArgumentSyntax, ArgumentTags};
+
+/// How a model writes its calls.
+///
+/// One call is written as `gap`, `open`, `before_name`, its body, `after_body` and `close`.
+pub(crate) struct CallSyntax {
+    /// What the log calls it. No two syntaxes have the same name.
+    pub(crate) name: &'static str,
+    /// What a template has this syntax by. Each is part of a call of a function `f` whose argument `a` is a string.
+    signs: &'static [&'static str],
+    /// What may stand between the text before a call and `open`. It is a line break, or empty.
+    pub(super) gap: &'static str,
+    pub(crate) open: &'static str,
+    /// The spellings of what stands between `open` and the function's name.
+    pub(super) before_name: &'static [&'static str],
+    pub(super) body: Body,
+    pub(super) after_body: &'static str,
+    pub(crate) close: Option<&'static str>,
+    pub(super) grouping: Grouping,
+    pub(super) bare_calls: BareCalls,
+    /// The tokens with which the model hands over to a tool or to the user. They end its reply.
+    pub(crate) stop_tokens: &'static [&'static str],
+    /// The model's reasoning, if it has other whitespace around it than its tags usually have.
+    pub(crate) think_tags: Option<ThinkTags>,
+    /// Set if the template may end a prompt without opening the model's turn.
+    pub(crate) turn_header: Option<TurnHeader>,
+}
+
+/// A call's name and its arguments.
+#[derive(Clone, Copy)]
+pub(super) enum Body {
+    /// `f", "arguments": {...}}`, which is the rest of a JSON object.
+    Json {
+        arguments_key: &'static str,
+        /// Whether an `id` may follow the arguments.
+        has_id: bool,
+    },
+    /// `f[CALL_ID]123456789[ARGS]{...}`
+    MarkedJson { id_marker: &'static str, arguments_marker: &'static str },
+    /// The name, and then each argument between tags.
+    Tags {
+        /// The tag that holds the name, up to the name's quote. Without one, the name stands bare.
+        function_tag: Option<&'static str>,
+        tags: &'static ArgumentTags,
+    },
+    /// `f{a:<|"|>text<|"|>,b:1}`, where `quote` is the marker around strings.
+    BareKeys { quote: &'static str },
+}
+
+/// How several calls are written.
+#[derive(Clone, Copy)]
+pub(super) enum Grouping {
+    /// The model writes only one.
+    Single,
+    /// Each has its own `open` and `close`.
+    Separate,
+    /// They share one `open` and `close`. This stands between one's body and the next one's name.
+    Shared(&'static str),
+}
+
+/// Whether a reply that starts with JSON, and no `open`, may be calls. It is if the JSON names a declared function.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum BareCalls {
+    Never,
+    /// It may be one call. This is the model's usual way, so it writes no text before a call.
+    Object,
+    /// It may be one call or a list of them. A list may also follow this prefix, anywhere in the reply.
+    List {
+        prefix: &'static str,
+    },
+}
+
+/// After a prompt that ends with `turn_end`, the model opens its own turn with `marker` and `role`.
+#[derive(Clone, Copy)]
+pub(crate) struct TurnHeader {
+    pub(crate) turn_end: &'static str,
+    pub(super) marker: &'static str,
+    pub(super) role: &'static str,
+}
+
+impl CallSyntax {
+    /// In the order in which their signs are tried.
+    pub(crate) const ALL: [&Self; 10] = [
+        &Self::QWEN3_CODER,
+        &Self::MISTRAL_ARGS,
+        &Self::MISTRAL_LIST,
+        &Self::HERMES,
+        &Self::GLM45,
+        &Self::GLM47,
+        &Self::MINIMAX_M2,
+        &Self::GEMMA4,
+        &Self::PHI4_MINI,
+        &Self::LLAMA3,
+    ];
+
+    /// `<tool_call>{"name": "f", "arguments": {...}}</tool_call>`
+    pub(crate) const HERMES: Self = Self {
+        name: "hermes",
+        signs: &["<tool_call>\n{", "<tool_call>{"],
+        gap: "\n",
+        open: "<tool_call>",
+        before_name: &["\n{\"name\": \""],
+        body: Body::Json { arguments_key: "arguments", has_id: false },
+        after_body: "\n",
+        close: Some("</tool_call>"),
+        grouping: Grouping::Separate,
+        bare_calls: BareCalls::Never,
+        stop_tokens: &[],
+        think_tags: None,
+        turn_header: None,
+    };
+
+    /// What most of the syntaxes below start from.
+    const UNSPACED: Self = Self { gap: "", before_name: &[""], after_body: "", close: None, ..Self::HERMES };
+
+    /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`
+    pub(crate) const QWEN3_CODER: Self = Self {
+        name: "qwen3_coder",
+        signs: &["<function="],
+        before_name: &["\n<function="],
+        body: Body::Tags { function_tag: Some("<function="), tags: &QWEN3_CODER_TAGS },
+        ..Self::HERMES
+    };
+
+    /// `{"name": "f", "parameters": {...}}`, as the whole reply.
+    pub(crate) const LLAMA3: Self = Self {
+        name: "llama3",
+        signs: &[r#"", "parameters": {"#],
+        open: "<|python_tag|>",
+        before_name: &[r#"{"name": ""#, r#"{"type": "function", "name": ""#],
+        body: Body::Json { arguments_key: "parameters", has_id: false },
+        grouping: Grouping::Single,
+        bare_calls: BareCalls::Object,
+        ..Self::UNSPACED
+    };
+
+    /// `[TOOL_CALLS][{"name": "f", "arguments": {...}}]`
+    pub(crate) const MISTRAL_LIST: Self = Self {
+        name: "mistral, as a list",
+        signs: &["[TOOL_CALLS]"],
+        open: "[TOOL_CALLS]",
+        // Models with a SentencePiece tokenizer, such as Mixtral 8x22B, write the space.
+        before_name: &[r#"[{"name": ""#, r#" [{"name": ""#],
+        body: Body::Json { arguments_key: "arguments", has_id: true },
+        after_body: "]",
+        grouping: Grouping::Shared(r#", {"name": ""#),
+        ..Self::UNSPACED
+    };
+
+    /// `[TOOL_CALLS]f[CALL_ID]123456789[ARGS]{...}`
+    pub(crate) const MISTRAL_ARGS: Self = Self {
+        name: "mistral, with [ARGS]",
+        signs: &["[ARGS]"],
+        open: "[TOOL_CALLS]",
+        body: Body::MarkedJson { id_marker: "[CALL_ID]", arguments_marker: "[ARGS]" },
+        ..Self::UNSPACED
+    };
+
+    /// `<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>`
+    pub(crate) const GLM47: Self = Self {
+        name: "glm47",
+        signs: &["<tool_call>f<arg_key>a</arg_key><arg_value>"],
+        body: Body::Tags { function_tag: None, tags: &GLM47_TAGS },
+        close: Some("</tool_call>"),
+        stop_tokens: &["<|observation|>", "<|user|>"],
+        think_tags: Some(ThinkTags { gap: r"/\n{0,2}/", ..ThinkTags::THINK }),
+        ..Self::UNSPACED
+    };
+
+    /// The same, with a line break after the name and after each closing tag.
+    pub(crate) const GLM45: Self = Self {
+        name: "glm45",
+        signs: &["<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>"],
+        gap: "\n",
+        body: Body::Tags { function_tag: None, tags: &GLM45_TAGS },
+        think_tags: Some(ThinkTags { lead: "\n", gap: r"/\n{0,2}/", ..ThinkTags::THINK }),
+        ..Self::GLM47
+    };
+
+    /// `<minimax:tool_call><invoke name="f"><parameter name="a">1</parameter></invoke></minimax:tool_call>`
+    pub(crate) const MINIMAX_M2: Self = Self {
+        name: "minimax_m2",
+        signs: &["<minimax:tool_call>\n<invoke name=\"f\">"],
+        open: "<minimax:tool_call>",
+        before_name: &["\n<invoke name=\""],
+        body: Body::Tags { function_tag: Some("<invoke name="), tags: &MINIMAX_M2_TAGS },
+        close: Some("</minimax:tool_call>"),
+        grouping: Grouping::Shared("\n<invoke name=\""),
+        ..Self::HERMES
+    };
+
+    /// `<|tool_call>call:f{a:<|"|>text<|"|>}<tool_call|>`
+    pub(crate) const GEMMA4: Self = Self {
+        name: "gemma4",
+        signs: &["<|tool_call>call:f{"],
+        open: "<|tool_call>",
+        before_name: &["call:"],
+        body: Body::BareKeys { quote: "<|\"|>" },
+        close: Some("<tool_call|>"),
+        stop_tokens: &["<|tool_response>", "<turn|>"],
+        // The template ends the turn after the results of calls that came with text, and opens no new one.
+        turn_header: Some(TurnHeader { turn_end: "<turn|>", marker: "<|turn>", role: "model\n" }),
+        ..Self::UNSPACED
+    };
+
+    /// `<|tool_call|>[{"name": "f", "arguments": {...}}]<|/tool_call|>`
+    pub(crate) const PHI4_MINI: Self = Self {
+        name: "phi4_mini_json",
+        signs: &["<|tool_call|>[{"],
+        open: "<|tool_call|>",
+        before_name: &[r#"[{"name": ""#],
+        body: Body::Json { arguments_key: "arguments", has_id: false },
+        close: Some("<|/tool_call|>"),
+        // The template that vLLM has for this model asks for the prefix.
+        bare_calls: BareCalls::List { prefix: "functools[" },
+        ..Self::MISTRAL_LIST
+    };
+}
+
+const QWEN3_CODER_TAGS: ArgumentTags = ArgumentTags {
+    open: "<parameter=",
+    quote: "",
+    name_end: ">",
+    value_open: None,
+    close: "</parameter>",
+    gap: "\n",
+    close_on_new_line: Some("\n</parameter>"),
+    end: Some("</function>"),
+    after_close: &["<parameter=", "</function>", "</tool_call>"],
+    abrupt_open: "\n<parameter=",
+    abrupt_end: Some("\n</function>\n</tool_call>"),
+};
+
+const GLM47_TAGS: ArgumentTags = ArgumentTags {
+    open: "<arg_key>",
+    quote: "",
+    name_end: "</arg_key>",
+    value_open: Some("<arg_value>"),
+    close: "</arg_value>",
+    gap: "",
+    close_on_new_line: None,
+    end: None,
+    after_close: &["<arg_key>", "</tool_call>"],
+    abrupt_open: "<arg_key>",
+    abrupt_end: None,
+};
+
+const GLM45_TAGS: ArgumentTags = ArgumentTags { gap: "\n", abrupt_open: "\n<arg_key>", ..GLM47_TAGS };
+
+const MINIMAX_M2_TAGS: ArgumentTags = ArgumentTags {
+    open: "<parameter name=",
+    quote: "\"",
+    close_on_new_line: None,
+    end: Some("</invoke>"),
+    after_close: &["<parameter name=", "</invoke>", "</minimax:tool_call>"],
+    abrupt_open: "\n<parameter name=",
+    abrupt_end: Some("\n</invoke>\n</minimax:tool_call>"),
+    ..QWEN3_CODER_TAGS
+};
+
+impl CallSyntax {
+    /// The syntax in which a template has written a call of the function `name`, whose argument `a` is a string.
+    pub(crate) fn of(call: &str, name: &str) -> Option<&'static Self> {
+        let call = call.replace(name, "f");
+        Self::ALL.into_iter().find(|syntax| syntax.signs.iter().any(|sign| call.contains(sign)))
+    }
+
+    /// The tag that holds a function's name. Models sometimes write it with no `open` before it.
+    pub(super) fn function_tag(&self) -> Option<&'static str> {
+        match self.body {
+            Body::Tags { function_tag, .. } => function_tag,
+            _ => None,
+        }
+    }
+
+    /// The markers that a call can start with.
+    pub(super) fn openers(&self) -> Vec<&'static str> {
+        let list_prefix = match self.bare_calls {
+            BareCalls::List { prefix } => Some(prefix),
+            _ => None,
+        };
+        [self.open].into_iter().chain(self.function_tag()).chain(list_prefix).collect()
+    }
+
+    /// The markers that stand between text and calls.
+    pub(super) fn wrappers(&self) -> Vec<&'static str> {
+        self.openers().into_iter().chain(self.close).collect()
+    }
+
+    /// The body that the parser expects. It reads a JSON object in any syntax, so this lets it read both of Mistral's.
+    pub(super) fn body_to_read(&self) -> Body {
+        if *self == Self::MISTRAL_LIST { Self::MISTRAL_ARGS.body } else { self.body }
+    }
+
+    /// All the markers that the parser looks for.
+    pub(super) fn markers(&self) -> Vec<&'static str> {
+        let inner = match self.body_to_read() {
+            Body::MarkedJson { id_marker, arguments_marker } => vec![id_marker, arguments_marker],
+            body => body.arguments().markers(),
+        };
+        [self.wrappers(), inner].concat()
+    }
+}
+
+impl Body {
+    pub(super) fn arguments(self) -> ArgumentSyntax {
+        match self {
+            Self::Json { .. } | Self::MarkedJson { .. } => ArgumentSyntax::Json,
+            Self::Tags { tags, .. } => ArgumentSyntax::Tags(tags),
+            Self::BareKeys { quote } => ArgumentSyntax::BareKeys { quote },
+        }
+    }
+}
+
+impl PartialEq for CallSyntax {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl std::fmt::Debug for CallSyntax {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(self.name)
+    }
+}

@@ -1,0 +1,46 @@
+//! Writes the rules for keys and strings where keys are bare and strings stand between markers, as Gemma 4's do.
+//!
+//! The rest of such a value is JSON, which `json` writes.
+
+use super::pattern::Spelling;
+use super::text::TextRule;
+use super::writer::Writer;
+use crate::grammar::{ANY_BYTES, TEXT, literal};
+
+/// The keys that a model may make up without quoting them. They have no punctuation, and no space at either end.
+const PLAIN_KEY: &str = r#"/[^\s:,<"{}\[\]](?:[^\n:,<"{}\[\]]*[^\s:,<"{}\[\]])?/"#;
+
+pub(super) struct BareKeys {
+    /// The marker on both sides of a string.
+    pub(super) quote: &'static str,
+}
+
+impl BareKeys {
+    pub(super) fn string(&self, writer: &mut Writer<'_>, rule: &TextRule) -> Result<String, String> {
+        let text = format!("({} & ~({TEXT} {} {ANY_BYTES}))", rule.terminal(Spelling::Raw), literal(self.quote));
+        writer.enclosed(self.quote, &text, self.quote)
+    }
+
+    /// Any one of `texts`, of which there is at least one.
+    pub(super) fn listed_strings(&self, writer: &mut Writer<'_>, texts: &[&str]) -> Result<String, String> {
+        if let Some(text) = texts.iter().find(|text| text.contains(self.quote)) {
+            return Err(format!("this model ends a string with {}, so {text:?} cannot be one", self.quote));
+        }
+        let options: Vec<String> = texts.iter().map(|text| literal(text)).collect();
+        writer.enclosed(self.quote, &format!("({})", options.join(" | ")), self.quote)
+    }
+
+    /// A key that a reader would mistake for punctuation or a value is written as a string.
+    pub(super) fn listed_key(&self, writer: &mut Writer<'_>, name: &str) -> Result<String, String> {
+        let could_open_array = name.contains(':') && name.contains('[');
+        let needs_quotes =
+            name.is_empty() || name.trim() != name || name.contains(['{', '}', ',', '<', '"']) || could_open_array;
+        if needs_quotes { self.listed_strings(writer, &[name]) } else { Ok(literal(name)) }
+    }
+
+    pub(super) fn unlisted_key(&self, writer: &mut Writer<'_>, names: &TextRule) -> Result<String, String> {
+        let bare = writer.terminal(&format!("{} & {PLAIN_KEY}", names.terminal(Spelling::Raw)))?;
+        let quoted = self.string(writer, names)?;
+        writer.choice(&[bare, quoted])
+    }
+}
