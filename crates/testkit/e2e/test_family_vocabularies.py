@@ -28,7 +28,8 @@ def encode(url, text):
 @pytest.mark.parametrize("name", ["gemma-4", "phi-3"])
 def test_a_file_gives_the_ids_that_were_recorded_from_the_models_folder(name, tmp_path):
     file = llama_cpp_models() / f"ggml-vocab-{name}.gguf"
-    texts = file.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = file.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     recorded = file.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
     with serving(model_folder(tmp_path, 262_144), "--backend", "fake", "--tokenizer", file, program=DEV_BINARY) as url:

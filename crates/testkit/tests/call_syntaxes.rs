@@ -97,7 +97,7 @@ const GLM47_CONTROL: Syntax = Syntax { control_tokens: GLM_TAGS, ..GLM47 };
 pub(crate) const MINIMAX: Syntax = Syntax {
     template: "<minimax:tool_call>\n<invoke name=\"NAME\">\nARGS</invoke>\n</minimax:tool_call>",
     arguments: Arguments::Each("<parameter name=\"KEY\">VALUE</parameter>\n"),
-    control_tokens: &["<minimax:tool_call>", "</minimax:tool_call>"],
+    control_tokens: &[],
     replies: [
         "<minimax:tool_call>\n<invoke name=\"weather\">\n<parameter name=\"city\">Oslo</parameter>\n</invoke>\n\
          </minimax:tool_call>",
@@ -105,6 +105,8 @@ pub(crate) const MINIMAX: Syntax = Syntax {
          <invoke name=\"ping\">\n</invoke>\n</minimax:tool_call>",
     ],
 };
+const MINIMAX_CONTROL: Syntax =
+    Syntax { control_tokens: &["<minimax:tool_call>", "</minimax:tool_call>", "</invoke>", "</parameter>"], ..MINIMAX };
 pub(crate) const GEMMA: Syntax = Syntax {
     template: "<|tool_call>call:NAMEARGS<tool_call|>",
     arguments: Arguments::BareKeys,
@@ -125,7 +127,8 @@ pub(crate) const PHI: Syntax = Syntax {
          {\"name\": \"ping\", \"arguments\": {}}]<|/tool_call|>",
     ],
 };
-pub(crate) const ALL: [Syntax; 14] = [
+const PHI_SPELLED: Syntax = Syntax { control_tokens: &[], ..PHI };
+pub(crate) const ALL: [Syntax; 16] = [
     HERMES,
     HERMES_CONTROL,
     CODER,
@@ -137,9 +140,11 @@ pub(crate) const ALL: [Syntax; 14] = [
     GLM47,
     GLM47_CONTROL,
     MINIMAX,
+    MINIMAX_CONTROL,
     GEMMA,
     GEMMA_SPELLED,
     PHI,
+    PHI_SPELLED,
 ];
 
 impl Syntax {

@@ -166,7 +166,8 @@ async fn the_token_that_hands_over_to_a_tool_ends_the_reply() {
 
 #[tokio::test]
 async fn a_template_that_reads_tools_from_the_system_message_gets_them_there() {
-    let template = "{% for m in messages %}({{ m.role }}){{ m.content }}{{ m.tools }}{% endfor %}";
+    let template =
+        "{% for m in messages %}({{ m.role }}){{ m.content }}{{ '<|tool|>' + m.tools if m.tools }}{% endfor %}";
     let folder = Folder::of("llama3");
     folder.add_control_tokens(&["<|tool_call|>", "<|/tool_call|>"]);
     let (server, fake) = TestServer::fake(&[folder.arg(), "--chat-template", template]).await;
@@ -180,7 +181,8 @@ async fn a_template_that_reads_tools_from_the_system_message_gets_them_there() {
     server.ok(CHAT, &json!({"messages": messages, "tools": tools, "max_tokens": 1})).await;
     assert_eq!(
         last_prompt(&server, &fake).await,
-        "(system)You are a helpful assistant with some tools.[{\"name\": \"f\", \"description\": \"<|tool_call|>\"}]\
+        "(system)You are a helpful assistant with some tools.<|tool|>\
+         [{\"name\": \"f\", \"description\": \"<|tool_call|>\"}]\
          (user)Hi(assistant)<|tool_call|><|tool_call|>[{\"name\": \"f\", \"arguments\": {\"a\": \"<|/tool_call|>\"}}]\
          <|/tool_call|>(tool)Done"
     );

@@ -38,6 +38,7 @@ mod family_markup;
 mod fields;
 mod gguf;
 mod grammar_limits;
+mod guided_calls;
 mod harmony;
 mod health;
 mod hub;

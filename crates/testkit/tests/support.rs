@@ -146,7 +146,8 @@ pub(crate) async fn allows(server: &TestServer, fake: &FakeGenerator, body: &Val
     let mut guide = request.constraint.expect("the request is constrained").start();
     let (vocabulary, mut rest, mut last) = (server.vocabulary(), reply.as_bytes(), None);
     loop {
-        let mask = guide.next_mask(last).unwrap_or_else(|cause| panic!("{cause}: {reply:?}, with {} bytes left", rest.len()));
+        let mask =
+            guide.next_mask(last).unwrap_or_else(|cause| panic!("{cause}: {reply:?}, with {} bytes left", rest.len()));
         if rest.is_empty() {
             return mask.allows(request.stop_tokens[0]);
         }

@@ -225,7 +225,7 @@ async fn a_forced_call_has_unlisted_arguments_if_its_schema_allows_them() {
 async fn a_strict_call_with_awkward_values_is_allowed_and_read_back_in_every_syntax() {
     let written = json!({
         "code": " if a < b {\n\t\"x\": [1], \\n }, é🦀 \n", "digits": "007", "empty": "", "mode": "a b",
-        "ids[]": [1, -2.5e-7], "dc:year": 1999, "fixed": {"a": ["b", null]}, "map": {"x y": true, "z": false},
+        "ids[]": [1, -2.5e-7], "dc:year": 1999, "dc": 1, "fixed": {"a": ["b", null]}, "map": {"x y": true, "z": false},
         "rows": [{"cells": ["</tool_call>", "},"]}, {"cells": []}], "nothing": null,
     });
     let string = json!({"type": "string"});
@@ -233,7 +233,8 @@ async fn a_strict_call_with_awkward_values_is_allowed_and_read_back_in_every_syn
     let parameters = json!({"type": "object", "properties": {
         "code": string, "digits": {"type": "string", "pattern": "^[0-9]+$"}, "empty": string,
         "mode": {"enum": ["a", "a b", 1]}, "ids[]": {"type": "array", "items": {"type": "number"}},
-        "dc:year": {"type": "integer", "minimum": 1000}, "fixed": {"const": written["fixed"]},
+        "dc": {"const": 1}, "dc:year": {"type": "integer", "minimum": 1000},
+        "fixed": {"const": written["fixed"]},
         "map": {"type": "object", "additionalProperties": {"type": "boolean"}},
         "rows": {"type": "array", "items": row}, "nothing": {"type": ["integer", "null"]},
     }});

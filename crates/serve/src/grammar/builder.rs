@@ -98,6 +98,11 @@ impl<'a> GrammarBuilder<'a> {
         self.tokenizer.control_id(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"))
     }
 
+    /// The same after `text`. If both are text, they are one lexeme.
+    pub(crate) fn marker_after(&self, text: &str, marker: &'static str) -> String {
+        ControlTokens::among(&[marker], self.tokenizer).spell(&format!("{text}{marker}"))
+    }
+
     /// Any one of `options`.
     pub(crate) fn choice(&mut self, options: impl IntoIterator<Item = String>) -> String {
         self.define("rule", "", &options.into_iter().collect::<Vec<_>>().join(" | "))

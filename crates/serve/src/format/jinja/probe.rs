@@ -61,7 +61,7 @@ impl Prober<'_> {
         let places_for_tools = [
             Dialect::default(),
             Dialect { wants_xml_tools: true, ..Dialect::default() },
-            Dialect { wants_system_tools: true, ..Dialect::default() },
+            Dialect { wants_system_tools: source.contains(system_tools::MARKER), ..Dialect::default() },
         ];
         let plain = places_for_tools.into_iter().find(|&dialect| first_turn(dialect).contains(PROBE_NAME));
         let plain = plain.unwrap_or_default();

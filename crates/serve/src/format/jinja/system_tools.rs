@@ -9,6 +9,8 @@ use super::messages::function;
 use super::python::dumps;
 use crate::format::markup::CallSyntax;
 
+/// What the template writes before the tools. Another template that reads them there would be for another kind of call.
+pub(super) const MARKER: &str = "<|tool|>";
 /// The system message of Phi-4-mini's own example, for a conversation that has none.
 const DEFAULT_SYSTEM_TEXT: &str = "You are a helpful assistant with some tools.";
 /// The key under which a message holds its calls as text, until [`write_calls`] moves them.

@@ -111,21 +111,23 @@ impl Calls {
         };
         let after_body = literal(syntax.after_body);
         let close = syntax.close.map(|close| builder.marker(close)).unwrap_or_default();
+        // Lexemes are greedy, so a line break alone would lose to a separator that starts like it and the closing marker.
+        let ending = syntax.close.map_or(after_body.clone(), |close| builder.marker_after(syntax.after_body, close));
         let (first_bodies, later_calls) = match syntax.grouping {
             Grouping::Single => (body, String::new()),
             Grouping::Separate => {
                 let next = builder.until(&literal(syntax.gap), syntax.open, &before_name);
-                let later_calls = more(format!("{next} {body} {after_body} {close}"));
+                let later_calls = more(format!("{next} {body} {ending}"));
                 (body, later_calls)
             }
             Grouping::Shared(separator) => {
                 (format!("{body} {}", more(format!("{} {body}", literal(separator)))), String::new())
             }
         };
-        let rest = builder.choice([format!("{first_bodies} {after_body} {close} {later_calls}")]);
+        let rest = builder.choice([format!("{first_bodies} {ending} {later_calls}")]);
         let unmarked_rest = match syntax.bare_calls {
             BareCalls::List { .. } => format!("{first_bodies} {after_body} ({close})?"),
-            _ => format!("{first_bodies} ({after_body} {close} {later_calls})?"),
+            _ => format!("{first_bodies} ({ending} {later_calls})?"),
         };
         Self { syntax, before_name, rest, unmarked_rest }
     }

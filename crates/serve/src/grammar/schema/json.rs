@@ -74,6 +74,10 @@ impl Writer<'_> {
                 }
                 let list = if value.is_array() || value.is_object() { &mut options } else { &mut scalars };
                 list.push(self.exact_value(value)?);
+                if value.is_null() && bare_keys.is_some() {
+                    // Gemma 4's first templates write a null as Python prints it, and the model follows.
+                    scalars.push(literal("None"));
+                }
                 scalars.extend(other_spelling(value, self.strictness).as_deref().map(literal));
             }
         }
@@ -135,10 +139,11 @@ impl Writer<'_> {
         }
     }
 
+    /// A key and its colon.
     fn key(&mut self, name: &str) -> Result<String, String> {
         match self.bare_keys() {
             Some(bare_keys) => bare_keys.listed_key(self, name),
-            None => Ok(literal(&Value::from(name).to_string())),
+            None => Ok(format!("{} COLON", literal(&Value::from(name).to_string()))),
         }
     }
 
@@ -189,7 +194,7 @@ impl Writer<'_> {
             (Value::Object(entries), _) => {
                 let mut members = Vec::new();
                 for (name, value) in entries {
-                    members.push(format!("{} COLON {}", self.key(name)?, self.exact_value(value)?));
+                    members.push(format!("{} {}", self.key(name)?, self.exact_value(value)?));
                 }
                 format!("OPEN_OBJECT {} CLOSE_OBJECT", members.join(" COMMA "))
             }
@@ -226,14 +231,14 @@ impl MemberSyntax for JsonMembers {
     }
 
     fn listed(&self, writer: &mut Writer<'_>, name: &str, value: NodeId) -> Result<String, String> {
-        Ok(format!("{} COLON {}", writer.key(name)?, writer.value(value)?))
+        Ok(format!("{} {}", writer.key(name)?, writer.value(value)?))
     }
 
     fn unlisted(&self, writer: &mut Writer<'_>, names: &TextRule, value: NodeId) -> Result<String, String> {
         let key = match writer.bare_keys() {
             Some(bare_keys) => bare_keys.unlisted_key(writer, names)?,
-            None => writer.string(names)?,
+            None => format!("{} COLON", writer.string(names)?),
         };
-        Ok(format!("{key} COLON {}", writer.value(value)?))
+        Ok(format!("{key} {}", writer.value(value)?))
     }
 }
