@@ -163,7 +163,10 @@ def on_the_wire(messages):
     def as_text(call):
         return {**call, "function": {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}}
 
-    return [{**turn, "tool_calls": [*map(as_text, turn["tool_calls"])]} if "tool_calls" in turn else turn for turn in messages]
+    return [
+        {**turn, "tool_calls": [*map(as_text, turn["tool_calls"])]} if "tool_calls" in turn else turn
+        for turn in messages
+    ]
 
 
 def for_phi_4_mini(messages):

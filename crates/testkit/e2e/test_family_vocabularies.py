@@ -1,15 +1,19 @@
-"""The real vocabularies of Gemma 4 and Phi-3, from llama.cpp's GGUF files that hold nothing else."""
+"""The real vocabularies of Gemma 4 and Phi-3, from llama.cpp's GGUF files, and Mistral's Tekken, from its package."""
 
 import json
 import shutil
+from pathlib import Path
 
 import gguf
+import mistral_common
 import pytest
 import transformers
 from conftest import DEV_BINARY, TINY, post, serving
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from packages import llama_cpp_models, trl_template
 from test_family_templates import check_calls, check_ids, rendered_reply
-from test_gguf import AWKWARD_TEXTS
+from test_gguf import AWKWARD_TEXTS, write_vocabulary
+from transformers.integrations.mistral import convert_tekken_tokenizer
 
 
 def model_folder(tmp_path, vocab_size):
@@ -69,3 +73,23 @@ def test_gemma_4_has_the_ids_of_transformers_and_its_calls_parse_back(source, ge
         check_calls(url, writes_reasoning=True)
         typed = post(f"{url}/tokenize", {"messages": [{"role": "user", "content": '<|tool_call><|"|>'}]})["tokens"]
         assert not set(typed) & set(tokenizer.convert_tokens_to_ids(["<|tool_call>", '<|"|>']))
+
+
+@pytest.mark.parametrize("source", ["folder", "file"])
+def test_tekken_has_the_ids_of_mistral_common_and_its_calls_parse_back(source, tmp_path):
+    original = Path(mistral_common.__file__).parent / "data/tekken_240911.json"
+    tokenizer = convert_tekken_tokenizer(str(original))
+    tokenizer.chat_template = trl_template("mistral_nemo")
+    folder = model_folder(tmp_path, len(tokenizer))
+    tokenizer.save_pretrained(folder)
+    file = tmp_path / "vocabulary.gguf"
+    write_vocabulary(file, folder, "tekken")
+
+    reference = Tekkenizer.from_file(original)
+    options = ["--tokenizer", file] if source == "file" else []
+    with serving(folder, "--max-seq-len", "8192", *options, replies=[rendered_reply(tokenizer)]) as url:
+        # It reads no control token in a text, where a raw prompt has them.
+        for text in [text for text in AWKWARD_TEXTS if "<s>" not in text]:
+            assert encode(url, text) == reference.encode(text, bos=False, eos=False), text[:80]
+        check_ids(url, tokenizer, has_tools=True)
+        check_calls(url, writes_reasoning=False)

@@ -31,16 +31,21 @@ CHAT = [
 ]
 
 
-def write_tokenizer(out, folder):
+def write_vocabulary(path, folder, rule):
+    """A GGUF file with the tokenizer and the template of a folder. `rule` names its way of splitting words."""
+    out = gguf.GGUFWriter(path, "llama")
     spec = json.loads((folder / "tokenizer.json").read_text())
     tokens = sorted(spec["model"]["vocab"], key=spec["model"]["vocab"].get)
     special = {token["content"] for token in spec["added_tokens"]}
     out.add_tokenizer_model("gpt2")
-    out.add_tokenizer_pre("smollm")
+    out.add_tokenizer_pre(rule)
     out.add_token_list(tokens)
     out.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
     # This adds the merges, the template and the ids of the named tokens, as llama.cpp's converter does.
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(out)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.close()
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +60,7 @@ def folder():
 def gguf_url(folder, tmp_path_factory):
     """A server whose tokenizer and template come from a GGUF file. The weights play no part, so it has none."""
     path = tmp_path_factory.mktemp("gguf") / "vocabulary.gguf"
-    out = gguf.GGUFWriter(path, "llama")
-    write_tokenizer(out, folder)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.close()
+    write_vocabulary(path, folder, "smollm")
     with serving(MODEL, "--tokenizer", path) as url:
         yield url
 
