@@ -15,7 +15,7 @@ pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) 
     let mut variables = Map::new();
     let mut messages: Vec<Value> = messages.iter().map(|each| message(each, dialect)).collect();
     if dialect.wants_system_tools && !tools.is_empty() {
-        system_tools::describe(&mut messages, tools);
+        system_tools::describe(&mut messages, &tools.iter().map(function).collect());
     }
     variables.insert("messages".into(), messages.into());
     let wrapped: Vec<Value> =

@@ -38,7 +38,7 @@ use crate::text::{ESCAPE, Markers, TextLimits, Tokenizer};
 pub(super) const COMMON_KWARGS: [&str; 5] =
     ["enable_thinking", "thinking", "reasoning_effort", "documents", "add_generation_prompt"];
 
-/// How much of a prompt is searched for the marker that it ends with. It is enough for one that has a token for each byte.
+/// How much of a prompt is searched for the marker that it ends with. That marker may have a token for each byte.
 const TAIL_TOKENS: usize = 32;
 
 /// What all the templates of a model share.

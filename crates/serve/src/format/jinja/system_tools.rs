@@ -2,10 +2,9 @@
 //!
 //! Such a template writes no calls, so Hilt puts past ones into the assistant's text, as the model wrote them.
 
-use hilt_protocol::conversation::{Tool, ToolCall};
+use hilt_protocol::conversation::ToolCall;
 use serde_json::{Map, Value, json};
 
-use super::messages::function;
 use super::python::dumps;
 use crate::format::markup::CallSyntax;
 
@@ -16,12 +15,12 @@ const DEFAULT_SYSTEM_TEXT: &str = "You are a helpful assistant with some tools."
 /// The key under which a message holds its calls as text, until [`write_calls`] moves them.
 const CALLS_KEY: &str = "calls_as_text";
 
-/// Gives the first message the tools, as one string of JSON. If it is not the system's, one is put before it.
-pub(super) fn describe(messages: &mut Vec<Value>, tools: &[Tool]) {
+/// Gives the first message the list of functions, as one string of JSON. If it is not the system's, one is put before it.
+pub(super) fn describe(messages: &mut Vec<Value>, functions: &Value) {
     if messages.first().is_none_or(|first| first["role"] != "system") {
         messages.insert(0, json!({"role": "system", "content": DEFAULT_SYSTEM_TEXT}));
     }
-    messages[0]["tools"] = dumps(&tools.iter().map(function).collect()).into();
+    messages[0]["tools"] = dumps(functions).into();
 }
 
 /// Gives a message its calls as a list in JSON. They get their markers once they have been escaped.
