@@ -186,11 +186,12 @@ impl Simd for Avx512 {
 }
 
 /// Written out, since the compiler may split the intrinsic into a product and a sum, which is twice the work.
+/// `inlateout` lets the sums share a register with a factor, as they do in the loop that measures the ceiling.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn dpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
     unsafe {
-        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags))
+        asm!("vpdpwssd {}, {}, {}", inlateout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags))
     };
     sums
 }
