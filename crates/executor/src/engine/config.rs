@@ -26,7 +26,8 @@ pub struct EngineConfig {
     pub max_num_tokens: usize,
     /// The longest sequence. It is clamped to the model's context and to the KV pool.
     pub max_seq_len: Option<usize>,
-    /// If set, steps are also cut to about this long, from their measured cost.
+    /// If set, steps are also cut to about this long, from their measured cost. While no stream is waiting, a mixture of
+    /// experts may take four times as long, up to four seconds, so that each expert gets enough tokens.
     pub step_time: Option<Duration>,
     /// The same while a stream is waiting for its next token, if that is shorter. It bounds the stream's gaps.
     pub streaming_step_time: Option<Duration>,

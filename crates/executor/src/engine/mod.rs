@@ -132,7 +132,8 @@ impl Engine {
         let stats = SharedStats::new(status, config.max_iterations);
         let (inbox, receiver) = mpsc::channel();
         let scheduler = Scheduler::new(sizes.scheduler, KvManager::new(sizes.cache));
-        let budget = StepBudget::new(config.step_time, config.streaming_step_time, model.attention_cost());
+        let budget = StepBudget::new(config.step_time, config.streaming_step_time, model.attention_cost())
+            .with_expert_usage(model.expert_usage());
         let worker = Worker::new(runner, scheduler, proposer, budget, config, receiver, stats.clone());
         let no_thread = |error| DeviceError::Fault(format!("could not start the engine's threads: {error}"));
         let guides = GuidePool::new(model.vocab).map_err(no_thread)?;

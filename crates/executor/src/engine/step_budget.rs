@@ -10,12 +10,19 @@ use super::step_cost::{FEW_ROWS, StepCost, StepSize};
 const LEAST_PREFILL: usize = 32;
 /// The same while a stream is waiting. Such a step is short, and so shows what reading the weights takes.
 const LEAST_PREFILL_BESIDE_A_STREAM: usize = FEW_ROWS;
+/// A step of a prompt reads nearly every expert's weights. With this many tokens for each, that is a small part of its time.
+const TOKENS_PER_EXPERT: f64 = 64.0;
+/// To reach that, a step may take this many times its usual time, but no longer than [`LONGEST_STRETCHED_STEP`].
+const EXPERTS_STRETCH: u32 = 4;
+const LONGEST_STRETCHED_STEP: Duration = Duration::from_secs(4);
 
 /// The work that the next step may hold.
 pub(crate) struct StepBudget {
     /// The work that the device does in a second, as far as is known.
     rate: f64,
     attention_cost: f64,
+    /// The work that gives each expert [`TOKENS_PER_EXPERT`]. It is 0 for a dense model.
+    work_for_experts: f64,
     cost: StepCost,
     /// How long a step should take. Without it, work has no limit.
     step_time: Option<Duration>,
@@ -29,15 +36,35 @@ impl StepBudget {
 
     pub(crate) fn new(step_time: Option<Duration>, streaming_step_time: Option<Duration>, attention_cost: f64) -> Self {
         let streaming_step_time = step_time.into_iter().chain(streaming_step_time).min();
-        Self { rate: Self::FIRST_RATE, attention_cost, cost: StepCost::default(), step_time, streaming_step_time }
+        Self {
+            rate: Self::FIRST_RATE,
+            attention_cost,
+            work_for_experts: 0.0,
+            cost: StepCost::default(),
+            step_time,
+            streaming_step_time,
+        }
+    }
+
+    /// `usage` is the share of a step's tokens that each expert gets, if the model has experts.
+    pub(crate) fn with_expert_usage(self, usage: Option<f64>) -> Self {
+        Self { work_for_experts: usage.map_or(0.0, |usage| TOKENS_PER_EXPERT / usage), ..self }
     }
 
     pub(crate) fn current(&self, is_streaming: bool) -> Budget {
         let work = self.time(is_streaming).map_or(f64::from(u32::MAX), |time| self.rate * time.as_secs_f64());
         // Where reading the weights alone takes too long, fewer rows than are nearly free would only slow prompts down.
         let work = work.max(self.cost.free_rows());
+        let work = if is_streaming { work } else { work.max(self.stretched_work()) };
         let least_prefill = if is_streaming { LEAST_PREFILL_BESIDE_A_STREAM } else { LEAST_PREFILL };
         Budget { work, attention_cost: self.attention_cost, least_prefill }
+    }
+
+    /// As much of the work that the experts need as a stretched step has time for.
+    fn stretched_work(&self) -> f64 {
+        let Some(step_time) = self.step_time else { return self.work_for_experts };
+        let time = step_time.saturating_mul(EXPERTS_STRETCH).min(LONGEST_STRETCHED_STEP);
+        self.work_for_experts.min(self.rate * time.as_secs_f64())
     }
 
     /// What steps have been seen to take.
@@ -109,6 +136,26 @@ mod tests {
         }
         let Budget { work, least_prefill, .. } = budget.current(true);
         assert_eq!((work, least_prefill), (16.0, 8));
+    }
+
+    /// The tokens in a step without a stream and with one, once the budget knows a device with these costs in seconds.
+    fn settled(usage: Option<f64>, reading_weights: f64, per_token: f64) -> [f64; 2] {
+        let mut budget = StepBudget::new(Some(SECOND), Some(SECOND / 4), 0.0).with_expert_usage(usage);
+        for _ in 0..40 {
+            let work = budget.current(false).work.max(LEAST_PREFILL as f64);
+            let elapsed = Duration::from_secs_f64(reading_weights + per_token * work);
+            budget.observe(rows(work as usize), work, elapsed, false);
+        }
+        [false, true].map(|is_streaming| budget.current(is_streaming).work.round())
+    }
+
+    #[test]
+    fn experts_get_enough_tokens_unless_a_stream_waits_or_the_step_would_take_over_four_seconds() {
+        let one_in_sixteen = Some(1.0 / 16.0);
+        assert_eq!(settled(None, 0.0, 0.0025), [400.0, 100.0]);
+        assert_eq!(settled(one_in_sixteen, 0.0, 0.0025), [1024.0, 100.0]);
+        assert_eq!(settled(one_in_sixteen, 1.5, 0.01)[0], 250.0);
+        assert_eq!(settled(one_in_sixteen, 0.0, 0.0005), [2000.0, 500.0]);
     }
 
     #[test]

@@ -105,6 +105,12 @@ impl ModelSpec {
         per_position / per_token
     }
 
+    /// The share of a step's tokens that go through any one expert, on average. `None` for a dense model.
+    pub(crate) fn expert_usage(&self) -> Option<f64> {
+        let experts = self.layers.iter().find_map(|layer| layer.mlp.experts())?;
+        Some(experts.routing.top_k as f64 / experts.count as f64)
+    }
+
     /// Each layer, with the part of a step that it must compute. After the last cache, that is each sequence's last row.
     fn layers_with_shapes(
         &self,

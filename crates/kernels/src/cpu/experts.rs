@@ -6,8 +6,10 @@ use super::routing::choose;
 use super::simd::{Simd, vectorized, with_simd};
 use crate::{DeviceError, Expert, Router, Routing, Write};
 
-/// Rows mixed at once. It bounds the working memory, and still gives each expert dozens of rows.
-const ROWS_AT_ONCE: usize = 512;
+/// The fewest and the most rows that are mixed at once. The most bounds the working memory.
+const ROWS_AT_ONCE: [usize; 2] = [512, 2048];
+/// With this many rows for each expert, reading its weights takes little time beside multiplying them.
+const ROWS_PER_EXPERT: usize = 64;
 /// The outputs of a row are added up in pieces of this many, so that a single row is work for several threads.
 const PIECE_COLUMNS: usize = 512;
 /// Rows that a task routes.
@@ -44,7 +46,12 @@ impl Experts {
     /// The rows and the two widths of the activations that these experts need.
     pub(crate) fn needs(&self) -> [usize; 3] {
         let Expert { gate_up, down } = &self.experts[0];
-        [ROWS_AT_ONCE * self.routing.top_k, gate_up.outputs(), down.outputs()]
+        [self.rows_at_once() * self.routing.top_k, gate_up.outputs(), down.outputs()]
+    }
+
+    fn rows_at_once(&self) -> usize {
+        let [fewest, most] = ROWS_AT_ONCE;
+        (ROWS_PER_EXPERT * self.experts.len() / self.routing.top_k).clamp(fewest, most)
     }
 }
 
@@ -64,11 +71,12 @@ pub(crate) struct Mixture<'a> {
 
 impl Mixture<'_> {
     pub(crate) fn run(self, workspace: &mut Workspace, out: &mut Buffer) {
+        let rows_at_once = self.experts.rows_at_once();
         let Self { x, scores, rows, experts: Experts { experts, routing, router }, activations } = self;
         let isa = workspace.isa;
         let Activations { gated, outputs } = activations;
         assert!(scores.width == experts.len() && out.width == outputs.width);
-        for rows in rows.chunks(ROWS_AT_ONCE) {
+        for rows in rows.chunks(rows_at_once) {
             // `[row][rank]`: an expert and its weight.
             let mut chosen = vec![(0, 0.0); rows.len() * routing.top_k];
             let choices = Disjoint::new(&mut chosen);
