@@ -14,7 +14,8 @@ from pathlib import Path
 import random_model
 from random_model import Config, Tensor
 
-WORKLOADS = ("decode", "prefill")
+# How often a round runs each workload. Prefill is short, and its first run also pays for the first touch of its memory.
+WORKLOADS = {"decode": 1, "prefill": 3}
 LAYERS = 6
 GEMMA4: Config = {
     "model_type": "gemma4_text",
@@ -88,12 +89,13 @@ def write_models(root: Path) -> list[Path]:
     return [root / name for name in models]
 
 
-def measure(hilt: str, model: Path, options: list[str]) -> dict[str, list[float]]:
-    """For each workload, its tokens a second and its ceiling."""
-    command = [hilt, "bench", str(model), "--backend", "cpu", "--only", ",".join(WORKLOADS), "--rounds", "1", *options]
+def measure(hilt: str, model: Path, workload: str, options: list[str]) -> tuple[float, float]:
+    """The workload's tokens a second, and its ceiling."""
+    runs = str(WORKLOADS[workload])
+    command = [hilt, "bench", str(model), "--backend", "cpu", "--only", workload, "--rounds", runs, *options]
     table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    rows = re.findall(rf"^({'|'.join(WORKLOADS)}) +([\d.]+) +([\d.]+)", table, re.MULTILINE)
-    return {name: [float(speed), float(ceiling)] for name, speed, ceiling in rows}
+    [(speed, ceiling)] = re.findall(rf"^{workload} +([\d.]+) +([\d.]+)", table, re.MULTILINE)
+    return float(speed), float(ceiling)
 
 
 def main() -> None:
@@ -104,13 +106,18 @@ def main() -> None:
     arguments, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         models = write_models(arguments.folder or Path(scratch))
-        rounds = [[measure(arguments.hilt, model, options) for model in models] for _ in range(arguments.rounds)]
+        rounds = {
+            workload: [
+                [measure(arguments.hilt, model, workload, options) for model in models] for _ in range(arguments.rounds)
+            ]
+            for workload in WORKLOADS
+        }
 
     print("| Workload | Model | Tokens a second | Ceiling | Share | Over Llama's |\n|---|---|---|---|---|---|")
     for workload in WORKLOADS:
         shares = []
-        for model, results in zip(models, zip(*rounds, strict=True), strict=True):
-            speed, ceiling = (statistics.median(result[workload][column] for result in results) for column in (0, 1))
+        for model, results in zip(models, zip(*rounds[workload], strict=True), strict=True):
+            speed, ceiling = map(statistics.median, zip(*results, strict=True))
             shares.append(speed / ceiling)
             to_llama = shares[-1] / shares[0]
             print(f"| {workload} | {model.name} | {speed:.1f} | {ceiling:.1f} | {shares[-1]:.0%} | {to_llama:.2f} |")
