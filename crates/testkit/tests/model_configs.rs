@@ -1,5 +1,6 @@
 //! What `config.json` comes to, for each architecture.
 
+use std::io::Write;
 use std::path::Path;
 
 use hilt_executor::kernels::Heads;
@@ -201,6 +202,12 @@ fn a_key_that_would_change_the_arithmetic_is_refused_by_name() {
         ("minimax_m2", "rotary_dim", json!(63)),
         ("ministral3", "attention_bias", json!(true)),
         ("mixtral", "logits_scaling", json!(8)),
+        ("mixtral", "norm_topk_prob", json!(false)),
+        ("gemma3_text", "attention_k_eq_v", json!(true)),
+        ("gemma3", "rope_scaling", json!({"rope_type": "linear", "factor": 8})),
+        ("gemma4", "final_logit_softcapping", json!(30)),
+        ("mistral3", "text_config", json!({"attention_bias": true})),
+        ("mistral3", "text_config", json!({"rope_parameters": {"llama_4_scaling_beta": 0.1}})),
         ("phi3", "lm_head_bias", json!(true)),
     ] {
         let error = bare(model_type, with(json!({"head_dim": 128}), json!({key: value}))).unwrap_err();
@@ -217,6 +224,13 @@ fn a_key_that_would_change_the_arithmetic_is_refused_by_name() {
         let error = bare(model_type, json!({"rope_parameters": parameters})).unwrap_err();
         assert!(error.contains(name), "{model_type}: {error}");
     }
+}
+
+#[test]
+fn a_wrapper_may_have_copies_of_its_decoders_keys() {
+    let keys = json!({"sliding_window": 8, "rope_theta": 1e5});
+    let copied = bare("gemma3", with(keys.clone(), json!({"text_config": keys}))).unwrap();
+    assert_eq!(copied.layers[0].window, Some(8));
 }
 
 #[test]
@@ -272,6 +286,51 @@ fn the_real_configs_have_the_published_shapes() {
         let file = Path::new(&std::env::var_os("HILT_PUBLIC_DATA").unwrap()).join(format!("model-configs/{name}.json"));
         std::os::unix::fs::symlink(file, folder.path().join("config.json")).unwrap();
         assert_eq!(shape(&ModelConfig::read(folder.path()).unwrap()), expected, "{name}");
+    }
+}
+
+/// The figures are those of `AutoConfig` in `transformers` 5.27, for the first layer.
+#[test]
+#[ignore = "needs HILT_PUBLIC_DATA"]
+fn the_real_configs_of_the_later_families_load() {
+    let configs = Path::new(&std::env::var_os("HILT_PUBLIC_DATA").unwrap()).join("model-configs/later-families");
+    if !configs.is_dir() {
+        // The test harness would hide what `eprintln!` writes.
+        return writeln!(std::io::stderr(), "skipped: {} is not there", configs.display()).unwrap();
+    }
+    for (name, expected) in [
+        ("MiniMax-M2.5", [62, 0, 3072, 48, 8, 128, 256, 8, 1536, 200_064, 196_608]),
+        ("MiniMax-M2.7", [62, 0, 3072, 48, 8, 128, 256, 8, 1536, 200_064, 204_800]),
+        ("gemma-3-1b-it", [26, 22, 1152, 4, 1, 256, 0, 0, 6912, 262_144, 32_768]),
+        ("gemma-3-27b-it", [62, 52, 5376, 32, 16, 128, 0, 0, 21_504, 262_208, 131_072]),
+        ("gemma-3-4b-it", [34, 29, 2560, 8, 4, 256, 0, 0, 10_240, 262_208, 131_072]),
+        ("gemma-4-12B", [48, 40, 3840, 16, 8, 256, 0, 0, 15_360, 262_144, 262_144]),
+        ("gemma-4-26B-A4B", [30, 25, 2816, 16, 8, 256, 128, 8, 704, 262_144, 262_144]),
+        ("gemma-4-E4B-it", [42, 35, 2560, 8, 2, 256, 0, 0, 10_240, 262_144, 131_072]),
+        ("Phi-3-mini-4k-instruct", [32, 32, 3072, 32, 32, 96, 0, 0, 8192, 32_064, 4096]),
+        ("Phi-3.5-mini-instruct", [32, 32, 3072, 32, 32, 96, 0, 0, 8192, 32_064, 131_072]),
+        ("phi-4", [40, 0, 5120, 40, 10, 128, 0, 0, 17_920, 100_352, 16_384]),
+        ("Devstral-2-123B-Instruct", [88, 0, 12_288, 96, 8, 128, 0, 0, 28_672, 131_072, 262_144]),
+        ("Devstral-Small-2-24B-Instruct", [40, 0, 5120, 32, 8, 128, 0, 0, 32_768, 131_072, 393_216]),
+        ("Ministral-3-3B-Instruct-2512", [26, 0, 3072, 32, 8, 128, 0, 0, 9216, 131_072, 262_144]),
+        ("Mistral-Small-3.1-24B", [40, 0, 5120, 32, 8, 128, 0, 0, 32_768, 131_072, 131_072]),
+        ("Mixtral-8x22B-v0.1", [56, 0, 6144, 48, 8, 128, 8, 2, 16_384, 32_000, 65_536]),
+        ("Mixtral-8x7B-v0.1", [32, 0, 4096, 32, 8, 128, 8, 2, 14_336, 32_000, 32_768]),
+        ("Phi-4-mini-instruct-4bit", [32, 32, 3072, 24, 8, 128, 0, 0, 8192, 200_064, 131_072]),
+        ("GLM-4.7-NVFP4", [92, 0, 5120, 96, 8, 128, 160, 8, 1536, 151_552, 202_752]),
+        ("Gemma-4-26B-A4B-NVFP4", [30, 25, 2816, 16, 8, 256, 128, 8, 704, 262_144, 262_144]),
+        ("Gemma-4-31B-IT-NVFP4", [60, 50, 5376, 32, 16, 256, 0, 0, 21_504, 262_144, 262_144]),
+        ("GLM-4.5-Air", [46, 0, 4096, 96, 8, 128, 128, 8, 1408, 151_552, 131_072]),
+    ] {
+        let mut keys: Value =
+            serde_json::from_slice(&std::fs::read(configs.join(format!("{name}.json"))).unwrap()).unwrap();
+        // This copy of Phi-4-mini's config is from a conversion to MLX, whose quantization Hilt does not read.
+        if name.ends_with("-4bit") {
+            keys["quantization_config"].take();
+        }
+        let model_type = keys["model_type"].as_str().unwrap().to_owned();
+        let config = bare(&model_type, keys).unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert_eq!(shape(&config), expected, "{name}");
     }
 }
 

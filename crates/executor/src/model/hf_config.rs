@@ -108,7 +108,7 @@ impl HfConfig {
     /// `fixed` is an object of further keys, each with a list of the values that the family's layers stand for.
     pub(super) fn refuse_unsupported_keys(&self, fixed: Value) -> Result<(), String> {
         let is_read = |key: &String| self.family_keys.contains(key);
-        let mut inert = object(inert_keys::departures_from_llama());
+        let mut inert = inert_keys::departures_from_llama();
         inert.retain(|key, _| !is_read(key));
         inert.extend(object(fixed));
         for (key, supported) in &inert {

@@ -6,41 +6,70 @@
 
 use serde_json::{Map, Value, json};
 
+const ONLY_NULL: [&str; 13] = [
+    "attention_chunk_size",
+    "attention_multiplier",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "final_logit_softcapping",
+    "global_head_dim",
+    "kv_lora_rank",
+    "no_rope_layers",
+    "query_pre_attn_scalar",
+    "rotary_dim",
+    "sliding_window",
+    "swiglu_alpha",
+    "swiglu_limit",
+];
+const OFF_IF_FALSE: [&str; 15] = [
+    "alibi",
+    "attention_bias",
+    "attention_k_eq_v",
+    "attention_output_gate",
+    "attn_output_gate",
+    "enable_moe_block",
+    "lm_head_bias",
+    "mlp_bias",
+    "rope_interleave",
+    "rope_interleaved",
+    "use_bidirectional_attention",
+    "use_double_wide_mlp",
+    "use_gemma_norm",
+    "use_parallel_residual",
+    "use_qk_norm",
+];
+const OFF_IF_ZERO: [&str; 6] = [
+    "first_k_dense_replace",
+    "hidden_size_per_layer_input",
+    "n_shared_experts",
+    "num_kv_shared_layers",
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+];
+const OFF_IF_ONE: [&str; 6] = [
+    "embedding_multiplier",
+    "logit_scale",
+    "logits_scaling",
+    "n_group",
+    "residual_multiplier",
+    "routed_scaling_factor",
+];
+
 /// The keys by which some family departs from Llama, each with the values at which it does not.
-pub(super) fn departures_from_llama() -> Value {
-    json!({
-        "alibi": [false],
-        "attention_bias": [false],
-        "attention_chunk_size": [],
-        "attention_multiplier": [],
-        "attn_logit_softcapping": [],
-        "clip_qkv": [],
-        "embedding_multiplier": [1],
-        "final_logit_softcapping": [],
-        "kv_lora_rank": [],
-        "lm_head_bias": [false],
-        "logit_scale": [1],
-        "logits_scaling": [1],
-        "mlp_bias": [false],
-        "n_group": [1],
-        "n_shared_experts": [0],
-        "no_rope_layers": [],
-        "num_kv_shared_layers": [0],
-        "query_pre_attn_scalar": [],
-        "residual_multiplier": [1],
-        "rope_interleave": [false],
-        "rope_interleaved": [false],
-        "rotary_dim": [],
-        "routed_scaling_factor": [1],
-        "scoring_func": ["softmax"],
-        "shared_expert_intermediate_size": [0],
-        "shared_intermediate_size": [0],
-        "sliding_window": [],
-        "swiglu_limit": [],
-        "use_bidirectional_attention": [false],
-        "use_parallel_residual": [false],
-        "use_qk_norm": [false],
-    })
+pub(super) fn departures_from_llama() -> Map<String, Value> {
+    let harmless_values: [(&[&str], Value); 6] = [
+        (&ONLY_NULL, json!([])),
+        (&OFF_IF_FALSE, json!([false])),
+        (&OFF_IF_ZERO, json!([0])),
+        (&OFF_IF_ONE, json!([1])),
+        (&["norm_topk_prob"], json!([true])),
+        (&["scoring_func"], json!(["softmax"])),
+    ];
+    let mut departures = Map::new();
+    for (keys, values) in harmless_values {
+        departures.extend(keys.iter().map(|&key| (key.into(), values.clone())));
+    }
+    departures
 }
 
 /// Refuses a `config` in which `key` has a value that is not in the list `supported`. Null always is.

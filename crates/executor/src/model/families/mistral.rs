@@ -8,7 +8,7 @@ use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
 
 pub(super) const FAMILY: Family = Family { model_type: "mistral", quant_methods: &[], spec, gguf: None };
 
-fn defaults() -> Value {
+pub(super) fn defaults() -> Value {
     json!({
         "vocab_size": 32_000,
         "intermediate_size": 14_336,
@@ -19,7 +19,10 @@ fn defaults() -> Value {
 }
 
 fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
-    let config = &HfConfig::new(json, defaults())?;
+    model(&HfConfig::new(json, defaults())?)
+}
+
+pub(super) fn model(config: &HfConfig) -> Result<ModelSpec, String> {
     let mlp = MlpSpec::Dense(config.dense_mlp()?);
     Ok(config.model(|index| {
         let is_sliding = config.is_sliding_layer(index).unwrap_or(true);

@@ -5,6 +5,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Family, ministral3, mistral, wrapper};
+use crate::model::hf_config::HfConfig;
 use crate::model::spec::ModelSpec;
 
 pub(super) const FAMILY: Family = Family { model_type: "mistral3", quant_methods: &[], spec, gguf: None };
@@ -30,5 +31,13 @@ fn spec(mut json: Map<String, Value>) -> Result<ModelSpec, String> {
         Value::Object(text_config) => drop(text_config.remove("layer_types")),
         _ => {}
     }
-    wrapper::decoder(&json, &[mistral::FAMILY, ministral3::FAMILY])
+    wrapper::decoder(&json, &[Family { spec: checked_mistral, ..mistral::FAMILY }, ministral3::FAMILY])
+}
+
+/// A Mistral by itself ignores the keys that `transformers` ignores. Here they are refused, since the decoder may be a
+/// Ministral 3 under the wrong name.
+fn checked_mistral(text_config: Map<String, Value>) -> Result<ModelSpec, String> {
+    let config = HfConfig::new(text_config, mistral::defaults())?;
+    config.refuse_unsupported_keys(json!({}))?;
+    mistral::model(&config)
 }
