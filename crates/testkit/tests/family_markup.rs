@@ -94,6 +94,7 @@ async fn gemmas_thought_channel_is_reasoning_wherever_it_comes() {
         ("open", "thought A<channel|>B", json!("thought A"), "B"),
         ("closed", "<|channel>thought\n<channel|>B", json!(null), "B"),
         ("closed", "B<|channel>thought\nA<channel|> C<channel|>", json!("A"), "B C"),
+        ("closed", "B<|channel>thought\nA<channel|>\n\nC", json!("A"), "B\n\nC"),
         ("ended", "<|turn>model\n<|channel>thought\nA<channel|>B", json!("A"), "B"),
         ("ended", "model B", json!(null), "model B"),
     ] {
@@ -113,6 +114,38 @@ async fn gemmas_thought_channel_is_reasoning_wherever_it_comes() {
     ] {
         let body = ending_in(ending, json!({"tool_choice": "required"}));
         assert_eq!(allows(&server, &fake, &body, &format!("{start}{call}")).await, expected, "{start} after {ending}");
+    }
+}
+
+#[tokio::test]
+async fn a_call_in_reasoning_that_gemma_opens_again_is_a_draft_unless_it_ends_the_reply() {
+    let (server, fake) = GEMMA.serve_with_ending(GEMMA_ENDINGS).await;
+    let body = ending_in("closed", json!({}));
+    let thought = "maybe <|tool_call>call:ping{}<tool_call|>";
+    let draft = parsed(&server, &fake, &format!("<|channel>thought\n{thought} no<channel|>B"), &body).await;
+    assert_eq!(draft, json!({"reasoning": format!("{thought} no"), "content": "B", "finish": "stop"}));
+    let unclosed = parsed(&server, &fake, &format!("<|channel>thought\n{thought}"), &body).await;
+    assert_eq!(unclosed, json!({"reasoning": "maybe", "calls": [["ping", "{}"]], "finish": "tool_calls"}));
+}
+
+#[tokio::test]
+async fn gemma_cannot_escape_a_budget_by_opening_its_reasoning_again() {
+    let (server, fake) = GEMMA.serve_with_ending(GEMMA_ENDINGS).await;
+    let body = ending_in("closed", json!({"thinking_token_budget": 0}));
+    assert!(allows(&server, &fake, &body, "B <|chan C").await);
+    assert!(!allows(&server, &fake, &body, "B<|channel>thought\nA<channel|>C").await);
+}
+
+/// Its template sorts a tool's parameters, so the model cannot know the schema's order.
+#[tokio::test]
+async fn gemmas_strict_arguments_may_come_in_any_order() {
+    let (server, fake) = GEMMA.serve().await;
+    let number = json!({"type": "integer"});
+    let parameters = json!({"type": "object", "properties": {"b": number, "a": number}, "required": ["b", "a"]});
+    let body = chat(json!({"tools": [{"function": {"name": "f", "strict": true, "parameters": parameters}}]}));
+    for (arguments, expected) in [("a:1,b:2", true), ("b:2,a:1", true), ("a:1", false)] {
+        let call = format!("<|tool_call>call:f{{{arguments}}}<tool_call|>");
+        assert_eq!(allows(&server, &fake, &body, &call).await, expected, "{arguments}");
     }
 }
 

@@ -85,6 +85,10 @@ impl CallParser {
         }
     }
 
+    pub(super) fn is_in_call(&self) -> bool {
+        matches!(self.state, State::Call(_))
+    }
+
     /// Whether the first thing in `text`, read as a whole answer, is a call.
     pub(super) fn starts_with_call(&self, text: &str) -> bool {
         let mut parser = Self::new(self.syntax, Arc::clone(&self.tools), self.has_format, self.is_forced);

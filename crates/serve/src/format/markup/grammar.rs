@@ -78,7 +78,12 @@ impl Markup {
             Some(BareCalls::List { .. }) => starts.push(BARE_CALL_OR_LIST),
             Some(BareCalls::Never) | None => {}
         }
-        builder.text_without(&self.syntax.map(CallSyntax::wrappers).unwrap_or_default(), &starts)
+        let mut markers = self.syntax.map(CallSyntax::wrappers).unwrap_or_default();
+        // Reasoning that opened again would escape a budget.
+        if self.think_tags.may_reopen && self.thinking != Thinking::Never {
+            markers.push(self.think_tags.open);
+        }
+        builder.text_without(&markers, &starts)
     }
 }
 

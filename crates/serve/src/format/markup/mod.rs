@@ -7,7 +7,6 @@ mod call_reader;
 mod calls;
 mod grammar;
 mod json;
-mod later_reasoning;
 mod scanner;
 mod syntax;
 mod tagged_value;
@@ -21,7 +20,7 @@ use hilt_protocol::conversation::{Conversation, Tool};
 use hilt_protocol::reply::Part;
 
 use self::calls::CallParser;
-use self::later_reasoning::LaterReasoning;
+use self::scanner::Scanner;
 pub(super) use self::syntax::CallSyntax;
 use self::syntax::TurnHeader;
 use self::think::ThinkParser;
@@ -67,7 +66,7 @@ impl Markup {
                 header: self.turn_header.map(|header| (header, String::new())),
                 think: ThinkParser::new(self.thinking, self.think_tags, &call_openers),
                 calls: syntax.map(|syntax| CallParser::new(syntax, Arc::clone(&tools), has_format, is_forced)),
-                later_reasoning: may_reopen.then(|| LaterReasoning::new(self.think_tags)),
+                unsearched: may_reopen.then(Scanner::default),
             })
         })
     }
@@ -84,7 +83,8 @@ struct MarkupParser {
     header: Option<(TurnHeader, String)>,
     think: ThinkParser,
     calls: Option<CallParser>,
-    later_reasoning: Option<LaterReasoning>,
+    /// If the model may open its reasoning again, the end of the answer, which has yet to be searched for the tags.
+    unsearched: Option<Scanner>,
 }
 
 impl MarkupParser {
@@ -108,26 +108,33 @@ impl MarkupParser {
         text.strip_prefix(&whole).or(text.strip_prefix(header.marker)).unwrap_or(&text).into()
     }
 
-    /// Reads more of the answer. `ending` is set if this is the last of it.
-    fn answer(&mut self, text: String, ending: Option<Ending>, parts: &mut Vec<Part>) {
-        let mut answer = Vec::new();
-        let target = if self.later_reasoning.is_some() { &mut answer } else { &mut *parts };
-        match &mut self.calls {
-            Some(calls) => {
-                calls.push(&text, target);
-                if let Some(ending) = ending {
-                    calls.flush(ending, target);
-                }
+    /// Reads more of the reply, after its header.
+    fn read(&mut self, text: &str, parts: &mut Vec<Part>) {
+        let answer = self.think.push(text, parts);
+        let Some(mut unsearched) = self.unsearched.take() else { return self.answer(answer, parts) };
+        unsearched.push(&answer);
+        let ThinkTags { open, close, .. } = self.think.tags();
+        loop {
+            let (answer, tag) = unsearched.until(&[open, close]);
+            self.answer(answer, parts);
+            let Some(tag) = tag else { break };
+            // An argument may hold the tags. Anywhere else, a closing tag that closes nothing is dropped.
+            if self.calls.as_ref().is_some_and(CallParser::is_in_call) {
+                self.answer(tag.into(), parts);
+            } else if tag == open {
+                self.think.reopen();
+                let answer = self.think.push(&unsearched.take_all(), parts);
+                unsearched.push(&answer);
             }
-            None => Part::Text(text).append_to(target),
         }
-        if let Some(later_reasoning) = &mut self.later_reasoning {
-            for part in answer {
-                later_reasoning.push(part, parts);
-            }
-            if ending.is_some() {
-                later_reasoning.flush(parts);
-            }
+        self.unsearched = Some(unsearched);
+    }
+
+    /// Reads more of what is not reasoning.
+    fn answer(&mut self, text: String, parts: &mut Vec<Part>) {
+        match &mut self.calls {
+            Some(calls) => calls.push(&text, parts),
+            None => Part::Text(text).append_to(parts),
         }
     }
 }
@@ -137,8 +144,7 @@ impl ReplyParser for MarkupParser {
         if !self.is_skipped(token) {
             let text = self.detokenizer.push(self.tokenizer.vocabulary(), token);
             let text = self.without_header(text);
-            let answer = self.think.push(&text, parts);
-            self.answer(answer, None, parts);
+            self.read(&text, parts);
         }
     }
 
@@ -146,11 +152,15 @@ impl ReplyParser for MarkupParser {
         // The start of a header is dropped, if that is all there is.
         let text = self.detokenizer.flush();
         let text = self.without_header(text);
-        let mut answer = self.think.push(&text, parts);
+        self.read(&text, parts);
+        let mut answer = self.unsearched.as_mut().map(Scanner::take_all).unwrap_or_default();
         // Reasoning that was cut short might yet have closed, so a call in it is only a draft.
         let calls = self.calls.as_ref().filter(|_| ending == Ending::Finished);
         answer += &self.think.flush(|text| calls.is_some_and(|calls| calls.starts_with_call(text)), parts);
-        self.answer(answer, Some(ending), parts);
+        self.answer(answer, parts);
+        if let Some(calls) = &mut self.calls {
+            calls.flush(ending, parts);
+        }
     }
 
     fn is_reasoning(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Splits reasoning, such as `<think>…</think>`, off the start of a reply.
+//! Splits reasoning, such as `<think>…</think>`, off the start of a reply, and wherever the model opens it again.
 
 use hilt_protocol::reply::Part;
 
@@ -56,6 +56,8 @@ pub(super) struct ThinkParser {
     tags: ThinkTags,
     /// The tag that closes the reasoning, and then the markers that can open a call.
     markers: Vec<&'static str>,
+    /// How many line breaks after the reasoning are markup.
+    max_gap: usize,
     input: Scanner,
     state: State,
 }
@@ -83,7 +85,24 @@ impl ThinkParser {
             Thinking::Closed => State::Gap(tags.lead.len()),
             _ => State::Start { spaces: String::new(), is_open: thinking == Thinking::Open },
         };
-        Self { tags, markers: [&[tags.close], call_openers].concat(), input: Scanner::default(), state }
+        Self {
+            tags,
+            markers: [&[tags.close], call_openers].concat(),
+            max_gap: MAX_GAP,
+            input: Scanner::default(),
+            state,
+        }
+    }
+
+    pub(super) fn tags(&self) -> ThinkTags {
+        self.tags
+    }
+
+    /// Reads what follows as reasoning, since the model has written the opening tag in its answer.
+    pub(super) fn reopen(&mut self) {
+        // Line breaks in the middle of an answer belong to it.
+        self.max_gap = 0;
+        self.state = State::Label;
     }
 
     pub(super) fn is_reasoning(&self) -> bool {
@@ -117,7 +136,7 @@ impl ThinkParser {
                     Part::Reasoning(trimmer.push(&text)).append_to(parts);
                     match marker {
                         None => return answer,
-                        Some(marker) if marker == self.tags.close => State::Gap(MAX_GAP),
+                        Some(marker) if marker == self.tags.close => State::Gap(self.max_gap),
                         Some(opener) => State::MaybeCalls(std::mem::take(trimmer), opener.into()),
                     }
                 }
@@ -128,7 +147,7 @@ impl ThinkParser {
                         return answer;
                     }
                     Part::Reasoning(trimmer.push(held)).append_to(parts);
-                    State::Gap(MAX_GAP)
+                    State::Gap(self.max_gap)
                 }
                 State::Gap(_) if self.input.peek().is_none() => return answer,
                 State::Gap(left @ 1..) if self.input.next_if(|character| character == '\n').is_some() => {

@@ -5,6 +5,7 @@ use super::keywords::Count;
 use super::text::TextRule;
 use super::writer::{Writer, repeated};
 use super::{Strictness, Style};
+use crate::grammar::ArgumentSyntax;
 
 /// Each is a way to go on at the object's start, and a mask's cost grows with the square of those.
 const MAX_OPTIONAL_PROPERTIES: usize = 1024;
@@ -55,11 +56,12 @@ pub(super) fn members(
     let optional = listed.len() - required;
     let is_advisory = writer.strictness == Strictness::Advisory;
     // An order loses the optional property that the model comes to late. Where a strict tool has none, the order stays,
-    // since OpenAI promises it.
+    // since OpenAI promises it. The template that goes with bare keys sorts them, so its model never sees that order.
+    let is_sorted = matches!(writer.style, Style::Arguments { syntax: ArgumentSyntax::BareKeys { .. }, .. });
     let keeps_order = matches!(writer.style, Style::Answer) && object.is_ordered;
     let has_any_order = !keeps_order
         && !listed.is_empty()
-        && (is_advisory || (optional > 0 && required <= PARAMETER_BITS))
+        && (is_advisory || ((optional > 0 || is_sorted) && required <= PARAMETER_BITS))
         && (unlisted.is_none() || object.other_count == Count::default());
     let choices = if has_any_order { listed.len() } else { optional };
     if choices > MAX_OPTIONAL_PROPERTIES {
