@@ -86,7 +86,7 @@ MODELS = {
     "mixtral-8x22b": from_trl("mistral_7b_v0_3", MISTRAL),
     "mistral-nemo": from_trl("mistral_nemo", MISTRAL),
     "mistral-small-3.2": from_llama_cpp("Mistral-Small-3.2-24B-Instruct-2506", MISTRAL),
-    "ministral-3-reasoning": from_llama_cpp("mistralai-Ministral-3-14B-Reasoning-2512", MISTRAL),
+    "ministral-3-reasoning": from_llama_cpp("mistralai-Ministral-3-14B-Reasoning-2512", MISTRAL, writes_reasoning=True),
     "mistral-common-v13": Model(partial(generated_by_mistral_common, False), MISTRAL),
     "mistral-common-v13-reasoning": Model(partial(generated_by_mistral_common, True), MISTRAL, writes_reasoning=True),
     "phi-3.5": from_trl("phi3_5", PHI, has_tools=False),
@@ -179,7 +179,17 @@ def for_phi_4_mini(messages):
     return [{**system, "tools": json.dumps(FUNCTIONS, ensure_ascii=False)}, *turns]
 
 
+def with_thinking_chunks(turn):
+    """Ministral 3 Reasoning's template reads reasoning only as a part of the content."""
+    if "reasoning_content" not in turn:
+        return turn
+    chunks = [{"type": "thinking", "thinking": turn["reasoning_content"]}, {"type": "text", "text": turn["content"]}]
+    return {**turn, "content": chunks}
+
+
 def reference(tokenizer, messages, tools, **options):
+    if "block['thinking']" in tokenizer.chat_template and "reasoning_content" not in tokenizer.chat_template:
+        messages = [*map(with_thinking_chunks, messages)]
     if tools and "message['tools']" in tokenizer.chat_template:
         messages = for_phi_4_mini(messages)
     return tokenizer.apply_chat_template(messages, tools=tools, **options)

@@ -30,4 +30,6 @@ pub(super) struct Dialect {
     pub(super) wants_reply_to_results: bool,
     /// Whether it refuses a turn of the assistant's that has neither text nor calls.
     pub(super) wants_text_in_replies: bool,
+    /// Whether it reads reasoning only from a `thinking` chunk in the content, as Ministral 3 Reasoning's does.
+    pub(super) wants_thinking_chunks: bool,
 }

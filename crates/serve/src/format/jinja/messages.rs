@@ -90,6 +90,11 @@ fn message(message: &Message, dialect: Dialect) -> Value {
         "tool_calls": Some(calls.collect::<Vec<_>>()).filter(|calls| !calls.is_empty()),
         "tool_call_id": message.tool_call_id.as_ref().map(id),
     }));
+    if let Some(reasoning) = message.reasoning.as_ref().filter(|text| dialect.wants_thinking_chunks && !text.is_empty())
+    {
+        keys["content"] =
+            json!([{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message.content}]);
+    }
     if dialect.wants_system_tools {
         system_tools::hold_calls(&mut keys, &message.tool_calls);
     }

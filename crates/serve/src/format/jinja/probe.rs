@@ -89,6 +89,13 @@ impl Prober<'_> {
             let history = [vec![user.clone()], exchange(1), vec![Message::new(Role::User, "PROBE_LATER")]];
             render(dialect, &history.concat(), &tools).contains("PROBE_LATER")
         };
+        let writes_reasoning = |wants_thinking_chunks: bool| {
+            let mut reply = answer.clone();
+            reply.reasoning = Some("PROBE_REASONING".into());
+            let text = render(Dialect { wants_thinking_chunks, ..plain }, &[user.clone(), reply, user.clone()], &[]);
+            // A template that does not know chunks may print their list, with its keys in quotes.
+            text.contains("PROBE_REASONING") && !text.contains("'thinking'") && !text.contains("\"thinking\"")
+        };
         let with_tools = first_turn(plain);
         let syntax = match &call {
             Some(call) => CallSyntax::of(call, PROBE_NAME),
@@ -97,6 +104,7 @@ impl Prober<'_> {
         };
         Dialect {
             wants_reply_to_results: dialect.is_some_and(|dialect| !takes_interruption(dialect)),
+            wants_thinking_chunks: !writes_reasoning(false) && writes_reasoning(true),
             has_system_role: keeps_system(&[&system, &user]),
             wants_one_system_turn: !keeps_system(&[&system, &system, &user])
                 || !keeps_system(&[&system, &user, &answer, &system, &user]),
