@@ -79,7 +79,8 @@ fn check_formatting() -> anyhow::Result<()> {
     let mut rustfmt = Command::new("rustfmt");
     rustfmt.args(["--edition", "2024", "--check"]);
     for file in std::fs::read_dir(workspace().join("crates/executor/src/model/families"))? {
-        rustfmt.arg(file?.path());
+        let path = file?.path();
+        rustfmt.arg(if path.is_dir() { path.join("mod.rs") } else { path });
     }
     run(&mut rustfmt)
 }
