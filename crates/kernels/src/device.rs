@@ -57,7 +57,7 @@ pub trait Device: Send + 'static {
     where
         Self: Sized,
     {
-        Err(Operation::Share.missing_from(self))
+        Err(Operation::Share.missing_from(&self.describe()))
     }
 
     /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
@@ -81,11 +81,11 @@ pub trait Device: Send + 'static {
     /// The same for a matrix of a quantized checkpoint, which must stay as small and keep its values. This is
     /// [`Operation::EncodedWeights`].
     fn load_encoded_matrix(&mut self, _source: &EncodedSource<'_>) -> Result<Self::Matrix, DeviceError> {
-        Err(Operation::EncodedWeights.missing_from(self))
+        Err(Operation::EncodedWeights.missing_from(&self.describe()))
     }
     /// Replaces the activation of a matrix that was loaded with a gate. This is [`Operation::GeGlu`].
     fn set_activation(&mut self, _matrix: &mut Self::Matrix, _activation: Activation) -> Result<(), DeviceError> {
-        Err(Operation::GeGlu.missing_from(self))
+        Err(Operation::GeGlu.missing_from(&self.describe()))
     }
     /// Copies constants to the device.
     fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector, DeviceError>;
@@ -98,7 +98,7 @@ pub trait Device: Send + 'static {
     ) -> Result<Self::Experts, DeviceError>;
     /// Changes how grouped experts are chosen and weighed. This is [`Operation::Router`].
     fn set_router(&mut self, _experts: &mut Self::Experts, _router: &Router) -> Result<(), DeviceError> {
-        Err(Operation::Router.missing_from(self))
+        Err(Operation::Router.missing_from(&self.describe()))
     }
     /// Allocates activations for steps of up to `rows` tokens.
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError>;
@@ -106,7 +106,7 @@ pub trait Device: Send + 'static {
     fn alloc_kv(&mut self, layout: KvLayout) -> Result<Self::KvCache, DeviceError>;
     /// Allocates a KV pool whose layers are in groups. This is [`Operation::KvGroups`].
     fn alloc_kv_groups(&mut self, _groups: &KvGroups) -> Result<Self::KvCache, DeviceError> {
-        Err(Operation::KvGroups.missing_from(self))
+        Err(Operation::KvGroups.missing_from(&self.describe()))
     }
     /// Allocates whatever else steps need, so that none has to. It comes before the first step.
     fn reserve(&mut self, _limits: StepLimits) -> Result<(), DeviceError> {
@@ -128,25 +128,25 @@ pub trait Device: Send + 'static {
         _scale: f32,
         _out: &mut Self::Buffer,
     ) {
-        Operation::LongRope.was_not_checked(self)
+        Operation::LongRope.was_not_checked(&self.describe())
     }
     /// `out = x / sqrt(mean(x²) + eps) * weight`.
     fn rms_norm(&mut self, x: &Self::Buffer, weight: &Self::Vector, eps: f32, out: &mut Self::Buffer);
     /// Normalizes these `columns` in place. They are a whole number of segments. This is [`Operation::SegmentNorms`].
     fn norm_segments(&mut self, _x: &mut Self::Buffer, _columns: Range<usize>, _norm: &SegmentNorm<Self::Vector>) {
-        Operation::SegmentNorms.was_not_checked(self)
+        Operation::SegmentNorms.was_not_checked(&self.describe())
     }
     /// `out = (out + norm(x)) * scale`. A row is a whole number of segments. This is [`Operation::SegmentNorms`].
     fn add_norm(&mut self, _x: &Self::Buffer, _norm: &SegmentNorm<Self::Vector>, _scale: f32, _out: &mut Self::Buffer) {
-        Operation::SegmentNorms.was_not_checked(self)
+        Operation::SegmentNorms.was_not_checked(&self.describe())
     }
     /// `x *= factor`. This is [`Operation::Elementwise`].
     fn scale(&mut self, _x: &mut Self::Buffer, _factor: f32) {
-        Operation::Elementwise.was_not_checked(self)
+        Operation::Elementwise.was_not_checked(&self.describe())
     }
     /// `x = 0`, even where it was not finite. This is [`Operation::Elementwise`].
     fn clear(&mut self, _x: &mut Self::Buffer) {
-        Operation::Elementwise.was_not_checked(self)
+        Operation::Elementwise.was_not_checked(&self.describe())
     }
     /// `gates[i] = activation(gates[i], ups[first_up + i])`, for a gate that no one matrix gives both sides of. This is
     /// [`Operation::Elementwise`].
@@ -157,7 +157,7 @@ pub trait Device: Send + 'static {
         _ups: &Self::Buffer,
         _first_up: usize,
     ) {
-        Operation::Elementwise.was_not_checked(self)
+        Operation::Elementwise.was_not_checked(&self.describe())
     }
     /// `x·Wᵀ + bias`, through the matrix's gate if it has one.
     fn linear(&mut self, x: &Self::Buffer, matrix: &Self::Matrix, write: Write, out: &mut Self::Buffer);
@@ -173,11 +173,11 @@ pub trait Device: Send + 'static {
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut Self::KvCache, layer: usize);
     /// The same rotation for a buffer that has only query heads. This is [`Operation::SharedKv`].
     fn rope_queries(&mut self, _queries: &mut Self::Buffer, _angles: &Self::Buffer, _heads: Heads) {
-        Operation::SharedKv.was_not_checked(self)
+        Operation::SharedKv.was_not_checked(&self.describe())
     }
     /// Multiplies the query heads of `qkv` by a factor that grows with their position. This is [`Operation::QueryScaling`].
     fn scale_queries(&mut self, _qkv: &mut Self::Buffer, _heads: Heads, _scaling: QueryScaling) {
-        Operation::QueryScaling.was_not_checked(self)
+        Operation::QueryScaling.was_not_checked(&self.describe())
     }
     /// Says that from here on only the rows that are picked from matter. A device may drop others from the step, and
     /// from `live`, which must be every buffer that is still to be read before it is overwritten.
@@ -195,7 +195,7 @@ pub trait Device: Send + 'static {
     fn submit(&mut self, hidden: &Self::Buffer, head: &Self::Matrix);
     /// The same, with `cap * tanh(logit / cap)` in place of each logit. This is [`Operation::Softcap`].
     fn submit_softcapped(&mut self, _hidden: &Self::Buffer, _head: &Self::Matrix, _cap: f32) {
-        Operation::Softcap.was_not_checked(self)
+        Operation::Softcap.was_not_checked(&self.describe())
     }
     /// Waits for the oldest submitted step. Gives one entry per pick, or `None` where the logits were not
     /// finite, every token was banned, or the pick's own settings were out of range.
@@ -209,7 +209,7 @@ pub trait Device: Send + 'static {
     ///
     /// A small group does not fill its block, and the rest may still hold another request's KV. Those bytes are zero here.
     fn export_group_block(&mut self, _kv: &Self::KvCache, _group: usize, _block: u32) -> Result<Vec<u8>, DeviceError> {
-        Err(Operation::KvGroups.missing_from(self))
+        Err(Operation::KvGroups.missing_from(&self.describe()))
     }
     /// Overwrites one block with exported bytes.
     fn import_block(&mut self, kv: &mut Self::KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError>;

@@ -2,38 +2,44 @@
 
 use std::fmt;
 
-use crate::{Device, DeviceError};
+use crate::DeviceError;
 
-/// An operation that a [`Device`] need not have.
+/// An operation that a [`Device`](crate::Device) need not have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Operation {
-    /// [`Device::alloc_kv_groups`], [`Device::export_group_block`], and attention over such a pool. Without it,
+    /// [`Device::alloc_kv_groups`](crate::Device::alloc_kv_groups),
+    /// [`Device::export_group_block`](crate::Device::export_group_block), and attention over such a pool. Without it,
     /// sliding-window layers keep the KV of every token, and all the layers of a model must have the same heads.
     KvGroups,
-    /// [`Device::load_encoded_matrix`], and every operation on such a matrix. Without it, quantized checkpoints are refused.
+    /// [`Device::load_encoded_matrix`](crate::Device::load_encoded_matrix), and every operation on such a matrix.
+    /// Without it, quantized checkpoints are refused.
     EncodedWeights,
-    /// [`Device::alloc_kv_groups`] for a pool with [`KvGroups::integers`](crate::KvGroups::integers), and attention over it.
+    /// [`Device::alloc_kv_groups`](crate::Device::alloc_kv_groups) for a pool with
+    /// [`KvGroups::integers`](crate::KvGroups::integers), and attention over it.
     IntegerKv,
-    /// [`Device::share`]. Without it, draft models are refused.
+    /// [`Device::share`](crate::Device::share). Without it, draft models are refused.
     Share,
-    /// [`Device::set_activation`] with [`Activation::GeGlu`](crate::Activation::GeGlu).
+    /// [`Device::set_activation`](crate::Device::set_activation) with
+    /// [`Activation::GeGlu`](crate::Activation::GeGlu).
     GeGlu,
-    /// [`Device::set_router`].
+    /// [`Device::set_router`](crate::Device::set_router).
     Router,
-    /// [`Device::norm_segments`] and [`Device::add_norm`].
+    /// [`Device::norm_segments`](crate::Device::norm_segments) and [`Device::add_norm`](crate::Device::add_norm).
     SegmentNorms,
-    /// [`Device::scale`], [`Device::clear`] and [`Device::apply_gate`].
+    /// [`Device::scale`](crate::Device::scale), [`Device::clear`](crate::Device::clear) and
+    /// [`Device::apply_gate`](crate::Device::apply_gate).
     Elementwise,
-    /// [`Device::rope_and_store`] with angles that are narrower than a head.
+    /// [`Device::rope_and_store`](crate::Device::rope_and_store) with angles that are narrower than a head.
     PartialRotary,
-    /// [`Device::long_rope_angles`].
+    /// [`Device::long_rope_angles`](crate::Device::long_rope_angles).
     LongRope,
-    /// [`Device::scale_queries`].
+    /// [`Device::scale_queries`](crate::Device::scale_queries).
     QueryScaling,
-    /// [`Device::rope_queries`], and [`Device::attention`] on a buffer that has only queries.
+    /// [`Device::rope_queries`](crate::Device::rope_queries), and
+    /// [`Device::attention`](crate::Device::attention) on a buffer that has only queries.
     SharedKv,
-    /// [`Device::submit_softcapped`].
+    /// [`Device::submit_softcapped`](crate::Device::submit_softcapped).
     Softcap,
     /// Attention heads of up to 512 elements. Checks try heads above 128 only on a device that has this. No model
     /// requires it, since a device refuses heads that are too wide for it when the KV pool is allocated.
@@ -41,12 +47,13 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub(crate) fn missing_from(self, device: &(impl Device + ?Sized)) -> DeviceError {
-        DeviceError::Unsupported(format!("the device `{}` lacks {self}", device.describe()))
+    /// `device` is the device's description.
+    pub(crate) fn missing_from(self, device: &str) -> DeviceError {
+        DeviceError::Unsupported(format!("the device `{device}` lacks {self}"))
     }
 
     /// The default of an operation within a step, which has no way to give an error.
-    pub(crate) fn was_not_checked(self, device: &(impl Device + ?Sized)) -> ! {
+    pub(crate) fn was_not_checked(self, device: &str) -> ! {
         panic!("{}", self.missing_from(device))
     }
 }
