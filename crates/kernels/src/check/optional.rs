@@ -96,7 +96,8 @@ impl<'a, D: Device> Bench<'a, D> {
     fn filled(&mut self, values: &[f32]) -> Result<D::Buffer, DeviceError> {
         let width = values.len() / ROWS;
         let mut buffer = self.buffer(width)?;
-        let table = self.tables.push_mut(exact_matrix(self.device, values, width)?);
+        self.tables.push(exact_matrix(self.device, values, width)?);
+        let table = &self.tables[self.tables.len() - 1];
         self.device.embed(table, &mut buffer);
         Ok(buffer)
     }
