@@ -107,7 +107,7 @@ impl ModelSpec {
 
     /// The share of a step's tokens that go through any one expert, on average. `None` for a dense model.
     pub(crate) fn expert_usage(&self) -> Option<f64> {
-        let experts = self.layers.iter().find_map(|layer| layer.mlp.experts())?;
+        let experts = self.first_experts()?;
         Some(experts.routing.top_k as f64 / experts.count as f64)
     }
 

@@ -54,7 +54,7 @@ impl<D: Device> Attention<D> {
         };
         let qkv_proj = loader.linear(projections, hidden, spec.qkv_bias, None)?;
         let qkv_width = projections.iter().map(|&(_, outputs)| outputs).sum();
-        let owns_cache = qkv_width > query_width;
+        let owns_cache = !matches!(spec.kv_source, KvSource::Layer(_));
         if !owns_cache {
             // Checkpoints have these all the same.
             ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|module| loader.skip(module));

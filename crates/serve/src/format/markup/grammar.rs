@@ -80,7 +80,7 @@ impl Markup {
         }
         let mut markers = self.syntax.map(CallSyntax::wrappers).unwrap_or_default();
         // Reasoning that opened again would escape a budget.
-        if self.think_tags.may_reopen && self.thinking != Thinking::Never {
+        if self.may_reopen_reasoning() {
             markers.push(self.think_tags.open);
         }
         builder.text_without(&markers, &starts)

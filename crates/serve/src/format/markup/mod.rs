@@ -43,6 +43,11 @@ pub(crate) struct Markup {
 type Tools = Arc<HashMap<String, Tool>>;
 
 impl Markup {
+    /// Whether the model may open reasoning once its answer has begun.
+    fn may_reopen_reasoning(self) -> bool {
+        self.think_tags.may_reopen && self.thinking != Thinking::Never
+    }
+
     pub(super) fn parser(self, conversation: &Conversation, tokenizer: Arc<Tokenizer>) -> MakeParser {
         let tools: Tools =
             Arc::new(conversation.callable_tools().map(|tool| (tool.name.clone(), tool.clone())).collect());
@@ -50,7 +55,7 @@ impl Markup {
         let has_format = conversation.response_format.is_some();
         let is_forced = conversation.tool_choice.is_forced();
         // Text that must match a format may spell anything.
-        let may_reopen = self.think_tags.may_reopen && self.thinking != Thinking::Never && !has_format;
+        let may_reopen = self.may_reopen_reasoning() && !has_format;
         let mut markers = syntax.map(CallSyntax::markers).unwrap_or_default();
         if may_reopen || matches!(self.thinking, Thinking::Optional | Thinking::Open) {
             markers.extend([self.think_tags.open, self.think_tags.close]);

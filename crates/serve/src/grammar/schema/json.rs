@@ -148,7 +148,7 @@ impl Writer<'_> {
     }
 
     /// How keys and strings are written, if not as in JSON.
-    fn bare_keys(&self) -> Option<BareKeys> {
+    pub(super) fn bare_keys(&self) -> Option<BareKeys> {
         match *self.style {
             Style::Arguments { syntax: ArgumentSyntax::BareKeys { quote }, .. } => Some(BareKeys { quote }),
             _ => None,

@@ -5,7 +5,6 @@ use super::keywords::Count;
 use super::text::TextRule;
 use super::writer::{Writer, repeated};
 use super::{Strictness, Style};
-use crate::grammar::ArgumentSyntax;
 
 /// Each is a way to go on at the object's start, and a mask's cost grows with the square of those.
 const MAX_OPTIONAL_PROPERTIES: usize = 1024;
@@ -57,7 +56,7 @@ pub(super) fn members(
     let is_advisory = writer.strictness == Strictness::Advisory;
     // An order loses the optional property that the model comes to late. Where a strict tool has none, the order stays,
     // since OpenAI promises it. The template that goes with bare keys sorts them, so its model never sees that order.
-    let is_sorted = matches!(writer.style, Style::Arguments { syntax: ArgumentSyntax::BareKeys { .. }, .. });
+    let is_sorted = writer.bare_keys().is_some();
     let keeps_order = matches!(writer.style, Style::Answer) && object.is_ordered;
     let has_any_order = !keeps_order
         && !listed.is_empty()
