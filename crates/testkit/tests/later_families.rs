@@ -1,4 +1,4 @@
-//! The engine's features on the families that differ most from Llama. `quantized_checkpoints.rs` checks their arithmetic.
+//! The engine's features on Mixtral and the families after it. `quantized_checkpoints.rs` checks their arithmetic.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,8 @@ use crate::outside_device::{OutsideDevice, cpu};
 use crate::sliding_windows::{assert_imports_change_nothing, assert_scheduling_changes_nothing, scored};
 use crate::support::prompt;
 
-const FAMILIES: [&str; 7] = ["gemma3", "gemma4_edge", "gemma4_moe", "glm4_moe", "minimax_m2", "ministral3", "phi3"];
+const FAMILIES: [&str; 9] =
+    ["gemma3", "gemma4_edge", "gemma4_moe", "glm4_moe", "minimax_m2", "ministral3", "mistral3", "mixtral", "phi3"];
 /// The tiny Phi-3 rotates a sequence of more tokens than this by its long factors.
 const SHORT_CONTEXT: usize = 64;
 
