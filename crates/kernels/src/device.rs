@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::{
-    Activation, Batch, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout, MatrixSource, Operation,
-    Picked, Router, Routing,
+    Activation, Batch, Convolution, DeviceError, Dtype, EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout,
+    MatrixSource, Operation, Picked, Recurrence, Router, Routing, StateLayout, StateUpdate,
 };
 
 /// The fused operations of a decoder, on buffers that the device owns.
@@ -21,7 +21,7 @@ use crate::{
 pub trait Device: Send + 'static {
     /// What activations are rounded to between operations, and weights with them.
     const ACTIVATIONS: Dtype = Dtype::F32;
-    /// Names the order of the bytes in an exported block. It must change when that does, and be no other device's.
+    /// Names the order of the bytes in an exported block or state. It must change when that does, and be no other device's.
     const KV_ORDER: &'static str;
     /// A linear layer's weights, in whatever layout the device likes.
     type Matrix: Send;
@@ -31,7 +31,7 @@ pub trait Device: Send + 'static {
     type Experts: Send;
     /// Activations: `[rows, width]`.
     type Buffer: Send;
-    /// The paged keys and values of every layer.
+    /// The paged keys and values of every layer, and any recurrent states.
     type KvCache: Send;
 
     /// Names the device and its kernels, for the log.
@@ -71,7 +71,7 @@ pub trait Device: Send + 'static {
     /// How many bytes one block of such a pool takes, and so how many it is exported as.
     fn block_bytes(&self, layout: KvLayout) -> usize;
 
-    /// The memory of one block of a pool of groups. A device with [`Operation::IntegerKv`] must allow for their integers.
+    /// The memory of one block of a pool of groups. A device that takes pools of integers or of latents must allow for those.
     fn group_block_bytes(&self, groups: &KvGroups) -> usize {
         groups.largest(|layout| self.block_bytes(layout))
     }
@@ -82,6 +82,11 @@ pub trait Device: Send + 'static {
     /// [`Operation::EncodedWeights`].
     fn load_encoded_matrix(&mut self, _source: &EncodedSource<'_>) -> Result<Self::Matrix, DeviceError> {
         Err(Operation::EncodedWeights.missing_from(&self.describe()))
+    }
+    /// Reads `heads` matrices of one shape, one after another, for [`linear_by_head`](Self::linear_by_head). They are plain
+    /// floats, with no bias and no gate. This is [`Operation::LatentAttention`].
+    fn load_head_matrix(&mut self, _source: &MatrixSource<'_>, _heads: usize) -> Result<Self::Matrix, DeviceError> {
+        Err(Operation::LatentAttention.missing_from(&self.describe()))
     }
     /// Replaces the activation of a matrix that was loaded with a gate. This is [`Operation::GeGlu`].
     fn set_activation(&mut self, _matrix: &mut Self::Matrix, _activation: Activation) -> Result<(), DeviceError> {
@@ -100,6 +105,11 @@ pub trait Device: Send + 'static {
     fn set_router(&mut self, _experts: &mut Self::Experts, _router: &Router) -> Result<(), DeviceError> {
         Err(Operation::Router.missing_from(&self.describe()))
     }
+    /// Puts [`relu_squared`](Self::relu_squared) between the two layers of each expert, whose first layer has no gate. This is
+    /// [`Operation::ReluSquared`].
+    fn set_relu_squared(&mut self, _experts: &mut Self::Experts) -> Result<(), DeviceError> {
+        Err(Operation::ReluSquared.missing_from(&self.describe()))
+    }
     /// Allocates activations for steps of up to `rows` tokens.
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Self::Buffer, DeviceError>;
     /// Allocates the KV pool.
@@ -108,6 +118,10 @@ pub trait Device: Send + 'static {
     fn alloc_kv_groups(&mut self, _groups: &KvGroups) -> Result<Self::KvCache, DeviceError> {
         Err(Operation::KvGroups.missing_from(&self.describe()))
     }
+    /// Adds a pool of recurrent states to a KV pool. This is [`Operation::RecurrentState`].
+    fn alloc_states(&mut self, _kv: &mut Self::KvCache, _layout: StateLayout) -> Result<(), DeviceError> {
+        Err(Operation::RecurrentState.missing_from(&self.describe()))
+    }
     /// Allocates whatever else steps need, so that none has to. It comes before the first step.
     fn reserve(&mut self, _limits: StepLimits) -> Result<(), DeviceError> {
         Ok(())
@@ -115,6 +129,12 @@ pub trait Device: Send + 'static {
 
     /// Starts a step.
     fn begin(&mut self, batch: Batch);
+    /// Says where each sequence of the step finds its recurrent state, and where it saves it. This comes once, before the step's
+    /// first recurrent operation. None of those comes after [`keep_picked_rows`](Self::keep_picked_rows). This is
+    /// [`Operation::RecurrentState`].
+    fn begin_states(&mut self, _kv: &Self::KvCache, _updates: &[StateUpdate]) {
+        Operation::RecurrentState.was_not_checked(&self.describe())
+    }
     /// Looks up each token's row of `table`.
     fn embed(&mut self, table: &Self::Matrix, out: &mut Self::Buffer);
     /// Writes the cosines, then the sines, of `position * frequency`, times `scale`. `out` is one head wide.
@@ -159,8 +179,25 @@ pub trait Device: Send + 'static {
     ) {
         Operation::Elementwise.was_not_checked(&self.describe())
     }
+    /// `x *= sigmoid(gates)`. Each gate scales `x.width / gates.width` neighbouring columns. This is [`Operation::SigmoidGate`].
+    fn sigmoid_gate(&mut self, _x: &mut Self::Buffer, _gates: &Self::Buffer) {
+        Operation::SigmoidGate.was_not_checked(&self.describe())
+    }
+    /// `x = max(x, 0)²`. This is [`Operation::ReluSquared`].
+    fn relu_squared(&mut self, _x: &mut Self::Buffer) {
+        Operation::ReluSquared.was_not_checked(&self.describe())
+    }
+    /// Normalizes and gates `x` in place. A row is a whole number of segments. This is [`Operation::Recurrence`].
+    fn gated_norm(&mut self, _x: &mut Self::Buffer, _gates: &Self::Buffer, _norm: &GatedNorm<Self::Vector>) {
+        Operation::Recurrence.was_not_checked(&self.describe())
+    }
     /// `x·Wᵀ + bias`, through the matrix's gate if it has one.
     fn linear(&mut self, x: &Self::Buffer, matrix: &Self::Matrix, write: Write, out: &mut Self::Buffer);
+    /// Multiplies each head of `x` by a matrix of its own, which gives that head of `out`. This is
+    /// [`Operation::LatentAttention`].
+    fn linear_by_head(&mut self, _x: &Self::Buffer, _matrix: &Self::Matrix, _out: &mut Self::Buffer) {
+        Operation::LatentAttention.was_not_checked(&self.describe())
+    }
     /// Adds to `out` the weighted outputs of the experts that each row's `scores` choose.
     fn mix_experts(&mut self, x: &Self::Buffer, scores: &Self::Buffer, experts: &Self::Experts, out: &mut Self::Buffer);
     /// [`rms_norm`](Self::rms_norm) on each query head with the first weights, and on each key head with the second.
@@ -179,6 +216,32 @@ pub trait Device: Send + 'static {
     fn scale_queries(&mut self, _qkv: &mut Self::Buffer, _heads: Heads, _scaling: QueryScaling) {
         Operation::QueryScaling.was_not_checked(&self.describe())
     }
+    /// Writes each row of `keys` to a pool of [latents](KvGroups::with_latent), with its rope key rotated as a head is in
+    /// [`rope_and_store`](Self::rope_and_store). This is [`Operation::LatentAttention`].
+    fn store_latent(&mut self, _keys: &Self::Buffer, _angles: &Self::Buffer, _kv: &mut Self::KvCache, _layer: usize) {
+        Operation::LatentAttention.was_not_checked(&self.describe())
+    }
+    /// Convolves some columns of `x`, and updates the convolution's state. This is [`Operation::RecurrentState`].
+    fn convolve(
+        &mut self,
+        _x: &Self::Buffer,
+        _convolution: &Convolution<Self::Vector>,
+        _kv: &mut Self::KvCache,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::RecurrentState.was_not_checked(&self.describe())
+    }
+    /// Takes each sequence's rows through a recurrence, in order, and updates its state. This is [`Operation::Recurrence`].
+    fn recur(
+        &mut self,
+        _qkv: &Self::Buffer,
+        _gates: &Self::Buffer,
+        _recurrence: &Recurrence<Self::Vector>,
+        _kv: &mut Self::KvCache,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::Recurrence.was_not_checked(&self.describe())
+    }
     /// Says that from here on only the rows that are picked from matter. A device may drop others from the step, and
     /// from `live`, which must be every buffer that is still to be read before it is overwritten.
     fn keep_picked_rows(&mut self, _live: &mut [&mut Self::Buffer]) {}
@@ -191,6 +254,20 @@ pub trait Device: Send + 'static {
         options: &AttentionOptions<Self::Vector>,
         out: &mut Self::Buffer,
     );
+    /// Causal attention over a pool of [latents](KvGroups::with_latent), which already holds this step's tokens.
+    ///
+    /// `queries` are two buffers: each head's query for the latent, and each head's query for the rope key. A score is the sum of
+    /// both products, times `scale`. A head of `out` is a weighted sum of latents. This is [`Operation::LatentAttention`].
+    fn latent_attention(
+        &mut self,
+        _queries: [&Self::Buffer; 2],
+        _kv: &Self::KvCache,
+        _layer: usize,
+        _scale: f32,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::LatentAttention.was_not_checked(&self.describe())
+    }
     /// Ends the step: computes `hidden·headᵀ` for the rows that the batch picks from, and picks.
     fn submit(&mut self, hidden: &Self::Buffer, head: &Self::Matrix);
     /// The same, with `cap * tanh(logit / cap)` in place of each logit. This is [`Operation::Softcap`].
@@ -222,6 +299,15 @@ pub trait Device: Send + 'static {
         bytes: &[u8],
     ) -> Result<(), DeviceError> {
         self.import_block(kv, block, bytes)
+    }
+    /// Copies out one slot of the pool of states, as [`StateLayout::slot_bytes`] bytes that the same kind of device can import.
+    /// This is [`Operation::RecurrentState`].
+    fn export_state(&mut self, _kv: &Self::KvCache, _slot: u32) -> Result<Vec<u8>, DeviceError> {
+        Err(Operation::RecurrentState.missing_from(&self.describe()))
+    }
+    /// Overwrites one slot with exported bytes.
+    fn import_state(&mut self, _kv: &mut Self::KvCache, _slot: u32, _bytes: &[u8]) -> Result<(), DeviceError> {
+        Err(Operation::RecurrentState.missing_from(&self.describe()))
     }
 }
 

@@ -75,7 +75,7 @@ impl KvLayout {
 /// largest [`block_bytes`](crate::Device::block_bytes) of the groups' layouts. A sequence can therefore give back the
 /// blocks of its sliding-window layers while it keeps those of its other layers, and groups may differ in their heads.
 ///
-/// This is only for layers that keep keys and values for each token. State of any other kind is no part of it.
+/// This is only for layers that keep something for each token. Recurrent state has [a pool](crate::StateLayout) of its own.
 ///
 /// Two things change for the operations that are handed such a pool:
 ///
@@ -87,9 +87,15 @@ impl KvLayout {
 pub struct KvGroups {
     layouts: Vec<KvLayout>,
     integers: Option<KvIntegers>,
+    latent: Option<usize>,
 }
 
 impl KvGroups {
+    /// The widest latent that every device takes.
+    pub const MAX_LATENT: usize = 512;
+    /// The widest rope key beside it.
+    pub const MAX_ROPE_KEY: usize = 64;
+
     /// Takes the layout of each group. They may differ only in `layers` and `heads`.
     pub fn new(layouts: Vec<KvLayout>) -> Result<Self, DeviceError> {
         let Some(&first) = layouts.first() else {
@@ -102,19 +108,49 @@ impl KvGroups {
                 return Err(DeviceError::Unsupported(message));
             }
         }
-        Ok(Self { layouts, integers: None })
+        Ok(Self { layouts, integers: None, latent: None })
     }
 
-    /// Has the pool hold these integers, if any, in place of the layouts' `dtype`. That needs
+    /// Has the pool hold these integers, if any, in place of the layouts' `dtype`. A pool of latents never does. That needs
     /// [`Operation::IntegerKv`](crate::Operation::IntegerKv).
     #[must_use]
     pub fn with_integers(self, integers: Option<KvIntegers>) -> Self {
-        Self { integers, ..self }
+        Self { integers: integers.filter(|_| self.latent.is_none()), ..self }
     }
 
     /// The integers that the pool holds, if it does not hold floats.
     pub fn integers(&self) -> Option<KvIntegers> {
         self.integers
+    }
+
+    /// Makes it a pool for latent attention, if `latent` is set. That needs
+    /// [`Operation::LatentAttention`](crate::Operation::LatentAttention).
+    ///
+    /// Such a pool has one KV head, and holds only its keys. The first `latent` elements of a key are the latent, which is also
+    /// the value, and the rest are the rope key.
+    pub fn with_latent(self, latent: Option<usize>) -> Result<Self, DeviceError> {
+        let Some(width) = latent else { return Ok(Self { latent, ..self }) };
+        if let Some(integers) = self.integers {
+            let message = format!("the cache of latent attention cannot be kept in {integers}");
+            return Err(DeviceError::Unsupported(message));
+        }
+        for KvLayout { heads, .. } in &self.layouts {
+            let rope = heads.dim.saturating_sub(width);
+            let fits = (1..=Self::MAX_LATENT).contains(&width) && (2..=Self::MAX_ROPE_KEY).contains(&rope);
+            if heads.kv != 1 || !fits || !rope.is_multiple_of(2) {
+                return Err(DeviceError::Unsupported(format!(
+                    "latent attention takes one latent of up to {} elements and an even rope key of up to {}, not {width} and {rope}",
+                    Self::MAX_LATENT,
+                    Self::MAX_ROPE_KEY,
+                )));
+            }
+        }
+        Ok(Self { latent, ..self })
+    }
+
+    /// The width of the latent, if the pool is for latent attention.
+    pub fn latent(&self) -> Option<usize> {
+        self.latent
     }
 
     /// The layout of each group. There is at least one.

@@ -19,8 +19,10 @@ mod kv_integers;
 mod kv_layout;
 mod operation;
 mod quantize;
+mod recurrent;
 mod reference;
 mod routing;
+mod state;
 mod weights;
 
 pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, TokenMask};
@@ -34,6 +36,11 @@ pub use error::DeviceError;
 pub use kv_integers::KvIntegers;
 pub use kv_layout::{Heads, KvGroups, KvLayer, KvLayout};
 pub use operation::Operation;
+pub use recurrent::{
+    Convolution, ConvolutionKind, GatedNorm, MAX_CONVOLUTION_TAPS, Recurrence, RecurrentHeads, UpdateRule,
+    convolution_state_len,
+};
 pub use reference::Reference;
 pub use routing::{Router, Routing, Scoring, SigmoidScoring};
+pub use state::{StateLayout, StateSave, StateUpdate};
 pub use weights::{Activation, Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization, ReadRows};

@@ -44,6 +44,23 @@ pub enum Operation {
     /// Attention heads of up to 512 elements. Checks try heads above 128 only on a device that has this. No model
     /// requires it, since a device refuses heads that are too wide for it when the KV pool is allocated.
     WideHeads,
+    /// [`Device::alloc_states`](crate::Device::alloc_states), [`Device::begin_states`](crate::Device::begin_states),
+    /// [`Device::export_state`](crate::Device::export_state), [`Device::import_state`](crate::Device::import_state) and
+    /// [`Device::convolve`](crate::Device::convolve). Every recurrent layer needs these.
+    RecurrentState,
+    /// [`Device::recur`](crate::Device::recur) and [`Device::gated_norm`](crate::Device::gated_norm).
+    Recurrence,
+    /// [`Device::sigmoid_gate`](crate::Device::sigmoid_gate).
+    SigmoidGate,
+    /// [`Device::relu_squared`](crate::Device::relu_squared) and
+    /// [`Device::set_relu_squared`](crate::Device::set_relu_squared).
+    ReluSquared,
+    /// [`Device::alloc_kv_groups`](crate::Device::alloc_kv_groups) for a pool with
+    /// [`KvGroups::latent`](crate::KvGroups::latent), [`Device::store_latent`](crate::Device::store_latent),
+    /// [`Device::latent_attention`](crate::Device::latent_attention),
+    /// [`Device::load_head_matrix`](crate::Device::load_head_matrix) and
+    /// [`Device::linear_by_head`](crate::Device::linear_by_head).
+    LatentAttention,
 }
 
 impl Operation {
@@ -76,6 +93,11 @@ impl fmt::Display for Operation {
             Self::SharedKv => "`Device::rope_queries`",
             Self::Softcap => "`Device::submit_softcapped`",
             Self::WideHeads => "attention heads of up to 512 elements",
+            Self::RecurrentState => "`Device::alloc_states` and `Device::convolve`",
+            Self::Recurrence => "`Device::recur` and `Device::gated_norm`",
+            Self::SigmoidGate => "`Device::sigmoid_gate`",
+            Self::ReluSquared => "`Device::relu_squared` and `Device::set_relu_squared`",
+            Self::LatentAttention => "`Device::latent_attention`",
         })
     }
 }

@@ -184,10 +184,37 @@ fn optional_operations_match_the_reference() {
     for width in [2, 18, 40, 64, 130] {
         for isa in isas() {
             let findings = check::optional(&mut cpu(isa, 2), Dtype::F32, width).unwrap();
-            assert_eq!(findings.len(), 13);
+            assert_eq!(findings.len(), 18);
             for finding in findings {
                 assert!(finding.error < 1e-4, "{}, width {width}: {finding:?}", isa.name());
             }
+        }
+    }
+}
+
+#[test]
+fn recurrent_layers_match_the_reference() {
+    for (key, value, key_dim, value_dim) in [(1, 1, 1, 1), (2, 6, 17, 40), (2, 4, 128, 128), (1, 3, 256, 64)] {
+        for (isa, is_tiled) in isas().into_iter().zip([false, true].into_iter().cycle()) {
+            let heads = hilt_kernels::RecurrentHeads { key, value, key_dim, value_dim, is_tiled };
+            let findings = check::recurrent(&mut cpu(isa, 2), Dtype::F32, heads, 21).unwrap();
+            assert_eq!(findings.len(), 4);
+            for finding in findings {
+                finding.check().unwrap_or_else(|error| panic!("{}, {heads:?}: {error}", isa.name()));
+            }
+        }
+    }
+}
+
+#[test]
+fn latent_attention_matches_the_reference() {
+    for (heads, latent, rope, prompt) in [(1, 2, 2, 3), (3, 40, 6, 300), (20, 512, 64, 9)] {
+        for (isa, kv) in isas().into_iter().zip([Dtype::F16, Dtype::F32].into_iter().cycle()) {
+            let shape = check::LatentShape { heads, latent, rope, prompt };
+            let [finding] = &check::latent(&mut cpu(isa, 2), kv, shape).unwrap()[..] else {
+                panic!("it has the operation")
+            };
+            finding.check().unwrap_or_else(|error| panic!("{}, {shape:?}: {error}", isa.name()));
         }
     }
 }

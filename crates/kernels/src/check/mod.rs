@@ -7,9 +7,11 @@ mod attention;
 mod draws;
 mod encoded;
 mod encodings;
+mod latent;
 mod optional;
 mod plumbing;
 mod quantized;
+mod recurrent;
 mod trial;
 #[cfg(feature = "cuda")]
 mod wide_layer;
@@ -21,15 +23,18 @@ pub use self::draws::draws;
 pub use self::encoded::encoded;
 #[doc(hidden)]
 pub use self::encodings::{encodings, random_rows};
+pub use self::latent::{LatentShape, latent};
 pub use self::optional::optional;
 pub use self::plumbing::plumbing;
 pub use self::quantized::quantized;
+pub use self::recurrent::recurrent;
 pub use self::trial::{Trace, Trial};
 #[cfg(feature = "cuda")]
 pub(crate) use self::wide_layer::WideLayer;
 use crate::weights::MXFP4_BLOCK_BYTES;
 use crate::{
-    Device, DeviceError, Dtype, Format, Heads, KvIntegers, MatrixSource, Operation, Picked, Quantization, Routing,
+    Device, DeviceError, Dtype, Format, Heads, KvIntegers, MatrixSource, Operation, Picked, Quantization,
+    RecurrentHeads, Routing,
 };
 
 /// One width that vector loads divide, and one that they do not.
@@ -92,6 +97,7 @@ pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckErr
     for width in OPTIONAL_WIDTHS {
         optional(device, kv, width)?.iter().try_for_each(Finding::check)?;
     }
+    mixers(device, kv)?.iter().try_for_each(Finding::check)?;
     encoded(device, [9, 72], &[2, 33])?.iter().try_for_each(Finding::check)?;
     draws(device, 1, 300)?.iter().try_for_each(Finding::check)
 }
@@ -123,12 +129,25 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     for width in OPTIONAL_WIDTHS {
         findings.extend(optional(device, kv, width)?);
     }
+    findings.extend(mixers(device, kv)?);
+    // These are the shapes of Qwen3.5's heads and of DeepSeek's latent.
+    let heads = RecurrentHeads { key: 1, value: 2, key_dim: 128, value_dim: 128, is_tiled: false };
+    findings.extend(recurrent(device, kv, heads, 70)?);
+    findings.extend(latent(device, kv, LatentShape { heads: 5, latent: 512, rope: 64, prompt: 70 })?);
     findings.extend(draws(device, 2, 9000)?);
     findings.extend(encoded(device, [70, 544], &[1, 2, 3, 4, 5, 35])?);
     for integers in [KvIntegers::Int16, KvIntegers::Int8] {
         findings.extend(integer_kv(device, integers)?);
     }
     Ok(merge(findings))
+}
+
+/// Recurrent layers and latent attention, at small and ragged shapes.
+pub fn mixers<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, DeviceError> {
+    let heads = RecurrentHeads { key: 2, value: 4, key_dim: 9, value_dim: 34, is_tiled: true };
+    let mut findings = recurrent(device, kv, heads, 6)?;
+    findings.extend(latent(device, kv, LatentShape { heads: 3, latent: 40, rope: 6, prompt: 35 })?);
+    Ok(findings)
 }
 
 /// Prompts for the large tiles, then rows wide enough and contexts long enough to be split.

@@ -5,9 +5,9 @@ use fastrand::Rng;
 use super::trial::random_matrix;
 use super::{Finding, deviation, exact_matrix, random, results};
 use crate::{
-    Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, Heads, Input, KvLayout,
-    Operation, Pick, Quantization, QueryScaling, Reference, Router, Routing, Scoring, SegmentNorm, Select, Sequence,
-    SigmoidScoring, StepLimits, Write,
+    Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, Expert, Format, Gate, GatedNorm, Heads, Input,
+    KvLayout, MatrixSource, Operation, Pick, Quantization, QueryScaling, Reference, Router, Routing, Scoring,
+    SegmentNorm, Select, Sequence, SigmoidScoring, StepLimits, Write,
 };
 
 /// The tokens of the step's two sequences.
@@ -20,7 +20,7 @@ const EXPERTS: usize = 12;
 type Case<D> = fn(&mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError>;
 
 /// Each case, with its name and the operation that it needs.
-fn cases<D: Device>() -> [(&'static str, Operation, Case<D>); 13] {
+fn cases<D: Device>() -> [(&'static str, Operation, Case<D>); 18] {
     [
         ("GeGLU", Operation::GeGlu, geglu),
         ("a softmax router with scales", Operation::Router, softmax_router),
@@ -35,6 +35,11 @@ fn cases<D: Device>() -> [(&'static str, Operation, Case<D>); 13] {
         ("scale_queries", Operation::QueryScaling, scale_queries),
         ("attention over shared KV", Operation::SharedKv, shared_kv),
         ("softcapped logits", Operation::Softcap, softcap),
+        ("sigmoid_gate", Operation::SigmoidGate, sigmoid_gate),
+        ("relu_squared", Operation::ReluSquared, relu_squared),
+        ("experts with ReLU²", Operation::ReluSquared, relu_squared_experts),
+        ("gated_norm", Operation::Recurrence, gated_norm),
+        ("linear_by_head", Operation::LatentAttention, linear_by_head),
     ]
 }
 
@@ -255,4 +260,68 @@ fn softcap<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError>
     let head = bench.matrix(VOCAB, None)?;
     bench.device.submit_softcapped(&x, &head, 2.0);
     Ok(results(bench.device, ROWS)?.into_iter().filter_map(|picked| picked?.logprob).collect())
+}
+
+fn sigmoid_gate<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+    let mut outputs = Vec::new();
+    for gates in [1, 3, 3 * bench.width] {
+        let mut x = bench.input(3 * bench.width)?;
+        let gates = bench.input(gates)?;
+        bench.device.sigmoid_gate(&mut x, &gates);
+        outputs.extend(bench.device.read(&x)?);
+    }
+    Ok(outputs)
+}
+
+fn relu_squared<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+    let mut x = bench.input(bench.width)?;
+    bench.device.relu_squared(&mut x);
+    bench.device.read(&x)
+}
+
+fn relu_squared_experts<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+    let mut experts = Vec::new();
+    for _ in 0..EXPERTS {
+        experts.push(Expert { gate_up: bench.matrix(bench.width, None)?, down: bench.matrix(bench.width, None)? });
+    }
+    let mut experts = bench.device.group_experts(experts, Routing { top_k: 3, normalize: true })?;
+    bench.device.set_relu_squared(&mut experts)?;
+    let values = random(&mut bench.rng, ROWS * bench.width, 1.0);
+    let x = bench.filled(&values)?;
+    let scores = bench.input(EXPERTS)?;
+    let mut out = bench.buffer(bench.width)?;
+    bench.device.mix_experts(&x, &scores, &experts, &mut out);
+    bench.device.read(&out)
+}
+
+fn gated_norm<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+    let width = bench.width;
+    let mut outputs = Vec::new();
+    for gates_first in [false, true] {
+        let mut x = bench.input(3 * width)?;
+        let gates = bench.input(4 * width + 1)?;
+        let norm = GatedNorm { weight: bench.vector(3 * width)?, width, eps: 0.3, first_gate: width, gates_first };
+        bench.device.gated_norm(&mut x, &gates, &norm);
+        outputs.extend(bench.device.read(&x)?);
+    }
+    Ok(outputs)
+}
+
+fn linear_by_head<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+    const HEADS: usize = 3;
+    let inputs = bench.width;
+    let rows = HEADS * (bench.width + 6);
+    let format = Format::Float(Dtype::F32);
+    let weights = super::random_weights(&mut bench.rng, format, rows, inputs);
+    let read = |first: usize, out: &mut [u8]| {
+        out.copy_from_slice(&weights[first * format.row_bytes(inputs)..][..out.len()]);
+        Ok(())
+    };
+    let source =
+        MatrixSource { format, rows, inputs, read: &read, bias: None, gate: None, quantization: Quantization::None };
+    let matrix = bench.device.load_head_matrix(&source, HEADS)?;
+    let x = bench.input(HEADS * inputs)?;
+    let mut out = bench.buffer(rows)?;
+    bench.device.linear_by_head(&x, &matrix, &mut out);
+    bench.device.read(&out)
 }

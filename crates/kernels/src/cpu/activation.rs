@@ -32,6 +32,11 @@ pub(super) fn sigmoid<S: Simd>(simd: S, x: S::V) -> S::V {
     simd.div(one, simd.add(one, simd.exp2(simd.mul(x, simd.splat(-LOG2_E)))))
 }
 
+#[inline(always)]
+pub(super) fn silu<S: Simd>(simd: S, x: S::V) -> S::V {
+    activate(simd, Activation::Gate(Gate::SwiGlu), x, simd.splat(1.0))
+}
+
 /// `cap · tanh(x / cap)`, by way of `tanh(y) = 2 · sigmoid(2y) - 1`.
 #[inline(always)]
 pub(super) fn softcap<S: Simd>(simd: S, x: S::V, cap: f32) -> S::V {

@@ -45,6 +45,24 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// The same for a page of latents.
+    #[inline(always)]
+    pub(crate) fn store_latent(&self, latent: &[f32], rope_key: &[f32]) {
+        let Pages { padded_dim, value_stride, values_start, .. } = *self.pages;
+        // Scores are summed over the padding too, so it is written as zeros.
+        for (start, len, part) in [(0, padded_dim, latent), (padded_dim, value_stride - padded_dim, rope_key)] {
+            let index = self.token * value_stride + start;
+            let floats = &mut padded(part)[..len];
+            if matches!(self.pages.kind, PageType::F32) {
+                self.write(values_start, index, floats);
+            } else {
+                let halves = &mut [f16::ZERO; MAX_HEAD_DIM][..len];
+                to_f16(floats, halves);
+                self.write(values_start, index, halves);
+            }
+        }
+    }
+
     /// The key and the value, from a page of 16-bit numbers.
     #[inline(always)]
     pub(crate) fn load(&self) -> [Head<f32>; 2] {

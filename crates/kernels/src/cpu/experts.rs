@@ -1,8 +1,9 @@
 //! A mixture of experts, run grouped: each expert's weights are read once for all the rows that chose it.
 
-use super::linear::{Linear, Product, Workspace};
+use super::linear::{Activations, Linear, Product, Workspace};
 use super::memory::{Buffer, Disjoint};
 use super::routing::choose;
+use super::rows::relu_squared;
 use super::simd::{Simd, vectorized, with_simd};
 use crate::{DeviceError, Expert, Router, Routing, Write};
 
@@ -20,12 +21,7 @@ pub struct Experts {
     experts: Vec<Expert<Linear>>,
     routing: Routing,
     router: Router,
-}
-
-/// Activations for each pairing of a row with one of its experts. Layers of one shape share them.
-pub(crate) struct Activations {
-    gated: Buffer,
-    outputs: Buffer,
+    pub(crate) has_relu_squared: bool,
 }
 
 impl Experts {
@@ -34,7 +30,7 @@ impl Experts {
             |expert: &Expert<Linear>| [&expert.gate_up, &expert.down].map(|layer| (layer.inputs(), layer.outputs()));
         assert!((1..=experts.len()).contains(&routing.top_k));
         assert!(experts.iter().all(|expert| shapes(expert) == shapes(&experts[0])));
-        Self { router: Router::softmax(experts.len()), experts, routing }
+        Self { router: Router::softmax(experts.len()), experts, routing, has_relu_squared: false }
     }
 
     pub(crate) fn set_router(&mut self, router: &Router) -> Result<(), DeviceError> {
@@ -55,12 +51,6 @@ impl Experts {
     }
 }
 
-impl Activations {
-    pub(crate) fn new([rows, gated, outputs]: [usize; 3]) -> Result<Self, DeviceError> {
-        Ok(Self { gated: Buffer::new(rows, gated)?, outputs: Buffer::new(rows, outputs)? })
-    }
-}
-
 pub(crate) struct Mixture<'a> {
     pub(crate) x: &'a Buffer,
     pub(crate) scores: &'a Buffer,
@@ -72,9 +62,10 @@ pub(crate) struct Mixture<'a> {
 impl Mixture<'_> {
     pub(crate) fn run(self, workspace: &mut Workspace, out: &mut Buffer) {
         let rows_at_once = self.experts.rows_at_once();
-        let Self { x, scores, rows, experts: Experts { experts, routing, router }, activations } = self;
+        let Self { x, scores, rows, experts: Experts { experts, routing, router, has_relu_squared }, activations } =
+            self;
         let isa = workspace.isa;
-        let Activations { gated, outputs } = activations;
+        let Activations { inputs: gated, outputs } = activations;
         assert!(scores.width == experts.len() && out.width == outputs.width);
         for rows in rows.chunks(rows_at_once) {
             // `[row][rank]`: an expert and its weight.
@@ -104,6 +95,17 @@ impl Mixture<'_> {
             let inputs: Vec<usize> = choice_in_slot.iter().map(|choice| rows[choice / routing.top_k]).collect();
             let slots: Vec<usize> = (0..chosen.len()).collect();
             Product { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(workspace);
+            if *has_relu_squared {
+                let gated = gated.share();
+                let pool = &workspace.pool;
+                pool.run(slots.len(), pool.grain(slots.len(), 16), &|_, own| {
+                    for slot in own {
+                        // SAFETY: each row belongs to one task.
+                        let row = unsafe { gated.row(slot) };
+                        with_simd!(isa, |simd| relu_squared(simd, row));
+                    }
+                });
+            }
             Product { x: gated, rows: &slots, groups: &downs, write: Write::Replace, out: outputs }.run(workspace);
 
             // A row adds its experts in order of rank, whatever other rows chose.

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | Floats | Keys as `[dim][token]`, and values as `[token][dim]` |
 //! | Integers | A scale for each key, one for each value, keys as `[pair of dims][token][2]`, and values as `[pair of tokens][dim][2]` |
+//! | Latents | `[token][latent, then rope key]`, which serves as both keys and values |
 //!
 //! Pairs are those of [`pairs`](super::pairs).
 
@@ -14,7 +15,8 @@ use bytemuck::{Pod, cast_slice};
 
 use super::memory::{Buffer, Slab};
 use super::simd::Dot;
-use crate::{Batch, CODE_GROUP, DeviceError, Dtype, KvGroups, KvIntegers, KvLayer, KvLayout, int16};
+use super::states::States;
+use crate::{Batch, CODE_GROUP, DeviceError, Dtype, KvGroups, KvIntegers, KvLayer, KvLayout, StateLayout, int16};
 
 pub(crate) const PAGE: usize = KvLayout::TOKEN_GRANULE;
 const _: () = assert!(PAGE == CODE_GROUP, "the tokens of a page are paired as the inputs of a group are");
@@ -24,6 +26,7 @@ pub(crate) const MAX_HEAD_DIM: usize = 512;
 pub struct KvCache {
     pub(crate) data: Slab,
     pub(crate) groups: KvGroups,
+    pub(crate) states: States,
     /// The bytes from one run of [`PAGE`] tokens to the next. All groups have the same, since they share blocks.
     run_stride: usize,
     block_bytes: usize,
@@ -41,10 +44,12 @@ pub(crate) enum PageType {
 #[derive(Clone, Copy)]
 pub(crate) struct Pages {
     pub(crate) kind: PageType,
-    /// The elements of a head.
+    /// The elements of a head, or of a latent.
     pub(crate) dim: usize,
     /// The same, padded to whole pairs of vectors.
     pub(crate) padded_dim: usize,
+    /// The elements from one token's floating-point value to the next. After a latent, they include its padded rope key.
+    pub(crate) value_stride: usize,
     pub(crate) keys_start: usize,
     pub(crate) values_start: usize,
     pub(crate) page_bytes: usize,
@@ -59,17 +64,33 @@ impl Pages {
     pub(crate) const SCALE_BYTES: usize = 2 * PAGE * size_of::<f32>();
 
     /// Those of a group's first layer, in a pool of one run.
-    pub(crate) fn new(layout: KvLayout, integers: Option<KvIntegers>) -> Self {
-        let dim = layout.heads.dim;
+    pub(crate) fn new(layout: KvLayout, integers: Option<KvIntegers>, latent: Option<usize>) -> Self {
+        let dim = latent.unwrap_or(layout.heads.dim);
         let padded_dim = dim.next_multiple_of(Buffer::ALIGN);
         let (kind, size, keys_start, key_len) = match (integers, layout.dtype) {
             (Some(integers), _) => (PageType::Integers(integers), integers.size(), Self::SCALE_BYTES, padded_dim),
             (None, Dtype::F32) => (PageType::F32, size_of::<f32>(), 0, dim),
             (None, dtype) => (PageType::F16, dtype.size(), 0, dim),
         };
-        let values_start = keys_start + PAGE * key_len * size;
-        let page_bytes = values_start + PAGE * padded_dim * size;
-        Self { kind, dim, padded_dim, keys_start, values_start, page_bytes, layer_offset: 0, run_stride: 0 }
+        let values_start = if latent.is_some() { keys_start } else { keys_start + PAGE * key_len * size };
+        let value_stride = padded_dim + (layout.heads.dim - dim).next_multiple_of(Buffer::ALIGN);
+        let page_bytes = values_start + PAGE * value_stride * size;
+        Self {
+            kind,
+            dim,
+            padded_dim,
+            value_stride,
+            keys_start,
+            values_start,
+            page_bytes,
+            layer_offset: 0,
+            run_stride: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn holds_latents(&self) -> bool {
+        self.value_stride > self.padded_dim
     }
 
     /// The start of the page that holds `slot`.
@@ -90,15 +111,15 @@ impl Pages {
 }
 
 /// The bytes that a run of [`PAGE`] tokens takes in all of a layout's layers.
-fn run_bytes(layout: KvLayout, integers: Option<KvIntegers>) -> usize {
+fn run_bytes(layout: KvLayout, integers: Option<KvIntegers>, latent: Option<usize>) -> usize {
     // With an odd number of pages between them, one head's pages spread over all the sets of a cache.
     let pages = (layout.layers * layout.heads.kv) | 1;
-    pages * Pages::new(layout, integers).page_bytes
+    pages * Pages::new(layout, integers, latent).page_bytes
 }
 
 /// The size of a block, with its padding.
-pub(crate) fn block_bytes(layout: KvLayout, integers: Option<KvIntegers>) -> usize {
-    layout.tokens_per_block / PAGE * run_bytes(layout, integers)
+pub(crate) fn block_bytes(layout: KvLayout, integers: Option<KvIntegers>, latent: Option<usize>) -> usize {
+    layout.tokens_per_block / PAGE * run_bytes(layout, integers, latent)
 }
 
 impl KvCache {
@@ -107,20 +128,20 @@ impl KvCache {
             if *dtype == Dtype::Bf16 {
                 return Err(DeviceError::Unsupported("the CPU keeps KV in f16 or f32, not bf16".into()));
             }
-            if heads.dim > MAX_HEAD_DIM {
+            if groups.latent().is_none() && heads.dim > MAX_HEAD_DIM {
                 let message =
                     format!("attention heads of {} elements are above the limit of {MAX_HEAD_DIM}", heads.dim);
                 return Err(DeviceError::Unsupported(message));
             }
         }
-        let block_bytes = groups.largest(|layout| block_bytes(layout, groups.integers()));
-        let run_stride = groups.largest(|layout| run_bytes(layout, groups.integers()));
+        let block_bytes = groups.largest(|layout| block_bytes(layout, groups.integers(), groups.latent()));
+        let run_stride = groups.largest(|layout| run_bytes(layout, groups.integers(), groups.latent()));
         let data = Slab::with_huge_pages(groups.blocks().saturating_mul(block_bytes))?;
-        Ok(Self { data, groups: groups.clone(), run_stride, block_bytes })
+        Ok(Self { data, groups: groups.clone(), states: States::new(StateLayout::NONE)?, run_stride, block_bytes })
     }
 
     pub(crate) fn pages(&self, layer: &KvLayer) -> Pages {
-        let pages = Pages::new(layer.layout, self.groups.integers());
+        let pages = Pages::new(layer.layout, self.groups.integers(), self.groups.latent());
         let layer_offset = layer.index * layer.layout.heads.kv * pages.page_bytes;
         Pages { layer_offset, run_stride: self.run_stride, ..pages }
     }

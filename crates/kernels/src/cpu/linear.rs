@@ -20,6 +20,8 @@ pub struct Linear(Kind);
 enum Kind {
     Parts(Parts),
     Narrow(Narrow),
+    /// A layer of one shape for each head. It is multiplied by `by_head`, and never as a whole.
+    Heads(Vec<Linear>),
 }
 
 struct Parts {
@@ -43,7 +45,29 @@ impl Workspace {
     }
 }
 
+/// The inputs and the outputs of a product that is grouped by matrix, with a row for each pairing of a token with a matrix.
+/// Layers of one shape share them.
+pub(crate) struct Activations {
+    pub(crate) inputs: Buffer,
+    pub(crate) outputs: Buffer,
+}
+
+impl Activations {
+    pub(crate) fn new([rows, inputs, outputs]: [usize; 3]) -> Result<Self, DeviceError> {
+        Ok(Self { inputs: Buffer::new(rows, inputs)?, outputs: Buffer::new(rows, outputs)? })
+    }
+}
+
 impl Linear {
+    pub(crate) fn of_heads(heads: Vec<Self>) -> Self {
+        Self(Kind::Heads(heads))
+    }
+
+    /// The layer of each head. A plain layer has none.
+    pub(crate) fn heads(&self) -> &[Self] {
+        if let Kind::Heads(heads) = &self.0 { heads } else { &[] }
+    }
+
     pub(crate) fn pack(
         source: &EncodedSource<'_>,
         arena: &mut Arena,
@@ -65,6 +89,7 @@ impl Linear {
         match &self.0 {
             Kind::Parts(layer) => layer.parts[0].shape.inputs,
             Kind::Narrow(layer) => layer.inputs,
+            Kind::Heads(heads) => heads.len() * heads[0].inputs(),
         }
     }
 
@@ -73,6 +98,7 @@ impl Linear {
             Kind::Parts(Parts { parts, gate: Some(_) }) => parts[0].shape.outputs,
             Kind::Parts(Parts { parts, gate: None }) => parts.iter().map(|part| part.shape.outputs).sum(),
             Kind::Narrow(layer) => layer.outputs(),
+            Kind::Heads(heads) => heads.len() * heads[0].outputs(),
         }
     }
 
@@ -81,7 +107,7 @@ impl Linear {
         let gate = match &mut self.0 {
             Kind::Parts(Parts { gate: Some(gate), .. }) => Some(gate),
             Kind::Parts(Parts { parts, gate: None }) => parts[0].shape.gate.as_mut(),
-            Kind::Narrow(_) => None,
+            Kind::Narrow(_) | Kind::Heads(_) => None,
         };
         *gate.expect("the layer has a gate") = activation;
     }
@@ -91,6 +117,7 @@ impl Linear {
         match &self.0 {
             Kind::Parts(layer) => layer.copy_row(isa, row, out),
             Kind::Narrow(layer) => layer.copy_row(isa, row, out),
+            Kind::Heads(_) => panic!("a matrix for each head is no table"),
         }
     }
 
@@ -173,6 +200,7 @@ impl<'a> Product<'a> {
                     let products = slice_products.get_mut(&layer.needs()).expect("loading the layer made this");
                     layer.multiply((isa, pool, scratch), rows, products, (out, first_row, write));
                 }
+                Kind::Heads(_) => panic!("a matrix for each head is only for `linear_by_head`"),
                 Kind::Parts(layer) => {
                     // The order matters: a part's padding spills into the columns of the next, which then overwrites it.
                     for part in 0..layer.parts.len() {

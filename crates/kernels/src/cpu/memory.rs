@@ -92,6 +92,17 @@ impl<'a, T> Disjoint<'a, T> {
         // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
+
+    /// A part that several tasks may read at once.
+    ///
+    /// # Safety
+    /// No part from [`part`](Self::part) that overlaps this one may be in use.
+    #[inline(always)]
+    pub(crate) unsafe fn shared_part(&self, start: usize, len: usize) -> &'a [T] {
+        assert!(start.saturating_add(len) <= self.len);
+        // SAFETY: in bounds by the assertion, and never written by the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
+    }
 }
 
 /// Activations: `[rows, width]` in `f32`.
@@ -117,6 +128,12 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn row(&self, row: usize) -> &[f32] {
         &self.data.as_slice()[row * self.stride..][..self.stride]
+    }
+
+    /// Where an element is, for a prefetch. The row need not exist.
+    #[inline(always)]
+    pub(crate) fn address(&self, row: usize, column: usize) -> *const u8 {
+        self.data.start::<f32>().wrapping_add(row * self.stride + column).cast()
     }
 
     pub(crate) fn copy_row(&mut self, from: usize, to: usize) {

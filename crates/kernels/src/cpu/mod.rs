@@ -6,8 +6,10 @@
 
 mod activation;
 mod attention;
+mod by_head;
 mod ceilings;
 mod codes;
+mod convolution;
 mod entry;
 mod experts;
 mod host;
@@ -23,11 +25,13 @@ mod pairs;
 mod pick;
 mod planes;
 mod pool;
+mod recurrence;
 mod rope;
 mod round;
 mod routing;
 mod rows;
 mod simd;
+mod states;
 mod tile;
 mod topology;
 mod transfer;
@@ -42,19 +46,22 @@ use std::ops::Range;
 
 use self::attention::Attention;
 pub use self::ceilings::Ceilings;
-use self::experts::{Activations, Experts, Mixture};
+use self::experts::{Experts, Mixture};
 pub use self::host::memory_left;
 use self::kv::{KvCache, Slots};
-use self::linear::{Linear, Product, Workspace};
+use self::linear::{Activations, Linear, Product, Workspace};
 use self::logits::Logits;
 use self::memory::{Arena, Buffer, Disjoint};
 use self::pool::Pool;
 pub use self::simd::Isa;
 use self::simd::{with_dot, with_simd};
+use self::states::States;
 pub use self::topology::default_threads;
+use crate::state::{StateRun, state_runs};
 use crate::{
-    Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayout,
-    MatrixSource, Operation, Picked, QueryScaling, Rounding, Router, Routing, SegmentNorm, Write,
+    Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
+    Heads, KvGroups, KvLayout, MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing,
+    SegmentNorm, StateLayout, StateUpdate, Write,
 };
 
 /// Logits are computed this many rows at a time, which bounds their memory however many are wanted.
@@ -67,13 +74,15 @@ pub struct Cpu {
     workspace: Workspace,
     weights: Arena,
     logits: Option<Buffer>,
-    /// By what a layer of experts needs.
+    /// By what a layer of experts, or one with a matrix for each head, needs.
     activations: HashMap<[usize; 3], Activations>,
     batch: Batch,
     /// `0..rows` of the current batch.
     all_rows: Vec<usize>,
     /// Where the current batch's rows go in the KV pool, for each group of layers that has asked.
     slots: Vec<Slots>,
+    /// The runs of each of its sequences through the pool of states.
+    state_runs: Vec<Vec<StateRun>>,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
     fault: Option<DeviceError>,
@@ -106,6 +115,7 @@ impl Cpu {
             batch: Batch::default(),
             all_rows: Vec::new(),
             slots: Vec::new(),
+            state_runs: Vec::new(),
             last_picked: Vec::new(),
             submitted: VecDeque::new(),
             fault: None,
@@ -165,6 +175,13 @@ impl Cpu {
         Ok(picked)
     }
 
+    fn reserve_activations(&mut self, needs: [usize; 3]) -> Result<(), DeviceError> {
+        if let Entry::Vacant(entry) = self.activations.entry(needs) {
+            entry.insert(Activations::new(needs)?);
+        }
+        Ok(())
+    }
+
     fn positions(&self) -> Vec<usize> {
         self.batch.rows().map(|(_, position)| position).collect()
     }
@@ -221,11 +238,11 @@ impl Device for Cpu {
     }
 
     fn block_bytes(&self, layout: KvLayout) -> usize {
-        kv::block_bytes(layout, None)
+        kv::block_bytes(layout, None, None)
     }
 
     fn group_block_bytes(&self, groups: &KvGroups) -> usize {
-        groups.largest(|layout| kv::block_bytes(layout, groups.integers()))
+        groups.largest(|layout| kv::block_bytes(layout, groups.integers(), groups.latent()))
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Linear, DeviceError> {
@@ -234,6 +251,12 @@ impl Device for Cpu {
 
     fn load_encoded_matrix(&mut self, source: &EncodedSource<'_>) -> Result<Linear, DeviceError> {
         Linear::pack(source, &mut self.weights, &mut self.workspace)
+    }
+
+    fn load_head_matrix(&mut self, source: &MatrixSource<'_>, heads: usize) -> Result<Linear, DeviceError> {
+        let layer = by_head::pack(source, heads, &mut self.weights, &mut self.workspace)?;
+        self.reserve_activations(by_head::needs(&layer))?;
+        Ok(layer)
     }
 
     fn set_activation(&mut self, matrix: &mut Linear, activation: Activation) -> Result<(), DeviceError> {
@@ -247,14 +270,17 @@ impl Device for Cpu {
 
     fn group_experts(&mut self, experts: Vec<Expert<Linear>>, routing: Routing) -> Result<Experts, DeviceError> {
         let experts = Experts::new(experts, routing);
-        if let Entry::Vacant(entry) = self.activations.entry(experts.needs()) {
-            entry.insert(Activations::new(experts.needs())?);
-        }
+        self.reserve_activations(experts.needs())?;
         Ok(experts)
     }
 
     fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
         experts.set_router(router)
+    }
+
+    fn set_relu_squared(&mut self, experts: &mut Experts) -> Result<(), DeviceError> {
+        experts.has_relu_squared = true;
+        Ok(())
     }
 
     fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Buffer, DeviceError> {
@@ -269,12 +295,22 @@ impl Device for Cpu {
         KvCache::new(groups)
     }
 
+    fn alloc_states(&mut self, kv: &mut KvCache, layout: StateLayout) -> Result<(), DeviceError> {
+        kv.states = States::new(layout)?;
+        Ok(())
+    }
+
     fn begin(&mut self, batch: Batch) {
         batch.assert_consistent();
         self.slots.clear();
+        self.state_runs.clear();
         self.all_rows.clear();
         self.all_rows.extend(0..batch.tokens.len());
         self.batch = batch;
+    }
+
+    fn begin_states(&mut self, kv: &KvCache, updates: &[StateUpdate]) {
+        self.state_runs = state_runs(&self.batch, updates, kv.states.layout);
     }
 
     fn embed(&mut self, table: &Linear, out: &mut Buffer) {
@@ -343,9 +379,37 @@ impl Device for Cpu {
         });
     }
 
+    fn sigmoid_gate(&mut self, x: &mut Buffer, gates: &Buffer) {
+        assert!(x.width.is_multiple_of(gates.width));
+        let isa = self.isa();
+        let width = x.width;
+        self.for_each_row(x, |row, x| {
+            with_simd!(isa, |simd| rows::sigmoid_gate(simd, x, width, &gates.row(row)[..gates.width]));
+        });
+    }
+
+    fn relu_squared(&mut self, x: &mut Buffer) {
+        let isa = self.isa();
+        self.for_each_row(x, |_, row| with_simd!(isa, |simd| rows::relu_squared(simd, row)));
+    }
+
+    fn gated_norm(&mut self, x: &mut Buffer, gates: &Buffer, norm: &GatedNorm<Vec<f32>>) {
+        let columns = norm.first_gate..norm.first_gate + x.width;
+        assert!(columns.end <= gates.width && x.width.is_multiple_of(norm.width) && norm.weight.len() == x.width);
+        let isa = self.isa();
+        self.for_each_row(x, |row, x| {
+            with_simd!(isa, |simd| rows::gated_norm(simd, x, &gates.row(row)[columns.clone()], norm));
+        });
+    }
+
     fn linear(&mut self, x: &Buffer, matrix: &Linear, write: Write, out: &mut Buffer) {
         let product = Product { x, rows: &self.all_rows, groups: &[(matrix, self.all_rows.len())], write, out };
         product.run(&mut self.workspace);
+    }
+
+    fn linear_by_head(&mut self, x: &Buffer, matrix: &Linear, out: &mut Buffer) {
+        let activations = self.activations.get_mut(&by_head::needs(matrix)).expect("loading the matrix made these");
+        by_head::multiply((x, self.all_rows.len()), matrix, (&mut self.workspace, activations), out);
     }
 
     fn mix_experts(&mut self, x: &Buffer, scores: &Buffer, experts: &Experts, out: &mut Buffer) {
@@ -390,10 +454,40 @@ impl Device for Cpu {
         });
     }
 
+    fn store_latent(&mut self, keys: &Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
+        let layer = kv.groups.layer(layer);
+        let slots = Slots::of(&self.batch, layer, &mut self.slots);
+        let Workspace { isa, ref pool, .. } = self.workspace;
+        with_simd!(isa, |simd| rope::store_latents(simd, pool, (keys, angles), slots, (kv, layer)));
+    }
+
+    fn convolve(&mut self, x: &Buffer, convolution: &Convolution<Vec<f32>>, kv: &mut KvCache, out: &mut Buffer) {
+        assert_eq!(self.state_runs.len(), self.batch.sequences.len(), "`begin_states` comes first");
+        let Workspace { isa, ref pool, .. } = self.workspace;
+        let states = (&mut kv.states, &self.state_runs[..]);
+        with_simd!(isa, |simd| convolution::convolve(simd, pool, (x, out), convolution, states));
+    }
+
+    fn recur(
+        &mut self,
+        qkv: &Buffer,
+        gates: &Buffer,
+        recurrence: &Recurrence<Vec<f32>>,
+        kv: &mut KvCache,
+        out: &mut Buffer,
+    ) {
+        assert_eq!(self.state_runs.len(), self.batch.sequences.len(), "`begin_states` comes first");
+        let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
+        let operands = recurrence::Operands { qkv, gates, out };
+        let states = (&mut kv.states, &self.state_runs[..]);
+        with_simd!(isa, |simd| recurrence::recur(simd, (pool, scratch), operands, recurrence, states));
+    }
+
     fn keep_picked_rows(&mut self, live: &mut [&mut Buffer]) {
         let kept = self.batch.keep_picked_rows();
         self.all_rows.truncate(kept.len());
         self.slots.clear();
+        self.state_runs.clear();
         for (to, &from) in kept.iter().enumerate().filter(|&(to, &from)| to != from) {
             for buffer in live.iter_mut() {
                 buffer.copy_row(from, to);
@@ -410,7 +504,23 @@ impl Device for Cpu {
         out: &mut Buffer,
     ) {
         let layer = kv.groups.layer(layer);
-        let attention = Attention { sequences: &self.batch.sequences, qkv, kv, layer, options };
+        let attention = Attention { sequences: &self.batch.sequences, qkv, latent: None, kv, layer, options };
+        let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
+        with_dot!(isa, |dot| attention.run(dot, pool, scratch, out));
+    }
+
+    fn latent_attention(
+        &mut self,
+        [qkv, rope]: [&Buffer; 2],
+        kv: &KvCache,
+        layer: usize,
+        scale: f32,
+        out: &mut Buffer,
+    ) {
+        let layer = kv.groups.layer(layer);
+        let options = &AttentionOptions::PLAIN;
+        let attention =
+            Attention { sequences: &self.batch.sequences, qkv, latent: Some((rope, scale)), kv, layer, options };
         let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
         with_dot!(isa, |dot| attention.run(dot, pool, scratch, out));
     }
@@ -454,5 +564,13 @@ impl Device for Cpu {
         bytes: &[u8],
     ) -> Result<(), DeviceError> {
         kv.import(&self.workspace.pool, group, block, bytes)
+    }
+
+    fn export_state(&mut self, kv: &KvCache, slot: u32) -> Result<Vec<u8>, DeviceError> {
+        Ok(kv.states.export(slot))
+    }
+
+    fn import_state(&mut self, kv: &mut KvCache, slot: u32, bytes: &[u8]) -> Result<(), DeviceError> {
+        kv.states.import(slot, bytes)
     }
 }

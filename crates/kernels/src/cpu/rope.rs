@@ -5,7 +5,7 @@ use super::kv::{KvCache, PAGE, Slots};
 use super::memory::{Buffer, Disjoint};
 use super::pool::Pool;
 use super::simd::{Simd, vectorized};
-use crate::KvLayer;
+use crate::{KvGroups, KvLayer};
 
 /// Rotates each row's queries and keys, and writes its keys and values to its slot.
 pub(crate) fn rope_and_store<S: Simd>(
@@ -17,7 +17,7 @@ pub(crate) fn rope_and_store<S: Simd>(
 ) {
     let heads = layer.layout.heads;
     let pages = kv.pages(&layer);
-    assert!(qkv.width == heads.qkv_width() && angles.width <= heads.dim);
+    assert!(qkv.width == heads.qkv_width() && angles.width <= heads.dim && kv.groups.latent().is_none());
     let slots = slots.in_layer(&layer);
     let qkv = qkv.share();
     let cache = Disjoint::new(kv.data.as_mut_slice());
@@ -50,6 +50,35 @@ pub(crate) fn rope_and_store<S: Simd>(
                     // SAFETY: `Slots` gives no other row the same slot.
                     unsafe { Entry::new(cache, &pages, pages.offset(slot, head), slot % PAGE) }.store(key, value);
                 }
+            }
+        });
+    });
+}
+
+/// Writes each row's latent and its rotated rope key to its slot.
+pub(crate) fn store_latents<S: Simd>(
+    simd: S,
+    pool: &Pool,
+    (keys, angles): (&Buffer, &Buffer),
+    slots: &Slots,
+    (kv, layer): (&mut KvCache, KvLayer),
+) {
+    let latent = kv.groups.latent().expect("the pool holds latents");
+    assert!(keys.width == layer.layout.heads.dim && angles.width == keys.width - latent);
+    let pages = kv.pages(&layer);
+    let slots = slots.in_layer(&layer);
+    let cache = Disjoint::new(kv.data.as_mut_slice());
+    pool.run(slots.len(), PAGE, &|_, rows| {
+        vectorized!(simd, {
+            for row in rows {
+                let (latent, rope_key) = keys.row(row)[..keys.width].split_at(latent);
+                let rotated = &mut [0.0; KvGroups::MAX_ROPE_KEY][..rope_key.len()];
+                rotated.copy_from_slice(rope_key);
+                let (cos, sin) = cosines_and_sines(angles, row);
+                rotate(rotated, cos, sin);
+                let slot = slots[row];
+                // SAFETY: `Slots` gives no other row the same slot.
+                unsafe { Entry::new(cache, &pages, pages.offset(slot, 0), slot % PAGE) }.store_latent(latent, rotated);
             }
         });
     });

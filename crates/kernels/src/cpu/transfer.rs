@@ -45,12 +45,14 @@ impl KvCache {
 
     /// The format of a group's blocks in the pool, and that in which they are exchanged.
     fn formats(&self, group: usize) -> [BlockFormat; 2] {
+        let latent = self.groups.latent();
         let format = |dtype: Dtype, integers: Option<KvIntegers>| {
             let layout = KvLayout { dtype, ..self.groups.layouts()[group] };
             let runs = layout.tokens_per_block / PAGE;
-            let run_stride = self.groups.largest(|layout| block_bytes(KvLayout { dtype, ..layout }, integers)) / runs;
+            let run_stride =
+                self.groups.largest(|layout| block_bytes(KvLayout { dtype, ..layout }, integers, latent)) / runs;
             BlockFormat {
-                pages: Pages::new(layout, integers),
+                pages: Pages::new(layout, integers, latent),
                 runs,
                 pages_in_run: layout.layers * layout.heads.kv,
                 run_stride,

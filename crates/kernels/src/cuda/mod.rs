@@ -273,7 +273,8 @@ impl Device for Cuda {
     }
 
     fn supports(&self, operation: Operation) -> bool {
-        operation != Operation::IntegerKv
+        use Operation::{IntegerKv, LatentAttention, Recurrence, RecurrentState, ReluSquared, SigmoidGate};
+        !matches!(operation, IntegerKv | RecurrentState | Recurrence | SigmoidGate | ReluSquared | LatentAttention)
     }
 
     /// Both have the process's primary context, and each has a stream and graphs of its own.

@@ -66,3 +66,9 @@ pub(super) fn ranked(values: &[f32]) -> Vec<usize> {
     indices.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
     indices
 }
+
+pub(super) fn relu_squared(x: &mut [f32]) {
+    for x in x {
+        *x = if *x < 0.0 { 0.0 } else { *x * *x };
+    }
+}

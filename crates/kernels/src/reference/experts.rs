@@ -1,6 +1,6 @@
 //! The reference's mixture of experts.
 
-use super::arithmetic::{ranked, sigmoid};
+use super::arithmetic::{ranked, relu_squared, sigmoid};
 use super::matrix::Matrix;
 use crate::{Expert, Router, Routing, Scoring, SigmoidScoring};
 
@@ -9,6 +9,7 @@ pub struct Experts {
     pub(super) experts: Vec<Expert<Matrix>>,
     pub(super) routing: Routing,
     pub(super) router: Router,
+    pub(super) has_relu_squared: bool,
 }
 
 impl Experts {
@@ -20,7 +21,11 @@ impl Experts {
         };
         for (index, weight) in chosen {
             let Expert { gate_up, down } = &self.experts[index];
-            for (out, y) in out.iter_mut().zip(down.apply(&gate_up.apply(x))) {
+            let mut inner = gate_up.apply(x);
+            if self.has_relu_squared {
+                relu_squared(&mut inner);
+            }
+            for (out, y) in out.iter_mut().zip(down.apply(&inner)) {
                 *out += weight * self.router.expert_scales[index] * y;
             }
         }

@@ -49,6 +49,10 @@ impl Matrix {
         }
     }
 
+    pub(super) fn inputs(&self) -> usize {
+        self.parts[0].column_order.len()
+    }
+
     /// The weights of one output, in the order of the inputs.
     pub(super) fn row(&self, index: usize) -> Vec<f32> {
         let mut rows = self.parts.iter().flat_map(|part| part.rows.iter().map(move |row| (part, row)));

@@ -2,21 +2,26 @@
 
 mod arithmetic;
 mod experts;
+mod kv;
 mod matrix;
 mod pick;
 mod quantize;
+mod recurrent;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 pub(crate) use self::arithmetic::{activate, dot};
-use self::arithmetic::{norm_segments, rms_norm, rope_angles, rotate, softmax};
+use self::arithmetic::{norm_segments, relu_squared, rms_norm, rope_angles, rotate, sigmoid, softmax};
 use self::experts::Experts;
+use self::kv::{KvCache, block_len};
 use self::matrix::Matrix;
 pub(crate) use self::pick::pick;
+use crate::state::{StateRun, state_runs};
 use crate::{
-    Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, EncodedSource, Expert, Heads, KvGroups, KvLayer,
-    KvLayout, MatrixSource, Operation, Picked, QueryScaling, Rounding, Router, Routing, SegmentNorm, Sequence, Write,
+    Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
+    Heads, KvGroups, KvLayout, MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing,
+    SegmentNorm, StateLayout, StateUpdate, Write, convolution_state_len,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -31,6 +36,8 @@ pub struct Reference {
     /// Whether layers with integer weights leave their inputs as they are. Otherwise they round them to bytes.
     has_float_inputs: bool,
     batch: Batch,
+    /// Those of the step's sequences, one after another.
+    state_runs: Vec<StateRun>,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
 }
@@ -77,35 +84,6 @@ impl Reference {
     }
 }
 
-/// The reference's KV pool.
-pub struct KvCache {
-    groups: KvGroups,
-    /// The elements of a block.
-    block_len: usize,
-    /// `[block][token][layer of the block's group][keys, then values][kv head][dim]`.
-    data: Vec<f32>,
-}
-
-impl KvCache {
-    /// Where a layer keeps the keys and values of one position of a sequence.
-    fn entry(&self, layer: KvLayer, sequence: &Sequence, position: usize) -> Range<usize> {
-        let KvLayout { layers, heads, tokens_per_block, .. } = layer.layout;
-        let block = layer.block_table(&sequence.blocks)[position / tokens_per_block];
-        let len = 2 * heads.kv * heads.dim;
-        let start = self.block(block).start + (position % tokens_per_block * layers + layer.index) * len;
-        start..start + len
-    }
-
-    fn block(&self, block: u32) -> Range<usize> {
-        self.groups.block_range(block, self.block_len)
-    }
-}
-
-/// The elements that a block of this layout needs.
-fn block_len(layout: KvLayout) -> usize {
-    layout.tokens_per_block * layout.layers * 2 * layout.heads.kv * layout.heads.dim
-}
-
 impl Device for Reference {
     const KV_ORDER: &'static str = "plain";
     type Matrix = Matrix;
@@ -127,7 +105,13 @@ impl Device for Reference {
     }
 
     fn share(&self) -> Result<Self, DeviceError> {
-        Ok(Self { batch: Batch::default(), last_picked: Vec::new(), submitted: VecDeque::new(), ..*self })
+        Ok(Self {
+            batch: Batch::default(),
+            state_runs: Vec::new(),
+            last_picked: Vec::new(),
+            submitted: VecDeque::new(),
+            ..*self
+        })
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -135,7 +119,11 @@ impl Device for Reference {
     }
 
     fn block_bytes(&self, layout: KvLayout) -> usize {
-        block_len(layout) * size_of::<f32>()
+        block_len(layout, None) * size_of::<f32>()
+    }
+
+    fn group_block_bytes(&self, groups: &KvGroups) -> usize {
+        groups.largest(|layout| block_len(layout, groups.latent())) * size_of::<f32>()
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
@@ -144,6 +132,10 @@ impl Device for Reference {
 
     fn load_encoded_matrix(&mut self, source: &EncodedSource<'_>) -> Result<Matrix, DeviceError> {
         Matrix::load(self, source)
+    }
+
+    fn load_head_matrix(&mut self, source: &MatrixSource<'_>, _: usize) -> Result<Matrix, DeviceError> {
+        self.load_matrix(source)
     }
 
     fn set_activation(&mut self, matrix: &mut Matrix, activation: Activation) -> Result<(), DeviceError> {
@@ -156,12 +148,17 @@ impl Device for Reference {
     }
 
     fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Self::Experts, DeviceError> {
-        Ok(Experts { router: Router::softmax(experts.len()), experts, routing })
+        Ok(Experts { router: Router::softmax(experts.len()), experts, routing, has_relu_squared: false })
     }
 
     fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
         router.check(experts.experts.len(), experts.routing)?;
         experts.router = router.clone();
+        Ok(())
+    }
+
+    fn set_relu_squared(&mut self, experts: &mut Experts) -> Result<(), DeviceError> {
+        experts.has_relu_squared = true;
         Ok(())
     }
 
@@ -174,12 +171,22 @@ impl Device for Reference {
     }
 
     fn alloc_kv_groups(&mut self, groups: &KvGroups) -> Result<KvCache, DeviceError> {
-        let block_len = groups.largest(block_len);
-        Ok(KvCache { groups: groups.clone(), block_len, data: vec![0.0; groups.blocks() * block_len] })
+        Ok(KvCache::new(groups))
+    }
+
+    fn alloc_states(&mut self, kv: &mut KvCache, layout: StateLayout) -> Result<(), DeviceError> {
+        layout.check()?;
+        kv.state_layout = layout;
+        kv.states = vec![0.0; layout.slots * layout.len];
+        Ok(())
     }
 
     fn begin(&mut self, batch: Batch) {
         self.batch = batch;
+    }
+
+    fn begin_states(&mut self, kv: &KvCache, updates: &[StateUpdate]) {
+        self.state_runs = state_runs(&self.batch, updates, kv.state_layout).concat();
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Self::Buffer) {
@@ -241,6 +248,23 @@ impl Device for Reference {
         });
     }
 
+    fn sigmoid_gate(&mut self, x: &mut Self::Buffer, gates: &Self::Buffer) {
+        self.for_each_row(x, |row, x| {
+            let columns_of_gate = x.len() / gates[row].len();
+            for (column, x) in x.iter_mut().enumerate() {
+                *x *= sigmoid(gates[row][column / columns_of_gate].into()) as f32;
+            }
+        });
+    }
+
+    fn relu_squared(&mut self, x: &mut Self::Buffer) {
+        self.for_each_row(x, |_, row| relu_squared(row));
+    }
+
+    fn gated_norm(&mut self, x: &mut Self::Buffer, gates: &Self::Buffer, norm: &GatedNorm<Vec<f32>>) {
+        self.for_each_row(x, |row, x| recurrent::gated_norm(norm, &gates[row], x));
+    }
+
     fn linear(&mut self, x: &Self::Buffer, matrix: &Matrix, write: Write, out: &mut Self::Buffer) {
         for (x, out) in x.iter().zip(&mut *out).take(self.batch.tokens.len()) {
             for (y, out) in matrix.apply(x).into_iter().zip(&mut *out) {
@@ -248,6 +272,16 @@ impl Device for Reference {
             }
         }
         self.round(out);
+    }
+
+    fn linear_by_head(&mut self, x: &Self::Buffer, matrix: &Matrix, out: &mut Self::Buffer) {
+        self.for_each_row(out, |row, out| {
+            let heads = x[row].chunks(matrix.inputs());
+            let outputs = out.len() / heads.len();
+            for (index, (head, out)) in heads.zip(out.chunks_mut(outputs)).enumerate() {
+                out.copy_from_slice(&matrix.apply(head)[index * outputs..][..outputs]);
+            }
+        });
     }
 
     fn mix_experts(&mut self, x: &Self::Buffer, scores: &Self::Buffer, experts: &Experts, out: &mut Self::Buffer) {
@@ -294,6 +328,50 @@ impl Device for Reference {
         self.round(qkv);
     }
 
+    fn store_latent(&mut self, keys: &Self::Buffer, angles: &Self::Buffer, kv: &mut KvCache, layer: usize) {
+        let layer = kv.groups.layer(layer);
+        let latent = kv.groups.latent().expect("the pool holds latents");
+        let dtype = layer.layout.dtype;
+        for (((sequence, position), key), angles) in self.batch.rows().zip(keys).zip(angles) {
+            let mut key = key.clone();
+            rotate(&mut key[latent..], angles);
+            let entry = kv.entry(layer, sequence, position);
+            kv.data[entry].copy_from_slice(&dtype.decode(&dtype.encode(&key)));
+        }
+    }
+
+    fn convolve(
+        &mut self,
+        x: &Self::Buffer,
+        convolution: &Convolution<Vec<f32>>,
+        kv: &mut KvCache,
+        out: &mut Self::Buffer,
+    ) {
+        let Convolution { channels, taps, state_offset, .. } = *convolution;
+        convolution.assert_fits(x[0].len(), out[0].len(), kv.state_layout);
+        let numbers = state_offset..state_offset + convolution_state_len(channels, taps);
+        kv.update_states(&self.state_runs, numbers, |row, history| {
+            recurrent::convolve(convolution, &x[row], history, &mut out[row]);
+        });
+        self.round(out);
+    }
+
+    fn recur(
+        &mut self,
+        qkv: &Self::Buffer,
+        gates: &Self::Buffer,
+        recurrence: &Recurrence<Vec<f32>>,
+        kv: &mut KvCache,
+        out: &mut Self::Buffer,
+    ) {
+        recurrence.assert_fits([qkv[0].len(), gates[0].len(), out[0].len()], kv.state_layout);
+        let numbers = recurrence.state_offset..recurrence.state_offset + recurrence.heads.state_len();
+        kv.update_states(&self.state_runs, numbers, |row, state| {
+            recurrent::recur(recurrence, &qkv[row], &gates[row], state, &mut out[row]);
+        });
+        self.round(out);
+    }
+
     fn attention(
         &mut self,
         qkv: &Self::Buffer,
@@ -323,6 +401,33 @@ impl Device for Reference {
         self.round(out);
     }
 
+    fn latent_attention(
+        &mut self,
+        [latent_queries, rope_queries]: [&Self::Buffer; 2],
+        kv: &KvCache,
+        layer: usize,
+        scale: f32,
+        out: &mut Self::Buffer,
+    ) {
+        let layer = kv.groups.layer(layer);
+        let latent = kv.groups.latent().expect("the pool holds latents");
+        let rope = layer.layout.heads.dim - latent;
+        for (row, (sequence, position)) in self.batch.rows().enumerate() {
+            let past: Vec<&[f32]> = (0..=position).map(|at| &kv.data[kv.entry(layer, sequence, at)]).collect();
+            for (head, out) in out[row].chunks_mut(latent).enumerate() {
+                let query =
+                    [&latent_queries[row][head * latent..][..latent], &rope_queries[row][head * rope..][..rope]]
+                        .concat();
+                let scores: Vec<f64> = past.iter().map(|key| dot(&query, key) * f64::from(scale)).collect();
+                let weights = softmax(&scores);
+                for (i, out) in out.iter_mut().enumerate() {
+                    *out = past.iter().zip(&weights).map(|(key, w)| w * f64::from(key[i])).sum::<f64>() as f32;
+                }
+            }
+        }
+        self.round(out);
+    }
+
     fn submit(&mut self, hidden: &Self::Buffer, head: &Matrix) {
         self.pick_all(|row| head.apply(&hidden[row]));
     }
@@ -345,7 +450,8 @@ impl Device for Reference {
 
     fn export_group_block(&mut self, kv: &KvCache, group: usize, block: u32) -> Result<Vec<u8>, DeviceError> {
         let mut bytes = self.export_block(kv, block)?;
-        bytes[self.block_bytes(kv.groups.layouts()[group])..].fill(0);
+        let used = block_len(kv.groups.layouts()[group], kv.groups.latent());
+        bytes[used * size_of::<f32>()..].fill(0);
         Ok(bytes)
     }
 
@@ -353,6 +459,16 @@ impl Device for Reference {
         let block = kv.block(block);
         DeviceError::check_block_size(block.len() * Dtype::F32.size(), bytes)?;
         kv.data[block].copy_from_slice(&Dtype::F32.decode(bytes));
+        Ok(())
+    }
+
+    fn export_state(&mut self, kv: &KvCache, slot: u32) -> Result<Vec<u8>, DeviceError> {
+        Ok(Dtype::F32.encode(&kv.states[kv.state_layout.slot_range(slot)]))
+    }
+
+    fn import_state(&mut self, kv: &mut KvCache, slot: u32, bytes: &[u8]) -> Result<(), DeviceError> {
+        DeviceError::check_block_size(kv.state_layout.slot_bytes(), bytes)?;
+        kv.states[kv.state_layout.slot_range(slot)].copy_from_slice(&Dtype::F32.decode(bytes));
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 
+use super::latent::{self, FloatElement};
 use super::softmax::{self, VALUES};
 use super::{Kernel, QUERY_STRIDE, STRIDE, Span, store_tile};
 use crate::cpu::kv::{PAGE, Pages};
@@ -17,7 +18,7 @@ pub(super) struct FloatKv<S, E> {
     element: PhantomData<E>,
 }
 
-impl<S: Simd, E: Element> Kernel for FloatKv<S, E> {
+impl<S: Simd, E: FloatElement> Kernel for FloatKv<S, E> {
     fn pack_query(&self, query: &[f32], scale: f32, out: &mut [f32]) {
         vectorized!(self.simd, {
             for (to, from) in out.iter_mut().zip(query) {
@@ -35,7 +36,11 @@ impl<S: Simd, E: Element> Kernel for FloatKv<S, E> {
         partials: &mut [f32],
     ) {
         let partial_len = softmax::partial_len(&self.pages);
-        with_height!(S, visible.len(), |R| self.score::<R>(span, queries, scores));
+        if self.pages.holds_latents() {
+            with_height!(S, visible.len(), |R| latent::score::<S, E, R>(self.simd, &self.pages, span, queries, scores));
+        } else {
+            with_height!(S, visible.len(), |R| self.score::<R>(span, queries, scores));
+        }
         vectorized!(self.simd, {
             for (row, visible) in visible.iter().enumerate() {
                 softmax::exponentiate(
@@ -88,7 +93,7 @@ impl<S: Simd, E: Element> FloatKv<S, E> {
         let simd = self.simd;
         vectorized!(simd, {
             let weights = &weights[..R * STRIDE];
-            let Pages { dim, padded_dim, values_start, .. } = self.pages;
+            let Pages { dim, value_stride, values_start, .. } = self.pages;
             let next = span.next.unwrap_or(span.pages);
             for column in (0..dim).step_by(2 * S::LANES) {
                 let mut sums = [[simd.splat(0.0); 2]; R];
@@ -97,10 +102,10 @@ impl<S: Simd, E: Element> FloatKv<S, E> {
                     let keys = next[first / PAGE].as_ptr().cast::<E>().wrapping_add(column * PAGE);
                     for token in 0..PAGE.min(span.end - first) {
                         simd.prefetch(keys.wrapping_add(token * 2 * S::LANES).cast());
-                        // SAFETY: a page ends with `[PAGE][padded_dim]` values, and `padded_dim` is a multiple
+                        // SAFETY: a page ends with `[PAGE][value_stride]` values, and `value_stride` is a multiple
                         // of a pair. `weights` has `R` rows that reach the span's end.
                         unsafe {
-                            let pair = E::load_pair(simd, values.add(token * padded_dim));
+                            let pair = E::load_pair(simd, values.add(token * value_stride));
                             accumulate(simd, &mut sums, weights.as_ptr().add(first + token), STRIDE, pair);
                         }
                     }

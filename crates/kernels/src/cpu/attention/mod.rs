@@ -7,6 +7,7 @@
 
 mod floats;
 mod integers;
+mod latent;
 mod plan;
 mod softmax;
 
@@ -74,7 +75,10 @@ impl Span<'_> {
 
 pub(crate) struct Attention<'a> {
     pub(crate) sequences: &'a [Sequence],
+    /// For a pool of latents, this has the queries for the latent.
     pub(crate) qkv: &'a Buffer,
+    /// For a pool of latents, the queries for the rope key, and what scores are multiplied by.
+    pub(crate) latent: Option<(&'a Buffer, f32)>,
     pub(crate) kv: &'a KvCache,
     pub(crate) layer: KvLayer,
     pub(crate) options: &'a AttentionOptions<Vec<f32>>,
@@ -83,10 +87,14 @@ pub(crate) struct Attention<'a> {
 impl Attention<'_> {
     pub(crate) fn run<D: Dot>(&self, dot: D, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
         let heads = self.layer.layout.heads;
-        assert!([heads.qkv_width(), heads.query_width()].contains(&self.qkv.width) && out.width == heads.query_width());
+        let pages = self.kv.pages(&self.layer);
+        assert!(out.width == heads.query * pages.dim && self.latent.is_some() == pages.holds_latents());
+        match self.latent {
+            Some((rope, _)) => assert!(self.qkv.width == out.width && out.width + rope.width == heads.query_width()),
+            None => assert!([heads.qkv_width(), heads.query_width()].contains(&self.qkv.width)),
+        }
         assert_ne!(self.options.window, Some(0), "a window must hold at least one position");
         let simd = dot.floats();
-        let pages = self.kv.pages(&self.layer);
         let kernel: &dyn Kernel = match pages.kind {
             PageType::F32 => &FloatKv::<_, f32>::new(simd, pages),
             PageType::F16 => &FloatKv::<_, f16>::new(simd, pages),
@@ -166,13 +174,9 @@ impl<S: Simd> Job<'_, S> {
     fn reduce(&self, piece: &Piece, likely_next: &Piece, work: &mut [f32], totals: &mut [f32]) {
         let task = &self.plan.tasks[piece.task];
         let rows = self.plan.rows(task);
-        let dim = self.pages.dim;
         let (queries, work) = work.split_at_mut(rows.len() * QUERY_STRIDE);
-        // Scores are in units of log 2.
-        let scale = LOG2_E / (dim as f32).sqrt();
         for (row, packed) in rows.iter().zip(queries.chunks_exact_mut(QUERY_STRIDE)) {
-            let query = &self.attention.qkv.row(row.token)[self.head(task, row) * dim..][..dim];
-            self.kernel.pack_query(query, scale, packed);
+            self.pack_query(row.token, self.head(task, row), packed);
         }
         totals.chunks_exact_mut(self.partial_len).for_each(softmax::clear);
 
@@ -183,6 +187,20 @@ impl<S: Simd> Job<'_, S> {
             let queries = &queries[run.first_row * QUERY_STRIDE..];
             self.reduce_run(&run, next, queries, work, &mut totals[run.first_row * self.partial_len..]);
         }
+    }
+
+    /// Lays out one query head of a token, scaled so that scores are in units of log 2.
+    fn pack_query(&self, token: usize, head: usize, packed: &mut [f32]) {
+        let Pages { dim, padded_dim, value_stride, .. } = self.pages;
+        let query = &self.attention.qkv.row(token)[head * dim..][..dim];
+        let Some((rope_queries, scale)) = self.attention.latent else {
+            return self.kernel.pack_query(query, LOG2_E / (dim as f32).sqrt(), packed);
+        };
+        let rope_dim = self.attention.layer.layout.heads.dim - dim;
+        let rope_query = &rope_queries.row(token)[head * rope_dim..][..rope_dim];
+        packed[dim..value_stride].fill(0.0);
+        self.kernel.pack_query(query, LOG2_E * scale, packed);
+        self.kernel.pack_query(rope_query, LOG2_E * scale, &mut packed[padded_dim..]);
     }
 
     /// For each span of a piece, the runs of rows that read the same pages there.
