@@ -25,6 +25,12 @@ pub trait Executor: Send + Sync + 'static {
     fn kv_format(&self) -> Option<KvFormat> {
         None
     }
+
+    /// How many more blocks follow a prompt's own in an export. They hold the state of a model's recurrent layers, without which
+    /// the others are of no use. This never changes.
+    fn state_blocks(&self) -> usize {
+        0
+    }
 }
 
 /// The bounds on a request.

@@ -146,6 +146,12 @@ pub struct Status {
     pub kv: KvCounts,
     /// Tokens in a KV block.
     pub tokens_per_block: usize,
+    /// Slots of recurrent state held by requests.
+    pub state_slots_used: usize,
+    /// Slots in the pool of recurrent states.
+    pub state_slots_total: usize,
+    /// Of those, the snapshots that a prompt could go on from.
+    pub state_snapshots: usize,
     /// The most requests that run at once, besides a probe.
     pub max_batch_size: usize,
     /// The most tokens in a step, besides a probe's.

@@ -27,7 +27,7 @@ impl KvFormat {
     }
 }
 
-/// The first blocks of a prompt, in order.
+/// The first blocks of a prompt, in order, and then any [blocks of state](crate::Executor::state_blocks).
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct KvBlocks(pub Arc<Vec<Vec<u8>>>);
 

@@ -11,7 +11,7 @@ use crate::accuracy::assert_greedy_decoding_matches;
 use crate::command_line::{launch, serve};
 use crate::support::{errors_against, largest};
 
-const FAMILIES: [&str; 12] = [
+const FAMILIES: [&str; 21] = [
     "smollm3",
     "mixtral",
     "mistral3",
@@ -24,6 +24,15 @@ const FAMILIES: [&str; 12] = [
     "gemma4_edge",
     "glm4_moe",
     "minimax_m2",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "nemotron_h",
+    "granitemoehybrid",
+    "lfm2",
+    "lfm2_moe",
+    "deepseek_v3",
+    "glm4_moe_lite",
 ];
 
 pub(crate) fn folders() -> [PathBuf; FAMILIES.len()] {

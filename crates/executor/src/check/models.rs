@@ -3,13 +3,14 @@
 use fastrand::Rng;
 use hilt_kernels::check::Finding;
 use hilt_kernels::{
-    Batch, Device, Dtype, Input, Operation, Pick, Quantization, Reference, Select, Sequence, StepLimits,
+    Batch, Device, Dtype, Input, Operation, Pick, Quantization, Reference, Select, Sequence, StateSave, StateUpdate,
+    StepLimits,
 };
 use serde_json::{Map, Value, json};
 
 use crate::engine::{CacheLayout, KvType};
 use crate::error::StartError;
-use crate::model::{Checkpoint, Decoder, ModelConfig, ModelSpec};
+use crate::model::{Checkpoint, Decoder, ModelConfig, ModelSpec, Step};
 
 /// The tokens of each step: a prompt, and then single tokens.
 const STEPS: [usize; 5] = [100, 1, 1, 1, 1];
@@ -29,6 +30,19 @@ pub(super) fn check_random_models<D: Device>(device: &mut D, kv: Dtype) -> Resul
             "head_dim": 32, "global_head_dim": 64, "sliding_window": 20, "num_kv_shared_layers": 2,
             "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
             "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 300, "final_logit_softcapping": 5,
+        }),
+        json!({
+            "model_type": "qwen3_5_moe_text", "head_dim": 64, "full_attention_interval": 2, "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "num_experts": 5,
+            "moe_intermediate_size": 48, "shared_expert_intermediate_size": 48,
+        }),
+        json!({
+            "model_type": "nemotron_h", "hybrid_override_pattern": "M*-", "head_dim": 64, "mamba_num_heads": 2,
+            "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 32,
+        }),
+        json!({
+            "model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64,
+            "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32,
         }),
     ];
     let shared = json!({
@@ -67,12 +81,16 @@ fn compare<D: Device>(device: &mut D, name: String, model: &ModelSpec, kv: Dtype
 fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Result<Vec<f32>, StartError> {
     let ModelSpec { hidden, vocab, .. } = *model;
     let layout = CacheLayout::new(model, device);
-    let decoder = Decoder::load(device, model, &Checkpoint::random(1.0), Quantization::None, &layout.cache_layers())?;
-    let heads = model.layers[0].cache().heads;
+    let decoder = Decoder::load(device, model, &Checkpoint::random(1.0), Quantization::None, &layout.places())?;
+    let heads = model.first_cache().heads;
     let limits = StepLimits { rows: TOKENS, sequences: 1, context: TOKENS, heads, hidden, vocab };
     let mut workspace = decoder.alloc_workspace(device, limits)?;
     let blocks = 2 * layout.group_count();
     let mut kv = layout.alloc(device, blocks, BLOCK_SIZE, KvType { floats: kv_dtype, integers: None })?;
+    let states = layout.states(1);
+    if let Some(states) = states {
+        device.alloc_states(&mut kv, states)?;
+    }
 
     let token_at = |position: usize| Rng::with_seed(position as u64).u32(..vocab as u32);
     let mut scores = Vec::new();
@@ -85,7 +103,9 @@ fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Re
             sequences: vec![Sequence { start, len, blocks: (0..blocks as u32).rev().collect() }],
             picks: (0..len).map(score_next).collect(),
         };
-        decoder.forward(device, batch, &[false], &mut kv, &mut workspace);
+        let update = |_| StateUpdate { from: (start > 0).then_some(0), saves: vec![StateSave { rows: len, slot: 0 }] };
+        let step = Step { batch, is_long: vec![false], states: states.map(update).into_iter().collect() };
+        decoder.forward(device, step, &mut kv, &mut workspace);
         scores.extend(device.wait()?.into_iter().filter_map(|picked| picked?.logprob));
         // A score that is missing is as wrong as can be.
         scores.resize(start + len, f32::INFINITY);

@@ -45,6 +45,11 @@ pub struct EngineConfig {
     pub tokens_per_block: usize,
     /// Whether full blocks are shared between requests.
     pub enable_block_reuse: bool,
+    /// For a model with recurrent layers, the fewest tokens between the snapshots of their state within a prompt. It is rounded up
+    /// to whole blocks.
+    pub snapshot_interval: usize,
+    /// The room for such snapshots, beyond the slots that running sequences may need. Unset, it follows the KV pool's size.
+    pub max_snapshots: Option<usize>,
     /// How the queue is ordered.
     pub queue_policy: QueuePolicy,
     /// If set, tokens are drafted from a sequence's own earlier tokens.
@@ -75,6 +80,8 @@ impl Default for EngineConfig {
             kv_fills_memory: false,
             tokens_per_block: 32,
             enable_block_reuse: true,
+            snapshot_interval: 256,
+            max_snapshots: None,
             queue_policy: QueuePolicy::Fcfs,
             speculation: None,
             draft_model: None,
@@ -108,6 +115,7 @@ impl EngineConfig {
             ("max_seq_len", self.max_seq_len),
             ("kv_max_tokens", self.kv_max_tokens),
             ("tokens_per_block", Some(self.tokens_per_block)),
+            ("snapshot_interval", Some(self.snapshot_interval)),
             ("cheap_rows", Some(self.cheap_rows)),
             ("max_draft_len", self.draft_model.as_ref().map(|draft| draft.max_draft_len)),
         ];
@@ -146,7 +154,7 @@ impl EngineConfig {
             rows: rows + Request::PROBE_TOKENS,
             sequences: self.max_batch_size.min(rows) + 1,
             context: context.min(model.context),
-            heads: model.layers[0].cache().heads,
+            heads: model.first_cache().heads,
             hidden: model.hidden,
             vocab: model.vocab,
         })

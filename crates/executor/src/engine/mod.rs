@@ -49,7 +49,7 @@ use self::step_budget::StepBudget;
 use self::worker::Worker;
 use crate::error::StartError;
 use crate::model::{self, Checkpoint, ModelConfig, ModelSpec, WeightTotals};
-use crate::{Executor, Fallback, Generation, Iteration, KvFormat, Limits, Refusal, Request, Status};
+use crate::{Executor, Fallback, Generation, Iteration, KvBlocks, KvFormat, Limits, Refusal, Request, Status};
 
 /// The most that a draft model's KV pool takes of the memory that the weights leave.
 const DRAFT_MEMORY_SHARE: f64 = 0.2;
@@ -58,6 +58,8 @@ const DRAFT_MEMORY_SHARE: f64 = 0.2;
 pub struct Engine {
     limits: Limits,
     kv_format: KvFormat,
+    /// The blocks that a recurrent state fills in an export.
+    state_blocks: usize,
     weight_totals: WeightTotals,
     inbox: Sender<(Request, RequestState)>,
     stats: SharedStats,
@@ -109,7 +111,9 @@ impl Engine {
         let draft = config.draft_model.as_ref().map(|draft| model::open(&draft.path)).transpose()?;
         let loaded = LoadedModel::load(device, model, checkpoint, config)?;
         let proposer = load_proposer(&loaded, draft, config)?;
+        let kv_type = loaded.kv_type;
         let (runner, sizes) = loaded.with_kv_pool(config, 1.0)?;
+        let state_blocks = sizes.cache.states.map_or(0, |states| states.exported_blocks);
         let weight_totals = runner.weight_totals();
         let kv_format = runner.kv_format().clone();
         let status = Status {
@@ -125,7 +129,7 @@ impl Engine {
             config.quantization,
             sizes.max_seq_len,
             sizes.cache.blocks_per_group * sizes.cache.block_size,
-            config.kv_type(),
+            kv_type,
             sizes.scheduler.max_batch_size,
         );
 
@@ -140,7 +144,7 @@ impl Engine {
         let thread =
             std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run()).map_err(no_thread)?;
         let limits = Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab };
-        Ok(Self { limits, kv_format, weight_totals, inbox, stats, guides, thread })
+        Ok(Self { limits, kv_format, state_blocks, weight_totals, inbox, stats, guides, thread })
     }
 
     pub(crate) fn weight_totals(&self) -> WeightTotals {
@@ -176,8 +180,13 @@ impl Executor for Engine {
         request.max_tokens = self.limits.admit(&request)?;
         let prompt_blocks = self.kv_format.blocks_of(request.prompt.len());
         let imported = &request.imported_kv.0;
-        if imported.len() > prompt_blocks || imported.iter().any(|block| block.len() != self.kv_format.block_bytes) {
+        let whole_export = prompt_blocks + self.state_blocks;
+        if imported.len() > whole_export || imported.iter().any(|block| block.len() != self.kv_format.block_bytes) {
             return Err(Refusal::UnfitKv);
+        }
+        // Blocks are of no use without the state at their end.
+        if self.state_blocks > 0 && imported.len() < whole_export {
+            request.imported_kv = KvBlocks::default();
         }
         let (publisher, generation) = Generation::channel();
         let blocks_to_export = if request.export_kv { prompt_blocks } else { 0 };
@@ -207,5 +216,9 @@ impl Executor for Engine {
 
     fn kv_format(&self) -> Option<KvFormat> {
         Some(self.kv_format.clone())
+    }
+
+    fn state_blocks(&self) -> usize {
+        self.state_blocks
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use hilt_kernels::{Draw, Pick, Picked, Select};
 
-use super::cache::BlockId;
+use super::cache::SequenceKv;
 use super::guide::{GuidePool, GuideRunner};
 use super::sampler::Sampler;
 use super::scheduler::{Chunk, Sequence};
@@ -254,19 +254,20 @@ impl Sequence<RequestState> {
         Ok(accepted)
     }
 
-    /// Sends the prompt's KV, if the request asked for that and has just ended well. `read` copies out one block of it.
-    pub(crate) fn export_kv<E>(&self, mut read: impl FnMut(&[BlockId]) -> Result<Vec<u8>, E>) -> Result<(), E> {
+    /// Sends the prompt's KV, if the request asked for that and has just ended well. `read` copies out that many blocks.
+    pub(crate) fn export_kv<E>(
+        &self,
+        read: impl FnOnce(&SequenceKv, usize) -> Result<Option<KvBlocks>, E>,
+    ) -> Result<(), E> {
         let count = self.state.blocks_to_export;
         let ended_well = matches!(self.state.finish_reason, Some(FinishReason::Length | FinishReason::StopToken));
         // A sequence that was preempted while its last step ran has lost its blocks.
         if count == 0 || !ended_well || self.computed_blocks() < count || !self.has_prompts_kv() {
             return Ok(());
         }
-        let mut exported = Vec::with_capacity(count);
-        for index in 0..count {
-            exported.push(read(&self.kv.blocks_at(index).expect("a sequence that exports keeps all its blocks"))?);
+        if let Some(blocks) = read(&self.kv, count)? {
+            self.state.publisher.send(Event::Kv(blocks));
         }
-        self.state.publisher.send(Event::Kv(KvBlocks(exported.into())));
         Ok(())
     }
 

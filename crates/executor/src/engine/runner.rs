@@ -1,14 +1,14 @@
 //! Runs scheduled steps on a device, which it owns.
 
-use hilt_kernels::{Batch, Device, DeviceError, Input, Operation, Pick, Picked, StepLimits};
+use hilt_kernels::{Device, DeviceError, Input, KvLayout, Operation, Pick, Picked, StateLayout, StepLimits};
 
-use super::cache::{BlockId, CacheLayout, Import};
+use super::cache::{BlockId, CacheLayout, Destination, Import, KvType, SequenceKv};
 use super::config::EngineConfig;
-use super::scheduler::{Chunk, Sequence};
+use super::scheduler::{Chunk, Scheduler, Sequence};
 use super::sizes::Sizes;
-use crate::KvFormat;
 use crate::error::StartError;
-use crate::model::{self, Checkpoint, Decoder, ModelSpec, WeightTotals, Workspace};
+use crate::model::{self, Checkpoint, Decoder, ModelSpec, Step, WeightTotals, Workspace};
+use crate::{KvBlocks, KvFormat};
 
 /// A device, with a model's weights, its activations and its KV pool.
 pub(super) struct ModelRunner<D: Device> {
@@ -19,6 +19,8 @@ pub(super) struct ModelRunner<D: Device> {
     /// The bytes that one block of the pool is exchanged as. An exported block has one of these for each group of layers.
     block_bytes: usize,
     kv_format: KvFormat,
+    /// Set for a model with recurrent layers.
+    states: Option<StateLayout>,
 }
 
 /// A device with a model's weights and its activations, but no KV pool yet.
@@ -28,6 +30,7 @@ pub(super) struct LoadedModel<D: Device> {
     decoder: Decoder<D>,
     workspace: Workspace<D>,
     layout: CacheLayout,
+    pub(super) kv_type: KvType,
     short_context: Option<usize>,
     digest: String,
 }
@@ -42,10 +45,22 @@ impl<D: Device> LoadedModel<D> {
         check_operations(&device, model, checkpoint, config)?;
         let step_limits = config.step_limits(model)?;
         let layout = CacheLayout::new(model, &device);
-        let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization, &layout.cache_layers())?;
+        let kv_type = layout.kv_type(config.kv_type());
+        // A type that this cache cannot be kept in is refused before any weights are read.
+        layout.block_bytes(&device, KvLayout::TOKEN_GRANULE, kv_type)?;
+        let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization, &layout.places())?;
         let workspace = decoder.alloc_workspace(&mut device, step_limits)?;
         let digest = model::digest(model, checkpoint)?;
-        Ok(Self { device, step_limits, decoder, workspace, layout, short_context: model.short_context(), digest })
+        Ok(Self {
+            device,
+            step_limits,
+            decoder,
+            workspace,
+            layout,
+            kv_type,
+            short_context: model.short_context(),
+            digest,
+        })
     }
 
     /// Gives the KV pool up to `memory_share` of what the device can spare. That decides the sizes that the engine works with.
@@ -54,11 +69,16 @@ impl<D: Device> LoadedModel<D> {
         config: &EngineConfig,
         memory_share: f64,
     ) -> Result<(ModelRunner<D>, Sizes), StartError> {
-        let Self { mut device, step_limits, decoder, workspace, layout, short_context, digest } = self;
+        let Self { mut device, step_limits, decoder, workspace, layout, kv_type, short_context, digest } = self;
         let sizes = Sizes::new(config, step_limits, &layout, short_context, &device, memory_share)?;
         let tokens_per_block = sizes.cache.block_size;
-        let kv = layout.alloc(&mut device, sizes.cache.device_blocks(), tokens_per_block, config.kv_type())?;
-        let exchanged = config.kv_type().exchanged();
+        let mut kv = layout.alloc(&mut device, sizes.cache.device_blocks(), tokens_per_block, kv_type)?;
+        // One more slot is kept for probes.
+        let states = sizes.cache.states.and_then(|states| layout.states(states.slots + 1));
+        if let Some(states) = states {
+            device.alloc_states(&mut kv, states)?;
+        }
+        let exchanged = kv_type.exchanged();
         let block_bytes = layout.block_bytes(&device, tokens_per_block, exchanged)?;
         let kv_format = KvFormat {
             model: digest,
@@ -67,7 +87,7 @@ impl<D: Device> LoadedModel<D> {
             tokens_per_block,
             block_bytes: block_bytes * layout.group_count(),
         };
-        Ok((ModelRunner { device, decoder, workspace, kv, block_bytes, kv_format }, sizes))
+        Ok((ModelRunner { device, decoder, workspace, kv, block_bytes, kv_format, states }, sizes))
     }
 }
 
@@ -84,30 +104,31 @@ impl<D: Device> ModelRunner<D> {
         &self.kv_format
     }
 
-    /// Starts a step that computes these chunks of the `running` sequences, one after another in a flat batch.
+    /// Starts a step that computes these chunks of the running sequences, one after another in a flat batch.
     pub(super) fn submit<'a, T>(
         &mut self,
-        running: &[Sequence<T>],
+        scheduler: &Scheduler<T>,
         chunks: impl Iterator<Item = &'a Chunk>,
         picks: Vec<Pick>,
     ) {
-        let mut batch = Batch { picks, ..Batch::default() };
-        let mut is_long = Vec::new();
+        let mut step = Step::default();
+        let batch = &mut step.batch;
+        batch.picks = picks;
         for chunk in chunks {
-            let sequence = &running[chunk.sequence];
+            let sequence = scheduler.sequence(chunk);
             batch.tokens.extend(chunk.positions.clone().map(|position| input_at(sequence, position)));
             batch.tokens.extend(chunk.draft.iter().copied().map(Input::Token));
             let rows = chunk.rows();
             let blocks = sequence.kv.block_tables();
             batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });
-            is_long.push(sequence.kv.is_long());
+            step.is_long.push(sequence.kv.is_long());
+            step.states.extend(scheduler.state_update(chunk));
         }
-        self.submit_batch(batch, &is_long);
+        self.submit_step(step);
     }
 
-    /// `is_long` has an entry for each sequence.
-    pub(super) fn submit_batch(&mut self, batch: Batch, is_long: &[bool]) {
-        self.decoder.forward(&mut self.device, batch, is_long, &mut self.kv, &mut self.workspace);
+    pub(super) fn submit_step(&mut self, step: Step) {
+        self.decoder.forward(&mut self.device, step, &mut self.kv, &mut self.workspace);
     }
 
     /// Waits for the oldest step that has been submitted, and gives the result of each of its picks.
@@ -115,8 +136,27 @@ impl<D: Device> ModelRunner<D> {
         self.device.wait()
     }
 
+    /// Copies out the first `count` blocks of a sequence, and then its recurrent state at their end. `None` if it lacks that state.
+    pub(super) fn export(&mut self, kv: &SequenceKv, count: usize) -> Result<Option<KvBlocks>, DeviceError> {
+        let KvFormat { tokens_per_block, block_bytes, .. } = self.kv_format;
+        let state = match kv.state_at(count * tokens_per_block) {
+            Some(slot) => self.device.export_state(&self.kv, slot)?,
+            None if self.states.is_some() => return Ok(None),
+            None => Vec::new(),
+        };
+        let mut exported = Vec::with_capacity(count);
+        for index in 0..count {
+            exported
+                .push(self.export_block(&kv.blocks_at(index).expect("a sequence that exports keeps all its blocks"))?);
+        }
+        for part in state.chunks(block_bytes) {
+            exported.push_mut(part.to_vec()).resize(block_bytes, 0);
+        }
+        Ok(Some(KvBlocks(exported.into())))
+    }
+
     /// Copies out the blocks that the groups have for the same tokens, as one block of the [`KvFormat`].
-    pub(super) fn export(&mut self, blocks: &[BlockId]) -> Result<Vec<u8>, DeviceError> {
+    fn export_block(&mut self, blocks: &[BlockId]) -> Result<Vec<u8>, DeviceError> {
         if let [block] = *blocks {
             return self.device.export_block(&self.kv, block);
         }
@@ -128,7 +168,15 @@ impl<D: Device> ModelRunner<D> {
     }
 
     pub(super) fn import(&mut self, import: &Import) -> Result<(), DeviceError> {
-        self.device.import_group_block(&mut self.kv, import.group, import.destination, import.bytes(self.block_bytes))
+        match import.destination {
+            Destination::Block { group, block } => {
+                self.device.import_group_block(&mut self.kv, group, block, &import.bytes(self.block_bytes))
+            }
+            Destination::State { slot } => {
+                let len = self.states.map_or(0, StateLayout::slot_bytes);
+                self.device.import_state(&mut self.kv, slot, &import.bytes(len))
+            }
+        }
     }
 }
 

@@ -1,12 +1,17 @@
 //! The sizes that follow from the settings, the model, and the memory that its weights leave.
 
-use hilt_kernels::{Device, KvLayout, StepLimits};
+use hilt_kernels::{Device, KvLayout, StateLayout, StepLimits};
 
-use super::cache::{CacheConfig, CacheLayout};
+use super::cache::{CacheConfig, CacheLayout, StateConfig};
 use super::config::EngineConfig;
 use super::scheduler::SchedulerConfig;
 use crate::Request;
 use crate::error::StartError;
+
+/// The most that recurrent states take of the memory for the cache.
+const MAX_STATE_SHARE: f64 = 0.5;
+/// By default there is room for at least this many snapshots, however small the KV pool is.
+const MIN_SNAPSHOTS: usize = 32;
 
 pub(super) struct Sizes {
     pub(super) max_seq_len: usize,
@@ -29,7 +34,36 @@ impl Sizes {
         if block_size != config.tokens_per_block {
             tracing::warn!("tokens_per_block is raised from {} to {block_size}", config.tokens_per_block);
         }
-        let blocks_per_group = blocks_per_group(config, steps.context, block_size, layout, device, memory_share)?;
+        let kv_type = layout.kv_type(config.kv_type());
+        let bytes_in_all_groups =
+            |kv_type| Ok::<_, StartError>(layout.block_bytes(device, block_size, kv_type)? * layout.group_count());
+        let block_bytes = bytes_in_all_groups(kv_type)?;
+        let blocks_within =
+            |memory: Option<usize>| blocks_per_group(config, steps.context, block_size, layout, block_bytes, memory);
+        let mut memory = device.spare_memory()?.map(|bytes| (bytes as f64 * memory_share) as usize);
+
+        let mut max_batch_size = config.max_batch_size;
+        let mut states = None;
+        if let Some(slot_bytes) = layout.states(1).map(StateLayout::slot_bytes) {
+            let interval_blocks = config.snapshot_interval.div_ceil(block_size);
+            let snapshots = match config.max_snapshots {
+                _ if !config.enable_block_reuse => 0,
+                Some(snapshots) => snapshots,
+                None => (blocks_within(memory)? / interval_blocks).max(MIN_SNAPSHOTS),
+            };
+            let slots = state_slots(config, steps.sequences - 1, snapshots, slot_bytes, memory)?;
+            memory = memory.map(|bytes| bytes.saturating_sub((slots + 1) * slot_bytes));
+            max_batch_size = max_batch_size.min((slots - StateConfig::SPARE_SLOTS) / StateConfig::SLOTS_PER_SEQUENCE);
+            if max_batch_size < steps.sequences - 1 {
+                tracing::warn!(
+                    "max_batch_size is lowered to the {max_batch_size} sequences whose recurrent state fits in memory"
+                );
+            }
+            tracing::info!("recurrent state: {slots} slots of {:.1} MiB", slot_bytes as f64 / f64::from(1 << 20));
+            let exported_blocks = slot_bytes.div_ceil(bytes_in_all_groups(kv_type.exchanged())?);
+            states = Some(StateConfig { slots, interval_blocks, exported_blocks });
+        }
+        let blocks_per_group = blocks_within(memory)?;
 
         let pool_tokens = blocks_per_group.saturating_mul(block_size);
         let max_seq_len = steps.context.min(pool_tokens);
@@ -42,7 +76,7 @@ impl Sizes {
         Ok(Self {
             max_seq_len,
             scheduler: SchedulerConfig {
-                max_batch_size: config.max_batch_size.min(max_num_tokens),
+                max_batch_size: max_batch_size.min(max_num_tokens),
                 max_num_tokens,
                 policy: config.queue_policy,
                 background_rows: config.cheap_rows.saturating_mul(4),
@@ -54,26 +88,44 @@ impl Sizes {
                 max_step_tokens: max_num_tokens,
                 reuse_blocks: config.enable_block_reuse,
                 short_context,
+                states,
             },
         })
     }
 }
 
-/// The pool's size. Each of these blocks is room for `block_size` tokens in every layer.
+/// The size of the pool of states: enough for this many sequences and snapshots, as far as its share of the `memory` goes.
+fn state_slots(
+    config: &EngineConfig,
+    sequences: usize,
+    snapshots: usize,
+    slot_bytes: usize,
+    memory: Option<usize>,
+) -> Result<usize, StartError> {
+    let for_drafts = config.max_draft_len().unwrap_or(0).saturating_mul(sequences.min(config.cheap_rows));
+    let for_sequences = sequences * StateConfig::SLOTS_PER_SEQUENCE + StateConfig::SPARE_SLOTS;
+    let wanted = for_sequences.saturating_add(for_drafts).saturating_add(snapshots).min(i32::MAX as usize);
+    // One more is kept for probes.
+    let affordable =
+        memory.map_or(usize::MAX, |bytes| ((bytes as f64 * MAX_STATE_SHARE) as usize / slot_bytes).saturating_sub(1));
+    if affordable < StateConfig::SLOTS_PER_SEQUENCE + StateConfig::SPARE_SLOTS {
+        let message = format!("the weights leave no memory for recurrent states, of {} MiB each", slot_bytes >> 20);
+        return Err(StartError::Config(message));
+    }
+    Ok(wanted.min(affordable))
+}
+
+/// The pool's size. Each of these blocks is room for `block_size` tokens in every layer, and takes `block_bytes` of the `memory`.
 fn blocks_per_group(
     config: &EngineConfig,
     context: usize,
     block_size: usize,
     layout: &CacheLayout,
-    device: &impl Device,
-    memory_share: f64,
+    block_bytes: usize,
+    memory: Option<usize>,
 ) -> Result<usize, StartError> {
-    let bytes_in_all_groups = layout.block_bytes(device, block_size, config.kv_type())? * layout.group_count();
-    let affordable = match device.spare_memory()? {
-        // One more is kept for probes.
-        Some(bytes) => ((bytes as f64 * memory_share) as usize / bytes_in_all_groups).saturating_sub(1),
-        None => usize::MAX,
-    };
+    // One more is kept for probes.
+    let affordable = memory.map_or(usize::MAX, |bytes| (bytes / block_bytes).saturating_sub(1));
     let blocks = match config.kv_max_tokens {
         tokens if config.kv_fills_memory => {
             // A GPU numbers the pool's slots in 32 bits, and a token has a slot in each group.

@@ -230,7 +230,7 @@ impl<D: Device> Worker<D> {
             let is_prefill = !sequence.is_decoding(&chunk);
             step.chunks.push(SubmittedChunk { sequence: id, chunk, picks: first_pick..picks.len(), is_prefill });
         }
-        self.runner.submit(self.scheduler.running(), step.chunks.iter().map(|submitted| &submitted.chunk), picks);
+        self.runner.submit(&self.scheduler, step.chunks.iter().map(|submitted| &submitted.chunk), picks);
         step
     }
 
@@ -253,7 +253,7 @@ impl<D: Device> Worker<D> {
             let had_placeholder = sequence.pop_placeholder();
             let time = StepTime { iteration, span: started..ended, is_prefill };
             stats.accepted_tokens += sequence.take_results(chunk, own_results, time);
-            sequence.export_kv(|blocks| self.runner.export(blocks))?;
+            sequence.export_kv(|kv, count| self.runner.export(kv, count))?;
             if had_placeholder && !sequence.state.is_finished() {
                 self.scheduler.confirm_token(id);
             }

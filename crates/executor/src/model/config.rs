@@ -26,7 +26,7 @@ pub struct ModelConfig {
     pub intermediate: usize,
     /// The shape of a layer of experts, if the model has any.
     pub experts: Option<ExpertsConfig>,
-    /// The attention heads of the first layer.
+    /// The attention heads of the first layer that has any. Latent attention has one KV head, as wide as its cache.
     pub heads: Heads,
     /// The number of logits, which may be more than the tokenizer has tokens.
     pub vocab: usize,
@@ -84,10 +84,8 @@ impl ModelConfig {
     }
 
     fn summarize(spec: ModelSpec) -> Self {
-        let summarize = |layer: &LayerSpec| LayerConfig {
-            window: layer.cache().window,
-            has_experts: layer.mlp.experts().is_some(),
-        };
+        let summarize =
+            |layer: &LayerSpec| LayerConfig { window: layer.window(), has_experts: layer.mlp.experts().is_some() };
         Self {
             layers: spec.layers.iter().map(summarize).collect(),
             hidden: spec.hidden,
@@ -97,7 +95,7 @@ impl ModelConfig {
                 intermediate: expert.intermediate,
                 routing,
             }),
-            heads: spec.layers[0].cache().heads,
+            heads: spec.first_cache().heads,
             vocab: spec.vocab,
             context: spec.context,
             original: spec,
@@ -119,13 +117,16 @@ impl ModelConfig {
     }
 
     fn layer_spec(&self, layer: LayerConfig, original: &LayerSpec) -> LayerSpec {
-        let attention = self.attention_spec(layer, original.attention());
-        LayerSpec { mixer: MixerSpec::Attention(attention), mlp: self.mlp_spec(layer, original.mlp), ..*original }
+        let mixer = match &original.mixer {
+            MixerSpec::Attention(attention) => MixerSpec::Attention(self.attention_spec(layer, attention)),
+            other => other.clone(),
+        };
+        LayerSpec { mixer, mlp: self.mlp_spec(layer, original.mlp), ..*original }
     }
 
     fn attention_spec(&self, layer: LayerConfig, original: &AttentionSpec) -> AttentionSpec {
         let mut attention = AttentionSpec { window: layer.window, ..original.clone() };
-        if original.heads != self.original.layers[0].cache().heads {
+        if original.heads != self.original.first_cache().heads {
             return attention;
         }
         attention.heads = self.heads;
@@ -142,6 +143,7 @@ impl ModelConfig {
 
     fn mlp_spec(&self, layer: LayerConfig, original: MlpSpec) -> MlpSpec {
         let dense = match original {
+            MlpSpec::None => return MlpSpec::None,
             // A layer that is wider than the model's nominal width stays as many times wider.
             MlpSpec::Dense(dense) | MlpSpec::DenseAndExperts(dense, _) => {
                 let times = dense.intermediate / self.original.nominal_intermediate;
@@ -159,7 +161,7 @@ impl ModelConfig {
         };
         match original {
             MlpSpec::DenseAndExperts(..) => MlpSpec::DenseAndExperts(dense, experts),
-            MlpSpec::Dense(_) | MlpSpec::Experts(_) => MlpSpec::Experts(experts),
+            MlpSpec::None | MlpSpec::Dense(_) | MlpSpec::Experts(_) => MlpSpec::Experts(experts),
         }
     }
 }

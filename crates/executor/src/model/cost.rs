@@ -3,10 +3,10 @@
 use std::iter::Sum;
 use std::ops::Add;
 
-use hilt_kernels::{Dtype, Format, Heads};
+use hilt_kernels::{Dtype, Format, Heads, RecurrentHeads};
 
 use super::ModelConfig;
-use super::spec::{ExpertStorage, ExpertsSpec, KvSource, LayerSpec, ModelSpec};
+use super::spec::{ExpertStorage, ExpertsSpec, KvSource, LatentAttentionSpec, LayerSpec, MixerSpec, ModelSpec};
 
 /// The bytes and the arithmetic that no implementation can avoid.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,6 +47,28 @@ impl Cost {
         }
     }
 
+    /// The same for any mixer, without its projections.
+    fn mixer(mixer: &MixerSpec, shape @ [sequences, new, _]: [usize; 3]) -> Self {
+        match mixer {
+            MixerSpec::Attention(attention) => Self::attention(attention.heads, shape, attention.window),
+            // The cache has a key and no value. A prompt could be computed with keys and values of their own widths.
+            MixerSpec::LatentAttention(attention) => {
+                let bytes = Self::attention(attention.cached_heads(), shape, None).bytes / 2.0;
+                let dim = (attention.nope_dim + attention.rope.width() + attention.value_dim) / 2;
+                Self { bytes, ..Self::attention(Heads { dim, ..attention.cached_heads() }, shape, None) }
+            }
+            MixerSpec::DeltaNet(spec) => Self::recurrence(spec.heads, sequences, 3 * new),
+            MixerSpec::Mamba2(spec) => Self::recurrence(spec.heads, sequences, 2 * new),
+            MixerSpec::None | MixerSpec::ShortConv(_) => Self::default(),
+        }
+    }
+
+    /// A state in `f32` is read once, and each of its numbers takes part in this many `products`.
+    fn recurrence(heads: RecurrentHeads, sequences: usize, products: usize) -> Self {
+        let numbers = sequences * heads.value_width() * heads.key_dim;
+        Self { bytes: (numbers * size_of::<f32>()) as f64, flops: (2 * numbers * products) as f64 }
+    }
+
     /// The same through a whole model, with one pick for each sequence.
     pub fn step(model: &ModelConfig, shape @ [sequences, new, _]: [usize; 3]) -> Self {
         let attention = Self::all_attention(model, shape);
@@ -62,18 +84,15 @@ impl Cost {
         model.layers_with_shapes(shape).map(layer_cost).sum::<Self>() + attention + per_layer_projection + output_head
     }
 
-    /// The part of that which is attention.
+    /// The part of that which is attention, or a recurrence.
     pub(crate) fn all_attention(model: &ModelConfig, shape: [usize; 3]) -> Self {
-        let layer_cost = |(layer, shape): (&LayerSpec, _)| {
-            let attention = layer.attention();
-            Self::attention(attention.heads, shape, attention.window)
-        };
-        model.spec().layers_with_shapes(shape).map(layer_cost).sum()
+        model.spec().layers_with_shapes(shape).map(|(layer, shape)| Self::mixer(&layer.mixer, shape)).sum()
     }
 
     /// Rows are taken to choose their experts evenly, as they do with random weights.
-    fn experts(ExpertsSpec { count, expert, routing, storage, .. }: ExpertsSpec, rows: usize, hidden: usize) -> Self {
-        let weights = 3 * hidden * expert.intermediate;
+    fn experts(experts: ExpertsSpec, rows: usize, hidden: usize) -> Self {
+        let ExpertsSpec { count, expert, routing, storage, .. } = experts;
+        let weights = expert.weights(experts.width(hidden));
         let format = match storage {
             ExpertStorage::InterleavedMxfp4 => Format::Mxfp4,
             ExpertStorage::Modules | ExpertStorage::Interleaved => Format::Float(Dtype::Bf16),
@@ -94,13 +113,14 @@ impl ModelSpec {
         let mut per_position = 0.0;
         let mut per_token = 0.0;
         for layer in &self.layers {
-            let attention = layer.attention();
-            if attention.window.is_none_or(|window| window > SHORT_WINDOW) {
-                per_position += (2 * attention.heads.query_width()) as f64;
+            if let Some(cache) = layer.mixer.cache()
+                && cache.window.is_none_or(|window| window > SHORT_WINDOW)
+            {
+                per_position += (2 * cache.heads.query_width()) as f64;
             }
-            let routed_width =
-                layer.mlp.experts().map_or(0, |experts| experts.routing.top_k * experts.expert.intermediate);
-            per_token += (self.dense_weights(layer) + 3 * self.hidden * routed_width) as f64;
+            let routed =
+                |experts: ExpertsSpec| experts.routing.top_k * experts.expert.weights(experts.width(self.hidden));
+            per_token += (self.dense_weights(layer) + layer.mlp.experts().map_or(0, routed)) as f64;
         }
         per_position / per_token
     }
@@ -123,16 +143,41 @@ impl ModelSpec {
 
     /// The weights of a layer that every token goes through, but for a router's.
     fn dense_weights(&self, layer: &LayerSpec) -> usize {
-        let attention = layer.attention();
-        let kv_projections = match attention.kv_source {
-            KvSource::Projections => 2,
-            KvSource::KeyProjection => 1,
-            KvSource::Layer(_) => 0,
-        };
-        let attention_width = (2 * attention.heads.query + kv_projections * attention.heads.kv) * attention.heads.dim;
-        let shared_expert = layer.mlp.experts().and_then(|experts| experts.shared_expert);
-        let mlp_width: usize = layer.mlp.dense().into_iter().chain(shared_expert).map(|mlp| mlp.intermediate).sum();
+        let hidden = self.hidden;
+        let experts = layer.mlp.experts();
+        let shared_expert = experts.and_then(|experts| experts.shared_expert);
+        let mlps: usize = layer.mlp.dense().into_iter().chain(shared_expert).map(|mlp| mlp.weights(hidden)).sum();
+        let experts_latent = experts.and_then(|experts| experts.latent).map_or(0, |latent| latent.width);
         let per_layer_width = self.per_layer_embeddings.map_or(0, |embeddings| embeddings.width);
-        self.hidden * (attention_width + 3 * mlp_width + 2 * per_layer_width)
+        mixer_weights(&layer.mixer, hidden) + mlps + 2 * hidden * (experts_latent + per_layer_width)
+    }
+}
+
+/// The weights of a mixer's projections.
+fn mixer_weights(mixer: &MixerSpec, hidden: usize) -> usize {
+    match mixer {
+        MixerSpec::None => 0,
+        MixerSpec::Attention(attention) => {
+            let kv_projections = match attention.kv_source {
+                KvSource::Projections => 2,
+                KvSource::KeyProjection => 1,
+                KvSource::Layer(_) => 0,
+            };
+            let query_projections = 2 + usize::from(attention.output_gate);
+            let Heads { query, kv, dim } = attention.heads;
+            hidden * (query_projections * query + kv_projections * kv) * dim
+        }
+        MixerSpec::LatentAttention(attention) => {
+            let LatentAttentionSpec { heads, query_latent, latent, nope_dim, value_dim, .. } = *attention;
+            let rope_dim = attention.rope.width();
+            let query_width = heads * (nope_dim + rope_dim);
+            let queries = query_latent.map_or(hidden * query_width, |width| width * (hidden + query_width));
+            queries + hidden * (latent + rope_dim) + heads * (latent * (nope_dim + value_dim) + value_dim * hidden)
+        }
+        MixerSpec::DeltaNet(spec) => {
+            hidden * (spec.heads.qkv_width() + 2 * spec.heads.value_width() + 2 * spec.heads.value)
+        }
+        MixerSpec::Mamba2(spec) => hidden * (spec.heads.qkv_width() + 2 * spec.heads.value_width() + spec.heads.value),
+        MixerSpec::ShortConv(_) => 4 * hidden * hidden,
     }
 }

@@ -2,12 +2,12 @@
 //!
 //! It owns weights only. The KV cache and the activations are handed to it.
 
-use hilt_kernels::{Batch, Device, DeviceError, Quantization, StepLimits};
+use hilt_kernels::{Batch, Device, DeviceError, Quantization, StateUpdate, StepLimits};
 
 use super::checkpoint::Checkpoint;
 use super::layers::{
-    BufferId, Context, DecoderLayer, Embeddings, Loader, PerLayerEmbeddings, RmsNorm, RotaryEmbeddings, Scratch,
-    ScratchPlan, WeightTotals,
+    BufferId, CachePlace, Context, DecoderLayer, Embeddings, Loader, PerLayerEmbeddings, RmsNorm, RotaryEmbeddings,
+    Scratch, ScratchPlan, WeightTotals,
 };
 use super::spec::ModelSpec;
 use crate::error::StartError;
@@ -34,35 +34,46 @@ pub(crate) struct Workspace<D: Device> {
     scratch: Scratch<D>,
 }
 
+/// What a step computes.
+#[derive(Default)]
+pub(crate) struct Step {
+    pub(crate) batch: Batch,
+    /// For each sequence, whether it has outgrown the model's [short context](ModelSpec::short_context).
+    pub(crate) is_long: Vec<bool>,
+    /// For each sequence, what becomes of its recurrent state. It is empty for a model that has none.
+    pub(crate) states: Vec<StateUpdate>,
+}
+
 impl<D: Device> Decoder<D> {
-    /// Loads the weights. Layer `i` of the model will find its KV in layer `cache_layers[i]` of the pool.
+    /// Loads the weights. `places` says where each layer has its part of the cache.
     pub(crate) fn load(
         device: &mut D,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
         quantization: Quantization,
-        cache_layers: &[usize],
+        places: &[CachePlace],
     ) -> Result<Self, StartError> {
         let mut scratch = ScratchPlan::default();
         let mut ropes = RotaryEmbeddings::default();
         let mut weight_totals = WeightTotals::default();
         let mut loader = Loader::new(device, &mut scratch, &mut weight_totals, checkpoint, model, quantization);
         let embeddings = Embeddings::load(&mut loader)?;
-        let norm = RmsNorm::load(&mut loader, "model.norm")?;
+        let norm = RmsNorm::load_scaled(&mut loader, "model.norm", model.logit_multiplier)?;
         let load_per_layer = |spec| PerLayerEmbeddings::load(&mut loader.within("model"), spec);
         let per_layer_embeddings = model.per_layer_embeddings.map(load_per_layer).transpose()?;
         let module = |index: usize| format!("model.layers.{index}");
         let mut layers = Vec::new();
-        for (index, &cache_layer) in cache_layers.iter().enumerate() {
-            layers.push(DecoderLayer::load(&mut loader.within(&module(index)), index, &mut ropes, cache_layer)?);
+        for ((index, spec), &place) in model.layers.iter().enumerate().zip(places) {
+            layers.push(DecoderLayer::load(&mut loader.within(&module(index)), (index, spec), &mut ropes, place)?);
         }
         for index in layers.len()..layers.len() + model.draft_layers {
             loader.skip(&module(index));
         }
+        loader.skip("mtp");
         checkpoint.check_unused_tensors()?;
 
         let last_with_cache = model.last_layer_with_cache();
-        let mut carried_over = vec![layers[last_with_cache].carried_over()];
+        let mut carried_over = layers[last_with_cache].carried_over();
         carried_over.extend(per_layer_embeddings.as_ref().map(PerLayerEmbeddings::inputs));
         if last_with_cache + 1 < layers.len() {
             carried_over.extend(ropes.buffers());
@@ -91,23 +102,23 @@ impl<D: Device> Decoder<D> {
     }
 
     /// Submits one step. Its picks come from [`Device::wait`].
-    ///
-    /// `is_long` says for each sequence whether it has outgrown the model's [short context](ModelSpec::short_context).
     pub(crate) fn forward(
         &self,
         device: &mut D,
-        batch: Batch,
-        is_long: &[bool],
+        Step { batch, is_long, states }: Step,
         kv: &mut D::KvCache,
         workspace: &mut Workspace<D>,
     ) {
         let Workspace { residual, normed, scratch } = workspace;
         let has_picks = !batch.picks.is_empty();
         device.begin(batch);
+        if !states.is_empty() {
+            device.begin_states(kv, &states);
+        }
         self.embeddings.embed(device, residual);
 
         let context = &mut Context { device, kv, scratch };
-        self.ropes.compute_angles(context, is_long);
+        self.ropes.compute_angles(context, &is_long);
         if let Some(embeddings) = &self.per_layer_embeddings {
             embeddings.forward(context, residual);
         }

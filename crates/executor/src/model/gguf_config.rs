@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::checkpoint::{GgufLayout, LONG_ROPE_FACTORS, ROPE_DIVISORS, check_tensor, rope_factors};
 use super::families::{self, GgufFamily};
-use super::spec::{AttentionSpec, ExpertStorage, MixerSpec, MlpSpec, ModelSpec};
+use super::spec::{AttentionSpec, ExpertStorage, LayerSpec, MlpSpec, ModelSpec};
 use crate::files::LoadError;
 use crate::gguf::{Gguf, Metadata};
 
@@ -91,7 +91,7 @@ pub(super) fn read(file: &Gguf) -> Result<(ModelSpec, GgufLayout), LoadError> {
     if let Some(divisors) = rope_factors(file, ROPE_DIVISORS)? {
         divide_frequencies(&mut spec, &divisors, family).map_err(blame)?;
     }
-    let head_dim = spec.layers[0].cache().heads.dim;
+    let head_dim = spec.first_cache().heads.dim;
     Ok((spec, GgufLayout { names: family.names, interleaved_head: family.interleaves_heads.then_some(head_dim) }))
 }
 
@@ -160,9 +160,8 @@ impl<'a> Settings<'a> {
     /// Refuses values that are not as long as keys, and a rope of another width than the family has made of the settings.
     fn check_widths(&self, spec: &ModelSpec) -> Result<(), String> {
         // A key that ends in `_swa` is about the windowed layers, and the same key without that is about the full ones.
-        let attentions = || spec.layers.iter().map(|layer| layer.attention());
-        let of_kind = |is_windowed| attentions().find(|attention| attention.window.is_some() == is_windowed);
-        let first = spec.layers[0].attention();
+        let of_kind = |is_windowed| spec.attentions().find(|attention| attention.window.is_some() == is_windowed);
+        let Some(first) = spec.attentions().next() else { return Ok(()) };
         for (suffix, attention) in [("", of_kind(false).unwrap_or(first)), ("_swa", of_kind(true).unwrap_or(first))] {
             let AttentionSpec { heads, rope, .. } = attention;
             let rope_width = rope.as_ref().map_or(heads.dim, |rope| rope.width());
@@ -184,9 +183,10 @@ fn follow_tensors(spec: &mut ModelSpec, file: &Gguf) {
     spec.norms_add_one = false;
     for (index, layer) in spec.layers.iter_mut().enumerate() {
         let has_bias = |module: &str| file.tensors.contains_key(&format!("blk.{index}.{module}.bias"));
-        let MixerSpec::Attention(attention) = &mut layer.mixer;
-        attention.qkv_bias = has_bias("attn_q");
-        attention.o_bias = has_bias("attn_output");
+        if let Some(attention) = layer.attention_mut() {
+            attention.qkv_bias = has_bias("attn_q");
+            attention.o_bias = has_bias("attn_output");
+        }
         if let MlpSpec::Dense(dense) | MlpSpec::DenseAndExperts(dense, _) = &mut layer.mlp {
             dense.has_bias = has_bias("ffn_up");
         }
@@ -199,8 +199,7 @@ fn follow_tensors(spec: &mut ModelSpec, file: &Gguf) {
 }
 
 fn divide_frequencies(spec: &mut ModelSpec, divisors: &[f32], family: &GgufFamily) -> Result<(), String> {
-    for layer in &mut spec.layers {
-        let MixerSpec::Attention(attention) = &mut layer.mixer;
+    for attention in spec.layers.iter_mut().filter_map(LayerSpec::attention_mut) {
         let is_divided = attention.window.is_none() || family.divides_windowed_ropes;
         let Some(rope) = attention.rope.as_mut().filter(|_| is_divided) else { continue };
         let pairs = rope.frequencies.len();

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use super::inert_keys;
 use super::rope::{Rope, RopeKeys, check_known_parameters};
-use super::spec::{AttentionSpec, DenseSpec, KvSource, LayerSpec, ModelSpec};
+use super::spec::{AttentionSpec, DenseSpec, KvSource, LayerSpec, MlpActivation, ModelSpec};
 use crate::files::json;
 
 /// Far above any model's, and low enough that a list of layers is no danger.
@@ -176,6 +176,10 @@ impl HfConfig {
         Some(types[index] == LayerType::SlidingAttention)
     }
 
+    pub(super) fn rope(&self) -> &Rope {
+        &self.rope
+    }
+
     /// Llama's attention: full, with rope, and with biases if `attention_bias` says so.
     pub(super) fn attention(&self) -> AttentionSpec {
         AttentionSpec {
@@ -189,6 +193,7 @@ impl HfConfig {
             query_scaling: None,
             kv_source: KvSource::Projections,
             sinks: false,
+            output_gate: false,
         }
     }
 
@@ -201,8 +206,8 @@ impl HfConfig {
     pub(super) fn dense_mlp_with_activation(&self, key: &str) -> Result<DenseSpec, String> {
         let name: String = self.key(key)?.unwrap_or_default();
         let activation = match name.to_ascii_lowercase().as_str() {
-            "silu" | "swish" => Activation::Gate(Gate::SwiGlu),
-            "gelu_pytorch_tanh" | "gelu_new" => Activation::GeGlu,
+            "silu" | "swish" => MlpActivation::Gated(Activation::Gate(Gate::SwiGlu)),
+            "gelu_pytorch_tanh" | "gelu_new" => MlpActivation::Gated(Activation::GeGlu),
             _ => return Err(format!("the {key} `{name}` is not supported; supported: silu, gelu_pytorch_tanh")),
         };
         Ok(DenseSpec { intermediate: self.intermediate_size(), activation, has_bias: false })
@@ -219,11 +224,14 @@ impl HfConfig {
             norms_add_one: false,
             tied_embeddings: self.shared.tie_word_embeddings,
             scales_embeddings: false,
+            embedding_multiplier: 1.0,
+            logit_multiplier: 1.0,
             per_layer_embeddings: None,
             logit_softcap: None,
             layers: (0..self.layer_count()).map(layer).collect(),
             draft_layers: 0,
-            has_fused_projections: false,
+            has_fused_qkv: false,
+            has_fused_gate_up: false,
             renames: Vec::new(),
         }
     }

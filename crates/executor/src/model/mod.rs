@@ -32,9 +32,9 @@ pub use self::checkpoint::{
 pub use self::config::{ExpertsConfig, LayerConfig, ModelConfig};
 #[doc(hidden)]
 pub use self::cost::Cost;
-pub(crate) use self::decoder::{Decoder, Workspace};
+pub(crate) use self::decoder::{Decoder, Step, Workspace};
 pub(crate) use self::digest::digest;
-pub(crate) use self::layers::WeightTotals;
+pub(crate) use self::layers::{CachePlace, WeightTotals};
 pub(crate) use self::open::open;
 pub use self::preset::Preset;
 pub(crate) use self::spec::ModelSpec;

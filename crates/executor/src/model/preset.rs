@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::config::ModelConfig;
 use super::hf_config::object;
-use super::spec::{MixerSpec, ModelSpec};
+use super::spec::ModelSpec;
 
 /// A well-known model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl ModelSpec {
         };
         let layer = |theta: u32, heads: Heads, window: Option<usize>| {
             let mut layer = llama(theta, heads.dim).layers.remove(0);
-            let MixerSpec::Attention(attention) = &mut layer.mixer;
+            let attention = layer.attention_mut().expect("Llama has attention");
             attention.heads = heads;
             attention.window = window;
             layer

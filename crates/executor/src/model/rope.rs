@@ -239,6 +239,11 @@ impl RopeKeys {
     }
 }
 
+/// How much YaRN sharpens attention in a context that is stretched by `factor`.
+pub(super) fn yarn_mscale(factor: f32, strength: f32) -> f32 {
+    0.1 * strength * factor.max(1.0).ln() + 1.0
+}
+
 /// Divides each frequency by its entry in the list of factors that has this name.
 fn divided(
     base: impl ExactSizeIterator<Item = f32>,
@@ -286,7 +291,7 @@ impl Parameters {
     }
 
     fn yarn_scale(&self, factor: f32) -> f32 {
-        let scale = |strength: f32| 0.1 * strength * factor.max(1.0).ln() + 1.0;
+        let scale = |strength: f32| yarn_mscale(factor, strength);
         self.attention_factor.unwrap_or(match (self.mscale, self.mscale_all_dim) {
             (Some(own), Some(all)) if own != 0.0 && all != 0.0 => scale(own) / scale(all),
             _ => scale(1.0),

@@ -57,6 +57,8 @@ pub(super) struct KvCacheConfig {
     pub(super) tokens_per_block: Option<NonZeroU16>,
     pub(super) free_gpu_memory_fraction: Option<f64>,
     pub(super) dtype: Option<KvCacheDtype>,
+    pub(super) mamba_state_cache_interval: Option<NonZeroUsize>,
+    pub(super) max_state_snapshots: Option<usize>,
 }
 
 impl ConfigFile {

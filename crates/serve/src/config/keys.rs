@@ -65,7 +65,6 @@ const UNREAD_KEYS: &[(Handling, &[&str])] = &[
             "kv_cache_config.mamba_ssm_cache_dtype",
             "kv_cache_config.mamba_ssm_philox_rounds",
             "kv_cache_config.mamba_ssm_stochastic_rounding",
-            "kv_cache_config.mamba_state_cache_interval",
             "kv_cache_config.secondary_offload_min_priority",
             "kv_cache_config.use_kv_cache_manager_v2",
             "kv_cache_config.use_uvm",

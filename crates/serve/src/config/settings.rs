@@ -170,6 +170,9 @@ impl Settings {
             engine.kv_max_tokens = kv.max_tokens.map(usize::from);
             engine.tokens_per_block = kv.tokens_per_block.map_or(engine.tokens_per_block, |tokens| tokens.get().into());
             engine.enable_block_reuse = kv.enable_block_reuse.unwrap_or(engine.enable_block_reuse);
+            engine.snapshot_interval =
+                kv.mamba_state_cache_interval.map_or(engine.snapshot_interval, NonZeroUsize::get);
+            engine.max_snapshots = kv.max_state_snapshots.or(engine.max_snapshots);
             engine.queue_policy = queue_policy;
             engine.speculation = speculation.ngram;
             engine.draft_model.clone_from(&speculation.draft_model);

@@ -125,6 +125,9 @@ fn counts(status: &Status) -> Series<usize> {
         ("kv_cache_used_blocks", "KV blocks that requests hold", status.kv_blocks_used),
         ("kv_cache_free_blocks", "KV blocks that are free or only cached", status.kv_blocks_free()),
         ("kv_cache_tokens_per_block", "Tokens in a KV block", status.tokens_per_block),
+        ("state_cache_max_slots", "Slots in the pool of recurrent states", status.state_slots_total),
+        ("state_cache_used_slots", "Slots of recurrent state that requests hold", status.state_slots_used),
+        ("state_cache_snapshots", "Recurrent states that a prompt could go on from", status.state_snapshots),
         ("cpu_memory_usage_bytes", "The process's resident memory", resident_bytes()),
         ("gpu_memory_usage_bytes", "GPU memory in use once the model was loaded", status.device_memory),
     ]

@@ -36,6 +36,8 @@ pub(crate) struct Transceiver {
     settings: TransceiverSettings,
     signer: Signer,
     format: KvFormat,
+    /// The blocks of recurrent state that follow a prompt's own.
+    state_blocks: usize,
     /// The capacity of each buffer: that of blocks waiting to be sent, and that of blocks received and not yet used.
     max_blocks: usize,
     pending: Mutex<PendingTransfers>,
@@ -54,10 +56,15 @@ impl Transceiver {
     ) -> anyhow::Result<Self> {
         let format =
             executor.kv_format().context("cache_transceiver_config is set, but this backend cannot move KV")?;
-        let max_blocks = settings.max_tokens_in_buffer.map(|tokens| tokens.div_ceil(format.tokens_per_block));
+        let state_blocks = executor.state_blocks();
+        let status = executor.status();
+        let max_blocks = settings
+            .max_tokens_in_buffer
+            .map(|tokens| tokens.div_ceil(format.tokens_per_block).saturating_add(state_blocks));
+        let in_cache = status.kv_blocks_total + status.state_slots_total * state_blocks;
         // The CPU's KV pool may still grow into half of the free memory. The two buffers get a sixth of it each.
         let affordable = memory_left().map_or(usize::MAX, |bytes| bytes / 6 / format.block_bytes);
-        let max_blocks = max_blocks.unwrap_or(affordable.min(executor.status().kv_blocks_total)).min(u32::MAX as usize);
+        let max_blocks = max_blocks.unwrap_or(affordable.min(in_cache)).min(u32::MAX as usize);
         tracing::info!("KV is handed off through buffers of {} tokens", max_blocks * format.tokens_per_block);
         Ok(Self {
             signer: Signer::new(&settings.key),
@@ -66,6 +73,7 @@ impl Transceiver {
             client: receive::client().context("could not set up the client that fetches KV")?,
             settings,
             format,
+            state_blocks,
             max_blocks,
             telemetry,
             lifecycle,

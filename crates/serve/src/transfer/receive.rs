@@ -57,7 +57,7 @@ impl Transceiver {
         if count == 0 {
             return None;
         }
-        let (reason, cause) = match self.try_receive(ticket, request, count).await {
+        let (reason, cause) = match self.try_receive(ticket, request, count + self.state_blocks).await {
             Ok(received) => return Some(received),
             Err(why) => why,
         };

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use hilt_kernels::{Device, DeviceError, Dtype, Heads, KvGroups, KvIntegers, KvLayout, Operation};
+use hilt_kernels::{Device, DeviceError, Dtype, Heads, KvGroups, KvIntegers, KvLayout, Operation, StateLayout};
 
 use super::table::CacheKind;
-use crate::model::ModelSpec;
 use crate::model::spec::CacheSpec;
+use crate::model::{CachePlace, ModelSpec};
 
 /// Groups may leave this share of their blocks' memory empty, if that makes them fewer. Each group costs every sequence
 /// a block table, which the host copies in every step.
@@ -44,6 +44,10 @@ pub(crate) struct CacheLayout {
     groups: Vec<Group>,
     /// For each layer of the model, the one whose cache it reads. For most that is itself.
     owners: Vec<usize>,
+    /// For each layer of the model, the numbers in its recurrent state. Most have none.
+    state_lens: Vec<Option<usize>>,
+    /// For latent attention, the width of the latent.
+    latent: Option<usize>,
 }
 
 #[derive(Debug)]
@@ -62,8 +66,8 @@ impl CacheLayout {
 
     /// One group, which keeps every token. All layers must have the same heads.
     fn ungrouped(model: &ModelSpec) -> Self {
-        let heads = model.layers[0].cache().heads;
-        let layers = model.layers_with_cache().map(|(index, _)| index).collect();
+        let heads = model.first_cache().heads;
+        let layers = model.kv_caches().map(|(index, _)| index).collect();
         Self::of_groups(model, vec![Group { kind: CacheKind::Full, heads, layers }])
     }
 
@@ -82,7 +86,8 @@ impl CacheLayout {
 
     fn of_groups(model: &ModelSpec, groups: Vec<Group>) -> Self {
         let owners = model.layers.iter().enumerate().map(|(index, layer)| layer.shared_cache().unwrap_or(index));
-        Self { groups, owners: owners.collect() }
+        let state_lens = model.layers.iter().map(|layer| layer.mixer.state_len(model.hidden));
+        Self { groups, owners: owners.collect(), state_lens: state_lens.collect(), latent: model.first_cache().latent }
     }
 
     /// The kind of each group.
@@ -94,8 +99,31 @@ impl CacheLayout {
         self.groups.len()
     }
 
+    /// For each layer of the model, where it has its part of the cache.
+    pub(crate) fn places(&self) -> Vec<CachePlace> {
+        let mut places = Vec::new();
+        let mut state_offset = 0;
+        for (kv_layer, state_len) in self.cache_layers().into_iter().zip(&self.state_lens) {
+            places.push(CachePlace { kv_layer, state_offset });
+            state_offset += state_len.unwrap_or(0);
+        }
+        places
+    }
+
+    /// The layout of a pool with this many slots of recurrent state. `None` if no layer is recurrent.
+    pub(crate) fn states(&self, slots: usize) -> Option<StateLayout> {
+        let len = self.state_lens.iter().flatten().copied().reduce(usize::saturating_add)?;
+        // A convolution of one tap has no state, but a slot cannot be empty.
+        Some(StateLayout { slots, len: len.max(StateLayout::GRANULE) })
+    }
+
+    /// What the pool is kept in, if `wanted` is asked for. Latents have no 16-bit integers, and f16 holds the same numbers.
+    pub(crate) fn kv_type(&self, wanted: KvType) -> KvType {
+        if self.latent.is_some() { wanted.exchanged() } else { wanted }
+    }
+
     /// For each layer of the model, the number of its KV in the device's pool.
-    pub(crate) fn cache_layers(&self) -> Vec<usize> {
+    fn cache_layers(&self) -> Vec<usize> {
         let in_pool_order: Vec<usize> = self.groups.iter().flat_map(|group| &group.layers).copied().collect();
         let mut cache_layers = vec![0; self.owners.len()];
         for (cache_layer, model_layer) in in_pool_order.into_iter().enumerate() {
@@ -123,7 +151,7 @@ impl CacheLayout {
         kv: KvType,
     ) -> Result<D::KvCache, DeviceError> {
         let groups = self.kv_groups(blocks, tokens_per_block, kv)?;
-        if self.kinds() == [CacheKind::Full] && kv.integers.is_none() {
+        if self.kinds() == [CacheKind::Full] && kv.integers.is_none() && self.latent.is_none() {
             return device.alloc_kv(groups.layouts()[0]);
         }
         device.alloc_kv_groups(&groups)
@@ -146,7 +174,7 @@ impl CacheLayout {
             tokens_per_block,
             dtype: kv.floats,
         };
-        Ok(KvGroups::new(self.groups.iter().map(layout).collect())?.with_integers(kv.integers))
+        KvGroups::new(self.groups.iter().map(layout).collect())?.with_integers(kv.integers).with_latent(self.latent)
     }
 }
 
@@ -160,8 +188,7 @@ impl Group {
 /// One group for each distinct pair of window and heads, in the order that the model first has them.
 fn layers_by_kind(model: &ModelSpec) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
-    for (index, layer) in model.layers_with_cache() {
-        let CacheSpec { heads, window } = layer.cache();
+    for (index, CacheSpec { heads, window, .. }) in model.kv_caches() {
         // No token ever leaves a window that is as long as the model's context.
         let kind = window.filter(|&window| window < model.context).map_or(CacheKind::Full, CacheKind::SlidingWindow);
         match groups.iter_mut().find(|group| group.kind == kind && group.heads == heads) {
@@ -194,7 +221,6 @@ fn choose_block_width(kinds: &[Group]) -> usize {
 mod tests {
     use super::*;
     use crate::model::Preset;
-    use crate::model::spec::MixerSpec;
 
     /// A model with this window, and this many KV heads, in each layer.
     fn model(layers: impl IntoIterator<Item = (Option<usize>, usize)>) -> ModelSpec {
@@ -202,7 +228,7 @@ mod tests {
         let template = model.layers[0].clone();
         model.layers.clear();
         for (window, kv_heads) in layers {
-            let MixerSpec::Attention(attention) = &mut model.layers.push_mut(template.clone()).mixer;
+            let attention = model.layers.push_mut(template.clone()).attention_mut().unwrap();
             attention.window = window;
             attention.heads.kv = kv_heads;
         }

@@ -4,12 +4,16 @@
 //! window. A sequence has a block table for each group. Every group takes its blocks from one pool, so what a window
 //! gives back is there for any group of any sequence.
 //!
+//! Recurrent layers are one more group. What they keep has a fixed size, which is far from a block's, so it has a pool of its own:
+//! see `states`.
+//!
 //! The scheduler asks [`KvManager`] what fits, and never learns what kinds of cache there are.
 
 mod hash;
 mod layout;
 mod pool;
 mod prefix;
+mod states;
 mod table;
 
 pub(crate) use self::hash::BlockHash;
@@ -17,7 +21,9 @@ use self::hash::BlockHasher;
 pub(crate) use self::layout::{CacheLayout, KvType};
 pub(crate) use self::pool::BlockId;
 use self::pool::BlockPool;
-pub(crate) use self::prefix::Import;
+pub(crate) use self::prefix::{Destination, Import};
+pub(crate) use self::states::StateConfig;
+use self::states::{SequenceStates, StatePool};
 use self::table::BlockTable;
 pub(crate) use self::table::CacheKind;
 use crate::{KvCounts, Request, Status};
@@ -39,6 +45,8 @@ pub(crate) struct CacheConfig {
     /// If set, a sequence of more tokens than this is long. Its KV then differs from a short one's at every position, so the
     /// two share no blocks, and one that grows long is computed again.
     pub(crate) short_context: Option<usize>,
+    /// Set for a model with recurrent layers.
+    pub(crate) states: Option<StateConfig>,
 }
 
 impl CacheConfig {
@@ -52,6 +60,7 @@ impl CacheConfig {
 pub(crate) struct KvManager {
     config: CacheConfig,
     pool: BlockPool,
+    states: Option<StatePool>,
     hasher: BlockHasher,
     /// The sum of every sequence's counts.
     counts: KvCounts,
@@ -63,6 +72,7 @@ pub(crate) struct SequenceKv {
     tables: Vec<BlockTable>,
     /// The window blocks at the end of a prefix that it shares with other running sequences. See `pin_windows`.
     pinned: Vec<BlockId>,
+    states: SequenceStates,
     /// What its first block's hash chains from, or `None` if blocks are not reused.
     root_hash: Option<BlockHash>,
     /// The hash of each block whose tokens are all known.
@@ -121,7 +131,8 @@ impl SequenceKv {
 impl KvManager {
     pub(crate) fn new(config: CacheConfig) -> Self {
         let pool = BlockPool::new(config.blocks_per_group * config.groups.len());
-        Self { config, pool, hasher: BlockHasher::default(), counts: KvCounts::default() }
+        let states = config.states.map(StatePool::new);
+        Self { config, pool, states, hasher: BlockHasher::default(), counts: KvCounts::default() }
     }
 
     pub(crate) fn block_size(&self) -> usize {
@@ -130,22 +141,24 @@ impl KvManager {
 
     /// A request's part of the cache, which holds nothing yet.
     pub(crate) fn new_sequence(&self, request: &Request) -> SequenceKv {
-        let mut kv = self.new_salted_sequence(request.cache_salt.as_deref());
+        let mut kv = self.new_salted_sequence(request.cache_salt.as_deref(), request.prompt.len());
         self.fit_length(&mut kv, request.prompt.len());
         // An export has every block of the prompt, so a sequence that will export gives none back before it ends.
         if request.export_kv {
             kv.tables.fill_with(|| BlockTable::new(CacheKind::Full, self.config.block_size));
+            kv.states = SequenceStates::new(request.prompt.len(), true);
         }
         kv
     }
 
     /// The same for a sequence that exports nothing. It shares blocks only with those of the same salt.
-    pub(crate) fn new_salted_sequence(&self, salt: Option<&str>) -> SequenceKv {
+    pub(crate) fn new_salted_sequence(&self, salt: Option<&str>, prompt_len: usize) -> SequenceKv {
         let new_table = |&kind: &CacheKind| BlockTable::new(kind, self.config.block_size);
         SequenceKv {
             tables: self.config.groups.iter().map(new_table).collect(),
             root_hash: self.config.reuse_blocks.then(|| self.hasher.root(salt)),
             pinned: Vec::new(),
+            states: SequenceStates::new(prompt_len, false),
             hashes: Vec::new(),
             has_probe_blocks: false,
             is_long: false,
@@ -216,11 +229,17 @@ impl KvManager {
         kv.has_probe_blocks = true;
     }
 
-    /// Gives back the blocks that have fallen out of their windows, now that `computed` tokens are in the cache.
+    /// Gives back all that a sequence no longer needs, now that `computed` tokens are in the cache.
     ///
-    /// The step that computes those tokens must have been submitted, since a later step may overwrite these blocks.
-    /// Until then they stay cached, for prompts that share a prefix with this one.
-    pub(crate) fn slide_windows(&mut self, kv: &mut SequenceKv, computed: usize) {
+    /// The step that computes those tokens must have been submitted, since a later step may overwrite what is given back.
+    /// Until then it stays cached, for prompts that share a prefix with this one.
+    pub(crate) fn settle(&mut self, kv: &mut SequenceKv, computed: usize) {
+        self.slide_windows(kv, computed);
+        self.settle_states(kv, computed);
+    }
+
+    /// Gives back the blocks that are outside their windows once `computed` tokens are in the cache.
+    fn slide_windows(&mut self, kv: &mut SequenceKv, computed: usize) {
         if kv.has_probe_blocks {
             return;
         }
@@ -243,8 +262,10 @@ impl KvManager {
         }
     }
 
-    /// Gives back all of a sequence's blocks.
-    pub(crate) fn free(&mut self, kv: &mut SequenceKv) {
+    /// Gives back all that a sequence holds. It has computed this many tokens, in steps that have been submitted.
+    pub(crate) fn free(&mut self, kv: &mut SequenceKv, computed: usize) {
+        self.settle_states(kv, computed);
+        self.free_states(kv);
         self.truncate(kv, 0);
         self.unpin_windows(kv);
         kv.has_probe_blocks = false;
@@ -273,6 +294,11 @@ impl KvManager {
         status.kv = self.counts;
         status.kv_blocks_total = self.config.blocks_per_group;
         status.kv_blocks_used = self.as_reported(self.pool.total() - self.pool.available());
+        if let Some(StatePool { slots, .. }) = &self.states {
+            status.state_slots_total = slots.total();
+            status.state_slots_used = slots.total() - slots.available();
+            status.state_snapshots = slots.published();
+        }
     }
 
     fn as_reported(&self, blocks: usize) -> usize {
@@ -281,7 +307,10 @@ impl KvManager {
 
     /// Panics unless the pool agrees with what these sequences, and no others, hold.
     #[cfg(test)]
-    pub(crate) fn audit<'a>(&self, sequences: impl Iterator<Item = &'a SequenceKv>) {
+    pub(crate) fn audit<'a>(&self, sequences: impl Iterator<Item = &'a SequenceKv> + Clone) {
+        if let Some(states) = &self.states {
+            states.slots.audit(sequences.clone().flat_map(|kv| kv.states.held_slots()));
+        }
         self.pool.audit(sequences.flat_map(SequenceKv::held_blocks));
     }
 }

@@ -1,4 +1,4 @@
-//! Who holds which KV block, and which blocks can be found again by their contents.
+//! Who holds which block, and which blocks can be found again by their contents. A slot of recurrent state is a block here too.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -17,6 +17,8 @@ pub(super) struct BlockPool {
     by_key: HashMap<BlockKey, BlockId>,
     /// Counts releases, and so serves as a clock.
     releases: u64,
+    /// The same for the blocks that are to be evicted first. It stays below the other clock.
+    demotions: u64,
 }
 
 #[derive(Clone, Default)]
@@ -34,7 +36,8 @@ impl BlockPool {
             free: (0..blocks as BlockId).rev().collect(),
             cached: BTreeMap::new(),
             by_key: HashMap::new(),
-            releases: 0,
+            releases: u64::MAX / 2,
+            demotions: 0,
         }
     }
 
@@ -86,6 +89,25 @@ impl BlockPool {
 
     pub(super) fn find(&self, key: BlockKey) -> Option<BlockId> {
         self.by_key.get(&key).copied()
+    }
+
+    pub(super) fn is_published(&self, id: BlockId) -> bool {
+        self.blocks[id as usize].key.is_some()
+    }
+
+    /// Has the block with this key, if it is only cached, evicted before all those that were released as usual.
+    pub(super) fn evict_first(&mut self, key: BlockKey) {
+        let Some(id) = self.find(key).filter(|&id| self.ref_count(id) == 0) else { return };
+        let block = &mut self.blocks[id as usize];
+        self.cached.remove(&block.released_at);
+        self.demotions += 1;
+        block.released_at = self.demotions;
+        self.cached.insert(self.demotions, id);
+    }
+
+    /// How many blocks can be found, whether or not they are in use.
+    pub(super) fn published(&self) -> usize {
+        self.by_key.len()
     }
 
     /// How many sequences hold a block.

@@ -1,8 +1,10 @@
 //! Skipping tokens whose KV has been computed before, by another sequence or by another worker.
 //!
 //! A sequence can go on from the end of a block only if every group has what it needs there. A full group needs every
-//! block up to that point, and a sliding-window group needs only those inside its window.
+//! block up to that point, a sliding-window group needs only those inside its window, and recurrent layers need a
+//! snapshot of their state at exactly that point.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use super::hash::BlockKey;
@@ -10,19 +12,33 @@ use super::table::{BlockTable, CacheKind};
 use super::{BlockId, KvManager, SequenceKv};
 use crate::KvBlocks;
 
-/// A block that must be written to the device before the next step runs.
+/// Something from another worker that must be written to the device before the next step runs.
 pub(crate) struct Import {
     source: KvBlocks,
-    /// Which of the source's blocks. Each of those is the blocks of all the groups in turn.
+    /// Which of the source's blocks it is in, or begins in.
     index: usize,
-    pub(crate) group: usize,
-    pub(crate) destination: BlockId,
+    pub(crate) destination: Destination,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Destination {
+    /// One of the source's blocks is the blocks of all the groups in turn.
+    Block { group: usize, block: BlockId },
+    /// A state fills the source's last blocks.
+    State { slot: BlockId },
 }
 
 impl Import {
-    /// What to write, if one block of the pool has `block_bytes` bytes.
-    pub(crate) fn bytes(&self, block_bytes: usize) -> &[u8] {
-        &self.source.0[self.index][self.group * block_bytes..][..block_bytes]
+    /// What to write, if the destination has `len` bytes.
+    pub(crate) fn bytes(&self, len: usize) -> Cow<'_, [u8]> {
+        match self.destination {
+            Destination::Block { group, .. } => self.source.0[self.index][group * len..][..len].into(),
+            Destination::State { .. } => {
+                let mut bytes = self.source.0[self.index..].concat();
+                bytes.truncate(len);
+                bytes.into()
+            }
+        }
     }
 }
 
@@ -50,6 +66,22 @@ impl KvManager {
     /// The furthest block boundary in `wanted` from which the cache lets a sequence go on, which is at the least
     /// `wanted.start`. The sequence must have computed its blocks before that.
     fn longest_hit(&self, kv: &SequenceKv, wanted: Range<usize>) -> usize {
+        let start = wanted.start;
+        let mut end = self.longest_kv_hit(kv, wanted);
+        let Some(states) = &self.states else { return end };
+        // Going back to a snapshot moves the windows, which may then send the hit further back.
+        loop {
+            let snapshot =
+                (start..end).rfind(|&index| states.find(kv.hashes[index]).is_some()).map_or(start, |index| index + 1);
+            if snapshot == end {
+                return end;
+            }
+            end = self.longest_kv_hit(kv, start..snapshot);
+        }
+    }
+
+    /// The same if the model had no recurrent layers.
+    fn longest_kv_hit(&self, kv: &SequenceKv, wanted: Range<usize>) -> usize {
         let start = wanted.start;
         let mut end = wanted.end.min(kv.hashes.len()).max(start);
         let first_miss = |(group, table): (usize, &BlockTable), end: usize| {
@@ -83,11 +115,18 @@ impl KvManager {
 
     /// Shares the longest run of the `wanted` blocks that the cache has. Gives the end of that run, if there is one.
     pub(crate) fn reuse_cached(&mut self, kv: &mut SequenceKv, wanted: Range<usize>) -> Option<usize> {
-        let hit = wanted.start..self.longest_hit(kv, wanted);
+        let hit = wanted.start..self.longest_hit(kv, wanted.clone());
+        if self.states.is_some() {
+            let shared_blocks = self.longest_kv_hit(kv, wanted);
+            if shared_blocks > hit.end {
+                kv.states.branch_point = shared_blocks * self.config.block_size;
+            }
+        }
         if hit.is_empty() {
             return None;
         }
         self.start_skip(kv, &hit);
+        self.resume_from_snapshot(kv, hit.end);
         for group in 0..kv.tables.len() {
             for index in kv.tables[group].needed_of(hit.clone()) {
                 let block = self.pool.find(key(kv, group, index)).expect("nothing has been evicted since it was found");
@@ -125,12 +164,17 @@ impl KvManager {
         }
     }
 
+    /// How many blocks of a prompt an export holds. Any state comes after those.
+    pub(crate) fn prompt_blocks_in(&self, export: &KvBlocks) -> usize {
+        export.0.len().saturating_sub(self.config.states.map_or(0, |states| states.exported_blocks))
+    }
+
     /// Takes blocks for those of `source` from index `start` on, and says which to write. A window takes only the last
     /// few. `None` if the pool has no room for them yet.
     pub(crate) fn import(&mut self, kv: &mut SequenceKv, source: &KvBlocks, start: usize) -> Option<Vec<Import>> {
-        let imported = start..source.0.len();
+        let imported = start..self.prompt_blocks_in(source);
         let blocks = kv.tables.iter().map(|table| table.needed_of(imported.clone()).len()).sum();
-        if blocks > self.pool.available() {
+        if blocks > self.pool.available() || self.spare_states(kv) == 0 {
             return None;
         }
         self.start_skip(kv, &imported);
@@ -138,10 +182,21 @@ impl KvManager {
         let mut imports = Vec::new();
         for (group, table) in kv.tables.iter_mut().enumerate() {
             for index in table.needed_of(imported.clone()) {
-                let destination = self.pool.allocate();
-                table.push(destination);
-                imports.push(Import { source: source.clone(), index, group, destination });
+                let block = self.pool.allocate();
+                table.push(block);
+                imports.push(Import {
+                    source: source.clone(),
+                    index,
+                    destination: Destination::Block { group, block },
+                });
             }
+        }
+        if let Some(slot) = self.take_slot_to_import(kv, imported.end) {
+            imports.push(Import {
+                source: source.clone(),
+                index: imported.end,
+                destination: Destination::State { slot },
+            });
         }
         Some(imports)
     }

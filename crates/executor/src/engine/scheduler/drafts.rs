@@ -34,7 +34,9 @@ impl<T> Scheduler<T> {
         for (chunk, mut draft) in chunks.into_iter().zip(drafts) {
             draft.truncate(self.draft_room(chunk, &left));
             let positions = chunk.positions.end..chunk.positions.end + draft.len();
-            self.cache.allocate(&mut self.running[chunk.sequence].kv, positions.end);
+            let kv = &mut self.running[chunk.sequence].kv;
+            self.cache.allocate(kv, positions.end);
+            self.cache.plan_draft_states(kv, positions.clone());
             left.rows -= draft.len();
             left.budget.spend(&positions);
             chunk.draft = draft;
@@ -55,7 +57,7 @@ impl<T> Scheduler<T> {
         }
         let spare_blocks = self.cache.available_blocks().saturating_sub(left.promised_blocks);
         let end = self.cache.room_with(&sequence.kv, spare_blocks).min(self.cache.valid_until(&sequence.kv));
-        let in_cache = end - chunk.positions.end;
+        let in_cache = (end - chunk.positions.end).min(self.cache.spare_states(&sequence.kv));
         in_cache.min(left.rows).min(left.budget.tokens_from(chunk.positions.end))
     }
 }

@@ -19,6 +19,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
+use hilt_kernels::StateUpdate;
+
 pub(crate) use self::budget::Budget;
 pub use self::rank::QueuePolicy;
 use self::rank::{Rank, Urgency};
@@ -163,6 +165,16 @@ impl<T> Scheduler<T> {
 
     pub(crate) fn running(&mut self) -> &mut [Sequence<T>] {
         &mut self.running
+    }
+
+    /// The sequence that a planned chunk is of.
+    pub(crate) fn sequence(&self, chunk: &Chunk) -> &Sequence<T> {
+        &self.running[chunk.sequence]
+    }
+
+    /// What a planned chunk does with its sequence's recurrent state. `None` if the model has none.
+    pub(crate) fn state_update(&self, chunk: &Chunk) -> Option<StateUpdate> {
+        self.cache.state_update(&self.sequence(chunk).kv, chunk.rows())
     }
 
     pub(crate) fn is_idle(&self) -> bool {

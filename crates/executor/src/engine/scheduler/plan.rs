@@ -14,7 +14,7 @@ impl<T> Scheduler<T> {
             self.preempt(index);
         }
         for sequence in &mut self.running {
-            self.cache.slide_windows(&mut sequence.kv, sequence.computed);
+            self.cache.settle(&mut sequence.kv, sequence.computed);
         }
         self.admit_probe();
         self.admit();
@@ -98,7 +98,8 @@ impl<T> Scheduler<T> {
             sequence.reuse_cached(&mut self.cache);
             let Some(imports) = sequence.import_blocks(&mut self.cache) else { continue };
             self.imports.extend(imports);
-            if sequence.next_reusable_hash().is_some_and(|hash| claimed.contains(&hash)) {
+            let is_next_claimed = sequence.next_reusable_hash().is_some_and(|hash| claimed.contains(&hash));
+            if is_next_claimed || sequence.awaits_snapshot(&self.cache) {
                 continue;
             }
 

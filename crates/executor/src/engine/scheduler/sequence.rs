@@ -164,6 +164,11 @@ impl<T> Sequence<T> {
         self.next_hash().filter(|_| !self.reusable_blocks().is_empty())
     }
 
+    /// Whether the step being planned will let it skip further ahead, if it waits for that step.
+    pub(super) fn awaits_snapshot(&self, cache: &KvManager) -> bool {
+        cache.will_have_snapshot(&self.kv, self.reusable_blocks())
+    }
+
     /// Skips ahead over blocks that others have computed.
     pub(super) fn reuse_cached(&mut self, cache: &mut KvManager) {
         let reusable = self.reusable_blocks();
@@ -175,7 +180,7 @@ impl<T> Sequence<T> {
     /// Skips ahead over the blocks that came with the request, and says which of them to write to the device. `None` if
     /// it must wait for room.
     pub(super) fn import_blocks(&mut self, cache: &mut KvManager) -> Option<Vec<Import>> {
-        let indices = self.computed_blocks()..self.imported.0.len();
+        let indices = self.computed_blocks()..cache.prompt_blocks_in(&self.imported);
         if indices.is_empty() {
             return Some(Vec::new());
         }
@@ -206,6 +211,16 @@ impl<T> Sequence<T> {
     /// Their blocks are published at once. Each layer writes a step's KV before it attends, so another sequence
     /// can use them in this very step.
     pub(super) fn advance(&mut self, len: usize, cache: &mut KvManager) -> Range<usize> {
+        if !cache.has_room_for_state(&self.kv, self.computed) {
+            return self.computed..self.computed;
+        }
+        let positions = self.advance_kv(len, cache);
+        cache.plan_states(&mut self.kv, positions.clone());
+        positions
+    }
+
+    /// The same, for all but recurrent state.
+    fn advance_kv(&mut self, len: usize, cache: &mut KvManager) -> Range<usize> {
         if !self.imported.0.is_empty() {
             self.imported = KvBlocks::default();
         }
@@ -225,14 +240,14 @@ impl<T> Sequence<T> {
 
     /// Keeps the KV of the draft tokens that have joined `tokens`, and gives back the blocks of the rest.
     pub(super) fn commit_draft(&mut self, cache: &mut KvManager) {
-        self.advance(self.remaining().saturating_sub(1), cache);
+        self.advance_kv(self.remaining().saturating_sub(1), cache);
         // The newest token has not been computed, but it keeps its block, since it is about to need it.
         cache.truncate(&mut self.kv, self.tokens.len());
     }
 
     /// Gives back all its blocks.
     pub(super) fn free(&mut self, cache: &mut KvManager) {
-        cache.free(&mut self.kv);
+        cache.free(&mut self.kv, self.computed);
         self.computed = 0;
     }
 }

@@ -4,6 +4,9 @@
 //! spends nothing on it.
 
 use std::collections::HashMap;
+use std::ops::Range;
+
+use hilt_kernels::StateUpdate;
 
 use super::DraftInput;
 use crate::engine::cache::{BlockId, KvManager, SequenceKv};
@@ -31,10 +34,14 @@ impl DraftCache {
     /// logits are needed.
     pub(super) fn update(&mut self, input: &DraftInput<'_>) -> usize {
         let blocks = &mut self.blocks;
-        let new = || Held { kv: blocks.new_salted_sequence(input.cache_salt), computed: 0, guesses: Vec::new() };
+        let new = || Held {
+            kv: blocks.new_salted_sequence(input.cache_salt, input.tokens.len()),
+            computed: 0,
+            guesses: Vec::new(),
+        };
         let held = self.sequences.entry(input.id).or_insert_with(new);
         if input.tokens.len() > blocks.valid_until(&held.kv) {
-            blocks.free(&mut held.kv);
+            blocks.free(&mut held.kv, held.computed);
             blocks.fit_length(&mut held.kv, input.tokens.len());
             held.computed = 0;
             held.guesses.clear();
@@ -47,10 +54,15 @@ impl DraftCache {
         let right = held.guesses.drain(..).zip(&known[before..]).take_while(|(guess, token)| guess == *token).count();
         held.computed = before + right;
         blocks.publish(&held.kv, before / block_size..held.computed / block_size);
+        blocks.settle(&mut held.kv, held.computed);
+        // A recurrent state cannot go back by a token, as it must if the sequence has not grown since its last draft.
+        if !blocks.has_state_at(&held.kv, held.computed) {
+            blocks.free(&mut held.kv, held.computed);
+            held.computed = 0;
+        }
         if let Some(end) = blocks.reuse_cached(&mut held.kv, held.computed / block_size..known.len() / block_size) {
             held.computed = end * block_size;
         }
-        blocks.slide_windows(&mut held.kv, held.computed);
         held.computed
     }
 
@@ -72,6 +84,35 @@ impl DraftCache {
         true
     }
 
+    /// Plans a step for a sequence's own tokens, up to `end`. False if there is no room for its recurrent state.
+    pub(super) fn plan_tokens(&mut self, id: u64, end: usize) -> bool {
+        let held = self.sequences.get_mut(&id).expect("`update` has added it");
+        if !self.blocks.has_room_for_state(&held.kv, held.computed) {
+            return false;
+        }
+        self.blocks.plan_states(&mut held.kv, held.computed..end);
+        let block_size = self.blocks.block_size();
+        self.blocks.publish(&held.kv, held.computed / block_size..end / block_size);
+        held.computed = end;
+        true
+    }
+
+    /// The same for a guess after those, and after any earlier guesses.
+    pub(super) fn plan_guess(&mut self, id: u64, guess: u32) -> bool {
+        let held = self.sequences.get_mut(&id).expect("`update` has added it");
+        if self.blocks.spare_states(&held.kv) == 0 {
+            return false;
+        }
+        self.blocks.plan_guess_state(&mut held.kv, held.computed + held.guesses.len());
+        held.guesses.push(guess);
+        true
+    }
+
+    /// What the planned step, which has these positions of a sequence, does with its recurrent state.
+    pub(super) fn state_update(&self, id: u64, positions: Range<usize>) -> Option<StateUpdate> {
+        self.blocks.state_update(&self.sequences[&id].kv, positions)
+    }
+
     pub(super) fn block_tables(&self, id: u64) -> Vec<BlockId> {
         self.sequences[&id].kv.block_tables()
     }
@@ -80,23 +121,10 @@ impl DraftCache {
         self.sequences[&id].kv.is_long()
     }
 
-    /// Takes note that a step has computed a sequence's own tokens up to `end`.
-    pub(super) fn advance(&mut self, id: u64, end: usize) {
-        let held = self.sequences.get_mut(&id).expect("`update` has added it");
-        let block_size = self.blocks.block_size();
-        self.blocks.publish(&held.kv, held.computed / block_size..end / block_size);
-        held.computed = end;
-    }
-
-    /// Takes note that a step has computed a guess after those.
-    pub(super) fn push_guess(&mut self, id: u64, guess: u32) {
-        self.sequences.get_mut(&id).expect("`update` has added it").guesses.push(guess);
-    }
-
     /// Gives back a sequence's blocks. The full ones stay cached.
     pub(super) fn forget(&mut self, id: u64) {
         if let Some(mut held) = self.sequences.remove(&id) {
-            self.blocks.free(&mut held.kv);
+            self.blocks.free(&mut held.kv, held.computed);
         }
     }
 }
@@ -117,6 +145,7 @@ mod tests {
             max_step_tokens: 64,
             reuse_blocks: true,
             short_context: None,
+            states: None,
         };
         DraftCache::new(KvManager::new(config))
     }
@@ -161,10 +190,10 @@ mod tests {
                     continue;
                 }
                 let end = input.tokens.len().min(computed + 16);
-                cache.advance(input.id, end);
+                assert!(cache.plan_tokens(input.id, end));
                 let mut tokens = input.tokens[..end].to_vec();
                 for _ in 0..if end == input.tokens.len() { 2 } else { 0 } {
-                    cache.push_guess(input.id, *tokens.push_mut(rng.u32(..2)));
+                    assert!(cache.plan_guess(input.id, *tokens.push_mut(rng.u32(..2))));
                     drafts += 1;
                 }
                 for len in computed + 1..=tokens.len() {
@@ -186,7 +215,7 @@ mod tests {
         let first = input(1, &tokens[..2 * BLOCK]);
         assert_eq!(cache.update(&first), 0);
         assert!(cache.reserve(1, 2 * BLOCK, &[]));
-        cache.advance(1, 2 * BLOCK);
+        assert!(cache.plan_tokens(1, 2 * BLOCK));
         cache.forget(1);
         assert_eq!(cache.update(&input(2, &tokens)), 2 * BLOCK);
         assert_eq!(cache.update(&DraftInput { cache_salt: Some("other"), ..input(3, &tokens) }), 0);

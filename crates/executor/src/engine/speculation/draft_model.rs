@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Instant;
 
-use hilt_kernels::{Batch, Device, DeviceError, Input, Pick, Picked, Select, Sequence};
+use hilt_kernels::{Device, DeviceError, Input, Pick, Picked, Select, Sequence};
 
 use super::acceptance::Acceptance;
 use super::draft_cache::DraftCache;
@@ -18,6 +18,7 @@ use crate::engine::runner::ModelRunner;
 use crate::engine::sizes::Sizes;
 use crate::engine::speculation_config::DraftModel;
 use crate::engine::step_cost::StepSize;
+use crate::model::Step;
 
 /// However slow the draft model is, it may read this many tokens in a step to catch up.
 const MIN_CATCH_UP_ROWS: usize = 64;
@@ -93,6 +94,9 @@ impl<D: Device> Proposer for DraftProposer<D> {
             }
             let least = payoff.to_guess(draft_rows, going_on.len().max(1));
             going_on.retain(|drafting| drafting.chance * self.acceptance_of(drafting.input).overall() >= least);
+            going_on.retain(|drafting| {
+                drafts[drafting.index].last().is_some_and(|&guess| self.cache.plan_guess(drafting.input.id, guess))
+            });
             active = going_on;
         }
         Ok(drafts)
@@ -163,6 +167,8 @@ impl<D: Device> DraftProposer<D> {
                 chosen.push(Drafting { index, input, positions, max_len, chance: 1.0 });
             }
         }
+        // Planning comes last, so that no sequence above finds what this step has yet to write.
+        chosen.retain(|drafting| self.cache.plan_tokens(drafting.input.id, drafting.positions.end));
         chosen
     }
 
@@ -170,24 +176,21 @@ impl<D: Device> DraftProposer<D> {
     fn step(&mut self, active: &[Drafting<'_>], drafts: &[Vec<u32>]) -> Result<Vec<Option<Picked>>, DeviceError> {
         let vocab = self.vocabs.draft;
         let has_caught_up = |drafting: &Drafting<'_>| drafting.positions.end >= drafting.input.tokens.len();
-        let mut batch = Batch::default();
+        let mut step = Step::default();
+        let batch = &mut step.batch;
         for drafting in active {
             let Drafting { input, positions, .. } = drafting;
             let draft = &drafts[drafting.index];
             let tokens = match draft.last() {
-                Some(guess) => {
-                    self.cache.push_guess(input.id, *guess);
-                    std::slice::from_ref(guess)
-                }
-                None => {
-                    self.cache.advance(input.id, positions.end);
-                    &input.tokens[positions.clone()]
-                }
+                Some(guess) => std::slice::from_ref(guess),
+                None => &input.tokens[positions.clone()],
             };
             // An id in the model's padding means nothing, so any other will do for it.
             batch.tokens.extend(tokens.iter().map(|&token| Input::Token(token.min(vocab as u32 - 1))));
             let blocks = self.cache.block_tables(input.id);
             batch.sequences.push(Sequence { start: positions.start, len: positions.len(), blocks });
+            step.is_long.push(self.cache.is_long(input.id));
+            step.states.extend(self.cache.state_update(input.id, positions.clone()));
             if has_caught_up(drafting) {
                 let mut draw = input.draws.after(draft);
                 draw.adjustments.retain(|adjustment| (adjustment.token as usize) < vocab);
@@ -196,9 +199,8 @@ impl<D: Device> DraftProposer<D> {
         }
 
         let size = StepSize { sequences: active.len(), rows: batch.tokens.len() };
-        let is_long: Vec<bool> = active.iter().map(|drafting| self.cache.is_long(drafting.input.id)).collect();
         let started = Instant::now();
-        self.runner.submit_batch(batch, &is_long);
+        self.runner.submit_step(step);
         let mut picks = self.runner.wait()?.into_iter();
         self.cost.observe(size, started.elapsed());
         Ok(active.iter().map(|drafting| if has_caught_up(drafting) { picks.next().flatten() } else { None }).collect())

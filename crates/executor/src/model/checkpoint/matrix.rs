@@ -84,7 +84,9 @@ impl<'a> StoredMatrix<'a> {
             for part in &parts {
                 let own_rows = part.rows.saturating_sub(rows_to_skip).min(out.len() / row_bytes);
                 let (own, later) = out.split_at_mut(own_rows * row_bytes);
-                (part.read)(rows_to_skip, own)?;
+                if own_rows > 0 {
+                    (part.read)(rows_to_skip, own)?;
+                }
                 out = later;
                 rows_to_skip = rows_to_skip.saturating_sub(part.rows);
             }
@@ -143,6 +145,37 @@ impl<'a> StoredMatrix<'a> {
     pub(crate) fn deinterleaved(self) -> Self {
         let Self { storage, rows, inputs, read, .. } = self;
         Self::row_by_row(storage, rows, inputs, move |row, out| read(interleaved_row(row, rows), out))
+    }
+
+    /// The matrix whose rows are these of this one, in this order.
+    pub(crate) fn select_rows(self, selection: Vec<usize>) -> Self {
+        let Self { storage, inputs, read, column_order, .. } = self;
+        let row_bytes = storage.row_bytes(inputs);
+        let rows = selection.len();
+        let read = move |first_row: usize, mut out: &mut [u8]| {
+            let wanted = &selection[first_row..][..out.len() / row_bytes];
+            for neighbours in wanted.chunk_by(|a, b| a + 1 == *b) {
+                let (own, later) = out.split_at_mut(neighbours.len() * row_bytes);
+                read(neighbours[0], own)?;
+                out = later;
+            }
+            Ok(())
+        };
+        Self { column_order, ..Self::new(storage, rows, inputs, read) }
+    }
+
+    /// Reads all its weights, row by row and in the order of the inputs.
+    pub(crate) fn to_f32(&self) -> io::Result<Vec<f32>> {
+        let row_bytes = self.storage.row_bytes(self.inputs);
+        let mut stored = vec![0; self.rows * row_bytes];
+        (self.read)(0, &mut stored)?;
+        let mut weights = vec![0.0; self.rows * self.inputs];
+        for (weights, stored) in weights.chunks_exact_mut(self.inputs).zip(stored.chunks_exact(row_bytes)) {
+            for (column, weight) in self.storage.decode(stored, self.inputs).into_iter().take(self.inputs).enumerate() {
+                weights[self.column_order.as_ref().map_or(column, |order| order[column] as usize)] = weight;
+            }
+        }
+        Ok(weights)
     }
 
     pub(super) fn row_by_row(

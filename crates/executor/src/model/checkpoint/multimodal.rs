@@ -1,8 +1,16 @@
 //! Where a multimodal checkpoint keeps its decoder, and which of its tensors text has no use for.
 
 /// The modules that turn an image or a sound into embeddings.
-const ENCODER_MODULES: [&str; 6] =
-    ["vision_tower.", "multi_modal_projector.", "vision_embedder.", "embed_vision.", "audio_tower.", "embed_audio."];
+const ENCODER_MODULES: [&str; 8] = [
+    "visual.",
+    "mm_projector.",
+    "vision_tower.",
+    "multi_modal_projector.",
+    "vision_embedder.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+];
 
 /// Whether a stored tensor belongs to the decoder. The others are never read.
 pub(super) fn is_for_text(tensor: &str) -> bool {

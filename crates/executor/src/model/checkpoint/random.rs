@@ -55,7 +55,9 @@ impl RandomTensors {
     fn range(&self, name: &str, inputs: usize) -> (f32, f32) {
         if name.contains("norm") || name.ends_with("scale") || name.ends_with("layer_scalar") {
             (1.0, 0.5)
-        } else if name.contains("embed_tokens") {
+        } else if name.ends_with("A_log") {
+            (-2.0, 2.0)
+        } else if name.contains("embed_tokens") || name.contains(".embeddings.") {
             (0.0, self.largest_embedding)
         } else if name.ends_with("router.bias") || name.ends_with("correction_bias") {
             (0.0, 0.05)

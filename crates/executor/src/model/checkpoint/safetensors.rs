@@ -50,8 +50,8 @@ impl SafetensorsFiles {
         if let Some(stored) = self.spelling(name) {
             return Some((stored, None));
         }
-        let (stacked, expert) = stacked_name(name)?;
-        Some((self.spelling(&stacked)?, Some(expert)))
+        let (stacked, expert) = stacked_names(name)?;
+        Some((stacked.iter().find_map(|stacked| self.spelling(stacked))?, Some(expert)))
     }
 
     /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice. A multimodal
@@ -65,12 +65,13 @@ impl SafetensorsFiles {
 }
 
 /// `transformers` 5 stacks a layer's experts, so that `experts.3.down_proj.weight_scale` is index 3 of
-/// `experts.down_proj_scale`. Gives that name and that index.
-fn stacked_name(name: &str) -> Option<(String, usize)> {
+/// `experts.down_proj_scale`. Granite has it as that index of `down_proj.weight_scale`. Gives both names, and the index.
+fn stacked_names(name: &str) -> Option<([String; 2], usize)> {
     let (layer, rest) = name.split_once(".experts.")?;
     let (expert, rest) = rest.split_once('.')?;
     let (projection, suffix) = rest.split_once(".weight")?;
-    Some((format!("{layer}.experts.{projection}{suffix}"), expert.parse().ok()?))
+    let names = [format!("{layer}.experts.{projection}{suffix}"), format!("{layer}.{projection}.weight{suffix}")];
+    Some((names, expert.parse().ok()?))
 }
 
 impl TensorSource for SafetensorsFiles {

@@ -1,14 +1,12 @@
 //! GLM-4.5 to GLM-4.7: half rotary, a few dense layers, and then experts with sigmoid routing beside a shared expert.
 
-use std::num::NonZeroU32;
-
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Family, GgufFamily};
+use super::{Family, GgufFamily, sigmoid_experts};
 use crate::gguf::Gguf;
-use crate::model::hf_config::{HfConfig, positive, size, top_k_routing};
-use crate::model::spec::{AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, QkNorm, RouterSpec};
+use crate::model::hf_config::HfConfig;
+use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec, QkNorm};
 
 pub(super) const FAMILY: Family = Family { model_type: "glm4_moe", quant_methods: &[], spec, gguf: Some(GGUF) };
 const GGUF: GgufFamily = GgufFamily {
@@ -26,9 +24,6 @@ const GGUF: GgufFamily = GgufFamily {
     complete: complete_gguf,
     ..GgufFamily::named("glm4moe")
 };
-
-/// The value of GGUF's `expert_gating_func` that means sigmoids.
-pub(super) const SIGMOID_GATING: u32 = 2;
 
 fn complete_gguf(config: &mut Map<String, Value>, file: &Gguf) -> Result<(), String> {
     // A file counts the layers for multi-token prediction among its blocks.
@@ -72,27 +67,15 @@ struct Keys {
     use_qk_norm: bool,
     /// The number of dense layers, which come first.
     first_k_dense_replace: usize,
-    num_experts_per_tok: NonZeroU32,
-    moe_intermediate_size: NonZeroU32,
-    n_shared_experts: u16,
-    n_group: NonZeroU32,
-    topk_group: NonZeroU32,
-    norm_topk_prob: bool,
-    routed_scaling_factor: f32,
     num_nextn_predict_layers: u8,
 }
 
 fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
     let config = &HfConfig::new(json, defaults())?;
-    config.refuse_unsupported_keys(json!({
-        "scoring_func": ["sigmoid"],
-        "expert_gating_func": [SIGMOID_GATING],
-        "topk_method": ["noaux_tc"],
-        "moe_layer_freq": [1],
-    }))?;
+    config.refuse_unsupported_keys(sigmoid_experts::fixed_keys())?;
     let keys: Keys = config.keys()?;
     let dense = config.dense_mlp()?;
-    let experts = experts(config, &keys, dense)?;
+    let experts = sigmoid_experts::read(config, dense)?;
     let qk_norm = keys.use_qk_norm.then_some(QkNorm::EACH_HEAD);
     let attention = AttentionSpec { qk_norm, o_bias: false, ..config.attention() };
     let model = config.model(|index| {
@@ -100,26 +83,4 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
         LayerSpec::new(attention.clone(), mlp)
     });
     Ok(ModelSpec { draft_layers: keys.num_nextn_predict_layers.into(), ..model })
-}
-
-fn experts(config: &HfConfig, keys: &Keys, dense: DenseSpec) -> Result<ExpertsSpec, String> {
-    let count = config.expert_count(["n_routed_experts", "num_local_experts"])?;
-    let routing = top_k_routing(keys.num_experts_per_tok, count, keys.norm_topk_prob)?;
-    let groups = size(keys.n_group);
-    let top_groups = size(keys.topk_group);
-    // A group is ranked by its best two experts.
-    if !count.is_multiple_of(groups) || (groups > 1 && count / groups < 2) {
-        return Err(format!("n_group ({groups}) must divide the {count} experts into equal groups of two or more"));
-    }
-    if top_groups > groups || count / groups * top_groups < routing.top_k {
-        return Err(format!("topk_group ({top_groups}) must be at most n_group, and hold num_experts_per_tok experts"));
-    }
-    let scale = positive("routed_scaling_factor", keys.routed_scaling_factor)?;
-    let expert = DenseSpec { intermediate: size(keys.moe_intermediate_size), ..dense };
-    let shared_width = usize::from(keys.n_shared_experts) * expert.intermediate;
-    Ok(ExpertsSpec {
-        router: RouterSpec::Sigmoid { groups, top_groups, scale },
-        shared_expert: (shared_width > 0).then_some(DenseSpec { intermediate: shared_width, ..dense }),
-        ..ExpertsSpec::new(count, expert, routing)
-    })
 }

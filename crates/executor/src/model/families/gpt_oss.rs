@@ -10,7 +10,9 @@ use super::{Family, GgufFamily};
 use crate::gguf::Gguf;
 use crate::model::checkpoint::quant_method;
 use crate::model::hf_config::{HfConfig, top_k_routing};
-use crate::model::spec::{AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec};
+use crate::model::spec::{
+    AttentionSpec, DenseSpec, ExpertStorage, ExpertsSpec, LayerSpec, MlpActivation, MlpSpec, ModelSpec,
+};
 
 pub(super) const FAMILY: Family = Family { model_type: "gpt_oss", quant_methods: &["mxfp4"], spec, gguf: Some(GGUF) };
 const GGUF: GgufFamily = GgufFamily {
@@ -89,8 +91,11 @@ fn experts(config: &HfConfig) -> Result<ExpertsSpec, String> {
         return Err(format!("mxfp4 needs hidden_size and intermediate_size to be multiples of {MXFP4_BLOCK}"));
     }
     let count = config.expert_count(["num_local_experts", "num_experts"])?;
-    let expert =
-        DenseSpec { intermediate: config.intermediate_size(), activation: Activation::Gate(gate), has_bias: true };
+    let expert = DenseSpec {
+        intermediate: config.intermediate_size(),
+        activation: MlpActivation::Gated(Activation::Gate(gate)),
+        has_bias: true,
+    };
     Ok(ExpertsSpec {
         router_bias: true,
         storage: if is_mxfp4 { ExpertStorage::InterleavedMxfp4 } else { ExpertStorage::Interleaved },

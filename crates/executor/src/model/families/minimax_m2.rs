@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::glm4_moe::SIGMOID_GATING;
+use super::sigmoid_experts::SIGMOID_GATING;
 use super::{Family, GgufFamily, mixtral};
 use crate::model::hf_config::{HfConfig, top_k_routing};
 use crate::model::spec::{AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, QkNorm, RouterSpec};
@@ -62,7 +62,7 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
     let count = config.expert_count(["num_local_experts", "num_experts"])?;
     let routing = top_k_routing(keys.num_experts_per_tok, count, true)?;
     let mlp = MlpSpec::Experts(ExpertsSpec {
-        router: RouterSpec::Sigmoid { groups: 1, top_groups: 1, scale: 1.0 },
+        router: RouterSpec::Sigmoid { groups: 1, top_groups: 1, scale: 1.0, has_bias: true },
         ..ExpertsSpec::new(count, config.dense_mlp()?, routing)
     });
     let attention = AttentionSpec { qk_norm: Some(QkNorm::AcrossHeads), ..config.attention() };

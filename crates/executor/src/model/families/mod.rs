@@ -3,6 +3,8 @@
 //! To add a family, write a file like `llama.rs` and add its name to the list below. `cargo fmt` does not see modules
 //! that a macro declares, so format the new file with `rustfmt --edition 2024 FILE`.
 
+mod hybrid;
+mod sigmoid_experts;
 mod wrapper;
 
 use serde::Deserialize;
@@ -40,6 +42,19 @@ families! {
     gemma4_unified,
     glm4_moe,
     minimax_m2,
+    qwen3_5,
+    qwen3_5_text,
+    qwen3_5_moe,
+    qwen3_5_moe_text,
+    qwen3_next,
+    nemotron_h,
+    granitemoehybrid,
+    lfm2,
+    lfm2_moe,
+    deepseek_v3,
+    kimi_k2,
+    kimi_k25,
+    glm4_moe_lite,
 }
 
 struct Family {
@@ -106,8 +121,11 @@ pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
         check_quant_method(family, quant_method(quantization).as_deref().unwrap_or("unnamed"))?;
     }
     let spec = (family.spec)(keys)?;
-    if spec.layers.iter().any(|layer| layer.cache().window == Some(0)) {
+    if spec.layers.iter().any(|layer| layer.window() == Some(0)) {
         return Err("sliding_window must not be 0".into());
+    }
+    if spec.kv_caches().next().is_none() {
+        return Err("none of its layers has attention, which is not supported".into());
     }
     Ok(spec)
 }

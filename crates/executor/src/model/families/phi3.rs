@@ -49,7 +49,7 @@ fn spec(mut json: Map<String, Value>) -> Result<ModelSpec, String> {
     let mlp = MlpSpec::Dense(config.dense_mlp()?);
     let attention = AttentionSpec { window: config.sliding_window(), ..config.attention() };
     let model = config.model(|_| LayerSpec::new(attention.clone(), mlp));
-    Ok(ModelSpec { has_fused_projections: true, ..model })
+    Ok(ModelSpec { has_fused_qkv: true, has_fused_gate_up: true, ..model })
 }
 
 /// Early configs of this family say `yarn` for LongRoPE.

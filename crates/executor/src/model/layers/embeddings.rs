@@ -25,7 +25,7 @@ impl<D: Device> Embeddings<D> {
         Ok(Self {
             embed_tokens: load_table(loader, embeddings, shape, head.is_none())?,
             lm_head: head.map(|head| load_table(loader, head, shape, true)).transpose()?,
-            scale: model.scales_embeddings.then(|| (model.hidden as f32).sqrt()),
+            scale: model.embedding_scale(),
             logit_softcap: model.logit_softcap,
         })
     }

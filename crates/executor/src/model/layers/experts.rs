@@ -7,14 +7,41 @@ use super::mlp::{DenseMlp, load_projections};
 use super::scratch::{BufferId, Context};
 use crate::error::StartError;
 use crate::model::checkpoint::{StoredMatrix, interleaved_row};
-use crate::model::spec::{ExpertStorage, ExpertsSpec, RouterSpec};
+use crate::model::spec::{ExpertStorage, ExpertsSpec, LatentExpertsSpec, MlpActivation, RouterSpec};
 
 pub(super) struct MixtureOfExperts<D: Device> {
     router: D::Matrix,
     experts: D::Experts,
+    latent: Option<LatentProjections<D>>,
     shared_experts: Option<DenseMlp<D>>,
+    /// If the shared expert has a weight, this gives its score, in a buffer of `[tokens, 1]`.
+    shared_expert_gate: Option<(D::Matrix, BufferId)>,
     /// `[tokens, experts]`.
     scores: BufferId,
+}
+
+/// The way into the narrower width that the routed experts work in, and back out of it.
+struct LatentProjections<D: Device> {
+    fc1_latent_proj: D::Matrix,
+    fc2_latent_proj: D::Matrix,
+    /// Both are `[tokens, latent width]`.
+    input: BufferId,
+    output: BufferId,
+}
+
+impl<D: Device> LatentProjections<D> {
+    fn load(
+        loader: &mut Loader<'_, D>,
+        LatentExpertsSpec { width, has_bias }: LatentExpertsSpec,
+    ) -> Result<Self, StartError> {
+        let hidden = loader.model.hidden;
+        Ok(Self {
+            fc1_latent_proj: loader.linear(&[("fc1_latent_proj", width)], hidden, has_bias, None)?,
+            fc2_latent_proj: loader.linear(&[("fc2_latent_proj", hidden)], width, has_bias, None)?,
+            input: loader.scratch.buffer("experts' latent input", width),
+            output: loader.scratch.buffer("experts' latent output", width),
+        })
+    }
 }
 
 impl<D: Device> MixtureOfExperts<D> {
@@ -34,9 +61,24 @@ impl<D: Device> MixtureOfExperts<D> {
         if let Some(router) = load_router(loader, spec)? {
             loader.device.set_router(&mut experts, &router)?;
         }
+        if spec.expert.activation == MlpActivation::ReluSquared {
+            loader.device.set_relu_squared(&mut experts)?;
+        }
+        let latent = spec.latent.map(|latent| LatentProjections::load(loader, latent)).transpose()?;
         let load_shared = |spec| DenseMlp::load(&mut loader.within("shared_experts"), spec);
         let shared_experts = spec.shared_expert.map(load_shared).transpose()?;
-        Ok(Self { router, experts, shared_experts, scores: loader.scratch.buffer("expert scores", spec.count) })
+        let mut shared_expert_gate = None;
+        if spec.gates_shared_expert {
+            let gate = loader.with_quantization(Quantization::None).linear(
+                &[("shared_expert_gate", 1)],
+                hidden,
+                false,
+                None,
+            )?;
+            shared_expert_gate = Some((gate, loader.scratch.buffer("shared expert's score", 1)));
+        }
+        let scores = loader.scratch.buffer("expert scores", spec.count);
+        Ok(Self { router, experts, latent, shared_experts, shared_expert_gate, scores })
     }
 
     /// Scores the experts for each row of `x`.
@@ -47,14 +89,37 @@ impl<D: Device> MixtureOfExperts<D> {
 
     /// Writes `Σ weight[e] * expert[e](x)` to `out`, over the experts `e` that [`route`](Self::route) scored best.
     pub(super) fn mix(&self, context: &mut Context<'_, D>, x: &D::Buffer, write: Write, out: &mut D::Buffer) {
-        if write == Write::Replace {
-            context.device.clear(out);
+        self.mix_routed(context, x, write, out);
+        let Some(shared) = &self.shared_experts else { return };
+        match &self.shared_expert_gate {
+            Some((gate, score)) => {
+                let [buffer] = context.scratch.get([*score]);
+                context.device.linear(x, gate, Write::Replace, buffer);
+                shared.add_weighted(context, x, *score, out);
+            }
+            None => shared.forward(context, x, Write::Add, out),
         }
-        let [scores] = context.scratch.get([self.scores]);
-        context.device.mix_experts(x, scores, &self.experts, out);
-        if let Some(shared) = &self.shared_experts {
-            shared.forward(context, x, Write::Add, out);
-        }
+    }
+
+    fn mix_routed(
+        &self,
+        Context { device, scratch, .. }: &mut Context<'_, D>,
+        x: &D::Buffer,
+        write: Write,
+        out: &mut D::Buffer,
+    ) {
+        let Some(latent) = &self.latent else {
+            if write == Write::Replace {
+                device.clear(out);
+            }
+            let [scores] = scratch.get([self.scores]);
+            return device.mix_experts(x, scores, &self.experts, out);
+        };
+        let [scores, input, output] = scratch.get([self.scores, latent.input, latent.output]);
+        device.linear(x, &latent.fc1_latent_proj, Write::Replace, input);
+        device.clear(output);
+        device.mix_experts(input, scores, &self.experts, output);
+        device.linear(output, &latent.fc2_latent_proj, write, out);
     }
 }
 
@@ -66,8 +131,12 @@ fn load_router<D: Device>(loader: &Loader<'_, D>, spec: ExpertsSpec) -> Result<O
             let expert_scales = loader.values("gate.per_expert_scale", &[spec.count])?;
             Some(Router { scoring: Scoring::Softmax, expert_scales })
         }
-        RouterSpec::Sigmoid { groups, top_groups, scale } => {
-            let selection_bias = loader.values("gate.e_score_correction_bias", &[spec.count])?;
+        RouterSpec::Sigmoid { groups, top_groups, scale, has_bias } => {
+            let selection_bias = if has_bias {
+                loader.values("gate.e_score_correction_bias", &[spec.count])?
+            } else {
+                vec![0.0; spec.count]
+            };
             let scoring = Scoring::Sigmoid(SigmoidScoring { selection_bias, groups, top_groups });
             Some(Router { scoring, expert_scales: vec![scale; spec.count] })
         }
@@ -84,13 +153,15 @@ fn load_experts<D: Device>(
         const PROJECTIONS: [&str; 4] = ["gate_proj", "up_proj", "gate_up_proj", "down_proj"];
         let modules = |index: usize| PROJECTIONS.map(|name| format!("{index}.{name}"));
         let loader = &mut loader.for_one_kernel((0..spec.count).flat_map(modules));
-        let load = |index: usize| load_projections(&mut loader.within(&index.to_string()), spec.expert, is_fused);
+        let width = spec.width(loader.model.hidden);
+        let load =
+            |index: usize| load_projections(&mut loader.within(&index.to_string()), spec.expert, width, is_fused);
         return (0..spec.count).map(load).collect();
     }
     let hidden = loader.model.hidden;
     let intermediate = spec.expert.intermediate;
     let gate_ups =
-        load_interleaved(loader, spec, "gate_up_proj", [2 * intermediate, hidden], Some(spec.expert.activation))?;
+        load_interleaved(loader, spec, "gate_up_proj", [2 * intermediate, hidden], spec.expert.activation.gate())?;
     let downs = load_interleaved(loader, spec, "down_proj", [hidden, intermediate], None)?;
     Ok(gate_ups.into_iter().zip(downs).map(|(gate_up, down)| Expert { gate_up, down }).collect())
 }

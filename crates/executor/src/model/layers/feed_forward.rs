@@ -22,17 +22,21 @@ enum Mlp<D: Device> {
 }
 
 impl<D: Device> FeedForward<D> {
-    /// `loader` is the layer's, and `norm_module` names the norm of the input.
-    pub(super) fn load(loader: &mut Loader<'_, D>, spec: MlpSpec, norm_module: &str) -> Result<Self, StartError> {
-        let norm = RmsNorm::load(loader, norm_module)?;
+    /// `loader` is the layer's, and `norm_module` names the norm of the input. `None` if the layer has no MLP.
+    pub(super) fn load(
+        loader: &mut Loader<'_, D>,
+        spec: MlpSpec,
+        norm_module: &str,
+    ) -> Result<Option<Self>, StartError> {
         let mlp = match spec {
+            MlpSpec::None => return Ok(None),
             MlpSpec::Dense(spec) => Mlp::Dense(DenseMlp::load(&mut loader.within("mlp"), spec)?),
             MlpSpec::Experts(spec) => Mlp::Experts(MixtureOfExperts::load(&mut loader.within("mlp"), spec)?),
             MlpSpec::DenseAndExperts(dense, experts) => {
                 Mlp::DenseAndExperts(Box::new(DenseAndExperts::load(loader, dense, experts)?))
             }
         };
-        Ok(Self { norm, mlp })
+        Ok(Some(Self { norm: RmsNorm::load(loader, norm_module)?, mlp }))
     }
 
     /// Takes all that it needs from the residual stream, so that [`forward`](Self::forward) may then write to that.

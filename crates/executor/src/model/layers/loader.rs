@@ -35,6 +35,22 @@ impl WeightTotals {
     }
 }
 
+/// A linear module that has been found, but not yet loaded.
+pub(super) struct Projection<'a> {
+    pub(super) weights: StoredMatrix<'a>,
+    /// Empty if it has none.
+    bias: Vec<f32>,
+}
+
+impl Projection<'_> {
+    /// The projection that has only these of its outputs, in this order.
+    pub(super) fn select(self, outputs: impl IntoIterator<Item = usize>) -> Self {
+        let outputs: Vec<usize> = outputs.into_iter().collect();
+        let bias = outputs.iter().filter_map(|&output| self.bias.get(output).copied()).collect();
+        Self { weights: self.weights.select_rows(outputs), bias }
+    }
+}
+
 /// What a layer loads with. Names are relative to a module, such as `model.layers.3.self_attn`.
 pub(crate) struct Loader<'a, D> {
     pub(super) device: &'a mut D,
@@ -174,20 +190,67 @@ impl<'a, D: Device> Loader<'a, D> {
         has_bias: bool,
         gate: Option<Activation>,
     ) -> Result<D::Matrix, StartError> {
+        let projection = |&(module, outputs): &(&str, usize)| self.projection(module, [outputs, inputs], has_bias);
+        let projections = modules.iter().map(projection).collect::<Result<_, _>>()?;
+        self.fuse(projections, gate)
+    }
+
+    /// Finds a linear module, which can be changed before it is loaded with [`fuse`](Self::fuse).
+    pub(super) fn projection(
+        &self,
+        module: &str,
+        [outputs, inputs]: [usize; 2],
+        has_bias: bool,
+    ) -> Result<Projection<'a>, LoadError> {
+        let weights = self.checkpoint.matrix(&self.full_name(module), outputs, inputs)?;
+        let bias = if has_bias { self.values(&format!("{module}.bias"), &[outputs])? } else { Vec::new() };
+        Ok(Projection { weights, bias })
+    }
+
+    /// Loads projections that have the same input as one matrix. Either all have a bias, or none has.
+    pub(super) fn fuse(
+        &mut self,
+        projections: Vec<Projection<'_>>,
+        gate: Option<Activation>,
+    ) -> Result<D::Matrix, StartError> {
         let mut parts = Vec::new();
         let mut bias = Vec::new();
-        for &(module, outputs) in modules {
-            parts.push(self.checkpoint.matrix(&self.full_name(module), outputs, inputs)?);
-            if has_bias {
-                bias.extend(self.values(&format!("{module}.bias"), &[outputs])?);
-            }
+        for projection in projections {
+            parts.push(projection.weights);
+            bias.extend(projection.bias);
         }
         // A device need not take parts that are stored differently, unless it takes quantized checkpoints.
         let parts = match self.checkpoint.has_encoded_weights() {
             true => StoredMatrix::merge_neighbours(parts),
             false => vec![StoredMatrix::concatenated(parts)],
         };
-        self.matrix(&parts, has_bias.then_some(&bias), gate)
+        self.matrix(&parts, (!bias.is_empty()).then_some(&bias), gate)
+    }
+
+    /// Loads `[heads][outputs][inputs]` weights as a matrix for each head, kept in `dtype`.
+    pub(super) fn head_matrix(
+        &mut self,
+        weights: &[f32],
+        [heads, inputs]: [usize; 2],
+        dtype: Dtype,
+    ) -> Result<D::Matrix, StartError> {
+        let rows = weights.len() / inputs;
+        let format = Format::Float(dtype);
+        self.totals.add(Storage::Plain(format), self.usage * rows as f64, inputs);
+        let read = |first_row: usize, out: &mut [u8]| {
+            out.copy_from_slice(&dtype.encode(&weights[first_row * inputs..][..out.len() / dtype.size()]));
+            Ok(())
+        };
+        let source = MatrixSource {
+            format,
+            rows,
+            inputs,
+            read: &read,
+            bias: None,
+            gate: None,
+            quantization: Quantization::None,
+        };
+        Ok(self.device.load_head_matrix(&source, heads)?)
     }
 
     /// Loads one matrix from its parts.

@@ -2,12 +2,11 @@
 //!
 //! Fields have the names of their modules in `transformers`. Buffers are `[tokens, width]`.
 
-mod attention;
 mod embeddings;
 mod experts;
 mod feed_forward;
-mod head_norms;
 mod loader;
+mod mixers;
 mod mlp;
 mod norm;
 mod per_layer_embeddings;
@@ -17,45 +16,42 @@ mod scratch;
 
 use hilt_kernels::Device;
 
-use self::attention::Attention;
 pub(super) use self::embeddings::Embeddings;
 use self::feed_forward::FeedForward;
 pub(super) use self::loader::Loader;
 pub(crate) use self::loader::WeightTotals;
+pub(crate) use self::mixers::CachePlace;
+use self::mixers::Mixer;
 pub(super) use self::norm::RmsNorm;
 pub(super) use self::per_layer_embeddings::PerLayerEmbeddings;
 use self::per_layer_embeddings::PerLayerInput;
 use self::residual::ResidualConnection;
 pub(super) use self::rotary::RotaryEmbeddings;
 pub(super) use self::scratch::{BufferId, Context, Scratch, ScratchPlan};
-use super::spec::{MixerSpec, NormPlacement};
+use super::spec::{LayerSpec, MixerSpec, NormPlacement};
 use crate::error::StartError;
 
-/// One layer: `x += mixer(norm(x))`, and then `x += mlp(norm(x))`.
+/// One layer: `x += mixer(norm(x))`, and then `x += mlp(norm(x))`. Either half may be absent.
 pub(super) struct DecoderLayer<D: Device> {
-    input_layernorm: RmsNorm<D>,
-    mixer: Mixer<D>,
+    /// `input_layernorm`, and the mixer that it feeds.
+    mixer: Option<(RmsNorm<D>, Box<dyn Mixer<D>>)>,
     after_mixer: ResidualConnection<D>,
-    feed_forward: FeedForward<D>,
+    feed_forward: Option<FeedForward<D>>,
     after_feed_forward: ResidualConnection<D>,
     per_layer_input: Option<PerLayerInput<D>>,
 }
 
-enum Mixer<D: Device> {
-    Attention(Attention<D>),
-}
-
 impl<D: Device> DecoderLayer<D> {
-    /// Loads the model's layer at `index`, whose KV is in this layer of the pool.
+    /// Loads the model's layer at `index`, which `spec` describes.
     pub(super) fn load(
         loader: &mut Loader<'_, D>,
-        index: usize,
+        (index, spec): (usize, &LayerSpec),
         ropes: &mut RotaryEmbeddings<D>,
-        cache_layer: usize,
+        place: CachePlace,
     ) -> Result<Self, StartError> {
         let model = loader.model;
-        let spec = &model.layers[index];
-        let input_layernorm = RmsNorm::load(loader, "input_layernorm")?;
+        let input_layernorm =
+            (spec.mixer != MixerSpec::None).then(|| RmsNorm::load(loader, "input_layernorm")).transpose()?;
         let has_layer_scalar = spec.norms == NormPlacement::Sandwich { has_layer_scalar: true };
         let layer_scalar = if has_layer_scalar { loader.values("layer_scalar", &[1])?[0] } else { 1.0 };
         let load_input = |embeddings| PerLayerInput::load(loader, embeddings, index, layer_scalar);
@@ -73,12 +69,8 @@ impl<D: Device> DecoderLayer<D> {
             }
         };
         let feed_forward = FeedForward::load(loader, spec.mlp, input_norm)?;
-        let mixer = match &spec.mixer {
-            MixerSpec::Attention(spec) => {
-                Mixer::Attention(Attention::load(&mut loader.within("self_attn"), spec, ropes, cache_layer)?)
-            }
-        };
-        Ok(Self { input_layernorm, mixer, after_mixer, feed_forward, after_feed_forward, per_layer_input })
+        let mixer = input_layernorm.zip(mixers::load(loader, &spec.mixer, ropes, place)?);
+        Ok(Self { mixer, after_mixer, feed_forward, after_feed_forward, per_layer_input })
     }
 
     /// Runs the layer on the residual stream. `normed` is working space.
@@ -91,28 +83,28 @@ impl<D: Device> DecoderLayer<D> {
 
     /// Stores what later tokens will need from these.
     pub(super) fn update_cache(&self, context: &mut Context<'_, D>, residual: &D::Buffer, normed: &mut D::Buffer) {
-        self.input_layernorm.forward(context.device, residual, normed);
-        match &self.mixer {
-            Mixer::Attention(attention) => attention.update_cache(context, normed),
+        if let Some((input_layernorm, mixer)) = &self.mixer {
+            input_layernorm.forward(context.device, residual, normed);
+            mixer.update_cache(context, normed);
         }
     }
 
-    /// The buffer that the first half of the forward pass leaves for the second.
-    pub(super) fn carried_over(&self) -> BufferId {
-        match &self.mixer {
-            Mixer::Attention(attention) => attention.queries(),
-        }
+    /// The buffers that the first half of the forward pass leaves for the second.
+    pub(super) fn carried_over(&self) -> Vec<BufferId> {
+        self.mixer.as_ref().map_or_else(Vec::new, |(_, mixer)| mixer.carried_over())
     }
 
     /// Adds the outputs of the mixer and of the MLP to the residual stream.
     pub(super) fn add_outputs(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer, normed: &mut D::Buffer) {
-        self.after_mixer.add(context, residual, |context, write, out| match &self.mixer {
-            Mixer::Attention(attention) => attention.attend(context, write, out),
-        });
-        self.feed_forward.read_input(context, residual, normed);
-        self.after_feed_forward.add(context, residual, |context, write, out| {
-            self.feed_forward.forward(context, normed, write, out);
-        });
+        if let Some((_, mixer)) = &self.mixer {
+            self.after_mixer.add(context, residual, |context, write, out| mixer.write_output(context, write, out));
+        }
+        if let Some(feed_forward) = &self.feed_forward {
+            feed_forward.read_input(context, residual, normed);
+            self.after_feed_forward.add(context, residual, |context, write, out| {
+                feed_forward.forward(context, normed, write, out);
+            });
+        }
         if let Some(per_layer_input) = &self.per_layer_input {
             per_layer_input.forward(context, residual);
         }

@@ -12,6 +12,11 @@ impl<D: Device> RmsNorm<D> {
         Ok(Self(loader.norm(module, loader.model.hidden)?))
     }
 
+    /// The same, with its output multiplied by `factor`.
+    pub(crate) fn load_scaled(loader: &mut Loader<'_, D>, module: &str, factor: f32) -> Result<Self, StartError> {
+        Ok(Self(loader.scaled_norm(module, loader.model.hidden, factor)?))
+    }
+
     pub(super) fn with_weights(loader: &mut Loader<'_, D>, weights: &[f32]) -> Result<Self, StartError> {
         Ok(Self(loader.norm_with_weights(weights)?))
     }

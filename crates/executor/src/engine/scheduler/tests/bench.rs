@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::engine::cache::{CacheConfig, CacheKind, KvManager};
+use crate::engine::cache::{CacheConfig, CacheKind, Destination, KvManager, StateConfig};
 use crate::engine::scheduler::{Budget, Chunk, QueuePolicy, Scheduler, SchedulerConfig, Sequence};
 use crate::{Class, KvBlocks, Request, Status};
 
@@ -30,12 +30,22 @@ pub(super) struct Setup {
     pub(super) groups: Vec<CacheKind>,
     pub(super) reuse_blocks: bool,
     pub(super) policy: QueuePolicy,
+    /// If set, the model has recurrent state, with room for this many snapshots.
+    pub(super) snapshots: Option<usize>,
 }
 
 impl Setup {
     pub(super) fn new(max_batch_size: usize, max_num_tokens: usize, blocks: usize) -> Self {
         let groups = vec![CacheKind::Full];
-        Self { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks: true, policy: QueuePolicy::Fcfs }
+        Self {
+            max_batch_size,
+            max_num_tokens,
+            blocks,
+            groups,
+            reuse_blocks: true,
+            policy: QueuePolicy::Fcfs,
+            snapshots: None,
+        }
     }
 }
 
@@ -47,6 +57,8 @@ pub(super) struct Bench {
     pub(super) scheduler: Scheduler<Owner>,
     pub(super) groups: Vec<CacheKind>,
     pub(super) slots: Vec<Contents>,
+    /// The same for each slot of recurrent state. It is empty for a model that has none.
+    pub(super) states: Vec<Contents>,
     pub(super) added: usize,
     /// The name of a sequence that is not ready.
     pub(super) paused: Option<usize>,
@@ -66,7 +78,11 @@ impl Bench {
         Self::with(Setup::new(max_batch_size, max_num_tokens, blocks))
     }
 
-    pub(super) fn with(Setup { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks, policy }: Setup) -> Self {
+    pub(super) fn with(setup: Setup) -> Self {
+        let Setup { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks, policy, snapshots } = setup;
+        let for_sequences = max_batch_size * StateConfig::SLOTS_PER_SEQUENCE + StateConfig::SPARE_SLOTS;
+        let states =
+            snapshots.map(|more| StateConfig { slots: for_sequences + more, interval_blocks: 2, exported_blocks: 1 });
         let cache = CacheConfig {
             groups: groups.clone(),
             blocks_per_group: blocks,
@@ -74,10 +90,12 @@ impl Bench {
             max_step_tokens: max_num_tokens,
             reuse_blocks,
             short_context: None,
+            states,
         };
         let config = SchedulerConfig { max_batch_size, max_num_tokens, policy, background_rows: 3 };
         Self {
             slots: vec![Contents::default(); cache.device_blocks() * BLOCK],
+            states: vec![Contents::default(); states.map_or(0, |states| states.slots + 1)],
             scheduler: Scheduler::new(config, KvManager::new(cache)),
             groups,
             added: 0,
@@ -101,6 +119,10 @@ impl Bench {
                 self.exports.push((index * BLOCK..(index + 1) * BLOCK).map(contents).collect());
             }
         }
+        if !self.states.is_empty() {
+            exported.push(self.exports.len().to_le_bytes().into());
+            self.exports.push(vec![(0, request.cache_salt.clone(), request.prompt[..blocks * BLOCK].to_vec())]);
+        }
         KvBlocks(exported.into())
     }
 
@@ -118,8 +140,14 @@ impl Bench {
     pub(super) fn step(&mut self, budget: Budget) {
         let mut chunks = self.scheduler.schedule(budget, |owner| Some(owner.name) != self.paused);
         for import in self.scheduler.take_imports() {
-            let index = usize::from_le_bytes(import.bytes(size_of::<usize>()).try_into().unwrap());
-            self.slots[import.destination as usize * BLOCK..][..BLOCK].clone_from_slice(&self.exports[index]);
+            let contents =
+                &self.exports[usize::from_le_bytes(import.bytes(size_of::<usize>())[..].try_into().unwrap())];
+            match import.destination {
+                Destination::Block { block, .. } => {
+                    self.slots[block as usize * BLOCK..][..BLOCK].clone_from_slice(contents)
+                }
+                Destination::State { slot } => self.states[slot as usize] = contents[0].clone(),
+            }
             self.imported_blocks += 1;
         }
         if let Some(rng) = &mut self.drafter {
@@ -133,6 +161,7 @@ impl Bench {
         }
         self.check_limits(&chunks);
         self.write_and_read_kv(&chunks);
+        self.read_and_write_states(&chunks);
 
         for chunk in &chunks {
             let sequence = &mut self.scheduler.running[chunk.sequence];
@@ -192,6 +221,31 @@ impl Bench {
                     let (slot, contents) = locate(chunk, at);
                     assert_eq!(self.slots[slot], contents);
                 }
+            }
+        }
+    }
+
+    /// Checks the state that each chunk begins from, and that no chunk writes a slot which another uses.
+    fn read_and_write_states(&mut self, chunks: &[Chunk]) {
+        let updates: Vec<_> = chunks.iter().filter_map(|chunk| self.scheduler.state_update(chunk)).collect();
+        assert_eq!(updates.len(), if self.states.is_empty() { 0 } else { chunks.len() });
+        for (index, (chunk, update)) in chunks.iter().zip(&updates).enumerate() {
+            let sequence = self.scheduler.sequence(chunk);
+            let contents = |len: usize| {
+                (0, sequence.state.salt.clone(), [&sequence.tokens[..], &chunk.draft].concat()[..len].to_vec())
+            };
+            let start = chunk.positions.start;
+            assert_eq!(
+                update.from.map(|slot| self.states[slot as usize].clone()),
+                (start > 0).then(|| contents(start))
+            );
+            assert!(update.saves.is_sorted_by(|a, b| a.rows < b.rows));
+            assert_eq!(update.saves.last().unwrap().rows, chunk.rows().len());
+            for save in &update.saves {
+                for other in updates[..index].iter().chain(&updates[index + 1..]) {
+                    assert!(other.from != Some(save.slot) && other.saves.iter().all(|other| other.slot != save.slot));
+                }
+                self.states[save.slot as usize] = contents(start + save.rows);
             }
         }
     }

@@ -1,4 +1,5 @@
 mod bench;
+mod states;
 mod windows;
 
 use fastrand::Rng;
@@ -9,11 +10,11 @@ use crate::Class;
 use crate::engine::cache::CacheKind;
 
 #[test]
-fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
+fn under_random_load_every_sequence_reads_its_own_kv_and_state_and_ends_once() {
     let mut preemptions = 0;
     let mut accepted_tokens = 0;
     let mut imported_blocks = 0;
-    for seed in 0..300 {
+    for seed in 0..600 {
         let mut rng = Rng::with_seed(seed);
         let max_batch_size = rng.usize(1..7);
         let blocks = rng.usize(3..20);
@@ -29,7 +30,9 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_ends_once() {
             2 => vec![window(), CacheKind::Full],
             _ => vec![CacheKind::Full, window(), window()],
         };
-        let mut bench = Bench::with(Setup { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks, policy });
+        let snapshots = (seed >= 300).then(|| rng.choice([0, 2, 40]).unwrap());
+        let mut bench =
+            Bench::with(Setup { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks, policy, snapshots });
         bench.drafter = (seed % 2 == 0).then(|| rng.fork());
         for _ in 0..60 {
             for _ in 0..rng.usize(0..4) / 2 * rng.usize(1..3) {

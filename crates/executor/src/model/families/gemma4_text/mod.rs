@@ -112,6 +112,6 @@ fn per_layer_embeddings(
     match keys.hidden_size_per_layer_input as usize {
         0 => Ok(None),
         _ if vocab < logits => Err(format!("vocab_size_per_layer_input ({vocab}) is below vocab_size ({logits})")),
-        width => Ok(Some(PerLayerEmbeddingsSpec { vocab, width, activation: dense.activation })),
+        width => Ok(dense.activation.gate().map(|activation| PerLayerEmbeddingsSpec { vocab, width, activation })),
     }
 }

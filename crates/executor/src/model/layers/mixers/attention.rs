@@ -2,11 +2,12 @@
 
 use hilt_kernels::{AttentionOptions, Device, Heads, QueryScaling, Write};
 
+use super::Mixer;
 use super::head_norms::HeadNorms;
-use super::loader::Loader;
-use super::rotary::RotaryEmbeddings;
-use super::scratch::{BufferId, Context};
 use crate::error::StartError;
+use crate::model::layers::loader::Loader;
+use crate::model::layers::rotary::RotaryEmbeddings;
+use crate::model::layers::scratch::{BufferId, Context};
 use crate::model::rope::Rope;
 use crate::model::spec::{AttentionSpec, KvSource};
 
@@ -14,6 +15,8 @@ pub(super) struct Attention<D: Device> {
     /// `q_proj`, `k_proj` and `v_proj`, as one matrix. A layer that reads another's cache has only the first.
     qkv_proj: D::Matrix,
     norms: HeadNorms<D>,
+    /// The gates' rows of `q_proj`, if the output has a gate, and their buffer of `[tokens, query_heads * head_dim]`.
+    output_gate: Option<(D::Matrix, BufferId)>,
     o_proj: D::Matrix,
     heads: Heads,
     query_scaling: Option<QueryScaling>,
@@ -46,13 +49,27 @@ impl<D: Device> Attention<D> {
         let queries = ("q_proj", query_width);
         let keys = ("k_proj", kv_width);
         let projections: &[_] = match spec.kv_source {
-            KvSource::Projections if loader.model.has_fused_projections => &[("qkv_proj", heads.qkv_width())],
+            KvSource::Projections if loader.model.has_fused_qkv => &[("qkv_proj", heads.qkv_width())],
             KvSource::Projections => &[queries, keys, ("v_proj", kv_width)],
             // A second copy adds under half a percent to such a model, and needs no operation of its own.
             KvSource::KeyProjection => &[queries, keys, keys],
             KvSource::Layer(_) => &[queries],
         };
-        let qkv_proj = loader.linear(projections, hidden, spec.qkv_bias, None)?;
+        let mut parts = Vec::new();
+        let mut output_gate = None;
+        for &(module, outputs) in projections {
+            if module == "q_proj" && spec.output_gate {
+                // Each head has the rows of its query, and then those of its gate.
+                let both = || loader.projection(module, [2 * outputs, hidden], spec.qkv_bias);
+                let half = |half: usize| (0..2 * outputs).filter(move |row| row / heads.dim % 2 == half);
+                parts.push(both()?.select(half(0)));
+                let gates = both()?.select(half(1));
+                output_gate = Some((loader.fuse(vec![gates], None)?, loader.scratch.buffer("output gates", outputs)));
+            } else {
+                parts.push(loader.projection(module, [outputs, hidden], spec.qkv_bias)?);
+            }
+        }
+        let qkv_proj = loader.fuse(parts, None)?;
         let qkv_width = projections.iter().map(|&(_, outputs)| outputs).sum();
         let owns_cache = !matches!(spec.kv_source, KvSource::Layer(_));
         if !owns_cache {
@@ -68,6 +85,7 @@ impl<D: Device> Attention<D> {
         Ok(Self {
             qkv_proj,
             norms,
+            output_gate,
             o_proj,
             heads,
             query_scaling: spec.query_scaling,
@@ -79,9 +97,11 @@ impl<D: Device> Attention<D> {
             attended: loader.scratch.buffer("attended", query_width),
         })
     }
+}
 
+impl<D: Device> Mixer<D> for Attention<D> {
     /// Projects `x` to queries, keys and values, rotates the first two, and writes the last two to the cache.
-    pub(super) fn update_cache(&self, Context { device, kv, scratch }: &mut Context<'_, D>, x: &D::Buffer) {
+    fn update_cache(&self, Context { device, kv, scratch }: &mut Context<'_, D>, x: &D::Buffer) {
         let [qkv, angles] = scratch.get([self.qkv, self.angles]);
         device.linear(x, &self.qkv_proj, Write::Replace, qkv);
         self.norms.forward(device, qkv);
@@ -93,22 +113,25 @@ impl<D: Device> Attention<D> {
         if let Some(scaling) = self.query_scaling {
             device.scale_queries(qkv, self.heads, scaling);
         }
+        if let Some((gate_proj, gates)) = &self.output_gate {
+            let [gates] = scratch.get([*gates]);
+            device.linear(x, gate_proj, Write::Replace, gates);
+        }
     }
 
-    /// The buffer in which [`update_cache`](Self::update_cache) leaves the queries.
-    pub(super) fn queries(&self) -> BufferId {
-        self.qkv
+    fn carried_over(&self) -> Vec<BufferId> {
+        self.output_gate.iter().map(|&(_, gates)| gates).chain([self.qkv]).collect()
     }
 
     /// Writes `o_proj(softmax(q·kᵀ / sqrt(head_dim))·v)` to `out`.
-    pub(super) fn attend(
-        &self,
-        Context { device, kv, scratch }: &mut Context<'_, D>,
-        write: Write,
-        out: &mut D::Buffer,
-    ) {
+    fn write_output(&self, Context { device, kv, scratch }: &mut Context<'_, D>, write: Write, out: &mut D::Buffer) {
         let [qkv, attended] = scratch.get([self.qkv, self.attended]);
         device.attention(qkv, kv, self.cache_layer, &self.options, attended);
+        if let Some((_, gates)) = self.output_gate {
+            let [attended, gates] = scratch.get([self.attended, gates]);
+            device.sigmoid_gate(attended, gates);
+        }
+        let [attended] = scratch.get([self.attended]);
         device.linear(attended, &self.o_proj, write, out);
     }
 }

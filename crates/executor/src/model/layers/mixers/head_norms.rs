@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use hilt_kernels::{Device, Heads, SegmentNorm};
 
-use super::loader::Loader;
 use crate::error::StartError;
+use crate::model::layers::loader::Loader;
 use crate::model::spec::{AttentionSpec, QkNorm};
 
 pub(super) struct HeadNorms<D: Device> {

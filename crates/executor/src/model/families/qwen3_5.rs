@@ -1,0 +1,13 @@
+//! Qwen3.5: a decoder beside an encoder of images. Only the decoder is served.
+
+use serde_json::{Map, Value};
+
+use super::{Family, qwen3_5_text, wrapper};
+use crate::model::spec::ModelSpec;
+
+pub(super) const FAMILY: Family = Family { model_type: "qwen3_5", quant_methods: &[], spec, gguf: None };
+
+fn spec(mut json: Map<String, Value>) -> Result<ModelSpec, String> {
+    json.entry("tie_word_embeddings").or_insert(false.into());
+    wrapper::decoder(&json, &[qwen3_5_text::FAMILY])
+}

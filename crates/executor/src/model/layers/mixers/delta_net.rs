@@ -1,0 +1,125 @@
+//! Gated DeltaNet, the linear attention of Qwen3.5 and Qwen3-Next.
+
+use hilt_kernels::{Convolution, Device, GatedNorm, Quantization, Recurrence, RecurrentHeads, UpdateRule, Write};
+
+use super::Mixer;
+use super::recurrent::{load_convolution, load_recurrence};
+use crate::error::StartError;
+use crate::files::LoadError;
+use crate::model::layers::loader::{Loader, Projection};
+use crate::model::layers::scratch::{BufferId, Context};
+use crate::model::spec::DeltaNetSpec;
+
+pub(super) struct DeltaNet<D: Device> {
+    /// Gives the queries, the keys, the values, and then `z`, the output's gates.
+    in_proj_qkvz: D::Matrix,
+    /// Gives each value head's beta, and then each one's time step.
+    in_proj_ba: D::Matrix,
+    conv1d: Convolution<D::Vector>,
+    recurrence: Recurrence<D::Vector>,
+    norm: GatedNorm<D::Vector>,
+    out_proj: D::Matrix,
+    /// The outputs of the two projections.
+    qkvz: BufferId,
+    ba: BufferId,
+    /// `[tokens, queries + keys + values]`.
+    convolved: BufferId,
+    /// `[tokens, values]`.
+    mixed: BufferId,
+}
+
+impl<D: Device> DeltaNet<D> {
+    pub(super) fn load(
+        loader: &mut Loader<'_, D>,
+        spec: DeltaNetSpec,
+        state_offset: usize,
+    ) -> Result<Self, StartError> {
+        let heads = spec.heads;
+        let qkv_width = heads.qkv_width();
+        let value_width = heads.value_width();
+        let [qkvz, ba] =
+            if spec.is_packed { packed_projections(loader, heads)? } else { flat_projections(loader, heads)? };
+        let conv1d = load_convolution(&mut loader.within("conv1d"), [qkv_width, spec.taps], false, state_offset)?;
+        let rule = UpdateRule::Delta { beta_column: 0 };
+        // All heads have the same weights. Unlike the model's other norms, this one never adds 1 to them.
+        let norm_weights = loader.values("norm.weight", &[heads.value_dim])?.repeat(heads.value);
+        Ok(Self {
+            in_proj_qkvz: loader.fuse(qkvz, None)?,
+            // It is never quantized: it is small, and an error in a decay compounds over the whole sequence.
+            in_proj_ba: loader.with_quantization(Quantization::None).fuse(ba, None)?,
+            recurrence: load_recurrence(loader, (heads, rule), heads.value, &conv1d)?,
+            conv1d,
+            norm: GatedNorm {
+                weight: loader.device.load_vector(&norm_weights)?,
+                width: heads.value_dim,
+                eps: loader.model.norm_eps,
+                first_gate: qkv_width,
+                gates_first: false,
+            },
+            out_proj: loader.linear(&[("out_proj", loader.model.hidden)], value_width, false, None)?,
+            qkvz: loader.scratch.buffer("qkvz", qkv_width + value_width),
+            ba: loader.scratch.buffer("ba", 2 * heads.value),
+            convolved: loader.scratch.buffer("convolved", qkv_width),
+            mixed: loader.scratch.buffer("mixed", value_width),
+        })
+    }
+}
+
+impl<D: Device> Mixer<D> for DeltaNet<D> {
+    fn update_cache(&self, Context { device, kv, scratch }: &mut Context<'_, D>, x: &D::Buffer) {
+        let [qkvz, ba, convolved, mixed] = scratch.get([self.qkvz, self.ba, self.convolved, self.mixed]);
+        device.linear(x, &self.in_proj_qkvz, Write::Replace, qkvz);
+        device.linear(x, &self.in_proj_ba, Write::Replace, ba);
+        device.convolve(qkvz, &self.conv1d, kv, convolved);
+        device.recur(convolved, ba, &self.recurrence, kv, mixed);
+        device.gated_norm(mixed, qkvz, &self.norm);
+    }
+
+    fn carried_over(&self) -> Vec<BufferId> {
+        vec![self.mixed]
+    }
+
+    fn write_output(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer) {
+        let [mixed] = context.scratch.get([self.mixed]);
+        context.device.linear(mixed, &self.out_proj, write, out);
+    }
+}
+
+/// The parts of `in_proj_qkvz` and of `in_proj_ba`, from Qwen3.5's four matrices.
+fn flat_projections<'a, D: Device>(
+    loader: &Loader<'a, D>,
+    heads: RecurrentHeads,
+) -> Result<[Vec<Projection<'a>>; 2], LoadError> {
+    let find = |module: &str, outputs: usize| loader.projection(module, [outputs, loader.model.hidden], false);
+    Ok([
+        vec![find("in_proj_qkv", heads.qkv_width())?, find("in_proj_z", heads.value_width())?],
+        vec![find("in_proj_b", heads.value)?, find("in_proj_a", heads.value)?],
+    ])
+}
+
+/// The same from Qwen3-Next's two, in which each key head has its rows of every part together.
+fn packed_projections<'a, D: Device>(
+    loader: &Loader<'a, D>,
+    heads: RecurrentHeads,
+) -> Result<[Vec<Projection<'a>>; 2], LoadError> {
+    let unpack = |module: &str, part_widths: &[usize]| {
+        let head_width: usize = part_widths.iter().sum();
+        let projection = loader.projection(module, [heads.key * head_width, loader.model.hidden], false)?;
+        let mut rows = Vec::new();
+        let mut start = 0;
+        for width in part_widths {
+            for head in 0..heads.key {
+                let first = head * head_width + start;
+                rows.extend(first..first + width);
+            }
+            start += width;
+        }
+        Ok::<_, LoadError>(vec![projection.select(rows)])
+    };
+    let group = heads.value / heads.key;
+    let values = group * heads.value_dim;
+    Ok([
+        unpack("in_proj_qkvz", &[heads.key_dim, heads.key_dim, values, values])?,
+        unpack("in_proj_ba", &[group, group])?,
+    ])
+}

@@ -1,0 +1,62 @@
+//! The half of a layer that mixes information between tokens: attention of some kind, or a recurrence.
+
+mod attention;
+mod delta_net;
+mod head_norms;
+mod latent_attention;
+mod mamba2;
+mod recurrent;
+mod short_conv;
+
+use hilt_kernels::{Device, Write};
+
+use self::attention::Attention;
+use self::delta_net::DeltaNet;
+use self::latent_attention::LatentAttention;
+use self::mamba2::Mamba2;
+use self::short_conv::ShortConv;
+use super::loader::Loader;
+use super::rotary::RotaryEmbeddings;
+use super::scratch::{BufferId, Context};
+use crate::error::StartError;
+use crate::model::spec::MixerSpec;
+
+/// A forward pass has two halves, since the rows that are not picked from need only the first half of the last mixer.
+pub(super) trait Mixer<D: Device>: Send {
+    /// Stores what later tokens will need from `x`.
+    fn update_cache(&self, context: &mut Context<'_, D>, x: &D::Buffer);
+    /// The buffers that the first half leaves for the second.
+    fn carried_over(&self) -> Vec<BufferId>;
+    /// Writes the mixer's output to `out`.
+    fn write_output(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer);
+}
+
+/// Where a mixer keeps what it knows of earlier tokens. It uses one of the two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct CachePlace {
+    /// The layer of the KV pool that holds its keys and values.
+    pub(crate) kv_layer: usize,
+    /// Where in a slot its recurrent state begins.
+    pub(crate) state_offset: usize,
+}
+
+/// `loader` is the layer's. `None` if the layer has no mixer.
+pub(super) fn load<D: Device>(
+    loader: &mut Loader<'_, D>,
+    spec: &MixerSpec,
+    ropes: &mut RotaryEmbeddings<D>,
+    CachePlace { kv_layer, state_offset }: CachePlace,
+) -> Result<Option<Box<dyn Mixer<D>>>, StartError> {
+    Ok(Some(match spec {
+        MixerSpec::None => return Ok(None),
+        MixerSpec::Attention(spec) => {
+            Box::new(Attention::load(&mut loader.within("self_attn"), spec, ropes, kv_layer)?)
+        }
+        MixerSpec::LatentAttention(spec) => {
+            Box::new(LatentAttention::load(&mut loader.within("self_attn"), spec, ropes, kv_layer)?)
+        }
+        MixerSpec::DeltaNet(spec) => Box::new(DeltaNet::load(&mut loader.within("linear_attn"), *spec, state_offset)?),
+        MixerSpec::Mamba2(spec) => Box::new(Mamba2::load(&mut loader.within("mamba"), *spec, state_offset)?),
+        MixerSpec::ShortConv(spec) => Box::new(ShortConv::load(&mut loader.within("conv"), *spec, state_offset)?),
+    }))
+}
