@@ -23,13 +23,15 @@ mod transfer;
 pub use async_trait::async_trait;
 pub use check::{check_device, select_cpu};
 pub use constraint::{Constraint, Guide};
-pub use engine::{DraftModel, Engine, EngineConfig, NGram, QueuePolicy};
+pub use engine::{DiskCache, DraftModel, Engine, EngineConfig, NGram, QueuePolicy};
 pub use error::StartError;
 pub use executor::{Executor, Limits};
 pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token};
 pub use hilt_kernels as kernels;
 pub use hilt_kernels::TokenMask;
-pub use metrics::{Drafts, Fallback, Iteration, KvCounts, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline};
+pub use metrics::{
+    Drafts, Fallback, Iteration, KvCounts, LowerTierStats, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline,
+};
 pub use request::{Class, Refusal, Request, Sampling};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]

@@ -152,6 +152,8 @@ pub struct Status {
     pub state_slots_total: usize,
     /// Of those, the snapshots that a prompt could go on from.
     pub state_snapshots: usize,
+    /// The prefix cache beyond the device.
+    pub lower_tiers: LowerTierStats,
     /// The most requests that run at once, besides a probe.
     pub max_batch_size: usize,
     /// The most tokens in a step, besides a probe's.
@@ -162,6 +164,22 @@ pub struct Status {
     pub failure: Option<String>,
     /// Set if it serves, but more slowly than its machine could.
     pub fallback: Option<Fallback>,
+}
+
+/// The tiers of the prefix cache in host memory and on the disk. An entry is a block of one group of layers, or a snapshot of state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LowerTierStats {
+    /// The size of the entries in host memory.
+    pub host_bytes: u64,
+    /// The size of those on the disk.
+    pub disk_bytes: u64,
+    /// Entries that have yet to be written to the disk. A process that exits now loses them.
+    pub unsaved: usize,
+    /// Entries that have been loaded back to the device.
+    pub loaded: u64,
+    /// Entries that the disk has failed to read or write.
+    pub failures: u64,
 }
 
 /// What an executor runs on in place of the first choice, and why that could not be used.

@@ -37,6 +37,12 @@ pub trait Device: Send + 'static {
     /// Names the device and its kernels, for the log.
     fn describe(&self) -> String;
 
+    /// Names all that decides the bits of its results, and nothing else if it can. KV that is kept on disk is used again only
+    /// under the same name.
+    fn describe_arithmetic(&self) -> String {
+        self.describe()
+    }
+
     /// Whether it implements an optional operation. A model that cannot do without one is refused before it loads.
     fn supports(&self, _operation: Operation) -> bool {
         false

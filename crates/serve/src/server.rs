@@ -27,6 +27,8 @@ use crate::{hub, middleware};
 
 /// After the shutdown timeout, aborted requests get this long to send their errors, and connections as long to close.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Once requests have ended, the disk cache gets this long to write what they left.
+const DISK_CACHE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A server whose model is loaded and whose port is open.
 pub struct Server {
@@ -104,6 +106,9 @@ impl Server {
             () = failure => {}
         }
         drop(tasks);
+        if timeout(DISK_CACHE_TIMEOUT, pipeline.disk_cache_saved()).await.is_err() {
+            tracing::warn!("the latest blocks were not saved to the disk cache in time");
+        }
         let telemetry = Arc::clone(&pipeline.telemetry);
         tokio::task::spawn_blocking(move || telemetry.flush()).await?;
         match pipeline.status().failure {

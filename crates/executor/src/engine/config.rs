@@ -1,5 +1,6 @@
 //! The engine's settings.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use hilt_kernels::{Dtype, KvIntegers, Quantization, StepLimits};
@@ -50,6 +51,10 @@ pub struct EngineConfig {
     pub snapshot_interval: usize,
     /// The room for such snapshots, beyond the slots that running sequences may need. Unset, it follows the KV pool's size.
     pub max_snapshots: Option<usize>,
+    /// The bytes of host memory that keep blocks and snapshots which the device has evicted. It may be 0.
+    pub host_cache_bytes: u64,
+    /// If set, blocks and snapshots are also kept on a disk, across restarts.
+    pub disk_cache: Option<DiskCache>,
     /// How the queue is ordered.
     pub queue_policy: QueuePolicy,
     /// If set, tokens are drafted from a sequence's own earlier tokens.
@@ -63,6 +68,23 @@ pub struct EngineConfig {
     pub overlap: bool,
     /// How many of the latest steps [`take_iterations`](crate::Executor::take_iterations) can give. It may be 0.
     pub max_iterations: usize,
+}
+
+/// Where the prefix cache is kept across restarts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DiskCache {
+    /// Its folder, which is made if need be. Several models may share one.
+    pub path: PathBuf,
+    /// The most that its files may take. The least recently used are deleted.
+    pub max_bytes: u64,
+}
+
+impl DiskCache {
+    /// One of at most `max_bytes`, in the folder at `path`.
+    pub fn new(path: impl Into<PathBuf>, max_bytes: u64) -> Self {
+        Self { path: path.into(), max_bytes }
+    }
 }
 
 impl Default for EngineConfig {
@@ -82,6 +104,8 @@ impl Default for EngineConfig {
             enable_block_reuse: true,
             snapshot_interval: 256,
             max_snapshots: None,
+            host_cache_bytes: 0,
+            disk_cache: None,
             queue_policy: QueuePolicy::Fcfs,
             speculation: None,
             draft_model: None,

@@ -5,6 +5,7 @@
 //! | `worker` | The loop: schedule a step, run it, publish its tokens |
 //! | `scheduler` | Decides which tokens a step computes |
 //! | `cache` | `KvManager`, which knows what fits in the KV pool and what can be reused |
+//! | `offload` | Moves entries of the prefix cache to host memory and to the disk, and back |
 //! | `speculation` | `Proposer`, which guesses draft tokens from earlier ones or with a draft model |
 //! | `runner` | `ModelRunner`, which runs a scheduled step on the device |
 //! | `request_state` | A request's sampling, stopping and events |
@@ -13,6 +14,7 @@ mod cache;
 mod config;
 mod fair_pool;
 mod guide;
+mod offload;
 mod request_state;
 mod runner;
 mod sampler;
@@ -36,8 +38,9 @@ use hilt_kernels::{Device, DeviceError};
 
 use self::cache::KvManager;
 pub(crate) use self::cache::{CacheLayout, KvType};
-pub use self::config::EngineConfig;
+pub use self::config::{DiskCache, EngineConfig};
 use self::guide::GuidePool;
+use self::offload::{Offloader, OpenedDisk};
 use self::request_state::RequestState;
 use self::runner::LoadedModel;
 pub use self::scheduler::QueuePolicy;
@@ -109,6 +112,8 @@ impl Engine {
     ) -> Result<Self, StartError> {
         // A draft model that cannot be read is refused before the larger one loads.
         let draft = config.draft_model.as_ref().map(|draft| model::open(&draft.path)).transpose()?;
+        let disk_cache = config.disk_cache.as_ref().filter(|_| config.enable_block_reuse);
+        let disk = disk_cache.map(OpenedDisk::open).transpose()?.flatten();
         let loaded = LoadedModel::load(device, model, checkpoint, config)?;
         let proposer = load_proposer(&loaded, draft, config)?;
         let kv_type = loaded.kv_type;
@@ -135,10 +140,13 @@ impl Engine {
 
         let stats = SharedStats::new(status, config.max_iterations);
         let (inbox, receiver) = mpsc::channel();
-        let scheduler = Scheduler::new(sizes.scheduler, KvManager::new(sizes.cache));
+        let mut cache = KvManager::new(sizes.cache);
+        let offloader = Offloader::start(config.host_cache_bytes, disk, (model, checkpoint), &runner, &mut cache)?;
+        let scheduler = Scheduler::new(sizes.scheduler, cache);
         let budget = StepBudget::new(config.step_time, config.streaming_step_time, model.attention_cost())
             .with_expert_usage(model.expert_usage());
-        let worker = Worker::new(runner, scheduler, proposer, budget, config, receiver, stats.clone());
+        let worker =
+            Worker::new(runner, scheduler, proposer, budget, config, receiver, stats.clone()).with_offloader(offloader);
         let no_thread = |error| DeviceError::Fault(format!("could not start the engine's threads: {error}"));
         let guides = GuidePool::new(model.vocab).map_err(no_thread)?;
         let thread =

@@ -2,7 +2,7 @@
 
 use hilt_kernels::{Device, DeviceError, Input, KvLayout, Operation, Pick, Picked, StateLayout, StepLimits};
 
-use super::cache::{BlockId, CacheLayout, Destination, Import, KvType, SequenceKv};
+use super::cache::{BlockId, BlockKey, CacheLayout, Destination, Import, KvType, SequenceKv};
 use super::config::EngineConfig;
 use super::scheduler::{Chunk, Scheduler, Sequence};
 use super::sizes::Sizes;
@@ -19,6 +19,7 @@ pub(super) struct ModelRunner<D: Device> {
     /// The bytes that one block of the pool is exchanged as. An exported block has one of these for each group of layers.
     block_bytes: usize,
     kv_format: KvFormat,
+    kv_type: KvType,
     /// Set for a model with recurrent layers.
     states: Option<StateLayout>,
 }
@@ -87,7 +88,7 @@ impl<D: Device> LoadedModel<D> {
             tokens_per_block,
             block_bytes: block_bytes * layout.group_count(),
         };
-        Ok((ModelRunner { device, decoder, workspace, kv, block_bytes, kv_format, states }, sizes))
+        Ok((ModelRunner { device, decoder, workspace, kv, block_bytes, kv_format, kv_type, states }, sizes))
     }
 }
 
@@ -167,13 +168,50 @@ impl<D: Device> ModelRunner<D> {
         Ok(bytes)
     }
 
+    /// The size of an entry of the prefix cache, as it is exported.
+    pub(super) fn entry_bytes(&self, key: BlockKey) -> usize {
+        if key.is_snapshot() { self.state_bytes() } else { self.block_bytes }
+    }
+
+    pub(super) fn largest_entry_bytes(&self) -> usize {
+        self.state_bytes().max(self.block_bytes)
+    }
+
+    fn state_bytes(&self) -> usize {
+        self.states.map_or(0, StateLayout::slot_bytes)
+    }
+
+    /// Copies out the entry that is in this block, or in this slot of state.
+    pub(super) fn export_entry(&mut self, key: BlockKey, block: BlockId) -> Result<Vec<u8>, DeviceError> {
+        if key.is_snapshot() {
+            self.device.export_state(&self.kv, block)
+        } else if self.block_bytes == self.kv_format.block_bytes {
+            // A device without groups has only this method.
+            self.device.export_block(&self.kv, block)
+        } else {
+            self.device.export_group_block(&self.kv, key.group as usize, block)
+        }
+    }
+
+    pub(super) fn import_entry(&mut self, key: BlockKey, block: BlockId, bytes: &[u8]) -> Result<(), DeviceError> {
+        if key.is_snapshot() {
+            return self.device.import_state(&mut self.kv, block, bytes);
+        }
+        self.device.import_group_block(&mut self.kv, key.group as usize, block, bytes)
+    }
+
+    /// Names all that decides the bytes of its KV, but for the model.
+    pub(super) fn describe_kv(&self) -> String {
+        format!("{} {} {:?}", self.device.describe_arithmetic(), self.kv_type, self.kv_format)
+    }
+
     pub(super) fn import(&mut self, import: &Import) -> Result<(), DeviceError> {
         match import.destination {
             Destination::Block { group, block } => {
                 self.device.import_group_block(&mut self.kv, group, block, &import.bytes(self.block_bytes))
             }
             Destination::State { slot } => {
-                let len = self.states.map_or(0, StateLayout::slot_bytes);
+                let len = self.state_bytes();
                 self.device.import_state(&mut self.kv, slot, &import.bytes(len))
             }
         }

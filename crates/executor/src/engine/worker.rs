@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use hilt_kernels::{Device, DeviceError};
 
 use super::config::EngineConfig;
+use super::offload::Offloader;
 use super::request_state::RequestState;
 use super::runner::ModelRunner;
 use super::scheduler::{Chunk, Scheduler, Sequence, SequenceId};
@@ -23,11 +24,15 @@ use crate::{FinishReason, Request, StepStats, StepTime};
 
 /// However short steps are, they wait this long for token masks.
 const MIN_MASK_WAIT: Duration = Duration::from_micros(500);
+/// An engine that has been dropped goes on saving to the disk cache for at most this long.
+const LAST_SAVING_TIME: Duration = Duration::from_secs(10);
 
 pub(super) struct Worker<D: Device> {
     runner: ModelRunner<D>,
     scheduler: Scheduler<RequestState>,
     proposer: Option<Box<dyn Proposer>>,
+    /// Set if the prefix cache has lower tiers.
+    offloader: Option<Offloader>,
     budget: StepBudget,
     inbox: Receiver<(Request, RequestState)>,
     stats: SharedStats,
@@ -77,6 +82,7 @@ impl<D: Device> Worker<D> {
             // A draft is made from the newest token, so a step with drafts cannot be prepared before the last is read.
             overlap: config.overlap && proposer.is_none(),
             proposer,
+            offloader: None,
             budget,
             inbox,
             stats,
@@ -86,10 +92,14 @@ impl<D: Device> Worker<D> {
         }
     }
 
+    pub(super) fn with_offloader(self, offloader: Option<Offloader>) -> Self {
+        Self { offloader, ..self }
+    }
+
     /// Serves until the engine is dropped or fails. A failure ends every request with its cause.
     pub(super) fn run(mut self) {
         let failure = match catch_unwind(AssertUnwindSafe(|| self.serve())) {
-            Ok(Ok(())) => return,
+            Ok(Ok(())) => return self.offloader.map_or((), Offloader::finish),
             Ok(Err(error)) => error.to_string(),
             Err(panic) => format!("the engine panicked: {}", panic_message(&*panic)),
         };
@@ -110,12 +120,38 @@ impl<D: Device> Worker<D> {
                 arrivals = self.scheduler.arrivals();
                 self.finish(Sequence::has_ended, &FinishReason::Stopped);
             }
-            if !self.is_idle() {
-                let started = Instant::now();
-                self.step()?;
-                self.scheduler.age(started.elapsed());
-                self.finish(Sequence::has_ended, &FinishReason::Stopped);
+            if self.is_idle() {
+                self.save_while_idle()?;
+                continue;
             }
+            let started = Instant::now();
+            self.step()?;
+            let elapsed = started.elapsed();
+            self.scheduler.age(elapsed);
+            self.finish(Sequence::has_ended, &FinishReason::Stopped);
+            if let Some(offloader) = &mut self.offloader {
+                offloader.save(self.scheduler.cache(), &mut self.runner, Some(elapsed))?;
+            }
+        }
+        let deadline = Instant::now() + LAST_SAVING_TIME;
+        while self.has_unsaved_entries() && Instant::now() < deadline {
+            self.save_while_idle()?;
+        }
+        Ok(())
+    }
+
+    fn has_unsaved_entries(&mut self) -> bool {
+        self.offloader.is_some() && self.scheduler.cache().lower_tiers().unsaved() > 0
+    }
+
+    /// Spends a moment on the disk cache, if there is one.
+    fn save_while_idle(&mut self) -> Result<(), DeviceError> {
+        let Some(offloader) = &mut self.offloader else { return Ok(()) };
+        offloader.load(self.scheduler.cache(), &mut self.runner)?;
+        let has_more = offloader.save(self.scheduler.cache(), &mut self.runner, None)?;
+        self.stats.lock().record_load(&self.scheduler);
+        if !has_more {
+            std::thread::sleep(MIN_MASK_WAIT);
         }
         Ok(())
     }
@@ -127,7 +163,8 @@ impl<D: Device> Worker<D> {
     /// Takes in new requests, and sleeps while there is no work. False once the engine has been dropped.
     fn receive(&mut self) -> bool {
         loop {
-            let received = if self.is_idle() {
+            let received = if self.is_idle() && !self.has_unsaved_entries() {
+                self.stats.lock().record_load(&self.scheduler);
                 self.inbox.recv().map_err(|_| TryRecvError::Disconnected)
             } else {
                 self.inbox.try_recv()
@@ -154,11 +191,11 @@ impl<D: Device> Worker<D> {
 
     /// Submits a step, and reads every step that the next one cannot be planned without.
     fn step(&mut self) -> Result<(), DeviceError> {
-        let (chunks, is_waiting_for_mask) = self.schedule()?;
+        let (chunks, is_waiting) = self.schedule()?;
         if chunks.is_empty() && self.in_flight.is_none() {
             std::thread::sleep(MIN_MASK_WAIT);
-            // The watchdog goes by this count. Waiting for a mask is no hang, but any other empty plan would be one.
-            self.stats.lock().status.steps += u64::from(is_waiting_for_mask);
+            // The watchdog goes by this count. Waiting for a mask or a lower tier is no hang, but any other empty plan would be one.
+            self.stats.lock().status.steps += u64::from(is_waiting);
             return Ok(());
         }
 
@@ -173,8 +210,11 @@ impl<D: Device> Worker<D> {
         Ok(())
     }
 
-    /// Plans a step, and says whether any sequence was left out of it for want of a token mask.
+    /// Plans a step, and says whether any sequence was left out of it for want of a token mask, or of blocks from a lower tier.
     fn schedule(&mut self) -> Result<(Vec<Chunk>, bool), DeviceError> {
+        if let Some(offloader) = &mut self.offloader {
+            offloader.load(self.scheduler.cache(), &mut self.runner)?;
+        }
         let is_streaming = self.is_streaming();
         let budget = self.budget.current(is_streaming);
         let deadline = Instant::now() + self.mask_wait;
@@ -184,12 +224,20 @@ impl<D: Device> Worker<D> {
             is_waiting_for_mask |= !has_mask;
             has_mask
         });
+        self.save_evicted()?;
         for import in self.scheduler.take_imports() {
             self.runner.import(&import)?;
         }
         self.add_drafts(&mut chunks)?;
+        self.save_evicted()?;
         self.stats.lock().record_load(&self.scheduler);
-        Ok((chunks, is_waiting_for_mask))
+        let is_loading = self.offloader.is_some() && self.scheduler.cache().lower_tiers().is_loading();
+        Ok((chunks, is_waiting_for_mask || is_loading))
+    }
+
+    fn save_evicted(&mut self) -> Result<(), DeviceError> {
+        let Some(offloader) = &mut self.offloader else { return Ok(()) };
+        offloader.save_evicted(self.scheduler.cache(), &mut self.runner)
     }
 
     fn is_streaming(&mut self) -> bool {

@@ -211,6 +211,10 @@ impl Device for Cpu {
         format!("cpu ({}, {} threads)", self.isa().name(), self.workspace.pool.threads())
     }
 
+    fn describe_arithmetic(&self) -> String {
+        format!("cpu ({})", self.isa().name())
+    }
+
     fn supports(&self, _: Operation) -> bool {
         true
     }

@@ -6,10 +6,12 @@
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
+use hilt_executor::DiskCache;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::cli::{KvCacheDtype, ServeFlags};
+use super::error::SettingError;
 use super::fields::field_paths;
 use super::graphs::MaxGraphBatch;
 use super::health::HealthConfig;
@@ -59,6 +61,30 @@ pub(super) struct KvCacheConfig {
     pub(super) dtype: Option<KvCacheDtype>,
     pub(super) mamba_state_cache_interval: Option<NonZeroUsize>,
     pub(super) max_state_snapshots: Option<usize>,
+    /// In bytes.
+    pub(super) host_cache_size: Option<u64>,
+    pub(super) disk_cache: Option<DiskCacheConfig>,
+}
+
+#[derive(Default, Deserialize)]
+pub(super) struct DiskCacheConfig {
+    path: Option<String>,
+    max_size_gib: Option<f64>,
+}
+
+impl DiskCacheConfig {
+    const DEFAULT_SIZE_GIB: f64 = 16.0;
+
+    pub(super) fn resolve(&self) -> Result<DiskCache, SettingError> {
+        let Some(path) = self.path.as_ref().filter(|path| !path.trim().is_empty()) else {
+            return Err(SettingError::new("kv_cache_config.disk_cache", "disk_cache needs a path"));
+        };
+        let gib = self.max_size_gib.unwrap_or(Self::DEFAULT_SIZE_GIB);
+        if !(gib > 0.0 && gib.is_finite()) {
+            return Err(SettingError::new("kv_cache_config.disk_cache.max_size_gib", "max_size_gib must be above 0"));
+        }
+        Ok(DiskCache::new(super::hub::expand(path), (gib * f64::from(1 << 30)) as u64))
+    }
 }
 
 impl ConfigFile {

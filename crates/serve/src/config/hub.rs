@@ -77,7 +77,7 @@ fn path(name: &str) -> Option<PathBuf> {
 }
 
 /// Python expands a `~` or a `$NAME` that no shell has, as in a Dockerfile or a service unit.
-fn expand(path: &str) -> PathBuf {
+pub(super) fn expand(path: &str) -> PathBuf {
     let home = || std::env::home_dir()?.into_os_string().into_string().ok();
     shellexpand::full_with_context_no_errors(path, home, |name| std::env::var(name).ok()).into_owned().into()
 }

@@ -60,7 +60,6 @@ const UNREAD_KEYS: &[(Handling, &[&str])] = &[
             "kv_cache_config.disk_cache_size",
             "kv_cache_config.enable_partial_reuse",
             "kv_cache_config.event_buffer_max_size",
-            "kv_cache_config.host_cache_size",
             "kv_cache_config.iteration_stats_interval",
             "kv_cache_config.mamba_ssm_cache_dtype",
             "kv_cache_config.mamba_ssm_philox_rounds",

@@ -13,7 +13,7 @@ use super::access::{AccessSettings, Secret};
 use super::cli::{Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, ToolParser, WeightType};
 use super::env::Environment;
 use super::error::{SettingError, positive_seconds, seconds};
-use super::file::ConfigFile;
+use super::file::{ConfigFile, DiskCacheConfig};
 use super::health::HealthSettings;
 use super::limits::LimitSettings;
 use super::speculation::{Speculation, SpeculativeConfig};
@@ -152,6 +152,7 @@ impl Settings {
             buckets: file.prometheus_metrics_config.unwrap_or_default(),
         };
         let max_iterations = file.iter_stats_max_iterations.map_or(1000, usize::from);
+        let disk_cache = kv.disk_cache.as_ref().map(DiskCacheConfig::resolve).transpose()?;
         let configure = |mut engine: EngineConfig| {
             engine.max_batch_size = flags.max_batch_size.map_or(engine.max_batch_size, usize::from);
             engine.max_num_tokens = flags.max_num_tokens.map_or(engine.max_num_tokens, usize::from);
@@ -173,6 +174,8 @@ impl Settings {
             engine.snapshot_interval =
                 kv.mamba_state_cache_interval.map_or(engine.snapshot_interval, NonZeroUsize::get);
             engine.max_snapshots = kv.max_state_snapshots.or(engine.max_snapshots);
+            engine.host_cache_bytes = kv.host_cache_size.unwrap_or(0);
+            engine.disk_cache.clone_from(&disk_cache);
             engine.queue_policy = queue_policy;
             engine.speculation = speculation.ngram;
             engine.draft_model.clone_from(&speculation.draft_model);

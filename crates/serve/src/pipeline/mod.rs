@@ -195,6 +195,14 @@ impl Pipeline {
         }
     }
 
+    /// Waits until the executor has nothing more to write to its disk cache, or has stopped.
+    pub(crate) async fn disk_cache_saved(&self) {
+        const POLL_INTERVAL: Duration = Duration::from_millis(10);
+        while self.executor.status().lower_tiers.unsaved > 0 && self.status().failure.is_none() {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+
     /// Watches until the executor dies or hangs, and gives the cause. Every reply then ends with it.
     pub(crate) async fn watch(&self, stall_timeout: Duration) -> String {
         self.watchdog.watch(&*self.executor, stall_timeout).await

@@ -128,6 +128,13 @@ fn counts(status: &Status) -> Series<usize> {
         ("state_cache_max_slots", "Slots in the pool of recurrent states", status.state_slots_total),
         ("state_cache_used_slots", "Slots of recurrent state that requests hold", status.state_slots_used),
         ("state_cache_snapshots", "Recurrent states that a prompt could go on from", status.state_snapshots),
+        ("kv_cache_host_bytes", "The prefix cache's size in host memory", status.lower_tiers.host_bytes as usize),
+        ("kv_cache_disk_bytes", "The prefix cache's size on the disk", status.lower_tiers.disk_bytes as usize),
+        (
+            "kv_cache_disk_unsaved_entries",
+            "Blocks and snapshots that have yet to be written",
+            status.lower_tiers.unsaved,
+        ),
         ("cpu_memory_usage_bytes", "The process's resident memory", resident_bytes()),
         ("gpu_memory_usage_bytes", "GPU memory in use once the model was loaded", status.device_memory),
     ]
@@ -166,6 +173,16 @@ fn totals(status: &Status) -> Series<u64> {
         ("kv_cache_iter_reused_blocks", "Blocks of prompts that were cached", reused),
         ("kv_cache_iter_full_reused_blocks", "Blocks of prompts that were cached, which are always full", reused),
         ("kv_cache_iter_missed_blocks", "Blocks of prompts that were not cached", missed),
+        (
+            "kv_cache_loaded_entries",
+            "Blocks and snapshots loaded from host memory or the disk",
+            status.lower_tiers.loaded,
+        ),
+        (
+            "kv_cache_disk_failures",
+            "Blocks and snapshots that the disk failed to read or write",
+            status.lower_tiers.failures,
+        ),
         ("num_preemptions", "Times that a running request went back to the queue", status.preemptions),
     ]
 }

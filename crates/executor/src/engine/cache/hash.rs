@@ -1,37 +1,55 @@
 //! How a block is known by its contents. Whatever changes a block's KV must enter its hash here.
 
-use std::hash::{BuildHasher, RandomState};
+use sha2::{Digest, Sha256};
 
-/// Identifies a full block's tokens, every token before them, and the request's salt.
+/// Identifies a full block's tokens, every token before them, the request's salt, and what computed its KV.
 ///
-/// It has 128 bits and a secret random key, so a collision can be neither met by chance nor made by a client. That is
-/// why tokens need not be compared on a hit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct BlockHash([u64; 2]);
+/// It is SHA-256, so a collision can be neither met by chance nor made by a client. That is why tokens need not be compared on a
+/// hit. It is the same in every process, so blocks can be found again after a restart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct BlockHash(pub(crate) [u8; 32]);
 
 /// What the prefix index knows a block by. The same tokens have a different block in each group of layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct BlockKey {
-    pub(super) hash: BlockHash,
-    pub(super) group: u32,
+pub(crate) struct BlockKey {
+    pub(crate) hash: BlockHash,
+    pub(crate) group: u32,
 }
 
-#[derive(Default)]
-pub(super) struct BlockHasher(RandomState);
+impl BlockKey {
+    const STATE_GROUP: u32 = u32::MAX;
 
-impl BlockHasher {
-    /// What the first block of a sequence chains from.
-    pub(super) fn root(&self, salt: Option<&str>) -> BlockHash {
-        BlockHash([0_u8, 1].map(|half| self.0.hash_one((half, salt))))
+    /// The key of the recurrent state at the end of the block with this hash.
+    pub(crate) fn of_snapshot(hash: BlockHash) -> Self {
+        Self { hash, group: Self::STATE_GROUP }
     }
 
-    /// The same for a long sequence, whose KV differs from that of a short one with this `root`.
-    pub(super) fn long_root(&self, root: BlockHash) -> BlockHash {
-        BlockHash([4_u8, 5].map(|half| self.0.hash_one((half, root))))
+    pub(crate) fn is_snapshot(self) -> bool {
+        self.group == Self::STATE_GROUP
+    }
+}
+
+impl BlockHash {
+    /// What the first block of a sequence chains from. `self` stands for the model and the kernels.
+    pub(super) fn root(self, salt: Option<&str>) -> Self {
+        match salt {
+            None => self.followed_by(b'n', &[]),
+            Some(salt) => self.followed_by(b's', salt.as_bytes()),
+        }
     }
 
-    /// The hash of a block with these tokens that follows `parent`.
-    pub(super) fn chain(&self, parent: BlockHash, tokens: &[u32]) -> BlockHash {
-        BlockHash([2_u8, 3].map(|half| self.0.hash_one((half, parent, tokens))))
+    /// The same for a long sequence, whose KV differs from that of a short one with this root.
+    pub(super) fn long_root(self) -> Self {
+        self.followed_by(b'l', &[])
+    }
+
+    /// The hash of the next block, which has these tokens.
+    pub(super) fn chain(self, tokens: &[u32]) -> Self {
+        self.followed_by(b't', bytemuck::cast_slice(tokens))
+    }
+
+    /// `kind` keeps bytes of one meaning from standing for those of another.
+    fn followed_by(self, kind: u8, bytes: &[u8]) -> Self {
+        Self(Sha256::new().chain_update(self.0).chain_update([kind]).chain_update(bytes).finalize().into())
     }
 }

@@ -11,13 +11,14 @@
 
 mod hash;
 mod layout;
+mod lru;
 mod pool;
 mod prefix;
 mod states;
 mod table;
+mod tiers;
 
-pub(crate) use self::hash::BlockHash;
-use self::hash::BlockHasher;
+pub(crate) use self::hash::{BlockHash, BlockKey};
 pub(crate) use self::layout::{CacheLayout, KvType};
 pub(crate) use self::pool::BlockId;
 use self::pool::BlockPool;
@@ -26,6 +27,7 @@ pub(crate) use self::states::StateConfig;
 use self::states::{SequenceStates, StatePool};
 use self::table::BlockTable;
 pub(crate) use self::table::CacheKind;
+use self::tiers::{Awaited, LowerTiers};
 use crate::{KvCounts, Request, Status};
 
 /// The sizes that a [`KvManager`] works with.
@@ -61,7 +63,9 @@ pub(crate) struct KvManager {
     config: CacheConfig,
     pool: BlockPool,
     states: Option<StatePool>,
-    hasher: BlockHasher,
+    tiers: Option<LowerTiers>,
+    /// What the hashes of all sequences chain from. It stands for the model and the kernels, if the cache outlives them.
+    origin: BlockHash,
     /// The sum of every sequence's counts.
     counts: KvCounts,
 }
@@ -73,6 +77,7 @@ pub(crate) struct SequenceKv {
     /// The window blocks at the end of a prefix that it shares with other running sequences. See `pin_windows`.
     pinned: Vec<BlockId>,
     states: SequenceStates,
+    awaited: Awaited,
     /// What its first block's hash chains from, or `None` if blocks are not reused.
     root_hash: Option<BlockHash>,
     /// The hash of each block whose tokens are all known.
@@ -123,6 +128,11 @@ impl SequenceKv {
         self.hashes.get(index).copied()
     }
 
+    /// The key of a group's block at this index, which must have a hash.
+    fn key(&self, group: usize, index: usize) -> BlockKey {
+        BlockKey { hash: self.hashes[index], group: group as u32 }
+    }
+
     pub(crate) fn counts(&self) -> KvCounts {
         self.counts
     }
@@ -132,7 +142,12 @@ impl KvManager {
     pub(crate) fn new(config: CacheConfig) -> Self {
         let pool = BlockPool::new(config.blocks_per_group * config.groups.len());
         let states = config.states.map(StatePool::new);
-        Self { config, pool, states, hasher: BlockHasher::default(), counts: KvCounts::default() }
+        Self { config, pool, states, tiers: None, origin: BlockHash::default(), counts: KvCounts::default() }
+    }
+
+    /// Makes its keys differ from those of a cache with any other `origin`. This comes before any sequence.
+    pub(crate) fn set_origin(&mut self, origin: BlockHash) {
+        self.origin = origin;
     }
 
     pub(crate) fn block_size(&self) -> usize {
@@ -156,8 +171,9 @@ impl KvManager {
         let new_table = |&kind: &CacheKind| BlockTable::new(kind, self.config.block_size);
         SequenceKv {
             tables: self.config.groups.iter().map(new_table).collect(),
-            root_hash: self.config.reuse_blocks.then(|| self.hasher.root(salt)),
+            root_hash: self.config.reuse_blocks.then(|| self.origin.root(salt)),
             pinned: Vec::new(),
+            awaited: None,
             states: SequenceStates::new(prompt_len, false),
             hashes: Vec::new(),
             has_probe_blocks: false,
@@ -178,7 +194,7 @@ impl KvManager {
         }
         debug_assert_eq!(kv.table_len(), 0);
         kv.is_long = true;
-        kv.root_hash = kv.root_hash.map(|root| self.hasher.long_root(root));
+        kv.root_hash = kv.root_hash.map(BlockHash::long_root);
         kv.hashes.clear();
     }
 
@@ -266,6 +282,8 @@ impl KvManager {
     pub(crate) fn free(&mut self, kv: &mut SequenceKv, computed: usize) {
         self.settle_states(kv, computed);
         self.free_states(kv);
+        self.save_later(kv, computed);
+        kv.awaited = None;
         self.truncate(kv, 0);
         self.unpin_windows(kv);
         kv.has_probe_blocks = false;
@@ -298,6 +316,9 @@ impl KvManager {
             status.state_slots_total = slots.total();
             status.state_slots_used = slots.total() - slots.available();
             status.state_snapshots = slots.published();
+        }
+        if let Some(tiers) = &self.tiers {
+            tiers.report(status);
         }
     }
 

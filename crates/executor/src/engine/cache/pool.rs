@@ -17,9 +17,14 @@ pub(super) struct BlockPool {
     by_key: HashMap<BlockKey, BlockId>,
     /// Counts releases, and so serves as a clock.
     releases: u64,
-    /// The same for the blocks that are to be evicted first. It stays below the other clock.
+    /// The same for the blocks that are to be evicted first.
     demotions: u64,
+    /// If evictions are recorded, those that have not been taken yet.
+    evictions: Option<Vec<(BlockKey, BlockId)>>,
 }
+
+/// The clock of releases starts here, so that every block which is to be evicted first has an earlier time.
+const FIRST_RELEASE: u64 = u64::MAX / 2;
 
 #[derive(Clone, Default)]
 struct Block {
@@ -36,8 +41,9 @@ impl BlockPool {
             free: (0..blocks as BlockId).rev().collect(),
             cached: BTreeMap::new(),
             by_key: HashMap::new(),
-            releases: u64::MAX / 2,
+            releases: FIRST_RELEASE,
             demotions: 0,
+            evictions: None,
         }
     }
 
@@ -64,6 +70,9 @@ impl BlockPool {
         let block = &mut self.blocks[id as usize];
         if let Some(key) = block.key.take() {
             self.by_key.remove(&key);
+            if let Some(evictions) = self.evictions.as_mut().filter(|_| block.released_at > FIRST_RELEASE) {
+                evictions.push((key, id));
+            }
         }
         block.ref_count = 1;
         id
@@ -103,6 +112,28 @@ impl BlockPool {
         self.demotions += 1;
         block.released_at = self.demotions;
         self.cached.insert(self.demotions, id);
+    }
+
+    /// Whether there is a block with this key, which is not one of those to be evicted first.
+    pub(super) fn is_worth_keeping(&self, key: BlockKey) -> bool {
+        self.find(key)
+            .map(|id| &self.blocks[id as usize])
+            .is_some_and(|block| block.ref_count > 0 || block.released_at > FIRST_RELEASE)
+    }
+
+    /// Makes a block that has been found the most recently used.
+    pub(super) fn touch(&mut self, id: BlockId) {
+        self.share(id);
+        self.release(id);
+    }
+
+    /// From now on, notes each eviction of a block that was worth keeping.
+    pub(super) fn record_evictions(&mut self) {
+        self.evictions = Some(Vec::new());
+    }
+
+    pub(super) fn take_evictions(&mut self) -> Vec<(BlockKey, BlockId)> {
+        self.evictions.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     /// How many blocks can be found, whether or not they are in use.

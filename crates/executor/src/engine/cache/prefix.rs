@@ -48,7 +48,7 @@ impl KvManager {
         let Some(root) = kv.root_hash else { return };
         for block in tokens.chunks_exact(self.config.block_size).skip(kv.hashes.len()) {
             let parent = kv.hashes.last().copied().unwrap_or(root);
-            kv.hashes.push(self.hasher.chain(parent, block));
+            kv.hashes.push(parent.chain(block));
         }
     }
 
@@ -57,7 +57,7 @@ impl KvManager {
         for index in indices.start..indices.end.min(kv.hashes.len()) {
             for (group, table) in kv.tables.iter().enumerate() {
                 if let Some(block) = table.get(index) {
-                    self.pool.publish(block, key(kv, group, index));
+                    self.pool.publish(block, kv.key(group, index));
                 }
             }
         }
@@ -66,26 +66,39 @@ impl KvManager {
     /// The furthest block boundary in `wanted` from which the cache lets a sequence go on, which is at the least
     /// `wanted.start`. The sequence must have computed its blocks before that.
     fn longest_hit(&self, kv: &SequenceKv, wanted: Range<usize>) -> usize {
+        self.longest_hit_among(kv, wanted, |key| self.find(key).is_some())
+    }
+
+    /// The same if the cache had just the entries that `has` picks.
+    pub(super) fn longest_hit_among(
+        &self,
+        kv: &SequenceKv,
+        wanted: Range<usize>,
+        has: impl Fn(BlockKey) -> bool,
+    ) -> usize {
         let start = wanted.start;
-        let mut end = self.longest_kv_hit(kv, wanted);
-        let Some(states) = &self.states else { return end };
+        let mut end = Self::longest_kv_hit(kv, wanted, &has);
+        if self.states.is_none() {
+            return end;
+        }
         // Going back to a snapshot moves the windows, which may then send the hit further back.
         loop {
-            let snapshot =
-                (start..end).rfind(|&index| states.find(kv.hashes[index]).is_some()).map_or(start, |index| index + 1);
+            let snapshot = (start..end)
+                .rfind(|&index| has(BlockKey::of_snapshot(kv.hashes[index])))
+                .map_or(start, |index| index + 1);
             if snapshot == end {
                 return end;
             }
-            end = self.longest_kv_hit(kv, start..snapshot);
+            end = Self::longest_kv_hit(kv, start..snapshot, &has);
         }
     }
 
     /// The same if the model had no recurrent layers.
-    fn longest_kv_hit(&self, kv: &SequenceKv, wanted: Range<usize>) -> usize {
+    fn longest_kv_hit(kv: &SequenceKv, wanted: Range<usize>, has: impl Fn(BlockKey) -> bool) -> usize {
         let start = wanted.start;
         let mut end = wanted.end.min(kv.hashes.len()).max(start);
         let first_miss = |(group, table): (usize, &BlockTable), end: usize| {
-            table.needed_of(start..end).find(|&index| self.pool.find(key(kv, group, index)).is_none())
+            table.needed_of(start..end).find(|&index| !has(kv.key(group, index)))
         };
         let groups = kv.tables.iter().enumerate();
         // What a full group has for one end, it has for every earlier end, so it is searched once.
@@ -100,13 +113,25 @@ impl KvManager {
         end
     }
 
+    /// All that a sequence needs, to skip over the blocks of a hit.
+    pub(super) fn keys_of_hit(&self, kv: &SequenceKv, hit: Range<usize>) -> Vec<BlockKey> {
+        let mut keys = Vec::new();
+        for (group, table) in kv.tables.iter().enumerate() {
+            keys.extend(table.needed_of(hit.clone()).map(|index| kv.key(group, index)));
+        }
+        if self.states.is_some() {
+            keys.extend(hit.last().map(|index| BlockKey::of_snapshot(kv.hashes[index])));
+        }
+        keys
+    }
+
     /// How many available blocks a sequence that holds none would use up to reach `tokens` tokens, if it reused what
     /// the cache has of its first `reusable` blocks.
     pub(crate) fn blocks_to_admit(&self, kv: &SequenceKv, tokens: usize, reusable: usize) -> usize {
         let hit = self.longest_hit(kv, 0..reusable);
         let mut blocks = self.blocks_to_grow(kv, hit, tokens);
         for (group, table) in kv.tables.iter().enumerate() {
-            let found = table.needed_of(0..hit).filter_map(|index| self.pool.find(key(kv, group, index)));
+            let found = table.needed_of(0..hit).filter_map(|index| self.pool.find(kv.key(group, index)));
             // Sharing a block that is in use costs nothing, but one that is only cached stops being available.
             blocks += found.filter(|&block| self.pool.ref_count(block) == 0).count();
         }
@@ -117,7 +142,7 @@ impl KvManager {
     pub(crate) fn reuse_cached(&mut self, kv: &mut SequenceKv, wanted: Range<usize>) -> Option<usize> {
         let hit = wanted.start..self.longest_hit(kv, wanted.clone());
         if self.states.is_some() {
-            let shared_blocks = self.longest_kv_hit(kv, wanted);
+            let shared_blocks = Self::longest_kv_hit(kv, wanted, |key| self.find(key).is_some());
             if shared_blocks > hit.end {
                 kv.states.branch_point = shared_blocks * self.config.block_size;
             }
@@ -129,7 +154,7 @@ impl KvManager {
         self.resume_from_snapshot(kv, hit.end);
         for group in 0..kv.tables.len() {
             for index in kv.tables[group].needed_of(hit.clone()) {
-                let block = self.pool.find(key(kv, group, index)).expect("nothing has been evicted since it was found");
+                let block = self.pool.find(kv.key(group, index)).expect("nothing has been evicted since it was found");
                 self.pool.share(block);
                 kv.tables[group].push(block);
             }
@@ -207,8 +232,4 @@ impl KvManager {
         self.truncate(kv, skipped.start * self.config.block_size);
         self.slide_windows(kv, skipped.end * self.config.block_size);
     }
-}
-
-fn key(kv: &SequenceKv, group: usize, index: usize) -> BlockKey {
-    BlockKey { hash: kv.hashes[index], group: group as u32 }
 }

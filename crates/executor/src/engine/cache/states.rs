@@ -52,7 +52,7 @@ impl StatePool {
 
     /// The snapshot at the end of the block with this hash.
     pub(super) fn find(&self, hash: BlockHash) -> Option<BlockId> {
-        self.slots.find(snapshot_key(hash))
+        self.slots.find(BlockKey::of_snapshot(hash))
     }
 }
 
@@ -235,12 +235,12 @@ impl KvManager {
             if let Some(hash) = hash_at(kv, position, block_size) {
                 states.planned.remove(&hash);
                 if position <= computed && !states.slots.is_published(slot) {
-                    states.slots.publish(slot, snapshot_key(hash));
+                    states.slots.publish(slot, BlockKey::of_snapshot(hash));
                     let lasts = kv.states.is_likely_prefix_end(position, block_size)
                         || kv.states.is_on_interval(position, block_size, states.config.interval_blocks);
                     // A long reply would otherwise push every other snapshot out of the pool.
                     if let Some(passed) = std::mem::replace(&mut kv.states.passing_snapshot, (!lasts).then_some(hash)) {
-                        states.slots.evict_first(snapshot_key(passed));
+                        states.slots.evict_first(BlockKey::of_snapshot(passed));
                     }
                 }
             }
@@ -299,9 +299,4 @@ impl SequenceKv {
 /// The hash of the block that ends at this position, if one does and its tokens are known.
 fn hash_at(kv: &SequenceKv, position: usize, block_size: usize) -> Option<BlockHash> {
     position.is_multiple_of(block_size).then(|| kv.hash(position / block_size - 1))?
-}
-
-/// The pool of states has an index of its own, in which all keys are of one group.
-fn snapshot_key(hash: BlockHash) -> BlockKey {
-    BlockKey { hash, group: 0 }
 }

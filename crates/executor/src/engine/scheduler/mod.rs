@@ -177,6 +177,11 @@ impl<T> Scheduler<T> {
         self.cache.state_update(&self.sequence(chunk).kv, chunk.rows())
     }
 
+    /// For moving entries of the prefix cache between its tiers.
+    pub(crate) fn cache(&mut self) -> &mut KvManager {
+        &mut self.cache
+    }
+
     pub(crate) fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
     }

@@ -164,6 +164,12 @@ impl<T> Sequence<T> {
         self.next_hash().filter(|_| !self.reusable_blocks().is_empty())
     }
 
+    /// Whether some of what it has yet to compute is on its way from a lower tier of the cache.
+    pub(super) fn awaits_lower_tiers(&mut self, cache: &mut KvManager) -> bool {
+        let reusable = self.reusable_blocks();
+        self.imported.0.is_empty() && cache.awaits_lower_tiers(&mut self.kv, reusable)
+    }
+
     /// Whether the step being planned will let it skip further ahead, if it waits for that step.
     pub(super) fn awaits_snapshot(&self, cache: &KvManager) -> bool {
         cache.will_have_snapshot(&self.kv, self.reusable_blocks())

@@ -162,6 +162,15 @@ impl Checkpoint {
         self.tensors.samples()
     }
 
+    /// Bytes that change with any of its tensors, and with how they are to be read. This reads the whole checkpoint.
+    pub(crate) fn checksums(&self) -> Result<Vec<u8>, LoadError> {
+        let mut checksums = self.tensors.checksums()?;
+        if let Kind::Safetensors(Some(scheme)) = &self.kind {
+            checksums.extend(format!("{scheme:?}").bytes());
+        }
+        Ok(checksums)
+    }
+
     /// Takes the tensors of this module as used, if there are any.
     pub(super) fn skip(&self, module: &str) {
         self.tensors.skip(module);

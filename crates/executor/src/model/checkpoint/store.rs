@@ -95,6 +95,22 @@ impl TensorStore {
         self.unused.borrow().iter().cloned().collect()
     }
 
+    /// Each tensor's name and type, and a CRC-32 of each piece of it.
+    pub(super) fn checksums(&self) -> Result<Vec<u8>, LoadError> {
+        let mut piece = vec![0; 1 << 20];
+        let mut checksums = Vec::new();
+        for name in &self.names {
+            let StoredTensor { bytes, element, .. } = self.peek(name, &[])?;
+            checksums.extend(format!("{name} {element}").bytes());
+            for offset in (0..bytes.len()).step_by(piece.len()) {
+                let len = piece.len().min(bytes.len() - offset);
+                bytes.read_into(offset, &mut piece[..len])?;
+                checksums.extend(crc32fast::hash(&piece[..len]).to_le_bytes());
+            }
+        }
+        Ok(checksums)
+    }
+
     /// A few bytes from the middle of tensors all over the model. They tell fine-tunes apart, and are quick to read.
     pub(super) fn samples(&self) -> Result<Vec<u8>, LoadError> {
         const MAX_TENSORS: usize = 1024;

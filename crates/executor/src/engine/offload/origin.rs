@@ -1,0 +1,35 @@
+//! A name for all that decides a block's bytes besides its tokens and its salt, so that nothing stale is ever read from a disk.
+
+use std::fs::File;
+use std::io::{self, Read};
+
+use sha2::{Digest, Sha256};
+
+use crate::engine::cache::BlockHash;
+use crate::error::StartError;
+use crate::model::{Checkpoint, ModelSpec};
+
+/// `runner` describes the device's arithmetic and the format of its KV.
+///
+/// It covers every byte of the weights, since a fine-tune may change few of them. It covers the program too, since any new build
+/// may round differently.
+pub(super) fn origin(model: &ModelSpec, checkpoint: &Checkpoint, runner: &str) -> Result<BlockHash, StartError> {
+    let program = program_checksum().map_err(|error| {
+        StartError::Config(format!("disk_cache needs to read the running program, but could not: {error}"))
+    })?;
+    let mut digest = Sha256::new_with_prefix(format!("{program:08x} {runner} {model:?}"));
+    digest.update(checkpoint.checksums()?);
+    Ok(BlockHash(digest.finalize().into()))
+}
+
+fn program_checksum() -> io::Result<u32> {
+    let mut program = File::open(std::env::current_exe()?)?;
+    let mut hasher = crc32fast::Hasher::new();
+    let mut chunk = vec![0; 1 << 20];
+    loop {
+        match program.read(&mut chunk)? {
+            0 => return Ok(hasher.finalize()),
+            len => hasher.update(&chunk[..len]),
+        }
+    }
+}
