@@ -1,7 +1,8 @@
-"""The real vocabularies of Gemma 4 and Phi-3, from llama.cpp's GGUF files, and Mistral's Tekken, from its package."""
+"""The real vocabularies in llama.cpp's GGUF files, and Mistral's Tekken, from its package."""
 
 import json
 import shutil
+import unicodedata
 from pathlib import Path
 
 import gguf
@@ -29,7 +30,7 @@ def encode(url, text):
     return post(f"{url}/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "phi-3"])
+@pytest.mark.parametrize("name", ["gemma-4", "phi-3", "qwen35"])
 def test_a_file_gives_the_ids_that_were_recorded_from_the_models_folder(name, tmp_path):
     file = llama_cpp_models() / f"ggml-vocab-{name}.gguf"
     separator = "\n__ggml_vocab_test__\n"
@@ -38,6 +39,9 @@ def test_a_file_gives_the_ids_that_were_recorded_from_the_models_folder(name, tm
     assert len(texts) > 40
     with serving(model_folder(tmp_path, 262_144), "--backend", "fake", "--tokenizer", file, program=DEV_BINARY) as url:
         for text, ids in zip(texts, recorded, strict=True):
+            # These were recorded without the normalization to NFC that Qwen3.5's class in `transformers` applies.
+            if name == "qwen35" and not unicodedata.is_normalized("NFC", text):
+                continue
             assert encode(url, text) == [int(id) for id in ids.split()], text
         if name == "phi-3":
             # These tokens take the line break after them, and the text that follows gets a space.

@@ -10,7 +10,7 @@ from conftest import DEV_BINARY, TINY, post, serving
 
 TEXTS = [
     "Hello world",
-    " Hello,  it's 12345  6 e\u0301 ﬁ 語\n\n\tdone ",
+    " Hello,  it's 12345  6 e\u0301 ﬁ 語 नमस्ते\n\n\tdone ",
     "<s>[INST] Hi [/INST] Yes</s><s> [INST] </s> <unk>",
     "<|im_start|>user\nHi <|a|> b  <b>  c<|c|><|d|><|im_end|>\n<|endoftext|> word words",
     "\n" + " " * 40_001 + "\nthe" + "e" * 40_002 + "1" * 20_000,
@@ -126,3 +126,23 @@ def test_the_class_that_a_family_gets(model_type, name, tmp_path):
     (folder / "tokenizer_config.json").write_text(json.dumps({**config, "tokenizer_class": name}))
     # Only the tokenizer comes from this folder, so the test does not depend on which architectures load.
     compare(folder, TINY / "llama3", "--tokenizer", folder)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    "deepseek_v3 glm4_moe_lite granitemoehybrid lfm2 lfm2_moe nemotron_h".split()
+    + "qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next".split(),
+)
+@pytest.mark.parametrize("name", [None, "GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer", "TokenizersBackend"])
+def test_the_class_that_a_family_with_a_byte_level_tokenizer_gets(model_type, name, tmp_path):
+    """The tokenizer's file keeps the text whole, and its merges cross the places where each class would cut it."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(TEXTS[:2], trainer)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    compare(tmp_path, TINY / "llama3", "--tokenizer", tmp_path)

@@ -41,6 +41,8 @@ impl Backend for FakeBackend {
         let model = ModelConfig::read(path)?;
         let tokenizer = if is_gguf(path) {
             Tokenizer::from_gguf(&Metadata::read(path)?, &[])
+        } else if path.join("tiktoken.model").exists() && !path.join("tokenizer.json").exists() {
+            Tokenizer::from_tiktoken_folder(path)
         } else {
             Tokenizer::from_json(&read_text(&path.join("tokenizer.json"))?)
         };

@@ -14,6 +14,7 @@ use self::mock::{COMMIT, ERROR_PAGE, Fault, Hub};
 use crate::command_line::{launch, serve};
 use crate::multimodal_wrappers::{as_on_the_hub, wrapped};
 use crate::support::{Folder, read_json};
+use crate::tokenizer_files::{tiktoken_config, tiktoken_file};
 
 const SHARD: &str = "model-00002-of-00002.safetensors";
 const OFFLINE: (&str, &str) = ("HF_HUB_OFFLINE", "1");
@@ -90,6 +91,28 @@ fn a_model_is_downloaded_once_into_the_python_clients_layout_and_then_works_offl
 
     user.hub.state().is_down = true;
     user.start(&[]).unwrap();
+}
+
+#[test]
+fn a_tiktoken_file_is_downloaded_in_place_of_a_tokenizer_json() {
+    let folder = Folder::of("llama3");
+    for args in [&["org/model"][..], &[folder.arg(), "--tokenizer", "org/model"]] {
+        let user = User::new();
+        user.hub.state().files.remove("tokenizer.json");
+        let log = launch(&mut user.command(args)).map(drop).unwrap_err();
+        assert!(log.contains("tokenizer.json was not found"), "{log}");
+
+        let user = User::new();
+        user.hub.state().files.remove("tokenizer.json");
+        user.hub.state().files.insert("tiktoken.model".into(), tiktoken_file().into());
+        user.hub.state().files.insert("tokenizer_config.json".into(), tiktoken_config().to_string().into());
+        launch(&mut user.command(args)).unwrap();
+        assert!(user.has_true_copy("tiktoken.model"));
+
+        launch(user.command(args).envs([OFFLINE])).unwrap();
+        user.hub.state().is_down = true;
+        launch(&mut user.command(args)).unwrap();
+    }
 }
 
 #[test]

@@ -1,8 +1,13 @@
-//! The files beside `tokenizer.json`. `e2e/test_tokenizers.py` compares far more with `transformers` itself.
+//! The files beside `tokenizer.json`, and Kimi's `tiktoken.model` in its place.
+//!
+//! `e2e/test_tokenizers.py` compares far more with `transformers` itself, and `e2e/test_tiktoken.py` with `tiktoken`.
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use hilt_testkit::TestServer;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::command_line::{launch, serve};
 use crate::support::{Folder, parsed};
 
 #[tokio::test]
@@ -26,7 +31,7 @@ async fn tokens_that_only_other_files_list_are_tokens() {
 }
 
 /// Spells `a` and spaces, with the normalizer of Llama 2's file.
-fn llama2(config: serde_json::Value) -> Folder {
+fn llama2(config: Value) -> Folder {
     let folder = Folder::of("llama3");
     let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
     let file = json!({
@@ -62,5 +67,52 @@ async fn a_continued_reply_keeps_the_space_that_a_new_one_loses() {
     for (continues, expected) in [(false, "a"), (true, " a")] {
         let body = json!({"messages": [{"role": "assistant", "content": "a"}], "continue_final_message": continues});
         assert_eq!(parsed(&server, &fake, "a", &body).await["content"], expected);
+    }
+}
+
+/// A `tiktoken.model` with every byte, and then `ab`, `bc` and `abc`.
+pub(crate) fn tiktoken_file() -> String {
+    let tokens = (0..=u8::MAX).map(|byte| vec![byte]).chain(["ab", "bc", "abc"].map(Vec::from));
+    tokens.enumerate().map(|(rank, token)| format!("{} {rank}\n", BASE64_STANDARD.encode(token))).collect()
+}
+
+/// The `tokenizer_config.json` that goes with it. As in Kimi's, the ids of the added tokens have gaps.
+pub(crate) fn tiktoken_config() -> Value {
+    let added = json!({"259": {"content": "[EOS]", "special": true}, "262": {"content": "<think>", "special": false}});
+    json!({"tokenizer_class": "TikTokenTokenizer", "eos_token": "[EOS]", "added_tokens_decoder": added})
+}
+
+fn kimi(file: &str, config: &Value) -> Folder {
+    let folder = Folder::of("llama3");
+    folder.remove("tokenizer.json");
+    folder.write("tiktoken.model", file);
+    folder.write("tokenizer_config.json", config.to_string());
+    folder
+}
+
+#[tokio::test]
+async fn a_tiktoken_file_merges_by_rank_and_its_added_tokens_keep_their_ids() {
+    let folder = kimi(&tiktoken_file(), &tiktoken_config());
+    let (server, _) = TestServer::fake(&[folder.arg()]).await;
+    let text = "abcbc é<think>[EOS]<|reserved_token_260|>";
+    let ids = server.encode(text).await;
+    assert_eq!(ids, [258, 257, 32, 0xc3, 0xa9, 262, 259, 260]);
+    assert_eq!(server.decode(&ids).await, text);
+    assert_eq!([259, 260, 262].map(|id| server.vocabulary().is_control(id)), [true, true, false]);
+}
+
+#[test]
+fn a_tiktoken_file_that_is_damaged_or_has_an_unknown_class_is_refused() {
+    let file = tiktoken_file();
+    for (file, config, cause) in [
+        (file.clone(), json!({"tokenizer_class": "QWenTokenizer"}), "the rule for words is unknown"),
+        (format!("{file}<html>"), tiktoken_config(), "line 260 is not a token"),
+        (format!("{file}eHk= 4000000000"), tiktoken_config(), "go wrong at 259"),
+        (format!("{file}YWI= 259"), tiktoken_config(), "listed twice"),
+        (file.replace("AA== 0", "eHk= 0"), tiktoken_config(), "the byte 0 has no token"),
+    ] {
+        let folder = kimi(&file, &config);
+        let log = launch(&mut serve(&[folder.arg(), "--backend", "fake"])).map(drop).unwrap_err();
+        assert!(log.contains("tiktoken.model") && log.contains(cause), "{log}");
     }
 }

@@ -13,7 +13,7 @@ use super::gguf_files::{GgufFiles, are_the_only_weights};
 use super::needed::NeededFiles;
 use super::repository::{Missing, Repository};
 use crate::config::{Environment, HubEnvironment};
-use crate::text::files::{NAMED_TEMPLATES_FOLDER, OPTIONAL_TOKENIZER_FILES, TOKENIZER_FILE};
+use crate::text::files::{NAMED_TEMPLATES_FOLDER, OPTIONAL_TOKENIZER_FILES, TIKTOKEN_FILE, TOKENIZER_FILE};
 
 /// `ORG/NAME`, or `ORG/NAME:TAG`.
 #[derive(Clone, Copy)]
@@ -79,14 +79,16 @@ async fn fetch_any_format(
 
 /// Gives the snapshot folder of a model in the Hugging Face layout.
 async fn fetch_folder(mut repository: Repository, needed: NeededFiles) -> anyhow::Result<PathBuf> {
-    repository.start_with(if needed.has_weights() { "config.json" } else { TOKENIZER_FILE }).await?;
     if needed.has_weights() {
+        repository.start_with("config.json").await?;
         for file in QUANTIZATION_FILES {
             repository.optional(file).await?;
         }
         // This comes first, so that gigabytes are not downloaded for a model that cannot be served.
         ModelConfig::read(&repository.folder())?;
         repository.optional("generation_config.json").await?;
+    } else {
+        start_with_vocabulary(&mut repository).await?;
     }
     if needed.has_tokenizer() {
         fetch_tokenizer(&repository).await?;
@@ -98,8 +100,23 @@ async fn fetch_folder(mut repository: Repository, needed: NeededFiles) -> anyhow
     Ok(repository.folder())
 }
 
+/// Starts with whichever of `tokenizer.json` and `tiktoken.model` the model has.
+async fn start_with_vocabulary(repository: &mut Repository) -> anyhow::Result<()> {
+    // A tokenizer that is cached must not wait for a file that it lacks from a hub that is out of reach.
+    if repository.is_cached(TIKTOKEN_FILE) && !repository.is_cached(TOKENIZER_FILE) {
+        return repository.start_with(TIKTOKEN_FILE).await;
+    }
+    let missing = match repository.start_with(TOKENIZER_FILE).await {
+        Err(error) if error.is::<Missing>() => error,
+        outcome => return outcome,
+    };
+    repository.start_with(TIKTOKEN_FILE).await.map_err(|error| if error.is::<Missing>() { missing } else { error })
+}
+
 async fn fetch_tokenizer(repository: &Repository) -> anyhow::Result<()> {
-    repository.required(TOKENIZER_FILE).await?;
+    if repository.optional(TOKENIZER_FILE).await?.is_none() && repository.optional(TIKTOKEN_FILE).await?.is_none() {
+        bail!(repository.missing(TOKENIZER_FILE));
+    }
     for file in OPTIONAL_TOKENIZER_FILES {
         repository.optional(file).await?;
     }

@@ -11,6 +11,8 @@ use serde::de::IgnoredAny;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
+use crate::text::files::TIKTOKEN_FILE;
+
 /// The hub's ETag for a file in Git LFS is its SHA-256.
 pub(super) const SHA256_DIGITS: usize = 64;
 /// Its ETag for any other file is Git's object id.
@@ -64,6 +66,7 @@ pub(super) fn is_well_formed(path: &Path, name: &str) -> bool {
         Some("safetensors") => check_safetensors(path).is_ok(),
         Some("json") => read_json(path).is_ok_and(|keys| !is_error_object(&keys)),
         Some("jinja") => read_text(path).is_ok_and(|text| is_template(&text)),
+        _ if name == TIKTOKEN_FILE => read_text(path).is_ok_and(|text| is_list_of_ranks(&text)),
         _ if gguf::strip_extension(name).is_some() => gguf::check_part(path).is_ok(),
         _ => path.is_file(),
     }
@@ -74,6 +77,11 @@ fn is_error_object(keys: &BTreeMap<String, IgnoredAny>) -> bool {
     const ERROR_KEYS: [&str; 9] =
         ["error", "errors", "error_code", "message", "msg", "detail", "code", "status", "statuscode"];
     keys.keys().any(|key| ERROR_KEYS.contains(&key.to_ascii_lowercase().as_str()))
+}
+
+/// The first line of a `tiktoken.model` has a token and the rank 0.
+fn is_list_of_ranks(text: &str) -> bool {
+    text.split_whitespace().nth(1) == Some("0")
 }
 
 fn is_template(text: &str) -> bool {

@@ -7,7 +7,7 @@ use hilt_executor::model::{LoadError, read_optional_json, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::text::files::TOKENIZER_FILE;
+use crate::text::files::{TIKTOKEN_FILE, TOKENIZER_FILE};
 use crate::text::{Tokenizer, TokenizerConfig, gguf};
 
 pub(super) enum ModelSource<'a> {
@@ -79,12 +79,16 @@ impl<'a> ModelSource<'a> {
     pub(super) fn tokenizer(&self, forced_special: &[&'static str]) -> Result<LoadedTokenizer, LoadError> {
         match self {
             Self::Folder(folder) => {
-                let file = folder.join(TOKENIZER_FILE);
-                let json = read_text(&file)?;
-                let mut config = TokenizerConfig::read(folder, &json)?;
+                // A dangling link is a broken file, not an absent one.
+                let has = |name: &str| folder.join(name).symlink_metadata().is_ok();
+                let is_tiktoken = !has(TOKENIZER_FILE) && has(TIKTOKEN_FILE);
+                let file = folder.join(if is_tiktoken { TIKTOKEN_FILE } else { TOKENIZER_FILE });
+                let text = read_text(&file)?;
+                let mut config = TokenizerConfig::read(folder, if is_tiktoken { "" } else { &text })?;
                 config.forced_special.extend(forced_special);
+                let build = if is_tiktoken { Tokenizer::from_tiktoken } else { Tokenizer::with_config };
                 Ok(LoadedTokenizer {
-                    tokenizer: Tokenizer::with_config(&json, &config).map_err(|cause| LoadError::new(&file, cause))?,
+                    tokenizer: build(&text, &config).map_err(|cause| LoadError::new(&file, cause))?,
                     named_tokens: config.named_tokens(),
                     declared_markers: config.chat_control_tokens,
                 })

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
-use super::pre_tokenizer::QWEN2_WORDS;
+use super::pre_tokenizer::{QWEN2_WORDS, QWEN35_WORDS};
 
 /// The order in which `transformers` gives ids to those that the tokenizer lacks. Any others follow.
 const STANDARD_NAMES: [&str; 7] =
@@ -40,7 +40,10 @@ enum Class {
     Llama,
     Gemma,
     Qwen2,
+    Qwen35,
     Gpt2,
+    /// Kimi's own `TikTokenTokenizer`. It says how to read a `tiktoken.model`, and leaves a `tokenizer.json` as it is.
+    Kimi,
 }
 
 #[derive(Default, Deserialize)]
@@ -84,7 +87,7 @@ impl TokenizerConfig {
     pub(crate) const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
     pub(crate) const ADDED_TOKENS_FILE: &str = "added_tokens.json";
 
-    /// `tokenizer_json` is the contents of the folder's `tokenizer.json`.
+    /// `tokenizer_json` is the contents of the folder's `tokenizer.json`, or empty if it has none.
     pub(crate) fn read(folder: &Path, tokenizer_json: &str) -> Result<Self, LoadError> {
         let config: ConfigFile = read_optional_json(&folder.join(Self::FILE))?;
         let model: ModelFile = read_optional_json(&folder.join("config.json"))?;
@@ -133,6 +136,15 @@ impl TokenizerConfig {
         self.named_tokens.iter().map(|(name, token)| (name.clone(), token.content.as_str().into())).collect()
     }
 
+    pub(super) fn has_kimi_class(&self) -> bool {
+        self.class == Class::Kimi
+    }
+
+    /// The text of the added token that the files list with this id.
+    pub(super) fn added_token(&self, id: u32) -> Option<&str> {
+        self.added_tokens.get(&id).map(|token| token.content.as_str())
+    }
+
     /// `add_bos_token` and `add_eos_token` play no part. Where there is a `tokenizer.json`, `transformers` too goes by
     /// its post-processor alone.
     pub(super) fn apply(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
@@ -178,7 +190,7 @@ impl TokenizerConfig {
         let add_prefix_space = self.add_prefix_space.unwrap_or(self.class == Class::Llama);
         let byte_level = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex});
         let (normalizer, pre_tokenizer, decoder) = match self.class {
-            Class::Generic => return Ok(()),
+            Class::Generic | Class::Kimi => return Ok(()),
             Class::Llama => {
                 let scheme = match (add_prefix_space, self.legacy) {
                     (false, _) => "never",
@@ -194,8 +206,10 @@ impl TokenizerConfig {
                 // The class then splits at spaces, of which none is left.
                 (spaces, Value::Null, json!({"type": "ByteFallback"}))
             }
-            Class::Qwen2 => {
-                let split = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
+            Class::Qwen2 | Class::Qwen35 => {
+                let pattern = if self.class == Class::Qwen2 { QWEN2_WORDS } else { QWEN35_WORDS };
+                let split =
+                    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
                 let words = json!({"type": "Sequence", "pretokenizers": [split, byte_level(false)]});
                 (json!({"type": "NFC"}), words, byte_level(false))
             }
@@ -221,11 +235,16 @@ impl Class {
     fn pick(declared: Option<String>, model_type: Option<&str>) -> Self {
         match (model_type, declared.as_deref().map(|name| name.trim_end_matches("Fast"))) {
             (Some("mistral" | "mistral3" | "ministral3" | "mixtral"), _) => Self::Generic,
-            (Some("glm4_moe" | "minimax_m2" | "phi3"), _) => Self::Generic,
-            (Some("qwen2"), _) | (Some("qwen3" | "qwen3_moe"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (Some("glm4_moe" | "glm4_moe_lite" | "granitemoehybrid" | "minimax_m2" | "phi3"), _) => Self::Generic,
+            (Some("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text"), _) => Self::Qwen35,
+            (Some("qwen3_5_text"), None) | (_, Some("Qwen3_5Tokenizer")) => Self::Qwen35,
+            (Some("qwen2"), _) | (Some("qwen3" | "qwen3_moe" | "qwen3_next"), None) | (_, Some("Qwen2Tokenizer")) => {
+                Self::Qwen2
+            }
             (Some("gemma3" | "gemma3_text"), None) | (_, Some("GemmaTokenizer")) => Self::Gemma,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             (_, Some("GPT2Tokenizer")) => Self::Gpt2,
+            (_, Some("TikTokenTokenizer")) => Self::Kimi,
             _ => Self::Generic,
         }
     }
@@ -234,7 +253,7 @@ impl Class {
     fn default_tokens(self) -> Map<String, Value> {
         const END: &str = "<|endoftext|>";
         let tokens: &[(&str, &str)] = match self {
-            Self::Generic => &[],
+            Self::Generic | Self::Kimi => &[],
             Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
             Self::Gemma => &[
                 ("bos_token", "<bos>"),
@@ -243,7 +262,7 @@ impl Class {
                 ("pad_token", "<pad>"),
                 ("mask_token", "<mask>"),
             ],
-            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Qwen2 | Self::Qwen35 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
         };
         tokens.iter().map(|&(name, text)| (name.into(), text.into())).collect()

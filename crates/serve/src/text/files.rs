@@ -3,6 +3,8 @@
 use super::TokenizerConfig;
 
 pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
+/// Kimi's folders have this in place of `tokenizer.json`.
+pub(crate) const TIKTOKEN_FILE: &str = "tiktoken.model";
 pub(crate) const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// Where processors used to keep the template.
 pub(crate) const LEGACY_TEMPLATE_FILE: &str = "chat_template.json";

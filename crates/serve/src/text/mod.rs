@@ -1,6 +1,7 @@
 //! Between text and token ids.
 
 mod added_tokens;
+mod byte_level;
 mod config;
 mod detokenizer;
 pub(crate) mod files;
@@ -15,6 +16,7 @@ mod pre_tokenizer;
 mod stop;
 #[cfg(test)]
 mod tests;
+mod tiktoken;
 mod tokenizer;
 mod vocabulary;
 

@@ -5,16 +5,19 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::path::Path;
 
 use hilt_executor::gguf::Metadata;
+use hilt_executor::model::read_text;
 use hilt_protocol::ApiError;
 use tokenizers::{Model, Token};
 
 use super::added_tokens::{AddedTokens, Piece};
+use super::files::TIKTOKEN_FILE;
 use super::markers::is_escaped;
 use super::normalizer::Normalizer;
 use super::pre_tokenizer::PreTokenizer;
-use super::{ESCAPE, Markers, TextLimits, TokenizerConfig, Vocabulary, gguf, long_words};
+use super::{ESCAPE, Markers, TextLimits, TokenizerConfig, Vocabulary, gguf, long_words, tiktoken};
 
 /// A noncharacter that shows where a marker ended before the text was normalized.
 const MARKER_END: char = '\u{fdd1}';
@@ -45,6 +48,19 @@ impl Tokenizer {
         let mut inner = json.parse()?;
         config.apply(&mut inner)?;
         Self::new(inner)
+    }
+
+    /// Reads the contents of a `tiktoken.model`, with the added tokens that the other files of its folder list.
+    pub(crate) fn from_tiktoken(file: &str, config: &TokenizerConfig) -> Result<Self, tokenizers::Error> {
+        let mut inner = tiktoken::build(file, config)?;
+        config.apply(&mut inner)?;
+        Self::new(inner)
+    }
+
+    /// The same from the folder itself.
+    #[doc(hidden)]
+    pub fn from_tiktoken_folder(folder: &Path) -> Result<Self, tokenizers::Error> {
+        Self::from_tiktoken(&read_text(&folder.join(TIKTOKEN_FILE))?, &TokenizerConfig::read(folder, "")?)
     }
 
     /// Builds the tokenizer that a GGUF file describes. The added tokens in `forced_special` become control tokens.

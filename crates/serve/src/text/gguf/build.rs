@@ -1,8 +1,7 @@
 //! Putting a `tokenizers` tokenizer together from a GGUF file's keys.
 
 use hilt_executor::gguf::Metadata;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::normalizers::{NFC, Prepend};
 use tokenizers::processors::template::TemplateProcessing;
@@ -11,6 +10,7 @@ use tokenizers::{AddedToken, DecoderWrapper, PreTokenizerWrapper, Result, Tokeni
 use super::merges::{MERGES_KEY, listed_merges, merges_from_scores};
 use super::rules::{Kind, Rule, Spaces};
 use super::tokens::{Role, TOKENS_KEY, Token, TokenType, read_tokens};
+use crate::text::byte_level::{self, component};
 
 /// `forced_special` has the texts of added tokens that are to be special, whatever the file says.
 pub(in crate::text) fn build(metadata: &Metadata, forced_special: &[&str]) -> Result<Tokenizer> {
@@ -58,18 +58,10 @@ fn byte_level(metadata: &Metadata, rule: &Rule, vocabulary: Vocab) -> Result<Tok
     let merges = listed_merges(metadata, &vocabulary)?;
     let merges = merges.ok_or_else(|| format!("{MERGES_KEY} is missing; pass --tokenizer"))?;
     let model = BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(rule.ignore_merges).build()?;
-
-    let split = |regex| json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": false});
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
-    let steps = Vec::from_iter(rule.splits.iter().map(split).chain([bytes.clone()]));
-
-    let mut tokenizer = Tokenizer::new(model);
+    let mut tokenizer = byte_level::tokenizer(model, rule.splits)?;
     if metadata.boolean("tokenizer.ggml.normalizer.nfc")?.unwrap_or(rule.nfc) {
         tokenizer.with_normalizer(Some(NFC))?;
     }
-    let pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
-    tokenizer.with_pre_tokenizer(Some(component::<PreTokenizerWrapper>(&pre_tokenizer)?));
-    tokenizer.with_decoder(Some(component::<DecoderWrapper>(&bytes)?));
     Ok(tokenizer)
 }
 
@@ -119,9 +111,4 @@ fn post_processor(metadata: &Metadata, tokens: &[Token<'_>], adds_bos_by_default
     let template = Vec::from_iter(pieces.into_iter().flatten());
     let special_tokens = Vec::from_iter(bos.into_iter().chain(eos));
     Ok(TemplateProcessing::builder().try_single(template)?.special_tokens(special_tokens).build()?)
-}
-
-/// The library reads its components only from text, since it borrows from it.
-fn component<T: DeserializeOwned>(spec: &Value) -> Result<T> {
-    Ok(serde_json::from_str(&spec.to_string())?)
 }
