@@ -21,7 +21,7 @@ mod tests {
     #[test]
     fn replies() {
         try_seeded(harmony, 3000, |rng| if rng.bool() { rng.u8(128..176) } else { rng.u8(..) });
-        try_seeded(tool_calls, 20_000, |rng| if rng.bool() { rng.u8(144..200) } else { rng.u8(..) });
+        try_seeded(tool_calls, 40_000, |rng| if rng.bool() { rng.u8(144..226) } else { rng.u8(..) });
     }
 
     #[test]

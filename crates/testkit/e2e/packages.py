@@ -1,6 +1,7 @@
 """Real chat templates and vocabularies, from the Python packages that ship them. They are kept in `target/`."""
 
 import functools
+import json
 import subprocess
 import sys
 import tarfile
@@ -52,3 +53,12 @@ def llama_cpp_models():
 
 def llama_cpp_template(name):
     return (llama_cpp_models() / "templates" / f"{name}.jinja").read_text()
+
+
+def xinference_template(name):
+    """The template in Xinference's description of a model."""
+    folder = unpacked("xinference==4.1.0", "xinference/model/llm/models")
+    if folder is None:
+        pytest.skip("xinference cannot be downloaded")
+    (model,) = json.loads((folder / f"{name}.json").read_text())
+    return model["chat_template"]

@@ -1,10 +1,11 @@
-"""The real templates of Gemma, GLM, MiniMax, Mistral and Phi, against `transformers`.
+"""The real templates of the model families, against `transformers`.
 
 The tokenizer is the tiny `llama3`'s with the family's markers added. `test_family_vocabularies.py` has real ones.
 """
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from functools import partial
 import pytest
 import transformers
 from conftest import DEV_BINARY, TINY, post, serving
+from inputs_for_templates import as_the_template_wants, on_the_wire
 from mistral_common.integrations.chat_templates.chat_templates import generate_chat_template
 from mistral_common.tokens.tokenizers.base import TokenizerVersion
-from packages import llama_cpp_template, trl_template
+from packages import llama_cpp_template, trl_template, xinference_template
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,23 @@ MISTRAL = Markers(
 )
 PHI = Markers("<|end|> <|user|> <|assistant|> <|system|> <|tool|> <|/tool|>", "<|tool_call|> <|/tool_call|>")
 PHI4 = Markers("<|im_end|> <|im_start|> <|im_sep|>")
+DEEPSEEK = Markers(
+    "<｜end▁of▁sentence｜>",
+    "<｜User｜> <｜Assistant｜> <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> "
+    "<｜tool▁sep｜> <｜tool▁output▁begin｜> <｜tool▁output▁end｜> <think> </think>",
+)
+KIMI = Markers(
+    "<|im_end|> <|im_user|> <|im_assistant|> <|im_system|> <|im_middle|>",
+    "<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_argument_begin|> "
+    "<|tool_call_end|> <think> </think>",
+)
+LFM2 = Markers(
+    "<|im_end|> <|im_start|> <|tool_list_start|> <|tool_list_end|> <|tool_response_start|> <|tool_response_end|>",
+    "<|tool_call_start|> <|tool_call_end|> <think> </think>",
+)
+QWEN = Markers("<|im_end|> <|im_start|>", "<tool_call> </tool_call> <think> </think>")
+GRANITE = Markers("<|end_of_text|> <|start_of_role|> <|end_of_role|>", "<tool_call> </tool_call>")
+NEMOTRON_V2 = Markers("<SPECIAL_12> <SPECIAL_11> <SPECIAL_10>")
 
 
 def generated_by_mistral_common(reasons):
@@ -61,6 +80,8 @@ class Model:
     has_tools: bool = True
     # Whether the template writes the reasoning of a turn that has calls.
     writes_reasoning: bool = False
+    # Whether the prompt opens reasoning that the template does not write.
+    opens_reasoning: bool = False
 
 
 def from_trl(name, markers, **options):
@@ -71,7 +92,48 @@ def from_llama_cpp(name, markers, **options):
     return Model(partial(llama_cpp_template, name), markers, **options)
 
 
+def from_xinference(name, markers, **options):
+    return Model(partial(xinference_template, name), markers, **options)
+
+
+def kimi_template(name):
+    """llama.cpp's copy keeps a list of ids, which `transformers` refuses to change. This reads the messages' ids."""
+    template = re.sub(r"{%- set _ = tool_response_queue.*?%}", "", llama_cpp_template(name))
+    template = re.sub(r"set formatted_id = .*? -%}", "set formatted_id = tool_call['id'] -%}", template)
+    return re.sub(r"set tool_call_id = .*? -%}", "set tool_call_id = message.tool_call_id -%}", template)
+
+
 MODELS = {
+    "deepseek-v3": from_trl("deepseekv3_v3", DEEPSEEK),
+    "deepseek-v3-0324": from_trl("deepseekv3_v4", DEEPSEEK),
+    "deepseek-r1": from_trl("deepseekv3", DEEPSEEK, opens_reasoning=True),
+    "deepseek-r1-0528": from_trl("deepseekv3_v2", DEEPSEEK),
+    "deepseek-v3.1": from_trl("deepseekv3_v5", DEEPSEEK, opens_reasoning=True),
+    "deepseek-v3.2-exp": from_trl("deepseekv3_v6", DEEPSEEK, opens_reasoning=True),
+    "kimi-k2-as-released": from_llama_cpp("moonshotai-Kimi-K2", KIMI),
+    "kimi-k2-instruct": Model(partial(kimi_template, "Kimi-K2-Instruct"), KIMI),
+    "kimi-k2-thinking": Model(partial(kimi_template, "Kimi-K2-Thinking"), KIMI, writes_reasoning=True),
+    "kimi-k2.5": from_xinference("Kimi-K2.5", KIMI, writes_reasoning=True),
+    "lfm2-as-released": from_trl("lfm2", LFM2),
+    "lfm2": from_trl("lfm2_v2", LFM2),
+    "lfm2.5-instruct-as-released": from_llama_cpp("LFM2.5-Instruct", LFM2),
+    "lfm2.5-instruct": from_trl("lfm2_2_5_v4", LFM2, writes_reasoning=True),
+    "lfm2.5-230m": from_trl("lfm2_2_5_v2", LFM2, writes_reasoning=True),
+    "lfm2.5-2.6b": from_trl("lfm2_2_5_v5", LFM2, writes_reasoning=True),
+    "qwen3.5": from_trl("qwen3_5_think", QWEN, writes_reasoning=True),
+    "qwen3.5-small": from_trl("qwen3_5_nothink", QWEN, writes_reasoning=True),
+    "qwen3.6": from_trl("qwen3_6_v2", QWEN, writes_reasoning=True),
+    "qwen3.8": from_trl("qwen3_8_v2", QWEN, writes_reasoning=True),
+    "qwen3-next-instruct": from_xinference("Qwen3-Next-Instruct", QWEN),
+    "qwen3-next-thinking": from_xinference("Qwen3-Next-Thinking", QWEN, writes_reasoning=True),
+    "qwen3-coder-next": from_trl("qwen3_coder_next", QWEN),
+    "nemotron-3-nano": from_trl("nemotron_3_nano", QWEN, writes_reasoning=True),
+    "nemotron-3-super": from_trl("nemotron_3_super", QWEN, writes_reasoning=True),
+    "nemotron-3-ultra": from_trl("nemotron_3_ultra", QWEN, writes_reasoning=True),
+    "nemotron-nano-v2": from_llama_cpp("NVIDIA-Nemotron-Nano-v2", NEMOTRON_V2, opens_reasoning=True),
+    "granite-4.0": from_llama_cpp("ibm-granite-granite-4.0", GRANITE),
+    "granite-4.1": from_llama_cpp("ibm-granite-granite-4.1", GRANITE),
+    "glm-4.7-flash": from_llama_cpp("GLM-4.7-Flash", GLM, writes_reasoning=True),
     "gemma-3": from_trl("gemma3", GEMMA3, has_tools=False),
     "gemma-4-e4b": from_trl("gemma4_v5", GEMMA4, writes_reasoning=True),
     "gemma-4-e4b-as-released": from_trl("gemma4_v2", GEMMA4),
@@ -159,39 +221,11 @@ def make_folder(model, tmp_path, are_special=True):
     return folder, tokenizer
 
 
-def on_the_wire(messages):
-    def as_text(call):
-        return {**call, "function": {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}}
-
-    return [
-        {**turn, "tool_calls": [*map(as_text, turn["tool_calls"])]} if "tool_calls" in turn else turn
-        for turn in messages
-    ]
-
-
-def for_phi_4_mini(messages):
-    """Its template takes the tools as a string in the system message, and past calls as the assistant's text."""
-    if messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": "You are a helpful assistant with some tools."}, *messages]
-    system, *turns = messages
-    calls = f"<|tool_call|>{json.dumps(CALLS, ensure_ascii=False)}<|/tool_call|>"
-    turns = [{**turn, "content": turn["content"] + calls} if "tool_calls" in turn else turn for turn in turns]
-    return [{**system, "tools": json.dumps(FUNCTIONS, ensure_ascii=False)}, *turns]
-
-
-def with_thinking_chunks(turn):
-    """Ministral 3 Reasoning's template reads reasoning only as a part of the content."""
-    if "reasoning_content" not in turn:
-        return turn
-    chunks = [{"type": "thinking", "thinking": turn["reasoning_content"]}, {"type": "text", "text": turn["content"]}]
-    return {**turn, "content": chunks}
-
-
 def reference(tokenizer, messages, tools, **options):
-    if "block['thinking']" in tokenizer.chat_template and "reasoning_content" not in tokenizer.chat_template:
-        messages = [*map(with_thinking_chunks, messages)]
-    if tools and "message['tools']" in tokenizer.chat_template:
-        messages = for_phi_4_mini(messages)
+    messages = as_the_template_wants(tokenizer.chat_template, messages, tools)
+    # The templates of DeepSeek V3.1 and Kimi K2.5 have another name for the switch.
+    if "enable_thinking" in options and "enable_thinking" not in tokenizer.chat_template:
+        options["thinking"] = options["enable_thinking"]
     return tokenizer.apply_chat_template(messages, tools=tools, **options)
 
 
@@ -206,11 +240,18 @@ def check_ids(url, tokenizer, has_tools):
             assert ids == expected
 
 
-def rendered_reply(tokenizer):
+def rendered_reply(tokenizer, opens_reasoning=False):
     """What the template writes for a turn of calls, after the prompt that asks for that turn."""
     options = {"tokenize": False, "enable_thinking": True}
+    if opens_reasoning:
+        whole = reference(tokenizer, [USER, CALLING], TOOLS, **options)
+        calls = re.findall("<｜tool▁calls▁begin｜>.*?<｜tool▁calls▁end｜>|<TOOLCALL>.*?</TOOLCALL>", whole, re.S)[-1]
+        return f"{CALLING['reasoning_content']}\n</think>\n\n{calls}"
     prompt = reference(tokenizer, [USER], TOOLS, add_generation_prompt=True, **options)
     whole = reference(tokenizer, [USER, CALLING], TOOLS, **options)
+    if '''"'" + arg_value + "'"''' in tokenizer.chat_template:
+        # LFM2.5's first templates escape nothing, so a backslash that they write would be read as an escape.
+        prompt, whole = (text.replace("\\", "\\\\") for text in [prompt, whole])
     return whole[len(os.path.commonprefix([prompt, whole])) :]
 
 
@@ -238,11 +279,11 @@ CASES = [
 @pytest.mark.parametrize(("model", "are_special"), CASES)
 def test_prompts_have_the_ids_of_transformers_and_rendered_calls_parse_back(model, are_special, tmp_path):
     folder, tokenizer = make_folder(model, tmp_path, are_special)
-    reply = rendered_reply(tokenizer) if model.has_tools else "unused"
+    reply = rendered_reply(tokenizer, model.opens_reasoning) if model.has_tools else "unused"
     with serving(folder, "--max-seq-len", "8192", replies=[reply]) as url:
         check_ids(url, tokenizer, model.has_tools)
         if model.has_tools:
-            check_calls(url, model.writes_reasoning)
+            check_calls(url, model.writes_reasoning or model.opens_reasoning)
 
 
 def agent_request(text):

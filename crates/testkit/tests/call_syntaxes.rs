@@ -22,6 +22,8 @@ enum Arguments {
     Each(&'static str),
     /// Gemma 4's object.
     BareKeys,
+    /// Python's keyword arguments.
+    Python,
 }
 
 pub(crate) const HERMES: Syntax = Syntax {
@@ -128,7 +130,78 @@ pub(crate) const PHI: Syntax = Syntax {
     ],
 };
 const PHI_SPELLED: Syntax = Syntax { control_tokens: &[], ..PHI };
-pub(crate) const ALL: [Syntax; 16] = [
+const NEMOTRON: Syntax = Syntax {
+    template: r#"<TOOLCALL>[{"name": "NAME", "arguments": ARGS}]</TOOLCALL>"#,
+    arguments: Arguments::Json,
+    control_tokens: &[],
+    replies: [
+        r#"<TOOLCALL>[{"name": "weather", "arguments": {"city": "Oslo"}}]</TOOLCALL>"#,
+        r#"<TOOLCALL>[{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "ping", "arguments": {}}]</TOOLCALL>"#,
+    ],
+};
+pub(crate) const DEEPSEEK_MARKERS: &[&str] = &[
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁sep｜>",
+    "<｜tool▁call▁end｜>",
+];
+pub(crate) const DEEPSEEK_V3: Syntax = Syntax {
+    template: "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n\
+               ```json\nARGS\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    arguments: Arguments::Json,
+    control_tokens: DEEPSEEK_MARKERS,
+    replies: [
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n\
+         ```json\n{\"city\": \"Oslo\"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n\
+         ```json\n{\"city\": \"Oslo\"}\n```<｜tool▁call▁end｜>\n\
+         <｜tool▁call▁begin｜>function<｜tool▁sep｜>ping\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ],
+};
+const DEEPSEEK_V3_SPELLED: Syntax = Syntax { control_tokens: &[], ..DEEPSEEK_V3 };
+pub(crate) const DEEPSEEK_V31: Syntax = Syntax {
+    template: "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGS<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    arguments: Arguments::Json,
+    control_tokens: DEEPSEEK_MARKERS,
+    replies: [
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{\"city\": \"Oslo\"}<｜tool▁call▁end｜>\
+         <｜tool▁calls▁end｜>",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{\"city\": \"Oslo\"}<｜tool▁call▁end｜>\
+         <｜tool▁call▁begin｜>ping<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ],
+};
+pub(crate) const KIMI: Syntax = Syntax {
+    template: "<|tool_calls_section_begin|><|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>\
+               ARGS<|tool_call_end|><|tool_calls_section_end|>",
+    arguments: Arguments::Json,
+    control_tokens: &[
+        "<|tool_calls_section_begin|>",
+        "<|tool_calls_section_end|>",
+        "<|tool_call_begin|>",
+        "<|tool_call_argument_begin|>",
+        "<|tool_call_end|>",
+    ],
+    replies: [
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>\
+         {\"city\": \"Oslo\"}<|tool_call_end|><|tool_calls_section_end|>",
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:9<|tool_call_argument_begin|>\
+         {\"city\": \"Oslo\"}<|tool_call_end|><|tool_call_begin|>functions.ping:10<|tool_call_argument_begin|>\
+         {}<|tool_call_end|><|tool_calls_section_end|>",
+    ],
+};
+const KIMI_SPELLED: Syntax = Syntax { control_tokens: &[], ..KIMI };
+pub(crate) const LFM2: Syntax = Syntax {
+    template: "<|tool_call_start|>[NAME(ARGS)]<|tool_call_end|>",
+    arguments: Arguments::Python,
+    control_tokens: &["<|tool_call_start|>", "<|tool_call_end|>"],
+    replies: [
+        "<|tool_call_start|>[weather(city='Oslo')]<|tool_call_end|>",
+        "<|tool_call_start|>[weather(city=\"Oslo\"), ping()]<|tool_call_end|>",
+    ],
+};
+const LFM2_SPELLED: Syntax = Syntax { control_tokens: &[], ..LFM2 };
+pub(crate) const ALL: [Syntax; 24] = [
     HERMES,
     HERMES_CONTROL,
     CODER,
@@ -145,6 +218,14 @@ pub(crate) const ALL: [Syntax; 16] = [
     GEMMA_SPELLED,
     PHI,
     PHI_SPELLED,
+    NEMOTRON,
+    DEEPSEEK_V3,
+    DEEPSEEK_V3_SPELLED,
+    DEEPSEEK_V31,
+    KIMI,
+    KIMI_SPELLED,
+    LFM2,
+    LFM2_SPELLED,
 ];
 
 impl Syntax {
@@ -156,7 +237,7 @@ impl Syntax {
     /// The same, with more at the end of the template.
     pub(crate) async fn serve_with_ending(&self, ending: &str) -> (TestServer, FakeGenerator) {
         let arguments = match self.arguments {
-            Arguments::Json | Arguments::BareKeys => "{{ c.function.arguments | tojson }}".into(),
+            Arguments::Json | Arguments::BareKeys | Arguments::Python => "{{ c.function.arguments | tojson }}".into(),
             Arguments::Each(argument) => {
                 let argument = argument.replace("KEY", "{{ k }}").replace("VALUE", "{{ v }}");
                 format!("{{% for k, v in c.function.arguments.items() %}}{argument}{{% endfor %}}")
@@ -181,6 +262,9 @@ impl Syntax {
                 members.map(|(key, value)| argument.replace("KEY", key).replace("VALUE", &bare(value))).collect()
             }
             Arguments::BareKeys => with_bare_keys(arguments),
+            Arguments::Python => {
+                Vec::from_iter(members.map(|(key, value)| format!("{key}={}", in_python(value)))).join(", ")
+            }
         };
         self.filled(name, &arguments)
     }
@@ -188,6 +272,21 @@ impl Syntax {
     fn filled(&self, name: &str, arguments: &str) -> String {
         let (before, after) = self.template.rsplit_once("ARGS").unwrap();
         format!("{}{arguments}{after}", before.replace("NAME", name))
+    }
+}
+
+fn in_python(value: &Value) -> String {
+    match value {
+        Value::String(text) => format!("'{}'", text.replace('\\', r"\\").replace('\'', r"\'").replace('\n', r"\n")),
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(in_python)).join(", ")),
+        Value::Object(members) => {
+            let members = members.iter().map(|(key, value)| format!("'{key}': {}", in_python(value)));
+            format!("{{{}}}", Vec::from_iter(members).join(", "))
+        }
+        Value::Null => "None".into(),
+        Value::Bool(true) => "True".into(),
+        Value::Bool(false) => "False".into(),
+        Value::Number(number) => number.to_string(),
     }
 }
 

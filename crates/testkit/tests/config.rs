@@ -90,6 +90,7 @@ fn a_word_may_be_in_any_case() {
         ("quantization", "int8", ["INT8", "Int8"]),
         ("backend", "cpu", ["CPU", "Cpu"]),
         ("tool_parser", "qwen3_coder", ["Qwen3_Coder", "qwen3-coder"]),
+        ("reasoning_parser", "think", ["qwen3", "kimi_k2"]),
         ("reasoning_parser", "deepseek-r1", ["DeepSeek-R1", "DEEPSEEK_R1"]),
         ("generation_config", "trtllm", ["TRTLLM", "vLLM"]),
     ] {

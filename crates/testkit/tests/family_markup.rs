@@ -183,6 +183,17 @@ async fn each_model_has_its_own_whitespace_around_its_reasoning() {
 }
 
 #[tokio::test]
+async fn an_answer_may_follow_the_reasoning_at_once_if_the_template_writes_it_so() {
+    for (gap, expected) in [("", true), ("\n", false)] {
+        let turn = format!("{{{{ '<think>' + m.reasoning + '</think>{gap}' if m.reasoning }}}}{{{{ m.content }}}}");
+        let template = format!("{{% for m in messages %}}{turn}{{% endfor %}}");
+        let (server, fake) = TestServer::fake(&["--chat-template", &template]).await;
+        let body = chat(json!({"response_format": {"type": "json_object"}}));
+        assert_eq!(allows(&server, &fake, &body, "<think>A</think>{}").await, expected, "{template}");
+    }
+}
+
+#[tokio::test]
 async fn the_token_that_hands_over_to_a_tool_ends_the_reply() {
     let template = "{{ tools | tojson }}{{ messages[0].content }}";
     for (parser, syntax, stop) in [("gemma4", GEMMA, "<|tool_response>"), ("glm4", GLM45, "<|observation|>")] {

@@ -36,11 +36,10 @@ async fn each_syntax_is_detected_and_read_at_every_length() {
         for max_tokens in 1..=server.encode(two).await.len() {
             let cut = turn(&server, &asking(json!({"max_tokens": max_tokens}))).await;
             assert_eq!(cut["finish"], "length");
-            // Only a marker that was itself cut short may show.
-            assert!(
-                cut["content"].as_str().is_none_or(|text| two.starts_with(text) && !text.contains(['>', ']'])),
-                "{cut}"
-            );
+            // Only a marker that was itself cut short may show. DeepSeek's can be cut inside a character.
+            let shown = cut["content"].as_str().unwrap_or_default().trim_end_matches(char::REPLACEMENT_CHARACTER);
+            let is_inside_character = cut["content"].as_str().is_some_and(|content| content != shown);
+            assert!((is_inside_character || two.starts_with(shown)) && !shown.contains(['>', ']']), "{cut}");
         }
     }
 }
@@ -201,6 +200,17 @@ async fn the_grammar_keeps_to_the_tool_choice() {
 }
 
 #[tokio::test]
+async fn a_line_break_after_the_last_call_does_not_force_another() {
+    for syntax in [HERMES, CODER] {
+        let (server, fake) = syntax.serve().await;
+        let body = asking(json!({"tool_choice": "required"}));
+        for reply in syntax.replies {
+            assert!(allows(&server, &fake, &body, &format!("{reply}\n")).await, "{reply}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_random_model_makes_valid_calls_in_every_syntax() {
     let properties = json!({
         "code": {"type": "string", "pattern": "^[a-c]{2}$"}, "unit": {"type": "string", "enum": ["C", "F"]},
@@ -212,8 +222,22 @@ async fn a_random_model_makes_valid_calls_in_every_syntax() {
     });
     let tools = json!([{"function": {"name": "f", "parameters": parameters, "strict": true}}]);
     let template = "{{ tools | default([]) | tojson }}{{ messages[0].content }}";
-    let parsers =
-        ["hermes", "qwen3_coder", "llama3_json", "mistral", "gemma4", "glm45", "glm47", "minimax_m2", "phi4_mini_json"];
+    let parsers = [
+        "hermes",
+        "qwen3_coder",
+        "llama3_json",
+        "mistral",
+        "gemma4",
+        "glm45",
+        "glm47",
+        "minimax_m2",
+        "phi4_mini_json",
+        "deepseek_v3",
+        "deepseek_v31",
+        "kimi_k2",
+        "lfm2",
+        "nemotron_json",
+    ];
     for parser in parsers {
         let server = crate::support::llama(&["--chat_template", template, "--tool_parser", parser]).await;
         for seed in 0..4 {

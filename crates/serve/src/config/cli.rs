@@ -266,6 +266,15 @@ pub(crate) enum ToolParser {
     MinimaxM2,
     #[value(alias = "phi4-mini-json")]
     Phi4MiniJson,
+    #[value(alias = "deepseek-v3")]
+    DeepseekV3,
+    #[value(alias = "deepseek-v31")]
+    DeepseekV31,
+    #[value(alias = "kimi-k2")]
+    KimiK2,
+    Lfm2,
+    #[value(alias = "nemotron-json")]
+    NemotronJson,
 }
 
 /// How a template model writes its reasoning.
@@ -276,6 +285,7 @@ pub(crate) enum ReasoningParser {
     Auto,
     None,
     #[value(aliases = ["qwen3", "qwen3_5", "nano-v3", "minimax_m2", "glm45", "glm47"])]
+    #[value(aliases = ["deepseek_v3", "kimi_k2", "nemotron_v3"])]
     Think,
     #[value(alias = "deepseek_r1")]
     DeepseekR1,

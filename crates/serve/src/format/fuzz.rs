@@ -16,7 +16,7 @@ use crate::text::fuzz::byte_tokenizer;
 
 const HARMONY_MARKERS: usize = 7;
 #[rustfmt::skip]
-const PIECES: [&str; 72] = [
+const PIECES: [&str; 98] = [
     "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>", "assistant",
     "analysis", "commentary", "final", " to=", "functions.", "json", "f", "g",
     "<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]",
@@ -27,10 +27,18 @@ const PIECES: [&str; 72] = [
     "thought", "<|turn>", "model\n", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<arg_key>n</arg_key>",
     "<minimax:tool_call>", "</minimax:tool_call>", "<invoke name=", "</invoke>", "<parameter name=", "<|tool_call|>",
     "<|/tool_call|>", "functools[",
+    "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>",
+    "function", "```", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_begin|>",
+    "<|tool_call_argument_begin|>", "<|tool_call_end|>", ":0", "<|tool_call_start|>", "f(", "(", ")", "a=", "'", "'''",
+    "True", "\\u", "d83e", "\\x", "<TOOLCALL>", "</TOOLCALL>",
 ];
 
-/// The start of a call, for each syntax whose arguments Hilt rewrites as JSON.
-const CALL_STARTS: [(&CallSyntax, &str); 5] = [
+/// The start of a call, for each syntax whose calls random pieces would seldom open.
+const CALL_STARTS: [(&CallSyntax, &str); 9] = [
+    (&CallSyntax::DEEPSEEK_V3, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>"),
+    (&CallSyntax::DEEPSEEK_V31, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>"),
+    (&CallSyntax::KIMI_K2, "<|tool_calls_section_begin|><|tool_call_begin|>functions."),
+    (&CallSyntax::LFM2, "<|tool_call_start|>[f("),
     (&CallSyntax::QWEN3_CODER, "<tool_call>\n<function=f>\n<parameter=a>"),
     (&CallSyntax::GLM45, "<tool_call>f\n<arg_key>a</arg_key>"),
     (&CallSyntax::GLM47, "<tool_call>f<arg_key>"),
@@ -123,6 +131,7 @@ pub fn tool_calls(input: &[u8]) {
     // Any later call may be in JSON, which is passed on as it is.
     if let Some(Part::ToolCall { arguments, .. }) = parts.first()
         && !start.is_empty()
+        && markup.syntax.is_some_and(CallSyntax::rewrites_arguments)
         && ending == Ending::Finished
         && markup.thinking != Thinking::Open
     {

@@ -11,6 +11,8 @@ pub(crate) enum ArgumentSyntax {
     Tags(&'static ArgumentTags),
     /// As a JSON object whose keys are bare. A string stands between two of this marker, and has no escapes.
     BareKeys { quote: &'static str },
+    /// As Python's keyword arguments, with the parentheses around them.
+    Python,
 }
 
 /// An argument is written as `{open}{quote}name{quote}{name_end}`, any `value_open`, its value, and `close`.
@@ -40,7 +42,7 @@ impl ArgumentSyntax {
     /// The markers that a tokenizer may have as control tokens.
     pub(crate) fn markers(self) -> Vec<&'static str> {
         match self {
-            Self::Json => Vec::new(),
+            Self::Json | Self::Python => Vec::new(),
             Self::Tags(tags) => {
                 [tags.open, tags.name_end, tags.close].into_iter().chain(tags.value_open).chain(tags.end).collect()
             }

@@ -100,7 +100,17 @@ impl<'a> GrammarBuilder<'a> {
 
     /// The same after `text`. If both are text, they are one lexeme.
     pub(crate) fn marker_after(&self, text: &str, marker: &'static str) -> String {
-        ControlTokens::among(&[marker], self.tokenizer).spell(&format!("{text}{marker}"))
+        self.markup(&format!("{text}{marker}"), &[marker])
+    }
+
+    /// Exactly `text`, in which each of `markers` is its control token if it has one.
+    pub(crate) fn markup(&self, text: &str, markers: &[&'static str]) -> String {
+        ControlTokens::among(markers, self.tokenizer).spell(text)
+    }
+
+    /// A terminal with this body, which is one lexeme.
+    pub(crate) fn terminal(&mut self, body: &str) -> String {
+        self.define("TERMINAL", "", body)
     }
 
     /// Any one of `options`.

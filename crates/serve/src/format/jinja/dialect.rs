@@ -1,5 +1,6 @@
 //! What a template can be given, and what it writes about tools.
 
+use super::call_ids::CallIndex;
 use crate::format::markup::CallSyntax;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,12 +19,18 @@ pub(super) struct Dialect {
     pub(super) names_tools: bool,
     /// Whether it writes past calls at all.
     pub(super) writes_calls: bool,
-    /// How it writes them, if in a way that Hilt can read. If it writes none, how it tells the model to write them.
+    /// How it writes them, if in a way that Hilt can read. If it writes none, how the model does, if that is known.
     pub(super) syntax: Option<&'static CallSyntax>,
+    /// Set if Hilt writes past calls into the assistant's text, in this syntax.
+    pub(super) calls_in_text: Option<&'static CallSyntax>,
+    /// Set if Hilt describes the tools in the system message, and asks for calls of this syntax.
+    pub(super) tools_in_text: Option<&'static CallSyntax>,
     /// Whether it wants arguments as a string, and not as an object.
     pub(super) wants_text_arguments: bool,
     /// Whether it wants call ids of nine letters and digits, as Mistral's do.
     pub(super) wants_short_ids: bool,
+    /// Set if it wants call ids of the form `functions.NAME:INDEX`, as Kimi's do.
+    pub(super) call_index: Option<CallIndex>,
     /// Whether it refuses or drops a turn's second call.
     pub(super) wants_single_calls: bool,
     /// Whether it refuses a user's turn straight after a tool's result.
@@ -32,4 +39,6 @@ pub(super) struct Dialect {
     pub(super) wants_text_in_replies: bool,
     /// Whether it reads reasoning only from a `thinking` chunk in the content, as Ministral 3 Reasoning's does.
     pub(super) wants_thinking_chunks: bool,
+    /// Whether it writes an answer straight after `</think>`, with no line break.
+    pub(super) has_unspaced_reasoning: bool,
 }

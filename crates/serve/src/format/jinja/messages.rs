@@ -5,17 +5,25 @@ use std::borrow::Cow;
 use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::{Map, Value, json};
 
+use super::call_ids::{short_id, with_indexed_ids};
 use super::dialect::Dialect;
-use super::system_tools;
+use super::{past_calls, system_tools, tool_guide};
 
 /// As in `transformers`, `tools` and `documents` are `None` where there are none.
 pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) -> Map<String, Value> {
     let messages = if dialect.wants_single_calls { Cow::Owned(one_call_at_a_time(messages)) } else { messages.into() };
     let messages = if dialect.wants_reply_to_results { Cow::Owned(with_replies(&messages)) } else { messages };
+    let messages = match dialect.call_index {
+        Some(call_index) => Cow::Owned(with_indexed_ids(&messages, call_index)),
+        None => messages,
+    };
     let mut variables = Map::new();
     let mut messages: Vec<Value> = messages.iter().map(|each| message(each, dialect)).collect();
     if dialect.wants_system_tools && !tools.is_empty() {
         system_tools::describe(&mut messages, &tools.iter().map(function).collect());
+    }
+    if dialect.tools_in_text.is_some() && !tools.is_empty() {
+        tool_guide::hold(&mut messages, tools, dialect.has_system_role);
     }
     variables.insert("messages".into(), messages.into());
     let wrapped: Vec<Value> =
@@ -26,6 +34,19 @@ pub(super) fn variables(messages: &[Message], tools: &[Tool], dialect: Dialect) 
     }
     variables.insert("documents".into(), Value::Null);
     variables
+}
+
+/// Adds what Hilt writes in the model's own markup to the messages' text. `variables` must already be escaped.
+pub(super) fn write_markup(variables: &mut Map<String, Value>, dialect: Dialect) {
+    let messages = variables.get_mut("messages").and_then(Value::as_array_mut);
+    for message in messages.into_iter().flatten().filter_map(Value::as_object_mut) {
+        if let Some(syntax) = dialect.tools_in_text {
+            tool_guide::write(message, syntax);
+        }
+        if let Some(syntax) = dialect.calls_in_text {
+            past_calls::write(message, syntax);
+        }
+    }
 }
 
 /// Whether the message is the system's or the developer's.
@@ -95,8 +116,8 @@ fn message(message: &Message, dialect: Dialect) -> Value {
         keys["content"] =
             json!([{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message.content}]);
     }
-    if dialect.wants_system_tools {
-        system_tools::hold_calls(&mut keys, &message.tool_calls);
+    if let Some(syntax) = dialect.calls_in_text.filter(|_| !message.tool_calls.is_empty()) {
+        past_calls::hold(&mut keys, &message.tool_calls, syntax);
     }
     keys
 }
@@ -106,18 +127,6 @@ fn without_nulls(mut object: Value) -> Value {
         keys.retain(|_, value| !value.is_null());
     }
     object
-}
-
-/// The same id always gives the same short one, so a conversation's prefix stays cached.
-fn short_id(id: &str) -> String {
-    if id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        return id.into();
-    }
-    // FNV-1a.
-    let hash =
-        id.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-    let mut rng = fastrand::Rng::with_seed(hash);
-    (0..9).map(|_| rng.alphanumeric()).collect()
 }
 
 /// Puts an empty turn of the assistant's between a result and a user's turn.

@@ -1,17 +1,20 @@
 //! The chat format of models that bring a Jinja template.
 
+mod call_ids;
 mod dialect;
 mod emulation;
 mod escaping;
 mod markers;
 mod messages;
 mod named;
+mod past_calls;
 mod prefill;
 mod probe;
 mod python;
 mod reasoning;
 mod system_tools;
 mod template;
+mod tool_guide;
 mod tool_search;
 mod tool_support;
 
@@ -88,21 +91,23 @@ impl JinjaFormat {
     ) -> Result<Self, String> {
         let template = Template::new(source, settings.limits.max_template_steps)
             .map_err(|cause| format!("the chat template is broken: {cause}"))?;
-        let prober = Prober { template: &template, role, named_tokens: &model.named_tokens };
-        let mut dialect = prober.dialect(source);
-        let written = prober.sample(dialect) + &model.sources;
+        let prober =
+            Prober { template: &template, role, named_tokens: &model.named_tokens, tokenizer: &model.tokenizer };
+        let probed = prober.dialect(source);
+        let (syntax, tool_support) = tool_support::choose(settings.tool_parser, probed, role)?;
+        let dialect = tool_support::adapt(probed, syntax);
+
+        let written = prober.sample(probed) + &prober.sample(dialect) + &model.sources;
         let markers =
             model.tokenizer.markers(|token| markers::is_turn_marker(token, &written, &model.declared_markers));
         let markers = markers.map_err(|cause| cause.to_string())?;
 
-        let (syntax, tool_support) = tool_support::choose(settings.tool_parser, dialect, role)?;
-        // With no parser, the template gets what `transformers` would give it.
-        dialect.wants_system_tools &= syntax.is_some();
         let (think_tags, thinking) =
-            reasoning::choose(settings.reasoning_parser, source, &model.tokenizer, dialect.syntax.or(syntax));
+            reasoning::choose(settings.reasoning_parser, source, &model.tokenizer, dialect, syntax);
         let written_by_hilt = match tool_support {
-            ToolSupport::Native => "",
-            ToolSupport::DescriptionsOnly => ", with past calls written by Hilt",
+            ToolSupport::Native if dialect.tools_in_text.is_some() => ", described by Hilt",
+            ToolSupport::Native if dialect.calls_in_text.is_none() => "",
+            ToolSupport::Native | ToolSupport::DescriptionsOnly => ", with past calls written by Hilt",
             ToolSupport::Emulated => ", described by Hilt",
         };
         tracing::info!(
@@ -238,6 +243,12 @@ impl JinjaFormat {
             }
             variables.insert(name.clone(), value.clone());
         }
+        // The templates of DeepSeek V3.1 and Kimi K2.5 have another name for the switch.
+        if let Some(is_on) = variables.get("enable_thinking").cloned()
+            && !self.template.reads("enable_thinking")
+        {
+            variables.entry("thinking").or_insert(is_on);
+        }
         if conversation.continue_final_message {
             variables.insert("add_generation_prompt".into(), false.into());
         }
@@ -300,7 +311,7 @@ impl JinjaFormat {
             for value in variables.values_mut() {
                 escaper.escape_value(value, escape)?;
             }
-            system_tools::write_calls(&mut variables);
+            messages::write_markup(&mut variables, self.dialect);
             variables.extend(self.named_tokens.clone());
             self.template.render(&variables, max_bytes, limits)
         };

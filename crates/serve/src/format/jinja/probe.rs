@@ -3,11 +3,12 @@
 use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::{Map, Value, json};
 
+use super::call_ids::CallIndex;
 use super::dialect::Dialect;
 use super::template::Template;
 use super::{TemplateRole, messages, system_tools};
-use crate::format::markup::CallSyntax;
-use crate::text::TextLimits;
+use crate::format::markup::{CallSyntax, indexed_id};
+use crate::text::{TextLimits, Tokenizer};
 
 /// The name of [`probe_tool`].
 const PROBE_NAME: &str = "probe";
@@ -19,6 +20,7 @@ pub(super) struct Prober<'a> {
     pub(super) template: &'a Template,
     pub(super) role: TemplateRole,
     pub(super) named_tokens: &'a Map<String, Value>,
+    pub(super) tokenizer: &'a Tokenizer,
 }
 
 impl Prober<'_> {
@@ -30,7 +32,7 @@ impl Prober<'_> {
         let mut variables = self.named_tokens.clone();
         variables.insert("add_generation_prompt".into(), true.into());
         variables.extend(messages::variables(history, tools, dialect));
-        system_tools::write_calls(&mut variables);
+        messages::write_markup(&mut variables, dialect);
         let limits = &TextLimits::NONE;
         self.template.render(&variables, limits.max_bytes, limits).unwrap_or_default()
     }
@@ -58,10 +60,15 @@ impl Prober<'_> {
         };
 
         let first_turn = |dialect: Dialect| render(dialect, std::slice::from_ref(&user), &tools);
+        let is_for_phi = source.contains(system_tools::MARKER);
         let places_for_tools = [
             Dialect::default(),
             Dialect { wants_xml_tools: true, ..Dialect::default() },
-            Dialect { wants_system_tools: source.contains(system_tools::MARKER), ..Dialect::default() },
+            Dialect {
+                wants_system_tools: is_for_phi,
+                calls_in_text: is_for_phi.then_some(&CallSyntax::PHI4_MINI),
+                ..Dialect::default()
+            },
         ];
         let plain = places_for_tools.into_iter().find(|&dialect| first_turn(dialect).contains(PROBE_NAME));
         let plain = plain.unwrap_or_default();
@@ -99,10 +106,14 @@ impl Prober<'_> {
         let with_tools = first_turn(plain);
         let syntax = match &call {
             Some(call) => CallSyntax::of(call, PROBE_NAME),
-            // Hilt has to write the past calls, and it writes only this syntax.
-            None => CallSyntax::of(&with_tools, PROBE_NAME).filter(|&syntax| *syntax == CallSyntax::HERMES),
+            None => self.syntax_without_calls(source, &with_tools),
         };
+        let mut reasoned = answer.clone();
+        reasoned.reasoning = Some("reasoning".into());
+        let is_for_kimi = syntax == Some(&CallSyntax::KIMI_K2);
         Dialect {
+            call_index: dialect.filter(|_| is_for_kimi).map(|dialect| self.call_index(dialect)),
+            has_unspaced_reasoning: render(plain, &[user.clone(), reasoned], &[]).contains("</think>answer"),
             wants_reply_to_results: dialect.is_some_and(|dialect| !takes_interruption(dialect)),
             wants_thinking_chunks: !writes_reasoning(false) && writes_reasoning(true),
             has_system_role: keeps_system(&[&system, &user]),
@@ -116,6 +127,32 @@ impl Prober<'_> {
             wants_single_calls: dialect.is_some_and(|dialect| renders_calls(dialect, 2).is_none()),
             ..dialect.unwrap_or(plain)
         }
+    }
+
+    /// The syntax of a model whose template writes no calls. Hilt has to write them, so it is one that Hilt can write.
+    ///
+    /// `with_tools` is what the template makes of a user's turn and a tool.
+    fn syntax_without_calls(&self, source: &str, with_tools: &str) -> Option<&'static CallSyntax> {
+        let has_token = |syntax: &CallSyntax| self.tokenizer.token_id(syntax.open).is_some();
+        if CallSyntax::of(with_tools, PROBE_NAME) == Some(&CallSyntax::HERMES) {
+            Some(&CallSyntax::HERMES)
+        } else if with_tools.contains(PROBE_DESCRIPTION) && has_token(&CallSyntax::LFM2) {
+            Some(&CallSyntax::LFM2)
+        } else {
+            // DeepSeek V3's first template writes calls only for a turn whose content is `None`, and garbles most of
+            // those. The distilled R1 models have much the same template, but their tokenizers lack its markers.
+            let syntax = &CallSyntax::DEEPSEEK_V3;
+            (source.contains(syntax.open) && has_token(syntax)).then_some(syntax)
+        }
+    }
+
+    /// How one of Kimi's templates wants its calls counted. It may ignore their ids, and count them itself.
+    fn call_index(&self, dialect: Dialect) -> CallIndex {
+        let dialect = Dialect { call_index: Some(CallIndex::InConversation), ..dialect };
+        let history = [vec![Message::new(Role::User, "text")], exchange(1), exchange(1)].concat();
+        let text = self.render(dialect, &history, &[probe_tool()]);
+        let mentions = |index: usize| text.matches(&indexed_id(PROBE_NAME, index)).count();
+        if mentions(1) < mentions(0) { CallIndex::InTurn } else { CallIndex::InConversation }
     }
 }
 

@@ -1,16 +1,18 @@
 //! Decides which tags a model's reasoning has, and whether a reply starts with it.
 
+use super::dialect::Dialect;
 use crate::config::ReasoningParser;
 use crate::format::markup::{CallSyntax, ThinkTags, Thinking};
 use crate::text::Tokenizer;
 
 /// The tags, and what to expect after a prompt that neither opens nor closes the reasoning.
 ///
-/// `source` is the template's text, and `syntax` is that of the model's calls.
+/// `source` is the template's text, and `syntax` is the one in which calls are read.
 pub(super) fn choose(
     parser: ReasoningParser,
     source: &str,
     tokenizer: &Tokenizer,
+    dialect: Dialect,
     syntax: Option<&CallSyntax>,
 ) -> (ThinkTags, Thinking) {
     let find = |is_known: &dyn Fn(&str) -> bool| {
@@ -26,6 +28,7 @@ pub(super) fn choose(
         ReasoningParser::Mistral => (ThinkTags::MISTRAL, Thinking::Optional),
         ReasoningParser::Gemma4 => (ThinkTags::GEMMA4, Thinking::Optional),
     };
-    let models_own = syntax.and_then(|syntax| syntax.think_tags).filter(|own| own.open == tags.open);
-    (models_own.unwrap_or(tags), thinking)
+    let of_syntax = dialect.syntax.or(syntax).and_then(|syntax| syntax.think_tags);
+    let models_own = of_syntax.or(dialect.has_unspaced_reasoning.then_some(ThinkTags::UNSPACED));
+    (models_own.filter(|own| own.open == tags.open).unwrap_or(tags), thinking)
 }

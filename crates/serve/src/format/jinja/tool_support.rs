@@ -1,14 +1,14 @@
 //! Decides which syntax a model's tool calls have, and how much of the writing about tools its template does.
 
-use super::TemplateRole;
 use super::dialect::Dialect;
+use super::{TemplateRole, past_calls, tool_guide};
 use crate::config::ToolParser;
 use crate::format::markup::CallSyntax;
 
 /// What the template writes about tools. Hilt writes the rest into plain turns, in the Hermes syntax.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ToolSupport {
-    /// The template writes the tools' descriptions, past calls and their results.
+    /// Tools, past calls and their results are in the model's own syntax. Hilt adds any part that the template lacks.
     Native,
     /// The template describes the tools, but would drop past calls, or write them in a way that Hilt cannot parse.
     DescriptionsOnly,
@@ -35,6 +35,11 @@ pub(super) fn choose(
         ToolParser::Glm47 => &[&CallSyntax::GLM47, &CallSyntax::GLM45],
         ToolParser::MinimaxM2 => &[&CallSyntax::MINIMAX_M2],
         ToolParser::Phi4MiniJson => &[&CallSyntax::PHI4_MINI],
+        ToolParser::DeepseekV3 => &[&CallSyntax::DEEPSEEK_V3, &CallSyntax::DEEPSEEK_V31],
+        ToolParser::DeepseekV31 => &[&CallSyntax::DEEPSEEK_V31, &CallSyntax::DEEPSEEK_V3],
+        ToolParser::KimiK2 => &[&CallSyntax::KIMI_K2],
+        ToolParser::Lfm2 => &[&CallSyntax::LFM2],
+        ToolParser::NemotronJson => &[&CallSyntax::NEMOTRON],
     };
     let asked = dialect.syntax.filter(|found| named.contains(found)).or(named.first().copied());
     let hermes = Some(&CallSyntax::HERMES);
@@ -49,7 +54,7 @@ pub(super) fn choose(
     if (describes_tools && drops_hermes_calls) || (is_for_tools && syntax.is_none()) {
         return Ok((hermes, ToolSupport::DescriptionsOnly));
     }
-    if describes_tools && syntax.is_some() {
+    if syntax.is_some_and(|syntax| describes_tools || tool_guide::can_write(syntax)) {
         return Ok((syntax, ToolSupport::Native));
     }
     // Beside a `tool_use` template, the parser that was asked for is meant for that one.
@@ -57,4 +62,19 @@ pub(super) fn choose(
         return Ok((hermes, ToolSupport::Emulated));
     }
     Err("this template tells the model of no tools, so --tool-parser needs a --chat-template that does".into())
+}
+
+/// The dialect, with what Hilt has to write for the template if calls have this syntax.
+pub(super) fn adapt(dialect: Dialect, syntax: Option<&'static CallSyntax>) -> Dialect {
+    // With no parser, the template gets what `transformers` would give it.
+    let Some(syntax) = syntax else {
+        return Dialect { wants_system_tools: false, calls_in_text: None, call_index: None, ..dialect };
+    };
+    let needs_calls = !dialect.writes_calls && past_calls::can_write(syntax);
+    let needs_tools = !dialect.names_tools && tool_guide::can_write(syntax);
+    Dialect {
+        calls_in_text: dialect.calls_in_text.or(needs_calls.then_some(syntax)),
+        tools_in_text: needs_tools.then_some(syntax),
+        ..dialect
+    }
 }

@@ -7,7 +7,9 @@ use hilt_protocol::reply::Part;
 
 use super::bare_keys::BareKeysCall;
 use super::call_reader::CallReader;
+use super::delimited::DelimitedCall;
 use super::json::{JsonCall, MarkedJsonCall};
+use super::python::PythonCall;
 use super::scanner::{Scanner, Start, Trimmer};
 use super::syntax::{BareCalls, Body};
 use super::tags::TaggedCall;
@@ -142,6 +144,10 @@ impl CallParser {
             State::Wrapper { is_opened, bracketed } => match self.input.start(wrappers) {
                 Start::Marker(marker) => self.after(marker),
                 Start::Other('{') => State::Call(Box::new(JsonCall::default())),
+                // Python's calls stand in a list, so a name may come anywhere before the closing marker.
+                Start::Other(first) if matches!(self.syntax.body, Body::Python) && Tool::is_name_character(first) => {
+                    State::Call(Box::new(PythonCall::new(std::mem::take(bracketed), self.syntax.close)))
+                }
                 Start::Other(first) if *is_opened && bracketed.is_empty() && Tool::is_name_character(first) => {
                     Self::named_call(self.syntax, &self.tools).map_or(State::Text, State::Call)
                 }
@@ -188,7 +194,11 @@ impl CallParser {
         if syntax.close == Some(marker) {
             return State::Text;
         }
-        State::Wrapper { is_opened: true, bracketed: String::new() }
+        match syntax.call_markers() {
+            Some(markers) if markers.open == marker => State::Call(Box::new(DelimitedCall::new(markers))),
+            Some(markers) if markers.close == marker => State::Wrapper { is_opened: false, bracketed: String::new() },
+            _ => State::Wrapper { is_opened: true, bracketed: String::new() },
+        }
     }
 
     /// The reader of a call whose name follows the opening marker, if the syntax has such calls.
@@ -199,7 +209,8 @@ impl CallParser {
             }
             Body::Tags { function_tag: None, tags } => Box::new(TaggedCall::new(None, tags, Arc::clone(tools))),
             Body::BareKeys { quote } => Box::new(BareKeysCall::new(syntax.before_name[0], quote, syntax.close)),
-            Body::Json { .. } | Body::Tags { .. } => return None,
+            Body::Delimited(markers) => Box::new(DelimitedCall::new(markers)),
+            Body::Json { .. } | Body::Tags { .. } | Body::Python => return None,
         })
     }
 

@@ -2,6 +2,7 @@
 
 use hilt_protocol::conversation::{Conversation, Tool};
 
+use super::delimited::{ID_PREFIX, Layout};
 use super::syntax::{BareCalls, Body, Grouping};
 use super::{CallSyntax, Markup, ThinkTags, Thinking};
 use crate::grammar::{GrammarBuilder, TEXT, literal};
@@ -11,6 +12,8 @@ const BARE_CALL: &str = r#"/\s*\{\s*"(name|type)"/"#;
 const BARE_CALL_OR_LIST: &str = r#"/\s*(\[\s*)?\{\s*"(name|type)"/"#;
 /// Mistral's call ids.
 const CALL_ID: &str = "/[a-zA-Z0-9]{9}/";
+/// The index in Kimi's call ids. It is bounded, so that a model cannot stall in it.
+const CALL_INDEX: &str = "/[0-9]{1,6}/";
 /// No reply holds more calls than this, and llguidance counts repetitions in 31 bits.
 const MAX_COUNTED_CALLS: usize = 1 << 20;
 
@@ -125,11 +128,19 @@ impl Calls {
                 let later_calls = more(format!("{next} {body} {ending}"));
                 (body, later_calls)
             }
+            // With no line break to choose, the text that the next call's marker shares with the closing one would be
+            // forced in small tokens. The model knows each marker only as one token.
+            Grouping::Shared("") => {
+                let line_break = optional("\n", builder);
+                (format!("{body} {}", more(format!("{line_break} {body}"))), String::new())
+            }
             Grouping::Shared(separator) => {
                 (format!("{body} {}", more(format!("{} {body}", literal(separator)))), String::new())
             }
         };
-        let rest = builder.choice([format!("{first_bodies} {ending} {later_calls}")]);
+        // Nemotron writes the gap after its last call too. That must not commit it to another call.
+        let last_gap = optional(syntax.gap, builder);
+        let rest = builder.choice([format!("{first_bodies} {ending} {later_calls} {last_gap}")]);
         let unmarked_rest = match syntax.bare_calls {
             BareCalls::List { .. } => format!("{first_bodies} {after_body} ({close})?"),
             _ => format!("{first_bodies} ({ending} {later_calls})?"),
@@ -169,7 +180,7 @@ impl Calls {
     }
 }
 
-/// A call of `tool`, from its name to the end of its arguments.
+/// A call of `tool`, from its name to the end of its arguments. This includes any markers that it has for itself.
 fn body(body: Body, conversation: &Conversation, tool: &Tool, builder: &mut GrammarBuilder<'_>) -> String {
     let name = &tool.name;
     let arguments = builder.arguments(conversation, tool, body.arguments());
@@ -186,6 +197,15 @@ fn body(body: Body, conversation: &Conversation, tool: &Tool, builder: &mut Gram
             let tag_end = if function_tag.is_some() { format!("{}>", tags.quote) } else { String::new() };
             format!("{} {arguments}", literal(&format!("{name}{tag_end}{}", tags.gap)))
         }
-        Body::BareKeys { .. } => format!("{} {arguments}", literal(name)),
+        Body::BareKeys { .. } | Body::Python => format!("{} {arguments}", literal(name)),
+        Body::Delimited(markers) => {
+            // A name is one lexeme with its index, since another tool's name may go on from it with a colon.
+            let head = match markers.layout {
+                Layout::Id => builder.terminal(&format!("{} {CALL_INDEX}", literal(&format!("{ID_PREFIX}{name}:")))),
+                Layout::Name | Layout::Fenced => literal(name),
+            };
+            let [before, between, after] = markers.frame().map(|text| builder.markup(&text, &markers.all()));
+            format!("{before} {head} {between} {arguments} {after}")
+        }
     }
 }

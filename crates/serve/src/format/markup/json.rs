@@ -10,7 +10,7 @@ use super::{Ending, Tools};
 /// How far into JSON some text has got. It does not validate.
 #[derive(Default)]
 pub(super) struct Nesting {
-    depth: usize,
+    pub(super) depth: usize,
     pub(super) in_string: bool,
     is_escaped: bool,
 }

@@ -5,8 +5,11 @@
 mod bare_keys;
 mod call_reader;
 mod calls;
+mod delimited;
 mod grammar;
 mod json;
+mod python;
+mod python_string;
 mod scanner;
 mod syntax;
 mod tagged_value;
@@ -20,6 +23,7 @@ use hilt_protocol::conversation::{Conversation, Tool};
 use hilt_protocol::reply::Part;
 
 use self::calls::CallParser;
+pub(super) use self::delimited::indexed_id;
 use self::scanner::Scanner;
 pub(super) use self::syntax::CallSyntax;
 use self::syntax::TurnHeader;

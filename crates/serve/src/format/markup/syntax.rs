@@ -1,5 +1,6 @@
 //! The ways in which models write calls, as a table. The parser, the grammar and the probe of templates all go by it.
 
+use super::delimited::{CallMarkers, Layout};
 use super::think::ThinkTags;
 use crate::grammar::{ArgumentSyntax, ArgumentTags};
 
@@ -48,6 +49,10 @@ pub(super) enum Body {
     },
     /// `f{a:<|"|>text<|"|>,b:1}`, where `quote` is the marker around strings.
     BareKeys { quote: &'static str },
+    /// The name and a JSON object, between markers that each call has for itself.
+    Delimited(&'static CallMarkers),
+    /// `f(a='text', b=1)`
+    Python,
 }
 
 /// How several calls are written.
@@ -83,7 +88,12 @@ pub(crate) struct TurnHeader {
 
 impl CallSyntax {
     /// In the order in which their signs are tried.
-    pub(crate) const ALL: [&Self; 10] = [
+    pub(crate) const ALL: [&Self; 15] = [
+        &Self::DEEPSEEK_V3,
+        &Self::DEEPSEEK_V31,
+        &Self::KIMI_K2,
+        &Self::LFM2,
+        &Self::NEMOTRON,
         &Self::QWEN3_CODER,
         &Self::MISTRAL_ARGS,
         &Self::MISTRAL_LIST,
@@ -166,7 +176,7 @@ impl CallSyntax {
         body: Body::Tags { function_tag: None, tags: &GLM47_TAGS },
         close: Some("</tool_call>"),
         stop_tokens: &["<|observation|>", "<|user|>"],
-        think_tags: Some(ThinkTags { gap: r"/\n{0,2}/", ..ThinkTags::THINK }),
+        think_tags: Some(ThinkTags::UNSPACED),
         ..Self::UNSPACED
     };
 
@@ -176,7 +186,7 @@ impl CallSyntax {
         signs: &["<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>"],
         gap: "\n",
         body: Body::Tags { function_tag: None, tags: &GLM45_TAGS },
-        think_tags: Some(ThinkTags { lead: "\n", gap: r"/\n{0,2}/", ..ThinkTags::THINK }),
+        think_tags: Some(ThinkTags { lead: "\n", ..ThinkTags::UNSPACED }),
         ..Self::GLM47
     };
 
@@ -218,7 +228,78 @@ impl CallSyntax {
         bare_calls: BareCalls::List { prefix: "functools[" },
         ..Self::MISTRAL_LIST
     };
+
+    /// `<TOOLCALL>[{"name": "f", "arguments": {...}}]</TOOLCALL>`
+    pub(crate) const NEMOTRON: Self = Self {
+        name: "nemotron_json",
+        signs: &["<TOOLCALL>[{"],
+        gap: "\n",
+        open: "<TOOLCALL>",
+        close: Some("</TOOLCALL>"),
+        bare_calls: BareCalls::Never,
+        ..Self::PHI4_MINI
+    };
+
+    /// `<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{...}<｜tool▁call▁end｜><｜tool▁calls▁end｜>`
+    pub(crate) const DEEPSEEK_V31: Self = Self {
+        name: "deepseek_v31",
+        signs: &["<｜tool▁call▁begin｜>f<｜tool▁sep｜>"],
+        open: "<｜tool▁calls▁begin｜>",
+        body: Body::Delimited(&DEEPSEEK_V31_MARKERS),
+        close: Some("<｜tool▁calls▁end｜>"),
+        grouping: Grouping::Shared(""),
+        think_tags: Some(ThinkTags::UNSPACED),
+        ..Self::UNSPACED
+    };
+
+    /// The same markers around `function<｜tool▁sep｜>f`, with the arguments in a code block below it.
+    pub(crate) const DEEPSEEK_V3: Self = Self {
+        name: "deepseek_v3",
+        signs: &["<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n"],
+        body: Body::Delimited(&CallMarkers { layout: Layout::Fenced, ..DEEPSEEK_V31_MARKERS }),
+        grouping: Grouping::Shared("\n"),
+        ..Self::DEEPSEEK_V31
+    };
+
+    /// `<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{...}<|tool_call_end|>`, inside a section.
+    pub(crate) const KIMI_K2: Self = Self {
+        name: "kimi_k2",
+        signs: &["<|tool_call_argument_begin|>"],
+        open: "<|tool_calls_section_begin|>",
+        body: Body::Delimited(&KIMI_K2_MARKERS),
+        close: Some("<|tool_calls_section_end|>"),
+        stop_tokens: &["<|im_end|>"],
+        ..Self::DEEPSEEK_V31
+    };
+
+    /// `<|tool_call_start|>[f(a='text'), g()]<|tool_call_end|>`
+    pub(crate) const LFM2: Self = Self {
+        name: "lfm2",
+        signs: &["<|tool_call_start|>[f("],
+        open: "<|tool_call_start|>",
+        before_name: &["["],
+        body: Body::Python,
+        after_body: "]",
+        close: Some("<|tool_call_end|>"),
+        grouping: Grouping::Shared(", "),
+        think_tags: Some(ThinkTags::UNSPACED),
+        ..Self::UNSPACED
+    };
 }
+
+const DEEPSEEK_V31_MARKERS: CallMarkers = CallMarkers {
+    open: "<｜tool▁call▁begin｜>",
+    separator: "<｜tool▁sep｜>",
+    close: "<｜tool▁call▁end｜>",
+    layout: Layout::Name,
+};
+
+const KIMI_K2_MARKERS: CallMarkers = CallMarkers {
+    open: "<|tool_call_begin|>",
+    separator: "<|tool_call_argument_begin|>",
+    close: "<|tool_call_end|>",
+    layout: Layout::Id,
+};
 
 const QWEN3_CODER_TAGS: ArgumentTags = ArgumentTags {
     open: "<parameter=",
@@ -276,18 +357,36 @@ impl CallSyntax {
         }
     }
 
+    /// The markers that each call has for itself, if it has any besides `open` and `close`.
+    pub(super) fn call_markers(&self) -> Option<&'static CallMarkers> {
+        match self.body {
+            Body::Delimited(markers) => Some(markers),
+            _ => None,
+        }
+    }
+
+    /// Calls with these names and arguments, as the model writes them. Only a `Delimited` body can be written so.
+    pub(crate) fn section<'a>(&self, calls: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+        let [before, between, after] = self.call_markers().map(CallMarkers::frame).unwrap_or_default();
+        let calls = calls.into_iter().map(|(name, arguments)| format!("{before}{name}{between}{arguments}{after}"));
+        let separator = if let Grouping::Shared(separator) = self.grouping { separator } else { "" };
+        format!("{}{}{}", self.open, Vec::from_iter(calls).join(separator), self.close.unwrap_or_default())
+    }
+
     /// The markers that a call can start with.
     pub(super) fn openers(&self) -> Vec<&'static str> {
         let list_prefix = match self.bare_calls {
             BareCalls::List { prefix } => Some(prefix),
             _ => None,
         };
-        [self.open].into_iter().chain(self.function_tag()).chain(list_prefix).collect()
+        let own_open = self.call_markers().map(|markers| markers.open);
+        [self.open].into_iter().chain(self.function_tag()).chain(own_open).chain(list_prefix).collect()
     }
 
     /// The markers that stand between text and calls.
     pub(super) fn wrappers(&self) -> Vec<&'static str> {
-        self.openers().into_iter().chain(self.close).collect()
+        let own_close = self.call_markers().map(|markers| markers.close);
+        self.openers().into_iter().chain(own_close).chain(self.close).collect()
     }
 
     /// The body that the parser expects. It reads a JSON object in any syntax, so this lets it read both of Mistral's.
@@ -295,10 +394,17 @@ impl CallSyntax {
         if *self == Self::MISTRAL_LIST { Self::MISTRAL_ARGS.body } else { self.body }
     }
 
+    /// Whether the model writes arguments in another way than JSON, so that Hilt rewrites them.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn rewrites_arguments(&self) -> bool {
+        !matches!(self.body.arguments(), ArgumentSyntax::Json)
+    }
+
     /// All the markers that the parser looks for.
     pub(super) fn markers(&self) -> Vec<&'static str> {
         let inner = match self.body_to_read() {
             Body::MarkedJson { id_marker, arguments_marker } => vec![id_marker, arguments_marker],
+            Body::Delimited(markers) => vec![markers.separator],
             body => body.arguments().markers(),
         };
         [self.wrappers(), inner].concat()
@@ -308,7 +414,8 @@ impl CallSyntax {
 impl Body {
     pub(super) fn arguments(self) -> ArgumentSyntax {
         match self {
-            Self::Json { .. } | Self::MarkedJson { .. } => ArgumentSyntax::Json,
+            Self::Json { .. } | Self::MarkedJson { .. } | Self::Delimited(_) => ArgumentSyntax::Json,
+            Self::Python => ArgumentSyntax::Python,
             Self::Tags { tags, .. } => ArgumentSyntax::Tags(tags),
             Self::BareKeys { quote } => ArgumentSyntax::BareKeys { quote },
         }

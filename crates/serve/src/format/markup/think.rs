@@ -24,6 +24,8 @@ impl ThinkTags {
     /// Qwen3 writes two line breaks after its reasoning. SmolLM3 writes one, and goes astray if it is made to write two.
     pub(crate) const THINK: Self =
         Self { lead: "", open: "<think>", label: "", close: "</think>", gap: r"/\n\n?/", may_reopen: false };
+    /// For a model whose answer may follow its reasoning with no line break.
+    pub(crate) const UNSPACED: Self = Self { gap: r"/\n{0,2}/", ..Self::THINK };
     pub(crate) const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]", gap: "\"\"", ..Self::THINK };
     pub(crate) const GEMMA4: Self =
         Self { open: "<|channel>", label: "thought", close: "<channel|>", may_reopen: true, ..Self::MISTRAL };

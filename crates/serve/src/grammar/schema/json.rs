@@ -10,7 +10,7 @@ use super::number::NumberRule;
 use super::pattern::Spelling;
 use super::text::TextRule;
 use super::writer::{Writer, repeated};
-use super::{Strictness, Style};
+use super::{Strictness, Style, python};
 use crate::grammar::argument_syntax::ArgumentSyntax;
 use crate::grammar::literal;
 
@@ -135,6 +135,7 @@ impl Writer<'_> {
     fn string(&mut self, rule: &TextRule) -> Result<String, String> {
         match self.bare_keys() {
             Some(bare_keys) => bare_keys.string(self, rule),
+            None if self.is_python() => self.terminal(&python::string(rule)),
             None => self.terminal(&format!("QUOTE {} QUOTE", rule.terminal(Spelling::Json))),
         }
     }
@@ -143,8 +144,14 @@ impl Writer<'_> {
     fn key(&mut self, name: &str) -> Result<String, String> {
         match self.bare_keys() {
             Some(bare_keys) => bare_keys.listed_key(self, name),
+            None if self.is_python() => Ok(format!("{} COLON", self.terminal(&python::scalar(&name.into()))?)),
             None => Ok(format!("{} COLON", literal(&Value::from(name).to_string()))),
         }
+    }
+
+    /// Whether strings and constants may have Python's spellings too.
+    fn is_python(&self) -> bool {
+        matches!(self.style, Style::Arguments { syntax: ArgumentSyntax::Python, .. })
     }
 
     /// How keys and strings are written, if not as in JSON.
@@ -199,6 +206,7 @@ impl Writer<'_> {
                 format!("OPEN_OBJECT {} CLOSE_OBJECT", members.join(" COMMA "))
             }
             (Value::String(text), Some(bare_keys)) => bare_keys.listed_strings(self, &[text])?,
+            (scalar, _) if self.is_python() => python::scalar(scalar),
             (scalar, _) => literal(&scalar.to_string()),
         })
     }

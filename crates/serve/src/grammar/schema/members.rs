@@ -1,6 +1,6 @@
 //! Writes the rules for an object's members, either in the schema's order or in any.
 
-use super::graph::{NodeId, ObjectShape};
+use super::graph::{NodeId, ObjectShape, ROOT, Shape};
 use super::keywords::Count;
 use super::text::TextRule;
 use super::writer::{Writer, repeated};
@@ -29,6 +29,19 @@ struct Members {
     unlisted_count: Count,
     separator: String,
     close: String,
+}
+
+/// All of a call's arguments, for a syntax that does not write them as it writes the objects inside them.
+pub(super) fn arguments(writer: &mut Writer<'_>, syntax: &impl MemberSyntax) -> Result<String, String> {
+    let graph = writer.graph;
+    let mut options = Vec::new();
+    for &shape in &graph.nodes[ROOT] {
+        let Shape::Object(object) = &graph.shapes[shape] else {
+            return Err("this model writes arguments one by one, so a schema cannot list whole sets of them".into());
+        };
+        options.push(members(writer, object, syntax)?);
+    }
+    writer.choice(&options)
 }
 
 /// The body of a rule for the whole object.

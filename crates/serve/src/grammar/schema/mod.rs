@@ -4,7 +4,7 @@
 //! schema over one keyword, and can take exponential time and memory. Only bounded numbers are left to it.
 //!
 //! `resolve` follows references and alternatives, `graph_builder` makes a `graph` of the values that are allowed, and
-//! `json`, `bare_keys` and `tags` write the rules.
+//! `json`, `bare_keys`, `python` and `tags` write the rules.
 
 mod analysis;
 mod bare_keys;
@@ -19,6 +19,7 @@ mod members;
 mod number;
 mod object;
 mod pattern;
+mod python;
 mod resolve;
 mod tags;
 mod text;
@@ -30,6 +31,7 @@ use serde_json::{Value, json};
 pub(super) use self::json::TERMINALS;
 pub(crate) use self::kinds::ValueKinds;
 pub(super) use self::pattern::count_costly_classes;
+use self::python::KeywordArguments;
 use self::resolve::Document;
 use self::writer::Writer;
 use super::argument_syntax::ArgumentSyntax;
@@ -83,7 +85,8 @@ pub(super) fn translate(
 
     let mut writer = Writer::new(&graph, rule, strictness, style, work);
     let start = match style {
-        Style::Arguments { syntax: ArgumentSyntax::Tags(tags), .. } => tags::arguments(&mut writer, tags)?,
+        Style::Arguments { syntax: ArgumentSyntax::Tags(tags), .. } => members::arguments(&mut writer, *tags)?,
+        Style::Arguments { syntax: ArgumentSyntax::Python, .. } => members::arguments(&mut writer, &KeywordArguments)?,
         _ => writer.value(graph::ROOT)?,
     };
     writer.define(rule, &start)?;

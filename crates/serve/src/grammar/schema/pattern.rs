@@ -1,4 +1,4 @@
-//! Turns a schema's `pattern` into regexes for a whole string, both as it is and as JSON spells it.
+//! Turns a schema's `pattern` into regexes for a whole string, as it is and as JSON and Python spell it.
 
 use std::fmt::Write;
 
@@ -10,9 +10,9 @@ use crate::grammar::work::WorkLimit;
 /// Each Unicode class takes kilobytes once parsed, and folding the case of a class takes up to milliseconds.
 const MAX_COSTLY_CLASSES: usize = 1000;
 const STEPS_PER_COSTLY_CLASS: usize = 200;
-/// The characters that JSON escapes with a letter. The other control characters are written as `\u00XX`.
-const SHORT_ESCAPES: [(char, &str); 7] =
-    [('"', "\""), ('\\', r"\\"), ('\n', "n"), ('\r', "r"), ('\t', "t"), ('\x08', "b"), ('\x0c', "f")];
+/// The characters that have an escape of two characters. The other control characters are written as `\u00XX`.
+const SHORT_ESCAPES: [(char, &str); 8] =
+    [('"', "\""), ('\'', "'"), ('\\', r"\\"), ('\n', "n"), ('\r', "r"), ('\t', "t"), ('\x08', "b"), ('\x0c', "f")];
 
 /// How the characters of a string are written in a reply.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub(super) enum Spelling {
     Raw,
     /// With just the escapes that JSON needs. Each character has one spelling, so complements still hold.
     Json,
+    /// The same between Python's single quotes, where `'` is escaped and `"` is not.
+    SingleQuoted,
 }
 
 /// Regexes that must all hold of a whole string. There is at least one that it must match.
@@ -29,6 +31,7 @@ struct Condition {
     must_match: bool,
     raw: String,
     json: String,
+    single_quoted: String,
 }
 
 /// Refuses regexes that would take too long or too much memory to parse. It goes by their text, so it may overcount.
@@ -82,7 +85,12 @@ impl Pattern {
             let options: Vec<String> = texts.iter().map(|text| spelling.text(text)).collect();
             format!("(?:{})", options.join("|"))
         };
-        Self(vec![Condition { must_match: true, raw: spell(Spelling::Raw), json: spell(Spelling::Json) }])
+        Self(vec![Condition {
+            must_match: true,
+            raw: spell(Spelling::Raw),
+            json: spell(Spelling::Json),
+            single_quoted: spell(Spelling::SingleQuoted),
+        }])
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -100,7 +108,11 @@ impl Pattern {
     /// The body of a Lark terminal.
     pub(super) fn terminal(&self, spelling: Spelling) -> String {
         let conditions = self.0.iter().map(|condition| {
-            let regex = if spelling == Spelling::Json { &condition.json } else { &condition.raw };
+            let regex = match spelling {
+                Spelling::Raw => &condition.raw,
+                Spelling::Json => &condition.json,
+                Spelling::SingleQuoted => &condition.single_quoted,
+            };
             format!("{}/(?:{regex})/", if condition.must_match { "" } else { "~" })
         });
         conditions.collect::<Vec<_>>().join(" & ")
@@ -118,7 +130,12 @@ impl Condition {
             let mut regex = String::new();
             spelling.write(&tree, Edge::Open, Edge::Open, &mut regex).map(|()| regex)
         };
-        Ok(Self { must_match, raw: spell(Spelling::Raw)?, json: spell(Spelling::Json)? })
+        Ok(Self {
+            must_match,
+            raw: spell(Spelling::Raw)?,
+            json: spell(Spelling::Json)?,
+            single_quoted: spell(Spelling::SingleQuoted)?,
+        })
     }
 }
 
@@ -222,11 +239,24 @@ impl Spelling {
         regex
     }
 
+    /// The text as it stands between its quotes.
+    pub(super) fn spell(self, text: &str) -> String {
+        match self {
+            Self::Raw => text.into(),
+            Self::Json => {
+                let quoted = serde_json::Value::from(text).to_string();
+                quoted[1..quoted.len() - 1].into()
+            }
+            Self::SingleQuoted => {
+                let pieces = text.split('"').map(|piece| Self::Json.spell(piece).replace('\'', r"\'"));
+                Vec::from_iter(pieces).join("\"")
+            }
+        }
+    }
+
     /// A regex for exactly this text.
     fn text(self, text: &str) -> String {
-        let quoted = serde_json::Value::from(text).to_string();
-        let spelled = if self == Self::Json { &quoted[1..quoted.len() - 1] } else { text };
-        spelled.chars().map(escape).collect()
+        self.spell(text).chars().map(escape).collect()
     }
 
     fn write(self, tree: &Hir, mut start: Edge, mut end: Edge, out: &mut String) -> Result<(), String> {
@@ -297,8 +327,9 @@ impl Spelling {
     fn write_class(self, class: &ClassUnicode, out: &mut String) {
         let mut plain = class.clone();
         let mut escapes = Vec::new();
-        if self == Self::Json {
-            let escaped = [('\0', '\x1f'), ('"', '"'), ('\\', '\\')];
+        if self != Self::Raw {
+            let quote = if self == Self::Json { '"' } else { '\'' };
+            let escaped = [('\0', '\x1f'), (quote, quote), ('\\', '\\')];
             let mut escaped = ClassUnicode::new(escaped.map(|(first, last)| ClassUnicodeRange::new(first, last)));
             plain.difference(&escaped);
             escaped.intersect(class);

@@ -5,26 +5,13 @@
 use serde_json::Value;
 
 use super::Strictness;
-use super::graph::{NodeId, ROOT, Shape};
-use super::members::{MemberSyntax, members};
+use super::graph::{NodeId, Shape};
+use super::members::MemberSyntax;
 use super::pattern::Spelling;
 use super::text::TextRule;
 use super::writer::Writer;
 use crate::grammar::argument_syntax::ArgumentTags;
 use crate::grammar::{ANY_BYTES, TEXT, literal};
-
-/// All the arguments, and the tag that ends them.
-pub(super) fn arguments(writer: &mut Writer<'_>, tags: &ArgumentTags) -> Result<String, String> {
-    let graph = writer.graph;
-    let mut options = Vec::new();
-    for &shape in &graph.nodes[ROOT] {
-        let Shape::Object(object) = &graph.shapes[shape] else {
-            return Err("this model writes arguments one by one, so a schema cannot list whole sets of them".into());
-        };
-        options.push(members(writer, object, tags)?);
-    }
-    writer.choice(&options)
-}
 
 impl MemberSyntax for ArgumentTags {
     fn punctuation(&self, writer: &Writer<'_>) -> [String; 3] {
