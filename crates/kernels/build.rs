@@ -32,7 +32,18 @@ mod cuda {
         println!("cargo::rerun-if-changed=src/cuda/kernels");
         std::fs::write(out.join("shared.cuh"), include!("src/cuda/shared.rs")).expect("OUT_DIR is writable");
 
-        let common = ["attention", "columns", "encoded", "experts", "pick", "rows"];
+        let common = [
+            "attention",
+            "by_head",
+            "columns",
+            "convolution",
+            "encoded",
+            "experts",
+            "latent",
+            "pick",
+            "recurrence",
+            "rows",
+        ];
         let targets = [("80", &["ampere/gemm", "ampere/mxfp4"][..]), ("90a", &["hopper/gemm"])];
         let modules =
             targets.iter().flat_map(|(target, own)| own.iter().chain(&common).map(move |name| (target, name)));

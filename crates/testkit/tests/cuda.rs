@@ -1,5 +1,7 @@
 //! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these as Ampere, and again as Hopper.
 
+mod mixers;
+
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -116,9 +118,9 @@ fn heads_of_up_to_512_match_the_reference() {
 
 #[test]
 fn optional_operations_match_the_reference() {
-    for width in [2, 18, 64, 136] {
+    for width in [2, 18, 64, 136, 512] {
         let findings = check::optional(&mut gpu(), Dtype::Bf16, width).unwrap();
-        assert_eq!(findings.len(), 13);
+        assert_eq!(findings.len(), 18);
         for finding in findings {
             finding.check().unwrap_or_else(|error| panic!("width {width}: {error}"));
         }
@@ -466,7 +468,13 @@ fn hilt_check_passes_and_its_timings_run() {
     assert!(table.contains("Ampere kernels") && table.contains("Hopper kernels") == (gpu().target() == Target::Hopper));
 
     let report = read_json(&folder.path().join("hilt-timings.json"));
-    for name in ["llama-3.1-8b down, 70 rows", "gpt-oss-20b attention, decode 2", "gpt-oss-20b decode 3 after 40"] {
+    for name in [
+        "llama-3.1-8b down, 70 rows",
+        "gpt-oss-20b attention, decode 2",
+        "gpt-oss-20b decode 3 after 40",
+        "qwen3.5-4b recurrence, prefill 1",
+        "deepseek-v3 latent attention, decode 3",
+    ] {
         let timing = report["timings"].as_array().unwrap().iter().find(|timing| timing["name"] == name).unwrap();
         assert!(table.contains(name) && timing["share_of_ceiling"].as_f64().unwrap() > 0.0, "{timing}");
     }

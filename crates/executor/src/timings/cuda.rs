@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hilt_kernels::{Cuda, CudaOptions, Device, DeviceError, Gate, GemmTime};
+use hilt_kernels::{Cuda, CudaOptions, Device, DeviceError, Gate, GemmTime, Heads, RecurrentHeads};
 
 use super::{Timing, Timings};
 use crate::model::{Cost, ModelConfig, Preset};
@@ -13,6 +13,8 @@ const MEMORY_FRACTION: f64 = 0.9;
 
 struct Sizes {
     models: [(Preset, ModelConfig); 2],
+    /// The heads of the models that are timed only by their mixers are divided by this.
+    head_divisor: usize,
     /// Of the square GEMM that gives the ceiling.
     side: usize,
     /// The bytes that a kernel's turns range over, and that the copy moves: many times the L2 cache.
@@ -30,6 +32,7 @@ impl Sizes {
     fn real() -> Self {
         Self {
             models: Preset::ALL.map(|preset| (preset, preset.config())),
+            head_divisor: 1,
             side: 8192,
             spread: 400 << 20,
             span: Duration::from_millis(10),
@@ -43,6 +46,7 @@ impl Sizes {
     fn tiny() -> Self {
         Self {
             models: Preset::ALL.map(|preset| (preset, preset.scaled_down(2, 64))),
+            head_divisor: 128,
             side: 128,
             spread: 1 << 16,
             span: Duration::ZERO,
@@ -51,6 +55,12 @@ impl Sizes {
             prompt: 40,
             steps: 8,
         }
+    }
+
+    /// The work that each mixer is timed on: its name, and its sequences, their new tokens and all their tokens.
+    fn mixer_work(&self, prompts: usize) -> impl Iterator<Item = (String, [usize; 3])> {
+        let decoding = self.batches.map(|batch| (format!("decode {batch}"), [batch, 1, self.prompt]));
+        decoding.into_iter().chain([(format!("prefill {prompts}"), [prompts, self.prompt, self.prompt])])
     }
 }
 
@@ -75,6 +85,8 @@ pub fn time_cuda(tiny: bool, options: CudaOptions) -> Result<Timings, StartError
     for (preset, model) in &sizes.models {
         time_kernels(&mut gpu, (preset.name(), model), &sizes, &mut timings)?;
     }
+    time_recurrent_layers(&mut gpu, &sizes, &mut timings)?;
+    time_latent_attention(&mut gpu, &sizes, &mut timings)?;
     drop(gpu);
 
     let runtime = tokio::runtime::Builder::new_current_thread().build().map_err(DeviceError::from)?;
@@ -122,10 +134,48 @@ fn time_kernels(
             timings.add_gemm(format!("{name} {layer}, {rows} rows"), Cost::linear(rows, inputs * outputs), time);
         }
     }
-    let decoding = sizes.batches.map(|batch| (format!("decode {batch}"), [batch, 1, sizes.prompt]));
-    for (work, shape) in decoding.into_iter().chain([("prefill 8".into(), [8, sizes.prompt, sizes.prompt])]) {
+    for (work, shape) in sizes.mixer_work(8) {
         let time = gpu.time_attention(heads, shape, sizes.spread, sizes.span)?;
         timings.add(format!("{name} attention, {work}"), Cost::attention(heads, shape, None), time);
+    }
+    Ok(())
+}
+
+/// One prompt is timed alone, since that gives a recurrence the fewest blocks.
+fn time_recurrent_layers(gpu: &mut Cuda, sizes: &Sizes, timings: &mut Timings) -> Result<(), DeviceError> {
+    for (name, is_delta, [key, value], value_dim) in
+        [("qwen3.5-4b", true, [16_usize, 32], 128), ("nemotron-3-nano", false, [8, 64], 64)]
+    {
+        let [key, value] = [key, value].map(|heads| heads.div_ceil(sizes.head_divisor));
+        let heads = RecurrentHeads { key, value, key_dim: 128, value_dim, is_tiled: false };
+        for (work, [sequences, new, _]) in sizes.mixer_work(1) {
+            let [convolution, recurrence] =
+                gpu.time_recurrent_layer((heads, is_delta), [sequences, new], sizes.spread, sizes.span)?;
+            // Each reads and writes its states in f32, and its rows in bf16. Its arithmetic is not on the tensor cores.
+            let cost = |state_len: usize, row_widths: usize| Cost {
+                bytes: (sequences * (2 * state_len * size_of::<f32>() + 2 * new * row_widths)) as f64,
+                flops: 0.0,
+            };
+            let channels = heads.qkv_width();
+            timings.add(format!("{name} convolution, {work}"), cost(3 * channels, 2 * channels), convolution);
+            let recurrence_cost = cost(heads.state_len(), channels + heads.value_width());
+            timings.add(format!("{name} recurrence, {work}"), recurrence_cost, recurrence);
+        }
+    }
+    Ok(())
+}
+
+fn time_latent_attention(gpu: &mut Cuda, sizes: &Sizes, timings: &mut Timings) -> Result<(), DeviceError> {
+    const LATENT: usize = 512;
+    for (name, query) in [("glm-4.7-flash", 20_usize), ("deepseek-v3", 128)] {
+        let heads = Heads { query: query.div_ceil(sizes.head_divisor), kv: 1, dim: LATENT + 64 };
+        for (work, shape) in sizes.mixer_work(1) {
+            let time = gpu.time_latent_attention((heads, LATENT), shape, sizes.spread, sizes.span)?;
+            // The cache has keys and no values. Scores take the whole key, and the sums only its latent.
+            let bytes = Cost::attention(heads, shape, None).bytes / 2.0;
+            let flops = Cost::attention(Heads { dim: (heads.dim + LATENT) / 2, ..heads }, shape, None).flops;
+            timings.add(format!("{name} latent attention, {work}"), Cost { bytes, flops }, time);
+        }
     }
     Ok(())
 }

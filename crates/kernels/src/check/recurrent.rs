@@ -45,6 +45,11 @@ struct Scene {
 }
 
 impl Scene {
+    /// The unit of the gaps between the convolution's inputs. It keeps them aligned for vector loads if the channels are.
+    fn gap(&self) -> usize {
+        if self.heads.qkv_width().is_multiple_of(8) { 8 } else { 1 }
+    }
+
     /// The updates of each step. Between them they use every way through the pool.
     fn steps(&self) -> [Vec<StateUpdate>; 3] {
         let update = |from: Option<u32>, saves: &[(usize, u32)]| StateUpdate {
@@ -66,7 +71,7 @@ impl Scene {
         let rng = &mut Rng::with_seed(9);
         let heads = self.heads;
         let channels = heads.qkv_width();
-        let gates_width = 3 * channels + 3;
+        let gates_width = 3 * channels + 3 * self.gap();
         let (convolution, recurrence) = self.layers(device, rng)?;
         let qkv_table = exact_matrix(device, &random(rng, TOKENS * channels, 1.0), channels)?;
         let gates_table = exact_matrix(device, &random(rng, TOKENS * gates_width, 2.0), gates_width)?;
@@ -117,13 +122,13 @@ impl Scene {
         let heads = self.heads;
         let channels = heads.qkv_width();
         let taps = if self.is_delta { 4 } else { 3 };
-        let gated = ConvolutionKind::Gated { input_gate: 0, output_gate: 2 * channels + 3 };
+        let gated = ConvolutionKind::Gated { input_gate: 0, output_gate: 2 * channels + 3 * self.gap() };
         let convolution = Convolution {
             weight: device.load_vector(&random(rng, taps * channels, 0.7))?,
             bias: device.load_vector(&random(rng, channels, 0.5))?,
             channels,
             taps,
-            first_column: channels + 1,
+            first_column: channels + self.gap(),
             kind: if self.is_delta { ConvolutionKind::Silu } else { gated },
             state_offset: StateLayout::GRANULE,
         };

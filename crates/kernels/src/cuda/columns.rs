@@ -5,11 +5,13 @@ use std::ops::Range;
 use super::driver::{Array, Grid, Ptr};
 use super::matrix::activation_bits;
 use super::rows::by_eights;
-use super::{Buffer, Cuda, Gating, Scale, Segments};
-use crate::{Activation, QueryScaling, SegmentNorm};
+use super::{
+    Buffer, Cuda, GatedSegments, Gating, NARROW_SEGMENT_LANES, ROW_THREADS, ReluSquared, Scale, Segments, SigmoidGating,
+};
+use crate::{Activation, GatedNorm, QueryScaling, SegmentNorm};
 
 /// Of a kernel that takes eight columns at a time and one that takes them singly, the faster that suits these columns.
-fn choose_kernel([eights, singles]: [&'static str; 2], first: usize, width: usize) -> &'static str {
+fn choose_kernel<K>([eights, singles]: [K; 2], first: usize, width: usize) -> K {
     if first.is_multiple_of(8) && width.is_multiple_of(8) { eights } else { singles }
 }
 
@@ -76,5 +78,62 @@ impl Cuda {
         };
         let kernel = choose_kernel(["apply_gate_8", "apply_gate_1"], first_up, gates.width);
         self.launch(kernel, by_eights(self.step.rows, gates.width), parameters);
+    }
+
+    pub(super) fn gate_by_sigmoid(&mut self, x: &Buffer, gates: &Buffer) {
+        assert!(x.width.is_multiple_of(gates.width));
+        self.assert_rows(&[x, gates]);
+        let columns_per_gate = x.width / gates.width;
+        let parameters = SigmoidGating {
+            x: x.data.ptr,
+            gates: gates.data.ptr,
+            stride: x.stride() as u32,
+            gates_stride: gates.stride() as u32,
+            width: x.width as u32,
+            columns_per_gate: columns_per_gate as u32,
+        };
+        // Eight columns must have one gate, or else one each.
+        let run = if columns_per_gate == 1 { x.width } else { columns_per_gate };
+        let kernel = choose_kernel(["sigmoid_gate_8", "sigmoid_gate_1"], 0, run);
+        self.launch(kernel, by_eights(self.step.rows, x.width), parameters);
+    }
+
+    pub(super) fn square_positives(&mut self, x: &Buffer) {
+        self.assert_rows(&[x]);
+        let parameters = ReluSquared { x: x.data.ptr, stride: x.stride() as u64 };
+        self.launch("relu_squared", by_eights(self.step.rows, x.width), parameters);
+    }
+
+    pub(super) fn norm_and_gate(&mut self, x: &Buffer, gates: &Buffer, norm: &GatedNorm<Array<f32>>) {
+        assert!(x.width.is_multiple_of(norm.width) && x.width <= norm.weight.len());
+        assert!(norm.first_gate + x.width <= gates.width);
+        self.assert_rows(&[x, gates]);
+        let segments = x.width / norm.width;
+        let (kernel, accesses) = choose_kernel(
+            [("gated_norm_8", norm.width / 8), ("gated_norm_1", norm.width)],
+            norm.first_gate,
+            norm.width,
+        );
+        let (segment_threads, block_threads) = if accesses <= NARROW_SEGMENT_LANES as usize {
+            (NARROW_SEGMENT_LANES, ROW_THREADS)
+        } else {
+            let Grid(_, threads, _) = by_eights(self.step.rows, norm.width);
+            (threads, threads)
+        };
+        let parameters = GatedSegments {
+            x: x.data.ptr,
+            gates: gates.column(norm.first_gate),
+            weight: norm.weight.ptr,
+            stride: x.stride() as u32,
+            gates_stride: gates.stride() as u32,
+            segments: segments as u32,
+            width: norm.width as u32,
+            threads: segment_threads,
+            gates_first: norm.gates_first.into(),
+            eps: norm.eps,
+            unused: 0,
+        };
+        let blocks = segments.div_ceil((block_threads / segment_threads) as usize);
+        self.launch(kernel, Grid([self.step.rows, blocks, 1], block_threads, 0), parameters);
     }
 }

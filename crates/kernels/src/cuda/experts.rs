@@ -8,7 +8,7 @@ use super::driver::{Array, Gpu, Grid, Ptr};
 use super::gemm::{Groups, Weights, expert_tile_rows};
 use super::matrix::Matrix;
 use super::rows::by_eights;
-use super::{Buffer, Cuda, MAX_EXPERT_GROUPS, MAX_EXPERTS, Mixture, ROUTED_ROWS, Tile, padded};
+use super::{Buffer, Cuda, MAX_EXPERT_GROUPS, MAX_EXPERTS, Mixture, RELU_SQUARED, ROUTED_ROWS, Tile, padded};
 use crate::{DeviceError, Expert, Router, Routing, Scoring};
 
 /// Rows mixed at once, which bounds the working memory.
@@ -21,6 +21,8 @@ pub struct Experts {
     addresses: Expert<Array<Ptr<u8>>>,
     routing: Routing,
     router: RouterTables,
+    /// What the first layer's epilogue does besides its matrix's own gate.
+    first_epilogue: u32,
     activations: Arc<Activations>,
 }
 
@@ -100,6 +102,7 @@ impl Experts {
             router: RouterTables::upload(gpu, &Router::softmax(experts.len()))?,
             experts,
             routing,
+            first_epilogue: 0,
             activations,
         })
     }
@@ -109,11 +112,16 @@ impl Experts {
         self.router = RouterTables::upload(gpu, router)?;
         Ok(())
     }
+
+    pub(super) fn set_relu_squared(&mut self) {
+        assert!(self.experts[0].gate_up.shape.gate.is_none(), "experts with ReLU² have no gate");
+        self.first_epilogue = RELU_SQUARED;
+    }
 }
 
 impl Cuda {
     pub(super) fn mix(&mut self, x: &Buffer, scores: &Buffer, layer: &Experts, out: &Buffer) {
-        let Experts { experts, addresses, routing, router, activations } = layer;
+        let Experts { experts, addresses, routing, router, first_epilogue, activations } = layer;
         let Activations { shape: [capacity, count, ..], lists, shares, tiles, hidden, gated } = &**activations;
         let Expert { gate_up, down } = &experts[0];
         assert!(x.width == gate_up.shape.inputs && out.width == x.width && scores.width == *count);
@@ -166,7 +174,12 @@ impl Cuda {
                 most_tiles: choices.min(choices / tile_rows + count),
                 are_settled: false,
             };
-            self.gemm((hidden.ptr, choices), Weights::Grouped(gate_up.shape, groups), 0, gated.ptr.cast());
+            self.gemm(
+                (hidden.ptr, choices),
+                Weights::Grouped(gate_up.shape, groups),
+                *first_epilogue,
+                gated.ptr.cast(),
+            );
             let groups = Groups { experts: addresses.down.ptr, are_settled: true, ..groups };
             self.gemm((gated.ptr, choices), Weights::Grouped(down.shape, groups), 0, hidden.ptr.cast());
             self.launch("mix", by_row, mixture);

@@ -19,6 +19,27 @@ shared! {
     const HEAD_SLICE: u32 = 128;
     /// A stage of attention's pipeline holds at most this many elements of keys, and as many of values.
     const STAGE_ELEMENTS: u32 = 8192;
+    /// Latent attention works on a latent and a rope key of these widths, and pads narrower ones with zeros.
+    const LATENT: u32 = 512;
+    const ROPE_KEY: u32 = 64;
+    /// The query rows in a block of latent attention. Their sums take half of a multiprocessor's registers.
+    const LATENT_ROWS: u32 = 64;
+    const LATENT_THREADS: u32 = 256;
+    const LATENT_SHARED_BYTES: u32 = 91136;
+    /// The numbers that a split leaves for a query row: its sums, its largest score, its total weight, and padding.
+    const LATENT_PART_LEN: u32 = LATENT + 4;
+    /// A block of `gemm_by_head` takes this many rows by as many outputs.
+    const BY_HEAD_TILE: u32 = 64;
+    const BY_HEAD_SHARED_BYTES: u32 = 55296;
+    /// The rows in a block of a convolution. They are more than it has taps.
+    const CONVOLUTION_ROWS: u32 = 16;
+    /// The most taps that the kernel for aligned channels takes, and the most that the other does.
+    const FEW_TAPS: u32 = 4;
+    const MANY_TAPS: u32 = 8;
+    /// The columns of one head's state that a block of a recurrence takes.
+    const RECURRENCE_COLUMNS: u32 = 32;
+    /// The lanes that take a narrow segment of a gated norm.
+    const NARROW_SEGMENT_LANES: u32 = 16;
     const MAX_EXPERTS: u32 = 1024;
     /// A lane scores each group of experts.
     const MAX_EXPERT_GROUPS: u32 = 32;
@@ -30,6 +51,7 @@ shared! {
     const CLAMPED_SWIGLU: u32 = 4;
     const F32_OUTPUT: u32 = 8;
     const GEGLU: u32 = 16;
+    const RELU_SQUARED: u32 = 32;
     /// Outputs in a chunk of weights, which has `ALIGN` inputs.
     const BAND: u32 = 64;
     /// 2,048 bytes of values, then 128 of scales.
@@ -164,6 +186,35 @@ shared! {
         limit: f32,
         unused: u32,
     }
+    /// `x *= sigmoid(gates)`.
+    struct SigmoidGating {
+        x: Ptr<bf16>,
+        gates: Ptr<bf16>,
+        stride: u32,
+        gates_stride: u32,
+        width: u32,
+        columns_per_gate: u32,
+    }
+    struct ReluSquared {
+        x: Ptr<bf16>,
+        /// Padded.
+        stride: u64,
+    }
+    /// Normalizes and gates each segment of `x` in place. `gates` begins at its first column that is wanted.
+    struct GatedSegments {
+        x: Ptr<bf16>,
+        gates: Ptr<bf16>,
+        weight: Ptr<f32>,
+        stride: u32,
+        gates_stride: u32,
+        segments: u32,
+        width: u32,
+        /// The threads that take a segment: `NARROW_SEGMENT_LANES`, or else the whole block.
+        threads: u32,
+        gates_first: u32,
+        eps: f32,
+        unused: u32,
+    }
     /// Normalises the query heads and then the key heads, `heads` in all.
     struct HeadNorm {
         qkv: Ptr<bf16>,
@@ -224,6 +275,131 @@ shared! {
         sinks: Ptr<f32>,
         out_stride: u32,
         window: u32,
+    }
+    /// One layer of a pool of latents, which is `[block][layer][token][padded_latent + padded_rope]`.
+    struct LatentView {
+        layer: Ptr<bf16>,
+        block_stride: u64,
+        tokens_per_block: u32,
+        query_heads: u32,
+        /// Both are even.
+        latent: u32,
+        rope: u32,
+        /// Both are multiples of 8, which is what one copy takes. The padding holds zeros.
+        padded_latent: u32,
+        padded_rope: u32,
+    }
+    /// A block for each row, with a thread for each two elements of its entry in the pool.
+    struct StoreLatent {
+        kv: LatentView,
+        keys: Ptr<bf16>,
+        angles: Ptr<bf16>,
+        /// As in `RopeAndStore`.
+        slots: Ptr<u32>,
+        keys_stride: u32,
+        angles_stride: u32,
+        pairs: u32,
+        unused: u32,
+    }
+    /// The grid is tasks by splits. That of the merge is tasks by query rows.
+    struct LatentAttention {
+        kv: LatentView,
+        latent_queries: Ptr<bf16>,
+        rope_queries: Ptr<bf16>,
+        /// It has the stride of `latent_queries`.
+        out: Ptr<bf16>,
+        tasks: Ptr<AttentionTask>,
+        /// `[task][split][LATENT_ROWS][LATENT_PART_LEN]`.
+        partials: Ptr<f32>,
+        latent_stride: u32,
+        rope_stride: u32,
+        most_splits: u32,
+        /// In units of log 2.
+        scale: f32,
+    }
+    /// The grid is tiles of rows by tiles of a head's outputs by heads.
+    struct GemmByHead {
+        x: Ptr<bf16>,
+        /// The heads' matrices are its rows, one after another.
+        matrix: Ptr<bf16>,
+        out: Ptr<bf16>,
+        x_stride: u32,
+        out_stride: u32,
+        rows: u32,
+        /// Those of one head. Neither is padded.
+        inputs: u32,
+        outputs: u32,
+        unused: u32,
+    }
+    /// A sequence's state goes to this slot after this many of its rows.
+    struct SavePoint {
+        rows: u32,
+        slot: u32,
+    }
+    /// The rows that one sequence has in a step, and the slots that its state moves through.
+    struct StateTask {
+        /// In order. The last comes after all the rows.
+        saves: Ptr<SavePoint>,
+        first_row: u32,
+        /// 0 in a task that only fills a bucket.
+        rows: u32,
+        /// `NONE` if the state begins as zeros.
+        from: u32,
+        /// A convolution has a task for each tile of the rows, and this many come before the tile.
+        tile_start: u32,
+    }
+    /// One layer's part of the pool of states.
+    struct StateView {
+        /// Where that part begins in slot 0.
+        layer: Ptr<f32>,
+        slot_stride: u64,
+    }
+    /// The grid is tasks by ranges of channels. `x` and the gates begin at their first columns.
+    struct Convolve {
+        /// A state is `[taps - 1][state_stride]`, with the oldest input first.
+        states: StateView,
+        tasks: Ptr<StateTask>,
+        x: Ptr<bf16>,
+        /// Both are null if the activation is SiLU.
+        input_gate: Ptr<bf16>,
+        output_gate: Ptr<bf16>,
+        weight: Ptr<f32>,
+        bias: Ptr<f32>,
+        out: Ptr<bf16>,
+        x_stride: u32,
+        out_stride: u32,
+        state_stride: u32,
+        channels: u32,
+        taps: u32,
+        unused: u32,
+    }
+    /// The grid is ranges of a head's columns by value heads by tasks. Each input begins at its first column.
+    struct Recur {
+        /// A state is `[value head][four columns][key_dim][column of the four]`.
+        states: StateView,
+        tasks: Ptr<StateTask>,
+        queries: Ptr<bf16>,
+        keys: Ptr<bf16>,
+        values: Ptr<bf16>,
+        time_steps: Ptr<bf16>,
+        /// Only the delta rule has them.
+        betas: Ptr<bf16>,
+        decay_rate: Ptr<f32>,
+        time_step_bias: Ptr<f32>,
+        /// Only Mamba-2 has it.
+        skip: Ptr<f32>,
+        out: Ptr<bf16>,
+        qkv_stride: u32,
+        gates_stride: u32,
+        out_stride: u32,
+        key_heads: u32,
+        key_dim: u32,
+        value_dim: u32,
+        is_tiled: u32,
+        l2_norm_eps: f32,
+        /// Only Mamba-2 limits its time steps.
+        least_time_step: f32,
+        most_time_step: f32,
     }
     /// Rows that a grouped GEMM multiplies together, and by which expert.
     struct Tile {

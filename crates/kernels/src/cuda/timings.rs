@@ -6,10 +6,15 @@ use half::bf16;
 
 use super::driver::{Array, Cublas};
 use super::gemm::Weights;
-use super::{Cuda, padded};
+use super::kv::KvCache;
+use super::states::States;
+use super::{Buffer, Cuda, padded};
 use crate::check::deviation;
-use crate::{Activation, AttentionOptions, Batch, Device, DeviceError, Dtype, Format, Gate, Heads, Input, KvLayout};
-use crate::{MatrixSource, Quantization, Sequence, StepLimits, reference};
+use crate::{
+    Activation, AttentionOptions, Batch, Convolution, ConvolutionKind, Device, DeviceError, Dtype, Format, Gate, Heads,
+    Input, KvGroups, KvLayout, MatrixSource, Quantization, Recurrence, RecurrentHeads, Sequence, StateLayout,
+    StateSave, StateUpdate, StepLimits, UpdateRule, convolution_state_len, reference,
+};
 
 /// Each time is the median of this many rounds.
 const ROUNDS: usize = 5;
@@ -89,31 +94,133 @@ impl Cuda {
     pub fn time_attention(
         &mut self,
         heads: Heads,
-        [sequences, new, context]: [usize; 3],
+        shape: [usize; 3],
         spread: usize,
         span: Duration,
     ) -> Result<Duration, DeviceError> {
-        let blocks = context.div_ceil(KvLayout::TOKEN_GRANULE);
-        let rows = sequences * new;
-        let tokens_per_block = KvLayout::TOKEN_GRANULE;
-        let dtype = Dtype::Bf16;
-        let layout = KvLayout { layers: 1, heads, blocks: sequences * blocks, tokens_per_block, dtype };
-        let layers = spread.div_ceil(layout.blocks * self.block_bytes(layout));
-        let mut kv = self.alloc_kv(KvLayout { layers, ..layout })?;
-        let mut qkv = self.alloc_buffer(rows, heads.qkv_width())?;
-        let out = self.alloc_buffer(rows, heads.query * heads.dim)?;
-        fill(&mut kv.data)?;
-        fill(&mut qkv.data)?;
-        self.reserve(StepLimits { rows, sequences, context, heads, hidden: 1, vocab: 1 })?;
-
-        let table = |sequence: usize| (0..blocks).map(|block| (block * sequences + sequence) as u32).collect();
-        let sequences = (0..sequences).map(|index| Sequence { start: context - new, len: new, blocks: table(index) });
-        self.begin(Batch { tokens: vec![Input::Token(0); rows], sequences: sequences.collect(), picks: Vec::new() });
+        let (kv, layers) = self.begin_over_random_pool(heads, None, shape, spread)?;
+        let qkv = self.random_buffer(heads.qkv_width())?;
+        let out = self.random_buffer(heads.query_width())?;
         let mut attend = |cuda: &mut Self, turn: usize| {
             cuda.attend(&qkv, &kv, turn % layers, &AttentionOptions::PLAIN, &out);
             Ok(())
         };
         self.race([&mut attend], span).map(|[time]| time)
+    }
+
+    /// The same for latent attention, in which the first `latent` elements of the one KV head are the latent.
+    pub fn time_latent_attention(
+        &mut self,
+        (heads, latent): (Heads, usize),
+        shape: [usize; 3],
+        spread: usize,
+        span: Duration,
+    ) -> Result<Duration, DeviceError> {
+        let (kv, layers) = self.begin_over_random_pool(heads, Some(latent), shape, spread)?;
+        let latent_queries = self.random_buffer(heads.query * latent)?;
+        let rope_queries = self.random_buffer(heads.query * (heads.dim - latent))?;
+        let out = self.random_buffer(heads.query * latent)?;
+        let scale = (heads.dim as f32).sqrt().recip();
+        let mut attend = |cuda: &mut Self, turn: usize| {
+            cuda.attend_to_latents([&latent_queries, &rope_queries], &kv, turn % layers, scale, &out);
+            Ok(())
+        };
+        self.race([&mut attend], span).map(|[time]| time)
+    }
+
+    /// One layer's convolution and its recurrence, for `new` tokens of each of `sequences`. The rule is the delta rule, or
+    /// else Mamba-2's. It takes turns between layers, `spread` bytes of states in all.
+    pub fn time_recurrent_layer(
+        &mut self,
+        (heads, is_delta): (RecurrentHeads, bool),
+        [sequences, new]: [usize; 2],
+        spread: usize,
+        span: Duration,
+    ) -> Result<[Duration; 2], DeviceError> {
+        const TAPS: usize = 4;
+        let channels = heads.qkv_width();
+        let mut constants = |len: usize| self.load_vector(&vec![0.25; len]);
+        let mut convolution = Convolution {
+            weight: constants(TAPS * channels)?,
+            bias: constants(channels)?,
+            channels,
+            taps: TAPS,
+            first_column: 0,
+            kind: ConvolutionKind::Silu,
+            state_offset: 0,
+        };
+        let rule = if is_delta {
+            UpdateRule::Delta { beta_column: heads.value }
+        } else {
+            UpdateRule::Mamba2 { skip: constants(heads.value)?, time_step_limit: [0.0, f32::INFINITY] }
+        };
+        let mut recurrence = Recurrence {
+            heads,
+            rule,
+            decay_rate: constants(heads.value)?,
+            time_step_bias: constants(heads.value)?,
+            time_step_column: 0,
+            state_offset: 0,
+        };
+
+        let layer_len = heads.state_len() + convolution_state_len(channels, TAPS);
+        let layers = spread.div_ceil(sequences * layer_len * size_of::<f32>());
+        let states = States::new(&self.gpu, StateLayout { slots: sequences, len: layers * layer_len })?;
+        self.begin_timed_step(Heads { query: 1, kv: 1, dim: 2 }, [sequences, new, new])?;
+        let in_place = |slot| StateUpdate { from: Some(slot), saves: vec![StateSave { rows: new, slot }] };
+        self.plan_states(&states, &(0..sequences as u32).map(in_place).collect::<Vec<_>>());
+        let qkv = self.random_buffer(channels)?;
+        let gates = self.random_buffer(2 * heads.value)?;
+        let convolved = self.random_buffer(channels)?;
+        let out = self.random_buffer(heads.value_width())?;
+
+        let mut convolve = |cuda: &mut Self, turn: usize| {
+            convolution.state_offset = turn % layers * layer_len + heads.state_len();
+            cuda.run_convolution(&qkv, &convolution, &states, &convolved);
+            Ok(())
+        };
+        let mut recur = |cuda: &mut Self, turn: usize| {
+            recurrence.state_offset = turn % layers * layer_len;
+            cuda.run_recurrence(&qkv, &gates, &recurrence, &states, &out);
+            Ok(())
+        };
+        self.race([&mut convolve, &mut recur], span)
+    }
+
+    /// Begins a step of this shape. Gives its pool, and the layers that it takes for that to have `spread` bytes.
+    fn begin_over_random_pool(
+        &mut self,
+        heads: Heads,
+        latent: Option<usize>,
+        shape @ [sequences, _, context]: [usize; 3],
+        spread: usize,
+    ) -> Result<(KvCache, usize), DeviceError> {
+        let tokens_per_block = KvLayout::TOKEN_GRANULE;
+        let blocks = sequences * context.div_ceil(tokens_per_block);
+        let layout = KvLayout { layers: 1, heads, blocks, tokens_per_block, dtype: Dtype::Bf16 };
+        let layers = spread.div_ceil(blocks * KvCache::bytes_used(layout, latent));
+        let mut kv = self.alloc_kv_groups(&KvGroups::new(vec![KvLayout { layers, ..layout }])?.with_latent(latent)?)?;
+        fill(&mut kv.data)?;
+        self.begin_timed_step(heads, shape)?;
+        Ok((kv, layers))
+    }
+
+    /// The step has `new` tokens at the end of each of `sequences`, whose blocks interleave.
+    fn begin_timed_step(&mut self, heads: Heads, [sequences, new, context]: [usize; 3]) -> Result<(), DeviceError> {
+        let rows = sequences * new;
+        self.reserve(StepLimits { rows, sequences, context, heads, hidden: 1, vocab: 1 })?;
+        let blocks = context.div_ceil(KvLayout::TOKEN_GRANULE);
+        let table = |sequence: usize| (0..blocks).map(|block| (block * sequences + sequence) as u32).collect();
+        let sequences = (0..sequences).map(|index| Sequence { start: context - new, len: new, blocks: table(index) });
+        self.begin(Batch { tokens: vec![Input::Token(0); rows], sequences: sequences.collect(), picks: Vec::new() });
+        Ok(())
+    }
+
+    /// It has a row for each of the step's.
+    fn random_buffer(&self, width: usize) -> Result<Buffer, DeviceError> {
+        let mut buffer = Buffer::new(&self.gpu, self.step.rows, width)?;
+        fill(&mut buffer.data)?;
+        Ok(buffer)
     }
 
     /// The time of one turn of each. Their rounds alternate, since a card slows down as it draws more power.

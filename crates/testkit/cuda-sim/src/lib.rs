@@ -36,6 +36,8 @@ pub struct Counters {
     pub launches: u64,
     /// Graphs.
     pub graph_launches: u64,
+    /// Graphs that were captured on it.
+    pub graph_captures: u64,
     /// Times that the host waited for work that had not run.
     pub round_trips: u64,
     /// What the kernels read from or wrote to global memory, as if there were no cache.

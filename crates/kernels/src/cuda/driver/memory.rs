@@ -50,8 +50,13 @@ impl<T: Pod> Array<T> {
 
     /// Queues a copy, which has read `values` by the time that this returns.
     pub(crate) fn write(&mut self, first: usize, values: &[T]) -> Result<(), DeviceError> {
-        let (stream, start, bytes) =
-            (Arc::clone(self.bytes.stream()), first * size_of::<T>(), bytemuck::cast_slice::<T, u8>(values));
+        self.write_bytes(first, bytemuck::cast_slice(values))
+    }
+
+    /// The same for the bytes of some values, which need not be aligned.
+    pub(crate) fn write_bytes(&mut self, first: usize, bytes: &[u8]) -> Result<(), DeviceError> {
+        let stream = Arc::clone(self.bytes.stream());
+        let start = first * size_of::<T>();
         Ok(stream.memcpy_htod(bytes, &mut self.bytes.slice_mut(start..start + bytes.len()))?)
     }
 

@@ -49,11 +49,15 @@ impl Target {
                 &[$(include_str!(concat!(env!("OUT_DIR"), "/", $name, ".", $target, ".ptx"))),*]
             };
         }
+        macro_rules! common_modules_and {
+            ($target:literal: $($own:literal),*) => {
+                modules!($target: $($own,)* "attention", "by_head", "columns", "convolution", "encoded", "experts",
+                    "latent", "pick", "recurrence", "rows")
+            };
+        }
         match self {
-            Self::Ampere => {
-                modules!("80": "attention", "columns", "encoded", "experts", "gemm", "mxfp4", "pick", "rows")
-            }
-            Self::Hopper => modules!("90a": "attention", "columns", "encoded", "experts", "gemm", "pick", "rows"),
+            Self::Ampere => common_modules_and!("80": "gemm", "mxfp4"),
+            Self::Hopper => common_modules_and!("90a": "gemm"),
         }
     }
 

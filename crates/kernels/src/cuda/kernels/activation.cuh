@@ -1,4 +1,4 @@
-// The sigmoid, and the gated activations that are built on it.
+// The activations, most of which are built on the sigmoid.
 #pragma once
 
 #include "common.cuh"
@@ -9,6 +9,11 @@ INLINE f32 sigmoid(f32 x, f32 slope = LOG2_E) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
     return result;
 }
+
+INLINE f32 silu(f32 x) { return x * sigmoid(x); }
+
+// NaN stays NaN, as it would not through `fmaxf`.
+INLINE f32 square_if_positive(f32 x) { return x < 0 ? 0.0f : x * x; }
 
 // `kind` has one of the bits `SWIGLU`, `CLAMPED_SWIGLU` and `GEGLU`.
 INLINE f32 activate(u32 kind, f32 limit, f32 gate, f32 up) {

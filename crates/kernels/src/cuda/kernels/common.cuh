@@ -74,6 +74,16 @@ struct Eight {
     }
 };
 
+// Stands in for `Eight` where columns are not aligned.
+struct One {
+    static constexpr u32 COUNT = 1;
+    f32 values[COUNT];
+
+    INLINE static One load(const bf16* from) { return {{__bfloat162float(*from)}}; }
+
+    INLINE void store(bf16* to) const { *to = __float2bfloat16(values[0]); }
+};
+
 INLINE f32 fast_exp2(f32 x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -18,8 +18,8 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use super::{Cuda, CudaOptions, Target, driver};
-use crate::Dtype;
-use crate::check::{self, CheckError};
+use crate::check::{self, CheckError, Finding, LatentShape};
+use crate::{Dtype, RecurrentHeads};
 
 /// This names the running program even after its file has been replaced.
 const THIS_PROGRAM: &str = "/proc/self/exe";
@@ -138,11 +138,25 @@ fn run_checks(options: CudaOptions, start: fn(&str), on_progress: fn()) -> Resul
     gpu.on_progress = on_progress;
     start("the small shapes");
     check::every_kernel(&mut gpu, Dtype::Bf16)?;
+    start("real heads of recurrent layers and latent attention");
+    check_real_heads(&mut gpu)?;
     for case in gpu.full_load_cases() {
         start(&case.name());
         case.measure(&mut gpu)?.check()?;
     }
     Ok(())
+}
+
+/// The small shapes leave most of these kernels' registers at zero, and reach neither the convolution for aligned channels
+/// nor the recurrences for the longest keys. A head or two of each real size is enough for that.
+fn check_real_heads(gpu: &mut Cuda) -> Result<(), CheckError> {
+    // This prompt is long enough to be split.
+    let mut findings = check::latent(gpu, Dtype::Bf16, LatentShape { heads: 1, latent: 512, rope: 64, prompt: 66 })?;
+    for (key_dim, prompt) in [(128, 18), (256, 3)] {
+        let heads = RecurrentHeads { key: 1, value: 1, key_dim, value_dim: 32, is_tiled: false };
+        findings.extend(check::recurrent(gpu, Dtype::Bf16, heads, prompt)?);
+    }
+    findings.iter().try_for_each(Finding::check)
 }
 
 fn spawn(options: CudaOptions) -> io::Result<Child> {

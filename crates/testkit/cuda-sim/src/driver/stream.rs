@@ -118,7 +118,10 @@ impl Device {
                 Err((Code::CaptureWrongThread, "a capture must end on the thread that began it".into()))
             }
             Some(Capture { spoiled: Some(cause), .. }) => Err((Code::CaptureInvalidated, cause)),
-            Some(Capture { work, .. }) => Ok(work),
+            Some(Capture { work, .. }) => {
+                self.stream(stream)?.counters.graph_captures += 1;
+                Ok(work)
+            }
         }
     }
 

@@ -57,6 +57,10 @@ INLINE void finish(const Gemm& p, const Work& work, u32 row, u32 column, const f
         if (own_row >= work.rows) continue;
         float2 a = {left[2 * half] + left_bias.x, left[2 * half + 1] + left_bias.y};
         float2 b = {right[2 * half] + right_bias.x, right[2 * half + 1] + right_bias.y};
+        if (p.epilogue & RELU_SQUARED) {
+            a = {square_if_positive(a.x), square_if_positive(a.y)};
+            b = {square_if_positive(b.x), square_if_positive(b.y)};
+        }
         u64 at = (work.first_row + own_row) * p.out_stride + pair;
         if (has_gate(p)) {
             store_pair(p, at + column / 2, activate(p, a.x, b.x), activate(p, a.y, b.y));

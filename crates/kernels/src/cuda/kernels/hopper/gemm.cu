@@ -172,6 +172,10 @@ INLINE void multiply(const Gemm& p, const Segment& segment, Pipe& pipe) {
     if (first_output >= p.outputs || (segment.parts > 1 && !merge_parts<Rows>(p, segment, sums))) return;
 #pragma unroll
     for (int i = 0; i < Rows / 2; i++) sums[i] = sums[i] * (Pipe::IS_MXFP4 ? MXFP4_SUM_SCALE : 1.0f) + bias[i / 2 % 2];
+    if (p.epilogue & RELU_SQUARED) {
+#pragma unroll
+        for (int i = 0; i < Rows / 2; i++) sums[i] = square_if_positive(sums[i]);
+    }
     store_sums<Rows>(p, segment.work, first_output, sums, pipe.header.staging[warp]);
 }
 

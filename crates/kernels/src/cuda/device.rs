@@ -1,0 +1,298 @@
+//! Hands each of the [`Device`]'s operations to the module that launches it.
+
+use std::ops::Range;
+
+use super::buffer::Buffer;
+use super::driver::{Array, Ptr, Target};
+use super::experts::Experts;
+use super::gemm::Weights;
+use super::kv::KvCache;
+use super::matrix::{self, Matrix};
+use super::states::States;
+use super::{ADD_RESIDUAL, Cuda, by_head, encoded, padded};
+use crate::{
+    Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, Format,
+    GatedNorm, Heads, KvGroups, KvLayout, MatrixSource, Operation, Picked, Quantization, QueryScaling, Recurrence,
+    Router, Routing, SegmentNorm, StateLayout, StateUpdate, StepLimits, Write,
+};
+
+impl Device for Cuda {
+    const ACTIVATIONS: Dtype = Dtype::Bf16;
+    const KV_ORDER: &'static str = "cuda-1";
+    type Matrix = Matrix;
+    type Vector = Array<f32>;
+    type Experts = Experts;
+    type Buffer = Buffer;
+    type KvCache = KvCache;
+
+    fn describe(&self) -> String {
+        let graphs = if self.options.max_graph_batch > 0 { "" } else { ", without graphs" };
+        let lacks_early_launch = self.gpu.target == Target::Hopper && !self.gpu.early_launch;
+        let early_launch = if lacks_early_launch { ", without early launch" } else { "" };
+        format!("cuda ({}, {:?} kernels{graphs}{early_launch})", self.gpu.name, self.gpu.target)
+    }
+
+    fn supports(&self, operation: Operation) -> bool {
+        operation != Operation::IntegerKv
+    }
+
+    /// Both have the process's primary context, and each has a stream and graphs of its own.
+    fn share(&self) -> Result<Self, DeviceError> {
+        Self::with_options(self.memory_fraction, self.options)
+    }
+
+    fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
+        Ok(Some((self.gpu.memory()?.0 as f64 * self.memory_fraction) as usize))
+    }
+
+    fn memory_used(&self) -> Result<usize, DeviceError> {
+        self.gpu.memory().map(|(free, total)| total - free)
+    }
+
+    fn block_bytes(&self, layout: KvLayout) -> usize {
+        KvCache::bytes_used(layout, None)
+    }
+
+    fn group_block_bytes(&self, groups: &KvGroups) -> usize {
+        groups.largest(|layout| KvCache::bytes_used(layout, groups.latent()))
+    }
+
+    fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
+        // MXFP4 is never rounded again, and has kernels of its own.
+        if source.quantization == Quantization::None || source.format == Format::Mxfp4 {
+            return matrix::upload(&mut self.uploader, &self.gpu, source);
+        }
+        source.as_encoded(|source| self.load_encoded_matrix(source))
+    }
+
+    fn load_encoded_matrix(&mut self, source: &EncodedSource<'_>) -> Result<Matrix, DeviceError> {
+        encoded::upload(&mut self.uploader, &self.gpu, source)
+    }
+
+    fn load_head_matrix(&mut self, source: &MatrixSource<'_>, heads: usize) -> Result<Matrix, DeviceError> {
+        by_head::upload(&mut self.uploader, &self.gpu, source, heads)
+    }
+
+    fn set_activation(&mut self, matrix: &mut Matrix, activation: Activation) -> Result<(), DeviceError> {
+        *matrix.shape.gate.as_mut().expect("the matrix has a gate") = activation;
+        Ok(())
+    }
+
+    fn load_vector(&mut self, values: &[f32]) -> Result<Array<f32>, DeviceError> {
+        self.gpu.upload(&[values, &vec![0.0; padded(values.len()) - values.len()]].concat())
+    }
+
+    fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Experts, DeviceError> {
+        Experts::new(&self.gpu, experts, routing, &mut self.expert_activations)
+    }
+
+    fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
+        experts.set_router(&self.gpu, router)
+    }
+
+    fn set_relu_squared(&mut self, experts: &mut Experts) -> Result<(), DeviceError> {
+        experts.set_relu_squared();
+        Ok(())
+    }
+
+    fn alloc_buffer(&mut self, rows: usize, width: usize) -> Result<Buffer, DeviceError> {
+        Buffer::new(&self.gpu, rows, width)
+    }
+
+    fn alloc_kv(&mut self, layout: KvLayout) -> Result<KvCache, DeviceError> {
+        KvCache::new(&self.gpu, &KvGroups::new(vec![layout])?)
+    }
+
+    fn alloc_kv_groups(&mut self, groups: &KvGroups) -> Result<KvCache, DeviceError> {
+        if let Some(integers) = groups.integers() {
+            return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16, not {integers}")));
+        }
+        self.reserve_for_groups(groups)?;
+        KvCache::new(&self.gpu, groups)
+    }
+
+    fn alloc_states(&mut self, kv: &mut KvCache, layout: StateLayout) -> Result<(), DeviceError> {
+        kv.states = States::new(&self.gpu, layout)?;
+        Ok(())
+    }
+
+    fn reserve(&mut self, limits: StepLimits) -> Result<(), DeviceError> {
+        self.reserve_for_steps(limits)
+    }
+
+    fn begin(&mut self, batch: Batch) {
+        self.begin_step(batch);
+    }
+
+    fn begin_states(&mut self, kv: &KvCache, updates: &[StateUpdate]) {
+        self.plan_states(&kv.states, updates);
+    }
+
+    fn embed(&mut self, table: &Matrix, out: &mut Buffer) {
+        self.look_up(table, out);
+    }
+
+    fn rope_angles(&mut self, frequencies: &Array<f32>, scale: f32, out: &mut Buffer) {
+        self.write_angles([frequencies; 2], Ptr::NULL, scale, out);
+    }
+
+    fn long_rope_angles(&mut self, frequencies: [&Array<f32>; 2], is_long: &[bool], scale: f32, out: &mut Buffer) {
+        let is_long = self.row_flags(is_long);
+        self.write_angles(frequencies, is_long, scale, out);
+    }
+
+    fn rms_norm(&mut self, x: &Buffer, weight: &Array<f32>, eps: f32, out: &mut Buffer) {
+        self.norm_rows(x, weight, eps, out);
+    }
+
+    fn norm_segments(&mut self, x: &mut Buffer, columns: Range<usize>, norm: &SegmentNorm<Array<f32>>) {
+        self.norm_columns(x, columns, norm, None);
+    }
+
+    fn add_norm(&mut self, x: &Buffer, norm: &SegmentNorm<Array<f32>>, scale: f32, out: &mut Buffer) {
+        self.norm_columns(x, 0..x.width, norm, Some((out, scale)));
+    }
+
+    fn scale(&mut self, x: &mut Buffer, factor: f32) {
+        self.scale_columns(x, x.width, factor, None);
+    }
+
+    fn clear(&mut self, x: &mut Buffer) {
+        self.scale_columns(x, x.width, 0.0, None);
+    }
+
+    fn apply_gate(&mut self, gates: &mut Buffer, activation: Activation, ups: &Buffer, first_up: usize) {
+        self.gate_columns(gates, activation, ups, first_up);
+    }
+
+    fn sigmoid_gate(&mut self, x: &mut Buffer, gates: &Buffer) {
+        self.gate_by_sigmoid(x, gates);
+    }
+
+    fn relu_squared(&mut self, x: &mut Buffer) {
+        self.square_positives(x);
+    }
+
+    fn gated_norm(&mut self, x: &mut Buffer, gates: &Buffer, norm: &GatedNorm<Array<f32>>) {
+        self.norm_and_gate(x, gates, norm);
+    }
+
+    fn linear(&mut self, x: &Buffer, matrix: &Matrix, write: Write, out: &mut Buffer) {
+        assert!(x.width == matrix.shape.inputs && out.width == matrix.shape.outputs);
+        self.assert_rows(&[x, out]);
+        let epilogue = if write == Write::Add { ADD_RESIDUAL } else { 0 };
+        self.gemm((x.data.ptr, self.step.rows), Weights::Dense(matrix), epilogue, out.data.ptr.cast());
+    }
+
+    fn linear_by_head(&mut self, x: &Buffer, matrix: &Matrix, out: &mut Buffer) {
+        self.multiply_heads(x, matrix, out);
+    }
+
+    fn mix_experts(&mut self, x: &Buffer, scores: &Buffer, experts: &Experts, out: &mut Buffer) {
+        self.assert_rows(&[x, scores, out]);
+        self.mix(x, scores, experts, out);
+    }
+
+    fn qk_norm(&mut self, qkv: &mut Buffer, heads: Heads, weights: &[Array<f32>; 2], eps: f32) {
+        self.norm_heads(qkv, heads, weights, eps);
+    }
+
+    fn rope_and_store(&mut self, qkv: &mut Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
+        self.assert_rows(&[qkv, angles]);
+        self.store(qkv, angles, kv, layer);
+    }
+
+    fn rope_queries(&mut self, queries: &mut Buffer, angles: &Buffer, heads: Heads) {
+        self.assert_rows(&[queries, angles]);
+        self.rotate_queries(queries, angles, heads);
+    }
+
+    fn scale_queries(&mut self, qkv: &mut Buffer, heads: Heads, scaling: QueryScaling) {
+        self.scale_columns(qkv, heads.query_width(), 1.0, Some(scaling));
+    }
+
+    fn store_latent(&mut self, keys: &Buffer, angles: &Buffer, kv: &mut KvCache, layer: usize) {
+        self.store_latents(keys, angles, kv, layer);
+    }
+
+    fn convolve(&mut self, x: &Buffer, convolution: &Convolution<Array<f32>>, kv: &mut KvCache, out: &mut Buffer) {
+        self.run_convolution(x, convolution, &kv.states, out);
+    }
+
+    fn recur(
+        &mut self,
+        qkv: &Buffer,
+        gates: &Buffer,
+        recurrence: &Recurrence<Array<f32>>,
+        kv: &mut KvCache,
+        out: &mut Buffer,
+    ) {
+        self.run_recurrence(qkv, gates, recurrence, &kv.states, out);
+    }
+
+    fn attention(
+        &mut self,
+        qkv: &Buffer,
+        kv: &KvCache,
+        layer: usize,
+        options: &AttentionOptions<Array<f32>>,
+        out: &mut Buffer,
+    ) {
+        self.assert_rows(&[qkv, out]);
+        self.attend(qkv, kv, layer, options, out);
+    }
+
+    fn latent_attention(&mut self, queries: [&Buffer; 2], kv: &KvCache, layer: usize, scale: f32, out: &mut Buffer) {
+        self.attend_to_latents(queries, kv, layer, scale, out);
+    }
+
+    fn submit(&mut self, hidden: &Buffer, head: &Matrix) {
+        self.end_step(hidden, head, None);
+    }
+
+    fn submit_softcapped(&mut self, hidden: &Buffer, head: &Matrix, cap: f32) {
+        self.end_step(hidden, head, Some(cap));
+    }
+
+    fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
+        self.fault.take().map_or(Ok(()), Err)?;
+        let picked = self.reserved.as_mut().ok_or_else(DeviceError::nothing_submitted)?.picker.wait()?;
+        (self.on_progress)();
+        Ok(picked)
+    }
+
+    fn read(&mut self, buffer: &Buffer) -> Result<Vec<f32>, DeviceError> {
+        self.flush()?;
+        let values = buffer.read(self.step.batch.tokens.len())?;
+        (self.on_progress)();
+        Ok(values)
+    }
+
+    // Exports and imports go on the steps' own stream, so they come after every step that has been submitted.
+
+    fn export_block(&mut self, kv: &KvCache, block: u32) -> Result<Vec<u8>, DeviceError> {
+        self.flush()?;
+        kv.export(block)
+    }
+
+    fn export_group_block(&mut self, kv: &KvCache, group: usize, block: u32) -> Result<Vec<u8>, DeviceError> {
+        let mut bytes = self.export_block(kv, block)?;
+        bytes[KvCache::bytes_used(kv.groups.layouts()[group], kv.groups.latent())..].fill(0);
+        Ok(bytes)
+    }
+
+    fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
+        self.flush()?;
+        kv.import(block, bytes)
+    }
+
+    fn export_state(&mut self, kv: &KvCache, slot: u32) -> Result<Vec<u8>, DeviceError> {
+        self.flush()?;
+        kv.states.export(slot)
+    }
+
+    fn import_state(&mut self, kv: &mut KvCache, slot: u32, bytes: &[u8]) -> Result<(), DeviceError> {
+        self.flush()?;
+        kv.states.import(slot, bytes)
+    }
+}

@@ -1,0 +1,77 @@
+//! The launches that write latents to the pool, and that attend to them.
+
+use std::f32::consts::LOG2_E;
+
+use super::driver::{ATTENTION_SHARED_BYTES, Grid};
+use super::kv::KvCache;
+use super::plan::TaskRows;
+use super::{
+    Buffer, Cuda, LATENT, LATENT_PART_LEN, LATENT_ROWS, LATENT_SHARED_BYTES, LATENT_THREADS, LatentAttention,
+    MIN_SPLIT_PAGES, PAGE, PARTIALS_PER_MULTIPROCESSOR, StoreLatent,
+};
+
+/// One kernel serves prefill and decoding, so all tasks are of one kind.
+const TASK_ROWS: TaskRows = TaskRows { prefill: LATENT_ROWS as usize, decode: 0 };
+const _: () = assert!(LATENT_SHARED_BYTES as usize <= ATTENTION_SHARED_BYTES);
+const _: () = assert!((LATENT_ROWS * LATENT_PART_LEN) as usize <= PARTIALS_PER_MULTIPROCESSOR);
+
+impl Cuda {
+    pub(super) fn store_latents(&mut self, keys: &Buffer, angles: &Buffer, kv: &KvCache, layer: usize) {
+        let layer = kv.groups.layer(layer);
+        let view = kv.latent_view(layer);
+        assert!(keys.width == layer.layout.heads.dim && angles.width <= view.rope as usize);
+        self.assert_rows(&[keys, angles]);
+        let parameters = StoreLatent {
+            kv: view,
+            keys: keys.data.ptr,
+            angles: angles.data.ptr,
+            slots: self.plan(layer, TASK_ROWS).slots,
+            keys_stride: keys.stride() as u32,
+            angles_stride: angles.stride() as u32,
+            pairs: angles.width as u32 / 2,
+            unused: 0,
+        };
+        let threads = ((view.padded_latent + view.padded_rope) / 2).next_multiple_of(32);
+        self.launch("store_latent", Grid([self.step.rows, 1, 1], threads, 0), parameters);
+    }
+
+    pub(super) fn attend_to_latents(
+        &mut self,
+        [latent_queries, rope_queries]: [&Buffer; 2],
+        kv: &KvCache,
+        layer: usize,
+        scale: f32,
+        out: &Buffer,
+    ) {
+        let layer = kv.groups.layer(layer);
+        let view = kv.latent_view(layer);
+        let heads = layer.layout.heads.query;
+        assert!(latent_queries.width == heads * view.latent as usize && out.width == latent_queries.width);
+        assert!(rope_queries.width == heads * view.rope as usize);
+        self.assert_rows(&[latent_queries, rope_queries, out]);
+        let [(tasks, task_count), _] = self.plan(layer, TASK_ROWS).tasks;
+
+        // A block takes all of a multiprocessor's registers, so positions are split until each multiprocessor has one.
+        let room = self.gpu.multiprocessors / task_count.max(1);
+        let pages = self.reserved().limits.context.div_ceil(PAGE as usize);
+        let splits = room.min(pages.div_ceil(MIN_SPLIT_PAGES as usize)).max(1);
+        let parameters = LatentAttention {
+            kv: view,
+            latent_queries: latent_queries.data.ptr,
+            rope_queries: rope_queries.data.ptr,
+            out: out.data.ptr,
+            tasks,
+            partials: self.partials.ptr,
+            latent_stride: latent_queries.stride() as u32,
+            rope_stride: rope_queries.stride() as u32,
+            most_splits: splits as u32,
+            scale: scale * LOG2_E,
+        };
+        self.launch("attention_latent", Grid([task_count, splits, 1], LATENT_THREADS, LATENT_SHARED_BYTES), parameters);
+        if splits > 1 {
+            let most_tokens = if self.step.is_decoding { 1 } else { self.step.rows };
+            let rows = TASK_ROWS.prefill.min(most_tokens * heads);
+            self.launch("merge_latent_splits", Grid([task_count, rows, 1], LATENT / 4, 0), parameters);
+        }
+    }
+}
