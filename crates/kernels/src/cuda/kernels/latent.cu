@@ -275,7 +275,7 @@ KERNEL(LATENT_THREADS, 1) attention_latent(LatentAttention p) {
 
 // A thread takes four columns of one row through its splits, in order. The parts are read past the L1 cache, which may
 // hold an earlier layer's while kernels overlap.
-KERNEL(LATENT / 4) merge_latent_splits(LatentAttention p) {
+KERNEL(LATENT / 4, 4) merge_latent_splits(LatentAttention p) {
     AttentionTask task = p.tasks[blockIdx.x];
     u32 row = blockIdx.y;
     take_turn();
@@ -292,14 +292,24 @@ KERNEL(LATENT / 4) merge_latent_splits(LatentAttention p) {
     if (column >= p.kv.latent) return;
     float4 sums = {};
     f32 total = 0;
-#pragma unroll 8
-    for (u32 split = 0; split < splits; split++) {
-        const f32* part = part_of(p, split, row);
-        float2 max_and_total = __ldcg(reinterpret_cast<const float2*>(part + LATENT));
-        float4 four = __ldcg(reinterpret_cast<const float4*>(part + column));
-        f32 factor = fast_exp2(max_and_total.x - best);
-        total += factor * max_and_total.y;
-        sums = {sums.x + factor * four.x, sums.y + factor * four.y, sums.z + factor * four.z, sums.w + factor * four.w};
+    // Each turn is a trip to the L2 cache, so it fetches several parts. Those past the end repeat the last.
+    constexpr u32 AT_ONCE = 12;
+#pragma unroll 1
+    for (u32 first = 0; first < splits; first += AT_ONCE) {
+        float2 max_and_total[AT_ONCE];
+        float4 fours[AT_ONCE];
+#pragma unroll
+        for (u32 i = 0; i < AT_ONCE; i++) {
+            const f32* part = part_of(p, min(first + i, splits - 1), row);
+            max_and_total[i] = __ldcg(reinterpret_cast<const float2*>(part + LATENT));
+            fours[i] = __ldcg(reinterpret_cast<const float4*>(part + column));
+        }
+#pragma unroll
+        for (u32 i = 0; i < AT_ONCE; i++) {
+            f32 factor = first + i < splits ? fast_exp2(max_and_total[i].x - best) : 0.0f;
+            total += factor * max_and_total[i].y;
+            sums = {sums.x + factor * fours[i].x, sums.y + factor * fours[i].y, sums.z + factor * fours[i].z, sums.w + factor * fours[i].w};
+        }
     }
     bf16* to = p.out + QueryRow(p, task, row).offset(task, p.latent_stride, p.kv.latent) + column;
     f32 scale = 1.0f / total;
