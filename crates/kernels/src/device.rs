@@ -185,6 +185,16 @@ pub trait Device: Send + 'static {
     ) {
         Operation::Elementwise.was_not_checked(&self.describe())
     }
+    /// `out[i] = x[rows[i]]`, for each row `i` of the step. `x` may hold the rows of an earlier step. A step has at most one such
+    /// call. This is [`Operation::DraftHead`].
+    fn gather_rows(&mut self, _x: &Self::Buffer, _rows: &[usize], _out: &mut Self::Buffer) {
+        Operation::DraftHead.was_not_checked(&self.describe())
+    }
+    /// Copies `x` to the columns of `out` from `first_column` on, and leaves its other columns as they are. This is
+    /// [`Operation::DraftHead`].
+    fn copy_columns(&mut self, _x: &Self::Buffer, _first_column: usize, _out: &mut Self::Buffer) {
+        Operation::DraftHead.was_not_checked(&self.describe())
+    }
     /// `x *= sigmoid(gates)`. Each gate scales `x.width / gates.width` neighbouring columns. This is [`Operation::SigmoidGate`].
     fn sigmoid_gate(&mut self, _x: &mut Self::Buffer, _gates: &Self::Buffer) {
         Operation::SigmoidGate.was_not_checked(&self.describe())

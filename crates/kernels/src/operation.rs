@@ -61,6 +61,10 @@ pub enum Operation {
     /// [`Device::load_head_matrix`](crate::Device::load_head_matrix) and
     /// [`Device::linear_by_head`](crate::Device::linear_by_head).
     LatentAttention,
+    /// [`Device::gather_rows`](crate::Device::gather_rows), [`Device::copy_columns`](crate::Device::copy_columns), and
+    /// [`Device::submit`](crate::Device::submit) with fewer logits than [`StepLimits::vocab`](crate::StepLimits::vocab).
+    /// Without it, draft heads are refused.
+    DraftHead,
 }
 
 impl Operation {
@@ -98,6 +102,7 @@ impl fmt::Display for Operation {
             Self::SigmoidGate => "`Device::sigmoid_gate`",
             Self::ReluSquared => "`Device::relu_squared` and `Device::set_relu_squared`",
             Self::LatentAttention => "`Device::latent_attention`",
+            Self::DraftHead => "`Device::gather_rows` and `Device::copy_columns`",
         })
     }
 }

@@ -20,7 +20,7 @@ const EXPERTS: usize = 12;
 type Case<D> = fn(&mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError>;
 
 /// Each case, with its name and the operation that it needs.
-fn cases<D: Device>() -> [(&'static str, Operation, Case<D>); 18] {
+fn cases<D: Device>() -> [(&'static str, Operation, Case<D>); 21] {
     [
         ("GeGLU", Operation::GeGlu, geglu),
         ("a softmax router with scales", Operation::Router, softmax_router),
@@ -40,6 +40,9 @@ fn cases<D: Device>() -> [(&'static str, Operation, Case<D>); 18] {
         ("experts with ReLU²", Operation::ReluSquared, relu_squared_experts),
         ("gated_norm", Operation::Recurrence, gated_norm),
         ("linear_by_head", Operation::LatentAttention, linear_by_head),
+        ("gather_rows", Operation::DraftHead, gather_rows),
+        ("copy_columns", Operation::DraftHead, copy_columns),
+        ("fewer logits than were reserved", Operation::DraftHead, fewer_logits),
     ]
 }
 
@@ -259,6 +262,27 @@ fn softcap<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError>
     let x = bench.input(bench.width)?;
     let head = bench.matrix(VOCAB, None)?;
     bench.device.submit_softcapped(&x, &head, 2.0);
+    Ok(results(bench.device, ROWS)?.into_iter().filter_map(|picked| picked?.logprob).collect())
+}
+
+fn gather_rows<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+    let x = bench.input(bench.width)?;
+    let mut out = bench.buffer(bench.width)?;
+    bench.device.gather_rows(&x, &[6, 0, 3, 3, 1, 5, 2], &mut out);
+    bench.device.read(&out)
+}
+
+fn copy_columns<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+    let x = bench.input(bench.width)?;
+    let mut out = bench.input(3 * bench.width)?;
+    bench.device.copy_columns(&x, bench.width + 1, &mut out);
+    bench.device.read(&out)
+}
+
+fn fewer_logits<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+    let x = bench.input(bench.width)?;
+    let head = bench.matrix(VOCAB / 3, None)?;
+    bench.device.submit(&x, &head);
     Ok(results(bench.device, ROWS)?.into_iter().filter_map(|picked| picked?.logprob).collect())
 }
 

@@ -73,7 +73,8 @@ const ROW_GRAIN: usize = 16;
 pub struct Cpu {
     workspace: Workspace,
     weights: Arena,
-    logits: Option<Buffer>,
+    /// By their width, since a draft head may have fewer than its model.
+    logits: HashMap<usize, Buffer>,
     /// By what a layer of experts, or one with a matrix for each head, needs.
     activations: HashMap<[usize; 3], Activations>,
     batch: Batch,
@@ -110,7 +111,7 @@ impl Cpu {
         Self {
             workspace: Workspace::new(isa, pool),
             weights: Arena::default(),
-            logits: None,
+            logits: HashMap::new(),
             activations: HashMap::new(),
             batch: Batch::default(),
             all_rows: Vec::new(),
@@ -140,9 +141,9 @@ impl Cpu {
     ) -> Result<Vec<Option<Picked>>, DeviceError> {
         let isa = self.isa();
         let vocab = head.outputs();
-        let logits = match &mut self.logits {
-            Some(logits) if logits.width == vocab => logits,
-            logits => logits.insert(Buffer::new(LOGIT_ROWS, vocab)?),
+        let logits = match self.logits.entry(vocab) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Buffer::new(LOGIT_ROWS, vocab)?),
         };
         let mut picked = vec![None; self.batch.picks.len()];
         for (picks, picked) in self.batch.picks.chunks(LOGIT_ROWS).zip(picked.chunks_mut(LOGIT_ROWS)) {
@@ -381,6 +382,17 @@ impl Device for Cpu {
         self.for_each_row(gates, |row, gates| {
             with_simd!(isa, |simd| rows::apply_gate(simd, gates, activation, &ups.row(row)[columns.clone()]));
         });
+    }
+
+    fn gather_rows(&mut self, x: &Buffer, rows: &[usize], out: &mut Buffer) {
+        assert!(x.width == out.width && rows.len() == self.all_rows.len());
+        self.for_each_row(out, |row, out| out.copy_from_slice(x.row(rows[row])));
+    }
+
+    fn copy_columns(&mut self, x: &Buffer, first_column: usize, out: &mut Buffer) {
+        let columns = first_column..first_column + x.width;
+        assert!(columns.end <= out.width);
+        self.for_each_row(out, |row, out| out[columns.clone()].copy_from_slice(&x.row(row)[..x.width]));
     }
 
     fn sigmoid_gate(&mut self, x: &mut Buffer, gates: &Buffer) {

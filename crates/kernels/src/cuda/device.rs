@@ -165,6 +165,14 @@ impl Device for Cuda {
         self.gate_columns(gates, activation, ups, first_up);
     }
 
+    fn gather_rows(&mut self, x: &Buffer, rows: &[usize], out: &mut Buffer) {
+        self.copy_rows(x, rows, out);
+    }
+
+    fn copy_columns(&mut self, x: &Buffer, first_column: usize, out: &mut Buffer) {
+        self.copy_to_columns(x, first_column, out);
+    }
+
     fn sigmoid_gate(&mut self, x: &mut Buffer, gates: &Buffer) {
         self.gate_by_sigmoid(x, gates);
     }

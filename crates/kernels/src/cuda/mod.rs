@@ -9,6 +9,7 @@ mod attention;
 mod buffer;
 mod by_head;
 mod columns;
+mod copies;
 mod device;
 mod driver;
 mod encoded;

@@ -145,7 +145,7 @@ impl Cuda {
             pick.select = Select::Draw(Draw { mask: Some(TokenMask([0].into())), ..Draw::GREEDY });
         }
         let Reserved { limits, picker, .. } = self.reserved();
-        assert!(hidden.width == limits.hidden && vocab == limits.vocab && picks.len() <= limits.rows);
+        assert!(hidden.width == limits.hidden && vocab <= limits.vocab && picks.len() <= limits.rows);
         assert!(head.shape.inputs == hidden.width && head.shape.gate.is_none());
         let Some(mut pinned) = picker.spare.pop() else {
             return Err(DeviceError::Fault(format!(

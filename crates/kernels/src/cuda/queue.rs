@@ -10,6 +10,9 @@ use bytemuck::Pod;
 use super::driver::{Array, Gpu, Graph, Grid, Launch, Pinned, Ptr};
 use crate::DeviceError;
 
+/// Three kinds of decoding step may take turns: the model's, a draft head's first guess, and its later guesses.
+const GRAPHS_PER_BUCKET: usize = 3;
+
 /// The rows that a decoding step of this many sequences is filled up to.
 pub(super) fn bucket(sequences: usize) -> usize {
     match sequences {
@@ -29,7 +32,14 @@ pub(super) struct Queue {
     /// They take turns, since the last step's copy may still be waiting.
     pinned: [Pinned; 2],
     launches: Vec<Launch>,
-    graphs: HashMap<usize, (Vec<Launch>, Option<Graph>)>,
+    /// For each bucket, the oldest first.
+    graphs: HashMap<usize, Vec<Captured>>,
+}
+
+struct Captured {
+    launches: Vec<Launch>,
+    /// `None` if they could not be captured.
+    graph: Option<Graph>,
 }
 
 impl Queue {
@@ -105,13 +115,18 @@ impl Queue {
     }
 
     fn replay(&mut self, gpu: &Gpu, bucket: usize) -> Result<(), DeviceError> {
-        if self.graphs.get(&bucket).is_none_or(|(captured, _)| *captured != self.launches) {
+        let graphs = self.graphs.entry(bucket).or_default();
+        let index = graphs.iter().position(|captured| captured.launches == self.launches).unwrap_or_else(|| {
+            if graphs.len() == GRAPHS_PER_BUCKET {
+                graphs.remove(0);
+            }
             // The KV pool may have left no memory for a graph. Any worse fault will show in the launches too.
             let graph = gpu.capture(&self.launches);
             let graph = graph.inspect_err(|cause| tracing::warn!("steps of {bucket} rows will have no graph: {cause}"));
-            self.graphs.insert(bucket, (self.launches.clone(), graph.ok()));
-        }
-        self.graphs[&bucket].1.as_ref().map_or_else(|| gpu.issue(&self.launches), Graph::replay)
+            graphs.push(Captured { launches: self.launches.clone(), graph: graph.ok() });
+            graphs.len() - 1
+        });
+        graphs[index].graph.as_ref().map_or_else(|| gpu.issue(&self.launches), Graph::replay)
     }
 
     /// Once no launch that is still to be flushed needs them.

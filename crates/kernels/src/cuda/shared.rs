@@ -195,6 +195,15 @@ shared! {
         width: u32,
         columns_per_gate: u32,
     }
+    /// `to` begins at the first column that is written.
+    struct ColumnCopy {
+        from: Ptr<bf16>,
+        to: Ptr<bf16>,
+        from_stride: u32,
+        to_stride: u32,
+        width: u32,
+        unused: u32,
+    }
     struct ReluSquared {
         x: Ptr<bf16>,
         /// Padded.

@@ -78,8 +78,8 @@ impl Cuda {
     /// A queue with room for the tables of any step within `limits`, over a pool with groups and states or without.
     fn new_queue(&self, limits: &StepLimits) -> Result<Queue, DeviceError> {
         let (mut fixed, mut variable) = Picker::bytes(limits);
-        // The step's tokens, its positions, which of its rows are long, and the count of its live rows.
-        fixed += limits.rows * (2 * size_of::<u32>() + size_of::<u8>()) + 32;
+        // The step's tokens, its positions, the rows that it gathers, which of its rows are long, and the count of its live rows.
+        fixed += limits.rows * (3 * size_of::<u32>() + size_of::<u8>()) + 40;
         let plans = std::iter::once(&limits.heads).chain(&self.group_heads).map(|&heads| Plan::bytes(limits, heads));
         for (plan_fixed, plan_variable) in plans.chain([StatePlan::bytes(limits)]) {
             fixed += plan_fixed;

@@ -248,6 +248,14 @@ impl Device for Reference {
         });
     }
 
+    fn gather_rows(&mut self, x: &Self::Buffer, rows: &[usize], out: &mut Self::Buffer) {
+        self.for_each_row(out, |row, out| out.copy_from_slice(&x[rows[row]]));
+    }
+
+    fn copy_columns(&mut self, x: &Self::Buffer, first_column: usize, out: &mut Self::Buffer) {
+        self.for_each_row(out, |row, out| out[first_column..][..x[row].len()].copy_from_slice(&x[row]));
+    }
+
     fn sigmoid_gate(&mut self, x: &mut Self::Buffer, gates: &Self::Buffer) {
         self.for_each_row(x, |row, x| {
             let columns_of_gate = x.len() / gates[row].len();

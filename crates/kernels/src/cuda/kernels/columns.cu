@@ -104,6 +104,14 @@ INLINE void gated_norm(const GatedSegments& p) {
     }
 }
 
+template <class Run>
+INLINE void copy_columns(const ColumnCopy& p) {
+    take_turn();
+    const bf16* from = p.from + u64(blockIdx.x) * p.from_stride;
+    bf16* to = p.to + u64(blockIdx.x) * p.to_stride;
+    for (u32 i = Run::COUNT * threadIdx.x; i < p.width; i += Run::COUNT * blockDim.x) Run::load(from + i).store(to + i);
+}
+
 // It takes the padding too, which stays 0.
 KERNEL(MAX_THREADS) relu_squared(ReluSquared p) {
     take_turn();
@@ -126,3 +134,5 @@ KERNEL(MAX_THREADS) sigmoid_gate_8(SigmoidGating p) { sigmoid_gate<Eight>(p); }
 KERNEL(MAX_THREADS) sigmoid_gate_1(SigmoidGating p) { sigmoid_gate<One>(p); }
 KERNEL(MAX_THREADS) gated_norm_8(GatedSegments p) { gated_norm<Eight>(p); }
 KERNEL(MAX_THREADS) gated_norm_1(GatedSegments p) { gated_norm<One>(p); }
+KERNEL(MAX_THREADS) copy_columns_8(ColumnCopy p) { copy_columns<Eight>(p); }
+KERNEL(MAX_THREADS) copy_columns_1(ColumnCopy p) { copy_columns<One>(p); }

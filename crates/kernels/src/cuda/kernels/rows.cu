@@ -12,7 +12,7 @@ KERNEL(MAX_THREADS) embed(Gather p) {
     for (u32 i = threadIdx.x; i < eights; i += blockDim.x) to[i] = reinterpret_cast<const uint4*>(p.from)[locate(token, i, eights)];
 }
 
-// Collects the rows that the output head multiplies.
+// Collects the rows that the output head multiplies, or those that a draft head begins from.
 KERNEL(MAX_THREADS) gather(Gather p) {
     take_turn();
     const uint4* from = reinterpret_cast<const uint4*>(p.from + p.indices[blockIdx.x] * p.stride);
