@@ -1,5 +1,6 @@
 //! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these as Ampere, and again as Hopper.
 
+mod hybrid_families;
 mod mixers;
 
 use std::path::Path;
@@ -24,6 +25,9 @@ use crate::support::{
 use crate::{device_misuse, disaggregation, families, later_families, overlap, sliding_windows};
 
 const GPU_FLAGS: [&str; 6] = ["--backend", "cuda", "--free-gpu-memory-fraction", "0.01", "--max-num-tokens", "200"];
+
+/// The most that the mean error of a logprob may be, on the checkpoints in `HILT_MODEL_FAMILIES`.
+const OUTSIDE_FAMILY_TOLERANCE: f64 = 0.15;
 
 fn gpu() -> Cuda {
     hilt_cuda_sim::install().unwrap();
@@ -360,7 +364,7 @@ async fn every_outside_family_is_within_the_bf16_tolerance() {
         let errors = errors_against(&server_of(&folder).await, &folder).await;
         let mean = errors.iter().sum::<f64>() / errors.len() as f64;
         println!("{}: mean error {mean:.4}", folder.display());
-        assert!(mean < 0.15);
+        assert!(mean < OUTSIDE_FAMILY_TOLERANCE);
     }
 }
 
@@ -472,8 +476,8 @@ fn hilt_check_passes_and_its_timings_run() {
         "llama-3.1-8b down, 70 rows",
         "gpt-oss-20b attention, decode 2",
         "gpt-oss-20b decode 3 after 40",
-        "qwen3.5-4b recurrence, prefill 1",
-        "deepseek-v3 latent attention, decode 3",
+        "deltanet recurrence, prefill 1",
+        "latent attention of 128 heads, decode 3",
     ] {
         let timing = report["timings"].as_array().unwrap().iter().find(|timing| timing["name"] == name).unwrap();
         assert!(table.contains(name) && timing["share_of_ceiling"].as_f64().unwrap() > 0.0, "{timing}");

@@ -13,7 +13,7 @@ const MEMORY_FRACTION: f64 = 0.9;
 
 struct Sizes {
     models: [(Preset, ModelConfig); 2],
-    /// The heads of the models that are timed only by their mixers are divided by this.
+    /// The counts of heads of recurrent layers and latent attention are divided by this.
     head_divisor: usize,
     /// Of the square GEMM that gives the ceiling.
     side: usize,
@@ -144,7 +144,7 @@ fn time_kernels(
 /// One prompt is timed alone, since that gives a recurrence the fewest blocks.
 fn time_recurrent_layers(gpu: &mut Cuda, sizes: &Sizes, timings: &mut Timings) -> Result<(), DeviceError> {
     for (name, is_delta, [key, value], value_dim) in
-        [("qwen3.5-4b", true, [16_usize, 32], 128), ("nemotron-3-nano", false, [8, 64], 64)]
+        [("deltanet", true, [16_usize, 32], 128), ("mamba-2", false, [8, 64], 64)]
     {
         let [key, value] = [key, value].map(|heads| heads.div_ceil(sizes.head_divisor));
         let heads = RecurrentHeads { key, value, key_dim: 128, value_dim, is_tiled: false };
@@ -167,14 +167,14 @@ fn time_recurrent_layers(gpu: &mut Cuda, sizes: &Sizes, timings: &mut Timings) -
 
 fn time_latent_attention(gpu: &mut Cuda, sizes: &Sizes, timings: &mut Timings) -> Result<(), DeviceError> {
     const LATENT: usize = 512;
-    for (name, query) in [("glm-4.7-flash", 20_usize), ("deepseek-v3", 128)] {
+    for query in [20_usize, 128] {
         let heads = Heads { query: query.div_ceil(sizes.head_divisor), kv: 1, dim: LATENT + 64 };
         for (work, shape) in sizes.mixer_work(1) {
             let time = gpu.time_latent_attention((heads, LATENT), shape, sizes.spread, sizes.span)?;
             // The cache has keys and no values. Scores take the whole key, and the sums only its latent.
             let bytes = Cost::attention(heads, shape, None).bytes / 2.0;
             let flops = Cost::attention(Heads { dim: (heads.dim + LATENT) / 2, ..heads }, shape, None).flops;
-            timings.add(format!("{name} latent attention, {work}"), Cost { bytes, flops }, time);
+            timings.add(format!("latent attention of {query} heads, {work}"), Cost { bytes, flops }, time);
         }
     }
     Ok(())

@@ -30,7 +30,7 @@ fn recurrent_layers_match_the_reference() {
 #[test]
 fn latent_attention_matches_the_reference() {
     // With one head, the prompt is split too, and some of its rows see nothing of a split.
-    let ragged = [(1, 2, 2, 3), (1, 262, 34, 100), (3, 40, 6, 300), (70, 18, 10, 5)];
+    let ragged = [(1, 2, 2, 3), (1, 262, 34, 100), (3, 40, 6, 300), (70, 18, 10, 5), (1, 16, 2, 900)];
     let real = [(20, 512, 64, 67), (64, 512, 64, 5), (128, 512, 64, 3)];
     for (heads, latent, rope, prompt) in ragged.into_iter().chain(real) {
         let shape = LatentShape { heads, latent, rope, prompt };
