@@ -1,7 +1,8 @@
 """Compares the share of the ceiling that other families reach with Llama's, at real shapes and with random weights.
 
-Every model has six layers that write KV, since the last of those computes little for a prompt. The models take turns,
-and each figure is the median of the rounds. Further arguments go to `hilt bench`. The files take about 22 GB.
+Every model has at least six layers that write to the cache, since the last of those computes little for a prompt.
+The models take turns, and each figure is the median of the rounds. Further arguments go to `hilt bench`. The files of
+all the models take about 32 GB.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import hybrid_shapes
 import random_model
 from random_model import Config, Tensor
 
@@ -77,11 +79,14 @@ def gemma_shards(config: Config) -> list[list[Tensor]]:
     return [[(f"model.{name}", "BF16", shape) for name, shape in shard.items()] for shard in shards]
 
 
-def write_models(root: Path) -> list[Path]:
+OTHERS = {name: (config, gemma_shards(config)) for name, config in GEMMAS.items()} | hybrid_shapes.MODELS
+
+
+def write_models(root: Path, names: list[str]) -> list[Path]:
     """Llama comes first. A model that is already there is kept."""
     models: dict[str, tuple[Config, list[list[Tensor]] | None]] = {
         "llama-3.1-8b": (random_model.shape("llama-3.1-8b", False, LAYERS), None),
-        **{name: (config, gemma_shards(config)) for name, config in GEMMAS.items()},
+        **{name: OTHERS[name] for name in names},
     }
     for name, (config, shards) in models.items():
         if not (root / name).exists():
@@ -103,9 +108,10 @@ def main() -> None:
     parser.add_argument("hilt")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="keep the models here, in place of a temporary folder")
+    parser.add_argument("--models", nargs="+", choices=OTHERS, default=list(OTHERS), help="compare only these")
     arguments, options = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
-        models = write_models(arguments.folder or Path(scratch))
+        models = write_models(arguments.folder or Path(scratch), arguments.models)
         rounds = {
             workload: [
                 [measure(arguments.hilt, model, workload, options) for model in models] for _ in range(arguments.rounds)

@@ -19,10 +19,6 @@ pub(crate) const RECURRENT: [&str; 7] =
 const LATENT: [&str; 2] = ["deepseek_v3", "glm4_moe_lite"];
 const CONTEXT: usize = 256;
 
-fn reference_checkpoint(family: &str) -> PathBuf {
-    PathBuf::from(std::env::var_os("HILT_MODEL_FAMILIES").expect("HILT_MODEL_FAMILIES is not set")).join(family)
-}
-
 /// How often the engine's features were used, so that a test of them cannot pass by never using them.
 #[derive(Debug, Default)]
 struct Coverage {
@@ -121,16 +117,6 @@ async fn random_batches_chunks_hits_preemptions_and_drafts_give_the_bits_of_runn
     coverage.assert_complete();
 }
 
-#[tokio::test]
-#[ignore = "needs HILT_MODEL_FAMILIES"]
-async fn so_do_they_on_the_reference_checkpoints() {
-    for (seed, family) in (100..).zip(RECURRENT.into_iter().chain(LATENT)) {
-        let mut coverage = Coverage::default();
-        assert_company_changes_nothing(&reference_checkpoint(family), seed, 6, &mut coverage).await;
-        coverage.assert_complete();
-    }
-}
-
 /// `cuda.rs` runs this too.
 pub(crate) async fn assert_state_is_handed_off(engine: impl Fn() -> Engine) {
     let request = scored(prompt(1, 170), 40);
@@ -164,42 +150,6 @@ async fn exported_state_continues_in_another_engine() {
     }
 }
 
-/// Gives the reply's tokens, and how many of the prompt's were cached.
-async fn complete(server: &TestServer, tokens: &[u32], max_tokens: usize) -> (Vec<u32>, usize) {
-    let body = json!({"prompt": tokens, "max_tokens": max_tokens, "ignore_eos": true, "detokenize": false, "seed": 1});
-    let reply = server.ok(COMPLETIONS, &body).await;
-    let cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
-    (serde_json::from_value(reply["choices"][0]["token_ids"].clone()).unwrap(), cached as usize)
-}
-
-#[tokio::test]
-#[ignore = "needs HILT_MODEL_FAMILIES"]
-async fn each_of_ten_turns_computes_its_new_tokens_and_at_most_one_block_more() {
-    let server = TestServer::cpu(&reference_checkpoint("qwen3_5"), &[]).await.unwrap();
-    let mut history = Vec::new();
-    for turn in 0..10 {
-        let earlier = history.len();
-        history.extend(prompt(turn, 23 + 7 * turn as usize));
-        let (reply, cached) = complete(&server, &history, 41 + 3 * turn as usize).await;
-        println!("turn {turn}: {} new tokens, {} computed", history.len() - earlier, history.len() - cached);
-        assert!(earlier - cached <= 32, "turn {turn} found {cached} of {earlier} tokens");
-        history.extend(reply);
-    }
-    assert!(series(&server, "trtllm_state_cache_snapshots", "").await >= 10.0);
-}
-
-#[tokio::test]
-#[ignore = "needs HILT_MODEL_FAMILIES"]
-async fn a_prompt_that_shares_700_tokens_reuses_most_of_them() {
-    let server = TestServer::cpu(&reference_checkpoint("qwen3_5"), &[]).await.unwrap();
-    let first = prompt(1, 1500);
-    complete(&server, &first, 1).await;
-    // The first request that branches off leaves a snapshot there for the next.
-    for (seed, expected) in [(2, 512), (3, 672)] {
-        assert_eq!(complete(&server, &[&first[..700], &prompt(seed, 50)].concat(), 1).await.1, expected);
-    }
-}
-
 #[test]
 fn the_cache_of_latent_attention_holds_only_the_latent_and_the_rope_key() {
     let path = model("deepseek_v3");
@@ -208,4 +158,60 @@ fn the_cache_of_latent_attention_holds_only_the_latent_and_the_rope_key() {
     // Both parts are padded to 32 elements, and a block has an odd number of layers' pages.
     let most = (config.layers.len() | 1) * 32 * 2 * (config.heads.dim + 2 * 31);
     assert!(config.heads.kv == 1 && block_bytes <= most, "{block_bytes} is above {most}");
+}
+
+/// CI runs these where it has the reference checkpoints.
+mod reference_families {
+    use super::*;
+
+    fn reference_checkpoint(family: &str) -> PathBuf {
+        PathBuf::from(std::env::var_os("HILT_MODEL_FAMILIES").expect("HILT_MODEL_FAMILIES is not set")).join(family)
+    }
+
+    #[tokio::test]
+    #[ignore = "needs HILT_MODEL_FAMILIES"]
+    async fn company_changes_no_bit() {
+        for (seed, family) in (100..).zip(RECURRENT.into_iter().chain(LATENT)) {
+            let mut coverage = Coverage::default();
+            assert_company_changes_nothing(&reference_checkpoint(family), seed, 6, &mut coverage).await;
+            coverage.assert_complete();
+        }
+    }
+
+    /// Gives the reply's tokens, and how many of the prompt's were cached.
+    async fn complete(server: &TestServer, tokens: &[u32], max_tokens: usize) -> (Vec<u32>, usize) {
+        let body =
+            json!({"prompt": tokens, "max_tokens": max_tokens, "ignore_eos": true, "detokenize": false, "seed": 1});
+        let reply = server.ok(COMPLETIONS, &body).await;
+        let cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+        (serde_json::from_value(reply["choices"][0]["token_ids"].clone()).unwrap(), cached as usize)
+    }
+
+    #[tokio::test]
+    #[ignore = "needs HILT_MODEL_FAMILIES"]
+    async fn each_of_ten_turns_computes_its_new_tokens_and_at_most_one_block_more() {
+        let server = TestServer::cpu(&reference_checkpoint("qwen3_5"), &[]).await.unwrap();
+        let mut history = Vec::new();
+        for turn in 0..10 {
+            let earlier = history.len();
+            history.extend(prompt(turn, 23 + 7 * turn as usize));
+            let (reply, cached) = complete(&server, &history, 41 + 3 * turn as usize).await;
+            println!("turn {turn}: {} new tokens, {} computed", history.len() - earlier, history.len() - cached);
+            assert!(earlier - cached <= 32, "turn {turn} found {cached} of {earlier} tokens");
+            history.extend(reply);
+        }
+        assert!(series(&server, "trtllm_state_cache_snapshots", "").await >= 10.0);
+    }
+
+    #[tokio::test]
+    #[ignore = "needs HILT_MODEL_FAMILIES"]
+    async fn a_prompt_that_shares_700_tokens_reuses_most_of_them() {
+        let server = TestServer::cpu(&reference_checkpoint("qwen3_5"), &[]).await.unwrap();
+        let first = prompt(1, 1500);
+        complete(&server, &first, 1).await;
+        // The first request that branches off leaves a snapshot there for the next.
+        for (seed, expected) in [(2, 512), (3, 672)] {
+            assert_eq!(complete(&server, &[&first[..700], &prompt(seed, 50)].concat(), 1).await.1, expected);
+        }
+    }
 }
