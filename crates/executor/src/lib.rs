@@ -23,7 +23,7 @@ mod transfer;
 pub use async_trait::async_trait;
 pub use check::{check_device, select_cpu};
 pub use constraint::{Constraint, Guide};
-pub use engine::{DiskCache, DraftModel, Engine, EngineConfig, NGram, QueuePolicy};
+pub use engine::{DiskCache, DraftHead, DraftModel, Engine, EngineConfig, NGram, QueuePolicy};
 pub use error::StartError;
 pub use executor::{Executor, Limits};
 pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token};

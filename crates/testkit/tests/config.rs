@@ -191,7 +191,7 @@ fn a_fault_is_known_by_its_line_and_no_password_is_shown() {
         ("kv_cache_config:\n  free_gpu_memory_fraction: 90", "line 3: free_gpu_memory_fraction must be between"),
         ("allowed_origins:\n  - app.example", "line 2: the allowed origin `app.example`"),
         ("otlp_traces_endpoint: ftp://collector", "line 2: the OTLP endpoint"),
-        ("speculative_config:\n  decoding_type: Eagle", "line 3 (decoding_type): speculative_config.decoding_type is"),
+        ("speculative_config:\n  decoding_type: PARD", "line 3 (decoding_type): speculative_config.decoding_type is"),
         ("cache_transceiver_config: {}\ninternal_request_auth_key: hunter2", "line 3: internal_request_auth_key must"),
         ("prometheus_metrics_config:\n  request_queue_time_buckets: [2, 1]", "line 3"),
     ] {
@@ -217,7 +217,7 @@ fn a_bad_file_is_refused_with_the_key_and_the_cause() {
         ("kv_cache_config: {dtype: fp8}", "fp8"),
         ("port: 1\nport: 2", "port"),
         ("serve_graceful_shutdown_timeout_s: -1", "serve_graceful_shutdown_timeout_s"),
-        ("speculative_config: {decoding_type: Eagle, speculative_model_dir: x}", "only NGram is supported"),
+        ("speculative_config: {decoding_type: Medusa, medusa_choices: x}", "is Medusa; supported: NGram"),
         ("speculative_config: {decoding_type: NGram}", "needs max_draft_len"),
         ("speculative_config: {decoding_type: NGram, max_draft_len: 0}", "max_draft_len"),
         ("speculative_config: {decoding_type: NGram, max_draft: 4}", "then indented `max_draft_len`"),

@@ -1,5 +1,6 @@
 //! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these as Ampere, and again as Hopper.
 
+mod draft_heads;
 mod hybrid_families;
 mod mixers;
 

@@ -94,6 +94,29 @@ fn a_model_is_downloaded_once_into_the_python_clients_layout_and_then_works_offl
 }
 
 #[test]
+fn an_eagle3_head_is_downloaded_without_a_tokenizer_unless_its_config_is_refused() {
+    let model = Folder::of("llama3");
+    model.write(
+        "options.yaml",
+        "speculative_config: {decoding_type: Eagle3, speculative_model: org/model, max_draft_len: 3}",
+    );
+    let options = model.file("options.yaml");
+    let args = [model.arg(), "--config", options.to_str().unwrap()];
+
+    let user = User::new();
+    let log = launch(&mut user.command(&args)).map(drop).unwrap_err();
+    assert!(log.contains("num_hidden_layers is 3, which is not supported for an Eagle3 head"), "{log}");
+    assert_eq!(user.offsets(SHARD), [0_usize; 0]);
+
+    let user = User::new();
+    let head = Folder::of("draft_heads/eagle3_speculators");
+    let files = ["config.json", "model.safetensors"];
+    user.hub.state().files = files.map(|file| (file.to_owned(), fs::read(head.file(file)).unwrap())).into();
+    launch(&mut user.command(&args)).unwrap();
+    assert!(files.iter().all(|file| user.has_true_copy(file)));
+}
+
+#[test]
 fn a_tiktoken_file_is_downloaded_in_place_of_a_tokenizer_json() {
     let folder = Folder::of("llama3");
     for args in [&["org/model"][..], &[folder.arg(), "--tokenizer", "org/model"]] {

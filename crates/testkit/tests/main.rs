@@ -31,6 +31,7 @@ mod database;
 mod delimited_calls;
 mod device_misuse;
 mod disaggregation;
+mod draft_heads;
 mod draft_models;
 mod engine;
 mod every_route;

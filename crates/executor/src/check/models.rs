@@ -81,7 +81,7 @@ fn compare<D: Device>(device: &mut D, name: String, model: &ModelSpec, kv: Dtype
 fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Result<Vec<f32>, StartError> {
     let ModelSpec { hidden, vocab, .. } = *model;
     let layout = CacheLayout::new(model, device);
-    let decoder = Decoder::load(device, model, &Checkpoint::random(1.0), Quantization::None, &layout.places())?;
+    let decoder = Decoder::load(device, model, &Checkpoint::random(1.0), None, Quantization::None, &layout.places())?;
     let heads = model.first_cache().heads;
     let limits = StepLimits { rows: TOKENS, sequences: 1, context: TOKENS, heads, hidden, vocab };
     let mut workspace = decoder.alloc_workspace(device, limits)?;

@@ -7,7 +7,7 @@ use hilt_kernels::{Dtype, KvIntegers, Quantization, StepLimits};
 
 use super::cache::KvType;
 use super::scheduler::QueuePolicy;
-use super::speculation_config::{DraftModel, NGram};
+use super::speculation_config::{DraftHead, DraftModel, NGram};
 use crate::Request;
 use crate::error::StartError;
 use crate::model::ModelSpec;
@@ -61,6 +61,8 @@ pub struct EngineConfig {
     pub speculation: Option<NGram>,
     /// If set, they are drafted by this model instead.
     pub draft_model: Option<DraftModel>,
+    /// If set, they are drafted by this head instead. The device must have that operation.
+    pub draft_head: Option<DraftHead>,
     /// Up to about this many rows, a step is bound by memory and one more costs little. Past it, drafts get shorter,
     /// and past four times it, background work makes way for the rest.
     pub cheap_rows: usize,
@@ -109,6 +111,7 @@ impl Default for EngineConfig {
             queue_policy: QueuePolicy::Fcfs,
             speculation: None,
             draft_model: None,
+            draft_head: None,
             cheap_rows: 2,
             overlap: false,
             max_iterations: 0,
@@ -142,6 +145,7 @@ impl EngineConfig {
             ("snapshot_interval", Some(self.snapshot_interval)),
             ("cheap_rows", Some(self.cheap_rows)),
             ("max_draft_len", self.draft_model.as_ref().map(|draft| draft.max_draft_len)),
+            ("max_draft_len", self.draft_head.as_ref().map(|head| head.max_draft_len)),
         ];
         if let Some((field, _)) = counts.into_iter().find(|&(_, count)| count == Some(0)) {
             return Err(StartError::Config(format!("{field} must not be 0")));
@@ -152,13 +156,17 @@ impl EngineConfig {
         if self.speculation.is_some() && self.draft_model.is_some() {
             return Err(StartError::Config("speculation and draft_model cannot both be set".into()));
         }
+        if self.draft_head.is_some() && (self.speculation.is_some() || self.draft_model.is_some()) {
+            return Err(StartError::Config("draft_head cannot be set beside speculation or draft_model".into()));
+        }
         Ok(())
     }
 
     /// The most tokens in a draft, if anything drafts.
     pub fn max_draft_len(&self) -> Option<usize> {
         let of_model = self.draft_model.as_ref().map(|draft| draft.max_draft_len);
-        of_model.or(self.speculation.map(|ngram| ngram.max_draft_len))
+        let of_head = self.draft_head.as_ref().map(|head| head.max_draft_len);
+        of_model.or(of_head).or(self.speculation.map(|ngram| ngram.max_draft_len))
     }
 
     pub(super) fn kv_type(&self) -> KvType {

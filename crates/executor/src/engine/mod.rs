@@ -6,7 +6,7 @@
 //! | `scheduler` | Decides which tokens a step computes |
 //! | `cache` | `KvManager`, which knows what fits in the KV pool and what can be reused |
 //! | `offload` | Moves entries of the prefix cache to host memory and to the disk, and back |
-//! | `speculation` | `Proposer`, which guesses draft tokens from earlier ones or with a draft model |
+//! | `speculation` | `Proposer`, which guesses draft tokens from earlier ones, with a draft model or with a draft head |
 //! | `runner` | `ModelRunner`, which runs a scheduled step on the device |
 //! | `request_state` | A request's sampling, stopping and events |
 
@@ -45,13 +45,13 @@ use self::request_state::RequestState;
 use self::runner::LoadedModel;
 pub use self::scheduler::QueuePolicy;
 use self::scheduler::Scheduler;
-use self::speculation::{DraftProposer, Proposer, Vocabs};
-pub use self::speculation_config::{DraftModel, NGram};
+use self::speculation::{DraftProposer, HeadProposer, Proposer, Vocabs};
+pub use self::speculation_config::{DraftHead, DraftModel, NGram};
 use self::stats::SharedStats;
 use self::step_budget::StepBudget;
 use self::worker::Worker;
 use crate::error::StartError;
-use crate::model::{self, Checkpoint, ModelConfig, ModelSpec, WeightTotals};
+use crate::model::{self, Checkpoint, HeadSpec, ModelConfig, ModelSpec, WeightTotals};
 use crate::{Executor, Fallback, Generation, Iteration, KvBlocks, KvFormat, Limits, Refusal, Request, Status};
 
 /// The most that a draft model's KV pool takes of the memory that the weights leave.
@@ -110,12 +110,24 @@ impl Engine {
         checkpoint: &Checkpoint,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
-        // A draft model that cannot be read is refused before the larger one loads.
+        Self::load_with(device, model, checkpoint, config, |proposer| proposer)
+    }
+
+    /// The same, with any proposer passed through `wrap`, by which a test can watch it.
+    fn load_with<D: Device>(
+        device: D,
+        model: &ModelSpec,
+        checkpoint: &Checkpoint,
+        config: &EngineConfig,
+        wrap: impl FnOnce(Box<dyn Proposer>) -> Box<dyn Proposer>,
+    ) -> Result<Self, StartError> {
+        // A draft model or a draft head that cannot be read is refused before the larger model loads.
+        let head = config.draft_head.as_ref().map(|settings| open_head(settings, model, checkpoint)).transpose()?;
         let draft = config.draft_model.as_ref().map(|draft| model::open(&draft.path)).transpose()?;
         let disk_cache = config.disk_cache.as_ref().filter(|_| config.enable_block_reuse);
         let disk = disk_cache.map(OpenedDisk::open).transpose()?.flatten();
-        let loaded = LoadedModel::load(device, model, checkpoint, config)?;
-        let proposer = load_proposer(&loaded, draft, config)?;
+        let loaded = LoadedModel::load(device, model, checkpoint, head.as_ref(), config)?;
+        let proposer = load_proposer(&loaded, draft, head, config)?.map(wrap);
         let kv_type = loaded.kv_type;
         let (runner, sizes) = loaded.with_kv_pool(config, 1.0)?;
         let state_blocks = sizes.cache.states.map_or(0, |states| states.exported_blocks);
@@ -160,17 +172,29 @@ impl Engine {
     }
 }
 
-/// What drafts tokens for the `target` model, if anything does. `draft` is the opened model that `config` names.
+fn open_head(settings: &DraftHead, model: &ModelSpec, checkpoint: &Checkpoint) -> Result<HeadSpec, StartError> {
+    match &settings.eagle3_path {
+        Some(folder) => Ok(HeadSpec::eagle3(folder, &settings.eagle3_layers_to_capture, model, checkpoint)?),
+        None => HeadSpec::mtp(model, checkpoint),
+    }
+}
+
+/// What drafts tokens for the `target` model, if anything does. `draft` and `head` are those that `config` names.
 fn load_proposer<D: Device>(
     target: &LoadedModel<D>,
     draft: Option<(ModelSpec, Checkpoint)>,
+    head: Option<HeadSpec>,
     config: &EngineConfig,
 ) -> Result<Option<Box<dyn Proposer>>, StartError> {
+    if let Some((settings, head)) = config.draft_head.as_ref().zip(head) {
+        tracing::info!("draft head: {}, drafts of up to {} tokens", settings.method(), settings.max_draft_len);
+        return Ok(Some(Box::new(HeadProposer::new(settings, target.step_limits.vocab, head.vocab))));
+    }
     let Some((settings, (model, checkpoint))) = config.draft_model.as_ref().zip(draft) else {
         return Ok(config.speculation.map(|ngram| Box::new(ngram) as _));
     };
     let config = config.for_draft(settings, model.context, target.step_limits.context);
-    let loaded = LoadedModel::load(target.device.share()?, &model, &checkpoint, &config)?;
+    let loaded = LoadedModel::load(target.device.share()?, &model, &checkpoint, None, &config)?;
     let (runner, sizes) = loaded.with_kv_pool(&config, DRAFT_MEMORY_SHARE)?;
     tracing::info!(
         "draft model: quantization {:?}, context {}, drafts of up to {} tokens",

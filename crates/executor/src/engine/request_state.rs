@@ -9,7 +9,7 @@ use super::cache::SequenceKv;
 use super::guide::{GuidePool, GuideRunner};
 use super::sampler::Sampler;
 use super::scheduler::{Chunk, Sequence};
-use super::speculation::{DraftInput, Draws};
+use super::speculation::{Computed, DraftInput, Draws, ModelCache};
 use crate::{
     Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token,
 };
@@ -152,7 +152,16 @@ impl Sequence<RequestState> {
         // A step gives one token more than its draft has.
         let max_len = if may_draft { room.min(tokens_left - 1) } else { 0 };
         let cache_salt = self.state.cache_salt.as_deref();
-        DraftInput { id: self.arrival(), tokens: &self.tokens, max_len, tokens_left, cache_salt, draws: self }
+        let cache = (!self.was_preempted).then(|| ModelCache { kv: &self.kv, capacity: self.capacity() });
+        DraftInput { id: self.arrival(), tokens: &self.tokens, max_len, tokens_left, cache_salt, draws: self, cache }
+    }
+
+    /// What was kept of a chunk that began at `first_row` of its step, once its results have been taken.
+    pub(crate) fn computed(&self, chunk: &Chunk, first_row: usize) -> Computed<'_> {
+        // The newest token has not been computed, unless the step gave no token.
+        let end = (self.tokens.len() - 1).clamp(chunk.positions.end, chunk.rows().end);
+        let positions = chunk.positions.start..end;
+        Computed { id: self.arrival(), tokens: &self.tokens, kv: &self.kv, positions, first_row }
     }
 
     /// Tells the caller that the request has left the queue, unless it has been told.
@@ -193,6 +202,7 @@ impl Sequence<RequestState> {
 
     /// Takes the results of the picks that `add_picks` made for this chunk. Gives how many draft tokens were right.
     pub(crate) fn take_results(&mut self, chunk: &Chunk, results: Vec<Option<Picked>>, time: StepTime) -> usize {
+        self.was_preempted = false;
         if let Some(steps) = &mut self.state.steps {
             steps.push(time);
         }

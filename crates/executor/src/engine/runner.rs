@@ -7,7 +7,7 @@ use super::config::EngineConfig;
 use super::scheduler::{Chunk, Scheduler, Sequence};
 use super::sizes::Sizes;
 use crate::error::StartError;
-use crate::model::{self, Checkpoint, Decoder, ModelSpec, Step, WeightTotals, Workspace};
+use crate::model::{self, Checkpoint, Decoder, HeadSpec, HeadStep, ModelSpec, Step, WeightTotals, Workspace};
 use crate::{KvBlocks, KvFormat};
 
 /// A device, with a model's weights, its activations and its KV pool.
@@ -22,6 +22,19 @@ pub(super) struct ModelRunner<D: Device> {
     kv_type: KvType,
     /// Set for a model with recurrent layers.
     states: Option<StateLayout>,
+}
+
+/// Runs the draft head that was loaded with a model, on whichever device.
+pub(crate) trait HeadRunner {
+    /// Runs one step, and gives the result of each of its picks. No step of the model may be in flight.
+    fn run_head(&mut self, step: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError>;
+}
+
+impl<D: Device> HeadRunner for ModelRunner<D> {
+    fn run_head(&mut self, step: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError> {
+        self.decoder.forward_head(&mut self.device, step, &mut self.kv, &mut self.workspace);
+        self.device.wait()
+    }
 }
 
 /// A device with a model's weights and its activations, but no KV pool yet.
@@ -41,17 +54,24 @@ impl<D: Device> LoadedModel<D> {
         mut device: D,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
+        head: Option<&HeadSpec>,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
-        check_operations(&device, model, checkpoint, config)?;
+        let with_head = &head.map_or_else(|| model.clone(), |head| head.appended_to(model));
+        let checkpoints = [Some(checkpoint), head.and_then(HeadSpec::own_checkpoint)];
+        check_operations(&device, with_head, checkpoints.into_iter().flatten(), config)?;
         let step_limits = config.step_limits(model)?;
-        let layout = CacheLayout::new(model, &device);
+        let layout = CacheLayout::new(with_head, &device);
         let kv_type = layout.kv_type(config.kv_type());
         // A type that this cache cannot be kept in is refused before any weights are read.
         layout.block_bytes(&device, KvLayout::TOKEN_GRANULE, kv_type)?;
-        let decoder = Decoder::load(&mut device, model, checkpoint, config.quantization, &layout.places())?;
+        let decoder = Decoder::load(&mut device, model, checkpoint, head, config.quantization, &layout.places())?;
         let workspace = decoder.alloc_workspace(&mut device, step_limits)?;
-        let digest = model::digest(model, checkpoint)?;
+        let mut digest = model::digest(model, checkpoint)?;
+        if let Some(head) = head {
+            // The head's keys and values are in the same blocks.
+            digest += &format!(" with {}", head.digest()?);
+        }
         Ok(Self {
             device,
             step_limits,
@@ -219,18 +239,20 @@ impl<D: Device> ModelRunner<D> {
 }
 
 /// Refuses a model that needs an operation which the device lacks, before any weights are read.
-fn check_operations(
+fn check_operations<'a>(
     device: &impl Device,
     model: &ModelSpec,
-    checkpoint: &Checkpoint,
+    mut checkpoints: impl Iterator<Item = &'a Checkpoint>,
     config: &EngineConfig,
 ) -> Result<(), DeviceError> {
-    let for_weights =
-        checkpoint.has_encoded_weights().then_some((Operation::EncodedWeights, "its weights are quantized"));
+    let for_weights = checkpoints
+        .any(Checkpoint::has_encoded_weights)
+        .then_some((Operation::EncodedWeights, "its weights are quantized"));
     let for_kv = config.kv_integers.map(|_| (Operation::IntegerKv, "its KV cache is to hold integers"));
     let for_drafts = config.draft_model.as_ref().map(|_| (Operation::Share, "it has a draft model"));
+    let for_head = config.draft_head.as_ref().map(|_| (Operation::DraftHead, "it has a draft head"));
     for (operation, reason) in
-        model.required_operations().into_iter().chain(for_weights).chain(for_kv).chain(for_drafts)
+        model.required_operations().into_iter().chain(for_weights).chain(for_kv).chain(for_drafts).chain(for_head)
     {
         if !device.supports(operation) {
             let device = device.describe();

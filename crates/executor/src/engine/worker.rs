@@ -62,6 +62,8 @@ struct SubmittedChunk {
     chunk: Chunk,
     /// Its part of the step's picks.
     picks: Range<usize>,
+    /// Where its rows begin in the step.
+    first_row: usize,
     is_prefill: bool,
 }
 
@@ -224,6 +226,9 @@ impl<D: Device> Worker<D> {
             is_waiting_for_mask |= !has_mask;
             has_mask
         });
+        if let Some(lookahead @ 1..) = self.proposer.as_ref().map(|proposer| proposer.lookahead()) {
+            self.scheduler.reserve_lookahead(&chunks, self.budget.current(false), lookahead);
+        }
         self.save_evicted()?;
         for import in self.scheduler.take_imports() {
             self.runner.import(&import)?;
@@ -252,7 +257,7 @@ impl<D: Device> Worker<D> {
         let has_prefill = rows > chunks.len();
         self.scheduler.add_drafts(chunks, self.budget.current(has_prefill), |candidates| {
             let inputs: Vec<_> = candidates.iter().map(|&(sequence, room)| sequence.draft_input(room)).collect();
-            proposer.propose(&inputs, load)
+            proposer.propose(&inputs, load, &mut self.runner)
         })
     }
 
@@ -273,10 +278,17 @@ impl<D: Device> Worker<D> {
             let first_pick = picks.len();
             sequence.announce();
             sequence.add_picks(&chunk, first_row, &mut picks);
-            first_row += chunk.rows().len();
             step.can_overlap &= sequence.state.can_run_ahead();
             let is_prefill = !sequence.is_decoding(&chunk);
-            step.chunks.push(SubmittedChunk { sequence: id, chunk, picks: first_pick..picks.len(), is_prefill });
+            let rows = chunk.rows().len();
+            step.chunks.push(SubmittedChunk {
+                sequence: id,
+                chunk,
+                picks: first_pick..picks.len(),
+                first_row,
+                is_prefill,
+            });
+            first_row += rows;
         }
         self.runner.submit(&self.scheduler, step.chunks.iter().map(|submitted| &submitted.chunk), picks);
         step
@@ -292,7 +304,8 @@ impl<D: Device> Worker<D> {
         }
 
         let mut stats = StepStats { latency: ended - started, ..StepStats::default() };
-        for &SubmittedChunk { sequence: id, ref chunk, ref picks, is_prefill } in &chunks {
+        let mut taken = Vec::with_capacity(chunks.len());
+        for submitted @ &SubmittedChunk { sequence: id, ref chunk, ref picks, is_prefill, .. } in &chunks {
             let own_results = results.by_ref().take(picks.len()).collect();
             let Some(sequence) = self.scheduler.find(id) else { continue };
             if sequence.state.is_finished() {
@@ -301,7 +314,7 @@ impl<D: Device> Worker<D> {
             let had_placeholder = sequence.pop_placeholder();
             let time = StepTime { iteration, span: started..ended, is_prefill };
             stats.accepted_tokens += sequence.take_results(chunk, own_results, time);
-            sequence.export_kv(|kv, count| self.runner.export(kv, count))?;
+            taken.push(submitted);
             if had_placeholder && !sequence.state.is_finished() {
                 self.scheduler.confirm_token(id);
             }
@@ -317,6 +330,14 @@ impl<D: Device> Worker<D> {
             }
         }
 
+        self.show_proposer(&taken)?;
+        // An export comes last, since a draft head has only now written its layer of the blocks.
+        for submitted in taken {
+            if let Some(sequence) = self.scheduler.find(submitted.sequence) {
+                sequence.export_kv(|kv, count| self.runner.export(kv, count))?;
+            }
+        }
+
         let budget = self.budget.current(is_streaming);
         let work = chunks.iter().map(|submitted| budget.cost(&submitted.chunk.rows())).sum();
         let elapsed = started.elapsed();
@@ -325,6 +346,16 @@ impl<D: Device> Worker<D> {
         self.mask_wait = MIN_MASK_WAIT.max(elapsed / 20);
         self.stats.lock().record_step(stats);
         Ok(())
+    }
+
+    /// Tells the proposer what was kept of these chunks. Steps with a proposer never overlap, so their sequences have not moved.
+    fn show_proposer(&mut self, chunks: &[&SubmittedChunk]) -> Result<(), DeviceError> {
+        let Some(proposer) = &mut self.proposer else { return Ok(()) };
+        let mut computed = Vec::with_capacity(chunks.len());
+        for SubmittedChunk { chunk, first_row, .. } in chunks {
+            computed.push(self.scheduler.sequence(chunk).computed(chunk, *first_row));
+        }
+        proposer.observe(&computed, &mut self.runner)
     }
 
     /// Gives each sequence that the step in flight is drawing a token for a placeholder, so that the next step has it.

@@ -5,9 +5,10 @@
 use hilt_kernels::{Batch, Device, DeviceError, Quantization, StateUpdate, StepLimits};
 
 use super::checkpoint::Checkpoint;
+use super::draft_head::{HeadSpec, Tap};
 use super::layers::{
-    BufferId, CachePlace, Context, DecoderLayer, Embeddings, Loader, PerLayerEmbeddings, RmsNorm, RotaryEmbeddings,
-    Scratch, ScratchPlan, WeightTotals,
+    BufferId, CachePlace, Context, DecoderLayer, DraftHead, Embeddings, HeadStep, Loader, PerLayerEmbeddings, RmsNorm,
+    RotaryEmbeddings, Scratch, ScratchPlan, WeightTotals,
 };
 use super::spec::ModelSpec;
 use crate::error::StartError;
@@ -18,6 +19,7 @@ pub(crate) struct Decoder<D: Device> {
     ropes: RotaryEmbeddings<D>,
     layers: Vec<DecoderLayer<D>>,
     norm: RmsNorm<D>,
+    draft_head: Option<DraftHead<D>>,
     /// The index of the last layer that writes to the cache.
     last_with_cache: usize,
     /// The buffers that hold something from before that write which is read after it.
@@ -45,11 +47,12 @@ pub(crate) struct Step {
 }
 
 impl<D: Device> Decoder<D> {
-    /// Loads the weights. `places` says where each layer has its part of the cache.
+    /// Loads the weights. `places` says where each layer has its part of the cache, with the draft head's layer last.
     pub(crate) fn load(
         device: &mut D,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
+        head: Option<&HeadSpec>,
         quantization: Quantization,
         places: &[CachePlace],
     ) -> Result<Self, StartError> {
@@ -72,6 +75,18 @@ impl<D: Device> Decoder<D> {
         loader.skip("mtp");
         checkpoint.check_unused_tensors()?;
 
+        let load_head = |head: &HeadSpec| {
+            // The totals are of what each token goes through, which the head is no part of.
+            let totals = &mut WeightTotals::default();
+            let checkpoint = head.own_checkpoint().unwrap_or(checkpoint);
+            let loader = &mut Loader::new(device, &mut scratch, totals, checkpoint, &head.model, quantization);
+            DraftHead::load(loader, head, places[layers.len()])
+        };
+        let draft_head = head.map(load_head).transpose()?;
+        if let Some(checkpoint) = head.and_then(HeadSpec::own_checkpoint) {
+            checkpoint.check_unused_tensors()?;
+        }
+
         let last_with_cache = model.last_layer_with_cache();
         let mut carried_over = layers[last_with_cache].carried_over();
         carried_over.extend(per_layer_embeddings.as_ref().map(PerLayerEmbeddings::inputs));
@@ -84,6 +99,7 @@ impl<D: Device> Decoder<D> {
             ropes,
             layers,
             norm,
+            draft_head,
             last_with_cache,
             carried_over,
             scratch,
@@ -122,23 +138,49 @@ impl<D: Device> Decoder<D> {
         if let Some(embeddings) = &self.per_layer_embeddings {
             embeddings.forward(context, residual);
         }
-        for layer in &self.layers[..self.last_with_cache] {
-            layer.forward(context, residual, normed);
-        }
-        // What follows the last write to the cache leads only to logits, so it is computed only for rows that are picked from.
-        let last_with_cache = &self.layers[self.last_with_cache];
-        last_with_cache.update_cache(context, residual, normed);
-        if has_picks {
-            let mut live: Vec<_> =
-                std::iter::once(&mut *residual).chain(context.scratch.get_all(&self.carried_over)).collect();
-            context.device.keep_picked_rows(&mut live);
-            last_with_cache.add_outputs(context, residual, normed);
-            for layer in &self.layers[self.last_with_cache + 1..] {
-                layer.forward(context, residual, normed);
+        for (index, layer) in self.layers.iter().enumerate() {
+            self.capture(context, Tap::Layer(index), residual);
+            layer.update_cache(context, residual, normed);
+            if index == self.last_with_cache && !self.is_tapped_after(index) {
+                // What follows the last write to the cache leads only to logits, so it is computed only for rows that are picked from.
+                if !has_picks {
+                    break;
+                }
+                let mut live: Vec<_> =
+                    std::iter::once(&mut *residual).chain(context.scratch.get_all(&self.carried_over)).collect();
+                context.device.keep_picked_rows(&mut live);
             }
+            layer.add_outputs(context, residual, normed);
         }
 
-        self.norm.forward(device, residual, normed);
+        self.capture(context, Tap::Layer(self.layers.len()), residual);
+        self.norm.forward(context.device, residual, normed);
+        self.capture(context, Tap::FinalNorm, normed);
         self.embeddings.submit(device, normed);
+    }
+
+    /// Submits one step of the draft head, which the decoder must have. Its picks come from [`Device::wait`].
+    pub(crate) fn forward_head(
+        &self,
+        device: &mut D,
+        step: HeadStep,
+        kv: &mut D::KvCache,
+        workspace: &mut Workspace<D>,
+    ) {
+        let head = self.draft_head.as_ref().expect("only a decoder with a draft head is given its steps");
+        let Workspace { residual, normed, scratch } = workspace;
+        head.forward(&mut Context { device, kv, scratch }, step, &self.embeddings, [residual, normed]);
+    }
+
+    /// Lets the draft head keep these hidden states, if it has a use for them.
+    fn capture(&self, context: &mut Context<'_, D>, tap: Tap, hidden: &D::Buffer) {
+        if let Some(head) = &self.draft_head {
+            head.capture(context, tap, hidden);
+        }
+    }
+
+    /// Whether the draft head needs the output of this layer or of a later one. It needs that for every row.
+    fn is_tapped_after(&self, layer: usize) -> bool {
+        self.draft_head.as_ref().is_some_and(|head| head.last_tap() > Tap::Layer(layer))
     }
 }

@@ -7,12 +7,15 @@
 //! 2. `checkpoint` gives its tensors by name, whatever files they are in.
 //! 3. `layers` load the tensors that the spec calls for onto a device, and compute with them. `decoder` is the loop
 //!    over those layers.
+//!
+//! `draft_head` describes an MTP or Eagle3 head, which the decoder loads and runs beside the model.
 
 mod checkpoint;
 mod config;
 mod cost;
 mod decoder;
 mod digest;
+mod draft_head;
 mod families;
 mod gguf_config;
 mod hf_config;
@@ -34,7 +37,10 @@ pub use self::config::{ExpertsConfig, LayerConfig, ModelConfig};
 pub use self::cost::Cost;
 pub(crate) use self::decoder::{Decoder, Step, Workspace};
 pub(crate) use self::digest::digest;
-pub(crate) use self::layers::{CachePlace, WeightTotals};
+#[doc(hidden)]
+pub use self::draft_head::check_eagle3_config;
+pub(crate) use self::draft_head::{DraftVocab, HeadSpec};
+pub(crate) use self::layers::{CachePlace, HeadStep, HiddenSource, WeightTotals};
 pub(crate) use self::open::open;
 pub use self::preset::Preset;
 pub(crate) use self::spec::ModelSpec;

@@ -179,6 +179,7 @@ impl Settings {
             engine.queue_policy = queue_policy;
             engine.speculation = speculation.ngram;
             engine.draft_model.clone_from(&speculation.draft_model);
+            engine.draft_head.clone_from(&speculation.draft_head);
             if let Some(step_time) = step_time {
                 engine.streaming_step_time = Some(step_time);
                 engine.step_time = engine.step_time.map(|idle| idle.max(step_time));

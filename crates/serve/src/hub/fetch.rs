@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use hilt_executor::model::{
-    LoadError, ModelConfig, QUANTIZATION_FILES, is_index, text_shard_files, weights_candidates,
+    LoadError, ModelConfig, QUANTIZATION_FILES, check_eagle3_config, is_index, text_shard_files, weights_candidates,
 };
 
 use super::cache::Cache;
@@ -50,7 +50,7 @@ async fn fetch_any_format(
     if tag.is_some() {
         return GgufFiles::list(repository()?, tag).await?.fetch(needed).await;
     }
-    if !needed.has_weights() {
+    if !needed.may_be_gguf() {
         return fetch_folder(repository()?, needed).await;
     }
 
@@ -85,8 +85,12 @@ async fn fetch_folder(mut repository: Repository, needed: NeededFiles) -> anyhow
             repository.optional(file).await?;
         }
         // This comes first, so that gigabytes are not downloaded for a model that cannot be served.
-        ModelConfig::read(&repository.folder())?;
-        repository.optional("generation_config.json").await?;
+        if needed == NeededFiles::DraftHead {
+            check_eagle3_config(&repository.folder())?;
+        } else {
+            ModelConfig::read(&repository.folder())?;
+            repository.optional("generation_config.json").await?;
+        }
     } else {
         start_with_vocabulary(&mut repository).await?;
     }

@@ -20,7 +20,7 @@ pub(crate) struct ModelFiles {
     pub(crate) path: PathBuf,
     /// The same for the tokenizer and the chat templates.
     pub(crate) tokenizer_path: PathBuf,
-    /// The same for the draft model, if there is one.
+    /// The same for the draft model or the Eagle3 head, if there is one.
     pub(crate) draft_path: Option<PathBuf>,
 }
 
@@ -33,13 +33,19 @@ pub(crate) async fn locate(settings: &Settings, backend_default: Option<PathBuf>
         Some(tokenizer) => resolve(Path::new(tokenizer), None, NeededFiles::Tokenizer, settings).await?,
         None => path.clone(),
     };
-    let draft_path = match &settings.engine.draft_model {
-        Some(draft) => {
-            let found = resolve(&draft.path, None, NeededFiles::Both, settings).await;
-            Some(found.context("the draft model cannot be loaded")?)
+    let mut draft_path = None;
+    if let Some(draft) = &settings.engine.draft_model {
+        let found = resolve(&draft.path, None, NeededFiles::Both, settings).await;
+        draft_path = Some(found.context("the draft model cannot be loaded")?);
+    }
+    if let Some(head) = settings.engine.draft_head.as_ref().and_then(|head| head.eagle3_path.as_ref()) {
+        let found = resolve(head, None, NeededFiles::DraftHead, settings).await;
+        let found = found.context("the Eagle3 head cannot be loaded")?;
+        if !found.is_dir() {
+            bail!("the Eagle3 head {} is a GGUF file, and only safetensors are read for a head", head.display());
         }
-        None => None,
-    };
+        draft_path = Some(found);
+    }
     Ok(ModelFiles { name: display_name(&source), path, tokenizer_path, draft_path })
 }
 
@@ -60,7 +66,7 @@ async fn resolve(
     settings: &Settings,
 ) -> anyhow::Result<PathBuf> {
     if source.is_dir() {
-        let gguf = if needed.has_weights() { only_gguf_in(source)? } else { None };
+        let gguf = if needed.may_be_gguf() { only_gguf_in(source)? } else { None };
         return Ok(gguf.unwrap_or_else(|| source.into()));
     }
     if source.exists() {

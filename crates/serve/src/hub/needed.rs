@@ -6,6 +6,8 @@ pub(super) enum NeededFiles {
     Weights,
     Tokenizer,
     Both,
+    /// The config and the weights of an Eagle3 head.
+    DraftHead,
 }
 
 impl NeededFiles {
@@ -13,7 +15,12 @@ impl NeededFiles {
         self != Self::Tokenizer
     }
 
+    /// Whether to look for GGUF files where there are no safetensors.
+    pub(super) fn may_be_gguf(self) -> bool {
+        matches!(self, Self::Weights | Self::Both)
+    }
+
     pub(super) fn has_tokenizer(self) -> bool {
-        self != Self::Weights
+        matches!(self, Self::Tokenizer | Self::Both)
     }
 }

@@ -9,8 +9,11 @@ use crate::config::Settings;
 use crate::hub::ModelFiles;
 use crate::text::Tokenizer;
 
-/// The settings, with the draft model's name replaced by where its files are.
+/// The settings, with the name of the draft model or of the Eagle3 head replaced by where its files are.
 pub(crate) fn with_draft_model(mut settings: Settings, files: &ModelFiles) -> anyhow::Result<Settings> {
+    for head in [&mut settings.engine.draft_head, &mut settings.gpu_engine.draft_head].into_iter().flatten() {
+        head.eagle3_path.clone_from(&files.draft_path);
+    }
     let (Some(path), Some(draft)) = (&files.draft_path, &settings.engine.draft_model) else { return Ok(settings) };
     if let Some(difference) = first_difference(&tokenizer_in(&files.tokenizer_path)?, &tokenizer_in(path)?) {
         bail!("the draft model {} has another tokenizer than {}: {difference}", draft.path.display(), files.name);

@@ -30,7 +30,11 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: A
     let reuses = if engine.enable_block_reuse { "True" } else { "False" };
     info("kv_cache", &[("page_size", page_size.to_string()), ("enable_block_reuse", reuses.into())]);
     if let Some(max_draft_len) = engine.max_draft_len() {
-        let method = if engine.draft_model.is_some() { "Draft_Target" } else { "NGram" };
+        let method = match &engine.draft_head {
+            Some(head) => head.method(),
+            None if engine.draft_model.is_some() => "Draft_Target",
+            None => "NGram",
+        };
         info("speculative", &[("method", method.into()), ("max_draft_len", max_draft_len.to_string())]);
     }
     register_fallback(registry, executor.status().fallback.as_ref());

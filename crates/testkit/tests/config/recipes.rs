@@ -121,7 +121,7 @@ fn what_would_change_results_or_placement_is_refused_by_name() {
         ("", "--cluster_size 2", "--moe-cluster-parallel-size"),
         ("kv_cache_config:\n  dtype: fp8", "", "line 2 (dtype): `fp8` is not one of: auto, f16, f32"),
         ("", "--kv_cache_dtype nvfp4", "nvfp4"),
-        ("speculative_config: {decoding_type: MTP, max_draft_len: 3}", "", "is MTP, and only NGram is supported"),
+        ("speculative_config: {decoding_type: PARD, max_draft_len: 3}", "", "is PARD; supported: NGram"),
         ("kv_cache_config: {max_attention_window: [128]}", "", "kv_cache_config.max_attention_window"),
         ("model_kwargs: {num_hidden_layers: 2}", "", "`model_kwargs` is not supported"),
         ("sparse_attention_config: {algorithm: rocket}", "", "`sparse_attention_config` is not supported"),

@@ -91,7 +91,7 @@ pub(crate) struct SequenceKv {
 
 impl SequenceKv {
     /// The length of each of its block tables.
-    fn table_len(&self) -> usize {
+    pub(crate) fn table_len(&self) -> usize {
         self.tables[0].entries().len()
     }
 

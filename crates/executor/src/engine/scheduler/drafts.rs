@@ -11,6 +11,16 @@ struct Leftovers {
 }
 
 impl<T> Scheduler<T> {
+    /// Gives each sequence that could have a draft the blocks for `lookahead` positions past its tokens, as far as any are spare.
+    /// That is for a proposer which writes to the cache as it guesses.
+    pub(crate) fn reserve_lookahead(&mut self, chunks: &[Chunk], budget: Budget, lookahead: usize) {
+        let left = Leftovers { rows: self.rows_left(chunks), budget, promised_blocks: self.promised_blocks() };
+        for chunk in chunks {
+            let end = chunk.positions.end + self.draft_room(chunk, &left).min(lookahead);
+            self.cache.allocate(&mut self.running[chunk.sequence].kv, end);
+        }
+    }
+
     /// Adds drafts to the chunks that reach the end of their sequence.
     ///
     /// `propose` is given those sequences, each with the longest draft that it could have, and gives a draft for each.

@@ -211,6 +211,7 @@ impl<T> Scheduler<T> {
     fn preempt(&mut self, index: usize) {
         let mut sequence = self.running.remove(index);
         sequence.free(&mut self.cache);
+        sequence.was_preempted = true;
         self.preemptions += 1;
         self.enqueue(sequence);
     }

@@ -18,6 +18,8 @@ pub(crate) struct Sequence<T> {
     pub(crate) kv: SequenceKv,
     /// Tokens that were never computed for this sequence, because the cache had them.
     pub(crate) cached_tokens: usize,
+    /// Whether it has given back its blocks since the last step that it was in.
+    pub(crate) was_preempted: bool,
     /// Tokens whose KV is in the cache, or will be once the planned step has run.
     pub(super) computed: usize,
     /// The furthest that `computed` has ever been. Work below it is being redone after a preemption.
@@ -57,6 +59,7 @@ impl<T> Sequence<T> {
             is_prompt_long: kv.is_long(),
             kv,
             cached_tokens: 0,
+            was_preempted: false,
             computed: 0,
             most_computed: 0,
             rank,
@@ -98,6 +101,11 @@ impl<T> Sequence<T> {
     /// How many of its blocks are full.
     pub(crate) fn computed_blocks(&self) -> usize {
         self.computed / self.block_size
+    }
+
+    /// The positions that its blocks have room for.
+    pub(crate) fn capacity(&self) -> usize {
+        self.kv.table_len() * self.block_size
     }
 
     /// Tokens that are known but not yet computed.

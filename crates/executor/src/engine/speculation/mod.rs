@@ -4,21 +4,45 @@
 //! scheduler decides how long drafts may be, and a [`Proposer`] only guesses.
 
 mod acceptance;
+mod chain;
 mod draft_cache;
+mod draft_head;
 mod draft_model;
+#[cfg(test)]
+mod head_tests;
 mod ngram;
 mod payoff;
 
+use std::ops::Range;
+
 use hilt_kernels::{DeviceError, Draw};
 
+pub(super) use self::draft_head::HeadProposer;
 pub(super) use self::draft_model::{DraftProposer, Vocabs};
+use super::cache::SequenceKv;
+pub(super) use super::runner::HeadRunner;
 use super::step_cost::StepCost;
 
 /// A source of draft tokens.
 pub(crate) trait Proposer: Send {
     /// Gives a draft for each sequence, which may be empty. All of a step's sequences come in one call, so that a
     /// proposer with a model of its own can run them as a batch.
-    fn propose(&mut self, sequences: &[DraftInput<'_>], load: Load) -> Result<Vec<Vec<u32>>, DeviceError>;
+    fn propose(
+        &mut self,
+        sequences: &[DraftInput<'_>],
+        load: Load,
+        runner: &mut dyn HeadRunner,
+    ) -> Result<Vec<Vec<u32>>, DeviceError>;
+
+    /// How many positions past a sequence's tokens it may write in the model's KV pool while it guesses.
+    fn lookahead(&self) -> usize {
+        0
+    }
+
+    /// Tells it what the model's step has computed, before any of those blocks are copied or given back.
+    fn observe(&mut self, _computed: &[Computed<'_>], _runner: &mut dyn HeadRunner) -> Result<(), DeviceError> {
+        Ok(())
+    }
 
     /// Tells it that a sequence has ended.
     fn forget(&mut self, _id: u64) {}
@@ -47,6 +71,28 @@ pub(crate) struct DraftInput<'a> {
     pub(crate) tokens_left: usize,
     pub(crate) cache_salt: Option<&'a str>,
     pub(crate) draws: &'a dyn Draws,
+    /// `None` if it has been preempted since its last step, so that its blocks may now be another sequence's too.
+    pub(crate) cache: Option<ModelCache<'a>>,
+}
+
+/// A sequence's part of the model's KV pool.
+#[derive(Clone, Copy)]
+pub(crate) struct ModelCache<'a> {
+    pub(crate) kv: &'a SequenceKv,
+    /// The positions that its blocks have room for.
+    pub(crate) capacity: usize,
+}
+
+/// One sequence's part of a step whose tokens have been read.
+pub(crate) struct Computed<'a> {
+    pub(crate) id: u64,
+    /// With those that the step has added.
+    pub(crate) tokens: &'a [u32],
+    pub(crate) kv: &'a SequenceKv,
+    /// The positions that were computed, without those of rejected guesses. There is at least one.
+    pub(crate) positions: Range<usize>,
+    /// The row that the first of them had in the step.
+    pub(crate) first_row: usize,
 }
 
 /// How a sequence's next tokens will be drawn.
@@ -77,5 +123,5 @@ fn greedy_input(id: u64, tokens: &[u32]) -> DraftInput<'_> {
         }
     }
 
-    DraftInput { id, tokens, max_len: 3, tokens_left: 9, cache_salt: None, draws: &Greedy }
+    DraftInput { id, tokens, max_len: 3, tokens_left: 9, cache_salt: None, draws: &Greedy, cache: None }
 }

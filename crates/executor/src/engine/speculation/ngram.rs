@@ -2,14 +2,19 @@
 
 use hilt_kernels::DeviceError;
 
-use super::{DraftInput, Load, Proposer};
+use super::{DraftInput, HeadRunner, Load, Proposer};
 use crate::engine::speculation_config::NGram;
 
 /// A match is followed no further back than this.
 const MAX_MATCH: usize = 64;
 
 impl Proposer for NGram {
-    fn propose(&mut self, sequences: &[DraftInput<'_>], load: Load) -> Result<Vec<Vec<u32>>, DeviceError> {
+    fn propose(
+        &mut self,
+        sequences: &[DraftInput<'_>],
+        load: Load,
+        _: &mut dyn HeadRunner,
+    ) -> Result<Vec<Vec<u32>>, DeviceError> {
         Ok(sequences.iter().map(|sequence| self.draft(sequence.tokens, sequence.max_len, load.row_cost)).collect())
     }
 }

@@ -5,6 +5,7 @@
 
 mod ggml;
 mod gguf;
+mod indices;
 mod matrix;
 mod multimodal;
 mod quantized;
@@ -38,7 +39,7 @@ use crate::gguf::Gguf;
 
 /// Stored tensors whose names end in these are never needed. Old checkpoints hold the rope's frequencies, which are
 /// always computed again. The rest are a matrix's own shape, and scales for activations and KV that Hilt keeps more precise.
-const NEEDLESS: [&str; 12] = [
+const NEEDLESS: [&str; 13] = [
     "rotary_emb.inv_freq",
     ".weight_shape",
     "_proj_shape",
@@ -51,6 +52,7 @@ const NEEDLESS: [&str; 12] = [
     ".k_scale",
     ".v_scale",
     ".kv_scale",
+    "t2d", // An Eagle3 head needs this inverse of `d2t` only for training.
 ];
 
 pub(crate) struct Checkpoint {

@@ -2,6 +2,7 @@
 //!
 //! Fields have the names of their modules in `transformers`. Buffers are `[tokens, width]`.
 
+mod draft_head;
 mod embeddings;
 mod experts;
 mod feed_forward;
@@ -16,6 +17,8 @@ mod scratch;
 
 use hilt_kernels::Device;
 
+pub(super) use self::draft_head::DraftHead;
+pub(crate) use self::draft_head::{HeadStep, HiddenSource};
 pub(super) use self::embeddings::Embeddings;
 use self::feed_forward::FeedForward;
 pub(super) use self::loader::Loader;
@@ -73,15 +76,9 @@ impl<D: Device> DecoderLayer<D> {
         Ok(Self { mixer, after_mixer, feed_forward, after_feed_forward, per_layer_input })
     }
 
-    /// Runs the layer on the residual stream. `normed` is working space.
+    /// Stores what later tokens will need from these. `normed` is working space.
     ///
-    /// The two halves can also be called apart, since later tokens need only the first half of the last layer with a cache.
-    pub(super) fn forward(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer, normed: &mut D::Buffer) {
-        self.update_cache(context, residual, normed);
-        self.add_outputs(context, residual, normed);
-    }
-
-    /// Stores what later tokens will need from these.
+    /// This is the first half of the forward pass. Later tokens need only that half of the last layer with a cache.
     pub(super) fn update_cache(&self, context: &mut Context<'_, D>, residual: &D::Buffer, normed: &mut D::Buffer) {
         if let Some((input_layernorm, mixer)) = &self.mixer {
             input_layernorm.forward(context.device, residual, normed);

@@ -17,6 +17,11 @@ impl<D: Device> RmsNorm<D> {
         Ok(Self(loader.scaled_norm(module, loader.model.hidden, factor)?))
     }
 
+    /// One for rows of another width than the residual stream's.
+    pub(super) fn load_with_width(loader: &mut Loader<'_, D>, module: &str, width: usize) -> Result<Self, StartError> {
+        Ok(Self(loader.norm(module, width)?))
+    }
+
     pub(super) fn with_weights(loader: &mut Loader<'_, D>, weights: &[f32]) -> Result<Self, StartError> {
         Ok(Self(loader.norm_with_weights(weights)?))
     }

@@ -45,7 +45,7 @@ pub(crate) struct ModelSpec {
     pub(crate) logit_softcap: Option<f32>,
     /// At least one has a KV cache.
     pub(crate) layers: Vec<LayerSpec>,
-    /// How many layers a checkpoint may have after those, for multi-token prediction. They are not read.
+    /// How many layers a checkpoint may have after those, for multi-token prediction. Only a draft head reads one.
     pub(crate) draft_layers: usize,
     /// Whether checkpoints have one `qkv_proj`, in place of the projections that make it up.
     pub(crate) has_fused_qkv: bool,

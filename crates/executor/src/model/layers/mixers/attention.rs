@@ -35,9 +35,11 @@ pub(super) struct Attention<D: Device> {
 }
 
 impl<D: Device> Attention<D> {
+    /// Its input has `inputs` columns.
     pub(super) fn load(
         loader: &mut Loader<'_, D>,
         spec: &AttentionSpec,
+        inputs: usize,
         ropes: &mut RotaryEmbeddings<D>,
         cache_layer: usize,
     ) -> Result<Self, StartError> {
@@ -60,13 +62,13 @@ impl<D: Device> Attention<D> {
         for &(module, outputs) in projections {
             if module == "q_proj" && spec.output_gate {
                 // Each head has the rows of its query, and then those of its gate.
-                let both = || loader.projection(module, [2 * outputs, hidden], spec.qkv_bias);
+                let both = || loader.projection(module, [2 * outputs, inputs], spec.qkv_bias);
                 let half = |half: usize| (0..2 * outputs).filter(move |row| row / heads.dim % 2 == half);
                 parts.push(both()?.select(half(0)));
                 let gates = both()?.select(half(1));
                 output_gate = Some((loader.fuse(vec![gates], None)?, loader.scratch.buffer("output gates", outputs)));
             } else {
-                parts.push(loader.projection(module, [outputs, hidden], spec.qkv_bias)?);
+                parts.push(loader.projection(module, [outputs, inputs], spec.qkv_bias)?);
             }
         }
         let qkv_proj = loader.fuse(parts, None)?;

@@ -19,7 +19,7 @@ use super::loader::Loader;
 use super::rotary::RotaryEmbeddings;
 use super::scratch::{BufferId, Context};
 use crate::error::StartError;
-use crate::model::spec::MixerSpec;
+use crate::model::spec::{AttentionSpec, MixerSpec};
 
 /// A forward pass has two halves, since the rows that are not picked from need only the first half of the last mixer.
 pub(super) trait Mixer<D: Device>: Send {
@@ -49,9 +49,7 @@ pub(super) fn load<D: Device>(
 ) -> Result<Option<Box<dyn Mixer<D>>>, StartError> {
     Ok(Some(match spec {
         MixerSpec::None => return Ok(None),
-        MixerSpec::Attention(spec) => {
-            Box::new(Attention::load(&mut loader.within("self_attn"), spec, ropes, kv_layer)?)
-        }
+        MixerSpec::Attention(spec) => load_attention(loader, spec, loader.model.hidden, ropes, kv_layer)?,
         MixerSpec::LatentAttention(spec) => {
             Box::new(LatentAttention::load(&mut loader.within("self_attn"), spec, ropes, kv_layer)?)
         }
@@ -59,4 +57,15 @@ pub(super) fn load<D: Device>(
         MixerSpec::Mamba2(spec) => Box::new(Mamba2::load(&mut loader.within("mamba"), *spec, state_offset)?),
         MixerSpec::ShortConv(spec) => Box::new(ShortConv::load(&mut loader.within("conv"), *spec, state_offset)?),
     }))
+}
+
+/// Grouped-query attention whose input has `inputs` columns. `loader` is the layer's.
+pub(super) fn load_attention<D: Device>(
+    loader: &mut Loader<'_, D>,
+    spec: &AttentionSpec,
+    inputs: usize,
+    ropes: &mut RotaryEmbeddings<D>,
+    kv_layer: usize,
+) -> Result<Box<dyn Mixer<D>>, StartError> {
+    Ok(Box::new(Attention::load(&mut loader.within("self_attn"), spec, inputs, ropes, kv_layer)?))
 }

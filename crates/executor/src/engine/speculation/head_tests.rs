@@ -1,0 +1,209 @@
+//! Every guess of each kind of draft head, against the PyTorch reference in `testkit/models/draft_heads`.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, Picked, Reference};
+use serde::Deserialize;
+
+use super::{Computed, DraftInput, HeadRunner, Load, Proposer};
+use crate::model::{self, HeadStep};
+use crate::{DraftHead, Engine, EngineConfig, Event, Executor, FinishReason, Metrics, Request, Sampling};
+
+/// Each head's folder, and that of its model if it is an Eagle3 head.
+const HEADS: [(&str, Option<&str>); 7] = [
+    ("qwen3_5_text", None),
+    ("qwen3_next", None),
+    ("glm4_moe", None),
+    ("deepseek_v3", None),
+    ("eagle3_specforge", Some("llama")),
+    ("eagle3_nvidia", Some("llama")),
+    ("eagle3_speculators", Some("llama")),
+];
+const DRAFT_LEN: usize = 4;
+
+/// Each token with its logprob.
+type Draft = Vec<(u32, f32)>;
+
+#[derive(Deserialize)]
+struct Expected {
+    cases: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+struct Case {
+    prompt: Vec<u32>,
+    logit_bias: Vec<(u32, f32)>,
+    output: Vec<u32>,
+    /// The draft that follows each token of the output.
+    drafts: Vec<Draft>,
+}
+
+/// A draft that was made.
+struct Record {
+    id: u64,
+    tokens: Vec<u32>,
+    draft: Draft,
+}
+
+/// Notes all that a proposer guesses.
+struct Recorder {
+    proposer: Box<dyn Proposer>,
+    records: Arc<Mutex<Vec<Record>>>,
+}
+
+/// Notes the logprob of each pick, in order.
+struct RecordingRunner<'a> {
+    runner: &'a mut dyn HeadRunner,
+    logprobs: Vec<f32>,
+}
+
+impl HeadRunner for RecordingRunner<'_> {
+    fn run_head(&mut self, step: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError> {
+        let picks = self.runner.run_head(step)?;
+        self.logprobs.extend(picks.iter().map(|pick| pick.as_ref().unwrap().logprob.unwrap()));
+        Ok(picks)
+    }
+}
+
+impl Proposer for Recorder {
+    fn propose(
+        &mut self,
+        sequences: &[DraftInput<'_>],
+        load: Load,
+        runner: &mut dyn HeadRunner,
+    ) -> Result<Vec<Vec<u32>>, DeviceError> {
+        let mut runner = RecordingRunner { runner, logprobs: Vec::new() };
+        let drafts = self.proposer.propose(sequences, load, &mut runner)?;
+        // The head's first step has every sequence's first guess, and so on.
+        let mut logprobs = runner.logprobs.into_iter();
+        let mut scored = vec![Draft::new(); drafts.len()];
+        for depth in 0..DRAFT_LEN {
+            for (draft, scored) in drafts.iter().zip(&mut scored) {
+                scored.extend(draft.get(depth).map(|&token| (token, logprobs.next().unwrap())));
+            }
+        }
+        for (input, draft) in sequences.iter().zip(scored).filter(|(_, draft)| !draft.is_empty()) {
+            self.records.lock().unwrap().push(Record { id: input.id, tokens: input.tokens.to_vec(), draft });
+        }
+        Ok(drafts)
+    }
+
+    fn lookahead(&self) -> usize {
+        self.proposer.lookahead()
+    }
+
+    fn observe(&mut self, computed: &[Computed<'_>], runner: &mut dyn HeadRunner) -> Result<(), DeviceError> {
+        self.proposer.observe(computed, runner)
+    }
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../testkit/models/draft_heads").join(name)
+}
+
+fn cpu() -> Cpu {
+    Cpu::new(Isa::available()[0], NonZeroUsize::MIN).unwrap()
+}
+
+fn roomy() -> EngineConfig {
+    EngineConfig { kv_dtype: Dtype::F32, step_time: None, streaming_step_time: None, ..EngineConfig::default() }
+}
+
+/// An engine whose drafts are as long as they can be, and the cases that the reference has for it.
+struct Bench {
+    name: &'static str,
+    engine: Engine,
+    cases: Vec<Case>,
+    records: Arc<Mutex<Vec<Record>>>,
+    /// The index of the case that each request so far was of.
+    sent: Vec<usize>,
+}
+
+impl Bench {
+    fn start(device: impl Device, (name, target): (&'static str, Option<&str>), config: EngineConfig) -> Self {
+        let head =
+            if target.is_some() { DraftHead::eagle3(fixture(name), DRAFT_LEN) } else { DraftHead::mtp(DRAFT_LEN) };
+        let config = EngineConfig { draft_head: Some(DraftHead { adapts_length: false, ..head }), ..config };
+        let (model, checkpoint) = model::open(&fixture(target.unwrap_or(name))).unwrap();
+        let records = Arc::new(Mutex::new(Vec::new()));
+        let record = |proposer| Box::new(Recorder { proposer, records: records.clone() }) as _;
+        let engine = Engine::load_with(device, &model, &checkpoint, &config, record).unwrap();
+        let Expected { cases } = model::read_json(&fixture(name).join("expected.json")).unwrap();
+        Self { name, engine, cases, records, sent: Vec::new() }
+    }
+
+    /// Runs these cases together, and checks their output and every draft. Also gives the number of drafts of full length.
+    fn run(&mut self, cases: &[usize]) -> (Vec<Metrics>, usize) {
+        self.sent.extend(cases);
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let metrics = runtime.block_on(self.generate(cases));
+        let records = std::mem::take(&mut *self.records.lock().unwrap());
+        for Record { id, tokens, draft } in &records {
+            let case = &self.cases[self.sent[*id as usize - 1]];
+            let expected = &case.drafts[tokens.len() - case.prompt.len() - 1];
+            let is_close =
+                |(got, expected): (&(u32, f32), &(u32, f32))| got.0 == expected.0 && (got.1 - expected.1).abs() < 0.002;
+            let name = self.name;
+            assert!(draft.iter().zip(expected).all(is_close), "{name} at {}: {draft:?} for {expected:?}", tokens.len());
+        }
+        (metrics, records.iter().filter(|record| record.draft.len() == DRAFT_LEN).count())
+    }
+
+    async fn generate(&self, cases: &[usize]) -> Vec<Metrics> {
+        let mut generations = Vec::new();
+        for case in cases.iter().map(|&index| &self.cases[index]) {
+            let sampling = Sampling { temperature: 0.0, logit_bias: case.logit_bias.clone(), ..Sampling::default() };
+            let request = Request { max_tokens: case.output.len(), sampling, ..Request::new(&case.prompt[..]) };
+            generations.push((case, self.engine.generate(request).await.unwrap()));
+        }
+        let mut all_metrics = Vec::new();
+        for (case, mut generation) in generations {
+            let mut output = Vec::new();
+            while let Some(event) = generation.next().await {
+                match event {
+                    Event::Tokens(tokens) => output.extend(tokens.iter().map(|token| token.id)),
+                    Event::Finished(reason, metrics) => {
+                        assert_eq!(reason, FinishReason::Length, "{}", self.name);
+                        all_metrics.push(metrics);
+                    }
+                    _ => {}
+                }
+            }
+            assert_eq!(output, case.output, "{}", self.name);
+        }
+        all_metrics
+    }
+}
+
+#[test]
+fn guesses_match_the_reference_after_right_and_wrong_drafts_and_after_a_prefix_hit() {
+    for head in HEADS {
+        for mut bench in [Bench::start(cpu(), head, roomy()), Bench::start(Reference::default(), head, roomy())] {
+            let (metrics, full_drafts) = bench.run(&[0]);
+            // Every step but those at the end of the reply has a full draft, even where that reaches into a new block.
+            let steps = bench.cases[0].output.len() - metrics[0].drafts.totals().1;
+            assert!(full_drafts >= steps - 1 - DRAFT_LEN, "{}: {full_drafts} in {steps} steps", head.0);
+
+            let (metrics, full_drafts) = bench.run(&[1]);
+            let (drafted, accepted) = metrics[0].drafts.totals();
+            assert!(full_drafts > 0 && (1..drafted).contains(&accepted), "{}: {accepted} of {drafted}", head.0);
+            assert_eq!(metrics[0].cached_tokens, 64);
+        }
+    }
+}
+
+#[test]
+fn guesses_match_the_reference_in_batches_with_chunks_and_preemptions() {
+    for head in HEADS {
+        for (enable_block_reuse, kv_max_tokens, max_num_tokens) in [(true, 160, 23), (false, 200, 200)] {
+            let kv_max_tokens = Some(kv_max_tokens);
+            let config = EngineConfig { enable_block_reuse, kv_max_tokens, max_num_tokens, ..roomy() };
+            let mut bench = Bench::start(cpu(), head, config);
+            let (_, full_drafts) = bench.run(&[0, 1, 0, 1, 1, 0]);
+            let preemptions = bench.engine.status().preemptions;
+            assert!(full_drafts > 30 && preemptions > 0, "{}: {full_drafts} drafts, {preemptions} preemptions", head.0);
+        }
+    }
+}

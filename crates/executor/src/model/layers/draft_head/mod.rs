@@ -1,0 +1,141 @@
+//! A draft head on a device. It shares the model's embeddings, output head, activations and KV pool.
+//!
+//! The model's step leaves its hidden states in a buffer, by [`DraftHead::capture`]. The head's own steps come after it.
+
+mod eagle3;
+mod hidden_states;
+mod inputs;
+mod mtp;
+
+use hilt_kernels::{Batch, Device};
+
+use self::eagle3::Eagle3Layer;
+use self::hidden_states::HiddenStates;
+use self::mtp::MtpLayer;
+use super::embeddings::{Embeddings, load_table};
+use super::loader::Loader;
+use super::mixers::CachePlace;
+use super::norm::RmsNorm;
+use super::rotary::RotaryEmbeddings;
+use super::scratch::{BufferId, Context};
+use crate::error::StartError;
+use crate::model::draft_head::{HeadKind, HeadSpec, Tap};
+
+/// What a step of the head computes. If the batch has no picks, the step only writes the head's keys and values.
+pub(crate) struct HeadStep {
+    /// The row at each position has the token of the position after it.
+    pub(crate) batch: Batch,
+    pub(crate) source: HiddenSource,
+    /// For each row, the row of the source that has its hidden state.
+    pub(crate) source_rows: Vec<usize>,
+}
+
+/// Where a step of the head finds its hidden states.
+#[derive(Clone, Copy)]
+pub(crate) enum HiddenSource {
+    /// The model's latest step.
+    Model,
+    /// The head's latest step that had picks.
+    Head,
+}
+
+pub(crate) struct DraftHead<D: Device> {
+    hidden_states: HiddenStates<D>,
+    /// These two are `None` where the model's are used.
+    embed_tokens: Option<D::Matrix>,
+    lm_head: Option<D::Matrix>,
+    ropes: RotaryEmbeddings<D>,
+    layer: Box<dyn HeadLayer<D>>,
+    norm: RmsNorm<D>,
+    /// Whether the next guess is given the output of `norm`, and not its input.
+    passes_on_normed: bool,
+    /// `[tokens, hidden]`: what the next guess is given. It is kept between steps.
+    passed_on: BufferId,
+}
+
+/// The part in which kinds of heads differ. Its forward pass has the two halves that any layer's has.
+trait HeadLayer<D: Device>: Send {
+    /// Writes the keys and values of each row's hidden state and embedding. The first buffer becomes the residual stream, and the
+    /// second becomes working space.
+    fn update_cache(&self, context: &mut Context<'_, D>, hidden: &mut D::Buffer, embeddings: &mut D::Buffer);
+    fn add_outputs(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer, normed: &mut D::Buffer);
+}
+
+impl<D: Device> DraftHead<D> {
+    /// `loader` is at the top of the checkpoint that has the head, and has the head's own `ModelSpec`.
+    pub(crate) fn load(loader: &mut Loader<'_, D>, spec: &HeadSpec, place: CachePlace) -> Result<Self, StartError> {
+        let hidden = spec.model.hidden;
+        let mut ropes = RotaryEmbeddings::default();
+        let mut embed_tokens = None;
+        let mut lm_head = None;
+        let (layer, norm, passes_on_normed): (Box<dyn HeadLayer<D>>, _, _) = match &spec.kind {
+            HeadKind::Mtp(names) => {
+                (Box::new(MtpLayer::load(loader, names, &mut ropes, place)?), names.final_norm.as_str(), true)
+            }
+            HeadKind::Eagle3(eagle3) => {
+                if let Some(tokens) = eagle3.embeddings {
+                    embed_tokens = Some(load_table(loader, "embed_tokens", [tokens, hidden], false)?);
+                }
+                if eagle3.has_lm_head {
+                    lm_head = Some(load_table(loader, "lm_head", [spec.model.vocab, hidden], true)?);
+                }
+                let layer = Eagle3Layer::load(&mut loader.within(eagle3.layer), eagle3, &mut ropes, place)?;
+                (Box::new(layer), "norm", eagle3.norms.norm_output)
+            }
+        };
+        Ok(Self {
+            hidden_states: HiddenStates::load(loader, spec)?,
+            embed_tokens,
+            lm_head,
+            ropes,
+            layer,
+            norm: RmsNorm::load(loader, norm)?,
+            passes_on_normed,
+            passed_on: loader.scratch.buffer("draft head's output", hidden),
+        })
+    }
+
+    /// Keeps what it needs of the model's hidden states at this point. The model's step calls this at every point, in order.
+    pub(crate) fn capture(&self, context: &mut Context<'_, D>, tap: Tap, hidden: &D::Buffer) {
+        self.hidden_states.capture(context, tap, hidden);
+    }
+
+    /// The last point at which it needs anything.
+    pub(crate) fn last_tap(&self) -> Tap {
+        self.hidden_states.last_tap()
+    }
+
+    /// Submits one step. The two buffers are working space of `[tokens, hidden]`.
+    pub(crate) fn forward(
+        &self,
+        context: &mut Context<'_, D>,
+        HeadStep { batch, source, source_rows }: HeadStep,
+        of_model: &Embeddings<D>,
+        [residual, normed]: [&mut D::Buffer; 2],
+    ) {
+        let has_picks = !batch.picks.is_empty();
+        context.device.begin(batch);
+        let [source] = context.scratch.get([match source {
+            HiddenSource::Model => self.hidden_states.buffer(),
+            HiddenSource::Head => self.passed_on,
+        }]);
+        context.device.gather_rows(source, &source_rows, residual);
+        match &self.embed_tokens {
+            Some(table) => context.device.embed(table, normed),
+            None => of_model.embed(context.device, normed),
+        }
+
+        self.ropes.compute_angles(context, &[]);
+        self.layer.update_cache(context, residual, normed);
+        if has_picks {
+            self.layer.add_outputs(context, residual, normed);
+            self.norm.forward(context.device, residual, normed);
+            let [passed_on] = context.scratch.get([self.passed_on]);
+            context.device.copy_columns(if self.passes_on_normed { normed } else { residual }, 0, passed_on);
+        }
+        match &self.lm_head {
+            Some(lm_head) => context.device.submit(normed, lm_head),
+            None => of_model.submit(context.device, normed),
+        }
+    }
+}
