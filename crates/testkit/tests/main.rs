@@ -42,6 +42,7 @@ mod guided_calls;
 mod harmony;
 mod health;
 mod hub;
+mod hybrid_settings;
 mod large_replies;
 mod later_families;
 mod lifecycle;

@@ -19,7 +19,7 @@ fn config(model: &str, keys: Value) -> Result<ModelConfig, String> {
 }
 
 /// A config with only these keys.
-fn bare(model_type: &str, keys: Value) -> Result<ModelConfig, String> {
+pub(crate) fn bare(model_type: &str, keys: Value) -> Result<ModelConfig, String> {
     let folder = tempfile::tempdir().unwrap();
     let config = with(json!({"model_type": model_type}), keys);
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
@@ -92,7 +92,7 @@ fn rope_keys_that_are_left_out_or_misplaced_mean_what_they_do_to_transformers() 
 }
 
 /// Layers, of which windowed; hidden; query heads, KV heads, head size; experts, active, width; vocabulary; context.
-fn shape(config: &ModelConfig) -> [usize; 11] {
+pub(crate) fn shape(config: &ModelConfig) -> [usize; 11] {
     let ModelConfig { hidden, heads, experts, intermediate, vocab, context, .. } = *config;
     let (count, active, width) = experts.map_or((0, 0, intermediate), |e| (e.count, e.routing.top_k, e.intermediate));
     let windowed = config.layers.iter().filter(|layer| layer.window.is_some()).count();

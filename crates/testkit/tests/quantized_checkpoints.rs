@@ -32,7 +32,7 @@ impl Fixture {
     pub(crate) fn all() -> Vec<Self> {
         let mut all = Self::find("model.gguf", "expected.json");
         all.extend(Self::find("config.json", "expected.json"));
-        assert!(all.len() >= 40);
+        assert!(all.len() >= 58);
         all
     }
 
@@ -96,7 +96,7 @@ async fn every_token_matches_where_inputs_are_not_rounded() {
 async fn every_token_of_a_gguf_file_of_floats_matches() {
     let mut fixtures = Fixture::find("float.gguf", "expected_float.json");
     fixtures.extend(Fixture::find("model-00002-of-00002.gguf", "expected.json"));
-    assert!(fixtures.len() >= 7);
+    assert!(fixtures.len() >= 9);
     for fixture in fixtures {
         let error = largest(&fixture.errors(&["--backend", "cpu", "--kv-cache-dtype", "f32"]).await);
         assert!(error < 0.001, "{}: {error}", fixture.name);
@@ -139,6 +139,19 @@ async fn the_quantization_flag_never_rounds_what_is_quantized_already() {
     let fixture = Fixture::named("gguf_llama");
     let plain = fixture.errors(&["--backend", "cpu"]).await;
     assert_eq!(fixture.errors(&["--backend", "cpu", "--quantization", "int4"]).await, plain);
+}
+
+/// These files have the mixers of Qwen3.5 and of Mamba-2 in floats.
+#[tokio::test]
+async fn the_quantization_flag_rounds_a_hybrid_model_of_floats() {
+    let floats = Fixture::find("float.gguf", "expected_float.json");
+    for name in ["gguf_qwen3_5", "gguf_nemotron_h_dense"] {
+        let fixture = floats.iter().find(|fixture| fixture.name == name).unwrap();
+        let int8 = fixture.mean_error(&["--backend", "cpu", "--quantization", "int8"]).await;
+        let int4 = fixture.mean_error(&["--backend", "cpu", "--quantization", "int4"]).await;
+        println!("{name}: mean errors {int8:.4} and {int4:.4}");
+        assert!((0.01..0.4).contains(&int8) && (2.0..10.0).contains(&(int4 / int8)), "{name}");
+    }
 }
 
 #[test]

@@ -175,7 +175,7 @@ fn no_missing_or_empty_tensor_causes_a_panic() {
 }
 
 /// A copy of a GGUF file in which the bytes after the first `marker` have been changed.
-fn changed_gguf(name: &str, marker: &str, change: impl FnOnce(&mut [u8])) -> Result<(), String> {
+pub(crate) fn changed_gguf(name: &str, marker: &str, change: impl FnOnce(&mut [u8])) -> Result<(), String> {
     let mut bytes = std::fs::read(tiny_model(&format!("quantized/{name}/model.gguf"))).unwrap();
     let start_of_marker = bytes.windows(marker.len()).position(|window| window == marker.as_bytes()).unwrap();
     change(&mut bytes[start_of_marker + marker.len()..]);

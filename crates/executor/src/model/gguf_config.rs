@@ -3,17 +3,19 @@
 //! So a family is described once, and loads from either kind of file. What GGUF shows only by its tensors, such as
 //! which layers have a bias, is then put into the spec.
 
+use std::ops::Range;
+
 use serde_json::{Map, Value, json};
 
 use super::checkpoint::{GgufLayout, LONG_ROPE_FACTORS, ROPE_DIVISORS, check_tensor, rope_factors};
 use super::families::{self, GgufFamily};
-use super::spec::{AttentionSpec, ExpertStorage, LayerSpec, MlpSpec, ModelSpec};
+use super::spec::{AttentionSpec, ExpertStorage, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
 use crate::files::LoadError;
 use crate::gguf::{Gguf, Metadata};
 
-/// The keys that every file has after its architecture's name, with their names in `config.json`.
-const REQUIRED_KEYS: [(&str, &str); 5] = [
-    ("block_count", "num_hidden_layers"),
+/// The keys that every file has after its architecture's name, with their names in `config.json`. A family that lists one among
+/// its own keys does without it.
+const REQUIRED_KEYS: [(&str, &str); 4] = [
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
     ("attention.head_count", "num_attention_heads"),
@@ -69,8 +71,13 @@ pub(super) fn read(file: &Gguf) -> Result<(ModelSpec, GgufLayout), LoadError> {
     let blame = |cause: String| LoadError::new(&file.parts[0].path, cause);
     let settings = Settings::new(&file.metadata).map_err(blame)?;
     let (model_type, family) = families::of_architecture(settings.architecture).map_err(blame)?;
+    let mut layout = GgufLayout {
+        names: family.names,
+        interleaved_head: None,
+        draft_blocks: settings.draft_blocks(file).map_err(blame)?,
+    };
     for (name, tensor) in &file.tensors {
-        check_tensor(name, tensor.ggml_type, family.names)
+        check_tensor(name, tensor.ggml_type, &layout)
             .map_err(|cause| LoadError::new(&file.parts[tensor.part].path, cause))?;
     }
 
@@ -82,17 +89,22 @@ pub(super) fn read(file: &Gguf) -> Result<(ModelSpec, GgufLayout), LoadError> {
         }
     }
     config.insert("model_type".into(), model_type.into());
+    config.insert("num_hidden_layers".into(), layout.draft_blocks.start.into());
+    // Qwen has a name of its own for this.
+    for key in ["num_nextn_predict_layers", "mtp_num_hidden_layers"] {
+        config.insert(key.into(), layout.draft_blocks.len().into());
+    }
     (family.complete)(&mut config, file).map_err(blame)?;
     let restated = |cause| blame(format!("{cause} (its settings are named here as in a config.json)"));
     let mut spec = families::read(config).map_err(restated)?;
 
     settings.check_widths(&spec).map_err(blame)?;
-    follow_tensors(&mut spec, file);
+    follow_tensors(&mut spec, file, family);
     if let Some(divisors) = rope_factors(file, ROPE_DIVISORS)? {
         divide_frequencies(&mut spec, &divisors, family).map_err(blame)?;
     }
-    let head_dim = spec.first_cache().heads.dim;
-    Ok((spec, GgufLayout { names: family.names, interleaved_head: family.interleaves_heads.then_some(head_dim) }))
+    layout.interleaved_head = family.interleaves_heads.then_some(spec.first_cache().heads.dim);
+    Ok((spec, layout))
 }
 
 /// The keys of a file that start with the name of its architecture.
@@ -115,15 +127,32 @@ impl<'a> Settings<'a> {
         self.metadata.json(&self.key(name))
     }
 
+    /// The blocks for multi-token prediction. A file counts them among its blocks, after the model's layers.
+    fn draft_blocks(&self, file: &Gguf) -> Result<Range<usize>, String> {
+        let key = self.key("block_count");
+        let blocks = self.metadata.integer(&key)?.ok_or_else(|| format!("{key} is missing"))?;
+        if blocks > file.tensors.len() as u64 {
+            return Err(format!("{key} is {blocks}, but the file has only {} tensors", file.tensors.len()));
+        }
+        let draft_key = self.key("nextn_predict_layers");
+        match self.metadata.integer(&draft_key)?.unwrap_or(0) {
+            drafts if drafts > blocks => Err(format!("{draft_key} ({drafts}) is above {key} ({blocks})")),
+            drafts => Ok((blocks - drafts) as usize..blocks as usize),
+        }
+    }
+
     fn config(&self, file: &Gguf, family: &GgufFamily) -> Result<Map<String, Value>, String> {
-        let is_unread = |(name, _): &(&str, f32)| family.keys.iter().all(|(own, _)| own != name);
-        for (name, harmless) in UNSUPPORTED_KEYS.into_iter().filter(is_unread) {
+        if let Some(key) = self.metadata.keys().find(|key| key.starts_with("prism.hadamard.")) {
+            return Err(format!("{key} says that the layers' inputs are rotated, which is not supported"));
+        }
+        let is_own = |name: &str| family.keys.iter().any(|&(own, _)| own == name);
+        for (name, harmless) in UNSUPPORTED_KEYS.into_iter().filter(|(name, _)| !is_own(name)) {
             if let Some(value) = self.metadata.float(&self.key(name))?.filter(|&value| value != harmless) {
                 return Err(format!("{} is {value}, which is not supported", self.key(name)));
             }
         }
         let mut config = Map::new();
-        for (name, usual_name) in REQUIRED_KEYS {
+        for &(name, usual_name) in REQUIRED_KEYS.iter().filter(|(name, _)| !is_own(name)).chain(family.required_keys) {
             config.insert(usual_name.into(), self.get(name).ok_or_else(|| format!("{} is missing", self.key(name)))?);
         }
         for &(name, usual_name) in OPTIONAL_KEYS.iter().chain(family.keys) {
@@ -162,10 +191,13 @@ impl<'a> Settings<'a> {
         // A key that ends in `_swa` is about the windowed layers, and the same key without that is about the full ones.
         let of_kind = |is_windowed| spec.attentions().find(|attention| attention.window.is_some() == is_windowed);
         let Some(first) = spec.attentions().next() else { return Ok(()) };
+        // The converter writes the width of a rope even for a model that has none.
+        let has_rope = spec.attentions().any(|attention| attention.rope.is_some());
         for (suffix, attention) in [("", of_kind(false).unwrap_or(first)), ("_swa", of_kind(true).unwrap_or(first))] {
             let AttentionSpec { heads, rope, .. } = attention;
             let rope_width = rope.as_ref().map_or(heads.dim, |rope| rope.width());
-            for (name, width) in [("attention.value_length", heads.dim), ("rope.dimension_count", rope_width)] {
+            let rope_check = has_rope.then_some(("rope.dimension_count", rope_width));
+            for (name, width) in rope_check.into_iter().chain([("attention.value_length", heads.dim)]) {
                 let key = self.key(&format!("{name}{suffix}"));
                 if let Some(len) = self.metadata.integer(&key)?.filter(|&len| len != width as u64) {
                     return Err(format!("{key} is {len}, but only the length of a key, {width}, is supported"));
@@ -176,16 +208,28 @@ impl<'a> Settings<'a> {
     }
 }
 
-fn follow_tensors(spec: &mut ModelSpec, file: &Gguf) {
+fn follow_tensors(spec: &mut ModelSpec, file: &Gguf, family: &GgufFamily) {
     // The layers' usual names are the ones that are translated.
     spec.renames.clear();
     // The converter has added the one already.
     spec.norms_add_one = false;
+    // It has also split a fused MLP, unless the family has a name for that.
+    spec.has_fused_gate_up &= family.names.iter().any(|&(usual, _)| usual == "mlp.gate_up_proj");
     for (index, layer) in spec.layers.iter_mut().enumerate() {
         let has_bias = |module: &str| file.tensors.contains_key(&format!("blk.{index}.{module}.bias"));
-        if let Some(attention) = layer.attention_mut() {
-            attention.qkv_bias = has_bias("attn_q");
-            attention.o_bias = has_bias("attn_output");
+        match &mut layer.mixer {
+            MixerSpec::None => {}
+            MixerSpec::Attention(attention) => {
+                attention.qkv_bias = has_bias("attn_q");
+                attention.o_bias = has_bias("attn_output");
+            }
+            MixerSpec::LatentAttention(attention) => attention.has_bias = has_bias("attn_output"),
+            MixerSpec::DeltaNet(delta_net) => delta_net.heads.is_tiled = family.tiles_value_heads,
+            MixerSpec::Mamba2(mamba) => {
+                mamba.conv_bias = has_bias("ssm_conv1d");
+                mamba.proj_bias = has_bias("ssm_in");
+            }
+            MixerSpec::ShortConv(convolution) => convolution.has_bias = has_bias("shortconv.conv"),
         }
         if let MlpSpec::Dense(dense) | MlpSpec::DenseAndExperts(dense, _) = &mut layer.mlp {
             dense.has_bias = has_bias("ffn_up");
@@ -199,6 +243,9 @@ fn follow_tensors(spec: &mut ModelSpec, file: &Gguf) {
 }
 
 fn divide_frequencies(spec: &mut ModelSpec, divisors: &[f32], family: &GgufFamily) -> Result<(), String> {
+    if spec.attentions().next().is_none() {
+        return Err(format!("`{ROPE_DIVISORS}` is not supported with latent attention"));
+    }
     for attention in spec.layers.iter_mut().filter_map(LayerSpec::attention_mut) {
         let is_divided = attention.window.is_none() || family.divides_windowed_ropes;
         let Some(rope) = attention.rope.as_mut().filter(|_| is_divided) else { continue };

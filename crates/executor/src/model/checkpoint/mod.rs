@@ -77,7 +77,12 @@ impl Checkpoint {
 
     pub(super) fn in_gguf(file: Gguf, layout: GgufLayout) -> Self {
         let has_blocks = file.tensors.values().any(|tensor| BlockType::of(tensor.ggml_type).is_some());
-        Self { tensors: TensorStore::new(GgufTensors { file, layout }, "the header"), kind: Kind::Gguf { has_blocks } }
+        let draft_blocks = layout.draft_blocks.clone();
+        let tensors = TensorStore::new(GgufTensors { file, layout }, "the header");
+        for block in draft_blocks {
+            tensors.skip(&format!("model.layers.{block}"));
+        }
+        Self { tensors, kind: Kind::Gguf { has_blocks } }
     }
 
     /// One that makes up any tensor that it is asked for. Its embeddings are no larger than `largest_embedding`.
@@ -92,7 +97,7 @@ impl Checkpoint {
     }
 
     /// Whether the files hold this tensor.
-    fn has(&self, name: &str) -> bool {
+    pub(super) fn has(&self, name: &str) -> bool {
         self.tensors.has(name)
     }
 

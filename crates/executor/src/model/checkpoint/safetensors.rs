@@ -65,12 +65,13 @@ impl SafetensorsFiles {
 }
 
 /// `transformers` 5 stacks a layer's experts, so that `experts.3.down_proj.weight_scale` is index 3 of
-/// `experts.down_proj_scale`. Granite has it as that index of `down_proj.weight_scale`. Gives both names, and the index.
+/// `experts.down_proj_scale`. Granite has it as that index of `output_linear.weight_scale`. Gives both names, and the index.
 fn stacked_names(name: &str) -> Option<([String; 2], usize)> {
     let (layer, rest) = name.split_once(".experts.")?;
     let (expert, rest) = rest.split_once('.')?;
     let (projection, suffix) = rest.split_once(".weight")?;
-    let names = [format!("{layer}.experts.{projection}{suffix}"), format!("{layer}.{projection}.weight{suffix}")];
+    let in_granite = projection.replace("gate_up_proj", "input_linear").replace("down_proj", "output_linear");
+    let names = [format!("{layer}.experts.{projection}{suffix}"), format!("{layer}.{in_granite}.weight{suffix}")];
     Some((names, expert.parse().ok()?))
 }
 

@@ -64,5 +64,5 @@ fn every_weight_equals_the_dequantization_of_its_own_library() {
         checked += 1;
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
-    assert!(checked >= 40, "only {checked} checkpoints were found");
+    assert!(checked >= 58, "only {checked} checkpoints were found");
 }

@@ -6,12 +6,14 @@ use hilt_kernels::KvGroups;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Family, hybrid, sigmoid_experts};
+use super::{Family, gguf, hybrid, sigmoid_experts};
+use crate::files::json;
 use crate::model::hf_config::{HfConfig, object, positive, size};
 use crate::model::rope::yarn_mscale;
 use crate::model::spec::{LatentAttentionSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "deepseek_v3", quant_methods: &[], spec, gguf: None };
+pub(super) const FAMILY: Family =
+    Family { model_type: "deepseek_v3", quant_methods: &[], spec, gguf: Some(gguf::deepseek::DEEPSEEK2) };
 
 fn defaults() -> Value {
     json!({
@@ -53,6 +55,11 @@ struct Keys {
     num_nextn_predict_layers: u8,
 }
 
+#[derive(Deserialize)]
+struct RopeWidth {
+    qk_rope_head_dim: Option<usize>,
+}
+
 /// The parameters of YaRN that also scale the scores.
 #[derive(Deserialize)]
 struct RopeKeys {
@@ -79,6 +86,7 @@ impl Decoder {
     /// `own_defaults` are those in which a family differs from this one.
     pub(super) fn read(mut json: Map<String, Value>, own_defaults: Value) -> Result<Self, String> {
         let has_query_latent = json.get("q_lora_rank") != Some(&Value::Null);
+        json::from_object::<RopeWidth>(&json)?.check()?;
         // `HfConfig` makes a rope as wide as `head_dim`, and only this part of a head is rotated.
         json.remove("head_dim");
         hybrid::rename_key(&mut json, "qk_rope_head_dim", "head_dim");
@@ -90,13 +98,6 @@ impl Decoder {
 
         let usual = config.attention();
         let rope = config.rope().clone();
-        if rope.width() > KvGroups::MAX_ROPE_KEY {
-            return Err(format!(
-                "qk_rope_head_dim ({}) is above the limit of {}",
-                rope.width(),
-                KvGroups::MAX_ROPE_KEY
-            ));
-        }
         let nope_dim = usize::from(keys.qk_nope_head_dim.get());
         let score_scale = config.rope_keys::<RopeKeys>()?.score_factor() / ((nope_dim + rope.width()) as f32).sqrt();
         let attention = LatentAttentionSpec {
@@ -123,6 +124,18 @@ impl Decoder {
             LayerSpec::with_mixer(MixerSpec::LatentAttention(self.attention.clone()), mlp)
         });
         Ok(ModelSpec { draft_layers: self.draft_layers, ..model })
+    }
+}
+
+impl RopeWidth {
+    fn check(&self) -> Result<(), String> {
+        const LIMIT: usize = KvGroups::MAX_ROPE_KEY;
+        match self.qk_rope_head_dim {
+            Some(width) if !(2..=LIMIT).contains(&width) || !width.is_multiple_of(2) => {
+                Err(format!("qk_rope_head_dim must be an even number from 2 to {LIMIT}, not {width}"))
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -18,7 +18,6 @@ const GGUF: GgufFamily = GgufFamily {
         ("expert_shared_count", "n_shared_experts"),
         ("expert_weights_scale", "routed_scaling_factor"),
         ("leading_dense_block_count", "first_k_dense_replace"),
-        ("nextn_predict_layers", "num_nextn_predict_layers"),
         ("rope.dimension_count", "rotary_dim"),
     ],
     complete: complete_gguf,
@@ -26,12 +25,6 @@ const GGUF: GgufFamily = GgufFamily {
 };
 
 fn complete_gguf(config: &mut Map<String, Value>, file: &Gguf) -> Result<(), String> {
-    // A file counts the layers for multi-token prediction among its blocks.
-    let draft_layers = config["num_nextn_predict_layers"].as_u64().unwrap_or(0);
-    config["num_nextn_predict_layers"] = draft_layers.into();
-    if let Some(blocks) = config["num_hidden_layers"].as_u64() {
-        config["num_hidden_layers"] = blocks.saturating_sub(draft_layers).into();
-    }
     config.insert("use_qk_norm".into(), file.tensors.contains_key("blk.0.attn_q_norm.weight").into());
     Ok(())
 }

@@ -5,22 +5,24 @@ use std::num::{NonZeroU16, NonZeroU32};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Family;
 use super::hybrid::{self, LayerType, LayerTypes};
+use super::{Family, gguf};
 use crate::model::hf_config::{HfConfig, positive, size, top_k_routing};
 use crate::model::rope::Rope;
 use crate::model::spec::{AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, Mamba2Spec, MixerSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "granitemoehybrid", quant_methods: &[], spec, gguf: None };
+pub(super) const FAMILY: Family =
+    Family { model_type: "granitemoehybrid", quant_methods: &[], spec, gguf: Some(gguf::granite::GRANITE) };
 
-/// The first three are for a model with experts, and the next is for one without.
+/// The first three are for a model with experts, and the next is for one without. The safetensors reader knows the names of
+/// the stacked experts.
 const RENAMES: [(&str, &str); 6] = [
     (".mlp.shared_experts.", ".shared_mlp."),
     (".mlp.experts.", ".block_sparse_moe.experts."),
     (".mlp.gate.", ".block_sparse_moe.router.layer."),
     (".mlp.", ".shared_mlp."),
-    (".gate_up_proj.", ".input_linear."),
-    (".down_proj.", ".output_linear."),
+    (".shared_mlp.gate_up_proj.", ".shared_mlp.input_linear."),
+    (".shared_mlp.down_proj.", ".shared_mlp.output_linear."),
 ];
 
 fn defaults() -> Value {
@@ -59,7 +61,7 @@ struct Keys {
     position_embedding_type: Option<String>,
     num_local_experts: u32,
     num_experts_per_tok: u32,
-    shared_intermediate_size: NonZeroU32,
+    shared_intermediate_size: u32,
     mamba_n_heads: NonZeroU16,
     mamba_n_groups: NonZeroU16,
     mamba_d_state: NonZeroU16,
@@ -139,13 +141,14 @@ fn mamba(config: &HfConfig, keys: &Keys) -> Result<Mamba2Spec, String> {
 
 fn mlp(config: &HfConfig, keys: &Keys) -> Result<MlpSpec, String> {
     let expert = config.dense_mlp()?;
-    let shared = DenseSpec { intermediate: size(keys.shared_intermediate_size), ..expert };
+    let shared =
+        NonZeroU32::new(keys.shared_intermediate_size).map(|width| DenseSpec { intermediate: size(width), ..expert });
     if keys.num_local_experts == 0 {
-        return Ok(MlpSpec::Dense(shared));
+        return Ok(MlpSpec::Dense(shared.ok_or("shared_intermediate_size must not be 0 in a model without experts")?));
     }
     let count = keys.num_local_experts as usize;
     let top_k =
         NonZeroU32::new(keys.num_experts_per_tok).ok_or("num_experts_per_tok must not be 0 in a model with experts")?;
     let routing = top_k_routing(top_k, count, true)?;
-    Ok(MlpSpec::Experts(ExpertsSpec { shared_expert: Some(shared), ..ExpertsSpec::new(count, expert, routing) }))
+    Ok(MlpSpec::Experts(ExpertsSpec { shared_expert: shared, ..ExpertsSpec::new(count, expert, routing) }))
 }

@@ -5,12 +5,12 @@ use std::num::{NonZeroU16, NonZeroU32};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Family;
 use super::hybrid::{self, LayerType, LayerTypes};
+use super::{Family, gguf};
 use crate::model::hf_config::{HfConfig, object, size};
 use crate::model::spec::{AttentionSpec, DenseSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec, QkNorm, ShortConvSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "lfm2", quant_methods: &[], spec, gguf: None };
+pub(super) const FAMILY: Family = Family { model_type: "lfm2", quant_methods: &[], spec, gguf: Some(gguf::lfm2::LFM2) };
 
 const RENAMES: [(&str, &str); 11] = [
     ("model.norm.", "model.embedding_norm."),

@@ -5,12 +5,13 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Family;
 use super::lfm2::Decoder;
+use super::{Family, gguf};
 use crate::model::hf_config::{positive, size, top_k_routing};
 use crate::model::spec::{DenseSpec, ExpertsSpec, MlpSpec, ModelSpec, RouterSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "lfm2_moe", quant_methods: &[], spec, gguf: None };
+pub(super) const FAMILY: Family =
+    Family { model_type: "lfm2_moe", quant_methods: &[], spec, gguf: Some(gguf::lfm2::LFM2_MOE) };
 
 fn defaults() -> Value {
     json!({

@@ -3,6 +3,7 @@
 //! To add a family, write a file like `llama.rs` and add its name to the list below. `cargo fmt` does not see modules
 //! that a macro declares, so format the new file with `rustfmt --edition 2024 FILE`.
 
+mod gguf;
 mod hybrid;
 mod sigmoid_experts;
 mod wrapper;
@@ -72,12 +73,18 @@ struct Family {
 pub(super) struct GgufFamily {
     /// The value of `general.architecture`.
     architecture: &'static str,
+    /// Other values that the converter gives some models of this family.
+    aliases: &'static [&'static str],
     /// Whether the converter interleaves the two halves of each query head and key head.
     pub(super) interleaves_heads: bool,
+    /// Whether it reorders DeltaNet's value heads, so that neighbours belong to different key heads.
+    pub(super) tiles_value_heads: bool,
     /// The modules whose names in GGUF are not the usual ones, each with its name in `transformers` first.
     pub(super) names: &'static [(&'static str, &'static str)],
     /// Its keys beyond the usual ones, each with the name that it gets in the config. An absent one becomes null.
     pub(super) keys: &'static [(&'static str, &'static str)],
+    /// The same for the keys that a file must have.
+    pub(super) required_keys: &'static [(&'static str, &'static str)],
     /// Whether `rope_freqs.weight` applies to the layers with a sliding window too.
     pub(super) divides_windowed_ropes: bool,
     /// Adds to the config what llama.cpp takes for granted of this architecture. It may also change the `model_type`.
@@ -89,20 +96,27 @@ impl GgufFamily {
     const fn named(architecture: &'static str) -> Self {
         Self {
             architecture,
+            aliases: &[],
             interleaves_heads: false,
+            tiles_value_heads: false,
             names: &[],
             keys: &[],
+            required_keys: &[],
             divides_windowed_ropes: true,
             complete: |_, _| Ok(()),
         }
+    }
+
+    fn architectures(&self) -> impl Iterator<Item = &'static str> {
+        std::iter::once(self.architecture).chain(self.aliases.iter().copied())
     }
 }
 
 /// The `model_type` of a GGUF architecture, and what is particular to its files.
 pub(super) fn of_architecture(architecture: &str) -> Result<(&'static str, &'static GgufFamily), String> {
     let known = ALL.iter().filter_map(|family| Some((family.model_type, family.gguf.as_ref()?)));
-    known.clone().find(|(_, gguf)| gguf.architecture == architecture).ok_or_else(|| {
-        let supported: Vec<_> = known.map(|(_, gguf)| gguf.architecture).collect();
+    known.clone().find(|(_, gguf)| gguf.architectures().any(|name| name == architecture)).ok_or_else(|| {
+        let supported: Vec<_> = known.flat_map(|(_, gguf)| gguf.architectures()).collect();
         format!("the architecture `{architecture}` is not supported; supported: {}", supported.join(", "))
     })
 }

@@ -5,7 +5,7 @@ use std::num::{NonZeroU16, NonZeroU32};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Family, hybrid, sigmoid_experts};
+use super::{Family, gguf, hybrid, sigmoid_experts};
 use crate::files::json;
 use crate::model::hf_config::{HfConfig, object, size};
 use crate::model::spec::{
@@ -13,7 +13,8 @@ use crate::model::spec::{
     ModelSpec,
 };
 
-pub(super) const FAMILY: Family = Family { model_type: "nemotron_h", quant_methods: &[], spec, gguf: None };
+pub(super) const FAMILY: Family =
+    Family { model_type: "nemotron_h", quant_methods: &[], spec, gguf: Some(gguf::nemotron::NEMOTRON_H) };
 
 const RENAMES: [(&str, &str); 8] = [
     (".embed_tokens.", ".embeddings."),

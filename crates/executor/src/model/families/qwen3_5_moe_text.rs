@@ -5,12 +5,13 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Family;
 use super::qwen3_5_text::Decoder;
+use super::{Family, gguf};
 use crate::model::hf_config::{HfConfig, size, top_k_routing};
 use crate::model::spec::{DenseSpec, ExpertsSpec, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "qwen3_5_moe_text", quant_methods: &[], spec, gguf: None };
+pub(super) const FAMILY: Family =
+    Family { model_type: "qwen3_5_moe_text", quant_methods: &[], spec, gguf: Some(gguf::qwen::QWEN35_MOE) };
 
 fn defaults() -> Value {
     json!({

@@ -5,12 +5,13 @@ use std::num::{NonZeroU16, NonZeroU32};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Family;
 use super::hybrid::{self, LayerType, LayerTypes};
+use super::{Family, gguf};
 use crate::model::hf_config::{HfConfig, object, size};
 use crate::model::spec::{AttentionSpec, DeltaNetSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec, QkNorm};
 
-pub(super) const FAMILY: Family = Family { model_type: "qwen3_5_text", quant_methods: &[], spec, gguf: None };
+pub(super) const FAMILY: Family =
+    Family { model_type: "qwen3_5_text", quant_methods: &[], spec, gguf: Some(gguf::qwen::QWEN35) };
 
 fn defaults() -> Value {
     json!({

@@ -6,11 +6,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::qwen3_5_text::Decoder;
-use super::{Family, qwen3_5_moe_text};
+use super::{Family, gguf, qwen3_5_moe_text};
 use crate::model::hf_config::size;
 use crate::model::spec::{MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family { model_type: "qwen3_next", quant_methods: &[], spec, gguf: None };
+pub(super) const FAMILY: Family =
+    Family { model_type: "qwen3_next", quant_methods: &[], spec, gguf: Some(gguf::qwen::QWEN3_NEXT) };
 
 fn defaults() -> Value {
     json!({

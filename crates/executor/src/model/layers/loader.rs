@@ -127,6 +127,10 @@ impl<'a, D: Device> Loader<'a, D> {
         full_name
     }
 
+    pub(super) fn has_tensor(&self, name: &str) -> bool {
+        self.checkpoint.has(&self.full_name(name))
+    }
+
     pub(super) fn has_matrix(&self, module: &str) -> bool {
         self.checkpoint.has_matrix(&self.full_name(module))
     }

@@ -12,7 +12,8 @@ import transformers
 from . import tokenizer
 
 SAFETENSORS = ("fp8", "modelopt", "compressed", "awq", "gptq")
-FORMATS = (*SAFETENSORS, "gguf")
+GGUF = ("gguf", "gguf_hybrid")
+FORMATS = (*SAFETENSORS, *GGUF)
 
 
 def start(folder: Path) -> Path:
@@ -32,8 +33,8 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, help="llama.cpp's source, which has convert_hf_to_gguf.py")
     parser.add_argument("--llama-quantize", type=Path, help="the llama-quantize program")
     args = parser.parse_args()
-    if "gguf" in args.formats and not (args.llama_cpp and args.llama_quantize):
-        parser.error("the gguf format needs --llama-cpp and --llama-quantize")
+    if set(GGUF) & set(args.formats) and not (args.llama_cpp and args.llama_quantize):
+        parser.error("the GGUF formats need --llama-cpp and --llama-quantize")
 
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)

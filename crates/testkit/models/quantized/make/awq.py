@@ -8,7 +8,7 @@ from awq.modules.linear import WQLinear_GEMM
 from awq.quantize.quantizer import AwqQuantizer
 from awq.utils.packing_utils import dequantize_gemm
 
-from . import expected, tiny
+from . import expected, hybrid_families, tiny
 from .files import Json, prefixed, write_checkpoint
 
 BITS, GROUP = 4, 128
@@ -16,7 +16,7 @@ FIXTURES = {"awq": tiny.config("qwen2", hidden=128, inner=256, heads=(4, 1), tor
 
 
 def make(folder: Path, config: Json) -> None:
-    original = tiny.weights(config)
+    original = hybrid_families.weights(config)
     stored, matrices = dict(original), {}
     settings = SimpleNamespace(w_bit=BITS, group_size=GROUP, zero_point=True)
     for module in tiny.projections(original):

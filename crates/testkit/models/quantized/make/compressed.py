@@ -18,8 +18,8 @@ from compressed_tensors.quantization import (
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from torch import Tensor
 
-from . import expected, later_families, tiny
-from .files import Json, Tensors, prefixed, under, write_checkpoint
+from . import expected, hybrid_families, later_families, tiny
+from .files import Json, Tensors, prefixed, read_json, under, write_checkpoint
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Fixture:
     schemes: list[QuantizationScheme]
     ignore: list[str] = field(default_factory=list)
     stacks_experts: bool = False
+    wrapper: str | None = None  # The model_type of a multimodal model that has this one as its decoder.
 
 
 def preset(name: str, target: str = "Linear") -> QuantizationScheme:
@@ -69,6 +70,15 @@ FIXTURES = {
         ["re:.*shared_experts.*"],
     ),
     "ct_phi3": Fixture(later_families.config("phi3"), [grouped("Linear", 4)]),
+    "ct_kimi_k25": Fixture(
+        hybrid_families.config("deepseek_v3", tie_word_embeddings=True, **hybrid_families.UNGROUPED),
+        [grouped("Linear", 4)],
+        ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"],
+        wrapper="kimi_k25",
+    ),
+    "ct_qwen3_next": Fixture(
+        hybrid_families.config("qwen3_next", num_hidden_layers=2), [grouped("Linear", 4, symmetric=False)]
+    ),
 }
 
 
@@ -118,7 +128,7 @@ def decompress(stored: Tensors, scheme: QuantizationScheme) -> Tensor:
 
 
 def make(folder: Path, fixture: Fixture) -> None:
-    original = later_families.weights(fixture.config)
+    original = hybrid_families.weights(fixture.config)
     stored = later_families.with_experts_apart(original)
     model = skeleton(stored)
     groups = {f"group_{index}": scheme for index, scheme in enumerate(fixture.schemes)}
@@ -140,6 +150,8 @@ def make(folder: Path, fixture: Fixture) -> None:
         stored, matrices = later_families.with_experts_stacked(stored), later_families.with_gate_and_up_fused(matrices)
     write_checkpoint(folder, fixture.config, stored)
     compressor.update_config(str(folder))
+    if fixture.wrapper:
+        write_checkpoint(folder, *hybrid_families.wrapped(fixture.wrapper, read_json(folder / "config.json"), stored))
     made_with = expected.versions("compressed-tensors") | {
         "packed": "compressed-tensors ModelCompressor.compress_model",
         "dequantized": "its compressor's decompress, or for NVFP4 unpack_fp4_from_uint8 and dequantize",

@@ -73,7 +73,8 @@ def place_of(module: str, tensors: Tensors) -> Tensor:
     if f"{experts}.{stacked}_bias" in tensors:  # gpt-oss also transposes them, and interleaves their rows.
         matrix = tensors[f"{experts}.{stacked}"][int(index)].T
         return matrix if projection == stacked else matrix[int(projection == "up_proj") :: 2]
-    matrix = tensors[f"{experts.replace('.mlp.', '.')}.{stacked}"][int(index)]
+    in_granite = f"{experts.removesuffix('.experts')}.{'output' if stacked == 'down_proj' else 'input'}_linear.weight"
+    matrix = tensors[in_granite if in_granite in tensors else f"{experts.replace('.mlp.', '.')}.{stacked}"][int(index)]
     return matrix if projection == stacked else matrix.chunk(2)[int(projection == "up_proj")]
 
 
@@ -81,7 +82,13 @@ def write(
     path: Path, made_with: Json, config: Json, original: Tensors, matrices: Tensors, ablations: Json | None = None
 ) -> None:
     """`matrices` are dequantized, by module name. Each of `ablations` is a wrong config, which must show."""
-    tensors = with_matrices(original, matrices)
+    write_of_tensors(path, made_with, config, with_matrices(original, matrices), matrices, ablations)
+
+
+def write_of_tensors(
+    path: Path, made_with: Json, config: Json, tensors: Tensors, matrices: Tensors, ablations: Json | None
+) -> None:
+    """The same for `tensors` that have the dequantized weights already. `matrices` are only hashed."""
     rng = random.Random(path.parent.name)
     prompts = [[rng.randrange(tokenizer.TEXT_TOKENS) for _ in range(length)] for length in PROMPT_LENGTHS]
 

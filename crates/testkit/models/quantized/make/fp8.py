@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-from . import expected, later_families, tiny
+from . import expected, hybrid_families, later_families, tiny
 from .files import Json, prefixed, write_checkpoint
 
 
@@ -18,6 +18,7 @@ class Fixture:
     config: Json
     quantization: Json
     scale_names: tuple[str, str] = ("weight_scale", "input_scale")  # Of a whole tensor's weights, and of its inputs.
+    wrapper: str | None = None  # The model_type of a multimodal model that has this one as its decoder.
 
 
 FIXTURES = {
@@ -48,6 +49,20 @@ FIXTURES = {
         {"activation_scheme": "static", "weight_block_size": None},
         ("weight_scale_inv", "activation_scale"),
     ),
+    # As in the real model, the rope key's rows of `kv_a_proj_with_mqa` are a partial block.
+    "fp8_deepseek_v3": Fixture(
+        hybrid_families.config("deepseek_v3", kv_lora_rank=128, tie_word_embeddings=True),
+        {"activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]},
+    ),
+    "fp8_qwen3_5_moe": Fixture(
+        hybrid_families.config("qwen3_5_moe", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]),
+        {
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": [f"model.language_model.layers.0.linear_attn.in_proj_{part}" for part in "ab"],
+        },
+        wrapper="qwen3_5_moe",
+    ),
 }
 
 
@@ -63,10 +78,15 @@ def quantize(weight: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor, Te
 
 
 def make(folder: Path, fixture: Fixture) -> None:
-    original = later_families.weights(fixture.config)
+    original = hybrid_families.weights(fixture.config)
     stored, matrices = dict(original), {}
     block = fixture.quantization.get("weight_block_size")
+    left_alone = [
+        name.replace(".language_model", "") for name in fixture.quantization.get("modules_to_not_convert", [])
+    ]
     for module in tiny.projections(original):
+        if module in left_alone:
+            continue
         weight = original[f"{module}.weight"]
         codes, scales, matrices[module] = quantize(weight, tuple(block or weight.shape))
         if block:
@@ -77,7 +97,10 @@ def make(folder: Path, fixture: Fixture) -> None:
     if "kv_cache_scheme" in fixture.quantization:
         stored |= prefixed("model.layers.0.self_attn", {"k_scale": torch.tensor(0.02), "v_scale": torch.tensor(0.01)})
     quantization = fixture.quantization | {"quant_method": "fp8"}
-    write_checkpoint(folder, fixture.config | {"quantization_config": quantization}, stored)
+    config = fixture.config
+    if fixture.wrapper:
+        config, stored = hybrid_families.wrapped(fixture.wrapper, config, stored)
+    write_checkpoint(folder, config | {"quantization_config": quantization}, stored)
     made_with = expected.versions() | {
         "packed": "transformers Fp8Quantize.convert",
         "dequantized": "transformers Fp8Dequantize.convert",

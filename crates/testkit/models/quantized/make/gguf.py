@@ -164,6 +164,7 @@ class LlamaCpp:
             patch("conversion.base.TextModel.get_vocab_base_pre", return_value="gpt-2"),
             patch("conversion.gemma.Gemma4Model.set_vocab", lambda model: model._set_vocab_gpt2()),
             patch("conversion.glm.Glm4MoeModel.set_vocab", lambda model: model._set_vocab_gpt2()),
+            patch("conversion.glm.Glm4MoeLiteModel.set_vocab", lambda model: model._set_vocab_gpt2()),
             patch("conversion.phi.Phi3MiniModel.set_vocab", lambda model: model._set_vocab_gpt2()),
             patch("sys.argv", arguments),
         ):

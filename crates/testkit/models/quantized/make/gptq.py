@@ -12,7 +12,7 @@ from gptqmodel.quantization import FORMAT, Quantizer
 from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module, convert_gptq_v2_to_v1_format_module
 from torch import Tensor
 
-from . import expected, tiny
+from . import expected, hybrid_families, tiny
 from .files import Json, prefixed, write_checkpoint
 
 
@@ -76,7 +76,7 @@ def dequantize(packed: TorchLinear, settings: QuantizeConfig) -> Tensor:
 
 
 def make(folder: Path, fixture: Fixture) -> None:
-    original = tiny.weights(fixture.config)
+    original = hybrid_families.weights(fixture.config)
     settings = QuantizeConfig(**fixture.quantization, offload_to_disk=False)
     stored, matrices = dict(original), {}
     for module in tiny.projections(original) + ["lm_head"] * settings.lm_head:

@@ -92,11 +92,16 @@ KINDS = {kind for kind, _, _ in MODELS.values()}
 
 
 def config(name: str, **changes: Any) -> Json:
-    """The config.json of one of `MODELS`. A key whose value there is None is left out."""
-    kind, architecture, own = MODELS[name]
+    """The config.json of one of `MODELS`."""
+    return config_of(MODELS[name], changes)
+
+
+def config_of(model: tuple[str, str, Json], changes: Json) -> Json:
+    """The same for any entry of such a table. A key whose value there is None is left out."""
+    kind, architecture, own = model
     own = own | {"model_type": kind, "architectures": [f"{architecture}ForCausalLM"]}
     keys = tiny.config("llama", 32, 32) | own | changes
-    return {key: value for key, value in keys.items() if value is not None or key not in own}
+    return {key: value for key, value in keys.items() if value is not None or own.get(key, True) is not None}
 
 
 def shapes(config: Json) -> dict[str, torch.Size]:

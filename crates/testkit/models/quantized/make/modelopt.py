@@ -11,7 +11,7 @@ from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from safetensors.torch import load_file
 from torch import Tensor
 
-from . import expected, tiny, tokenizer
+from . import expected, hybrid_families, tiny, tokenizer
 from .files import Json, Tensors, read_json, under, write_json
 
 
@@ -30,6 +30,13 @@ FIXTURES = {
     "modelopt_nvfp4": Fixture(tiny.config("llama", hidden=32), mtq.NVFP4_DEFAULT_CFG),
     "modelopt_fp8_block": Fixture(
         tiny.config("llama", hidden=128, inner=128, heads=(8, 4)), mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG
+    ),
+    "modelopt_nemotron_h": Fixture(
+        hybrid_families.config("nemotron_h", num_hidden_layers=3, hybrid_override_pattern="M*E"), mtq.NVFP4_DEFAULT_CFG
+    ),
+    "modelopt_fp8_granitemoehybrid": Fixture(
+        hybrid_families.config("granitemoehybrid", num_hidden_layers=2, layer_types=["mamba", "attention"]),
+        mtq.FP8_DEFAULT_CFG,
     ),
 }
 
@@ -51,7 +58,7 @@ def dequantize(stored: Tensors, shape: torch.Size) -> Tensor:
 
 
 def make(folder: Path, fixture: Fixture) -> None:
-    original = tiny.weights(fixture.config)
+    original = hybrid_families.weights(fixture.config)
     recipe = copy.deepcopy(fixture.recipe)
     if fixture.fp8_kv_cache:
         recipe["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
@@ -66,9 +73,9 @@ def make(folder: Path, fixture: Fixture) -> None:
         write_json(folder / "config.json", config)
 
     stored = load_file(folder / "model.safetensors")
+    modules = [name.removesuffix(".weight_scale") for name in stored if name.endswith(".weight_scale")]
     matrices = {
-        module: dequantize(under(module, stored), original[f"{module}.weight"].shape)
-        for module in tiny.projections(original)
+        module: dequantize(under(module, stored), expected.place_of(module, original).shape) for module in modules
     }
     made_with = expected.versions("nvidia-modelopt") | {
         "packed": "modelopt quantize and export_hf_checkpoint",

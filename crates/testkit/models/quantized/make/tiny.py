@@ -145,7 +145,8 @@ def wrapped(config: Json, tensors: Tensors) -> tuple[Json, Tensors]:
 
 def projections(tensors: Tensors) -> list[str]:
     """The modules that quantizers convert by default: all but embeddings, routers and the head."""
-    return [name.removesuffix(".weight") for name in tensors if re.search(r"(_proj|\.w[123])\.weight$", name)]
+    pattern = r"(_proj|_proj_\w+|\.w[123]|shared_mlp\.\w+)\.weight$"
+    return [name.removesuffix(".weight") for name in tensors if re.search(pattern, name)]
 
 
 def linear_layer(module: str, tensors: Tensors) -> torch.nn.Linear:

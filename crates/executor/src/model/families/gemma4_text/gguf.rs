@@ -21,7 +21,7 @@ pub(super) const GGUF: GgufFamily = GgufFamily {
         ("per_layer_input_gate", "inp_gate"),
         ("per_layer_projection", "proj"),
         ("post_per_layer_input_norm", "post_norm"),
-        ("layer_scalar", "layer_output_scale"),
+        ("layer_scalar", "layer_output_scale.weight"),
     ],
     keys: &[
         ("attention.key_length", "global_head_dim"),

@@ -37,8 +37,8 @@ impl<D: Device> DeltaNet<D> {
         let heads = spec.heads;
         let qkv_width = heads.qkv_width();
         let value_width = heads.value_width();
-        let [qkvz, ba] =
-            if spec.is_packed { packed_projections(loader, heads)? } else { flat_projections(loader, heads)? };
+        let qkvz = find_qkvz(loader, spec)?;
+        let ba = find_ba(loader, spec)?;
         let conv1d = load_convolution(&mut loader.within("conv1d"), [qkv_width, spec.taps], false, state_offset)?;
         let rule = UpdateRule::Delta { beta_column: 0 };
         // All heads have the same weights. Unlike the model's other norms, this one never adds 1 to them.
@@ -85,41 +85,53 @@ impl<D: Device> Mixer<D> for DeltaNet<D> {
     }
 }
 
-/// The parts of `in_proj_qkvz` and of `in_proj_ba`, from Qwen3.5's four matrices.
-fn flat_projections<'a, D: Device>(
-    loader: &Loader<'a, D>,
-    heads: RecurrentHeads,
-) -> Result<[Vec<Projection<'a>>; 2], LoadError> {
+/// The parts of `in_proj_qkvz`.
+///
+/// Qwen3.5 stores two matrices, and Qwen3-Next packs them by key head. llama.cpp's converter unpacks those of Qwen3-Next, and
+/// may put those of Qwen3.5 one after the other.
+fn find_qkvz<'a, D: Device>(loader: &Loader<'a, D>, spec: DeltaNetSpec) -> Result<Vec<Projection<'a>>, LoadError> {
+    let heads = spec.heads;
     let find = |module: &str, outputs: usize| loader.projection(module, [outputs, loader.model.hidden], false);
-    Ok([
-        vec![find("in_proj_qkv", heads.qkv_width())?, find("in_proj_z", heads.value_width())?],
-        vec![find("in_proj_b", heads.value)?, find("in_proj_a", heads.value)?],
-    ])
+    Ok(if spec.is_packed && !loader.has_matrix("in_proj_qkv") {
+        let values = heads.value_width() / heads.key;
+        vec![unpack(loader, "in_proj_qkvz", heads, &[heads.key_dim, heads.key_dim, values, values])?]
+    } else if loader.has_matrix("in_proj_qkv_then_z") {
+        vec![find("in_proj_qkv_then_z", heads.qkv_width() + heads.value_width())?]
+    } else {
+        vec![find("in_proj_qkv", heads.qkv_width())?, find("in_proj_z", heads.value_width())?]
+    })
 }
 
-/// The same from Qwen3-Next's two, in which each key head has its rows of every part together.
-fn packed_projections<'a, D: Device>(
+/// The same for `in_proj_ba`, which the converter leaves packed.
+fn find_ba<'a, D: Device>(loader: &Loader<'a, D>, spec: DeltaNetSpec) -> Result<Vec<Projection<'a>>, LoadError> {
+    let heads = spec.heads;
+    let find = |module: &str, outputs: usize| loader.projection(module, [outputs, loader.model.hidden], false);
+    Ok(if spec.is_packed {
+        vec![unpack(loader, "in_proj_ba", heads, &[heads.value / heads.key; 2])?]
+    } else if loader.has_matrix("in_proj_b_then_a") {
+        vec![find("in_proj_b_then_a", 2 * heads.value)?]
+    } else {
+        vec![find("in_proj_b", heads.value)?, find("in_proj_a", heads.value)?]
+    })
+}
+
+/// Finds a matrix in which each key head has its rows of every part together, and puts the parts one after another.
+fn unpack<'a, D: Device>(
     loader: &Loader<'a, D>,
+    module: &str,
     heads: RecurrentHeads,
-) -> Result<[Vec<Projection<'a>>; 2], LoadError> {
-    let unpack = |module: &str, part_widths: &[usize]| {
-        let head_width: usize = part_widths.iter().sum();
-        let projection = loader.projection(module, [heads.key * head_width, loader.model.hidden], false)?;
-        let mut rows = Vec::new();
-        let mut start = 0;
-        for width in part_widths {
-            for head in 0..heads.key {
-                let first = head * head_width + start;
-                rows.extend(first..first + width);
-            }
-            start += width;
+    part_widths: &[usize],
+) -> Result<Projection<'a>, LoadError> {
+    let head_width: usize = part_widths.iter().sum();
+    let projection = loader.projection(module, [heads.key * head_width, loader.model.hidden], false)?;
+    let mut rows = Vec::new();
+    let mut start = 0;
+    for width in part_widths {
+        for head in 0..heads.key {
+            let first = head * head_width + start;
+            rows.extend(first..first + width);
         }
-        Ok::<_, LoadError>(vec![projection.select(rows)])
-    };
-    let group = heads.value / heads.key;
-    let values = group * heads.value_dim;
-    Ok([
-        unpack("in_proj_qkvz", &[heads.key_dim, heads.key_dim, values, values])?,
-        unpack("in_proj_ba", &[group, group])?,
-    ])
+        start += width;
+    }
+    Ok(projection.select(rows))
 }

@@ -163,25 +163,45 @@ impl<D: Device> QueryLatent<D> {
     }
 }
 
-/// Splits `kv_b_proj` into each head's `W_keyᵀ` and `W_value`.
+/// Loads each head's `W_keyᵀ` and `W_value`.
 fn load_absorbed<D: Device>(
     loader: &mut Loader<'_, D>,
     spec: &LatentAttentionSpec,
 ) -> Result<[D::Matrix; 2], StartError> {
     let LatentAttentionSpec { heads, latent, nope_dim, value_dim, .. } = *spec;
-    let stored = loader.projection("kv_b_proj", [heads * (nope_dim + value_dim), latent], false)?.weights;
+    // llama.cpp's converter stores the two apart, and has transposed the keys already.
+    if loader.has_matrix("k_b_proj") {
+        loader.skip("kv_b_proj");
+        let (keys, key_dtype) = read_as_floats(loader, "k_b_proj", [heads * latent, nope_dim])?;
+        let (values, value_dtype) = read_as_floats(loader, "v_b_proj", [heads * value_dim, latent])?;
+        return Ok([
+            loader.head_matrix(&keys, [heads, nope_dim], key_dtype)?,
+            loader.head_matrix(&values, [heads, latent], value_dtype)?,
+        ]);
+    }
+    let (both, dtype) = read_as_floats(loader, "kv_b_proj", [heads * (nope_dim + value_dim), latent])?;
+    let mut keys = Vec::new();
+    let mut values = Vec::new();
+    for head in both.chunks_exact((nope_dim + value_dim) * latent) {
+        let (key_rows, value_rows) = head.split_at(nope_dim * latent);
+        keys.extend((0..latent).flat_map(|column| key_rows.iter().skip(column).step_by(latent)));
+        values.extend_from_slice(value_rows);
+    }
+    Ok([loader.head_matrix(&keys, [heads, nope_dim], dtype)?, loader.head_matrix(&values, [heads, latent], dtype)?])
+}
+
+/// A module's weights, and the type to keep them in.
+fn read_as_floats<D: Device>(
+    loader: &Loader<'_, D>,
+    module: &str,
+    shape: [usize; 2],
+) -> Result<(Vec<f32>, Dtype), StartError> {
+    let stored = loader.projection(module, shape, false)?.weights;
     // Quantized weights cannot be transposed, since their scales go along rows. They are widened to the device's precision.
     let dtype = match stored.storage {
         Storage::Plain(Format::Float(dtype)) => dtype,
         _ if loader.device.precision() == Dtype::F32 => Dtype::F32,
         _ => Dtype::F16,
     };
-    let mut keys = Vec::new();
-    let mut values = Vec::new();
-    for head in stored.to_f32().map_err(DeviceError::from)?.chunks_exact((nope_dim + value_dim) * latent) {
-        let (key_rows, value_rows) = head.split_at(nope_dim * latent);
-        keys.extend((0..latent).flat_map(|column| key_rows.iter().skip(column).step_by(latent)));
-        values.extend_from_slice(value_rows);
-    }
-    Ok([loader.head_matrix(&keys, [heads, nope_dim], dtype)?, loader.head_matrix(&values, [heads, latent], dtype)?])
+    Ok((stored.to_f32().map_err(DeviceError::from)?, dtype))
 }

@@ -35,7 +35,12 @@ pub(super) fn load_recurrence<D: Device>(
     time_step_column: usize,
     convolution: &Convolution<D::Vector>,
 ) -> Result<Recurrence<D::Vector>, StartError> {
-    let decay_rates: Vec<f32> = loader.values("A_log", &[heads.value])?.into_iter().map(f32::exp).collect();
+    // A GGUF file has `A`, which is `-exp(A_log)`.
+    let decay_rates: Vec<f32> = if loader.has_tensor("A") {
+        loader.values("A", &[heads.value])?.into_iter().map(|a| -a).collect()
+    } else {
+        loader.values("A_log", &[heads.value])?.into_iter().map(f32::exp).collect()
+    };
     Ok(Recurrence {
         heads,
         rule,
