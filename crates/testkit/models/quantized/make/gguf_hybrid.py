@@ -119,7 +119,7 @@ def unflatten(values: Tensor, like: Tensors) -> Tensors:
 
 def hashed_matrices(stored: Tensors, config: Json) -> Tensors:
     """Those of a file's matrices that `HASHED` lists, by their modules in transformers."""
-    found = {}
+    found: Tensors = {}
     for name, values in stored.items():
         match = re.fullmatch(r"(?:blk\.(\d+)\.)?(.+)\.weight", name)
         if not match or match[2] not in HASHED:
