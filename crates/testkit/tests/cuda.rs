@@ -1,5 +1,8 @@
 //! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these as Ampere, and again as Hopper.
 
+mod hybrid_families;
+mod mixers;
+
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -22,6 +25,9 @@ use crate::support::{
 use crate::{device_misuse, disaggregation, families, later_families, overlap, sliding_windows};
 
 const GPU_FLAGS: [&str; 6] = ["--backend", "cuda", "--free-gpu-memory-fraction", "0.01", "--max-num-tokens", "200"];
+
+/// The most that the mean error of a logprob may be, on the checkpoints in `HILT_MODEL_FAMILIES`.
+const OUTSIDE_FAMILY_TOLERANCE: f64 = 0.15;
 
 fn gpu() -> Cuda {
     hilt_cuda_sim::install().unwrap();
@@ -116,9 +122,9 @@ fn heads_of_up_to_512_match_the_reference() {
 
 #[test]
 fn optional_operations_match_the_reference() {
-    for width in [2, 18, 64, 136] {
+    for width in [2, 18, 64, 136, 512] {
         let findings = check::optional(&mut gpu(), Dtype::Bf16, width).unwrap();
-        assert_eq!(findings.len(), 13);
+        assert_eq!(findings.len(), 18);
         for finding in findings {
             finding.check().unwrap_or_else(|error| panic!("width {width}: {error}"));
         }
@@ -358,7 +364,7 @@ async fn every_outside_family_is_within_the_bf16_tolerance() {
         let errors = errors_against(&server_of(&folder).await, &folder).await;
         let mean = errors.iter().sum::<f64>() / errors.len() as f64;
         println!("{}: mean error {mean:.4}", folder.display());
-        assert!(mean < 0.15);
+        assert!(mean < OUTSIDE_FAMILY_TOLERANCE);
     }
 }
 
@@ -466,7 +472,13 @@ fn hilt_check_passes_and_its_timings_run() {
     assert!(table.contains("Ampere kernels") && table.contains("Hopper kernels") == (gpu().target() == Target::Hopper));
 
     let report = read_json(&folder.path().join("hilt-timings.json"));
-    for name in ["llama-3.1-8b down, 70 rows", "gpt-oss-20b attention, decode 2", "gpt-oss-20b decode 3 after 40"] {
+    for name in [
+        "llama-3.1-8b down, 70 rows",
+        "gpt-oss-20b attention, decode 2",
+        "gpt-oss-20b decode 3 after 40",
+        "deltanet recurrence, prefill 1",
+        "latent attention of 128 heads, decode 3",
+    ] {
         let timing = report["timings"].as_array().unwrap().iter().find(|timing| timing["name"] == name).unwrap();
         assert!(table.contains(name) && timing["share_of_ceiling"].as_f64().unwrap() > 0.0, "{timing}");
     }
