@@ -184,7 +184,7 @@ fn optional_operations_match_the_reference() {
     for width in [2, 18, 40, 64, 130] {
         for isa in isas() {
             let findings = check::optional(&mut cpu(isa, 2), Dtype::F32, width).unwrap();
-            assert_eq!(findings.len(), 18);
+            assert_eq!(findings.len(), 21);
             for finding in findings {
                 assert!(finding.error < 1e-4, "{}, width {width}: {finding:?}", isa.name());
             }

@@ -125,7 +125,7 @@ fn heads_of_up_to_512_match_the_reference() {
 fn optional_operations_match_the_reference() {
     for width in [2, 18, 64, 136, 512] {
         let findings = check::optional(&mut gpu(), Dtype::Bf16, width).unwrap();
-        assert_eq!(findings.len(), 18);
+        assert_eq!(findings.len(), 21);
         for finding in findings {
             finding.check().unwrap_or_else(|error| panic!("width {width}: {error}"));
         }

@@ -13,6 +13,7 @@ use hilt_testkit::conformance::{self, Outcome};
 use hilt_testkit::{TestServer, eventually, tiny_model, updated};
 use serde_json::{Value, json};
 
+use crate::later_families;
 use crate::outside_device::{OutsideDevice, cpu};
 use crate::support::{COMPLETIONS, Folder, Tensor, prompt, read_json, series, with, with_yaml};
 
@@ -91,6 +92,13 @@ async fn no_head_changes_a_bit_of_any_output() {
     for (index, (model, head)) in models_and_heads(5).into_iter().enumerate() {
         let quantization = if index % 2 == 0 { Quantization::None } else { Quantization::Int8 };
         assert_head_changes_nothing(&model, head, quantization).await;
+    }
+}
+
+#[tokio::test]
+async fn nor_does_the_mtp_head_in_a_gguf_file() {
+    for family in ["qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe_lite"] {
+        assert_head_changes_nothing(&later_families::model(family), DraftHead::mtp(3), Quantization::None).await;
     }
 }
 
@@ -279,6 +287,7 @@ fn refusal(model: &Path, head: DraftHead) -> String {
 fn a_missing_head_and_a_device_that_cannot_run_one_are_refused() {
     let error = refusal(&fixture("llama"), DraftHead::mtp(1));
     assert!(error.contains("MTP needs a model with an MTP head") && error.contains("model.layers.8.hnorm"), "{error}");
+    assert!(refusal(&later_families::model("nemotron_h"), DraftHead::mtp(1)).contains("MTP is not supported"));
 
     let head = DraftHead::eagle3(fixture("eagle3_specforge"), 1);
     let config = updated!(EngineConfig { draft_head: Some(head), ..EngineConfig::default() });

@@ -3,7 +3,7 @@
 use super::{HeadKind, HeadSpec, Tap};
 use crate::error::StartError;
 use crate::model::checkpoint::Checkpoint;
-use crate::model::spec::{LayerSpec, ModelSpec};
+use crate::model::spec::{LayerSpec, MlpSpec, ModelSpec};
 
 /// The full names of an MTP head's modules.
 pub(crate) struct MtpNames {
@@ -44,6 +44,10 @@ impl MtpNames {
 impl HeadSpec {
     /// The MTP head in a model's checkpoint. Of several, it is the first.
     pub(crate) fn mtp(model: &ModelSpec, checkpoint: &Checkpoint) -> Result<Self, StartError> {
+        // Nemotron-H's head has several layers, and in a GGUF file it would pass for DeepSeek's.
+        if model.layers.iter().any(|layer| layer.mlp == MlpSpec::None) {
+            return Err(StartError::Config("MTP is not supported for a model that has layers without an MLP".into()));
+        }
         let candidates = [MtpNames::in_own_module(), MtpNames::in_layer(model.layers.len())];
         let [first, second] = candidates.each_ref().map(|names| format!("{}.weight", names.hidden_norm));
         let is_stored =
