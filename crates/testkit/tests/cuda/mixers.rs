@@ -1,4 +1,4 @@
-//! The kernels of recurrent layers and latent attention, against the reference.
+//! The kernels that hybrid and latent-attention families need, against the reference.
 
 use fastrand::Rng;
 use hilt_executor::kernels::check::{self, LatentShape};
@@ -61,13 +61,9 @@ fn matrices_by_head_and_with_odd_counts_of_outputs_match_the_reference() {
         let count = heads.unwrap_or(1);
         let table = matrix(device, rng, [VOCAB, count * inputs], 1.0, None);
         let weights = matrix(device, rng, [count * outputs, inputs], 2.0 / (inputs as f32).sqrt(), heads);
-        let attention = Heads { query: 1, kv: 1, dim: 2 };
-        device
-            .reserve(StepLimits { rows, sequences: 1, context: rows, heads: attention, hidden: 1, vocab: 1 })
-            .unwrap();
         let mut x = device.alloc_buffer(rows, count * inputs).unwrap();
         let mut out = device.alloc_buffer(rows, count * outputs).unwrap();
-        device.begin(batch(&[(0, 0, rows)]));
+        begin_one_sequence(device, rows);
         device.embed(&table, &mut x);
         match heads {
             Some(_) => device.linear_by_head(&x, &weights, &mut out),
@@ -86,6 +82,35 @@ fn matrices_by_head_and_with_odd_counts_of_outputs_match_the_reference() {
     ] {
         let error = deviation(&multiply(&mut gpu(), heads, shape), &multiply(&mut Reference::default(), heads, shape));
         assert!(error < 1e-2, "{heads:?} heads of {shape:?}: {error}");
+    }
+}
+
+#[test]
+fn experts_with_relu_squared_match_the_reference_whether_quantized_or_not() {
+    fn mix<D: Device>(device: &mut D, quantization: Quantization, rows: usize) -> Vec<f32> {
+        const HIDDEN: usize = 64;
+        const INNER: usize = 96;
+        const EXPERTS: usize = 2;
+        let rng = &mut Rng::with_seed(3);
+        let mut load = |shape| quantized_matrix(device, rng, shape, 0.2, (None, quantization));
+        let experts = (0..EXPERTS).map(|_| Expert { gate_up: load([INNER, HIDDEN]), down: load([HIDDEN, INNER]) });
+        let experts = experts.collect();
+        let mut experts = device.group_experts(experts, Routing { top_k: EXPERTS, normalize: true }).unwrap();
+        device.set_relu_squared(&mut experts).unwrap();
+        let table = matrix(device, rng, [VOCAB, HIDDEN], 1.5, None);
+        let [mut x, scores, mut out] = [HIDDEN, EXPERTS, HIDDEN].map(|width| device.alloc_buffer(rows, width).unwrap());
+        begin_one_sequence(device, rows);
+        device.embed(&table, &mut x);
+        device.mix_experts(&x, &scores, &experts, &mut out);
+        device.read(&out).unwrap()
+    }
+    for quantization in [Quantization::None, Quantization::Int8, Quantization::Int4] {
+        // These reach the kernels for few rows and for many.
+        for rows in [3, 70] {
+            let expected = mix(&mut Reference::with_float_inputs(), quantization, rows);
+            let error = deviation(&mix(&mut gpu(), quantization, rows), &expected);
+            assert!(error < TOLERANCE, "{quantization:?}, {rows} rows: {error}");
+        }
     }
 }
 
@@ -314,17 +339,27 @@ fn batch(sequences: &[(usize, usize, usize)]) -> Batch {
     batch
 }
 
+/// Begins a step that will use no pool.
+fn begin_one_sequence<D: Device>(device: &mut D, rows: usize) {
+    device.reserve(StepLimits { rows, sequences: 1, context: rows, heads: ATTENTION, hidden: 1, vocab: 1 }).unwrap();
+    device.begin(batch(&[(0, 0, rows)]));
+}
+
 fn random(rng: &mut Rng, len: usize, limit: f32) -> Vec<f32> {
     (0..len).map(|_| (2.0 * rng.f32() - 1.0) * limit).collect()
 }
 
 /// Random weights in bf16, which every device has exactly. With `heads`, they are for `linear_by_head`.
-fn matrix<D: Device>(
+fn matrix<D: Device>(device: &mut D, rng: &mut Rng, shape: [usize; 2], limit: f32, heads: Option<usize>) -> D::Matrix {
+    quantized_matrix(device, rng, shape, limit, (heads, Quantization::None))
+}
+
+fn quantized_matrix<D: Device>(
     device: &mut D,
     rng: &mut Rng,
     [rows, inputs]: [usize; 2],
     limit: f32,
-    heads: Option<usize>,
+    (heads, quantization): (Option<usize>, Quantization),
 ) -> D::Matrix {
     let format = Format::Float(Dtype::Bf16);
     let bytes = Dtype::Bf16.encode(&random(rng, rows * inputs, limit));
@@ -332,7 +367,6 @@ fn matrix<D: Device>(
         out.copy_from_slice(&bytes[first * format.row_bytes(inputs)..][..out.len()]);
         Ok(())
     };
-    let quantization = Quantization::None;
     let source = MatrixSource { format, rows, inputs, read: &read, bias: None, gate: None, quantization };
     match heads {
         Some(heads) => device.load_head_matrix(&source, heads).unwrap(),
