@@ -20,7 +20,7 @@ const REUSABLE: usize = 192;
 
 /// Full attention, windows, recurrent state and latent attention.
 fn models() -> [PathBuf; 4] {
-    [tiny_model("llama"), tiny_model("gpt_oss"), model("qwen3_5"), model("deepseek_v3")]
+    [tiny_model("llama3"), tiny_model("gpt_oss"), model("qwen3_5"), model("deepseek_v3")]
 }
 
 fn request(seed: u64) -> Request {
@@ -28,7 +28,7 @@ fn request(seed: u64) -> Request {
 }
 
 /// A pool for one request.
-fn small() -> EngineConfig {
+pub(crate) fn small() -> EngineConfig {
     updated!(EngineConfig {
         max_seq_len: Some(224),
         kv_max_tokens: Some(224),
@@ -60,15 +60,17 @@ fn entries(folder: &TempDir) -> Vec<PathBuf> {
     files.filter(|file| file.extension().is_some_and(|extension| extension == "kv")).collect()
 }
 
-/// `cuda.rs` runs this too.
+/// The tests of CUDA run this too.
 pub(crate) async fn assert_evicted_prefix_comes_back(start: impl Fn(&EngineConfig) -> Engine, config: &EngineConfig) {
     for (host_cache_bytes, is_kept) in [(0, false), (1 << 30, true), (100, false)] {
         let engine = start(&updated!(EngineConfig { host_cache_bytes, ..config.clone() }));
-        let (expected, _) = run(&engine, request(1)).await;
+        // A GPU's bits depend on the batch, so what is expected is the result of a hit, or of a miss, on the device.
+        let (missed, _) = run(&engine, request(1)).await;
+        let (hit, _) = run(&engine, request(1)).await;
         for other in 2..5 {
             run(&engine, request(other)).await;
         }
-        assert_eq!(run(&engine, request(1)).await, (expected, if is_kept { REUSABLE } else { 0 }));
+        assert_eq!(run(&engine, request(1)).await, if is_kept { (hit, REUSABLE) } else { (missed, 0) });
         assert!(engine.status().lower_tiers.host_bytes <= host_cache_bytes);
     }
 }
@@ -79,7 +81,7 @@ async fn an_evicted_prefix_comes_back_from_host_memory_with_the_same_bits() {
         assert_evicted_prefix_comes_back(|config| Engine::start(cpu(), &model, config).unwrap(), &small()).await;
     }
     let released =
-        |config: &EngineConfig| Engine::start(OutsideDevice::new(|| {}), &tiny_model("llama"), config).unwrap();
+        |config: &EngineConfig| Engine::start(OutsideDevice::new(|| {}), &tiny_model("llama3"), config).unwrap();
     assert_evicted_prefix_comes_back(released, &small()).await;
 }
 
@@ -99,12 +101,12 @@ async fn a_prefix_comes_back_from_the_disk_after_a_restart_with_the_same_bits() 
 async fn nothing_is_reused_under_other_weights_settings_arithmetic_or_salt() {
     let folder = TempDir::new().unwrap();
     let config = on_disk(&folder);
-    let model = Folder::of("llama");
+    let model = Folder::of("llama3");
     run_once(model.path(), &config, request(1)).await;
 
-    let one_weight = Folder::of("llama");
+    let one_weight = Folder::of("llama3");
     one_weight.edit_weights(|tensors| tensors.get_mut("model.layers.0.self_attn.k_proj.weight").unwrap().data[0] ^= 1);
-    let other_norms = Folder::of("llama");
+    let other_norms = Folder::of("llama3");
     other_norms.set("config.json", json!({"rms_norm_eps": 1e-4}));
     for changed in [one_weight, other_norms] {
         assert_eq!(run_once(changed.path(), &config, request(1)).await.1, 0);
@@ -122,7 +124,7 @@ async fn nothing_is_reused_under_other_weights_settings_arithmetic_or_salt() {
     assert_eq!(run(&other_kernels, request(1)).await.1, 0);
 
     // The same files in another place are the same model.
-    assert_eq!(run_once(Folder::of("llama").path(), &config, request(1)).await.1, REUSABLE);
+    assert_eq!(run_once(Folder::of("llama3").path(), &config, request(1)).await.1, REUSABLE);
 }
 
 #[tokio::test]
@@ -130,7 +132,7 @@ async fn damaged_files_cost_only_a_recomputation_and_are_replaced() {
     let damages: [fn(&Path, &Path); 5] = [
         |file, _| std::fs::remove_file(file).unwrap(),
         |file, _| std::fs::write(file, b"").unwrap(),
-        |file, other| drop(std::fs::copy(other, file).unwrap()),
+        |file, other| std::fs::write(file, std::fs::read(other).unwrap()).unwrap(),
         |file, _| std::fs::write(file, [std::fs::read(file).unwrap(), vec![0]].concat()).unwrap(),
         |file, _| {
             let mut bytes = std::fs::read(file).unwrap();
@@ -138,7 +140,7 @@ async fn damaged_files_cost_only_a_recomputation_and_are_replaced() {
             std::fs::write(file, bytes).unwrap();
         },
     ];
-    for model in [tiny_model("llama"), model("qwen3_5")] {
+    for model in [tiny_model("llama3"), model("qwen3_5")] {
         let folder = TempDir::new().unwrap();
         let config = on_disk(&folder);
         let (expected, _) = run_once(&model, &config, request(1)).await;
@@ -160,7 +162,7 @@ async fn damaged_files_cost_only_a_recomputation_and_are_replaced() {
 #[tokio::test]
 async fn a_disk_that_takes_no_writes_costs_nothing() {
     let folder = TempDir::new().unwrap();
-    let engine = Engine::start(cpu(), &tiny_model("llama"), &on_disk(&folder)).unwrap();
+    let engine = Engine::start(cpu(), &tiny_model("llama3"), &on_disk(&folder)).unwrap();
     drop(folder);
     let (expected, _) = run(&engine, request(1)).await;
     run(&engine, request(2)).await;
@@ -173,7 +175,7 @@ async fn a_disk_that_takes_no_writes_costs_nothing() {
 #[tokio::test]
 async fn the_folder_stays_within_its_size_keeps_the_start_of_a_prompt_and_spares_other_files() {
     let folder = TempDir::new().unwrap();
-    let model = tiny_model("llama");
+    let model = tiny_model("llama3");
     let notes = folder.path().join("notes.kv.part");
     std::fs::write(&notes, "mine").unwrap();
     run_once(&model, &on_disk(&folder), request(1)).await;
@@ -198,7 +200,7 @@ fn bad_settings_are_refused_by_name() {
         assert!(error.contains(message), "{error}");
     }
 
-    let model = Folder::of("llama");
+    let model = Folder::of("llama3");
     model.write(
         "hilt.yaml",
         format!("kv_cache_config:\n  disk_cache:\n    path: {}\n", model.file("config.json").display()),

@@ -39,7 +39,7 @@ pub(crate) fn generation_only(body: &Value, reply: &Value) -> Value {
     with(body.clone(), json!({PARAMS: with(params, json!({"request_type": "generation_only"}))}))
 }
 
-async fn prefill(context: &TestServer, path: &str, body: &Value) -> Value {
+pub(crate) async fn prefill(context: &TestServer, path: &str, body: &Value) -> Value {
     generation_only(body, &context.ok(path, &context_only(body)).await)
 }
 

@@ -49,15 +49,19 @@ async fn exported_kv_continues_in_another_engine() {
 #[tokio::test]
 async fn each_is_its_own_perfect_draft_model() {
     for family in FAMILIES {
-        let request = greedy(prompt(1, 50), 40);
-        let expected = Outcome::of(&engine(family, &EngineConfig::default()), request.clone()).await.unwrap();
-        let draft = updated!(DraftModel { adapts_length: false, ..DraftModel::new(model(family), 3) });
-        let config = updated!(EngineConfig { draft_model: Some(draft), step_time: None, ..EngineConfig::default() });
-        let outcome = Outcome::of(&engine(family, &config), request).await.unwrap();
-        assert_eq!(outcome.tokens, expected.tokens, "{family}");
-        let (drafted, accepted) = outcome.metrics.drafts.totals();
-        assert!(drafted > 20 && accepted == drafted, "{family}: {accepted} of {drafted}");
+        assert_is_its_own_perfect_draft_model(family).await;
     }
+}
+
+pub(crate) async fn assert_is_its_own_perfect_draft_model(family: &str) {
+    let request = greedy(prompt(1, 50), 40);
+    let expected = Outcome::of(&engine(family, &EngineConfig::default()), request.clone()).await.unwrap();
+    let draft = updated!(DraftModel { adapts_length: false, ..DraftModel::new(model(family), 3) });
+    let config = updated!(EngineConfig { draft_model: Some(draft), step_time: None, ..EngineConfig::default() });
+    let outcome = Outcome::of(&engine(family, &config), request).await.unwrap();
+    assert_eq!(outcome.tokens, expected.tokens, "{family}");
+    let (drafted, accepted) = outcome.metrics.drafts.totals();
+    assert!(drafted > 20 && accepted == drafted, "{family}: {accepted} of {drafted}");
 }
 
 /// Generation drops the rows that no logits are needed for, and scoring a prompt keeps them all.

@@ -5,16 +5,18 @@ use std::path::{Path, PathBuf};
 use fastrand::Rng;
 use futures_util::future::join_all;
 use hilt_executor::{DraftModel, Engine, EngineConfig, Executor, KvBlocks, NGram, Request, Sampling};
+use hilt_serve::Registry;
 use hilt_testkit::conformance::Outcome;
 use hilt_testkit::{TestServer, eventually, updated};
 use serde_json::json;
 
-use crate::later_families::model;
+use crate::disaggregation::{prefill, worker_config};
+use crate::later_families::{assert_is_its_own_perfect_draft_model, model};
 use crate::outside_device::cpu;
 use crate::sliding_windows::scored;
-use crate::support::{COMPLETIONS, prompt, series};
+use crate::support::{COMPLETIONS, prompt, series, with_yaml};
 
-pub(crate) const RECURRENT: [&str; 7] =
+const RECURRENT: [&str; 7] =
     ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2", "lfm2_moe"];
 const LATENT: [&str; 2] = ["deepseek_v3", "glm4_moe_lite"];
 const CONTEXT: usize = 256;
@@ -117,8 +119,7 @@ async fn random_batches_chunks_hits_preemptions_and_drafts_give_the_bits_of_runn
     coverage.assert_complete();
 }
 
-/// `cuda.rs` runs this too.
-pub(crate) async fn assert_state_is_handed_off(engine: impl Fn() -> Engine) {
+async fn assert_state_is_handed_off(engine: impl Fn() -> Engine) {
     let request = scored(prompt(1, 170), 40);
     let exporter = engine();
     let expected = Outcome::of(&engine(), request.clone()).await.unwrap();
@@ -147,6 +148,28 @@ async fn exported_state_continues_in_another_engine() {
             ..EngineConfig::default()
         });
         assert_state_is_handed_off(|| Engine::start(cpu(), &model(family), &config).unwrap()).await;
+    }
+}
+
+#[tokio::test]
+async fn workers_hand_off_over_http() {
+    for family in ["qwen3_5", "nemotron_h", "lfm2", "deepseek_v3"] {
+        let path = model(family);
+        let settings = with_yaml(&worker_config(), &[path.to_str().unwrap(), "--backend", "cpu"]).unwrap();
+        let server = async || TestServer::start(&settings, &Registry::builtin()).await.unwrap();
+        let (context, generation, alone) = tokio::join!(server(), server(), server());
+        let tokens: Vec<u32> = scored(prompt(1, 150), 1).prompt.to_vec();
+        let body = json!({"prompt": tokens, "max_tokens": 20, "seed": 1, "logprobs": 2, "ignore_eos": true});
+        let reply = generation.ok(COMPLETIONS, &prefill(&context, COMPLETIONS, &body).await).await;
+        assert_eq!(reply["choices"], alone.ok(COMPLETIONS, &body).await["choices"], "{family}");
+        assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], 128, "{family}");
+    }
+}
+
+#[tokio::test]
+async fn each_is_its_own_perfect_draft_model() {
+    for family in RECURRENT.into_iter().chain(LATENT) {
+        assert_is_its_own_perfect_draft_model(family).await;
     }
 }
 
@@ -200,7 +223,7 @@ mod reference_families {
             assert!(earlier - cached <= 32, "turn {turn} found {cached} of {earlier} tokens");
             history.extend(reply);
         }
-        assert!(series(&server, "trtllm_state_cache_snapshots", "").await >= 10.0);
+        assert!(series(&server, "state_cache_snapshots", "").await >= 10.0);
     }
 
     #[tokio::test]

@@ -147,3 +147,17 @@ fn blocks_per_group(
     }
     Ok(blocks)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn states_take_at_most_half_of_the_memory() {
+        let slots = |memory| state_slots(&EngineConfig::default(), 64, 100, 1000, memory);
+        assert_eq!(slots(None).unwrap(), 2 * 64 + 2 + 100);
+        // One more slot is kept for probes.
+        assert_eq!(slots(Some(100_000)).unwrap(), 49);
+        assert!(slots(Some(9000)).unwrap_err().to_string().contains("no memory for recurrent states"));
+    }
+}

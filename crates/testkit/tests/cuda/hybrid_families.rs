@@ -12,10 +12,10 @@ use hilt_testkit::conformance::Outcome;
 use hilt_testkit::updated;
 
 use super::{OUTSIDE_FAMILY_TOLERANCE, gpu};
-use crate::families;
 use crate::outside_device::cpu;
 use crate::sliding_windows::scored;
 use crate::support::prompt;
+use crate::{cache_tiers, families, later_families};
 
 const FAMILIES: [&str; 9] = [
     "qwen3_5",
@@ -134,4 +134,11 @@ async fn exported_kv_and_state_continue_on_another_gpu() {
         assert_eq!([expected.metrics.cached_tokens, outcome.metrics.cached_tokens], [64; 2], "{}", folder.display());
         assert_eq!(outcome.tokens, expected.tokens, "{}", folder.display());
     }
+}
+
+#[tokio::test]
+async fn evicted_blocks_and_snapshots_come_back_from_host_memory() {
+    let config = updated!(EngineConfig { kv_dtype: Dtype::Bf16, overlap: true, ..cache_tiers::small() });
+    let start = |config: &EngineConfig| Engine::start(gpu(), &later_families::model("qwen3_5"), config).unwrap();
+    cache_tiers::assert_evicted_prefix_comes_back(start, &config).await;
 }

@@ -14,12 +14,13 @@ use crate::model::spec::{AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, Mamba
 pub(super) const FAMILY: Family =
     Family { model_type: "granitemoehybrid", quant_methods: &[], spec, gguf: Some(gguf::granite::GRANITE) };
 
-/// The first three are for a model with experts, and the next is for one without. The safetensors reader knows the names of
+/// The first four are for a model with experts, and the next is for one without. The safetensors reader knows the names of
 /// the stacked experts.
-const RENAMES: [(&str, &str); 6] = [
+const RENAMES: [(&str, &str); 7] = [
     (".mlp.shared_experts.", ".shared_mlp."),
     (".mlp.experts.", ".block_sparse_moe.experts."),
-    (".mlp.gate.", ".block_sparse_moe.router.layer."),
+    (".mlp.gate.", ".block_sparse_moe.router."),
+    (".router.", ".router.layer."),
     (".mlp.", ".shared_mlp."),
     (".shared_mlp.gate_up_proj.", ".shared_mlp.input_linear."),
     (".shared_mlp.down_proj.", ".shared_mlp.output_linear."),
