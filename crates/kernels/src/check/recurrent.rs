@@ -36,6 +36,8 @@ pub fn recurrent<D: Device>(
     Ok(findings)
 }
 
+type Layers<V> = (Convolution<V>, Recurrence<V>);
+
 struct Scene {
     kv: Dtype,
     heads: RecurrentHeads,
@@ -118,7 +120,7 @@ impl Scene {
         &self,
         device: &mut D,
         rng: &mut Rng,
-    ) -> Result<(Convolution<D::Vector>, Recurrence<D::Vector>), DeviceError> {
+    ) -> Result<Layers<D::Vector>, DeviceError> {
         let heads = self.heads;
         let channels = heads.qkv_width();
         let taps = if self.is_delta { 4 } else { 3 };
