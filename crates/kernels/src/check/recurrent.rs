@@ -116,11 +116,7 @@ impl Scene {
         Ok(outputs)
     }
 
-    fn layers<D: Device>(
-        &self,
-        device: &mut D,
-        rng: &mut Rng,
-    ) -> Result<Layers<D::Vector>, DeviceError> {
+    fn layers<D: Device>(&self, device: &mut D, rng: &mut Rng) -> Result<Layers<D::Vector>, DeviceError> {
         let heads = self.heads;
         let channels = heads.qkv_width();
         let taps = if self.is_delta { 4 } else { 3 };
