@@ -73,11 +73,13 @@ impl<S: Simd> Job<'_, S> {
                     self.read_inputs(row, first, &mut window[(oldest + taps - 1) % taps][..len]);
                     // SAFETY: these columns of this row belong to one task.
                     let out = unsafe { self.out.columns(row, first, padded_len) };
-                    out.copy_from_slice(&bias[..padded_len]);
-                    for (tap, weights) in weights[..taps].iter().enumerate() {
-                        self.add_products(weights, &window[(oldest + tap) % taps], out);
+                    let in_order = std::array::from_fn(|tap| &window[(oldest + tap) % taps]);
+                    self.write_sums(&weights[..taps], &bias, in_order, out);
+                    if let ConvolutionKind::Gated { output_gate, .. } = self.convolution.kind {
+                        for (sum, gate) in out[..len].iter_mut().zip(&self.x.row(row)[output_gate + first..]) {
+                            *sum *= gate;
+                        }
                     }
-                    self.finish(row, first, out, len);
                     oldest = (oldest + 1) % taps;
                 }
                 for tap in 0..taps - 1 {
@@ -105,32 +107,23 @@ impl<S: Simd> Job<'_, S> {
         }
     }
 
+    /// Writes the convolution of one row, through SiLU if it has that. `inputs` are oldest first.
     #[inline(always)]
-    fn add_products(&self, weights: &[f32], inputs: &[f32], sums: &mut [f32]) {
+    fn write_sums(
+        &self,
+        weights: &[[f32; CHANNELS]],
+        bias: &[f32; CHANNELS],
+        inputs: [&[f32; CHANNELS]; MAX_CONVOLUTION_TAPS],
+        out: &mut [f32],
+    ) {
         let simd = self.simd;
-        let operands = weights.chunks_exact(S::LANES).zip(inputs.chunks_exact(S::LANES));
-        for (sums, (weights, inputs)) in sums.chunks_exact_mut(S::LANES).zip(operands) {
-            let sum = simd.mul_add(simd.read(weights), simd.read(inputs), simd.read(sums));
-            simd.write(sums, sum);
-        }
-    }
-
-    /// Applies what comes after the convolution. Past the first `len`, the `sums` are zero and stay so.
-    #[inline(always)]
-    fn finish(&self, row: usize, first: usize, sums: &mut [f32], len: usize) {
-        let simd = self.simd;
-        match self.convolution.kind {
-            ConvolutionKind::Silu => {
-                for sums in sums.chunks_exact_mut(S::LANES) {
-                    let activated = silu(simd, simd.read(sums));
-                    simd.write(sums, activated);
-                }
+        let has_silu = self.convolution.kind == ConvolutionKind::Silu;
+        for (first, out) in (0..CHANNELS).step_by(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
+            let mut sum = simd.read(&bias[first..]);
+            for (weights, inputs) in weights.iter().zip(inputs) {
+                sum = simd.mul_add(simd.read(&weights[first..]), simd.read(&inputs[first..]), sum);
             }
-            ConvolutionKind::Gated { output_gate, .. } => {
-                for (sum, gate) in sums[..len].iter_mut().zip(&self.x.row(row)[output_gate + first..]) {
-                    *sum *= gate;
-                }
-            }
+            simd.write(out, if has_silu { silu(simd, sum) } else { sum });
         }
     }
 }

@@ -4,7 +4,10 @@
 //! threads counts as serial, and must be a small one. Planning a job is not counted. `--nocapture` prints the counts.
 
 use super::*;
-use crate::{Draw, Format, Gate, Input, Pick, Quantization, Select, Sequence};
+use crate::{
+    AttentionOptions, Device, Draw, Dtype, Expert, Format, Gate, Heads, Input, KvGroups, KvLayout, MatrixSource, Pick,
+    Quantization, Routing, Select, Sequence,
+};
 
 const THREADS: usize = 64;
 const CONTEXT: usize = 1000;
