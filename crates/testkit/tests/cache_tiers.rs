@@ -128,6 +128,20 @@ async fn nothing_is_reused_under_other_weights_settings_arithmetic_or_salt() {
 }
 
 #[tokio::test]
+async fn another_workers_kv_and_what_is_built_on_it_stay_off_the_disk() {
+    let folder = TempDir::new().unwrap();
+    let model = tiny_model("llama3");
+    let exporter = Engine::start(cpu(), &model, &small()).unwrap();
+    let exported = Outcome::of(&exporter, updated!(Request { export_kv: true, ..request(1) })).await.unwrap();
+    let engine = Engine::start(cpu(), &model, &on_disk(&folder)).unwrap();
+    let importing = updated!(Request { imported_kv: exported.kv.unwrap(), ..request(1) });
+    assert_eq!(run(&engine, importing).await.1, REUSABLE);
+    eventually("nothing is left to save", || engine.status().lower_tiers.unsaved == 0).await;
+    assert_eq!(entries(&folder).len(), 0);
+    assert_eq!(run(&engine, request(1)).await.1, 0);
+}
+
+#[tokio::test]
 async fn damaged_files_cost_only_a_recomputation_and_are_replaced() {
     let damages: [fn(&Path, &Path); 5] = [
         |file, _| std::fs::remove_file(file).unwrap(),

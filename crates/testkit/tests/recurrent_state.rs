@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use hilt_executor::{DraftModel, Engine, EngineConfig, Executor, KvBlocks, NGram, Request, Sampling};
+use hilt_executor::{DiskCache, DraftModel, Engine, EngineConfig, Executor, KvBlocks, NGram, Request, Sampling};
 use hilt_serve::Registry;
 use hilt_testkit::conformance::Outcome;
 use hilt_testkit::{TestServer, eventually, updated};
@@ -90,10 +90,19 @@ async fn assert_company_changes_nothing(path: &Path, seed: u64, rounds: usize, c
         waves.push(wave);
     }
 
+    let folder = tempfile::TempDir::new().unwrap();
     for round in 0..rounds {
-        let config = random_config(rng, path, round);
+        // A round with a disk finds there what the last such round left.
+        let disk_cache = (!round.is_multiple_of(4)).then(|| DiskCache::new(folder.path(), 1 << 30));
+        let config = updated!(EngineConfig { disk_cache, ..random_config(rng, path, round) });
         let engine = Engine::start(cpu(), path, &config).unwrap();
         for wave in &waves {
+            // A twin of one request is abandoned after its first few events.
+            let mut abandoned = engine.generate(rng.choice(wave).unwrap().0.clone()).await.unwrap();
+            for _ in 0..rng.usize(0..4) {
+                abandoned.next().await;
+            }
+            drop(abandoned);
             let outcomes = join_all(wave.iter().map(|(request, _)| Outcome::of(&engine, request.clone()))).await;
             for (outcome, (_, expected)) in outcomes.into_iter().map(Result::unwrap).zip(wave) {
                 assert_eq!(&outcome.tokens, expected, "{path:?} with {config:?}");
@@ -107,6 +116,7 @@ async fn assert_company_changes_nothing(path: &Path, seed: u64, rounds: usize, c
             .await;
         coverage.preemptions += engine.status().preemptions;
         coverage.loaded_entries += engine.status().lower_tiers.loaded;
+        engine.shut_down();
     }
 }
 

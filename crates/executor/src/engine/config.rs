@@ -46,7 +46,7 @@ pub struct EngineConfig {
     pub tokens_per_block: usize,
     /// Whether full blocks are shared between requests.
     pub enable_block_reuse: bool,
-    /// For a model with recurrent layers, the fewest tokens between the snapshots of their state within a prompt. It is rounded up
+    /// For a model with recurrent layers, the fewest tokens between the snapshots of their state within a sequence. It is rounded up
     /// to whole blocks.
     pub snapshot_interval: usize,
     /// The room for such snapshots, beyond the slots that running sequences may need. Unset, it follows the KV pool's size.

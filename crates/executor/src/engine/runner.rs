@@ -193,10 +193,6 @@ impl<D: Device> ModelRunner<D> {
         if key.is_snapshot() { self.state_bytes() } else { self.block_bytes }
     }
 
-    pub(super) fn largest_entry_bytes(&self) -> usize {
-        self.state_bytes().max(self.block_bytes)
-    }
-
     fn state_bytes(&self) -> usize {
         self.states.map_or(0, StateLayout::slot_bytes)
     }

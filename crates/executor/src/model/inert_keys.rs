@@ -76,8 +76,12 @@ pub(super) fn departures_from_llama() -> Map<String, Value> {
 pub(super) fn check(config: &Map<String, Value>, key: &str, supported: &Value) -> Result<(), String> {
     let supported = supported.as_array().expect("the supported values are written as a list");
     let Some(value) = config.get(key).filter(|value| !value.is_null()) else { return Ok(()) };
-    // Python takes 1 and 1.0 for the same value.
-    let is_equal = |other: &Value| other == value || (other.is_number() && other.as_f64() == value.as_f64());
+    // Python takes 1 and 1.0 for the same value, and every family takes an activation in any case.
+    let is_equal = |other: &Value| match (other, value) {
+        (Value::Number(other), Value::Number(value)) => other.as_f64() == value.as_f64(),
+        (Value::String(other), Value::String(value)) if key.ends_with("_act") => other.eq_ignore_ascii_case(value),
+        _ => other == value,
+    };
     if supported.iter().any(is_equal) {
         return Ok(());
     }

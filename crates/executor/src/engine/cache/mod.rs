@@ -86,6 +86,8 @@ pub(crate) struct SequenceKv {
     has_probe_blocks: bool,
     /// Whether its KV is that of a long sequence. See [`CacheConfig::short_context`].
     is_long: bool,
+    /// Whether it brings KV from another worker. That may have other kernels, so none of its KV goes to the disk.
+    is_imported: bool,
     counts: KvCounts,
 }
 
@@ -157,6 +159,11 @@ impl KvManager {
     /// A request's part of the cache, which holds nothing yet.
     pub(crate) fn new_sequence(&self, request: &Request) -> SequenceKv {
         let mut kv = self.new_salted_sequence(request.cache_salt.as_deref(), request.prompt.len());
+        if !request.imported_kv.0.is_empty() {
+            // Where the cache has an origin, this keeps other sequences from building on its KV and saving the result.
+            kv.root_hash = kv.root_hash.map(|_| BlockHash::default().root(request.cache_salt.as_deref()));
+            kv.is_imported = true;
+        }
         self.fit_length(&mut kv, request.prompt.len());
         // An export has every block of the prompt, so a sequence that will export gives none back before it ends.
         if request.export_kv {
@@ -178,6 +185,7 @@ impl KvManager {
             hashes: Vec::new(),
             has_probe_blocks: false,
             is_long: false,
+            is_imported: false,
             counts: KvCounts::default(),
         }
     }

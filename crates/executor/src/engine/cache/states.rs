@@ -17,15 +17,18 @@ use super::{KvManager, SequenceKv};
 
 /// A chat template may end a prompt with a few tokens that the next turn's prompt lacks, such as an opening `<think>`.
 const TEMPLATE_TAIL_TOKENS: usize = 16;
-/// Snapshots get further apart deep into a prompt, until there are only this many each time that its length doubles.
+/// Snapshots get further apart deep into a sequence, until there are only this many each time that its length doubles.
 const SNAPSHOTS_PER_DOUBLING: usize = 4;
+
+/// A reply that a stop string or its client ends may run on for about this many tokens, which the next turn will not have.
+const OVERRUN_TOKENS: usize = 8;
 
 /// The sizes of a pool of states.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StateConfig {
     /// At least [`Self::SLOTS_PER_SEQUENCE`] for each sequence that may run, and two more. The device has one more, for probes.
     pub(crate) slots: usize,
-    /// The fewest blocks between the snapshots within a prompt.
+    /// The fewest blocks between the snapshots that are spread over a sequence.
     pub(crate) interval_blocks: usize,
     /// How many blocks a state fills when it is handed to another worker.
     pub(crate) exported_blocks: usize,
@@ -70,6 +73,8 @@ pub(super) struct SequenceStates {
     pub(super) branch_point: usize,
     /// Its latest snapshot, if that is of use only until it has a later one.
     passing_snapshot: Option<BlockHash>,
+    /// The one before that, and the position from which it is of no more use.
+    passed_snapshot: Option<(BlockHash, usize)>,
 }
 
 #[derive(Clone, Copy)]
@@ -108,19 +113,29 @@ impl SequenceStates {
         [self.prompt_end(block_size), before_tail, self.branch_point].contains(&position)
     }
 
-    /// Whether this end of a block has one of the snapshots that are spread over a prompt.
+    /// Has the snapshot before its latest evicted first, if this many tokens are far enough past the latest.
+    fn demote_passed_snapshot(&mut self, computed: usize, slots: &mut BlockPool) {
+        if let Some((hash, _)) = self.passed_snapshot.take_if(|&mut (_, useless_from)| computed >= useless_from) {
+            slots.evict_first(BlockKey::of_snapshot(hash));
+        }
+    }
+
+    /// Whether this end of a block has one of the snapshots that are spread over a whole sequence.
     fn is_on_interval(&self, position: usize, block_size: usize, interval_blocks: usize) -> bool {
         let blocks = position / block_size;
         let intervals = blocks / interval_blocks;
         let spacing = ((1 << intervals.max(1).ilog2()) / SNAPSHOTS_PER_DOUBLING).max(1);
-        position < self.prompt_len && blocks.is_multiple_of(interval_blocks) && intervals.is_multiple_of(spacing)
+        blocks.is_multiple_of(interval_blocks) && intervals.is_multiple_of(spacing)
     }
 }
 
 impl KvManager {
-    /// Whether a sequence that has computed this many tokens can have a slot for the state after its next ones.
+    /// Whether a sequence that has computed this many tokens can have a slot for the state after its next ones, and one for
+    /// any state that it has yet to save for an export.
     pub(crate) fn has_room_for_state(&self, kv: &SequenceKv, computed: usize) -> bool {
-        self.spare_states(kv) > 0 || self.slot_to_overwrite(kv, computed).is_some()
+        let for_next = usize::from(self.slot_to_overwrite(kv, computed).is_none());
+        let for_export = usize::from(kv.states.exports && computed < kv.states.prompt_end(self.config.block_size));
+        self.spare_states(kv) >= for_next + for_export
     }
 
     /// How many more checkpoints a sequence could be given. A model without recurrent layers needs none.
@@ -239,8 +254,9 @@ impl KvManager {
                     let lasts = kv.states.is_likely_prefix_end(position, block_size)
                         || kv.states.is_on_interval(position, block_size, states.config.interval_blocks);
                     // A long reply would otherwise push every other snapshot out of the pool.
+                    kv.states.demote_passed_snapshot(usize::MAX, &mut states.slots);
                     if let Some(passed) = std::mem::replace(&mut kv.states.passing_snapshot, (!lasts).then_some(hash)) {
-                        states.slots.evict_first(BlockKey::of_snapshot(passed));
+                        kv.states.passed_snapshot = Some((passed, position + OVERRUN_TOKENS));
                     }
                 }
             }
@@ -251,6 +267,7 @@ impl KvManager {
             }
         }
         kv.states.checkpoints = kept;
+        kv.states.demote_passed_snapshot(computed, &mut states.slots);
     }
 
     /// Gives back all of a sequence's slots.

@@ -26,6 +26,8 @@ pub(crate) struct LowerTiers {
     wanted: Vec<BlockKey>,
     /// What sequences have left on the device, to be written to the disk or marked there as used.
     unsaved: VecDeque<BlockKey>,
+    /// The same keys, to look them up.
+    unsaved_keys: HashSet<BlockKey>,
     /// The most that may wait in `unsaved`. It is 0 without a disk.
     max_unsaved: usize,
     /// Writes that the disk has been handed, and has not finished.
@@ -98,7 +100,19 @@ impl LowerTiers {
     }
 
     pub(crate) fn next_unsaved(&mut self) -> Option<BlockKey> {
-        self.unsaved.pop_front()
+        self.unsaved.pop_front().inspect(|key| _ = self.unsaved_keys.remove(key))
+    }
+
+    pub(crate) fn is_unsaved(&self, key: BlockKey) -> bool {
+        self.unsaved_keys.contains(&key)
+    }
+
+    fn push_unsaved(&mut self, key: BlockKey) {
+        if self.unsaved.len() == self.max_unsaved {
+            self.next_unsaved();
+        }
+        self.unsaved.push_back(key);
+        self.unsaved_keys.insert(key);
     }
 
     /// How many entries are not safely on the disk yet.
@@ -132,6 +146,7 @@ impl KvManager {
             loading: HashSet::new(),
             wanted: Vec::new(),
             unsaved: VecDeque::new(),
+            unsaved_keys: HashSet::new(),
             // A key that has waited behind this many is unlikely to be on the device any more.
             max_unsaved: if disk_bytes == 0 { 0 } else { 4 * self.pool.total() },
             pending_writes: 0,
@@ -203,18 +218,18 @@ impl KvManager {
     ///
     /// Its last blocks go first, and so are evicted first: a block is useless without those before it.
     pub(super) fn save_later(&mut self, kv: &SequenceKv, computed: usize) {
-        let Some(tiers) = self.tiers.as_mut().filter(|tiers| tiers.max_unsaved > 0) else { return };
+        let Some(tiers) = self.tiers.as_mut().filter(|tiers| tiers.max_unsaved > 0 && !kv.is_imported) else { return };
         let hashes = &kv.hashes[..kv.hashes.len().min(computed / self.config.block_size)];
         for (index, &hash) in hashes.iter().enumerate().rev() {
             let snapshot = BlockKey::of_snapshot(hash);
             let is_on_device = self.states.as_ref().is_some_and(|states| states.slots.is_worth_keeping(snapshot));
             if is_on_device || tiers.disk.get(snapshot).is_some() {
-                tiers.unsaved.push_back(snapshot);
+                tiers.push_unsaved(snapshot);
             }
-            tiers.unsaved.extend((0..self.config.groups.len()).map(|group| kv.key(group, index)));
+            for group in 0..self.config.groups.len() {
+                tiers.push_unsaved(kv.key(group, index));
+            }
         }
-        let excess = tiers.unsaved.len().saturating_sub(tiers.max_unsaved);
-        tiers.unsaved.drain(..excess);
     }
 
     /// Where the device has an entry of the prefix cache: in a block, or in a slot of state.

@@ -1,18 +1,23 @@
 //! The thread that reads and writes the disk cache, so that the engine never waits for a disk.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::files::CacheFolder;
 use crate::engine::cache::BlockKey;
 
+/// About the most bytes that wait to be written, and the most that are being read or wait for the engine.
+const QUEUE_BYTES: usize = 128 << 20;
+/// A disk that gives nothing for this long is not waited for, until it answers again.
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Commands are carried out in order, so an entry can be read as soon as its write has been sent.
-pub(super) enum Command {
+enum Command {
     Read { key: BlockKey, len: usize },
     Write(BlockKey, Arc<Vec<u8>>),
     Touch(BlockKey),
@@ -20,46 +25,133 @@ pub(super) enum Command {
 }
 
 pub(super) enum Reply {
-    /// `None` if it could not be read.
-    Read(BlockKey, Option<Vec<u8>>),
+    /// `bytes` is `None` if it could not be read.
+    Read {
+        key: BlockKey,
+        len: usize,
+        bytes: Option<Vec<u8>>,
+    },
     Written {
         key: BlockKey,
+        len: usize,
         is_stored: bool,
     },
     /// An entry that was to be touched is no longer there.
     Missing(BlockKey),
 }
 
+/// The engine's end of the thread.
 pub(super) struct Disk {
     commands: Sender<Command>,
-    pub(super) replies: Receiver<Reply>,
+    replies: Receiver<Reply>,
     thread: JoinHandle<()>,
+    /// Reads for which the queue has no room yet, each with its length.
+    unsent_reads: VecDeque<(BlockKey, usize)>,
+    /// The sizes of the reads and of the writes whose replies have not been taken.
+    reading_bytes: usize,
+    writing_bytes: usize,
+    /// When it last replied, or was sent a read while it had none.
+    last_heard: Instant,
+    is_stalled: bool,
 }
 
 impl Disk {
-    /// The thread waits once this many replies have not been taken, which bounds the memory of what it has read.
-    pub(super) fn start(folder: CacheFolder, max_replies: usize) -> io::Result<Self> {
+    pub(super) fn start(folder: CacheFolder) -> io::Result<Self> {
         let (commands, received) = mpsc::channel();
-        let (sender, replies) = mpsc::sync_channel(max_replies);
-        let thread = std::thread::Builder::new()
-            .name("hilt-disk-cache".into())
-            .spawn(move || serve(&folder, &received, &sender))?;
-        Ok(Self { commands, replies, thread })
+        let (sender, replies) = mpsc::channel();
+        let builder = std::thread::Builder::new().name("hilt-disk-cache".into());
+        Ok(Self {
+            commands,
+            replies,
+            thread: builder.spawn(move || serve(&folder, &received, &sender))?,
+            unsent_reads: VecDeque::new(),
+            reading_bytes: 0,
+            writing_bytes: 0,
+            last_heard: Instant::now(),
+            is_stalled: false,
+        })
     }
 
-    pub(super) fn send(&self, command: Command) {
-        // If the thread has died, loads time out and writes are lost.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.is_stalled
+    }
+
+    /// Queues a read, which [`send_reads`](Self::send_reads) starts.
+    pub(super) fn read(&mut self, key: BlockKey, len: usize) {
+        self.unsent_reads.push_back((key, len));
+    }
+
+    pub(super) fn send_reads(&mut self) {
+        if self.reading_bytes == 0 {
+            self.last_heard = Instant::now();
+        }
+        while self.reading_bytes < QUEUE_BYTES
+            && let Some((key, len)) = self.unsent_reads.pop_front()
+        {
+            self.reading_bytes += len;
+            self.send(Command::Read { key, len });
+        }
+    }
+
+    /// True if it has just been found to be stalled. The reads that were still to be sent are then dropped.
+    pub(super) fn notice_stall(&mut self) -> bool {
+        if self.is_stalled || self.reading_bytes == 0 || self.last_heard.elapsed() < READ_TIMEOUT {
+            return false;
+        }
+        tracing::warn!("the disk cache has given nothing for {READ_TIMEOUT:?}, and is not read until it does");
+        self.is_stalled = true;
+        self.unsent_reads.clear();
+        true
+    }
+
+    pub(super) fn has_room_to_write(&self) -> bool {
+        self.writing_bytes < QUEUE_BYTES
+    }
+
+    pub(super) fn write(&mut self, key: BlockKey, bytes: Arc<Vec<u8>>) {
+        self.writing_bytes += bytes.len();
+        self.send(Command::Write(key, bytes));
+    }
+
+    /// Marks an entry as just used.
+    pub(super) fn touch(&self, key: BlockKey) {
+        if !self.is_stalled {
+            self.send(Command::Touch(key));
+        }
+    }
+
+    pub(super) fn remove(&self, key: BlockKey) {
+        self.send(Command::Remove(key));
+    }
+
+    /// The next reply, if one has come.
+    pub(super) fn take_reply(&mut self) -> Option<Reply> {
+        let reply = self.replies.try_recv().ok()?;
+        self.last_heard = Instant::now();
+        self.is_stalled = false;
+        match reply {
+            Reply::Read { len, .. } => self.reading_bytes -= len,
+            Reply::Written { len, .. } => self.writing_bytes -= len,
+            Reply::Missing(_) => {}
+        }
+        Some(reply)
+    }
+
+    fn send(&self, command: Command) {
+        // If the thread has died, reads time out and writes are lost.
         let _ = self.commands.send(command);
     }
 
-    /// Waits until the commands that have been sent are done.
+    /// Waits until the commands that have been sent are done, unless it is stalled.
     pub(super) fn finish(self) {
-        drop((self.commands, self.replies));
-        let _ = self.thread.join();
+        drop(self.commands);
+        if !self.is_stalled {
+            let _ = self.thread.join();
+        }
     }
 }
 
-fn serve(folder: &CacheFolder, commands: &Receiver<Command>, replies: &SyncSender<Reply>) {
+fn serve(folder: &CacheFolder, commands: &Receiver<Command>, replies: &Sender<Reply>) {
     // A disk that fails for one entry is likely to fail for thousands, so few failures are logged. A metric counts them all.
     let mut last_warning: Option<Instant> = None;
     let mut warn = |verb: &str, key: BlockKey, error: &io::Error| {
@@ -73,11 +165,11 @@ fn serve(folder: &CacheFolder, commands: &Receiver<Command>, replies: &SyncSende
         let reply = match command {
             Command::Read { key, len } => {
                 let read = folder.read(key, len).inspect_err(|error| warn("read", key, error));
-                Reply::Read(key, read.inspect_err(|_| folder.remove(key)).ok())
+                Reply::Read { key, len, bytes: read.inspect_err(|_| folder.remove(key)).ok() }
             }
             Command::Write(key, bytes) => {
                 let written = folder.write(key, &bytes).inspect_err(|error| warn("write", key, error));
-                Reply::Written { key, is_stored: written.is_ok() }
+                Reply::Written { key, len: bytes.len(), is_stored: written.is_ok() }
             }
             Command::Touch(key) => match folder.touch(key) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Reply::Missing(key),

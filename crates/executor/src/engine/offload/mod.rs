@@ -11,9 +11,9 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hilt_kernels::{Device, DeviceError};
+use hilt_kernels::{Device, DeviceError, memory_left};
 
-use self::disk::{Command, Disk, Reply};
+use self::disk::{Disk, Reply};
 use self::files::{CacheFolder, Found, file_bytes};
 use super::cache::{BlockKey, KvManager};
 use super::config::DiskCache;
@@ -21,10 +21,6 @@ use super::runner::ModelRunner;
 use crate::error::StartError;
 use crate::model::{Checkpoint, ModelSpec};
 
-/// About the most bytes that wait to be written to the disk, and the most that have been read and wait for the engine.
-const QUEUE_BYTES: usize = 64 << 20;
-/// If the disk gives nothing for this long, waiting sequences compute their prompts instead.
-const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// While there are steps to run, saving takes at most this share of their time.
 const SAVING_SHARE: f64 = 0.05;
 /// While there are none, the engine looks for new requests this often.
@@ -55,10 +51,6 @@ impl OpenedDisk {
 
 pub(super) struct Offloader {
     disk: Option<Disk>,
-    /// The most writes that the disk may have yet to finish.
-    max_pending_writes: usize,
-    /// While reads are outstanding, since when the disk has given nothing.
-    waiting_since: Option<Instant>,
     /// The seconds that saving may take now. It goes below zero when a copy takes longer than there was.
     saving_credit: f64,
 }
@@ -76,7 +68,11 @@ impl Offloader {
             return Ok(None);
         }
         cache.add_lower_tiers(host_bytes, opened.as_ref().map_or(0, |opened| opened.max_bytes));
-        let queue_len = (QUEUE_BYTES / runner.largest_entry_bytes()).clamp(2, 1024);
+        if memory_left().is_some_and(|bytes| host_bytes > bytes as u64) {
+            tracing::warn!(
+                "host_cache_size is more than the memory that is left, so the process may be killed as it fills"
+            );
+        }
         let mut disk = None;
         if let Some(OpenedDisk { folder, found, .. }) = opened {
             cache.set_origin(origin::origin(model, checkpoint, &runner.describe_kv())?);
@@ -87,9 +83,9 @@ impl Offloader {
                 }
             }
             let no_thread = |error| DeviceError::Fault(format!("could not start the disk cache's thread: {error}"));
-            disk = Some(Disk::start(folder, queue_len).map_err(no_thread)?);
+            disk = Some(Disk::start(folder).map_err(no_thread)?);
         }
-        Ok(Some(Self { disk, max_pending_writes: queue_len, waiting_since: None, saving_credit: 0.0 }))
+        Ok(Some(Self { disk, saving_credit: 0.0 }))
     }
 
     /// Asks for what sequences have begun to wait for, and puts on the device what has come. No step may be planned and unsubmitted.
@@ -101,27 +97,21 @@ impl Offloader {
         // The bytes are all found first, since putting one on the device may evict another from the host.
         let mut from_host = Vec::new();
         for key in cache.lower_tiers().take_wanted() {
-            match (cache.lower_tiers().in_host(key), &self.disk) {
+            match (cache.lower_tiers().in_host(key), &mut self.disk) {
                 (Some(bytes), _) => from_host.push((key, bytes)),
-                (None, Some(disk)) => {
-                    disk.send(Command::Read { key, len: runner.entry_bytes(key) });
-                    self.waiting_since.get_or_insert_with(Instant::now);
-                }
-                (None, None) => cache.lower_tiers().stop_loading(key),
+                (None, Some(disk)) if !disk.is_stalled() => disk.read(key, runner.entry_bytes(key)),
+                (None, _) => cache.lower_tiers().stop_loading(key),
             }
         }
         for (key, bytes) in from_host {
             self.put_on_device(cache, runner, key, &bytes)?;
         }
 
-        // The disk's thread goes on reading meanwhile, so this takes only a queue's worth, to let a step run.
-        for _ in 0..self.max_pending_writes {
-            let Some(reply) = self.disk.as_ref().and_then(|disk| disk.replies.try_recv().ok()) else { break };
-            self.waiting_since = Some(Instant::now());
+        while let Some(reply) = self.disk.as_mut().and_then(Disk::take_reply) {
             match reply {
-                Reply::Read(key, Some(bytes)) => self.put_on_device(cache, runner, key, &bytes)?,
-                Reply::Read(key, None) | Reply::Missing(key) => cache.lower_tiers().lose_on_disk(key),
-                Reply::Written { key, is_stored } => {
+                Reply::Read { key, bytes: Some(bytes), .. } => self.put_on_device(cache, runner, key, &bytes)?,
+                Reply::Read { key, bytes: None, .. } | Reply::Missing(key) => cache.lower_tiers().lose_on_disk(key),
+                Reply::Written { key, is_stored, .. } => {
                     cache.lower_tiers().pending_writes -= 1;
                     if !is_stored {
                         cache.lower_tiers().lose_on_disk(key);
@@ -129,12 +119,12 @@ impl Offloader {
                 }
             }
         }
-        if self.waiting_since.is_some_and(|since| since.elapsed() > READ_TIMEOUT) && cache.lower_tiers().is_loading() {
-            tracing::warn!("the disk cache has not answered for {READ_TIMEOUT:?}, so prompts are computed again");
-            cache.lower_tiers().give_up_loading();
-        }
-        if !cache.lower_tiers().is_loading() {
-            self.waiting_since = None;
+        // More reads are sent only now, so the loop above ends after a queue's worth, and lets a step run.
+        if let Some(disk) = &mut self.disk {
+            disk.send_reads();
+            if disk.notice_stall() {
+                cache.lower_tiers().give_up_loading();
+            }
         }
         Ok(())
     }
@@ -160,7 +150,9 @@ impl Offloader {
         for (key, block) in cache.take_evictions() {
             let len = runner.entry_bytes(key);
             let is_for_host = cache.lower_tiers().host_wants(key, len);
-            let is_for_disk = self.has_room_to_write(cache) && cache.lower_tiers().disk_wants(key, file_bytes(len));
+            let tiers = cache.lower_tiers();
+            let is_for_disk =
+                self.has_room_to_write() && tiers.is_unsaved(key) && tiers.disk_wants(key, file_bytes(len));
             if !is_for_host && !is_for_disk {
                 continue;
             }
@@ -189,7 +181,7 @@ impl Offloader {
         };
         while self.saving_credit > 0.0 {
             let started = Instant::now();
-            let Some(key) = self.has_room_to_write(cache).then(|| cache.lower_tiers().next_unsaved()).flatten() else {
+            let Some(key) = self.has_room_to_write().then(|| cache.lower_tiers().next_unsaved()).flatten() else {
                 return Ok(false);
             };
             self.save_entry(cache, runner, key)?;
@@ -206,7 +198,7 @@ impl Offloader {
     ) -> Result<(), DeviceError> {
         let Some(disk) = &self.disk else { return Ok(()) };
         if cache.lower_tiers().touch_on_disk(key) {
-            disk.send(Command::Touch(key));
+            disk.touch(key);
             return Ok(());
         }
         if !cache.lower_tiers().disk_wants(key, file_bytes(runner.entry_bytes(key))) {
@@ -222,18 +214,18 @@ impl Offloader {
         Ok(())
     }
 
-    fn has_room_to_write(&self, cache: &mut KvManager) -> bool {
-        self.disk.is_some() && cache.lower_tiers().pending_writes < self.max_pending_writes
+    fn has_room_to_write(&self) -> bool {
+        self.disk.as_ref().is_some_and(Disk::has_room_to_write)
     }
 
-    fn write(&self, cache: &mut KvManager, key: BlockKey, bytes: Arc<Vec<u8>>) {
-        let Some(disk) = &self.disk else { return };
+    fn write(&mut self, cache: &mut KvManager, key: BlockKey, bytes: Arc<Vec<u8>>) {
+        let Some(disk) = &mut self.disk else { return };
         let tiers = cache.lower_tiers();
         for evicted in tiers.add_to_disk(key, file_bytes(bytes.len())) {
-            disk.send(Command::Remove(evicted));
+            disk.remove(evicted);
         }
         tiers.pending_writes += 1;
-        disk.send(Command::Write(key, bytes));
+        disk.write(key, bytes);
     }
 
     /// Waits until the disk has written what it has been handed.

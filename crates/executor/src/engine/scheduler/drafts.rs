@@ -17,7 +17,8 @@ impl<T> Scheduler<T> {
         let left = Leftovers { rows: self.rows_left(chunks), budget, promised_blocks: self.promised_blocks() };
         for chunk in chunks {
             let end = chunk.positions.end + self.draft_room(chunk, &left).min(lookahead);
-            self.cache.allocate(&mut self.running[chunk.sequence].kv, end);
+            let sequence = &mut self.running[chunk.sequence];
+            self.cache.allocate(&mut sequence.kv, end.min(sequence.most_tokens));
         }
     }
 

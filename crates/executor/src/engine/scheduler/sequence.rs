@@ -13,6 +13,8 @@ pub(crate) struct Sequence<T> {
     /// The prompt, then the output.
     pub(crate) tokens: Vec<u32>,
     pub(crate) prompt_len: usize,
+    /// The length of its prompt and its longest output together.
+    pub(super) most_tokens: usize,
     /// If set, the last of `tokens` is a placeholder for what this pick of the step in flight will give.
     pub(crate) pending_pick: Option<usize>,
     pub(crate) kv: SequenceKv,
@@ -55,6 +57,7 @@ impl<T> Sequence<T> {
             state,
             tokens: request.prompt.to_vec(),
             prompt_len,
+            most_tokens,
             pending_pick: None,
             is_prompt_long: kv.is_long(),
             kv,

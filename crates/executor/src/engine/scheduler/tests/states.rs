@@ -72,10 +72,50 @@ fn equal_requests_arriving_together_compute_their_prompt_once() {
 
 #[test]
 fn a_long_reply_does_not_push_out_the_snapshots_of_others() {
-    let mut bench = recurrent(1, 100, 6);
+    let mut bench = recurrent(1, 100, 24);
     let first = prompt(0, 7).prompt;
     cached(&mut bench, &first, 1);
+    // It passes the ends of 75 blocks.
     cached(&mut bench, &[500], 300);
     assert_eq!(cached(&mut bench, &first, 1), BLOCK);
     assert_eq!(bench.status().state_slots_used, 0);
+}
+
+#[test]
+fn a_prefix_that_ends_within_a_reply_is_mostly_reused_though_the_pool_was_full() {
+    let mut bench = recurrent(1, 100, 30);
+    for first in 1..50 {
+        cached(&mut bench, &prompt(1000 * first, 7).prompt, 1);
+    }
+    let mut tokens = vec![7; 5];
+    cached(&mut bench, &tokens, 400);
+    extend_with_reply(&mut tokens, 400);
+    assert!(cached(&mut bench, &[&tokens[..300], &[9; 9]].concat(), 1) >= 300 * 4 / 5);
+}
+
+#[test]
+fn a_reply_that_runs_on_past_its_stop_string_keeps_the_snapshot_before_that() {
+    let mut bench = recurrent(1, 100, 30);
+    let mut tokens = vec![7; 5];
+    // It ends two tokens after a block, and its stop string came just before that block's end.
+    cached(&mut bench, &tokens, 394);
+    extend_with_reply(&mut tokens, 390);
+    for first in 1..8 {
+        cached(&mut bench, &prompt(1000 * first, 7).prompt, 1);
+    }
+    assert_eq!(cached(&mut bench, &[&tokens[..], &[9; 9]].concat(), 1), 392);
+}
+
+#[test]
+fn every_exporter_has_its_state_however_few_slots_are_spare() {
+    let mut bench = recurrent(4, 1000, 0);
+    for first in 0..24 {
+        bench.add(Request { export_kv: true, ..prompt(1000 * first, 50 + 3 * first) }, 2);
+    }
+    while !bench.scheduler.is_idle() {
+        bench.step(AMPLE);
+        for sequence in bench.scheduler.running.iter().filter(|sequence| sequence.computed >= sequence.prompt_len) {
+            assert!(sequence.kv.state_at((sequence.prompt_len - 1) / BLOCK * BLOCK).is_some());
+        }
+    }
 }
