@@ -26,7 +26,7 @@ def run(binary: str, model: str, folder: str, prompt: list[int]) -> tuple[float,
     """Starts a server, and gives the seconds to the first token of one request, and the reply's logprobs."""
     body = {"prompt": prompt, "max_tokens": 16, "seed": 1, "logprobs": 5, "ignore_eos": True, "stream": True}
     seconds = 0.0
-    logprobs = []
+    logprobs: list[Any] = []
     with serving(binary, model, f"kv_cache_config:\n  disk_cache: {{path: {folder}, max_size_gib: 4}}") as url:
         started = time.perf_counter()
         with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as response:
