@@ -14,6 +14,7 @@
 //! cores and approximate functions, races within a warp, or races between blocks, which it runs one after another.
 
 mod driver;
+mod e4m3;
 mod machine;
 mod memory;
 mod ptx;
@@ -51,6 +52,8 @@ pub struct Counters {
 /// `refuse_tensor_maps=1` fail those calls. `fail_kernel=NAME`, `hang_kernel=NAME` and `crash_kernel=NAME` make the kernels
 /// whose names start so fault, hang or end the process. `fail_early_launch=1` makes early launches fault, and
 /// `registers=N` is how many registers each kernel is said to have.
+///
+/// `HILT_CUDA_SIM_PLANT=FROM=>TO` plants a bug, by replacing that text in all PTX as it loads.
 pub fn install() -> Result<(), String> {
     library().map(drop)
 }
@@ -78,6 +81,20 @@ pub fn pipeline_laps(kernel: &CStr) -> Result<u32, String> {
         read.map_err(|error| error.to_string())?(&raw mut laps, kernel.as_ptr());
     }
     Ok(laps)
+}
+
+/// For the last launch of this kernel on that stream: the bytes of global memory that its busiest block moved, and the mean of
+/// all its blocks.
+#[allow(unsafe_code)]
+pub fn block_traffic(kernel: &CStr) -> Result<[u64; 2], String> {
+    let mut bytes = [0; 2];
+    // SAFETY: `driver` exports it with this type.
+    unsafe {
+        let read =
+            library()?.get::<unsafe extern "C" fn(*mut [u64; 2], *const c_char) -> c_int>(b"hiltSimBlockTraffic");
+        read.map_err(|error| error.to_string())?(&raw mut bytes, kernel.as_ptr());
+    }
+    Ok(bytes)
 }
 
 /// The driver's state is in the copy of this crate that is loaded under the driver's name.

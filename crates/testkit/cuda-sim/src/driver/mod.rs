@@ -109,6 +109,10 @@ export! { false, |device|
     fn cuCtxGetCurrent(context: *mut usize) { *context = CURRENT.get() }
     fn cuCtxSetCurrent(context: usize) { CURRENT.set(context) }
     fn hiltSimCounters(counters: *mut Counters) { *counters = device.stream(LAST_STREAM.get())?.counters }
+    fn hiltSimBlockTraffic(bytes: *mut [u64; 2], kernel: *const c_char) {
+        let kernel = CStr::from_ptr(kernel).to_string_lossy();
+        *bytes = device.stream(LAST_STREAM.get())?.block_traffic.get(&*kernel).copied().unwrap_or_default();
+    }
     fn hiltSimPipelineLaps(laps: *mut u32, kernel: *const c_char) {
         let kernel = CStr::from_ptr(kernel).to_string_lossy();
         *laps = device.stream(LAST_STREAM.get())?.pipeline_laps.get(&*kernel).copied().unwrap_or(0);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CString, c_int};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::stream::{Event, Queued, Stream, Work};
 use crate::{Global, Kernel, Module};
@@ -159,7 +159,21 @@ impl Device {
     }
 
     pub(super) fn load(&mut self, ptx: &str) -> Outcome<usize> {
-        let module = Module::parse(ptx).map_err(|cause| (Code::InvalidPtx, cause))?;
+        // Tests open many devices, and parsing all the kernels takes far longer than anything else in that.
+        static PARSED: Mutex<Vec<(String, Module)>> = Mutex::new(Vec::new());
+        if ptx.starts_with("\x7fELF") {
+            return Err((Code::NoBinaryForGpu, "machine code is not simulated".into()));
+        }
+        let planted = std::env::var("HILT_CUDA_SIM_PLANT").ok();
+        let planted = planted.as_deref().and_then(|bug| bug.split_once("=>")).map(|(from, to)| ptx.replace(from, to));
+        let ptx = planted.as_deref().unwrap_or(ptx);
+        let mut parsed = PARSED.lock().unwrap_or_else(PoisonError::into_inner);
+        let module = match parsed.iter().find(|(known, _)| known == ptx) {
+            Some((_, module)) => module.clone(),
+            None => {
+                parsed.push_mut((ptx.into(), Module::parse(ptx).map_err(|cause| (Code::InvalidPtx, cause))?)).1.clone()
+            }
+        };
         if module.is_hopper() && self.settings.capability != 90 {
             return Err((Code::NoBinaryForGpu, "code for sm_90a runs only on compute capability 9.0".into()));
         }

@@ -57,6 +57,8 @@ pub(super) struct Stream {
     pub(super) counters: Counters,
     /// See [`crate::pipeline_laps`].
     pub(super) pipeline_laps: HashMap<String, u32>,
+    /// See [`crate::block_traffic`].
+    pub(super) block_traffic: HashMap<String, [u64; 2]>,
 }
 
 struct Capture {
@@ -178,7 +180,10 @@ impl Device {
             let stream = &mut self.streams[stream];
             queued.with_launch(stream.follows_kernel, |launch| launch.run(&queued.kernel, &mut self.global))?;
             stream.counters.bytes += self.global.traffic;
-            if queued.grid.iter().product::<u32>() as usize >= self.settings.multiprocessors {
+            let blocks: u32 = queued.grid.iter().product();
+            let traffic = [self.global.busiest_block, self.global.traffic / u64::from(blocks)];
+            stream.block_traffic.insert(queued.kernel.name.clone(), traffic);
+            if blocks as usize >= self.settings.multiprocessors {
                 let laps = stream.pipeline_laps.entry(queued.kernel.name.clone()).or_default();
                 *laps = self.global.pipeline_laps.max(*laps);
             }

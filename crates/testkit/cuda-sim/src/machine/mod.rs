@@ -94,7 +94,9 @@ impl Launch<'_> {
             for warp in warps.iter_mut() {
                 warp.reset(self, id);
             }
+            let traffic = block.global.traffic;
             block.run(&mut warps).map_err(|cause| format!("{}, block {id:?}, {cause}", kernel.name))?;
+            block.global.busiest_block = block.global.busiest_block.max(block.global.traffic - traffic);
             block.global.pipeline_laps = block.global.pipeline_laps.min(block.shared.fewest_phases());
         }
         if self.overlaps && !block.has_waited {
@@ -112,6 +114,9 @@ impl Block<'_> {
             for (warp, stop) in warps.iter_mut().zip(&mut stops).filter(|(_, stop)| matches!(stop, Stop::Polling(_))) {
                 *stop = warp.run(self)?;
             }
+            if self.pass_named_barrier(&mut stops)? {
+                continue;
+            }
             // A warp that has exited counts as having arrived.
             let mut live = stops.iter().copied().filter(|&stop| stop != Stop::Exited);
             if let Some(Stop::Polling(line)) = live.clone().find(|stop| matches!(stop, Stop::Polling(_))) {
@@ -124,11 +129,31 @@ impl Block<'_> {
             if live.any(|other| other != barrier) {
                 return Err("deadlock: its warps wait at different barriers".into());
             }
+            if let Stop::Barrier(id, Some(threads)) = barrier {
+                return Err(format!("deadlock: fewer than {threads} threads come to barrier {id}"));
+            }
             self.shared.pass_barrier();
             for stop in stops.iter_mut().filter(|stop| **stop == barrier) {
                 *stop = Stop::Polling(0);
             }
         }
+    }
+
+    /// Lets the warps go on that wait at a barrier for only some threads, if that many have come. True if it did.
+    fn pass_named_barrier(&mut self, stops: &mut [Stop]) -> Result<bool, String> {
+        for index in 0..stops.len() {
+            let barrier @ Stop::Barrier(id, Some(threads)) = stops[index] else { continue };
+            let warps: Vec<usize> = (0..stops.len()).filter(|&warp| stops[warp] == barrier).collect();
+            if 32 * warps.len() > threads {
+                return Err(format!("race: more than {threads} threads come to barrier {id}"));
+            }
+            if 32 * warps.len() == threads {
+                self.shared.synchronize(&warps);
+                warps.into_iter().for_each(|warp| stops[warp] = Stop::Polling(0));
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn end(&self) -> Result<(), String> {

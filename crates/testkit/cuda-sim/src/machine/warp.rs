@@ -25,7 +25,8 @@ pub(super) struct Warp {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stop {
     Exited,
-    Barrier(u32),
+    /// Its number, and the threads that it waits for if those are not the whole block.
+    Barrier(u32, Option<usize>),
     /// It waits for an mbarrier, at this line.
     Polling(usize),
 }
@@ -113,9 +114,12 @@ impl Warp {
                         self.join(at, lanes & !active);
                         break None;
                     }
-                    Op::Barrier(id) if active == lanes => {
+                    Op::Barrier(id, threads) if active == lanes => {
                         self.join(at, lanes);
-                        break Some(Stop::Barrier(self.registers[*id][lanes.trailing_zeros() as usize] as u32));
+                        break Some(Stop::Barrier(
+                            self.registers[*id][lanes.trailing_zeros() as usize] as u32,
+                            *threads,
+                        ));
                     }
                     Op::Hopper(op) => {
                         if !self.execute_hopper((op, at - 1), active, block).map_err(blame)? {
@@ -142,7 +146,7 @@ impl Warp {
 
     fn members(&self, op: &Op, lanes: u32) -> u32 {
         match op {
-            Op::Barrier(_) | Op::Mma { .. } | Op::LoadMatrices { .. } => ALL,
+            Op::Barrier(..) | Op::Mma { .. } | Op::LoadMatrices { .. } => ALL,
             Op::Hopper(op) if op.is_collective() => ALL,
             Op::Shuffle { from: [.., members], .. } | Op::SyncWarp(members) => {
                 self.registers[*members][lanes.trailing_zeros() as usize] as u32
@@ -205,7 +209,7 @@ impl Warp {
                 self.load_matrices(to, *from, *transposes, block)?
             }
             Op::Mma { to, a, b, sums } if active == ALL => self.mma(*to, *a, *b, *sums),
-            Op::LoadMatrices { .. } | Op::Mma { .. } | Op::Barrier(_) => {
+            Op::LoadMatrices { .. } | Op::Mma { .. } | Op::Barrier(..) => {
                 return Err("only some lanes of a warp take part".into());
             }
             Op::Branch(_) | Op::Exit | Op::Hopper(_) => unreachable!("`run` follows the control flow"),

@@ -2,9 +2,11 @@
 
 use std::array::from_fn;
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::Block;
 use super::warp::Warp;
+use crate::e4m3;
 use crate::memory::Access;
 use crate::ptx::{Hopper, Op, Product, Register};
 use crate::tensor_map::swizzle;
@@ -30,6 +32,11 @@ struct Pending {
 }
 
 impl Product {
+    /// The terms of each sum.
+    fn depth(&self) -> usize {
+        if self.is_fp8 { 32 } else { 16 }
+    }
+
     fn held_registers(&self) -> impl Iterator<Item = Register> {
         self.sums.iter().chain(self.a.iter().filter(|_| self.a.len() > 1)).copied()
     }
@@ -98,17 +105,17 @@ impl Warp {
             let (a, b) = self.read_operands(product, pending.descriptors, block)?;
             // Lane `4g + t` has columns `2t` and `2t + 1` of rows `g` and `g + 8`, for each eight columns.
             for (sums, b) in product.sums.as_chunks::<4>().0.iter().zip(b.as_chunks::<8>().0) {
-                let b: [[f32; 8]; 16] = from_fn(|k| from_fn(|column| b[column][k]));
-                let totals: [[f32; 8]; 16] = from_fn(|row| {
-                    a[row]
-                        .iter()
-                        .zip(&b)
-                        .fold([0.0; 8], |total, (a, b)| from_fn(|column| total[column] + a * b[column]))
-                });
-                for (index, &sum) in sums.iter().enumerate() {
-                    for (lane, value) in self.registers[sum].iter_mut().enumerate() {
-                        let before = if pending.accumulates { f32::from_bits(*value as u32) } else { 0.0 };
-                        *value = (before + totals[lane / 4 + index / 2 * 8][lane % 4 * 2 + index % 2]).to_bits().into();
+                let b: [[f32; 8]; LINE] = from_fn(|k| from_fn(|column| b[column][k]));
+                for (row, a) in a.iter().enumerate() {
+                    let place = |column: usize| (sums[row / 8 * 2 + column % 2], row % 8 * 4 + column / 2);
+                    let before = from_fn(place).map(|(register, lane)| match pending.accumulates {
+                        true => f32::from_bits(self.registers[register][lane] as u32),
+                        false => 0.0,
+                    });
+                    let after = if product.is_fp8 { add_fp8(before, a, &b) } else { add_bf16(before, a, &b) };
+                    for (column, sum) in after.into_iter().enumerate() {
+                        let (register, lane) = place(column);
+                        self.registers[register][lane] = sum.to_bits().into();
                     }
                 }
             }
@@ -126,38 +133,149 @@ impl Warp {
         (a, b): (Option<u64>, u64),
         block: &mut Block<'_>,
     ) -> Result<(Vec<Line>, Vec<Line>), String> {
-        let mut lines = |descriptor: u64, first: usize, count: usize| {
-            (first..first + count).map(|line| self.read_line(descriptor, line, block)).collect::<Result<Vec<_>, _>>()
-        };
         let from_registers = |row: usize| {
-            from_fn(|k| {
+            let mut line = [0.0; LINE];
+            for (k, value) in line[..16].iter_mut().enumerate() {
                 let pair = self.registers[product.a[row / 8 + k / 8 * 2]][row % 8 * 4 + k % 8 / 2];
-                f32::from_bits(((pair >> (16 * (k % 2))) << 16) as u32)
-            })
+                *value = f32::from_bits(((pair >> (16 * (k % 2))) << 16) as u32);
+            }
+            line
         };
+        let own_rows = self.index % 4 * 16..self.index % 4 * 16 + 16;
         let a = match a {
-            Some(descriptor) => lines(descriptor, self.index % 4 * 16, 16)?,
+            Some(descriptor) => self.read_lines(product, Descriptor::decode(descriptor)?, own_rows, block)?,
             None => (0..16).map(from_registers).collect(),
         };
-        Ok((a, lines(b, 0, 2 * product.sums.len())?))
+        let columns = 2 * product.sums.len();
+        let b = match product.is_b_transposed {
+            true => self.read_transposed(Descriptor::decode(b)?, columns, block)?,
+            false => self.read_lines(product, Descriptor::decode(b)?, 0..columns, block)?,
+        };
+        Ok((a, b))
     }
 
-    fn read_line(&self, descriptor: u64, line: usize, block: &mut Block<'_>) -> Result<Line, String> {
-        // The start, the leading offset, which this layout does not use, and the stride between eights of lines.
-        const FIELDS: u64 = 0x3fff_3fff_3fff;
-        if descriptor & !FIELDS != 1 << 62 {
-            return Err(format!("only the 128-byte swizzle is simulated, not the descriptor {descriptor:#x}"));
+    /// An operand that is K-major: each line is 32 bytes of a row of 128, and eight rows lie together.
+    fn read_lines(
+        &self,
+        product: &Product,
+        from: Descriptor,
+        lines: Range<usize>,
+        block: &mut Block<'_>,
+    ) -> Result<Vec<Line>, String> {
+        let read = |line: usize| {
+            let mut values = [0.0; LINE];
+            for (half, values) in values.chunks_mut(product.depth() / 2).take(2).enumerate() {
+                let bytes = self.read_piece(from.start + line / 8 * from.stride + line % 8 * 128 + 16 * half, block)?;
+                match product.is_fp8 {
+                    true => values.copy_from_slice(&bytes.map(|code| e4m3::VALUES[usize::from(code)])),
+                    false => values.copy_from_slice(&widen(bytes)),
+                }
+            }
+            Ok(values)
+        };
+        lines.map(read).collect()
+    }
+
+    /// One that is MN-major: a row of 128 bytes has one term of 64 columns, and eight terms lie together.
+    fn read_transposed(&self, from: Descriptor, columns: usize, block: &mut Block<'_>) -> Result<Vec<Line>, String> {
+        let mut lines = vec![[0.0; LINE]; columns];
+        for (eight, lines) in lines.chunks_mut(8).enumerate() {
+            for k in 0..16 {
+                let address =
+                    from.start + eight / 8 * from.leading + k / 8 * from.stride + k % 8 * 128 + eight % 8 * 16;
+                for (line, value) in lines.iter_mut().zip(widen(self.read_piece(address, block)?)) {
+                    line[k] = value;
+                }
+            }
         }
-        let [start, stride] = [0, 32].map(|shift| (descriptor >> shift & 0x3fff) as usize * 16);
-        let mut values = [0.0; 16];
-        for (half, values) in values.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            let address = swizzle(start + line / 8 * stride + line % 8 * 128 + 16 * half);
-            let bytes = block.shared.access(self.index, address, 16, Access::AsyncRead)?;
-            *values = from_fn(|k| f32::from_le_bytes([0, 0, bytes[2 * k], bytes[2 * k + 1]]));
-        }
-        Ok(values)
+        Ok(lines)
+    }
+
+    fn read_piece(&self, address: usize, block: &mut Block<'_>) -> Result<[u8; 16], String> {
+        let bytes = block.shared.access(self.index, swizzle(address), 16, Access::AsyncRead)?;
+        Ok(from_fn(|at| bytes[at]))
     }
 }
 
-/// A row of A or a column of B.
-type Line = [f32; 16];
+/// Adds a row of A times eight columns of B to their sums.
+fn add_bf16(before: [f32; 8], a: &Line, b: &[[f32; 8]; LINE]) -> [f32; 8] {
+    let terms = a[..LINE / 2].iter().zip(b);
+    let totals = terms.fold([0.0; 8], |total, (a, b)| from_fn(|column| total[column] + a * b[column]));
+    from_fn(|column| before[column] + totals[column])
+}
+
+/// The same in FP8, where Hopper keeps fewer bits than an f32 has. It shifts the products and the old sum to the
+/// exponent of the largest among them, and drops what lies more than 13 bits below it (DeepSeek-V3's report, 3.5.2).
+fn add_fp8(before: [f32; 8], a: &Line, b: &[[f32; 8]; LINE]) -> [f32; 8] {
+    const KEPT_BITS: u32 = 13;
+    const EXPONENT: u32 = 0x7f80_0000;
+    const DROPPED: u32 = (1 << (23 - KEPT_BITS)) - 1;
+
+    let mut terms = [before; LINE + 1];
+    let mut largest = before.map(f32::abs);
+    for k in 0..LINE {
+        for column in 0..8 {
+            terms[k][column] = a[k] * b[k][column];
+            let size = terms[k][column].abs();
+            largest[column] = if size > largest[column] { size } else { largest[column] };
+        }
+    }
+    let unit = largest.map(|size| f32::from_bits(size.to_bits() & EXPONENT) / (1 << KEPT_BITS) as f32);
+    let mut totals = [0.0_f32; 8];
+    for term in &terms {
+        for column in 0..8 {
+            // Adding this rounds to whole units, and is much quicker than a conversion to an integer.
+            let rounder = unit[column] * (1 << 23) as f32;
+            let size = term[column].abs();
+            let nearest = size + rounder - rounder;
+            let truncated = nearest - if nearest > size { unit[column] } else { 0.0 };
+            totals[column] += truncated.copysign(term[column]);
+        }
+    }
+    totals.map(|total| f32::from_bits(total.to_bits() & !DROPPED))
+}
+
+/// Where an operand is in shared memory. All three are in bytes.
+#[derive(Clone, Copy)]
+struct Descriptor {
+    start: usize,
+    /// From 64 columns of a transposed operand to the next.
+    leading: usize,
+    /// From eight rows of 128 bytes to the next.
+    stride: usize,
+}
+
+impl Descriptor {
+    fn decode(bits: u64) -> Result<Self, String> {
+        const FIELDS: u64 = 0x3fff_3fff_3fff;
+        if bits & !FIELDS != 1 << 62 {
+            return Err(format!("only the 128-byte swizzle is simulated, not the descriptor {bits:#x}"));
+        }
+        let [start, leading, stride] = [0, 16, 32].map(|shift| (bits >> shift & 0x3fff) as usize * 16);
+        Ok(Self { start, leading, stride })
+    }
+}
+
+/// Eight bf16.
+fn widen(bytes: [u8; 16]) -> [f32; 8] {
+    from_fn(|k| f32::from_le_bytes([0, 0, bytes[2 * k], bytes[2 * k + 1]]))
+}
+
+/// A row of A or a column of B. One in bf16 fills only the first half.
+type Line = [f32; LINE];
+const LINE: usize = 32;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn products_in_fp8_lose_what_is_more_than_13_bits_below_the_largest_term() {
+        let before = [0.0, 8192.0, 16384.0, 32768.0, -16384.0, 16383.0, f32::NAN, 0.0];
+        let mut b = [[1.0; 8]; LINE];
+        b[0][7] = f32::NAN;
+        let sums = add_fp8(before, &[3.0; LINE], &b);
+        assert_eq!(sums[..6], [96.0, 8288.0, 16448.0, 32768.0, -16320.0, 16478.0]);
+        assert!(sums[6].is_nan() && sums[7].is_nan());
+    }
+}

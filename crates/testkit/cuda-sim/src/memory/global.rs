@@ -19,6 +19,8 @@ pub struct Global {
     pub(crate) has_let_next_start_early: bool,
     /// The bytes that it has read and written.
     pub(crate) traffic: u64,
+    /// The most of those that are one block's.
+    pub(crate) busiest_block: u64,
     /// The fewest phases that any mbarrier of any of its blocks completed.
     pub(crate) pipeline_laps: u32,
 }
@@ -63,6 +65,7 @@ impl Global {
         }
         self.launch += 1;
         self.traffic = 0;
+        self.busiest_block = 0;
     }
 
     /// A kernel's read. It `is_early` until its thread has waited for earlier kernels.

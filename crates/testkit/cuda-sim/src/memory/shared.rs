@@ -86,15 +86,20 @@ impl Shared {
     }
 
     pub(crate) fn pass_barrier(&mut self) {
+        self.synchronize(&Vec::from_iter(0..self.clocks.len()));
+        self.floor = self.events.len() as u32;
+    }
+
+    /// Lets each of these warps see what all of them have done.
+    pub(crate) fn synchronize(&mut self, warps: &[usize]) {
         let mut all = Clocks::ZERO;
-        for clocks in self.clocks.iter() {
-            all.join(clocks);
+        for &warp in warps {
+            all.join(&self.clocks[warp]);
         }
-        self.clocks.fill(all);
-        for warp in 0..self.clocks.len() {
+        for &warp in warps {
+            self.clocks[warp] = all.clone();
             self.tick(warp);
         }
-        self.floor = self.events.len() as u32;
     }
 
     /// `fence.proxy.async`.

@@ -3,6 +3,7 @@
 use half::bf16;
 
 use super::{Compute, PARAMETER_WINDOW, SHARED_WINDOW};
+use crate::e4m3;
 
 /// A type that a register can hold.
 trait Bits: Copy {
@@ -108,6 +109,9 @@ fn convert(parts: &[&str]) -> Option<(Compute, usize)> {
         ["rn", "bf16", "f32"] => lanes!(|a: f32| bf16::from_f32(a).to_bits()),
         ["rn", "bf16x2", "f32"] => lanes!(|high: f32, low: f32| u32::from(bf16::from_f32(high).to_bits()) << 16
             | u32::from(bf16::from_f32(low).to_bits())),
+        ["rn", "satfinite", "e4m3x2", "f32"] => {
+            lanes!(|high: f32, low: f32| u16::from_le_bytes([e4m3::nearest(low), e4m3::nearest(high)]))
+        }
         ["f32", "bf16"] => lanes!(|a: u16| bf16::from_bits(a).to_f32()),
         ["f32", "f16"] => lanes!(|a: u16| half::f16::from_bits(a).to_f32()),
         ["rni", "f32", "f32"] => lanes!(|a: f32| a.round_ties_even()),
@@ -162,6 +166,12 @@ fn integer(parts: &[&str], kind: &str) -> Option<(Compute, usize)> {
         (["mad", "wide"], "u16" | "s16" | "u32" | "s32") => {
             with_integer!(kind, |T| lanes!(|a: T, b: T, c: u64| (a as u64).wrapping_mul(b as u64).wrapping_add(c)))
         }
+        // Each bit of the table says whether one combination of the operands' bits gives 1.
+        (["lop3"], "b32") => lanes!(|a: u32, b: u32, c: u32, table: u8| {
+            let side = |operand: u32, is_set: bool| if is_set { operand } else { !operand };
+            let matches = |row: u8| side(a, row & 4 != 0) & side(b, row & 2 != 0) & side(c, row & 1 != 0);
+            (0..8).filter(|row| table >> row & 1 == 1).fold(0, |bits, row| bits | matches(row))
+        }),
         (["popc"], "b32") => lanes!(|a: u32| a.count_ones()),
         (["brev"], "b32") => lanes!(|a: u32| a.reverse_bits()),
         (["bfind", "shiftamt"], "u32") => lanes!(|a: u32| if a == 0 { u32::MAX } else { a.leading_zeros() }),

@@ -10,7 +10,10 @@ pub(super) fn decode(opcode: &str, operands: &[Operand], initial: &[u64]) -> Opt
     Some(match (&parts[..], operands) {
         (["ret" | "exit"], []) => Op::Exit,
         (["membar", "gl"] | ["fence", "sc" | "acq_rel", "gpu"], []) => Op::Fence,
-        (["bar" | "barrier", "sync"], [Value(id)]) => Op::Barrier(*id),
+        (["bar" | "barrier", "sync"], [Value(id)]) => Op::Barrier(*id, None),
+        (["bar" | "barrier", "sync"], [Value(id), Value(threads)]) if initial[*threads].is_multiple_of(32) => {
+            Op::Barrier(*id, Some(initial[*threads] as usize))
+        }
         (["bar", "warp", "sync"], [Value(members)]) => Op::SyncWarp(*members),
 
         (["ld", modifiers @ .., kind], [to, Memory(base, offset)]) => {

@@ -51,13 +51,16 @@ pub(crate) enum Hopper {
     WgmmaWait(usize),
 }
 
-/// `m64nNk16` in bf16, with both operands K-major and f32 sums.
+/// `m64nNk16` in bf16 or `m64nNk32` in E4M3, with f32 sums. Either way it takes 32 bytes of each row of A and column of B.
 pub(crate) struct Product {
     pub(crate) sums: Vec<Register>,
     /// A descriptor, or four registers of values.
     pub(crate) a: Vec<Register>,
     pub(crate) b: Register,
     pub(crate) accumulates: Register,
+    pub(crate) is_fp8: bool,
+    /// Whether B lies row by row in shared memory (MN-major), which only bf16 may. A never does here.
+    pub(crate) is_b_transposed: bool,
 }
 
 /// `initial` gives the values of immediates.
@@ -122,17 +125,23 @@ pub(super) fn decode(opcode: &str, operands: &[Operand], initial: &[u64]) -> Opt
         ("wgmma.commit_group.sync.aligned", []) => Hopper::WgmmaCommit,
         ("wgmma.wait_group.sync.aligned", [Value(groups)]) => Hopper::WgmmaWait(initial[*groups] as usize),
         (_, [List(sums), a, Value(b), Value(accumulates), flags @ ..]) => {
-            // The flags are two signs, and whether each operand in shared memory is transposed.
-            let (a, plain) = match a {
-                Value(descriptor) => (vec![*descriptor], &[1, 1, 0, 0][..]),
-                List(values) if values.len() == 4 => (values.clone(), &[1, 1, 0][..]),
+            let a = match a {
+                Value(descriptor) => vec![*descriptor],
+                List(values) if values.len() == 4 => values.clone(),
                 _ => return None,
             };
             let flags = flags.iter().map(|flag| if let Value(flag) = flag { initial[*flag] } else { u64::MAX });
-            let expected = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16", 2 * sums.len());
-            let is_known =
-                opcode == expected && sums.len() % 4 == 0 && sums.len() <= 128 && flags.eq(plain.iter().copied());
-            is_known.then(|| Hopper::Wgmma(Product { sums: sums.clone(), a, b: *b, accumulates: *accumulates }))?
+            let form = opcode.strip_prefix(&format!("wgmma.mma_async.sync.aligned.m64n{}", 2 * sums.len()))?;
+            // The flags are two signs, and then in bf16 whether each operand in shared memory is transposed.
+            let (is_fp8, is_b_transposed) = match (form, a.len(), &Vec::from_iter(flags)[..]) {
+                ("k32.f32.e4m3.e4m3", 1, [1, 1]) => (true, false),
+                ("k16.f32.bf16.bf16", 1, &[1, 1, 0, b @ (0 | 1)]) | ("k16.f32.bf16.bf16", 4, &[1, 1, b @ (0 | 1)]) => {
+                    (false, b == 1)
+                }
+                _ => return None,
+            };
+            let product = Product { sums: sums.clone(), a, b: *b, accumulates: *accumulates, is_fp8, is_b_transposed };
+            (sums.len() % 4 == 0 && sums.len() <= 128).then_some(Hopper::Wgmma(product))?
         }
         _ => return None,
     })

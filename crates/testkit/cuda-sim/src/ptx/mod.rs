@@ -24,6 +24,7 @@ pub(crate) const PARAMETER_WINDOW: u64 = 0x7e << 56;
 pub(crate) const SPECIAL: [&str; 4] = ["%tid", "%ntid", "%ctaid", "%nctaid"];
 
 /// The kernels of one PTX file.
+#[derive(Clone)]
 pub struct Module(HashMap<String, Arc<Kernel>>);
 
 impl Module {
@@ -129,7 +130,8 @@ pub(crate) enum Op {
     Exit,
     /// Blocks run one after another and warps take turns, so memory is always in order.
     Fence,
-    Barrier(Register),
+    /// Its number, and the threads that it waits for if those are not the whole block.
+    Barrier(Register, Option<usize>),
     /// Waits for these lanes of the warp.
     SyncWarp(Register),
     Hopper(Hopper),
