@@ -1,4 +1,4 @@
-//! With the `cuda` feature, compiles the kernels to PTX.
+//! With the `cuda` feature, compiles the kernels to PTX, and Hopper's on to machine code.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -8,7 +8,7 @@ fn main() {
 
 #[cfg(feature = "cuda")]
 mod cuda {
-    use std::path::PathBuf;
+    use std::path::{Path, PathBuf};
     use std::process::Command;
 
     /// Here the shared definitions become C++. In `src/cuda/mod.rs` they become Rust.
@@ -33,7 +33,9 @@ mod cuda {
         std::fs::write(out.join("shared.cuh"), include!("src/cuda/shared.rs")).expect("OUT_DIR is writable");
 
         let common = [
-            "attention",
+            "attention/decode",
+            "attention/merge",
+            "attention/prefill",
             "by_head",
             "columns",
             "convolution",
@@ -44,24 +46,40 @@ mod cuda {
             "recurrence",
             "rows",
         ];
-        let targets = [("80", &["ampere/gemm", "ampere/mxfp4"][..]), ("90a", &["hopper/gemm"])];
-        let modules =
-            targets.iter().flat_map(|(target, own)| own.iter().chain(&common).map(move |name| (target, name)));
-        let start = |(target, name): (_, &&'static str)| {
-            let mut command = Command::new(&nvcc);
-            command.args(["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-ptx"]);
-            command
-                .args([&format!("-arch=compute_{target}"), "--Werror", "all-warnings", "-I"])
-                .arg(&out)
-                .arg("-isystem")
-                .arg(variable("DEP_CUTLASS_INCLUDE"));
-            let ptx = out.join(format!("{}.{target}.ptx", name.rsplit('/').next().unwrap_or(name)));
-            command.arg(format!("src/cuda/kernels/{name}.cu")).arg("-o").arg(ptx);
-            (*name, command.spawn().expect("nvcc starts"))
-        };
-        let jobs: Vec<_> = modules.map(start).collect();
-        for (name, mut job) in jobs {
-            assert!(job.wait().is_ok_and(|status| status.success()), "nvcc failed on {name}.cu");
+        let hopper = [
+            "hopper/attention",
+            "hopper/embed",
+            "hopper/gemm_floats",
+            "hopper/gemm_fp4",
+            "hopper/gemm_integers",
+            "hopper/reorder",
+        ];
+        let targets = [("80", &["ampere/gemm", "ampere/mxfp4"][..]), ("90a", &hopper)];
+        let headers = [out.clone(), variable("DEP_CUTLASS_INCLUDE")];
+        std::thread::scope(|scope| {
+            for (target, own) in targets {
+                for name in own.iter().chain(&common) {
+                    let (nvcc, headers, out) = (&nvcc, &headers, &out);
+                    scope.spawn(move || compile_module(nvcc, headers, name, target, out));
+                }
+            }
+        });
+    }
+
+    /// `headers` are the folders of the shared definitions and of CUTLASS.
+    fn compile_module(nvcc: &Path, [shared, cutlass]: &[PathBuf; 2], name: &str, target: &str, out: &Path) {
+        let ptx = out.join(format!("{}.{target}.ptx", name.rsplit('/').next().unwrap_or(name)));
+        let mut command = Command::new(nvcc);
+        command.args(["-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-ptx"]);
+        command.args([&format!("-arch=compute_{target}"), "--Werror", "all-warnings"]);
+        command.arg("-I").arg(shared).arg("-isystem").arg(cutlass);
+        command.arg(format!("src/cuda/kernels/{name}.cu")).arg("-o").arg(&ptx);
+        assert!(command.status().is_ok_and(|status| status.success()), "nvcc failed on {name}.cu");
+
+        if target == "90a" {
+            let mut command = Command::new(nvcc.with_file_name("ptxas"));
+            command.arg("-arch=sm_90a").arg(&ptx).arg("-o").arg(ptx.with_extension("cubin"));
+            assert!(command.status().is_ok_and(|status| status.success()), "ptxas failed on {name}.cu");
         }
     }
 }

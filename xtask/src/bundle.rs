@@ -20,6 +20,7 @@ pub(crate) fn bundle() -> anyhow::Result<()> {
     let folder = target_folder()?.join("gpu-bundle");
     write_scripts_and_models(&folder)?;
     run(Command::new("strip").arg(target_folder()?.join("release/hilt")).arg("-o").arg(folder.join("hilt")))?;
+    run(Command::new("gzip").arg(folder.join("hilt")))?;
 
     let bytes = size(&folder)?;
     ensure!(bytes < MAX_BYTES, "the bundle has {bytes} bytes, and must have under {MAX_BYTES}");
@@ -62,11 +63,16 @@ fn write_scripts_and_models(folder: &Path) -> anyhow::Result<()> {
         }
     }
     run(Command::new("cp").arg("-R").arg(testkit.join("models")).arg(folder))?;
-    write_shell_script(&folder.join("run"), r#"exec python3 "$(dirname "$0")/benches/gpu_bundle.py" "$@""#)
+    let lines = [
+        r#"folder=$(dirname "$0")"#,
+        r#"[ -e "$folder/hilt" ] || gunzip "$folder/hilt.gz" || exit"#,
+        r#"exec python3 "$folder/benches/gpu_bundle.py" "$@""#,
+    ];
+    write_shell_script(&folder.join("run"), &lines.join("\n"))
 }
 
-fn write_shell_script(file: &Path, line: &str) -> anyhow::Result<()> {
-    fs::write(file, format!("#!/bin/sh\n{line}\n"))?;
+fn write_shell_script(file: &Path, text: &str) -> anyhow::Result<()> {
+    fs::write(file, format!("#!/bin/sh\n{text}\n"))?;
     Ok(fs::set_permissions(file, fs::Permissions::from_mode(0o755))?)
 }
 

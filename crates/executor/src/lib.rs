@@ -33,8 +33,8 @@ pub use metrics::{
     Drafts, Fallback, Iteration, KvCounts, LowerTierStats, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline,
 };
 pub use request::{Class, Refusal, Request, Sampling};
+pub use timings::{Timing, Timings};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
-pub use timings::time_cuda;
-pub use timings::{Timing, Timings};
+pub use timings::{time_cuda, time_tuned_cuda, tune_cuda};
 pub use transfer::{KvBlocks, KvFormat};

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::{
-    Activation, Batch, Convolution, DeviceError, Dtype, EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout,
-    MatrixSource, Operation, Picked, Recurrence, Router, Routing, StateLayout, StateUpdate,
+    Activation, Batch, Convolution, DeviceError, Dtype, EncodedSource, Expert, GatedNorm, Heads, KvEntry, KvGroups,
+    KvLayout, KvScales, MatrixSource, Operation, Picked, Recurrence, Router, Routing, Select, StateLayout, StateUpdate,
 };
 
 /// The fused operations of a decoder, on buffers that the device owns.
@@ -124,6 +124,11 @@ pub trait Device: Send + 'static {
     fn alloc_kv_groups(&mut self, _groups: &KvGroups) -> Result<Self::KvCache, DeviceError> {
         Err(Operation::KvGroups.missing_from(&self.describe()))
     }
+    /// Sets the scales of one layer of a pool in [FP8](KvGroups::with_fp8), which begin as 1. They must not change once the
+    /// layer holds anything. This is [`Operation::Fp8Kv`].
+    fn set_kv_scales(&mut self, _kv: &mut Self::KvCache, _layer: usize, _scales: KvScales) {
+        Operation::Fp8Kv.was_not_checked(&self.describe())
+    }
     /// Adds a pool of recurrent states to a KV pool. This is [`Operation::RecurrentState`].
     fn alloc_states(&mut self, _kv: &mut Self::KvCache, _layout: StateLayout) -> Result<(), DeviceError> {
         Err(Operation::RecurrentState.missing_from(&self.describe()))
@@ -209,6 +214,9 @@ pub trait Device: Send + 'static {
     }
     /// `x·Wᵀ + bias`, through the matrix's gate if it has one.
     fn linear(&mut self, x: &Self::Buffer, matrix: &Self::Matrix, write: Write, out: &mut Self::Buffer);
+    /// Says that `x`, which the last operation read, will not be read again until it has been overwritten. A device that made
+    /// a rounded copy of it for that operation need then never write `x` itself.
+    fn discard(&mut self, _x: &mut Self::Buffer) {}
     /// Multiplies each head of `x` by a matrix of its own, which gives that head of `out`. This is
     /// [`Operation::LatentAttention`].
     fn linear_by_head(&mut self, _x: &Self::Buffer, _matrix: &Self::Matrix, _out: &mut Self::Buffer) {
@@ -284,6 +292,14 @@ pub trait Device: Send + 'static {
     ) {
         Operation::LatentAttention.was_not_checked(&self.describe())
     }
+    /// Starts the step's operations so far, which are all but its `submit`. Before that comes, the caller may
+    /// [`wait`](Self::wait) for earlier steps and call [`replace_select`](Self::replace_select). A device that queues nothing has
+    /// nothing to do. This is part of [`Operation::DeferredPicks`].
+    fn launch_forward(&mut self) {}
+    /// Changes how the step's pick at this index chooses its token. This is [`Operation::DeferredPicks`].
+    fn replace_select(&mut self, _pick: usize, _select: Select) {
+        Operation::DeferredPicks.was_not_checked(&self.describe())
+    }
     /// Ends the step: computes `hidden·headᵀ` for the rows that the batch picks from, and picks.
     fn submit(&mut self, hidden: &Self::Buffer, head: &Self::Matrix);
     /// The same, with `cap * tanh(logit / cap)` in place of each logit. This is [`Operation::Softcap`].
@@ -325,9 +341,26 @@ pub trait Device: Send + 'static {
     fn import_state(&mut self, _kv: &mut Self::KvCache, _slot: u32, _bytes: &[u8]) -> Result<(), DeviceError> {
         Err(Operation::RecurrentState.missing_from(&self.describe()))
     }
+    /// Copies out many blocks and states, each as its own method would. A device that must wait for a copy can wait once for all.
+    fn export_entries(&mut self, kv: &Self::KvCache, entries: &[KvEntry]) -> Result<Vec<Vec<u8>>, DeviceError> {
+        let export = |entry: &KvEntry| match *entry {
+            KvEntry::Block(block) => self.export_block(kv, block),
+            KvEntry::GroupBlock { group, block } => self.export_group_block(kv, group, block),
+            KvEntry::State(slot) => self.export_state(kv, slot),
+        };
+        entries.iter().map(export).collect()
+    }
+    /// Overwrites many blocks and states with exported bytes, in order.
+    fn import_entries(&mut self, kv: &mut Self::KvCache, entries: &[(KvEntry, &[u8])]) -> Result<(), DeviceError> {
+        entries.iter().try_for_each(|&(entry, bytes)| match entry {
+            KvEntry::Block(block) => self.import_block(kv, block, bytes),
+            KvEntry::GroupBlock { group, block } => self.import_group_block(kv, group, block, bytes),
+            KvEntry::State(slot) => self.import_state(kv, slot, bytes),
+        })
+    }
 }
 
-/// The ways in which a device with `f32` activations may round the operands of its linear layers.
+/// The ways in which a device may round the operands of its linear layers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rounding {
@@ -338,6 +371,11 @@ pub struct Rounding {
     pub has_full_range_bytes: bool,
     /// Whether weights that are rounded to `int8` as they load go through a Hadamard transform, with their inputs.
     pub rotates_int8: bool,
+    /// Whether a layer whose weights are all in FP8, with scales for whole rows or for multiples of 128 inputs, rounds its
+    /// inputs to FP8 too. Their scales are powers of two.
+    pub multiplies_in_fp8: bool,
+    /// Whether the common encodings in 4 and 8 bits have their scales and mins rounded to bf16, as their weights are.
+    pub rounds_scales: bool,
 }
 
 /// What a linear layer does with what its output buffer held.

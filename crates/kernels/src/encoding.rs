@@ -143,18 +143,28 @@ impl Encoding {
     /// The weights of one row. This defines the format, and every device must agree with it.
     pub fn decode(&self, row: &[u8], inputs: usize) -> Vec<f32> {
         let (codes, planes) = self.split_row(row, inputs);
-        let (scale_planes, offset_planes) = planes.split_at(self.scale.planes().count());
         let mut weights = Vec::with_capacity(inputs);
         for (first, codes) in (0..).step_by(MIN_SPAN).zip(codes[..inputs].chunks(MIN_SPAN)) {
-            let scale = self.scale.at(scale_planes, first);
-            let (zero_point, min) = match self.offset {
-                Offset::None => (0.0, 0.0),
-                Offset::ZeroPoint(plane) => (plane.at(offset_planes[0], first), 0.0),
-                Offset::Min(factor) => (0.0, factor.at(offset_planes, first)),
-            };
+            let [scale, zero_point, min] = self.numbers_at(&planes, first);
             weights.extend(codes.iter().map(|&code| scale * (self.codes.value(code) - zero_point) + min));
         }
         weights
+    }
+
+    /// The scale, the zero point and the min at an input of a row that has these planes.
+    pub(crate) fn numbers_at(&self, planes: &[&[u8]], input: usize) -> [f32; 3] {
+        let (scale_planes, offset_planes) = planes.split_at(self.scale.planes().count());
+        let scale = self.scale.at(scale_planes, input);
+        match self.offset {
+            Offset::None => [scale, 0.0, 0.0],
+            Offset::ZeroPoint(plane) => [scale, plane.at(offset_planes[0], input), 0.0],
+            Offset::Min(factor) => [scale, 0.0, factor.at(offset_planes, input)],
+        }
+    }
+
+    /// Whether no plane changes within any `span` inputs of a row that has this many.
+    pub(crate) fn is_constant_over(&self, span: usize, inputs: usize) -> bool {
+        self.planes().all(|plane| plane.span >= inputs || plane.span.is_multiple_of(span))
     }
 
     /// The inputs over which no plane changes: a whole group, or half of one.
@@ -193,7 +203,7 @@ impl Codes {
         }
     }
 
-    fn value(&self, code: u8) -> f32 {
+    pub(crate) fn value(&self, code: u8) -> f32 {
         match self {
             Self::Integer { bias, .. } => f32::from(code) - f32::from(*bias),
             Self::Table(table) => table[usize::from(code)].into(),
@@ -228,7 +238,7 @@ impl Plane {
         if self.number == Number::U4 { entries.div_ceil(2) } else { entries * self.number.size() }
     }
 
-    fn at(self, bytes: &[u8], input: usize) -> f32 {
+    pub(crate) fn at(self, bytes: &[u8], input: usize) -> f32 {
         let index = input / self.span;
         match self.number {
             Number::Float(dtype) => {

@@ -88,6 +88,7 @@ pub struct KvGroups {
     layouts: Vec<KvLayout>,
     integers: Option<KvIntegers>,
     latent: Option<usize>,
+    is_fp8: bool,
 }
 
 impl KvGroups {
@@ -108,19 +109,33 @@ impl KvGroups {
                 return Err(DeviceError::Unsupported(message));
             }
         }
-        Ok(Self { layouts, integers: None, latent: None })
+        Ok(Self { layouts, integers: None, latent: None, is_fp8: false })
     }
 
     /// Has the pool hold these integers, if any, in place of the layouts' `dtype`. A pool of latents never does. That needs
     /// [`Operation::IntegerKv`](crate::Operation::IntegerKv).
     #[must_use]
     pub fn with_integers(self, integers: Option<KvIntegers>) -> Self {
-        Self { integers: integers.filter(|_| self.latent.is_none()), ..self }
+        Self { integers: integers.filter(|_| self.latent.is_none() && !self.is_fp8), ..self }
     }
 
     /// The integers that the pool holds, if it does not hold floats.
     pub fn integers(&self) -> Option<KvIntegers> {
         self.integers
+    }
+
+    /// Has the pool hold E4M3 in place of the layouts' `dtype`, if `is_fp8`. That needs
+    /// [`Operation::Fp8Kv`](crate::Operation::Fp8Kv).
+    pub fn with_fp8(self, is_fp8: bool) -> Result<Self, DeviceError> {
+        if is_fp8 && (self.integers.is_some() || self.latent.is_some()) {
+            return Err(DeviceError::Unsupported("a KV pool of integers or of latents cannot be kept in FP8".into()));
+        }
+        Ok(Self { is_fp8, ..self })
+    }
+
+    /// Whether the pool holds E4M3.
+    pub fn is_fp8(&self) -> bool {
+        self.is_fp8
     }
 
     /// Makes it a pool for latent attention, if `latent` is set. That needs
@@ -133,6 +148,9 @@ impl KvGroups {
         if let Some(integers) = self.integers {
             let message = format!("the cache of latent attention cannot be kept in {integers}");
             return Err(DeviceError::Unsupported(message));
+        }
+        if self.is_fp8 {
+            return Err(DeviceError::Unsupported("the cache of latent attention cannot be kept in FP8".into()));
         }
         for KvLayout { heads, .. } in &self.layouts {
             let rope = heads.dim.saturating_sub(width);
@@ -171,6 +189,11 @@ impl KvGroups {
             index -= layout.layers;
         }
         panic!("the KV pool has no layer {number}");
+    }
+
+    /// The layers of all the groups.
+    pub(crate) fn layer_count(&self) -> usize {
+        self.layouts.iter().map(|layout| layout.layers).sum()
     }
 
     /// The blocks in the pool.

@@ -63,8 +63,17 @@ pub enum Operation {
     LatentAttention,
     /// [`Device::gather_rows`](crate::Device::gather_rows), [`Device::copy_columns`](crate::Device::copy_columns), and
     /// [`Device::submit`](crate::Device::submit) with fewer logits than [`StepLimits::vocab`](crate::StepLimits::vocab).
-    /// Without it, draft heads are refused.
+    /// Up to four steps may then be in flight, and [`Input::Picked`](crate::Input::Picked) passes over any that has no
+    /// picks. Without it, draft heads are refused.
     DraftHead,
+    /// [`Device::alloc_kv_groups`](crate::Device::alloc_kv_groups) for a pool with
+    /// [`KvGroups::is_fp8`](crate::KvGroups::is_fp8), [`Device::set_kv_scales`](crate::Device::set_kv_scales), and attention
+    /// over such a pool.
+    Fp8Kv,
+    /// [`Device::launch_forward`](crate::Device::launch_forward) and
+    /// [`Device::replace_select`](crate::Device::replace_select). Without it, a step that has a request with penalties
+    /// or a grammar is read before the next one begins.
+    DeferredPicks,
 }
 
 impl Operation {
@@ -86,6 +95,7 @@ impl fmt::Display for Operation {
             Self::KvGroups => "`Device::alloc_kv_groups`",
             Self::EncodedWeights => "`Device::load_encoded_matrix`",
             Self::IntegerKv => "a KV pool of integers from `Device::alloc_kv_groups`",
+            Self::Fp8Kv => "a KV pool in FP8 from `Device::alloc_kv_groups`",
             Self::Share => "`Device::share`",
             Self::GeGlu => "GeGLU from `Device::set_activation`",
             Self::Router => "`Device::set_router`",
@@ -103,6 +113,7 @@ impl fmt::Display for Operation {
             Self::ReluSquared => "`Device::relu_squared` and `Device::set_relu_squared`",
             Self::LatentAttention => "`Device::latent_attention`",
             Self::DraftHead => "`Device::gather_rows` and `Device::copy_columns`",
+            Self::DeferredPicks => "`Device::replace_select`",
         })
     }
 }

@@ -1,13 +1,13 @@
 //! `--quantization`: rounding a plain row to an [`Encoding`] as it loads.
 //!
-//! A group of 32 weights shares a bf16 scale. `reference/quantize.rs` says plainly how they are rounded. This gives the
+//! A group of 32 integers shares a bf16 scale. `reference/quantize.rs` says plainly how they are rounded. This gives the
 //! same bits, in loops that the compiler can vectorize.
 
 use half::bf16;
 
 use crate::int16::ROUNDER;
 use crate::weights::MXFP4_BLOCK_BYTES;
-use crate::{CODE_GROUP, Codes, Dtype, Encoding, Format, Number, Quantization, Storage, hadamard};
+use crate::{CODE_GROUP, Codes, Dtype, Encoding, Format, Number, Quantization, Storage, fp8, hadamard};
 
 /// What a plain row is turned into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub(crate) enum Quantizer {
     RotatedInt8(Dtype),
     /// An entry of [`INT4`] for each weight.
     Int4(Dtype),
+    /// An 8-bit float for each weight, and one scale for the row.
+    Fp8(Dtype),
     /// MXFP4 weights are integers already, once they are doubled, and lose nothing.
     Mxfp4,
 }
@@ -26,6 +28,9 @@ pub(crate) enum Quantizer {
 pub(crate) const INT4: [i8; 16] = [-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28];
 /// Where on that scale the largest weight is tried.
 pub(crate) const INT4_PLACES: [f32; 8] = [-29.0, -30.5, -32.0, -33.5, -35.5, -38.0, 28.0, 30.5];
+
+/// A span that is longer than any row.
+const WHOLE_ROW: usize = 1 << 30;
 
 type Group = [f32; CODE_GROUP];
 
@@ -41,10 +46,13 @@ impl Quantizer {
     /// `None` if the rows stay as they are.
     pub(crate) fn of(storage: Storage, quantization: Quantization) -> Option<Self> {
         match (storage, quantization) {
-            (Storage::Encoded(_), _) | (_, Quantization::None) => None,
+            (Storage::Encoded(_), _) | (_, Quantization::None) | (Storage::Plain(Format::Mxfp4), Quantization::Fp8) => {
+                None
+            }
             (Storage::Plain(Format::Mxfp4), _) => Some(Self::Mxfp4),
             (Storage::Plain(Format::Float(dtype)), Quantization::Int8) => Some(Self::Int8(dtype)),
             (Storage::Plain(Format::Float(dtype)), Quantization::Int4) => Some(Self::Int4(dtype)),
+            (Storage::Plain(Format::Float(dtype)), Quantization::Fp8) => Some(Self::Fp8(dtype)),
         }
     }
 
@@ -61,6 +69,7 @@ impl Quantizer {
         let (codes, number) = match self {
             Self::Int8(_) | Self::RotatedInt8(_) => (Codes::Integer { bits: 8, bias: 128 }, Number::Float(Dtype::Bf16)),
             Self::Int4(_) => (Codes::Table(INT4), Number::Float(Dtype::Bf16)),
+            Self::Fp8(_) => return Encoding::symmetric(Codes::E4m3, Number::Float(Dtype::F32), WHOLE_ROW),
             Self::Mxfp4 => (Codes::DOUBLED_E2M1, Number::E8m0),
         };
         Encoding::symmetric(codes, number, CODE_GROUP)
@@ -70,7 +79,7 @@ impl Quantizer {
     #[inline(always)]
     pub(crate) fn encode(self, rows: &[u8], inputs: usize) -> Vec<u8> {
         let format = match self {
-            Self::Int8(dtype) | Self::RotatedInt8(dtype) | Self::Int4(dtype) => Format::Float(dtype),
+            Self::Int8(dtype) | Self::RotatedInt8(dtype) | Self::Int4(dtype) | Self::Fp8(dtype) => Format::Float(dtype),
             Self::Mxfp4 => Format::Mxfp4,
         };
         let encoding = self.encoding();
@@ -85,6 +94,10 @@ impl Quantizer {
 
     #[inline(always)]
     fn encode_row(self, row: &[u8], codes: &mut [[u8; CODE_GROUP]], scales: &mut [u8]) {
+        if let Self::Fp8(dtype) = self {
+            let scale = fp8_row(&dtype.decode(row), codes.as_flattened_mut());
+            return scales.copy_from_slice(&scale.to_le_bytes());
+        }
         let (Self::Int8(dtype) | Self::RotatedInt8(dtype) | Self::Int4(dtype)) = self else {
             for ((block, codes), scale) in row.as_chunks().0.iter().zip(codes).zip(scales) {
                 *scale = mxfp4(block, codes);
@@ -121,6 +134,16 @@ fn int8(weights: &Group, codes: &mut [u8; CODE_GROUP]) -> bf16 {
     let inverse = invert(scale.to_f32_const());
     for (code, weight) in codes.iter_mut().zip(weights) {
         *code = (weight * inverse + (ROUNDER + BIAS)).to_bits() as u8;
+    }
+    scale
+}
+
+#[inline(always)]
+fn fp8_row(weights: &[f32], codes: &mut [u8]) -> f32 {
+    let scale = largest_size(weights) / fp8::MAX;
+    let inverse = invert(scale);
+    for (code, weight) in codes.iter_mut().zip(weights) {
+        *code = fp8::round(weight * inverse);
     }
     scale
 }

@@ -102,6 +102,8 @@ pub enum Quantization {
     Int8,
     /// Four bits each, which choose among 16 integers. Inputs are treated as for `Int8`.
     Int4,
+    /// E4M3, with a scale for each output. A device that multiplies in FP8 rounds their inputs to it too.
+    Fp8,
 }
 
 /// Fills a buffer with whole rows of a matrix, starting at the given row.

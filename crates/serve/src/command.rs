@@ -99,14 +99,18 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
     outcome
 }
 
-fn backend_to_check(name: &str, cuda: CudaCheckFlags, registry: &Registry) -> anyhow::Result<Arc<dyn Backend>> {
+fn backend_to_check(name: &str, mut cuda: CudaCheckFlags, registry: &Registry) -> anyhow::Result<Arc<dyn Backend>> {
     if cuda == CudaCheckFlags::default() {
         return registry.backend(name);
     }
     ensure!(
         matches!(name, "auto" | "cuda"),
-        "--cuda-kernels, --no-cuda-graphs and --no-early-launch are for `--backend cuda`"
+        "--deterministic, --tune, --cuda-kernels, --no-cuda-graphs and --no-early-launch are for `--backend cuda`"
     );
+    if let Some(Some(model)) = &mut cuda.tune {
+        let settings = Settings::from_args([&*model], Environment::read())?;
+        *model = runtime()?.block_on(crate::hub::locate(&settings, None))?.path;
+    }
     backends::cuda_with(cuda)
 }
 

@@ -1,5 +1,6 @@
 """Prefill and decoding on a GPU, over HTTP, with random weights."""
 
+import argparse
 import random
 import statistics
 import tempfile
@@ -15,6 +16,27 @@ from server import post
 
 GREEDY = {"temperature": 0.0}
 NUCLEUS = {"temperature": 0.7, "top_p": 0.9}
+# A piece of work's name, its seconds, and its tokens.
+Measurement = tuple[str, float, int]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model's shape, and how it is served."""
+
+    shape: str
+    # How many requests run together for the throughput. The KV of that many fits an H100.
+    concurrency: int
+    flags: tuple[str, ...] = ()
+
+
+FP8_KV = ("--kv-cache-dtype", "fp8")
+SETUPS = {
+    "llama-3.1-8b": Setup("llama-3.1-8b", 224),
+    "llama-3.1-8b-fp8": Setup("llama-3.1-8b", 512, ("--quantization", "fp8", *FP8_KV)),
+    "llama-3.1-8b-int4": Setup("llama-3.1-8b", 256, ("--quantization", "int4")),
+    "gpt-oss-20b": Setup("gpt-oss-20b", 512),
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +44,7 @@ class Workload:
     context: int
     steps: int
     rounds: int
-    # A small batch and a full one.
-    batches: tuple[int, int]
+    small_batch: int
     vocabulary: int
 
     def prompts(self, count: int, length: int) -> list[list[int]]:
@@ -42,8 +63,8 @@ class Workload:
         return statistics.median(runs) / self.steps
 
 
-REAL = Workload(context=1000, steps=64, rounds=3, batches=(32, 256), vocabulary=100_000)
-TINY = Workload(context=4, steps=3, rounds=1, batches=(2, 3), vocabulary=900)
+REAL = Workload(context=1000, steps=64, rounds=3, small_batch=32, vocabulary=100_000)
+TINY = Workload(context=4, steps=3, rounds=1, small_batch=2, vocabulary=900)
 
 
 def seconds(url: str, batch: list[list[int]], max_tokens: int, sampling: dict[str, float]) -> float:
@@ -57,41 +78,62 @@ def seconds(url: str, batch: list[list[int]], max_tokens: int, sampling: dict[st
     return time.perf_counter() - start
 
 
-def measure(url: str, workload: Workload) -> Iterator[tuple[str, float, int]]:
-    """Each piece of work's name, its seconds, and its tokens."""
+def latencies(url: str, workload: Workload) -> Iterator[Measurement]:
     context = workload.context
-    small, full = workload.batches
     for count, length in [(1, context), (8, context), (1, 16 * context)]:
         yield f"prefill {count} of {length}", workload.prefill_seconds(url, count, length), count * length
     for count, length, sampling in [
         (1, context, GREEDY),
         (1, context, NUCLEUS),
         (1, 16 * context, GREEDY),
-        (small, context, GREEDY),
-        (full, context, GREEDY),
+        (workload.small_batch, context, GREEDY),
     ]:
         name = f"decode {count} at {length}{'' if sampling == GREEDY else ', top-p'}"
         yield name, workload.step_seconds(url, count, length, sampling), count
-    taken = seconds(url, workload.prompts(full, context), context, GREEDY)
-    yield f"{full} of {context} in and out", taken, full * context
+
+
+def throughput(url: str, workload: Workload, concurrency: int) -> Measurement:
+    """The requests are sent at once, and their prompts' time counts."""
+    context = workload.context
+    taken = seconds(url, workload.prompts(concurrency, context), context, GREEDY)
+    return f"{concurrency} of {context} in and out", taken, concurrency * context
+
+
+def measure(arguments: argparse.Namespace, setup: Setup, model: Path) -> Iterator[Measurement]:
+    workload = TINY if arguments.tiny else REAL
+    concurrency = arguments.concurrency or (3 if arguments.tiny else setup.concurrency)
+    flags = [*setup.flags, "--max-batch-size", str(max(concurrency, workload.small_batch))]
+    flags += ["--free-gpu-memory-fraction", "0.01" if arguments.tiny else "0.95"]
+    flags += ["--deterministic"] if arguments.deterministic else []
+    start = time.perf_counter()
+    with gpu_server.serving_on_gpu(arguments, model, "", *flags) as url:
+        yield "start", time.perf_counter() - start, 0
+        if arguments.only != "throughput":
+            yield from latencies(url, workload)
+        if arguments.only != "latencies":
+            yield throughput(url, workload, concurrency)
 
 
 def main() -> None:
     parser = gpu_server.parser(__doc__)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"by default, {' and '.join(random_model.SHAPES)}")
+    parser.add_argument("setups", nargs="*", metavar="SETUP", help=f"by default, all of {', '.join(SETUPS)}")
+    parser.add_argument("--only", choices=["latencies", "throughput"])
+    parser.add_argument("--concurrency", type=int, help="by default, the setup's own")
+    parser.add_argument("--deterministic", action="store_true", help="serve with --deterministic")
+    parser.add_argument("--models", type=Path, help="a folder in which the models are kept from run to run")
     arguments = parser.parse_intermixed_args()
-    flags = ["--free-gpu-memory-fraction", "0.01"] if arguments.tiny else []
     results = []
-    for shape in arguments.shapes or random_model.SHAPES:
-        with tempfile.TemporaryDirectory() as folder:
-            random_model.write(random_model.shape(shape, arguments.tiny), Path(folder))
-            start = time.perf_counter()
-            with gpu_server.serving_on_gpu(arguments, Path(folder), "", *flags) as url:
-                print(f"{f'{shape}, up in {time.perf_counter() - start:.0f} s':30}{'ms':>10}{'tokens/s':>10}")
-                for name, taken, tokens in measure(url, TINY if arguments.tiny else REAL):
-                    print(f"  {name:28}{1e3 * taken:10.2f}{tokens / taken:10.0f}", flush=True)
-                    results.append({"name": f"{shape} {name}", "seconds": taken, "tokens_per_second": tokens / taken})
-                    gpu_server.save(results, arguments.json)
+    for name in arguments.setups or SETUPS:
+        setup = SETUPS[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            model = (arguments.models or Path(scratch)) / setup.shape
+            if not model.exists():
+                random_model.write(random_model.shape(setup.shape, arguments.tiny), model)
+            print(f"{name:30}{'ms':>10}{'tokens/s':>10}")
+            for work, taken, tokens in measure(arguments, setup, model):
+                print(f"  {work:28}{1e3 * taken:10.2f}{tokens / taken:10.0f}", flush=True)
+                results.append({"name": f"{name} {work}", "seconds": taken, "tokens_per_second": tokens / taken})
+                gpu_server.save(results, arguments.json)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpu_server import cuda_flags
+from gpu_speed import SETUPS
 from random_model import SHAPES
 
 SCRIPTS = Path(__file__).resolve().parent
@@ -84,26 +85,28 @@ def sanitize(run: Run) -> Iterator[Job]:
 
 
 def accuracy(run: Run) -> Iterator[Job]:
-    """Logprobs against transformers for every family and format: its saved ones, then live on long prompts."""
+    """Logprobs against transformers for every family and format: its saved ones, then live. Then `--deterministic`."""
     for kernels in KERNEL_SETS:
         yield script(run, f"{kernels}-saved", "gpu_expected.py", "--kernels", kernels)
     obstacle = lacks_torch(run, "transformers")
     for kernels in KERNEL_SETS:
         yield script(run, f"{kernels}-live", "gpu_accuracy.py", "--kernels", kernels, obstacle=obstacle)
+    for setup in SETUPS:
+        yield script(run, f"deterministic-{setup}", "gpu_deterministic.py", setup)
 
 
 def timings(run: Run) -> Iterator[Job]:
-    """`hilt check --timings`, beside cuBLAS and PyTorch's attention."""
+    """`hilt check --timings`, beside cuBLAS and PyTorch."""
     for kernels in KERNEL_SETS:
         command = [*hilt_check(kernels, "full"), "--timings", *(["--tiny"] if run.is_tiny else [])]
         yield Job(kernels, command, writes_json=True)
-    yield script(run, "pytorch-attention", "gpu_attention.py", obstacle=lacks_torch(run))
+    yield script(run, "pytorch", "gpu_pytorch.py", obstacle=lacks_torch(run))
 
 
 def throughput(run: Run) -> Iterator[Job]:
     """Throughput over HTTP. It fails if the server fell back from the best kernels for the GPU."""
-    for shape in SHAPES:
-        yield script(run, shape, "gpu_speed.py", shape)
+    for setup in SETUPS:
+        yield script(run, setup, "gpu_speed.py", setup)
 
 
 def profile(run: Run) -> Iterator[Job]:

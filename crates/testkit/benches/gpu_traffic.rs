@@ -3,7 +3,7 @@
 //! `cargo xtask bench gpu_traffic` runs it, with the simulator posing as an H100.
 
 use hilt_executor::model::Preset;
-use hilt_testkit::traffic::{StepCounts, count_decoding};
+use hilt_testkit::traffic::{FORMATS, StepCounts, count_decoding, count_layer};
 
 const CONTEXT: usize = 1024;
 
@@ -23,6 +23,11 @@ async fn main() -> anyhow::Result<()> {
         println!(
             "{name:14}{launches:>10}{graph_launches:>8}{round_trips:>13}{megabytes:>10.1}{least:>10.1}{ratio:>8.3}"
         );
+    }
+    println!("\n{:32}{:>10}{:>10}{:>8}", "A layer of llama-3.1-8b in", "MB", "least", "ratio");
+    for (name, weights, is_fp8_kv) in FORMATS {
+        let [bytes, least] = count_layer(weights, is_fp8_kv, 8, CONTEXT)?;
+        println!("{name:32}{:>10.1}{:>10.1}{:>8.3}", bytes / 1e6, least / 1e6, bytes / least);
     }
     Ok(())
 }

@@ -214,7 +214,7 @@ fn a_bad_file_is_refused_with_the_key_and_the_cause() {
         ("tensor_parallel_size: 2", "`tensor_parallel_size: 2` is not supported"),
         ("max_batch_size: 0", "max_batch_size"),
         ("max_batch_size: many", "max_batch_size"),
-        ("kv_cache_config: {dtype: fp8}", "fp8"),
+        ("kv_cache_config: {dtype: nvfp4}", "nvfp4"),
         ("port: 1\nport: 2", "port"),
         ("serve_graceful_shutdown_timeout_s: -1", "serve_graceful_shutdown_timeout_s"),
         ("speculative_config: {decoding_type: Medusa, medusa_choices: x}", "is Medusa; supported: NGram"),

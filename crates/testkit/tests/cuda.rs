@@ -1,12 +1,18 @@
 //! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these as Ampere, and again as Hopper.
 
+mod deterministic;
 mod draft_heads;
+mod fp8;
 mod hybrid_families;
 mod mixers;
+mod overlapping;
+mod tuning;
+mod work;
 
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use hilt_executor::kernels::check::{self, Finding, Trial};
@@ -57,6 +63,10 @@ pub(crate) fn tool(name: &str, args: &[&dyn AsRef<std::ffi::OsStr>]) -> String {
 
 #[test]
 fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
+    // It covers both architectures, so once is enough.
+    if gpu().target() != Target::Hopper {
+        return;
+    }
     let folder = tempfile::tempdir().unwrap();
     let (source, cubin) = (folder.path().join("module.ptx"), folder.path().join("module.cubin"));
     let mut hoppers = 0;
@@ -71,8 +81,9 @@ fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
         assert_eq!(clean, ptx.matches(".entry ").count(), "{report}");
         // This is how it says that it has made `wgmma` synchronous, or ignored `setmaxnreg`.
         assert!(!report.contains("Potential Performance Loss"), "{report}");
+        let sharing = ptx.split(".entry ").filter(|kernel| kernel.contains("setmaxnreg")).count();
         // With fewer, the consumers would wait for ever for those that `setmaxnreg` asks for.
-        assert!(!ptx.contains("setmaxnreg") || report.matches("Used 168 registers").count() == 2, "{report}");
+        assert_eq!(report.matches("Used 168 registers").count().min(sharing), sharing, "{report}");
 
         let machine_code = tool("nvdisasm", &[&"--print-code", &cubin]);
         let kernels: Vec<_> = machine_code.split("\n.text.").skip(1).collect();
@@ -81,11 +92,19 @@ fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
             let is_heavy = kernel.starts_with("gemm") || kernel.starts_with("attention");
             assert_eq!(kernel.contains("HMMA"), is_heavy, "{:.40}", kernel);
             let is_hoppers = kernel.starts_with("wgmma");
-            assert_eq!([kernel.contains("HGMMA"), kernel.contains("UTMALDG")], [is_hoppers; 2], "{:.40}", kernel);
+            let name = kernel.split(':').next().unwrap();
+            // Attention widens a cache in FP8 as it loads it, which TMA cannot do.
+            let is_fp8_attention = name.starts_with("wgmma_attention_fp8");
+            let product = if name.contains("fp8") && !is_fp8_attention { "QGMMA" } else { "HGMMA" };
+            assert_eq!(
+                [kernel.contains(product), kernel.contains("UTMALDG")],
+                [is_hoppers, is_hoppers && !is_fp8_attention],
+                "{name}"
+            );
             hoppers += usize::from(is_hoppers);
         }
     }
-    assert_eq!(hoppers, 4);
+    assert_eq!(hoppers, 27);
 }
 
 #[test]
@@ -240,7 +259,7 @@ async fn a_decoding_step_is_one_round_trip_and_reads_everything_once() {
         assert!((1.0..=most).contains(&(counts.bytes / counts.least_bytes)), "{counts:?}");
     }
     let launches = async |layers| count_decoding(&Preset::Llama8b.scaled_down(layers, 64), 32).await.unwrap().launches;
-    assert_eq!(launches(2).await - launches(1).await, 8.0);
+    assert_eq!(launches(2).await - launches(1).await, 9.0);
 }
 
 #[test]
@@ -260,7 +279,10 @@ fn the_full_load_check_takes_every_block_twice_round_its_pipeline() {
         finding.check().unwrap();
     }
     if gpu.target() == Target::Hopper {
-        for kernel in [c"wgmma_narrow", c"wgmma_narrow_mxfp4", c"wgmma_wide", c"wgmma_wide_mxfp4"] {
+        let fp8 = [c"wgmma_narrow_gated_fp8", c"wgmma_wide_gated_fp8"];
+        for kernel in
+            [c"wgmma_narrow", c"wgmma_narrow_mxfp4", c"wgmma_wide", c"wgmma_wide_mxfp4"].into_iter().chain(fp8)
+        {
             assert!(hilt_cuda_sim::pipeline_laps(kernel).unwrap() >= 2, "{kernel:?}");
         }
     }
@@ -380,13 +402,44 @@ fn quantized_and_encoded_layers_match_the_reference() {
     findings.iter().try_for_each(Finding::check).unwrap();
 }
 
+/// A row of 2,848 inputs has more steps than two laps of any pipeline, and ends in part of one.
+#[test]
+fn every_packed_format_goes_twice_round_its_pipeline() {
+    let mut gpu = gpu();
+    if gpu.target() != Target::Hopper {
+        return;
+    }
+    let formats = [
+        (TimedWeights::Named("NVFP4"), [c"wgmma_narrow_nvfp4", c"wgmma_wide_nvfp4"]),
+        (TimedWeights::Named("GPTQ"), [c"wgmma_narrow_affine4", c"wgmma_wide_affine4"]),
+        (TimedWeights::Named("Q4_K"), [c"wgmma_narrow_two_level4", c"wgmma_wide_two_level4"]),
+        (TimedWeights::Named("Q4_0"), [c"wgmma_narrow_table4", c"wgmma_wide_table4"]),
+        (TimedWeights::Named("W8A8"), [c"wgmma_narrow_int8", c"wgmma_wide_int8"]),
+        (TimedWeights::Named("FP8 in blocks"), [c"wgmma_narrow_fp8", c"wgmma_wide_fp8"]),
+    ];
+    let multiprocessors = gpu.card().1;
+    for (weights, [narrow, wide]) in formats {
+        // Each block gets a whole tile, and a multiprocessor has two narrow ones.
+        for (kernel, rows, blocks) in [(narrow, 5, 2 * multiprocessors), (wide, 70, multiprocessors)] {
+            // The timings compare outputs with the reference.
+            gpu.time_linear(weights, (2848, 128 * blocks, None), &[rows], 1, Duration::ZERO).unwrap();
+            assert!(hilt_cuda_sim::pipeline_laps(kernel).unwrap() >= 2, "{kernel:?}");
+        }
+    }
+}
+
+/// Hopper rounds the inputs of layers in FP8, which the expected logprobs do not. What that costs in f32 is set aside.
 #[tokio::test]
 async fn every_quantized_checkpoint_is_within_the_bf16_tolerance() {
-    hilt_cuda_sim::install().unwrap();
+    let multiplies_in_fp8 = gpu().rounding().multiplies_in_fp8;
     for fixture in Fixture::all() {
         let mean = fixture.mean_error(&GPU_FLAGS).await;
-        println!("{}: mean error {mean:.4}", fixture.name);
-        assert!(mean < 0.1, "{}: {mean}", fixture.name);
+        let mut of_fp8 = 0.0;
+        if multiplies_in_fp8 && (fixture.name.contains("fp8") || fixture.name == "ct_mixed") {
+            of_fp8 = fixture.mean_error(&["--backend", "fp8-reference", "--max-seq-len", "256"]).await;
+        }
+        println!("{}: mean error {mean:.4}, and {of_fp8:.4} from inputs in FP8 alone", fixture.name);
+        assert!(mean - of_fp8 < 0.1, "{}: {mean}", fixture.name);
     }
 }
 

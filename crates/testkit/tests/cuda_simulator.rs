@@ -19,7 +19,7 @@ pub(crate) fn compile(file: &str, target: &str) -> String {
 }
 
 /// Has `run` multiply random matrices, given the addresses of x, W and y. y has `missing` floats fewer than it needs.
-/// Gives the largest error.
+/// Gives the largest error. The numbers are sixteenths, which FP8 holds too.
 pub(crate) fn check_product(
     [m, n, k]: [usize; 3],
     missing: usize,
@@ -27,7 +27,7 @@ pub(crate) fn check_product(
 ) -> Result<f64, String> {
     let (mut rng, mut global) = (fastrand::Rng::with_seed(1), Global::default());
     let [(x, x_at), (w, w_at)] = [m, n].map(|rows| {
-        let bytes = Dtype::Bf16.encode(&Vec::from_iter((0..rows * k).map(|_| rng.f32() - 0.5)));
+        let bytes = Dtype::Bf16.encode(&Vec::from_iter((0..rows * k).map(|_| f32::from(rng.i8(-8..8)) / 16.0)));
         let address = global.alloc(bytes.len()).unwrap();
         global.write(address, &bytes).unwrap();
         (Dtype::Bf16.decode(&bytes), address)

@@ -98,3 +98,25 @@ fn so_is_a_tensor_map_that_does_not_fit_the_kernel() {
     // What is past the tensor's end reads as zeros.
     assert!((0.1..10.0).contains(&with(|map| map.sizes[0] -= 24).unwrap()));
 }
+
+#[test]
+fn so_do_fp8_a_transposed_operand_and_a_named_barrier_until_bugs_are_planted() {
+    let stock = compile("stock_wgmma_forms.cu", "-arch=compute_90a");
+    let multiply = |kernel: &str, from: &str, to: &str| {
+        assert!(stock.contains(from), "{from}");
+        check_product([64, 128, 128], 0, |addresses, global| {
+            let pointers = addresses.map(u64::to_le_bytes);
+            let parameters = pointers.each_ref().map(|bytes| &bytes[..]);
+            Launch { grid: [1; 3], block: [160, 1, 1], shared: 48 << 10, overlaps: false, parameters: &parameters }
+                .run(&Module::parse(&stock.replace(from, to))?.kernel(kernel).unwrap(), global)
+        })
+    };
+    for kernel in ["in_fp8", "transposed"] {
+        assert_eq!(multiply(kernel, "", ""), Ok(0.0), "{kernel}");
+        assert!(multiply(kernel, "bar.sync", "//").unwrap_err().contains("race"));
+        assert!(multiply(kernel, "wgmma.wait_group", "//").unwrap_err().contains("missing wgmma wait"));
+    }
+    assert!(multiply("in_fp8", "cvt.rn.satfinite.e4m3x2", "cvt.rn.bf16x2").unwrap() > 0.1);
+    // Read the other way, the operand's strides lead past its end.
+    assert!(multiply("transposed", "0,  1;", "0,  0;").unwrap_err().contains("out of bounds"));
+}

@@ -146,3 +146,23 @@ fn without_a_driver_or_a_gpu_it_says_so() {
     let log = simulated("devices=0", &[]).unwrap().log();
     assert!(log.contains("backend: cpu, since the NVIDIA driver opens no GPU"), "{log}");
 }
+
+/// Each is planted in the PTX that ships, and is about an instruction or a form of one that the simpler tests lack.
+#[test]
+fn the_start_up_check_catches_a_bug_in_each_of_hoppers_instructions() {
+    for (bug, cause) in [
+        ("bar.sync 1, 256;=>", "race"),
+        ("bar.sync 1, 256;=>bar.sync 1, 288;", "deadlock"),
+        ("wgmma.wait_group.sync.aligned 1;=>wgmma.wait_group.sync.aligned 2;", "missing wgmma wait"),
+        ("fence.proxy.async.shared::cta;=>", "missing proxy fence"),
+        // The values are no longer transposed.
+        (" 1,  1,  1;=> 1,  1,  0;", "attention"),
+        ("k32.f32.e4m3.e4m3=>k32.f32.e5m2.e4m3", "unknown instruction"),
+        ("cvt.rn.satfinite.e4m3x2.f32=>cvt.rn.bf16x2.f32", "is off by"),
+        (", 0xea;=>, 0xe8;", "is off by"),
+    ] {
+        let mut command = simulated_command("capability=90", &["--backend", "cuda", "--cuda-kernels", "hopper"]);
+        let error = launch(command.env("HILT_CUDA_SIM_PLANT", bug)).err().expect(bug);
+        assert!(error.contains(cause), "{bug}: {error}");
+    }
+}

@@ -39,6 +39,7 @@ mod fallback;
 mod families;
 mod family_markup;
 mod fields;
+mod fp8;
 mod gguf;
 mod grammar_limits;
 mod guided_calls;

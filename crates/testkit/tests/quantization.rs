@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::accuracy::MODELS;
 use crate::support::{COMPLETIONS, Folder, errors, prompt, with_yaml};
 
-const KINDS: [&str; 2] = ["int8", "int4"];
+const KINDS: [&str; 3] = ["int8", "int4", "fp8"];
 
 /// A layer in int8 errs about four times as much as in bf16, whose bound is 0.1, and in int4 seven times more again.
 /// The lower bounds fail if the flag does nothing.
@@ -67,6 +67,7 @@ fn it_is_a_flag_and_a_key() {
     assert_eq!(quantization("quantization: int4", &[]), Ok(Quantization::Int4));
     assert_eq!(quantization("quantization: int4", &["--quantization", "int8"]), Ok(Quantization::Int8));
     assert_eq!(quantization("quantization: int4", &["--quantization", "none"]), Ok(Quantization::None));
-    let error = quantization("quantization: fp8", &[]).unwrap_err();
-    assert!(error.contains("`fp8` is not one of: none, int8, int4"), "{error}");
+    assert_eq!(quantization("quantization: FP8", &[]), Ok(Quantization::Fp8));
+    let error = quantization("quantization: fp4", &[]).unwrap_err();
+    assert!(error.contains("`fp4` is not one of: none, int8, int4, fp8"), "{error}");
 }

@@ -54,7 +54,7 @@ impl Fixture {
         let tokenizer = tiny_model("quantized/tokenizer");
         let shared = if self.model.is_dir() { vec!["--tokenizer", tokenizer.to_str().unwrap()] } else { vec![] };
         let args = [&[self.model.to_str().unwrap()], &shared[..], args].concat();
-        let registry = Registry::builtin().with_backend(FloatReference);
+        let registry = Registry::builtin().with_backend(FloatReference).with_backend(Fp8Reference);
         let started = TestServer::start(&settings(&args).unwrap(), &registry).await;
         started.unwrap_or_else(|error| panic!("{}: {error:#}", self.name))
     }
@@ -79,6 +79,19 @@ impl Backend for FloatReference {
 
     fn start(&self, model: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
         Ok(Arc::new(Engine::start(Reference::with_float_inputs(), model, &settings.engine)?))
+    }
+}
+
+/// This one rounds only the inputs of layers in FP8, and so shows what that alone costs.
+struct Fp8Reference;
+
+impl Backend for Fp8Reference {
+    fn name(&self) -> &str {
+        "fp8-reference"
+    }
+
+    fn start(&self, model: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        Ok(Arc::new(Engine::start(Reference::with_fp8_inputs(), model, &settings.engine)?))
     }
 }
 

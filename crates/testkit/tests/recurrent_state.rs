@@ -57,7 +57,7 @@ fn random_config(rng: &mut Rng, path: &Path, round: usize) -> EngineConfig {
         host_cache_bytes: if round.is_multiple_of(2) { 1 << 30 } else { 0 },
         speculation: round.is_multiple_of(3).then_some(ngram),
         draft_model: (round % 3 == 1).then_some(draft),
-        overlap: round % 3 == 2,
+        overlap: round % 3 == 2 || rng.bool(),
         cheap_rows: 16,
         step_time: None,
         ..EngineConfig::default()

@@ -81,12 +81,14 @@ fn compare<D: Device>(device: &mut D, name: String, model: &ModelSpec, kv: Dtype
 fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Result<Vec<f32>, StartError> {
     let ModelSpec { hidden, vocab, .. } = *model;
     let layout = CacheLayout::new(model, device);
-    let decoder = Decoder::load(device, model, &Checkpoint::random(1.0), None, Quantization::None, &layout.places())?;
+    let kv_type = KvType { floats: kv_dtype, integers: None, is_fp8: false };
+    let decoder =
+        Decoder::load(device, model, &Checkpoint::random(1.0), None, Quantization::None, &layout.places(kv_type))?;
     let heads = model.first_cache().heads;
     let limits = StepLimits { rows: TOKENS, sequences: 1, context: TOKENS, heads, hidden, vocab };
     let mut workspace = decoder.alloc_workspace(device, limits)?;
     let blocks = 2 * layout.group_count();
-    let mut kv = layout.alloc(device, blocks, BLOCK_SIZE, KvType { floats: kv_dtype, integers: None })?;
+    let mut kv = layout.alloc(device, blocks, BLOCK_SIZE, kv_type)?;
     let states = layout.states(1);
     if let Some(states) = states {
         device.alloc_states(&mut kv, states)?;

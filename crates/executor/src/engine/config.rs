@@ -38,6 +38,8 @@ pub struct EngineConfig {
     pub kv_dtype: Dtype,
     /// If set, they are stored as these integers instead. The device must have that operation.
     pub kv_integers: Option<KvIntegers>,
+    /// Whether they are stored in FP8 instead, with the checkpoint's scales. The device must have that operation.
+    pub kv_fp8: bool,
     /// The KV pool's size, in tokens of every layer. Unset, it is four full contexts, within what the device can spare.
     pub kv_max_tokens: Option<usize>,
     /// Whether the pool takes all that the device can spare instead, and `kv_max_tokens` only lowers that.
@@ -100,6 +102,7 @@ impl Default for EngineConfig {
             quantization: Quantization::None,
             kv_dtype: Dtype::F16,
             kv_integers: None,
+            kv_fp8: false,
             kv_max_tokens: None,
             kv_fills_memory: false,
             tokens_per_block: 32,
@@ -170,7 +173,7 @@ impl EngineConfig {
     }
 
     pub(super) fn kv_type(&self) -> KvType {
-        KvType { floats: self.kv_dtype, integers: self.kv_integers }
+        KvType { floats: self.kv_dtype, integers: self.kv_integers, is_fp8: self.kv_fp8 }
     }
 
     /// What steps must have room for.

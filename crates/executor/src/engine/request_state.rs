@@ -1,6 +1,7 @@
 //! One request inside the engine: what it wants from each step, and what it tells its caller.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::time::Instant;
 
 use hilt_kernels::{Draw, Pick, Picked, Select};
@@ -31,6 +32,8 @@ pub(crate) struct RequestState {
     /// How many blocks to export when it ends.
     blocks_to_export: usize,
     cache_salt: Option<String>,
+    /// Whether its next step is to be offered a draft. Under overlap that has a price.
+    pub(crate) wants_draft: bool,
     drafts: Drafts,
     /// The steps that it has been in, if its caller wants them.
     steps: Option<Vec<StepTime>>,
@@ -42,6 +45,8 @@ struct PromptScores {
     top: usize,
     /// One for each prompt token after the first, as far as they have been computed.
     scores: Vec<Logprobs>,
+    /// How many of them steps have been asked for, including the step in flight.
+    requested: usize,
 }
 
 /// The device gave no token for a pick.
@@ -66,10 +71,11 @@ impl RequestState {
             min_tokens: request.min_tokens,
             stop_tokens,
             logprobs: request.logprobs,
-            prompt_scores: request.prompt_logprobs.map(|top| PromptScores { top, scores: Vec::new() }),
+            prompt_scores: request.prompt_logprobs.map(|top| PromptScores { top, scores: Vec::new(), requested: 0 }),
             is_announced: false,
             blocks_to_export,
             cache_salt: request.cache_salt.clone(),
+            wants_draft: true,
             drafts: Drafts::default(),
             steps: request.return_perf_metrics.then(Vec::new),
             finish_reason: None,
@@ -88,9 +94,13 @@ impl RequestState {
         }
     }
 
-    /// Whether its picks for one step can be prepared before those of the last step have been read.
-    pub(crate) fn can_run_ahead(&self) -> bool {
-        self.guide.is_none() && self.prompt_scores.is_none() && !self.sampler.has_penalties()
+    pub(crate) fn is_guided(&self) -> bool {
+        self.guide.is_some()
+    }
+
+    /// Whether a draw cannot be prepared until the token before it is known.
+    pub(crate) fn depends_on_last_token(&self) -> bool {
+        self.is_guided() || self.sampler.has_penalties()
     }
 
     /// Whether it has ended by itself. A request that was only cancelled has not.
@@ -139,18 +149,44 @@ impl Sequence<RequestState> {
         self.generated() > 0 && chunk.positions.start + 1 == self.tokens.len()
     }
 
-    /// Whether it will go on after its next token, unless that is a stop token.
-    pub(crate) fn wants_token_after_next(&self) -> bool {
-        !self.state.is_finished() && self.generated() + 1 < self.state.max_tokens
+    /// Whether it can have a row in the next step, for the token that the step in flight is drawing.
+    pub(crate) fn can_run_ahead(&self) -> bool {
+        let goes_on = !self.state.is_finished() && self.generated() + 1 < self.state.max_tokens;
+        // A guided row may have to be taken back, and a probe has no second slot of state for that.
+        goes_on && !(self.state.is_guided() && self.has_probe_slot())
+    }
+
+    /// Whether its draw in the step being planned has to wait until the step in flight has been read.
+    pub(crate) fn must_defer_draw(&self) -> bool {
+        self.pending_pick.is_some() && self.state.depends_on_last_token()
+    }
+
+    /// The draw for the token after those that it has.
+    pub(crate) fn next_draw(&self) -> Draw {
+        self.after(&[])
     }
 
     /// What a proposer needs, to guess up to `room` tokens for it.
     pub(crate) fn draft_input(&self, room: usize) -> DraftInput<'_> {
         // A guided sequence has no drafts, since its masks come one at a time.
-        let may_draft = self.state.guide.is_none() && self.generated() > 0;
-        let tokens_left = self.state.max_tokens - self.generated();
+        let may_draft = self.state.wants_draft && !self.state.is_guided() && self.generated() > 0;
         // A step gives one token more than its draft has.
-        let max_len = if may_draft { room.min(tokens_left - 1) } else { 0 };
+        self.input_for(if may_draft { room.min(self.tokens_left() - 1) } else { 0 })
+    }
+
+    /// What is known so far of the draft that could follow the token in flight. `None` if it will have no draft.
+    pub(crate) fn next_draft_input(&self) -> Option<DraftInput<'_>> {
+        let max_len = self.tokens_left().saturating_sub(2);
+        let may_draft = !self.state.is_guided() && !self.state.is_finished() && !self.has_probe_slot();
+        (may_draft && max_len > 0).then(|| self.input_for(max_len))
+    }
+
+    fn tokens_left(&self) -> usize {
+        self.state.max_tokens - self.generated()
+    }
+
+    fn input_for(&self, max_len: usize) -> DraftInput<'_> {
+        let tokens_left = self.tokens_left();
         let cache_salt = self.state.cache_salt.as_deref();
         let cache = (!self.was_preempted).then(|| ModelCache { kv: &self.kv, capacity: self.capacity() });
         DraftInput { id: self.arrival(), tokens: &self.tokens, max_len, tokens_left, cache_salt, draws: self, cache }
@@ -161,7 +197,20 @@ impl Sequence<RequestState> {
         // The newest token has not been computed, unless the step gave no token.
         let end = (self.tokens.len() - 1).clamp(chunk.positions.end, chunk.rows().end);
         let positions = chunk.positions.start..end;
-        Computed { id: self.arrival(), tokens: &self.tokens, kv: &self.kv, positions, first_row }
+        Computed { id: self.arrival(), tokens: &self.tokens, kv: &self.kv, positions, first_row, pending_draws: None }
+    }
+
+    /// The same for a chunk of the step in flight, which has these `draws`. `None` if its token was never drawn.
+    pub(crate) fn computing(&self, chunk: &Chunk, first_row: usize, draws: Range<usize>) -> Option<Computed<'_>> {
+        let has_tokens = chunk.positions.end <= self.tokens.len();
+        has_tokens.then(|| Computed {
+            id: self.arrival(),
+            tokens: &self.tokens,
+            kv: &self.kv,
+            positions: chunk.rows(),
+            first_row,
+            pending_draws: Some(draws),
+        })
     }
 
     /// Tells the caller that the request has left the queue, unless it has been told.
@@ -172,20 +221,29 @@ impl Sequence<RequestState> {
         }
     }
 
-    /// Appends the picks for a chunk that begins at `first_row` of the batch.
+    /// Appends the picks that score the prompt, for a chunk that begins at `first_row` of the batch.
     ///
     /// The logits at one position are about the token at the next.
-    pub(crate) fn add_picks(&self, chunk: &Chunk, first_row: usize, picks: &mut Vec<Pick>) {
+    pub(crate) fn add_prompt_picks(&mut self, chunk: &Chunk, first_row: usize, picks: &mut Vec<Pick>) {
+        let Some(PromptScores { top, requested, .. }) = &mut self.state.prompt_scores else { return };
+        // After a preemption, some of the chunk's positions have been scored already.
+        for position in *requested..chunk.positions.end.min(self.prompt_len - 1) {
+            let select = Select::Given(self.tokens[position + 1]);
+            picks.push(Pick { row: first_row + position - chunk.positions.start, select, logprobs: Some(*top) });
+            *requested += 1;
+        }
+    }
+
+    /// The same for the picks that draw its next tokens.
+    pub(crate) fn add_draws(&self, chunk: &Chunk, first_row: usize, picks: &mut Vec<Pick>) {
         let state = &self.state;
         let row_of = |position: usize| first_row + position - chunk.positions.start;
-        if let Some(PromptScores { top, scores }) = &state.prompt_scores {
-            // After a preemption, some of the chunk's positions have been scored already.
-            for position in scores.len()..chunk.positions.end.min(self.prompt_len - 1) {
-                let select = Select::Given(self.tokens[position + 1]);
-                picks.push(Pick { row: row_of(position), select, logprobs: Some(*top) });
-            }
-        }
         if chunk.positions.end < self.tokens.len() || state.max_tokens == 0 {
+            return;
+        }
+        if self.must_defer_draw() {
+            // This holds the place of the draw. If none replaces it, its result is dropped.
+            picks.push(Pick { row: first_row, select: Select::Given(0), logprobs: state.logprobs });
             return;
         }
         // Each row draws as plain decoding would, had it sampled the draft up to there.
@@ -200,7 +258,7 @@ impl Sequence<RequestState> {
         }
     }
 
-    /// Takes the results of the picks that `add_picks` made for this chunk. Gives how many draft tokens were right.
+    /// Takes the results of the picks that were added for this chunk. Gives how many draft tokens were right.
     pub(crate) fn take_results(&mut self, chunk: &Chunk, results: Vec<Option<Picked>>, time: StepTime) -> usize {
         self.was_preempted = false;
         if let Some(steps) = &mut self.state.steps {
@@ -222,8 +280,8 @@ impl Sequence<RequestState> {
         tokens: impl Iterator<Item = Result<Token, FailedPick>>,
     ) -> Result<(), FailedPick> {
         let Some(PromptScores { scores, .. }) = &mut self.state.prompt_scores else { return Ok(()) };
-        let unscored = self.prompt_len - 1 - scores.len();
-        for token in tokens.take(unscored) {
+        let in_chunk = chunk.positions.end.min(self.prompt_len - 1).saturating_sub(scores.len());
+        for token in tokens.take(in_chunk) {
             scores.extend(token?.logprobs);
         }
         if chunk.positions.end == self.tokens.len() {

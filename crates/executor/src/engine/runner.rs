@@ -1,6 +1,10 @@
 //! Runs scheduled steps on a device, which it owns.
 
-use hilt_kernels::{Device, DeviceError, Input, KvLayout, Operation, Pick, Picked, StateLayout, StepLimits};
+use std::collections::VecDeque;
+
+use hilt_kernels::{
+    Device, DeviceError, Draw, Input, KvEntry, KvLayout, Operation, Pick, Picked, Select, StateLayout, StepLimits,
+};
 
 use super::cache::{BlockId, BlockKey, CacheLayout, Destination, Import, KvType, SequenceKv};
 use super::config::EngineConfig;
@@ -22,18 +26,23 @@ pub(super) struct ModelRunner<D: Device> {
     kv_type: KvType,
     /// Set for a model with recurrent layers.
     states: Option<StateLayout>,
+    /// For each step in flight, oldest first, whether anything will ask for its results.
+    is_awaited: VecDeque<bool>,
 }
 
 /// Runs the draft head that was loaded with a model, on whichever device.
 pub(crate) trait HeadRunner {
-    /// Runs one step, and gives the result of each of its picks. No step of the model may be in flight.
+    /// Runs one step, and gives the result of each of its picks. A step without picks is not waited for. For any other, no step
+    /// of the model may be in flight.
     fn run_head(&mut self, step: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError>;
 }
 
 impl<D: Device> HeadRunner for ModelRunner<D> {
     fn run_head(&mut self, step: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError> {
+        let has_picks = !step.batch.picks.is_empty();
         self.decoder.forward_head(&mut self.device, step, &mut self.kv, &mut self.workspace);
-        self.device.wait()
+        self.is_awaited.push_back(has_picks);
+        if has_picks { self.wait() } else { Ok(Vec::new()) }
     }
 }
 
@@ -65,7 +74,8 @@ impl<D: Device> LoadedModel<D> {
         let kv_type = layout.kv_type(config.kv_type());
         // A type that this cache cannot be kept in is refused before any weights are read.
         layout.block_bytes(&device, KvLayout::TOKEN_GRANULE, kv_type)?;
-        let decoder = Decoder::load(&mut device, model, checkpoint, head, config.quantization, &layout.places())?;
+        let decoder =
+            Decoder::load(&mut device, model, checkpoint, head, config.quantization, &layout.places(kv_type))?;
         let workspace = decoder.alloc_workspace(&mut device, step_limits)?;
         let mut digest = model::digest(model, checkpoint)?;
         if let Some(head) = head {
@@ -108,7 +118,8 @@ impl<D: Device> LoadedModel<D> {
             tokens_per_block,
             block_bytes: block_bytes * layout.group_count(),
         };
-        Ok((ModelRunner { device, decoder, workspace, kv, block_bytes, kv_format, kv_type, states }, sizes))
+        let is_awaited = VecDeque::new();
+        Ok((ModelRunner { device, decoder, workspace, kv, block_bytes, kv_format, kv_type, states, is_awaited }, sizes))
     }
 }
 
@@ -125,67 +136,100 @@ impl<D: Device> ModelRunner<D> {
         &self.kv_format
     }
 
-    /// Starts a step that computes these chunks of the running sequences, one after another in a flat batch.
-    pub(super) fn submit<'a, T>(
-        &mut self,
-        scheduler: &Scheduler<T>,
-        chunks: impl Iterator<Item = &'a Chunk>,
-        picks: Vec<Pick>,
-    ) {
-        let mut step = Step::default();
-        let batch = &mut step.batch;
-        batch.picks = picks;
-        for chunk in chunks {
-            let sequence = scheduler.sequence(chunk);
-            batch.tokens.extend(chunk.positions.clone().map(|position| input_at(sequence, position)));
-            batch.tokens.extend(chunk.draft.iter().copied().map(Input::Token));
-            let rows = chunk.rows();
-            let blocks = sequence.kv.block_tables();
-            batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });
-            step.is_long.push(sequence.kv.is_long());
-            step.states.extend(scheduler.state_update(chunk));
-        }
-        self.submit_step(step);
-    }
-
-    pub(super) fn submit_step(&mut self, step: Step) {
+    pub(super) fn submit(&mut self, step: Step) {
         self.decoder.forward(&mut self.device, step, &mut self.kv, &mut self.workspace);
+        self.is_awaited.push_back(true);
     }
 
-    /// Waits for the oldest step that has been submitted, and gives the result of each of its picks.
+    pub(super) fn can_defer_picks(&self) -> bool {
+        self.device.supports(Operation::DeferredPicks)
+    }
+
+    /// Starts all of a step but its picks. Until [`submit_picks`](Self::submit_picks), the runner may only be waited on.
+    pub(super) fn submit_forward(&mut self, step: Step) {
+        self.decoder.compute_hidden_states(&mut self.device, step, &mut self.kv, &mut self.workspace);
+        self.device.launch_forward();
+    }
+
+    /// Ends that step, with each of these draws in place of the pick at its index.
+    pub(super) fn submit_picks(&mut self, draws: Vec<(usize, Draw)>) {
+        for (pick, draw) in draws {
+            self.device.replace_select(pick, Select::Draw(draw));
+        }
+        self.decoder.submit(&mut self.device, &self.workspace);
+        self.is_awaited.push_back(true);
+    }
+
+    /// Waits for the oldest step whose results are wanted, and gives the result of each of its picks.
     pub(super) fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
+        while self.is_awaited.pop_front() == Some(false) {
+            self.device.wait()?;
+        }
         self.device.wait()
     }
 
     /// Copies out the first `count` blocks of a sequence, and then its recurrent state at their end. `None` if it lacks that state.
     pub(super) fn export(&mut self, kv: &SequenceKv, count: usize) -> Result<Option<KvBlocks>, DeviceError> {
         let KvFormat { tokens_per_block, block_bytes, .. } = self.kv_format;
-        let state = match kv.state_at(count * tokens_per_block) {
-            Some(slot) => self.device.export_state(&self.kv, slot)?,
-            None if self.states.is_some() => return Ok(None),
-            None => Vec::new(),
-        };
-        let mut exported = Vec::with_capacity(count);
-        for index in 0..count {
-            exported
-                .push(self.export_block(&kv.blocks_at(index).expect("a sequence that exports keeps all its blocks"))?);
+        let state = kv.state_at(count * tokens_per_block);
+        if state.is_none() && self.states.is_some() {
+            return Ok(None);
         }
-        for part in state.chunks(block_bytes) {
+        let mut entries = Vec::new();
+        for index in 0..count {
+            let blocks = kv.blocks_at(index).expect("a sequence that exports keeps all its blocks");
+            entries.extend(blocks.into_iter().enumerate().map(|(group, block)| self.block_entry(group, block)));
+        }
+        entries.extend(state.map(KvEntry::State));
+
+        let mut parts = self.device.export_entries(&self.kv, &entries)?.into_iter();
+        let mut exported = Vec::with_capacity(count);
+        // A block of the `KvFormat` is the blocks that the groups have for the same tokens.
+        for _ in 0..count {
+            let mut groups = parts.by_ref().take(self.group_count());
+            let block = exported.push_mut(groups.next().unwrap_or_default());
+            block.reserve_exact(block_bytes - block.len());
+            groups.for_each(|group| block.extend(group));
+        }
+        for part in parts.next().unwrap_or_default().chunks(block_bytes) {
             exported.push_mut(part.to_vec()).resize(block_bytes, 0);
         }
         Ok(Some(KvBlocks(exported.into())))
     }
 
-    /// Copies out the blocks that the groups have for the same tokens, as one block of the [`KvFormat`].
-    fn export_block(&mut self, blocks: &[BlockId]) -> Result<Vec<u8>, DeviceError> {
-        if let [block] = *blocks {
-            return self.device.export_block(&self.kv, block);
+    /// Writes what has come from another worker.
+    pub(super) fn import(&mut self, imports: &[Import]) -> Result<(), DeviceError> {
+        let mut contents = Vec::with_capacity(imports.len());
+        for import in imports {
+            contents.push(match import.destination {
+                Destination::Block { group, block } => (self.block_entry(group, block), import.bytes(self.block_bytes)),
+                Destination::State { slot } => (KvEntry::State(slot), import.bytes(self.state_bytes())),
+            });
         }
-        let mut bytes = Vec::with_capacity(self.kv_format.block_bytes);
-        for (group, &block) in blocks.iter().enumerate() {
-            bytes.extend(self.device.export_group_block(&self.kv, group, block)?);
-        }
-        Ok(bytes)
+        let entries: Vec<_> = contents.iter().map(|(entry, bytes)| (*entry, &bytes[..])).collect();
+        self.import_entries(&entries)
+    }
+
+    pub(super) fn export_entries(&mut self, entries: &[KvEntry]) -> Result<Vec<Vec<u8>>, DeviceError> {
+        self.device.export_entries(&self.kv, entries)
+    }
+
+    pub(super) fn import_entries(&mut self, entries: &[(KvEntry, &[u8])]) -> Result<(), DeviceError> {
+        self.device.import_entries(&mut self.kv, entries)
+    }
+
+    /// The entry of the prefix cache that is in this block, or in this slot of state.
+    pub(super) fn entry(&self, key: BlockKey, block: BlockId) -> KvEntry {
+        if key.is_snapshot() { KvEntry::State(block) } else { self.block_entry(key.group as usize, block) }
+    }
+
+    /// A device without groups knows only plain blocks.
+    fn block_entry(&self, group: usize, block: BlockId) -> KvEntry {
+        if self.group_count() == 1 { KvEntry::Block(block) } else { KvEntry::GroupBlock { group, block } }
+    }
+
+    fn group_count(&self) -> usize {
+        self.kv_format.block_bytes / self.block_bytes
     }
 
     /// The size of an entry of the prefix cache, as it is exported.
@@ -197,41 +241,32 @@ impl<D: Device> ModelRunner<D> {
         self.states.map_or(0, StateLayout::slot_bytes)
     }
 
-    /// Copies out the entry that is in this block, or in this slot of state.
-    pub(super) fn export_entry(&mut self, key: BlockKey, block: BlockId) -> Result<Vec<u8>, DeviceError> {
-        if key.is_snapshot() {
-            self.device.export_state(&self.kv, block)
-        } else if self.block_bytes == self.kv_format.block_bytes {
-            // A device without groups has only this method.
-            self.device.export_block(&self.kv, block)
-        } else {
-            self.device.export_group_block(&self.kv, key.group as usize, block)
-        }
-    }
-
-    pub(super) fn import_entry(&mut self, key: BlockKey, block: BlockId, bytes: &[u8]) -> Result<(), DeviceError> {
-        if key.is_snapshot() {
-            return self.device.import_state(&mut self.kv, block, bytes);
-        }
-        self.device.import_group_block(&mut self.kv, key.group as usize, block, bytes)
-    }
-
     /// Names all that decides the bytes of its KV, but for the model.
     pub(super) fn describe_kv(&self) -> String {
         format!("{} {} {:?}", self.device.describe_arithmetic(), self.kv_type, self.kv_format)
     }
+}
 
-    pub(super) fn import(&mut self, import: &Import) -> Result<(), DeviceError> {
-        match import.destination {
-            Destination::Block { group, block } => {
-                self.device.import_group_block(&mut self.kv, group, block, &import.bytes(self.block_bytes))
-            }
-            Destination::State { slot } => {
-                let len = self.state_bytes();
-                self.device.import_state(&mut self.kv, slot, &import.bytes(len))
-            }
-        }
+/// The step that computes these chunks of the running sequences, one after another in a flat batch.
+pub(super) fn step_of<'a, T>(
+    scheduler: &Scheduler<T>,
+    chunks: impl Iterator<Item = &'a Chunk>,
+    picks: Vec<Pick>,
+) -> Step {
+    let mut step = Step::default();
+    let batch = &mut step.batch;
+    batch.picks = picks;
+    for chunk in chunks {
+        let sequence = scheduler.sequence(chunk);
+        batch.tokens.extend(chunk.positions.clone().map(|position| input_at(sequence, position)));
+        batch.tokens.extend(chunk.draft.iter().copied().map(Input::Token));
+        let rows = chunk.rows();
+        let blocks = sequence.kv.block_tables();
+        batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });
+        step.is_long.push(sequence.kv.is_long());
+        step.states.extend(scheduler.state_update(chunk));
     }
+    step
 }
 
 /// Refuses a model that needs an operation which the device lacks, before any weights are read.
@@ -245,6 +280,7 @@ fn check_operations<'a>(
         .any(Checkpoint::has_encoded_weights)
         .then_some((Operation::EncodedWeights, "its weights are quantized"));
     let for_kv = config.kv_integers.map(|_| (Operation::IntegerKv, "its KV cache is to hold integers"));
+    let for_kv = for_kv.or(config.kv_fp8.then_some((Operation::Fp8Kv, "its KV cache is to hold FP8")));
     let for_drafts = config.draft_model.as_ref().map(|_| (Operation::Share, "it has a draft model"));
     let for_head = config.draft_head.as_ref().map(|_| (Operation::DraftHead, "it has a draft head"));
     for (operation, reason) in

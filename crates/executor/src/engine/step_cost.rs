@@ -56,6 +56,11 @@ impl StepCost {
         self.short_step.trusted().hypot(self.per_row() * rows as f64)
     }
 
+    /// The time of the shortest step.
+    pub(crate) fn short_step(self) -> Duration {
+        Duration::from_secs_f64(self.short_step.trusted())
+    }
+
     /// About how many rows a step can have before their arithmetic takes longer than reading the weights.
     pub(crate) fn free_rows(self) -> f64 {
         if self.per_row() > 0.0 { self.short_step.trusted() / self.per_row() } else { 0.0 }

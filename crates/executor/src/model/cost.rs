@@ -90,7 +90,7 @@ impl Cost {
     }
 
     /// Rows are taken to choose their experts evenly, as they do with random weights.
-    fn experts(experts: ExpertsSpec, rows: usize, hidden: usize) -> Self {
+    pub(crate) fn experts(experts: ExpertsSpec, rows: usize, hidden: usize) -> Self {
         let ExpertsSpec { count, expert, routing, storage, .. } = experts;
         let weights = expert.weights(experts.width(hidden));
         let format = match storage {

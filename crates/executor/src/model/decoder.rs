@@ -118,7 +118,13 @@ impl<D: Device> Decoder<D> {
     }
 
     /// Submits one step. Its picks come from [`Device::wait`].
-    pub(crate) fn forward(
+    pub(crate) fn forward(&self, device: &mut D, step: Step, kv: &mut D::KvCache, workspace: &mut Workspace<D>) {
+        self.compute_hidden_states(device, step, kv, workspace);
+        self.submit(device, workspace);
+    }
+
+    /// Begins a step, and takes it as far as the input of the output head.
+    pub(crate) fn compute_hidden_states(
         &self,
         device: &mut D,
         Step { batch, is_long, states }: Step,
@@ -156,7 +162,11 @@ impl<D: Device> Decoder<D> {
         self.capture(context, Tap::Layer(self.layers.len()), residual);
         self.norm.forward(context.device, residual, normed);
         self.capture(context, Tap::FinalNorm, normed);
-        self.embeddings.submit(device, normed);
+    }
+
+    /// Ends the step that has its hidden states in the workspace.
+    pub(crate) fn submit(&self, device: &mut D, workspace: &Workspace<D>) {
+        self.embeddings.submit(device, &workspace.normed);
     }
 
     /// Submits one step of the draft head, which the decoder must have. Its picks come from [`Device::wait`].

@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use hilt_kernels::{Cuda, CudaOptions, Device, DeviceError, Gate, GemmTime, Heads, RecurrentHeads};
+use hilt_kernels::{
+    Cuda, CudaOptions, Device, DeviceError, Gate, GemmTime, Heads, Quantization, RecurrentHeads, TileTable,
+    TimedWeights,
+};
 
 use super::{Timing, Timings};
 use crate::model::{Cost, ModelConfig, Preset};
@@ -10,6 +13,18 @@ use crate::{Engine, EngineConfig, Event, Executor, FinishReason, Metrics, Reques
 
 /// The share of the GPU's free memory that a model's KV may take.
 const MEMORY_FRACTION: f64 = 0.9;
+
+/// The tensor cores multiply FP8 this many times as fast as bf16.
+const FP8_SPEEDUP: f64 = 2.0;
+/// The formats that Llama's GEMMs are timed in besides bf16. Between them they reach every kernel of Hopper's but MXFP4's.
+const FORMATS: [(&str, TimedWeights); 6] = [
+    ("fp8", TimedWeights::Rounded(Quantization::Fp8)),
+    ("block fp8", TimedWeights::Named("FP8 in blocks")),
+    ("int8", TimedWeights::Rounded(Quantization::Int8)),
+    ("int4", TimedWeights::Rounded(Quantization::Int4)),
+    ("gptq", TimedWeights::Named("GPTQ")),
+    ("nvfp4", TimedWeights::Named("NVFP4")),
+];
 
 struct Sizes {
     models: [(Preset, ModelConfig); 2],
@@ -22,6 +37,10 @@ struct Sizes {
     /// How long a round of a kernel's turns lasts.
     span: Duration,
     gemm_rows: &'static [usize],
+    /// Those of the other formats.
+    quantized_rows: &'static [usize],
+    /// A context beside which a full batch of short ones is timed.
+    long_context: usize,
     batches: [usize; 3],
     prompt: usize,
     /// The tokens that each sequence decodes.
@@ -36,7 +55,9 @@ impl Sizes {
             side: 8192,
             spread: 400 << 20,
             span: Duration::from_millis(10),
-            gemm_rows: &[1, 32, 256, 1000, 8192],
+            gemm_rows: &[1, 32, 256, 512, 1000, 8192],
+            quantized_rows: &[1, 32, 512, 8192],
+            long_context: 32_000,
             batches: [1, 32, 256],
             prompt: 1000,
             steps: 48,
@@ -51,6 +72,8 @@ impl Sizes {
             spread: 1 << 16,
             span: Duration::ZERO,
             gemm_rows: &[1, 70],
+            quantized_rows: &[1],
+            long_context: 200,
             batches: [1, 2, 3],
             prompt: 40,
             steps: 8,
@@ -66,9 +89,16 @@ impl Sizes {
 
 /// Times the first GPU, at real sizes or at `tiny` ones. It must not be called on an async runtime.
 pub fn time_cuda(tiny: bool, options: CudaOptions) -> Result<Timings, StartError> {
+    time_tuned_cuda(tiny, options, &TileTable::default())
+}
+
+/// The same with the tiles of this table.
+pub fn time_tuned_cuda(tiny: bool, options: CudaOptions, table: &TileTable) -> Result<Timings, StartError> {
+    let open =
+        |memory_fraction| Cuda::with_options(memory_fraction, options).map(|gpu| gpu.with_tile_table(table.clone()));
     let sizes = if tiny { Sizes::tiny() } else { Sizes::real() };
     let Sizes { side, spread, span, .. } = sizes;
-    let mut gpu = Cuda::with_options(0.0, options)?;
+    let mut gpu = open(0.0)?;
     let copy = gpu.time_copy(2 * spread, span)?;
     let square = gpu.time_gemm((side, side, None), &[side], 1, span)?[0];
     let fastest = square.cublas.unwrap_or(Duration::MAX).min(square.hilt);
@@ -83,29 +113,39 @@ pub fn time_cuda(tiny: bool, options: CudaOptions) -> Result<Timings, StartError
     };
     timings.add_gemm(format!("square GEMM of {side}"), Cost::linear(side, side * side), square);
     for (preset, model) in &sizes.models {
-        time_kernels(&mut gpu, (preset.name(), model), &sizes, &mut timings)?;
+        time_layers(&mut gpu, (preset.name(), model), &sizes, &mut timings)?;
+        time_attention(&mut gpu, (preset.name(), model.heads), &sizes, &mut timings)?;
     }
     time_recurrent_layers(&mut gpu, &sizes, &mut timings)?;
     time_latent_attention(&mut gpu, &sizes, &mut timings)?;
     drop(gpu);
 
     let runtime = tokio::runtime::Builder::new_current_thread().build().map_err(DeviceError::from)?;
-    for (preset, model) in &sizes.models {
+    let [llama, gpt_oss] = &sizes.models;
+    for ((preset, model), quantization, suffix) in [
+        (llama, Quantization::None, ""),
+        (llama, Quantization::Fp8, " in fp8"),
+        (llama, Quantization::Int4, " in int4"),
+        (gpt_oss, Quantization::None, ""),
+    ] {
+        let name = format!("{}{suffix}", preset.name());
         let most = sizes.batches[2];
         let context = (sizes.prompt + sizes.steps).next_multiple_of(32);
         let pool = (most + 1) * context;
         let config = EngineConfig {
+            quantization,
+            kv_fp8: quantization == Quantization::Fp8,
             kv_max_tokens: Some(pool),
             max_seq_len: Some(pool.min(model.context)),
             ..EngineConfig::for_gpu()
         };
-        match Engine::with_random_weights(Cuda::with_options(MEMORY_FRACTION, options)?, model, &config) {
+        match Engine::with_random_weights(open(MEMORY_FRACTION)?, model, &config) {
             Err(StartError::Device(cause @ DeviceError::OutOfDeviceMemory { .. })) => {
-                tracing::warn!("{} is not timed: {cause}", preset.name());
+                tracing::warn!("{name} is not timed: {cause}");
             }
             engine => {
                 let engine = engine?;
-                runtime.block_on(time_model(&engine, (preset.name(), model), &sizes, &mut timings))?;
+                runtime.block_on(time_model(&engine, (&name, model, &config), &sizes, &mut timings))?;
                 engine.shut_down();
             }
         }
@@ -113,30 +153,62 @@ pub fn time_cuda(tiny: bool, options: CudaOptions) -> Result<Timings, StartError
     Ok(timings)
 }
 
-fn time_kernels(
+fn time_layers(
     gpu: &mut Cuda,
     (name, model): (&str, &ModelConfig),
     sizes: &Sizes,
     timings: &mut Timings,
 ) -> Result<(), DeviceError> {
     let ModelConfig { hidden, intermediate, heads, .. } = *model;
-    let layers = [
-        ("qkv", (hidden, heads.qkv_width(), None)),
-        ("o", (heads.query * heads.dim, hidden, None)),
-        ("gate_up", (hidden, 2 * intermediate, Some(Gate::SwiGlu))),
-        ("down", (intermediate, hidden, None)),
-    ];
-    // cuBLAS has nothing to set beside experts in MXFP4, which are timed as part of their model.
-    for &(layer, shape @ (inputs, outputs, _)) in &layers[..if model.experts.is_some() { 2 } else { 4 }] {
-        for (&rows, time) in
-            sizes.gemm_rows.iter().zip(gpu.time_gemm(shape, sizes.gemm_rows, sizes.spread, sizes.span)?)
-        {
-            timings.add_gemm(format!("{name} {layer}, {rows} rows"), Cost::linear(rows, inputs * outputs), time);
+    let mut layers = vec![("qkv", (hidden, heads.qkv_width(), None)), ("o", (heads.query * heads.dim, hidden, None))];
+    let mut formats = vec![(name.to_owned(), TimedWeights::BF16, sizes.gemm_rows)];
+    if let Some(experts) = model.spec().first_experts() {
+        let shape = [hidden, intermediate, experts.count, experts.routing.top_k];
+        let times = gpu.time_experts(TimedWeights::Mxfp4, shape, sizes.gemm_rows, sizes.span)?;
+        for (&rows, time) in sizes.gemm_rows.iter().zip(times) {
+            timings.add(format!("{name} experts, {rows} rows"), Cost::experts(experts, rows, hidden), time);
+        }
+    } else {
+        layers.push(("gate_up", (hidden, 2 * intermediate, Some(Gate::SwiGlu))));
+        layers.push(("down", (intermediate, hidden, None)));
+        formats.extend(FORMATS.map(|(format, weights)| (format!("{name} in {format}"), weights, sizes.quantized_rows)));
+    }
+    for (name, weights, counts) in formats {
+        let storage = weights.storage();
+        let is_fp8 = weights != TimedWeights::BF16 && !storage.is_integer();
+        for &(layer, shape @ (inputs, outputs, _)) in &layers {
+            for (&rows, time) in counts.iter().zip(gpu.time_linear(weights, shape, counts, sizes.spread, sizes.span)?) {
+                let flops = Cost::linear(rows, inputs * outputs).flops / if is_fp8 { FP8_SPEEDUP } else { 1.0 };
+                let cost = Cost { bytes: (outputs * storage.packed_row_bytes(inputs)) as f64, flops };
+                timings.add_gemm(format!("{name} {layer}, {rows} rows"), cost, time);
+            }
         }
     }
-    for (work, shape) in sizes.mixer_work(8) {
-        let time = gpu.time_attention(heads, shape, sizes.spread, sizes.span)?;
-        timings.add(format!("{name} attention, {work}"), Cost::attention(heads, shape, None), time);
+    Ok(())
+}
+
+fn time_attention(
+    gpu: &mut Cuda,
+    (name, heads): (&str, Heads),
+    sizes: &Sizes,
+    timings: &mut Timings,
+) -> Result<(), DeviceError> {
+    let even = sizes.mixer_work(8).map(|(work, [sequences, new, context])| (work, new, vec![context; sequences]));
+    let mut work: Vec<_> = even.collect();
+    let long_prompt = sizes.long_context / 4;
+    work.push((format!("prefill 1 of {long_prompt}"), long_prompt, vec![long_prompt]));
+    let mut uneven = vec![sizes.prompt / 10; sizes.batches[2] - 1];
+    uneven.push(sizes.long_context);
+    work.push((format!("decode {}, one long", uneven.len()), 1, uneven));
+    for (is_fp8, kind) in [(false, ""), (true, " on fp8")] {
+        for (work, new, contexts) in &work {
+            let time = gpu.time_paged_attention((heads, is_fp8), *new, contexts, sizes.spread, sizes.span)?;
+            let mut cost: Cost = contexts.iter().map(|&context| Cost::attention(heads, [1, *new, context], None)).sum();
+            if is_fp8 {
+                cost.bytes /= 2.0;
+            }
+            timings.add(format!("{name} attention{kind}, {work}"), cost, time);
+        }
     }
     Ok(())
 }
@@ -169,8 +241,9 @@ fn time_latent_attention(gpu: &mut Cuda, sizes: &Sizes, timings: &mut Timings) -
     const LATENT: usize = 512;
     for query in [20_usize, 128] {
         let heads = Heads { query: query.div_ceil(sizes.head_divisor), kv: 1, dim: LATENT + 64 };
-        for (work, shape) in sizes.mixer_work(1) {
-            let time = gpu.time_latent_attention((heads, LATENT), shape, sizes.spread, sizes.span)?;
+        for (work, shape @ [sequences, new, context]) in sizes.mixer_work(1) {
+            let contexts = vec![context; sequences];
+            let time = gpu.time_latent_attention((heads, LATENT), new, &contexts, sizes.spread, sizes.span)?;
             // The cache has keys and no values. Scores take the whole key, and the sums only its latent.
             let bytes = Cost::attention(heads, shape, None).bytes / 2.0;
             let flops = Cost::attention(Heads { dim: (heads.dim + LATENT) / 2, ..heads }, shape, None).flops;
@@ -182,11 +255,24 @@ fn time_latent_attention(gpu: &mut Cuda, sizes: &Sizes, timings: &mut Timings) -
 
 async fn time_model(
     engine: &Engine,
-    (name, model): (&str, &ModelConfig),
+    (name, model, config): (&str, &ModelConfig, &EngineConfig),
     sizes: &Sizes,
     timings: &mut Timings,
 ) -> Result<(), DeviceError> {
     let &Sizes { prompt, steps, .. } = sizes;
+    let step_cost = |shape: [usize; 3]| {
+        let cost = Cost::step(model, shape);
+        if config.quantization == Quantization::None {
+            return cost;
+        }
+        let attention = Cost::all_attention(model, shape);
+        let kv_bytes = if config.kv_fp8 { attention.bytes / 2.0 } else { attention.bytes };
+        let speedup = if config.quantization == Quantization::Fp8 { FP8_SPEEDUP } else { 1.0 };
+        Cost {
+            bytes: engine.weight_totals().bytes + kv_bytes,
+            flops: attention.flops + (cost.flops - attention.flops) / speedup,
+        }
+    };
     let mut rng = fastrand::Rng::with_seed(1);
     let mut prompts = |count: usize| -> Vec<Vec<u32>> {
         (0..count).map(|_| (0..prompt).map(|_| rng.u32(..model.vocab as u32)).collect()).collect()
@@ -202,14 +288,14 @@ async fn time_model(
         let prompts = prompts(batch);
         let started = Instant::now();
         generate(engine, &prompts, 1).await?;
-        let cost = Cost::step(model, [batch, prompt, prompt]);
+        let cost = step_cost([batch, prompt, prompt]);
         let time = started.elapsed();
         timings.add_model(format!("{name} prefill {batch} of {prompt}"), cost, time, batch * prompt);
 
         // The prompts are now cached. The first and last steps are left out, since not all sequences are in them.
         let last = generate(engine, &prompts, steps).await?;
         let time = (last[steps * 3 / 4].span.end - last[steps / 4].span.end) / (steps / 2) as u32;
-        let cost = Cost::step(model, [batch, 1, prompt + steps / 2]);
+        let cost = step_cost([batch, 1, prompt + steps / 2]);
         timings.add_model(format!("{name} decode {batch} after {prompt}"), cost, time, batch);
     }
     Ok(())

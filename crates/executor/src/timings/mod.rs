@@ -2,13 +2,17 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "cuda")]
+mod tuning;
 
 use std::fmt;
 
 use serde::Serialize;
 
 #[cfg(feature = "cuda")]
-pub use self::cuda::time_cuda;
+pub use self::cuda::{time_cuda, time_tuned_cuda};
+#[cfg(feature = "cuda")]
+pub use self::tuning::tune_cuda;
 
 /// How fast a device is, beside its own ceilings.
 #[derive(Clone, Debug, Serialize)]
@@ -32,7 +36,7 @@ pub struct Timing {
     pub microseconds: f64,
     /// The fewest bytes that it must move.
     pub bytes: f64,
-    /// The arithmetic that it must do.
+    /// The arithmetic that it must do. What can be done in FP8 counts half.
     pub flops: f64,
     /// The time that the slower of those takes at the ceiling's rate, over the time taken.
     pub share_of_ceiling: f64,
@@ -47,14 +51,14 @@ impl fmt::Display for Timings {
         let bytes = self.bytes_per_second / 1e9;
         let flops = self.flops_per_second / 1e12;
         writeln!(out, "{}: copies {bytes:.0} GB/s, multiplies at {flops:.0} TFLOP/s", self.device)?;
-        writeln!(out, "  {:44}{:>12}{:>12}{:>11}{:>10}", "", "µs", "of ceiling", "of cuBLAS", "tokens/s")?;
+        writeln!(out, "  {:56}{:>12}{:>12}{:>11}{:>10}", "", "µs", "of ceiling", "of cuBLAS", "tokens/s")?;
         let percent = |share: f64| format!("{:.0}%", 100.0 * share);
         for Timing { name, microseconds, share_of_ceiling, cublas_microseconds, tokens_per_second, .. } in &self.timings
         {
             let cublas = cublas_microseconds.map(|theirs| percent(theirs / microseconds)).unwrap_or_default();
             let tokens = tokens_per_second.map(|rate| format!("{rate:.0}")).unwrap_or_default();
             let line =
-                format!("{name:44}{microseconds:>12.1}{:>12}{cublas:>11}{tokens:>10}", percent(*share_of_ceiling));
+                format!("{name:56}{microseconds:>12.1}{:>12}{cublas:>11}{tokens:>10}", percent(*share_of_ceiling));
             writeln!(out, "  {}", line.trim_end())?;
         }
         Ok(())

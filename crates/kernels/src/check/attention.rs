@@ -4,10 +4,11 @@
 
 use fastrand::Rng;
 
+use super::quantized::tolerance;
 use super::{Finding, deviation, exact_matrix, random};
 use crate::{
-    AttentionOptions, Batch, Device, DeviceError, Dtype, Heads, Input, KvGroups, KvIntegers, KvLayout, Operation,
-    Reference, Sequence, StepLimits,
+    AttentionOptions, Batch, Device, DeviceError, Dtype, Heads, Input, KvGroups, KvIntegers, KvLayout, KvScales,
+    Operation, Reference, Sequence, StepLimits,
 };
 
 /// The distinct rows of queries, keys and values.
@@ -22,6 +23,7 @@ pub fn integer_kv<D: Device>(device: &mut D, integers: KvIntegers) -> Result<Vec
     let scene = Scene {
         heads: Heads { query: 2, kv: 1, dim: 64 },
         kv: (Dtype::F16, Some(integers)),
+        fp8: None,
         window: None,
         prefix: 256,
         steps: vec![vec![7, 1], vec![1, 1]],
@@ -31,6 +33,31 @@ pub fn integer_kv<D: Device>(device: &mut D, integers: KvIntegers) -> Result<Vec
     Ok(vec![Finding { name: format!("attention on {integers} KV"), error: scene.error(device)?, tolerance: TOLERANCE }])
 }
 
+/// Checks attention over a pool in FP8, and over one in `kv` beside it, for heads of this width. A prompt and a single token
+/// each follow a `prefix` of whole blocks. There are no findings for a device that cannot keep FP8.
+pub fn fp8_kv<D: Device>(device: &mut D, kv: Dtype, dim: usize, prefix: usize) -> Result<Vec<Finding>, DeviceError> {
+    if !device.supports(Operation::Fp8Kv) {
+        return Ok(Vec::new());
+    }
+    // The largest values saturate. Neither scale is a power of two, which would hide where it is left out.
+    let scales = KvScales { key: 0.007, value: 0.004 };
+    let check = |fp8: Option<KvScales>| {
+        let scene = Scene {
+            heads: Heads { query: 4, kv: 1, dim },
+            kv: (kv, None),
+            fp8,
+            window: None,
+            prefix,
+            steps: vec![vec![17, 1]],
+            shares_blocks: true,
+            moves_blocks: fp8.is_some(),
+        };
+        let name = if fp8.is_some() { "attention on fp8 KV" } else { "attention after a prefix" };
+        Ok(Finding { name: name.into(), error: scene.error(device)?, tolerance: tolerance::<D>().max(TOLERANCE) })
+    };
+    [Some(scales), None].into_iter().map(check).collect()
+}
+
 /// The reference does not round queries and weights to 16 bits.
 const TOLERANCE: f32 = 1e-3;
 
@@ -38,6 +65,8 @@ const TOLERANCE: f32 = 1e-3;
 struct Scene {
     heads: Heads,
     kv: (Dtype, Option<KvIntegers>),
+    /// If set, the pool holds FP8 instead.
+    fp8: Option<KvScales>,
     window: Option<usize>,
     /// The tokens that all sequences begin with, which are only stored. They fill whole blocks.
     prefix: usize,
@@ -70,7 +99,11 @@ impl Scene {
         let sinks = Some(device.load_vector(&random(rng, heads.query, 3.0))?);
         let options = AttentionOptions { window: self.window, sinks };
         let layout = KvLayout { layers: 1, heads, blocks, tokens_per_block: BLOCK, dtype };
-        let mut kv = device.alloc_kv_groups(&KvGroups::new(vec![layout])?.with_integers(integers))?;
+        let groups = KvGroups::new(vec![layout])?.with_integers(integers).with_fp8(self.fp8.is_some())?;
+        let mut kv = device.alloc_kv_groups(&groups)?;
+        if let Some(scales) = self.fp8 {
+            device.set_kv_scales(&mut kv, 0, scales);
+        }
         device.reserve(StepLimits { rows, sequences, context, heads, hidden: 1, vocab: 1 })?;
         let mut qkv = device.alloc_buffer(rows, heads.qkv_width())?;
         let mut angles = device.alloc_buffer(rows, heads.dim)?;
@@ -145,6 +178,7 @@ mod tests {
             Scene {
                 heads: Heads { query: kv_heads * rng.usize(1..5), kv: kv_heads, dim },
                 kv,
+                fp8: None,
                 window: rng.choice([None, None, Some(1), Some(40), Some(300)]).unwrap(),
                 prefix: rng.choice([32, 224, 256, 512, 544]).unwrap(),
                 steps: (0..3).map(|_| (0..sequences).map(|_| rng.choice([1, 1, 2, 35]).unwrap()).collect()).collect(),

@@ -24,6 +24,7 @@ pub fn encoded<D: Device>(
     let storages: Vec<_> = encodings().into_iter().map(|(name, encoding)| (name, Storage::Encoded(encoding))).collect();
     let named = |wanted: &str| storages.iter().find(|(name, _)| *name == wanted).expect("it is in the list").1;
     let [q2_k, q4_k, q6_k, nvfp4, awq, fp8] = ["Q2_K", "Q4_K", "Q6_K", "NVFP4", "AWQ", "FP8"].map(named);
+    let [fp8_rows, fp8_blocks, gptq] = ["FP8 by row", "FP8 in blocks", "GPTQ"].map(named);
     let plain = Storage::Plain(Format::Float(Dtype::F16));
 
     let mut layers = Vec::new();
@@ -36,7 +37,11 @@ pub fn encoded<D: Device>(
         ("mixed encodings", Layer::random(rng, &mixed, inputs, None)),
         ("mixed encodings", Layer::random(rng, &[(q4_k, outputs), (q2_k, outputs)], inputs, gate)),
         ("Q4_K", Layer::random(rng, &[(q4_k, 2 * outputs)], inputs, gate)),
+        ("GPTQ", Layer::random(rng, &[(gptq, 5), (gptq, outputs)], inputs, None)),
+        ("FP8 in blocks", Layer::random(rng, &[(fp8_rows, outputs), (fp8_blocks, outputs)], inputs, gate)),
         ("columns out of order", Layer::random(rng, &[(awq, 5), (awq, outputs)], inputs, None).shuffled(rng)),
+        ("columns out of order", Layer::random(rng, &[(gptq, outputs)], inputs, None).shuffled(rng)),
+        ("mixed encodings", Layer::random(rng, &[(q2_k, 1), (awq, 2), (plain, 1)].repeat(3), inputs, None)),
     ]);
 
     let reference = &mut Reference::rounding_like(device);
@@ -59,6 +64,10 @@ pub fn encoded<D: Device>(
         Expert {
             gate_up: Layer::random(rng, &[(q4_k, outputs), (plain, outputs)], inputs, gate),
             down: Layer::random(rng, &[(fp8, inputs)], outputs, None),
+        },
+        Expert {
+            gate_up: Layer::random(rng, &[(fp8_blocks, 2 * outputs)], inputs, gate),
+            down: Layer::random(rng, &[(gptq, inputs)], outputs, None).shuffled(rng),
         },
     ];
     let scores = random(rng, x.len() / inputs * experts.len(), 1.0);

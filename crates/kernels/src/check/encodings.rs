@@ -20,6 +20,7 @@ pub fn encodings() -> Vec<(&'static str, Encoding)> {
     vec![
         ("Q2_K", with_min(k_quant(integers(2, 0), Number::U4, 16))),
         ("Q3_K", k_quant(integers(3, 4), Number::I8, 16)),
+        ("Q4_0", symmetric(integers(4, 8), f16, 32)),
         ("Q4_1", with_min(symmetric(integers(4, 0), f16, 32))),
         ("Q4_K", with_min(k_quant(integers(4, 0), Number::I8, 32))),
         ("Q5_0", symmetric(integers(5, 16), f16, 32)),
@@ -30,10 +31,13 @@ pub fn encodings() -> Vec<(&'static str, Encoding)> {
         ("NVFP4", Encoding { codes: Codes::DOUBLED_E2M1, scale: nvfp4_scale, offset: Offset::None }),
         ("W8A8", symmetric(integers(8, 128), bf16, 1 << 20)),
         ("AWQ", with_zero_point(integers(4, 8), 64)),
+        ("GPTQ", with_zero_point(integers(4, 8), 128)),
         ("GPTQ in 3 bits", with_zero_point(integers(3, 4), 32)),
         ("GPTQ in 3 bits, in groups of 16", with_zero_point(integers(3, 4), 16)),
         ("GPTQ in 8 bits", with_zero_point(integers(8, 128), 16)),
         ("FP8", symmetric(Codes::E4m3, f32, 48)),
+        ("FP8 by row", symmetric(Codes::E4m3, f32, 1 << 20)),
+        ("FP8 in blocks", symmetric(Codes::E4m3, f32, 128)),
     ]
 }
 

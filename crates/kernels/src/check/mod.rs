@@ -7,6 +7,7 @@ mod attention;
 mod draws;
 mod encoded;
 mod encodings;
+mod fp8_inputs;
 mod latent;
 mod optional;
 mod plumbing;
@@ -18,14 +19,17 @@ mod wide_layer;
 
 use fastrand::Rng;
 
-pub use self::attention::integer_kv;
+pub use self::attention::{fp8_kv, integer_kv};
 pub use self::draws::draws;
 pub use self::encoded::encoded;
 #[doc(hidden)]
 pub use self::encodings::{encodings, random_rows};
+pub use self::fp8_inputs::fp8_inputs;
 pub use self::latent::{LatentShape, latent};
 pub use self::optional::optional;
 pub use self::plumbing::plumbing;
+#[cfg(feature = "cuda")]
+pub(crate) use self::quantized::outputs_by_height;
 pub use self::quantized::quantized;
 pub use self::recurrent::recurrent;
 pub use self::trial::{Trace, Trial};
@@ -98,7 +102,11 @@ pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckErr
         optional(device, kv, width)?.iter().try_for_each(Finding::check)?;
     }
     mixers(device, kv)?.iter().try_for_each(Finding::check)?;
-    encoded(device, [9, 72], &[2, 33])?.iter().try_for_each(Finding::check)?;
+    encoded(device, [9, 72], &[2, 70])?.iter().try_for_each(Finding::check)?;
+    for dim in head_widths(device) {
+        fp8_kv(device, kv, dim, 64)?.iter().try_for_each(Finding::check)?;
+    }
+    fp8_inputs(device, kv, 64, &[70, 1])?.iter().try_for_each(Finding::check)?;
     draws(device, 1, 300)?.iter().try_for_each(Finding::check)
 }
 
@@ -136,10 +144,23 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     findings.extend(latent(device, kv, LatentShape { heads: 5, latent: 512, rope: 64, prompt: 70 })?);
     findings.extend(draws(device, 2, 9000)?);
     findings.extend(encoded(device, [70, 544], &[1, 2, 3, 4, 5, 35])?);
+    for dim in head_widths(device) {
+        findings.extend(fp8_kv(device, kv, dim, 448)?);
+        findings.extend(fp8_inputs(device, kv, dim, &[140, 1, 20])?);
+    }
+    if device.rounding().multiplies_in_fp8 {
+        findings.extend(quantized(device, 70, 544)?);
+        findings.extend(encoded(device, [9, 300], &[12, 60, 90, 120, 180, 280])?);
+    }
     for integers in [KvIntegers::Int16, KvIntegers::Int8] {
         findings.extend(integer_kv(device, integers)?);
     }
     Ok(merge(findings))
+}
+
+/// One for each kernel of attention that a device is likely to have.
+fn head_widths<D: Device>(device: &D) -> Vec<usize> {
+    if device.supports(Operation::WideHeads) { vec![64, 128, 256, 512] } else { vec![64, 128] }
 }
 
 /// Recurrent layers and latent attention, at small and ragged shapes.
@@ -205,7 +226,7 @@ fn exact_matrix<D: Device>(device: &mut D, values: &[f32], inputs: usize) -> Res
 }
 
 /// Rows of weights whose sums with inputs near 1 are near 1.
-fn random_weights(rng: &mut Rng, format: Format, rows: usize, inputs: usize) -> Vec<u8> {
+pub(crate) fn random_weights(rng: &mut Rng, format: Format, rows: usize, inputs: usize) -> Vec<u8> {
     match format {
         Format::Float(dtype) => dtype.encode(&random(rng, rows * inputs, 2.0 / (inputs as f32).sqrt())),
         Format::Mxfp4 => random_mxfp4(rng, rows * format.row_bytes(inputs)),

@@ -23,6 +23,7 @@ pub fn quantized<D: Device>(device: &mut D, outputs: usize, inputs: usize) -> Re
     let kinds = [
         ("int8", bf16, Quantization::Int8, inputs),
         ("int4", bf16, Quantization::Int4, inputs),
+        ("fp8", bf16, Quantization::Fp8, inputs),
         ("mxfp4 on integers", Format::Mxfp4, Quantization::Int8, inputs.next_multiple_of(CODE_GROUP)),
     ];
     let rng = &mut Rng::with_seed(9);
@@ -60,7 +61,7 @@ fn run<D: Device>(device: &mut D, source: &MatrixSource<'_>, x: &[f32]) -> Resul
 }
 
 /// A layer's outputs for the last rows of `x`, as many as each height says. If it can be an embedding, its last rows follow.
-pub(super) fn outputs_by_height<D: Device>(
+pub(crate) fn outputs_by_height<D: Device>(
     device: &mut D,
     matrix: &D::Matrix,
     [outputs, inputs]: [usize; 2],

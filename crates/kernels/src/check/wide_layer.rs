@@ -6,6 +6,7 @@
 use fastrand::Rng;
 
 use super::{Finding, deviation, exact_matrix, random, random_weights, results};
+use crate::weights::MXFP4_BLOCK_BYTES;
 use crate::{
     Batch, Device, DeviceError, Expert, Format, Gate, Heads, Input, MXFP4_BLOCK, MatrixSource, Pick, Quantization,
     Reference, Routing, Select, Sequence, StepLimits, Write,
@@ -22,6 +23,7 @@ const TOLERANCE: f32 = 3e-2;
 #[derive(Clone, Copy)]
 pub(crate) struct WideLayer {
     pub(crate) format: Format,
+    pub(crate) quantization: Quantization,
     pub(crate) hidden: usize,
     /// The least width of the gated rows. It is rounded up to whole copies.
     pub(crate) intermediate: usize,
@@ -40,7 +42,13 @@ struct Outputs {
 
 impl WideLayer {
     pub(crate) fn name(&self) -> String {
-        let format = if self.format == Format::Mxfp4 { "mxfp4" } else { "bf16" };
+        let format = match (self.format, self.quantization) {
+            (Format::Mxfp4, _) => "mxfp4",
+            (_, Quantization::None) => "bf16",
+            (_, Quantization::Int8) => "int8",
+            (_, Quantization::Int4) => "int4",
+            (_, Quantization::Fp8) => "fp8",
+        };
         let kind = if self.experts.is_some() { "experts" } else { "layer" };
         format!("full {format} {kind}, {} rows", self.rows)
     }
@@ -53,7 +61,8 @@ impl WideLayer {
 
         let gated = small.gated.chunks(PERIOD).cycle().take(self.rows).flat_map(|row| row.repeat(copies));
         let sums = small.sums.chunks(self.hidden).cycle().take(self.rows).flatten().copied();
-        let sums_per_copy: Vec<f32> = got.sums.iter().map(|sum| sum / copies as f32).collect();
+        let multiple: f32 = (0..copies).map(|copy| if is_subtracted(copy) { -1.0 } else { 1.0 }).sum();
+        let sums_per_copy: Vec<f32> = got.sums.iter().map(|sum| sum / multiple).collect();
         let gated_error = deviation(&got.gated, &Vec::from_iter(gated));
         let sums_error = deviation(&sums_per_copy, &Vec::from_iter(sums));
         Ok(Finding { name: self.name(), error: gated_error.max(sums_error), tolerance: TOLERANCE })
@@ -112,14 +121,13 @@ impl WideLayer {
 
     /// The weights are the same for any number of copies.
     fn load<D: Device>(&self, device: &mut D, rng: &mut Rng, copies: usize) -> Result<Expert<D::Matrix>, DeviceError> {
-        let Self { format, hidden, .. } = *self;
+        let Self { format, quantization, hidden, .. } = *self;
         let width = copies * PERIOD;
         let mut load = |rows, inputs, gate, bytes: Vec<u8>| {
             let read = |first: usize, out: &mut [u8]| {
                 out.copy_from_slice(&bytes[first * format.row_bytes(inputs)..][..out.len()]);
                 Ok(())
             };
-            let quantization = Quantization::None;
             device.load_matrix(&MatrixSource { format, rows, inputs, read: &read, bias: None, gate, quantization })
         };
 
@@ -128,8 +136,31 @@ impl WideLayer {
         let gate_up = load(2 * width, hidden, Some(Gate::SwiGlu), [gates, ups].concat())?;
 
         let small_down = random_weights(rng, format, hidden, PERIOD);
-        let down_rows: Vec<_> = small_down.chunks(format.row_bytes(PERIOD)).map(|row| row.repeat(copies)).collect();
-        let down = load(hidden, width, None, down_rows.concat())?;
+        let mut down_rows = Vec::new();
+        for row in small_down.chunks(format.row_bytes(PERIOD)) {
+            let opposite = negated(format, row);
+            down_rows.extend((0..copies).flat_map(|copy| if is_subtracted(copy) { &opposite } else { row }));
+        }
+        let down = load(hidden, width, None, down_rows)?;
         Ok(Expert { gate_up, down })
     }
+}
+
+/// Whether a copy's part of the final sums is subtracted, as two of every five are. More are always added than subtracted.
+///
+/// Hopper cuts each FP8 product to 13 bits below the running sum. If all copies were added, that sum would grow much
+/// faster than in a real layer, and sound kernels would lose more than the tolerance.
+fn is_subtracted(copy: usize) -> bool {
+    matches!(copy % 5, 2 | 4)
+}
+
+/// The same weights with the other sign.
+fn negated(format: Format, weights: &[u8]) -> Vec<u8> {
+    let sign_bits = |at: usize| match format {
+        Format::Float(dtype) if (at + 1).is_multiple_of(dtype.size()) => 0x80,
+        // A block is a scale and then pairs of codes.
+        Format::Mxfp4 if !at.is_multiple_of(MXFP4_BLOCK_BYTES) => 0x88,
+        _ => 0,
+    };
+    weights.iter().enumerate().map(|(at, byte)| byte ^ sign_bits(at)).collect()
 }

@@ -15,7 +15,7 @@ use crate::state::state_runs;
 use crate::{
     Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
     Heads, KvGroups, KvLayout, MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing,
-    SegmentNorm, StateLayout, StateUpdate, Write,
+    SegmentNorm, Select, StateLayout, StateUpdate, Write,
 };
 
 impl Device for Cpu {
@@ -34,8 +34,8 @@ impl Device for Cpu {
         format!("cpu ({})", self.isa().name())
     }
 
-    fn supports(&self, _: Operation) -> bool {
-        true
+    fn supports(&self, operation: Operation) -> bool {
+        operation != Operation::Fp8Kv
     }
 
     fn precision(&self) -> Dtype {
@@ -45,6 +45,8 @@ impl Device for Cpu {
     fn rounding(&self) -> Rounding {
         let isa = self.isa();
         Rounding {
+            multiplies_in_fp8: false,
+            rounds_scales: false,
             multiplies_in_int16: isa.precision() != Dtype::F32,
             has_full_range_bytes: isa.has_whole_sums(),
             rotates_int8: true,
@@ -115,6 +117,9 @@ impl Device for Cpu {
     }
 
     fn alloc_kv_groups(&mut self, groups: &KvGroups) -> Result<KvCache, DeviceError> {
+        if groups.is_fp8() {
+            return Err(Operation::Fp8Kv.missing_from(&self.describe()));
+        }
         KvCache::new(groups)
     }
 
@@ -357,6 +362,10 @@ impl Device for Cpu {
             Attention { sequences: &self.batch.sequences, qkv, latent: Some((rope, scale)), kv, layer, options };
         let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
         with_dot!(isa, |dot| attention.run(dot, pool, scratch, out));
+    }
+
+    fn replace_select(&mut self, pick: usize, select: Select) {
+        self.batch.picks[pick].select = select;
     }
 
     fn submit(&mut self, hidden: &Buffer, head: &Linear) {

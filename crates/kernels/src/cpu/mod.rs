@@ -119,7 +119,9 @@ impl Cpu {
     fn end_step(&mut self, hidden: &Buffer, head: &Linear, softcap: Option<f32>) {
         match self.pick_all(hidden, head, softcap) {
             Ok(picked) => {
-                self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
+                if !picked.is_empty() {
+                    self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
+                }
                 self.submitted.push_back(picked);
             }
             Err(error) => self.fault = Some(error),

@@ -6,14 +6,16 @@ use super::buffer::Buffer;
 use super::driver::{Array, Ptr, Target};
 use super::experts::Experts;
 use super::gemm::Weights;
-use super::kv::KvCache;
+use super::kv::{KvCache, len_used};
 use super::matrix::{self, Matrix};
 use super::states::States;
-use super::{ADD_RESIDUAL, Cuda, by_head, encoded, padded};
+use super::{ADD_RESIDUAL, Cuda, by_head, encoded, packed, padded};
+use crate::packing::Packing;
 use crate::{
     Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, Format,
-    GatedNorm, Heads, KvGroups, KvLayout, MatrixSource, Operation, Picked, Quantization, QueryScaling, Recurrence,
-    Router, Routing, SegmentNorm, StateLayout, StateUpdate, StepLimits, Write,
+    GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales, MatrixSource, Operation, Picked, Quantization,
+    QueryScaling, Recurrence, Rounding, Router, Routing, SegmentNorm, Select, StateLayout, StateUpdate, StepLimits,
+    Write,
 };
 
 impl Device for Cuda {
@@ -29,16 +31,22 @@ impl Device for Cuda {
         let graphs = if self.options.max_graph_batch > 0 { "" } else { ", without graphs" };
         let lacks_early_launch = self.gpu.target == Target::Hopper && !self.gpu.early_launch;
         let early_launch = if lacks_early_launch { ", without early launch" } else { "" };
-        format!("cuda ({}, {:?} kernels{graphs}{early_launch})", self.gpu.name, self.gpu.target)
+        let deterministic = if self.options.deterministic { ", deterministic" } else { "" };
+        format!("cuda ({}, {:?} kernels{graphs}{early_launch}{deterministic})", self.gpu.name, self.gpu.target)
     }
 
     fn supports(&self, operation: Operation) -> bool {
         operation != Operation::IntegerKv
     }
 
+    fn rounding(&self) -> Rounding {
+        let is_hopper = self.gpu.target == Target::Hopper;
+        Rounding { multiplies_in_fp8: is_hopper, rounds_scales: is_hopper, ..Rounding::default() }
+    }
+
     /// Both have the process's primary context, and each has a stream and graphs of its own.
     fn share(&self) -> Result<Self, DeviceError> {
-        Self::with_options(self.memory_fraction, self.options)
+        Ok(Self::with_options(self.memory_fraction, self.options)?.with_tile_table(self.tilings.table.clone()))
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -50,23 +58,34 @@ impl Device for Cuda {
     }
 
     fn block_bytes(&self, layout: KvLayout) -> usize {
-        KvCache::bytes_used(layout, None)
+        len_used(layout, None) * Dtype::Bf16.size()
     }
 
     fn group_block_bytes(&self, groups: &KvGroups) -> usize {
-        groups.largest(|layout| KvCache::bytes_used(layout, groups.latent()))
+        groups.largest(|layout| KvCache::bytes_used(layout, groups))
     }
 
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Matrix, DeviceError> {
         // MXFP4 is never rounded again, and has kernels of its own.
         if source.quantization == Quantization::None || source.format == Format::Mxfp4 {
-            return matrix::upload(&mut self.uploader, &self.gpu, source);
+            let matrix = matrix::upload(&mut self.uploader, &self.gpu, source)?;
+            return self.keep_dense_specimen(&matrix).map(|()| matrix);
         }
         source.as_encoded(|source| self.load_encoded_matrix(source))
     }
 
     fn load_encoded_matrix(&mut self, source: &EncodedSource<'_>) -> Result<Matrix, DeviceError> {
-        encoded::upload(&mut self.uploader, &self.gpu, source)
+        let Some(packing) = Packing::of(source).filter(|_| self.gpu.target == Target::Hopper) else {
+            return encoded::upload(&mut self.uploader, &self.gpu, source);
+        };
+        let matrix = packed::upload(&mut self.uploader, &self.gpu, source, packing)?;
+        if matrix.shape.is_fp8() {
+            self.fit_fp8_scratch(padded(source.inputs))?;
+        }
+        if matrix.shape.is_reordered {
+            self.fit_reorder_scratch(padded(source.inputs), 0)?;
+        }
+        self.keep_dense_specimen(&matrix).map(|()| matrix)
     }
 
     fn load_head_matrix(&mut self, source: &MatrixSource<'_>, heads: usize) -> Result<Matrix, DeviceError> {
@@ -83,7 +102,9 @@ impl Device for Cuda {
     }
 
     fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Experts, DeviceError> {
-        Experts::new(&self.gpu, experts, routing, &mut self.expert_activations)
+        let experts = Experts::new(&self.gpu, experts, routing, &mut self.expert_activations)?;
+        self.fit_reorder_scratch(0, experts.reordered_len())?;
+        self.keep_experts_specimen(&experts).map(|()| experts)
     }
 
     fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
@@ -105,10 +126,15 @@ impl Device for Cuda {
 
     fn alloc_kv_groups(&mut self, groups: &KvGroups) -> Result<KvCache, DeviceError> {
         if let Some(integers) = groups.integers() {
-            return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16, not {integers}")));
+            return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16 or FP8, not {integers}")));
         }
         self.reserve_for_groups(groups)?;
         KvCache::new(&self.gpu, groups)
+    }
+
+    fn set_kv_scales(&mut self, kv: &mut KvCache, layer: usize, scales: KvScales) {
+        assert!(kv.groups.is_fp8() && scales.key > 0.0 && scales.value > 0.0);
+        kv.scales[layer] = scales;
     }
 
     fn alloc_states(&mut self, kv: &mut KvCache, layout: StateLayout) -> Result<(), DeviceError> {
@@ -192,6 +218,10 @@ impl Device for Cuda {
         self.gemm((x.data.ptr, self.step.rows), Weights::Dense(matrix), epilogue, out.data.ptr.cast());
     }
 
+    fn discard(&mut self, x: &mut Buffer) {
+        self.leave_unwritten(x.data.ptr);
+    }
+
     fn linear_by_head(&mut self, x: &Buffer, matrix: &Matrix, out: &mut Buffer) {
         self.multiply_heads(x, matrix, out);
     }
@@ -254,6 +284,14 @@ impl Device for Cuda {
         self.attend_to_latents(queries, kv, layer, scale, out);
     }
 
+    fn launch_forward(&mut self) {
+        self.send_forward_pass();
+    }
+
+    fn replace_select(&mut self, pick: usize, select: Select) {
+        self.step.batch.picks[pick].select = select;
+    }
+
     fn submit(&mut self, hidden: &Buffer, head: &Matrix) {
         self.end_step(hidden, head, None);
     }
@@ -276,31 +314,31 @@ impl Device for Cuda {
         Ok(values)
     }
 
-    // Exports and imports go on the steps' own stream, so they come after every step that has been submitted.
-
     fn export_block(&mut self, kv: &KvCache, block: u32) -> Result<Vec<u8>, DeviceError> {
-        self.flush()?;
-        kv.export(block)
+        self.copy_one_out(kv, KvEntry::Block(block))
     }
 
     fn export_group_block(&mut self, kv: &KvCache, group: usize, block: u32) -> Result<Vec<u8>, DeviceError> {
-        let mut bytes = self.export_block(kv, block)?;
-        bytes[KvCache::bytes_used(kv.groups.layouts()[group], kv.groups.latent())..].fill(0);
-        Ok(bytes)
+        self.copy_one_out(kv, KvEntry::GroupBlock { group, block })
     }
 
     fn import_block(&mut self, kv: &mut KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
-        self.flush()?;
-        kv.import(block, bytes)
+        self.copy_in(kv, &[(KvEntry::Block(block), bytes)])
     }
 
     fn export_state(&mut self, kv: &KvCache, slot: u32) -> Result<Vec<u8>, DeviceError> {
-        self.flush()?;
-        kv.states.export(slot)
+        self.copy_one_out(kv, KvEntry::State(slot))
     }
 
     fn import_state(&mut self, kv: &mut KvCache, slot: u32, bytes: &[u8]) -> Result<(), DeviceError> {
-        self.flush()?;
-        kv.states.import(slot, bytes)
+        self.copy_in(kv, &[(KvEntry::State(slot), bytes)])
+    }
+
+    fn export_entries(&mut self, kv: &KvCache, entries: &[KvEntry]) -> Result<Vec<Vec<u8>>, DeviceError> {
+        self.copy_out(kv, entries)
+    }
+
+    fn import_entries(&mut self, kv: &mut KvCache, entries: &[(KvEntry, &[u8])]) -> Result<(), DeviceError> {
+        self.copy_in(kv, entries)
     }
 }

@@ -1,4 +1,4 @@
-//! Quantized weights, which stay packed on the GPU and describe themselves to the kernels in `encoded.cuh`.
+//! Quantized weights in any encoding, which stay packed on the GPU and describe themselves to the kernels in `encoded.cuh`.
 //!
 //! A matrix is its bias, an [`EncodedHeader`], an [`EncodedPart`] for each part, and then the parts' weights. A part is
 //! cut into runs of [`ENCODED_RUN`] rows. A run has their codes, and then each of their planes. A row's codes are one
@@ -11,16 +11,15 @@ use bytemuck::{Zeroable, bytes_of, cast_slice};
 
 use super::driver::Gpu;
 use super::matrix::{Layout, Matrix, Shape};
+use super::part_reader::PartReader;
 use super::uploader::Uploader;
 use super::{
     CODES_BF16, CODES_E4M3, CODES_INTEGER, CODES_TABLE, ENCODED_RUN, EncodedHeader, EncodedPart, EncodedPlane, NONE,
     NUMBER_BF16, NUMBER_E4M3, NUMBER_E8M0, NUMBER_F16, NUMBER_F32, NUMBER_I8, NUMBER_U4, OFFSET_IS_QUOTIENT,
     OFFSET_IS_ZERO_POINT, SCALE_IS_QUOTIENT,
 };
-use crate::quantize::Quantizer;
 use crate::{
-    Activation, CODE_GROUP, Codes, DeviceError, Dtype, EncodedSource, Encoding, Factor, Format, MatrixPart, Number,
-    Offset, Plane, Storage,
+    Activation, CODE_GROUP, Codes, DeviceError, Dtype, EncodedSource, Encoding, Factor, Number, Offset, Plane,
 };
 
 const RUN: usize = ENCODED_RUN as usize;
@@ -30,8 +29,8 @@ pub(super) fn upload(uploader: &mut Uploader, gpu: &Gpu, source: &EncodedSource<
     source.check()?;
     let inputs = source.inputs;
     let gate = source.gate.map(Activation::Gate);
-    let shape = Shape { inputs, outputs: source.outputs(), gate, layout: Layout::Encoded };
-    let packers: Vec<_> = source.parts.iter().map(|part| Packer::new(source, part)).collect();
+    let shape = Shape { inputs, outputs: source.outputs(), gate, layout: Layout::Encoded, is_reordered: false };
+    let readers: Vec<_> = source.parts.iter().map(|part| PartReader::new(source, part)).collect();
 
     // All that comes before the weights goes up in one copy. The lists of positions are its end.
     let mut front = cast_slice(&shape.arrange_bias(source.bias)).to_vec();
@@ -39,34 +38,34 @@ pub(super) fn upload(uploader: &mut Uploader, gpu: &Gpu, source: &EncodedSource<
         inputs: inputs as u32,
         outputs: shape.outputs as u32,
         has_gate: gate.is_some().into(),
-        parts: packers.len() as u32,
+        parts: readers.len() as u32,
     };
     front.extend(bytes_of(&header));
     let positions: Vec<_> = source.parts.iter().map(|part| part.column_order.map_or_else(Vec::new, invert)).collect();
-    let mut positions_start = front.len() + packers.len() * size_of::<EncodedPart>();
+    let mut positions_start = front.len() + readers.len() * size_of::<EncodedPart>();
     let mut weights_start = positions_start + positions.iter().map(|list| list.len() * WORD).sum::<usize>();
     let mut first_row = 0;
     let mut starts = Vec::new();
-    for (packer, positions) in packers.iter().zip(&positions) {
+    for (reader, positions) in readers.iter().zip(&positions) {
         let description = EncodedPart {
             start: weights_start as u64,
             positions: if positions.is_empty() { 0 } else { positions_start as u64 },
             first_row: first_row as u32,
-            ..packer.describe()?
+            ..reader.describe()?
         };
         front.extend(bytes_of(&description));
         starts.push(weights_start);
         positions_start += positions.len() * WORD;
-        weights_start += packer.runs() * packer.run_bytes();
-        first_row += packer.part.rows;
+        weights_start += reader.runs() * reader.run_bytes();
+        first_row += reader.part.rows;
     }
     front.extend(cast_slice(&positions.concat()));
 
     let mut data = gpu.alloc::<u8>(weights_start)?;
     data.write(0, &front)?;
-    for (packer, start) in packers.iter().zip(starts) {
-        let pack = |first_run: usize, packed: &mut [u8]| packer.pack(first_run, packed);
-        uploader.send(gpu, data.ptr.add(start), packer.runs(), packer.run_bytes(), &pack)?;
+    for (reader, start) in readers.iter().zip(starts) {
+        let pack = |first_run: usize, packed: &mut [u8]| reader.pack(first_run, packed);
+        uploader.send(gpu, data.ptr.add(start), reader.runs(), reader.run_bytes(), &pack)?;
     }
     Ok(Matrix { data, shape })
 }
@@ -80,28 +79,8 @@ fn invert(column_order: &[u32]) -> Vec<u32> {
     positions
 }
 
-/// Lays out one part.
-struct Packer<'a> {
-    part: &'a MatrixPart<'a>,
-    inputs: usize,
-    quantizer: Option<Quantizer>,
-    /// `None` for floats, which become codes of 16 bits with no planes.
-    encoding: Option<Encoding>,
-}
-
-impl<'a> Packer<'a> {
-    fn new(source: &EncodedSource<'_>, part: &'a MatrixPart<'a>) -> Self {
-        let quantizer = match part.storage {
-            Storage::Plain(Format::Mxfp4) => Some(Quantizer::Mxfp4),
-            storage => Quantizer::of(storage, source.quantization),
-        };
-        let encoding = match part.storage {
-            Storage::Encoded(encoding) => Some(encoding),
-            Storage::Plain(_) => quantizer.map(Quantizer::encoding),
-        };
-        Self { part, inputs: source.inputs, quantizer, encoding }
-    }
-
+/// Lays out one part. Floats become codes of 16 bits with no planes.
+impl PartReader<'_> {
     fn bits(&self) -> usize {
         self.encoding.map_or(16, |encoding| encoding.codes.bits())
     }
@@ -173,14 +152,9 @@ impl<'a> Packer<'a> {
 
     fn pack(&self, first_run: usize, packed: &mut [u8]) -> io::Result<()> {
         packed.fill(0);
-        let row_bytes = self.part.storage.row_bytes(self.inputs);
-        let mut stored = vec![0; RUN * row_bytes];
         for (run, packed) in (first_run..).zip(packed.chunks_exact_mut(self.run_bytes())) {
             let count = RUN.min(self.part.rows - run * RUN);
-            let stored = &mut stored[..count * row_bytes];
-            (self.part.read)(run * RUN, stored)?;
-            let quantized = self.quantizer.map(|quantizer| quantizer.encode(stored, self.inputs));
-            let rows = quantized.as_deref().unwrap_or(stored);
+            let rows = self.read(run * RUN, count)?;
             for (index, row) in rows.chunks_exact(rows.len() / count).enumerate() {
                 self.pack_row(row, index, packed);
             }

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
 use half::bf16;
 
 use super::driver::{Array, Gpu, Grid, Ptr};
-use super::gemm::{Groups, Weights, expert_tile_rows};
-use super::matrix::Matrix;
+use super::fp8_rows::Fp8Buffer;
+use super::gemm::{Groups, Layer, Weights};
+use super::matrix::{Matrix, Shape};
 use super::rows::by_eights;
-use super::{Buffer, Cuda, MAX_EXPERT_GROUPS, MAX_EXPERTS, Mixture, RELU_SQUARED, ROUTED_ROWS, Tile, padded};
+use super::{Buffer, Cuda, Fp8Rows, MAX_EXPERT_GROUPS, MAX_EXPERTS, Mixture, RELU_SQUARED, ROUTED_ROWS, Tile, padded};
 use crate::{DeviceError, Expert, Router, Routing, Scoring};
 
 /// Rows mixed at once, which bounds the working memory.
@@ -16,14 +18,38 @@ const ROWS_AT_ONCE: usize = 8192;
 
 /// The GPU's experts of one layer.
 pub struct Experts {
-    experts: Vec<Expert<Matrix>>,
-    /// The address of each expert's matrices.
-    addresses: Expert<Array<Ptr<u8>>>,
-    routing: Routing,
+    pub(super) experts: Vec<Expert<Matrix>>,
+    /// A list for each layout that their matrices have. That is seldom more than one.
+    addresses: Expert<Vec<Addresses>>,
+    pub(super) routing: Routing,
     router: RouterTables,
     /// What the first layer's epilogue does besides its matrix's own gate.
     first_epilogue: u32,
     activations: Arc<Activations>,
+}
+
+/// The address of each expert's matrix if it has this shape, and otherwise null.
+struct Addresses {
+    shape: Shape,
+    list: Array<Ptr<u8>>,
+}
+
+impl Addresses {
+    fn upload<'a>(gpu: &Gpu, matrices: impl Iterator<Item = &'a Matrix> + Clone) -> Result<Vec<Self>, DeviceError> {
+        let mut all: Vec<Self> = Vec::new();
+        for shape in matrices.clone().map(|matrix| matrix.shape) {
+            if all.iter().all(|known| known.shape != shape) {
+                assert!(all.iter().all(|known| Shape {
+                    layout: shape.layout,
+                    is_reordered: shape.is_reordered,
+                    ..known.shape
+                } == shape));
+                let address = |matrix: &Matrix| if matrix.shape == shape { matrix.data.ptr } else { Ptr::NULL };
+                all.push(Self { shape, list: gpu.upload(&Vec::from_iter(matrices.clone().map(address)))? });
+            }
+        }
+        Ok(all)
+    }
 }
 
 /// A [`Router`], as the kernel takes it.
@@ -61,6 +87,8 @@ pub(super) struct Activations {
     /// The inputs, and then the outputs.
     hidden: Array<bf16>,
     gated: Array<bf16>,
+    /// The inputs of both layers, if any matrix is in FP8.
+    fp8: Option<Expert<Fp8Buffer>>,
 }
 
 impl Experts {
@@ -76,29 +104,36 @@ impl Experts {
                 experts.len()
             )));
         }
-        let shapes = |expert: &Expert<Matrix>| (expert.gate_up.shape, expert.down.shape);
         assert!((1..=experts.len()).contains(&routing.top_k));
-        assert!(experts.iter().all(|expert| shapes(expert) == shapes(&experts[0])));
+        let has_fp8 = experts.iter().any(|expert| expert.gate_up.shape.is_fp8() || expert.down.shape.is_fp8());
 
         let first = experts[0].gate_up.shape;
         let shape @ [choices, count, hidden, gated] =
             [ROWS_AT_ONCE * routing.top_k, experts.len(), padded(first.inputs), padded(first.outputs)];
-        let activations = match shared.take().filter(|shared| shared.shape == shape) {
-            Some(activations) => activations,
-            None => Arc::new(Activations {
-                shape,
-                lists: gpu.alloc(3 * choices + count + 1)?,
-                shares: gpu.alloc(ROWS_AT_ONCE / ROUTED_ROWS as usize * count)?,
-                tiles: gpu.alloc(choices)?,
-                hidden: gpu.alloc(choices * hidden)?,
-                gated: gpu.alloc(choices * gated)?,
-            }),
-        };
+        let activations =
+            match shared.take().filter(|shared| shared.shape == shape && (shared.fp8.is_some() || !has_fp8)) {
+                Some(activations) => activations,
+                None => Arc::new(Activations {
+                    shape,
+                    lists: gpu.alloc(3 * choices + count + 1)?,
+                    shares: gpu.alloc(ROWS_AT_ONCE / ROUTED_ROWS as usize * count)?,
+                    tiles: gpu.alloc(choices)?,
+                    hidden: gpu.alloc(choices * hidden)?,
+                    gated: gpu.alloc(choices * gated)?,
+                    fp8: match has_fp8 {
+                        true => Some(Expert {
+                            gate_up: Fp8Buffer::new(gpu, choices, hidden)?,
+                            down: Fp8Buffer::new(gpu, choices, gated)?,
+                        }),
+                        false => None,
+                    },
+                }),
+            };
         *shared = Some(Arc::clone(&activations));
-        let (gate_up, down): (Vec<_>, Vec<_>) =
-            experts.iter().map(|expert| (expert.gate_up.data.ptr, expert.down.data.ptr)).unzip();
+        let gate_up = Addresses::upload(gpu, experts.iter().map(|expert| &expert.gate_up))?;
+        let down = Addresses::upload(gpu, experts.iter().map(|expert| &expert.down))?;
         Ok(Self {
-            addresses: Expert { gate_up: gpu.upload(&gate_up)?, down: gpu.upload(&down)? },
+            addresses: Expert { gate_up, down },
             router: RouterTables::upload(gpu, &Router::softmax(experts.len()))?,
             experts,
             routing,
@@ -113,6 +148,22 @@ impl Experts {
         Ok(())
     }
 
+    /// What a table of tilings knows them as.
+    pub(super) fn as_layer(&self) -> Layer {
+        Layer { shape: self.experts[0].gate_up.shape, experts: Some((self.experts.len(), self.routing.top_k)) }
+    }
+
+    pub(super) fn shapes(&self) -> Vec<Shape> {
+        self.addresses.gate_up.iter().chain(&self.addresses.down).map(|addresses| addresses.shape).collect()
+    }
+
+    /// The most inputs that one of their GEMMs has to put in another order.
+    pub(super) fn reordered_len(&self) -> usize {
+        let [choices, ..] = self.activations.shape;
+        let reordered = self.shapes().into_iter().filter(|shape| shape.is_reordered);
+        reordered.map(|shape| choices * padded(shape.inputs)).max().unwrap_or(0)
+    }
+
     pub(super) fn set_relu_squared(&mut self) {
         assert!(self.experts[0].gate_up.shape.gate.is_none(), "experts with ReLU² have no gate");
         self.first_epilogue = RELU_SQUARED;
@@ -121,15 +172,18 @@ impl Experts {
 
 impl Cuda {
     pub(super) fn mix(&mut self, x: &Buffer, scores: &Buffer, layer: &Experts, out: &Buffer) {
-        let Experts { experts, addresses, routing, router, first_epilogue, activations } = layer;
-        let Activations { shape: [capacity, count, ..], lists, shares, tiles, hidden, gated } = &**activations;
+        let Experts { experts, routing, router, activations, .. } = layer;
+        let Activations { shape: [capacity, count, ..], lists, shares, tiles, hidden, fp8, .. } = &**activations;
+        let shapes = layer.shapes();
+        // Where all the experts want their inputs in FP8, those are rounded as they are copied to their slots.
+        let only_fp8 = fp8.as_ref().filter(|_| layer.addresses.gate_up.iter().all(|first| first.shape.is_fp8()));
         let Expert { gate_up, down } = &experts[0];
         assert!(x.width == gate_up.shape.inputs && out.width == x.width && scores.width == *count);
         assert!(down.shape.inputs == gate_up.shape.outputs && down.shape.outputs == out.width);
         for first in (0..self.step.rows).step_by(ROWS_AT_ONCE) {
             let rows = ROWS_AT_ONCE.min(self.step.rows - first);
             let choices = rows * routing.top_k;
-            let tile_rows = expert_tile_rows(&self.gpu, gate_up.shape, rows, choices / count);
+            let tiling = self.tile_experts(layer.as_layer(), &shapes, rows);
             let mixture = Mixture {
                 x: x.row(first),
                 scores: scores.row(first),
@@ -145,6 +199,7 @@ impl Cuda {
                 tiles: tiles.ptr,
                 tile_count: lists.ptr.add(3 * capacity + count),
                 slots: hidden.ptr,
+                quantized: only_fp8.map_or_else(Fp8Rows::zeroed, |fp8| fp8.gate_up.view(x.stride())),
                 out: out.row(first),
                 stride: out.stride() as u32,
                 scores_stride: scores.stride() as u32,
@@ -155,7 +210,7 @@ impl Cuda {
                 normalize: routing.normalize.into(),
                 groups: router.groups as u32,
                 top_groups: router.top_groups as u32,
-                tile_rows: tile_rows as u32,
+                tile_rows: tiling.rows as u32,
             };
             let by_row = by_eights(rows, out.width);
             let groups = rows.div_ceil(ROUTED_ROWS as usize);
@@ -167,22 +222,49 @@ impl Cuda {
                 self.launch("scatter", by_row, mixture);
             }
             let groups = Groups {
-                experts: addresses.gate_up.ptr,
+                experts: Ptr::NULL,
                 tiles: tiles.ptr,
                 tile_count: mixture.tile_count,
-                tile_rows,
-                most_tiles: choices.min(choices / tile_rows + count),
+                tiling,
+                most_tiles: choices.min(choices / tiling.rows + count),
                 are_settled: false,
             };
-            self.gemm(
-                (hidden.ptr, choices),
-                Weights::Grouped(gate_up.shape, groups),
-                *first_epilogue,
-                gated.ptr.cast(),
-            );
-            let groups = Groups { experts: addresses.down.ptr, are_settled: true, ..groups };
-            self.gemm((gated.ptr, choices), Weights::Grouped(down.shape, groups), 0, hidden.ptr.cast());
+            self.run_experts(layer, groups, choices, only_fp8.is_some());
             self.launch("mix", by_row, mixture);
+        }
+    }
+
+    /// Takes the first `slots` through both layers of their experts. `is_rounded` says that they are in FP8 already.
+    fn run_experts(&mut self, layer: &Experts, groups: Groups, slots: usize, is_rounded: bool) {
+        let Expert { gate_up, down } = &layer.addresses;
+        let Activations { shape: [.., hidden_stride, gated_stride], hidden, gated, fp8, .. } = &*layer.activations;
+        let wants_fp8 = |all: &[Addresses]| fp8.as_ref().filter(|_| all.iter().any(|own| own.shape.is_fp8()));
+
+        let mut rounded = Fp8Rows::zeroed();
+        if let Some(fp8) = wants_fp8(gate_up) {
+            rounded = fp8.gate_up.view(*hidden_stride);
+            if !is_rounded {
+                self.round_in_own_kernel((hidden.ptr, slots), rounded);
+            }
+        }
+        for Addresses { shape, list } in gate_up {
+            let weights = Weights::Grouped(*shape, Groups { experts: list.ptr, ..groups }, rounded);
+            self.gemm((hidden.ptr, slots), weights, layer.first_epilogue, gated.ptr.cast());
+        }
+
+        if let Some(fp8) = wants_fp8(down) {
+            let to = fp8.down.view(*gated_stride);
+            rounded = match gate_up.len() {
+                1 => self.round_to_fp8((gated.ptr, slots), to),
+                _ => self.round_in_own_kernel((gated.ptr, slots), to),
+            };
+        }
+        for Addresses { shape, list } in down {
+            let weights = Weights::Grouped(*shape, Groups { experts: list.ptr, are_settled: true, ..groups }, rounded);
+            self.gemm((gated.ptr, slots), weights, 0, hidden.ptr.cast());
+        }
+        if down.len() == 1 {
+            self.leave_unwritten(gated.ptr);
         }
     }
 }

@@ -3,10 +3,10 @@
 //! A persistent block of Hopper's takes a second tile only when there are more tiles than blocks, and reuses a stage of
 //! its pipeline only when it has more steps than stages. Blocks race each other only when many run at once.
 
-use super::Cuda;
-use super::gemm::hopper::{TILE_OUTPUTS, blocks_per_multiprocessor};
+use super::gemm::TILE_OUTPUTS;
+use super::{Cuda, Target};
 use crate::check::{Finding, WideLayer};
-use crate::{DeviceError, Dtype, Format};
+use crate::{DeviceError, Dtype, Format, Quantization};
 
 /// Rows for each matrix: few enough for the narrow kernels of both architectures, and too many for them.
 const NARROW_ROWS: usize = 13;
@@ -22,14 +22,30 @@ impl Cuda {
 
     pub(super) fn full_load_cases(&self) -> Vec<WideLayer> {
         let mut cases = Vec::new();
+        let bf16 = Format::Float(Dtype::Bf16);
         // Two tiles of this many inputs have over twice as many steps as the format's deepest pipeline has stages.
-        for (format, hidden) in [(Format::Float(Dtype::Bf16), 512), (Format::Mxfp4, 1024)] {
+        let mut formats = vec![(bf16, Quantization::None, 512), (Format::Mxfp4, Quantization::None, 1280)];
+        // Its pipeline has warps that the others lack. All packed formats have the pipeline of MXFP4.
+        if self.gpu.target == Target::Hopper {
+            formats.push((bf16, Quantization::Fp8, 1536));
+        }
+        for (format, quantization, hidden) in formats {
             for rows in [NARROW_ROWS, WIDE_ROWS] {
                 let is_narrow = rows == NARROW_ROWS;
-                let blocks = self.gpu.multiprocessors * blocks_per_multiprocessor(is_narrow, format == Format::Mxfp4);
+                // Narrow MXFP4 has two blocks on a multiprocessor, and gated FP8 has tiles of twice the outputs.
+                let is_doubled = (is_narrow && format == Format::Mxfp4) || quantization == Quantization::Fp8;
+                let tiles = self.gpu.multiprocessors * if is_doubled { 2 } else { 1 };
                 // Each block gets two whole tiles, and what is left over is shared out. A gate takes two rows an output.
-                let intermediate = (2 * blocks + 1) * TILE_OUTPUTS / 2;
-                let dense = WideLayer { format, hidden, intermediate, experts: None, rows, is_decoding: is_narrow };
+                let intermediate = (2 * tiles + 1) * TILE_OUTPUTS / 2;
+                let dense = WideLayer {
+                    format,
+                    quantization,
+                    hidden,
+                    intermediate,
+                    experts: None,
+                    rows,
+                    is_decoding: is_narrow,
+                };
                 cases.push(dense);
                 // Experts run the same kernels over a table of tiles, so one format will do. Their tiles are sized for
                 // twice the rows that an expert has on average.

@@ -1,11 +1,11 @@
-//! The KV pool: the layout of its blocks, and their export and import.
+//! The KV pool: the layout of its blocks.
 
 use half::bf16;
 
 use super::driver::{Array, Gpu, Ptr};
 use super::states::States;
 use super::{ALIGN, Buffer, KvView, LATENT, LatentView, PAGE, ROPE_KEY};
-use crate::{DeviceError, Dtype, Heads, KvGroups, KvLayer, KvLayout, StateLayout};
+use crate::{DeviceError, Dtype, Heads, KvGroups, KvLayer, KvLayout, KvScales, StateLayout};
 
 const MAX_HEAD_DIM: usize = 512;
 const _: () = assert!(PAGE as usize == KvLayout::TOKEN_GRANULE);
@@ -13,11 +13,13 @@ const _: () = assert!(LATENT as usize == KvGroups::MAX_LATENT && ROPE_KEY as usi
 
 /// The GPU's KV pool. It is never cleared: attention reads only what was written.
 pub struct KvCache {
-    pub(super) data: Array<bf16>,
+    pub(super) data: Array<u8>,
     pub(super) groups: KvGroups,
     pub(super) states: States,
-    /// The elements of a block, which has room for any of the groups.
-    block_len: usize,
+    /// For each layer. They stay 1 unless the pool holds FP8.
+    pub(super) scales: Vec<KvScales>,
+    /// A block has room for any of the groups.
+    block_bytes: usize,
 }
 
 /// The elements that a head takes in a pool of keys and values.
@@ -31,7 +33,7 @@ fn padded_latent_and_rope(heads: Heads, latent: usize) -> [usize; 2] {
 }
 
 /// The elements of a block that the layers of this layout use.
-fn len_used(layout: KvLayout, latent: Option<usize>) -> usize {
+pub(super) fn len_used(layout: KvLayout, latent: Option<usize>) -> usize {
     let per_token = match latent {
         Some(latent) => padded_latent_and_rope(layout.heads, latent).iter().sum(),
         None => 2 * layout.heads.kv * padded_dim(layout.heads),
@@ -44,18 +46,19 @@ impl KvCache {
         for &layout in groups.layouts() {
             Self::check(layout, groups.latent())?;
         }
-        let block_len = groups.largest(|layout| len_used(layout, groups.latent()));
+        let block_bytes = groups.largest(|layout| Self::bytes_used(layout, groups));
         Ok(Self {
-            data: gpu.alloc(groups.blocks() * block_len)?,
+            data: gpu.alloc(groups.blocks() * block_bytes)?,
             groups: groups.clone(),
             states: States::new(gpu, StateLayout::NONE)?,
-            block_len,
+            scales: vec![KvScales::ONE; groups.layer_count()],
+            block_bytes,
         })
     }
 
     fn check(layout: KvLayout, latent: Option<usize>) -> Result<(), DeviceError> {
         if layout.dtype != Dtype::Bf16 {
-            return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16, not {:?}", layout.dtype)));
+            return Err(DeviceError::Unsupported(format!("CUDA keeps KV in bf16 or FP8, not {:?}", layout.dtype)));
         }
         if latent.is_none() && layout.heads.dim > MAX_HEAD_DIM {
             return Err(DeviceError::Unsupported(format!(
@@ -70,35 +73,32 @@ impl KvCache {
         Ok(())
     }
 
-    /// The bytes of a block that the layers of this layout use.
-    pub(super) fn bytes_used(layout: KvLayout, latent: Option<usize>) -> usize {
-        len_used(layout, latent) * size_of::<bf16>()
+    /// The bytes of a block that the layers of this layout use, in a pool like `groups`.
+    pub(super) fn bytes_used(layout: KvLayout, groups: &KvGroups) -> usize {
+        len_used(layout, groups.latent()) * if groups.is_fp8() { 1 } else { size_of::<bf16>() }
     }
 
-    /// Waits for all queued work.
-    pub(super) fn export(&self, block: u32) -> Result<Vec<u8>, DeviceError> {
-        let block = self.groups.block_range(block, self.block_len);
-        Ok(bytemuck::cast_slice(&self.data.read(block.start, block.len())?).to_vec())
+    /// Where a block begins, and how many bytes it has.
+    pub(super) fn bytes_of(&self, block: u32) -> (Ptr<u8>, usize) {
+        let block = self.groups.block_range(block, self.block_bytes);
+        (self.data.ptr.add(block.start), block.len())
     }
 
-    pub(super) fn import(&mut self, block: u32, bytes: &[u8]) -> Result<(), DeviceError> {
-        let block = self.groups.block_range(block, self.block_len);
-        DeviceError::check_block_size(block.len() * size_of::<bf16>(), bytes)?;
-        self.data.write_bytes(block.start, bytes)
+    /// Where in the pool a layer of block 0 begins, in bytes.
+    pub(super) fn offset_of(&self, layer: KvLayer) -> usize {
+        Self::bytes_used(KvLayout { layers: layer.index, ..layer.layout }, &self.groups)
     }
 
-    /// Where a layer begins in block 0.
-    fn start_of(&self, layer: KvLayer) -> Ptr<bf16> {
-        let earlier_layers = KvLayout { layers: layer.index, ..layer.layout };
-        self.data.ptr.add(len_used(earlier_layers, self.groups.latent()))
-    }
-
-    pub(super) fn view(&self, layer: KvLayer, qkv: &Buffer) -> KvView {
+    /// For the layer with this number.
+    pub(super) fn view(&self, number: usize, qkv: &Buffer) -> KvView {
+        let layer = self.groups.layer(number);
         assert!(self.groups.latent().is_none(), "the pool holds latents, not keys and values");
         let KvLayout { heads, tokens_per_block, .. } = layer.layout;
         KvView {
-            layer: self.start_of(layer),
-            block_stride: self.block_len as u64,
+            layer: self.data.ptr.add(self.offset_of(layer)),
+            block_stride: self.block_bytes as u64,
+            key_scale: self.scales[number].key,
+            value_scale: self.scales[number].value,
             tokens_per_block: tokens_per_block as u32,
             query_heads: heads.query as u32,
             kv_heads: heads.kv as u32,
@@ -113,8 +113,8 @@ impl KvCache {
         let KvLayout { heads, tokens_per_block, .. } = layer.layout;
         let [padded_latent, padded_rope] = padded_latent_and_rope(heads, latent);
         LatentView {
-            layer: self.start_of(layer),
-            block_stride: self.block_len as u64,
+            layer: self.data.ptr.add(self.offset_of(layer)).cast(),
+            block_stride: (self.block_bytes / size_of::<bf16>()) as u64,
             tokens_per_block: tokens_per_block as u32,
             query_heads: heads.query as u32,
             latent: latent as u32,

@@ -4,16 +4,14 @@ use std::f32::consts::LOG2_E;
 
 use super::driver::{ATTENTION_SHARED_BYTES, Grid};
 use super::kv::KvCache;
-use super::plan::TaskRows;
+use super::plan::LatentWork;
 use super::{
     Buffer, Cuda, LATENT, LATENT_PART_LEN, LATENT_ROWS, LATENT_SHARED_BYTES, LATENT_THREADS, LatentAttention,
-    MIN_SPLIT_PAGES, PAGE, PARTIALS_PER_MULTIPROCESSOR, StoreLatent,
+    PARTIALS_PER_MULTIPROCESSOR, StoreLatent,
 };
 
-/// One kernel serves prefill and decoding, so all tasks are of one kind.
-const TASK_ROWS: TaskRows = TaskRows { prefill: LATENT_ROWS as usize, decode: 0 };
 const _: () = assert!(LATENT_SHARED_BYTES as usize <= ATTENTION_SHARED_BYTES);
-const _: () = assert!((LATENT_ROWS * LATENT_PART_LEN) as usize <= PARTIALS_PER_MULTIPROCESSOR);
+const _: () = assert!(4 * (LATENT_ROWS * LATENT_PART_LEN) as usize <= 3 * PARTIALS_PER_MULTIPROCESSOR);
 
 impl Cuda {
     pub(super) fn store_latents(&mut self, keys: &Buffer, angles: &Buffer, kv: &KvCache, layer: usize) {
@@ -25,7 +23,7 @@ impl Cuda {
             kv: view,
             keys: keys.data.ptr,
             angles: angles.data.ptr,
-            slots: self.plan(layer, TASK_ROWS).slots,
+            slots: self.kv_slots(layer),
             keys_stride: keys.stride() as u32,
             angles_stride: angles.stride() as u32,
             pairs: angles.width as u32 / 2,
@@ -49,29 +47,27 @@ impl Cuda {
         assert!(latent_queries.width == heads * view.latent as usize && out.width == latent_queries.width);
         assert!(rope_queries.width == heads * view.rope as usize);
         self.assert_rows(&[latent_queries, rope_queries, out]);
-        let [(tasks, task_count), _] = self.plan(layer, TASK_ROWS).tasks;
-
-        // A block takes all of a multiprocessor's registers, so positions are split until each multiprocessor has one.
-        let room = self.gpu.multiprocessors / task_count.max(1);
-        let pages = self.reserved().limits.context.div_ceil(PAGE as usize);
-        let splits = room.min(pages.div_ceil(MIN_SPLIT_PAGES as usize)).max(1);
+        let LatentWork { pieces, merges } = self.latent_work(layer);
         let parameters = LatentAttention {
             kv: view,
             latent_queries: latent_queries.data.ptr,
             rope_queries: rope_queries.data.ptr,
             out: out.data.ptr,
-            tasks,
+            pieces: pieces.ptr,
+            merges: merges.ptr,
             partials: self.partials.ptr,
             latent_stride: latent_queries.stride() as u32,
             rope_stride: rope_queries.stride() as u32,
-            most_splits: splits as u32,
             scale: scale * LOG2_E,
+            unused: 0,
         };
-        self.launch("attention_latent", Grid([task_count, splits, 1], LATENT_THREADS, LATENT_SHARED_BYTES), parameters);
-        if splits > 1 {
-            let most_tokens = if self.step.is_decoding { 1 } else { self.step.rows };
-            let rows = TASK_ROWS.prefill.min(most_tokens * heads);
-            self.launch("merge_latent_splits", Grid([task_count, rows, 1], LATENT / 4, 0), parameters);
+        self.launch("attention_latent", Grid([pieces.len, 1, 1], LATENT_THREADS, LATENT_SHARED_BYTES), parameters);
+        if merges.len > 0 {
+            let most_tokens = self.step.batch.sequences.iter().map(|sequence| sequence.len).max().unwrap_or(1);
+            // Steps with drafts of any lengths must have the same launches.
+            let most_tokens = if most_tokens > 1 { self.step.rows } else { 1 };
+            let rows = (LATENT_ROWS as usize).min(most_tokens * heads);
+            self.launch("merge_latent_splits", Grid([merges.len, rows, 1], LATENT / 4, 0), parameters);
         }
     }
 }

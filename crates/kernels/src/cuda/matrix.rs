@@ -10,18 +10,28 @@ use std::sync::LazyLock;
 use half::bf16;
 
 use super::driver::{Array, Gpu, Target};
-use super::uploader::Uploader;
-use super::{ALIGN, BAND, CLAMPED_SWIGLU, GEGLU, MXFP4_CHUNK_BYTES, MXFP4_SCALE_BIAS, SWIGLU, padded};
+use super::uploader::{Pack, Uploader};
+use super::{ALIGN, BAND, CLAMPED_SWIGLU, Chunks, GEGLU, MXFP4_CHUNK_BYTES, MXFP4_SCALE_BIAS, SWIGLU, padded};
+use crate::packing::Packing;
 use crate::weights::MXFP4_BLOCK_BYTES;
 use crate::{Activation, DeviceError, Dtype, Format, Gate, MatrixSource};
 
 /// With a gate, rows alternate in runs of this many: the width of one `mma`.
-const RUN: usize = 8;
+pub(super) const RUN: usize = 8;
 
-/// The GPU's linear layer: its weights in bf16 or MXFP4, then the f32 bias. `encoded.rs` has the other layout.
+/// The GPU's linear layer: its weights, and then the f32 bias. `packed.rs` and `encoded.rs` have the layouts that are not bf16 or MXFP4.
 pub struct Matrix {
     pub(super) data: Array<u8>,
     pub(super) shape: Shape,
+}
+
+impl Matrix {
+    /// A copy in other memory.
+    pub(super) fn duplicate(&self, gpu: &Gpu) -> Result<Self, DeviceError> {
+        let mut data = gpu.alloc(self.data.len())?;
+        data.copy_from(&self.data)?;
+        Ok(Self { data, shape: self.shape })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +40,8 @@ pub(super) struct Shape {
     pub(super) outputs: usize,
     pub(super) gate: Option<Activation>,
     pub(super) layout: Layout,
+    /// Whether its weights are packed and their columns are not in order. The input of each column then follows the bias.
+    pub(super) is_reordered: bool,
 }
 
 /// Which kernels read a matrix.
@@ -37,6 +49,8 @@ pub(super) struct Shape {
 pub(super) enum Layout {
     Bf16,
     Mxfp4,
+    /// Only Hopper's kernels have these.
+    Packed(Packing),
     Encoded,
 }
 
@@ -46,15 +60,33 @@ impl Shape {
         padded(self.outputs) * if self.gate.is_some() { 2 } else { 1 }
     }
 
+    pub(super) fn is_fp8(self) -> bool {
+        matches!(self.layout, Layout::Packed(Packing::Fp8 { .. }))
+    }
+
     /// For a layout that is not encoded.
+    pub(super) fn chunks(self) -> Chunks {
+        let (chunk_bytes, chunks_per_step) = match self.layout {
+            Layout::Packed(packing) => return packing.chunks(self.inputs),
+            Layout::Mxfp4 => (MXFP4_CHUNK_BYTES, 2),
+            Layout::Bf16 | Layout::Encoded => (BAND * ALIGN * size_of::<bf16>() as u32, 1),
+        };
+        let band_bytes = u64::from(chunk_bytes) * self.inputs.div_ceil(ALIGN as usize) as u64;
+        Chunks { band_bytes, step_bytes: chunks_per_step * chunk_bytes, ..bytemuck::Zeroable::zeroed() }
+    }
+
+    /// The same, for a whole number of bands.
     pub(super) fn weight_bytes(self, rows: usize) -> usize {
-        let format = if self.layout == Layout::Mxfp4 { Format::Mxfp4 } else { Format::Float(Dtype::Bf16) };
-        rows * format.row_bytes(padded(self.inputs))
+        rows / BAND as usize * self.chunks().band_bytes as usize
     }
 
     /// Encoded experts may differ in size, so their bias comes first.
     pub(super) fn bias_offset(self) -> usize {
         if self.layout == Layout::Encoded { 0 } else { self.weight_bytes(self.rows()) }
+    }
+
+    pub(super) fn order_offset(self) -> usize {
+        self.bias_offset() + self.rows() * size_of::<f32>()
     }
 
     /// A bias for each row, in the order that the GEMMs have them.
@@ -70,7 +102,7 @@ impl Shape {
     }
 
     /// The first source row of a run, and how many of its rows are not padding.
-    fn source_rows(self, run: usize) -> (usize, usize) {
+    pub(super) fn source_rows(self, run: usize) -> (usize, usize) {
         let (offset, output) =
             if self.gate.is_some() { (run % 2 * self.outputs, run / 2 * RUN) } else { (0, run * RUN) };
         (offset + output, self.outputs.saturating_sub(output).min(RUN))
@@ -92,13 +124,25 @@ pub(super) fn upload(uploader: &mut Uploader, gpu: &Gpu, source: &MatrixSource<'
     source.as_encoded(|source| source.check())?;
     let layout = if source.format == Format::Mxfp4 { Layout::Mxfp4 } else { Layout::Bf16 };
     let gate = source.gate.map(Activation::Gate);
-    let shape = Shape { inputs: source.inputs, outputs: source.outputs(), gate, layout };
-    let mut data = gpu.alloc::<u8>(shape.bias_offset() + shape.rows() * size_of::<f32>())?;
-    let band = BAND as usize;
+    let shape = Shape { inputs: source.inputs, outputs: source.outputs(), gate, layout, is_reordered: false };
     let target = gpu.target;
     let pack = |first_band: usize, packed: &mut [u8]| pack_bands(source, shape, target, first_band, packed);
-    uploader.send(gpu, data.ptr, shape.rows() / band, shape.weight_bytes(band), &pack)?;
-    data.write(shape.bias_offset(), bytemuck::cast_slice(&shape.arrange_bias(source.bias)))?;
+    upload_bands(uploader, gpu, shape, source.bias, &pack)
+}
+
+/// Uploads the bands that `pack` makes, and then the bias. It leaves room for an order of columns.
+pub(super) fn upload_bands(
+    uploader: &mut Uploader,
+    gpu: &Gpu,
+    shape: Shape,
+    bias: Option<&[f32]>,
+    pack: &Pack<'_>,
+) -> Result<Matrix, DeviceError> {
+    let order_bytes = if shape.is_reordered { padded(shape.inputs) * size_of::<u32>() } else { 0 };
+    let mut data = gpu.alloc::<u8>(shape.order_offset() + order_bytes)?;
+    let band = BAND as usize;
+    uploader.send(gpu, data.ptr, shape.rows() / band, shape.weight_bytes(band), pack)?;
+    data.write(shape.bias_offset(), bytemuck::cast_slice(&shape.arrange_bias(bias)))?;
     Ok(Matrix { data, shape })
 }
 
@@ -157,8 +201,8 @@ fn pack_bf16(rows: &[u8], target: Target, packed: &mut [u8]) {
 
 /// For each of a word's four pairs, the bits that a byte of two codes sets, the first in the low half.
 ///
-/// The places are those from which `widen_mxfp4` moves a sign to bit 15 and a magnitude to bit 6 in the fewest steps.
-static SPREAD: LazyLock<[[u32; 256]; 4]> = LazyLock::new(|| {
+/// The places are those from which `place_e2m1` moves a sign to bit 15 and a magnitude to bit 6 in the fewest steps.
+pub(super) static SPREAD: LazyLock<[[u32; 256]; 4]> = LazyLock::new(|| {
     [(15, 6), (12, 3), (14, 0), (13, 9)].map(|(sign, magnitude)| {
         let half = |code: usize| (code as u32 >> 3) << sign | (code as u32 & 7) << magnitude;
         from_fn(|byte| half(byte & 15) | half(byte >> 4) << 16)

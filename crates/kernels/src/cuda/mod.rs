@@ -1,4 +1,4 @@
-//! An NVIDIA GPU, Ampere or later, as a [`Device`](crate::Device). Activations, weights and KV are bf16. Sums and recurrent
+//! An NVIDIA GPU, Ampere or later, as a [`Device`](crate::Device). Activations are bf16, and so are weights and KV that are not quantized. Sums and recurrent
 //! states are f32.
 //!
 //! Operations only note their launches, which go to one stream when the step is submitted. The first error is kept, and
@@ -14,12 +14,17 @@ mod device;
 mod driver;
 mod encoded;
 mod experts;
+mod fp8_rows;
 mod full_load;
 mod gemm;
 mod kv;
 mod latent;
+mod latent_pieces;
 mod matrix;
+mod packed;
+mod part_reader;
 mod pick;
+mod pieces;
 mod plan;
 mod probe;
 mod queue;
@@ -28,6 +33,7 @@ mod rows;
 mod states;
 mod step;
 mod timings;
+mod transfer;
 mod uploader;
 
 use std::sync::Arc;
@@ -39,11 +45,16 @@ use self::buffer::Buffer;
 pub use self::driver::Target;
 use self::driver::{Array, Gpu, Grid, Ptr};
 use self::experts::Activations;
+use self::fp8_rows::Fp8Scratch;
+pub use self::gemm::TileTable;
+use self::gemm::Tilings;
 use self::pick::Picker;
 pub use self::probe::ProbeError;
 use self::queue::Queue;
 use self::step::Step;
-pub use self::timings::GemmTime;
+use self::timings::Specimen;
+pub use self::timings::{GemmTime, TimedWeights};
+use self::transfer::Staging;
 use self::uploader::Uploader;
 use crate::{Batch, DeviceError, Heads, StepLimits};
 
@@ -72,15 +83,17 @@ const PARTIALS_PER_MULTIPROCESSOR: usize = 2 * 128 * 256;
 pub struct CudaOptions {
     /// Unset, the best for the GPU.
     pub target: Option<Target>,
-    /// Only decoding steps of up to this many sequences replay CUDA graphs; 0 turns them off.
+    /// Only steps of up to this many sequences replay CUDA graphs; 0 turns them off.
     pub max_graph_batch: usize,
     /// Whether Hopper's kernels may start before the last has ended: programmatic dependent launch.
     pub early_launch: bool,
+    /// Whether a token's logits must be the same whatever else is in its batch. No sum is then split, which is slower.
+    pub deterministic: bool,
 }
 
 impl Default for CudaOptions {
     fn default() -> Self {
-        Self { target: None, max_graph_batch: usize::MAX, early_launch: true }
+        Self { target: None, max_graph_batch: usize::MAX, early_launch: true, deterministic: false }
     }
 }
 
@@ -90,9 +103,15 @@ pub struct Cuda {
     memory_fraction: f64,
     options: CudaOptions,
     uploader: Uploader,
+    staging: Staging,
     partials: Array<f32>,
     counters: Array<u32>,
     expert_activations: Option<Arc<Activations>>,
+    fp8_scratch: Fp8Scratch,
+    reorder_scratch: gemm::ReorderScratch,
+    tilings: Tilings,
+    /// If set, a copy of each distinct layer that loads is kept here, to be tuned.
+    specimens: Option<Vec<Specimen>>,
     reserved: Option<Reserved>,
     /// The heads of each group of the latest pool that has several. Each group has a plan of its own in every step.
     group_heads: Vec<Heads>,
@@ -134,7 +153,12 @@ impl Cuda {
             memory_fraction,
             options,
             uploader: Uploader::default(),
+            staging: Staging::default(),
             expert_activations: None,
+            fp8_scratch: Fp8Scratch::default(),
+            reorder_scratch: gemm::ReorderScratch::default(),
+            tilings: Tilings::default(),
+            specimens: None,
             reserved: None,
             group_heads: Vec::new(),
             step: Step::new(Batch::default()),
@@ -153,10 +177,21 @@ impl Cuda {
         self.gpu.target
     }
 
-    /// Only decoding steps of up to this many sequences replay CUDA graphs; 0 turns them off. By default all do.
+    /// Only steps of up to this many sequences replay CUDA graphs; 0 turns them off. By default all do.
     #[must_use]
     pub fn with_max_graph_batch(self, max_graph_batch: usize) -> Self {
         Self { options: CudaOptions { max_graph_batch, ..self.options }, ..self }
+    }
+
+    /// Takes the tile shapes of Hopper's GEMMs from this table, as far as it has them.
+    #[must_use]
+    pub fn with_tile_table(self, table: TileTable) -> Self {
+        Self { tilings: Tilings::new(table), ..self }
+    }
+
+    /// The card's name, and how many multiprocessors it has. A [`TileTable`] suits only cards that agree in both.
+    pub fn card(&self) -> (&str, usize) {
+        (&self.gpu.name, self.gpu.multiprocessors)
     }
 
     fn reserved(&mut self) -> &mut Reserved {

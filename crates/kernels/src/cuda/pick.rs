@@ -18,8 +18,8 @@ use crate::{Adjustment, DeviceError, Draw, Pick, Picked, Select, StepLimits, Tok
 const LOGIT_ROWS: usize = 256;
 /// The most alternatives that a pick lists.
 const MAX_TOP: usize = 20;
-/// A step can be submitted before the one before it is read.
-const STEPS_IN_FLIGHT: usize = 2;
+/// A step can be submitted before the one before it is read, and each may have a draft head's step before it.
+const STEPS_IN_FLIGHT: usize = 4;
 /// The kernel's integer sums and keys hold this many.
 const MAX_VOCAB: usize = 1 << 23;
 
@@ -162,7 +162,7 @@ impl Cuda {
             let first = done;
             done += tasks.len();
             let is_out_of_room = done < picks.len() && tasks.len() < LOGIT_ROWS;
-            if done == picks.len() && self.step.is_decoding {
+            if done == picks.len() && self.step.is_bucketed {
                 tasks.resize(LOGIT_ROWS.min(self.step.rows - first), Zeroable::zeroed());
             }
             self.pick_rows(hidden, head, softcap, (first, rows), &tasks);
@@ -173,8 +173,9 @@ impl Cuda {
             }
         }
 
+        let bucket = self.graph_bucket();
         let Reserved { picker, queue, .. } = self.reserved.as_mut().expect("the step has begun");
-        queue.flush(&self.gpu, self.step.has_graph.then_some(self.step.rows))?;
+        queue.flush(&self.gpu, bucket)?;
         pinned.fetch(picker.results.ptr.cast(), results * size_of::<u32>())?;
         picker.in_flight.push_back((pinned, picks.iter().map(|pick| top(pick, vocab)).collect()));
         Ok(())
@@ -186,18 +187,18 @@ impl Cuda {
         hidden: &Buffer,
         head: &Matrix,
         softcap: Option<f32>,
-        (first, rows): (usize, Vec<u32>),
+        (first, mut rows): (usize, Vec<u32>),
         tasks: &[PickTask],
     ) {
         if tasks.is_empty() {
             return;
         }
-        let is_decoding = self.step.is_decoding;
+        let needs_gather = !(self.step.is_bucketed && self.step.picks_every_row);
         let vocab = head.shape.outputs;
         let Reserved { picker, queue, .. } = self.reserved();
-        // In a decoding step, pick `i` is about row `i`.
-        let x = if is_decoding { hidden.row(first) } else { picker.hidden.ptr };
-        if !is_decoding {
+        let x = if needs_gather { picker.hidden.ptr } else { hidden.row(first) };
+        if needs_gather {
+            rows.resize(tasks.len(), 0);
             let indices = queue.fixed_table(&rows);
             let stride = hidden.stride() as u64;
             let gather = Gather { from: hidden.data.ptr, indices, picked: Ptr::NULL, to: x, stride };

@@ -1,81 +1,193 @@
 //! The tables with which a step's attention finds its way through the KV pool.
 
-use bytemuck::Zeroable;
+use std::cmp::Reverse;
+
+use bytemuck::{Pod, Zeroable};
 
 use super::driver::Ptr;
-use super::{AttentionTask, Cuda, LATENT_ROWS, NONE, PAGE};
+use super::pieces::{self, Room};
+use super::{
+    AttentionMerge, AttentionPiece, AttentionTask, Cuda, DECODE_ROWS, LATENT_ROWS, LatentMerge, NONE, PAGE,
+    latent_pieces, padded,
+};
 use crate::{Heads, KvLayer, StepLimits};
 
-/// Where one step's tokens go in a pool, and the attention tasks that follow. The layers of a group share it.
+/// The fewest query rows that any kernel of prefill has in a task.
+const LEAST_PREFILL_ROWS: usize = 32;
+/// A sequence with no more query rows than this goes to the kernels of decoding, which can split its positions.
+const MOST_DECODED_ROWS: u32 = 4 * DECODE_ROWS;
+/// Decoding is split until each multiprocessor has this many blocks, which keep enough loads in flight to saturate memory.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 6;
+
+/// A list that will be on the device.
 #[derive(Clone, Copy)]
+pub(super) struct Table<T> {
+    pub(super) ptr: Ptr<T>,
+    pub(super) len: usize,
+}
+
+/// The work of decoding attention.
+#[derive(Clone, Copy)]
+pub(super) struct Decoding {
+    /// Its length counts only those that blocks begin with.
+    pub(super) pieces: Table<AttentionPiece>,
+    pub(super) merges: Table<AttentionMerge>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct LatentWork {
+    pub(super) pieces: Table<AttentionPiece>,
+    pub(super) merges: Table<LatentMerge>,
+}
+
+/// Where one step's tokens go in a pool, and the attention that follows. The layers of a group share it.
 pub(super) struct Plan {
     /// The first layer that needed it.
     layer: KvLayer,
-    pub(super) slots: Ptr<u32>,
-    /// Tasks, and how many: for prefill, then for decoding.
-    pub(super) tasks: [(Ptr<AttentionTask>, usize); 2],
-}
-
-/// The most query rows in a task of each kind. A query row is one head of one token.
-#[derive(Clone, Copy)]
-pub(super) struct TaskRows {
-    pub(super) prefill: usize,
-    /// A sequence with no more rows than this is one task for decoding.
-    pub(super) decode: usize,
-}
-
-/// The query rows in a block of prefill over keys and values. A block has room for the registers of eight warps.
-pub(super) fn prefill_rows(heads: Heads) -> usize {
-    if heads.dim <= 256 { 64 } else { 32 }
+    slots: Ptr<u32>,
+    /// A task for each sequence, with all its query rows. A query row is one head of one token.
+    sequences: Vec<AttentionTask>,
+    prefill: Option<Table<AttentionTask>>,
+    /// For the window of the first layer that attended, and then for no window, which serves layers with any other.
+    decoding: Vec<(u32, Decoding)>,
+    /// A pool of latents has this instead of those two, and it takes less room.
+    latent: Option<LatentWork>,
 }
 
 impl Plan {
     /// The most that a plan for layers with these heads takes, in fixed and in variable tables.
-    pub(super) fn bytes(limits: &StepLimits, heads: Heads) -> (usize, usize) {
-        // The heads do not tell whether the pool will hold latents.
-        let task_rows = prefill_rows(heads).min(LATENT_ROWS as usize);
-        let tasks = limits.rows + limits.rows * heads.group() / task_rows;
+    pub(super) fn bytes(limits: &StepLimits, heads: Heads, multiprocessors: usize) -> (usize, usize) {
+        let prefill = (limits.rows + limits.rows * heads.group() / LEAST_PREFILL_ROWS) * size_of::<AttentionTask>();
+        let blocks = limits.rows * heads.group().div_ceil(DECODE_ROWS as usize) + busy_blocks(heads, multiprocessors);
+        let decoding =
+            pieces::PIECES_PER_BLOCK * blocks * size_of::<AttentionPiece>() + limits.rows * size_of::<AttentionMerge>();
         let tables = limits.sequences * (limits.context.div_ceil(PAGE as usize) + 2);
-        (tasks * size_of::<AttentionTask>() + limits.rows * size_of::<u32>() + 24, tables * size_of::<u32>())
+        (prefill + 2 * decoding + limits.rows * size_of::<u32>() + 8, tables * size_of::<u32>())
     }
 }
 
+/// The blocks for each KV head that keep the GPU busy.
+fn busy_blocks(heads: Heads, multiprocessors: usize) -> usize {
+    (BLOCKS_PER_MULTIPROCESSOR * multiprocessors / heads.kv.max(1)).max(1)
+}
+
 impl Cuda {
+    /// Each row's place in the pool.
+    pub(super) fn kv_slots(&mut self, layer: KvLayer) -> Ptr<u32> {
+        self.plan(layer).slots
+    }
+
+    /// Tasks of up to `task_rows` for the sequences that are not [decoded](Self::decoding), longest first.
+    pub(super) fn prefill_tasks(&mut self, layer: KvLayer, task_rows: usize) -> Table<AttentionTask> {
+        let is_decoded = self.is_decoded(layer);
+        let plan = self.plan(layer);
+        if let Some(table) = plan.prefill {
+            return table;
+        }
+        let sequences = plan.sequences.iter().filter(|sequence| !is_decoded(sequence));
+        let mut tasks: Vec<_> = sequences.flat_map(|&sequence| pieces::tasks_of(sequence, task_rows as u32)).collect();
+        let group = layer.layout.heads.group() as u32;
+        tasks.sort_by_key(|task| Reverse(task.start + (task.first_row + task.rows) / group));
+        let table = self.table(&tasks);
+        *self.plan(layer).prefill.insert(table)
+    }
+
+    /// The work of latent attention, which has one kernel for prefill and decoding.
+    pub(super) fn latent_work(&mut self, layer: KvLayer) -> LatentWork {
+        let plan = self.plan(layer);
+        if let Some(work) = plan.latent {
+            return work;
+        }
+        let tasks: Vec<_> =
+            plan.sequences.iter().flat_map(|&sequence| pieces::tasks_of(sequence, LATENT_ROWS)).collect();
+        let multiprocessors = if self.options.deterministic { 0 } else { self.gpu.multiprocessors };
+        let (mut pieces, mut merges) = latent_pieces::cut(&tasks, layer.layout.heads.query as u32, multiprocessors);
+        if let Some(most_tasks) = self.most_tasks_of_bucket(layer, LATENT_ROWS as usize) {
+            pieces.resize(most_tasks + multiprocessors, Zeroable::zeroed());
+            merges.resize(most_tasks.min(2 * multiprocessors / 3), Zeroable::zeroed());
+        }
+        let work = LatentWork { pieces: self.table(&pieces), merges: self.table(&merges) };
+        *self.plan(layer).latent.insert(work)
+    }
+
+    /// The work for the sequences that have few rows.
+    pub(super) fn decoding(&mut self, layer: KvLayer, window: u32) -> Decoding {
+        let known = &self.plan(layer).decoding;
+        let window = if known.first().is_none_or(|first| first.0 == window) { window } else { u32::MAX };
+        if let Some(&(_, decoding)) = known.iter().find(|known| known.0 == window) {
+            return decoding;
+        }
+
+        let heads = layer.layout.heads;
+        let is_decoded = self.is_decoded(layer);
+        let sequences: Vec<_> = self.plan(layer).sequences.iter().copied().filter(is_decoded).collect();
+        let most_tasks = self.most_tasks_of_bucket(layer, DECODE_ROWS as usize);
+        let slot_len = padded(heads.query_width()) + 2 * heads.query;
+        let room = Room {
+            busy_blocks: busy_blocks(heads, self.gpu.multiprocessors),
+            // Where a context is cut depends on the rest of the batch, and decides how its sums round.
+            slots: if self.options.deterministic { 0 } else { self.partials.len() / slot_len },
+            most_tasks,
+        };
+        let pieces::Work { mut pieces, blocks, mut merges } =
+            pieces::cut(&sequences, heads.group() as u32, window, room);
+        if most_tasks.is_some() {
+            pieces.resize(pieces::PIECES_PER_BLOCK * blocks, Zeroable::zeroed());
+            merges.resize(if room.slots > 0 { self.step.rows } else { 0 }, Zeroable::zeroed());
+        }
+        let decoding = Decoding { pieces: Table { len: blocks, ..self.table(&pieces) }, merges: self.table(&merges) };
+        self.plan(layer).decoding.push((window, decoding));
+        decoding
+    }
+
+    fn is_decoded(&self, layer: KvLayer) -> impl Fn(&AttentionTask) -> bool + use<> {
+        let most_rows =
+            if self.step.is_bucketed { u32::MAX } else { MOST_DECODED_ROWS.max(layer.layout.heads.group() as u32) };
+        move |sequence| sequence.rows <= most_rows
+    }
+
+    /// If the step fills a bucket, the most tasks that any such step has. All then have that many, and so the same launches.
+    fn most_tasks_of_bucket(&self, layer: KvLayer, task_rows: usize) -> Option<usize> {
+        self.step.is_bucketed.then(|| self.step.rows * layer.layout.heads.group().div_ceil(task_rows))
+    }
+
+    fn table<T: Pod>(&mut self, values: &[T]) -> Table<T> {
+        Table { ptr: self.queue().fixed_table(values), len: values.len() }
+    }
+
     /// Made by the first layer of a group that needs it, since only the pool knows its layout.
-    pub(super) fn plan(&mut self, layer: KvLayer, task_rows: TaskRows) -> Plan {
-        if let Some(plan) = self.step.plans.iter().find(|plan| plan.layer.group == layer.group) {
+    fn plan(&mut self, layer: KvLayer) -> &mut Plan {
+        if let Some(index) = self.step.plans.iter().position(|plan| plan.layer.group == layer.group) {
+            let plan = &mut self.step.plans[index];
             assert!(plan.layer.shares_slots_with(&layer), "the KV pools of one step must have one layout");
-            return *plan;
+            return plan;
         }
         let layout = layer.layout;
         let batch = &self.step.batch;
         let queue = &mut self.reserved.as_mut().expect("the step has begun").queue;
         let mut slots: Vec<u32> = batch.kv_slots(&layer).into_iter().map(|slot| slot as u32).collect();
-        let mut tasks = [Vec::new(), Vec::new()];
+        slots.resize(self.step.rows, NONE);
+        let mut sequences = Vec::with_capacity(batch.sequences.len());
         let mut first_token = 0;
-        for sequence in &batch.sequences {
-            let rows = sequence.len * layout.heads.group();
+        for sequence in batch.sequences.iter().filter(|sequence| sequence.len > 0) {
             let blocks = (sequence.start + sequence.len).div_ceil(layout.tokens_per_block);
-            let table = queue.variable_table(&layer.block_table(&sequence.blocks)[..blocks]);
-            let task = |first_row: usize| AttentionTask {
-                table,
+            sequences.push(AttentionTask {
+                table: queue.variable_table(&layer.block_table(&sequence.blocks)[..blocks]),
                 first_token,
                 start: sequence.start as u32,
-                first_row: first_row as u32,
-                rows: task_rows.prefill.min(rows - first_row) as u32,
-            };
-            // Later rows have more to read, so they start first.
-            tasks[usize::from(rows <= task_rows.decode)].extend((0..rows).step_by(task_rows.prefill).rev().map(task));
+                first_row: 0,
+                rows: (sequence.len * layout.heads.group()) as u32,
+            });
             first_token += sequence.len as u32;
         }
-        if self.step.rows > slots.len() {
-            // Every row of a decoding step has as many tasks, all of one kind.
-            for tasks in &mut tasks {
-                tasks.resize(tasks.len() / slots.len() * self.step.rows, Zeroable::zeroed());
-            }
-            slots.resize(self.step.rows, NONE);
-        }
-        let tasks = tasks.map(|tasks| (queue.fixed_table(&tasks), tasks.len()));
-        *self.step.plans.push_mut(Plan { layer, slots: queue.fixed_table(&slots), tasks })
+        let plan = Plan {
+            layer,
+            slots: queue.fixed_table(&slots),
+            sequences,
+            prefill: None,
+            decoding: Vec::new(),
+            latent: None,
+        };
+        self.step.plans.push_mut(plan)
     }
 }

@@ -1,6 +1,6 @@
 //! A step's tables and launches, which are gathered on the host and go to the GPU together.
 //!
-//! Whatever differs between two decoding steps of one bucket is in the tables, so their launches are equal, and a graph
+//! Whatever differs between two steps of one bucket is in the tables, so their launches are equal, and a graph
 //! of the first serves for both. The launches are compared all the same: a graph is never replayed for other work.
 
 use std::collections::HashMap;
@@ -10,15 +10,19 @@ use bytemuck::Pod;
 use super::driver::{Array, Gpu, Graph, Grid, Launch, Pinned, Ptr};
 use crate::DeviceError;
 
-/// Three kinds of decoding step may take turns: the model's, a draft head's first guess, and its later guesses.
-const GRAPHS_PER_BUCKET: usize = 3;
+/// Many kinds of work may take turns in a bucket. The model's step picks from every row, from some or from none, and may be sent
+/// in two parts. A draft head has its first guess, its later guesses, and the step that only writes its keys and values.
+const GRAPHS_PER_BUCKET: usize = 12;
+/// Tables are sent up to three times for each of the model's steps: for its forward pass, its picks and its draft head. With this
+/// many buffers, none is needed again while its copy is waiting behind a step.
+const PINNED_BUFFERS: usize = 4;
 
-/// The rows that a decoding step of this many sequences is filled up to.
-pub(super) fn bucket(sequences: usize) -> usize {
-    match sequences {
-        0..=8 => sequences.next_power_of_two(),
-        9..=128 => sequences.next_multiple_of(8),
-        _ => sequences.next_multiple_of(sequences.next_power_of_two() / 8),
+/// The rows that a bucketed step of this many rows is filled up to.
+pub(super) fn bucket(rows: usize) -> usize {
+    match rows {
+        0..=8 => rows.next_power_of_two(),
+        9..=128 => rows.next_multiple_of(8),
+        _ => rows.next_multiple_of(rows.next_power_of_two() / 8),
     }
 }
 
@@ -29,8 +33,8 @@ pub(super) struct Queue {
     middle: usize,
     high: usize,
     device: Array<u8>,
-    /// They take turns, since the last step's copy may still be waiting.
-    pinned: [Pinned; 2],
+    /// They take turns, since earlier copies may still be waiting.
+    pinned: Vec<Pinned>,
     launches: Vec<Launch>,
     /// For each bucket, the oldest first.
     graphs: HashMap<usize, Vec<Captured>>,
@@ -53,7 +57,7 @@ impl Queue {
             middle,
             high: middle,
             device: gpu.alloc(len)?,
-            pinned: [gpu.pinned(len)?, gpu.pinned(len)?],
+            pinned: (0..PINNED_BUFFERS).map(|_| gpu.pinned(len)).collect::<Result<_, _>>()?,
             launches: Vec::new(),
             graphs: HashMap::new(),
         })
@@ -93,6 +97,11 @@ impl Queue {
         self.launches.push(launch);
     }
 
+    /// Those that have not been sent.
+    pub(super) fn launches(&mut self) -> &mut Vec<Launch> {
+        &mut self.launches
+    }
+
     /// Sends the tables and then the launches, as the graph of `bucket` if that is given. The tables stay.
     pub(super) fn flush(&mut self, gpu: &Gpu, bucket: Option<usize>) -> Result<(), DeviceError> {
         if self.launches.is_empty() {
@@ -109,7 +118,7 @@ impl Queue {
     /// The copy is queued behind the kernels that read what was sent before.
     fn send_tables(&mut self) -> Result<(), DeviceError> {
         let tables = &self.tables[self.low..self.high];
-        self.pinned.swap(0, 1);
+        self.pinned.rotate_left(1);
         self.pinned[0].bytes()?[..tables.len()].copy_from_slice(tables);
         self.pinned[0].send(self.device.ptr.add(self.low), tables.len())
     }

@@ -1,8 +1,14 @@
 //! The launches of the kernels that go row by row, and the grids that they use.
 
-use super::driver::{Array, Grid, Ptr};
+use std::mem::offset_of;
+
+use bytemuck::Zeroable;
+
+use super::driver::{Array, Grid, Launch, Output, Ptr};
 use super::matrix::{Layout, Matrix};
-use super::{Angles, Buffer, Cuda, EncodedGather, Gather, HeadNorm, MAX_THREADS, Norm, PICKED, ROW_THREADS};
+use super::{
+    Angles, Buffer, Cuda, EncodedGather, Gather, HeadNorm, MAX_THREADS, Norm, PICKED, PackedGather, ROW_THREADS,
+};
 use crate::{Heads, Input};
 
 fn by_row(rows: usize) -> Grid {
@@ -37,6 +43,14 @@ impl Cuda {
         if table.shape.layout == Layout::Encoded {
             let parameters = EncodedGather { gather, padded_rows: table.shape.rows() as u64 };
             self.launch("embed_encoded", by_row(self.step.rows), parameters);
+        } else if let Layout::Packed(packing) = table.shape.layout {
+            let order = if table.shape.is_reordered {
+                table.data.ptr.add(table.shape.order_offset()).cast()
+            } else {
+                Ptr::NULL
+            };
+            let parameters = PackedGather { gather, chunks: table.shape.chunks(), order };
+            self.launch(packing.embedding_kernel(), by_row(self.step.rows), parameters);
         } else {
             self.launch("embed", by_eights(self.step.rows, out.width), gather);
         }
@@ -71,8 +85,23 @@ impl Cuda {
         self.assert_rows(&[x, out]);
         let stride = x.stride() as u64;
         let width = x.width as u32;
-        let parameters = Norm { x: x.data.ptr, out: out.data.ptr, weight: weight.ptr, stride, width, eps };
-        self.launch("rms_norm", by_eights(self.step.rows, x.width), parameters);
+        let parameters = Norm {
+            x: x.data.ptr,
+            out: out.data.ptr,
+            weight: weight.ptr,
+            quantized: Zeroable::zeroed(),
+            stride,
+            width,
+            eps,
+        };
+        let output = Output {
+            buffer: out.data.ptr,
+            quantized_at: offset_of!(Norm, quantized),
+            buffer_at: None,
+            has_row_scales: true,
+        };
+        let launch = Launch::new("rms_norm", by_eights(self.step.rows, x.width), parameters);
+        self.queue().push(launch.with_output(Some(output)));
     }
 
     pub(super) fn norm_heads(&mut self, qkv: &Buffer, heads: Heads, weights: &[Array<f32>; 2], eps: f32) {

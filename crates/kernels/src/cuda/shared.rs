@@ -19,6 +19,10 @@ shared! {
     const HEAD_SLICE: u32 = 128;
     /// A stage of attention's pipeline holds at most this many elements of keys, and as many of values.
     const STAGE_ELEMENTS: u32 = 8192;
+    /// The query rows in a block of decoding attention, which are those of one `mma`.
+    const DECODE_ROWS: u32 = 16;
+    /// Activations in FP8 have a scale for this many columns of a row.
+    const FP8_GROUP: u32 = 128;
     /// Latent attention works on a latent and a rope key of these widths, and pads narrower ones with zeros.
     const LATENT: u32 = 512;
     const ROPE_KEY: u32 = 64;
@@ -52,15 +56,21 @@ shared! {
     const F32_OUTPUT: u32 = 8;
     const GEGLU: u32 = 16;
     const RELU_SQUARED: u32 = 32;
-    /// Outputs in a chunk of weights, which has `ALIGN` inputs.
+    /// Outputs in a chunk of weights.
     const BAND: u32 = 64;
+    /// The inputs in a chunk of FP8 or of packed weights. A chunk of bf16 or of MXFP4 has `ALIGN`.
+    const PACKED_INPUTS: u32 = 128;
     /// 2,048 bytes of values, then 128 of scales.
     const MXFP4_CHUNK_BYTES: u32 = 2176;
     /// Added to the exponent of every MXFP4 scale.
     const MXFP4_SCALE_BIAS: u32 = 64;
-    /// The stages of Hopper's pipeline, and the shared memory that comes before them.
+    /// A byte of NVFP4's scales, moved up four bits and added to this, is a bf16 with the same bias as MXFP4's.
+    const NVFP4_SCALE_BASE: u32 = 176 << 7;
+    /// Added to the values of a table of packed weights, which brings them between 0 and 127.
+    const TABLE_BIAS: u32 = 64;
+    /// The stages of Hopper's pipeline, and the shared memory that its barriers take.
     const MAX_STAGES: u32 = 32;
-    const PIPELINE_HEADER_BYTES: u32 = 5120;
+    const PIPELINE_HEADER_BYTES: u32 = 1024;
     /// The rows of encoded weights that are stored together.
     const ENCODED_RUN: u32 = 8;
     /// What the codes of encoded weights stand for.
@@ -89,6 +99,44 @@ shared! {
         to: Ptr<bf16>,
         /// Padded.
         stride: u64,
+    }
+    /// What a kernel needs to know of a matrix in chunks. `packed.rs` describes the layouts.
+    struct Chunks {
+        /// Those of a whole band, and of one step of a GEMM along it.
+        band_bytes: u64,
+        step_bytes: u32,
+        /// Affine codes and bytes have a scale for `32 << group_shift` inputs.
+        group_shift: u32,
+        /// The values of a table's codes, plus `TABLE_BIAS`.
+        table_low: u64,
+        table_high: u64,
+        /// In bytes from the start of a band. FP8 and NVFP4 have this many scales in f32 for each of its outputs.
+        scales_offset: u32,
+        scales_per_output: u32,
+        has_zero_points: u32,
+        unused: u32,
+    }
+    /// To embed from FP8 or packed weights.
+    struct PackedGather {
+        gather: Gather,
+        chunks: Chunks,
+        /// The input of each stored column, or null if they are in order.
+        order: Ptr<u32>,
+    }
+    /// Activations in FP8, for a GEMM whose weights are. Each scale is a power of two.
+    struct Fp8Rows {
+        /// `[row][stride]`. It is null if no GEMM wants them.
+        codes: Ptr<u8>,
+        /// `[group of FP8_GROUP columns][scales_stride]`.
+        scales: Ptr<f32>,
+        /// Padded.
+        stride: u32,
+        /// 0 if a row has one scale for all its columns.
+        scales_stride: u32,
+    }
+    struct Quantize {
+        x: Ptr<bf16>,
+        quantized: Fp8Rows,
     }
     /// To embed from encoded weights.
     struct EncodedGather {
@@ -145,6 +193,8 @@ shared! {
         x: Ptr<bf16>,
         out: Ptr<bf16>,
         weight: Ptr<f32>,
+        /// It has one scale for each row.
+        quantized: Fp8Rows,
         /// Padded, as the weights are.
         stride: u64,
         width: u32,
@@ -237,8 +287,12 @@ shared! {
     }
     /// One layer of the pool, which is `[block][layer][keys, then values][kv head][token][padded_dim]`.
     struct KvView {
-        layer: Ptr<bf16>,
+        layer: Ptr<u8>,
+        /// In bytes.
         block_stride: u64,
+        /// What the pool's keys and values stand multiplied by. Both are 1 unless it holds FP8.
+        key_scale: f32,
+        value_scale: f32,
         tokens_per_block: u32,
         query_heads: u32,
         kv_heads: u32,
@@ -273,17 +327,45 @@ shared! {
         partials: Ptr<f32>,
         counters: Ptr<u32>,
     }
-    /// The grid is tasks by KV heads by splits.
+    /// Some positions of a task of decoding. Block `i` of each KV head begins with piece `i`.
+    struct AttentionPiece {
+        task: AttentionTask,
+        /// The first is the start of a page.
+        first: u32,
+        end: u32,
+        /// Where the sequence's first new token leaves its part, or `NONE` if the piece has all the task's positions.
+        first_slot: u32,
+        /// The piece that the same block takes next, or `NONE`.
+        next: u32,
+    }
+    /// A row of the batch whose positions were cut into pieces. Part `i` is in slot `first_slot + i * slot_step`.
+    struct AttentionMerge {
+        row: u32,
+        first_slot: u32,
+        slot_step: u32,
+        /// 0 in an entry that only fills a bucket. Those come last.
+        parts: u32,
+    }
+    /// The kernels of prefill read `tasks`, those of decoding `pieces`, and the one that follows them `merges`.
     struct Attention {
         kv: KvView,
-        split: Split,
         qkv: Ptr<bf16>,
+        /// It is null if only `quantized` is wanted.
         out: Ptr<bf16>,
+        quantized: Fp8Rows,
         tasks: Ptr<AttentionTask>,
+        pieces: Ptr<AttentionPiece>,
+        merges: Ptr<AttentionMerge>,
+        /// A slot is `out_stride` weighted sums, and then each head's largest score and total weight.
+        partials: Ptr<f32>,
         /// May be null.
         sinks: Ptr<f32>,
         out_stride: u32,
         window: u32,
+        /// Of tasks or of merges.
+        count: u32,
+        /// In units of log 2, and with the keys' scale.
+        score_scale: f32,
     }
     /// One layer of a pool of latents, which is `[block][layer][token][padded_latent + padded_rope]`.
     struct LatentView {
@@ -310,21 +392,28 @@ shared! {
         pairs: u32,
         unused: u32,
     }
-    /// The grid is tasks by splits. That of the merge is tasks by query rows.
+    /// A task of latent attention whose positions were cut into pieces. Their parts are in the slots from `first_slot` on.
+    struct LatentMerge {
+        task: AttentionTask,
+        first_slot: u32,
+        parts: u32,
+    }
+    /// A block takes one piece. The grid of the merge is merges by query rows.
     struct LatentAttention {
         kv: LatentView,
         latent_queries: Ptr<bf16>,
         rope_queries: Ptr<bf16>,
         /// It has the stride of `latent_queries`.
         out: Ptr<bf16>,
-        tasks: Ptr<AttentionTask>,
-        /// `[task][split][LATENT_ROWS][LATENT_PART_LEN]`.
+        pieces: Ptr<AttentionPiece>,
+        merges: Ptr<LatentMerge>,
+        /// `[slot][LATENT_ROWS][LATENT_PART_LEN]`.
         partials: Ptr<f32>,
         latent_stride: u32,
         rope_stride: u32,
-        most_splits: u32,
         /// In units of log 2.
         scale: f32,
+        unused: u32,
     }
     /// The grid is tiles of rows by tiles of a head's outputs by heads.
     struct GemmByHead {
@@ -423,7 +512,8 @@ shared! {
         split: Split,
         x: Ptr<bf16>,
         out: Ptr<u8>,
-        /// One matrix, or if that is null, one for each expert with the tiles that use them.
+        /// One matrix, or if that is null, one for each expert with the tiles that use them. An expert's is null if
+        /// another kernel reads it.
         matrix: Ptr<u8>,
         experts: Ptr<Ptr<u8>>,
         tiles: Ptr<Tile>,
@@ -435,15 +525,27 @@ shared! {
         /// Both padded.
         outputs: u32,
         inputs: u32,
-        /// Inputs in a slice, which on Hopper is the least that a block takes of a shared tile; padded.
+        /// On Ampere, the inputs in a slice; padded.
         slice: u32,
         epilogue: u32,
         limit: f32,
         unused: u32,
     }
+    /// To copy the rows of a GEMM, with their inputs in the order of the stored columns of the matrix that multiplies them.
+    struct Reorder {
+        gemm: Gemm,
+        to: Ptr<bf16>,
+        /// Where a matrix has the input of each column, in bytes.
+        order_offset: u64,
+    }
     /// The kernel takes a tensor map of `x` too.
     struct HopperGemm {
         gemm: Gemm,
+        chunks: Chunks,
+        /// The rows, if the weights are in FP8. The tensor map is then of these.
+        x: Fp8Rows,
+        /// Only a kernel with two bands for each consumer writes this. `gemm.out` may then be null.
+        quantized: Fp8Rows,
         /// How the L2 cache treats the weights.
         weights_policy: u64,
         /// The rows in one copy through the tensor map.
@@ -451,7 +553,11 @@ shared! {
         stages: u32,
         /// Steps whose weights are fetched before earlier kernels end; at most one for each stage.
         early_steps: u32,
-        unused: u32,
+        /// The steps of a tile, and the fewest that a block takes of a shared one.
+        steps: u32,
+        least_steps: u32,
+        /// The shared memory through which outputs are transposed.
+        staging_bytes: u32,
     }
     /// Choice `row * top_k + rank` is one of a row's experts. Slots are the choices, sorted by expert.
     struct Mixture {
@@ -474,6 +580,8 @@ shared! {
         tile_count: Ptr<u32>,
         /// `[slot][stride]`: the experts' inputs, and then their outputs.
         slots: Ptr<bf16>,
+        /// The inputs go here instead, if the experts' weights are in FP8.
+        quantized: Fp8Rows,
         out: Ptr<bf16>,
         stride: u32,
         scores_stride: u32,

@@ -1,6 +1,6 @@
 //! The pool of recurrent states, and the tables that take a step's sequences through it.
 //!
-//! Slots and saves are only in the tables, never in a launch. So one graph serves every decoding step of a bucket.
+//! Slots and saves are only in the tables, never in a launch. So one graph serves every step of a bucket.
 
 use std::cmp::Reverse;
 
@@ -29,15 +29,9 @@ impl States {
         StateView { layer: self.data.ptr.add(offset), slot_stride: self.layout.len as u64 }
     }
 
-    /// Waits for all queued work.
-    pub(super) fn export(&self, slot: u32) -> Result<Vec<u8>, DeviceError> {
-        let numbers = self.layout.slot_range(slot);
-        Ok(bytemuck::cast_slice(&self.data.read(numbers.start, numbers.len())?).to_vec())
-    }
-
-    pub(super) fn import(&mut self, slot: u32, bytes: &[u8]) -> Result<(), DeviceError> {
-        DeviceError::check_block_size(self.layout.slot_bytes(), bytes)?;
-        self.data.write_bytes(self.layout.slot_range(slot).start, bytes)
+    /// Where a slot begins, and how many bytes it has.
+    pub(super) fn bytes_of(&self, slot: u32) -> (Ptr<u8>, usize) {
+        (self.data.ptr.add(self.layout.slot_range(slot).start).cast(), self.layout.slot_bytes())
     }
 }
 
@@ -87,7 +81,7 @@ impl Cuda {
             let starts = (0..task.rows).step_by(CONVOLUTION_ROWS as usize);
             tiles.extend(starts.map(|tile_start| StateTask { tile_start, ..task }));
         }
-        if self.step.is_decoding {
+        if self.step.is_bucketed {
             sequences.resize(self.step.rows, Zeroable::zeroed());
             tiles.resize(self.step.rows, Zeroable::zeroed());
         }

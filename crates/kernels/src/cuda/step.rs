@@ -11,13 +11,18 @@ use super::uploader::Uploader;
 use super::{Cuda, PICKED, Reserved};
 use crate::{Batch, DeviceError, Input, KvGroups, StepLimits};
 
+/// The most rows that a sequence has in a bucketed step. That is enough for a token and its draft.
+const MAX_BUCKETED_ROWS: usize = 16;
+
 pub(super) struct Step {
     pub(super) batch: Batch,
-    /// Whether each sequence has one row, and each row its own pick.
-    pub(super) is_decoding: bool,
+    /// Whether each sequence has only a few rows. The step is then filled up to a bucket, and may run as a graph.
+    pub(super) is_bucketed: bool,
+    /// Whether pick `i` is about row `i`, for every row.
+    pub(super) picks_every_row: bool,
     /// Whether it will run as a graph.
     pub(super) has_graph: bool,
-    /// With those that fill a decoding step's bucket. They do so with or without a graph, so that a graph changes no
+    /// With those that fill its bucket. They do so with or without a graph, so that a graph changes no
     /// result. They write no KV, touch no state, go to no expert, and are not picked from.
     pub(super) rows: usize,
     pub(super) live_rows: Ptr<u32>,
@@ -25,6 +30,8 @@ pub(super) struct Step {
     pub(super) positions: Ptr<u32>,
     /// One for each group of layers that has run so far.
     pub(super) plans: Vec<Plan>,
+    /// Which buffer the last GEMM in FP8 had its inputs in.
+    pub(super) fp8_turn: usize,
     /// Set by `begin_states`.
     pub(super) state_plan: Option<StatePlan>,
 }
@@ -32,17 +39,19 @@ pub(super) struct Step {
 impl Step {
     pub(super) fn new(batch: Batch) -> Self {
         let rows = batch.tokens.len();
-        let is_decoding =
-            rows > 0 && batch.sequences.len() == rows && batch.picks.iter().map(|pick| pick.row).eq(0..rows);
+        let picks_every_row = rows > 0 && batch.picks.iter().map(|pick| pick.row).eq(0..rows);
+        let has_short_sequences = batch.sequences.iter().all(|sequence| sequence.len <= MAX_BUCKETED_ROWS);
         Self {
+            is_bucketed: rows > 0 && has_short_sequences && batch.picks.len() <= rows,
+            picks_every_row,
             batch,
-            is_decoding,
             has_graph: false,
             rows,
             live_rows: Ptr::NULL,
             tokens: Ptr::NULL,
             positions: Ptr::NULL,
             plans: Vec::new(),
+            fp8_turn: 0,
             state_plan: None,
         }
     }
@@ -59,7 +68,8 @@ impl Cuda {
         let picker = Picker::new(&self.gpu, &limits)?;
         let queue = self.new_queue(&limits)?;
         self.reserved = Some(Reserved { limits, queue, picker });
-        Ok(())
+        self.fit_reorder_scratch(0, 0)?;
+        self.fit_fp8_scratch(0)
     }
 
     /// Makes room for a plan for each group, since the queue may have been sized before their number was known.
@@ -80,7 +90,9 @@ impl Cuda {
         let (mut fixed, mut variable) = Picker::bytes(limits);
         // The step's tokens, its positions, the rows that it gathers, which of its rows are long, and the count of its live rows.
         fixed += limits.rows * (3 * size_of::<u32>() + size_of::<u8>()) + 40;
-        let plans = std::iter::once(&limits.heads).chain(&self.group_heads).map(|&heads| Plan::bytes(limits, heads));
+        let plans = std::iter::once(&limits.heads)
+            .chain(&self.group_heads)
+            .map(|&heads| Plan::bytes(limits, heads, self.gpu.multiprocessors));
         for (plan_fixed, plan_variable) in plans.chain([StatePlan::bytes(limits)]) {
             fixed += plan_fixed;
             variable += plan_variable;
@@ -100,9 +112,9 @@ impl Cuda {
         let limits = self.reserved().limits;
         let live = step.rows;
         assert!(live <= limits.rows && step.batch.sequences.len() <= limits.sequences);
-        if step.is_decoding {
+        if step.is_bucketed {
             step.rows = bucket(live).min(limits.rows);
-            step.has_graph = live <= self.options.max_graph_batch;
+            step.has_graph = step.batch.sequences.len() <= self.options.max_graph_batch;
             for table in &mut tables {
                 table.resize(step.rows, 0);
             }
@@ -125,6 +137,23 @@ impl Cuda {
         self.fault.take().map_or(Ok(()), Err)?;
         self.step.has_graph = false;
         self.reserved.as_mut().map_or(Ok(()), |reserved| reserved.queue.flush(&self.gpu, None))
+    }
+
+    /// The bucket whose graphs the step's launches go to, if it runs as a graph.
+    pub(super) fn graph_bucket(&self) -> Option<usize> {
+        self.step.has_graph.then_some(self.step.rows)
+    }
+
+    /// Sends all of a step but its picks. Each of the two parts is a graph of its own.
+    pub(super) fn send_forward_pass(&mut self) {
+        if self.fault.is_some() {
+            return;
+        }
+        let bucket = self.graph_bucket();
+        let queue = &mut self.reserved.as_mut().expect("the step has begun").queue;
+        self.fault = queue.flush(&self.gpu, bucket).err();
+        // The picks need none of the tables so far, which would otherwise be sent again.
+        queue.clear_tables();
     }
 
     pub(super) fn end_step(&mut self, hidden: &Buffer, head: &Matrix, softcap: Option<f32>) {

@@ -10,7 +10,7 @@ use crate::DeviceError;
 const UPLOAD_BYTES: usize = 32 << 20;
 /// A thread packs at least this much, and there are at most this many.
 const MIN_THREAD_BYTES: usize = 1 << 19;
-const MAX_THREADS: usize = 8;
+const MAX_THREADS: usize = 16;
 
 /// Fills a buffer with whole pieces of a matrix, starting at the given piece. The buffer has stale contents.
 pub(super) type Pack<'a> = dyn Fn(usize, &mut [u8]) -> io::Result<()> + Sync + 'a;

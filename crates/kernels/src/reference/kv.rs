@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::state::StateRun;
-use crate::{KvGroups, KvLayer, KvLayout, Sequence, StateLayout};
+use crate::{KvGroups, KvLayer, KvLayout, KvScales, Sequence, StateLayout};
 
 /// The reference's KV pool.
 pub struct KvCache {
@@ -12,6 +12,8 @@ pub struct KvCache {
     block_len: usize,
     /// `[block][token][layer of the block's group][keys, then values][kv head][dim]`. A pool of latents has no values.
     pub(super) data: Vec<f32>,
+    /// For each layer. Only a pool of FP8 uses them.
+    pub(super) scales: Vec<KvScales>,
     pub(super) state_layout: StateLayout,
     /// `[slot][number]`.
     pub(super) states: Vec<f32>,
@@ -21,7 +23,8 @@ impl KvCache {
     pub(super) fn new(groups: &KvGroups) -> Self {
         let block_len = groups.largest(|layout| block_len(layout, groups.latent()));
         let data = vec![0.0; groups.blocks() * block_len];
-        Self { groups: groups.clone(), block_len, data, state_layout: StateLayout::NONE, states: Vec::new() }
+        let scales = vec![KvScales::ONE; groups.layer_count()];
+        Self { groups: groups.clone(), block_len, data, scales, state_layout: StateLayout::NONE, states: Vec::new() }
     }
 
     /// Where a layer keeps the keys and values of one position of a sequence.

@@ -2,6 +2,7 @@
 
 use super::{Reference, activate, dot, quantize};
 use crate::input_rounding::InputRounding;
+use crate::packing::Packing;
 use crate::quantize::Quantizer;
 use crate::{Activation, DeviceError, Dtype, EncodedSource, Format, MatrixPart, Storage, hadamard, int16};
 
@@ -26,6 +27,7 @@ struct Part {
 enum Inputs {
     Floats(Dtype),
     Int16,
+    Fp8,
     Bytes(InputRounding),
 }
 
@@ -74,7 +76,14 @@ impl Part {
         let row_bytes = part.storage.row_bytes(source.inputs);
         let mut bytes = vec![0; part.rows * row_bytes];
         (part.read)(0, &mut bytes)?;
-        let mut rows: Vec<_> = bytes.chunks(row_bytes).map(|row| part.storage.decode(row, source.inputs)).collect();
+        let packing = Packing::of(source);
+        let decode = |row: &[u8]| match (part.storage, packing.filter(|_| device.rounding.rounds_scales)) {
+            (Storage::Encoded(encoding), Some(packing)) => {
+                quantize::with_rounded_scales(packing, &encoding, row, source.inputs)
+            }
+            (storage, _) => storage.decode(row, source.inputs),
+        };
+        let mut rows: Vec<_> = bytes.chunks(row_bytes).map(decode).collect();
 
         let mut storage = part.storage;
         let quantizer = Quantizer::of(storage, source.quantization);
@@ -83,9 +92,13 @@ impl Part {
             rows = rows.iter().map(|row| quantize::weights(quantizer, row)).collect();
             storage = Storage::Encoded(quantizer.encoding());
         }
-        device.round(&mut rows);
+        let is_in_fp8 = device.rounding.multiplies_in_fp8 && matches!(packing, Some(Packing::Fp8 { .. }));
+        if !is_in_fp8 {
+            device.round(&mut rows);
+        }
 
         let inputs = match storage {
+            _ if is_in_fp8 => Inputs::Fp8,
             Storage::Plain(Format::Float(Dtype::Bf16)) if device.input_type == Some(Dtype::Bf16) => {
                 Inputs::Floats(Dtype::Bf16)
             }
@@ -116,6 +129,8 @@ impl Part {
         let x = match self.inputs {
             Inputs::Floats(dtype) => dtype.decode(&dtype.encode(&x)),
             Inputs::Int16 => quantize::to_int16(&x, int16::scale),
+            // Even between the layers of an expert, they are bf16 first.
+            Inputs::Fp8 => quantize::fp8_inputs(&Dtype::Bf16.decode(&Dtype::Bf16.encode(&x))),
             Inputs::Bytes(rounding) => quantize::inputs(rounding, &x),
         };
         self.rows.iter().map(|row| dot(row, &x)).collect()

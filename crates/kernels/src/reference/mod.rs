@@ -20,8 +20,8 @@ pub(crate) use self::pick::pick;
 use crate::state::{StateRun, state_runs};
 use crate::{
     Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
-    Heads, KvGroups, KvLayout, MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing,
-    SegmentNorm, StateLayout, StateUpdate, Write, convolution_state_len,
+    Heads, KvGroups, KvLayout, KvScales, MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router,
+    Routing, SegmentNorm, Select, StateLayout, StateUpdate, Write, convolution_state_len,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -60,6 +60,11 @@ impl Reference {
         Self { has_float_inputs: true, ..Self::default() }
     }
 
+    /// The same, but for layers in FP8, whose inputs it rounds to FP8 as the fastest devices do.
+    pub fn with_fp8_inputs() -> Self {
+        Self { rounding: Rounding { multiplies_in_fp8: true, ..Rounding::default() }, ..Self::with_float_inputs() }
+    }
+
     fn round(&self, rows: &mut [Vec<f32>]) {
         let Some(dtype) = self.activations else { return };
         for row in rows {
@@ -79,7 +84,9 @@ impl Reference {
     /// Ends the step. `logits` gives those of a row.
     fn pick_all(&mut self, logits: impl Fn(usize) -> Vec<f32>) {
         let picked: Vec<_> = self.batch.picks.iter().map(|wanted| pick(logits(wanted.row), wanted)).collect();
-        self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
+        if !picked.is_empty() {
+            self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
+        }
         self.submitted.push_back(picked);
     }
 }
@@ -174,6 +181,10 @@ impl Device for Reference {
         Ok(KvCache::new(groups))
     }
 
+    fn set_kv_scales(&mut self, kv: &mut KvCache, layer: usize, scales: KvScales) {
+        kv.scales[layer] = scales;
+    }
+
     fn alloc_states(&mut self, kv: &mut KvCache, layout: StateLayout) -> Result<(), DeviceError> {
         layout.check()?;
         kv.state_layout = layout;
@@ -190,9 +201,10 @@ impl Device for Reference {
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Self::Buffer) {
-        for (token, out) in self.batch.tokens.iter().zip(out) {
+        for (token, out) in self.batch.tokens.iter().zip(&mut *out) {
             out.copy_from_slice(&table.row(token.resolve(&self.last_picked)));
         }
+        self.round(&mut out[..self.batch.tokens.len()]);
     }
 
     fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Self::Buffer) {
@@ -306,7 +318,8 @@ impl Device for Reference {
     }
 
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut KvCache, layer: usize) {
-        let layer = kv.groups.layer(layer);
+        let number = layer;
+        let layer = kv.groups.layer(number);
         let KvLayout { heads, dtype, .. } = layer.layout;
         for (((sequence, position), row), angles) in self.batch.rows().zip(&mut *qkv).zip(angles) {
             for head in row.chunks_mut(heads.dim).take(heads.query + heads.kv) {
@@ -316,6 +329,7 @@ impl Device for Reference {
             let keys_and_values = &row[heads.query * heads.dim..];
             let stored = match kv.groups.integers() {
                 Some(integers) => quantize::keys_and_values(integers, heads, keys_and_values),
+                None if kv.groups.is_fp8() => quantize::fp8_keys_and_values(kv.scales[number], keys_and_values),
                 None => dtype.decode(&dtype.encode(keys_and_values)),
             };
             kv.data[entry].copy_from_slice(&stored);
@@ -434,6 +448,10 @@ impl Device for Reference {
             }
         }
         self.round(out);
+    }
+
+    fn replace_select(&mut self, pick: usize, select: Select) {
+        self.batch.picks[pick].select = select;
     }
 
     fn submit(&mut self, hidden: &Self::Buffer, head: &Matrix) {

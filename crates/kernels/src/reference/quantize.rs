@@ -3,8 +3,9 @@
 use half::bf16;
 
 use crate::input_rounding::InputRounding;
+use crate::packing::Packing;
 use crate::quantize::{INT4, INT4_PLACES, Quantizer, invert};
-use crate::{CODE_GROUP, Heads, KvIntegers, hadamard, int16};
+use crate::{CODE_GROUP, Codes, Encoding, Heads, KvIntegers, KvScales, fp8, hadamard, int16};
 
 /// The weights that a row is left with. Rotated ones stay rotated, and are padded to whole groups.
 pub(super) fn weights(quantizer: Quantizer, row: &[f32]) -> Vec<f32> {
@@ -16,13 +17,49 @@ pub(super) fn weights(quantizer: Quantizer, row: &[f32]) -> Vec<f32> {
             row.chunks(CODE_GROUP).flat_map(int8).collect()
         }
         Quantizer::Int4(_) => row.chunks(CODE_GROUP).flat_map(int4).collect(),
+        Quantizer::Fp8(_) => round_to_fp8(row, extreme(row).abs() / fp8::MAX),
         Quantizer::Mxfp4 => row.to_vec(),
     }
+}
+
+/// The weights of an encoded row, once a packing has rounded its scales and its mins.
+pub(super) fn with_rounded_scales(packing: Packing, encoding: &Encoding, row: &[u8], inputs: usize) -> Vec<f32> {
+    let (codes, planes) = encoding.split_row(row, inputs);
+    let in_bf16 = |number: f32| bf16::from_f32(number).to_f32();
+    let weight = |(input, &code): (usize, &u8)| {
+        let [scale, zero_point, min] = encoding.numbers_at(&planes, input);
+        let value_of = |code: u8| encoding.codes.value(code) - zero_point;
+        match packing {
+            Packing::Fp8 { .. } | Packing::Nvfp4 => scale * value_of(code),
+            // Its min is the weight of the middle code.
+            Packing::Affine4 { has_zero_points: false, .. } | Packing::TwoLevel4 => {
+                in_bf16(scale) * (value_of(code) - value_of(8)) + in_bf16(scale * value_of(8) + min)
+            }
+            Packing::Affine4 { .. } | Packing::Table4(_) | Packing::Int8 { .. } => in_bf16(scale) * value_of(code),
+        }
+    };
+    codes[..inputs].iter().enumerate().map(weight).collect()
 }
 
 /// The inputs that a row is left with.
 pub(super) fn inputs(rounding: InputRounding, row: &[f32]) -> Vec<f32> {
     row.chunks(CODE_GROUP).flat_map(|x| round(x, input_scale(rounding, x))).collect()
+}
+
+/// The same for weights in FP8. A group's scale is the power of two that puts its largest input between 128 and 256.
+pub(super) fn fp8_inputs(row: &[f32]) -> Vec<f32> {
+    let scale = |x: &[f32]| (f64::from(extreme(x).abs()).log2().floor() - 7.0).exp2() as f32;
+    row.chunks(fp8::GROUP).flat_map(|x| round_to_fp8(x, scale(x))).collect()
+}
+
+/// What a token's keys, and then its values, are left with in a pool of FP8.
+pub(super) fn fp8_keys_and_values(scales: KvScales, row: &[f32]) -> Vec<f32> {
+    let (keys, values) = row.split_at(row.len() / 2);
+    [round_to_fp8(keys, scales.key), round_to_fp8(values, scales.value)].concat()
+}
+
+fn round_to_fp8(x: &[f32], scale: f32) -> Vec<f32> {
+    x.iter().map(|x| scale * Codes::E4m3.value(fp8::round(x * invert(scale)))).collect()
 }
 
 /// Rounds each span of a row to 16-bit integers, under the scale that `scale_of` gives it.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use hilt_executor::benchmark::{Benchmark, Roofline};
 use hilt_executor::kernels::check::{self, Finding};
 use hilt_executor::kernels::{Cpu, Device, Dtype, Isa, default_threads};
@@ -25,6 +25,7 @@ fn open(settings: &Settings) -> anyhow::Result<(Cpu, EngineConfig)> {
     if settings.free_gpu_memory_fraction.is_some() {
         tracing::warn!("free_gpu_memory_fraction has no effect on the CPU");
     }
+    ensure!(!settings.engine.kv_fp8, "a KV cache in `fp8` is for CUDA. On the CPU, `int8` is as small");
     let mut config = settings.engine.clone();
     let cpu = select_cpu(&candidates(settings)?, settings.threads, &config)?;
     if settings.is_kv_type_automatic && config.kv_dtype == Dtype::F16 {

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use hilt_executor::kernels::check::{self, Finding};
-use hilt_executor::kernels::{Cuda, CudaOptions, Dtype, ProbeError, Target};
-use hilt_executor::{Engine, Executor, Fallback, Timings, check_device, time_cuda};
+use hilt_executor::kernels::{Cuda, CudaOptions, Dtype, ProbeError, Quantization, Target};
+use hilt_executor::{Engine, Executor, Fallback, Timings, check_device, time_tuned_cuda, tune_cuda};
 
-use super::Backend;
-use crate::config::{CudaCheckFlags, Settings};
+use super::{Backend, tile_cache};
+use crate::config::{CudaCheckFlags, Environment, Settings};
 
 /// trtllm-serve's.
 const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
@@ -36,11 +36,12 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
     };
     ensure!(
         settings.gpu_engine.kv_dtype == Dtype::Bf16 && settings.gpu_engine.kv_integers.is_none(),
-        "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`"
+        "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`, or in fp8"
     );
     let mut options = CudaOptions::default();
     options.max_graph_batch = settings.max_graph_batch;
     options.early_launch = !settings.environment.disable_early_launch;
+    options.deterministic = settings.deterministic;
 
     let mut failures = Vec::new();
     for target in targets {
@@ -77,7 +78,8 @@ impl CheckedGpu {
         let mut device = Cuda::with_options(fraction, options)?;
         // The probe had a context of its own. A few launches show that this one works too.
         check::plumbing(&mut device, Dtype::Bf16).context("the GPU did not pass its start-up check")?;
-        Ok(Self { device, fallback })
+        let table = tile_cache::load(&device, &settings.environment);
+        Ok(Self { device: device.with_tile_table(table), fallback })
     }
 
     pub(super) fn start(self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
@@ -94,6 +96,7 @@ impl CudaBackend {
         let mut options = CudaOptions::default();
         options.target = self.flags.cuda_kernels.as_deref().map(named_target).transpose()?;
         options.early_launch = !self.flags.no_early_launch;
+        options.deterministic = self.flags.deterministic;
         if self.flags.no_cuda_graphs {
             options.max_graph_batch = 0;
         }
@@ -140,6 +143,19 @@ impl Backend for CudaBackend {
     }
 
     fn timings(&self, tiny: bool) -> anyhow::Result<Timings> {
-        Ok(time_cuda(tiny, self.check_options()?)?)
+        let options = self.check_options()?;
+        let environment = Environment::read();
+        let gpu = Cuda::with_options(0.0, options)?;
+        let mut table = tile_cache::load(&gpu, &environment);
+        let mut gpu = gpu.with_tile_table(table.clone());
+        if let Some(model) = &self.flags.tune {
+            ensure!(gpu.target() == Target::Hopper, "only Hopper's kernels have tile shapes to tune");
+            ensure!(!options.deterministic, "--tune cannot time shared tiles under --deterministic");
+            let quantization = self.flags.quantization.map_or(Quantization::None, Quantization::from);
+            table = tune_cuda(&mut gpu, model.as_deref(), quantization, tiny)?;
+            tile_cache::save(&table, &gpu, &environment)?;
+        }
+        drop(gpu);
+        Ok(time_tuned_cuda(tiny, options, &table)?)
     }
 }

@@ -6,6 +6,8 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod hardware;
+#[cfg(feature = "cuda")]
+mod tile_cache;
 
 use std::sync::Arc;
 

@@ -7,6 +7,7 @@ use anyhow::ensure;
 use clap::builder::{StringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use hilt_executor::benchmark::Workload;
+use hilt_executor::kernels::Quantization;
 use serde::Deserialize;
 use tracing::level_filters::LevelFilter;
 
@@ -60,7 +61,7 @@ pub(crate) struct BenchFlags {
     pub(crate) serve: ServeFlags,
 }
 
-/// The flags of `hilt check` that narrow a fault on a GPU down.
+/// The flags of `hilt check` that are for a GPU.
 #[derive(Debug, Default, PartialEq, Args)]
 pub(crate) struct CudaCheckFlags {
     /// Check only these kernels, and in this process, where a sanitizer or a profiler can watch them
@@ -72,6 +73,15 @@ pub(crate) struct CudaCheckFlags {
     /// On Hopper, start no kernel before the last has ended
     #[arg(long, help_heading = "CUDA")]
     pub(crate) no_early_launch: bool,
+    /// Check and time the kernels as `hilt serve --deterministic` runs them
+    #[arg(long, help_heading = "CUDA")]
+    pub(crate) deterministic: bool,
+    /// Before the timings, find this card's fastest tile shapes, and keep them for `hilt serve`. They are for this model, named as for `hilt serve`, or else for those that are timed
+    #[arg(long, value_name = "MODEL", requires = "timings", help_heading = "CUDA")]
+    pub(crate) tune: Option<Option<PathBuf>>,
+    /// What the tuned model's weights are rounded to as they load [default: none]
+    #[arg(long, value_name = "TYPE", requires = "tune", help_heading = "CUDA", ignore_case = true)]
+    pub(crate) quantization: Option<WeightType>,
 }
 
 /// The flags of `hilt serve`. One that is not given leaves its setting to the file or the default.
@@ -154,7 +164,7 @@ pub(crate) struct ServeFlags {
     /// What the weights are rounded to as they load [default: none]
     #[arg(long, value_name = "TYPE", help_heading = "Engine", ignore_case = true)]
     pub(super) quantization: Option<WeightType>,
-    /// How keys and values are stored; auto is int16 on x86, f16 on other CPUs and bf16 on CUDA; f32 also multiplies unquantized weights in f32 [default: auto]
+    /// How keys and values are stored; auto is int16 on x86, f16 on other CPUs and bf16 on CUDA; f32 also multiplies unquantized weights in f32; fp8 is for CUDA [default: auto]
     #[arg(long, value_name = "TYPE", alias = "kv_cache_dtype", help_heading = "Engine", ignore_case = true)]
     #[serde(skip)]
     pub(super) kv_cache_dtype: Option<KvCacheDtype>,
@@ -173,6 +183,9 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "NAME", value_parser = ["hopper", "ampere"], help_heading = "Engine", ignore_case = true)]
     #[serde(skip)]
     pub(super) cuda_kernels: Option<String>,
+    /// Make a token's logits the same whatever else is in its batch, at some cost in speed. On the CPU they always are
+    #[arg(long, num_args = 0, default_missing_value = "true", help_heading = "Engine")]
+    pub(super) deterministic: Option<bool>,
     /// Threads for templating, tokenizing and parsing output; 0 is automatic [default: 0]
     #[arg(long, value_name = "N", alias = "num_postprocess_workers", help_heading = "Engine", value_parser = whole_number::<u16>)]
     pub(super) num_postprocess_workers: Option<u16>,
@@ -206,6 +219,7 @@ impl ServeFlags {
             step_time_s: self.step_time_s.or(file.step_time_s),
             max_seq_len: self.max_seq_len.or(file.max_seq_len),
             quantization: self.quantization.or(file.quantization),
+            deterministic: self.deterministic.or(file.deterministic),
             threads: self.threads.or(file.threads),
             num_postprocess_workers: self.num_postprocess_workers.or(file.num_postprocess_workers),
             // These are not top-level keys of the file.
@@ -233,14 +247,28 @@ pub(super) enum KvCacheDtype {
     F32,
     Int16,
     Int8,
+    #[value(aliases = ["fp8_e4m3"])]
+    Fp8,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, ValueEnum)]
 #[serde(try_from = "String")]
-pub(super) enum WeightType {
+pub(crate) enum WeightType {
     None,
     Int8,
     Int4,
+    Fp8,
+}
+
+impl From<WeightType> for Quantization {
+    fn from(weights: WeightType) -> Self {
+        match weights {
+            WeightType::None => Self::None,
+            WeightType::Int8 => Self::Int8,
+            WeightType::Int4 => Self::Int4,
+            WeightType::Fp8 => Self::Fp8,
+        }
+    }
 }
 
 /// How a template model writes tool calls.

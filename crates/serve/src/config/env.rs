@@ -27,6 +27,8 @@ pub struct Environment {
     pub disable_response_store: bool,
     /// `XDG_DATA_HOME`, or its default under `HOME`.
     pub data_home: Option<PathBuf>,
+    /// `XDG_CACHE_HOME`, or its default under `HOME`.
+    pub cache_home: Option<PathBuf>,
     /// `TRTLLM_ENABLE_PDL=0`: on Hopper, no kernel starts before the last has ended.
     pub disable_early_launch: bool,
     /// The folder whose `sys` and `dev` show whether the machine has a GPU. Unset, it is `/`.
@@ -69,6 +71,10 @@ impl Environment {
         let exporter = |option: &str| {
             word(&format!("OTEL_EXPORTER_OTLP_TRACES_{option}")).or(word(&format!("OTEL_EXPORTER_OTLP_{option}")))
         };
+        let xdg_folder = |name: &str, under_home: &str| {
+            let given = set(name).map(PathBuf::from).filter(|path| path.is_absolute());
+            given.or(set("HOME").map(|home| PathBuf::from(home).join(under_home)))
+        };
         Self {
             hub_cache: None,
             hub_offline: is_true("HF_HUB_OFFLINE") || is_true("TRANSFORMERS_OFFLINE"),
@@ -76,8 +82,8 @@ impl Environment {
             disable_harmony: is_true("DISABLE_HARMONY_ADAPTER"),
             kv_cache_time_output_path: set("TRTLLM_KVCACHE_TIME_OUTPUT_PATH").map(PathBuf::from),
             disable_response_store: set("TRTLLM_RESPONSES_API_DISABLE_STORE").is_some(),
-            data_home: (set("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute()))
-                .or(set("HOME").map(|home| PathBuf::from(home).join(".local/share"))),
+            data_home: xdg_folder("XDG_DATA_HOME", ".local/share"),
+            cache_home: xdg_folder("XDG_CACHE_HOME", ".cache"),
             disable_early_launch: set("TRTLLM_ENABLE_PDL").is_some() && !is_true("TRTLLM_ENABLE_PDL"),
             system_root: None,
             api_key: variable("HILT_API_KEY").map(|key| Secret(key.to_string_lossy().trim().into())),

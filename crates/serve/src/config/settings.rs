@@ -10,7 +10,7 @@ use hilt_executor::kernels::{Dtype, KvIntegers, Quantization, default_threads};
 use hilt_executor::model::read_text;
 
 use super::access::{AccessSettings, Secret};
-use super::cli::{Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, ToolParser, WeightType};
+use super::cli::{Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, ToolParser};
 use super::env::Environment;
 use super::error::{SettingError, positive_seconds, seconds};
 use super::file::{ConfigFile, DiskCacheConfig};
@@ -64,6 +64,8 @@ pub struct Settings {
     pub cpu_kernels: Option<String>,
     /// The same for a GPU: `hopper` or `ampere`.
     pub cuda_kernels: Option<String>,
+    /// Whether logits on a GPU must not depend on the batch.
+    pub deterministic: bool,
     /// Threads for templating, tokenizing and parsing output.
     pub postprocess_workers: NonZeroUsize,
     /// The engine's sizes, with the CPU's defaults.
@@ -72,7 +74,7 @@ pub struct Settings {
     pub gpu_engine: EngineConfig,
     /// The share of the GPU memory left after loading that the KV cache takes.
     pub free_gpu_memory_fraction: Option<f64>,
-    /// The most sequences in a decoding step that replays a CUDA graph; 0 for no graphs.
+    /// The most sequences in a step that replays a CUDA graph; 0 for no graphs.
     pub max_graph_batch: usize,
     /// How long a stream may be silent before it gets a keep-alive.
     pub keep_alive: Duration,
@@ -157,15 +159,12 @@ impl Settings {
             engine.max_batch_size = flags.max_batch_size.map_or(engine.max_batch_size, usize::from);
             engine.max_num_tokens = flags.max_num_tokens.map_or(engine.max_num_tokens, usize::from);
             engine.max_seq_len = flags.max_seq_len.map(usize::from);
-            engine.quantization = match flags.quantization {
-                Some(WeightType::None) | None => Quantization::None,
-                Some(WeightType::Int8) => Quantization::Int8,
-                Some(WeightType::Int4) => Quantization::Int4,
-            };
+            engine.quantization = flags.quantization.map_or(Quantization::None, Quantization::from);
             match kv_dtype {
                 Some(KvCacheDtype::F32) => engine.kv_dtype = Dtype::F32,
                 Some(KvCacheDtype::Int16) => engine.kv_integers = Some(KvIntegers::Int16),
                 Some(KvCacheDtype::Int8) => engine.kv_integers = Some(KvIntegers::Int8),
+                Some(KvCacheDtype::Fp8) => engine.kv_fp8 = true,
                 Some(KvCacheDtype::Auto | KvCacheDtype::SixteenBits) | None => {}
             }
             engine.kv_max_tokens = kv.max_tokens.map(usize::from);
@@ -228,6 +227,7 @@ impl Settings {
             threads: flags.threads.map_or_else(default_threads, NonZeroUsize::from),
             is_kv_type_automatic: matches!(kv_dtype, Some(KvCacheDtype::Auto) | None),
             cpu_kernels: flags.cpu_kernels.map(|name| name.to_ascii_lowercase().replace('_', "-")),
+            deterministic: flags.deterministic.unwrap_or(false),
             cuda_kernels: flags.cuda_kernels.map(|name| name.to_ascii_lowercase()),
             postprocess_workers: NonZeroUsize::new(workers.into()).unwrap_or(automatic_workers),
             engine,

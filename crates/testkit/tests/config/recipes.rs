@@ -119,7 +119,7 @@ fn what_would_change_results_or_placement_is_refused_by_name() {
         ("enable_attention_dp: true\ntensor_parallel_size: 2", "", "`tensor_parallel_size: 2` is not supported"),
         ("", "--ep_size 8", "--moe-expert-parallel-size"),
         ("", "--cluster_size 2", "--moe-cluster-parallel-size"),
-        ("kv_cache_config:\n  dtype: fp8", "", "line 2 (dtype): `fp8` is not one of: auto, f16, f32"),
+        ("kv_cache_config:\n  dtype: nvfp4", "", "line 2 (dtype): `nvfp4` is not one of: auto, f16, f32"),
         ("", "--kv_cache_dtype nvfp4", "nvfp4"),
         ("speculative_config: {decoding_type: PARD, max_draft_len: 3}", "", "is PARD; supported: NGram"),
         ("kv_cache_config: {max_attention_window: [128]}", "", "kv_cache_config.max_attention_window"),

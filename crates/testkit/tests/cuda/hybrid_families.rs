@@ -79,17 +79,17 @@ async fn decoding_is_within_the_bf16_tolerance_with_graphs_and_overlap_on_and_of
             let config = updated!(EngineConfig { overlap, ..config() });
             let engine = Engine::start(gpu().with_max_graph_batch(largest), &folder, &config).unwrap();
             // Only a request that is alone has the same batches, and so the same bits, with overlap as without.
-            let alone = Outcome::of(&engine, scored(prompt(1, 70), 8)).await.unwrap().tokens;
+            let alone = Outcome::of(&engine, scored(prompt(1, 85), 8)).await.unwrap().tokens;
             assert_eq!(&alone, expected.get_or_insert_with(|| alone.clone()), "{}", folder.display());
 
             // The first goes on from the cache. Three sequences leave a row of their bucket empty.
-            let requests = [(1, 70, 8), (2, 5, 12), (3, 20, 10)].map(|(text, len, max_tokens)| {
+            let requests = [(1, 85, 8), (2, 17, 12), (3, 20, 10)].map(|(text, len, max_tokens)| {
                 let sampling = updated!(Sampling { seed, ..Sampling::default() });
                 updated!(Request { sampling, ..scored(prompt(text, len), max_tokens) })
             });
             let outcomes = run_together(&engine, &requests).await;
             assert!(outcomes[0].metrics.cached_tokens > 0);
-            // The buckets are 1, 2 and 4, and none is captured twice.
+            // Every chunk of a prompt is too long for a graph. So the buckets are 1, 2 and 4, and none is captured twice.
             let counters = hilt_cuda_sim::counters().unwrap();
             assert!(counters.graph_captures <= 3 && (counters.graph_launches > 0) == (largest > 0), "{counters:?}");
             all_requests.extend(requests);

@@ -18,13 +18,15 @@ pub(crate) struct KvType {
     pub(crate) floats: Dtype,
     /// If set, these take the place of the floats.
     pub(crate) integers: Option<KvIntegers>,
+    /// Whether FP8 does.
+    pub(crate) is_fp8: bool,
 }
 
 impl KvType {
     /// What its blocks are exported and imported as.
     pub(crate) fn exchanged(self) -> Self {
         let is_f16 = self.integers.is_some_and(KvIntegers::is_exchanged_as_f16);
-        if is_f16 { Self { floats: Dtype::F16, integers: None } } else { self }
+        if is_f16 { Self { floats: Dtype::F16, integers: None, ..self } } else { self }
     }
 }
 
@@ -33,6 +35,7 @@ impl fmt::Display for KvType {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.integers {
             Some(integers) => write!(formatter, "{integers:?}"),
+            None if self.is_fp8 => formatter.write_str("Fp8"),
             None => write!(formatter, "{:?}", self.floats),
         }
     }
@@ -100,11 +103,11 @@ impl CacheLayout {
     }
 
     /// For each layer of the model, where it has its part of the cache.
-    pub(crate) fn places(&self) -> Vec<CachePlace> {
+    pub(crate) fn places(&self, kv: KvType) -> Vec<CachePlace> {
         let mut places = Vec::new();
         let mut state_offset = 0;
         for (kv_layer, state_len) in self.cache_layers().into_iter().zip(&self.state_lens) {
-            places.push(CachePlace { kv_layer, state_offset });
+            places.push(CachePlace { kv_layer, is_fp8: kv.is_fp8, state_offset });
             state_offset += state_len.unwrap_or(0);
         }
         places
@@ -151,7 +154,7 @@ impl CacheLayout {
         kv: KvType,
     ) -> Result<D::KvCache, DeviceError> {
         let groups = self.kv_groups(blocks, tokens_per_block, kv)?;
-        if self.kinds() == [CacheKind::Full] && kv.integers.is_none() && self.latent.is_none() {
+        if self.kinds() == [CacheKind::Full] && kv.integers.is_none() && !kv.is_fp8 && self.latent.is_none() {
             return device.alloc_kv(groups.layouts()[0]);
         }
         device.alloc_kv_groups(&groups)
@@ -174,7 +177,8 @@ impl CacheLayout {
             tokens_per_block,
             dtype: kv.floats,
         };
-        KvGroups::new(self.groups.iter().map(layout).collect())?.with_integers(kv.integers).with_latent(self.latent)
+        let groups = KvGroups::new(self.groups.iter().map(layout).collect())?;
+        groups.with_integers(kv.integers).with_fp8(kv.is_fp8)?.with_latent(self.latent)
     }
 }
 

@@ -211,6 +211,12 @@ impl KvManager {
         self.pool.available()
     }
 
+    /// Whether this many sequences could each be given one more block in every group, and one more slot of state.
+    pub(crate) fn has_room_for_rows(&self, sequences: usize) -> bool {
+        let has_states = self.states.as_ref().is_none_or(|states| states.slots.available() >= sequences);
+        has_states && self.pool.available() >= sequences * self.config.groups.len()
+    }
+
     /// The most blocks that a sequence needs at once, beyond those that it holds now, to reach `tokens` tokens.
     pub(crate) fn missing_blocks(&self, kv: &SequenceKv, tokens: usize) -> usize {
         self.blocks_to_grow(kv, kv.table_len(), tokens)

@@ -66,6 +66,8 @@ pub(super) struct SequenceStates {
     checkpoints: Vec<Checkpoint>,
     /// The slot that its planned step begins from.
     source: Option<BlockId>,
+    /// Whether its next step must not overwrite the state that it begins from.
+    keeps_source: bool,
     prompt_len: usize,
     /// Whether it keeps the checkpoint at the end of its prompt until it ends, to export it.
     exports: bool,
@@ -153,7 +155,7 @@ impl KvManager {
         let slots = &self.states.as_ref()?.slots;
         let slot = kv.states.slot_at(position)?;
         let is_needed = slots.is_published(slot) || kv.states.is_exported(position, self.config.block_size);
-        (!is_needed).then_some(slot)
+        (!is_needed && !kv.states.keeps_source).then_some(slot)
     }
 
     /// Takes slots for a step that computes these positions: one for the state after them, for which there must be
@@ -307,6 +309,11 @@ impl KvManager {
 }
 
 impl SequenceKv {
+    /// Says whether its next step must save its state to another slot, so that the step can be computed again.
+    pub(crate) fn keep_source_state(&mut self, keeps_source: bool) {
+        self.states.keeps_source = keeps_source;
+    }
+
     /// The slot of its state at this position, if it holds one.
     pub(crate) fn state_at(&self, position: usize) -> Option<BlockId> {
         self.states.slot_at(position)

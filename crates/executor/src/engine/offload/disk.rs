@@ -104,8 +104,9 @@ impl Disk {
         true
     }
 
-    pub(super) fn has_room_to_write(&self) -> bool {
-        self.writing_bytes < QUEUE_BYTES
+    /// Writes may be sent until they have this many bytes. The last may go beyond that.
+    pub(super) fn room_to_write(&self) -> usize {
+        QUEUE_BYTES.saturating_sub(self.writing_bytes)
     }
 
     pub(super) fn write(&mut self, key: BlockKey, bytes: Arc<Vec<u8>>) {

@@ -1,12 +1,13 @@
 //! Moves entries of the prefix cache between the device, host memory and the disk.
 //!
 //! An entry is one group's block, or a snapshot of recurrent state. `cache/tiers.rs` decides what goes where. The copies to and from
-//! the device are made here, on the engine's thread, between steps.
+//! the device are made here, on the engine's thread, between steps. They go in batches, since a GPU waits once for each.
 
 mod disk;
 mod files;
 mod origin;
 
+use std::collections::{HashMap, HashSet};
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use hilt_kernels::{Device, DeviceError, memory_left};
 
 use self::disk::{Disk, Reply};
 use self::files::{CacheFolder, Found, file_bytes};
-use super::cache::{BlockKey, KvManager};
+use super::cache::{BlockId, BlockKey, KvManager};
 use super::config::DiskCache;
 use super::runner::ModelRunner;
 use crate::error::StartError;
@@ -25,6 +26,8 @@ use crate::model::{Checkpoint, ModelSpec};
 const SAVING_SHARE: f64 = 0.05;
 /// While there are none, the engine looks for new requests this often.
 const IDLE_SAVING_TIME: Duration = Duration::from_millis(2);
+/// About the most that is copied out at once to be saved. A batch cannot be interrupted, so this bounds the gap that it makes.
+const SAVING_BATCH_BYTES: usize = 16 << 20;
 
 /// The folder of a disk cache, with what was found there.
 pub(super) struct OpenedDisk {
@@ -95,21 +98,17 @@ impl Offloader {
         runner: &mut ModelRunner<D>,
     ) -> Result<(), DeviceError> {
         // The bytes are all found first, since putting one on the device may evict another from the host.
-        let mut from_host = Vec::new();
+        let mut arrived = Vec::new();
         for key in cache.lower_tiers().take_wanted() {
             match (cache.lower_tiers().in_host(key), &mut self.disk) {
-                (Some(bytes), _) => from_host.push((key, bytes)),
+                (Some(bytes), _) => arrived.push((key, bytes)),
                 (None, Some(disk)) if !disk.is_stalled() => disk.read(key, runner.entry_bytes(key)),
                 (None, _) => cache.lower_tiers().stop_loading(key),
             }
         }
-        for (key, bytes) in from_host {
-            self.put_on_device(cache, runner, key, &bytes)?;
-        }
-
         while let Some(reply) = self.disk.as_mut().and_then(Disk::take_reply) {
             match reply {
-                Reply::Read { key, bytes: Some(bytes), .. } => self.put_on_device(cache, runner, key, &bytes)?,
+                Reply::Read { key, bytes: Some(bytes), .. } => arrived.push((key, Arc::new(bytes))),
                 Reply::Read { key, bytes: None, .. } | Reply::Missing(key) => cache.lower_tiers().lose_on_disk(key),
                 Reply::Written { key, is_stored, .. } => {
                     cache.lower_tiers().pending_writes -= 1;
@@ -119,6 +118,7 @@ impl Offloader {
                 }
             }
         }
+        self.put_on_device(cache, runner, &arrived)?;
         // More reads are sent only now, so the loop above ends after a queue's worth, and lets a step run.
         if let Some(disk) = &mut self.disk {
             disk.send_reads();
@@ -133,12 +133,20 @@ impl Offloader {
         &mut self,
         cache: &mut KvManager,
         runner: &mut ModelRunner<D>,
-        key: BlockKey,
-        bytes: &[u8],
+        arrived: &[(BlockKey, Arc<Vec<u8>>)],
     ) -> Result<(), DeviceError> {
-        let Some(block) = cache.place_loaded(key) else { return Ok(()) };
-        self.save_evicted(cache, runner)?;
-        runner.import_entry(key, block, bytes)
+        let mut evictions = Vec::new();
+        let mut imports = Vec::new();
+        let mut placed = HashSet::new();
+        for (key, bytes) in arrived {
+            let Some(block) = cache.place_loaded(*key) else { continue };
+            // In a small pool one entry may evict another of this batch, whose bytes are not on the device yet.
+            evictions.extend(cache.take_evictions().into_iter().filter(|(evicted, _)| !placed.contains(evicted)));
+            placed.insert(*key);
+            imports.push((runner.entry(*key, block), &bytes[..]));
+        }
+        self.save_evictions(cache, runner, evictions)?;
+        runner.import_entries(&imports)
     }
 
     /// Copies out what has been evicted from the device. This must come before anything is written in its place.
@@ -147,16 +155,35 @@ impl Offloader {
         cache: &mut KvManager,
         runner: &mut ModelRunner<D>,
     ) -> Result<(), DeviceError> {
-        for (key, block) in cache.take_evictions() {
+        let evictions = cache.take_evictions();
+        self.save_evictions(cache, runner, evictions)
+    }
+
+    fn save_evictions<D: Device>(
+        &mut self,
+        cache: &mut KvManager,
+        runner: &mut ModelRunner<D>,
+        evictions: Vec<(BlockKey, BlockId)>,
+    ) -> Result<(), DeviceError> {
+        let mut room_on_disk = self.room_to_write();
+        let mut entries = Vec::new();
+        let mut destinations = Vec::new();
+        for (key, block) in evictions {
             let len = runner.entry_bytes(key);
-            let is_for_host = cache.lower_tiers().host_wants(key, len);
             let tiers = cache.lower_tiers();
-            let is_for_disk =
-                self.has_room_to_write() && tiers.is_unsaved(key) && tiers.disk_wants(key, file_bytes(len));
-            if !is_for_host && !is_for_disk {
-                continue;
+            let is_for_host = tiers.host_wants(key, len);
+            let is_for_disk = room_on_disk > 0 && tiers.is_unsaved(key) && tiers.disk_wants(key, file_bytes(len));
+            if is_for_disk {
+                room_on_disk = room_on_disk.saturating_sub(len);
             }
-            let bytes = Arc::new(runner.export_entry(key, block)?);
+            if is_for_host || is_for_disk {
+                entries.push(runner.entry(key, block));
+                destinations.push((key, is_for_host, is_for_disk));
+            }
+        }
+
+        for ((key, is_for_host, is_for_disk), bytes) in destinations.into_iter().zip(runner.export_entries(&entries)?) {
+            let bytes = Arc::new(bytes);
             if is_for_disk {
                 self.write(cache, key, Arc::clone(&bytes));
             }
@@ -181,41 +208,61 @@ impl Offloader {
         };
         while self.saving_credit > 0.0 {
             let started = Instant::now();
-            let Some(key) = self.has_room_to_write().then(|| cache.lower_tiers().next_unsaved()).flatten() else {
+            if self.room_to_write() == 0 || !self.save_batch(cache, runner)? {
                 return Ok(false);
-            };
-            self.save_entry(cache, runner, key)?;
+            }
             self.saving_credit -= started.elapsed().as_secs_f64();
         }
         Ok(true)
     }
 
-    fn save_entry<D: Device>(
+    /// Saves the entries that are next in line, and keeps their order. False if there were none.
+    fn save_batch<D: Device>(
         &mut self,
         cache: &mut KvManager,
         runner: &mut ModelRunner<D>,
-        key: BlockKey,
-    ) -> Result<(), DeviceError> {
-        let Some(disk) = &self.disk else { return Ok(()) };
-        if cache.lower_tiers().touch_on_disk(key) {
-            disk.touch(key);
-            return Ok(());
+    ) -> Result<bool, DeviceError> {
+        let mut room = self.room_to_write().min(SAVING_BATCH_BYTES);
+        let mut keys = Vec::new();
+        while room > 0
+            && let Some(key) = cache.lower_tiers().next_unsaved()
+        {
+            room = room.saturating_sub(runner.entry_bytes(key));
+            keys.push(key);
         }
-        if !cache.lower_tiers().disk_wants(key, file_bytes(runner.entry_bytes(key))) {
-            return Ok(());
+
+        let mut exported_keys = Vec::new();
+        let mut entries = Vec::new();
+        for &key in &keys {
+            let tiers = cache.lower_tiers();
+            let needs_export =
+                tiers.disk_wants(key, file_bytes(runner.entry_bytes(key))) && tiers.in_host(key).is_none();
+            if needs_export && let Some(block) = cache.find(key) {
+                exported_keys.push(key);
+                entries.push(runner.entry(key, block));
+            }
         }
-        let on_device = cache.find(key);
-        let bytes = match (cache.lower_tiers().in_host(key), on_device) {
-            (Some(bytes), _) => bytes,
-            (None, Some(block)) => Arc::new(runner.export_entry(key, block)?),
-            (None, None) => return Ok(()),
-        };
-        self.write(cache, key, bytes);
-        Ok(())
+        let mut exported: HashMap<_, _> = exported_keys.into_iter().zip(runner.export_entries(&entries)?).collect();
+        for &key in &keys {
+            let bytes = exported.remove(&key).map(Arc::new).or_else(|| cache.lower_tiers().in_host(key));
+            self.save_entry(cache, key, bytes);
+        }
+        Ok(!keys.is_empty())
     }
 
-    fn has_room_to_write(&self) -> bool {
-        self.disk.as_ref().is_some_and(Disk::has_room_to_write)
+    /// Marks an entry as used if the disk has it, and otherwise writes its bytes if there are any.
+    fn save_entry(&mut self, cache: &mut KvManager, key: BlockKey, bytes: Option<Arc<Vec<u8>>>) {
+        let Some(disk) = &self.disk else { return };
+        let tiers = cache.lower_tiers();
+        if tiers.touch_on_disk(key) {
+            disk.touch(key);
+        } else if let Some(bytes) = bytes.filter(|bytes| tiers.disk_wants(key, file_bytes(bytes.len()))) {
+            self.write(cache, key, bytes);
+        }
+    }
+
+    fn room_to_write(&self) -> usize {
+        self.disk.as_ref().map_or(0, Disk::room_to_write)
     }
 
     fn write(&mut self, cache: &mut KvManager, key: BlockKey, bytes: Arc<Vec<u8>>) {

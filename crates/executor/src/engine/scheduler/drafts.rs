@@ -1,6 +1,6 @@
 //! Spends what a step has left on draft tokens.
 
-use super::{Budget, Chunk, Scheduler, Sequence};
+use super::{Budget, Chunk, Scheduler, Sequence, SequenceId};
 
 /// What a planned step has not used.
 struct Leftovers {
@@ -45,7 +45,9 @@ impl<T> Scheduler<T> {
         for (chunk, mut draft) in chunks.into_iter().zip(drafts) {
             draft.truncate(self.draft_room(chunk, &left));
             let positions = chunk.positions.end..chunk.positions.end + draft.len();
-            let kv = &mut self.running[chunk.sequence].kv;
+            let sequence = &mut self.running[chunk.sequence];
+            sequence.has_open_draft = !draft.is_empty();
+            let kv = &mut sequence.kv;
             self.cache.allocate(kv, positions.end);
             self.cache.plan_draft_states(kv, positions.clone());
             left.rows -= draft.len();
@@ -55,15 +57,22 @@ impl<T> Scheduler<T> {
         Ok(())
     }
 
-    /// Takes note of the tokens that a chunk's draft has added to its sequence.
-    pub(crate) fn commit_draft(&mut self, chunk: &Chunk) {
-        self.running[chunk.sequence].commit_draft(&mut self.cache);
+    /// Takes note of the tokens that a draft has added to its sequence.
+    pub(crate) fn commit_draft(&mut self, id: SequenceId) {
+        if let Some(index) = self.running_index(id) {
+            self.running[index].commit_draft(&mut self.cache);
+        }
+    }
+
+    /// Whether every running sequence could have a row while drafts still hold their blocks and states.
+    pub(crate) fn has_room_beside_drafts(&self) -> bool {
+        self.cache.has_room_for_rows(self.running.len())
     }
 
     /// The longest draft that could follow a chunk.
     fn draft_room(&self, chunk: &Chunk, left: &Leftovers) -> usize {
         let sequence = &self.running[chunk.sequence];
-        if sequence.remaining() > 0 || sequence.has_probe_slot() {
+        if sequence.remaining() > 0 || sequence.pending_pick.is_some() || sequence.has_probe_slot() {
             return 0;
         }
         let spare_blocks = self.cache.available_blocks().saturating_sub(left.promised_blocks);

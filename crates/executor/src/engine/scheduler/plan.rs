@@ -8,22 +8,21 @@ impl<T> Scheduler<T> {
     /// Plans the next step, which must be submitted before this is called again.
     ///
     /// A sequence that is not ready keeps its slot, and is left out of the step. If all are ready, the plan is empty
-    /// only if there are no sequences, or all are waiting for a lower tier of the cache.
+    /// only if there are no sequences, or all are waiting for the step in flight or for a lower tier of the cache.
     pub(crate) fn schedule(&mut self, mut budget: Budget, mut is_ready: impl FnMut(&mut T) -> bool) -> Vec<Chunk> {
         while let Some(index) = self.running.iter().position(|sequence| sequence.has_outgrown_kv(&self.cache)) {
             self.preempt(index);
         }
-        for sequence in &mut self.running {
+        // Which of a draft's states is kept is not known until the draft has been checked.
+        for sequence in self.running.iter_mut().filter(|sequence| !sequence.has_open_draft) {
             self.cache.settle(&mut sequence.kv, sequence.computed);
         }
         self.admit_probe();
         self.admit();
         self.admit_behind_the_aged();
         for sequence in &mut self.running {
-            // A sequence with nothing to compute is waiting for its last token.
-            sequence.is_ready = sequence.remaining() > 0
-                && !sequence.awaits_lower_tiers(&mut self.cache)
-                && is_ready(&mut sequence.state);
+            sequence.is_ready =
+                sequence.has_work() && !sequence.awaits_lower_tiers(&mut self.cache) && is_ready(&mut sequence.state);
         }
 
         let mut background_rows = self.background_rows();

@@ -17,6 +17,10 @@ pub(crate) struct Sequence<T> {
     pub(super) most_tokens: usize,
     /// If set, the last of `tokens` is a placeholder for what this pick of the step in flight will give.
     pub(crate) pending_pick: Option<usize>,
+    /// Whether the step in flight is drawing its next token.
+    is_drawing: bool,
+    /// Whether it holds blocks and states for a draft that has yet to be checked.
+    pub(super) has_open_draft: bool,
     pub(crate) kv: SequenceKv,
     /// Tokens that were never computed for this sequence, because the cache had them.
     pub(crate) cached_tokens: usize,
@@ -59,6 +63,8 @@ impl<T> Sequence<T> {
             prompt_len,
             most_tokens,
             pending_pick: None,
+            is_drawing: false,
+            has_open_draft: false,
             is_prompt_long: kv.is_long(),
             kv,
             cached_tokens: 0,
@@ -77,19 +83,43 @@ impl<T> Sequence<T> {
         }
     }
 
-    /// Appends a placeholder for the token that `pick` will give, so that the next step can be planned without it.
-    pub(crate) fn push_placeholder(&mut self, pick: usize) {
-        self.tokens.push(0);
-        self.pending_pick = Some(pick);
+    /// Takes note that a step which stays in flight is drawing its next token. Without a placeholder, it sits out the next step.
+    pub(crate) fn begin_draw(&mut self) {
+        self.is_drawing = true;
     }
 
-    /// Removes the placeholder, so that the token can take its place. True if there was one.
-    pub(crate) fn pop_placeholder(&mut self) -> bool {
+    /// Appends a placeholder for the token that `pick` will give, so that the next step can be planned without it.
+    ///
+    /// If its row `may_be_taken_back`, that step leaves the sequence's recurrent state as it found it.
+    pub(crate) fn push_placeholder(&mut self, pick: usize, may_be_taken_back: bool) {
+        self.tokens.push(0);
+        self.pending_pick = Some(pick);
+        self.kv.keep_source_state(may_be_taken_back);
+    }
+
+    /// Removes any placeholder, so that the token which was drawn can take its place. True if there was one.
+    pub(crate) fn end_draw(&mut self) -> bool {
+        self.is_drawing = false;
+        self.kv.keep_source_state(false);
         let had_placeholder = self.pending_pick.take().is_some();
         if had_placeholder {
             self.tokens.pop();
         }
         had_placeholder
+    }
+
+    /// Has a later step compute the row again that its placeholder got. This must come before the next step is planned.
+    pub(crate) fn take_back_row(&mut self) {
+        self.computed -= 1;
+    }
+
+    /// Whether it has tokens that the step being planned could compute.
+    pub(super) fn has_work(&self) -> bool {
+        if self.is_drawing {
+            // One that was preempted in the meantime may lack more than its placeholder. It waits until its tokens are known.
+            return self.pending_pick.is_some() && self.remaining() == 1;
+        }
+        self.remaining() > 0
     }
 
     /// Its number in the order of arrival, which no other sequence has.
@@ -121,7 +151,7 @@ impl<T> Sequence<T> {
         self.most_computed > 0
     }
 
-    pub(super) fn has_probe_slot(&self) -> bool {
+    pub(crate) fn has_probe_slot(&self) -> bool {
         self.kv.has_probe_blocks()
     }
 
@@ -257,6 +287,10 @@ impl<T> Sequence<T> {
 
     /// Keeps the KV of the draft tokens that have joined `tokens`, and gives back the blocks of the rest.
     pub(super) fn commit_draft(&mut self, cache: &mut KvManager) {
+        // One that was preempted since it got its draft has nothing to keep.
+        if !std::mem::take(&mut self.has_open_draft) {
+            return;
+        }
         self.advance_kv(self.remaining().saturating_sub(1), cache);
         // The newest token has not been computed, but it keeps its block, since it is about to need it.
         cache.truncate(&mut self.kv, self.tokens.len());
@@ -266,5 +300,6 @@ impl<T> Sequence<T> {
     pub(super) fn free(&mut self, cache: &mut KvManager) {
         cache.free(&mut self.kv, self.computed);
         self.computed = 0;
+        self.has_open_draft = false;
     }
 }

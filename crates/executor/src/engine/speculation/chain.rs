@@ -88,7 +88,20 @@ impl Chain {
             self.score_guesses(input);
         }
         self.acceptance.iter_mut().for_each(Acceptance::decay);
+        self.payoff(load)
+    }
+
+    pub(super) fn payoff(&self, load: Load) -> Payoff {
         if self.adapts_length { Payoff { load, draft_cost: self.cost } } else { Payoff::free(load) }
+    }
+
+    /// The tokens that a draft is expected to give one of a step's `sequences`, less what its guesses cost.
+    pub(super) fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, payoff: &Payoff) -> f64 {
+        // Drafts of a fixed length are made however seldom they are right.
+        let chance = if self.adapts_length { self.acceptance_of(input).overall() } else { 1.0 };
+        let cost = payoff.to_guess(0, sequences);
+        let len = self.max_len(input, sequences, payoff);
+        (1..=len as i32).map(|guesses| (chance.powi(guesses) - cost).max(0.0)).sum()
     }
 
     /// The longest draft to attempt for one of a step's `sequences`. It is 0 if not even the first guess is likely to pay.

@@ -66,6 +66,11 @@ impl DraftCache {
         held.computed
     }
 
+    /// How many of a sequence's tokens had KV at its last draft. `None` if it holds nothing for it.
+    pub(super) fn computed(&self, id: u64) -> Option<usize> {
+        self.sequences.get(&id).map(|held| held.computed)
+    }
+
     /// Makes room for a sequence's positions up to `end`, if need be at the cost of those that are not `wanted` now.
     pub(super) fn reserve(&mut self, id: u64, end: usize, wanted: &[DraftInput<'_>]) -> bool {
         let fits =

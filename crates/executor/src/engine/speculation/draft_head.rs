@@ -5,6 +5,9 @@
 //! head writes them for the tokens that were kept. A draft then begins from the hidden state that the model's step has left on the
 //! device.
 //!
+//! Under overlap that short step is submitted right behind the model's, and takes the tokens from its picks on the device. The
+//! model's next step then overwrites the hidden states, so a draft can only follow a step that was waited for.
+//!
 //! The head's entry at a position is made from the token after it. So the last entry of a shared block is that of the sequence
 //! which computed it, and is slightly off for one that goes on with another token. That can only cost a guess.
 
@@ -20,7 +23,7 @@ use crate::model::{DraftVocab, HeadStep, HiddenSource};
 pub(crate) struct HeadProposer {
     chain: Chain,
     vocab: Option<DraftVocab>,
-    /// For each sequence of the model's latest step, the last hidden state that was kept.
+    /// For each sequence of the model's latest step, the last hidden state that was kept. It is empty if that step was not waited for.
     newest: HashMap<u64, HiddenState>,
 }
 
@@ -74,6 +77,14 @@ impl Proposer for HeadProposer {
         self.chain.draft(&mut guessing, active, sequences.len(), &payoff)
     }
 
+    fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, load: Load) -> f64 {
+        self.chain.expected_gain(input, sequences, &self.chain.payoff(load))
+    }
+
+    fn needs_idle_model(&self) -> bool {
+        true
+    }
+
     /// The first two guesses write the positions of the last two tokens that are known.
     fn lookahead(&self) -> usize {
         self.chain.max_draft_len().saturating_sub(2)
@@ -83,13 +94,13 @@ impl Proposer for HeadProposer {
         self.newest.clear();
         let mut batch = Batch::default();
         let mut source_rows = Vec::new();
-        for Computed { id, tokens, kv, positions, first_row } in computed {
-            // A sequence that has ended without a token has none after its last. Its block may be reused, so any will have to do.
-            let next_token = |position: usize| Input::Token(*tokens.get(position + 1).unwrap_or(&tokens[position]));
-            batch.tokens.extend(positions.clone().map(next_token));
+        for part @ Computed { id, kv, positions, first_row, pending_draws, .. } in computed {
+            batch.tokens.extend(positions.clone().map(|position| token_after(part, position)));
             batch.sequences.push(Sequence { start: positions.start, len: positions.len(), blocks: kv.block_tables() });
             let rows = *first_row..first_row + positions.len();
-            self.newest.insert(*id, HiddenState { position: positions.end - 1, row: rows.end - 1 });
+            if pending_draws.is_none() {
+                self.newest.insert(*id, HiddenState { position: positions.end - 1, row: rows.end - 1 });
+            }
             source_rows.extend(rows);
         }
         if !source_rows.is_empty() {
@@ -100,6 +111,18 @@ impl Proposer for HeadProposer {
 
     fn forget(&mut self, id: u64) {
         self.chain.forget(id);
+    }
+}
+
+/// The token that follows a position which a step has computed.
+fn token_after(Computed { tokens, pending_draws, .. }: &Computed<'_>, position: usize) -> Input {
+    if let Some(&token) = tokens.get(position + 1) {
+        return Input::Token(token);
+    }
+    match pending_draws.clone().and_then(|mut draws| draws.nth(position + 1 - tokens.len())) {
+        Some(pick) => Input::Picked(pick),
+        // A sequence that ends without a token has none after its last. Its block may be reused, so any will have to do.
+        None => Input::Token(tokens[position]),
     }
 }
 

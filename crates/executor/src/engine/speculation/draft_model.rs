@@ -47,6 +47,15 @@ impl<D: Device> Proposer for DraftProposer<D> {
         self.chain.draft(&mut self.model, active, sequences.len(), &payoff)
     }
 
+    fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, load: Load) -> f64 {
+        let payoff = self.chain.payoff(load);
+        let known = input.tokens.len();
+        // A sequence that the draft model has not met yet may be in its prefix cache.
+        let behind = self.model.cache.computed(input.id).map_or(0, |computed| known.saturating_sub(computed));
+        let will_draft = known < self.max_seq_len && payoff.should_catch_up(behind, input.tokens_left);
+        if will_draft { self.chain.expected_gain(input, sequences, &payoff) } else { 0.0 }
+    }
+
     fn forget(&mut self, id: u64) {
         self.model.cache.forget(id);
         self.chain.forget(id);
@@ -121,7 +130,7 @@ impl<D: Device> Guesser for Model<D> {
             }
         }
 
-        self.runner.submit_step(step);
+        self.runner.submit(step);
         let mut picks = self.runner.wait()?.into_iter();
         Ok(active.iter().map(|drafting| if has_caught_up(drafting) { picks.next().flatten() } else { None }).collect())
     }

@@ -90,6 +90,16 @@ impl Proposer for Recorder {
         Ok(drafts)
     }
 
+    fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, load: Load) -> f64 {
+        // Where steps may overlap, this makes half of them do so. Later drafts then depend on what the head wrote meanwhile.
+        let is_pausing = input.tokens.len() % 16 < 8;
+        if is_pausing { 0.0 } else { self.proposer.expected_gain(input, sequences, load) }
+    }
+
+    fn needs_idle_model(&self) -> bool {
+        self.proposer.needs_idle_model()
+    }
+
     fn lookahead(&self) -> usize {
         self.proposer.lookahead()
     }
@@ -205,5 +215,17 @@ fn guesses_match_the_reference_in_batches_with_chunks_and_preemptions() {
             let preemptions = bench.engine.status().preemptions;
             assert!(full_drafts > 30 && preemptions > 0, "{}: {full_drafts} drafts, {preemptions} preemptions", head.0);
         }
+    }
+}
+
+#[test]
+fn guesses_match_the_reference_after_steps_that_overlapped() {
+    for head in HEADS {
+        let mut full_drafts = Vec::new();
+        for overlap in [false, true] {
+            let config = EngineConfig { overlap, enable_block_reuse: false, max_num_tokens: 40, ..roomy() };
+            full_drafts.push(Bench::start(cpu(), head, config).run(&[0, 0, 0]).1);
+        }
+        assert!((1..full_drafts[0]).contains(&full_drafts[1]), "{}: {full_drafts:?}", head.0);
     }
 }

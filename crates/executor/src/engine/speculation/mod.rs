@@ -11,6 +11,7 @@ mod draft_model;
 #[cfg(test)]
 mod head_tests;
 mod ngram;
+mod pace;
 mod payoff;
 
 use std::ops::Range;
@@ -19,6 +20,7 @@ use hilt_kernels::{DeviceError, Draw};
 
 pub(super) use self::draft_head::HeadProposer;
 pub(super) use self::draft_model::{DraftProposer, Vocabs};
+pub(super) use self::pace::Pace;
 use super::cache::SequenceKv;
 pub(super) use super::runner::HeadRunner;
 use super::step_cost::StepCost;
@@ -34,12 +36,21 @@ pub(crate) trait Proposer: Send {
         runner: &mut dyn HeadRunner,
     ) -> Result<Vec<Vec<u32>>, DeviceError>;
 
+    /// About how many tokens a sequence would gain from a draft in its next step, which will have this many `sequences`. The token
+    /// that the draft would follow is still in flight, and is not among the input's.
+    fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, load: Load) -> f64;
+
+    /// Whether it can guess only while none of the model's steps is in flight.
+    fn needs_idle_model(&self) -> bool {
+        false
+    }
+
     /// How many positions past a sequence's tokens it may write in the model's KV pool while it guesses.
     fn lookahead(&self) -> usize {
         0
     }
 
-    /// Tells it what the model's step has computed, before any of those blocks are copied or given back.
+    /// Tells it what the model's step computes, before the model's next step, and before any of those blocks are copied or given back.
     fn observe(&mut self, _computed: &[Computed<'_>], _runner: &mut dyn HeadRunner) -> Result<(), DeviceError> {
         Ok(())
     }
@@ -83,16 +94,18 @@ pub(crate) struct ModelCache<'a> {
     pub(crate) capacity: usize,
 }
 
-/// One sequence's part of a step whose tokens have been read.
+/// One sequence's part of a step.
 pub(crate) struct Computed<'a> {
     pub(crate) id: u64,
-    /// With those that the step has added.
+    /// With those that the step has added, if it has been read.
     pub(crate) tokens: &'a [u32],
     pub(crate) kv: &'a SequenceKv,
-    /// The positions that were computed, without those of rejected guesses. There is at least one.
+    /// The positions that were computed, without those of guesses that are known to be wrong. There is at least one.
     pub(crate) positions: Range<usize>,
     /// The row that the first of them had in the step.
     pub(crate) first_row: usize,
+    /// Set if the step is still in flight, to its picks that draw the tokens after `tokens`.
+    pub(crate) pending_draws: Option<Range<usize>>,
 }
 
 /// How a sequence's next tokens will be drawn.

@@ -17,27 +17,38 @@ impl Proposer for NGram {
     ) -> Result<Vec<Vec<u32>>, DeviceError> {
         Ok(sequences.iter().map(|sequence| self.draft(sequence.tokens, sequence.max_len, load.row_cost)).collect())
     }
+
+    /// There is a long draft only if the match so far goes on through the token in flight.
+    fn expected_gain(&self, input: &DraftInput<'_>, _: usize, load: Load) -> f64 {
+        let Some((_, matched)) = self.longest_match(input.tokens) else { return 0.0 };
+        // The longer a match has lasted, the likelier it is to last for one more token.
+        let chance = matched as f64 / (matched + 2) as f64;
+        let len = self.draft_len(matched + 1, input.max_len, load.row_cost);
+        (1..=len as i32).map(|guesses| chance.powi(1 + guesses)).sum()
+    }
 }
 
 impl NGram {
     /// Up to `room` tokens that may follow `tokens`.
-    ///
-    /// A wrong guess wastes a row, so a draft is no longer than the match behind it. Rows cost more in a fuller step,
-    /// so the match counts for less as `row_cost` rises from 1.
     fn draft(self, tokens: &[u32], room: usize, row_cost: usize) -> Vec<u32> {
         if room == 0 {
             return Vec::new();
         }
         let Some((mut next, matched)) = self.longest_match(tokens) else { return Vec::new() };
-        let trusted = if matched < self.max_matching_ngram_size.min(MAX_MATCH) { 1 } else { matched };
-        let len = (trusted / row_cost).min(self.max_draft_len).min(room);
         let mut draft = Vec::new();
-        for _ in 0..len {
+        for _ in 0..self.draft_len(matched, room, row_cost) {
             // A match that overlaps the end is a cycle, and goes round again.
             draft.push(if next < tokens.len() { tokens[next] } else { draft[next - tokens.len()] });
             next += 1;
         }
         draft
+    }
+
+    /// A wrong guess wastes a row, so a draft is no longer than the match behind it. Rows cost more in a fuller step,
+    /// so the match counts for less as `row_cost` rises from 1.
+    fn draft_len(self, matched: usize, room: usize, row_cost: usize) -> usize {
+        let trusted = if matched < self.max_matching_ngram_size.min(MAX_MATCH) { 1 } else { matched };
+        (trusted / row_cost).min(self.max_draft_len).min(room)
     }
 
     /// Where the longest earlier occurrence of the last tokens ends, and its length.

@@ -38,7 +38,8 @@ use crate::files::LoadError;
 use crate::gguf::Gguf;
 
 /// Stored tensors whose names end in these are never needed. Old checkpoints hold the rope's frequencies, which are
-/// always computed again. The rest are a matrix's own shape, and scales for activations and KV that Hilt keeps more precise.
+/// always computed again. The rest are a matrix's own shape, scales for activations, which Hilt finds as it runs, and scales
+/// for KV, which only a cache in FP8 reads.
 const NEEDLESS: [&str; 13] = [
     "rotary_emb.inv_freq",
     ".weight_shape",
@@ -157,6 +158,16 @@ impl Checkpoint {
             ElementType::Float(dtype) => Ok(FloatTensor { bytes, dtype }),
             other => Err(self.tensors.error(name, format!("has the type {other}; supported: BF16, F16, F32"))),
         }
+    }
+
+    /// A scale for keys or values in FP8. Most such tensors have one number. Of those for each head, the largest counts.
+    pub(super) fn kv_scale(&self, name: &str) -> Result<f32, LoadError> {
+        let scales = self.floats(name, &self.tensors.peek(name, &[])?.shape)?.to_f32()?;
+        if scales.is_empty() || !scales.iter().all(|scale| scale.is_normal() && *scale > 0.0) {
+            return Err(self.tensors.error(name, "must be a positive, finite scale"));
+        }
+        let factor = if let Kind::Safetensors(Some(scheme)) = &self.kind { scheme.kv_scale_factor } else { 1.0 };
+        Ok(factor * scales.into_iter().fold(0.0, f32::max))
     }
 
     /// A tensor of bytes, which must have this shape.

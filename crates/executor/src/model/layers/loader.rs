@@ -152,6 +152,11 @@ impl<'a, D: Device> Loader<'a, D> {
         self.floats(name, shape)?.to_f32()
     }
 
+    /// Reads a scale for keys or values in FP8.
+    pub(super) fn kv_scale(&self, name: &str) -> Result<f32, LoadError> {
+        self.checkpoint.kv_scale(&self.full_name(name))
+    }
+
     pub(super) fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector, StartError> {
         let values = self.values(name, &[len])?;
         Ok(self.device.load_vector(&values)?)

@@ -55,6 +55,7 @@ impl<D: Device> DenseMlp<D> {
     fn project_down(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer) {
         let [activated] = context.scratch.get([self.activated]);
         context.device.linear(activated, &self.weights.down, write, out);
+        context.device.discard(activated);
     }
 }
 

@@ -9,7 +9,6 @@ use half::bf16;
 
 use super::{Gpu, Ptr};
 use crate::DeviceError;
-use crate::cuda::ALIGN;
 
 /// A kernel's blocks, threads in a block, and bytes of dynamic shared memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,18 +19,32 @@ pub(crate) struct Launch {
     kernel: &'static str,
     grid: Grid,
     /// With room for the largest struct.
-    parameters: [u64; 20],
+    parameters: [u64; 32],
     /// The second parameter, if it has one.
     map: Option<TensorMap>,
+    pub(crate) output: Option<Output>,
 }
 
-/// Rows of bf16, which TMA copies in boxes of `ALIGN` inputs and swizzles for `wgmma`. Rows past the end read as zeros.
+/// What a kernel writes, if it can write that in FP8 too. A launch can be changed until its step is sent.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Output {
+    pub(crate) buffer: Ptr<bf16>,
+    /// Where the kernel's parameters have an `Fp8Rows`.
+    pub(crate) quantized_at: usize,
+    /// Where they have the buffer, if the kernel can do without it.
+    pub(crate) buffer_at: Option<usize>,
+    /// Whether the kernel gives a row one scale.
+    pub(crate) has_row_scales: bool,
+}
+
+/// Rows of bf16 or FP8, which TMA copies in boxes that are 128 bytes wide, and swizzles for `wgmma`. Rows past the end read as zeros.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct TensorMap {
     address: u64,
     rows: usize,
     stride: usize,
     box_rows: usize,
+    element_bytes: usize,
 }
 
 pub(crate) struct Graph(CudaGraph);
@@ -42,13 +55,27 @@ unsafe impl Send for Graph {}
 impl Launch {
     /// `parameters` must be the struct that the kernel takes.
     pub(crate) fn new<P: Pod>(kernel: &'static str, grid: Grid, parameters: P) -> Self {
-        let mut words = [0; 20];
+        let mut words = [0; 32];
         bytemuck::bytes_of_mut(&mut words)[..size_of::<P>()].copy_from_slice(bytemuck::bytes_of(&parameters));
-        Self { kernel, grid, parameters: words, map: None }
+        Self { kernel, grid, parameters: words, map: None, output: None }
     }
 
-    pub(crate) fn with_tensor_map(self, x: Ptr<bf16>, [rows, stride]: [usize; 2], box_rows: usize) -> Self {
-        Self { map: Some(TensorMap { address: x.0, rows, stride, box_rows }), ..self }
+    pub(crate) fn with_tensor_map<T>(self, x: Ptr<T>, [rows, stride]: [usize; 2], box_rows: usize) -> Self {
+        Self { map: Some(TensorMap { address: x.0, rows, stride, box_rows, element_bytes: size_of::<T>() }), ..self }
+    }
+
+    pub(crate) fn with_output(self, output: Option<Output>) -> Self {
+        Self { output, ..self }
+    }
+
+    /// Replaces the parameter at this offset.
+    pub(crate) fn set<T: Pod>(&mut self, offset: usize, value: T) {
+        bytemuck::bytes_of_mut(&mut self.parameters)[offset..][..size_of::<T>()]
+            .copy_from_slice(bytemuck::bytes_of(&value));
+    }
+
+    pub(crate) fn get<T: Pod>(&self, offset: usize) -> T {
+        bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&self.parameters)[offset..][..size_of::<T>()])
     }
 }
 
@@ -56,17 +83,21 @@ impl TensorMap {
     fn encode(self) -> Result<sys::CUtensorMap, DeviceError> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         let sizes = [self.stride as u64, self.rows as u64];
-        let strides = [(self.stride * size_of::<bf16>()) as u64];
+        let strides = [(self.stride * self.element_bytes) as u64];
+        let data_type = match self.element_bytes {
+            1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+        };
         // SAFETY: the arrays are as long as a rank of 2 requires, and the device's address is only recorded.
         unsafe {
             sys::cuTensorMapEncodeTiled(
                 &raw mut map,
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                data_type,
                 2,
                 self.address as *mut c_void,
                 sizes.as_ptr(),
                 strides.as_ptr(),
-                [ALIGN, self.box_rows as u32].as_ptr(),
+                [128 / self.element_bytes as u32, self.box_rows as u32].as_ptr(),
                 [1, 1].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
@@ -92,7 +123,7 @@ impl Gpu {
         };
         overlap.value.programmaticStreamSerializationAllowed = 1;
         let launches = launches.iter().filter(|launch| !launch.grid.0.contains(&0));
-        for (index, Launch { kernel, grid: Grid(blocks, threads, shared_bytes), parameters, map }) in
+        for (index, Launch { kernel, grid: Grid(blocks, threads, shared_bytes), parameters, map, .. }) in
             launches.enumerate()
         {
             let config = sys::CUlaunchConfig {

@@ -1,6 +1,7 @@
 //! Memory on the device, and the pinned host memory that it is copied through.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -20,6 +21,11 @@ impl<T> Clone for Ptr<T> {
     }
 }
 impl<T> Copy for Ptr<T> {}
+impl<T> PartialEq for Ptr<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
 // SAFETY: it is a `u64`.
 unsafe impl<T> Zeroable for Ptr<T> {}
 // SAFETY: it is a `u64`.
@@ -50,11 +56,7 @@ impl<T: Pod> Array<T> {
 
     /// Queues a copy, which has read `values` by the time that this returns.
     pub(crate) fn write(&mut self, first: usize, values: &[T]) -> Result<(), DeviceError> {
-        self.write_bytes(first, bytemuck::cast_slice(values))
-    }
-
-    /// The same for the bytes of some values, which need not be aligned.
-    pub(crate) fn write_bytes(&mut self, first: usize, bytes: &[u8]) -> Result<(), DeviceError> {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
         let stream = Arc::clone(self.bytes.stream());
         let start = first * size_of::<T>();
         Ok(stream.memcpy_htod(bytes, &mut self.bytes.slice_mut(start..start + bytes.len()))?)
@@ -103,27 +105,35 @@ impl Pinned {
 
     /// Queues a copy of the first `len` bytes.
     pub(crate) fn send(&mut self, to: Ptr<u8>, len: usize) -> Result<(), DeviceError> {
-        assert!(len <= self.len);
+        self.send_part(to, 0..len)
+    }
+
+    /// Queues a copy of these bytes.
+    pub(crate) fn send_part(&mut self, to: Ptr<u8>, part: Range<usize>) -> Result<(), DeviceError> {
+        assert!(part.start <= part.end && part.end <= self.len);
         self.stream.context().bind_to_thread()?;
         // SAFETY: the bytes are within the allocation, and are neither lent nor freed before the event has passed.
         unsafe {
-            result::memcpy_htod_async(to.0, std::slice::from_raw_parts(self.start, len), self.stream.cu_stream())
+            let bytes = std::slice::from_raw_parts(self.start.add(part.start), part.len());
+            result::memcpy_htod_async(to.0, bytes, self.stream.cu_stream())
         }?;
         Ok(self.copied.record(&self.stream)?)
     }
 
     /// Queues a copy to the first `len` bytes.
     pub(crate) fn fetch(&mut self, from: Ptr<u8>, len: usize) -> Result<(), DeviceError> {
-        assert!(len <= self.len);
+        self.fetch_part(from, 0..len)
+    }
+
+    /// Queues a copy to these bytes.
+    pub(crate) fn fetch_part(&mut self, from: Ptr<u8>, part: Range<usize>) -> Result<(), DeviceError> {
+        assert!(part.start <= part.end && part.end <= self.len);
         self.stream.context().bind_to_thread()?;
-        if len > 0 {
-            // SAFETY: as in `send`.
+        if !part.is_empty() {
+            // SAFETY: as in `send_part`.
             unsafe {
-                result::memcpy_dtoh_async(
-                    std::slice::from_raw_parts_mut(self.start, len),
-                    from.0,
-                    self.stream.cu_stream(),
-                )
+                let bytes = std::slice::from_raw_parts_mut(self.start.add(part.start), part.len());
+                result::memcpy_dtoh_async(bytes, from.0, self.stream.cu_stream())
             }?;
         }
         Ok(self.copied.record(&self.stream)?)

@@ -8,23 +8,40 @@ mod memory;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
+use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, DriverError};
 use cudarc::nvrtc::Ptx;
 
 use self::card::Card;
 pub(super) use self::card::{driver_address, shows_gpu};
 pub(super) use self::cublas::Cublas;
-pub(super) use self::launch::{Graph, Grid, Launch};
+pub(super) use self::launch::{Graph, Grid, Launch, Output};
 pub(super) use self::memory::{Array, Pinned, Ptr};
 use crate::DeviceError;
 
-/// The registers that each thread of a kernel with `setmaxnreg` must start with. Its producer warpgroup goes down to 56
-/// and its two consumers up to 224, and they wait for ever if the block does not have that many in all.
-const REGISTERS_TO_SHARE: i32 = (56 + 2 * 224) / 3;
+/// The registers that each thread of a kernel with `setmaxnreg` must start with. Its producer warpgroup goes down to 72
+/// and its two consumers up to 216, and they wait for ever if the block does not have that many in all.
+const REGISTERS_TO_SHARE: i32 = (72 + 2 * 216) / 3;
 
-/// The most dynamic shared memory that attention asks for. Every GPU since Ampere lets a block have this much.
+/// The most dynamic shared memory that attention on `mma` asks for. Every GPU since Ampere lets a block have this much.
 pub(super) const ATTENTION_SHARED_BYTES: usize = 96 << 10;
+
+/// Includes a file from the build for each of an architecture's own modules, and then for each that all have.
+macro_rules! modules {
+    ($include:ident, $ending:literal: $($own:literal),*) => {
+        modules!(@each $include, $ending: $($own,)* "by_head", "columns", "convolution", "decode", "merge", "encoded", "experts",
+            "latent", "pick", "prefill", "recurrence", "rows")
+    };
+    (@each $include:ident, $ending:literal: $($name:literal),*) => {
+        &[$($include!(concat!(env!("OUT_DIR"), "/", $name, ".", $ending))),*]
+    };
+}
+
+macro_rules! hopper_modules {
+    ($include:ident, $ending:literal) => {
+        modules!($include, $ending: "attention", "embed", "gemm_floats", "gemm_fp4", "gemm_integers", "reorder")
+    };
+}
 
 /// The architecture that a set of kernels is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,26 +59,26 @@ impl Target {
         Ok(Card::find()?.targets())
     }
 
-    /// The PTX of each module. The driver compiles it for the card, and caches the result.
+    /// The PTX of each module. The driver compiles Ampere's for the card, and caches the result.
     pub fn ptx(self) -> &'static [&'static str] {
-        macro_rules! modules {
-            ($target:literal: $($name:literal),*) => {
-                &[$(include_str!(concat!(env!("OUT_DIR"), "/", $name, ".", $target, ".ptx"))),*]
-            };
-        }
-        macro_rules! common_modules_and {
-            ($target:literal: $($own:literal),*) => {
-                modules!($target: $($own,)* "attention", "by_head", "columns", "convolution", "encoded", "experts",
-                    "latent", "pick", "recurrence", "rows")
-            };
-        }
+        static AMPERE: &[&str] = modules!(include_str, "80.ptx": "gemm", "mxfp4");
+        static HOPPER: &[&str] = hopper_modules!(include_str, "90a.ptx");
         match self {
-            Self::Ampere => common_modules_and!("80": "gemm", "mxfp4"),
-            Self::Hopper => common_modules_and!("90a": "gemm"),
+            Self::Ampere => AMPERE,
+            Self::Hopper => HOPPER,
         }
     }
 
-    /// The most dynamic shared memory that a GEMM asks for.
+    /// The machine code of each module, in the same order. Only Hopper's kernels are for one kind of GPU.
+    fn machine_code(self) -> &'static [&'static [u8]] {
+        static HOPPER: &[&[u8]] = hopper_modules!(include_bytes, "90a.cubin");
+        match self {
+            Self::Ampere => &[],
+            Self::Hopper => HOPPER,
+        }
+    }
+
+    /// The most dynamic shared memory that any other kernel asks for.
     pub(super) fn shared_bytes(self) -> usize {
         match self {
             Self::Ampere => 64 << 10,
@@ -90,8 +107,15 @@ impl Gpu {
         unsafe { context.disable_event_tracking() };
 
         let mut kernels = HashMap::new();
-        for &ptx in target.ptx() {
-            let module = context.load_module(Ptx::from_src(ptx))?;
+        for (index, &ptx) in target.ptx().iter().enumerate() {
+            // Machine code saves a minute of compiling at the first start. The simulator takes only PTX.
+            let compiled = target.machine_code().get(index).map(|&code| Ptx::from_binary(code.into()));
+            let module = match compiled.map(|code| context.load_module(code)) {
+                None | Some(Err(DriverError(CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU))) => {
+                    context.load_module(Ptx::from_src(ptx))?
+                }
+                Some(loaded) => loaded?,
+            };
             let has_dynamic_shared_memory = ptx.contains(".extern .shared");
             for (name, body) in ptx.split(".entry ").skip(1).filter_map(|entry| entry.split_once('(')) {
                 let kernel = module.load_function(name)?;
@@ -125,7 +149,7 @@ impl Gpu {
     }
 }
 
-/// The driver compiles the PTX itself, and may give a kernel fewer registers than the toolchain that built it did.
+/// A driver that compiles the PTX itself may give a kernel fewer registers than the toolchain that built it did.
 fn check_registers(name: &str, kernel: &CudaFunction) -> Result<(), DeviceError> {
     let registers = kernel.num_regs()?;
     if registers >= REGISTERS_TO_SHARE {

@@ -28,15 +28,16 @@ impl Kernel {
         let (skinny, large) = match shape.layout {
             Layout::Bf16 => (SKINNY, LARGE),
             Layout::Mxfp4 => (SKINNY_MXFP4, LARGE_MXFP4),
-            Layout::Encoded => (SKINNY_ENCODED, LARGE_ENCODED),
+            Layout::Encoded | Layout::Packed(_) => (SKINNY_ENCODED, LARGE_ENCODED),
         };
         if rows <= 2 * skinny.rows { skinny } else { large }
     }
 }
 
+/// Inputs are sliced to keep this many multiprocessors busy.
 pub(super) fn launch(parameters: Gemm, shape: Shape, groups: Option<Groups>, multiprocessors: usize) -> Launch {
     let rows = parameters.rows as usize;
-    let kernel = Kernel::choose(shape, groups.map_or(rows, |groups| groups.tile_rows));
+    let kernel = Kernel::choose(shape, groups.map_or(rows, |groups| groups.tiling.rows));
     let tiles = groups.map_or(rows.div_ceil(kernel.rows), |groups| groups.most_tiles);
     let columns = shape.rows().div_ceil(kernel.columns);
     let steps = (parameters.inputs / ALIGN) as usize;

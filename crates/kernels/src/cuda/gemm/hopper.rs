@@ -1,83 +1,105 @@
-//! Hopper's GEMMs: persistent blocks, for which the host chooses the tile, the pipeline and how far tiles are shared.
-//!
-//! The sizes and costs here are reasoned from the H100's data sheet, and have not been tuned on a card.
+//! Hopper's GEMMs: persistent blocks, for which the host chooses the kernel, the pipeline and how far tiles are shared.
 
+use std::mem::offset_of;
+
+use bytemuck::Zeroable;
+
+use super::tiling::{ALL_SHARED_KIB, TILE_OUTPUTS, Tiling};
 use super::{Groups, MIN_SLICE_STEPS};
-use crate::cuda::driver::{Grid, Launch, Target};
+use crate::cuda::driver::{Grid, Launch, Output};
 use crate::cuda::matrix::{Layout, Shape};
-use crate::cuda::{ALIGN, BAND, Gemm, HopperGemm, MAX_STAGES, PIPELINE_HEADER_BYTES};
+use crate::cuda::{ADD_RESIDUAL, ALIGN, BAND, Fp8Rows, Gemm, HopperGemm, MAX_STAGES, PIPELINE_HEADER_BYTES};
+use crate::packing::Packing;
 
-/// The rows that each kind of kernel can multiply at once. `hopper/gemm.cu` has the same lists.
-const NARROW: [usize; 4] = [8, 16, 32, 64];
-const WIDE: [usize; 6] = [32, 64, 96, 128, 192, 256];
-pub(crate) const TILE_OUTPUTS: usize = 2 * BAND as usize;
-/// Two narrow blocks fit in a multiprocessor's shared memory, with the short kernels that run between them.
-const NARROW_SHARED_BYTES: usize = 104 << 10;
 /// `createpolicy`'s encodings, as CuTe has them.
 const EVICT_NORMAL: u64 = 0x1000_0000_0000_0000;
 const EVICT_FIRST: u64 = 0x12f0_0000_0000_0000;
+/// A row of a box that TMA copies.
+const ROW_BYTES: usize = 128;
+/// The most sums in a tile of a narrow kernel.
+const NARROW_SUMS: usize = 64 * TILE_OUTPUTS;
 
-pub(super) fn expert_tile_rows(rows: usize, typical: usize) -> usize {
-    // Some experts are much more popular than the rest, and none has more rows than the step.
-    (2 * typical).max(16).min(rows).next_power_of_two().clamp(NARROW[0], WIDE[5])
+/// The name of the narrow kernel, and that of the wide one.
+fn kernel_names(layout: Layout, is_double: bool) -> [&'static str; 2] {
+    match layout {
+        // Its double tiles are never narrow.
+        Layout::Bf16 if is_double => ["wgmma_wide_gated"; 2],
+        Layout::Bf16 => ["wgmma_narrow", "wgmma_wide"],
+        Layout::Mxfp4 => ["wgmma_narrow_mxfp4", "wgmma_wide_mxfp4"],
+        Layout::Packed(Packing::Fp8 { .. }) if is_double => ["wgmma_narrow_gated_fp8", "wgmma_wide_gated_fp8"],
+        Layout::Packed(Packing::Fp8 { .. }) => ["wgmma_narrow_fp8", "wgmma_wide_fp8"],
+        Layout::Packed(Packing::Nvfp4) => ["wgmma_narrow_nvfp4", "wgmma_wide_nvfp4"],
+        Layout::Packed(Packing::Affine4 { .. }) => ["wgmma_narrow_affine4", "wgmma_wide_affine4"],
+        Layout::Packed(Packing::Table4(_)) => ["wgmma_narrow_table4", "wgmma_wide_table4"],
+        Layout::Packed(Packing::TwoLevel4) => ["wgmma_narrow_two_level4", "wgmma_wide_two_level4"],
+        Layout::Packed(Packing::Int8 { .. }) => ["wgmma_narrow_int8", "wgmma_wide_int8"],
+        Layout::Encoded => unreachable!("Ampere's kernel reads encoded weights"),
+    }
 }
 
-/// Widening MXFP4 takes two blocks' warps to keep up with memory.
-pub(crate) fn blocks_per_multiprocessor(is_narrow: bool, is_mxfp4: bool) -> usize {
-    if is_narrow && is_mxfp4 { 2 } else { 1 }
-}
-
-pub(super) fn launch(parameters: Gemm, shape: Shape, groups: Option<Groups>, multiprocessors: usize) -> Launch {
+/// `fp8_rows` are the rows, if the weights are in FP8.
+pub(super) fn launch(
+    (parameters, fp8_rows): (Gemm, Fp8Rows),
+    shape: Shape,
+    groups: Option<Groups>,
+    tiling: Tiling,
+    multiprocessors: usize,
+) -> Launch {
     let rows = parameters.rows as usize;
-    let steps = (parameters.inputs / ALIGN) as usize;
-    let columns = shape.rows().div_ceil(TILE_OUTPUTS);
-    let (tile_rows, slice) = match (groups, NARROW.into_iter().find(|&width| width >= rows)) {
-        (Some(Groups { tile_rows, .. }), _) if tile_rows > NARROW[3] => (tile_rows, steps.div_ceil(2)),
-        (Some(Groups { tile_rows, .. }), _) | (None, Some(tile_rows)) => (tile_rows, MIN_SLICE_STEPS),
-        (None, None) => cheapest_tiles(rows, columns, steps, multiprocessors),
+    // The kernels with double tiles add no residual.
+    let outputs = if parameters.epilogue & ADD_RESIDUAL == 0 { tiling.outputs(shape) } else { TILE_OUTPUTS };
+    let is_double = outputs > TILE_OUTPUTS;
+    let is_narrow = tiling.rows * outputs <= NARROW_SUMS;
+    let name = kernel_names(shape.layout, is_double)[usize::from(!is_narrow)];
+    let (threads, blocks, shared_kib) = match is_narrow {
+        // In FP8 one more warp loads the rows' scales.
+        true => (if shape.is_fp8() { 320 } else { 288 }, tiling.blocks, tiling.shared_kib),
+        false => (384, 1, ALL_SHARED_KIB),
     };
-    let is_narrow = tile_rows <= NARROW[3];
-    let is_mxfp4 = shape.layout == Layout::Mxfp4;
-    let (name, threads) = match (is_narrow, is_mxfp4) {
-        (true, false) => ("wgmma_narrow", 288),
-        (true, true) => ("wgmma_narrow_mxfp4", 288),
-        (false, false) => ("wgmma_wide", 384),
-        (false, true) => ("wgmma_wide_mxfp4", 384),
-    };
-    let blocks = multiprocessors * blocks_per_multiprocessor(is_narrow, is_mxfp4);
-    let row_tiles = groups.map_or(rows.div_ceil(tile_rows), |groups| groups.most_tiles);
-    let blocks = blocks.min((row_tiles * columns * steps).div_ceil(slice.min(steps)));
 
-    let stage_bytes = shape.weight_bytes(TILE_OUTPUTS) / steps + tile_rows * ALIGN as usize * 2;
-    let room = if is_narrow { NARROW_SHARED_BYTES } else { Target::Hopper.shared_bytes() };
-    let stages = ((room - PIPELINE_HEADER_BYTES as usize) / stage_bytes).min(MAX_STAGES as usize);
+    let steps = shape.steps();
+    let shortest_slice = MIN_SLICE_STEPS * ALIGN as usize / shape.step_inputs();
+    let least_steps = steps.div_ceil(tiling.parts).max(shortest_slice).min(steps);
+    let row_tiles = groups.map_or(rows.div_ceil(tiling.rows), |groups| groups.most_tiles);
+    let all_steps = row_tiles * shape.rows().div_ceil(outputs) * steps;
+    let blocks = (blocks * multiprocessors).min(all_steps.div_ceil(least_steps));
+
+    // `Pipeline` in `hopper/pipeline.cuh` lays these out.
+    let chunks = shape.chunks();
+    let staging_bytes = 2 * ROW_BYTES * if is_double { tiling.rows.max(16) } else { 16 };
+    let row_bytes = tiling.rows * ROW_BYTES * if shape.is_widened() { 2 } else { 1 };
+    let factor_bytes = if shape.is_fp8() { tiling.rows.max(16) * size_of::<f32>() } else { 0 };
+    let stage_bytes = outputs / BAND as usize * chunks.step_bytes as usize + row_bytes + factor_bytes;
+    let fixed_bytes = PIPELINE_HEADER_BYTES as usize + staging_bytes;
+    let stages = (((shared_kib << 10) - fixed_bytes) / stage_bytes).min(MAX_STAGES as usize);
+
     // An expert's tile is seldom full, so it is loaded in parts.
-    let box_rows = if groups.is_some() { (tile_rows / 4).max(NARROW[0]) } else { tile_rows };
+    let box_rows = if groups.is_some() { (tiling.rows / 4).max(8) } else { tiling.rows };
     let is_read_once = groups.map_or(row_tiles == 1, |_| is_narrow);
     let hopper = HopperGemm {
-        gemm: Gemm { tile_rows: tile_rows as u32, slice: slice.min(steps) as u32 * ALIGN, ..parameters },
+        gemm: Gemm { tile_rows: tiling.rows as u32, ..parameters },
+        chunks,
+        x: fp8_rows,
+        quantized: Fp8Rows::zeroed(),
         weights_policy: if is_read_once { EVICT_FIRST } else { EVICT_NORMAL },
         box_rows: box_rows as u32,
         stages: stages as u32,
         early_steps: if groups.is_none_or(|groups| groups.are_settled) { stages as u32 } else { 0 },
-        unused: 0,
+        steps: steps as u32,
+        least_steps: least_steps as u32,
+        staging_bytes: staging_bytes as u32,
     };
-    let grid = Grid([blocks, 1, 1], threads, PIPELINE_HEADER_BYTES + (stages * stage_bytes) as u32);
-    Launch::new(name, grid, hopper).with_tensor_map(parameters.x, [rows, parameters.inputs as usize], box_rows)
-}
-
-/// The rows in a tile and the steps in a slice with which the last block ends soonest.
-fn cheapest_tiles(rows: usize, columns: usize, steps: usize, blocks: usize) -> (usize, usize) {
-    let cycles = |&(tile_rows, slice): &(usize, usize)| {
-        // A step is bound by the tensor cores or by the L2 cache.
-        let step = (4 * tile_rows + 40).max((TILE_OUTPUTS + tile_rows) * 128 / 52);
-        let tiles = rows.div_ceil(tile_rows) * columns;
-        let epilogue = 500 + 12 * tile_rows;
-        let share = slice.max((tiles % blocks * steps).div_ceil(blocks));
-        let merge = if share < steps { 2000 + (steps.div_ceil(share) + 1) * 10 * tile_rows } else { 0 };
-        tiles / blocks * (steps * step + epilogue) + (tiles % blocks).min(1) * (share * step + merge + epilogue)
-    };
-    let slices = [1, 2, 3, 4, 8].map(|parts| steps.div_ceil(parts).max(MIN_SLICE_STEPS.min(steps)));
-    let plans = WIDE[2..].iter().rev().flat_map(|&tile_rows| slices.map(|slice| (tile_rows, slice)));
-    plans.min_by_key(cycles).expect("there are plans")
+    let output = is_double.then_some(Output {
+        buffer: parameters.out.cast(),
+        quantized_at: offset_of!(HopperGemm, quantized),
+        buffer_at: Some(offset_of!(HopperGemm, gemm.out)),
+        has_row_scales: false,
+    });
+    let grid = Grid([blocks, 1, 1], threads, (fixed_bytes + stages * stage_bytes) as u32);
+    let launch = Launch::new(name, grid, hopper).with_output(output);
+    let sizes = [rows, parameters.inputs as usize];
+    match shape.is_fp8() {
+        true => launch.with_tensor_map(fp8_rows.codes, sizes, box_rows),
+        false => launch.with_tensor_map(parameters.x, sizes, box_rows),
+    }
 }

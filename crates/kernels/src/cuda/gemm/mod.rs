@@ -1,13 +1,21 @@
 //! Linear layers, dense or grouped by expert. Each architecture chooses its own kernel by shape.
 
 mod ampere;
-pub(super) mod hopper;
+mod hopper;
+mod reorder;
+mod table;
+mod tiling;
 
+use bytemuck::Zeroable;
 use half::bf16;
 
-use super::driver::{Gpu, Ptr, Target};
+pub(super) use self::reorder::ReorderScratch;
+pub use self::table::TileTable;
+pub(super) use self::table::{Layer, TUNED_ROWS, Tilings};
+pub(super) use self::tiling::{TILE_OUTPUTS, Tiling};
+use super::driver::{Ptr, Target};
 use super::matrix::{Layout, Matrix, Shape, activation_bits};
-use super::{Cuda, Gemm, Tile, padded};
+use super::{Cuda, F32_OUTPUT, Fp8Rows, Gemm, Tile, padded};
 
 /// A slice shorter than this many of the main loop's steps would not fill its pipeline.
 const MIN_SLICE_STEPS: usize = 4;
@@ -15,7 +23,8 @@ const MIN_SLICE_STEPS: usize = 4;
 /// What multiplies the rows.
 pub(super) enum Weights<'a> {
     Dense(&'a Matrix),
-    Grouped(Shape, Groups),
+    /// With their rows in FP8, if the weights are.
+    Grouped(Shape, Groups, Fp8Rows),
 }
 
 /// The experts' matrices, and the tiles that the device has cut their rows into.
@@ -24,33 +33,50 @@ pub(super) struct Groups {
     pub(super) experts: Ptr<Ptr<u8>>,
     pub(super) tiles: Ptr<Tile>,
     pub(super) tile_count: Ptr<u32>,
-    /// From [`expert_tile_rows`].
-    pub(super) tile_rows: usize,
+    /// From [`Cuda::tile_experts`]. Ampere's kernels look only at its rows.
+    pub(super) tiling: Tiling,
     /// However the rows choose, they need no more tiles than this.
     pub(super) most_tiles: usize,
     /// Whether another GEMM has used the tiles. It lets this one start only after they are written, so they can be read early.
     pub(super) are_settled: bool,
 }
 
-/// The architecture whose way of multiplying suits a matrix.
-fn kernels_for(gpu: &Gpu, shape: Shape) -> Target {
-    if shape.layout == Layout::Encoded { Target::Ampere } else { gpu.target }
-}
-
-/// The most rows in a tile, a power of two, for a step of `rows` in which an expert has about `typical` of them.
-pub(super) fn expert_tile_rows(gpu: &Gpu, shape: Shape, rows: usize, typical: usize) -> usize {
-    match kernels_for(gpu, shape) {
-        Target::Ampere => ampere::Kernel::choose(shape, typical).rows,
-        Target::Hopper => hopper::expert_tile_rows(rows, typical),
-    }
-}
-
 impl Cuda {
+    /// The architecture whose way of multiplying suits a matrix.
+    pub(super) fn kernels_for(&self, shape: Shape) -> Target {
+        if shape.layout == Layout::Encoded { Target::Ampere } else { self.gpu.target }
+    }
+
+    /// How a step of `rows` is cut for experts whose matrices have these `shapes`. A tile's rows are a power of two.
+    pub(super) fn tile_experts(&mut self, layer: Layer, shapes: &[Shape], rows: usize) -> Tiling {
+        let (count, top_k) = layer.experts.expect("the layer has experts");
+        if self.has_choice_of_tiles(shapes) {
+            return self.tilings.choose(layer, rows, self.gpu.multiprocessors);
+        }
+        // All the kernels share one table of tiles. Ampere's take only their own sizes, and Hopper's take those too.
+        let shape = shapes.iter().find(|&&shape| self.kernels_for(shape) == Target::Ampere).unwrap_or(&layer.shape);
+        Tiling::for_tile_rows(layer.shape, ampere::Kernel::choose(*shape, rows * top_k / count).rows)
+    }
+
+    /// Whether experts with these `shapes` are all alike, and run on Hopper's kernels.
+    pub(super) fn has_choice_of_tiles(&self, shapes: &[Shape]) -> bool {
+        shapes.len() == 2 && shapes.iter().all(|&shape| self.kernels_for(shape) == Target::Hopper)
+    }
+
     /// `epilogue` has the bits that are not the matrix's own. `out` is as wide as the padded outputs.
     pub(super) fn gemm(&mut self, (x, rows): (Ptr<bf16>, usize), weights: Weights<'_>, epilogue: u32, out: Ptr<u8>) {
-        let (shape, matrix, groups) = match weights {
-            Weights::Dense(matrix) => (matrix.shape, matrix.data.ptr, None),
-            Weights::Grouped(shape, groups) => (shape, Ptr::NULL, Some(groups)),
+        let (shape, matrix, groups, fp8_rows) = match weights {
+            Weights::Dense(matrix) if matrix.shape.is_fp8() => {
+                let scratch = self.next_fp8_scratch(padded(matrix.shape.inputs));
+                // The output head follows the norm directly in some steps only, and must round alike in all.
+                let rounded = match epilogue & F32_OUTPUT {
+                    0 => self.round_to_fp8((x, rows), scratch),
+                    _ => self.round_in_own_kernel((x, rows), scratch),
+                };
+                (matrix.shape, matrix.data.ptr, None, rounded)
+            }
+            Weights::Dense(matrix) => (matrix.shape, matrix.data.ptr, None, Fp8Rows::zeroed()),
+            Weights::Grouped(shape, groups, fp8_rows) => (shape, Ptr::NULL, Some(groups), fp8_rows),
         };
         let (activation, limit) = activation_bits(shape.gate);
         let mut parameters = Gemm {
@@ -65,16 +91,27 @@ impl Cuda {
             inputs: padded(shape.inputs) as u32,
             epilogue: epilogue | activation,
             limit,
-            ..bytemuck::Zeroable::zeroed()
+            ..Zeroable::zeroed()
         };
         if let Some(Groups { experts, tiles, tile_count, .. }) = groups {
             parameters = Gemm { experts, tiles, tile_count, ..parameters };
         }
-        let launch = match kernels_for(&self.gpu, shape) {
-            Target::Ampere => ampere::launch,
-            Target::Hopper => hopper::launch,
+        if shape.is_reordered {
+            parameters.x = self.reorder_inputs(parameters, shape, groups);
+        }
+        // Where a row's sums are split depends on the rest of the batch, and decides how they round.
+        let may_split = !self.options.deterministic;
+        let multiprocessors = self.gpu.multiprocessors;
+        let launch = match self.kernels_for(shape) {
+            Target::Ampere => ampere::launch(parameters, shape, groups, if may_split { multiprocessors } else { 0 }),
+            Target::Hopper => {
+                let dense = Layer { shape, experts: None };
+                let tiling =
+                    groups.map_or_else(|| self.tilings.choose(dense, rows, multiprocessors), |groups| groups.tiling);
+                let tiling = if may_split { tiling } else { tiling.without_splitting() };
+                hopper::launch((parameters, fp8_rows), shape, groups, tiling, multiprocessors)
+            }
         };
-        let launch = launch(parameters, shape, groups, self.gpu.multiprocessors);
         self.queue().push(launch);
     }
 }

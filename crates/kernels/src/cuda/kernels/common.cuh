@@ -55,6 +55,25 @@ INLINE u32 pack(f32 first, f32 second) {
 
 INLINE float2 unpack(u32 word) { return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)}; }
 
+INLINE f32 widen_f16(unsigned short bits) {
+    f32 value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// `a * b + c` on pairs of bf16. By default `c` is -0, which changes no product.
+INLINE u32 fma_pairs(u32 a, u32 b, u32 c = 0x80008000) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+}
+
+// As `__byte_perm`, but the top bit of a selector fills its byte with the sign of the one that it names.
+INLINE u32 permute(u32 low, u32 high, u32 selectors) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
 INLINE u32& word_at(bf16* pair) { return *reinterpret_cast<u32*>(pair); }
 
 // What one 16-byte access to bf16 holds.
@@ -68,10 +87,12 @@ struct Eight {
         return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
     }
 
-    INLINE void store(bf16* to) const {
+    INLINE uint4 packed() const {
         const f32* v = values;
-        *reinterpret_cast<uint4*>(to) = {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
+        return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])};
     }
+
+    INLINE void store(bf16* to) const { *reinterpret_cast<uint4*>(to) = packed(); }
 };
 
 // Stands in for `Eight` where columns are not aligned.
@@ -164,7 +185,9 @@ INLINE void mma(f32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     Mma()(c, reinterpret_cast<const Mma::FragmentA&>(a), reinterpret_cast<const Mma::FragmentB&>(b), c);
 }
 
-// Where one head's keys (half 0) or values (half 1) are, for a token of a block.
-INLINE bf16* kv_entry(const KvView& kv, u32 block, u32 half, u32 head, u32 token) {
-    return kv.layer + block * kv.block_stride + (u64(half * kv.kv_heads + head) * kv.tokens_per_block + token) * kv.padded_dim;
+// Where one head's keys (half 0) or values (half 1) are, for a token of a block. `Element` is bf16, or `u8` for FP8.
+template <class Element>
+INLINE Element* kv_entry(const KvView& kv, u32 block, u32 half, u32 head, u32 token) {
+    Element* layer = reinterpret_cast<Element*>(kv.layer + block * kv.block_stride);
+    return layer + (u64(half * kv.kv_heads + head) * kv.tokens_per_block + token) * kv.padded_dim;
 }

@@ -9,12 +9,6 @@ constexpr u32 MIN_SPAN = 16;
 
 INLINE f32 widen_e4m3(u32 code) { return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f; }
 
-INLINE f32 widen_f16(unsigned short bits) {
-    f32 value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-}
-
 // Weight = (value of code - zero) * scale + min.
 struct Affine {
     f32 zero, scale, min;
@@ -22,13 +16,28 @@ struct Affine {
     INLINE f32 apply(f32 value) const { return (value - zero) * scale + min; }
 };
 
+// `padded_rows` is the length of the bias, which comes before it. The descriptions of the parts come after it.
+INLINE const EncodedHeader* header_of(const u8* matrix, u32 padded_rows) {
+    return reinterpret_cast<const EncodedHeader*>(matrix + u64(padded_rows) * sizeof(f32));
+}
+
+// The codes of a group, which are a word for each of a code's bits.
+struct GroupCodes {
+    static constexpr u32 MOST_BITS = 8;
+    u32 words[MOST_BITS];
+};
+
+// What was last loaded from a plane. Most entries serve several spans of inputs.
+struct LastEntry {
+    u32 place = NONE, bits;
+};
+
 // One row of a matrix. Nothing that it reads is ever written by a kernel.
 class EncodedRow {
   public:
-    // `row` counts as the GEMMs do, so with a gate it is among eight gates or the eight that they scale. `padded_rows`
-    // is the length of the bias. A row past the last has zeros.
-    INLINE EncodedRow(const u8* matrix, u32 padded_rows, u32 row) {
-        const auto* header = reinterpret_cast<const EncodedHeader*>(matrix + u64(padded_rows) * sizeof(f32));
+    // `row` counts as the GEMMs do, so with a gate it is among eight gates or the eight that they scale. A row past
+    // the last has zeros.
+    INLINE EncodedRow(const u8* matrix, const EncodedHeader* header, u32 row) {
         u32 output = header->has_gate ? row / 16 * 8 + row % 8 : row;
         bool is_real = output < header->outputs;
         u32 source_row = is_real ? output + (header->has_gate && row % 16 >= 8 ? header->outputs : 0) : 0;
@@ -42,18 +51,27 @@ class EncodedRow {
         positions = part->positions ? reinterpret_cast<const u32*>(matrix + part->positions) : nullptr;
     }
 
-    // Writes the weights of the group of inputs from `first`. Those past the row's end are 0.
-    INLINE void widen_group(u32 first, uint4* to) const {
-        if (positions || first + CODE_GROUP > inputs) return widen_one_by_one(first, reinterpret_cast<u32*>(to));
+    // Those of the group of inputs from `first`. Floats, and groups that are widened one by one, are loaded as they are used.
+    INLINE GroupCodes load_codes(u32 first) const {
+        u32 bits = is_irregular(first) || part->bits > GroupCodes::MOST_BITS ? 0 : part->bits;
+        GroupCodes codes;
+#pragma unroll
+        for (u32 i = 0; i < GroupCodes::MOST_BITS; i++) codes.words[i] = i < bits ? code_word(first / CODE_GROUP * bits + i) : 0;
+        return codes;
+    }
+
+    // Writes the weights of that group. Those past the row's end are 0.
+    INLINE void widen_group(u32 first, const GroupCodes& codes, uint4* to) {
+        if (is_irregular(first)) return widen_one_by_one(first, reinterpret_cast<u32*>(to));
         f32 values[CODE_GROUP];
         u32 bits = part->bits;
-        if (bits == 4) load_values<4>(first, values);
-        else if (bits == 8) load_values<8>(first, values);
-        else if (bits == 16) load_values<16>(first, values);
-        else if (bits == 6) load_values<6>(first, values);
-        else if (bits == 5) load_values<5>(first, values);
-        else if (bits == 3) load_values<3>(first, values);
-        else load_values<2>(first, values);
+        if (bits == 4) load_values<4>(first, codes, values);
+        else if (bits == 8) load_values<8>(first, codes, values);
+        else if (bits == 16) load_values<16>(first, codes, values);
+        else if (bits == 6) load_values<6>(first, codes, values);
+        else if (bits == 5) load_values<5>(first, codes, values);
+        else if (bits == 3) load_values<3>(first, codes, values);
+        else load_values<2>(first, codes, values);
 #pragma unroll
         for (u32 span = 0; span < CODE_GROUP; span += MIN_SPAN) {
             Affine affine = affine_at(first + span);
@@ -76,6 +94,10 @@ class EncodedRow {
     // Which row of the run it is.
     u32 index;
     u32 inputs;
+    // For the two planes of the scale, and the two of the offset.
+    LastEntry last_scales[2], last_offsets[2];
+
+    INLINE bool is_irregular(u32 first) const { return positions || first + CODE_GROUP > inputs; }
 
     INLINE u32 code_word(u32 word) const { return reinterpret_cast<const u32*>(run)[word * ENCODED_RUN + index]; }
 
@@ -89,10 +111,10 @@ class EncodedRow {
     }
 
     template <u32 Bits>
-    INLINE void load_values(u32 first, f32 (&values)[CODE_GROUP]) const {
+    INLINE void load_values(u32 first, const GroupCodes& loaded, f32 (&values)[CODE_GROUP]) const {
         u32 words[Bits + 1] = {}, codes[CODE_GROUP];
 #pragma unroll
-        for (u32 i = 0; i < Bits; i++) words[i] = code_word(first / CODE_GROUP * Bits + i);
+        for (u32 i = 0; i < Bits; i++) words[i] = Bits > GroupCodes::MOST_BITS ? code_word(first / CODE_GROUP * Bits + i) : loaded.words[i];
 #pragma unroll
         for (u32 i = 0; i < CODE_GROUP; i++) {
             u32 word = i * Bits / 32, shift = i * Bits % 32, code = words[word] >> shift;
@@ -113,7 +135,7 @@ class EncodedRow {
     }
 
     // The slow way, for the end of a row and for columns that are out of order.
-    INLINE void widen_one_by_one(u32 first, u32* to) const {
+    INLINE void widen_one_by_one(u32 first, u32* to) {
         f32 previous = 0;
 #pragma unroll 1
         for (u32 i = 0; i < CODE_GROUP; i++) {
@@ -124,7 +146,7 @@ class EncodedRow {
         }
     }
 
-    INLINE f32 weight_at(u32 column) const {
+    INLINE f32 weight_at(u32 column) {
         u32 bits = part->bits, word = column * bits / 32, shift = column * bits % 32;
         u32 code = code_word(word) >> shift;
         if (shift + bits > 32) code |= code_word(word + 1) << (32 - shift);
@@ -137,34 +159,38 @@ class EncodedRow {
         return affine_at(column).apply(value);
     }
 
-    INLINE Affine affine_at(u32 column) const {
+    INLINE Affine affine_at(u32 column) {
         Affine affine = {f32(part->bias), 1.0f, 0.0f};
         if (part->scale.number == NONE) return affine;
-        affine.scale = factor_at(part->scale, part->second_scale, part->flags & SCALE_IS_QUOTIENT, column);
+        affine.scale = factor_at(part->scale, part->second_scale, last_scales, part->flags & SCALE_IS_QUOTIENT, column);
         if (part->offset.number == NONE) return affine;
-        f32 offset = factor_at(part->offset, part->second_offset, part->flags & OFFSET_IS_QUOTIENT, column);
+        f32 offset = factor_at(part->offset, part->second_offset, last_offsets, part->flags & OFFSET_IS_QUOTIENT, column);
         if (part->flags & OFFSET_IS_ZERO_POINT) affine.zero += offset;
         else affine.min = offset;
         return affine;
     }
 
-    INLINE f32 factor_at(const EncodedPlane& first, const EncodedPlane& second, bool is_quotient, u32 column) const {
-        f32 value = number_at(first, column);
+    INLINE f32 factor_at(const EncodedPlane& first, const EncodedPlane& second, LastEntry (&last)[2], bool is_quotient, u32 column) const {
+        f32 value = number_at(first, last[0], column);
         if (second.number == NONE) return value;
-        f32 other = number_at(second, column);
+        f32 other = number_at(second, last[1], column);
         return is_quotient ? __fdividef(value, other) : value * other;
     }
 
-    INLINE f32 number_at(const EncodedPlane& plane, u32 column) const {
-        const u8* bytes = run + plane.start;
+    INLINE f32 number_at(const EncodedPlane& plane, LastEntry& last, u32 column) const {
         u32 number = plane.number, entry = __umulhi(column, plane.reciprocal);
-        u32 at = (number == NUMBER_U4 ? entry / 2 : entry) * ENCODED_RUN + index;
-        if (number == NUMBER_F32) return reinterpret_cast<const f32*>(bytes)[at];
-        if (number == NUMBER_F16 || number == NUMBER_BF16) {
-            unsigned short half = reinterpret_cast<const unsigned short*>(bytes)[at];
-            return number == NUMBER_F16 ? widen_f16(half) : __uint_as_float(u32(half) << 16);
+        u32 place = (number == NUMBER_U4 ? entry / 2 : entry) * ENCODED_RUN + index;
+        if (place != last.place) {
+            const u8* bytes = run + plane.start;
+            last.place = place;
+            if (number == NUMBER_F32) last.bits = reinterpret_cast<const u32*>(bytes)[place];
+            else if (number == NUMBER_F16 || number == NUMBER_BF16) last.bits = reinterpret_cast<const unsigned short*>(bytes)[place];
+            else last.bits = bytes[place];
         }
-        u32 byte = bytes[at];
+        if (number == NUMBER_F32) return __uint_as_float(last.bits);
+        if (number == NUMBER_F16) return widen_f16(last.bits);
+        if (number == NUMBER_BF16) return __uint_as_float(last.bits << 16);
+        u32 byte = last.bits;
         f32 value = integer_value(byte ^ 128) - 128.0f;
         if (number == NUMBER_U4) value = integer_value(byte >> 4 * (entry % 2) & 15);
         if (number == NUMBER_E4M3) value = widen_e4m3(byte);

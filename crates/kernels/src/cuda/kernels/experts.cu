@@ -2,6 +2,7 @@
 //
 // An expert's slots are in order of row, since a row's tile decides how its sums are split, and so how they round.
 #include "activation.cuh"
+#include "fp8.cuh"
 
 // Larger values have larger keys, and of equal ones, lower indices. Keys differ and are never 0, so even values that
 // are NaN choose things that exist.
@@ -76,14 +77,18 @@ INLINE void choose(const Mixture& p, u32 row, u32* takers) {
 template <class Share>
 INLINE void scatter_row(const Mixture& p, u32 row, Share share) {
     const uint4* from = reinterpret_cast<const uint4*>(p.x + u64(row) * p.stride);
-    for (u32 i = threadIdx.x; i < p.stride / 8; i += blockDim.x) {
-        uint4 eight = from[i];
+    for (u32 first = 0; first < p.stride / 8; first += blockDim.x) {
+        u32 i = first + threadIdx.x;
+        uint4 eight = i < p.stride / 8 ? from[i] : uint4{};
+        Fp8Scale scale = p.quantized.codes ? scale_of_group(eight) : Fp8Scale();
+        if (i >= p.stride / 8) break;
 #pragma unroll 4
         for (u32 choice = row * p.top_k; choice < (row + 1) * p.top_k; choice++) {
             uint2 own = share(p.expert_of_choice[choice]);
             u32 slot = own.x + __popc(own.y & ((1u << row % ROUTED_ROWS) - 1));
             if (i == 0) p.slot_of_choice[choice] = slot;
-            reinterpret_cast<uint4*>(p.slots + u64(slot) * p.stride)[i] = eight;
+            if (p.quantized.codes) store_fp8(p.quantized, slot, 8 * i, scale.round(eight), scale);
+            else reinterpret_cast<uint4*>(p.slots + u64(slot) * p.stride)[i] = eight;
         }
     }
 }

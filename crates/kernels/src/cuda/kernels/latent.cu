@@ -7,7 +7,7 @@
 // has half of the latent and half of the rope key. They add their scores through shared memory, and each then mixes its
 // own half of the latents.
 //
-// When there are few tasks, their positions are split over blocks. A split's sums are as large as several pages, so one
+// The host cuts long contexts into pieces, which different blocks take. A piece's sums are as large as several pages, so one
 // block would take longer to merge them all than attention took. A second kernel does that, with a block for each row.
 #include <cutlass/arch/memory_sm80.h>
 
@@ -63,23 +63,6 @@ KERNEL((LATENT + ROPE_KEY) / 2) store_latent(StoreLatent p) {
     word_at(latent_entry(kv, slot / kv.tokens_per_block, slot % kv.tokens_per_block) + element) = word;
 }
 
-// How a task's positions are divided between blocks. The grid does not depend on the contexts, so that a graph can be
-// replayed, and a short context leaves some of its blocks idle.
-struct Splits {
-    // The positions that the task's last row sees.
-    u32 end;
-    // The positions in a split, which are whole pages.
-    u32 share;
-    u32 count;
-
-    INLINE Splits(const LatentAttention& p, const AttentionTask& task) {
-        end = task.start + (task.first_row + task.rows - 1) / p.kv.query_heads + 1;
-        u32 pages = (end + PAGE - 1) / PAGE;
-        share = PAGE * max(MIN_SPLIT_PAGES, (pages + p.most_splits - 1) / p.most_splits);
-        count = (end + share - 1) / share;
-    }
-};
-
 // One of a task's query rows. Rows past the end repeat the last.
 struct QueryRow {
     // Among the new tokens of its sequence.
@@ -96,8 +79,8 @@ struct QueryRow {
     INLINE u64 offset(const AttentionTask& task, u32 stride, u32 width) const { return u64(task.first_token + token) * stride + head * width; }
 };
 
-INLINE f32* part_of(const LatentAttention& p, u32 split, u32 row) {
-    return p.partials + ((blockIdx.x * p.most_splits + split) * LATENT_ROWS + row) * LATENT_PART_LEN;
+INLINE f32* part_of(const LatentAttention& p, u32 slot, u32 row) {
+    return p.partials + (slot * LATENT_ROWS + row) * LATENT_PART_LEN;
 }
 
 INLINE u32 own_half() { return threadIdx.x / 32 % 2; }
@@ -188,14 +171,14 @@ INLINE void mix_page(const Page& page, Scores& scores, f32 scale, const int (&di
 
 // Writes the outputs, or if the task is split, this block's parts of them.
 INLINE void store_rows(const LatentAttention& p, const AttentionTask& task, const Softmax<HALF_LATENT>& softmax) {
-    bool is_split = Splits(p, task).count > 1;
+    u32 slot = p.pieces[blockIdx.x].first_slot;
     u32 first = own_half() * HALF_LATENT + own_pair();
 #pragma unroll
     for (int row = 0; row < 2; row++) {
         f32 total = warp_reduce<4>(softmax.sum[row], Sum());
         if (own_row(row) >= task.rows) continue;
-        if (is_split) {
-            auto* part = reinterpret_cast<float2*>(part_of(p, blockIdx.y, own_row(row)));
+        if (slot != NONE) {
+            auto* part = reinterpret_cast<float2*>(part_of(p, slot, own_row(row)));
             if (first == 0) part[LATENT / 2] = {softmax.max[row], total};
 #pragma unroll
             for (int i = 0; i < HALF_LATENT / 8; i++) part[first / 2 + 4 * i] = {softmax.values[i][2 * row], softmax.values[i][2 * row + 1]};
@@ -214,12 +197,11 @@ INLINE void store_rows(const LatentAttention& p, const AttentionTask& task, cons
 KERNEL(LATENT_THREADS, 1) attention_latent(LatentAttention p) {
     extern __shared__ __align__(16) u8 bytes[];
     auto& shared = *reinterpret_cast<SharedMemory*>(bytes);
-    AttentionTask task = p.tasks[blockIdx.x];
+    AttentionPiece piece = p.pieces[blockIdx.x];
+    const AttentionTask& task = piece.task;
+    // The grid does not depend on the contexts, so that a graph can be replayed. So some blocks have no work.
     if (task.rows == 0) return;
-    Splits splits(p, task);
-    if (blockIdx.y >= splits.count) return;
-    u32 first = blockIdx.y * splits.share;
-    u32 end = min(splits.end, first + splits.share);
+    u32 first = piece.first, end = piece.end;
     take_turn();
     fetch(p.kv, task.table, first, end, shared.pages[0]);
 
@@ -270,22 +252,21 @@ KERNEL(LATENT_THREADS, 1) attention_latent(LatentAttention p) {
         distance[0] -= PAGE;
         distance[1] -= PAGE;
     }
-    if (has_rows) store_rows(p, p.tasks[blockIdx.x], softmax);
+    if (has_rows) store_rows(p, p.pieces[blockIdx.x].task, softmax);
 }
 
 // A thread takes four columns of one row through its splits, in order. The parts are read past the L1 cache, which may
 // hold an earlier layer's while kernels overlap.
 KERNEL(LATENT / 4, 4) merge_latent_splits(LatentAttention p) {
-    AttentionTask task = p.tasks[blockIdx.x];
-    u32 row = blockIdx.y;
+    LatentMerge merge = p.merges[blockIdx.x];
+    AttentionTask task = merge.task;
+    u32 row = blockIdx.y, splits = merge.parts;
     take_turn();
     if (row >= task.rows) return;
-    u32 splits = Splits(p, task).count;
-    if (splits == 1) return;
 
     // Every row sees the first position, so this is finite even if a row saw nothing in some split.
     f32 best = NEG_INF;
-    for (u32 split = threadIdx.x % 32; split < splits; split += 32) best = fmaxf(best, __ldcg(part_of(p, split, row) + LATENT));
+    for (u32 split = threadIdx.x % 32; split < splits; split += 32) best = fmaxf(best, __ldcg(part_of(p, merge.first_slot + split, row) + LATENT));
     best = warp_reduce(best, Max());
 
     u32 column = 4 * threadIdx.x;
@@ -300,7 +281,7 @@ KERNEL(LATENT / 4, 4) merge_latent_splits(LatentAttention p) {
         float4 fours[AT_ONCE];
 #pragma unroll
         for (u32 i = 0; i < AT_ONCE; i++) {
-            const f32* part = part_of(p, min(first + i, splits - 1), row);
+            const f32* part = part_of(p, merge.first_slot + min(first + i, splits - 1), row);
             max_and_total[i] = __ldcg(reinterpret_cast<const float2*>(part + LATENT));
             fours[i] = __ldcg(reinterpret_cast<const float4*>(part + column));
         }

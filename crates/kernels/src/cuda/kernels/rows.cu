@@ -2,6 +2,7 @@
 //
 // When decoding they are bound by latency, and each turn of a loop is one more trip to memory. So a row gets about as
 // many threads as it has accesses.
+#include "fp8.cuh"
 #include "matrix.cuh"
 
 KERNEL(MAX_THREADS) embed(Gather p) {
@@ -46,17 +47,37 @@ KERNEL(MAX_THREADS) rms_norm(Norm p) {
     Eight weights = first < p.stride ? weights_at(first) : Eight{};
     wait_for_earlier_kernels();
     Eight own = first < p.stride ? Eight::load(x + first) : Eight{};
-    f32 squares = 0;
-    for (f32 value : own.values) squares += value * value;
-    for (u32 i = first + step; i < p.stride; i += step) {
-        for (f32 value : Eight::load(x + i).values) squares += value * value;
-    }
+    f32 squares = 0, largest = 0;
+    auto measure = [&](const Eight& values, const Eight& weights) {
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+            squares += values.values[j] * values.values[j];
+            largest = fmaxf(largest, fabsf(values.values[j] * weights.values[j]));
+        }
+    };
+    measure(own, weights);
+    for (u32 i = first + step; i < p.stride; i += step) measure(Eight::load(x + i), weights_at(i));
     f32 scale = rsqrtf(block_reduce(squares, Sum()) / p.width + p.eps);
+    Fp8Scale fp8(p.quantized.codes ? block_reduce(largest, Max()) * scale : 0.0f);
+    if (p.quantized.codes && threadIdx.x == 0) p.quantized.scales[blockIdx.x] = fp8.scale;
     for (u32 i = first; i < p.stride; i += step) {
         if (i > first) own = Eight::load(x + i), weights = weights_at(i);
 #pragma unroll
         for (int j = 0; j < 8; j++) own.values[j] = own.values[j] * scale * weights.values[j];
         own.store(p.out + u64(blockIdx.x) * p.stride + i);
+        if (p.quantized.codes) *reinterpret_cast<uint2*>(p.quantized.codes + u64(blockIdx.x) * p.stride + i) = fp8.round(own.packed());
+    }
+}
+
+// For the inputs of a GEMM in FP8, when the kernel that wrote them could not round them itself.
+KERNEL(MAX_THREADS) quantize(Quantize p) {
+    take_turn();
+    u32 stride = p.quantized.stride;
+    for (u32 first = 0; first < stride; first += 8 * blockDim.x) {
+        u32 column = first + 8 * threadIdx.x;
+        uint4 eight = column < stride ? *reinterpret_cast<const uint4*>(p.x + u64(blockIdx.x) * stride + column) : uint4{};
+        Fp8Scale scale = scale_of_group(eight);
+        if (column < stride) store_fp8(p.quantized, blockIdx.x, column, scale.round(eight), scale);
     }
 }
 
@@ -81,7 +102,8 @@ KERNEL(ROW_THREADS) qk_norm(HeadNorm p) {
 
 // A warp for each head, whose lanes take two elements at a time: first the pairs that turn, and then neighbours, which
 // are only copied. A lane loads two such pairs before it stores either.
-KERNEL(ROW_THREADS) rope_and_store(RopeAndStore p) {
+template <class Element>
+INLINE void rotate_and_store(const RopeAndStore& p) {
     const KvView& kv = p.kv;
     u32 head = (blockIdx.y * ROW_THREADS + threadIdx.x) / 32, first_value = kv.query_heads + kv.kv_heads;
     u32 slot = p.slots ? p.slots[blockIdx.x] : 0;
@@ -90,7 +112,10 @@ KERNEL(ROW_THREADS) rope_and_store(RopeAndStore p) {
     bool is_query = head < kv.query_heads, is_value = head >= first_value;
     bf16* from = p.qkv + u64(blockIdx.x) * kv.qkv_stride + head * kv.dim;
     u32 kv_head = head - (is_value ? first_value : kv.query_heads);
-    bf16* to = is_query ? from : kv_entry(kv, slot / kv.tokens_per_block, is_value, kv_head, slot % kv.tokens_per_block);
+    Element* entry = kv_entry<Element>(kv, slot / kv.tokens_per_block, is_value, kv_head, slot % kv.tokens_per_block);
+    bool is_fp8 = sizeof(Element) == 1 && !is_query;
+    bf16* to = is_query ? from : reinterpret_cast<bf16*>(entry);
+    f32 scale = is_value ? kv.value_scale : kv.key_scale;
     const bf16* angles = p.angles + u64(blockIdx.x) * p.angles_stride;
     u32 turning = is_value ? 0 : p.pairs, written = is_query ? turning : kv.padded_dim / 2;
 
@@ -110,7 +135,12 @@ KERNEL(ROW_THREADS) rope_and_store(RopeAndStore p) {
 #pragma unroll
         for (int turn = 0; turn < 2; turn++) {
             u32 i = first + 32 * turn;
-            if (i < turning) {
+            if (is_fp8) {
+                u32 codes = round_to_fp8(__fdividef(pairs[turn].x, scale), __fdividef(pairs[turn].y, scale));
+                u8* bytes = reinterpret_cast<u8*>(entry);
+                if (i < turning) bytes[i] = codes, bytes[turning + i] = codes >> 8;
+                else if (i < written) reinterpret_cast<unsigned short*>(bytes)[i] = codes;
+            } else if (i < turning) {
                 to[i] = __float2bfloat16(pairs[turn].x);
                 to[turning + i] = __float2bfloat16(pairs[turn].y);
             } else if (i < written) {
@@ -119,3 +149,6 @@ KERNEL(ROW_THREADS) rope_and_store(RopeAndStore p) {
         }
     }
 }
+
+KERNEL(ROW_THREADS) rope_and_store(RopeAndStore p) { rotate_and_store<bf16>(p); }
+KERNEL(ROW_THREADS) rope_and_store_fp8(RopeAndStore p) { rotate_and_store<u8>(p); }

@@ -91,7 +91,7 @@ impl Report {
 impl CudaOptions {
     fn to_variable(self) -> String {
         let target = self.target.map_or("best".into(), |target| format!("{target:?}"));
-        format!("{target} {} {}", self.max_graph_batch, self.early_launch)
+        format!("{target} {} {} {}", self.max_graph_batch, self.early_launch, self.deterministic)
     }
 
     fn from_variable(text: &str) -> Option<Self> {
@@ -102,7 +102,12 @@ impl CudaOptions {
             "Hopper" => Some(Target::Hopper),
             _ => return None,
         };
-        Some(Self { target, max_graph_batch: words.next()?.parse().ok()?, early_launch: words.next()?.parse().ok()? })
+        Some(Self {
+            target,
+            max_graph_batch: words.next()?.parse().ok()?,
+            early_launch: words.next()?.parse().ok()?,
+            deterministic: words.next()?.parse().ok()?,
+        })
     }
 }
 

@@ -172,7 +172,7 @@ impl Bench {
                 self.accepted_tokens += accepted;
             }
             if !chunk.draft.is_empty() {
-                self.scheduler.commit_draft(chunk);
+                self.scheduler.commit_draft(self.scheduler.id(chunk));
             }
             self.computed_tokens += chunk.rows().len();
         }

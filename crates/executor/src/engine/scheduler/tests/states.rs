@@ -119,3 +119,29 @@ fn every_exporter_has_its_state_however_few_slots_are_spare() {
         }
     }
 }
+
+#[test]
+fn a_sequence_whose_draft_is_in_flight_sits_out_and_keeps_it_unless_it_is_preempted() {
+    for is_preempted in [false, true] {
+        let mut bench = recurrent(1, 50, 8);
+        bench.add(Request::new([100, 101, 102]), 20);
+        let scheduler = &mut bench.scheduler;
+        let mut chunks = scheduler.schedule(AMPLE, |_| true);
+        let Ok(()) = scheduler.add_drafts::<std::convert::Infallible>(&mut chunks, AMPLE, |_| Ok(vec![vec![1, 0, 1]]));
+        let id = scheduler.id(&chunks[0]);
+        scheduler.running[0].begin_draw();
+        if is_preempted {
+            scheduler.preempt(0);
+        }
+        assert!(scheduler.schedule(AMPLE, |_| true).is_empty());
+
+        // Two of the guesses were right.
+        let sequence = scheduler.find(id).unwrap();
+        sequence.end_draw();
+        sequence.tokens.extend([1, 0, 0]);
+        scheduler.commit_draft(id);
+        let next = scheduler.schedule(AMPLE, |_| true).remove(0);
+        assert_eq!(next.positions, if is_preempted { 0..6 } else { 5..6 });
+        assert_eq!(scheduler.state_update(&next).unwrap().from.is_none(), is_preempted);
+    }
+}

@@ -18,6 +18,8 @@ pub(crate) struct Scheme {
     pub(super) needs_group_index: bool,
     /// Whether every one must have zero points, in a format where they are optional.
     pub(super) needs_zero_points: bool,
+    /// What its scales for keys and values must be multiplied by to suit a cache in FP8.
+    pub(crate) kv_scale_factor: f32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +53,7 @@ impl Scheme {
             block_rows: Vec::new(),
             needs_group_index: false,
             needs_zero_points: false,
+            kv_scale_factor: 1.0,
         }
     }
 

@@ -1,6 +1,6 @@
 //! The keys of each method's quantization config. All that Hilt cannot compute is refused here, before any weights are needed.
 //!
-//! What a config says of activations and of the KV cache is ignored. Hilt keeps both at least as precise as it asks.
+//! What a config says of activations is ignored. What it says of the KV cache matters only for the meaning of its scales.
 
 use std::collections::BTreeMap;
 
@@ -51,8 +51,10 @@ pub(super) fn modelopt(keys: &Keys) -> Result<Scheme, String> {
         quantized_layers: Option<BTreeMap<String, Settings>>,
     }
     // `hf_quant_config.json` nests the keys that `config.json` has at the top.
-    let all: Settings = settings(keys.get("quantization").and_then(Value::as_object).unwrap_or(keys))?;
+    let keys = keys.get("quantization").and_then(Value::as_object).unwrap_or(keys);
+    let all: Settings = settings(keys)?;
     let mut scheme = Scheme::new(Method::ModelOpt);
+    scheme.kv_scale_factor = modelopt_kv_scale_factor(keys);
     // These are the sizes of NVFP4's groups and of FP8's blocks, which a config need not state.
     scheme.allow_group_size(Some(16))?;
     scheme.allow_block(Some([128, 128]))?;
@@ -61,6 +63,13 @@ pub(super) fn modelopt(keys: &Keys) -> Result<Scheme, String> {
         scheme.allow_group_size(layer.group_size.filter(|&size| size != 0))?;
     }
     Ok(scheme)
+}
+
+/// The scales of a cache in NVFP4 leave room for its codes, which go up to 6, on top of FP8's range.
+fn modelopt_kv_scale_factor(keys: &Keys) -> f32 {
+    let is_nvfp4 = |kind: &Value| kind["num_bits"] == 4 || kind.as_str().is_some_and(|name| name.starts_with("NVFP4"));
+    let mut kinds = ["kv_cache_quant_algo", "kv_cache_scheme"].into_iter().filter_map(|key| keys.get(key));
+    if kinds.any(is_nvfp4) { 6.0 } else { 1.0 }
 }
 
 pub(super) fn compressed_tensors(keys: &Keys) -> Result<Scheme, String> {

@@ -35,7 +35,7 @@ impl<D: Device> Eagle3Layer<D> {
         Ok(Self {
             inputs: NormedInputs::load(loader, "input_layernorm", "hidden_norm")?,
             norm_before_residual: spec.norms.norm_before_residual,
-            self_attn: mixers::load_attention(loader, attention, 2 * model.hidden, ropes, place.kv_layer)?,
+            self_attn: mixers::load_attention(loader, attention, 2 * model.hidden, ropes, place)?,
             feed_forward: feed_forward.expect("Llama's layer has an MLP"),
         })
     }

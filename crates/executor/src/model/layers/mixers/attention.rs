@@ -1,9 +1,9 @@
 //! Causal grouped-query attention over a paged KV cache.
 
-use hilt_kernels::{AttentionOptions, Device, Heads, QueryScaling, Write};
+use hilt_kernels::{AttentionOptions, Device, Heads, KvScales, QueryScaling, Write};
 
-use super::Mixer;
 use super::head_norms::HeadNorms;
+use super::{CachePlace, Mixer};
 use crate::error::StartError;
 use crate::model::layers::loader::Loader;
 use crate::model::layers::rotary::RotaryEmbeddings;
@@ -26,6 +26,8 @@ pub(super) struct Attention<D: Device> {
     cache_layer: usize,
     /// Whether this layer is the one that writes them.
     owns_cache: bool,
+    /// Set if it writes them in FP8.
+    kv_scales: Option<KvScales>,
     /// `[tokens, rotary width]`.
     angles: BufferId,
     /// `[tokens, outputs of qkv_proj]`.
@@ -41,7 +43,7 @@ impl<D: Device> Attention<D> {
         spec: &AttentionSpec,
         inputs: usize,
         ropes: &mut RotaryEmbeddings<D>,
-        cache_layer: usize,
+        place: CachePlace,
     ) -> Result<Self, StartError> {
         let hidden = loader.model.hidden;
         let heads = spec.heads;
@@ -92,8 +94,9 @@ impl<D: Device> Attention<D> {
             heads,
             query_scaling: spec.query_scaling,
             options: AttentionOptions { window: spec.window, sinks },
-            cache_layer,
+            cache_layer: place.kv_layer,
             owns_cache,
+            kv_scales: (place.is_fp8 && owns_cache).then(|| load_kv_scales(loader)).transpose()?,
             angles: ropes.angles_of(loader, rope)?,
             qkv: loader.scratch.buffer("qkv", qkv_width),
             attended: loader.scratch.buffer("attended", query_width),
@@ -107,6 +110,9 @@ impl<D: Device> Mixer<D> for Attention<D> {
         let [qkv, angles] = scratch.get([self.qkv, self.angles]);
         device.linear(x, &self.qkv_proj, Write::Replace, qkv);
         self.norms.forward(device, qkv);
+        if let Some(scales) = self.kv_scales {
+            device.set_kv_scales(kv, self.cache_layer, scales);
+        }
         if self.owns_cache {
             device.rope_and_store(qkv, angles, kv, self.cache_layer);
         } else {
@@ -135,5 +141,16 @@ impl<D: Device> Mixer<D> for Attention<D> {
         }
         let [attended] = scratch.get([self.attended]);
         device.linear(attended, &self.o_proj, write, out);
+        device.discard(attended);
     }
+}
+
+/// Checkpoints keep the scales beside the projections, or as ModelOpt does, inside them. Older ones have one for both.
+fn load_kv_scales<D: Device>(loader: &Loader<'_, D>) -> Result<KvScales, StartError> {
+    let scale = |letter: char| {
+        let own = format!("{letter}_scale");
+        let names = [format!("{letter}_proj.{own}"), format!("attn.{own}"), own, "kv_scale".into()];
+        names.iter().find(|name| loader.has_tensor(name)).map_or(Ok(1.0), |name| loader.kv_scale(name))
+    };
+    Ok(KvScales { key: scale('k')?, value: scale('v')? })
 }

@@ -36,6 +36,8 @@ pub(super) trait Mixer<D: Device>: Send {
 pub(crate) struct CachePlace {
     /// The layer of the KV pool that holds its keys and values.
     pub(crate) kv_layer: usize,
+    /// Whether that pool holds FP8.
+    pub(crate) is_fp8: bool,
     /// Where in a slot its recurrent state begins.
     pub(crate) state_offset: usize,
 }
@@ -45,11 +47,11 @@ pub(super) fn load<D: Device>(
     loader: &mut Loader<'_, D>,
     spec: &MixerSpec,
     ropes: &mut RotaryEmbeddings<D>,
-    CachePlace { kv_layer, state_offset }: CachePlace,
+    place @ CachePlace { kv_layer, state_offset, .. }: CachePlace,
 ) -> Result<Option<Box<dyn Mixer<D>>>, StartError> {
     Ok(Some(match spec {
         MixerSpec::None => return Ok(None),
-        MixerSpec::Attention(spec) => load_attention(loader, spec, loader.model.hidden, ropes, kv_layer)?,
+        MixerSpec::Attention(spec) => load_attention(loader, spec, loader.model.hidden, ropes, place)?,
         MixerSpec::LatentAttention(spec) => {
             Box::new(LatentAttention::load(&mut loader.within("self_attn"), spec, ropes, kv_layer)?)
         }
@@ -65,7 +67,7 @@ pub(super) fn load_attention<D: Device>(
     spec: &AttentionSpec,
     inputs: usize,
     ropes: &mut RotaryEmbeddings<D>,
-    kv_layer: usize,
+    place: CachePlace,
 ) -> Result<Box<dyn Mixer<D>>, StartError> {
-    Ok(Box::new(Attention::load(&mut loader.within("self_attn"), spec, inputs, ropes, kv_layer)?))
+    Ok(Box::new(Attention::load(&mut loader.within("self_attn"), spec, inputs, ropes, place)?))
 }

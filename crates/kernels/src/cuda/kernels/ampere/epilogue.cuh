@@ -13,23 +13,26 @@ INLINE void copy_async(uint4* to, const void* from, bool is_wanted) {
 
 // Sums the slices' results in the last block to finish, for which it returns true. A thread has `Count` sums.
 template <int Count>
-INLINE bool merge_slices(const Split& split, f32* sums) {
-    constexpr int FOURS = Count / 4;
-    u32 tile = blockIdx.x * gridDim.y + blockIdx.y;
-    float4* partials = reinterpret_cast<float4*>(split.partials) + u64(tile) * gridDim.z * FOURS * GEMM_THREADS + threadIdx.x;
+INLINE bool merge_slices(const Split& split, const Work& work, f32* sums) {
+    constexpr int PAIRS = Count / 2;
+    // A lane's pairs of sums are in row `lane / 4` or later, and every other pair is eight rows further on. So in a step of
+    // a few rows most of them need no merging.
+    u32 own_row = threadIdx.x % 32 / 4, tile = blockIdx.x * gridDim.y + blockIdx.y;
+    bool is_wanted[2] = {own_row < work.rows, own_row + 8 < work.rows};
+    float2* partials = reinterpret_cast<float2*>(split.partials) + u64(tile) * gridDim.z * PAIRS * GEMM_THREADS + threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < FOURS; i++) {
-        partials[(blockIdx.z * FOURS + i) * GEMM_THREADS] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    for (int i = 0; i < PAIRS; i++) {
+        if (is_wanted[i % 2]) partials[(blockIdx.z * PAIRS + i) * GEMM_THREADS] = {sums[2 * i], sums[2 * i + 1]};
     }
     if (!arrives_last(split.counters + tile, gridDim.z)) return false;
 #pragma unroll
     for (int i = 0; i < Count; i++) sums[i] = 0;
-#pragma unroll(FOURS <= 4 ? 4 : 1)
+#pragma unroll(PAIRS <= 8 ? 4 : 1)
     for (u32 slice = 0; slice < gridDim.z; slice++) {
 #pragma unroll
-        for (int i = 0; i < FOURS; i++) {
-            float4 four = __ldcg(partials + (slice * FOURS + i) * GEMM_THREADS);
-            sums[4 * i] += four.x, sums[4 * i + 1] += four.y, sums[4 * i + 2] += four.z, sums[4 * i + 3] += four.w;
+        for (int i = 0; i < PAIRS; i++) {
+            float2 pair = is_wanted[i % 2] ? __ldcg(partials + (slice * PAIRS + i) * GEMM_THREADS) : float2{};
+            sums[2 * i] += pair.x, sums[2 * i + 1] += pair.y;
         }
     }
     return true;
@@ -47,8 +50,8 @@ INLINE void store_pair(const Gemm& p, u64 at, f32 first, f32 second) {
 
 // Finishes two neighbouring `mma` results: 16 of the block's rows from `row`, by 16 outputs from `column`.
 INLINE void finish(const Gemm& p, const Work& work, u32 row, u32 column, const f32* left, const f32* right) {
-    if (column >= p.outputs) return;
     u32 lane = threadIdx.x % 32, pair = 2 * (lane % 4);
+    if (column >= p.outputs || row + lane / 4 >= work.rows) return;
     const float2* bias = reinterpret_cast<const float2*>(work.matrix + p.bias_offset) + (column + pair) / 2;
     float2 left_bias = bias[0], right_bias = bias[4];
 #pragma unroll

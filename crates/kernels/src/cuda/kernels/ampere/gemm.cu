@@ -35,7 +35,7 @@ INLINE void gemm(const Gemm& p) {
     sums.clear();
     Mma mma(*reinterpret_cast<typename Mma::SharedStorage*>(shared), threadIdx.x, warp, threadIdx.x % 32);
     mma(inputs / Block::kK, sums, x_tiles, w_tiles, sums);
-    if (gridDim.z > 1 && !merge_slices<Mma::FragmentC::kElements>(p.split, sums.data())) return;
+    if (gridDim.z > 1 && !merge_slices<Mma::FragmentC::kElements>(p.split, work, sums.data())) return;
 
     // Warps, and the 16 x 8 results within a warp, are both numbered down the rows first.
     constexpr int DOWN = Warp::kM / 16;

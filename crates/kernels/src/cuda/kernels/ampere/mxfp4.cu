@@ -64,7 +64,7 @@ INLINE void gemm_mxfp4(const Gemm& p) {
         fetch(chunk + Stages - 1);
         multiply(stages[chunk % Stages], sums);
     }
-    if (gridDim.z > 1 && !merge_slices<16 * Down>(p.split, sums[0][0])) return;
+    if (gridDim.z > 1 && !merge_slices<16 * Down>(p.split, work, sums[0][0])) return;
 #pragma unroll
     for (int i = 0; i < 16 * Down; i++) sums[i / 16][i / 4 % 4][i % 4] *= MXFP4_SUM_SCALE;
 #pragma unroll

@@ -1,26 +1,28 @@
 //! The loop on the engine's thread: schedule a step, run it, and publish its tokens.
 //!
-//! With overlap, a step is submitted while the one before it runs, and takes that one's picks as inputs on the device.
-//! A sequence that turns out to have stopped then has one row too many, whose result is dropped.
+//! `step` submits a step and reads it. `overlap` lets the next step begin before that.
+
+mod overlap;
+mod step;
 
 use std::any::Any;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use hilt_kernels::{Device, DeviceError};
 
+use self::step::{SubmittedChunk, SubmittedStep};
 use super::config::EngineConfig;
 use super::offload::Offloader;
 use super::request_state::RequestState;
 use super::runner::ModelRunner;
-use super::scheduler::{Chunk, Scheduler, Sequence, SequenceId};
+use super::scheduler::{Chunk, Scheduler, Sequence};
 use super::speculation::{Load, Proposer};
 use super::stats::SharedStats;
 use super::step_budget::StepBudget;
-use super::step_cost::StepSize;
-use crate::{FinishReason, Request, StepStats, StepTime};
+use super::step_cost::StepCost;
+use crate::{FinishReason, Request};
 
 /// However short steps are, they wait this long for token masks.
 const MIN_MASK_WAIT: Duration = Duration::from_micros(500);
@@ -38,33 +40,15 @@ pub(super) struct Worker<D: Device> {
     stats: SharedStats,
     cheap_rows: usize,
     overlap: bool,
+    /// Whether the latest step was to be waited for, so that the next could have drafts.
+    waits_for_drafts: bool,
+    /// What steps take from their submission. Under overlap the budget's own times can be too short, and one such time would end
+    /// drafting for good.
+    cost_for_drafts: StepCost,
     /// How long a step waits for token masks: a twentieth of the last step, which bounds what a slow grammar can cost
     /// other requests. A sequence whose mask comes later is left out of steps until it does.
     mask_wait: Duration,
     in_flight: Option<SubmittedStep>,
-}
-
-/// A step whose results have not been read yet.
-struct SubmittedStep {
-    /// Its number, from 1.
-    iteration: u64,
-    /// When the device could start on it.
-    started: Instant,
-    chunks: Vec<SubmittedChunk>,
-    /// Whether it was cut short for the sake of a stream.
-    is_streaming: bool,
-    /// Whether the next step can be prepared without its picks.
-    can_overlap: bool,
-}
-
-struct SubmittedChunk {
-    sequence: SequenceId,
-    chunk: Chunk,
-    /// Its part of the step's picks.
-    picks: Range<usize>,
-    /// Where its rows begin in the step.
-    first_row: usize,
-    is_prefill: bool,
 }
 
 impl<D: Device> Worker<D> {
@@ -81,8 +65,9 @@ impl<D: Device> Worker<D> {
         Self {
             runner,
             scheduler,
-            // A draft is made from the newest token, so a step with drafts cannot be prepared before the last is read.
-            overlap: config.overlap && proposer.is_none(),
+            overlap: config.overlap,
+            waits_for_drafts: false,
+            cost_for_drafts: StepCost::default(),
             proposer,
             offloader: None,
             budget,
@@ -203,12 +188,22 @@ impl<D: Device> Worker<D> {
 
         let submitted = if chunks.is_empty() { None } else { Some(self.submit(chunks)) };
         if let Some(earlier) = std::mem::replace(&mut self.in_flight, submitted) {
-            self.complete(earlier)?;
+            self.complete(&earlier)?;
+            self.submit_deferred_picks();
         }
-        if let Some(step) = self.in_flight.take_if(|step| !step.can_overlap) {
-            self.complete(step)?;
+        if let Some(step) = self.in_flight.take() {
+            if self.should_overlap(&step) {
+                self.run_ahead(&step)?;
+                self.in_flight = Some(step);
+            } else {
+                let taken = self.complete(&step)?;
+                self.show_proposer(&taken)?;
+            }
         }
-        self.push_placeholders();
+        // An export comes last, since a draft head must have written its layer of the blocks.
+        for sequence in self.scheduler.running() {
+            sequence.export_kv(|kv, count| self.runner.export(kv, count))?;
+        }
         Ok(())
     }
 
@@ -230,9 +225,7 @@ impl<D: Device> Worker<D> {
             self.scheduler.reserve_lookahead(&chunks, self.budget.current(false), lookahead);
         }
         self.save_evicted()?;
-        for import in self.scheduler.take_imports() {
-            self.runner.import(&import)?;
-        }
+        self.runner.import(&self.scheduler.take_imports())?;
         self.add_drafts(&mut chunks)?;
         self.save_evicted()?;
         self.stats.lock().record_load(&self.scheduler);
@@ -245,110 +238,24 @@ impl<D: Device> Worker<D> {
         offloader.save_evicted(self.scheduler.cache(), &mut self.runner)
     }
 
-    fn is_streaming(&mut self) -> bool {
-        self.scheduler.running().iter().any(Sequence::is_streaming)
+    /// How dear a wrong guess is in a step of these chunks.
+    fn load<'a>(&self, chunks: impl ExactSizeIterator<Item = &'a Chunk>) -> Load {
+        let row_cost = chunks.len().div_ceil(self.cheap_rows);
+        Load { rows: chunks.map(|chunk| chunk.positions.len()).sum(), row_cost, cost: self.cost_for_drafts }
     }
 
     fn add_drafts(&mut self, chunks: &mut [Chunk]) -> Result<(), DeviceError> {
+        let load = self.load(chunks.iter());
         let Some(proposer) = &mut self.proposer else { return Ok(()) };
-        let rows = chunks.iter().map(|chunk| chunk.positions.len()).sum();
-        let load = Load { rows, row_cost: chunks.len().div_ceil(self.cheap_rows), cost: self.budget.cost() };
         // Drafts serve the streams themselves, so they are held to the shorter budget only beside a prompt.
-        let has_prefill = rows > chunks.len();
+        let has_prefill = load.rows > chunks.len();
         self.scheduler.add_drafts(chunks, self.budget.current(has_prefill), |candidates| {
             let inputs: Vec<_> = candidates.iter().map(|&(sequence, room)| sequence.draft_input(room)).collect();
             proposer.propose(&inputs, load, &mut self.runner)
         })
     }
 
-    fn submit(&mut self, chunks: Vec<Chunk>) -> SubmittedStep {
-        let finished_steps = self.stats.lock().status.steps;
-        let mut step = SubmittedStep {
-            iteration: finished_steps + u64::from(self.in_flight.is_some()) + 1,
-            started: Instant::now(),
-            chunks: Vec::with_capacity(chunks.len()),
-            is_streaming: self.is_streaming(),
-            can_overlap: self.overlap,
-        };
-        let mut picks = Vec::new();
-        let mut first_row = 0;
-        for chunk in chunks {
-            let id = self.scheduler.id(&chunk);
-            let sequence = &mut self.scheduler.running()[chunk.sequence];
-            let first_pick = picks.len();
-            sequence.announce();
-            sequence.add_picks(&chunk, first_row, &mut picks);
-            step.can_overlap &= sequence.state.can_run_ahead();
-            let is_prefill = !sequence.is_decoding(&chunk);
-            let rows = chunk.rows().len();
-            step.chunks.push(SubmittedChunk {
-                sequence: id,
-                chunk,
-                picks: first_pick..picks.len(),
-                first_row,
-                is_prefill,
-            });
-            first_row += rows;
-        }
-        self.runner.submit(&self.scheduler, step.chunks.iter().map(|submitted| &submitted.chunk), picks);
-        step
-    }
-
-    /// Waits for a step, and publishes its tokens.
-    fn complete(&mut self, step: SubmittedStep) -> Result<(), DeviceError> {
-        let SubmittedStep { iteration, started, chunks, is_streaming, .. } = step;
-        let mut results = self.runner.wait()?.into_iter();
-        let ended = Instant::now();
-        if let Some(next) = &mut self.in_flight {
-            next.started = ended;
-        }
-
-        let mut stats = StepStats { latency: ended - started, ..StepStats::default() };
-        let mut taken = Vec::with_capacity(chunks.len());
-        for submitted @ &SubmittedChunk { sequence: id, ref chunk, ref picks, is_prefill, .. } in &chunks {
-            let own_results = results.by_ref().take(picks.len()).collect();
-            let Some(sequence) = self.scheduler.find(id) else { continue };
-            if sequence.state.is_finished() {
-                continue;
-            }
-            let had_placeholder = sequence.pop_placeholder();
-            let time = StepTime { iteration, span: started..ended, is_prefill };
-            stats.accepted_tokens += sequence.take_results(chunk, own_results, time);
-            taken.push(submitted);
-            if had_placeholder && !sequence.state.is_finished() {
-                self.scheduler.confirm_token(id);
-            }
-            if !chunk.draft.is_empty() {
-                self.scheduler.commit_draft(chunk);
-                stats.drafting += 1;
-            }
-            if is_prefill {
-                stats.prefilling += 1;
-                stats.prefill_tokens += chunk.positions.len();
-            } else {
-                stats.decoding += 1;
-            }
-        }
-
-        self.show_proposer(&taken)?;
-        // An export comes last, since a draft head has only now written its layer of the blocks.
-        for submitted in taken {
-            if let Some(sequence) = self.scheduler.find(submitted.sequence) {
-                sequence.export_kv(|kv, count| self.runner.export(kv, count))?;
-            }
-        }
-
-        let budget = self.budget.current(is_streaming);
-        let work = chunks.iter().map(|submitted| budget.cost(&submitted.chunk.rows())).sum();
-        let elapsed = started.elapsed();
-        let rows = chunks.iter().map(|submitted| submitted.chunk.rows().len()).sum();
-        self.budget.observe(StepSize { sequences: chunks.len(), rows }, work, elapsed, is_streaming);
-        self.mask_wait = MIN_MASK_WAIT.max(elapsed / 20);
-        self.stats.lock().record_step(stats);
-        Ok(())
-    }
-
-    /// Tells the proposer what was kept of these chunks. Steps with a proposer never overlap, so their sequences have not moved.
+    /// Tells the proposer what was kept of these chunks. Their step was waited for, so their sequences have not moved.
     fn show_proposer(&mut self, chunks: &[&SubmittedChunk]) -> Result<(), DeviceError> {
         let Some(proposer) = &mut self.proposer else { return Ok(()) };
         let mut computed = Vec::with_capacity(chunks.len());
@@ -356,18 +263,6 @@ impl<D: Device> Worker<D> {
             computed.push(self.scheduler.sequence(chunk).computed(chunk, *first_row));
         }
         proposer.observe(&computed, &mut self.runner)
-    }
-
-    /// Gives each sequence that the step in flight is drawing a token for a placeholder, so that the next step has it.
-    fn push_placeholders(&mut self) {
-        let Some(step) = &self.in_flight else { return };
-        for chunk in step.chunks.iter().filter(|chunk| !chunk.picks.is_empty()) {
-            if let Some(sequence) = self.scheduler.find(chunk.sequence)
-                && sequence.wants_token_after_next()
-            {
-                sequence.push_placeholder(chunk.picks.start);
-            }
-        }
     }
 }
 

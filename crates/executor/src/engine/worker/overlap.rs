@@ -1,0 +1,108 @@
+//! Overlap: planning a step, and starting it, before the last one has been read.
+//!
+//! | A sequence that is drawing a token | In the next step |
+//! |---|---|
+//! | Usually | Runs ahead. A placeholder stands for the token, which the device passes on |
+//! | With penalties or a grammar | Runs ahead too, but its draw is deferred until the host has the token |
+//! | With a draft, or about to have one | Sits out, unless the step in flight is waited for. [`Pace`] decides that |
+//!
+//! A sequence that turns out to have stopped has one row too many, whose result is dropped.
+
+use std::time::Instant;
+
+use hilt_kernels::{Device, DeviceError};
+
+use super::Worker;
+use super::step::{SubmittedChunk, SubmittedStep};
+use crate::engine::speculation::Pace;
+
+impl SubmittedStep {
+    /// The chunks that will give their sequences a token.
+    fn drawing(&self) -> impl Iterator<Item = &SubmittedChunk> {
+        self.chunks.iter().filter(|chunk| !chunk.draws.is_empty() && !chunk.is_taken_back)
+    }
+}
+
+impl<D: Device> Worker<D> {
+    /// Gives the step in flight the draws that had to wait for the step before it, which has just been read.
+    ///
+    /// The device is busy with the forward pass meanwhile. A row whose token mask does not come in that time is taken back, so a
+    /// slow grammar holds up no other sequence.
+    pub(super) fn submit_deferred_picks(&mut self) {
+        let Some(step) = self.in_flight.as_mut().filter(|step| step.has_deferred_picks) else { return };
+        // The other half of a step is left for planning the next one.
+        let deadline = Instant::now() + self.mask_wait.max(self.budget.cost().short_step() / 2);
+        let mut draws = Vec::new();
+        for submitted in step.chunks.iter_mut().filter(|submitted| submitted.is_deferred) {
+            let sequence = &mut self.scheduler.running()[submitted.chunk.sequence];
+            if sequence.state.is_finished() {
+                continue;
+            }
+            if sequence.state.wait_for_mask(deadline) {
+                draws.push((submitted.draws.start, sequence.next_draw()));
+            } else {
+                sequence.take_back_row();
+                submitted.is_taken_back = true;
+            }
+        }
+        self.runner.submit_picks(draws);
+    }
+
+    /// Decides whether the next step is planned before this one, which has just been submitted, is read.
+    pub(super) fn should_overlap(&mut self, step: &SubmittedStep) -> bool {
+        if !self.overlap {
+            return false;
+        }
+        let needs_deferral =
+            |submitted: &SubmittedChunk| self.scheduler.sequence(&submitted.chunk).state.depends_on_last_token();
+        if !self.runner.can_defer_picks() && step.drawing().any(needs_deferral) {
+            self.scheduler.running().iter_mut().for_each(|sequence| sequence.state.wants_draft = true);
+            return false;
+        }
+
+        let did_wait_for_drafts = self.waits_for_drafts;
+        self.waits_for_drafts = self.choose_drafters(step);
+        if step.chunks.iter().all(|submitted| submitted.chunk.draft.is_empty()) {
+            return !self.waits_for_drafts;
+        }
+        // After a wait any sequence may have a draft, however little it gains. One more wait spares those from sitting out.
+        !self.waits_for_drafts && !did_wait_for_drafts && self.scheduler.has_room_beside_drafts()
+    }
+
+    /// Marks the sequences that are to have drafts in their next step. True if that is worth waiting for this step.
+    fn choose_drafters(&mut self, step: &SubmittedStep) -> bool {
+        let load = self.load(step.chunks.iter().map(|submitted| &submitted.chunk));
+        let Some(proposer) = &self.proposer else { return false };
+        let gain_of = |submitted: &SubmittedChunk| {
+            let input = self.scheduler.sequence(&submitted.chunk).next_draft_input()?;
+            Some(proposer.expected_gain(&input, step.chunks.len(), load))
+        };
+        let gains: Vec<_> = step.drawing().map(gain_of).collect();
+        let pace = Pace::choose(&gains, !proposer.needs_idle_model());
+        for (submitted, gain) in step.drawing().zip(gains) {
+            self.scheduler.running()[submitted.chunk.sequence].state.wants_draft = pace.allows_draft(gain);
+        }
+        pace == Pace::Wait
+    }
+
+    /// Readies the sequences of a step that stays in flight for the planning of the next.
+    pub(super) fn run_ahead(&mut self, step: &SubmittedStep) -> Result<(), DeviceError> {
+        if let Some(proposer) = &mut self.proposer {
+            let in_flight = |SubmittedChunk { chunk, first_row, draws, .. }: &SubmittedChunk| {
+                self.scheduler.sequence(chunk).computing(chunk, *first_row, draws.clone())
+            };
+            let computing: Vec<_> = step.chunks.iter().filter_map(in_flight).collect();
+            proposer.observe(&computing, &mut self.runner)?;
+        }
+        for SubmittedChunk { chunk, draws, .. } in step.drawing() {
+            let sequence = &mut self.scheduler.running()[chunk.sequence];
+            sequence.begin_draw();
+            // How far a draft takes its sequence is not known until it has been checked.
+            let sits_out = !chunk.draft.is_empty() || (self.proposer.is_some() && sequence.state.wants_draft);
+            if !sits_out && sequence.can_run_ahead() {
+                sequence.push_placeholder(draws.start, sequence.state.is_guided());
+            }
+        }
+        Ok(())
+    }
+}
