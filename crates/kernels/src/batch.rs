@@ -252,6 +252,16 @@ pub struct Picked {
     pub top: Vec<(u32, f32)>,
 }
 
+impl Picked {
+    /// Turns the logit that each pick has chosen into its token.
+    pub(crate) fn with_tokens(mut picks: Vec<Option<Self>>, tokens: &[f32]) -> Vec<Option<Self>> {
+        for pick in picks.iter_mut().flatten() {
+            pick.token = tokens[pick.token as usize] as u32;
+        }
+        picks
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

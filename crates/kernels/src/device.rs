@@ -292,6 +292,9 @@ pub trait Device: Send + 'static {
     ) {
         Operation::LatentAttention.was_not_checked(&self.describe())
     }
+    /// Says that the device is idle, and could start on the step's operations so far while the caller gives it the rest. It comes
+    /// between two layers, at most once in a step, and changes no result.
+    fn launch_first_layers(&mut self) {}
     /// Starts the step's operations so far, which are all but its `submit`. Before that comes, the caller may
     /// [`wait`](Self::wait) for earlier steps and call [`replace_select`](Self::replace_select). A device that queues nothing has
     /// nothing to do. This is part of [`Operation::DeferredPicks`].
@@ -305,6 +308,11 @@ pub trait Device: Send + 'static {
     /// The same, with `cap * tanh(logit / cap)` in place of each logit. This is [`Operation::Softcap`].
     fn submit_softcapped(&mut self, _hidden: &Self::Buffer, _head: &Self::Matrix, _cap: f32) {
         Operation::Softcap.was_not_checked(&self.describe())
+    }
+    /// The same as [`submit`](Self::submit), for a head whose logit `i` is that of token `tokens[i]`. The token that a pick gives and
+    /// passes on is one of those. Its settings and its alternatives still go by logits. This is [`Operation::DraftHead`].
+    fn submit_with_tokens(&mut self, _hidden: &Self::Buffer, _head: &Self::Matrix, _tokens: &Self::Vector) {
+        Operation::DraftHead.was_not_checked(&self.describe())
     }
     /// Waits for the oldest submitted step. Gives one entry per pick, or `None` where the logits were not
     /// finite, every token was banned, or the pick's own settings were out of range.

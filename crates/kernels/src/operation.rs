@@ -61,7 +61,8 @@ pub enum Operation {
     /// [`Device::load_head_matrix`](crate::Device::load_head_matrix) and
     /// [`Device::linear_by_head`](crate::Device::linear_by_head).
     LatentAttention,
-    /// [`Device::gather_rows`](crate::Device::gather_rows), [`Device::copy_columns`](crate::Device::copy_columns), and
+    /// [`Device::gather_rows`](crate::Device::gather_rows), [`Device::copy_columns`](crate::Device::copy_columns),
+    /// [`Device::submit_with_tokens`](crate::Device::submit_with_tokens), and
     /// [`Device::submit`](crate::Device::submit) with fewer logits than [`StepLimits::vocab`](crate::StepLimits::vocab).
     /// Up to four steps may then be in flight, and [`Input::Picked`](crate::Input::Picked) passes over any that has no
     /// picks. Without it, draft heads are refused.
@@ -112,7 +113,7 @@ impl fmt::Display for Operation {
             Self::SigmoidGate => "`Device::sigmoid_gate`",
             Self::ReluSquared => "`Device::relu_squared` and `Device::set_relu_squared`",
             Self::LatentAttention => "`Device::latent_attention`",
-            Self::DraftHead => "`Device::gather_rows` and `Device::copy_columns`",
+            Self::DraftHead => "`Device::gather_rows`, `Device::copy_columns` and `Device::submit_with_tokens`",
             Self::DeferredPicks => "`Device::replace_select`",
         })
     }

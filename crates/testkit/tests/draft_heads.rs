@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use futures_util::future::join_all;
 use hilt_executor::kernels::{Dtype, KvIntegers, Quantization};
-use hilt_executor::{DraftHead, Engine, EngineConfig, Executor, Request, Sampling};
+use hilt_executor::{DraftHead, Engine, EngineConfig, Executor, Request, Sampling, Token};
 use hilt_serve::Registry;
 use hilt_testkit::conformance::{self, Outcome};
 use hilt_testkit::{TestServer, eventually, tiny_model, updated};
@@ -66,25 +66,32 @@ async fn assert_head_changes_nothing(model: &Path, head: DraftHead, quantization
         cases.push((Outcome::of(&alone, request.clone()).await.unwrap().tokens, request));
     }
 
-    let tight = updated!(EngineConfig {
-        draft_head: fixed(head),
-        kv_max_tokens: Some(160),
-        max_num_tokens: 29,
-        host_cache_bytes: 1 << 26,
-        ..plain
-    });
-    let engine = Engine::start(cpu(), model, &tight).unwrap();
+    let tight =
+        updated!(EngineConfig { kv_max_tokens: Some(160), max_num_tokens: 29, host_cache_bytes: 1 << 26, ..plain });
+    for overlap in [false, true] {
+        let config = updated!(EngineConfig { overlap, draft_head: fixed(head.clone()), ..tight.clone() });
+        let counts = assert_same_tokens(model, &config, &cases).await;
+        assert!(!counts.contains(&0), "{model:?}: accepted, rejected and cached tokens are {counts:?}");
+    }
+    // Here drafts end where the head's confidence and the machine's speed say.
+    let adaptive = updated!(EngineConfig { overlap: true, draft_head: Some(head), ..tight });
+    assert_same_tokens(model, &adaptive, &cases).await;
+}
+
+/// Runs the requests together. Gives the counts of accepted, rejected and cached tokens.
+async fn assert_same_tokens(model: &Path, config: &EngineConfig, cases: &[(Vec<Token>, Request)]) -> [usize; 3] {
+    let engine = Engine::start(cpu(), model, config).unwrap();
     let outcomes = join_all(cases.iter().map(|(_, request)| Outcome::of(&engine, request.clone()))).await;
     let mut counts = [0; 3];
-    for (outcome, (expected, _)) in outcomes.into_iter().map(Result::unwrap).zip(&cases) {
-        assert_eq!(&outcome.tokens, expected, "{model:?} with {tight:?}");
+    for (outcome, (expected, _)) in outcomes.into_iter().map(Result::unwrap).zip(cases) {
+        assert_eq!(&outcome.tokens, expected, "{model:?} with {config:?}");
         let (drafted, accepted) = outcome.metrics.drafts.totals();
         for (count, more) in counts.iter_mut().zip([accepted, drafted - accepted, outcome.metrics.cached_tokens]) {
             *count += more;
         }
     }
-    assert!(!counts.contains(&0), "{model:?}: accepted, rejected and cached tokens are {counts:?}");
     eventually("every block is returned", || engine.status().kv_blocks_used == 0).await;
+    counts
 }
 
 #[tokio::test]

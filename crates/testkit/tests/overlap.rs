@@ -144,6 +144,14 @@ fn reporting(seed: u64, sampling: Sampling) -> Request {
     updated!(Request { max_tokens: 40, logprobs: Some(1), return_perf_metrics: true, sampling, ..Request::new(prompt) })
 }
 
+/// It favours so few tokens that any guess is often right.
+pub(crate) fn choosy(seed: u64) -> Request {
+    reporting(
+        seed,
+        updated!(Sampling { logit_bias: (0..3).map(|token| (token, 60.0)).collect(), ..Sampling::default() }),
+    )
+}
+
 /// It favours so few tokens that the penalty of the last one often decides the next.
 pub(crate) fn penalized(seed: u64) -> Request {
     let sampling = updated!(Sampling {
@@ -296,14 +304,15 @@ async fn a_single_stream_has_the_same_drafts_with_overlap_as_without() {
     let draft_model = Some(updated!(DraftModel { adapts_length: false, ..DraftModel::new(&llama, 3) }));
     let (with_head, head) = models_and_heads(3).remove(0);
     let chunked = updated!(EngineConfig { max_num_tokens: 8, max_batch_size: 2, ..EngineConfig::default() });
-    for (model, config) in [
-        (&llama, updated!(EngineConfig { speculation: Some(NGRAM), ..chunked.clone() })),
-        (&llama, updated!(EngineConfig { draft_model, ..chunked.clone() })),
-        (&with_head, updated!(EngineConfig { draft_head: fixed(head), ..chunked.clone() })),
+    for (model, request, config) in [
+        (&llama, penalized(1), updated!(EngineConfig { speculation: Some(NGRAM), ..chunked.clone() })),
+        (&llama, penalized(1), updated!(EngineConfig { draft_model, ..chunked.clone() })),
+        // Under overlap a head's guess has no penalty for the token just before it.
+        (&with_head, choosy(1), updated!(EngineConfig { draft_head: fixed(head), ..chunked.clone() })),
     ] {
         let run = async |overlap| {
             let config = updated!(EngineConfig { overlap, streaming_step_time: None, ..config.clone() });
-            let outcome = Outcome::of(&engine_of(model, config), penalized(1)).await.unwrap();
+            let outcome = Outcome::of(&engine_of(model, config), request.clone()).await.unwrap();
             (steps(&outcome).len(), outcome.metrics.drafts, outcome.tokens)
         };
         let expected = run(false).await;

@@ -106,7 +106,8 @@ fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Re
             picks: (0..len).map(score_next).collect(),
         };
         let update = |_| StateUpdate { from: (start > 0).then_some(0), saves: vec![StateSave { rows: len, slot: 0 }] };
-        let step = Step { batch, is_long: vec![false], states: states.map(update).into_iter().collect() };
+        let states = states.map(update).into_iter().collect();
+        let step = Step { batch, is_long: vec![false], states, launches_first_layers: false };
         decoder.forward(device, step, &mut kv, &mut workspace);
         scores.extend(device.wait()?.into_iter().filter_map(|picked| picked?.logprob));
         // A score that is missing is as wrong as can be.

@@ -12,6 +12,7 @@
 
 mod cache;
 mod config;
+mod draft;
 mod fair_pool;
 mod guide;
 mod offload;
@@ -34,7 +35,7 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
 
 use async_trait::async_trait;
-use hilt_kernels::{Device, DeviceError};
+use hilt_kernels::{Device, DeviceError, Operation};
 
 use self::cache::KvManager;
 pub(crate) use self::cache::{CacheLayout, KvType};
@@ -188,7 +189,9 @@ fn load_proposer<D: Device>(
 ) -> Result<Option<Box<dyn Proposer>>, StartError> {
     if let Some((settings, head)) = config.draft_head.as_ref().zip(head) {
         tracing::info!("draft head: {}, drafts of up to {} tokens", settings.method(), settings.max_draft_len);
-        return Ok(Some(Box::new(HeadProposer::new(settings, target.step_limits.vocab, head.vocab))));
+        // Picks must be deferred where a draw has penalties, since the last guess before it is read only after the step has begun.
+        let is_pipelined = config.overlap && target.device.supports(Operation::DeferredPicks);
+        return Ok(Some(Box::new(HeadProposer::new(settings, target.step_limits.vocab, head.vocab, is_pipelined))));
     }
     let Some((settings, (model, checkpoint))) = config.draft_model.as_ref().zip(draft) else {
         return Ok(config.speculation.map(|ngram| Box::new(ngram) as _));

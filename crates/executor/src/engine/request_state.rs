@@ -7,10 +7,11 @@ use std::time::Instant;
 use hilt_kernels::{Draw, Pick, Picked, Select};
 
 use super::cache::SequenceKv;
+use super::draft::UNKNOWN_TOKEN;
 use super::guide::{GuidePool, GuideRunner};
 use super::sampler::Sampler;
 use super::scheduler::{Chunk, Sequence};
-use super::speculation::{Computed, DraftInput, Draws, ModelCache};
+use super::speculation::{Computed, DraftInput, Draws, ModelCache, PendingDraws};
 use crate::{
     Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token,
 };
@@ -156,14 +157,10 @@ impl Sequence<RequestState> {
         goes_on && !(self.state.is_guided() && self.has_probe_slot())
     }
 
-    /// Whether its draw in the step being planned has to wait until the step in flight has been read.
-    pub(crate) fn must_defer_draw(&self) -> bool {
-        self.pending_pick.is_some() && self.state.depends_on_last_token()
-    }
-
-    /// The draw for the token after those that it has.
-    pub(crate) fn next_draw(&self) -> Draw {
-        self.after(&[])
+    /// Whether the last draw of this chunk has to wait until the step in flight has been read.
+    pub(crate) fn must_defer_draw(&self, chunk: &Chunk) -> bool {
+        let is_last_token_pending = self.pending_pick.is_some() || chunk.draft.pending_pick.is_some();
+        is_last_token_pending && self.state.depends_on_last_token()
     }
 
     /// What a proposer needs, to guess up to `room` tokens for it.
@@ -197,11 +194,17 @@ impl Sequence<RequestState> {
         // The newest token has not been computed, unless the step gave no token.
         let end = (self.tokens.len() - 1).clamp(chunk.positions.end, chunk.rows().end);
         let positions = chunk.positions.start..end;
-        Computed { id: self.arrival(), tokens: &self.tokens, kv: &self.kv, positions, first_row, pending_draws: None }
+        Computed { id: self.arrival(), tokens: &self.tokens, kv: &self.kv, positions, first_row, pending: None }
     }
 
     /// The same for a chunk of the step in flight, which has these `draws`. `None` if its token was never drawn.
-    pub(crate) fn computing(&self, chunk: &Chunk, first_row: usize, draws: Range<usize>) -> Option<Computed<'_>> {
+    pub(crate) fn computing<'a>(
+        &'a self,
+        chunk: &'a Chunk,
+        first_row: usize,
+        draws: Range<usize>,
+    ) -> Option<Computed<'a>> {
+        let next_draft = self.next_draft_input().filter(|_| self.state.wants_draft && !draws.is_empty());
         let has_tokens = chunk.positions.end <= self.tokens.len();
         has_tokens.then(|| Computed {
             id: self.arrival(),
@@ -209,7 +212,7 @@ impl Sequence<RequestState> {
             kv: &self.kv,
             positions: chunk.rows(),
             first_row,
-            pending_draws: Some(draws),
+            pending: Some(PendingDraws { picks: draws, draft: &chunk.draft.tokens, next_draft }),
         })
     }
 
@@ -241,16 +244,16 @@ impl Sequence<RequestState> {
         if chunk.positions.end < self.tokens.len() || state.max_tokens == 0 {
             return;
         }
-        if self.must_defer_draw() {
-            // This holds the place of the draw. If none replaces it, its result is dropped.
-            picks.push(Pick { row: first_row, select: Select::Given(0), logprobs: state.logprobs });
-            return;
-        }
         // Each row draws as plain decoding would, had it sampled the draft up to there.
         let mut sampler = Cow::Borrowed(&state.sampler);
-        let mut guesses = chunk.draft.iter();
+        let mut guesses = chunk.draft.tokens.iter();
         for position in chunk.positions.end..=chunk.rows().end {
-            let select = Select::Draw(state.draw(&sampler, position, position - self.prompt_len));
+            let select = if position == chunk.rows().end && self.must_defer_draw(chunk) {
+                // This holds the place of the draw. If none replaces it, its result is dropped.
+                Select::Given(0)
+            } else {
+                Select::Draw(state.draw(&sampler, position, position - self.prompt_len))
+            };
             picks.push(Pick { row: row_of(position - 1), select, logprobs: state.logprobs });
             if let Some(&guess) = guesses.next() {
                 sampler.to_mut().record(guess);
@@ -305,7 +308,7 @@ impl Sequence<RequestState> {
             let id = kept.push_mut(token?).id;
             self.state.record_token(id);
             // The next row had the guess as its input, so its token counts only if the guess was right.
-            if self.state.is_finished() || chunk.draft.get(index) != Some(&id) {
+            if self.state.is_finished() || chunk.draft.tokens.get(index) != Some(&id) {
                 break;
             }
         }
@@ -356,7 +359,7 @@ impl Sequence<RequestState> {
 impl Draws for Sequence<RequestState> {
     fn after(&self, guesses: &[u32]) -> Draw {
         let mut sampler = Cow::Borrowed(&self.state.sampler);
-        for &guess in guesses {
+        for &guess in guesses.iter().filter(|&&guess| guess != UNKNOWN_TOKEN) {
             sampler.to_mut().record(guess);
         }
         self.state.draw(&sampler, self.tokens.len() + guesses.len(), self.generated() + guesses.len())

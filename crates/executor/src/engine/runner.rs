@@ -28,21 +28,25 @@ pub(super) struct ModelRunner<D: Device> {
     states: Option<StateLayout>,
     /// For each step in flight, oldest first, whether anything will ask for its results.
     is_awaited: VecDeque<bool>,
+    overlap: bool,
 }
 
 /// Runs the draft head that was loaded with a model, on whichever device.
 pub(crate) trait HeadRunner {
-    /// Runs one step, and gives the result of each of its picks. A step without picks is not waited for. For any other, no step
-    /// of the model may be in flight.
-    fn run_head(&mut self, step: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError>;
+    /// Starts a step. One that has picks must be waited for, and no other may be.
+    fn submit_head(&mut self, step: HeadStep);
+    /// Gives the result of each pick of its oldest step that has any. The model's steps before that one must have been read.
+    fn wait_for_head(&mut self) -> Result<Vec<Option<Picked>>, DeviceError>;
 }
 
 impl<D: Device> HeadRunner for ModelRunner<D> {
-    fn run_head(&mut self, step: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError> {
-        let has_picks = !step.batch.picks.is_empty();
+    fn submit_head(&mut self, step: HeadStep) {
+        self.is_awaited.push_back(!step.batch.picks.is_empty());
         self.decoder.forward_head(&mut self.device, step, &mut self.kv, &mut self.workspace);
-        self.is_awaited.push_back(has_picks);
-        if has_picks { self.wait() } else { Ok(Vec::new()) }
+    }
+
+    fn wait_for_head(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
+        self.wait()
     }
 }
 
@@ -118,8 +122,19 @@ impl<D: Device> LoadedModel<D> {
             tokens_per_block,
             block_bytes: block_bytes * layout.group_count(),
         };
-        let is_awaited = VecDeque::new();
-        Ok((ModelRunner { device, decoder, workspace, kv, block_bytes, kv_format, kv_type, states, is_awaited }, sizes))
+        let runner = ModelRunner {
+            device,
+            decoder,
+            workspace,
+            kv,
+            block_bytes,
+            kv_format,
+            kv_type,
+            states,
+            is_awaited: VecDeque::new(),
+            overlap: config.overlap,
+        };
+        Ok((runner, sizes))
     }
 }
 
@@ -137,8 +152,16 @@ impl<D: Device> ModelRunner<D> {
     }
 
     pub(super) fn submit(&mut self, step: Step) {
+        let step = self.split_if_idle(step);
         self.decoder.forward(&mut self.device, step, &mut self.kv, &mut self.workspace);
         self.is_awaited.push_back(true);
+    }
+
+    /// Where no earlier step hides the time that the host takes to queue this one, its own first layers do.
+    fn split_if_idle(&self, step: Step) -> Step {
+        // A step whose results nobody wants only writes a draft head's KV, which is too short to count.
+        let is_idle = !self.is_awaited.contains(&true);
+        Step { launches_first_layers: self.overlap && is_idle, ..step }
     }
 
     pub(super) fn can_defer_picks(&self) -> bool {
@@ -147,6 +170,7 @@ impl<D: Device> ModelRunner<D> {
 
     /// Starts all of a step but its picks. Until [`submit_picks`](Self::submit_picks), the runner may only be waited on.
     pub(super) fn submit_forward(&mut self, step: Step) {
+        let step = self.split_if_idle(step);
         self.decoder.compute_hidden_states(&mut self.device, step, &mut self.kv, &mut self.workspace);
         self.device.launch_forward();
     }
@@ -259,7 +283,7 @@ pub(super) fn step_of<'a, T>(
     for chunk in chunks {
         let sequence = scheduler.sequence(chunk);
         batch.tokens.extend(chunk.positions.clone().map(|position| input_at(sequence, position)));
-        batch.tokens.extend(chunk.draft.iter().copied().map(Input::Token));
+        batch.tokens.extend(chunk.draft.inputs());
         let rows = chunk.rows();
         let blocks = sequence.kv.block_tables();
         batch.sequences.push(hilt_kernels::Sequence { start: rows.start, len: rows.len(), blocks });

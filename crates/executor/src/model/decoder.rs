@@ -13,6 +13,10 @@ use super::layers::{
 use super::spec::ModelSpec;
 use crate::error::StartError;
 
+/// The layers that an idle device starts on are the first eighth. The host queues a layer in about 10 µs, so those keep a GPU busy for long
+/// enough if it takes 70 µs for each.
+const FIRST_LAYERS_DIVISOR: usize = 8;
+
 pub(crate) struct Decoder<D: Device> {
     embeddings: Embeddings<D>,
     per_layer_embeddings: Option<PerLayerEmbeddings<D>>,
@@ -44,6 +48,8 @@ pub(crate) struct Step {
     pub(crate) is_long: Vec<bool>,
     /// For each sequence, what becomes of its recurrent state. It is empty for a model that has none.
     pub(crate) states: Vec<StateUpdate>,
+    /// Whether the device is to start on the first layers while it is still being given the others.
+    pub(crate) launches_first_layers: bool,
 }
 
 impl<D: Device> Decoder<D> {
@@ -127,7 +133,7 @@ impl<D: Device> Decoder<D> {
     pub(crate) fn compute_hidden_states(
         &self,
         device: &mut D,
-        Step { batch, is_long, states }: Step,
+        Step { batch, is_long, states, launches_first_layers }: Step,
         kv: &mut D::KvCache,
         workspace: &mut Workspace<D>,
     ) {
@@ -145,6 +151,9 @@ impl<D: Device> Decoder<D> {
             embeddings.forward(context, residual);
         }
         for (index, layer) in self.layers.iter().enumerate() {
+            if launches_first_layers && index == self.layers.len().div_ceil(FIRST_LAYERS_DIVISOR) {
+                context.device.launch_first_layers();
+            }
             self.capture(context, Tap::Layer(index), residual);
             layer.update_cache(context, residual, normed);
             if index == self.last_with_cache && !self.is_tapped_after(index) {

@@ -42,7 +42,7 @@ fn cases<D: Device>() -> [(&'static str, Operation, Case<D>); 21] {
         ("linear_by_head", Operation::LatentAttention, linear_by_head),
         ("gather_rows", Operation::DraftHead, gather_rows),
         ("copy_columns", Operation::DraftHead, copy_columns),
-        ("fewer logits than were reserved", Operation::DraftHead, fewer_logits),
+        ("submit_with_tokens", Operation::DraftHead, submit_with_tokens),
     ]
 }
 
@@ -60,6 +60,16 @@ pub fn optional<D: Device>(device: &mut D, kv: Dtype, width: usize) -> Result<Ve
         findings.push(Finding { name: name.into(), error: deviation(&got, &expected), tolerance });
     }
     Ok(findings)
+}
+
+/// A step that scores one token for each row.
+fn batch(input_of_row: impl Fn(usize) -> Input) -> Batch {
+    let sequence = |(block, len)| Sequence { start: 0, len, blocks: vec![block] };
+    Batch {
+        tokens: (0..ROWS).map(input_of_row).collect(),
+        sequences: (0..).zip(LENS).map(sequence).collect(),
+        picks: (0..ROWS).map(|row| Pick { row, select: Select::Given(row as u32), logprobs: Some(0) }).collect(),
+    }
 }
 
 /// A device in the midst of a step, and a source of the same random operands for any device.
@@ -87,12 +97,7 @@ impl<'a, D: Device> Bench<'a, D> {
             hidden: width,
             vocab: VOCAB,
         })?;
-        let sequence = |(block, len)| Sequence { start: 0, len, blocks: vec![block] };
-        device.begin(Batch {
-            tokens: (0..ROWS as u32).map(Input::Token).collect(),
-            sequences: (0..).zip(LENS).map(sequence).collect(),
-            picks: (0..ROWS).map(|row| Pick { row, select: Select::Given(row as u32), logprobs: Some(0) }).collect(),
-        });
+        device.begin(batch(|row| Input::Token(row as u32)));
         Ok(Self { device, rng: Rng::with_seed(8), kv, width, heads, tables: Vec::new() })
     }
 
@@ -279,11 +284,23 @@ fn copy_columns<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceE
     bench.device.read(&out)
 }
 
-fn fewer_logits<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
+/// The head has fewer logits than were reserved. A second step looks up the tokens that the picks pass on.
+fn submit_with_tokens<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {
     let x = bench.input(bench.width)?;
     let head = bench.matrix(VOCAB / 3, None)?;
-    bench.device.submit(&x, &head);
-    Ok(results(bench.device, ROWS)?.into_iter().filter_map(|picked| picked?.logprob).collect())
+    let tokens = bench.device.load_vector(&Vec::from_iter((0..VOCAB / 3).map(|logit| (3 * logit + 2) as f32)))?;
+    bench.device.submit_with_tokens(&x, &head, &tokens);
+    let picked = results(bench.device, ROWS)?.into_iter().flatten();
+    // Tokens are scaled to about the size of the other outputs, since errors are relative to the largest.
+    let mut outputs: Vec<_> =
+        picked.flat_map(|picked| [picked.logprob, Some(picked.token as f32 / 4.0)]).flatten().collect();
+
+    let table = bench.matrix(VOCAB, None)?;
+    let mut embeddings = bench.buffer(bench.width)?;
+    bench.device.begin(batch(Input::Picked));
+    bench.device.embed(&table, &mut embeddings);
+    outputs.extend(bench.device.read(&embeddings)?);
+    Ok(outputs)
 }
 
 fn sigmoid_gate<D: Device>(bench: &mut Bench<'_, D>) -> Result<Vec<f32>, DeviceError> {

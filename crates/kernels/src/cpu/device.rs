@@ -369,11 +369,18 @@ impl Device for Cpu {
     }
 
     fn submit(&mut self, hidden: &Buffer, head: &Linear) {
-        self.end_step(hidden, head, None);
+        let picked = self.pick_all(hidden, head, None);
+        self.end_step(picked);
     }
 
     fn submit_softcapped(&mut self, hidden: &Buffer, head: &Linear, cap: f32) {
-        self.end_step(hidden, head, Some(cap));
+        let picked = self.pick_all(hidden, head, Some(cap));
+        self.end_step(picked);
+    }
+
+    fn submit_with_tokens(&mut self, hidden: &Buffer, head: &Linear, tokens: &Vec<f32>) {
+        let picked = self.pick_all(hidden, head, None);
+        self.end_step(picked.map(|picked| Picked::with_tokens(picked, tokens)));
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {

@@ -116,8 +116,8 @@ impl Cpu {
         }
     }
 
-    fn end_step(&mut self, hidden: &Buffer, head: &Linear, softcap: Option<f32>) {
-        match self.pick_all(hidden, head, softcap) {
+    fn end_step(&mut self, picked: Result<Vec<Option<Picked>>, DeviceError>) {
+        match picked {
             Ok(picked) => {
                 if !picked.is_empty() {
                     self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();

@@ -284,6 +284,10 @@ impl Device for Cuda {
         self.attend_to_latents(queries, kv, layer, scale, out);
     }
 
+    fn launch_first_layers(&mut self) {
+        self.send_launches();
+    }
+
     fn launch_forward(&mut self) {
         self.send_forward_pass();
     }
@@ -298,6 +302,12 @@ impl Device for Cuda {
 
     fn submit_softcapped(&mut self, hidden: &Buffer, head: &Matrix, cap: f32) {
         self.end_step(hidden, head, Some(cap));
+    }
+
+    fn submit_with_tokens(&mut self, hidden: &Buffer, head: &Matrix, tokens: &Array<f32>) {
+        assert!(tokens.len() >= head.shape.outputs, "a logit has no token");
+        self.step.tokens_of_logits = tokens.ptr;
+        self.end_step(hidden, head, None);
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {

@@ -18,7 +18,7 @@ use crate::{Adjustment, DeviceError, Draw, Pick, Picked, Select, StepLimits, Tok
 const LOGIT_ROWS: usize = 256;
 /// The most alternatives that a pick lists.
 const MAX_TOP: usize = 20;
-/// A step can be submitted before the one before it is read, and each may have a draft head's step before it.
+/// A step can be submitted before the one before it is read, and a draft head may have two steps beside those.
 const STEPS_IN_FLIGHT: usize = 4;
 /// The kernel's integer sums and keys hold this many.
 const MAX_VOCAB: usize = 1 << 23;
@@ -195,6 +195,7 @@ impl Cuda {
         }
         let needs_gather = !(self.step.is_bucketed && self.step.picks_every_row);
         let vocab = head.shape.outputs;
+        let tokens = self.step.tokens_of_logits;
         let Reserved { picker, queue, .. } = self.reserved();
         let x = if needs_gather { picker.hidden.ptr } else { hidden.row(first) };
         if needs_gather {
@@ -208,6 +209,7 @@ impl Cuda {
             tasks: queue.fixed_table(tasks),
             logits: picker.logits.ptr,
             picked: picker.picked.ptr.add(first),
+            tokens,
             stride: padded(vocab) as u32,
             vocab: vocab as u32,
         };

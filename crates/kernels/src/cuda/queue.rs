@@ -11,11 +11,11 @@ use super::driver::{Array, Gpu, Graph, Grid, Launch, Pinned, Ptr};
 use crate::DeviceError;
 
 /// Many kinds of work may take turns in a bucket. The model's step picks from every row, from some or from none, and may be sent
-/// in two parts. A draft head has its first guess, its later guesses, and the step that only writes its keys and values.
-const GRAPHS_PER_BUCKET: usize = 12;
-/// Tables are sent up to three times for each of the model's steps: for its forward pass, its picks and its draft head. With this
-/// many buffers, none is needed again while its copy is waiting behind a step.
-const PINNED_BUFFERS: usize = 4;
+/// in parts. A draft head has its first guess, its later guesses, and the step that only writes its keys and values.
+const GRAPHS_PER_BUCKET: usize = 16;
+/// Tables are sent up to five times before a step is read: for its first layers, its other layers, its picks, and two steps of its
+/// draft head. With this many buffers, none is needed again while its copy is waiting behind a step.
+const PINNED_BUFFERS: usize = 5;
 
 /// The rows that a bucketed step of this many rows is filled up to.
 pub(super) fn bucket(rows: usize) -> usize {

@@ -633,6 +633,8 @@ shared! {
         tasks: Ptr<PickTask>,
         logits: Ptr<f32>,
         picked: Ptr<u32>,
+        /// The token of each logit. If this is null, that is its index.
+        tokens: Ptr<f32>,
         stride: u32,
         vocab: u32,
     }

@@ -32,6 +32,8 @@ pub(super) struct Step {
     pub(super) plans: Vec<Plan>,
     /// Which buffer the last GEMM in FP8 had its inputs in.
     pub(super) fp8_turn: usize,
+    /// Null unless the head has a vocabulary of its own.
+    pub(super) tokens_of_logits: Ptr<f32>,
     /// Set by `begin_states`.
     pub(super) state_plan: Option<StatePlan>,
 }
@@ -52,6 +54,7 @@ impl Step {
             positions: Ptr::NULL,
             plans: Vec::new(),
             fp8_turn: 0,
+            tokens_of_logits: Ptr::NULL,
             state_plan: None,
         }
     }
@@ -144,16 +147,21 @@ impl Cuda {
         self.step.has_graph.then_some(self.step.rows)
     }
 
-    /// Sends all of a step but its picks. Each of the two parts is a graph of its own.
-    pub(super) fn send_forward_pass(&mut self) {
+    /// Sends what a step has so far. If the step runs as a graph, each part that is sent is a graph of its own.
+    pub(super) fn send_launches(&mut self) {
         if self.fault.is_some() {
             return;
         }
         let bucket = self.graph_bucket();
         let queue = &mut self.reserved.as_mut().expect("the step has begun").queue;
         self.fault = queue.flush(&self.gpu, bucket).err();
+    }
+
+    /// Sends all of a step but its picks.
+    pub(super) fn send_forward_pass(&mut self) {
+        self.send_launches();
         // The picks need none of the tables so far, which would otherwise be sent again.
-        queue.clear_tables();
+        self.queue().clear_tables();
     }
 
     pub(super) fn end_step(&mut self, hidden: &Buffer, head: &Matrix, softcap: Option<f32>) {

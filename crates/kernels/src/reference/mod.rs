@@ -81,9 +81,12 @@ impl Reference {
         self.round(out);
     }
 
-    /// Ends the step. `logits` gives those of a row.
-    fn pick_all(&mut self, logits: impl Fn(usize) -> Vec<f32>) {
-        let picked: Vec<_> = self.batch.picks.iter().map(|wanted| pick(logits(wanted.row), wanted)).collect();
+    /// The result of each of the step's picks. `logits` gives those of a row.
+    fn pick_all(&self, logits: impl Fn(usize) -> Vec<f32>) -> Vec<Option<Picked>> {
+        self.batch.picks.iter().map(|wanted| pick(logits(wanted.row), wanted)).collect()
+    }
+
+    fn end_step(&mut self, picked: Vec<Option<Picked>>) {
         if !picked.is_empty() {
             self.last_picked = picked.iter().map(|picked| picked.as_ref().map(|picked| picked.token)).collect();
         }
@@ -455,11 +458,17 @@ impl Device for Reference {
     }
 
     fn submit(&mut self, hidden: &Self::Buffer, head: &Matrix) {
-        self.pick_all(|row| head.apply(&hidden[row]));
+        self.end_step(self.pick_all(|row| head.apply(&hidden[row])));
     }
 
     fn submit_softcapped(&mut self, hidden: &Self::Buffer, head: &Matrix, cap: f32) {
-        self.pick_all(|row| head.apply(&hidden[row]).into_iter().map(|logit| cap * (logit / cap).tanh()).collect());
+        let capped = |logit: f32| cap * (logit / cap).tanh();
+        self.end_step(self.pick_all(|row| head.apply(&hidden[row]).into_iter().map(capped).collect()));
+    }
+
+    fn submit_with_tokens(&mut self, hidden: &Self::Buffer, head: &Matrix, tokens: &Vec<f32>) {
+        let picked = self.pick_all(|row| head.apply(&hidden[row]));
+        self.end_step(Picked::with_tokens(picked, tokens));
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {

@@ -41,6 +41,8 @@ pub struct Counters {
     pub graph_captures: u64,
     /// Times that the host waited for work that had not run.
     pub round_trips: u64,
+    /// Those after which no kernel was left in the queue, so that a GPU would idle until the host gave it more.
+    pub drains: u64,
     /// What the kernels read from or wrote to global memory, as if there were no cache.
     pub bytes: u64,
 }

@@ -1,5 +1,6 @@
 //! Overlap and graphs beside penalties, grammars and drafts, and copies of KV that wait only once.
 
+use fastrand::Rng;
 use hilt_cuda_sim::Counters;
 use hilt_executor::kernels::check::Trial;
 use hilt_executor::kernels::{Device, Dtype, Heads, KvEntry, KvLayout};
@@ -8,8 +9,8 @@ use hilt_testkit::conformance::Outcome;
 use hilt_testkit::{tiny_model, updated};
 
 use super::gpu;
-use crate::draft_heads::{fixed, models_and_heads};
-use crate::overlap::{self, NGRAM, guided, overlapped_steps, penalized, repetitive, steps};
+use crate::draft_heads::{fixed, models_and_heads, random_request};
+use crate::overlap::{self, NGRAM, choosy, guided, overlapped_steps, penalized, repetitive, steps};
 use crate::support::prompt;
 use crate::{cache_tiers, later_families};
 
@@ -30,6 +31,7 @@ fn since(before: Counters) -> Counters {
         graph_launches: now.graph_launches - before.graph_launches,
         graph_captures: now.graph_captures - before.graph_captures,
         round_trips: now.round_trips - before.round_trips,
+        drains: now.drains - before.drains,
         ..Counters::default()
     }
 }
@@ -103,9 +105,10 @@ async fn steps_with_drafts_replay_graphs_which_change_no_result() {
         let (drafted, accepted) = outcome.metrics.drafts.totals();
         assert!(accepted > 20 && 2 * counters.graph_captures < counters.graph_launches, "{accepted} {counters:?}");
 
-        // A head has a step for each guess, and one after each of the model's.
+        // A head has a step for each guess, and one that only writes its KV at the end. After an n-gram the GPU is idle, so it is
+        // sent the step in two parts.
         let decoding = steps(&outcome).len() - 1;
-        let graphs = if config.draft_head.is_some() { 2 * decoding + drafted } else { decoding };
+        let graphs = if config.draft_head.is_some() { decoding + drafted + 1 } else { 2 * decoding };
         assert_eq!(counters.graph_launches, graphs as u64, "{model:?}");
     }
 }
@@ -119,6 +122,27 @@ async fn steps_overlap_while_one_sequence_among_many_drafts() {
 }
 
 #[tokio::test]
+async fn the_gpu_has_work_queued_at_every_wait_while_a_draft_head_guesses() {
+    let mut rejected = 0;
+    for (index, (model, _)) in models_and_heads(1).into_iter().enumerate() {
+        let (_, head) = models_and_heads(1 + index % 3).remove(index);
+        let run = async |overlap, request: &Request| {
+            let config = updated!(EngineConfig { overlap, draft_head: fixed(head.clone()), ..config() });
+            counted(&Engine::start(gpu(), &model, &config).unwrap(), request.clone()).await
+        };
+        let request = updated!(Request { max_tokens: 14, ..random_request(&mut Rng::with_seed(index as u64)) });
+        let (expected, waiting) = run(false, &request).await;
+        let (outcome, counters) = run(true, &request).await;
+        assert_eq!(outcome.ids(), expected.ids(), "{head:?}");
+        let (drafted, accepted) = outcome.metrics.drafts.totals();
+        rejected += drafted - accepted;
+        // Only the end of the reply leaves it nothing to do.
+        assert!(counters.drains <= 2 && waiting.drains > drafted as u64, "{head:?}: {counters:?}, {waiting:?}");
+    }
+    assert!(rejected > 10, "{rejected}");
+}
+
+#[tokio::test]
 async fn a_draft_head_follows_steps_that_overlap() {
     let (model, head) = models_and_heads(3).remove(0);
     let run = async |overlap| {
@@ -129,7 +153,7 @@ async fn a_draft_head_follows_steps_that_overlap() {
         let reply = Outcome::of(&engine, first.clone()).await.unwrap();
         assert_eq!(overlapped_steps(&reply).is_empty(), !overlap);
         let prompt = [&first.prompt[..], &reply.ids()].concat().into();
-        let next = Outcome::of(&engine, updated!(Request { prompt, max_tokens: 12, ..penalized(1) })).await.unwrap();
+        let next = Outcome::of(&engine, updated!(Request { prompt, max_tokens: 12, ..choosy(1) })).await.unwrap();
         assert!(next.metrics.cached_tokens > first.prompt.len());
         (next.tokens, next.metrics.drafts)
     };

@@ -1,6 +1,7 @@
 //! Spends what a step has left on draft tokens.
 
 use super::{Budget, Chunk, Scheduler, Sequence, SequenceId};
+use crate::engine::draft::Draft;
 
 /// What a planned step has not used.
 struct Leftovers {
@@ -31,7 +32,7 @@ impl<T> Scheduler<T> {
         &mut self,
         chunks: &mut [Chunk],
         mut budget: Budget,
-        propose: impl FnOnce(&[(&Sequence<T>, usize)]) -> Result<Vec<Vec<u32>>, E>,
+        propose: impl FnOnce(&[(&Sequence<T>, usize)]) -> Result<Vec<Draft>, E>,
     ) -> Result<(), E> {
         for chunk in &*chunks {
             budget.spend(&chunk.positions);

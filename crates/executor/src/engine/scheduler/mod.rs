@@ -26,6 +26,7 @@ pub use self::rank::QueuePolicy;
 use self::rank::{Rank, Urgency};
 pub(crate) use self::sequence::Sequence;
 use super::cache::{Import, KvManager};
+use super::draft::Draft;
 use crate::{Request, Status};
 
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +46,7 @@ pub(crate) struct Chunk {
     pub(crate) sequence: usize,
     pub(crate) positions: Range<usize>,
     /// Guesses at the tokens after those, each of which takes a row too.
-    pub(crate) draft: Vec<u32>,
+    pub(crate) draft: Draft,
 }
 
 impl Chunk {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::{Budget, Chunk, Scheduler, Sequence};
+use crate::engine::draft::Draft;
 
 impl<T> Scheduler<T> {
     /// Plans the next step, which must be submitted before this is called again.
@@ -79,7 +80,7 @@ impl<T> Scheduler<T> {
                     continue;
                 }
                 *background_rows -= usize::from(is_background);
-                chunks.push(Chunk { sequence: index, positions, draft: Vec::new() });
+                chunks.push(Chunk { sequence: index, positions, draft: Draft::default() });
             }
             index += 1;
         }
@@ -123,7 +124,7 @@ impl<T> Scheduler<T> {
                 rows_left -= positions.len();
                 least_len = 0;
                 budget.spend(&positions);
-                chunks.push(Chunk { sequence: index, positions, draft: Vec::new() });
+                chunks.push(Chunk { sequence: index, positions, draft: Draft::default() });
             }
         }
     }

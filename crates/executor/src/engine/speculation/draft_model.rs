@@ -5,7 +5,7 @@ use hilt_kernels::{Device, DeviceError, Input, Pick, Picked, Select, Sequence};
 use super::chain::{Chain, Drafting, Guesser};
 use super::draft_cache::DraftCache;
 use super::payoff::Payoff;
-use super::{DraftInput, HeadRunner, Load, Proposer};
+use super::{Draft, DraftInput, HeadRunner, Load, Proposer};
 use crate::engine::cache::KvManager;
 use crate::engine::runner::ModelRunner;
 use crate::engine::sizes::Sizes;
@@ -41,7 +41,7 @@ impl<D: Device> Proposer for DraftProposer<D> {
         sequences: &[DraftInput<'_>],
         load: Load,
         _: &mut dyn HeadRunner,
-    ) -> Result<Vec<Vec<u32>>, DeviceError> {
+    ) -> Result<Vec<Draft>, DeviceError> {
         let payoff = self.chain.begin_step(sequences, load);
         let active = self.choose(sequences, &payoff);
         self.chain.draft(&mut self.model, active, sequences.len(), &payoff)
@@ -105,14 +105,14 @@ impl<D: Device> DraftProposer<D> {
 }
 
 impl<D: Device> Guesser for Model<D> {
-    fn step(&mut self, active: &[Drafting<'_>], drafts: &[Vec<u32>]) -> Result<Vec<Option<Picked>>, DeviceError> {
+    fn step(&mut self, active: &[Drafting<'_>], drafts: &[Draft]) -> Result<Vec<Option<Picked>>, DeviceError> {
         let vocab = self.vocab;
         let has_caught_up = |drafting: &Drafting<'_>| drafting.positions.end >= drafting.input.tokens.len();
         let mut step = Step::default();
         let batch = &mut step.batch;
         for drafting in active {
             let Drafting { input, positions, .. } = drafting;
-            let draft = &drafts[drafting.index];
+            let draft = &drafts[drafting.index].tokens;
             let tokens = match draft.last() {
                 Some(guess) => std::slice::from_ref(guess),
                 None => &input.tokens[positions.clone()],
@@ -157,7 +157,11 @@ mod tests {
     struct NoHead;
 
     impl HeadRunner for NoHead {
-        fn run_head(&mut self, _: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError> {
+        fn submit_head(&mut self, _: HeadStep) {
+            unreachable!("a draft model has a runner of its own")
+        }
+
+        fn wait_for_head(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
             unreachable!("a draft model has a runner of its own")
         }
     }
@@ -183,7 +187,7 @@ mod tests {
             let drafts = proposer
                 .propose(&[greedy_input(0, &tokens)], Load { rows: 1, row_cost: 1, cost }, &mut NoHead)
                 .unwrap();
-            tokens.extend(drafts[0].iter().map(|&guess| actual(guess)));
+            tokens.extend(drafts[0].tokens.iter().map(|&guess| actual(guess)));
             tokens.push(2);
             steps += drafts[0].len();
         }

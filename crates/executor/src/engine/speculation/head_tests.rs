@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use hilt_kernels::{Cpu, Device, DeviceError, Dtype, Isa, Picked, Reference};
 use serde::Deserialize;
 
-use super::{Computed, DraftInput, HeadRunner, Load, Proposer};
+use super::{Computed, Draft, DraftInput, Guessing, HeadRunner, Load, Proposer};
 use crate::model::{self, HeadStep};
 use crate::{DraftHead, Engine, EngineConfig, Event, Executor, FinishReason, Metrics, Request, Sampling};
 
@@ -23,9 +23,6 @@ const HEADS: [(&str, Option<&str>); 7] = [
 ];
 const DRAFT_LEN: usize = 4;
 
-/// Each token with its logprob.
-type Draft = Vec<(u32, f32)>;
-
 #[derive(Deserialize)]
 struct Expected {
     cases: Vec<Case>,
@@ -36,8 +33,8 @@ struct Case {
     prompt: Vec<u32>,
     logit_bias: Vec<(u32, f32)>,
     output: Vec<u32>,
-    /// The draft that follows each token of the output.
-    drafts: Vec<Draft>,
+    /// The draft that follows each token of the output: each guess with its logprob.
+    drafts: Vec<Vec<(u32, f32)>>,
 }
 
 /// A draft that was made.
@@ -45,25 +42,31 @@ struct Record {
     id: u64,
     tokens: Vec<u32>,
     draft: Draft,
+    /// The results of the head's steps for it. The first has every sequence's first guess, and so on.
+    steps: Vec<Vec<Option<Picked>>>,
 }
 
 /// Notes all that a proposer guesses.
 struct Recorder {
     proposer: Box<dyn Proposer>,
     records: Arc<Mutex<Vec<Record>>>,
+    /// Those whose last guess may not have been read.
+    latest: Vec<Record>,
 }
 
-/// Notes the logprob of each pick, in order.
+/// Notes the results of each step.
 struct RecordingRunner<'a> {
     runner: &'a mut dyn HeadRunner,
-    logprobs: Vec<f32>,
+    steps: Vec<Vec<Option<Picked>>>,
 }
 
 impl HeadRunner for RecordingRunner<'_> {
-    fn run_head(&mut self, step: HeadStep) -> Result<Vec<Option<Picked>>, DeviceError> {
-        let picks = self.runner.run_head(step)?;
-        self.logprobs.extend(picks.iter().map(|pick| pick.as_ref().unwrap().logprob.unwrap()));
-        Ok(picks)
+    fn submit_head(&mut self, step: HeadStep) {
+        self.runner.submit_head(step);
+    }
+
+    fn wait_for_head(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
+        Ok(self.steps.push_mut(self.runner.wait_for_head()?).clone())
     }
 }
 
@@ -73,39 +76,46 @@ impl Proposer for Recorder {
         sequences: &[DraftInput<'_>],
         load: Load,
         runner: &mut dyn HeadRunner,
-    ) -> Result<Vec<Vec<u32>>, DeviceError> {
-        let mut runner = RecordingRunner { runner, logprobs: Vec::new() };
+    ) -> Result<Vec<Draft>, DeviceError> {
+        let mut runner = RecordingRunner { runner, steps: Vec::new() };
         let drafts = self.proposer.propose(sequences, load, &mut runner)?;
-        // The head's first step has every sequence's first guess, and so on.
-        let mut logprobs = runner.logprobs.into_iter();
-        let mut scored = vec![Draft::new(); drafts.len()];
-        for depth in 0..DRAFT_LEN {
-            for (draft, scored) in drafts.iter().zip(&mut scored) {
-                scored.extend(draft.get(depth).map(|&token| (token, logprobs.next().unwrap())));
-            }
-        }
-        for (input, draft) in sequences.iter().zip(scored).filter(|(_, draft)| !draft.is_empty()) {
-            self.records.lock().unwrap().push(Record { id: input.id, tokens: input.tokens.to_vec(), draft });
+        for (input, draft) in sequences.iter().zip(drafts.clone()).filter(|(_, draft)| !draft.is_empty()) {
+            self.latest.push(Record {
+                id: input.id,
+                tokens: input.tokens.to_vec(),
+                draft,
+                steps: runner.steps.clone(),
+            });
         }
         Ok(drafts)
     }
 
+    fn read_pending_guesses(&mut self, runner: &mut dyn HeadRunner) -> Result<Vec<Option<Picked>>, DeviceError> {
+        let picks = self.proposer.read_pending_guesses(runner)?;
+        for mut record in self.latest.drain(..) {
+            record.draft.resolve(&picks);
+            record.steps.push(picks.clone());
+            self.records.lock().unwrap().push(record);
+        }
+        Ok(picks)
+    }
+
     fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, load: Load) -> f64 {
-        // Where steps may overlap, this makes half of them do so. Later drafts then depend on what the head wrote meanwhile.
+        // Where steps may overlap, this makes half of them run ahead. Later drafts then depend on what the head wrote meanwhile.
         let is_pausing = input.tokens.len() % 16 < 8;
         if is_pausing { 0.0 } else { self.proposer.expected_gain(input, sequences, load) }
     }
 
-    fn needs_idle_model(&self) -> bool {
-        self.proposer.needs_idle_model()
+    fn guessing(&self) -> Guessing {
+        self.proposer.guessing()
     }
 
     fn lookahead(&self) -> usize {
         self.proposer.lookahead()
     }
 
-    fn observe(&mut self, computed: &[Computed<'_>], runner: &mut dyn HeadRunner) -> Result<(), DeviceError> {
-        self.proposer.observe(computed, runner)
+    fn observe(&mut self, computed: &[Computed<'_>], runner: &mut dyn HeadRunner) {
+        self.proposer.observe(computed, runner);
     }
 }
 
@@ -138,7 +148,7 @@ impl Bench {
         let config = EngineConfig { draft_head: Some(DraftHead { adapts_length: false, ..head }), ..config };
         let (model, checkpoint) = model::open(&fixture(target.unwrap_or(name))).unwrap();
         let records = Arc::new(Mutex::new(Vec::new()));
-        let record = |proposer| Box::new(Recorder { proposer, records: records.clone() }) as _;
+        let record = |proposer| Box::new(Recorder { proposer, records: records.clone(), latest: Vec::new() }) as _;
         let engine = Engine::load_with(device, &model, &checkpoint, &config, record).unwrap();
         let Expected { cases } = model::read_json(&fixture(name).join("expected.json")).unwrap();
         Self { name, engine, cases, records, sent: Vec::new() }
@@ -150,13 +160,14 @@ impl Bench {
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         let metrics = runtime.block_on(self.generate(cases));
         let records = std::mem::take(&mut *self.records.lock().unwrap());
-        for Record { id, tokens, draft } in &records {
+        for Record { id, tokens, draft, steps } in &records {
             let case = &self.cases[self.sent[*id as usize - 1]];
             let expected = &case.drafts[tokens.len() - case.prompt.len() - 1];
-            let is_close =
-                |(got, expected): (&(u32, f32), &(u32, f32))| got.0 == expected.0 && (got.1 - expected.1).abs() < 0.002;
-            let name = self.name;
-            assert!(draft.iter().zip(expected).all(is_close), "{name} at {}: {draft:?} for {expected:?}", tokens.len());
+            for ((&guess, picks), &(token, logprob)) in draft.tokens.iter().zip(steps).zip(expected) {
+                let is_close = |pick: &Picked| pick.token == token && (pick.logprob.unwrap() - logprob).abs() < 0.002;
+                let is_right = guess == token && picks.iter().flatten().any(is_close);
+                assert!(is_right, "{} at {}: {draft:?} from {picks:?} for {expected:?}", self.name, tokens.len());
+            }
         }
         (metrics, records.iter().filter(|record| record.draft.len() == DRAFT_LEN).count())
     }
@@ -207,13 +218,21 @@ fn guesses_match_the_reference_after_right_and_wrong_drafts_and_after_a_prefix_h
 #[test]
 fn guesses_match_the_reference_in_batches_with_chunks_and_preemptions() {
     for head in HEADS {
-        for (enable_block_reuse, kv_max_tokens, max_num_tokens) in [(true, 160, 23), (false, 200, 200)] {
+        let settings =
+            [(true, 160, 23, false), (false, 200, 200, false), (true, 160, 23, true), (false, 200, 200, true)];
+        for (enable_block_reuse, kv_max_tokens, max_num_tokens, overlap) in settings {
             let kv_max_tokens = Some(kv_max_tokens);
-            let config = EngineConfig { enable_block_reuse, kv_max_tokens, max_num_tokens, ..roomy() };
+            let config = EngineConfig { enable_block_reuse, kv_max_tokens, max_num_tokens, overlap, ..roomy() };
             let mut bench = Bench::start(cpu(), head, config);
             let (_, full_drafts) = bench.run(&[0, 1, 0, 1, 1, 0]);
             let preemptions = bench.engine.status().preemptions;
-            assert!(full_drafts > 30 && preemptions > 0, "{}: {full_drafts} drafts, {preemptions} preemptions", head.0);
+            // The recorder withholds half the drafts under overlap.
+            let least = if overlap { 15 } else { 30 };
+            assert!(
+                full_drafts > least && preemptions > 0,
+                "{}: {full_drafts} drafts, {preemptions} preemptions",
+                head.0
+            );
         }
     }
 }

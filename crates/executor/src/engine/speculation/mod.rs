@@ -16,12 +16,13 @@ mod payoff;
 
 use std::ops::Range;
 
-use hilt_kernels::{DeviceError, Draw};
+use hilt_kernels::{DeviceError, Draw, Picked};
 
 pub(super) use self::draft_head::HeadProposer;
 pub(super) use self::draft_model::{DraftProposer, Vocabs};
-pub(super) use self::pace::Pace;
+pub(super) use self::pace::{Guessing, Pace};
 use super::cache::SequenceKv;
+use super::draft::Draft;
 pub(super) use super::runner::HeadRunner;
 use super::step_cost::StepCost;
 
@@ -34,15 +35,21 @@ pub(crate) trait Proposer: Send {
         sequences: &[DraftInput<'_>],
         load: Load,
         runner: &mut dyn HeadRunner,
-    ) -> Result<Vec<Vec<u32>>, DeviceError>;
+    ) -> Result<Vec<Draft>, DeviceError>;
 
-    /// About how many tokens a sequence would gain from a draft in its next step, which will have this many `sequences`. The token
-    /// that the draft would follow is still in flight, and is not among the input's.
+    /// About how many tokens a sequence would gain from a draft in its next step, in which this many `sequences` could have one. The
+    /// token that the draft would follow is still in flight, and is not among the input's.
     fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, load: Load) -> f64;
 
-    /// Whether it can guess only while none of the model's steps is in flight.
-    fn needs_idle_model(&self) -> bool {
-        false
+    /// How its work fits in with the model's steps.
+    fn guessing(&self) -> Guessing {
+        Guessing::Independent
+    }
+
+    /// Gives the results of the step that its latest drafts have their pending guesses in. This follows each of the model's steps
+    /// as soon as that has been submitted.
+    fn read_pending_guesses(&mut self, _runner: &mut dyn HeadRunner) -> Result<Vec<Option<Picked>>, DeviceError> {
+        Ok(Vec::new())
     }
 
     /// How many positions past a sequence's tokens it may write in the model's KV pool while it guesses.
@@ -51,9 +58,7 @@ pub(crate) trait Proposer: Send {
     }
 
     /// Tells it what the model's step computes, before the model's next step, and before any of those blocks are copied or given back.
-    fn observe(&mut self, _computed: &[Computed<'_>], _runner: &mut dyn HeadRunner) -> Result<(), DeviceError> {
-        Ok(())
-    }
+    fn observe(&mut self, _computed: &[Computed<'_>], _runner: &mut dyn HeadRunner) {}
 
     /// Tells it that a sequence has ended.
     fn forget(&mut self, _id: u64) {}
@@ -104,13 +109,23 @@ pub(crate) struct Computed<'a> {
     pub(crate) positions: Range<usize>,
     /// The row that the first of them had in the step.
     pub(crate) first_row: usize,
-    /// Set if the step is still in flight, to its picks that draw the tokens after `tokens`.
-    pub(crate) pending_draws: Option<Range<usize>>,
+    /// Set if the step is still in flight.
+    pub(crate) pending: Option<PendingDraws<'a>>,
+}
+
+/// How a step in flight goes on from a sequence's tokens.
+pub(crate) struct PendingDraws<'a> {
+    /// Its picks that draw the next tokens, one for each of the sequence's last rows.
+    pub(crate) picks: Range<usize>,
+    /// The guesses that those check.
+    pub(crate) draft: &'a [u32],
+    /// Set if the sequence is to have a draft in its next step.
+    pub(crate) next_draft: Option<DraftInput<'a>>,
 }
 
 /// How a sequence's next tokens will be drawn.
 pub(crate) trait Draws {
-    /// The draw for the token that follows its tokens and then these guesses.
+    /// The draw for the token that follows its tokens and then these guesses. Any that is unknown has no penalty.
     fn after(&self, guesses: &[u32]) -> Draw;
     fn is_greedy(&self) -> bool;
     /// Whether this token would end it.

@@ -2,7 +2,7 @@
 
 use hilt_kernels::DeviceError;
 
-use super::{DraftInput, HeadRunner, Load, Proposer};
+use super::{Draft, DraftInput, HeadRunner, Load, Proposer};
 use crate::engine::speculation_config::NGram;
 
 /// A match is followed no further back than this.
@@ -14,8 +14,11 @@ impl Proposer for NGram {
         sequences: &[DraftInput<'_>],
         load: Load,
         _: &mut dyn HeadRunner,
-    ) -> Result<Vec<Vec<u32>>, DeviceError> {
-        Ok(sequences.iter().map(|sequence| self.draft(sequence.tokens, sequence.max_len, load.row_cost)).collect())
+    ) -> Result<Vec<Draft>, DeviceError> {
+        Ok(sequences
+            .iter()
+            .map(|sequence| self.draft(sequence.tokens, sequence.max_len, load.row_cost).into())
+            .collect())
     }
 
     /// There is a long draft only if the match so far goes on through the token in flight.

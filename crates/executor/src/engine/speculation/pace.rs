@@ -1,13 +1,25 @@
 //! Decides whether drafts are worth giving up overlap for.
 //!
 //! A draft is made from a sequence's newest token, so it cannot be made while that token is in flight. Either the step is waited
-//! for and the device idles, or the sequence sits out the next step, or it runs ahead without a draft.
+//! for and the device idles, or the sequence sits out the next step, or it runs ahead without a draft. Only a pipelined proposer
+//! has no such price, since its own steps are in flight meanwhile.
 
 /// The share of a step's time that the device is taken to idle for, when the step is waited for.
 const IDLE_SHARE: f64 = 0.125;
 
 /// The tokens that a sequence is expected to gain from its next draft. `None` if it cannot have one.
 pub(crate) type Gain = Option<f64>;
+
+/// How a proposer's work fits in with the model's steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Guessing {
+    /// It can guess for any sequence whose tokens are known, also while the model runs.
+    Independent,
+    /// It can guess only after a step that was waited for.
+    AfterWaiting,
+    /// It starts guessing right behind the model's step, and its last step is in flight while the model's next is submitted.
+    Pipelined,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pace {
@@ -20,14 +32,20 @@ pub(crate) enum Pace {
 }
 
 impl Pace {
-    /// The pace for the sequences that a step is drawing for. It is waited for only if most of them gain by that, and so does
-    /// the whole. So one request with drafts never takes overlap from the others.
-    pub(crate) fn choose(gains: &[Gain], can_sit_out: bool) -> Self {
+    /// The pace for the sequences that a step is drawing for. The device is left idle only if most of them gain by that, and so
+    /// does the whole. So one request with drafts never takes overlap from the others.
+    pub(crate) fn choose(gains: &[Gain], guessing: Guessing) -> Self {
+        if guessing == Guessing::Pipelined {
+            // Those that cannot draft mostly have grammars, whose masks get more time when they run ahead.
+            let can_half_draft = 2 * gains.iter().flatten().count() >= gains.len();
+            let does_any_gain = gains.iter().flatten().any(|&gain| gain > 0.0);
+            return if can_half_draft && does_any_gain { Self::Wait } else { Self::RunAhead };
+        }
         // A single stream has nobody to hold up, and an estimate could only cost it a draft.
         if let [Some(_)] = gains {
             return Self::Wait;
         }
-        let overlapping = if can_sit_out { Self::SitOut } else { Self::RunAhead };
+        let overlapping = if guessing == Guessing::Independent { Self::SitOut } else { Self::RunAhead };
         let rate = |pace: Self| gains.iter().map(|&gain| pace.tokens_per_step(gain)).sum::<f64>();
         let gains_by_waiting = |gain: &&Gain| Self::Wait.tokens_per_step(**gain) > overlapping.tokens_per_step(**gain);
         let is_for_most = 2 * gains.iter().filter(gains_by_waiting).count() > gains.len();
@@ -56,15 +74,23 @@ impl Pace {
 
 #[cfg(test)]
 mod tests {
+    use super::Guessing::*;
     use super::*;
 
     #[test]
+    fn a_pipelined_proposer_guesses_if_any_sequence_gains_and_half_could() {
+        assert_eq!(Pace::choose(&[None, Some(0.0), Some(0.1)], Pipelined), Pace::Wait);
+        assert_eq!(Pace::choose(&[Some(0.0)], Pipelined), Pace::RunAhead);
+        assert_eq!(Pace::choose(&[None, None, Some(3.0)], Pipelined), Pace::RunAhead);
+    }
+
+    #[test]
     fn a_step_is_waited_for_if_it_has_one_stream_or_most_gain_more_from_drafts_than_from_overlap() {
-        assert_eq!(Pace::choose(&[Some(0.0)], true), Pace::Wait);
-        assert_eq!(Pace::choose(&[Some(1.5); 64], true), Pace::Wait);
-        assert_eq!(Pace::choose(&[Some(3.0), Some(0.5), None], true), Pace::Wait);
+        assert_eq!(Pace::choose(&[Some(0.0)], Independent), Pace::Wait);
+        assert_eq!(Pace::choose(&[Some(1.5); 64], Independent), Pace::Wait);
+        assert_eq!(Pace::choose(&[Some(3.0), Some(0.5), None], Independent), Pace::Wait);
         for gains in [&[][..], &[None], &[Some(0.1); 2]] {
-            assert_eq!(Pace::choose(gains, true), Pace::SitOut);
+            assert_eq!(Pace::choose(gains, Independent), Pace::SitOut);
             assert!(!gains.iter().any(|&gain| Pace::SitOut.allows_draft(gain)));
         }
     }
@@ -73,7 +99,10 @@ mod tests {
     fn one_sequence_among_others_sits_out_for_its_draft_if_it_can() {
         for others in [1, 3, 31] {
             let gains = [vec![Some(3.0)], vec![Some(0.0); others]].concat();
-            assert_eq!([true, false].map(|can| Pace::choose(&gains, can)), [Pace::SitOut, Pace::RunAhead]);
+            assert_eq!(
+                [Independent, AfterWaiting].map(|guessing| Pace::choose(&gains, guessing)),
+                [Pace::SitOut, Pace::RunAhead]
+            );
         }
         assert_eq!([Pace::SitOut, Pace::RunAhead].map(|pace| pace.allows_draft(Some(3.0))), [true, false]);
     }

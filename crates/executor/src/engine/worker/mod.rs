@@ -18,7 +18,7 @@ use super::offload::Offloader;
 use super::request_state::RequestState;
 use super::runner::ModelRunner;
 use super::scheduler::{Chunk, Scheduler, Sequence};
-use super::speculation::{Load, Proposer};
+use super::speculation::{Guessing, Load, Proposer};
 use super::stats::SharedStats;
 use super::step_budget::StepBudget;
 use super::step_cost::StepCost;
@@ -189,15 +189,21 @@ impl<D: Device> Worker<D> {
         let submitted = if chunks.is_empty() { None } else { Some(self.submit(chunks)) };
         if let Some(earlier) = std::mem::replace(&mut self.in_flight, submitted) {
             self.complete(&earlier)?;
-            self.submit_deferred_picks();
         }
+        self.read_pending_guesses()?;
+        self.submit_deferred_picks();
         if let Some(step) = self.in_flight.take() {
             if self.should_overlap(&step) {
-                self.run_ahead(&step)?;
+                self.show_proposer_in_flight(&step);
+                self.run_ahead(&step);
                 self.in_flight = Some(step);
+            } else if self.proposer.as_ref().is_some_and(|proposer| proposer.guessing() == Guessing::Pipelined) {
+                // The proposer's steps keep the device busy while this one is read and the next is planned.
+                self.show_proposer_in_flight(&step);
+                self.complete(&step)?;
             } else {
                 let taken = self.complete(&step)?;
-                self.show_proposer(&taken)?;
+                self.show_proposer(&taken);
             }
         }
         // An export comes last, since a draft head must have written its layer of the blocks.
@@ -256,13 +262,13 @@ impl<D: Device> Worker<D> {
     }
 
     /// Tells the proposer what was kept of these chunks. Their step was waited for, so their sequences have not moved.
-    fn show_proposer(&mut self, chunks: &[&SubmittedChunk]) -> Result<(), DeviceError> {
-        let Some(proposer) = &mut self.proposer else { return Ok(()) };
+    fn show_proposer(&mut self, chunks: &[&SubmittedChunk]) {
+        let Some(proposer) = &mut self.proposer else { return };
         let mut computed = Vec::with_capacity(chunks.len());
         for SubmittedChunk { chunk, first_row, .. } in chunks {
             computed.push(self.scheduler.sequence(chunk).computed(chunk, *first_row));
         }
-        proposer.observe(&computed, &mut self.runner)
+        proposer.observe(&computed, &mut self.runner);
     }
 }
 

@@ -4,7 +4,8 @@
 //! |---|---|
 //! | Usually | Runs ahead. A placeholder stands for the token, which the device passes on |
 //! | With penalties or a grammar | Runs ahead too, but its draw is deferred until the host has the token |
-//! | With a draft, or about to have one | Sits out, unless the step in flight is waited for. [`Pace`] decides that |
+//! | About to have a draft from a draft head | Is planned once the step has been read, while the head's steps are in flight |
+//! | With any other draft, or about to have one | Sits out, unless the step in flight is waited for. [`Pace`] decides that |
 //!
 //! A sequence that turns out to have stopped has one row too many, whose result is dropped.
 
@@ -14,7 +15,7 @@ use hilt_kernels::{Device, DeviceError};
 
 use super::Worker;
 use super::step::{SubmittedChunk, SubmittedStep};
-use crate::engine::speculation::Pace;
+use crate::engine::speculation::{Draws, Pace};
 
 impl SubmittedStep {
     /// The chunks that will give their sequences a token.
@@ -24,6 +25,16 @@ impl SubmittedStep {
 }
 
 impl<D: Device> Worker<D> {
+    /// Fills in the last guesses of the drafts in flight. The device had those from the draft head's step just before.
+    pub(super) fn read_pending_guesses(&mut self) -> Result<(), DeviceError> {
+        let Some(proposer) = &mut self.proposer else { return Ok(()) };
+        let picks = proposer.read_pending_guesses(&mut self.runner)?;
+        for submitted in self.in_flight.iter_mut().flat_map(|step| &mut step.chunks) {
+            submitted.chunk.draft.resolve(&picks);
+        }
+        Ok(())
+    }
+
     /// Gives the step in flight the draws that had to wait for the step before it, which has just been read.
     ///
     /// The device is busy with the forward pass meanwhile. A row whose token mask does not come in that time is taken back, so a
@@ -39,7 +50,7 @@ impl<D: Device> Worker<D> {
                 continue;
             }
             if sequence.state.wait_for_mask(deadline) {
-                draws.push((submitted.draws.start, sequence.next_draw()));
+                draws.push((submitted.draws.end - 1, sequence.after(&submitted.chunk.draft.tokens)));
             } else {
                 sequence.take_back_row();
                 submitted.is_taken_back = true;
@@ -73,27 +84,30 @@ impl<D: Device> Worker<D> {
     fn choose_drafters(&mut self, step: &SubmittedStep) -> bool {
         let load = self.load(step.chunks.iter().map(|submitted| &submitted.chunk));
         let Some(proposer) = &self.proposer else { return false };
-        let gain_of = |submitted: &SubmittedChunk| {
-            let input = self.scheduler.sequence(&submitted.chunk).next_draft_input()?;
-            Some(proposer.expected_gain(&input, step.chunks.len(), load))
-        };
-        let gains: Vec<_> = step.drawing().map(gain_of).collect();
-        let pace = Pace::choose(&gains, !proposer.needs_idle_model());
+        let input_of = |submitted: &SubmittedChunk| self.scheduler.sequence(&submitted.chunk).next_draft_input();
+        let inputs: Vec<_> = step.drawing().map(input_of).collect();
+        let drafters = inputs.iter().flatten().count();
+        let gains: Vec<_> =
+            inputs.iter().map(|input| Some(proposer.expected_gain(input.as_ref()?, drafters, load))).collect();
+        let pace = Pace::choose(&gains, proposer.guessing());
         for (submitted, gain) in step.drawing().zip(gains) {
             self.scheduler.running()[submitted.chunk.sequence].state.wants_draft = pace.allows_draft(gain);
         }
         pace == Pace::Wait
     }
 
-    /// Readies the sequences of a step that stays in flight for the planning of the next.
-    pub(super) fn run_ahead(&mut self, step: &SubmittedStep) -> Result<(), DeviceError> {
-        if let Some(proposer) = &mut self.proposer {
-            let in_flight = |SubmittedChunk { chunk, first_row, draws, .. }: &SubmittedChunk| {
-                self.scheduler.sequence(chunk).computing(chunk, *first_row, draws.clone())
-            };
-            let computing: Vec<_> = step.chunks.iter().filter_map(in_flight).collect();
-            proposer.observe(&computing, &mut self.runner)?;
+    /// Tells the proposer what a step computes, before that step has been read.
+    pub(super) fn show_proposer_in_flight(&mut self, step: &SubmittedStep) {
+        let Some(proposer) = &mut self.proposer else { return };
+        let mut computing = Vec::with_capacity(step.chunks.len());
+        for SubmittedChunk { chunk, first_row, draws, .. } in &step.chunks {
+            computing.extend(self.scheduler.sequence(chunk).computing(chunk, *first_row, draws.clone()));
         }
+        proposer.observe(&computing, &mut self.runner);
+    }
+
+    /// Readies the sequences of a step that stays in flight for the planning of the next.
+    pub(super) fn run_ahead(&mut self, step: &SubmittedStep) {
         for SubmittedChunk { chunk, draws, .. } in step.drawing() {
             let sequence = &mut self.scheduler.running()[chunk.sequence];
             sequence.begin_draw();
@@ -103,6 +117,5 @@ impl<D: Device> Worker<D> {
                 sequence.push_placeholder(draws.start, sequence.state.is_guided());
             }
         }
-        Ok(())
     }
 }

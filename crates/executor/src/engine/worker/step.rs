@@ -35,7 +35,7 @@ pub(super) struct SubmittedChunk {
     /// Where its rows begin in the step.
     pub(super) first_row: usize,
     is_prefill: bool,
-    /// Whether its draw depends on a token of the step before.
+    /// Whether its last draw depends on a token that the step before has yet to give.
     pub(super) is_deferred: bool,
     /// Whether its row is to be computed again, since its token mask came too late.
     pub(super) is_taken_back: bool,
@@ -70,7 +70,7 @@ impl<D: Device> Worker<D> {
                 draws: first_draw..picks.len(),
                 first_row,
                 is_prefill: !sequence.is_decoding(&chunk),
-                is_deferred: sequence.must_defer_draw(),
+                is_deferred: sequence.must_defer_draw(&chunk),
                 is_taken_back: false,
                 chunk,
             });

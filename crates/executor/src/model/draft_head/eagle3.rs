@@ -110,6 +110,8 @@ impl HeadSpec {
         let to_vocab = |offsets: Vec<i64>| DraftVocab::from_offsets(&offsets, model.vocab);
         let vocab = offsets.map(to_vocab).transpose().map_err(does_not_fit)?;
         let has_lm_head = checkpoint.has_matrix("lm_head") || head.vocab < model.vocab;
+        // The logits of the model's own output head are its tokens.
+        let vocab = vocab.filter(|_| has_lm_head);
 
         let embeddings = has_embeddings.then_some(model.vocab);
         let has_fc = taps != [Tap::FinalNorm];

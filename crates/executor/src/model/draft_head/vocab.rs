@@ -27,8 +27,9 @@ impl DraftVocab {
         Ok(Self { tokens, logits })
     }
 
-    pub(crate) fn token_of(&self, logit: u32) -> u32 {
-        self.tokens[logit as usize]
+    /// The token of each logit, as a device takes them. Any id below 2²⁴ is exact.
+    pub(crate) fn tokens(&self) -> Vec<f32> {
+        self.tokens.iter().map(|&token| token as f32).collect()
     }
 
     /// Turns a draw from the model's logits into one from the head's.

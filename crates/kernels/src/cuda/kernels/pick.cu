@@ -160,8 +160,9 @@ KERNEL(MAX_THREADS, 1) pick(Picks p) {
     u32 token = NONE;
     if (!row.fold([](u32, f32 logit) { return !isfinite(logit); }, Max())) token = task.given != NONE ? task.given : draw(row, task);
     if (threadIdx.x == 0) {
-        task.result[0] = token;
-        p.picked[blockIdx.x] = token == NONE ? 0 : token;
+        u32 reported = token != NONE && p.tokens ? u32(p.tokens[token]) : token;
+        task.result[0] = reported;
+        p.picked[blockIdx.x] = reported == NONE ? 0 : reported;
     }
     if (token == NONE || task.top == NONE) return;
 

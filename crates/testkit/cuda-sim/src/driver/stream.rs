@@ -139,7 +139,11 @@ impl Device {
             return Err((Code::CapturedEvent, "the event was recorded during a capture".into()));
         };
         let own = self.stream(stream)?;
-        own.counters.round_trips += u64::from(own.done < end);
+        if own.done < end {
+            own.counters.round_trips += 1;
+            let mut later = own.pending.iter().skip(end - own.done);
+            own.counters.drains += u64::from(!later.any(|work| matches!(work, Work::Launch(_))));
+        }
         while self.streams[stream].done < end {
             let work = self.streams[stream].pending.pop_front().expect("it was recorded");
             self.streams[stream].done += 1;

@@ -154,7 +154,8 @@ impl Bench {
             let Ok(()) = self.scheduler.add_drafts::<std::convert::Infallible>(&mut chunks, budget, |candidates| {
                 let mut draft = |&(sequence, room): &(&Sequence<Owner>, usize)| {
                     let next = sequence.tokens.len()..sequence.state.goal - 1;
-                    next.take(rng.usize(0..=room)).map(|at| at as u32 % 2 + u32::from(rng.u8(..5) == 0)).collect()
+                    let guesses = next.take(rng.usize(0..=room)).map(|at| at as u32 % 2 + u32::from(rng.u8(..5) == 0));
+                    Vec::from_iter(guesses).into()
                 };
                 Ok(candidates.iter().map(&mut draft).collect())
             });
@@ -167,7 +168,8 @@ impl Bench {
             let sequence = &mut self.scheduler.running[chunk.sequence];
             if chunk.positions.end == sequence.tokens.len() {
                 let truth = (chunk.positions.end..).map(|at| at as u32 % 2);
-                let accepted = truth.clone().zip(&chunk.draft).take_while(|(token, guess)| token == *guess).count();
+                let accepted =
+                    truth.clone().zip(&chunk.draft.tokens).take_while(|(token, guess)| token == *guess).count();
                 sequence.tokens.extend(truth.take(accepted + 1));
                 self.accepted_tokens += accepted;
             }
@@ -201,7 +203,7 @@ impl Bench {
                 let sequence = &self.scheduler.running[chunk.sequence];
                 let tables = sequence.kv.block_tables();
                 let block = tables[group * tables.len() / self.groups.len() + at / BLOCK];
-                let tokens = [&sequence.tokens[..], &chunk.draft].concat()[..=at].to_vec();
+                let tokens = [&sequence.tokens[..], &chunk.draft.tokens].concat()[..=at].to_vec();
                 (block as usize * BLOCK + at % BLOCK, (group, sequence.state.salt.clone(), tokens))
             };
             for chunk in chunks {
@@ -232,7 +234,7 @@ impl Bench {
         for (index, (chunk, update)) in chunks.iter().zip(&updates).enumerate() {
             let sequence = self.scheduler.sequence(chunk);
             let contents = |len: usize| {
-                (0, sequence.state.salt.clone(), [&sequence.tokens[..], &chunk.draft].concat()[..len].to_vec())
+                (0, sequence.state.salt.clone(), [&sequence.tokens[..], &chunk.draft.tokens].concat()[..len].to_vec())
             };
             let start = chunk.positions.start;
             assert_eq!(

@@ -127,7 +127,8 @@ fn a_sequence_whose_draft_is_in_flight_sits_out_and_keeps_it_unless_it_is_preemp
         bench.add(Request::new([100, 101, 102]), 20);
         let scheduler = &mut bench.scheduler;
         let mut chunks = scheduler.schedule(AMPLE, |_| true);
-        let Ok(()) = scheduler.add_drafts::<std::convert::Infallible>(&mut chunks, AMPLE, |_| Ok(vec![vec![1, 0, 1]]));
+        let Ok(()) =
+            scheduler.add_drafts::<std::convert::Infallible>(&mut chunks, AMPLE, |_| Ok(vec![vec![1, 0, 1].into()]));
         let id = scheduler.id(&chunks[0]);
         scheduler.running[0].begin_draw();
         if is_preempted {

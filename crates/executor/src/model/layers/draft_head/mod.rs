@@ -30,6 +30,13 @@ pub(crate) struct HeadStep {
     pub(crate) source_rows: Vec<usize>,
 }
 
+impl HeadStep {
+    /// One that has no rows yet.
+    pub(crate) fn new(source: HiddenSource) -> Self {
+        Self { batch: Batch::default(), source, source_rows: Vec::new() }
+    }
+}
+
 /// Where a step of the head finds its hidden states.
 #[derive(Clone, Copy)]
 pub(crate) enum HiddenSource {
@@ -44,6 +51,8 @@ pub(crate) struct DraftHead<D: Device> {
     /// These two are `None` where the model's are used.
     embed_tokens: Option<D::Matrix>,
     lm_head: Option<D::Matrix>,
+    /// The token of each logit of `lm_head`, if it has a vocabulary of its own.
+    tokens: Option<D::Vector>,
     ropes: RotaryEmbeddings<D>,
     layer: Box<dyn HeadLayer<D>>,
     norm: RmsNorm<D>,
@@ -87,6 +96,7 @@ impl<D: Device> DraftHead<D> {
             hidden_states: HiddenStates::load(loader, spec)?,
             embed_tokens,
             lm_head,
+            tokens: spec.vocab.as_ref().map(|vocab| loader.device.load_vector(&vocab.tokens())).transpose()?,
             ropes,
             layer,
             norm: RmsNorm::load(loader, norm)?,
@@ -133,9 +143,10 @@ impl<D: Device> DraftHead<D> {
             let [passed_on] = context.scratch.get([self.passed_on]);
             context.device.copy_columns(if self.passes_on_normed { normed } else { residual }, 0, passed_on);
         }
-        match &self.lm_head {
-            Some(lm_head) => context.device.submit(normed, lm_head),
-            None => of_model.submit(context.device, normed),
+        match (&self.lm_head, &self.tokens) {
+            (Some(lm_head), Some(tokens)) => context.device.submit_with_tokens(normed, lm_head, tokens),
+            (Some(lm_head), None) => context.device.submit(normed, lm_head),
+            (None, _) => of_model.submit(context.device, normed),
         }
     }
 }

@@ -3,21 +3,24 @@
 //! The network draws as the model will, with the same settings and the same noise, so the two often agree even when they
 //! sample. It goes on for as long as the chance that all its guesses are right pays for another.
 
+mod pipelined;
+
 use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Instant;
 
 use hilt_kernels::{DeviceError, Picked};
 
+pub(super) use self::pipelined::{Pipeline, PipelinedGuesser};
 use super::acceptance::Acceptance;
 use super::payoff::Payoff;
-use super::{DraftInput, Load, StepCost};
+use super::{Draft, DraftInput, Load, StepCost};
 use crate::engine::step_cost::StepSize;
 
 /// A network that guesses one token for each sequence in a step.
 pub(super) trait Guesser {
     /// Runs a step, and gives its guess for each sequence that it has caught up with. `drafts` has one for each of the inputs.
-    fn step(&mut self, active: &[Drafting<'_>], drafts: &[Vec<u32>]) -> Result<Vec<Option<Picked>>, DeviceError>;
+    fn step(&mut self, active: &[Drafting<'_>], drafts: &[Draft]) -> Result<Vec<Option<Picked>>, DeviceError>;
 
     /// Makes room for a step that reads this guess. False if there is none.
     fn plan_guess(&mut self, _input: &DraftInput<'_>, _guess: u32) -> bool {
@@ -63,6 +66,11 @@ pub(super) struct Drafting<'a> {
 impl<'a> Drafting<'a> {
     pub(super) fn new(index: usize, input: &'a DraftInput<'a>, positions: Range<usize>, max_len: usize) -> Self {
         Self { index, input, positions, max_len, chance: 1.0 }
+    }
+
+    fn at_next_position(&self) -> Self {
+        let end = self.positions.end;
+        Self { positions: end..end + 1, ..*self }
     }
 }
 
@@ -117,8 +125,8 @@ impl Chain {
         mut active: Vec<Drafting<'_>>,
         sequences: usize,
         payoff: &Payoff,
-    ) -> Result<Vec<Vec<u32>>, DeviceError> {
-        let mut drafts = vec![Vec::new(); sequences];
+    ) -> Result<Vec<Draft>, DeviceError> {
+        let mut drafts = vec![Draft::default(); sequences];
         let mut draft_rows = 0;
         while !active.is_empty() {
             let rows = active.iter().map(|drafting| drafting.positions.len()).sum();
@@ -128,7 +136,7 @@ impl Chain {
 
             let mut going_on = Vec::new();
             for (mut drafting, pick) in active.into_iter().zip(picks) {
-                let draft = &mut drafts[drafting.index];
+                let draft = &mut drafts[drafting.index].tokens;
                 let Some(token) = pick.and_then(|pick| self.note_guess(&mut drafting, &pick)) else { continue };
                 if drafting.chance < payoff.to_check(draft_rows) {
                     continue;
@@ -136,14 +144,13 @@ impl Chain {
                 draft.push(token);
                 draft_rows += 1;
                 if draft.len() < drafting.max_len {
-                    let end = drafting.positions.end;
-                    going_on.push(Drafting { positions: end..end + 1, ..drafting });
+                    going_on.push(drafting.at_next_position());
                 }
             }
             let least = payoff.to_guess(draft_rows, going_on.len().max(1));
             going_on.retain(|drafting| drafting.chance * self.acceptance_of(drafting.input).overall() >= least);
             going_on.retain(|drafting| {
-                drafts[drafting.index].last().is_some_and(|&guess| guesser.plan_guess(drafting.input, guess))
+                drafts[drafting.index].tokens.last().is_some_and(|&guess| guesser.plan_guess(drafting.input, guess))
             });
             active = going_on;
         }
@@ -169,13 +176,17 @@ impl Chain {
         }
     }
 
+    fn unscored_of(&mut self, input: &DraftInput<'_>) -> &mut Vec<(u32, f64)> {
+        let new = || Guesses { start: input.tokens.len(), is_greedy: input.draws.is_greedy(), tokens: Vec::new() };
+        &mut self.unscored.entry(input.id).or_insert_with(new).tokens
+    }
+
     /// Updates the chance of a sequence's draft, and gives the guess unless no token could follow it.
     fn note_guess(&mut self, drafting: &mut Drafting<'_>, pick: &Picked) -> Option<u32> {
         let input = drafting.input;
         let confidence = f64::from(pick.logprob?).exp();
         drafting.chance *= self.acceptance_of(input).given(confidence);
-        let new = || Guesses { start: input.tokens.len(), is_greedy: input.draws.is_greedy(), tokens: Vec::new() };
-        self.unscored.entry(input.id).or_insert_with(new).tokens.push((pick.token, confidence));
+        self.unscored_of(input).push((pick.token, confidence));
         Some(pick.token).filter(|&token| (token as usize) < self.vocab && !input.draws.is_stop(token))
     }
 }
