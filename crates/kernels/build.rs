@@ -33,6 +33,7 @@ mod cuda {
         std::fs::write(out.join("shared.cuh"), include!("src/cuda/shared.rs")).expect("OUT_DIR is writable");
 
         let common = [
+            "attention/bidirectional",
             "attention/decode",
             "attention/merge",
             "attention/prefill",
@@ -40,6 +41,7 @@ mod cuda {
             "columns",
             "convolution",
             "encoded",
+            "encoder",
             "experts",
             "latent",
             "pick",

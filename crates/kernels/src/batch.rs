@@ -1,5 +1,6 @@
 //! What goes into a step, and the little that comes back.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::KvLayer;
@@ -58,6 +59,14 @@ impl Batch {
     /// Each row's sequence and position in it.
     pub(crate) fn rows(&self) -> impl Iterator<Item = (&Sequence, usize)> {
         self.sequences.iter().flat_map(|seq| (seq.start..seq.start + seq.len).map(move |position| (seq, position)))
+    }
+
+    /// The rows of each sequence.
+    pub(crate) fn row_ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.sequences.iter().scan(0, |end, sequence| {
+            *end += sequence.len;
+            Some(*end - sequence.len..*end)
+        })
     }
 
     /// Takes a value for each sequence, and gives it for each of that sequence's rows.

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use crate::{
-    Activation, Batch, Convolution, DeviceError, Dtype, EncodedSource, Expert, GatedNorm, Heads, KvEntry, KvGroups,
-    KvLayout, KvScales, MatrixSource, Operation, Picked, Recurrence, Router, Routing, Select, StateLayout, StateUpdate,
+    Activation, Batch, BidirectionalAttention, Convolution, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
+    Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm, MatrixSource, Operation, Picked, Recurrence, Router,
+    Routing, RowOperation, RowPool, Select, StateLayout, StateUpdate,
 };
 
 /// The fused operations of a decoder, on buffers that the device owns.
@@ -232,7 +233,7 @@ pub trait Device: Send + 'static {
     /// turns with element `i + dim / 2`. With [`Operation::PartialRotary`], `angles` may be narrower than a head. Only that
     /// many leading elements are then rotated, as if they were the whole head.
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut Self::KvCache, layer: usize);
-    /// The same rotation for a buffer that has only query heads. This is [`Operation::SharedKv`].
+    /// The same rotation for the query heads that each row begins with. It leaves any other columns as they are. This is [`Operation::SharedKv`].
     fn rope_queries(&mut self, _queries: &mut Self::Buffer, _angles: &Self::Buffer, _heads: Heads) {
         Operation::SharedKv.was_not_checked(&self.describe())
     }
@@ -291,6 +292,46 @@ pub trait Device: Send + 'static {
         _out: &mut Self::Buffer,
     ) {
         Operation::LatentAttention.was_not_checked(&self.describe())
+    }
+    /// Adds row `indices[i]` of `table`, whose rows are as wide as `out`, to each row `i`. A step has at most three such calls. This is
+    /// [`Operation::Encoder`].
+    fn add_table_rows(&mut self, _table: &Self::Vector, _indices: &[u32], _out: &mut Self::Buffer) {
+        Operation::Encoder.was_not_checked(&self.describe())
+    }
+    /// Writes the norm of each row of `x` to `out`. This is [`Operation::Encoder`].
+    fn layer_norm(&mut self, _x: &Self::Buffer, _norm: &LayerNorm<Self::Vector>, _out: &mut Self::Buffer) {
+        Operation::Encoder.was_not_checked(&self.describe())
+    }
+    /// `x = gelu(x)`, times `ups` if those are given. It is [the exact GELU](crate::gelu). This is [`Operation::Encoder`].
+    fn gelu(&mut self, _x: &mut Self::Buffer, _ups: Option<&Self::Buffer>) {
+        Operation::Encoder.was_not_checked(&self.describe())
+    }
+    /// Runs the operations in order. The first `kept` of the buffers then hold what they would after each had been called by itself.
+    /// The others are working space, which the chain writes before it reads. This is [`Operation::Encoder`].
+    ///
+    /// A device may take a few rows at a time through the whole chain, so that they stay in its cache.
+    fn run_chain(
+        &mut self,
+        chain: &[RowOperation<'_, Self::Matrix, Self::Vector>],
+        buffers: &mut [&mut Self::Buffer],
+        _kept: usize,
+    ) {
+        crate::row_chain::run_in_order(self, chain, buffers);
+    }
+    /// Attention of each sequence's rows over one another, with no cache. A row of `qkv` is the query heads, then the key heads, then
+    /// the value heads. This is [`Operation::Encoder`].
+    fn bidirectional_attention(
+        &mut self,
+        _qkv: &Self::Buffer,
+        _shape: BidirectionalAttention,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::Encoder.was_not_checked(&self.describe())
+    }
+    /// Ends a step that has no picks, in place of [`submit`](Self::submit) and [`wait`](Self::wait). Gives one row as wide as `x` for
+    /// each of `pools`. This is [`Operation::Pooling`].
+    fn pool_rows(&mut self, _x: &Self::Buffer, _pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {
+        Err(Operation::Pooling.missing_from(&self.describe()))
     }
     /// Says that the device is idle, and could start on the step's operations so far while the caller gives it the rest. It comes
     /// between two layers, at most once in a step, and changes no result.

@@ -75,6 +75,12 @@ pub enum Operation {
     /// [`Device::replace_select`](crate::Device::replace_select). Without it, a step that has a request with penalties
     /// or a grammar is read before the next one begins.
     DeferredPicks,
+    /// [`Device::add_table_rows`](crate::Device::add_table_rows), [`Device::layer_norm`](crate::Device::layer_norm),
+    /// [`Device::gelu`](crate::Device::gelu) and [`Device::bidirectional_attention`](crate::Device::bidirectional_attention).
+    /// Without it, encoders are refused.
+    Encoder,
+    /// [`Device::pool_rows`](crate::Device::pool_rows). Without it, embedding models and rerankers are refused.
+    Pooling,
 }
 
 impl Operation {
@@ -114,6 +120,8 @@ impl fmt::Display for Operation {
             Self::ReluSquared => "`Device::relu_squared` and `Device::set_relu_squared`",
             Self::LatentAttention => "`Device::latent_attention`",
             Self::DraftHead => "`Device::gather_rows`, `Device::copy_columns` and `Device::submit_with_tokens`",
+            Self::Encoder => "`Device::bidirectional_attention` and `Device::layer_norm`",
+            Self::Pooling => "`Device::pool_rows`",
             Self::DeferredPicks => "`Device::replace_select`",
         })
     }

@@ -193,6 +193,21 @@ fn optional_operations_match_the_reference() {
 }
 
 #[test]
+fn the_encoders_operations_match_the_reference() {
+    // The longest sequence takes two tasks and three spans, and the windows begin and end inside those.
+    for (heads, dim, radius) in [(2, 32, None), (1, 64, Some(64)), (3, 8, Some(0)), (1, 88, Some(17)), (1, 128, None)] {
+        for isa in isas() {
+            let shape = hilt_kernels::BidirectionalAttention { heads, dim, radius };
+            let findings = check::encoder(&mut cpu(isa, 2), shape, &[1, 291, 32, 33, 2]).unwrap();
+            assert_eq!(findings.len(), 6);
+            for finding in findings {
+                assert!(finding.error < 1e-4, "{}, {shape:?}: {finding:?}", isa.name());
+            }
+        }
+    }
+}
+
+#[test]
 fn recurrent_layers_match_the_reference() {
     for (key, value, key_dim, value_dim) in [(1, 1, 1, 1), (2, 6, 17, 40), (2, 4, 128, 128), (1, 3, 256, 64)] {
         for (isa, is_tiled) in isas().into_iter().zip([false, true].into_iter().cycle()) {

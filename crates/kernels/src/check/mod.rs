@@ -6,6 +6,7 @@
 mod attention;
 mod draws;
 mod encoded;
+mod encoder;
 mod encodings;
 mod fp8_inputs;
 mod latent;
@@ -22,6 +23,7 @@ use fastrand::Rng;
 pub use self::attention::{fp8_kv, integer_kv};
 pub use self::draws::draws;
 pub use self::encoded::encoded;
+pub use self::encoder::{encoder, encoders};
 #[doc(hidden)]
 pub use self::encodings::{encodings, random_rows};
 pub use self::fp8_inputs::fp8_inputs;
@@ -102,6 +104,7 @@ pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckErr
         optional(device, kv, width)?.iter().try_for_each(Finding::check)?;
     }
     mixers(device, kv)?.iter().try_for_each(Finding::check)?;
+    encoders(device)?.iter().try_for_each(Finding::check)?;
     encoded(device, [9, 72], &[2, 70])?.iter().try_for_each(Finding::check)?;
     for dim in head_widths(device) {
         fp8_kv(device, kv, dim, 64)?.iter().try_for_each(Finding::check)?;
@@ -138,6 +141,7 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
         findings.extend(optional(device, kv, width)?);
     }
     findings.extend(mixers(device, kv)?);
+    findings.extend(encoders(device)?);
     // These are the shapes of Qwen3.5's heads and of DeepSeek's latent.
     let heads = RecurrentHeads { key: 1, value: 2, key_dim: 128, value_dim: 128, is_tiled: false };
     findings.extend(recurrent(device, kv, heads, 70)?);

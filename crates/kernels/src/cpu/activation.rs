@@ -26,6 +26,32 @@ pub(super) fn activate<S: Simd>(simd: S, activation: Activation, gate: S::V, up:
     simd.mul(simd.div(gate, denominator), up)
 }
 
+/// The exact GELU of several vectors, to within 2·10⁻⁷. It is computed as `max(x, 0) - |x| · Φ(-|x|)`.
+#[inline(always)]
+pub(super) fn gelu_each<S: Simd, const N: usize>(simd: S, x: [S::V; N]) -> [S::V; N] {
+    /// Beyond this, `|x| · Φ(-|x|)` is below 10⁻⁸.
+    const LARGEST: f32 = 6.0;
+    /// A minimax polynomial for `log₂ Φ(-|x|)` up to there, highest power first.
+    const COEFFICIENTS: [f32; 7] =
+        [3.309_285_6e-5, -7.692_201e-4, 8.080_718e-3, -5.341_210_6e-2, -0.458_770_96, -1.151_201_7, -0.999_993_1];
+    let zero = simd.splat(0.0);
+    let mut sizes = x;
+    for size in &mut sizes {
+        *size = simd.min(simd.splat(LARGEST), simd.max(simd.sub(zero, *size), *size));
+    }
+    let mut exponents = [simd.splat(COEFFICIENTS[0]); N];
+    for &coefficient in &COEFFICIENTS[1..] {
+        for i in 0..N {
+            exponents[i] = simd.in_order(simd.mul_add(exponents[i], sizes[i], simd.splat(coefficient)));
+        }
+    }
+    let mut y = simd.exp2_each(exponents);
+    for i in 0..N {
+        y[i] = simd.sub(simd.max(zero, x[i]), simd.mul(sizes[i], y[i]));
+    }
+    y
+}
+
 #[inline(always)]
 pub(super) fn sigmoid<S: Simd>(simd: S, x: S::V) -> S::V {
     let one = simd.splat(1.0);

@@ -7,15 +7,16 @@ use super::experts::{Experts, Mixture};
 use super::host::memory_left;
 use super::kv::{self, KvCache, Slots};
 use super::linear::{Linear, Product, Workspace};
-use super::memory::Buffer;
+use super::memory::{Buffer, Disjoint};
 use super::simd::{with_dot, with_simd};
 use super::states::States;
-use super::{Cpu, by_head, convolution, recurrence, rope, rows};
+use super::{Cpu, bidirectional, by_head, convolution, recurrence, rope, rows};
 use crate::state::state_runs;
 use crate::{
-    Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
-    Heads, KvGroups, KvLayout, MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing,
-    SegmentNorm, Select, StateLayout, StateUpdate, Write,
+    Activation, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError, Dtype,
+    EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, LayerNorm, MatrixSource, Operation, Picked,
+    QueryScaling, Recurrence, Rounding, Router, Routing, RowOperation, RowPool, SegmentNorm, Select, StateLayout,
+    StateUpdate, Write,
 };
 
 impl Device for Cpu {
@@ -55,7 +56,7 @@ impl Device for Cpu {
 
     /// Both use the same threads, since two pools that spin would halve each other.
     fn share(&self) -> Result<Self, DeviceError> {
-        Ok(Self::on_pool(self.isa(), self.workspace.pool.clone()))
+        Ok(self.share_with(self.isa()))
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -275,7 +276,7 @@ impl Device for Cpu {
     }
 
     fn rope_queries(&mut self, queries: &mut Buffer, angles: &Buffer, heads: Heads) {
-        assert!(queries.width == heads.query_width() && angles.width <= heads.dim);
+        assert!(heads.query_width() <= queries.width && angles.width <= heads.dim);
         let isa = self.isa();
         self.for_each_row(queries, |row, queries| {
             let queries = &mut queries[..heads.query_width()];
@@ -362,6 +363,49 @@ impl Device for Cpu {
             Attention { sequences: &self.batch.sequences, qkv, latent: Some((rope, scale)), kv, layer, options };
         let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
         with_dot!(isa, |dot| attention.run(dot, pool, scratch, out));
+    }
+
+    fn add_table_rows(&mut self, table: &Vec<f32>, indices: &[u32], out: &mut Buffer) {
+        let isa = self.isa();
+        let width = out.width;
+        self.for_each_row(out, |row, out| {
+            with_simd!(isa, |simd| rows::add(simd, &table[indices[row] as usize * width..][..width], out));
+        });
+    }
+
+    fn layer_norm(&mut self, x: &Buffer, norm: &LayerNorm<Vec<f32>>, out: &mut Buffer) {
+        assert!([out.width, norm.weight.len(), norm.bias.len()] == [x.width; 3]);
+        let isa = self.isa();
+        self.for_each_row(out, |row, out| with_simd!(isa, |simd| rows::layer_norm(simd, x.row(row), norm, out)));
+    }
+
+    fn gelu(&mut self, x: &mut Buffer, ups: Option<&Buffer>) {
+        assert!(ups.is_none_or(|ups| ups.width == x.width));
+        let isa = self.isa();
+        self.for_each_row(x, |row, x| with_simd!(isa, |simd| rows::gelu(simd, x, ups.map(|ups| ups.row(row)))));
+    }
+
+    fn run_chain(&mut self, chain: &[RowOperation<'_, Linear, Vec<f32>>], buffers: &mut [&mut Buffer], kept: usize) {
+        self.run_by_blocks(chain, buffers, kept);
+    }
+
+    fn bidirectional_attention(&mut self, qkv: &Buffer, shape: BidirectionalAttention, out: &mut Buffer) {
+        shape.assert_fits(qkv.width, out.width);
+        let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
+        with_simd!(isa, |simd| bidirectional::attend(simd, (pool, scratch), &self.batch, shape, (qkv, out)));
+    }
+
+    fn pool_rows(&mut self, x: &Buffer, pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {
+        assert!(pools.iter().all(|pool| !pool.rows.is_empty() && pool.rows.end <= self.all_rows.len()));
+        let isa = self.isa();
+        let mut pooled = vec![0.0; pools.len() * x.width];
+        let parts = Disjoint::new(&mut pooled);
+        self.workspace.pool.run(pools.len(), 1, &|_, task| {
+            // SAFETY: each pool belongs to one task.
+            let out = unsafe { parts.part(task.start * x.width, x.width) };
+            with_simd!(isa, |simd| rows::pool(simd, x, &pools[task.start], out));
+        });
+        Ok(pooled)
     }
 
     fn replace_select(&mut self, pick: usize, select: Select) {

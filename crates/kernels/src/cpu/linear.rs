@@ -121,6 +121,11 @@ impl Linear {
         }
     }
 
+    /// The bytes of its weights. `None` for a narrow layer or one by heads, which work only on the device that loaded them.
+    pub(crate) fn plain_bytes(&self) -> Option<usize> {
+        Some(self.parts()?.parts.iter().map(|part| part.shape.panels() * part.shape.panel_bytes()).sum())
+    }
+
     fn parts(&self) -> Option<&Parts> {
         if let Kind::Parts(parts) = &self.0 { Some(parts) } else { None }
     }

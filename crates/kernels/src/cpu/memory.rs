@@ -140,6 +140,17 @@ impl Buffer {
         self.data.as_mut_slice::<f32>().copy_within(from * self.stride..(from + 1) * self.stride, to * self.stride);
     }
 
+    /// Some of its rows, as a buffer of their own.
+    ///
+    /// # Safety
+    /// While that lives, nothing else may use those rows.
+    pub(crate) unsafe fn alias_rows(&self, rows: Range<usize>) -> Self {
+        let offset = |row: usize| self.data.bytes.start + row * self.stride * size_of::<f32>();
+        let bytes = offset(rows.start)..offset(rows.end);
+        assert!(bytes.end <= self.data.bytes.end);
+        Self { data: Slab { map: Arc::clone(&self.data.map), bytes }, ..*self }
+    }
+
     pub(crate) fn share(&mut self) -> SharedRows<'_> {
         SharedRows { stride: self.stride, data: Disjoint::new(self.data.as_mut_slice()) }
     }

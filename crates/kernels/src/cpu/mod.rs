@@ -6,6 +6,7 @@
 
 mod activation;
 mod attention;
+mod bidirectional;
 mod by_head;
 mod ceilings;
 mod codes;
@@ -30,6 +31,7 @@ mod recurrence;
 mod rope;
 mod round;
 mod routing;
+mod row_blocks;
 mod rows;
 mod simd;
 mod states;
@@ -43,6 +45,7 @@ mod work_for_every_thread;
 use std::collections::VecDeque;
 use std::collections::hash_map::{Entry, HashMap};
 use std::num::NonZeroUsize;
+use std::sync::Mutex;
 
 pub use self::ceilings::Ceilings;
 pub use self::host::memory_left;
@@ -65,6 +68,8 @@ const ROW_GRAIN: usize = 16;
 /// The processor, as a [`Device`]. Operations run as they are called.
 pub struct Cpu {
     workspace: Workspace,
+    /// A device with no workers for each thread, on which that runs its blocks of rows. They are made when first needed.
+    of_each_thread: Vec<Mutex<Cpu>>,
     weights: Arena,
     /// By their width, since a draft head may have fewer than its model.
     logits: HashMap<usize, Buffer>,
@@ -90,6 +95,12 @@ impl Cpu {
         Ok(Self::on_pool(isa, pool))
     }
 
+    /// Another device on the same threads, with these kernels.
+    #[must_use]
+    pub fn share_with(&self, isa: Isa) -> Self {
+        Self::on_pool(isa, self.workspace.pool.clone())
+    }
+
     /// The kernels that it uses.
     pub fn isa(&self) -> Isa {
         self.workspace.isa
@@ -103,6 +114,7 @@ impl Cpu {
     fn on_pool(isa: Isa, pool: Pool) -> Self {
         Self {
             workspace: Workspace::new(isa, pool),
+            of_each_thread: Vec::new(),
             weights: Arena::default(),
             logits: HashMap::new(),
             activations: HashMap::new(),

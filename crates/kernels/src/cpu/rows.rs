@@ -1,14 +1,93 @@
-//! The operations that take one row at a time: norms, scales and gates.
+//! The operations that take one row at a time: norms, scales, gates and pooling.
 
-use super::activation::{activate, sigmoid, silu, softcap};
+use super::activation::{activate, gelu_each, sigmoid, silu, softcap};
+use super::memory::Buffer;
 use super::simd::{MAX_LANES, Simd, vectorized};
-use crate::{Activation, GatedNorm, SegmentNorm};
+use crate::{Activation, GatedNorm, LayerNorm, RowPool, SegmentNorm};
 
 pub(super) fn rms_norm<S: Simd>(simd: S, x: &mut [f32], weight: &[f32], eps: f32) {
     vectorized!(simd, {
         let inverse = inverse_rms(simd, x, eps);
         for (x, weight) in x.iter_mut().zip(weight) {
             *x = *x * inverse * weight;
+        }
+    });
+}
+
+/// `x` and `out` are rows with their padding.
+pub(super) fn layer_norm<S: Simd>(simd: S, x: &[f32], norm: &LayerNorm<Vec<f32>>, out: &mut [f32]) {
+    vectorized!(simd, {
+        // The padding is zero, so it adds nothing to the sum.
+        let mut sums = simd.splat(0.0);
+        for x in x.chunks_exact(S::LANES) {
+            sums = simd.add(sums, simd.read(x));
+        }
+        let out = &mut out[..norm.weight.len()];
+        let mean = simd.reduce_sum(sums) / out.len() as f32;
+        for (out, x) in out.iter_mut().zip(x) {
+            *out = x - mean;
+        }
+        let inverse = inverse_rms(simd, out, norm.eps);
+        for ((out, weight), bias) in out.iter_mut().zip(&norm.weight).zip(&norm.bias) {
+            *out = *out * inverse * weight + bias;
+        }
+    });
+}
+
+/// `x` and `ups` are rows with their padding, which is a multiple of two vectors.
+pub(super) fn gelu<S: Simd>(simd: S, x: &mut [f32], ups: Option<&[f32]>) {
+    vectorized!(simd, {
+        let mut fours = x.chunks_exact_mut(4 * S::LANES);
+        for x in &mut fours {
+            gelu_in_place::<S, 4>(simd, x);
+        }
+        for x in fours.into_remainder().chunks_exact_mut(2 * S::LANES) {
+            gelu_in_place::<S, 2>(simd, x);
+        }
+        for (x, up) in x.iter_mut().zip(ups.unwrap_or_default()) {
+            *x *= up;
+        }
+    });
+}
+
+#[inline(always)]
+fn gelu_in_place<S: Simd, const N: usize>(simd: S, x: &mut [f32]) {
+    let mut vectors = [simd.splat(0.0); N];
+    for (vector, x) in vectors.iter_mut().zip(x.chunks_exact(S::LANES)) {
+        *vector = simd.read(x);
+    }
+    for (y, x) in gelu_each(simd, vectors).into_iter().zip(x.chunks_exact_mut(S::LANES)) {
+        simd.write(x, y);
+    }
+}
+
+pub(super) fn add<S: Simd>(simd: S, x: &[f32], out: &mut [f32]) {
+    vectorized!(simd, {
+        for (out, x) in out.iter_mut().zip(x) {
+            *out += x;
+        }
+    });
+}
+
+/// `out` is all zeros, and has no padding. Rows are taken in order, so the result does not depend on the rest of the batch.
+pub(super) fn pool<S: Simd>(simd: S, x: &Buffer, pool: &RowPool, out: &mut [f32]) {
+    vectorized!(simd, {
+        let Some([first_weight, step]) = pool.reduction.weights() else {
+            out.fill(f32::NEG_INFINITY);
+            for row in pool.rows.clone() {
+                for (out, &x) in out.iter_mut().zip(x.row(row)) {
+                    *out = out.max(x);
+                }
+            }
+            return;
+        };
+        let weights = (0..pool.rows.len()).map(|index| first_weight + index * step);
+        let total = weights.clone().sum::<usize>() as f32;
+        for (row, weight) in pool.rows.clone().zip(weights) {
+            let share = weight as f32 / total;
+            for (out, x) in out.iter_mut().zip(x.row(row)) {
+                *out += x * share;
+            }
         }
     });
 }

@@ -119,6 +119,10 @@ impl EvenSplit {
         Self { total, parts: total.div_ceil(at_most) }
     }
 
+    pub(crate) fn into_parts(total: usize, parts: usize) -> Self {
+        Self { total, parts }
+    }
+
     /// The parts, counted from `first`.
     pub(crate) fn ranges(self, first: usize) -> impl Iterator<Item = Range<usize>> {
         let bound = move |index: usize| first + self.total * index / self.parts;

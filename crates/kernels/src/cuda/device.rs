@@ -12,10 +12,10 @@ use super::states::States;
 use super::{ADD_RESIDUAL, Cuda, by_head, encoded, packed, padded};
 use crate::packing::Packing;
 use crate::{
-    Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, Format,
-    GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales, MatrixSource, Operation, Picked, Quantization,
-    QueryScaling, Recurrence, Rounding, Router, Routing, SegmentNorm, Select, StateLayout, StateUpdate, StepLimits,
-    Write,
+    Activation, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError, Dtype,
+    EncodedSource, Expert, Format, GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm, MatrixSource,
+    Operation, Picked, Quantization, QueryScaling, Recurrence, Rounding, Router, Routing, RowPool, SegmentNorm, Select,
+    StateLayout, StateUpdate, StepLimits, Write,
 };
 
 impl Device for Cuda {
@@ -282,6 +282,26 @@ impl Device for Cuda {
 
     fn latent_attention(&mut self, queries: [&Buffer; 2], kv: &KvCache, layer: usize, scale: f32, out: &mut Buffer) {
         self.attend_to_latents(queries, kv, layer, scale, out);
+    }
+
+    fn add_table_rows(&mut self, table: &Array<f32>, indices: &[u32], out: &mut Buffer) {
+        self.add_rows_of_table(table, indices, out);
+    }
+
+    fn layer_norm(&mut self, x: &Buffer, norm: &LayerNorm<Array<f32>>, out: &mut Buffer) {
+        self.center_and_norm(x, norm, out);
+    }
+
+    fn gelu(&mut self, x: &mut Buffer, ups: Option<&Buffer>) {
+        self.apply_gelu(x, ups);
+    }
+
+    fn bidirectional_attention(&mut self, qkv: &Buffer, shape: BidirectionalAttention, out: &mut Buffer) {
+        self.attend_both_ways(qkv, shape, out);
+    }
+
+    fn pool_rows(&mut self, x: &Buffer, pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {
+        self.pool_and_read(x, pools)
     }
 
     fn launch_first_layers(&mut self) {

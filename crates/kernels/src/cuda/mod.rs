@@ -13,6 +13,7 @@ mod copies;
 mod device;
 mod driver;
 mod encoded;
+mod encoder;
 mod experts;
 mod fp8_rows;
 mod full_load;
@@ -170,6 +171,11 @@ impl Cuda {
     /// Whether there is a driver, of any version, that shows a GPU, of any age.
     pub fn is_present() -> bool {
         driver::shows_gpu()
+    }
+
+    /// The bytes that the GPU has free.
+    pub fn free_memory(&self) -> Result<usize, DeviceError> {
+        Ok(self.gpu.memory()?.0)
     }
 
     /// The kernels that it uses.

@@ -90,6 +90,8 @@ shared! {
     const SCALE_IS_QUOTIENT: u32 = 1;
     const OFFSET_IS_QUOTIENT: u32 = 2;
     const OFFSET_IS_ZERO_POINT: u32 = 4;
+    /// The queries that a block takes in an encoder's attention: 16 for each of four warps.
+    const ENCODER_QUERIES: u32 = 64;
     ---
     /// Copies `from[indices[row]]` to `to[row]`, a block a row. To embed, `from` is a matrix.
     struct Gather {
@@ -637,5 +639,63 @@ shared! {
         tokens: Ptr<f32>,
         stride: u32,
         vocab: u32,
+    }
+
+    struct TableRows {
+        table: Ptr<f32>,
+        indices: Ptr<u32>,
+        out: Ptr<bf16>,
+        stride: u32,
+        width: u32,
+    }
+    struct CenteredNorm {
+        x: Ptr<bf16>,
+        out: Ptr<bf16>,
+        weight: Ptr<f32>,
+        bias: Ptr<f32>,
+        stride: u64,
+        width: u32,
+        eps: f32,
+    }
+    struct Gelu {
+        x: Ptr<bf16>,
+        /// It may be null.
+        ups: Ptr<bf16>,
+        stride: u64,
+    }
+    /// The queries of one block of threads, from `first_query` on.
+    struct EncoderTask {
+        /// The row of the sequence's first token.
+        first_row: u32,
+        len: u32,
+        first_query: u32,
+    }
+    struct EncoderAttention {
+        tasks: Ptr<EncoderTask>,
+        qkv: Ptr<bf16>,
+        out: Ptr<bf16>,
+        qkv_stride: u32,
+        out_stride: u32,
+        heads: u32,
+        dim: u32,
+        /// How many positions a token sees on each side. It is below 2³¹.
+        radius: u32,
+        /// In units of log 2.
+        score_scale: f32,
+    }
+    struct PoolTask {
+        first_row: u32,
+        rows: u32,
+        /// Row `i` has the weight `first_weight + i * weight_step`. If this is 0, the largest value is taken instead.
+        first_weight: u32,
+        weight_step: u32,
+    }
+    struct PooledRows {
+        tasks: Ptr<PoolTask>,
+        x: Ptr<bf16>,
+        /// `[task][width]`.
+        out: Ptr<f32>,
+        stride: u32,
+        width: u32,
     }
 }

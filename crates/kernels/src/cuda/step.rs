@@ -8,7 +8,7 @@ use super::plan::Plan;
 use super::queue::{Queue, bucket};
 use super::states::StatePlan;
 use super::uploader::Uploader;
-use super::{Cuda, PICKED, Reserved};
+use super::{Cuda, EncoderTask, PICKED, Reserved, encoder};
 use crate::{Batch, DeviceError, Input, KvGroups, StepLimits};
 
 /// The most rows that a sequence has in a bucketed step. That is enough for a token and its draft.
@@ -34,6 +34,8 @@ pub(super) struct Step {
     pub(super) fp8_turn: usize,
     /// Null unless the head has a vocabulary of its own.
     pub(super) tokens_of_logits: Ptr<f32>,
+    /// Set by an encoder's first attention, to the table of its tasks and their number.
+    pub(super) encoder_tasks: Option<(Ptr<EncoderTask>, usize)>,
     /// Set by `begin_states`.
     pub(super) state_plan: Option<StatePlan>,
 }
@@ -55,6 +57,7 @@ impl Step {
             plans: Vec::new(),
             fp8_turn: 0,
             tokens_of_logits: Ptr::NULL,
+            encoder_tasks: None,
             state_plan: None,
         }
     }
@@ -93,6 +96,7 @@ impl Cuda {
         let (mut fixed, mut variable) = Picker::bytes(limits);
         // The step's tokens, its positions, the rows that it gathers, which of its rows are long, and the count of its live rows.
         fixed += limits.rows * (3 * size_of::<u32>() + size_of::<u8>()) + 40;
+        fixed += encoder::table_bytes(limits);
         let plans = std::iter::once(&limits.heads)
             .chain(&self.group_heads)
             .map(|&heads| Plan::bytes(limits, heads, self.gpu.multiprocessors));

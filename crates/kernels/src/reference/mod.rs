@@ -1,6 +1,7 @@
 //! The device that the others are tested against: scalar loops, sums in `f64`, no tricks.
 
 mod arithmetic;
+mod encoder;
 mod experts;
 mod kv;
 mod matrix;
@@ -19,9 +20,10 @@ use self::matrix::Matrix;
 pub(crate) use self::pick::pick;
 use crate::state::{StateRun, state_runs};
 use crate::{
-    Activation, AttentionOptions, Batch, Convolution, Device, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
-    Heads, KvGroups, KvLayout, KvScales, MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router,
-    Routing, SegmentNorm, Select, StateLayout, StateUpdate, Write, convolution_state_len,
+    Activation, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError, Dtype,
+    EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, KvScales, LayerNorm, MatrixSource, Operation, Picked,
+    QueryScaling, Recurrence, Rounding, Router, Routing, RowPool, SegmentNorm, Select, StateLayout, StateUpdate, Write,
+    convolution_state_len, gelu,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -342,7 +344,7 @@ impl Device for Reference {
 
     fn rope_queries(&mut self, queries: &mut Self::Buffer, angles: &Self::Buffer, heads: Heads) {
         self.for_each_row(queries, |row, queries| {
-            queries.chunks_mut(heads.dim).for_each(|head| rotate(head, &angles[row]));
+            queries.chunks_mut(heads.dim).take(heads.query).for_each(|head| rotate(head, &angles[row]));
         });
     }
 
@@ -459,6 +461,39 @@ impl Device for Reference {
 
     fn submit(&mut self, hidden: &Self::Buffer, head: &Matrix) {
         self.end_step(self.pick_all(|row| head.apply(&hidden[row])));
+    }
+
+    fn add_table_rows(&mut self, table: &Vec<f32>, indices: &[u32], out: &mut Self::Buffer) {
+        self.for_each_row(out, |row, out| {
+            let added = &table[indices[row] as usize * out.len()..][..out.len()];
+            out.iter_mut().zip(added).for_each(|(out, added)| *out += added);
+        });
+    }
+
+    fn layer_norm(&mut self, x: &Self::Buffer, norm: &LayerNorm<Vec<f32>>, out: &mut Self::Buffer) {
+        self.for_each_row(out, |row, out| out.copy_from_slice(&encoder::layer_norm(&x[row], norm)));
+    }
+
+    fn gelu(&mut self, x: &mut Self::Buffer, ups: Option<&Self::Buffer>) {
+        self.for_each_row(x, |row, x| {
+            for (column, x) in x.iter_mut().enumerate() {
+                let up = ups.map_or(1.0, |ups| ups[row][column]);
+                *x = (gelu(f64::from(*x)) * f64::from(up)) as f32;
+            }
+        });
+    }
+
+    fn bidirectional_attention(&mut self, qkv: &Self::Buffer, shape: BidirectionalAttention, out: &mut Self::Buffer) {
+        shape.assert_fits(qkv[0].len(), out[0].len());
+        let sequence_of_row: Vec<_> = self.batch.row_ranges().flat_map(|rows| vec![rows.clone(); rows.len()]).collect();
+        self.for_each_row(out, |row, out| {
+            let rows = sequence_of_row[row].clone();
+            out.copy_from_slice(&encoder::attend(&qkv[rows.clone()], row - rows.start, shape));
+        });
+    }
+
+    fn pool_rows(&mut self, x: &Self::Buffer, pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {
+        Ok(pools.iter().flat_map(|pool| encoder::pool(&x[..self.batch.tokens.len()], pool)).collect())
     }
 
     fn submit_softcapped(&mut self, hidden: &Self::Buffer, head: &Matrix, cap: f32) {

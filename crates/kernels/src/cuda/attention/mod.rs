@@ -35,7 +35,7 @@ impl Cuda {
 
     /// Rotates a buffer of only queries. To the kernel that is a layer with no KV heads.
     pub(super) fn rotate_queries(&mut self, queries: &Buffer, angles: &Buffer, heads: Heads) {
-        assert_eq!(queries.width, heads.query_width());
+        assert!(heads.query_width() <= queries.width);
         let view = KvView {
             query_heads: heads.query as u32,
             dim: heads.dim as u32,

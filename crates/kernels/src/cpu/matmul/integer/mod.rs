@@ -178,9 +178,15 @@ impl<'a, D: Dot> Integers<'a, D> {
 
     /// How often in a group a tile asks for the next panel. It takes two tiles to fetch a panel of bytes.
     const PREFETCHES: usize = D::Floats::LANES / 2;
+    /// With this many tiles, each has so little to fetch that most of those requests would be for the same line.
+    const MANY_TILES: usize = 8;
+
+    fn prefetches(row_block: &RowBlock<'_>) -> usize {
+        if row_block.tiles.len() < Self::MANY_TILES { Self::PREFETCHES } else { Self::PREFETCHES.min(2) }
+    }
 
     fn sweep<W: Weights>(&self, row_block: &RowBlock<'_>, index: usize, panel: Panel<'_>) {
-        for (rows, prefetch) in row_block.sweep(index, self.inputs.groups * Self::PREFETCHES) {
+        for (rows, prefetch) in row_block.sweep(index, self.inputs.groups * Self::prefetches(row_block)) {
             row_block.prefetch_outputs(self.dot.floats(), rows.clone(), index);
             with_height!(D, rows.len(), |R| self.tile::<W, R>(row_block, (rows.start, index), &panel, prefetch));
         }
@@ -228,12 +234,18 @@ impl<'a, D: Dot> Integers<'a, D> {
             let block_scales = BlockFactor::default();
             let first = Span { codes, scales, scale_type: Dtype::F32, block_scales, table, group: 0, index: 0 };
             let mut prefetch = prefetch;
+            let has_few_tiles = Self::prefetches(row_block) == Self::PREFETCHES;
             let mut sums = offset_terms(simd, panel.offsets, x_sums);
             // These change once a span. Where registers are short, hiding them from the compiler keeps them in memory.
             let sums = if D::ROOMY || R == 1 { &mut sums } else { std::hint::black_box(&mut sums) };
             for (group, x) in x.iter().enumerate() {
-                for _ in 0..Self::PREFETCHES {
+                for _ in 0..Self::PREFETCHES.min(2) {
                     prefetch.advance(simd);
+                }
+                if has_few_tiles {
+                    for _ in 2..Self::PREFETCHES {
+                        prefetch.advance(simd);
+                    }
                 }
                 // SAFETY: the panel has as many groups as `x`.
                 unsafe { self.add_group::<W, R>(sums, x, first, group) };

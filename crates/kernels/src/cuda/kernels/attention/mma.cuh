@@ -113,10 +113,10 @@ INLINE void mix_values(const typename S::Stage& stage, const u32 (&weights)[S::P
     }
 }
 
-// `distance` is how far each of the lane's rows is ahead of the stage's first position.
+// Each of the lane's rows sees `window` positions, of which the last is `distance` ahead of the stage's first.
 template <class S>
-INLINE void attend_to_stage(const Attention& p, const typename S::Stage& stage, typename S::PartialScores& partials,
-                            const u32 (&query)[S::DIM / 16][4], const u32 (&distance)[2], Softmax<S::DIM>& softmax) {
+INLINE void attend_to_stage(const typename S::Stage& stage, typename S::PartialScores& partials, const u32 (&query)[S::DIM / 16][4],
+                            f32 score_scale, const u32 (&distance)[2], const u32 (&window)[2], Softmax<S::DIM>& softmax) {
     constexpr int POSITIONS = S::POSITIONS;
     f32 scores[POSITIONS / 8][4] = {};
     score<S>(stage, query, scores);
@@ -131,7 +131,7 @@ INLINE void attend_to_stage(const Attention& p, const typename S::Stage& stage, 
             // A position in the future wraps round to an age beyond any window.
             u32 age = distance[row] - (i / 2 * 8 + 2 * (threadIdx.x % 4) + i % 2);
             f32& score = scores[i / 2][2 * row + i % 2];
-            score = age < p.window ? score * p.score_scale : NEG_INF;
+            score = age < window[row] ? score * score_scale : NEG_INF;
             best = fmaxf(best, score);
         }
         f32 base = softmax.raise(row, warp_reduce<4>(best, Max()));
@@ -186,7 +186,8 @@ INLINE void attend(const Attention& p, const AttentionTask& task, u32 kv_head, u
         cutlass::arch::cp_async_wait<S::IS_DECODING>();
         __syncthreads();
         if (!S::IS_DECODING) start_fetch(first + S::POSITIONS, stage ^ 1);
-        attend_to_stage<S>(p, stages[stage], partial_scores, query, {task.start + rows[0].token - first, task.start + rows[1].token - first}, softmax);
+        const u32 distance[2] = {task.start + rows[0].token - first, task.start + rows[1].token - first};
+        attend_to_stage<S>(stages[stage], partial_scores, query, p.score_scale, distance, {p.window, p.window}, softmax);
         if (S::IS_DECODING) __syncthreads(), start_fetch(first + 2 * S::POSITIONS, stage);
     }
 

@@ -1,0 +1,85 @@
+//! What the operations of an encoder are handed. An encoder has no cache, and each of its tokens sees the whole sequence.
+
+use std::ops::Range;
+
+/// `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, over a whole row.
+pub struct LayerNorm<V> {
+    /// One for each column.
+    pub weight: V,
+    /// One for each column.
+    pub bias: V,
+    /// Added to the variance.
+    pub eps: f32,
+}
+
+/// The shape of attention in which a token sees later tokens too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BidirectionalAttention {
+    /// Queries, keys and values each have this many heads.
+    pub heads: usize,
+    /// The elements of a head: a multiple of 8, up to [`Self::MAX_DIM`].
+    pub dim: usize,
+    /// If set, a token sees only this many positions on each side of its own.
+    pub radius: Option<usize>,
+}
+
+impl BidirectionalAttention {
+    /// The widest head that every device takes.
+    pub const MAX_DIM: usize = 128;
+
+    /// The columns of all the heads of the queries, and so of the output.
+    pub fn width(self) -> usize {
+        self.heads * self.dim
+    }
+
+    /// The positions that any of `queries` sees, in a sequence of `len` tokens.
+    #[inline(always)]
+    pub(crate) fn visible(self, queries: Range<usize>, len: usize) -> Range<usize> {
+        let radius = self.radius.unwrap_or(len).min(len);
+        queries.start.saturating_sub(radius)..len.min(queries.end + radius)
+    }
+
+    pub(crate) fn assert_fits(self, qkv_width: usize, out_width: usize) {
+        assert!(self.dim.is_multiple_of(8) && self.dim <= Self::MAX_DIM, "heads of {} are not supported", self.dim);
+        assert!(qkv_width == 3 * self.width() && out_width == self.width());
+    }
+}
+
+/// Some rows of a step, which are to become one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RowPool {
+    /// There is at least one.
+    pub rows: Range<usize>,
+    /// How each column's values become one.
+    pub reduction: Reduction,
+}
+
+/// How rows are pooled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduction {
+    /// Their mean.
+    Mean,
+    /// A mean in which the first row has this weight, and each row has one more than the row before.
+    WeightedMean {
+        /// It is not 0.
+        first_weight: usize,
+    },
+    /// The largest.
+    Max,
+}
+
+impl Reduction {
+    /// The weight of the first row of a mean, and what each row adds to it. `None` if it is no mean.
+    pub(crate) fn weights(self) -> Option<[usize; 2]> {
+        match self {
+            Self::Mean => Some([1, 0]),
+            Self::WeightedMean { first_weight } => Some([first_weight, 1]),
+            Self::Max => None,
+        }
+    }
+}
+
+/// GELU as it is defined: `x · Φ(x)`, where Φ is the standard normal distribution.
+pub fn gelu(x: f64) -> f64 {
+    0.5 * x * (1.0 + libm::erf(x / std::f64::consts::SQRT_2))
+}
