@@ -1,4 +1,6 @@
-//! The error of starting an engine.
+//! The errors of starting an engine, and of running one.
+
+use std::any::Any;
 
 use hilt_kernels::DeviceError;
 
@@ -17,4 +19,12 @@ pub enum StartError {
     /// The settings are at fault.
     #[error("{0}")]
     Config(String),
+}
+
+/// The text of a panic that was caught.
+pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    match panic.downcast_ref::<String>() {
+        Some(message) => message,
+        None => panic.downcast_ref::<&str>().copied().unwrap_or("no message"),
+    }
 }

@@ -1,8 +1,10 @@
 //! The seam between the server and whatever generates tokens.
 
+use std::sync::Weak;
+
 use async_trait::async_trait;
 
-use crate::{Generation, Iteration, KvFormat, Refusal, Request, Status};
+use crate::{Generation, Iteration, KvFormat, Pooled, PoolingInfo, PoolingRequest, Refusal, Request, Status};
 
 /// Generates tokens. The conformance suite in `hilt-testkit` checks an implementation.
 #[async_trait]
@@ -30,6 +32,23 @@ pub trait Executor: Send + Sync + 'static {
     /// the others are of no use. This never changes.
     fn state_blocks(&self) -> usize {
         0
+    }
+
+    /// This can be upgraded for as long as it holds its memory, which may be for a moment after it has been dropped. A server waits for
+    /// that before it loads another model in its place.
+    fn liveness(&self) -> Weak<()> {
+        Weak::new()
+    }
+
+    /// Set if its model gives a vector for each input, and generates nothing. This never changes.
+    fn pooling(&self) -> Option<PoolingInfo> {
+        None
+    }
+
+    /// Gives a vector for each input. Dropping the future cancels what is left. Only for an executor that has
+    /// [`pooling`](Self::pooling).
+    async fn pool(&self, _request: PoolingRequest) -> Result<Pooled, Refusal> {
+        Err(Refusal::WrongTask("give embeddings or scores"))
     }
 }
 

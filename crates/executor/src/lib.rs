@@ -1,7 +1,7 @@
 //! Token ids in, token events out. This crate knows nothing of text, HTTP or wire types.
 //!
 //! [`Executor`] is the seam where a whole engine can be swapped. [`Engine`] implements it on any
-//! [`kernels::Device`].
+//! [`kernels::Device`], and [`PoolingEngine`] does so for embedding models and rerankers.
 
 #[doc(hidden)]
 pub mod benchmark;
@@ -11,14 +11,18 @@ mod engine;
 mod error;
 mod executor;
 mod files;
+mod footprint;
 mod generation;
 #[doc(hidden)]
 pub mod gguf;
 mod metrics;
 pub mod model;
+mod pooling;
+mod pooling_request;
 mod request;
 mod timings;
 mod transfer;
+mod turns;
 
 pub use async_trait::async_trait;
 pub use check::{check_device, select_cpu};
@@ -26,15 +30,20 @@ pub use constraint::{Constraint, Guide};
 pub use engine::{DiskCache, DraftHead, DraftModel, Engine, EngineConfig, NGram, QueuePolicy};
 pub use error::StartError;
 pub use executor::{Executor, Limits};
+pub use footprint::Footprint;
 pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token};
 pub use hilt_kernels as kernels;
 pub use hilt_kernels::TokenMask;
 pub use metrics::{
     Drafts, Fallback, Iteration, KvCounts, LowerTierStats, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline,
 };
+pub use model::Task;
+pub use pooling::PoolingEngine;
+pub use pooling_request::{Pooled, PoolingInfo, PoolingInput, PoolingRequest};
 pub use request::{Class, Refusal, Request, Sampling};
 pub use timings::{Timing, Timings};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]
 pub use timings::{time_cuda, time_tuned_cuda, tune_cuda};
 pub use transfer::{KvBlocks, KvFormat};
+pub use turns::Turns;

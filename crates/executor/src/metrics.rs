@@ -160,6 +160,8 @@ pub struct Status {
     pub max_num_tokens: usize,
     /// Bytes of an accelerator's memory in use.
     pub device_memory: usize,
+    /// The bytes that the pools of KV and of recurrent states take once they are full.
+    pub cache_bytes: usize,
     /// Why the executor died, if it has.
     pub failure: Option<String>,
     /// Set if it serves, but more slowly than its machine could.

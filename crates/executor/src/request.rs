@@ -93,7 +93,7 @@ impl Request {
     }
 }
 
-fn require(field: &'static str, value: impl Debug, holds: bool, range: impl Display) -> Result<(), Refusal> {
+pub(crate) fn require(field: &'static str, value: impl Debug, holds: bool, range: impl Display) -> Result<(), Refusal> {
     if holds {
         return Ok(());
     }
@@ -172,6 +172,8 @@ pub enum Refusal {
     OutOfRange { field: &'static str, rule: String },
     #[error("the imported KV does not fit the prompt, or is in another format")]
     UnfitKv,
+    #[error("the model cannot {0}")]
+    WrongTask(&'static str),
     #[error("the engine has stopped: {0}")]
     Dead(String),
 }

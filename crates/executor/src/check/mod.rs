@@ -17,6 +17,7 @@ pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConf
         let mut findings = check::encoded(cpu, [40, 64], &[1, 5, 13])?;
         findings.extend(check::optional(cpu, config.kv_dtype, 18)?);
         findings.extend(check::mixers(cpu, config.kv_dtype)?);
+        findings.extend(check::encoders(cpu)?);
         if config.quantization != Quantization::None {
             findings.extend(check::quantized(cpu, 70, 64)?);
         }

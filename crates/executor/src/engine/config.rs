@@ -8,12 +8,10 @@ use hilt_kernels::{Dtype, KvIntegers, Quantization, StepLimits};
 use super::cache::KvType;
 use super::scheduler::QueuePolicy;
 use super::speculation_config::{DraftHead, DraftModel, NGram};
-use crate::Request;
 use crate::error::StartError;
 use crate::model::ModelSpec;
+use crate::{Request, Task, Turns};
 
-/// No device gains from a larger step, and its activations take memory.
-const MAX_STEP_TOKENS: usize = 1 << 16;
 /// Far more than is useful, and few enough that a block's size cannot overflow.
 const MAX_TOKENS_PER_BLOCK: usize = 1 << 16;
 
@@ -72,6 +70,16 @@ pub struct EngineConfig {
     pub overlap: bool,
     /// How many of the latest steps [`take_iterations`](crate::Executor::take_iterations) can give. It may be 0.
     pub max_iterations: usize,
+    /// What the model is for. Unset, its files decide: see [`Task::of`].
+    pub task: Option<Task>,
+    /// For a reranker that answers in words: the ids of `yes` and of `no`, unless its files name them.
+    pub answer_tokens: Option<[u32; 2]>,
+    /// How long an idle [`PoolingEngine`](crate::PoolingEngine) lets an input wait for others to fill its step.
+    pub max_queue_delay: Duration,
+    /// If set, the pools of KV and of recurrent states take no more than this, whatever the device can spare.
+    pub max_cache_bytes: Option<usize>,
+    /// If set, the engine takes turns with all others that have the same.
+    pub turns: Option<Turns>,
 }
 
 /// Where the prefix cache is kept across restarts.
@@ -118,11 +126,19 @@ impl Default for EngineConfig {
             cheap_rows: 2,
             overlap: false,
             max_iterations: 0,
+            task: None,
+            answer_tokens: None,
+            max_queue_delay: Duration::ZERO,
+            max_cache_bytes: None,
+            turns: None,
         }
     }
 }
 
 impl EngineConfig {
+    /// No device gains from a larger step, and its activations take memory.
+    pub(crate) const MAX_STEP_TOKENS: usize = 1 << 16;
+
     /// The defaults for a GPU.
     pub fn for_gpu() -> Self {
         Self {
@@ -138,7 +154,7 @@ impl EngineConfig {
         }
     }
 
-    fn validate(&self) -> Result<(), StartError> {
+    pub(crate) fn validate(&self) -> Result<(), StartError> {
         let counts = [
             ("max_batch_size", Some(self.max_batch_size)),
             ("max_num_tokens", Some(self.max_num_tokens)),
@@ -179,7 +195,7 @@ impl EngineConfig {
     /// What steps must have room for.
     pub(super) fn step_limits(&self, model: &ModelSpec) -> Result<StepLimits, StartError> {
         self.validate()?;
-        let rows = self.max_num_tokens.min(MAX_STEP_TOKENS);
+        let rows = self.max_num_tokens.min(Self::MAX_STEP_TOKENS);
         let context = self.max_seq_len.unwrap_or(model.context);
         if context > model.context {
             tracing::warn!("max_seq_len is lowered from {context} to the model's context of {}", model.context);

@@ -32,6 +32,7 @@ mod worker;
 
 use std::path::Path;
 use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use async_trait::async_trait;
@@ -44,11 +45,12 @@ use self::guide::GuidePool;
 use self::offload::{Offloader, OpenedDisk};
 use self::request_state::RequestState;
 use self::runner::LoadedModel;
+pub(crate) use self::runner::require_operations;
 pub use self::scheduler::QueuePolicy;
 use self::scheduler::Scheduler;
 use self::speculation::{DraftProposer, HeadProposer, Proposer, Vocabs};
 pub use self::speculation_config::{DraftHead, DraftModel, NGram};
-use self::stats::SharedStats;
+pub(crate) use self::stats::SharedStats;
 use self::step_budget::StepBudget;
 use self::worker::Worker;
 use crate::error::StartError;
@@ -69,6 +71,7 @@ pub struct Engine {
     stats: SharedStats,
     guides: GuidePool,
     thread: JoinHandle<()>,
+    liveness: Weak<()>,
 }
 
 impl Engine {
@@ -139,6 +142,7 @@ impl Engine {
             max_batch_size: sizes.scheduler.max_batch_size,
             max_num_tokens: sizes.scheduler.max_num_tokens,
             device_memory: runner.device().memory_used()?,
+            cache_bytes: sizes.cache_bytes,
             ..Status::default()
         };
         tracing::info!(
@@ -160,17 +164,33 @@ impl Engine {
             .with_expert_usage(model.expert_usage());
         let worker =
             Worker::new(runner, scheduler, proposer, budget, config, receiver, stats.clone()).with_offloader(offloader);
-        let no_thread = |error| DeviceError::Fault(format!("could not start the engine's threads: {error}"));
         let guides = GuidePool::new(model.vocab).map_err(no_thread)?;
-        let thread =
-            std::thread::Builder::new().name("hilt-engine".into()).spawn(|| worker.run()).map_err(no_thread)?;
+        let (thread, liveness) = spawn_engine_thread("hilt-engine", || worker.run())?;
         let limits = Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab };
-        Ok(Self { limits, kv_format, state_blocks, weight_totals, inbox, stats, guides, thread })
+        Ok(Self { limits, kv_format, state_blocks, weight_totals, inbox, stats, guides, thread, liveness })
     }
 
     pub(crate) fn weight_totals(&self) -> WeightTotals {
         self.weight_totals
     }
+}
+
+/// Also gives the thread's [`Executor::liveness`].
+pub(crate) fn spawn_engine_thread(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<(JoinHandle<()>, Weak<()>), DeviceError> {
+    let alive = Arc::new(());
+    let liveness = Arc::downgrade(&alive);
+    let run = move || {
+        work();
+        drop(alive);
+    };
+    Ok((std::thread::Builder::new().name(name.into()).spawn(run).map_err(no_thread)?, liveness))
+}
+
+fn no_thread(error: std::io::Error) -> DeviceError {
+    DeviceError::Fault(format!("could not start the engine's threads: {error}"))
 }
 
 fn open_head(settings: &DraftHead, model: &ModelSpec, checkpoint: &Checkpoint) -> Result<HeadSpec, StartError> {
@@ -251,6 +271,10 @@ impl Executor for Engine {
 
     fn kv_format(&self) -> Option<KvFormat> {
         Some(self.kv_format.clone())
+    }
+
+    fn liveness(&self) -> Weak<()> {
+        self.liveness.clone()
     }
 
     fn state_blocks(&self) -> usize {

@@ -13,7 +13,7 @@ use super::sampler::Sampler;
 use super::scheduler::{Chunk, Sequence};
 use super::speculation::{Computed, DraftInput, Draws, ModelCache, PendingDraws};
 use crate::{
-    Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token,
+    Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token, turns,
 };
 
 /// What the engine keeps about a request, besides what the scheduler does.
@@ -35,6 +35,8 @@ pub(crate) struct RequestState {
     cache_salt: Option<String>,
     /// Whether its next step is to be offered a draft. Under overlap that has a price.
     pub(crate) wants_draft: bool,
+    /// Its claim on a device that other engines use too.
+    pub(crate) turn_weight: f32,
     drafts: Drafts,
     /// The steps that it has been in, if its caller wants them.
     steps: Option<Vec<StepTime>>,
@@ -77,6 +79,7 @@ impl RequestState {
             blocks_to_export,
             cache_salt: request.cache_salt.clone(),
             wants_draft: true,
+            turn_weight: turns::weight(request.class, request.priority),
             drafts: Drafts::default(),
             steps: request.return_perf_metrics.then(Vec::new),
             finish_reason: None,

@@ -307,9 +307,16 @@ fn check_operations<'a>(
     let for_kv = for_kv.or(config.kv_fp8.then_some((Operation::Fp8Kv, "its KV cache is to hold FP8")));
     let for_drafts = config.draft_model.as_ref().map(|_| (Operation::Share, "it has a draft model"));
     let for_head = config.draft_head.as_ref().map(|_| (Operation::DraftHead, "it has a draft head"));
-    for (operation, reason) in
-        model.required_operations().into_iter().chain(for_weights).chain(for_kv).chain(for_drafts).chain(for_head)
-    {
+    let optional = [for_weights, for_kv, for_drafts, for_head];
+    require_operations(device, model.required_operations().into_iter().chain(optional.into_iter().flatten()))
+}
+
+/// Each operation comes with the reason that the model needs it.
+pub(crate) fn require_operations(
+    device: &impl Device,
+    needs: impl IntoIterator<Item = (Operation, &'static str)>,
+) -> Result<(), DeviceError> {
+    for (operation, reason) in needs {
         if !device.supports(operation) {
             let device = device.describe();
             let message = format!("this model needs {operation}, since {reason}, and the device `{device}` lacks it");

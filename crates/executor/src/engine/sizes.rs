@@ -15,6 +15,8 @@ const MIN_SNAPSHOTS: usize = 32;
 
 pub(super) struct Sizes {
     pub(super) max_seq_len: usize,
+    /// What the pools of KV and of states take together.
+    pub(super) cache_bytes: usize,
     pub(super) scheduler: SchedulerConfig,
     pub(super) cache: CacheConfig,
 }
@@ -40,10 +42,12 @@ impl Sizes {
         let block_bytes = bytes_in_all_groups(kv_type)?;
         let blocks_within =
             |memory: Option<usize>| blocks_per_group(config, steps.context, block_size, layout, block_bytes, memory);
-        let mut memory = device.spare_memory()?.map(|bytes| (bytes as f64 * memory_share) as usize);
+        let spare = device.spare_memory()?.into_iter().chain(config.max_cache_bytes).min();
+        let mut memory = spare.map(|bytes| (bytes as f64 * memory_share) as usize);
 
         let mut max_batch_size = config.max_batch_size;
         let mut states = None;
+        let mut state_bytes = 0;
         if let Some(slot_bytes) = layout.states(1).map(StateLayout::slot_bytes) {
             let interval_blocks = config.snapshot_interval.div_ceil(block_size);
             let snapshots = match config.max_snapshots {
@@ -52,7 +56,8 @@ impl Sizes {
                 None => (blocks_within(memory)? / interval_blocks).max(MIN_SNAPSHOTS),
             };
             let slots = state_slots(config, steps.sequences - 1, snapshots, slot_bytes, memory)?;
-            memory = memory.map(|bytes| bytes.saturating_sub((slots + 1) * slot_bytes));
+            state_bytes = (slots + 1) * slot_bytes;
+            memory = memory.map(|bytes| bytes.saturating_sub(state_bytes));
             max_batch_size = max_batch_size.min((slots - StateConfig::SPARE_SLOTS) / StateConfig::SLOTS_PER_SEQUENCE);
             if max_batch_size < steps.sequences - 1 {
                 tracing::warn!(
@@ -75,6 +80,7 @@ impl Sizes {
         let max_num_tokens = (steps.rows - Request::PROBE_TOKENS).min(pool_tokens);
         Ok(Self {
             max_seq_len,
+            cache_bytes: (blocks_per_group + 1).saturating_mul(block_bytes) + state_bytes,
             scheduler: SchedulerConfig {
                 max_batch_size: max_batch_size.min(max_num_tokens),
                 max_num_tokens,

@@ -9,32 +9,32 @@ use crate::{Iteration, Status, StepStats};
 
 /// The lock is never held across a step, so the status can be read even when the engine hangs.
 #[derive(Clone)]
-pub(super) struct SharedStats(Arc<Mutex<EngineStats>>);
+pub(crate) struct SharedStats(Arc<Mutex<EngineStats>>);
 
 #[derive(Default)]
-pub(super) struct EngineStats {
-    pub(super) status: Status,
+pub(crate) struct EngineStats {
+    pub(crate) status: Status,
     /// Requests that have been sent to the engine's thread.
-    pub(super) requests_sent: u64,
+    pub(crate) requests_sent: u64,
     /// Those that the scheduler has. The rest are waiting too, though `status` does not count them.
     requests_received: u64,
     /// The latest steps, oldest first.
-    pub(super) iterations: VecDeque<Iteration>,
+    pub(crate) iterations: VecDeque<Iteration>,
     max_iterations: usize,
 }
 
 impl SharedStats {
-    pub(super) fn new(status: Status, max_iterations: usize) -> Self {
+    pub(crate) fn new(status: Status, max_iterations: usize) -> Self {
         Self(Arc::new(Mutex::new(EngineStats { status, max_iterations, ..EngineStats::default() })))
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, EngineStats> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, EngineStats> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl EngineStats {
-    pub(super) fn snapshot(&self) -> Status {
+    pub(crate) fn snapshot(&self) -> Status {
         let in_transit = (self.requests_sent - self.requests_received) as usize;
         Status { waiting: self.status.waiting + in_transit, ..self.status.clone() }
     }
@@ -48,7 +48,17 @@ impl EngineStats {
         }
     }
 
-    pub(super) fn record_step(&mut self, stats: StepStats) {
+    /// Sets the load of an engine that has no scheduler. It has taken in `received` inputs in all.
+    pub(crate) fn set_load(&mut self, running: usize, waiting: usize, received: u64) {
+        self.status.running = running;
+        self.status.waiting = waiting;
+        self.requests_received = received;
+        if running + waiting == 0 {
+            self.status.last_step = StepStats::default();
+        }
+    }
+
+    pub(crate) fn record_step(&mut self, stats: StepStats) {
         self.status.steps += 1;
         self.status.last_step = stats;
         if self.max_iterations == 0 {

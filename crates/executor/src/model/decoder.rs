@@ -62,11 +62,34 @@ impl<D: Device> Decoder<D> {
         quantization: Quantization,
         places: &[CachePlace],
     ) -> Result<Self, StartError> {
+        Self::load_with(device, model, checkpoint, head, quantization, places, Embeddings::load)
+    }
+
+    /// Loads all but the output head, for [`encode`](Self::encode). Every layer then uses layer 0 of the KV pool.
+    pub(crate) fn load_backbone(
+        device: &mut D,
+        model: &ModelSpec,
+        checkpoint: &Checkpoint,
+        quantization: Quantization,
+    ) -> Result<Self, StartError> {
+        let places = vec![CachePlace::default(); model.layers.len()];
+        Self::load_with(device, model, checkpoint, None, quantization, &places, Embeddings::load_input)
+    }
+
+    fn load_with(
+        device: &mut D,
+        model: &ModelSpec,
+        checkpoint: &Checkpoint,
+        head: Option<&HeadSpec>,
+        quantization: Quantization,
+        places: &[CachePlace],
+        load_embeddings: fn(&mut Loader<'_, D>) -> Result<Embeddings<D>, StartError>,
+    ) -> Result<Self, StartError> {
         let mut scratch = ScratchPlan::default();
         let mut ropes = RotaryEmbeddings::default();
         let mut weight_totals = WeightTotals::default();
         let mut loader = Loader::new(device, &mut scratch, &mut weight_totals, checkpoint, model, quantization);
-        let embeddings = Embeddings::load(&mut loader)?;
+        let embeddings = load_embeddings(&mut loader)?;
         let norm = RmsNorm::load_scaled(&mut loader, "model.norm", model.logit_multiplier)?;
         let load_per_layer = |spec| PerLayerEmbeddings::load(&mut loader.within("model"), spec);
         let per_layer_embeddings = model.per_layer_embeddings.map(load_per_layer).transpose()?;
@@ -171,6 +194,30 @@ impl<D: Device> Decoder<D> {
         self.capture(context, Tap::Layer(self.layers.len()), residual);
         self.norm.forward(context.device, residual, normed);
         self.capture(context, Tap::FinalNorm, normed);
+    }
+
+    /// Begins a step of whole sequences, and gives the final hidden state of every row. No later step needs their keys and values,
+    /// so each layer overwrites those of the layer before it.
+    pub(crate) fn encode<'a>(
+        &self,
+        device: &mut D,
+        batch: Batch,
+        kv: &mut D::KvCache,
+        workspace: &'a mut Workspace<D>,
+        between_layers: &mut dyn FnMut(),
+    ) -> &'a D::Buffer {
+        let Workspace { residual, normed, scratch } = workspace;
+        device.begin(batch);
+        self.embeddings.embed(device, residual);
+        let context = &mut Context { device, kv, scratch };
+        self.ropes.compute_angles(context, &[]);
+        for layer in &self.layers {
+            layer.update_cache(context, residual, normed);
+            layer.add_outputs(context, residual, normed);
+            between_layers();
+        }
+        self.norm.forward(context.device, residual, normed);
+        normed
     }
 
     /// Ends the step that has its hidden states in the workspace.

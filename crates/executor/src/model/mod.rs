@@ -9,6 +9,8 @@
 //!    over those layers.
 //!
 //! `draft_head` describes an MTP or Eagle3 head, which the decoder loads and runs beside the model.
+//!
+//! `pooling` reads the folder of an embedding model or a reranker. Its backbone is a decoder, or an encoder that `encoder_spec` describes.
 
 mod checkpoint;
 mod config;
@@ -16,6 +18,7 @@ mod cost;
 mod decoder;
 mod digest;
 mod draft_head;
+mod encoder_spec;
 mod families;
 mod gguf_config;
 mod hf_config;
@@ -23,6 +26,7 @@ mod inert_keys;
 mod layers;
 mod open;
 mod operations;
+mod pooling;
 mod preset;
 mod rope;
 pub(crate) mod spec;
@@ -40,8 +44,12 @@ pub(crate) use self::digest::digest;
 #[doc(hidden)]
 pub use self::draft_head::check_eagle3_config;
 pub(crate) use self::draft_head::{DraftVocab, HeadSpec};
-pub(crate) use self::layers::{CachePlace, HeadStep, HiddenSource, WeightTotals};
+pub(crate) use self::layers::{CachePlace, Encoder, HeadStep, HiddenSource, WeightTotals};
 pub(crate) use self::open::open;
+pub use self::pooling::Task;
+pub(crate) use self::pooling::{Backbone, PoolingHead, PoolingModel};
+#[doc(hidden)]
+pub use self::pooling::{MODULES_FILE, SETTINGS_FILES, check_config, module_files, normalize};
 pub use self::preset::Preset;
 pub(crate) use self::spec::ModelSpec;
 pub use crate::files::{LoadError, read_json, read_optional_json, read_text};

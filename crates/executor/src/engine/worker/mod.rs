@@ -5,7 +5,6 @@
 mod overlap;
 mod step;
 
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
@@ -22,6 +21,8 @@ use super::speculation::{Guessing, Load, Proposer};
 use super::stats::SharedStats;
 use super::step_budget::StepBudget;
 use super::step_cost::StepCost;
+use crate::error::panic_message;
+use crate::turns::Seat;
 use crate::{FinishReason, Request};
 
 /// However short steps are, they wait this long for token masks.
@@ -49,6 +50,7 @@ pub(super) struct Worker<D: Device> {
     /// other requests. A sequence whose mask comes later is left out of steps until it does.
     mask_wait: Duration,
     in_flight: Option<SubmittedStep>,
+    seat: Seat,
 }
 
 impl<D: Device> Worker<D> {
@@ -76,6 +78,7 @@ impl<D: Device> Worker<D> {
             cheap_rows: config.cheap_rows,
             mask_wait: MIN_MASK_WAIT,
             in_flight: None,
+            seat: Seat::new(config.turns.clone()),
         }
     }
 
@@ -108,9 +111,12 @@ impl<D: Device> Worker<D> {
                 self.finish(Sequence::has_ended, &FinishReason::Stopped);
             }
             if self.is_idle() {
+                self.seat.leave();
                 self.save_while_idle()?;
                 continue;
             }
+            let weights = self.scheduler.running().iter().map(|sequence| sequence.state.turn_weight);
+            self.seat.take_turn(weights.reduce(f32::max).unwrap_or(1.0));
             let started = Instant::now();
             self.step()?;
             let elapsed = started.elapsed();
@@ -120,6 +126,7 @@ impl<D: Device> Worker<D> {
                 offloader.save(self.scheduler.cache(), &mut self.runner, Some(elapsed))?;
             }
         }
+        self.seat.leave();
         let deadline = Instant::now() + LAST_SAVING_TIME;
         while self.has_unsaved_entries() && Instant::now() < deadline {
             self.save_while_idle()?;
@@ -151,6 +158,7 @@ impl<D: Device> Worker<D> {
     fn receive(&mut self) -> bool {
         loop {
             let received = if self.is_idle() && !self.has_unsaved_entries() {
+                self.seat.leave();
                 self.stats.lock().record_load(&self.scheduler);
                 self.inbox.recv().map_err(|_| TryRecvError::Disconnected)
             } else {
@@ -269,12 +277,5 @@ impl<D: Device> Worker<D> {
             computed.push(self.scheduler.sequence(chunk).computed(chunk, *first_row));
         }
         proposer.observe(&computed, &mut self.runner);
-    }
-}
-
-fn panic_message(panic: &(dyn Any + Send)) -> &str {
-    match panic.downcast_ref::<String>() {
-        Some(message) => message,
-        None => panic.downcast_ref::<&str>().copied().unwrap_or("no message"),
     }
 }

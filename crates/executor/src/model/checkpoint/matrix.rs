@@ -73,7 +73,7 @@ impl<'a> StoredMatrix<'a> {
     /// The rows of each part in turn. All have the same inputs. If they are stored differently, they are widened to f32.
     pub(crate) fn concatenated(mut parts: Vec<Self>) -> Self {
         if parts.iter().any(|part| part.storage != parts[0].storage) {
-            parts = parts.into_iter().map(Self::widened).collect();
+            parts = parts.into_iter().map(|part| part.converted(Dtype::F32)).collect();
         }
         let Self { storage, inputs, .. } = parts[0];
         let column_order = parts[0].column_order.clone();
@@ -95,13 +95,13 @@ impl<'a> StoredMatrix<'a> {
         Self { column_order, ..Self::new(storage, rows, inputs, read) }
     }
 
-    /// The same values in f32.
-    fn widened(self) -> Self {
+    /// The same values in another type of float.
+    pub(crate) fn converted(self, dtype: Dtype) -> Self {
         let Self { storage, rows, inputs, read, .. } = self;
-        Self::row_by_row(Storage::Plain(Format::Float(Dtype::F32)), rows, inputs, move |row, out| {
+        Self::row_by_row(Storage::Plain(Format::Float(dtype)), rows, inputs, move |row, out| {
             let mut stored = vec![0; storage.row_bytes(inputs)];
             read(row, &mut stored)?;
-            out.copy_from_slice(&Dtype::F32.encode(&storage.decode(&stored, inputs)));
+            out.copy_from_slice(&dtype.encode(&storage.decode(&stored, inputs)));
             Ok(())
         })
     }

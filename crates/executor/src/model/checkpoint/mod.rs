@@ -19,6 +19,8 @@ mod tests;
 
 use std::path::Path;
 
+use hilt_kernels::Quantization;
+
 use self::ggml::BlockType;
 use self::gguf::GgufTensors;
 pub(super) use self::gguf::{GgufLayout, LONG_ROPE_FACTORS, ROPE_DIVISORS, check_tensor, rope_factors};
@@ -37,11 +39,13 @@ pub(super) use self::tensor::{FloatTensor, TensorBytes, interleaved_row};
 use crate::files::LoadError;
 use crate::gguf::Gguf;
 
-/// Stored tensors whose names end in these are never needed. Old checkpoints hold the rope's frequencies, which are
+/// Stored tensors whose names end in these are never needed. Old checkpoints hold the rope's frequencies or a list of positions, which are
 /// always computed again. The rest are a matrix's own shape, scales for activations, which Hilt finds as it runs, and scales
 /// for KV, which only a cache in FP8 reads.
-const NEEDLESS: [&str; 13] = [
+const NEEDLESS: [&str; 15] = [
     "rotary_emb.inv_freq",
+    "embeddings.position_ids",
+    "embeddings.token_type_ids",
     ".weight_shape",
     "_proj_shape",
     ".input_scale",
@@ -68,7 +72,7 @@ enum Kind {
 
 impl Checkpoint {
     /// Opens the weights in a model's folder.
-    pub(super) fn in_folder(folder: &Path) -> Result<Self, LoadError> {
+    pub(crate) fn in_folder(folder: &Path) -> Result<Self, LoadError> {
         let tensors = TensorStore::new(SafetensorsFiles::open(folder)?, "config.json");
         let is_quantized = tensors.names().any(is_quantized_tensor);
         let kind = Kind::Safetensors(if is_quantized { read_scheme(folder)? } else { None });
@@ -173,6 +177,22 @@ impl Checkpoint {
     /// A tensor of bytes, which must have this shape.
     pub(super) fn bytes(&self, name: &str, shape: &[usize]) -> Result<TensorBytes<'_>, LoadError> {
         self.tensors.typed(name, &ElementType::Byte, shape)
+    }
+
+    /// About how many bytes its tensors take on a device.
+    pub(crate) fn loaded_bytes(&self, quantization: Quantization) -> usize {
+        let bytes = |name: &str| {
+            let StoredTensor { bytes, element, shape } = self.tensors.peek(name, &[]).ok()?;
+            let is_table = ["embed", "embd", "lm_head"].iter().any(|part| name.contains(part));
+            // These allow for the scales. Tables of tokens never have fewer than eight bits.
+            let bits = match (element, quantization) {
+                (ElementType::Float(_), Quantization::Int4) if shape.len() > 1 && !is_table => 5,
+                (ElementType::Float(_), rounded) if shape.len() > 1 && rounded != Quantization::None => 9,
+                _ => return Some(bytes.len()),
+            };
+            Some(shape.iter().product::<usize>() * bits / 8)
+        };
+        self.tensors.names().filter_map(bytes).sum()
     }
 
     /// A few bytes from all over the model.

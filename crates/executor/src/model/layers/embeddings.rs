@@ -30,6 +30,14 @@ impl<D: Device> Embeddings<D> {
         })
     }
 
+    /// Loads only the input embeddings, for a model that gives no logits.
+    pub(crate) fn load_input(loader: &mut Loader<'_, D>) -> Result<Self, StartError> {
+        let model = loader.model;
+        loader.skip(HEAD);
+        let embed_tokens = load_table(loader, EMBEDDINGS, [model.vocab, model.hidden], false)?;
+        Ok(Self { embed_tokens, lm_head: None, scale: model.embedding_scale(), logit_softcap: None })
+    }
+
     /// Looks up each token of the step.
     pub(crate) fn embed(&self, device: &mut D, out: &mut D::Buffer) {
         device.embed(&self.embed_tokens, out);

@@ -49,16 +49,33 @@ impl Projection<'_> {
         let bias = outputs.iter().filter_map(|&output| self.bias.get(output).copied()).collect();
         Self { weights: self.weights.select_rows(outputs), bias }
     }
+
+    /// The same projection with its weights in another type of float.
+    pub(super) fn converted(self, dtype: Dtype) -> Self {
+        Self { weights: self.weights.converted(dtype), ..self }
+    }
+}
+
+/// How a family's checkpoints differ from the names that the layers ask for.
+pub(crate) trait Renames {
+    /// Each pair is a part of such a name, and what the checkpoints have in its place.
+    fn renames(&self) -> &[(&'static str, &'static str)];
+}
+
+impl Renames for ModelSpec {
+    fn renames(&self) -> &[(&'static str, &'static str)] {
+        &self.renames
+    }
 }
 
 /// What a layer loads with. Names are relative to a module, such as `model.layers.3.self_attn`.
-pub(crate) struct Loader<'a, D> {
+pub(crate) struct Loader<'a, D, M = ModelSpec> {
     pub(super) device: &'a mut D,
     pub(super) scratch: &'a mut ScratchPlan,
     totals: &'a mut WeightTotals,
     /// The share of tokens that go through the matrices that it loads.
     pub(super) usage: f64,
-    pub(super) model: &'a ModelSpec,
+    pub(super) model: &'a M,
     /// What matrices are rounded to.
     pub(super) quantization: Quantization,
     /// Whether plain matrices are loaded as encoded ones are, so that a device can run them beside those.
@@ -68,13 +85,13 @@ pub(crate) struct Loader<'a, D> {
     prefix: String,
 }
 
-impl<'a, D: Device> Loader<'a, D> {
+impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
     pub(crate) fn new(
         device: &'a mut D,
         scratch: &'a mut ScratchPlan,
         totals: &'a mut WeightTotals,
         checkpoint: &'a Checkpoint,
-        model: &'a ModelSpec,
+        model: &'a M,
         quantization: Quantization,
     ) -> Self {
         Self {
@@ -91,12 +108,12 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     /// A loader for a module inside this one.
-    pub(crate) fn within(&mut self, module: &str) -> Loader<'_, D> {
+    pub(crate) fn within(&mut self, module: &str) -> Loader<'_, D, M> {
         Loader { prefix: format!("{}{module}.", self.prefix), ..self.with_quantization(self.quantization) }
     }
 
     /// A loader for the same module that rounds its matrices differently.
-    pub(super) fn with_quantization(&mut self, quantization: Quantization) -> Loader<'_, D> {
+    pub(super) fn with_quantization(&mut self, quantization: Quantization) -> Loader<'_, D, M> {
         Loader {
             device: self.device,
             scratch: self.scratch,
@@ -111,7 +128,7 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     /// A loader for the same module whose matrices can all be run by one kernel, if any of `modules` is quantized.
-    pub(super) fn for_one_kernel(&mut self, mut modules: impl Iterator<Item = String>) -> Loader<'_, D> {
+    pub(super) fn for_one_kernel(&mut self, mut modules: impl Iterator<Item = String>) -> Loader<'_, D, M> {
         let encodes_all = modules.any(|module| self.is_quantized(&module));
         Loader { encodes_all, ..self.with_quantization(self.quantization) }
     }
@@ -120,7 +137,7 @@ impl<'a, D: Device> Loader<'a, D> {
     fn full_name(&self, name: &str) -> String {
         // With a dot at the end, a rename such as `.gate.` matches the name of that module as well as its tensors'.
         let mut full_name = format!("{}{name}.", self.prefix);
-        for (usual, own) in &self.model.renames {
+        for (usual, own) in self.model.renames() {
             full_name = full_name.replace(usual, own);
         }
         full_name.pop();
@@ -160,30 +177,6 @@ impl<'a, D: Device> Loader<'a, D> {
     pub(super) fn vector(&mut self, name: &str, len: usize) -> Result<D::Vector, StartError> {
         let values = self.values(name, &[len])?;
         Ok(self.device.load_vector(&values)?)
-    }
-
-    /// Loads the RMS norm that is in this module.
-    pub(super) fn norm(&mut self, module: &str, width: usize) -> Result<SegmentNorm<D::Vector>, StartError> {
-        self.scaled_norm(module, width, 1.0)
-    }
-
-    /// The same, with its output multiplied by `factor`.
-    pub(super) fn scaled_norm(
-        &mut self,
-        module: &str,
-        width: usize,
-        factor: f32,
-    ) -> Result<SegmentNorm<D::Vector>, StartError> {
-        let mut weights = self.values(&format!("{module}.weight"), &[width])?;
-        let offset = if self.model.norms_add_one { 1.0 } else { 0.0 };
-        for weight in &mut weights {
-            *weight = (*weight + offset) * factor;
-        }
-        self.norm_with_weights(&weights)
-    }
-
-    pub(super) fn norm_with_weights(&mut self, weights: &[f32]) -> Result<SegmentNorm<D::Vector>, StartError> {
-        Ok(SegmentNorm { weight: self.device.load_vector(weights)?, width: weights.len(), eps: self.model.norm_eps })
     }
 
     /// Says that the checkpoint may have this module, and that the model has no use for it.
@@ -307,5 +300,31 @@ impl<'a, D: Device> Loader<'a, D> {
         }
         let parts: Vec<_> = parts.iter().map(StoredMatrix::as_part).collect();
         Ok(self.device.load_encoded_matrix(&EncodedSource { parts: &parts, inputs, bias, gate, quantization })?)
+    }
+}
+
+impl<D: Device> Loader<'_, D> {
+    /// Loads the RMS norm that is in this module.
+    pub(super) fn norm(&mut self, module: &str, width: usize) -> Result<SegmentNorm<D::Vector>, StartError> {
+        self.scaled_norm(module, width, 1.0)
+    }
+
+    /// The same, with its output multiplied by `factor`.
+    pub(super) fn scaled_norm(
+        &mut self,
+        module: &str,
+        width: usize,
+        factor: f32,
+    ) -> Result<SegmentNorm<D::Vector>, StartError> {
+        let mut weights = self.values(&format!("{module}.weight"), &[width])?;
+        let offset = if self.model.norms_add_one { 1.0 } else { 0.0 };
+        for weight in &mut weights {
+            *weight = (*weight + offset) * factor;
+        }
+        self.norm_with_weights(&weights)
+    }
+
+    pub(super) fn norm_with_weights(&mut self, weights: &[f32]) -> Result<SegmentNorm<D::Vector>, StartError> {
+        Ok(SegmentNorm { weight: self.device.load_vector(weights)?, width: weights.len(), eps: self.model.norm_eps })
     }
 }

@@ -4,6 +4,7 @@
 
 mod draft_head;
 mod embeddings;
+mod encoder;
 mod experts;
 mod feed_forward;
 mod loader;
@@ -20,6 +21,7 @@ use hilt_kernels::Device;
 pub(super) use self::draft_head::DraftHead;
 pub(crate) use self::draft_head::{HeadStep, HiddenSource};
 pub(super) use self::embeddings::Embeddings;
+pub(crate) use self::encoder::Encoder;
 use self::feed_forward::FeedForward;
 pub(super) use self::loader::Loader;
 pub(crate) use self::loader::WeightTotals;

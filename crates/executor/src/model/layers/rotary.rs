@@ -3,7 +3,7 @@
 use hilt_kernels::Device;
 
 use super::loader::Loader;
-use super::scratch::{BufferId, Context};
+use super::scratch::{BufferId, Context, Scratch};
 use crate::error::StartError;
 use crate::model::rope::Rope;
 
@@ -25,7 +25,7 @@ impl<D: Device> Default for RotaryEmbeddings<D> {
 
 impl<D: Device> RotaryEmbeddings<D> {
     /// The buffer that will hold the angles of this rope. Layers with equal ropes get the same one.
-    pub(super) fn angles_of(&mut self, loader: &mut Loader<'_, D>, rope: Rope) -> Result<BufferId, StartError> {
+    pub(super) fn angles_of<M>(&mut self, loader: &mut Loader<'_, D, M>, rope: Rope) -> Result<BufferId, StartError> {
         if let Some(known) = self.0.iter().find(|known| known.rope == rope) {
             return Ok(known.angles);
         }
@@ -43,11 +43,16 @@ impl<D: Device> RotaryEmbeddings<D> {
 
     /// Fills those buffers for the positions of the current step. LongRoPE needs to know which sequences are long.
     pub(crate) fn compute_angles(&self, context: &mut Context<'_, D>, is_long: &[bool]) {
+        self.write_angles(context.device, context.scratch, is_long);
+    }
+
+    /// The same for a model that has no cache.
+    pub(super) fn write_angles(&self, device: &mut D, scratch: &mut Scratch<D>, is_long: &[bool]) {
         for RotaryEmbedding { rope, frequencies, long_frequencies, angles } in &self.0 {
-            let [angles] = context.scratch.get([*angles]);
+            let [angles] = scratch.get([*angles]);
             match long_frequencies {
-                Some(long) => context.device.long_rope_angles([frequencies, long], is_long, rope.scale, angles),
-                None => context.device.rope_angles(frequencies, rope.scale, angles),
+                Some(long) => device.long_rope_angles([frequencies, long], is_long, rope.scale, angles),
+                None => device.rope_angles(frequencies, rope.scale, angles),
             }
         }
     }

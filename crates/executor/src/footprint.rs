@@ -1,0 +1,70 @@
+//! How much memory a model will take, from its config and the headers of its weights.
+
+use std::path::Path;
+
+use hilt_kernels::{Dtype, Quantization};
+
+use crate::model::{self, LoadError, ModelSpec, PoolingModel, Task};
+use crate::pooling::step_limits;
+use crate::{EngineConfig, StartError};
+
+/// An estimate of a model's memory, made without reading its weights. It errs on the high side for a GPU, whose activations are
+/// narrower.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// The bytes of its weights and its activations.
+    pub fixed: usize,
+    /// The bytes of KV that a token takes. It is 0 for a model that keeps none between steps.
+    pub kv_per_token: usize,
+    /// The longest sequence that it will take, unless its KV pool is smaller.
+    pub context: usize,
+}
+
+impl Footprint {
+    /// That of the model in a folder or a GGUF file, with any draft model or Eagle3 head that `config` names.
+    pub fn of(path: &Path, config: &EngineConfig) -> Result<Self, StartError> {
+        if Task::of(path, config.task)? != Task::Generate {
+            let model = PoolingModel::read(path, config.task)?;
+            let limits = step_limits(&model, config)?;
+            let weights = model.weight_bytes(config.quantization)?;
+            let fixed = weights + activation_bytes(limits.rows, limits.hidden, model.intermediate());
+            return Ok(Self { fixed, kv_per_token: 0, context: limits.context });
+        }
+        let (spec, checkpoint) = model::open(path)?;
+        let mut fixed = checkpoint.loaded_bytes(config.quantization);
+        fixed += activation_bytes(
+            config.max_num_tokens.min(EngineConfig::MAX_STEP_TOKENS),
+            spec.hidden,
+            spec.nominal_intermediate,
+        );
+        if let Some(draft) = &config.draft_model {
+            fixed += model::open(&draft.path)?.1.loaded_bytes(draft.quantization);
+        }
+        if let Some(folder) = config.draft_head.as_ref().and_then(|head| head.eagle3_path.as_ref()) {
+            fixed += weight_bytes_in(folder, config.quantization)?;
+        }
+        let context = config.max_seq_len.map_or(spec.context, |len| len.min(spec.context));
+        Ok(Self { fixed, kv_per_token: kv_per_token(&spec, config), context })
+    }
+}
+
+fn weight_bytes_in(folder: &Path, quantization: Quantization) -> Result<usize, LoadError> {
+    Ok(model::Checkpoint::in_folder(folder)?.loaded_bytes(quantization))
+}
+
+/// A layer has about eight buffers as wide as the residual stream, and two as wide as its MLP.
+fn activation_bytes(rows: usize, hidden: usize, intermediate: usize) -> usize {
+    rows.saturating_mul((8 * hidden + 2 * intermediate) * Dtype::F32.size())
+}
+
+fn kv_per_token(spec: &ModelSpec, config: &EngineConfig) -> usize {
+    let has_bytes = config.kv_fp8 || config.kv_integers == Some(hilt_kernels::KvIntegers::Int8);
+    let element_bytes = if has_bytes { 1 } else { config.kv_dtype.size() };
+    let elements = spec.kv_caches().map(|(_, cache)| {
+        // Latent attention keeps one vector, which is both the key and the value.
+        let vectors = if cache.latent.is_some() { 1 } else { 2 };
+        vectors * cache.heads.kv * cache.heads.dim
+    });
+    elements.sum::<usize>() * element_bytes
+}

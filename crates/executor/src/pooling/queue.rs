@@ -1,0 +1,165 @@
+//! Decides which inputs a step computes. Like the scheduler of generation, it has no tensors and no I/O.
+//!
+//! The most urgent requests go first, and a step holds no less urgent work, which would only make it longer. Among equals, steps
+//! take turns between the order of arrival and the shortest first. So a large request neither blocks a query nor starves.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use crate::{Class, PoolingInput, PoolingRequest, Timeline, turns};
+
+/// A request, with what has been computed of it. `T` is where its answer goes.
+pub(super) struct Pending<T> {
+    pub(super) answer_to: T,
+    pub(super) request: PoolingRequest,
+    /// Those of its first inputs.
+    pub(super) vectors: Vec<Vec<f32>>,
+    pub(super) timeline: Timeline,
+    /// The tokens of the other inputs.
+    tokens_left: usize,
+}
+
+impl<T> Pending<T> {
+    pub(super) fn new(request: PoolingRequest, answer_to: T) -> Self {
+        let tokens_left = request.inputs.iter().map(|input| input.tokens.len()).sum();
+        Self { answer_to, request, vectors: Vec::new(), timeline: Timeline::new(Instant::now()), tokens_left }
+    }
+
+    pub(super) fn inputs_left(&self) -> &[PoolingInput] {
+        &self.request.inputs[self.vectors.len()..]
+    }
+
+    pub(super) fn turn_weight(&self) -> f32 {
+        turns::weight(self.request.class, self.request.priority)
+    }
+
+    /// Takes the vectors of its next inputs.
+    pub(super) fn add_vectors(&mut self, vectors: impl Iterator<Item = Vec<f32>>) {
+        for vector in vectors {
+            self.tokens_left -= self.inputs_left()[0].tokens.len();
+            self.vectors.push(vector);
+        }
+    }
+
+    /// Lower goes first. A request that has waited for `max_wait` goes before every priority.
+    fn urgency(&self, max_wait: Option<Duration>) -> (Class, f32) {
+        let PoolingRequest { class, priority, .. } = self.request;
+        let is_overdue =
+            class == Class::Interactive && max_wait.is_some_and(|wait| self.timeline.arrival.elapsed() >= wait);
+        (class, if is_overdue { f32::NEG_INFINITY } else { -priority })
+    }
+}
+
+/// The most that a step may hold. It always holds one input, however long that is.
+#[derive(Clone, Copy)]
+pub(super) struct StepSize {
+    pub(super) inputs: usize,
+    pub(super) tokens: usize,
+}
+
+/// Some inputs of the request at an index of the queue.
+#[derive(Debug, PartialEq)]
+pub(super) struct Part {
+    pub(super) request: usize,
+    pub(super) inputs: Range<usize>,
+}
+
+pub(super) struct Queue<T> {
+    /// In order of arrival. Each has inputs left.
+    pub(super) requests: Vec<Pending<T>>,
+    max_wait: Option<Duration>,
+    is_turn_of_shortest: bool,
+}
+
+impl<T> Queue<T> {
+    pub(super) fn new(max_wait: Option<Duration>) -> Self {
+        Self { requests: Vec::new(), max_wait, is_turn_of_shortest: false }
+    }
+
+    /// All that is left to compute.
+    pub(super) fn size(&self) -> StepSize {
+        StepSize {
+            inputs: self.requests.iter().map(|pending| pending.inputs_left().len()).sum(),
+            tokens: self.requests.iter().map(|pending| pending.tokens_left).sum(),
+        }
+    }
+
+    /// Plans a step. It is empty only if the queue is.
+    pub(super) fn plan(&mut self, mut room: StepSize) -> Vec<Part> {
+        let urgencies: Vec<_> = self.requests.iter().map(|pending| pending.urgency(self.max_wait)).collect();
+        let most_urgent = urgencies.iter().copied().reduce(|a, b| if b < a { b } else { a });
+        let mut order: Vec<usize> =
+            (0..urgencies.len()).filter(|&index| Some(urgencies[index]) == most_urgent).collect();
+        if self.is_turn_of_shortest {
+            order.sort_by_key(|&index| self.requests[index].tokens_left);
+        }
+        self.is_turn_of_shortest ^= true;
+
+        let mut parts = Vec::new();
+        for request in order {
+            let pending = &self.requests[request];
+            let first = pending.vectors.len();
+            let mut inputs = first..first;
+            for input in pending.inputs_left() {
+                let is_first_of_step = parts.is_empty() && inputs.is_empty();
+                if !is_first_of_step && (room.inputs == 0 || input.tokens.len() > room.tokens) {
+                    break;
+                }
+                room = StepSize { inputs: room.inputs - 1, tokens: room.tokens.saturating_sub(input.tokens.len()) };
+                inputs.end += 1;
+            }
+            if !inputs.is_empty() {
+                parts.push(Part { request, inputs });
+            }
+        }
+        parts
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROOM: StepSize = StepSize { inputs: 4, tokens: 100 };
+
+    /// Each request is its priority and the lengths of its inputs.
+    fn queue(max_wait: Option<Duration>, requests: &[(f32, &[usize])]) -> Queue<()> {
+        let mut queue = Queue::new(max_wait);
+        for &(priority, lens) in requests {
+            let inputs = lens.iter().map(|&len| PoolingInput::new(vec![0; len])).collect();
+            queue.requests.push(Pending::new(PoolingRequest { priority, ..PoolingRequest::new(inputs) }, ()));
+        }
+        queue
+    }
+
+    fn part(request: usize, inputs: Range<usize>) -> Part {
+        Part { request, inputs }
+    }
+
+    #[test]
+    fn a_step_joins_requests_up_to_its_tokens_and_its_inputs() {
+        let requests: [(f32, &[usize]); 4] = [(0.5, &[60, 30, 30]), (0.5, &[11]), (0.5, &[4, 4, 1]), (0.5, &[1])];
+        assert_eq!(queue(None, &requests).plan(ROOM), [part(0, 0..2), part(2, 0..2)]);
+    }
+
+    #[test]
+    fn an_input_that_is_longer_than_a_step_has_one_to_itself() {
+        assert_eq!(queue(None, &[(0.5, &[500, 1]), (0.5, &[1])]).plan(ROOM), [part(0, 0..1)]);
+    }
+
+    #[test]
+    fn a_query_waits_one_step_at_most_behind_a_large_request() {
+        let mut queue = queue(None, &[(0.5, &[100; 50]), (0.5, &[7])]);
+        assert_eq!(queue.plan(ROOM), [part(0, 0..1)]);
+        queue.requests[0].add_vectors([Vec::new()].into_iter());
+        assert_eq!(queue.plan(ROOM), [part(1, 0..1)]);
+        assert_eq!(queue.plan(ROOM), [part(0, 1..2)]);
+    }
+
+    #[test]
+    fn a_higher_priority_goes_first_and_alone_unless_the_others_are_overdue() {
+        let requests: [(f32, &[usize]); 2] = [(0.1, &[5]), (0.9, &[5])];
+        assert_eq!(queue(None, &requests).plan(ROOM), [part(1, 0..1)]);
+        assert_eq!(queue(Some(Duration::ZERO), &requests).plan(ROOM), [part(0, 0..1), part(1, 0..1)]);
+    }
+}
