@@ -12,6 +12,8 @@ mod error;
 mod fields;
 pub mod json;
 pub mod openai;
+#[doc(hidden)]
+pub mod pooling;
 pub mod reply;
 #[doc(hidden)]
 pub mod tokenize;

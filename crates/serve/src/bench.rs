@@ -2,7 +2,8 @@
 
 use std::io::Write;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
+use hilt_executor::Task;
 use hilt_executor::benchmark::Workload;
 
 use crate::config::{BenchFlags, Environment, Settings};
@@ -11,10 +12,14 @@ use crate::{hub, model};
 
 pub(crate) async fn run(flags: BenchFlags, registry: &Registry) -> anyhow::Result<()> {
     let BenchFlags { only, rounds, serve } = flags;
-    let settings = Settings::resolve(serve, Environment::read())?;
+    let mut models = Settings::resolve(serve, Environment::read())?.of_each_model()?;
+    ensure!(models.len() == 1, "`hilt bench` times one model, and {} were given", models.len());
+    let settings = models.remove(0);
     let backend = registry.backend(&settings.backend)?;
     let files = hub::locate(&settings, backend.default_model()).await?;
     let load = move || {
+        let generates = !backend.can_pool() || Task::of(&files.path, settings.engine.task)? == Task::Generate;
+        ensure!(generates, "`hilt bench` times generation, and {} is an embedding model or a reranker", files.name);
         let settings = model::with_draft_model(settings, &files)?;
         backend.benchmark(&files.path, &settings)
     };

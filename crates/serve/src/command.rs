@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
+use hilt_executor::Task;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use crate::backends::{self, Backend};
 use crate::config::{Cli, Command, CudaCheckFlags, Environment, LogFormat, ServeFlags, Settings};
+use crate::models::Entry;
 use crate::registry::Registry;
 use crate::server::Server;
 use crate::{bench, file_size_limit, logging};
@@ -28,7 +30,7 @@ pub fn run(registry: Registry) -> ExitCode {
 pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) -> ExitCode {
     let command = Cli::parse_from(args).command;
     let (level, format) = match &command {
-        Command::Serve(flags) => (flags.log_level.into(), flags.log_format),
+        Command::Serve(flags) | Command::Embeddings(flags) => (flags.log_level.into(), flags.log_format),
         Command::Bench(flags) => (flags.serve.log_level.into(), flags.serve.log_format),
         Command::Check { .. } => (LevelFilter::INFO, LogFormat::Text),
     };
@@ -40,6 +42,7 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
     }
     let outcome = match command {
         Command::Serve(flags) => serve(*flags, &registry),
+        Command::Embeddings(flags) => serve(flags.for_embeddings(), &registry),
         Command::Bench(flags) => runtime().and_then(|runtime| runtime.block_on(bench::run(*flags, &registry))),
         Command::Check { backend, timings, json, tiny, cuda } => {
             backend_to_check(&backend, cuda, &registry).and_then(|backend| {
@@ -80,7 +83,7 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
             server = Server::start(&settings, registry) => server?,
             _ = next_signal() => return Ok(()),
         };
-        announce(&server.state().model_name, server.address(), settings.access.api_key.is_some());
+        announce(&server.state().models.entries(), server.address(), settings.access.api_key.is_some());
 
         // The first signal drains, and a second does not wait for that.
         let (drain, draining) = tokio::sync::oneshot::channel();
@@ -137,17 +140,27 @@ fn write_timings(backend: &dyn Backend, tiny: bool, json: &Path) -> anyhow::Resu
     Ok(writeln!(std::io::stdout(), "These are in {} too.", json.display())?)
 }
 
-fn announce(model: &str, mut address: SocketAddr, has_key: bool) {
+fn announce(models: &[Arc<Entry>], mut address: SocketAddr, has_key: bool) {
     if address.ip().is_unspecified() {
         address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
     }
-    let body = r#"{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}"#;
+    let names: Vec<_> = models.iter().map(|model| model.name.as_str()).collect();
     let key = if has_key { r#" -H "Authorization: Bearer $HILT_API_KEY""# } else { "" };
+    let examples = [
+        (
+            Task::Generate,
+            "/v1/chat/completions",
+            r#"{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}"#,
+        ),
+        (Task::Embed, "/v1/embeddings", r#"{"input": "Hello!"}"#),
+        (Task::Rerank, "/v1/rerank", r#"{"query": "pets", "documents": ["A dog.", "A car."]}"#),
+    ];
+    let is_served = |task: Task| models.iter().any(|model| model.task == task);
+    let mut text = format!("Hilt is ready: {} at http://{address}\n\n", names.join(", "));
+    for (_, path, body) in examples.into_iter().filter(|&(task, ..)| is_served(task)) {
+        text += &format!("  curl http://{address}{path}{key} -H 'Content-Type: application/json' -d '{body}'\n");
+    }
+    let advice = if is_served(Task::Generate) { "Chat in a browser at that address, and read" } else { "Read" };
     // A closed stdout is no reason to stop serving.
-    let _ = writeln!(
-        std::io::stdout(),
-        "Hilt is ready: {model} at http://{address}\n\n  \
-         curl http://{address}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n\n\
-         Chat in a browser at that address, and read the API under /docs."
-    );
+    let _ = writeln!(std::io::stdout(), "{text}\n{advice} the API under /docs.");
 }

@@ -19,6 +19,7 @@ mod listener;
 mod logging;
 mod middleware;
 mod model;
+mod models;
 pub mod pipeline;
 mod registry;
 mod routes;
@@ -30,6 +31,8 @@ pub mod text;
 mod transfer;
 
 pub use backends::Backend;
+#[doc(hidden)]
+pub use backends::FreeMemory;
 pub use command::{run, run_with};
 pub use registry::Registry;
 pub use routes::{Route, Task};

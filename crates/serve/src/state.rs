@@ -1,15 +1,21 @@
 //! The state that routes, middleware and background tasks share.
 
+use std::sync::Arc;
+
 use hilt_protocol::ApiError;
 use utoipa::openapi::OpenApi;
 
 use crate::config::Settings;
 use crate::lifecycle::{Lifecycle, Phase};
+use crate::models::{Lease, Models, Purpose};
 use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::telemetry::Caller;
 
 /// What every route is handed.
+///
+/// Its public fields are about one model: the first that generates, as the server was started. A route that lets requests pick a
+/// model gets that one's state from [`for_model`](Self::for_model).
 pub struct AppState {
     /// The one way to generate.
     pub pipeline: Pipeline,
@@ -18,15 +24,40 @@ pub struct AppState {
     /// What the server was told.
     pub settings: Settings,
     /// The document that describes all routes.
-    pub(crate) openapi: OpenApi,
-    pub(crate) store: Store,
+    pub(crate) openapi: Arc<OpenApi>,
+    pub(crate) store: Arc<Store>,
     pub(crate) lifecycle: Lifecycle,
+    pub(crate) models: Arc<Models>,
+    /// Set in the state of a request that has picked its model.
+    pub(crate) _lease: Option<Lease>,
 }
 
 impl AppState {
+    /// The state of the model that generates for a request with this `model` field. It loads that model if need be, and keeps it
+    /// loaded for as long as the state is held.
+    pub async fn for_model(&self, model: Option<&str>) -> Result<Arc<Self>, ApiError> {
+        self.for_purpose(model, Purpose::Generation).await
+    }
+
+    /// The same for any kind of route.
+    pub(crate) async fn for_purpose(&self, model: Option<&str>, purpose: Purpose) -> Result<Arc<Self>, ApiError> {
+        let lease = self.models.lease(model, purpose).await?;
+        Caller::current().set_telemetry(Arc::clone(&lease.pipeline.telemetry));
+        Ok(Arc::new(Self {
+            pipeline: lease.pipeline.clone(),
+            model_name: lease.entry.name.clone(),
+            settings: lease.entry.settings.clone(),
+            openapi: Arc::clone(&self.openapi),
+            store: Arc::clone(&self.store),
+            lifecycle: self.lifecycle.clone(),
+            models: Arc::clone(&self.models),
+            _lease: Some(lease),
+        }))
+    }
+
     /// Whether the server accepts more work. If not, it leaves background work to another replica.
     pub(crate) fn is_ready(&self) -> bool {
-        self.lifecycle.phase() == Phase::Serving && !self.pipeline.has_stopped()
+        self.lifecycle.phase() == Phase::Serving && self.models.total_failure().is_none()
     }
 
     /// Counts `bytes` against `max_buffered_mib`, until the current request's reply and its job have both ended.

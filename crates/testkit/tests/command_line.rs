@@ -101,3 +101,15 @@ fn check_prints_a_table() {
         "{table}"
     );
 }
+
+#[tokio::test]
+async fn the_embeddings_command_takes_trtllm_serves_flags_and_makes_a_decoder_embed() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hilt-dev"));
+    command.env_clear().arg("embeddings").arg(hilt_testkit::tiny_model("qwen3"));
+    command.args("--port 0 --backend cpu --max_batch_size 8 --max_queue_delay 0.005 --max_queue_size 64".split(' '));
+    let mut server = launch(&mut command).unwrap();
+    let request = server.post("/v1/embeddings", &json!({"model": "qwen3", "input": ["a", "b"]}));
+    let reply: Value = request.send().await.unwrap().json().await.unwrap();
+    assert_eq!(reply["data"][1]["index"], 1, "{reply}");
+    assert!(server.terminate());
+}

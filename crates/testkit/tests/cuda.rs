@@ -6,6 +6,7 @@ mod fp8;
 mod hybrid_families;
 mod mixers;
 mod overlapping;
+mod pooling;
 mod tuning;
 mod work;
 

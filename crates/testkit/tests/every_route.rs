@@ -52,8 +52,14 @@ fn not_generating() -> Vec<Row> {
     gets.split(' ').map(|path| Row { path, body: None }).chain(posts).collect()
 }
 
-/// These act on what an id names, and have tests of their own.
-const BY_ID: [(&str, &str); 10] = [
+/// These act on what an id names, or need another kind of model or key, and have tests of their own.
+const TESTED_APART: [(&str, &str); 16] = [
+    ("/admin/models/load", "POST"),
+    ("/admin/models/unload", "POST"),
+    ("/embed", "POST"),
+    ("/v1/embeddings", "POST"),
+    ("/v1/rerank", "POST"),
+    ("/v1/score", "POST"),
     ("/v1/models/{id}", "GET"),
     ("/_internal/kv/{id}", "POST"),
     ("/v1/responses/{id}", "GET"),
@@ -105,7 +111,7 @@ async fn every_route_has_a_row() {
     assert_eq!(
         served,
         rows.map(|row| (row.path, row.method().to_string()))
-            .chain(BY_ID.map(|(path, method)| (path, method.into())))
+            .chain(TESTED_APART.map(|(path, method)| (path, method.into())))
             .collect()
     );
 

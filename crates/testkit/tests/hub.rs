@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use self::mock::{COMMIT, ERROR_PAGE, Fault, Hub};
 use crate::command_line::{launch, serve};
 use crate::multimodal_wrappers::{as_on_the_hub, wrapped};
-use crate::support::{Folder, read_json};
+use crate::support::{Folder, files_in, read_json};
 use crate::tokenizer_files::{tiktoken_config, tiktoken_file};
 
 const SHARD: &str = "model-00002-of-00002.safetensors";
@@ -443,4 +443,16 @@ fn a_shard_that_holds_only_a_vision_encoder_is_neither_downloaded_nor_missed() {
     user.start(&[]).unwrap();
     assert!(user.has_true_copy("text.safetensors") && !user.cached("vision.safetensors").exists());
     launch(&mut serve(&[user.cached("").to_str().unwrap(), "--backend", "cpu"])).unwrap();
+}
+
+#[test]
+fn an_embedding_model_comes_with_its_modules_and_then_starts_offline() {
+    let user = User::new();
+    user.hub.state().files = files_in(&hilt_testkit::tiny_model("pooling/bert_dense"));
+    for variables in [&[][..], &[OFFLINE]] {
+        launch(user.command(&["org/model"]).args(["--backend", "cpu"]).envs(variables.iter().copied())).unwrap();
+    }
+    for file in ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json", "2_Dense/model.safetensors"] {
+        assert!(user.has_true_copy(file), "{file}");
+    }
 }

@@ -51,7 +51,7 @@ async fn the_port_answers_503_until_the_model_has_loaded() {
         let refusal = client.post(format!("{url}{MESSAGES}")).send().await.unwrap();
         assert_eq!(refusal.status(), 503);
         assert!(refusal.json::<Value>().await.unwrap()["error"]["message"].as_str().unwrap().contains("loading"));
-        barrier.wait();
+        tokio::task::spawn_blocking(move || barrier.wait()).await.unwrap();
     };
     let (server, ()) = tokio::join!(TestServer::start(&settings, &registry), meanwhile);
     assert_eq!((server.unwrap().get(PROBE).await.0, health().await), (200, json!(200)));

@@ -16,6 +16,9 @@ pub(crate) const CHAT: &str = "/v1/chat/completions";
 pub(crate) const COMPLETIONS: &str = "/v1/completions";
 pub(crate) const RESPONSES: &str = "/v1/responses";
 pub(crate) const MESSAGES: &str = "/v1/messages";
+pub(crate) const EMBEDDINGS: &str = "/v1/embeddings";
+pub(crate) const RERANK: &str = "/v1/rerank";
+pub(crate) const SCORE: &str = "/v1/score";
 pub(crate) const BATCHES: &str = "/v1/messages/batches";
 
 /// `base` with the fields of `extra` on top.
@@ -197,6 +200,20 @@ pub(crate) fn read_json(file: &Path) -> Value {
     serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap()
 }
 
+/// Every file in a folder and in its subfolders, by its path from there.
+pub(crate) fn files_in(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for entry in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        if entry.path().is_dir() {
+            files.extend(files_in(&entry.path()).into_iter().map(|(path, bytes)| (format!("{name}/{path}"), bytes)));
+        } else {
+            files.insert(name, std::fs::read(entry.path()).unwrap());
+        }
+    }
+    files
+}
+
 /// A copy of a tiny model, to be changed.
 pub(crate) struct Folder(TempDir);
 
@@ -218,8 +235,9 @@ impl Tensor {
 impl Folder {
     pub(crate) fn of(model: &str) -> Self {
         let folder = Self(TempDir::new().unwrap());
-        for file in std::fs::read_dir(tiny_model(model)).unwrap().map(Result::unwrap) {
-            folder.write(file.file_name().to_str().unwrap(), std::fs::read(file.path()).unwrap());
+        for (name, contents) in files_in(&tiny_model(model)) {
+            std::fs::create_dir_all(folder.file(&name).parent().unwrap()).unwrap();
+            folder.write(&name, contents);
         }
         folder
     }

@@ -16,7 +16,8 @@ use tokio::net::TcpListener;
 
 use crate::command_line::{Running, launch, serve};
 use crate::disaggregation::{context_only, generation_only, worker_config};
-use crate::support::{CHAT, COMPLETIONS, chat, prompt};
+use crate::several_models::path_of;
+use crate::support::{CHAT, COMPLETIONS, EMBEDDINGS, chat, prompt};
 
 const TRACE: u128 = 0x0af7651916cd43dd8448eb211c80319c;
 const PARENT: u64 = 0xb7ad6b7169203331;
@@ -133,6 +134,23 @@ async fn a_request_is_one_span_in_its_callers_trace_over_either_protocol() {
         });
         assert_eq!(attributes, expected);
     }
+}
+
+#[tokio::test]
+async fn a_request_for_embeddings_is_a_span_that_names_its_model() {
+    let (collector, url) = Collector::start().await;
+    let models = ["llama3", "pooling/bert_mean"].map(path_of);
+    let server =
+        launch(&mut serve(&[&models[0], &models[1], "--backend", "cpu", "--otlp_traces_endpoint", &url])).unwrap();
+    ask(&server, EMBEDDINGS, &json!({"input": [[7, 8], [9]]}), &format!("00-{TRACE:032x}-{PARENT:016x}-01")).await;
+    terminate(server).await;
+
+    let [span] = &collector.spans()[..] else { panic!("{:?}", collector.spans()) };
+    assert!(span.trace_id == TRACE.to_be_bytes() && span.parent_span_id == PARENT.to_be_bytes());
+    let attributes = to_json(&span.attributes);
+    assert_eq!(attributes["gen_ai.response.model"], "bert_mean");
+    assert_eq!(attributes["gen_ai.usage.prompt_tokens"], 3);
+    assert!(attributes["gen_ai.latency.e2e"].as_f64() > attributes["gen_ai.latency.time_in_queue"].as_f64());
 }
 
 #[tokio::test]

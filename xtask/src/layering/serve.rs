@@ -24,6 +24,9 @@ const ORDER: &[&str] = &[
     // The way to the executor.
     "transfer",
     "pipeline",
+    // Which executors there are, and which models are loaded on them.
+    "backends",
+    "models",
     // What every handler is given, and the helpers that handlers share.
     "state",
     "http",
@@ -32,7 +35,6 @@ const ORDER: &[&str] = &[
     "middleware",
     "routes",
     // Wiring.
-    "backends",
     "registry",
     "server",
     "bench",

@@ -27,6 +27,6 @@ pub struct ModelInfo {
 pub struct ModelPage {
     pub data: Vec<ModelInfo>,
     pub has_more: bool,
-    pub first_id: String,
-    pub last_id: String,
+    pub first_id: Option<String>,
+    pub last_id: Option<String>,
 }

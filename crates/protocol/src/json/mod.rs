@@ -37,6 +37,22 @@ pub trait FromBody: Sized {
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError>;
 }
 
+/// A request whose own type has no `model`, with the model that its body names.
+#[doc(hidden)]
+pub struct WithModel<T> {
+    pub model: Option<String>,
+    pub request: T,
+}
+
+impl<T: FromBody> FromBody for WithModel<T> {
+    const BYTES_PER_VALUE: usize = T::BYTES_PER_VALUE;
+
+    fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
+        // What is not text names no model.
+        Ok(Self { model: body.field("model").unwrap_or_default(), request: T::from_body(body)? })
+    }
+}
+
 impl<'a> Body<'a> {
     /// Checks the syntax. A byte-order mark is skipped, and half of a surrogate pair is read as U+FFFD.
     pub fn new(bytes: &'a [u8]) -> Result<Self, ApiError> {

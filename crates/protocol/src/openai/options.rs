@@ -20,7 +20,7 @@ const MAX_SALT_BYTES: usize = 1024;
 #[derive(Debug, Default, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct GenerationOptions {
-    /// Not compared with the served model's name.
+    /// The served model to use. Any other name means the first that generates, unless the server's names are strict.
     pub model: Option<String>,
     /// The most tokens to generate for each choice. Default, and at most, the rest of the context.
     pub max_tokens: Option<usize>,

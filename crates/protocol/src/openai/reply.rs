@@ -114,6 +114,12 @@ pub struct Model {
     pub owned_by: &'static str,
     /// The most tokens that a prompt and its output may have together.
     pub max_model_len: usize,
+    /// `embed` or `rerank`. It is left out for a model that generates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<&'static str>,
+    /// `unloaded` for a model that loads at its next request, or `failed`. It is left out for a model that is ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<&'static str>,
 }
 
 /// An error reply, or a failing stream's last event.

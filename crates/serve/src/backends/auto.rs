@@ -7,9 +7,9 @@ use hilt_executor::benchmark::Benchmark;
 use hilt_executor::kernels::check::Finding;
 use hilt_executor::{Executor, Fallback};
 
-use super::Backend;
 #[cfg(feature = "cuda")]
 use super::cuda;
+use super::{Backend, FreeMemory};
 use super::{cpu, hardware};
 use crate::config::Settings;
 
@@ -33,7 +33,19 @@ impl Backend for AutoBackend {
         #[cfg(not(feature = "cuda"))]
         let cause = NOT_BUILT;
         let fallback = choose_cpu(cause, settings.environment.system_root.as_deref());
-        Ok(Arc::new(cpu::start(folder, settings)?.with_fallback(fallback)))
+        cpu::start(folder, settings, fallback)
+    }
+
+    fn can_pool(&self) -> bool {
+        true
+    }
+
+    fn free_memory(&self, settings: &Settings) -> Option<FreeMemory> {
+        #[cfg(feature = "cuda")]
+        if let Ok(gpu) = cuda::open(settings) {
+            return gpu.free_memory();
+        }
+        cpu::CpuBackend.free_memory(settings)
     }
 
     fn benchmark(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Benchmark> {

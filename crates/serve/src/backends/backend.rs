@@ -10,6 +10,14 @@ use hilt_executor::{Executor, Timings};
 
 use crate::config::Settings;
 
+/// How much memory a device has left.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct FreeMemory {
+    pub(crate) bytes: usize,
+    pub(crate) is_on_gpu: bool,
+}
+
 /// Starts an executor. `--backend` picks one by name.
 pub trait Backend: Send + Sync {
     /// The name that picks it.
@@ -32,6 +40,17 @@ pub trait Backend: Send + Sync {
     /// For `hilt check --timings`: how fast it is, at real sizes or at `tiny` ones.
     fn timings(&self, _tiny: bool) -> anyhow::Result<Timings> {
         bail!("the backend `{}` has no timings; they are for `--backend cuda`", self.name())
+    }
+
+    /// Whether its executors serve embedding models and rerankers. If not, it is asked to generate with any model.
+    fn can_pool(&self) -> bool {
+        false
+    }
+
+    /// The memory that its models would take theirs from. `None` if it does not know.
+    #[doc(hidden)]
+    fn free_memory(&self, _settings: &Settings) -> Option<FreeMemory> {
+        None
     }
 
     /// A folder to serve in place of the default model, when the command line names none.

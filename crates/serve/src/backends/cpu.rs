@@ -1,23 +1,31 @@
 //! `--backend cpu`.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use anyhow::{Context, ensure};
 use hilt_executor::benchmark::{Benchmark, Roofline};
 use hilt_executor::kernels::check::{self, Finding};
-use hilt_executor::kernels::{Cpu, Device, Dtype, Isa, default_threads};
+use hilt_executor::kernels::{Cpu, Device, Dtype, Isa, default_threads, memory_left};
 use hilt_executor::model::ModelConfig;
-use hilt_executor::{Engine, EngineConfig, Executor, check_device, select_cpu};
+use hilt_executor::{Engine, EngineConfig, Executor, Fallback, check_device, select_cpu};
 
-use super::Backend;
+use super::{Backend, FreeMemory, engine};
 use crate::config::Settings;
 
 pub(super) struct CpuBackend;
 
-pub(super) fn start(folder: &Path, settings: &Settings) -> anyhow::Result<Engine> {
-    let (cpu, config) = open(settings)?;
-    Ok(Engine::start(cpu, folder, &config)?)
+pub(super) fn start(
+    folder: &Path,
+    settings: &Settings,
+    fallback: Option<Fallback>,
+) -> anyhow::Result<Arc<dyn Executor>> {
+    let (checked, config) = open(settings)?;
+    let isa = checked.isa();
+    // The first model's threads serve them all.
+    let cpu =
+        settings.hardware.cpu.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(checked).share_with(isa);
+    engine::start(cpu, folder, config, settings, fallback)
 }
 
 /// The processor with the fastest kernels that pass their check, and the engine's settings for those.
@@ -53,7 +61,15 @@ impl Backend for CpuBackend {
     }
 
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        Ok(Arc::new(start(folder, settings)?))
+        start(folder, settings, None)
+    }
+
+    fn can_pool(&self) -> bool {
+        true
+    }
+
+    fn free_memory(&self, _: &Settings) -> Option<FreeMemory> {
+        Some(FreeMemory { bytes: memory_left()?, is_on_gpu: false })
     }
 
     fn benchmark(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Benchmark> {

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use hilt_executor::kernels::check::{self, Finding};
 use hilt_executor::kernels::{Cuda, CudaOptions, Dtype, ProbeError, Quantization, Target};
-use hilt_executor::{Engine, Executor, Fallback, Timings, check_device, time_tuned_cuda, tune_cuda};
+use hilt_executor::{Executor, Fallback, Timings, check_device, time_tuned_cuda, tune_cuda};
 
-use super::{Backend, tile_cache};
+use super::{Backend, FreeMemory, engine, tile_cache};
 use crate::config::{CudaCheckFlags, Environment, Settings};
 
 /// trtllm-serve's.
@@ -43,14 +43,26 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
     options.early_launch = !settings.environment.disable_early_launch;
     options.deterministic = settings.deterministic;
 
+    let verdict = settings.hardware.gpu_check.get_or_init(|| probe(targets, options, settings.health.stall_timeout));
+    let (target, fallback) = verdict.clone().map_err(anyhow::Error::msg)?;
+    options.target = Some(target);
+    CheckedGpu::open(options, fallback, settings)
+}
+
+/// Gives the first of `targets` whose kernels pass, and why any before it did not.
+fn probe(
+    targets: Vec<Target>,
+    mut options: CudaOptions,
+    stall_timeout: Duration,
+) -> Result<(Target, Option<Fallback>), String> {
     let mut failures = Vec::new();
     for target in targets {
         options.target = Some(target);
         tracing::info!("checking {target:?}'s kernels on the GPU");
-        match Cuda::probe(options, settings.health.stall_timeout) {
+        match Cuda::probe(options, stall_timeout) {
             Ok(()) => {
                 let fallback = failures.pop().map(|cause: String| Fallback::AmpereKernels(cause.into()));
-                return CheckedGpu::open(options, fallback, settings);
+                return Ok((target, fallback));
             }
             Err(cause) => {
                 failures.push(format!("{target:?}'s kernels did not pass their start-up check: {cause}"));
@@ -61,7 +73,7 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
             }
         }
     }
-    bail!("{}", failures.join("; "))
+    Err(failures.join("; "))
 }
 
 fn named_target(name: &str) -> anyhow::Result<Target> {
@@ -87,7 +99,11 @@ impl CheckedGpu {
             tracing::error!("{fallback}");
         }
         tracing::info!("backend: cuda");
-        Ok(Arc::new(Engine::start(self.device, folder, &settings.gpu_engine)?.with_fallback(self.fallback)))
+        engine::start(self.device, folder, settings.gpu_engine.clone(), settings, self.fallback)
+    }
+
+    pub(super) fn free_memory(&self) -> Option<FreeMemory> {
+        Some(FreeMemory { bytes: self.device.free_memory().ok()?, is_on_gpu: true })
     }
 }
 
@@ -111,6 +127,14 @@ impl Backend for CudaBackend {
 
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
         open(settings).context("--backend cuda cannot run")?.start(folder, settings)
+    }
+
+    fn can_pool(&self) -> bool {
+        true
+    }
+
+    fn free_memory(&self, settings: &Settings) -> Option<FreeMemory> {
+        open(settings).ok()?.free_memory()
     }
 
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {

@@ -5,13 +5,14 @@ mod backend;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod engine;
 mod hardware;
 #[cfg(feature = "cuda")]
 mod tile_cache;
 
 use std::sync::Arc;
 
-pub use self::backend::Backend;
+pub use self::backend::{Backend, FreeMemory};
 use crate::config::CudaCheckFlags;
 
 pub(crate) fn all() -> Vec<Arc<dyn Backend>> {

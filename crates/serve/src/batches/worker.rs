@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::api::{BatchApi, ItemReply};
+use crate::lifecycle::Phase;
 use crate::state::AppState;
 use crate::store::{self, Item, ItemKey, ItemOutcome, ItemResult, ItemState};
 
@@ -22,14 +23,14 @@ const MAX_PREPARING_BYTES: usize = 32 << 10;
 
 /// Runs for as long as the server accepts work.
 ///
-/// Start it for one API only. It claims any stored item of this model, so a worker for a second API would take the
+/// Start it for one API only. It claims any stored item of this server's models, so a worker for a second API would take the
 /// first one's items.
 pub(crate) async fn run(state: Arc<AppState>, api: &'static dyn BatchApi) {
     let mut last_error = None;
     // Results that the store could not take are kept until it can, so that their items need not run again.
     let mut unrecorded = Vec::new();
-    while state.is_ready() {
-        if state.store.is_open() {
+    while state.lifecycle.phase() == Phase::Serving {
+        if state.is_ready() && state.store.is_open() {
             let Err(error) = Worker::new(&state, api).work(&mut unrecorded).await;
             if last_error.as_ref() != Some(&error) {
                 tracing::warn!("batches have paused: {error}");
@@ -116,8 +117,9 @@ impl Worker {
     }
 
     async fn run_items(self: &Arc<Self>, unrecorded: &mut Vec<ItemResult>) -> Result<Infallible, ApiError> {
-        let AppState { store, pipeline, settings, model_name, lifecycle, .. } = &*self.state;
-        let mut running: JoinSet<FinishedItem> = JoinSet::new();
+        let AppState { store, models, settings, lifecycle, .. } = &*self.state;
+        // Each comes with the name of its batch's model.
+        let mut running: JoinSet<(String, FinishedItem)> = JoinSet::new();
         let mut running_bytes = 0;
         let mut ticker = self.ticker();
         // A drain waits until the items that have started are recorded.
@@ -128,33 +130,43 @@ impl Worker {
                 () = store.has_new_batch.notified() => None,
                 _ = ticker.tick() => None,
             };
+            let (stopped, serving): (Vec<_>, Vec<_>) =
+                models.generators().into_iter().partition(|model| model.has_stopped());
+            let mut gives_up = serving.is_empty() && !stopped.is_empty();
             for finished in first.into_iter().chain(std::iter::from_fn(|| running.try_join_next())) {
-                let finished = finished.map_err(|cause| ApiError::internal(cause.to_string()))?;
+                let (model, finished) = finished.map_err(|cause| ApiError::internal(cause.to_string()))?;
                 running_bytes -= finished.params_bytes;
                 let Some(result) = finished.result else { continue };
-                // An error from a dead engine or a shutdown is not the item's fault, so another server will run it.
-                if result.outcome != ItemOutcome::Errored || !pipeline.has_stopped() {
+                // An error from a dead engine, an unloaded model or a shutdown is not the item's fault, so another server will run it.
+                let is_served = models.find(&model).is_ok_and(|model| !model.has_stopped());
+                if result.outcome != ItemOutcome::Errored || is_served {
                     unrecorded.push(result);
+                } else {
+                    gives_up = true;
                 }
             }
             store.record(unrecorded).await?;
-            if pipeline.has_stopped() {
-                return Err(ApiError::internal("this server has stopped generating"));
+            if gives_up {
+                return Err(ApiError::internal("a model has stopped generating"));
             }
 
-            while self.state.is_ready()
-                && running.len() < pipeline.slots()
-                && running_bytes < settings.limits.max_batch_body_bytes
-            {
-                work_guard.get_or_insert_with(|| lifecycle.start_work());
-                let items = store.claim(&self.id, model_name, pipeline.slots() - running.len()).await?;
-                if items.is_empty() {
-                    break;
-                }
-                self.has_items.store(true, Ordering::Relaxed);
-                for item in items {
-                    running_bytes += item.params.len();
-                    running.spawn(Arc::clone(self).run_item(item));
+            for model in serving {
+                let slots = model.pipeline().map_or(model.settings.engine.max_batch_size, |pipeline| pipeline.slots());
+                while self.state.is_ready()
+                    && running.len() < slots
+                    && running_bytes < settings.limits.max_batch_body_bytes
+                {
+                    work_guard.get_or_insert_with(|| lifecycle.start_work());
+                    let items = store.claim(&self.id, &model.name, slots - running.len()).await?;
+                    if items.is_empty() {
+                        break;
+                    }
+                    self.has_items.store(true, Ordering::Relaxed);
+                    for item in items {
+                        running_bytes += item.params.len();
+                        let (model, run) = (model.name.clone(), Arc::clone(self).run_item(item));
+                        running.spawn(async move { (model, run.await) });
+                    }
                 }
             }
             if running.is_empty() {

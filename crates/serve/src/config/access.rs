@@ -1,4 +1,4 @@
-//! `--api-key` and `--allowed-origin`.
+//! `--api-key`, `--admin-key` and `--allowed-origin`.
 
 use std::fmt;
 
@@ -12,6 +12,8 @@ use super::SettingError;
 pub(crate) struct AccessSettings {
     /// Unset, no key is asked for.
     pub(crate) api_key: Option<Secret>,
+    /// Unset, no model can be loaded or unloaded at run time.
+    pub(crate) admin_key: Option<Secret>,
     /// The web pages that may call it from another origin, as browsers spell them. `*` is every page.
     pub(crate) allowed_origins: Vec<HeaderValue>,
 }
@@ -27,12 +29,22 @@ impl fmt::Debug for Secret {
 }
 
 impl AccessSettings {
-    pub(super) fn resolve(api_key: Option<Secret>, origins: &[String]) -> Result<Self, SettingError> {
+    pub(super) fn resolve(
+        api_key: Option<Secret>,
+        admin_key: Option<Secret>,
+        origins: &[String],
+    ) -> Result<Self, SettingError> {
         let is_sendable = |Secret(key): &Secret| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-        if !api_key.as_ref().is_none_or(is_sendable) {
+        for (key, variable, name) in [(&api_key, "HILT_API_KEY", "API"), (&admin_key, "HILT_ADMIN_KEY", "admin")] {
+            if !key.as_ref().is_none_or(is_sendable) {
+                let rule = format!("the {name} key must be visible ASCII with no spaces, and not be empty");
+                return Err(SettingError::new(variable, rule));
+            }
+        }
+        if api_key.as_ref().zip(admin_key.as_ref()).is_some_and(|(api, admin)| api.0 == admin.0) {
             return Err(SettingError::new(
-                "HILT_API_KEY",
-                "the API key must be visible ASCII with no spaces, and not be empty",
+                "HILT_ADMIN_KEY",
+                "the admin key must differ from the API key, which every client has",
             ));
         }
         let origin = |given: &String| {
@@ -42,7 +54,7 @@ impl AccessSettings {
                 SettingError::new("allowed_origins", format!("the allowed origin `{given}` {rule}"))
             })
         };
-        Ok(Self { api_key, allowed_origins: origins.iter().map(origin).collect::<Result<_, _>>()? })
+        Ok(Self { api_key, admin_key, allowed_origins: origins.iter().map(origin).collect::<Result<_, _>>()? })
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use clap::builder::{StringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use hilt_executor::Task;
 use hilt_executor::benchmark::Workload;
 use hilt_executor::kernels::Quantization;
 use serde::Deserialize;
@@ -25,8 +26,10 @@ pub(crate) struct Cli {
 /// What to do.
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
-    /// Serve a model over HTTP.
+    /// Serve one model or several over HTTP.
     Serve(Box<ServeFlags>),
+    /// Serve an embedding model, as `trtllm-serve embeddings` does. It is `serve` with `--task embed`.
+    Embeddings(Box<ServeFlags>),
     /// Time a model on this machine, with the flags of `serve`. It opens no port.
     Bench(Box<BenchFlags>),
     /// Compare this machine's kernels with the reference. It needs no model and no network.
@@ -87,11 +90,15 @@ pub(crate) struct CudaCheckFlags {
 /// The flags of `hilt serve`. One that is not given leaves its setting to the file or the default.
 //
 // Each field is also a top-level key of the YAML file, unless it is marked `serde(skip)`.
-#[derive(Debug, Default, Args, Deserialize)]
+#[derive(Clone, Debug, Default, Args, Deserialize)]
 #[command(args_override_self = true)]
 pub(crate) struct ServeFlags {
     /// A Hugging Face hub id, a folder, a GGUF file, or ORG/REPO:Q4_K_M for a GGUF file on the hub [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     pub(super) model: Option<String>,
+    /// Further models to serve beside it, such as an embedding model and a reranker
+    #[arg(value_name = "MORE")]
+    #[serde(skip)]
+    pub(super) more_models: Vec<String>,
     /// A YAML file in trtllm-serve's format. Flags beat it
     #[arg(long, value_name = "FILE", aliases = ["extra_llm_api_options", "extra-llm-api-options"])]
     #[serde(skip)]
@@ -109,7 +116,7 @@ pub(crate) struct ServeFlags {
     /// A web origin whose pages may call this server, or * for all. It can be given several times
     #[arg(long = "allowed-origin", value_name = "ORIGIN")]
     pub(super) allowed_origins: Option<Vec<String>>,
-    /// The name that replies give the model [default: the hub id, or the folder's or file's name]
+    /// The name that requests and replies give the first model [default: the hub id, or the folder's or file's name]
     #[arg(long, value_name = "NAME", alias = "served_model_name")]
     pub(super) served_model_name: Option<String>,
     /// The hub branch, tag or commit [default: main]
@@ -132,6 +139,27 @@ pub(crate) struct ServeFlags {
     /// An OpenTelemetry collector to send a span for each request to
     #[arg(long, value_name = "URL", alias = "otlp_traces_endpoint")]
     pub(super) otlp_traces_endpoint: Option<String>,
+
+    /// What the first model is for. A plain decoder generates unless this says otherwise [default: auto]
+    #[arg(long, value_name = "TASK", help_heading = "Models", ignore_case = true)]
+    pub(super) task: Option<TaskName>,
+    /// Answer 404 to a request that names no served model. Without this, it goes to the first model that can serve its route
+    #[arg(long, num_args = 0, default_missing_value = "true", alias = "strict_model_names", help_heading = "Models")]
+    pub(super) strict_model_names: Option<bool>,
+    /// The key for the routes that load and unload models, which are off without one. HILT_ADMIN_KEY sets it too
+    #[arg(long, value_name = "KEY", alias = "admin_key", help_heading = "Models")]
+    #[serde(skip)]
+    pub(super) admin_key: Option<String>,
+    /// The memory that all models may take together, on the GPU if they run there [default: nine tenths of what is free at start-up]
+    #[arg(long, value_name = "GIB", alias = "memory_budget_gib", help_heading = "Models")]
+    pub(super) memory_budget_gib: Option<f64>,
+    /// How long an idle embedding model or reranker lets an input wait for others to batch it with [default: 0]
+    #[arg(long, value_name = "SECONDS", alias = "max_queue_delay", help_heading = "Models")]
+    pub(super) max_queue_delay: Option<f64>,
+    /// How many inputs or choices may wait for each model. It is limits_config.max_queue_length [default: 4096]
+    #[arg(long, value_name = "N", alias = "max_queue_size", help_heading = "Models", value_parser = whole_number::<u32>)]
+    #[serde(skip)]
+    pub(super) max_queue_size: Option<u32>,
 
     /// A Jinja chat template, or a file that holds one, in place of the model's format
     #[arg(long, value_name = "FILE", alias = "chat_template", help_heading = "Chat")]
@@ -196,6 +224,11 @@ pub(crate) struct ServeFlags {
 }
 
 impl ServeFlags {
+    /// The same flags, for a model that is to give embeddings unless they say otherwise.
+    pub(crate) fn for_embeddings(self) -> Self {
+        Self { task: self.task.or(Some(TaskName::Embed)), ..self }
+    }
+
     /// Fills in the flags that were not given from the file's keys. It names every field, so that a new one cannot be
     /// forgotten.
     pub(super) fn or(self, file: Self) -> Self {
@@ -222,7 +255,14 @@ impl ServeFlags {
             deterministic: self.deterministic.or(file.deterministic),
             threads: self.threads.or(file.threads),
             num_postprocess_workers: self.num_postprocess_workers.or(file.num_postprocess_workers),
+            task: self.task.or(file.task),
+            strict_model_names: self.strict_model_names.or(file.strict_model_names),
+            memory_budget_gib: self.memory_budget_gib.or(file.memory_budget_gib),
+            max_queue_delay: self.max_queue_delay.or(file.max_queue_delay),
             // These are not top-level keys of the file.
+            more_models: self.more_models,
+            admin_key: self.admin_key,
+            max_queue_size: self.max_queue_size,
             config: self.config,
             api_key: self.api_key,
             log_level: self.log_level,
@@ -267,6 +307,28 @@ impl From<WeightType> for Quantization {
             WeightType::Int8 => Self::Int8,
             WeightType::Int4 => Self::Int4,
             WeightType::Fp8 => Self::Fp8,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, ValueEnum)]
+#[serde(try_from = "String")]
+pub(super) enum TaskName {
+    Auto,
+    Generate,
+    #[value(alias = "embedding")]
+    Embed,
+    #[value(aliases = ["score", "classify"])]
+    Rerank,
+}
+
+impl TaskName {
+    pub(super) fn task(self) -> Option<Task> {
+        match self {
+            Self::Auto => None,
+            Self::Generate => Some(Task::Generate),
+            Self::Embed => Some(Task::Embed),
+            Self::Rerank => Some(Task::Rerank),
         }
     }
 }
@@ -331,7 +393,7 @@ pub(crate) enum GenerationConfig {
     Trtllm,
 }
 
-named_like_its_flag!(KvCacheDtype, WeightType, ToolParser, ReasoningParser, GenerationConfig);
+named_like_its_flag!(TaskName, KvCacheDtype, WeightType, ToolParser, ReasoningParser, GenerationConfig);
 
 #[derive(Clone, Copy, Debug, Default, ValueEnum)]
 pub(crate) enum LogLevel {
@@ -367,7 +429,7 @@ impl From<LogLevel> for LevelFilter {
 
 // Flags from existing launch scripts that change nothing here. No model's code is ever run, prefill is
 // always chunked, and nothing is reported to anyone.
-#[derive(Debug, Default, Args)]
+#[derive(Clone, Debug, Default, Args)]
 pub(super) struct UpstreamFlags {
     #[arg(long, hide = true, alias = "trust_remote_code")]
     trust_remote_code: bool,

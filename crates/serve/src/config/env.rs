@@ -35,6 +35,8 @@ pub struct Environment {
     pub system_root: Option<PathBuf>,
     /// `HILT_API_KEY`. An empty one is kept and refused, since a secret that failed to expand must not open the server.
     pub(crate) api_key: Option<Secret>,
+    /// `HILT_ADMIN_KEY`. An empty one is refused too.
+    pub(crate) admin_key: Option<Secret>,
     /// `HILT_INTERNAL_REQUEST_AUTH_KEY`, which beats the file's key.
     pub(crate) internal_request_auth_key: Option<Secret>,
     pub(crate) otel: OtelEnvironment,
@@ -71,6 +73,7 @@ impl Environment {
         let exporter = |option: &str| {
             word(&format!("OTEL_EXPORTER_OTLP_TRACES_{option}")).or(word(&format!("OTEL_EXPORTER_OTLP_{option}")))
         };
+        let key = |name: &str| variable(name).map(|key| Secret(key.to_string_lossy().trim().into()));
         let xdg_folder = |name: &str, under_home: &str| {
             let given = set(name).map(PathBuf::from).filter(|path| path.is_absolute());
             given.or(set("HOME").map(|home| PathBuf::from(home).join(under_home)))
@@ -86,7 +89,8 @@ impl Environment {
             cache_home: xdg_folder("XDG_CACHE_HOME", ".cache"),
             disable_early_launch: set("TRTLLM_ENABLE_PDL").is_some() && !is_true("TRTLLM_ENABLE_PDL"),
             system_root: None,
-            api_key: variable("HILT_API_KEY").map(|key| Secret(key.to_string_lossy().trim().into())),
+            api_key: key("HILT_API_KEY"),
+            admin_key: key("HILT_ADMIN_KEY"),
             internal_request_auth_key: text("HILT_INTERNAL_REQUEST_AUTH_KEY").map(Secret),
             otel: OtelEnvironment {
                 is_disabled: is_true("OTEL_SDK_DISABLED") || lacks("OTEL_TRACES_EXPORTER", "otlp"),

@@ -29,6 +29,11 @@ pub(super) struct ConfigFile {
     /// The keys that are flags too. They are parsed separately, since errors inside a `serde(flatten)` lose their line.
     #[serde(skip)]
     pub(super) flags: ServeFlags,
+    /// The whole file, untyped. The entries of `models` take their defaults from it.
+    #[serde(skip)]
+    pub(super) tree: Map<String, Value>,
+    /// Each is a model's name, or its keys.
+    pub(super) models: Option<Vec<Value>>,
     pub(super) env_overrides: Option<Map<String, Value>>,
     pub(super) limits_config: Option<LimitsConfig>,
     pub(super) serve_graceful_shutdown_timeout_s: Option<f64>,
@@ -88,6 +93,10 @@ impl DiskCacheConfig {
 }
 
 impl ConfigFile {
+    pub(super) fn known_keys() -> KnownKeys {
+        KnownKeys::new([field_paths::<ServeFlags>(), field_paths::<Self>()].concat())
+    }
+
     /// `path` is for warnings.
     pub(super) fn parse(text: &str, path: &Path) -> anyhow::Result<Self> {
         // The keys are checked on an untyped tree first. The values are then parsed from the text, so errors have
@@ -95,12 +104,11 @@ impl ConfigFile {
         let Some(tree) = yaml::parse::<Map<String, Value>>(text)? else { return Ok(Self::default()) };
         let with_line = |error| yaml::with_line(text, error);
         SpeculativeConfig::check_method(tree.get("speculative_config")).map_err(with_line)?;
-        let keys = KnownKeys::new([field_paths::<ServeFlags>(), field_paths::<Self>()].concat());
-        let ignored = keys.check(&tree).map_err(with_line)?;
+        let ignored = Self::known_keys().check(&tree).map_err(with_line)?;
         if !ignored.is_empty() {
             tracing::warn!("{}: these keys have no effect in Hilt: {}", path.display(), ignored.join(", "));
         }
         let flags = yaml::parse(text)?.unwrap_or_default();
-        Ok(Self { flags, ..yaml::parse(text)?.unwrap_or_default() })
+        Ok(Self { flags, tree, ..yaml::parse(text)?.unwrap_or_default() })
     }
 }

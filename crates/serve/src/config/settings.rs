@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Parser;
@@ -10,12 +11,14 @@ use hilt_executor::kernels::{Dtype, KvIntegers, Quantization, default_threads};
 use hilt_executor::model::read_text;
 
 use super::access::{AccessSettings, Secret};
-use super::cli::{Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, ToolParser};
+use super::cli::{Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, TaskName, ToolParser};
 use super::env::Environment;
 use super::error::{SettingError, positive_seconds, seconds};
 use super::file::{ConfigFile, DiskCacheConfig};
+use super::hardware::SharedHardware;
 use super::health::HealthSettings;
 use super::limits::LimitSettings;
+use super::model_list::ModelList;
 use super::speculation::{Speculation, SpeculativeConfig};
 use super::store::StoreSettings;
 use super::telemetry::{Otlp, TelemetrySettings};
@@ -24,6 +27,8 @@ use super::{overrides, spelling, yaml};
 
 const FREE_GPU_MEMORY: &str = "kv_cache_config.free_gpu_memory_fraction";
 const STEP_TIME: &str = "step_time_s";
+const MEMORY_BUDGET: &str = "memory_budget_gib";
+const QUEUE_DELAY: &str = "max_queue_delay";
 /// Where NVIDIA's older recipes put the same setting.
 const TOP_LEVEL_FREE_GPU_MEMORY: &str = "kv_cache_free_gpu_memory_fraction";
 
@@ -47,6 +52,15 @@ pub struct Settings {
     pub(crate) reasoning_parser: ReasoningParser,
     /// Where the sampling settings that a request leaves out come from.
     pub(crate) generation_config: GenerationConfig,
+    /// Whether it is loaded only at its first request, and unloaded when it is idle and its memory is needed.
+    pub(crate) on_demand: bool,
+    /// The other models to serve.
+    pub(super) model_list: Arc<ModelList>,
+    /// Whether a request that names no served model is refused.
+    pub(crate) strict_model_names: bool,
+    /// The bytes that all models may take together, if the operator has said.
+    pub(crate) memory_budget: Option<usize>,
+    pub(crate) hardware: SharedHardware,
     /// The address to listen on.
     pub host: String,
     /// The port to listen on; 0 picks a free one.
@@ -122,17 +136,34 @@ impl Settings {
             ("otlp_traces_endpoint", flags.otlp_traces_endpoint.is_some()),
             (STEP_TIME, flags.step_time_s.is_some()),
             ("store", flags.store.is_some()),
+            (MEMORY_BUDGET, flags.memory_budget_gib.is_some()),
+            (QUEUE_DELAY, flags.max_queue_delay.is_some()),
         ];
-        Self::combine(flags, file, environment).map_err(|error| {
+        let settings = Self::combine(flags, file, environment).map_err(|error| {
             let is_overridden = overridden.contains(&(&error.key, true));
             match yaml::line_of(&text, &error.key) {
                 Some(line) if !is_overridden => anyhow::anyhow!("{}: line {line}: {error}", path.display()),
                 _ => error.into(),
             }
-        })
+        })?;
+        settings.of_each_model().map_err(|error| error.context(path.display().to_string()))?;
+        Ok(settings)
     }
 
-    fn combine(flags: ServeFlags, file: ConfigFile, mut environment: Environment) -> Result<Self, SettingError> {
+    /// Changes the engine's settings for both kinds of device.
+    pub(crate) fn change_engine(&mut self, change: impl Fn(&mut EngineConfig)) {
+        change(&mut self.engine);
+        change(&mut self.gpu_engine);
+    }
+
+    pub(super) fn combine(
+        flags: ServeFlags,
+        file: ConfigFile,
+        mut environment: Environment,
+    ) -> Result<Self, SettingError> {
+        let of_command_line = flags.more_models.iter().map(|model| model.as_str().into());
+        let entries = of_command_line.chain(file.models.unwrap_or_default()).collect();
+        let model_list = Arc::new(ModelList { entries, flags: flags.clone(), file: file.tree });
         let flags = flags.or(file.flags);
         overrides::apply(&file.env_overrides.unwrap_or_default(), &mut environment)?;
         let kv = file.kv_cache_config.unwrap_or_default();
@@ -155,6 +186,7 @@ impl Settings {
         };
         let max_iterations = file.iter_stats_max_iterations.map_or(1000, usize::from);
         let disk_cache = kv.disk_cache.as_ref().map(DiskCacheConfig::resolve).transpose()?;
+        let max_queue_delay = seconds(QUEUE_DELAY, flags.max_queue_delay.unwrap_or(0.0))?;
         let configure = |mut engine: EngineConfig| {
             engine.max_batch_size = flags.max_batch_size.map_or(engine.max_batch_size, usize::from);
             engine.max_num_tokens = flags.max_num_tokens.map_or(engine.max_num_tokens, usize::from);
@@ -176,6 +208,8 @@ impl Settings {
             engine.host_cache_bytes = kv.host_cache_size.unwrap_or(0);
             engine.disk_cache.clone_from(&disk_cache);
             engine.queue_policy = queue_policy;
+            engine.task = flags.task.and_then(TaskName::task);
+            engine.max_queue_delay = max_queue_delay;
             engine.speculation = speculation.ngram;
             engine.draft_model.clone_from(&speculation.draft_model);
             engine.draft_head.clone_from(&speculation.draft_head);
@@ -210,7 +244,17 @@ impl Settings {
         let transfer_key = environment.internal_request_auth_key.clone().or(file.internal_request_auth_key);
         let api_key = flags.api_key.map(Secret).or(environment.api_key.clone());
         let origins = flags.allowed_origins.unwrap_or_default();
+        let admin_key = flags.admin_key.map(Secret).or(environment.admin_key.clone());
+        let mut limits = file.limits_config.unwrap_or_default().settings()?;
+        limits.max_queue_length = flags.max_queue_size.map_or(limits.max_queue_length, |size| size as usize);
+        let is_budget_valid = flags.memory_budget_gib.is_none_or(|gib| gib > 0.0 && gib.is_finite());
+        SettingError::ensure(is_budget_valid, MEMORY_BUDGET, "must be above 0")?;
         Ok(Self {
+            on_demand: false,
+            model_list,
+            strict_model_names: flags.strict_model_names.unwrap_or(false),
+            memory_budget: flags.memory_budget_gib.map(|gib| (gib * f64::from(1 << 30)) as usize),
+            hardware: SharedHardware::default(),
             model: flags.model,
             tokenizer: flags.tokenizer,
             revision: flags.revision,
@@ -221,8 +265,8 @@ impl Settings {
             generation_config: flags.generation_config.unwrap_or_default(),
             host: flags.host.unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.unwrap_or(8000),
-            access: AccessSettings::resolve(api_key, &origins)?,
-            limits: file.limits_config.unwrap_or_default().settings()?,
+            access: AccessSettings::resolve(api_key, admin_key, &origins)?,
+            limits,
             backend: flags.backend.map_or_else(|| "auto".into(), spelling::backend_name),
             threads: flags.threads.map_or_else(default_threads, NonZeroUsize::from),
             is_kv_type_automatic: matches!(kv_dtype, Some(KvCacheDtype::Auto) | None),

@@ -15,7 +15,7 @@ use hilt_protocol::conversation::Conversation;
 use hilt_protocol::reply::Part;
 
 pub(crate) use self::harmony::HarmonyFormat;
-pub(crate) use self::jinja::{JinjaFormat, TemplateModel, TemplateRole};
+pub(crate) use self::jinja::{JinjaFormat, PairTemplate, TemplateModel, TemplateRole};
 pub(crate) use self::plain::PlainParser;
 use crate::grammar::GrammarBuilder;
 use crate::text::TextLimits;

@@ -5,6 +5,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use hilt_protocol::anthropic::AnthropicErrorBody;
 use hilt_protocol::openai::ErrorBody;
+use hilt_protocol::pooling::TeiErrorBody;
 use hilt_protocol::triton::TritonErrorBody;
 use hilt_protocol::{ApiError, ErrorKind};
 use serde::Serialize;
@@ -56,6 +57,21 @@ impl IntoResponse for TritonError {
     }
 }
 
+/// An error, as a response in the shape of Text Embeddings Inference.
+pub(crate) struct TeiError(ApiError);
+
+impl From<ApiError> for TeiError {
+    fn from(error: ApiError) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for TeiError {
+    fn into_response(self) -> Response {
+        error_response(self.0, TeiErrorBody::from)
+    }
+}
+
 /// An error's status and headers, with its body in some API's shape.
 fn error_response<B: Serialize>(error: ApiError, body: impl FnOnce(ApiError) -> B) -> Response {
     let status = StatusCode::from_u16(error.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
@@ -69,7 +85,8 @@ pub(crate) fn refuse(uri: &Uri, kind: ErrorKind, cause: String) -> Response {
     let error = ApiError::new(kind, cause);
     match uri.path() {
         path if path.starts_with("/v1/messages") => AnthropicError::from(error).into_response(),
-        path if path.starts_with("/v2") => error_response(error, TritonErrorBody::from),
+        "/embed" => TeiError::from(error).into_response(),
+        path if path.starts_with("/v2") && path != "/v2/rerank" => error_response(error, TritonErrorBody::from),
         _ => OpenAiError::from(error).into_response(),
     }
 }

@@ -3,9 +3,11 @@
 mod error;
 mod events;
 pub mod openai;
+mod reply;
 mod request;
 
-pub(crate) use self::error::{AnthropicError, TritonError, refuse};
+pub(crate) use self::error::{AnthropicError, TeiError, TritonError, refuse};
 pub(crate) use self::events::{ServerSentEvent, event, is_event_stream, named_event, named_events};
+pub(crate) use self::reply::json_reply;
 pub use self::request::JsonRequest;
 pub(crate) use self::request::{PathId, page_size, parse, query};

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use hilt_executor::model::{
-    LoadError, ModelConfig, QUANTIZATION_FILES, check_eagle3_config, is_index, text_shard_files, weights_candidates,
+    LoadError, MODULES_FILE, QUANTIZATION_FILES, SETTINGS_FILES, check_config, check_eagle3_config, is_index,
+    module_files, text_shard_files, weights_candidates,
 };
 
 use super::cache::Cache;
@@ -88,8 +89,9 @@ async fn fetch_folder(mut repository: Repository, needed: NeededFiles) -> anyhow
         if needed == NeededFiles::DraftHead {
             check_eagle3_config(&repository.folder())?;
         } else {
-            ModelConfig::read(&repository.folder())?;
+            check_config(&repository.folder())?;
             repository.optional("generation_config.json").await?;
+            fetch_modules(&repository).await?;
         }
     } else {
         start_with_vocabulary(&mut repository).await?;
@@ -102,6 +104,20 @@ async fn fetch_folder(mut repository: Repository, needed: NeededFiles) -> anyhow
     }
     repository.mark_complete();
     Ok(repository.folder())
+}
+
+/// Gets what sentence-transformers keeps beside a model, if the model has that.
+async fn fetch_modules(repository: &Repository) -> anyhow::Result<()> {
+    if repository.optional(MODULES_FILE).await?.is_none() {
+        return Ok(());
+    }
+    for file in SETTINGS_FILES {
+        repository.optional(file).await?;
+    }
+    for file in module_files(&repository.folder())? {
+        repository.required(&file).await?;
+    }
+    Ok(())
 }
 
 /// Starts with whichever of `tokenizer.json` and `tiktoken.model` the model has.

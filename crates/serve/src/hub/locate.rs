@@ -13,6 +13,7 @@ use crate::config::Settings;
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 /// A model whose files are on disk.
+#[derive(Clone)]
 pub(crate) struct ModelFiles {
     /// The hub id, or the last component of the path.
     pub(crate) name: String,

@@ -1,4 +1,4 @@
-//! The API key.
+//! The API key, and the admin key.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 
-use super::paths::is_public;
+use super::paths::{is_admin, is_public};
 use crate::config::Secret;
 use crate::http::refuse;
 use crate::state::AppState;
@@ -34,15 +34,24 @@ pub(crate) fn describe_api_key(document: &mut OpenApi) {
     }
 }
 
-/// Refuses a request that lacks the key, before its body is read.
+/// Refuses a request that lacks its key, before its body is read.
 pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
-    if let Some(key) = &state.settings.access.api_key
-        && !is_public(request.method(), request.uri().path())
+    let access = &state.settings.access;
+    let path = request.uri().path();
+    let needs_admin_key = is_admin(path) && access.admin_key.is_some();
+    let (key, name) = if needs_admin_key { (&access.admin_key, "admin") } else { (&access.api_key, "API") };
+    if let Some(key) = key
+        && !is_public(request.method(), path)
         && !has_key(request.headers(), key)
     {
-        let cause = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`";
-        let refusal = refuse(request.uri(), ErrorKind::Unauthorized, cause.into());
+        let cause =
+            format!("the {name} key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`");
+        let refusal = refuse(request.uri(), ErrorKind::Unauthorized, cause);
         return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
+    }
+    if is_admin(path) && !needs_admin_key {
+        let cause = "the routes under /admin are off; start the server with --admin-key or HILT_ADMIN_KEY";
+        return refuse(request.uri(), ErrorKind::NotFound, cause.into());
     }
     next.run(request).await
 }

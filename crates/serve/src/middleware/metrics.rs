@@ -10,22 +10,27 @@ use axum::response::Response;
 use futures_util::{StreamExt, future, stream};
 
 use crate::http::is_event_stream;
-use crate::telemetry::{Caller, Telemetry};
+use crate::state::AppState;
+use crate::telemetry::Caller;
 
-pub(super) async fn observe(State(telemetry): State<Arc<Telemetry>>, request: Request, next: Next) -> Response {
+pub(super) async fn observe(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     let is_post = request.method() == Method::POST;
     let wants_timings = request.headers().get("x-trtllm-return-metrics").is_some_and(|value| value == "1");
     let caller = Caller::current();
-    telemetry.read_trace_parent(&caller, request.headers());
+    let sinks = state.models.sinks();
+    sinks.read_trace_parent(&caller, request.headers());
     let mut response = next.run(request).await;
 
     // A job counts its own failure, which may come after a stream's 200. This counts requests that failed without a
-    // job.
+    // job, for the model that they picked, or else for the first.
     let status = response.status().as_u16();
     if is_post && status >= 400 && !caller.has_failed() {
-        telemetry.count_error(status);
+        let of_first_model = || state.models.pipelines().into_iter().next().map(|pipeline| pipeline.telemetry);
+        if let Some(telemetry) = caller.telemetry().or_else(of_first_model) {
+            telemetry.count_error(status);
+        }
     }
-    if !(wants_timings && telemetry.returns_timings) {
+    if !(wants_timings && sinks.returns_timings) {
         return response;
     }
     if !is_event_stream(&response) {

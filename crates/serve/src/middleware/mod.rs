@@ -37,7 +37,7 @@ pub(crate) fn wrap(routes: Router<Arc<AppState>>, state: &Arc<AppState>) -> Rout
         .layer(from_fn_with_state(Arc::clone(state), drain::track))
         .layer(from_fn_with_state(Arc::clone(state), api_key::check))
         .layer(from_fn_with_state(Arc::clone(state), origin::check))
-        .layer(from_fn_with_state(Arc::clone(&state.pipeline.telemetry), metrics::observe))
+        .layer(from_fn_with_state(Arc::clone(state), metrics::observe))
         .with_state(Arc::clone(state));
     if let Some(cors) = origin::cors(&state.settings.access) {
         router = router.layer(cors);

@@ -26,3 +26,8 @@ pub(super) fn is_public(method: &Method, path: &str) -> bool {
         _ => path.starts_with(transfer::PATH),
     }
 }
+
+/// Whether the route needs the admin key, in place of the API key.
+pub(super) fn is_admin(path: &str) -> bool {
+    path.starts_with("/admin/")
+}

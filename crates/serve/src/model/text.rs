@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use hilt_executor::Task;
 use hilt_executor::model::LoadError;
 use hilt_harmony::Marker;
 
+use super::pooling_text::{PoolingText, TokenizerParts};
 use super::source::{LoadedTokenizer, ModelSource};
 use super::templates::{Source, Templates};
 use crate::config::Settings;
@@ -18,9 +20,32 @@ pub(crate) struct ModelText {
     pub(crate) format: Option<Box<dyn ChatFormat>>,
     /// The union of what the model's files and the tokenizer call EOS.
     pub(crate) eos_tokens: Vec<u32>,
+    /// Set for an embedding model or a reranker.
+    pub(crate) pooling: Option<PoolingText>,
 }
 
 impl ModelText {
+    /// That of a model which is not there. Its tokenizer has no tokens.
+    pub(crate) fn empty() -> Self {
+        let file = r#"{"model": {"type": "BPE", "vocab": {}, "merges": []}, "decoder": {"type": "ByteFallback"}}"#;
+        let tokenizer = Tokenizer::from_json(file).expect("that is a valid file");
+        Self { tokenizer: Arc::new(tokenizer), format: None, eos_tokens: Vec::new(), pooling: None }
+    }
+
+    /// Loads that of an embedding model or a reranker.
+    pub(crate) fn load_for_pooling(files: &ModelFiles, task: Task, settings: &Settings) -> Result<Self, LoadError> {
+        let source = &ModelSource::open(&files.tokenizer_path)?;
+        let LoadedTokenizer { tokenizer, named_tokens, .. } = source.tokenizer(&[])?;
+        let pooling = PoolingText::load(
+            &files.path,
+            task,
+            TokenizerParts { source, tokenizer: &tokenizer, named_tokens },
+            settings,
+        )?;
+        Ok(Self { tokenizer: Arc::new(tokenizer), format: None, eos_tokens: Vec::new(), pooling: Some(pooling) })
+    }
+
+    /// Loads that of a model which generates.
     pub(crate) fn load(files: &ModelFiles, settings: &Settings) -> Result<Self, LoadError> {
         let model_source = ModelSource::open(&files.path)?;
         let wants_harmony = wants_harmony(&model_source, settings)?;
@@ -58,7 +83,7 @@ impl ModelText {
         }
         eos_tokens.sort_unstable();
         eos_tokens.dedup();
-        Ok(Self { tokenizer, format, eos_tokens })
+        Ok(Self { tokenizer, format, eos_tokens, pooling: None })
     }
 }
 

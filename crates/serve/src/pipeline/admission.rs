@@ -14,6 +14,7 @@ use crate::telemetry::Caller;
 /// Over all of a job's choices, since each gets a copy. One choice may bias any model's whole vocabulary.
 const MAX_LOGIT_BIASES: usize = 1 << 20;
 
+#[derive(Clone)]
 pub(super) struct Admission {
     pub(super) limits: LimitSettings,
     pub(super) slots: usize,
@@ -21,6 +22,9 @@ pub(super) struct Admission {
     uses_priority: bool,
     /// The choices that somebody is waiting for, from before they are tokenized until they have been read.
     in_flight: Arc<AtomicUsize>,
+    /// The same for inputs to pool: those below the default priority, at it, and above it. One request can bring thousands, so bulk
+    /// work would fill a queue that it shared with queries.
+    inputs_in_flight: [Arc<AtomicUsize>; 3],
 }
 
 /// A job's place in the queue, given up when dropped.
@@ -33,34 +37,62 @@ pub(super) struct QueuePermit {
 
 impl Admission {
     /// `slots` is 0 for an executor that does not say.
-    pub(super) fn new(settings: &Settings, slots: usize) -> Self {
+    pub(super) fn new(settings: &Settings, slots: usize, memory: MemoryBudget) -> Self {
         Self {
             limits: settings.limits,
             slots: if slots > 0 { slots } else { settings.engine.max_batch_size },
-            memory: MemoryBudget::new(settings.limits.max_buffered_bytes),
+            memory,
             uses_priority: settings.engine.queue_policy != QueuePolicy::Fcfs,
             in_flight: Arc::default(),
+            inputs_in_flight: Default::default(),
         }
     }
 
-    /// Probes and background work do not count against the queue: their callers limit them.
     pub(super) fn admit(&self, job: &Job) -> Result<Option<QueuePermit>, ApiError> {
         let choices = self.check(job)?;
-        if job.class != Class::Interactive {
-            return Ok(None);
-        }
-        let capacity = self.slots + self.limits.max_queue_length;
+        let capacity = self.capacity();
         // High-priority requests get extra capacity, so that a flood of ordinary ones cannot lock them out.
         let is_urgent = self.uses_priority && job.priority > Request::DEFAULT_PRIORITY;
         let capacity = capacity + if is_urgent { capacity.div_ceil(4) } else { 0 };
+        self.join_queue((&self.in_flight, capacity), choices, job.class, &job.caller)
+    }
+
+    /// An input to pool counts as a choice.
+    pub(super) fn admit_inputs(
+        &self,
+        inputs: usize,
+        class: Class,
+        priority: f32,
+        caller: &Caller,
+    ) -> Result<Option<QueuePermit>, ApiError> {
+        let level =
+            usize::from(priority >= Request::DEFAULT_PRIORITY) + usize::from(priority > Request::DEFAULT_PRIORITY);
+        self.join_queue((&self.inputs_in_flight[level], self.capacity()), inputs, class, caller)
+    }
+
+    fn capacity(&self) -> usize {
+        self.slots + self.limits.max_queue_length
+    }
+
+    /// Probes and background work do not count against the queue: their callers limit them.
+    fn join_queue(
+        &self,
+        (queue, capacity): (&Arc<AtomicUsize>, usize),
+        choices: usize,
+        class: Class,
+        caller: &Caller,
+    ) -> Result<Option<QueuePermit>, ApiError> {
+        if class != Class::Interactive {
+            return Ok(None);
+        }
         // One free place admits a whole job. Otherwise a job with many choices might never get in.
         let join = |in_flight: usize| (in_flight < capacity).then_some(in_flight + choices);
-        match self.in_flight.fetch_update(Ordering::Relaxed, Ordering::Relaxed, join) {
+        match queue.fetch_update(Ordering::Relaxed, Ordering::Relaxed, join) {
             Ok(_) => Ok(Some(QueuePermit {
-                in_flight: Arc::clone(&self.in_flight),
+                in_flight: Arc::clone(queue),
                 choices,
                 memory: self.memory.clone(),
-                caller: job.caller.clone(),
+                caller: caller.clone(),
             })),
             Err(_) => Err(ApiError::overloaded("the queue is full", "max_queue_length")),
         }

@@ -1,4 +1,4 @@
-//! The one way from a job to a reply, and the only caller of [`Executor::generate`].
+//! The one way from a job to a reply, and the only caller of [`Executor::generate`] and [`Executor::pool`].
 //!
 //! Whatever every request needs lives here, so that no route can forget it.
 
@@ -10,6 +10,7 @@ mod logprob_budget;
 mod memory;
 mod plan;
 mod pool;
+mod pooling;
 mod prompt;
 mod read_ahead;
 mod reply;
@@ -22,18 +23,19 @@ mod truncation;
 mod watchdog;
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use hilt_executor::{Executor, Iteration, Limits, Refusal, Status};
-use hilt_protocol::ApiError;
 pub use hilt_protocol::reply::Part;
+use hilt_protocol::{ApiError, ErrorKind};
 
 use self::admission::{Admission, at_most};
 pub use self::delta::{Delta, Finish, ReplyToken};
 pub use self::job::{Job, Prompt, StopConditions};
 use self::memory::MemoryBudget;
 use self::pool::{Lane, TextPool};
+pub(crate) use self::pooling::{Pair, PoolingJob, Scores, Source, Vectors};
 use self::prompt::{Echo, EncodeOptions, TokenLimit, estimate_bytes, refusal_error};
 pub use self::reply::Reply;
 pub(crate) use self::sampling::{PartialSampling, SamplingDefaults};
@@ -46,9 +48,29 @@ pub use crate::telemetry::usage::Usage;
 use crate::text::Vocabulary;
 use crate::transfer::Transceiver;
 
-/// Renders, generates, parses and counts, for every API.
+/// What the pipelines of all a server's models share.
+pub(crate) struct SharedResources {
+    pool: Arc<TextPool>,
+    probe_pool: Arc<TextPool>,
+    memory: MemoryBudget,
+}
+
+impl SharedResources {
+    pub(crate) fn new(settings: &Settings) -> std::io::Result<Self> {
+        Ok(Self {
+            pool: Arc::new(TextPool::new(settings.postprocess_workers)?),
+            probe_pool: Arc::new(TextPool::new(NonZeroUsize::MIN)?),
+            memory: MemoryBudget::new(settings.limits.max_buffered_bytes),
+        })
+    }
+}
+
+/// Renders, generates, parses and counts, for every API. It is for one model, and its clones are for the same.
+#[derive(Clone)]
 pub struct Pipeline {
-    executor: Arc<dyn Executor>,
+    /// A route may keep a pipeline for ever, so this does not keep the model loaded.
+    executor: Weak<dyn Executor>,
+    limits: Limits,
     admission: Admission,
     text: Arc<ModelText>,
     compiler: Arc<Compiler>,
@@ -62,31 +84,45 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
+    /// If the executor is gone, it refuses every job.
     pub(crate) fn new(
-        executor: Arc<dyn Executor>,
+        executor: Weak<dyn Executor>,
         mut text: ModelText,
         settings: &Settings,
+        shared: &SharedResources,
         telemetry: Arc<Telemetry>,
         transceiver: Option<Transceiver>,
-    ) -> anyhow::Result<Self> {
+    ) -> Self {
+        let loaded = executor.upgrade();
+        let limits = loaded.as_ref().map_or(Limits { max_seq_len: 0, vocab_size: 0 }, |executor| executor.limits());
         // The model cannot produce an EOS token beyond its vocabulary, and an executor would refuse requests that name
         // one.
-        text.eos_tokens.retain(|&token| (token as usize) < executor.limits().vocab_size);
+        text.eos_tokens.retain(|&token| (token as usize) < limits.vocab_size);
         let tokenizer = Arc::clone(&text.tokenizer);
-        let vocab_size = executor.limits().vocab_size;
-        let compiler = Compiler::new(tokenizer, text.eos_tokens.clone(), vocab_size, settings.limits.max_schema_bytes);
-        Ok(Self {
-            admission: Admission::new(settings, executor.status().max_batch_size),
+        let compiler =
+            Compiler::new(tokenizer, text.eos_tokens.clone(), limits.vocab_size, settings.limits.max_schema_bytes);
+        let slots = loaded.map_or(0, |executor| executor.status().max_batch_size);
+        Self {
             executor,
+            limits,
+            admission: Admission::new(settings, slots, shared.memory.clone()),
             text: Arc::new(text),
             compiler: Arc::new(compiler),
-            pool: Arc::new(TextPool::new(settings.postprocess_workers)?),
-            probe_pool: Arc::new(TextPool::new(NonZeroUsize::MIN)?),
+            pool: Arc::clone(&shared.pool),
+            probe_pool: Arc::clone(&shared.probe_pool),
             watchdog: Watchdog::default(),
             sampling_defaults: SamplingDefaults::default(),
             telemetry,
             transceiver: transceiver.map(Arc::new),
-        })
+        }
+    }
+
+    /// The executor, unless it has stopped or its model has been unloaded.
+    fn executor(&self) -> Result<Arc<dyn Executor>, ApiError> {
+        if let Some(error) = self.watchdog.error() {
+            return Err(error);
+        }
+        self.executor.upgrade().ok_or_else(|| ApiError::new(ErrorKind::Unavailable, "the model is not loaded"))
     }
 
     /// The token ids that a job with this prompt would be given.
@@ -152,19 +188,19 @@ impl Pipeline {
 
     /// The executor's limits.
     pub fn limits(&self) -> Limits {
-        self.executor.limits()
+        self.limits
     }
 
     /// The executor's load and progress. A hang counts as its failure.
     pub fn status(&self) -> Status {
-        let mut status = self.executor.status();
+        let mut status = self.executor.upgrade().map(|executor| executor.status()).unwrap_or_default();
         status.failure = self.watchdog.failure().or(status.failure);
         status
     }
 
     /// The executor's steps since the last call, if it keeps them.
     pub fn take_iterations(&self) -> Vec<Iteration> {
-        self.executor.take_iterations()
+        self.executor.upgrade().map(|executor| executor.take_iterations()).unwrap_or_default()
     }
 
     /// The memory that all requests in flight may take together.
@@ -184,10 +220,10 @@ impl Pipeline {
 
     /// Whether the engine has failed, or a shutdown has aborted all replies.
     pub(crate) fn has_stopped(&self) -> bool {
-        self.watchdog.error().is_some() || self.executor.status().failure.is_some()
+        self.watchdog.error().is_some() || self.status().failure.is_some()
     }
 
-    /// Ends every reply with an error, since the server is about to exit.
+    /// Ends every reply with an error, since the server is about to exit or to unload the model.
     pub(crate) fn abort_all(&self) {
         self.watchdog.shut_down();
         if let Some(transceiver) = &self.transceiver {
@@ -198,13 +234,14 @@ impl Pipeline {
     /// Waits until the executor has nothing more to write to its disk cache, or has stopped.
     pub(crate) async fn disk_cache_saved(&self) {
         const POLL_INTERVAL: Duration = Duration::from_millis(10);
-        while self.executor.status().lower_tiers.unsaved > 0 && self.status().failure.is_none() {
+        while self.status().lower_tiers.unsaved > 0 && self.status().failure.is_none() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
-    /// Watches until the executor dies or hangs, and gives the cause. Every reply then ends with it.
-    pub(crate) async fn watch(&self, stall_timeout: Duration) -> String {
-        self.watchdog.watch(&*self.executor, stall_timeout).await
+    /// Watches until the executor dies or hangs, and gives the cause. Every reply then ends with it. `None` once the model has been
+    /// unloaded.
+    pub(crate) async fn watch(&self, stall_timeout: Duration) -> Option<String> {
+        self.watchdog.watch(&self.executor, stall_timeout).await
     }
 }

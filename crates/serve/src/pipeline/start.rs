@@ -29,9 +29,7 @@ struct PreparedPrompt {
 impl Pipeline {
     /// Starts a job whose defaults [`submit`](Self::submit) has filled in.
     pub(super) async fn start(&self, mut job: Job, filter: Option<Arc<TokenFilter>>) -> Result<Reply, ApiError> {
-        if let Some(error) = self.watchdog.error() {
-            return Err(error);
-        }
+        let executor = self.executor()?;
         let queue_permit = self.admission.admit(&job)?;
         let mut transfer_role = TransferRole::of(self.transceiver.as_ref(), &mut job)?;
         job.return_perf_metrics |= self.telemetry.measures_all;
@@ -66,8 +64,7 @@ impl Pipeline {
                 let mut request = prompt.request.clone();
                 request.sampling.choice = choice as u32;
                 request.export_kv &= choice == 0;
-                let generation =
-                    self.executor.generate(request).await.map_err(|refusal| refusal_error(refusal, false))?;
+                let generation = executor.generate(request).await.map_err(|refusal| refusal_error(refusal, false))?;
                 let parser = (prompt.plan.parser)(skip_control_tokens);
                 let choice = Choice::new(streams.len(), Arc::clone(&settings), parser, prompt.echo.clone());
                 streams.push(choice.stream(generation, Arc::clone(pool)));

@@ -1,5 +1,6 @@
 //! Notices an executor that has died or hung. It goes by the status alone, so it covers any executor.
 
+use std::sync::Weak;
 use std::time::Duration;
 
 use hilt_executor::{Executor, Refusal};
@@ -46,14 +47,14 @@ impl Watchdog {
         self.0.send_modify(|end| _ = end.get_or_insert(StopCause::Shutdown));
     }
 
-    /// Watches until the executor fails, and gives the cause.
-    pub(super) async fn watch(&self, executor: &dyn Executor, stall_timeout: Duration) -> String {
+    /// Watches until the executor fails, and gives the cause. `None` if it is dropped first.
+    pub(super) async fn watch(&self, executor: &Weak<dyn Executor>, stall_timeout: Duration) -> Option<String> {
         let interval = MAX_INTERVAL.min(stall_timeout / 4);
         // Intervals are added up, and the clock is not read: a process that was frozen and thawed has not hung.
         let mut stalled = Duration::ZERO;
         let mut busy_at_step = None;
         let cause = loop {
-            let status = executor.status();
+            let status = executor.upgrade()?.status();
             if let Some(cause) = status.failure {
                 break cause;
             }
@@ -67,6 +68,6 @@ impl Watchdog {
             tokio::time::sleep(interval).await;
         };
         self.0.send_replace(Some(StopCause::Failure(cause.clone())));
-        cause
+        Some(cause)
     }
 }

@@ -61,6 +61,7 @@ async fn create_chat_completion(
     JsonRequest(request): JsonRequest<ParsedRequest>,
 ) -> Result<Response, OpenAiError> {
     let ParsedRequest { conversation, add_special_tokens, thinking_budget, fields, options } = request?;
+    let state = state.for_model(options.model.as_deref()).await?;
     let last = conversation.messages.last().filter(|last| fields.echo == Some(true) && last.role == Role::Assistant);
     let echoed = last.map(|last| last.content.clone());
     let is_rendered = fields.prompt_token_ids.is_some();

@@ -1,70 +1,133 @@
 //! `GET /health` and `GET /health_generate`.
+//!
+//! Each is about the model that `?model=` names, or else about the whole server. That is healthy for as long as any of its models is,
+//! so that one which fails does not have the others restarted.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, Uri};
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, WeakShared};
-use hilt_executor::{Class, Request};
+use futures_util::future::{BoxFuture, Shared, WeakShared, join_all};
+use hilt_executor::{Class, Request, Task};
+use hilt_protocol::ApiError;
 use hilt_protocol::conversation::{Conversation, Message, Role};
+use hilt_protocol::pooling::PoolingOptions;
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use crate::http::query;
 use crate::lifecycle::Phase;
-use crate::pipeline::{Job, Prompt};
+use crate::models::Entry;
+use crate::pipeline::{Job, Pair, Pipeline, PoolingJob, Prompt, Source};
 use crate::state::AppState;
 
-/// The probe under way. Only its callers hold it, so it is aborted when the last of them leaves.
-type RunningProbe = Mutex<Option<WeakShared<BoxFuture<'static, Result<(), String>>>>>;
+type Probe = BoxFuture<'static, Result<(), String>>;
+/// The probe that is under way for each model. Only its callers hold one, so it is aborted when the last of them leaves.
+type RunningProbes = Mutex<HashMap<String, WeakShared<Probe>>>;
+type Answer = (StatusCode, String);
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new()
         .routes(routes!(health))
         .routes(routes!(health_generate))
-        .layer(Extension(Arc::<RunningProbe>::default()))
+        .layer(Extension(Arc::<RunningProbes>::default()))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct HealthQuery {
+    /// A served name. Default: all models.
+    model: Option<String>,
+}
+
+/// The models that a request asks about.
+fn models_in(state: &AppState, uri: &Uri) -> Result<Vec<Arc<Entry>>, Answer> {
+    let named = query(uri).and_then(|HealthQuery { model }| model.map(|name| state.models.find(&name)).transpose());
+    let named = named.map_err(|error| (StatusCode::NOT_FOUND, error.message))?;
+    Ok(named.map_or_else(|| state.models.entries(), |entry| vec![entry]))
+}
+
+/// Gives the first failure if every model has one, and else a line about each model that has.
+fn judge(models: &[Arc<Entry>], failures: Vec<Option<String>>) -> Result<Vec<String>, String> {
+    if let Some(cause) = failures.first().and_then(Clone::clone).filter(|_| failures.iter().all(Option::is_some)) {
+        return Err(cause);
+    }
+    let describe = |(model, failure): (&Arc<Entry>, Option<String>)| {
+        Some(format!("Degraded: the model {} has failed: {}", model.name, failure?))
+    };
+    Ok(models.iter().zip(failures).filter_map(describe).collect())
 }
 
 /// Say whether to send work here, without giving the engine any.
-#[utoipa::path(get, path = "/health", tag = "Health", responses(
-    (status = 200, description = "It is ready"),
+#[utoipa::path(get, path = "/health", tag = "Health", params(HealthQuery), responses(
+    (status = 200, description = "It is ready. The body names any model that has failed"),
+    (status = 404, description = "There is no model of that name", body = String),
     (status = 503, description = "It is loading or shutting down, or its engine has died or hung", body = String),
 ))]
-async fn health(State(state): State<Arc<AppState>>) -> (StatusCode, String) {
-    let status = state.pipeline.status();
-    match status.failure {
-        None if state.lifecycle.phase() > Phase::Serving => (StatusCode::SERVICE_UNAVAILABLE, "Shutting down".into()),
-        None => (StatusCode::OK, status.fallback.map(|fallback| format!("Degraded: {fallback}")).unwrap_or_default()),
-        Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("The engine has stopped: {cause}")),
+async fn health(State(state): State<Arc<AppState>>, uri: Uri) -> Result<Answer, Answer> {
+    let models = models_in(&state, &uri)?;
+    let mut lines = judge(&models, models.iter().map(|model| model.failure()).collect())
+        .map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, format!("The engine has stopped: {cause}")))?;
+    if state.lifecycle.phase() > Phase::Serving {
+        return Err((StatusCode::SERVICE_UNAVAILABLE, "Shutting down".into()));
     }
+    let fallback = models.iter().find_map(|model| model.pipeline()?.status().fallback);
+    lines.extend(fallback.map(|fallback| format!("Degraded: {fallback}")));
+    Ok((StatusCode::OK, lines.join("\n")))
 }
 
-/// Generate one token, the way that chat does.
-#[utoipa::path(get, path = "/health_generate", tag = "Health", responses(
-    (status = 200, description = "It generated a token", body = String),
+/// Generate one token, the way that chat does, or embed or score one word. A model that is not loaded is left so.
+#[utoipa::path(get, path = "/health_generate", tag = "Health", params(HealthQuery), responses(
+    (status = 200, description = "It did. The body names any model that did not", body = String),
+    (status = 404, description = "There is no model of that name", body = String),
     (status = 500, description = "It failed, or ran out of time", body = String),
 ))]
 async fn health_generate(
     State(state): State<Arc<AppState>>,
-    Extension(running): Extension<Arc<RunningProbe>>,
-) -> (StatusCode, String) {
-    let shared = {
-        let mut running = running.lock().unwrap_or_else(PoisonError::into_inner);
-        // One that has ended says nothing about now, even if a caller has yet to read it.
-        let under_way = running.as_ref().and_then(WeakShared::upgrade).filter(|probe| probe.peek().is_none());
-        let shared = under_way.unwrap_or_else(|| probe(state).boxed().shared());
-        *running = shared.downgrade();
-        shared
+    Extension(running): Extension<Arc<RunningProbes>>,
+    uri: Uri,
+) -> Result<Answer, Answer> {
+    let models = models_in(&state, &uri)?;
+    let outcomes =
+        join_all(models.iter().map(|model| join_probe(&running, model, state.settings.health.probe_timeout))).await;
+    let mut lines = judge(&models, outcomes.into_iter().map(Result::err).collect())
+        .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, format!("Generation health check failed: {cause}")))?;
+    lines.insert(0, "Generation health check OK".into());
+    Ok((StatusCode::OK, lines.join("\n")))
+}
+
+/// The model's probe that is under way, or else a new one.
+fn join_probe(running: &RunningProbes, model: &Arc<Entry>, timeout: Duration) -> Shared<Probe> {
+    let mut running = running.lock().unwrap_or_else(PoisonError::into_inner);
+    // One that has ended says nothing about now, even if a caller has yet to read it.
+    running.retain(|_, probe| probe.upgrade().is_some_and(|probe| probe.peek().is_none()));
+    let under_way = running.get(&model.name).and_then(WeakShared::upgrade);
+    let shared = under_way.unwrap_or_else(|| probe(Arc::clone(model), timeout).boxed().shared());
+    running.extend(shared.downgrade().map(|probe| (model.name.clone(), probe)));
+    shared
+}
+
+/// It takes no lease, so it does not keep a model that is on demand from being unloaded.
+async fn probe(model: Arc<Entry>, timeout: Duration) -> Result<(), String> {
+    let Some(pipeline) = model.pipeline() else { return Ok(()) };
+    let work = async {
+        if model.task == Task::Generate { generate(&pipeline).await } else { pool(&pipeline, model.task).await }
     };
-    match shared.await {
-        Ok(()) => (StatusCode::OK, "Generation health check OK".into()),
-        Err(cause) => (StatusCode::INTERNAL_SERVER_ERROR, format!("Generation health check failed: {cause}")),
+    match tokio::time::timeout(timeout, work).await {
+        Ok(Err(_)) if model.pipeline().is_none() => Ok(()),
+        Ok(outcome) => outcome.map_err(|error| error.message),
+        Err(_) => Err(format!("no token after {} seconds", timeout.as_secs_f64())),
     }
 }
 
-async fn probe(state: Arc<AppState>) -> Result<(), String> {
-    let mut job = Job::new(vec![match state.pipeline.can_chat() {
+async fn generate(pipeline: &Pipeline) -> Result<(), ApiError> {
+    let mut job = Job::new(vec![match pipeline.can_chat() {
         true => Prompt::Chat {
             conversation: Conversation::new(vec![Message::new(Role::User, "hi")]),
             add_special_tokens: false,
@@ -75,11 +138,19 @@ async fn probe(state: Arc<AppState>) -> Result<(), String> {
     job.sampling.temperature = 0.0;
     job.class = Class::Probe;
     // A template's own system prompt would outgrow the room that is kept for probes.
-    job.truncate_prompt = Some(state.pipeline.limits().max_seq_len.min(Request::PROBE_TOKENS).saturating_sub(1));
+    job.truncate_prompt = Some(pipeline.limits().max_seq_len.min(Request::PROBE_TOKENS).saturating_sub(1));
+    pipeline.submit(job).await?.collect().await.map(drop)
+}
 
-    let timeout = state.settings.health.probe_timeout;
-    match tokio::time::timeout(timeout, async { state.pipeline.submit(job).await?.collect().await }).await {
-        Ok(outcome) => outcome.map(drop).map_err(|error| error.message),
-        Err(_) => Err(format!("no token after {} seconds", timeout.as_secs_f64())),
-    }
+async fn pool(pipeline: &Pipeline, task: Task) -> Result<(), ApiError> {
+    let source = match task {
+        Task::Rerank => Source::Pair(Pair { query: "hi".into(), document: "hi".into() }),
+        _ => Source::Text { prompt: "".into(), text: "hi".into(), add_special_tokens: true },
+    };
+    let job = PoolingJob {
+        class: Class::Probe,
+        kept_tokens: Some(usize::MAX),
+        ..PoolingJob::new("input", &PoolingOptions::default())
+    };
+    pipeline.embed(vec![source], job).await.map(drop)
 }

@@ -8,9 +8,9 @@ use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use chrono::{SecondsFormat, Utc};
+use hilt_executor::Task;
 use hilt_protocol::anthropic::{ModelInfo, ModelPage};
 use hilt_protocol::openai::{ErrorBody, Model, ModelList};
-use hilt_protocol::{ApiError, ErrorKind};
 use serde::Serialize;
 use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
@@ -19,6 +19,7 @@ use utoipa_axum::routes;
 use crate::http::AnthropicError;
 use crate::http::PathId;
 use crate::http::openai::OpenAiError;
+use crate::models::Entry;
 use crate::state::AppState;
 
 #[derive(OpenApi)]
@@ -34,37 +35,33 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(openapi))
 }
 
-/// List the served model.
+/// List the served models.
 ///
-/// A request with an `anthropic-version` header gets Anthropic's shape.
-#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, description = "One model", body = ModelList)))]
+/// A request with an `anthropic-version` header gets Anthropic's shape, and only the models that generate.
+#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, description = "The models, in order", body = ModelList)))]
 async fn list_models(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Response {
     if !is_from_anthropic_client(&headers) {
-        return Json(ModelList { object: "list", data: vec![openai_model(&state)] }).into_response();
+        let data = state.models.entries().iter().map(|entry| openai_model(entry)).collect();
+        return Json(ModelList { object: "list", data }).into_response();
     }
-    let id = &state.model_name;
-    let page =
-        ModelPage { data: vec![anthropic_model(&state)], has_more: false, first_id: id.clone(), last_id: id.clone() };
-    Json(page).into_response()
+    let data: Vec<_> = state.models.generators().iter().map(|entry| anthropic_model(entry)).collect();
+    let [first_id, last_id] = [data.first(), data.last()].map(|model| model.map(|model| model.id.clone()));
+    Json(ModelPage { data, has_more: false, first_id, last_id }).into_response()
 }
 
-/// Describe the served model.
+/// Describe a served model.
 ///
 /// A request with an `anthropic-version` header gets Anthropic's shape.
 #[utoipa::path(get, path = "/v1/models/{id}", tag = "OpenAI", params(("id" = String, Path, description = "The served name")), responses(
     (status = 200, description = "The model", body = Model),
-    (status = 404, description = "Another model is served", body = ErrorBody),
+    (status = 404, description = "No model has that name", body = ErrorBody),
 ))]
 async fn get_model(State(state): State<Arc<AppState>>, headers: HeaderMap, PathId(id): PathId) -> Response {
-    let unknown = || {
-        let cause = format!("there is no model `{id}`; this server has `{}`", state.model_name);
-        ApiError { param: Some("model".into()), ..ApiError::new(ErrorKind::NotFound, cause) }
-    };
-    match (id == state.model_name, is_from_anthropic_client(&headers)) {
-        (true, false) => Json(openai_model(&state)).into_response(),
-        (true, true) => Json(anthropic_model(&state)).into_response(),
-        (false, false) => OpenAiError::from(unknown()).into_response(),
-        (false, true) => AnthropicError::from(unknown()).into_response(),
+    match (state.models.find(&id), is_from_anthropic_client(&headers)) {
+        (Ok(entry), false) => Json(openai_model(&entry)).into_response(),
+        (Ok(entry), true) => Json(anthropic_model(&entry)).into_response(),
+        (Err(unknown), false) => OpenAiError::from(unknown).into_response(),
+        (Err(unknown), true) => AnthropicError::from(unknown).into_response(),
     }
 }
 
@@ -73,22 +70,33 @@ fn is_from_anthropic_client(headers: &HeaderMap) -> bool {
     headers.contains_key("anthropic-version")
 }
 
-fn openai_model(state: &AppState) -> Model {
+fn openai_model(entry: &Entry) -> Model {
+    let task = match entry.task {
+        Task::Generate => None,
+        Task::Rerank => Some("rerank"),
+        _ => Some("embed"),
+    };
+    let status = match entry.pipeline() {
+        Some(pipeline) => pipeline.status().failure.map(|_| "failed"),
+        None => Some("unloaded"),
+    };
     Model {
-        id: state.model_name.clone(),
+        task,
+        status,
+        id: entry.name.clone(),
         object: "model",
         created: Utc::now().timestamp(),
         owned_by: "hilt",
-        max_model_len: state.pipeline.limits().max_seq_len,
+        max_model_len: entry.max_seq_len(),
     }
 }
 
-fn anthropic_model(state: &AppState) -> ModelInfo {
-    let context = state.pipeline.limits().max_seq_len;
+fn anthropic_model(entry: &Entry) -> ModelInfo {
+    let context = entry.max_seq_len();
     ModelInfo {
-        id: state.model_name.clone(),
+        id: entry.name.clone(),
         r#type: "model",
-        display_name: state.model_name.clone(),
+        display_name: entry.name.clone(),
         created_at: Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true),
         lifecycle: "active",
         max_input_tokens: context,
@@ -110,5 +118,5 @@ async fn version() -> Json<Version> {
 /// Describe every route.
 #[utoipa::path(get, path = "/openapi.json", tag = "Server", responses((status = 200, description = "This document", body = Object)))]
 async fn openapi(State(state): State<Arc<AppState>>) -> Response {
-    Json(&state.openapi).into_response()
+    Json(&*state.openapi).into_response()
 }

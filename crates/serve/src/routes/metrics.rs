@@ -10,8 +10,9 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::http::openai::OpenAiError;
+use crate::models::Purpose;
 use crate::state::AppState;
-use crate::telemetry::{MetricsFormat, iterations};
+use crate::telemetry::{MetricsFormat, ScrapedModel, iterations, scrape};
 
 const OPEN_METRICS: &str = "application/openmetrics-text";
 
@@ -19,7 +20,7 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new().routes(routes!(metrics)).routes(routes!(prometheus_metrics))
 }
 
-/// Give Prometheus's series, or the engine's latest steps.
+/// Give Prometheus's series, or the latest steps of the first model that generates.
 ///
 /// It gives the steps only under `enable_iter_perf_stats`, and unless `Accept` asks for text. Each is given once.
 #[utoipa::path(get, path = "/metrics", tag = "Server", responses(
@@ -32,7 +33,8 @@ async fn metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Resu
     {
         return Ok(prometheus_metrics(State(state), headers).await);
     }
-    let steps = state.pipeline.take_iterations();
+    let first_model = state.models.choose(None, Purpose::Tokens).ok().and_then(|entry| entry.pipeline());
+    let steps = first_model.map(|pipeline| pipeline.take_iterations()).unwrap_or_default();
     Ok(state.pipeline.offload_briefly(move || Json(iterations::to_json(&steps)).into_response()).await?)
 }
 
@@ -42,7 +44,13 @@ async fn metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Resu
 ))]
 async fn prometheus_metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Response {
     let format = if accepts(&headers, OPEN_METRICS) { MetricsFormat::OpenMetrics } else { MetricsFormat::Prometheus };
-    let (content_type, body) = state.pipeline.telemetry.scrape(format);
+    let entries = state.models.entries();
+    let mut models = Vec::new();
+    for entry in &entries {
+        let telemetry = entry.pipeline().map(|pipeline| pipeline.telemetry);
+        models.push(ScrapedModel { name: &entry.name, telemetry, has_failed: entry.failure().is_some() });
+    }
+    let (content_type, body) = scrape(&models, format);
     ([(header::CONTENT_TYPE, content_type)], body).into_response()
 }
 

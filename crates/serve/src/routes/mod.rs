@@ -1,13 +1,16 @@
 //! The built-in routes. Each only translates, and none knows another.
 
+mod admin;
 mod chat;
 mod completions;
+mod embeddings;
 mod health;
 mod info;
 mod kv_transfer;
 mod messages;
 mod metrics;
 mod pages;
+mod rerank;
 mod responses;
 mod tokenize;
 mod triton;
@@ -26,14 +29,17 @@ pub type Route = fn() -> OpenApiRouter<Arc<AppState>>;
 pub type Task = fn(Arc<AppState>) -> BoxFuture<'static, ()>;
 
 pub(crate) const ALL: &[Route] = &[
+    admin::route,
     chat::route,
     completions::route,
+    embeddings::route,
     health::route,
     info::route,
     kv_transfer::route,
     messages::route,
     metrics::route,
     pages::route,
+    rerank::route,
     responses::route,
     tokenize::route,
     triton::route,

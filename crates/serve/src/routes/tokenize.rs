@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use hilt_protocol::ApiError;
+use hilt_protocol::json::WithModel;
 use hilt_protocol::openai::ErrorBody;
 use hilt_protocol::tokenize::{DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse};
 use utoipa_axum::router::OpenApiRouter;
@@ -12,6 +13,7 @@ use utoipa_axum::routes;
 
 use crate::http::JsonRequest;
 use crate::http::openai::OpenAiError;
+use crate::models::Purpose;
 use crate::pipeline::Prompt;
 use crate::state::AppState;
 
@@ -27,9 +29,11 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
 ))]
 async fn tokenize(
     State(state): State<Arc<AppState>>,
-    JsonRequest(request): JsonRequest<TokenizeRequest>,
+    JsonRequest(request): JsonRequest<WithModel<TokenizeRequest>>,
 ) -> Result<Json<TokenizeResponse>, OpenAiError> {
-    let prompt = match request? {
+    let WithModel { model, request } = request?;
+    let state = state.for_purpose(model.as_deref(), Purpose::Tokens).await?;
+    let prompt = match request {
         TokenizeRequest::Text(raw) => {
             Prompt::Text { text: raw.prompt, add_special_tokens: raw.add_special_tokens.unwrap_or(true) }
         }
@@ -50,9 +54,10 @@ async fn tokenize(
 ))]
 async fn detokenize(
     State(state): State<Arc<AppState>>,
-    JsonRequest(request): JsonRequest<DetokenizeRequest>,
+    JsonRequest(request): JsonRequest<WithModel<DetokenizeRequest>>,
 ) -> Result<Json<DetokenizeResponse>, OpenAiError> {
-    let tokens = request?.tokens;
+    let WithModel { model, request: DetokenizeRequest { tokens } } = request?;
+    let state = state.for_purpose(model.as_deref(), Purpose::Tokens).await?;
     // A token of three digits can stand for a hundred bytes.
     let bytes: usize = tokens.iter().map(|&token| state.pipeline.vocabulary().bytes(token).len()).sum();
     let max_bytes = state.settings.limits.max_prompt_bytes;

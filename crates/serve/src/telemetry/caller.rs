@@ -11,8 +11,8 @@ use opentelemetry::trace::SpanContext;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::report::{Outcome, Report};
-use super::timing_headers;
 use super::usage::Usage;
+use super::{Telemetry, timing_headers};
 
 tokio::task_local! {
     static CURRENT: Caller;
@@ -31,6 +31,8 @@ struct Call {
     /// The request's share of `max_buffered_mib`.
     memory: Mutex<Option<OwnedSemaphorePermit>>,
     offer: OnceLock<Offer>,
+    /// That of the model which the request picked.
+    telemetry: OnceLock<Arc<Telemetry>>,
     /// The report of the request's first job to end.
     report: OnceLock<Arc<Report>>,
 }
@@ -58,6 +60,7 @@ impl Caller {
             local_address,
             memory: Mutex::default(),
             offer: OnceLock::new(),
+            telemetry: OnceLock::new(),
             report: OnceLock::new(),
         }))
     }
@@ -98,6 +101,15 @@ impl Caller {
 
     pub(crate) fn offer(&self) -> Option<&Offer> {
         self.0.offer.get()
+    }
+
+    /// Says whose series count the request, if it fails before it has a job.
+    pub(crate) fn set_telemetry(&self, telemetry: Arc<Telemetry>) {
+        let _ = self.0.telemetry.set(telemetry);
+    }
+
+    pub(crate) fn telemetry(&self) -> Option<Arc<Telemetry>> {
+        self.0.telemetry.get().cloned()
     }
 
     pub(super) fn arrival(&self) -> Instant {

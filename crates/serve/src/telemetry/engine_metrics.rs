@@ -1,7 +1,7 @@
 //! The Prometheus series about the engine. They are read from its status at each scrape, so none can go stale.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::Weak;
 
 use hilt_executor::{Executor, Fallback, Status};
 use prometheus_client::collector::Collector;
@@ -14,7 +14,7 @@ use prometheus_client::registry::Registry;
 use super::series::add;
 use crate::config::Settings;
 
-pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: Arc<dyn Executor>) {
+pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: Weak<dyn Executor>) {
     let mut info = |name: &str, labels: &[(&'static str, String)]| {
         let labels = labels.iter().map(|(key, value)| ((*key).into(), value.clone().into()));
         registry.sub_registry_with_labels(labels).register(
@@ -24,8 +24,11 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: A
         );
     };
     let engine = &settings.engine;
-    let page_size = executor.status().tokens_per_block;
-    info("model", &[("max_model_len", executor.limits().max_seq_len.to_string())]);
+    let page_size = status_of(&executor).tokens_per_block;
+    info(
+        "model",
+        &[("max_model_len", executor.upgrade().map_or(0, |executor| executor.limits().max_seq_len).to_string())],
+    );
     info("parallel", &[("tp_size", "1".into()), ("pp_size", "1".into())]);
     let reuses = if engine.enable_block_reuse { "True" } else { "False" };
     info("kv_cache", &[("page_size", page_size.to_string()), ("enable_block_reuse", reuses.into())]);
@@ -37,8 +40,13 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: A
         };
         info("speculative", &[("method", method.into()), ("max_draft_len", max_draft_len.to_string())]);
     }
-    register_fallback(registry, executor.status().fallback.as_ref());
+    register_fallback(registry, status_of(&executor).fallback.as_ref());
     registry.register_collector(Box::new(StatusCollector { executor, counts, fractions, totals }));
+}
+
+/// A model that has been unloaded has no load.
+fn status_of(executor: &Weak<dyn Executor>) -> Status {
+    executor.upgrade().map(|executor| executor.status()).unwrap_or_default()
 }
 
 /// Both series are always there, so that an alert can compare them with 0.
@@ -50,8 +58,8 @@ fn register_fallback(registry: &mut Registry, fallback: Option<&Fallback>) {
 }
 
 /// The series that the Gateway API Inference Extension and llm-d schedule by, under the names that they read by default.
-pub(super) fn register_for_routers(registry: &mut Registry, executor: Arc<dyn Executor>) {
-    let status = executor.status();
+pub(super) fn register_for_routers(registry: &mut Registry, executor: Weak<dyn Executor>) {
+    let status = status_of(&executor);
     let labels = [("block_size", status.tokens_per_block), ("num_gpu_blocks", status.kv_blocks_total)];
     let labels = labels.into_iter().map(|(key, value)| (key.into(), value.to_string().into()));
     registry.sub_registry_with_labels(labels).register("vllm:cache_config_info", "Settings", ConstGauge::new(1));
@@ -78,7 +86,7 @@ pub(super) fn resident_bytes() -> usize {
 }
 
 struct StatusCollector {
-    executor: Arc<dyn Executor>,
+    executor: Weak<dyn Executor>,
     counts: fn(&Status) -> Series<usize>,
     fractions: fn(&Status) -> Series<f64>,
     totals: fn(&Status) -> Series<u64>,
@@ -92,7 +100,7 @@ impl fmt::Debug for StatusCollector {
 
 impl Collector for StatusCollector {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let status = self.executor.status();
+        let status = status_of(&self.executor);
         let mut encode = |name: &str, help: &str, metric: &dyn EncodeMetric| {
             metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
         };

@@ -1,9 +1,8 @@
 //! The Prometheus series about requests, under trtllm-serve's names and with its buckets.
 
-use std::sync::Arc;
+use std::sync::Weak;
 
 use hilt_executor::{Drafts, Executor, Timeline};
-use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
@@ -33,13 +32,6 @@ mod buckets {
 
 pub(super) const PREFIX: &str = "trtllm";
 
-/// The two text formats.
-#[derive(Clone, Copy)]
-pub(crate) enum MetricsFormat {
-    Prometheus,
-    OpenMetrics,
-}
-
 pub(super) struct Prometheus {
     pub(super) registry: Registry,
     success: Counters<&'static str>,
@@ -66,10 +58,10 @@ struct Latencies {
 }
 
 impl Prometheus {
-    pub(super) fn new(settings: &Settings, model_name: &str, executor: Arc<dyn Executor>) -> Self {
+    pub(super) fn new(settings: &Settings, model_name: &str, executor: Weak<dyn Executor>) -> Self {
         let labels = [("model_name".into(), model_name.to_owned().into()), ("engine_type".into(), "hilt".into())];
         let mut registry = Registry::with_labels(labels.into_iter());
-        engine_metrics::register_for_routers(&mut registry, Arc::clone(&executor));
+        engine_metrics::register_for_routers(&mut registry, executor.clone());
         let all = registry.sub_registry_with_prefix(PREFIX);
         engine_metrics::register(all, settings, executor);
         let prometheus = Self {
@@ -99,20 +91,6 @@ impl Prometheus {
             prometheus.errors.get_or_create(&[("http_code", status)]).inc_by(0);
         }
         prometheus
-    }
-
-    pub(super) fn encode(&self, format: MetricsFormat) -> (&'static str, String) {
-        let mut body = String::new();
-        let (content_type, written) = match format {
-            MetricsFormat::Prometheus => {
-                (prometheus_text::CONTENT_TYPE, prometheus_text::encode(&mut body, &self.registry))
-            }
-            MetricsFormat::OpenMetrics => {
-                ("application/openmetrics-text; version=1.0.0; charset=utf-8", text::encode(&mut body, &self.registry))
-            }
-        };
-        written.expect("a string takes any text");
-        (content_type, body)
     }
 
     pub(super) fn count_error(&self, status: u16) {

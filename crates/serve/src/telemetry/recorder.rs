@@ -9,7 +9,7 @@ use hilt_protocol::ApiError;
 
 use super::report::{Outcome, Report};
 use super::usage::Usage;
-use super::{Caller, HandoffInfo, RequestPerfMetrics, Telemetry};
+use super::{Caller, HandoffInfo, RequestPerfMetrics, Sinks, Telemetry};
 
 /// Dropping it before the job has ended reports a cancellation.
 pub(crate) struct Recorder {
@@ -107,7 +107,8 @@ impl Recorder {
 
     fn end(&mut self, outcome: Outcome) {
         let Some(perf) = self.perf.take() else { return };
-        let Telemetry { prometheus, records, traces, requests, .. } = &*self.telemetry;
+        let Telemetry { model_name, prometheus, sinks, .. } = &*self.telemetry;
+        let Sinks { records, traces, requests, .. } = &**sinks;
         let unfinished_reason = if outcome == Outcome::Cancelled { "cancelled" } else { "error" };
         let finish_reasons = self.choices.iter().map(|choice| choice.finish_reason.unwrap_or(unfinished_reason));
         let report = Arc::new(Report {
@@ -135,7 +136,7 @@ impl Recorder {
             records.write(&report);
         }
         if let Some(traces) = traces {
-            traces.send(&report, self.caller.trace_parent());
+            traces.send(&report, model_name, self.caller.trace_parent());
         }
         self.caller.set_report(Arc::clone(&report));
         self.report = Some(report);

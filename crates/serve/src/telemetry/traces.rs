@@ -24,12 +24,11 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 pub(super) struct Traces {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
-    model_name: String,
     pub(super) ignores_parents: bool,
 }
 
 impl Traces {
-    pub(super) fn new(collector: &Otlp, otel: &OtelEnvironment, model_name: &str) -> anyhow::Result<Self> {
+    pub(super) fn new(collector: &Otlp, otel: &OtelEnvironment) -> anyhow::Result<Self> {
         let exporter = match collector {
             Otlp::Http(url) => {
                 SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary).with_endpoint(url).build()
@@ -48,15 +47,10 @@ impl Traces {
         let resource = Resource::builder().with_service_name(name.unwrap_or_else(|| "hilt".into())).build();
         let provider = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
         // trtllm-serve's name, which dashboards select by.
-        Ok(Self {
-            tracer: provider.tracer("trt.llm"),
-            provider,
-            model_name: model_name.into(),
-            ignores_parents: otel.ignores_parents,
-        })
+        Ok(Self { tracer: provider.tracer("trt.llm"), provider, ignores_parents: otel.ignores_parents })
     }
 
-    pub(super) fn send(&self, report: &Report, parent: &SpanContext) {
+    pub(super) fn send(&self, report: &Report, model_name: &str, parent: &SpanContext) {
         let count = |key: &'static str, count: usize| KeyValue::new(key, i64::try_from(count).unwrap_or(i64::MAX));
         // By way of its digits, so that 0.7 does not become 0.699999988.
         let decimal = |key: &'static str, value: f32| KeyValue::new(key, value.to_string().parse().unwrap_or(f64::NAN));
@@ -65,7 +59,7 @@ impl Traces {
         let transfer = report.perf.kv_transfer.as_ref();
         let mut attributes = vec![
             count("gen_ai.request.id", report.id as usize),
-            KeyValue::new("gen_ai.response.model", self.model_name.clone()),
+            KeyValue::new("gen_ai.response.model", model_name.to_owned()),
             decimal("gen_ai.request.temperature", report.sampling.temperature),
             decimal("gen_ai.request.top_p", report.sampling.top_p),
             count("gen_ai.request.top_k", report.sampling.top_k),

@@ -135,7 +135,7 @@ impl TransferMetrics {
         self.kept_bytes.set(bytes as i64);
     }
 
-    pub(super) fn flush(&self) {
+    pub(crate) fn flush(&self) {
         for file in self.files.iter().flatten() {
             file.flush();
         }

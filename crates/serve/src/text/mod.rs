@@ -26,4 +26,5 @@ pub(crate) use limits::TextLimits;
 pub(crate) use markers::{ESCAPE, Markers};
 pub(crate) use stop::{StopMatcher, StopStrings};
 pub use tokenizer::Tokenizer;
+pub(crate) use tokenizer::{PairLayout, PairPart};
 pub use vocabulary::Vocabulary;

@@ -6,6 +6,9 @@ use serde_json::Value;
 use tokenizers::{NormalizedString, Normalizer as _, NormalizerWrapper};
 use unicode_normalization_alignments::UnicodeNormalization;
 
+/// The most text that the library is given at once, where it need not see all of it.
+const WINDOW_BYTES: usize = 16 << 10;
+
 pub(super) struct Normalizer(Vec<Step>);
 
 enum Step {
@@ -16,6 +19,8 @@ enum Step {
         pattern: String,
         content: String,
     },
+    /// One of an encoder's, which changes each letter and its accents without regard to the others. The library runs it.
+    ByLetter(NormalizerWrapper),
     /// One that language models rarely have, which the library runs.
     Other(NormalizerWrapper),
 }
@@ -44,6 +49,9 @@ impl Normalizer {
             Some("Replace") if !pattern.is_empty() => {
                 self.0.push(Step::Replace { pattern, content: text(&spec["content"]) });
             }
+            Some("BertNormalizer" | "Precompiled" | "Lowercase" | "StripAccents") => {
+                self.0.push(Step::ByLetter(serde_json::from_str(&spec.to_string())?));
+            }
             Some(_) => self.0.push(Step::Other(serde_json::from_str(&spec.to_string())?)),
         }
         Ok(())
@@ -63,13 +71,39 @@ impl Normalizer {
                 Step::Prepend(_) if text.is_empty() => continue,
                 Step::Prepend(prefix) => format!("{prefix}{text}"),
                 Step::Replace { pattern, content } => text.replace(pattern, content),
-                Step::Other(normalizer) => {
-                    let mut normalized = NormalizedString::from(text.as_ref());
-                    normalizer.normalize(&mut normalized)?;
-                    normalized.get().to_owned()
+                // Such text has nothing to clean, and no accents or Chinese.
+                Step::ByLetter(NormalizerWrapper::BertNormalizer(bert)) if text.bytes().all(is_plain_ascii) => {
+                    if bert.lowercase { text.to_ascii_lowercase() } else { continue }
                 }
+                Step::ByLetter(normalizer) => {
+                    windows(&text).map(|window| run(normalizer, window)).collect::<Result<_, _>>()?
+                }
+                Step::Other(normalizer) => run(normalizer, &text)?,
             });
         }
         Ok(text)
     }
+}
+
+fn is_plain_ascii(byte: u8) -> bool {
+    byte.is_ascii_graphic() || byte == b' '
+}
+
+fn run(normalizer: &NormalizerWrapper, text: &str) -> tokenizers::Result<String> {
+    let mut normalized = NormalizedString::from(text);
+    normalizer.normalize(&mut normalized)?;
+    Ok(normalized.get().to_owned())
+}
+
+/// Cuts a text before spaces. A whole window that has no space is cut at its end, which at worst parts one letter from its accent.
+fn windows(mut text: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        let mut end = text.floor_char_boundary(WINDOW_BYTES);
+        if end < text.len() {
+            end = text[..end].rfind(' ').filter(|&space| space > 0).unwrap_or(end);
+        }
+        let window;
+        (window, text) = text.split_at(end);
+        Some(window).filter(|window| !window.is_empty())
+    })
 }

@@ -6,6 +6,7 @@
 use serde_json::Value;
 use tokenizers::utils::SysRegex;
 use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer as _, PreTokenizerWrapper};
+use unicode_categories::UnicodeCategories;
 
 use super::vocabulary::byte_level_alphabet;
 
@@ -37,6 +38,10 @@ pub(super) struct PreTokenizer(Vec<Step>);
 enum Step {
     /// Each match is a word, and so is each stretch between matches.
     Split(SysRegex),
+    /// Each stretch between white space is a word.
+    SplitAtWhitespace,
+    /// Each punctuation mark is a word, and so is each stretch between those.
+    IsolatePunctuation,
     /// Replaces each space with this.
     ReplaceSpaces(String),
     /// Puts this in front of a word that does not start with it.
@@ -66,6 +71,8 @@ impl PreTokenizer {
             }
             (Some("Split"), Some(pattern)) if isolates => self.add_split(pattern)?,
             (Some("Digits"), _) if spec["individual_digits"] == true => self.add_split(r"\p{N}")?,
+            (Some("WhitespaceSplit"), _) => self.0.push(Step::SplitAtWhitespace),
+            (Some("BertPreTokenizer"), _) => self.0.extend([Step::SplitAtWhitespace, Step::IsolatePunctuation]),
             (Some("ByteLevel"), _) => {
                 if spec["add_prefix_space"] == true {
                     self.0.push(Step::Prefix { prefix: " ".into(), only_at_start: false });
@@ -128,6 +135,23 @@ fn run<E: From<tokenizers::Error>>(
             }
             pass_on(&text[visited..], visited)
         }
+        Step::SplitAtWhitespace => {
+            let mut visited = 0;
+            for (start, space) in text.match_indices(char::is_whitespace) {
+                pass_on(&text[visited..start], visited)?;
+                visited = start + space.len();
+            }
+            pass_on(&text[visited..], visited)
+        }
+        Step::IsolatePunctuation => {
+            let mut visited = 0;
+            for (start, mark) in text.match_indices(is_punctuation) {
+                pass_on(&text[visited..start], visited)?;
+                pass_on(mark, start)?;
+                visited = start + mark.len();
+            }
+            pass_on(&text[visited..], visited)
+        }
         Step::ReplaceSpaces(space) => pass_on(&text.replace(' ', space), 0),
         Step::Prefix { prefix, only_at_start } if (at_start || !only_at_start) && !text.starts_with(prefix) => {
             pass_on(&format!("{prefix}{text}"), 0)
@@ -145,4 +169,9 @@ fn run<E: From<tokenizers::Error>>(
             Ok(())
         }
     }
+}
+
+/// BERT counts ASCII's symbols too, such as `$`. The table for the rest is the one that the library has.
+fn is_punctuation(character: char) -> bool {
+    if character.is_ascii() { character.is_ascii_punctuation() } else { character.is_punctuation() }
 }

@@ -69,6 +69,10 @@ fn llama2_normalizer() -> Value {
     json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]})
 }
 
+fn bert_normalizer() -> Value {
+    json!({"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": true})
+}
+
 fn random_text(rng: &mut fastrand::Rng, longest_run: usize) -> String {
     let mut text = String::new();
     for _ in 0..rng.usize(..30) {
@@ -91,6 +95,11 @@ fn every_kind_of_pipeline_gives_the_librarys_ids() {
         (Value::Null, metaspace("first", false)),
         (json!({"type": "NFKC"}), metaspace("always", true)),
         (Value::Null, metaspace("never", true)),
+        (bert_normalizer(), json!({"type": "BertPreTokenizer"})),
+        (
+            Value::Null,
+            json!({"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace("always", true)]}),
+        ),
     ];
     let mut rng = fastrand::Rng::with_seed(2);
     for (normalizer, pre_tokenizer) in pipelines {
@@ -109,6 +118,15 @@ fn every_kind_of_pipeline_gives_the_librarys_ids() {
             }
         }
     }
+}
+
+#[test]
+fn a_text_that_is_normalized_in_windows_gives_the_librarys_ids() {
+    let file = file(bert_normalizer(), json!({"type": "BertPreTokenizer"}), false);
+    let library: tokenizers::Tokenizer = file.parse().unwrap();
+    let text = ["Ab, e\u{301}¿語 $".repeat(3000), "語é".repeat(9000)].concat();
+    let expected = library.encode_fast(text.as_str(), false).unwrap();
+    assert_eq!(Tokenizer::from_json(&file).unwrap().encode(&text).unwrap(), expected.get_ids());
 }
 
 #[test]

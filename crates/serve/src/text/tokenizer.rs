@@ -10,7 +10,7 @@ use std::path::Path;
 use hilt_executor::gguf::Metadata;
 use hilt_executor::model::read_text;
 use hilt_protocol::ApiError;
-use tokenizers::{Model, Token};
+use tokenizers::{Encoding, Model, Token};
 
 use super::added_tokens::{AddedTokens, Piece};
 use super::files::TIKTOKEN_FILE;
@@ -158,6 +158,26 @@ impl Tokenizer {
         }
     }
 
+    /// What the tokenizer puts before and after a single text.
+    pub(crate) fn affixes(&self) -> [&[u32]; 2] {
+        [&self.affixes[0], &self.affixes[1]]
+    }
+
+    /// How the tokenizer joins two texts, such as `[CLS] A [SEP] B [SEP]`.
+    pub(crate) fn pair_layout(&self) -> Result<PairLayout, tokenizers::Error> {
+        // No vocabulary has these two ids.
+        const TEXT_IDS: [u32; 2] = [u32::MAX - 1, u32::MAX];
+        let text = |index: usize| {
+            Encoding::from_tokens(vec![Token::new(TEXT_IDS[index], String::new(), (0, 0))], index as u32)
+        };
+        let joined = self.inner.post_process(text(0), Some(text(1)), true)?;
+        let part = |(&id, &token_type): (&u32, &u32)| match TEXT_IDS.iter().position(|&text| text == id) {
+            Some(index) => (PairPart::Text(index), token_type),
+            None => (PairPart::Token(id), token_type),
+        };
+        Ok(joined.get_ids().iter().zip(joined.get_type_ids()).map(part).collect())
+    }
+
     /// Adds what the tokenizer puts around a raw prompt, but never a second BOS. Gives how many tokens went in front.
     pub fn add_special_tokens(&self, ids: &mut Vec<u32>) -> usize {
         let [prefix, suffix] = &self.affixes;
@@ -166,6 +186,16 @@ impl Tokenizer {
         ids.extend(suffix);
         prefix.len()
     }
+}
+
+/// The parts of a pair of texts in order, each with its token type.
+pub(crate) type PairLayout = Vec<(PairPart, u32)>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum PairPart {
+    Token(u32),
+    /// The tokens of the first text or of the second.
+    Text(usize),
 }
 
 /// Why tokenizing ended early.
@@ -257,7 +287,8 @@ impl Encoder<'_> {
         for token in tokens {
             // Some models have their markers in their own vocabulary too, and could arrive at one by merging. The
             // token for unknown characters is a marker that stays, since it stands for other text than its own.
-            if self.markers.contains(token.id) && text.get(token.offsets.0..token.offsets.1) == Some(&token.value) {
+            let own_text = || self.tokenizer.inner.id_to_token(token.id);
+            if self.markers.contains(token.id) && text.get(token.offsets.0..token.offsets.1) == own_text().as_deref() {
                 for character in token.value.chars() {
                     let tokens = self.tokenizer.inner.get_model().tokenize(character.encode_utf8(&mut [0; 4]))?;
                     self.ids.extend(tokens.iter().map(|token| token.id));

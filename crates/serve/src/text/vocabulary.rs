@@ -16,6 +16,8 @@ enum Spelling {
     ByteLevel,
     /// SentencePiece's way: `▁` for a space, and `<0xAB>` for a byte that has no token.
     SentencePiece,
+    /// BERT's way: a token that continues a word has this prefix, and any other follows a space.
+    WordPiece(String),
 }
 
 impl Vocabulary {
@@ -27,15 +29,18 @@ impl Vocabulary {
             Spelling::ByteLevel
         } else if step("ByteFallback").or(step("Metaspace")).is_some() {
             Spelling::SentencePiece
+        } else if let Some(word_piece) = step("WordPiece") {
+            Spelling::WordPiece(word_piece["prefix"].as_str().unwrap_or_default().into())
         } else {
             return Err(format!(
-                "the decoder {} is not supported; supported: ByteLevel, ByteFallback, Metaspace",
+                "the decoder {} is not supported; supported: ByteLevel, ByteFallback, Metaspace, WordPiece",
                 decoder["type"]
             )
             .into());
         };
         let pads_start = step("Strip").is_some_and(|strip| strip["start"].as_u64() > Some(0))
-            || step("Metaspace").is_some_and(|metaspace| metaspace["prepend_scheme"] != "never");
+            || step("Metaspace").is_some_and(|metaspace| metaspace["prepend_scheme"] != "never")
+            || matches!(spelling, Spelling::WordPiece(_));
 
         let added = tokenizer.get_added_tokens_decoder();
         let len = tokenizer.get_vocab(true).into_values().max().map_or(0, |last| last + 1);
@@ -77,6 +82,7 @@ impl Spelling {
                 hex.and_then(|hex| u8::from_str_radix(hex, 16).ok())
                     .map_or_else(|| token.replace('▁', " ").into(), |byte| vec![byte])
             }
+            Self::WordPiece(prefix) => token.strip_prefix(prefix).map_or_else(|| format!(" {token}").into(), Vec::from),
         }
     }
 }

@@ -10,6 +10,8 @@ use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
+use crate::support::files_in;
+
 pub(super) const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 pub(super) const ERROR_PAGE: &str = "<!DOCTYPE html><html><h1>403 ERROR</h1>Request blocked.</html>";
 
@@ -62,10 +64,7 @@ pub(super) struct Hub {
 
 impl Hub {
     pub(super) fn start() -> Self {
-        let mut state = State { commit: COMMIT.into(), ..State::default() };
-        for file in std::fs::read_dir(tiny_model("llama3")).unwrap().map(Result::unwrap) {
-            state.files.insert(file.file_name().into_string().unwrap(), std::fs::read(file.path()).unwrap());
-        }
+        let state = State { commit: COMMIT.into(), files: files_in(&tiny_model("llama3")), ..State::default() };
         let state = Arc::new(Mutex::new(state));
         let storage = listen(Arc::clone(&state), true);
         state.lock().unwrap().storage = storage;

@@ -7,6 +7,7 @@ mod escaping;
 mod markers;
 mod messages;
 mod named;
+mod pair;
 mod past_calls;
 mod prefill;
 mod probe;
@@ -26,6 +27,7 @@ use serde_json::{Map, Value, json};
 
 use self::dialect::Dialect;
 use self::escaping::{Escape, Escaper};
+pub(crate) use self::pair::PairTemplate;
 use self::prefill::Tag;
 use self::probe::{PROBE_DESCRIPTION, Prober, probe_tool};
 use self::template::Template;

@@ -167,6 +167,7 @@ pub(super) fn refusal_error(refusal: Refusal, is_chat: bool) -> ApiError {
         }
         Refusal::UnknownToken { field, .. } => ApiError::invalid(field, refusal),
         Refusal::OutOfRange { field, rule } => ApiError::invalid(field, rule),
+        Refusal::WrongTask(_) => ApiError::invalid("model", refusal),
         _ => ApiError::internal(refusal.to_string()),
     }
 }

@@ -33,8 +33,8 @@ type JsonResult<T> = Result<Json<T>, AnthropicError>;
     (status = "default", description = "The request is at fault, or the store is full or failed", body = AnthropicErrorBody),
 ))]
 pub(super) async fn create_batch(State(state): State<Arc<AppState>>, body: Bytes) -> JsonResult<MessageBatch> {
-    let items = new_batch::read(&state, body).await?;
-    Ok(Json(to_message_batch(state.store.create_batch(&state.model_name, &items).await?)))
+    let (model, items) = new_batch::read(&state, body).await?;
+    Ok(Json(to_message_batch(state.store.create_batch(&model.name, &items).await?)))
 }
 
 #[derive(Deserialize, IntoParams)]

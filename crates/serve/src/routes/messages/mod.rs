@@ -16,6 +16,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream;
 use hilt_executor::Class;
 use hilt_protocol::anthropic::{AnthropicErrorBody, Message, MessagePrompt, MessageRequest, TokenCount};
+use hilt_protocol::json::WithModel;
 use serde_json::json;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -74,8 +75,10 @@ async fn create_message(
 ))]
 async fn count_tokens(
     State(state): State<Arc<AppState>>,
-    JsonRequest(request): JsonRequest<MessagePrompt>,
+    JsonRequest(request): JsonRequest<WithModel<MessagePrompt>>,
 ) -> Result<Json<TokenCount>, AnthropicError> {
-    let tokens = state.pipeline.tokenize(to_prompt(&state, request?).await?).await?;
+    let WithModel { model, request } = request?;
+    let state = state.for_model(model.as_deref()).await?;
+    let tokens = state.pipeline.tokenize(to_prompt(&state, request).await?).await?;
     Ok(Json(TokenCount { input_tokens: tokens.len() }))
 }

@@ -10,6 +10,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use crate::http;
+use crate::models::{Entry, Purpose};
 use crate::state::AppState;
 use crate::store::NewItem;
 
@@ -26,25 +27,47 @@ struct TokenLimit {
     max_tokens: Value,
 }
 
+#[derive(Deserialize)]
+struct ModelName {
+    model: String,
+}
+
 /// A full-size batch takes seconds to parse. So it gets a thread of its own, and leaves the text workers to other
 /// requests.
-pub(super) async fn read(state: &Arc<AppState>, body: Bytes) -> Result<Vec<NewItem>, ApiError> {
+///
+/// It also gives the batch's model, which is that of its first item. Replicas that serve that model will run the batch, and each item
+/// still goes to the model that it names.
+pub(super) async fn read(state: &Arc<AppState>, body: Bytes) -> Result<(Arc<Entry>, Vec<NewItem>), ApiError> {
     let state = Arc::clone(state);
     let permit = PARSERS.acquire().await;
     let parse = move || {
         let _permit = permit;
         let request: BatchRequest = http::parse(&body, &state.settings.limits)?;
-        Ok(request.requests.into_iter().map(|item| new_item(&state, item)).collect())
+        let named = request.requests.first().and_then(|item| serde_json::from_str::<ModelName>(item.params.get()).ok());
+        // An item that names no model that generates gets its error when it runs.
+        let choose = |name: Option<&str>| state.models.choose(name, Purpose::Generation);
+        let model = choose(named.as_ref().map(|named| named.model.as_str())).or_else(|_| choose(None))?;
+
+        let overhead_bytes = RESULT_OVERHEAD_BYTES + model.name.len();
+        let max_seq_len = model.max_seq_len();
+        let items =
+            request.requests.into_iter().map(|item| new_item(&state, item, overhead_bytes, max_seq_len)).collect();
+        Ok((model, items))
     };
     tokio::task::spawn_blocking(parse).await.map_err(|cause| ApiError::internal(cause.to_string()))?
 }
 
-fn new_item(state: &AppState, BatchItem { custom_id, params }: BatchItem) -> NewItem {
+fn new_item(
+    state: &AppState,
+    BatchItem { custom_id, params }: BatchItem,
+    overhead_bytes: usize,
+    max_seq_len: usize,
+) -> NewItem {
     // An item that is too large to run is stored without its params, and the worker gives it its error.
     let is_too_large = params.get().len() > state.settings.limits.max_body_bytes;
     let params: Box<str> = if is_too_large { Box::default() } else { params.into() };
-    let tokens = max_tokens(&params).min(state.pipeline.limits().max_seq_len);
-    let result_bytes = RESULT_OVERHEAD_BYTES + state.model_name.len() + tokens * BYTES_PER_TOKEN;
+    let tokens = max_tokens(&params).min(max_seq_len);
+    let result_bytes = overhead_bytes + tokens * BYTES_PER_TOKEN;
     NewItem { custom_id, params, result_bytes }
 }
 

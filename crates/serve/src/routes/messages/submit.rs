@@ -19,11 +19,12 @@ pub(super) async fn submit(
     MessageRequest { prompt, options }: MessageRequest,
     class: Class,
 ) -> Result<EventWriter, ApiError> {
+    let state = state.for_model(options.model.as_deref()).await?;
     let thinking_budget = prompt.options.thinking_budget();
-    let mut job = openai::job(vec![to_prompt(state, prompt).await?], &options);
+    let mut job = openai::job(vec![to_prompt(&state, prompt).await?], &options);
     job.thinking_budget = thinking_budget;
     job.class = class;
     let reply =
         state.pipeline.submit(job).await.map_err(|error| error.renamed(".function.parameters", ".input_schema"))?;
-    Ok(EventWriter::new(reply, state.model_name.clone()))
+    Ok(EventWriter::new(reply, state))
 }

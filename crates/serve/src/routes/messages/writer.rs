@@ -1,11 +1,14 @@
 //! Builds a message from a reply, and emits a streaming event for each change.
 
+use std::sync::Arc;
+
 use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::{ContentBlock, Message, MessageStopReason, MessageUsage};
 use hilt_protocol::conversation::ToolCall;
 use serde_json::{Value, json};
 
 use crate::pipeline::{Delta, Finish, Part, Reply};
+use crate::state::AppState;
 use crate::store::new_id;
 
 /// A placeholder, since clients drop a thinking block that has no signature.
@@ -13,6 +16,8 @@ const SIGNATURE: &str = "dW5zaWduZWQ=";
 
 pub(super) struct EventWriter {
     reply: Reply,
+    /// Keeps the model loaded until the message has ended.
+    _state: Arc<AppState>,
     /// Its last block is open until it has ended.
     message: Message,
     has_started: bool,
@@ -23,18 +28,18 @@ pub(super) struct EventWriter {
 }
 
 impl EventWriter {
-    pub(super) fn new(reply: Reply, model: String) -> Self {
+    pub(super) fn new(reply: Reply, state: Arc<AppState>) -> Self {
         let message = Message {
             id: new_id("msg"),
             r#type: "message",
             role: "assistant",
-            model,
+            model: state.model_name.clone(),
             content: Vec::new(),
             stop_reason: None,
             stop_sequence: None,
             usage: MessageUsage::default(),
         };
-        Self { reply, message, has_started: false, arguments: String::new(), events: Vec::new() }
+        Self { reply, _state: state, message, has_started: false, arguments: String::new(), events: Vec::new() }
     }
 
     /// The events of the next delta, or `None` after the last of them or an error.

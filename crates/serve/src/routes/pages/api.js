@@ -30,7 +30,12 @@ async function call(path, key, options) {
  * @returns {Promise<{id: string, max_model_len: number}>}
  */
 export async function model(key) {
-  return (await (await call("v1/models", key)).json()).data[0];
+  /** @type {{id: string, max_model_len: number, task?: string}[]} */
+  const models = (await (await call("v1/models", key)).json()).data;
+  // Only embedding models and rerankers have a task.
+  const chatModel = models.find(({ task }) => task === undefined);
+  if (chatModel === undefined) throw new Error("This server has no model to chat with. Its routes are under API.");
+  return chatModel;
 }
 
 /**

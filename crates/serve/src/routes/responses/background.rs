@@ -29,27 +29,31 @@ pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Event>> {
     stream::poll_fn(move |context| events.poll_recv(context))
 }
 
-/// Restarts this model's background responses whose servers have died. It never returns.
+/// Restarts the background responses of this server's models whose own servers have died. It never returns.
 pub(super) async fn adopt(state: Arc<AppState>) {
     loop {
-        while state.store.is_open()
-            && !state.settings.environment.disable_response_store
-            && state.is_ready()
-            && let Ok(Some(abandoned)) = state.store.adopt_response(&state.model_name).await
-        {
-            // This server may be overloaded, and should not take the others from a replica that is not.
-            if let Err(error) = resume(&state, abandoned).await {
-                tracing::warn!("a background response was not resumed: {error}");
-                break;
+        for model in state.models.generators() {
+            while state.store.is_open()
+                && !state.settings.environment.disable_response_store
+                && state.is_ready()
+                && !model.has_stopped()
+                && let Ok(Some(abandoned)) = state.store.adopt_response(&model.name).await
+            {
+                // This server may be overloaded, and should not take the others from a replica that is not.
+                if let Err(error) = resume(&state, &model.name, abandoned).await {
+                    tracing::warn!("a background response was not resumed: {error}");
+                    break;
+                }
             }
         }
         tokio::time::sleep(state.settings.store.lease / 2).await;
     }
 }
 
-async fn resume(state: &Arc<AppState>, abandoned: AbandonedResponse) -> Result<(), ApiError> {
+async fn resume(state: &AppState, model: &str, abandoned: AbandonedResponse) -> Result<(), ApiError> {
     // The lease is kept up while the turn starts, which may take long.
     let AbandonedResponse { request, body, lease: _lease } = abandoned;
+    let state = &state.for_model(Some(model)).await?;
     let mut body: Value = state.pipeline.offload(move || parse(&body)).await??;
     let id = body["id"].as_str().unwrap_or("").to_owned();
     let created_at = body["created_at"].as_i64().unwrap_or(0);

@@ -50,6 +50,7 @@ async fn create_response(
     let mut request = request?;
     let is_streamed = request.options.stream == Some(true);
     let source = request.source.take();
+    let state = state.for_model(request.options.model.as_deref()).await?;
     let mut turn = Turn::start(state, request, None).await?;
     if let Some(source) = source {
         turn.insert(Some(&source)).await?;

@@ -45,7 +45,7 @@ pub(super) async fn generate(
     if request.fields.streaming == Some(true) {
         return Err(ApiError::invalid("streaming", "use generate_stream for a stream").into());
     }
-    let mut run = RunningRequest::start(&state, cancellations, model_name, request).await?;
+    let mut run = RunningRequest::start(state, cancellations, model_name, request).await?;
     run.advance(false).await?;
     Ok(Json(run.response()).into_response())
 }
@@ -63,7 +63,8 @@ pub(super) async fn generate_stream(
     model_name: String,
     request: GenerateRequest,
 ) -> Result<Response, TritonError> {
-    let run = RunningRequest::start(&state, cancellations, model_name, request).await?;
+    let keep_alive = KeepAlive::new().interval(state.settings.keep_alive).text("keep-alive");
+    let run = RunningRequest::start(state, cancellations, model_name, request).await?;
     let events = stream::unfold(Some(run), |run| async {
         let mut run = run?;
         let (event, has_more): (Event, _) = match run.advance(run.fields.streaming != Some(false)).await {
@@ -72,7 +73,7 @@ pub(super) async fn generate_stream(
         };
         Some((Ok::<_, Infallible>(event), has_more.then_some(run)))
     });
-    let events = Sse::new(events).keep_alive(KeepAlive::new().interval(state.settings.keep_alive).text("keep-alive"));
+    let events = Sse::new(events).keep_alive(keep_alive);
     Ok(([(header::CONTENT_TYPE, "text/event-stream; charset=utf-8")], events).into_response())
 }
 
@@ -90,6 +91,8 @@ impl Cancellations {
 
 /// A request, and its output so far.
 struct RunningRequest {
+    /// Keeps the model loaded until the request has ended.
+    _state: Arc<AppState>,
     model_name: String,
     fields: GenerateFields,
     /// Until it has ended.
@@ -105,7 +108,7 @@ struct RunningRequest {
 
 impl RunningRequest {
     async fn start(
-        state: &AppState,
+        state: Arc<AppState>,
         cancellations: &Cancellations,
         model_name: String,
         GenerateRequest { mut fields, mut options, cancels }: GenerateRequest,
@@ -137,7 +140,18 @@ impl RunningRequest {
             reply = Some(state.pipeline.submit(job).await.map_err(|error| error.renamed("prompt", "text_input"))?);
         }
         let usage = reply.as_ref().map(Reply::usage).unwrap_or_default();
-        Ok(Self { model_name, fields, reply, cancellation, text, logprob: 0.0, usage, finish: None, metrics: None })
+        Ok(Self {
+            _state: state,
+            model_name,
+            fields,
+            reply,
+            cancellation,
+            text,
+            logprob: 0.0,
+            usage,
+            finish: None,
+            metrics: None,
+        })
     }
 
     /// Reads to the end, or in a stream until the next event is due.

@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use hilt_protocol::triton::TritonErrorBody;
 use serde_json::{Value, json};
 
+use crate::models::Purpose;
 use crate::state::AppState;
 
 /// The model's only version.
@@ -61,7 +62,7 @@ pub(super) async fn server() -> Json<Value> {
     (status = 200, description = "It is"), (status = 400, description = "It has died or hung"),
 ))]
 pub(super) async fn live(State(state): State<Arc<AppState>>) -> StatusCode {
-    if state.pipeline.status().failure.is_none() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
+    if state.models.total_failure().is_none() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
 }
 
 /// Say whether the server can generate, as Triton does.
@@ -69,7 +70,7 @@ pub(super) async fn live(State(state): State<Arc<AppState>>) -> StatusCode {
     (status = 200, description = "It can"), (status = 400, description = "It cannot"),
 ))]
 pub(super) async fn ready(State(state): State<Arc<AppState>>) -> StatusCode {
-    model_ready(&state)
+    if state.is_ready() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
 }
 
 /// Say whether the model can generate.
@@ -77,8 +78,9 @@ pub(super) async fn ready(State(state): State<Arc<AppState>>) -> StatusCode {
     (status = 200, description = "It can"), (status = 400, description = "It cannot"),
     (status = 404, description = "There is no model of that name", body = TritonErrorBody),
 ))]
-pub(super) fn model_ready(state: &AppState) -> StatusCode {
-    if state.is_ready() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
+pub(super) fn model_ready(state: &AppState, name: Option<&str>) -> StatusCode {
+    let is_ready = state.models.choose(name, Purpose::Tokens).is_ok_and(|model| !model.has_stopped());
+    if is_ready && state.is_ready() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
 }
 
 /// List the model's inputs and outputs.

@@ -53,14 +53,21 @@ async fn dispatch(
     JsonRequest(request): JsonRequest<GenerateRequest>,
 ) -> Result<Response, TritonError> {
     let Path(path) = path.map_err(|rejection| ApiError::new(ErrorKind::Invalid, rejection.body_text()))?;
-    let (name, action) = split(&path, &state.model_name)?;
+    let entries = state.models.entries();
+    let served: Vec<_> = entries.iter().map(|entry| entry.name.as_str()).collect();
+    let (name, action) = split(&path, &served)?;
+    let model = served.contains(&name).then_some(name);
     let name = name.to_owned();
     match (action, method) {
-        ("/generate", Method::POST) => generate::generate(state, &cancellations, name, request?).await,
-        ("/generate_stream", Method::POST) => generate::generate_stream(state, &cancellations, name, request?).await,
+        ("/generate", Method::POST) => {
+            generate::generate(state.for_model(model).await?, &cancellations, name, request?).await
+        }
+        ("/generate_stream", Method::POST) => {
+            generate::generate_stream(state.for_model(model).await?, &cancellations, name, request?).await
+        }
         ("", Method::GET | Method::HEAD) => Ok(metadata::model(&name).into_response()),
         ("/config", Method::GET | Method::HEAD) => Ok(metadata::config(&name).into_response()),
-        ("/ready", Method::GET | Method::HEAD) => Ok(metadata::model_ready(&state).into_response()),
+        ("/ready", Method::GET | Method::HEAD) => Ok(metadata::model_ready(&state, model).into_response()),
         ("/generate" | "/generate_stream" | "" | "/config" | "/ready", method) => {
             let allowed = if action.starts_with("/generate") { "POST" } else { "GET,HEAD" };
             let error = ApiError::new(ErrorKind::MethodNotAllowed, format!("/v2/models/{path} does not take {method}"));
@@ -74,11 +81,14 @@ async fn dispatch(
 }
 
 /// The model's name, and what follows it and its version.
-fn split<'a>(path: &'a str, served: &'a str) -> Result<(&'a str, &'a str), ApiError> {
+fn split<'a>(path: &'a str, served: &[&'a str]) -> Result<(&'a str, &'a str), ApiError> {
     let after =
         |text: &'a str, start: &str| text.strip_prefix(start).filter(|rest| rest.is_empty() || rest.starts_with('/'));
-    let found = [served, DEFAULT_NAME].into_iter().find_map(|name| Some((name, after(path, name)?)));
+    let names = served.iter().copied().chain([DEFAULT_NAME]);
+    // One name may be the start of another, as `org` is of `org/model`.
+    let found = names.filter_map(|name| Some((name, after(path, name)?))).max_by_key(|(name, _)| name.len());
     let (name, rest) = found.ok_or_else(|| {
+        let served = served.join("`, `");
         let cause =
             format!("/v2/models/{path} names an unknown model; this server has `{served}`, or `{DEFAULT_NAME}`");
         ApiError::new(ErrorKind::NotFound, cause)

@@ -1,0 +1,24 @@
+//! Starts whichever of Hilt's two engines a model needs.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hilt_executor::kernels::Device;
+use hilt_executor::{Engine, EngineConfig, Executor, Fallback, PoolingEngine, Task};
+
+use crate::config::Settings;
+
+/// The engine takes turns with those of the server's other models.
+pub(super) fn start(
+    device: impl Device,
+    folder: &Path,
+    mut config: EngineConfig,
+    settings: &Settings,
+    fallback: Option<Fallback>,
+) -> anyhow::Result<Arc<dyn Executor>> {
+    config.turns = Some(settings.hardware.turns.clone());
+    Ok(match Task::of(folder, config.task)? {
+        Task::Generate => Arc::new(Engine::start(device, folder, &config)?.with_fallback(fallback)),
+        _ => Arc::new(PoolingEngine::start(device, folder, &config)?.with_fallback(fallback)),
+    })
+}

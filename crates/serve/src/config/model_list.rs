@@ -1,0 +1,22 @@
+//! The models that a server is told of beyond its top-level settings, as they were given.
+
+use std::fmt;
+
+use serde_json::{Map, Value};
+
+use super::cli::ServeFlags;
+
+/// The entries of the command line and of `models`, and what they take their defaults from.
+#[derive(Default)]
+pub(super) struct ModelList {
+    pub(super) entries: Vec<Value>,
+    pub(super) flags: ServeFlags,
+    pub(super) file: Map<String, Value>,
+}
+
+impl fmt::Debug for ModelList {
+    /// The flags and the file may hold secrets.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_list().entries(&self.entries).finish()
+    }
+}

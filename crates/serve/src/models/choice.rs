@@ -1,0 +1,80 @@
+//! Which model a request goes to.
+
+use std::sync::Arc;
+
+use hilt_executor::Task;
+use hilt_protocol::{ApiError, ErrorKind};
+
+use super::entry::Entry;
+
+/// What a route needs of a model.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Generation,
+    Embedding,
+    Scoring,
+    /// Only its tokenizer.
+    Tokens,
+}
+
+impl Purpose {
+    /// The tasks of the models that can serve it, best first.
+    fn tasks(self) -> &'static [Task] {
+        match self {
+            Self::Generation => &[Task::Generate],
+            // A classifier gives its logits, as in trtllm-serve.
+            Self::Embedding => &[Task::Embed, Task::Rerank],
+            // An embedding model gives cosines, as in vLLM.
+            Self::Scoring => &[Task::Rerank, Task::Embed],
+            Self::Tokens => &[Task::Generate, Task::Embed, Task::Rerank],
+        }
+    }
+}
+
+/// The model of this name. Without one, or unless names are strict, the first that can serve the purpose.
+pub(super) fn choose<'a>(
+    entries: &'a [Arc<Entry>],
+    name: Option<&str>,
+    purpose: Purpose,
+    is_strict: bool,
+) -> Result<&'a Arc<Entry>, ApiError> {
+    let name = name.filter(|name| !name.is_empty());
+    let wanted = kind(purpose.tasks()[0]);
+    if let Some(entry) = entries.iter().find(|entry| Some(entry.name.as_str()) == name) {
+        let refusal = || {
+            ApiError::invalid(
+                "model",
+                format!("`{}` is {}, and this route needs {wanted}", entry.name, kind(entry.task)),
+            )
+        };
+        return if purpose.tasks().contains(&entry.task) { Ok(entry) } else { Err(refusal()) };
+    }
+    if let Some(name) = name.filter(|_| is_strict) {
+        return Err(unknown_model(name, entries));
+    }
+    // Logits are no embeddings to search by, so a client gets them only by asking for that model, or from a server that has no other.
+    let is_surprising = |task: Task| purpose == Purpose::Embedding && task == Task::Rerank && entries.len() > 1;
+    let mut tasks = purpose.tasks().iter().filter(|&&task| !is_surprising(task));
+    tasks.find_map(|&task| entries.iter().find(|entry| entry.task == task)).ok_or_else(|| {
+        let cause = format!("this route needs {wanted}, and this server has {}", listed(entries));
+        ApiError { param: Some("model".into()), ..ApiError::new(ErrorKind::NotFound, cause) }
+    })
+}
+
+pub(super) fn unknown_model(name: &str, entries: &[Arc<Entry>]) -> ApiError {
+    let cause = format!("there is no model `{name}`; this server has {}", listed(entries));
+    ApiError { param: Some("model".into()), ..ApiError::new(ErrorKind::NotFound, cause) }
+}
+
+fn listed(entries: &[Arc<Entry>]) -> String {
+    let names: Vec<_> = entries.iter().map(|entry| format!("`{}`", entry.name)).collect();
+    if names.is_empty() { "no model".into() } else { names.join(", ") }
+}
+
+fn kind(task: Task) -> &'static str {
+    match task {
+        Task::Generate => "a model that generates",
+        Task::Rerank => "a reranker",
+        _ => "an embedding model",
+    }
+}

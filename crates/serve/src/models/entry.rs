@@ -1,0 +1,133 @@
+//! One model that the server knows of, whether or not it is loaded.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use hilt_executor::{Executor, Footprint, Task};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use super::budget::Reservation;
+use crate::config::Settings;
+use crate::hub::ModelFiles;
+use crate::pipeline::Pipeline;
+
+/// After a drain has run out of time, aborted requests get this long to send their errors.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
+/// An engine gets this long to write its disk cache and to free its memory. One that has hung never will.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    pub(crate) task: Task,
+    pub(crate) settings: Settings,
+    pub(super) files: ModelFiles,
+    /// `None` if the server keeps no account of memory.
+    pub(super) footprint: Option<Footprint>,
+    pub(super) loaded: Mutex<Option<LoadedModel>>,
+    /// When its latest request began or ended.
+    pub(super) last_used: Mutex<Instant>,
+}
+
+/// A model that is in memory.
+pub(super) struct LoadedModel {
+    pub(super) pipeline: Pipeline,
+    /// Only this and the calls in progress keep the executor alive.
+    pub(super) executor: Arc<dyn Executor>,
+    pub(super) reservation: Reservation,
+    /// Each lease holds a receiver.
+    pub(super) leases: watch::Sender<()>,
+}
+
+/// Keeps a model loaded for a request.
+pub(crate) struct Lease {
+    pub(crate) entry: Arc<Entry>,
+    pub(crate) pipeline: Pipeline,
+    _held: watch::Receiver<()>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.entry.touch();
+    }
+}
+
+impl Entry {
+    pub(super) fn loaded(&self) -> MutexGuard<'_, Option<LoadedModel>> {
+        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` while it is not loaded.
+    pub(crate) fn pipeline(&self) -> Option<Pipeline> {
+        self.loaded().as_ref().map(|model| model.pipeline.clone())
+    }
+
+    /// Why its engine has died or hung, if it has.
+    pub(crate) fn failure(&self) -> Option<String> {
+        self.pipeline()?.status().failure
+    }
+
+    /// Whether its engine has failed, or a shutdown has aborted its replies.
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.pipeline().is_some_and(|pipeline| pipeline.has_stopped())
+    }
+
+    /// The most tokens in a sequence. Until it is loaded, this is only what its files and its settings say.
+    pub(crate) fn max_seq_len(&self) -> usize {
+        let stated = self.footprint.map(|footprint| footprint.context).or(self.settings.engine.max_seq_len);
+        self.pipeline().map(|pipeline| pipeline.limits().max_seq_len).or(stated).unwrap_or(0)
+    }
+
+    /// `None` while it is not loaded.
+    pub(super) fn lease(self: &Arc<Self>) -> Option<Lease> {
+        self.touch();
+        let loaded = self.loaded();
+        let model = loaded.as_ref()?;
+        Some(Lease { entry: Arc::clone(self), pipeline: model.pipeline.clone(), _held: model.leases.subscribe() })
+    }
+
+    fn touch(&self) {
+        *self.last_used.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+    }
+
+    pub(super) fn last_used(&self) -> Instant {
+        *self.last_used.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl LoadedModel {
+    pub(super) fn is_idle(&self) -> bool {
+        self.leases.receiver_count() == 0
+    }
+
+    /// Waits for its requests to end, and then until its memory is free. Any that are left after `allowed` end with an error.
+    pub(super) async fn drain(self, allowed: Option<Duration>) {
+        let Self { pipeline, executor, reservation, leases } = self;
+        let requests_ended = async || {
+            leases.closed().await;
+            // A plugin's route may have submitted jobs without a lease.
+            while Some(pipeline.status())
+                .is_some_and(|status| status.running + status.waiting > 0 && status.failure.is_none())
+            {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+        };
+        if timeout(allowed.unwrap_or(Duration::MAX), requests_ended()).await.is_err() {
+            tracing::warn!("the shutdown timeout has passed with requests in flight");
+            pipeline.abort_all();
+            let _ = timeout(ABORT_TIMEOUT, requests_ended()).await;
+        }
+        let liveness = executor.liveness();
+        drop(executor);
+        let exited = async {
+            while liveness.strong_count() > 0 {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+        };
+        if timeout(EXIT_TIMEOUT, exited).await.is_err() {
+            tracing::warn!("the engine has not ended, so its memory may not be free");
+        }
+        drop(reservation);
+    }
+}

@@ -1,0 +1,200 @@
+//! The models of one server. Each has a pipeline of its own, and they share the text workers and one budget of memory.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `entry` | One model, and the leases that keep it loaded |
+//! | `choice` | Which model a request goes to |
+//! | `loader` | From a model's settings to its pipeline |
+//! | `budget` | The account of memory |
+//! | `changes` | Loading and unloading while the server runs |
+
+mod budget;
+mod changes;
+mod choice;
+mod entry;
+mod loader;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, ensure};
+use hilt_executor::Task;
+use hilt_protocol::ApiError;
+use tokio::sync::watch;
+
+use self::budget::{Need, in_mib};
+pub(crate) use self::choice::Purpose;
+pub(crate) use self::entry::{Entry, Lease};
+use self::loader::Loader;
+use crate::backends::Backend;
+use crate::config::Settings;
+use crate::lifecycle::Lifecycle;
+use crate::pipeline::Pipeline;
+use crate::telemetry::Sinks;
+
+pub(crate) struct Models {
+    /// In the order that they were given in.
+    entries: Mutex<Vec<Arc<Entry>>>,
+    /// Every name that has ever been on that list, in order.
+    names: Mutex<Vec<String>>,
+    loader: Arc<Loader>,
+    /// Held while a model loads, so that two loads never count on the same memory.
+    loading: tokio::sync::Mutex<()>,
+    has_strict_names: bool,
+    /// Set once a shutdown has ended all replies.
+    is_aborted: watch::Sender<bool>,
+}
+
+impl Models {
+    /// Finds every model, and then loads those that are not on demand.
+    pub(crate) async fn start(
+        settings: &Settings,
+        backend: Arc<dyn Backend>,
+        lifecycle: Lifecycle,
+    ) -> anyhow::Result<Self> {
+        let of_each_model = settings.of_each_model()?;
+        let has_several = of_each_model.len() > 1;
+        let may_change = settings.access.admin_key.is_some() || of_each_model[0].on_demand;
+        let first = of_each_model[0].clone();
+        let loader =
+            tokio::task::spawn_blocking(move || Loader::new(&first, backend, lifecycle, has_several || may_change));
+        let loader = Arc::new(loader.await??);
+        // With one model there is no doubt which an error is about.
+        let blame = |name: &str, error: anyhow::Error| {
+            if has_several { error.context(format!("the model {name}")) } else { error }
+        };
+
+        let mut entries: Vec<Arc<Entry>> = Vec::new();
+        for settings in of_each_model {
+            let source = settings.model.clone().unwrap_or_default();
+            let entry = loader.locate(settings).await.map_err(|error| blame(&source, error))?;
+            let is_taken = entries.iter().any(|other| other.name == entry.name);
+            ensure!(!is_taken, "two models are named `{}`; give one of them a served_model_name", entry.name);
+            entries.push(Arc::new(entry));
+        }
+
+        let (on_demand, resident): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.settings.on_demand);
+        // Those that are on demand can take turns, so only the largest must fit beside the others.
+        let largest_on_demand = on_demand.into_iter().max_by_key(|entry| loader.need(entry).bytes());
+        let together = Vec::from_iter(resident.iter().copied().chain(largest_on_demand));
+        let needs: Vec<Need> = together.iter().map(|entry| loader.need(entry)).collect();
+        check_fit(&together, &needs, loader.budget.total)?;
+        for (index, entry) in resident.into_iter().enumerate() {
+            loader.load(entry, &needs[index + 1..]).await.map_err(|error| blame(&entry.name, error))?;
+        }
+        Ok(Self {
+            names: Mutex::new(entries.iter().map(|entry| entry.name.clone()).collect()),
+            entries: Mutex::new(entries),
+            loader,
+            loading: tokio::sync::Mutex::default(),
+            has_strict_names: settings.strict_model_names,
+            is_aborted: watch::Sender::new(false),
+        })
+    }
+
+    /// The name and the pipeline for code that knows of only one model: the first that generates, if that is loaded.
+    pub(crate) fn default_pipeline(&self, settings: &Settings) -> anyhow::Result<(String, Pipeline)> {
+        let entry = self.choose(None, Purpose::Tokens).context("the server has no model")?;
+        let pipeline = entry.pipeline().map_or_else(|| self.loader.pipeline_without_model(settings), Ok)?;
+        Ok((entry.name.clone(), pipeline))
+    }
+
+    pub(crate) fn entries(&self) -> Vec<Arc<Entry>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn change_entries(&self, change: impl FnOnce(&mut Vec<Arc<Entry>>)) {
+        change(&mut self.entries.lock().unwrap_or_else(PoisonError::into_inner));
+        self.loader.changed.send_replace(());
+    }
+
+    /// Adds a model to the list. A name that was there before gets its place again, since the first models answer for unknown names.
+    fn insert(&self, entry: Arc<Entry>) {
+        let mut names = self.names.lock().unwrap_or_else(PoisonError::into_inner);
+        if !names.contains(&entry.name) {
+            names.push(entry.name.clone());
+        }
+        self.change_entries(|entries| {
+            entries.push(entry);
+            entries.sort_by_cached_key(|entry| names.iter().position(|name| *name == entry.name));
+        });
+    }
+
+    /// Those that generate, whether or not they are loaded.
+    pub(crate) fn generators(&self) -> Vec<Arc<Entry>> {
+        self.entries().into_iter().filter(|entry| entry.task == Task::Generate).collect()
+    }
+
+    /// Those of the models that are loaded.
+    pub(crate) fn pipelines(&self) -> Vec<Pipeline> {
+        self.entries().iter().filter_map(|entry| entry.pipeline()).collect()
+    }
+
+    pub(crate) fn sinks(&self) -> &Arc<Sinks> {
+        &self.loader.sinks
+    }
+
+    /// The model of exactly this name.
+    pub(crate) fn find(&self, name: &str) -> Result<Arc<Entry>, ApiError> {
+        let entries = self.entries();
+        entries.iter().find(|entry| entry.name == name).cloned().ok_or_else(|| choice::unknown_model(name, &entries))
+    }
+
+    /// The model that a request with this `model` goes to.
+    pub(crate) fn choose(&self, name: Option<&str>, purpose: Purpose) -> Result<Arc<Entry>, ApiError> {
+        choice::choose(&self.entries(), name, purpose, self.has_strict_names).cloned()
+    }
+
+    /// The same, loaded, and kept so until the lease is dropped.
+    pub(crate) async fn lease(self: &Arc<Self>, name: Option<&str>, purpose: Purpose) -> Result<Lease, ApiError> {
+        let entry = self.choose(name, purpose)?;
+        match entry.lease() {
+            Some(lease) => Ok(lease),
+            None => self.load_on_demand(entry).await,
+        }
+    }
+
+    /// Why the first model has failed, if every model has. The server is then of no more use.
+    pub(crate) fn total_failure(&self) -> Option<String> {
+        let failures: Option<Vec<_>> = self.entries().iter().map(|entry| entry.failure()).collect();
+        failures?.into_iter().next()
+    }
+
+    /// Waits until that is so.
+    pub(crate) async fn all_failed(&self) -> String {
+        let mut changed = self.loader.changed.subscribe();
+        loop {
+            if let Some(cause) = self.total_failure() {
+                return cause;
+            }
+            // The sender is `self`'s own, so this cannot fail.
+            let _ = changed.changed().await;
+        }
+    }
+
+    /// Ends every reply with an error, since the server is about to exit.
+    pub(crate) fn abort_all(&self) {
+        self.is_aborted.send_replace(true);
+        for pipeline in self.pipelines() {
+            pipeline.abort_all();
+        }
+    }
+
+    async fn aborted(&self) {
+        let _ = self.is_aborted.subscribe().wait_for(|&is_aborted| is_aborted).await;
+    }
+}
+
+/// Refuses models that do not fit together, before any of them is loaded.
+fn check_fit(entries: &[&Arc<Entry>], needs: &[Need], budget: usize) -> anyhow::Result<()> {
+    let total = needs.iter().fold(0_usize, |total, need| total.saturating_add(need.bytes()));
+    let parts: Vec<_> =
+        entries.iter().zip(needs).map(|(entry, need)| format!("{} {}", entry.name, in_mib(need.bytes()))).collect();
+    ensure!(
+        total <= budget,
+        "the models need about {} ({}), and the memory budget is {}; quantize, mark some as on_demand, or raise --memory-budget-gib",
+        in_mib(total),
+        parts.join(", "),
+        in_mib(budget),
+    );
+    Ok(())
+}
