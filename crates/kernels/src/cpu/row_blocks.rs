@@ -16,9 +16,9 @@ use crate::RowOperation;
 use crate::row_chain::run_in_order;
 
 /// The most rows in a block. With more, the activations of a small MLP outgrow a core's cache.
-const MAX_BLOCK_ROWS: usize = 84;
-/// With fewer rows than this in a block, its thread would wait for the weights.
-const MIN_BLOCK_ROWS: usize = 36;
+const MAX_BLOCK_ROWS: usize = 60;
+/// With fewer rows than this for each thread, it would wait for the weights.
+const MIN_THREAD_ROWS: usize = 36;
 /// Every thread reads all of the chain's weights for each block, so they must fit in the cache that the cores share.
 const MAX_WEIGHT_BYTES: usize = 8 << 20;
 
@@ -30,7 +30,7 @@ impl Cpu {
         let rows = self.all_rows.len();
         let pool = &self.workspace.pool;
         let threads = pool.threads();
-        if rows < threads * MIN_BLOCK_ROWS || !suits_blocks(chain) {
+        if rows < threads * MIN_THREAD_ROWS || !suits_blocks(chain) {
             return run_in_order(self, chain, buffers);
         }
         // Each thread starts with an equal share of the rows.

@@ -104,6 +104,7 @@ impl<S: Simd> Floats<'_, S> {
     pub(super) fn sweep<E: Element>(&self, row_block: &RowBlock<'_>, panel: usize, weights: &[E]) -> usize {
         let lines = size_of_val(&weights[..self.shape.panel_len()]) / CACHE_LINE;
         for (rows, prefetch) in row_block.sweep(panel, lines.min(self.shape.padded_inputs())) {
+            row_block.prefetch_outputs(self.simd, rows.clone(), panel);
             with_height!(S, rows.len(), |R| self.tile::<E, R, 1>(row_block, (rows.start, panel), weights, prefetch));
         }
         1
