@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[3]
 BINARY = os.environ.get("HILT_BINARY", ROOT / "target/debug/hilt")
 DEV_BINARY = ROOT / "target/debug/hilt-dev"
 MODEL = os.environ.get("HILT_E2E_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TINY = ROOT / "crates/testkit/models"
 
 
@@ -52,13 +54,13 @@ def prompt_text(url, request):
     return post(f"{url}/detokenize", {"tokens": post(f"{url}/tokenize", request)["tokens"]})["prompt"]
 
 
-def skip_without_hub():
+def skip_without_hub(model=MODEL):
     """Asked of another client than Hilt's, so that a fault in Hilt's downloads fails and does not skip."""
     endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
     try:
-        urllib.request.urlopen(f"{endpoint}/{MODEL}/resolve/main/config.json", timeout=60).close()
+        urllib.request.urlopen(f"{endpoint}/{model}/resolve/main/config.json", timeout=60).close()
     except OSError as error:
-        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+        pytest.skip(f"{model} cannot be downloaded: {error}")
 
 
 @pytest.fixture(scope="session")

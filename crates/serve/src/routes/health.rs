@@ -82,7 +82,9 @@ async fn health(State(state): State<Arc<AppState>>, uri: Uri) -> Result<Answer, 
     Ok((StatusCode::OK, lines.join("\n")))
 }
 
-/// Generate one token, the way that chat does, or embed or score one word. A model that is not loaded is left so.
+/// Generate one token, the way that chat does, or embed or score one word.
+///
+/// A model that is not loaded is left so.
 #[utoipa::path(get, path = "/health_generate", tag = "Health", params(HealthQuery), responses(
     (status = 200, description = "It did. The body names any model that did not", body = String),
     (status = 404, description = "There is no model of that name", body = String),
