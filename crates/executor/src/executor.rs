@@ -4,7 +4,10 @@ use std::sync::Weak;
 
 use async_trait::async_trait;
 
-use crate::{Generation, Iteration, KvFormat, Pooled, PoolingInfo, PoolingRequest, Refusal, Request, Status};
+use crate::request::require;
+use crate::{
+    Generation, Iteration, KvFormat, Pooled, PoolingInfo, PoolingInput, PoolingRequest, Refusal, Request, Status,
+};
 
 /// Generates tokens. The conformance suite in `hilt-testkit` checks an implementation.
 #[async_trait]
@@ -80,5 +83,23 @@ impl Limits {
             Some((field, token)) => Err(Refusal::UnknownToken { field, token, vocab_size }),
             None => Ok(request.max_tokens.min(max_seq_len - prompt_tokens)),
         }
+    }
+
+    /// Refuses a request that is outside the limits. An input may have all of `max_seq_len`, since nothing is generated.
+    pub fn admit_pooling(self, request: &PoolingRequest) -> Result<(), Refusal> {
+        let Self { max_seq_len, vocab_size } = self;
+        require("priority", request.priority, (0.0..=1.0).contains(&request.priority), "from 0 to 1")?;
+        if request.inputs.is_empty() || request.inputs.iter().any(|input| input.tokens.is_empty()) {
+            return Err(Refusal::EmptyPrompt);
+        }
+        for PoolingInput { tokens, .. } in &request.inputs {
+            if tokens.len() > max_seq_len {
+                return Err(Refusal::PromptTooLong { prompt_tokens: tokens.len(), max_seq_len });
+            }
+            if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
+                return Err(Refusal::UnknownToken { field: "input", token, vocab_size });
+            }
+        }
+        Ok(())
     }
 }

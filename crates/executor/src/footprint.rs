@@ -4,9 +4,9 @@ use std::path::Path;
 
 use hilt_kernels::{Dtype, Quantization};
 
-use crate::model::{self, LoadError, ModelSpec, PoolingModel, Task};
+use crate::model::{self, LoadError, ModelSpec, PoolingModel};
 use crate::pooling::step_limits;
-use crate::{EngineConfig, StartError};
+use crate::{EngineConfig, StartError, Task};
 
 /// An estimate of a model's memory, made without reading its weights. It errs on the high side for a GPU, whose activations are
 /// narrower.

@@ -20,6 +20,7 @@ pub mod model;
 mod pooling;
 mod pooling_request;
 mod request;
+mod task;
 mod timings;
 mod transfer;
 mod turns;
@@ -37,10 +38,10 @@ pub use hilt_kernels::TokenMask;
 pub use metrics::{
     Drafts, Fallback, Iteration, KvCounts, LowerTierStats, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline,
 };
-pub use model::Task;
 pub use pooling::PoolingEngine;
 pub use pooling_request::{Pooled, PoolingInfo, PoolingInput, PoolingRequest};
 pub use request::{Class, Refusal, Request, Sampling};
+pub use task::Task;
 pub use timings::{Timing, Timings};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]

@@ -1,7 +1,6 @@
 //! What an embedding model or a reranker is asked to do, and what it gives.
 
-use crate::request::require;
-use crate::{Class, Limits, Refusal, Request, Task, Timeline};
+use crate::{Class, Request, Task, Timeline};
 
 /// What an executor's vectors are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,25 +75,5 @@ impl Pooled {
     /// For an executor other than Hilt's own.
     pub fn new(vectors: Vec<Vec<f32>>, timeline: Timeline) -> Self {
         Self { vectors, timeline }
-    }
-}
-
-impl Limits {
-    /// Refuses a request that is outside the limits. An input may have all of `max_seq_len`, since nothing is generated.
-    pub fn admit_pooling(self, request: &PoolingRequest) -> Result<(), Refusal> {
-        let Self { max_seq_len, vocab_size } = self;
-        require("priority", request.priority, (0.0..=1.0).contains(&request.priority), "from 0 to 1")?;
-        if request.inputs.is_empty() || request.inputs.iter().any(|input| input.tokens.is_empty()) {
-            return Err(Refusal::EmptyPrompt);
-        }
-        for PoolingInput { tokens, .. } in &request.inputs {
-            if tokens.len() > max_seq_len {
-                return Err(Refusal::PromptTooLong { prompt_tokens: tokens.len(), max_seq_len });
-            }
-            if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
-                return Err(Refusal::UnknownToken { field: "input", token, vocab_size });
-            }
-        }
-        Ok(())
     }
 }

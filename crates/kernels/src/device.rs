@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{
     Activation, Batch, BidirectionalAttention, Convolution, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
     Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm, MatrixSource, Operation, Picked, Recurrence, Router,
-    Routing, RowOperation, RowPool, Select, StateLayout, StateUpdate,
+    Routing, RowOperation, RowPool, Select, StateLayout, StateUpdate, Write,
 };
 
 /// The fused operations of a decoder, on buffers that the device owns.
@@ -316,7 +316,7 @@ pub trait Device: Send + 'static {
         buffers: &mut [&mut Self::Buffer],
         _kept: usize,
     ) {
-        crate::row_chain::run_in_order(self, chain, buffers);
+        run_in_order(self, chain, buffers);
     }
     /// Attention of each sequence's rows over one another, with no cache. A row of `qkv` is the query heads, then the key heads, then
     /// the value heads. This is [`Operation::Encoder`].
@@ -427,15 +427,6 @@ pub struct Rounding {
     pub rounds_scales: bool,
 }
 
-/// What a linear layer does with what its output buffer held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Write {
-    /// Overwrites it.
-    Replace,
-    /// Adds to it: the residual connection.
-    Add,
-}
-
 /// How one layer's attention departs from the plain causal kind.
 pub struct AttentionOptions<V> {
     /// A token sees only this many positions, its own included. Not 0.
@@ -497,4 +488,33 @@ pub struct StepLimits {
     pub hidden: usize,
     /// Its outputs.
     pub vocab: usize,
+}
+
+/// Runs each operation of a chain on all of the step's rows, before the next.
+pub(crate) fn run_in_order<D: Device + ?Sized>(
+    device: &mut D,
+    chain: &[RowOperation<'_, D::Matrix, D::Vector>],
+    buffers: &mut [&mut D::Buffer],
+) {
+    for operation in chain {
+        match *operation {
+            RowOperation::Linear { x, matrix, write, out } => {
+                let [x, out] = two_of(buffers, [x, out]);
+                device.linear(x, matrix, write, out);
+            }
+            RowOperation::LayerNorm { x, norm, out } => {
+                let [x, out] = two_of(buffers, [x, out]);
+                device.layer_norm(x, norm, out);
+            }
+            RowOperation::Gelu { x, ups: None } => device.gelu(buffers[x], None),
+            RowOperation::Gelu { x, ups: Some(ups) } => {
+                let [x, ups] = two_of(buffers, [x, ups]);
+                device.gelu(x, Some(ups));
+            }
+        }
+    }
+}
+
+fn two_of<T>(buffers: &mut [T], places: [usize; 2]) -> [&mut T; 2] {
+    buffers.get_disjoint_mut(places).expect("an operation names two different buffers of its chain")
 }

@@ -34,7 +34,7 @@ pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, 
 pub use cpu::{Ceilings, Cpu, Isa, default_threads, memory_left};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaOptions, GemmTime, ProbeError, Target, TileTable, TimedWeights};
-pub use device::{AttentionOptions, Device, QueryScaling, Rounding, SegmentNorm, StepLimits, Write};
+pub use device::{AttentionOptions, Device, QueryScaling, Rounding, SegmentNorm, StepLimits};
 pub use encoded_source::{EncodedSource, MatrixPart, Storage};
 pub use encoder::{BidirectionalAttention, LayerNorm, Reduction, RowPool, gelu};
 pub use encoding::{CODE_GROUP, Codes, Encoding, Factor, MIN_SPAN, Number, Offset, Plane};
@@ -52,4 +52,4 @@ pub use reference::Reference;
 pub use routing::{Router, Routing, Scoring, SigmoidScoring};
 pub use row_chain::RowOperation;
 pub use state::{StateLayout, StateSave, StateUpdate};
-pub use weights::{Activation, Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization, ReadRows};
+pub use weights::{Activation, Dtype, Expert, Format, Gate, MXFP4_BLOCK, MatrixSource, Quantization, ReadRows, Write};

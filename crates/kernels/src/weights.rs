@@ -136,6 +136,15 @@ impl MatrixSource<'_> {
     }
 }
 
+/// What a linear layer does with what its output buffer held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Write {
+    /// Overwrites it.
+    Replace,
+    /// Adds to it: the residual connection.
+    Add,
+}
+
 /// A gated activation, fused into the linear layer that feeds it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Gate {

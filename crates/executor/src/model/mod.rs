@@ -46,7 +46,6 @@ pub use self::draft_head::check_eagle3_config;
 pub(crate) use self::draft_head::{DraftVocab, HeadSpec};
 pub(crate) use self::layers::{CachePlace, Encoder, HeadStep, HiddenSource, WeightTotals};
 pub(crate) use self::open::open;
-pub use self::pooling::Task;
 pub(crate) use self::pooling::{Backbone, PoolingHead, PoolingModel};
 #[doc(hidden)]
 pub use self::pooling::{MODULES_FILE, SETTINGS_FILES, check_config, module_files, normalize};

@@ -13,7 +13,7 @@ use super::linear::Linear;
 use super::memory::Buffer;
 use super::tile::EvenSplit;
 use crate::RowOperation;
-use crate::row_chain::run_in_order;
+use crate::device::run_in_order;
 
 /// The most rows in a block. With more, the activations of a small MLP outgrow a core's cache.
 const MAX_BLOCK_ROWS: usize = 60;

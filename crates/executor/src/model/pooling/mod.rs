@@ -18,12 +18,12 @@ pub(crate) use self::head::PoolingHead;
 pub use self::head::normalize;
 pub use self::modules::{MODULES_FILE, SETTINGS_FILES, module_files};
 use self::task::Identity;
-pub use self::task::Task;
 use super::checkpoint::Checkpoint;
 use super::config::ModelConfig;
 use super::encoder_spec::EncoderSpec;
 use super::open::open;
 use super::spec::{MixerSpec, ModelSpec};
+use crate::Task;
 use crate::files::{LoadError, json, read_json};
 
 pub(crate) enum Backbone {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::head::{Nonlinearity, PoolingMode};
-use super::task::Task;
+use crate::Task;
 use crate::files::{LoadError, read_json, read_optional_json};
 use crate::model::checkpoint::WEIGHTS_FILE;
 

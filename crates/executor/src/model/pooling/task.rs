@@ -1,25 +1,14 @@
-//! What a model is for.
+//! Finds out from a model's files what it is for.
 
 use std::path::Path;
 
 use serde::Deserialize;
 
 use super::modules::{MODULES_FILE, ModelSettings};
+use crate::Task;
 use crate::files::{LoadError, read_json};
 use crate::gguf::is_gguf;
 use crate::model::encoder_spec::EncoderSpec;
-
-/// What a model is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Task {
-    /// It continues a sequence.
-    Generate,
-    /// It gives a vector for a text.
-    Embed,
-    /// It gives a logit for each of its labels. With one label, that says how well a document answers a query.
-    Rerank,
-}
 
 /// The keys of `config.json` that say what kind of model it is.
 #[derive(Deserialize)]
