@@ -1,4 +1,4 @@
-"""Schemathesis against `/openapi.json`, on a tiny model. HILT_SCHEMATHESIS_EXAMPLES makes it search longer."""
+"""Schemathesis against `/openapi.json`, on tiny models. HILT_SCHEMATHESIS_EXAMPLES makes it search longer."""
 
 import os
 import re
@@ -17,7 +17,8 @@ GENERATING = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/m
 
 @pytest.fixture(scope="module")
 def document():
-    with serving(TINY / "llama3", "--max-seq-len", "512", "--threads", "1") as url:
+    models = [TINY / name for name in ["llama3", "pooling/bert_mean", "pooling/bert_reranker"]]
+    with serving(*models, "--max-seq-len", "512", "--threads", "1") as url:
         yield f"{url}/openapi.json"
 
 

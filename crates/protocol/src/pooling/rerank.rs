@@ -60,13 +60,31 @@ impl<'de> Deserialize<'de> for Document {
     }
 }
 
+/// One text or several.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it is only for the OpenAPI document")]
+enum GivenTexts {
+    One(GivenText),
+    Several(Vec<GivenText>),
+}
+
+/// A string, or an object with `text`.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it is only for the OpenAPI document")]
+enum GivenText {
+    Plain(String),
+    Object(Document),
+}
+
 /// A request to order documents by how well they answer a query.
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct RerankRequest {
     /// What is searched for.
     pub query: String,
     /// Each is a string, or an object with `text`. Sent as TEI's `texts`, they get TEI's reply: a bare list of `index` and `score`.
-    #[schema(value_type = Vec<String>)]
+    #[schema(value_type = GivenTexts)]
     pub documents: Vec<Document>,
     /// How many of the best to give. Default, and 0: all.
     pub top_n: Option<usize>,
@@ -104,10 +122,10 @@ impl FromBody for RerankRequest {
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct ScoreRequest {
     /// One query for all the documents, or one for each. A string stands for a list of one. `queries` means the same.
-    #[schema(value_type = Vec<String>)]
+    #[schema(value_type = GivenTexts)]
     pub text_1: Vec<Document>,
     /// The documents. A string stands for a list of one. `documents` means the same.
-    #[schema(value_type = Vec<String>)]
+    #[schema(value_type = GivenTexts)]
     pub text_2: Vec<Document>,
     /// What the request called those.
     #[serde(skip)]

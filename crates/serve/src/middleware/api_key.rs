@@ -49,7 +49,8 @@ pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, 
         let refusal = refuse(request.uri(), ErrorKind::Unauthorized, cause);
         return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
     }
-    if is_admin(path) && !needs_admin_key {
+    // These routes have no other method, and the router says so.
+    if is_admin(path) && !needs_admin_key && request.method() == Method::POST {
         let cause = "the routes under /admin are off; start the server with --admin-key or HILT_ADMIN_KEY";
         return refuse(request.uri(), ErrorKind::NotFound, cause.into());
     }
