@@ -1,12 +1,14 @@
 //! The seam between the server and whatever generates tokens.
 
+use std::path::Path;
 use std::sync::Weak;
 
 use async_trait::async_trait;
 
 use crate::request::require;
 use crate::{
-    Generation, Iteration, KvFormat, Pooled, PoolingInfo, PoolingInput, PoolingRequest, Refusal, Request, Status,
+    Adapter, Generation, Iteration, KvFormat, Pooled, PoolingInfo, PoolingInput, PoolingRequest, Refusal, Request,
+    StartError, Status,
 };
 
 /// Generates tokens. The conformance suite in `hilt-testkit` checks an implementation.
@@ -41,6 +43,16 @@ pub trait Executor: Send + Sync + 'static {
     /// that before it loads another model in its place.
     fn liveness(&self) -> Weak<()> {
         Weak::new()
+    }
+
+    /// Set if a request may have [`images`](Request::images): the most tokens that one of them may fill. This never changes.
+    fn max_image_tokens(&self) -> Option<usize> {
+        None
+    }
+
+    /// Reads the LoRA adapter in a folder of PEFT's format, for requests to name. It blocks while it reads, and holds up no request.
+    fn load_adapter(&self, _folder: &Path) -> Result<Adapter, StartError> {
+        Err(StartError::Config("this executor takes no LoRA adapters".into()))
     }
 
     /// Set if its model gives a vector for each input, and generates nothing. This never changes.

@@ -3,6 +3,7 @@
 //! [`Executor`] is the seam where a whole engine can be swapped. [`Engine`] implements it on any
 //! [`kernels::Device`], and [`PoolingEngine`] does so for embedding models and rerankers.
 
+mod adapter;
 #[doc(hidden)]
 pub mod benchmark;
 mod check;
@@ -15,6 +16,7 @@ mod footprint;
 mod generation;
 #[doc(hidden)]
 pub mod gguf;
+mod image;
 mod metrics;
 pub mod model;
 mod pooling;
@@ -25,16 +27,20 @@ mod timings;
 mod transfer;
 mod turns;
 
+pub use adapter::Adapter;
 pub use async_trait::async_trait;
 pub use check::{check_device, select_cpu};
 pub use constraint::{Constraint, Guide};
-pub use engine::{DiskCache, DraftHead, DraftModel, Engine, EngineConfig, NGram, QueuePolicy};
+pub use engine::{
+    DiskCache, DraftHead, DraftModel, Engine, EngineConfig, LoraConfig, NGram, QueuePolicy, VisionConfig,
+};
 pub use error::StartError;
 pub use executor::{Executor, Limits};
 pub use footprint::Footprint;
 pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token};
 pub use hilt_kernels as kernels;
 pub use hilt_kernels::TokenMask;
+pub use image::{Image, Normalization, Pixels};
 pub use metrics::{
     Drafts, Fallback, Iteration, KvCounts, LowerTierStats, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline,
 };

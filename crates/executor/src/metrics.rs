@@ -126,6 +126,8 @@ impl Drafts {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Status {
+    /// How many images, or tiles of them, the vision encoder has computed.
+    pub encoded_images: u64,
     /// Requests that hold a slot.
     pub running: usize,
     /// Requests that wait for one.

@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::sync::Arc;
 
-use crate::{Constraint, KvBlocks};
+use crate::{Adapter, Constraint, Image, KvBlocks};
 
 /// The most alternatives that every device can list beside a token's score.
 const MAX_LOGPROBS: usize = 20;
@@ -40,6 +40,10 @@ pub struct Request {
     pub export_kv: bool,
     /// What an executor with the same format exported for this prompt. These blocks count as cached.
     pub imported_kv: KvBlocks,
+    /// The prompt's images, in order. Only for an executor that [takes them](crate::Executor::max_image_tokens).
+    pub images: Vec<Image>,
+    /// The LoRA adapter to run with, from the same executor's [`load_adapter`](crate::Executor::load_adapter).
+    pub adapter: Option<Adapter>,
 }
 
 impl Request {
@@ -65,6 +69,8 @@ impl Request {
             return_perf_metrics: false,
             export_kv: false,
             imported_kv: KvBlocks::default(),
+            images: Vec::new(),
+            adapter: None,
         }
     }
 
@@ -172,6 +178,10 @@ pub enum Refusal {
     OutOfRange { field: &'static str, rule: String },
     #[error("the imported KV does not fit the prompt, or is in another format")]
     UnfitKv,
+    #[error("an image does not fit the model: {0}")]
+    UnfitImage(String),
+    #[error("the adapter was not loaded for this model")]
+    UnfitAdapter,
     #[error("the model cannot {0}")]
     WrongTask(&'static str),
     #[error("the engine has stopped: {0}")]

@@ -80,6 +80,43 @@ pub struct EngineConfig {
     pub max_cache_bytes: Option<usize>,
     /// If set, the engine takes turns with all others that have the same.
     pub turns: Option<Turns>,
+    /// If set, the model's vision encoder is loaded too, where it has one that the device can run.
+    pub vision: Option<VisionConfig>,
+    /// If set, requests may have LoRA adapters. The device must have that operation.
+    pub lora: Option<LoraConfig>,
+}
+
+/// How to size a vision encoder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VisionConfig {
+    /// The most tokens that one image, or one tile of it, may fill. The encoder's activations are allocated for it.
+    pub max_image_tokens: usize,
+    /// The bytes of host memory that keep the encoder's outputs for images that may come again. It may be 0.
+    pub cache_bytes: usize,
+}
+
+impl VisionConfig {
+    /// For images of up to this many tokens, with a cache of 512 MiB.
+    pub fn new(max_image_tokens: usize) -> Self {
+        Self { max_image_tokens, cache_bytes: 512 << 20 }
+    }
+}
+
+/// The bounds on LoRA adapters. Neither may be 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LoraConfig {
+    /// The most adapters that running sequences have at once. A request for one more waits its turn.
+    pub max_loras: usize,
+    /// An adapter with a higher rank in any module is refused.
+    pub max_rank: usize,
+}
+
+impl Default for LoraConfig {
+    fn default() -> Self {
+        Self { max_loras: 16, max_rank: 64 }
+    }
 }
 
 /// Where the prefix cache is kept across restarts.
@@ -131,6 +168,8 @@ impl Default for EngineConfig {
             max_queue_delay: Duration::ZERO,
             max_cache_bytes: None,
             turns: None,
+            vision: None,
+            lora: None,
         }
     }
 }
@@ -162,6 +201,9 @@ impl EngineConfig {
             ("kv_max_tokens", self.kv_max_tokens),
             ("tokens_per_block", Some(self.tokens_per_block)),
             ("snapshot_interval", Some(self.snapshot_interval)),
+            ("max_image_tokens", self.vision.map(|vision| vision.max_image_tokens)),
+            ("max_loras", self.lora.map(|lora| lora.max_loras)),
+            ("max_lora_rank", self.lora.map(|lora| lora.max_rank)),
             ("cheap_rows", Some(self.cheap_rows)),
             ("max_draft_len", self.draft_model.as_ref().map(|draft| draft.max_draft_len)),
             ("max_draft_len", self.draft_head.as_ref().map(|head| head.max_draft_len)),
@@ -221,6 +263,8 @@ impl EngineConfig {
             kv_max_tokens: Some(self.kv_max_tokens.unwrap_or(max_seq_len.saturating_mul(4))),
             kv_fills_memory: true,
             draft_model: None,
+            vision: None,
+            lora: None,
             ..self.clone()
         }
     }

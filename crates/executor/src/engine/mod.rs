@@ -40,7 +40,7 @@ use hilt_kernels::{Device, DeviceError, Operation};
 
 use self::cache::KvManager;
 pub(crate) use self::cache::{CacheLayout, KvType};
-pub use self::config::{DiskCache, EngineConfig};
+pub use self::config::{DiskCache, EngineConfig, LoraConfig, VisionConfig};
 use self::guide::GuidePool;
 use self::offload::{Offloader, OpenedDisk};
 use self::request_state::RequestState;
