@@ -4,6 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use crate::content::{MixedContent, append};
+pub use crate::image::{Image, ImageSource};
 use crate::json::replace_lone_surrogates;
 
 /// Everything that decides a chat prompt, and the form of the reply to it.
@@ -36,6 +38,8 @@ pub struct Conversation {
     pub documents: Option<Vec<Value>>,
     /// Variables that the client made up for the chat template, which is expected to read them.
     pub template_kwargs: Map<String, Value>,
+    /// Settings for the model's image processor, as `transformers` names them. They count only if there are images.
+    pub image_processor_kwargs: Map<String, Value>,
 }
 
 impl Conversation {
@@ -55,7 +59,18 @@ impl Conversation {
             continue_final_message: false,
             documents: None,
             template_kwargs: Map::new(),
+            image_processor_kwargs: Map::new(),
         }
+    }
+
+    /// The images of all the messages, in order.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.messages.iter().flat_map(|message| &message.images)
+    }
+
+    /// The same, to be changed.
+    pub fn images_mut(&mut self) -> impl Iterator<Item = &mut Image> {
+        self.messages.iter_mut().flat_map(|message| &mut message.images)
     }
 
     /// The tools that the reply may call.
@@ -85,6 +100,8 @@ pub struct Message {
     pub role: Role,
     /// What they say.
     pub content: String,
+    /// The images in that text, in order. Each knows its place there.
+    pub images: Vec<Image>,
     /// The speaker's name. For a tool's result, the function's.
     pub name: Option<String>,
     /// What the assistant thought first.
@@ -98,7 +115,21 @@ pub struct Message {
 impl Message {
     /// A turn that is only text.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), name: None, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
+        Self::with_images(role, content.into().into())
+    }
+
+    pub(crate) fn with_images(role: Role, MixedContent { text, images }: MixedContent) -> Self {
+        Self { role, content: text, images, name: None, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
+    }
+
+    /// Adds an image after what the message has so far.
+    pub fn push_image(&mut self, image: Image) {
+        append(&mut self.content, &mut self.images, image.into());
+    }
+
+    /// Adds the text and the images of another message after its own.
+    pub fn push_content_of(&mut self, other: Self) {
+        append(&mut self.content, &mut self.images, MixedContent { text: other.content, images: other.images });
     }
 }
 

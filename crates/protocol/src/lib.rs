@@ -7,9 +7,11 @@
 
 #[doc(hidden)]
 pub mod anthropic;
+mod content;
 pub mod conversation;
 mod error;
 mod fields;
+mod image;
 pub mod json;
 pub mod openai;
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use crate::ApiError;
+use crate::content::MixedContent;
 use crate::conversation::{Message, Role, ToolCall};
 
 /// Neighbours of one role are joined, since many templates insist that roles alternate.
@@ -17,8 +18,16 @@ pub(crate) struct Turns {
 
 impl Turns {
     pub(crate) fn add_text(&mut self, role: Role, text: &str) {
+        self.add_content(role, text.to_owned().into());
+    }
+
+    pub(crate) fn add_content(&mut self, role: Role, content: MixedContent) {
         let separator = self.take_separator();
-        append(&mut self.turn(role).content, separator, text);
+        let turn = self.turn(role);
+        if !turn.content.is_empty() && !content.text.is_empty() {
+            turn.content += separator;
+        }
+        turn.push_content_of(Message::with_images(role, content));
     }
 
     pub(crate) fn add_reasoning(&mut self, text: &str) {
@@ -47,11 +56,11 @@ impl Turns {
     }
 
     /// `param` is where the request has the id.
-    pub(crate) fn add_result(&mut self, id: String, text: String, param: &str) -> Result<(), ApiError> {
+    pub(crate) fn add_result(&mut self, id: String, content: MixedContent, param: &str) -> Result<(), ApiError> {
         let name = self.functions.get(&id).cloned();
         let name = name.ok_or_else(|| ApiError::invalid(param, format!("no earlier tool call has the id `{id}`")))?;
         if name.is_some() {
-            self.messages.push(Message { name, tool_call_id: Some(id), ..Message::new(Role::Tool, text) });
+            self.messages.push(Message { name, tool_call_id: Some(id), ..Message::with_images(Role::Tool, content) });
         }
         Ok(())
     }
@@ -62,12 +71,6 @@ impl Turns {
         }
         self.messages.last_mut().expect("there is one now")
     }
-}
-
-/// Stands for what a text model cannot take. Agents send their whole history again, so a refusal would end their
-/// session.
-pub(crate) fn omission_note(what: &str) -> String {
-    format!("[{what} was left out here, since this model reads only text.]")
 }
 
 fn append(text: &mut String, separator: &str, more: &str) {

@@ -14,6 +14,7 @@ pub mod fuzz;
 mod grammar;
 pub mod http;
 mod hub;
+mod images;
 mod lifecycle;
 mod listener;
 mod logging;

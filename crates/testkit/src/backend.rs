@@ -18,8 +18,8 @@ impl Backend for FakeGenerator {
         FakeBackend.name()
     }
 
-    fn start(&self, _: &Path, _: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        Ok(Arc::new(self.clone()))
+    fn start(&self, _: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
+        Ok(Arc::new(self.configured(&settings.engine)))
     }
 
     fn default_model(&self) -> Option<PathBuf> {
@@ -59,7 +59,7 @@ impl Backend for FakeBackend {
             let reply = if replies.len() > 1 { replies.remove(0) } else { replies.concat() };
             vec![Step::Emit(reply), Step::Eos]
         });
-        Ok(Arc::new(fake))
+        Ok(Arc::new(fake.configured(&settings.engine)))
     }
 
     fn default_model(&self) -> Option<PathBuf> {

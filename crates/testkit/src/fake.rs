@@ -1,10 +1,12 @@
 //! An executor that runs no model: it follows a script, and records what it was handed.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use hilt_executor::{
-    Constraint, Event, Executor, FinishReason, Generation, Guide, Limits, Logprobs, Metrics, PerfMetrics, Publisher,
-    Refusal, Request, Status, Token, async_trait,
+    Adapter, Constraint, EngineConfig, Event, Executor, FinishReason, Generation, Guide, Limits, Logprobs, Metrics,
+    PerfMetrics, Publisher, Refusal, Request, StartError, Status, Token, async_trait,
 };
 use tokio::sync::Semaphore;
 
@@ -32,24 +34,50 @@ type Script = dyn Fn(&Request) -> Vec<Step> + Send + Sync;
 ///
 /// It keeps to a request's limits, stop tokens and constraint, like any executor: in place of a token that is not
 /// allowed it takes the lowest that is. Past the end of its script it counts upwards from the prompt's last token.
+///
+/// Started as a backend, it takes images and LoRA adapters if the server's settings ask for them. It only records them.
 #[derive(Clone)]
 pub struct FakeGenerator {
     limits: Limits,
     state: Arc<Mutex<State>>,
     resumes: Arc<Semaphore>,
+    max_image_tokens: Option<usize>,
+    /// Set if it takes adapters. Those that it loads hold this, which tells them from another executor's.
+    adapter_owner: Option<Arc<()>>,
 }
 
 struct State {
     script: Arc<Script>,
     requests: Vec<Request>,
+    adapter_loads: Vec<PathBuf>,
     status: Status,
 }
 
 impl FakeGenerator {
     /// One with an empty script.
     pub fn new(limits: Limits) -> Self {
-        let state = State { script: Arc::new(|_| Vec::new()), requests: Vec::new(), status: Status::default() };
-        Self { limits, state: Arc::new(Mutex::new(state)), resumes: Arc::new(Semaphore::new(0)) }
+        let state = State {
+            script: Arc::new(|_| Vec::new()),
+            requests: Vec::new(),
+            adapter_loads: Vec::new(),
+            status: Status::default(),
+        };
+        Self {
+            limits,
+            state: Arc::new(Mutex::new(state)),
+            resumes: Arc::new(Semaphore::new(0)),
+            max_image_tokens: None,
+            adapter_owner: None,
+        }
+    }
+
+    /// A clone that takes what an engine with this config would.
+    pub(crate) fn configured(&self, config: &EngineConfig) -> Self {
+        Self {
+            max_image_tokens: config.vision.map(|vision| vision.max_image_tokens),
+            adapter_owner: config.lora.map(|_| Arc::new(())),
+            ..self.clone()
+        }
     }
 
     /// Answers every later request with these steps.
@@ -76,6 +104,22 @@ impl FakeGenerator {
     /// The requests that it has accepted, oldest first.
     pub fn requests(&self) -> Vec<Request> {
         self.state().requests.clone()
+    }
+
+    /// The folders that it has loaded adapters from, oldest first.
+    pub fn adapter_loads(&self) -> Vec<PathBuf> {
+        self.state().adapter_loads.clone()
+    }
+
+    fn check_images_and_adapter(&self, request: &Request) -> Result<(), Refusal> {
+        if request.images.iter().any(|image| Some(image.tokens.len()) > self.max_image_tokens) {
+            return Err(Refusal::UnfitImage("it has too many tokens".into()));
+        }
+        let Some(adapter) = &request.adapter else { return Ok(()) };
+        match (adapter.weights::<()>(), &self.adapter_owner) {
+            (Some(owner), Some(own)) if Arc::ptr_eq(&owner, own) => Ok(()),
+            _ => Err(Refusal::UnfitAdapter),
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -165,6 +209,7 @@ fn score(id: u32, top: usize) -> Logprobs {
 impl Executor for FakeGenerator {
     async fn generate(&self, request: Request) -> Result<Generation, Refusal> {
         let max_tokens = self.limits.admit(&request)?;
+        self.check_images_and_adapter(&request)?;
         let script = {
             let mut state = self.state();
             if let Some(cause) = &state.status.failure {
@@ -195,6 +240,24 @@ impl Executor for FakeGenerator {
 
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    fn max_image_tokens(&self) -> Option<usize> {
+        self.max_image_tokens
+    }
+
+    /// Any bytes will do for the weights. The digest depends only on them.
+    fn load_adapter(&self, folder: &Path) -> Result<Adapter, StartError> {
+        let owner = self.adapter_owner.clone().ok_or_else(|| StartError::Config("it takes no adapters".into()))?;
+        let file = folder.join("adapter_model.safetensors");
+        let weights =
+            std::fs::read(&file).map_err(|cause| StartError::Config(format!("{}: {cause}", file.display())))?;
+        let mut hasher = DefaultHasher::new();
+        weights.hash(&mut hasher);
+        let mut digest = [0; 32];
+        digest[..8].copy_from_slice(&hasher.finish().to_le_bytes());
+        self.state().adapter_loads.push(folder.into());
+        Ok(Adapter::new(digest, owner))
     }
 
     fn status(&self) -> Status {

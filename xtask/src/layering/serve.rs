@@ -9,6 +9,7 @@ const ORDER: &[&str] = &[
     // Leaves.
     "config",
     "text",
+    "images",
     "file_size_limit",
     "logging",
     "lifecycle",

@@ -6,9 +6,10 @@ use utoipa::ToSchema;
 
 use super::OutputConfig;
 use crate::ApiError;
-use crate::conversation::{Message, Role, ToolCall};
+use crate::content::{MixedContent, omission_note};
+use crate::conversation::{Image, Message, Role, ToolCall};
 use crate::json::read_at;
-use crate::turns::{Turns, omission_note};
+use crate::turns::Turns;
 use crate::validate::require;
 
 /// Claude Code's first system block. It differs from one request to the next, so it would spoil the prefix cache.
@@ -19,8 +20,9 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 pub struct InputMessage {
     /// Who speaks.
     pub role: Speaker,
-    /// A string, or `text`, `thinking`, `tool_use` and `tool_result` blocks. Documents and search results in plain text
-    /// are read. Images and other documents become a note that they were left out, and other blocks are skipped.
+    /// A string, or `text`, `image`, `thinking`, `tool_use` and `tool_result` blocks. Documents and search results in plain text
+    /// are read. Other documents, and images for a model that does not see, become a note that they were left out. Other blocks
+    /// are skipped.
     #[schema(value_type = Option<Object>)]
     pub content: Option<Value>,
     /// Until when a system message is shown to the model. Default `never`.
@@ -71,7 +73,9 @@ enum Block {
     ToolReference {
         tool_name: String,
     },
-    Image,
+    Image {
+        source: Option<Value>,
+    },
     Document {
         source: Option<Value>,
         title: Option<String>,
@@ -92,37 +96,47 @@ enum Block {
 }
 
 impl Block {
-    fn text(&self) -> Option<String> {
+    /// What the model is shown of the block at `path`.
+    fn into_content(self, path: &str) -> Option<MixedContent> {
         match self {
-            Self::Text { text } => Some(text.clone()),
-            Self::ToolReference { tool_name } => Some(format!("The tool `{tool_name}` can be called.")),
-            Self::Image => Some(omission_note("An image")),
+            Self::Text { text } => Some(text.into()),
+            Self::ToolReference { tool_name } => Some(format!("The tool `{tool_name}` can be called.").into()),
+            Self::Image { source } => Some(Image::from_messages(&source.unwrap_or_default(), path).into()),
             Self::Document { source, title, context } => {
-                let text = source.as_ref().and_then(|source| match source["type"].as_str() {
-                    Some("text") => source["data"].as_str().map(Into::into),
-                    Some("content") => Some(plain_text(&source["content"])),
+                let body = source.and_then(|source| match source["type"].as_str() {
+                    Some("text") => source["data"].as_str().map(|text| text.to_owned().into()),
+                    Some("content") => Some(inner_content(&source["content"], &format!("{path}.source.content"))),
                     _ => None,
                 });
-                Some(lines([title, context, &Some(text.unwrap_or_else(|| omission_note("A document")))]))
+                Some(with_headings([title, context], body.or_else(|| Some(omission_note("A document").into()))))
             }
             Self::SearchResult { source, title, content } => {
-                Some(lines([title, source, &content.as_ref().map(plain_text)]))
+                let body = content.map(|content| inner_content(&content, &format!("{path}.content")));
+                Some(with_headings([title, source], body))
             }
-            Self::Compaction { content, .. } => content.clone(),
+            Self::Compaction { content, .. } => content.map(Into::into),
             _ => None,
         }
     }
 }
 
-/// The text of a string, or of the blocks inside a document or a search result.
-fn plain_text(content: &Value) -> String {
-    let Some(blocks) = content.as_array() else { return content.as_str().unwrap_or_default().into() };
-    let texts = blocks.iter().map(|block| block["text"].as_str().map_or_else(|| omission_note("An image"), Into::into));
-    texts.collect::<Vec<_>>().join("\n")
+/// Reads a string, or the text and image blocks inside a document or a search result.
+fn inner_content(content: &Value, path: &str) -> MixedContent {
+    let Some(blocks) = content.as_array() else { return content.as_str().unwrap_or_default().to_owned().into() };
+    MixedContent::from_lines(blocks.iter().enumerate().map(|(index, block)| match block["text"].as_str() {
+        Some(text) => text.to_owned().into(),
+        None => Image::from_messages(&block["source"], &format!("{path}[{index}]")).into(),
+    }))
 }
 
-fn lines(texts: [&Option<String>; 3]) -> String {
-    texts.into_iter().filter_map(Option::as_deref).collect::<Vec<_>>().join("\n")
+fn with_headings(headings: [Option<String>; 2], body: Option<MixedContent>) -> MixedContent {
+    MixedContent::from_lines(headings.into_iter().flatten().map(Into::into).chain(body))
+}
+
+/// What the model is shown of each block of a string or a list, if there is one.
+fn shown_blocks(content: Option<&Value>, path: &str) -> Result<Vec<MixedContent>, ApiError> {
+    let blocks = content.map(|content| blocks(content, path)).transpose()?.into_iter().flatten();
+    Ok(blocks.enumerate().filter_map(|(index, block)| block.into_content(&format!("{path}[{index}]"))).collect())
 }
 
 fn blocks(content: &Value, path: &str) -> Result<Vec<Block>, ApiError> {
@@ -136,10 +150,12 @@ fn blocks(content: &Value, path: &str) -> Result<Vec<Block>, ApiError> {
 pub(super) fn to_messages(system: Option<&Value>, messages: &[InputMessage]) -> Result<Vec<Message>, ApiError> {
     require("messages", !messages.is_empty(), "must not be empty")?;
     let mut turns = Turns::default();
-    for text in system.map(|system| blocks(system, "system")).transpose()?.iter().flatten().filter_map(Block::text) {
-        let text = if text.starts_with(BILLING_HEADER) { text.split_once('\n').unwrap_or_default().1 } else { &text };
-        if !text.is_empty() {
-            turns.add_text(Role::System, text);
+    for mut block in shown_blocks(system, "system")? {
+        if block.images.is_empty() && block.text.starts_with(BILLING_HEADER) {
+            block.text = block.text.split_once('\n').unwrap_or_default().1.into();
+        }
+        if !block.text.is_empty() {
+            turns.add_content(Role::System, block);
         }
     }
     let leading = messages.iter().take_while(|message| message.role == Speaker::System).count();
@@ -166,7 +182,7 @@ pub(super) fn to_messages(system: Option<&Value>, messages: &[InputMessage]) -> 
 }
 
 fn add_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> Result<(), ApiError> {
-    let mut texts = Vec::new();
+    let mut parts = Vec::new();
     let mut has_results = false;
     for (index, block) in blocks(content, path)?.into_iter().enumerate() {
         let path = format!("{path}[{index}]");
@@ -178,12 +194,11 @@ fn add_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> Res
             }
             Block::ToolResult { tool_use_id, content, is_error, status } => {
                 require(&path, role == Role::User, "only the user gives a tool's result")?;
-                let inner = content.map(|content| blocks(&content, &format!("{path}.content"))).transpose()?;
-                let text = inner.iter().flatten().filter_map(Block::text).collect::<Vec<_>>().join("\n");
+                let result = MixedContent::from_lines(shown_blocks(content.as_ref(), &format!("{path}.content"))?);
                 let is_error = is_error.map(|given| read_at(&format!("{path}.is_error"), &given)).transpose()?;
                 let has_failed = is_error == Some(true) || status.as_deref() == Some("failed");
-                let text = if has_failed { format!("Error: {text}") } else { text };
-                turns.add_result(tool_use_id, text, &format!("{path}.tool_use_id"))?;
+                let result = if has_failed { result.after("Error: ") } else { result };
+                turns.add_result(tool_use_id, result, &format!("{path}.tool_use_id"))?;
                 has_results = true;
             }
             Block::Compaction { tool_changes: Some(changes), .. } if !changes.is_empty() => {
@@ -192,12 +207,12 @@ fn add_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> Res
                     "send the current tools in `tools` instead",
                 ));
             }
-            block => texts.extend(block.text()),
+            block => parts.extend(block.into_content(&path)),
         }
     }
     // After the results, which must follow their calls.
-    if !texts.is_empty() || !has_results {
-        turns.add_text(role, &texts.join("\n"));
+    if !parts.is_empty() || !has_results {
+        turns.add_content(role, MixedContent::from_lines(parts));
     }
     Ok(())
 }

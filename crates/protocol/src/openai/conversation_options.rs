@@ -42,6 +42,12 @@ pub struct ConversationOptions {
     /// More variables for the chat template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
+    /// Settings for the model's image processor, such as `max_pixels`. They are read only if the model is given an image.
+    #[schema(value_type = Option<Object>)]
+    mm_processor_kwargs: Option<Value>,
+    /// Its `image` is refused if the model is given an image.
+    #[schema(value_type = Option<Object>)]
+    media_io_kwargs: Option<Value>,
 }
 
 /// How hard to think. There are no summaries: reasoning is given whole.
@@ -135,6 +141,30 @@ impl ConversationOptions {
 
         conversation.add_generation_prompt = self.add_generation_prompt.unwrap_or(true);
         conversation.continue_final_message = self.continue_final_message == Some(true);
+
+        match self.image_processor_kwargs() {
+            Ok(kwargs) => conversation.image_processor_kwargs = kwargs,
+            // A model that reads only text has no use for these fields, so the error waits until an image is opened.
+            Err(error) => {
+                for image in conversation.images_mut() {
+                    image.source = Err(error.clone());
+                }
+            }
+        }
         Ok(())
+    }
+
+    fn image_processor_kwargs(&self) -> Result<Map<String, Value>, ApiError> {
+        let decoding = self.media_io_kwargs.as_ref().and_then(|kwargs| kwargs["image"].as_object());
+        require(
+            "media_io_kwargs.image",
+            decoding.is_none_or(Map::is_empty),
+            "how images are decoded cannot be chosen",
+        )?;
+        match &self.mm_processor_kwargs {
+            None => Ok(Map::new()),
+            Some(Value::Object(kwargs)) => Ok(kwargs.clone()),
+            Some(_) => Err(ApiError::invalid("mm_processor_kwargs", "expected an object")),
+        }
     }
 }

@@ -120,6 +120,9 @@ pub struct Model {
     /// `unloaded` for a model that loads at its next request, or `failed`. It is left out for a model that is ready.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<&'static str>,
+    /// `text` and `image` for a model that sees. It is left out for one that reads only text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_modalities: Option<Vec<&'static str>>,
 }
 
 /// An error reply, or a failing stream's last event.

@@ -10,8 +10,10 @@ use hilt_executor::Task;
 use hilt_executor::benchmark::Workload;
 use hilt_executor::kernels::Quantization;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 use tracing::level_filters::LevelFilter;
 
+use super::images::{ModalityLimits, json_object};
 use super::spelling::{backend_name, named_like_its_flag, whole_number};
 
 /// An LLM inference server.
@@ -174,6 +176,22 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "NAME", alias = "generation_config", help_heading = "Chat", ignore_case = true)]
     pub(super) generation_config: Option<GenerationConfig>,
 
+    /// The most images in a prompt, as image=N or {"image": N}. With 0, the vision encoder is not loaded [default: image=100]
+    #[arg(long, value_name = "LIMITS", alias = "limit_mm_per_prompt", help_heading = "Images")]
+    pub(super) limit_mm_per_prompt: Option<ModalityLimits>,
+    /// The hosts that a request's images may be fetched from [default: none, so only data: URLs work]
+    #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',', alias = "allowed_media_domains", help_heading = "Images")]
+    pub(super) allowed_media_domains: Option<Vec<String>>,
+    /// Settings for the first model's image processor, such as {"max_pixels": 1000000}. No request can then ask for more tokens
+    #[arg(long, value_name = "JSON", alias = "mm_processor_kwargs", help_heading = "Images", value_parser = json_object)]
+    pub(super) mm_processor_kwargs: Option<Map<String, Value>>,
+    /// The memory that keeps decoded and resized images, for each model [default: 0.5]
+    #[arg(long, value_name = "GIB", alias = "mm_processor_cache_gb", help_heading = "Images")]
+    pub(super) mm_processor_cache_gb: Option<f64>,
+    /// The memory that keeps the vision encoder's outputs, for each model [default: 0.5]
+    #[arg(long, value_name = "GIB", alias = "mm_encoder_cache_gb", help_heading = "Images")]
+    pub(super) mm_encoder_cache_gb: Option<f64>,
+
     /// The executor to run the model on: auto, cpu or cuda [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) backend: Option<String>,
@@ -259,6 +277,11 @@ impl ServeFlags {
             strict_model_names: self.strict_model_names.or(file.strict_model_names),
             memory_budget_gib: self.memory_budget_gib.or(file.memory_budget_gib),
             max_queue_delay: self.max_queue_delay.or(file.max_queue_delay),
+            limit_mm_per_prompt: self.limit_mm_per_prompt.or(file.limit_mm_per_prompt),
+            allowed_media_domains: self.allowed_media_domains.or(file.allowed_media_domains),
+            mm_processor_kwargs: self.mm_processor_kwargs.or(file.mm_processor_kwargs),
+            mm_processor_cache_gb: self.mm_processor_cache_gb.or(file.mm_processor_cache_gb),
+            mm_encoder_cache_gb: self.mm_encoder_cache_gb.or(file.mm_encoder_cache_gb),
             // These are not top-level keys of the file.
             more_models: self.more_models,
             admin_key: self.admin_key,
@@ -448,7 +471,7 @@ pub(super) struct UpstreamFlags {
     /// Upstream, only TensorRT engines read it.
     #[arg(long, hide = true, alias = "fail_fast_on_attention_window_too_large")]
     fail_fast_on_attention_window_too_large: bool,
-    /// These three are for images and video, which a request cannot have here.
+    /// Upstream, this is for video, and for the type that holds a decoded image. The next two size pools of threads.
     #[arg(long, hide = true, alias = "media_io_kwargs")]
     media_io_kwargs: Option<String>,
     #[arg(long, hide = true, alias = "media_load_workers")]

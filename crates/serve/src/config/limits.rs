@@ -35,8 +35,14 @@ pub(crate) struct LimitSettings {
     pub(crate) max_counted_tokens: usize,
     /// Tokens that are echoed or scored, and their listed rivals, over all of a request's choices.
     pub(crate) max_scores: usize,
-    /// The stored turns that a response continues. Images count, though they take no tokens.
+    /// The stored turns that a response continues. Images count with their bytes.
     pub(crate) max_history_bytes: usize,
+    /// One image's file.
+    pub(crate) max_image_bytes: usize,
+    /// One image as its file has it, before it is resized.
+    pub(crate) max_image_pixels: usize,
+    /// For one image, with its redirects.
+    pub(crate) image_fetch_timeout: Duration,
     /// Choices in flight, beyond the engine's slots.
     pub(crate) max_queue_length: usize,
     pub(crate) max_connections: usize,
@@ -65,6 +71,9 @@ pub(super) struct LimitsConfig {
     max_counted_tokens: Option<NonZeroU32>,
     max_scores: Option<NonZeroU32>,
     max_history_mib: Option<NonZeroU32>,
+    max_image_mib: Option<NonZeroU32>,
+    max_image_pixels: Option<NonZeroU32>,
+    image_fetch_timeout_s: Option<f64>,
     max_queue_length: Option<u32>,
     max_connections: Option<NonZeroU32>,
     header_timeout_s: Option<f64>,
@@ -95,6 +104,12 @@ impl LimitsConfig {
             max_counted_tokens: count(self.max_counted_tokens, 500_000),
             max_scores: count(self.max_scores, 4_000_000),
             max_history_bytes: count(self.max_history_mib, 128) << 20,
+            max_image_bytes: count(self.max_image_mib, 20) << 20,
+            max_image_pixels: count(self.max_image_pixels, 8192 * 8192),
+            image_fetch_timeout: positive_seconds(
+                "limits_config.image_fetch_timeout_s",
+                self.image_fetch_timeout_s.unwrap_or(10.0),
+            )?,
             max_queue_length: self.max_queue_length.unwrap_or(4096) as usize,
             max_connections: count(self.max_connections, 16_384),
             header_timeout: positive_seconds("limits_config.header_timeout_s", self.header_timeout_s.unwrap_or(120.0))?,

@@ -13,7 +13,7 @@ use super::settings::Settings;
 use super::speculation::SpeculativeConfig;
 use super::yaml;
 
-const OWN_KEYS: [&str; 9] = [
+const OWN_KEYS: [&str; 10] = [
     "model",
     "served_model_name",
     "task",
@@ -23,9 +23,10 @@ const OWN_KEYS: [&str; 9] = [
     "tool_parser",
     "reasoning_parser",
     "speculative_config",
+    "mm_processor_kwargs",
 ];
 /// The other keys that a model may have. Those at the top are defaults for every model.
-const INHERITED_KEYS: [&str; 11] = [
+const INHERITED_KEYS: [&str; 14] = [
     "generation_config",
     "quantization",
     "max_batch_size",
@@ -37,6 +38,9 @@ const INHERITED_KEYS: [&str; 11] = [
     "scheduler_config",
     "cuda_graph_config",
     "disable_overlap_scheduler",
+    "limit_mm_per_prompt",
+    "mm_processor_cache_gb",
+    "mm_encoder_cache_gb",
 ];
 /// Only a model has this key.
 const ON_DEMAND: &str = "on_demand";
@@ -106,6 +110,7 @@ impl Settings {
             tool_parser: own.tool_parser,
             reasoning_parser: own.reasoning_parser,
             generation_config: own.generation_config,
+            images: own.images,
             is_kv_type_automatic: own.is_kv_type_automatic,
             engine: own.engine,
             gpu_engine: own.gpu_engine,
@@ -137,6 +142,7 @@ impl ServeFlags {
             chat_template: None,
             tool_parser: None,
             reasoning_parser: None,
+            mm_processor_kwargs: None,
             ..self
         }
     }

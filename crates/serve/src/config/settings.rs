@@ -17,6 +17,7 @@ use super::error::{SettingError, positive_seconds, seconds};
 use super::file::{ConfigFile, DiskCacheConfig};
 use super::hardware::SharedHardware;
 use super::health::HealthSettings;
+use super::images::{ImageSettings, MediaDomains};
 use super::limits::LimitSettings;
 use super::model_list::ModelList;
 use super::speculation::{Speculation, SpeculativeConfig};
@@ -52,6 +53,10 @@ pub struct Settings {
     pub(crate) reasoning_parser: ReasoningParser,
     /// Where the sampling settings that a request leaves out come from.
     pub(crate) generation_config: GenerationConfig,
+    /// How the model takes images, if it sees.
+    pub(crate) images: ImageSettings,
+    /// Where a request's images may be fetched from.
+    pub(crate) media_domains: MediaDomains,
     /// Whether it is loaded only at its first request, and unloaded when it is idle and its memory is needed.
     pub(crate) on_demand: bool,
     /// The other models to serve.
@@ -135,6 +140,10 @@ impl Settings {
             (TOP_LEVEL_FREE_GPU_MEMORY, flags.free_gpu_memory_fraction.is_some()),
             ("otlp_traces_endpoint", flags.otlp_traces_endpoint.is_some()),
             (STEP_TIME, flags.step_time_s.is_some()),
+            ("limit_mm_per_prompt", flags.limit_mm_per_prompt.is_some()),
+            ("allowed_media_domains", flags.allowed_media_domains.is_some()),
+            ("mm_processor_cache_gb", flags.mm_processor_cache_gb.is_some()),
+            ("mm_encoder_cache_gb", flags.mm_encoder_cache_gb.is_some()),
             ("store", flags.store.is_some()),
             (MEMORY_BUDGET, flags.memory_budget_gib.is_some()),
             (QUEUE_DELAY, flags.max_queue_delay.is_some()),
@@ -263,6 +272,13 @@ impl Settings {
             tool_parser: flags.tool_parser.unwrap_or_default(),
             reasoning_parser: flags.reasoning_parser.unwrap_or_default(),
             generation_config: flags.generation_config.unwrap_or_default(),
+            images: ImageSettings::resolve(
+                flags.limit_mm_per_prompt,
+                flags.mm_processor_kwargs,
+                flags.mm_processor_cache_gb,
+                flags.mm_encoder_cache_gb,
+            )?,
+            media_domains: MediaDomains::resolve(&flags.allowed_media_domains.unwrap_or_default())?,
             host: flags.host.unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.unwrap_or(8000),
             access: AccessSettings::resolve(api_key, admin_key, &origins)?,

@@ -4,6 +4,7 @@ mod continuation;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod harmony;
+mod image_slots;
 mod jinja;
 mod markup;
 mod plain;
@@ -15,6 +16,7 @@ use hilt_protocol::conversation::Conversation;
 use hilt_protocol::reply::Part;
 
 pub(crate) use self::harmony::HarmonyFormat;
+pub(crate) use self::image_slots::ImageSlots;
 pub(crate) use self::jinja::{JinjaFormat, PairTemplate, TemplateModel, TemplateRole};
 pub(crate) use self::plain::PlainParser;
 use crate::grammar::GrammarBuilder;
@@ -24,6 +26,17 @@ use crate::text::TextLimits;
 pub(crate) trait ChatFormat: Send + Sync {
     /// The prompt. Nothing that a client wrote may become a control token in it.
     fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError>;
+
+    /// The same for a conversation with images. Each tile has one placeholder token. It also gives the indexes of the images,
+    /// in the order that the prompt has them.
+    fn render_with_images(
+        &self,
+        _conversation: &Conversation,
+        _slots: &ImageSlots<'_>,
+        _limits: &TextLimits<'_>,
+    ) -> Result<(Vec<u32>, Vec<usize>), ApiError> {
+        Err(ApiError::invalid("messages", "this model's chat format has no place for images"))
+    }
 
     /// How to read the replies to this prompt.
     fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use hilt_executor::model::{
     LoadError, MODULES_FILE, QUANTIZATION_FILES, SETTINGS_FILES, check_config, check_eagle3_config, is_index,
-    module_files, text_shard_files, weights_candidates,
+    module_files, shard_files, text_shard_files, weights_candidates,
 };
 
 use super::cache::Cache;
@@ -13,7 +13,8 @@ use super::client::Client;
 use super::gguf_files::{GgufFiles, are_the_only_weights};
 use super::needed::NeededFiles;
 use super::repository::{Missing, Repository};
-use crate::config::{Environment, HubEnvironment};
+use crate::config::{HubEnvironment, Settings};
+use crate::images::{PROCESSOR_FILES, has_vision_encoder};
 use crate::text::files::{NAMED_TEMPLATES_FOLDER, OPTIONAL_TOKENIZER_FILES, TIKTOKEN_FILE, TOKENIZER_FILE};
 
 /// `ORG/NAME`, or `ORG/NAME:TAG`.
@@ -29,9 +30,9 @@ pub(super) async fn fetch(
     model: HubModel<'_>,
     revision: Option<&str>,
     needed: NeededFiles,
-    environment: &Environment,
+    settings: &Settings,
 ) -> anyhow::Result<PathBuf> {
-    fetch_any_format(model, revision.unwrap_or("main"), needed, environment)
+    fetch_any_format(model, revision.unwrap_or("main"), needed, settings)
         .await
         .with_context(|| format!("could not get {}, which is not a local folder, from the hub", model.id))
 }
@@ -40,8 +41,10 @@ async fn fetch_any_format(
     HubModel { id, tag }: HubModel<'_>,
     revision: &str,
     needed: NeededFiles,
-    environment: &Environment,
+    settings: &Settings,
 ) -> anyhow::Result<PathBuf> {
+    let environment = &settings.environment;
+    let wants_images = settings.images.max_images > 0;
     let hub = HubEnvironment::read();
     let repository = || {
         let cache = Cache::new(environment.hub_cache.as_ref().unwrap_or(&hub.cache), id);
@@ -52,7 +55,7 @@ async fn fetch_any_format(
         return GgufFiles::list(repository()?, tag).await?.fetch(needed).await;
     }
     if !needed.may_be_gguf() {
-        return fetch_folder(repository()?, needed).await;
+        return fetch_folder(repository()?, needed, wants_images).await;
     }
 
     // A GGUF model that is cached must not wait for a `config.json` from a hub that is out of reach.
@@ -64,7 +67,7 @@ async fn fetch_any_format(
     }
     // Safetensors come first, since they need no list of files, which some mirrors cannot give. A repository of GGUF
     // files may have no `config.json`, a stub of one, or a whole one with nothing beside it.
-    let error = match fetch_folder(repository()?, needed).await {
+    let error = match fetch_folder(repository()?, needed, wants_images).await {
         Err(error) if error.is::<Missing>() || error.is::<LoadError>() => error,
         outcome => return outcome,
     };
@@ -79,7 +82,7 @@ async fn fetch_any_format(
 }
 
 /// Gives the snapshot folder of a model in the Hugging Face layout.
-async fn fetch_folder(mut repository: Repository, needed: NeededFiles) -> anyhow::Result<PathBuf> {
+async fn fetch_folder(mut repository: Repository, needed: NeededFiles, wants_images: bool) -> anyhow::Result<PathBuf> {
     if needed.has_weights() {
         repository.start_with("config.json").await?;
         for file in QUANTIZATION_FILES {
@@ -100,7 +103,8 @@ async fn fetch_folder(mut repository: Repository, needed: NeededFiles) -> anyhow
         fetch_tokenizer(&repository).await?;
     }
     if needed.has_weights() {
-        fetch_weights(&repository).await?;
+        let can_see = wants_images && fetch_processor(&repository).await?;
+        fetch_weights(&repository, can_see).await?;
     }
     repository.mark_complete();
     Ok(repository.folder())
@@ -148,12 +152,24 @@ async fn fetch_tokenizer(repository: &Repository) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn fetch_weights(repository: &Repository) -> anyhow::Result<()> {
+/// Gets the image processor of a model that can see, and says whether there is one.
+async fn fetch_processor(repository: &Repository) -> anyhow::Result<bool> {
+    let mut is_found = false;
+    if has_vision_encoder(&repository.folder())? {
+        for file in PROCESSOR_FILES {
+            is_found |= repository.optional(file).await?.is_some();
+        }
+    }
+    Ok(is_found)
+}
+
+async fn fetch_weights(repository: &Repository, with_vision: bool) -> anyhow::Result<()> {
     let candidates = weights_candidates(&repository.folder())?;
     for name in &candidates {
         let Some(path) = repository.optional(name).await? else { continue };
         if is_index(name) {
-            for shard in text_shard_files(&path)? {
+            let shards = if with_vision { shard_files(&path)? } else { text_shard_files(&path)? };
+            for shard in shards {
                 repository.required(&shard).await?;
             }
         }

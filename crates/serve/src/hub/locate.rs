@@ -82,10 +82,10 @@ async fn resolve(
     match source.to_str().and_then(parse_hub_model) {
         // A mistyped path would otherwise be reported as a failure of the hub. Some repositories do have such names.
         Some(model) if strip_extension(model.id).is_some() => {
-            let fetched = fetch(model, revision, needed, &settings.environment).await;
+            let fetched = fetch(model, revision, needed, settings).await;
             fetched.map_err(|error| error.context(format!("there is no file {}", source.display())))
         }
-        Some(model) => fetch(model, revision, needed, &settings.environment).await,
+        Some(model) => fetch(model, revision, needed, settings).await,
         None if is_gguf(source) => bail!("there is no file {}", source.display()),
         None => bail!("{} is neither a folder nor a hub id such as {DEFAULT_MODEL}", source.display()),
     }

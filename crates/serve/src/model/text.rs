@@ -9,6 +9,7 @@ use hilt_harmony::Marker;
 use super::pooling_text::{PoolingText, TokenizerParts};
 use super::source::{LoadedTokenizer, ModelSource};
 use super::templates::{Source, Templates};
+use super::vision::ModelVision;
 use crate::config::Settings;
 use crate::format::{ChatFormat, HarmonyFormat, JinjaFormat, TemplateModel, TemplateRole};
 use crate::hub::ModelFiles;
@@ -22,6 +23,8 @@ pub(crate) struct ModelText {
     pub(crate) eos_tokens: Vec<u32>,
     /// Set for an embedding model or a reranker.
     pub(crate) pooling: Option<PoolingText>,
+    /// Set for a model that sees.
+    pub(crate) vision: Option<Arc<ModelVision>>,
 }
 
 impl ModelText {
@@ -29,7 +32,7 @@ impl ModelText {
     pub(crate) fn empty() -> Self {
         let file = r#"{"model": {"type": "BPE", "vocab": {}, "merges": []}, "decoder": {"type": "ByteFallback"}}"#;
         let tokenizer = Tokenizer::from_json(file).expect("that is a valid file");
-        Self { tokenizer: Arc::new(tokenizer), format: None, eos_tokens: Vec::new(), pooling: None }
+        Self { tokenizer: Arc::new(tokenizer), format: None, eos_tokens: Vec::new(), pooling: None, vision: None }
     }
 
     /// Loads that of an embedding model or a reranker.
@@ -42,7 +45,13 @@ impl ModelText {
             TokenizerParts { source, tokenizer: &tokenizer, named_tokens },
             settings,
         )?;
-        Ok(Self { tokenizer: Arc::new(tokenizer), format: None, eos_tokens: Vec::new(), pooling: Some(pooling) })
+        Ok(Self {
+            tokenizer: Arc::new(tokenizer),
+            format: None,
+            eos_tokens: Vec::new(),
+            pooling: Some(pooling),
+            vision: None,
+        })
     }
 
     /// Loads that of a model which generates.
@@ -58,6 +67,9 @@ impl ModelText {
             tokenizer_source.tokenizer(forced_special)?;
         let tokenizer = Arc::new(tokenizer);
         eos_tokens.extend(named_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token.as_str()?)));
+
+        let vision = ModelVision::load(&files.path, &tokenizer, &named_tokens, settings)?;
+        declared_markers.extend(vision.iter().flat_map(ModelVision::markers));
 
         let harmony = if wants_harmony { harmony(&tokenizer, settings) } else { None };
         let format: Option<Box<dyn ChatFormat>> = if let Some(harmony) = harmony {
@@ -83,7 +95,7 @@ impl ModelText {
         }
         eos_tokens.sort_unstable();
         eos_tokens.dedup();
-        Ok(Self { tokenizer, format, eos_tokens, pooling: None })
+        Ok(Self { tokenizer, format, eos_tokens, pooling: None, vision: vision.map(Arc::new) })
     }
 }
 

@@ -79,6 +79,11 @@ impl Entry {
         self.pipeline().map(|pipeline| pipeline.limits().max_seq_len).or(stated).unwrap_or(0)
     }
 
+    /// Whether it takes images. Until it is loaded, this is only what its files and its settings say.
+    pub(crate) fn can_see(&self) -> bool {
+        self.pipeline().map_or(self.settings.engine.vision.is_some(), |pipeline| pipeline.can_see())
+    }
+
     /// `None` while it is not loaded.
     pub(super) fn lease(self: &Arc<Self>) -> Option<Lease> {
         self.touch();

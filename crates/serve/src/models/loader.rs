@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use hilt_executor::{Engine, EngineConfig, Executor, Footprint, Task};
+use serde_json::Map;
 use tokio::sync::watch;
 
 use super::budget::{Budget, Need};
@@ -11,6 +12,7 @@ use super::entry::{Entry, LoadedModel};
 use crate::backends::Backend;
 use crate::config::Settings;
 use crate::hub;
+use crate::images::ImageProcessor;
 use crate::lifecycle::Lifecycle;
 use crate::model::{ModelText, with_draft_model};
 use crate::pipeline::{Pipeline, SamplingDefaults, SharedResources};
@@ -64,7 +66,13 @@ impl Loader {
             let mut settings = with_draft_model(settings, &files)?;
             let task =
                 if loader.backend.can_pool() { Task::of(&files.path, settings.engine.task)? } else { Task::Generate };
-            settings.change_engine(|engine| engine.task = Some(task));
+            // The sizes of images do not depend on the tokenizer, which is not loaded yet.
+            let processor =
+                if task == Task::Generate { ImageProcessor::load(&files.path, &Map::new(), &settings)? } else { None };
+            settings.change_engine(|engine| {
+                engine.task = Some(task);
+                engine.vision = processor.as_ref().map(ImageProcessor::vision_config);
+            });
             let footprint = loader
                 .keeps_account
                 .then(|| Footprint::of(&files.path, loader.engine_config(&settings)))

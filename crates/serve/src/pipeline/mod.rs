@@ -5,6 +5,7 @@
 mod admission;
 mod choice;
 mod delta;
+mod images;
 mod job;
 mod logprob_budget;
 mod memory;
@@ -32,6 +33,7 @@ use hilt_protocol::{ApiError, ErrorKind};
 
 use self::admission::{Admission, at_most};
 pub use self::delta::{Delta, Finish, ReplyToken};
+use self::images::ImageResources;
 pub use self::job::{Job, Prompt, StopConditions};
 use self::memory::MemoryBudget;
 use self::pool::{Lane, TextPool};
@@ -43,8 +45,8 @@ use self::watchdog::Watchdog;
 use crate::config::Settings;
 use crate::grammar::Compiler;
 use crate::model::ModelText;
-use crate::telemetry::Telemetry;
 pub use crate::telemetry::usage::Usage;
+use crate::telemetry::{Caller, Telemetry};
 use crate::text::Vocabulary;
 use crate::transfer::Transceiver;
 
@@ -53,14 +55,16 @@ pub(crate) struct SharedResources {
     pool: Arc<TextPool>,
     probe_pool: Arc<TextPool>,
     memory: MemoryBudget,
+    images: Arc<ImageResources>,
 }
 
 impl SharedResources {
-    pub(crate) fn new(settings: &Settings) -> std::io::Result<Self> {
+    pub(crate) fn new(settings: &Settings) -> anyhow::Result<Self> {
         Ok(Self {
             pool: Arc::new(TextPool::new(settings.postprocess_workers)?),
             probe_pool: Arc::new(TextPool::new(NonZeroUsize::MIN)?),
             memory: MemoryBudget::new(settings.limits.max_buffered_bytes),
+            images: Arc::new(ImageResources::new(settings)?),
         })
     }
 }
@@ -77,6 +81,7 @@ pub struct Pipeline {
     pool: Arc<TextPool>,
     /// A worker for probes alone, so that none waits behind a long prompt.
     probe_pool: Arc<TextPool>,
+    image_resources: Arc<ImageResources>,
     watchdog: Watchdog,
     pub(crate) sampling_defaults: SamplingDefaults,
     pub(crate) telemetry: Arc<Telemetry>,
@@ -98,6 +103,10 @@ impl Pipeline {
         // The model cannot produce an EOS token beyond its vocabulary, and an executor would refuse requests that name
         // one.
         text.eos_tokens.retain(|&token| (token as usize) < limits.vocab_size);
+        let has_encoder = loaded.as_ref().is_some_and(|executor| executor.max_image_tokens().is_some());
+        if !has_encoder && text.vision.take().is_some() {
+            tracing::warn!("the executor has no vision encoder for this model, so it reads only text");
+        }
         let tokenizer = Arc::clone(&text.tokenizer);
         let compiler =
             Compiler::new(tokenizer, text.eos_tokens.clone(), limits.vocab_size, settings.limits.max_schema_bytes);
@@ -110,6 +119,7 @@ impl Pipeline {
             compiler: Arc::new(compiler),
             pool: Arc::clone(&shared.pool),
             probe_pool: Arc::clone(&shared.probe_pool),
+            image_resources: Arc::clone(&shared.images),
             watchdog: Watchdog::default(),
             sampling_defaults: SamplingDefaults::default(),
             telemetry,
@@ -126,8 +136,9 @@ impl Pipeline {
     }
 
     /// The token ids that a job with this prompt would be given.
-    pub async fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, ApiError> {
+    pub async fn tokenize(&self, mut prompt: Prompt) -> Result<Vec<u32>, ApiError> {
         self.admission.check_prompt(&prompt)?;
+        self.load_images(&mut prompt, false, &Caller::current()).await?;
         let text = Arc::clone(&self.text);
         let options =
             EncodeOptions { limits: self.admission.limits, bound: self.counting_limit(), truncate: None, echo: false };
@@ -184,6 +195,11 @@ impl Pipeline {
     /// Whether the model has a chat format.
     pub fn can_chat(&self) -> bool {
         self.text.format.is_some()
+    }
+
+    /// Whether the model takes images.
+    pub fn can_see(&self) -> bool {
+        self.text.vision.is_some()
     }
 
     /// The executor's limits.

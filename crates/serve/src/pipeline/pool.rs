@@ -20,6 +20,8 @@ pub(crate) enum Lane {
     Input,
     /// Work on a large request, which may take seconds.
     LargeInput,
+    /// Decoding and resizing an image.
+    Image,
 }
 
 impl Lane {
@@ -52,9 +54,9 @@ struct Shared {
 
 #[derive(Default)]
 struct Queues {
-    lanes: [VecDeque<Work>; 3],
+    lanes: [VecDeque<Work>; 4],
     /// How many more pieces of work may start in each lane.
-    room: [usize; 3],
+    room: [usize; 4],
     closed: bool,
 }
 
@@ -63,8 +65,8 @@ impl TextPool {
     /// holds up a stream.
     pub(crate) fn new(workers: NonZeroUsize) -> std::io::Result<Self> {
         let pool = Self(Arc::default());
-        let threads = 2 * workers.get() + 1;
-        pool.0.queues().room = [threads, workers.get(), workers.get()];
+        let threads = 3 * workers.get() + 1;
+        pool.0.queues().room = [threads, workers.get(), workers.get(), workers.get()];
         for index in 0..threads {
             let shared = Arc::clone(&pool.0);
             std::thread::Builder::new()

@@ -11,7 +11,7 @@ use super::choice::{Choice, ChoiceSettings};
 use super::logprob_budget::LogprobBudget;
 use super::plan::OutputPlan;
 use super::pool::Lane;
-use super::prompt::{Echo, EncodeOptions, EncodedPrompt, TokenLimit, estimate_bytes, refusal_error};
+use super::prompt::{Echo, EncodeOptions, EncodedPrompt, PromptImages, TokenLimit, estimate_bytes, refusal_error};
 use super::token_filter::TokenFilter;
 use super::transfer_role::TransferRole;
 use super::{Job, Pipeline, Reply, Usage};
@@ -24,6 +24,8 @@ struct PreparedPrompt {
     request: Request,
     plan: OutputPlan,
     echo: Option<Arc<Echo>>,
+    /// The request gets their pixels once all the prompts are known to be valid.
+    images: PromptImages,
 }
 
 impl Pipeline {
@@ -40,6 +42,10 @@ impl Pipeline {
         let choices_per_prompt = job.choices;
         let skip_control_tokens = job.skip_control_tokens;
 
+        let caller = job.caller.clone();
+        for prompt in &mut job.prompts {
+            self.load_images(prompt, false, &caller).await?;
+        }
         let lane = Lane::for_input(estimate_bytes(&job.prompts, Lane::MAX_INPUT_BYTES));
         let prepare = {
             let text = Arc::clone(&self.text);
@@ -50,6 +56,11 @@ impl Pipeline {
         };
         let mut prompts = pool.run(lane, prepare).await??;
         self.add_constraints(&mut prompts, filter).await?;
+        let max_image_tokens = executor.max_image_tokens().unwrap_or(0);
+        for prompt in &mut prompts {
+            let images = std::mem::take(&mut prompt.images);
+            prompt.request.images = self.make_pixels(images, max_image_tokens, &caller).await?;
+        }
         if let Some(role) = &mut transfer_role {
             tokio::select! {
                 () = role.prepare(&mut prompts[0].request) => {}
@@ -155,7 +166,7 @@ fn prepare_prompts(
             Some(plan) => plan.clone(),
             None => raw_plan.insert(OutputPlan::new(&job, &prompt, text)?).clone(),
         };
-        prepared.push(PreparedPrompt { request, plan, echo: prompt.echo });
+        prepared.push(PreparedPrompt { request, plan, echo: prompt.echo, images: prompt.images });
     }
     Ok(prepared)
 }

@@ -31,7 +31,9 @@ impl Pipeline {
             self.sampling_defaults.complete(requested, &mut job.sampling);
         }
         if job.truncates_history {
-            for prompt in std::mem::take(&mut job.prompts) {
+            for mut prompt in std::mem::take(&mut job.prompts) {
+                // Truncation counts the prompt many times, and its images are fetched only once.
+                self.load_images(&mut prompt, true, &job.caller).await?;
                 job.prompts.push(self.truncate_history(prompt, job.max_tokens).await?);
             }
         }

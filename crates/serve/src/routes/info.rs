@@ -83,6 +83,7 @@ fn openai_model(entry: &Entry) -> Model {
     Model {
         task,
         status,
+        input_modalities: entry.can_see().then(|| vec!["text", "image"]),
         id: entry.name.clone(),
         object: "model",
         created: Utc::now().timestamp(),

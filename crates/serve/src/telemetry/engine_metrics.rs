@@ -196,5 +196,6 @@ fn totals(status: &Status) -> Series<u64> {
             status.lower_tiers.failures,
         ),
         ("num_preemptions", "Times that a running request went back to the queue", status.preemptions),
+        ("encoded_images", "Images, or tiles of them, that the vision encoder computed", status.encoded_images),
     ]
 }

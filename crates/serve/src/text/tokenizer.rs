@@ -115,6 +115,11 @@ impl Tokenizer {
         self.token_id(token).filter(|&id| self.vocabulary.is_control(id))
     }
 
+    /// The same, if that is an added token.
+    pub(crate) fn added_token_id(&self, token: &str) -> Option<u32> {
+        self.inner.get_added_vocabulary().get_vocab().get(token).copied()
+    }
+
     pub(crate) fn control_tokens(&self) -> &Markers {
         &self.control_tokens
     }

@@ -77,7 +77,7 @@ impl Transceiver {
         let time_left = Duration::from_millis(ticket.expires_at.saturating_sub(now).max(0) as u64);
         // A template may print the date, so this can happen even with a correct router.
         if ticket.prompt != prompt_hash(request) {
-            return Err(("other_prompt", "it was for another prompt or salt".into()));
+            return Err(("other_prompt", "it was for another prompt, salt, adapter or image".into()));
         }
         if request.prompt_logprobs.is_some() {
             return Err(("scored", "it has no logprobs for the prompt".into()));

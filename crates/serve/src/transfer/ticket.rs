@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hilt_executor::{KvFormat, Request};
+use hilt_executor::{Adapter, KvFormat, Request};
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -27,9 +27,15 @@ pub(crate) struct Ticket {
     pub(crate) seed: u64,
 }
 
-/// The salt is part of it, since imported blocks join the prefix cache.
+/// It covers all that the KV depends on. The salt is part of it too, since imported blocks join the prefix cache.
 pub(crate) fn prompt_hash(request: &Request) -> String {
-    let mut digest = Sha256::new_with_prefix(serde_json::json!(request.cache_salt).to_string());
+    // A plain prompt has the hash that earlier releases give it, so that workers can be upgraded one by one.
+    let mut prefix = serde_json::json!(request.cache_salt);
+    if request.adapter.is_some() || !request.images.is_empty() {
+        let images = request.images.iter().map(|image| (&image.tokens, image.pixels.digest()));
+        prefix = serde_json::json!([prefix, request.adapter.as_ref().map(Adapter::digest), Vec::from_iter(images)]);
+    }
+    let mut digest = Sha256::new_with_prefix(prefix.to_string());
     for token in request.prompt.iter() {
         digest.update(token.to_le_bytes());
     }

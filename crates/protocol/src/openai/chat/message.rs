@@ -2,10 +2,12 @@
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::ApiError;
-use crate::conversation::{Message, Role};
+use crate::content::MixedContent;
+use crate::conversation::{Image, Message, Role};
 use crate::openai::tools::ChatToolCall;
 use crate::validate::{require, require_field};
 
@@ -50,25 +52,28 @@ pub enum ChatRole {
     Tool,
 }
 
-/// A message's text, whole or in parts.
+/// A message's text, or its parts.
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a string or a list of parts such as {\"type\": \"text\", \"text\": \"...\"}")]
 pub enum Content {
     /// Whole.
     Text(String),
-    /// In parts, which are joined with line breaks.
+    /// In parts. Texts that follow each other are joined with line breaks.
     Parts(Vec<ContentPart>),
 }
 
 /// A part of a message.
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct ContentPart {
-    /// `text`, or `refusal`. Images, audio and files are refused.
+    /// `text`, `refusal`, or `image_url` for a model that sees. Audio, video and files are refused.
     pub r#type: String,
     /// The text.
     pub text: Option<String>,
     /// The same, in a `refusal`.
     pub refusal: Option<String>,
+    /// The image: its `url`, which may be a `data:` URL, and perhaps `detail: "low"`.
+    #[schema(value_type = Option<Object>)]
+    pub image_url: Option<Value>,
 }
 
 impl ChatMessage {
@@ -84,13 +89,13 @@ impl ChatMessage {
         require(&path("function_call"), self.function_call.is_none(), "use `tool_calls` instead")?;
         require(&path("audio"), self.audio.is_none(), "audio is not supported, only text")?;
         let mut content = match self.content {
-            Some(content) => content.into_text(&path("content"))?,
-            None if role == Role::Assistant => String::new(),
+            Some(content) => content.join(&path("content"))?,
+            None if role == Role::Assistant => MixedContent::default(),
             None => return Err(ApiError::missing(&path("content"))),
         };
         if let Some(refusal) = self.refusal.filter(|refusal| !refusal.is_empty()) {
-            content += if content.is_empty() { "" } else { "\n" };
-            content += &refusal;
+            content.text += if content.text.is_empty() { "" } else { "\n" };
+            content.text += &refusal;
         }
         let tool_calls: Vec<_> = self.tool_calls.into_iter().flatten().map(Into::into).collect();
         require(
@@ -100,25 +105,33 @@ impl ChatMessage {
         )?;
         require_field(&path("tool_call_id"), self.tool_call_id.is_some() || role != Role::Tool)?;
         let reasoning = [self.reasoning, self.reasoning_content].into_iter().flatten().find(|text| !text.is_empty());
-        Ok(Message { role, content, name: self.name, reasoning, tool_calls, tool_call_id: self.tool_call_id })
+        let message = Message::with_images(role, content);
+        Ok(Message { name: self.name, reasoning, tool_calls, tool_call_id: self.tool_call_id, ..message })
     }
 }
 
 impl Content {
-    fn into_text(self, path: &str) -> Result<String, ApiError> {
+    fn join(self, path: &str) -> Result<MixedContent, ApiError> {
         let parts = match self {
-            Self::Text(text) => return Ok(text),
+            Self::Text(text) => return Ok(text.into()),
             Self::Parts(parts) => parts,
         };
-        let texts = parts.into_iter().enumerate().map(|(index, part)| match part.r#type.as_str() {
+        let parts = parts.into_iter().enumerate().map(|(index, part)| part.read(&format!("{path}[{index}]")));
+        Ok(MixedContent::from_lines(parts.collect::<Result<Vec<_>, _>>()?))
+    }
+}
+
+impl ContentPart {
+    fn read(self, path: &str) -> Result<MixedContent, ApiError> {
+        match self.r#type.as_str() {
             "text" | "refusal" => {
-                part.text.or(part.refusal).ok_or_else(|| ApiError::missing(&format!("{path}[{index}].text")))
+                self.text.or(self.refusal).map(Into::into).ok_or_else(|| ApiError::missing(&format!("{path}.text")))
             }
-            other => Err(ApiError::invalid(
-                &format!("{path}[{index}].type"),
-                format!("`{other}` parts are not supported, only text"),
-            )),
-        });
-        Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
+            "image_url" => Ok(Image::from_chat(&self.image_url.unwrap_or_default(), path).into()),
+            other => {
+                let cause = format!("`{other}` parts are not supported, only text, and `image_url` if the model sees");
+                Err(ApiError::invalid(&format!("{path}.type"), cause))
+            }
+        }
     }
 }

@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 use super::TextOptions;
 use super::tools::{Toolbox, full_name};
 use crate::ApiError;
-use crate::conversation::{ReasoningEffort, Role, Tool, ToolCall};
+use crate::content::{MixedContent, omission_note};
+use crate::conversation::{Image, ReasoningEffort, Role, Tool, ToolCall};
 use crate::json::read_at;
-use crate::turns::{Turns, omission_note};
+use crate::turns::Turns;
 use crate::validate::require;
 
 /// The type of the item that ends the stored input of a turn with `continue_final_message`. It is never listed.
@@ -85,7 +86,8 @@ impl ConversationBuilder {
     /// Adds the item at `path`. Those of hosted tools, and of kinds not yet invented, are skipped.
     pub(super) fn add(&mut self, item: &Value, path: &str) -> Result<(), ApiError> {
         let Self { turns, toolbox, .. } = self;
-        let text = |key: &str| text_of(&item[key], &format!("{path}.{key}"));
+        let content = |key: &str| read_content(&item[key], &format!("{path}.{key}"));
+        let text = |key: &str| content(key).map(|content| content.text);
         match read_at::<Kind>(path, item)?.r#type.as_deref().unwrap_or("message") {
             "message" => {
                 let role = match read_at::<Spoken>(path, item)?.role {
@@ -97,10 +99,10 @@ impl ConversationBuilder {
                 if item["content"].is_null() && role != Role::Assistant {
                     return Err(ApiError::missing(&format!("{path}.content")));
                 }
-                turns.add_text(role, &text("content")?);
+                turns.add_content(role, content("content")?);
             }
             CONTINUATION => turns.continue_last(),
-            "agent_message" => turns.add_text(Role::User, &text("content")?),
+            "agent_message" => turns.add_content(Role::User, content("content")?),
             "reasoning" => {
                 let whole = text("content")?;
                 turns.add_reasoning(&if whole.is_empty() { text("summary")? } else { whole });
@@ -116,7 +118,7 @@ impl ConversationBuilder {
             "function_call_output" | "custom_tool_call_output" => {
                 turns.add_result(
                     read_at::<Output>(path, item)?.call_id,
-                    text("output")?,
+                    content("output")?,
                     &format!("{path}.call_id"),
                 )?;
             }
@@ -147,23 +149,23 @@ impl ConversationBuilder {
     }
 }
 
-/// The text of a string, or of a list of parts.
-fn text_of(content: &Value, path: &str) -> Result<String, ApiError> {
+/// Reads a string, or a list of parts.
+fn read_content(content: &Value, path: &str) -> Result<MixedContent, ApiError> {
     let parts: Vec<Part> = match content {
-        Value::Null => return Ok(String::new()),
-        Value::String(text) => return Ok(text.clone()),
+        Value::Null => return Ok(MixedContent::default()),
+        Value::String(text) => return Ok(text.clone().into()),
         Value::Array(_) => read_at(path, content)?,
         _ => return Err(ApiError::invalid(path, "expected a string or a list of parts")),
     };
-    let texts =
+    let parts =
         parts.into_iter().enumerate().map(|(index, part)| match (part.r#type.as_str(), part.text.or(part.refusal)) {
-            ("input_image", _) => Ok(omission_note("An image")),
-            ("input_audio", _) => Ok(omission_note("Audio")),
-            (_, Some(text)) => Ok(text),
+            ("input_image", _) => Ok(Image::from_responses(&content[index], &format!("{path}[{index}]")).into()),
+            ("input_audio", _) => Ok(omission_note("Audio").into()),
+            (_, Some(text)) => Ok(text.into()),
             (kind, None) if kind.ends_with("text") => Err(ApiError::missing(&format!("{path}[{index}].text"))),
-            _ => Ok(omission_note("A file")),
+            _ => Ok(omission_note("A file").into()),
         });
-    Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
+    Ok(MixedContent::from_lines(parts.collect::<Result<Vec<_>, _>>()?))
 }
 
 /// Fills in what a valid input item may leave out, but has when it is listed.

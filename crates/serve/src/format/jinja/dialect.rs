@@ -6,6 +6,8 @@ use crate::format::markup::CallSyntax;
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Dialect {
     pub(super) has_system_role: bool,
+    /// Whether it drops a message's text unless that is in a list of parts, as SmolVLM's first template does.
+    pub(super) wants_parts: bool,
     /// Whether it refuses or drops system turns when there are several.
     pub(super) wants_one_system_turn: bool,
     pub(super) has_developer_role: bool,

@@ -49,6 +49,14 @@ pub(super) fn write_markup(variables: &mut Map<String, Value>, dialect: Dialect)
     }
 }
 
+/// For a template that insists, makes each message's text a list of one part.
+pub(super) fn wrap_in_parts(variables: &mut Map<String, Value>, dialect: Dialect) {
+    let messages = variables.get_mut("messages").and_then(Value::as_array_mut).filter(|_| dialect.wants_parts);
+    for message in messages.into_iter().flatten().filter(|message| message["content"].is_string()) {
+        message["content"] = json!([{"type": "text", "text": message["content"]}]);
+    }
+}
+
 /// Whether the message is the system's or the developer's.
 pub(super) fn instructs(message: &Message) -> bool {
     matches!(message.role, Role::System | Role::Developer)

@@ -4,6 +4,7 @@ mod call_ids;
 mod dialect;
 mod emulation;
 mod escaping;
+mod images;
 mod markers;
 mod messages;
 mod named;
@@ -27,6 +28,7 @@ use serde_json::{Map, Value, json};
 
 use self::dialect::Dialect;
 use self::escaping::{Escape, Escaper};
+use self::images::{PartsIn, TemplateImages};
 pub(crate) use self::pair::PairTemplate;
 use self::prefill::Tag;
 use self::probe::{PROBE_DESCRIPTION, Prober, probe_tool};
@@ -34,7 +36,7 @@ use self::template::Template;
 use self::tool_support::ToolSupport;
 use super::continuation::{self, Continuation};
 use super::markup::{CallSyntax, Markup, ThinkTags, Thinking};
-use super::{ChatFormat, MakeParser};
+use super::{ChatFormat, ImageSlots, MakeParser};
 use crate::config::Settings;
 use crate::grammar::GrammarBuilder;
 use crate::text::{ESCAPE, Markers, TextLimits, Tokenizer};
@@ -198,6 +200,7 @@ impl JinjaFormat {
         let instructions = messages.first().filter(|first| messages::instructs(first));
         let history: Vec<_> = instructions.cloned().into_iter().chain([Message::new(Role::User, "text")]).collect();
         let mut variables = self.variables(conversation, &history, &[probe_tool()], self.tool_support)?;
+        messages::wrap_in_parts(&mut variables, self.dialect);
         variables.extend(self.named_tokens.clone());
         let probed = self.template.render(&variables, limits.max_bytes, limits);
         Ok(probed.is_ok_and(|text| !text.contains(PROBE_DESCRIPTION)))
@@ -258,8 +261,13 @@ impl JinjaFormat {
     }
 
     /// The prompt's text, with the markers that the client wrote escaped.
-    fn text(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<String, ApiError> {
-        let render = |messages: &[Message]| self.render_messages(conversation, messages, limits);
+    fn text(
+        &self,
+        conversation: &Conversation,
+        images: Option<TemplateImages<'_>>,
+        limits: &TextLimits<'_>,
+    ) -> Result<String, ApiError> {
+        let render = |messages: &[Message]| self.render_messages(conversation, messages, images, limits);
         let messages = &conversation.messages;
         let tag = Tag::new();
         let up_to_end_of_text = || {
@@ -287,13 +295,14 @@ impl JinjaFormat {
         &self,
         conversation: &Conversation,
         messages: &[Message],
+        images: Option<TemplateImages<'_>>,
         limits: &TextLimits<'_>,
     ) -> Result<String, ApiError> {
         let messages = &messages::with_one_system_turn(messages, self.dialect);
         let render = |tool_support: ToolSupport| {
             limits.check_cancelled()?;
             let variables = self.variables(conversation, messages, &conversation.tools, tool_support)?;
-            self.render_escaped(variables, limits)
+            self.render_escaped(variables, images, limits)
         };
         let text = render(self.tool_support)?;
         if !self.has_dropped_tools(&text, conversation, messages, limits)? {
@@ -307,13 +316,22 @@ impl JinjaFormat {
     }
 
     /// Runs the template so that no string in `variables` can spell a marker.
-    fn render_escaped(&self, variables: Map<String, Value>, limits: &TextLimits<'_>) -> Result<String, ApiError> {
+    fn render_escaped(
+        &self,
+        variables: Map<String, Value>,
+        images: Option<TemplateImages<'_>>,
+        limits: &TextLimits<'_>,
+    ) -> Result<String, ApiError> {
         let escaper = Escaper { markers: &self.markers, limits };
         let render = |mut variables: Map<String, Value>, escape: Escape, max_bytes: usize| {
             for value in variables.values_mut() {
                 escaper.escape_value(value, escape)?;
             }
             messages::write_markup(&mut variables, self.dialect);
+            if let Some(images) = images {
+                images.split_into_parts(&mut variables);
+            }
+            messages::wrap_in_parts(&mut variables, self.dialect);
             variables.extend(self.named_tokens.clone());
             self.template.render(&variables, max_bytes, limits)
         };
@@ -327,6 +345,15 @@ impl JinjaFormat {
         let guarded = render(variables, Markers::escape_all, limits.max_bytes.saturating_mul(1 + ESCAPE.len()))?;
         Ok(if self.markers.spelled_in(&text).eq(self.markers.spelled_in(&guarded)) { text } else { guarded })
     }
+
+    fn tokenize(&self, text: &str, tools: &[Tool], limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError> {
+        if self.syntax.is_some() && !tools.is_empty() && !tool_search::names_every_tool(text, tools) {
+            return Err(tools_left_out());
+        }
+        let mut ids = Vec::new();
+        self.tokenizer.encode_into(text, &self.markers, limits, &mut ids)?;
+        Ok(ids)
+    }
 }
 
 fn tools_left_out() -> ApiError {
@@ -335,14 +362,22 @@ fn tools_left_out() -> ApiError {
 
 impl ChatFormat for JinjaFormat {
     fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError> {
-        let text = self.text(conversation, limits)?;
-        let tools = &conversation.tools;
-        if self.syntax.is_some() && !tools.is_empty() && !tool_search::names_every_tool(&text, tools) {
-            return Err(tools_left_out());
-        }
-        let mut ids = Vec::new();
-        self.tokenizer.encode_into(&text, &self.markers, limits, &mut ids)?;
-        Ok(ids)
+        self.tokenize(&self.text(conversation, None, limits)?, &conversation.tools, limits)
+    }
+
+    fn render_with_images(
+        &self,
+        conversation: &Conversation,
+        slots: &ImageSlots<'_>,
+        limits: &TextLimits<'_>,
+    ) -> Result<(Vec<u32>, Vec<usize>), ApiError> {
+        let render = |parts_in: PartsIn| {
+            let text = self.text(conversation, Some(TemplateImages { slots, parts_in }), limits)?;
+            images::write_out(&text, slots)
+        };
+        let (text, order) =
+            render(PartsIn::AllRoles).or_else(|_| render(PartsIn::UserTurns)).or_else(|_| render(PartsIn::NoRole))?;
+        Ok((self.tokenize(&text, &conversation.tools, limits)?, order))
     }
 
     fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser {

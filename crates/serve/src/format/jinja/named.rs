@@ -7,7 +7,7 @@ use hilt_protocol::conversation::Conversation;
 
 use super::JinjaFormat;
 use super::tool_support::ToolSupport;
-use crate::format::{ChatFormat, MakeParser};
+use crate::format::{ChatFormat, ImageSlots, MakeParser};
 use crate::grammar::GrammarBuilder;
 use crate::text::TextLimits;
 
@@ -20,14 +20,27 @@ impl NamedTemplates {
     fn pick(&self, conversation: &Conversation) -> &JinjaFormat {
         self.default.as_ref().filter(|_| conversation.tools.is_empty()).unwrap_or(&self.tool_use)
     }
+
+    fn pick_for_prompt(&self, conversation: &Conversation) -> Result<&JinjaFormat, ApiError> {
+        if self.default.is_none() && conversation.tools.is_empty() {
+            return Err(ApiError::invalid("tools", "this model has only a `tool_use` chat template, which needs some"));
+        }
+        Ok(self.pick(conversation))
+    }
 }
 
 impl ChatFormat for NamedTemplates {
     fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError> {
-        if self.default.is_none() && conversation.tools.is_empty() {
-            return Err(ApiError::invalid("tools", "this model has only a `tool_use` chat template, which needs some"));
-        }
-        self.pick(conversation).render(conversation, limits)
+        self.pick_for_prompt(conversation)?.render(conversation, limits)
+    }
+
+    fn render_with_images(
+        &self,
+        conversation: &Conversation,
+        slots: &ImageSlots<'_>,
+        limits: &TextLimits<'_>,
+    ) -> Result<(Vec<u32>, Vec<usize>), ApiError> {
+        self.pick_for_prompt(conversation)?.render_with_images(conversation, slots, limits)
     }
 
     fn parser(&self, conversation: &Conversation, prompt: &[u32]) -> MakeParser {

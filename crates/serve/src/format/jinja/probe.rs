@@ -33,6 +33,7 @@ impl Prober<'_> {
         variables.insert("add_generation_prompt".into(), true.into());
         variables.extend(messages::variables(history, tools, dialect));
         messages::write_markup(&mut variables, dialect);
+        messages::wrap_in_parts(&mut variables, dialect);
         let limits = &TextLimits::NONE;
         self.template.render(&variables, limits.max_bytes, limits).unwrap_or_default()
     }
@@ -61,17 +62,22 @@ impl Prober<'_> {
 
         let first_turn = |dialect: Dialect| render(dialect, std::slice::from_ref(&user), &tools);
         let is_for_phi = source.contains(system_tools::MARKER);
+        let keeps_text = |wants_parts: bool| {
+            render(Dialect { wants_parts, ..Dialect::default() }, std::slice::from_ref(&user), &[])
+                .contains("PROBE_USER")
+        };
+        let basic = Dialect { wants_parts: !keeps_text(false) && keeps_text(true), ..Dialect::default() };
         let places_for_tools = [
-            Dialect::default(),
-            Dialect { wants_xml_tools: true, ..Dialect::default() },
+            basic,
+            Dialect { wants_xml_tools: true, ..basic },
             Dialect {
                 wants_system_tools: is_for_phi,
                 calls_in_text: is_for_phi.then_some(&CallSyntax::PHI4_MINI),
-                ..Dialect::default()
+                ..basic
             },
         ];
         let plain = places_for_tools.into_iter().find(|&dialect| first_turn(dialect).contains(PROBE_NAME));
-        let plain = plain.unwrap_or_default();
+        let plain = plain.unwrap_or(basic);
         let takes_reply = |text: &str| {
             let history = [user.clone(), Message::new(Role::Assistant, text), user.clone()];
             !render(plain, &history, &[]).is_empty()

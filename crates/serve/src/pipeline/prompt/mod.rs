@@ -1,5 +1,6 @@
 //! From a job's prompt to token ids. This runs on the text workers.
 
+mod images;
 mod size;
 mod tool_results;
 
@@ -10,9 +11,12 @@ use hilt_protocol::ApiError;
 use hilt_protocol::conversation::{Conversation, Role};
 use hilt_protocol::json::Shape;
 
+pub(super) use self::images::PromptImages;
 pub(super) use self::size::estimate_bytes;
 use super::{Prompt, pool};
 use crate::config::LimitSettings;
+use crate::format::ImageSlots;
+use crate::images::PlannedImage;
 use crate::model::ModelText;
 use crate::text::{Detokenizer, TextLimits, Vocabulary};
 
@@ -42,6 +46,7 @@ pub(super) struct EncodedPrompt {
     /// What it was rendered from.
     pub(super) conversation: Option<Conversation>,
     pub(super) echo: Option<Arc<Echo>>,
+    pub(super) images: PromptImages,
 }
 
 /// A prompt as it is shown again.
@@ -65,21 +70,22 @@ impl ModelText {
         let is_tokenized_here = matches!(prompt, Prompt::Chat { .. } | Prompt::Text { .. });
         let mut text = None;
         let mut source = None;
+        let mut images = PromptImages::default();
         let (mut tokens, add_special_tokens) = match prompt {
-            Prompt::Chat { mut conversation, add_special_tokens } => {
-                let no_template =
-                    || ApiError::invalid("messages", "this model has no chat template; use /v1/completions");
-                let format = self.format.as_ref().ok_or_else(no_template)?;
-                check_continuation(&mut conversation)?;
-                if conversation.messages.is_empty() {
-                    return Err(refusal_error(Refusal::EmptyPrompt, true));
-                }
-                check_arguments(&conversation, options.limits.max_json_values)?;
-                conversation.messages = tool_results::in_call_order(conversation.messages);
-                (format.render(source.insert(conversation), &limits)?, add_special_tokens)
+            Prompt::Chat { conversation, add_special_tokens } => {
+                let tokens;
+                (tokens, images) = self.render(source.insert(conversation), &options.limits, &limits)?;
+                (tokens, add_special_tokens)
             }
             Prompt::Rendered { mut conversation, tokens } => {
                 check_continuation(&mut conversation)?;
+                // A router sends the messages again, beside the tokens that a context worker made of them.
+                if conversation.images().next().is_some() {
+                    conversation.messages = tool_results::in_call_order(conversation.messages);
+                }
+                let planned = self.plan_images(&conversation)?;
+                let order = 0..planned.len();
+                images = PromptImages::new(planned, order);
                 source = Some(conversation);
                 (tokens, false)
             }
@@ -91,10 +97,11 @@ impl ModelText {
             }
             Prompt::Tokens(tokens) => (tokens, false),
         };
+        let count = tokens.len() + if is_tokenized_here { images.added_tokens() } else { 0 };
         match options.bound {
-            _ if tokens.len() <= max_tokens => {}
+            _ if count <= max_tokens => {}
             TokenLimit::Context(limit) if is_tokenized_here => {
-                return Err(context_length_error(is_chat, limit, TokenCount::AtLeast(tokens.len())));
+                return Err(context_length_error(is_chat, limit, TokenCount::AtLeast(count)));
             }
             // The executor's own check has their exact count.
             TokenLimit::Context(_) => {}
@@ -104,13 +111,52 @@ impl ModelText {
             }
         }
         let mut added = if add_special_tokens { self.tokenizer.add_special_tokens(&mut tokens) } else { 0 };
+        if let Some(vision) = self.vision.as_ref().filter(|_| !images.tiles.is_empty()) {
+            if is_tokenized_here {
+                tokens = images.expand(&tokens, vision.placeholder);
+            }
+            images.locate(&tokens, vision.placeholder)?;
+        }
         if let Some(excess @ 1..) = options.truncate.map(|keep| tokens.len().saturating_sub(keep)) {
-            tokens.drain(..excess);
+            tokens.drain(..images.drop_leading(excess));
             text = None;
             added = 0;
         }
         let echo = options.echo.then(|| Arc::new(Echo::new(self.tokenizer.vocabulary(), &tokens, added, text)));
-        Ok(EncodedPrompt { tokens: tokens.into(), conversation: source, echo })
+        Ok(EncodedPrompt { tokens: tokens.into(), conversation: source, echo, images })
+    }
+
+    /// The tokens of a conversation, with one placeholder for each tile of its images.
+    fn render(
+        &self,
+        conversation: &mut Conversation,
+        settings: &LimitSettings,
+        limits: &TextLimits<'_>,
+    ) -> Result<(Vec<u32>, PromptImages), ApiError> {
+        let no_template = || ApiError::invalid("messages", "this model has no chat template; use /v1/completions");
+        let format = self.format.as_ref().ok_or_else(no_template)?;
+        check_continuation(conversation)?;
+        if conversation.messages.is_empty() {
+            return Err(refusal_error(Refusal::EmptyPrompt, true));
+        }
+        check_arguments(conversation, settings.max_json_values)?;
+        conversation.messages = tool_results::in_call_order(std::mem::take(&mut conversation.messages));
+
+        let planned = self.plan_images(conversation)?;
+        let Some(vision) = self.vision.as_ref().filter(|_| !planned.is_empty()) else {
+            return Ok((format.render(conversation, limits)?, PromptImages::default()));
+        };
+        let slots = ImageSlots::new(conversation, &planned, &vision.tokens)?;
+        let (tokens, order) = format.render_with_images(conversation, &slots, limits)?;
+        Ok((tokens, PromptImages::new(planned, order)))
+    }
+
+    /// The images that the model will see.
+    fn plan_images(&self, conversation: &Conversation) -> Result<Vec<PlannedImage>, ApiError> {
+        match &self.vision {
+            Some(vision) if conversation.images().next().is_some() => vision.processor.plan(conversation),
+            _ => images::check_may_be_left_out(conversation).map(|()| Vec::new()),
+        }
     }
 }
 
@@ -167,6 +213,7 @@ pub(super) fn refusal_error(refusal: Refusal, is_chat: bool) -> ApiError {
         }
         Refusal::UnknownToken { field, .. } => ApiError::invalid(field, refusal),
         Refusal::OutOfRange { field, rule } => ApiError::invalid(field, rule),
+        Refusal::UnfitImage(_) => ApiError::invalid("messages", refusal),
         Refusal::WrongTask(_) => ApiError::invalid("model", refusal),
         _ => ApiError::internal(refusal.to_string()),
     }

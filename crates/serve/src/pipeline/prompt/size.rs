@@ -7,6 +7,8 @@ use crate::pipeline::Prompt;
 /// What a message or a JSON value costs a template beyond its text, as so many bytes of text.
 const BYTES_PER_MESSAGE: usize = 256;
 const BYTES_PER_VALUE: usize = 16;
+/// Only its header is read here.
+const BYTES_PER_IMAGE: usize = 4 << 10;
 
 /// About how many bytes of text the prompts come to. It stops counting soon after `enough`, so it is always quick.
 pub(crate) fn estimate_bytes(prompts: &[Prompt], enough: usize) -> usize {
@@ -40,6 +42,7 @@ impl ByteCounter {
             self.add(
                 [&message.name, &message.reasoning, &message.tool_call_id].into_iter().flatten().map(String::len).sum(),
             )?;
+            self.add(BYTES_PER_IMAGE * message.images.len())?;
             for call in &message.tool_calls {
                 self.add(BYTES_PER_MESSAGE + call.id.len() + call.name.len() + call.arguments.len())?;
             }

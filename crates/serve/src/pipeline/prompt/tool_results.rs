@@ -77,7 +77,10 @@ pub(super) fn in_call_order(messages: Vec<Message>) -> Vec<Message> {
         }
         exchange.has_results = true;
         match &mut exchange.results[index.call] {
-            Some(first) => first.content.extend(["\n", &message.content]),
+            Some(first) => {
+                first.content.push('\n');
+                first.push_content_of(message);
+            }
             empty => {
                 message.name = Some(others[*turn].tool_calls[index.call].name.clone());
                 *empty = Some(message);
