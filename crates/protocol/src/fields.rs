@@ -26,13 +26,13 @@ const ONE: Neutral = &["1"];
 type Refusal = (&'static str, Neutral, &'static str);
 
 const BEAM_SEARCH: &str = "beam search is not supported";
-const LORA: &str = "LoRA adapters are not supported";
+const LORA: &str = "name the LoRA adapter in `model`, or in `lora_request`";
 const SAMPLER: &str = "this sampler is not supported; use `temperature`, `top_k`, `top_p`, `min_p` or a penalty";
 const OUTPUT: &str = "this output is not supported";
 
 /// Ways to generate that Hilt lacks. Every reader of `GenerationOptions` refuses them, a plugin's route too.
 const UNSUPPORTED_SAMPLING: &[Refusal] = &[
-    ("lora_request lora_path lora lora_task_id lora_weights lora_config", NONE, LORA),
+    ("lora_path lora lora_task_id lora_weights lora_config", NONE, LORA),
     ("use_beam_search early_stopping beam_search_diversity_rate", ZERO, BEAM_SEARCH),
     ("beam_width num_beams", ONE, BEAM_SEARCH),
     ("length_penalty len_penalty", &["0", "1"], "it ranks beams, and beam search is not supported"),

@@ -18,6 +18,7 @@ mod images;
 mod lifecycle;
 mod listener;
 mod logging;
+mod lora;
 mod middleware;
 mod model;
 mod models;

@@ -34,7 +34,7 @@ pub struct AppState {
 
 impl AppState {
     /// The state of the model that generates for a request with this `model` field. It loads that model if need be, and keeps it
-    /// loaded for as long as the state is held.
+    /// loaded for as long as the state is held. If the field names a LoRA adapter, the state's pipeline runs with that.
     pub async fn for_model(&self, model: Option<&str>) -> Result<Arc<Self>, ApiError> {
         self.for_purpose(model, Purpose::Generation).await
     }
@@ -45,7 +45,7 @@ impl AppState {
         Caller::current().set_telemetry(Arc::clone(&lease.pipeline.telemetry));
         Ok(Arc::new(Self {
             pipeline: lease.pipeline.clone(),
-            model_name: lease.entry.name.clone(),
+            model_name: lease.pipeline.adapter.as_ref().map_or(&lease.entry.name, |adapter| &adapter.name).clone(),
             settings: lease.entry.settings.clone(),
             openapi: Arc::clone(&self.openapi),
             store: Arc::clone(&self.store),

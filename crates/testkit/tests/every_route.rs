@@ -53,9 +53,11 @@ fn not_generating() -> Vec<Row> {
 }
 
 /// These act on what an id names, or need another kind of model or key, and have tests of their own.
-const TESTED_APART: [(&str, &str); 16] = [
+const TESTED_APART: [(&str, &str); 18] = [
     ("/admin/models/load", "POST"),
     ("/admin/models/unload", "POST"),
+    ("/v1/load_lora_adapter", "POST"),
+    ("/v1/unload_lora_adapter", "POST"),
     ("/embed", "POST"),
     ("/v1/embeddings", "POST"),
     ("/v1/rerank", "POST"),

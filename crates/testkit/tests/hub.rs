@@ -446,6 +446,42 @@ fn a_shard_that_holds_only_a_vision_encoder_is_neither_downloaded_nor_missed() {
 }
 
 #[test]
+fn a_model_that_sees_comes_with_its_processor_and_its_encoders_shard_unless_images_are_off() {
+    let user = User::new();
+    let mut files = files_in(&hilt_testkit::tiny_model("vision/gemma3"));
+    let weights = files.remove("model.safetensors").unwrap();
+    let weight_map = serde_json::json!({
+        "language_model.model.norm.weight": "text.safetensors",
+        "vision_tower.vision_model.post_layernorm.weight": "vision.safetensors",
+    });
+    files.extend([
+        ("model.safetensors.index.json".into(), serde_json::json!({"weight_map": weight_map}).to_string().into()),
+        ("text.safetensors".into(), weights.clone()),
+        ("vision.safetensors".into(), weights),
+    ]);
+    user.hub.state().files = files;
+    let for_images = ["processor_config.json", "vision.safetensors"];
+
+    launch(&mut user.command(&["org/model", "--limit-mm-per-prompt", "image=0"])).unwrap();
+    assert!(for_images.iter().all(|file| !user.cached(file).exists()));
+    let log = launch(user.command(&["org/model"]).envs([OFFLINE])).unwrap().log();
+    assert!(log.contains("has no image processor"), "{log}");
+    user.start(&[]).unwrap();
+    assert!(for_images.iter().all(|file| user.has_true_copy(file)));
+}
+
+#[test]
+fn an_adapter_comes_with_only_its_two_files_and_then_starts_offline() {
+    let user = User::new();
+    user.hub.state().files = files_in(&hilt_testkit::tiny_model("adapters/q_v"));
+    for variables in [&[][..], &[OFFLINE]] {
+        launch(user.command(&["--lora-modules", "sql=org/model"]).envs(variables.iter().copied())).unwrap();
+    }
+    let downloads: Vec<_> = user.hub.take_downloads().into_iter().map(|(file, _)| file).collect();
+    assert_eq!(downloads, ["adapter_config.json", "adapter_model.safetensors"]);
+}
+
+#[test]
 fn an_embedding_model_comes_with_its_modules_and_then_starts_offline() {
     let user = User::new();
     user.hub.state().files = files_in(&hilt_testkit::tiny_model("pooling/bert_dense"));

@@ -14,11 +14,12 @@ const ORDER: &[&str] = &[
     "logging",
     "lifecycle",
     "listener",
-    // The model: its files, constraints on its output, its chat format, and the loading of all these.
+    // The model: its files, constraints on its output, its chat format, the loading of all these, and its adapters.
     "hub",
     "grammar",
     "format",
     "model",
+    "lora",
     // These only record.
     "telemetry",
     "store",

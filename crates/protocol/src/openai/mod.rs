@@ -8,6 +8,8 @@ pub(crate) mod conversation_options;
 mod format;
 #[doc(hidden)]
 pub mod handoff;
+#[doc(hidden)]
+pub mod lora;
 mod options;
 mod reply;
 #[doc(hidden)]

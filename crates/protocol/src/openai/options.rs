@@ -6,6 +6,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::handoff::{DisaggregatedParams, Handoff, HandoffField, KvTransferParams, RequestType};
+use super::lora::LoraRequest;
 use super::{FormatSpec, RequestedFormat};
 use crate::fields::refuse_unsupported_sampling;
 use crate::json::{Body, FromBody};
@@ -20,8 +21,12 @@ const MAX_SALT_BYTES: usize = 1024;
 #[derive(Debug, Default, Deserialize, ToSchema)]
 #[non_exhaustive]
 pub struct GenerationOptions {
-    /// The served model to use. Any other name means the first that generates, unless the server's names are strict.
+    /// The served model or LoRA adapter to use. Any other name means the first model that generates, unless the server's names
+    /// are strict or it serves adapters by name.
     pub model: Option<String>,
+    /// The LoRA adapter to use, as trtllm-serve names it.
+    #[doc(hidden)]
+    pub lora_request: Option<LoraRequest>,
     /// The most tokens to generate for each choice. Default, and at most, the rest of the context.
     pub max_tokens: Option<usize>,
     /// No stop condition applies before this many tokens.
@@ -145,6 +150,7 @@ impl FromBody for GenerationOptions {
         refuse_unsupported_sampling(body)?;
         let mut options: Self = body.read()?;
         options.read_other_spellings(body)?;
+        options.lora_request.take_if(|_| !body.asks_for_more_than("lora_request", &[]));
         options.format = RequestedFormat::read(options.response_format.take(), body)?;
         options.spellings.extend(options.format.as_ref().map(|format| ("response_format", format.param)));
         options.validate().map_err(|error| error.respelled(&options.spellings))?;
@@ -177,6 +183,7 @@ impl GenerationOptions {
         self.validate_sampling()?;
         self.validate_reply()?;
         self.validate_lengths()?;
+        self.lora_request.as_ref().map_or(Ok(()), LoraRequest::validate)?;
         self.validate_handoff()
     }
 

@@ -101,7 +101,7 @@ pub struct ModelList {
     pub data: Vec<Model>,
 }
 
-/// A served model.
+/// A served model, or a LoRA adapter.
 #[derive(Debug, Serialize, ToSchema)]
 pub struct Model {
     /// Its name.
@@ -120,6 +120,9 @@ pub struct Model {
     /// `unloaded` for a model that loads at its next request, or `failed`. It is left out for a model that is ready.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<&'static str>,
+    /// For a LoRA adapter, the name of its base model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<String>,
     /// `text` and `image` for a model that sees. It is left out for one that reads only text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input_modalities: Option<Vec<&'static str>>,

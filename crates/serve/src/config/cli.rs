@@ -14,6 +14,7 @@ use serde_json::{Map, Value};
 use tracing::level_filters::LevelFilter;
 
 use super::images::{ModalityLimits, json_object};
+use super::lora::{LoraFlags, LoraModule};
 use super::spelling::{backend_name, named_like_its_flag, whole_number};
 
 /// An LLM inference server.
@@ -148,7 +149,7 @@ pub(crate) struct ServeFlags {
     /// Answer 404 to a request that names no served model. Without this, it goes to the first model that can serve its route
     #[arg(long, num_args = 0, default_missing_value = "true", alias = "strict_model_names", help_heading = "Models")]
     pub(super) strict_model_names: Option<bool>,
-    /// The key for the routes that load and unload models, which are off without one. HILT_ADMIN_KEY sets it too
+    /// The key for the routes that load and unload models and adapters, which are off without one. HILT_ADMIN_KEY sets it too
     #[arg(long, value_name = "KEY", alias = "admin_key", help_heading = "Models")]
     #[serde(skip)]
     pub(super) admin_key: Option<String>,
@@ -191,6 +192,22 @@ pub(crate) struct ServeFlags {
     /// The memory that keeps the vision encoder's outputs, for each model [default: 0.5]
     #[arg(long, value_name = "GIB", alias = "mm_encoder_cache_gb", help_heading = "Images")]
     pub(super) mm_encoder_cache_gb: Option<f64>,
+
+    /// Let models take LoRA adapters, which the admin key can then load. --lora-modules implies it
+    #[arg(long, num_args = 0, default_missing_value = "true", alias = "enable_lora", help_heading = "LoRA")]
+    pub(super) enable_lora: Option<bool>,
+    /// Adapters of the first model, each a folder or a hub id. A request picks one by giving its name as the model
+    #[arg(long, value_name = "NAME=PATH", num_args = 1.., alias = "lora_modules", help_heading = "LoRA")]
+    pub(super) lora_modules: Option<Vec<LoraModule>>,
+    /// The most adapters in one step. A request for another waits its turn [default: 8]
+    #[arg(long, value_name = "N", alias = "max_loras", help_heading = "LoRA", value_parser = whole_number::<NonZeroUsize>)]
+    pub(super) max_loras: Option<NonZeroUsize>,
+    /// The highest rank that an adapter may have [default: 64]
+    #[arg(long, value_name = "N", alias = "max_lora_rank", help_heading = "LoRA", value_parser = whole_number::<NonZeroUsize>)]
+    pub(super) max_lora_rank: Option<NonZeroUsize>,
+    /// The most adapters that are kept in memory. Others are read again when they are asked for [default: 64]
+    #[arg(long, value_name = "N", alias = "max_cpu_loras", help_heading = "LoRA", value_parser = whole_number::<NonZeroUsize>)]
+    pub(super) max_cpu_loras: Option<NonZeroUsize>,
 
     /// The executor to run the model on: auto, cpu or cuda [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
@@ -247,6 +264,11 @@ impl ServeFlags {
         Self { task: self.task.or(Some(TaskName::Embed)), ..self }
     }
 
+    pub(super) fn lora(&self) -> LoraFlags {
+        let Self { enable_lora, max_loras, max_lora_rank, max_cpu_loras, .. } = *self;
+        LoraFlags { enable_lora, lora_modules: self.lora_modules.clone(), max_loras, max_lora_rank, max_cpu_loras }
+    }
+
     /// Fills in the flags that were not given from the file's keys. It names every field, so that a new one cannot be
     /// forgotten.
     pub(super) fn or(self, file: Self) -> Self {
@@ -282,6 +304,11 @@ impl ServeFlags {
             mm_processor_kwargs: self.mm_processor_kwargs.or(file.mm_processor_kwargs),
             mm_processor_cache_gb: self.mm_processor_cache_gb.or(file.mm_processor_cache_gb),
             mm_encoder_cache_gb: self.mm_encoder_cache_gb.or(file.mm_encoder_cache_gb),
+            enable_lora: self.enable_lora.or(file.enable_lora),
+            lora_modules: self.lora_modules.or(file.lora_modules),
+            max_loras: self.max_loras.or(file.max_loras),
+            max_lora_rank: self.max_lora_rank.or(file.max_lora_rank),
+            max_cpu_loras: self.max_cpu_loras.or(file.max_cpu_loras),
             // These are not top-level keys of the file.
             more_models: self.more_models,
             admin_key: self.admin_key,

@@ -17,6 +17,7 @@ use super::graphs::MaxGraphBatch;
 use super::health::HealthConfig;
 use super::keys::KnownKeys;
 use super::limits::LimitsConfig;
+use super::lora::LoraSection;
 use super::scheduler::SchedulerConfig;
 use super::speculation::SpeculativeConfig;
 use super::store::StoreConfig;
@@ -44,6 +45,7 @@ pub(super) struct ConfigFile {
     pub(super) kv_cache_free_gpu_memory_fraction: Option<f64>,
     pub(super) scheduler_config: Option<SchedulerConfig>,
     pub(super) speculative_config: Option<SpeculativeConfig>,
+    pub(super) lora_config: Option<LoraSection>,
     #[serde(default)]
     pub(super) cuda_graph_config: MaxGraphBatch,
     pub(super) disable_overlap_scheduler: Option<bool>,

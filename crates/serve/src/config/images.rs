@@ -1,4 +1,4 @@
-//! `--limit-mm-per-prompt`, `--allowed-media-domains`, `--mm-processor-kwargs` and `--mm-processor-cache-gb`.
+//! `--limit-mm-per-prompt`, `--allowed-media-domains`, `--mm-processor-kwargs` and the sizes of the caches of images.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -94,6 +94,10 @@ impl MediaDomains {
             })
         };
         domains.iter().map(host).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Whether this URL may be fetched.

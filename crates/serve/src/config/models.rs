@@ -13,7 +13,7 @@ use super::settings::Settings;
 use super::speculation::SpeculativeConfig;
 use super::yaml;
 
-const OWN_KEYS: [&str; 10] = [
+const OWN_KEYS: [&str; 12] = [
     "model",
     "served_model_name",
     "task",
@@ -24,9 +24,11 @@ const OWN_KEYS: [&str; 10] = [
     "reasoning_parser",
     "speculative_config",
     "mm_processor_kwargs",
+    "lora_modules",
+    "lora_config",
 ];
 /// The other keys that a model may have. Those at the top are defaults for every model.
-const INHERITED_KEYS: [&str; 14] = [
+const INHERITED_KEYS: [&str; 18] = [
     "generation_config",
     "quantization",
     "max_batch_size",
@@ -41,6 +43,10 @@ const INHERITED_KEYS: [&str; 14] = [
     "limit_mm_per_prompt",
     "mm_processor_cache_gb",
     "mm_encoder_cache_gb",
+    "enable_lora",
+    "max_loras",
+    "max_lora_rank",
+    "max_cpu_loras",
 ];
 /// Only a model has this key.
 const ON_DEMAND: &str = "on_demand";
@@ -111,6 +117,7 @@ impl Settings {
             reasoning_parser: own.reasoning_parser,
             generation_config: own.generation_config,
             images: own.images,
+            lora: own.lora,
             is_kv_type_automatic: own.is_kv_type_automatic,
             engine: own.engine,
             gpu_engine: own.gpu_engine,
@@ -143,6 +150,7 @@ impl ServeFlags {
             tool_parser: None,
             reasoning_parser: None,
             mm_processor_kwargs: None,
+            lora_modules: None,
             ..self
         }
     }

@@ -19,6 +19,7 @@ use super::hardware::SharedHardware;
 use super::health::HealthSettings;
 use super::images::{ImageSettings, MediaDomains};
 use super::limits::LimitSettings;
+use super::lora::LoraSettings;
 use super::model_list::ModelList;
 use super::speculation::{Speculation, SpeculativeConfig};
 use super::store::StoreSettings;
@@ -57,6 +58,8 @@ pub struct Settings {
     pub(crate) images: ImageSettings,
     /// Where a request's images may be fetched from.
     pub(crate) media_domains: MediaDomains,
+    /// Set if the model takes LoRA adapters.
+    pub(crate) lora: Option<LoraSettings>,
     /// Whether it is loaded only at its first request, and unloaded when it is idle and its memory is needed.
     pub(crate) on_demand: bool,
     /// The other models to serve.
@@ -144,6 +147,7 @@ impl Settings {
             ("allowed_media_domains", flags.allowed_media_domains.is_some()),
             ("mm_processor_cache_gb", flags.mm_processor_cache_gb.is_some()),
             ("mm_encoder_cache_gb", flags.mm_encoder_cache_gb.is_some()),
+            ("max_cpu_loras", flags.max_cpu_loras.is_some()),
             ("store", flags.store.is_some()),
             (MEMORY_BUDGET, flags.memory_budget_gib.is_some()),
             (QUEUE_DELAY, flags.max_queue_delay.is_some()),
@@ -185,6 +189,7 @@ impl Settings {
         let queue_policy = file.scheduler_config.unwrap_or_default().policy()?;
         let speculation = file.speculative_config.map_or(Ok(Speculation::default()), SpeculativeConfig::speculation)?;
         let step_time = flags.step_time_s.map(|given| positive_seconds(STEP_TIME, given)).transpose()?;
+        let lora = LoraSettings::resolve(flags.lora(), file.lora_config.unwrap_or_default())?;
         let telemetry = TelemetrySettings {
             return_perf_metrics: file.return_perf_metrics.unwrap_or(false),
             perf_metrics_output_dir: file.perf_metrics_output_dir.filter(|folder| !folder.as_os_str().is_empty()),
@@ -279,6 +284,7 @@ impl Settings {
                 flags.mm_encoder_cache_gb,
             )?,
             media_domains: MediaDomains::resolve(&flags.allowed_media_domains.unwrap_or_default())?,
+            lora,
             host: flags.host.unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.unwrap_or(8000),
             access: AccessSettings::resolve(api_key, admin_key, &origins)?,

@@ -52,6 +52,7 @@ pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
         skip_reasoning: options.include_reasoning == Some(false),
         cache_salt: options.cache_salt.clone(),
         priority: options.priority.unwrap_or(job.priority),
+        lora_request: options.lora_request.clone(),
         handoff: options.handoff(),
         spellings: options.spellings.clone(),
         ..job

@@ -32,9 +32,31 @@ pub(super) async fn fetch(
     needed: NeededFiles,
     settings: &Settings,
 ) -> anyhow::Result<PathBuf> {
-    fetch_any_format(model, revision.unwrap_or("main"), needed, settings)
-        .await
-        .with_context(|| format!("could not get {}, which is not a local folder, from the hub", model.id))
+    fetch_any_format(model, revision.unwrap_or("main"), needed, settings).await.with_context(|| not_fetched(model.id))
+}
+
+/// Gives the snapshot folder of a LoRA adapter. Its repository may hold much else, such as a trainer's checkpoints.
+pub(super) async fn fetch_adapter(id: &str, settings: &Settings) -> anyhow::Result<PathBuf> {
+    let fetch = async {
+        let mut repository = open_repository(id, "main", settings)?;
+        repository.start_with("adapter_config.json").await?;
+        repository.required("adapter_model.safetensors").await?;
+        repository.mark_complete();
+        anyhow::Ok(repository.folder())
+    };
+    fetch.await.with_context(|| not_fetched(id))
+}
+
+fn not_fetched(id: &str) -> String {
+    format!("could not get {id}, which is not a local folder, from the hub")
+}
+
+fn open_repository(id: &str, revision: &str, settings: &Settings) -> anyhow::Result<Repository> {
+    let environment = &settings.environment;
+    let hub = HubEnvironment::read();
+    let cache = Cache::new(environment.hub_cache.as_ref().unwrap_or(&hub.cache), id);
+    let client = if environment.hub_offline { None } else { Some(Client::new(id, &hub)?) };
+    Repository::new(cache, client, revision)
 }
 
 async fn fetch_any_format(
@@ -43,14 +65,8 @@ async fn fetch_any_format(
     needed: NeededFiles,
     settings: &Settings,
 ) -> anyhow::Result<PathBuf> {
-    let environment = &settings.environment;
     let wants_images = settings.images.max_images > 0;
-    let hub = HubEnvironment::read();
-    let repository = || {
-        let cache = Cache::new(environment.hub_cache.as_ref().unwrap_or(&hub.cache), id);
-        let client = if environment.hub_offline { None } else { Some(Client::new(id, &hub)?) };
-        Repository::new(cache, client, revision)
-    };
+    let repository = || open_repository(id, revision, settings);
     if tag.is_some() {
         return GgufFiles::list(repository()?, tag).await?.fetch(needed).await;
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use hilt_executor::gguf::{is_gguf, split_names, strip_extension};
 
-use super::fetch::{HubModel, fetch};
+use super::fetch::{HubModel, fetch, fetch_adapter};
 use super::gguf_names::{gguf_models, has_safetensors};
 use super::needed::NeededFiles;
 use crate::config::Settings;
@@ -48,6 +48,17 @@ pub(crate) async fn locate(settings: &Settings, backend_default: Option<PathBuf>
         draft_path = Some(found);
     }
     Ok(ModelFiles { name: display_name(&source), path, tokenizer_path, draft_path })
+}
+
+/// The folder of a LoRA adapter, from its path or its hub id.
+pub(crate) async fn locate_adapter(source: &str, settings: &Settings) -> anyhow::Result<PathBuf> {
+    if Path::new(source).is_dir() {
+        return Ok(source.into());
+    }
+    match parse_hub_model(source) {
+        Some(HubModel { id, tag: None }) if !Path::new(source).exists() => fetch_adapter(id, settings).await,
+        _ => bail!("{source} is neither a folder nor a hub id; give the folder that holds adapter_config.json"),
+    }
 }
 
 fn display_name(source: &Path) -> String {

@@ -13,4 +13,4 @@ mod preview;
 mod repository;
 mod retry;
 
-pub(crate) use self::locate::{ModelFiles, locate};
+pub(crate) use self::locate::{ModelFiles, locate, locate_adapter};

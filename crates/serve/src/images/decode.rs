@@ -3,16 +3,18 @@
 use std::io::Cursor;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage};
 
 use super::layout::Size;
 
 /// One side is resized before the other, so a side that is much longer would take more memory than the pixels suggest.
 const MAX_SIDE: u32 = 32_768;
 /// RGBA with 16 bits in each channel.
-const MAX_BYTES_PER_PIXEL: u64 = 8;
-/// For a decoder's own buffers and the file's metadata.
-const SPARE_BYTES: u64 = 32 << 20;
+const MAX_BYTES_PER_PIXEL: usize = 8;
+/// A PNG's metadata is compressed, and is unpacked with its header. This keeps a small file from asking for much work.
+const METADATA_BYTES_PER_FILE_BYTE: usize = 4;
+/// For a decoder's own buffers.
+const SPARE_BYTES: usize = 2 << 20;
 
 /// Why a file cannot be used.
 pub(super) enum DecodeError {
@@ -45,6 +47,9 @@ pub(super) fn read_size(file: &[u8], max_pixels: usize) -> Result<Size, DecodeEr
 /// Of an animation, this gives the first frame.
 pub(super) fn decode(file: &[u8], max_pixels: usize) -> Result<RgbImage, DecodeError> {
     let mut decoder = open(file, max_pixels)?;
+    if is_truncated_jpeg(file) {
+        return Err(DecodeError::Invalid("the image is damaged (the JPEG file is cut short)".into()));
+    }
     let orientation = decoder.orientation()?;
     let mut picture = DynamicImage::from(on_white(DynamicImage::from_decoder(decoder)?));
     picture.apply_orientation(orientation);
@@ -54,10 +59,8 @@ pub(super) fn decode(file: &[u8], max_pixels: usize) -> Result<RgbImage, DecodeE
 /// The format is told by the file's first bytes, since clients often name the wrong one.
 fn open(file: &[u8], max_pixels: usize) -> Result<impl ImageDecoder, DecodeError> {
     let mut reader = ImageReader::with_format(Cursor::new(file), image::guess_format(file)?);
-    let mut limits = Limits::no_limits();
-    limits.max_alloc = Some(max_pixels as u64 * MAX_BYTES_PER_PIXEL + SPARE_BYTES);
-    reader.limits(limits);
-    let decoder = reader.into_decoder()?;
+    reader.limits(memory_limit(file.len() * METADATA_BYTES_PER_FILE_BYTE));
+    let mut decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();
     let size = Size { width, height };
     if size.pixels() > max_pixels {
@@ -67,7 +70,34 @@ fn open(file: &[u8], max_pixels: usize) -> Result<impl ImageDecoder, DecodeError
         let cause = format!("the image is {width} by {height} pixels, and each side must be from 1 to {MAX_SIDE}");
         return Err(DecodeError::Invalid(cause));
     }
+    // A GIF's frame may claim to be far larger than the picture.
+    decoder.set_limits(memory_limit(size.pixels() * MAX_BYTES_PER_PIXEL))?;
     Ok(decoder)
+}
+
+fn memory_limit(bytes: usize) -> Limits {
+    let mut limits = Limits::no_limits();
+    limits.max_alloc = Some((bytes + SPARE_BYTES) as u64);
+    limits
+}
+
+/// Whether a JPEG file lacks the marker that ends it. The decoder would fill the rest of the picture with grey, and report nothing.
+fn is_truncated_jpeg(file: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xDA;
+    const END_OF_IMAGE: [u8; 2] = [0xFF, 0xD9];
+    if image::guess_format(file).ok() != Some(ImageFormat::Jpeg) {
+        return false;
+    }
+    // The segments before the first scan are skipped, since one may hold a thumbnail with an end of its own.
+    let mut rest = &file[2..];
+    while let [0xFF, marker, high, low, ..] = *rest
+        && marker != START_OF_SCAN
+    {
+        let is_padding = marker == 0xFF;
+        let length = if is_padding { 1 } else { 2 + usize::from(u16::from_be_bytes([high, low])) };
+        rest = rest.get(length..).unwrap_or_default();
+    }
+    !rest.windows(2).any(|pair| pair == END_OF_IMAGE)
 }
 
 /// Transparent pixels are often black underneath, which would hide black text or lines on them.

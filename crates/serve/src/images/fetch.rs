@@ -13,7 +13,8 @@ const MAX_REDIRECTS: usize = 5;
 const NOT_ALLOWED: &str = "a host that this server's --allowed-media-domains does not name";
 
 pub(crate) struct Fetcher {
-    client: Client,
+    /// `None` if no host is allowed. Making one reads the system's certificates, which such a server need not have.
+    client: Option<Client>,
     domains: MediaDomains,
     limits: LimitSettings,
 }
@@ -25,18 +26,18 @@ impl Fetcher {
             if !domains.allows(attempt.url()) {
                 attempt.error(format!("it leads to {NOT_ALLOWED}"))
             } else if attempt.previous().len() > MAX_REDIRECTS {
-                attempt.error(format!("there are more than {MAX_REDIRECTS}"))
+                attempt.error(format!("there are more than {MAX_REDIRECTS} redirects"))
             } else {
                 attempt.follow()
             }
         };
-        let client = Client::builder()
+        let builder = Client::builder()
             .redirect(Policy::custom(check_redirect))
             .referer(false)
             .timeout(settings.limits.image_fetch_timeout)
             // Some hosts refuse a client that gives no name.
-            .user_agent(concat!("hilt/", env!("CARGO_PKG_VERSION")))
-            .build()?;
+            .user_agent(concat!("hilt/", env!("CARGO_PKG_VERSION")));
+        let client = (!settings.media_domains.is_empty()).then(|| builder.build()).transpose()?;
         Ok(Self { client, domains: settings.media_domains.clone(), limits: settings.limits })
     }
 
@@ -47,16 +48,18 @@ impl Fetcher {
         param: &str,
         reserve: impl Fn(usize) -> Result<(), ApiError>,
     ) -> Result<Arc<[u8]>, ApiError> {
-        if !self.domains.allows(&url) {
-            return Err(ApiError::invalid(
-                param,
-                format!("the image is on {NOT_ALLOWED}; send the image itself, in base64"),
-            ));
-        }
+        let Some(client) = self.client.as_ref().filter(|_| self.domains.allows(&url)) else {
+            let cause = format!("the image is on {NOT_ALLOWED}; send the image itself, in base64");
+            return Err(ApiError::invalid(param, cause));
+        };
         let failed = |error| self.explain(error, param);
-        let request =
-            self.client.get(url).header(header::ACCEPT, "image/png, image/jpeg, image/webp, image/gif, */*;q=0.1");
-        let mut response = request.send().await.and_then(|response| response.error_for_status()).map_err(failed)?;
+        let request = client.get(url).header(header::ACCEPT, "image/png, image/jpeg, image/webp, image/gif, */*;q=0.1");
+        let mut response = request.send().await.map_err(failed)?;
+        // A redirect to something other than a web address is not followed, and ends up here too.
+        if !response.status().is_success() {
+            let cause = format!("the image could not be fetched: its host answered {}", response.status());
+            return Err(ApiError::invalid(param, cause));
+        }
         check_bytes(response.content_length().unwrap_or(0) as usize, self.limits.max_image_bytes, param)?;
         let mut file = Vec::new();
         while let Some(piece) = response.chunk().await.map_err(failed)? {

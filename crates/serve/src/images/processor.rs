@@ -1,7 +1,7 @@
 //! One model's image processor, with the operator's settings and a cache.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use hilt_executor::model::LoadError;
 use hilt_executor::{Pixels, VisionConfig};
@@ -34,6 +34,8 @@ pub(crate) struct ImageProcessor {
 /// An image whose header has been read. Its tokens are known, and its pixels have not been touched.
 pub(crate) struct PlannedImage {
     file: Arc<[u8]>,
+    /// The file's SHA-256, once its tiles have been asked for.
+    digest: OnceLock<[u8; 32]>,
     size: Size,
     layout: Layout,
     /// Where the request has it.
@@ -120,7 +122,7 @@ impl ImageProcessor {
             let cause = "they give an image more tokens than this server's --mm-processor-kwargs do";
             return Err(ApiError::invalid(KWARGS, cause));
         }
-        Ok(PlannedImage { file, size, layout, param: param.clone() })
+        Ok(PlannedImage { file, digest: OnceLock::new(), size, layout, param: param.clone() })
     }
 
     /// The image's tiles, if they were made lately. This hashes its file.
@@ -131,6 +133,10 @@ impl ImageProcessor {
 
     /// Decodes and resizes an image. This may take a second, and memory for all its pixels.
     pub(crate) fn make_tiles(&self, image: &PlannedImage) -> Result<Tiles, ApiError> {
+        // The same image may have been ahead of it in the queue.
+        if let Some(tiles) = self.cached_tiles(image) {
+            return Ok(tiles);
+        }
         let picture = decode(&image.file, self.max_pixels).map_err(|error| self.explain(error, &image.param))?;
         let tiles = cut_tiles(picture, &image.layout, self.format)
             .map_err(|cause| ApiError::invalid(&image.param, format!("the image cannot be resized: {cause}")))?;
@@ -190,6 +196,6 @@ impl PlannedImage {
     }
 
     fn cache_key(&self) -> Key {
-        (Sha256::digest(&self.file).into(), self.layout.clone())
+        (*self.digest.get_or_init(|| Sha256::digest(&self.file).into()), self.layout.clone())
     }
 }

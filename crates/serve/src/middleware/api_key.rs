@@ -51,7 +51,7 @@ pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, 
     }
     // These routes have no other method, and the router says so.
     if is_admin(path) && !needs_admin_key && request.method() == Method::POST {
-        let cause = "the routes under /admin are off; start the server with --admin-key or HILT_ADMIN_KEY";
+        let cause = "the routes that load and unload are off; start the server with --admin-key or HILT_ADMIN_KEY";
         return refuse(request.uri(), ErrorKind::NotFound, cause.into());
     }
     next.run(request).await

@@ -29,5 +29,5 @@ pub(super) fn is_public(method: &Method, path: &str) -> bool {
 
 /// Whether the route needs the admin key, in place of the API key.
 pub(super) fn is_admin(path: &str) -> bool {
-    path.starts_with("/admin/models/")
+    path.starts_with("/admin/models/") || ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"].contains(&path)
 }

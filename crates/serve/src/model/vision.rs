@@ -6,7 +6,7 @@ use hilt_executor::model::LoadError;
 use serde_json::{Map, Value};
 
 use crate::config::Settings;
-use crate::images::{ImageProcessor, ImageTokens};
+use crate::images::{ImageProcessor, ImageTokens, PROCESSOR_FILES, has_vision_encoder};
 use crate::text::Tokenizer;
 
 pub(crate) struct ModelVision {
@@ -24,7 +24,13 @@ impl ModelVision {
         named_tokens: &Map<String, Value>,
         settings: &Settings,
     ) -> Result<Option<Self>, LoadError> {
-        let Some(processor) = ImageProcessor::load(folder, named_tokens, settings)? else { return Ok(None) };
+        let Some(processor) = ImageProcessor::load(folder, named_tokens, settings)? else {
+            if settings.images.max_images > 0 && has_vision_encoder(folder)? {
+                let files = PROCESSOR_FILES.join(" or ");
+                tracing::warn!("the model has no image processor in {files}, so it reads only text");
+            }
+            return Ok(None);
+        };
         let tokens = processor.tokens();
         // Only an added token can be kept out of a client's text.
         let id_of = |token: &String| {

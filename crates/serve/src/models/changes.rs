@@ -1,15 +1,14 @@
 //! Loading and unloading models while the server runs.
-//!
-//! Each change runs on a task of its own, so a client that leaves cannot leave it half done.
 
 use std::sync::Arc;
 
 use hilt_protocol::{ApiError, ErrorKind};
 
-use super::Models;
+use super::adapters::{check_adapter_names, check_base_models};
 use super::budget::in_mib;
 use super::choice::unknown_model;
 use super::entry::{Entry, Lease};
+use super::{Models, detached};
 use crate::config::Settings;
 
 impl Models {
@@ -51,6 +50,10 @@ impl Models {
                     format!("a model named `{}` is served already; unload it, or give another name", entry.name);
                 return Err(ApiError::invalid("served_model_name", cause));
             }
+            let others = models.entries();
+            check_adapter_names(&entry, &others)
+                .and_then(|()| check_base_models(&entry, &others))
+                .map_err(|cause| ApiError::new(ErrorKind::Invalid, cause))?;
             if entry.settings.on_demand {
                 models.check_fits(&entry, 0)?;
             } else {
@@ -157,12 +160,6 @@ impl Models {
         tracing::info!("loaded {}", entry.name);
         Ok(())
     }
-}
-
-async fn detached<T: Send + 'static>(
-    change: impl Future<Output = Result<T, ApiError>> + Send + 'static,
-) -> Result<T, ApiError> {
-    tokio::spawn(change).await.map_err(|cause| ApiError::internal(cause.to_string()))?
 }
 
 fn load_error(error: anyhow::Error) -> ApiError {

@@ -67,7 +67,7 @@ pub(super) fn unknown_model(name: &str, entries: &[Arc<Entry>]) -> ApiError {
 }
 
 fn listed(entries: &[Arc<Entry>]) -> String {
-    let names: Vec<_> = entries.iter().map(|entry| format!("`{}`", entry.name)).collect();
+    let names: Vec<_> = entries.iter().flat_map(|entry| entry.served_names()).map(|name| format!("`{name}`")).collect();
     if names.is_empty() { "no model".into() } else { names.join(", ") }
 }
 

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use super::budget::Reservation;
 use crate::config::Settings;
 use crate::hub::ModelFiles;
+use crate::lora::{AdapterSource, ServedAdapters};
 use crate::pipeline::Pipeline;
 
 /// After a drain has run out of time, aborted requests get this long to send their errors.
@@ -23,6 +24,8 @@ pub(crate) struct Entry {
     pub(crate) task: Task,
     pub(crate) settings: Settings,
     pub(super) files: ModelFiles,
+    /// Set if it takes LoRA adapters. They stay while it is unloaded to make room.
+    pub(super) adapters: Option<Arc<ServedAdapters>>,
     /// `None` if the server keeps no account of memory.
     pub(super) footprint: Option<Footprint>,
     pub(super) loaded: Mutex<Option<LoadedModel>>,
@@ -79,6 +82,31 @@ impl Entry {
         self.pipeline().map(|pipeline| pipeline.limits().max_seq_len).or(stated).unwrap_or(0)
     }
 
+    pub(super) fn expects_named_adapters(&self) -> bool {
+        self.settings.lora.as_ref().is_some_and(|lora| lora.expects_names)
+    }
+
+    pub(crate) fn served_adapters(&self) -> Vec<Arc<AdapterSource>> {
+        self.adapters.as_ref().map(|served| served.all()).unwrap_or_default()
+    }
+
+    pub(crate) fn adapter(&self, name: &str) -> Option<Arc<AdapterSource>> {
+        self.adapters.as_ref()?.find(name)
+    }
+
+    /// Its own name, and then those of its adapters.
+    pub(crate) fn served_names(&self) -> Vec<String> {
+        let adapters = self.served_adapters().into_iter().map(|adapter| adapter.name.clone());
+        [self.name.clone()].into_iter().chain(adapters).collect()
+    }
+
+    /// Takes an adapter that is no longer served out of memory.
+    pub(super) fn free_weights(&self, adapter: &AdapterSource) {
+        if let Some(adapters) = self.pipeline().and_then(|pipeline| pipeline.adapters) {
+            adapters.cache.remove(adapter);
+        }
+    }
+
     /// Whether it takes images. Until it is loaded, this is only what its files and its settings say.
     pub(crate) fn can_see(&self) -> bool {
         self.pipeline().map_or(self.settings.engine.vision.is_some(), |pipeline| pipeline.can_see())
@@ -122,6 +150,10 @@ impl LoadedModel {
             tracing::warn!("the shutdown timeout has passed with requests in flight");
             pipeline.abort_all();
             let _ = timeout(ABORT_TIMEOUT, requests_ended()).await;
+        }
+        // A route may keep the pipeline for ever.
+        if let Some(adapters) = &pipeline.adapters {
+            adapters.cache.clear();
         }
         let liveness = executor.liveness();
         drop(executor);

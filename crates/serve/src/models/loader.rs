@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
+use anyhow::{Context, ensure};
 use hilt_executor::{Engine, EngineConfig, Executor, Footprint, Task};
 use serde_json::Map;
 use tokio::sync::watch;
@@ -14,8 +15,9 @@ use crate::config::Settings;
 use crate::hub;
 use crate::images::ImageProcessor;
 use crate::lifecycle::Lifecycle;
+use crate::lora::{AdapterCache, ServedAdapters};
 use crate::model::{ModelText, with_draft_model};
-use crate::pipeline::{Pipeline, SamplingDefaults, SharedResources};
+use crate::pipeline::{Adapters, Pipeline, SamplingDefaults, SharedResources};
 use crate::telemetry::{Sinks, Telemetry};
 use crate::transfer::Transceiver;
 
@@ -61,16 +63,26 @@ impl Loader {
     /// Downloads what is missing of a model, and reads what it is and what it will take.
     pub(super) async fn locate(self: &Arc<Self>, settings: Settings) -> anyhow::Result<Entry> {
         let files = hub::locate(&settings, self.backend.default_model()).await?;
+        let adapters = match &settings.lora {
+            Some(lora) => Some(Arc::new(ServedAdapters::locate(lora, &settings).await?)),
+            None => None,
+        };
         let loader = Arc::clone(self);
         let describe = move || {
             let mut settings = with_draft_model(settings, &files)?;
             let task =
                 if loader.backend.can_pool() { Task::of(&files.path, settings.engine.task)? } else { Task::Generate };
+            // `--enable-lora` is for all of a server's models that can take adapters.
+            if let Some(lora) = settings.lora.take_if(|_| task != Task::Generate) {
+                ensure!(!lora.lists_adapters(), "only a model that generates can take LoRA adapters");
+            }
+            let lora = settings.lora.as_ref().map(|lora| lora.limits);
             // The sizes of images do not depend on the tokenizer, which is not loaded yet.
             let processor =
                 if task == Task::Generate { ImageProcessor::load(&files.path, &Map::new(), &settings)? } else { None };
             settings.change_engine(|engine| {
                 engine.task = Some(task);
+                engine.lora = lora;
                 engine.vision = processor.as_ref().map(ImageProcessor::vision_config);
             });
             let footprint = loader
@@ -83,6 +95,7 @@ impl Loader {
                 task,
                 settings,
                 files,
+                adapters: adapters.filter(|_| lora.is_some()),
                 footprint,
                 loaded: Mutex::new(None),
                 last_used: Mutex::new(Instant::now()),
@@ -115,6 +128,12 @@ impl Loader {
             move || loader.start(&entry, cache_limit)
         };
         let (executor, pipeline) = tokio::task::spawn_blocking(start).await??;
+        // A model that is on demand has a request waiting, so its adapters are read when they are asked for.
+        if !entry.settings.on_demand {
+            for adapter in entry.served_adapters() {
+                pipeline.load_adapter(&adapter).await.with_context(|| format!("the adapter {}", adapter.name))?;
+            }
+        }
         let reservation = self.budget.reserve(need.fixed + executor.status().cache_bytes);
 
         let (watched, name, changed) = (pipeline.clone(), entry.name.clone(), self.changed.clone());
@@ -151,6 +170,9 @@ impl Loader {
         let mut pipeline =
             Pipeline::new(Arc::downgrade(&executor), text, &settings, &self.shared, telemetry, transceiver);
         pipeline.sampling_defaults = sampling_defaults;
+        if let Some((served, lora)) = entry.adapters.clone().zip(settings.lora) {
+            pipeline.adapters = Some(Adapters { served, cache: Arc::new(AdapterCache::new(lora.max_cpu_loras)) });
+        }
         Ok((executor, pipeline))
     }
 

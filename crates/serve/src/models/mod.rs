@@ -7,13 +7,16 @@
 //! | `loader` | From a model's settings to its pipeline |
 //! | `budget` | The account of memory |
 //! | `changes` | Loading and unloading while the server runs |
+//! | `adapters` | The same for LoRA adapters |
 
+mod adapters;
 mod budget;
 mod changes;
 mod choice;
 mod entry;
 mod loader;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, ensure};
@@ -21,6 +24,7 @@ use hilt_executor::Task;
 use hilt_protocol::ApiError;
 use tokio::sync::watch;
 
+use self::adapters::{check_adapter_names, check_base_models};
 use self::budget::{Need, in_mib};
 pub(crate) use self::choice::Purpose;
 pub(crate) use self::entry::{Entry, Lease};
@@ -28,6 +32,7 @@ use self::loader::Loader;
 use crate::backends::Backend;
 use crate::config::Settings;
 use crate::lifecycle::Lifecycle;
+use crate::lora::AdapterSource;
 use crate::pipeline::Pipeline;
 use crate::telemetry::Sinks;
 
@@ -40,6 +45,9 @@ pub(crate) struct Models {
     /// Held while a model loads, so that two loads never count on the same memory.
     loading: tokio::sync::Mutex<()>,
     has_strict_names: bool,
+    /// Whether clients pick adapters by `model`. If so, a name that is not served may be a mistyped adapter's, or that of one which
+    /// has been unloaded, and its request must not get a base model.
+    names_pick_adapters: AtomicBool,
     /// Set once a shutdown has ended all replies.
     is_aborted: watch::Sender<bool>,
 }
@@ -69,7 +77,11 @@ impl Models {
             let entry = loader.locate(settings).await.map_err(|error| blame(&source, error))?;
             let is_taken = entries.iter().any(|other| other.name == entry.name);
             ensure!(!is_taken, "two models are named `{}`; give one of them a served_model_name", entry.name);
+            check_adapter_names(&entry, &entries).map_err(anyhow::Error::msg)?;
             entries.push(Arc::new(entry));
+        }
+        for entry in &entries {
+            check_base_models(entry, &entries).map_err(anyhow::Error::msg)?;
         }
 
         let (on_demand, resident): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.settings.on_demand);
@@ -83,6 +95,7 @@ impl Models {
         }
         Ok(Self {
             names: Mutex::new(entries.iter().map(|entry| entry.name.clone()).collect()),
+            names_pick_adapters: entries.iter().any(|entry| entry.expects_named_adapters()).into(),
             entries: Mutex::new(entries),
             loader,
             loading: tokio::sync::Mutex::default(),
@@ -113,6 +126,7 @@ impl Models {
         if !names.contains(&entry.name) {
             names.push(entry.name.clone());
         }
+        self.names_pick_adapters.fetch_or(entry.expects_named_adapters(), Ordering::Relaxed);
         self.change_entries(|entries| {
             entries.push(entry);
             entries.sort_by_cached_key(|entry| names.iter().position(|name| *name == entry.name));
@@ -141,16 +155,33 @@ impl Models {
 
     /// The model that a request with this `model` goes to.
     pub(crate) fn choose(&self, name: Option<&str>, purpose: Purpose) -> Result<Arc<Entry>, ApiError> {
-        choice::choose(&self.entries(), name, purpose, self.has_strict_names).cloned()
+        self.choose_with_adapter(name, purpose).map(|(entry, _)| entry)
     }
 
-    /// The same, loaded, and kept so until the lease is dropped.
+    /// The same, with the adapter if the name is one's.
+    fn choose_with_adapter(
+        &self,
+        name: Option<&str>,
+        purpose: Purpose,
+    ) -> Result<(Arc<Entry>, Option<Arc<AdapterSource>>), ApiError> {
+        let (base, adapter) = name.and_then(|name| self.find_adapter(name)).unzip();
+        let name = base.as_ref().map(|base| base.name.as_str()).or(name);
+        let could_name_adapter = purpose == Purpose::Generation && self.names_pick_adapters.load(Ordering::Relaxed);
+        let is_strict = self.has_strict_names || could_name_adapter;
+        let entry = choice::choose(&self.entries(), name, purpose, is_strict).cloned()?;
+        // The model that was found with the adapter may have been replaced since.
+        Ok((base.unwrap_or(entry), adapter))
+    }
+
+    /// The model, loaded, and kept so until the lease is dropped. The lease's pipeline runs with the adapter, if there is one.
     pub(crate) async fn lease(self: &Arc<Self>, name: Option<&str>, purpose: Purpose) -> Result<Lease, ApiError> {
-        let entry = self.choose(name, purpose)?;
-        match entry.lease() {
-            Some(lease) => Ok(lease),
-            None => self.load_on_demand(entry).await,
-        }
+        let (entry, adapter) = self.choose_with_adapter(name, purpose)?;
+        let mut lease = match entry.lease() {
+            Some(lease) => lease,
+            None => self.load_on_demand(entry).await?,
+        };
+        lease.pipeline.adapter = adapter;
+        Ok(lease)
     }
 
     /// Why the first model has failed, if every model has. The server is then of no more use.
@@ -182,6 +213,13 @@ impl Models {
     async fn aborted(&self) {
         let _ = self.is_aborted.subscribe().wait_for(|&is_aborted| is_aborted).await;
     }
+}
+
+/// Runs a change on a task of its own, so that a client which leaves cannot leave it half done.
+async fn detached<T: Send + 'static>(
+    change: impl Future<Output = Result<T, ApiError>> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::spawn(change).await.map_err(|cause| ApiError::internal(cause.to_string()))?
 }
 
 /// Refuses models that do not fit together, before any of them is loaded.

@@ -3,6 +3,7 @@
 use hilt_executor::{Class, Request, Sampling};
 use hilt_protocol::conversation::{Conversation, ResponseFormat};
 use hilt_protocol::openai::handoff::Handoff;
+use hilt_protocol::openai::lora::LoraRequest;
 
 use super::PartialSampling;
 use crate::telemetry::Caller;
@@ -55,6 +56,8 @@ pub struct Job {
     pub class: Class,
     /// Whether the route wants [`Reply::perf_metrics`](super::Reply::perf_metrics) in full.
     pub return_perf_metrics: bool,
+    /// An adapter that the request names otherwise than by its `model`.
+    pub(crate) lora_request: Option<LoraRequest>,
     /// Set if another worker does half of it.
     pub(crate) handoff: Option<Handoff>,
     /// Fields that the request gave under another name, and that name, for errors to use.
@@ -89,6 +92,7 @@ impl Job {
             priority: Request::DEFAULT_PRIORITY,
             class: Class::Interactive,
             return_perf_metrics: false,
+            lora_request: None,
             handoff: None,
             spellings: Vec::new(),
             caller: Caller::current(),

@@ -2,6 +2,7 @@
 //!
 //! Whatever every request needs lives here, so that no route can forget it.
 
+mod adapters;
 mod admission;
 mod choice;
 mod delta;
@@ -31,6 +32,7 @@ use hilt_executor::{Executor, Iteration, Limits, Refusal, Status};
 pub use hilt_protocol::reply::Part;
 use hilt_protocol::{ApiError, ErrorKind};
 
+pub(crate) use self::adapters::Adapters;
 use self::admission::{Admission, at_most};
 pub use self::delta::{Delta, Finish, ReplyToken};
 use self::images::ImageResources;
@@ -44,6 +46,7 @@ pub(crate) use self::sampling::{PartialSampling, SamplingDefaults};
 use self::watchdog::Watchdog;
 use crate::config::Settings;
 use crate::grammar::Compiler;
+use crate::lora::AdapterSource;
 use crate::model::ModelText;
 pub use crate::telemetry::usage::Usage;
 use crate::telemetry::{Caller, Telemetry};
@@ -83,6 +86,10 @@ pub struct Pipeline {
     probe_pool: Arc<TextPool>,
     image_resources: Arc<ImageResources>,
     watchdog: Watchdog,
+    /// Set if the model takes LoRA adapters.
+    pub(crate) adapters: Option<Adapters>,
+    /// The adapter that a request's `model` has picked.
+    pub(crate) adapter: Option<Arc<AdapterSource>>,
     pub(crate) sampling_defaults: SamplingDefaults,
     pub(crate) telemetry: Arc<Telemetry>,
     pub(crate) transceiver: Option<Arc<Transceiver>>,
@@ -121,6 +128,8 @@ impl Pipeline {
             probe_pool: Arc::clone(&shared.probe_pool),
             image_resources: Arc::clone(&shared.images),
             watchdog: Watchdog::default(),
+            adapters: None,
+            adapter: None,
             sampling_defaults: SamplingDefaults::default(),
             telemetry,
             transceiver: transceiver.map(Arc::new),

@@ -10,7 +10,7 @@ use super::memory::ReplyMemory;
 use super::transfer_role::TransferRole;
 use super::watchdog::Watchdog;
 use crate::telemetry::usage::Usage;
-use crate::telemetry::{Recorder, RequestPerfMetrics};
+use crate::telemetry::{Recorder, RequestPerfMetrics, TrackedLoraRequest};
 
 /// The reply to a job. Dropping it aborts every choice.
 pub struct Reply {
@@ -24,6 +24,8 @@ pub struct Reply {
     pub(super) transfer_role: Option<TransferRole>,
     /// Only interactive jobs have one.
     pub(super) queue_permit: Option<QueuePermit>,
+    /// Set if it runs with an adapter.
+    pub(super) lora_request: Option<TrackedLoraRequest>,
     /// Set if its reader keeps all of it in memory.
     pub(super) memory: Option<ReplyMemory>,
 }
@@ -86,6 +88,9 @@ impl Reply {
 
     fn observe(&mut self, delta: &mut Delta) {
         self.usage += delta.usage;
+        if let Some(request) = &mut self.lora_request {
+            request.mark_running();
+        }
         if let Some(role) = &mut self.transfer_role {
             role.observe(delta);
         }

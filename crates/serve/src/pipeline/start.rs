@@ -42,6 +42,7 @@ impl Pipeline {
         let choices_per_prompt = job.choices;
         let skip_control_tokens = job.skip_control_tokens;
 
+        let (adapter, lora_request) = self.adapter_for(job.lora_request.take()).await?;
         let caller = job.caller.clone();
         for prompt in &mut job.prompts {
             self.load_images(prompt, false, &caller).await?;
@@ -58,6 +59,7 @@ impl Pipeline {
         self.add_constraints(&mut prompts, filter).await?;
         let max_image_tokens = executor.max_image_tokens().unwrap_or(0);
         for prompt in &mut prompts {
+            prompt.request.adapter.clone_from(&adapter);
             let images = std::mem::take(&mut prompt.images);
             prompt.request.images = self.make_pixels(images, max_image_tokens, &caller).await?;
         }
@@ -93,6 +95,7 @@ impl Pipeline {
             watchdog: self.watchdog.clone(),
             transfer_role,
             queue_permit,
+            lora_request,
             memory: None,
         })
     }

@@ -35,21 +35,21 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(openapi))
 }
 
-/// List the served models.
+/// List the served models, each followed by its LoRA adapters.
 ///
 /// A request with an `anthropic-version` header gets Anthropic's shape, and only the models that generate.
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, description = "The models, in order", body = ModelList)))]
 async fn list_models(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Response {
     if !is_from_anthropic_client(&headers) {
-        let data = state.models.entries().iter().map(|entry| openai_model(entry)).collect();
+        let data = describe_all(&state.models.entries(), openai_model);
         return Json(ModelList { object: "list", data }).into_response();
     }
-    let data: Vec<_> = state.models.generators().iter().map(|entry| anthropic_model(entry)).collect();
+    let data = describe_all(&state.models.generators(), anthropic_model);
     let [first_id, last_id] = [data.first(), data.last()].map(|model| model.map(|model| model.id.clone()));
     Json(ModelPage { data, has_more: false, first_id, last_id }).into_response()
 }
 
-/// Describe a served model.
+/// Describe a served model or adapter.
 ///
 /// A request with an `anthropic-version` header gets Anthropic's shape.
 #[utoipa::path(get, path = "/v1/models/{id}", tag = "OpenAI", params(("id" = String, Path, description = "The served name")), responses(
@@ -57,9 +57,10 @@ async fn list_models(State(state): State<Arc<AppState>>, headers: HeaderMap) -> 
     (status = 404, description = "No model has that name", body = ErrorBody),
 ))]
 async fn get_model(State(state): State<Arc<AppState>>, headers: HeaderMap, PathId(id): PathId) -> Response {
-    match (state.models.find(&id), is_from_anthropic_client(&headers)) {
-        (Ok(entry), false) => Json(openai_model(&entry)).into_response(),
-        (Ok(entry), true) => Json(anthropic_model(&entry)).into_response(),
+    let entry = state.models.find_adapter(&id).map_or_else(|| state.models.find(&id), |(base, _)| Ok(base));
+    match (entry, is_from_anthropic_client(&headers)) {
+        (Ok(entry), false) => Json(openai_model(&entry, id)).into_response(),
+        (Ok(entry), true) => Json(anthropic_model(&entry, id)).into_response(),
         (Err(unknown), false) => OpenAiError::from(unknown).into_response(),
         (Err(unknown), true) => AnthropicError::from(unknown).into_response(),
     }
@@ -70,7 +71,12 @@ fn is_from_anthropic_client(headers: &HeaderMap) -> bool {
     headers.contains_key("anthropic-version")
 }
 
-fn openai_model(entry: &Entry) -> Model {
+fn describe_all<T>(entries: &[Arc<Entry>], describe: fn(&Entry, String) -> T) -> Vec<T> {
+    entries.iter().flat_map(|entry| entry.served_names().into_iter().map(move |name| describe(entry, name))).collect()
+}
+
+/// `name` is the model's own, or that of one of its adapters.
+fn openai_model(entry: &Entry, name: String) -> Model {
     let task = match entry.task {
         Task::Generate => None,
         Task::Rerank => Some("rerank"),
@@ -84,7 +90,8 @@ fn openai_model(entry: &Entry) -> Model {
         task,
         status,
         input_modalities: entry.can_see().then(|| vec!["text", "image"]),
-        id: entry.name.clone(),
+        parent: (name != entry.name).then(|| entry.name.clone()),
+        id: name,
         object: "model",
         created: Utc::now().timestamp(),
         owned_by: "hilt",
@@ -92,12 +99,12 @@ fn openai_model(entry: &Entry) -> Model {
     }
 }
 
-fn anthropic_model(entry: &Entry) -> ModelInfo {
+fn anthropic_model(entry: &Entry, name: String) -> ModelInfo {
     let context = entry.max_seq_len();
     ModelInfo {
-        id: entry.name.clone(),
+        id: name.clone(),
         r#type: "model",
-        display_name: entry.name.clone(),
+        display_name: name,
         created_at: Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true),
         lifecycle: "active",
         max_input_tokens: context,

@@ -7,6 +7,7 @@ mod embeddings;
 mod health;
 mod info;
 mod kv_transfer;
+mod lora;
 mod messages;
 mod metrics;
 mod pages;
@@ -36,6 +37,7 @@ pub(crate) const ALL: &[Route] = &[
     health::route,
     info::route,
     kv_transfer::route,
+    lora::route,
     messages::route,
     metrics::route,
     pages::route,

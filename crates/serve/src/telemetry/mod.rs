@@ -5,6 +5,7 @@ mod clock;
 mod engine_metrics;
 pub(crate) mod iterations;
 mod line_file;
+mod lora;
 mod prometheus;
 mod recorder;
 mod records;
@@ -24,6 +25,8 @@ use hilt_executor::Executor;
 
 pub use self::caller::Caller;
 pub(crate) use self::clock::monotonic;
+use self::lora::LoraRequests;
+pub(crate) use self::lora::TrackedLoraRequest;
 use self::prometheus::Prometheus;
 pub(crate) use self::recorder::{JobSettings, Recorder};
 use self::records::RecordFile;
@@ -50,6 +53,8 @@ pub(crate) struct Telemetry {
     prometheus: Prometheus,
     sinks: Arc<Sinks>,
     pub(crate) transfers: TransferMetrics,
+    /// Set if the model takes adapters.
+    pub(crate) lora_requests: Option<LoraRequests>,
     /// Whether every request is measured in full, asked or not.
     pub(crate) measures_all: bool,
 }
@@ -63,12 +68,17 @@ impl Telemetry {
         sinks: Arc<Sinks>,
     ) -> anyhow::Result<Self> {
         let mut prometheus = Prometheus::new(settings, model_name, executor);
+        let lora_requests = settings.engine.lora.map(|lora| LoraRequests::new(lora.max_loras));
+        if let Some(requests) = &lora_requests {
+            prometheus.registry.register_collector(Box::new(requests.clone()));
+        }
         let registry =
             settings.transceiver.is_some().then(|| prometheus.registry.sub_registry_with_prefix(prometheus::PREFIX));
         Ok(Self {
             model_name: model_name.into(),
             transfers: TransferMetrics::new(registry, settings.environment.kv_cache_time_output_path.as_deref())?,
             prometheus,
+            lora_requests,
             measures_all: sinks.returns_timings
                 || sinks.records.is_some()
                 || sinks.traces.is_some()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import checkpoint
 import expected
+import pan_and_scan
 import pictures
 import torch
 import transformers
@@ -39,6 +40,7 @@ def main() -> None:
     expected.PIXELS.mkdir()
     for name in FAMILIES:
         make(name)
+    pan_and_scan.write()
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ pub(super) struct EncodedPrompt {
 /// A prompt as it is shown again.
 pub(super) struct Echo {
     pub(super) text: String,
-    /// Each token, and options many characters come before it.
+    /// Each token, and how many characters come before it.
     pub(super) tokens: Vec<(u32, usize)>,
 }
 

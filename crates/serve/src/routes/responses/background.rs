@@ -32,15 +32,19 @@ pub(super) fn spawn(mut turn: Turn) -> impl Stream<Item = Vec<Event>> {
 /// Restarts the background responses of this server's models whose own servers have died. It never returns.
 pub(super) async fn adopt(state: Arc<AppState>) {
     loop {
-        for model in state.models.generators() {
+        let models = state.models.generators();
+        // A response is stored under the name that it gives, which may be an adapter's.
+        for (model, name) in
+            models.iter().flat_map(|model| model.served_names().into_iter().map(move |name| (model, name)))
+        {
             while state.store.is_open()
                 && !state.settings.environment.disable_response_store
                 && state.is_ready()
                 && !model.has_stopped()
-                && let Ok(Some(abandoned)) = state.store.adopt_response(&model.name).await
+                && let Ok(Some(abandoned)) = state.store.adopt_response(&name).await
             {
                 // This server may be overloaded, and should not take the others from a replica that is not.
-                if let Err(error) = resume(&state, &model.name, abandoned).await {
+                if let Err(error) = resume(&state, &name, abandoned).await {
                     tracing::warn!("a background response was not resumed: {error}");
                     break;
                 }

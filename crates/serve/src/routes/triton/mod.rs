@@ -53,8 +53,8 @@ async fn dispatch(
     JsonRequest(request): JsonRequest<GenerateRequest>,
 ) -> Result<Response, TritonError> {
     let Path(path) = path.map_err(|rejection| ApiError::new(ErrorKind::Invalid, rejection.body_text()))?;
-    let entries = state.models.entries();
-    let served: Vec<_> = entries.iter().map(|entry| entry.name.as_str()).collect();
+    let names: Vec<_> = state.models.entries().iter().flat_map(|entry| entry.served_names()).collect();
+    let served: Vec<_> = names.iter().map(String::as_str).collect();
     let (name, action) = split(&path, &served)?;
     let model = served.contains(&name).then_some(name);
     let name = name.to_owned();
