@@ -33,6 +33,7 @@ mod cuda {
         std::fs::write(out.join("shared.cuh"), include!("src/cuda/shared.rs")).expect("OUT_DIR is writable");
 
         let common = [
+            "adapters",
             "attention/bidirectional",
             "attention/decode",
             "attention/merge",
@@ -47,6 +48,7 @@ mod cuda {
             "pick",
             "recurrence",
             "rows",
+            "vision",
         ];
         let hopper = [
             "hopper/attention",

@@ -79,6 +79,27 @@ impl Batch {
             .collect()
     }
 
+    /// Panics unless each of these runs of rows is within one sequence, and after the run before it.
+    pub(crate) fn assert_images(&self, images: &[Range<usize>]) {
+        assert!(images.is_sorted_by(|earlier, later| earlier.end <= later.start), "images must be in order");
+        for image in images {
+            let is_within = |rows: Range<usize>| rows.start <= image.start && image.end <= rows.end;
+            assert!(!image.is_empty() && self.row_ranges().any(is_within), "an image's rows must be of one sequence");
+        }
+    }
+
+    /// For each row, how many later tokens of its image there are. The `images` are runs of rows, and any other row has 0.
+    pub(crate) fn later_image_tokens(&self, images: &[Range<usize>]) -> Vec<usize> {
+        self.assert_images(images);
+        let mut later = vec![0; self.tokens.len()];
+        for image in images {
+            for row in image.clone() {
+                later[row] = image.end - 1 - row;
+            }
+        }
+        later
+    }
+
     /// Drops each sequence's rows before its first pick, and gives the old numbers of the rows that stay.
     pub(crate) fn keep_picked_rows(&mut self) -> Vec<usize> {
         let mut is_picked = vec![false; self.tokens.len()];

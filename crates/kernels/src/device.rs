@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use crate::{
-    Activation, Batch, BidirectionalAttention, Convolution, DeviceError, Dtype, EncodedSource, Expert, GatedNorm,
-    Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm, MatrixSource, Operation, Picked, Recurrence, Router,
-    Routing, RowOperation, RowPool, Select, StateLayout, StateUpdate, Write,
+    Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, DeviceError, Dtype,
+    EncodedSource, Expert, GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm, LowRankUpdate,
+    MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing, RowCopy, RowOperation,
+    RowPool, SegmentNorm, Select, StateLayout, StateUpdate, StepLimits, Write,
 };
 
 /// The fused operations of a decoder, on buffers that the device owns.
@@ -139,6 +140,21 @@ pub trait Device: Send + 'static {
         Ok(())
     }
 
+    /// Prepares for LoRA adapters. It comes once, after [`reserve`](Self::reserve). From then on,
+    /// [`spare_memory`](Self::spare_memory) leaves room for them. This is [`Operation::Adapters`].
+    fn reserve_adapters(&mut self, _limits: &AdapterLimits) -> Result<(), DeviceError> {
+        Err(Operation::Adapters.missing_from(&self.describe()))
+    }
+    /// Replaces the adapter in a slot. `update_of` gives what the new one does to each of the [`AdapterLimits::layers`]. Steps that have been
+    /// submitted keep the old one, and a failure leaves the slot empty. This is [`Operation::Adapters`].
+    fn load_adapter(
+        &mut self,
+        _slot: usize,
+        _update_of: &dyn Fn(usize) -> Option<LowRankUpdate>,
+    ) -> Result<(), DeviceError> {
+        Err(Operation::Adapters.missing_from(&self.describe()))
+    }
+
     /// Starts a step.
     fn begin(&mut self, batch: Batch);
     /// Says where each sequence of the step finds its recurrent state, and where it saves it. This comes once, before the step's
@@ -146,6 +162,16 @@ pub trait Device: Send + 'static {
     /// [`Operation::RecurrentState`].
     fn begin_states(&mut self, _kv: &Self::KvCache, _updates: &[StateUpdate]) {
         Operation::RecurrentState.was_not_checked(&self.describe())
+    }
+    /// Gives the slot of each sequence's adapter, if it has one. A step has at most one such call, and without it has no adapters. This is
+    /// [`Operation::Adapters`].
+    fn begin_adapters(&mut self, _slots: &[Option<usize>]) {
+        Operation::Adapters.was_not_checked(&self.describe())
+    }
+    /// Says which runs of the step's rows are the tokens of one image, for [`image_attention`](Self::image_attention). Each run is within
+    /// one sequence. This is [`Operation::Vision`].
+    fn begin_images(&mut self, _images: &[Range<usize>]) {
+        Operation::Vision.was_not_checked(&self.describe())
     }
     /// Looks up each token's row of `table`.
     fn embed(&mut self, table: &Self::Matrix, out: &mut Self::Buffer);
@@ -161,6 +187,34 @@ pub trait Device: Send + 'static {
         _out: &mut Self::Buffer,
     ) {
         Operation::LongRope.was_not_checked(&self.describe())
+    }
+    /// The same as [`rope_angles`](Self::rope_angles) where each row has a position on each of three axes, as in M-RoPE. Frequency `i` goes
+    /// with the axis whose number is `axes[i]`. A step has at most one such call. This is [`Operation::Vision`].
+    fn axial_rope_angles(
+        &mut self,
+        _frequencies: &Self::Vector,
+        _axes: &Self::Vector,
+        _positions: &[[u32; 3]],
+        _scale: f32,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::Vision.was_not_checked(&self.describe())
+    }
+    /// Copies whole rows from the host to those of `out` from `first_row` on. This is [`Operation::Vision`].
+    fn write_rows(&mut self, _values: &[f32], _first_row: usize, _out: &mut Self::Buffer) {
+        Operation::Vision.was_not_checked(&self.describe())
+    }
+    /// Copies rows between buffers, whatever rows the step has. This is [`Operation::Vision`].
+    fn copy_rows(&mut self, _x: &Self::Buffer, _copy: RowCopy, _out: &mut Self::Buffer) {
+        Operation::Vision.was_not_checked(&self.describe())
+    }
+    /// The same as [`copy_columns`](Self::copy_columns), with each number clamped to `[least, greatest]`. This is [`Operation::Vision`].
+    fn clamp(&mut self, _x: &Self::Buffer, _bounds: [f32; 2], _first_column: usize, _out: &mut Self::Buffer) {
+        Operation::Vision.was_not_checked(&self.describe())
+    }
+    /// `x = gelu(x)`, in the approximation with `tanh`. This is [`Operation::Vision`].
+    fn gelu_tanh(&mut self, _x: &mut Self::Buffer) {
+        Operation::Vision.was_not_checked(&self.describe())
     }
     /// `out = x / sqrt(mean(x²) + eps) * weight`.
     fn rms_norm(&mut self, x: &Self::Buffer, weight: &Self::Vector, eps: f32, out: &mut Self::Buffer);
@@ -215,6 +269,18 @@ pub trait Device: Send + 'static {
     }
     /// `x·Wᵀ + bias`, through the matrix's gate if it has one.
     fn linear(&mut self, x: &Self::Buffer, matrix: &Self::Matrix, write: Write, out: &mut Self::Buffer);
+    /// The same for the layer at this index of the [`AdapterLimits::layers`], with each row's adapter. `matrix` has no gate, since an adapter
+    /// comes before the gate: the layer says which to apply. This is [`Operation::Adapters`].
+    fn adapted_linear(
+        &mut self,
+        _x: &Self::Buffer,
+        _matrix: &Self::Matrix,
+        _layer: usize,
+        _write: Write,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::Adapters.was_not_checked(&self.describe())
+    }
     /// Says that `x`, which the last operation read, will not be read again until it has been overwritten. A device that made
     /// a rounded copy of it for that operation need then never write `x` itself.
     fn discard(&mut self, _x: &mut Self::Buffer) {}
@@ -279,6 +345,18 @@ pub trait Device: Send + 'static {
         options: &AttentionOptions<Self::Vector>,
         out: &mut Self::Buffer,
     );
+    /// The same, but a token of one of the step's [images](Self::begin_images) also sees the later tokens of that image. A window still
+    /// limits how far back it sees. This is [`Operation::Vision`].
+    fn image_attention(
+        &mut self,
+        _qkv: &Self::Buffer,
+        _kv: &Self::KvCache,
+        _layer: usize,
+        _options: &AttentionOptions<Self::Vector>,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::Vision.was_not_checked(&self.describe())
+    }
     /// Causal attention over a pool of [latents](KvGroups::with_latent), which already holds this step's tokens.
     ///
     /// `queries` are two buffers: each head's query for the latent, and each head's query for the rope key. A score is the sum of
@@ -327,6 +405,19 @@ pub trait Device: Send + 'static {
         _out: &mut Self::Buffer,
     ) {
         Operation::Encoder.was_not_checked(&self.describe())
+    }
+    /// The same for a part of one sequence, so that a long one can be spread over steps. `qkv` has all its `len` rows, and the step's rows are
+    /// those from `first_query` on. The part begins and ends at multiples of [`BidirectionalAttention::PART_GRANULE`], unless it ends the
+    /// sequence. This is [`Operation::Vision`].
+    fn bidirectional_attention_of_part(
+        &mut self,
+        _qkv: &Self::Buffer,
+        _shape: BidirectionalAttention,
+        _first_query: usize,
+        _len: usize,
+        _out: &mut Self::Buffer,
+    ) {
+        Operation::Vision.was_not_checked(&self.describe())
     }
     /// Ends a step that has no picks, in place of [`submit`](Self::submit) and [`wait`](Self::wait). Gives one row as wide as `x` for
     /// each of `pools`. This is [`Operation::Pooling`].
@@ -407,87 +498,6 @@ pub trait Device: Send + 'static {
             KvEntry::State(slot) => self.import_state(kv, slot, bytes),
         })
     }
-}
-
-/// The ways in which a device may round the operands of its linear layers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Rounding {
-    /// Whether 16-bit weights and their inputs become scaled 16-bit integers. It does not apply to bf16 weights on a device
-    /// whose [`precision`](Device::precision) is bf16.
-    pub multiplies_in_int16: bool,
-    /// Whether the inputs of integer weights use the whole range of a byte. Otherwise they leave room for 16-bit sums.
-    pub has_full_range_bytes: bool,
-    /// Whether weights that are rounded to `int8` as they load go through a Hadamard transform, with their inputs.
-    pub rotates_int8: bool,
-    /// Whether a layer whose weights are all in FP8, with scales for whole rows or for multiples of 128 inputs, rounds its
-    /// inputs to FP8 too. Their scales are powers of two.
-    pub multiplies_in_fp8: bool,
-    /// Whether the common encodings in 4 and 8 bits have their scales and mins rounded to bf16, as their weights are.
-    pub rounds_scales: bool,
-}
-
-/// How one layer's attention departs from the plain causal kind.
-pub struct AttentionOptions<V> {
-    /// A token sees only this many positions, its own included. Not 0.
-    pub window: Option<usize>,
-    /// For each query head, a score that takes part in the softmax but has no value.
-    pub sinks: Option<V>,
-}
-
-impl<V> AttentionOptions<V> {
-    /// Neither a window nor sinks.
-    pub const PLAIN: Self = Self { window: None, sinks: None };
-
-    /// The positions that the token at `position` sees.
-    #[inline(always)]
-    pub(crate) fn visible(&self, position: usize) -> Range<usize> {
-        (position + 1).saturating_sub(self.window.unwrap_or(usize::MAX))..position + 1
-    }
-}
-
-/// An RMS norm that takes each run of `width` columns by itself, such as each head of a row.
-pub struct SegmentNorm<V> {
-    /// One for each column of a segment. All segments have the same.
-    pub weight: V,
-    /// The columns in a segment.
-    pub width: usize,
-    /// Added to the mean of the squares.
-    pub eps: f32,
-}
-
-/// Sharpens attention far into a sequence, as Llama 4 and Ministral 3 do.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct QueryScaling {
-    /// How fast the factor grows.
-    pub beta: f32,
-    /// The factor changes once in this many positions. Not 0.
-    pub interval: u32,
-}
-
-impl QueryScaling {
-    /// `1 + beta * ln(1 + floor(position / interval))`.
-    pub fn factor(self, position: usize) -> f32 {
-        let intervals = position / self.interval as usize;
-        1.0 + self.beta * (intervals as f32).ln_1p()
-    }
-}
-
-/// The bounds on every step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StepLimits {
-    /// Tokens, and picks.
-    pub rows: usize,
-    /// Sequences.
-    pub sequences: usize,
-    /// Positions in a sequence.
-    pub context: usize,
-    /// The attention heads.
-    pub heads: Heads,
-    /// The inputs of the output head.
-    pub hidden: usize,
-    /// Its outputs.
-    pub vocab: usize,
 }
 
 /// Runs each operation of a chain on all of the step's rows, before the next.

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::Write;
+
 /// `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, over a whole row.
 pub struct LayerNorm<V> {
     /// One for each column.
@@ -26,6 +28,8 @@ pub struct BidirectionalAttention {
 impl BidirectionalAttention {
     /// The widest head that every device takes.
     pub const MAX_DIM: usize = 128;
+    /// A sequence that is spread over steps is cut at multiples of this many rows.
+    pub const PART_GRANULE: usize = 64;
 
     /// The columns of all the heads of the queries, and so of the output.
     pub fn width(self) -> usize {
@@ -39,10 +43,32 @@ impl BidirectionalAttention {
         queries.start.saturating_sub(radius)..len.min(queries.end + radius)
     }
 
+    /// Panics unless these queries are a part that a sequence of `len` tokens may be cut into.
+    pub(crate) fn assert_is_part(queries: &Range<usize>, len: usize) {
+        let is_cut = |position: usize| position.is_multiple_of(Self::PART_GRANULE);
+        assert!(is_cut(queries.start) && (queries.end == len || (queries.end < len && is_cut(queries.end))));
+    }
+
     pub(crate) fn assert_fits(self, qkv_width: usize, out_width: usize) {
         assert!(self.dim.is_multiple_of(8) && self.dim <= Self::MAX_DIM, "heads of {} are not supported", self.dim);
         assert!(qkv_width == 3 * self.width() && out_width == self.width());
     }
+}
+
+/// Which rows are copied from one buffer to another.
+///
+/// The second may be several times as wide as the first. Each of its rows then gets that many neighbouring rows, side by side, which is
+/// how a vision encoder merges patches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowCopy {
+    /// The first row to read.
+    pub from: usize,
+    /// The first row to write.
+    pub to: usize,
+    /// How many rows are written.
+    pub rows: usize,
+    /// What becomes of their contents.
+    pub write: Write,
 }
 
 /// Some rows of a step, which are to become one.

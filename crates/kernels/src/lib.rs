@@ -20,6 +20,8 @@ mod int16;
 mod kv_entry;
 mod kv_integers;
 mod kv_layout;
+mod low_rank;
+mod operands;
 mod operation;
 mod packing;
 mod quantize;
@@ -34,15 +36,17 @@ pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, 
 pub use cpu::{Ceilings, Cpu, Isa, default_threads, memory_left};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaOptions, GemmTime, ProbeError, Target, TileTable, TimedWeights};
-pub use device::{AttentionOptions, Device, QueryScaling, Rounding, SegmentNorm, StepLimits};
+pub use device::Device;
 pub use encoded_source::{EncodedSource, MatrixPart, Storage};
-pub use encoder::{BidirectionalAttention, LayerNorm, Reduction, RowPool, gelu};
+pub use encoder::{BidirectionalAttention, LayerNorm, Reduction, RowCopy, RowPool, gelu};
 pub use encoding::{CODE_GROUP, Codes, Encoding, Factor, MIN_SPAN, Number, Offset, Plane};
 pub use error::DeviceError;
 pub use fp8::KvScales;
 pub use kv_entry::KvEntry;
 pub use kv_integers::KvIntegers;
 pub use kv_layout::{Heads, KvGroups, KvLayer, KvLayout};
+pub use low_rank::{AdaptedLayer, AdapterLimits, LowRankTerm, LowRankUpdate};
+pub use operands::{AttentionOptions, QueryScaling, Rounding, SegmentNorm, StepLimits};
 pub use operation::Operation;
 pub use recurrent::{
     Convolution, ConvolutionKind, GatedNorm, MAX_CONVOLUTION_TAPS, Recurrence, RecurrentHeads, UpdateRule,

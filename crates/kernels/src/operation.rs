@@ -81,6 +81,16 @@ pub enum Operation {
     Encoder,
     /// [`Device::pool_rows`](crate::Device::pool_rows). Without it, embedding models and rerankers are refused.
     Pooling,
+    /// [`Device::reserve_adapters`](crate::Device::reserve_adapters), [`Device::load_adapter`](crate::Device::load_adapter),
+    /// [`Device::begin_adapters`](crate::Device::begin_adapters) and [`Device::adapted_linear`](crate::Device::adapted_linear).
+    /// Without it, LoRA is refused.
+    Adapters,
+    /// [`Device::write_rows`](crate::Device::write_rows), [`Device::copy_rows`](crate::Device::copy_rows),
+    /// [`Device::clamp`](crate::Device::clamp), [`Device::gelu_tanh`](crate::Device::gelu_tanh),
+    /// [`Device::axial_rope_angles`](crate::Device::axial_rope_angles), [`Device::begin_images`](crate::Device::begin_images),
+    /// [`Device::image_attention`](crate::Device::image_attention) and
+    /// [`Device::bidirectional_attention_of_part`](crate::Device::bidirectional_attention_of_part). Without it, a model takes only text.
+    Vision,
 }
 
 impl Operation {
@@ -122,6 +132,8 @@ impl fmt::Display for Operation {
             Self::DraftHead => "`Device::gather_rows`, `Device::copy_columns` and `Device::submit_with_tokens`",
             Self::Encoder => "`Device::bidirectional_attention` and `Device::layer_norm`",
             Self::Pooling => "`Device::pool_rows`",
+            Self::Adapters => "`Device::adapted_linear`",
+            Self::Vision => "`Device::write_rows` and `Device::image_attention`",
             Self::DeferredPicks => "`Device::replace_select`",
         })
     }

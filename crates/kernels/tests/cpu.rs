@@ -193,6 +193,32 @@ fn optional_operations_match_the_reference() {
 }
 
 #[test]
+fn the_operations_for_images_match_the_reference() {
+    for width in [2, 18, 64, 130] {
+        for isa in isas() {
+            let findings = check::vision(&mut cpu(isa, 2), Dtype::F32, width).unwrap();
+            assert!(!findings.is_empty());
+            for finding in findings {
+                finding.check().unwrap_or_else(|error| panic!("{}, width {width}: {error}", isa.name()));
+            }
+        }
+    }
+}
+
+#[test]
+fn adapters_match_the_reference() {
+    for isa in isas() {
+        let mut findings = check::mixed_adapters(&mut cpu(isa, 2)).unwrap();
+        let sequences = [(70, Some(0)), (1, Some(1)), (17, None), (1, Some(0)), (9, Some(2))];
+        findings.extend(check::adapters(&mut cpu(isa, 3), [600, 300], &sequences).unwrap());
+        assert_eq!(findings.len(), 9);
+        for finding in findings {
+            finding.check().unwrap_or_else(|error| panic!("{}: {error}", isa.name()));
+        }
+    }
+}
+
+#[test]
 fn the_encoders_operations_match_the_reference() {
     // The longest sequence takes two tasks and three spans, and the windows begin and end inside those.
     for (heads, dim, radius) in [(2, 32, None), (1, 64, Some(64)), (3, 8, Some(0)), (1, 88, Some(17)), (1, 128, None)] {

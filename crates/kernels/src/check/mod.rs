@@ -3,6 +3,7 @@
 //! Servers run [`quick`] at start-up, since some kernels meet their hardware first at a user's site. `hilt check`
 //! runs [`survey`], and tests run a [`Trial`] over many shapes.
 
+mod adapters;
 mod attention;
 mod draws;
 mod encoded;
@@ -15,11 +16,13 @@ mod plumbing;
 mod quantized;
 mod recurrent;
 mod trial;
+mod vision;
 #[cfg(feature = "cuda")]
 mod wide_layer;
 
 use fastrand::Rng;
 
+pub use self::adapters::{adapters, mixed_adapters};
 pub use self::attention::{fp8_kv, integer_kv};
 pub use self::draws::draws;
 pub use self::encoded::encoded;
@@ -35,6 +38,7 @@ pub(crate) use self::quantized::outputs_by_height;
 pub use self::quantized::quantized;
 pub use self::recurrent::recurrent;
 pub use self::trial::{Trace, Trial};
+pub use self::vision::vision;
 #[cfg(feature = "cuda")]
 pub(crate) use self::wide_layer::WideLayer;
 use crate::weights::MXFP4_BLOCK_BYTES;
@@ -102,7 +106,9 @@ pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckErr
     wide_trials(device, kv).iter().try_for_each(|trial| trial.check(device))?;
     for width in OPTIONAL_WIDTHS {
         optional(device, kv, width)?.iter().try_for_each(Finding::check)?;
+        vision(device, kv, width)?.iter().try_for_each(Finding::check)?;
     }
+    mixed_adapters(device)?.iter().try_for_each(Finding::check)?;
     mixers(device, kv)?.iter().try_for_each(Finding::check)?;
     encoders(device)?.iter().try_for_each(Finding::check)?;
     encoded(device, [9, 72], &[2, 70])?.iter().try_for_each(Finding::check)?;
@@ -139,7 +145,10 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     }
     for width in OPTIONAL_WIDTHS {
         findings.extend(optional(device, kv, width)?);
+        findings.extend(vision(device, kv, width)?);
     }
+    findings.extend(mixed_adapters(device)?);
+    findings.extend(adapters(device, [600, 300], &[(40, Some(0)), (1, Some(1)), (17, None)])?);
     findings.extend(mixers(device, kv)?);
     findings.extend(encoders(device)?);
     // These are the shapes of Qwen3.5's heads and of DeepSeek's latent.

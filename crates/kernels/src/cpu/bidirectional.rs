@@ -7,11 +7,12 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use super::linear::Workspace;
 use super::memory::{Buffer, CACHE_LINE, Disjoint, Scratch, SharedRows};
 use super::pool::Pool;
-use super::simd::{MAX_LANES, Simd, vectorized};
+use super::simd::{MAX_LANES, Simd, vectorized, with_simd};
 use super::tile::{Pair, accumulate, unrolled};
-use crate::{Batch, BidirectionalAttention};
+use crate::BidirectionalAttention;
 
 const MAX_DIM: usize = BidirectionalAttention::MAX_DIM;
 /// The queries of a task. They share the copying of each span.
@@ -30,12 +31,21 @@ const NO_MAX: f32 = -1e30;
 const WORK_LENS: [usize; 6] =
     [SPAN * STRIDE, SPAN * STRIDE, SPAN * MAX_BLOCK, TASK_QUERIES * MAX_DIM, TASK_QUERIES * MAX_DIM, 2 * TASK_QUERIES];
 
-/// One head of some queries of a sequence.
-struct Task {
+/// Some queries of a sequence.
+pub(super) struct Part {
     /// The rows of the whole sequence.
-    rows: Range<usize>,
+    pub(super) rows: Range<usize>,
     /// Positions in it.
+    pub(super) queries: Range<usize>,
+    /// The row that the output of the first of them goes to.
+    pub(super) first_output: usize,
+}
+
+/// One head of a [`Part`] that has few queries.
+struct Task {
+    rows: Range<usize>,
     queries: Range<usize>,
+    first_output: usize,
     head: usize,
 }
 
@@ -54,18 +64,30 @@ struct Work<'a> {
     softmax: &'a mut [f32],
 }
 
-pub(super) fn attend<S: Simd>(
+pub(super) fn attend(
+    Workspace { isa, pool, scratch, .. }: &mut Workspace,
+    parts: &[Part],
+    shape: BidirectionalAttention,
+    (qkv, out): (&Buffer, &mut Buffer),
+) {
+    shape.assert_fits(qkv.width, out.width);
+    with_simd!(*isa, |simd| attend_with(simd, (pool, scratch), parts, shape, (qkv, out)));
+}
+
+fn attend_with<S: Simd>(
     simd: S,
     (pool, scratch): (&Pool, &mut Scratch),
-    batch: &Batch,
+    parts: &[Part],
     shape: BidirectionalAttention,
     (qkv, out): (&Buffer, &mut Buffer),
 ) {
     let mut tasks = Vec::new();
-    for rows in batch.row_ranges() {
-        for first in (0..rows.len()).step_by(TASK_QUERIES) {
-            let queries = first..rows.len().min(first + TASK_QUERIES);
-            tasks.extend((0..shape.heads).map(|head| Task { rows: rows.clone(), queries: queries.clone(), head }));
+    for part in parts {
+        for first in part.queries.clone().step_by(TASK_QUERIES) {
+            let queries = first..part.queries.end.min(first + TASK_QUERIES);
+            let first_output = part.first_output + first - part.queries.start;
+            let task = |head| Task { rows: part.rows.clone(), queries: queries.clone(), first_output, head };
+            tasks.extend((0..shape.heads).map(task));
         }
     }
     let work_len = WORK_LENS.iter().sum();
@@ -105,7 +127,7 @@ impl NextHead {
         let column = (task.head + 1) * shape.dim;
         let [query, key, value] = [0, 1, 2].map(|part| qkv.address(row, part * shape.width() + column));
         Self {
-            starts: [query, key, value, out.address(row, column)],
+            starts: [query, key, value, out.address(task.first_output, column)],
             strides: [qkv.stride, qkv.stride, qkv.stride, out.stride()].map(|stride| stride * size_of::<f32>()),
             head_bytes: shape.dim * size_of::<f32>(),
             rows_left: if column < shape.width() { task.queries.len() } else { 0 },
@@ -354,8 +376,9 @@ impl<S: Simd, const R: usize> Kernel<'_, S, R> {
             }
             let dim = self.shape.dim;
             for (position, output) in positions.zip(self.work.keys.chunks_exact(STRIDE)) {
+                let row = self.task.first_output + position - self.task.queries.start;
                 // SAFETY: this head of this row belongs to one task.
-                let to = unsafe { out.columns(self.task.rows.start + position, self.task.head * dim, dim) };
+                let to = unsafe { out.columns(row, self.task.head * dim, dim) };
                 copy_head(simd, &output[..dim], to);
             }
         });

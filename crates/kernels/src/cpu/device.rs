@@ -2,21 +2,23 @@
 
 use std::ops::Range;
 
+use super::adapters::Adapters;
 use super::attention::Attention;
+use super::bidirectional::Part;
 use super::experts::{Experts, Mixture};
 use super::host::memory_left;
 use super::kv::{self, KvCache, Slots};
 use super::linear::{Linear, Product, Workspace};
 use super::memory::{Buffer, Disjoint};
-use super::simd::{with_dot, with_simd};
+use super::simd::with_simd;
 use super::states::States;
 use super::{Cpu, bidirectional, by_head, convolution, recurrence, rope, rows};
 use crate::state::state_runs;
 use crate::{
-    Activation, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError, Dtype,
-    EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, LayerNorm, MatrixSource, Operation, Picked,
-    QueryScaling, Recurrence, Rounding, Router, Routing, RowOperation, RowPool, SegmentNorm, Select, StateLayout,
-    StateUpdate, Write,
+    Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError,
+    Dtype, EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, LayerNorm, LowRankUpdate, MatrixSource,
+    Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing, RowCopy, RowOperation, RowPool,
+    SegmentNorm, Select, StateLayout, StateUpdate, Write,
 };
 
 impl Device for Cpu {
@@ -129,13 +131,41 @@ impl Device for Cpu {
         Ok(())
     }
 
+    fn reserve_adapters(&mut self, limits: &AdapterLimits) -> Result<(), DeviceError> {
+        self.adapters = Some(Adapters::new(limits)?);
+        Ok(())
+    }
+
+    fn load_adapter(
+        &mut self,
+        slot: usize,
+        update_of: &dyn Fn(usize) -> Option<LowRankUpdate>,
+    ) -> Result<(), DeviceError> {
+        let isa = self.isa();
+        self.adapters().load(isa, slot, update_of)
+    }
+
     fn begin(&mut self, batch: Batch) {
         batch.assert_consistent();
         self.slots.clear();
         self.state_runs.clear();
         self.all_rows.clear();
         self.all_rows.extend(0..batch.tokens.len());
+        self.later_image_tokens.clear();
+        if let Some(adapters) = &mut self.adapters {
+            adapters.plan(self.workspace.isa, vec![None; batch.tokens.len()]);
+        }
         self.batch = batch;
+    }
+
+    fn begin_adapters(&mut self, slots: &[Option<usize>]) {
+        let isa = self.isa();
+        let slot_of_row = self.batch.spread_over_rows(slots);
+        self.adapters().plan(isa, slot_of_row);
+    }
+
+    fn begin_images(&mut self, images: &[Range<usize>]) {
+        self.later_image_tokens = self.batch.later_image_tokens(images);
     }
 
     fn begin_states(&mut self, kv: &KvCache, updates: &[StateUpdate]) {
@@ -151,15 +181,65 @@ impl Device for Cpu {
 
     fn rope_angles(&mut self, frequencies: &Vec<f32>, scale: f32, out: &mut Buffer) {
         let positions = self.positions();
-        self.for_each_row(out, |row, out| rope::write_angles(positions[row], frequencies, scale, out));
+        self.for_each_row(out, |row, out| rope::write_angles(|_| positions[row], frequencies, scale, out));
     }
 
     fn long_rope_angles(&mut self, frequencies: [&Vec<f32>; 2], is_long: &[bool], scale: f32, out: &mut Buffer) {
         let positions = self.positions();
         let is_long = self.batch.spread_over_rows(is_long);
         self.for_each_row(out, |row, out| {
-            rope::write_angles(positions[row], frequencies[usize::from(is_long[row])], scale, out);
+            rope::write_angles(|_| positions[row], frequencies[usize::from(is_long[row])], scale, out);
         });
+    }
+
+    fn axial_rope_angles(
+        &mut self,
+        frequencies: &Vec<f32>,
+        axes: &Vec<f32>,
+        positions: &[[u32; 3]],
+        scale: f32,
+        out: &mut Buffer,
+    ) {
+        self.for_each_row(out, |row, out| {
+            rope::write_angles(|index| positions[row][axes[index] as usize] as usize, frequencies, scale, out);
+        });
+    }
+
+    fn write_rows(&mut self, values: &[f32], first_row: usize, out: &mut Buffer) {
+        let width = out.width;
+        assert!(values.len().is_multiple_of(width));
+        self.for_rows(first_row..first_row + values.len() / width, out, |row, out| {
+            out[..width].copy_from_slice(&values[row * width..][..width]);
+        });
+    }
+
+    fn copy_rows(&mut self, x: &Buffer, RowCopy { from, to, rows, write }: RowCopy, out: &mut Buffer) {
+        assert!(out.width.is_multiple_of(x.width));
+        let isa = self.isa();
+        let merged = out.width / x.width;
+        self.for_rows(to..to + rows, out, |row, out| {
+            for (index, out) in out.chunks_exact_mut(x.width).take(merged).enumerate() {
+                let values = &x.row(from + row * merged + index)[..x.width];
+                match write {
+                    Write::Replace => out.copy_from_slice(values),
+                    Write::Add => with_simd!(isa, |simd| rows::add(simd, values, out)),
+                }
+            }
+        });
+    }
+
+    fn clamp(&mut self, x: &Buffer, bounds: [f32; 2], first_column: usize, out: &mut Buffer) {
+        let columns = first_column..first_column + x.width;
+        assert!(columns.end <= out.width);
+        let isa = self.isa();
+        self.for_each_row(out, |row, out| {
+            with_simd!(isa, |simd| rows::clamp(simd, x.row(row), bounds, &mut out[columns.clone()]));
+        });
+    }
+
+    fn gelu_tanh(&mut self, x: &mut Buffer) {
+        let isa = self.isa();
+        self.for_each_row(x, |_, row| with_simd!(isa, |simd| rows::gelu_tanh(simd, row)));
     }
 
     fn rms_norm(&mut self, x: &Buffer, weight: &Vec<f32>, eps: f32, out: &mut Buffer) {
@@ -247,6 +327,11 @@ impl Device for Cpu {
         product.run(&mut self.workspace);
     }
 
+    fn adapted_linear(&mut self, x: &Buffer, matrix: &Linear, layer: usize, write: Write, out: &mut Buffer) {
+        let adapters = self.adapters.as_mut().expect("`reserve_adapters` comes first");
+        adapters.linear(&mut self.workspace, (x, &self.all_rows), (matrix, layer), (write, out));
+    }
+
     fn linear_by_head(&mut self, x: &Buffer, matrix: &Linear, out: &mut Buffer) {
         let activations = self.activations.get_mut(&by_head::needs(matrix)).expect("loading the matrix made these");
         by_head::multiply((x, self.all_rows.len()), matrix, (&mut self.workspace, activations), out);
@@ -328,6 +413,12 @@ impl Device for Cpu {
         self.all_rows.truncate(kept.len());
         self.slots.clear();
         self.state_runs.clear();
+        if !self.later_image_tokens.is_empty() {
+            self.later_image_tokens = kept.iter().map(|&row| self.later_image_tokens[row]).collect();
+        }
+        if let Some(adapters) = &mut self.adapters {
+            adapters.keep_rows(self.workspace.isa, &kept);
+        }
         for (to, &from) in kept.iter().enumerate().filter(|&(to, &from)| to != from) {
             for buffer in live.iter_mut() {
                 buffer.copy_row(from, to);
@@ -344,9 +435,24 @@ impl Device for Cpu {
         out: &mut Buffer,
     ) {
         let layer = kv.groups.layer(layer);
-        let attention = Attention { sequences: &self.batch.sequences, qkv, latent: None, kv, layer, options };
-        let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
-        with_dot!(isa, |dot| attention.run(dot, pool, scratch, out));
+        let attention =
+            Attention { sequences: &self.batch.sequences, later_tokens: &[], qkv, latent: None, kv, layer, options };
+        attention.run(&mut self.workspace, out);
+    }
+
+    fn image_attention(
+        &mut self,
+        qkv: &Buffer,
+        kv: &KvCache,
+        layer: usize,
+        options: &AttentionOptions<Vec<f32>>,
+        out: &mut Buffer,
+    ) {
+        let layer = kv.groups.layer(layer);
+        let later_tokens = &self.later_image_tokens;
+        let attention =
+            Attention { sequences: &self.batch.sequences, later_tokens, qkv, latent: None, kv, layer, options };
+        attention.run(&mut self.workspace, out);
     }
 
     fn latent_attention(
@@ -359,10 +465,10 @@ impl Device for Cpu {
     ) {
         let layer = kv.groups.layer(layer);
         let options = &AttentionOptions::PLAIN;
+        let latent = Some((rope, scale));
         let attention =
-            Attention { sequences: &self.batch.sequences, qkv, latent: Some((rope, scale)), kv, layer, options };
-        let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
-        with_dot!(isa, |dot| attention.run(dot, pool, scratch, out));
+            Attention { sequences: &self.batch.sequences, later_tokens: &[], qkv, latent, kv, layer, options };
+        attention.run(&mut self.workspace, out);
     }
 
     fn add_table_rows(&mut self, table: &Vec<f32>, indices: &[u32], out: &mut Buffer) {
@@ -390,9 +496,22 @@ impl Device for Cpu {
     }
 
     fn bidirectional_attention(&mut self, qkv: &Buffer, shape: BidirectionalAttention, out: &mut Buffer) {
-        shape.assert_fits(qkv.width, out.width);
-        let Workspace { isa, ref pool, ref mut scratch, .. } = self.workspace;
-        with_simd!(isa, |simd| bidirectional::attend(simd, (pool, scratch), &self.batch, shape, (qkv, out)));
+        let whole = |rows: Range<usize>| Part { queries: 0..rows.len(), first_output: rows.start, rows };
+        let parts = Vec::from_iter(self.batch.row_ranges().map(whole));
+        bidirectional::attend(&mut self.workspace, &parts, shape, (qkv, out));
+    }
+
+    fn bidirectional_attention_of_part(
+        &mut self,
+        qkv: &Buffer,
+        shape: BidirectionalAttention,
+        first_query: usize,
+        len: usize,
+        out: &mut Buffer,
+    ) {
+        let part = Part { rows: 0..len, queries: first_query..first_query + self.all_rows.len(), first_output: 0 };
+        BidirectionalAttention::assert_is_part(&part.queries, len);
+        bidirectional::attend(&mut self.workspace, &[part], shape, (qkv, out));
     }
 
     fn pool_rows(&mut self, x: &Buffer, pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {

@@ -126,6 +126,11 @@ impl Linear {
         Some(self.parts()?.parts.iter().map(|part| part.shape.panels() * part.shape.panel_bytes()).sum())
     }
 
+    /// Whether it finishes a product before it adds that to an output. A narrow layer adds its slices one by one, which rounds differently.
+    pub(crate) fn adds_whole_products(&self) -> bool {
+        self.parts().is_some()
+    }
+
     fn parts(&self) -> Option<&Parts> {
         if let Kind::Parts(parts) = &self.0 { Some(parts) } else { None }
     }

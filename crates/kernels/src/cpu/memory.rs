@@ -84,6 +84,12 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// The same for `len` of its elements, from `start` on.
+    pub(crate) fn narrowed(&self, start: usize, len: usize) -> Self {
+        assert!(start.saturating_add(len) <= self.len);
+        Self { start: self.start.wrapping_add(start), len, borrow: PhantomData }
+    }
+
     /// # Safety
     /// No other part that overlaps this one may be in use.
     #[inline(always)]

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod activation;
+mod adapters;
 mod attention;
 mod bidirectional;
 mod by_head;
@@ -45,8 +46,10 @@ mod work_for_every_thread;
 use std::collections::VecDeque;
 use std::collections::hash_map::{Entry, HashMap};
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::Mutex;
 
+use self::adapters::Adapters;
 pub use self::ceilings::Ceilings;
 pub use self::host::memory_left;
 use self::kv::Slots;
@@ -82,6 +85,9 @@ pub struct Cpu {
     slots: Vec<Slots>,
     /// The runs of each of its sequences through the pool of states.
     state_runs: Vec<Vec<StateRun>>,
+    /// For each row of a batch that has images, how many later tokens of its image there are.
+    later_image_tokens: Vec<usize>,
+    adapters: Option<Adapters>,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
     fault: Option<DeviceError>,
@@ -122,6 +128,8 @@ impl Cpu {
             all_rows: Vec::new(),
             slots: Vec::new(),
             state_runs: Vec::new(),
+            later_image_tokens: Vec::new(),
+            adapters: None,
             last_picked: Vec::new(),
             submitted: VecDeque::new(),
             fault: None,
@@ -190,18 +198,27 @@ impl Cpu {
         Ok(())
     }
 
+    fn adapters(&mut self) -> &mut Adapters {
+        self.adapters.as_mut().expect("`reserve_adapters` comes first")
+    }
+
     fn positions(&self) -> Vec<usize> {
         self.batch.rows().map(|(_, position)| position).collect()
     }
 
     /// Calls `operation(row, out[row])` for each row of the batch.
     fn for_each_row(&self, out: &mut Buffer, operation: impl Fn(usize, &mut [f32]) + Sync) {
+        self.for_rows(0..self.all_rows.len(), out, operation);
+    }
+
+    /// The same for these rows of `out`, which `operation` gets the numbers of from 0 on.
+    fn for_rows(&self, rows: Range<usize>, out: &mut Buffer, operation: impl Fn(usize, &mut [f32]) + Sync) {
         let out = out.share();
         let pool = &self.workspace.pool;
-        pool.run(self.all_rows.len(), pool.grain(self.all_rows.len(), ROW_GRAIN), &|_, rows| {
-            for row in rows {
+        pool.run(rows.len(), pool.grain(rows.len(), ROW_GRAIN), &|_, own| {
+            for index in own {
                 // SAFETY: each row belongs to one task.
-                operation(row, unsafe { out.row(row) });
+                operation(index, unsafe { out.row(rows.start + index) });
             }
         });
     }

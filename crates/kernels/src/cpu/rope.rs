@@ -94,11 +94,11 @@ pub(crate) fn rope_queries<S: Simd>(simd: S, queries: &mut [f32], head_dim: usiz
     });
 }
 
-/// Writes one position's cosines, and then its sines.
-pub(crate) fn write_angles(position: usize, frequencies: &[f32], scale: f32, out: &mut [f32]) {
+/// Writes one row's cosines, and then its sines. `position` gives the row's position for the frequency at an index.
+pub(crate) fn write_angles(position: impl Fn(usize) -> usize, frequencies: &[f32], scale: f32, out: &mut [f32]) {
     let (cos, sin) = out.split_at_mut(frequencies.len());
-    for ((frequency, cos), sin) in frequencies.iter().zip(cos).zip(sin) {
-        let angle = position as f32 * frequency;
+    for (index, ((frequency, cos), sin)) in frequencies.iter().zip(cos).zip(sin).enumerate() {
+        let angle = position(index) as f32 * frequency;
         (*cos, *sin) = (angle.cos() * scale, angle.sin() * scale);
     }
 }

@@ -172,7 +172,7 @@ pub(super) fn relu_squared<S: Simd>(simd: S, x: &mut [f32]) {
 
 /// Reads up to a whole vector. The lanes past the end of `values` are zero.
 #[inline(always)]
-fn read_padded<S: Simd>(simd: S, values: &[f32]) -> S::V {
+pub(super) fn read_padded<S: Simd>(simd: S, values: &[f32]) -> S::V {
     if values.len() == S::LANES {
         return simd.read(values);
     }
@@ -185,6 +185,24 @@ pub(super) fn scale<S: Simd>(simd: S, x: &mut [f32], factor: f32) {
     vectorized!(simd, {
         for x in x.iter_mut() {
             *x *= factor;
+        }
+    });
+}
+
+/// `x` is a row with its padding.
+pub(super) fn gelu_tanh<S: Simd>(simd: S, x: &mut [f32]) {
+    vectorized!(simd, {
+        for x in x.chunks_exact_mut(S::LANES) {
+            let activated = activate(simd, Activation::GeGlu, simd.read(x), simd.splat(1.0));
+            simd.write(x, activated);
+        }
+    });
+}
+
+pub(super) fn clamp<S: Simd>(simd: S, x: &[f32], [least, greatest]: [f32; 2], out: &mut [f32]) {
+    vectorized!(simd, {
+        for (out, x) in out.iter_mut().zip(x) {
+            *out = x.clamp(least, greatest);
         }
     });
 }

@@ -6,7 +6,7 @@ use super::rows::by_eights;
 use super::{Buffer, ColumnCopy, Cuda, Gather};
 
 impl Cuda {
-    pub(super) fn copy_rows(&mut self, x: &Buffer, rows: &[usize], out: &Buffer) {
+    pub(super) fn copy_chosen_rows(&mut self, x: &Buffer, rows: &[usize], out: &Buffer) {
         assert!(x.width == out.width && rows.len() == self.step.batch.tokens.len());
         assert!(rows.iter().all(|&row| row < x.rows), "a row to gather is outside its buffer");
         self.assert_rows(&[out]);

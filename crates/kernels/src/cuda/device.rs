@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::adapters::Adapters;
 use super::buffer::Buffer;
 use super::driver::{Array, Ptr, Target};
 use super::experts::Experts;
@@ -12,10 +13,10 @@ use super::states::States;
 use super::{ADD_RESIDUAL, Cuda, by_head, encoded, packed, padded};
 use crate::packing::Packing;
 use crate::{
-    Activation, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError, Dtype,
-    EncodedSource, Expert, Format, GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm, MatrixSource,
-    Operation, Picked, Quantization, QueryScaling, Recurrence, Rounding, Router, Routing, RowPool, SegmentNorm, Select,
-    StateLayout, StateUpdate, StepLimits, Write,
+    Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError,
+    Dtype, EncodedSource, Expert, Format, GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm,
+    LowRankUpdate, MatrixSource, Operation, Picked, Quantization, QueryScaling, Recurrence, Rounding, Router, Routing,
+    RowCopy, RowPool, SegmentNorm, Select, StateLayout, StateUpdate, StepLimits, Write,
 };
 
 impl Device for Cuda {
@@ -50,7 +51,8 @@ impl Device for Cuda {
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
-        Ok(Some((self.gpu.memory()?.0 as f64 * self.memory_fraction) as usize))
+        let free = self.gpu.memory()?.0.saturating_sub(self.adapters.as_ref().map_or(0, Adapters::reserved_bytes));
+        Ok(Some((free as f64 * self.memory_fraction) as usize))
     }
 
     fn memory_used(&self) -> Result<usize, DeviceError> {
@@ -146,8 +148,29 @@ impl Device for Cuda {
         self.reserve_for_steps(limits)
     }
 
+    fn reserve_adapters(&mut self, limits: &AdapterLimits) -> Result<(), DeviceError> {
+        self.reserve_for_adapters(limits)
+    }
+
+    fn load_adapter(
+        &mut self,
+        slot: usize,
+        update_of: &dyn Fn(usize) -> Option<LowRankUpdate>,
+    ) -> Result<(), DeviceError> {
+        self.upload_adapter(slot, update_of)
+    }
+
     fn begin(&mut self, batch: Batch) {
         self.begin_step(batch);
+    }
+
+    fn begin_adapters(&mut self, slots: &[Option<usize>]) {
+        self.plan_adapters(self.step.batch.spread_over_rows(slots));
+    }
+
+    fn begin_images(&mut self, images: &[Range<usize>]) {
+        self.step.batch.assert_images(images);
+        self.step.images = images.to_vec();
     }
 
     fn begin_states(&mut self, kv: &KvCache, updates: &[StateUpdate]) {
@@ -165,6 +188,33 @@ impl Device for Cuda {
     fn long_rope_angles(&mut self, frequencies: [&Array<f32>; 2], is_long: &[bool], scale: f32, out: &mut Buffer) {
         let is_long = self.row_flags(is_long);
         self.write_angles(frequencies, is_long, scale, out);
+    }
+
+    fn axial_rope_angles(
+        &mut self,
+        frequencies: &Array<f32>,
+        axes: &Array<f32>,
+        positions: &[[u32; 3]],
+        scale: f32,
+        out: &mut Buffer,
+    ) {
+        self.write_axial_angles([frequencies, axes], positions, scale, out);
+    }
+
+    fn write_rows(&mut self, values: &[f32], first_row: usize, out: &mut Buffer) {
+        self.upload_rows(values, first_row, out);
+    }
+
+    fn copy_rows(&mut self, x: &Buffer, copy: RowCopy, out: &mut Buffer) {
+        self.copy_and_merge(x, copy, out);
+    }
+
+    fn clamp(&mut self, x: &Buffer, bounds: [f32; 2], first_column: usize, out: &mut Buffer) {
+        self.copy_and_clamp(x, bounds, first_column, out);
+    }
+
+    fn gelu_tanh(&mut self, x: &mut Buffer) {
+        self.apply_gelu_tanh(x);
     }
 
     fn rms_norm(&mut self, x: &Buffer, weight: &Array<f32>, eps: f32, out: &mut Buffer) {
@@ -192,7 +242,7 @@ impl Device for Cuda {
     }
 
     fn gather_rows(&mut self, x: &Buffer, rows: &[usize], out: &mut Buffer) {
-        self.copy_rows(x, rows, out);
+        self.copy_chosen_rows(x, rows, out);
     }
 
     fn copy_columns(&mut self, x: &Buffer, first_column: usize, out: &mut Buffer) {
@@ -216,6 +266,10 @@ impl Device for Cuda {
         self.assert_rows(&[x, out]);
         let epilogue = if write == Write::Add { ADD_RESIDUAL } else { 0 };
         self.gemm((x.data.ptr, self.step.rows), Weights::Dense(matrix), epilogue, out.data.ptr.cast());
+    }
+
+    fn adapted_linear(&mut self, x: &Buffer, matrix: &Matrix, layer: usize, write: Write, out: &mut Buffer) {
+        self.multiply_with_adapters(x, matrix, layer, write, out);
     }
 
     fn discard(&mut self, x: &mut Buffer) {
@@ -280,6 +334,19 @@ impl Device for Cuda {
         self.attend(qkv, kv, layer, options, out);
     }
 
+    fn image_attention(
+        &mut self,
+        qkv: &Buffer,
+        kv: &KvCache,
+        layer: usize,
+        options: &AttentionOptions<Array<f32>>,
+        out: &mut Buffer,
+    ) {
+        self.assert_rows(&[qkv, out]);
+        let parameters = self.attend(qkv, kv, layer, options, out);
+        self.attend_within_images(kv, layer, parameters);
+    }
+
     fn latent_attention(&mut self, queries: [&Buffer; 2], kv: &KvCache, layer: usize, scale: f32, out: &mut Buffer) {
         self.attend_to_latents(queries, kv, layer, scale, out);
     }
@@ -298,6 +365,17 @@ impl Device for Cuda {
 
     fn bidirectional_attention(&mut self, qkv: &Buffer, shape: BidirectionalAttention, out: &mut Buffer) {
         self.attend_both_ways(qkv, shape, out);
+    }
+
+    fn bidirectional_attention_of_part(
+        &mut self,
+        qkv: &Buffer,
+        shape: BidirectionalAttention,
+        first_query: usize,
+        len: usize,
+        out: &mut Buffer,
+    ) {
+        self.attend_to_whole_sequence(qkv, shape, first_query, len, out);
     }
 
     fn pool_rows(&mut self, x: &Buffer, pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {

@@ -1,6 +1,7 @@
 //! The launches of an encoder's operations, and of pooling.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use half::bf16;
 
@@ -23,6 +24,17 @@ pub(super) fn table_bytes(limits: &StepLimits) -> usize {
         + tasks * size_of::<EncoderTask>()
         + limits.sequences * size_of::<PoolTask>()
         + 5 * 8
+}
+
+/// The tasks for these `queries` of the sequence that is in these `rows`.
+fn tasks_of(rows: Range<usize>, queries: Range<usize>) -> impl Iterator<Item = EncoderTask> {
+    const { assert!(BidirectionalAttention::PART_GRANULE.is_multiple_of(ENCODER_QUERIES as usize)) };
+    let (first_row, len) = (rows.start as u32, rows.len() as u32);
+    queries.step_by(ENCODER_QUERIES as usize).map(move |first| EncoderTask {
+        first_row,
+        len,
+        first_query: first as u32,
+    })
 }
 
 impl Cuda {
@@ -66,13 +78,41 @@ impl Cuda {
     }
 
     pub(super) fn attend_both_ways(&mut self, qkv: &Buffer, shape: BidirectionalAttention, out: &Buffer) {
-        shape.assert_fits(qkv.width, out.width);
         self.assert_rows(&[qkv, out]);
-        let (tasks, task_count) = self.encoder_tasks();
+        let tasks = self.encoder_tasks();
+        self.launch_encoder_attention(tasks, qkv, shape, (out, 0));
+    }
+
+    pub(super) fn attend_to_whole_sequence(
+        &mut self,
+        qkv: &Buffer,
+        shape: BidirectionalAttention,
+        first_query: usize,
+        len: usize,
+        out: &Buffer,
+    ) {
+        let queries = first_query..first_query + self.step.batch.tokens.len();
+        BidirectionalAttention::assert_is_part(&queries, len);
+        assert!(len <= qkv.rows);
+        self.assert_rows(&[out]);
+        let tasks = Vec::from_iter(tasks_of(0..len, queries));
+        let table = self.queue().fixed_table(&tasks);
+        self.launch_encoder_attention((table, tasks.len()), qkv, shape, (out, first_query));
+    }
+
+    /// The first row of `out` is for the row of `qkv` that comes with it.
+    fn launch_encoder_attention(
+        &mut self,
+        (tasks, task_count): (Ptr<EncoderTask>, usize),
+        qkv: &Buffer,
+        shape: BidirectionalAttention,
+        (out, first_row): (&Buffer, usize),
+    ) {
+        shape.assert_fits(qkv.width, out.width);
         let parameters = EncoderAttention {
             tasks,
             qkv: qkv.data.ptr,
-            out: out.data.ptr,
+            out: out.data.ptr.sub(first_row * out.stride()),
             qkv_stride: qkv.stride() as u32,
             out_stride: out.stride() as u32,
             heads: shape.heads as u32,
@@ -91,15 +131,7 @@ impl Cuda {
         if let Some(tasks) = self.step.encoder_tasks {
             return tasks;
         }
-        let mut tasks = Vec::new();
-        for rows in self.step.batch.row_ranges() {
-            let (first_row, len) = (rows.start as u32, rows.len() as u32);
-            tasks.extend((0..len).step_by(ENCODER_QUERIES as usize).map(|first_query| EncoderTask {
-                first_row,
-                len,
-                first_query,
-            }));
-        }
+        let tasks = Vec::from_iter(self.step.batch.row_ranges().flat_map(|rows| tasks_of(rows.clone(), 0..rows.len())));
         let table = self.queue().fixed_table(&tasks);
         *self.step.encoder_tasks.insert((table, tasks.len()))
     }

@@ -5,6 +5,7 @@
 //! reported by `wait`.
 #![allow(unsafe_code)]
 
+mod adapters;
 mod attention;
 mod buffer;
 mod by_head;
@@ -36,12 +37,14 @@ mod step;
 mod timings;
 mod transfer;
 mod uploader;
+mod vision;
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use half::bf16;
 
+use self::adapters::Adapters;
 use self::buffer::Buffer;
 pub use self::driver::Target;
 use self::driver::{Array, Gpu, Grid, Ptr};
@@ -111,6 +114,7 @@ pub struct Cuda {
     fp8_scratch: Fp8Scratch,
     reorder_scratch: gemm::ReorderScratch,
     tilings: Tilings,
+    adapters: Option<Adapters>,
     /// If set, a copy of each distinct layer that loads is kept here, to be tuned.
     specimens: Option<Vec<Specimen>>,
     reserved: Option<Reserved>,
@@ -159,6 +163,7 @@ impl Cuda {
             fp8_scratch: Fp8Scratch::default(),
             reorder_scratch: gemm::ReorderScratch::default(),
             tilings: Tilings::default(),
+            adapters: None,
             specimens: None,
             reserved: None,
             group_heads: Vec::new(),

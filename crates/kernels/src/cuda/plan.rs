@@ -48,6 +48,8 @@ pub(super) struct Plan {
     /// A task for each sequence, with all its query rows. A query row is one head of one token.
     sequences: Vec<AttentionTask>,
     prefill: Option<Table<AttentionTask>>,
+    /// The tasks of the step's images, and the position at which each task's image ends.
+    images: Option<(Table<AttentionTask>, Ptr<u32>)>,
     /// For the window of the first layer that attended, and then for no window, which serves layers with any other.
     decoding: Vec<(u32, Decoding)>,
     /// A pool of latents has this instead of those two, and it takes less room.
@@ -62,7 +64,8 @@ impl Plan {
         let decoding =
             pieces::PIECES_PER_BLOCK * blocks * size_of::<AttentionPiece>() + limits.rows * size_of::<AttentionMerge>();
         let tables = limits.sequences * (limits.context.div_ceil(PAGE as usize) + 2);
-        (prefill + 2 * decoding + limits.rows * size_of::<u32>() + 8, tables * size_of::<u32>())
+        // The tasks of images are no more than those of prefill, and each has an end that is smaller than a task.
+        (3 * prefill + 2 * decoding + limits.rows * size_of::<u32>() + 8, tables * size_of::<u32>())
     }
 }
 
@@ -90,6 +93,29 @@ impl Cuda {
         tasks.sort_by_key(|task| Reverse(task.start + (task.first_row + task.rows) / group));
         let table = self.table(&tasks);
         *self.plan(layer).prefill.insert(table)
+    }
+
+    /// Tasks of up to `task_rows` for the step's images, and the position at which each task's image ends.
+    pub(super) fn image_tasks(&mut self, layer: KvLayer, task_rows: usize) -> (Table<AttentionTask>, Ptr<u32>) {
+        let images = self.step.images.clone();
+        let plan = self.plan(layer);
+        if let Some(tables) = plan.images {
+            return tables;
+        }
+        let group = layer.layout.heads.group() as u32;
+        let mut tasks = Vec::new();
+        let mut ends = Vec::new();
+        for image in images {
+            let (first_row, len) = (image.start as u32, image.len() as u32);
+            let sequence = plan.sequences.iter().rfind(|sequence| sequence.first_token <= first_row);
+            let sequence = *sequence.expect("an image's rows are those of one sequence");
+            let start = sequence.start + first_row - sequence.first_token;
+            let whole = AttentionTask { first_token: first_row, start, rows: len * group, ..sequence };
+            tasks.extend(pieces::tasks_of(whole, task_rows as u32));
+            ends.resize(tasks.len(), start + len);
+        }
+        let tables = (self.table(&tasks), self.table(&ends).ptr);
+        *self.plan(layer).images.insert(tables)
     }
 
     /// The work of latent attention, which has one kernel for prefill and decoding.
@@ -185,6 +211,7 @@ impl Cuda {
             slots: queue.fixed_table(&slots),
             sequences,
             prefill: None,
+            images: None,
             decoding: Vec::new(),
             latent: None,
         };

@@ -12,7 +12,8 @@ use crate::DeviceError;
 
 /// Many kinds of work may take turns in a bucket. The model's step picks from every row, from some or from none, and may be sent
 /// in parts. A draft head has its first guess, its later guesses, and the step that only writes its keys and values.
-const GRAPHS_PER_BUCKET: usize = 16;
+/// The model's steps differ again if they have adapters, or follow an image.
+const GRAPHS_PER_BUCKET: usize = 32;
 /// Tables are sent up to five times before a step is read: for its first layers, its other layers, its picks, and two steps of its
 /// draft head. With this many buffers, none is needed again while its copy is waiting behind a step.
 const PINNED_BUFFERS: usize = 5;

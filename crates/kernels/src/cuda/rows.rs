@@ -65,19 +65,42 @@ impl Cuda {
 
     /// Rows whose flag in `is_long` is set get the second `frequencies`. It may be null.
     pub(super) fn write_angles(&mut self, frequencies: [&Array<f32>; 2], is_long: Ptr<u8>, scale: f32, out: &Buffer) {
+        let parameters = self.angles(frequencies, is_long, scale, out);
+        self.launch("rope_angles", by_row(self.step.rows), parameters);
+    }
+
+    pub(super) fn write_axial_angles(
+        &mut self,
+        [frequencies, axes]: [&Array<f32>; 2],
+        positions: &[[u32; 3]],
+        scale: f32,
+        out: &Buffer,
+    ) {
+        assert!(positions.len() == self.step.batch.tokens.len() && axes.len() == frequencies.len());
+        let mut positions = positions.to_vec();
+        positions.resize(self.step.rows, [0; 3]);
+        let parameters = Angles {
+            positions: self.queue().fixed_table(positions.as_flattened()),
+            axes: axes.ptr,
+            ..self.angles([frequencies; 2], Ptr::NULL, scale, out)
+        };
+        self.launch("rope_angles", by_row(self.step.rows), parameters);
+    }
+
+    fn angles(&self, frequencies: [&Array<f32>; 2], is_long: Ptr<u8>, scale: f32, out: &Buffer) -> Angles {
         assert!(frequencies.iter().all(|frequencies| out.width / 2 <= frequencies.len()));
         self.assert_rows(&[out]);
-        let parameters = Angles {
+        Angles {
             positions: self.step.positions,
             frequencies: frequencies[0].ptr,
             long_frequencies: frequencies[1].ptr,
             is_long,
+            axes: Ptr::NULL,
             out: out.data.ptr,
             stride: out.stride() as u64,
             pairs: out.width as u32 / 2,
             scale,
-        };
-        self.launch("rope_angles", by_row(self.step.rows), parameters);
+        }
     }
 
     pub(super) fn norm_rows(&mut self, x: &Buffer, weight: &Array<f32>, eps: f32, out: &Buffer) {

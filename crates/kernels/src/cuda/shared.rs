@@ -92,6 +92,12 @@ shared! {
     const OFFSET_IS_ZERO_POINT: u32 = 4;
     /// The queries that a block takes in an encoder's attention: 16 for each of four warps.
     const ENCODER_QUERIES: u32 = 64;
+    /// The most rows in a tile of an adapter's products, and the multiple that its ranks are padded to.
+    const ADAPTER_TILE: u32 = 16;
+    /// The columns of the output that a warp takes in the second of those products.
+    const ADAPTER_PANEL: u32 = 32;
+    /// The warps of a block in either.
+    const ADAPTER_WARPS: u32 = 8;
     ---
     /// Copies `from[indices[row]]` to `to[row]`, a block a row. To embed, `from` is a matrix.
     struct Gather {
@@ -186,6 +192,8 @@ shared! {
         /// These are for the rows whose entry in `is_long` is not 0. Both may be null.
         long_frequencies: Ptr<f32>,
         is_long: Ptr<u8>,
+        /// If this is not null, each row has three positions, and this says which of them goes with each frequency.
+        axes: Ptr<f32>,
         out: Ptr<bf16>,
         stride: u64,
         pairs: u32,
@@ -358,6 +366,8 @@ shared! {
         tasks: Ptr<AttentionTask>,
         pieces: Ptr<AttentionPiece>,
         merges: Ptr<AttentionMerge>,
+        /// If this is not null, each of the `tasks` is part of an image, and this has the position at which that image ends.
+        image_ends: Ptr<u32>,
         /// A slot is `out_stride` weighted sums, and then each head's largest score and total weight.
         partials: Ptr<f32>,
         /// May be null.
@@ -689,6 +699,66 @@ shared! {
         /// Row `i` has the weight `first_weight + i * weight_step`. If this is 0, the largest value is taken instead.
         first_weight: u32,
         weight_step: u32,
+    }
+    /// A block copies one row. `merged` rows in turn go side by side into one.
+    struct MergingCopy {
+        from: Ptr<bf16>,
+        to: Ptr<bf16>,
+        from_stride: u32,
+        to_stride: u32,
+        width: u32,
+        merged: u32,
+        /// What each number is clamped to.
+        least: f32,
+        greatest: f32,
+        /// Not 0 if it is added to what is there.
+        adds: u32,
+        unused: u32,
+    }
+    /// One half of one panel of an adapter's `B`, which is `[ADAPTER_PANEL][ranks]` from element `start` on.
+    struct AdapterPanel {
+        start: u32,
+        /// Both are multiples of `ADAPTER_TILE`.
+        first_rank: u32,
+        ranks: u32,
+    }
+    /// One adapter's update of one layer.
+    struct AdapterLayer {
+        /// `A` as `[ranks][padded inputs]`, and then the panels of `B`. It is null if the adapter leaves the layer as it is.
+        weights: Ptr<bf16>,
+        /// `[panel][half]`.
+        panels: Ptr<AdapterPanel>,
+        /// For DoRA, `[panel][half]` of scales and then offsets. Otherwise it is null.
+        rescaling: Ptr<f32>,
+        ranks: u64,
+    }
+    /// Rows that have the same adapter. They are `count` of the step's sorted rows, from `first` on.
+    struct AdapterTile {
+        /// One for each layer, or null for rows that have no adapter.
+        layers: Ptr<AdapterLayer>,
+        first: u32,
+        count: u32,
+    }
+    /// Both of an adapter's products in one layer.
+    struct AdaptedProduct {
+        tiles: Ptr<AdapterTile>,
+        sorted_rows: Ptr<u32>,
+        x: Ptr<bf16>,
+        /// `A·x` for each row.
+        shrunk: Ptr<bf16>,
+        /// The rows' product with the layer's own matrix.
+        product: Ptr<bf16>,
+        out: Ptr<bf16>,
+        x_stride: u32,
+        shrunk_stride: u32,
+        product_stride: u32,
+        out_stride: u32,
+        layer: u32,
+        /// The columns of `out`, without its padding.
+        width: u32,
+        /// `ADD_RESIDUAL`, and the bit of any gate.
+        epilogue: u32,
+        limit: f32,
     }
     struct PooledRows {
         tasks: Ptr<PoolTask>,

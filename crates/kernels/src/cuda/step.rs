@@ -1,5 +1,8 @@
 //! The course of a step: the room for its tables, its beginning, and sending its launches.
 
+use std::ops::Range;
+
+use super::adapters::AdapterPlan;
 use super::buffer::Buffer;
 use super::driver::Ptr;
 use super::matrix::Matrix;
@@ -38,6 +41,10 @@ pub(super) struct Step {
     pub(super) encoder_tasks: Option<(Ptr<EncoderTask>, usize)>,
     /// Set by `begin_states`.
     pub(super) state_plan: Option<StatePlan>,
+    /// Set by `begin_adapters`, or else by the first layer that adapters may change.
+    pub(super) adapter_plan: Option<AdapterPlan>,
+    /// The rows of each image.
+    pub(super) images: Vec<Range<usize>>,
 }
 
 impl Step {
@@ -59,6 +66,8 @@ impl Step {
             tokens_of_logits: Ptr::NULL,
             encoder_tasks: None,
             state_plan: None,
+            adapter_plan: None,
+            images: Vec::new(),
         }
     }
 }
@@ -96,7 +105,9 @@ impl Cuda {
         let (mut fixed, mut variable) = Picker::bytes(limits);
         // The step's tokens, its positions, the rows that it gathers, which of its rows are long, and the count of its live rows.
         fixed += limits.rows * (3 * size_of::<u32>() + size_of::<u8>()) + 40;
-        fixed += encoder::table_bytes(limits);
+        // Positions on three axes.
+        fixed += limits.rows * size_of::<[u32; 3]>() + 8;
+        fixed += encoder::table_bytes(limits) + AdapterPlan::bytes(limits);
         let plans = std::iter::once(&limits.heads)
             .chain(&self.group_heads)
             .map(|&heads| Plan::bytes(limits, heads, self.gpu.multiprocessors));

@@ -1,6 +1,8 @@
 //! The device that the others are tested against: scalar loops, sums in `f64`, no tricks.
 
+mod adapters;
 mod arithmetic;
+mod attention;
 mod encoder;
 mod experts;
 mod kv;
@@ -12,18 +14,19 @@ mod recurrent;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use self::adapters::Adapters;
 pub(crate) use self::arithmetic::{activate, dot};
-use self::arithmetic::{norm_segments, relu_squared, rms_norm, rope_angles, rotate, sigmoid, softmax};
+use self::arithmetic::{norm_segments, relu_squared, rms_norm, rope_angles, rotate, sigmoid};
 use self::experts::Experts;
 use self::kv::{KvCache, block_len};
 use self::matrix::Matrix;
 pub(crate) use self::pick::pick;
 use crate::state::{StateRun, state_runs};
 use crate::{
-    Activation, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError, Dtype,
-    EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, KvScales, LayerNorm, MatrixSource, Operation, Picked,
-    QueryScaling, Recurrence, Rounding, Router, Routing, RowPool, SegmentNorm, Select, StateLayout, StateUpdate, Write,
-    convolution_state_len, gelu,
+    Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError,
+    Dtype, EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, KvScales, LayerNorm, LowRankUpdate,
+    MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing, RowCopy, RowPool,
+    SegmentNorm, Select, StateLayout, StateUpdate, Write, convolution_state_len, gelu,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -40,6 +43,9 @@ pub struct Reference {
     batch: Batch,
     /// Those of the step's sequences, one after another.
     state_runs: Vec<StateRun>,
+    /// For each row of a step that has images, how many later tokens of its image there are.
+    later_image_tokens: Vec<usize>,
+    adapters: Adapters,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
 }
@@ -96,6 +102,12 @@ impl Reference {
     }
 }
 
+fn store(values: Vec<f32>, write: Write, out: &mut [f32]) {
+    for (value, out) in values.into_iter().zip(out) {
+        *out = if write == Write::Add { *out + value } else { value };
+    }
+}
+
 impl Device for Reference {
     const KV_ORDER: &'static str = "plain";
     type Matrix = Matrix;
@@ -120,6 +132,8 @@ impl Device for Reference {
         Ok(Self {
             batch: Batch::default(),
             state_runs: Vec::new(),
+            later_image_tokens: Vec::new(),
+            adapters: Adapters::default(),
             last_picked: Vec::new(),
             submitted: VecDeque::new(),
             ..*self
@@ -197,8 +211,33 @@ impl Device for Reference {
         Ok(())
     }
 
+    fn reserve_adapters(&mut self, limits: &AdapterLimits) -> Result<(), DeviceError> {
+        self.adapters.layers = limits.layers.clone();
+        self.adapters.slots = vec![Vec::new(); limits.slots];
+        Ok(())
+    }
+
+    fn load_adapter(
+        &mut self,
+        slot: usize,
+        update_of: &dyn Fn(usize) -> Option<LowRankUpdate>,
+    ) -> Result<(), DeviceError> {
+        self.adapters.slots[slot] = (0..self.adapters.layers.len()).map(update_of).collect();
+        Ok(())
+    }
+
     fn begin(&mut self, batch: Batch) {
         self.batch = batch;
+        self.later_image_tokens.clear();
+        self.adapters.slot_of_row.clear();
+    }
+
+    fn begin_adapters(&mut self, slots: &[Option<usize>]) {
+        self.adapters.slot_of_row = self.batch.spread_over_rows(slots);
+    }
+
+    fn begin_images(&mut self, images: &[Range<usize>]) {
+        self.later_image_tokens = self.batch.later_image_tokens(images);
     }
 
     fn begin_states(&mut self, kv: &KvCache, updates: &[StateUpdate]) {
@@ -225,6 +264,54 @@ impl Device for Reference {
             *out = rope_angles(position, frequencies[usize::from(is_long)], scale);
         }
         self.round(out);
+    }
+
+    fn axial_rope_angles(
+        &mut self,
+        frequencies: &Vec<f32>,
+        axes: &Vec<f32>,
+        positions: &[[u32; 3]],
+        scale: f32,
+        out: &mut Self::Buffer,
+    ) {
+        self.for_each_row(out, |row, out| {
+            let on_each_axis = positions[row].map(|position| rope_angles(position as usize, frequencies, scale));
+            for (column, out) in out.iter_mut().enumerate() {
+                *out = on_each_axis[axes[column % axes.len()] as usize][column];
+            }
+        });
+    }
+
+    fn write_rows(&mut self, values: &[f32], first_row: usize, out: &mut Self::Buffer) {
+        let width = out[0].len();
+        for (row, values) in (first_row..).zip(values.chunks(width)) {
+            out[row].copy_from_slice(values);
+        }
+        self.round(out);
+    }
+
+    fn copy_rows(&mut self, x: &Self::Buffer, RowCopy { from, to, rows, write }: RowCopy, out: &mut Self::Buffer) {
+        let merged = out[0].len() / x[0].len();
+        for row in 0..rows {
+            store(x[from + row * merged..][..merged].concat(), write, &mut out[to + row]);
+        }
+        self.round(out);
+    }
+
+    fn clamp(&mut self, x: &Self::Buffer, [least, greatest]: [f32; 2], first_column: usize, out: &mut Self::Buffer) {
+        self.for_each_row(out, |row, out| {
+            for (out, x) in out[first_column..].iter_mut().zip(&x[row]) {
+                *out = x.clamp(least, greatest);
+            }
+        });
+    }
+
+    fn gelu_tanh(&mut self, x: &mut Self::Buffer) {
+        self.for_each_row(x, |_, row| {
+            for x in row {
+                *x = activate(Activation::GeGlu, (*x).into(), 1.0) as f32;
+            }
+        });
     }
 
     fn rms_norm(&mut self, x: &Self::Buffer, weight: &Vec<f32>, eps: f32, out: &mut Self::Buffer) {
@@ -292,11 +379,22 @@ impl Device for Reference {
 
     fn linear(&mut self, x: &Self::Buffer, matrix: &Matrix, write: Write, out: &mut Self::Buffer) {
         for (x, out) in x.iter().zip(&mut *out).take(self.batch.tokens.len()) {
-            for (y, out) in matrix.apply(x).into_iter().zip(&mut *out) {
-                *out = if write == Write::Add { *out + y } else { y };
-            }
+            store(matrix.apply(x), write, out);
         }
         self.round(out);
+    }
+
+    fn adapted_linear(
+        &mut self,
+        x: &Self::Buffer,
+        matrix: &Matrix,
+        layer: usize,
+        write: Write,
+        out: &mut Self::Buffer,
+    ) {
+        self.for_each_row(out, |row, out| {
+            store(self.adapters.output(layer, row, &x[row], matrix.apply(&x[row])), write, out);
+        });
     }
 
     fn linear_by_head(&mut self, x: &Self::Buffer, matrix: &Matrix, out: &mut Self::Buffer) {
@@ -407,51 +505,31 @@ impl Device for Reference {
         options: &AttentionOptions<Vec<f32>>,
         out: &mut Self::Buffer,
     ) {
-        let layer = kv.groups.layer(layer);
-        let heads = layer.layout.heads;
-        for (((sequence, position), row), out) in self.batch.rows().zip(qkv).zip(&mut *out) {
-            let past: Vec<&[f32]> =
-                options.visible(position).map(|at| &kv.data[kv.entry(layer, sequence, at)]).collect();
-            for (head, (query, out)) in row.chunks(heads.dim).zip(out.chunks_mut(heads.dim)).enumerate() {
-                let key = head / heads.group() * heads.dim;
-                let value = key + heads.kv * heads.dim;
-                let scale = (heads.dim as f64).sqrt();
-                let mut scores: Vec<f64> = past.iter().map(|entry| dot(query, &entry[key..]) / scale).collect();
-                scores.extend(options.sinks.as_ref().map(|sinks| f64::from(sinks[head])));
-                let weights = softmax(&scores);
-                for (i, out) in out.iter_mut().enumerate() {
-                    *out =
-                        past.iter().zip(&weights).map(|(entry, w)| w * f64::from(entry[value + i])).sum::<f64>() as f32;
-                }
-            }
-        }
+        attention::attend(&self.batch, &[], qkv, (kv, layer), options, out);
+        self.round(out);
+    }
+
+    fn image_attention(
+        &mut self,
+        qkv: &Self::Buffer,
+        kv: &KvCache,
+        layer: usize,
+        options: &AttentionOptions<Vec<f32>>,
+        out: &mut Self::Buffer,
+    ) {
+        attention::attend(&self.batch, &self.later_image_tokens, qkv, (kv, layer), options, out);
         self.round(out);
     }
 
     fn latent_attention(
         &mut self,
-        [latent_queries, rope_queries]: [&Self::Buffer; 2],
+        queries: [&Self::Buffer; 2],
         kv: &KvCache,
         layer: usize,
         scale: f32,
         out: &mut Self::Buffer,
     ) {
-        let layer = kv.groups.layer(layer);
-        let latent = kv.groups.latent().expect("the pool holds latents");
-        let rope = layer.layout.heads.dim - latent;
-        for (row, (sequence, position)) in self.batch.rows().enumerate() {
-            let past: Vec<&[f32]> = (0..=position).map(|at| &kv.data[kv.entry(layer, sequence, at)]).collect();
-            for (head, out) in out[row].chunks_mut(latent).enumerate() {
-                let query =
-                    [&latent_queries[row][head * latent..][..latent], &rope_queries[row][head * rope..][..rope]]
-                        .concat();
-                let scores: Vec<f64> = past.iter().map(|key| dot(&query, key) * f64::from(scale)).collect();
-                let weights = softmax(&scores);
-                for (i, out) in out.iter_mut().enumerate() {
-                    *out = past.iter().zip(&weights).map(|(key, w)| w * f64::from(key[i])).sum::<f64>() as f32;
-                }
-            }
-        }
+        attention::attend_to_latents(&self.batch, queries, (kv, layer), scale, out);
         self.round(out);
     }
 
@@ -490,6 +568,18 @@ impl Device for Reference {
             let rows = sequence_of_row[row].clone();
             out.copy_from_slice(&encoder::attend(&qkv[rows.clone()], row - rows.start, shape));
         });
+    }
+
+    fn bidirectional_attention_of_part(
+        &mut self,
+        qkv: &Self::Buffer,
+        shape: BidirectionalAttention,
+        first_query: usize,
+        len: usize,
+        out: &mut Self::Buffer,
+    ) {
+        BidirectionalAttention::assert_is_part(&(first_query..first_query + self.batch.tokens.len()), len);
+        self.for_each_row(out, |row, out| out.copy_from_slice(&encoder::attend(&qkv[..len], first_query + row, shape)));
     }
 
     fn pool_rows(&mut self, x: &Self::Buffer, pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {

@@ -21,9 +21,10 @@ use self::integers::IntegerKv;
 use self::plan::{Limits, Piece, Plan, Query, Task};
 use self::softmax::{MAX, SUM, VALUES};
 use super::kv::{KvCache, MAX_HEAD_DIM, PAGE, PageType, Pages};
+use super::linear::Workspace;
 use super::memory::{Buffer, Disjoint, Scratch, SharedRows};
 use super::pool::Pool;
-use super::simd::{Dot, MAX_LANES, Simd, vectorized};
+use super::simd::{Dot, MAX_LANES, Simd, vectorized, with_dot};
 use super::tile::EvenSplit;
 use crate::{AttentionOptions, KvIntegers, KvLayer, Sequence};
 
@@ -75,6 +76,8 @@ impl Span<'_> {
 
 pub(crate) struct Attention<'a> {
     pub(crate) sequences: &'a [Sequence],
+    /// For each row, how many tokens after its own it sees. It is empty if no row sees any.
+    pub(crate) later_tokens: &'a [usize],
     /// For a pool of latents, this has the queries for the latent.
     pub(crate) qkv: &'a Buffer,
     /// For a pool of latents, the queries for the rope key, and what scores are multiplied by.
@@ -85,7 +88,11 @@ pub(crate) struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    pub(crate) fn run<D: Dot>(&self, dot: D, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
+    pub(crate) fn run(&self, Workspace { isa, pool, scratch, .. }: &mut Workspace, out: &mut Buffer) {
+        with_dot!(*isa, |dot| self.run_with(dot, pool, scratch, out));
+    }
+
+    fn run_with<D: Dot>(&self, dot: D, pool: &Pool, scratch: &mut Scratch, out: &mut Buffer) {
         let heads = self.layer.layout.heads;
         let pages = self.kv.pages(&self.layer);
         assert!(out.width == heads.query * pages.dim && self.latent.is_some() == pages.holds_latents());
@@ -103,7 +110,7 @@ impl Attention<'_> {
         };
         let partial_len = softmax::partial_len(&pages);
         let limits = Limits { tile_rows: D::Floats::ROWS, partial_len, threads: pool.threads() };
-        let plan = Plan::new(self.sequences, &self.layer, self.options, limits);
+        let plan = Plan::new(self.sequences, &self.layer, (self.options, self.later_tokens), limits);
         Job { simd, kernel, attention: self, pages, plan: &plan, partial_len, out: out.share() }.run(pool, scratch);
     }
 }

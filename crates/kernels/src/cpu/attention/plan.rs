@@ -83,10 +83,10 @@ impl<'a> Plan<'a> {
     pub(super) fn new<V>(
         sequences: &'a [Sequence],
         layer: &'a KvLayer,
-        options: &AttentionOptions<V>,
+        (options, later_tokens): (&AttentionOptions<V>, &[usize]),
         Limits { tile_rows, partial_len, threads }: Limits,
     ) -> Self {
-        let queries = queries(sequences, layer, options);
+        let queries = queries(sequences, layer, options, later_tokens);
         let mut plan = Self {
             sequences,
             layer,
@@ -180,7 +180,12 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn queries<V>(sequences: &[Sequence], layer: &KvLayer, options: &AttentionOptions<V>) -> Vec<Query> {
+fn queries<V>(
+    sequences: &[Sequence],
+    layer: &KvLayer,
+    options: &AttentionOptions<V>,
+    later_tokens: &[usize],
+) -> Vec<Query> {
     let mut tokens = 0;
     let mut order = Vec::new();
     for (index, sequence) in sequences.iter().enumerate() {
@@ -195,7 +200,8 @@ fn queries<V>(sequences: &[Sequence], layer: &KvLayer, options: &AttentionOption
         let Sequence { start, len, .. } = sequences[sequence];
         for offset in 0..len {
             let token = first_token + offset;
-            let visible = options.visible(start + offset);
+            let causal = options.visible(start + offset);
+            let visible = causal.start..causal.end + later_tokens.get(token).unwrap_or(&0);
             let query = |head_in_group| Query { sequence, token, head_in_group, visible: visible.clone() };
             queries.extend((0..group).map(query));
         }
@@ -227,7 +233,7 @@ mod tests {
             let plan = Plan::new(
                 &sequences,
                 &layer,
-                &AttentionOptions::<()>::PLAIN,
+                (&AttentionOptions::<()>::PLAIN, &[]),
                 Limits { tile_rows: 6, partial_len: 80, threads },
             );
             let mut reads = [0; 5];
@@ -247,7 +253,7 @@ mod tests {
         let plan = Plan::new(
             &sequences,
             &layer,
-            &AttentionOptions::<()>::PLAIN,
+            (&AttentionOptions::<()>::PLAIN, &[]),
             Limits { tile_rows: 12, partial_len: 80, threads: 64 },
         );
         assert!(plan.pieces.len() >= 4 * 64 && plan.split_partials == 0);

@@ -60,6 +60,7 @@ impl Cuda {
         self.launch(kernel, by_head(self.step.rows, heads as usize), parameters);
     }
 
+    /// Gives the parameters that its kernels have in common.
     pub(super) fn attend(
         &mut self,
         qkv: &Buffer,
@@ -67,7 +68,7 @@ impl Cuda {
         number: usize,
         options: &AttentionOptions<Array<f32>>,
         out: &Buffer,
-    ) {
+    ) -> Attention {
         let layer = kv.groups.layer(number);
         let heads = layer.layout.heads;
         assert!([heads.qkv_width(), heads.query_width()].contains(&qkv.width) && out.width == heads.query_width());
@@ -97,6 +98,21 @@ impl Cuda {
         for launch in [prefill, decode, merge] {
             self.queue().push(launch.with_output(output));
         }
+        parameters
+    }
+
+    /// Computes the rows of the step's images again, after [`attend`](Self::attend) has given them causal attention. That repeats a small part of
+    /// a prompt's work, and leaves the kernels that every step runs free of images.
+    pub(super) fn attend_within_images(&mut self, kv: &KvCache, number: usize, parameters: Attention) {
+        if self.step.images.is_empty() {
+            return;
+        }
+        let layer = kv.groups.layer(number);
+        let heads = layer.layout.heads;
+        let kernel = Kernels::new(heads, kv.groups.is_fp8()).prefill();
+        let (tasks, image_ends) = self.image_tasks(layer, kernel.rows);
+        let parameters = Attention { tasks: tasks.ptr, image_ends, ..parameters };
+        self.launch(kernel.name, kernel.grid(tasks.len * heads.kv), parameters);
     }
 
     fn prefill_launch(&mut self, kernels: Kernels, kv: &KvCache, layer: KvLayer, parameters: Attention) -> Launch {

@@ -38,6 +38,11 @@ impl<T> Ptr<T> {
         Self(self.0 + (count * size_of::<T>()) as u64, PhantomData)
     }
 
+    /// The address may be outside any allocation, for a kernel that adds at least as much to it again.
+    pub(crate) fn sub(self, count: usize) -> Self {
+        Self(self.0.wrapping_sub((count * size_of::<T>()) as u64), PhantomData)
+    }
+
     pub(crate) fn cast<U>(self) -> Ptr<U> {
         Ptr(self.0, PhantomData)
     }

@@ -29,8 +29,8 @@ pub(super) const ATTENTION_SHARED_BYTES: usize = 96 << 10;
 /// Includes a file from the build for each of an architecture's own modules, and then for each that all have.
 macro_rules! modules {
     ($include:ident, $ending:literal: $($own:literal),*) => {
-        modules!(@each $include, $ending: $($own,)* "bidirectional", "by_head", "columns", "convolution", "decode", "merge", "encoded",
-            "encoder", "experts", "latent", "pick", "prefill", "recurrence", "rows")
+        modules!(@each $include, $ending: $($own,)* "adapters", "bidirectional", "by_head", "columns", "convolution", "decode", "merge", "encoded",
+            "encoder", "experts", "latent", "pick", "prefill", "recurrence", "rows", "vision")
     };
     (@each $include:ident, $ending:literal: $($name:literal),*) => {
         &[$($include!(concat!(env!("OUT_DIR"), "/", $name, ".", $ending))),*]

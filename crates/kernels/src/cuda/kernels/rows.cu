@@ -26,7 +26,8 @@ KERNEL(ROW_THREADS) rope_angles(Angles p) {
     bf16* out = p.out + blockIdx.x * p.stride;
     const f32* frequencies = p.is_long && p.is_long[blockIdx.x] ? p.long_frequencies : p.frequencies;
     for (u32 pair = threadIdx.x; pair < p.pairs; pair += ROW_THREADS) {
-        f32 angle = __fmul_rn(f32(p.positions[blockIdx.x]), frequencies[pair]);
+        u32 position = p.positions[p.axes ? 3 * blockIdx.x + u32(p.axes[pair]) : blockIdx.x];
+        f32 angle = __fmul_rn(f32(position), frequencies[pair]);
         // The fast sine is good only within a turn. 2π is taken in two parts, so that whole turns come off exactly.
         f32 turns = rintf(angle * 0.15915494f);
         angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));

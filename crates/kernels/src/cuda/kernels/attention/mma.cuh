@@ -186,8 +186,15 @@ INLINE void attend(const Attention& p, const AttentionTask& task, u32 kv_head, u
         cutlass::arch::cp_async_wait<S::IS_DECODING>();
         __syncthreads();
         if (!S::IS_DECODING) start_fetch(first + S::POSITIONS, stage ^ 1);
-        const u32 distance[2] = {task.start + rows[0].token - first, task.start + rows[1].token - first};
-        attend_to_stage<S>(stages[stage], partial_scores, query, p.score_scale, distance, {p.window, p.window}, softmax);
+        u32 distance[2], window[2];
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            // A token of an image sees to that image's end, and as far back as any other token would.
+            u32 position = task.start + rows[row].token, last = !S::IS_DECODING && p.image_ends ? end - 1 : position;
+            distance[row] = last - first;
+            window[row] = p.window + (last - position);
+        }
+        attend_to_stage<S>(stages[stage], partial_scores, query, p.score_scale, distance, window, softmax);
         if (S::IS_DECODING) __syncthreads(), start_fetch(first + 2 * S::POSITIONS, stage);
     }
 

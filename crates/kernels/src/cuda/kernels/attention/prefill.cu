@@ -5,8 +5,9 @@ template <class S>
 INLINE void prefill(const Attention& p) {
     AttentionTask task = p.tasks[blockIdx.x / p.kv.kv_heads];
     Span span(p, task);
+    u32 end = p.image_ends ? p.image_ends[blockIdx.x / p.kv.kv_heads] : span.end;
     take_turn();
-    attend<S>(p, task, blockIdx.x % p.kv.kv_heads, span.first, span.end, NONE);
+    attend<S>(p, task, blockIdx.x % p.kv.kv_heads, span.first, end, NONE);
 }
 
 #define PREFILL(dim, threads, tiles) \
