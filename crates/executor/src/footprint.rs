@@ -4,9 +4,9 @@ use std::path::Path;
 
 use hilt_kernels::{Dtype, Quantization};
 
-use crate::model::{self, LoadError, ModelSpec, PoolingModel};
+use crate::model::{self, LoadError, ModelSpec, PoolingModel, VisionSpec};
 use crate::pooling::step_limits;
-use crate::{EngineConfig, StartError, Task};
+use crate::{EngineConfig, LoraConfig, StartError, Task};
 
 /// An estimate of a model's memory, made without reading its weights. It errs on the high side for a GPU, whose activations are
 /// narrower.
@@ -22,7 +22,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// That of the model in a folder or a GGUF file, with any draft model or Eagle3 head that `config` names.
+    /// That of the model in a folder or a GGUF file, with any draft model, Eagle3 head, vision encoder or slots for adapters that `config` asks for.
     pub fn of(path: &Path, config: &EngineConfig) -> Result<Self, StartError> {
         if Task::of(path, config.task)? != Task::Generate {
             let model = PoolingModel::read(path, config.task)?;
@@ -44,6 +44,11 @@ impl Footprint {
         if let Some(folder) = config.draft_head.as_ref().and_then(|head| head.eagle3_path.as_ref()) {
             fixed += weight_bytes_in(folder, config.quantization)?;
         }
+        // An encoder that cannot be read is not loaded either.
+        if let Some(Ok(Some((vision, weights)))) = config.vision.map(|_| VisionSpec::open(path, &spec)) {
+            fixed += weights.loaded_bytes(Quantization::None) + vision.activation_bytes(config.max_image_tokens(&spec));
+        }
+        fixed += config.lora.map_or(0, |lora| config.max_adapters() * adapter_bytes(&spec, lora));
         let context = config.max_seq_len.map_or(spec.context, |len| len.min(spec.context));
         Ok(Self { fixed, kv_per_token: kv_per_token(&spec, config), context })
     }
@@ -56,6 +61,13 @@ fn weight_bytes_in(folder: &Path, quantization: Quantization) -> Result<usize, L
 /// A layer has about eight buffers as wide as the residual stream, and two as wide as its MLP.
 fn activation_bytes(rows: usize, hidden: usize, intermediate: usize) -> usize {
     rows.saturating_mul((8 * hidden + 2 * intermediate) * Dtype::F32.size())
+}
+
+/// What an adapter of the highest rank takes in 16 bits. A rank has a number for each input and each output of a
+/// module, and a layer has four modules in its attention and three in its MLP.
+fn adapter_bytes(spec: &ModelSpec, lora: LoraConfig) -> usize {
+    let per_rank = spec.layers.len() * (4 * 2 * spec.hidden + 3 * (spec.hidden + spec.nominal_intermediate));
+    per_rank * Dtype::F16.size() * lora.max_rank.min(LoraConfig::MAX_RANK)
 }
 
 fn kv_per_token(spec: &ModelSpec, config: &EngineConfig) -> usize {

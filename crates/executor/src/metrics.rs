@@ -126,8 +126,6 @@ impl Drafts {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Status {
-    /// How many images, or tiles of them, the vision encoder has computed.
-    pub encoded_images: u64,
     /// Requests that hold a slot.
     pub running: usize,
     /// Requests that wait for one.
@@ -140,6 +138,8 @@ pub struct Status {
     pub last_step: StepStats,
     /// Times that a running request gave its KV blocks back to wait again.
     pub preemptions: u64,
+    /// How many images, or tiles of them, the vision encoder has computed.
+    pub encoded_images: u64,
     /// KV blocks held by requests.
     pub kv_blocks_used: usize,
     /// KV blocks in the pool.

@@ -18,6 +18,12 @@ pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConf
         findings.extend(check::optional(cpu, config.kv_dtype, 18)?);
         findings.extend(check::mixers(cpu, config.kv_dtype)?);
         findings.extend(check::encoders(cpu)?);
+        if config.lora.is_some() {
+            findings.extend(check::mixed_adapters(cpu)?);
+        }
+        if config.vision.is_some() {
+            findings.extend(check::vision(cpu, config.kv_dtype, 18)?);
+        }
         if config.quantization != Quantization::None {
             findings.extend(check::quantized(cpu, 70, 64)?);
         }

@@ -3,14 +3,13 @@
 use fastrand::Rng;
 use hilt_kernels::check::Finding;
 use hilt_kernels::{
-    Batch, Device, Dtype, Input, Operation, Pick, Quantization, Reference, Select, Sequence, StateSave, StateUpdate,
-    StepLimits,
+    Batch, Device, Dtype, Input, Operation, Pick, Reference, Select, Sequence, StateSave, StateUpdate, StepLimits,
 };
 use serde_json::{Map, Value, json};
 
 use crate::engine::{CacheLayout, KvType};
 use crate::error::StartError;
-use crate::model::{Checkpoint, Decoder, ModelConfig, ModelSpec, Step};
+use crate::model::{Checkpoint, Decoder, DecoderOptions, ModelConfig, ModelSpec, Step};
 
 /// The tokens of each step: a prompt, and then single tokens.
 const STEPS: [usize; 5] = [100, 1, 1, 1, 1];
@@ -83,7 +82,7 @@ fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Re
     let layout = CacheLayout::new(model, device);
     let kv_type = KvType { floats: kv_dtype, integers: None, is_fp8: false };
     let decoder =
-        Decoder::load(device, model, &Checkpoint::random(1.0), None, Quantization::None, &layout.places(kv_type))?;
+        Decoder::load(device, model, &Checkpoint::random(1.0), DecoderOptions::default(), &layout.places(kv_type))?;
     let heads = model.first_cache().heads;
     let limits = StepLimits { rows: TOKENS, sequences: 1, context: TOKENS, heads, hidden, vocab };
     let mut workspace = decoder.alloc_workspace(device, limits)?;
@@ -107,7 +106,7 @@ fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Re
         };
         let update = |_| StateUpdate { from: (start > 0).then_some(0), saves: vec![StateSave { rows: len, slot: 0 }] };
         let states = states.map(update).into_iter().collect();
-        let step = Step { batch, is_long: vec![false], states, launches_first_layers: false };
+        let step = Step { batch, is_long: vec![false], states, ..Step::default() };
         decoder.forward(device, step, &mut kv, &mut workspace);
         scores.extend(device.wait()?.into_iter().filter_map(|picked| picked?.logprob));
         // A score that is missing is as wrong as can be.

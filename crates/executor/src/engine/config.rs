@@ -113,9 +113,14 @@ pub struct LoraConfig {
     pub max_rank: usize,
 }
 
+impl LoraConfig {
+    /// The most that `max_rank` may be. It is far more than is useful, and keeps the sizes of the slots from overflowing.
+    pub(crate) const MAX_RANK: usize = 4096;
+}
+
 impl Default for LoraConfig {
     fn default() -> Self {
-        Self { max_loras: 16, max_rank: 64 }
+        Self { max_loras: 8, max_rank: 64 }
     }
 }
 
@@ -214,6 +219,9 @@ impl EngineConfig {
         if self.tokens_per_block > MAX_TOKENS_PER_BLOCK {
             return Err(StartError::Config(format!("tokens_per_block must be at most {MAX_TOKENS_PER_BLOCK}")));
         }
+        if self.lora.is_some_and(|lora| lora.max_rank > LoraConfig::MAX_RANK) {
+            return Err(StartError::Config(format!("max_lora_rank must be at most {}", LoraConfig::MAX_RANK)));
+        }
         if self.speculation.is_some() && self.draft_model.is_some() {
             return Err(StartError::Config("speculation and draft_model cannot both be set".into()));
         }
@@ -228,6 +236,27 @@ impl EngineConfig {
         let of_model = self.draft_model.as_ref().map(|draft| draft.max_draft_len);
         let of_head = self.draft_head.as_ref().map(|head| head.max_draft_len);
         of_model.or(of_head).or(self.speculation.map(|ngram| ngram.max_draft_len))
+    }
+
+    /// The most tokens that one image may fill beside this decoder. It is 0 without a vision encoder.
+    pub(crate) fn max_image_tokens(&self, model: &ModelSpec) -> usize {
+        let context = self.max_seq_len.unwrap_or(model.context).min(model.context);
+        self.vision.map_or(0, |vision| vision.max_image_tokens.min(context).min(Self::MAX_STEP_TOKENS))
+    }
+
+    /// The same settings, with steps that have room for a whole image of this many tokens beside a token of every sequence.
+    pub(super) fn with_room_for_image(&self, tokens: usize) -> Self {
+        let max_batch_size = self.max_batch_size.min(self.max_num_tokens);
+        let max_num_tokens = self.max_num_tokens.max(tokens.saturating_add(max_batch_size));
+        if max_num_tokens > self.max_num_tokens {
+            tracing::info!("max_num_tokens is raised to {max_num_tokens}, since this model reads an image in one step");
+        }
+        Self { max_batch_size, max_num_tokens, ..self.clone() }
+    }
+
+    /// The most adapters that running sequences have at once.
+    pub(crate) fn max_adapters(&self) -> usize {
+        self.lora.map_or(0, |lora| lora.max_loras.min(self.max_batch_size).min(Self::MAX_STEP_TOKENS))
     }
 
     pub(super) fn kv_type(&self) -> KvType {

@@ -8,14 +8,20 @@
 //! | `offload` | Moves entries of the prefix cache to host memory and to the disk, and back |
 //! | `speculation` | `Proposer`, which guesses draft tokens from earlier ones, with a draft model or with a draft head |
 //! | `runner` | `ModelRunner`, which runs a scheduled step on the device |
+//! | `image_encoder` | Runs the vision encoder between steps, and caches its outputs |
 //! | `request_state` | A request's sampling, stopping and events |
 
+mod adapter_slots;
 mod cache;
 mod config;
 mod draft;
 mod fair_pool;
 mod guide;
+mod image_encoder;
+mod image_input;
+mod lru;
 mod offload;
+mod prompt_images;
 mod request_state;
 mod runner;
 mod sampler;
@@ -42,20 +48,22 @@ use self::cache::KvManager;
 pub(crate) use self::cache::{CacheLayout, KvType};
 pub use self::config::{DiskCache, EngineConfig, LoraConfig, VisionConfig};
 use self::guide::GuidePool;
-use self::offload::{Offloader, OpenedDisk};
+use self::image_encoder::ImageEncoder;
+use self::image_input::ImageInput;
+use self::offload::{ModelFiles, Offloader, OpenedDisk};
 use self::request_state::RequestState;
 use self::runner::LoadedModel;
 pub(crate) use self::runner::require_operations;
 pub use self::scheduler::QueuePolicy;
-use self::scheduler::Scheduler;
+use self::scheduler::{Scheduler, SchedulerConfig};
 use self::speculation::{DraftProposer, HeadProposer, Proposer, Vocabs};
 pub use self::speculation_config::{DraftHead, DraftModel, NGram};
 pub(crate) use self::stats::SharedStats;
 use self::step_budget::StepBudget;
 use self::worker::Worker;
 use crate::error::StartError;
-use crate::model::{self, Checkpoint, HeadSpec, ModelConfig, ModelSpec, WeightTotals};
-use crate::{Executor, Fallback, Generation, Iteration, KvBlocks, KvFormat, Limits, Refusal, Request, Status};
+use crate::model::{self, AdapterReader, Checkpoint, HeadSpec, ModelConfig, ModelSpec, WeightTotals};
+use crate::{Adapter, Executor, Fallback, Generation, Iteration, KvBlocks, KvFormat, Limits, Refusal, Request, Status};
 
 /// The most that a draft model's KV pool takes of the memory that the weights leave.
 const DRAFT_MEMORY_SHARE: f64 = 0.2;
@@ -67,6 +75,10 @@ pub struct Engine {
     /// The blocks that a recurrent state fills in an export.
     state_blocks: usize,
     weight_totals: WeightTotals,
+    /// Set if it takes LoRA adapters.
+    adapters: Option<AdapterReader>,
+    /// Set if it takes images.
+    images: Option<Arc<ImageInput>>,
     inbox: Sender<(Request, RequestState)>,
     stats: SharedStats,
     guides: GuidePool,
@@ -78,7 +90,7 @@ impl Engine {
     /// Loads the model in `folder` onto `device`, and starts serving. `folder` may also be a GGUF file.
     pub fn start<D: Device>(device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
         let (model, checkpoint) = model::open(folder)?;
-        Self::load(device, &model, &checkpoint, config)
+        Self::load_with(device, Some(folder), &model, &checkpoint, config, |proposer| proposer)
     }
 
     /// The same with random weights, which show a model's speed and need no files.
@@ -114,12 +126,13 @@ impl Engine {
         checkpoint: &Checkpoint,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
-        Self::load_with(device, model, checkpoint, config, |proposer| proposer)
+        Self::load_with(device, None, model, checkpoint, config, |proposer| proposer)
     }
 
-    /// The same, with any proposer passed through `wrap`, by which a test can watch it.
+    /// The same, for a model that may have files at `path`. Any proposer is passed through `wrap`, by which a test can watch it.
     fn load_with<D: Device>(
         device: D,
+        path: Option<&Path>,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
         config: &EngineConfig,
@@ -130,9 +143,23 @@ impl Engine {
         let draft = config.draft_model.as_ref().map(|draft| model::open(&draft.path)).transpose()?;
         let disk_cache = config.disk_cache.as_ref().filter(|_| config.enable_block_reuse);
         let disk = disk_cache.map(OpenedDisk::open).transpose()?.flatten();
+        config.validate()?;
+        let (encoder, vision_checkpoint) =
+            path.and_then(|path| ImageEncoder::load(&device, path, model, config)).unzip();
+        let images = encoder.as_ref().map(|encoder| encoder.input.clone());
+        let whole_images = images.as_ref().filter(|images| images.keeps_images_whole());
+        let config =
+            &whole_images.map_or_else(|| config.clone(), |images| config.with_room_for_image(images.max_tokens));
+        let model = &images.as_ref().map_or_else(|| model.clone(), |images| images.spec.apply_to(model));
+
         let loaded = LoadedModel::load(device, model, checkpoint, head.as_ref(), config)?;
         let proposer = load_proposer(&loaded, draft, head, config)?.map(wrap);
         let kv_type = loaded.kv_type;
+        let adapters = (config.lora.zip(loaded.adapter_targets.clone())).map(|(lora, targets)| AdapterReader {
+            targets,
+            model_path: path.map(Path::to_owned),
+            max_rank: lora.max_rank,
+        });
         let (runner, sizes) = loaded.with_kv_pool(config, 1.0)?;
         let state_blocks = sizes.cache.states.map_or(0, |states| states.exported_blocks);
         let weight_totals = runner.weight_totals();
@@ -158,16 +185,32 @@ impl Engine {
         let stats = SharedStats::new(status, config.max_iterations);
         let (inbox, receiver) = mpsc::channel();
         let mut cache = KvManager::new(sizes.cache);
-        let offloader = Offloader::start(config.host_cache_bytes, disk, (model, checkpoint), &runner, &mut cache)?;
-        let scheduler = Scheduler::new(sizes.scheduler, cache);
+        let vision = images.as_ref().map(|images| &images.spec).zip(vision_checkpoint.as_ref());
+        let weights = ModelFiles { decoder: (model, checkpoint), vision };
+        let offloader = Offloader::start(config.host_cache_bytes, disk, weights, &runner, &mut cache)?;
+        let scheduler =
+            Scheduler::new(SchedulerConfig { keeps_images_whole: whole_images.is_some(), ..sizes.scheduler }, cache);
         let budget = StepBudget::new(config.step_time, config.streaming_step_time, model.attention_cost())
             .with_expert_usage(model.expert_usage());
-        let worker =
-            Worker::new(runner, scheduler, proposer, budget, config, receiver, stats.clone()).with_offloader(offloader);
+        let worker = Worker::new(runner, scheduler, proposer, budget, config, receiver, stats.clone())
+            .with_offloader(offloader)
+            .with_image_encoder(encoder);
         let guides = GuidePool::new(model.vocab).map_err(no_thread)?;
         let (thread, liveness) = spawn_engine_thread("hilt-engine", || worker.run())?;
         let limits = Limits { max_seq_len: sizes.max_seq_len, vocab_size: model.vocab };
-        Ok(Self { limits, kv_format, state_blocks, weight_totals, inbox, stats, guides, thread, liveness })
+        Ok(Self {
+            limits,
+            kv_format,
+            state_blocks,
+            weight_totals,
+            adapters,
+            images,
+            inbox,
+            stats,
+            guides,
+            thread,
+            liveness,
+        })
     }
 
     pub(crate) fn weight_totals(&self) -> WeightTotals {
@@ -233,6 +276,15 @@ fn load_proposer<D: Device>(
 impl Executor for Engine {
     async fn generate(&self, mut request: Request) -> Result<Generation, Refusal> {
         request.max_tokens = self.limits.admit(&request)?;
+        let is_own = |adapter| self.adapters.as_ref().is_some_and(|reader| reader.has_read(adapter));
+        if !request.adapter.as_ref().is_none_or(is_own) {
+            return Err(Refusal::UnfitAdapter);
+        }
+        match &self.images {
+            Some(images) => images.check(&request).map_err(Refusal::UnfitImage)?,
+            None if request.images.is_empty() => {}
+            None => return Err(Refusal::UnfitImage("the model reads only text".into())),
+        }
         let prompt_blocks = self.kv_format.blocks_of(request.prompt.len());
         let imported = &request.imported_kv.0;
         let whole_export = prompt_blocks + self.state_blocks;
@@ -275,6 +327,15 @@ impl Executor for Engine {
 
     fn liveness(&self) -> Weak<()> {
         self.liveness.clone()
+    }
+
+    fn max_image_tokens(&self) -> Option<usize> {
+        self.images.as_ref().map(|images| images.max_tokens)
+    }
+
+    fn load_adapter(&self, folder: &Path) -> Result<Adapter, StartError> {
+        let disabled = || StartError::Config("the engine was started without LoRA".into());
+        Ok(self.adapters.as_ref().ok_or_else(disabled)?.read(folder)?)
     }
 
     fn state_blocks(&self) -> usize {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::time::Instant;
 
-use hilt_kernels::{Draw, Pick, Picked, Select};
+use hilt_kernels::{DeviceError, Draw, Pick, Picked, Select};
 
 use super::cache::SequenceKv;
 use super::draft::UNKNOWN_TOKEN;
@@ -13,7 +13,8 @@ use super::sampler::Sampler;
 use super::scheduler::{Chunk, Sequence};
 use super::speculation::{Computed, DraftInput, Draws, ModelCache, PendingDraws};
 use crate::{
-    Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime, Token, turns,
+    Adapter, Drafts, Event, FinishReason, KvBlocks, Logprobs, Metrics, PerfMetrics, Publisher, Request, StepTime,
+    Token, turns,
 };
 
 /// What the engine keeps about a request, besides what the scheduler does.
@@ -33,6 +34,9 @@ pub(crate) struct RequestState {
     /// How many blocks to export when it ends.
     blocks_to_export: usize,
     cache_salt: Option<String>,
+    adapter: Option<Adapter>,
+    /// Where the device has that adapter for the step being planned.
+    pub(crate) adapter_slot: Option<usize>,
     /// Whether its next step is to be offered a draft. Under overlap that has a price.
     pub(crate) wants_draft: bool,
     /// Its claim on a device that other engines use too.
@@ -78,6 +82,8 @@ impl RequestState {
             is_announced: false,
             blocks_to_export,
             cache_salt: request.cache_salt.clone(),
+            adapter: request.adapter.clone(),
+            adapter_slot: None,
             wants_draft: true,
             turn_weight: turns::weight(request.class, request.priority),
             drafts: Drafts::default(),
@@ -93,6 +99,20 @@ impl RequestState {
             Ok(has_mask) => has_mask,
             Err(cause) => {
                 self.finish_reason = Some(FinishReason::Unguidable(cause));
+                false
+            }
+        }
+    }
+
+    /// Finds the slot of its adapter, if it has one. False if that could not be loaded, which ends this request and no other.
+    pub(crate) fn find_adapter(&mut self, slot_of: impl FnOnce(&Adapter) -> Result<usize, DeviceError>) -> bool {
+        match self.adapter.as_ref().map(slot_of).transpose() {
+            Ok(slot) => {
+                self.adapter_slot = slot;
+                true
+            }
+            Err(error) => {
+                self.finish_reason = Some(FinishReason::Error(format!("the adapter could not be loaded: {error}")));
                 false
             }
         }

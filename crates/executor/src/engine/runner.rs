@@ -1,18 +1,23 @@
 //! Runs scheduled steps on a device, which it owns.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use hilt_kernels::{
     Device, DeviceError, Draw, Input, KvEntry, KvLayout, Operation, Pick, Picked, Select, StateLayout, StepLimits,
 };
 
+use super::adapter_slots::AdapterSlots;
 use super::cache::{BlockId, BlockKey, CacheLayout, Destination, Import, KvType, SequenceKv};
 use super::config::EngineConfig;
 use super::scheduler::{Chunk, Scheduler, Sequence};
 use super::sizes::Sizes;
 use crate::error::StartError;
-use crate::model::{self, Checkpoint, Decoder, HeadSpec, HeadStep, ModelSpec, Step, WeightTotals, Workspace};
-use crate::{KvBlocks, KvFormat};
+use crate::model::{
+    self, AdapterTargets, AdapterWeights, Checkpoint, Decoder, DecoderOptions, HeadSpec, HeadStep, ModelSpec, Step,
+    WeightTotals, Workspace,
+};
+use crate::{Adapter, KvBlocks, KvFormat};
 
 /// A device, with a model's weights, its activations and its KV pool.
 pub(super) struct ModelRunner<D: Device> {
@@ -26,6 +31,7 @@ pub(super) struct ModelRunner<D: Device> {
     kv_type: KvType,
     /// Set for a model with recurrent layers.
     states: Option<StateLayout>,
+    adapter_slots: AdapterSlots,
     /// For each step in flight, oldest first, whether anything will ask for its results.
     is_awaited: VecDeque<bool>,
     overlap: bool,
@@ -54,6 +60,8 @@ impl<D: Device> HeadRunner for ModelRunner<D> {
 pub(super) struct LoadedModel<D: Device> {
     pub(super) device: D,
     pub(super) step_limits: StepLimits,
+    /// Set if it takes LoRA adapters.
+    pub(super) adapter_targets: Option<Arc<AdapterTargets>>,
     decoder: Decoder<D>,
     workspace: Workspace<D>,
     layout: CacheLayout,
@@ -78,9 +86,14 @@ impl<D: Device> LoadedModel<D> {
         let kv_type = layout.kv_type(config.kv_type());
         // A type that this cache cannot be kept in is refused before any weights are read.
         layout.block_bytes(&device, KvLayout::TOKEN_GRANULE, kv_type)?;
-        let decoder =
-            Decoder::load(&mut device, model, checkpoint, head, config.quantization, &layout.places(kv_type))?;
+        let mut adapter_targets = config.lora.map(|_| AdapterTargets::default());
+        let options =
+            DecoderOptions { quantization: config.quantization, head, adapter_targets: adapter_targets.as_mut() };
+        let decoder = Decoder::load(&mut device, model, checkpoint, options, &layout.places(kv_type))?;
         let workspace = decoder.alloc_workspace(&mut device, step_limits)?;
+        if let Some((lora, targets)) = config.lora.zip(adapter_targets.as_ref()) {
+            device.reserve_adapters(&targets.limits(step_limits.rows, config.max_adapters(), lora.max_rank))?;
+        }
         let mut digest = model::digest(model, checkpoint)?;
         if let Some(head) = head {
             // The head's keys and values are in the same blocks.
@@ -89,6 +102,7 @@ impl<D: Device> LoadedModel<D> {
         Ok(Self {
             device,
             step_limits,
+            adapter_targets: adapter_targets.map(Arc::new),
             decoder,
             workspace,
             layout,
@@ -104,7 +118,7 @@ impl<D: Device> LoadedModel<D> {
         config: &EngineConfig,
         memory_share: f64,
     ) -> Result<(ModelRunner<D>, Sizes), StartError> {
-        let Self { mut device, step_limits, decoder, workspace, layout, kv_type, short_context, digest } = self;
+        let Self { mut device, step_limits, decoder, workspace, layout, kv_type, short_context, digest, .. } = self;
         let sizes = Sizes::new(config, step_limits, &layout, short_context, &device, memory_share)?;
         let tokens_per_block = sizes.cache.block_size;
         let mut kv = layout.alloc(&mut device, sizes.cache.device_blocks(), tokens_per_block, kv_type)?;
@@ -131,6 +145,7 @@ impl<D: Device> LoadedModel<D> {
             kv_format,
             kv_type,
             states,
+            adapter_slots: AdapterSlots::new(config.max_adapters()),
             is_awaited: VecDeque::new(),
             overlap: config.overlap,
         };
@@ -149,6 +164,14 @@ impl<D: Device> ModelRunner<D> {
 
     pub(super) fn kv_format(&self) -> &KvFormat {
         &self.kv_format
+    }
+
+    /// The slot that has this adapter, which is put on the device if it is not there.
+    pub(super) fn slot_of(&mut self, adapter: &Adapter) -> Result<usize, DeviceError> {
+        self.adapter_slots.acquire(adapter.digest(), |slot| {
+            let weights = adapter.weights::<AdapterWeights>().expect("the engine refuses the adapters of others");
+            self.device.load_adapter(slot, &|layer| weights.update_of(layer))
+        })
     }
 
     pub(super) fn submit(&mut self, step: Step) {
@@ -307,7 +330,8 @@ fn check_operations<'a>(
     let for_kv = for_kv.or(config.kv_fp8.then_some((Operation::Fp8Kv, "its KV cache is to hold FP8")));
     let for_drafts = config.draft_model.as_ref().map(|_| (Operation::Share, "it has a draft model"));
     let for_head = config.draft_head.as_ref().map(|_| (Operation::DraftHead, "it has a draft head"));
-    let optional = [for_weights, for_kv, for_drafts, for_head];
+    let for_adapters = config.lora.map(|_| (Operation::Adapters, "it is to take LoRA adapters"));
+    let optional = [for_weights, for_kv, for_drafts, for_head, for_adapters];
     require_operations(device, model.required_operations().into_iter().chain(optional.into_iter().flatten()))
 }
 

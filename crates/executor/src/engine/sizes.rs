@@ -84,6 +84,8 @@ impl Sizes {
             scheduler: SchedulerConfig {
                 max_batch_size: max_batch_size.min(max_num_tokens),
                 max_num_tokens,
+                max_adapters: config.max_adapters(),
+                keeps_images_whole: false,
                 policy: config.queue_policy,
                 background_rows: config.cheap_rows.saturating_mul(4),
             },

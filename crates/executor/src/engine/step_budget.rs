@@ -72,7 +72,8 @@ impl StepBudget {
         self.cost
     }
 
-    fn time(&self, is_streaming: bool) -> Option<Duration> {
+    /// How long a step should take, if that is limited.
+    pub(crate) fn time(&self, is_streaming: bool) -> Option<Duration> {
         if is_streaming { self.streaming_step_time } else { self.step_time }
     }
 

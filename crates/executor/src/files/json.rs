@@ -22,7 +22,7 @@ pub(crate) fn from_object<T: DeserializeOwned>(keys: &Map<String, Value>) -> Res
 }
 
 /// Converts a parsed document. An error names the key at fault.
-fn from_value<T: DeserializeOwned>(value: Value) -> Result<T, String> {
+pub(crate) fn from_value<T: DeserializeOwned>(value: Value) -> Result<T, String> {
     serde_path_to_error::deserialize(Lenient(value)).map_err(|error| error.to_string())
 }
 

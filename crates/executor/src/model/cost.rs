@@ -95,7 +95,9 @@ impl Cost {
         let weights = expert.weights(experts.width(hidden));
         let format = match storage {
             ExpertStorage::InterleavedMxfp4 => Format::Mxfp4,
-            ExpertStorage::Modules | ExpertStorage::Interleaved => Format::Float(Dtype::Bf16),
+            ExpertStorage::Modules | ExpertStorage::Interleaved | ExpertStorage::MaybeTransposed => {
+                Format::Float(Dtype::Bf16)
+            }
         };
         let chance_of_no_row = (1.0 - routing.top_k as f64 / count as f64).powf(rows as f64);
         let experts_used = count as f64 * (1.0 - chance_of_no_row);

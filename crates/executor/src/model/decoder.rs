@@ -4,11 +4,12 @@
 
 use hilt_kernels::{Batch, Device, DeviceError, Quantization, StateUpdate, StepLimits};
 
+use super::adapter::AdapterTargets;
 use super::checkpoint::Checkpoint;
 use super::draft_head::{HeadSpec, Tap};
 use super::layers::{
-    BufferId, CachePlace, Context, DecoderLayer, DraftHead, Embeddings, HeadStep, Loader, PerLayerEmbeddings, RmsNorm,
-    RotaryEmbeddings, Scratch, ScratchPlan, WeightTotals,
+    BufferId, CachePlace, Context, DecoderLayer, DraftHead, Embeddings, HeadStep, ImageRows, Loader,
+    PerLayerEmbeddings, RmsNorm, RotaryEmbeddings, Scratch, ScratchPlan, WeightTotals,
 };
 use super::spec::ModelSpec;
 use crate::error::StartError;
@@ -24,6 +25,8 @@ pub(crate) struct Decoder<D: Device> {
     layers: Vec<DecoderLayer<D>>,
     norm: RmsNorm<D>,
     draft_head: Option<DraftHead<D>>,
+    /// Whether any layer lets the tokens of an image see each other both ways.
+    sees_whole_images: bool,
     /// The index of the last layer that writes to the cache.
     last_with_cache: usize,
     /// The buffers that hold something from before that write which is read after it.
@@ -31,6 +34,16 @@ pub(crate) struct Decoder<D: Device> {
     /// The buffers that the layers have asked for.
     scratch: ScratchPlan,
     pub(crate) weight_totals: WeightTotals,
+}
+
+/// How a decoder is loaded.
+#[derive(Default)]
+pub(crate) struct DecoderOptions<'a> {
+    pub(crate) quantization: Quantization,
+    /// A draft head to load beside it.
+    pub(crate) head: Option<&'a HeadSpec>,
+    /// If set, its layers take LoRA adapters, and list themselves here. A draft head never takes any.
+    pub(crate) adapter_targets: Option<&'a mut AdapterTargets>,
 }
 
 /// The activations of one step, allocated once. Each buffer is `[tokens, width]`.
@@ -48,6 +61,12 @@ pub(crate) struct Step {
     pub(crate) is_long: Vec<bool>,
     /// For each sequence, what becomes of its recurrent state. It is empty for a model that has none.
     pub(crate) states: Vec<StateUpdate>,
+    /// For each sequence, the slot of its adapter. It may be empty if none has one.
+    pub(crate) adapter_slots: Vec<Option<usize>>,
+    /// The rows that are tokens of images, in order.
+    pub(crate) images: Vec<ImageRows>,
+    /// For M-RoPE, each row's time, row and column. If it is empty, all three are the row's position.
+    pub(crate) mrope_positions: Vec<[u32; 3]>,
     /// Whether the device is to start on the first layers while it is still being given the others.
     pub(crate) launches_first_layers: bool,
 }
@@ -58,11 +77,10 @@ impl<D: Device> Decoder<D> {
         device: &mut D,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
-        head: Option<&HeadSpec>,
-        quantization: Quantization,
+        options: DecoderOptions<'_>,
         places: &[CachePlace],
     ) -> Result<Self, StartError> {
-        Self::load_with(device, model, checkpoint, head, quantization, places, Embeddings::load)
+        Self::load_with(device, model, checkpoint, options, places, Embeddings::load)
     }
 
     /// Loads all but the output head, for [`encode`](Self::encode). Every layer then uses layer 0 of the KV pool.
@@ -73,15 +91,15 @@ impl<D: Device> Decoder<D> {
         quantization: Quantization,
     ) -> Result<Self, StartError> {
         let places = vec![CachePlace::default(); model.layers.len()];
-        Self::load_with(device, model, checkpoint, None, quantization, &places, Embeddings::load_input)
+        let options = DecoderOptions { quantization, ..DecoderOptions::default() };
+        Self::load_with(device, model, checkpoint, options, &places, Embeddings::load_input)
     }
 
     fn load_with(
         device: &mut D,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
-        head: Option<&HeadSpec>,
-        quantization: Quantization,
+        DecoderOptions { quantization, head, adapter_targets }: DecoderOptions<'_>,
         places: &[CachePlace],
         load_embeddings: fn(&mut Loader<'_, D>) -> Result<Embeddings<D>, StartError>,
     ) -> Result<Self, StartError> {
@@ -89,6 +107,7 @@ impl<D: Device> Decoder<D> {
         let mut ropes = RotaryEmbeddings::default();
         let mut weight_totals = WeightTotals::default();
         let mut loader = Loader::new(device, &mut scratch, &mut weight_totals, checkpoint, model, quantization);
+        loader.adapter_targets = adapter_targets;
         let embeddings = load_embeddings(&mut loader)?;
         let norm = RmsNorm::load_scaled(&mut loader, "model.norm", model.logit_multiplier)?;
         let load_per_layer = |spec| PerLayerEmbeddings::load(&mut loader.within("model"), spec);
@@ -103,6 +122,9 @@ impl<D: Device> Decoder<D> {
         }
         loader.skip("mtp");
         checkpoint.check_unused_tensors()?;
+        if let Some(sections) = model.mrope_sections {
+            ropes.set_mrope_sections(device, sections)?;
+        }
 
         let load_head = |head: &HeadSpec| {
             // The totals are of what each token goes through, which the head is no part of.
@@ -129,6 +151,7 @@ impl<D: Device> Decoder<D> {
             layers,
             norm,
             draft_head,
+            sees_whole_images: model.attentions().any(|attention| attention.sees_whole_images),
             last_with_cache,
             carried_over,
             scratch,
@@ -156,7 +179,7 @@ impl<D: Device> Decoder<D> {
     pub(crate) fn compute_hidden_states(
         &self,
         device: &mut D,
-        Step { batch, is_long, states, launches_first_layers }: Step,
+        Step { batch, is_long, states, adapter_slots, images, mrope_positions, launches_first_layers }: Step,
         kv: &mut D::KvCache,
         workspace: &mut Workspace<D>,
     ) {
@@ -166,10 +189,23 @@ impl<D: Device> Decoder<D> {
         if !states.is_empty() {
             device.begin_states(kv, &states);
         }
+        if adapter_slots.iter().any(Option::is_some) {
+            device.begin_adapters(&adapter_slots);
+        }
+        if self.sees_whole_images && !images.is_empty() {
+            device.begin_images(&Vec::from_iter(images.iter().map(|image| image.rows.clone())));
+        }
         self.embeddings.embed(device, residual);
+        for image in &images {
+            image.write_embeddings(device, residual);
+        }
 
         let context = &mut Context { device, kv, scratch };
-        self.ropes.compute_angles(context, &is_long);
+        if mrope_positions.is_empty() {
+            self.ropes.compute_angles(context, &is_long);
+        } else {
+            self.ropes.compute_mrope_angles(context, &mrope_positions);
+        }
         if let Some(embeddings) = &self.per_layer_embeddings {
             embeddings.forward(context, residual);
         }
@@ -179,7 +215,8 @@ impl<D: Device> Decoder<D> {
             }
             self.capture(context, Tap::Layer(index), residual);
             layer.update_cache(context, residual, normed);
-            if index == self.last_with_cache && !self.is_tapped_after(index) {
+            let needs_every_row = || self.is_tapped_after(index) || images.iter().any(|image| image.adds_after(index));
+            if index == self.last_with_cache && !needs_every_row() {
                 // What follows the last write to the cache leads only to logits, so it is computed only for rows that are picked from.
                 if !has_picks {
                     break;
@@ -189,6 +226,9 @@ impl<D: Device> Decoder<D> {
                 context.device.keep_picked_rows(&mut live);
             }
             layer.add_outputs(context, residual, normed);
+            for image in &images {
+                image.add_after(index, context.device, residual, normed);
+            }
         }
 
         self.capture(context, Tap::Layer(self.layers.len()), residual);

@@ -194,6 +194,7 @@ impl HfConfig {
             kv_source: KvSource::Projections,
             sinks: false,
             output_gate: false,
+            sees_whole_images: false,
         }
     }
 
@@ -232,7 +233,9 @@ impl HfConfig {
             draft_layers: 0,
             has_fused_qkv: false,
             has_fused_gate_up: false,
+            mrope_sections: None,
             renames: Vec::new(),
+            class_renames: Vec::new(),
         }
     }
 }

@@ -10,8 +10,13 @@
 //!
 //! `draft_head` describes an MTP or Eagle3 head, which the decoder loads and runs beside the model.
 //!
+//! `vision_spec` describes a vision encoder, whose layers are in `layers` too.
+//!
+//! `adapter` reads LoRA adapters, for the modules that the layers have listed.
+//!
 //! `pooling` reads the folder of an embedding model or a reranker. Its backbone is a decoder, or an encoder that `encoder_spec` describes.
 
+mod adapter;
 mod checkpoint;
 mod config;
 mod cost;
@@ -30,7 +35,9 @@ mod pooling;
 mod preset;
 mod rope;
 pub(crate) mod spec;
+mod vision_spec;
 
+pub(crate) use self::adapter::{AdapterReader, AdapterTargets, AdapterWeights};
 pub(crate) use self::checkpoint::Checkpoint;
 pub use self::checkpoint::{
     QUANTIZATION_FILES, WEIGHTS_FILE, WEIGHTS_INDEX, check_safetensors, is_index, shard_files, text_shard_files,
@@ -39,16 +46,20 @@ pub use self::checkpoint::{
 pub use self::config::{ExpertsConfig, LayerConfig, ModelConfig};
 #[doc(hidden)]
 pub use self::cost::Cost;
-pub(crate) use self::decoder::{Decoder, Step, Workspace};
+pub(crate) use self::decoder::{Decoder, DecoderOptions, Step, Workspace};
 pub(crate) use self::digest::digest;
 #[doc(hidden)]
 pub use self::draft_head::check_eagle3_config;
 pub(crate) use self::draft_head::{DraftVocab, HeadSpec};
-pub(crate) use self::layers::{CachePlace, Encoder, HeadStep, HiddenSource, WeightTotals};
+pub(crate) use self::layers::{
+    CachePlace, Encoder, HeadStep, HiddenSource, ImageEmbeddings, ImageProgress, ImageRows, TowerLimits, VisionTower,
+    WeightTotals,
+};
 pub(crate) use self::open::open;
 pub(crate) use self::pooling::{Backbone, PoolingHead, PoolingModel};
 #[doc(hidden)]
 pub use self::pooling::{MODULES_FILE, SETTINGS_FILES, check_config, module_files, normalize};
 pub use self::preset::Preset;
 pub(crate) use self::spec::ModelSpec;
+pub(crate) use self::vision_spec::VisionSpec;
 pub use crate::files::{LoadError, read_json, read_optional_json, read_text};

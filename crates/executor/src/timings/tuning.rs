@@ -7,7 +7,7 @@ use hilt_kernels::{Cuda, Dtype, Quantization, TileTable};
 
 use crate::StartError;
 use crate::engine::{CacheLayout, KvType};
-use crate::model::{self, Checkpoint, Decoder, ModelSpec, Preset};
+use crate::model::{self, Checkpoint, Decoder, DecoderOptions, ModelSpec, Preset};
 
 /// Tunes the tiles for the model in `folder`, or else for the models that the timings have, with this `quantization`. Gives the
 /// device's table with their entries. `tiny` is for the simulator.
@@ -38,5 +38,6 @@ fn load_layers(
     quantization: Quantization,
 ) -> Result<(), StartError> {
     let places = CacheLayout::new(model, gpu).places(KvType { floats: Dtype::Bf16, integers: None, is_fp8: false });
-    Decoder::load(gpu, model, checkpoint, None, quantization, &places).map(drop)
+    let options = DecoderOptions { quantization, ..DecoderOptions::default() };
+    Decoder::load(gpu, model, checkpoint, options, &places).map(drop)
 }

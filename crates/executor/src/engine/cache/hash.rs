@@ -2,7 +2,9 @@
 
 use sha2::{Digest, Sha256};
 
-/// Identifies a full block's tokens, every token before them, the request's salt, and what computed its KV.
+use crate::Image;
+
+/// Identifies a full block's tokens, every token and image before them, the request's salt and adapter, and what computed its KV.
 ///
 /// It is SHA-256, so a collision can be neither met by chance nor made by a client. That is why tokens need not be compared on a
 /// hit. It is the same in every process, so blocks can be found again after a restart.
@@ -38,9 +40,20 @@ impl BlockHash {
         }
     }
 
+    /// The same for a sequence that has the LoRA adapter with this digest.
+    pub(super) fn adapted_root(self, adapter: [u8; 32]) -> Self {
+        self.followed_by(b'a', &adapter)
+    }
+
     /// The same for a long sequence, whose KV differs from that of a short one with this root.
     pub(super) fn long_root(self) -> Self {
         self.followed_by(b'l', &[])
+    }
+
+    /// What the next block chains from, if this image begins in it.
+    pub(super) fn with_image(self, image: &Image) -> Self {
+        let place = [image.tokens.start as u64, image.tokens.end as u64];
+        self.followed_by(b'i', &[&image.pixels.digest(), bytemuck::cast_slice(&place)].concat())
     }
 
     /// The hash of the next block, which has these tokens.

@@ -11,7 +11,6 @@
 
 mod hash;
 mod layout;
-mod lru;
 mod pool;
 mod prefix;
 mod states;
@@ -28,7 +27,7 @@ use self::states::{SequenceStates, StatePool};
 use self::table::BlockTable;
 pub(crate) use self::table::CacheKind;
 use self::tiers::{Awaited, LowerTiers};
-use crate::{KvCounts, Request, Status};
+use crate::{Image, KvCounts, Request, Status};
 
 /// The sizes that a [`KvManager`] works with.
 #[derive(Clone, Debug)]
@@ -80,6 +79,8 @@ pub(crate) struct SequenceKv {
     awaited: Awaited,
     /// What its first block's hash chains from, or `None` if blocks are not reused.
     root_hash: Option<BlockHash>,
+    /// Its images, whose tokens alone do not say what they show.
+    images: Vec<Image>,
     /// The hash of each block whose tokens are all known.
     hashes: Vec<BlockHash>,
     /// Whether it has the blocks that are kept for probes, which are not the pool's.
@@ -164,6 +165,10 @@ impl KvManager {
             kv.root_hash = kv.root_hash.map(|_| BlockHash::default().root(request.cache_salt.as_deref()));
             kv.is_imported = true;
         }
+        kv.images.clone_from(&request.images);
+        if let Some(adapter) = &request.adapter {
+            kv.root_hash = kv.root_hash.map(|root| root.adapted_root(adapter.digest()));
+        }
         self.fit_length(&mut kv, request.prompt.len());
         // An export has every block of the prompt, so a sequence that will export gives none back before it ends.
         if request.export_kv {
@@ -182,6 +187,7 @@ impl KvManager {
             pinned: Vec::new(),
             awaited: None,
             states: SequenceStates::new(prompt_len, false),
+            images: Vec::new(),
             hashes: Vec::new(),
             has_probe_blocks: false,
             is_long: false,

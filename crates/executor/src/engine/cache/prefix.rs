@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::hash::BlockKey;
+use super::hash::{BlockHash, BlockKey};
 use super::table::{BlockTable, CacheKind};
 use super::{BlockId, KvManager, SequenceKv};
 use crate::KvBlocks;
@@ -48,7 +48,10 @@ impl KvManager {
         let Some(root) = kv.root_hash else { return };
         for block in tokens.chunks_exact(self.config.block_size).skip(kv.hashes.len()) {
             let parent = kv.hashes.last().copied().unwrap_or(root);
-            kv.hashes.push(parent.chain(block));
+            let start = kv.hashes.len() * block.len();
+            // An image enters the hash of the block that it begins in, and so that of every later one.
+            let beginning = kv.images.iter().filter(|image| (start..start + block.len()).contains(&image.tokens.start));
+            kv.hashes.push(beginning.fold(parent, BlockHash::with_image).chain(block));
         }
     }
 

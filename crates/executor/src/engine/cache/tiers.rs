@@ -10,16 +10,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::hash::BlockKey;
-use super::lru::Lru;
 use super::pool::{BlockId, BlockPool};
 use super::{KvManager, SequenceKv};
 use crate::Status;
+use crate::engine::lru::Lru;
 
 pub(crate) struct LowerTiers {
     /// It gets what the device evicts.
-    host: Lru<Arc<Vec<u8>>>,
+    host: Lru<BlockKey, Arc<Vec<u8>>>,
     /// It gets all that a sequence leaves cached, since the process may end before the device evicts that.
-    disk: Lru<()>,
+    disk: Lru<BlockKey, ()>,
     /// What sequences are waiting for.
     loading: HashSet<BlockKey>,
     /// Those of them that have yet to be asked for.

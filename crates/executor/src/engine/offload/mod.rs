@@ -16,11 +16,11 @@ use hilt_kernels::{Device, DeviceError, memory_left};
 
 use self::disk::{Disk, Reply};
 use self::files::{CacheFolder, Found, file_bytes};
+pub(super) use self::origin::ModelFiles;
 use super::cache::{BlockId, BlockKey, KvManager};
 use super::config::DiskCache;
 use super::runner::ModelRunner;
 use crate::error::StartError;
-use crate::model::{Checkpoint, ModelSpec};
 
 /// While there are steps to run, saving takes at most this share of their time.
 const SAVING_SHARE: f64 = 0.05;
@@ -63,7 +63,7 @@ impl Offloader {
     pub(super) fn start<D: Device>(
         host_bytes: u64,
         opened: Option<OpenedDisk>,
-        (model, checkpoint): (&ModelSpec, &Checkpoint),
+        model: ModelFiles<'_>,
         runner: &ModelRunner<D>,
         cache: &mut KvManager,
     ) -> Result<Option<Self>, StartError> {
@@ -78,7 +78,7 @@ impl Offloader {
         }
         let mut disk = None;
         if let Some(OpenedDisk { folder, found, .. }) = opened {
-            cache.set_origin(origin::origin(model, checkpoint, &runner.describe_kv())?);
+            cache.set_origin(origin::origin(model, &runner.describe_kv())?);
             tracing::info!("the disk cache has {} entries", found.len());
             for entry in found {
                 for evicted in cache.lower_tiers().add_to_disk(entry.key, entry.file_bytes) {

@@ -7,18 +7,30 @@ use sha2::{Digest, Sha256};
 
 use crate::engine::cache::BlockHash;
 use crate::error::StartError;
-use crate::model::{Checkpoint, ModelSpec};
+use crate::model::{Checkpoint, ModelSpec, VisionSpec};
+
+/// What a model computes, and with which weights.
+#[derive(Clone, Copy)]
+pub(in crate::engine) struct ModelFiles<'a> {
+    pub(in crate::engine) decoder: (&'a ModelSpec, &'a Checkpoint),
+    pub(in crate::engine) vision: Option<(&'a VisionSpec, &'a Checkpoint)>,
+}
 
 /// `runner` describes the device's arithmetic and the format of its KV.
 ///
 /// It covers every byte of the weights, since a fine-tune may change few of them. It covers the program too, since any new build
 /// may round differently.
-pub(super) fn origin(model: &ModelSpec, checkpoint: &Checkpoint, runner: &str) -> Result<BlockHash, StartError> {
+pub(super) fn origin(files: ModelFiles<'_>, runner: &str) -> Result<BlockHash, StartError> {
     let program = program_checksum().map_err(|error| {
         StartError::Config(format!("disk_cache needs to read the running program, but could not: {error}"))
     })?;
+    let (model, checkpoint) = files.decoder;
     let mut digest = Sha256::new_with_prefix(format!("{program:08x} {runner} {model:?}"));
     digest.update(checkpoint.checksums()?);
+    if let Some((spec, checkpoint)) = files.vision {
+        digest.update(format!("{spec:?}"));
+        digest.update(checkpoint.checksums()?);
+    }
     Ok(BlockHash(digest.finalize().into()))
 }
 

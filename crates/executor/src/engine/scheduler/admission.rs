@@ -1,5 +1,7 @@
 //! Which waiting sequences get to run.
 
+use std::collections::HashSet;
+
 use super::{Scheduler, Sequence};
 
 impl<T> Scheduler<T> {
@@ -19,7 +21,7 @@ impl<T> Scheduler<T> {
 
     /// Gives slots to waiting sequences whose known tokens fit in the cache. Nothing is reserved for their output.
     ///
-    /// Smaller sequences may overtake one that does not fit. Once it has been overtaken as many times as there are
+    /// Others may overtake one that does not fit, or whose adapter has no slot. Once it has been overtaken as many times as there are
     /// slots, or has aged, nothing more is admitted before it.
     pub(super) fn admit(&mut self) {
         let slots = self.config.max_batch_size;
@@ -40,7 +42,7 @@ impl<T> Scheduler<T> {
             if sequence.rank.is_background() && !self.waiting[0].rank.is_background() {
                 return;
             }
-            if self.shortfall(sequence, promised) > 0 {
+            if self.shortfall(sequence, promised) > 0 || !self.has_room_for_adapter(sequence) {
                 if sequence.overtaken >= slots || sequence.rank.is_aged() {
                     return;
                 }
@@ -97,11 +99,32 @@ impl<T> Scheduler<T> {
         }
 
         let preemptions_before = self.preemptions;
+        if !self.has_room_for_adapter(&self.waiting[index]) && !self.preempt_users_of_an_adapter(is_victim) {
+            return false;
+        }
         while self.is_full() || shortfall(self) > 0 {
             let Some(victim) = self.running.iter().rposition(is_victim) else { return false };
             self.preempt(victim);
         }
         self.preemptions > preemptions_before
+    }
+
+    fn has_room_for_adapter(&self, sequence: &Sequence<T>) -> bool {
+        self.adapter_users.has_room_for(sequence.adapter, self.config.max_adapters)
+    }
+
+    /// Frees the slot of an adapter that only victims have. False if there is no such adapter.
+    fn preempt_users_of_an_adapter(&mut self, is_victim: impl Fn(&Sequence<T>) -> bool) -> bool {
+        let needed: HashSet<_> =
+            self.running.iter().filter(|other| !is_victim(other)).map(|other| other.adapter).collect();
+        let mut last_in_rank_first = self.running.iter().rev().map(|other| other.adapter);
+        let Some(adapter) = last_in_rank_first.find(|adapter| adapter.is_some() && !needed.contains(adapter)) else {
+            return false;
+        };
+        while let Some(victim) = self.running.iter().rposition(|other| other.adapter == adapter) {
+            self.preempt(victim);
+        }
+        true
     }
 
     /// Moves the waiting sequence at `index` to those running. Gives the blocks that are now promised to it.
@@ -115,6 +138,7 @@ impl<T> Scheduler<T> {
 
     fn insert_running(&mut self, sequence: Sequence<T>) {
         let index = self.running.partition_point(|other| other.rank < sequence.rank);
+        self.adapter_users.add(sequence.adapter);
         self.running.insert(index, sequence);
     }
 

@@ -4,11 +4,13 @@
 //! prefill chunks, decoding, and resuming after a preemption.
 //!
 //! This file keeps the queues. `admission` moves sequences from waiting to running, `plan` fills a step with tokens of
-//! those that run, and `drafts` spends what the step has left on speculation.
+//! those that run, and `drafts` spends what the step has left on speculation. `images` says what the vision encoder is to do.
 
+mod adapters;
 mod admission;
 mod budget;
 mod drafts;
+mod images;
 mod plan;
 mod rank;
 mod sequence;
@@ -21,6 +23,7 @@ use std::time::Duration;
 
 use hilt_kernels::StateUpdate;
 
+use self::adapters::AdapterUsers;
 pub(crate) use self::budget::Budget;
 pub use self::rank::QueuePolicy;
 use self::rank::{Rank, Urgency};
@@ -34,6 +37,11 @@ pub(crate) struct SchedulerConfig {
     pub(crate) max_batch_size: usize,
     /// At least `max_batch_size`, so that every running sequence can have a token.
     pub(crate) max_num_tokens: usize,
+    /// The most LoRA adapters that the running sequences have between them.
+    pub(crate) max_adapters: usize,
+    /// Whether a chunk must never end inside an image, since its tokens see each other both ways. A step must then have room for an image
+    /// beside a token of every sequence.
+    pub(crate) keeps_images_whole: bool,
     pub(crate) policy: QueuePolicy,
     /// While other work is running, background work fills a step only up to this many rows.
     pub(crate) background_rows: usize,
@@ -72,11 +80,14 @@ pub(crate) struct Scheduler<T> {
     waiting: VecDeque<Sequence<T>>,
     /// Sorted by rank.
     running: Vec<Sequence<T>>,
+    adapter_users: AdapterUsers,
     /// Blocks that the last plan counts on, and that are not on the device yet.
     imports: Vec<Import>,
     arrivals: u64,
     /// Counts the steps that were open to prefill, whose order alternates.
     prefill_turns: u64,
+    /// The same for the images that were given to the encoder.
+    image_turns: u64,
     /// Whether the last step skipped prefill for the sake of a probe.
     skipped_prefill: bool,
     preemptions: u64,
@@ -89,9 +100,11 @@ impl<T> Scheduler<T> {
             cache,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            adapter_users: AdapterUsers::default(),
             imports: Vec::new(),
             arrivals: 0,
             prefill_turns: 0,
+            image_turns: 0,
             skipped_prefill: false,
             preemptions: 0,
         }
@@ -121,6 +134,9 @@ impl<T> Scheduler<T> {
     /// Takes out the sequences that `has_ended` picks, waiting or running, and frees their blocks.
     pub(crate) fn remove(&mut self, has_ended: impl Fn(&Sequence<T>) -> bool) -> Vec<Sequence<T>> {
         let mut removed: Vec<_> = self.running.extract_if(.., |sequence| has_ended(sequence)).collect();
+        for sequence in &removed {
+            self.adapter_users.remove(sequence.adapter);
+        }
         if self.waiting.iter().any(&has_ended) {
             let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
             removed.extend(waiting.extract_if(.., |sequence| has_ended(sequence)));
@@ -183,6 +199,10 @@ impl<T> Scheduler<T> {
         &mut self.cache
     }
 
+    pub(crate) fn max_num_tokens(&self) -> usize {
+        self.config.max_num_tokens
+    }
+
     pub(crate) fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
     }
@@ -211,6 +231,7 @@ impl<T> Scheduler<T> {
     /// Its full blocks stay cached until someone needs the room, and it resumes from the longest prefix that is left.
     fn preempt(&mut self, index: usize) {
         let mut sequence = self.running.remove(index);
+        self.adapter_users.remove(sequence.adapter);
         sequence.free(&mut self.cache);
         sequence.was_preempted = true;
         self.preemptions += 1;

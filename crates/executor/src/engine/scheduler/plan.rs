@@ -9,7 +9,8 @@ impl<T> Scheduler<T> {
     /// Plans the next step, which must be submitted before this is called again.
     ///
     /// A sequence that is not ready keeps its slot, and is left out of the step. If all are ready, the plan is empty
-    /// only if there are no sequences, or all are waiting for the step in flight or for a lower tier of the cache.
+    /// only if there are no sequences, or all are waiting for the step in flight, for a lower tier of the cache or for the
+    /// vision encoder.
     pub(crate) fn schedule(&mut self, mut budget: Budget, mut is_ready: impl FnMut(&mut T) -> bool) -> Vec<Chunk> {
         while let Some(index) = self.running.iter().position(|sequence| sequence.has_outgrown_kv(&self.cache)) {
             self.preempt(index);
@@ -22,6 +23,7 @@ impl<T> Scheduler<T> {
         self.admit();
         self.admit_behind_the_aged();
         for sequence in &mut self.running {
+            sequence.images.release_before(sequence.computed);
             sequence.is_ready =
                 sequence.has_work() && !sequence.awaits_lower_tiers(&mut self.cache) && is_ready(&mut sequence.state);
         }
@@ -73,7 +75,9 @@ impl<T> Scheduler<T> {
         while let Some(sequence) = self.running.get_mut(index) {
             let is_background = sequence.rank.is_background();
             let has_row = !is_background || *background_rows > 0;
-            if sequence.is_ready && has_row && (sequence.remaining() == 1 || sequence.has_probe_slot()) {
+            let lacks_one_token =
+                sequence.remaining() == 1 && sequence.has_embeddings_for(sequence.computed..sequence.tokens.len());
+            if sequence.is_ready && has_row && (lacks_one_token || sequence.has_probe_slot()) {
                 let positions = sequence.advance(sequence.remaining(), &mut self.cache);
                 if positions.is_empty() {
                     self.preempt(self.running.len() - 1);
@@ -106,11 +110,9 @@ impl<T> Scheduler<T> {
             }
 
             let affordable = budget.tokens_from(sequence.computed).max(least_len);
-            let mut len = sequence.remaining().min(affordable).min(rows_left);
-            if sequence.rank.is_background() {
-                len = len.min(background_rows);
-                background_rows -= len;
-            }
+            let is_background = sequence.rank.is_background();
+            let most_rows = if is_background { rows_left.min(background_rows) } else { rows_left };
+            let mut len = sequence.remaining().min(affordable).min(most_rows);
             // Only whole blocks can be shared, so a chunk that does not end the prompt stops at the end of a block,
             // unless that would leave much of the step unused.
             let overhang = (sequence.computed + len) % block_size;
@@ -118,8 +120,16 @@ impl<T> Scheduler<T> {
                 len -= overhang;
             }
 
+            // Only the first prompt may go over the budget for the sake of an image.
+            let longest = if least_len > 0 { most_rows } else { len };
+            let len = self.fit_to_images(&self.running[index], len, longest);
+
+            let sequence = &mut self.running[index];
             let positions = sequence.advance(len, &mut self.cache);
             if !positions.is_empty() {
+                if is_background {
+                    background_rows -= positions.len();
+                }
                 claimed.extend(sequence.next_hash());
                 rows_left -= positions.len();
                 least_len = 0;

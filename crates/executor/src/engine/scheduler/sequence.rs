@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use super::adapters::AdapterId;
 use super::rank::Rank;
 use crate::engine::cache::{BlockHash, Import, KvManager, SequenceKv};
-use crate::{Class, KvBlocks, KvCounts, Request};
+use crate::engine::prompt_images::PromptImages;
+use crate::{Adapter, Class, KvBlocks, KvCounts, Request};
 
 pub(crate) struct Sequence<T> {
     /// Whatever else the engine keeps about the request.
@@ -13,6 +15,7 @@ pub(crate) struct Sequence<T> {
     /// The prompt, then the output.
     pub(crate) tokens: Vec<u32>,
     pub(crate) prompt_len: usize,
+    pub(crate) images: PromptImages,
     /// The length of its prompt and its longest output together.
     pub(super) most_tokens: usize,
     /// If set, the last of `tokens` is a placeholder for what this pick of the step in flight will give.
@@ -32,6 +35,7 @@ pub(crate) struct Sequence<T> {
     most_computed: usize,
     /// Its place in the queue: lower goes first.
     pub(super) rank: Rank,
+    pub(super) adapter: Option<AdapterId>,
     /// Whether it is a probe that is small enough for the slot and the blocks that are kept for probes.
     pub(super) fits_probe_slot: bool,
     /// How long it has been in the queue or left out of steps, in all.
@@ -55,12 +59,15 @@ impl<T> Sequence<T> {
         let prompt_len = request.prompt.len();
         let most_tokens = prompt_len.saturating_add(request.max_tokens);
         let is_short = most_tokens <= Request::PROBE_TOKENS.min(cache.block_size());
+        // Nothing is kept for a probe that needs an adapter's slot or the vision encoder.
+        let is_plain = request.adapter.is_none() && request.images.is_empty();
         let scores_prompt = request.prompt_logprobs.is_some();
         let kv = cache.new_sequence(request);
         Self {
             state,
             tokens: request.prompt.to_vec(),
             prompt_len,
+            images: PromptImages::of(request),
             most_tokens,
             pending_pick: None,
             is_drawing: false,
@@ -72,7 +79,8 @@ impl<T> Sequence<T> {
             computed: 0,
             most_computed: 0,
             rank,
-            fits_probe_slot: request.class == Class::Probe && is_short,
+            adapter: request.adapter.as_ref().map(Adapter::digest),
+            fits_probe_slot: request.class == Class::Probe && is_short && is_plain,
             waited: Duration::ZERO,
             overtaken: 0,
             is_ready: true,
@@ -120,6 +128,11 @@ impl<T> Sequence<T> {
             return self.pending_pick.is_some() && self.remaining() == 1;
         }
         self.remaining() > 0
+    }
+
+    /// Whether every image among these positions has been encoded.
+    pub(super) fn has_embeddings_for(&self, positions: Range<usize>) -> bool {
+        self.images.missing_at(&positions).next().is_none()
     }
 
     /// Its number in the order of arrival, which no other sequence has.
@@ -299,6 +312,7 @@ impl<T> Sequence<T> {
     /// Gives back all its blocks.
     pub(super) fn free(&mut self, cache: &mut KvManager) {
         cache.free(&mut self.kv, self.computed);
+        self.images.release_before(self.tokens.len());
         self.computed = 0;
         self.has_open_draft = false;
     }

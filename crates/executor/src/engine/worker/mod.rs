@@ -13,6 +13,7 @@ use hilt_kernels::{Device, DeviceError};
 
 use self::step::{SubmittedChunk, SubmittedStep};
 use super::config::EngineConfig;
+use super::image_encoder::{ImageEncoder, Slice};
 use super::offload::Offloader;
 use super::request_state::RequestState;
 use super::runner::ModelRunner;
@@ -36,6 +37,8 @@ pub(super) struct Worker<D: Device> {
     proposer: Option<Box<dyn Proposer>>,
     /// Set if the prefix cache has lower tiers.
     offloader: Option<Offloader>,
+    /// Set if the model takes images.
+    image_encoder: Option<ImageEncoder<D>>,
     budget: StepBudget,
     inbox: Receiver<(Request, RequestState)>,
     stats: SharedStats,
@@ -72,6 +75,7 @@ impl<D: Device> Worker<D> {
             cost_for_drafts: StepCost::default(),
             proposer,
             offloader: None,
+            image_encoder: None,
             budget,
             inbox,
             stats,
@@ -84,6 +88,10 @@ impl<D: Device> Worker<D> {
 
     pub(super) fn with_offloader(self, offloader: Option<Offloader>) -> Self {
         Self { offloader, ..self }
+    }
+
+    pub(super) fn with_image_encoder(self, image_encoder: Option<ImageEncoder<D>>) -> Self {
+        Self { image_encoder, ..self }
     }
 
     /// Serves until the engine is dropped or fails. A failure ends every request with its cause.
@@ -119,9 +127,10 @@ impl<D: Device> Worker<D> {
             self.seat.take_turn(weights.reduce(f32::max).unwrap_or(1.0));
             let started = Instant::now();
             self.step()?;
+            self.finish(Sequence::has_ended, &FinishReason::Stopped);
+            self.encode_images()?;
             let elapsed = started.elapsed();
             self.scheduler.age(elapsed);
-            self.finish(Sequence::has_ended, &FinishReason::Stopped);
             if let Some(offloader) = &mut self.offloader {
                 offloader.save(self.scheduler.cache(), &mut self.runner, Some(elapsed))?;
             }
@@ -131,6 +140,18 @@ impl<D: Device> Worker<D> {
         while self.has_unsaved_entries() && Instant::now() < deadline {
             self.save_while_idle()?;
         }
+        Ok(())
+    }
+
+    /// Gives the vision encoder its turn. That is as long as a step may be, and half as long while a stream is waiting, whose own step may
+    /// have a prompt in it too. Where steps have no time limit, it has the arithmetic of a full step.
+    fn encode_images(&mut self) -> Result<(), DeviceError> {
+        let is_streaming = self.image_encoder.is_some() && self.is_streaming();
+        let Some(encoder) = &mut self.image_encoder else { return Ok(()) };
+        let time = self.budget.time(is_streaming).map(|time| if is_streaming { time / 2 } else { time });
+        let work = self.runner.weight_totals().count() * self.scheduler.max_num_tokens() as f64;
+        let finished = encoder.run(&mut self.scheduler, Slice { time, work })?;
+        self.stats.lock().status.encoded_images += finished;
         Ok(())
     }
 
@@ -189,7 +210,7 @@ impl<D: Device> Worker<D> {
         let (chunks, is_waiting) = self.schedule()?;
         if chunks.is_empty() && self.in_flight.is_none() {
             std::thread::sleep(MIN_MASK_WAIT);
-            // The watchdog goes by this count. Waiting for a mask or a lower tier is no hang, but any other empty plan would be one.
+            // The watchdog goes by this count. Waiting for a mask, a lower tier or an image is no hang, but any other empty plan would be one.
             self.stats.lock().status.steps += u64::from(is_waiting);
             return Ok(());
         }
@@ -221,7 +242,8 @@ impl<D: Device> Worker<D> {
         Ok(())
     }
 
-    /// Plans a step, and says whether any sequence was left out of it for want of a token mask, or of blocks from a lower tier.
+    /// Plans a step, and says whether any sequence was left out of it for want of a token mask, of blocks from a lower tier, or of an
+    /// image's embeddings.
     fn schedule(&mut self) -> Result<(Vec<Chunk>, bool), DeviceError> {
         if let Some(offloader) = &mut self.offloader {
             offloader.load(self.scheduler.cache(), &mut self.runner)?;
@@ -233,7 +255,7 @@ impl<D: Device> Worker<D> {
         let mut chunks = self.scheduler.schedule(budget, |state| {
             let has_mask = state.wait_for_mask(deadline);
             is_waiting_for_mask |= !has_mask;
-            has_mask
+            has_mask && state.find_adapter(|adapter| self.runner.slot_of(adapter))
         });
         if let Some(lookahead @ 1..) = self.proposer.as_ref().map(|proposer| proposer.lookahead()) {
             self.scheduler.reserve_lookahead(&chunks, self.budget.current(false), lookahead);
@@ -244,7 +266,8 @@ impl<D: Device> Worker<D> {
         self.save_evicted()?;
         self.stats.lock().record_load(&self.scheduler);
         let is_loading = self.offloader.is_some() && self.scheduler.cache().lower_tiers().is_loading();
-        Ok((chunks, is_waiting_for_mask || is_loading))
+        let is_encoding = self.image_encoder.is_some() && self.scheduler.lacks_image(|_| true);
+        Ok((chunks, is_waiting_for_mask || is_loading || is_encoding))
     }
 
     fn save_evicted(&mut self) -> Result<(), DeviceError> {

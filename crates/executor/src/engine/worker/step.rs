@@ -9,6 +9,7 @@ use super::{MIN_MASK_WAIT, Worker};
 use crate::engine::runner::step_of;
 use crate::engine::scheduler::{Chunk, Sequence, SequenceId};
 use crate::engine::step_cost::StepSize;
+use crate::model::Step;
 use crate::{StepStats, StepTime};
 
 /// A step whose results have not been read yet.
@@ -79,7 +80,11 @@ impl<D: Device> Worker<D> {
         }
 
         let chunks = step.chunks.iter().map(|submitted| &submitted.chunk);
-        let work = step_of(&self.scheduler, chunks, picks);
+        let adapter_slots = chunks.clone().map(|chunk| self.scheduler.sequence(chunk).state.adapter_slot).collect();
+        let mut work = Step { adapter_slots, ..step_of(&self.scheduler, chunks.clone(), picks) };
+        if let Some(encoder) = &self.image_encoder {
+            encoder.input.add_to_step(&self.scheduler, chunks, &mut work);
+        }
         if step.has_deferred_picks {
             self.runner.submit_forward(work);
         } else {

@@ -25,6 +25,7 @@ use self::ggml::BlockType;
 use self::gguf::GgufTensors;
 pub(super) use self::gguf::{GgufLayout, LONG_ROPE_FACTORS, ROPE_DIVISORS, check_tensor, rope_factors};
 pub(super) use self::matrix::StoredMatrix;
+use self::multimodal::{is_for_images, is_for_text};
 pub use self::quantized::QUANTIZATION_FILES;
 use self::quantized::{Module, PACKED_WEIGHTS, Scheme, is_quantized_tensor, read_scheme};
 pub(super) use self::quantized::{QUANT_METHODS, QuantizationKeys, check_scheme, quant_method};
@@ -35,7 +36,7 @@ pub use self::shards::{
 };
 use self::store::TensorStore;
 use self::tensor::{ElementType, StoredTensor};
-pub(super) use self::tensor::{FloatTensor, TensorBytes, interleaved_row};
+pub(super) use self::tensor::{FloatTensor, Floats, TensorBytes, interleaved_row};
 use crate::files::LoadError;
 use crate::gguf::Gguf;
 
@@ -71,15 +72,31 @@ enum Kind {
 }
 
 impl Checkpoint {
-    /// Opens the weights in a model's folder.
+    /// Opens the weights in a model's folder, but for those of any encoders of images or sound.
     pub(crate) fn in_folder(folder: &Path) -> Result<Self, LoadError> {
-        let tensors = TensorStore::new(SafetensorsFiles::open(folder)?, "config.json");
+        let checkpoint = Self::part_of_folder(folder, is_for_text)?;
+        if folder.join("adapter_config.json").exists() {
+            tracing::warn!("the adapter in {} is not applied; serve it with --lora-modules", folder.display());
+        }
+        Ok(checkpoint)
+    }
+
+    /// Opens those of its vision encoder.
+    pub(super) fn of_vision_encoder(folder: &Path) -> Result<Self, LoadError> {
+        Self::part_of_folder(folder, is_for_images)
+    }
+
+    fn part_of_folder(folder: &Path, is_wanted: fn(&str) -> bool) -> Result<Self, LoadError> {
+        let tensors = TensorStore::new(SafetensorsFiles::open(folder, is_wanted)?, "config.json");
         let is_quantized = tensors.names().any(is_quantized_tensor);
         let kind = Kind::Safetensors(if is_quantized { read_scheme(folder)? } else { None });
-        if folder.join("adapter_config.json").exists() {
-            tracing::warn!("the adapter in {} is not applied; merge it into the weights first", folder.display());
-        }
         Ok(Self { tensors, kind })
+    }
+
+    /// Opens one safetensors file of plain floats. `settings` names the file that their shapes follow from.
+    pub(super) fn in_file(file: &Path, settings: &'static str) -> Result<Self, LoadError> {
+        let tensors = TensorStore::new(SafetensorsFiles::open_one(file)?, settings);
+        Ok(Self { tensors, kind: Kind::Safetensors(None) })
     }
 
     pub(super) fn in_gguf(file: Gguf, layout: GgufLayout) -> Self {
@@ -103,9 +120,19 @@ impl Checkpoint {
         matches!(self.kind, Kind::Safetensors(Some(_)) | Kind::Gguf { has_blocks: true })
     }
 
+    /// The names of the stored tensors.
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.names()
+    }
+
     /// Whether the files hold this tensor.
     pub(super) fn has(&self, name: &str) -> bool {
         self.tensors.has(name)
+    }
+
+    /// Whether they hold it in this shape.
+    pub(super) fn has_shape(&self, name: &str, shape: &[usize]) -> bool {
+        self.tensors.peek(name, shape).is_ok_and(|tensor| tensor.shape == shape)
     }
 
     /// Whether any tensor's name has this part, which is written with a dot at each end, as in `.mlp.`.
@@ -230,7 +257,12 @@ impl Checkpoint {
 
     /// Some quantizers give every linear layer a bias, and leave it at zero where the model has none.
     fn is_zero_bias(&self, name: &str) -> bool {
+        name.ends_with(".bias") && self.is_zero(name)
+    }
+
+    /// Whether it has this tensor, and every bit of that is zero.
+    pub(super) fn is_zero(&self, name: &str) -> bool {
         let bytes = || self.tensors.peek(name, &[])?.bytes.read_all();
-        name.ends_with(".bias") && bytes().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
+        bytes().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
     }
 }

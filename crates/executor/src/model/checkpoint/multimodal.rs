@@ -1,25 +1,41 @@
-//! Where a multimodal checkpoint keeps its decoder, and which of its tensors text has no use for.
+//! Where a multimodal checkpoint keeps its decoder and its encoders.
 
-/// The modules that turn an image or a sound into embeddings.
-const ENCODER_MODULES: [&str; 8] = [
+/// The modules that turn an image into embeddings.
+const VISION_MODULES: [&str; 8] = [
     "visual.",
     "mm_projector.",
     "vision_tower.",
     "multi_modal_projector.",
     "vision_embedder.",
     "embed_vision.",
-    "audio_tower.",
-    "embed_audio.",
+    "vision_model.",
+    "connector.",
 ];
 
-/// Whether a stored tensor belongs to the decoder. The others are never read.
+/// The same for a sound. They are never read.
+const AUDIO_MODULES: [&str; 2] = ["audio_tower.", "embed_audio."];
+
+/// Whether a stored tensor belongs to the decoder.
 pub(super) fn is_for_text(tensor: &str) -> bool {
-    let tensor = tensor.strip_prefix("model.").unwrap_or(tensor);
-    !ENCODER_MODULES.iter().any(|module| tensor.starts_with(module))
+    !is_for_images(tensor) && !is_within(tensor, &AUDIO_MODULES)
 }
 
-/// What a wrapper may call the decoder's tensor `name`: first as on the hub, and then as `transformers` has it in memory.
-pub(super) fn wrapped_names(name: &str) -> [String; 2] {
+/// Whether it belongs to the vision encoder.
+pub(super) fn is_for_images(tensor: &str) -> bool {
+    is_within(tensor, &VISION_MODULES)
+}
+
+fn is_within(tensor: &str, modules: &[&str]) -> bool {
+    let tensor = tensor.strip_prefix("model.").unwrap_or(tensor);
+    modules.iter().any(|module| tensor.starts_with(module))
+}
+
+/// What a wrapper may call the decoder's tensor `name`: as on the hub, as `transformers` has it in memory, and as Idefics3 has it.
+pub(super) fn wrapped_names(name: &str) -> [String; 3] {
     let within_decoder = name.strip_prefix("model.").unwrap_or(name);
-    [format!("language_model.{name}"), format!("model.language_model.{within_decoder}")]
+    [
+        format!("language_model.{name}"),
+        format!("model.language_model.{within_decoder}"),
+        format!("model.text_model.{within_decoder}"),
+    ]
 }

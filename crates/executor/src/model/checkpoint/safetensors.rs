@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use hilt_kernels::Dtype;
 
-use super::multimodal::{is_for_text, wrapped_names};
+use super::multimodal::wrapped_names;
 use super::shards::{Index, Shard, is_index, weights_candidates};
 use super::tensor::{ElementType, StoredTensor, TensorBytes, TensorSource};
 use crate::files::LoadError;
@@ -19,14 +19,15 @@ pub(super) struct SafetensorsFiles {
 }
 
 impl SafetensorsFiles {
-    /// Opens the single file, or else the shards that the index names. Other weight files are ignored.
-    pub(super) fn open(folder: &Path) -> Result<Self, LoadError> {
+    /// Opens the single file, or else the shards that the index names. Other weight files are ignored, and so are tensors that are
+    /// not wanted.
+    pub(super) fn open(folder: &Path, is_wanted: fn(&str) -> bool) -> Result<Self, LoadError> {
         let main_file = find_main_file(folder)?;
         let path = folder.join(&main_file);
         let mut weight_map = BTreeMap::new();
         let mut files = BTreeSet::from([&main_file]);
         if is_index(&main_file) {
-            weight_map = Index::read(&path)?.for_text().weight_map;
+            weight_map = Index::read(&path)?.only(is_wanted).weight_map;
             files = weight_map.values().collect();
         }
 
@@ -35,7 +36,7 @@ impl SafetensorsFiles {
         let mut shard_of = BTreeMap::new();
         for file in files {
             let shard = Shard::open(folder.join(file))?;
-            for tensor in shard.header.offset_keys().into_iter().filter(|tensor| is_for_text(tensor)) {
+            for tensor in shard.header.offset_keys().into_iter().filter(|tensor| is_wanted(tensor)) {
                 if !shard_of.contains_key(&tensor) || weight_map.get(&tensor) == Some(file) {
                     shard_of.insert(tensor, shards.len());
                 }
@@ -43,6 +44,13 @@ impl SafetensorsFiles {
             shards.push(shard);
         }
         Ok(Self { path, shards, shard_of })
+    }
+
+    /// Opens one file, with all its tensors.
+    pub(super) fn open_one(file: &Path) -> Result<Self, LoadError> {
+        let shard = Shard::open(file.into())?;
+        let shard_of = shard.header.offset_keys().into_iter().map(|tensor| (tensor, 0)).collect();
+        Ok(Self { path: file.into(), shards: vec![shard], shard_of })
     }
 
     /// The stored tensor that has this one, and the index of its expert if that tensor is all the experts'.
@@ -57,9 +65,9 @@ impl SafetensorsFiles {
     /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice. A multimodal
     /// model has its decoder in a module of its own.
     fn spelling(&self, name: &str) -> Option<String> {
-        let [on_the_hub, in_memory] = &wrapped_names(name);
+        let [on_the_hub, in_memory, in_idefics] = &wrapped_names(name);
         let without_prefix = name.strip_prefix("model.").unwrap_or(name);
-        let spellings = [name, without_prefix, &format!("model.{name}"), on_the_hub, in_memory];
+        let spellings = [name, without_prefix, &format!("model.{name}"), on_the_hub, in_memory, in_idefics];
         spellings.into_iter().find(|&spelling| self.shard_of.contains_key(spelling)).map(Into::into)
     }
 }

@@ -61,9 +61,9 @@ impl Index {
         }
     }
 
-    /// The same index with only the tensors that serving text needs.
-    pub(super) fn for_text(mut self) -> Self {
-        self.weight_map.retain(|tensor, _| is_for_text(tensor));
+    /// The same index with only the tensors that are wanted.
+    pub(super) fn only(mut self, is_wanted: fn(&str) -> bool) -> Self {
+        self.weight_map.retain(|tensor, _| is_wanted(tensor));
         self
     }
 }
@@ -75,7 +75,7 @@ pub fn shard_files(index: &Path) -> Result<BTreeSet<String>, LoadError> {
 
 /// Those of the [`shard_files`] that serving text needs. A shard that holds only a vision encoder is left out.
 pub fn text_shard_files(index: &Path) -> Result<BTreeSet<String>, LoadError> {
-    Ok(Index::read(index)?.for_text().weight_map.into_values().collect())
+    Ok(Index::read(index)?.only(is_for_text).weight_map.into_values().collect())
 }
 
 /// Checks that a file has a safetensors header, and all the bytes that the header promises.

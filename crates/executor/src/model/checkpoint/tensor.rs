@@ -184,6 +184,18 @@ pub(crate) fn interleaved_row(row: usize, rows: usize) -> usize {
     if row < half { 2 * row } else { 2 * (row - half) + 1 }
 }
 
+/// A tensor that has been read, and is kept as small as it was stored.
+pub(crate) struct Floats {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) dtype: Dtype,
+}
+
+impl Floats {
+    pub(crate) fn to_f32(&self) -> Vec<f32> {
+        self.dtype.decode(&self.bytes)
+    }
+}
+
 /// A tensor of floating-point numbers, whose shape has been checked.
 pub(crate) struct FloatTensor<'a> {
     pub(super) bytes: TensorBytes<'a>,
@@ -196,8 +208,12 @@ impl FloatTensor<'_> {
         Self { bytes: self.bytes.part(index, count), dtype: self.dtype }
     }
 
+    pub(crate) fn read(&self) -> Result<Floats, LoadError> {
+        Ok(Floats { bytes: self.bytes.read_all()?, dtype: self.dtype })
+    }
+
     pub(crate) fn to_f32(&self) -> Result<Vec<f32>, LoadError> {
-        Ok(self.dtype.decode(&self.bytes.read_all()?))
+        Ok(self.read()?.to_f32())
     }
 
     /// Whether two tensors of one shape have the same type and the same bytes.

@@ -1,4 +1,4 @@
-//! Gemma 3 from 4B up: a decoder beside a vision encoder. Only the decoder is served.
+//! Gemma 3 from 4B up: a decoder beside a vision encoder.
 
 use serde_json::{Map, Value};
 

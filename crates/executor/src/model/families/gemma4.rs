@@ -1,4 +1,4 @@
-//! Gemma 4: a decoder beside encoders of images and of sound. Only the decoder is served.
+//! Gemma 4: a decoder beside encoders of images and of sound. That of sound is not served.
 
 use serde_json::{Map, Value};
 

@@ -56,6 +56,10 @@ families! {
     kimi_k2,
     kimi_k25,
     glm4_moe_lite,
+    idefics3,
+    smolvlm,
+    qwen3_vl,
+    qwen3_vl_moe,
 }
 
 struct Family {
@@ -141,7 +145,7 @@ pub(super) fn read(keys: Map<String, Value>) -> Result<ModelSpec, String> {
     if spec.kv_caches().next().is_none() {
         return Err("none of its layers has attention, which is not supported".into());
     }
-    Ok(spec)
+    Ok(ModelSpec { class_renames: spec.renames.clone(), ..spec })
 }
 
 fn find<'a>(families: &'a [Family], model_type: &str) -> Result<&'a Family, String> {

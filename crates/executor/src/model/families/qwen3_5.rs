@@ -1,4 +1,4 @@
-//! Qwen3.5: a decoder beside an encoder of images. Only the decoder is served.
+//! Qwen3.5: a decoder beside an encoder of images.
 
 use serde_json::{Map, Value};
 
@@ -7,7 +7,6 @@ use crate::model::spec::ModelSpec;
 
 pub(super) const FAMILY: Family = Family { model_type: "qwen3_5", quant_methods: &[], spec, gguf: None };
 
-fn spec(mut json: Map<String, Value>) -> Result<ModelSpec, String> {
-    json.entry("tie_word_embeddings").or_insert(false.into());
-    wrapper::decoder(&json, &[qwen3_5_text::FAMILY])
+fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
+    wrapper::untied_decoder(json, &[qwen3_5_text::FAMILY])
 }

@@ -21,7 +21,7 @@ fn normalize_by_default(config: &mut Map<String, Value>, _: &Gguf) -> Result<(),
     Ok(())
 }
 
-fn defaults() -> Value {
+pub(super) fn defaults() -> Value {
     json!({
         "vocab_size": 151_936,
         "hidden_size": 2048,
@@ -49,7 +49,11 @@ struct Keys {
 }
 
 fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
-    let config = &HfConfig::new(json, defaults())?;
+    spec_with_defaults(json, defaults())
+}
+
+pub(super) fn spec_with_defaults(json: Map<String, Value>, defaults: Value) -> Result<ModelSpec, String> {
+    let config = &HfConfig::new(json, defaults)?;
     let keys: Keys = config.keys()?;
     let dense = config.dense_mlp()?;
     let sparse = match config.expert_count(["num_experts", "num_local_experts"])? {

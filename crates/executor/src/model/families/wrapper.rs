@@ -1,4 +1,4 @@
-//! What the multimodal families share: a decoder, which `text_config` describes, beside encoders that are not served.
+//! What the multimodal families share: a decoder, which `text_config` describes, beside encoders. `vision_spec` reads those of images.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -27,6 +27,12 @@ pub(super) fn decoder(json: &Map<String, Value>, families: &[Family]) -> Result<
     let decoder = read(text_config.clone(), families).map_err(|cause| format!("in text_config, {cause}"))?;
     refuse_misplaced_keys(json, &text_config)?;
     Ok(ModelSpec { tied_embeddings: keys.tie_word_embeddings.unwrap_or(true), ..decoder })
+}
+
+/// The same for a wrapper whose embeddings are not tied unless it says so.
+pub(super) fn untied_decoder(mut json: Map<String, Value>, families: &[Family]) -> Result<ModelSpec, String> {
+    json.entry("tie_word_embeddings").or_insert(false.into());
+    decoder(&json, families)
 }
 
 /// A decoder's key has no effect outside `text_config`. Some tools write a copy of it there, which does no harm.

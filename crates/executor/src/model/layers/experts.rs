@@ -2,8 +2,9 @@
 
 use hilt_kernels::{Activation, Device, Expert, MXFP4_BLOCK, Quantization, Router, Scoring, SigmoidScoring, Write};
 
+use super::linear::Linear;
 use super::loader::Loader;
-use super::mlp::{DenseMlp, load_projections};
+use super::mlp::{DenseMlp, load_expert};
 use super::scratch::{BufferId, Context};
 use crate::error::StartError;
 use crate::model::checkpoint::{StoredMatrix, interleaved_row};
@@ -15,15 +16,15 @@ pub(super) struct MixtureOfExperts<D: Device> {
     latent: Option<LatentProjections<D>>,
     shared_experts: Option<DenseMlp<D>>,
     /// If the shared expert has a weight, this gives its score, in a buffer of `[tokens, 1]`.
-    shared_expert_gate: Option<(D::Matrix, BufferId)>,
+    shared_expert_gate: Option<(Linear<D>, BufferId)>,
     /// `[tokens, experts]`.
     scores: BufferId,
 }
 
 /// The way into the narrower width that the routed experts work in, and back out of it.
 struct LatentProjections<D: Device> {
-    fc1_latent_proj: D::Matrix,
-    fc2_latent_proj: D::Matrix,
+    fc1_latent_proj: Linear<D>,
+    fc2_latent_proj: Linear<D>,
     /// Both are `[tokens, latent width]`.
     input: BufferId,
     output: BufferId,
@@ -36,8 +37,8 @@ impl<D: Device> LatentProjections<D> {
     ) -> Result<Self, StartError> {
         let hidden = loader.model.hidden;
         Ok(Self {
-            fc1_latent_proj: loader.linear(&[("fc1_latent_proj", width)], hidden, has_bias, None)?,
-            fc2_latent_proj: loader.linear(&[("fc2_latent_proj", hidden)], width, has_bias, None)?,
+            fc1_latent_proj: Linear::load(loader, &[("fc1_latent_proj", width)], hidden, has_bias, None)?,
+            fc2_latent_proj: Linear::load(loader, &[("fc2_latent_proj", hidden)], width, has_bias, None)?,
             input: loader.scratch.buffer("experts' latent input", width),
             output: loader.scratch.buffer("experts' latent output", width),
         })
@@ -69,12 +70,8 @@ impl<D: Device> MixtureOfExperts<D> {
         let shared_experts = spec.shared_expert.map(load_shared).transpose()?;
         let mut shared_expert_gate = None;
         if spec.gates_shared_expert {
-            let gate = loader.with_quantization(Quantization::None).linear(
-                &[("shared_expert_gate", 1)],
-                hidden,
-                false,
-                None,
-            )?;
+            let loader = &mut loader.with_quantization(Quantization::None);
+            let gate = Linear::load(loader, &[("shared_expert_gate", 1)], hidden, false, None)?;
             shared_expert_gate = Some((gate, loader.scratch.buffer("shared expert's score", 1)));
         }
         let scores = loader.scratch.buffer("expert scores", spec.count);
@@ -94,7 +91,7 @@ impl<D: Device> MixtureOfExperts<D> {
         match &self.shared_expert_gate {
             Some((gate, score)) => {
                 let [buffer] = context.scratch.get([*score]);
-                context.device.linear(x, gate, Write::Replace, buffer);
+                gate.forward(context.device, x, Write::Replace, buffer);
                 shared.add_weighted(context, x, *score, out);
             }
             None => shared.forward(context, x, Write::Add, out),
@@ -116,10 +113,10 @@ impl<D: Device> MixtureOfExperts<D> {
             return device.mix_experts(x, scores, &self.experts, out);
         };
         let [scores, input, output] = scratch.get([self.scores, latent.input, latent.output]);
-        device.linear(x, &latent.fc1_latent_proj, Write::Replace, input);
+        latent.fc1_latent_proj.forward(device, x, Write::Replace, input);
         device.clear(output);
         device.mix_experts(input, scores, &self.experts, output);
-        device.linear(output, &latent.fc2_latent_proj, write, out);
+        latent.fc2_latent_proj.forward(device, output, write, out);
     }
 }
 
@@ -147,27 +144,37 @@ fn load_experts<D: Device>(
     loader: &mut Loader<'_, D>,
     spec: ExpertsSpec,
 ) -> Result<Vec<Expert<D::Matrix>>, StartError> {
-    if spec.storage == ExpertStorage::Modules {
+    let hidden = loader.model.hidden;
+    let intermediate = spec.expert.intermediate;
+    // A square matrix does not show which way it lies, but the two are never both square.
+    let is_transposed =
+        |name, [rows, inputs]: [usize; 2]| rows != inputs && loader.has_shape(name, &[spec.count, inputs, rows]);
+    let has_modules = match spec.storage {
+        ExpertStorage::Modules => true,
+        ExpertStorage::MaybeTransposed => {
+            !is_transposed("gate_up_proj", [2 * intermediate, hidden])
+                && !is_transposed("down_proj", [hidden, intermediate])
+        }
+        ExpertStorage::Interleaved | ExpertStorage::InterleavedMxfp4 => false,
+    };
+    if has_modules {
         let is_fused = loader.has_matrix("0.gate_up_proj");
         // A checkpoint may leave some experts unquantized.
         const PROJECTIONS: [&str; 4] = ["gate_proj", "up_proj", "gate_up_proj", "down_proj"];
         let modules = |index: usize| PROJECTIONS.map(|name| format!("{index}.{name}"));
         let loader = &mut loader.for_one_kernel((0..spec.count).flat_map(modules));
         let width = spec.width(loader.model.hidden);
-        let load =
-            |index: usize| load_projections(&mut loader.within(&index.to_string()), spec.expert, width, is_fused);
+        let load = |index: usize| load_expert(&mut loader.within(&index.to_string()), spec.expert, width, is_fused);
         return (0..spec.count).map(load).collect();
     }
-    let hidden = loader.model.hidden;
-    let intermediate = spec.expert.intermediate;
     let gate_ups =
-        load_interleaved(loader, spec, "gate_up_proj", [2 * intermediate, hidden], spec.expert.activation.gate())?;
-    let downs = load_interleaved(loader, spec, "down_proj", [hidden, intermediate], None)?;
+        load_stacked(loader, spec, "gate_up_proj", [2 * intermediate, hidden], spec.expert.activation.gate())?;
+    let downs = load_stacked(loader, spec, "down_proj", [hidden, intermediate], None)?;
     Ok(gate_ups.into_iter().zip(downs).map(|(gate_up, down)| Expert { gate_up, down }).collect())
 }
 
-/// Loads one projection of every expert, from gpt-oss's tensors, whose first dimension is the expert.
-fn load_interleaved<D: Device>(
+/// Loads one projection of every expert, from tensors whose first dimension is the expert.
+fn load_stacked<D: Device>(
     loader: &mut Loader<'_, D>,
     ExpertsSpec { count, expert, storage, .. }: ExpertsSpec,
     name: &str,
@@ -188,7 +195,7 @@ fn load_interleaved<D: Device>(
             StoredMatrix::transposed(&weights.part(index, count), rows, inputs)?
         };
         let mut bias = biases.as_ref().map(|biases| biases[index * rows..][..rows].to_vec());
-        if gate.is_some() {
+        if gate.is_some() && storage != ExpertStorage::MaybeTransposed {
             matrix = matrix.deinterleaved();
             bias = bias.map(|bias| (0..rows).map(|row| bias[interleaved_row(row, rows)]).collect());
         }

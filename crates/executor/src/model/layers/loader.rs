@@ -7,6 +7,7 @@ use hilt_kernels::{
 use super::scratch::ScratchPlan;
 use crate::error::StartError;
 use crate::files::LoadError;
+use crate::model::adapter::{AdapterTargets, TargetModule};
 use crate::model::checkpoint::{Checkpoint, FloatTensor, StoredMatrix, TensorBytes};
 use crate::model::spec::ModelSpec;
 
@@ -23,6 +24,11 @@ pub(crate) struct WeightTotals {
 }
 
 impl WeightTotals {
+    /// How many there are, which is the multiply-adds that they take for one token.
+    pub(crate) fn count(self) -> f64 {
+        self.bf16 + self.f16 + self.other_floats + self.integers
+    }
+
     fn add(&mut self, storage: Storage, rows: f64, inputs: usize) {
         self.bytes += rows * storage.packed_row_bytes(inputs) as f64;
         let count = match storage {
@@ -38,16 +44,22 @@ impl WeightTotals {
 /// A linear module that has been found, but not yet loaded.
 pub(super) struct Projection<'a> {
     pub(super) weights: StoredMatrix<'a>,
-    /// Empty if it has none.
-    bias: Vec<f32>,
+    /// Where its rows come from, and its bias.
+    pub(super) module: TargetModule,
 }
 
 impl Projection<'_> {
     /// The projection that has only these of its outputs, in this order.
     pub(super) fn select(self, outputs: impl IntoIterator<Item = usize>) -> Self {
         let outputs: Vec<usize> = outputs.into_iter().collect();
-        let bias = outputs.iter().filter_map(|&output| self.bias.get(output).copied()).collect();
-        Self { weights: self.weights.select_rows(outputs), bias }
+        let earlier = self.module.outputs();
+        let selection = Some(outputs.iter().map(|&output| earlier[output]).collect());
+        Self { weights: self.weights.select_rows(outputs), module: TargetModule { selection, ..self.module } }
+    }
+
+    /// The bias of each of its outputs. It is empty if the module has none.
+    fn bias(&self) -> Vec<f32> {
+        self.module.outputs().into_iter().filter_map(|output| self.module.bias.get(output).copied()).collect()
     }
 
     /// The same projection with its weights in another type of float.
@@ -60,11 +72,20 @@ impl Projection<'_> {
 pub(crate) trait Renames {
     /// Each pair is a part of such a name, and what the checkpoints have in its place.
     fn renames(&self) -> &[(&'static str, &'static str)];
+
+    /// The same for the names that its adapters have.
+    fn class_renames(&self) -> &[(&'static str, &'static str)] {
+        self.renames()
+    }
 }
 
 impl Renames for ModelSpec {
     fn renames(&self) -> &[(&'static str, &'static str)] {
         &self.renames
+    }
+
+    fn class_renames(&self) -> &[(&'static str, &'static str)] {
+        &self.class_renames
     }
 }
 
@@ -78,6 +99,8 @@ pub(crate) struct Loader<'a, D, M = ModelSpec> {
     pub(super) model: &'a M,
     /// What matrices are rounded to.
     pub(super) quantization: Quantization,
+    /// If set, each [`Linear`](super::linear::Linear) that it loads is listed here, and can be adapted.
+    pub(crate) adapter_targets: Option<&'a mut AdapterTargets>,
     /// Whether plain matrices are loaded as encoded ones are, so that a device can run them beside those.
     encodes_all: bool,
     checkpoint: &'a Checkpoint,
@@ -101,6 +124,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
             usage: 1.0,
             model,
             quantization,
+            adapter_targets: None,
             encodes_all: false,
             checkpoint,
             prefix: String::new(),
@@ -121,6 +145,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
             usage: self.usage,
             model: self.model,
             quantization,
+            adapter_targets: self.adapter_targets.as_deref_mut(),
             encodes_all: self.encodes_all,
             checkpoint: self.checkpoint,
             prefix: self.prefix.clone(),
@@ -133,11 +158,22 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         Loader { encodes_all, ..self.with_quantization(self.quantization) }
     }
 
+    /// A loader for the same module, whose layers can be adapted only if this holds too.
+    pub(super) fn adaptable_if(&mut self, is_adaptable: bool) -> Loader<'_, D, M> {
+        let mut loader = self.with_quantization(self.quantization);
+        loader.adapter_targets.take_if(|_| !is_adaptable);
+        loader
+    }
+
     /// The whole name that this family's checkpoints give a module or a tensor.
     fn full_name(&self, name: &str) -> String {
+        self.renamed(name, self.model.renames())
+    }
+
+    fn renamed(&self, name: &str, renames: &[(&str, &str)]) -> String {
         // With a dot at the end, a rename such as `.gate.` matches the name of that module as well as its tensors'.
         let mut full_name = format!("{}{name}.", self.prefix);
-        for (usual, own) in self.model.renames() {
+        for (usual, own) in renames {
             full_name = full_name.replace(usual, own);
         }
         full_name.pop();
@@ -146,6 +182,10 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
 
     pub(super) fn has_tensor(&self, name: &str) -> bool {
         self.checkpoint.has(&self.full_name(name))
+    }
+
+    pub(super) fn has_shape(&self, name: &str, shape: &[usize]) -> bool {
+        self.checkpoint.has_shape(&self.full_name(name), shape)
     }
 
     pub(super) fn has_matrix(&self, module: &str) -> bool {
@@ -192,9 +232,18 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         has_bias: bool,
         gate: Option<Activation>,
     ) -> Result<D::Matrix, StartError> {
-        let projection = |&(module, outputs): &(&str, usize)| self.projection(module, [outputs, inputs], has_bias);
-        let projections = modules.iter().map(projection).collect::<Result<_, _>>()?;
+        let projections = self.projections(modules, inputs, has_bias)?;
         self.fuse(projections, gate)
+    }
+
+    /// Finds those modules.
+    pub(super) fn projections(
+        &self,
+        modules: &[(&str, usize)],
+        inputs: usize,
+        has_bias: bool,
+    ) -> Result<Vec<Projection<'a>>, LoadError> {
+        modules.iter().map(|&(module, outputs)| self.projection(module, [outputs, inputs], has_bias)).collect()
     }
 
     /// Finds a linear module, which can be changed before it is loaded with [`fuse`](Self::fuse).
@@ -204,9 +253,12 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         [outputs, inputs]: [usize; 2],
         has_bias: bool,
     ) -> Result<Projection<'a>, LoadError> {
-        let weights = self.checkpoint.matrix(&self.full_name(module), outputs, inputs)?;
+        let stored_name = self.full_name(module);
+        let weights = self.checkpoint.matrix(&stored_name, outputs, inputs)?;
         let bias = if has_bias { self.values(&format!("{module}.bias"), &[outputs])? } else { Vec::new() };
-        Ok(Projection { weights, bias })
+        let class_name = self.renamed(module, self.model.class_renames());
+        let module = TargetModule { stored_name, class_name, shape: [outputs, inputs], selection: None, bias };
+        Ok(Projection { weights, module })
     }
 
     /// Loads projections that have the same input as one matrix. Either all have a bias, or none has.
@@ -218,8 +270,8 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         let mut parts = Vec::new();
         let mut bias = Vec::new();
         for projection in projections {
+            bias.extend(projection.bias());
             parts.push(projection.weights);
-            bias.extend(projection.bias);
         }
         // A device need not take parts that are stored differently, unless it takes quantized checkpoints.
         let parts = match self.checkpoint.has_encoded_weights() {

@@ -2,13 +2,16 @@
 
 use hilt_kernels::{Device, Expert, Write};
 
+use super::linear::Linear;
 use super::loader::Loader;
 use super::scratch::{BufferId, Context};
 use crate::error::StartError;
 use crate::model::spec::{DenseSpec, MlpActivation};
 
 pub(super) struct DenseMlp<D: Device> {
-    weights: Expert<D::Matrix>,
+    /// `gate_proj` and `up_proj` as one layer, which applies the activation too.
+    gate_up_proj: Linear<D>,
+    down_proj: Linear<D>,
     activation: MlpActivation,
     /// `[tokens, intermediate]`.
     activated: BufferId,
@@ -16,11 +19,14 @@ pub(super) struct DenseMlp<D: Device> {
 
 impl<D: Device> DenseMlp<D> {
     pub(super) fn load(loader: &mut Loader<'_, D>, spec: DenseSpec) -> Result<Self, StartError> {
-        let weights = load_projections(loader, spec, loader.model.hidden, loader.model.has_fused_gate_up)?;
+        let DenseSpec { intermediate, activation, has_bias } = spec;
+        let hidden = loader.model.hidden;
+        let gate_and_up = gate_and_up_modules(spec, loader.model.has_fused_gate_up);
         Ok(Self {
-            weights,
-            activation: spec.activation,
-            activated: loader.scratch.buffer("activated", spec.intermediate),
+            gate_up_proj: Linear::load(loader, &gate_and_up, hidden, has_bias, activation.gate())?,
+            down_proj: Linear::load(loader, &[("down_proj", hidden)], intermediate, has_bias, None)?,
+            activation,
+            activated: loader.scratch.buffer("activated", intermediate),
         })
     }
 
@@ -46,7 +52,7 @@ impl<D: Device> DenseMlp<D> {
 
     fn activate(&self, context: &mut Context<'_, D>, x: &D::Buffer) {
         let [activated] = context.scratch.get([self.activated]);
-        context.device.linear(x, &self.weights.gate_up, Write::Replace, activated);
+        self.gate_up_proj.forward(context.device, x, Write::Replace, activated);
         if self.activation == MlpActivation::ReluSquared {
             context.device.relu_squared(activated);
         }
@@ -54,27 +60,32 @@ impl<D: Device> DenseMlp<D> {
 
     fn project_down(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer) {
         let [activated] = context.scratch.get([self.activated]);
-        context.device.linear(activated, &self.weights.down, write, out);
+        self.down_proj.forward(context.device, activated, write, out);
         context.device.discard(activated);
     }
 }
 
-/// Loads an MLP or one expert, whose input and output have this `width`.
-///
-/// `gate_proj` and `up_proj` become one matrix, which applies the activation too. If it `is_fused`, they are stored that way.
-pub(super) fn load_projections<D: Device>(
+/// Loads one routed expert, whose input and output have this `width`.
+pub(super) fn load_expert<D: Device>(
     loader: &mut Loader<'_, D>,
-    DenseSpec { intermediate, activation, has_bias }: DenseSpec,
+    spec: DenseSpec,
     width: usize,
     is_fused: bool,
 ) -> Result<Expert<D::Matrix>, StartError> {
-    let gate_and_up: &[_] = match activation {
-        MlpActivation::ReluSquared => &[("up_proj", intermediate)],
-        MlpActivation::Gated(_) if is_fused => &[("gate_up_proj", 2 * intermediate)],
-        MlpActivation::Gated(_) => &[("gate_proj", intermediate), ("up_proj", intermediate)],
-    };
     Ok(Expert {
-        gate_up: loader.linear(gate_and_up, width, has_bias, activation.gate())?,
-        down: loader.linear(&[("down_proj", width)], intermediate, has_bias, None)?,
+        gate_up: loader.linear(&gate_and_up_modules(spec, is_fused), width, spec.has_bias, spec.activation.gate())?,
+        down: loader.linear(&[("down_proj", width)], spec.intermediate, spec.has_bias, None)?,
     })
+}
+
+/// The modules that an MLP's input goes to, with their outputs. If it `is_fused`, `gate_proj` and `up_proj` are stored as one.
+fn gate_and_up_modules(
+    DenseSpec { intermediate, activation, .. }: DenseSpec,
+    is_fused: bool,
+) -> Vec<(&'static str, usize)> {
+    match activation {
+        MlpActivation::ReluSquared => vec![("up_proj", intermediate)],
+        MlpActivation::Gated(_) if is_fused => vec![("gate_up_proj", 2 * intermediate)],
+        MlpActivation::Gated(_) => vec![("gate_proj", intermediate), ("up_proj", intermediate)],
+    }
 }

@@ -7,6 +7,8 @@ mod embeddings;
 mod encoder;
 mod experts;
 mod feed_forward;
+mod image_rows;
+mod linear;
 mod loader;
 mod mixers;
 mod mlp;
@@ -15,6 +17,7 @@ mod per_layer_embeddings;
 mod residual;
 mod rotary;
 mod scratch;
+mod vision;
 
 use hilt_kernels::Device;
 
@@ -23,6 +26,7 @@ pub(crate) use self::draft_head::{HeadStep, HiddenSource};
 pub(super) use self::embeddings::Embeddings;
 pub(crate) use self::encoder::Encoder;
 use self::feed_forward::FeedForward;
+pub(crate) use self::image_rows::{ImageEmbeddings, ImageRows};
 pub(super) use self::loader::Loader;
 pub(crate) use self::loader::WeightTotals;
 pub(crate) use self::mixers::CachePlace;
@@ -33,6 +37,7 @@ use self::per_layer_embeddings::PerLayerInput;
 use self::residual::ResidualConnection;
 pub(super) use self::rotary::RotaryEmbeddings;
 pub(super) use self::scratch::{BufferId, Context, Scratch, ScratchPlan};
+pub(crate) use self::vision::{ImageProgress, TowerLimits, VisionTower};
 use super::spec::{LayerSpec, MixerSpec, NormPlacement};
 use crate::error::StartError;
 

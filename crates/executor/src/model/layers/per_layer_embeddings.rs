@@ -8,6 +8,7 @@ use std::f32::consts::FRAC_1_SQRT_2;
 use hilt_kernels::{Activation, Device, SegmentNorm, Write};
 
 use super::embeddings::load_table;
+use super::linear::Linear;
 use super::loader::Loader;
 use super::residual::ResidualConnection;
 use super::scratch::{BufferId, Context};
@@ -17,7 +18,7 @@ use crate::model::spec::PerLayerEmbeddingsSpec;
 /// Computes the vectors of all the layers at the start of a step.
 pub(crate) struct PerLayerEmbeddings<D: Device> {
     embed_tokens_per_layer: D::Matrix,
-    per_layer_model_projection: D::Matrix,
+    per_layer_model_projection: Linear<D>,
     per_layer_projection_norm: SegmentNorm<D::Vector>,
     scale: f32,
     /// Both are `[tokens, layers * width]`.
@@ -42,7 +43,8 @@ impl<D: Device> PerLayerEmbeddings<D> {
         norm.eps *= hidden as f32;
         Ok(Self {
             embed_tokens_per_layer: load_table(loader, "embed_tokens_per_layer", [spec.vocab, all_layers], false)?,
-            per_layer_model_projection: loader.linear(
+            per_layer_model_projection: Linear::load(
+                loader,
                 &[("per_layer_model_projection", all_layers)],
                 hidden,
                 false,
@@ -59,7 +61,7 @@ impl<D: Device> PerLayerEmbeddings<D> {
     pub(crate) fn forward(&self, Context { device, scratch, .. }: &mut Context<'_, D>, embedded: &D::Buffer) {
         let [projected, inputs] = scratch.get([self.projected, self.inputs]);
         device.embed(&self.embed_tokens_per_layer, inputs);
-        device.linear(embedded, &self.per_layer_model_projection, Write::Replace, projected);
+        self.per_layer_model_projection.forward(device, embedded, Write::Replace, projected);
         device.add_norm(projected, &self.per_layer_projection_norm, self.scale, inputs);
     }
 
@@ -71,8 +73,8 @@ impl<D: Device> PerLayerEmbeddings<D> {
 
 /// One layer's third branch.
 pub(super) struct PerLayerInput<D: Device> {
-    per_layer_input_gate: D::Matrix,
-    per_layer_projection: D::Matrix,
+    per_layer_input_gate: Linear<D>,
+    per_layer_projection: Linear<D>,
     connection: ResidualConnection<D>,
     activation: Activation,
     inputs: BufferId,
@@ -92,8 +94,8 @@ impl<D: Device> PerLayerInput<D> {
     ) -> Result<Self, StartError> {
         let hidden = loader.model.hidden;
         Ok(Self {
-            per_layer_input_gate: loader.linear(&[("per_layer_input_gate", spec.width)], hidden, false, None)?,
-            per_layer_projection: loader.linear(&[("per_layer_projection", hidden)], spec.width, false, None)?,
+            per_layer_input_gate: Linear::load(loader, &[("per_layer_input_gate", spec.width)], hidden, false, None)?,
+            per_layer_projection: Linear::load(loader, &[("per_layer_projection", hidden)], spec.width, false, None)?,
             connection: ResidualConnection::normed(loader, "post_per_layer_input_norm", layer_scalar)?,
             activation: spec.activation,
             inputs: inputs_buffer(loader, spec),
@@ -104,11 +106,11 @@ impl<D: Device> PerLayerInput<D> {
 
     pub(super) fn forward(&self, context: &mut Context<'_, D>, residual: &mut D::Buffer) {
         let [gated, inputs] = context.scratch.get([self.gated, self.inputs]);
-        context.device.linear(residual, &self.per_layer_input_gate, Write::Replace, gated);
+        self.per_layer_input_gate.forward(context.device, residual, Write::Replace, gated);
         context.device.apply_gate(gated, self.activation, inputs, self.first_column);
         self.connection.add(context, residual, |context, write, out| {
             let [gated] = context.scratch.get([self.gated]);
-            context.device.linear(gated, &self.per_layer_projection, write, out);
+            self.per_layer_projection.forward(context.device, gated, write, out);
         });
     }
 }

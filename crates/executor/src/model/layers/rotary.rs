@@ -13,6 +13,8 @@ struct RotaryEmbedding<D: Device> {
     rope: Rope,
     frequencies: D::Vector,
     long_frequencies: Option<D::Vector>,
+    /// For M-RoPE, the axis that each frequency goes with.
+    axes: Option<D::Vector>,
     /// `[tokens, rotary width]`: the cosines, and then the sines.
     angles: BufferId,
 }
@@ -33,8 +35,18 @@ impl<D: Device> RotaryEmbeddings<D> {
         let long_frequencies =
             rope.long.as_ref().map(|long| loader.device.load_vector(&long.frequencies)).transpose()?;
         let angles = loader.scratch.buffer(&format!("angles {}", self.0.len()), rope.width());
-        self.0.push(RotaryEmbedding { rope, frequencies, long_frequencies, angles });
+        self.0.push(RotaryEmbedding { rope, frequencies, long_frequencies, axes: None, angles });
         Ok(angles)
+    }
+
+    /// Prepares them for [`compute_mrope_angles`](Self::compute_mrope_angles). See `ModelSpec::mrope_sections`.
+    pub(crate) fn set_mrope_sections(&mut self, device: &mut D, sections: [usize; 3]) -> Result<(), StartError> {
+        let axis_of = |pair: usize| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
+        for embedding in &mut self.0 {
+            let axes = Vec::from_iter((0..embedding.rope.frequencies.len()).map(|pair| axis_of(pair) as f32));
+            embedding.axes = Some(device.load_vector(&axes)?);
+        }
+        Ok(())
     }
 
     pub(crate) fn buffers(&self) -> impl Iterator<Item = BufferId> {
@@ -46,9 +58,18 @@ impl<D: Device> RotaryEmbeddings<D> {
         self.write_angles(context.device, context.scratch, is_long);
     }
 
-    /// The same for a model that has no cache.
+    /// The same where each row has a time, a row and a column.
+    pub(crate) fn compute_mrope_angles(&self, context: &mut Context<'_, D>, positions: &[[u32; 3]]) {
+        for RotaryEmbedding { rope, frequencies, axes, angles, .. } in &self.0 {
+            let [angles] = context.scratch.get([*angles]);
+            let axes = axes.as_ref().expect("only a model with M-RoPE is given such positions");
+            context.device.axial_rope_angles(frequencies, axes, positions, rope.scale, angles);
+        }
+    }
+
+    /// [`compute_angles`](Self::compute_angles) for a model that has no cache.
     pub(super) fn write_angles(&self, device: &mut D, scratch: &mut Scratch<D>, is_long: &[bool]) {
-        for RotaryEmbedding { rope, frequencies, long_frequencies, angles } in &self.0 {
+        for RotaryEmbedding { rope, frequencies, long_frequencies, angles, .. } in &self.0 {
             let [angles] = scratch.get([*angles]);
             match long_frequencies {
                 Some(long) => device.long_rope_angles([frequencies, long], is_long, rope.scale, angles),

@@ -15,7 +15,7 @@ pub(crate) struct Context<'a, D: Device> {
 impl<D: Device> Context<'_, D> {
     /// Lends out a buffer for `work` that goes on to use others.
     pub(super) fn with_buffer(&mut self, id: BufferId, work: impl FnOnce(&mut Self, &mut D::Buffer)) {
-        let mut buffer = self.scratch.0[id.0].take().expect("a buffer is lent to one borrower at a time");
+        let mut buffer = self.scratch.lend(id);
         work(self, &mut buffer);
         self.scratch.0[id.0] = Some(buffer);
     }
@@ -54,6 +54,23 @@ impl<D: Device> Scratch<D> {
     pub(super) fn get<const N: usize>(&mut self, ids: [BufferId; N]) -> [&mut D::Buffer; N] {
         let buffers = self.0.get_disjoint_mut(ids.map(|id| id.0)).expect("a layer's buffers have different names");
         buffers.map(|buffer| buffer.as_mut().expect("the buffer is not lent out"))
+    }
+
+    /// Lends out buffers for `work` that goes on to use others.
+    pub(super) fn with_buffers<const N: usize>(
+        &mut self,
+        ids: [BufferId; N],
+        work: impl FnOnce(&mut Self, &mut [D::Buffer; N]),
+    ) {
+        let mut buffers = ids.map(|id| self.lend(id));
+        work(self, &mut buffers);
+        for (id, buffer) in ids.into_iter().zip(buffers) {
+            self.0[id.0] = Some(buffer);
+        }
+    }
+
+    fn lend(&mut self, id: BufferId) -> D::Buffer {
+        self.0[id.0].take().expect("a buffer is lent to one borrower at a time")
     }
 
     /// Borrows all of these buffers, in no particular order.

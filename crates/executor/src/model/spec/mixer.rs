@@ -39,6 +39,8 @@ pub(crate) struct AttentionSpec {
     pub(crate) sinks: bool,
     /// Whether `q_proj` has a gate after each query head, whose sigmoid multiplies that head's output.
     pub(crate) output_gate: bool,
+    /// Whether a token of an image also sees the later tokens of that image.
+    pub(crate) sees_whole_images: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -78,6 +78,8 @@ pub(crate) enum RouterSpec {
 pub(crate) enum ExpertStorage {
     /// Each expert is a module of its own. A checkpoint also presents tensors of `[expert][row][input]` that way.
     Modules,
+    /// The same, or else tensors of `[expert][input][row]`, which their shapes show.
+    MaybeTransposed,
     /// Tensors of `[expert][input][row]`, in which the rows of the gate alternate with those that they scale.
     Interleaved,
     /// The same order of rows, but as `[expert][row][input]` in MXFP4.

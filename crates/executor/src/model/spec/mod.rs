@@ -43,6 +43,9 @@ pub(crate) struct ModelSpec {
     pub(crate) per_layer_embeddings: Option<PerLayerEmbeddingsSpec>,
     /// If set, each logit becomes `cap * tanh(logit / cap)`.
     pub(crate) logit_softcap: Option<f32>,
+    /// If set, a step may give each token a time, a row and a column in place of its position, as M-RoPE does. These are the pairs of a head
+    /// that turn with each. They take turns from the first pair on, and time has all that are left.
+    pub(crate) mrope_sections: Option<[usize; 3]>,
     /// At least one has a KV cache.
     pub(crate) layers: Vec<LayerSpec>,
     /// How many layers a checkpoint may have after those, for multi-token prediction. Only a draft head reads one.
@@ -54,6 +57,8 @@ pub(crate) struct ModelSpec {
     /// The layers ask for tensors by the names that most models in `transformers` use. Each pair here is a part of such
     /// a name, and what this family's checkpoints have in its place.
     pub(crate) renames: Vec<(&'static str, &'static str)>,
+    /// The same for its class in `transformers`, whose names adapters have. A checkpoint need not follow all of these.
+    pub(crate) class_renames: Vec<(&'static str, &'static str)>,
 }
 
 /// Gemma 4's per-layer embeddings.

@@ -1,12 +1,15 @@
 //! A scheduler with a make-believe model and cache, which check every plan.
 
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use crate::engine::cache::{CacheConfig, CacheKind, Destination, KvManager, StateConfig};
 use crate::engine::scheduler::{Budget, Chunk, QueuePolicy, Scheduler, SchedulerConfig, Sequence};
-use crate::{Class, KvBlocks, Request, Status};
+use crate::{Adapter, Class, Image, KvBlocks, Normalization, Pixels, Request, Status};
 
 pub(super) const BLOCK: usize = 4;
 pub(super) const AMPLE: Budget = Budget { work: 1e9, attention_cost: 0.0, least_prefill: BLOCK };
@@ -15,9 +18,33 @@ pub(super) struct Owner {
     pub(super) name: usize,
     /// The length at which the sequence ends.
     pub(super) goal: usize,
-    pub(super) salt: Option<String>,
+    pub(super) inputs: Inputs,
     /// Whether it needs all its blocks at its end.
     pub(super) exports: bool,
+}
+
+/// All that a request's KV depends on, other than its tokens.
+pub(super) struct Inputs {
+    /// Its salt and its adapter.
+    namespace: String,
+    images: Vec<Image>,
+}
+
+impl Inputs {
+    fn of(request: &Request) -> Self {
+        Self { namespace: format!("{:?} {:?}", request.cache_salt, request.adapter), images: request.images.clone() }
+    }
+
+    /// What a group has for the last of these tokens. An image's tokens are told apart by its first byte.
+    fn contents(&self, group: usize, tokens: &[u32]) -> Contents {
+        let mut tokens = tokens.to_vec();
+        for image in &self.images {
+            for token in tokens.iter_mut().take(image.tokens.end).skip(image.tokens.start) {
+                *token = 1000 + u32::from(image.pixels.rgb()[0]);
+            }
+        }
+        (group, self.namespace.clone(), tokens)
+    }
 }
 
 /// What a [`Bench`] is made with.
@@ -32,6 +59,7 @@ pub(super) struct Setup {
     pub(super) policy: QueuePolicy,
     /// If set, the model has recurrent state, with room for this many snapshots.
     pub(super) snapshots: Option<usize>,
+    pub(super) keeps_images_whole: bool,
 }
 
 impl Setup {
@@ -45,12 +73,13 @@ impl Setup {
             reuse_blocks: true,
             policy: QueuePolicy::Fcfs,
             snapshots: None,
+            keeps_images_whole: false,
         }
     }
 }
 
-/// What a slot of the cache was computed for: a group, a salt, and the tokens up to its own.
-type Contents = (usize, Option<String>, Vec<u32>);
+/// What a slot of the cache was computed for: a group, a namespace, and the tokens up to its own.
+type Contents = (usize, String, Vec<u32>);
 
 /// Runs plans against a make-believe cache that remembers the contents of each slot.
 pub(super) struct Bench {
@@ -69,6 +98,7 @@ pub(super) struct Bench {
     pub(super) accepted_tokens: usize,
     pub(super) computed_tokens: usize,
     pub(super) imported_blocks: usize,
+    pub(super) encoded_images: usize,
     /// Name and cached tokens, in the order that sequences ended.
     pub(super) ended: Vec<(usize, usize)>,
 }
@@ -79,7 +109,16 @@ impl Bench {
     }
 
     pub(super) fn with(setup: Setup) -> Self {
-        let Setup { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks, policy, snapshots } = setup;
+        let Setup {
+            max_batch_size,
+            max_num_tokens,
+            blocks,
+            groups,
+            reuse_blocks,
+            policy,
+            snapshots,
+            keeps_images_whole,
+        } = setup;
         let for_sequences = max_batch_size * StateConfig::SLOTS_PER_SEQUENCE + StateConfig::SPARE_SLOTS;
         let states =
             snapshots.map(|more| StateConfig { slots: for_sequences + more, interval_blocks: 2, exported_blocks: 1 });
@@ -92,7 +131,14 @@ impl Bench {
             short_context: None,
             states,
         };
-        let config = SchedulerConfig { max_batch_size, max_num_tokens, policy, background_rows: 3 };
+        let config = SchedulerConfig {
+            max_batch_size,
+            max_num_tokens,
+            max_adapters: 2,
+            keeps_images_whole,
+            policy,
+            background_rows: 3,
+        };
         Self {
             slots: vec![Contents::default(); cache.device_blocks() * BLOCK],
             states: vec![Contents::default(); states.map_or(0, |states| states.slots + 1)],
@@ -105,23 +151,25 @@ impl Bench {
             accepted_tokens: 0,
             computed_tokens: 0,
             imported_blocks: 0,
+            encoded_images: 0,
             ended: Vec::new(),
         }
     }
 
     /// The first `blocks` blocks of a request's prompt, as another worker would export them.
     pub(super) fn export(&mut self, request: &Request, blocks: usize) -> KvBlocks {
+        let inputs = Inputs::of(request);
         let mut exported = vec![Vec::new(); blocks];
         for (index, bytes) in exported.iter_mut().enumerate() {
             for group in 0..self.groups.len() {
                 bytes.extend(self.exports.len().to_le_bytes());
-                let contents = |at: usize| (group, request.cache_salt.clone(), request.prompt[..=at].to_vec());
+                let contents = |at: usize| inputs.contents(group, &request.prompt[..=at]);
                 self.exports.push((index * BLOCK..(index + 1) * BLOCK).map(contents).collect());
             }
         }
         if !self.states.is_empty() {
             exported.push(self.exports.len().to_le_bytes().into());
-            self.exports.push(vec![(0, request.cache_salt.clone(), request.prompt[..blocks * BLOCK].to_vec())]);
+            self.exports.push(vec![inputs.contents(0, &request.prompt[..blocks * BLOCK])]);
         }
         KvBlocks(exported.into())
     }
@@ -130,7 +178,7 @@ impl Bench {
         let owner = Owner {
             name: self.added,
             goal: request.prompt.len() + output,
-            salt: request.cache_salt.clone(),
+            inputs: Inputs::of(&request),
             exports: request.export_kv,
         };
         self.scheduler.add(&Request { max_tokens: output, ..request }, owner);
@@ -161,6 +209,7 @@ impl Bench {
             });
         }
         self.check_limits(&chunks);
+        self.check_images(&chunks);
         self.write_and_read_kv(&chunks);
         self.read_and_write_states(&chunks);
 
@@ -179,7 +228,23 @@ impl Bench {
             self.computed_tokens += chunk.rows().len();
         }
         self.end(|sequence| sequence.tokens.len() == sequence.state.goal);
+        self.encode_an_image();
         self.scheduler.age(Duration::from_secs(1));
+    }
+
+    fn encode_an_image(&mut self) {
+        if let Some(image) = self.scheduler.next_image() {
+            self.scheduler.provide_images(|key| (key == image.key).then(Arc::default));
+            self.encoded_images += 1;
+        }
+    }
+
+    fn check_images(&self, chunks: &[Chunk]) {
+        for chunk in chunks {
+            let sequence = self.scheduler.sequence(chunk);
+            assert!(sequence.has_embeddings_for(chunk.positions.clone()));
+            assert!(!self.scheduler.config.keeps_images_whole || sequence.images.cut_at(chunk.positions.end).is_none());
+        }
     }
 
     fn check_limits(&self, chunks: &[Chunk]) {
@@ -191,7 +256,9 @@ impl Bench {
         let probes = running.iter().filter(|sequence| sequence.has_probe_slot()).count();
         assert!(rows(false) <= config.max_num_tokens && rows(true) <= Request::PROBE_TOKENS);
         assert!(probes <= 1 && running.len() - probes <= config.max_batch_size);
-        assert!(!chunks.is_empty() || self.paused.is_some());
+        let adapters: HashSet<_> = running.iter().filter_map(|sequence| sequence.adapter).collect();
+        assert!(adapters.len() <= config.max_adapters);
+        assert!(!chunks.is_empty() || self.paused.is_some() || self.scheduler.lacks_image(|_| true));
         assert!(chunks.iter().all(|chunk| Some(running[chunk.sequence].state.name) != self.paused));
         cache.audit(running.iter().map(|sequence| &sequence.kv));
     }
@@ -203,8 +270,8 @@ impl Bench {
                 let sequence = &self.scheduler.running[chunk.sequence];
                 let tables = sequence.kv.block_tables();
                 let block = tables[group * tables.len() / self.groups.len() + at / BLOCK];
-                let tokens = [&sequence.tokens[..], &chunk.draft.tokens].concat()[..=at].to_vec();
-                (block as usize * BLOCK + at % BLOCK, (group, sequence.state.salt.clone(), tokens))
+                let tokens = [&sequence.tokens[..], &chunk.draft.tokens].concat();
+                (block as usize * BLOCK + at % BLOCK, sequence.state.inputs.contents(group, &tokens[..=at]))
             };
             for chunk in chunks {
                 for at in chunk.rows() {
@@ -233,9 +300,8 @@ impl Bench {
         assert_eq!(updates.len(), if self.states.is_empty() { 0 } else { chunks.len() });
         for (index, (chunk, update)) in chunks.iter().zip(&updates).enumerate() {
             let sequence = self.scheduler.sequence(chunk);
-            let contents = |len: usize| {
-                (0, sequence.state.salt.clone(), [&sequence.tokens[..], &chunk.draft.tokens].concat()[..len].to_vec())
-            };
+            let tokens = [&sequence.tokens[..], &chunk.draft.tokens].concat();
+            let contents = |len: usize| sequence.state.inputs.contents(0, &tokens[..len]);
             let start = chunk.positions.start;
             assert_eq!(
                 update.from.map(|slot| self.states[slot as usize].clone()),
@@ -263,7 +329,11 @@ impl Bench {
     }
 
     pub(super) fn drain(&mut self, budget: Budget) {
-        while !self.scheduler.is_idle() {
+        for steps in 0.. {
+            if self.scheduler.is_idle() {
+                break;
+            }
+            assert!(steps < 100_000, "the sequences make no progress");
             self.step(budget);
         }
         self.scheduler.cache.audit(std::iter::empty());
@@ -286,6 +356,16 @@ impl Bench {
 
 pub(super) fn prompt(first: u32, len: u32) -> Request {
     Request::new(Vec::from_iter(first..first + len))
+}
+
+/// An image at these tokens. Those with the same `shade` are the same picture.
+pub(super) fn image(tokens: Range<usize>, shade: u8) -> Image {
+    let normalization = Normalization { scale: [1.0; 3], offset: [0.0; 3] };
+    Image::new(tokens, Arc::new(Pixels::new(1, 1, vec![shade; 3], normalization).unwrap()))
+}
+
+pub(super) fn adapter(name: u8) -> Option<Adapter> {
+    Some(Adapter::new([name; 32], Arc::new(())))
 }
 
 pub(super) fn probe() -> Request {

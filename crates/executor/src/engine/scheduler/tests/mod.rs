@@ -1,24 +1,44 @@
+mod adapters_and_images;
 mod bench;
 mod states;
 mod windows;
 
 use fastrand::Rng;
 
-use self::bench::{AMPLE, BLOCK, Bench, Setup, probe, prompt};
+use self::bench::{AMPLE, BLOCK, Bench, Setup, adapter, image, probe, prompt};
 use super::*;
-use crate::Class;
 use crate::engine::cache::CacheKind;
+use crate::{Class, Image};
+
+const MAX_IMAGE_TOKENS: usize = 9;
+
+/// They have few places and two pictures, so that prompts often differ in nothing but a picture.
+fn random_images(rng: &mut Rng, prompt_len: usize) -> Vec<Image> {
+    let places = [2..2 + MAX_IMAGE_TOKENS, 11..12, 16..24, 30..35];
+    let mut images = Vec::new();
+    for tokens in places.into_iter().filter(|tokens| tokens.end <= prompt_len) {
+        if rng.u8(..4) > 0 {
+            images.push(image(tokens, rng.u8(..2)));
+        }
+    }
+    images
+}
 
 #[test]
 fn under_random_load_every_sequence_reads_its_own_kv_and_state_and_ends_once() {
     let mut preemptions = 0;
     let mut accepted_tokens = 0;
     let mut imported_blocks = 0;
+    let mut encoded_images = 0;
     for seed in 0..600 {
         let mut rng = Rng::with_seed(seed);
         let max_batch_size = rng.usize(1..7);
         let blocks = rng.usize(3..20);
-        let max_num_tokens = max_batch_size + rng.usize(0..20);
+        let has_adapters = seed % 3 == 0;
+        let has_images = seed % 7 < 3;
+        let keeps_images_whole = seed % 7 == 0;
+        let room_for_an_image = if keeps_images_whole { MAX_IMAGE_TOKENS } else { 0 };
+        let max_num_tokens = max_batch_size + room_for_an_image + rng.usize(0..20);
         let policy = rng
             .choice([QueuePolicy::Fcfs, priority(None, true), priority(Some(9), true), priority(Some(9), false)])
             .unwrap();
@@ -31,8 +51,16 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_state_and_ends_once() {
             _ => vec![CacheKind::Full, window(), window()],
         };
         let snapshots = (seed >= 300).then(|| rng.choice([0, 2, 40]).unwrap());
-        let mut bench =
-            Bench::with(Setup { max_batch_size, max_num_tokens, blocks, groups, reuse_blocks, policy, snapshots });
+        let mut bench = Bench::with(Setup {
+            max_batch_size,
+            max_num_tokens,
+            blocks,
+            groups,
+            reuse_blocks,
+            policy,
+            snapshots,
+            keeps_images_whole,
+        });
         bench.drafter = (seed % 2 == 0).then(|| rng.fork());
         for _ in 0..60 {
             for _ in 0..rng.usize(0..4) / 2 * rng.usize(1..3) {
@@ -45,6 +73,12 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_state_and_ends_once() {
                 request.class =
                     rng.choice([Class::Probe, Class::Interactive, Class::Interactive, Class::Background]).unwrap();
                 request.export_kv = rng.u8(..8) == 0;
+                if has_adapters && rng.u8(..4) > 0 {
+                    request.adapter = adapter(rng.u8(..4));
+                }
+                if has_images {
+                    request.images = random_images(&mut rng, len);
+                }
                 if rng.u8(..5) == 0 {
                     request.imported_kv = bench.export(&request, rng.usize(0..=(len - 1) / BLOCK));
                 }
@@ -68,7 +102,9 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_state_and_ends_once() {
         preemptions += bench.scheduler.preemptions;
         accepted_tokens += bench.accepted_tokens;
         imported_blocks += bench.imported_blocks;
+        encoded_images += bench.encoded_images;
     }
+    assert!(encoded_images > 1000, "too few images were encoded to test that");
     assert!(imported_blocks > 1000, "too few blocks were imported to test that");
     assert!(accepted_tokens > 1000, "too few drafts were right to test them");
     assert!(preemptions > 100, "the pools are too roomy to test preemption");

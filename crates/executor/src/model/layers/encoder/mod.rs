@@ -95,8 +95,8 @@ impl<D: Device> Encoder<D> {
 }
 
 /// A step of whole sequences with these lengths. The device needs no tokens, since the embeddings are added by their indices.
-fn batch_of(lens: impl Iterator<Item = usize>) -> Batch {
-    let sequences: Vec<_> = lens.map(|len| Sequence { start: 0, len, blocks: Vec::new() }).collect();
+pub(super) fn batch_of(lens: impl IntoIterator<Item = usize>) -> Batch {
+    let sequences: Vec<_> = lens.into_iter().map(|len| Sequence { start: 0, len, blocks: Vec::new() }).collect();
     let rows = sequences.iter().map(|sequence| sequence.len).sum();
     Batch { tokens: vec![Input::Token(0); rows], sequences, picks: Vec::new() }
 }

@@ -5,6 +5,7 @@ use hilt_kernels::{AttentionOptions, Device, Heads, KvScales, QueryScaling, Writ
 use super::head_norms::HeadNorms;
 use super::{CachePlace, Mixer};
 use crate::error::StartError;
+use crate::model::layers::linear::Linear;
 use crate::model::layers::loader::Loader;
 use crate::model::layers::rotary::RotaryEmbeddings;
 use crate::model::layers::scratch::{BufferId, Context};
@@ -13,15 +14,16 @@ use crate::model::spec::{AttentionSpec, KvSource};
 
 pub(super) struct Attention<D: Device> {
     /// `q_proj`, `k_proj` and `v_proj`, as one matrix. A layer that reads another's cache has only the first.
-    qkv_proj: D::Matrix,
+    qkv_proj: Linear<D>,
     norms: HeadNorms<D>,
     /// The gates' rows of `q_proj`, if the output has a gate, and their buffer of `[tokens, query_heads * head_dim]`.
-    output_gate: Option<(D::Matrix, BufferId)>,
-    o_proj: D::Matrix,
+    output_gate: Option<(Linear<D>, BufferId)>,
+    o_proj: Linear<D>,
     heads: Heads,
     query_scaling: Option<QueryScaling>,
     /// The window and the sinks.
     options: AttentionOptions<D::Vector>,
+    sees_whole_images: bool,
     /// The layer of the KV pool that holds this layer's keys and values.
     cache_layer: usize,
     /// Whether this layer is the one that writes them.
@@ -68,12 +70,13 @@ impl<D: Device> Attention<D> {
                 let half = |half: usize| (0..2 * outputs).filter(move |row| row / heads.dim % 2 == half);
                 parts.push(both()?.select(half(0)));
                 let gates = both()?.select(half(1));
-                output_gate = Some((loader.fuse(vec![gates], None)?, loader.scratch.buffer("output gates", outputs)));
+                let gate_proj = Linear::fuse(loader, vec![gates], None)?;
+                output_gate = Some((gate_proj, loader.scratch.buffer("output gates", outputs)));
             } else {
                 parts.push(loader.projection(module, [outputs, inputs], spec.qkv_bias)?);
             }
         }
-        let qkv_proj = loader.fuse(parts, None)?;
+        let qkv_proj = Linear::fuse(loader, parts, None)?;
         let qkv_width = projections.iter().map(|&(_, outputs)| outputs).sum();
         let owns_cache = !matches!(spec.kv_source, KvSource::Layer(_));
         if !owns_cache {
@@ -82,7 +85,7 @@ impl<D: Device> Attention<D> {
         }
         let norms = HeadNorms::load(loader, spec, owns_cache)?;
         let sinks = if spec.sinks { Some(loader.vector("sinks", heads.query)?) } else { None };
-        let o_proj = loader.linear(&[("o_proj", hidden)], query_width, spec.o_bias, None)?;
+        let o_proj = Linear::load(loader, &[("o_proj", hidden)], query_width, spec.o_bias, None)?;
         // Devices rotate keys as they store them. A rotation by zero is exact, so NoPE needs no operation of its own.
         let rope = spec.rope.clone().unwrap_or_else(|| Rope::identity(heads.dim));
 
@@ -94,6 +97,7 @@ impl<D: Device> Attention<D> {
             heads,
             query_scaling: spec.query_scaling,
             options: AttentionOptions { window: spec.window, sinks },
+            sees_whole_images: spec.sees_whole_images,
             cache_layer: place.kv_layer,
             owns_cache,
             kv_scales: (place.is_fp8 && owns_cache).then(|| load_kv_scales(loader)).transpose()?,
@@ -108,7 +112,7 @@ impl<D: Device> Mixer<D> for Attention<D> {
     /// Projects `x` to queries, keys and values, rotates the first two, and writes the last two to the cache.
     fn update_cache(&self, Context { device, kv, scratch }: &mut Context<'_, D>, x: &D::Buffer) {
         let [qkv, angles] = scratch.get([self.qkv, self.angles]);
-        device.linear(x, &self.qkv_proj, Write::Replace, qkv);
+        self.qkv_proj.forward(device, x, Write::Replace, qkv);
         self.norms.forward(device, qkv);
         if let Some(scales) = self.kv_scales {
             device.set_kv_scales(kv, self.cache_layer, scales);
@@ -123,7 +127,7 @@ impl<D: Device> Mixer<D> for Attention<D> {
         }
         if let Some((gate_proj, gates)) = &self.output_gate {
             let [gates] = scratch.get([*gates]);
-            device.linear(x, gate_proj, Write::Replace, gates);
+            gate_proj.forward(device, x, Write::Replace, gates);
         }
     }
 
@@ -134,13 +138,17 @@ impl<D: Device> Mixer<D> for Attention<D> {
     /// Writes `o_proj(softmax(q·kᵀ / sqrt(head_dim))·v)` to `out`.
     fn write_output(&self, Context { device, kv, scratch }: &mut Context<'_, D>, write: Write, out: &mut D::Buffer) {
         let [qkv, attended] = scratch.get([self.qkv, self.attended]);
-        device.attention(qkv, kv, self.cache_layer, &self.options, attended);
+        if self.sees_whole_images {
+            device.image_attention(qkv, kv, self.cache_layer, &self.options, attended);
+        } else {
+            device.attention(qkv, kv, self.cache_layer, &self.options, attended);
+        }
         if let Some((_, gates)) = self.output_gate {
             let [attended, gates] = scratch.get([self.attended, gates]);
             device.sigmoid_gate(attended, gates);
         }
         let [attended] = scratch.get([self.attended]);
-        device.linear(attended, &self.o_proj, write, out);
+        self.o_proj.forward(device, attended, write, out);
         device.discard(attended);
     }
 }

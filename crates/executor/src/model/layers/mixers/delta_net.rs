@@ -6,19 +6,20 @@ use super::Mixer;
 use super::recurrent::{load_convolution, load_recurrence};
 use crate::error::StartError;
 use crate::files::LoadError;
+use crate::model::layers::linear::Linear;
 use crate::model::layers::loader::{Loader, Projection};
 use crate::model::layers::scratch::{BufferId, Context};
 use crate::model::spec::DeltaNetSpec;
 
 pub(super) struct DeltaNet<D: Device> {
     /// Gives the queries, the keys, the values, and then `z`, the output's gates.
-    in_proj_qkvz: D::Matrix,
+    in_proj_qkvz: Linear<D>,
     /// Gives each value head's beta, and then each one's time step.
-    in_proj_ba: D::Matrix,
+    in_proj_ba: Linear<D>,
     conv1d: Convolution<D::Vector>,
     recurrence: Recurrence<D::Vector>,
     norm: GatedNorm<D::Vector>,
-    out_proj: D::Matrix,
+    out_proj: Linear<D>,
     /// The outputs of the two projections.
     qkvz: BufferId,
     ba: BufferId,
@@ -35,6 +36,8 @@ impl<D: Device> DeltaNet<D> {
         state_offset: usize,
     ) -> Result<Self, StartError> {
         let heads = spec.heads;
+        // An adapter has the value heads in the order of `transformers`, and a GGUF file may have them in another.
+        let loader = &mut loader.adaptable_if(!heads.is_tiled);
         let qkv_width = heads.qkv_width();
         let value_width = heads.value_width();
         let qkvz = find_qkvz(loader, spec)?;
@@ -44,9 +47,9 @@ impl<D: Device> DeltaNet<D> {
         // All heads have the same weights. Unlike the model's other norms, this one never adds 1 to them.
         let norm_weights = loader.values("norm.weight", &[heads.value_dim])?.repeat(heads.value);
         Ok(Self {
-            in_proj_qkvz: loader.fuse(qkvz, None)?,
+            in_proj_qkvz: Linear::fuse(loader, qkvz, None)?,
             // It is never quantized: it is small, and an error in a decay compounds over the whole sequence.
-            in_proj_ba: loader.with_quantization(Quantization::None).fuse(ba, None)?,
+            in_proj_ba: Linear::fuse(&mut loader.with_quantization(Quantization::None), ba, None)?,
             recurrence: load_recurrence(loader, (heads, rule), heads.value, &conv1d)?,
             conv1d,
             norm: GatedNorm {
@@ -56,7 +59,7 @@ impl<D: Device> DeltaNet<D> {
                 first_gate: qkv_width,
                 gates_first: false,
             },
-            out_proj: loader.linear(&[("out_proj", loader.model.hidden)], value_width, false, None)?,
+            out_proj: Linear::load(loader, &[("out_proj", loader.model.hidden)], value_width, false, None)?,
             qkvz: loader.scratch.buffer("qkvz", qkv_width + value_width),
             ba: loader.scratch.buffer("ba", 2 * heads.value),
             convolved: loader.scratch.buffer("convolved", qkv_width),
@@ -68,8 +71,8 @@ impl<D: Device> DeltaNet<D> {
 impl<D: Device> Mixer<D> for DeltaNet<D> {
     fn update_cache(&self, Context { device, kv, scratch }: &mut Context<'_, D>, x: &D::Buffer) {
         let [qkvz, ba, convolved, mixed] = scratch.get([self.qkvz, self.ba, self.convolved, self.mixed]);
-        device.linear(x, &self.in_proj_qkvz, Write::Replace, qkvz);
-        device.linear(x, &self.in_proj_ba, Write::Replace, ba);
+        self.in_proj_qkvz.forward(device, x, Write::Replace, qkvz);
+        self.in_proj_ba.forward(device, x, Write::Replace, ba);
         device.convolve(qkvz, &self.conv1d, kv, convolved);
         device.recur(convolved, ba, &self.recurrence, kv, mixed);
         device.gated_norm(mixed, qkvz, &self.norm);
@@ -81,7 +84,7 @@ impl<D: Device> Mixer<D> for DeltaNet<D> {
 
     fn write_output(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer) {
         let [mixed] = context.scratch.get([self.mixed]);
-        context.device.linear(mixed, &self.out_proj, write, out);
+        self.out_proj.forward(context.device, mixed, write, out);
     }
 }
 

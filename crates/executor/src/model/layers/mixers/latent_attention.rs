@@ -15,6 +15,7 @@ use hilt_kernels::{Device, DeviceError, Dtype, Format, Heads, SegmentNorm, Stora
 use super::Mixer;
 use crate::error::StartError;
 use crate::model::checkpoint::interleaved_row;
+use crate::model::layers::linear::Linear;
 use crate::model::layers::loader::Loader;
 use crate::model::layers::rotary::RotaryEmbeddings;
 use crate::model::layers::scratch::{BufferId, Context};
@@ -26,14 +27,14 @@ const LATENT_NORM_EPS: f32 = 1e-6;
 pub(super) struct LatentAttention<D: Device> {
     query_latent: Option<QueryLatent<D>>,
     /// The rows of `q_b_proj` or `q_proj` that give the part of each head that is not rotated, and those that give the rest.
-    q_nope_proj: D::Matrix,
-    q_rope_proj: D::Matrix,
-    kv_a_proj_with_mqa: D::Matrix,
+    q_nope_proj: Linear<D>,
+    q_rope_proj: Linear<D>,
+    kv_a_proj_with_mqa: Linear<D>,
     kv_a_layernorm: SegmentNorm<D::Vector>,
     /// Each head's `W_keyᵀ` and `W_value`.
     absorbed_keys: D::Matrix,
     absorbed_values: D::Matrix,
-    o_proj: D::Matrix,
+    o_proj: Linear<D>,
     /// The heads of the rotated part of the queries.
     rope_heads: Heads,
     score_scale: f32,
@@ -53,7 +54,7 @@ pub(super) struct LatentAttention<D: Device> {
 
 /// The latent that queries are projected through.
 struct QueryLatent<D: Device> {
-    q_a_proj: D::Matrix,
+    q_a_proj: Linear<D>,
     q_a_layernorm: SegmentNorm<D::Vector>,
     latents: BufferId,
 }
@@ -88,13 +89,13 @@ impl<D: Device> LatentAttention<D> {
 
         Ok(Self {
             query_latent,
-            q_nope_proj: loader.fuse(vec![q_nope_proj], None)?,
-            q_rope_proj: loader.fuse(vec![q_rope_proj], None)?,
-            kv_a_proj_with_mqa: loader.fuse(vec![kv_a_proj], None)?,
+            q_nope_proj: Linear::fuse(loader, vec![q_nope_proj], None)?,
+            q_rope_proj: Linear::fuse(loader, vec![q_rope_proj], None)?,
+            kv_a_proj_with_mqa: Linear::fuse(loader, vec![kv_a_proj], None)?,
             kv_a_layernorm: SegmentNorm { eps: LATENT_NORM_EPS, ..loader.norm("kv_a_layernorm", latent)? },
             absorbed_keys,
             absorbed_values,
-            o_proj: loader.linear(&[("o_proj", hidden)], heads * value_dim, has_bias, None)?,
+            o_proj: Linear::load(loader, &[("o_proj", hidden)], heads * value_dim, has_bias, None)?,
             rope_heads: Heads { query: heads, kv: 1, dim: rope_dim },
             score_scale: spec.score_scale,
             cache_layer,
@@ -111,8 +112,8 @@ impl<D: Device> LatentAttention<D> {
     /// `x` is the input of `q_b_proj` or of `q_proj`.
     fn project_queries(&self, Context { device, scratch, .. }: &mut Context<'_, D>, x: &D::Buffer) {
         let [nope_queries, rope_queries, angles] = scratch.get([self.nope_queries, self.rope_queries, self.angles]);
-        device.linear(x, &self.q_nope_proj, Write::Replace, nope_queries);
-        device.linear(x, &self.q_rope_proj, Write::Replace, rope_queries);
+        self.q_nope_proj.forward(device, x, Write::Replace, nope_queries);
+        self.q_rope_proj.forward(device, x, Write::Replace, rope_queries);
         device.rope_queries(rope_queries, angles, self.rope_heads);
     }
 }
@@ -120,7 +121,7 @@ impl<D: Device> LatentAttention<D> {
 impl<D: Device> Mixer<D> for LatentAttention<D> {
     fn update_cache(&self, context: &mut Context<'_, D>, x: &D::Buffer) {
         let [keys, angles] = context.scratch.get([self.keys, self.angles]);
-        context.device.linear(x, &self.kv_a_proj_with_mqa, Write::Replace, keys);
+        self.kv_a_proj_with_mqa.forward(context.device, x, Write::Replace, keys);
         context.device.norm_segments(keys, 0..self.kv_a_layernorm.width, &self.kv_a_layernorm);
         context.device.store_latent(keys, angles, context.kv, self.cache_layer);
 
@@ -128,7 +129,7 @@ impl<D: Device> Mixer<D> for LatentAttention<D> {
             return self.project_queries(context, x);
         };
         context.with_buffer(*latents, |context, latents| {
-            context.device.linear(x, q_a_proj, Write::Replace, latents);
+            q_a_proj.forward(context.device, x, Write::Replace, latents);
             context.device.norm_segments(latents, 0..q_a_layernorm.width, q_a_layernorm);
             self.project_queries(context, latents);
         });
@@ -149,14 +150,14 @@ impl<D: Device> Mixer<D> for LatentAttention<D> {
         device.linear_by_head(nope_queries, &self.absorbed_keys, latent_queries);
         device.latent_attention([latent_queries, rope_queries], kv, self.cache_layer, self.score_scale, attended);
         device.linear_by_head(attended, &self.absorbed_values, values);
-        device.linear(values, &self.o_proj, write, out);
+        self.o_proj.forward(device, values, write, out);
     }
 }
 
 impl<D: Device> QueryLatent<D> {
     fn load(loader: &mut Loader<'_, D>, width: usize, has_bias: bool) -> Result<Self, StartError> {
         Ok(Self {
-            q_a_proj: loader.linear(&[("q_a_proj", width)], loader.model.hidden, has_bias, None)?,
+            q_a_proj: Linear::load(loader, &[("q_a_proj", width)], loader.model.hidden, has_bias, None)?,
             q_a_layernorm: SegmentNorm { eps: LATENT_NORM_EPS, ..loader.norm("q_a_layernorm", width)? },
             latents: loader.scratch.buffer("query latents", width),
         })

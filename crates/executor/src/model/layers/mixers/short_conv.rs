@@ -5,15 +5,16 @@ use hilt_kernels::{Convolution, ConvolutionKind, Device, Write};
 use super::Mixer;
 use super::recurrent::load_convolution;
 use crate::error::StartError;
+use crate::model::layers::linear::Linear;
 use crate::model::layers::loader::Loader;
 use crate::model::layers::scratch::{BufferId, Context};
 use crate::model::spec::ShortConvSpec;
 
 pub(super) struct ShortConv<D: Device> {
     /// Gives `B`, `C` and `x`, each as wide as the residual stream.
-    in_proj: D::Matrix,
+    in_proj: Linear<D>,
     conv: Convolution<D::Vector>,
-    out_proj: D::Matrix,
+    out_proj: Linear<D>,
     /// `[tokens, 3 * hidden]`.
     projected: BufferId,
     /// `[tokens, hidden]`.
@@ -30,9 +31,9 @@ impl<D: Device> ShortConv<D> {
         let conv = load_convolution(&mut loader.within("conv"), [hidden, spec.taps], spec.has_bias, state_offset)?;
         let kind = ConvolutionKind::Gated { input_gate: 0, output_gate: hidden };
         Ok(Self {
-            in_proj: loader.linear(&[("in_proj", 3 * hidden)], hidden, spec.has_bias, None)?,
+            in_proj: Linear::load(loader, &[("in_proj", 3 * hidden)], hidden, spec.has_bias, None)?,
             conv: Convolution { first_column: 2 * hidden, kind, ..conv },
-            out_proj: loader.linear(&[("out_proj", hidden)], hidden, spec.has_bias, None)?,
+            out_proj: Linear::load(loader, &[("out_proj", hidden)], hidden, spec.has_bias, None)?,
             projected: loader.scratch.buffer("projected", 3 * hidden),
             convolved: loader.scratch.buffer("convolved", hidden),
         })
@@ -42,7 +43,7 @@ impl<D: Device> ShortConv<D> {
 impl<D: Device> Mixer<D> for ShortConv<D> {
     fn update_cache(&self, Context { device, kv, scratch }: &mut Context<'_, D>, x: &D::Buffer) {
         let [projected, convolved] = scratch.get([self.projected, self.convolved]);
-        device.linear(x, &self.in_proj, Write::Replace, projected);
+        self.in_proj.forward(device, x, Write::Replace, projected);
         device.convolve(projected, &self.conv, kv, convolved);
     }
 
@@ -52,6 +53,6 @@ impl<D: Device> Mixer<D> for ShortConv<D> {
 
     fn write_output(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer) {
         let [convolved] = context.scratch.get([self.convolved]);
-        context.device.linear(convolved, &self.out_proj, write, out);
+        self.out_proj.forward(context.device, convolved, write, out);
     }
 }

@@ -1,15 +1,14 @@
-//! The entries of a lower tier, which has room for so many bytes.
+//! A cache with room for so many bytes, which evicts what was used longest ago.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
 
-use super::hash::BlockKey;
-
-pub(super) struct Lru<T> {
+pub(super) struct Lru<K, T> {
     capacity: u64,
     used: u64,
-    entries: HashMap<BlockKey, Entry<T>>,
+    entries: HashMap<K, Entry<T>>,
     /// By when they were last used. The first is evicted first.
-    order: BTreeMap<u64, BlockKey>,
+    order: BTreeMap<u64, K>,
     /// Counts uses, and so serves as a clock.
     uses: u64,
 }
@@ -20,7 +19,7 @@ struct Entry<T> {
     used_at: u64,
 }
 
-impl<T> Lru<T> {
+impl<K: Copy + Eq + Hash, T> Lru<K, T> {
     pub(super) fn new(capacity: u64) -> Self {
         Self { capacity, used: 0, entries: HashMap::new(), order: BTreeMap::new(), uses: 0 }
     }
@@ -34,12 +33,12 @@ impl<T> Lru<T> {
         bytes <= self.capacity
     }
 
-    pub(super) fn get(&self, key: BlockKey) -> Option<&T> {
+    pub(super) fn get(&self, key: K) -> Option<&T> {
         self.entries.get(&key).map(|entry| &entry.value)
     }
 
     /// Makes an entry the most recently used. False if there is none.
-    pub(super) fn touch(&mut self, key: BlockKey) -> bool {
+    pub(super) fn touch(&mut self, key: K) -> bool {
         let Some(entry) = self.entries.get_mut(&key) else { return false };
         self.order.remove(&entry.used_at);
         self.uses += 1;
@@ -49,7 +48,7 @@ impl<T> Lru<T> {
     }
 
     /// Adds an entry, and gives the keys of those that were evicted to make room.
-    pub(super) fn insert(&mut self, key: BlockKey, value: T, bytes: u64) -> Vec<BlockKey> {
+    pub(super) fn insert(&mut self, key: K, value: T, bytes: u64) -> Vec<K> {
         self.remove(key);
         self.entries.insert(key, Entry { value, bytes, used_at: 0 });
         self.used += bytes;
@@ -64,7 +63,7 @@ impl<T> Lru<T> {
         evicted
     }
 
-    pub(super) fn remove(&mut self, key: BlockKey) {
+    pub(super) fn remove(&mut self, key: K) {
         if let Some(entry) = self.entries.remove(&key) {
             self.order.remove(&entry.used_at);
             self.used -= entry.bytes;

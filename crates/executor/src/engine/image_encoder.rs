@@ -1,0 +1,125 @@
+//! Encodes the images that the scheduler asks for, a slice of time between one step and the next, and keeps the results.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hilt_kernels::{Device, DeviceError, Operation};
+
+use super::config::{EngineConfig, VisionConfig};
+use super::image_input::ImageInput;
+use super::lru::Lru;
+use super::prompt_images::ImageKey;
+use super::runner::require_operations;
+use super::scheduler::Scheduler;
+use crate::error::StartError;
+use crate::model::{Checkpoint, ImageEmbeddings, ImageProgress, ModelSpec, TowerLimits, VisionSpec, VisionTower};
+
+/// The multiply-adds in a second, before any have been timed. It is low, so that the first slice is short on any device.
+const FIRST_RATE: f64 = 5e9;
+
+pub(super) struct ImageEncoder<D: Device> {
+    /// It is on the same hardware as the decoder's, and has steps of its own.
+    device: D,
+    tower: VisionTower<D>,
+    pub(super) input: Arc<ImageInput>,
+    /// The image that it is part of the way through.
+    current: Option<(ImageKey, ImageProgress)>,
+    cache: Lru<ImageKey, Arc<ImageEmbeddings>>,
+    /// The multiply-adds that the device does in a second, as far as is known.
+    rate: f64,
+}
+
+/// The most that a slice may take.
+#[derive(Clone, Copy)]
+pub(super) struct Slice {
+    pub(super) time: Option<Duration>,
+    /// In multiply-adds. It applies where there is no time.
+    pub(super) work: f64,
+}
+
+impl<D: Device> ImageEncoder<D> {
+    /// Loads the vision encoder of the model at `path`, if `config` asks for that and the model has one. It comes with its weights' files.
+    ///
+    /// A model whose encoder cannot be loaded is still of use for text, so that is only a warning.
+    pub(super) fn load(
+        device: &D,
+        path: &Path,
+        decoder: &ModelSpec,
+        config: &EngineConfig,
+    ) -> Option<(Self, Checkpoint)> {
+        let vision = config.vision?;
+        let load = || {
+            let Some((spec, checkpoint)) = VisionSpec::open(path, decoder)? else { return Ok(None) };
+            Ok(Some((Self::new(device, (spec, &checkpoint), decoder, vision, config)?, checkpoint)))
+        };
+        load().unwrap_or_else(|error: StartError| {
+            tracing::warn!("the model reads only text, since its vision encoder could not be loaded: {error}");
+            None
+        })
+    }
+
+    fn new(
+        device: &D,
+        (spec, checkpoint): (VisionSpec, &Checkpoint),
+        decoder: &ModelSpec,
+        vision: VisionConfig,
+        config: &EngineConfig,
+    ) -> Result<Self, StartError> {
+        let for_weights = checkpoint.has_encoded_weights().then_some(Operation::EncodedWeights);
+        let operations = VisionTower::<D>::OPERATIONS.into_iter().chain([Operation::Share]).chain(for_weights);
+        require_operations(device, operations.map(|operation| (operation, "it has a vision encoder")))?;
+
+        let max_tokens = config.max_image_tokens(decoder);
+        let piece_rows = config.max_num_tokens.min(EngineConfig::MAX_STEP_TOKENS);
+        let limits = TowerLimits { image_tokens: max_tokens, piece_rows, width: decoder.hidden };
+        let mut device = device.share()?;
+        let tower = VisionTower::load(&mut device, &spec, checkpoint, limits)?;
+        tracing::info!("vision encoder: images or tiles of up to {max_tokens} tokens");
+        Ok(Self {
+            device,
+            tower,
+            input: Arc::new(ImageInput { spec, max_tokens }),
+            current: None,
+            cache: Lru::new(vision.cache_bytes as u64),
+            rate: FIRST_RATE,
+        })
+    }
+
+    /// Works for one slice, or until a sequence has all the images that it was waiting for. Gives how many it has finished.
+    pub(super) fn run<T>(&mut self, scheduler: &mut Scheduler<T>, slice: Slice) -> Result<u64, DeviceError> {
+        self.current.take_if(|(current, _)| !scheduler.lacks_image(|key| key == *current));
+        if scheduler.provide_images(|key| self.cache.touch(key).then(|| self.cache.get(key).cloned())?) {
+            return Ok(0);
+        }
+        let mut work_left = slice.time.map_or(slice.work, |time| self.rate * time.as_secs_f64());
+        let mut finished = 0;
+        loop {
+            let begin_next = || scheduler.next_image().map(|image| (image.key, self.tower.begin(image.pixels)));
+            let Some((key, mut image)) = self.current.take().or_else(begin_next) else { return Ok(finished) };
+            work_left -= self.advance(&mut image, work_left)?;
+            if !image.is_finished() {
+                self.current = Some((key, image));
+                return Ok(finished);
+            }
+            finished += 1;
+            let embeddings = Arc::new(image.into_embeddings());
+            let bytes = embeddings.bytes() as u64;
+            if self.cache.can_hold(bytes) {
+                self.cache.insert(key, embeddings.clone(), bytes);
+            }
+            if scheduler.provide_images(|wanted| (wanted == key).then(|| embeddings.clone())) || work_left <= 0.0 {
+                return Ok(finished);
+            }
+        }
+    }
+
+    /// Does about this much work on an image, and learns from how long that takes. Gives the work done.
+    fn advance(&mut self, image: &mut ImageProgress, work: f64) -> Result<f64, DeviceError> {
+        let started = Instant::now();
+        let done = self.tower.advance(&mut self.device, image, work)?;
+        let rate = done / started.elapsed().as_secs_f64().max(1e-6);
+        self.rate = (self.rate + rate) / 2.0;
+        Ok(done)
+    }
+}

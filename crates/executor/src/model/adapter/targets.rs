@@ -1,0 +1,76 @@
+//! The linear layers of a model that an adapter may change, and the modules that each was made from.
+
+use hilt_kernels::{Activation, AdaptedLayer, AdapterLimits};
+
+/// The modules that a checkpoint or an adapter may have the decoder in. Which they are depends on the class that saved it.
+const WRAPPERS: [&str; 4] = ["model.", "language_model.", "text_model.", "backbone."];
+
+/// A layer's number is its place in this list.
+#[derive(Default)]
+pub(crate) struct AdapterTargets(pub(super) Vec<TargetLayer>);
+
+/// One matrix on the device.
+pub(super) struct TargetLayer {
+    pub(super) shape: AdaptedLayer,
+    /// Its outputs are those of each of these in turn.
+    pub(super) modules: Vec<TargetModule>,
+}
+
+/// A linear module, or some of its outputs.
+#[derive(Clone)]
+pub(crate) struct TargetModule {
+    /// What the model's own checkpoint calls it.
+    pub(crate) stored_name: String,
+    /// What its family's class in `transformers` calls it. A GGUF file has other names than that class.
+    pub(crate) class_name: String,
+    /// The shape of the whole module, as `[outputs, inputs]`.
+    pub(crate) shape: [usize; 2],
+    /// The outputs that the layer has, in its order. `None` stands for all, in their own order.
+    pub(crate) selection: Option<Vec<usize>>,
+    /// One for each output of the whole module. It is empty if the module has no bias.
+    pub(crate) bias: Vec<f32>,
+}
+
+impl TargetModule {
+    /// The outputs that the layer has of it.
+    pub(crate) fn outputs(&self) -> Vec<usize> {
+        self.selection.clone().unwrap_or_else(|| (0..self.shape[0]).collect())
+    }
+
+    pub(super) fn width(&self) -> usize {
+        self.selection.as_ref().map_or(self.shape[0], Vec::len)
+    }
+}
+
+impl AdapterTargets {
+    /// Adds the layer that these modules were fused into, and gives its number.
+    pub(crate) fn add(&mut self, modules: Vec<TargetModule>, gate: Option<Activation>) -> usize {
+        let [_, inputs] = modules[0].shape;
+        let outputs = modules.iter().map(TargetModule::width).sum();
+        self.0.push(TargetLayer { shape: AdaptedLayer { inputs, outputs, gate, terms: modules.len() }, modules });
+        self.0.len() - 1
+    }
+
+    /// What a device must prepare for, to hold `slots` adapters in steps of up to `rows` tokens.
+    pub(crate) fn limits(&self, rows: usize, slots: usize, max_rank: usize) -> AdapterLimits {
+        let layers = self.0.iter().map(|layer| layer.shape).collect();
+        AdapterLimits { rows, slots, max_rank, layers }
+    }
+
+    /// The module that an adapter has this name for.
+    pub(super) fn find(&self, name: &str) -> Option<&TargetModule> {
+        let wanted = within_decoder(name);
+        let mut modules = self.0.iter().flat_map(|layer| &layer.modules);
+        modules.find(|module| {
+            within_decoder(&module.class_name) == wanted || within_decoder(&module.stored_name) == wanted
+        })
+    }
+}
+
+/// A module's name from the decoder down, such as `layers.0.mlp.up_proj`.
+fn within_decoder(mut name: &str) -> &str {
+    while let Some(inner) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+        name = inner;
+    }
+    name
+}

@@ -1,0 +1,83 @@
+//! An adapter's weights on the host, and what they make of each layer.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hilt_kernels::{LowRankTerm, LowRankUpdate};
+use sha2::{Digest, Sha256};
+
+use super::targets::{AdapterTargets, TargetModule};
+use crate::model::checkpoint::Floats;
+
+pub(crate) struct AdapterWeights {
+    pub(super) targets: Arc<AdapterTargets>,
+    /// By the module's stored name.
+    pub(super) modules: BTreeMap<String, ModuleUpdate>,
+}
+
+/// The module's weights `W` become `W + scale * B·A`, and then each of their rows is multiplied by its factor.
+pub(super) struct ModuleUpdate {
+    pub(super) rank: usize,
+    /// `[rank, inputs]`.
+    pub(super) a: Floats,
+    /// `[outputs, rank]`.
+    pub(super) b: Floats,
+    pub(super) scale: f32,
+    /// For DoRA, the factor of each output. Otherwise it is empty.
+    pub(super) row_factors: Vec<f32>,
+}
+
+impl AdapterWeights {
+    /// The hash of all that decides its results.
+    pub(super) fn digest(&self) -> [u8; 32] {
+        let mut digest = Sha256::new();
+        for (name, ModuleUpdate { rank, a, b, scale, row_factors }) in &self.modules {
+            // These decide the lengths of what follows.
+            digest.update(format!("{name} {rank} {scale:?} {:?} {:?} {}\n", a.dtype, b.dtype, row_factors.len()));
+            digest.update(&a.bytes);
+            digest.update(&b.bytes);
+            digest.update(bytemuck::cast_slice(row_factors));
+        }
+        digest.finalize().into()
+    }
+
+    /// What it does to the layer with this number, if anything.
+    pub(crate) fn update_of(&self, layer: usize) -> Option<LowRankUpdate> {
+        let layer = &self.targets.0[layer];
+        let mut update = LowRankUpdate::default();
+        let mut first_column = 0;
+        for target in &layer.modules {
+            if let Some(module) = self.modules.get(&target.stored_name) {
+                update.terms.push(module.term(target, first_column));
+                if !module.row_factors.is_empty() {
+                    update.rescaling.resize(layer.shape.outputs, [1.0, 0.0]);
+                    update.rescaling[first_column..][..target.width()].copy_from_slice(&module.rescaling(target));
+                }
+            }
+            first_column += target.width();
+        }
+        (!update.terms.is_empty()).then_some(update)
+    }
+}
+
+impl ModuleUpdate {
+    /// Its term in a layer that has the `target`'s outputs from `first_column` on. All factors go into `B`.
+    fn term(&self, target: &TargetModule, first_column: usize) -> LowRankTerm {
+        let stored_b = self.b.to_f32();
+        let mut b = Vec::with_capacity(target.width() * self.rank);
+        for output in target.outputs() {
+            let factor = self.scale * self.row_factors.get(output).unwrap_or(&1.0);
+            b.extend(stored_b[output * self.rank..][..self.rank].iter().map(|weight| weight * factor));
+        }
+        LowRankTerm { columns: first_column..first_column + target.width(), rank: self.rank, a: self.a.to_f32(), b }
+    }
+
+    /// The scale and the offset of each of the `target`'s outputs. DoRA does not scale the bias, so the offset undoes that.
+    fn rescaling(&self, target: &TargetModule) -> Vec<[f32; 2]> {
+        let of_output = |output: usize| {
+            let factor = self.row_factors[output];
+            [factor, (1.0 - factor) * target.bias.get(output).unwrap_or(&0.0)]
+        };
+        target.outputs().into_iter().map(of_output).collect()
+    }
+}

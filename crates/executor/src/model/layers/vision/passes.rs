@@ -1,0 +1,118 @@
+//! An image's way through the encoder, as passes over its patches that can stop and go on.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hilt_kernels::BidirectionalAttention;
+
+use super::grid::PatchGrid;
+use crate::image::Pixels;
+use crate::model::layers::image_rows::ImageEmbeddings;
+use crate::model::vision_spec::VisionSpec;
+
+/// What is done to every patch before the next pass begins.
+#[derive(Clone, Copy)]
+pub(super) enum Pass {
+    Embed,
+    /// The part of this block that gives its queries, keys and values.
+    Project(usize),
+    /// The rest of it.
+    Attend(usize),
+    /// The projector of this level of the [`ImageEmbeddings`].
+    Output(usize),
+}
+
+impl Pass {
+    /// All of them, in order.
+    fn all(spec: &VisionSpec) -> Vec<Self> {
+        let mut passes = vec![Self::Embed];
+        for block in 0..spec.blocks.as_ref().map_or(0, |blocks| blocks.count) {
+            passes.extend([Self::Project(block), Self::Attend(block)]);
+            let levels = (1..).zip(&spec.deepstack).filter(|(_, (source, _))| *source == block);
+            passes.extend(levels.map(|(level, _)| Self::Output(level)));
+        }
+        passes.push(Self::Output(0));
+        passes
+    }
+
+    /// It may stop only after a multiple of this many patches.
+    fn granule(self, spec: &VisionSpec) -> usize {
+        match self {
+            Self::Output(_) => BidirectionalAttention::PART_GRANULE.next_multiple_of(spec.patches_per_token()),
+            _ => BidirectionalAttention::PART_GRANULE,
+        }
+    }
+
+    /// About how many multiply-adds it takes for one patch of an image that has this many.
+    fn work_per_patch(self, spec: &VisionSpec, patches: usize) -> f64 {
+        let intermediate = spec.blocks.as_ref().map_or(0, |blocks| blocks.intermediate);
+        let for_each_column = match self {
+            Self::Embed => 3 * spec.patch * spec.patch,
+            Self::Project(_) => 3 * spec.hidden,
+            Self::Attend(_) => 2 * patches + spec.hidden + 2 * intermediate,
+            Self::Output(_) => 4 * spec.hidden,
+        };
+        for_each_column as f64 * spec.hidden as f64
+    }
+}
+
+/// An image that is being encoded. Its activations are in the tower, which has room for one.
+pub(crate) struct ImageProgress {
+    pub(super) pixels: Arc<Pixels>,
+    pub(super) grid: PatchGrid,
+    /// Those that have yet to end.
+    passes: std::vec::IntoIter<Pass>,
+    /// How many patches the first of them has done.
+    done: usize,
+    pub(super) embeddings: ImageEmbeddings,
+}
+
+/// Some patches of one pass, which are one step of the device.
+pub(super) struct Piece {
+    pub(super) pass: Pass,
+    pub(super) patches: Range<usize>,
+    /// In multiply-adds.
+    pub(super) work: f64,
+}
+
+impl ImageProgress {
+    /// The decoder's embeddings have `width` columns.
+    pub(super) fn new(pixels: Arc<Pixels>, spec: &VisionSpec, width: usize) -> Self {
+        Self {
+            grid: PatchGrid::of(&pixels, spec),
+            pixels,
+            passes: Pass::all(spec).into_iter(),
+            done: 0,
+            embeddings: ImageEmbeddings { width, levels: vec![Vec::new(); 1 + spec.deepstack.len()] },
+        }
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.passes.len() == 0
+    }
+
+    pub(crate) fn into_embeddings(self) -> ImageEmbeddings {
+        self.embeddings
+    }
+
+    /// Takes the next piece as done. It has as many patches as `work` pays for, but at least one granule and at most `max_rows`.
+    pub(super) fn take_piece(&mut self, spec: &VisionSpec, work: f64, max_rows: usize) -> Option<Piece> {
+        let &pass = self.passes.as_slice().first()?;
+        let work_per_patch = pass.work_per_patch(spec, self.grid.len());
+        let granule = pass.granule(spec);
+        let affordable = ((work / work_per_patch) as usize).min(max_rows);
+        let len = (affordable / granule).max(1) * granule;
+        let patches = self.done..self.grid.len().min(self.done + len);
+        self.done = patches.end;
+        if self.done == self.grid.len() {
+            self.passes.next();
+            self.done = 0;
+        }
+        Some(Piece { pass, work: patches.len() as f64 * work_per_patch, patches })
+    }
+}
+
+/// The fewest rows that hold a granule of any pass.
+pub(super) fn least_rows(spec: &VisionSpec) -> usize {
+    Pass::Output(0).granule(spec)
+}
