@@ -1,5 +1,6 @@
 //! The CUDA backend, on the simulator. `cargo xtask cuda test` runs these as Ampere, and again as Hopper.
 
+mod adapters;
 mod deterministic;
 mod draft_heads;
 mod fp8;
@@ -8,6 +9,7 @@ mod mixers;
 mod overlapping;
 mod pooling;
 mod tuning;
+mod vision;
 mod work;
 
 use std::path::Path;
@@ -49,6 +51,18 @@ async fn server(model: &str) -> TestServer {
 async fn server_of(folder: &Path) -> TestServer {
     hilt_cuda_sim::install().unwrap();
     TestServer::cpu(folder, &GPU_FLAGS).await.unwrap()
+}
+
+/// How far the logprobs of the tokens that a GPU drew are from those that the `exact` engine gives the same tokens.
+async fn errors_of_generated_tokens(exact: &Engine, request: &Request, outcome: &conformance::Outcome) -> Vec<f64> {
+    assert_eq!(outcome.tokens.len(), request.max_tokens);
+    let prompt = [&request.prompt[..], &outcome.ids()].concat().into();
+    let scoring = updated!(Request { prompt, prompt_logprobs: Some(0), max_tokens: 1, ..request.clone() });
+    let scores = conformance::Outcome::of(exact, scoring).await.unwrap().prompt_logprobs.unwrap();
+    let pairs = outcome.tokens.iter().zip(&scores[request.prompt.len() - 1..]);
+    pairs
+        .map(|(token, expected)| f64::from(token.logprobs.as_ref().unwrap().logprob - expected.logprob).abs())
+        .collect()
 }
 
 /// What one of the toolchain's programs prints.

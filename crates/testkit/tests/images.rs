@@ -1,5 +1,6 @@
 //! Images in requests, up to what the executor is handed. This file has the APIs.
 
+pub(crate) mod engine;
 mod files;
 mod processors;
 mod remote;

@@ -1,6 +1,8 @@
-//! LoRA adapters, up to what the executor is handed: which one a request gets, and how they are listed.
+//! LoRA adapters. This file goes up to what the executor is handed: which adapter a request gets, and how they are listed.
 
 mod changes;
+pub(crate) mod engine;
+mod files;
 mod requested;
 
 use hilt_executor::Adapter;

@@ -1,8 +1,10 @@
 //! Embedding models and rerankers, against what sentence-transformers gives for the tiny checkpoints in `models/pooling`.
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use futures_util::future::join_all;
+use hilt_executor::kernels::{Cpu, Device, Dtype, Isa};
 use hilt_executor::{EngineConfig, Executor, PoolingEngine, PoolingInput, PoolingRequest, Refusal, Request};
 use hilt_testkit::{TestServer, tiny_model};
 use serde_json::{Value, json};
@@ -84,7 +86,12 @@ async fn in_f32_each_gives_what_sentence_transformers_gives() {
 
 #[tokio::test]
 async fn in_16_bits_each_is_close_to_that() {
-    check_all(&[], 0.01).await;
+    // These are the default kernels, and the next best, which multiply integers if the first multiply bf16.
+    for isa in Isa::all().into_iter().take(2) {
+        // bf16 keeps half as many bits of an input as 16-bit integers do. Its bound is the one that it has on CUDA.
+        let is_bf16 = Cpu::new(isa, NonZeroUsize::MIN).unwrap().precision() == Dtype::Bf16;
+        check_all(&["--cpu-kernels", isa.name()], if is_bf16 { 0.1 } else { 0.01 }).await;
+    }
 }
 
 #[tokio::test]

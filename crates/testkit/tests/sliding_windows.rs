@@ -58,6 +58,16 @@ async fn results_are_the_same_to_the_bit_when_chunked_cached_preempted_speculate
 
 /// The expected results come from the engine that `plain` starts, with room for every request.
 pub(crate) async fn assert_scheduling_changes_nothing(model: &Path, plain: impl Fn(&EngineConfig) -> Engine) {
+    assert_scheduling_changes_nothing_for(model, &EngineConfig::default(), plain, |_, requests| requests).await;
+}
+
+/// The same for engines with these `settings`. `complete` may change the requests for each engine, within a context of 288 tokens.
+pub(crate) async fn assert_scheduling_changes_nothing_for(
+    model: &Path,
+    settings: &EngineConfig,
+    plain: impl Fn(&EngineConfig) -> Engine,
+    complete: impl Fn(&Engine, Vec<Request>) -> Vec<Request>,
+) {
     let mut rng = Rng::with_seed(9);
     let request = |seed: u64| {
         // A few favoured tokens make a random model repeat itself, so that drafts are often right.
@@ -68,9 +78,10 @@ pub(crate) async fn assert_scheduling_changes_nothing(model: &Path, plain: impl 
     };
     let requests: Vec<Request> = (0..10).map(request).collect();
     let run = async |engine: &Engine| {
-        join_all(requests.iter().map(async |request| Outcome::of(engine, request.clone()).await.unwrap())).await
+        let requests = complete(engine, requests.clone());
+        join_all(requests.into_iter().map(async |request| Outcome::of(engine, request).await.unwrap())).await
     };
-    let roomy = updated!(EngineConfig { max_seq_len: Some(288), step_time: None, ..EngineConfig::default() });
+    let roomy = updated!(EngineConfig { max_seq_len: Some(288), step_time: None, ..settings.clone() });
     let tight = updated!(EngineConfig { kv_max_tokens: Some(288), max_num_tokens: 29, ..roomy.clone() });
     let ngram = Some(NGram { max_draft_len: 7, max_matching_ngram_size: 2, is_use_oldest: true });
     let configs = [

@@ -344,3 +344,7 @@ pub(crate) async fn errors_in(server: &TestServer, expected: &Path) -> Vec<f64> 
 pub(crate) fn largest(errors: &[f64]) -> f64 {
     errors.iter().copied().max_by(f64::total_cmp).unwrap()
 }
+
+pub(crate) fn mean(errors: &[f64]) -> f64 {
+    errors.iter().sum::<f64>() / errors.len() as f64
+}

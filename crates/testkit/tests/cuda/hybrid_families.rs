@@ -11,7 +11,7 @@ use hilt_executor::{Engine, EngineConfig, NGram, Request, Sampling};
 use hilt_testkit::conformance::Outcome;
 use hilt_testkit::updated;
 
-use super::{OUTSIDE_FAMILY_TOLERANCE, gpu};
+use super::{OUTSIDE_FAMILY_TOLERANCE, errors_of_generated_tokens, gpu};
 use crate::outside_device::cpu;
 use crate::sliding_windows::scored;
 use crate::support::prompt;
@@ -54,13 +54,7 @@ async fn assert_within_tolerance(folder: &Path, requests: &[Request], outcomes: 
     let exact = Engine::start(cpu(), folder, &exact).unwrap();
     let mut errors = Vec::new();
     for (request, outcome) in requests.iter().zip(outcomes) {
-        assert_eq!(outcome.tokens.len(), request.max_tokens);
-        let whole = [&request.prompt[..], &outcome.ids()].concat();
-        let scoring = updated!(Request { prompt_logprobs: Some(0), max_tokens: 1, ..Request::new(whole) });
-        let scores = Outcome::of(&exact, scoring).await.unwrap().prompt_logprobs.unwrap();
-        for (token, expected) in outcome.tokens.iter().zip(&scores[request.prompt.len() - 1..]) {
-            errors.push(f64::from(token.logprobs.as_ref().unwrap().logprob - expected.logprob).abs());
-        }
+        errors.extend(errors_of_generated_tokens(&exact, request, outcome).await);
     }
     let mean = errors.iter().sum::<f64>() / errors.len() as f64;
     println!("{}: mean error {mean:.4} over {} tokens", folder.display(), errors.len());
