@@ -35,9 +35,9 @@ Usage: cargo xtask COMMAND
   gpu bundle      Write target/gpu-bundle, which checks and times a GPU on a machine with no Rust
   gpu test [ARGS] Run that bundle's stages at tiny sizes, on the simulator
   bench           Run the Criterion benchmarks, kernels and front_end
-  bench NAME      Run one of those; or disk_cache, families, gaps, gaps_while_embedding, gguf_files, kv_memory,
-                  perplexity, priority, probes, refusals, scale_out, speculation or store on the CPU; or gpu_host or
-                  gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
+  bench NAME      Run one of those; or adapters, disk_cache, families, gaps, gaps_while_embedding, gguf_files,
+                  images, kv_memory, perplexity, priority, probes, refusals, scale_out, speculation or store on the CPU;
+                  or gpu_host or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -46,10 +46,12 @@ fn main() -> anyhow::Result<()> {
         args @ ["serve" | "check", ..] => hilt(args),
         [
             "bench",
-            name @ ("disk_cache"
+            name @ ("adapters"
+            | "disk_cache"
             | "families"
             | "gaps"
             | "gaps_while_embedding"
+            | "images"
             | "kv_memory"
             | "perplexity"
             | "priority"
