@@ -35,6 +35,7 @@ pub struct AdaptedLayer {
 
 impl AdapterLimits {
     /// The most that the ranks of one layer's terms add up to.
+    #[cfg(feature = "cuda")]
     pub(crate) fn total_rank(&self) -> usize {
         self.layers.iter().map(|layer| layer.terms * self.max_rank).fold(0, usize::max)
     }

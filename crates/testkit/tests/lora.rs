@@ -140,9 +140,14 @@ async fn the_least_recently_used_weights_leave_memory_and_are_read_again() {
     }
     assert_eq!(loads(&fake), ["a", "b", "c", "a", "c"]);
 
+    // A name never gets other weights than it was loaded with.
+    adapters.write("a", "trained further");
+    assert_eq!(answering(&server, CHAT, "a").await, 503);
     std::fs::remove_dir_all(adapters.path("a")).unwrap();
-    let (status, refusal) = server.post(CHAT, &chat(json!({"model": "a"}))).await;
-    assert!(status == 503 && !refusal.to_string().contains(&adapters.path("a")), "{refusal}");
+    for fields in [json!({"model": "a"}), json!({"lora_request": {"lora_name": "a"}})] {
+        let (status, refusal) = server.post(CHAT, &chat(fields)).await;
+        assert!(status == 503 && !refusal.to_string().contains(&adapters.path("a")), "{refusal}");
+    }
 }
 
 /// The labels of the latest `vllm:lora_requests_info` that names an adapter, as a router reads them.

@@ -155,11 +155,8 @@ impl Engine {
         let loaded = LoadedModel::load(device, model, checkpoint, head.as_ref(), config)?;
         let proposer = load_proposer(&loaded, draft, head, config)?.map(wrap);
         let kv_type = loaded.kv_type;
-        let adapters = (config.lora.zip(loaded.adapter_targets.clone())).map(|(lora, targets)| AdapterReader {
-            targets,
-            model_path: path.map(Path::to_owned),
-            max_rank: lora.max_rank,
-        });
+        let adapters = (config.lora.zip(loaded.adapter_targets.clone()))
+            .map(|(lora, targets)| AdapterReader::new(targets, path, lora.max_rank));
         let (runner, sizes) = loaded.with_kv_pool(config, 1.0)?;
         let state_blocks = sizes.cache.states.map_or(0, |states| states.exported_blocks);
         let weight_totals = runner.weight_totals();

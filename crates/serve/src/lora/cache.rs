@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use anyhow::ensure;
 use hashlink::LruCache;
 use hilt_executor::{Adapter, Executor};
 
@@ -22,7 +23,7 @@ impl AdapterCache {
     /// Reads the adapter unless it is in memory. That may evict the one which was used least recently.
     pub(crate) async fn get(
         self: &Arc<Self>,
-        source: &AdapterSource,
+        source: &Arc<AdapterSource>,
         executor: Arc<dyn Executor>,
     ) -> anyhow::Result<Adapter> {
         if let Some(adapter) = self.cached(&source.weights) {
@@ -30,14 +31,16 @@ impl AdapterCache {
         }
         let reading = Arc::clone(&self.reading).lock_owned().await;
         let cache = Arc::clone(self);
-        let key = source.weights.clone();
+        let source = Arc::clone(source);
         let read = move || {
             let _reading = reading;
-            if let Some(adapter) = cache.cached(&key) {
+            if let Some(adapter) = cache.cached(&source.weights) {
                 return Ok(adapter);
             }
-            let adapter = executor.load_adapter(&key.folder)?;
-            cache.weights().insert(key, adapter.clone());
+            let adapter = executor.load_adapter(&source.weights.folder)?;
+            let is_unchanged = *source.digest.get_or_init(|| adapter.digest()) == adapter.digest();
+            ensure!(is_unchanged, "its files have changed since it was loaded; load it again with `load_inplace`");
+            cache.weights().insert(source.weights.clone(), adapter.clone());
             Ok(adapter)
         };
         tokio::task::spawn_blocking(read).await?

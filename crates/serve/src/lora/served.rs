@@ -59,7 +59,7 @@ impl ServedAdapters {
         };
         let is_at_path = |source: &Arc<AdapterSource>| source.given_path == path || source.weights.folder == *path;
         let served = self.find(name).into_iter().chain(self.all()).find(is_at_path);
-        let requested = || Some(AdapterSource::requested(self.allowed_folders.resolve(path)?, request.lora_int_id));
+        let requested = || Some(AdapterSource::requested(self.allowed_folders.resolve(path)?));
         served.or_else(requested).ok_or_else(|| {
             let cause =
                 "it must be the path of an adapter that is served, or a folder in this server's lora_config.lora_dir";

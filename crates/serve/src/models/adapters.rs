@@ -3,7 +3,6 @@
 //! Models and adapters share one space of names, since a request's `model` may give either.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use hilt_protocol::openai::lora::LoadLoraAdapter;
 use hilt_protocol::{ApiError, ErrorKind};
@@ -43,7 +42,6 @@ impl Models {
                 ));
             };
             models.check_name_is_free(&request, &base).inspect_err(|_| base.free_weights(&source))?;
-            models.names_pick_adapters.store(true, Ordering::Relaxed);
             if let Some(replaced) = served.insert(source) {
                 base.free_weights(&replaced);
             }
@@ -72,10 +70,14 @@ impl Models {
                 Some(self.find(name).map_err(|error| ApiError { param: Some("base_model_name".into()), ..error })?)
             }
             (None, Some((base, _))) => Some(base),
-            (None, None) => self.entries().into_iter().find(|entry| entry.adapters.is_some()),
+            (None, None) => self.entries().into_iter().find(|entry| entry.expects_named_adapters()),
         };
-        base.filter(|base| base.adapters.is_some()).ok_or_else(|| {
-            ApiError::new(ErrorKind::Invalid, "the model takes no LoRA adapters; start the server with --enable-lora")
+        // With only a `lora_config`, clients may send any `model`, so a name that was lost in a restart would get the base model.
+        base.filter(|base| base.expects_named_adapters()).ok_or_else(|| {
+            ApiError::new(
+                ErrorKind::Invalid,
+                "the model takes no adapters by name; start the server with --enable-lora",
+            )
         })
     }
 

@@ -20,7 +20,7 @@ pub(crate) struct Adapters {
 
 impl Pipeline {
     /// The adapter's weights, which are read unless they are in memory.
-    pub(crate) async fn load_adapter(&self, source: &AdapterSource) -> anyhow::Result<Adapter> {
+    pub(crate) async fn load_adapter(&self, source: &Arc<AdapterSource>) -> anyhow::Result<Adapter> {
         let adapters = self.adapters.as_ref().context("the model takes no adapters")?;
         adapters.cache.get(source, self.executor()?).await
     }
@@ -30,7 +30,6 @@ impl Pipeline {
         &self,
         request: Option<LoraRequest>,
     ) -> Result<(Option<Adapter>, Option<TrackedLoraRequest>), ApiError> {
-        let is_requested = request.is_some();
         let source = match (request, &self.adapter) {
             (Some(request), _) => self.resolve_lora_request(request).await?,
             (None, Some(source)) => Arc::clone(source),
@@ -38,7 +37,7 @@ impl Pipeline {
         };
         let tracked = self.telemetry.lora_requests.as_ref().map(|requests| requests.track(&source.name));
         let adapter = self.load_adapter(&source).await.map_err(|cause| {
-            if is_requested {
+            if source.is_requested() {
                 return ApiError::invalid("lora_request", format!("the adapter cannot be loaded: {cause:#}"));
             }
             // The client gave only a name, and is not shown the server's paths.

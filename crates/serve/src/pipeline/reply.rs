@@ -25,7 +25,7 @@ pub struct Reply {
     /// Only interactive jobs have one.
     pub(super) queue_permit: Option<QueuePermit>,
     /// Set if it runs with an adapter.
-    pub(super) lora_request: Option<TrackedLoraRequest>,
+    pub(super) adapter_metric: Option<TrackedLoraRequest>,
     /// Set if its reader keeps all of it in memory.
     pub(super) memory: Option<ReplyMemory>,
 }
@@ -88,7 +88,7 @@ impl Reply {
 
     fn observe(&mut self, delta: &mut Delta) {
         self.usage += delta.usage;
-        if let Some(request) = &mut self.lora_request {
+        if let Some(request) = &mut self.adapter_metric {
             request.mark_running();
         }
         if let Some(role) = &mut self.transfer_role {

@@ -42,7 +42,7 @@ impl Pipeline {
         let choices_per_prompt = job.choices;
         let skip_control_tokens = job.skip_control_tokens;
 
-        let (adapter, lora_request) = self.adapter_for(job.lora_request.take()).await?;
+        let (adapter, adapter_metric) = self.adapter_for(job.lora_request.take()).await?;
         let caller = job.caller.clone();
         for prompt in &mut job.prompts {
             self.load_images(prompt, false, &caller).await?;
@@ -95,7 +95,7 @@ impl Pipeline {
             watchdog: self.watchdog.clone(),
             transfer_role,
             queue_permit,
-            lora_request,
+            adapter_metric,
             memory: None,
         })
     }

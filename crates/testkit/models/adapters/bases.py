@@ -66,8 +66,11 @@ def load_float(folder: Path, is_multimodal: bool) -> Any:
 def load(base: str) -> Any:
     """Loads a base by its path under `models/`. A quantized one becomes a float model with the same values."""
     folder = MODELS / base
-    config = json.loads((folder / "config.json").read_text())
-    if config.pop("quantization_config", None):
+    config = {} if folder.is_file() else json.loads((folder / "config.json").read_text())
+    if folder.is_file():
+        load_gguf: Any = transformers.AutoModelForCausalLM.from_pretrained
+        model = load_gguf(folder.parent, gguf_file=folder.name, dtype=torch.float32, attn_implementation="eager")
+    elif config.pop("quantization_config", None):
         with tempfile.TemporaryDirectory() as plain:
             (Path(plain) / "config.json").write_text(json.dumps(config))
             save_file(dequantized(folder), Path(plain) / "model.safetensors", {"format": "pt"})

@@ -59,6 +59,8 @@ CASES = {
     "awq_dora": Case("quantized/awq", settings=DORA),
     "ct_fp8_channel": Case("quantized/ct_fp8_channel"),
     "ct_fp8_channel_dora": Case("quantized/ct_fp8_channel", settings=DORA),
+    # This file has the rows of its queries and keys in another order than the adapter has.
+    "gguf_dora": Case("quantized/gguf_mistral/float.gguf", settings=DORA),
     "phi3": Case("adapters/bases/phi3"),
     "lfm2": Case("adapters/bases/lfm2"),
     "granitemoehybrid": Case("adapters/bases/granitemoehybrid"),

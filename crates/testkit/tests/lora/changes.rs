@@ -33,9 +33,11 @@ async fn the_routes_are_off_without_an_admin_key_and_take_no_other() {
         assert_eq!(as_admin(&other_key, path, adapters.load_request("sql")).await.0, 401);
     }
 
-    let (without_lora, _) = TestServer::fake(&FLAGS[1..]).await;
-    let (status, refusal) = as_admin(&without_lora, LOAD, adapters.load_request("sql")).await;
-    assert!(status == 400 && refusal.to_string().contains("--enable-lora"), "{refusal}");
+    for file in [json!({}), json!({"lora_config": {"max_loras": 2}})] {
+        let (without_names, _) = serve(file, &FLAGS[1..]).await;
+        let (status, refusal) = as_admin(&without_names, LOAD, adapters.load_request("sql")).await;
+        assert!(status == 400 && refusal.to_string().contains("--enable-lora"), "{refusal}");
+    }
 }
 
 #[tokio::test]

@@ -18,9 +18,10 @@ use crate::support::{COMPLETIONS, Folder, largest, mean, numbers, prompt, read_j
 
 /// Those whose base is `llama3`.
 pub(crate) const FOR_LLAMA: [&str; 5] = ["all_linear", "q_v", "rslora", "patterns", "dora"];
-pub(crate) const FOR_OTHER_FAMILIES: [&str; 10] = [
+pub(crate) const FOR_OTHER_FAMILIES: [&str; 11] = [
     "qwen2_dora",
     "qwen3_moe",
+    "gguf_dora",
     "phi3",
     "lfm2",
     "granitemoehybrid",

@@ -57,8 +57,12 @@ fn other_ways_to_save_an_adapter_give_the_same_one() {
     let terse = Folder::of("adapters/all_linear");
     terse
         .edit(CONFIG, |config| *config = json!({"r": config["r"], "lora_alpha": config["lora_alpha"], "a_new_key": 1}));
+    // The model has no biases to train.
+    let with_harmless_keys = Folder::of("adapters/all_linear");
+    with_harmless_keys.set(CONFIG, json!({"bias": "lora_only", "init_lora_weights": "mica"}));
     for adapter in [
         from_windows,
+        with_harmless_keys,
         terse,
         renamed(|name| name.replace(".weight", ".default.weight")),
         renamed(|name| name.replace("base_model.model.", "")),
@@ -77,7 +81,6 @@ fn a_setting_that_cannot_be_honoured_is_refused_by_name() {
         "modules_to_save": ["lm_head"],
         "trainable_token_indices": [1],
         "target_parameters": ["mlp.experts.gate_up_proj"],
-        "bias": "all",
         "lora_bias": true,
         "alora_invocation_tokens": [1, 2],
         "layer_replication": [[0, 1]],
@@ -119,6 +122,10 @@ fn weights_that_cannot_be_used_are_refused_by_name() {
         (with_module("model.layers.9.self_attn.q_proj", true), "layers.9"),
         (with_weights(|tensors| drop(tensors.remove(a))), "has no lora_A"),
         (with_weights(|tensors| tensors.get_mut(a).unwrap().data[..4].fill(0xff)), "not finite"),
+        (
+            with_weights(|tensors| drop(tensors.insert(format!("{MODULE}.base_layer.bias"), tensors[a].clone()))),
+            ".bias",
+        ),
         (with_weights(Tensors::clear), "adapts none"),
         (changed(json!({"r": 4})), "lora_A.weight"),
         (changed(json!({"use_dora": true})), "has no lora_magnitude_vector"),

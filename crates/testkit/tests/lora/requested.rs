@@ -13,7 +13,7 @@ async fn requested(server: &TestServer, fake: &FakeGenerator, request: Value) ->
 }
 
 #[tokio::test]
-async fn a_folder_in_lora_dir_is_read_once_for_each_id() {
+async fn a_folder_in_lora_dir_is_read_again_only_when_its_files_change() {
     let adapters = Adapters::new(&["sql"]);
     let config = json!({
         "lora_dir": [adapters.path("")], "max_lora_rank": 8, "max_loras": 4, "max_cpu_loras": 8, "lora_ckpt_source": "hf",
@@ -23,10 +23,10 @@ async fn a_folder_in_lora_dir_is_read_once_for_each_id() {
     let request = |id: u32| json!({"lora_name": "mine", "lora_int_id": id, "lora_path": adapters.path("sql")});
     let first = requested(&server, &fake, request(0)).await;
 
-    adapters.write("sql", "trained further");
     // As with trtllm-serve, `model` may be anything.
-    server.ok(COMPLETIONS, &completion(json!({"model": "/any", "lora_request": request(0), "max_tokens": 1}))).await;
+    server.ok(COMPLETIONS, &completion(json!({"model": "/any", "lora_request": request(1), "max_tokens": 1}))).await;
     assert_eq!(last_adapter(&fake).as_ref(), Some(&first));
+    adapters.write("sql", "trained further");
     assert_ne!(requested(&server, &fake, request(1)).await, first);
     assert_eq!(loads(&fake), ["sql", "sql"]);
 }

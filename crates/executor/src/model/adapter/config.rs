@@ -21,7 +21,7 @@ const REFUSED: [(&str, &str); 6] = [
 ];
 
 /// The ways to initialize an adapter that leave the base model's weights as they were.
-const HARMLESS_INITIALIZATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const HARMLESS_INITIALIZATIONS: [&str; 5] = ["gaussian", "eva", "mica", "nora", "orthogonal"];
 
 /// PEFT switches on a variant of LoRA with a key named `use_*` or `*_config`. Those here are honoured, or matter only to training.
 const KNOWN_VARIANTS: [&str; 9] = [
@@ -117,9 +117,8 @@ fn refuse_other_methods(json: &Map<String, Value>) -> Result<(), String> {
         let text = value.as_str().map(str::to_ascii_lowercase);
         let is_variant = key.starts_with("use_") || key.ends_with("_config");
         let refusal = match (key.as_str(), text.as_deref()) {
-            ("peft_type", Some("lora")) | ("bias", Some("none")) | ("init_lora_weights", None) => continue,
+            ("peft_type", Some("lora")) | ("init_lora_weights", None) => continue,
             ("peft_type", _) => format!("the peft_type {value} is not supported; supported: LORA"),
-            ("bias", _) => format!("bias: {value} is not supported, since it replaces the model's biases"),
             ("init_lora_weights", Some(method)) if !HARMLESS_INITIALIZATIONS.contains(&method) => format!(
                 "init_lora_weights: {value} is not supported, since it changes the model's weights; have PEFT convert the adapter \
                  to plain LoRA"

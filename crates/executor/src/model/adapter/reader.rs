@@ -1,8 +1,8 @@
 //! Reads an adapter's folder, and checks it against the model.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::config::AdapterConfig;
 use super::dora;
@@ -19,10 +19,12 @@ const PICKLED_WEIGHTS_FILE: &str = "adapter_model.bin";
 
 /// Reads adapters for one model that has been loaded.
 pub(crate) struct AdapterReader {
-    pub(crate) targets: Arc<AdapterTargets>,
+    targets: Arc<AdapterTargets>,
     /// The model's folder or GGUF file, which DoRA reads again. A model with random weights has none.
-    pub(crate) model_path: Option<PathBuf>,
-    pub(crate) max_rank: usize,
+    model_path: Option<PathBuf>,
+    max_rank: usize,
+    /// By their digests. An adapter that is read while its weights are still in use shares those.
+    in_use: Mutex<HashMap<[u8; 32], Weak<AdapterWeights>>>,
 }
 
 /// The names of one module's tensors in an adapter's file.
@@ -43,6 +45,10 @@ struct Source<'a> {
 }
 
 impl AdapterReader {
+    pub(crate) fn new(targets: Arc<AdapterTargets>, model_path: Option<&Path>, max_rank: usize) -> Self {
+        Self { targets, model_path: model_path.map(Path::to_owned), max_rank, in_use: Mutex::default() }
+    }
+
     pub(crate) fn read(&self, folder: &Path) -> Result<Adapter, LoadError> {
         let config = AdapterConfig::read(folder)?;
         let file = &folder.join(WEIGHTS_FILE);
@@ -73,8 +79,16 @@ impl AdapterReader {
         if modules.is_empty() {
             return Err(source.error("it adapts none of the model's modules".into()));
         }
-        let weights = AdapterWeights { targets: self.targets.clone(), modules };
-        Ok(Adapter::new(weights.digest(), Arc::new(weights)))
+        Ok(self.share(AdapterWeights { targets: self.targets.clone(), modules }))
+    }
+
+    fn share(&self, weights: AdapterWeights) -> Adapter {
+        let digest = weights.digest();
+        let mut in_use = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
+        in_use.retain(|_, weights| weights.strong_count() > 0);
+        let weights = in_use.get(&digest).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(weights));
+        in_use.insert(digest, Arc::downgrade(&weights));
+        Adapter::new(digest, weights)
     }
 
     /// Whether it was this reader that read an adapter.
@@ -126,7 +140,7 @@ impl Source<'_> {
         }
         Err(self.error(format!(
             "the module `{module}` cannot be adapted. Either the adapter is for another model, or that is the output head, a router, a \
-             routed expert, kv_b_proj or a part of a vision encoder"
+             routed expert, kv_b_proj, a part of a vision encoder, or a module that a GGUF file has split or reordered"
         )))
     }
 

@@ -37,7 +37,7 @@ impl<D: Device> DeltaNet<D> {
     ) -> Result<Self, StartError> {
         let heads = spec.heads;
         // An adapter has the value heads in the order of `transformers`, and a GGUF file may have them in another.
-        let loader = &mut loader.adaptable_if(!heads.is_tiled);
+        let loader = &mut loader.adaptable_if(!heads.is_tiled || heads.key == heads.value);
         let qkv_width = heads.qkv_width();
         let value_width = heads.value_width();
         let qkvz = find_qkvz(loader, spec)?;
