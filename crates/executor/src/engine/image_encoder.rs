@@ -13,21 +13,31 @@ use super::prompt_images::ImageKey;
 use super::runner::require_operations;
 use super::scheduler::Scheduler;
 use crate::error::StartError;
-use crate::model::{Checkpoint, ImageEmbeddings, ImageProgress, ModelSpec, TowerLimits, VisionSpec, VisionTower};
+use crate::model::{Checkpoint, ImageEmbeddings, ImageProgress, Lane, ModelSpec, TowerLimits, VisionSpec, VisionTower};
 
 /// The multiply-adds in a second, before any have been timed. It is low, so that the first slice is short on any device.
 const FIRST_RATE: f64 = 5e9;
+/// The most that one slice raises the rate by. Work is only estimated, and a rate that is too high would stall the streams.
+const MAX_RATE_GROWTH: f64 = 1.5;
 
 pub(super) struct ImageEncoder<D: Device> {
     /// It is on the same hardware as the decoder's, and has steps of its own.
     device: D,
     tower: VisionTower<D>,
     pub(super) input: Arc<ImageInput>,
-    /// The image that it is part of the way through.
-    current: Option<(ImageKey, ImageProgress)>,
+    /// For each [`Lane`], the image that it is part of the way through.
+    lanes: [Option<Encoding>; 2],
+    /// Counts slices, which the lanes take in turn.
+    slices: u64,
     cache: Lru<ImageKey, Arc<ImageEmbeddings>>,
     /// The multiply-adds that the device does in a second, as far as is known.
     rate: f64,
+}
+
+struct Encoding {
+    key: ImageKey,
+    tokens: usize,
+    progress: ImageProgress,
 }
 
 /// The most that a slice may take.
@@ -80,7 +90,8 @@ impl<D: Device> ImageEncoder<D> {
             device,
             tower,
             input: Arc::new(ImageInput { spec, max_tokens }),
-            current: None,
+            lanes: [None, None],
+            slices: 0,
             cache: Lru::new(vision.cache_bytes as u64),
             rate: FIRST_RATE,
         })
@@ -88,22 +99,25 @@ impl<D: Device> ImageEncoder<D> {
 
     /// Works for one slice, or until a sequence has all the images that it was waiting for. Gives how many it has finished.
     pub(super) fn run<T>(&mut self, scheduler: &mut Scheduler<T>, slice: Slice) -> Result<u64, DeviceError> {
-        self.current.take_if(|(current, _)| !scheduler.lacks_image(|key| key == *current));
+        for lane in &mut self.lanes {
+            lane.take_if(|image| !scheduler.lacks_image(|key| key == image.key));
+        }
         if scheduler.provide_images(|key| self.cache.touch(key).then(|| self.cache.get(key).cloned())?) {
             return Ok(0);
         }
         let mut work_left = slice.time.map_or(slice.work, |time| self.rate * time.as_secs_f64());
         let mut finished = 0;
+        self.slices += 1;
         loop {
-            let begin_next = || scheduler.next_image().map(|image| (image.key, self.tower.begin(image.pixels)));
-            let Some((key, mut image)) = self.current.take().or_else(begin_next) else { return Ok(finished) };
-            work_left -= self.advance(&mut image, work_left)?;
-            if !image.is_finished() {
-                self.current = Some((key, image));
+            let Some((lane, mut image)) = self.next(scheduler) else { return Ok(finished) };
+            work_left -= self.advance(&mut image.progress, work_left)?;
+            if !image.progress.is_finished() {
+                self.lanes[lane as usize] = Some(image);
                 return Ok(finished);
             }
             finished += 1;
-            let embeddings = Arc::new(image.into_embeddings());
+            let key = image.key;
+            let embeddings = Arc::new(image.progress.into_embeddings());
             let bytes = embeddings.bytes() as u64;
             if self.cache.can_hold(bytes) {
                 self.cache.insert(key, embeddings.clone(), bytes);
@@ -114,12 +128,31 @@ impl<D: Device> ImageEncoder<D> {
         }
     }
 
+    /// Takes the image to work on out of its lane, or begins one.
+    ///
+    /// A large image can take minutes. So every other slice goes to a much smaller one, if any is waiting.
+    fn next<T>(&mut self, scheduler: &mut Scheduler<T>) -> Option<(Lane, Encoding)> {
+        let [main, overtaking] = &mut self.lanes;
+        let mut begin = |lane, max_tokens| {
+            let image = scheduler.next_image(max_tokens)?;
+            let progress = self.tower.begin(image.pixels, lane);
+            Some(Encoding { key: image.key, tokens: image.tokens.len(), progress })
+        };
+        if main.is_none() || self.slices % 2 == 1 {
+            let begin_smaller = || begin(Lane::Overtaking, main.as_ref()?.tokens / Lane::OVERTAKING_RATIO);
+            if let Some(image) = overtaking.take().or_else(begin_smaller) {
+                return Some((Lane::Overtaking, image));
+            }
+        }
+        Some((Lane::Main, main.take().or_else(|| begin(Lane::Main, usize::MAX))?))
+    }
+
     /// Does about this much work on an image, and learns from how long that takes. Gives the work done.
     fn advance(&mut self, image: &mut ImageProgress, work: f64) -> Result<f64, DeviceError> {
         let started = Instant::now();
         let done = self.tower.advance(&mut self.device, image, work)?;
         let rate = done / started.elapsed().as_secs_f64().max(1e-6);
-        self.rate = (self.rate + rate) / 2.0;
+        self.rate = f64::midpoint(self.rate, rate).min(MAX_RATE_GROWTH * self.rate);
         Ok(done)
     }
 }

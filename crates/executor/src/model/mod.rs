@@ -52,8 +52,8 @@ pub(crate) use self::digest::digest;
 pub use self::draft_head::check_eagle3_config;
 pub(crate) use self::draft_head::{DraftVocab, HeadSpec};
 pub(crate) use self::layers::{
-    CachePlace, Encoder, HeadStep, HiddenSource, ImageEmbeddings, ImageProgress, ImageRows, TowerLimits, VisionTower,
-    WeightTotals,
+    CachePlace, Encoder, HeadStep, HiddenSource, ImageEmbeddings, ImageProgress, ImageRows, Lane, TowerLimits,
+    VisionTower, WeightTotals,
 };
 pub(crate) use self::open::open;
 pub(crate) use self::pooling::{Backbone, PoolingHead, PoolingModel};

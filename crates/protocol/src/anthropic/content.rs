@@ -125,7 +125,8 @@ fn inner_content(content: &Value, path: &str) -> MixedContent {
     let Some(blocks) = content.as_array() else { return content.as_str().unwrap_or_default().to_owned().into() };
     MixedContent::from_lines(blocks.iter().enumerate().map(|(index, block)| match block["text"].as_str() {
         Some(text) => text.to_owned().into(),
-        None => Image::from_messages(&block["source"], &format!("{path}[{index}]")).into(),
+        None if block["type"] == "image" => Image::from_messages(&block["source"], &format!("{path}[{index}]")).into(),
+        None => omission_note("An image").into(),
     }))
 }
 

@@ -20,7 +20,7 @@ mod resize;
 mod source;
 
 pub(crate) use self::fetch::Fetcher;
-pub(crate) use self::processor::{ImageProcessor, PlannedImage, Tiles};
+pub(crate) use self::processor::{ImageProcessor, PlannedImage, TEXT_ONLY_ADVICE, Tiles};
 pub(crate) use self::processor_config::{PROCESSOR_FILES, has_vision_encoder};
 pub(crate) use self::processors::ImageTokens;
 pub(crate) use self::source::{Location, locate};

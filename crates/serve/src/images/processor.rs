@@ -19,6 +19,8 @@ use super::resize::cut_tiles;
 use crate::config::{ImageSettings, Settings};
 
 const KWARGS: &str = "mm_processor_kwargs";
+/// Ends the error about a model that cannot be made to see.
+pub(crate) const TEXT_ONLY_ADVICE: &str = "`--limit-mm-per-prompt image=0` serves the model without images";
 
 pub(crate) struct ImageProcessor {
     family: &'static Family,
@@ -56,8 +58,7 @@ impl ImageProcessor {
         let Some(mut keys) = read_keys(folder, family)? else { return Ok(None) };
         keys.set(named_tokens);
         let unusable = |cause: String| {
-            let advice = "`--limit-mm-per-prompt image=0` serves the model without images";
-            LoadError::new(folder, format!("its image processor cannot be used: {cause}; {advice}"))
+            LoadError::new(folder, format!("its image processor cannot be used: {cause}; {TEXT_ONLY_ADVICE}"))
         };
         let keys = adjusted(family, &keys, &settings.images.processor_kwargs)
             .map_err(|cause| LoadError::new(folder, format!("{KWARGS}: {cause}")))?;

@@ -132,7 +132,7 @@ fn find_template(
             .map_err(|cause| LoadError::new(file, cause))
     };
     let no_roles = "a reranker's template must write the messages whose roles are `query` and `document`";
-    if let Some(source) = Templates::find(parts.source, settings.chat_template.as_deref())?.default {
+    if let Some(source) = Templates::find(parts.source, settings.chat_template.as_deref(), false)?.default {
         match load(&source.file, &source.text)? {
             None if settings.chat_template.is_some() => return Err(LoadError::new(&source.file, no_roles)),
             None => {}

@@ -44,27 +44,29 @@ struct NamedTemplate {
 
 impl Templates {
     /// `chosen` is the operator's `--chat-template`: a template, a file, or the name of one of the model's.
-    pub(super) fn find(model: &ModelSource<'_>, chosen: Option<&str>) -> Result<Self, LoadError> {
+    pub(super) fn find(model: &ModelSource<'_>, chosen: Option<&str>, sees_images: bool) -> Result<Self, LoadError> {
+        // In `transformers`, a processor prefers its own file, and a tokenizer does not read that.
+        let json_files = match sees_images {
+            true => [LEGACY_TEMPLATE_FILE, TokenizerConfig::FILE],
+            false => [TokenizerConfig::FILE, LEGACY_TEMPLATE_FILE],
+        };
+        let named = |name: &str| match model {
+            ModelSource::Folder(folder) => named_in_folder(folder, name, json_files),
+            ModelSource::Gguf { file, metadata } => named_in_gguf(file, metadata, name),
+        };
         let Some(chosen) = chosen else {
-            return Ok(Self { default: named(model, "default")?, tool_use: named(model, "tool_use")? });
+            return Ok(Self { default: named("default")?, tool_use: named("tool_use")? });
         };
         let source = if chosen.contains("{{") || chosen.contains("{%") {
             Source { file: "--chat-template".into(), text: chosen.into() }
         } else if !Path::new(chosen).exists()
-            && let Some(source) = named(model, chosen)?
+            && let Some(source) = named(chosen)?
         {
             source
         } else {
             Source { file: chosen.into(), text: read_text(Path::new(chosen))? }
         };
         Ok(Self { default: Some(source), tool_use: None })
-    }
-}
-
-fn named(model: &ModelSource<'_>, name: &str) -> Result<Option<Source>, LoadError> {
-    match model {
-        ModelSource::Folder(folder) => named_in_folder(folder, name),
-        ModelSource::Gguf { file, metadata } => named_in_gguf(file, metadata, name),
     }
 }
 
@@ -75,7 +77,8 @@ fn named_in_gguf(file: &Path, metadata: &Metadata, name: &str) -> Result<Option<
     Ok(text.filter(|text| !text.is_empty()).map(|text| Source { file: file.into(), text: text.into() }))
 }
 
-fn named_in_folder(folder: &Path, name: &str) -> Result<Option<Source>, LoadError> {
+/// `json_files` are those that may have it, in order of preference.
+fn named_in_folder(folder: &Path, name: &str, json_files: [&str; 2]) -> Result<Option<Source>, LoadError> {
     // A dangling link is a broken file, not an absent one.
     let is_there = |file: &PathBuf| file.symlink_metadata().is_ok();
     let default_file = Some(folder.join(TEMPLATE_FILE)).filter(is_there);
@@ -87,7 +90,7 @@ fn named_in_folder(folder: &Path, name: &str) -> Result<Option<Source>, LoadErro
     if default_file.is_some() {
         return Ok(None);
     }
-    for file in [TokenizerConfig::FILE, LEGACY_TEMPLATE_FILE].map(|name| folder.join(name)) {
+    for file in json_files.map(|name| folder.join(name)) {
         let text = match read_optional_json::<TemplateKey>(&file)?.chat_template {
             None => continue,
             Some(Listed::One(text)) => Some(text).filter(|_| name == "default"),

@@ -76,7 +76,7 @@ impl ModelText {
             eos_tokens.extend(harmony.eos_tokens());
             Some(Box::new(harmony))
         } else {
-            let templates = Templates::find(&tokenizer_source, settings.chat_template.as_deref())?;
+            let templates = Templates::find(&tokenizer_source, settings.chat_template.as_deref(), vision.is_some())?;
             let sources = templates.default.iter().chain(&templates.tool_use);
             let spell = |&id: &u32| String::from_utf8_lossy(tokenizer.vocabulary().bytes(id)).into_owned();
             declared_markers.extend(eos_tokens.iter().map(spell));

@@ -6,7 +6,7 @@ use hilt_executor::model::LoadError;
 use serde_json::{Map, Value};
 
 use crate::config::Settings;
-use crate::images::{ImageProcessor, ImageTokens, PROCESSOR_FILES, has_vision_encoder};
+use crate::images::{ImageProcessor, ImageTokens, PROCESSOR_FILES, TEXT_ONLY_ADVICE, has_vision_encoder};
 use crate::text::Tokenizer;
 
 pub(crate) struct ModelVision {
@@ -35,10 +35,9 @@ impl ModelVision {
         // Only an added token can be kept out of a client's text.
         let id_of = |token: &String| {
             tokenizer.added_token_id(token).ok_or_else(|| {
-                let advice = "`--limit-mm-per-prompt image=0` serves the model without images";
                 LoadError::new(
                     folder,
-                    format!("the tokenizer lacks the added token {token}, which images need; {advice}"),
+                    format!("the tokenizer lacks the added token {token}, which images need; {TEXT_ONLY_ADVICE}"),
                 )
             })
         };

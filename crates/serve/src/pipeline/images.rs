@@ -113,6 +113,8 @@ impl Pipeline {
         vision: &Arc<ModelVision>,
         caller: &Caller,
     ) -> Result<Tiles, ApiError> {
+        // Cached tiles count too, since the request keeps them after the cache has let them go.
+        self.admission.memory.reserve_spare(caller, image.tile_bytes())?;
         let look_up = {
             let image = Arc::clone(image);
             let vision = Arc::clone(vision);
@@ -122,7 +124,6 @@ impl Pipeline {
             return Ok(tiles);
         }
 
-        self.admission.memory.reserve_spare(caller, image.tile_bytes())?;
         let permit = Arc::clone(&self.image_resources.decoding).acquire_many_owned(image.decoded_pixels() as u32).await;
         let image = Arc::clone(image);
         let vision = Arc::clone(vision);

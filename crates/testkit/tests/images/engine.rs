@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hilt_executor::kernels::{Cpu, Dtype, Isa};
 use hilt_executor::{
@@ -16,6 +17,7 @@ use super::fixture;
 use super::processors::request_for;
 use crate::lora::engine::{with_drafts, with_lora};
 use crate::outside_device::{OutsideDevice, cpu};
+use crate::overlap::run_together;
 use crate::sliding_windows::assert_scheduling_changes_nothing_for;
 use crate::support::{CHAT, Folder, Tensor, largest, mean, numbers, read_json, series, with};
 
@@ -207,7 +209,7 @@ async fn the_prefix_cache_goes_by_the_pixels_also_after_a_restart() {
 #[tokio::test]
 async fn an_image_is_encoded_over_many_turns_of_the_engine_with_the_same_result() {
     // With no time to spend, the encoder does its smallest piece between one step and the next.
-    let no_time = Some(std::time::Duration::from_nanos(1));
+    let no_time = Some(Duration::from_nanos(1));
     let config = updated!(EngineConfig { step_time: no_time, streaming_step_time: no_time, ..in_f32() });
     let engine = Engine::start(cpu(), &folder("gemma4"), &config).unwrap();
     let [picture, ..] = requests("gemma4");
@@ -217,6 +219,65 @@ async fn an_image_is_encoded_over_many_turns_of_the_engine_with_the_same_result(
     // The request's own tokens take about ten steps. Any other sequence could have had a token in each of the rest.
     let turns = engine.status().steps;
     assert!(turns > 40, "{turns}");
+}
+
+#[tokio::test]
+async fn a_small_image_overtakes_a_large_one_and_neither_changes() {
+    let [small, ..] = requests("qwen3_vl");
+    let normalization = small.images[0].pixels.normalization();
+    let rgb = Vec::from_iter((0..160 * 160 * 3).map(|index: u32| (index % 251) as u8));
+    let images = vec![Image::new(1..401, Arc::new(Pixels::new(160, 160, rgb, normalization).unwrap()))];
+    let large = updated!(Request { images, prompt: vec![5; 402].into(), ..small.clone() });
+
+    let config = updated!(EngineConfig { vision: Some(VisionConfig::new(400)), max_seq_len: Some(512), ..in_f32() });
+    let alone = Engine::start(cpu(), &folder("qwen3_vl"), &config).unwrap();
+    let no_time = Some(Duration::from_nanos(1));
+    let sliced = updated!(EngineConfig { step_time: no_time, streaming_step_time: no_time, ..config });
+    let engine = Engine::start(cpu(), &folder("qwen3_vl"), &sliced).unwrap();
+    let timed = |request: &Request| updated!(Request { return_perf_metrics: true, ..request.clone() });
+    let outcomes = run_together(&engine, &[timed(&large), timed(&small)]).await;
+
+    let last_step = |outcome: &Outcome| outcome.metrics.perf.as_ref().unwrap().steps.last().unwrap().iteration;
+    assert!(2 * last_step(&outcomes[1]) < last_step(&outcomes[0]));
+    for (outcome, request) in outcomes.iter().zip([large, small]) {
+        assert_eq!(outcome.tokens, Outcome::of(&alone, request).await.unwrap().tokens);
+    }
+}
+
+/// Qwen's own FP8 checkpoints have both the codes and the scales of their experts transposed.
+#[tokio::test]
+async fn transposed_experts_in_fp8_give_what_the_same_experts_give_untransposed() {
+    const BLOCK: usize = 16;
+    let tokens = async |is_transposed: bool| {
+        let model = Folder::of("vision/qwen3_vl_moe");
+        let scheme =
+            json!({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]});
+        model.set("config.json", json!({"quantization_config": scheme}));
+        // `[expert][row][column]` or `[expert][column][row]`, with a number that follows from each element's place.
+        let stacked = |[rows, columns]: [usize; 2]| {
+            let shape = if is_transposed { [3, columns, rows] } else { [3, rows, columns] };
+            let number = move |index: usize| {
+                let [outer, inner] = [index / shape[2] % shape[1], index % shape[2]];
+                let [row, column] = if is_transposed { [inner, outer] } else { [outer, inner] };
+                fastrand::Rng::with_seed((index / (rows * columns) * 1_000_000 + row * 1000 + column) as u64).u8(..)
+            };
+            (shape.to_vec(), (0..3 * rows * columns).map(number))
+        };
+        model.edit_weights(|tensors| {
+            for name in tensors.clone().into_keys().filter(|name| name.contains(".experts.")) {
+                let sides = if name.ends_with("gate_up_proj") { [128, 32] } else { [32, 64] };
+                let (shape, numbers) = stacked(sides);
+                let data = numbers.map(|code| code & 0xbf).collect();
+                tensors.insert(name.clone(), Tensor { dtype: safetensors::Dtype::F8_E4M3, shape, data });
+                let (shape, numbers) = stacked(sides.map(|side| side / BLOCK));
+                let data = numbers.flat_map(|number| (f32::from(number) / 500.0).to_le_bytes()).collect();
+                tensors.insert(format!("{name}_scale_inv"), Tensor { dtype: safetensors::Dtype::F32, shape, data });
+            }
+        });
+        let [request, ..] = requests("qwen3_vl_moe");
+        Outcome::of(&Engine::start(cpu(), model.path(), &in_f32()).unwrap(), request).await.unwrap().tokens
+    };
+    assert_eq!(tokens(true).await, tokens(false).await);
 }
 
 #[tokio::test]

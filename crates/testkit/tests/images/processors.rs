@@ -111,6 +111,10 @@ async fn the_older_layout_of_the_files_gives_the_same_images() {
         let keys = config.as_object_mut().unwrap().remove("image_processor").unwrap();
         folder.write("preprocessor_config.json", keys.to_string());
     });
+    let template = std::fs::read_to_string(folder.file("chat_template.jinja")).unwrap();
+    folder.remove("chat_template.jinja");
+    folder.write("chat_template.json", json!({"chat_template": template}).to_string());
+    folder.set("tokenizer_config.json", json!({"chat_template": "Only text: {{ messages[0].content }}"}));
     let (server, fake) = serve_folder(folder.path(), "", &[]).await.unwrap();
     let case = &read_json(&folder.file("expected.json"))["cases"][0];
     assert_matches(&handed(&server, &fake, CHAT, &request_for(case)).await, case, "idefics3");

@@ -10,7 +10,7 @@ use super::{Scheduler, Sequence};
 use crate::engine::prompt_images::{ImageKey, PromptImage};
 use crate::model::ImageEmbeddings;
 
-/// The encoder runs at most this many steps' worth of tokens ahead of the decoder, which bounds the memory of embeddings that wait.
+/// The encoder stops once embeddings are waiting to fill this many steps, which bounds their memory.
 const MAX_STEPS_AHEAD: usize = 2;
 
 impl<T> Scheduler<T> {
@@ -42,10 +42,10 @@ impl<T> Scheduler<T> {
         has_freed_one
     }
 
-    /// The image to begin encoding, if any should be.
+    /// The image of at most `max_tokens` to begin encoding, if any should be.
     ///
     /// As in prefill, the sequences of a priority take turns between order of arrival and shortest first.
-    pub(crate) fn next_image(&mut self) -> Option<PromptImage> {
+    pub(crate) fn next_image(&mut self, max_tokens: usize) -> Option<PromptImage> {
         let mut waiting = Vec::new();
         let mut tokens_ahead = 0;
         for sequence in self.running.iter().filter(|sequence| sequence.is_ready) {
@@ -53,10 +53,13 @@ impl<T> Scheduler<T> {
                 break;
             }
             match self.missing_images(sequence).next() {
-                Some(image) => waiting.push((sequence, image)),
+                Some(image) if image.tokens.len() <= max_tokens => waiting.push((sequence, image)),
+                Some(_) => {}
                 None => {
                     let encoded = sequence.images.at(&self.lookahead(sequence));
-                    tokens_ahead += encoded.iter().map(|image| image.tokens.len()).sum::<usize>();
+                    // One large image counts as one step, so that it does not keep all others from the encoder.
+                    let tokens: usize = encoded.iter().map(|image| image.tokens.len()).sum();
+                    tokens_ahead += tokens.min(self.config.max_num_tokens);
                 }
             }
         }

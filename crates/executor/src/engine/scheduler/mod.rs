@@ -88,6 +88,8 @@ pub(crate) struct Scheduler<T> {
     prefill_turns: u64,
     /// The same for the images that were given to the encoder.
     image_turns: u64,
+    /// The rows that background work could have had lately, and has not used. It saves them up for an image that must stay whole.
+    saved_background_rows: usize,
     /// Whether the last step skipped prefill for the sake of a probe.
     skipped_prefill: bool,
     preemptions: u64,
@@ -105,6 +107,7 @@ impl<T> Scheduler<T> {
             arrivals: 0,
             prefill_turns: 0,
             image_turns: 0,
+            saved_background_rows: 0,
             skipped_prefill: false,
             preemptions: 0,
         }

@@ -121,14 +121,16 @@ impl<T> Scheduler<T> {
             }
 
             // Only the first prompt may go over the budget for the sake of an image.
-            let longest = if least_len > 0 { most_rows } else { len };
+            let saved_rows = if is_background { self.saved_background_rows } else { 0 };
+            let longest = if least_len > 0 { rows_left.min(most_rows + saved_rows) } else { len };
             let len = self.fit_to_images(&self.running[index], len, longest);
 
             let sequence = &mut self.running[index];
             let positions = sequence.advance(len, &mut self.cache);
             if !positions.is_empty() {
                 if is_background {
-                    background_rows -= positions.len();
+                    self.saved_background_rows -= positions.len().saturating_sub(background_rows);
+                    background_rows = background_rows.saturating_sub(positions.len());
                 }
                 claimed.extend(sequence.next_hash());
                 rows_left -= positions.len();
@@ -137,6 +139,8 @@ impl<T> Scheduler<T> {
                 chunks.push(Chunk { sequence: index, positions, draft: Draft::default() });
             }
         }
+        self.saved_background_rows =
+            self.saved_background_rows.saturating_add(background_rows).min(self.config.max_num_tokens);
     }
 
     /// The indices of the running sequences that have tokens left to compute, in the order that they get rows.

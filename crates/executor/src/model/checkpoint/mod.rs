@@ -182,6 +182,21 @@ impl Checkpoint {
         Ok(StoredMatrix::row_major(self.floats(&name, &[rows, inputs])?, rows, inputs))
     }
 
+    /// The same for a module whose weights are stored as `[inputs, rows]`, in floats or in FP8.
+    pub(super) fn transposed_matrix(
+        &self,
+        module: &str,
+        rows: usize,
+        inputs: usize,
+    ) -> Result<StoredMatrix<'_>, LoadError> {
+        match &self.kind {
+            Kind::Safetensors(Some(scheme)) if self.is_quantized(module) => {
+                quantized::transposed_fp8(&Module { tensors: &self.tensors, scheme, name: module, rows, inputs })
+            }
+            _ => StoredMatrix::transposed(&self.floats(&format!("{module}.weight"), &[inputs, rows])?, rows, inputs),
+        }
+    }
+
     /// A tensor of any floating-point type, which must have this shape.
     pub(super) fn floats(&self, name: &str, shape: &[usize]) -> Result<FloatTensor<'_>, LoadError> {
         let StoredTensor { bytes, element, .. } = self.tensors.take(name, shape)?;

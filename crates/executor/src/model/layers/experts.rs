@@ -190,6 +190,8 @@ fn load_stacked<D: Device>(
             let codes = loader.bytes(&format!("{name}_blocks"), &[count, rows, blocks, MXFP4_BLOCK / 2])?;
             let scales = loader.bytes(&format!("{name}_scales"), &[count, rows, blocks])?;
             StoredMatrix::mxfp4(&codes.part(index, count), &scales.part(index, count), rows, inputs)?
+        } else if storage == ExpertStorage::MaybeTransposed {
+            loader.transposed_matrix(&format!("{index}.{name}"), [rows, inputs])?
         } else {
             let weights = loader.floats(name, &[count, inputs, rows])?;
             StoredMatrix::transposed(&weights.part(index, count), rows, inputs)?

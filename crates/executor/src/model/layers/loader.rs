@@ -200,6 +200,14 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         self.checkpoint.floats(&self.full_name(name), shape)
     }
 
+    pub(super) fn transposed_matrix(
+        &self,
+        module: &str,
+        [rows, inputs]: [usize; 2],
+    ) -> Result<StoredMatrix<'a>, LoadError> {
+        self.checkpoint.transposed_matrix(&self.full_name(module), rows, inputs)
+    }
+
     pub(super) fn bytes(&self, name: &str, shape: &[usize]) -> Result<TensorBytes<'a>, LoadError> {
         self.checkpoint.bytes(&self.full_name(name), shape)
     }

@@ -37,7 +37,7 @@ use self::per_layer_embeddings::PerLayerInput;
 use self::residual::ResidualConnection;
 pub(super) use self::rotary::RotaryEmbeddings;
 pub(super) use self::scratch::{BufferId, Context, Scratch, ScratchPlan};
-pub(crate) use self::vision::{ImageProgress, TowerLimits, VisionTower};
+pub(crate) use self::vision::{ImageProgress, Lane, TowerLimits, VisionTower};
 use super::spec::{LayerSpec, MixerSpec, NormPlacement};
 use crate::error::StartError;
 

@@ -162,8 +162,9 @@ impl VisionSpec {
 
     /// About what the activations of an image of this many tokens take on the CPU.
     pub(crate) fn activation_bytes(&self, tokens: usize) -> usize {
-        // Those of every patch are kept between steps: its hidden state, its query, its key and its value.
-        tokens.saturating_mul(self.patches_per_token() * 4 * self.hidden * size_of::<f32>())
+        // Those of every patch are kept between steps: its hidden state, its query, its key and its value. A second, smaller
+        // image may take a quarter as much again.
+        tokens.saturating_mul(self.patches_per_token() * 5 * self.hidden * size_of::<f32>())
     }
 }
 

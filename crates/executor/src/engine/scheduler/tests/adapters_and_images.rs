@@ -78,3 +78,16 @@ fn an_image_that_must_stay_whole_is_read_although_the_budget_is_smaller() {
     bench.drain(Budget { work: 1.0, ..AMPLE });
     assert_eq!(bench.computed_tokens, 36);
 }
+
+#[test]
+fn background_work_saves_up_its_rows_for_an_image_that_must_stay_whole() {
+    let mut bench = Bench::with(Setup { keeps_images_whole: true, ..Setup::new(2, 40, 100) });
+    bench.add(prompt(100, 4), 200);
+    bench.add(Request { class: Class::Background, images: vec![image(0..30, 0)], ..prompt(0, 31) }, 1);
+    // Beside the stream it has two rows in each step.
+    let steps = (1..100).find(|_| {
+        bench.step(AMPLE);
+        bench.has_ended(1)
+    });
+    assert!((15..20).contains(&steps.unwrap()), "{steps:?}");
+}

@@ -233,7 +233,7 @@ impl Bench {
     }
 
     fn encode_an_image(&mut self) {
-        if let Some(image) = self.scheduler.next_image() {
+        if let Some(image) = self.scheduler.next_image(usize::MAX) {
             self.scheduler.provide_images(|key| (key == image.key).then(Arc::default));
             self.encoded_images += 1;
         }

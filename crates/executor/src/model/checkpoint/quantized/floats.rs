@@ -27,6 +27,23 @@ pub(super) fn fp8<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadE
     }))
 }
 
+/// The same in blocks, where the codes are `[inputs, rows]` and the scales are transposed too. It is read into memory whole.
+pub(in crate::model::checkpoint) fn transposed_fp8<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {
+    let Module { rows, inputs, .. } = *module;
+    let weights = module.take("weight", ElementType::E4m3, &[inputs, rows])?.read_all()?;
+    if has_e4m3_nan(&weights) {
+        return Err(module.error("weight", "has NaN"));
+    }
+    let scales = module.transposed_scales("weight_scale_inv")?;
+    let encoding = Encoding { codes: Codes::E4m3, scale: Factor::Single(scales.plane), offset: Offset::None };
+    Ok(encoded_matrix(encoding, [rows, inputs], vec![scales], move |row, codes| {
+        for (code, &stored) in codes.iter_mut().zip(weights[row..].iter().step_by(rows)) {
+            *code = stored;
+        }
+        Ok(())
+    }))
+}
+
 /// ModelOpt multiplies each group's scale by the tensor's.
 pub(super) fn modelopt_nvfp4<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {
     let tensor_scale = tensor_scale(module, "weight_scale_2", 1.0 / DOUBLING)?;

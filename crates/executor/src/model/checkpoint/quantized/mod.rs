@@ -16,6 +16,7 @@ mod settings;
 
 pub use self::config::QUANTIZATION_FILES;
 pub(crate) use self::config::{QUANT_METHODS, QuantizationKeys, check_scheme, quant_method, read_scheme};
+pub(super) use self::floats::transposed_fp8;
 pub(super) use self::module::Module;
 use self::scheme::Method;
 pub(super) use self::scheme::Scheme;

@@ -82,29 +82,30 @@ impl<'a> Module<'a, '_> {
             [rows, groups] | [rows, 1, groups, 1] => [rows, groups],
             _ => return Err(self.shape_error(tensor, &shape)),
         };
-        let block_rows =
-            if row_blocks == self.rows { Some(1) } else { piece_len(self.rows, row_blocks, &self.scheme.block_rows) };
-        let block_rows = block_rows.ok_or_else(|| self.shape_error(tensor, &shape))?;
+        let block_rows = self.block_rows(row_blocks).ok_or_else(|| self.shape_error(tensor, &shape))?;
         let (plane, bytes) = self.read_scales(tensor, &shape, groups)?;
         Ok(PlaneRows { plane, groups, block_rows, bytes })
     }
 
-    /// Scales of `[groups, rows]`.
+    /// Scales of `[groups, rows]`. They too may be shared by blocks of rows.
     pub(super) fn transposed_scales(&self, tensor: &str) -> Result<PlaneRows, LoadError> {
         let shape = self.peek(tensor)?.shape;
-        let groups = match shape[..] {
-            [groups, rows] if rows == self.rows => groups,
-            _ => return Err(self.shape_error(tensor, &shape)),
-        };
+        let [groups, row_blocks] = shape[..] else { return Err(self.shape_error(tensor, &shape)) };
+        let block_rows = self.block_rows(row_blocks).ok_or_else(|| self.shape_error(tensor, &shape))?;
         let (plane, stored) = self.read_scales(tensor, &shape, groups)?;
-        let size = stored.len() / (groups * self.rows);
+        let size = stored.len() / (groups * row_blocks);
         let mut bytes = Vec::with_capacity(stored.len());
-        for row in 0..self.rows {
+        for block in 0..row_blocks {
             for group in 0..groups {
-                bytes.extend(&stored[(group * self.rows + row) * size..][..size]);
+                bytes.extend(&stored[(group * row_blocks + block) * size..][..size]);
             }
         }
-        Ok(PlaneRows { plane, groups, block_rows: 1, bytes })
+        Ok(PlaneRows { plane, groups, block_rows, bytes })
+    }
+
+    /// The rows that share a scale, if there are this many blocks of them.
+    fn block_rows(&self, row_blocks: usize) -> Option<usize> {
+        if row_blocks == self.rows { Some(1) } else { piece_len(self.rows, row_blocks, &self.scheme.block_rows) }
     }
 
     fn read_scales(&self, tensor: &str, shape: &[usize], groups: usize) -> Result<(Plane, Vec<u8>), LoadError> {

@@ -24,7 +24,7 @@ use hilt_kernels::{
 use self::block::Block;
 use self::embedding::PatchEmbedding;
 use self::gemma4_block::Gemma4Block;
-pub(crate) use self::passes::ImageProgress;
+pub(crate) use self::passes::{ImageProgress, Lane};
 use self::passes::{Pass, Piece, least_rows};
 use self::positions::PatchRope;
 use self::projector::{Projector, means_of};
@@ -57,8 +57,8 @@ pub(crate) struct VisionTower<D: Device> {
     final_norm: Option<LayerNorm<D::Vector>>,
     /// One for each level of the embeddings.
     projectors: Vec<Projector<D>>,
-    /// `[patches of the image, hidden]`.
-    all_hidden: D::Buffer,
+    /// For each lane, `[patches of the image, hidden]`.
+    all_hidden: [D::Buffer; 2],
     /// Both are `[patches of a piece, hidden]`.
     hidden: D::Buffer,
     normed: D::Buffer,
@@ -73,8 +73,8 @@ struct Transformer<D: Device> {
     blocks: Vec<Box<dyn Block<D>>>,
     rope: Option<PatchRope<D>>,
     attention: BidirectionalAttention,
-    /// `[patches of the image, 3 * width of the heads]`.
-    all_qkv: D::Buffer,
+    /// For each lane, `[patches of the image, 3 * width of the heads]`.
+    all_qkv: [D::Buffer; 2],
     /// The same for a piece.
     qkv: D::Buffer,
     /// `[patches of a piece, width of the heads]`.
@@ -142,7 +142,7 @@ impl<D: Device> VisionTower<D> {
             transformer,
             final_norm,
             projectors,
-            all_hidden: device.alloc_buffer(patches, hidden)?,
+            all_hidden: alloc_lanes(device, patches, hidden)?,
             hidden: device.alloc_buffer(piece_rows, hidden)?,
             normed: device.alloc_buffer(piece_rows, hidden)?,
             scratch: plan.alloc(device, piece_rows)?,
@@ -150,9 +150,9 @@ impl<D: Device> VisionTower<D> {
         })
     }
 
-    /// Begins on an image of a size that [`VisionSpec::count_tokens`] accepts. Any earlier image is given up.
-    pub(crate) fn begin(&self, pixels: Arc<Pixels>) -> ImageProgress {
-        ImageProgress::new(pixels, &self.spec, self.limits.width)
+    /// Begins on an image of a size that [`VisionSpec::count_tokens`] accepts. Any earlier image in that lane is given up.
+    pub(crate) fn begin(&self, pixels: Arc<Pixels>, lane: Lane) -> ImageProgress {
+        ImageProgress::new(pixels, lane, &self.spec, self.limits.width)
     }
 
     /// Goes on with the image for about `work` multiply-adds, or to its end. Gives the work done, which the device has finished.
@@ -177,6 +177,8 @@ impl<D: Device> VisionTower<D> {
         Piece { pass, patches, .. }: Piece,
     ) -> Result<(), DeviceError> {
         let Self { scratch, hidden, all_hidden, .. } = self;
+        let lane = image.lane as usize;
+        let all_hidden = &mut all_hidden[lane];
         device.begin(batch_of([patches.len()]));
         if !matches!(pass, Pass::Embed) {
             device.copy_rows(all_hidden, out_of_image(&patches), hidden);
@@ -191,9 +193,10 @@ impl<D: Device> VisionTower<D> {
                 if let Some(rope) = rope {
                     rope.rotate(device, scratch, image.grid.patches(patches.clone()), qkv);
                 }
-                device.copy_rows(qkv, into_image(&patches), all_qkv);
+                device.copy_rows(qkv, into_image(&patches), &mut all_qkv[lane]);
             }
             (Pass::Attend(block), Some(Transformer { blocks, attention, all_qkv, attended, .. })) => {
+                let all_qkv = &all_qkv[lane];
                 device.bidirectional_attention_of_part(all_qkv, *attention, patches.start, image.grid.len(), attended);
                 blocks[block].add_outputs(device, scratch, attended, hidden);
                 device.copy_rows(hidden, into_image(&patches), all_hidden);
@@ -238,11 +241,16 @@ impl<D: Device> Transformer<D> {
             blocks,
             rope: spec.rope.map(|rope| PatchRope::load(loader, rope, attention)).transpose()?,
             attention,
-            all_qkv: loader.device.alloc_buffer(image_rows, 3 * attention.width())?,
+            all_qkv: alloc_lanes(loader.device, image_rows, 3 * attention.width())?,
             qkv: loader.device.alloc_buffer(piece_rows, 3 * attention.width())?,
             attended: loader.device.alloc_buffer(piece_rows, attention.width())?,
         })
     }
+}
+
+/// A buffer for each lane, where the largest image has this many patches.
+fn alloc_lanes<D: Device>(device: &mut D, patches: usize, width: usize) -> Result<[D::Buffer; 2], DeviceError> {
+    Ok([device.alloc_buffer(patches, width)?, device.alloc_buffer(patches.div_ceil(Lane::OVERTAKING_RATIO), width)?])
 }
 
 /// Copies these patches from a buffer of the whole image to one of a piece.

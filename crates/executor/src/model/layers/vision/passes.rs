@@ -8,7 +8,7 @@ use hilt_kernels::BidirectionalAttention;
 use super::grid::PatchGrid;
 use crate::image::Pixels;
 use crate::model::layers::image_rows::ImageEmbeddings;
-use crate::model::vision_spec::VisionSpec;
+use crate::model::vision_spec::{ProjectorSpec, VisionSpec};
 
 /// What is done to every patch before the next pass begins.
 #[derive(Clone, Copy)]
@@ -43,21 +43,40 @@ impl Pass {
         }
     }
 
-    /// About how many multiply-adds it takes for one patch of an image that has this many.
-    fn work_per_patch(self, spec: &VisionSpec, patches: usize) -> f64 {
+    /// About how many multiply-adds it takes for one patch of an image that has this many. The decoder's embeddings have `width` columns.
+    fn work_per_patch(self, spec: &VisionSpec, patches: usize, width: usize) -> f64 {
         let intermediate = spec.blocks.as_ref().map_or(0, |blocks| blocks.intermediate);
         let for_each_column = match self {
             Self::Embed => 3 * spec.patch * spec.patch,
             Self::Project(_) => 3 * spec.hidden,
             Self::Attend(_) => 2 * patches + spec.hidden + 2 * intermediate,
-            Self::Output(_) => 4 * spec.hidden,
+            Self::Output(_) => match spec.projector {
+                ProjectorSpec::Linear { .. } => width,
+                ProjectorSpec::Mlp { .. } => spec.patches_per_token() * spec.hidden + width,
+                // These take the mean of a token's patches first.
+                ProjectorSpec::Gemma3 { .. } | ProjectorSpec::Gemma4 { .. } => width.div_ceil(spec.patches_per_token()),
+            },
         };
         for_each_column as f64 * spec.hidden as f64
     }
 }
 
-/// An image that is being encoded. Its activations are in the tower, which has room for one.
+/// A tower has room for the activations of two images, so that a small one need not wait for a large one.
+#[derive(Clone, Copy)]
+pub(crate) enum Lane {
+    /// For an image of any size.
+    Main,
+    /// For one that is at least [`OVERTAKING_RATIO`](Self::OVERTAKING_RATIO) times smaller than the largest.
+    Overtaking,
+}
+
+impl Lane {
+    pub(crate) const OVERTAKING_RATIO: usize = 4;
+}
+
+/// An image that is being encoded. Its activations are in its lane of the tower.
 pub(crate) struct ImageProgress {
+    pub(super) lane: Lane,
     pub(super) pixels: Arc<Pixels>,
     pub(super) grid: PatchGrid,
     /// Those that have yet to end.
@@ -77,8 +96,9 @@ pub(super) struct Piece {
 
 impl ImageProgress {
     /// The decoder's embeddings have `width` columns.
-    pub(super) fn new(pixels: Arc<Pixels>, spec: &VisionSpec, width: usize) -> Self {
+    pub(super) fn new(pixels: Arc<Pixels>, lane: Lane, spec: &VisionSpec, width: usize) -> Self {
         Self {
+            lane,
             grid: PatchGrid::of(&pixels, spec),
             pixels,
             passes: Pass::all(spec).into_iter(),
@@ -98,7 +118,7 @@ impl ImageProgress {
     /// Takes the next piece as done. It has as many patches as `work` pays for, but at least one granule and at most `max_rows`.
     pub(super) fn take_piece(&mut self, spec: &VisionSpec, work: f64, max_rows: usize) -> Option<Piece> {
         let &pass = self.passes.as_slice().first()?;
-        let work_per_patch = pass.work_per_patch(spec, self.grid.len());
+        let work_per_patch = pass.work_per_patch(spec, self.grid.len(), self.embeddings.width);
         let granule = pass.granule(spec);
         let affordable = ((work / work_per_patch) as usize).min(max_rows);
         let len = (affordable / granule).max(1) * granule;
