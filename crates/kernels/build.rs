@@ -46,6 +46,7 @@ mod cuda {
             "experts",
             "latent",
             "pick",
+            "ranks",
             "recurrence",
             "rows",
             "vision",

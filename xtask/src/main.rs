@@ -5,6 +5,7 @@ mod cuda;
 mod dist;
 mod fuzz;
 mod layering;
+mod nccl;
 mod process;
 mod released;
 
@@ -31,11 +32,12 @@ Usage: cargo xtask COMMAND
                   Run cargo-fuzz on the parsers, for that long each
   dist [--cuda]   Write a release archive to target/dist
   cuda setup      Install the CUDA toolchain into .cuda
+  cuda nccl       Check Hilt's bindings against the header in NVIDIA's wheel of NCCL, which it downloads
   cuda test       Check the CUDA kernels, on a simulator
   gpu bundle      Write target/gpu-bundle, which checks and times a GPU on a machine with no Rust
   gpu test [ARGS] Run that bundle's stages at tiny sizes, on the simulator
   bench           Run the Criterion benchmarks, kernels and front_end
-  bench NAME      Run one of those; or adapters, disk_cache, families, gaps, gaps_while_embedding, gguf_files,
+  bench NAME      Run one of those; or adapters, disk_cache, families, gaps, gaps_while_embedding,
                   images, kv_memory, perplexity, priority, probes, refusals, scale_out, speculation or store on the CPU;
                   or gpu_host or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
 
@@ -74,6 +76,7 @@ fn main() -> anyhow::Result<()> {
         ["dist"] => dist::dist(false),
         ["dist", "--cuda"] => dist::dist(true),
         ["cuda", "setup"] => cuda::setup(),
+        ["cuda", "nccl"] => nccl::check(),
         ["cuda", "test", args @ ..] => cuda::test(args),
         ["gpu", "bundle"] => bundle::bundle(),
         ["gpu", "test", args @ ..] => bundle::test(args),

@@ -4,17 +4,19 @@ use std::path::Path;
 
 use hilt_kernels::{Dtype, Quantization};
 
-use crate::model::{self, LoadError, ModelSpec, PoolingModel, VisionSpec};
+use crate::model::{self, LoadError, ModelSpec, PoolingModel, Shard, VisionSpec};
 use crate::pooling::step_limits;
 use crate::{EngineConfig, LoraConfig, StartError, Task};
 
 /// An estimate of a model's memory, made without reading its weights. It errs on the high side for a GPU, whose activations are
-/// narrower.
+/// narrower. With several ranks it is of all of them together, and counts a weight once even if several have a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
     /// The bytes of its weights and its activations.
     pub fixed: usize,
+    /// Those of them that are on the first rank, which also has any draft model and vision encoder.
+    pub fixed_on_first_rank: usize,
     /// The bytes of KV that a token takes. It is 0 for a model that keeps none between steps.
     pub kv_per_token: usize,
     /// The longest sequence that it will take, unless its KV pool is smaller.
@@ -29,28 +31,37 @@ impl Footprint {
             let limits = step_limits(&model, config)?;
             let weights = model.weight_bytes(config.quantization)?;
             let fixed = weights + activation_bytes(limits.rows, limits.hidden, model.intermediate());
-            return Ok(Self { fixed, kv_per_token: 0, context: limits.context });
+            return Ok(Self { fixed, fixed_on_first_rank: fixed, kv_per_token: 0, context: limits.context });
         }
         let (spec, checkpoint) = model::open(path)?;
         let mut fixed = checkpoint.loaded_bytes(config.quantization);
-        fixed += activation_bytes(
-            config.max_num_tokens.min(EngineConfig::MAX_STEP_TOKENS),
-            spec.hidden,
-            spec.nominal_intermediate,
-        );
+        let shard = config.first_shard();
+        if shard != Shard::default() {
+            config.validate()?;
+            shard.check(&spec).map_err(StartError::Config)?;
+        }
+        let rows = config.max_num_tokens.min(EngineConfig::MAX_STEP_TOKENS);
+        fixed += config.tp_size * activation_bytes(rows, spec.hidden, spec.nominal_intermediate / config.tp_size);
+        let mut undivided = 0;
         if let Some(draft) = &config.draft_model {
-            fixed += model::open(&draft.path)?.1.loaded_bytes(draft.quantization);
+            undivided += model::open(&draft.path)?.1.loaded_bytes(draft.quantization);
         }
         if let Some(folder) = config.draft_head.as_ref().and_then(|head| head.eagle3_path.as_ref()) {
             fixed += weight_bytes_in(folder, config.quantization)?;
         }
         // An encoder that cannot be read is not loaded either.
         if let Some(Ok(Some((vision, weights)))) = config.vision.map(|_| VisionSpec::open(path, &spec)) {
-            fixed += weights.loaded_bytes(Quantization::None) + vision.activation_bytes(config.max_image_tokens(&spec));
+            undivided +=
+                weights.loaded_bytes(Quantization::None) + vision.activation_bytes(config.max_image_tokens(&spec));
         }
         fixed += config.lora.map_or(0, |lora| config.max_adapters() * adapter_bytes(&spec, lora));
         let context = config.max_seq_len.map_or(spec.context, |len| len.min(spec.context));
-        Ok(Self { fixed, kv_per_token: kv_per_token(&spec, config), context })
+        Ok(Self {
+            fixed: fixed + undivided,
+            fixed_on_first_rank: fixed / config.tp_size + undivided,
+            kv_per_token: config.tp_size * kv_per_token(&shard.with_own_heads(&spec), config),
+            context,
+        })
     }
 }
 

@@ -1,9 +1,10 @@
 //! The seam between a model's graph and the hardware that computes it.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::{
-    Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, DeviceError, Dtype,
+    Abort, Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, DeviceError, Dtype,
     EncodedSource, Expert, GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm, LowRankUpdate,
     MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing, RowCopy, RowOperation,
     RowPool, SegmentNorm, Select, StateLayout, StateUpdate, StepLimits, Write,
@@ -68,6 +69,18 @@ pub trait Device: Send + 'static {
         Err(Operation::Share.missing_from(&self.describe()))
     }
 
+    /// Makes these devices the [ranks](crate::Rank) of one model, in this order, or fails within about `timeout`. From then on each needs a thread
+    /// of its own, and all must be given the same steps. This is [`Operation::Collectives`].
+    fn connect(ranks: &mut [Self], _timeout: Duration) -> Result<Abort, DeviceError>
+    where
+        Self: Sized,
+    {
+        Err(Operation::Collectives.missing_from(&ranks[0].describe()))
+    }
+
+    /// Says that this thread is to drive it from now on, as one of several ranks.
+    fn bind_to_thread(&self) {}
+
     /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError>;
 
@@ -109,6 +122,22 @@ pub trait Device: Send + 'static {
         experts: Vec<Expert<Self::Matrix>>,
         routing: Routing,
     ) -> Result<Self::Experts, DeviceError>;
+    /// The same for a rank that has only the experts from `first` on, out of `count`. A row is routed among all of them, and the others add
+    /// nothing. This is [`Operation::Collectives`].
+    fn group_expert_share(
+        &mut self,
+        _experts: Vec<Expert<Self::Matrix>>,
+        _first: usize,
+        _count: usize,
+        _routing: Routing,
+    ) -> Result<Self::Experts, DeviceError> {
+        Err(Operation::Collectives.missing_from(&self.describe()))
+    }
+    /// Says that a matrix has only [this rank's rows](crate::Rank::table_rows) of a table of this many tokens. Embedding and picking with it
+    /// then give every rank what the whole table would. This is [`Operation::Collectives`].
+    fn set_table_share(&mut self, _table: &mut Self::Matrix, _tokens: usize) -> Result<(), DeviceError> {
+        Err(Operation::Collectives.missing_from(&self.describe()))
+    }
     /// Changes how grouped experts are chosen and weighed. This is [`Operation::Router`].
     fn set_router(&mut self, _experts: &mut Self::Experts, _router: &Router) -> Result<(), DeviceError> {
         Err(Operation::Router.missing_from(&self.describe()))
@@ -225,6 +254,21 @@ pub trait Device: Send + 'static {
     /// `out = (out + norm(x)) * scale`. A row is a whole number of segments. This is [`Operation::SegmentNorms`].
     fn add_norm(&mut self, _x: &Self::Buffer, _norm: &SegmentNorm<Self::Vector>, _scale: f32, _out: &mut Self::Buffer) {
         Operation::SegmentNorms.was_not_checked(&self.describe())
+    }
+    /// Replaces `x` with its sum over all the ranks. Each gets the same bits. This is [`Operation::Collectives`].
+    fn all_reduce(&mut self, _x: &mut Self::Buffer) {
+        Operation::Collectives.was_not_checked(&self.describe())
+    }
+    /// Normalizes these `columns` in place, which are this rank's part of a segment that is spread over a run of this many `ranks`. The mean of
+    /// the squares is taken over that run. This is [`Operation::Collectives`].
+    fn norm_across_ranks(
+        &mut self,
+        _x: &mut Self::Buffer,
+        _columns: Range<usize>,
+        _norm: &SegmentNorm<Self::Vector>,
+        _ranks: usize,
+    ) {
+        Operation::Collectives.was_not_checked(&self.describe())
     }
     /// `x *= factor`. This is [`Operation::Elementwise`].
     fn scale(&mut self, _x: &mut Self::Buffer, _factor: f32) {

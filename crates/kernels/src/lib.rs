@@ -5,6 +5,7 @@
 
 mod batch;
 pub mod check;
+mod column_selection;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -13,6 +14,7 @@ mod encoded_source;
 mod encoder;
 mod encoding;
 mod error;
+mod exchange;
 mod fp8;
 mod hadamard;
 mod input_rounding;
@@ -25,6 +27,7 @@ mod operands;
 mod operation;
 mod packing;
 mod quantize;
+mod ranks;
 mod recurrent;
 mod reference;
 mod routing;
@@ -33,6 +36,7 @@ mod state;
 mod weights;
 
 pub use batch::{Adjustment, Batch, Draw, Input, Pick, Picked, Select, Sequence, TokenMask};
+pub use column_selection::ColumnSelection;
 pub use cpu::{Ceilings, Cpu, Isa, default_threads, memory_left};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaOptions, GemmTime, ProbeError, Target, TileTable, TimedWeights};
@@ -48,6 +52,7 @@ pub use kv_layout::{Heads, KvGroups, KvLayer, KvLayout};
 pub use low_rank::{AdaptedLayer, AdapterLimits, LowRankTerm, LowRankUpdate};
 pub use operands::{AttentionOptions, QueryScaling, Rounding, SegmentNorm, StepLimits};
 pub use operation::Operation;
+pub use ranks::{Abort, Rank};
 pub use recurrent::{
     Convolution, ConvolutionKind, GatedNorm, MAX_CONVOLUTION_TAPS, Recurrence, RecurrentHeads, UpdateRule,
     convolution_state_len,

@@ -91,6 +91,10 @@ pub enum Operation {
     /// [`Device::image_attention`](crate::Device::image_attention) and
     /// [`Device::bidirectional_attention_of_part`](crate::Device::bidirectional_attention_of_part). Without it, a model takes only text.
     Vision,
+    /// [`Device::connect`](crate::Device::connect), [`Device::set_table_share`](crate::Device::set_table_share),
+    /// [`Device::group_expert_share`](crate::Device::group_expert_share), [`Device::all_reduce`](crate::Device::all_reduce) and
+    /// [`Device::norm_across_ranks`](crate::Device::norm_across_ranks). Without it, a model runs on one device.
+    Collectives,
 }
 
 impl Operation {
@@ -134,6 +138,7 @@ impl fmt::Display for Operation {
             Self::Pooling => "`Device::pool_rows`",
             Self::Adapters => "`Device::adapted_linear`",
             Self::Vision => "`Device::write_rows` and `Device::image_attention`",
+            Self::Collectives => "`Device::connect` and `Device::all_reduce`",
             Self::DeferredPicks => "`Device::replace_select`",
         })
     }

@@ -15,7 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use crate::backends::{self, Backend};
-use crate::config::{Cli, Command, CudaCheckFlags, Environment, LogFormat, ServeFlags, Settings};
+use crate::config::{Cli, Command, CudaCheckFlags, Environment, LogFormat, ServeFlags, Settings, spell_out};
 use crate::models::Entry;
 use crate::registry::Registry;
 use crate::server::Server;
@@ -28,7 +28,7 @@ pub fn run(registry: Registry) -> ExitCode {
 
 /// The same with these arguments, of which the first is the program's name.
 pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) -> ExitCode {
-    let command = Cli::parse_from(args).command;
+    let command = Cli::parse_from(args.into_iter().map(spell_out)).command;
     let (level, format) = match &command {
         Command::Serve(flags) | Command::Embeddings(flags) => (flags.log_level.into(), flags.log_format),
         Command::Bench(flags) => (flags.serve.log_level.into(), flags.serve.log_format),

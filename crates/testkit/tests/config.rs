@@ -211,7 +211,7 @@ fn a_bad_file_is_refused_with_the_key_and_the_cause() {
     for (yaml, cause) in [
         ("max_batchsize: 4", "unknown key `max_batchsize`; the nearest known key is `max_batch_size`"),
         ("enable_block_reuse: true", "`kv_cache_config`, then indented `enable_block_reuse`"),
-        ("tensor_parallel_size: 2", "`tensor_parallel_size: 2` is not supported"),
+        ("pipeline_parallel_size: 2", "`pipeline_parallel_size: 2` is not supported"),
         ("max_batch_size: 0", "max_batch_size"),
         ("max_batch_size: many", "max_batch_size"),
         ("kv_cache_config: {dtype: nvfp4}", "nvfp4"),
@@ -241,7 +241,7 @@ fn flags_of_existing_launch_scripts_are_accepted_unless_they_ask_for_more() {
                   --kv_cache_free_gpu_memory_fraction 0.9 --max_seq_len 99 --hf_revision v2";
     let accepted = settings(&script.split_whitespace().collect::<Vec<_>>()).unwrap();
     assert_eq!((accepted.engine.max_seq_len, accepted.revision.as_deref()), (Some(99), Some("v2")));
-    assert!(settings(&["--tp_size", "2"]).unwrap_err().to_string().contains("--tensor-parallel-size"));
+    assert!(settings(&["--pp_size", "2"]).unwrap_err().to_string().contains("--pipeline-parallel-size"));
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod hybrid_families;
 mod mixers;
 mod overlapping;
 mod pooling;
+mod ranks;
 mod tuning;
 mod vision;
 mod work;
@@ -444,17 +445,21 @@ fn every_packed_format_goes_twice_round_its_pipeline() {
 }
 
 /// Hopper rounds the inputs of layers in FP8, which the expected logprobs do not. What that costs in f32 is set aside.
+async fn assert_fixture_is_within_the_bf16_tolerance(fixture: &Fixture, flags: &[&str]) {
+    let mut of_fp8 = 0.0;
+    hilt_cuda_sim::install().unwrap();
+    if (fixture.name.contains("fp8") || fixture.name == "ct_mixed") && gpu().rounding().multiplies_in_fp8 {
+        of_fp8 = fixture.mean_error(&["--backend", "fp8-reference", "--max-seq-len", "256"]).await;
+    }
+    let mean = fixture.mean_error(&[&GPU_FLAGS, flags].concat()).await;
+    println!("{} {flags:?}: mean error {mean:.4}, and {of_fp8:.4} from inputs in FP8 alone", fixture.name);
+    assert!(mean - of_fp8 < 0.1, "{}: {mean}", fixture.name);
+}
+
 #[tokio::test]
 async fn every_quantized_checkpoint_is_within_the_bf16_tolerance() {
-    let multiplies_in_fp8 = gpu().rounding().multiplies_in_fp8;
     for fixture in Fixture::all() {
-        let mean = fixture.mean_error(&GPU_FLAGS).await;
-        let mut of_fp8 = 0.0;
-        if multiplies_in_fp8 && (fixture.name.contains("fp8") || fixture.name == "ct_mixed") {
-            of_fp8 = fixture.mean_error(&["--backend", "fp8-reference", "--max-seq-len", "256"]).await;
-        }
-        println!("{}: mean error {mean:.4}, and {of_fp8:.4} from inputs in FP8 alone", fixture.name);
-        assert!(mean - of_fp8 < 0.1, "{}: {mean}", fixture.name);
+        assert_fixture_is_within_the_bf16_tolerance(&fixture, &[]).await;
     }
 }
 
@@ -510,14 +515,15 @@ fn the_pool_is_a_share_of_the_free_memory() {
 
 #[tokio::test]
 async fn a_fault_fails_the_requests_in_flight_and_turns_health_red_and_ends_the_process() {
-    let mut running = simulated("memory_mib=64,fail_launch=1000", &["--backend", "cuda"]).unwrap();
+    // The start-up check has fewer launches than this, and the second request has more.
+    let mut running = simulated("memory_mib=64,fail_launch=1500", &["--backend", "cuda"]).unwrap();
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
     let post = async |path: &str, body: Value| {
         let response = running.post(path, &body).send().await.unwrap();
         (response.status().as_u16(), response.text().await.unwrap())
     };
     assert_eq!(post(CHAT, chat(json!({"max_tokens": 2}))).await.0, 200);
-    let (status, body) = post(COMPLETIONS, completion(json!({"n": 3, "ignore_eos": true}))).await;
+    let (status, body) = post(COMPLETIONS, completion(json!({"n": 3, "max_tokens": 200, "ignore_eos": true}))).await;
     assert!(status == 500 && body.contains("injected fault"), "{body}");
     assert_eq!(client.get(format!("{}/health", running.url)).send().await.unwrap().status(), 503);
     assert_eq!(running.exit_code(), Some(1));

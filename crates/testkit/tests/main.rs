@@ -71,6 +71,7 @@ mod python_calls;
 mod quantization;
 mod quantized_checkpoints;
 mod quantized_faults;
+mod ranks;
 mod reasoning;
 mod recurrent_state;
 mod released;

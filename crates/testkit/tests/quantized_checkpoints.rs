@@ -19,12 +19,12 @@ use crate::support::{COMPLETIONS, errors_in, largest};
 /// One model file or folder, with what it should give.
 pub(crate) struct Fixture {
     pub(crate) name: String,
-    model: PathBuf,
+    pub(crate) model: PathBuf,
     expected: PathBuf,
 }
 
 impl Fixture {
-    fn named(name: &str) -> Self {
+    pub(crate) fn named(name: &str) -> Self {
         Self::all().into_iter().find(|fixture| fixture.name == name).unwrap()
     }
 
@@ -59,7 +59,7 @@ impl Fixture {
         started.unwrap_or_else(|error| panic!("{}: {error:#}", self.name))
     }
 
-    async fn errors(&self, args: &[&str]) -> Vec<f64> {
+    pub(crate) async fn errors(&self, args: &[&str]) -> Vec<f64> {
         errors_in(&self.serve(args).await, &self.expected).await
     }
 
@@ -78,7 +78,12 @@ impl Backend for FloatReference {
     }
 
     fn start(&self, model: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        Ok(Arc::new(Engine::start(Reference::with_float_inputs(), model, &settings.engine)?))
+        let devices = (0..settings.engine.tp_size).map(|_| Reference::with_float_inputs()).collect();
+        Ok(Arc::new(Engine::start_on_ranks(devices, model, &settings.engine)?))
+    }
+
+    fn can_shard(&self) -> bool {
+        true
     }
 }
 

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hilt_kernels::{Dtype, KvIntegers, Quantization, StepLimits};
+use hilt_kernels::{Dtype, KvIntegers, Quantization, Rank, StepLimits};
 
 use super::cache::KvType;
 use super::scheduler::QueuePolicy;
 use super::speculation_config::{DraftHead, DraftModel, NGram};
 use crate::error::StartError;
-use crate::model::ModelSpec;
+use crate::model::{ModelSpec, Shard};
 use crate::{Request, Task, Turns};
 
 /// Far more than is useful, and few enough that a block's size cannot overflow.
@@ -84,6 +84,12 @@ pub struct EngineConfig {
     pub vision: Option<VisionConfig>,
     /// If set, requests may have LoRA adapters. The device must have that operation.
     pub lora: Option<LoraConfig>,
+    /// How many devices the model is divided among. For more than one, see [`Engine::start_on_ranks`](crate::Engine::start_on_ranks).
+    pub tp_size: usize,
+    /// How many groups of those devices the experts are dealt out to. It divides `tp_size`. With 1, every device has a part of every expert.
+    pub ep_size: usize,
+    /// How long one of several devices may take over anything but loading. After that the engine fails.
+    pub rank_timeout: Duration,
 }
 
 /// How to size a vision encoder.
@@ -175,6 +181,9 @@ impl Default for EngineConfig {
             turns: None,
             vision: None,
             lora: None,
+            tp_size: 1,
+            ep_size: 1,
+            rank_timeout: Duration::from_secs(60),
         }
     }
 }
@@ -209,6 +218,8 @@ impl EngineConfig {
             ("max_image_tokens", self.vision.map(|vision| vision.max_image_tokens)),
             ("max_loras", self.lora.map(|lora| lora.max_loras)),
             ("max_lora_rank", self.lora.map(|lora| lora.max_rank)),
+            ("tp_size", Some(self.tp_size)),
+            ("ep_size", Some(self.ep_size)),
             ("cheap_rows", Some(self.cheap_rows)),
             ("max_draft_len", self.draft_model.as_ref().map(|draft| draft.max_draft_len)),
             ("max_draft_len", self.draft_head.as_ref().map(|head| head.max_draft_len)),
@@ -221,6 +232,9 @@ impl EngineConfig {
         }
         if self.lora.is_some_and(|lora| lora.max_rank > LoraConfig::MAX_RANK) {
             return Err(StartError::Config(format!("max_lora_rank must be at most {}", LoraConfig::MAX_RANK)));
+        }
+        if !self.tp_size.is_multiple_of(self.ep_size) {
+            return Err(StartError::Config(format!("ep_size {} must divide tp_size {}", self.ep_size, self.tp_size)));
         }
         if self.speculation.is_some() && self.draft_model.is_some() {
             return Err(StartError::Config("speculation and draft_model cannot both be set".into()));
@@ -259,6 +273,10 @@ impl EngineConfig {
         self.lora.map_or(0, |lora| lora.max_loras.min(self.max_batch_size).min(Self::MAX_STEP_TOKENS))
     }
 
+    pub(crate) fn first_shard(&self) -> Shard {
+        Shard { rank: Rank { index: 0, count: self.tp_size }, expert_groups: self.ep_size }
+    }
+
     pub(super) fn kv_type(&self) -> KvType {
         KvType { floats: self.kv_dtype, integers: self.kv_integers, is_fp8: self.kv_fp8 }
     }
@@ -294,6 +312,10 @@ impl EngineConfig {
             draft_model: None,
             vision: None,
             lora: None,
+            // It is on the first rank alone.
+            tp_size: 1,
+            ep_size: 1,
+            max_cache_bytes: self.max_cache_bytes.map(|bytes| bytes / self.tp_size),
             ..self.clone()
         }
     }

@@ -7,7 +7,7 @@
 //! | `cache` | `KvManager`, which knows what fits in the KV pool and what can be reused |
 //! | `offload` | Moves entries of the prefix cache to host memory and to the disk, and back |
 //! | `speculation` | `Proposer`, which guesses draft tokens from earlier ones, with a draft model or with a draft head |
-//! | `runner` | `ModelRunner`, which runs a scheduled step on the device |
+//! | `runner` | `ModelRunner`, which runs a scheduled step on the device, or on several at once |
 //! | `image_encoder` | Runs the vision encoder between steps, and caches its outputs |
 //! | `request_state` | A request's sampling, stopping and events |
 
@@ -52,8 +52,8 @@ use self::image_encoder::ImageEncoder;
 use self::image_input::ImageInput;
 use self::offload::{ModelFiles, Offloader, OpenedDisk};
 use self::request_state::RequestState;
-use self::runner::LoadedModel;
 pub(crate) use self::runner::require_operations;
+use self::runner::{Devices, LoadedModel};
 pub use self::scheduler::QueuePolicy;
 use self::scheduler::{Scheduler, SchedulerConfig};
 use self::speculation::{DraftProposer, HeadProposer, Proposer, Vocabs};
@@ -89,8 +89,17 @@ pub struct Engine {
 impl Engine {
     /// Loads the model in `folder` onto `device`, and starts serving. `folder` may also be a GGUF file.
     pub fn start<D: Device>(device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
+        Self::start_on_ranks(vec![device], folder, config)
+    }
+
+    /// The same with the model divided among [`tp_size`](EngineConfig::tp_size) devices, each of which gets a thread.
+    pub fn start_on_ranks<D: Device>(
+        devices: Vec<D>,
+        folder: &Path,
+        config: &EngineConfig,
+    ) -> Result<Self, StartError> {
         let (model, checkpoint) = model::open(folder)?;
-        Self::load_with(device, Some(folder), &model, &checkpoint, config, |proposer| proposer)
+        Self::load_with(devices, Some(folder), &model, &checkpoint, config, |proposer| proposer)
     }
 
     /// The same with random weights, which show a model's speed and need no files.
@@ -99,11 +108,20 @@ impl Engine {
         model: &ModelConfig,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
+        Self::with_random_weights_on_ranks(vec![device], model, config)
+    }
+
+    /// The same on several devices.
+    pub fn with_random_weights_on_ranks<D: Device>(
+        devices: Vec<D>,
+        model: &ModelConfig,
+        config: &EngineConfig,
+    ) -> Result<Self, StartError> {
         if model.layers.is_empty() {
             return Err(StartError::Config("the model has no layers".into()));
         }
         // Unless the embeddings outweigh what many layers add, all tokens end up alike and go to the same experts.
-        Self::load(device, &model.spec(), &Checkpoint::random(1024.0), config)
+        Self::load_with(devices, None, &model.spec(), &Checkpoint::random(1024.0), config, |proposer| proposer)
     }
 
     /// Makes its [`Status`] say that it is not on the device or the kernels that were wanted.
@@ -120,18 +138,9 @@ impl Engine {
         let _ = self.thread.join();
     }
 
-    fn load<D: Device>(
-        device: D,
-        model: &ModelSpec,
-        checkpoint: &Checkpoint,
-        config: &EngineConfig,
-    ) -> Result<Self, StartError> {
-        Self::load_with(device, None, model, checkpoint, config, |proposer| proposer)
-    }
-
-    /// The same, for a model that may have files at `path`. Any proposer is passed through `wrap`, by which a test can watch it.
+    /// The model may have files at `path`. Any proposer is passed through `wrap`, by which a test can watch it.
     fn load_with<D: Device>(
-        device: D,
+        devices: Vec<D>,
         path: Option<&Path>,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
@@ -144,34 +153,35 @@ impl Engine {
         let disk_cache = config.disk_cache.as_ref().filter(|_| config.enable_block_reuse);
         let disk = disk_cache.map(OpenedDisk::open).transpose()?.flatten();
         config.validate()?;
+        let devices = Devices::connect(devices, model, head.as_ref(), config)?;
         let (encoder, vision_checkpoint) =
-            path.and_then(|path| ImageEncoder::load(&device, path, model, config)).unzip();
+            path.and_then(|path| ImageEncoder::load(devices.first(), path, model, config)).unzip();
         let images = encoder.as_ref().map(|encoder| encoder.input.clone());
         let whole_images = images.as_ref().filter(|images| images.keeps_images_whole());
         let config =
             &whole_images.map_or_else(|| config.clone(), |images| config.with_room_for_image(images.max_tokens));
         let model = &images.as_ref().map_or_else(|| model.clone(), |images| images.spec.apply_to(model));
 
-        let loaded = LoadedModel::load(device, model, checkpoint, head.as_ref(), config)?;
+        let loaded = LoadedModel::load(devices, model, checkpoint, head.as_ref(), config)?;
         let proposer = load_proposer(&loaded, draft, head, config)?.map(wrap);
         let kv_type = loaded.kv_type;
-        let adapters = (config.lora.zip(loaded.adapter_targets.clone()))
+        let adapters = (config.lora.zip(loaded.adapter_targets()))
             .map(|(lora, targets)| AdapterReader::new(targets, path, lora.max_rank));
         let (runner, sizes) = loaded.with_kv_pool(config, 1.0)?;
         let state_blocks = sizes.cache.states.map_or(0, |states| states.exported_blocks);
-        let weight_totals = runner.weight_totals();
+        let weight_totals = runner.weight_totals;
         let kv_format = runner.kv_format().clone();
         let status = Status {
             tokens_per_block: sizes.cache.block_size,
             max_batch_size: sizes.scheduler.max_batch_size,
             max_num_tokens: sizes.scheduler.max_num_tokens,
-            device_memory: runner.device().memory_used()?,
+            device_memory: runner.memory_used,
             cache_bytes: sizes.cache_bytes,
             ..Status::default()
         };
         tracing::info!(
             "engine on {}: quantization {:?}, context {}, KV cache {} tokens in {}, up to {} sequences",
-            runner.device().describe(),
+            runner.description,
             config.quantization,
             sizes.max_seq_len,
             sizes.cache.blocks_per_group * sizes.cache.block_size,
@@ -250,14 +260,14 @@ fn load_proposer<D: Device>(
     if let Some((settings, head)) = config.draft_head.as_ref().zip(head) {
         tracing::info!("draft head: {}, drafts of up to {} tokens", settings.method(), settings.max_draft_len);
         // Picks must be deferred where a draw has penalties, since the last guess before it is read only after the step has begun.
-        let is_pipelined = config.overlap && target.device.supports(Operation::DeferredPicks);
+        let is_pipelined = config.overlap && target.first_device().supports(Operation::DeferredPicks);
         return Ok(Some(Box::new(HeadProposer::new(settings, target.step_limits.vocab, head.vocab, is_pipelined))));
     }
     let Some((settings, (model, checkpoint))) = config.draft_model.as_ref().zip(draft) else {
         return Ok(config.speculation.map(|ngram| Box::new(ngram) as _));
     };
     let config = config.for_draft(settings, model.context, target.step_limits.context);
-    let loaded = LoadedModel::load(target.device.share()?, &model, &checkpoint, None, &config)?;
+    let loaded = LoadedModel::load(Devices::alone(target.first_device().share()?), &model, &checkpoint, None, &config)?;
     let (runner, sizes) = loaded.with_kv_pool(&config, DRAFT_MEMORY_SHARE)?;
     tracing::info!(
         "draft model: quantization {:?}, context {}, drafts of up to {} tokens",

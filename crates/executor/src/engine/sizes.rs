@@ -22,15 +22,14 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    /// The weights and the activations must be on the device already, since the KV pool gets what they leave.
-    /// It may take `memory_share` of what the device can spare.
+    /// The pools may take this much `memory` on the device, where that is known.
     pub(super) fn new(
         config: &EngineConfig,
         steps: StepLimits,
         layout: &CacheLayout,
         short_context: Option<usize>,
         device: &impl Device,
-        memory_share: f64,
+        mut memory: Option<usize>,
     ) -> Result<Self, StartError> {
         let block_size = config.tokens_per_block.next_multiple_of(KvLayout::TOKEN_GRANULE);
         if block_size != config.tokens_per_block {
@@ -42,8 +41,6 @@ impl Sizes {
         let block_bytes = bytes_in_all_groups(kv_type)?;
         let blocks_within =
             |memory: Option<usize>| blocks_per_group(config, steps.context, block_size, layout, block_bytes, memory);
-        let spare = device.spare_memory()?.into_iter().chain(config.max_cache_bytes).min();
-        let mut memory = spare.map(|bytes| (bytes as f64 * memory_share) as usize);
 
         let mut max_batch_size = config.max_batch_size;
         let mut states = None;

@@ -8,7 +8,14 @@ use super::*;
 use crate::{Event, FinishReason, Sampling};
 
 fn start(device: impl Device, config: &EngineConfig) -> Result<Engine, StartError> {
-    Engine::load(device, &ModelSpec::with_mixed_layers(), &Checkpoint::random(1.0), config)
+    Engine::load_with(
+        vec![device],
+        None,
+        &ModelSpec::with_mixed_layers(),
+        &Checkpoint::random(1.0),
+        config,
+        |proposer| proposer,
+    )
 }
 
 /// The logprobs of each request's prompt and output. The requests run together.

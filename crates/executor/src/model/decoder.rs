@@ -11,6 +11,7 @@ use super::layers::{
     BufferId, CachePlace, Context, DecoderLayer, DraftHead, Embeddings, HeadStep, ImageRows, Loader,
     PerLayerEmbeddings, RmsNorm, RotaryEmbeddings, Scratch, ScratchPlan, WeightTotals,
 };
+use super::shard::Shard;
 use super::spec::ModelSpec;
 use crate::error::StartError;
 
@@ -40,6 +41,8 @@ pub(crate) struct Decoder<D: Device> {
 #[derive(Default)]
 pub(crate) struct DecoderOptions<'a> {
     pub(crate) quantization: Quantization,
+    /// The part of it that is loaded.
+    pub(crate) shard: Shard,
     /// A draft head to load beside it.
     pub(crate) head: Option<&'a HeadSpec>,
     /// If set, its layers take LoRA adapters, and list themselves here. A draft head never takes any.
@@ -54,7 +57,7 @@ pub(crate) struct Workspace<D: Device> {
 }
 
 /// What a step computes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Step {
     pub(crate) batch: Batch,
     /// For each sequence, whether it has outgrown the model's [short context](ModelSpec::short_context).
@@ -92,14 +95,16 @@ impl<D: Device> Decoder<D> {
     ) -> Result<Self, StartError> {
         let places = vec![CachePlace::default(); model.layers.len()];
         let options = DecoderOptions { quantization, ..DecoderOptions::default() };
-        Self::load_with(device, model, checkpoint, options, &places, Embeddings::load_input)
+        let decoder = Self::load_with(device, model, checkpoint, options, &places, Embeddings::load_input)?;
+        checkpoint.check_unused_tensors()?;
+        Ok(decoder)
     }
 
     fn load_with(
         device: &mut D,
         model: &ModelSpec,
         checkpoint: &Checkpoint,
-        DecoderOptions { quantization, head, adapter_targets }: DecoderOptions<'_>,
+        DecoderOptions { quantization, shard, head, adapter_targets }: DecoderOptions<'_>,
         places: &[CachePlace],
         load_embeddings: fn(&mut Loader<'_, D>) -> Result<Embeddings<D>, StartError>,
     ) -> Result<Self, StartError> {
@@ -107,6 +112,7 @@ impl<D: Device> Decoder<D> {
         let mut ropes = RotaryEmbeddings::default();
         let mut weight_totals = WeightTotals::default();
         let mut loader = Loader::new(device, &mut scratch, &mut weight_totals, checkpoint, model, quantization);
+        loader.shard = shard;
         loader.adapter_targets = adapter_targets;
         let embeddings = load_embeddings(&mut loader)?;
         let norm = RmsNorm::load_scaled(&mut loader, "model.norm", model.logit_multiplier)?;
@@ -121,7 +127,6 @@ impl<D: Device> Decoder<D> {
             loader.skip(&module(index));
         }
         loader.skip("mtp");
-        checkpoint.check_unused_tensors()?;
         if let Some(sections) = model.mrope_sections {
             ropes.set_mrope_sections(device, sections)?;
         }
@@ -131,12 +136,10 @@ impl<D: Device> Decoder<D> {
             let totals = &mut WeightTotals::default();
             let checkpoint = head.own_checkpoint().unwrap_or(checkpoint);
             let loader = &mut Loader::new(device, &mut scratch, totals, checkpoint, &head.model, quantization);
+            loader.shard = shard;
             DraftHead::load(loader, head, places[layers.len()])
         };
         let draft_head = head.map(load_head).transpose()?;
-        if let Some(checkpoint) = head.and_then(HeadSpec::own_checkpoint) {
-            checkpoint.check_unused_tensors()?;
-        }
 
         let last_with_cache = model.last_layer_with_cache();
         let mut carried_over = layers[last_with_cache].carried_over();

@@ -8,6 +8,8 @@
 //! 3. `layers` load the tensors that the spec calls for onto a device, and compute with them. `decoder` is the loop
 //!    over those layers.
 //!
+//! `shard` says which part of each layer a rank has, where several devices run one model.
+//!
 //! `draft_head` describes an MTP or Eagle3 head, which the decoder loads and runs beside the model.
 //!
 //! `vision_spec` describes a vision encoder, whose layers are in `layers` too.
@@ -34,6 +36,8 @@ mod operations;
 mod pooling;
 mod preset;
 mod rope;
+mod selection;
+mod shard;
 pub(crate) mod spec;
 mod vision_spec;
 
@@ -60,6 +64,7 @@ pub(crate) use self::pooling::{Backbone, PoolingHead, PoolingModel};
 #[doc(hidden)]
 pub use self::pooling::{MODULES_FILE, SETTINGS_FILES, check_config, module_files, normalize};
 pub use self::preset::Preset;
+pub(crate) use self::shard::Shard;
 pub(crate) use self::spec::ModelSpec;
 pub(crate) use self::vision_spec::VisionSpec;
 pub use crate::files::{LoadError, read_json, read_optional_json, read_text};

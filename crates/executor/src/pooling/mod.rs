@@ -42,6 +42,9 @@ impl PoolingEngine {
     /// Loads the model in `folder` onto `device`, and starts serving. Of the settings about KV and drafts, only the type of a decoder's
     /// KV counts.
     pub fn start<D: Device>(device: D, folder: &Path, config: &EngineConfig) -> Result<Self, StartError> {
+        if config.tp_size > 1 {
+            return Err(StartError::Config("tp_size must be 1 for an embedding model or a reranker".into()));
+        }
         let mut model = PoolingModel::read(folder, config.task)?;
         let step_limits = step_limits(&model, config)?;
         let runner = PoolingRunner::load(device, &mut model, step_limits, config)?;

@@ -5,6 +5,7 @@
 
 mod adapters;
 mod attention;
+mod collectives;
 mod draws;
 mod encoded;
 mod encoder;
@@ -24,6 +25,7 @@ use fastrand::Rng;
 
 pub use self::adapters::{adapters, mixed_adapters};
 pub use self::attention::{fp8_kv, integer_kv};
+pub use self::collectives::collectives;
 pub use self::draws::draws;
 pub use self::encoded::encoded;
 pub use self::encoder::{encoder, encoders};

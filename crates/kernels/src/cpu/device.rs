@@ -1,6 +1,7 @@
 //! The operations of [`Device`], each of which checks its shapes and hands the work to a kernel.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::adapters::Adapters;
 use super::attention::Attention;
@@ -12,13 +13,15 @@ use super::linear::{Linear, Product, Workspace};
 use super::memory::{Buffer, Disjoint};
 use super::simd::with_simd;
 use super::states::States;
+use super::topology::affinity;
 use super::{Cpu, bidirectional, by_head, convolution, recurrence, rope, rows};
+use crate::exchange::Exchange;
 use crate::state::state_runs;
 use crate::{
-    Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError,
-    Dtype, EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, LayerNorm, LowRankUpdate, MatrixSource,
-    Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing, RowCopy, RowOperation, RowPool,
-    SegmentNorm, Select, StateLayout, StateUpdate, Write,
+    Abort, Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device,
+    DeviceError, Dtype, EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, LayerNorm, LowRankUpdate,
+    MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing, RowCopy, RowOperation,
+    RowPool, SegmentNorm, Select, StateLayout, StateUpdate, Write,
 };
 
 impl Device for Cpu {
@@ -61,8 +64,23 @@ impl Device for Cpu {
         Ok(self.share_with(self.isa()))
     }
 
+    fn connect(ranks: &mut [Self], _: Duration) -> Result<Abort, DeviceError> {
+        let (ends, abort) = Exchange::between(ranks.len());
+        for (rank, end) in ranks.iter_mut().zip(ends) {
+            rank.exchange = end;
+        }
+        Ok(abort)
+    }
+
+    fn bind_to_thread(&self) {
+        if !self.own_core.is_empty() {
+            affinity::pin(&self.own_core);
+        }
+    }
+
+    /// Ranks share the host's memory.
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
-        Ok(memory_left().map(|bytes| bytes / 2))
+        Ok(memory_left().map(|bytes| bytes / 2 / self.exchange.rank.count))
     }
 
     fn block_bytes(&self, layout: KvLayout) -> usize {
@@ -97,9 +115,26 @@ impl Device for Cpu {
     }
 
     fn group_experts(&mut self, experts: Vec<Expert<Linear>>, routing: Routing) -> Result<Experts, DeviceError> {
-        let experts = Experts::new(experts, routing);
+        let count = experts.len();
+        self.group_expert_share(experts, 0, count, routing)
+    }
+
+    fn group_expert_share(
+        &mut self,
+        experts: Vec<Expert<Linear>>,
+        first: usize,
+        count: usize,
+        routing: Routing,
+    ) -> Result<Experts, DeviceError> {
+        let experts = Experts::new(experts, first, count, routing);
         self.reserve_activations(experts.needs())?;
         Ok(experts)
+    }
+
+    fn set_table_share(&mut self, table: &mut Linear, tokens: usize) -> Result<(), DeviceError> {
+        assert_eq!(table.outputs(), self.exchange.rank.table_rows(tokens).len());
+        table.whole_table = Some(tokens);
+        Ok(())
     }
 
     fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
@@ -173,6 +208,9 @@ impl Device for Cpu {
     }
 
     fn embed(&mut self, table: &Linear, out: &mut Buffer) {
+        if let Some(tokens) = table.whole_table {
+            return self.embed_share(table, tokens, out);
+        }
         let isa = self.isa();
         let tokens = &self.batch.tokens;
         let last_picked = &self.last_picked;
@@ -259,6 +297,14 @@ impl Device for Cpu {
                 with_simd!(isa, |simd| rows::rms_norm(simd, segment, &norm.weight, norm.eps));
             }
         });
+    }
+
+    fn all_reduce(&mut self, x: &mut Buffer) {
+        self.sum_over_ranks(x);
+    }
+
+    fn norm_across_ranks(&mut self, x: &mut Buffer, columns: Range<usize>, norm: &SegmentNorm<Vec<f32>>, ranks: usize) {
+        self.norm_part_of_segment(x, columns, norm, ranks);
     }
 
     fn add_norm(&mut self, x: &Buffer, norm: &SegmentNorm<Vec<f32>>, scale: f32, out: &mut Buffer) {
@@ -547,6 +593,7 @@ impl Device for Cpu {
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
+        self.exchange.check()?;
         match self.fault.take() {
             Some(error) => Err(error),
             None => self.submitted.pop_front().ok_or_else(DeviceError::nothing_submitted),

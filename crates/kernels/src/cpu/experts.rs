@@ -19,22 +19,25 @@ const ROUTING_GRAIN: usize = 2;
 /// The CPU's experts of one layer.
 pub struct Experts {
     experts: Vec<Expert<Linear>>,
+    /// The number of the first of those, and the count of all the layer's. Other ranks may have the rest.
+    first: usize,
+    count: usize,
     routing: Routing,
     router: Router,
     pub(crate) has_relu_squared: bool,
 }
 
 impl Experts {
-    pub(crate) fn new(experts: Vec<Expert<Linear>>, routing: Routing) -> Self {
+    pub(crate) fn new(experts: Vec<Expert<Linear>>, first: usize, count: usize, routing: Routing) -> Self {
         let shapes =
             |expert: &Expert<Linear>| [&expert.gate_up, &expert.down].map(|layer| (layer.inputs(), layer.outputs()));
-        assert!((1..=experts.len()).contains(&routing.top_k));
+        assert!((1..=count).contains(&routing.top_k) && first + experts.len() <= count);
         assert!(experts.iter().all(|expert| shapes(expert) == shapes(&experts[0])));
-        Self { router: Router::softmax(experts.len()), experts, routing, has_relu_squared: false }
+        Self { router: Router::softmax(count), experts, first, count, routing, has_relu_squared: false }
     }
 
     pub(crate) fn set_router(&mut self, router: &Router) -> Result<(), DeviceError> {
-        router.check(self.experts.len(), self.routing)?;
+        router.check(self.count, self.routing)?;
         self.router = router.clone();
         Ok(())
     }
@@ -47,7 +50,7 @@ impl Experts {
 
     fn rows_at_once(&self) -> usize {
         let [fewest, most] = ROWS_AT_ONCE;
-        (ROWS_PER_EXPERT * self.experts.len() / self.routing.top_k).clamp(fewest, most)
+        (ROWS_PER_EXPERT * self.count / self.routing.top_k).clamp(fewest, most)
     }
 }
 
@@ -62,11 +65,16 @@ pub(crate) struct Mixture<'a> {
 impl Mixture<'_> {
     pub(crate) fn run(self, workspace: &mut Workspace, out: &mut Buffer) {
         let rows_at_once = self.experts.rows_at_once();
-        let Self { x, scores, rows, experts: Experts { experts, routing, router, has_relu_squared }, activations } =
-            self;
+        let Self {
+            x,
+            scores,
+            rows,
+            experts: Experts { experts, first, count, routing, router, has_relu_squared },
+            activations,
+        } = self;
         let isa = workspace.isa;
         let Activations { inputs: gated, outputs } = activations;
-        assert!(scores.width == experts.len() && out.width == outputs.width);
+        assert!(scores.width == *count && out.width == outputs.width);
         for rows in rows.chunks(rows_at_once) {
             // `[row][rank]`: an expert and its weight.
             let mut chosen = vec![(0, 0.0); rows.len() * routing.top_k];
@@ -79,21 +87,22 @@ impl Mixture<'_> {
                     choices.copy_from_slice(&with_simd!(isa, |simd| choose(simd, *routing, router, scores)));
                 }
             });
-            // A slot is a row of the activations. Slots go by expert.
-            let mut choice_in_slot: Vec<usize> = (0..chosen.len()).collect();
+            // A slot is a row of the activations. Slots go by expert, and an expert of another rank has none.
+            let is_here = |&choice: &usize| (*first..first + experts.len()).contains(&chosen[choice].0);
+            let mut choice_in_slot: Vec<usize> = (0..chosen.len()).filter(is_here).collect();
             choice_in_slot.sort_by_key(|&choice| chosen[choice].0);
-            let mut slot_of_choice = vec![0; chosen.len()];
-            choice_in_slot.iter().enumerate().for_each(|(slot, &choice)| slot_of_choice[choice] = slot);
+            let mut slot_of_choice = vec![None; chosen.len()];
+            choice_in_slot.iter().enumerate().for_each(|(slot, &choice)| slot_of_choice[choice] = Some(slot));
 
             let mut gate_ups = Vec::new();
             let mut downs = Vec::new();
             for run in choice_in_slot.chunk_by(|&a, &b| chosen[a].0 == chosen[b].0) {
-                let Expert { gate_up, down } = &experts[chosen[run[0]].0];
+                let Expert { gate_up, down } = &experts[chosen[run[0]].0 - first];
                 gate_ups.push((gate_up, run.len()));
                 downs.push((down, run.len()));
             }
             let inputs: Vec<usize> = choice_in_slot.iter().map(|choice| rows[choice / routing.top_k]).collect();
-            let slots: Vec<usize> = (0..chosen.len()).collect();
+            let slots: Vec<usize> = (0..choice_in_slot.len()).collect();
             Product { x, rows: &inputs, groups: &gate_ups, write: Write::Replace, out: gated }.run(workspace);
             if *has_relu_squared {
                 let gated = gated.share();
@@ -119,8 +128,9 @@ impl Mixture<'_> {
                         // SAFETY: each piece of each row belongs to one task.
                         let out = unsafe { out.columns(rows[row], first, PIECE_COLUMNS.min(outputs.width - first)) };
                         for choice in row * routing.top_k..(row + 1) * routing.top_k {
+                            let Some(slot) = slot_of_choice[choice] else { continue };
                             let weight = chosen[choice].1;
-                            for (out, y) in out.iter_mut().zip(&outputs.row(slot_of_choice[choice])[first..]) {
+                            for (out, y) in out.iter_mut().zip(&outputs.row(slot)[first..]) {
                                 *out += weight * y;
                             }
                         }

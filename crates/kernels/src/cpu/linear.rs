@@ -15,7 +15,11 @@ use super::simd::Isa;
 use crate::{Activation, DeviceError, EncodedSource, Write};
 
 /// The CPU's linear layer.
-pub struct Linear(Kind);
+pub struct Linear {
+    kind: Kind,
+    /// If it is a rank's share of a table, the tokens of that table.
+    pub(super) whole_table: Option<usize>,
+}
 
 enum Kind {
     Parts(Parts),
@@ -59,13 +63,17 @@ impl Activations {
 }
 
 impl Linear {
+    fn new(kind: Kind) -> Self {
+        Self { kind, whole_table: None }
+    }
+
     pub(crate) fn of_heads(heads: Vec<Self>) -> Self {
-        Self(Kind::Heads(heads))
+        Self::new(Kind::Heads(heads))
     }
 
     /// The layer of each head. A plain layer has none.
     pub(crate) fn heads(&self) -> &[Self] {
-        if let Kind::Heads(heads) = &self.0 { heads } else { &[] }
+        if let Kind::Heads(heads) = &self.kind { heads } else { &[] }
     }
 
     pub(crate) fn pack(
@@ -76,17 +84,17 @@ impl Linear {
         source.check()?;
         let Workspace { isa, ref pool, .. } = *workspace;
         let Some(narrow) = Narrow::pack(source, isa, arena, pool)? else {
-            return Ok(Self(Kind::Parts(Parts::pack(source, isa, arena, pool)?)));
+            return Ok(Self::new(Kind::Parts(Parts::pack(source, isa, arena, pool)?)));
         };
         if let Entry::Vacant(entry) = workspace.slice_products.entry(narrow.needs()) {
             let [rows, width] = narrow.needs();
             entry.insert(Buffer::new(rows, width)?);
         }
-        Ok(Self(Kind::Narrow(narrow)))
+        Ok(Self::new(Kind::Narrow(narrow)))
     }
 
     pub(crate) fn inputs(&self) -> usize {
-        match &self.0 {
+        match &self.kind {
             Kind::Parts(layer) => layer.parts[0].shape.inputs,
             Kind::Narrow(layer) => layer.inputs,
             Kind::Heads(heads) => heads.len() * heads[0].inputs(),
@@ -94,7 +102,7 @@ impl Linear {
     }
 
     pub(crate) fn outputs(&self) -> usize {
-        match &self.0 {
+        match &self.kind {
             Kind::Parts(Parts { parts, gate: Some(_) }) => parts[0].shape.outputs,
             Kind::Parts(Parts { parts, gate: None }) => parts.iter().map(|part| part.shape.outputs).sum(),
             Kind::Narrow(layer) => layer.outputs(),
@@ -104,7 +112,7 @@ impl Linear {
 
     /// Replaces the activation of a gated layer. The weights are packed alike for every activation.
     pub(crate) fn set_activation(&mut self, activation: Activation) {
-        let gate = match &mut self.0 {
+        let gate = match &mut self.kind {
             Kind::Parts(Parts { gate: Some(gate), .. }) => Some(gate),
             Kind::Parts(Parts { parts, gate: None }) => parts[0].shape.gate.as_mut(),
             Kind::Narrow(_) | Kind::Heads(_) => None,
@@ -114,7 +122,7 @@ impl Linear {
 
     /// Copies out one output's weights, to a padded row.
     pub(crate) fn copy_row(&self, isa: Isa, row: usize, out: &mut [f32]) {
-        match &self.0 {
+        match &self.kind {
             Kind::Parts(layer) => layer.copy_row(isa, row, out),
             Kind::Narrow(layer) => layer.copy_row(isa, row, out),
             Kind::Heads(_) => panic!("a matrix for each head is no table"),
@@ -132,7 +140,7 @@ impl Linear {
     }
 
     fn parts(&self) -> Option<&Parts> {
-        if let Kind::Parts(parts) = &self.0 { Some(parts) } else { None }
+        if let Kind::Parts(parts) = &self.kind { Some(parts) } else { None }
     }
 
     /// Whether one kernel can take each part of both.
@@ -205,7 +213,7 @@ impl<'a> Product<'a> {
             assert!(layer.inputs() == x.width && layer.outputs() == out.width);
             let row_count = alike.iter().map(|&(_, count)| count).sum();
             let rows = &rows[first_row..][..row_count];
-            match &layer.0 {
+            match &layer.kind {
                 Kind::Narrow(layer) => {
                     let products = slice_products.get_mut(&layer.needs()).expect("loading the layer made this");
                     layer.multiply((isa, pool, scratch), rows, products, (out, first_row, write));

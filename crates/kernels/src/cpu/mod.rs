@@ -28,6 +28,7 @@ mod pairs;
 mod pick;
 mod planes;
 mod pool;
+mod ranks;
 mod recurrence;
 mod rope;
 mod round;
@@ -60,6 +61,7 @@ use self::pool::Pool;
 pub use self::simd::Isa;
 use self::simd::with_simd;
 pub use self::topology::default_threads;
+use crate::exchange::Exchange;
 use crate::state::StateRun;
 use crate::{Batch, DeviceError, Picked, Write};
 
@@ -88,17 +90,29 @@ pub struct Cpu {
     /// For each row of a batch that has images, how many later tokens of its image there are.
     later_image_tokens: Vec<usize>,
     adapters: Option<Adapters>,
+    exchange: Exchange<f32>,
+    /// Where the thread that drives it is pinned, if it is one of several ranks and its workers are.
+    own_core: topology::Core,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
     fault: Option<DeviceError>,
 }
 
+fn no_threads(threads: NonZeroUsize, error: &std::io::Error) -> DeviceError {
+    DeviceError::Fault(format!("could not start {threads} threads: {error}"))
+}
+
 impl Cpu {
     /// Starts `threads - 1` workers. The thread that calls an operation is the last.
     pub fn new(isa: Isa, threads: NonZeroUsize) -> Result<Self, DeviceError> {
-        let pool = Pool::new(threads.get())
-            .map_err(|error| DeviceError::Fault(format!("could not start {threads} threads: {error}")))?;
-        Ok(Self::on_pool(isa, pool))
+        Ok(Self::on_pool(isa, Pool::new(threads.get()).map_err(|error| no_threads(threads, &error))?))
+    }
+
+    /// Devices to be the ranks of one model, which divide the threads evenly. With a thread for every core and a rank for every NUMA node, each
+    /// rank's threads and memory are on a node of its own.
+    pub fn for_ranks(isa: Isa, threads: NonZeroUsize, ranks: NonZeroUsize) -> Result<Vec<Self>, DeviceError> {
+        let pools = Pool::for_ranks(threads.get(), ranks.get()).map_err(|error| no_threads(threads, &error))?;
+        Ok(pools.into_iter().map(|(pool, own_core)| Self { own_core, ..Self::on_pool(isa, pool) }).collect())
     }
 
     /// Another device on the same threads, with these kernels.
@@ -130,6 +144,8 @@ impl Cpu {
             state_runs: Vec::new(),
             later_image_tokens: Vec::new(),
             adapters: None,
+            exchange: Exchange::default(),
+            own_core: Vec::new(),
             last_picked: Vec::new(),
             submitted: VecDeque::new(),
             fault: None,
@@ -155,17 +171,24 @@ impl Cpu {
         softcap: Option<f32>,
     ) -> Result<Vec<Option<Picked>>, DeviceError> {
         let isa = self.isa();
-        let vocab = head.outputs();
-        let logits = match self.logits.entry(vocab) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Buffer::new(LOGIT_ROWS, vocab)?),
-        };
+        let vocab = head.whole_table.unwrap_or(head.outputs());
+        for width in [head.outputs(), vocab] {
+            if let Entry::Vacant(entry) = self.logits.entry(width) {
+                entry.insert(Buffer::new(LOGIT_ROWS, width)?);
+            }
+        }
         let mut picked = vec![None; self.batch.picks.len()];
         for (picks, picked) in self.batch.picks.chunks(LOGIT_ROWS).zip(picked.chunks_mut(LOGIT_ROWS)) {
             let rows: Vec<usize> = picks.iter().map(|pick| pick.row).collect();
-            let product =
-                Product { x: hidden, rows: &rows, groups: &[(head, rows.len())], write: Write::Replace, out: logits };
-            product.run(&mut self.workspace);
+            let out = self.logits.get_mut(&head.outputs()).expect("each width has a buffer");
+            Product { x: hidden, rows: &rows, groups: &[(head, rows.len())], write: Write::Replace, out }
+                .run(&mut self.workspace);
+            let post = |_| ranks::post_rows(&self.exchange, &self.workspace.pool, out, rows.len());
+            let shares = head.whole_table.map(post).transpose()?;
+            let logits = self.logits.get_mut(&vocab).expect("each width has a buffer");
+            if let Some(shares) = shares {
+                ranks::join_shares(&self.workspace.pool, &shares.slices(), logits, rows.len());
+            }
 
             let logits = logits.share();
             let picked = Disjoint::new(picked);

@@ -69,6 +69,12 @@ struct Slot {
     is_inside: AtomicBool,
 }
 
+/// All the cores if this many threads are to be pinned, and otherwise none.
+fn cores_to_pin(threads: usize) -> Vec<Core> {
+    let cores = topology::cores();
+    if threads == cores.len() && threads >= MIN_PINNED_THREADS { cores } else { Vec::new() }
+}
+
 impl Pool {
     /// A pool of `threads` threads, counting the caller's.
     ///
@@ -76,9 +82,18 @@ impl Pool {
     /// node, and weights stay on the node of the thread that loaded them, which is the one that reads them. With fewer
     /// threads, other processes are likely to be using some cores, and there is no telling which.
     pub(crate) fn new(threads: usize) -> std::io::Result<Self> {
-        let cores = topology::cores();
-        let is_pinned = threads == cores.len() && threads >= MIN_PINNED_THREADS;
-        Self::on_cores(threads, if is_pinned { &cores } else { &[] })
+        Self::on_cores(threads, &cores_to_pin(threads))
+    }
+
+    /// Divides `threads` evenly among the pools of this many ranks, which get at least one each. If they are pinned, each pool has neighbouring
+    /// cores, and so a NUMA node of its own if there are as many of those. Each comes with the core for its caller, which is empty if they are not.
+    pub(crate) fn for_ranks(threads: usize, ranks: usize) -> std::io::Result<Vec<(Self, Core)>> {
+        let cores = cores_to_pin(threads);
+        let pool_of = |rank: usize| {
+            let cores = topology::share_of(&cores, rank, ranks);
+            Ok((Self::on_cores((threads / ranks).max(1), cores)?, cores.first().cloned().unwrap_or_default()))
+        };
+        (0..ranks).map(pool_of).collect()
     }
 
     /// Pins worker `i` to `cores[i]`, if there is one. The caller is not pinned, since the threads that it starts would

@@ -25,6 +25,11 @@ pub(crate) fn cores() -> Vec<Core> {
     group_into_cores(Path::new("/sys/devices/system/cpu"), &affinity::allowed()).unwrap_or_default()
 }
 
+/// One rank's cores. There are none if there are more ranks than cores.
+pub(crate) fn share_of(cores: &[Core], rank: usize, ranks: usize) -> &[Core] {
+    &cores[rank * cores.len() / ranks..][..cores.len() / ranks]
+}
+
 fn group_into_cores(sysfs: &Path, allowed: &[usize]) -> Option<Vec<Core>> {
     let mut cores = BTreeMap::<_, Core>::new();
     for &cpu in allowed {
@@ -90,6 +95,7 @@ mod tests {
         }
         let cores = |allowed: &[usize]| group_into_cores(sysfs.path(), allowed);
         assert_eq!(cores(&[0, 1, 2, 3, 4, 5, 6, 7]).unwrap(), [[0, 4], [2, 6], [1, 5], [3, 7]]);
+        assert_eq!(share_of(&cores(&[0, 1, 2, 3]).unwrap(), 1, 2), [[1], [3]], "a rank has the cores of one node");
         assert_eq!(cores(&[1, 5, 6]).unwrap(), [vec![6], vec![1, 5]]);
         assert_eq!(cores(&[0, 8]), None);
     }

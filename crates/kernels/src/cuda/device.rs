@@ -1,6 +1,7 @@
 //! Hands each of the [`Device`]'s operations to the module that launches it.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::adapters::Adapters;
 use super::buffer::Buffer;
@@ -13,10 +14,10 @@ use super::states::States;
 use super::{ADD_RESIDUAL, Cuda, by_head, encoded, packed, padded};
 use crate::packing::Packing;
 use crate::{
-    Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError,
-    Dtype, EncodedSource, Expert, Format, GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales, LayerNorm,
-    LowRankUpdate, MatrixSource, Operation, Picked, Quantization, QueryScaling, Recurrence, Rounding, Router, Routing,
-    RowCopy, RowPool, SegmentNorm, Select, StateLayout, StateUpdate, StepLimits, Write,
+    Abort, Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device,
+    DeviceError, Dtype, EncodedSource, Expert, Format, GatedNorm, Heads, KvEntry, KvGroups, KvLayout, KvScales,
+    LayerNorm, LowRankUpdate, MatrixSource, Operation, Picked, Quantization, QueryScaling, Recurrence, Rounding,
+    Router, Routing, RowCopy, RowPool, SegmentNorm, Select, StateLayout, StateUpdate, StepLimits, Write,
 };
 
 impl Device for Cuda {
@@ -47,7 +48,12 @@ impl Device for Cuda {
 
     /// Both have the process's primary context, and each has a stream and graphs of its own.
     fn share(&self) -> Result<Self, DeviceError> {
-        Ok(Self::with_options(self.memory_fraction, self.options)?.with_tile_table(self.tilings.table.clone()))
+        Ok(Self::open(self.gpu.ordinal, self.memory_fraction, self.options)?
+            .with_tile_table(self.tilings.table.clone()))
+    }
+
+    fn connect(ranks: &mut [Self], timeout: Duration) -> Result<Abort, DeviceError> {
+        Self::connect_gpus(ranks, timeout)
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -104,9 +110,26 @@ impl Device for Cuda {
     }
 
     fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Experts, DeviceError> {
-        let experts = Experts::new(&self.gpu, experts, routing, &mut self.expert_activations)?;
+        let count = experts.len();
+        self.group_expert_share(experts, 0, count, routing)
+    }
+
+    fn group_expert_share(
+        &mut self,
+        experts: Vec<Expert<Matrix>>,
+        first: usize,
+        count: usize,
+        routing: Routing,
+    ) -> Result<Experts, DeviceError> {
+        let experts = Experts::new(&self.gpu, experts, [first, count], routing, &mut self.expert_activations)?;
         self.fit_reorder_scratch(0, experts.reordered_len())?;
         self.keep_experts_specimen(&experts).map(|()| experts)
+    }
+
+    fn set_table_share(&mut self, table: &mut Matrix, tokens: usize) -> Result<(), DeviceError> {
+        assert_eq!(table.shape.outputs, self.votes.rank.table_rows(tokens).len());
+        table.whole_table = Some(tokens);
+        Ok(())
     }
 
     fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
@@ -227,6 +250,20 @@ impl Device for Cuda {
 
     fn add_norm(&mut self, x: &Buffer, norm: &SegmentNorm<Array<f32>>, scale: f32, out: &mut Buffer) {
         self.norm_columns(x, 0..x.width, norm, Some((out, scale)));
+    }
+
+    fn all_reduce(&mut self, x: &mut Buffer) {
+        self.sum_over_ranks(x);
+    }
+
+    fn norm_across_ranks(
+        &mut self,
+        x: &mut Buffer,
+        columns: Range<usize>,
+        norm: &SegmentNorm<Array<f32>>,
+        ranks: usize,
+    ) {
+        self.norm_part_of_segment(x, columns, norm, ranks);
     }
 
     fn scale(&mut self, x: &mut Buffer, factor: f32) {
@@ -403,7 +440,7 @@ impl Device for Cuda {
     }
 
     fn submit_with_tokens(&mut self, hidden: &Buffer, head: &Matrix, tokens: &Array<f32>) {
-        assert!(tokens.len() >= head.shape.outputs, "a logit has no token");
+        assert!(tokens.len() >= head.tokens(), "a logit has no token");
         self.step.tokens_of_logits = tokens.ptr;
         self.end_step(hidden, head, None);
     }
@@ -411,6 +448,8 @@ impl Device for Cuda {
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
         self.fault.take().map_or(Ok(()), Err)?;
         let picked = self.reserved.as_mut().ok_or_else(DeviceError::nothing_submitted)?.picker.wait()?;
+        // An abort ends the collectives without their results.
+        self.votes.check()?;
         (self.on_progress)();
         Ok(picked)
     }

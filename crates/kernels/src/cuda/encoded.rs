@@ -67,7 +67,7 @@ pub(super) fn upload(uploader: &mut Uploader, gpu: &Gpu, source: &EncodedSource<
         let pack = |first_run: usize, packed: &mut [u8]| reader.pack(first_run, packed);
         uploader.send(gpu, data.ptr.add(start), reader.runs(), reader.run_bytes(), &pack)?;
     }
-    Ok(Matrix { data, shape })
+    Ok(Matrix::new(data, shape))
 }
 
 /// For each input, the stored column that multiplies it.

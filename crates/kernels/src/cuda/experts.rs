@@ -19,6 +19,8 @@ const ROWS_AT_ONCE: usize = 8192;
 /// The GPU's experts of one layer.
 pub struct Experts {
     pub(super) experts: Vec<Expert<Matrix>>,
+    /// The number of the first of those. Other ranks may have the rest.
+    first: usize,
     /// A list for each layout that their matrices have. That is seldom more than one.
     addresses: Expert<Vec<Addresses>>,
     pub(super) routing: Routing,
@@ -35,7 +37,12 @@ struct Addresses {
 }
 
 impl Addresses {
-    fn upload<'a>(gpu: &Gpu, matrices: impl Iterator<Item = &'a Matrix> + Clone) -> Result<Vec<Self>, DeviceError> {
+    /// The `matrices` are those of the experts from `first` on, out of `count`.
+    fn upload<'a>(
+        gpu: &Gpu,
+        matrices: impl Iterator<Item = &'a Matrix> + Clone,
+        [first, count]: [usize; 2],
+    ) -> Result<Vec<Self>, DeviceError> {
         let mut all: Vec<Self> = Vec::new();
         for shape in matrices.clone().map(|matrix| matrix.shape) {
             if all.iter().all(|known| known.shape != shape) {
@@ -45,7 +52,10 @@ impl Addresses {
                     ..known.shape
                 } == shape));
                 let address = |matrix: &Matrix| if matrix.shape == shape { matrix.data.ptr } else { Ptr::NULL };
-                all.push(Self { shape, list: gpu.upload(&Vec::from_iter(matrices.clone().map(address)))? });
+                let mut list = vec![Ptr::NULL; first];
+                list.extend(matrices.clone().map(address));
+                list.resize(count, Ptr::NULL);
+                all.push(Self { shape, list: gpu.upload(&list)? });
             }
         }
         Ok(all)
@@ -92,24 +102,23 @@ pub(super) struct Activations {
 }
 
 impl Experts {
+    /// They are those from `first` on, out of `count`.
     pub(super) fn new(
         gpu: &Gpu,
         experts: Vec<Expert<Matrix>>,
+        [first, count]: [usize; 2],
         routing: Routing,
         shared: &mut Option<Arc<Activations>>,
     ) -> Result<Self, DeviceError> {
-        if experts.len() > MAX_EXPERTS as usize {
-            return Err(DeviceError::Unsupported(format!(
-                "{} experts are above the limit of {MAX_EXPERTS}",
-                experts.len()
-            )));
+        if count > MAX_EXPERTS as usize {
+            return Err(DeviceError::Unsupported(format!("{count} experts are above the limit of {MAX_EXPERTS}")));
         }
-        assert!((1..=experts.len()).contains(&routing.top_k));
+        assert!((1..=count).contains(&routing.top_k) && first + experts.len() <= count);
         let has_fp8 = experts.iter().any(|expert| expert.gate_up.shape.is_fp8() || expert.down.shape.is_fp8());
 
-        let first = experts[0].gate_up.shape;
-        let shape @ [choices, count, hidden, gated] =
-            [ROWS_AT_ONCE * routing.top_k, experts.len(), padded(first.inputs), padded(first.outputs)];
+        let Shape { inputs, outputs, .. } = experts[0].gate_up.shape;
+        let shape @ [choices, _, hidden, gated] =
+            [ROWS_AT_ONCE * routing.top_k, count, padded(inputs), padded(outputs)];
         let activations =
             match shared.take().filter(|shared| shared.shape == shape && (shared.fp8.is_some() || !has_fp8)) {
                 Some(activations) => activations,
@@ -130,27 +139,33 @@ impl Experts {
                 }),
             };
         *shared = Some(Arc::clone(&activations));
-        let gate_up = Addresses::upload(gpu, experts.iter().map(|expert| &expert.gate_up))?;
-        let down = Addresses::upload(gpu, experts.iter().map(|expert| &expert.down))?;
+        let gate_up = Addresses::upload(gpu, experts.iter().map(|expert| &expert.gate_up), [first, count])?;
+        let down = Addresses::upload(gpu, experts.iter().map(|expert| &expert.down), [first, count])?;
         Ok(Self {
             addresses: Expert { gate_up, down },
-            router: RouterTables::upload(gpu, &Router::softmax(experts.len()))?,
+            router: RouterTables::upload(gpu, &Router::softmax(count))?,
             experts,
+            first,
             routing,
             first_epilogue: 0,
             activations,
         })
     }
 
+    /// Those of the whole layer.
+    fn count(&self) -> usize {
+        self.activations.shape[1]
+    }
+
     pub(super) fn set_router(&mut self, gpu: &Gpu, router: &Router) -> Result<(), DeviceError> {
-        router.check(self.experts.len(), self.routing)?;
+        router.check(self.count(), self.routing)?;
         self.router = RouterTables::upload(gpu, router)?;
         Ok(())
     }
 
     /// What a table of tilings knows them as.
     pub(super) fn as_layer(&self) -> Layer {
-        Layer { shape: self.experts[0].gate_up.shape, experts: Some((self.experts.len(), self.routing.top_k)) }
+        Layer { shape: self.experts[0].gate_up.shape, experts: Some((self.count(), self.routing.top_k)) }
     }
 
     pub(super) fn shapes(&self) -> Vec<Shape> {
@@ -211,6 +226,8 @@ impl Cuda {
                 groups: router.groups as u32,
                 top_groups: router.top_groups as u32,
                 tile_rows: tiling.rows as u32,
+                first_own: layer.first as u32,
+                own_experts: experts.len() as u32,
             };
             let by_row = by_eights(rows, out.width);
             let groups = rows.div_ceil(ROUTED_ROWS as usize);

@@ -23,14 +23,25 @@ pub(super) const RUN: usize = 8;
 pub struct Matrix {
     pub(super) data: Array<u8>,
     pub(super) shape: Shape,
+    /// If it is a rank's share of a table, the tokens of that table.
+    pub(super) whole_table: Option<usize>,
 }
 
 impl Matrix {
+    pub(super) fn new(data: Array<u8>, shape: Shape) -> Self {
+        Self { data, shape, whole_table: None }
+    }
+
+    /// The tokens that it has a row for, with those on other ranks.
+    pub(super) fn tokens(&self) -> usize {
+        self.whole_table.unwrap_or(self.shape.outputs)
+    }
+
     /// A copy in other memory.
     pub(super) fn duplicate(&self, gpu: &Gpu) -> Result<Self, DeviceError> {
         let mut data = gpu.alloc(self.data.len())?;
         data.copy_from(&self.data)?;
-        Ok(Self { data, shape: self.shape })
+        Ok(Self { data, ..*self })
     }
 }
 
@@ -143,7 +154,7 @@ pub(super) fn upload_bands(
     let band = BAND as usize;
     uploader.send(gpu, data.ptr, shape.rows() / band, shape.weight_bytes(band), pack)?;
     data.write(shape.bias_offset(), bytemuck::cast_slice(&shape.arrange_bias(bias)))?;
-    Ok(Matrix { data, shape })
+    Ok(Matrix::new(data, shape))
 }
 
 fn pack_bands(

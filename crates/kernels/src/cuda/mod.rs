@@ -30,6 +30,7 @@ mod pieces;
 mod plan;
 mod probe;
 mod queue;
+mod ranks;
 mod recurrent;
 mod rows;
 mod states;
@@ -55,11 +56,13 @@ use self::gemm::Tilings;
 use self::pick::Picker;
 pub use self::probe::ProbeError;
 use self::queue::Queue;
+use self::ranks::RankBuffers;
 use self::step::Step;
 use self::timings::Specimen;
 pub use self::timings::{GemmTime, TimedWeights};
 use self::transfer::Staging;
 use self::uploader::Uploader;
+use crate::exchange::Exchange;
 use crate::{Batch, DeviceError, Heads, StepLimits};
 
 /// Here the shared definitions become Rust. In `build.rs` they become C++.
@@ -101,9 +104,11 @@ impl Default for CudaOptions {
     }
 }
 
-/// The first GPU that the driver shows.
+/// A GPU. It is the first that the driver shows, unless it is one of [several ranks](Self::for_ranks).
 pub struct Cuda {
     gpu: Gpu,
+    /// How the threads of several ranks agree on their graphs.
+    votes: Exchange<u32>,
     memory_fraction: f64,
     options: CudaOptions,
     uploader: Uploader,
@@ -131,6 +136,7 @@ struct Reserved {
     limits: StepLimits,
     queue: Queue,
     picker: Picker,
+    rank_buffers: RankBuffers,
 }
 
 fn padded(width: usize) -> usize {
@@ -150,11 +156,16 @@ impl Cuda {
 
     /// The same with every choice.
     pub fn with_options(memory_fraction: f64, options: CudaOptions) -> Result<Self, DeviceError> {
-        let gpu = Gpu::open(options.target, options.early_launch)?;
+        Self::open(0, memory_fraction, options)
+    }
+
+    fn open(ordinal: usize, memory_fraction: f64, options: CudaOptions) -> Result<Self, DeviceError> {
+        let gpu = Gpu::open(ordinal, options.target, options.early_launch)?;
         Ok(Self {
             partials: gpu.alloc(PARTIALS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
             counters: gpu.zeros(COUNTERS_PER_MULTIPROCESSOR * gpu.multiprocessors)?,
             gpu,
+            votes: Exchange::default(),
             memory_fraction,
             options,
             uploader: Uploader::default(),

@@ -15,7 +15,7 @@ use super::{Buffer, Change, Cuda, F32_OUTPUT, Gather, NONE, PickTask, Picks, ROW
 use crate::{Adjustment, DeviceError, Draw, Pick, Picked, Select, StepLimits, TokenMask};
 
 /// Logits are computed for at most this many rows at a time, which bounds their memory however many are wanted.
-const LOGIT_ROWS: usize = 256;
+pub(super) const LOGIT_ROWS: usize = 256;
 /// The most alternatives that a pick lists.
 const MAX_TOP: usize = 20;
 /// A step can be submitted before the one before it is read, and a draft head may have two steps beside those.
@@ -139,7 +139,7 @@ fn staged_bytes(changes: usize, mask_words: usize) -> usize {
 impl Cuda {
     pub(super) fn pick(&mut self, hidden: &Buffer, head: &Matrix, softcap: Option<f32>) -> Result<(), DeviceError> {
         let mut picks = std::mem::take(&mut self.step.batch.picks);
-        let vocab = head.shape.outputs;
+        let vocab = head.tokens();
         // The kernel trusts its settings. With an empty mask it gives no token, as an invalid pick must.
         for pick in picks.iter_mut().filter(|pick| !pick.is_valid(vocab)) {
             pick.select = Select::Draw(Draw { mask: Some(TokenMask([0].into())), ..Draw::GREEDY });
@@ -175,7 +175,7 @@ impl Cuda {
 
         let bucket = self.graph_bucket();
         let Reserved { picker, queue, .. } = self.reserved.as_mut().expect("the step has begun");
-        queue.flush(&self.gpu, bucket)?;
+        queue.flush(&self.gpu, &self.votes, bucket)?;
         pinned.fetch(picker.results.ptr.cast(), results * size_of::<u32>())?;
         picker.in_flight.push_back((pinned, picks.iter().map(|pick| top(pick, vocab)).collect()));
         Ok(())
@@ -194,7 +194,7 @@ impl Cuda {
             return;
         }
         let needs_gather = !(self.step.is_bucketed && self.step.picks_every_row);
-        let vocab = head.shape.outputs;
+        let vocab = head.tokens();
         let tokens = self.step.tokens_of_logits;
         let Reserved { picker, queue, .. } = self.reserved();
         let x = if needs_gather { picker.hidden.ptr } else { hidden.row(first) };
@@ -213,7 +213,10 @@ impl Cuda {
             stride: padded(vocab) as u32,
             vocab: vocab as u32,
         };
-        self.gemm((x, tasks.len()), Weights::Dense(head), F32_OUTPUT, parameters.logits.cast());
+        match head.whole_table {
+            Some(tokens) => self.gather_logits((x, tasks.len()), head, tokens, parameters.logits),
+            None => self.gemm((x, tasks.len()), Weights::Dense(head), F32_OUTPUT, parameters.logits.cast()),
+        }
         if let Some(cap) = softcap {
             let blocks = padded(vocab).div_ceil(4 * ROW_THREADS as usize);
             let capping = Softcap { logits: parameters.logits, stride: parameters.stride, cap };

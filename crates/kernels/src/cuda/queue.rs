@@ -9,11 +9,12 @@ use bytemuck::Pod;
 
 use super::driver::{Array, Gpu, Graph, Grid, Launch, Pinned, Ptr};
 use crate::DeviceError;
+use crate::exchange::Exchange;
 
 /// Many kinds of work may take turns in a bucket. The model's step picks from every row, from some or from none, and may be sent
 /// in parts. A draft head has its first guess, its later guesses, and the step that only writes its keys and values.
-/// The model's steps differ again if they have adapters, or follow an image.
-const GRAPHS_PER_BUCKET: usize = 32;
+/// The model's steps differ again if they have adapters, or follow an image. The ranks vote with a bit for each graph.
+const GRAPHS_PER_BUCKET: usize = u32::BITS as usize;
 /// Tables are sent up to five times before a step is read: for its first layers, its other layers, its picks, and two steps of its
 /// draft head. With this many buffers, none is needed again while its copy is waiting behind a step.
 const PINNED_BUFFERS: usize = 5;
@@ -104,12 +105,12 @@ impl Queue {
     }
 
     /// Sends the tables and then the launches, as the graph of `bucket` if that is given. The tables stay.
-    pub(super) fn flush(&mut self, gpu: &Gpu, bucket: Option<usize>) -> Result<(), DeviceError> {
+    pub(super) fn flush(&mut self, gpu: &Gpu, votes: &Exchange<u32>, bucket: Option<usize>) -> Result<(), DeviceError> {
         if self.launches.is_empty() {
             return Ok(());
         }
         let sent = self.send_tables().and_then(|()| match bucket {
-            Some(bucket) => self.replay(gpu, bucket),
+            Some(bucket) => self.replay(gpu, votes, bucket),
             None => gpu.issue(&self.launches),
         });
         self.launches.clear();
@@ -124,18 +125,23 @@ impl Queue {
         self.pinned[0].send(self.device.ptr.add(self.low), tables.len())
     }
 
-    fn replay(&mut self, gpu: &Gpu, bucket: usize) -> Result<(), DeviceError> {
+    /// NCCL needs all the ranks to replay graphs from the same capture, or none to have one. So they vote on both.
+    fn replay(&mut self, gpu: &Gpu, votes: &Exchange<u32>, bucket: usize) -> Result<(), DeviceError> {
         let graphs = self.graphs.entry(bucket).or_default();
-        let index = graphs.iter().position(|captured| captured.launches == self.launches).unwrap_or_else(|| {
+        let fitting = graphs.iter().enumerate().filter(|(_, captured)| captured.launches == self.launches);
+        let fitting_all = unanimous_bits(votes, fitting.fold(0, |bits, (index, _)| bits | 1 << index))?;
+        let mut index = fitting_all.trailing_zeros() as usize;
+        if fitting_all == 0 {
             if graphs.len() == GRAPHS_PER_BUCKET {
                 graphs.remove(0);
             }
             // The KV pool may have left no memory for a graph. Any worse fault will show in the launches too.
             let graph = gpu.capture(&self.launches);
             let graph = graph.inspect_err(|cause| tracing::warn!("steps of {bucket} rows will have no graph: {cause}"));
-            graphs.push(Captured { launches: self.launches.clone(), graph: graph.ok() });
-            graphs.len() - 1
-        });
+            let all_have_one = unanimous_bits(votes, graph.is_ok().into())? != 0;
+            index = graphs.len();
+            graphs.push(Captured { launches: self.launches.clone(), graph: graph.ok().filter(|_| all_have_one) });
+        }
         graphs[index].graph.as_ref().map_or_else(|| gpu.issue(&self.launches), Graph::replay)
     }
 
@@ -148,4 +154,9 @@ impl Queue {
     pub(super) fn clear_tables(&mut self) {
         (self.low, self.high) = (self.middle, self.middle);
     }
+}
+
+/// The bits that every rank has set.
+fn unanimous_bits(votes: &Exchange<u32>, own: u32) -> Result<u32, DeviceError> {
+    Ok(votes.post(|vote| *vote = vec![own])?.slices().iter().fold(own, |bits, vote| bits & vote[0]))
 }

@@ -32,14 +32,22 @@ impl Cuda {
         let limits = self.reserved().limits;
         for input in &self.step.batch.tokens {
             let is_known = match *input {
-                Input::Token(token) => (token as usize) < table.shape.outputs.min(PICKED as usize),
-                Input::Picked(index) => index < limits.rows && limits.vocab <= table.shape.outputs,
+                Input::Token(token) => (token as usize) < table.tokens().min(PICKED as usize),
+                Input::Picked(index) => index < limits.rows && limits.vocab <= table.tokens(),
             };
             assert!(is_known, "the table has no row for {input:?}");
         }
+        match table.whole_table {
+            Some(tokens) => self.look_up_share(table, tokens, out),
+            None => self.copy_table_rows(table, self.step.tokens, out),
+        }
+    }
+
+    /// For each row of the step, copies the table's row that `indices` names.
+    pub(super) fn copy_table_rows(&mut self, table: &Matrix, indices: Ptr<u32>, out: &Buffer) {
         let from = table.data.ptr.cast();
         let picked = self.reserved().picker.picked.ptr;
-        let gather = Gather { from, indices: self.step.tokens, picked, to: out.data.ptr, stride: out.stride() as u64 };
+        let gather = Gather { from, indices, picked, to: out.data.ptr, stride: out.stride() as u64 };
         if table.shape.layout == Layout::Encoded {
             let parameters = EncodedGather { gather, padded_rows: table.shape.rows() as u64 };
             self.launch("embed_encoded", by_row(self.step.rows), parameters);

@@ -608,6 +608,9 @@ shared! {
         top_groups: u32,
         /// A power of two.
         tile_rows: u32,
+        /// The experts that this rank has. A choice of any other gets no slot, and adds nothing.
+        first_own: u32,
+        own_experts: u32,
     }
     struct Change {
         token: u32,
@@ -759,6 +762,47 @@ shared! {
         /// `ADD_RESIDUAL`, and the bit of any gate.
         epilogue: u32,
         limit: f32,
+    }
+    /// Embeds the step's tokens with a rank's share of a table.
+    struct TableShare {
+        inputs: Ptr<u32>,
+        picked: Ptr<u32>,
+        /// Both have an entry for each row.
+        table_rows: Ptr<u32>,
+        has_token: Ptr<u32>,
+        out: Ptr<bf16>,
+        rows: u32,
+        stride: u32,
+        rank: u32,
+        /// The rows of each share, and the token of this one's first.
+        len: u32,
+        first_token: u32,
+        padding: u32,
+    }
+    /// Puts together rows of logits from each rank's share of them.
+    struct LogitShares {
+        /// `[rank][row][share_stride]`, of which `len` are logits.
+        shares: Ptr<f32>,
+        /// `[row][stride]`, of which `tokens` are.
+        out: Ptr<f32>,
+        share_stride: u32,
+        len: u32,
+        stride: u32,
+        tokens: u32,
+    }
+    /// Normalizes a rank's part of a segment.
+    struct NormPart {
+        /// The part's first column.
+        x: Ptr<bf16>,
+        weight: Ptr<f32>,
+        /// For each row, the sum of the part's squares.
+        own_squares: Ptr<f32>,
+        /// `[part][row]`: the same for all the segment's parts.
+        squares: Ptr<f32>,
+        stride: u32,
+        width: u32,
+        parts: u32,
+        eps: f32,
     }
     struct PooledRows {
         tasks: Ptr<PoolTask>,

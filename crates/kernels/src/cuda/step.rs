@@ -9,6 +9,7 @@ use super::matrix::Matrix;
 use super::pick::Picker;
 use super::plan::Plan;
 use super::queue::{Queue, bucket};
+use super::ranks::RankBuffers;
 use super::states::StatePlan;
 use super::uploader::Uploader;
 use super::{Cuda, EncoderTask, PICKED, Reserved, encoder};
@@ -82,7 +83,8 @@ impl Cuda {
         self.uploader = Uploader::default();
         let picker = Picker::new(&self.gpu, &limits)?;
         let queue = self.new_queue(&limits)?;
-        self.reserved = Some(Reserved { limits, queue, picker });
+        let rank_buffers = RankBuffers::new(&self.gpu, self.votes.rank, &limits)?;
+        self.reserved = Some(Reserved { limits, queue, picker, rank_buffers });
         self.fit_reorder_scratch(0, 0)?;
         self.fit_fp8_scratch(0)
     }
@@ -120,7 +122,8 @@ impl Cuda {
 
     pub(super) fn begin_step(&mut self, batch: Batch) {
         batch.assert_consistent();
-        self.fault = self.flush().err();
+        let sent = self.flush();
+        self.keep_fault(sent);
         let tokens = batch.tokens.iter().map(|input| match *input {
             Input::Token(token) => token,
             Input::Picked(index) => PICKED | index as u32,
@@ -144,6 +147,16 @@ impl Cuda {
         self.step = Step { tokens, positions, live_rows, ..step };
     }
 
+    /// An error is reported when the step is waited for. Until then this rank sends nothing, so the others must not wait for its votes.
+    pub(super) fn keep_fault(&mut self, sent: Result<(), DeviceError>) {
+        self.fault = sent.err();
+        if let Some(fault) = &self.fault
+            && self.gpu.communicator.is_some()
+        {
+            self.votes.leave(fault);
+        }
+    }
+
     /// Kernels check no bounds, and a fault would spoil the context for the whole process.
     pub(super) fn assert_rows(&self, buffers: &[&Buffer]) {
         let rows = self.step.rows;
@@ -154,7 +167,7 @@ impl Cuda {
     pub(super) fn flush(&mut self) -> Result<(), DeviceError> {
         self.fault.take().map_or(Ok(()), Err)?;
         self.step.has_graph = false;
-        self.reserved.as_mut().map_or(Ok(()), |reserved| reserved.queue.flush(&self.gpu, None))
+        self.reserved.as_mut().map_or(Ok(()), |reserved| reserved.queue.flush(&self.gpu, &self.votes, None))
     }
 
     /// The bucket whose graphs the step's launches go to, if it runs as a graph.
@@ -169,7 +182,8 @@ impl Cuda {
         }
         let bucket = self.graph_bucket();
         let queue = &mut self.reserved.as_mut().expect("the step has begun").queue;
-        self.fault = queue.flush(&self.gpu, bucket).err();
+        let sent = queue.flush(&self.gpu, &self.votes, bucket);
+        self.keep_fault(sent);
     }
 
     /// Sends all of a step but its picks.
@@ -182,7 +196,8 @@ impl Cuda {
     pub(super) fn end_step(&mut self, hidden: &Buffer, head: &Matrix, softcap: Option<f32>) {
         self.assert_rows(&[hidden]);
         if self.fault.is_none() {
-            self.fault = self.pick(hidden, head, softcap).err();
+            let sent = self.pick(hidden, head, softcap);
+            self.keep_fault(sent);
         }
     }
 }

@@ -19,7 +19,8 @@ impl Cuda {
         for (to, row) in padded_rows.chunks_exact_mut(stride).zip(values.chunks_exact(out.width)) {
             to[..row.len()].convert_from_f32_slice(row);
         }
-        self.fault = self.flush().and_then(|()| out.data.write(first_row * stride, &padded_rows)).err();
+        let sent = self.flush().and_then(|()| out.data.write(first_row * stride, &padded_rows));
+        self.keep_fault(sent);
     }
 
     pub(super) fn copy_and_merge(&mut self, x: &Buffer, RowCopy { from, to, rows, write }: RowCopy, out: &Buffer) {

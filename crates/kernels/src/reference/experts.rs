@@ -7,6 +7,8 @@ use crate::{Expert, Router, Routing, Scoring, SigmoidScoring};
 /// The reference's experts of one layer.
 pub struct Experts {
     pub(super) experts: Vec<Expert<Matrix>>,
+    /// The number of the first of those. Other ranks may have the rest.
+    pub(super) first: usize,
     pub(super) routing: Routing,
     pub(super) router: Router,
     pub(super) has_relu_squared: bool,
@@ -20,7 +22,10 @@ impl Experts {
             Scoring::Sigmoid(scoring) => choose_by_sigmoid(self.routing, scoring, scores),
         };
         for (index, weight) in chosen {
-            let Expert { gate_up, down } = &self.experts[index];
+            let Some(Expert { gate_up, down }) = index.checked_sub(self.first).and_then(|own| self.experts.get(own))
+            else {
+                continue;
+            };
             let mut inner = gate_up.apply(x);
             if self.has_relu_squared {
                 relu_squared(&mut inner);

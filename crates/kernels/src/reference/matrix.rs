@@ -11,6 +11,8 @@ pub struct Matrix {
     parts: Vec<Part>,
     bias: Vec<f32>,
     pub(super) gate: Option<Activation>,
+    /// If it is a rank's share of a table, the tokens of that table.
+    pub(super) whole_table: Option<usize>,
 }
 
 /// Rows that treat their inputs alike.
@@ -38,6 +40,7 @@ impl Matrix {
             parts: source.parts.iter().map(|part| Part::load(device, source, part)).collect::<Result<_, _>>()?,
             bias: source.bias.map_or_else(|| vec![0.0; source.rows()], <[f32]>::to_vec),
             gate: source.gate.map(Activation::Gate),
+            whole_table: None,
         })
     }
 

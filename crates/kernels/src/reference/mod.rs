@@ -9,10 +9,12 @@ mod kv;
 mod matrix;
 mod pick;
 mod quantize;
+mod ranks;
 mod recurrent;
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
 use self::adapters::Adapters;
 pub(crate) use self::arithmetic::{activate, dot};
@@ -21,12 +23,13 @@ use self::experts::Experts;
 use self::kv::{KvCache, block_len};
 use self::matrix::Matrix;
 pub(crate) use self::pick::pick;
+use crate::exchange::Exchange;
 use crate::state::{StateRun, state_runs};
 use crate::{
-    Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device, DeviceError,
-    Dtype, EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, KvScales, LayerNorm, LowRankUpdate,
-    MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing, RowCopy, RowPool,
-    SegmentNorm, Select, StateLayout, StateUpdate, Write, convolution_state_len, gelu,
+    Abort, Activation, AdapterLimits, AttentionOptions, Batch, BidirectionalAttention, Convolution, Device,
+    DeviceError, Dtype, EncodedSource, Expert, GatedNorm, Heads, KvGroups, KvLayout, KvScales, LayerNorm,
+    LowRankUpdate, MatrixSource, Operation, Picked, QueryScaling, Recurrence, Rounding, Router, Routing, RowCopy,
+    RowPool, SegmentNorm, Select, StateLayout, StateUpdate, Write, convolution_state_len, gelu,
 };
 
 /// A slow [`Device`] that is meant to be read.
@@ -46,6 +49,7 @@ pub struct Reference {
     /// For each row of a step that has images, how many later tokens of its image there are.
     later_image_tokens: Vec<usize>,
     adapters: Adapters,
+    exchange: Exchange<f32>,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
 }
@@ -134,10 +138,19 @@ impl Device for Reference {
             state_runs: Vec::new(),
             later_image_tokens: Vec::new(),
             adapters: Adapters::default(),
+            exchange: Exchange::default(),
             last_picked: Vec::new(),
             submitted: VecDeque::new(),
             ..*self
         })
+    }
+
+    fn connect(ranks: &mut [Self], _: Duration) -> Result<Abort, DeviceError> {
+        let (ends, abort) = Exchange::between(ranks.len());
+        for (rank, end) in ranks.iter_mut().zip(ends) {
+            rank.exchange = end;
+        }
+        Ok(abort)
     }
 
     fn spare_memory(&self) -> Result<Option<usize>, DeviceError> {
@@ -174,11 +187,27 @@ impl Device for Reference {
     }
 
     fn group_experts(&mut self, experts: Vec<Expert<Matrix>>, routing: Routing) -> Result<Self::Experts, DeviceError> {
-        Ok(Experts { router: Router::softmax(experts.len()), experts, routing, has_relu_squared: false })
+        let count = experts.len();
+        self.group_expert_share(experts, 0, count, routing)
+    }
+
+    fn group_expert_share(
+        &mut self,
+        experts: Vec<Expert<Matrix>>,
+        first: usize,
+        count: usize,
+        routing: Routing,
+    ) -> Result<Experts, DeviceError> {
+        Ok(Experts { router: Router::softmax(count), experts, first, routing, has_relu_squared: false })
+    }
+
+    fn set_table_share(&mut self, table: &mut Matrix, tokens: usize) -> Result<(), DeviceError> {
+        table.whole_table = Some(tokens);
+        Ok(())
     }
 
     fn set_router(&mut self, experts: &mut Experts, router: &Router) -> Result<(), DeviceError> {
-        router.check(experts.experts.len(), experts.routing)?;
+        router.check(experts.router.expert_scales.len(), experts.routing)?;
         experts.router = router.clone();
         Ok(())
     }
@@ -245,6 +274,9 @@ impl Device for Reference {
     }
 
     fn embed(&mut self, table: &Matrix, out: &mut Self::Buffer) {
+        if let Some(tokens) = table.whole_table {
+            return self.embed_share(table, tokens, out);
+        }
         for (token, out) in self.batch.tokens.iter().zip(&mut *out) {
             out.copy_from_slice(&table.row(token.resolve(&self.last_picked)));
         }
@@ -326,6 +358,20 @@ impl Device for Reference {
             let segments = &mut row[columns.clone()];
             segments.copy_from_slice(&norm_segments(segments, norm));
         });
+    }
+
+    fn all_reduce(&mut self, x: &mut Self::Buffer) {
+        self.sum_over_ranks(x);
+    }
+
+    fn norm_across_ranks(
+        &mut self,
+        x: &mut Self::Buffer,
+        columns: Range<usize>,
+        norm: &SegmentNorm<Vec<f32>>,
+        ranks: usize,
+    ) {
+        self.norm_part_of_segment(x, columns, norm, ranks);
     }
 
     fn add_norm(&mut self, x: &Self::Buffer, norm: &SegmentNorm<Vec<f32>>, scale: f32, out: &mut Self::Buffer) {
@@ -538,7 +584,7 @@ impl Device for Reference {
     }
 
     fn submit(&mut self, hidden: &Self::Buffer, head: &Matrix) {
-        self.end_step(self.pick_all(|row| head.apply(&hidden[row])));
+        self.end_step(self.pick_all(|row| self.logits(head, &hidden[row])));
     }
 
     fn add_table_rows(&mut self, table: &Vec<f32>, indices: &[u32], out: &mut Self::Buffer) {
@@ -588,15 +634,16 @@ impl Device for Reference {
 
     fn submit_softcapped(&mut self, hidden: &Self::Buffer, head: &Matrix, cap: f32) {
         let capped = |logit: f32| cap * (logit / cap).tanh();
-        self.end_step(self.pick_all(|row| head.apply(&hidden[row]).into_iter().map(capped).collect()));
+        self.end_step(self.pick_all(|row| self.logits(head, &hidden[row]).into_iter().map(capped).collect()));
     }
 
     fn submit_with_tokens(&mut self, hidden: &Self::Buffer, head: &Matrix, tokens: &Vec<f32>) {
-        let picked = self.pick_all(|row| head.apply(&hidden[row]));
+        let picked = self.pick_all(|row| self.logits(head, &hidden[row]));
         self.end_step(Picked::with_tokens(picked, tokens));
     }
 
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError> {
+        self.exchange.check()?;
         self.submitted.pop_front().ok_or_else(DeviceError::nothing_submitted)
     }
 

@@ -1,8 +1,10 @@
 //! `--backend auto`: CUDA if it is built in and the GPU passes its check, and else the CPU.
 
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::ensure;
 use hilt_executor::benchmark::Benchmark;
 use hilt_executor::kernels::check::Finding;
 use hilt_executor::{Executor, Fallback};
@@ -32,11 +34,16 @@ impl Backend for AutoBackend {
         };
         #[cfg(not(feature = "cuda"))]
         let cause = NOT_BUILT;
+        refuse_ranks_on_cpu(&cause, settings)?;
         let fallback = choose_cpu(cause, settings.environment.system_root.as_deref());
         cpu::start(folder, settings, fallback)
     }
 
     fn can_pool(&self) -> bool {
+        true
+    }
+
+    fn can_shard(&self) -> bool {
         true
     }
 
@@ -56,6 +63,7 @@ impl Backend for AutoBackend {
         };
         #[cfg(not(feature = "cuda"))]
         let cause = NOT_BUILT;
+        refuse_ranks_on_cpu(&cause, settings)?;
         choose_cpu(cause, settings.environment.system_root.as_deref());
         cpu::CpuBackend.benchmark(folder, settings)
     }
@@ -76,6 +84,13 @@ impl Backend for AutoBackend {
     fn timings(&self, tiny: bool) -> anyhow::Result<hilt_executor::Timings> {
         cuda::CudaBackend::default().timings(tiny)
     }
+}
+
+/// Whoever asks for several GPUs has a model that is too large for one, and does not want it on the CPU.
+fn refuse_ranks_on_cpu(cause: &impl Display, settings: &Settings) -> anyhow::Result<()> {
+    let ranks = settings.engine.tp_size;
+    ensure!(ranks == 1, "tp_size {ranks} cannot run on GPUs, since {cause}. Pass `--backend cpu` for ranks on the CPU");
+    Ok(())
 }
 
 /// Logs why the CPU is used. That is a fallback only if the machine has a GPU.

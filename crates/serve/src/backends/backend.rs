@@ -47,6 +47,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Whether it divides a model among devices as `tp_size` asks. If not, a size above 1 is refused.
+    fn can_shard(&self) -> bool {
+        false
+    }
+
     /// The memory that its models would take theirs from. `None` if it does not know.
     #[doc(hidden)]
     fn free_memory(&self, _settings: &Settings) -> Option<FreeMemory> {

@@ -1,5 +1,6 @@
 //! `--backend cpu`.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::{Arc, PoisonError};
 
@@ -22,10 +23,14 @@ pub(super) fn start(
 ) -> anyhow::Result<Arc<dyn Executor>> {
     let (checked, config) = open(settings)?;
     let isa = checked.isa();
+    if let Some(ranks) = NonZeroUsize::new(config.tp_size).filter(|ranks| ranks.get() > 1) {
+        drop(checked);
+        return engine::start(Cpu::for_ranks(isa, settings.threads, ranks)?, folder, config, settings, fallback);
+    }
     // The first model's threads serve them all.
     let cpu =
         settings.hardware.cpu.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(checked).share_with(isa);
-    engine::start(cpu, folder, config, settings, fallback)
+    engine::start(vec![cpu], folder, config, settings, fallback)
 }
 
 /// The processor with the fastest kernels that pass their check, and the engine's settings for those.
@@ -68,11 +73,19 @@ impl Backend for CpuBackend {
         true
     }
 
+    fn can_shard(&self) -> bool {
+        true
+    }
+
     fn free_memory(&self, _: &Settings) -> Option<FreeMemory> {
         Some(FreeMemory { bytes: memory_left()?, is_on_gpu: false })
     }
 
     fn benchmark(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Benchmark> {
+        // The ceilings are measured on one pool of threads, and say nothing of the ranks' reductions.
+        if settings.engine.tp_size > 1 {
+            return Ok(Benchmark::new(self.start(folder, settings)?, None));
+        }
         let model = ModelConfig::read(folder)?;
         let (cpu, config) = open(settings)?;
         let ceilings = cpu.measure_ceilings()?;

@@ -1,7 +1,8 @@
 //! `--backend cuda`.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -22,14 +23,14 @@ pub(super) struct CudaBackend {
     pub(super) flags: CudaCheckFlags,
 }
 
-/// A GPU whose kernels agree with the reference.
-pub(super) struct CheckedGpu {
-    device: Cuda,
+/// A GPU for each rank of a model, with kernels that agree with the reference.
+pub(super) struct CheckedGpus {
+    devices: Vec<Cuda>,
     fallback: Option<Fallback>,
 }
 
-/// Opens the GPU with the best kernels that pass their probe.
-pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
+/// Opens the GPUs with the best kernels that pass their probe.
+pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpus> {
     let targets = match &settings.cuda_kernels {
         Some(name) => vec![named_target(name)?],
         None => Target::available()?,
@@ -38,6 +39,8 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
         settings.gpu_engine.kv_dtype == Dtype::Bf16 && settings.gpu_engine.kv_integers.is_none(),
         "CUDA keeps KV only in bf16, which is `--kv-cache-dtype auto`, or in fp8"
     );
+    let ranks = NonZeroUsize::new(settings.gpu_engine.tp_size).context("tp_size must not be 0")?;
+    Cuda::check_ranks(ranks)?;
     let mut options = CudaOptions::default();
     options.max_graph_batch = settings.max_graph_batch;
     options.early_launch = !settings.environment.disable_early_launch;
@@ -46,7 +49,7 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpu> {
     let verdict = settings.hardware.gpu_check.get_or_init(|| probe(targets, options, settings.health.stall_timeout));
     let (target, fallback) = verdict.clone().map_err(anyhow::Error::msg)?;
     options.target = Some(target);
-    CheckedGpu::open(options, fallback, settings)
+    CheckedGpus::open(options, ranks, fallback, settings)
 }
 
 /// Gives the first of `targets` whose kernels pass, and why any before it did not.
@@ -84,14 +87,24 @@ fn named_target(name: &str) -> anyhow::Result<Target> {
     }
 }
 
-impl CheckedGpu {
-    fn open(options: CudaOptions, fallback: Option<Fallback>, settings: &Settings) -> anyhow::Result<Self> {
+impl CheckedGpus {
+    fn open(
+        options: CudaOptions,
+        ranks: NonZeroUsize,
+        fallback: Option<Fallback>,
+        settings: &Settings,
+    ) -> anyhow::Result<Self> {
         let fraction = settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
-        let mut device = Cuda::with_options(fraction, options)?;
-        // The probe had a context of its own. A few launches show that this one works too.
-        check::plumbing(&mut device, Dtype::Bf16).context("the GPU did not pass its start-up check")?;
-        let table = tile_cache::load(&device, &settings.environment);
-        Ok(Self { device: device.with_tile_table(table), fallback })
+        let mut devices = Vec::new();
+        for (ordinal, mut device) in Cuda::for_ranks(fraction, options, ranks)?.into_iter().enumerate() {
+            // The probe had a context of its own. A few launches show that this one works too.
+            let name = if ranks.get() > 1 { format!("GPU {ordinal}") } else { "the GPU".into() };
+            check::plumbing(&mut device, Dtype::Bf16)
+                .with_context(|| format!("{name} did not pass its start-up check"))?;
+            let table = tile_cache::load(&device, &settings.environment);
+            devices.push(device.with_tile_table(table));
+        }
+        Ok(Self { devices, fallback })
     }
 
     pub(super) fn start(self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
@@ -99,11 +112,23 @@ impl CheckedGpu {
             tracing::error!("{fallback}");
         }
         tracing::info!("backend: cuda");
-        engine::start(self.device, folder, settings.gpu_engine.clone(), settings, self.fallback)
+        let start = || engine::start(self.devices, folder, settings.gpu_engine.clone(), settings, self.fallback);
+        if settings.gpu_engine.tp_size == 1 {
+            return start();
+        }
+        let mut divided_model = settings.hardware.divided_model.lock().unwrap_or_else(PoisonError::into_inner);
+        ensure!(
+            divided_model.strong_count() == 0,
+            "only one loaded model may have a tensor_parallel_size above 1 on CUDA"
+        );
+        let executor = start()?;
+        *divided_model = executor.liveness();
+        Ok(executor)
     }
 
+    /// That of the first, which every model uses.
     pub(super) fn free_memory(&self) -> Option<FreeMemory> {
-        Some(FreeMemory { bytes: self.device.free_memory().ok()?, is_on_gpu: true })
+        Some(FreeMemory { bytes: self.devices[0].free_memory().ok()?, is_on_gpu: true })
     }
 }
 
@@ -130,6 +155,10 @@ impl Backend for CudaBackend {
     }
 
     fn can_pool(&self) -> bool {
+        true
+    }
+
+    fn can_shard(&self) -> bool {
         true
     }
 

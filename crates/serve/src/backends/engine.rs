@@ -8,9 +8,9 @@ use hilt_executor::{Engine, EngineConfig, Executor, Fallback, PoolingEngine, Tas
 
 use crate::config::Settings;
 
-/// The engine takes turns with those of the server's other models.
+/// The engine takes turns with those of the server's other models. There is a device for each rank.
 pub(super) fn start(
-    device: impl Device,
+    mut devices: Vec<impl Device>,
     folder: &Path,
     mut config: EngineConfig,
     settings: &Settings,
@@ -18,7 +18,7 @@ pub(super) fn start(
 ) -> anyhow::Result<Arc<dyn Executor>> {
     config.turns = Some(settings.hardware.turns.clone());
     Ok(match Task::of(folder, config.task)? {
-        Task::Generate => Arc::new(Engine::start(device, folder, &config)?.with_fallback(fallback)),
-        _ => Arc::new(PoolingEngine::start(device, folder, &config)?.with_fallback(fallback)),
+        Task::Generate => Arc::new(Engine::start_on_ranks(devices, folder, &config)?.with_fallback(fallback)),
+        _ => Arc::new(PoolingEngine::start(devices.swap_remove(0), folder, &config)?.with_fallback(fallback)),
     })
 }

@@ -1,6 +1,7 @@
 //! The command line. Flags are kebab-case, and trtllm-serve's underscore spellings are aliases.
 
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::ffi::OsString;
+use std::num::{NonZeroU8, NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::ensure;
@@ -24,6 +25,16 @@ pub(crate) struct Cli {
     /// What to do.
     #[command(subcommand)]
     pub(crate) command: Command,
+}
+
+/// Spells out vLLM's flags of two letters after one dash, which `clap` would read as two flags.
+pub(crate) fn spell_out(argument: OsString) -> OsString {
+    const FLAGS: [(&str, &str); 2] = [("-tp", "--tensor-parallel-size"), ("-ep", "--enable-expert-parallel")];
+    let spelled_out = FLAGS.into_iter().find_map(|(short, long)| {
+        let value = argument.to_str()?.strip_prefix(short).filter(|rest| rest.is_empty() || rest.starts_with('='))?;
+        Some(format!("{long}{value}").into())
+    });
+    spelled_out.unwrap_or(argument)
 }
 
 /// What to do.
@@ -209,6 +220,27 @@ pub(crate) struct ServeFlags {
     #[arg(long, value_name = "N", alias = "max_cpu_loras", help_heading = "LoRA", value_parser = whole_number::<NonZeroUsize>)]
     pub(super) max_cpu_loras: Option<NonZeroUsize>,
 
+    /// How many GPUs the first model is divided among. With --backend cpu, how many groups of cores [default: 1]
+    #[arg(long, value_name = "N", visible_alias = "tp_size", aliases = ["tensor_parallel_size", "tp-size"], help_heading = "Several GPUs", value_parser = whole_number::<NonZeroU8>)]
+    #[serde(alias = "tensor-parallel-size")]
+    pub(super) tensor_parallel_size: Option<NonZeroU8>,
+    /// How many groups of those GPUs its experts are dealt out to. With 1, each GPU has a part of every expert [default: 1]
+    #[arg(long, value_name = "N", visible_alias = "ep_size", aliases = ["moe_expert_parallel_size", "ep-size"], help_heading = "Several GPUs", value_parser = whole_number::<NonZeroU8>)]
+    pub(super) moe_expert_parallel_size: Option<NonZeroU8>,
+    /// How many GPUs are in each of those groups, which is another way to say the same
+    #[arg(long, value_name = "N", alias = "moe_tensor_parallel_size", help_heading = "Several GPUs", value_parser = whole_number::<NonZeroU8>)]
+    pub(super) moe_tensor_parallel_size: Option<NonZeroU8>,
+    /// Give each GPU whole experts of its own, as --ep_size does with the value of --tp_size
+    #[arg(
+        long,
+        num_args = 0,
+        default_missing_value = "true",
+        alias = "enable_expert_parallel",
+        help_heading = "Several GPUs"
+    )]
+    #[serde(alias = "enable-expert-parallel")]
+    pub(super) enable_expert_parallel: Option<bool>,
+
     /// The executor to run the model on: auto, cpu or cuda [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Engine")]
     pub(super) backend: Option<String>,
@@ -309,6 +341,10 @@ impl ServeFlags {
             max_loras: self.max_loras.or(file.max_loras),
             max_lora_rank: self.max_lora_rank.or(file.max_lora_rank),
             max_cpu_loras: self.max_cpu_loras.or(file.max_cpu_loras),
+            tensor_parallel_size: self.tensor_parallel_size.or(file.tensor_parallel_size),
+            moe_expert_parallel_size: self.moe_expert_parallel_size.or(file.moe_expert_parallel_size),
+            moe_tensor_parallel_size: self.moe_tensor_parallel_size.or(file.moe_tensor_parallel_size),
+            enable_expert_parallel: self.enable_expert_parallel.or(file.enable_expert_parallel),
             // These are not top-level keys of the file.
             more_models: self.more_models,
             admin_key: self.admin_key,
@@ -492,7 +528,7 @@ pub(super) struct UpstreamFlags {
     /// With one GPU, there are no ranks to spread attention over.
     #[arg(long, hide = true, alias = "enable_attention_dp")]
     enable_attention_dp: bool,
-    /// It describes the machine, and asks for no more than one of its GPUs.
+    /// It describes the machine, and asks for nothing.
     #[arg(long, hide = true, alias = "gpus_per_node", value_parser = whole_number::<u32>)]
     gpus_per_node: Option<u32>,
     /// Upstream, only TensorRT engines read it.
@@ -508,14 +544,10 @@ pub(super) struct UpstreamFlags {
     /// Any worker can take either role.
     #[arg(long, hide = true, alias = "server_role", ignore_case = true, value_parser = ["context", "generation"])]
     server_role: Option<String>,
-    #[arg(long, hide = true, aliases = ["tensor_parallel_size", "tp_size", "tp-size"], value_parser = whole_number::<u32>)]
-    tensor_parallel_size: Option<u32>,
     #[arg(long, hide = true, aliases = ["pipeline_parallel_size", "pp_size", "pp-size"], value_parser = whole_number::<u32>)]
     pipeline_parallel_size: Option<u32>,
     #[arg(long, hide = true, aliases = ["context_parallel_size", "cp_size", "cp-size"], value_parser = whole_number::<u32>)]
     context_parallel_size: Option<u32>,
-    #[arg(long, hide = true, aliases = ["moe_expert_parallel_size", "ep_size", "ep-size"], value_parser = whole_number::<u32>)]
-    moe_expert_parallel_size: Option<u32>,
     #[arg(long, hide = true, aliases = ["moe_cluster_parallel_size", "cluster_size", "cluster-size"], value_parser = whole_number::<u32>)]
     moe_cluster_parallel_size: Option<u32>,
     #[arg(long, hide = true, alias = "max_beam_width", value_parser = whole_number::<u32>)]
@@ -525,10 +557,8 @@ pub(super) struct UpstreamFlags {
 impl UpstreamFlags {
     pub(super) fn check(&self) -> anyhow::Result<()> {
         let must_be_one = [
-            ("tensor-parallel-size", self.tensor_parallel_size),
             ("pipeline-parallel-size", self.pipeline_parallel_size),
             ("context-parallel-size", self.context_parallel_size),
-            ("moe-expert-parallel-size", self.moe_expert_parallel_size),
             ("moe-cluster-parallel-size", self.moe_cluster_parallel_size),
             ("max-beam-width", self.max_beam_width),
         ];

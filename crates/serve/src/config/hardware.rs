@@ -1,7 +1,7 @@
 //! What the models of one server share of its machine.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use hilt_executor::Turns;
 use hilt_executor::kernels::Cpu;
@@ -18,6 +18,9 @@ pub(crate) struct Hardware {
     /// What the GPU's start-up check found, which takes seconds, and cannot be repeated on a GPU in exclusive mode.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) gpu_check: OnceLock<Result<GpuCheck, String>>,
+    /// The liveness of the model that is divided among GPUs, if there is one. The collectives of two could block each other for ever.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub(crate) divided_model: Mutex<Weak<()>>,
 }
 
 /// The kernels that passed, and why any better ones did not.

@@ -106,15 +106,7 @@ const UNREAD_KEYS: &[(Handling, &[&str])] = &[
     ),
     (
         Handling::Only("1"),
-        &[
-            "tensor_parallel_size",
-            "pipeline_parallel_size",
-            "context_parallel_size",
-            "moe_expert_parallel_size",
-            "moe_tensor_parallel_size",
-            "moe_cluster_parallel_size",
-            "max_beam_width",
-        ],
+        &["pipeline_parallel_size", "context_parallel_size", "moe_cluster_parallel_size", "max_beam_width"],
     ),
     (Handling::Only("0"), &["kv_cache_config.max_gpu_total_bytes", "kv_cache_config.sink_token_length"]),
     (Handling::Only("auto"), &["load_format", "tokenizer_mode"]),

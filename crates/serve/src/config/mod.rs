@@ -17,6 +17,7 @@ mod lora;
 mod model_list;
 mod models;
 mod overrides;
+mod parallel;
 mod scheduler;
 mod settings;
 mod speculation;
@@ -29,6 +30,7 @@ mod yaml;
 pub(crate) use self::access::{AccessSettings, Secret};
 pub(crate) use self::cli::{
     BenchFlags, Cli, Command, CudaCheckFlags, GenerationConfig, LogFormat, ReasoningParser, ServeFlags, ToolParser,
+    spell_out,
 };
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;

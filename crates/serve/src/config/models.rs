@@ -13,7 +13,7 @@ use super::settings::Settings;
 use super::speculation::SpeculativeConfig;
 use super::yaml;
 
-const OWN_KEYS: [&str; 12] = [
+const OWN_KEYS: [&str; 18] = [
     "model",
     "served_model_name",
     "task",
@@ -26,6 +26,12 @@ const OWN_KEYS: [&str; 12] = [
     "mm_processor_kwargs",
     "lora_modules",
     "lora_config",
+    "tensor_parallel_size",
+    "tensor-parallel-size",
+    "moe_expert_parallel_size",
+    "moe_tensor_parallel_size",
+    "enable_expert_parallel",
+    "enable-expert-parallel",
 ];
 /// The other keys that a model may have. Those at the top are defaults for every model.
 const INHERITED_KEYS: [&str; 18] = [
@@ -68,6 +74,10 @@ impl Settings {
             let place = models.len() + 1;
             models.push(self.with_keys(keys, models.is_empty()).with_context(|| format!("model {place} of the list"))?);
         }
+        // The backend would refuse the second too, but only after the first had loaded.
+        let divided = models.iter().filter(|model| model.engine.tp_size > 1 && !model.on_demand).count();
+        let is_on_gpus = matches!(self.backend.as_str(), "auto" | "cuda");
+        ensure!(divided <= 1 || !is_on_gpus, "only one loaded model may have a tensor_parallel_size above 1 on CUDA");
         Ok(models)
     }
 
@@ -127,7 +137,10 @@ impl Settings {
             transceiver,
             ..self.clone()
         };
-        settings.change_engine(|engine| engine.max_iterations = self.engine.max_iterations);
+        settings.change_engine(|engine| {
+            engine.max_iterations = self.engine.max_iterations;
+            engine.rank_timeout = self.engine.rank_timeout;
+        });
         Ok(settings)
     }
 }
@@ -151,6 +164,10 @@ impl ServeFlags {
             reasoning_parser: None,
             mm_processor_kwargs: None,
             lora_modules: None,
+            tensor_parallel_size: None,
+            moe_expert_parallel_size: None,
+            moe_tensor_parallel_size: None,
+            enable_expert_parallel: None,
             ..self
         }
     }

@@ -11,7 +11,9 @@ use hilt_executor::kernels::{Dtype, KvIntegers, Quantization, default_threads};
 use hilt_executor::model::read_text;
 
 use super::access::{AccessSettings, Secret};
-use super::cli::{Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, TaskName, ToolParser};
+use super::cli::{
+    Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, TaskName, ToolParser, spell_out,
+};
 use super::env::Environment;
 use super::error::{SettingError, positive_seconds, seconds};
 use super::file::{ConfigFile, DiskCacheConfig};
@@ -25,7 +27,7 @@ use super::speculation::{Speculation, SpeculativeConfig};
 use super::store::StoreSettings;
 use super::telemetry::{Otlp, TelemetrySettings};
 use super::transceiver::TransceiverSettings;
-use super::{overrides, spelling, yaml};
+use super::{overrides, parallel, spelling, yaml};
 
 const FREE_GPU_MEMORY: &str = "kv_cache_config.free_gpu_memory_fraction";
 const STEP_TIME: &str = "step_time_s";
@@ -123,7 +125,9 @@ impl Settings {
         environment: Environment,
     ) -> anyhow::Result<Self> {
         let args = ["hilt".into(), "serve".into()].into_iter().chain(args.into_iter().map(Into::<OsString>::into));
-        let Command::Serve(flags) = Cli::try_parse_from(args)?.command else { unreachable!("the command is `serve`") };
+        let Command::Serve(flags) = Cli::try_parse_from(args.map(spell_out))?.command else {
+            unreachable!("the command is `serve`")
+        };
         Self::resolve(*flags, environment)
     }
 
@@ -148,6 +152,8 @@ impl Settings {
             ("mm_processor_cache_gb", flags.mm_processor_cache_gb.is_some()),
             ("mm_encoder_cache_gb", flags.mm_encoder_cache_gb.is_some()),
             ("max_cpu_loras", flags.max_cpu_loras.is_some()),
+            ("moe_expert_parallel_size", flags.moe_expert_parallel_size.is_some()),
+            ("moe_tensor_parallel_size", flags.moe_tensor_parallel_size.is_some()),
             ("store", flags.store.is_some()),
             (MEMORY_BUDGET, flags.memory_budget_gib.is_some()),
             (QUEUE_DELAY, flags.max_queue_delay.is_some()),
@@ -190,6 +196,8 @@ impl Settings {
         let speculation = file.speculative_config.map_or(Ok(Speculation::default()), SpeculativeConfig::speculation)?;
         let step_time = flags.step_time_s.map(|given| positive_seconds(STEP_TIME, given)).transpose()?;
         let lora = LoraSettings::resolve(flags.lora(), file.lora_config.unwrap_or_default())?;
+        let (tp_size, ep_size) = parallel::sizes(&flags)?;
+        let health = file.health_config.unwrap_or_default().settings()?;
         let telemetry = TelemetrySettings {
             return_perf_metrics: file.return_perf_metrics.unwrap_or(false),
             perf_metrics_output_dir: file.perf_metrics_output_dir.filter(|folder| !folder.as_os_str().is_empty()),
@@ -222,6 +230,9 @@ impl Settings {
             engine.host_cache_bytes = kv.host_cache_size.unwrap_or(0);
             engine.disk_cache.clone_from(&disk_cache);
             engine.queue_policy = queue_policy;
+            engine.tp_size = tp_size;
+            engine.ep_size = ep_size;
+            engine.rank_timeout = health.stall_timeout;
             engine.task = flags.task.and_then(TaskName::task);
             engine.max_queue_delay = max_queue_delay;
             engine.speculation = speculation.ngram;
@@ -304,7 +315,7 @@ impl Settings {
             drain_delay: seconds("serve_drain_delay_s", file.serve_drain_delay_s.unwrap_or(0.0))?,
             transceiver: file.cache_transceiver_config.map(|config| config.settings(transfer_key)).transpose()?,
             shutdown_timeout: shutdown_timeout.transpose()?,
-            health: file.health_config.unwrap_or_default().settings()?,
+            health,
             store: file.store_config.unwrap_or_default().settings(flags.store, &environment)?,
             telemetry,
             environment,

@@ -62,6 +62,11 @@ impl Loader {
 
     /// Downloads what is missing of a model, and reads what it is and what it will take.
     pub(super) async fn locate(self: &Arc<Self>, settings: Settings) -> anyhow::Result<Entry> {
+        let backend = self.backend.name();
+        ensure!(
+            settings.engine.tp_size == 1 || self.backend.can_shard(),
+            "the backend `{backend}` supports only a tp_size of 1"
+        );
         let files = hub::locate(&settings, self.backend.default_model()).await?;
         let adapters = match &settings.lora {
             Some(lora) => Some(Arc::new(ServedAdapters::locate(lora, &settings).await?)),
@@ -109,7 +114,17 @@ impl Loader {
     }
 
     pub(super) fn need(&self, entry: &Entry) -> Need {
-        entry.footprint.map(|footprint| Need::new(footprint, self.engine_config(&entry.settings))).unwrap_or_default()
+        let Some(mut footprint) = entry.footprint else { return Need::default() };
+        if self.is_on_gpu {
+            footprint.fixed = footprint.fixed_on_first_rank;
+            footprint.kv_per_token /= self.gpus(entry);
+        }
+        Need::new(footprint, self.engine_config(&entry.settings))
+    }
+
+    /// How many separate memories a model is divided among. The budget is of the first, which every model uses.
+    fn gpus(&self, entry: &Entry) -> usize {
+        if self.is_on_gpu { entry.settings.gpu_engine.tp_size } else { 1 }
     }
 
     /// What the device has free now, whatever the budget says. Other processes may have taken some.
@@ -122,7 +137,8 @@ impl Loader {
     /// Loads a model that fits, and starts its watchdog. Its KV pool leaves room for these `others`.
     pub(super) async fn load(self: &Arc<Self>, entry: &Arc<Entry>, others: &[Need]) -> anyhow::Result<()> {
         let need = self.need(entry);
-        let cache_limit = need.cache_limit(self.budget.left(), others);
+        let cache_limit =
+            need.cache_limit(self.budget.left(), others).map(|bytes| bytes.saturating_mul(self.gpus(entry)));
         let start = {
             let (loader, entry) = (Arc::clone(self), Arc::clone(entry));
             move || loader.start(&entry, cache_limit)
@@ -134,7 +150,7 @@ impl Loader {
                 pipeline.load_adapter(&adapter).await.with_context(|| format!("the adapter {}", adapter.name))?;
             }
         }
-        let reservation = self.budget.reserve(need.fixed + executor.status().cache_bytes);
+        let reservation = self.budget.reserve(need.fixed + executor.status().cache_bytes / self.gpus(entry));
 
         let (watched, name, changed) = (pipeline.clone(), entry.name.clone(), self.changed.clone());
         let stall_timeout = entry.settings.health.stall_timeout;

@@ -29,7 +29,7 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: W
         "model",
         &[("max_model_len", executor.upgrade().map_or(0, |executor| executor.limits().max_seq_len).to_string())],
     );
-    info("parallel", &[("tp_size", "1".into()), ("pp_size", "1".into())]);
+    info("parallel", &[("tp_size", engine.tp_size.to_string()), ("pp_size", "1".into())]);
     let reuses = if engine.enable_block_reuse { "True" } else { "False" };
     info("kv_cache", &[("page_size", page_size.to_string()), ("enable_block_reuse", reuses.into())]);
     if let Some(max_draft_len) = engine.max_draft_len() {

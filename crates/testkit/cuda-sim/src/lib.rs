@@ -7,6 +7,8 @@
 //! - a `wgmma` whose registers or shared memory are used before its wait, or that lacks its fence or a proxy fence;
 //! - a tensor map that the driver's documentation forbids, or a call that is not allowed during a graph's capture;
 //! - a kernel that starts early, and touches what earlier ones may still be using;
+//! - memory or a stream of another GPU;
+//! - collectives that differ between ranks in their order, their size or their capture, or a result that another stream reads too early;
 //! - a deadlock, or a kernel that never ends;
 //! - an instruction or modifier that it does not know.
 //!
@@ -23,7 +25,7 @@ mod tensor_map;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 
-use libloading::Library;
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 pub use machine::Launch;
 pub use memory::Global;
 pub use ptx::{Kernel, Module};
@@ -45,6 +47,12 @@ pub struct Counters {
     pub drains: u64,
     /// What the kernels read from or wrote to global memory, as if there were no cache.
     pub bytes: u64,
+    /// What was copied from the host.
+    pub uploaded: u64,
+    /// NCCL's all-reduces.
+    pub all_reduces: u64,
+    /// NCCL's all-gathers.
+    pub all_gathers: u64,
 }
 
 /// Makes this process's CUDA driver the simulator. It must come before any use of CUDA.
@@ -55,19 +63,27 @@ pub struct Counters {
 /// whose names start so fault, hang or end the process. `fail_early_launch=1` makes early launches fault, and
 /// `registers=N` is how many registers each kernel is said to have.
 ///
+/// There are 8 GPUs unless `devices` says otherwise, and a stand-in NCCL. `nccl=N` sets its version code, and `nccl=0` takes it away.
+/// `hang_launch=N` makes a GPU's Nth launch hang, and `faulty_device=N` keeps the faults of launches and graphs to that GPU.
+///
 /// `HILT_CUDA_SIM_PLANT=FROM=>TO` plants a bug, by replacing that text in all PTX as it loads.
 pub fn install() -> Result<(), String> {
     library().map(drop)
 }
 
-/// The counters of the last stream that this thread made, whichever thread has used it since.
-#[allow(unsafe_code)]
+/// The counters of the last stream that this thread made on the first GPU, whichever thread has used it since.
 pub fn counters() -> Result<Counters, String> {
+    counters_on(0)
+}
+
+/// The same on any GPU.
+#[allow(unsafe_code)]
+pub fn counters_on(gpu: usize) -> Result<Counters, String> {
     let mut counters = Counters::default();
     // SAFETY: `driver` exports it with this type.
     unsafe {
-        let read = library()?.get::<unsafe extern "C" fn(*mut Counters) -> c_int>(b"hiltSimCounters");
-        read.map_err(|error| error.to_string())?(&raw mut counters);
+        let read = library()?.get::<unsafe extern "C" fn(*mut Counters, usize) -> c_int>(b"hiltSimCounters");
+        read.map_err(|error| error.to_string())?(&raw mut counters, gpu);
     }
     Ok(counters)
 }
@@ -108,9 +124,11 @@ fn library() -> Result<&'static Library, String> {
         let files = ["deps/libhilt_cuda_sim.so", "libhilt_cuda_sim.so"].map(|name| program.with_file_name(name));
         let file =
             files.into_iter().find(|file| file.exists()).ok_or("libhilt_cuda_sim.so is not beside this program")?;
+        // Hilt looks for NCCL among the process's global symbols before it looks for the library.
+        let scope = if driver::Settings::read().nccl == 0 { RTLD_LOCAL } else { RTLD_GLOBAL };
         // SAFETY: it is this crate, which runs nothing when loaded, and it is never unloaded.
         #[allow(unsafe_code)]
-        unsafe { Library::new(file) }.map_err(|error| error.to_string())
+        unsafe { Library::open(Some(file), RTLD_LAZY | scope) }.map_err(|error| error.to_string())
     };
     LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
 }

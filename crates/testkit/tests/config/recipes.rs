@@ -116,8 +116,8 @@ async fn a_recipe_for_one_gpu_starts() {
 #[test]
 fn what_would_change_results_or_placement_is_refused_by_name() {
     for (yaml, flags, cause) in [
-        ("enable_attention_dp: true\ntensor_parallel_size: 2", "", "`tensor_parallel_size: 2` is not supported"),
-        ("", "--ep_size 8", "--moe-expert-parallel-size"),
+        ("enable_attention_dp: true\npipeline_parallel_size: 2", "", "`pipeline_parallel_size: 2` is not supported"),
+        ("", "--cp_size 8", "--context-parallel-size"),
         ("", "--cluster_size 2", "--moe-cluster-parallel-size"),
         ("kv_cache_config:\n  dtype: nvfp4", "", "line 2 (dtype): `nvfp4` is not one of: auto, f16, f32"),
         ("", "--kv_cache_dtype nvfp4", "nvfp4"),

@@ -50,7 +50,7 @@ pub(crate) fn with_lora(config: EngineConfig) -> EngineConfig {
     updated!(EngineConfig { lora: Some(LoraConfig::default()), max_seq_len: Some(224), ..config })
 }
 
-pub(super) fn in_f32() -> EngineConfig {
+pub(crate) fn in_f32() -> EngineConfig {
     with_lora(updated!(EngineConfig { kv_dtype: Dtype::F32, ..EngineConfig::default() }))
 }
 

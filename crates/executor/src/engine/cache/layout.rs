@@ -89,7 +89,7 @@ impl CacheLayout {
 
     fn of_groups(model: &ModelSpec, groups: Vec<Group>) -> Self {
         let owners = model.layers.iter().enumerate().map(|(index, layer)| layer.shared_cache().unwrap_or(index));
-        let state_lens = model.layers.iter().map(|layer| layer.mixer.state_len(model.hidden));
+        let state_lens = model.layers.iter().map(|layer| layer.mixer.state_len());
         Self { groups, owners: owners.collect(), state_lens: state_lens.collect(), latent: model.first_cache().latent }
     }
 

@@ -78,7 +78,7 @@ impl Offloader {
         }
         let mut disk = None;
         if let Some(OpenedDisk { folder, found, .. }) = opened {
-            cache.set_origin(origin::origin(model, &runner.describe_kv())?);
+            cache.set_origin(origin::origin(model, &runner.kv_description)?);
             tracing::info!("the disk cache has {} entries", found.len());
             for entry in found {
                 for evicted in cache.lower_tiers().add_to_disk(entry.key, entry.file_bytes) {

@@ -149,7 +149,7 @@ mod tests {
 
     use super::*;
     use crate::EngineConfig;
-    use crate::engine::runner::LoadedModel;
+    use crate::engine::runner::{Devices, LoadedModel};
     use crate::engine::speculation::greedy_input;
     use crate::engine::step_cost::{StepCost, StepSize};
     use crate::model::{Checkpoint, HeadStep, ModelSpec};
@@ -171,7 +171,7 @@ mod tests {
         let model = ModelSpec::with_mixed_layers();
         let config = EngineConfig::default();
         let cpu = Cpu::new(Isa::available()[0], NonZeroUsize::MIN).unwrap();
-        let loaded = LoadedModel::load(cpu, &model, &Checkpoint::random(1.0), None, &config).unwrap();
+        let loaded = LoadedModel::load(Devices::alone(cpu), &model, &Checkpoint::random(1.0), None, &config).unwrap();
         let (runner, sizes) = loaded.with_kv_pool(&config, 1.0).unwrap();
         let vocabs = Vocabs { draft: model.vocab, target: model.vocab };
         let mut proposer = DraftProposer::new(runner, sizes, &DraftModel::new("", 1), vocabs);

@@ -149,7 +149,7 @@ impl Bench {
         let (model, checkpoint) = model::open(&fixture(target.unwrap_or(name))).unwrap();
         let records = Arc::new(Mutex::new(Vec::new()));
         let record = |proposer| Box::new(Recorder { proposer, records: records.clone(), latest: Vec::new() }) as _;
-        let engine = Engine::load_with(device, None, &model, &checkpoint, &config, record).unwrap();
+        let engine = Engine::load_with(vec![device], None, &model, &checkpoint, &config, record).unwrap();
         let Expected { cases } = model::read_json(&fixture(name).join("expected.json")).unwrap();
         Self { name, engine, cases, records, sent: Vec::new() }
     }

@@ -149,7 +149,7 @@ impl<D: Device> Worker<D> {
         let is_streaming = self.image_encoder.is_some() && self.is_streaming();
         let Some(encoder) = &mut self.image_encoder else { return Ok(()) };
         let time = self.budget.time(is_streaming).map(|time| if is_streaming { time / 2 } else { time });
-        let work = self.runner.weight_totals().count() * self.scheduler.max_num_tokens() as f64;
+        let work = self.runner.weight_totals.count() * self.scheduler.max_num_tokens() as f64;
         let finished = encoder.run(&mut self.scheduler, Slice { time, work })?;
         self.stats.lock().status.encoded_images += finished;
         Ok(())

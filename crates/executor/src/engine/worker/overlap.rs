@@ -66,7 +66,7 @@ impl<D: Device> Worker<D> {
         }
         let needs_deferral =
             |submitted: &SubmittedChunk| self.scheduler.sequence(&submitted.chunk).state.depends_on_last_token();
-        if !self.runner.can_defer_picks() && step.drawing().any(needs_deferral) {
+        if !self.runner.can_defer_picks && step.drawing().any(needs_deferral) {
             self.scheduler.running().iter_mut().for_each(|sequence| sequence.state.wants_draft = true);
             return false;
         }

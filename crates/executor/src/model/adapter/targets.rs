@@ -2,6 +2,8 @@
 
 use hilt_kernels::{Activation, AdaptedLayer, AdapterLimits};
 
+use crate::model::selection::Selection;
+
 /// The modules that a checkpoint or an adapter may have the decoder in. Which they are depends on the class that saved it.
 const WRAPPERS: [&str; 4] = ["model.", "language_model.", "text_model.", "backbone."];
 
@@ -27,11 +29,18 @@ pub(crate) struct TargetModule {
     pub(crate) shape: [usize; 2],
     /// The outputs that the layer has, in its order. `None` stands for all, in their own order.
     pub(crate) selection: Option<Vec<usize>>,
+    /// The same for its inputs.
+    pub(crate) inputs: Option<Selection>,
     /// One for each output of the whole module. It is empty if the module has no bias.
     pub(crate) bias: Vec<f32>,
 }
 
 impl TargetModule {
+    /// All of a module.
+    pub(crate) fn new(stored_name: String, class_name: String, shape: [usize; 2], bias: Vec<f32>) -> Self {
+        Self { stored_name, class_name, shape, selection: None, inputs: None, bias }
+    }
+
     /// The outputs that the layer has of it.
     pub(crate) fn outputs(&self) -> Vec<usize> {
         self.selection.clone().unwrap_or_else(|| (0..self.shape[0]).collect())
@@ -45,7 +54,7 @@ impl TargetModule {
 impl AdapterTargets {
     /// Adds the layer that these modules were fused into, and gives its number.
     pub(crate) fn add(&mut self, modules: Vec<TargetModule>, gate: Option<Activation>) -> usize {
-        let [_, inputs] = modules[0].shape;
+        let inputs = modules[0].inputs.as_ref().map_or(modules[0].shape[1], Selection::count);
         let outputs = modules.iter().map(TargetModule::width).sum();
         self.0.push(TargetLayer { shape: AdaptedLayer { inputs, outputs, gate, terms: modules.len() }, modules });
         self.0.len() - 1

@@ -10,6 +10,7 @@ use super::targets::{AdapterTargets, TargetModule};
 use crate::model::checkpoint::Floats;
 
 pub(crate) struct AdapterWeights {
+    /// Those of the model that it was read for.
     pub(super) targets: Arc<AdapterTargets>,
     /// By the module's stored name.
     pub(super) modules: BTreeMap<String, ModuleUpdate>,
@@ -41,9 +42,9 @@ impl AdapterWeights {
         digest.finalize().into()
     }
 
-    /// What it does to the layer with this number, if anything.
-    pub(crate) fn update_of(&self, layer: usize) -> Option<LowRankUpdate> {
-        let layer = &self.targets.0[layer];
+    /// What it does to the layer that has this number among a rank's `targets`, if anything.
+    pub(crate) fn update_of(&self, targets: &AdapterTargets, layer: usize) -> Option<LowRankUpdate> {
+        let layer = &targets.0[layer];
         let mut update = LowRankUpdate::default();
         let mut first_column = 0;
         for target in &layer.modules {
@@ -69,7 +70,11 @@ impl ModuleUpdate {
             let factor = self.scale * self.row_factors.get(output).unwrap_or(&1.0);
             b.extend(stored_b[output * self.rank..][..self.rank].iter().map(|weight| weight * factor));
         }
-        LowRankTerm { columns: first_column..first_column + target.width(), rank: self.rank, a: self.a.to_f32(), b }
+        let mut a = self.a.to_f32();
+        if let Some(inputs) = &target.inputs {
+            a = a.chunks(inputs.whole_len()).flat_map(|row| inputs.of(row)).collect();
+        }
+        LowRankTerm { columns: first_column..first_column + target.width(), rank: self.rank, a, b }
     }
 
     /// The scale and the offset of each of the `target`'s outputs. DoRA does not scale the bias, so the offset undoes that.

@@ -5,7 +5,7 @@ use std::io;
 use hilt_kernels::{Dtype, Format, MXFP4_BLOCK, MatrixPart, ReadRows, Storage};
 
 use super::ggml::BlockType;
-use super::tensor::{FloatTensor, TensorBytes, interleaved_row};
+use super::tensor::{FloatTensor, TensorBytes};
 use crate::files::LoadError;
 
 /// A matrix of `[rows, inputs]`, whose rows can be read in any order.
@@ -16,6 +16,8 @@ pub(crate) struct StoredMatrix<'a> {
     pub(crate) read: Box<ReadRows<'a>>,
     /// The input that each stored column multiplies, if they are not in order.
     pub(crate) column_order: Option<Vec<u32>>,
+    /// Set if it is this tensor just as the file has it, so that a part of a row can be read.
+    pub(super) tensor: Option<FloatTensor<'a>>,
 }
 
 impl<'a> StoredMatrix<'a> {
@@ -24,10 +26,12 @@ impl<'a> StoredMatrix<'a> {
     /// Rows come straight from the file as they are asked for, so no second copy of the weights is ever in memory.
     pub(crate) fn row_major(tensor: FloatTensor<'a>, rows: usize, inputs: usize) -> Self {
         let format = Format::Float(tensor.dtype);
+        let bytes = tensor.bytes.clone();
         let read = move |first_row: usize, out: &mut [u8]| {
-            tensor.bytes.read_into(first_row * format.row_bytes(inputs), out).map_err(io::Error::other)
+            bytes.read_into(first_row * format.row_bytes(inputs), out).map_err(io::Error::other)
         };
-        Self::new(Storage::Plain(format), rows, inputs, read)
+        let tensor = tensor.bytes.is_in_order().then_some(tensor);
+        Self { tensor, ..Self::new(Storage::Plain(format), rows, inputs, read) }
     }
 
     /// The same for one of GGUF's quantized types.
@@ -97,13 +101,14 @@ impl<'a> StoredMatrix<'a> {
 
     /// The same values in another type of float.
     pub(crate) fn converted(self, dtype: Dtype) -> Self {
-        let Self { storage, rows, inputs, read, .. } = self;
-        Self::row_by_row(Storage::Plain(Format::Float(dtype)), rows, inputs, move |row, out| {
+        let Self { storage, rows, inputs, read, column_order, .. } = self;
+        let converted = Self::row_by_row(Storage::Plain(Format::Float(dtype)), rows, inputs, move |row, out| {
             let mut stored = vec![0; storage.row_bytes(inputs)];
             read(row, &mut stored)?;
             out.copy_from_slice(&dtype.encode(&storage.decode(&stored, inputs)));
             Ok(())
-        })
+        });
+        Self { column_order, ..converted }
     }
 
     /// A matrix that is stored as `[inputs, rows]`. It is read into memory whole.
@@ -139,12 +144,6 @@ impl<'a> StoredMatrix<'a> {
             }
             Ok(())
         }))
-    }
-
-    /// The same matrix with its even rows first, and then its odd rows.
-    pub(crate) fn deinterleaved(self) -> Self {
-        let Self { storage, rows, inputs, read, .. } = self;
-        Self::row_by_row(storage, rows, inputs, move |row, out| read(interleaved_row(row, rows), out))
     }
 
     /// The matrix whose rows are these of this one, in this order.
@@ -193,12 +192,12 @@ impl<'a> StoredMatrix<'a> {
         Self::new(storage, rows, inputs, read)
     }
 
-    fn new(
+    pub(super) fn new(
         storage: Storage,
         rows: usize,
         inputs: usize,
         read: impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync + 'a,
     ) -> Self {
-        Self { storage, rows, inputs, read: Box::new(read), column_order: None }
+        Self { storage, rows, inputs, read: Box::new(read), column_order: None, tensor: None }
     }
 }

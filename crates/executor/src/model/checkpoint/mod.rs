@@ -3,6 +3,7 @@
 //! A file format is a `TensorSource`, which answers to the names that `transformers` uses. [`Checkpoint`] is what the
 //! layers ask. It gives any matrix as a [`StoredMatrix`], whose rows a device can read.
 
+mod columns;
 mod ggml;
 mod gguf;
 mod indices;
@@ -258,7 +259,7 @@ impl Checkpoint {
 
     /// Tensors that are left over after loading suggest that the settings belong to another model. A GGUF file has only
     /// what its model computes with, so there they are an error, as they are in llama.cpp.
-    pub(super) fn check_unused_tensors(&self) -> Result<(), LoadError> {
+    pub(crate) fn check_unused_tensors(&self) -> Result<(), LoadError> {
         let mut unused = self.tensors.unused();
         unused.retain(|name| !NEEDLESS.iter().any(|end| name.ends_with(end)) && !self.is_zero_bias(name));
         let Some(first) = unused.first() else { return Ok(()) };

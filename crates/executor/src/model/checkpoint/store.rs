@@ -1,9 +1,9 @@
 //! What all file formats share: checks of shapes and types, and a note of the tensors that were never asked for.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::tensor::{ElementType, StoredTensor, TensorBytes, TensorSource};
 use crate::files::LoadError;
@@ -12,8 +12,8 @@ pub(crate) struct TensorStore {
     source: Box<dyn TensorSource>,
     /// The name of every stored tensor.
     names: BTreeSet<String>,
-    /// Those that the model has not asked for yet.
-    unused: RefCell<BTreeSet<String>>,
+    /// Those that the model has not asked for yet. Its ranks ask at the same time.
+    unused: Mutex<BTreeSet<String>>,
     /// What the expected shapes come from, for messages.
     settings: &'static str,
 }
@@ -21,7 +21,7 @@ pub(crate) struct TensorStore {
 impl TensorStore {
     pub(super) fn new(source: impl TensorSource + 'static, settings: &'static str) -> Self {
         let names = source.names();
-        Self { source: Box::new(source), unused: RefCell::new(names.clone()), names, settings }
+        Self { source: Box::new(source), unused: Mutex::new(names.clone()), names, settings }
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -57,7 +57,7 @@ impl TensorStore {
                 self.error(name, format!("has the shape {:?}, but {} implies {shape:?}", tensor.shape, self.settings))
             );
         }
-        self.unused.borrow_mut().remove(&self.stored_name(name));
+        self.lock_unused().remove(&self.stored_name(name));
         Ok(tensor)
     }
 
@@ -87,12 +87,16 @@ impl TensorStore {
     /// Takes the tensors of this module as used.
     pub(super) fn skip(&self, module: &str) {
         let mark = self.source.mark_of_module(module);
-        self.unused.borrow_mut().retain(|name| !format!(".{name}").contains(&mark));
+        self.lock_unused().retain(|name| !format!(".{name}").contains(&mark));
     }
 
     /// The tensors that have not been taken.
     pub(super) fn unused(&self) -> Vec<String> {
-        self.unused.borrow().iter().cloned().collect()
+        self.lock_unused().iter().cloned().collect()
+    }
+
+    fn lock_unused(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.unused.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Each tensor's name and type, and a CRC-32 of each piece of it.

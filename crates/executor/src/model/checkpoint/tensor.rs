@@ -16,7 +16,7 @@ use super::ggml::BlockType;
 use crate::files::LoadError;
 
 /// A format that holds named tensors.
-pub(super) trait TensorSource {
+pub(super) trait TensorSource: Send + Sync {
     /// The file to blame when a tensor is missing.
     fn path(&self) -> &Path;
 
@@ -135,6 +135,11 @@ impl<'a> TensorBytes<'a> {
         Self { interleaving: Some(Interleaving { row_bytes, head_rows }), ..self }
     }
 
+    /// Whether a part of a row can be read.
+    pub(super) fn is_in_order(&self) -> bool {
+        self.interleaving.is_none()
+    }
+
     /// Fills `out` with the bytes from `offset` on.
     pub(super) fn read_into(&self, offset: usize, out: &mut [u8]) -> Result<(), LoadError> {
         let Some(Interleaving { row_bytes, head_rows }) = self.interleaving else {
@@ -197,6 +202,7 @@ impl Floats {
 }
 
 /// A tensor of floating-point numbers, whose shape has been checked.
+#[derive(Clone)]
 pub(crate) struct FloatTensor<'a> {
     pub(super) bytes: TensorBytes<'a>,
     pub(super) dtype: Dtype,

@@ -99,8 +99,8 @@ impl Decoder {
         let config = HfConfig::new(json, defaults.into())?;
         config.refuse_unsupported_keys(json!({"hidden_act": ["silu", "swish"], "block_use_swiglu": [true]}))?;
         let keys: MixerKeys = config.keys()?;
-        let convolution =
-            ShortConvSpec { taps: hybrid::taps(("conv_L_cache", keys.conv_l_cache))?, has_bias: keys.conv_bias };
+        let taps = hybrid::taps(("conv_L_cache", keys.conv_l_cache))?;
+        let convolution = ShortConvSpec { channels: config.hidden_size(), taps, has_bias: keys.conv_bias };
         let has_attention = |index| keys.full_attn_idxs.as_ref().is_none_or(|indices| indices.contains(&index));
         let layer_types = layer_types.or_else(&config, has_attention)?;
         Ok(Self { config, convolution, layer_types })

@@ -56,7 +56,7 @@ impl<D: Device> Embeddings<D> {
     }
 }
 
-/// Loads a table with a row for each token.
+/// Loads a table with a row for each token. Ranks divide its rows.
 pub(super) fn load_table<D: Device>(
     loader: &mut Loader<'_, D>,
     module: &str,
@@ -71,7 +71,12 @@ pub(super) fn load_table<D: Device>(
     let mut loader = loader.with_quantization(quantization);
     // A token is multiplied by all of the head, but only looks up one row of a table that is not the head.
     loader.usage = if is_head { 1.0 } else { 0.0 };
-    loader.linear(&[(module, tokens)], width, false, None)
+    let own = loader.projection(module, [tokens, width], false)?.select(loader.shard.rank.table_rows(tokens));
+    let mut table = loader.fuse(vec![own], None)?;
+    if !loader.shard.is_whole() {
+        loader.device.set_table_share(&mut table, tokens)?;
+    }
+    Ok(table)
 }
 
 /// The modules to read the embeddings and the output head from. A head that is the embeddings has none.

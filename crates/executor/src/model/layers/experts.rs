@@ -1,12 +1,15 @@
 //! A mixture of experts: a router, and many MLPs of which each token uses a few.
 
-use hilt_kernels::{Activation, Device, Expert, MXFP4_BLOCK, Quantization, Router, Scoring, SigmoidScoring, Write};
+use hilt_kernels::{Device, Expert, MXFP4_BLOCK, Quantization, Router, Scoring, SigmoidScoring, Write};
 
 use super::linear::Linear;
 use super::loader::Loader;
-use super::mlp::{DenseMlp, load_expert};
+use super::mlp::{DenseMlp, MlpProjections};
+use super::projection::Projection;
 use super::scratch::{BufferId, Context};
 use crate::error::StartError;
+use crate::files::LoadError;
+use crate::model::adapter::TargetModule;
 use crate::model::checkpoint::{StoredMatrix, interleaved_row};
 use crate::model::spec::{ExpertStorage, ExpertsSpec, LatentExpertsSpec, MlpActivation, RouterSpec};
 
@@ -36,9 +39,12 @@ impl<D: Device> LatentProjections<D> {
         LatentExpertsSpec { width, has_bias }: LatentExpertsSpec,
     ) -> Result<Self, StartError> {
         let hidden = loader.model.hidden;
+        // It is linear, so each rank can put its own term of the experts' output through it.
+        let fc2_latent_proj =
+            loader.projection("fc2_latent_proj", [hidden, width], has_bias)?.with_bias_if(loader.shard.is_first());
         Ok(Self {
             fc1_latent_proj: Linear::load(loader, &[("fc1_latent_proj", width)], hidden, has_bias, None)?,
-            fc2_latent_proj: Linear::load(loader, &[("fc2_latent_proj", hidden)], width, has_bias, None)?,
+            fc2_latent_proj: Linear::fuse(loader, vec![fc2_latent_proj], None)?,
             input: loader.scratch.buffer("experts' latent input", width),
             output: loader.scratch.buffer("experts' latent output", width),
         })
@@ -58,7 +64,16 @@ impl<D: Device> MixtureOfExperts<D> {
         let mut experts_loader = loader.within("experts");
         experts_loader.usage = spec.routing.top_k as f64 / spec.count as f64;
         let experts = load_experts(&mut experts_loader, spec)?;
-        let mut experts = loader.device.group_experts(experts, spec.routing)?;
+        let mut experts = if experts.len() == spec.count {
+            loader.device.group_experts(experts, spec.routing)?
+        } else {
+            loader.device.group_expert_share(
+                experts,
+                loader.shard.experts(spec.count).start,
+                spec.count,
+                spec.routing,
+            )?
+        };
         if let Some(router) = load_router(loader, spec)? {
             loader.device.set_router(&mut experts, &router)?;
         }
@@ -140,6 +155,7 @@ fn load_router<D: Device>(loader: &Loader<'_, D>, spec: ExpertsSpec) -> Result<O
     })
 }
 
+/// Loads this rank's share of the routed experts.
 fn load_experts<D: Device>(
     loader: &mut Loader<'_, D>,
     spec: ExpertsSpec,
@@ -157,35 +173,44 @@ fn load_experts<D: Device>(
         }
         ExpertStorage::Interleaved | ExpertStorage::InterleavedMxfp4 => false,
     };
-    if has_modules {
-        let is_fused = loader.has_matrix("0.gate_up_proj");
-        // A checkpoint may leave some experts unquantized.
-        const PROJECTIONS: [&str; 4] = ["gate_proj", "up_proj", "gate_up_proj", "down_proj"];
-        let modules = |index: usize| PROJECTIONS.map(|name| format!("{index}.{name}"));
-        let loader = &mut loader.for_one_kernel((0..spec.count).flat_map(modules));
-        let width = spec.width(loader.model.hidden);
-        let load = |index: usize| load_expert(&mut loader.within(&index.to_string()), spec.expert, width, is_fused);
-        return (0..spec.count).map(load).collect();
+    let is_fused = loader.has_matrix("0.gate_up_proj");
+    // A checkpoint may leave some experts unquantized.
+    const PROJECTIONS: [&str; 4] = ["gate_proj", "up_proj", "gate_up_proj", "down_proj"];
+    let modules = |index: usize| PROJECTIONS.map(|name| format!("{index}.{name}"));
+    let loader = &mut loader.for_one_kernel((0..spec.count).flat_map(modules).filter(|_| has_modules));
+
+    let rank = loader.shard.within_expert_group();
+    let mut share = None;
+    let mut experts = Vec::new();
+    for index in loader.shard.experts(spec.count) {
+        let mut stacked = loader.with_quantization(loader.quantization);
+        let mut module;
+        let (whole, loader) = if has_modules {
+            module = stacked.within(&index.to_string());
+            (MlpProjections::find(&module, spec.expert, spec.width(hidden), is_fused)?, &mut module)
+        } else {
+            (find_stacked(&stacked, spec, index)?, &mut stacked)
+        };
+        // All of a rank's experts must have one width, however each is stored.
+        let columns = share.get_or_insert_with(|| whole.down.weights.share_of_columns(rank));
+        let MlpProjections { gate_up, down } = whole.share(columns.clone(), rank, loader.device);
+        experts.push(Expert {
+            gate_up: loader.fuse(gate_up, spec.expert.activation.gate())?,
+            down: loader.fuse(vec![down], None)?,
+        });
     }
-    let gate_ups =
-        load_stacked(loader, spec, "gate_up_proj", [2 * intermediate, hidden], spec.expert.activation.gate())?;
-    let downs = load_stacked(loader, spec, "down_proj", [hidden, intermediate], None)?;
-    Ok(gate_ups.into_iter().zip(downs).map(|(gate_up, down)| Expert { gate_up, down }).collect())
+    Ok(experts)
 }
 
-/// Loads one projection of every expert, from tensors whose first dimension is the expert.
-fn load_stacked<D: Device>(
-    loader: &mut Loader<'_, D>,
-    ExpertsSpec { count, expert, storage, .. }: ExpertsSpec,
-    name: &str,
-    [rows, inputs]: [usize; 2],
-    gate: Option<Activation>,
-) -> Result<Vec<D::Matrix>, StartError> {
-    let biases = if expert.has_bias { Some(loader.values(&format!("{name}_bias"), &[count, rows])?) } else { None };
-
-    let mut matrices = Vec::new();
-    for index in 0..count {
-        let mut matrix = if storage == ExpertStorage::InterleavedMxfp4 {
+/// Finds one expert in tensors whose first dimension is the expert.
+fn find_stacked<'a, D: Device>(
+    loader: &Loader<'a, D>,
+    spec: ExpertsSpec,
+    index: usize,
+) -> Result<MlpProjections<'a>, LoadError> {
+    let ExpertsSpec { count, expert, storage, .. } = spec;
+    let find = |name: &str, [rows, inputs]: [usize; 2]| {
+        let weights = if storage == ExpertStorage::InterleavedMxfp4 {
             let blocks = inputs / MXFP4_BLOCK;
             let codes = loader.bytes(&format!("{name}_blocks"), &[count, rows, blocks, MXFP4_BLOCK / 2])?;
             let scales = loader.bytes(&format!("{name}_scales"), &[count, rows, blocks])?;
@@ -193,15 +218,22 @@ fn load_stacked<D: Device>(
         } else if storage == ExpertStorage::MaybeTransposed {
             loader.transposed_matrix(&format!("{index}.{name}"), [rows, inputs])?
         } else {
-            let weights = loader.floats(name, &[count, inputs, rows])?;
-            StoredMatrix::transposed(&weights.part(index, count), rows, inputs)?
+            StoredMatrix::transposed(&loader.floats(name, &[count, inputs, rows])?.part(index, count), rows, inputs)?
         };
-        let mut bias = biases.as_ref().map(|biases| biases[index * rows..][..rows].to_vec());
-        if gate.is_some() && storage != ExpertStorage::MaybeTransposed {
-            matrix = matrix.deinterleaved();
-            bias = bias.map(|bias| (0..rows).map(|row| bias[interleaved_row(row, rows)]).collect());
+        let mut bias = Vec::new();
+        if expert.has_bias {
+            bias = loader.floats(&format!("{name}_bias"), &[count, rows])?.part(index, count).to_f32()?;
         }
-        matrices.push(loader.matrix(&[matrix], bias.as_deref(), gate)?);
+        Ok::<_, LoadError>(Projection {
+            weights,
+            module: TargetModule::new(name.into(), name.into(), [rows, inputs], bias),
+        })
+    };
+    let hidden = loader.model.hidden;
+    let rows = 2 * expert.intermediate;
+    let mut gate_up = find("gate_up_proj", [rows, hidden])?;
+    if storage != ExpertStorage::MaybeTransposed {
+        gate_up = gate_up.select((0..rows).map(|row| interleaved_row(row, rows)));
     }
-    Ok(matrices)
+    Ok(MlpProjections { gate_up: vec![gate_up], down: find("down_proj", [hidden, expert.intermediate])? })
 }

@@ -7,12 +7,15 @@ use super::loader::Loader;
 use super::mlp::DenseMlp;
 use super::norm::RmsNorm;
 use super::scratch::{BufferId, Context};
+use super::sum::sum_over_ranks;
 use crate::error::StartError;
+use crate::model::shard::Shard;
 use crate::model::spec::{DenseSpec, ExpertsSpec, MlpSpec};
 
 pub(super) struct FeedForward<D: Device> {
     norm: RmsNorm<D>,
     mlp: Mlp<D>,
+    shard: Shard,
 }
 
 enum Mlp<D: Device> {
@@ -36,7 +39,7 @@ impl<D: Device> FeedForward<D> {
                 Mlp::DenseAndExperts(Box::new(DenseAndExperts::load(loader, dense, experts)?))
             }
         };
-        Ok(Some(Self { norm: RmsNorm::load(loader, norm_module)?, mlp }))
+        Ok(Some(Self { norm: RmsNorm::load(loader, norm_module)?, mlp, shard: loader.shard }))
     }
 
     /// Takes all that it needs from the residual stream, so that [`forward`](Self::forward) may then write to that.
@@ -49,12 +52,16 @@ impl<D: Device> FeedForward<D> {
 
     pub(super) fn forward(&self, context: &mut Context<'_, D>, normed: &D::Buffer, write: Write, out: &mut D::Buffer) {
         match &self.mlp {
-            Mlp::Dense(mlp) => mlp.forward(context, normed, write, out),
+            Mlp::Dense(mlp) => sum_over_ranks(context, self.shard, (write, out), |context, write, out| {
+                mlp.forward(context, normed, write, out);
+            }),
             Mlp::Experts(experts) => {
                 experts.route(context, normed);
-                experts.mix(context, normed, write, out);
+                sum_over_ranks(context, self.shard, (write, out), |context, write, out| {
+                    experts.mix(context, normed, write, out)
+                });
             }
-            Mlp::DenseAndExperts(both) => both.forward(context, normed, write, out),
+            Mlp::DenseAndExperts(both) => both.forward(context, self.shard, normed, write, out),
         }
     }
 }
@@ -98,15 +105,27 @@ impl<D: Device> DenseAndExperts<D> {
         });
     }
 
-    fn forward(&self, context: &mut Context<'_, D>, dense_input: &D::Buffer, write: Write, out: &mut D::Buffer) {
+    /// Each of the two outputs must be whole before its norm, so the ranks sum them apart.
+    fn forward(
+        &self,
+        context: &mut Context<'_, D>,
+        shard: Shard,
+        dense_input: &D::Buffer,
+        write: Write,
+        out: &mut D::Buffer,
+    ) {
         context.with_buffer(self.one_output, |context, output| {
-            self.dense.forward(context, dense_input, Write::Replace, output);
+            sum_over_ranks(context, shard, (Write::Replace, output), |context, write, output| {
+                self.dense.forward(context, dense_input, write, output);
+            });
             match write {
                 Write::Replace => self.post_feedforward_layernorm_1.forward(context.device, output, out),
                 Write::Add => self.post_feedforward_layernorm_1.add_to(context.device, output, 1.0, out),
             }
             context.with_buffer(self.experts_input, |context, input| {
-                self.experts.mix(context, input, Write::Replace, output)
+                sum_over_ranks(context, shard, (Write::Replace, output), |context, write, output| {
+                    self.experts.mix(context, input, write, output);
+                });
             });
             self.post_feedforward_layernorm_2.add_to(context.device, output, 1.0, out);
         });

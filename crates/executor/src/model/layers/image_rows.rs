@@ -20,6 +20,7 @@ impl ImageEmbeddings {
 }
 
 /// Some or all of one image's tokens.
+#[derive(Clone)]
 pub(crate) struct ImageRows {
     /// Where the step has them.
     pub(crate) rows: Range<usize>,

@@ -2,8 +2,10 @@
 
 use hilt_kernels::{Activation, Device, Write};
 
-use super::loader::{Loader, Projection};
+use super::loader::Loader;
+use super::projection::Projection;
 use crate::error::StartError;
+use crate::model::selection::Selection;
 
 pub(super) struct Linear<D: Device> {
     matrix: D::Matrix,
@@ -24,7 +26,19 @@ impl<D: Device> Linear<D> {
         Self::fuse(loader, projections, gate)
     }
 
-    /// The same for projections that have been found already.
+    /// Loads a module that leads to the residual stream, with only these of its inputs. Its output is this rank's term of the whole one.
+    pub(super) fn load_output(
+        loader: &mut Loader<'_, D>,
+        module: &str,
+        inputs: Selection,
+        has_bias: bool,
+    ) -> Result<Self, StartError> {
+        let whole = loader.projection(module, [loader.model.hidden, inputs.whole_len()], has_bias)?;
+        let own = whole.select_inputs(inputs, loader.device).with_bias_if(loader.shard.is_first());
+        Self::fuse(loader, vec![own], None)
+    }
+
+    /// Loads projections that have been found already as one layer.
     pub(super) fn fuse(
         loader: &mut Loader<'_, D>,
         projections: Vec<Projection<'_>>,

@@ -4,11 +4,14 @@ use hilt_kernels::{
     Activation, Device, Dtype, EncodedSource, Format, Gate, MatrixSource, Quantization, SegmentNorm, Storage,
 };
 
+use super::projection::Projection;
 use super::scratch::ScratchPlan;
 use crate::error::StartError;
 use crate::files::LoadError;
 use crate::model::adapter::{AdapterTargets, TargetModule};
 use crate::model::checkpoint::{Checkpoint, FloatTensor, StoredMatrix, TensorBytes};
+use crate::model::selection::Selection;
+use crate::model::shard::Shard;
 use crate::model::spec::ModelSpec;
 
 /// The weights that one token goes through, as they are kept.
@@ -41,33 +44,6 @@ impl WeightTotals {
     }
 }
 
-/// A linear module that has been found, but not yet loaded.
-pub(super) struct Projection<'a> {
-    pub(super) weights: StoredMatrix<'a>,
-    /// Where its rows come from, and its bias.
-    pub(super) module: TargetModule,
-}
-
-impl Projection<'_> {
-    /// The projection that has only these of its outputs, in this order.
-    pub(super) fn select(self, outputs: impl IntoIterator<Item = usize>) -> Self {
-        let outputs: Vec<usize> = outputs.into_iter().collect();
-        let earlier = self.module.outputs();
-        let selection = Some(outputs.iter().map(|&output| earlier[output]).collect());
-        Self { weights: self.weights.select_rows(outputs), module: TargetModule { selection, ..self.module } }
-    }
-
-    /// The bias of each of its outputs. It is empty if the module has none.
-    fn bias(&self) -> Vec<f32> {
-        self.module.outputs().into_iter().filter_map(|output| self.module.bias.get(output).copied()).collect()
-    }
-
-    /// The same projection with its weights in another type of float.
-    pub(super) fn converted(self, dtype: Dtype) -> Self {
-        Self { weights: self.weights.converted(dtype), ..self }
-    }
-}
-
 /// How a family's checkpoints differ from the names that the layers ask for.
 pub(crate) trait Renames {
     /// Each pair is a part of such a name, and what the checkpoints have in its place.
@@ -97,6 +73,8 @@ pub(crate) struct Loader<'a, D, M = ModelSpec> {
     /// The share of tokens that go through the matrices that it loads.
     pub(super) usage: f64,
     pub(super) model: &'a M,
+    /// The part of each layer that is loaded.
+    pub(crate) shard: Shard,
     /// What matrices are rounded to.
     pub(super) quantization: Quantization,
     /// If set, each [`Linear`](super::linear::Linear) that it loads is listed here, and can be adapted.
@@ -123,6 +101,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
             totals,
             usage: 1.0,
             model,
+            shard: Shard::default(),
             quantization,
             adapter_targets: None,
             encodes_all: false,
@@ -144,6 +123,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
             totals: self.totals,
             usage: self.usage,
             model: self.model,
+            shard: self.shard,
             quantization,
             adapter_targets: self.adapter_targets.as_deref_mut(),
             encodes_all: self.encodes_all,
@@ -227,6 +207,12 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         Ok(self.device.load_vector(&values)?)
     }
 
+    /// Loads only these elements of a vector.
+    pub(super) fn part_of_vector(&mut self, name: &str, own: &Selection) -> Result<D::Vector, StartError> {
+        let values = self.values(name, &[own.whole_len()])?;
+        Ok(self.device.load_vector(&own.of(&values))?)
+    }
+
     /// Says that the checkpoint may have this module, and that the model has no use for it.
     pub(crate) fn skip(&self, module: &str) {
         self.checkpoint.skip(&self.full_name(module));
@@ -265,8 +251,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         let weights = self.checkpoint.matrix(&stored_name, outputs, inputs)?;
         let bias = if has_bias { self.values(&format!("{module}.bias"), &[outputs])? } else { Vec::new() };
         let class_name = self.renamed(module, self.model.class_renames());
-        let module = TargetModule { stored_name, class_name, shape: [outputs, inputs], selection: None, bias };
-        Ok(Projection { weights, module })
+        Ok(Projection { weights, module: TargetModule::new(stored_name, class_name, [outputs, inputs], bias) })
     }
 
     /// Loads projections that have the same input as one matrix. Either all have a bias, or none has.
@@ -376,7 +361,17 @@ impl<D: Device> Loader<'_, D> {
         width: usize,
         factor: f32,
     ) -> Result<SegmentNorm<D::Vector>, StartError> {
-        let mut weights = self.values(&format!("{module}.weight"), &[width])?;
+        self.part_of_norm(module, &Selection::all(width), factor)
+    }
+
+    /// The same for only some of its columns.
+    pub(super) fn part_of_norm(
+        &mut self,
+        module: &str,
+        own: &Selection,
+        factor: f32,
+    ) -> Result<SegmentNorm<D::Vector>, StartError> {
+        let mut weights = own.of(&self.values(&format!("{module}.weight"), &[own.whole_len()])?);
         let offset = if self.model.norms_add_one { 1.0 } else { 0.0 };
         for weight in &mut weights {
             *weight = (*weight + offset) * factor;

@@ -1,11 +1,16 @@
 //! The feed-forward network.
 
-use hilt_kernels::{Device, Expert, Write};
+use std::ops::Range;
+
+use hilt_kernels::{Device, Rank, Write};
 
 use super::linear::Linear;
 use super::loader::Loader;
+use super::projection::Projection;
 use super::scratch::{BufferId, Context};
 use crate::error::StartError;
+use crate::files::LoadError;
+use crate::model::selection::Selection;
 use crate::model::spec::{DenseSpec, MlpActivation};
 
 pub(super) struct DenseMlp<D: Device> {
@@ -19,14 +24,15 @@ pub(super) struct DenseMlp<D: Device> {
 
 impl<D: Device> DenseMlp<D> {
     pub(super) fn load(loader: &mut Loader<'_, D>, spec: DenseSpec) -> Result<Self, StartError> {
-        let DenseSpec { intermediate, activation, has_bias } = spec;
-        let hidden = loader.model.hidden;
-        let gate_and_up = gate_and_up_modules(spec, loader.model.has_fused_gate_up);
+        let rank = loader.shard.rank;
+        let whole = MlpProjections::find(loader, spec, loader.model.hidden, loader.model.has_fused_gate_up)?;
+        let columns = whole.down.weights.share_of_columns(rank);
+        let MlpProjections { gate_up, down } = whole.share(columns.clone(), rank, loader.device);
         Ok(Self {
-            gate_up_proj: Linear::load(loader, &gate_and_up, hidden, has_bias, activation.gate())?,
-            down_proj: Linear::load(loader, &[("down_proj", hidden)], intermediate, has_bias, None)?,
-            activation,
-            activated: loader.scratch.buffer("activated", intermediate),
+            gate_up_proj: Linear::fuse(loader, gate_up, spec.activation.gate())?,
+            down_proj: Linear::fuse(loader, vec![down], None)?,
+            activation: spec.activation,
+            activated: loader.scratch.buffer("activated", columns.len()),
         })
     }
 
@@ -65,17 +71,37 @@ impl<D: Device> DenseMlp<D> {
     }
 }
 
-/// Loads one routed expert, whose input and output have this `width`.
-pub(super) fn load_expert<D: Device>(
-    loader: &mut Loader<'_, D>,
-    spec: DenseSpec,
-    width: usize,
-    is_fused: bool,
-) -> Result<Expert<D::Matrix>, StartError> {
-    Ok(Expert {
-        gate_up: loader.linear(&gate_and_up_modules(spec, is_fused), width, spec.has_bias, spec.activation.gate())?,
-        down: loader.linear(&[("down_proj", width)], spec.intermediate, spec.has_bias, None)?,
-    })
+/// The modules of an MLP or of an expert, before they are loaded.
+pub(super) struct MlpProjections<'a> {
+    /// Together they have the rows of any gate, and then those of `up_proj`.
+    pub(super) gate_up: Vec<Projection<'a>>,
+    pub(super) down: Projection<'a>,
+}
+
+impl<'a> MlpProjections<'a> {
+    /// Those of an MLP whose input and output have this `width`.
+    pub(super) fn find<D: Device>(
+        loader: &Loader<'a, D>,
+        spec: DenseSpec,
+        width: usize,
+        is_fused: bool,
+    ) -> Result<Self, LoadError> {
+        Ok(Self {
+            gate_up: loader.projections(&gate_and_up_modules(spec, is_fused), width, spec.has_bias)?,
+            down: loader.projection("down_proj", [width, spec.intermediate], spec.has_bias)?,
+        })
+    }
+
+    /// The narrower MLP of a `rank` that has these stored `columns` of `down_proj`. Its output is a term of the whole one's.
+    pub(super) fn share(self, columns: Range<usize>, rank: Rank, device: &impl Device) -> Self {
+        let own = self.down.weights.inputs_of(columns);
+        let rows: usize = self.gate_up.iter().map(|projection| projection.weights.rows).sum();
+        let own_rows = Selection::concat(&vec![&own; rows / own.whole_len()]);
+        Self {
+            gate_up: Projection::select_among(self.gate_up, &own_rows),
+            down: self.down.select_inputs(own, device).with_bias_if(rank.index == 0),
+        }
+    }
 }
 
 /// The modules that an MLP's input goes to, with their outputs. If it `is_fused`, `gate_proj` and `up_proj` are stored as one.

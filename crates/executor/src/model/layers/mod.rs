@@ -14,9 +14,11 @@ mod mixers;
 mod mlp;
 mod norm;
 mod per_layer_embeddings;
+mod projection;
 mod residual;
 mod rotary;
 mod scratch;
+mod sum;
 mod vision;
 
 use hilt_kernels::Device;

@@ -118,6 +118,8 @@ pub(crate) struct Mamba2Spec {
 /// LFM2's short convolution, which has a gate before it and one after it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct ShortConvSpec {
+    /// As many as the residual stream has columns.
+    pub(crate) channels: usize,
     /// The positions that it reaches over.
     pub(crate) taps: usize,
     /// Whether it and its two projections have a bias.
@@ -149,12 +151,12 @@ impl MixerSpec {
     }
 
     /// The numbers in its recurrent state. `None` if it is not recurrent.
-    pub(crate) fn state_len(&self, hidden: usize) -> Option<usize> {
+    pub(crate) fn state_len(&self) -> Option<usize> {
         match *self {
             Self::DeltaNet(DeltaNetSpec { heads, taps, .. }) | Self::Mamba2(Mamba2Spec { heads, taps, .. }) => {
                 Some(convolution_state_len(heads.qkv_width(), taps) + heads.state_len())
             }
-            Self::ShortConv(ShortConvSpec { taps, .. }) => Some(convolution_state_len(hidden, taps)),
+            Self::ShortConv(ShortConvSpec { channels, taps, .. }) => Some(convolution_state_len(channels, taps)),
             Self::None | Self::Attention(_) | Self::LatentAttention(_) => None,
         }
     }

@@ -67,7 +67,8 @@ impl Cuda {
         update_of: &dyn Fn(usize) -> Option<LowRankUpdate>,
     ) -> Result<(), DeviceError> {
         // Memory is freed in the order of the stream, so steps that have been sent keep the old adapter.
-        self.fault = self.flush().err();
+        let sent = self.flush();
+        self.keep_fault(sent);
         let adapters = self.adapters.as_mut().expect("`reserve_adapters` comes first");
         adapters.slots[slot] = None;
         adapters.slots[slot] = Some(PackedAdapter::upload(&self.gpu, &adapters.limits, update_of)?);

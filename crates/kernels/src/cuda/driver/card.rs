@@ -1,4 +1,4 @@
-//! What the driver says of itself and of the first GPU. None of this makes a context.
+//! What the driver says of itself and of its GPUs. None of this makes a context.
 
 use std::fmt;
 
@@ -18,8 +18,8 @@ pub(super) struct Card {
 }
 
 impl Card {
-    /// The first visible GPU, or why it cannot be used.
-    pub(super) fn find() -> Result<Self, DeviceError> {
+    /// A visible GPU, or why it cannot be used.
+    pub(super) fn find(ordinal: usize) -> Result<Self, DeviceError> {
         let refuse = |why: String| Err(DeviceError::Unsupported(why));
         if !has_driver() {
             return refuse("no NVIDIA driver (libcuda.so) was found".into());
@@ -36,7 +36,7 @@ impl Card {
             ));
         }
 
-        let device = first_device().map_err(no_gpu)?;
+        let device = device_at(ordinal).map_err(no_gpu)?;
         // SAFETY: the driver has just given this device.
         let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
         let name = result::device::get_name(device)?;
@@ -79,7 +79,13 @@ pub(super) fn no_gpu(error: DriverError) -> DeviceError {
 
 /// It uses only calls that every version of the driver has.
 pub(crate) fn shows_gpu() -> bool {
-    has_driver() && first_device().is_ok()
+    has_driver() && device_at(0).is_ok()
+}
+
+/// How many GPUs are visible, if the first can be used.
+pub(crate) fn count_gpus() -> Result<usize, DeviceError> {
+    Card::find(0)?;
+    Ok(result::device::get_count()? as usize)
 }
 
 /// An address in the driver's code, if there is a driver.
@@ -98,7 +104,7 @@ fn has_driver() -> bool {
     unsafe { sys::is_culib_present() }
 }
 
-fn first_device() -> Result<sys::CUdevice, DriverError> {
+fn device_at(ordinal: usize) -> Result<sys::CUdevice, DriverError> {
     result::init()?;
-    result::device::get(0)
+    result::device::get(ordinal as i32)
 }

@@ -1,13 +1,14 @@
 //! Launches as plain values, which can be compared, issued, or captured in a graph.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use half::bf16;
 
-use super::{Gpu, Ptr};
+use super::{Collective, Communicator, Gpu, Ptr};
 use crate::DeviceError;
 
 /// A kernel's blocks, threads in a block, and bytes of dynamic shared memory.
@@ -16,13 +17,18 @@ pub(crate) struct Grid(pub(crate) [usize; 3], pub(crate) u32, pub(crate) u32);
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct Launch {
-    kernel: &'static str,
-    grid: Grid,
+    work: Work,
     /// With room for the largest struct.
     parameters: [u64; 32],
     /// The second parameter, if it has one.
     map: Option<TensorMap>,
     pub(crate) output: Option<Output>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Kernel(&'static str, Grid),
+    Collective(Collective),
 }
 
 /// What a kernel writes, if it can write that in FP8 too. A launch can be changed until its step is sent.
@@ -47,7 +53,11 @@ pub(crate) struct TensorMap {
     element_bytes: usize,
 }
 
-pub(crate) struct Graph(CudaGraph);
+pub(crate) struct Graph {
+    graph: CudaGraph,
+    /// NCCL cannot destroy a communicator while a graph has any of its collectives.
+    _communicator: Option<Arc<Communicator>>,
+}
 
 // SAFETY: the driver forbids only the use of a graph from two threads at once, and this is not `Sync`.
 unsafe impl Send for Graph {}
@@ -57,7 +67,11 @@ impl Launch {
     pub(crate) fn new<P: Pod>(kernel: &'static str, grid: Grid, parameters: P) -> Self {
         let mut words = [0; 32];
         bytemuck::bytes_of_mut(&mut words)[..size_of::<P>()].copy_from_slice(bytemuck::bytes_of(&parameters));
-        Self { kernel, grid, parameters: words, map: None, output: None }
+        Self { work: Work::Kernel(kernel, grid), parameters: words, map: None, output: None }
+    }
+
+    pub(crate) fn of_collective(collective: Collective) -> Self {
+        Self { work: Work::Collective(collective), parameters: [0; 32], map: None, output: None }
     }
 
     pub(crate) fn with_tensor_map<T>(self, x: Ptr<T>, [rows, stride]: [usize; 2], box_rows: usize) -> Self {
@@ -115,17 +129,25 @@ impl Gpu {
     pub(crate) fn issue(&self, launches: &[Launch]) -> Result<(), DeviceError> {
         self.stream.context().bind_to_thread()?;
         // On Hopper each may start before the last has ended: see `wait_for_earlier_kernels`. The first may not, so that
-        // the tables are there for all of them.
+        // the tables are there for all of them. Nor may one after a collective, which NCCL may run in any way.
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { pad: [0; 64] },
         };
         overlap.value.programmaticStreamSerializationAllowed = 1;
-        let launches = launches.iter().filter(|launch| !launch.grid.0.contains(&0));
-        for (index, Launch { kernel, grid: Grid(blocks, threads, shared_bytes), parameters, map, .. }) in
-            launches.enumerate()
-        {
+        let mut follows_kernel = false;
+        for Launch { work, parameters, map, .. } in launches {
+            let (kernel, Grid(blocks, threads, shared_bytes)) = match work {
+                Work::Kernel(_, grid) if grid.0.contains(&0) => continue,
+                Work::Kernel(kernel, grid) => (kernel, grid),
+                Work::Collective(collective) => {
+                    let communicator = self.communicator.as_ref().expect("only a connected GPU has collectives");
+                    communicator.enqueue(*collective, self.stream.cu_stream())?;
+                    follows_kernel = false;
+                    continue;
+                }
+            };
             let config = sys::CUlaunchConfig {
                 gridDimX: blocks[0] as u32,
                 gridDimY: blocks[1] as u32,
@@ -136,7 +158,7 @@ impl Gpu {
                 sharedMemBytes: *shared_bytes,
                 hStream: self.stream.cu_stream(),
                 attrs: &raw mut overlap,
-                numAttrs: (self.early_launch && index > 0).into(),
+                numAttrs: (self.early_launch && follows_kernel).into(),
             };
             let mut map = map.map(TensorMap::encode).transpose()?;
             let mut pointers = [
@@ -148,6 +170,7 @@ impl Gpu {
             // device fault and cannot harm the host.
             unsafe { sys::cuLaunchKernelEx(&raw const config, function, pointers.as_mut_ptr(), std::ptr::null_mut()) }
                 .result()?;
+            follows_kernel = true;
         }
         Ok(())
     }
@@ -159,12 +182,13 @@ impl Gpu {
         let issued = self.issue(launches);
         let graph = self.stream.end_capture(CUgraphInstantiate_flags(0));
         issued?;
-        graph?.map(Graph).ok_or_else(|| DeviceError::Fault("the driver captured no graph".into()))
+        let graph = graph?.ok_or_else(|| DeviceError::Fault("the driver captured no graph".into()))?;
+        Ok(Graph { graph, _communicator: self.communicator.clone() })
     }
 }
 
 impl Graph {
     pub(crate) fn replay(&self) -> Result<(), DeviceError> {
-        Ok(self.0.launch()?)
+        Ok(self.graph.launch()?)
     }
 }

@@ -4,19 +4,21 @@ mod card;
 mod cublas;
 mod launch;
 mod memory;
+mod nccl;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, DriverError};
 use cudarc::nvrtc::Ptx;
 
 use self::card::Card;
-pub(super) use self::card::{driver_address, shows_gpu};
+pub(super) use self::card::{count_gpus, driver_address, shows_gpu};
 pub(super) use self::cublas::Cublas;
 pub(super) use self::launch::{Graph, Grid, Launch, Output};
 pub(super) use self::memory::{Array, Pinned, Ptr};
+pub(super) use self::nccl::{Collective, Communicator};
 use crate::DeviceError;
 
 /// The registers that each thread of a kernel with `setmaxnreg` must start with. Its producer warpgroup goes down to 72
@@ -30,7 +32,7 @@ pub(super) const ATTENTION_SHARED_BYTES: usize = 96 << 10;
 macro_rules! modules {
     ($include:ident, $ending:literal: $($own:literal),*) => {
         modules!(@each $include, $ending: $($own,)* "adapters", "bidirectional", "by_head", "columns", "convolution", "decode", "merge", "encoded",
-            "encoder", "experts", "latent", "pick", "prefill", "recurrence", "rows", "vision")
+            "encoder", "experts", "latent", "pick", "prefill", "ranks", "recurrence", "rows", "vision")
     };
     (@each $include:ident, $ending:literal: $($name:literal),*) => {
         &[$($include!(concat!(env!("OUT_DIR"), "/", $name, ".", $ending))),*]
@@ -56,7 +58,7 @@ pub enum Target {
 impl Target {
     /// The kernels that the first visible GPU can run, best first. This makes no context on the GPU.
     pub fn available() -> Result<Vec<Self>, DeviceError> {
-        Ok(Card::find()?.targets())
+        Ok(Card::find(0)?.targets())
     }
 
     /// The PTX of each module. The driver compiles Ampere's for the card, and caches the result.
@@ -90,6 +92,10 @@ impl Target {
 pub(super) struct Gpu {
     stream: Arc<CudaStream>,
     kernels: HashMap<&'static str, CudaFunction>,
+    /// Its place among the visible GPUs.
+    pub(super) ordinal: usize,
+    /// Set if it is one of several ranks.
+    pub(super) communicator: Option<Arc<Communicator>>,
     pub(super) name: String,
     pub(super) target: Target,
     /// Whether a kernel may start before the last has ended.
@@ -98,11 +104,11 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    /// Opens the first visible GPU, and loads these kernels, or else the best that it can run.
-    pub(super) fn open(target: Option<Target>, early_launch: bool) -> Result<Self, DeviceError> {
-        let card = Card::find()?;
+    /// Opens a visible GPU, and loads these kernels, or else the best that it can run.
+    pub(super) fn open(ordinal: usize, target: Option<Target>, early_launch: bool) -> Result<Self, DeviceError> {
+        let card = Card::find(ordinal)?;
         let target = card.choose(target)?;
-        let context = CudaContext::new(0).map_err(card::no_gpu)?;
+        let context = CudaContext::new(ordinal).map_err(card::no_gpu)?;
         // SAFETY: all work goes on one stream, so no events are needed to order it.
         unsafe { context.disable_event_tracking() };
 
@@ -140,7 +146,38 @@ impl Gpu {
         // The default stream cannot be captured.
         let stream = context.new_stream()?;
         let early_launch = early_launch && target == Target::Hopper;
-        Ok(Self { stream, kernels, name: card.to_string(), target, early_launch, multiprocessors })
+        Ok(Self {
+            stream,
+            kernels,
+            ordinal,
+            communicator: None,
+            name: card.to_string(),
+            target,
+            early_launch,
+            multiprocessors,
+        })
+    }
+
+    /// Lets a peer use this GPU's memory, where the two have a direct link.
+    ///
+    /// Within one process NCCL may read and write a peer's buffers directly. They come from the driver's pool, which no peer can reach by default.
+    pub(super) fn open_memory_to(&self, peer: &Self) -> Result<(), DeviceError> {
+        let [own, peer] = [self, peer].map(|gpu| gpu.stream.context().cu_device());
+        let access = sys::CUmemAccessDesc {
+            location: sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: peer },
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let mut has_link = 0;
+        let mut pool = std::ptr::null_mut();
+        // SAFETY: each pointer is to one value of the type that the driver expects.
+        unsafe {
+            sys::cuDeviceCanAccessPeer(&raw mut has_link, peer, own).result()?;
+            if has_link != 0 {
+                sys::cuDeviceGetDefaultMemPool(&raw mut pool, own).result()?;
+                sys::cuMemPoolSetAccess(pool, &raw const access, 1).result()?;
+            }
+        }
+        Ok(())
     }
 
     /// Waits for all queued work.

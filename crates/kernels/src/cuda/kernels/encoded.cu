@@ -94,8 +94,8 @@ KERNEL(GEMM_THREADS) gemm_encoded_16x128(Gemm p) { gemm_encoded<1>(p); }
 KERNEL(GEMM_THREADS) gemm_encoded_64x128(Gemm p) { gemm_encoded<4>(p); }
 
 KERNEL(ROW_THREADS) embed_encoded(EncodedGather p) {
-    u32 token = p.gather.indices[blockIdx.x];
     take_turn();
+    u32 token = p.gather.indices[blockIdx.x];
     if (token & PICKED) token = p.gather.picked[token & ~PICKED];
     const u8* matrix = reinterpret_cast<const u8*>(p.gather.from);
     EncodedRow row(matrix, header_of(matrix, p.padded_rows), token);

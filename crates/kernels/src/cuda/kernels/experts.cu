@@ -8,6 +8,9 @@
 // are NaN choose things that exist.
 INLINE u64 rank_key(f32 value, u32 index) { return u64(ordered_bits(value)) << 32 | (MAX_EXPERTS - index); }
 
+// With expert parallelism, other ranks have the rest.
+INLINE bool is_own(const Mixture& p, u32 expert) { return expert - p.first_own < p.own_experts; }
+
 // A bit for each of the `top_groups` groups whose best two experts have the largest sum. A lane scores a group.
 template <class Merit>
 INLINE u32 best_groups(const Mixture& p, Merit merit) {
@@ -57,7 +60,10 @@ INLINE void choose(const Mixture& p, u32 row, u32* takers) {
         u32 expert = MAX_EXPERTS - u32(last);
         if (rank == 0) best = score(expert);
         total += weight(expert);
-        if (lane == rank % 32) chosen[rank] = expert, atomicOr(takers + expert, 1u << row % ROUTED_ROWS);
+        if (lane == rank % 32) {
+            chosen[rank] = expert;
+            if (is_own(p, expert)) atomicOr(takers + expert, 1u << row % ROUTED_ROWS);
+        }
     }
     if (is_sigmoid) {
         // All the chosen sigmoids may have underflowed.
@@ -84,7 +90,12 @@ INLINE void scatter_row(const Mixture& p, u32 row, Share share) {
         if (i >= p.stride / 8) break;
 #pragma unroll 4
         for (u32 choice = row * p.top_k; choice < (row + 1) * p.top_k; choice++) {
-            uint2 own = share(p.expert_of_choice[choice]);
+            u32 expert = p.expert_of_choice[choice];
+            if (!is_own(p, expert)) {
+                if (i == 0) p.slot_of_choice[choice] = NONE;
+                continue;
+            }
+            uint2 own = share(expert);
             u32 slot = own.x + __popc(own.y & ((1u << row % ROUTED_ROWS) - 1));
             if (i == 0) p.slot_of_choice[choice] = slot;
             if (p.quantized.codes) store_fp8(p.quantized, slot, 8 * i, scale.round(eight), scale);
@@ -167,7 +178,8 @@ KERNEL(MAX_THREADS) mix(Mixture p) {
 #pragma unroll 4
         for (u32 rank = 0; rank < p.top_k; rank++) {
             u32 choice = blockIdx.x * p.top_k + rank;
-            Eight y = Eight::load(p.slots + u64(p.slot_of_choice[choice]) * p.stride + i);
+            u32 slot = p.slot_of_choice[choice];
+            Eight y = slot == NONE ? Eight{} : Eight::load(p.slots + u64(slot) * p.stride + i);
 #pragma unroll
             for (int j = 0; j < 8; j++) sum.values[j] += p.weight_of_choice[choice] * y.values[j];
         }

@@ -6,8 +6,8 @@
 #include "matrix.cuh"
 
 KERNEL(MAX_THREADS) embed(Gather p) {
-    u32 token = p.indices[blockIdx.x], eights = p.stride / 8;
     take_turn();
+    u32 token = p.indices[blockIdx.x], eights = p.stride / 8;
     if (token & PICKED) token = p.picked[token & ~PICKED];
     uint4* to = reinterpret_cast<uint4*>(p.to + blockIdx.x * p.stride);
     for (u32 i = threadIdx.x; i < eights; i += blockDim.x) to[i] = reinterpret_cast<const uint4*>(p.from)[locate(token, i, eights)];

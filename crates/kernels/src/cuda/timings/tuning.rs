@@ -65,7 +65,13 @@ impl Cuda {
         }
         if self.wants_specimen(experts.as_layer()) && self.has_choice_of_tiles(&shapes) {
             let copies = experts.experts.iter().map(|expert| self.copy_of_expert(expert)).collect::<Result<_, _>>()?;
-            let copy = Experts::new(&self.gpu, copies, experts.routing, &mut self.expert_activations)?;
+            let copy = Experts::new(
+                &self.gpu,
+                copies,
+                [0, experts.experts.len()],
+                experts.routing,
+                &mut self.expert_activations,
+            )?;
             self.specimens.get_or_insert_default().push(Specimen::Experts(copy));
         }
         Ok(())

@@ -3,6 +3,11 @@
 //! Every `unsafe` block here has the same reason: the API's contract makes the caller vouch for its pointers.
 #![allow(unsafe_code, non_snake_case, clippy::undocumented_unsafe_blocks)]
 
+mod collectives;
+mod nccl;
+#[cfg(test)]
+mod nccl_tests;
+mod settings;
 mod state;
 mod stream;
 #[cfg(test)]
@@ -11,19 +16,18 @@ mod tests;
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::slice;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 
+pub(crate) use self::settings::Settings;
 use self::state::{Code, Device, Outcome, add, get, invalid, pinned, remove};
 use self::stream::{Queued, Stream, Work};
 use crate::{Counters, TensorMap};
 
-/// The one context's handle.
+/// The handle of the first GPU's context. Those of the others follow.
 const CONTEXT: usize = 1;
 
 thread_local! {
     static CURRENT: Cell<usize> = const { Cell::new(0) };
-    /// The last stream that this thread made.
-    static LAST_STREAM: Cell<usize> = const { Cell::new(0) };
 }
 
 /// `CUlaunchConfig`.
@@ -46,19 +50,37 @@ struct LaunchAttribute {
 }
 
 const PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
+const LOCATION_IS_DEVICE: c_int = 1;
+const READ_AND_WRITE: c_int = 3;
 
 fn device() -> MutexGuard<'static, Device> {
     static DEVICE: LazyLock<Mutex<Device>> = LazyLock::new(|| Mutex::new(Device::new()));
     DEVICE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn call(needs_context: bool, body: impl FnOnce(&mut Device) -> Outcome) -> c_int {
+/// A call that is blocked is made again from its start, so its `body` must change nothing before it waits.
+fn call(needs_context: bool, mut body: impl FnMut(&mut Device) -> Outcome) -> c_int {
+    static CHANGED: Condvar = Condvar::new();
     let mut device = device();
-    let outcome = match &device.fault {
-        _ if !needs_context => body(&mut device),
-        _ if CURRENT.get() != CONTEXT => Err((Code::InvalidContext, "this thread has no context".into())),
-        Some(fault) => Err((Code::LaunchFailed, fault.clone())),
-        None => body(&mut device),
+    let outcome = loop {
+        let current = CURRENT.get().wrapping_sub(CONTEXT);
+        device.current = current;
+        let progress = device.progress;
+        let outcome = match device.gpus.get(current).map(|gpu| &gpu.fault) {
+            _ if !needs_context => body(&mut device),
+            None => Err((Code::InvalidContext, "this thread has no context".into())),
+            Some(Some(fault)) => Err((Code::LaunchFailed, fault.clone())),
+            Some(None) => body(&mut device),
+        };
+        let is_blocked = matches!(outcome, Err((Code::Blocked, _)));
+        // Two calls that are still blocked must not wake each other for ever.
+        if !is_blocked || device.progress > progress {
+            CHANGED.notify_all();
+        }
+        if !is_blocked {
+            break outcome;
+        }
+        device = CHANGED.wait(device).unwrap_or_else(PoisonError::into_inner);
     };
     let Err((code, cause)) = outcome else { return 0 };
     device.explanations.insert(code as c_int, Box::leak(Box::new(CString::new(cause).unwrap_or_default())));
@@ -89,7 +111,8 @@ export! { false, |device|
     fn cuGetErrorString(code: c_int, text: *mut *const c_char) {
         *text = device.explanations.get(&code).ok_or_else(|| invalid("no such error has happened".into()))?.as_ptr();
     }
-    fn cuDeviceGet(handle: *mut c_int, ordinal: c_int) { *handle = ordinal }
+    fn cuDeviceGet(handle: *mut c_int, ordinal: c_int) { *handle = device.check_ordinal(ordinal)? as c_int }
+    fn cuDeviceGetCount(count: *mut c_int) { *count = device.gpus.len() as c_int }
     fn cuDeviceGetName(name: *mut c_char, len: c_int, _device: c_int) {
         let own = c"simulator";
         std::ptr::copy_nonoverlapping(own.as_ptr(), name, (own.count_bytes() + 1).min(len as usize));
@@ -104,18 +127,29 @@ export! { false, |device|
             _ => return Err(invalid(format!("the attribute {attribute} is not simulated"))),
         } as c_int;
     }
-    fn cuDevicePrimaryCtxRetain(context: *mut usize, _device: c_int) { *context = CONTEXT }
+    fn cuDevicePrimaryCtxRetain(context: *mut usize, ordinal: c_int) { *context = CONTEXT + device.check_ordinal(ordinal)? }
     fn cuDevicePrimaryCtxRelease_v2(_device: c_int) {}
+    fn cuDeviceCanAccessPeer(can: *mut c_int, ordinal: c_int, peer: c_int) { *can = (ordinal != peer).into() }
+    // A pool's handle is its GPU's ordinal, plus one.
+    fn cuDeviceGetDefaultMemPool(pool: *mut usize, ordinal: c_int) { *pool = device.check_ordinal(ordinal)? + 1 }
+    fn cuMemPoolSetAccess(pool: usize, access: *const [c_int; 3], count: usize) {
+        let owner = device.check_ordinal(pool as c_int - 1)?;
+        for access in slice::from_raw_parts(access, count) {
+            let &[LOCATION_IS_DEVICE, peer, READ_AND_WRITE] = access else { return Err(invalid("this access is not simulated".into())) };
+            let peer = device.check_ordinal(peer)?;
+            device.gpus[owner].peers.push(peer);
+        }
+    }
     fn cuCtxGetCurrent(context: *mut usize) { *context = CURRENT.get() }
     fn cuCtxSetCurrent(context: usize) { CURRENT.set(context) }
-    fn hiltSimCounters(counters: *mut Counters) { *counters = device.stream(LAST_STREAM.get())?.counters }
+    fn hiltSimCounters(counters: *mut Counters, gpu: usize) { *counters = device.own_stream(gpu).map(|own| own.counters).unwrap_or_default() }
     fn hiltSimBlockTraffic(bytes: *mut [u64; 2], kernel: *const c_char) {
         let kernel = CStr::from_ptr(kernel).to_string_lossy();
-        *bytes = device.stream(LAST_STREAM.get())?.block_traffic.get(&*kernel).copied().unwrap_or_default();
+        *bytes = device.own_stream(0).and_then(|own| own.block_traffic.get(&*kernel)).copied().unwrap_or_default();
     }
     fn hiltSimPipelineLaps(laps: *mut u32, kernel: *const c_char) {
         let kernel = CStr::from_ptr(kernel).to_string_lossy();
-        *laps = device.stream(LAST_STREAM.get())?.pipeline_laps.get(&*kernel).copied().unwrap_or(0);
+        *laps = device.own_stream(0).and_then(|own| own.pipeline_laps.get(&*kernel)).copied().unwrap_or(0);
     }
 }
 
@@ -137,6 +171,7 @@ export! { true, |device|
         }
         device.synchronize(stream)?;
         device.global.write(to, slice::from_raw_parts(from, len)).map_err(invalid)?;
+        device.stream(stream)?.counters.uploaded += len as u64;
     }
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, len: usize, stream: usize) {
         if pinned(&mut device.pinned, (to.addr(), len)).is_some() {
@@ -148,8 +183,7 @@ export! { true, |device|
 
     fn cuStreamCreate(stream: *mut usize, _flags: c_uint) {
         *stream = device.streams.len();
-        device.streams.push(Stream::default());
-        LAST_STREAM.set(*stream);
+        device.streams.push(Stream::new(device.current));
     }
     fn cuStreamDestroy_v2(stream: usize) { device.synchronize(stream)? }
     fn cuStreamSynchronize(stream: usize) { device.synchronize(stream)? }
@@ -167,7 +201,7 @@ export! { true, |device|
         *graph = add(&mut device.graphs, work);
     }
     fn cuGraphInstantiateWithFlags(executable: *mut usize, graph: usize, _flags: u64) {
-        if device.settings.refuse_graphs != 0 {
+        if device.settings.refuse_graphs != 0 && device.settings.is_faulty(device.current) {
             return Err((Code::OutOfMemory, "an injected lack of memory".into()));
         }
         let work = get(&mut device.graphs, graph)?.clone();

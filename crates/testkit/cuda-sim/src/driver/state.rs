@@ -1,9 +1,11 @@
-//! The simulated device: what it poses as, what it holds, and whether it has faulted.
+//! The simulated machine: what its GPUs hold, and whether they have faulted.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CString, c_int};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::collectives::Communicator;
+use super::settings::Settings;
 use super::stream::{Event, Queued, Stream, Work};
 use crate::{Global, Kernel, Module};
 
@@ -13,6 +15,7 @@ pub(super) enum Code {
     InvalidValue = 1,
     OutOfMemory = 2,
     NoDevice = 100,
+    InvalidDevice = 101,
     InvalidContext = 201,
     InvalidPtx = 218,
     NoBinaryForGpu = 209,
@@ -23,78 +26,33 @@ pub(super) enum Code {
     CaptureInvalidated = 901,
     CapturedEvent = 907,
     CaptureWrongThread = 908,
+    /// No caller sees this. The call has to wait for another thread, and is then made again.
+    Blocked = -1,
 }
 
 pub(super) type Outcome<T = ()> = Result<T, (Code, String)>;
 
-/// What `HILT_CUDA_SIM` can set.
-pub(super) struct Settings {
-    memory_mib: usize,
-    pub(super) driver: usize,
-    pub(super) capability: usize,
-    pub(super) devices: usize,
-    pub(super) multiprocessors: usize,
-    pub(super) fail_launch: usize,
-    pub(super) run_kernels: usize,
-    pub(super) refuse_graphs: usize,
-    pub(super) refuse_tensor_maps: usize,
-    /// What it says that the driver's compiler gave each kernel.
-    pub(super) registers: usize,
-    /// Kernels whose names start with one of these fault, never end, or take the process down.
-    pub(super) fail_kernel: Option<String>,
-    pub(super) hang_kernel: Option<String>,
-    pub(super) crash_kernel: Option<String>,
-    /// Whether any launch that may start before the last has ended faults.
-    pub(super) fail_early_launch: usize,
-}
-
-impl Settings {
-    fn read() -> Self {
-        let mut settings = Self {
-            memory_mib: 16384,
-            driver: 13000,
-            capability: 80,
-            devices: 1,
-            multiprocessors: 16,
-            fail_launch: 0,
-            run_kernels: 1,
-            refuse_graphs: 0,
-            refuse_tensor_maps: 0,
-            registers: 168,
-            fail_kernel: None,
-            hang_kernel: None,
-            crash_kernel: None,
-            fail_early_launch: 0,
-        };
-        for pair in std::env::var("HILT_CUDA_SIM").unwrap_or_default().split(',').filter(|pair| !pair.is_empty()) {
-            let (key, value) = pair.split_once('=').expect("HILT_CUDA_SIM is a list of KEY=VALUE");
-            let number = || value.parse().unwrap_or_else(|_| panic!("in HILT_CUDA_SIM, `{key}` takes a number"));
-            match key {
-                "memory_mib" => settings.memory_mib = number(),
-                "driver" => settings.driver = number(),
-                "capability" => settings.capability = number(),
-                "devices" => settings.devices = number(),
-                "multiprocessors" => settings.multiprocessors = number(),
-                "fail_launch" => settings.fail_launch = number(),
-                "run_kernels" => settings.run_kernels = number(),
-                "refuse_graphs" => settings.refuse_graphs = number(),
-                "refuse_tensor_maps" => settings.refuse_tensor_maps = number(),
-                "registers" => settings.registers = number(),
-                "fail_early_launch" => settings.fail_early_launch = number(),
-                "fail_kernel" => settings.fail_kernel = Some(value.into()),
-                "hang_kernel" => settings.hang_kernel = Some(value.into()),
-                "crash_kernel" => settings.crash_kernel = Some(value.into()),
-                _ => panic!("HILT_CUDA_SIM has no key `{key}`"),
-            }
-        }
-        settings
-    }
+/// What each GPU has for itself.
+#[derive(Clone, Default)]
+pub(super) struct Gpu {
+    pub(super) used: usize,
+    pub(super) launches: usize,
+    /// As on hardware, a launch returns before its fault, and every later call reports it.
+    pub(super) fault: Option<String>,
+    /// Whether it is in a kernel that never ends.
+    pub(super) hangs: bool,
+    /// The other GPUs that may use its pool of memory.
+    pub(super) peers: Vec<usize>,
 }
 
 pub(super) struct Device {
     pub(super) settings: Settings,
     pub(super) global: Global,
-    pub(super) used: usize,
+    pub(super) gpus: Vec<Gpu>,
+    /// The GPU whose context the calling thread has.
+    pub(super) current: usize,
+    /// Counts the work that has been run or tried, on all streams.
+    pub(super) progress: usize,
     /// Pinned host memory, by address.
     pub(super) pinned: BTreeMap<usize, Box<[u8]>>,
     /// A handle is an index into this, and 0 is the default stream.
@@ -106,35 +64,41 @@ pub(super) struct Device {
     pub(super) events: Vec<Option<Event>>,
     /// Captured and instantiated ones alike.
     pub(super) graphs: Vec<Option<Vec<Work>>>,
-    pub(super) launches: usize,
-    /// As on hardware, a launch returns before its fault, and every later call reports it.
-    pub(super) fault: Option<String>,
+    /// The ends of every communicator. A handle is an index into this, plus one.
+    pub(super) communicators: Vec<Communicator>,
     /// What each code last stood for. Never freed, since callers keep the pointers.
     pub(super) explanations: HashMap<c_int, &'static CString>,
 }
 
 impl Device {
     pub(super) fn new() -> Self {
+        let settings = Settings::read();
         Self {
-            settings: Settings::read(),
+            gpus: vec![Gpu::default(); settings.devices],
+            current: 0,
+            progress: 0,
+            settings,
             global: Global::default(),
-            used: 0,
             pinned: BTreeMap::new(),
             streams: vec![Stream::default()],
             modules: Vec::new(),
             functions: Vec::new(),
             events: Vec::new(),
             graphs: Vec::new(),
-            launches: 0,
-            fault: None,
+            communicators: Vec::new(),
             explanations: HashMap::new(),
         }
     }
 
-    /// Free and total.
+    pub(super) fn check_ordinal(&self, ordinal: c_int) -> Outcome<usize> {
+        let found = usize::try_from(ordinal).ok().filter(|&ordinal| ordinal < self.gpus.len());
+        found.ok_or_else(|| (Code::InvalidDevice, format!("there is no GPU {ordinal}")))
+    }
+
+    /// Free and total, on the current GPU.
     pub(super) fn memory(&self) -> (usize, usize) {
         let total = self.settings.memory_mib << 20;
-        (total - self.used, total)
+        (total - self.gpus[self.current].used, total)
     }
 
     pub(super) fn alloc(&mut self, bytes: usize, stream: usize) -> Outcome<u64> {
@@ -146,8 +110,10 @@ impl Device {
         if bytes == 0 {
             return Err((Code::InvalidValue, "an allocation of no bytes".into()));
         }
+        self.check_context(stream)?;
+        self.act_as(stream);
         let address = (bytes <= self.memory().0).then(|| self.global.alloc(bytes)).flatten();
-        address.inspect(|_| self.used += bytes).ok_or((Code::OutOfMemory, "out of memory".into()))
+        address.inspect(|_| self.gpus[self.current].used += bytes).ok_or((Code::OutOfMemory, "out of memory".into()))
     }
 
     pub(super) fn alloc_pinned(&mut self, bytes: usize) -> Outcome<*mut u8> {

@@ -7,7 +7,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::thread::ThreadId;
 
+use super::collectives::Collective;
 use super::state::{Code, Device, Outcome, invalid};
+use crate::memory::User;
 use crate::{Counters, Kernel, Launch};
 
 #[derive(Clone)]
@@ -27,6 +29,7 @@ pub(super) enum Work {
         len: usize,
     },
     Free(u64),
+    Collective(Collective),
 }
 
 /// A launch with a copy of its parameters.
@@ -49,7 +52,10 @@ impl Queued {
 
 #[derive(Default)]
 pub(super) struct Stream {
-    pending: VecDeque<Work>,
+    pub(super) gpu: usize,
+    /// The thread that made it.
+    pub(super) maker: Option<ThreadId>,
+    pub(super) pending: VecDeque<Work>,
     /// How much work has run, which is also how events name their place.
     done: usize,
     follows_kernel: bool,
@@ -59,6 +65,24 @@ pub(super) struct Stream {
     pub(super) pipeline_laps: HashMap<String, u32>,
     /// See [`crate::block_traffic`].
     pub(super) block_traffic: HashMap<String, [u64; 2]>,
+}
+
+impl Stream {
+    pub(super) fn new(gpu: usize) -> Self {
+        Self { gpu, maker: Some(std::thread::current().id()), ..Self::default() }
+    }
+
+    pub(super) fn is_capturing(&self) -> bool {
+        self.capture.is_some()
+    }
+
+    /// Takes the next work off the queue, as done.
+    pub(super) fn pop(&mut self) -> Work {
+        let work = self.pending.pop_front().expect("it has work");
+        self.done += 1;
+        self.follows_kernel = matches!(work, Work::Launch(_));
+        work
+    }
 }
 
 struct Capture {
@@ -76,9 +100,36 @@ impl Device {
         self.streams.get_mut(handle).ok_or_else(|| invalid("no such stream".into()))
     }
 
+    /// The last stream that this thread made on a GPU.
+    pub(super) fn own_stream(&self, gpu: usize) -> Option<&Stream> {
+        self.streams.iter().rfind(|stream| stream.gpu == gpu && stream.maker == Some(std::thread::current().id()))
+    }
+
+    pub(super) fn check_context(&mut self, stream: usize) -> Outcome {
+        let (gpu, current) = (self.stream(stream)?.gpu, self.current);
+        if gpu != current {
+            return Err(invalid(format!(
+                "wrong device: the stream is on GPU {gpu}, and the context is that of GPU {current}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Makes the next uses of memory this stream's.
+    pub(super) fn act_as(&mut self, stream: usize) {
+        self.global.user = User { gpu: self.streams[stream].gpu, stream };
+    }
+
     pub(super) fn enqueue(&mut self, stream: usize, work: Work) -> Outcome {
         if let Work::Free(_) = work {
             self.refuse_in_capture(Some(stream), "freeing memory")?;
+        } else {
+            self.check_context(stream)?;
+        }
+        if let Work::Collective(collective) = &work
+            && !self.streams[stream].is_capturing()
+        {
+            self.announce(stream, collective)?;
         }
         let stream = self.stream(stream)?;
         match &mut stream.capture {
@@ -139,31 +190,54 @@ impl Device {
             return Err((Code::CapturedEvent, "the event was recorded during a capture".into()));
         };
         let own = self.stream(stream)?;
-        if own.done < end {
-            own.counters.round_trips += 1;
-            let mut later = own.pending.iter().skip(end - own.done);
-            own.counters.drains += u64::from(!later.any(|work| matches!(work, Work::Launch(_))));
-        }
-        while self.streams[stream].done < end {
-            let work = self.streams[stream].pending.pop_front().expect("it was recorded");
-            self.streams[stream].done += 1;
-            if self.fault.is_none() {
-                self.fault = self.run(stream, &work).err();
+        let gpu = own.gpu;
+        let must_wait = own.done < end;
+        let drains = must_wait && !own.pending.iter().skip(end - own.done).any(|work| matches!(work, Work::Launch(_)));
+        while self.streams[stream].done < end && self.gpus[gpu].fault.is_none() {
+            let has_moved = match self.streams[stream].pending[0] {
+                Work::Collective(collective) => self.try_collective(stream, collective),
+                _ => self.run_next(stream),
+            };
+            if !has_moved {
+                return Err((Code::Blocked, String::new()));
             }
-            self.streams[stream].follows_kernel = matches!(work, Work::Launch(_));
         }
-        self.fault.clone().map_or(Ok(()), |fault| Err((Code::LaunchFailed, fault)))
+        self.streams[stream].counters.round_trips += u64::from(must_wait);
+        self.streams[stream].counters.drains += u64::from(drains);
+        self.gpus[gpu].fault.clone().map_or(Ok(()), |fault| Err((Code::LaunchFailed, fault)))
+    }
+
+    /// Runs a stream's next work, which is no collective. False if its GPU has faulted or hangs, so that it cannot.
+    pub(super) fn run_next(&mut self, stream: usize) -> bool {
+        let gpu = self.streams[stream].gpu;
+        if self.gpus[gpu].hangs || self.gpus[gpu].fault.is_some() {
+            return false;
+        }
+        self.progress += 1;
+        let work = self.streams[stream].pending[0].clone();
+        self.gpus[gpu].fault = self.run(stream, &work).err();
+        if !self.gpus[gpu].hangs {
+            self.streams[stream].pop();
+        }
+        true
     }
 
     pub(super) fn synchronize(&mut self, stream: usize) -> Outcome {
         self.refuse_in_capture(Some(stream), "waiting for the stream")?;
-        self.record(stream).and_then(|event| self.wait_for(event))
+        self.record(stream).and_then(|event| self.wait_for(event))?;
+        self.act_as(stream);
+        Ok(())
     }
 
     fn run(&mut self, stream: usize, work: &Work) -> Result<(), String> {
+        self.act_as(stream);
+        let gpu = self.streams[stream].gpu;
         match *work {
             Work::Launch(ref queued) => self.run_launch(stream, queued),
-            Work::Upload(to, from) => self.global.write(to, super::state::pinned(&mut self.pinned, from).ok_or(FREED)?),
+            Work::Upload(to, from) => {
+                self.streams[stream].counters.uploaded += from.1 as u64;
+                self.global.write(to, super::state::pinned(&mut self.pinned, from).ok_or(FREED)?)
+            }
             Work::Download(to, from) => {
                 self.global.read(from, super::state::pinned(&mut self.pinned, to).ok_or(FREED)?)
             }
@@ -172,14 +246,18 @@ impl Device {
                 self.global.read(from, &mut bytes).and_then(|()| self.global.write(to, &bytes))
             }
             Work::Set { to, value, len } => self.global.write(to, &vec![value; len]),
-            Work::Free(address) => self.global.free(address).map(|bytes| self.used -= bytes),
+            Work::Free(address) => self.global.free(address).map(|bytes| self.gpus[gpu].used -= bytes),
+            Work::Collective(_) => unreachable!("the ranks run one together"),
         }
     }
 
     fn run_launch(&mut self, stream: usize, queued: &Queued) -> Result<(), String> {
-        self.launches += 1;
+        let gpu = self.streams[stream].gpu;
+        self.gpus[gpu].launches += 1;
         self.streams[stream].counters.launches += 1;
-        self.inject_faults(queued)?;
+        if self.settings.is_faulty(gpu) {
+            self.inject_faults(gpu, queued)?;
+        }
         if self.settings.run_kernels != 0 {
             let stream = &mut self.streams[stream];
             queued.with_launch(stream.follows_kernel, |launch| launch.run(&queued.kernel, &mut self.global))?;
@@ -195,17 +273,16 @@ impl Device {
         Ok(())
     }
 
-    fn inject_faults(&self, queued: &Queued) -> Result<(), String> {
+    fn inject_faults(&mut self, gpu: usize, queued: &Queued) -> Result<(), String> {
         let name = &queued.kernel.name;
         let is_named = |start: &Option<String>| start.as_ref().is_some_and(|start| name.starts_with(start));
-        while is_named(&self.settings.hang_kernel) {
-            std::thread::park();
-        }
+        let launch = self.gpus[gpu].launches;
+        self.gpus[gpu].hangs |= launch == self.settings.hang_launch || is_named(&self.settings.hang_kernel);
         if is_named(&self.settings.crash_kernel) {
             std::process::exit(70);
         }
         let fails_early = queued.overlaps && self.settings.fail_early_launch != 0;
-        if self.launches == self.settings.fail_launch || is_named(&self.settings.fail_kernel) || fails_early {
+        if launch == self.settings.fail_launch || is_named(&self.settings.fail_kernel) || fails_early {
             return Err(format!("an injected fault in {name}"));
         }
         Ok(())

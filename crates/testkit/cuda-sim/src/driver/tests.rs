@@ -17,7 +17,7 @@ struct Program {
 }
 
 /// What a call that must succeed writes to its first argument.
-fn made<T>(mut value: T, call: impl FnOnce(*mut T) -> c_int) -> T {
+pub(super) fn made<T>(mut value: T, call: impl FnOnce(*mut T) -> c_int) -> T {
     assert_eq!(call(&raw mut value), 0);
     value
 }

@@ -5,4 +5,5 @@ mod mbarrier;
 mod shared;
 
 pub use self::global::Global;
+pub(crate) use self::global::User;
 pub(crate) use self::shared::{Access, Shared};

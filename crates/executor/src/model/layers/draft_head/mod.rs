@@ -22,6 +22,7 @@ use crate::error::StartError;
 use crate::model::draft_head::{HeadKind, HeadSpec, Tap};
 
 /// What a step of the head computes. If the batch has no picks, the step only writes the head's keys and values.
+#[derive(Clone)]
 pub(crate) struct HeadStep {
     /// The row at each position has the token of the position after it.
     pub(crate) batch: Batch,

@@ -4,7 +4,8 @@ use hilt_kernels::{Device, Dtype, Format, LayerNorm, Quantization, Storage};
 
 use crate::error::StartError;
 use crate::model::encoder_spec::EncoderSpec;
-use crate::model::layers::loader::{Loader, Projection, Renames};
+use crate::model::layers::loader::{Loader, Renames};
+use crate::model::layers::projection::Projection;
 
 pub(super) type EncoderLoader<'a, D> = Loader<'a, D, EncoderSpec>;
 

@@ -7,9 +7,11 @@ use super::{CachePlace, Mixer};
 use crate::error::StartError;
 use crate::model::layers::linear::Linear;
 use crate::model::layers::loader::Loader;
+use crate::model::layers::projection::Projection;
 use crate::model::layers::rotary::RotaryEmbeddings;
 use crate::model::layers::scratch::{BufferId, Context};
 use crate::model::rope::Rope;
+use crate::model::selection::Selection;
 use crate::model::spec::{AttentionSpec, KvSource};
 
 pub(super) struct Attention<D: Device> {
@@ -19,6 +21,7 @@ pub(super) struct Attention<D: Device> {
     /// The gates' rows of `q_proj`, if the output has a gate, and their buffer of `[tokens, query_heads * head_dim]`.
     output_gate: Option<(Linear<D>, BufferId)>,
     o_proj: Linear<D>,
+    /// Those of this rank.
     heads: Heads,
     query_scaling: Option<QueryScaling>,
     /// The window and the sinks.
@@ -47,8 +50,10 @@ impl<D: Device> Attention<D> {
         ropes: &mut RotaryEmbeddings<D>,
         place: CachePlace,
     ) -> Result<Self, StartError> {
-        let hidden = loader.model.hidden;
         let heads = spec.heads;
+        let own_heads = loader.shard.heads(heads.query);
+        let own_queries = own_heads.widened(heads.dim);
+        let own_kv = loader.shard.heads(heads.kv).widened(heads.dim);
         let query_width = heads.query_width();
         let kv_width = heads.kv * heads.dim;
 
@@ -69,23 +74,24 @@ impl<D: Device> Attention<D> {
                 let both = || loader.projection(module, [2 * outputs, inputs], spec.qkv_bias);
                 let half = |half: usize| (0..2 * outputs).filter(move |row| row / heads.dim % 2 == half);
                 parts.push(both()?.select(half(0)));
-                let gates = both()?.select(half(1));
+                let gates = both()?.select(half(1)).select(own_queries.iter());
                 let gate_proj = Linear::fuse(loader, vec![gates], None)?;
-                output_gate = Some((gate_proj, loader.scratch.buffer("output gates", outputs)));
+                output_gate = Some((gate_proj, loader.scratch.buffer("output gates", own_queries.count())));
             } else {
                 parts.push(loader.projection(module, [outputs, inputs], spec.qkv_bias)?);
             }
         }
-        let qkv_proj = Linear::fuse(loader, parts, None)?;
-        let qkv_width = projections.iter().map(|&(_, outputs)| outputs).sum();
         let owns_cache = !matches!(spec.kv_source, KvSource::Layer(_));
+        let own_qkv =
+            if owns_cache { Selection::concat(&[&own_queries, &own_kv, &own_kv]) } else { own_queries.clone() };
+        let qkv_proj = Linear::fuse(loader, Projection::select_among(parts, &own_qkv), None)?;
         if !owns_cache {
             // Checkpoints have these all the same.
             ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|module| loader.skip(module));
         }
         let norms = HeadNorms::load(loader, spec, owns_cache)?;
-        let sinks = if spec.sinks { Some(loader.vector("sinks", heads.query)?) } else { None };
-        let o_proj = Linear::load(loader, &[("o_proj", hidden)], query_width, spec.o_bias, None)?;
+        let sinks = if spec.sinks { Some(loader.part_of_vector("sinks", &own_heads)?) } else { None };
+        let o_proj = Linear::load_output(loader, "o_proj", own_queries.clone(), spec.o_bias)?;
         // Devices rotate keys as they store them. A rotation by zero is exact, so NoPE needs no operation of its own.
         let rope = spec.rope.clone().unwrap_or_else(|| Rope::identity(heads.dim));
 
@@ -94,7 +100,7 @@ impl<D: Device> Attention<D> {
             norms,
             output_gate,
             o_proj,
-            heads,
+            heads: loader.shard.attention_heads(heads),
             query_scaling: spec.query_scaling,
             options: AttentionOptions { window: spec.window, sinks },
             sees_whole_images: spec.sees_whole_images,
@@ -102,8 +108,8 @@ impl<D: Device> Attention<D> {
             owns_cache,
             kv_scales: (place.is_fp8 && owns_cache).then(|| load_kv_scales(loader)).transpose()?,
             angles: ropes.angles_of(loader, rope)?,
-            qkv: loader.scratch.buffer("qkv", qkv_width),
-            attended: loader.scratch.buffer("attended", query_width),
+            qkv: loader.scratch.buffer("qkv", own_qkv.count()),
+            attended: loader.scratch.buffer("attended", own_queries.count()),
         })
     }
 }

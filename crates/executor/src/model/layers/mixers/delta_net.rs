@@ -7,8 +7,10 @@ use super::recurrent::{load_convolution, load_recurrence};
 use crate::error::StartError;
 use crate::files::LoadError;
 use crate::model::layers::linear::Linear;
-use crate::model::layers::loader::{Loader, Projection};
+use crate::model::layers::loader::Loader;
+use crate::model::layers::projection::Projection;
 use crate::model::layers::scratch::{BufferId, Context};
+use crate::model::selection::Selection;
 use crate::model::spec::DeltaNetSpec;
 
 pub(super) struct DeltaNet<D: Device> {
@@ -38,19 +40,23 @@ impl<D: Device> DeltaNet<D> {
         let heads = spec.heads;
         // An adapter has the value heads in the order of `transformers`, and a GGUF file may have them in another.
         let loader = &mut loader.adaptable_if(!heads.is_tiled || heads.key == heads.value);
-        let qkv_width = heads.qkv_width();
-        let value_width = heads.value_width();
-        let qkvz = find_qkvz(loader, spec)?;
-        let ba = find_ba(loader, spec)?;
-        let conv1d = load_convolution(&mut loader.within("conv1d"), [qkv_width, spec.taps], false, state_offset)?;
+        let own_heads = loader.shard.value_heads(heads);
+        let keys = loader.shard.heads(heads.key).widened(heads.key_dim);
+        let values = own_heads.widened(heads.value_dim);
+        let qkv = Selection::concat(&[&keys, &keys, &values]);
+        let qkv_width = qkv.count();
+        let value_width = values.count();
+        let qkvz = Projection::select_among(find_qkvz(loader, spec)?, &Selection::concat(&[&qkv, &values]));
+        let ba = Projection::select_among(find_ba(loader, spec)?, &Selection::concat(&[&own_heads, &own_heads]));
+        let conv1d = load_convolution(&mut loader.within("conv1d"), (&qkv, spec.taps), false, state_offset)?;
         let rule = UpdateRule::Delta { beta_column: 0 };
         // All heads have the same weights. Unlike the model's other norms, this one never adds 1 to them.
-        let norm_weights = loader.values("norm.weight", &[heads.value_dim])?.repeat(heads.value);
+        let norm_weights = loader.values("norm.weight", &[heads.value_dim])?.repeat(own_heads.count());
         Ok(Self {
             in_proj_qkvz: Linear::fuse(loader, qkvz, None)?,
             // It is never quantized: it is small, and an error in a decay compounds over the whole sequence.
             in_proj_ba: Linear::fuse(&mut loader.with_quantization(Quantization::None), ba, None)?,
-            recurrence: load_recurrence(loader, (heads, rule), heads.value, &conv1d)?,
+            recurrence: load_recurrence(loader, (heads, rule), own_heads.count(), &conv1d)?,
             conv1d,
             norm: GatedNorm {
                 weight: loader.device.load_vector(&norm_weights)?,
@@ -59,9 +65,9 @@ impl<D: Device> DeltaNet<D> {
                 first_gate: qkv_width,
                 gates_first: false,
             },
-            out_proj: Linear::load(loader, &[("out_proj", loader.model.hidden)], value_width, false, None)?,
+            out_proj: Linear::load_output(loader, "out_proj", values, false)?,
             qkvz: loader.scratch.buffer("qkvz", qkv_width + value_width),
-            ba: loader.scratch.buffer("ba", 2 * heads.value),
+            ba: loader.scratch.buffer("ba", 2 * own_heads.count()),
             convolved: loader.scratch.buffer("convolved", qkv_width),
             mixed: loader.scratch.buffer("mixed", value_width),
         })

@@ -13,6 +13,9 @@ pub(super) struct HeadNorms<D: Device> {
     qk_norm: Option<[D::Vector; 2]>,
     /// Any others, each with its columns.
     others: Vec<(Range<usize>, SegmentNorm<D::Vector>)>,
+    /// Those that take heads of other ranks too, each with this rank's columns.
+    across_ranks: Vec<(Range<usize>, SegmentNorm<D::Vector>)>,
+    ranks: usize,
     heads: Heads,
     eps: f32,
 }
@@ -20,13 +23,15 @@ pub(super) struct HeadNorms<D: Device> {
 impl<D: Device> HeadNorms<D> {
     /// Unless it `has_kv`, the layer has only queries.
     pub(super) fn load(loader: &mut Loader<'_, D>, spec: &AttentionSpec, has_kv: bool) -> Result<Self, StartError> {
-        let heads = spec.heads;
+        let shard = loader.shard;
+        let heads = shard.attention_heads(spec.heads);
         let queries = 0..heads.query_width();
         let keys = queries.end..queries.end + heads.kv * heads.dim;
         let values = keys.end..heads.qkv_width();
 
         let mut qk_norm = None;
         let mut others = Vec::new();
+        let mut across_ranks = Vec::new();
         match spec.qk_norm {
             None => {}
             Some(QkNorm::EachHead { score_scale }) => {
@@ -40,16 +45,19 @@ impl<D: Device> HeadNorms<D> {
                 }
             }
             Some(QkNorm::AcrossHeads) => {
-                others.push((queries.clone(), loader.norm("q_norm", queries.len())?));
+                let norms = if shard.is_whole() { &mut others } else { &mut across_ranks };
+                let mut load = |module, count| loader.part_of_norm(module, &shard.heads(count).widened(heads.dim), 1.0);
+                norms.push((queries, load("q_norm", spec.heads.query)?));
                 if has_kv {
-                    others.push((keys.clone(), loader.norm("k_norm", keys.len())?));
+                    // Where several ranks have a KV head, each head is counted as often as any other, so the mean is the same.
+                    norms.push((keys, load("k_norm", spec.heads.kv)?));
                 }
             }
         }
         if spec.v_norm && has_kv {
             others.push((values, loader.norm_with_weights(&vec![1.0; heads.dim])?));
         }
-        Ok(Self { qk_norm, others, heads, eps: loader.model.norm_eps })
+        Ok(Self { qk_norm, others, across_ranks, ranks: shard.rank.count, heads, eps: loader.model.norm_eps })
     }
 
     pub(super) fn forward(&self, device: &mut D, qkv: &mut D::Buffer) {
@@ -58,6 +66,9 @@ impl<D: Device> HeadNorms<D> {
         }
         for (columns, norm) in &self.others {
             device.norm_segments(qkv, columns.clone(), norm);
+        }
+        for (columns, norm) in &self.across_ranks {
+            device.norm_across_ranks(qkv, columns.clone(), norm, self.ranks);
         }
     }
 }

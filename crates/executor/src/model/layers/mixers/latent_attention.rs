@@ -17,8 +17,10 @@ use crate::error::StartError;
 use crate::model::checkpoint::interleaved_row;
 use crate::model::layers::linear::Linear;
 use crate::model::layers::loader::Loader;
+use crate::model::layers::projection::widened_type;
 use crate::model::layers::rotary::RotaryEmbeddings;
 use crate::model::layers::scratch::{BufferId, Context};
+use crate::model::selection::Selection;
 use crate::model::spec::LatentAttentionSpec;
 
 /// The norms of the latents have this epsilon, whatever the model's other norms have.
@@ -67,7 +69,10 @@ impl<D: Device> LatentAttention<D> {
         cache_layer: usize,
     ) -> Result<Self, StartError> {
         let hidden = loader.model.hidden;
-        let LatentAttentionSpec { heads, latent, nope_dim, value_dim, has_bias, .. } = *spec;
+        let LatentAttentionSpec { latent, nope_dim, value_dim, has_bias, .. } = *spec;
+        // Every rank computes the latents and keeps all of them, since each head reads them whole.
+        let own_heads = loader.shard.heads(spec.heads);
+        let heads = own_heads.count();
         let rope_dim = spec.rope.width();
         // Devices turn the two halves of a rope together, so neighbouring pairs are taken apart as the weights load.
         let stored_rope_row = |row: usize| if spec.interleaves_rope { interleaved_row(row, rope_dim) } else { row };
@@ -75,17 +80,18 @@ impl<D: Device> LatentAttention<D> {
         let query_latent = spec.query_latent.map(|width| QueryLatent::load(loader, width, has_bias)).transpose()?;
         let (q_module, q_inputs) = spec.query_latent.map_or(("q_proj", hidden), |width| ("q_b_proj", width));
         let head_dim = nope_dim + rope_dim;
-        let queries = || loader.projection(q_module, [heads * head_dim, q_inputs], false);
-        let nope_rows = (0..heads).flat_map(|head| (0..nope_dim).map(move |row| head * head_dim + row));
-        let rope_rows =
-            (0..heads).flat_map(|head| (0..rope_dim).map(move |row| head * head_dim + nope_dim + stored_rope_row(row)));
+        let queries = || loader.projection(q_module, [spec.heads * head_dim, q_inputs], false);
+        let nope_rows = own_heads.iter().flat_map(|head| (0..nope_dim).map(move |row| head * head_dim + row));
+        let rope_rows = own_heads
+            .iter()
+            .flat_map(|head| (0..rope_dim).map(move |row| head * head_dim + nope_dim + stored_rope_row(row)));
         let q_nope_proj = queries()?.select(nope_rows);
         let q_rope_proj = queries()?.select(rope_rows);
 
         let key_rows = (0..latent).chain((0..rope_dim).map(|row| latent + stored_rope_row(row)));
         let kv_a_proj =
             loader.projection("kv_a_proj_with_mqa", [latent + rope_dim, hidden], has_bias)?.select(key_rows);
-        let [absorbed_keys, absorbed_values] = load_absorbed(loader, spec)?;
+        let [absorbed_keys, absorbed_values] = load_absorbed(loader, spec, &own_heads)?;
 
         Ok(Self {
             query_latent,
@@ -95,7 +101,7 @@ impl<D: Device> LatentAttention<D> {
             kv_a_layernorm: SegmentNorm { eps: LATENT_NORM_EPS, ..loader.norm("kv_a_layernorm", latent)? },
             absorbed_keys,
             absorbed_values,
-            o_proj: Linear::load(loader, &[("o_proj", hidden)], heads * value_dim, has_bias, None)?,
+            o_proj: Linear::load_output(loader, "o_proj", own_heads.widened(value_dim), has_bias)?,
             rope_heads: Heads { query: heads, kv: 1, dim: rope_dim },
             score_scale: spec.score_scale,
             cache_layer,
@@ -168,19 +174,21 @@ impl<D: Device> QueryLatent<D> {
 fn load_absorbed<D: Device>(
     loader: &mut Loader<'_, D>,
     spec: &LatentAttentionSpec,
+    own_heads: &Selection,
 ) -> Result<[D::Matrix; 2], StartError> {
-    let LatentAttentionSpec { heads, latent, nope_dim, value_dim, .. } = *spec;
+    let LatentAttentionSpec { latent, nope_dim, value_dim, .. } = *spec;
+    let heads = own_heads.count();
     // llama.cpp's converter stores the two apart, and has transposed the keys already.
     if loader.has_matrix("k_b_proj") {
         loader.skip("kv_b_proj");
-        let (keys, key_dtype) = read_as_floats(loader, "k_b_proj", [heads * latent, nope_dim])?;
-        let (values, value_dtype) = read_as_floats(loader, "v_b_proj", [heads * value_dim, latent])?;
+        let (keys, key_dtype) = read_as_floats(loader, "k_b_proj", &own_heads.widened(latent), nope_dim)?;
+        let (values, value_dtype) = read_as_floats(loader, "v_b_proj", &own_heads.widened(value_dim), latent)?;
         return Ok([
             loader.head_matrix(&keys, [heads, nope_dim], key_dtype)?,
             loader.head_matrix(&values, [heads, latent], value_dtype)?,
         ]);
     }
-    let (both, dtype) = read_as_floats(loader, "kv_b_proj", [heads * (nope_dim + value_dim), latent])?;
+    let (both, dtype) = read_as_floats(loader, "kv_b_proj", &own_heads.widened(nope_dim + value_dim), latent)?;
     let mut keys = Vec::new();
     let mut values = Vec::new();
     for head in both.chunks_exact((nope_dim + value_dim) * latent) {
@@ -191,18 +199,18 @@ fn load_absorbed<D: Device>(
     Ok([loader.head_matrix(&keys, [heads, nope_dim], dtype)?, loader.head_matrix(&values, [heads, latent], dtype)?])
 }
 
-/// A module's weights, and the type to keep them in.
+/// These rows of a module's weights, and the type to keep them in.
 fn read_as_floats<D: Device>(
     loader: &Loader<'_, D>,
     module: &str,
-    shape: [usize; 2],
+    rows: &Selection,
+    inputs: usize,
 ) -> Result<(Vec<f32>, Dtype), StartError> {
-    let stored = loader.projection(module, shape, false)?.weights;
+    let stored = loader.projection(module, [rows.whole_len(), inputs], false)?.select(rows.iter()).weights;
     // Quantized weights cannot be transposed, since their scales go along rows. They are widened to the device's precision.
     let dtype = match stored.storage {
         Storage::Plain(Format::Float(dtype)) => dtype,
-        _ if loader.device.precision() == Dtype::F32 => Dtype::F32,
-        _ => Dtype::F16,
+        _ => widened_type(loader.device),
     };
     Ok((stored.to_f32().map_err(DeviceError::from)?, dtype))
 }

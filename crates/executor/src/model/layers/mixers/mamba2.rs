@@ -1,6 +1,6 @@
 //! Mamba-2, the state-space layer of Nemotron-H and Granite 4.
 
-use hilt_kernels::{Convolution, Device, GatedNorm, Recurrence, UpdateRule, Write};
+use hilt_kernels::{Activation, Convolution, Device, Gate, GatedNorm, Recurrence, SegmentNorm, UpdateRule, Write};
 
 use super::Mixer;
 use super::recurrent::{load_convolution, load_recurrence};
@@ -8,14 +8,15 @@ use crate::error::StartError;
 use crate::model::layers::linear::Linear;
 use crate::model::layers::loader::Loader;
 use crate::model::layers::scratch::{BufferId, Context};
+use crate::model::selection::Selection;
 use crate::model::spec::Mamba2Spec;
 
 pub(super) struct Mamba2<D: Device> {
-    /// Gives the output's gates, then `x`, `B` and `C`, and then each head's time step.
+    /// Gives the output's gates unless the norm has those, then `x`, `B` and `C`, and then each head's time step.
     in_proj: Linear<D>,
     conv1d: Convolution<D::Vector>,
     recurrence: Recurrence<D::Vector>,
-    norm: GatedNorm<D::Vector>,
+    norm: OutputNorm<D>,
     out_proj: Linear<D>,
     /// The output of `in_proj`.
     projected: BufferId,
@@ -25,31 +26,63 @@ pub(super) struct Mamba2<D: Device> {
     mixed: BufferId,
 }
 
+/// `norm(x * silu(gates))`, over each group of heads.
+enum OutputNorm<D: Device> {
+    WholeGroups(GatedNorm<D::Vector>),
+    /// There are fewer groups than ranks, so this many `ranks` have a part of each.
+    AcrossRanks {
+        /// The gates' rows of `in_proj`.
+        gate_proj: Linear<D>,
+        norm: SegmentNorm<D::Vector>,
+        ranks: usize,
+        /// `[tokens, x]`: the output of the recurrence.
+        ungated: BufferId,
+    },
+}
+
 impl<D: Device> Mamba2<D> {
     pub(super) fn load(loader: &mut Loader<'_, D>, spec: Mamba2Spec, state_offset: usize) -> Result<Self, StartError> {
-        let hidden = loader.model.hidden;
         let heads = spec.heads;
-        let inner = heads.value_width();
-        let channels = heads.qkv_width();
-        let projected_width = inner + channels + heads.value;
+        let own_heads = loader.shard.value_heads(heads);
+        let inner = own_heads.widened(heads.value_dim);
+        let groups = loader.shard.heads(heads.key).widened(heads.key_dim);
+        let channels = Selection::concat(&[&inner, &groups, &groups]);
+        let shape = [heads.value_width() + heads.qkv_width() + heads.value, loader.model.hidden];
+
+        let weight = loader.part_of_vector("norm.weight", &inner)?;
+        let eps = spec.norm_eps;
+        let (norm, gates) = match loader.shard.rank.count / heads.key {
+            0 | 1 => {
+                let norm =
+                    GatedNorm { weight, width: heads.value_width() / heads.key, eps, first_gate: 0, gates_first: true };
+                (OutputNorm::WholeGroups(norm), inner.clone())
+            }
+            ranks => {
+                let gate_proj = loader.projection("in_proj", shape, spec.proj_bias)?.select(inner.iter());
+                let norm = OutputNorm::AcrossRanks {
+                    gate_proj: Linear::fuse(loader, vec![gate_proj], None)?,
+                    norm: SegmentNorm { weight, width: inner.count(), eps },
+                    ranks,
+                    ungated: loader.scratch.buffer("ungated", inner.count()),
+                };
+                (norm, Selection::none(inner.whole_len()))
+            }
+        };
+        let projected = Selection::concat(&[&gates, &channels, &own_heads]);
+        let in_proj = loader.projection("in_proj", shape, spec.proj_bias)?.select(projected.iter());
         let conv1d =
-            load_convolution(&mut loader.within("conv1d"), [channels, spec.taps], spec.conv_bias, state_offset)?;
-        let rule = UpdateRule::Mamba2 { skip: loader.vector("D", heads.value)?, time_step_limit: spec.time_step_limit };
+            load_convolution(&mut loader.within("conv1d"), (&channels, spec.taps), spec.conv_bias, state_offset)?;
+        let rule =
+            UpdateRule::Mamba2 { skip: loader.part_of_vector("D", &own_heads)?, time_step_limit: spec.time_step_limit };
         Ok(Self {
-            in_proj: Linear::load(loader, &[("in_proj", projected_width)], hidden, spec.proj_bias, None)?,
-            recurrence: load_recurrence(loader, (heads, rule), inner + channels, &conv1d)?,
-            conv1d: Convolution { first_column: inner, ..conv1d },
-            norm: GatedNorm {
-                weight: loader.vector("norm.weight", inner)?,
-                width: inner / heads.key,
-                eps: spec.norm_eps,
-                first_gate: 0,
-                gates_first: true,
-            },
-            out_proj: Linear::load(loader, &[("out_proj", hidden)], inner, spec.proj_bias, None)?,
-            projected: loader.scratch.buffer("projected", projected_width),
-            convolved: loader.scratch.buffer("convolved", channels),
-            mixed: loader.scratch.buffer("mixed", inner),
+            in_proj: Linear::fuse(loader, vec![in_proj], None)?,
+            recurrence: load_recurrence(loader, (heads, rule), gates.count() + channels.count(), &conv1d)?,
+            conv1d: Convolution { first_column: gates.count(), ..conv1d },
+            norm,
+            projected: loader.scratch.buffer("projected", projected.count()),
+            convolved: loader.scratch.buffer("convolved", channels.count()),
+            mixed: loader.scratch.buffer("mixed", inner.count()),
+            out_proj: Linear::load_output(loader, "out_proj", inner, spec.proj_bias)?,
         })
     }
 }
@@ -59,8 +92,20 @@ impl<D: Device> Mixer<D> for Mamba2<D> {
         let [projected, convolved, mixed] = scratch.get([self.projected, self.convolved, self.mixed]);
         self.in_proj.forward(device, x, Write::Replace, projected);
         device.convolve(projected, &self.conv1d, kv, convolved);
-        device.recur(convolved, projected, &self.recurrence, kv, mixed);
-        device.gated_norm(mixed, projected, &self.norm);
+        match &self.norm {
+            OutputNorm::WholeGroups(norm) => {
+                device.recur(convolved, projected, &self.recurrence, kv, mixed);
+                device.gated_norm(mixed, projected, norm);
+            }
+            OutputNorm::AcrossRanks { gate_proj, norm, ranks, ungated } => {
+                let [projected, convolved, mixed, ungated] =
+                    scratch.get([self.projected, self.convolved, self.mixed, *ungated]);
+                device.recur(convolved, projected, &self.recurrence, kv, ungated);
+                gate_proj.forward(device, x, Write::Replace, mixed);
+                device.apply_gate(mixed, Activation::Gate(Gate::SwiGlu), ungated, 0);
+                device.norm_across_ranks(mixed, 0..norm.width, norm, *ranks);
+            }
+        }
     }
 
     fn carried_over(&self) -> Vec<BufferId> {

@@ -18,7 +18,9 @@ use self::short_conv::ShortConv;
 use super::loader::Loader;
 use super::rotary::RotaryEmbeddings;
 use super::scratch::{BufferId, Context};
+use super::sum::sum_over_ranks;
 use crate::error::StartError;
+use crate::model::shard::Shard;
 use crate::model::spec::{AttentionSpec, MixerSpec};
 
 /// A forward pass has two halves, since the rows that are not picked from need only the first half of the last mixer.
@@ -29,6 +31,32 @@ pub(super) trait Mixer<D: Device>: Send {
     fn carried_over(&self) -> Vec<BufferId>;
     /// Writes the mixer's output to `out`.
     fn write_output(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer);
+}
+
+/// Each rank has some of a mixer's heads. This adds up their outputs.
+struct Summed<M> {
+    own_heads: M,
+    shard: Shard,
+}
+
+impl<D: Device, M: Mixer<D>> Mixer<D> for Summed<M> {
+    fn update_cache(&self, context: &mut Context<'_, D>, x: &D::Buffer) {
+        self.own_heads.update_cache(context, x);
+    }
+
+    fn carried_over(&self) -> Vec<BufferId> {
+        self.own_heads.carried_over()
+    }
+
+    fn write_output(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer) {
+        sum_over_ranks(context, self.shard, (write, out), |context, write, out| {
+            self.own_heads.write_output(context, write, out)
+        });
+    }
+}
+
+fn summed<D: Device>(shard: Shard, own_heads: impl Mixer<D> + 'static) -> Box<dyn Mixer<D>> {
+    Box::new(Summed { own_heads, shard })
 }
 
 /// Where a mixer keeps what it knows of earlier tokens. It uses one of the two.
@@ -49,15 +77,18 @@ pub(super) fn load<D: Device>(
     ropes: &mut RotaryEmbeddings<D>,
     place @ CachePlace { kv_layer, state_offset, .. }: CachePlace,
 ) -> Result<Option<Box<dyn Mixer<D>>>, StartError> {
+    let shard = loader.shard;
     Ok(Some(match spec {
         MixerSpec::None => return Ok(None),
         MixerSpec::Attention(spec) => load_attention(loader, spec, loader.model.hidden, ropes, place)?,
         MixerSpec::LatentAttention(spec) => {
-            Box::new(LatentAttention::load(&mut loader.within("self_attn"), spec, ropes, kv_layer)?)
+            summed(shard, LatentAttention::load(&mut loader.within("self_attn"), spec, ropes, kv_layer)?)
         }
-        MixerSpec::DeltaNet(spec) => Box::new(DeltaNet::load(&mut loader.within("linear_attn"), *spec, state_offset)?),
-        MixerSpec::Mamba2(spec) => Box::new(Mamba2::load(&mut loader.within("mamba"), *spec, state_offset)?),
-        MixerSpec::ShortConv(spec) => Box::new(ShortConv::load(&mut loader.within("conv"), *spec, state_offset)?),
+        MixerSpec::DeltaNet(spec) => {
+            summed(shard, DeltaNet::load(&mut loader.within("linear_attn"), *spec, state_offset)?)
+        }
+        MixerSpec::Mamba2(spec) => summed(shard, Mamba2::load(&mut loader.within("mamba"), *spec, state_offset)?),
+        MixerSpec::ShortConv(spec) => summed(shard, ShortConv::load(&mut loader.within("conv"), *spec, state_offset)?),
     }))
 }
 
@@ -69,5 +100,5 @@ pub(super) fn load_attention<D: Device>(
     ropes: &mut RotaryEmbeddings<D>,
     place: CachePlace,
 ) -> Result<Box<dyn Mixer<D>>, StartError> {
-    Ok(Box::new(Attention::load(&mut loader.within("self_attn"), spec, inputs, ropes, place)?))
+    Ok(summed(loader.shard, Attention::load(&mut loader.within("self_attn"), spec, inputs, ropes, place)?))
 }

@@ -8,16 +8,17 @@ use crate::error::StartError;
 use crate::model::layers::linear::Linear;
 use crate::model::layers::loader::Loader;
 use crate::model::layers::scratch::{BufferId, Context};
+use crate::model::selection::Selection;
 use crate::model::spec::ShortConvSpec;
 
 pub(super) struct ShortConv<D: Device> {
-    /// Gives `B`, `C` and `x`, each as wide as the residual stream.
+    /// Gives `B`, `C` and `x`, each with a column for each channel.
     in_proj: Linear<D>,
     conv: Convolution<D::Vector>,
     out_proj: Linear<D>,
-    /// `[tokens, 3 * hidden]`.
+    /// `[tokens, 3 * channels]`.
     projected: BufferId,
-    /// `[tokens, hidden]`.
+    /// `[tokens, channels]`.
     convolved: BufferId,
 }
 
@@ -27,15 +28,18 @@ impl<D: Device> ShortConv<D> {
         spec: ShortConvSpec,
         state_offset: usize,
     ) -> Result<Self, StartError> {
-        let hidden = loader.model.hidden;
-        let conv = load_convolution(&mut loader.within("conv"), [hidden, spec.taps], spec.has_bias, state_offset)?;
-        let kind = ConvolutionKind::Gated { input_gate: 0, output_gate: hidden };
+        // Channels never meet before `out_proj`, so ranks divide them as they do heads.
+        let own = loader.shard.heads(spec.channels);
+        let channels = own.count();
+        let conv = load_convolution(&mut loader.within("conv"), (&own, spec.taps), spec.has_bias, state_offset)?;
+        let kind = ConvolutionKind::Gated { input_gate: 0, output_gate: channels };
+        let in_proj = loader.projection("in_proj", [3 * spec.channels, loader.model.hidden], spec.has_bias)?;
         Ok(Self {
-            in_proj: Linear::load(loader, &[("in_proj", 3 * hidden)], hidden, spec.has_bias, None)?,
-            conv: Convolution { first_column: 2 * hidden, kind, ..conv },
-            out_proj: Linear::load(loader, &[("out_proj", hidden)], hidden, spec.has_bias, None)?,
-            projected: loader.scratch.buffer("projected", 3 * hidden),
-            convolved: loader.scratch.buffer("convolved", hidden),
+            in_proj: Linear::fuse(loader, vec![in_proj.select(Selection::concat(&[&own; 3]).iter())], None)?,
+            conv: Convolution { first_column: 2 * channels, kind, ..conv },
+            out_proj: Linear::load_output(loader, "out_proj", own, spec.has_bias)?,
+            projected: loader.scratch.buffer("projected", 3 * channels),
+            convolved: loader.scratch.buffer("convolved", channels),
         })
     }
 }

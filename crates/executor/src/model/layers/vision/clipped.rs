@@ -4,7 +4,7 @@ use hilt_kernels::{Device, Write};
 
 use super::weights::VisionLoader;
 use crate::error::StartError;
-use crate::model::layers::loader::Projection;
+use crate::model::layers::projection::Projection;
 use crate::model::layers::scratch::{BufferId, Scratch};
 
 /// Modules that have the same input, and whose outputs lie side by side.

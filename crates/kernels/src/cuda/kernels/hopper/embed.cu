@@ -3,8 +3,8 @@
 #include "formats.cuh"
 
 INLINE u32 token_of_block(const Gather& p) {
-    u32 token = p.indices[blockIdx.x];
     take_turn();
+    u32 token = p.indices[blockIdx.x];
     return token & PICKED ? p.picked[token & ~PICKED] : token;
 }
 
