@@ -13,6 +13,7 @@ RUN cargo build --locked --release --package hilt-serve
 FROM source AS build-cuda
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-pip
 RUN cargo xtask cuda setup && cargo build --locked --release --package hilt-serve --features cuda
+RUN pip install --no-deps --target /nccl nvidia-nccl-cu13==2.32.7
 
 FROM build-${BACKEND} AS build
 RUN strip target/release/hilt
@@ -24,8 +25,10 @@ RUN apt-get update && apt-get install --yes --no-install-recommends ca-certifica
 # The kernels are in the binary, and NVIDIA's container runtime mounts the driver, so no CUDA image is needed.
 FROM runtime-cpu AS runtime-cuda
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# Where some clusters mount the driver.
-ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# It is loaded only for a model on several GPUs.
+COPY --from=build-cuda /nccl/nvidia/nccl/lib/libnccl.so.2 /opt/nccl/
+# The first is where some clusters mount the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/opt/nccl
 
 FROM runtime-${BACKEND}
 COPY --from=build /src/target/release/hilt /usr/local/bin/hilt

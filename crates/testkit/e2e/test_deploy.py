@@ -95,7 +95,23 @@ def test_every_route_and_metric_that_they_name_exists(pod):
     assert named <= set(re.findall(r"^([\w:]+)\{", scraped, re.MULTILINE))
 
 
-def test_so_does_all_that_the_dockerfile_names():
+def test_the_replica_with_several_gpus_has_one_for_each_rank_and_a_command_that_runs(tmp_path):
+    file = ROOT / "deploy/kubernetes/several-gpus/deployment.yaml"
+    assert validate(file).returncode == 0
+    pod = yaml.safe_load(file.read_text())["spec"]["template"]
+    [container] = pod["spec"]["containers"]
+    assert pod["metadata"] == POD["metadata"]
+    flags = dict(flag.split("=") for flag in container["args"][2:])
+    assert int(flags["--tp_size"]) == container["resources"]["limits"]["nvidia.com/gpu"]
+
+    (tmp_path / "config.yaml").write_text(yaml.dump({**yaml.safe_load(CONFIG), "serve_drain_delay_s": 0}))
+    flags |= {"--backend": "cpu", "--host": "127.0.0.1", "--port": 0}
+    flags |= {"--config": tmp_path / "config.yaml", "--store": f"sqlite://{tmp_path}/db"}
+    with serving(TINY / "llama3", *(f"{name}={value}" for name, value in flags.items())) as url:
+        assert urllib.request.urlopen(url + container["livenessProbe"]["httpGet"]["path"]).status == 200
+
+
+def test_all_that_the_dockerfile_names_exists():
     verb, *args = json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)[1])
     usage = subprocess.run([BINARY, verb, "--help"], capture_output=True, text=True, check=True).stdout
     assert all(f"{flag} " in usage for flag in args if flag.startswith("--"))
