@@ -1,8 +1,8 @@
 # mypy: disable-error-code="import-not-found, no-untyped-call"
 """What LoRA adapters cost in throughput, and how close one is to `peft`. Usage: adapters.py BINARY [MODEL [FLAG...]]
 
-It needs `torch`, `transformers` and `peft`, which writes adapters of random weights for every linear layer but the head.
-A server without LoRA and one with the adapters take turns at the same workloads. The flags are for both.
+It needs `torch`, `transformers` and `peft`, which writes adapters of random weights for every linear layer but
+the head. A server without LoRA and one with the adapters take turns at the same workloads. The flags are for both.
 """
 
 import random

@@ -1,8 +1,8 @@
 # mypy: disable-error-code="import-not-found, no-untyped-call"
 """The time to the first token about a picture, against `transformers`. Usage: images.py BINARY [MODEL [FLAG...]]
 
-It needs `torch`, `torchvision`, `transformers` and `pillow`. Every round has a new picture, and both sides start from its PNG file.
-It also times the same picture with another question, and a stream's gaps while the picture is read.
+It needs `torch`, `torchvision`, `transformers` and `pillow`. Every round has a new picture, and both sides start from
+its PNG file. It also times the same picture with another question, and a stream's gaps while the picture is read.
 """
 
 import base64
@@ -94,12 +94,19 @@ def main(binary: str, name: str = DEFAULT_MODEL, *flags: str) -> None:
                 elapsed, prompt_tokens, logprobs = ask_transformers(model, processor, picture)
                 seconds[f"transformers, {dtype}"].append(elapsed)
             if reply["usage"]["prompt_tokens"] != prompt_tokens:
-                sys.exit(f"the prompt has {reply['usage']['prompt_tokens']} tokens, and that of transformers {prompt_tokens}")
+                sys.exit(
+                    f"the prompt has {reply['usage']['prompt_tokens']} tokens, and that of transformers {prompt_tokens}"
+                )
             likeliest = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-            errors += [abs(top["logprob"] - wanted) for top, wanted in zip(likeliest, logprobs.topk(5).values.tolist(), strict=True)]
+            errors += [
+                abs(top["logprob"] - wanted)
+                for top, wanted in zip(likeliest, logprobs.topk(5).values.tolist(), strict=True)
+            ]
         gaps = gaps_beside_a_picture(url)
     print(f"the stream's gaps: median {statistics.median(gaps):.2f} s, worst {max(gaps):.2f}")
-    print(f"{prompt_tokens} prompt tokens. The five likeliest first tokens are within {max(errors):.3f} of those in f32")
+    print(
+        f"{prompt_tokens} prompt tokens. The five likeliest first tokens are within {max(errors):.3f} of those in f32"
+    )
     for who, times in seconds.items():
         print(f"{who:24} {statistics.median(times):6.2f} s, from {min(times):.2f} to {max(times):.2f}")
 
