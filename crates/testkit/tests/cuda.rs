@@ -105,7 +105,7 @@ fn no_kernel_spills_and_the_heavy_ones_use_the_tensor_cores() {
         let kernels: Vec<_> = machine_code.split("\n.text.").skip(1).collect();
         assert_eq!(kernels.len(), clean);
         for kernel in kernels {
-            let is_heavy = kernel.starts_with("gemm") || kernel.starts_with("attention");
+            let is_heavy = ["gemm", "attention", "adapter"].iter().any(|kind| kernel.starts_with(kind));
             assert_eq!(kernel.contains("HMMA"), is_heavy, "{:.40}", kernel);
             let is_hoppers = kernel.starts_with("wgmma");
             let name = kernel.split(':').next().unwrap();
