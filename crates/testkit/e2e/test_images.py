@@ -43,8 +43,8 @@ def asking(image_part, question):
     return [{"role": "user", "content": [image_part, {"type": "text", "text": question}]}]
 
 
-def on_chat(picture):
-    return asking({"type": "image_url", "image_url": {"url": data_url(picture)}}, READ)
+def on_chat(picture, question=READ):
+    return asking({"type": "image_url", "image_url": {"url": data_url(picture)}}, question)
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +85,13 @@ def test_the_prompt_is_that_of_transformers(url, processor, size):
     assert post(f"{url}/tokenize", {"messages": on_chat(picture)})["tokens"] == list(expected)
 
 
-def test_chat_reads_a_word_that_spans_two_tiles(reading, processor):
-    assert "hotel" in reading.choices[0].message.content.lower()
+def test_chat_reads_a_word_that_spans_two_tiles(client, reading, processor):
+    # To the open question this model says only that there is text, as it does in transformers.
+    messages = on_chat(sign("HOTEL"), "Read the word in the picture. Answer with that word only.")
+    reply = client.chat.completions.create(
+        model=MODEL, messages=messages, max_tokens=12, temperature=0, extra_body={"mm_processor_kwargs": TWO_TILES}
+    )
+    assert "hotel" in reply.choices[0].message.content.lower()
     assert reading.usage.prompt_tokens == len(reference_inputs(processor, sign("HOTEL"), **TWO_TILES)["input_ids"][0])
 
 
