@@ -20,6 +20,7 @@ mod e4m3;
 mod machine;
 mod memory;
 mod ptx;
+mod settings;
 mod tensor_map;
 
 use std::ffi::{CStr, c_char, c_int};
@@ -125,7 +126,7 @@ fn library() -> Result<&'static Library, String> {
         let file =
             files.into_iter().find(|file| file.exists()).ok_or("libhilt_cuda_sim.so is not beside this program")?;
         // Hilt looks for NCCL among the process's global symbols before it looks for the library.
-        let scope = if driver::Settings::read().nccl == 0 { RTLD_LOCAL } else { RTLD_GLOBAL };
+        let scope = if settings::Settings::read().nccl == 0 { RTLD_LOCAL } else { RTLD_GLOBAL };
         // SAFETY: it is this crate, which runs nothing when loaded, and it is never unloaded.
         #[allow(unsafe_code)]
         unsafe { Library::open(Some(file), RTLD_LAZY | scope) }.map_err(|error| error.to_string())

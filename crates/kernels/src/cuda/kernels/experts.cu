@@ -159,7 +159,8 @@ KERNEL(MAX_THREADS) route(Mixture p) {
 }
 
 // A block for each row.
-KERNEL(MAX_THREADS) scatter(Mixture p) {
+// Held to the registers of two blocks on a multiprocessor, it would spill.
+KERNEL(MAX_THREADS, 1) scatter(Mixture p) {
     bool is_live = blockIdx.x < live_rows(p);
     take_turn();
     if (!is_live) return;

@@ -7,7 +7,6 @@ mod collectives;
 mod nccl;
 #[cfg(test)]
 mod nccl_tests;
-mod settings;
 mod state;
 mod stream;
 #[cfg(test)]
@@ -18,7 +17,6 @@ use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::slice;
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 
-pub(crate) use self::settings::Settings;
 use self::state::{Code, Device, Outcome, add, get, invalid, pinned, remove};
 use self::stream::{Queued, Stream, Work};
 use crate::{Counters, TensorMap};

@@ -5,8 +5,8 @@ use std::ffi::{CString, c_int};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::collectives::Communicator;
-use super::settings::Settings;
 use super::stream::{Event, Queued, Stream, Work};
+use crate::settings::Settings;
 use crate::{Global, Kernel, Module};
 
 /// A `CUresult` other than success.

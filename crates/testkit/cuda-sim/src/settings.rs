@@ -2,33 +2,33 @@
 
 /// What `HILT_CUDA_SIM` can set.
 pub(crate) struct Settings {
-    pub(super) memory_mib: usize,
-    pub(super) driver: usize,
-    pub(super) capability: usize,
-    pub(super) devices: usize,
-    pub(super) multiprocessors: usize,
+    pub(crate) memory_mib: usize,
+    pub(crate) driver: usize,
+    pub(crate) capability: usize,
+    pub(crate) devices: usize,
+    pub(crate) multiprocessors: usize,
     /// The version code of the stand-in NCCL. With 0 there is none.
     pub(crate) nccl: usize,
     /// A GPU's launch with one of these numbers faults, or never ends.
-    pub(super) fail_launch: usize,
-    pub(super) hang_launch: usize,
+    pub(crate) fail_launch: usize,
+    pub(crate) hang_launch: usize,
     /// If set, only this GPU has the faults that are injected into launches and graphs.
-    pub(super) faulty_device: Option<usize>,
-    pub(super) run_kernels: usize,
-    pub(super) refuse_graphs: usize,
-    pub(super) refuse_tensor_maps: usize,
+    pub(crate) faulty_device: Option<usize>,
+    pub(crate) run_kernels: usize,
+    pub(crate) refuse_graphs: usize,
+    pub(crate) refuse_tensor_maps: usize,
     /// What it says that the driver's compiler gave each kernel.
-    pub(super) registers: usize,
+    pub(crate) registers: usize,
     /// Kernels whose names start with one of these fault, never end, or take the process down.
-    pub(super) fail_kernel: Option<String>,
-    pub(super) hang_kernel: Option<String>,
-    pub(super) crash_kernel: Option<String>,
+    pub(crate) fail_kernel: Option<String>,
+    pub(crate) hang_kernel: Option<String>,
+    pub(crate) crash_kernel: Option<String>,
     /// Whether any launch that may start before the last has ended faults.
-    pub(super) fail_early_launch: usize,
+    pub(crate) fail_early_launch: usize,
 }
 
 impl Settings {
-    pub(super) fn is_faulty(&self, gpu: usize) -> bool {
+    pub(crate) fn is_faulty(&self, gpu: usize) -> bool {
         self.faulty_device.is_none_or(|faulty| faulty == gpu)
     }
 
