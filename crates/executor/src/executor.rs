@@ -101,6 +101,7 @@ impl Limits {
     pub fn admit_pooling(self, request: &PoolingRequest) -> Result<(), Refusal> {
         let Self { max_seq_len, vocab_size } = self;
         require("priority", request.priority, (0.0..=1.0).contains(&request.priority), "from 0 to 1")?;
+        request.tenant.validate()?;
         if request.inputs.is_empty() || request.inputs.iter().any(|input| input.tokens.is_empty()) {
             return Err(Refusal::EmptyPrompt);
         }

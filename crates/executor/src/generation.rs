@@ -15,6 +15,11 @@ pub enum Event {
         /// Prompt tokens found in the cache by then.
         cached_tokens: usize,
     },
+    /// If asked for: a step has computed more of the prompt.
+    PromptProgress {
+        /// How many of the prompt's tokens are done so far, including those from the cache.
+        tokens: usize,
+    },
     /// If asked for: the score of each prompt token but the first.
     PromptLogprobs(Vec<Logprobs>),
     /// New tokens. A stop token is sent like any other.
@@ -95,7 +100,7 @@ impl Generation {
         });
         match event {
             Event::Scheduled { .. } => self.timeline.first_scheduled = Some(sent),
-            Event::PromptLogprobs(_) | Event::Kv(_) => {}
+            Event::PromptProgress { .. } | Event::PromptLogprobs(_) | Event::Kv(_) => {}
             Event::Tokens(_) => {
                 self.timeline.first_token.get_or_insert(sent);
                 self.timeline.last_token = Some(sent);

@@ -11,18 +11,21 @@ mod constraint;
 mod engine;
 mod error;
 mod executor;
+mod fair_share;
 mod files;
 mod footprint;
 mod generation;
 #[doc(hidden)]
 pub mod gguf;
 mod image;
+mod load_progress;
 mod metrics;
 pub mod model;
 mod pooling;
 mod pooling_request;
 mod request;
 mod task;
+mod tenant;
 mod timings;
 mod transfer;
 mod turns;
@@ -41,6 +44,7 @@ pub use generation::{Event, FinishReason, Generation, Logprobs, Publisher, Token
 pub use hilt_kernels as kernels;
 pub use hilt_kernels::TokenMask;
 pub use image::{Image, Normalization, Pixels};
+pub use load_progress::LoadProgress;
 pub use metrics::{
     Drafts, Fallback, Iteration, KvCounts, LowerTierStats, Metrics, PerfMetrics, Status, StepStats, StepTime, Timeline,
 };
@@ -48,6 +52,7 @@ pub use pooling::PoolingEngine;
 pub use pooling_request::{Pooled, PoolingInfo, PoolingInput, PoolingRequest};
 pub use request::{Class, Refusal, Request, Sampling};
 pub use task::Task;
+pub use tenant::Tenant;
 pub use timings::{Timing, Timings};
 #[cfg(feature = "cuda")]
 #[doc(hidden)]

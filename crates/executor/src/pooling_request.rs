@@ -1,6 +1,6 @@
 //! What an embedding model or a reranker is asked to do, and what it gives.
 
-use crate::{Class, Request, Task, Timeline};
+use crate::{Class, Request, Task, Tenant, Timeline};
 
 /// What an executor's vectors are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,12 +52,14 @@ pub struct PoolingRequest {
     pub priority: f32,
     /// What kind of work this is.
     pub class: Class,
+    /// Who it is for.
+    pub tenant: Tenant,
 }
 
 impl PoolingRequest {
     /// One that somebody is waiting for, with the default priority.
     pub fn new(inputs: Vec<PoolingInput>) -> Self {
-        Self { inputs, priority: Request::DEFAULT_PRIORITY, class: Class::Interactive }
+        Self { inputs, priority: Request::DEFAULT_PRIORITY, class: Class::Interactive, tenant: Tenant::default() }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::sync::Arc;
 
-use crate::{Adapter, Constraint, Image, KvBlocks};
+use crate::{Adapter, Constraint, Image, KvBlocks, Tenant};
 
 /// The most alternatives that every device can list beside a token's score.
 const MAX_LOGPROBS: usize = 20;
@@ -34,8 +34,12 @@ pub struct Request {
     pub priority: f32,
     /// What kind of work this is.
     pub class: Class,
+    /// Who it is for, for executors that share their time fairly.
+    pub tenant: Tenant,
     /// Whether its metrics are to include [`PerfMetrics`](crate::PerfMetrics).
     pub return_perf_metrics: bool,
+    /// Whether to send [`Event::PromptProgress`](crate::Event::PromptProgress). An executor need not.
+    pub report_prompt_progress: bool,
     /// Whether to send [`Event::Kv`](crate::Event::Kv). Only for an executor with a [`KvFormat`](crate::KvFormat).
     pub export_kv: bool,
     /// What an executor with the same format exported for this prompt. These blocks count as cached.
@@ -66,7 +70,9 @@ impl Request {
             cache_salt: None,
             priority: Self::DEFAULT_PRIORITY,
             class: Class::Interactive,
+            tenant: Tenant::default(),
             return_perf_metrics: false,
+            report_prompt_progress: false,
             export_kv: false,
             imported_kv: KvBlocks::default(),
             images: Vec::new(),
@@ -95,7 +101,7 @@ impl Request {
             let count = count.unwrap_or(0);
             require(field, count, count <= MAX_LOGPROBS, format_args!("at most {MAX_LOGPROBS}"))?;
         }
-        Ok(())
+        self.tenant.validate()
     }
 }
 
@@ -107,7 +113,7 @@ pub(crate) fn require(field: &'static str, value: impl Debug, holds: bool, range
 }
 
 /// Kinds of work, in the order that they leave the queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Class {
     /// A health check.

@@ -10,7 +10,7 @@ use super::scheduler::QueuePolicy;
 use super::speculation_config::{DraftHead, DraftModel, NGram};
 use crate::error::StartError;
 use crate::model::{ModelSpec, Shard};
-use crate::{Request, Task, Turns};
+use crate::{LoadProgress, Request, Task, Turns};
 
 /// Far more than is useful, and few enough that a block's size cannot overflow.
 const MAX_TOKENS_PER_BLOCK: usize = 1 << 16;
@@ -80,6 +80,8 @@ pub struct EngineConfig {
     pub max_cache_bytes: Option<usize>,
     /// If set, the engine takes turns with all others that have the same.
     pub turns: Option<Turns>,
+    /// If set, it is kept up to date while the weights load.
+    pub load_progress: Option<LoadProgress>,
     /// If set, the model's vision encoder is loaded too, where it has one that the device can run.
     pub vision: Option<VisionConfig>,
     /// If set, requests may have LoRA adapters. The device must have that operation.
@@ -178,6 +180,7 @@ impl Default for EngineConfig {
             answer_tokens: None,
             max_queue_delay: Duration::ZERO,
             max_cache_bytes: None,
+            load_progress: None,
             turns: None,
             vision: None,
             lora: None,

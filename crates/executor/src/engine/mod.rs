@@ -99,6 +99,7 @@ impl Engine {
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
         let (model, checkpoint) = model::open(folder)?;
+        let checkpoint = checkpoint.reporting_to(config.load_progress.as_ref());
         Self::load_with(devices, Some(folder), &model, &checkpoint, config, |proposer| proposer)
     }
 

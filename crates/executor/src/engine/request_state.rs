@@ -31,6 +31,8 @@ pub(crate) struct RequestState {
     prompt_scores: Option<PromptScores>,
     /// Whether [`Event::Scheduled`] has been sent.
     is_announced: bool,
+    /// Set for as long as [`Event::PromptProgress`] is to be sent.
+    reports_prompt_progress: bool,
     /// How many blocks to export when it ends.
     blocks_to_export: usize,
     cache_salt: Option<String>,
@@ -80,6 +82,7 @@ impl RequestState {
             logprobs: request.logprobs,
             prompt_scores: request.prompt_logprobs.map(|top| PromptScores { top, scores: Vec::new(), requested: 0 }),
             is_announced: false,
+            reports_prompt_progress: request.report_prompt_progress,
             blocks_to_export,
             cache_salt: request.cache_salt.clone(),
             adapter: request.adapter.clone(),
@@ -289,6 +292,11 @@ impl Sequence<RequestState> {
         self.was_preempted = false;
         if let Some(steps) = &mut self.state.steps {
             steps.push(time);
+        }
+        if self.state.reports_prompt_progress {
+            let tokens = chunk.positions.end.min(self.prompt_len);
+            self.state.publisher.send(Event::PromptProgress { tokens });
+            self.state.reports_prompt_progress = tokens < self.prompt_len;
         }
         let mut tokens = results.into_iter().map(to_token);
         let accepted = self.take_prompt_scores(chunk, &mut tokens).and_then(|()| self.take_output(chunk, tokens));

@@ -1,11 +1,13 @@
 //! Decides which inputs a step computes. Like the scheduler of generation, it has no tensors and no I/O.
 //!
-//! The most urgent requests go first, and a step holds no less urgent work, which would only make it longer. Among equals, steps
-//! take turns between the order of arrival and the shortest first. So a large request neither blocks a query nor starves.
+//! The most urgent requests go first, and a step holds no less urgent work, which would only make it longer. Among equals, the
+//! tenant that has had the least goes first. Among its requests, steps take turns between the order of arrival and the shortest first. So a large request neither blocks a query nor starves.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use crate::fair_share::{AccountId, FairShares};
 use crate::{Class, PoolingInput, PoolingRequest, Timeline, turns};
 
 /// A request, with what has been computed of it. `T` is where its answer goes.
@@ -17,16 +19,29 @@ pub(super) struct Pending<T> {
     pub(super) timeline: Timeline,
     /// The tokens of the other inputs.
     tokens_left: usize,
+    /// Its tenant's account, from when it is in the queue.
+    account: Option<AccountId>,
 }
 
 impl<T> Pending<T> {
     pub(super) fn new(request: PoolingRequest, answer_to: T) -> Self {
         let tokens_left = request.inputs.iter().map(|input| input.tokens.len()).sum();
-        Self { answer_to, request, vectors: Vec::new(), timeline: Timeline::new(Instant::now()), tokens_left }
+        Self {
+            answer_to,
+            request,
+            vectors: Vec::new(),
+            timeline: Timeline::new(Instant::now()),
+            tokens_left,
+            account: None,
+        }
     }
 
     pub(super) fn inputs_left(&self) -> &[PoolingInput] {
         &self.request.inputs[self.vectors.len()..]
+    }
+
+    fn account(&self) -> AccountId {
+        self.account.expect("it is in the queue")
     }
 
     pub(super) fn turn_weight(&self) -> f32 {
@@ -65,15 +80,32 @@ pub(super) struct Part {
 }
 
 pub(super) struct Queue<T> {
-    /// In order of arrival. Each has inputs left.
+    /// In order of arrival. Each has inputs left. They come and go only by `add` and `remove`.
     pub(super) requests: Vec<Pending<T>>,
+    /// A level is a class, and the bits of a priority.
+    shares: FairShares<(Class, u32)>,
     max_wait: Option<Duration>,
     is_turn_of_shortest: bool,
 }
 
 impl<T> Queue<T> {
     pub(super) fn new(max_wait: Option<Duration>) -> Self {
-        Self { requests: Vec::new(), max_wait, is_turn_of_shortest: false }
+        Self { requests: Vec::new(), shares: FairShares::new(), max_wait, is_turn_of_shortest: false }
+    }
+
+    pub(super) fn add(&mut self, mut pending: Pending<T>) {
+        let PoolingRequest { tenant, class, priority, .. } = &pending.request;
+        pending.account = Some(self.shares.join(tenant, (*class, priority.abs().to_bits())));
+        self.requests.push(pending);
+    }
+
+    /// Takes out the requests that `has_ended` picks.
+    pub(super) fn remove(&mut self, has_ended: impl Fn(&Pending<T>) -> bool) -> Vec<Pending<T>> {
+        let removed: Vec<_> = self.requests.extract_if(.., |pending| has_ended(pending)).collect();
+        for pending in &removed {
+            self.shares.leave(pending.account());
+        }
+        removed
     }
 
     /// All that is left to compute.
@@ -86,13 +118,8 @@ impl<T> Queue<T> {
 
     /// Plans a step. It is empty only if the queue is.
     pub(super) fn plan(&mut self, mut room: StepSize) -> Vec<Part> {
-        let urgencies: Vec<_> = self.requests.iter().map(|pending| pending.urgency(self.max_wait)).collect();
-        let most_urgent = urgencies.iter().copied().reduce(|a, b| if b < a { b } else { a });
-        let mut order: Vec<usize> =
-            (0..urgencies.len()).filter(|&index| Some(urgencies[index]) == most_urgent).collect();
-        if self.is_turn_of_shortest {
-            order.sort_by_key(|&index| self.requests[index].tokens_left);
-        }
+        self.shares.update(|_, requests| requests > 0);
+        let order = self.order();
         self.is_turn_of_shortest ^= true;
 
         let mut parts = Vec::new();
@@ -106,6 +133,7 @@ impl<T> Queue<T> {
                     break;
                 }
                 room = StepSize { inputs: room.inputs - 1, tokens: room.tokens.saturating_sub(input.tokens.len()) };
+                self.shares.charge(pending.account(), input.tokens.len());
                 inputs.end += 1;
             }
             if !inputs.is_empty() {
@@ -113,6 +141,27 @@ impl<T> Queue<T> {
             }
         }
         parts
+    }
+
+    /// The indices of the requests that the next step may take inputs from, in the order that it does.
+    fn order(&self) -> Vec<usize> {
+        let urgencies: Vec<_> = self.requests.iter().map(|pending| pending.urgency(self.max_wait)).collect();
+        let most_urgent = urgencies.iter().copied().reduce(|a, b| if b < a { b } else { a });
+        // A request that is overdue brings its whole priority along, or one tenant's old backlog would shut out the others.
+        let level = |index: usize| self.shares.level(self.requests[index].account());
+        let is_urgent = |&index: &usize| Some(urgencies[index]) == most_urgent;
+        let urgent_levels: HashSet<_> = (0..urgencies.len()).filter(is_urgent).map(level).collect();
+        let mut order: Vec<usize> =
+            (0..urgencies.len()).filter(|&index| urgent_levels.contains(&level(index))).collect();
+
+        if self.is_turn_of_shortest {
+            order.sort_by_key(|&index| self.requests[index].tokens_left);
+        }
+        if self.shares.has_several_tenants() {
+            let service = |index: usize| self.shares.service_after(self.requests[index].account(), 0);
+            order.sort_by(|&one, &other| service(one).total_cmp(&service(other)));
+        }
+        order
     }
 }
 
@@ -127,7 +176,7 @@ mod tests {
         let mut queue = Queue::new(max_wait);
         for &(priority, lens) in requests {
             let inputs = lens.iter().map(|&len| PoolingInput::new(vec![0; len])).collect();
-            queue.requests.push(Pending::new(PoolingRequest { priority, ..PoolingRequest::new(inputs) }, ()));
+            queue.add(Pending::new(PoolingRequest { priority, ..PoolingRequest::new(inputs) }, ()));
         }
         queue
     }
@@ -154,6 +203,23 @@ mod tests {
         queue.requests[0].add_vectors([Vec::new()].into_iter());
         assert_eq!(queue.plan(ROOM), [part(1, 0..1)]);
         assert_eq!(queue.plan(ROOM), [part(0, 1..2)]);
+    }
+
+    #[test]
+    fn tenants_get_tokens_in_proportion_to_their_weights() {
+        let mut queue = Queue::new(None);
+        for (name, weight, requests) in [("light", 1.0, 20), ("heavy", 2.0, 1)] {
+            for _ in 0..requests {
+                let request = PoolingRequest::new(vec![PoolingInput::new(vec![0; 25]); 1000]);
+                queue.add(Pending::new(PoolingRequest { tenant: crate::Tenant::new(name, weight), ..request }, ()));
+            }
+        }
+        for _ in 0..90 {
+            for Part { request, inputs } in queue.plan(ROOM) {
+                queue.requests[request].add_vectors(inputs.map(|_| Vec::new()));
+            }
+        }
+        assert_eq!(queue.requests[20].vectors.len(), 60 * ROOM.inputs);
     }
 
     #[test]

@@ -31,7 +31,7 @@ impl<D: Device> PoolingRunner<D> {
         limits: StepLimits,
         config: &EngineConfig,
     ) -> Result<Self, StartError> {
-        let checkpoint = model.open()?;
+        let checkpoint = model.open()?.reporting_to(config.load_progress.as_ref());
         check_operations(&device, &model.backbone, &checkpoint)?;
         let head = model.load_head(&checkpoint, config.answer_tokens)?;
         let backbone = match &model.backbone {

@@ -88,7 +88,7 @@ impl<D: Device> Worker<D> {
             while let Ok(job) = self.inbox.try_recv() {
                 self.add(job);
             }
-            self.queue.requests.retain(|job| !job.answer_to.is_closed());
+            self.queue.remove(|job| job.answer_to.is_closed());
             let parts = self.queue.plan(self.step_size());
             if parts.is_empty() {
                 self.record_load(0);
@@ -100,7 +100,7 @@ impl<D: Device> Worker<D> {
 
     fn add(&mut self, job: Job) {
         self.received += job.request.inputs.len() as u64;
-        self.queue.requests.push(job);
+        self.queue.add(job);
     }
 
     /// Takes in more requests until they would fill a step, for `max_queue_delay` at most.
@@ -170,7 +170,7 @@ impl<D: Device> Worker<D> {
         arrivals.into_iter().for_each(|job| self.add(job));
 
         // The status shows that requests have gone before their callers hear of it.
-        let completed: Vec<_> = self.queue.requests.extract_if(.., |job| job.inputs_left().is_empty()).collect();
+        let completed = self.queue.remove(|job| job.inputs_left().is_empty());
         self.stats.lock().record_step(stats);
         self.record_load(0);
         for job in completed {

@@ -26,32 +26,43 @@ impl<T> Scheduler<T> {
     pub(super) fn admit(&mut self) {
         let slots = self.config.max_batch_size;
         let mut promised = 0;
-        // The sequences before this index do not fit.
-        let mut index = 0;
-        while index < slots.min(self.waiting.len()) {
+        // The indices of the waiting sequences that have had their turn, and do not fit.
+        let mut passed: Vec<usize> = Vec::new();
+        while passed.len() < slots
+            && let Some(index) = self.next_in_line(&passed)
+        {
             self.waiting[index].prepare_to_admit(&self.cache);
-            if index == 0 {
-                self.preempt_for(0);
+            if passed.is_empty() {
+                // While the first in the queue has aged, it is for `admit_behind_the_aged` to preempt.
+                if index == 0 || !self.waiting[0].rank.is_aged() {
+                    self.preempt_for(index);
+                }
                 promised = self.promised_blocks();
             }
             if self.is_full() {
                 return;
             }
+            let first = self.waiting[0].rank;
             let sequence = &self.waiting[index];
             // Background work would take the very blocks that the sequence it overtakes is waiting for.
-            if sequence.rank.is_background() && !self.waiting[0].rank.is_background() {
+            if sequence.rank.is_background() && !first.is_background() {
                 return;
             }
             if self.shortfall(sequence, promised) > 0 || !self.has_room_for_adapter(sequence) {
                 if sequence.overtaken >= slots || sequence.rank.is_aged() {
                     return;
                 }
-                index += 1;
+                passed.push(index);
                 continue;
             }
+            if let Some(ahead) = (0..index).find(|earlier| !passed.contains(earlier)) {
+                let rank = self.waiting[ahead].rank;
+                self.waiting[index].rank.take_place_of(rank);
+            }
             promised += self.start(index);
-            for overtaken in self.waiting.range_mut(..index) {
-                overtaken.overtaken += 1;
+            for overtaken in &mut passed {
+                *overtaken -= usize::from(*overtaken > index);
+                self.waiting[*overtaken].overtaken += 1;
             }
         }
     }
@@ -62,7 +73,8 @@ impl<T> Scheduler<T> {
     /// It loses nothing by this, since those behind it take only the room that they make themselves.
     pub(super) fn admit_behind_the_aged(&mut self) {
         let may_preempt = |sequence: &Sequence<T>| !sequence.rank.is_aged() && !sequence.rank.is_probe();
-        while let Some(index @ 1..) = self.waiting.iter().position(may_preempt) {
+        while let Some(first @ 1..) = self.waiting.iter().position(may_preempt) {
+            let index = self.fairest_from(first, &[]);
             self.waiting[index].prepare_to_admit(&self.cache);
             if !self.preempt_for(index) {
                 return;

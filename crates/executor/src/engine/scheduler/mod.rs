@@ -4,12 +4,14 @@
 //! prefill chunks, decoding, and resuming after a preemption.
 //!
 //! This file keeps the queues. `admission` moves sequences from waiting to running, `plan` fills a step with tokens of
-//! those that run, and `drafts` spends what the step has left on speculation. `images` says what the vision encoder is to do.
+//! those that run, and `drafts` spends what the step has left on speculation. `fairness` decides between tenants,
+//! and `images` says what the vision encoder is to do.
 
 mod adapters;
 mod admission;
 mod budget;
 mod drafts;
+mod fairness;
 mod images;
 mod plan;
 mod rank;
@@ -26,10 +28,11 @@ use hilt_kernels::StateUpdate;
 use self::adapters::AdapterUsers;
 pub(crate) use self::budget::Budget;
 pub use self::rank::QueuePolicy;
-use self::rank::{Rank, Urgency};
+use self::rank::{Level, Rank, Urgency};
 pub(crate) use self::sequence::Sequence;
 use super::cache::{Import, KvManager};
 use super::draft::Draft;
+use crate::fair_share::FairShares;
 use crate::{Request, Status};
 
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +84,7 @@ pub(crate) struct Scheduler<T> {
     /// Sorted by rank.
     running: Vec<Sequence<T>>,
     adapter_users: AdapterUsers,
+    shares: FairShares<Level>,
     /// Blocks that the last plan counts on, and that are not on the device yet.
     imports: Vec<Import>,
     arrivals: u64,
@@ -103,6 +107,7 @@ impl<T> Scheduler<T> {
             waiting: VecDeque::new(),
             running: Vec::new(),
             adapter_users: AdapterUsers::default(),
+            shares: FairShares::new(),
             imports: Vec::new(),
             arrivals: 0,
             prefill_turns: 0,
@@ -116,7 +121,8 @@ impl<T> Scheduler<T> {
     pub(crate) fn add(&mut self, request: &Request, state: T) {
         self.arrivals += 1;
         let rank = Rank::new(request, self.arrivals, self.config.policy);
-        self.enqueue(Sequence::new(state, request, rank, &self.cache));
+        let account = self.shares.join(&request.tenant, rank.level());
+        self.enqueue(Sequence::new(state, request, rank, account, &self.cache));
     }
 
     /// Tells it that this much time has passed. A sequence that has waited too long then goes before every priority.
@@ -146,6 +152,10 @@ impl<T> Scheduler<T> {
             self.waiting = waiting.into();
         }
         for sequence in &mut removed {
+            // The last token of a reply is never computed, but the tenant has had it.
+            let last_token = usize::from(sequence.tokens.len() > sequence.prompt_len);
+            self.shares.charge(sequence.account, sequence.take_uncharged_tokens() + last_token);
+            self.shares.leave(sequence.account);
             sequence.free(&mut self.cache);
         }
         removed

@@ -19,6 +19,7 @@ impl<T> Scheduler<T> {
         for sequence in self.running.iter_mut().filter(|sequence| !sequence.has_open_draft) {
             self.cache.settle(&mut sequence.kv, sequence.computed);
         }
+        self.update_shares();
         self.admit_probe();
         self.admit();
         self.admit_behind_the_aged();
@@ -145,14 +146,15 @@ impl<T> Scheduler<T> {
 
     /// The indices of the running sequences that have tokens left to compute, in the order that they get rows.
     ///
-    /// Within a priority, steps take turns between order of arrival and shortest first. So a long prompt neither holds
-    /// up short ones nor starves behind them.
+    /// Within a priority and a tenant, steps take turns between order of arrival and shortest first. So a long prompt neither
+    /// holds up short ones nor starves behind them.
     fn prefill_order(&self) -> Vec<usize> {
         let wants_rows = |&index: &usize| self.running[index].is_ready && self.running[index].remaining() > 0;
         let mut order: Vec<usize> = (0..self.running.len()).filter(wants_rows).collect();
         if self.prefill_turns % 2 == 1 {
             order.sort_by_key(|&index| (self.running[index].rank.level(), self.running[index].remaining()));
         }
+        self.order_by_service(&mut order);
         order
     }
 }

@@ -21,15 +21,20 @@ pub enum QueuePolicy {
     },
 }
 
+/// A class of work, and a priority within it.
+pub(super) type Level = (Class, Urgency);
+
 /// Lower goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     class: Class,
     pub(super) urgency: Urgency,
+    /// Its own arrival, or that of another tenant's sequence which it was admitted ahead of.
+    place: u64,
     pub(super) arrival: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Urgency {
     /// It has waited for `max_wait`, and so goes before every priority.
     Aged,
@@ -42,12 +47,18 @@ impl Rank {
         // Negative zero has other bits than zero, and must not rank apart from it.
         let has_priority = policy != QueuePolicy::Fcfs && request.priority > 0.0;
         let priority = if has_priority { request.priority.to_bits() } else { 0 };
-        Self { class: request.class, urgency: Urgency::Priority(Reverse(priority)), arrival }
+        Self { class: request.class, urgency: Urgency::Priority(Reverse(priority)), place: arrival, arrival }
     }
 
     /// The rank without its order of arrival.
-    pub(super) fn level(self) -> (Class, Urgency) {
+    pub(super) fn level(self) -> Level {
         (self.class, self.urgency)
+    }
+
+    /// Moves up beside a sequence whose turn it has been given, so that it is not the first to be preempted for having come later.
+    pub(super) fn take_place_of(&mut self, other: Self) {
+        self.urgency = other.urgency;
+        self.place = other.place;
     }
 
     pub(super) fn is_probe(self) -> bool {

@@ -7,6 +7,7 @@ use super::adapters::AdapterId;
 use super::rank::Rank;
 use crate::engine::cache::{BlockHash, Import, KvManager, SequenceKv};
 use crate::engine::prompt_images::PromptImages;
+use crate::fair_share::AccountId;
 use crate::{Adapter, Class, KvBlocks, KvCounts, Request};
 
 pub(crate) struct Sequence<T> {
@@ -35,6 +36,10 @@ pub(crate) struct Sequence<T> {
     most_computed: usize,
     /// Its place in the queue: lower goes first.
     pub(super) rank: Rank,
+    /// Its tenant's account, at the priority that it came with.
+    pub(super) account: AccountId,
+    /// The tokens that the account has been charged for.
+    charged_tokens: usize,
     pub(super) adapter: Option<AdapterId>,
     /// Whether it is a probe that is small enough for the slot and the blocks that are kept for probes.
     pub(super) fits_probe_slot: bool,
@@ -55,7 +60,7 @@ pub(crate) struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    pub(super) fn new(state: T, request: &Request, rank: Rank, cache: &KvManager) -> Self {
+    pub(super) fn new(state: T, request: &Request, rank: Rank, account: AccountId, cache: &KvManager) -> Self {
         let prompt_len = request.prompt.len();
         let most_tokens = prompt_len.saturating_add(request.max_tokens);
         let is_short = most_tokens <= Request::PROBE_TOKENS.min(cache.block_size());
@@ -79,6 +84,8 @@ impl<T> Sequence<T> {
             computed: 0,
             most_computed: 0,
             rank,
+            account,
+            charged_tokens: 0,
             adapter: request.adapter.as_ref().map(Adapter::digest),
             fits_probe_slot: request.class == Class::Probe && is_short && is_plain,
             waited: Duration::ZERO,
@@ -157,6 +164,18 @@ impl<T> Sequence<T> {
     /// Tokens that are known but not yet computed.
     pub(super) fn remaining(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    /// The tokens that it has computed since the last call. Those from the cache are free, and so are those computed again after a
+    /// preemption.
+    pub(super) fn take_uncharged_tokens(&mut self) -> usize {
+        let own_tokens = self.most_computed - self.cached_tokens;
+        own_tokens - std::mem::replace(&mut self.charged_tokens, own_tokens)
+    }
+
+    /// The tokens that it has yet to compute, counting no more than `most_output` of those that are not known yet.
+    pub(super) fn expected_tokens(&self, most_output: usize) -> usize {
+        self.remaining() + self.most_tokens.saturating_sub(self.tokens.len()).min(most_output)
     }
 
     /// Whether it has ever computed or reused a token. One that has, and is waiting, has been preempted.

@@ -38,6 +38,7 @@ pub use self::shards::{
 use self::store::TensorStore;
 use self::tensor::{ElementType, StoredTensor};
 pub(super) use self::tensor::{FloatTensor, Floats, TensorBytes, interleaved_row};
+use crate::LoadProgress;
 use crate::files::LoadError;
 use crate::gguf::Gguf;
 
@@ -114,6 +115,14 @@ impl Checkpoint {
     pub(crate) fn random(largest_embedding: f32) -> Self {
         let tensors = TensorStore::new(RandomTensors { largest_embedding }, "the config");
         Self { tensors, kind: Kind::Safetensors(None) }
+    }
+
+    /// Keeps `progress`, if there is one, up to date as its tensors are loaded.
+    pub(crate) fn reporting_to(mut self, progress: Option<&LoadProgress>) -> Self {
+        if let Some(progress) = progress {
+            self.tensors.report_to(progress.clone());
+        }
+        self
     }
 
     /// Whether it has matrices that only a device with `Operation::EncodedWeights` can take.

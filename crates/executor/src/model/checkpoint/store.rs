@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::tensor::{ElementType, StoredTensor, TensorBytes, TensorSource};
+use crate::LoadProgress;
 use crate::files::LoadError;
 
 pub(crate) struct TensorStore {
@@ -16,12 +17,26 @@ pub(crate) struct TensorStore {
     unused: Mutex<BTreeSet<String>>,
     /// What the expected shapes come from, for messages.
     settings: &'static str,
+    progress: LoadProgress,
 }
 
 impl TensorStore {
     pub(super) fn new(source: impl TensorSource + 'static, settings: &'static str) -> Self {
         let names = source.names();
-        Self { source: Box::new(source), unused: Mutex::new(names.clone()), names, settings }
+        Self {
+            source: Box::new(source),
+            unused: Mutex::new(names.clone()),
+            names,
+            settings,
+            progress: LoadProgress::default(),
+        }
+    }
+
+    /// From now on, each tensor is counted there when it is first taken.
+    pub(super) fn report_to(&mut self, progress: LoadProgress) {
+        let tensors = self.names().filter_map(|name| self.source.find(name, &[]));
+        progress.begin(tensors.map(|tensor| tensor.bytes.len()).sum());
+        self.progress = progress;
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -57,7 +72,9 @@ impl TensorStore {
                 self.error(name, format!("has the shape {:?}, but {} implies {shape:?}", tensor.shape, self.settings))
             );
         }
-        self.lock_unused().remove(&self.stored_name(name));
+        if self.lock_unused().remove(&self.stored_name(name)) {
+            self.progress.advance(tensor.bytes.len());
+        }
         Ok(tensor)
     }
 

@@ -1,5 +1,6 @@
 mod adapters_and_images;
 mod bench;
+mod fairness;
 mod states;
 mod windows;
 
@@ -8,7 +9,7 @@ use fastrand::Rng;
 use self::bench::{AMPLE, BLOCK, Bench, Setup, adapter, image, probe, prompt};
 use super::*;
 use crate::engine::cache::CacheKind;
-use crate::{Class, Image};
+use crate::{Class, Image, Tenant};
 
 const MAX_IMAGE_TOKENS: usize = 9;
 
@@ -72,6 +73,10 @@ fn under_random_load_every_sequence_reads_its_own_kv_and_state_and_ends_once() {
                 request.priority = rng.choice([0.0, 0.5, 1.0]).unwrap();
                 request.class =
                     rng.choice([Class::Probe, Class::Interactive, Class::Interactive, Class::Background]).unwrap();
+                if seed % 4 == 1 {
+                    let (name, weight) = rng.choice([("a", 1.0), ("b", 2.0), ("c", 0.1)]).unwrap();
+                    request.tenant = Tenant::new(name, weight);
+                }
                 request.export_kv = rng.u8(..8) == 0;
                 if has_adapters && rng.u8(..4) > 0 {
                     request.adapter = adapter(rng.u8(..4));

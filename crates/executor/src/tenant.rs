@@ -1,0 +1,36 @@
+//! Who a request is for.
+
+use std::sync::Arc;
+
+use crate::Refusal;
+use crate::request::require;
+
+/// One of the parties that share an executor. Within a priority, those with waiting work get tokens in proportion to their weights.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Tenant {
+    /// Requests with equal names share one tenant's turn.
+    pub name: Arc<str>,
+    /// Finite, and above 0.
+    pub weight: f32,
+}
+
+impl Tenant {
+    /// The name of the tenant that a request is for unless it says otherwise.
+    pub const DEFAULT_NAME: &str = "default";
+
+    /// A tenant with this name and weight.
+    pub fn new(name: impl Into<Arc<str>>, weight: f32) -> Self {
+        Self { name: name.into(), weight }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Refusal> {
+        require("tenant.weight", self.weight, self.weight.is_finite() && self.weight > 0.0, "finite, and above 0")
+    }
+}
+
+impl Default for Tenant {
+    fn default() -> Self {
+        Self::new(Self::DEFAULT_NAME, 1.0)
+    }
+}
