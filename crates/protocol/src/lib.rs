@@ -13,6 +13,8 @@ mod error;
 mod fields;
 mod image;
 pub mod json;
+#[doc(hidden)]
+pub mod list;
 pub mod openai;
 #[doc(hidden)]
 pub mod pooling;
@@ -21,8 +23,12 @@ pub mod reply;
 pub mod tokenize;
 mod too_long;
 #[doc(hidden)]
+pub mod tool_input;
+#[doc(hidden)]
 pub mod triton;
 mod turns;
+#[doc(hidden)]
+pub mod usage;
 mod validate;
 
 pub use error::{ApiError, ErrorKind};

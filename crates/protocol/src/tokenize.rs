@@ -68,3 +68,19 @@ pub struct DetokenizeResponse {
     /// The text, with control tokens spelled out.
     pub prompt: String,
 }
+
+/// What a client needs to know in order to build prompts itself. The keys are those of `tokenizer_config.json`.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct TokenizerInfo {
+    /// `PreTrainedTokenizerFast`, which is the class of `transformers` that tokenizes as the server does.
+    pub tokenizer_class: &'static str,
+    /// The most tokens that a prompt and its output may have together.
+    pub model_max_length: usize,
+    /// The model's Jinja template, unless it has none or is served without it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<String>,
+    /// The text of `eos_token`, `bos_token`, `pad_token` and their kind.
+    #[serde(flatten)]
+    #[schema(value_type = std::collections::HashMap<String, String>)]
+    pub named_tokens: serde_json::Map<String, serde_json::Value>,
+}

@@ -5,13 +5,13 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
 use hilt_executor::Task;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use crate::backends::{self, Backend};
@@ -19,7 +19,8 @@ use crate::config::{Cli, Command, CudaCheckFlags, Environment, LogFormat, ServeF
 use crate::models::Entry;
 use crate::registry::Registry;
 use crate::server::Server;
-use crate::{bench, file_size_limit, logging};
+use crate::state::AppState;
+use crate::{bench, file_size_limit, logging, run_batch};
 
 /// Runs the command line with these executors and routes.
 pub fn run(registry: Registry) -> ExitCode {
@@ -32,6 +33,7 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
     let (level, format) = match &command {
         Command::Serve(flags) | Command::Embeddings(flags) => (flags.log_level.into(), flags.log_format),
         Command::Bench(flags) => (flags.serve.log_level.into(), flags.serve.log_format),
+        Command::RunBatch(flags) => (flags.serve.log_level.into(), flags.serve.log_format),
         Command::Check { .. } => (LevelFilter::INFO, LogFormat::Text),
     };
     // Before anything is logged, since the log may itself be a file at its limit.
@@ -44,6 +46,7 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
         Command::Serve(flags) => serve(*flags, &registry),
         Command::Embeddings(flags) => serve(flags.for_embeddings(), &registry),
         Command::Bench(flags) => runtime().and_then(|runtime| runtime.block_on(bench::run(*flags, &registry))),
+        Command::RunBatch(flags) => runtime().and_then(|runtime| runtime.block_on(run_batch::run(*flags, &registry))),
         Command::Check { backend, timings, json, tiny, cuda } => {
             backend_to_check(&backend, cuda, &registry).and_then(|backend| {
                 check(&*backend)?;
@@ -72,6 +75,7 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
         // Before the model loads, since a container's first process ignores a signal that it has no handler for.
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
+        let hangup = signal(SignalKind::hangup())?;
         // Each signal gives the delay before draining. Ctrl-C has none, since no load balancer has to notice it.
         let mut next_signal = async || {
             tokio::select! {
@@ -83,7 +87,8 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
             server = Server::start(&settings, registry) => server?,
             _ = next_signal() => return Ok(()),
         };
-        announce(&server.state().models.entries(), server.address(), settings.access.api_key.is_some());
+        tokio::spawn(reload_tenants_on(hangup, Arc::downgrade(server.state())));
+        announce(&server.state().models.entries(), server.address(), &settings);
 
         // The first signal drains, and a second does not wait for that.
         let (drain, draining) = tokio::sync::oneshot::channel();
@@ -100,6 +105,14 @@ fn serve(flags: ServeFlags, registry: &Registry) -> anyhow::Result<()> {
     // A model may still be loading.
     runtime.shutdown_background();
     outcome
+}
+
+async fn reload_tenants_on(mut hangup: Signal, state: Weak<AppState>) {
+    while let Some(state) = hangup.recv().await.and_then(|()| state.upgrade()) {
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || state.reload_tenants()).await {
+            tracing::error!("the tenants were not reloaded, and the old ones stay in force: {error:#}");
+        }
+    }
 }
 
 fn backend_to_check(name: &str, mut cuda: CudaCheckFlags, registry: &Registry) -> anyhow::Result<Arc<dyn Backend>> {
@@ -140,12 +153,13 @@ fn write_timings(backend: &dyn Backend, tiny: bool, json: &Path) -> anyhow::Resu
     Ok(writeln!(std::io::stdout(), "These are in {} too.", json.display())?)
 }
 
-fn announce(models: &[Arc<Entry>], mut address: SocketAddr, has_key: bool) {
+fn announce(models: &[Arc<Entry>], mut address: SocketAddr, settings: &Settings) {
     if address.ip().is_unspecified() {
         address.set_ip(IpAddr::V4(Ipv4Addr::LOCALHOST));
     }
     let names: Vec<_> = models.iter().map(|model| model.name.as_str()).collect();
-    let key = if has_key { r#" -H "Authorization: Bearer $HILT_API_KEY""# } else { "" };
+    let scheme = if settings.tls.is_some() { "https" } else { "http" };
+    let key = if settings.access.tenants.is_some() { r#" -H "Authorization: Bearer $HILT_API_KEY""# } else { "" };
     let examples = [
         (
             Task::Generate,
@@ -156,9 +170,9 @@ fn announce(models: &[Arc<Entry>], mut address: SocketAddr, has_key: bool) {
         (Task::Rerank, "/v1/rerank", r#"{"query": "pets", "documents": ["A dog.", "A car."]}"#),
     ];
     let is_served = |task: Task| models.iter().any(|model| model.task == task);
-    let mut text = format!("Hilt is ready: {} at http://{address}\n\n", names.join(", "));
+    let mut text = format!("Hilt is ready: {} at {scheme}://{address}\n\n", names.join(", "));
     for (_, path, body) in examples.into_iter().filter(|&(task, ..)| is_served(task)) {
-        text += &format!("  curl http://{address}{path}{key} -H 'Content-Type: application/json' -d '{body}'\n");
+        text += &format!("  curl {scheme}://{address}{path}{key} -H 'Content-Type: application/json' -d '{body}'\n");
     }
     let advice = if is_served(Task::Generate) { "Chat in a browser at that address, and read" } else { "Read" };
     // A closed stdout is no reason to stop serving.

@@ -25,11 +25,15 @@ mod models;
 pub mod pipeline;
 mod registry;
 mod routes;
+mod run_batch;
 mod server;
+mod startup;
 mod state;
 mod store;
 pub mod telemetry;
+mod tenants;
 pub mod text;
+mod tls;
 mod transfer;
 
 pub use backends::Backend;

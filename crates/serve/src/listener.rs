@@ -9,17 +9,20 @@ use std::time::Duration;
 use anyhow::anyhow;
 use axum::Router;
 use axum::extract::Request;
+use futures_util::future::Either;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
 use crate::config::{LimitSettings, Settings};
+use crate::tls::Tls;
 
 /// Beyond `max_connections`, this many more connections each get one response, so that health probes still pass and
 /// other clients learn that the server is full. Further connections wait in the kernel's backlog.
@@ -32,6 +35,8 @@ const MAX_HEADER_BYTES: usize = 64 << 10;
 /// Closing a socket that has unread input resets it, and the client may lose the refusal that it was sent. So the rest
 /// of a refused upload is thrown away for this long.
 const LINGER: Duration = Duration::from_secs(5);
+/// The first byte that a client of TLS sends. No HTTP request starts with it.
+const TLS_HANDSHAKE: u8 = 0x16;
 
 /// What a request knows of its connection.
 #[derive(Clone, Copy)]
@@ -41,6 +46,8 @@ pub(crate) struct Connection {
     pub(crate) peer: SocketAddr,
     /// Whether `max_connections` were already open when it was accepted.
     pub(crate) is_over_limit: bool,
+    /// Whether it is plain HTTP, on a port that is for HTTPS.
+    pub(crate) lacks_tls: bool,
 }
 
 impl Connection {
@@ -53,13 +60,15 @@ pub(crate) struct Listener {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
     limits: LimitSettings,
+    tls: Option<Arc<Tls>>,
     /// A permit for each connection that may be open.
     permits: Arc<Semaphore>,
     overflow_permits: Arc<Semaphore>,
 }
 
 impl Listener {
-    pub(crate) async fn bind(Settings { host, port, limits, access, .. }: &Settings) -> anyhow::Result<Self> {
+    pub(crate) async fn bind(Settings { host, port, limits, access, tls, .. }: &Settings) -> anyhow::Result<Self> {
+        let tls = tls.as_ref().map(Tls::load).transpose()?.map(Arc::new);
         let socket = TcpListener::bind((host.as_str(), *port)).await.map_err(|cause| {
             let advice = match cause.kind() {
                 std::io::ErrorKind::AddrInUse => "stop what is listening there, or pick another with --port",
@@ -69,7 +78,7 @@ impl Listener {
         })?;
         rustix::net::listen(&socket, BACKLOG)?;
         let address = socket.local_addr()?;
-        if access.api_key.is_none() && !address.ip().to_canonical().is_loopback() {
+        if access.tenants.is_none() && !address.ip().to_canonical().is_loopback() {
             tracing::warn!("anyone who can reach {host} can use this server; set HILT_API_KEY to ask for a key");
         }
         let free_files = raise_open_file_limit().saturating_sub(OVERFLOW_CONNECTIONS + RESERVED_FILES);
@@ -79,7 +88,7 @@ impl Listener {
         }
         let permits = Arc::new(Semaphore::new(max_connections));
         let overflow_permits = Arc::new(Semaphore::new(OVERFLOW_CONNECTIONS));
-        Ok(Self { socket, address, limits: *limits, permits, overflow_permits })
+        Ok(Self { socket, address, limits: *limits, tls, permits, overflow_permits })
     }
 
     /// Serves until `close`, and then until each connection has ended the reply that it is sending.
@@ -94,8 +103,15 @@ impl Listener {
                 }
             }
         };
+        let renew_certificate = async {
+            match &self.tls {
+                Some(tls) => tls.watch().await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             () = accept => {}
+            () = renew_certificate => {}
             () = close => {}
         }
         closing.send_replace(());
@@ -115,24 +131,58 @@ impl Listener {
         let send_timeout = self.limits.send_timeout.as_millis().clamp(1, i32::MAX as u128) as u32;
         let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, send_timeout);
 
-        let connection = Connection { local: stream.local_addr()?, peer, is_over_limit };
-        let serving = serve_connection(stream, connection, router.clone(), self.limits.header_timeout, closing);
+        let connection = Connection { local: stream.local_addr()?, peer, is_over_limit, lacks_tls: false };
+        let header_timeout = if is_over_limit { OVERFLOW_TIMEOUT } else { self.limits.header_timeout };
+        let router = router.clone();
+        let acceptor = self.tls.as_ref().map(|tls| tls.acceptor());
         tokio::spawn(async move {
-            serving.await;
+            match acceptor {
+                Some(acceptor) => serve_tls(stream, acceptor, connection, router, header_timeout, closing).await,
+                None => serve_http(stream, connection, router, header_timeout, closing).await,
+            }
             drop(permit);
         });
         Ok(())
     }
 }
 
-async fn serve_connection(
-    mut stream: TcpStream,
+/// A client that speaks plain HTTP is served too, so that it can be told what is wrong. The middleware refuses its requests.
+async fn serve_tls(
+    stream: TcpStream,
+    acceptor: TlsAcceptor,
     connection: Connection,
     router: Router,
     header_timeout: Duration,
     mut closing: watch::Receiver<()>,
 ) {
-    let header_timeout = if connection.is_over_limit { OVERFLOW_TIMEOUT } else { header_timeout };
+    let handshake = async {
+        let mut first_byte = [0];
+        stream.peek(&mut first_byte).await?;
+        if first_byte != [TLS_HANDSHAKE] {
+            return Ok(Either::Left(stream));
+        }
+        acceptor.accept(stream).await.map(Either::Right)
+    };
+    let handshake = tokio::select! {
+        handshake = timeout(header_timeout, handshake) => handshake.unwrap_or_else(|elapsed| Err(elapsed.into())),
+        _ = closing.changed() => return,
+    };
+    match handshake {
+        Ok(Either::Left(plain)) => {
+            serve_http(plain, Connection { lacks_tls: true, ..connection }, router, header_timeout, closing).await
+        }
+        Ok(Either::Right(secure)) => serve_http(secure, connection, router, header_timeout, closing).await,
+        Err(cause) => tracing::info!(client = %connection.peer, "a TLS handshake failed: {cause}"),
+    }
+}
+
+async fn serve_http(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    connection: Connection,
+    router: Router,
+    header_timeout: Duration,
+    mut closing: watch::Receiver<()>,
+) {
     let linger = if connection.is_over_limit { OVERFLOW_TIMEOUT } else { LINGER };
     let router = TowerToHyperService::new(router);
     let has_request = AtomicBool::new(false);
@@ -159,8 +209,12 @@ async fn serve_connection(
         }
     };
     drop(closing);
-    if !outcome.is_err_and(|error| error.is_timeout()) && stream.shutdown().await.is_ok() {
-        let _ = timeout(linger, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+    if !outcome.is_err_and(|error| error.is_timeout()) {
+        let close = async {
+            stream.shutdown().await?;
+            tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+        };
+        let _ = timeout(linger, close).await;
     }
 }
 

@@ -19,14 +19,18 @@ use crate::middleware;
 use crate::models::Models;
 use crate::pipeline::Pipeline;
 use crate::registry::Registry;
-use crate::routes::Task;
+use crate::routes::{self, Task};
+use crate::startup::Startup;
 use crate::state::AppState;
 use crate::store::Store;
+use crate::tenants::Tenants;
 
 /// After the shutdown timeout, aborted requests get this long to send their errors, and connections as long to close.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Once requests have ended, the disk cache gets this long to write what they left.
 const DISK_CACHE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The store gets this long to take the usage of the last requests.
+const USAGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A server whose models are loaded and whose port is open.
 pub struct Server {
@@ -37,37 +41,21 @@ pub struct Server {
 }
 
 impl Server {
-    /// Opens the port, fetches the models if need be, and starts their executors. Meanwhile every request gets a 503.
+    /// Opens the port, fetches the models if need be, and starts their executors. Meanwhile it serves the console, and every other
+    /// request gets a 503.
     pub async fn start(settings: &Settings, registry: &Registry) -> anyhow::Result<Self> {
-        let backend = registry.backend(&settings.backend)?;
+        registry.backend(&settings.backend)?;
         // First, so that a port in use is reported before a long download.
         let listener = Listener::bind(settings).await?;
-        let lifecycle = Lifecycle::default();
-        // Another server in this process may have been started from the same settings.
-        let mut settings = settings.clone();
-        settings.hardware = SharedHardware::default();
-        let load = async {
-            let store = Store::open(&settings.store).await?;
-            anyhow::Ok((store, Models::start(&settings, backend, lifecycle.clone()).await?))
+        let startup = Startup::default();
+        let while_loading = middleware::while_loading(routes::pages_while_loading(startup.clone()));
+        // This future is large. In a box, it does not make the future of every caller as large.
+        let loading = Box::pin(async { load(settings, registry, Store::open(&settings.store).await?).await });
+        let state = tokio::select! {
+            state = startup.scope(loading) => state?,
+            () = listener.serve(while_loading, std::future::pending()) => unreachable!("it serves until it is dropped"),
         };
-        let (store, models) = tokio::select! {
-            loaded = load => loaded?,
-            () = listener.serve(middleware::while_loading(), std::future::pending()) => unreachable!("it serves until it is dropped"),
-        };
-
-        let (model_name, pipeline) = models.default_pipeline(&settings)?;
-        let (routes, openapi) = merge_routes(registry, &settings);
-        let state = Arc::new(AppState {
-            pipeline,
-            model_name,
-            settings,
-            openapi: Arc::new(openapi),
-            store: Arc::new(store),
-            lifecycle,
-            models: Arc::new(models),
-            _lease: None,
-        });
-        let router = middleware::wrap(routes, &state);
+        let router = middleware::wrap(state.routes.clone(), &state);
         Ok(Self { listener, router, state, tasks: registry.tasks.clone() })
     }
 
@@ -86,7 +74,7 @@ impl Server {
     ///
     /// If the engine of every model dies or hangs, it serves errors for a grace period, and then fails.
     pub async fn serve(self, shutdown: impl Future<Output = Duration> + Send + 'static) -> anyhow::Result<()> {
-        let AppState { models, settings, store, lifecycle, .. } = &*self.state;
+        let AppState { models, settings, store, tenants, lifecycle, .. } = &*self.state;
         // The port stays open through the drain, or a liveness probe would have the process killed.
         let (close, closing) = tokio::sync::oneshot::channel::<()>();
         let serving = self.listener.serve(self.router, async { _ = closing.await });
@@ -121,12 +109,15 @@ impl Server {
         // They are aborted when this is dropped.
         let tasks: JoinSet<()> = self.tasks.iter().map(|task| task(Arc::clone(&self.state))).collect();
         tokio::select! {
-            () = store.run_maintenance() => {}
+            () = store.run_maintenance(tenants, &models.sinks().ledger) => {}
             () = serving => {}
             () = drain => {}
             () = failure => {}
         }
         drop(tasks);
+        if !timeout(USAGE_TIMEOUT, store.save_usage(&models.sinks().ledger)).await.is_ok_and(|saved| saved.is_ok()) {
+            tracing::warn!("the latest usage was not saved to the store");
+        }
         let pipelines = models.pipelines();
         if timeout(DISK_CACHE_TIMEOUT, join_all(pipelines.iter().map(Pipeline::disk_cache_saved))).await.is_err() {
             tracing::warn!("the latest blocks were not saved to the disk cache in time");
@@ -146,6 +137,32 @@ impl Server {
     }
 }
 
+/// Loads the models, and gives what the routes are handed.
+pub(crate) async fn load(settings: &Settings, registry: &Registry, store: Store) -> anyhow::Result<Arc<AppState>> {
+    let backend = registry.backend(&settings.backend)?;
+    let lifecycle = Lifecycle::default();
+    // Another server in this process may have been started from the same settings.
+    let mut settings = settings.clone();
+    settings.hardware = SharedHardware::default();
+    let models = Models::start(&settings, backend, lifecycle.clone()).await?;
+    let (model_name, pipeline) = models.default_pipeline(&settings)?;
+    let (routes, openapi) = merge_routes(registry, &settings);
+    let state = AppState {
+        pipeline,
+        model_name,
+        tenants: Arc::new(Tenants::new(settings.access.tenants.as_deref())),
+        openapi: Arc::new(openapi),
+        routes,
+        store: Arc::new(store),
+        lifecycle,
+        models: Arc::new(models),
+        settings,
+        _lease: None,
+    };
+    state.warn_of_unserved_models(state.settings.access.tenants.as_deref().unwrap_or_default());
+    Ok(Arc::new(state))
+}
+
 /// Gives one router for all the registry's routes, and the document that describes them.
 fn merge_routes(registry: &Registry, settings: &Settings) -> (Router<Arc<AppState>>, OpenApi) {
     let mut about = OpenApi::new(Info::new("Hilt", env!("CARGO_PKG_VERSION")), Paths::new());
@@ -156,7 +173,7 @@ fn merge_routes(registry: &Registry, settings: &Settings) -> (Router<Arc<AppStat
         router = router.merge(route());
     }
     let (router, mut openapi) = router.split_for_parts();
-    if settings.access.api_key.is_some() {
+    if settings.access.tenants.is_some() {
         middleware::describe_api_key(&mut openapi);
     }
     (router, openapi)

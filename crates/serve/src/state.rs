@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
+use anyhow::Context;
+use axum::Router;
 use hilt_protocol::ApiError;
 use utoipa::openapi::OpenApi;
 
-use crate::config::Settings;
+use crate::config::{Settings, TenantSettings};
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::models::{Lease, Models, Purpose};
 use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::telemetry::Caller;
+use crate::tenants::{Tenant, Tenants};
 
 /// What every route is handed.
 ///
@@ -25,6 +28,9 @@ pub struct AppState {
     pub settings: Settings,
     /// The document that describes all routes.
     pub(crate) openapi: Arc<OpenApi>,
+    /// The routes without the middleware, which the items of batches are sent to.
+    pub(crate) routes: Router<Arc<AppState>>,
+    pub(crate) tenants: Arc<Tenants>,
     pub(crate) store: Arc<Store>,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) models: Arc<Models>,
@@ -41,18 +47,44 @@ impl AppState {
 
     /// The same for any kind of route.
     pub(crate) async fn for_purpose(&self, model: Option<&str>, purpose: Purpose) -> Result<Arc<Self>, ApiError> {
-        let lease = self.models.lease(model, purpose).await?;
-        Caller::current().set_telemetry(Arc::clone(&lease.pipeline.telemetry));
+        let caller = Caller::current();
+        let lease = self.models.lease(model, purpose, &caller.tenant()).await?;
+        caller.set_telemetry(Arc::clone(&lease.pipeline.telemetry));
         Ok(Arc::new(Self {
             pipeline: lease.pipeline.clone(),
             model_name: lease.pipeline.adapter.as_ref().map_or(&lease.entry.name, |adapter| &adapter.name).clone(),
             settings: lease.entry.settings.clone(),
             openapi: Arc::clone(&self.openapi),
+            routes: self.routes.clone(),
+            tenants: Arc::clone(&self.tenants),
             store: Arc::clone(&self.store),
             lifecycle: self.lifecycle.clone(),
             models: Arc::clone(&self.models),
             _lease: Some(lease),
         }))
+    }
+
+    /// Reads the tenants from the YAML file again, as SIGHUP does. If the file has a fault, those in force stay so.
+    pub fn reload_tenants(&self) -> anyhow::Result<()> {
+        let tenants = self.settings.reread_tenants()?.context("the server was started without --config")?;
+        self.tenants.replace(&tenants);
+        let names: Vec<_> = tenants.iter().map(|tenant| tenant.name.as_str()).collect();
+        tracing::info!("reloaded the tenants: {}", names.join(", "));
+        self.warn_of_unserved_models(&tenants);
+        Ok(())
+    }
+
+    /// A name in a tenant's `models` that is not served may be mistyped. It is no error, since the model may be loaded later.
+    pub(crate) fn warn_of_unserved_models(&self, tenants: &[TenantSettings]) {
+        let served = self.models.served_names(&Tenant::unlimited());
+        for TenantSettings { name, models, .. } in tenants {
+            for model in models.iter().flatten().filter(|model| !served.contains(model)) {
+                tracing::warn!(
+                    "the tenant `{name}` may use `{model}`, which is not served; there are: {}",
+                    served.join(", ")
+                );
+            }
+        }
     }
 
     /// Whether the server accepts more work. If not, it leaves background work to another replica.

@@ -1,6 +1,7 @@
 """Has a released `hilt-dev` fill a store. Usage: record_store.py HILT_DEV OUT_FOLDER
 
-It writes store.sqlite, and replies.json with what the release answered when each stored object was read.
+It writes store.sqlite, and replies.json with what the release answered when each stored object was read. It does the
+same on the PostgreSQL that `.ci/postgres` starts, for store.postgres.sql and replies.postgres.json.
 `tests/released/store.rs` relies on the ids and the texts here.
 """
 
@@ -25,6 +26,7 @@ CONFIG = "store_config: {max_age_s: 3e9, batch_expiry_s: 3e9, lease_s: 1}"
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object", "properties": {}}}
 FAKE_REPLIES = ["Reply one.", "Reply two.", "Reply on the branch.", "Reply to a tool.", "Any other reply."]
 UNFINISHED_ITEMS = 12
+ITEMS_LEFT = "SELECT SUM(processing) FROM batches"
 
 
 class Client:
@@ -66,10 +68,8 @@ class Client:
 
 
 @contextmanager
-def serving_until_killed(binary: str, store: Path, *flags: str) -> Iterator[Client]:
-    config = store.with_name("hilt.yaml")
-    config.write_text(CONFIG)
-    command = [binary, "serve", "--port=0", f"--config={config}", f"--store=sqlite://{store}", "--log-level=error"]
+def serving_until_killed(binary: str, config: Path, store: str, *flags: str) -> Iterator[Client]:
+    command = [binary, "serve", "--port=0", f"--config={config}", f"--store={store}", "--log-level=error"]
     command += ["--served-model-name=released", *flags]
     environment = {**os.environ, "HILT_FAKE_REPLIES": json.dumps(FAKE_REPLIES)}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
@@ -132,29 +132,54 @@ def write_interrupted_work(client: Client) -> tuple[str, list[str]]:
     return unfinished, [f"{RESPONSES}/resp_cancelled", cancelled, f"{cancelled}/results"]
 
 
-def main() -> None:
-    binary = sys.argv[1]
-    out = Path(sys.argv[2])
+def fill(binary: str, config: Path, store: str) -> dict[str, Any]:
+    """Gives the recording."""
     model = Path(__file__).parent.parent / "models/llama3"
-    with tempfile.TemporaryDirectory() as folder:
-        store = Path(folder, "store.sqlite")
-        with serving_until_killed(binary, store, "--backend=fake") as client:
-            paths = write_responses(client) + write_ended_batch(client)
-        with serving_until_killed(binary, store, str(model), "--backend=cpu", "--max-batch-size=1") as client:
-            unfinished, cancelled_paths = write_interrupted_work(client)
-            replies = {path: client.send("GET", path) for path in paths + cancelled_paths}
-            counts = client.send("GET", unfinished)["body"]["request_counts"]
-            assert client.send("GET", f"{RESPONSES}/resp_unfinished")["body"]["status"] == "in_progress"
-
-        # Closing the last connection moves the write-ahead log into the main file.
-        with closing(sqlite3.connect(store)) as database:
-            (items_left,) = database.execute("SELECT SUM(processing) FROM batches").fetchone()
-        assert 0 < items_left == counts["processing"], "the batch went on after it was last read"
-        (out / "store.sqlite").write_bytes(store.read_bytes())
-
+    with serving_until_killed(binary, config, store, "--backend=fake") as client:
+        paths = write_responses(client) + write_ended_batch(client)
+    with serving_until_killed(binary, config, store, str(model), "--backend=cpu", "--max-batch-size=1") as client:
+        unfinished, cancelled_paths = write_interrupted_work(client)
+        replies = {path: client.send("GET", path) for path in paths + cancelled_paths}
+        items_left = client.send("GET", unfinished)["body"]["request_counts"]["processing"]
+        assert client.send("GET", f"{RESPONSES}/resp_unfinished")["body"]["status"] == "in_progress"
     batch = {"id": unfinished.rsplit("/")[-1], "items": UNFINISHED_ITEMS, "items_left": items_left}
-    recording = {"unfinished_batch": batch, "replies": replies}
-    (out / "replies.json").write_text(json.dumps(recording, ensure_ascii=False, separators=(",", ":")) + "\n")
+    return {"unfinished_batch": batch, "replies": replies}
+
+
+def save(recording: dict[str, Any], items_left: int, file: Path) -> None:
+    assert 0 < items_left == recording["unfinished_batch"]["items_left"], "the batch went on after it was last read"
+    file.write_text(json.dumps(recording, ensure_ascii=False, separators=(",", ":")) + "\n")
+
+
+def record_sqlite(binary: str, config: Path, out: Path) -> None:
+    store = config.with_name("store.sqlite")
+    recording = fill(binary, config, f"sqlite://{store}")
+    # Closing the last connection moves the write-ahead log into the main file.
+    with closing(sqlite3.connect(store)) as database:
+        (items_left,) = database.execute(ITEMS_LEFT).fetchone()
+    save(recording, items_left, out / "replies.json")
+    (out / "store.sqlite").write_bytes(store.read_bytes())
+
+
+def record_postgres(binary: str, config: Path, out: Path) -> None:
+    server = os.environ["HILT_TEST_POSTGRES"]
+    store = f"{server}/released"
+    subprocess.check_output(["psql", f"{server}/postgres", "--command=CREATE DATABASE released"])
+    recording = fill(binary, config, store)
+    items_left = int(subprocess.check_output(["psql", store, "--tuples-only", f"--command={ITEMS_LEFT}"]))
+    save(recording, items_left, out / "replies.postgres.json")
+    dump = subprocess.check_output(["pg_dump", "--inserts", "--no-owner", store], text=True)
+    # The tests run it as plain SQL on a pooled connection, so psql's commands and the session's settings are left out.
+    lines = [line for line in dump.splitlines(keepends=True) if not line.startswith(("\n", "--", "\\", "SET ", "SELECT "))]
+    (out / "store.postgres.sql").write_text("".join(lines))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "hilt.yaml")
+        config.write_text(CONFIG)
+        for record in [record_sqlite, record_postgres]:
+            record(sys.argv[1], config, Path(sys.argv[2]))
 
 
 if __name__ == "__main__":

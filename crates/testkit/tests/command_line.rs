@@ -34,8 +34,14 @@ pub(crate) fn launch(command: &mut Command) -> Result<Running, String> {
 impl Running {
     /// Sends SIGTERM, and gives whether it then exited with 0.
     pub(crate) fn terminate(&mut self) -> bool {
-        assert!(Command::new("sh").args(["-c", &format!("kill {}", self.child.id())]).status().unwrap().success());
+        self.signal("TERM");
         self.exit_code() == Some(0)
+    }
+
+    pub(crate) fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh").args(["-c", &format!("kill -{name} {}", self.child.id())]).status().unwrap().success()
+        );
     }
 
     pub(crate) fn exit_code(&mut self) -> Option<i32> {

@@ -1,5 +1,6 @@
 //! An empty database of either kind, for tests that run on both.
 
+use std::path::Path;
 use std::time::Duration;
 
 use hilt_serve::Registry;
@@ -65,6 +66,23 @@ impl Database {
     pub(crate) fn through_pgbouncer(mut self) -> Self {
         self.url = format!("{}/{}", std::env::var("HILT_TEST_PGBOUNCER").unwrap(), self.name());
         self
+    }
+
+    /// An empty one of the same kind.
+    pub(crate) async fn another(&self) -> Self {
+        if self.url.starts_with("sqlite") {
+            return Self::sqlite();
+        }
+        let other = Self::postgres().await;
+        if self.url == self.direct_url { other } else { other.through_pgbouncer() }
+    }
+
+    /// Fills it from `FIXTURE.sqlite` or from `FIXTURE.postgres.sql`.
+    pub(crate) async fn restore(&self, fixture: &Path) {
+        match self.url.strip_prefix("sqlite://") {
+            Some(file) => drop(std::fs::copy(fixture.with_extension("sqlite"), file).unwrap()),
+            None => self.execute(&std::fs::read_to_string(fixture.with_extension("postgres.sql")).unwrap()).await,
+        }
     }
 
     pub(crate) fn name(&self) -> &str {

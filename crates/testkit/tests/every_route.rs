@@ -42,10 +42,13 @@ fn generating() -> Vec<Row> {
 /// Each of these is called, to see that it is so.
 fn not_generating() -> Vec<Row> {
     let gets = "/health /metrics /openapi.json /prometheus/metrics /v1/models /v2 /v2/health/live /v2/health/ready \
-                /v2/models/{name} /v2/models/{name}/config /v2/models/{name}/ready /version /v1/messages/batches";
+                /v2/models/{name} /v2/models/{name}/config /v2/models/{name}/ready /version /v1/messages/batches \
+                /v1/batches /v1/files /v1/usage /tokenizer_info";
     let posts = [
         ("/tokenize", chat(json!({}))),
         ("/v1/messages/count_tokens", chat(json!({}))),
+        ("/v1/responses/input_tokens", json!({"input": "Hi"})),
+        ("/v1/conversations", json!({})),
         ("/detokenize", json!({"tokens": [1]})),
     ];
     let posts = posts.map(|(path, body)| Row { path, body: Some(body) });
@@ -53,7 +56,22 @@ fn not_generating() -> Vec<Row> {
 }
 
 /// These act on what an id names, or need another kind of model or key, and have tests of their own.
-const TESTED_APART: [(&str, &str); 18] = [
+const TESTED_APART: [(&str, &str); 33] = [
+    ("/admin/usage", "GET"),
+    ("/v1/files", "POST"),
+    ("/v1/files/{id}", "GET"),
+    ("/v1/files/{id}", "DELETE"),
+    ("/v1/files/{id}/content", "GET"),
+    ("/v1/batches", "POST"),
+    ("/v1/batches/{id}", "GET"),
+    ("/v1/batches/{id}/cancel", "POST"),
+    ("/v1/conversations/{id}", "GET"),
+    ("/v1/conversations/{id}", "POST"),
+    ("/v1/conversations/{id}", "DELETE"),
+    ("/v1/conversations/{id}/items", "GET"),
+    ("/v1/conversations/{id}/items", "POST"),
+    ("/v1/conversations/{id}/items/{item_id}", "GET"),
+    ("/v1/conversations/{id}/items/{item_id}", "DELETE"),
     ("/admin/models/load", "POST"),
     ("/admin/models/unload", "POST"),
     ("/v1/load_lora_adapter", "POST"),

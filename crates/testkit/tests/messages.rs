@@ -17,6 +17,7 @@ fn tools() -> Value {
 /// A message's content, without ids, and its stop reason. It is asked for streamed and not, and the two must agree.
 pub(crate) async fn content(server: &TestServer, body: &Value) -> (Value, Value) {
     let (mut blocks, mut reason) = (Vec::<Value>::new(), Value::Null);
+    let mut input = String::new();
     for mut event in server.stream(MESSAGES, body).await.collect().await {
         let delta = event["delta"].take();
         match event["type"].as_str().unwrap() {
@@ -26,13 +27,14 @@ pub(crate) async fn content(server: &TestServer, body: &Value) -> (Value, Value)
                 let (block, key) =
                     (blocks.last_mut().unwrap(), delta["type"].as_str().unwrap().trim_end_matches("_delta"));
                 match key {
-                    "input_json" => {
-                        block["input"] = serde_json::from_str(delta["partial_json"].as_str().unwrap()).unwrap()
-                    }
+                    "input_json" => input.push_str(delta["partial_json"].as_str().unwrap()),
                     _ => {
                         block[key] = format!("{}{}", block[key].as_str().unwrap(), delta[key].as_str().unwrap()).into()
                     }
                 }
+            }
+            "content_block_stop" if !input.is_empty() => {
+                blocks.last_mut().unwrap()["input"] = serde_json::from_str(&std::mem::take(&mut input)).unwrap();
             }
             "message_delta" => reason = delta["stop_reason"].clone(),
             _ => {}

@@ -118,3 +118,13 @@ async fn another_crate_can_add_a_route() {
     assert_eq!(server.post("/shout", &json!("x")).await, (200, json!("HELLO")));
     assert!(server.get("/openapi.json").await.1["paths"]["/shout"].is_object());
 }
+
+#[tokio::test]
+async fn tokenizer_info_has_the_special_tokens_and_the_template() {
+    let (server, _) = TestServer::fake(&["--max-seq-len", "100"]).await;
+    let config = crate::support::read_json(&hilt_testkit::tiny_model("llama3").join("tokenizer_config.json"));
+    let info = server.get("/tokenizer_info").await.1;
+    assert!(info["eos_token"].is_string() && info["chat_template"].is_string());
+    assert_eq!([&info["eos_token"], &info["chat_template"]], [&config["eos_token"], &config["chat_template"]]);
+    assert_eq!(info["model_max_length"], 100);
+}

@@ -18,6 +18,7 @@ on_both!(
     a_newer_format_is_refused_untouched,
     format_1_opens_whole,
     format_2_opens_whole,
+    format_3_opens_whole,
     an_upgrade_from_format_1_corrects_sizes_and_sets_room_aside
 );
 
@@ -61,15 +62,12 @@ async fn a_newer_format_is_refused_untouched(database: Database) {
     let before = bytes();
     let error = launch(&mut serve(&["--backend", "fake", "--store", &database.url])).err().unwrap();
     assert!(error.contains("it has format 99, from a newer Hilt"), "{error}");
-    assert!(bytes() == before && database.number("SELECT COUNT(*) FROM _sqlx_migrations").await == 3);
+    assert!(bytes() == before && database.number("SELECT COUNT(*) FROM _sqlx_migrations").await == 4);
 }
 
 async fn restore(database: &Database, format: u32) {
     let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/stores/{format}"));
-    match database.url.strip_prefix("sqlite://") {
-        Some(file) => drop(std::fs::copy(fixture.with_extension("sqlite"), file).unwrap()),
-        None => database.execute(&std::fs::read_to_string(fixture.with_extension("postgres.sql")).unwrap()).await,
-    }
+    database.restore(&fixture).await;
 }
 
 async fn an_upgrade_from_format_1_corrects_sizes_and_sets_room_aside(database: Database) {
@@ -98,15 +96,36 @@ async fn an_upgrade_from_format_1_corrects_sizes_and_sets_room_aside(database: D
 }
 
 async fn format_1_opens_whole(database: Database) {
-    opens_whole(database, 1).await;
+    opens_whole(&database, 1).await;
 }
 
 async fn format_2_opens_whole(database: Database) {
-    opens_whole(database, 2).await;
+    opens_whole(&database, 2).await;
 }
 
-async fn opens_whole(database: Database, format: u32) {
-    restore(&database, format).await;
+/// It also has a tenant's conversation, files, batch, stream and usage.
+async fn format_3_opens_whole(database: Database) {
+    opens_whole(&database, 3).await;
+    let file = format!("store_config: {{max_age_s: 3e9}}\ntenants: [{}]", crate::tenants::tenant("a", json!({})));
+    let settings = crate::support::with_yaml(&file, &["--store", &database.url]).unwrap();
+    let (server, _) = TestServer::fake_with(settings, Registry::builtin()).await;
+    let client = crate::tenants::Client { server: &server, tenant: "a" };
+
+    let response = client.get("/v1/responses/resp_streamed").await.1;
+    let events = client.get("/v1/responses/resp_streamed?stream=true").await.1;
+    assert!(events.as_str().unwrap().contains("event: response.completed"), "{events}");
+    let items =
+        client.get(&format!("/v1/conversations/{}/items", response["conversation"]["id"].as_str().unwrap())).await.1;
+    assert_eq!(items["data"][0], response["output"][0]);
+
+    let batch = client.get("/v1/batches").await.1["data"][0].take();
+    let results = crate::files::download(client, &batch["output_file_id"]).await;
+    assert_eq!(serde_json::from_slice::<Value>(&results).unwrap()["custom_id"], "item-0");
+    assert_eq!(client.get("/v1/usage?start_date=2027-01-01").await.1["data"][0]["requests"], 2);
+}
+
+async fn opens_whole(database: &Database, format: u32) {
+    restore(database, format).await;
     let (server, fake) = database.serve("max_age_s: 3e9", &[]).await;
     let text = "This is the fake backend. No model ran.";
     assert_eq!(server.get("/v1/responses/resp_second").await.1["output"][0]["content"][0]["text"], text);

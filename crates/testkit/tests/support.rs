@@ -19,6 +19,9 @@ pub(crate) const MESSAGES: &str = "/v1/messages";
 pub(crate) const EMBEDDINGS: &str = "/v1/embeddings";
 pub(crate) const RERANK: &str = "/v1/rerank";
 pub(crate) const SCORE: &str = "/v1/score";
+pub(crate) const CONVERSATIONS: &str = "/v1/conversations";
+pub(crate) const FILES: &str = "/v1/files";
+pub(crate) const FILE_BATCHES: &str = "/v1/batches";
 pub(crate) const BATCHES: &str = "/v1/messages/batches";
 
 /// `base` with the fields of `extra` on top.

@@ -117,3 +117,16 @@ async fn metadata_under_a_name_with_a_slash() {
     assert!(outputs.as_array().unwrap().iter().all(|output| reply[output["name"].as_str().unwrap()].is_string()));
     assert_eq!(outputs.as_array().unwrap().len() + 2, reply.as_object().unwrap().len());
 }
+
+#[tokio::test]
+async fn with_the_setting_a_stream_has_only_the_new_text() {
+    let (server, fake) = TestServer::fake(&["--triton-stream-deltas"]).await;
+    fake.script([Step::Emit(server.encode("One, two.").await), Step::Eos]);
+    for (extra, text) in [(json!({}), "One, two."), (json!({"exclude_input_from_output": false}), "Count: One, two.")] {
+        let body = crate::support::with(json!({"text_input": "Count: "}), extra);
+        let events = server.stream("/v2/models/tensorrt_llm/generate_stream", &body).await.collect().await;
+        assert_eq!(events.iter().map(|event| event["text_output"].as_str().unwrap()).collect::<String>(), text);
+    }
+    let whole = server.ok("/v2/models/tensorrt_llm/generate", &json!({"text_input": "Count: "})).await;
+    assert_eq!(whole["text_output"], "Count: One, two.");
+}

@@ -13,7 +13,10 @@ const ORDER: &[&str] = &[
     "file_size_limit",
     "logging",
     "lifecycle",
+    "startup",
+    "tls",
     "listener",
+    "tenants",
     // The model: its files, constraints on its output, its chat format, the loading of all these, and its adapters.
     "hub",
     "grammar",
@@ -40,6 +43,7 @@ const ORDER: &[&str] = &[
     "registry",
     "server",
     "bench",
+    "run_batch",
     "command",
     "fuzz",
     ROOT,

@@ -30,6 +30,11 @@ pub(crate) fn record(commit: &str) -> anyhow::Result<()> {
         fs::copy(source.join("crates/testkit/tests/snapshots").join(&file), folder.join(&file))?;
     }
     let scripts = workspace().join("crates/testkit/released");
-    run(Command::new("python3").arg(scripts.join("record_store.py")).arg(target.join("debug/hilt-dev")).arg(&folder))?;
+    let mut with_postgres = Command::new(workspace().join(".ci/postgres"));
+    run(with_postgres
+        .arg("python3")
+        .arg(scripts.join("record_store.py"))
+        .arg(target.join("debug/hilt-dev"))
+        .arg(&folder))?;
     run(Command::new("python3").arg(scripts.join("record_api.py")).arg(target.join("doc")).arg(&folder))
 }

@@ -1,9 +1,10 @@
 //! `response_format`, and the other spellings of a constraint on the reply's text.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use super::structural_tag;
 use crate::ApiError;
 use crate::conversation::ResponseFormat;
 use crate::json::{Body, read_at, replace_lone_surrogates};
@@ -32,6 +33,14 @@ pub struct FormatSpec {
     pub ebnf: Option<String>,
     /// For `lark`: a grammar with a `start` rule, as llguidance takes it.
     pub lark: Option<String>,
+    /// For `structural_tag`: a format, as XGrammar takes it.
+    #[schema(value_type = Option<Object>)]
+    pub format: Option<Value>,
+    /// For the older form of `structural_tag`: each has a `begin`, a `schema` and an `end`.
+    #[schema(value_type = Option<Vec<Object>>)]
+    pub structures: Option<Value>,
+    /// With `structures`: the texts that start one.
+    pub triggers: Option<Vec<String>>,
 }
 
 /// The kind of constraint.
@@ -46,6 +55,7 @@ pub enum FormatType {
     Regex,
     Ebnf,
     Lark,
+    StructuralTag,
 }
 
 /// A constraint on the reply's text, however the request spelled it.
@@ -90,6 +100,7 @@ enum GuideType {
     JsonSchema,
     Regex,
     EbnfGrammar,
+    StructuralTag,
 }
 
 impl FormatSpec {
@@ -102,6 +113,10 @@ impl FormatSpec {
             FormatType::Regex => ResponseFormat::Regex(self.regex.ok_or_else(|| missing("regex"))?),
             FormatType::Ebnf => ResponseFormat::Ebnf(self.ebnf.ok_or_else(|| missing("ebnf"))?),
             FormatType::Lark => ResponseFormat::Lark(self.lark.ok_or_else(|| missing("lark"))?),
+            FormatType::StructuralTag => {
+                let tag = json!({"format": self.format, "structures": self.structures, "triggers": self.triggers});
+                structural_tag::read(&tag, param)?
+            }
             kind @ (FormatType::JsonObject | FormatType::JsonSchema | FormatType::Json) => {
                 match (self.json_schema, self.schema, kind) {
                     (Some(given), _, _) => {
@@ -146,6 +161,8 @@ impl RequestedFormat {
             Self::text("grammar", body.field("grammar")?, ebnf_or_lark),
             Self::text("guided_grammar", body.field("guided_grammar")?, ebnf_or_lark),
             Self::text("structured_outputs.grammar", structured.grammar, ebnf_or_lark),
+            Self::structural_tag("structural_tag", body.field("structural_tag")?)?,
+            Self::structural_tag("structured_outputs.structural_tag", structured.structural_tag)?,
             Self::triton_guide(body)?,
         ];
         spellings.into_iter().try_fold(None, Self::merge)
@@ -179,7 +196,7 @@ impl RequestedFormat {
         let schema = match given {
             None => return Ok(None),
             Some(Value::String(text)) if text.is_empty() => return Ok(None),
-            Some(Value::String(text)) => parse_schema(&text, param)?,
+            Some(Value::String(text)) => parse_string(&text, param, "a JSON schema")?,
             Some(schema) => schema,
         };
         if schema.get("schema").is_none() {
@@ -187,6 +204,18 @@ impl RequestedFormat {
         }
         let (format, is_strict) = unwrap_schema(schema, param)?;
         Ok(Some(Self { format, is_strict, param }))
+    }
+
+    /// The tag may be JSON inside a string.
+    fn structural_tag(param: &'static str, given: Option<Value>) -> Result<Option<Self>, ApiError> {
+        let tag = match given {
+            None => return Ok(None),
+            Some(Value::String(text)) if text.is_empty() => return Ok(None),
+            Some(Value::Object(keys)) if keys.is_empty() => return Ok(None),
+            Some(Value::String(text)) => parse_string(&text, param, "a structural tag")?,
+            Some(tag) => tag,
+        };
+        Ok(Self::new(param, Some(structural_tag::read(&tag, param)?)))
     }
 
     fn triton_guide(body: &Body<'_>) -> Result<Option<Self>, ApiError> {
@@ -202,6 +231,7 @@ impl RequestedFormat {
             (Some(GuideType::Json | GuideType::JsonSchema), guide) => Self::schema(GUIDE, guide.map(Value::String)),
             (Some(GuideType::Regex), guide) => Ok(Self::text(GUIDE, guide, ResponseFormat::Regex)),
             (Some(GuideType::EbnfGrammar), guide) => Ok(Self::text(GUIDE, guide, ResponseFormat::Ebnf)),
+            (Some(GuideType::StructuralTag), guide) => Self::structural_tag(GUIDE, guide.map(Value::String)),
         }
     }
 }
@@ -215,8 +245,7 @@ impl StructuredOutputs {
             "structured_outputs.disable_additional_properties",
             self.disable_additional_properties != Some(true),
             "put `additionalProperties: false` in the schema",
-        )?;
-        require("structured_outputs.structural_tag", self.structural_tag.is_none(), "structural tags are not supported")
+        )
     }
 }
 
@@ -225,17 +254,17 @@ fn bare_schema(schema: Value) -> ResponseFormat {
 }
 
 /// The limit on a body's values saw this text as one value, so it has a limit of its own.
-fn parse_schema(text: &str, param: &str) -> Result<Value, ApiError> {
+fn parse_string(text: &str, param: &str, what: &str) -> Result<Value, ApiError> {
     const MAX_BYTES: usize = 4 << 20;
     require(param, text.len() <= MAX_BYTES, format_args!("as a string it must be at most {} MiB", MAX_BYTES >> 20))?;
     serde_json::from_str(&replace_lone_surrogates(text))
-        .map_err(|cause| ApiError::invalid(param, format!("the string is not a JSON schema: {cause}")))
+        .map_err(|cause| ApiError::invalid(param, format!("the string is not {what}: {cause}")))
 }
 
 /// Reads OpenAI's wrapper, or else a bare schema. Also gives whether the wrapper says `strict`.
 fn unwrap_schema(given: Value, path: &str) -> Result<(ResponseFormat, bool), ApiError> {
     let given = match given {
-        Value::String(text) => parse_schema(&text, path)?,
+        Value::String(text) => parse_string(&text, path, "a JSON schema")?,
         other => other,
     };
     // A wrapper that lacks its schema would read as a bare one that allows anything.

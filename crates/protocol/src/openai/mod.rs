@@ -1,20 +1,29 @@
 //! OpenAI's API, with trtllm-serve's extensions.
 
 #[doc(hidden)]
+pub mod batches;
+#[doc(hidden)]
 pub mod chat;
 #[doc(hidden)]
 pub mod completions;
 pub(crate) mod conversation_options;
+#[doc(hidden)]
+pub mod conversations;
+#[doc(hidden)]
+pub mod files;
 mod format;
 #[doc(hidden)]
 pub mod handoff;
 #[doc(hidden)]
 pub mod lora;
+mod metadata;
 mod options;
 mod reply;
 #[doc(hidden)]
 pub mod responses;
 mod spellings;
+#[doc(hidden)]
+pub mod structural_tag;
 #[doc(hidden)]
 pub mod tools;
 

@@ -265,7 +265,8 @@ impl GenerationOptions {
     }
 
     /// Whether it asks for the context half, whose reply is only for the router.
-    pub(super) fn is_context_only(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_context_only(&self) -> bool {
         self.handoff().is_some_and(|handoff| handoff.ticket.is_none())
     }
 

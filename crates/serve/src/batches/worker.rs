@@ -1,78 +1,125 @@
-//! Runs the items of batches, as many at a time as the engine has slots.
+//! Runs the items of stored batches. Each queue, which is one tenant's batches for one model, has as many running as that model has slots.
+//! The engine then shares its spare time between the tenants by their weights.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use axum::body::Bytes;
-use hilt_protocol::{ApiError, ErrorKind};
-use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use futures_util::future::BoxFuture;
+use hilt_protocol::ApiError;
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::api::{BatchApi, ItemReply};
+use super::dispatch::{Answer, Dispatcher};
+use super::{finalize, results};
 use crate::lifecycle::Phase;
+use crate::models::Entry;
 use crate::state::AppState;
-use crate::store::{self, Item, ItemKey, ItemOutcome, ItemResult, ItemState};
+use crate::store::{self, BatchQueue, Item, ItemKey, ItemOutcome, ItemResult, ItemState};
+use crate::telemetry::Progress;
+use crate::tenants::Tenant;
 
-/// The most bytes of requests that are parsed and tokenized at once. Interactive requests share the text workers, and
-/// so wait behind at most this much, or behind one larger item.
-const MAX_PREPARING_BYTES: usize = 32 << 10;
+const MESSAGES: &str = "/v1/messages";
+/// No more items are taken from the store while those that wait to be tokenized have this many bytes.
+const MAX_UNSUBMITTED_BYTES: usize = 4 << 20;
 
-/// Runs for as long as the server accepts work.
-///
-/// Start it for one API only. It claims any stored item of this server's models, so a worker for a second API would take the
-/// first one's items.
-pub(crate) async fn run(state: Arc<AppState>, api: &'static dyn BatchApi) {
-    let mut last_error = None;
-    // Results that the store could not take are kept until it can, so that their items need not run again.
-    let mut unrecorded = Vec::new();
-    while state.lifecycle.phase() == Phase::Serving {
-        if state.is_ready() && state.store.is_open() {
-            let Err(error) = Worker::new(&state, api).work(&mut unrecorded).await;
-            if last_error.as_ref() != Some(&error) {
-                tracing::warn!("batches have paused: {error}");
-                last_error = Some(error);
+/// The task that runs for as long as the server accepts work.
+pub(crate) fn run(state: Arc<AppState>) -> BoxFuture<'static, ()> {
+    Box::pin(async move {
+        let mut last_error = None;
+        // Results that the store could not take are kept until it can, so that their items need not run again.
+        let mut unrecorded = Vec::new();
+        while state.lifecycle.phase() == Phase::Serving {
+            if state.is_ready() && state.store.is_open() {
+                let Err(error) = Worker::new(&state).work(&mut unrecorded).await;
+                if last_error.as_ref() != Some(&error) {
+                    tracing::warn!("batches have paused: {error}");
+                    last_error = Some(error);
+                }
             }
+            tokio::time::sleep(poll_interval(&state)).await;
         }
-        tokio::time::sleep(state.settings.store.lease / 4).await;
-    }
+    })
+}
+
+fn poll_interval(state: &AppState) -> Duration {
+    (state.settings.store.lease / 4).max(Duration::from_millis(1))
+}
+
+fn stopped() -> ApiError {
+    ApiError::internal("a model has stopped generating")
 }
 
 struct Worker {
     state: Arc<AppState>,
-    api: &'static dyn BatchApi,
+    dispatcher: Dispatcher,
     id: String,
     /// Whether it holds any items, and so needs its lease.
     has_items: AtomicBool,
-    /// A permit for each byte of [`MAX_PREPARING_BYTES`].
-    preparing: Semaphore,
+    unsubmitted_bytes: AtomicUsize,
+    has_submitted: Notify,
+}
+
+/// The items that a worker is running.
+#[derive(Default)]
+struct Running {
+    tasks: JoinSet<FinishedItem>,
+    loads: HashMap<BatchQueue, Load>,
+}
+
+/// The items of one queue that are running, and the bytes of their params.
+#[derive(Clone, Copy, Default)]
+struct Load {
+    items: usize,
+    bytes: usize,
 }
 
 /// An item whose task has ended.
 struct FinishedItem {
+    queue: BatchQueue,
     params_bytes: usize,
-    /// There is none if another worker took the item.
-    result: Option<ItemResult>,
+    /// There is none if another worker took the item. It is an error if the store failed it.
+    result: Result<Option<ItemResult>, ApiError>,
 }
 
 enum ItemEnd {
-    /// The item ran, and gave a result or an error.
-    Replied(Result<Value, ApiError>),
+    Answered(Answer),
     /// The item was aborted, because the store has it in this state.
     Interrupted(ItemState),
 }
 
+/// Counts an item's bytes as waiting to be tokenized, until it is dropped.
+struct Unsubmitted {
+    worker: Arc<Worker>,
+    bytes: usize,
+}
+
+impl Unsubmitted {
+    fn new(worker: &Arc<Worker>, bytes: usize) -> Self {
+        worker.unsubmitted_bytes.fetch_add(bytes, Ordering::Relaxed);
+        Self { worker: Arc::clone(worker), bytes }
+    }
+}
+
+impl Drop for Unsubmitted {
+    fn drop(&mut self) {
+        self.worker.unsubmitted_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.worker.has_submitted.notify_one();
+    }
+}
+
 impl Worker {
-    fn new(state: &Arc<AppState>, api: &'static dyn BatchApi) -> Arc<Self> {
+    fn new(state: &Arc<AppState>) -> Arc<Self> {
         Arc::new(Self {
             state: Arc::clone(state),
-            api,
+            dispatcher: Dispatcher::new(state, poll_interval(state)),
             id: store::new_id("worker"),
             has_items: AtomicBool::new(false),
-            preparing: Semaphore::new(MAX_PREPARING_BYTES),
+            unsubmitted_bytes: AtomicUsize::new(0),
+            has_submitted: Notify::new(),
         })
     }
 
@@ -85,15 +132,12 @@ impl Worker {
             failure = self.run_items(unrecorded) => failure,
             failure = self.renew_lease() => failure,
             failure = self.close_batches() => failure,
+            never = finalize::run(&self.state, poll_interval(&self.state)) => Ok(never),
         }
     }
 
-    fn poll_interval(&self) -> Duration {
-        (self.state.settings.store.lease / 4).max(Duration::from_millis(1))
-    }
-
     fn ticker(&self) -> Interval {
-        let mut ticker = tokio::time::interval(self.poll_interval());
+        let mut ticker = tokio::time::interval(poll_interval(&self.state));
         ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
         ticker
     }
@@ -117,122 +161,138 @@ impl Worker {
     }
 
     async fn run_items(self: &Arc<Self>, unrecorded: &mut Vec<ItemResult>) -> Result<Infallible, ApiError> {
-        let AppState { store, models, settings, lifecycle, .. } = &*self.state;
-        // Each comes with the name of its batch's model.
-        let mut running: JoinSet<(String, FinishedItem)> = JoinSet::new();
-        let mut running_bytes = 0;
+        let AppState { store, lifecycle, .. } = &*self.state;
+        let mut running = Running::default();
+        // Those that may have items to take.
+        let mut queues = Vec::new();
         let mut ticker = self.ticker();
         // A drain waits until the items that have started are recorded.
         let mut work_guard = None;
         loop {
-            let first = tokio::select! {
-                Some(first) = running.join_next() => Some(first),
-                () = store.has_new_batch.notified() => None,
-                _ = ticker.tick() => None,
+            let (first, has_news) = tokio::select! {
+                Some(first) = running.tasks.join_next() => (Some(first), false),
+                () = self.has_submitted.notified() => (None, false),
+                () = store.has_new_batch.notified() => (None, true),
+                _ = ticker.tick() => (None, true),
             };
-            let (stopped, serving): (Vec<_>, Vec<_>) =
-                models.generators().into_iter().partition(|model| model.has_stopped());
-            let mut gives_up = serving.is_empty() && !stopped.is_empty();
-            for finished in first.into_iter().chain(std::iter::from_fn(|| running.try_join_next())) {
-                let (model, finished) = finished.map_err(|cause| ApiError::internal(cause.to_string()))?;
-                running_bytes -= finished.params_bytes;
-                let Some(result) = finished.result else { continue };
-                // An error from a dead engine, an unloaded model or a shutdown is not the item's fault, so another server will run it.
-                let is_served = models.find(&model).is_ok_and(|model| !model.has_stopped());
-                if result.outcome != ItemOutcome::Errored || is_served {
-                    unrecorded.push(result);
-                } else {
-                    gives_up = true;
+            let mut failure = None;
+            for finished in first.into_iter().chain(std::iter::from_fn(|| running.tasks.try_join_next())) {
+                let finished = finished.map_err(|cause| ApiError::internal(cause.to_string()))?;
+                if let Some(load) = running.loads.get_mut(&finished.queue) {
+                    load.items -= 1;
+                    load.bytes -= finished.params_bytes;
+                }
+                match self.result_to_keep(finished) {
+                    Ok(result) => unrecorded.extend(result),
+                    Err(error) => failure = Some(error),
                 }
             }
             store.record(unrecorded).await?;
-            if gives_up {
-                return Err(ApiError::internal("a model has stopped generating"));
+            let models = self.state.models.entries();
+            let have_all_stopped = !models.is_empty() && models.iter().all(|model| model.has_stopped());
+            if let Some(error) = failure.or(have_all_stopped.then(stopped)) {
+                return Err(error);
             }
 
-            for model in serving {
-                let slots = model.pipeline().map_or(model.settings.engine.max_batch_size, |pipeline| pipeline.slots());
-                while self.state.is_ready()
-                    && running.len() < slots
-                    && running_bytes < settings.limits.max_batch_body_bytes
-                {
-                    work_guard.get_or_insert_with(|| lifecycle.start_work());
-                    let items = store.claim(&self.id, &model.name, slots - running.len()).await?;
-                    if items.is_empty() {
-                        break;
-                    }
-                    self.has_items.store(true, Ordering::Relaxed);
-                    for item in items {
-                        running_bytes += item.params.len();
-                        let (model, run) = (model.name.clone(), Arc::clone(self).run_item(item));
-                        running.spawn(async move { (model, run.await) });
-                    }
+            if has_news {
+                queues = store.open_queues().await?;
+            }
+            // The queues take turns to go first, since all draw on the room for items that wait to be tokenized.
+            fastrand::shuffle(&mut queues);
+            for queue in std::mem::take(&mut queues) {
+                work_guard.get_or_insert_with(|| lifecycle.start_work());
+                if self.take_items(&queue, &mut running).await? {
+                    queues.push(queue);
                 }
             }
-            if running.is_empty() {
+            if running.tasks.is_empty() {
                 self.has_items.store(false, Ordering::Relaxed);
+                running.loads.clear();
                 work_guard = None;
             }
         }
     }
 
-    async fn run_item(self: Arc<Self>, Item { item_key, params, expires_at }: Item) -> FinishedItem {
-        let params_bytes = params.len();
-        let time_left = Duration::from_millis((expires_at - store::now()).max(0) as u64);
-        let ended = tokio::time::timeout(time_left, self.generate_result(&item_key, params.into())).await;
-        let (outcome, mut result) = match ended {
-            Ok(ItemEnd::Replied(Ok(result))) => (ItemOutcome::Succeeded, result),
-            Ok(ItemEnd::Replied(Err(error))) => (ItemOutcome::Errored, self.api.error_result(error)),
-            Ok(ItemEnd::Interrupted(ItemState::Canceled)) => (ItemOutcome::Canceled, json!({})),
-            Ok(ItemEnd::Interrupted(_)) => return FinishedItem { params_bytes, result: None },
-            Err(_) => (ItemOutcome::Expired, json!({})),
-        };
-        result["type"] = outcome.name().into();
-        FinishedItem { params_bytes, result: Some(ItemResult { item_key, outcome, json: result.to_string() }) }
+    /// An error from a dead engine, an unloaded model or a shutdown is not the item's fault, so another server will run it.
+    fn result_to_keep(&self, finished: FinishedItem) -> Result<Option<ItemResult>, ApiError> {
+        let result = finished.result?;
+        let has_errored = result.as_ref().is_some_and(|result| result.outcome == ItemOutcome::Errored);
+        if has_errored && self.model_of(&finished.queue).is_none() { Err(stopped()) } else { Ok(result) }
     }
 
-    async fn generate_result(&self, item_key: &ItemKey, params: Bytes) -> ItemEnd {
-        // An item may wait long for spare capacity, so it can be canceled until its first token.
-        let start = async {
-            let mut reply = self.submit(params).await?;
-            reply.wait_for_first_token().await?;
-            Ok::<_, ApiError>(reply)
-        };
-        let started = tokio::select! {
-            started = start => started,
-            state = self.wait_for(item_key, |state| state != ItemState::Held) => return ItemEnd::Interrupted(state),
-        };
-        tokio::select! {
-            result = async { started?.finish().await } => ItemEnd::Replied(result),
-            state = self.wait_for(item_key, |state| state == ItemState::Lost) => ItemEnd::Interrupted(state),
-        }
+    /// `None` unless this server has the queue's model, in working order.
+    fn model_of(&self, queue: &BatchQueue) -> Option<Arc<Entry>> {
+        self.state.models.find(&queue.model).ok().filter(|model| !model.has_stopped())
     }
 
-    /// Retries while the server is overloaded, since that is not the item's fault.
-    async fn submit(&self, params: Bytes) -> Result<Box<dyn ItemReply>, ApiError> {
-        loop {
-            match self.try_submit(params.clone()).await {
-                Err(error) if error.kind == ErrorKind::Overloaded => tokio::time::sleep(self.poll_interval()).await,
-                outcome => return outcome,
+    /// Starts as many of a queue's items as there is room for. False if it has no more, or is not for this server.
+    async fn take_items(self: &Arc<Self>, queue: &BatchQueue, running: &mut Running) -> Result<bool, ApiError> {
+        let AppState { store, settings, tenants, .. } = &*self.state;
+        let Some((model, tenant)) = self.model_of(queue).zip(tenants.owner(&queue.tenant)) else { return Ok(false) };
+        let slots = model.slots();
+        let load = running.loads.entry(queue.clone()).or_default();
+        while self.state.is_ready()
+            && load.items < slots
+            && load.bytes < settings.limits.max_batch_body_bytes
+            && self.unsubmitted_bytes.load(Ordering::Relaxed) < MAX_UNSUBMITTED_BYTES
+        {
+            let items = store.claim(&self.id, queue, slots - load.items).await?;
+            if items.is_empty() {
+                return Ok(false);
+            }
+            self.has_items.store(true, Ordering::Relaxed);
+            for item in items {
+                let params_bytes = item.params.len();
+                load.items += 1;
+                load.bytes += params_bytes;
+                let queue = queue.clone();
+                let run = Arc::clone(self).run_item(Arc::clone(&tenant), item, Unsubmitted::new(self, params_bytes));
+                running.tasks.spawn(async move { FinishedItem { queue, params_bytes, result: run.await } });
             }
         }
+        Ok(true)
     }
 
-    async fn try_submit(&self, params: Bytes) -> Result<Box<dyn ItemReply>, ApiError> {
-        let limits = self.state.settings.limits;
-        // The params of an item that was too large when its batch came were not stored.
-        if params.is_empty() || params.len() > limits.max_body_bytes {
-            let cause = format!("the item is above {} MiB", limits.max_body_bytes >> 20);
-            return Err(ApiError::new(ErrorKind::TooLarge, cause).past("max_body_mib"));
-        }
-        let _preparing = self.preparing.acquire_many(params.len().min(MAX_PREPARING_BYTES) as u32).await;
-        self.api.submit(&self.state, params).await
+    async fn run_item(
+        self: Arc<Self>,
+        tenant: Arc<Tenant>,
+        item: Item,
+        unsubmitted: Unsubmitted,
+    ) -> Result<Option<ItemResult>, ApiError> {
+        let Item { item_key, endpoint, params, expires_at } = item;
+        // An item may wait long for spare capacity, so it can be canceled until its first token.
+        let start = async {
+            let mut item =
+                self.dispatcher.submit(&tenant, endpoint.as_deref().unwrap_or(MESSAGES), params.into()).await;
+            drop(unsubmitted);
+            item.wait_for(Progress::Generating).await;
+            item
+        };
+        let run = async {
+            let item = tokio::select! {
+                item = start => item,
+                state = self.wait_for(&item_key, |state| state != ItemState::Held) => return ItemEnd::Interrupted(state),
+            };
+            tokio::select! {
+                answer = item.finish() => ItemEnd::Answered(answer),
+                state = self.wait_for(&item_key, |state| state == ItemState::Lost) => ItemEnd::Interrupted(state),
+            }
+        };
+        let time_left = Duration::from_millis((expires_at - store::now()).max(0) as u64);
+        let (outcome, json) = match tokio::time::timeout(time_left, run).await {
+            Ok(ItemEnd::Answered(Answer { error: Some(error), .. })) if store::is_failure(&error) => return Err(error),
+            Ok(ItemEnd::Answered(answer)) => results::answered(&answer, endpoint.is_none()),
+            Ok(ItemEnd::Interrupted(ItemState::Canceled)) => results::unanswered(ItemOutcome::Canceled),
+            Ok(ItemEnd::Interrupted(_)) => return Ok(None),
+            Err(_) => results::unanswered(ItemOutcome::Expired),
+        };
+        Ok(Some(ItemResult { item_key, outcome, json }))
     }
 
     /// Polls the store, since any replica may change an item's state.
     async fn wait_for(&self, item_key: &ItemKey, is_wanted: fn(ItemState) -> bool) -> ItemState {
         loop {
-            tokio::time::sleep(self.poll_interval()).await;
+            tokio::time::sleep(poll_interval(&self.state)).await;
             if let Ok(state) = self.state.store.item_state(item_key, &self.id).await
                 && is_wanted(state)
             {

@@ -1,31 +1,21 @@
-//! `--api-key`, `--admin-key` and `--allowed-origin`.
-
-use std::fmt;
+//! `--api-key`, `--admin-key`, the tenants and `--allowed-origin`.
 
 use axum::http::{HeaderValue, Uri};
-use serde::Deserialize;
 
-use super::SettingError;
+use super::tenants::{self, KeySources, TenantConfig, TenantSettings};
+use super::{Environment, Secret, SettingError};
 
 /// Who may use the server.
 #[derive(Clone, Debug)]
 pub(crate) struct AccessSettings {
-    /// Unset, no key is asked for.
-    pub(crate) api_key: Option<Secret>,
+    /// The default tenant's key.
+    pub(super) api_key: Option<Secret>,
+    /// Unset, no key is asked for, and every client is the default tenant.
+    pub(crate) tenants: Option<Vec<TenantSettings>>,
     /// Unset, no model can be loaded or unloaded at run time.
     pub(crate) admin_key: Option<Secret>,
     /// The web pages that may call it from another origin, as browsers spell them. `*` is every page.
     pub(crate) allowed_origins: Vec<HeaderValue>,
-}
-
-/// Text that stays out of logs.
-#[derive(Clone, Deserialize)]
-pub(crate) struct Secret(pub(crate) String);
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("<secret>")
-    }
 }
 
 impl AccessSettings {
@@ -34,9 +24,8 @@ impl AccessSettings {
         admin_key: Option<Secret>,
         origins: &[String],
     ) -> Result<Self, SettingError> {
-        let is_sendable = |Secret(key): &Secret| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         for (key, variable, name) in [(&api_key, "HILT_API_KEY", "API"), (&admin_key, "HILT_ADMIN_KEY", "admin")] {
-            if !key.as_ref().is_none_or(is_sendable) {
+            if !key.as_ref().is_none_or(Secret::is_sendable) {
                 let rule = format!("the {name} key must be visible ASCII with no spaces, and not be empty");
                 return Err(SettingError::new(variable, rule));
             }
@@ -54,7 +43,21 @@ impl AccessSettings {
                 SettingError::new("allowed_origins", format!("the allowed origin `{given}` {rule}"))
             })
         };
-        Ok(Self { api_key, admin_key, allowed_origins: origins.iter().map(origin).collect::<Result<_, _>>()? })
+        let allowed_origins = origins.iter().map(origin).collect::<Result<_, _>>()?;
+        Ok(Self { api_key, tenants: None, admin_key, allowed_origins })
+    }
+
+    /// The tenants that a file's list and the API key come to. `None` if there is neither.
+    pub(super) fn resolve_tenants(
+        &self,
+        listed: Option<Vec<TenantConfig>>,
+        environment: &Environment,
+    ) -> anyhow::Result<Option<Vec<TenantSettings>>> {
+        if listed.is_none() && self.api_key.is_none() {
+            return Ok(None);
+        }
+        let sources = KeySources { api_key: self.api_key.as_ref(), admin_key: self.admin_key.as_ref(), environment };
+        tenants::resolve(listed.unwrap_or_default(), &sources).map(Some)
     }
 }
 

@@ -44,6 +44,8 @@ pub(crate) enum Command {
     Serve(Box<ServeFlags>),
     /// Serve an embedding model, as `trtllm-serve embeddings` does. It is `serve` with `--task embed`.
     Embeddings(Box<ServeFlags>),
+    /// Run a file of requests in the format of OpenAI's Batch API, with the flags of `serve`. It opens no port.
+    RunBatch(Box<RunBatchFlags>),
     /// Time a model on this machine, with the flags of `serve`. It opens no port.
     Bench(Box<BenchFlags>),
     /// Compare this machine's kernels with the reference. It needs no model and no network.
@@ -63,6 +65,19 @@ pub(crate) enum Command {
         #[command(flatten)]
         cuda: CudaCheckFlags,
     },
+}
+
+/// The flags of `hilt run-batch`.
+#[derive(Debug, Args)]
+pub(crate) struct RunBatchFlags {
+    /// The requests, one on each line
+    #[arg(short, long, value_name = "IN.jsonl", alias = "input_file")]
+    pub(crate) input_file: PathBuf,
+    /// Where the results go, one on each line. Requests that already have a result there are not run again
+    #[arg(short, long, value_name = "OUT.jsonl", alias = "output_file")]
+    pub(crate) output_file: PathBuf,
+    #[command(flatten)]
+    pub(crate) serve: ServeFlags,
 }
 
 /// The flags of `hilt bench`.
@@ -153,6 +168,22 @@ pub(crate) struct ServeFlags {
     /// An OpenTelemetry collector to send a span for each request to
     #[arg(long, value_name = "URL", alias = "otlp_traces_endpoint")]
     pub(super) otlp_traces_endpoint: Option<String>,
+    /// Put only the new text in each event of Triton's generate_stream, as LiteLLM expects
+    #[arg(long, num_args = 0, default_missing_value = "true", alias = "triton_stream_deltas")]
+    pub(super) triton_stream_deltas: Option<bool>,
+
+    /// Serve HTTPS with this PEM file's certificate and chain. A renewed file is picked up within seconds
+    #[arg(long, value_name = "FILE", alias = "ssl_certfile", help_heading = "TLS")]
+    pub(super) ssl_certfile: Option<PathBuf>,
+    /// The certificate's private key [default: the one in the certificate's file]
+    #[arg(long, value_name = "FILE", alias = "ssl_keyfile", help_heading = "TLS")]
+    pub(super) ssl_keyfile: Option<PathBuf>,
+    /// Let in only clients with a certificate that one of the authorities in this file has signed
+    #[arg(long, value_name = "FILE", alias = "ssl_ca_certs", help_heading = "TLS")]
+    pub(super) ssl_ca_certs: Option<PathBuf>,
+    /// Whether a client's certificate is not asked for (0), optional (1) or required (2) [default: 2 with --ssl-ca-certs]
+    #[arg(long, value_name = "N", alias = "ssl_cert_reqs", help_heading = "TLS", value_parser = whole_number::<u8>)]
+    pub(super) ssl_cert_reqs: Option<u8>,
 
     /// What the first model is for. A plain decoder generates unless this says otherwise [default: auto]
     #[arg(long, value_name = "TASK", help_heading = "Models", ignore_case = true)]
@@ -314,6 +345,11 @@ impl ServeFlags {
             tokenizer: self.tokenizer.or(file.tokenizer),
             store: self.store.or(file.store),
             otlp_traces_endpoint: self.otlp_traces_endpoint.or(file.otlp_traces_endpoint),
+            triton_stream_deltas: self.triton_stream_deltas.or(file.triton_stream_deltas),
+            ssl_certfile: self.ssl_certfile.or(file.ssl_certfile),
+            ssl_keyfile: self.ssl_keyfile.or(file.ssl_keyfile),
+            ssl_ca_certs: self.ssl_ca_certs.or(file.ssl_ca_certs),
+            ssl_cert_reqs: self.ssl_cert_reqs.or(file.ssl_cert_reqs),
             chat_template: self.chat_template.or(file.chat_template),
             tool_parser: self.tool_parser.or(file.tool_parser),
             reasoning_parser: self.reasoning_parser.or(file.reasoning_parser),
@@ -525,6 +561,11 @@ pub(super) struct UpstreamFlags {
     no_telemetry: bool,
     #[arg(long, hide = true)]
     telemetry: bool,
+    /// In vLLM, these turn on what Hilt always does.
+    #[arg(long, hide = true, alias = "enable_ssl_refresh")]
+    enable_ssl_refresh: bool,
+    #[arg(long, hide = true, alias = "enable_tokenizer_info_endpoint")]
+    enable_tokenizer_info_endpoint: bool,
     /// With one GPU, there are no ranks to spread attention over.
     #[arg(long, hide = true, alias = "enable_attention_dp")]
     enable_attention_dp: bool,

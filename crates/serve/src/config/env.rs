@@ -40,6 +40,8 @@ pub struct Environment {
     /// `HILT_INTERNAL_REQUEST_AUTH_KEY`, which beats the file's key.
     pub(crate) internal_request_auth_key: Option<Secret>,
     pub(crate) otel: OtelEnvironment,
+    /// Whether it is the process's own, in which the variables that the file names can be looked up.
+    is_of_process: bool,
 }
 
 /// The `OTEL_*` variables that say whether spans are sent, and where.
@@ -59,7 +61,12 @@ impl Environment {
     /// Reads the process's environment.
     pub fn read() -> Self {
         let hub_cache = Some(HubEnvironment::read().cache);
-        Self { hub_cache, ..Self::from_variables(|name| std::env::var_os(name)) }
+        Self { hub_cache, is_of_process: true, ..Self::from_variables(|name| std::env::var_os(name)) }
+    }
+
+    /// The key in a variable that the file names.
+    pub(super) fn secret(&self, name: &str) -> Option<Secret> {
+        std::env::var_os(name).filter(|_| self.is_of_process).map(to_secret)
     }
 
     /// Reads an environment that has no hub cache.
@@ -73,13 +80,14 @@ impl Environment {
         let exporter = |option: &str| {
             word(&format!("OTEL_EXPORTER_OTLP_TRACES_{option}")).or(word(&format!("OTEL_EXPORTER_OTLP_{option}")))
         };
-        let key = |name: &str| variable(name).map(|key| Secret(key.to_string_lossy().trim().into()));
+        let key = |name: &str| variable(name).map(to_secret);
         let xdg_folder = |name: &str, under_home: &str| {
             let given = set(name).map(PathBuf::from).filter(|path| path.is_absolute());
             given.or(set("HOME").map(|home| PathBuf::from(home).join(under_home)))
         };
         Self {
             hub_cache: None,
+            is_of_process: false,
             hub_offline: is_true("HF_HUB_OFFLINE") || is_true("TRANSFORMERS_OFFLINE"),
             allow_unused_template_kwargs: is_true("TRTLLM_ALLOW_UNUSED_CHAT_TEMPLATE_KWARGS"),
             disable_harmony: is_true("DISABLE_HARMONY_ADAPTER"),
@@ -103,4 +111,9 @@ impl Environment {
             },
         }
     }
+}
+
+/// A key that was read from a file often ends with a line break.
+fn to_secret(value: OsString) -> Secret {
+    Secret(value.to_string_lossy().trim().into())
 }

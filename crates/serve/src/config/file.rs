@@ -22,6 +22,7 @@ use super::scheduler::SchedulerConfig;
 use super::speculation::SpeculativeConfig;
 use super::store::StoreConfig;
 use super::telemetry::Buckets;
+use super::tenants::TenantConfig;
 use super::transceiver::TransceiverConfig;
 use super::{Secret, yaml};
 
@@ -35,6 +36,7 @@ pub(super) struct ConfigFile {
     pub(super) tree: Map<String, Value>,
     /// Each is a model's name, or its keys.
     pub(super) models: Option<Vec<Value>>,
+    pub(super) tenants: Option<Vec<TenantConfig>>,
     pub(super) env_overrides: Option<Map<String, Value>>,
     pub(super) limits_config: Option<LimitsConfig>,
     pub(super) serve_graceful_shutdown_timeout_s: Option<f64>,
@@ -111,6 +113,21 @@ impl ConfigFile {
             tracing::warn!("{}: these keys have no effect in Hilt: {}", path.display(), ignored.join(", "));
         }
         let flags = yaml::parse(text)?.unwrap_or_default();
-        Ok(Self { flags, tree, ..yaml::parse(text)?.unwrap_or_default() })
+        let mut file: Self = yaml::parse(text)?.unwrap_or_default();
+        // A template that has failed to expand leaves the key with nothing under it. That must not open the server to all.
+        if tree.contains_key("tenants") {
+            file.tenants.get_or_insert_default();
+        }
+        Ok(Self { flags, tree, ..file })
+    }
+}
+
+/// Where the file is, if there is one. That is not a setting, so settings that are alike print alike wherever they came from.
+#[derive(Clone)]
+pub(super) struct ConfigPath(pub(super) Option<std::path::PathBuf>);
+
+impl std::fmt::Debug for ConfigPath {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("ConfigPath")
     }
 }

@@ -107,6 +107,10 @@ impl Settings {
         }
         let inherited_flags = if is_first { flags.clone() } else { flags.clone().without_own_keys() };
         let flags = ServeFlags {
+            // These are the server's, and have been checked together with the top of the file.
+            ssl_keyfile: None,
+            ssl_ca_certs: None,
+            ssl_cert_reqs: None,
             kv_cache_dtype: flags.kv_cache_dtype.filter(|_| !has_own_kv_type),
             ..own_flags.or(inherited_flags)
         };

@@ -5,17 +5,19 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::Parser;
 use hilt_executor::EngineConfig;
 use hilt_executor::kernels::{Dtype, KvIntegers, Quantization, default_threads};
 use hilt_executor::model::read_text;
 
-use super::access::{AccessSettings, Secret};
+use super::access::AccessSettings;
 use super::cli::{
     Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, TaskName, ToolParser, spell_out,
 };
 use super::env::Environment;
 use super::error::{SettingError, positive_seconds, seconds};
+use super::file::ConfigPath;
 use super::file::{ConfigFile, DiskCacheConfig};
 use super::hardware::SharedHardware;
 use super::health::HealthSettings;
@@ -26,8 +28,10 @@ use super::model_list::ModelList;
 use super::speculation::{Speculation, SpeculativeConfig};
 use super::store::StoreSettings;
 use super::telemetry::{Otlp, TelemetrySettings};
+use super::tenants::TenantSettings;
+use super::tls::TlsSettings;
 use super::transceiver::TransceiverSettings;
-use super::{overrides, parallel, spelling, yaml};
+use super::{Secret, overrides, parallel, spelling, yaml};
 
 const FREE_GPU_MEMORY: &str = "kv_cache_config.free_gpu_memory_fraction";
 const STEP_TIME: &str = "step_time_s";
@@ -75,6 +79,12 @@ pub struct Settings {
     pub host: String,
     /// The port to listen on; 0 picks a free one.
     pub port: u16,
+    /// Set if it speaks HTTPS.
+    pub(crate) tls: Option<TlsSettings>,
+    /// The YAML file, from which the tenants can be read again.
+    pub(super) config_file: ConfigPath,
+    /// Whether each event of a Triton stream has only the new text.
+    pub(crate) triton_stream_deltas: bool,
     /// Who may use it.
     pub(crate) access: AccessSettings,
     pub(crate) limits: LimitSettings,
@@ -155,6 +165,7 @@ impl Settings {
             ("moe_expert_parallel_size", flags.moe_expert_parallel_size.is_some()),
             ("moe_tensor_parallel_size", flags.moe_tensor_parallel_size.is_some()),
             ("store", flags.store.is_some()),
+            ("ssl_cert_reqs", flags.ssl_cert_reqs.is_some()),
             (MEMORY_BUDGET, flags.memory_budget_gib.is_some()),
             (QUEUE_DELAY, flags.max_queue_delay.is_some()),
         ];
@@ -167,6 +178,19 @@ impl Settings {
         })?;
         settings.of_each_model().map_err(|error| error.context(path.display().to_string()))?;
         Ok(settings)
+    }
+
+    /// Reads the tenants from the file again. `None` if the server has no file.
+    pub(crate) fn reread_tenants(&self) -> anyhow::Result<Option<Vec<TenantSettings>>> {
+        let Some(path) = &self.config_file.0 else { return Ok(None) };
+        let text = read_text(path)?;
+        let read = || {
+            // A file that is caught while it is being written must not turn everyone away, or let everyone in.
+            let advice = "it has no `tenants`; to remove them all, write `tenants: []`";
+            let listed = ConfigFile::parse(&text, path)?.tenants.context(advice)?;
+            self.access.resolve_tenants(Some(listed), &self.environment)
+        };
+        read().with_context(|| path.display().to_string())
     }
 
     /// Changes the engine's settings for both kinds of device.
@@ -197,6 +221,7 @@ impl Settings {
         let step_time = flags.step_time_s.map(|given| positive_seconds(STEP_TIME, given)).transpose()?;
         let lora = LoraSettings::resolve(flags.lora(), file.lora_config.unwrap_or_default())?;
         let (tp_size, ep_size) = parallel::sizes(&flags)?;
+        let tls = TlsSettings::resolve(&flags)?;
         let health = file.health_config.unwrap_or_default().settings()?;
         let telemetry = TelemetrySettings {
             return_perf_metrics: file.return_perf_metrics.unwrap_or(false),
@@ -270,6 +295,9 @@ impl Settings {
         let api_key = flags.api_key.map(Secret).or(environment.api_key.clone());
         let origins = flags.allowed_origins.unwrap_or_default();
         let admin_key = flags.admin_key.map(Secret).or(environment.admin_key.clone());
+        let mut access = AccessSettings::resolve(api_key, admin_key, &origins)?;
+        let tenants = access.resolve_tenants(file.tenants, &environment);
+        access.tenants = tenants.map_err(|cause| SettingError::new("tenants", format_args!("{cause:#}")))?;
         let mut limits = file.limits_config.unwrap_or_default().settings()?;
         limits.max_queue_length = flags.max_queue_size.map_or(limits.max_queue_length, |size| size as usize);
         let is_budget_valid = flags.memory_budget_gib.is_none_or(|gib| gib > 0.0 && gib.is_finite());
@@ -298,7 +326,10 @@ impl Settings {
             lora,
             host: flags.host.unwrap_or_else(|| "127.0.0.1".into()),
             port: flags.port.unwrap_or(8000),
-            access: AccessSettings::resolve(api_key, admin_key, &origins)?,
+            tls,
+            config_file: ConfigPath(flags.config),
+            triton_stream_deltas: flags.triton_stream_deltas.unwrap_or(false),
+            access,
             limits,
             backend: flags.backend.map_or_else(|| "auto".into(), spelling::backend_name),
             threads: flags.threads.map_or_else(default_threads, NonZeroUsize::from),

@@ -6,6 +6,7 @@
 use std::fmt::Write;
 
 use hilt_protocol::conversation::{Conversation, InputGrammar, ResponseFormat, Tool};
+use hilt_protocol::openai::structural_tag::Format;
 use serde::Serialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -13,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::argument_syntax::ArgumentSyntax;
 use super::control_tokens::ControlTokens;
 use super::schema::{Strictness, Style};
-use super::{ANY_BYTES, TEXT, literal};
+use super::{ANY_BYTES, TEXT, literal, structural_tag};
 use crate::text::Tokenizer;
 
 const RESPONSE_FORMAT: &str = "response_format";
@@ -140,6 +141,12 @@ impl<'a> GrammarBuilder<'a> {
     }
 
     pub(crate) fn response_format(&mut self, format: &ResponseFormat) -> String {
+        let Some(structural_tag) = Format::of(format) else { return self.format_part(format) };
+        let expression = structural_tag::write(&structural_tag, self.tokenizer, self);
+        self.choice([expression])
+    }
+
+    fn format_part(&mut self, format: &ResponseFormat) -> String {
         let source = match format {
             ResponseFormat::JsonObject => Source::Schema(json!({"type": "object"})),
             ResponseFormat::JsonSchema { schema, .. } => Source::Schema(schema.clone()),
@@ -178,6 +185,24 @@ impl<'a> GrammarBuilder<'a> {
         let name = format!("{prefix}{}", self.names);
         let _ = writeln!(self.rules, "{name}{options}: {body}");
         name
+    }
+}
+
+impl structural_tag::Rules for GrammarBuilder<'_> {
+    fn any_of(&mut self, options: Vec<String>) -> String {
+        self.choice(options)
+    }
+
+    fn free_text(&mut self, markers: &[&str]) -> String {
+        self.text_without(markers, &[])
+    }
+
+    fn lexeme(&mut self, body: &str, is_lazy: bool) -> String {
+        if is_lazy { self.define("rule", "[lazy]", body) } else { self.terminal(body) }
+    }
+
+    fn part(&mut self, format: &ResponseFormat) -> String {
+        self.format_part(format)
     }
 }
 

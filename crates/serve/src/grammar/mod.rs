@@ -16,6 +16,7 @@ mod guide;
 mod lark;
 mod matcher;
 mod schema;
+mod structural_tag;
 mod translation;
 mod vocabulary;
 mod work;

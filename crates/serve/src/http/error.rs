@@ -80,11 +80,20 @@ fn error_response<B: Serialize>(error: ApiError, body: impl FnOnce(ApiError) -> 
     (status, retry_after, Extension(error.clone()), Json(body(error))).into_response()
 }
 
+/// Names the field whose id was not found. Any other error is left as it is.
+pub(crate) fn blame(param: &'static str) -> impl Fn(ApiError) -> ApiError + Copy {
+    move |error| if error.kind == ErrorKind::NotFound { ApiError { param: Some(param.into()), ..error } } else { error }
+}
+
+pub(crate) fn is_anthropic(path: &str) -> bool {
+    path.starts_with("/v1/messages")
+}
+
 /// An error in the shape of the API that the path belongs to.
 pub(crate) fn refuse(uri: &Uri, kind: ErrorKind, cause: String) -> Response {
     let error = ApiError::new(kind, cause);
     match uri.path() {
-        path if path.starts_with("/v1/messages") => AnthropicError::from(error).into_response(),
+        path if is_anthropic(path) => AnthropicError::from(error).into_response(),
         "/embed" => TeiError::from(error).into_response(),
         path if path.starts_with("/v2") && path != "/v2/rerank" => error_response(error, TritonErrorBody::from),
         _ => OpenAiError::from(error).into_response(),

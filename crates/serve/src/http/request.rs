@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::config::LimitSettings;
 use crate::state::AppState;
 use crate::telemetry::Caller;
+use crate::tenants::Tenant;
 
 /// A larger body takes long enough to parse that it is done on the text workers.
 const INLINE_BYTES: usize = 32 << 10;
@@ -28,13 +29,15 @@ impl<T: FromBody + Send + 'static> FromRequest<Arc<AppState>> for JsonRequest<T>
     type Rejection = std::convert::Infallible;
 
     async fn from_request(request: Request, state: &Arc<AppState>) -> Result<Self, Self::Rejection> {
-        let limits = state.settings.limits;
         Ok(Self(match Bytes::from_request(request, state).await {
-            Ok(bytes) if bytes.len() <= INLINE_BYTES => parse(&bytes, &limits),
-            Ok(bytes) => parse_large(bytes, state).await,
+            Ok(bytes) => parse_body(bytes, state).await,
             Err(rejection) => Err(ApiError::new(ErrorKind::Invalid, rejection.body_text())),
         }))
     }
+}
+
+pub(crate) async fn parse_body<T: FromBody + Send + 'static>(bytes: Bytes, state: &AppState) -> Result<T, ApiError> {
+    if bytes.len() <= INLINE_BYTES { parse(&bytes, &state.settings.limits) } else { parse_large(bytes, state).await }
 }
 
 /// What the body's values will take once they are parsed counts against the limit on memory, besides its bytes.
@@ -78,6 +81,16 @@ fn check_shape(bytes: &[u8], limits: &LimitSettings) -> Result<usize, ApiError> 
     Ok(values)
 }
 
+/// The tenant of the request that this task is answering.
+pub(crate) fn current_tenant() -> Arc<Tenant> {
+    Caller::current().tenant()
+}
+
+/// Whether the request that this task is answering gets a stream, given its `stream` field.
+pub(crate) fn is_streamed(stream: Option<bool>) -> bool {
+    stream == Some(true) && !Caller::current().is_batch_item()
+}
+
 /// The one parameter of a path. If it is not valid UTF-8, the id is empty, and so matches nothing.
 pub(crate) struct PathId(pub(crate) String);
 
@@ -93,6 +106,15 @@ impl<S: Send + Sync> FromRequestParts<S> for PathId {
 pub(crate) fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T, ApiError> {
     let query = Query::try_from_uri(uri).map_err(|cause| ApiError::new(ErrorKind::Invalid, cause.body_text()))?;
     Ok(query.0)
+}
+
+/// Whether a list's `order` is oldest first. The default is newest first.
+pub(crate) fn is_ascending(order: Option<&str>) -> Result<bool, ApiError> {
+    match order {
+        None | Some("desc") => Ok(false),
+        Some("asc") => Ok(true),
+        Some(_) => Err(ApiError::invalid("order", "must be `asc` or `desc`")),
+    }
 }
 
 /// The size of a page of a list.

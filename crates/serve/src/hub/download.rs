@@ -12,6 +12,7 @@ use super::cache::create_parent;
 use super::client::{Client, Metadata, header};
 use super::integrity::{has_hash, is_well_formed};
 use super::retry::{Backoff, Failure};
+use crate::startup::Startup;
 
 /// Smaller files arrive too fast for a progress bar.
 const MIN_BAR_BYTES: u64 = 1 << 20;
@@ -89,6 +90,7 @@ impl Download<'_> {
             }
             out.write_all(&bytes).with_context(|| self.write_error())?;
             bar.set_position(received);
+            Startup::report_download(self.file, received, size);
         }
         match size {
             Some(size) if received < size => {

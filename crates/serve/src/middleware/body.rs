@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, header};
+use axum::http::{HeaderValue, Method, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
@@ -13,7 +13,7 @@ use hilt_protocol::{ApiError, ErrorKind};
 use tokio::sync::Semaphore;
 
 use super::compression::{self, Decoder, Encoding};
-use super::paths::{BATCHES, is_probe, is_public};
+use super::paths::{BATCHES, FILES, is_probe, is_public};
 use crate::config::LimitSettings;
 use crate::http::refuse;
 use crate::listener::Connection;
@@ -27,7 +27,7 @@ pub(super) struct BodyReader {
     decoders: Semaphore,
 }
 
-/// The middleware. A route is handed a body that is whole, decoded and in memory.
+/// The middleware. A route is handed a body that is whole, decoded and in memory. Only the upload of a file is read by its own route.
 pub(super) async fn read(State(reader): State<Arc<BodyReader>>, request: Request, next: Next) -> Response {
     let is_over_limit = Connection::of(&request).is_some_and(|connection| connection.is_over_limit);
     let (mut parts, body) = request.into_parts();
@@ -35,6 +35,7 @@ pub(super) async fn read(State(reader): State<Arc<BodyReader>>, request: Request
         path if is_over_limit && !is_probe(path) => {
             Err(ApiError::overloaded("too many connections are open", "max_connections"))
         }
+        FILES if parts.method == Method::POST => return next.run(Request::from_parts(parts, body)).await,
         // These routes need no body, and a client without the key must not be able to take memory.
         path if is_public(&parts.method, path) => Ok(Vec::new()),
         _ => reader.read_and_decode(&mut parts, body).await,

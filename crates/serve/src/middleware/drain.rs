@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::{Method, Uri, header};
+use axum::http::{Uri, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use hilt_protocol::ErrorKind;
 
+use super::paths::starts_work;
+use crate::http;
 use crate::lifecycle::Phase;
 use crate::state::AppState;
-use crate::{http, transfer};
 
 pub(super) async fn track(State(state): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     // A draining server still answers probes, sends the KV that it has promised, and lets clients cancel their work.
-    let path = request.uri().path();
-    if request.method() != Method::POST || path.starts_with(transfer::PATH) || path.ends_with("/cancel") {
+    if !starts_work(request.method(), request.uri().path()) {
         return next.run(request).await;
     }
     let work = state.lifecycle.start_work();

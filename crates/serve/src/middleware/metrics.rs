@@ -27,7 +27,7 @@ pub(super) async fn observe(State(state): State<Arc<AppState>>, request: Request
     if is_post && status >= 400 && !caller.has_failed() {
         let of_first_model = || state.models.pipelines().into_iter().next().map(|pipeline| pipeline.telemetry);
         if let Some(telemetry) = caller.telemetry().or_else(of_first_model) {
-            telemetry.count_error(status);
+            telemetry.count_error(&caller, status);
         }
     }
     if !(wants_timings && sinks.returns_timings) {

@@ -9,6 +9,8 @@ mod kv_offer;
 mod metrics;
 mod origin;
 mod paths;
+mod plain_http;
+mod rate_limit;
 mod request_log;
 
 use std::sync::Arc;
@@ -34,6 +36,7 @@ pub(crate) fn wrap(routes: Router<Arc<AppState>>, state: &Arc<AppState>) -> Rout
         .layer(map_response(coalesce::coalesce_events))
         .layer(map_response(kv_offer::add_to_reply))
         .layer(from_fn_with_state(Arc::new(BodyReader::new(state)), body::read))
+        .layer(from_fn(rate_limit::check))
         .layer(from_fn_with_state(Arc::clone(state), drain::track))
         .layer(from_fn_with_state(Arc::clone(state), api_key::check))
         .layer(from_fn_with_state(Arc::clone(state), origin::check))
@@ -42,13 +45,17 @@ pub(crate) fn wrap(routes: Router<Arc<AppState>>, state: &Arc<AppState>) -> Rout
     if let Some(cors) = origin::cors(&state.settings.access) {
         router = router.layer(cors);
     }
-    router.layer(from_fn(request_log::record))
+    router.layer(from_fn(plain_http::check)).layer(from_fn(request_log::record))
 }
 
-/// The router that answers while the model loads.
-pub(crate) fn while_loading() -> Router {
+/// The router that answers while the model loads. Everything but the `pages` gets a 503.
+pub(crate) fn while_loading(pages: Router) -> Router {
     let answer = async |uri: Uri| drain::unavailable(&uri, "the model is loading; try again when /health answers 200");
-    Router::new().fallback(answer).layer(from_fn(request_log::record))
+    pages
+        .fallback(answer)
+        .method_not_allowed_fallback(answer)
+        .layer(from_fn(plain_http::check))
+        .layer(from_fn(request_log::record))
 }
 
 async fn no_such_route(uri: Uri) -> Response {

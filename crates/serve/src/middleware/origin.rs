@@ -11,7 +11,7 @@ use axum::response::Response;
 use hilt_protocol::ErrorKind;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::paths::{BATCHES, HEALTH_GENERATE, is_page};
+use super::paths::{HEALTH_GENERATE, is_page, lists_stored_data};
 use crate::config::AccessSettings;
 use crate::http::refuse;
 use crate::listener::Connection;
@@ -47,7 +47,7 @@ pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, 
     }
     let cause = if is_for_another_origin(&request) {
         "a web page from another origin may not call this server; see --allowed-origin"
-    } else if may_be_rebound(access, &request) {
+    } else if !state.tenants.needs_key() && may_be_rebound(access, &request) {
         "any web page could reach this server under that host name; set HILT_API_KEY, or see --allowed-origin"
     } else {
         return next.run(request).await;
@@ -74,11 +74,12 @@ fn is_for_another_origin(request: &Request) -> bool {
 fn may_be_rebound(access: &AccessSettings, request: &Request) -> bool {
     let is_loopback =
         Connection::of(request).is_some_and(|connection| connection.local.ip().to_canonical().is_loopback());
-    // A page's GET has no `Origin`, so it looks like a request through a proxy. It is refused only on the two paths
+    // A page's GET has no `Origin`, so it looks like a request through a proxy. It is refused only on the paths
     // that run the model or list stored data.
+    let path = request.uri().path();
     let is_guarded = request.headers().contains_key("origin")
-        || (request.method().is_safe() && [HEALTH_GENERATE, BATCHES].contains(&request.uri().path()));
-    if !is_loopback || !is_guarded || access.api_key.is_some() {
+        || (request.method().is_safe() && (path == HEALTH_GENERATE || lists_stored_data(path)));
+    if !is_loopback || !is_guarded {
         return false;
     }
     let Some(host) = header(request, "host") else { return false };

@@ -95,6 +95,7 @@ impl Drop for LogLine {
                     finish = job.as_ref().map(|job| display(job.finish)),
                     param = param.map(|param| display(param.escape_debug())),
                     error = error.filter(|_| is_server_error).map(|error| &*error.message),
+                    tenant = self.caller.tenant_name().map(display),
                     client = self.client.map(display),
                     id = %self.id,
                     "{} {}",

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hilt_executor::Task;
 use hilt_executor::model::LoadError;
 use hilt_harmony::Marker;
+use serde_json::{Map, Value};
 
 use super::pooling_text::{PoolingText, TokenizerParts};
 use super::source::{LoadedTokenizer, ModelSource};
@@ -25,6 +26,10 @@ pub(crate) struct ModelText {
     pub(crate) pooling: Option<PoolingText>,
     /// Set for a model that sees.
     pub(crate) vision: Option<Arc<ModelVision>>,
+    /// The text of `eos_token` and its kind, by their names.
+    pub(crate) named_tokens: Map<String, Value>,
+    /// The source of the template for conversations without tools, if the format is made from one.
+    pub(crate) chat_template: Option<String>,
 }
 
 impl ModelText {
@@ -32,7 +37,15 @@ impl ModelText {
     pub(crate) fn empty() -> Self {
         let file = r#"{"model": {"type": "BPE", "vocab": {}, "merges": []}, "decoder": {"type": "ByteFallback"}}"#;
         let tokenizer = Tokenizer::from_json(file).expect("that is a valid file");
-        Self { tokenizer: Arc::new(tokenizer), format: None, eos_tokens: Vec::new(), pooling: None, vision: None }
+        Self {
+            tokenizer: Arc::new(tokenizer),
+            format: None,
+            eos_tokens: Vec::new(),
+            pooling: None,
+            vision: None,
+            named_tokens: Map::new(),
+            chat_template: None,
+        }
     }
 
     /// Loads that of an embedding model or a reranker.
@@ -42,7 +55,7 @@ impl ModelText {
         let pooling = PoolingText::load(
             &files.path,
             task,
-            TokenizerParts { source, tokenizer: &tokenizer, named_tokens },
+            TokenizerParts { source, tokenizer: &tokenizer, named_tokens: named_tokens.clone() },
             settings,
         )?;
         Ok(Self {
@@ -51,6 +64,8 @@ impl ModelText {
             eos_tokens: Vec::new(),
             pooling: Some(pooling),
             vision: None,
+            named_tokens,
+            chat_template: None,
         })
     }
 
@@ -72,17 +87,19 @@ impl ModelText {
         declared_markers.extend(vision.iter().flat_map(ModelVision::markers));
 
         let harmony = if wants_harmony { harmony(&tokenizer, settings) } else { None };
+        let mut chat_template = None;
         let format: Option<Box<dyn ChatFormat>> = if let Some(harmony) = harmony {
             eos_tokens.extend(harmony.eos_tokens());
             Some(Box::new(harmony))
         } else {
             let templates = Templates::find(&tokenizer_source, settings.chat_template.as_deref(), vision.is_some())?;
+            chat_template = templates.default.as_ref().map(|source| source.text.clone());
             let sources = templates.default.iter().chain(&templates.tool_use);
             let spell = |&id: &u32| String::from_utf8_lossy(tokenizer.vocabulary().bytes(id)).into_owned();
             declared_markers.extend(eos_tokens.iter().map(spell));
             let model = TemplateModel {
                 tokenizer: Arc::clone(&tokenizer),
-                named_tokens,
+                named_tokens: named_tokens.clone(),
                 declared_markers,
                 sources: sources.map(|source| source.text.as_str()).collect(),
             };
@@ -95,7 +112,15 @@ impl ModelText {
         }
         eos_tokens.sort_unstable();
         eos_tokens.dedup();
-        Ok(Self { tokenizer, format, eos_tokens, pooling: None, vision: vision.map(Arc::new) })
+        Ok(Self {
+            tokenizer,
+            format,
+            eos_tokens,
+            pooling: None,
+            vision: vision.map(Arc::new),
+            named_tokens,
+            chat_template,
+        })
     }
 }
 

@@ -11,6 +11,7 @@ use super::entry::Entry;
 use super::{Models, Purpose, detached};
 use crate::config::check_adapter_name;
 use crate::lora::AdapterSource;
+use crate::tenants::Tenant;
 
 impl Models {
     /// The adapter of this name, and its base model.
@@ -29,7 +30,7 @@ impl Models {
             let source = AdapterSource::locate(&request.lora_name, &request.lora_path, &base.settings)
                 .await
                 .map_err(unusable)?;
-            let lease = models.lease(Some(&base.name), Purpose::Generation).await?;
+            let lease = models.lease(Some(&base.name), Purpose::Generation, &Tenant::unlimited()).await?;
             lease.pipeline.load_adapter(&source).await.map_err(unusable)?;
 
             // Models and adapters may have come and gone meanwhile.

@@ -6,7 +6,6 @@ use hilt_protocol::{ApiError, ErrorKind};
 
 use super::adapters::{check_adapter_names, check_base_models};
 use super::budget::in_mib;
-use super::choice::unknown_model;
 use super::entry::{Entry, Lease};
 use super::{Models, detached};
 use crate::config::Settings;
@@ -75,7 +74,7 @@ impl Models {
         detached(async move {
             let (entry, loaded) = {
                 let _loading = models.loading.lock().await;
-                let entry = models.find(&name).map_err(|_| unknown_model(&name, &models.entries()))?;
+                let entry = models.find(&name)?;
                 models.change_entries(|entries| entries.retain(|listed| !Arc::ptr_eq(listed, &entry)));
                 let loaded = entry.loaded().take();
                 (entry, loaded)

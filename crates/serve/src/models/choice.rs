@@ -31,9 +31,11 @@ impl Purpose {
     }
 }
 
-/// The model of this name. Without one, or unless names are strict, the first that can serve the purpose.
+/// The model of this name. Without one, or unless names are strict, the first that can serve the purpose. `entries` are those that
+/// the tenant may use, and `served_names` gives what an error may list.
 pub(super) fn choose<'a>(
     entries: &'a [Arc<Entry>],
+    served_names: impl Fn() -> Vec<String>,
     name: Option<&str>,
     purpose: Purpose,
     is_strict: bool,
@@ -50,24 +52,24 @@ pub(super) fn choose<'a>(
         return if purpose.tasks().contains(&entry.task) { Ok(entry) } else { Err(refusal()) };
     }
     if let Some(name) = name.filter(|_| is_strict) {
-        return Err(unknown_model(name, entries));
+        return Err(unknown_model(name, &served_names()));
     }
     // Logits are no embeddings to search by, so a client gets them only by asking for that model, or from a server that has no other.
     let is_surprising = |task: Task| purpose == Purpose::Embedding && task == Task::Rerank && entries.len() > 1;
     let mut tasks = purpose.tasks().iter().filter(|&&task| !is_surprising(task));
     tasks.find_map(|&task| entries.iter().find(|entry| entry.task == task)).ok_or_else(|| {
-        let cause = format!("this route needs {wanted}, and this server has {}", listed(entries));
+        let cause = format!("this route needs {wanted}, and this server has {}", listed(&served_names()));
         ApiError { param: Some("model".into()), ..ApiError::new(ErrorKind::NotFound, cause) }
     })
 }
 
-pub(super) fn unknown_model(name: &str, entries: &[Arc<Entry>]) -> ApiError {
-    let cause = format!("there is no model `{name}`; this server has {}", listed(entries));
+pub(super) fn unknown_model(name: &str, served_names: &[String]) -> ApiError {
+    let cause = format!("there is no model `{name}`; this server has {}", listed(served_names));
     ApiError { param: Some("model".into()), ..ApiError::new(ErrorKind::NotFound, cause) }
 }
 
-fn listed(entries: &[Arc<Entry>]) -> String {
-    let names: Vec<_> = entries.iter().flat_map(|entry| entry.served_names()).map(|name| format!("`{name}`")).collect();
+fn listed(served_names: &[String]) -> String {
+    let names: Vec<_> = served_names.iter().map(|name| format!("`{name}`")).collect();
     if names.is_empty() { "no model".into() } else { names.join(", ") }
 }
 

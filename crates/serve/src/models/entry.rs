@@ -82,6 +82,11 @@ impl Entry {
         self.pipeline().map(|pipeline| pipeline.limits().max_seq_len).or(stated).unwrap_or(0)
     }
 
+    /// How many sequences or inputs it runs at once. Until it is loaded, this is only what its settings say.
+    pub(crate) fn slots(&self) -> usize {
+        self.pipeline().map_or(self.settings.engine.max_batch_size, |pipeline| pipeline.slots())
+    }
+
     pub(super) fn expects_named_adapters(&self) -> bool {
         self.settings.lora.as_ref().is_some_and(|lora| lora.expects_names)
     }

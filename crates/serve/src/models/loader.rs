@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
-use hilt_executor::{Engine, EngineConfig, Executor, Footprint, Task};
+use hilt_executor::{Engine, EngineConfig, Executor, Footprint, LoadProgress, Task};
 use serde_json::Map;
 use tokio::sync::watch;
 
@@ -18,6 +18,7 @@ use crate::lifecycle::Lifecycle;
 use crate::lora::{AdapterCache, ServedAdapters};
 use crate::model::{ModelText, with_draft_model};
 use crate::pipeline::{Adapters, Pipeline, SamplingDefaults, SharedResources};
+use crate::startup::Startup;
 use crate::telemetry::{Sinks, Telemetry};
 use crate::transfer::Transceiver;
 
@@ -141,7 +142,8 @@ impl Loader {
             need.cache_limit(self.budget.left(), others).map(|bytes| bytes.saturating_mul(self.gpus(entry)));
         let start = {
             let (loader, entry) = (Arc::clone(self), Arc::clone(entry));
-            move || loader.start(&entry, cache_limit)
+            let progress = Startup::report_load(&entry.name);
+            move || loader.start(&entry, cache_limit, &progress)
         };
         let (executor, pipeline) = tokio::task::spawn_blocking(start).await??;
         // A model that is on demand has a request waiting, so its adapters are read when they are asked for.
@@ -164,7 +166,12 @@ impl Loader {
         Ok(())
     }
 
-    fn start(&self, entry: &Entry, cache_limit: Option<usize>) -> anyhow::Result<(Arc<dyn Executor>, Pipeline)> {
+    fn start(
+        &self,
+        entry: &Entry,
+        cache_limit: Option<usize>,
+        progress: &LoadProgress,
+    ) -> anyhow::Result<(Arc<dyn Executor>, Pipeline)> {
         let Entry { name, task, files, .. } = entry;
         let mut settings = entry.settings.clone();
         let (text, sampling_defaults) = match task {
@@ -175,6 +182,7 @@ impl Loader {
         settings.change_engine(|engine| {
             engine.answer_tokens = answer_tokens.filter(|_| *task == Task::Rerank);
             engine.max_cache_bytes = cache_limit;
+            engine.load_progress = Some(progress.clone());
         });
 
         let executor = self.backend.start(&files.path, &settings)?;

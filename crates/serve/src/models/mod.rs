@@ -35,6 +35,7 @@ use crate::lifecycle::Lifecycle;
 use crate::lora::AdapterSource;
 use crate::pipeline::Pipeline;
 use crate::telemetry::Sinks;
+use crate::tenants::Tenant;
 
 pub(crate) struct Models {
     /// In the order that they were given in.
@@ -106,7 +107,7 @@ impl Models {
 
     /// The name and the pipeline for code that knows of only one model: the first that generates, if that is loaded.
     pub(crate) fn default_pipeline(&self, settings: &Settings) -> anyhow::Result<(String, Pipeline)> {
-        let entry = self.choose(None, Purpose::Tokens).context("the server has no model")?;
+        let entry = self.choose(None, Purpose::Tokens, &Tenant::unlimited()).context("the server has no model")?;
         let pipeline = entry.pipeline().map_or_else(|| self.loader.pipeline_without_model(settings), Ok)?;
         Ok((entry.name.clone(), pipeline))
     }
@@ -147,15 +148,30 @@ impl Models {
         &self.loader.sinks
     }
 
-    /// The model of exactly this name.
-    pub(crate) fn find(&self, name: &str) -> Result<Arc<Entry>, ApiError> {
-        let entries = self.entries();
-        entries.iter().find(|entry| entry.name == name).cloned().ok_or_else(|| choice::unknown_model(name, &entries))
+    /// The names of the models and the adapters that this tenant may use.
+    pub(crate) fn served_names(&self, tenant: &Tenant) -> Vec<String> {
+        self.entries().iter().flat_map(|entry| entry.served_names()).filter(|name| tenant.may_use(name)).collect()
     }
 
-    /// The model that a request with this `model` goes to.
-    pub(crate) fn choose(&self, name: Option<&str>, purpose: Purpose) -> Result<Arc<Entry>, ApiError> {
-        self.choose_with_adapter(name, purpose).map(|(entry, _)| entry)
+    /// The model of exactly this name.
+    pub(crate) fn find(&self, name: &str) -> Result<Arc<Entry>, ApiError> {
+        let found = self.entries().into_iter().find(|entry| entry.name == name);
+        found.ok_or_else(|| self.unknown_model(name, &Tenant::unlimited()))
+    }
+
+    /// The model that has this name, or that has an adapter of this name, if the tenant may use what it names.
+    pub(crate) fn find_served(&self, name: &str, tenant: &Tenant) -> Result<Arc<Entry>, ApiError> {
+        let found = self.entries().into_iter().find(|entry| entry.name == name || entry.adapter(name).is_some());
+        found.filter(|_| tenant.may_use(name)).ok_or_else(|| self.unknown_model(name, tenant))
+    }
+
+    fn unknown_model(&self, name: &str, tenant: &Tenant) -> ApiError {
+        choice::unknown_model(name, &self.served_names(tenant))
+    }
+
+    /// The model that this tenant's request with this `model` goes to.
+    pub(crate) fn choose(&self, name: Option<&str>, purpose: Purpose, tenant: &Tenant) -> Result<Arc<Entry>, ApiError> {
+        self.choose_with_adapter(name, purpose, tenant).map(|(entry, _)| entry)
     }
 
     /// The same, with the adapter if the name is one's.
@@ -163,19 +179,34 @@ impl Models {
         &self,
         name: Option<&str>,
         purpose: Purpose,
+        tenant: &Tenant,
     ) -> Result<(Arc<Entry>, Option<Arc<AdapterSource>>), ApiError> {
+        // A client that names a model which it may not use must not be answered by another.
+        if let Some(name) = name.filter(|name| !tenant.may_use(name))
+            && self.find_served(name, &Tenant::unlimited()).is_ok()
+        {
+            return Err(self.unknown_model(name, tenant));
+        }
         let (base, adapter) = name.and_then(|name| self.find_adapter(name)).unzip();
         let name = base.as_ref().map(|base| base.name.as_str()).or(name);
         let could_name_adapter = purpose == Purpose::Generation && self.names_pick_adapters.load(Ordering::Relaxed);
         let is_strict = self.has_strict_names || could_name_adapter;
-        let entry = choice::choose(&self.entries(), name, purpose, is_strict).cloned()?;
-        // The model that was found with the adapter may have been replaced since.
-        Ok((base.unwrap_or(entry), adapter))
+        let candidates = match &base {
+            Some(base) => vec![Arc::clone(base)],
+            None => self.entries().into_iter().filter(|entry| tenant.may_use(&entry.name)).collect(),
+        };
+        let entry = choice::choose(&candidates, || self.served_names(tenant), name, purpose, is_strict)?;
+        Ok((Arc::clone(entry), adapter))
     }
 
     /// The model, loaded, and kept so until the lease is dropped. The lease's pipeline runs with the adapter, if there is one.
-    pub(crate) async fn lease(self: &Arc<Self>, name: Option<&str>, purpose: Purpose) -> Result<Lease, ApiError> {
-        let (entry, adapter) = self.choose_with_adapter(name, purpose)?;
+    pub(crate) async fn lease(
+        self: &Arc<Self>,
+        name: Option<&str>,
+        purpose: Purpose,
+        tenant: &Tenant,
+    ) -> Result<Lease, ApiError> {
+        let (entry, adapter) = self.choose_with_adapter(name, purpose, tenant)?;
         let mut lease = match entry.lease() {
             Some(lease) => lease,
             None => self.load_on_demand(entry).await?,

@@ -9,7 +9,7 @@ use hilt_protocol::{ApiError, ErrorKind};
 
 use super::Pipeline;
 use crate::lora::{AdapterCache, AdapterSource, ServedAdapters};
-use crate::telemetry::TrackedLoraRequest;
+use crate::telemetry::{Caller, TrackedLoraRequest};
 
 /// The adapters of a loaded model.
 #[derive(Clone)]
@@ -29,12 +29,14 @@ impl Pipeline {
     pub(super) async fn adapter_for(
         &self,
         request: Option<LoraRequest>,
+        caller: &Caller,
     ) -> Result<(Option<Adapter>, Option<TrackedLoraRequest>), ApiError> {
         let source = match (request, &self.adapter) {
-            (Some(request), _) => self.resolve_lora_request(request).await?,
-            (None, Some(source)) => Arc::clone(source),
-            (None, None) => return Ok((None, None)),
+            (Some(request), _) => Some(self.resolve_lora_request(request).await?),
+            (None, named) => named.clone(),
         };
+        self.check_access(caller, source.as_deref())?;
+        let Some(source) = source else { return Ok((None, None)) };
         let tracked = self.telemetry.lora_requests.as_ref().map(|requests| requests.track(&source.name));
         let adapter = self.load_adapter(&source).await.map_err(|cause| {
             if source.is_requested() {

@@ -1,12 +1,10 @@
 //! Whether a job is within the limits, and whether the queue has room for it. Both cost next to nothing.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use hilt_executor::{Class, QueuePolicy, Request};
 use hilt_protocol::ApiError;
 
 use super::memory::{MemoryBudget, ReplyMemory};
+use super::queue::{Places, Queue};
 use super::{Job, Prompt};
 use crate::config::{LimitSettings, Settings};
 use crate::telemetry::Caller;
@@ -21,16 +19,15 @@ pub(super) struct Admission {
     pub(super) memory: MemoryBudget,
     uses_priority: bool,
     /// The choices that somebody is waiting for, from before they are tokenized until they have been read.
-    in_flight: Arc<AtomicUsize>,
+    in_flight: Queue,
     /// The same for inputs to pool: those below the default priority, at it, and above it. One request can bring thousands, so bulk
     /// work would fill a queue that it shared with queries.
-    inputs_in_flight: [Arc<AtomicUsize>; 3],
+    inputs_in_flight: [Queue; 3],
 }
 
 /// A job's place in the queue, given up when dropped.
 pub(super) struct QueuePermit {
-    in_flight: Arc<AtomicUsize>,
-    choices: usize,
+    _places: Places,
     memory: MemoryBudget,
     caller: Caller,
 }
@@ -43,7 +40,7 @@ impl Admission {
             slots: if slots > 0 { slots } else { settings.engine.max_batch_size },
             memory,
             uses_priority: settings.engine.queue_policy != QueuePolicy::Fcfs,
-            in_flight: Arc::default(),
+            in_flight: Queue::default(),
             inputs_in_flight: Default::default(),
         }
     }
@@ -77,7 +74,7 @@ impl Admission {
     /// Probes and background work do not count against the queue: their callers limit them.
     fn join_queue(
         &self,
-        (queue, capacity): (&Arc<AtomicUsize>, usize),
+        (queue, capacity): (&Queue, usize),
         choices: usize,
         class: Class,
         caller: &Caller,
@@ -85,17 +82,9 @@ impl Admission {
         if class != Class::Interactive {
             return Ok(None);
         }
-        // One free place admits a whole job. Otherwise a job with many choices might never get in.
-        let join = |in_flight: usize| (in_flight < capacity).then_some(in_flight + choices);
-        match queue.fetch_update(Ordering::Relaxed, Ordering::Relaxed, join) {
-            Ok(_) => Ok(Some(QueuePermit {
-                in_flight: Arc::clone(queue),
-                choices,
-                memory: self.memory.clone(),
-                caller: caller.clone(),
-            })),
-            Err(_) => Err(ApiError::overloaded("the queue is full", "max_queue_length")),
-        }
+        let places = queue.join(caller.tenant(), choices, capacity);
+        let places = places.ok_or_else(|| ApiError::overloaded("the queue is full", "max_queue_length"))?;
+        Ok(Some(QueuePermit { _places: places, memory: self.memory.clone(), caller: caller.clone() }))
     }
 
     /// Gives the number of choices.
@@ -142,11 +131,5 @@ pub(super) fn at_most(param: &str, what: &str, count: usize, limit: usize, key: 
 impl QueuePermit {
     pub(super) fn reply_memory(&self) -> ReplyMemory {
         ReplyMemory::new(self.memory.clone(), self.caller.clone())
-    }
-}
-
-impl Drop for QueuePermit {
-    fn drop(&mut self) {
-        self.in_flight.fetch_sub(self.choices, Ordering::Relaxed);
     }
 }

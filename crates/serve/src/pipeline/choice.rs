@@ -11,6 +11,7 @@ use super::pool::{Lane, TextPool};
 use super::prompt::Echo;
 use super::{Delta, Finish, Job, ReplyToken};
 use crate::format::{Ending, ReplyParser};
+use crate::telemetry::PromptMeter;
 use crate::text::{StopMatcher, StopStrings};
 
 /// A backlog is read in pieces, since other streams wait for the same workers.
@@ -25,6 +26,9 @@ pub(super) struct Choice {
     echo: Option<Arc<Echo>>,
     /// Only a prompt's first choice counts the prompt's cached tokens. This is how many it has counted.
     cached_tokens: Option<usize>,
+    prompt_meter: Option<PromptMeter>,
+    /// How many of the prompt's tokens have been added to that meter.
+    metered_tokens: usize,
     generated: usize,
     text_len: usize,
     has_calls: bool,
@@ -73,6 +77,8 @@ impl Choice {
             stop_strings: StopMatcher::new(settings.stop_strings.clone(), settings.keep_stop),
             echo,
             cached_tokens: index.is_multiple_of(settings.choices).then_some(0),
+            prompt_meter: None,
+            metered_tokens: 0,
             generated: 0,
             text_len: 0,
             has_calls: false,
@@ -80,6 +86,10 @@ impl Choice {
             pending: Delta { choice: index, ..Delta::default() },
             settings,
         }
+    }
+
+    pub(super) fn with_prompt_meter(self, prompt_meter: Option<PromptMeter>) -> Self {
+        Self { prompt_meter, ..self }
     }
 
     /// Reads the generation on the text workers, as many events at a time as have piled up.
@@ -122,10 +132,12 @@ impl Choice {
         match event {
             Event::Scheduled { cached_tokens } => {
                 self.count_cached(cached_tokens);
+                self.meter_prompt(cached_tokens);
                 let echo = if self.settings.has_logprobs { None } else { self.echo(Vec::new()) };
                 // A delta is sent even if it is empty, so that the metrics know of the start if the client leaves now.
                 deltas.push(Ok(echo.unwrap_or_else(|| self.take_pending())));
             }
+            Event::PromptProgress { tokens } => self.meter_prompt(tokens),
             Event::PromptLogprobs(scores) => deltas.extend(self.echo(scores).map(Ok)),
             Event::Tokens(tokens) => deltas.extend(tokens.into_iter().filter_map(|token| self.push(token)).map(Ok)),
             Event::Kv(blocks) => self.pending.kv = Some(blocks),
@@ -135,6 +147,14 @@ impl Choice {
                 deltas.push(self.end(reason));
             }
             _ => {}
+        }
+    }
+
+    /// The total can fall, when a request is preempted and starts its prompt again.
+    fn meter_prompt(&mut self, total: usize) {
+        if let Some(meter) = &self.prompt_meter {
+            meter.add(total.saturating_sub(self.metered_tokens));
+            self.metered_tokens = total.max(self.metered_tokens);
         }
     }
 

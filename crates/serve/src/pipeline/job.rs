@@ -69,6 +69,7 @@ pub struct Job {
 impl Job {
     /// One choice for each prompt, with default settings.
     pub fn new(prompts: Vec<Prompt>) -> Self {
+        let caller = Caller::current();
         Self {
             prompts,
             choices: 1,
@@ -90,12 +91,12 @@ impl Job {
             echo: false,
             cache_salt: None,
             priority: Request::DEFAULT_PRIORITY,
-            class: Class::Interactive,
+            class: caller.class(),
             return_perf_metrics: false,
             lora_request: None,
             handoff: None,
             spellings: Vec::new(),
-            caller: Caller::current(),
+            caller,
         }
     }
 }

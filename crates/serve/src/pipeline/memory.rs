@@ -22,7 +22,15 @@ impl MemoryBudget {
     }
 
     /// Takes bytes for the caller's request, until its reply and its job have both ended.
+    ///
+    /// A tenant may take any of the budget but the last quarter. That is kept for tenants which hold less than half of their share.
     pub(crate) fn reserve(&self, caller: &Caller, bytes: usize) -> Result<(), ApiError> {
+        let tenant = caller.tenant();
+        let is_over_share =
+            tenant.has_neighbours() && tenant.buffered_bytes() + bytes > tenant.share_of(self.total_bytes / 2);
+        if is_over_share && self.permits.available_permits() < bytes + self.total_bytes / 4 {
+            return Err(full());
+        }
         let permits = Arc::clone(&self.permits).try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
         caller.hold_memory(permits.map_err(|_| full())?);
         Ok(())

@@ -14,11 +14,13 @@ mod plan;
 mod pool;
 mod pooling;
 mod prompt;
+mod queue;
 mod read_ahead;
 mod reply;
 mod sampling;
 mod start;
 mod submit;
+mod tenancy;
 mod token_filter;
 mod transfer_role;
 mod truncation;
@@ -30,6 +32,7 @@ use std::time::Duration;
 
 use hilt_executor::{Executor, Iteration, Limits, Refusal, Status};
 pub use hilt_protocol::reply::Part;
+use hilt_protocol::tokenize::TokenizerInfo;
 use hilt_protocol::{ApiError, ErrorKind};
 
 pub(crate) use self::adapters::Adapters;
@@ -199,6 +202,15 @@ impl Pipeline {
     /// What each token stands for.
     pub fn vocabulary(&self) -> &Vocabulary {
         self.text.tokenizer.vocabulary()
+    }
+
+    pub(crate) fn tokenizer_info(&self) -> TokenizerInfo {
+        TokenizerInfo {
+            tokenizer_class: "PreTrainedTokenizerFast",
+            model_max_length: self.limits.max_seq_len,
+            chat_template: self.text.chat_template.clone(),
+            named_tokens: self.text.named_tokens.clone(),
+        }
     }
 
     /// Whether the model has a chat format.

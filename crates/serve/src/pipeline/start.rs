@@ -12,6 +12,7 @@ use super::logprob_budget::LogprobBudget;
 use super::plan::OutputPlan;
 use super::pool::Lane;
 use super::prompt::{Echo, EncodeOptions, EncodedPrompt, PromptImages, TokenLimit, estimate_bytes, refusal_error};
+use super::tenancy::take_prompt_tokens;
 use super::token_filter::TokenFilter;
 use super::transfer_role::TransferRole;
 use super::{Job, Pipeline, Reply, Usage};
@@ -32,6 +33,10 @@ impl Pipeline {
     /// Starts a job whose defaults [`submit`](Self::submit) has filled in.
     pub(super) async fn start(&self, mut job: Job, filter: Option<Arc<TokenFilter>>) -> Result<Reply, ApiError> {
         let executor = self.executor()?;
+        let tenant = job.caller.tenant();
+        job.priority = tenant.capped_priority(job.priority);
+        job.cache_salt = tenant.salted(job.cache_salt.take());
+        let class = job.class;
         let queue_permit = self.admission.admit(&job)?;
         let mut transfer_role = TransferRole::of(self.transceiver.as_ref(), &mut job)?;
         job.return_perf_metrics |= self.telemetry.measures_all;
@@ -42,7 +47,7 @@ impl Pipeline {
         let choices_per_prompt = job.choices;
         let skip_control_tokens = job.skip_control_tokens;
 
-        let (adapter, adapter_metric) = self.adapter_for(job.lora_request.take()).await?;
+        let (adapter, adapter_metric) = self.adapter_for(job.lora_request.take(), &job.caller).await?;
         let caller = job.caller.clone();
         for prompt in &mut job.prompts {
             self.load_images(prompt, false, &caller).await?;
@@ -56,6 +61,8 @@ impl Pipeline {
             move || prepare_prompts(job, &text, &settings, options, limits)
         };
         let mut prompts = pool.run(lane, prepare).await??;
+        let prompt_tokens = prompts.iter().map(|prompt| prompt.request.prompt.len()).sum();
+        take_prompt_tokens(&caller, class, prompt_tokens)?;
         self.add_constraints(&mut prompts, filter).await?;
         let max_image_tokens = executor.max_image_tokens().unwrap_or(0);
         for prompt in &mut prompts {
@@ -77,13 +84,16 @@ impl Pipeline {
                 let mut request = prompt.request.clone();
                 request.sampling.choice = choice as u32;
                 request.export_kv &= choice == 0;
+                // A prompt is counted once, however many choices it has.
+                let prompt_meter = recorder.as_ref().filter(|_| choice == 0).map(Recorder::prompt_meter);
+                request.report_prompt_progress = prompt_meter.is_some();
                 let generation = executor.generate(request).await.map_err(|refusal| refusal_error(refusal, false))?;
                 let parser = (prompt.plan.parser)(skip_control_tokens);
-                let choice = Choice::new(streams.len(), Arc::clone(&settings), parser, prompt.echo.clone());
+                let choice = Choice::new(streams.len(), Arc::clone(&settings), parser, prompt.echo.clone())
+                    .with_prompt_meter(prompt_meter);
                 streams.push(choice.stream(generation, Arc::clone(pool)));
             }
         }
-        let prompt_tokens = prompts.iter().map(|prompt| prompt.request.prompt.len()).sum();
         if let Some(recorder) = &mut recorder {
             recorder.start(arrival, prompt_tokens, transfer_role.as_ref().map(TransferRole::handoff_info));
         }
@@ -186,6 +196,7 @@ fn new_request(job: &Job, prompt: &EncodedPrompt, settings: &ChoiceSettings) -> 
     request.cache_salt = job.cache_salt.clone();
     request.priority = job.priority;
     request.class = job.class;
+    request.tenant = job.caller.tenant().for_executor();
     request.return_perf_metrics = job.return_perf_metrics;
     request
 }

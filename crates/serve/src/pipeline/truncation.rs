@@ -6,6 +6,7 @@ use hilt_protocol::conversation::{Conversation, Role};
 use hilt_protocol::{ApiError, ErrorKind};
 
 use super::{Pipeline, Prompt};
+use crate::telemetry::Caller;
 
 /// A conversation, and the places where it can be cut. A turn runs from one message of the user's to the next, so a
 /// call is never parted from its result.
@@ -32,6 +33,16 @@ impl History {
 }
 
 impl Pipeline {
+    /// How many tokens a job with this prompt would be given, once any turns that do not fit have been dropped.
+    pub(crate) async fn count_truncated(
+        &self,
+        mut prompt: Prompt,
+        max_tokens: Option<usize>,
+    ) -> Result<usize, ApiError> {
+        self.load_images(&mut prompt, true, &Caller::current()).await?;
+        Ok(self.tokenize(self.truncate_history(prompt, max_tokens).await?).await?.len())
+    }
+
     /// The prompt itself if it fits. Otherwise its latest turns, as many as leave room for the reply.
     pub(super) async fn truncate_history(&self, prompt: Prompt, max_tokens: Option<usize>) -> Result<Prompt, ApiError> {
         let Prompt::Chat { conversation, add_special_tokens } = prompt else { return Ok(prompt) };

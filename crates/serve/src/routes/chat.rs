@@ -17,7 +17,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::http::openai::{self, OpenAiError, Responder};
-use crate::http::{JsonRequest, ServerSentEvent};
+use crate::http::{JsonRequest, ServerSentEvent, is_streamed};
 use crate::pipeline::{Delta, Part, Prompt};
 use crate::state::AppState;
 
@@ -88,7 +88,7 @@ async fn create_chat_completion(
         _ => error,
     })?;
     let responder = Responder::new(state, "chatcmpl");
-    if options.stream != Some(true) {
+    if !is_streamed(options.stream) {
         return responder.json("chat.completion", reply, move |whole| builder.choice(&whole)).await;
     }
     let opening = (0..reply.choices()).map(|index| builder.opening(index)).collect();

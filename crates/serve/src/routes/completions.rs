@@ -10,7 +10,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::http::openai::{self, OpenAiError, Responder};
-use crate::http::{JsonRequest, ServerSentEvent};
+use crate::http::{JsonRequest, ServerSentEvent, is_streamed};
 use crate::pipeline::{Delta, Prompt, ReplyToken};
 use crate::state::AppState;
 use crate::text::Vocabulary;
@@ -63,10 +63,10 @@ async fn create_completion(
             token_ids: as_ids.then(|| delta.tokens.iter().map(|token| token.id).collect()),
         }
     };
-    match options.stream {
-        Some(true) => Ok(responder.stream(OBJECT, options.stream_options, Vec::new(), reply, to_choice)),
-        _ => responder.json(OBJECT, reply, to_choice).await,
+    if is_streamed(options.stream) {
+        return Ok(responder.stream(OBJECT, options.stream_options, Vec::new(), reply, to_choice));
     }
+    responder.json(OBJECT, reply, to_choice).await
 }
 
 fn logprobs(vocabulary: &Vocabulary, tokens: &[ReplyToken]) -> CompletionLogprobs {

@@ -17,8 +17,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::http::AnthropicError;
-use crate::http::PathId;
 use crate::http::openai::OpenAiError;
+use crate::http::{PathId, current_tenant};
 use crate::models::Entry;
 use crate::state::AppState;
 
@@ -35,7 +35,7 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(openapi))
 }
 
-/// List the served models, each followed by its LoRA adapters.
+/// List the models that the caller may use, each followed by its LoRA adapters.
 ///
 /// A request with an `anthropic-version` header gets Anthropic's shape, and only the models that generate.
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, description = "The models, in order", body = ModelList)))]
@@ -57,7 +57,7 @@ async fn list_models(State(state): State<Arc<AppState>>, headers: HeaderMap) -> 
     (status = 404, description = "No model has that name", body = ErrorBody),
 ))]
 async fn get_model(State(state): State<Arc<AppState>>, headers: HeaderMap, PathId(id): PathId) -> Response {
-    let entry = state.models.find_adapter(&id).map_or_else(|| state.models.find(&id), |(base, _)| Ok(base));
+    let entry = state.models.find_served(&id, &current_tenant());
     match (entry, is_from_anthropic_client(&headers)) {
         (Ok(entry), false) => Json(openai_model(&entry, id)).into_response(),
         (Ok(entry), true) => Json(anthropic_model(&entry, id)).into_response(),
@@ -72,7 +72,9 @@ fn is_from_anthropic_client(headers: &HeaderMap) -> bool {
 }
 
 fn describe_all<T>(entries: &[Arc<Entry>], describe: fn(&Entry, String) -> T) -> Vec<T> {
-    entries.iter().flat_map(|entry| entry.served_names().into_iter().map(move |name| describe(entry, name))).collect()
+    let tenant = current_tenant();
+    let named = entries.iter().flat_map(|entry| entry.served_names().into_iter().map(move |name| (entry, name)));
+    named.filter(|(_, name)| tenant.may_use(name)).map(|(entry, name)| describe(entry, name)).collect()
 }
 
 /// `name` is the model's own, or that of one of its adapters.

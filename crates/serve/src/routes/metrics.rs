@@ -13,6 +13,7 @@ use crate::http::openai::OpenAiError;
 use crate::models::Purpose;
 use crate::state::AppState;
 use crate::telemetry::{MetricsFormat, ScrapedModel, iterations, scrape};
+use crate::tenants::Tenant;
 
 const OPEN_METRICS: &str = "application/openmetrics-text";
 
@@ -33,7 +34,8 @@ async fn metrics(State(state): State<Arc<AppState>>, headers: HeaderMap) -> Resu
     {
         return Ok(prometheus_metrics(State(state), headers).await);
     }
-    let first_model = state.models.choose(None, Purpose::Tokens).ok().and_then(|entry| entry.pipeline());
+    let first_model =
+        state.models.choose(None, Purpose::Tokens, &Tenant::unlimited()).ok().and_then(|entry| entry.pipeline());
     let steps = first_model.map(|pipeline| pipeline.take_iterations()).unwrap_or_default();
     Ok(state.pipeline.offload_briefly(move || Json(iterations::to_json(&steps)).into_response()).await?)
 }

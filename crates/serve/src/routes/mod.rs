@@ -4,6 +4,8 @@ mod admin;
 mod chat;
 mod completions;
 mod embeddings;
+mod file_batches;
+mod files;
 mod health;
 mod info;
 mod kv_transfer;
@@ -15,12 +17,14 @@ mod rerank;
 mod responses;
 mod tokenize;
 mod triton;
+mod usage;
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use utoipa_axum::router::OpenApiRouter;
 
+pub(crate) use self::pages::while_loading as pages_while_loading;
 use crate::state::AppState;
 
 /// A route plugin: gives its handlers together with their OpenAPI paths.
@@ -34,6 +38,8 @@ pub(crate) const ALL: &[Route] = &[
     chat::route,
     completions::route,
     embeddings::route,
+    file_batches::route,
+    files::route,
     health::route,
     info::route,
     kv_transfer::route,
@@ -45,6 +51,7 @@ pub(crate) const ALL: &[Route] = &[
     responses::route,
     tokenize::route,
     triton::route,
+    usage::route,
 ];
 
-pub(crate) const TASKS: &[Task] = &[messages::task, responses::task];
+pub(crate) const TASKS: &[Task] = &[crate::batches::run, responses::task];

@@ -1,24 +1,29 @@
-//! `POST /tokenize` and `POST /detokenize`.
+//! `POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::Uri;
 use hilt_protocol::ApiError;
 use hilt_protocol::json::WithModel;
 use hilt_protocol::openai::ErrorBody;
-use hilt_protocol::tokenize::{DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse};
+use hilt_protocol::tokenize::{
+    DetokenizeRequest, DetokenizeResponse, TokenizeRequest, TokenizeResponse, TokenizerInfo,
+};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::http::JsonRequest;
 use crate::http::openai::OpenAiError;
+use crate::http::{self, JsonRequest};
 use crate::models::Purpose;
 use crate::pipeline::Prompt;
 use crate::state::AppState;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
-    OpenApiRouter::new().routes(routes!(tokenize)).routes(routes!(detokenize))
+    OpenApiRouter::new().routes(routes!(tokenize)).routes(routes!(detokenize)).routes(routes!(tokenizer_info))
 }
 
 /// Give the token ids of a prompt or a chat.
@@ -66,4 +71,21 @@ async fn detokenize(
         return Err(ApiError::invalid("tokens", cause).past("max_prompt_mib").into());
     }
     Ok(Json(DetokenizeResponse { prompt: state.pipeline.detokenize(tokens).await? }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct InfoQuery {
+    /// A served name. Default the first model.
+    model: Option<String>,
+}
+
+/// Give the special tokens and the chat template, as vLLM does.
+#[utoipa::path(get, path = "/tokenizer_info", tag = "Tokens", params(InfoQuery), responses(
+    (status = 200, description = "The tokenizer's settings", body = TokenizerInfo),
+    (status = "4XX", description = "The request is at fault", body = ErrorBody),
+))]
+async fn tokenizer_info(State(state): State<Arc<AppState>>, uri: Uri) -> Result<Json<TokenizerInfo>, OpenAiError> {
+    let InfoQuery { model } = http::query(&uri)?;
+    Ok(Json(state.for_purpose(model.as_deref(), Purpose::Tokens).await?.pipeline.tokenizer_info()))
 }

@@ -5,15 +5,39 @@ use hilt_protocol::{ApiError, ErrorKind};
 
 use super::transaction::{Param, Transaction};
 use super::{Store, chunk, key, quota};
+use crate::tenants::Tenant;
 
 /// A batch that is neither being written nor being deleted.
 pub(super) const IS_VISIBLE: &str = "id NOT IN (SELECT batch_id FROM hidden_batches)";
 
 /// Selects [`BatchRow`]s.
 const SELECT_BATCHES: &str = "SELECT id, created_at, expires_at, canceled_at, ended_at,
-    processing, succeeded, errored, canceled, expired FROM batches";
+    processing, succeeded, errored, canceled, expired FROM owned_batches";
 
 type BatchRow = (String, i64, i64, Option<i64>, Option<i64>, i64, i64, i64, i64, i64);
+
+/// Which API a batch is of. Neither API sees the other's.
+#[derive(Clone, Copy)]
+pub(crate) enum BatchKind {
+    /// Anthropic's.
+    Message,
+    /// OpenAI's.
+    File,
+}
+
+impl BatchKind {
+    pub(super) fn id_prefix(self) -> &'static str {
+        match self {
+            Self::Message => "msgbatch",
+            Self::File => "batch",
+        }
+    }
+
+    /// Selects the batches of this kind that the tenant `$1` can see.
+    fn select(self) -> String {
+        format!("{SELECT_BATCHES} WHERE tenant = $1 AND id LIKE '{}%' AND {IS_VISIBLE}", self.id_prefix())
+    }
+}
 
 /// Times are Unix milliseconds.
 pub(crate) struct Batch {
@@ -46,23 +70,30 @@ pub(super) async fn lock(batch_id: &str, transaction: &mut Transaction) -> Resul
 }
 
 impl Store {
-    pub(crate) async fn batch(&self, id: &str) -> Result<Batch, ApiError> {
-        let find = format!("{SELECT_BATCHES} WHERE {IS_VISIBLE} AND id = $1");
-        let row: Option<BatchRow> = self.fetch_optional(&find, &[key(id).into()]).await?;
+    pub(crate) async fn batch(&self, tenant: &Tenant, kind: BatchKind, id: &str) -> Result<Batch, ApiError> {
+        let find = format!("{} AND id = $2", kind.select());
+        let row: Option<BatchRow> = self.fetch_optional(&find, &[tenant.name().into(), key(id).into()]).await?;
         row.map(Batch::from).ok_or_else(|| ApiError::new(ErrorKind::NotFound, format!("no batch `{id}` is stored")))
     }
 
     /// Up to `limit` batches, newest first, and whether there are more further from the cursor.
-    pub(crate) async fn batches(&self, cursor: &Cursor, limit: usize) -> Result<(Vec<Batch>, bool), ApiError> {
-        const OLDER: &str = "(created_at, id) < ($1, $2) ORDER BY created_at DESC, id DESC";
-        const NEWER: &str = "(created_at, id) > ($1, $2) ORDER BY created_at, id";
+    pub(crate) async fn batches(
+        &self,
+        tenant: &Tenant,
+        kind: BatchKind,
+        cursor: &Cursor,
+        limit: usize,
+    ) -> Result<(Vec<Batch>, bool), ApiError> {
+        const OLDER: &str = "(created_at, id) < ($2, $3) ORDER BY created_at DESC, id DESC";
+        const NEWER: &str = "(created_at, id) > ($2, $3) ORDER BY created_at, id";
         let (range, time, id) = match cursor {
             Cursor::Start => (OLDER, i64::MAX, ""),
             Cursor::After(batch) => (OLDER, batch.created_at, batch.id.as_str()),
             Cursor::Before(batch) => (NEWER, batch.created_at, batch.id.as_str()),
         };
-        let list = format!("{SELECT_BATCHES} WHERE {IS_VISIBLE} AND {range} LIMIT $3");
-        let rows: Vec<BatchRow> = self.fetch_all(&list, &[time.into(), id.into(), (limit as i64 + 1).into()]).await?;
+        let list = format!("{} AND {range} LIMIT $4", kind.select());
+        let params = [tenant.name().into(), time.into(), id.into(), (limit as i64 + 1).into()];
+        let rows: Vec<BatchRow> = self.fetch_all(&list, &params).await?;
         let has_more = rows.len() > limit;
         let mut page: Vec<Batch> = rows.into_iter().take(limit).map(Batch::from).collect();
         if matches!(cursor, Cursor::Before(_)) {
@@ -72,8 +103,8 @@ impl Store {
     }
 
     /// It must have ended.
-    pub(crate) async fn delete_batch(&self, id: &str) -> Result<(), ApiError> {
-        self.remove_batch_if(key(id), "ended_at IS NOT NULL").await.map(drop)
+    pub(crate) async fn delete_batch(&self, batch: &Batch) -> Result<(), ApiError> {
+        self.remove_batch_if(&batch.id, "ended_at IS NOT NULL").await.map(drop)
     }
 
     /// Removes a batch if its row meets the SQL `condition`, and gives whether it did.
@@ -92,6 +123,12 @@ impl Store {
         quota::release(id, &mut transaction).await?;
         transaction.commit().await?;
 
+        self.delete_items(id).await?;
+        self.execute("DELETE FROM batches WHERE id = $1", &[id.into()]).await?;
+        Ok(true)
+    }
+
+    pub(super) async fn delete_items(&self, id: &str) -> Result<(), ApiError> {
         let database = self.database().await?;
         let mut first = 0;
         while let Some(last) = self.end_of_chunk(id, first).await? {
@@ -99,8 +136,7 @@ impl Store {
             database.bulk_write(self.execute(delete, &[id.into(), first.into(), last.into()])).await?;
             first = last + 1;
         }
-        self.execute("DELETE FROM batches WHERE id = $1", &[id.into()]).await?;
-        Ok(true)
+        Ok(())
     }
 
     /// The `custom_id` and the result of a chunk of an ended batch's items, from the one at `first`. There are none if

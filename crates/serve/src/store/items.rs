@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use hilt_protocol::ApiError;
 
 use super::batches::{Batch, IS_VISIBLE, lock};
+use super::queue::BatchQueue;
 use super::transaction::{Param, Transaction};
-use super::{Store, chunk, key, now, quota};
+use super::{Store, chunk, now, quota};
 
 /// An item that has no result, and that nobody holds at the time `$1`. The worker `$2` knows that it is alive, even if
 /// its lease has run out, and so does not take its own items again.
@@ -18,6 +19,8 @@ const UNCLAIMED: &str = "result IS NULL AND (worker_id IS NULL
 
 pub(crate) struct Item {
     pub(crate) item_key: ItemKey,
+    /// The route that it is for, unless it is of a Message Batch.
+    pub(crate) endpoint: Option<String>,
     pub(crate) params: String,
     pub(crate) expires_at: i64,
 }
@@ -69,8 +72,8 @@ struct ResultCounts {
 }
 
 impl ResultCounts {
-    /// Adds them to the batch's row, and ends the batch if they are its last.
-    async fn apply(&self, batch_id: &str, transaction: &mut Transaction) -> Result<(), ApiError> {
+    /// Adds them to the batch's row, and ends the batch if they are its last. Then it commits.
+    async fn commit(&self, store: &Store, batch_id: &str, mut transaction: Transaction) -> Result<(), ApiError> {
         let count = "UPDATE batches SET size = size + $2, processing = processing - $3,
                 ended_at = CASE WHEN processing = $3 THEN $4 END,
                 succeeded = succeeded + $5, errored = errored + $6, canceled = canceled + $7, expired = expired + $8
@@ -78,9 +81,12 @@ impl ResultCounts {
         let results: i64 = self.by_outcome.iter().sum();
         let mut params: Vec<Param<'_>> = vec![batch_id.into(), self.growth.into(), results.into(), now().into()];
         params.extend(self.by_outcome.map(Param::from));
-        if let Some((0, size)) = transaction.fetch_optional::<(i64, i64)>(count, &params).await? {
-            quota::settle(batch_id, size, transaction).await?;
-        }
+        let Some((0, size)) = transaction.fetch_optional::<(i64, i64)>(count, &params).await? else {
+            return transaction.commit().await;
+        };
+        quota::settle(batch_id, size, &mut transaction).await?;
+        transaction.commit().await?;
+        store.has_ended_batch.notify_one();
         Ok(())
     }
 }
@@ -124,20 +130,29 @@ impl Store {
         transaction.execute(renew, &[worker_id.into(), self.lease_end().into()]).await.map(drop)
     }
 
-    /// Leases up to `most` items, and one chunk at most, of this model's oldest batch that has any. It gives none only
+    /// The queues that have a batch which is still to be run.
+    pub(crate) async fn open_queues(&self) -> Result<Vec<BatchQueue>, ApiError> {
+        let find = "SELECT DISTINCT model FROM batches WHERE ended_at IS NULL AND canceled_at IS NULL";
+        Ok(self.fetch_all(find, &[]).await?.into_iter().map(|(name,)| BatchQueue::named(name)).collect())
+    }
+
+    /// Leases up to `most` items, and one chunk at most, of this queue's oldest batch that has any. It gives none only
     /// if there are none.
-    pub(crate) async fn claim(&self, worker_id: &str, model: &str, most: usize) -> Result<Vec<Item>, ApiError> {
+    pub(crate) async fn claim(&self, worker_id: &str, queue: &BatchQueue, most: usize) -> Result<Vec<Item>, ApiError> {
         // The batches that this passes over have all their items running, so there are no more of them than slots.
         let oldest = format!(
-            "SELECT id, expires_at FROM batches
+            "SELECT id, expires_at, (SELECT endpoint FROM file_batches WHERE batch_id = batches.id) FROM batches
             WHERE model = $3 AND ended_at IS NULL AND canceled_at IS NULL AND expires_at > $1 AND {IS_VISIBLE}
                 AND (SELECT ordinal FROM batch_items WHERE {UNCLAIMED} AND batch_id = batches.id ORDER BY ordinal LIMIT 1)
                     IS NOT NULL
             ORDER BY created_at, id LIMIT 1"
         );
         loop {
-            let batch = self.fetch_optional(&oldest, &[now().into(), worker_id.into(), model.into()]).await?;
-            let Some((batch_id, expires_at)): Option<(String, i64)> = batch else { return Ok(Vec::new()) };
+            let batch =
+                self.fetch_optional(&oldest, &[now().into(), worker_id.into(), Param::from(&queue.name)]).await?;
+            let Some((batch_id, expires_at, endpoint)): Option<(String, i64, Option<String>)> = batch else {
+                return Ok(Vec::new());
+            };
 
             let mut transaction = self.begin_write().await?;
             let lock = "UPDATE batches SET size = size WHERE id = $1 AND canceled_at IS NULL";
@@ -159,6 +174,7 @@ impl Store {
             transaction.commit().await?;
             let item = |(ordinal, params)| Item {
                 item_key: ItemKey { batch_id: batch_id.clone(), ordinal },
+                endpoint: endpoint.clone(),
                 params,
                 expires_at,
             };
@@ -210,20 +226,19 @@ impl Store {
             counts.by_outcome[*outcome as usize] += 1;
             counts.growth += json.len() as i64 - replaced;
         }
-        counts.apply(batch_id, &mut transaction).await?;
-        transaction.commit().await?;
+        counts.commit(self, batch_id, transaction).await?;
         self.count_written(counts.growth.max(0));
         Ok(())
     }
 
     /// Items that a worker holds are left to it. The rest are canceled now.
-    pub(crate) async fn cancel_batch(&self, id: &str) -> Result<Batch, ApiError> {
+    pub(crate) async fn cancel_batch(&self, Batch { id, .. }: &Batch) -> Result<(), ApiError> {
         let cancel = "UPDATE batches SET canceled_at = COALESCE(canceled_at, $2)
             WHERE id = $1 AND ended_at IS NULL";
-        if self.execute(cancel, &[key(id).into(), now().into()]).await? > 0 {
+        if self.execute(cancel, &[id.into(), now().into()]).await? > 0 {
             self.close_batch(id, ItemOutcome::Canceled).await?;
         }
-        self.batch(id).await
+        Ok(())
     }
 
     /// Ends the unclaimed items of every batch that has been canceled or has expired, whatever its model.
@@ -267,8 +282,7 @@ impl Store {
             counts.by_outcome[outcome as usize] += 1;
             counts.growth += result.len() as i64 - replaced;
         }
-        counts.apply(batch_id, &mut transaction).await?;
-        transaction.commit().await?;
+        counts.commit(self, batch_id, transaction).await?;
         Ok(true)
     }
 }

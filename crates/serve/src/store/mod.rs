@@ -1,37 +1,59 @@
-//! The durable store of responses and batches, on SQLite or PostgreSQL. Both run the same SQL.
+//! The durable store of responses, conversations, files, batches and usage, on SQLite or PostgreSQL. Both run the same SQL.
+//!
+//! Whatever takes an id from a client takes its tenant too, and finds nothing that is another's.
 //!
 //! A transaction starts with a write to the row that it is about, a conversation's or a batch's. That lock orders
 //! replicas on PostgreSQL. No transaction is large: whatever grows with a batch or a conversation goes in [`chunk`]s.
 
 mod batches;
 mod chunk;
+mod conversations;
 mod database;
+mod events;
+mod file_batches;
+mod file_writer;
+mod files;
 mod items;
 mod leases;
+mod queue;
 mod quota;
+mod response_key;
 mod responses;
 mod retention;
 mod schema;
 #[cfg(test)]
 mod tests;
 mod transaction;
+mod turns;
 mod upload;
+mod usage;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use hilt_protocol::{ApiError, ErrorKind};
 use tokio::sync::{Notify, OnceCell};
 
-pub(crate) use self::batches::{Batch, Cursor};
+pub(crate) use self::batches::{Batch, BatchKind, Cursor};
+pub(crate) use self::conversations::{ConversationEnd, ItemRange, StoredConversation, StoredItem};
 use self::database::Database;
+pub(crate) use self::events::{EventsStored, RunState, StoredEvents};
+pub(crate) use self::file_batches::{BatchOutputs, BatchSource, FileBatch, UnfinalizedBatch};
+pub(crate) use self::file_writer::{FileDetails, FileWriter};
+pub(crate) use self::files::{FileFilter, StoredFile};
 pub(crate) use self::items::{Item, ItemKey, ItemOutcome, ItemResult, ItemState};
 use self::leases::Leases;
-pub(crate) use self::responses::{AbandonedResponse, History, NewResponse, Parent};
+pub(crate) use self::queue::BatchQueue;
+pub(crate) use self::response_key::ResponseKey;
+pub(crate) use self::responses::{AbandonedResponse, Addition, History, NewResponse, Parent};
+pub(crate) use self::transaction::is_failure;
 use self::transaction::{Param, Row, Transaction};
-pub(crate) use self::upload::NewItem;
+pub(crate) use self::turns::TurnHold;
+pub(crate) use self::upload::{BatchTotals, NewBatch, NewItem};
 use crate::config::StoreSettings;
+use crate::telemetry::UsageLedger;
+use crate::tenants::{Tenant, Tenants};
 
 pub(crate) struct Store {
     settings: StoreSettings,
@@ -39,25 +61,36 @@ pub(crate) struct Store {
     /// Bytes written since the last sweep.
     written: AtomicU64,
     sweep_is_due: Notify,
-    /// The ids of batches that were left half written, for the next sweep.
-    abandoned_batches: Mutex<Vec<String>>,
+    /// The ids of batches and files that were left half written, for the next sweep.
+    abandoned: Mutex<Vec<String>>,
+    /// Held while usage is on its way from the ledger to the database.
+    saving_usage: tokio::sync::Mutex<()>,
     leases: Arc<Leases>,
     /// Spares this server's worker the wait for its next look.
     pub(crate) has_new_batch: Notify,
+    /// The same for a batch whose results are to be written to files.
+    pub(crate) has_ended_batch: Notify,
+}
+
+/// A batch or a file that is partly written. If its client leaves or a write fails, the next sweep removes it.
+struct Unfinished<'a> {
+    store: &'a Store,
+    id: Option<String>,
+}
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        if let Some(id) = self.id.take() {
+            self.store.abandoned.lock().unwrap_or_else(PoisonError::into_inner).push(id);
+            self.store.sweep_is_due.notify_one();
+        }
+    }
 }
 
 impl Store {
     /// A default store that cannot be opened is tried again by each request that needs it.
     pub(crate) async fn open(settings: &StoreSettings) -> anyhow::Result<Self> {
-        let store = Self {
-            settings: settings.clone(),
-            database: OnceCell::new(),
-            written: AtomicU64::new(0),
-            sweep_is_due: Notify::new(),
-            abandoned_batches: Mutex::default(),
-            leases: Arc::default(),
-            has_new_batch: Notify::new(),
-        };
+        let store = Self::unopened(settings.clone());
         match store.database().await {
             Ok(_) => {
                 if let Some(location) = &settings.location {
@@ -70,9 +103,28 @@ impl Store {
         Ok(store)
     }
 
-    /// Sweeps, and renews this server's leases. It never returns.
-    pub(crate) async fn run_maintenance(&self) {
-        tokio::join!(self.sweep_regularly(), self.renew_leases());
+    /// One that fails whatever needs it, for work that is to leave nothing behind.
+    pub(crate) fn absent(settings: &StoreSettings) -> Self {
+        Self::unopened(StoreSettings { location: None, ..settings.clone() })
+    }
+
+    fn unopened(settings: StoreSettings) -> Self {
+        Self {
+            settings,
+            database: OnceCell::new(),
+            written: AtomicU64::new(0),
+            sweep_is_due: Notify::new(),
+            abandoned: Mutex::default(),
+            saving_usage: tokio::sync::Mutex::default(),
+            leases: Arc::default(),
+            has_new_batch: Notify::new(),
+            has_ended_batch: Notify::new(),
+        }
+    }
+
+    /// Sweeps, renews this server's leases, and saves its usage. It never returns.
+    pub(crate) async fn run_maintenance(&self, tenants: &Tenants, ledger: &UsageLedger) {
+        tokio::join!(self.sweep_regularly(tenants), self.renew_leases(), self.save_usage_regularly(ledger));
     }
 
     /// Background work waits for this, and leaves the opening to requests.
@@ -123,6 +175,11 @@ impl Store {
         self.settings.max_bytes.try_into().unwrap_or(i64::MAX)
     }
 
+    /// The part of the store that no other tenant can take from this one.
+    fn share_bytes(&self, tenant: &Tenant) -> i64 {
+        tenant.share_of(self.max_bytes() as usize).try_into().unwrap_or(i64::MAX)
+    }
+
     fn count_written(&self, bytes: i64) {
         if self.written.fetch_add(bytes as u64, Ordering::Relaxed) + bytes as u64 > self.settings.max_bytes / 20 {
             self.sweep_is_due.notify_one();
@@ -134,7 +191,15 @@ impl Store {
     }
 }
 
-/// An id that cannot be guessed, since it is all that guards what it names.
+/// The limit on what a tenant stores, as an error names it.
+fn limit_name(tenant: &Tenant) -> String {
+    match tenant.has_neighbours() {
+        true => format!("the share of store_config.max_size_mib that the tenant `{}` has", tenant.name()),
+        false => "store_config.max_size_mib".into(),
+    }
+}
+
+/// An id that cannot be guessed. Among the clients of one tenant, it is all that guards what it names.
 pub(crate) fn new_id(prefix: &str) -> String {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).expect("the system has randomness");

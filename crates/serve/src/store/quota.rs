@@ -1,63 +1,80 @@
-//! The room that is set aside for batches, so that no sweep has to drop results before they have been read.
+//! The room that is set aside for files and batches, so that no sweep has to drop what its client has not yet had.
 //!
-//! `batch_quota.reserved` is the sum of `batch_reservations`. A transaction locks a batch's row before the quota's.
+//! A tenant's `batch_quota.reserved` is the sum of its `batch_reservations` and of the sizes of its `files`. A transaction locks a
+//! batch's row or a file's before the quota's.
 
 use hilt_protocol::{ApiError, ErrorKind};
 
-use super::Store;
-use super::transaction::Transaction;
+use super::transaction::{Param, Transaction};
+use super::{Store, limit_name};
+use crate::tenants::Tenant;
 
-const INSERT_RESERVATION: &str = "INSERT INTO batch_reservations (batch_id, size) VALUES ($1, $2)";
+const INSERT_RESERVATION: &str = "INSERT INTO batch_reservations (batch_id, size, tenant) VALUES ($1, $2, $3)";
+
+/// What the quota's row for a tenant should say.
+const SUM: &str = "CAST((SELECT COALESCE(SUM(size), 0) FROM batch_reservations WHERE tenant = batch_quota.tenant)
+    + (SELECT COALESCE(SUM(size), 0) FROM files WHERE tenant = batch_quota.tenant) AS BIGINT)";
 
 impl Store {
-    /// A tenth of the store is left for conversations, or a new response could be the only thing left to drop.
-    pub(super) fn max_batch_bytes(&self) -> i64 {
-        self.max_bytes() / 10 * 9
+    /// A tenth of a tenant's share is left for conversations, or a new response could be the only thing left to drop.
+    pub(super) fn max_reserved_bytes(&self, tenant: &Tenant) -> i64 {
+        self.share_bytes(tenant) / 10 * 9
     }
 
     /// Sets room aside for a new batch, or refuses it.
     pub(super) async fn reserve(
         &self,
+        tenant: &Tenant,
         batch_id: &str,
         bytes: i64,
         transaction: &mut Transaction,
     ) -> Result<(), ApiError> {
-        let max_bytes = self.max_batch_bytes();
+        let max_bytes = self.max_reserved_bytes(tenant);
+        let limit = limit_name(tenant);
         if bytes > max_bytes {
             let cause = format!(
-                "this batch and its results may take {bytes} bytes, and store_config.max_size_mib leaves {max_bytes} \
+                "this batch and its results may take {bytes} bytes, and {limit} leaves {max_bytes} \
                  for batches; split it, or lower its `max_tokens`"
             );
             return Err(ApiError::new(ErrorKind::TooLarge, cause));
         }
-        let reserve = "UPDATE batch_quota SET reserved = reserved + $1 WHERE reserved <= $2";
-        if transaction.execute(reserve, &[bytes.into(), (max_bytes - bytes).into()]).await? == 0 {
-            let cause = "store_config.max_size_mib has no room for this batch and its results, beside the batches \
-                 that are unfinished or unread; wait for them, and then read their results or delete them";
+        if add(tenant.name(), bytes, transaction).await? > max_bytes {
+            let cause = format!(
+                "{limit} has no room for this batch and its results, beside the files and the batches \
+                 that are unfinished or unread; wait for them, and then read their results or delete them"
+            );
             return Err(ApiError::new(ErrorKind::Overloaded, cause));
         }
-        transaction.execute(INSERT_RESERVATION, &[batch_id.into(), bytes.into()]).await.map(drop)
+        transaction.execute(INSERT_RESERVATION, &[batch_id.into(), bytes.into(), tenant.name().into()]).await.map(drop)
     }
 
-    /// Counts the sum afresh, since a server of format 1 deletes batches without keeping it.
+    /// Counts the sums afresh, since a server of format 1 deletes batches without keeping them.
     pub(super) async fn recount_quota(&self) -> Result<(), ApiError> {
-        let sum = "SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM batch_reservations";
-        let drift = format!("SELECT reserved - ({sum}) FROM batch_quota");
-        if self.fetch_optional(&drift, &[]).await? == Some((0_i64,)) {
-            return Ok(());
+        let drifted = format!("SELECT tenant FROM batch_quota WHERE reserved <> {SUM}");
+        for (tenant,) in self.fetch_all::<(String,)>(&drifted, &[]).await? {
+            let mut transaction = self.begin_write().await?;
+            add(&tenant, 0, &mut transaction).await?;
+            let recount = format!("UPDATE batch_quota SET reserved = {SUM} WHERE tenant = $1");
+            transaction.execute(&recount, &[Param::from(&tenant)]).await?;
+            transaction.commit().await?;
         }
-        let mut transaction = self.begin_write().await?;
-        transaction.execute("UPDATE batch_quota SET reserved = reserved", &[]).await?;
-        transaction.execute(&format!("UPDATE batch_quota SET reserved = ({sum})"), &[]).await?;
-        transaction.commit().await
+        Ok(())
     }
+}
+
+/// Adds to what a tenant has reserved, whatever its limit, and gives the new sum.
+pub(super) async fn add(tenant: &str, bytes: i64, transaction: &mut Transaction) -> Result<i64, ApiError> {
+    let add = "INSERT INTO batch_quota (tenant, reserved) VALUES ($1, $2)
+        ON CONFLICT (tenant) DO UPDATE SET reserved = batch_quota.reserved + $2 RETURNING reserved";
+    let sum = transaction.fetch_optional(add, &[tenant.into(), bytes.into()]).await?;
+    Ok(sum.map_or(0, |(sum,)| sum))
 }
 
 /// Gives back the room of a batch whose row the transaction has locked.
 pub(super) async fn release(batch_id: &str, transaction: &mut Transaction) -> Result<(), ApiError> {
-    let delete = "DELETE FROM batch_reservations WHERE batch_id = $1 RETURNING size";
-    if let Some((bytes,)) = transaction.fetch_optional::<(i64,)>(delete, &[batch_id.into()]).await? {
-        transaction.execute("UPDATE batch_quota SET reserved = reserved - $1", &[bytes.into()]).await?;
+    let delete = "DELETE FROM batch_reservations WHERE batch_id = $1 RETURNING tenant, size";
+    if let Some((tenant, bytes)) = transaction.fetch_optional::<(String, i64)>(delete, &[batch_id.into()]).await? {
+        add(&tenant, -bytes, transaction).await?;
     }
     Ok(())
 }
@@ -65,6 +82,10 @@ pub(super) async fn release(batch_id: &str, transaction: &mut Transaction) -> Re
 /// Puts the real size of a locked batch that has ended in the place of the estimate, even if that passes the quota.
 pub(super) async fn settle(batch_id: &str, bytes: i64, transaction: &mut Transaction) -> Result<(), ApiError> {
     release(batch_id, transaction).await?;
-    transaction.execute(INSERT_RESERVATION, &[batch_id.into(), bytes.into()]).await?;
-    transaction.execute("UPDATE batch_quota SET reserved = reserved + $1", &[bytes.into()]).await.map(drop)
+    let owner = "SELECT tenant FROM owned_batches WHERE id = $1";
+    let Some((tenant,)) = transaction.fetch_optional::<(String,)>(owner, &[batch_id.into()]).await? else {
+        return Ok(());
+    };
+    transaction.execute(INSERT_RESERVATION, &[batch_id.into(), bytes.into(), Param::from(&tenant)]).await?;
+    add(&tenant, bytes, transaction).await.map(drop)
 }

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use hilt_protocol::{ApiError, ErrorKind};
 
+use super::conversations::{self, ConversationEnd, StoredItem};
 use super::leases::{Lease, Table};
+use super::response_key::ResponseKey;
 use super::transaction::{Param, Transaction};
-use super::{Store, key, new_id, now};
-
-/// Makes a conversation the most recently used, at the time `$2`. The value always changes, because that is what tells
-/// a sweep which has already picked the conversation to spare it.
-const TOUCH: &str = "used_at = CASE WHEN used_at < $2 THEN $2 ELSE used_at + 1 END";
+use super::turns::{self, TurnHold};
+use super::{Store, now};
+use crate::tenants::Tenant;
 
 /// Names the response `$1` and all before it `chain`. A client can name its responses, and so close a ring by deleting
 /// one: UNION stops at a row seen before.
@@ -18,9 +18,15 @@ const WITH_CHAIN: &str = "WITH RECURSIVE chain (id) AS (
     SELECT CAST($1 AS TEXT) UNION SELECT (SELECT parent_id FROM responses WHERE responses.id = chain.id) FROM chain
 )";
 
+/// The id of the conversation that the response `$1` is in.
+const ITS_CONVERSATION: &str = "(SELECT conversation_id FROM responses WHERE id = $1)";
+
 pub(crate) struct NewResponse<'a> {
-    pub(crate) id: &'a str,
+    pub(crate) tenant: &'a Tenant,
+    pub(crate) key: &'a ResponseKey,
     pub(crate) parent: Option<&'a Parent>,
+    /// The items that it was given from the Conversations API.
+    pub(crate) given: Option<&'a ConversationEnd>,
     pub(crate) model: &'a str,
     pub(crate) input: &'a str,
     pub(crate) body: &'a str,
@@ -28,101 +34,86 @@ pub(crate) struct NewResponse<'a> {
     pub(crate) request: Option<&'a str>,
 }
 
-/// The response that a turn continues. No server drops its conversation until the turn is stored, or this is dropped.
+/// The response that a turn continues.
 pub(crate) struct Parent {
-    id: String,
-    conversation_id: String,
-    conversation_bytes: i64,
-    lease: Lease,
+    key: ResponseKey,
+    pub(crate) hold: TurnHold,
+}
+
+/// What a turn adds to a conversation of the Conversations API. It is stored together with the end of the turn's response, so a
+/// response that is run again adds it once.
+pub(crate) struct Addition<'a> {
+    pub(crate) hold: &'a TurnHold,
+    pub(crate) items: Vec<StoredItem>,
 }
 
 /// A response, and all that came before it.
+#[derive(Default)]
 pub(crate) struct History {
     /// Each turn's input and body, oldest first.
     pub(crate) turns: Vec<(String, String)>,
+    /// The items that the first of those was given from the Conversations API.
+    pub(crate) given: Option<ConversationEnd>,
     /// Whether the last is still running.
     pub(crate) is_running: bool,
 }
 
 /// A background response that this server has taken over from one that has gone.
 pub(crate) struct AbandonedResponse {
+    pub(crate) key: ResponseKey,
     pub(crate) request: String,
     pub(crate) body: String,
     pub(crate) lease: Lease,
 }
 
-fn not_found(id: &str) -> ApiError {
-    ApiError::new(ErrorKind::NotFound, format!("no response `{id}` is stored"))
+pub(super) fn not_found(key: &ResponseKey) -> ApiError {
+    ApiError::new(ErrorKind::NotFound, format!("no response `{}` is stored", key.id))
 }
 
-/// Locks a response's conversation and marks it as used. Gives its id and its size, unless it is gone or is being
-/// dropped.
-async fn touch(response_id: &str, transaction: &mut Transaction) -> Result<Option<(String, i64)>, ApiError> {
-    let touch = format!(
-        "UPDATE conversations SET {TOUCH}
-        WHERE id = (SELECT conversation_id FROM responses WHERE id = $1) AND used_at >= 0 RETURNING id, size"
-    );
-    transaction.fetch_optional(&touch, &[response_id.into(), now().into()]).await
-}
-
-async fn grow(conversation_id: &str, bytes: i64, transaction: &mut Transaction) -> Result<(), ApiError> {
-    let grow = "UPDATE conversations SET size = size + $2 WHERE id = $1";
-    transaction.execute(grow, &[conversation_id.into(), bytes.into()]).await.map(drop)
+/// Locks a response's conversation, as [`turns::touch`] does.
+pub(super) async fn touch(key: &ResponseKey, transaction: &mut Transaction) -> Result<Option<(String, i64)>, ApiError> {
+    turns::touch(ITS_CONVERSATION, &key.stored, transaction).await
 }
 
 impl Store {
     /// Begins a turn that continues this response.
-    pub(crate) async fn hold_parent(&self, id: &str) -> Result<Parent, ApiError> {
+    pub(crate) async fn hold_parent(&self, key: &ResponseKey) -> Result<Parent, ApiError> {
         let mut transaction = self.begin_write().await?;
-        let (conversation_id, conversation_bytes) =
-            touch(key(id), &mut transaction).await?.ok_or_else(|| not_found(id))?;
-        let turn_id = new_id("turn");
-        let hold = "INSERT INTO running_turns (id, conversation_id, leased_until) VALUES ($1, $2, $3)";
-        transaction
-            .execute(hold, &[Param::from(&turn_id), Param::from(&conversation_id), self.lease_end().into()])
-            .await?;
-        transaction.commit().await?;
-        let lease = self.leases.keep(Table::RunningTurns, &turn_id);
-        Ok(Parent { id: id.into(), conversation_id, conversation_bytes, lease })
+        let touched = touch(key, &mut transaction).await?.ok_or_else(|| not_found(key))?;
+        Ok(Parent { key: key.clone(), hold: self.hold(touched, transaction).await? })
     }
 
-    /// Refuses a turn that would make its conversation larger than the whole store, which could then not keep it.
-    pub(crate) fn check_room(&self, parent: Option<&Parent>, bytes: usize) -> Result<(), ApiError> {
-        if parent.map_or(0, |parent| parent.conversation_bytes) + bytes as i64 > self.max_bytes() {
-            let cause = "with this turn, the conversation would be above store_config.max_size_mib; \
-                 start a new one, or send `store: false`";
-            return Err(ApiError::new(ErrorKind::TooLarge, cause));
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn insert_response(&self, response: NewResponse<'_>) -> Result<(), ApiError> {
-        let NewResponse { id, parent, model, input, body, request } = response;
+    pub(crate) async fn insert_response(
+        &self,
+        response: NewResponse<'_>,
+        addition: Option<Addition<'_>>,
+    ) -> Result<(), ApiError> {
+        let NewResponse { tenant, key, parent, given, model, input, body, request } = response;
         let size = (input.len() + body.len()) as i64;
-        let conversation_id = parent.map_or_else(|| new_id("conv"), |parent| parent.conversation_id.clone());
-        let conversation = [Param::from(&conversation_id), now().into(), size.into()];
 
         let mut transaction = self.begin_write().await?;
-        if let Some(parent) = parent {
-            let extend = format!("UPDATE conversations SET {TOUCH}, size = size + $3 WHERE id = $1 AND used_at >= 0");
-            // That takes a lease which could not be renewed. The response could never be continued, so it is an error.
-            if transaction.execute(&extend, &conversation).await? == 0 {
-                let cause = format!("the conversation of `{}` was dropped from the store during this turn", parent.id);
-                return Err(ApiError { kind: ErrorKind::NotFound, ..ApiError::invalid("previous_response_id", cause) });
+        let conversation_id = match parent {
+            None => turns::create(tenant, size, &mut transaction).await?,
+            Some(Parent { key, hold }) => {
+                // That takes a lease which could not be renewed. The response could never be continued, so it is an error.
+                if !hold.release(&mut transaction).await? {
+                    let cause = format!("the conversation of `{}` was dropped from the store during this turn", key.id);
+                    return Err(ApiError {
+                        kind: ErrorKind::NotFound,
+                        ..ApiError::invalid("previous_response_id", cause)
+                    });
+                }
+                turns::grow(&hold.conversation_id, size, &mut transaction).await?;
+                hold.conversation_id.clone()
             }
-            transaction.execute("DELETE FROM running_turns WHERE id = $1", &[parent.lease.id().into()]).await?;
-        } else {
-            transaction
-                .execute("INSERT INTO conversations (id, used_at, size) VALUES ($1, $2, $3)", &conversation)
-                .await?;
-        }
+        };
         let insert =
             "INSERT INTO responses (id, conversation_id, parent_id, model, size, leased_until, request, input, body)
             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT (id) DO NOTHING";
         let params = [
-            id.into(),
+            key.into(),
             Param::from(&conversation_id),
-            parent.map(|parent| parent.id.as_str()).into(),
+            parent.map(|parent| parent.key.stored.as_str()).into(),
             model.into(),
             size.into(),
             request.map(|_| self.lease_end()).into(),
@@ -131,106 +122,138 @@ impl Store {
             body.into(),
         ];
         if transaction.execute(insert, &params).await? == 0 {
-            return Err(ApiError::invalid("request_id", format!("a response `{id}` is stored already")));
+            return Err(ApiError::invalid("request_id", format!("a response `{}` is stored already", key.id)));
         }
-        transaction.commit().await?;
+        if let Some(ConversationEnd { conversation_id, end_ordinal }) = given {
+            let link = "INSERT INTO conversation_turns (response_id, conversation_id, end_ordinal) VALUES ($1, $2, $3)";
+            transaction.execute(link, &[key.into(), conversation_id.into(), (*end_ordinal).into()]).await?;
+        }
+        self.commit_with(addition, transaction).await?;
         self.count_written(size);
         Ok(())
     }
 
+    /// Adds to its conversation a turn whose response is not stored.
+    pub(crate) async fn add_turn(&self, addition: Addition<'_>) -> Result<(), ApiError> {
+        self.commit_with(Some(addition), self.begin_write().await?).await
+    }
+
+    /// A conversation that has been deleted during the turn gets nothing.
+    async fn commit_with(&self, addition: Option<Addition<'_>>, mut transaction: Transaction) -> Result<(), ApiError> {
+        if let Some(Addition { hold, items }) = addition
+            && hold.release(&mut transaction).await?
+        {
+            conversations::append(&hold.conversation_id, &items, &mut transaction).await?;
+            self.count_written(conversations::size_of_all(&items));
+        }
+        transaction.commit().await
+    }
+
     /// The response object, as JSON.
-    pub(crate) async fn response(&self, id: &str) -> Result<String, ApiError> {
-        let body = self.fetch_optional("SELECT body FROM responses WHERE id = $1", &[key(id).into()]).await?;
-        body.map(|(body,)| body).ok_or_else(|| not_found(id))
+    pub(crate) async fn response(&self, key: &ResponseKey) -> Result<String, ApiError> {
+        let body = self.fetch_optional("SELECT body FROM responses WHERE id = $1", &[key.into()]).await?;
+        body.map(|(body,)| body).ok_or_else(|| not_found(key))
     }
 
     /// The bytes that [`history`](Self::history) would load.
-    pub(crate) async fn history_size(&self, id: &str) -> Result<usize, ApiError> {
+    pub(crate) async fn history_size(&self, key: &ResponseKey) -> Result<usize, ApiError> {
         let walk =
             format!("{WITH_CHAIN} SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM chain JOIN responses USING (id)");
-        let size: Option<(i64,)> = self.fetch_optional(&walk, &[key(id).into()]).await?;
+        let size: Option<(i64,)> = self.fetch_optional(&walk, &[key.into()]).await?;
         Ok(size.map_or(0, |(size,)| size as usize))
     }
 
-    pub(crate) async fn history(&self, id: &str) -> Result<History, ApiError> {
-        type Row = (String, Option<String>, String, Option<i64>, String, String);
+    pub(crate) async fn history(&self, key: &ResponseKey) -> Result<History, ApiError> {
+        type Row = (String, Option<String>, String, Option<i64>, String, String, Option<String>, Option<i64>);
         let walk = format!(
-            "{WITH_CHAIN} SELECT id, parent_id, conversation_id, leased_until, input, body
-            FROM chain JOIN responses USING (id)"
+            "{WITH_CHAIN} SELECT id, parent_id, responses.conversation_id, leased_until, input, body,
+                conversation_turns.conversation_id, end_ordinal
+            FROM chain JOIN responses USING (id) LEFT JOIN conversation_turns ON response_id = id"
         );
-        let rows: Vec<Row> = self.fetch_all(&walk, &[key(id).into()]).await?;
+        let rows: Vec<Row> = self.fetch_all(&walk, &[key.into()]).await?;
         let mut rows: HashMap<String, Row> = rows.into_iter().map(|row| (row.0.clone(), row)).collect();
 
-        let (_, mut parent, conversation_id, leased_until, input, body) =
-            rows.remove(id).ok_or_else(|| not_found(id))?;
-        let mut turns = vec![(input, body)];
-        while let Some(earlier) = parent {
-            let gone =
-                || ApiError::new(ErrorKind::NotFound, format!("`{earlier}`, which came before `{id}`, was deleted"));
-            let (_, next, its_conversation, _, input, body) = rows.remove(&earlier).ok_or_else(gone)?;
-            // A client has given the name of a deleted response to an unrelated one.
-            if its_conversation != conversation_id {
-                return Err(gone());
-            }
-            turns.push((input, body));
-            parent = next;
+        let mut row = rows.remove(&key.stored).ok_or_else(|| not_found(key))?;
+        let mut history = History { is_running: row.3.is_some(), ..History::default() };
+        loop {
+            let (_, parent, conversation_id, _, input, body, given, end_ordinal) = row;
+            history.turns.push((input, body));
+            let Some(parent) = parent.map(ResponseKey::from_stored) else {
+                let given = given.zip(end_ordinal);
+                history.given =
+                    given.map(|(conversation_id, end_ordinal)| ConversationEnd { conversation_id, end_ordinal });
+                history.turns.reverse();
+                return Ok(history);
+            };
+            // A client may have given the name of a deleted response to an unrelated one.
+            let earlier = rows.remove(&parent.stored).filter(|earlier| earlier.2 == conversation_id);
+            let gone = || format!("`{}`, which came before `{}`, was deleted", parent.id, key.id);
+            row = earlier.ok_or_else(|| ApiError::new(ErrorKind::NotFound, gone()))?;
         }
-        turns.reverse();
-        Ok(History { turns, is_running: leased_until.is_some() })
     }
 
-    pub(crate) async fn delete_response(&self, id: &str) -> Result<(), ApiError> {
+    pub(crate) async fn delete_response(&self, key: &ResponseKey) -> Result<(), ApiError> {
         let mut transaction = self.begin_write().await?;
-        let lock =
-            "UPDATE conversations SET size = size WHERE id = (SELECT conversation_id FROM responses WHERE id = $1)";
-        transaction.execute(lock, &[key(id).into()]).await?;
+        let lock = format!("UPDATE conversations SET size = size WHERE id = {ITS_CONVERSATION}");
+        transaction.execute(&lock, &[key.into()]).await?;
+        let events =
+            "SELECT CAST(COALESCE(SUM(octet_length(events)), 0) AS BIGINT) FROM response_events WHERE response_id = $1";
+        let (event_bytes,): (i64,) = transaction.fetch_optional(events, &[key.into()]).await?.unwrap_or_default();
         let delete = "DELETE FROM responses WHERE id = $1 RETURNING conversation_id, size";
-        let deleted: Option<(String, i64)> = transaction.fetch_optional(delete, &[key(id).into()]).await?;
-        let (conversation_id, size) = deleted.ok_or_else(|| not_found(id))?;
-        grow(&conversation_id, -size, &mut transaction).await?;
+        let deleted: Option<(String, i64)> = transaction.fetch_optional(delete, &[key.into()]).await?;
+        let (conversation_id, size) = deleted.ok_or_else(|| not_found(key))?;
+        turns::grow(&conversation_id, -size - event_bytes, &mut transaction).await?;
         transaction.commit().await
     }
 
     /// Gives a background response its last body. False if it has one already, or has been deleted.
     ///
     /// Its conversation's age counts from now, however long it ran.
-    pub(crate) async fn end_response(&self, id: &str, body: &str) -> Result<bool, ApiError> {
+    pub(crate) async fn end_response(
+        &self,
+        key: &ResponseKey,
+        body: &str,
+        addition: Option<Addition<'_>>,
+    ) -> Result<bool, ApiError> {
         let mut transaction = self.begin_write().await?;
-        let Some((conversation_id, _)) = touch(id, &mut transaction).await? else { return Ok(false) };
+        let Some((conversation_id, _)) = touch(key, &mut transaction).await? else { return Ok(false) };
         let find =
             "SELECT CAST(octet_length(body) AS BIGINT) FROM responses WHERE id = $1 AND leased_until IS NOT NULL";
-        let Some((old_bytes,)) = transaction.fetch_optional::<(i64,)>(find, &[id.into()]).await? else {
+        let Some((old_bytes,)) = transaction.fetch_optional::<(i64,)>(find, &[key.into()]).await? else {
             return Ok(false);
         };
         let growth = body.len() as i64 - old_bytes;
-        grow(&conversation_id, growth, &mut transaction).await?;
+        turns::grow(&conversation_id, growth, &mut transaction).await?;
         let end = "UPDATE responses SET body = $2, size = size + $3, leased_until = NULL, request = NULL WHERE id = $1";
-        transaction.execute(end, &[id.into(), body.into(), growth.into()]).await?;
-        transaction.commit().await?;
+        transaction.execute(end, &[key.into(), body.into(), growth.into()]).await?;
+        self.commit_with(addition, transaction).await?;
         self.count_written(growth.max(0));
         Ok(true)
     }
 
     /// Keeps a stored background response this server's.
-    pub(crate) fn lease_response(&self, id: &str) -> Lease {
-        self.leases.keep(Table::Responses, id)
+    pub(crate) fn lease_response(&self, key: &ResponseKey) -> Lease {
+        self.leases.keep(Table::Responses, &key.stored)
     }
 
-    /// Takes over a background response of this model whose server has gone.
-    pub(crate) async fn adopt_response(&self, model: &str) -> Result<Option<AbandonedResponse>, ApiError> {
-        let find = "SELECT id FROM responses WHERE leased_until < $1 AND model = $2 ORDER BY leased_until LIMIT 1";
-        let Some((id,)) = self.fetch_optional::<(String,)>(find, &[now().into(), model.into()]).await? else {
-            return Ok(None);
-        };
+    /// The background responses of this model whose servers have gone.
+    pub(crate) async fn abandoned_responses(&self, model: &str) -> Result<Vec<ResponseKey>, ApiError> {
+        let find = "SELECT id FROM responses WHERE leased_until < $1 AND model = $2 ORDER BY leased_until";
+        let rows: Vec<(String,)> = self.fetch_all(find, &[now().into(), model.into()]).await?;
+        Ok(rows.into_iter().map(|(stored,)| ResponseKey::from_stored(stored)).collect())
+    }
+
+    /// Takes one of those over, unless another server has been quicker.
+    pub(crate) async fn adopt_response(&self, key: ResponseKey) -> Result<Option<AbandonedResponse>, ApiError> {
         // This server may itself be running it, and only be late with its lease.
-        if self.leases.is_kept(&id) {
+        if self.leases.is_kept(&key.stored) {
             return Ok(None);
         }
         let mut transaction = self.begin_write().await?;
         let take = "UPDATE responses SET leased_until = $3 WHERE id = $1 AND leased_until < $2 RETURNING request, body";
         let taken =
-            transaction.fetch_optional(take, &[Param::from(&id), now().into(), self.lease_end().into()]).await?;
+            transaction.fetch_optional(take, &[Param::from(&key), now().into(), self.lease_end().into()]).await?;
         transaction.commit().await?;
-        Ok(taken.map(|(request, body)| AbandonedResponse { request, body, lease: self.lease_response(&id) }))
+        Ok(taken.map(|(request, body)| AbandonedResponse { lease: self.lease_response(&key), key, request, body }))
     }
 }

@@ -1,5 +1,9 @@
 //! Keeps the store within its age and its size.
+//!
+//! A tenant's conversations may take more than its share while there is room. Once there is none, room is taken from the tenants that are
+//! over their shares, so what one tenant stores never pushes out what another has within its own.
 
+use std::collections::HashMap;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -9,28 +13,30 @@ use hilt_protocol::ApiError;
 use super::batches::IS_VISIBLE;
 use super::transaction::Param;
 use super::{Store, chunk, millis, now};
+use crate::tenants::Tenants;
 
 const MAX_INTERVAL: Duration = Duration::from_secs(60);
 
-/// What may be dropped, oldest first, at the time `$1`. What is older than `$2` is past its age.
+/// What may be dropped, oldest first, at the time `$1`: whatever is older than `$2`, and what the tenant `$3` has that may go sooner.
 ///
 /// A background response whose server has gone waits for another until it is past its age too.
-const OLDEST: &str = "SELECT id, used_at, size, CAST('conversation' AS TEXT) FROM conversations
+const OLDEST: &str = "SELECT id, used_at, size, CAST('conversation' AS TEXT) FROM owned_conversations
         WHERE id NOT IN (SELECT conversation_id FROM running_turns WHERE leased_until > $1)
             AND id NOT IN (SELECT conversation_id FROM responses WHERE leased_until > $2)
-            AND (used_at < $2 OR used_at < (SELECT MAX(used_at) FROM conversations))
-    UNION ALL SELECT id, ended_at, size, CAST('batch' AS TEXT) FROM batches
+            AND (used_at < $2 OR (tenant = $3 AND used_at < (SELECT MAX(used_at) FROM owned_conversations WHERE tenant = $3)))
+    UNION ALL SELECT id, ended_at, size, CAST('batch' AS TEXT) FROM owned_batches
         WHERE ended_at IS NOT NULL AND id NOT IN (SELECT batch_id FROM hidden_batches)
-            AND (ended_at < $2 OR NOT EXISTS (SELECT 1 FROM batch_reservations WHERE batch_id = batches.id))
+            AND (ended_at < $2
+                OR (tenant = $3 AND NOT EXISTS (SELECT 1 FROM batch_reservations WHERE batch_id = owned_batches.id)))
     ORDER BY 2 LIMIT 200";
 
 impl Store {
     /// Sweeps every minute, and whenever a twentieth of the size has been written. It never returns.
-    pub(super) async fn sweep_regularly(&self) {
+    pub(super) async fn sweep_regularly(&self, tenants: &Tenants) {
         loop {
             self.written.store(0, Ordering::Relaxed);
             if self.is_open()
-                && let Err(error) = self.sweep().await
+                && let Err(error) = self.sweep(tenants).await
             {
                 tracing::warn!("old responses and batches were not dropped: {error}");
             }
@@ -39,35 +45,51 @@ impl Store {
         }
     }
 
-    /// Drops whole conversations and ended batches, oldest first.
-    ///
-    /// Nothing that is running is dropped. A batch that has not been read, and the latest conversation, go only by age.
-    async fn sweep(&self) -> Result<(), ApiError> {
+    async fn sweep(&self, tenants: &Tenants) -> Result<(), ApiError> {
         self.remove_leftovers().await?;
-        let mut excess = self.counted_bytes().await? - self.max_bytes();
+        self.drop_oldest(None, 0).await?;
+
+        let counted = self.counted_bytes(tenants).await?;
+        let mut excess = counted.values().sum::<i64>() - self.max_bytes();
+        // A tenant that has been removed has no share.
+        let share = |name: &str| tenants.listed(name).map_or(0, |tenant| self.share_bytes(&tenant));
+        let mut overshoots: Vec<_> = counted.iter().map(|(name, bytes)| (bytes - share(name), name)).collect();
+        overshoots.sort_unstable();
+        while let Some((overshoot @ 1.., tenant)) = overshoots.pop().filter(|_| excess > 0) {
+            excess -= self.drop_oldest(Some(tenant), overshoot.min(excess)).await?;
+        }
+        Ok(())
+    }
+
+    /// Drops whole conversations and ended batches, oldest first: all that are past their age, and `wanted` bytes of this tenant's.
+    /// Gives the bytes that it dropped.
+    ///
+    /// Nothing that is running is dropped. A batch that has not been read, and a tenant's latest conversation, go only by age.
+    async fn drop_oldest(&self, tenant: Option<&str>, wanted: i64) -> Result<i64, ApiError> {
         let cutoff = now() - millis(self.settings.max_age);
+        let mut dropped = 0;
         loop {
             let oldest: Vec<(String, i64, i64, String)> =
-                self.fetch_all(OLDEST, &[now().into(), cutoff.into()]).await?;
+                self.fetch_all(OLDEST, &[now().into(), cutoff.into(), tenant.into()]).await?;
             if oldest.is_empty() {
-                return Ok(());
+                return Ok(dropped);
             }
             for (id, time, size, kind) in oldest {
-                if time >= cutoff && excess <= 0 {
-                    return Ok(());
+                if time >= cutoff && dropped >= wanted {
+                    return Ok(dropped);
                 }
                 let was_dropped = match kind.as_str() {
                     "batch" => self.remove_batch_if(&id, "ended_at IS NOT NULL").await?,
                     _ => self.drop_conversation(&id, time, size).await?,
                 };
                 if was_dropped {
-                    excess -= size;
+                    dropped += size;
                 }
             }
         }
     }
 
-    /// Removes what servers and clients that have gone left behind.
+    /// Removes what servers and clients that have gone left behind, and files that have expired.
     async fn remove_leftovers(&self) -> Result<(), ApiError> {
         let mut transaction = self.begin_write().await?;
         transaction.execute("DELETE FROM workers WHERE alive_until < $1", &[now().into()]).await?;
@@ -76,37 +98,47 @@ impl Store {
         transaction.execute("DELETE FROM running_turns WHERE leased_until < $1", &[long_ago.into()]).await?;
         transaction.commit().await?;
 
-        let abandoned = std::mem::take(&mut *self.abandoned_batches.lock().unwrap_or_else(PoisonError::into_inner));
+        let abandoned = std::mem::take(&mut *self.abandoned.lock().unwrap_or_else(PoisonError::into_inner));
         for id in abandoned {
             self.remove_batch_if(&id, "id IN (SELECT batch_id FROM hidden_batches)").await?;
+            self.remove_file_if(&id, "is_hidden = 1").await?;
         }
         let overdue = format!("SELECT batch_id FROM hidden_batches WHERE purge_at < {}", now());
         for (id,) in self.fetch_all::<(String,)>(&overdue, &[]).await? {
             self.remove_batch_if(&id, &format!("id IN ({overdue})")).await?;
         }
+        let has_expired = format!("expires_at <= {}", now());
+        for (id,) in self.fetch_all::<(String,)>(&format!("SELECT id FROM files WHERE {has_expired}"), &[]).await? {
+            self.remove_file_if(&id, &has_expired).await?;
+        }
         self.recount_quota().await
     }
 
-    /// The bytes that count towards the limit. Results that outgrow the room for batches do not take the
+    /// The bytes that count towards the limit, for each tenant. Results that outgrow the room for files and batches do not take the
     /// conversations'.
-    async fn counted_bytes(&self) -> Result<i64, ApiError> {
+    async fn counted_bytes(&self, tenants: &Tenants) -> Result<HashMap<String, i64>, ApiError> {
         let sums = format!(
-            "SELECT (SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) FROM conversations),
-                CAST(COALESCE(SUM(batches.size), 0) AS BIGINT),
-                CAST(COALESCE(SUM(CASE WHEN batch_id IS NOT NULL THEN batches.size END), 0) AS BIGINT)
-            FROM batches LEFT JOIN batch_reservations ON batch_id = id WHERE {IS_VISIBLE}"
+            "SELECT tenant, CAST(SUM(size) AS BIGINT), CAST(SUM(protected) AS BIGINT) FROM (
+                SELECT tenant, size, 0 AS protected FROM owned_conversations
+                UNION ALL SELECT tenant, size, size FROM files
+                UNION ALL SELECT owned_batches.tenant, owned_batches.size,
+                        CASE WHEN batch_id IS NULL THEN 0 ELSE owned_batches.size END
+                    FROM owned_batches LEFT JOIN batch_reservations ON batch_id = id WHERE {IS_VISIBLE}
+            ) AS stored GROUP BY tenant"
         );
-        let sums: Option<(i64, i64, i64)> = self.fetch_optional(&sums, &[]).await?;
-        let (conversations, batches, protected_batches) = sums.unwrap_or_default();
-        let overflow = (protected_batches - self.max_batch_bytes()).max(0);
-        Ok(conversations + batches - overflow)
+        let sums: Vec<(String, i64, i64)> = self.fetch_all(&sums, &[]).await?;
+        let counted = |(name, all, protected): (String, i64, i64)| {
+            let room = tenants.listed(&name).map_or(0, |tenant| self.max_reserved_bytes(&tenant));
+            (name, all - (protected - room).max(0))
+        };
+        Ok(sums.into_iter().map(counted).collect())
     }
 
     /// False if it has been used since `used_at`.
     async fn drop_conversation(&self, id: &str, used_at: i64, size: i64) -> Result<bool, ApiError> {
-        let database = self.database().await?;
-        let delete = "DELETE FROM conversations WHERE id = $1 AND used_at = $2";
         if size <= chunk::MAX_BYTES {
+            let delete = "DELETE FROM conversations WHERE id = $1 AND used_at = $2";
+            let database = self.database().await?;
             return Ok(database.bulk_write(self.execute(delete, &[id.into(), used_at.into()])).await? > 0);
         }
         // A large one goes a chunk at a time. With this time it takes no more turns, and is the first for any sweep.
@@ -114,18 +146,29 @@ impl Store {
         if self.execute(condemn, &[id.into(), used_at.into()]).await? == 0 {
             return Ok(false);
         }
-        loop {
-            let sizes = "SELECT id, size FROM responses WHERE conversation_id = $1 LIMIT $2";
-            let sizes: Vec<(String, i64)> =
-                self.fetch_all(sizes, &[id.into(), (chunk::MAX_ROWS as i64).into()]).await?;
-            let responses = chunk::first(sizes);
-            if responses.is_empty() {
-                self.execute(delete, &[id.into(), Param::from(-1)]).await?;
-                return Ok(true);
+        self.drop_condemned(id).await?;
+        Ok(true)
+    }
+
+    /// Deletes a conversation whose `used_at` is -1.
+    pub(super) async fn drop_condemned(&self, id: &str) -> Result<(), ApiError> {
+        let database = self.database().await?;
+        for table in ["responses", "conversation_items"] {
+            loop {
+                let sizes = format!("SELECT id, size FROM {table} WHERE conversation_id = $1 LIMIT $2");
+                let sizes: Vec<(String, i64)> =
+                    self.fetch_all(&sizes, &[id.into(), (chunk::MAX_ROWS as i64).into()]).await?;
+                let rows = chunk::first(sizes);
+                if rows.is_empty() {
+                    break;
+                }
+                let mut params = vec![Param::from(id)];
+                params.extend(rows.iter().map(|(id, _)| Param::from(id)));
+                let listed = chunk::placeholders(2, rows.len());
+                let delete = format!("DELETE FROM {table} WHERE conversation_id = $1 AND id IN ({listed})");
+                database.bulk_write(self.execute(&delete, &params)).await?;
             }
-            let ids: Vec<Param<'_>> = responses.iter().map(|(id, _)| Param::from(id)).collect();
-            let delete_some = format!("DELETE FROM responses WHERE id IN ({})", chunk::placeholders(1, ids.len()));
-            database.bulk_write(self.execute(&delete_some, &ids)).await?;
         }
+        self.execute("DELETE FROM conversations WHERE id = $1", &[id.into()]).await.map(drop)
     }
 }

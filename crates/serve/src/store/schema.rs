@@ -10,7 +10,8 @@ use sqlx::{Connection, Executor, PgConnection, SqlSafeStr, SqliteConnection, que
 use super::transaction::BEGIN_POSTGRES;
 
 /// The format's versions, from 1. `docs/store.md` describes the latest.
-const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 const VERSION_TABLE: &str = "_sqlx_migrations";
 
 pub(super) async fn upgrade_postgres(connection: &mut PgConnection) -> anyhow::Result<()> {

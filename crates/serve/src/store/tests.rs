@@ -9,6 +9,10 @@ use crate::config::StoreLocation;
 
 const SLOTS: usize = 4;
 
+fn queue() -> BatchQueue {
+    BatchQueue::named("model".into())
+}
+
 struct CountedStore {
     store: Store,
     folder: PathBuf,
@@ -42,17 +46,17 @@ impl CountedStore {
         Self { store, folder, instructions }
     }
 
-    async fn create(&self, items: usize) -> String {
+    async fn create(&self, items: usize) -> Batch {
         let item = |index: usize| NewItem { custom_id: index.to_string(), params: "{}".into(), result_bytes: 100 };
         let items: Vec<_> = (0..items).map(item).collect();
-        self.store.create_batch("model", &items).await.unwrap().id
+        self.store.create_batch(&Tenant::unlimited(), "model", items).await.unwrap()
     }
 
     /// Gives the number of items.
     async fn run_all(&self) -> usize {
         let mut count = 0;
         loop {
-            let items = self.store.claim("worker", "model", SLOTS).await.unwrap();
+            let items = self.store.claim("worker", &queue(), SLOTS).await.unwrap();
             if items.is_empty() {
                 return count;
             }
@@ -73,16 +77,16 @@ impl Drop for CountedStore {
 /// Creates the batches, cancels every other one, runs the rest, and deletes them all.
 async fn instructions_for(batches: usize, items: usize) -> f64 {
     let counted = CountedStore::new().await;
-    let mut ids = Vec::new();
+    let mut created = Vec::new();
     for _ in 0..batches {
-        ids.push(counted.create(items).await);
+        created.push(counted.create(items).await);
     }
-    for id in ids.iter().step_by(2) {
-        counted.store.cancel_batch(id).await.unwrap();
+    for batch in created.iter().step_by(2) {
+        counted.store.cancel_batch(batch).await.unwrap();
     }
     assert_eq!(counted.run_all().await, batches / 2 * items);
-    for id in &ids {
-        counted.store.delete_batch(id).await.unwrap();
+    for batch in &created {
+        counted.store.delete_batch(batch).await.unwrap();
     }
     counted.instructions.load(Ordering::Relaxed) as f64
 }
@@ -102,13 +106,13 @@ async fn work_grows_linearly_with_the_items_of_a_batch() {
 #[tokio::test]
 async fn a_page_of_results_is_bounded_in_bytes() {
     let counted = CountedStore::new().await;
-    let id = counted.create(8).await;
+    let batch = counted.create(8).await;
     let json = "1".repeat(chunk::MAX_BYTES as usize / 2);
     let result =
         |item: Item| ItemResult { item_key: item.item_key, outcome: ItemOutcome::Succeeded, json: json.clone() };
-    let items = counted.store.claim("worker", "model", 8).await.unwrap();
+    let items = counted.store.claim("worker", &queue(), 8).await.unwrap();
     counted.store.record(&mut items.into_iter().map(result).collect()).await.unwrap();
-    assert_eq!(counted.store.results(&id, 0).await.unwrap().len(), 2);
+    assert_eq!(counted.store.results(&batch.id, 0).await.unwrap().len(), 2);
 }
 
 #[tokio::test]
@@ -116,8 +120,8 @@ async fn a_worker_whose_lease_has_run_out_does_not_take_its_own_items_again() {
     let counted = CountedStore::new().await;
     let store = &counted.store;
     counted.create(2).await;
-    assert_eq!(store.claim("slow", "model", SLOTS).await.unwrap().len(), 2);
+    assert_eq!(store.claim("slow", &queue(), SLOTS).await.unwrap().len(), 2);
     store.execute("UPDATE workers SET alive_until = 0", &[]).await.unwrap();
-    assert_eq!(store.claim("slow", "model", SLOTS).await.unwrap().len(), 0);
-    assert_eq!(store.claim("other", "model", SLOTS).await.unwrap().len(), 2);
+    assert_eq!(store.claim("slow", &queue(), SLOTS).await.unwrap().len(), 0);
+    assert_eq!(store.claim("other", &queue(), SLOTS).await.unwrap().len(), 2);
 }

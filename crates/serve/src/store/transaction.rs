@@ -19,6 +19,8 @@ pub(super) const BEGIN_POSTGRES: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
 /// A database that takes longer than this over anything counts as dead.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 
+const FAILED: &str = "the store has failed";
+
 /// Dropping it rolls it back.
 pub(super) enum Transaction {
     Sqlite(sqlx::Transaction<'static, Sqlite>),
@@ -30,6 +32,7 @@ pub(super) enum Transaction {
 pub(super) enum Param<'a> {
     Integer(Option<i64>),
     Text(Option<&'a str>),
+    Bytes(&'a [u8]),
 }
 
 /// What a row of either database can be read as.
@@ -86,12 +89,14 @@ fn bind<DB: sqlx::Database>(params: &[Param<'_>]) -> sqlx::Result<DB::Arguments>
 where
     Option<i64>: for<'a> Encode<'a, DB> + Type<DB>,
     for<'a> Option<&'a str>: Encode<'a, DB> + Type<DB>,
+    for<'a> &'a [u8]: Encode<'a, DB> + Type<DB>,
 {
     let mut arguments = DB::Arguments::default();
     for param in params {
         let added = match *param {
             Param::Integer(number) => arguments.add(number),
             Param::Text(text) => arguments.add(text),
+            Param::Bytes(bytes) => arguments.add(bytes),
         };
         added.map_err(sqlx::Error::Encode)?;
     }
@@ -110,7 +115,12 @@ pub(super) async fn timed<T>(work: impl Future<Output = sqlx::Result<T>>) -> Res
 }
 
 pub(super) fn failure(cause: &str) -> ApiError {
-    ApiError::new(ErrorKind::Unavailable, format!("the store has failed: {cause}"))
+    ApiError::new(ErrorKind::Unavailable, format!("{FAILED}: {cause}"))
+}
+
+/// Whether this error is the store's own, and so no fault of the request that met it.
+pub(crate) fn is_failure(error: &ApiError) -> bool {
+    error.kind == ErrorKind::Unavailable && error.message.starts_with(FAILED)
 }
 
 impl From<i64> for Param<'_> {

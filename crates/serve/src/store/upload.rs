@@ -1,12 +1,13 @@
 //! Writes a new batch, a chunk at a time. Nobody can see it until its last chunk is in.
 
-use std::sync::PoisonError;
-
 use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::batches::RequestCounts;
 
+use super::file_batches::BatchSource;
+use super::queue::BatchQueue;
 use super::transaction::{Param, TIMEOUT, Transaction, failure};
-use super::{Batch, Store, batches, chunk, millis, new_id, now};
+use super::{Batch, BatchKind, Store, Unfinished, batches, chunk, millis, new_id, now};
+use crate::tenants::Tenant;
 
 pub(crate) struct NewItem {
     pub(crate) custom_id: String,
@@ -19,71 +20,130 @@ impl NewItem {
     fn size(&self) -> i64 {
         (self.custom_id.len() + self.params.len()) as i64
     }
+}
 
-    /// Its result takes the place of its params.
-    fn peak_size(&self) -> i64 {
-        (self.custom_id.len() + self.params.len().max(self.result_bytes)) as i64
+/// What all the items of a batch come to.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct BatchTotals {
+    pub(crate) items: usize,
+    size: i64,
+    /// The most that they take at once. An item's result takes the place of its params.
+    peak_size: i64,
+}
+
+impl BatchTotals {
+    pub(crate) fn add(&mut self, item: &NewItem) {
+        self.items += 1;
+        self.size += item.size();
+        self.peak_size += (item.custom_id.len() + item.params.len().max(item.result_bytes)) as i64;
     }
 }
 
-/// A batch that is partly written. If its client leaves or a write fails, the next sweep removes it.
-struct Unfinished<'a> {
+pub(crate) struct NewBatch<'a> {
+    pub(crate) tenant: &'a Tenant,
+    /// Replicas that serve this model will run it.
+    pub(crate) model: &'a str,
+    pub(crate) totals: BatchTotals,
+    /// Set for a batch of OpenAI's API.
+    pub(crate) source: Option<&'a BatchSource>,
+}
+
+/// A batch that takes its items one at a time. Dropping it before it is finished removes it.
+pub(crate) struct BatchWriter<'a> {
     store: &'a Store,
-    id: Option<String>,
-}
-
-impl Drop for Unfinished<'_> {
-    fn drop(&mut self) {
-        if let Some(id) = self.id.take() {
-            self.store.abandoned_batches.lock().unwrap_or_else(PoisonError::into_inner).push(id);
-            self.store.sweep_is_due.notify_one();
-        }
-    }
+    new: NewBatch<'a>,
+    batch: Batch,
+    /// The next chunk.
+    pending: Vec<NewItem>,
+    pending_bytes: i64,
+    written: usize,
+    unfinished: Unfinished<'a>,
 }
 
 impl Store {
-    pub(crate) async fn create_batch(&self, model: &str, items: &[NewItem]) -> Result<Batch, ApiError> {
+    pub(crate) fn begin_batch<'a>(&'a self, new: NewBatch<'a>) -> BatchWriter<'a> {
         let created_at = now();
+        let kind = if new.source.is_some() { BatchKind::File } else { BatchKind::Message };
+        let processing = new.totals.items as i64;
         let batch = Batch {
-            id: new_id("msgbatch"),
+            id: new_id(kind.id_prefix()),
             created_at,
             expires_at: created_at + millis(self.settings.batch_expiry),
             canceled_at: None,
-            ended_at: None,
-            counts: RequestCounts { processing: items.len() as i64, succeeded: 0, errored: 0, canceled: 0, expired: 0 },
+            // One whose input file has faults has no items.
+            ended_at: (processing == 0).then_some(created_at),
+            counts: RequestCounts { processing, succeeded: 0, errored: 0, canceled: 0, expired: 0 },
         };
-        let database = self.database().await?;
-        let mut unfinished = Unfinished { store: self, id: None };
-        let mut written = 0;
-        while written < items.len() {
-            let end = written + chunk::len(items[written..].iter().map(NewItem::size));
-            let write = async {
-                self.write_chunk(&batch, model, items, written..end).await?;
-                unfinished.id = (end < items.len()).then(|| batch.id.clone());
-                Ok::<_, ApiError>(())
-            };
-            database.bulk_write(write).await?;
-            written = end;
-        }
-        self.count_written(items.iter().map(NewItem::size).sum());
-        self.has_new_batch.notify_one();
-        Ok(batch)
+        let unfinished = Unfinished { store: self, id: None };
+        BatchWriter { store: self, new, batch, pending: Vec::new(), pending_bytes: 0, written: 0, unfinished }
     }
 
-    async fn write_chunk(
+    /// For a Message Batch, whose items are all in memory.
+    pub(crate) async fn create_batch(
         &self,
-        batch: &Batch,
+        tenant: &Tenant,
         model: &str,
-        items: &[NewItem],
-        range: std::ops::Range<usize>,
-    ) -> Result<(), ApiError> {
-        let id = Param::from(&batch.id);
-        let mut transaction = self.begin_write().await?;
-        let is_last = range.end == items.len();
-        if range.start == 0 {
-            self.insert_batch(batch, model, items, &mut transaction).await?;
+        items: Vec<NewItem>,
+    ) -> Result<Batch, ApiError> {
+        let mut totals = BatchTotals::default();
+        for item in &items {
+            totals.add(item);
+        }
+        let mut writer = self.begin_batch(NewBatch { tenant, model, totals, source: None });
+        for item in items {
+            writer.add(item).await?;
+        }
+        writer.finish().await
+    }
+}
+
+impl BatchWriter<'_> {
+    pub(crate) async fn add(&mut self, item: NewItem) -> Result<(), ApiError> {
+        let is_full = self.pending.len() == chunk::MAX_ROWS || self.pending_bytes + item.size() > chunk::MAX_BYTES;
+        if is_full && !self.pending.is_empty() {
+            self.flush(false).await?;
+        }
+        self.pending_bytes += item.size();
+        self.pending.push(item);
+        Ok(())
+    }
+
+    /// Makes the batch visible. It must have had as many items as its totals said.
+    pub(crate) async fn finish(mut self) -> Result<Batch, ApiError> {
+        if self.written + self.pending.len() != self.new.totals.items {
+            return Err(ApiError::internal("the batch's items have changed since they were counted"));
+        }
+        self.flush(true).await?;
+        self.store.count_written(self.size());
+        self.store.has_new_batch.notify_one();
+        Ok(self.batch)
+    }
+
+    fn size(&self) -> i64 {
+        self.new.totals.size + self.new.source.map_or(0, BatchSource::size)
+    }
+
+    async fn flush(&mut self, is_last: bool) -> Result<(), ApiError> {
+        let database = self.store.database().await?;
+        let write = async {
+            self.write_chunk(is_last).await?;
+            self.unfinished.id = (!is_last).then(|| self.batch.id.clone());
+            Ok::<_, ApiError>(())
+        };
+        database.bulk_write(write).await?;
+        self.written += self.pending.len();
+        self.pending.clear();
+        self.pending_bytes = 0;
+        Ok(())
+    }
+
+    async fn write_chunk(&self, is_last: bool) -> Result<(), ApiError> {
+        let id = Param::from(&self.batch.id);
+        let mut transaction = self.store.begin_write().await?;
+        if self.written == 0 {
+            self.insert_batch(&mut transaction).await?;
         } else {
-            batches::lock(&batch.id, &mut transaction).await?;
+            batches::lock(&self.batch.id, &mut transaction).await?;
             let unhide = "DELETE FROM hidden_batches WHERE batch_id = $1 AND purge_at > 0";
             if transaction.execute(unhide, &[id]).await? == 0 {
                 return Err(failure("writing the batch stalled, and it was given up"));
@@ -96,36 +156,45 @@ impl Store {
         }
 
         let mut rows = Vec::new();
-        let mut params = vec![id, Param::from(range.start as i64)];
-        for (offset, item) in items[range].iter().enumerate() {
+        let mut params = vec![id, Param::from(self.written as i64)];
+        for (offset, item) in self.pending.iter().enumerate() {
             rows.push(format!("($1, $2 + {offset}, {})", chunk::placeholders(params.len() + 1, 2)));
             params.extend([Param::from(&item.custom_id), Param::from(&*item.params)]);
         }
-        let insert =
-            format!("INSERT INTO batch_items (batch_id, ordinal, custom_id, params) VALUES {}", rows.join(", "));
-        transaction.execute(&insert, &params).await?;
+        if !rows.is_empty() {
+            let insert =
+                format!("INSERT INTO batch_items (batch_id, ordinal, custom_id, params) VALUES {}", rows.join(", "));
+            transaction.execute(&insert, &params).await?;
+        }
         transaction.commit().await
     }
 
-    async fn insert_batch(
-        &self,
-        batch: &Batch,
-        model: &str,
-        items: &[NewItem],
-        transaction: &mut Transaction,
-    ) -> Result<(), ApiError> {
-        let size: i64 = items.iter().map(NewItem::size).sum();
-        let insert = "INSERT INTO batches (id, model, size, created_at, expires_at, processing)
-            VALUES ($1, $2, $3, $4, $5, $6)";
+    async fn insert_batch(&self, transaction: &mut Transaction) -> Result<(), ApiError> {
+        let NewBatch { tenant, model, totals, source } = self.new;
+        let Batch { id, created_at, expires_at, ended_at, counts, .. } = &self.batch;
+        let queue = BatchQueue::new(tenant.name(), model, source.is_none());
+        let insert = "INSERT INTO batches (id, model, size, created_at, expires_at, ended_at, processing)
+            VALUES ($1, $2, $3, $4, $5, $6, $7)";
         let params = [
-            Param::from(&batch.id),
-            model.into(),
-            size.into(),
-            batch.created_at.into(),
-            batch.expires_at.into(),
-            batch.counts.processing.into(),
+            Param::from(id),
+            Param::from(&queue.name),
+            self.size().into(),
+            (*created_at).into(),
+            (*expires_at).into(),
+            (*ended_at).into(),
+            counts.processing.into(),
         ];
         transaction.execute(insert, &params).await?;
-        self.reserve(&batch.id, items.iter().map(NewItem::peak_size).sum(), transaction).await
+        if !tenant.is_default() {
+            let own = "INSERT INTO batch_owners (batch_id, tenant) VALUES ($1, $2)";
+            transaction.execute(own, &[id.into(), tenant.name().into()]).await?;
+        }
+        if let Some(source) = source {
+            source.insert(id, transaction).await?;
+        }
+        if totals.items > 0 {
+            self.store.reserve(tenant, id, totals.peak_size + self.size() - totals.size, transaction).await?;
+        }
+        Ok(())
     }
 }

@@ -5,25 +5,33 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use axum::http::HeaderMap;
+use hilt_executor::Class;
 use hilt_protocol::ApiError;
 use hilt_protocol::openai::handoff::Offer;
 use opentelemetry::trace::SpanContext;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::report::{Outcome, Report};
 use super::usage::Usage;
 use super::{Telemetry, timing_headers};
+use crate::tenants::{RateLimited, Tenant};
 
 tokio::task_local! {
     static CURRENT: Caller;
 }
 
-/// Who a job is for: when they called, the trace that they are in, and where its report is left for them.
+/// Who a job is for: their tenant, when they called, the trace that they are in, and where its report is left for them.
 #[derive(Clone)]
 pub struct Caller(Arc<Call>);
 
 struct Call {
     arrival: Instant,
+    /// Set once their key has been checked. A route that needs no key has none.
+    tenant: OnceLock<Arc<Tenant>>,
+    /// Set if a rate limit has refused them.
+    retry_after: OnceLock<Duration>,
+    /// Set for an item of a batch, whose worker follows it.
+    item_progress: Option<watch::Sender<Progress>>,
     /// Unset, unless spans are sent.
     trace_parent: OnceLock<SpanContext>,
     /// The address that they reached this server at.
@@ -37,6 +45,16 @@ struct Call {
     report: OnceLock<Arc<Report>>,
 }
 
+/// How far a job has got.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Progress {
+    Preparing,
+    /// The executor has it.
+    Submitted,
+    /// It has its first token.
+    Generating,
+}
+
 /// What the log says of a job.
 pub(crate) struct Summary<'a> {
     pub(crate) usage: Usage,
@@ -47,15 +65,37 @@ pub(crate) struct Summary<'a> {
 }
 
 impl Caller {
-    /// The HTTP request that this task is answering. On any other task, a caller with no trace.
+    /// The HTTP request that this task is answering. On any other task, a caller of the default tenant, with no trace and no limits.
     pub fn current() -> Self {
         CURRENT.try_with(Self::clone).unwrap_or_else(|_| Self::new(None))
     }
 
     /// `local_address` is the address that the request reached this server at.
     pub(crate) fn new(local_address: Option<SocketAddr>) -> Self {
+        Self::with(local_address, None)
+    }
+
+    /// For stored work, which outlives the request that it came in.
+    pub(crate) fn of_tenant(tenant: Arc<Tenant>) -> Self {
+        let caller = Self::new(None);
+        caller.set_tenant(tenant);
+        caller
+    }
+
+    /// For an item of this tenant's batch. The receiver follows its job.
+    pub(crate) fn of_batch_item(tenant: Arc<Tenant>) -> (Self, watch::Receiver<Progress>) {
+        let (sender, progress) = watch::channel(Progress::Preparing);
+        let caller = Self::with(None, Some(sender));
+        caller.set_tenant(tenant);
+        (caller, progress)
+    }
+
+    fn with(local_address: Option<SocketAddr>, item_progress: Option<watch::Sender<Progress>>) -> Self {
         Self(Arc::new(Call {
             arrival: Instant::now(),
+            tenant: OnceLock::new(),
+            retry_after: OnceLock::new(),
+            item_progress,
             trace_parent: OnceLock::new(),
             local_address,
             memory: Mutex::default(),
@@ -70,8 +110,48 @@ impl Caller {
         CURRENT.scope(self, handler).await
     }
 
+    pub(crate) fn set_tenant(&self, tenant: Arc<Tenant>) {
+        let _ = self.0.tenant.set(tenant);
+    }
+
+    pub(crate) fn tenant(&self) -> Arc<Tenant> {
+        self.0.tenant()
+    }
+
+    /// `None` if no key has been checked.
+    pub(crate) fn tenant_name(&self) -> Option<&str> {
+        self.0.tenant.get().map(|tenant| tenant.name())
+    }
+
+    /// An item of a batch is answered whole, whatever it asks for, and counts against no rate limit.
+    pub(crate) fn is_batch_item(&self) -> bool {
+        self.0.item_progress.is_some()
+    }
+
+    /// The kind of work that their jobs are.
+    pub(crate) fn class(&self) -> Class {
+        if self.is_batch_item() { Class::Background } else { Class::Interactive }
+    }
+
+    pub(super) fn report_progress(&self, reached: Progress) {
+        if let Some(progress) = &self.0.item_progress {
+            progress.send_if_modified(|last| std::mem::replace(last, reached) != reached);
+        }
+    }
+
+    /// Keeps the wait for the reply's `Retry-After`, and gives the error.
+    pub(crate) fn refuse(&self, RateLimited { error, wait }: RateLimited) -> ApiError {
+        let _ = self.0.retry_after.set(wait);
+        error
+    }
+
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after.get().copied()
+    }
+
     /// Keeps these permits until the request and all its jobs have ended.
     pub(crate) fn hold_memory(&self, more: OwnedSemaphorePermit) {
+        self.tenant().add_buffered_bytes(more.num_permits());
         match &mut *self.0.memory.lock().unwrap_or_else(PoisonError::into_inner) {
             Some(memory) => memory.merge(more),
             none => *none = Some(more),
@@ -144,6 +224,20 @@ impl Caller {
 
     pub(crate) fn has_failed(&self) -> bool {
         self.0.report.get().is_some_and(|report| matches!(report.outcome, Outcome::Failed(_)))
+    }
+}
+
+impl Call {
+    fn tenant(&self) -> Arc<Tenant> {
+        self.tenant.get().map_or_else(Tenant::unlimited, Arc::clone)
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if let Some(memory) = self.memory.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
+            self.tenant().remove_buffered_bytes(memory.num_permits());
+        }
     }
 }
 

@@ -4,14 +4,17 @@ mod caller;
 mod clock;
 mod engine_metrics;
 pub(crate) mod iterations;
+mod ledger;
 mod line_file;
 mod lora;
 mod prometheus;
+mod prompt_meter;
 mod recorder;
 mod records;
 mod report;
 mod scrape;
 mod series;
+mod tenant_metrics;
 mod timing_headers;
 mod traces;
 mod transfers;
@@ -24,14 +27,18 @@ use axum::http::HeaderMap;
 use hilt_executor::Executor;
 
 pub use self::caller::Caller;
+pub(crate) use self::caller::Progress;
 pub(crate) use self::clock::monotonic;
+pub(crate) use self::ledger::{UsageKey, UsageLedger, UsageTotals};
 use self::lora::LoraRequests;
 pub(crate) use self::lora::TrackedLoraRequest;
 use self::prometheus::Prometheus;
+pub(crate) use self::prompt_meter::PromptMeter;
 pub(crate) use self::recorder::{JobSettings, Recorder};
 use self::records::RecordFile;
 pub use self::report::RequestPerfMetrics;
 pub(crate) use self::scrape::{MetricsFormat, ScrapedModel, scrape};
+use self::tenant_metrics::TenantMetrics;
 use self::traces::Traces;
 pub(crate) use self::transfers::HandoffInfo;
 pub use self::transfers::KvTransfer;
@@ -44,13 +51,15 @@ pub(crate) struct Sinks {
     traces: Option<Traces>,
     /// Whether a request may ask for its timings.
     pub(crate) returns_timings: bool,
+    pub(crate) ledger: UsageLedger,
     requests: AtomicU64,
 }
 
 /// Where one model's reports go.
 pub(crate) struct Telemetry {
-    model_name: String,
+    pub(crate) model_name: String,
     prometheus: Prometheus,
+    tenants: TenantMetrics,
     sinks: Arc<Sinks>,
     pub(crate) transfers: TransferMetrics,
     /// Set if the model takes adapters.
@@ -72,12 +81,14 @@ impl Telemetry {
         if let Some(requests) = &lora_requests {
             prometheus.registry.register_collector(Box::new(requests.clone()));
         }
+        let tenants = TenantMetrics::new(prometheus.registry.sub_registry_with_prefix(prometheus::PREFIX));
         let registry =
             settings.transceiver.is_some().then(|| prometheus.registry.sub_registry_with_prefix(prometheus::PREFIX));
         Ok(Self {
             model_name: model_name.into(),
             transfers: TransferMetrics::new(registry, settings.environment.kv_cache_time_output_path.as_deref())?,
             prometheus,
+            tenants,
             lora_requests,
             measures_all: sinks.returns_timings
                 || sinks.records.is_some()
@@ -88,8 +99,11 @@ impl Telemetry {
     }
 
     /// Counts a request that failed with this HTTP status.
-    pub(crate) fn count_error(&self, status: u16) {
+    pub(crate) fn count_error(&self, caller: &Caller, status: u16) {
         self.prometheus.count_error(status);
+        if let Some(tenant) = caller.tenant_name() {
+            self.tenants.count_error(tenant, status);
+        }
     }
 }
 
@@ -101,6 +115,7 @@ impl Sinks {
             records: wanted.perf_metrics_output_dir.as_deref().map(RecordFile::create).transpose()?,
             traces: wanted.otlp.as_ref().map(|otlp| Traces::new(otlp, &settings.environment.otel)).transpose()?,
             returns_timings: wanted.return_perf_metrics,
+            ledger: UsageLedger::default(),
             requests: AtomicU64::new(0),
         })
     }

@@ -37,7 +37,7 @@ pub(super) struct Prometheus {
     success: Counters<&'static str>,
     errors: Counters<u16>,
     completed: Counter,
-    prompt_tokens: Counter,
+    pub(super) prompt_tokens: Counter,
     cached_tokens: Counter,
     generation_tokens: Counter,
     /// Drafted, then accepted.
@@ -99,6 +99,7 @@ impl Prometheus {
 
     /// Tokens are counted as they are generated, so that long replies do not make the rate jump.
     pub(super) fn count_tokens(&self, new: Usage) {
+        self.cached_tokens.inc_by(new.cached_tokens as u64);
         self.generation_tokens.inc_by(new.completion_tokens as u64);
     }
 
@@ -127,8 +128,6 @@ impl Prometheus {
             Outcome::Failed(error) => self.count_error(error.kind.status()),
         }
         if report.perf.timeline.first_scheduled.is_some() {
-            self.prompt_tokens.inc_by(report.usage.prompt_tokens as u64);
-            self.cached_tokens.inc_by(report.usage.cached_tokens as u64);
             self.cached_per_request.observe(report.usage.cached_tokens as f64);
         }
     }

@@ -6,10 +6,11 @@ use std::time::Instant;
 
 use hilt_executor::{Metrics, Sampling, Timeline};
 use hilt_protocol::ApiError;
+use prometheus_client::metrics::counter::Counter;
 
 use super::report::{Outcome, Report};
 use super::usage::Usage;
-use super::{Caller, HandoffInfo, RequestPerfMetrics, Sinks, Telemetry};
+use super::{Caller, HandoffInfo, Progress, PromptMeter, RequestPerfMetrics, Sinks, Telemetry};
 
 /// Dropping it before the job has ended reports a cancellation.
 pub(crate) struct Recorder {
@@ -22,6 +23,9 @@ pub(crate) struct Recorder {
     /// Set from when the executor has the job until the job has been reported.
     perf: Option<RequestPerfMetrics>,
     usage: Usage,
+    /// Counts the tokens that are generated for the caller's tenant.
+    tenant_tokens: Counter,
+    prompt_meter: PromptMeter,
     handoff: Option<HandoffInfo>,
     report: Option<Arc<Report>>,
 }
@@ -54,6 +58,8 @@ impl Recorder {
             first_token: None,
             perf: None,
             usage: Usage::default(),
+            tenant_tokens: Counter::default(),
+            prompt_meter: PromptMeter::default(),
             handoff: None,
             report: None,
         }
@@ -65,6 +71,15 @@ impl Recorder {
         self.perf = Some(RequestPerfMetrics { kv_transfer, ..RequestPerfMetrics::new(arrival) });
         self.usage.prompt_tokens = prompt_tokens;
         self.handoff = handoff;
+        let tenant = self.telemetry.tenants.count_start(self.caller.tenant().name());
+        self.tenant_tokens = tenant.generation;
+        self.prompt_meter.start(vec![self.telemetry.prometheus.prompt_tokens.clone(), tenant.prompt], prompt_tokens);
+        self.caller.report_progress(Progress::Submitted);
+    }
+
+    /// Where the job's choices say how much of its prompts has been read.
+    pub(crate) fn prompt_meter(&self) -> PromptMeter {
+        self.prompt_meter.clone()
     }
 
     /// Adds a choice's new tokens, and updates its timeline.
@@ -76,6 +91,11 @@ impl Recorder {
         self.telemetry.prometheus.count_tokens(new);
         if new.completion_tokens > 0 {
             self.first_token.get_or_insert_with(Instant::now);
+            self.tenant_tokens.inc_by(new.completion_tokens as u64);
+            self.caller.report_progress(Progress::Generating);
+            if !self.caller.is_batch_item() {
+                self.caller.tenant().charge_tokens(new.completion_tokens);
+            }
         }
         if let Some(timeline) = timeline {
             perf.add_times(timeline);
@@ -107,8 +127,8 @@ impl Recorder {
 
     fn end(&mut self, outcome: Outcome) {
         let Some(perf) = self.perf.take() else { return };
-        let Telemetry { model_name, prometheus, sinks, .. } = &*self.telemetry;
-        let Sinks { records, traces, requests, .. } = &**sinks;
+        let Telemetry { model_name, prometheus, tenants, sinks, .. } = &*self.telemetry;
+        let Sinks { records, traces, ledger, requests, .. } = &**sinks;
         let unfinished_reason = if outcome == Outcome::Cancelled { "cancelled" } else { "error" };
         let finish_reasons = self.choices.iter().map(|choice| choice.finish_reason.unwrap_or(unfinished_reason));
         let report = Arc::new(Report {
@@ -132,6 +152,13 @@ impl Recorder {
             }
         }
         prometheus.count_job(&report, self.unfinished);
+        let tenant = self.caller.tenant();
+        tenants.count_end(tenant.name(), &report);
+        // A request that left before its first step has used nothing.
+        if report.perf.timeline.first_scheduled.is_some() {
+            self.prompt_meter.finish();
+            ledger.add_request(tenant.name(), model_name, report.usage);
+        }
         if let Some(records) = records {
             records.write(&report);
         }

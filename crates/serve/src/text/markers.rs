@@ -83,7 +83,7 @@ impl Markers {
     }
 
     /// Where markers are spelled, in the order of their ends. They may overlap.
-    pub(super) fn locate<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> {
+    pub(crate) fn locate<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> {
         self.finder.find_overlapping_iter(text).map(|found| found.range())
     }
 

@@ -7,25 +7,32 @@ use serde_json::{Value, json};
 
 use super::releases;
 use crate::batches::results;
-use crate::database::{Database, poll};
+use crate::database::{Database, on_both, poll};
 use crate::support::{BATCHES, RESPONSES, last_prompt, read_json};
+
+on_both!(
+    every_response_and_batch_reads_as_it_did,
+    a_conversation_continues_with_its_own_history,
+    work_that_a_killed_release_left_is_finished_and_none_is_done_twice,
+);
 
 /// Today's server, on a copy of a release's store.
 struct Upgraded {
     server: TestServer,
     fake: FakeGenerator,
-    /// The release's `replies.json`.
+    /// What the release answered.
     recording: Value,
     _database: Database,
 }
 
 /// A server takes over unfinished work only if it was for the server's own `model_name`.
-async fn upgrade(release: &Path, model_name: &str) -> Upgraded {
-    let database = Database::sqlite();
-    std::fs::copy(release.join("store.sqlite"), database.url.strip_prefix("sqlite://").unwrap()).unwrap();
+async fn upgrade(release: &Path, like: &Database, model_name: &str) -> Upgraded {
+    let database = like.another().await;
+    database.restore(&release.join("store")).await;
+    let replies = if database.url.starts_with("sqlite") { "replies.json" } else { "replies.postgres.json" };
     let args = ["--served-model-name", model_name, "--max-seq-len", "1024"];
     let (server, fake) = database.serve("max_age_s: 3e9, lease_s: 4", &args).await;
-    Upgraded { server, fake, recording: read_json(&release.join("replies.json")), _database: database }
+    Upgraded { server, fake, recording: read_json(&release.join(replies)), _database: database }
 }
 
 /// Today's reply may have gained fields, but must have every released one with the same value.
@@ -47,10 +54,9 @@ fn assert_keeps(today: &Value, released: &Value, place: &str) {
     }
 }
 
-#[tokio::test]
-async fn every_response_and_batch_reads_as_it_did() {
+async fn every_response_and_batch_reads_as_it_did(database: Database) {
     for release in releases() {
-        let upgraded = upgrade(&release, "other").await;
+        let upgraded = upgrade(&release, &database, "other").await;
         for (path, released) in upgraded.recording["replies"].as_object().unwrap() {
             let (status, mut body) = upgraded.server.get(path).await;
             if path.ends_with("/results") {
@@ -66,15 +72,14 @@ async fn every_response_and_batch_reads_as_it_did() {
     }
 }
 
-#[tokio::test]
-async fn a_conversation_continues_with_its_own_history() {
+async fn a_conversation_continues_with_its_own_history(database: Database) {
     let cases = [
         ("resp_second", &["Turn one: é, 世界.", "Reply one.", "Turn two.", "Reply two."][..], "A branch."),
         ("resp_branch", &["Turn one: é, 世界.", "Reply one.", "A branch.", "Reply on the branch."], "Turn two."),
         ("resp_tools", &["Is it raining?", "Oslo", "Drizzle.", "Reply to a tool."], "Turn one"),
     ];
     for release in releases() {
-        let upgraded = upgrade(&release, "other").await;
+        let upgraded = upgrade(&release, &database, "other").await;
         for (previous, history, foreign_turn) in cases {
             let body = json!({"input": "Next.", "previous_response_id": previous, "max_output_tokens": 1});
             upgraded.server.ok(RESPONSES, &body).await;
@@ -85,10 +90,9 @@ async fn a_conversation_continues_with_its_own_history() {
     }
 }
 
-#[tokio::test]
-async fn work_that_a_killed_release_left_is_finished_and_none_is_done_twice() {
+async fn work_that_a_killed_release_left_is_finished_and_none_is_done_twice(database: Database) {
     for release in releases() {
-        let upgraded = upgrade(&release, "released").await;
+        let upgraded = upgrade(&release, &database, "released").await;
         let recorded = &upgraded.recording["unfinished_batch"];
         let batch = json!({"id": recorded["id"], "request_counts": {"processing": recorded["items"]}});
         assert_eq!(results(&upgraded.server, &batch).await.0, json!({"succeeded": recorded["items"]}));

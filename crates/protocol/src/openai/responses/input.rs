@@ -149,6 +149,20 @@ impl ConversationBuilder {
     }
 }
 
+/// Refuses an item that no response could read, so that it cannot spoil the conversation which it is added to.
+///
+/// The call that an output answers may be stored already, so that is not looked for.
+pub fn check_item(item: &Value, path: &str) -> Result<(), ApiError> {
+    let mut builder = ConversationBuilder::new(Toolbox::new(&[])?);
+    if let Some(call_id) =
+        item["call_id"].as_str().filter(|_| item["type"].as_str().is_some_and(|kind| kind.ends_with("_output")))
+    {
+        builder.turns.add_call(ToolCall { id: call_id.into(), name: String::new(), arguments: String::new() });
+    }
+    require(path, item.is_object() && item["type"] != CONTINUATION, "expected an item such as a message")?;
+    builder.add(item, path)
+}
+
 /// Reads a string, or a list of parts.
 fn read_content(content: &Value, path: &str) -> Result<MixedContent, ApiError> {
     let parts: Vec<Part> = match content {

@@ -9,12 +9,13 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use self::input::ConversationBuilder;
-pub use self::input::{CONTINUATION, as_resource};
+pub use self::input::{CONTINUATION, as_resource, check_item};
 pub use self::reply::{
-    IncompleteDetails, InputTokensDetails, ItemList, ItemPart, OutputItem, Response, ResponseError, ResponseUsage,
-    Status,
+    IncompleteDetails, InputTokenCount, InputTokensDetails, ItemList, ItemPart, OutputItem, Response, ResponseError,
+    ResponseUsage, Status,
 };
 pub use self::tools::{Callee, Toolbox};
+use super::conversations::{ConversationParam, check_item_count};
 use super::{GenerationOptions, MAX_TOP_LOGPROBS, RequestedFormat};
 use crate::conversation::{Conversation, Role};
 use crate::fields::{Api, refuse_unread};
@@ -48,6 +49,8 @@ pub struct ResponseFields {
     pub instructions: Option<String>,
     /// The stored response that this one continues.
     pub previous_response_id: Option<String>,
+    /// The stored conversation whose items come before `input`. This turn's input and output are added to it.
+    pub conversation: Option<ConversationParam>,
     /// `function`, `custom` and `namespace` tools. Other kinds are skipped.
     #[schema(value_type = Option<Vec<Object>>)]
     pub tools: Option<Vec<Value>>,
@@ -144,7 +147,18 @@ impl FromBody for ResponseRequest {
         within("top_logprobs", fields.top_logprobs, 0..=MAX_TOP_LOGPROBS)?;
         let is_background = fields.background == Some(true);
         require("background", !(is_background && fields.store == Some(false)), "needs `store: true`")?;
-        require_field("input", fields.input.is_some() || fields.previous_response_id.is_some())?;
+        let has_history = fields.previous_response_id.is_some() || fields.conversation_id().is_some();
+        require_field("input", fields.input.is_some() || has_history)?;
+        if fields.conversation_id().is_some() {
+            require(
+                "conversation",
+                fields.previous_response_id.is_none(),
+                "cannot be given with `previous_response_id`",
+            )?;
+            if let Some(Input::Items(items)) = &fields.input {
+                check_item_count("input", items.len())?;
+            }
+        }
         let is_id = fields.request_id.as_ref().is_none_or(|id| id.starts_with("resp_") && crate::is_id(id));
         require("request_id", is_id, "must be `resp_` and then letters, digits, `_` and `-`, 128 in all at most")?;
         Ok(Self { fields, conversation, options, source: is_background.then(|| body.text()) })
@@ -152,6 +166,20 @@ impl FromBody for ResponseRequest {
 }
 
 impl ResponseFields {
+    /// The id of the conversation that it names. An empty one names none.
+    pub fn conversation_id(&self) -> Option<&str> {
+        let id = match self.conversation.as_ref()? {
+            ConversationParam::Id(id) => id,
+            ConversationParam::Object(conversation) => &conversation.id,
+        };
+        (!id.is_empty()).then_some(id)
+    }
+
+    /// The field that brings its earlier turns.
+    pub fn history_param(&self) -> &'static str {
+        if self.conversation_id().is_some() { "conversation" } else { "previous_response_id" }
+    }
+
     /// Takes this turn's items out.
     pub fn take_input(&mut self) -> Vec<Value> {
         match self.input.take() {
@@ -182,7 +210,7 @@ impl ResponseRequest {
             builder.turns.add_text(Role::Developer, instructions);
         }
         for item in history {
-            builder.add(item, "previous_response_id")?;
+            builder.add(item, fields.history_param())?;
         }
         for (index, item) in input.iter().enumerate() {
             builder.add(item, &format!("input[{index}]"))?;

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 use super::{ResponseRequest, Toolbox, Truncation};
 use crate::openai::CompletionTokensDetails;
 use crate::openai::chat::ChatLogprob;
+use crate::openai::conversations::ConversationId;
 
 /// A response. The fields without a note are the request's, or their defaults.
 #[derive(Debug, Serialize, ToSchema)]
@@ -33,6 +34,8 @@ pub struct Response {
     pub usage: Option<ResponseUsage>,
     pub instructions: Option<String>,
     pub previous_response_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub conversation: Option<ConversationId>,
     /// Without those that were skipped.
     #[schema(value_type = Vec<Object>)]
     pub tools: Vec<Value>,
@@ -80,6 +83,7 @@ impl Response {
             usage: None,
             instructions: fields.instructions.clone(),
             previous_response_id: fields.previous_response_id.clone(),
+            conversation: fields.conversation_id().map(|id| ConversationId { id: id.into() }),
             tools: toolbox.accepted.clone(),
             tool_choice: fields.tool_choice.clone().unwrap_or_else(|| "auto".into()),
             parallel_tool_calls: conversation.parallel_tool_calls.unwrap_or(true),
@@ -107,6 +111,7 @@ impl Response {
             usage: None,
             instructions: None,
             previous_response_id: self.previous_response_id.clone(),
+            conversation: self.conversation.clone(),
             tools: Vec::new(),
             tool_choice: "auto".into(),
             reasoning: self.reasoning.clone(),
@@ -220,7 +225,16 @@ pub struct InputTokensDetails {
     pub cache_write_tokens: usize,
 }
 
-/// A page of the items that a response was given, those of earlier turns included.
+/// The length of the prompt that a request for a response would have.
+#[derive(Debug, Serialize, ToSchema)]
+#[allow(missing_docs)]
+pub struct InputTokenCount {
+    /// `response.input_tokens`.
+    pub object: &'static str,
+    pub input_tokens: usize,
+}
+
+/// A page of the items of a conversation, or of those that a response was given.
 #[derive(Debug, Serialize, ToSchema)]
 #[allow(missing_docs)]
 pub struct ItemList {

@@ -1,6 +1,7 @@
 //! The replies that a conversation allows, in a template model's markup.
 
 use hilt_protocol::conversation::{Conversation, Tool};
+use hilt_protocol::openai::structural_tag::Format;
 
 use super::delimited::{ID_PREFIX, Layout};
 use super::syntax::{BareCalls, Body, Grouping};
@@ -41,7 +42,9 @@ impl Markup {
                 answers.push(text);
             }
         }
-        let syntax = self.syntax.filter(|_| conversation.callable_tools().next().is_some());
+        // A structural tag describes the calls too. Beside it, the usual ones would be a way around its schemas.
+        let is_tagged = !answers.is_empty() && conversation.response_format.as_ref().and_then(Format::of).is_some();
+        let syntax = self.syntax.filter(|_| !is_tagged && conversation.callable_tools().next().is_some());
         let calls = syntax.map(|syntax| Calls::new(syntax, conversation, builder));
         if let Some(calls) = &calls {
             answers.extend(calls.as_answers(conversation, preamble.as_deref(), builder));

@@ -49,6 +49,7 @@ pub(crate) struct PoolingJob {
 
 impl PoolingJob {
     pub(crate) fn new(param: &'static str, options: &PoolingOptions) -> Self {
+        let caller = Caller::current();
         Self {
             param,
             kept_tokens: options.kept_tokens(),
@@ -58,8 +59,8 @@ impl PoolingJob {
             instruction: None,
             skips_normalization: false,
             priority: options.priority.unwrap_or(Request::DEFAULT_PRIORITY),
-            class: Class::Interactive,
-            caller: Caller::current(),
+            class: caller.class(),
+            caller,
         }
     }
 }

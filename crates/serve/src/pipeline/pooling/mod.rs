@@ -16,6 +16,7 @@ pub(crate) use self::scores::Scores;
 use super::admission::at_most;
 use super::pool::Lane;
 use super::prompt::refusal_error;
+use super::tenancy::take_prompt_tokens;
 use super::{Pipeline, Usage};
 use crate::model::PoolingText;
 use crate::telemetry::{JobSettings, Recorder};
@@ -47,14 +48,17 @@ impl Pipeline {
     /// Gives a vector for each source. Dropping the future cancels what is left.
     pub(crate) async fn embed(&self, sources: Vec<Source>, job: PoolingJob) -> Result<Vectors, ApiError> {
         let executor = self.executor()?;
-        let PoolingJob { param, priority, class, .. } = job;
+        let PoolingJob { param, class, .. } = job;
         let caller = job.caller.clone();
+        self.check_access(&caller, None)?;
+        let priority = caller.tenant().capped_priority(job.priority);
         let _queue_permit = self.admission.admit_inputs(sources.len(), class, priority, &caller)?;
         self.reserve_memory(&job, sources.len() * self.pooling_info()?.dimensions * BYTES_PER_NUMBER)?;
 
         let mut request = PoolingRequest::new(self.encode_inputs(sources, job).await?);
         request.priority = priority;
         request.class = class;
+        request.tenant = caller.tenant().for_executor();
         let as_error = |refusal| match refusal {
             Refusal::UnknownToken { .. } => ApiError::invalid(param, refusal),
             _ => refusal_error(refusal, false),
@@ -62,6 +66,7 @@ impl Pipeline {
         self.limits().admit_pooling(&request).map_err(as_error)?;
 
         let prompt_tokens = request.inputs.iter().map(|input| input.tokens.len()).sum();
+        take_prompt_tokens(&caller, class, prompt_tokens)?;
         let settings =
             JobSettings { sampling: Sampling::default(), max_tokens: None, prompts: 1, choices_per_prompt: 1 };
         let mut recorder = Recorder::new(Arc::clone(&self.telemetry), caller, settings);

@@ -18,9 +18,9 @@ use utoipa::IntoParams;
 
 use super::new_batch;
 use crate::http::AnthropicError;
-use crate::http::{self, PathId};
+use crate::http::{self, PathId, current_tenant};
 use crate::state::AppState;
-use crate::store::{Batch, Cursor};
+use crate::store::{Batch, BatchKind, Cursor};
 
 type JsonResult<T> = Result<Json<T>, AnthropicError>;
 
@@ -34,7 +34,7 @@ type JsonResult<T> = Result<Json<T>, AnthropicError>;
 ))]
 pub(super) async fn create_batch(State(state): State<Arc<AppState>>, body: Bytes) -> JsonResult<MessageBatch> {
     let (model, items) = new_batch::read(&state, body).await?;
-    Ok(Json(to_message_batch(state.store.create_batch(&model.name, &items).await?)))
+    Ok(Json(to_message_batch(state.store.create_batch(&current_tenant(), &model.name, items).await?)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -60,11 +60,12 @@ pub(super) async fn list_batches(State(state): State<Arc<AppState>>, uri: Uri) -
     };
     let cursor = match (after_id, before_id) {
         (None, None) => Cursor::Start,
-        (Some(id), None) => Cursor::After(state.store.batch(&id).await.map_err(name_param("after_id"))?),
-        (None, Some(id)) => Cursor::Before(state.store.batch(&id).await.map_err(name_param("before_id"))?),
+        (Some(id), None) => Cursor::After(find_batch(&state, &id).await.map_err(name_param("after_id"))?),
+        (None, Some(id)) => Cursor::Before(find_batch(&state, &id).await.map_err(name_param("before_id"))?),
         _ => return Err(ApiError::invalid("before_id", "cannot be given with after_id").into()),
     };
-    let (page, has_more) = state.store.batches(&cursor, http::page_size(limit)?).await?;
+    let (page, has_more) =
+        state.store.batches(&current_tenant(), BatchKind::Message, &cursor, http::page_size(limit)?).await?;
     let first_id = page.first().map(|batch| batch.id.clone());
     let last_id = page.last().map(|batch| batch.id.clone());
     Ok(Json(BatchList { data: page.into_iter().map(to_message_batch).collect(), has_more, first_id, last_id }))
@@ -76,7 +77,7 @@ pub(super) async fn list_batches(State(state): State<Arc<AppState>>, uri: Uri) -
     (status = "default", description = "It is not there, or the store failed", body = AnthropicErrorBody),
 ))]
 pub(super) async fn get_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> JsonResult<MessageBatch> {
-    Ok(Json(to_message_batch(state.store.batch(&id).await?)))
+    Ok(Json(to_message_batch(find_batch(&state, &id).await?)))
 }
 
 /// Cancel the items of a batch that have not started.
@@ -85,7 +86,8 @@ pub(super) async fn get_batch(State(state): State<Arc<AppState>>, PathId(id): Pa
     (status = "default", description = "It is not there, or the store failed", body = AnthropicErrorBody),
 ))]
 pub(super) async fn cancel_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> JsonResult<MessageBatch> {
-    Ok(Json(to_message_batch(state.store.cancel_batch(&id).await?)))
+    state.store.cancel_batch(&find_batch(&state, &id).await?).await?;
+    Ok(Json(to_message_batch(find_batch(&state, &id).await?)))
 }
 
 /// Delete a batch that has ended.
@@ -94,8 +96,7 @@ pub(super) async fn cancel_batch(State(state): State<Arc<AppState>>, PathId(id):
     (status = "default", description = "It is not there or has not ended, or the store failed", body = AnthropicErrorBody),
 ))]
 pub(super) async fn delete_batch(State(state): State<Arc<AppState>>, PathId(id): PathId) -> JsonResult<Value> {
-    ended_batch(&state, &id).await?;
-    state.store.delete_batch(&id).await?;
+    state.store.delete_batch(&ended_batch(&state, &id).await?).await?;
     Ok(Json(json!({"id": id, "message_batch_id": id, "type": "message_batch_deleted"})))
 }
 
@@ -131,8 +132,12 @@ pub(super) async fn batch_results(
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(pages)).into_response())
 }
 
+async fn find_batch(state: &AppState, id: &str) -> Result<Batch, ApiError> {
+    state.store.batch(&current_tenant(), BatchKind::Message, id).await
+}
+
 async fn ended_batch(state: &AppState, id: &str) -> Result<Batch, ApiError> {
-    let batch = state.store.batch(id).await?;
+    let batch = find_batch(state, id).await?;
     if batch.ended_at.is_none() {
         return Err(ApiError::new(ErrorKind::Invalid, format!("the batch `{id}` has not ended; wait, or cancel it")));
     }

@@ -1,9 +1,7 @@
 //! `/v1/messages`.
 
-mod batch_item;
 mod batches;
 mod new_batch;
-mod submit;
 mod writer;
 
 use std::sync::Arc;
@@ -12,19 +10,18 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::sse::KeepAlive;
 use axum::response::{IntoResponse, Response};
-use futures_util::future::BoxFuture;
 use futures_util::stream;
-use hilt_executor::Class;
+use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::{AnthropicErrorBody, Message, MessagePrompt, MessageRequest, TokenCount};
 use hilt_protocol::json::WithModel;
 use serde_json::json;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use self::batch_item::MessagesApi;
-use self::submit::{submit, to_prompt};
+use self::writer::EventWriter;
 use crate::http::AnthropicError;
-use crate::http::{JsonRequest, ServerSentEvent, named_event, named_events};
+use crate::http::{JsonRequest, ServerSentEvent, is_streamed, named_event, named_events, openai};
+use crate::pipeline::Prompt;
 use crate::state::AppState;
 
 pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
@@ -35,10 +32,6 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
         .routes(routes!(batches::get_batch, batches::delete_batch))
         .routes(routes!(batches::cancel_batch))
         .routes(routes!(batches::batch_results))
-}
-
-pub(super) fn task(state: Arc<AppState>) -> BoxFuture<'static, ()> {
-    Box::pin(crate::batches::run(state, &MessagesApi))
 }
 
 /// Generate the assistant's next turn, as Anthropic's API does.
@@ -53,10 +46,15 @@ async fn create_message(
     State(state): State<Arc<AppState>>,
     JsonRequest(request): JsonRequest<MessageRequest>,
 ) -> Result<Response, AnthropicError> {
-    let request = request?;
-    let is_streamed = request.options.stream == Some(true);
-    let writer = submit(&state, request, Class::Interactive).await?;
-    if !is_streamed {
+    let MessageRequest { prompt, options } = request?;
+    let state = state.for_model(options.model.as_deref()).await?;
+    let thinking_budget = prompt.options.thinking_budget();
+    let mut job = openai::job(vec![to_prompt(&state, prompt).await?], &options);
+    job.thinking_budget = thinking_budget;
+    let reply =
+        state.pipeline.submit(job).await.map_err(|error| error.renamed(".function.parameters", ".input_schema"))?;
+    let writer = EventWriter::new(reply, Arc::clone(&state));
+    if !is_streamed(options.stream) {
         return Ok(Json(writer.into_message().await?).into_response());
     }
     let batches = stream::unfold(writer, async |mut writer| {
@@ -81,4 +79,9 @@ async fn count_tokens(
     let state = state.for_model(model.as_deref()).await?;
     let tokens = state.pipeline.tokenize(to_prompt(&state, request).await?).await?;
     Ok(Json(TokenCount { input_tokens: tokens.len() }))
+}
+
+async fn to_prompt(state: &AppState, prompt: MessagePrompt) -> Result<Prompt, ApiError> {
+    let conversation = state.pipeline.offload(move || prompt.try_into()).await??;
+    Ok(Prompt::Chat { conversation, add_special_tokens: false })
 }

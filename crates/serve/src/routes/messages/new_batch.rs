@@ -7,8 +7,8 @@ use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::batches::{BatchItem, BatchRequest};
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::Semaphore;
 
+use crate::batches::{BYTES_PER_TOKEN, PARSERS};
 use crate::http;
 use crate::models::{Entry, Purpose};
 use crate::state::AppState;
@@ -16,11 +16,6 @@ use crate::store::NewItem;
 
 /// A result without its text and the model's name.
 const RESULT_OVERHEAD_BYTES: usize = 384;
-/// This is an average, and few replies reach their `max_tokens`. Results that take more are kept all the same.
-const BYTES_PER_TOKEN: usize = 4;
-
-/// Bounds the cores that parsing batches can take.
-static PARSERS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Deserialize)]
 struct TokenLimit {
@@ -39,13 +34,14 @@ struct ModelName {
 /// still goes to the model that it names.
 pub(super) async fn read(state: &Arc<AppState>, body: Bytes) -> Result<(Arc<Entry>, Vec<NewItem>), ApiError> {
     let state = Arc::clone(state);
+    let tenant = http::current_tenant();
     let permit = PARSERS.acquire().await;
     let parse = move || {
         let _permit = permit;
         let request: BatchRequest = http::parse(&body, &state.settings.limits)?;
         let named = request.requests.first().and_then(|item| serde_json::from_str::<ModelName>(item.params.get()).ok());
         // An item that names no model that generates gets its error when it runs.
-        let choose = |name: Option<&str>| state.models.choose(name, Purpose::Generation);
+        let choose = |name: Option<&str>| state.models.choose(name, Purpose::Generation, &tenant);
         let model = choose(named.as_ref().map(|named| named.model.as_str())).or_else(|_| choose(None))?;
 
         let overhead_bytes = RESULT_OVERHEAD_BYTES + model.name.len();

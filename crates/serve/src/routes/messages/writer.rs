@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hilt_protocol::ApiError;
 use hilt_protocol::anthropic::{ContentBlock, Message, MessageStopReason, MessageUsage};
-use hilt_protocol::conversation::ToolCall;
+use hilt_protocol::tool_input::ObjectPieces;
 use serde_json::{Value, json};
 
 use crate::pipeline::{Delta, Finish, Part, Reply};
@@ -21,9 +21,8 @@ pub(super) struct EventWriter {
     /// Its last block is open until it has ended.
     message: Message,
     has_started: bool,
-    /// The open tool call's arguments. They are sent whole, since clients fail if the streamed pieces are not an
-    /// object.
-    arguments: String,
+    /// The open tool call's arguments.
+    arguments: ObjectPieces,
     events: Vec<Value>,
 }
 
@@ -39,7 +38,14 @@ impl EventWriter {
             stop_sequence: None,
             usage: MessageUsage::default(),
         };
-        Self { reply, _state: state, message, has_started: false, arguments: String::new(), events: Vec::new() }
+        Self {
+            reply,
+            _state: state,
+            message,
+            has_started: false,
+            arguments: ObjectPieces::default(),
+            events: Vec::new(),
+        }
     }
 
     /// The events of the next delta, or `None` after the last of them or an error.
@@ -85,10 +91,14 @@ impl EventWriter {
                 *thinking += &more;
                 self.emit_delta(json!({"type": "thinking_delta", "thinking": more}));
             }
-            (_, Part::Arguments(more)) => self.arguments += &more,
+            (Some(ContentBlock::ToolUse { .. }), Part::Arguments(more)) => {
+                let piece = self.arguments.push(&more).to_owned();
+                self.emit_input(&piece);
+            }
+            (_, Part::Arguments(_)) => {}
             (_, Part::ToolCall { name, arguments }) => {
                 self.begin(ContentBlock::ToolUse { id: new_id("toolu"), name, input: json!({}) });
-                self.arguments = arguments;
+                self.append(Part::Arguments(arguments));
             }
             (_, part @ Part::Text(_)) => {
                 self.begin(ContentBlock::Text { text: String::new() });
@@ -117,9 +127,9 @@ impl EventWriter {
                 self.emit_delta(json!({"type": "signature_delta", "signature": SIGNATURE}));
             }
             Some(ContentBlock::ToolUse { input, .. }) => {
-                *input = ToolCall::object(&self.arguments);
-                let partial_json = input.to_string();
-                self.emit_delta(json!({"type": "input_json_delta", "partial_json": partial_json}));
+                let last_piece;
+                (last_piece, *input) = std::mem::take(&mut self.arguments).finish();
+                self.emit_input(&last_piece);
             }
         }
         self.events.push(json!({"type": "content_block_stop", "index": self.message.content.len() - 1}));
@@ -141,6 +151,12 @@ impl EventWriter {
         self.message.stop_sequence = sequence;
         self.events.push(json!({"type": "message_delta", "delta": delta, "usage": self.message.usage}));
         self.events.push(json!({"type": "message_stop"}));
+    }
+
+    fn emit_input(&mut self, piece: &str) {
+        if !piece.is_empty() {
+            self.emit_delta(json!({"type": "input_json_delta", "partial_json": piece}));
+        }
     }
 
     fn emit_delta(&mut self, delta: Value) {

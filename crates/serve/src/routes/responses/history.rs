@@ -8,47 +8,94 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::http::current_tenant;
 use crate::state::AppState;
-use crate::store::History;
+use crate::store::{ConversationEnd, History, ResponseKey, StoredItem};
 
 #[derive(Deserialize)]
 struct Body {
     output: Vec<Value>,
 }
 
-pub(super) async fn load(state: &AppState, id: &str, max_bytes: usize) -> Result<History, ApiError> {
-    let bytes = state.store.history_size(id).await?;
+/// What comes before a turn's own input.
+#[derive(Default)]
+pub(super) struct Earlier {
+    /// The items of a conversation of the Conversations API. They come first.
+    given: Vec<StoredItem>,
+    /// Each stored turn's input and body, oldest first.
+    turns: Vec<(String, String)>,
+    /// Whether the last of those is still running.
+    pub(super) is_running: bool,
+}
+
+/// A stored response, with all that came before it.
+pub(super) async fn load_chain(state: &AppState, key: &ResponseKey, max_bytes: usize) -> Result<Earlier, ApiError> {
+    const PARAM: &str = "previous_response_id";
+    let bytes = state.store.history_size(key).await?;
+    check_size(PARAM, bytes, max_bytes)?;
+    state.reserve_memory(bytes)?;
+    let History { turns, given, is_running } = state.store.history(key).await?;
+    let given = match given {
+        Some(end) => load_items(state, &end, PARAM, bytes, max_bytes).await?,
+        None => Vec::new(),
+    };
+    Ok(Earlier { given, turns, is_running })
+}
+
+pub(super) async fn load_conversation(state: &AppState, end: &ConversationEnd) -> Result<Earlier, ApiError> {
+    let given = load_items(state, end, "conversation", 0, state.settings.limits.max_history_bytes).await?;
+    Ok(Earlier { given, ..Earlier::default() })
+}
+
+/// They count towards `max_bytes` together with the `loaded_bytes` of other history.
+async fn load_items(
+    state: &AppState,
+    end: &ConversationEnd,
+    param: &str,
+    loaded_bytes: usize,
+    max_bytes: usize,
+) -> Result<Vec<StoredItem>, ApiError> {
+    let bytes = state.store.size_before(end).await?;
+    check_size(param, loaded_bytes + bytes, max_bytes)?;
+    state.reserve_memory(bytes)?;
+    state.store.items_before(end).await
+}
+
+fn check_size(param: &str, bytes: usize, max_bytes: usize) -> Result<(), ApiError> {
     if bytes > max_bytes {
         let cause = format!("its conversation is above {} MiB; start a new one", max_bytes >> 20);
-        return Err(ApiError::too_long("previous_response_id", cause).past("max_history_mib"));
+        return Err(ApiError::too_long(param, cause).past("max_history_mib"));
     }
-    state.reserve_memory(bytes)?;
-    state.store.history(id).await
+    Ok(())
 }
 
 pub(super) fn parse<T: DeserializeOwned>(json: &str) -> Result<T, ApiError> {
     serde_json::from_str(json).map_err(|cause| ApiError::internal(format!("a stored response is damaged: {cause}")))
 }
 
-/// A parsed value takes many times its text, so the earlier turns' inputs may have only as many as one body.
-pub(super) fn check_values(history: &History, max_values: usize) -> Result<(), ApiError> {
-    if history.turns.iter().map(|(input, _)| Shape::of(input.as_bytes()).values).sum::<usize>() > max_values {
-        let cause = format!("its conversation has more than {max_values} JSON values; start a new one");
-        return Err(ApiError::too_long("previous_response_id", cause).past("max_json_values"));
-    }
-    Ok(())
-}
-
-/// Every turn's input and output, in order, with or without the last one's output.
-pub(super) fn items(history: &History, with_last_output: bool) -> Result<Vec<Value>, ApiError> {
-    let mut items = Vec::new();
-    for (index, (input, body)) in history.turns.iter().enumerate() {
-        items.extend(parse::<Vec<Value>>(input)?);
-        if with_last_output || index + 1 < history.turns.len() {
-            items.extend(parse::<Body>(body)?.output);
+impl Earlier {
+    /// A parsed value takes many times its text, so the earlier inputs may have only as many as one body.
+    pub(super) fn check_values(&self, param: &str, max_values: usize) -> Result<(), ApiError> {
+        let of_turns = self.turns.iter().map(|(input, _)| Shape::of(input.as_bytes()).values);
+        let of_items = self.given.iter().map(|item| Shape::of(item.json().as_bytes()).values);
+        if of_turns.chain(of_items).sum::<usize>() > max_values {
+            let cause = format!("its conversation has more than {max_values} JSON values; start a new one");
+            return Err(ApiError::too_long(param, cause).past("max_json_values"));
         }
+        Ok(())
     }
-    Ok(items)
+
+    /// Every input and output, in order, with or without the last turn's output.
+    pub(super) fn items(&self, with_last_output: bool) -> Result<Vec<Value>, ApiError> {
+        let mut items: Vec<Value> = self.given.iter().map(|item| parse(&item.json())).collect::<Result<_, _>>()?;
+        for (index, (input, body)) in self.turns.iter().enumerate() {
+            items.extend(parse::<Vec<Value>>(input)?);
+            if with_last_output || index + 1 < self.turns.len() {
+                items.extend(parse::<Body>(body)?.output);
+            }
+        }
+        Ok(items)
+    }
 }
 
 /// An output item's id says where it is stored.
@@ -61,8 +108,8 @@ fn output_by_id(response: &str) -> Result<HashMap<String, Value>, ApiError> {
     Ok(parse::<Body>(response)?.output.into_iter().map(with_id).collect())
 }
 
-/// Puts the output item that each `item_reference` names in its place.
-pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) -> Result<(), ApiError> {
+/// Puts the output item that each `item_reference` names in its place. The request has the items at `param`.
+pub(super) async fn resolve_references(state: &AppState, param: &str, items: &mut [Value]) -> Result<(), ApiError> {
     let max_bytes = state.settings.limits.max_history_bytes;
     let mut bytes = 0;
     let mut outputs = HashMap::new();
@@ -70,7 +117,7 @@ pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) ->
         bytes += more;
         if bytes > max_bytes {
             let cause = format!("what it refers to is above {} MiB", max_bytes >> 20);
-            return Err(ApiError::too_long("input", cause).past("max_history_mib"));
+            return Err(ApiError::too_long(param, cause).past("max_history_mib"));
         }
         state.reserve_memory(more)
     };
@@ -79,12 +126,12 @@ pub(super) async fn resolve_references(state: &AppState, items: &mut [Value]) ->
         let Some(id) = item["id"].as_str().filter(|_| is_reference) else { continue };
         let gone = || ApiError {
             kind: ErrorKind::NotFound,
-            ..ApiError::invalid(&format!("input[{index}].id"), format!("no item `{id}` is stored"))
+            ..ApiError::invalid(&format!("{param}[{index}].id"), format!("no item `{id}` is stored"))
         };
         let response =
             format!("resp_{}", id.split_once('_').and_then(|(_, rest)| rest.rsplit_once('_')).unwrap_or_default().0);
         if !outputs.contains_key(&response) {
-            let json = state.store.response(&response).await;
+            let json = state.store.response(&ResponseKey::new(&current_tenant(), &response)).await;
             let json = json.map_err(|error| if error.kind == ErrorKind::NotFound { gone() } else { error })?;
             charge(json.len())?;
             outputs.insert(response.clone(), state.pipeline.offload(move || output_by_id(&json)).await??);

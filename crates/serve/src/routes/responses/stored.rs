@@ -7,6 +7,8 @@ use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{Uri, header};
 use axum::response::IntoResponse;
+use axum::response::sse::KeepAlive;
+use futures_util::StreamExt;
 use hilt_protocol::openai::ErrorBody;
 use hilt_protocol::openai::responses::{CONTINUATION, ItemList, Response};
 use hilt_protocol::{ApiError, ErrorKind};
@@ -14,15 +16,22 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::IntoParams;
 
+use super::event::to_sse;
 use super::history::{self, parse};
+use super::replay;
 use crate::http::openai::OpenAiError;
-use crate::http::{self, PathId};
+use crate::http::{self, PathId, ServerSentEvent, current_tenant, named_events};
 use crate::state::AppState;
+use crate::store::ResponseKey;
 use crate::telemetry::Caller;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct GetQuery {
+    /// Whether to give its events. It must have been created with `background` and `stream`.
     stream: Option<bool>,
+    /// The `sequence_number` of the last event that the client has.
+    starting_after: Option<i64>,
 }
 
 /// Keeps its request's share of the memory for bodies until its last byte has been sent.
@@ -37,9 +46,10 @@ impl AsRef<[u8]> for Reply {
     }
 }
 
-/// Get a stored response.
-#[utoipa::path(get, path = "/v1/responses/{id}", tag = "OpenAI", params(("id" = String, Path)), responses(
-    (status = 200, description = "The response", body = Response),
+/// Get a stored response, or resume its stream.
+#[utoipa::path(get, path = "/v1/responses/{id}", tag = "OpenAI", params(("id" = String, Path), GetQuery), responses(
+    (status = 200, description = "The response, or its events", content(
+        (Response = "application/json"), (ServerSentEvent = "text/event-stream"))),
     (status = "default", description = "It is not there, or the store failed", body = ErrorBody),
 ))]
 pub(super) async fn get_response(
@@ -47,11 +57,14 @@ pub(super) async fn get_response(
     PathId(id): PathId,
     uri: Uri,
 ) -> Result<impl IntoResponse, OpenAiError> {
-    if http::query::<GetQuery>(&uri)?.stream == Some(true) {
-        return Err(ApiError::invalid("stream", "events are not stored; poll for the response instead").into());
+    let GetQuery { stream, starting_after } = http::query(&uri)?;
+    if stream == Some(true) {
+        let keep_alive = KeepAlive::new().interval(state.settings.keep_alive).text("keep-alive");
+        let events = replay::start(state, key(&id), starting_after).await?;
+        return Ok(named_events(events.map(to_sse)).keep_alive(keep_alive).into_response());
     }
     let reply = Reply { json: read(&state, &id).await?, _caller: Caller::current() };
-    Ok(([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(reply)))
+    Ok(([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(reply)).into_response())
 }
 
 /// Delete a stored response. Those that came after it can still be read, but not continued.
@@ -63,7 +76,7 @@ pub(super) async fn delete_response(
     State(state): State<Arc<AppState>>,
     PathId(id): PathId,
 ) -> Result<Json<Value>, OpenAiError> {
-    state.store.delete_response(&id).await?;
+    state.store.delete_response(&key(&id)).await?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }
 
@@ -81,19 +94,19 @@ pub(super) async fn cancel_response(
         return Err(ApiError::new(ErrorKind::Invalid, "only a background response can be cancelled").into());
     }
     response["status"] = "cancelled".into();
-    let was_running = state.store.end_response(&id, &response.to_string()).await?;
+    let was_running = state.store.end_response(&key(&id), &response.to_string(), None).await?;
     Ok(Json(if was_running { response } else { load(&state, &id).await? }))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct ItemsQuery {
+pub(super) struct ItemsQuery {
     /// From 1 to 100; default 20.
-    limit: Option<usize>,
+    pub(super) limit: Option<usize>,
     /// `asc`, or the default `desc`.
-    order: Option<String>,
+    pub(super) order: Option<String>,
     /// The id of the item before the page.
-    after: Option<String>,
+    pub(super) after: Option<String>,
 }
 
 /// List the items that a response was given.
@@ -107,9 +120,9 @@ pub(super) async fn list_input_items(
     uri: Uri,
 ) -> Result<impl IntoResponse, OpenAiError> {
     let query = http::query(&uri)?;
-    let history = history::load(&state, &id, usize::MAX).await?;
+    let history = history::load_chain(&state, &key(&id), usize::MAX).await?;
     let respond = move || {
-        let mut items = history::items(&history, false)?;
+        let mut items = history.items(false)?;
         items.retain(|item| item["type"] != CONTINUATION);
         page(items, query).map(|page| Json(page).into_response())
     };
@@ -118,10 +131,8 @@ pub(super) async fn list_input_items(
 
 fn page(mut data: Vec<Value>, ItemsQuery { limit, order, after }: ItemsQuery) -> Result<ItemList, ApiError> {
     let limit = http::page_size(limit)?;
-    match order.as_deref() {
-        None | Some("desc") => data.reverse(),
-        Some("asc") => {}
-        Some(_) => return Err(ApiError::invalid("order", "must be `asc` or `desc`")),
+    if !http::is_ascending(order.as_deref())? {
+        data.reverse();
     }
     if let Some(after) = after {
         // The last with that id, so that paging ends even if a client has used one twice.
@@ -135,9 +146,13 @@ fn page(mut data: Vec<Value>, ItemsQuery { limit, order, after }: ItemsQuery) ->
     Ok(ItemList { object: "list", data, first_id, last_id, has_more })
 }
 
+fn key(id: &str) -> ResponseKey {
+    ResponseKey::new(&current_tenant(), id)
+}
+
 /// A stored response counts as a body while it is in memory, so that many slow readers of a large one are refused.
 async fn read(state: &AppState, id: &str) -> Result<String, ApiError> {
-    let json = state.store.response(id).await?;
+    let json = state.store.response(&key(id)).await?;
     state.reserve_memory(json.len().min(state.settings.limits.max_buffered_bytes))?;
     Ok(json)
 }

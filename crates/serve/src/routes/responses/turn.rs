@@ -2,116 +2,109 @@
 
 use std::sync::Arc;
 
-use axum::response::sse::Event;
+use hilt_protocol::ApiError;
 use hilt_protocol::openai::responses::{CONTINUATION, Response, ResponseRequest, as_resource};
-use hilt_protocol::{ApiError, ErrorKind};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::history;
+use super::context::{Context, Place, Writes, apply_store_switch};
+use super::event::StreamEvent;
 use super::writer::EventWriter;
-use crate::http::openai;
+use crate::http::{current_tenant, openai};
 use crate::pipeline::{Prompt, Reply};
 use crate::state::AppState;
-use crate::store::{self, NewResponse, Parent};
+use crate::store::{self, Addition, NewResponse, ResponseKey, StoredItem};
+use crate::tenants::Tenant;
 
 pub(super) struct Turn {
     pub(super) state: Arc<AppState>,
+    tenant: Arc<Tenant>,
+    pub(super) key: ResponseKey,
     /// Until it has ended.
     reply: Option<Reply>,
     writer: EventWriter,
-    /// This turn's items, as they are stored.
-    input: String,
-    /// The response that it continues, if it is to be stored after that one.
-    parent: Option<Parent>,
+    input: StoredInput,
+    place: Place,
     error: Option<ApiError>,
+    /// Whether it has failed for a reason of this server's, and is still running as far as the store knows.
+    pub(super) is_left_to_retry: bool,
+}
+
+/// What a background response that is being run again keeps from its earlier runs.
+pub(super) struct Resumed {
+    pub(super) id: String,
+    pub(super) created_at: i64,
+    pub(super) next_sequence_number: i64,
+}
+
+/// A turn's items, in the forms that they are stored in.
+struct StoredInput {
+    /// As a list, for its response.
+    json: String,
+    /// One by one, if it is to be added to a conversation.
+    items: Vec<StoredItem>,
+}
+
+impl StoredInput {
+    fn new(input: Vec<Value>, continues_last_message: bool, is_stored: bool, joins_conversation: bool) -> Self {
+        let kept = input.into_iter().filter(|_| is_stored || joins_conversation);
+        let mut resources: Vec<Value> = kept.map(|item| as_resource(item, || store::new_id("item"))).collect();
+        let items = resources.iter().filter(|_| joins_conversation).cloned().map(StoredItem::new).collect();
+        resources.extend(continues_last_message.then(|| json!({"type": CONTINUATION})));
+        Self { json: Value::from(resources).to_string(), items }
+    }
 }
 
 impl Turn {
-    /// `resumed` is the id and the time of a background response that is being run again.
     pub(super) async fn start(
         state: Arc<AppState>,
         mut request: ResponseRequest,
-        resumed: Option<(String, i64)>,
+        resumed: Option<Resumed>,
     ) -> Result<Self, ApiError> {
-        if state.settings.environment.disable_response_store {
-            let fields = &mut request.fields;
-            let needs = [
-                ("background", fields.background == Some(true)),
-                ("previous_response_id", fields.previous_response_id.is_some()),
-            ];
-            if let Some((param, _)) = needs.iter().find(|need| need.1) {
-                return Err(ApiError::invalid(
-                    param,
-                    "this server stores no responses (TRTLLM_RESPONSES_API_DISABLE_STORE)",
-                ));
-            }
-            fields.store = Some(false);
-        }
+        apply_store_switch(&state, &mut request.fields)?;
         let is_stored = request.fields.store != Some(false);
         if is_stored {
             let advise = |error: ApiError| ApiError::new(error.kind, format!("{error}; or send `store: false`"));
             state.store.check().await.map_err(advise)?;
         }
-        // A response that is being run again is in the store already.
-        let is_new = is_stored && resumed.is_none();
-        let mut parent = None;
-        let mut history = None;
-        if let Some(id) = &request.fields.previous_response_id {
-            let name_param = |error: ApiError| match error.kind {
-                ErrorKind::NotFound => ApiError { param: Some("previous_response_id".into()), ..error },
-                _ => error,
-            };
-            if is_new {
-                parent = Some(state.store.hold_parent(id).await.map_err(name_param)?);
-            }
-            history =
-                Some(history::load(&state, id, state.settings.limits.max_history_bytes).await.map_err(name_param)?);
-        }
-        if history.as_ref().is_some_and(|history| history.is_running) {
-            return Err(ApiError::invalid("previous_response_id", "that response has not ended"));
-        }
-        let mut input = request.fields.take_input();
-        history::resolve_references(&state, &mut input).await?;
-
-        let (id, created_at) = resumed.unwrap_or_else(|| {
-            (request.fields.request_id.clone().unwrap_or_else(|| store::new_id("resp")), store::now() / 1000)
-        });
-        let model = state.model_name.clone();
         // The response reports these two, so the model's defaults are filled in now.
         let sampling = state.pipeline.sampling_defaults.resolve(&request.options);
         request.options.temperature = Some(sampling.temperature);
         request.options.top_p = Some(sampling.top_p);
-        let max_values = state.settings.limits.max_json_values;
+
+        // A response that is being run again is in the store already. One that is only prefilled here is another worker's to store.
+        let is_new = is_stored && resumed.is_none();
+        let writes = Writes { to_chain: is_new, to_conversation: !request.options.is_context_only() };
+        let (context, place) = Context::load(&state, request, writes).await?;
+        let Resumed { id, created_at, next_sequence_number } = resumed.unwrap_or_else(|| Resumed {
+            id: context.request.fields.request_id.clone().unwrap_or_else(|| store::new_id("resp")),
+            created_at: store::now() / 1000,
+            next_sequence_number: 0,
+        });
+        let tenant = current_tenant();
+        let key = ResponseKey::new(&tenant, &id);
+
+        let model = state.model_name.clone();
+        let joins_conversation = place.conversation.is_some();
         let prepare = move || {
-            let mut earlier = Vec::new();
-            if let Some(history) = &history {
-                history::check_values(history, max_values)?;
-                earlier = history::items(history, true)?;
-            }
-            let (conversation, toolbox) = request.to_conversation(&earlier, &input)?;
-            let resources =
-                input.into_iter().filter(|_| is_stored).map(|item| as_resource(item, || store::new_id("item")));
-            let continuation = conversation.continue_final_message.then(|| json!({"type": CONTINUATION}));
-            let input = resources.chain(continuation).collect::<Value>().to_string();
-            let writer = EventWriter::new(Response::new(id, model, created_at, &request, &toolbox), toolbox);
-            Ok::<_, ApiError>((request, conversation, input, writer))
+            let (conversation, toolbox) = context.to_conversation()?;
+            let Context { request, input, .. } = context;
+            let input = StoredInput::new(input, conversation.continue_final_message, is_stored, joins_conversation);
+            let response = Response::new(id, model, created_at, &request, &toolbox);
+            Ok::<_, ApiError>((request, conversation, input, EventWriter::new(response, toolbox, next_sequence_number)))
         };
         let (request, conversation, input, writer) = state.pipeline.offload(prepare).await??;
-        if is_new {
-            state.store.check_room(parent.as_ref(), input.len())?;
+        if is_new || joins_conversation {
+            let hold = place.parent.as_ref().map(|parent| &parent.hold).or(place.conversation.as_ref());
+            state.store.check_room(&tenant, hold, input.json.len())?;
         }
 
         let mut job = openai::job(vec![Prompt::Chat { conversation, add_special_tokens: false }], &request.options);
         job.thinking_budget = request.conversation.thinking_budget();
         job.logprobs = request.fields.logprobs();
-        let mut reply = state
-            .pipeline
-            .submit(job)
-            .await
-            .map_err(|error| error.renamed("messages", "input").renamed(".function.", "."))?;
+        let mut reply = state.pipeline.submit(job).await.map_err(in_own_words)?;
         reply.keep_in_memory();
-        Ok(Self { state, reply: Some(reply), writer, input, parent, error: None })
+        Ok(Self { state, tenant, key, reply: Some(reply), writer, input, place, error: None, is_left_to_retry: false })
     }
 
     pub(super) fn response(&self) -> &Response {
@@ -124,23 +117,30 @@ impl Turn {
     }
 
     /// The next events, or `None` after the last. A response is in the store before the event that says it has ended.
-    pub(super) async fn next(&mut self) -> Option<Vec<Event>> {
-        self.next_unless(std::future::pending()).await
+    pub(super) async fn next(&mut self) -> Option<Vec<StreamEvent>> {
+        self.next_unless(std::future::pending(), None).await
     }
 
     /// The same, but `cancelled` ends it if that comes while the model is being waited for. It is not heeded while the
     /// response is being stored, since the response's own end looks like a cancellation in the store.
-    pub(super) async fn next_unless(&mut self, cancelled: impl Future<Output = ()>) -> Option<Vec<Event>> {
-        let keep_alive_at = Instant::now() + self.state.settings.keep_alive;
+    ///
+    /// If the model is still silent at the `deadline`, this gives no events.
+    pub(super) async fn next_unless(
+        &mut self,
+        cancelled: impl Future<Output = ()>,
+        deadline: Option<Instant>,
+    ) -> Option<Vec<StreamEvent>> {
+        let silent_at = deadline.unwrap_or_else(|| Instant::now() + self.state.settings.keep_alive);
         let mut cancelled = std::pin::pin!(cancelled);
         while self.writer.events.is_empty() {
             let reply = self.reply.as_mut()?;
             let next = tokio::select! {
                 biased;
                 () = &mut cancelled => return Some(self.cancel()),
-                next = tokio::time::timeout_at(keep_alive_at, reply.next()) => next,
+                next = tokio::time::timeout_at(silent_at, reply.next()) => next,
             };
             match next {
+                Err(_) if deadline.is_some() => break,
                 // Codex's idle timer heeds only events, and not comments.
                 Err(_) => self.writer.keep_alive(),
                 Ok(Some(Ok(delta))) => self.writer.push(delta, reply.usage(), self.state.pipeline.vocabulary()),
@@ -151,7 +151,7 @@ impl Turn {
     }
 
     /// Ends it, since the store has it as cancelled or no longer has it.
-    fn cancel(&mut self) -> Vec<Event> {
+    fn cancel(&mut self) -> Vec<StreamEvent> {
         self.reply = None;
         self.writer.cancel();
         std::mem::take(&mut self.writer.events)
@@ -162,16 +162,23 @@ impl Turn {
         if let Some(error) = &failure {
             self.writer.fail(error);
         }
-        let Response { id, store, background, .. } = &self.writer.response;
         // A dead engine or a shutdown is not a background response's fault, so another server will run it.
-        let is_left_to_retry = failure.is_some() && self.state.pipeline.has_stopped();
-        let kept = match (store, background) {
-            (true, true) if !is_left_to_retry => match self.state.store.end_response(id, &self.body()).await {
+        self.is_left_to_retry = failure.is_some() && self.state.pipeline.has_stopped();
+        let mut items = std::mem::take(&mut self.input.items);
+        let addition = self.place.conversation.as_ref().filter(|_| failure.is_none()).map(|hold| {
+            items.extend(self.writer.response.output.iter().map(|item| StoredItem::new(json!(item))));
+            Addition { hold, items }
+        });
+        let store = &self.state.store;
+        let kept = match (self.writer.response.store, self.writer.response.background, addition) {
+            (true, true, _) if self.is_left_to_retry => Ok(()),
+            (true, true, addition) => match store.end_response(&self.key, &self.body(), addition).await {
                 Ok(false) => return self.writer.cancel(),
                 kept => kept.map(drop),
             },
-            (true, false) => self.insert(None).await,
-            _ => Ok(()),
+            (true, false, addition) => self.insert(None, addition).await,
+            (false, _, Some(addition)) => store.add_turn(addition).await,
+            (false, _, None) => Ok(()),
         };
         if let (Err(error), None) = (&kept, &failure) {
             self.writer.fail(error);
@@ -181,16 +188,28 @@ impl Turn {
     }
 
     /// Stores it as it stands. `request` is its request's body, if it has yet to run.
-    pub(super) fn insert(&self, request: Option<&str>) -> impl Future<Output = Result<(), ApiError>> + Send {
-        let Response { id, model, .. } = self.response();
+    pub(super) fn insert<'a>(
+        &'a self,
+        request: Option<&'a str>,
+        addition: Option<Addition<'a>>,
+    ) -> impl Future<Output = Result<(), ApiError>> + Send + 'a {
+        // A turn is not `Sync`, so the future borrows only what it needs.
+        let Self { state, tenant, key, input, place, .. } = self;
+        let model = self.response().model.as_str();
         let body = self.body();
-        let store = &self.state.store;
-        let input = self.input.as_str();
-        let parent = self.parent.as_ref();
-        async move { store.insert_response(NewResponse { id, parent, model, input, body: &body, request }).await }
+        async move {
+            let (parent, given) = (place.parent.as_ref(), place.given.as_ref());
+            let response = NewResponse { tenant, key, parent, given, model, input: &input.json, body: &body, request };
+            state.store.insert_response(response, addition).await
+        }
     }
 
     fn body(&self) -> String {
         serde_json::to_string(self.response()).expect("wire types are plain data")
     }
+}
+
+/// Gives an error about a prompt the names that this API has for its fields.
+pub(super) fn in_own_words(error: ApiError) -> ApiError {
+    error.renamed("messages", "input").renamed(".function.", ".")
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use axum::response::sse::Event;
 use hilt_protocol::ApiError;
 use hilt_protocol::openai::CompletionTokensDetails;
 use hilt_protocol::openai::chat::ChatLogprob;
@@ -10,9 +9,11 @@ use hilt_protocol::openai::responses::{
     Callee, IncompleteDetails, InputTokensDetails, ItemPart, OutputItem, Response, ResponseError, ResponseUsage,
     Status, Toolbox,
 };
+use hilt_protocol::tool_input::TextPieces;
 use serde::Serialize;
 use serde_json::json;
 
+use super::event::StreamEvent;
 use super::history::item_id;
 use crate::http::openai;
 use crate::pipeline::{Delta, Finish, Part, Usage};
@@ -25,10 +26,10 @@ const MAX_REPEATED_BYTES: usize = 64 << 10;
 pub(super) struct EventWriter {
     pub(super) response: Response,
     /// Those not yet sent.
-    pub(super) events: Vec<Event>,
+    pub(super) events: Vec<StreamEvent>,
     /// Whether the response is known to be above [`MAX_REPEATED_BYTES`].
     is_large: bool,
-    sequence_number: usize,
+    sequence_number: i64,
     toolbox: Toolbox,
     open: Option<OpenItem>,
 }
@@ -62,7 +63,7 @@ struct NumberedEvent<'a, F> {
     #[serde(flatten)]
     fields: F,
     r#type: &'a str,
-    sequence_number: usize,
+    sequence_number: i64,
 }
 
 /// The item that is being written. It joins the response's output when it is done.
@@ -71,6 +72,8 @@ struct OpenItem {
     kind: ItemKind,
     text: String,
     logprobs: Vec<ChatLogprob>,
+    /// Set for the call of a custom tool, whose text the model writes inside JSON.
+    custom_input: Option<TextPieces>,
 }
 
 enum ItemKind {
@@ -89,11 +92,6 @@ impl OpenItem {
             ItemKind::Call { callee, .. } if callee.is_custom => ("response.custom_tool_call_input", "input"),
             ItemKind::Call { .. } => ("response.function_call_arguments", "arguments"),
         }
-    }
-
-    /// A custom tool's text is inside JSON, so it is sent whole once that has been read.
-    fn is_held_back(&self) -> bool {
-        matches!(&self.kind, ItemKind::Call { callee, .. } if callee.is_custom)
     }
 
     fn part(&self) -> Option<ItemPart> {
@@ -127,9 +125,9 @@ impl OpenItem {
 }
 
 impl EventWriter {
-    pub(super) fn new(response: Response, toolbox: Toolbox) -> Self {
-        let mut writer =
-            Self { response, events: Vec::new(), is_large: false, sequence_number: 0, toolbox, open: None };
+    /// Its events are numbered from `sequence_number`.
+    pub(super) fn new(response: Response, toolbox: Toolbox, sequence_number: i64) -> Self {
+        let mut writer = Self { response, events: Vec::new(), is_large: false, sequence_number, toolbox, open: None };
         writer.emit_response("response.created");
         writer.emit_response("response.in_progress");
         writer
@@ -218,18 +216,20 @@ impl EventWriter {
 
     /// The last event.
     pub(super) fn emit_last_event(&mut self) {
-        self.emit_response(match self.response.status {
-            Status::Completed => "response.completed",
-            Status::Incomplete => "response.incomplete",
-            _ => "response.failed",
-        });
+        self.emit_response(StreamEvent::last_kind(json!(self.response.status).as_str().unwrap_or_default()));
     }
 
     fn begin(&mut self, prefix: &str, kind: ItemKind) {
         self.close(Status::Completed);
         let index = self.response.output.len();
-        let open =
-            OpenItem { id: item_id(prefix, &self.response.id, index), kind, text: String::new(), logprobs: Vec::new() };
+        let is_custom = matches!(&kind, ItemKind::Call { callee, .. } if callee.is_custom);
+        let open = OpenItem {
+            id: item_id(prefix, &self.response.id, index),
+            kind,
+            text: String::new(),
+            logprobs: Vec::new(),
+            custom_input: is_custom.then(TextPieces::default),
+        };
         self.emit(
             "response.output_item.added",
             EventFields {
@@ -250,7 +250,9 @@ impl EventWriter {
 
     fn append(&mut self, text: &str, logprobs: Vec<ChatLogprob>) {
         let Some(mut open) = self.open.take() else { return };
-        if !open.is_held_back() && !text.is_empty() {
+        let decoded = open.custom_input.as_mut().map(|input| input.push(text));
+        let text = decoded.as_deref().unwrap_or(text);
+        if !text.is_empty() {
             self.emit_text(&open, "delta", "delta", text, &logprobs);
         }
         open.text += text;
@@ -260,9 +262,9 @@ impl EventWriter {
 
     fn close(&mut self, status: Status) {
         let Some(mut open) = self.open.take() else { return };
-        if open.is_held_back() {
-            open.text = Callee::input(&open.text);
-            self.emit_text(&open, "delta", "delta", &open.text, &[]);
+        if let Some(rest) = open.custom_input.take().map(TextPieces::finish).filter(|rest| !rest.is_empty()) {
+            self.emit_text(&open, "delta", "delta", &rest, &[]);
+            open.text += &rest;
         }
         self.emit_text(&open, "done", open.event_prefix().1, &open.text, &open.logprobs);
         if let Some(part) = open.part() {
@@ -310,7 +312,7 @@ impl EventWriter {
     }
 
     fn queue(&mut self, kind: &str, data: String) {
+        self.events.push(StreamEvent { kind: kind.into(), sequence_number: self.sequence_number, data });
         self.sequence_number += 1;
-        self.events.push(Event::default().event(kind).data(data));
     }
 }

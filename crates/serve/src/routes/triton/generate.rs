@@ -15,7 +15,7 @@ use hilt_protocol::triton::{GenerateFields, GenerateRequest, GenerateResponse, P
 use tokio::sync::watch;
 
 use super::metadata::VERSION;
-use crate::http::{ServerSentEvent, TritonError, event, openai};
+use crate::http::{ServerSentEvent, TritonError, current_tenant, event, openai};
 use crate::pipeline::{Finish, Prompt, Reply, Usage};
 use crate::state::AppState;
 use crate::telemetry::{RequestPerfMetrics, monotonic};
@@ -50,7 +50,9 @@ pub(super) async fn generate(
     Ok(Json(run.response()).into_response())
 }
 
-/// Continue a text as a stream, each event of which has the whole text so far.
+/// Continue a text as a stream.
+///
+/// Each event has the whole text so far, or with `--triton-stream-deltas` only what is new.
 #[utoipa::path(post, path = "/v2/models/{name}/generate_stream", tag = "Triton", params(("name" = String, Path, example = "tensorrt_llm")),
     request_body(content = GenerateRequest, example = json!({"text_input": "Once upon a time", "max_tokens": 32})), responses(
     (status = 200, description = "Events that each hold a `GenerateResponse`", body = ServerSentEvent, content_type = "text/event-stream"),
@@ -61,28 +63,39 @@ pub(super) async fn generate_stream(
     state: Arc<AppState>,
     cancellations: &Cancellations,
     model_name: String,
-    request: GenerateRequest,
+    mut request: GenerateRequest,
 ) -> Result<Response, TritonError> {
     let keep_alive = KeepAlive::new().interval(state.settings.keep_alive).text("keep-alive");
+    let sends_deltas = state.settings.triton_stream_deltas;
+    if sends_deltas {
+        // A client that joins deltas takes all of them for the model's.
+        request.fields.exclude_input_from_output.get_or_insert(true);
+    }
     let run = RunningRequest::start(state, cancellations, model_name, request).await?;
-    let events = stream::unfold(Some(run), |run| async {
+    let events = stream::unfold(Some(run), move |run| async move {
         let mut run = run?;
         let (event, has_more): (Event, _) = match run.advance(run.fields.streaming != Some(false)).await {
             Ok(()) => (event(&run.response()), run.reply.is_some()),
             Err(error) => (event(&TritonErrorBody::from(error)), false),
         };
+        if sends_deltas {
+            run.text.clear();
+        }
         Some((Ok::<_, Infallible>(event), has_more.then_some(run)))
     });
     let events = Sse::new(events).keep_alive(keep_alive);
     Ok(([(header::CONTENT_TYPE, "text/event-stream; charset=utf-8")], events).into_response())
 }
 
+/// A tenant's name, and the id that it gave a request. Clients choose ids, so those of two tenants may be equal.
+type RequestKey = (String, String);
+
 /// The ids of running requests. Removing one cancels all that have it.
 #[derive(Default)]
-pub(super) struct Cancellations(Mutex<HashMap<String, watch::Sender<()>>>);
+pub(super) struct Cancellations(Mutex<HashMap<RequestKey, watch::Sender<()>>>);
 
 impl Cancellations {
-    fn ids(&self) -> MutexGuard<'_, HashMap<String, watch::Sender<()>>> {
+    fn ids(&self) -> MutexGuard<'_, HashMap<RequestKey, watch::Sender<()>>> {
         let mut ids = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         ids.retain(|_, sender| !sender.is_closed());
         ids
@@ -116,9 +129,10 @@ impl RunningRequest {
         let mut text = String::new();
         let mut reply = None;
         let mut cancellation = None;
+        let request_key = fields.id.clone().map(|id| (current_tenant().name().to_owned(), id));
         if cancels {
-            let id = fields.id.as_ref().ok_or_else(|| ApiError::invalid("id", "`stop` needs the id of a request"))?;
-            cancellations.ids().remove(id);
+            let request_key = request_key.ok_or_else(|| ApiError::invalid("id", "`stop` needs the id of a request"))?;
+            cancellations.ids().remove(&request_key);
         } else {
             let prompt = fields.text_input.take().ok_or_else(|| ApiError::missing("text_input"))?;
             if fields.exclude_input_from_output != Some(true) {
@@ -136,7 +150,7 @@ impl RunningRequest {
             job.max_tokens = job.max_tokens.or(Some(DEFAULT_MAX_TOKENS.max(job.stop.min_tokens)));
             job.logprobs = (fields.return_cumulative_logprob == Some(true)).then_some(0);
             job.return_perf_metrics = fields.return_perf_metrics == Some(true);
-            cancellation = fields.id.clone().map(|id| cancellations.ids().entry(id).or_default().subscribe());
+            cancellation = request_key.map(|key| cancellations.ids().entry(key).or_default().subscribe());
             reply = Some(state.pipeline.submit(job).await.map_err(|error| error.renamed("prompt", "text_input"))?);
         }
         let usage = reply.as_ref().map(Reply::usage).unwrap_or_default();

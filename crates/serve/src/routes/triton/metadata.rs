@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use hilt_protocol::triton::TritonErrorBody;
 use serde_json::{Value, json};
 
+use crate::http::current_tenant;
 use crate::models::Purpose;
 use crate::state::AppState;
 
@@ -79,7 +80,8 @@ pub(super) async fn ready(State(state): State<Arc<AppState>>) -> StatusCode {
     (status = 404, description = "There is no model of that name", body = TritonErrorBody),
 ))]
 pub(super) fn model_ready(state: &AppState, name: Option<&str>) -> StatusCode {
-    let is_ready = state.models.choose(name, Purpose::Tokens).is_ok_and(|model| !model.has_stopped());
+    let is_ready =
+        state.models.choose(name, Purpose::Tokens, &current_tenant()).is_ok_and(|model| !model.has_stopped());
     if is_ready && state.is_ready() { StatusCode::OK } else { StatusCode::BAD_REQUEST }
 }
 

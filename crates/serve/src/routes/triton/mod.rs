@@ -19,7 +19,7 @@ use utoipa_axum::routes;
 
 use self::generate::Cancellations;
 use self::metadata::VERSION;
-use crate::http::{JsonRequest, TritonError};
+use crate::http::{JsonRequest, TritonError, current_tenant};
 use crate::state::AppState;
 
 /// The name that Triton's TensorRT-LLM backend gives any model.
@@ -53,7 +53,7 @@ async fn dispatch(
     JsonRequest(request): JsonRequest<GenerateRequest>,
 ) -> Result<Response, TritonError> {
     let Path(path) = path.map_err(|rejection| ApiError::new(ErrorKind::Invalid, rejection.body_text()))?;
-    let names: Vec<_> = state.models.entries().iter().flat_map(|entry| entry.served_names()).collect();
+    let names = state.models.served_names(&current_tenant());
     let served: Vec<_> = names.iter().map(String::as_str).collect();
     let (name, action) = split(&path, &served)?;
     let model = served.contains(&name).then_some(name);

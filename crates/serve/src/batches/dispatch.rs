@@ -1,0 +1,128 @@
+//! Sends the items of batches to the server's own routes. So an item gets the very answer that a client would, and no route needs code
+//! for batches. The item's [`Caller`] is what makes it background work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::http::{Method, Uri};
+use axum::response::Response;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
+use hilt_protocol::{ApiError, ErrorKind};
+use serde_json::value::RawValue;
+use tokio::sync::{Semaphore, watch};
+use tower::ServiceExt;
+
+use crate::http::refuse;
+use crate::state::AppState;
+use crate::telemetry::{Caller, Progress};
+use crate::tenants::Tenant;
+
+/// The most bytes of requests that are parsed and tokenized at once. Interactive requests share the text workers, and
+/// so wait behind at most this much, or behind one larger item.
+const MAX_PREPARING_BYTES: usize = 32 << 10;
+
+pub(crate) struct Dispatcher {
+    routes: Router,
+    max_body_bytes: usize,
+    retry_delay: Duration,
+    /// A permit for each byte of [`MAX_PREPARING_BYTES`].
+    preparing: Semaphore,
+}
+
+/// What a route answered.
+pub(crate) struct Answer {
+    pub(crate) status: u16,
+    pub(crate) body: Box<RawValue>,
+    /// Set unless it succeeded.
+    pub(crate) error: Option<ApiError>,
+}
+
+/// An item that the executor has, or that has its answer already. Dropping it aborts the item.
+pub(crate) struct RunningItem {
+    answer: MaybeDone<BoxFuture<'static, Answer>>,
+    progress: watch::Receiver<Progress>,
+}
+
+impl Dispatcher {
+    pub(crate) fn new(state: &Arc<AppState>, retry_delay: Duration) -> Self {
+        Self {
+            routes: state.routes.clone().layer(DefaultBodyLimit::disable()).with_state(Arc::clone(state)),
+            max_body_bytes: state.settings.limits.max_body_bytes,
+            retry_delay,
+            preparing: Semaphore::new(MAX_PREPARING_BYTES),
+        }
+    }
+
+    /// Posts `body` to the route at `path`. It tries again while the server is overloaded, since that is not the item's fault.
+    pub(crate) async fn submit(&self, tenant: &Arc<Tenant>, path: &str, body: Bytes) -> RunningItem {
+        loop {
+            let preparing = self.preparing.acquire_many(body.len().min(MAX_PREPARING_BYTES) as u32).await;
+            let mut item = self.start(tenant, path, body.clone());
+            item.wait_for(Progress::Submitted).await;
+            drop(preparing);
+            let is_overloaded = |answer: &Answer| answer.status == ErrorKind::Overloaded.status();
+            if !matches!(&item.answer, MaybeDone::Done(answer) if is_overloaded(answer)) {
+                return item;
+            }
+            tokio::time::sleep(self.retry_delay).await;
+        }
+    }
+
+    fn start(&self, tenant: &Arc<Tenant>, path: &str, body: Bytes) -> RunningItem {
+        let uri = Uri::try_from(path).unwrap_or_default();
+        // The params of an item that was too large when its batch came were not stored.
+        let is_too_large = body.is_empty() || body.len() > self.max_body_bytes;
+        let refusal = is_too_large.then(|| {
+            let cause = format!("the item is above {} MiB", self.max_body_bytes >> 20);
+            let error = ApiError::new(ErrorKind::TooLarge, cause).past("max_body_mib");
+            refuse(&uri, error.kind, error.message)
+        });
+        let mut request = Request::new(Body::from(body));
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = uri;
+
+        let routes = self.routes.clone();
+        let answer = async move {
+            let Ok(response) = match refusal {
+                Some(refusal) => Ok(refusal),
+                None => routes.oneshot(request).await,
+            };
+            Answer::read(response).await
+        };
+        let (caller, progress) = Caller::of_batch_item(Arc::clone(tenant));
+        RunningItem { answer: maybe_done(caller.scope(answer).boxed()), progress }
+    }
+}
+
+impl Answer {
+    async fn read(response: Response) -> Self {
+        let (mut parts, body) = response.into_parts();
+        let bytes = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+        // Every route that takes items answers in JSON.
+        let body = serde_json::from_slice(&bytes).unwrap_or_default();
+        Self { status: parts.status.as_u16(), body, error: parts.extensions.remove() }
+    }
+}
+
+impl RunningItem {
+    /// Runs it until it has got this far, or has its answer.
+    pub(super) async fn wait_for(&mut self, wanted: Progress) {
+        let has_got_there = async { self.progress.wait_for(|&reached| reached >= wanted).await.is_ok() };
+        tokio::select! {
+            () = &mut self.answer => {}
+            true = has_got_there => {}
+        }
+    }
+
+    pub(crate) async fn finish(self) -> Answer {
+        match self.answer {
+            MaybeDone::Future(answer) => answer.await,
+            MaybeDone::Done(answer) => answer,
+            MaybeDone::Gone => unreachable!("only this takes the answer"),
+        }
+    }
+}

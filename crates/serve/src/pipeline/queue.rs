@@ -1,0 +1,55 @@
+//! Counts the choices that clients are waiting for, so that a full queue can refuse more.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::tenants::Tenant;
+
+/// Clones count together.
+#[derive(Clone, Default)]
+pub(super) struct Queue(Arc<Mutex<Counts>>);
+
+#[derive(Default)]
+struct Counts {
+    total: usize,
+    /// By the tenant's name.
+    by_tenant: HashMap<String, usize>,
+}
+
+/// A job's places in a queue, which it gives up when this is dropped.
+pub(super) struct Places {
+    queue: Queue,
+    tenant: Arc<Tenant>,
+    choices: usize,
+}
+
+impl Queue {
+    /// `None` if the queue is full. One free place admits a whole job, or a job with many choices might never get in.
+    ///
+    /// Any tenant may fill the queue. But one that holds less than its share of it is let in all the same, so the queue is never
+    /// full against the rest. It can therefore grow to twice its capacity.
+    pub(super) fn join(&self, tenant: Arc<Tenant>, choices: usize, capacity: usize) -> Option<Places> {
+        let mut counts = self.counts();
+        let own = counts.by_tenant.get(tenant.name()).copied().unwrap_or(0);
+        if counts.total >= capacity && own >= tenant.share_of(capacity) {
+            return None;
+        }
+        counts.total += choices;
+        counts.by_tenant.insert(tenant.name().into(), own + choices);
+        Some(Places { queue: self.clone(), tenant, choices })
+    }
+
+    fn counts(&self) -> MutexGuard<'_, Counts> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Places {
+    fn drop(&mut self) {
+        let mut counts = self.queue.counts();
+        counts.total -= self.choices;
+        if let Some(own) = counts.by_tenant.get_mut(self.tenant.name()) {
+            *own -= self.choices;
+        }
+    }
+}
