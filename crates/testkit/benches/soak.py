@@ -1,6 +1,7 @@
-"""Overloads `hilt serve` on loopback, and fails on a 5xx, a lost request, a KV block kept, or memory that grows."""
+"""Three tenants overload `hilt serve` on loopback. It fails on a 5xx, a lost request, a leak, or a starved tenant."""
 
 import argparse
+import hashlib
 import json
 import random
 import re
@@ -13,16 +14,23 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from server import serving
-from soak_clients import TIMEOUT_S, Result, places_left, visit
+from soak_clients import TENANTS, TIMEOUT_S, Result, places_left, visit
 
 SLOTS, QUEUE, OVERLOAD = 8, 16, 10
+KEYS = {name: hashlib.sha256(name.encode()).hexdigest() for name in TENANTS}
+LIMIT_PER_MINUTE = 60
 # The pool is small, so that it fills early and requests are preempted.
 CONFIG = f"""
 max_batch_size: {SLOTS}
 kv_cache_config: {{max_tokens: 2048}}
 scheduler_config: {{waiting_queue_policy: priority, waiting_queue_max_wait_s: 10}}
 limits_config: {{max_queue_length: {QUEUE}, body_timeout_s: {TIMEOUT_S}, send_timeout_s: {TIMEOUT_S}}}
+tenants:
+  - {{name: large, api_key_sha256: "{KEYS["large"]}", weight: 2}}
+  - {{name: small, api_key_sha256: "{KEYS["small"]}"}}
+  - {{name: limited, api_key_sha256: "{KEYS["limited"]}", requests_per_minute: {LIMIT_PER_MINUTE}, max_priority: 0.5}}
 """
+GAUGES = ["kv_cache_used_blocks", "num_requests_running", "num_requests_waiting", "tenant_requests_in_flight"]
 MAX_GROWTH = 1.05
 # Kubernetes gives a probe one second by default. One that generates waits for a step or two.
 MAX_PROBE_S = {"/health": 1, "/health_generate": 5}
@@ -34,7 +42,11 @@ def get(url: str) -> str:
 
 
 def series(url: str) -> dict[str, float]:
-    return {name: float(value) for name, value in re.findall(r"(?m)^trtllm_(\w+)\{.*\} (\S+)$", get(f"{url}/metrics"))}
+    """Each metric's sum over its labels."""
+    sums: dict[str, float] = {}
+    for name, value in re.findall(r"(?m)^trtllm_(\w+)\{.*\} (\S+)$", get(f"{url}/metrics")):
+        sums[name] = sums.get(name, 0) + float(value)
+    return sums
 
 
 def client(url: str, seed: int, until: float) -> list[tuple[str, Result]]:
@@ -83,10 +95,13 @@ def main() -> None:
 
     logged = Counter(line["id"] for line in lines if "id" in line)
     fifths = [statistics.median(memory[len(memory) * at // 5 : len(memory) * (at + 1) // 5]) for at in range(5)]
+    logged_tenants = {line["id"]: line.get("tenant") for line in lines if "id" in line}
+    served = Counter(result.tenant for _, result in results if result.outcome == "200")
     outcomes = Counter((kind, result.outcome) for kind, result in results)
     print(f"{len(results)} requests from {clients} clients in {args.seconds:.0f} s")
     for kind in sorted({kind for kind, _ in outcomes}):
         print(f"  {kind}: " + ", ".join(f"{n} {how}" for (own, how), n in sorted(outcomes.items()) if own == kind))
+    print("Served: " + ", ".join(f"{served[tenant]} for {tenant}" for tenant in TENANTS))
     print(f"{idle['generation_tokens_total']:.0f} tokens generated, {idle['num_preemptions_total']:.0f} preemptions")
     print(f"Memory, the median of each fifth: {', '.join(f'{mb:.0f}' for mb in fifths)} MB; peak {max(memory):.0f}")
     for path, times in probes.items():
@@ -100,9 +115,14 @@ def main() -> None:
         "requests that are not in the log exactly once": [
             f"{kind}: {result.id}" for kind, result in results if not result.is_heard <= logged[result.id] <= 1
         ],
-        "gauges that did not return to 0": [
-            name for name in ["kv_cache_used_blocks", "num_requests_running", "num_requests_waiting"] if idle[name]
+        "requests that were logged as another tenant's": [
+            result.id for _, result in results if logged_tenants.get(result.id, result.tenant) != result.tenant
         ],
+        # The small tenant's weight gives it a quarter of the engine or more, though it sends a tenth of the requests.
+        "tenants that were starved": ["small"] * (served["small"] < 0.15 * served.total()),
+        "tenants that got past their limit": ["limited"]
+        * (served["limited"] > LIMIT_PER_MINUTE * (2 + args.seconds / 60)),
+        "gauges that did not return to 0": [name for name in GAUGES if idle[name]],
         "places in the queue that were not given back": ["one"] * (SLOTS + QUEUE - places),
         "slow probes": [
             f"{path}: {took:.1f} s" for path in probes for took in probes[path] if took > MAX_PROBE_S[path]

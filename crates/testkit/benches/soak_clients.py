@@ -16,6 +16,8 @@ CHAT = "/v1/chat/completions"
 TIMEOUT_S = 2
 STALL_S = 12
 WORDS = "the a river stone light engine cache quick seven blue naïve 日本 🦀 <|im_end|> and of walks".split()
+# Each tenant's share of the clients. A tenant's key is its name.
+TENANTS = {"large": 6, "small": 1, "limited": 3}
 # The rarer clients ask for this priority, which gets them past a full queue.
 URGENT = 0.9
 HUGE = json.dumps({"priority": URGENT, "messages": [{"role": "user", "content": "word " * 2**20}]}).encode()
@@ -26,9 +28,13 @@ class Result:
     """`fault` is empty if the client was treated as it should be. `is_heard` says that the log must have its id."""
 
     id: str
+    tenant: str
     outcome: str = ""
     fault: str = ""
     is_heard: bool = True
+
+    def headers(self) -> dict[str, str]:
+        return {"x-request-id": self.id, "authorization": f"Bearer {self.tenant}"}
 
 
 class Connection(http.client.HTTPConnection):
@@ -66,7 +72,7 @@ def work(rng: random.Random, stream: bool) -> tuple[str, dict[str, Any], str]:
 
 def post(connection: Connection, result: Result, path: str, body: dict[str, Any] | bytes) -> None:
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    connection.request("POST", path, data, {"x-request-id": result.id})
+    connection.request("POST", path, data, result.headers())
 
 
 def answer(connection: Connection, result: Result, *expected: int) -> http.client.HTTPResponse:
@@ -127,7 +133,7 @@ def stalled_reader(connection: Connection, result: Result, rng: random.Random) -
 
 
 def stalled_sender(connection: Connection, result: Result, rng: random.Random) -> None:
-    connection.request("POST", CHAT, b"{", {"x-request-id": result.id, "content-length": "99"})
+    connection.request("POST", CHAT, b"{", {**result.headers(), "content-length": "99"})
     answer(connection, result, 408).read()
 
 
@@ -170,7 +176,7 @@ def places_left(address: str, wanted: int) -> int:
             connection = stack.enter_context(closing(Connection(address)))
             post(
                 connection,
-                Result(uuid.uuid4().hex),
+                Result(uuid.uuid4().hex, "large"),
                 "/v1/completions",
                 {"prompt": "Go", "ignore_eos": True, "stream": True},
             )
@@ -179,8 +185,10 @@ def places_left(address: str, wanted: int) -> int:
 
 
 def visit(address: str, rng: random.Random) -> tuple[str, Result]:
-    """One request by a client of a random kind."""
-    (client,), result = rng.choices(list(SHARES), list(SHARES.values())), Result(uuid.uuid4().hex)
+    """One request by a client of a random kind and tenant."""
+    (client,) = rng.choices(list(SHARES), list(SHARES.values()))
+    (tenant,) = rng.choices(list(TENANTS), list(TENANTS.values()))
+    result = Result(uuid.uuid4().hex, tenant)
     with closing(Connection(address)) as connection:
         try:
             client(connection, result, rng)

@@ -89,3 +89,41 @@ def test_the_agents_sdk_finishes_a_run_with_a_tool(url):
     agent = agents.Agent(name="Forecaster", model=model, tools=[get_weather], model_settings=settings)
     result = agents.Runner.run_sync(agent, "What is the weather in Paris?")
     assert asked[0] == "Paris" and "17" in result.final_output
+
+
+def test_a_conversation_holds_its_turns(strict):
+    opening = {"type": "message", "role": "system", "content": "Answer briefly."}
+    conversation = strict.conversations.create(items=[opening], metadata={"topic": "names"})
+    strict.responses.create(**GREEDY, conversation=conversation.id, input="My name is Zorblat.")
+    question = dict(conversation={"id": conversation.id}, input="What is my name?")
+    count = strict.responses.input_tokens.count(model="any", **question)
+    answer = strict.responses.create(**GREEDY, **question)
+    assert "Zorblat" in answer.output_text and answer.usage.input_tokens == count.input_tokens
+
+    items = list(strict.conversations.items.list(conversation.id, order="asc", limit=2))
+    assert [item.role for item in items] == ["system", "user", "assistant", "user", "assistant"]
+    assert strict.conversations.items.retrieve(items[1].id, conversation_id=conversation.id) == items[1]
+    assert strict.conversations.update(conversation.id, metadata={"a": "b"}).metadata == {"a": "b"}
+    assert strict.conversations.delete(conversation.id).deleted
+
+
+def test_the_agents_sdk_keeps_a_session_in_a_conversation(url):
+    client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+    model = agents.OpenAIResponsesModel("any", client)
+    agent = agents.Agent("assistant", model=model, model_settings=agents.ModelSettings(temperature=0, max_tokens=30))
+    options = dict(
+        session=agents.OpenAIConversationsSession(openai_client=client),
+        run_config=agents.RunConfig(tracing_disabled=True),
+    )
+    agents.Runner.run_sync(agent, "My name is Zorblat.", **options)
+    assert "Zorblat" in agents.Runner.run_sync(agent, "What is my name?", **options).final_output
+
+
+def test_a_background_stream_is_resumed_where_it_was_left(strict):
+    with strict.responses.create(**GREEDY, input="Count to ten.", background=True, stream=True) as stream:
+        events = [next(stream) for _ in range(6)]
+    response_id = events[0].response.id
+    events += strict.responses.retrieve(response_id, stream=True, starting_after=events[-1].sequence_number)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    assert text and text == strict.responses.retrieve(response_id).output_text

@@ -41,6 +41,8 @@ fn routes_of(row: &Value) -> Vec<&str> {
 struct Bench {
     server: TestServer,
     fake: FakeGenerator,
+    /// It takes the place of `conv_earlier` in a request.
+    conversation: String,
     _database: Database,
 }
 
@@ -52,7 +54,7 @@ struct Outcome {
 }
 
 impl Bench {
-    /// Its model has a BOS token and a template that shows every variable. `resp_earlier` is stored.
+    /// Its model has a BOS token and a template that shows every variable. `resp_earlier` is stored, and so is a conversation.
     async fn start() -> Self {
         let folder = Folder::of("llama3");
         let bos = json!({"SpecialToken": {"id": "<|endoftext|>", "type_id": 0}});
@@ -64,7 +66,9 @@ impl Bench {
         let database = Database::sqlite();
         let flags = [folder.arg(), "--chat-template", TEMPLATE, "--reasoning-parser", "think"];
         let (server, fake) = database.serve("", &flags).await;
-        let bench = Self { server, fake, _database: database };
+        let items = json!({"items": [{"role": "user", "content": "Long ago"}]});
+        let conversation = server.ok("/v1/conversations", &items).await["id"].as_str().unwrap().to_owned();
+        let bench = Self { server, fake, conversation, _database: database };
         bench.send("responses", &json!({"request_id": "resp_earlier"}), "Earlier").await;
         bench
     }
@@ -80,7 +84,13 @@ impl Bench {
         let body = with(with(base, json!({"max_tokens": 120, "seed": 1})), fields.clone());
         self.fake.script([Step::Emit(self.server.encode(says).await), Step::Eos]);
         let earlier = self.fake.requests().len();
-        let response = self.server.request(Method::POST, path).json(&body).send().await.unwrap();
+        let response = self
+            .server
+            .request(Method::POST, path)
+            .body(body.to_string().replace("conv_earlier", &self.conversation))
+            .send()
+            .await
+            .unwrap();
         let status = response.status().as_u16();
         let reply = response.text().await.unwrap();
         eventually("the request has ended", || self.server.status().running == 0).await;
