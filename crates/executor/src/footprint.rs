@@ -4,6 +4,7 @@ use std::path::Path;
 
 use hilt_kernels::{Dtype, Quantization};
 
+use crate::model::spec::CacheSpec;
 use crate::model::{self, LoadError, ModelSpec, PoolingModel, Shard, VisionSpec};
 use crate::pooling::step_limits;
 use crate::{EngineConfig, LoraConfig, StartError, Task};
@@ -70,7 +71,7 @@ fn weight_bytes_in(folder: &Path, quantization: Quantization) -> Result<usize, L
 }
 
 /// A layer has about eight buffers as wide as the residual stream, and two as wide as its MLP.
-fn activation_bytes(rows: usize, hidden: usize, intermediate: usize) -> usize {
+pub(crate) fn activation_bytes(rows: usize, hidden: usize, intermediate: usize) -> usize {
     rows.saturating_mul((8 * hidden + 2 * intermediate) * Dtype::F32.size())
 }
 
@@ -82,12 +83,13 @@ fn adapter_bytes(spec: &ModelSpec, lora: LoraConfig) -> usize {
 }
 
 fn kv_per_token(spec: &ModelSpec, config: &EngineConfig) -> usize {
+    spec.kv_caches().map(|(_, cache)| layer_kv_per_token(cache, config)).sum()
+}
+
+pub(crate) fn layer_kv_per_token(cache: CacheSpec, config: &EngineConfig) -> usize {
     let has_bytes = config.kv_fp8 || config.kv_integers == Some(hilt_kernels::KvIntegers::Int8);
     let element_bytes = if has_bytes { 1 } else { config.kv_dtype.size() };
-    let elements = spec.kv_caches().map(|(_, cache)| {
-        // Latent attention keeps one vector, which is both the key and the value.
-        let vectors = if cache.latent.is_some() { 1 } else { 2 };
-        vectors * cache.heads.kv * cache.heads.dim
-    });
-    elements.sum::<usize>() * element_bytes
+    // Latent attention keeps one vector, which is both the key and the value.
+    let vectors = if cache.latent.is_some() { 1 } else { 2 };
+    vectors * cache.heads.kv * cache.heads.dim * element_bytes
 }

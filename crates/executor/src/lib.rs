@@ -24,6 +24,7 @@ pub mod model;
 mod pooling;
 mod pooling_request;
 mod request;
+mod sizing;
 mod task;
 mod tenant;
 mod timings;
@@ -51,6 +52,7 @@ pub use metrics::{
 pub use pooling::PoolingEngine;
 pub use pooling_request::{Pooled, PoolingInfo, PoolingInput, PoolingRequest};
 pub use request::{Class, Refusal, Request, Sampling};
+pub use sizing::Sizing;
 pub use task::Task;
 pub use tenant::Tenant;
 pub use timings::{Timing, Timings};

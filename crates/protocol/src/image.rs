@@ -122,5 +122,5 @@ fn read_string<'a>(value: &'a Value, param: &str) -> Result<&'a str, ApiError> {
 }
 
 fn no_files(param: &str) -> ApiError {
-    ApiError::invalid(param, "this server stores no files; send the image itself, in base64")
+    ApiError::invalid(param, "this server stores only the files of batches; send the image itself, in base64")
 }

@@ -9,7 +9,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 use hilt_executor::Task;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::level_filters::LevelFilter;
@@ -20,7 +21,7 @@ use crate::models::Entry;
 use crate::registry::Registry;
 use crate::server::Server;
 use crate::state::AppState;
-use crate::{bench, file_size_limit, logging, run_batch};
+use crate::{bench, chat, file_size_limit, inspect, logging, run_batch};
 
 /// Runs the command line with these executors and routes.
 pub fn run(registry: Registry) -> ExitCode {
@@ -34,7 +35,9 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
         Command::Serve(flags) | Command::Embeddings(flags) => (flags.log_level.into(), flags.log_format),
         Command::Bench(flags) => (flags.serve.log_level.into(), flags.serve.log_format),
         Command::RunBatch(flags) => (flags.serve.log_level.into(), flags.serve.log_format),
-        Command::Check { .. } => (LevelFilter::INFO, LogFormat::Text),
+        Command::Chat(flags) => (quiet(flags.serve.log_level.into()), flags.serve.log_format),
+        Command::Inspect(flags) => (quiet(flags.log_level.into()), flags.log_format),
+        Command::Check { .. } | Command::Completions { .. } => (LevelFilter::INFO, LogFormat::Text),
     };
     // Before anything is logged, since the log may itself be a file at its limit.
     let handled = file_size_limit::ignore_signal();
@@ -47,6 +50,9 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
         Command::Embeddings(flags) => serve(flags.for_embeddings(), &registry),
         Command::Bench(flags) => runtime().and_then(|runtime| runtime.block_on(bench::run(*flags, &registry))),
         Command::RunBatch(flags) => runtime().and_then(|runtime| runtime.block_on(run_batch::run(*flags, &registry))),
+        Command::Chat(flags) => runtime().and_then(|runtime| chat::run(*flags, &registry, runtime)),
+        Command::Inspect(flags) => runtime().and_then(|runtime| runtime.block_on(inspect::run(*flags, &registry))),
+        Command::Completions { shell } => write_completions(shell),
         Command::Check { backend, timings, json, tiny, cuda } => {
             backend_to_check(&backend, cuda, &registry).and_then(|backend| {
                 check(&*backend)?;
@@ -62,6 +68,18 @@ pub fn run_with(args: impl IntoIterator<Item = OsString>, registry: Registry) ->
         eprintln!("error: {error:#}");
     }
     ExitCode::FAILURE
+}
+
+/// A command whose output is for a person leaves out the server's routine lines. `--log-level debug` brings them back.
+fn quiet(level: LevelFilter) -> LevelFilter {
+    if level == LevelFilter::INFO { LevelFilter::WARN } else { level }
+}
+
+fn write_completions(shell: Shell) -> anyhow::Result<()> {
+    // `generate` would panic if it wrote to a closed pipe itself.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "hilt", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {

@@ -5,6 +5,7 @@
 mod backends;
 mod batches;
 mod bench;
+mod chat;
 mod command;
 pub mod config;
 mod file_size_limit;
@@ -15,6 +16,7 @@ mod grammar;
 pub mod http;
 mod hub;
 mod images;
+mod inspect;
 mod lifecycle;
 mod listener;
 mod logging;

@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use self::mock::{COMMIT, ERROR_PAGE, Fault, Hub};
 use crate::command_line::{launch, serve};
+use crate::inspect;
 use crate::multimodal_wrappers::{as_on_the_hub, wrapped};
 use crate::support::{Folder, files_in, read_json};
 use crate::tokenizer_files::{tiktoken_config, tiktoken_file};
@@ -34,6 +35,11 @@ impl User {
         let mut command = serve(args);
         command.args(["--backend", "fake"]).env("HOME", self.home.path()).env("HF_ENDPOINT", &self.hub.endpoint);
         command
+    }
+
+    fn inspect(&self, model: &str) -> Result<String, String> {
+        let mut command = inspect::command(&[model]);
+        inspect::output(command.env("HOME", self.home.path()).env("HF_ENDPOINT", &self.hub.endpoint))
     }
 
     /// Starts a server on `org/model`, and stops it. If it fails, gives its log.
@@ -491,4 +497,15 @@ fn an_embedding_model_comes_with_its_modules_and_then_starts_offline() {
     for file in ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json", "2_Dense/model.safetensors"] {
         assert!(user.has_true_copy(file), "{file}");
     }
+}
+
+#[test]
+fn inspecting_a_model_downloads_only_its_config() {
+    let user = User::new();
+    assert!(user.inspect("org/model").unwrap().starts_with("org/model loads"));
+    assert_eq!(user.hub.take_downloads(), [("config.json".into(), 0)]);
+    user.start(&[]).unwrap();
+
+    user.hub.state().files.retain(|name, _| !name.contains("safetensors"));
+    assert!(user.inspect("org/model").unwrap_err().contains("no safetensors or GGUF weights"));
 }

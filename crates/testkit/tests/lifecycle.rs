@@ -51,6 +51,11 @@ async fn the_port_answers_503_until_the_model_has_loaded() {
         let refusal = client.post(format!("{url}{MESSAGES}")).send().await.unwrap();
         assert_eq!(refusal.status(), 503);
         assert!(refusal.json::<Value>().await.unwrap()["error"]["message"].as_str().unwrap().contains("loading"));
+        let page = client.get(&url).send().await.unwrap();
+        assert!(page.status() == 200 && page.text().await.unwrap().contains("<title>"));
+        let status = async || client.get(format!("{url}/console/status")).send().await.unwrap().json().await.unwrap();
+        let status = poll(status, |status| !status["progress"].is_null()).await;
+        assert_eq!((&status["state"], &status["progress"]["name"]), (&json!("loading"), &json!("llama3")));
         tokio::task::spawn_blocking(move || barrier.wait()).await.unwrap();
     };
     let (server, ()) = tokio::join!(TestServer::start(&settings, &registry), meanwhile);
@@ -66,6 +71,7 @@ async fn health_fails_first_while_work_is_still_accepted() {
     let (server, _) = fake_with_yaml("serve_drain_delay_s: 1000").await;
     server.terminate();
     until_unhealthy(&server).await;
+    assert_eq!(server.get("/console/status").await.1["state"], "stopping");
     server.ok(CHAT, &chat(json!({"max_tokens": 2}))).await;
     for (path, status) in [(PROBE, 200), ("/v2/health/live", 200), ("/v2/health/ready", 400)] {
         assert_eq!(server.get(path).await.0, status, "{path}");

@@ -21,7 +21,7 @@ async fn the_route_table_and_the_openapi_document() {
     let mut table = String::new();
     for (path, methods) in document["paths"].as_object().unwrap() {
         for (method, operation) in methods.as_object().unwrap() {
-            table += &format!("{:7}{path:36}{}\n", method.to_uppercase(), operation["summary"].as_str().unwrap());
+            table += &format!("{:7}{path:40}{}\n", method.to_uppercase(), operation["summary"].as_str().unwrap());
         }
     }
     snapshot!("table", table);

@@ -43,6 +43,8 @@ const ORDER: &[&str] = &[
     "registry",
     "server",
     "bench",
+    "chat",
+    "inspect",
     "run_batch",
     "command",
     "fuzz",

@@ -45,7 +45,7 @@ use async_trait::async_trait;
 use hilt_kernels::{Device, DeviceError, Operation};
 
 use self::cache::KvManager;
-pub(crate) use self::cache::{CacheLayout, KvType};
+pub(crate) use self::cache::{CacheLayout, KvType, StateConfig};
 pub use self::config::{DiskCache, EngineConfig, LoraConfig, VisionConfig};
 use self::guide::GuidePool;
 use self::image_encoder::ImageEncoder;

@@ -144,7 +144,7 @@ impl ModelSpec {
     }
 
     /// The weights of a layer that every token goes through, but for a router's.
-    fn dense_weights(&self, layer: &LayerSpec) -> usize {
+    pub(super) fn dense_weights(&self, layer: &LayerSpec) -> usize {
         let hidden = self.hidden;
         let experts = layer.mlp.experts();
         let shared_expert = experts.and_then(|experts| experts.shared_expert);

@@ -33,6 +33,7 @@ mod inert_keys;
 mod layers;
 mod open;
 mod operations;
+mod parameters;
 mod pooling;
 mod preset;
 mod rope;
@@ -60,6 +61,7 @@ pub(crate) use self::layers::{
     VisionTower, WeightTotals,
 };
 pub(crate) use self::open::open;
+pub(crate) use self::parameters::{Parameters, StoredBits};
 pub(crate) use self::pooling::{Backbone, PoolingHead, PoolingModel};
 #[doc(hidden)]
 pub use self::pooling::{MODULES_FILE, SETTINGS_FILES, check_config, module_files, normalize};

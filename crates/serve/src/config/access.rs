@@ -9,7 +9,7 @@ use super::{Environment, Secret, SettingError};
 #[derive(Clone, Debug)]
 pub(crate) struct AccessSettings {
     /// The default tenant's key.
-    pub(super) api_key: Option<Secret>,
+    pub(crate) api_key: Option<Secret>,
     /// Unset, no key is asked for, and every client is the default tenant.
     pub(crate) tenants: Option<Vec<TenantSettings>>,
     /// Unset, no model can be loaded or unloaded at run time.

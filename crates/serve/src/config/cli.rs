@@ -1,14 +1,11 @@
-//! The command line. Flags are kebab-case, and trtllm-serve's underscore spellings are aliases.
+//! The flags of `hilt serve`. They are kebab-case, and trtllm-serve's underscore spellings are aliases.
 
-use std::ffi::OsString;
 use std::num::{NonZeroU8, NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 
 use anyhow::ensure;
-use clap::builder::{StringValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, ValueEnum};
 use hilt_executor::Task;
-use hilt_executor::benchmark::Workload;
 use hilt_executor::kernels::Quantization;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -16,105 +13,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::images::{ModalityLimits, json_object};
 use super::lora::{LoraFlags, LoraModule};
-use super::spelling::{backend_name, named_like_its_flag, whole_number};
-
-/// An LLM inference server.
-#[derive(Debug, Parser)]
-#[command(name = "hilt", bin_name = "hilt", version)]
-pub(crate) struct Cli {
-    /// What to do.
-    #[command(subcommand)]
-    pub(crate) command: Command,
-}
-
-/// Spells out vLLM's flags of two letters after one dash, which `clap` would read as two flags.
-pub(crate) fn spell_out(argument: OsString) -> OsString {
-    const FLAGS: [(&str, &str); 2] = [("-tp", "--tensor-parallel-size"), ("-ep", "--enable-expert-parallel")];
-    let spelled_out = FLAGS.into_iter().find_map(|(short, long)| {
-        let value = argument.to_str()?.strip_prefix(short).filter(|rest| rest.is_empty() || rest.starts_with('='))?;
-        Some(format!("{long}{value}").into())
-    });
-    spelled_out.unwrap_or(argument)
-}
-
-/// What to do.
-#[derive(Debug, Subcommand)]
-pub(crate) enum Command {
-    /// Serve one model or several over HTTP.
-    Serve(Box<ServeFlags>),
-    /// Serve an embedding model, as `trtllm-serve embeddings` does. It is `serve` with `--task embed`.
-    Embeddings(Box<ServeFlags>),
-    /// Run a file of requests in the format of OpenAI's Batch API, with the flags of `serve`. It opens no port.
-    RunBatch(Box<RunBatchFlags>),
-    /// Time a model on this machine, with the flags of `serve`. It opens no port.
-    Bench(Box<BenchFlags>),
-    /// Compare this machine's kernels with the reference. It needs no model and no network.
-    Check {
-        /// The executor to check: auto, cpu or cuda
-        #[arg(long, value_name = "NAME", default_value = "auto", value_parser = StringValueParser::new().map(backend_name))]
-        backend: String,
-        /// Then time the GPU's kernels and two models with random weights, against the card's own ceilings
-        #[arg(long)]
-        timings: bool,
-        /// Where the timings are written
-        #[arg(long, value_name = "FILE", default_value = "hilt-timings.json", requires = "timings")]
-        json: PathBuf,
-        /// Time tiny sizes, which shows only that the timings run
-        #[arg(long, requires = "timings")]
-        tiny: bool,
-        #[command(flatten)]
-        cuda: CudaCheckFlags,
-    },
-}
-
-/// The flags of `hilt run-batch`.
-#[derive(Debug, Args)]
-pub(crate) struct RunBatchFlags {
-    /// The requests, one on each line
-    #[arg(short, long, value_name = "IN.jsonl", alias = "input_file")]
-    pub(crate) input_file: PathBuf,
-    /// Where the results go, one on each line. Requests that already have a result there are not run again
-    #[arg(short, long, value_name = "OUT.jsonl", alias = "output_file")]
-    pub(crate) output_file: PathBuf,
-    #[command(flatten)]
-    pub(crate) serve: ServeFlags,
-}
-
-/// The flags of `hilt bench`.
-#[derive(Debug, Args)]
-pub(crate) struct BenchFlags {
-    /// The workloads to run, with commas between them [default: all]
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = Workload::ALL.map(|workload| workload.name))]
-    pub(crate) only: Vec<String>,
-    /// How many times each is run. Its speed is the median
-    #[arg(long, value_name = "N", default_value = "1", value_parser = whole_number::<NonZeroU16>)]
-    pub(crate) rounds: NonZeroU16,
-    #[command(flatten)]
-    pub(crate) serve: ServeFlags,
-}
-
-/// The flags of `hilt check` that are for a GPU.
-#[derive(Debug, Default, PartialEq, Args)]
-pub(crate) struct CudaCheckFlags {
-    /// Check only these kernels, and in this process, where a sanitizer or a profiler can watch them
-    #[arg(long, value_name = "NAME", value_parser = ["hopper", "ampere"], help_heading = "CUDA")]
-    pub(crate) cuda_kernels: Option<String>,
-    /// Launch kernels one by one, and never as a graph
-    #[arg(long, help_heading = "CUDA")]
-    pub(crate) no_cuda_graphs: bool,
-    /// On Hopper, start no kernel before the last has ended
-    #[arg(long, help_heading = "CUDA")]
-    pub(crate) no_early_launch: bool,
-    /// Check and time the kernels as `hilt serve --deterministic` runs them
-    #[arg(long, help_heading = "CUDA")]
-    pub(crate) deterministic: bool,
-    /// Before the timings, find this card's fastest tile shapes, and keep them for `hilt serve`. They are for this model, named as for `hilt serve`, or else for those that are timed
-    #[arg(long, value_name = "MODEL", requires = "timings", help_heading = "CUDA")]
-    pub(crate) tune: Option<Option<PathBuf>>,
-    /// What the tuned model's weights are rounded to as they load [default: none]
-    #[arg(long, value_name = "TYPE", requires = "tune", help_heading = "CUDA", ignore_case = true)]
-    pub(crate) quantization: Option<WeightType>,
-}
+use super::spelling::{named_like_its_flag, whole_number};
 
 /// The flags of `hilt serve`. One that is not given leaves its setting to the file or the default.
 //

@@ -200,6 +200,13 @@ impl KnownKeys {
 
     /// The error for an unknown key, whose last part is `name`. It suggests the nearest known key.
     fn unknown(&self, key: &str, name: &str) -> SettingError {
+        if ["api_key", "admin_key", "log_level", "log_format"].contains(&key) {
+            let flag = key.replace('_', "-");
+            return SettingError::new(
+                key,
+                format!("unknown key `{key}`; it cannot be in the file, so give it as --{flag}"),
+            );
+        }
         let distance = |known: &str| {
             // Comparing the last parts too finds a key that is only indented wrongly.
             let known_name = known.rsplit('.').next().unwrap_or(known);

@@ -2,6 +2,7 @@
 
 mod access;
 mod cli;
+mod commands;
 mod env;
 mod error;
 mod fields;
@@ -31,10 +32,8 @@ mod transceiver;
 mod yaml;
 
 pub(crate) use self::access::AccessSettings;
-pub(crate) use self::cli::{
-    BenchFlags, Cli, Command, CudaCheckFlags, GenerationConfig, LogFormat, ReasoningParser, RunBatchFlags, ServeFlags,
-    ToolParser, spell_out,
-};
+pub(crate) use self::cli::{GenerationConfig, LogFormat, ReasoningParser, ServeFlags, ToolParser};
+pub(crate) use self::commands::{BenchFlags, ChatFlags, Cli, Command, CudaCheckFlags, RunBatchFlags, spell_out};
 pub use self::env::Environment;
 pub(crate) use self::env::OtelEnvironment;
 use self::error::SettingError;

@@ -12,9 +12,8 @@ use hilt_executor::kernels::{Dtype, KvIntegers, Quantization, default_threads};
 use hilt_executor::model::read_text;
 
 use super::access::AccessSettings;
-use super::cli::{
-    Cli, Command, GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, TaskName, ToolParser, spell_out,
-};
+use super::cli::{GenerationConfig, KvCacheDtype, ReasoningParser, ServeFlags, TaskName, ToolParser};
+use super::commands::{Cli, Command, spell_out};
 use super::env::Environment;
 use super::error::{SettingError, positive_seconds, seconds};
 use super::file::ConfigPath;

@@ -47,11 +47,11 @@ pub(super) async fn fetch_adapter(id: &str, settings: &Settings) -> anyhow::Resu
     fetch.await.with_context(|| not_fetched(id))
 }
 
-fn not_fetched(id: &str) -> String {
+pub(super) fn not_fetched(id: &str) -> String {
     format!("could not get {id}, which is not a local folder, from the hub")
 }
 
-fn open_repository(id: &str, revision: &str, settings: &Settings) -> anyhow::Result<Repository> {
+pub(super) fn open_repository(id: &str, revision: &str, settings: &Settings) -> anyhow::Result<Repository> {
     let environment = &settings.environment;
     let hub = HubEnvironment::read();
     let cache = Cache::new(environment.hub_cache.as_ref().unwrap_or(&hub.cache), id);
@@ -127,7 +127,7 @@ async fn fetch_folder(mut repository: Repository, needed: NeededFiles, wants_ima
 }
 
 /// Gets what sentence-transformers keeps beside a model, if the model has that.
-async fn fetch_modules(repository: &Repository) -> anyhow::Result<()> {
+pub(super) async fn fetch_modules(repository: &Repository) -> anyhow::Result<()> {
     if repository.optional(MODULES_FILE).await?.is_none() {
         return Ok(());
     }

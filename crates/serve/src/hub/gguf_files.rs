@@ -7,7 +7,7 @@ use hilt_executor::gguf::split_names;
 
 use super::gguf_names::{choose, gguf_models, has_safetensors, list_tags};
 use super::needed::NeededFiles;
-use super::preview::check_before_download;
+use super::preview::{TemporaryFolder, check_before_download, download_headers};
 use super::repository::Repository;
 
 /// A repository whose files have been listed.
@@ -53,18 +53,31 @@ impl<'a> GgufFiles<'a> {
     }
 
     async fn download(&self, needed: NeededFiles) -> anyhow::Result<PathBuf> {
+        let parts = self.chosen_parts()?;
+        check_before_download(&self.repository, &parts, needed).await?;
+        for part in &parts {
+            self.repository.required(part).await?;
+        }
+        self.repository.mark_complete();
+        Ok(self.repository.folder().join(&parts[0]))
+    }
+
+    /// Downloads only the model's headers. Gives the path of a stand-in for its first part, and the folder which that is in.
+    pub(super) async fn fetch_headers(self) -> anyhow::Result<(PathBuf, TemporaryFolder)> {
+        let parts = self.chosen_parts()?;
+        let folder = download_headers(&self.repository, &parts).await?;
+        let folder = folder.context("the file's header cannot be downloaded without the rest of it")?;
+        Ok((folder.path().join(&parts[0]), folder))
+    }
+
+    fn chosen_parts(&self) -> anyhow::Result<Vec<String>> {
         let models = gguf_models(&self.paths);
         let model = choose(&models, self.tag).with_context(|| self.no_such_model(&models))?;
         let parts = split_names(model);
         for part in &parts {
             ensure!(self.paths.contains(part), self.repository.missing(part));
         }
-        check_before_download(&self.repository, &parts, needed).await?;
-        for part in &parts {
-            self.repository.required(part).await?;
-        }
-        self.repository.mark_complete();
-        Ok(self.repository.folder().join(model))
+        Ok(parts)
     }
 
     fn no_such_model(&self, models: &[String]) -> String {

@@ -10,7 +10,7 @@ use super::gguf_names::{gguf_models, has_safetensors};
 use super::needed::NeededFiles;
 use crate::config::Settings;
 
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+pub(super) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 /// A model whose files are on disk.
 #[derive(Clone)]
@@ -61,7 +61,7 @@ pub(crate) async fn locate_adapter(source: &str, settings: &Settings) -> anyhow:
     }
 }
 
-fn display_name(source: &Path) -> String {
+pub(super) fn display_name(source: &Path) -> String {
     // A path such as `.` has no last component until it is resolved.
     let last_component = || match source.file_name() {
         Some(name) => Some(name.to_owned()),
@@ -71,7 +71,7 @@ fn display_name(source: &Path) -> String {
     name.as_deref().unwrap_or(source.as_os_str()).to_string_lossy().into()
 }
 
-async fn resolve(
+pub(super) async fn resolve(
     source: &Path,
     revision: Option<&str>,
     needed: NeededFiles,
@@ -125,7 +125,7 @@ fn first_part(file: &Path) -> PathBuf {
 }
 
 /// Reads `ORG/NAME` or `ORG/NAME:TAG`.
-fn parse_hub_model(text: &str) -> Option<HubModel<'_>> {
+pub(super) fn parse_hub_model(text: &str) -> Option<HubModel<'_>> {
     let is_name = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))

@@ -2,6 +2,7 @@
 
 mod cache;
 mod client;
+mod config_only;
 mod download;
 mod fetch;
 mod gguf_files;
@@ -13,4 +14,5 @@ mod preview;
 mod repository;
 mod retry;
 
+pub(crate) use self::config_only::locate_config;
 pub(crate) use self::locate::{ModelFiles, locate, locate_adapter};

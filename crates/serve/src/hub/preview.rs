@@ -38,10 +38,18 @@ pub(super) async fn check_before_download(
     parts: &[String],
     needed: NeededFiles,
 ) -> anyhow::Result<()> {
-    let Some(client) = repository.client() else { return Ok(()) };
-    if parts.iter().all(|part| repository.is_cached(part)) {
+    if repository.client().is_none() || parts.iter().all(|part| repository.is_cached(part)) {
         return Ok(());
     }
+    let Some(folder) = download_headers(repository, parts).await? else { return Ok(()) };
+    check(&folder.path().join(&parts[0]), needed).map_err(|error| folder.without_path(&error))
+}
+
+/// Gives a folder with a stand-in for each part. `None` if the server or the file system does not allow that.
+pub(super) async fn download_headers(
+    repository: &Repository,
+    parts: &[String],
+) -> anyhow::Result<Option<TemporaryFolder>> {
     let folder = match TemporaryFolder::new() {
         Ok(folder) => folder,
         Err(error) => return skip_check(&error),
@@ -51,17 +59,16 @@ pub(super) async fn check_before_download(
         let written = if repository.is_cached(part) {
             link(&repository.folder().join(part), &path)
         } else {
+            let Some(client) = repository.client() else { return Ok(None) };
             let preview = with_retries(part, || Preview::download(client, repository.commit(), part)).await;
-            let Some(preview) = preview.context(part.clone())? else { return Ok(()) };
+            let Some(preview) = preview.context(part.clone())? else { return Ok(None) };
             preview.write(&path)
         };
         if let Err(error) = written {
             return skip_check(&error);
         }
     }
-    // The user knows the files by their names in the repository.
-    let folder_prefix = format!("{}/", folder.0.display());
-    check(&folder.0.join(&parts[0]), needed).map_err(|error| anyhow!(error.to_string().replace(&folder_prefix, "")))
+    Ok(Some(folder))
 }
 
 fn check(path: &Path, needed: NeededFiles) -> Result<(), LoadError> {
@@ -75,9 +82,9 @@ fn check(path: &Path, needed: NeededFiles) -> Result<(), LoadError> {
     Ok(())
 }
 
-fn skip_check(error: &io::Error) -> anyhow::Result<()> {
+fn skip_check(error: &io::Error) -> anyhow::Result<Option<TemporaryFolder>> {
     tracing::warn!("the model is checked only after its download, since a temporary file failed (see TMPDIR): {error}");
-    Ok(())
+    Ok(None)
 }
 
 fn link(target: &Path, path: &Path) -> io::Result<()> {
@@ -160,13 +167,22 @@ async fn read_at_least(
 }
 
 /// A new folder that is removed when this is dropped.
-struct TemporaryFolder(PathBuf);
+pub(super) struct TemporaryFolder(PathBuf);
 
 impl TemporaryFolder {
     fn new() -> io::Result<Self> {
         let path = std::env::temp_dir().join(format!("hilt-{:016x}", fastrand::u64(..)));
         fs::create_dir(&path)?;
         Ok(Self(path))
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The user knows the files by their names in the repository, so this takes the folder's path out of an error.
+    pub(super) fn without_path(&self, error: &impl std::fmt::Display) -> anyhow::Error {
+        anyhow!(format!("{error:#}").replace(&format!("{}/", self.0.display()), ""))
     }
 }
 

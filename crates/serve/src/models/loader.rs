@@ -23,7 +23,7 @@ use crate::telemetry::{Sinks, Telemetry};
 use crate::transfer::Transceiver;
 
 /// By default the models leave the rest of the free memory to requests, and to whatever the estimates miss.
-const DEFAULT_BUDGET_SHARE: f64 = 0.9;
+pub(crate) const DEFAULT_BUDGET_SHARE: f64 = 0.9;
 
 pub(super) struct Loader {
     backend: Arc<dyn Backend>,

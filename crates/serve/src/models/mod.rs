@@ -28,6 +28,7 @@ use self::adapters::{check_adapter_names, check_base_models};
 use self::budget::{Need, in_mib};
 pub(crate) use self::choice::Purpose;
 pub(crate) use self::entry::{Entry, Lease};
+pub(crate) use self::loader::DEFAULT_BUDGET_SHARE;
 use self::loader::Loader;
 use crate::backends::Backend;
 use crate::config::Settings;

@@ -193,3 +193,13 @@ fn a_revision_is_followed_and_a_failed_update_leaves_the_old_commit_in_use() {
     user.serve(&args, &[]).unwrap();
     assert_eq!(fs::read_to_string(user.cache("models--org--model/refs/refs/pr/1")).unwrap(), next_commit);
 }
+
+#[test]
+fn inspecting_a_model_reads_its_header_and_caches_nothing() {
+    let user = User::of_gguf_files();
+    for model in ["org/model", "org/model:Q8_0", "org/model:BF16"] {
+        assert!(user.inspect(model).unwrap().contains("KV for each token"), "{model}");
+    }
+    assert!([Q4, Q8, PARTS[0]].iter().all(|file| !user.blob(file).exists()));
+    assert!(user.inspect("org/model:Q2_K").unwrap_err().contains("Q8_0"));
+}

@@ -63,6 +63,11 @@ const NEEDLESS: [&str; 15] = [
     "t2d", // An Eagle3 head needs this inverse of `d2t` only for training.
 ];
 
+/// The method that the config in `folder` says that the model is quantized with, and about how many bits a weight then takes.
+pub(super) fn stored_quantization(folder: &Path) -> Result<Option<(String, f64)>, LoadError> {
+    Ok(read_scheme(folder)?.map(|scheme| (scheme.method.to_string(), scheme.bits_per_weight())))
+}
+
 pub(crate) struct Checkpoint {
     tensors: TensorStore,
     kind: Kind,

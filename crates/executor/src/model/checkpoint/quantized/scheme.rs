@@ -7,7 +7,7 @@ use hilt_kernels::MIN_SPAN;
 /// A config can treat layers differently, so it may allow several sizes.
 #[derive(Debug)]
 pub(crate) struct Scheme {
-    pub(super) method: Method,
+    pub(in crate::model::checkpoint) method: Method,
     /// The widths that packed integers may have.
     pub(super) bits: Vec<usize>,
     /// The numbers of inputs that may share a scale, other than a whole row.
@@ -23,7 +23,7 @@ pub(crate) struct Scheme {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Method {
+pub(in crate::model::checkpoint) enum Method {
     Fp8,
     ModelOpt,
     CompressedTensors,
@@ -55,6 +55,18 @@ impl Scheme {
             needs_zero_points: false,
             kv_scale_factor: 1.0,
         }
+    }
+
+    /// About how many bits a weight takes, with its share of the scales. Of several widths, the widest counts.
+    pub(in crate::model::checkpoint) fn bits_per_weight(&self) -> f64 {
+        let smallest_group = self.group_sizes.iter().min().copied();
+        let bits = match (self.bits.iter().max(), smallest_group) {
+            (Some(&bits), _) => bits,
+            // Of the formats of floats, only those of four bits have groups this small.
+            (None, Some(..=32)) => 4,
+            (None, _) => 8,
+        };
+        bits as f64 + smallest_group.map_or(0.0, |size| 16.0 / size as f64)
     }
 
     pub(super) fn allow_bits(&mut self, bits: usize, supported: &[usize]) -> Result<(), String> {
