@@ -2,7 +2,7 @@
 
 use hilt_kernels::DeviceError;
 
-/// An adapter stays in its slot until that is needed for another, and the one that was used longest ago goes first.
+/// An adapter stays in its slot until another adapter needs the slot. The least recently used is evicted first.
 pub(super) struct AdapterSlots {
     slots: Vec<Slot>,
     /// Counts uses, and so serves as a clock.
@@ -20,9 +20,10 @@ impl AdapterSlots {
         Self { slots: vec![Slot::default(); count], uses: 0 }
     }
 
-    /// The slot of the adapter with this digest. If it has none, `load` is given one to put it in.
+    /// Returns the slot of the adapter with this digest. If the adapter is not resident, calls `load` with a slot to
+    /// load it into.
     ///
-    /// A step has no more adapters than there are slots, so none of them takes the slot of another.
+    /// A step never has more adapters than there are slots, so the adapters of one step cannot evict each other.
     pub(super) fn acquire(
         &mut self,
         digest: [u8; 32],

@@ -12,7 +12,7 @@ use crate::error::StartError;
 use crate::model::{ModelSpec, Shard};
 use crate::{LoadProgress, Request, Task, Turns};
 
-/// Far more than is useful, and few enough that a block's size cannot overflow.
+/// This limit is far above any useful value, and low enough that a block's size cannot overflow.
 const MAX_TOKENS_PER_BLOCK: usize = 1 << 16;
 
 /// How to size an engine. The defaults suit the CPU. No count may be 0.
@@ -25,22 +25,24 @@ pub struct EngineConfig {
     pub max_num_tokens: usize,
     /// The longest sequence. It is clamped to the model's context and to the KV pool.
     pub max_seq_len: Option<usize>,
-    /// If set, steps are also cut to about this long, from their measured cost. While no stream is waiting, a mixture of
-    /// experts may take four times as long, up to four seconds, so that each expert gets enough tokens.
+    /// If set, steps are also limited to about this duration, based on their measured cost. While no stream is waiting,
+    /// a mixture-of-experts step may take four times as long, up to four seconds, so that each expert gets enough
+    /// tokens.
     pub step_time: Option<Duration>,
-    /// The same while a stream is waiting for its next token, if that is shorter. It bounds the stream's gaps.
+    /// Replaces `step_time`, if it is shorter, while a stream is waiting for its next token. It bounds inter-token
+    /// latency.
     pub streaming_step_time: Option<Duration>,
-    /// What the weights are rounded to as they load.
+    /// How the weights are quantized as they load.
     pub quantization: Quantization,
     /// How keys and values are stored.
     pub kv_dtype: Dtype,
-    /// If set, they are stored as these integers instead. The device must have that operation.
+    /// If set, keys and values are stored as these integers instead. The device must support that.
     pub kv_integers: Option<KvIntegers>,
-    /// Whether they are stored in FP8 instead, with the checkpoint's scales. The device must have that operation.
+    /// Whether keys and values are stored in FP8 instead, with the checkpoint's scales. The device must support that.
     pub kv_fp8: bool,
     /// The KV pool's size, in tokens of every layer. Unset, it is four full contexts, within what the device can spare.
     pub kv_max_tokens: Option<usize>,
-    /// Whether the pool takes all that the device can spare instead, and `kv_max_tokens` only lowers that.
+    /// Whether the KV pool takes all the memory that the device can spare. `kv_max_tokens` is then only an upper bound.
     pub kv_fills_memory: bool,
     /// Tokens in a KV block. It is rounded up to what the kernels need.
     pub tokens_per_block: usize,
@@ -49,7 +51,8 @@ pub struct EngineConfig {
     /// For a model with recurrent layers, the fewest tokens between the snapshots of their state within a sequence. It is rounded up
     /// to whole blocks.
     pub snapshot_interval: usize,
-    /// The room for such snapshots, beyond the slots that running sequences may need. Unset, it follows the KV pool's size.
+    /// How many state snapshots to make room for, beyond the slots that running sequences may need. If unset, it is
+    /// derived from the KV pool's size.
     pub max_snapshots: Option<usize>,
     /// The bytes of host memory that keep blocks and snapshots which the device has evicted. It may be 0.
     pub host_cache_bytes: u64,
@@ -57,16 +60,17 @@ pub struct EngineConfig {
     pub disk_cache: Option<DiskCache>,
     /// How the queue is ordered.
     pub queue_policy: QueuePolicy,
-    /// If set, tokens are drafted from a sequence's own earlier tokens.
+    /// If set, enables n-gram speculative decoding, which drafts from a sequence's own earlier tokens.
     pub speculation: Option<NGram>,
-    /// If set, they are drafted by this model instead.
+    /// If set, this draft model proposes the draft tokens instead.
     pub draft_model: Option<DraftModel>,
-    /// If set, they are drafted by this head instead. The device must have that operation.
+    /// If set, this draft head proposes the draft tokens instead. The device must support draft heads.
     pub draft_head: Option<DraftHead>,
-    /// Up to about this many rows, a step is bound by memory and one more costs little. Past it, drafts get shorter,
-    /// and past four times it, background work makes way for the rest.
+    /// Up to about this many rows, a step is memory-bound and an extra row costs little. Above it, drafts get shorter.
+    /// Above four times as many, background requests yield to the others.
     pub cheap_rows: usize,
-    /// Whether a step is prepared while the last one runs. On a device that computes as it is told, that only delays tokens.
+    /// Whether the next step is prepared while the previous one runs. On a device that computes synchronously, this
+    /// only delays tokens.
     pub overlap: bool,
     /// How many of the latest steps [`take_iterations`](crate::Executor::take_iterations) can give. It may be 0.
     pub max_iterations: usize,
@@ -78,19 +82,22 @@ pub struct EngineConfig {
     pub max_queue_delay: Duration,
     /// If set, the pools of KV and of recurrent states take no more than this, whatever the device can spare.
     pub max_cache_bytes: Option<usize>,
-    /// If set, the engine takes turns with all others that have the same.
+    /// If set, the engine time-shares its device with every other engine that has the same `Turns`.
     pub turns: Option<Turns>,
-    /// If set, it is kept up to date while the weights load.
+    /// If set, the engine reports its progress here while the weights load.
     pub load_progress: Option<LoadProgress>,
     /// If set, the model's vision encoder is loaded too, where it has one that the device can run.
     pub vision: Option<VisionConfig>,
-    /// If set, requests may have LoRA adapters. The device must have that operation.
+    /// If set, requests may use LoRA adapters. The device must support them.
     pub lora: Option<LoraConfig>,
-    /// How many devices the model is divided among. For more than one, see [`Engine::start_on_ranks`](crate::Engine::start_on_ranks).
+    /// The tensor-parallel size: how many devices the model is divided among. For more than one, see
+    /// [`Engine::start_on_ranks`](crate::Engine::start_on_ranks).
     pub tp_size: usize,
-    /// How many groups of those devices the experts are dealt out to. It divides `tp_size`. With 1, every device has a part of every expert.
+    /// The expert-parallel size: how many groups of devices the experts are distributed over. It must divide `tp_size`.
+    /// With 1, every device has a shard of every expert.
     pub ep_size: usize,
-    /// How long one of several devices may take over anything but loading. After that the engine fails.
+    /// With several devices, the time limit for any call to one of them, except loading. The engine fails if it is
+    /// exceeded.
     pub rank_timeout: Duration,
 }
 
@@ -115,7 +122,7 @@ impl VisionConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LoraConfig {
-    /// The most adapters that running sequences have at once. A request for one more waits its turn.
+    /// The most distinct adapters that running sequences may use at once. A request that needs another one waits.
     pub max_loras: usize,
     /// An adapter with a higher rank in any module is refused.
     pub max_rank: usize,
@@ -143,7 +150,7 @@ pub struct DiskCache {
 }
 
 impl DiskCache {
-    /// One of at most `max_bytes`, in the folder at `path`.
+    /// A disk cache of at most `max_bytes`, in the folder at `path`.
     pub fn new(path: impl Into<PathBuf>, max_bytes: u64) -> Self {
         Self { path: path.into(), max_bytes }
     }
@@ -284,7 +291,7 @@ impl EngineConfig {
         KvType { floats: self.kv_dtype, integers: self.kv_integers, is_fp8: self.kv_fp8 }
     }
 
-    /// What steps must have room for.
+    /// The capacities that a step's buffers must be allocated for.
     pub(super) fn step_limits(&self, model: &ModelSpec) -> Result<StepLimits, StartError> {
         self.validate()?;
         let rows = self.max_num_tokens.min(Self::MAX_STEP_TOKENS);
@@ -293,7 +300,7 @@ impl EngineConfig {
             tracing::warn!("max_seq_len is lowered from {context} to the model's context of {}", model.context);
         }
         Ok(StepLimits {
-            // A probe has rows, a slot and a block of its own.
+            // Rows, a sequence slot and a block are reserved for a health probe.
             rows: rows + Request::PROBE_TOKENS,
             sequences: self.max_batch_size.min(rows) + 1,
             context: context.min(model.context),
@@ -309,13 +316,14 @@ impl EngineConfig {
         Self {
             quantization: draft.quantization,
             max_seq_len: Some(max_seq_len),
-            // Drafts pay only for a few sequences at a time. It gets less than this if memory is short.
+            // Speculation only pays off for a few sequences at a time, so a small pool is enough. It shrinks further if
+            // memory is short.
             kv_max_tokens: Some(self.kv_max_tokens.unwrap_or(max_seq_len.saturating_mul(4))),
             kv_fills_memory: true,
             draft_model: None,
             vision: None,
             lora: None,
-            // It is on the first rank alone.
+            // The draft model runs only on the first rank.
             tp_size: 1,
             ep_size: 1,
             max_cache_bytes: self.max_cache_bytes.map(|bytes| bytes / self.tp_size),

@@ -2,13 +2,14 @@
 
 use hilt_kernels::{Input, Picked};
 
-/// Stands for a guess that the host has not read, or that failed. No draw gives it, so it is never accepted.
+/// The placeholder for a draft token that the host has not read yet, or whose sampling failed. Sampling never produces
+/// it, so it is never accepted.
 pub(crate) const UNKNOWN_TOKEN: u32 = u32::MAX;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Draft {
     pub(crate) tokens: Vec<u32>,
-    /// If set, the last of `tokens` is unknown, and is what this pick of the draft head's step in flight will give.
+    /// If set, the last of `tokens` is a placeholder for the result of this pick in the draft head's in-flight step.
     pub(crate) pending_pick: Option<usize>,
 }
 
@@ -34,13 +35,13 @@ impl Draft {
         }
     }
 
-    /// Appends the guess that this pick will give. All earlier guesses must be known.
+    /// Appends a placeholder for the draft token that this pick will produce. All earlier draft tokens must be known.
     pub(crate) fn push_pending(&mut self, pick: usize) {
         self.tokens.push(UNKNOWN_TOKEN);
         self.pending_pick = Some(pick);
     }
 
-    /// Takes a pending guess from the results of its step.
+    /// Replaces the pending placeholder, if any, with its token from the step's results.
     pub(crate) fn resolve(&mut self, picks: &[Option<Picked>]) {
         if let Some(pick) = self.pending_pick.take() {
             self.tokens.pop();

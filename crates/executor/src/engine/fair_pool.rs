@@ -43,7 +43,7 @@ impl FairPool {
         Ok(pool)
     }
 
-    /// A panic ends the job, and spares the thread.
+    /// Queues a job. If the job panics, the thread survives.
     pub(crate) fn run(&self, group: usize, job: impl FnOnce() + Send + 'static) {
         let mut state = self.0.state();
         let queued = &mut state.groups.entry(group).or_default().queued;
@@ -76,7 +76,8 @@ impl Shared {
                     let _ = catch_unwind(AssertUnwindSafe(job));
                     state = self.state();
                     state.finish_job(group);
-                    // This thread may take another group's turn, which leaves this group's next job to a sleeper.
+                    // This thread may run another group's job next, so wake a sleeping thread for this group's next
+                    // job.
                     if state.turns.len() > 1 {
                         self.wake.notify_one();
                     }

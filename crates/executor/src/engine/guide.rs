@@ -23,7 +23,7 @@ impl GuidePool {
     }
 }
 
-/// The mask without any tokens that the model lacks. It is an error if none is left.
+/// Removes the tokens outside the model's vocabulary from a mask. Fails if no token is left.
 fn within_vocabulary(mut mask: TokenMask, vocab_size: usize) -> Result<TokenMask, String> {
     let bits = mask.0.len().saturating_mul(32);
     if (vocab_size..bits).any(|token| mask.0[token / 32] >> (token % 32) & 1 == 1) {
@@ -38,15 +38,15 @@ fn within_vocabulary(mut mask: TokenMask, vocab_size: usize) -> Result<TokenMask
 /// Runs one sequence's guide on the pool, one mask at a time.
 pub(crate) struct GuideRunner {
     pool: GuidePool,
-    /// The sequences of one constraint, which are a request's choices, take turns on the pool as one.
+    /// The scheduling group in the pool. Sequences with the same constraint (the choices of one request) share a group.
     group: usize,
-    /// A mask is computed only if this still exists when its turn comes.
+    /// A cancellation token: a queued mask is computed only if this still exists when its job starts.
     is_wanted: Arc<()>,
     state: State,
 }
 
 enum State {
-    /// A guide takes memory, so a request in the queue has none yet.
+    /// A queued request has no guide yet, since a guide takes memory.
     Queued(Constraint),
     Computing {
         outcome: Receiver<Outcome>,
@@ -65,7 +65,7 @@ impl GuideRunner {
         let (sender, outcome) = mpsc::channel();
         let vocab_size = self.pool.vocab_size;
         let is_wanted = Arc::downgrade(&self.is_wanted);
-        // The sequence learns of a panic from its dropped channel.
+        // If the job panics, its channel is dropped, which tells the sequence.
         self.pool.threads.run(self.group, move || {
             if is_wanted.strong_count() > 0 {
                 let mut guide = guide();
@@ -76,7 +76,7 @@ impl GuideRunner {
         State::Computing { outcome, is_late: false }
     }
 
-    /// Whether the next mask is there. It is waited for until `deadline`, but only once.
+    /// Whether the next mask is ready. Only the first call for each mask waits, until `deadline`.
     pub(crate) fn poll(&mut self, deadline: Instant) -> Result<bool, String> {
         if let State::Queued(constraint) = &self.state {
             let constraint = constraint.clone();

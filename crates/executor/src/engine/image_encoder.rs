@@ -1,4 +1,4 @@
-//! Encodes the images that the scheduler asks for, a slice of time between one step and the next, and keeps the results.
+//! Encodes the images that the scheduler asks for, in time slices between steps, and caches the results.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -15,19 +15,20 @@ use super::scheduler::Scheduler;
 use crate::error::StartError;
 use crate::model::{Checkpoint, ImageEmbeddings, ImageProgress, Lane, ModelSpec, TowerLimits, VisionSpec, VisionTower};
 
-/// The multiply-adds in a second, before any have been timed. It is low, so that the first slice is short on any device.
+/// The assumed multiply-adds per second before any have been timed. It is low, so that the first slice is short on any
+/// device.
 const FIRST_RATE: f64 = 5e9;
 /// The most that one slice raises the rate by. Work is only estimated, and a rate that is too high would stall the streams.
 const MAX_RATE_GROWTH: f64 = 1.5;
 
 pub(super) struct ImageEncoder<D: Device> {
-    /// It is on the same hardware as the decoder's, and has steps of its own.
+    /// The encoder's own device handle. It uses the same hardware as the decoder, but runs separate steps.
     device: D,
     tower: VisionTower<D>,
     pub(super) input: Arc<ImageInput>,
-    /// For each [`Lane`], the image that it is part of the way through.
+    /// For each [`Lane`], the partly encoded image, if any.
     lanes: [Option<Encoding>; 2],
-    /// Counts slices, which the lanes take in turn.
+    /// The number of time slices so far. The lanes take slices in turn.
     slices: u64,
     cache: Lru<ImageKey, Arc<ImageEmbeddings>>,
     /// The multiply-adds that the device does in a second, as far as is known.
@@ -40,16 +41,17 @@ struct Encoding {
     progress: ImageProgress,
 }
 
-/// The most that a slice may take.
+/// The budget of one time slice.
 #[derive(Clone, Copy)]
 pub(super) struct Slice {
     pub(super) time: Option<Duration>,
-    /// In multiply-adds. It applies where there is no time.
+    /// The budget in multiply-adds. It is used only if `time` is `None`.
     pub(super) work: f64,
 }
 
 impl<D: Device> ImageEncoder<D> {
-    /// Loads the vision encoder of the model at `path`, if `config` asks for that and the model has one. It comes with its weights' files.
+    /// Loads the vision encoder of the model at `path`, if `config` asks for it and the model has one. Also returns the
+    /// files of its weights.
     ///
     /// A model whose encoder cannot be loaded is still of use for text, so that is only a warning.
     pub(super) fn load(
@@ -97,7 +99,8 @@ impl<D: Device> ImageEncoder<D> {
         })
     }
 
-    /// Works for one slice, or until a sequence has all the images that it was waiting for. Gives how many it has finished.
+    /// Encodes for one time slice, or until a sequence has all the images that it was waiting for. Returns how many
+    /// images were finished.
     pub(super) fn run<T>(&mut self, scheduler: &mut Scheduler<T>, slice: Slice) -> Result<u64, DeviceError> {
         for lane in &mut self.lanes {
             lane.take_if(|image| !scheduler.lacks_image(|key| key == image.key));
@@ -147,7 +150,7 @@ impl<D: Device> ImageEncoder<D> {
         Some((Lane::Main, main.take().or_else(|| begin(Lane::Main, usize::MAX))?))
     }
 
-    /// Does about this much work on an image, and learns from how long that takes. Gives the work done.
+    /// Does about `work` multiply-adds on an image, and updates the measured rate. Returns the work done.
     fn advance(&mut self, image: &mut ImageProgress, work: f64) -> Result<f64, DeviceError> {
         let started = Instant::now();
         let done = self.tower.advance(&mut self.device, image, work)?;

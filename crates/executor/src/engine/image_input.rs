@@ -1,4 +1,4 @@
-//! What a model takes of images, and how they enter a step.
+//! The limits that a model puts on images, and how images are added to a step.
 
 use hilt_kernels::Input;
 
@@ -37,7 +37,7 @@ impl ImageInput {
         self.spec.in_decoder.bidirectional.is_some()
     }
 
-    /// Completes the step that has these chunks.
+    /// Adds the image embeddings and any M-RoPE positions of these chunks to `step`.
     pub(super) fn add_to_step<'a, T>(
         &self,
         scheduler: &Scheduler<T>,

@@ -1,4 +1,4 @@
-//! A cache with room for so many bytes, which evicts what was used longest ago.
+//! An LRU cache with a capacity in bytes.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;

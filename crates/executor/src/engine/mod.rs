@@ -72,12 +72,12 @@ const DRAFT_MEMORY_SHARE: f64 = 0.2;
 pub struct Engine {
     limits: Limits,
     kv_format: KvFormat,
-    /// The blocks that a recurrent state fills in an export.
+    /// How many blocks a recurrent state occupies in a KV export.
     state_blocks: usize,
     weight_totals: WeightTotals,
-    /// Set if it takes LoRA adapters.
+    /// Set if the engine supports LoRA adapters.
     adapters: Option<AdapterReader>,
-    /// Set if it takes images.
+    /// Set if the engine accepts images.
     images: Option<Arc<ImageInput>>,
     inbox: Sender<(Request, RequestState)>,
     stats: SharedStats,
@@ -92,7 +92,8 @@ impl Engine {
         Self::start_on_ranks(vec![device], folder, config)
     }
 
-    /// The same with the model divided among [`tp_size`](EngineConfig::tp_size) devices, each of which gets a thread.
+    /// Like `start`, with the model divided among [`tp_size`](EngineConfig::tp_size) devices. Each device gets a
+    /// thread.
     pub fn start_on_ranks<D: Device>(
         devices: Vec<D>,
         folder: &Path,
@@ -103,7 +104,7 @@ impl Engine {
         Self::load_with(devices, Some(folder), &model, &checkpoint, config, |proposer| proposer)
     }
 
-    /// The same with random weights, which show a model's speed and need no files.
+    /// Like `start`, with random weights, to measure a model's speed without its files.
     pub fn with_random_weights<D: Device>(
         device: D,
         model: &ModelConfig,
@@ -112,7 +113,7 @@ impl Engine {
         Self::with_random_weights_on_ranks(vec![device], model, config)
     }
 
-    /// The same on several devices.
+    /// Like `with_random_weights`, on several devices.
     pub fn with_random_weights_on_ranks<D: Device>(
         devices: Vec<D>,
         model: &ModelConfig,
@@ -121,25 +122,27 @@ impl Engine {
         if model.layers.is_empty() {
             return Err(StartError::Config("the model has no layers".into()));
         }
-        // Unless the embeddings outweigh what many layers add, all tokens end up alike and go to the same experts.
+        // The embeddings are made large. Unless they outweigh what many random layers add, all tokens end up alike and
+        // go to the same experts.
         Self::load_with(devices, None, &model.spec(), &Checkpoint::random(1024.0), config, |proposer| proposer)
     }
 
-    /// Makes its [`Status`] say that it is not on the device or the kernels that were wanted.
+    /// Records in the engine's [`Status`] that it fell back from the preferred device or kernels.
     #[must_use]
     pub fn with_fallback(self, fallback: Option<Fallback>) -> Self {
         self.stats.lock().status.fallback = fallback;
         self
     }
 
-    /// Drops it, and waits until its thread has freed the device.
+    /// Drops the engine, and waits until its thread has freed the device.
     pub fn shut_down(self) {
         drop(self.inbox);
         // The thread reports its own panics.
         let _ = self.thread.join();
     }
 
-    /// The model may have files at `path`. Any proposer is passed through `wrap`, by which a test can watch it.
+    /// `path` is where the model's files are, if it has any. Any proposer is passed through `wrap`, so that tests can
+    /// observe it.
     fn load_with<D: Device>(
         devices: Vec<D>,
         path: Option<&Path>,
@@ -226,7 +229,7 @@ impl Engine {
     }
 }
 
-/// Also gives the thread's [`Executor::liveness`].
+/// Spawns the engine's thread, and also returns the handle for [`Executor::liveness`].
 pub(crate) fn spawn_engine_thread(
     name: &str,
     work: impl FnOnce() + Send + 'static,
@@ -251,7 +254,8 @@ fn open_head(settings: &DraftHead, model: &ModelSpec, checkpoint: &Checkpoint) -
     }
 }
 
-/// What drafts tokens for the `target` model, if anything does. `draft` and `head` are those that `config` names.
+/// Loads the proposer of draft tokens for the `target` model, if speculation is on. `draft` and `head` are the draft
+/// model and the draft head that `config` names.
 fn load_proposer<D: Device>(
     target: &LoadedModel<D>,
     draft: Option<(ModelSpec, Checkpoint)>,
@@ -260,7 +264,8 @@ fn load_proposer<D: Device>(
 ) -> Result<Option<Box<dyn Proposer>>, StartError> {
     if let Some((settings, head)) = config.draft_head.as_ref().zip(head) {
         tracing::info!("draft head: {}, drafts of up to {} tokens", settings.method(), settings.max_draft_len);
-        // Picks must be deferred where a draw has penalties, since the last guess before it is read only after the step has begun.
+        // Pipelining needs deferred picks: sampling with penalties depends on the last draft token, which is read only
+        // after the step has begun.
         let is_pipelined = config.overlap && target.first_device().supports(Operation::DeferredPicks);
         return Ok(Some(Box::new(HeadProposer::new(settings, target.step_limits.vocab, head.vocab, is_pipelined))));
     }
@@ -299,7 +304,7 @@ impl Executor for Engine {
         if imported.len() > whole_export || imported.iter().any(|block| block.len() != self.kv_format.block_bytes) {
             return Err(Refusal::UnfitKv);
         }
-        // Blocks are of no use without the state at their end.
+        // KV blocks are useless without the recurrent state at their end.
         if self.state_blocks > 0 && imported.len() < whole_export {
             request.imported_kv = KvBlocks::default();
         }

@@ -8,7 +8,8 @@ use sha2::{Digest, Sha256};
 use crate::model::{ImageEmbeddings, ImageRows};
 use crate::{Pixels, Request};
 
-/// Identifies a picture and a request's salt. As with blocks, the time that a request takes then shows nothing of the images under another salt.
+/// Identifies an image together with the request's cache salt. As with KV blocks, the salt keeps a request's latency
+/// from revealing which images were sent under another salt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ImageKey([u8; 32]);
 
@@ -17,11 +18,11 @@ pub(crate) struct PromptImage {
     pub(crate) tokens: Range<usize>,
     pub(crate) pixels: Arc<Pixels>,
     pub(crate) key: ImageKey,
-    /// They are held from shortly before its tokens are computed until just after.
+    /// The embeddings are held only from shortly before the image's tokens are computed until just after.
     pub(crate) embeddings: Option<Arc<ImageEmbeddings>>,
 }
 
-/// In the order of their tokens, which do not overlap.
+/// A prompt's images, in token order. Their token ranges do not overlap.
 pub(crate) struct PromptImages(Vec<PromptImage>);
 
 impl PromptImages {
@@ -40,23 +41,23 @@ impl PromptImages {
         self.0.is_empty()
     }
 
-    /// The indices of those that have any of these positions.
+    /// The indices of the images that overlap these positions.
     fn indices_at(&self, positions: &Range<usize>) -> Range<usize> {
         let first = self.0.partition_point(|image| image.tokens.end <= positions.start);
         first..first + self.0[first..].partition_point(|image| image.tokens.start < positions.end)
     }
 
-    /// Those that have any of these positions.
+    /// The images that overlap these positions.
     pub(crate) fn at(&self, positions: &Range<usize>) -> &[PromptImage] {
         &self.0[self.indices_at(positions)]
     }
 
-    /// Those among them that have yet to be encoded.
+    /// The images that overlap these positions and have not been encoded yet.
     pub(crate) fn missing_at(&self, positions: &Range<usize>) -> impl Iterator<Item = &PromptImage> + use<'_> {
         self.at(positions).iter().filter(|image| image.embeddings.is_none())
     }
 
-    /// Gives each of those the embeddings that `find` has for it.
+    /// Fills in the missing embeddings of the images at these positions, where `find` has them.
     pub(crate) fn fill_at(
         &mut self,
         positions: &Range<usize>,
@@ -68,19 +69,20 @@ impl PromptImages {
         }
     }
 
-    /// Lets go of the embeddings of those that have no token from `position` on.
+    /// Drops the embeddings of the images that end at or before `position`.
     pub(crate) fn release_before(&mut self, position: usize) {
         for image in self.0.iter_mut().take_while(|image| image.tokens.end <= position) {
             image.embeddings = None;
         }
     }
 
-    /// The tokens of the one that a cut before `position` would go through.
+    /// The token range of the image that a chunk boundary just before `position` would split, if any.
     pub(crate) fn cut_at(&self, position: usize) -> Option<Range<usize>> {
         self.at(&(position..position)).first().map(|image| image.tokens.clone())
     }
 
-    /// Their rows in a step that has these positions from `first_row` on. All of those must have been encoded.
+    /// The image rows of a step that computes these positions starting at `first_row`. Every image at those positions
+    /// must have been encoded.
     pub(crate) fn rows_in_step(&self, positions: Range<usize>, first_row: usize) -> impl Iterator<Item = ImageRows> {
         self.at(&positions).iter().map(move |image| {
             let start = image.tokens.start.max(positions.start);
@@ -98,14 +100,15 @@ impl PromptImages {
 
     /// M-RoPE's time, row and column for each of these positions. `token_grid` gives the rows and the columns of an image's tokens.
     ///
-    /// Text advances on all three axes at once. An image stands still in time, and the text after it goes on from its far edge.
+    /// Text advances on all three axes at once. All tokens of an image have the same time, and the text after it
+    /// continues from the image's largest coordinate.
     pub(crate) fn mrope_positions(
         &self,
         positions: Range<usize>,
         token_grid: impl Fn(&Pixels) -> [usize; 2],
     ) -> impl Iterator<Item = [u32; 3]> {
         let mut images = self.0.iter().peekable();
-        // How far the images so far have left time behind the position.
+        // How far the time axis lags behind the token position, because of the images so far.
         let mut lag = 0;
         positions.map(move |position| {
             while let Some(passed) = images.next_if(|image| image.tokens.end <= position) {

@@ -27,7 +27,7 @@ pub(crate) struct RequestState {
     /// Sorted, with no repeats.
     stop_tokens: Vec<u32>,
     logprobs: Option<usize>,
-    /// Set from when they are asked for until they have been sent.
+    /// Set if the request wants prompt logprobs, until they have been sent.
     prompt_scores: Option<PromptScores>,
     /// Whether [`Event::Scheduled`] has been sent.
     is_announced: bool,
@@ -37,14 +37,16 @@ pub(crate) struct RequestState {
     blocks_to_export: usize,
     cache_salt: Option<String>,
     adapter: Option<Adapter>,
-    /// Where the device has that adapter for the step being planned.
+    /// The device slot of the request's adapter in the step being planned.
     pub(crate) adapter_slot: Option<usize>,
-    /// Whether its next step is to be offered a draft. Under overlap that has a price.
+    /// Whether the request should be offered a draft in its next step. With overlap, drafting usually means that the
+    /// device idles or the sequence skips a step: see `speculation/pace.rs`.
     pub(crate) wants_draft: bool,
-    /// Its claim on a device that other engines use too.
+    /// The request's weight when several engines time-share one device. An engine uses the largest weight among its
+    /// running requests.
     pub(crate) turn_weight: f32,
     drafts: Drafts,
-    /// The steps that it has been in, if its caller wants them.
+    /// The timings of the request's steps, if the caller asked for performance metrics.
     steps: Option<Vec<StepTime>>,
     finish_reason: Option<FinishReason>,
 }
@@ -54,7 +56,7 @@ struct PromptScores {
     top: usize,
     /// One for each prompt token after the first, as far as they have been computed.
     scores: Vec<Logprobs>,
-    /// How many of them steps have been asked for, including the step in flight.
+    /// How many scores have been requested from the device, including those of the step in flight.
     requested: usize,
 }
 
@@ -95,7 +97,7 @@ impl RequestState {
         }
     }
 
-    /// True once it has the token mask for its next step, or if it needs none. See [`GuideRunner::poll`].
+    /// Returns true once the token mask for the next step is ready, or if none is needed. See [`GuideRunner::poll`].
     pub(crate) fn wait_for_mask(&mut self, deadline: Instant) -> bool {
         let Some(guide) = &mut self.guide else { return true };
         match guide.poll(deadline) {
@@ -107,7 +109,8 @@ impl RequestState {
         }
     }
 
-    /// Finds the slot of its adapter, if it has one. False if that could not be loaded, which ends this request and no other.
+    /// Looks up the slot of the request's adapter, if it has one. Returns false if the adapter could not be loaded,
+    /// which ends only this request.
     pub(crate) fn find_adapter(&mut self, slot_of: impl FnOnce(&Adapter) -> Result<usize, DeviceError>) -> bool {
         match self.adapter.as_ref().map(slot_of).transpose() {
             Ok(slot) => {
@@ -125,20 +128,20 @@ impl RequestState {
         self.guide.is_some()
     }
 
-    /// Whether a draw cannot be prepared until the token before it is known.
+    /// Whether the sampling parameters for a token cannot be prepared until the previous token is known.
     pub(crate) fn depends_on_last_token(&self) -> bool {
         self.is_guided() || self.sampler.has_penalties()
     }
 
-    /// Whether it has ended by itself. A request that was only cancelled has not.
+    /// Whether the request has a finish reason of its own. Cancellation alone does not count.
     pub(crate) fn is_finished(&self) -> bool {
         self.finish_reason.is_some()
     }
 
-    /// The draw for the token at `position`, which `generated` tokens of output come before.
+    /// The sampling parameters for the token at `position`, which follows `generated` output tokens.
     fn draw(&self, sampler: &Sampler, position: usize, generated: usize) -> Draw {
         let mask = self.guide.as_ref().and_then(GuideRunner::mask);
-        // A mask that allows only stop tokens beats `min_tokens`, or no token could be drawn.
+        // A mask that allows only stop tokens overrides `min_tokens`. Otherwise no token could be sampled.
         let can_go_on = || mask.as_ref().is_none_or(|mask| mask.tokens().any(|token| !self.is_stop(token)));
         let banned = if generated < self.min_tokens && can_go_on() { &self.stop_tokens[..] } else { &[] };
         Draw { mask, ..sampler.draw(position, banned) }
@@ -176,14 +179,15 @@ impl Sequence<RequestState> {
         self.generated() > 0 && chunk.positions.start + 1 == self.tokens.len()
     }
 
-    /// Whether it can have a row in the next step, for the token that the step in flight is drawing.
+    /// Whether the sequence can join the next step before its current token, which the step in flight is sampling, is
+    /// known.
     pub(crate) fn can_run_ahead(&self) -> bool {
         let goes_on = !self.state.is_finished() && self.generated() + 1 < self.state.max_tokens;
-        // A guided row may have to be taken back, and a probe has no second slot of state for that.
+        // A guided row may have to be rolled back, which needs a second state slot. A health probe has only one.
         goes_on && !(self.state.is_guided() && self.has_probe_slot())
     }
 
-    /// Whether the last draw of this chunk has to wait until the step in flight has been read.
+    /// Whether sampling this chunk's last token must wait until the results of the step in flight have been read.
     pub(crate) fn must_defer_draw(&self, chunk: &Chunk) -> bool {
         let is_last_token_pending = self.pending_pick.is_some() || chunk.draft.pending_pick.is_some();
         is_last_token_pending && self.state.depends_on_last_token()
@@ -193,11 +197,12 @@ impl Sequence<RequestState> {
     pub(crate) fn draft_input(&self, room: usize) -> DraftInput<'_> {
         // A guided sequence has no drafts, since its masks come one at a time.
         let may_draft = self.state.wants_draft && !self.state.is_guided() && self.generated() > 0;
-        // A step gives one token more than its draft has.
+        // A step produces one token more than the length of its draft.
         self.input_for(if may_draft { room.min(self.tokens_left() - 1) } else { 0 })
     }
 
-    /// What is known so far of the draft that could follow the token in flight. `None` if it will have no draft.
+    /// The proposer's input, as far as it is known, for the draft after the token in flight. `None` if the sequence
+    /// will have no draft.
     pub(crate) fn next_draft_input(&self) -> Option<DraftInput<'_>> {
         let max_len = self.tokens_left().saturating_sub(2);
         let may_draft = !self.state.is_guided() && !self.state.is_finished() && !self.has_probe_slot();
@@ -215,7 +220,8 @@ impl Sequence<RequestState> {
         DraftInput { id: self.arrival(), tokens: &self.tokens, max_len, tokens_left, cache_salt, draws: self, cache }
     }
 
-    /// What was kept of a chunk that began at `first_row` of its step, once its results have been taken.
+    /// Describes the accepted part of a chunk that began at `first_row` of its step. Call it after the chunk's results
+    /// have been taken.
     pub(crate) fn computed(&self, chunk: &Chunk, first_row: usize) -> Computed<'_> {
         // The newest token has not been computed, unless the step gave no token.
         let end = (self.tokens.len() - 1).clamp(chunk.positions.end, chunk.rows().end);
@@ -223,7 +229,8 @@ impl Sequence<RequestState> {
         Computed { id: self.arrival(), tokens: &self.tokens, kv: &self.kv, positions, first_row, pending: None }
     }
 
-    /// The same for a chunk of the step in flight, which has these `draws`. `None` if its token was never drawn.
+    /// Like `computed`, for a chunk of the step in flight whose sampling picks are `draws`. `None` if its token was
+    /// never sampled.
     pub(crate) fn computing<'a>(
         &'a self,
         chunk: &'a Chunk,
@@ -263,19 +270,19 @@ impl Sequence<RequestState> {
         }
     }
 
-    /// The same for the picks that draw its next tokens.
+    /// Appends the picks that sample the sequence's next tokens, for a chunk that begins at `first_row` of the batch.
     pub(crate) fn add_draws(&self, chunk: &Chunk, first_row: usize, picks: &mut Vec<Pick>) {
         let state = &self.state;
         let row_of = |position: usize| first_row + position - chunk.positions.start;
         if chunk.positions.end < self.tokens.len() || state.max_tokens == 0 {
             return;
         }
-        // Each row draws as plain decoding would, had it sampled the draft up to there.
+        // Each row samples exactly as plain decoding would after generating the draft tokens before it.
         let mut sampler = Cow::Borrowed(&state.sampler);
         let mut guesses = chunk.draft.tokens.iter();
         for position in chunk.positions.end..=chunk.rows().end {
             let select = if position == chunk.rows().end && self.must_defer_draw(chunk) {
-                // This holds the place of the draw. If none replaces it, its result is dropped.
+                // A placeholder for the deferred draw. If no draw replaces it, its result is dropped.
                 Select::Given(0)
             } else {
                 Select::Draw(state.draw(&sampler, position, position - self.prompt_len))
@@ -325,7 +332,8 @@ impl Sequence<RequestState> {
         Ok(())
     }
 
-    /// Keeps and sends the drawn tokens, up to the first that differs from the draft. Gives how many were the draft's.
+    /// Appends and sends the sampled tokens, up to the first that differs from the draft. Returns how many draft tokens
+    /// were accepted.
     fn take_output(
         &mut self,
         chunk: &Chunk,
@@ -338,7 +346,8 @@ impl Sequence<RequestState> {
         for (index, token) in tokens.enumerate() {
             let id = kept.push_mut(token?).id;
             self.state.record_token(id);
-            // The next row had the guess as its input, so its token counts only if the guess was right.
+            // The next row's input was this draft token, so that row's result is valid only if the draft token was
+            // right.
             if self.state.is_finished() || chunk.draft.tokens.get(index) != Some(&id) {
                 break;
             }
@@ -356,7 +365,8 @@ impl Sequence<RequestState> {
         Ok(accepted)
     }
 
-    /// Sends the prompt's KV, if the request asked for that and has just ended well. `read` copies out that many blocks.
+    /// Sends the prompt's KV, if the request asked for it and has just finished successfully. `read` copies the given
+    /// number of blocks from the device.
     pub(crate) fn export_kv<E>(
         &self,
         read: impl FnOnce(&SequenceKv, usize) -> Result<Option<KvBlocks>, E>,

@@ -1,4 +1,4 @@
-//! Turns a request's sampling settings and history into the device's next draw.
+//! Turns a request's sampling settings and history into a `Draw`, the parameters with which the device samples a token.
 
 use std::collections::BTreeMap;
 
@@ -55,7 +55,8 @@ impl Sampler {
         }
     }
 
-    /// The draw for the token at `position`, which may not be one of `banned`. That list is sorted and has no repeats.
+    /// The sampling parameters for the token at `position`, excluding the tokens in `banned`. That list must be sorted
+    /// and have no repeats.
     pub(crate) fn draw(&self, position: usize, banned: &[u32]) -> Draw {
         let Sampling { temperature, top_k, top_p, min_p, seed, choice, .. } = self.settings;
         let bans = banned.iter().map(|&token| Adjustment { token, repetition_penalty: 1.0, bias: f32::NEG_INFINITY });
@@ -76,7 +77,7 @@ impl Sampler {
     }
 }
 
-/// Uniform in `[0, 1)`. It keeps no state, so batching and preemption cannot disturb it.
+/// A uniform random number in `[0, 1)`. The function is stateless, so batching and preemption cannot change it.
 fn noise(seed: u64, choice: u32, position: usize) -> f64 {
     // One round of SplitMix64 for each input.
     let mix = |state: u64, input: u64| {

@@ -8,7 +8,7 @@ use super::scheduler::SchedulerConfig;
 use crate::Request;
 use crate::error::StartError;
 
-/// The most that recurrent states take of the memory for the cache.
+/// The largest fraction of the cache's memory that recurrent states may take.
 const MAX_STATE_SHARE: f64 = 0.5;
 /// By default there is room for at least this many snapshots, however small the KV pool is.
 const MIN_SNAPSHOTS: usize = 32;
@@ -110,7 +110,7 @@ fn state_slots(
     let for_drafts = config.max_draft_len().unwrap_or(0).saturating_mul(sequences.min(config.cheap_rows));
     let for_sequences = sequences * StateConfig::SLOTS_PER_SEQUENCE + StateConfig::SPARE_SLOTS;
     let wanted = for_sequences.saturating_add(for_drafts).saturating_add(snapshots).min(i32::MAX as usize);
-    // One more is kept for probes.
+    // One extra slot is reserved for health probes.
     let affordable =
         memory.map_or(usize::MAX, |bytes| ((bytes as f64 * MAX_STATE_SHARE) as usize / slot_bytes).saturating_sub(1));
     if affordable < StateConfig::SLOTS_PER_SEQUENCE + StateConfig::SPARE_SLOTS {
@@ -129,7 +129,7 @@ fn blocks_per_group(
     block_bytes: usize,
     memory: Option<usize>,
 ) -> Result<usize, StartError> {
-    // One more is kept for probes.
+    // One extra block is reserved for health probes.
     let affordable = memory.map_or(usize::MAX, |bytes| (bytes / block_bytes).saturating_sub(1));
     let blocks = match config.kv_max_tokens {
         tokens if config.kv_fills_memory => {
@@ -143,7 +143,8 @@ fn blocks_per_group(
     if blocks == 0 {
         return Err(StartError::Config("the weights leave no memory for the KV cache".into()));
     }
-    // The CPU can spare half of the memory that is left. A pool of more than all of it would be killed as it filled.
+    // The CPU reports half of the remaining memory as spare, so twice `affordable` is all of it. With a larger pool,
+    // the process would be killed as the pool filled.
     if blocks / 2 > affordable {
         let tokens = blocks.saturating_mul(block_size);
         let most = 2 * affordable * block_size;

@@ -23,14 +23,15 @@ pub struct DraftModel {
     pub path: PathBuf,
     /// The most tokens in a draft.
     pub max_draft_len: usize,
-    /// What its weights are rounded to as they load.
+    /// How the draft model's weights are quantized as they load.
     pub quantization: Quantization,
-    /// Whether drafts end where another token would not repay its measured time. If not, they are as long as they can be.
+    /// Whether a draft ends when another token would not repay its measured cost. Otherwise drafts are as long as
+    /// possible.
     pub adapts_length: bool,
 }
 
 impl DraftModel {
-    /// One whose weights are not rounded, and whose drafts adapt.
+    /// A draft model with no quantization on load, and with adaptive draft lengths.
     pub fn new(path: impl Into<PathBuf>, max_draft_len: usize) -> Self {
         Self { path: path.into(), max_draft_len, quantization: Quantization::None, adapts_length: true }
     }
@@ -47,7 +48,8 @@ pub struct DraftHead {
     pub eagle3_layers_to_capture: Vec<usize>,
     /// The most tokens in a draft.
     pub max_draft_len: usize,
-    /// Whether drafts end where another token would not repay its measured time. If not, they are as long as they can be.
+    /// Whether a draft ends when another token would not repay its measured cost. Otherwise drafts are as long as
+    /// possible.
     pub adapts_length: bool,
 }
 

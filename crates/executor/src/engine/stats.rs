@@ -16,7 +16,8 @@ pub(crate) struct EngineStats {
     pub(crate) status: Status,
     /// Requests that have been sent to the engine's thread.
     pub(crate) requests_sent: u64,
-    /// Those that the scheduler has. The rest are waiting too, though `status` does not count them.
+    /// Requests that have reached the scheduler. The other sent requests are waiting too, though `status` does not
+    /// count them.
     requests_received: u64,
     /// The latest steps, oldest first.
     pub(crate) iterations: VecDeque<Iteration>,

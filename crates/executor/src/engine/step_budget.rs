@@ -6,13 +6,16 @@ use std::time::Duration;
 use super::scheduler::Budget;
 use super::step_cost::{FEW_ROWS, StepCost, StepSize};
 
-/// However slow the device, a step reads this many tokens of a prompt.
+/// A step computes at least this many prompt tokens, however slow the device is.
 const LEAST_PREFILL: usize = 32;
-/// The same while a stream is waiting. Such a step is short, and so shows what reading the weights takes.
+/// The minimum while a stream is waiting for a token. Such a step is short, so it also measures the time to read the
+/// weights.
 const LEAST_PREFILL_BESIDE_A_STREAM: usize = FEW_ROWS;
-/// A step of a prompt reads nearly every expert's weights. With this many tokens for each, that is a small part of its time.
+/// A prefill step reads nearly every expert's weights. With this many tokens per expert, that reading is a small part
+/// of the step's time.
 const TOKENS_PER_EXPERT: f64 = 64.0;
-/// To reach that, a step may take this many times its usual time, but no longer than [`LONGEST_STRETCHED_STEP`].
+/// To give each expert enough tokens, a step may take this many times its usual time, but no longer than
+/// [`LONGEST_STRETCHED_STEP`].
 const EXPERTS_STRETCH: u32 = 4;
 const LONGEST_STRETCHED_STEP: Duration = Duration::from_secs(4);
 
@@ -26,7 +29,7 @@ pub(crate) struct StepBudget {
     cost: StepCost,
     /// How long a step should take. Without it, work has no limit.
     step_time: Option<Duration>,
-    /// The same while a stream is waiting for its next token.
+    /// The target step time while a stream is waiting for its next token.
     streaming_step_time: Option<Duration>,
 }
 
@@ -53,14 +56,15 @@ impl StepBudget {
 
     pub(crate) fn current(&self, is_streaming: bool) -> Budget {
         let work = self.time(is_streaming).map_or(f64::from(u32::MAX), |time| self.rate * time.as_secs_f64());
-        // Where reading the weights alone takes too long, fewer rows than are nearly free would only slow prompts down.
+        // If reading the weights alone exceeds the time limit, still allow the rows that are nearly free. Fewer would
+        // only slow down prefill.
         let work = work.max(self.cost.free_rows());
         let work = if is_streaming { work } else { work.max(self.stretched_work()) };
         let least_prefill = if is_streaming { LEAST_PREFILL_BESIDE_A_STREAM } else { LEAST_PREFILL };
         Budget { work, attention_cost: self.attention_cost, least_prefill }
     }
 
-    /// As much of the work that the experts need as a stretched step has time for.
+    /// The work needed to give each expert enough tokens, capped at what fits in a stretched step.
     fn stretched_work(&self) -> f64 {
         let Some(step_time) = self.step_time else { return self.work_for_experts };
         let time = step_time.saturating_mul(EXPERTS_STRETCH).min(LONGEST_STRETCHED_STEP);
@@ -81,7 +85,7 @@ impl StepBudget {
     pub(crate) fn observe(&mut self, size: StepSize, work: f64, elapsed: Duration, is_streaming: bool) {
         self.cost.observe(size, elapsed);
         let rate = work / elapsed.as_secs_f64().max(1e-6);
-        // A small step is bound by memory and understates what a full one can do, so it may only raise the rate.
+        // A small step is memory-bound and understates the throughput of a full step, so it may only raise the rate.
         let was_full = work > self.current(is_streaming).work / 2.0;
         let was_too_long = self.step_time.is_some_and(|time| elapsed > time);
         if rate > self.rate {

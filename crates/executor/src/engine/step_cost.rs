@@ -1,23 +1,24 @@
-//! What a step of some number of rows takes, as measured on this model and this device.
+//! A model of step time as a function of the number of rows, measured on this model and device.
 
 use std::time::Duration;
 
-/// A step with at most this many rows beyond one for each sequence is short. Its time is mostly that of the weights.
+/// A step counts as short if it has at most this many rows beyond one per sequence. Reading the weights dominates its
+/// time.
 pub(super) const FEW_ROWS: usize = 8;
-/// A time is trusted once it is the least of this many. A single step may have been held up, and a model that seems slow may
-/// never be run again to show otherwise.
+/// A time is trusted once it is the minimum of this many measurements. A single step may have been delayed, and a model
+/// that seems slow may never be run again to correct that.
 const STEPS_TO_TRUST: usize = 4;
 
 /// A step must read the weights, and it must do each row's arithmetic. The two overlap, but not wholly.
 ///
-/// Each is taken to be 0 until it has been timed often enough.
+/// Each of the two costs is taken to be 0 until it has been measured often enough.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct StepCost {
     short_step: LeastTime,
     per_row: LeastTime,
 }
 
-/// The least of some times, since noise only ever adds to one.
+/// The minimum of several timings, since noise only ever makes a timing longer.
 #[derive(Clone, Copy, Debug, Default)]
 struct LeastTime {
     seconds: f64,

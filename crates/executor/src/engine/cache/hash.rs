@@ -1,4 +1,4 @@
-//! How a block is known by its contents. Whatever changes a block's KV must enter its hash here.
+//! Content hashes of KV blocks. Everything that affects a block's KV must be included in its hash here.
 
 use sha2::{Digest, Sha256};
 
@@ -6,12 +6,12 @@ use crate::Image;
 
 /// Identifies a full block's tokens, every token and image before them, the request's salt and adapter, and what computed its KV.
 ///
-/// It is SHA-256, so a collision can be neither met by chance nor made by a client. That is why tokens need not be compared on a
-/// hit. It is the same in every process, so blocks can be found again after a restart.
+/// The hash is SHA-256, so collisions neither happen by chance nor can be crafted by a client. That is why tokens need
+/// not be compared on a hit. Hashes are the same in every process, so blocks can be found again after a restart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct BlockHash(pub(crate) [u8; 32]);
 
-/// What the prefix index knows a block by. The same tokens have a different block in each group of layers.
+/// A block's key in the prefix index. The same tokens have a different block in each group of layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct BlockKey {
     pub(crate) hash: BlockHash,
@@ -32,7 +32,7 @@ impl BlockKey {
 }
 
 impl BlockHash {
-    /// What the first block of a sequence chains from. `self` stands for the model and the kernels.
+    /// The parent hash of a sequence's first block. `self` identifies the model and the kernels.
     pub(super) fn root(self, salt: Option<&str>) -> Self {
         match salt {
             None => self.followed_by(b'n', &[]),
@@ -40,17 +40,17 @@ impl BlockHash {
         }
     }
 
-    /// The same for a sequence that has the LoRA adapter with this digest.
+    /// Derives the root hash of a sequence that uses the LoRA adapter with this digest.
     pub(super) fn adapted_root(self, adapter: [u8; 32]) -> Self {
         self.followed_by(b'a', &adapter)
     }
 
-    /// The same for a long sequence, whose KV differs from that of a short one with this root.
+    /// Derives the root hash of a long-context sequence, whose KV differs from that of a short sequence with this root.
     pub(super) fn long_root(self) -> Self {
         self.followed_by(b'l', &[])
     }
 
-    /// What the next block chains from, if this image begins in it.
+    /// Mixes in an image that begins in the next block, and returns that block's parent hash.
     pub(super) fn with_image(self, image: &Image) -> Self {
         let place = [image.tokens.start as u64, image.tokens.end as u64];
         self.followed_by(b'i', &[&image.pixels.digest(), bytemuck::cast_slice(&place)].concat())
@@ -61,7 +61,7 @@ impl BlockHash {
         self.followed_by(b't', bytemuck::cast_slice(tokens))
     }
 
-    /// `kind` keeps bytes of one meaning from standing for those of another.
+    /// `kind` is a domain separator: equal bytes with different meanings get different hashes.
     fn followed_by(self, kind: u8, bytes: &[u8]) -> Self {
         Self(Sha256::new().chain_update(self.0).chain_update([kind]).chain_update(bytes).finalize().into())
     }

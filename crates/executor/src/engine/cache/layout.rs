@@ -8,22 +8,22 @@ use super::table::CacheKind;
 use crate::model::spec::CacheSpec;
 use crate::model::{CachePlace, ModelSpec};
 
-/// Groups may leave this share of their blocks' memory empty, if that makes them fewer. Each group costs every sequence
-/// a block table, which the host copies in every step.
+/// The fraction of their blocks' memory that groups may waste as padding, if that reduces the number of groups. Each
+/// group costs every sequence a block table, which the host copies in every step.
 const MAX_PADDING: f64 = 0.1;
 
 /// What keys and values are stored as.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KvType {
     pub(crate) floats: Dtype,
-    /// If set, these take the place of the floats.
+    /// If set, keys and values are stored as these integers instead of floats.
     pub(crate) integers: Option<KvIntegers>,
-    /// Whether FP8 does.
+    /// Whether keys and values are stored in FP8 instead.
     pub(crate) is_fp8: bool,
 }
 
 impl KvType {
-    /// What its blocks are exported and imported as.
+    /// The type that blocks are exported and imported in.
     pub(crate) fn exchanged(self) -> Self {
         let is_f16 = self.integers.is_some_and(KvIntegers::is_exchanged_as_f16);
         if is_f16 { Self { floats: Dtype::F16, integers: None, ..self } } else { self }
@@ -31,7 +31,7 @@ impl KvType {
 }
 
 impl fmt::Display for KvType {
-    /// Workers compare this before a hand-off, so it must not change.
+    /// Workers compare this text before a KV transfer, so it must not change.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.integers {
             Some(integers) => write!(formatter, "{integers:?}"),
@@ -45,9 +45,9 @@ impl fmt::Display for KvType {
 #[derive(Debug)]
 pub(crate) struct CacheLayout {
     groups: Vec<Group>,
-    /// For each layer of the model, the one whose cache it reads. For most that is itself.
+    /// For each layer of the model, the layer whose cache it reads. Most layers read their own.
     owners: Vec<usize>,
-    /// For each layer of the model, the numbers in its recurrent state. Most have none.
+    /// For each layer of the model, the number of elements in its recurrent state, or `None` if it is not recurrent.
     state_lens: Vec<Option<usize>>,
     /// For latent attention, the width of the latent.
     latent: Option<usize>,
@@ -67,14 +67,15 @@ impl CacheLayout {
         if device.supports(Operation::KvGroups) { Self::grouped(model) } else { Self::ungrouped(model) }
     }
 
-    /// One group, which keeps every token. All layers must have the same heads.
+    /// A layout with a single group that keeps every token. All layers must have the same heads.
     fn ungrouped(model: &ModelSpec) -> Self {
         let heads = model.first_cache().heads;
         let layers = model.kv_caches().map(|(index, _)| index).collect();
         Self::of_groups(model, vec![Group { kind: CacheKind::Full, heads, layers }])
     }
 
-    /// A group for each kind of layer. All groups have blocks of one size, so a kind with many layers becomes several.
+    /// A layout that groups the layers by kind. All groups have the same block size, so a kind with many layers is
+    /// split into several groups.
     fn grouped(model: &ModelSpec) -> Self {
         let kinds = layers_by_kind(model);
         let block_width = choose_block_width(&kinds);
@@ -102,7 +103,7 @@ impl CacheLayout {
         self.groups.len()
     }
 
-    /// For each layer of the model, where it has its part of the cache.
+    /// For each layer of the model, where in the cache its data is stored.
     pub(crate) fn places(&self, kv: KvType) -> Vec<CachePlace> {
         let mut places = Vec::new();
         let mut state_offset = 0;
@@ -120,12 +121,13 @@ impl CacheLayout {
         Some(StateLayout { slots, len: len.max(StateLayout::GRANULE) })
     }
 
-    /// What the pool is kept in, if `wanted` is asked for. Latents have no 16-bit integers, and f16 holds the same numbers.
+    /// The type that the pool actually uses when `wanted` is requested. Latent attention has no 16-bit integer storage,
+    /// so it uses f16, which holds the same numbers.
     pub(crate) fn kv_type(&self, wanted: KvType) -> KvType {
         if self.latent.is_some() { wanted.exchanged() } else { wanted }
     }
 
-    /// For each layer of the model, the number of its KV in the device's pool.
+    /// For each layer of the model, the index of its KV layer in the device's pool.
     fn cache_layers(&self) -> Vec<usize> {
         let in_pool_order: Vec<usize> = self.groups.iter().flat_map(|group| &group.layers).copied().collect();
         let mut cache_layers = vec![0; self.owners.len()];
@@ -203,7 +205,7 @@ fn layers_by_kind(model: &ModelSpec) -> Vec<Group> {
     groups
 }
 
-/// The elements of one token's keys that a block has room for.
+/// Chooses the block width: how many key elements a block holds per token.
 ///
 /// This is the widest block whose padding is within [`MAX_PADDING`], or else the one with the least padding.
 fn choose_block_width(kinds: &[Group]) -> usize {

@@ -1,11 +1,11 @@
 //! The KV cache, as the host sees it: which blocks each sequence holds, and which can be reused.
 //!
-//! A model's layers are in groups, and the layers of a group need the same tokens: all of them, or those in a sliding
-//! window. A sequence has a block table for each group. Every group takes its blocks from one pool, so what a window
-//! gives back is there for any group of any sequence.
+//! A model's layers are divided into groups. The layers of a group need the same tokens: all of them, or those in a
+//! sliding window. A sequence has a block table for each group. Every group allocates from one pool, so a block that
+//! leaves a sliding window can be reused by any group of any sequence.
 //!
-//! Recurrent layers are one more group. What they keep has a fixed size, which is far from a block's, so it has a pool of its own:
-//! see `states`.
+//! Recurrent layers form one more group. Their state has a fixed size that is very different from a block's, so it has
+//! a pool of its own: see `states`.
 //!
 //! The scheduler asks [`KvManager`] what fits, and never learns what kinds of cache there are.
 
@@ -34,8 +34,8 @@ use crate::{Image, KvCounts, Request, Status};
 pub(crate) struct CacheConfig {
     /// The kind of each group of layers.
     pub(crate) groups: Vec<CacheKind>,
-    /// The pool has this many blocks for each group. That is enough for the longest sequence even if it gives nothing
-    /// back, so the oldest sequence can always finish.
+    /// The pool has this many blocks for each group. That is enough for the longest sequence even if it never releases
+    /// a block, so the oldest sequence can always finish.
     pub(crate) blocks_per_group: usize,
     /// Tokens in a block.
     pub(crate) block_size: usize,
@@ -43,27 +43,29 @@ pub(crate) struct CacheConfig {
     pub(crate) max_step_tokens: usize,
     /// Whether full blocks are shared between sequences.
     pub(crate) reuse_blocks: bool,
-    /// If set, a sequence of more tokens than this is long. Its KV then differs from a short one's at every position, so the
-    /// two share no blocks, and one that grows long is computed again.
+    /// If set, a sequence with more tokens than this counts as long. A long sequence's KV differs from a short one's at
+    /// every position, so the two share no blocks, and a sequence that grows past this length is recomputed.
     pub(crate) short_context: Option<usize>,
     /// Set for a model with recurrent layers.
     pub(crate) states: Option<StateConfig>,
 }
 
 impl CacheConfig {
-    /// The blocks that the device must have: the pool's, and after them one for each group that is kept for probes.
+    /// How many blocks the device must allocate: the pool's, followed by one per group that is reserved for health
+    /// probes.
     pub(crate) fn device_blocks(&self) -> usize {
         self.blocks_per_group.saturating_add(1).saturating_mul(self.groups.len())
     }
 }
 
-/// Hands out blocks. Its counts are of the pool's blocks, except in metrics: see [`report`](Self::report).
+/// Allocates KV blocks to sequences. Its counts are in pool blocks, except in metrics: see [`report`](Self::report).
 pub(crate) struct KvManager {
     config: CacheConfig,
     pool: BlockPool,
     states: Option<StatePool>,
     tiers: Option<LowerTiers>,
-    /// What the hashes of all sequences chain from. It stands for the model and the kernels, if the cache outlives them.
+    /// The hash that all sequences' hash chains start from. If the cache is persistent, it identifies the model and the
+    /// kernels.
     origin: BlockHash,
     /// The sum of every sequence's counts.
     counts: KvCounts,
@@ -71,23 +73,25 @@ pub(crate) struct KvManager {
 
 /// One sequence's part of the cache.
 pub(crate) struct SequenceKv {
-    /// One for each group. All are equally long.
+    /// One block table for each group. All have the same length.
     tables: Vec<BlockTable>,
-    /// The window blocks at the end of a prefix that it shares with other running sequences. See `pin_windows`.
+    /// The sliding-window blocks at the end of a prefix that this sequence shares with other running sequences. See
+    /// `pin_windows`.
     pinned: Vec<BlockId>,
     states: SequenceStates,
     awaited: Awaited,
-    /// What its first block's hash chains from, or `None` if blocks are not reused.
+    /// The parent hash of the first block, or `None` if prefix caching is off.
     root_hash: Option<BlockHash>,
-    /// Its images, whose tokens alone do not say what they show.
+    /// The sequence's images. They are hashed too, since their placeholder tokens do not identify their contents.
     images: Vec<Image>,
     /// The hash of each block whose tokens are all known.
     hashes: Vec<BlockHash>,
-    /// Whether it has the blocks that are kept for probes, which are not the pool's.
+    /// Whether the sequence holds the blocks reserved for health probes, which are outside the pool.
     has_probe_blocks: bool,
     /// Whether its KV is that of a long sequence. See [`CacheConfig::short_context`].
     is_long: bool,
-    /// Whether it brings KV from another worker. That may have other kernels, so none of its KV goes to the disk.
+    /// Whether the sequence imports KV from another worker. That worker may use different kernels, so none of this
+    /// sequence's KV is saved to disk.
     is_imported: bool,
     counts: KvCounts,
 }
@@ -148,7 +152,8 @@ impl KvManager {
         Self { config, pool, states, tiers: None, origin: BlockHash::default(), counts: KvCounts::default() }
     }
 
-    /// Makes its keys differ from those of a cache with any other `origin`. This comes before any sequence.
+    /// Sets the origin hash, so that this cache's keys differ from those of a cache with any other `origin`. Call it
+    /// before creating any sequence.
     pub(crate) fn set_origin(&mut self, origin: BlockHash) {
         self.origin = origin;
     }
@@ -157,11 +162,12 @@ impl KvManager {
         self.config.block_size
     }
 
-    /// A request's part of the cache, which holds nothing yet.
+    /// Creates the empty cache state of a request.
     pub(crate) fn new_sequence(&self, request: &Request) -> SequenceKv {
         let mut kv = self.new_salted_sequence(request.cache_salt.as_deref(), request.prompt.len());
         if !request.imported_kv.0.is_empty() {
-            // Where the cache has an origin, this keeps other sequences from building on its KV and saving the result.
+            // Leave the cache's origin out of the root hash, so that other sequences cannot build on imported KV and
+            // save the result to disk.
             kv.root_hash = kv.root_hash.map(|_| BlockHash::default().root(request.cache_salt.as_deref()));
             kv.is_imported = true;
         }
@@ -170,7 +176,8 @@ impl KvManager {
             kv.root_hash = kv.root_hash.map(|root| root.adapted_root(adapter.digest()));
         }
         self.fit_length(&mut kv, request.prompt.len());
-        // An export has every block of the prompt, so a sequence that will export gives none back before it ends.
+        // An export includes every block of the prompt, so a sequence that will export releases no blocks before it
+        // ends.
         if request.export_kv {
             kv.tables.fill_with(|| BlockTable::new(CacheKind::Full, self.config.block_size));
             kv.states = SequenceStates::new(request.prompt.len(), true);
@@ -178,7 +185,8 @@ impl KvManager {
         kv
     }
 
-    /// The same for a sequence that exports nothing. It shares blocks only with those of the same salt.
+    /// Creates the empty cache state of a sequence that exports nothing. It shares blocks only with sequences that have
+    /// the same salt.
     pub(crate) fn new_salted_sequence(&self, salt: Option<&str>, prompt_len: usize) -> SequenceKv {
         let new_table = |&kind: &CacheKind| BlockTable::new(kind, self.config.block_size);
         SequenceKv {
@@ -196,12 +204,12 @@ impl KvManager {
         }
     }
 
-    /// The most tokens that a sequence can have before the KV that it holds is of no more use.
+    /// The longest that a sequence can grow before its current KV becomes invalid.
     pub(crate) fn valid_until(&self, kv: &SequenceKv) -> usize {
         self.config.short_context.filter(|_| !kv.is_long).unwrap_or(usize::MAX)
     }
 
-    /// Makes a sequence that holds no blocks a long one, if this many tokens call for that.
+    /// Marks a sequence as long if `tokens` exceeds the short context. The sequence must hold no blocks.
     pub(crate) fn fit_length(&self, kv: &mut SequenceKv, tokens: usize) {
         if tokens <= self.valid_until(kv) {
             return;
@@ -228,13 +236,13 @@ impl KvManager {
         self.blocks_to_grow(kv, kv.table_len(), tokens)
     }
 
-    /// The same for tables that have `table_len` entries.
+    /// Like `missing_blocks`, for block tables that have `table_len` entries.
     fn blocks_to_grow(&self, kv: &SequenceKv, table_len: usize, tokens: usize) -> usize {
         let entries = tokens.div_ceil(self.config.block_size).saturating_sub(table_len);
         kv.tables.iter().map(|table| table.peak_growth(entries, self.config.max_step_tokens)).sum()
     }
 
-    /// How many blocks would become available if this sequence gave all of its own back.
+    /// How many blocks would become available if this sequence released all of its blocks.
     pub(crate) fn exclusive_blocks(&self, kv: &SequenceKv) -> usize {
         kv.held_blocks().filter(|&block| self.pool.ref_count(block) == 1).count()
     }
@@ -244,7 +252,8 @@ impl KvManager {
         (kv.table_len() + more_blocks / kv.tables.len()) * self.config.block_size
     }
 
-    /// Takes blocks for the positions up to `end`, as far as the pool has them. Gives the end of those that got room.
+    /// Allocates blocks for the positions up to `end`, or as many as the pool has. Returns the end of the positions
+    /// that got room.
     pub(crate) fn allocate(&mut self, kv: &mut SequenceKv, end: usize) -> usize {
         let end = end.min(self.room_with(kv, self.pool.available()));
         let entries = end.div_ceil(self.config.block_size).saturating_sub(kv.table_len());
@@ -257,7 +266,7 @@ impl KvManager {
         end
     }
 
-    /// Gives a probe the blocks that are kept for probes. No other sequence may have them.
+    /// Assigns the reserved probe blocks to a health probe. No other sequence may be holding them.
     pub(crate) fn lend_probe_blocks(&self, kv: &mut SequenceKv) {
         for (block, table) in (self.pool.total() as BlockId..).zip(&mut kv.tables) {
             table.push(block);
@@ -265,16 +274,16 @@ impl KvManager {
         kv.has_probe_blocks = true;
     }
 
-    /// Gives back all that a sequence no longer needs, now that `computed` tokens are in the cache.
+    /// Releases everything that a sequence no longer needs once `computed` tokens are in the cache.
     ///
-    /// The step that computes those tokens must have been submitted, since a later step may overwrite what is given back.
-    /// Until then it stays cached, for prompts that share a prefix with this one.
+    /// The step that computes those tokens must have been submitted, since a later step may overwrite what is released.
+    /// Until it is overwritten it stays cached, for prompts that share a prefix with this one.
     pub(crate) fn settle(&mut self, kv: &mut SequenceKv, computed: usize) {
         self.slide_windows(kv, computed);
         self.settle_states(kv, computed);
     }
 
-    /// Gives back the blocks that are outside their windows once `computed` tokens are in the cache.
+    /// Releases the blocks that are outside their sliding windows once `computed` tokens are in the cache.
     fn slide_windows(&mut self, kv: &mut SequenceKv, computed: usize) {
         if kv.has_probe_blocks {
             return;
@@ -284,9 +293,10 @@ impl KvManager {
         }
     }
 
-    /// Gives back the blocks that hold none of the first `tokens` positions.
+    /// Releases the blocks that hold none of the first `tokens` positions.
     pub(crate) fn truncate(&mut self, kv: &mut SequenceKv, tokens: usize) {
-        // The last go first, and so are evicted first: a block is useless without those before it.
+        // Release the last blocks first, so that they are evicted first: a block is useless without the blocks before
+        // it.
         while kv.table_len() > tokens.div_ceil(self.config.block_size) {
             for table in &mut kv.tables {
                 if let Some(block) = table.pop()
@@ -298,7 +308,8 @@ impl KvManager {
         }
     }
 
-    /// Gives back all that a sequence holds. It has computed this many tokens, in steps that have been submitted.
+    /// Releases everything that a sequence holds. `computed` is how many of its tokens have been computed by submitted
+    /// steps.
     pub(crate) fn free(&mut self, kv: &mut SequenceKv, computed: usize) {
         self.settle_states(kv, computed);
         self.free_states(kv);
@@ -326,8 +337,8 @@ impl KvManager {
 
     /// Writes the pool's metrics.
     ///
-    /// A block in metrics is `block_size` tokens of the whole model, which is one of the pool's for each group. So blocks
-    /// times their size is the pool's size in tokens, however the layers are grouped.
+    /// In metrics, a block means `block_size` tokens of the whole model, which is one pool block for each group. So the
+    /// block count times the block size is the pool's size in tokens, however the layers are grouped.
     pub(crate) fn report(&self, status: &mut Status) {
         status.kv = self.counts;
         status.kv_blocks_total = self.config.blocks_per_group;

@@ -1,4 +1,5 @@
-//! Who holds which block, and which blocks can be found again by their contents. A slot of recurrent state is a block here too.
+//! The block pool: reference counts, and the prefix index that finds blocks by their contents. Slots of recurrent state
+//! are managed as blocks too.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -17,13 +18,13 @@ pub(super) struct BlockPool {
     by_key: HashMap<BlockKey, BlockId>,
     /// Counts releases, and so serves as a clock.
     releases: u64,
-    /// The same for the blocks that are to be evicted first.
+    /// A separate clock for demoted blocks, which are evicted first.
     demotions: u64,
-    /// If evictions are recorded, those that have not been taken yet.
+    /// The evictions that the caller has not collected yet, or `None` if evictions are not recorded.
     evictions: Option<Vec<(BlockKey, BlockId)>>,
 }
 
-/// The clock of releases starts here, so that every block which is to be evicted first has an earlier time.
+/// The release clock starts here, so that every demoted block sorts before every normally released one.
 const FIRST_RELEASE: u64 = u64::MAX / 2;
 
 #[derive(Clone, Default)]
@@ -104,7 +105,8 @@ impl BlockPool {
         self.blocks[id as usize].key.is_some()
     }
 
-    /// Has the block with this key, if it is only cached, evicted before all those that were released as usual.
+    /// Demotes the block with this key, if it is cached and not in use, so that it is evicted before all normally
+    /// released blocks.
     pub(super) fn evict_first(&mut self, key: BlockKey) {
         let Some(id) = self.find(key).filter(|&id| self.ref_count(id) == 0) else { return };
         let block = &mut self.blocks[id as usize];
@@ -114,7 +116,7 @@ impl BlockPool {
         self.cached.insert(self.demotions, id);
     }
 
-    /// Whether there is a block with this key, which is not one of those to be evicted first.
+    /// Whether a block with this key exists and has not been demoted.
     pub(super) fn is_worth_keeping(&self, key: BlockKey) -> bool {
         self.find(key)
             .map(|id| &self.blocks[id as usize])
@@ -127,7 +129,7 @@ impl BlockPool {
         self.release(id);
     }
 
-    /// From now on, notes each eviction of a block that was worth keeping.
+    /// Starts recording evictions, except those of demoted blocks.
     pub(super) fn record_evictions(&mut self) {
         self.evictions = Some(Vec::new());
     }
@@ -136,7 +138,7 @@ impl BlockPool {
         self.evictions.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
-    /// How many blocks can be found, whether or not they are in use.
+    /// How many blocks are in the prefix index, whether or not they are in use.
     pub(super) fn published(&self) -> usize {
         self.by_key.len()
     }
@@ -146,7 +148,7 @@ impl BlockPool {
         self.blocks[id as usize].ref_count
     }
 
-    /// Adds a holder to a block that has been found.
+    /// Adds a reference to a block that was found in the prefix index.
     pub(super) fn share(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         if block.ref_count == 0 {
@@ -155,7 +157,8 @@ impl BlockPool {
         block.ref_count += 1;
     }
 
-    /// Takes a holder from a block. If it was the last, the block becomes cached if it was published, and else free.
+    /// Drops a reference to a block. After the last reference, the block becomes cached if it was published, and
+    /// otherwise free.
     pub(super) fn release(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         block.ref_count -= 1;

@@ -1,8 +1,8 @@
 //! Skipping tokens whose KV has been computed before, by another sequence or by another worker.
 //!
-//! A sequence can go on from the end of a block only if every group has what it needs there. A full group needs every
-//! block up to that point, a sliding-window group needs only those inside its window, and recurrent layers need a
-//! snapshot of their state at exactly that point.
+//! A sequence can resume from a block boundary only if every group has what it needs there. A full-attention group
+//! needs every block up to that point, a sliding-window group needs only those inside its window, and recurrent layers
+//! need a snapshot of their state at exactly that point.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -12,19 +12,19 @@ use super::table::{BlockTable, CacheKind};
 use super::{BlockId, KvManager, SequenceKv};
 use crate::KvBlocks;
 
-/// Something from another worker that must be written to the device before the next step runs.
+/// A KV block or recurrent state from another worker, which must be written to the device before the next step runs.
 pub(crate) struct Import {
     source: KvBlocks,
-    /// Which of the source's blocks it is in, or begins in.
+    /// The index of the source block that the data is in, or begins in.
     index: usize,
     pub(crate) destination: Destination,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Destination {
-    /// One of the source's blocks is the blocks of all the groups in turn.
+    /// One group's block. Each source block is the concatenation of one block from every group.
     Block { group: usize, block: BlockId },
-    /// A state fills the source's last blocks.
+    /// A recurrent state, which is stored in the source's last blocks.
     State { slot: BlockId },
 }
 
@@ -55,7 +55,8 @@ impl KvManager {
         }
     }
 
-    /// Lets other sequences find the blocks at these indices, as far as they have hashes.
+    /// Adds the blocks at these indices to the prefix index, so that other sequences can reuse them. Blocks without a
+    /// hash are left out.
     pub(crate) fn publish(&mut self, kv: &SequenceKv, indices: Range<usize>) {
         for index in indices.start..indices.end.min(kv.hashes.len()) {
             for (group, table) in kv.tables.iter().enumerate() {
@@ -66,13 +67,13 @@ impl KvManager {
         }
     }
 
-    /// The furthest block boundary in `wanted` from which the cache lets a sequence go on, which is at the least
-    /// `wanted.start`. The sequence must have computed its blocks before that.
+    /// The furthest block boundary in `wanted` that the sequence could resume from using cached data. It is at least
+    /// `wanted.start`. The sequence must have computed its blocks before `wanted.start`.
     fn longest_hit(&self, kv: &SequenceKv, wanted: Range<usize>) -> usize {
         self.longest_hit_among(kv, wanted, |key| self.find(key).is_some())
     }
 
-    /// The same if the cache had just the entries that `has` picks.
+    /// Like `longest_hit`, but counts an entry as cached if `has` returns true for it.
     pub(super) fn longest_hit_among(
         &self,
         kv: &SequenceKv,
@@ -84,7 +85,7 @@ impl KvManager {
         if self.states.is_none() {
             return end;
         }
-        // Going back to a snapshot moves the windows, which may then send the hit further back.
+        // Shortening the hit to the nearest snapshot moves the sliding windows, which may shorten the hit again.
         loop {
             let snapshot = (start..end)
                 .rfind(|&index| has(BlockKey::of_snapshot(kv.hashes[index])))
@@ -96,7 +97,7 @@ impl KvManager {
         }
     }
 
-    /// The same if the model had no recurrent layers.
+    /// Like `longest_hit_among`, but ignores recurrent layers.
     fn longest_kv_hit(kv: &SequenceKv, wanted: Range<usize>, has: impl Fn(BlockKey) -> bool) -> usize {
         let start = wanted.start;
         let mut end = wanted.end.min(kv.hashes.len()).max(start);
@@ -104,11 +105,13 @@ impl KvManager {
             table.needed_of(start..end).find(|&index| !has(kv.key(group, index)))
         };
         let groups = kv.tables.iter().enumerate();
-        // What a full group has for one end, it has for every earlier end, so it is searched once.
+        // A hit in a full-attention group is also a hit for every shorter prefix, so each such group is searched only
+        // once.
         for group in groups.clone().filter(|(_, table)| table.kind() == CacheKind::Full) {
             end = first_miss(group, end).unwrap_or(end);
         }
-        // A miss in a window rules out every end after the missing block. The window then moves, and needs others.
+        // A miss inside a sliding window rules out every hit that ends after the missing block. The shorter hit has a
+        // different window, which must be checked in turn.
         let windowed = groups.filter(|(_, table)| table.kind() != CacheKind::Full);
         while let Some(miss) = windowed.clone().find_map(|group| first_miss(group, end)) {
             end = miss;
@@ -116,7 +119,7 @@ impl KvManager {
         end
     }
 
-    /// All that a sequence needs, to skip over the blocks of a hit.
+    /// The keys of all the cache entries that a sequence needs in order to skip the blocks in `hit`.
     pub(super) fn keys_of_hit(&self, kv: &SequenceKv, hit: Range<usize>) -> Vec<BlockKey> {
         let mut keys = Vec::new();
         for (group, table) in kv.tables.iter().enumerate() {
@@ -166,10 +169,12 @@ impl KvManager {
         Some(hit.end)
     }
 
-    /// After a hit on a prefix that others are using, keeps the windows at its end for as long as the sequence runs.
+    /// After a hit on a prefix that other sequences are using, pins the sliding-window blocks at the prefix's end for
+    /// as long as this sequence runs.
     ///
-    /// Otherwise they would be evicted as soon as memory is short, and the prefix's full blocks, though still in use,
-    /// would be of no help to a new or a preempted request. All who share the prefix pin the same few blocks.
+    /// Otherwise those blocks would be evicted as soon as memory is short. The prefix's full-attention blocks, though
+    /// still in use, would then be useless to a new or preempted request. All sequences that share the prefix pin the
+    /// same few blocks.
     fn pin_windows(&mut self, kv: &mut SequenceKv) {
         let ends_in_shared_block = |table: &BlockTable| {
             table.kind() == CacheKind::Full && table.held().last().is_some_and(|&block| self.pool.ref_count(block) > 1)
@@ -197,8 +202,8 @@ impl KvManager {
         export.0.len().saturating_sub(self.config.states.map_or(0, |states| states.exported_blocks))
     }
 
-    /// Takes blocks for those of `source` from index `start` on, and says which to write. A window takes only the last
-    /// few. `None` if the pool has no room for them yet.
+    /// Allocates blocks for those of `source` from index `start` on, and returns the writes to make. A sliding-window
+    /// group imports only the last few. Returns `None` if the pool has no room yet.
     pub(crate) fn import(&mut self, kv: &mut SequenceKv, source: &KvBlocks, start: usize) -> Option<Vec<Import>> {
         let imported = start..self.prompt_blocks_in(source);
         let blocks = kv.tables.iter().map(|table| table.needed_of(imported.clone()).len()).sum();
@@ -231,7 +236,7 @@ impl KvManager {
 
     /// Makes each table end just before the first of the `skipped` blocks that it needs.
     fn start_skip(&mut self, kv: &mut SequenceKv, skipped: &Range<usize>) {
-        // A block that the sequence has begun to fill is dropped for the full one.
+        // Drop any partly filled block, since a full one replaces it.
         self.truncate(kv, skipped.start * self.config.block_size);
         self.slide_windows(kv, skipped.end * self.config.block_size);
     }

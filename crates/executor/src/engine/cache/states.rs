@@ -1,10 +1,11 @@
 //! Recurrent state: which slots of the pool of states each sequence holds, and which are kept as snapshots.
 //!
-//! A state sums up all the tokens before it, and cannot be cut back as KV can. So it is saved as a step passes any point that
-//! something may later go on from. Such a copy is a checkpoint while its sequence holds it. One that is at the end of a block
-//! then becomes a snapshot, which is found by that block's hash, and is shared and evicted as a block is.
+//! A recurrent state summarizes all the tokens before it, and cannot be truncated as KV can. So a step saves a copy at
+//! each position that a sequence may later resume from. While its sequence holds it, such a copy is called a
+//! checkpoint. A checkpoint at a block boundary then becomes a snapshot, which is looked up by that block's hash, and
+//! is shared and evicted like a block.
 //!
-//! A snapshot is never written again. A sequence that goes on from one reads it, and writes to another slot.
+//! Snapshots are immutable. A sequence that resumes from a snapshot reads it and writes to another slot.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -20,7 +21,8 @@ const TEMPLATE_TAIL_TOKENS: usize = 16;
 /// Snapshots get further apart deep into a sequence, until there are only this many each time that its length doubles.
 const SNAPSHOTS_PER_DOUBLING: usize = 4;
 
-/// A reply that a stop string or its client ends may run on for about this many tokens, which the next turn will not have.
+/// When a stop string or the client ends a reply, the engine may generate about this many extra tokens, which the next
+/// turn's prompt will not contain.
 const OVERRUN_TOKENS: usize = 8;
 
 /// The sizes of a pool of states.
@@ -28,7 +30,7 @@ const OVERRUN_TOKENS: usize = 8;
 pub(crate) struct StateConfig {
     /// At least [`Self::SLOTS_PER_SEQUENCE`] for each sequence that may run, and two more. The device has one more, for probes.
     pub(crate) slots: usize,
-    /// The fewest blocks between the snapshots that are spread over a sequence.
+    /// The minimum interval between a sequence's periodic snapshots, in blocks.
     pub(crate) interval_blocks: usize,
     /// How many blocks a state fills when it is handed to another worker.
     pub(crate) exported_blocks: usize,
@@ -37,7 +39,7 @@ pub(crate) struct StateConfig {
 impl StateConfig {
     /// A step may read a sequence's state from a snapshot and write it to another slot.
     pub(crate) const SLOTS_PER_SEQUENCE: usize = 2;
-    /// With these beside those, the first prompt in a step always has room.
+    /// Extra slots on top of the per-sequence ones, so that the first prompt in a step always has room.
     pub(crate) const SPARE_SLOTS: usize = 2;
 }
 
@@ -64,24 +66,25 @@ impl StatePool {
 pub(super) struct SequenceStates {
     /// The slots that it holds, in order of position.
     checkpoints: Vec<Checkpoint>,
-    /// The slot that its planned step begins from.
+    /// The slot that the planned step reads its initial state from.
     source: Option<BlockId>,
-    /// Whether its next step must not overwrite the state that it begins from.
+    /// Whether the next step must preserve its initial state instead of overwriting it.
     keeps_source: bool,
     prompt_len: usize,
-    /// Whether it keeps the checkpoint at the end of its prompt until it ends, to export it.
+    /// Whether the checkpoint at the end of the prompt is kept until the sequence ends, so that it can be exported.
     exports: bool,
-    /// The end of a prefix that it shares with an earlier sequence, where there was no snapshot. Others are likely to share it too.
+    /// The end of a prefix that this sequence shares with an earlier one, but that had no snapshot. Later sequences are
+    /// likely to share that prefix too.
     pub(super) branch_point: usize,
-    /// Its latest snapshot, if that is of use only until it has a later one.
+    /// The latest snapshot, if it is temporary: useful only until the sequence makes a later one.
     passing_snapshot: Option<BlockHash>,
-    /// The one before that, and the position from which it is of no more use.
+    /// The previous temporary snapshot, and the position from which it is no longer useful.
     passed_snapshot: Option<(BlockHash, usize)>,
 }
 
 #[derive(Clone, Copy)]
 struct Checkpoint {
-    /// How many tokens the state has taken in.
+    /// How many tokens the state covers.
     position: usize,
     slot: BlockId,
 }
@@ -100,7 +103,8 @@ impl SequenceStates {
         self.checkpoints.iter().find(|checkpoint| checkpoint.position == position).map(|checkpoint| checkpoint.slot)
     }
 
-    /// The last end of a block before the prompt's last token, which is the furthest that the same prompt could be reused.
+    /// The last block boundary before the prompt's last token. A repeat of the same prompt could reuse the cache up to
+    /// here.
     fn prompt_end(&self, block_size: usize) -> usize {
         self.prompt_len.saturating_sub(1) / block_size * block_size
     }
@@ -109,20 +113,21 @@ impl SequenceStates {
         self.exports && position == self.prompt_end(block_size)
     }
 
-    /// Whether the next turn of a conversation, or a request with the same beginning, is likely to go on from here.
+    /// Whether the next turn of a conversation, or a request with the same prefix, is likely to resume from this
+    /// position.
     fn is_likely_prefix_end(&self, position: usize, block_size: usize) -> bool {
         let before_tail = self.prompt_len.saturating_sub(TEMPLATE_TAIL_TOKENS) / block_size * block_size;
         [self.prompt_end(block_size), before_tail, self.branch_point].contains(&position)
     }
 
-    /// Has the snapshot before its latest evicted first, if this many tokens are far enough past the latest.
+    /// Marks the previous temporary snapshot to be evicted first, once `computed` is far enough past the latest one.
     fn demote_passed_snapshot(&mut self, computed: usize, slots: &mut BlockPool) {
         if let Some((hash, _)) = self.passed_snapshot.take_if(|&mut (_, useless_from)| computed >= useless_from) {
             slots.evict_first(BlockKey::of_snapshot(hash));
         }
     }
 
-    /// Whether this end of a block has one of the snapshots that are spread over a whole sequence.
+    /// Whether this block boundary gets one of the periodic snapshots that are spread over a sequence.
     fn is_on_interval(&self, position: usize, block_size: usize, interval_blocks: usize) -> bool {
         let blocks = position / block_size;
         let intervals = blocks / interval_blocks;
@@ -132,8 +137,8 @@ impl SequenceStates {
 }
 
 impl KvManager {
-    /// Whether a sequence that has computed this many tokens can have a slot for the state after its next ones, and one for
-    /// any state that it has yet to save for an export.
+    /// Whether a sequence with `computed` tokens can get a slot for the state after its next tokens, plus a slot for
+    /// any state that it still has to save for an export.
     pub(crate) fn has_room_for_state(&self, kv: &SequenceKv, computed: usize) -> bool {
         let for_next = usize::from(self.slot_to_overwrite(kv, computed).is_none());
         let for_export = usize::from(kv.states.exports && computed < kv.states.prompt_end(self.config.block_size));
@@ -145,12 +150,13 @@ impl KvManager {
         self.states.as_ref().filter(|_| !kv.has_probe_blocks).map_or(usize::MAX, |states| states.slots.available())
     }
 
-    /// Whether a sequence has what it needs to go on from this position, as far as states go.
+    /// Whether a sequence has the recurrent state that it needs to resume from this position.
     pub(crate) fn has_state_at(&self, kv: &SequenceKv, position: usize) -> bool {
         self.states.is_none() || position == 0 || kv.states.slot_at(position).is_some()
     }
 
-    /// The slot of a sequence's state at this position, unless anything else has a use for that state.
+    /// The slot of a sequence's state at this position, if nothing else needs that state and it can be updated in
+    /// place.
     fn slot_to_overwrite(&self, kv: &SequenceKv, position: usize) -> Option<BlockId> {
         let slots = &self.states.as_ref()?.slots;
         let slot = kv.states.slot_at(position)?;
@@ -158,8 +164,8 @@ impl KvManager {
         (!is_needed && !kv.states.keeps_source).then_some(slot)
     }
 
-    /// Takes slots for a step that computes these positions: one for the state after them, for which there must be
-    /// [room](Self::has_room_for_state), and as far as the pool allows, one for each snapshot among them.
+    /// Allocates slots for a step that computes these positions. The final state gets one, for which there must be
+    /// [room](Self::has_room_for_state). Each snapshot inside the range gets one too, as far as the pool allows.
     pub(crate) fn plan_states(&mut self, kv: &mut SequenceKv, positions: Range<usize>) {
         if self.states.is_none() || kv.has_probe_blocks || positions.is_empty() {
             return;
@@ -212,8 +218,8 @@ impl KvManager {
         ranked.into_iter().map(|(_, position)| position).collect()
     }
 
-    /// Takes a slot for the state after each of these guessed tokens, since any of them may be the last that is kept. There must be
-    /// that many [spare](Self::spare_states).
+    /// Allocates a slot for the state after each of these draft tokens, since any of them may be the last one accepted.
+    /// There must be that many [spare](Self::spare_states) slots.
     pub(crate) fn plan_draft_states(&mut self, kv: &mut SequenceKv, positions: Range<usize>) {
         let Some(states) = &mut self.states else { return };
         for position in positions {
@@ -221,13 +227,14 @@ impl KvManager {
         }
     }
 
-    /// The same for one guessed token that has a step of its own.
+    /// Allocates a slot for the state after a single draft token that is computed in a step of its own.
     pub(crate) fn plan_guess_state(&mut self, kv: &mut SequenceKv, position: usize) {
         kv.states.source = kv.states.slot_at(position);
         self.plan_draft_states(kv, position..position + 1);
     }
 
-    /// What the planned step, which has these rows of a sequence, does with its state. `None` if the model has none.
+    /// How the planned step reads and saves a sequence's state, given the sequence's rows in the step. `None` if the
+    /// model has no recurrent layers.
     pub(crate) fn state_update(&self, kv: &SequenceKv, rows: Range<usize>) -> Option<StateUpdate> {
         let states = self.states.as_ref()?;
         if kv.has_probe_blocks {
@@ -242,8 +249,8 @@ impl KvManager {
         Some(StateUpdate { from: kv.states.source, saves: saves.collect() })
     }
 
-    /// Makes snapshots of a sequence's checkpoints within its first `computed` tokens, and gives back all but the one that it
-    /// goes on from. The step that saves them must have been submitted.
+    /// Turns a sequence's checkpoints within its first `computed` tokens into snapshots, and releases all but the one
+    /// that it continues from. The step that writes them must have been submitted.
     pub(super) fn settle_states(&mut self, kv: &mut SequenceKv, computed: usize) {
         let Some(states) = &mut self.states else { return };
         let block_size = self.config.block_size;
@@ -280,7 +287,7 @@ impl KvManager {
         }
     }
 
-    /// Has a sequence go on from the snapshot at the end of its first `blocks` blocks, which the pool must have.
+    /// Resumes a sequence from the snapshot at the end of its first `blocks` blocks. The pool must have that snapshot.
     pub(super) fn resume_from_snapshot(&mut self, kv: &mut SequenceKv, blocks: usize) {
         self.free_states(kv);
         let Some(states) = &mut self.states else { return };
@@ -289,14 +296,14 @@ impl KvManager {
         kv.states.checkpoints.push(Checkpoint { position: blocks * self.config.block_size, slot });
     }
 
-    /// Takes a slot for a state that will be written from outside, at the end of a sequence's first `blocks` blocks. One must be
-    /// spare. `None` if the model has no state.
+    /// Allocates a slot for an imported state at the end of a sequence's first `blocks` blocks. A spare slot must
+    /// exist. Returns `None` if the model has no recurrent layers.
     pub(super) fn take_slot_to_import(&mut self, kv: &mut SequenceKv, blocks: usize) -> Option<BlockId> {
         self.free_states(kv);
         let slot = self.states.as_mut()?.slots.allocate();
         let position = blocks * self.config.block_size;
         kv.states.checkpoints.push(Checkpoint { position, slot });
-        // It is written before the step runs, so others can read it in that very step.
+        // The state is written before the step runs, so other sequences can read it in that same step.
         self.settle_states(kv, position);
         Some(slot)
     }
@@ -309,7 +316,7 @@ impl KvManager {
 }
 
 impl SequenceKv {
-    /// Says whether its next step must save its state to another slot, so that the step can be computed again.
+    /// Sets whether the next step must write the state to a different slot, so that the step can be redone.
     pub(crate) fn keep_source_state(&mut self, keeps_source: bool) {
         self.states.keeps_source = keeps_source;
     }

@@ -7,13 +7,14 @@ use super::pool::{BlockId, BlockPool};
 /// Which of a sequence's earlier tokens a group of layers still needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CacheKind {
-    /// All of them.
+    /// Full attention, which needs every earlier token.
     Full,
-    /// Those among this many of the latest positions, counting that of the token being computed.
+    /// Only this many of the latest positions, including that of the token being computed.
     SlidingWindow(usize),
 }
 
-/// Stands in a table for a block that the sequence never held. Any block of the pool would do, since it is not read.
+/// The placeholder table entry for a block that the sequence never held. Any block of the pool would do, since it is
+/// never read.
 const NEVER_HELD: BlockId = 0;
 
 /// Entry `i` is the block for positions `i * block_size..(i + 1) * block_size`.
@@ -56,12 +57,13 @@ impl BlockTable {
         }
     }
 
-    /// Of the entries in `range`, those that are needed to go on from the end of the range.
+    /// The entries in `range` that are needed to resume from the end of the range.
     pub(super) fn needed_of(&self, range: Range<usize>) -> Range<usize> {
         range.start.max(self.first_needed(range.end * self.block_size))..range.end
     }
 
-    /// The most new blocks that it holds at once while it grows by `entries`, in steps of up to `step_tokens`.
+    /// The most new blocks that the table holds at once while it grows by `entries`, in steps of up to `step_tokens`
+    /// tokens.
     pub(super) fn peak_growth(&self, entries: usize, step_tokens: usize) -> usize {
         match self.kind {
             CacheKind::Full => entries,
@@ -80,7 +82,7 @@ impl BlockTable {
         self.blocks.push(block);
     }
 
-    /// Gives back the blocks that are not needed once `computed` tokens are in the cache.
+    /// Releases the blocks that are not needed once `computed` tokens are in the cache.
     ///
     /// If that is past the end of the table, the table grows to there with entries that are never held.
     pub(super) fn slide(&mut self, computed: usize, pool: &mut BlockPool) {
@@ -88,7 +90,7 @@ impl BlockTable {
         if first_needed <= self.first_held {
             return;
         }
-        // Later blocks go first, and so are evicted first, since more prompts share the earlier ones.
+        // Release later blocks first, so that they are evicted first. More prompts share the earlier ones.
         for &block in self.blocks[self.first_held..first_needed.min(self.blocks.len())].iter().rev() {
             pool.release(block);
         }

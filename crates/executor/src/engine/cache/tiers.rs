@@ -16,17 +16,18 @@ use crate::Status;
 use crate::engine::lru::Lru;
 
 pub(crate) struct LowerTiers {
-    /// It gets what the device evicts.
+    /// The host-memory tier, which receives what the device evicts.
     host: Lru<BlockKey, Arc<Vec<u8>>>,
-    /// It gets all that a sequence leaves cached, since the process may end before the device evicts that.
+    /// The disk tier. It receives everything that a sequence leaves cached, since the process may exit before the
+    /// device evicts it.
     disk: Lru<BlockKey, ()>,
-    /// What sequences are waiting for.
+    /// The entries that sequences are waiting to have loaded.
     loading: HashSet<BlockKey>,
-    /// Those of them that have yet to be asked for.
+    /// The entries in `loading` that have not been requested from their tier yet.
     wanted: Vec<BlockKey>,
-    /// What sequences have left on the device, to be written to the disk or marked there as used.
+    /// Entries that sequences have left on the device, queued to be written to disk or marked there as recently used.
     unsaved: VecDeque<BlockKey>,
-    /// The same keys, to look them up.
+    /// The keys in `unsaved`, as a set for fast lookup.
     unsaved_keys: HashSet<BlockKey>,
     /// The most that may wait in `unsaved`. It is 0 without a disk.
     max_unsaved: usize,
@@ -38,7 +39,7 @@ pub(crate) struct LowerTiers {
     failures: u64,
 }
 
-/// What a sequence is waiting for from the lower tiers. `None` until it has looked.
+/// The entries that a sequence is waiting for from the lower tiers. `None` until the sequence has searched those tiers.
 pub(super) type Awaited = Option<Vec<BlockKey>>;
 
 impl LowerTiers {
@@ -79,7 +80,8 @@ impl LowerTiers {
         self.failures += 1;
     }
 
-    /// What must now be loaded. Each must then go to [`KvManager::place_loaded`], or be lost.
+    /// Takes the keys that must now be loaded. The caller must pass each to [`KvManager::place_loaded`], or report it
+    /// as lost.
     pub(crate) fn take_wanted(&mut self) -> Vec<BlockKey> {
         std::mem::take(&mut self.wanted)
     }
@@ -88,12 +90,12 @@ impl LowerTiers {
         !self.loading.is_empty()
     }
 
-    /// Lets sequences go on without an entry that has left the lower tiers since they asked for it.
+    /// Stops sequences from waiting for an entry that has left the lower tiers since they requested it.
     pub(crate) fn stop_loading(&mut self, key: BlockKey) {
         self.loading.remove(&key);
     }
 
-    /// Lets every waiting sequence go on with what it has.
+    /// Abandons all pending loads, so that every waiting sequence continues with what the device has.
     pub(crate) fn give_up_loading(&mut self) {
         self.failures += self.loading.len() as u64;
         self.loading.clear();
@@ -161,8 +163,8 @@ impl KvManager {
         self.tiers.as_mut().expect("the cache has lower tiers")
     }
 
-    /// Whether a sequence should wait for some of its `wanted` blocks to come from a lower tier. It looks there once each time that
-    /// it is admitted.
+    /// Whether a sequence should wait for some of its `wanted` blocks to load from a lower tier. The tiers are searched
+    /// once per admission.
     pub(crate) fn awaits_lower_tiers(&mut self, kv: &mut SequenceKv, wanted: Range<usize>) -> bool {
         if self.tiers.is_some() && kv.awaited.is_none() {
             kv.awaited = Some(self.start_loading(kv, wanted));
@@ -172,14 +174,15 @@ impl KvManager {
         !awaited.is_empty()
     }
 
-    /// Asks for what the device lacks of the longest hit that all the tiers together could give, and gives those keys.
+    /// Finds the longest hit across all tiers, requests the entries of it that the device lacks, and returns their
+    /// keys.
     fn start_loading(&mut self, kv: &SequenceKv, wanted: Range<usize>) -> Vec<BlockKey> {
         let is_anywhere = |key| self.find(key).is_some() || self.tiers.as_ref().is_some_and(|tiers| tiers.has(key));
         let hit = wanted.start..self.longest_hit_among(kv, wanted, is_anywhere);
         let mut missing = Vec::new();
         for key in self.keys_of_hit(kv, hit) {
             match self.find(key) {
-                // Making it the most recently used keeps the rest of the hit from evicting it.
+                // Mark this entry as most recently used, so that loading the rest of the hit does not evict it.
                 Some(block) => self.pool_of(key).touch(block),
                 None => missing.push(key),
             }
@@ -189,9 +192,9 @@ impl KvManager {
         missing
     }
 
-    /// Takes a block, or a slot of state, for an entry that has been read, and enters it in the prefix cache. It must be written
-    /// before the next step is planned, and after any [evictions](Self::take_evictions) have been saved. `None` if nothing wants it
-    /// any more, or there is no room.
+    /// Allocates a block or state slot for an entry that has been read, and adds it to the prefix index. The caller
+    /// must write it before the next step is planned, and after any [evictions](Self::take_evictions) have been saved.
+    /// Returns `None` if no sequence wants the entry any more, or there is no room.
     pub(crate) fn place_loaded(&mut self, key: BlockKey) -> Option<BlockId> {
         let is_wanted = self.lower_tiers().loading.remove(&key) && self.find(key).is_none();
         let pool = self.pool_of(key);
@@ -205,7 +208,8 @@ impl KvManager {
         Some(block)
     }
 
-    /// What has been evicted from the device since the last call. Its bytes are still there, until the next import or step.
+    /// Takes the entries evicted from the device since the last call. Their bytes stay intact until the next import or
+    /// step.
     pub(crate) fn take_evictions(&mut self) -> Vec<(BlockKey, BlockId)> {
         let mut evictions = self.pool.take_evictions();
         if let Some(states) = &mut self.states {
@@ -214,9 +218,10 @@ impl KvManager {
         evictions
     }
 
-    /// Has all that a sequence has computed saved to the disk, if there is one.
+    /// Queues everything that a sequence has computed to be saved to the disk cache, if there is one.
     ///
-    /// Its last blocks go first, and so are evicted first: a block is useless without those before it.
+    /// The last blocks are queued first, so that they are evicted first: a block is useless without the blocks before
+    /// it.
     pub(super) fn save_later(&mut self, kv: &SequenceKv, computed: usize) {
         let Some(tiers) = self.tiers.as_mut().filter(|tiers| tiers.max_unsaved > 0 && !kv.is_imported) else { return };
         let hashes = &kv.hashes[..kv.hashes.len().min(computed / self.config.block_size)];

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use super::files::CacheFolder;
 use crate::engine::cache::BlockKey;
 
-/// About the most bytes that wait to be written, and the most that are being read or wait for the engine.
+/// The approximate limit on bytes waiting to be written. The same limit applies to bytes being read or waiting for the
+/// engine to collect them.
 const QUEUE_BYTES: usize = 128 << 20;
-/// A disk that gives nothing for this long is not waited for, until it answers again.
+/// If the disk does not reply for this long, the engine stops waiting for it until it replies again.
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -40,7 +41,7 @@ pub(super) enum Reply {
     Missing(BlockKey),
 }
 
-/// The engine's end of the thread.
+/// The engine's handle to the disk thread.
 pub(super) struct Disk {
     commands: Sender<Command>,
     replies: Receiver<Reply>,
@@ -50,7 +51,7 @@ pub(super) struct Disk {
     /// The sizes of the reads and of the writes whose replies have not been taken.
     reading_bytes: usize,
     writing_bytes: usize,
-    /// When it last replied, or was sent a read while it had none.
+    /// When the disk thread last replied, or was sent a read while it had none outstanding.
     last_heard: Instant,
     is_stalled: bool,
 }
@@ -93,7 +94,7 @@ impl Disk {
         }
     }
 
-    /// True if it has just been found to be stalled. The reads that were still to be sent are then dropped.
+    /// Returns true when the disk is first found to be stalled, and then drops the unsent reads.
     pub(super) fn notice_stall(&mut self) -> bool {
         if self.is_stalled || self.reading_bytes == 0 || self.last_heard.elapsed() < READ_TIMEOUT {
             return false;
@@ -104,7 +105,7 @@ impl Disk {
         true
     }
 
-    /// Writes may be sent until they have this many bytes. The last may go beyond that.
+    /// How many more bytes of writes may be sent now. The last write may exceed this.
     pub(super) fn room_to_write(&self) -> usize {
         QUEUE_BYTES.saturating_sub(self.writing_bytes)
     }
@@ -143,7 +144,7 @@ impl Disk {
         let _ = self.commands.send(command);
     }
 
-    /// Waits until the commands that have been sent are done, unless it is stalled.
+    /// Waits until the commands already sent are done, unless the disk is stalled.
     pub(super) fn finish(self) {
         drop(self.commands);
         if !self.is_stalled {

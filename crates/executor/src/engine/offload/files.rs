@@ -14,7 +14,7 @@ use crate::engine::cache::{BlockHash, BlockKey};
 const EXTENSION: &str = ".kv";
 const UNFINISHED: &str = ".part";
 const CHECKSUM_BYTES: usize = 4;
-/// A file is counted as a whole number of these, as most file systems store it.
+/// File sizes are rounded up to a multiple of this, as on most file systems.
 const SECTOR_BYTES: u64 = 4096;
 
 pub(super) struct CacheFolder(PathBuf);
@@ -68,7 +68,8 @@ impl CacheFolder {
             let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
             file.write_all(bytes)?;
             file.write_all(&checksum(key, bytes))?;
-            // The system's own stamps are too coarse to keep the order of one sequence's blocks.
+            // Set the time explicitly: the OS's own timestamps are too coarse to keep the order of one sequence's
+            // blocks.
             file.set_modified(SystemTime::now())?;
             fs::rename(&unfinished, self.path(key))
         };
@@ -81,7 +82,7 @@ impl CacheFolder {
     }
 
     pub(super) fn remove(&self, key: BlockKey) {
-        // It may be gone already, and nothing more could be done about one that stays.
+        // Ignore errors: the file may be gone already, and nothing more can be done about one that cannot be removed.
         let _ = fs::remove_file(self.path(key));
     }
 

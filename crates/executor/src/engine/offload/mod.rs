@@ -24,9 +24,10 @@ use crate::error::StartError;
 
 /// While there are steps to run, saving takes at most this share of their time.
 const SAVING_SHARE: f64 = 0.05;
-/// While there are none, the engine looks for new requests this often.
+/// While the engine is idle and saving, it checks for new requests this often.
 const IDLE_SAVING_TIME: Duration = Duration::from_millis(2);
-/// About the most that is copied out at once to be saved. A batch cannot be interrupted, so this bounds the gap that it makes.
+/// The approximate limit on bytes copied from the device in one batch. A batch cannot be interrupted, so this bounds
+/// the stall that it causes.
 const SAVING_BATCH_BYTES: usize = 16 << 20;
 
 /// The folder of a disk cache, with what was found there.
@@ -37,7 +38,7 @@ pub(super) struct OpenedDisk {
 }
 
 impl OpenedDisk {
-    /// A path that cannot be a folder of this user's is an error. A disk that is full or failing only means no disk cache.
+    /// Fails if the path cannot be a folder of this user's. A full or failing disk only disables the disk cache.
     pub(super) fn open(DiskCache { path, max_bytes }: &DiskCache) -> Result<Option<Self>, StartError> {
         let error = match CacheFolder::open(path) {
             Ok((folder, found)) => return Ok(Some(Self { folder, found, max_bytes: *max_bytes })),
@@ -54,12 +55,12 @@ impl OpenedDisk {
 
 pub(super) struct Offloader {
     disk: Option<Disk>,
-    /// The seconds that saving may take now. It goes below zero when a copy takes longer than there was.
+    /// The remaining time budget for saving, in seconds. It goes negative when a copy overruns the budget.
     saving_credit: f64,
 }
 
 impl Offloader {
-    /// Gives the cache its lower tiers. `None` if it is to have none.
+    /// Adds the lower tiers to the cache. Returns `None` if there are none to add.
     pub(super) fn start<D: Device>(
         host_bytes: u64,
         opened: Option<OpenedDisk>,
@@ -91,13 +92,14 @@ impl Offloader {
         Ok(Some(Self { disk, saving_credit: 0.0 }))
     }
 
-    /// Asks for what sequences have begun to wait for, and puts on the device what has come. No step may be planned and unsubmitted.
+    /// Requests the entries that sequences have begun to wait for, and copies those that have arrived to the device.
+    /// Must not be called between planning a step and submitting it.
     pub(super) fn load<D: Device>(
         &mut self,
         cache: &mut KvManager,
         runner: &mut ModelRunner<D>,
     ) -> Result<(), DeviceError> {
-        // The bytes are all found first, since putting one on the device may evict another from the host.
+        // Collect all the bytes first, since placing one entry on the device may evict another from host memory.
         let mut arrived = Vec::new();
         for key in cache.lower_tiers().take_wanted() {
             match (cache.lower_tiers().in_host(key), &mut self.disk) {
@@ -149,7 +151,7 @@ impl Offloader {
         runner.import_entries(&imports)
     }
 
-    /// Copies out what has been evicted from the device. This must come before anything is written in its place.
+    /// Copies evicted entries off the device. This must happen before anything overwrites them.
     pub(super) fn save_evicted<D: Device>(
         &mut self,
         cache: &mut KvManager,
@@ -194,8 +196,8 @@ impl Offloader {
         Ok(())
     }
 
-    /// Saves to the disk some of what sequences have left on the device. `step_time` is that of the step just run, if there was one.
-    /// False if it had to stop because the disk is behind, or has nothing left to save.
+    /// Saves to disk some of the entries that sequences have left on the device. `step_time` is the duration of the
+    /// step just run, if any. Returns false if it stopped because the disk is behind or nothing is left to save.
     pub(super) fn save<D: Device>(
         &mut self,
         cache: &mut KvManager,

@@ -1,4 +1,5 @@
-//! A name for all that decides a block's bytes besides its tokens and its salt, so that nothing stale is ever read from a disk.
+//! Fingerprints everything that affects a block's bytes besides its tokens and salt, so that stale KV is never read
+//! from disk.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -18,8 +19,8 @@ pub(in crate::engine) struct ModelFiles<'a> {
 
 /// `runner` describes the device's arithmetic and the format of its KV.
 ///
-/// It covers every byte of the weights, since a fine-tune may change few of them. It covers the program too, since any new build
-/// may round differently.
+/// The fingerprint covers every byte of the weights, since a fine-tune may change only a few. It covers the executable
+/// too, since any new build may round differently.
 pub(super) fn origin(files: ModelFiles<'_>, runner: &str) -> Result<BlockHash, StartError> {
     let program = program_checksum().map_err(|error| {
         StartError::Config(format!("disk_cache needs to read the running program, but could not: {error}"))

@@ -16,7 +16,7 @@ use crate::engine::sizes::Sizes;
 use crate::error::StartError;
 use crate::model::{self, AdapterTargets, Checkpoint, Decoder, DecoderOptions, HeadSpec, ModelSpec, Shard};
 
-/// The devices of a model, which have been shown to reach each other.
+/// A model's devices, after a check that they can communicate.
 pub(in crate::engine) struct Devices<D> {
     devices: Vec<D>,
     /// Set if there are several.
@@ -50,7 +50,7 @@ impl<D: Device> Devices<D> {
         require_operations(&devices[0], operations.map(|operation| (operation, "tp_size is more than 1")))?;
         let connection = Connection::new(D::connect(&mut devices, config.rank_timeout)?, config.rank_timeout);
 
-        // A link that hangs or loses data is found in a moment, and not after minutes of loading.
+        // Test the links now, so that one which hangs or loses data is found at once and not after minutes of loading.
         let unchecked = devices.into_iter().zip(Rank::all(config.tp_size)).map(Some).collect();
         let devices = Ranks::start(unchecked, Some(connection.clone()), |_| {})?.call((), |unchecked, ()| {
             let (mut device, rank) = unchecked.take().expect("this is the only call");
@@ -62,7 +62,7 @@ impl<D: Device> Devices<D> {
         Ok(Self { devices, connection: Some(connection) })
     }
 
-    /// The one that also runs any draft model and vision encoder.
+    /// The first device, which also runs any draft model and vision encoder.
     pub(in crate::engine) fn first(&self) -> &D {
         &self.devices[0]
     }
@@ -76,7 +76,7 @@ fn with_head(model: &ModelSpec, head: Option<&HeadSpec>) -> ModelSpec {
 pub(in crate::engine) struct LoadedModel<D: Device> {
     ranks: Vec<LoadedRank<D>>,
     connection: Option<Connection>,
-    /// These two are those of each rank.
+    /// `step_limits` and `layout` describe a single rank.
     pub(in crate::engine) step_limits: StepLimits,
     layout: CacheLayout,
     pub(in crate::engine) kv_type: KvType,
@@ -129,7 +129,7 @@ impl<D: Device> LoadedModel<D> {
 
         let mut digest = model::digest(model, checkpoint)?;
         if let Some(head) = head {
-            // The head's keys and values are in the same blocks.
+            // The draft head's keys and values are stored in the model's blocks, so the digest must cover the head too.
             digest += &format!(" with {}", head.digest()?);
         }
         Ok(Self { ranks, connection, step_limits, layout, kv_type, short_context: model.short_context(), digest })
@@ -139,7 +139,7 @@ impl<D: Device> LoadedModel<D> {
         &self.ranks[0].device
     }
 
-    /// The modules that adapters may change, if it takes any. Every rank has a part of each.
+    /// The modules that adapters may change, or `None` if LoRA is off. Every rank has a shard of each.
     pub(in crate::engine) fn adapter_targets(&self) -> Option<Arc<AdapterTargets>> {
         self.ranks[0].adapter_targets.clone()
     }
@@ -152,7 +152,7 @@ impl<D: Device> LoadedModel<D> {
     ) -> Result<(ModelRunner<D>, Sizes), StartError> {
         let Self { ranks, connection, step_limits, layout, kv_type, short_context, digest } = self;
         let rank_count = ranks.len();
-        // A block has the same number on every rank, so the one with the least room decides.
+        // Block ids are the same on every rank, so the rank with the least free memory sets the pool's size.
         let spare = ranks.iter().map(|rank| rank.device.spare_memory()).collect::<Result<Vec<_>, _>>()?;
         let allowed = config.max_cache_bytes.map(|bytes| bytes / rank_count);
         let memory =

@@ -24,16 +24,17 @@ pub(super) struct ModelRunner<D: Device> {
     rank_count: usize,
     /// Names the devices.
     pub(super) description: String,
-    /// Names all that decides the bytes of its KV, but for the model.
+    /// Describes everything besides the model that affects the bytes of the KV.
     pub(super) kv_description: String,
     /// The bytes that were in use on all the devices once it had loaded.
     pub(super) memory_used: usize,
-    /// Those of the first rank.
+    /// The weight totals of the first rank.
     pub(super) weight_totals: WeightTotals,
     pub(super) can_defer_picks: bool,
-    /// The bytes that one block of the pool is exchanged as. An exported block has one of these for each group of layers.
+    /// The size of one pool block when exported or imported. An exported block has one pool block for each group of
+    /// layers.
     block_bytes: usize,
-    /// The same for a slot of state. It is set for a model with recurrent layers.
+    /// The size of one state slot when exported or imported. Set only for a model with recurrent layers.
     state_bytes: Option<usize>,
     kv_format: KvFormat,
     adapter_slots: AdapterSlots,
@@ -44,9 +45,10 @@ pub(super) struct ModelRunner<D: Device> {
 
 /// Runs the draft head that was loaded with a model, on whichever device.
 pub(crate) trait HeadRunner {
-    /// Starts a step. One that has picks must be waited for, and no other may be.
+    /// Submits a step of the head. The caller must wait for the step if and only if it has picks.
     fn submit_head(&mut self, step: HeadStep);
-    /// Gives the result of each pick of its oldest step that has any. The model's steps before that one must have been read.
+    /// Returns the pick results of the head's oldest step that has picks. The model's earlier steps must have been
+    /// read.
     fn wait_for_head(&mut self) -> Result<Vec<Option<Picked>>, DeviceError>;
 }
 
@@ -83,20 +85,22 @@ impl<D: Device> ModelRunner<D> {
         self.is_awaited.push_back(true);
     }
 
-    /// Where no earlier step hides the time that the host takes to queue this one, its own first layers do.
+    /// If the device is idle, marks the step to launch its first layers early. They then run while the host queues the
+    /// rest, which hides the queuing time as an earlier step otherwise would.
     fn split_if_idle(&self, step: Step) -> Step {
         // A step whose results nobody wants only writes a draft head's KV, which is too short to count.
         let is_idle = !self.is_awaited.contains(&true);
         Step { launches_first_layers: self.overlap && is_idle, ..step }
     }
 
-    /// Starts all of a step but its picks. Until [`submit_picks`](Self::submit_picks), the runner may only be waited on.
+    /// Submits a step's forward pass without its picks. Until [`submit_picks`](Self::submit_picks) is called, the only
+    /// call allowed is `wait`.
     pub(super) fn submit_forward(&mut self, step: Step) {
         let step = self.split_if_idle(step);
         self.ranks.tell(step, RankRunner::submit_forward);
     }
 
-    /// Ends that step, with each of these draws in place of the pick at its index.
+    /// Completes the step begun by `submit_forward`. Each of `draws` replaces the pick at its index.
     pub(super) fn submit_picks(&mut self, draws: Vec<(usize, Draw)>) {
         self.ranks.tell(draws, RankRunner::submit_picks);
         self.is_awaited.push_back(true);
@@ -110,7 +114,7 @@ impl<D: Device> ModelRunner<D> {
         }
         let mut by_rank = self.ranks.call(unwanted, RankRunner::wait)?;
         let picks = by_rank.remove(0);
-        // Each rank goes on from its own picks, so ranks that disagree would compute nonsense.
+        // Each rank feeds its own picks into the next step, so ranks that disagree would compute nonsense.
         let token = |pick: &Option<Picked>| pick.as_ref().map(|pick| pick.token);
         if by_rank.iter().any(|others| others.iter().map(token).ne(picks.iter().map(token))) {
             return Err(DeviceError::Fault("the ranks have picked different tokens".into()));
@@ -134,7 +138,7 @@ impl<D: Device> ModelRunner<D> {
 
         let mut parts = self.export_entries(&entries)?.into_iter();
         let mut exported = Vec::with_capacity(count);
-        // A block of the `KvFormat` is the blocks that the groups have for the same tokens.
+        // One `KvFormat` block is the concatenation of every group's block for the same tokens.
         for _ in 0..count {
             let mut groups = parts.by_ref().take(self.group_count());
             let block = exported.push_mut(groups.next().unwrap_or_default());
@@ -160,7 +164,7 @@ impl<D: Device> ModelRunner<D> {
         self.import_entries(&entries)
     }
 
-    /// An exported entry has the part of each rank in turn.
+    /// Copies entries off the devices. Each exported entry is the concatenation of every rank's part.
     pub(super) fn export_entries(&mut self, entries: &[KvEntry]) -> Result<Vec<Vec<u8>>, DeviceError> {
         if entries.is_empty() {
             return Ok(Vec::new());
@@ -198,7 +202,7 @@ impl<D: Device> ModelRunner<D> {
         if key.is_snapshot() { KvEntry::State(block) } else { self.block_entry(key.group as usize, block) }
     }
 
-    /// A device without groups knows only plain blocks.
+    /// A device that does not support layer groups addresses only plain blocks.
     fn block_entry(&self, group: usize, block: BlockId) -> KvEntry {
         if self.group_count() == 1 { KvEntry::Block(block) } else { KvEntry::GroupBlock { group, block } }
     }

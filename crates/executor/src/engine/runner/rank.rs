@@ -12,7 +12,7 @@ pub(super) struct LoadedRank<D: Device> {
     pub(super) device: D,
     pub(super) decoder: Decoder<D>,
     pub(super) workspace: Workspace<D>,
-    /// Set if it takes LoRA adapters.
+    /// Set if LoRA is enabled.
     pub(super) adapter_targets: Option<Arc<AdapterTargets>>,
 }
 
@@ -46,7 +46,7 @@ impl<D: Device> RankRunner<D> {
         decoder.forward_head(device, step, &mut self.kv, workspace);
     }
 
-    /// Waits for this many steps whose results nobody wants, and then for one more.
+    /// Waits for `unwanted` steps and discards their results, then waits for the next step and returns its results.
     pub(super) fn wait(&mut self, unwanted: usize) -> Result<Vec<Option<Picked>>, DeviceError> {
         for _ in 0..unwanted {
             self.model.device.wait()?;

@@ -21,7 +21,7 @@ type Job<T> = Box<dyn FnOnce(&mut T) + Send>;
 
 pub(super) struct Threads<T> {
     jobs: Vec<Sender<Job<T>>>,
-    /// Nothing is sent here. It closes once every thread has dropped its `T`.
+    /// Nothing is ever sent on this channel. It closes once every thread has dropped its `T`.
     ended: Receiver<()>,
     connection: Connection,
 }
@@ -32,7 +32,7 @@ pub(super) struct Connection {
     abort: Abort,
     /// The longest that any call may take.
     timeout: Duration,
-    /// What went wrong first. The other ranks' errors only follow from it.
+    /// The first failure. The other ranks' errors are only consequences of it.
     failure: Arc<OnceLock<String>>,
 }
 
@@ -86,7 +86,7 @@ impl<T: Send + 'static> Ranks<T> {
         }
     }
 
-    /// The same for work that has no result. A failure shows in the next call.
+    /// Like `call`, for work that has no result. A failure is reported by the next call.
     pub(super) fn tell<A: Clone + Send + 'static>(&mut self, argument: A, work: fn(&mut T, A)) {
         let _ = self.call((argument, work), |rank, (argument, work)| {
             work(rank, argument);
@@ -152,7 +152,7 @@ impl<T> Drop for Threads<T> {
     }
 }
 
-/// Does `work` for all the ranks at once. It may borrow and take any time, but must have no collectives.
+/// Runs `work` for all the ranks in parallel. It may borrow data and has no time limit, but must not use collectives.
 pub(super) fn in_parallel<T: Send, R: Send, E: From<DeviceError> + Send>(
     ranks: Vec<T>,
     work: impl Fn(T) -> Result<R, E> + Sync,

@@ -25,7 +25,7 @@ impl AdapterUsers {
         }
     }
 
-    /// Whether one more sequence with this adapter would leave them within `slots`.
+    /// Whether the running sequences would still use at most `slots` adapters after adding a sequence with this one.
     pub(super) fn has_room_for(&self, adapter: Option<AdapterId>, slots: usize) -> bool {
         adapter.is_none_or(|adapter| self.0.len() < slots || self.0.contains_key(&adapter))
     }

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use super::{Scheduler, Sequence};
 
 impl<T> Scheduler<T> {
-    /// Starts a waiting probe. One probe at a time has a slot, blocks and rows of its own, so it never queues.
+    /// Admits a waiting health probe. A sequence slot, blocks and rows are reserved for one probe at a time, so it
+    /// never queues behind other requests.
     pub(super) fn admit_probe(&mut self) {
         if self.is_probe_slot_taken() {
             return;
@@ -21,19 +22,21 @@ impl<T> Scheduler<T> {
 
     /// Gives slots to waiting sequences whose known tokens fit in the cache. Nothing is reserved for their output.
     ///
-    /// Others may overtake one that does not fit, or whose adapter has no slot. Once it has been overtaken as many times as there are
-    /// slots, or has aged, nothing more is admitted before it.
+    /// Later sequences may overtake one that does not fit, or whose adapter has no slot. Once that sequence has been
+    /// overtaken as many times as there are slots, or has waited `max_wait` (it is then "aged"), nothing more is
+    /// admitted before it.
     pub(super) fn admit(&mut self) {
         let slots = self.config.max_batch_size;
         let mut promised = 0;
-        // The indices of the waiting sequences that have had their turn, and do not fit.
+        // The indices of the waiting sequences that were considered and did not fit.
         let mut passed: Vec<usize> = Vec::new();
         while passed.len() < slots
             && let Some(index) = self.next_in_line(&passed)
         {
             self.waiting[index].prepare_to_admit(&self.cache);
             if passed.is_empty() {
-                // While the first in the queue has aged, it is for `admit_behind_the_aged` to preempt.
+                // While an aged sequence heads the queue, preemption for those behind it is left to
+                // `admit_behind_the_aged`.
                 if index == 0 || !self.waiting[0].rank.is_aged() {
                     self.preempt_for(index);
                 }
@@ -69,8 +72,8 @@ impl<T> Scheduler<T> {
 
     /// Lets a high priority preempt a lower one, even while aged sequences are waiting ahead of it.
     ///
-    /// An aged sequence is first in the queue but may preempt nobody, so it would otherwise block preemption for all.
-    /// It loses nothing by this, since those behind it take only the room that they make themselves.
+    /// An aged sequence is first in the queue but may not preempt, so it would otherwise block all preemption. It loses
+    /// nothing by this, since the sequences behind it use only the room that their own preemptions free.
     pub(super) fn admit_behind_the_aged(&mut self) {
         let may_preempt = |sequence: &Sequence<T>| !sequence.rank.is_aged() && !sequence.rank.is_probe();
         while let Some(first @ 1..) = self.waiting.iter().position(may_preempt) {
@@ -88,7 +91,7 @@ impl<T> Scheduler<T> {
         self.running.iter().map(|sequence| sequence.missing_blocks(&self.cache)).sum()
     }
 
-    /// How many blocks too few there are to admit a sequence, once the `promised` ones are set aside.
+    /// How many more blocks would be needed to admit a sequence, after setting aside the `promised` ones.
     fn shortfall(&self, sequence: &Sequence<T>, promised: usize) -> usize {
         (promised + sequence.blocks_to_admit(&self.cache)).saturating_sub(self.cache.available_blocks())
     }
@@ -125,7 +128,8 @@ impl<T> Scheduler<T> {
         self.adapter_users.has_room_for(sequence.adapter, self.config.max_adapters)
     }
 
-    /// Frees the slot of an adapter that only victims have. False if there is no such adapter.
+    /// Frees an adapter slot by preempting the users of an adapter that only `is_victim` sequences use. Returns false
+    /// if there is no such adapter.
     fn preempt_users_of_an_adapter(&mut self, is_victim: impl Fn(&Sequence<T>) -> bool) -> bool {
         let needed: HashSet<_> =
             self.running.iter().filter(|other| !is_victim(other)).map(|other| other.adapter).collect();

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-/// An amount of work, counted in tokens that have no context.
+/// An amount of work. The unit is the cost of one token with no context to attend to.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Budget {
     pub(crate) work: f64,
     /// What each position of context adds to the work of a token.
     pub(crate) attention_cost: f64,
-    /// However little work is left, the first prompt moves by this many tokens.
+    /// The first prompt advances by at least this many tokens, however little budget is left.
     pub(crate) least_prefill: usize,
 }
 
@@ -23,7 +23,7 @@ impl Budget {
         self.work -= self.cost(positions);
     }
 
-    /// How many tokens it pays for, from position `start` on.
+    /// How many tokens the budget covers, starting at position `start`.
     pub(super) fn tokens_from(self, start: usize) -> usize {
         // This solves `cost(start..start + tokens) = work`, in a form that also holds when attention costs nothing.
         let work = self.work.max(0.0);

@@ -1,4 +1,4 @@
-//! Spends what a step has left on draft tokens.
+//! Spends a step's leftover budget on draft tokens.
 
 use super::{Budget, Chunk, Scheduler, Sequence, SequenceId};
 use crate::engine::draft::Draft;
@@ -12,8 +12,8 @@ struct Leftovers {
 }
 
 impl<T> Scheduler<T> {
-    /// Gives each sequence that could have a draft the blocks for `lookahead` positions past its tokens, as far as any are spare.
-    /// That is for a proposer which writes to the cache as it guesses.
+    /// Allocates blocks for `lookahead` extra positions to each sequence that could have a draft, as far as spare
+    /// blocks last. A proposer that writes to the KV cache while it drafts needs them.
     pub(crate) fn reserve_lookahead(&mut self, chunks: &[Chunk], budget: Budget, lookahead: usize) {
         let left = Leftovers { rows: self.rows_left(chunks), budget, promised_blocks: self.promised_blocks() };
         for chunk in chunks {
@@ -25,9 +25,9 @@ impl<T> Scheduler<T> {
 
     /// Adds drafts to the chunks that reach the end of their sequence.
     ///
-    /// `propose` is given those sequences, each with the longest draft that it could have, and gives a draft for each.
-    /// If they do not all fit, the later ones are cut short. Once the step has been read, each chunk that has a draft
-    /// must go to [`commit_draft`](Self::commit_draft).
+    /// `propose` receives those sequences, each with its maximum draft length, and returns a draft for each. If the
+    /// drafts do not all fit, the later ones are truncated. Once the step's results have been read, the caller must
+    /// pass each chunk that has a draft to [`commit_draft`](Self::commit_draft).
     pub(crate) fn add_drafts<E>(
         &mut self,
         chunks: &mut [Chunk],

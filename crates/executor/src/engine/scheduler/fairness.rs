@@ -1,4 +1,4 @@
-//! Whose turn it is, when several tenants have work at one priority.
+//! Fair scheduling between tenants that have work at the same priority.
 //!
 //! Two things are shared out: the slots that come free, and the rows that a step has for prompts. A sequence that is decoding gets its
 //! row in every step, and its tenant is charged for it.
@@ -11,7 +11,7 @@ use crate::fair_share::AccountId;
 const EXPECTED_OUTPUT: usize = 256;
 
 impl<T> Scheduler<T> {
-    /// Charges the tenants for the last step, and takes note of which have work waiting.
+    /// Charges the tenants for the last step, and records which of them have work waiting.
     pub(super) fn update_shares(&mut self) {
         let mut decoding = vec![0; self.shares.len()];
         for sequence in &mut self.running {
@@ -23,17 +23,19 @@ impl<T> Scheduler<T> {
 
     /// The index of the waiting sequence that is next in line for a slot, leaving out those at the indices `passed`.
     ///
-    /// The first in the queue decides the priority. The turn then goes to the tenant that has had the least at that priority.
+    /// The head of the queue decides the priority level. Within that level, the tenant that has received the least
+    /// service goes next.
     pub(super) fn next_in_line(&self, passed: &[usize]) -> Option<usize> {
         if !self.shares.has_several_tenants() {
-            // They were passed in the order of the queue.
+            // The passed sequences are the first ones in the queue, so the next index is their count.
             return (passed.len() < self.waiting.len()).then_some(passed.len());
         }
         let first = (0..self.waiting.len()).find(|index| !passed.contains(index))?;
         Some(self.fairest_from(first, passed))
     }
 
-    /// The index of the sequence that goes in the turn of the one at `first`. It is that one, or a later one of another tenant.
+    /// The index of the sequence to admit when the one at `first` is next in the queue: either that one, or a later one
+    /// from a tenant that has received less service.
     pub(super) fn fairest_from(&self, first: usize, passed: &[usize]) -> usize {
         if !self.shares.has_several_tenants() {
             return first;
@@ -54,7 +56,8 @@ impl<T> Scheduler<T> {
             is_seen[sequence.account.index()] |= is_candidate;
             is_candidate
         });
-        // A tenant that has just come is level with the others. Its few requests win the tie against another's backlog.
+        // A newly arrived tenant ties with the others on service. Break the tie in favour of its few requests over
+        // another tenant's backlog.
         let fairest = first_of_each_tenant.min_by(|(_, one), (_, other)| {
             let by_service = service(one.account).total_cmp(&service(other.account));
             by_service.then(self.shares.requests(one.account).cmp(&self.shares.requests(other.account)))
@@ -62,7 +65,8 @@ impl<T> Scheduler<T> {
         fairest.map_or(first, |(index, _)| index)
     }
 
-    /// Puts the prompts of the tenants that have had the least first, within each priority. `order` has indices of running sequences.
+    /// Within each priority, moves the prompts of the least served tenants to the front. `order` holds indices of
+    /// running sequences.
     pub(super) fn order_by_service(&self, order: &mut [usize]) {
         if !self.shares.has_several_tenants() {
             return;

@@ -1,7 +1,7 @@
 //! Which images are to be encoded next, and where a chunk that has images may end.
 //!
-//! A chunk is planned only once all its images have been encoded. Images are encoded as their sequence comes near them, so those in a
-//! prefix that the cache has never are.
+//! A chunk is planned only once all its images have been encoded. An image is encoded only when its sequence gets near
+//! it, so images inside a cached prefix are never encoded.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -28,7 +28,8 @@ impl<T> Scheduler<T> {
         self.running.iter().flat_map(|sequence| self.missing_images(sequence)).any(|image| which(image.key))
     }
 
-    /// Gives the running sequences what `find` has of the embeddings that they lack. True if any of them then lacks no more.
+    /// Fills in the running sequences' missing embeddings from `find`. Returns true if that gave any sequence the last
+    /// ones that it lacked.
     pub(crate) fn provide_images(&mut self, mut find: impl FnMut(ImageKey) -> Option<Arc<ImageEmbeddings>>) -> bool {
         let mut has_freed_one = false;
         for index in 0..self.running.len() {
@@ -44,7 +45,7 @@ impl<T> Scheduler<T> {
 
     /// The image of at most `max_tokens` to begin encoding, if any should be.
     ///
-    /// As in prefill, the sequences of a priority take turns between order of arrival and shortest first.
+    /// As in prefill, the order within a priority alternates between first come, first served and shortest first.
     pub(crate) fn next_image(&mut self, max_tokens: usize) -> Option<PromptImage> {
         let mut waiting = Vec::new();
         let mut tokens_ahead = 0;
@@ -57,7 +58,8 @@ impl<T> Scheduler<T> {
                 Some(_) => {}
                 None => {
                     let encoded = sequence.images.at(&self.lookahead(sequence));
-                    // One large image counts as one step, so that it does not keep all others from the encoder.
+                    // A large image counts as at most one step's tokens, so that it does not block the encoder for all
+                    // other sequences.
                     let tokens: usize = encoded.iter().map(|image| image.tokens.len()).sum();
                     tokens_ahead += tokens.min(self.config.max_num_tokens);
                 }

@@ -42,8 +42,8 @@ pub(crate) struct SchedulerConfig {
     pub(crate) max_num_tokens: usize,
     /// The most LoRA adapters that the running sequences have between them.
     pub(crate) max_adapters: usize,
-    /// Whether a chunk must never end inside an image, since its tokens see each other both ways. A step must then have room for an image
-    /// beside a token of every sequence.
+    /// Whether a chunk must never end inside an image, because the image's tokens attend to each other bidirectionally.
+    /// A step must then have room for a whole image plus one token of every sequence.
     pub(crate) keeps_images_whole: bool,
     pub(crate) policy: QueuePolicy,
     /// While other work is running, background work fills a step only up to this many rows.
@@ -56,7 +56,7 @@ pub(crate) struct Chunk {
     /// An index into [`Scheduler::running`], valid until the next `schedule`, `remove` or `age`.
     pub(crate) sequence: usize,
     pub(crate) positions: Range<usize>,
-    /// Guesses at the tokens after those, each of which takes a row too.
+    /// The draft tokens that follow `positions`. Each takes a row too.
     pub(crate) draft: Draft,
 }
 
@@ -67,11 +67,11 @@ impl Chunk {
     }
 }
 
-/// Finds a sequence again, wherever it has moved.
+/// A handle that finds a sequence even after its index has changed.
 #[derive(Clone, Copy)]
 pub(crate) struct SequenceId {
     arrival: u64,
-    /// Where it was among those running. The search starts there.
+    /// The sequence's last known index in `running`, where the search starts.
     index: usize,
 }
 
@@ -85,14 +85,15 @@ pub(crate) struct Scheduler<T> {
     running: Vec<Sequence<T>>,
     adapter_users: AdapterUsers,
     shares: FairShares<Level>,
-    /// Blocks that the last plan counts on, and that are not on the device yet.
+    /// Imported blocks that the last plan relies on, and that have not been written to the device yet.
     imports: Vec<Import>,
     arrivals: u64,
-    /// Counts the steps that were open to prefill, whose order alternates.
+    /// Counts the steps that allowed prefill. The prefill order alternates from one to the next.
     prefill_turns: u64,
-    /// The same for the images that were given to the encoder.
+    /// Counts the images given to the encoder, whose order alternates in the same way.
     image_turns: u64,
-    /// The rows that background work could have had lately, and has not used. It saves them up for an image that must stay whole.
+    /// The rows that background work was allowed recently but did not use. They accumulate so that an image which must
+    /// stay whole can eventually fit.
     saved_background_rows: usize,
     /// Whether the last step skipped prefill for the sake of a probe.
     skipped_prefill: bool,
@@ -125,7 +126,8 @@ impl<T> Scheduler<T> {
         self.enqueue(Sequence::new(state, request, rank, account, &self.cache));
     }
 
-    /// Tells it that this much time has passed. A sequence that has waited too long then goes before every priority.
+    /// Adds `elapsed` to the sequences' waiting times. A sequence that has waited too long is then ranked above every
+    /// priority.
     pub(crate) fn age(&mut self, elapsed: Duration) {
         let QueuePolicy::Priority { max_wait: Some(max_wait), .. } = self.config.policy else { return };
         // A running sequence is waiting too, if higher priorities take every row.
@@ -152,7 +154,7 @@ impl<T> Scheduler<T> {
             self.waiting = waiting.into();
         }
         for sequence in &mut removed {
-            // The last token of a reply is never computed, but the tenant has had it.
+            // The last token of a reply is never computed, but the tenant received it and is charged for it.
             let last_token = usize::from(sequence.tokens.len() > sequence.prompt_len);
             self.shares.charge(sequence.account, sequence.take_uncharged_tokens() + last_token);
             self.shares.leave(sequence.account);
@@ -166,7 +168,8 @@ impl<T> Scheduler<T> {
         std::mem::take(&mut self.imports)
     }
 
-    /// Takes note that a token has replaced its placeholder. It may complete a block that can now be published.
+    /// Records that a sampled token has replaced its placeholder. The token may complete a block, which can then be
+    /// published.
     pub(crate) fn confirm_token(&mut self, id: SequenceId) {
         if let Some(index) = self.running_index(id) {
             let sequence = &mut self.running[index];

@@ -15,7 +15,7 @@ impl<T> Scheduler<T> {
         while let Some(index) = self.running.iter().position(|sequence| sequence.has_outgrown_kv(&self.cache)) {
             self.preempt(index);
         }
-        // Which of a draft's states is kept is not known until the draft has been checked.
+        // Skip sequences with an unverified draft: which of its recurrent states to keep is not known yet.
         for sequence in self.running.iter_mut().filter(|sequence| !sequence.has_open_draft) {
             self.cache.settle(&mut sequence.kv, sequence.computed);
         }
@@ -67,7 +67,8 @@ impl<T> Scheduler<T> {
         self.config.max_num_tokens - counted.map(|chunk| chunk.positions.len()).sum::<usize>()
     }
 
-    /// Gives a row to every sequence that lacks one token, and gives the probe all that it lacks.
+    /// Gives a row to every sequence that has one token left to compute, and gives the health probe rows for all its
+    /// remaining tokens.
     ///
     /// If the blocks run out, the sequences that are last in rank are preempted.
     fn schedule_decoding(&mut self, background_rows: &mut usize) -> Vec<Chunk> {
@@ -97,7 +98,8 @@ impl<T> Scheduler<T> {
         let block_size = self.cache.block_size();
         let mut rows_left = self.rows_left(chunks);
         let mut least_len = budget.least_prefill;
-        // The blocks that sequences in this step will compute next. Others that need them wait, and then share them.
+        // The blocks that sequences in this step will compute next. Other sequences that need the same blocks wait and
+        // then share them.
         let mut claimed = HashSet::new();
 
         for index in self.prefill_order() {
@@ -146,8 +148,8 @@ impl<T> Scheduler<T> {
 
     /// The indices of the running sequences that have tokens left to compute, in the order that they get rows.
     ///
-    /// Within a priority and a tenant, steps take turns between order of arrival and shortest first. So a long prompt neither
-    /// holds up short ones nor starves behind them.
+    /// Within a priority and a tenant, steps alternate between first come, first served and shortest first. So a long
+    /// prompt neither delays short ones nor starves behind them.
     fn prefill_order(&self) -> Vec<usize> {
         let wants_rows = |&index: &usize| self.running[index].is_ready && self.running[index].remaining() > 0;
         let mut order: Vec<usize> = (0..self.running.len()).filter(wants_rows).collect();

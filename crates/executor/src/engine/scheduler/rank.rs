@@ -14,9 +14,9 @@ pub enum QueuePolicy {
     Fcfs,
     /// By priority, and then by arrival.
     Priority {
-        /// A request that has waited this long in all goes before every priority, and is never displaced.
+        /// A request that has waited this long in total is ranked above every priority, and is never displaced.
         max_wait: Option<Duration>,
-        /// Whether a request that finds no slot or no blocks takes those of lower priorities.
+        /// Whether a request that finds no free slot or blocks preempts requests of lower priority.
         displaces: bool,
     },
 }
@@ -24,27 +24,28 @@ pub enum QueuePolicy {
 /// A class of work, and a priority within it.
 pub(super) type Level = (Class, Urgency);
 
-/// Lower goes first.
+/// A sequence's position in the scheduling order. Lower ranks are served first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     class: Class,
     pub(super) urgency: Urgency,
-    /// Its own arrival, or that of another tenant's sequence which it was admitted ahead of.
+    /// The tie-breaker within a level: the sequence's own arrival number, or that of another tenant's sequence which it
+    /// was admitted ahead of.
     place: u64,
     pub(super) arrival: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Urgency {
-    /// It has waited for `max_wait`, and so goes before every priority.
+    /// The sequence has waited for `max_wait`, and so is ranked above every priority.
     Aged,
-    /// The bits of a float that is not negative, which order as it does.
+    /// The bits of a non-negative float, which sort in the same order as the float.
     Priority(Reverse<u32>),
 }
 
 impl Rank {
     pub(super) fn new(request: &Request, arrival: u64, policy: QueuePolicy) -> Self {
-        // Negative zero has other bits than zero, and must not rank apart from it.
+        // Negative zero has different bits from zero, but must get the same rank.
         let has_priority = policy != QueuePolicy::Fcfs && request.priority > 0.0;
         let priority = if has_priority { request.priority.to_bits() } else { 0 };
         Self { class: request.class, urgency: Urgency::Priority(Reverse(priority)), place: arrival, arrival }
@@ -55,7 +56,8 @@ impl Rank {
         (self.class, self.urgency)
     }
 
-    /// Moves up beside a sequence whose turn it has been given, so that it is not the first to be preempted for having come later.
+    /// Takes the queue position of `other`, which this sequence was admitted ahead of, so that its later arrival does
+    /// not make it the first to be preempted.
     pub(super) fn take_place_of(&mut self, other: Self) {
         self.urgency = other.urgency;
         self.place = other.place;
@@ -75,8 +77,8 @@ impl Rank {
 
     /// Whether a waiting sequence of this rank may take the slot or the blocks of a running one.
     ///
-    /// Background work can be preempted under any policy. Ageing earns the next free slot, and never one that is in use.
-    /// A probe preempts nobody.
+    /// Background work can be preempted under any policy. An aged sequence gets the next free slot, but never one that
+    /// is in use. A health probe never preempts.
     pub(super) fn may_preempt(self, other: Self, policy: QueuePolicy) -> bool {
         let outranks = matches!(policy, QueuePolicy::Priority { displaces: true, .. })
             && self.level() < other.level()

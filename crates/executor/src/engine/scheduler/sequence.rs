@@ -17,18 +17,18 @@ pub(crate) struct Sequence<T> {
     pub(crate) tokens: Vec<u32>,
     pub(crate) prompt_len: usize,
     pub(crate) images: PromptImages,
-    /// The length of its prompt and its longest output together.
+    /// The prompt's length plus the maximum output length.
     pub(super) most_tokens: usize,
-    /// If set, the last of `tokens` is a placeholder for what this pick of the step in flight will give.
+    /// If set, the last of `tokens` is a placeholder for the result of this pick in the step in flight.
     pub(crate) pending_pick: Option<usize>,
-    /// Whether the step in flight is drawing its next token.
+    /// Whether the step in flight is sampling this sequence's next token.
     is_drawing: bool,
     /// Whether it holds blocks and states for a draft that has yet to be checked.
     pub(super) has_open_draft: bool,
     pub(crate) kv: SequenceKv,
     /// Tokens that were never computed for this sequence, because the cache had them.
     pub(crate) cached_tokens: usize,
-    /// Whether it has given back its blocks since the last step that it was in.
+    /// Whether the sequence has been preempted, and so released its blocks, since its last step.
     pub(crate) was_preempted: bool,
     /// Tokens whose KV is in the cache, or will be once the planned step has run.
     pub(super) computed: usize,
@@ -36,14 +36,14 @@ pub(crate) struct Sequence<T> {
     most_computed: usize,
     /// Its place in the queue: lower goes first.
     pub(super) rank: Rank,
-    /// Its tenant's account, at the priority that it came with.
+    /// The tenant's fair-share account, at the request's original priority.
     pub(super) account: AccountId,
     /// The tokens that the account has been charged for.
     charged_tokens: usize,
     pub(super) adapter: Option<AdapterId>,
-    /// Whether it is a probe that is small enough for the slot and the blocks that are kept for probes.
+    /// Whether this is a health probe that is small enough for the reserved slot and blocks.
     pub(super) fits_probe_slot: bool,
-    /// How long it has been in the queue or left out of steps, in all.
+    /// The total time that the sequence has spent queued or left out of steps.
     pub(super) waited: Duration,
     /// How many later arrivals were admitted while it waited for blocks.
     pub(super) overtaken: usize,
@@ -53,7 +53,8 @@ pub(crate) struct Sequence<T> {
     pub(super) was_left_out: bool,
     /// Whether every prompt position needs its logits, which the cache does not hold.
     scores_prompt: bool,
-    /// Its first blocks as another executor computed them. They are dropped once it computes a token itself.
+    /// The KV of the first blocks, as computed by another executor. It is dropped once the sequence computes a token
+    /// itself.
     imported: KvBlocks,
     is_prompt_long: bool,
     block_size: usize,
@@ -64,7 +65,7 @@ impl<T> Sequence<T> {
         let prompt_len = request.prompt.len();
         let most_tokens = prompt_len.saturating_add(request.max_tokens);
         let is_short = most_tokens <= Request::PROBE_TOKENS.min(cache.block_size());
-        // Nothing is kept for a probe that needs an adapter's slot or the vision encoder.
+        // No capacity is reserved for a probe that needs an adapter slot or the vision encoder.
         let is_plain = request.adapter.is_none() && request.images.is_empty();
         let scores_prompt = request.prompt_logprobs.is_some();
         let kv = cache.new_sequence(request);
@@ -98,14 +99,16 @@ impl<T> Sequence<T> {
         }
     }
 
-    /// Takes note that a step which stays in flight is drawing its next token. Without a placeholder, it sits out the next step.
+    /// Records that the step in flight is sampling the sequence's next token. Unless it then gets a placeholder, the
+    /// sequence skips the next step.
     pub(crate) fn begin_draw(&mut self) {
         self.is_drawing = true;
     }
 
     /// Appends a placeholder for the token that `pick` will give, so that the next step can be planned without it.
     ///
-    /// If its row `may_be_taken_back`, that step leaves the sequence's recurrent state as it found it.
+    /// If `may_be_taken_back` is set, that step preserves the sequence's recurrent state, so that the row can be rolled
+    /// back.
     pub(crate) fn push_placeholder(&mut self, pick: usize, may_be_taken_back: bool) {
         self.tokens.push(0);
         self.pending_pick = Some(pick);
@@ -123,7 +126,8 @@ impl<T> Sequence<T> {
         had_placeholder
     }
 
-    /// Has a later step compute the row again that its placeholder got. This must come before the next step is planned.
+    /// Rolls back the placeholder's row, so that a later step computes it again. Call it before the next step is
+    /// planned.
     pub(crate) fn take_back_row(&mut self) {
         self.computed -= 1;
     }
@@ -131,7 +135,8 @@ impl<T> Sequence<T> {
     /// Whether it has tokens that the step being planned could compute.
     pub(super) fn has_work(&self) -> bool {
         if self.is_drawing {
-            // One that was preempted in the meantime may lack more than its placeholder. It waits until its tokens are known.
+            // A sequence that was preempted meanwhile may have more than its placeholder to compute. It waits until all
+            // its tokens are known.
             return self.pending_pick.is_some() && self.remaining() == 1;
         }
         self.remaining() > 0
@@ -166,19 +171,19 @@ impl<T> Sequence<T> {
         self.tokens.len() - self.computed
     }
 
-    /// The tokens that it has computed since the last call. Those from the cache are free, and so are those computed again after a
-    /// preemption.
+    /// Returns how many tokens were computed since the last call. Cache hits and tokens recomputed after a preemption
+    /// are not charged.
     pub(super) fn take_uncharged_tokens(&mut self) -> usize {
         let own_tokens = self.most_computed - self.cached_tokens;
         own_tokens - std::mem::replace(&mut self.charged_tokens, own_tokens)
     }
 
-    /// The tokens that it has yet to compute, counting no more than `most_output` of those that are not known yet.
+    /// How many tokens remain to be computed, counting at most `most_output` future output tokens.
     pub(super) fn expected_tokens(&self, most_output: usize) -> usize {
         self.remaining() + self.most_tokens.saturating_sub(self.tokens.len()).min(most_output)
     }
 
-    /// Whether it has ever computed or reused a token. One that has, and is waiting, has been preempted.
+    /// Whether the sequence has ever computed or reused a token. If it has and is waiting, it was preempted.
     pub(super) fn has_run(&self) -> bool {
         self.most_computed > 0
     }
@@ -192,12 +197,13 @@ impl<T> Sequence<T> {
         cache.missing_blocks(&self.kv, self.tokens.len())
     }
 
-    /// The same for one that is waiting, given what the cache has of its prefix. Its blocks must have been hashed.
+    /// How many blocks a waiting sequence needs, given how much of its prefix is cached. Its blocks must have been
+    /// hashed.
     pub(super) fn blocks_to_admit(&self, cache: &KvManager) -> usize {
         cache.blocks_to_admit(&self.kv, self.tokens.len(), self.reusable_blocks().end)
     }
 
-    /// Whether it has grown too long for the KV that it has.
+    /// Whether the sequence has grown past the short context, which invalidates its KV.
     pub(super) fn has_outgrown_kv(&self, cache: &KvManager) -> bool {
         self.tokens.len() > cache.valid_until(&self.kv)
     }
@@ -208,12 +214,13 @@ impl<T> Sequence<T> {
         self.hash_blocks(cache);
     }
 
-    /// Whether the KV that it holds is the same as its prompt alone would have.
+    /// Whether the sequence's KV is what its prompt alone would produce. It is not if the output has made a short
+    /// sequence long.
     pub(crate) fn has_prompts_kv(&self) -> bool {
         self.kv.is_long() == self.is_prompt_long
     }
 
-    /// Hashes its full blocks. No block is hashed over a placeholder.
+    /// Hashes the full blocks, except one that contains a placeholder.
     fn hash_blocks(&mut self, cache: &KvManager) {
         let known = self.tokens.len() - usize::from(self.pending_pick.is_some());
         cache.hash_blocks(&mut self.kv, &self.tokens[..known]);
@@ -221,7 +228,7 @@ impl<T> Sequence<T> {
 
     /// The indices of the blocks ahead that it could take from the cache.
     fn reusable_blocks(&self) -> Range<usize> {
-        // A position whose logits are needed must be computed. That is always so for the last.
+        // A position whose logits are needed must be computed, and the last position's always are.
         let last = self.tokens.len() - 1;
         let first_needing_logits = if self.scores_prompt { self.most_computed.min(last) } else { last };
         self.computed_blocks()..first_needing_logits / self.block_size
@@ -232,18 +239,19 @@ impl<T> Sequence<T> {
         self.kv.hash(self.computed_blocks())
     }
 
-    /// The same, but only if it could take that block from the cache instead.
+    /// Like `next_hash`, but only if the sequence may reuse that block from the cache.
     pub(super) fn next_reusable_hash(&self) -> Option<BlockHash> {
         self.next_hash().filter(|_| !self.reusable_blocks().is_empty())
     }
 
-    /// Whether some of what it has yet to compute is on its way from a lower tier of the cache.
+    /// Whether some of the sequence's remaining tokens are being loaded from a lower cache tier.
     pub(super) fn awaits_lower_tiers(&mut self, cache: &mut KvManager) -> bool {
         let reusable = self.reusable_blocks();
         self.imported.0.is_empty() && cache.awaits_lower_tiers(&mut self.kv, reusable)
     }
 
-    /// Whether the step being planned will let it skip further ahead, if it waits for that step.
+    /// Whether the step being planned will make a state snapshot that lets this sequence skip further, if it waits for
+    /// that step.
     pub(super) fn awaits_snapshot(&self, cache: &KvManager) -> bool {
         cache.will_have_snapshot(&self.kv, self.reusable_blocks())
     }
@@ -269,7 +277,7 @@ impl<T> Sequence<T> {
         Some(imports)
     }
 
-    /// Takes the first `blocks` blocks as computed, and counts those that are new to it as hits.
+    /// Marks the first `blocks` blocks as computed, and counts those that the sequence never had before as cache hits.
     fn skip_to(&mut self, blocks: usize, cache: &mut KvManager) {
         self.computed = blocks * self.block_size;
         self.cached_tokens += self.computed.saturating_sub(self.most_computed);
@@ -277,7 +285,7 @@ impl<T> Sequence<T> {
         cache.count(&mut self.kv, KvCounts { reused, ..KvCounts::default() });
     }
 
-    /// Updates `most_computed`, and gives how many blocks of the prompt it has entered for the first time.
+    /// Updates `most_computed`, and returns how many prompt blocks the sequence has reached for the first time.
     fn record_progress(&mut self) -> usize {
         let prompt_blocks = |tokens: usize| tokens.min(self.prompt_len).div_ceil(self.block_size);
         let entered = prompt_blocks(self.computed).saturating_sub(prompt_blocks(self.most_computed));
@@ -298,7 +306,7 @@ impl<T> Sequence<T> {
         positions
     }
 
-    /// The same, for all but recurrent state.
+    /// Like `advance`, but does not plan recurrent state.
     fn advance_kv(&mut self, len: usize, cache: &mut KvManager) -> Range<usize> {
         if !self.imported.0.is_empty() {
             self.imported = KvBlocks::default();
@@ -317,9 +325,10 @@ impl<T> Sequence<T> {
         cache.publish(&self.kv, position / self.block_size..self.computed_blocks());
     }
 
-    /// Keeps the KV of the draft tokens that have joined `tokens`, and gives back the blocks of the rest.
+    /// Keeps the KV of the accepted draft tokens, which are now in `tokens`, and releases the blocks of the rejected
+    /// ones.
     pub(super) fn commit_draft(&mut self, cache: &mut KvManager) {
-        // One that was preempted since it got its draft has nothing to keep.
+        // A sequence that was preempted after it got its draft has nothing to keep.
         if !std::mem::take(&mut self.has_open_draft) {
             return;
         }

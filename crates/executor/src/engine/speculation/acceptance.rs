@@ -1,13 +1,13 @@
-//! Learns how often a draft model is right, from how sure it was.
+//! Estimates the acceptance rate of draft tokens from the probability that the draft model gave them.
 
-/// The ranges of probability that are told apart.
+/// The number of bins that draft probabilities are sorted into.
 const BINS: usize = 8;
-/// What is assumed at first counts as this many guesses.
+/// The weight of the prior, as a number of guesses.
 const PRIOR_WEIGHT: f64 = 4.0;
-/// How often a draft model is taken to be right before it has guessed.
+/// The acceptance rate that is assumed before any guess has been scored.
 const PRIOR_RATE: f64 = 0.6;
-/// What is left of each count after a step. So the rates follow the traffic, and a draft model that was given up on is
-/// tried again from time to time.
+/// Each count is multiplied by this after every step. So the rates follow the traffic, and a draft model that stopped
+/// paying off is retried from time to time.
 const DECAY: f64 = 0.995;
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Acceptance {
         self.overall.rate(PRIOR_RATE)
     }
 
-    /// The same for a guess that the draft model gave this probability.
+    /// The chance that a guess is right, given that the draft model gave it the probability `confidence`.
     pub(super) fn given(&self, confidence: f64) -> f64 {
         let prior = confidence.max(self.overall());
         self.by_confidence[bin(confidence)].rate(prior)
@@ -47,7 +47,7 @@ impl Acceptance {
         }
     }
 
-    /// Lets a step pass.
+    /// Decays the counts by one step.
     pub(super) fn decay(&mut self) {
         for tally in self.by_confidence.iter_mut().chain([&mut self.overall]) {
             tally.right *= DECAY;

@@ -1,7 +1,7 @@
 //! A draft model's KV: which tokens of each sequence it has read.
 //!
-//! It has a pool of its own, with prefix reuse. It reads a sequence only when it is about to draft for it, so a busy server
-//! spends nothing on it.
+//! The draft model has its own KV pool, with prefix caching. It computes a sequence's tokens only when it is about to
+//! draft for that sequence, so a server too busy to draft spends nothing on it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,7 +21,7 @@ struct Held {
     kv: SequenceKv,
     /// How many of the sequence's own tokens have their KV in the pool.
     computed: usize,
-    /// The guesses whose KV follows that.
+    /// The guessed tokens whose KV follows that of the `computed` tokens.
     guesses: Vec<u32>,
 }
 
@@ -30,8 +30,8 @@ impl DraftCache {
         Self { blocks, sequences: HashMap::new() }
     }
 
-    /// Takes note of a sequence's new tokens, and gives how many of its tokens have KV. The last never counts, since its
-    /// logits are needed.
+    /// Records a sequence's new tokens, and returns how many of its tokens have KV. The last token never counts, since
+    /// its logits are needed.
     pub(super) fn update(&mut self, input: &DraftInput<'_>) -> usize {
         let blocks = &mut self.blocks;
         let new = || Held {
@@ -66,12 +66,13 @@ impl DraftCache {
         held.computed
     }
 
-    /// How many of a sequence's tokens had KV at its last draft. `None` if it holds nothing for it.
+    /// How many of a sequence's tokens had KV at its last draft. `None` if the cache holds nothing for the sequence.
     pub(super) fn computed(&self, id: u64) -> Option<usize> {
         self.sequences.get(&id).map(|held| held.computed)
     }
 
-    /// Makes room for a sequence's positions up to `end`, if need be at the cost of those that are not `wanted` now.
+    /// Allocates blocks for a sequence's positions up to `end`. If necessary, evicts sequences that are not in
+    /// `wanted`.
     pub(super) fn reserve(&mut self, id: u64, end: usize, wanted: &[DraftInput<'_>]) -> bool {
         let fits =
             |cache: &Self| cache.blocks.room_with(&cache.sequences[&id].kv, cache.blocks.available_blocks()) >= end;
@@ -102,7 +103,8 @@ impl DraftCache {
         true
     }
 
-    /// The same for a guess after those, and after any earlier guesses.
+    /// Plans a step for one guessed token, after the sequence's own tokens and any earlier guesses. Returns false if
+    /// there is no room for its recurrent state.
     pub(super) fn plan_guess(&mut self, id: u64, guess: u32) -> bool {
         let held = self.sequences.get_mut(&id).expect("`update` has added it");
         if self.blocks.spare_states(&held.kv) == 0 {

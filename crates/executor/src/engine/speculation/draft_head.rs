@@ -5,12 +5,14 @@
 //! head writes them for the tokens that were kept. A draft then begins from the hidden state that the model's step has left on the
 //! device.
 //!
-//! Under overlap that short step is submitted right behind the model's, and takes the tokens from its picks on the device. It is not
-//! known by then how much of a draft was right, so a pipelined head makes a first guess after each row that draws a token. Once the model's
-//! step has been read, the next draft begins with the guess after the last token that was kept.
+//! With overlap, that short step is submitted right after the model's, and reads the tokens from the model's picks on
+//! the device. At that point the host does not know how much of the draft was accepted, so a pipelined head makes a
+//! first guess after every row that samples a token. Once the model's step has been read, the next draft begins with
+//! the guess that follows the last accepted token.
 //!
-//! The head's entry at a position is made from the token after it. So the last entry of a shared block is that of the sequence
-//! which computed it, and is slightly off for one that goes on with another token. That can only cost a guess.
+//! The head's KV at a position is computed from the token after it. So the last entry of a shared block belongs to the
+//! sequence that computed it, and is slightly wrong for a sequence that continues with a different token. At worst that
+//! causes a wrong guess.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -46,7 +48,7 @@ impl Rows {
     }
 }
 
-/// The head, in the midst of one step's drafts.
+/// The head's working state while it builds the drafts for one step.
 struct Head<'a> {
     runner: &'a mut dyn HeadRunner,
     vocab: Option<&'a DraftVocab>,
@@ -56,7 +58,7 @@ struct Head<'a> {
 }
 
 impl HeadProposer {
-    /// The model has `model_vocab` logits. `vocab` is set if the head has others.
+    /// `model_vocab` is the size of the model's vocabulary. `vocab` is set if the head has a different vocabulary.
     pub(in crate::engine) fn new(
         settings: &DraftHead,
         model_vocab: usize,
@@ -139,14 +141,16 @@ impl Proposer for HeadProposer {
         Ok(picks)
     }
 
-    /// The first two guesses write the positions of the last two tokens that are known.
+    /// The first two guesses write the positions of the last two known tokens, so only the later guesses need extra
+    /// room.
     fn lookahead(&self) -> usize {
         self.chain.max_draft_len().saturating_sub(2)
     }
 
     fn observe(&mut self, computed: &[Computed<'_>], runner: &mut dyn HeadRunner) {
         self.beginnings.clear();
-        // Only the few rows that guess need the whole layer. The others, such as a prompt's, have a step of their own.
+        // Only the few rows that make a guess need the head's whole layer. The others, such as a prompt's, only write
+        // KV, in a separate step.
         let mut writing = HeadStep::new(HiddenSource::Model);
         let mut guessing = HeadStep::new(HiddenSource::Model);
         for part @ Computed { id, positions, first_row, .. } in computed {
@@ -195,12 +199,13 @@ fn token_after(Computed { tokens, pending, .. }: &Computed<'_>, position: usize)
     }
     match pending.as_ref().and_then(|pending| pending.picks.clone().nth(position + 1 - tokens.len())) {
         Some(pick) => Input::Picked(pick),
-        // A sequence that ends without a token has none after its last. Its block may be reused, so any will have to do.
+        // A sequence that ends without sampling a token has no token after its last. Its block may be reused, so the
+        // position must still be written, and any token will do.
         None => Input::Token(tokens[position]),
     }
 }
 
-/// The pick that makes a guess, as the model would make this draw.
+/// The pick that guesses a token, with the same sampling parameters as the model's `draw`.
 fn guess_at(row: usize, mut draw: Draw, vocab: Option<&DraftVocab>) -> Pick {
     if let Some(vocab) = vocab {
         vocab.restrict(&mut draw);

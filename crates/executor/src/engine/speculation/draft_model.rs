@@ -29,7 +29,7 @@ struct Model<D: Device> {
     vocab: usize,
 }
 
-/// The two models' numbers of logits, which may differ in their padding.
+/// The vocabulary sizes of the two models, which may differ in padding.
 pub(crate) struct Vocabs {
     pub(crate) draft: usize,
     pub(crate) target: usize,
@@ -50,7 +50,7 @@ impl<D: Device> Proposer for DraftProposer<D> {
     fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, load: Load) -> f64 {
         let payoff = self.chain.payoff(load);
         let known = input.tokens.len();
-        // A sequence that the draft model has not met yet may be in its prefix cache.
+        // A sequence that the draft model has not seen yet may be in its prefix cache.
         let behind = self.model.cache.computed(input.id).map_or(0, |computed| known.saturating_sub(computed));
         let will_draft = known < self.max_seq_len && payoff.should_catch_up(behind, input.tokens_left);
         if will_draft { self.chain.expected_gain(input, sequences, &payoff) } else { 0.0 }
@@ -74,7 +74,8 @@ impl<D: Device> DraftProposer<D> {
 
     /// The sequences that are worth drafting for, each with the tokens that the draft model has yet to read.
     ///
-    /// One that is far behind reads only some of them in this step, so that no stream stalls, and gets no draft yet.
+    /// A sequence that the draft model is far behind on is only partly caught up in this step, so that no stream
+    /// stalls. It gets no draft yet.
     fn choose<'a>(&mut self, sequences: &'a [DraftInput<'a>], payoff: &Payoff) -> Vec<Drafting<'a>> {
         let cache = &mut self.model.cache;
         let mut rows_left = payoff.rows_in_a_step().max(MIN_CATCH_UP_ROWS + sequences.len()).min(self.max_rows);
@@ -98,7 +99,7 @@ impl<D: Device> DraftProposer<D> {
                 chosen.push(Drafting::new(index, input, positions, max_len));
             }
         }
-        // Planning comes last, so that no sequence above finds what this step has yet to write.
+        // Plan last, so that no sequence above gets a cache hit on blocks that this step has not written yet.
         chosen.retain(|drafting| cache.plan_tokens(drafting.input.id, drafting.positions.end));
         chosen
     }
@@ -117,7 +118,7 @@ impl<D: Device> Guesser for Model<D> {
                 Some(guess) => std::slice::from_ref(guess),
                 None => &input.tokens[positions.clone()],
             };
-            // An id in the model's padding means nothing, so any other will do for it.
+            // An id in the target model's vocabulary padding has no meaning, so it can be clamped to any valid id.
             batch.tokens.extend(tokens.iter().map(|&token| Input::Token(token.min(vocab as u32 - 1))));
             let blocks = self.cache.block_tables(input.id);
             batch.sequences.push(Sequence { start: positions.start, len: positions.len(), blocks });

@@ -37,8 +37,8 @@ pub(crate) trait Proposer: Send {
         runner: &mut dyn HeadRunner,
     ) -> Result<Vec<Draft>, DeviceError>;
 
-    /// About how many tokens a sequence would gain from a draft in its next step, in which this many `sequences` could have one. The
-    /// token that the draft would follow is still in flight, and is not among the input's.
+    /// Estimates how many tokens a sequence would gain from a draft in its next step, in which `sequences` sequences
+    /// could have drafts. The token that the draft would follow is still in flight, and is not in `input`.
     fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, load: Load) -> f64;
 
     /// How its work fits in with the model's steps.
@@ -46,8 +46,8 @@ pub(crate) trait Proposer: Send {
         Guessing::Independent
     }
 
-    /// Gives the results of the step that its latest drafts have their pending guesses in. This follows each of the model's steps
-    /// as soon as that has been submitted.
+    /// Returns the results of the step that computes the pending guesses of the latest drafts. It is called right after
+    /// each of the model's steps is submitted.
     fn read_pending_guesses(&mut self, _runner: &mut dyn HeadRunner) -> Result<Vec<Option<Picked>>, DeviceError> {
         Ok(Vec::new())
     }
@@ -57,19 +57,21 @@ pub(crate) trait Proposer: Send {
         0
     }
 
-    /// Tells it what the model's step computes, before the model's next step, and before any of those blocks are copied or given back.
+    /// Tells the proposer what the model's step computes. It is called before the model's next step, and before any of
+    /// those blocks are copied or released.
     fn observe(&mut self, _computed: &[Computed<'_>], _runner: &mut dyn HeadRunner) {}
 
     /// Tells it that a sequence has ended.
     fn forget(&mut self, _id: u64) {}
 }
 
-/// How dear a wrong guess is in the step that is being planned.
+/// The load of the step being planned, which sets the cost of a wrong guess.
 #[derive(Clone, Copy)]
 pub(crate) struct Load {
     /// The step's rows, without drafts.
     pub(crate) rows: usize,
-    /// It is 1 while a step is bound by memory, so that extra rows cost almost nothing, and it grows with the batch size.
+    /// The relative cost of an extra row. It is 1 while the step is memory-bound and rows are almost free, and grows
+    /// with the batch size.
     pub(crate) row_cost: usize,
     /// What the model's steps have been seen to take.
     pub(crate) cost: StepCost,
@@ -77,7 +79,7 @@ pub(crate) struct Load {
 
 /// One sequence to guess for.
 pub(crate) struct DraftInput<'a> {
-    /// It is the same in every step, and no other sequence ever has it.
+    /// The sequence's unique id, which stays the same in every step.
     pub(crate) id: u64,
     /// The prompt, and the output so far.
     pub(crate) tokens: &'a [u32],
@@ -87,7 +89,8 @@ pub(crate) struct DraftInput<'a> {
     pub(crate) tokens_left: usize,
     pub(crate) cache_salt: Option<&'a str>,
     pub(crate) draws: &'a dyn Draws,
-    /// `None` if it has been preempted since its last step, so that its blocks may now be another sequence's too.
+    /// `None` if the sequence has been preempted since its last step, since another sequence may now be using its
+    /// blocks.
     pub(crate) cache: Option<ModelCache<'a>>,
 }
 
@@ -102,22 +105,22 @@ pub(crate) struct ModelCache<'a> {
 /// One sequence's part of a step.
 pub(crate) struct Computed<'a> {
     pub(crate) id: u64,
-    /// With those that the step has added, if it has been read.
+    /// The sequence's tokens, including those that the step added if its results have been read.
     pub(crate) tokens: &'a [u32],
     pub(crate) kv: &'a SequenceKv,
     /// The positions that were computed, without those of guesses that are known to be wrong. There is at least one.
     pub(crate) positions: Range<usize>,
-    /// The row that the first of them had in the step.
+    /// The row of the first position in the step.
     pub(crate) first_row: usize,
     /// Set if the step is still in flight.
     pub(crate) pending: Option<PendingDraws<'a>>,
 }
 
-/// How a step in flight goes on from a sequence's tokens.
+/// The tokens that a step in flight is sampling for one sequence.
 pub(crate) struct PendingDraws<'a> {
-    /// Its picks that draw the next tokens, one for each of the sequence's last rows.
+    /// The indices of the picks that sample the next tokens, one for each of the sequence's last rows.
     pub(crate) picks: Range<usize>,
-    /// The guesses that those check.
+    /// The draft tokens that those picks verify.
     pub(crate) draft: &'a [u32],
     /// Set if the sequence is to have a draft in its next step.
     pub(crate) next_draft: Option<DraftInput<'a>>,
@@ -125,10 +128,11 @@ pub(crate) struct PendingDraws<'a> {
 
 /// How a sequence's next tokens will be drawn.
 pub(crate) trait Draws {
-    /// The draw for the token that follows its tokens and then these guesses. Any that is unknown has no penalty.
+    /// The sampling parameters for the token that follows the sequence's tokens and then `guesses`. Guesses that are
+    /// still unknown add no penalty.
     fn after(&self, guesses: &[u32]) -> Draw;
     fn is_greedy(&self) -> bool;
-    /// Whether this token would end it.
+    /// Whether this token would end the sequence.
     fn is_stop(&self, token: u32) -> bool;
 }
 

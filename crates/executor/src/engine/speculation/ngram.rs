@@ -1,4 +1,5 @@
-//! Guesses a sequence's next tokens from what followed its latest ones before.
+//! N-gram speculation (prompt lookup): finds an earlier occurrence of a sequence's last tokens, and proposes what
+//! followed it.
 
 use hilt_kernels::DeviceError;
 
@@ -21,7 +22,7 @@ impl Proposer for NGram {
             .collect())
     }
 
-    /// There is a long draft only if the match so far goes on through the token in flight.
+    /// A long draft is possible only if the token in flight extends the current match.
     fn expected_gain(&self, input: &DraftInput<'_>, _: usize, load: Load) -> f64 {
         let Some((_, matched)) = self.longest_match(input.tokens) else { return 0.0 };
         // The longer a match has lasted, the likelier it is to last for one more token.
@@ -40,7 +41,7 @@ impl NGram {
         let Some((mut next, matched)) = self.longest_match(tokens) else { return Vec::new() };
         let mut draft = Vec::new();
         for _ in 0..self.draft_len(matched, room, row_cost) {
-            // A match that overlaps the end is a cycle, and goes round again.
+            // A match that overlaps the end of the sequence is a cycle, so the draft repeats it.
             draft.push(if next < tokens.len() { tokens[next] } else { draft[next - tokens.len()] });
             next += 1;
         }

@@ -1,10 +1,11 @@
 //! Decides whether drafts are worth giving up overlap for.
 //!
-//! A draft is made from a sequence's newest token, so it cannot be made while that token is in flight. Either the step is waited
-//! for and the device idles, or the sequence sits out the next step, or it runs ahead without a draft. Only a pipelined proposer
-//! has no such price, since its own steps are in flight meanwhile.
+//! A draft needs the sequence's newest token, so it cannot be made while that token is in flight. There are three
+//! options: the host waits for the step and the device idles, the sequence skips the next step, or the sequence runs
+//! ahead without a draft. Only a pipelined proposer avoids this cost, since its own steps keep the device busy
+//! meanwhile.
 
-/// The share of a step's time that the device is taken to idle for, when the step is waited for.
+/// The assumed device idle time when the host waits for a step, as a fraction of the step's time.
 const IDLE_SHARE: f64 = 0.125;
 
 /// The tokens that a sequence is expected to gain from its next draft. `None` if it cannot have one.
@@ -13,11 +14,12 @@ pub(crate) type Gain = Option<f64>;
 /// How a proposer's work fits in with the model's steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Guessing {
-    /// It can guess for any sequence whose tokens are known, also while the model runs.
+    /// The proposer can draft for any sequence whose tokens are known, even while the model runs.
     Independent,
-    /// It can guess only after a step that was waited for.
+    /// The proposer can draft only after the host has waited for the model's step.
     AfterWaiting,
-    /// It starts guessing right behind the model's step, and its last step is in flight while the model's next is submitted.
+    /// The proposer starts right behind the model's step, and its last step is still in flight when the model's next is
+    /// submitted.
     Pipelined,
 }
 
@@ -25,23 +27,24 @@ pub(crate) enum Guessing {
 pub(crate) enum Pace {
     /// The step is waited for, and every sequence may have a draft in the next.
     Wait,
-    /// The next step overlaps it. Those that gain much from a draft sit that step out, and the rest run ahead.
+    /// The next step overlaps this one. Sequences that gain much from a draft skip that step, and the rest run ahead.
     SitOut,
-    /// The next step overlaps it, and every sequence runs ahead.
+    /// The next step overlaps this one, and every sequence runs ahead without a draft.
     RunAhead,
 }
 
 impl Pace {
-    /// The pace for the sequences that a step is drawing for. The device is left idle only if most of them gain by that, and so
-    /// does the whole. So one request with drafts never takes overlap from the others.
+    /// Chooses the pace for the sequences that a step is sampling tokens for. The device is left idle only if that
+    /// benefits both most of the sequences and the batch as a whole. So a single request with drafts never costs the
+    /// others their overlap.
     pub(crate) fn choose(gains: &[Gain], guessing: Guessing) -> Self {
         if guessing == Guessing::Pipelined {
-            // Those that cannot draft mostly have grammars, whose masks get more time when they run ahead.
+            // Most sequences that cannot draft have grammars, and running ahead gives their masks more time.
             let can_half_draft = 2 * gains.iter().flatten().count() >= gains.len();
             let does_any_gain = gains.iter().flatten().any(|&gain| gain > 0.0);
             return if can_half_draft && does_any_gain { Self::Wait } else { Self::RunAhead };
         }
-        // A single stream has nobody to hold up, and an estimate could only cost it a draft.
+        // A lone sequence delays no others, and a wrong estimate of its gain could only cost it a draft.
         if let [Some(_)] = gains {
             return Self::Wait;
         }
@@ -56,7 +59,7 @@ impl Pace {
     pub(crate) fn allows_draft(self, gain: Gain) -> bool {
         match self {
             Self::Wait => true,
-            // The draft must make up for the token of the step that is missed.
+            // The draft must gain more than the one token that the sequence loses by skipping a step.
             Self::SitOut => gain.is_some_and(|gain| gain > 1.0),
             Self::RunAhead => false,
         }

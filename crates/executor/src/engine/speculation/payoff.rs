@@ -1,13 +1,14 @@
 //! Decides how likely a draft token must be to pay for itself.
 //!
-//! A token that is accepted saves the time that the model takes for a token. Against that stand its row in the model's
-//! step, and its share of a step of the draft model. While a step is bound by memory a row is nearly free. In a full step
-//! it costs as much as it could save, and so drafting stops by itself as the load rises.
+//! An accepted token saves the time that the model takes per token. It costs a row in the model's step, and a share of
+//! a step of the draft model. While a step is memory-bound, a row is nearly free. In a full step a row costs as much as
+//! it could save, so drafting stops by itself as the load rises.
 
 use super::Load;
 use crate::engine::step_cost::StepCost;
 
-/// With drafts, tokens come faster than plain steps would give them, so each saves less. This allows for that.
+/// Corrects for the speedup from speculation: tokens already come faster than with plain steps, so each accepted token
+/// saves less time.
 const SPEEDUP: f64 = 1.3;
 /// A request often allows far more tokens than it will generate, so no more than this many are counted on.
 const LIKELY_TOKENS_LEFT: usize = 256;
@@ -18,24 +19,26 @@ pub(super) struct Payoff {
 }
 
 impl Payoff {
-    /// One in which nothing takes any time, so that every token is worth guessing.
+    /// A payoff in which all costs are zero, so that every token is worth guessing.
     pub(super) fn free(load: Load) -> Self {
         Self { load: Load { cost: StepCost::default(), ..load }, draft_cost: StepCost::default() }
     }
 
-    /// The least chance for which a token is worth a row, in a step that has this many draft rows already.
+    /// The minimum chance of acceptance at which a draft token is worth verifying, in a step that already has
+    /// `draft_rows` draft rows.
     pub(super) fn to_check(&self, draft_rows: usize) -> f64 {
         let rows = self.load.rows + draft_rows;
         self.in_tokens(self.load.cost.seconds(rows + 1) - self.load.cost.seconds(rows))
     }
 
-    /// The same for a token that has yet to be guessed, by a step of the draft model that has this many sequences.
+    /// Like `to_check`, for a token that still has to be guessed by a draft model step with this many sequences.
     pub(super) fn to_guess(&self, draft_rows: usize, sequences: usize) -> f64 {
         let draft_step = self.draft_cost.seconds(sequences);
         self.to_check(draft_rows + sequences / 2) + self.in_tokens(draft_step / sequences as f64)
     }
 
-    /// Whether the draft model should read `behind` tokens, for a sequence that has at most `tokens_left` to go.
+    /// Whether it pays for the draft model to catch up on `behind` tokens of a sequence that has at most `tokens_left`
+    /// to generate.
     pub(super) fn should_catch_up(&self, behind: usize, tokens_left: usize) -> bool {
         let per_row = self.draft_cost.per_row();
         self.in_tokens(behind as f64 * per_row) <= tokens_left.min(LIKELY_TOKENS_LEFT) as f64 * (1.0 - 1.0 / SPEEDUP)

@@ -26,7 +26,7 @@ use crate::error::panic_message;
 use crate::turns::Seat;
 use crate::{FinishReason, Request};
 
-/// However short steps are, they wait this long for token masks.
+/// The minimum time that a step waits for token masks, however short steps are.
 const MIN_MASK_WAIT: Duration = Duration::from_micros(500);
 /// An engine that has been dropped goes on saving to the disk cache for at most this long.
 const LAST_SAVING_TIME: Duration = Duration::from_secs(10);
@@ -46,8 +46,8 @@ pub(super) struct Worker<D: Device> {
     overlap: bool,
     /// Whether the latest step was to be waited for, so that the next could have drafts.
     waits_for_drafts: bool,
-    /// What steps take from their submission. Under overlap the budget's own times can be too short, and one such time would end
-    /// drafting for good.
+    /// Step times measured from submission, for decisions about drafts. With overlap the budget's own timings can be
+    /// too short, and one such timing would turn off drafting for good.
     cost_for_drafts: StepCost,
     /// How long a step waits for token masks: a twentieth of the last step, which bounds what a slow grammar can cost
     /// other requests. A sequence whose mask comes later is left out of steps until it does.
@@ -143,8 +143,9 @@ impl<D: Device> Worker<D> {
         Ok(())
     }
 
-    /// Gives the vision encoder its turn. That is as long as a step may be, and half as long while a stream is waiting, whose own step may
-    /// have a prompt in it too. Where steps have no time limit, it has the arithmetic of a full step.
+    /// Runs the vision encoder for one time slice. The slice is as long as a step may be, or half as long while a
+    /// stream is waiting, since the stream's own step may include prefill too. If steps have no time limit, the slice
+    /// gets as much arithmetic as a full step.
     fn encode_images(&mut self) -> Result<(), DeviceError> {
         let is_streaming = self.image_encoder.is_some() && self.is_streaming();
         let Some(encoder) = &mut self.image_encoder else { return Ok(()) };
@@ -193,7 +194,7 @@ impl<D: Device> Worker<D> {
         }
     }
 
-    /// Ends the sequences that `which` picks. The status shows that they have gone before their callers hear of it.
+    /// Ends the sequences for which `which` returns true. The status is updated before their callers are notified.
     fn finish(&mut self, which: impl Fn(&Sequence<RequestState>) -> bool, reason: &FinishReason) {
         let ended = self.scheduler.remove(which);
         self.stats.lock().record_load(&self.scheduler);
@@ -210,7 +211,8 @@ impl<D: Device> Worker<D> {
         let (chunks, is_waiting) = self.schedule()?;
         if chunks.is_empty() && self.in_flight.is_none() {
             std::thread::sleep(MIN_MASK_WAIT);
-            // The watchdog goes by this count. Waiting for a mask, a lower tier or an image is no hang, but any other empty plan would be one.
+            // The watchdog detects hangs from this count. Waiting for a mask, a lower tier or an image counts as
+            // progress, but any other empty plan would be a hang.
             self.stats.lock().status.steps += u64::from(is_waiting);
             return Ok(());
         }
@@ -275,7 +277,7 @@ impl<D: Device> Worker<D> {
         offloader.save_evicted(self.scheduler.cache(), &mut self.runner)
     }
 
-    /// How dear a wrong guess is in a step of these chunks.
+    /// The load of a step with these chunks, which sets the cost of a wrong guess.
     fn load<'a>(&self, chunks: impl ExactSizeIterator<Item = &'a Chunk>) -> Load {
         let row_cost = chunks.len().div_ceil(self.cheap_rows);
         Load { rows: chunks.map(|chunk| chunk.positions.len()).sum(), row_cost, cost: self.cost_for_drafts }
@@ -284,7 +286,8 @@ impl<D: Device> Worker<D> {
     fn add_drafts(&mut self, chunks: &mut [Chunk]) -> Result<(), DeviceError> {
         let load = self.load(chunks.iter());
         let Some(proposer) = &mut self.proposer else { return Ok(()) };
-        // Drafts serve the streams themselves, so they are held to the shorter budget only beside a prompt.
+        // Drafts benefit the streams themselves, so the shorter streaming budget applies to them only if the step also
+        // has prefill.
         let has_prefill = load.rows > chunks.len();
         self.scheduler.add_drafts(chunks, self.budget.current(has_prefill), |candidates| {
             let inputs: Vec<_> = candidates.iter().map(|&(sequence, room)| sequence.draft_input(room)).collect();
@@ -292,7 +295,8 @@ impl<D: Device> Worker<D> {
         })
     }
 
-    /// Tells the proposer what was kept of these chunks. Their step was waited for, so their sequences have not moved.
+    /// Tells the proposer which tokens of these chunks were accepted. The host waited for their step, so the sequences'
+    /// indices are still valid.
     fn show_proposer(&mut self, chunks: &[&SubmittedChunk]) {
         let Some(proposer) = &mut self.proposer else { return };
         let mut computed = Vec::with_capacity(chunks.len());

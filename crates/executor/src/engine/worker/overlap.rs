@@ -25,7 +25,8 @@ impl SubmittedStep {
 }
 
 impl<D: Device> Worker<D> {
-    /// Fills in the last guesses of the drafts in flight. The device had those from the draft head's step just before.
+    /// Fills in the last tokens of the drafts in flight. The device took them directly from the draft head's preceding
+    /// step.
     pub(super) fn read_pending_guesses(&mut self) -> Result<(), DeviceError> {
         let Some(proposer) = &mut self.proposer else { return Ok(()) };
         let picks = proposer.read_pending_guesses(&mut self.runner)?;
@@ -35,10 +36,11 @@ impl<D: Device> Worker<D> {
         Ok(())
     }
 
-    /// Gives the step in flight the draws that had to wait for the step before it, which has just been read.
+    /// Submits the in-flight step's deferred draws, which depended on the results of the previous step. Those have just
+    /// been read.
     ///
-    /// The device is busy with the forward pass meanwhile. A row whose token mask does not come in that time is taken back, so a
-    /// slow grammar holds up no other sequence.
+    /// The device is busy with the forward pass meanwhile. A row whose token mask is not ready in time is rolled back,
+    /// so a slow grammar delays no other sequence.
     pub(super) fn submit_deferred_picks(&mut self) {
         let Some(step) = self.in_flight.as_mut().filter(|step| step.has_deferred_picks) else { return };
         // The other half of a step is left for planning the next one.
@@ -76,7 +78,8 @@ impl<D: Device> Worker<D> {
         if step.chunks.iter().all(|submitted| submitted.chunk.draft.is_empty()) {
             return !self.waits_for_drafts;
         }
-        // After a wait any sequence may have a draft, however little it gains. One more wait spares those from sitting out.
+        // After a step that was waited for, any sequence may have a draft, however little it gains. Waiting once more
+        // keeps those sequences from having to skip a step.
         !self.waits_for_drafts && !did_wait_for_drafts && self.scheduler.has_room_beside_drafts()
     }
 
@@ -111,7 +114,7 @@ impl<D: Device> Worker<D> {
         for SubmittedChunk { chunk, draws, .. } in step.drawing() {
             let sequence = &mut self.scheduler.running()[chunk.sequence];
             sequence.begin_draw();
-            // How far a draft takes its sequence is not known until it has been checked.
+            // How many tokens a draft adds is not known until the draft has been verified.
             let sits_out = !chunk.draft.is_empty() || (self.proposer.is_some() && sequence.state.wants_draft);
             if !sits_out && sequence.can_run_ahead() {
                 sequence.push_placeholder(draws.start, sequence.state.is_guided());

@@ -20,23 +20,23 @@ pub(super) struct SubmittedStep {
     /// When the device could start on it.
     pub(super) started: Instant,
     pub(super) chunks: Vec<SubmittedChunk>,
-    /// Whether it was cut short for the sake of a stream.
+    /// Whether the step was sized by the shorter budget that applies while a stream is waiting.
     is_streaming: bool,
-    /// Whether the device has only its forward pass so far.
+    /// Whether only the forward pass has been submitted, and the picks are still to come.
     pub(super) has_deferred_picks: bool,
 }
 
 pub(super) struct SubmittedChunk {
     pub(super) sequence: SequenceId,
     pub(super) chunk: Chunk,
-    /// Its part of the step's picks.
+    /// The chunk's range of the step's picks.
     picks: Range<usize>,
-    /// The last of those, which draw its next tokens. Any before them score its prompt.
+    /// The picks that sample the next tokens, at the end of `picks`. Any earlier picks score the prompt.
     pub(super) draws: Range<usize>,
     /// Where its rows begin in the step.
     pub(super) first_row: usize,
     is_prefill: bool,
-    /// Whether its last draw depends on a token that the step before has yet to give.
+    /// Whether the chunk's last draw depends on a token that the previous step has not returned yet.
     pub(super) is_deferred: bool,
     /// Whether its row is to be computed again, since its token mask came too late.
     pub(super) is_taken_back: bool,

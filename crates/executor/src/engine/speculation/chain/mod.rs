@@ -1,7 +1,8 @@
 //! Builds drafts one guess at a time, for any proposer that runs a network: a draft model or a draft head.
 //!
-//! The network draws as the model will, with the same settings and the same noise, so the two often agree even when they
-//! sample. It goes on for as long as the chance that all its guesses are right pays for another.
+//! The network samples with the same settings and the same random numbers as the target model, so the two often agree
+//! even when sampling is not greedy. A draft grows for as long as the chance that all its guesses are right justifies
+//! the cost of another.
 
 mod pipelined;
 
@@ -19,7 +20,8 @@ use crate::engine::step_cost::StepSize;
 
 /// A network that guesses one token for each sequence in a step.
 pub(super) trait Guesser {
-    /// Runs a step, and gives its guess for each sequence that it has caught up with. `drafts` has one for each of the inputs.
+    /// Runs a step, and returns a guess for each sequence whose known tokens it has all read. `drafts` has one entry
+    /// for each input.
     fn step(&mut self, active: &[Drafting<'_>], drafts: &[Draft]) -> Result<Vec<Option<Picked>>, DeviceError>;
 
     /// Makes room for a step that reads this guess. False if there is none.
@@ -36,7 +38,7 @@ pub(super) struct Chain {
     vocab: usize,
     /// What the guesser's steps have been seen to take.
     cost: StepCost,
-    /// For draws that sample, and for greedy ones.
+    /// Separate acceptance rates for random sampling and for greedy decoding.
     acceptance: [Acceptance; 2],
     /// Each sequence's last guesses, which are scored when its next tokens are known.
     unscored: HashMap<u64, Guesses>,
@@ -44,10 +46,10 @@ pub(super) struct Chain {
 
 /// What has been guessed for one sequence.
 struct Guesses {
-    /// The position of the first.
+    /// The position of the first guess.
     start: usize,
     is_greedy: bool,
-    /// Each with the probability that the guesser gave it.
+    /// Each guessed token, with the probability that the guesser gave it.
     tokens: Vec<(u32, f64)>,
 }
 
@@ -90,7 +92,7 @@ impl Chain {
         self.max_draft_len
     }
 
-    /// Learns from how the last guesses fared, and says what a guess is worth in the step that is being planned.
+    /// Scores the previous guesses, and returns the cost model for guesses in the step being planned.
     pub(super) fn begin_step(&mut self, sequences: &[DraftInput<'_>], load: Load) -> Payoff {
         for input in sequences {
             self.score_guesses(input);
@@ -103,9 +105,9 @@ impl Chain {
         if self.adapts_length { Payoff { load, draft_cost: self.cost } } else { Payoff::free(load) }
     }
 
-    /// The tokens that a draft is expected to give one of a step's `sequences`, less what its guesses cost.
+    /// The expected number of tokens that a draft gains for one of a step's `sequences`, minus the cost of its guesses.
     pub(super) fn expected_gain(&self, input: &DraftInput<'_>, sequences: usize, payoff: &Payoff) -> f64 {
-        // Drafts of a fixed length are made however seldom they are right.
+        // Fixed-length drafts are made whatever their acceptance rate.
         let chance = if self.adapts_length { self.acceptance_of(input).overall() } else { 1.0 };
         let cost = payoff.to_guess(0, sequences);
         let len = self.max_len(input, sequences, payoff);
@@ -181,7 +183,8 @@ impl Chain {
         &mut self.unscored.entry(input.id).or_insert_with(new).tokens
     }
 
-    /// Updates the chance of a sequence's draft, and gives the guess unless no token could follow it.
+    /// Records a guess and updates the chance that the whole draft is right. Returns the token, unless it is a stop
+    /// token or outside the model's vocabulary.
     fn note_guess(&mut self, drafting: &mut Drafting<'_>, pick: &Picked) -> Option<u32> {
         let input = drafting.input;
         let confidence = f64::from(pick.logprob?).exp();

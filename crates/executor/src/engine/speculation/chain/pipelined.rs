@@ -1,7 +1,8 @@
 //! Builds drafts with one step always in flight.
 //!
-//! Each step of the guesser is submitted before the one before it is read, and takes its input from that one's picks on the device.
-//! For the first, that is the model's step. The model's next step takes the last guesses in the same way.
+//! Each step of the guesser is submitted before the previous step's results are read, and takes its input from that
+//! step's picks on the device. The first guess follows the target model's step in this way, and the model's next step
+//! follows the last guess.
 //!
 //! ```text
 //! the device runs   | model   | guess 1 | guess 2 | guess 3 | model
@@ -9,7 +10,8 @@
 //! and then submits  | guess 1 | guess 2 | guess 3 | model   | guess 1
 //! ```
 //!
-//! So the host decides whether to go on without knowing the newest guess, which counts as right as often as guesses are on average.
+//! So the host decides whether to continue without knowing the newest guess. It assumes the average acceptance rate for
+//! that guess.
 
 use std::time::Instant;
 
@@ -28,27 +30,28 @@ pub(in crate::engine::speculation) trait PipelinedGuesser {
     fn wait(&mut self) -> Result<Vec<Option<Picked>>, DeviceError>;
 }
 
-/// The guesser's steps between two of the model's. The latest has not been read.
+/// The guesser's steps between two steps of the target model. The latest one's results have not been read.
 pub(in crate::engine::speculation) struct Pipeline {
     /// How many sequences the first step has.
     sequences: usize,
     steps: u32,
-    /// When the host took up its guesses, which is just after the model's step has ended. `None` if no sequence had a use for them.
+    /// When the host began to use the pipeline's guesses, just after the model's step ended. `None` if no sequence used
+    /// them.
     taken_up: Option<Instant>,
     /// The id of each sequence whose draft ends in a guess of the latest step, with that guess's pick.
     pending: Vec<(u64, usize)>,
 }
 
 impl Pipeline {
-    /// One whose first step has been submitted.
+    /// Creates a pipeline whose first step has already been submitted.
     pub(in crate::engine::speculation) fn new(sequences: usize) -> Self {
         Self { sequences, steps: 1, taken_up: None, pending: Vec::new() }
     }
 }
 
 impl Chain {
-    /// Gives a draft for each of a step's `sequences`. Each of `active` comes with the pick of the pipeline's first step that has its
-    /// first guess.
+    /// Returns a draft for each of a step's `sequences`. Each entry of `active` includes the index of the pick, in the
+    /// pipeline's first step, that holds its first guess.
     pub(in crate::engine::speculation) fn draft_pipelined(
         &mut self,
         guesser: &mut impl PipelinedGuesser,
