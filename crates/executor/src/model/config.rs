@@ -131,7 +131,7 @@ impl ModelConfig {
         }
         attention.heads = self.heads;
         if let Some(rope) = &mut attention.rope {
-            // The same share of a head turns as before.
+            // Rotate the same fraction of each head as in the original.
             let pairs = (rope.frequencies.len() * self.heads.dim / original.heads.dim).max(1);
             let long_frequencies = rope.long.as_mut().map(|long| &mut long.frequencies);
             for frequencies in long_frequencies.into_iter().chain([&mut rope.frequencies]) {

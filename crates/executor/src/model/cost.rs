@@ -1,4 +1,4 @@
-//! The least that a piece of a model's work can cost, in bf16.
+//! Lower bounds on the memory traffic and the arithmetic of a model's operations, in bf16.
 
 use std::iter::Sum;
 use std::ops::Add;
@@ -32,12 +32,14 @@ impl Sum for Cost {
 }
 
 impl Cost {
-    /// Only the weights' bytes count: where the rows' would matter, arithmetic is the limit.
+    /// The cost of a linear layer. Only the weights' bytes are counted: with enough rows for the activations' bytes to
+    /// matter, arithmetic is the limit.
     pub(crate) fn linear(rows: usize, weights: usize) -> Self {
         Self { bytes: 2.0 * weights as f64, flops: 2.0 * rows as f64 * weights as f64 }
     }
 
-    /// For `new` tokens at the end of each of `sequences`, which have `context` in all.
+    /// The cost of attention for `new` tokens at the end of each of `sequences` sequences. Each is `context` tokens
+    /// long, including the new ones.
     pub(crate) fn attention(heads: Heads, [sequences, new, context]: [usize; 3], window: Option<usize>) -> Self {
         let window = window.unwrap_or(context);
         let pairs: usize = (context - new..context).map(|position| window.min(position + 1)).sum();
@@ -47,7 +49,7 @@ impl Cost {
         }
     }
 
-    /// The same for any mixer, without its projections.
+    /// The cost of any mixer, without its projections.
     fn mixer(mixer: &MixerSpec, shape @ [sequences, new, _]: [usize; 3]) -> Self {
         match mixer {
             MixerSpec::Attention(attention) => Self::attention(attention.heads, shape, attention.window),
@@ -63,13 +65,14 @@ impl Cost {
         }
     }
 
-    /// A state in `f32` is read once, and each of its numbers takes part in this many `products`.
+    /// The cost of a recurrence. The `f32` state is read once, and each of its elements takes part in `products`
+    /// multiplications.
     fn recurrence(heads: RecurrentHeads, sequences: usize, products: usize) -> Self {
         let numbers = sequences * heads.value_width() * heads.key_dim;
         Self { bytes: (numbers * size_of::<f32>()) as f64, flops: (2 * numbers * products) as f64 }
     }
 
-    /// The same through a whole model, with one pick for each sequence.
+    /// The cost of a step through the whole model, with logits for one token per sequence.
     pub fn step(model: &ModelConfig, shape @ [sequences, new, _]: [usize; 3]) -> Self {
         let attention = Self::all_attention(model, shape);
         let model = model.spec();
@@ -84,7 +87,7 @@ impl Cost {
         model.layers_with_shapes(shape).map(layer_cost).sum::<Self>() + attention + per_layer_projection + output_head
     }
 
-    /// The part of that which is attention, or a recurrence.
+    /// The part of a step's cost that is attention or recurrence.
     pub(crate) fn all_attention(model: &ModelConfig, shape: [usize; 3]) -> Self {
         model.spec().layers_with_shapes(shape).map(|(layer, shape)| Self::mixer(&layer.mixer, shape)).sum()
     }
@@ -133,7 +136,8 @@ impl ModelSpec {
         Some(experts.routing.top_k as f64 / experts.count as f64)
     }
 
-    /// Each layer, with the part of a step that it must compute. After the last cache, that is each sequence's last row.
+    /// Each layer, with the shape of the part of a step that it must compute. After the last layer with a cache, that
+    /// is only each sequence's last row.
     fn layers_with_shapes(
         &self,
         shape @ [sequences, _, context]: [usize; 3],
@@ -143,7 +147,7 @@ impl ModelSpec {
         self.layers.iter().zip(shapes)
     }
 
-    /// The weights of a layer that every token goes through, but for a router's.
+    /// How many weights of a layer every token goes through, excluding any router.
     fn dense_weights(&self, layer: &LayerSpec) -> usize {
         let hidden = self.hidden;
         let experts = layer.mlp.experts();

@@ -15,8 +15,8 @@ use super::shard::Shard;
 use super::spec::ModelSpec;
 use crate::error::StartError;
 
-/// The layers that an idle device starts on are the first eighth. The host queues a layer in about 10 µs, so those keep a GPU busy for long
-/// enough if it takes 70 µs for each.
+/// An idle device is started early on the first eighth of the layers. The host queues a layer in about 10 µs, so these
+/// keep a GPU busy until the rest are queued, if it takes at least 70 µs per layer.
 const FIRST_LAYERS_DIVISOR: usize = 8;
 
 pub(crate) struct Decoder<D: Device> {
@@ -26,11 +26,11 @@ pub(crate) struct Decoder<D: Device> {
     layers: Vec<DecoderLayer<D>>,
     norm: RmsNorm<D>,
     draft_head: Option<DraftHead<D>>,
-    /// Whether any layer lets the tokens of an image see each other both ways.
+    /// Whether any layer uses bidirectional attention among the tokens of an image.
     sees_whole_images: bool,
     /// The index of the last layer that writes to the cache.
     last_with_cache: usize,
-    /// The buffers that hold something from before that write which is read after it.
+    /// The buffers that are written before the last cache write and read after it.
     carried_over: Vec<BufferId>,
     /// The buffers that the layers have asked for.
     scratch: ScratchPlan,
@@ -41,11 +41,11 @@ pub(crate) struct Decoder<D: Device> {
 #[derive(Default)]
 pub(crate) struct DecoderOptions<'a> {
     pub(crate) quantization: Quantization,
-    /// The part of it that is loaded.
+    /// This rank's shard of the decoder.
     pub(crate) shard: Shard,
     /// A draft head to load beside it.
     pub(crate) head: Option<&'a HeadSpec>,
-    /// If set, its layers take LoRA adapters, and list themselves here. A draft head never takes any.
+    /// If set, the layers support LoRA adapters and register themselves here. A draft head never takes adapters.
     pub(crate) adapter_targets: Option<&'a mut AdapterTargets>,
 }
 
@@ -62,7 +62,7 @@ pub(crate) struct Step {
     pub(crate) batch: Batch,
     /// For each sequence, whether it has outgrown the model's [short context](ModelSpec::short_context).
     pub(crate) is_long: Vec<bool>,
-    /// For each sequence, what becomes of its recurrent state. It is empty for a model that has none.
+    /// For each sequence, how its recurrent state is read and saved. Empty for a model without recurrent layers.
     pub(crate) states: Vec<StateUpdate>,
     /// For each sequence, the slot of its adapter. It may be empty if none has one.
     pub(crate) adapter_slots: Vec<Option<usize>>,
@@ -70,7 +70,7 @@ pub(crate) struct Step {
     pub(crate) images: Vec<ImageRows>,
     /// For M-RoPE, each row's time, row and column. If it is empty, all three are the row's position.
     pub(crate) mrope_positions: Vec<[u32; 3]>,
-    /// Whether the device is to start on the first layers while it is still being given the others.
+    /// Whether the device should start on the first layers while the host is still queuing the others.
     pub(crate) launches_first_layers: bool,
 }
 
@@ -132,7 +132,7 @@ impl<D: Device> Decoder<D> {
         }
 
         let load_head = |head: &HeadSpec| {
-            // The totals are of what each token goes through, which the head is no part of.
+            // The totals count the weights that every token goes through, so the draft head's are left out.
             let totals = &mut WeightTotals::default();
             let checkpoint = head.own_checkpoint().unwrap_or(checkpoint);
             let loader = &mut Loader::new(device, &mut scratch, totals, checkpoint, &head.model, quantization);
@@ -220,7 +220,8 @@ impl<D: Device> Decoder<D> {
             layer.update_cache(context, residual, normed);
             let needs_every_row = || self.is_tapped_after(index) || images.iter().any(|image| image.adds_after(index));
             if index == self.last_with_cache && !needs_every_row() {
-                // What follows the last write to the cache leads only to logits, so it is computed only for rows that are picked from.
+                // The work after the last cache write only produces logits, so it is done only for the rows that have
+                // picks.
                 if !has_picks {
                     break;
                 }
@@ -263,7 +264,7 @@ impl<D: Device> Decoder<D> {
         normed
     }
 
-    /// Ends the step that has its hidden states in the workspace.
+    /// Ends the step, computing logits from the hidden states in the workspace.
     pub(crate) fn submit(&self, device: &mut D, workspace: &Workspace<D>) {
         self.embeddings.submit(device, &workspace.normed);
     }
@@ -288,7 +289,8 @@ impl<D: Device> Decoder<D> {
         }
     }
 
-    /// Whether the draft head needs the output of this layer or of a later one. It needs that for every row.
+    /// Whether the draft head reads the output of this layer or a later one. If so, that output is needed for every
+    /// row.
     fn is_tapped_after(&self, layer: usize) -> bool {
         self.draft_head.as_ref().is_some_and(|head| head.last_tap() > Tap::Layer(layer))
     }

@@ -1,4 +1,4 @@
-//! A short name for a model, by which two workers know that one's KV is good for the other.
+//! A short fingerprint of a model, by which two workers check that their KV is interchangeable.
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

@@ -1,7 +1,7 @@
 //! A GGUF file's settings, restated as the `config.json` that they were converted from.
 //!
-//! So a family is described once, and loads from either kind of file. What GGUF shows only by its tensors, such as
-//! which layers have a bias, is then put into the spec.
+//! This way each family is described once, and loads from either kind of file. Facts that GGUF shows only through its
+//! tensors, such as which layers have a bias, are then added to the spec.
 
 use std::ops::Range;
 
@@ -13,8 +13,8 @@ use super::spec::{AttentionSpec, ExpertStorage, LayerSpec, MixerSpec, MlpSpec, M
 use crate::files::LoadError;
 use crate::gguf::{Gguf, Metadata};
 
-/// The keys that every file has after its architecture's name, with their names in `config.json`. A family that lists one among
-/// its own keys does without it.
+/// The keys that every file must have, without the architecture prefix, and their names in `config.json`. A key is not
+/// required if the family lists it among its own keys.
 const REQUIRED_KEYS: [(&str, &str); 4] = [
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
@@ -22,7 +22,7 @@ const REQUIRED_KEYS: [(&str, &str); 4] = [
     ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
 ];
 
-/// Those that it may have. An absent one becomes null, which for the heads' sizes means that they are worked out.
+/// The optional keys. An absent one becomes null, which for head sizes means that they are derived from other keys.
 const OPTIONAL_KEYS: [(&str, &str); 10] = [
     ("feed_forward_length", "intermediate_size"),
     ("attention.head_count_kv", "num_key_value_heads"),
@@ -36,7 +36,7 @@ const OPTIONAL_KEYS: [(&str, &str); 10] = [
     ("expert_weights_norm", "norm_topk_prob"),
 ];
 
-/// The same for the keys of `rope_parameters`.
+/// The optional keys that go into `rope_parameters`.
 ///
 /// `yarn_attn_factor` is not read, as in llama.cpp. The converter fills it from `attn_factor`, which some configs have
 /// and `transformers` ignores.
@@ -50,8 +50,8 @@ const ROPE_KEYS: [(&str, &str); 7] = [
     ("rope.scaling.yarn_truncate", "truncate"),
 ];
 
-/// Keys that change the arithmetic in a way that no layer follows, unless the family lists them. Each is given with the
-/// value that changes nothing.
+/// Keys that change the arithmetic in a way that no layer implements, unless the family lists them. Each is paired with
+/// its neutral value.
 const UNSUPPORTED_KEYS: [(&str, f32); 9] = [
     ("attention.scale", 0.0),
     ("attention.temperature_scale", 0.0),
@@ -66,7 +66,8 @@ const UNSUPPORTED_KEYS: [(&str, f32); 9] = [
 
 /// The model that a file describes, and how its tensors are laid out.
 ///
-/// It reads no tensor but those named `rope_*`, since it also checks files of which only those have been downloaded.
+/// This reads only the tensors named `rope_*`, since it is also used to check files of which no other tensors have been
+/// downloaded.
 pub(super) fn read(file: &Gguf) -> Result<(ModelSpec, GgufLayout), LoadError> {
     let blame = |cause: String| LoadError::new(&file.parts[0].path, cause);
     let settings = Settings::new(&file.metadata).map_err(blame)?;
@@ -209,11 +210,11 @@ impl<'a> Settings<'a> {
 }
 
 fn follow_tensors(spec: &mut ModelSpec, file: &Gguf, family: &GgufFamily) {
-    // The layers' usual names are the ones that are translated.
+    // GGUF names are translated from the layers' usual names, so the family's renames do not apply.
     spec.renames.clear();
-    // The converter has added the one already.
+    // The converter has already added 1 to the norms' weights.
     spec.norms_add_one = false;
-    // It has also split a fused MLP, unless the family has a name for that.
+    // The converter has also split a fused `gate_up_proj`, unless the family has a GGUF name for it.
     spec.has_fused_gate_up &= family.names.iter().any(|&(usual, _)| usual == "mlp.gate_up_proj");
     for (index, layer) in spec.layers.iter_mut().enumerate() {
         let has_bias = |module: &str| file.tensors.contains_key(&format!("blk.{index}.{module}.bias"));

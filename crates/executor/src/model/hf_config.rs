@@ -15,7 +15,7 @@ use super::rope::{Rope, RopeKeys, check_known_parameters};
 use super::spec::{AttentionSpec, DenseSpec, KvSource, LayerSpec, MlpActivation, ModelSpec};
 use crate::files::json;
 
-/// Far above any model's, and low enough that a list of layers is no danger.
+/// Far more layers than any model has, and few enough that allocating a list of them is safe.
 const MAX_LAYERS: usize = 1 << 16;
 
 /// A config whose absent keys have been filled in, and whose shared keys have been checked.
@@ -105,7 +105,7 @@ impl HfConfig {
 
     /// Refuses the keys that would change the arithmetic, unless the family has a default for them, and so reads them.
     ///
-    /// `fixed` is an object of further keys, each with a list of the values that the family's layers stand for.
+    /// `fixed` is an object of further keys, each with the list of values that the family's layers implement.
     pub(super) fn refuse_unsupported_keys(&self, fixed: Value) -> Result<(), String> {
         let is_read = |key: &String| self.family_keys.contains(key);
         let mut inert = inert_keys::departures_from_llama();
@@ -203,7 +203,7 @@ impl HfConfig {
         self.dense_mlp_with_activation("hidden_act")
     }
 
-    /// The same for a family that names its activation in another key, which has a default.
+    /// Like `dense_mlp`, for a family that names its activation under another key. That key has a default.
     pub(super) fn dense_mlp_with_activation(&self, key: &str) -> Result<DenseSpec, String> {
         let name: String = self.key(key)?.unwrap_or_default();
         let activation = match name.to_ascii_lowercase().as_str() {

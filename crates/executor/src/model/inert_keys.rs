@@ -1,4 +1,4 @@
-//! Refuses config keys that would change the arithmetic in a way that a family does not follow.
+//! Refuses config keys that would change the arithmetic in a way that a family does not implement.
 //!
 //! Fine-tunes and new members of a family keep its `model_type` and add keys, which their own code reads. Ignoring one would
 //! give fluent text that is wrong. Configs also have many keys that are only about training, so what is listed here is the
@@ -55,7 +55,7 @@ const OFF_IF_ONE: [&str; 6] = [
     "routed_scaling_factor",
 ];
 
-/// The keys by which some family departs from Llama, each with the values at which it does not.
+/// The keys in which some family differs from Llama, each with the values that mean Llama's behaviour.
 pub(super) fn departures_from_llama() -> Map<String, Value> {
     let harmless_values: [(&[&str], Value); 6] = [
         (&ONLY_NULL, json!([])),
@@ -72,11 +72,11 @@ pub(super) fn departures_from_llama() -> Map<String, Value> {
     departures
 }
 
-/// Refuses a `config` in which `key` has a value that is not in the list `supported`. Null always is.
+/// Refuses a `config` in which `key` has a value that is not in the list `supported`. Null is always allowed.
 pub(super) fn check(config: &Map<String, Value>, key: &str, supported: &Value) -> Result<(), String> {
     let supported = supported.as_array().expect("the supported values are written as a list");
     let Some(value) = config.get(key).filter(|value| !value.is_null()) else { return Ok(()) };
-    // Python takes 1 and 1.0 for the same value, and every family takes an activation in any case.
+    // Python treats 1 and 1.0 as equal, and every family accepts activation names in upper or lower case.
     let is_equal = |other: &Value| match (other, value) {
         (Value::Number(other), Value::Number(value)) => other.as_f64() == value.as_f64(),
         (Value::String(other), Value::String(value)) if key.ends_with("_act") => other.eq_ignore_ascii_case(value),

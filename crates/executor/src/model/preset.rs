@@ -34,7 +34,8 @@ impl Preset {
         self.scaled_down(usize::MAX, 1)
     }
 
-    /// The same with at most this many layers, and with its widths, heads and vocabulary divided by about `divisor`.
+    /// The preset's shape with at most this many layers, and with its widths, heads and vocabulary divided by about
+    /// `divisor`.
     pub fn scaled_down(self, layers: usize, divisor: usize) -> ModelConfig {
         let width = |real: usize| (real / divisor).next_multiple_of(64);
         let kv_heads = 8_usize.div_ceil(divisor);

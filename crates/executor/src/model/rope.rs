@@ -32,7 +32,7 @@ struct Parameters {
     long_factor: Option<Vec<f32>>,
 }
 
-/// Those keys, and then three that change nothing for text.
+/// The keys of `Parameters`, followed by three that have no effect on text.
 const KNOWN_PARAMETERS: &str = "rope_type type rope_theta partial_rotary_factor factor low_freq_factor high_freq_factor \
     original_max_position_embeddings beta_fast beta_slow truncate attention_factor mscale mscale_all_dim short_factor \
     long_factor max_position_embeddings mrope_section mrope_interleaved";
@@ -43,8 +43,8 @@ fn truncate_by_default() -> Option<bool> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
-    /// The angle by which each pair of a head turns per position, in `f32` as `transformers` computes it.
-    /// With partial rotary there are fewer than a head has pairs, and only its leading elements turn.
+    /// The angle by which each pair of a head rotates per position, in `f32` as `transformers` computes it. With
+    /// partial rotary there are fewer frequencies than a head has pairs, and only its leading elements rotate.
     pub(crate) frequencies: Arc<[f32]>,
     /// Multiplies the cosines and sines.
     pub(crate) scale: f32,
@@ -62,12 +62,12 @@ pub(crate) struct LongRope {
 }
 
 impl Rope {
-    /// One that turns nothing: every cosine is 1, and every sine is 0.
+    /// A rope that rotates nothing: every cosine is 1, and every sine is 0.
     pub(super) fn identity(head_dim: usize) -> Self {
         Self { frequencies: vec![0.0; head_dim / 2].into(), scale: 1.0, stretched_context: 0, long: None }
     }
 
-    /// How many of a head's elements it turns.
+    /// How many of a head's elements are rotated.
     pub(crate) fn width(&self) -> usize {
         2 * self.frequencies.len()
     }
@@ -112,7 +112,7 @@ pub(super) struct RopeKeys {
     /// The family's theta, for a config that names none.
     default_theta: f32,
     partial_rotary_factor: Option<f64>,
-    /// Another way to say that, as a number of elements.
+    /// An alternative to `partial_rotary_factor`, given as a number of elements.
     rotary_dim: Option<Value>,
     /// The family's factor, for a config that names none. Only a family that can rotate a part of each head has one.
     default_partial_rotary_factor: Option<f64>,
@@ -144,7 +144,7 @@ impl RopeKeys {
         let mut long = None;
         let mut turning_pairs = width / 2;
         let frequencies: Arc<[f32]> = match kind.to_ascii_lowercase().as_str() {
-            // Dynamic scaling changes nothing until a sequence outgrows `max_position_embeddings`, and none may.
+            // Dynamic scaling has no effect until a sequence exceeds `max_position_embeddings`, which is never allowed.
             "default" | "dynamic" => base.collect(),
             "linear" => {
                 let factor = required("factor", parameters.factor)?;

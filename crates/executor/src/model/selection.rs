@@ -4,11 +4,12 @@ use std::ops::Range;
 
 /// Some of the indices below `len`, in the order that they are wanted.
 ///
-/// They are kept as runs of neighbours. So a size from a config costs no memory before a tensor has been found to have it.
+/// The indices are stored as contiguous ranges, so a huge size in a config allocates nothing before it has been checked
+/// against a tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Selection {
     len: usize,
-    /// None is empty, and none begins where the one before it ends.
+    /// No range is empty, and adjacent ranges are merged.
     runs: Vec<Range<usize>>,
 }
 
@@ -51,7 +52,7 @@ impl Selection {
         Self::of_runs(len, runs.into_iter())
     }
 
-    /// The same where each index stands for `width` neighbours, as a head does for its rows.
+    /// Expands each index into `width` consecutive indices, for example from heads to their rows.
     pub(crate) fn widened(&self, width: usize) -> Self {
         Self::of_runs(self.len * width, self.runs.iter().map(|run| run.start * width..run.end * width))
     }
@@ -74,7 +75,7 @@ impl Selection {
         *self == Self::all(self.len)
     }
 
-    /// The chosen ones of these values.
+    /// The selected elements of `values`.
     pub(crate) fn of(&self, values: &[f32]) -> Vec<f32> {
         assert_eq!(values.len(), self.len);
         self.iter().map(|index| values[index]).collect()

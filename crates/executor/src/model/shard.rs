@@ -1,7 +1,8 @@
 //! Which part of a model each rank has, under tensor and expert parallelism.
 //!
-//! Every rank has the whole residual stream. Each branch of a layer gives a rank some of its heads, its width or its experts, so the branch's
-//! output is a sum with a term from each rank. One all-reduce adds those up. Norms, routers and other small weights are on every rank.
+//! Every rank has the whole residual stream. In each branch of a layer, a rank has some of the heads, the width or the
+//! experts, so it computes a partial sum of the branch's output. One all-reduce adds these up. Norms, routers and other
+//! small weights are replicated on every rank.
 
 use std::ops::Range;
 
@@ -13,7 +14,8 @@ use super::spec::{LayerSpec, MixerSpec, ModelSpec};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Shard {
     pub(crate) rank: Rank,
-    /// How many runs of neighbouring ranks the experts are dealt out to. Those of one run divide each of its experts by width.
+    /// How many groups of consecutive ranks the experts are distributed over. The ranks of a group split each of its
+    /// experts by width.
     pub(crate) expert_groups: usize,
 }
 
@@ -29,12 +31,12 @@ impl Shard {
         self.rank == Rank::ALONE
     }
 
-    /// Whether it is the one that adds what a sum must have only once, such as a bias.
+    /// Whether this is the first rank, which adds the terms that a sum must include only once, such as a bias.
     pub(crate) fn is_first(self) -> bool {
         self.rank.index == 0
     }
 
-    /// Its heads out of `count`. With fewer heads than ranks, neighbouring ranks have the same one.
+    /// This rank's heads out of `count`. With fewer heads than ranks, neighbouring ranks share a head.
     pub(crate) fn heads(self, count: usize) -> Selection {
         let first = self.rank.index * count / self.rank.count;
         Selection::of_range(count, first..first + self.head_count(count))
@@ -53,7 +55,7 @@ impl Shard {
         RecurrentHeads { key: self.head_count(heads.key), value: self.head_count(heads.value), is_tiled, ..heads }
     }
 
-    /// The value heads that belong to its key heads. In a tiled layer they are not neighbours.
+    /// The value heads that belong to this rank's key heads. In a tiled layer they are not contiguous.
     pub(crate) fn value_heads(self, heads: RecurrentHeads) -> Selection {
         let own = self.heads(heads.value);
         if !heads.is_tiled || self.is_whole() {
@@ -63,20 +65,20 @@ impl Shard {
         Selection::new(heads.value, own.iter().map(|head| head % per_key * heads.key + head / per_key))
     }
 
-    /// Its experts out of `count`.
+    /// This rank's experts out of `count`.
     pub(crate) fn experts(self, count: usize) -> Range<usize> {
         let group = self.rank.index / self.within_expert_group().count;
         let len = count / self.expert_groups;
         group * len..(group + 1) * len
     }
 
-    /// Its place among the ranks that have the same experts.
+    /// This rank's position among the ranks that share its experts.
     pub(crate) fn within_expert_group(self) -> Rank {
         let count = self.rank.count / self.expert_groups;
         Rank { index: self.rank.index % count, count }
     }
 
-    /// The model with only its own heads, which is what its caches and its steps are sized by.
+    /// The model with only this rank's heads. The rank's caches and step buffers are sized from it.
     pub(crate) fn with_own_heads(self, model: &ModelSpec) -> ModelSpec {
         let mut model = model.clone();
         for layer in &mut model.layers {

@@ -14,7 +14,8 @@ use crate::model::checkpoint::{Checkpoint, Floats};
 use crate::model::open::open;
 
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
-/// What older releases of PEFT saved in its place. Reading it would mean running a pickle.
+/// The weights file that older releases of PEFT saved. It is not supported, since reading it would mean running a
+/// pickle.
 const PICKLED_WEIGHTS_FILE: &str = "adapter_model.bin";
 
 /// Reads adapters for one model that has been loaded.
@@ -23,7 +24,8 @@ pub(crate) struct AdapterReader {
     /// The model's folder or GGUF file, which DoRA reads again. A model with random weights has none.
     model_path: Option<PathBuf>,
     max_rank: usize,
-    /// By their digests. An adapter that is read while its weights are still in use shares those.
+    /// Loaded adapters by digest. If an adapter is read again while its weights are still in use, the weights are
+    /// shared.
     in_use: Mutex<HashMap<[u8; 32], Weak<AdapterWeights>>>,
 }
 
@@ -133,7 +135,8 @@ impl Source<'_> {
         Ok(modules)
     }
 
-    /// Training on text leaves `B` at zero in the modules of a vision encoder, and such an update changes nothing.
+    /// Refuses a module that cannot be adapted, unless its `B` is all zeros, which changes nothing. Training on text
+    /// leaves the modules of a vision encoder like that.
     fn refuse_unless_untrained(&self, module: &str, tensors: &ModuleTensors<'_>) -> Result<(), LoadError> {
         if tensors.b.is_some_and(|b| self.tensors.is_zero(b)) {
             return Ok(());

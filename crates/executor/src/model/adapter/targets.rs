@@ -4,7 +4,7 @@ use hilt_kernels::{Activation, AdaptedLayer, AdapterLimits};
 
 use crate::model::selection::Selection;
 
-/// The modules that a checkpoint or an adapter may have the decoder in. Which they are depends on the class that saved it.
+/// The module prefixes that may wrap the decoder in a checkpoint or an adapter. They depend on the class that saved it.
 const WRAPPERS: [&str; 4] = ["model.", "language_model.", "text_model.", "backbone."];
 
 /// A layer's number is its place in this list.
@@ -14,7 +14,7 @@ pub(crate) struct AdapterTargets(pub(super) Vec<TargetLayer>);
 /// One matrix on the device.
 pub(super) struct TargetLayer {
     pub(super) shape: AdaptedLayer,
-    /// Its outputs are those of each of these in turn.
+    /// The modules that were fused into this matrix, in the order of its outputs.
     pub(super) modules: Vec<TargetModule>,
 }
 
@@ -23,25 +23,25 @@ pub(super) struct TargetLayer {
 pub(crate) struct TargetModule {
     /// What the model's own checkpoint calls it.
     pub(crate) stored_name: String,
-    /// What its family's class in `transformers` calls it. A GGUF file has other names than that class.
+    /// The module's name in its family's `transformers` class. A GGUF file uses different names.
     pub(crate) class_name: String,
     /// The shape of the whole module, as `[outputs, inputs]`.
     pub(crate) shape: [usize; 2],
     /// The outputs that the layer has, in its order. `None` stands for all, in their own order.
     pub(crate) selection: Option<Vec<usize>>,
-    /// The same for its inputs.
+    /// The inputs that the layer has, in its order. `None` stands for all of them.
     pub(crate) inputs: Option<Selection>,
     /// One for each output of the whole module. It is empty if the module has no bias.
     pub(crate) bias: Vec<f32>,
 }
 
 impl TargetModule {
-    /// All of a module.
+    /// A target that covers the whole module.
     pub(crate) fn new(stored_name: String, class_name: String, shape: [usize; 2], bias: Vec<f32>) -> Self {
         Self { stored_name, class_name, shape, selection: None, inputs: None, bias }
     }
 
-    /// The outputs that the layer has of it.
+    /// The indices of the module's outputs that the layer has.
     pub(crate) fn outputs(&self) -> Vec<usize> {
         self.selection.clone().unwrap_or_else(|| (0..self.shape[0]).collect())
     }

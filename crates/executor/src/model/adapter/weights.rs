@@ -1,4 +1,4 @@
-//! An adapter's weights on the host, and what they make of each layer.
+//! An adapter's weights on the host, and the update that they make to each layer.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use super::targets::{AdapterTargets, TargetModule};
 use crate::model::checkpoint::Floats;
 
 pub(crate) struct AdapterWeights {
-    /// Those of the model that it was read for.
+    /// The adaptable layers of the model that the adapter was read for.
     pub(super) targets: Arc<AdapterTargets>,
     /// By the module's stored name.
     pub(super) modules: BTreeMap<String, ModuleUpdate>,
@@ -29,11 +29,11 @@ pub(super) struct ModuleUpdate {
 }
 
 impl AdapterWeights {
-    /// The hash of all that decides its results.
+    /// A hash of everything that affects the adapter's results.
     pub(super) fn digest(&self) -> [u8; 32] {
         let mut digest = Sha256::new();
         for (name, ModuleUpdate { rank, a, b, scale, row_factors }) in &self.modules {
-            // These decide the lengths of what follows.
+            // Hash the rank, the types and the count first, since they determine the lengths of the data that follows.
             digest.update(format!("{name} {rank} {scale:?} {:?} {:?} {}\n", a.dtype, b.dtype, row_factors.len()));
             digest.update(&a.bytes);
             digest.update(&b.bytes);
@@ -42,7 +42,7 @@ impl AdapterWeights {
         digest.finalize().into()
     }
 
-    /// What it does to the layer that has this number among a rank's `targets`, if anything.
+    /// The adapter's update, if any, to the layer at index `layer` of a rank's `targets`.
     pub(crate) fn update_of(&self, targets: &AdapterTargets, layer: usize) -> Option<LowRankUpdate> {
         let layer = &targets.0[layer];
         let mut update = LowRankUpdate::default();
@@ -62,7 +62,8 @@ impl AdapterWeights {
 }
 
 impl ModuleUpdate {
-    /// Its term in a layer that has the `target`'s outputs from `first_column` on. All factors go into `B`.
+    /// The module's low-rank term in a fused layer, where the `target`'s outputs start at `first_column`. All scale
+    /// factors are folded into `B`.
     fn term(&self, target: &TargetModule, first_column: usize) -> LowRankTerm {
         let stored_b = self.b.to_f32();
         let mut b = Vec::with_capacity(target.width() * self.rank);

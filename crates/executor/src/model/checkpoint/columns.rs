@@ -1,4 +1,4 @@
-//! A matrix with only some of its inputs, for a rank that computes a term of its product.
+//! Selects some of a matrix's input columns, for a tensor-parallel rank that computes a partial sum of the product.
 
 use std::io;
 use std::ops::Range;
@@ -10,13 +10,13 @@ use super::matrix::StoredMatrix;
 use super::tensor::FloatTensor;
 use crate::model::selection::Selection;
 
-/// To keep the groups of a quantized matrix whole, a rank may have this much of its even share.
+/// To keep the groups of a quantized matrix whole, a rank may get up to this multiple of an even share.
 const MOST_UNEVEN: f64 = 1.05;
 /// Files are read in pages, so reading a part of a row that is no longer than this saves nothing.
 const PAGE_BYTES: usize = 4096;
 
 impl<'a> StoredMatrix<'a> {
-    /// The stored columns that a rank should have, where any inputs would do.
+    /// The stored columns to assign to a rank, when the caller does not need particular inputs.
     pub(crate) fn share_of_columns(&self, rank: Rank) -> Range<usize> {
         let (least, whole_groups) = self.storage.good_cuts(self.inputs).into_inner();
         let mut granule = whole_groups;
@@ -53,7 +53,8 @@ impl<'a> StoredMatrix<'a> {
         self.column_order.as_ref().map_or(column, |order| order[column] as usize)
     }
 
-    /// The matrix that has only these inputs, with the same weights. If that cuts through its smallest groups, it is `widened` to floats.
+    /// Selects these inputs of the matrix, without changing their weights. If the selection splits the smallest
+    /// quantization groups, the weights are dequantized to the float type `widened`.
     pub(crate) fn select_inputs(self, inputs: &Selection, widened: Dtype) -> Self {
         if inputs.is_all() {
             return self;
@@ -83,7 +84,7 @@ impl<'a> StoredMatrix<'a> {
         })
     }
 
-    /// Reads only these columns of the `tensor` that it is.
+    /// Reads only these columns of `tensor`, the float tensor that backs this matrix.
     fn read_only(&self, tensor: FloatTensor<'a>, columns: &[usize]) -> Self {
         let size = tensor.dtype.size();
         let whole_row = self.inputs * size;

@@ -16,7 +16,7 @@ pub(crate) struct StoredMatrix<'a> {
     pub(crate) read: Box<ReadRows<'a>>,
     /// The input that each stored column multiplies, if they are not in order.
     pub(crate) column_order: Option<Vec<u32>>,
-    /// Set if it is this tensor just as the file has it, so that a part of a row can be read.
+    /// Set if the matrix is exactly this tensor as stored in the file, so that partial rows can be read.
     pub(super) tensor: Option<FloatTensor<'a>>,
 }
 
@@ -34,7 +34,7 @@ impl<'a> StoredMatrix<'a> {
         Self { tensor, ..Self::new(Storage::Plain(format), rows, inputs, read) }
     }
 
-    /// The same for one of GGUF's quantized types.
+    /// Like `row_major`, for one of GGUF's quantized types.
     pub(super) fn of_blocks(
         name: String,
         blocks: BlockType,
@@ -54,13 +54,14 @@ impl<'a> StoredMatrix<'a> {
         })
     }
 
-    /// What a device is handed.
+    /// The matrix in the form that a device loads.
     pub(crate) fn as_part(&self) -> MatrixPart<'_> {
         let column_order = self.column_order.as_deref();
         MatrixPart { storage: self.storage, rows: self.rows, read: &self.read, column_order }
     }
 
-    /// The same rows in as few parts as can be, without changing how any is stored. All have the same inputs.
+    /// Merges adjacent parts into as few as possible, without changing how any row is stored. All parts must have the
+    /// same inputs.
     pub(crate) fn merge_neighbours(parts: Vec<Self>) -> Vec<Self> {
         let mut runs: Vec<Vec<Self>> = Vec::new();
         for part in parts {
@@ -74,7 +75,8 @@ impl<'a> StoredMatrix<'a> {
         runs.into_iter().map(Self::concatenated).collect()
     }
 
-    /// The rows of each part in turn. All have the same inputs. If they are stored differently, they are widened to f32.
+    /// Concatenates the rows of the parts, which must all have the same inputs. If the parts are stored differently,
+    /// they are widened to f32.
     pub(crate) fn concatenated(mut parts: Vec<Self>) -> Self {
         if parts.iter().any(|part| part.storage != parts[0].storage) {
             parts = parts.into_iter().map(|part| part.converted(Dtype::F32)).collect();
@@ -146,7 +148,7 @@ impl<'a> StoredMatrix<'a> {
         }))
     }
 
-    /// The matrix whose rows are these of this one, in this order.
+    /// A matrix made of the selected rows of this one, in the given order.
     pub(crate) fn select_rows(self, selection: Vec<usize>) -> Self {
         let Self { storage, inputs, read, column_order, .. } = self;
         let row_bytes = storage.row_bytes(inputs);

@@ -1,7 +1,7 @@
 //! A model's tensors by name, whatever files they are in and however they are quantized.
 //!
-//! A file format is a `TensorSource`, which answers to the names that `transformers` uses. [`Checkpoint`] is what the
-//! layers ask. It gives any matrix as a [`StoredMatrix`], whose rows a device can read.
+//! Each file format implements `TensorSource`, which looks tensors up by their `transformers` names. The layers load
+//! through [`Checkpoint`], which presents any matrix as a [`StoredMatrix`] whose rows a device can read.
 
 mod columns;
 mod ggml;
@@ -42,9 +42,9 @@ use crate::LoadProgress;
 use crate::files::LoadError;
 use crate::gguf::Gguf;
 
-/// Stored tensors whose names end in these are never needed. Old checkpoints hold the rope's frequencies or a list of positions, which are
-/// always computed again. The rest are a matrix's own shape, scales for activations, which Hilt finds as it runs, and scales
-/// for KV, which only a cache in FP8 reads.
+/// Suffixes of stored tensors that need not be loaded. Old checkpoints hold the rope's frequencies or a list of
+/// positions, which are always recomputed. The rest are a matrix's own shape, activation scales (which Hilt computes at
+/// run time), and KV scales (which only an FP8 cache reads).
 const NEEDLESS: [&str; 15] = [
     "rotary_emb.inv_freq",
     "embeddings.position_ids",
@@ -74,7 +74,7 @@ enum Kind {
 }
 
 impl Checkpoint {
-    /// Opens the weights in a model's folder, but for those of any encoders of images or sound.
+    /// Opens the weights in a model's folder, except those of any image or audio encoder.
     pub(crate) fn in_folder(folder: &Path) -> Result<Self, LoadError> {
         let checkpoint = Self::part_of_folder(folder, is_for_text)?;
         if folder.join("adapter_config.json").exists() {
@@ -83,7 +83,7 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// Opens those of its vision encoder.
+    /// Opens the vision encoder's weights in a model's folder.
     pub(super) fn of_vision_encoder(folder: &Path) -> Result<Self, LoadError> {
         Self::part_of_folder(folder, is_for_images)
     }
@@ -95,7 +95,8 @@ impl Checkpoint {
         Ok(Self { tensors, kind })
     }
 
-    /// Opens one safetensors file of plain floats. `settings` names the file that their shapes follow from.
+    /// Opens one safetensors file of plain floats. `settings` names the config file that determines their shapes, for
+    /// error messages.
     pub(super) fn in_file(file: &Path, settings: &'static str) -> Result<Self, LoadError> {
         let tensors = TensorStore::new(SafetensorsFiles::open_one(file)?, settings);
         Ok(Self { tensors, kind: Kind::Safetensors(None) })
@@ -111,7 +112,8 @@ impl Checkpoint {
         Self { tensors, kind: Kind::Gguf { has_blocks } }
     }
 
-    /// One that makes up any tensor that it is asked for. Its embeddings are no larger than `largest_embedding`.
+    /// A checkpoint that generates random values for any tensor requested. Its embeddings are no larger than
+    /// `largest_embedding`.
     pub(crate) fn random(largest_embedding: f32) -> Self {
         let tensors = TensorStore::new(RandomTensors { largest_embedding }, "the config");
         Self { tensors, kind: Kind::Safetensors(None) }
@@ -140,7 +142,7 @@ impl Checkpoint {
         self.tensors.has(name)
     }
 
-    /// Whether they hold it in this shape.
+    /// Whether the files hold this tensor with this shape.
     pub(super) fn has_shape(&self, name: &str, shape: &[usize]) -> bool {
         self.tensors.peek(name, shape).is_ok_and(|tensor| tensor.shape == shape)
     }
@@ -150,12 +152,12 @@ impl Checkpoint {
         self.tensors.names().any(|name| format!(".{name}.").contains(part))
     }
 
-    /// Whether they hold the weights of this linear module, in any form.
+    /// Whether the files hold the weights of this linear module, in any format.
     pub(super) fn has_matrix(&self, module: &str) -> bool {
         PACKED_WEIGHTS.iter().chain(&["weight"]).any(|tensor| self.has(&format!("{module}.{tensor}")))
     }
 
-    /// Whether they hold them as anything but plain floats.
+    /// Whether this linear module's weights are stored as anything other than plain floats.
     pub(super) fn is_quantized(&self, module: &str) -> bool {
         let weight = self.tensors.peek(&format!("{module}.weight"), &[]);
         let is_float = weight.is_ok_and(|weight| matches!(weight.element, ElementType::Float(_)));
@@ -192,7 +194,7 @@ impl Checkpoint {
         Ok(StoredMatrix::row_major(self.floats(&name, &[rows, inputs])?, rows, inputs))
     }
 
-    /// The same for a module whose weights are stored as `[inputs, rows]`, in floats or in FP8.
+    /// Like `matrix`, for a module whose weights are stored as `[inputs, rows]`, in floats or in FP8.
     pub(super) fn transposed_matrix(
         &self,
         module: &str,
@@ -216,7 +218,8 @@ impl Checkpoint {
         }
     }
 
-    /// A scale for keys or values in FP8. Most such tensors have one number. Of those for each head, the largest counts.
+    /// Reads an FP8 scale for keys or values. Most such tensors hold one number. If there is one per head, the largest
+    /// is used.
     pub(super) fn kv_scale(&self, name: &str) -> Result<f32, LoadError> {
         let scales = self.floats(name, &self.tensors.peek(name, &[])?.shape)?.to_f32()?;
         if scales.is_empty() || !scales.iter().all(|scale| scale.is_normal() && *scale > 0.0) {
@@ -236,7 +239,8 @@ impl Checkpoint {
         let bytes = |name: &str| {
             let StoredTensor { bytes, element, shape } = self.tensors.peek(name, &[]).ok()?;
             let is_table = ["embed", "embd", "lm_head"].iter().any(|part| name.contains(part));
-            // These allow for the scales. Tables of tokens never have fewer than eight bits.
+            // The extra bit per weight allows for the scales. Embedding tables and output heads are never quantized
+            // below eight bits.
             let bits = match (element, quantization) {
                 (ElementType::Float(_), Quantization::Int4) if shape.len() > 1 && !is_table => 5,
                 (ElementType::Float(_), rounded) if shape.len() > 1 && rounded != Quantization::None => 9,
@@ -247,12 +251,12 @@ impl Checkpoint {
         self.tensors.names().filter_map(bytes).sum()
     }
 
-    /// A few bytes from all over the model.
+    /// A few bytes sampled from all over the model, as a quick fingerprint.
     pub(super) fn samples(&self) -> Result<Vec<u8>, LoadError> {
         self.tensors.samples()
     }
 
-    /// Bytes that change with any of its tensors, and with how they are to be read. This reads the whole checkpoint.
+    /// Checksums that change if any tensor changes, or how it is interpreted. This reads the whole checkpoint.
     pub(crate) fn checksums(&self) -> Result<Vec<u8>, LoadError> {
         let mut checksums = self.tensors.checksums()?;
         if let Kind::Safetensors(Some(scheme)) = &self.kind {
@@ -261,7 +265,7 @@ impl Checkpoint {
         Ok(checksums)
     }
 
-    /// Takes the tensors of this module as used, if there are any.
+    /// Marks this module's tensors as used, if there are any.
     pub(super) fn skip(&self, module: &str) {
         self.tensors.skip(module);
     }
@@ -285,7 +289,7 @@ impl Checkpoint {
         name.ends_with(".bias") && self.is_zero(name)
     }
 
-    /// Whether it has this tensor, and every bit of that is zero.
+    /// Whether this tensor exists and all its bits are zero.
     pub(super) fn is_zero(&self, name: &str) -> bool {
         let bytes = || self.tensors.peek(name, &[])?.bytes.read_all();
         bytes().is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))

@@ -12,7 +12,7 @@ const VISION_MODULES: [&str; 8] = [
     "connector.",
 ];
 
-/// The same for a sound. They are never read.
+/// The modules that turn audio into embeddings. They are never read.
 const AUDIO_MODULES: [&str; 2] = ["audio_tower.", "embed_audio."];
 
 /// Whether a stored tensor belongs to the decoder.
@@ -30,7 +30,8 @@ fn is_within(tensor: &str, modules: &[&str]) -> bool {
     modules.iter().any(|module| tensor.starts_with(module))
 }
 
-/// What a wrapper may call the decoder's tensor `name`: as on the hub, as `transformers` has it in memory, and as Idefics3 has it.
+/// The names that a multimodal wrapper may give the decoder's tensor `name`: the hub's, the in-memory name in
+/// `transformers`, and Idefics3's.
 pub(super) fn wrapped_names(name: &str) -> [String; 3] {
     let within_decoder = name.strip_prefix("model.").unwrap_or(name);
     [

@@ -31,7 +31,8 @@ impl SafetensorsFiles {
             files = weight_map.values().collect();
         }
 
-        // As in `transformers`, any tensor of these files counts. The index decides only where two have the same one.
+        // As in `transformers`, every tensor in these files is used. The index matters only when two files hold the
+        // same tensor.
         let mut shards = Vec::new();
         let mut shard_of = BTreeMap::new();
         for file in files {
@@ -53,7 +54,7 @@ impl SafetensorsFiles {
         Ok(Self { path: file.into(), shards: vec![shard], shard_of })
     }
 
-    /// The stored tensor that has this one, and the index of its expert if that tensor is all the experts'.
+    /// The name of the stored tensor that holds this one, and the expert's index if that tensor stacks all the experts.
     fn locate(&self, name: &str) -> Option<(String, Option<usize>)> {
         if let Some(stored) = self.spelling(name) {
             return Some((stored, None));
@@ -62,8 +63,8 @@ impl SafetensorsFiles {
         Some((stacked.iter().find_map(|stacked| self.spelling(stacked))?, Some(expert)))
     }
 
-    /// A model that was saved without its head lacks `model.` before its names, and a wrapped one has it twice. A multimodal
-    /// model has its decoder in a module of its own.
+    /// Finds the name under which the files store a tensor. A model that was saved without its head lacks the `model.`
+    /// prefix, and a wrapped one has it twice. A multimodal model has its decoder in a submodule.
     fn spelling(&self, name: &str) -> Option<String> {
         let [on_the_hub, in_memory, in_idefics] = &wrapped_names(name);
         let without_prefix = name.strip_prefix("model.").unwrap_or(name);
@@ -72,8 +73,9 @@ impl SafetensorsFiles {
     }
 }
 
-/// `transformers` 5 stacks a layer's experts, so that `experts.3.down_proj.weight_scale` is index 3 of
-/// `experts.down_proj_scale`. Granite has it as that index of `output_linear.weight_scale`. Gives both names, and the index.
+/// The names that an expert's tensor may have when experts are stacked, and the expert's index. In `transformers` 5,
+/// `experts.3.down_proj.weight_scale` is index 3 of `experts.down_proj_scale`. In Granite it is index 3 of
+/// `output_linear.weight_scale`.
 fn stacked_names(name: &str) -> Option<([String; 2], usize)> {
     let (layer, rest) = name.split_once(".experts.")?;
     let (expert, rest) = rest.split_once('.')?;

@@ -13,9 +13,9 @@ pub(crate) struct TensorStore {
     source: Box<dyn TensorSource>,
     /// The name of every stored tensor.
     names: BTreeSet<String>,
-    /// Those that the model has not asked for yet. Its ranks ask at the same time.
+    /// The tensors that the model has not asked for yet. The mutex is needed because ranks load concurrently.
     unused: Mutex<BTreeSet<String>>,
-    /// What the expected shapes come from, for messages.
+    /// The source of the expected shapes, for error messages.
     settings: &'static str,
     progress: LoadProgress,
 }
@@ -32,7 +32,7 @@ impl TensorStore {
         }
     }
 
-    /// From now on, each tensor is counted there when it is first taken.
+    /// From now on, adds each tensor to `progress` when it is first taken.
     pub(super) fn report_to(&mut self, progress: LoadProgress) {
         let tensors = self.names().filter_map(|name| self.source.find(name, &[]));
         progress.begin(tensors.map(|tensor| tensor.bytes.len()).sum());
@@ -78,7 +78,7 @@ impl TensorStore {
         Ok(tensor)
     }
 
-    /// The same for a tensor that must have this type.
+    /// Like `take`, but also checks the tensor's type.
     pub(super) fn typed(
         &self,
         name: &str,
@@ -92,7 +92,8 @@ impl TensorStore {
         Ok(bytes)
     }
 
-    /// Blames the file that holds a tensor. `cause` continues a sentence that starts with the tensor's name.
+    /// An error that names the file which holds a tensor. `cause` continues a sentence that starts with the tensor's
+    /// name.
     pub(super) fn error(&self, name: &str, cause: impl Display) -> LoadError {
         let message = format!("`{}` {cause}", self.stored_name(name));
         match self.source.find(name, &[]) {
@@ -101,7 +102,7 @@ impl TensorStore {
         }
     }
 
-    /// Takes the tensors of this module as used.
+    /// Marks this module's tensors as used.
     pub(super) fn skip(&self, module: &str) {
         let mark = self.source.mark_of_module(module);
         self.lock_unused().retain(|name| !format!(".{name}").contains(&mark));

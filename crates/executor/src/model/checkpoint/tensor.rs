@@ -23,15 +23,17 @@ pub(super) trait TensorSource: Send + Sync {
     /// The names of the tensors that it stores.
     fn names(&self) -> BTreeSet<String>;
 
-    /// What it calls the tensor that `transformers` gives this name, whether or not it has one.
+    /// The stored name of the tensor that `transformers` calls `name`, whether or not that tensor exists.
     fn stored_name(&self, name: &str) -> String;
 
-    /// What the stored names of a module's tensors contain, and no others do, once each has a dot put before it.
+    /// A substring that identifies a module's tensors: with a dot prepended, their stored names contain it and no
+    /// others do.
     fn mark_of_module(&self, module: &str) -> String {
         format!(".{}.", module.strip_prefix("model.").unwrap_or(module))
     }
 
-    /// The tensor with either of those names. Only a source that makes tensors up has any use for `wanted_shape`.
+    /// Finds a tensor by its `transformers` name or its stored name. Only a source that generates tensors uses
+    /// `wanted_shape`.
     fn find(&self, name: &str, wanted_shape: &[usize]) -> Option<StoredTensor<'_>>;
 }
 
@@ -43,8 +45,8 @@ pub(super) struct StoredTensor<'a> {
 }
 
 impl StoredTensor<'_> {
-    /// One expert's part, if an expert is given and this tensor is all the experts'. A tensor without that expert is left
-    /// whole, and is then refused for its shape.
+    /// Selects one expert's slice, if `expert` is set and this tensor stacks all the experts. If the tensor has no such
+    /// expert, it is left whole and later fails the shape check.
     pub(super) fn of_expert(mut self, expert: Option<usize>) -> Self {
         if let Some(index) = expert
             && self.shape.first().is_some_and(|&count| index < count)
@@ -96,7 +98,8 @@ pub(crate) struct TensorBytes<'a> {
     interleaving: Option<Interleaving>,
 }
 
-/// The storage has the rows of each head's first half in the even places, and those of its second half in the odd ones.
+/// Describes interleaved heads: the rows of each head's first half are stored at even indices, and those of its second
+/// half at odd ones.
 #[derive(Clone, Copy)]
 struct Interleaving {
     row_bytes: usize,
@@ -123,7 +126,7 @@ impl<'a> TensorBytes<'a> {
         self.len
     }
 
-    /// One of `count` equal parts, which is one index of the outermost dimension if that has `count` of them.
+    /// Part `index` of `count` equal parts. If the outermost dimension has size `count`, that is one index of it.
     pub(crate) fn part(&self, index: usize, count: usize) -> Self {
         let len = self.len / count;
         Self { start: self.start + (index * len) as u64, len, ..self.clone() }
@@ -135,7 +138,7 @@ impl<'a> TensorBytes<'a> {
         Self { interleaving: Some(Interleaving { row_bytes, head_rows }), ..self }
     }
 
-    /// Whether a part of a row can be read.
+    /// Whether the bytes are stored in order, so that a part of a row can be read.
     pub(super) fn is_in_order(&self) -> bool {
         self.interleaving.is_none()
     }
@@ -189,7 +192,7 @@ pub(crate) fn interleaved_row(row: usize, rows: usize) -> usize {
     if row < half { 2 * row } else { 2 * (row - half) + 1 }
 }
 
-/// A tensor that has been read, and is kept as small as it was stored.
+/// A tensor that has been read into memory, and is kept in its stored type.
 pub(crate) struct Floats {
     pub(crate) bytes: Vec<u8>,
     pub(crate) dtype: Dtype,

@@ -14,7 +14,7 @@ use crate::model::hf_config::{object, size};
 use crate::model::spec::{ModelSpec, QkNorm};
 use crate::model::{families, inert_keys};
 
-/// With fewer layers, the three that a head reads by default would not be in order.
+/// With fewer layers than this, the three layers that a head reads by default would not be in increasing order.
 const MIN_LAYERS_FOR_DEFAULTS: usize = 7;
 
 /// What is particular to an Eagle3 head.
@@ -22,11 +22,11 @@ pub(crate) struct Eagle3Spec {
     pub(crate) checkpoint: Checkpoint,
     /// The name of its layer's module.
     pub(crate) layer: &'static str,
-    /// Set to the number of the model's tokens if it has embeddings of its own for them.
+    /// The model's vocabulary size, if the head has its own embedding table.
     pub(crate) embeddings: Option<usize>,
     /// Whether it has an output head of its own.
     pub(crate) has_lm_head: bool,
-    /// Whether `fc` merges the hidden states. Without it there is only one.
+    /// Whether `fc` merges several hidden states. Without it, the head reads only one.
     pub(crate) has_fc: bool,
     pub(crate) norms: Eagle3Norms,
 }
@@ -40,7 +40,7 @@ pub(crate) struct Eagle3Norms {
     /// Whether the joined hidden states go through `input_norm` before `fc`.
     #[serde(default)]
     pub(crate) norm_before_fc: bool,
-    /// Whether each of them goes through a norm of its own before `fc`.
+    /// Whether each hidden state goes through its own norm before `fc`.
     #[serde(default)]
     pub(crate) fc_norm: bool,
     /// Whether the next guess is given the output of the final norm, and not its input.
@@ -52,7 +52,7 @@ pub(crate) struct Eagle3Norms {
 struct Keys {
     draft_vocab_size: Option<NonZeroU32>,
     target_hidden_size: Option<NonZeroU32>,
-    /// Here, as in vLLM, each is a layer whose input is read.
+    /// As in vLLM, these are the layers whose inputs are read.
     eagle_aux_hidden_state_layer_ids: Option<Vec<u16>>,
     #[serde(default)]
     eagle_config: EagleConfig,
@@ -61,7 +61,7 @@ struct Keys {
 #[derive(Default, Deserialize)]
 struct EagleConfig {
     use_aux_hidden_state: Option<bool>,
-    /// Here, as in SGLang, each is a layer whose output is read.
+    /// As in SGLang, these are the layers whose outputs are read.
     eagle_aux_hidden_state_layer_ids: Option<Vec<u16>>,
 }
 
@@ -110,7 +110,7 @@ impl HeadSpec {
         let to_vocab = |offsets: Vec<i64>| DraftVocab::from_offsets(&offsets, model.vocab);
         let vocab = offsets.map(to_vocab).transpose().map_err(does_not_fit)?;
         let has_lm_head = checkpoint.has_matrix("lm_head") || head.vocab < model.vocab;
-        // The logits of the model's own output head are its tokens.
+        // A head that uses the model's own output head needs no vocabulary mapping.
         let vocab = vocab.filter(|_| has_lm_head);
 
         let embeddings = has_embeddings.then_some(model.vocab);

@@ -24,7 +24,7 @@ pub(crate) struct HeadSpec {
     pub(crate) model: ModelSpec,
     /// The hidden states that it reads, in the order that the model computes them. There is at least one.
     pub(super) taps: Vec<Tap>,
-    /// Set if its logits are not those of the model's tokens in their order.
+    /// Set if the head's logits do not map one to one onto the model's token ids.
     pub(crate) vocab: Option<DraftVocab>,
     pub(super) kind: HeadKind,
 }
@@ -44,7 +44,7 @@ pub(crate) enum Tap {
 }
 
 impl HeadSpec {
-    /// Its weights, unless they are among the model's.
+    /// The head's own checkpoint, or `None` if its weights are in the model's.
     pub(crate) fn own_checkpoint(&self) -> Option<&Checkpoint> {
         match &self.kind {
             HeadKind::Mtp(_) => None,
@@ -52,7 +52,7 @@ impl HeadSpec {
         }
     }
 
-    /// The model with the head's layer after its own. That is what the KV pool holds.
+    /// The model with the head's layer appended. The KV pool is laid out for this combined model.
     pub(crate) fn appended_to(&self, model: &ModelSpec) -> ModelSpec {
         ModelSpec { layers: [&model.layers[..], &self.model.layers].concat(), ..model.clone() }
     }

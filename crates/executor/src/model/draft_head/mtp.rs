@@ -9,7 +9,7 @@ use crate::model::spec::{LayerSpec, MlpSpec, ModelSpec};
 pub(crate) struct MtpNames {
     pub(crate) embedding_norm: String,
     pub(crate) hidden_norm: String,
-    /// It takes the normed embedding, and then the normed hidden state.
+    /// The projection, whose input is the normed embedding followed by the normed hidden state.
     pub(crate) projection: String,
     pub(crate) layer: String,
     pub(crate) final_norm: String,
@@ -42,9 +42,9 @@ impl MtpNames {
 }
 
 impl HeadSpec {
-    /// The MTP head in a model's checkpoint. Of several, it is the first.
+    /// Finds the MTP head in a model's checkpoint. If there are several, the first is used.
     pub(crate) fn mtp(model: &ModelSpec, checkpoint: &Checkpoint) -> Result<Self, StartError> {
-        // Nemotron-H's head has several layers, and in a GGUF file it would pass for DeepSeek's.
+        // Rule out Nemotron-H. Its head has several layers, and in a GGUF file it would be mistaken for DeepSeek's.
         if model.layers.iter().any(|layer| layer.mlp == MlpSpec::None) {
             return Err(StartError::Config("MTP is not supported for a model that has layers without an MLP".into()));
         }

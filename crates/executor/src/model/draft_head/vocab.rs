@@ -27,12 +27,12 @@ impl DraftVocab {
         Ok(Self { tokens, logits })
     }
 
-    /// The token of each logit, as a device takes them. Any id below 2²⁴ is exact.
+    /// The token id of each logit, as floats for the device. Any id below 2²⁴ is exact.
     pub(crate) fn tokens(&self) -> Vec<f32> {
         self.tokens.iter().map(|&token| token as f32).collect()
     }
 
-    /// Turns a draw from the model's logits into one from the head's.
+    /// Rewrites a `Draw` over the model's vocabulary into one over the head's.
     pub(crate) fn restrict(&self, draw: &mut Draw) {
         draw.adjustments.retain_mut(|adjustment| {
             let logit = self.logits.get(adjustment.token as usize).copied().flatten();

@@ -24,7 +24,7 @@ const BERT_NAMES: ModuleNames = ModuleNames {
 };
 const ROBERTA_NAMES: ModuleNames = ModuleNames { backbone: "roberta", ..BERT_NAMES };
 
-/// Those that are optional have the defaults of `BertConfig` in `transformers`.
+/// The config's keys. The optional ones have the defaults of `BertConfig` in `transformers`.
 #[derive(Deserialize)]
 struct Keys {
     hidden_size: NonZeroU32,

@@ -46,7 +46,7 @@ pub(crate) struct EncoderSpec {
     pub(super) has_norm_bias: bool,
     pub(super) names: &'static ModuleNames,
     pub(super) classifier: ClassifierSpec,
-    /// Whether weights that were saved in f32 stay so, though 16 bits would be faster.
+    /// Whether weights that were saved in f32 are kept in f32, though 16 bits would be faster.
     pub(super) keeps_f32: bool,
 }
 
@@ -60,7 +60,8 @@ pub(super) struct EncoderLayerSpec {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct LearnedPositions {
     pub(super) rows: usize,
-    /// If set, positions are counted as in RoBERTa: this token has the position of its own id, and the others follow from there.
+    /// If set, positions are numbered as in RoBERTa: the padding token's position is its own id, and other tokens count
+    /// up from there.
     pub(super) padding_token: Option<u32>,
 }
 
@@ -72,7 +73,7 @@ pub(super) struct ModuleNames {
     pub(super) token_embeddings: &'static str,
     pub(super) embeddings_norm: &'static str,
     pub(super) layers: &'static str,
-    /// The three projections, or one that does the work of all.
+    /// The query, key and value projections, or a single fused one.
     pub(super) qkv: &'static [&'static str],
     pub(super) attention_output: &'static str,
     pub(super) attention_norm: &'static str,
@@ -100,7 +101,7 @@ impl EncoderSpec {
         FAMILIES.iter().any(|&(known, _)| known == model_type)
     }
 
-    /// Names each, for a message.
+    /// The supported model types, as listed in error messages.
     pub(super) fn model_types() -> String {
         FAMILIES.map(|(model_type, _)| model_type).join(", ")
     }

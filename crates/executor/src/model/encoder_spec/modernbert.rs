@@ -23,7 +23,7 @@ const NAMES: ModuleNames = ModuleNames {
     mlp_norm: "mlp_norm",
 };
 
-/// Those that are optional have the defaults of `ModernBertConfig` in `transformers`.
+/// The config's keys. The optional ones have the defaults of `ModernBertConfig` in `transformers`.
 #[derive(Deserialize)]
 struct Keys {
     hidden_size: NonZeroU32,

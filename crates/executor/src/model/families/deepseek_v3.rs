@@ -83,7 +83,7 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    /// `own_defaults` are those in which a family differs from this one.
+    /// `own_defaults` holds the defaults in which the calling family differs from this one.
     pub(super) fn read(mut json: Map<String, Value>, own_defaults: Value) -> Result<Self, String> {
         let has_query_latent = json.get("q_lora_rank") != Some(&Value::Null);
         json::from_object::<RopeWidth>(&json)?.check()?;
@@ -140,7 +140,8 @@ impl RopeWidth {
 }
 
 impl RopeKeys {
-    /// YaRN's own factor reaches only the rotated part of a head, so this one is applied to the whole score.
+    /// The factor by which the whole attention score is scaled. YaRN's own factor affects only the rotated part of a
+    /// head.
     fn score_factor(&self) -> f32 {
         let is_scaled = self.rope_type.as_ref().or(self.r#type.as_ref()).is_some_and(|kind| kind != "default");
         match (self.factor, self.mscale_all_dim) {

@@ -9,7 +9,8 @@ pub(super) const FAMILY: Family = Family { model_type: "gemma3", quant_methods: 
 
 fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
     let decoder = wrapper::decoder(&json, &[gemma3_text::FAMILY])?;
-    // `transformers` ignores the cap in this wrapper and other servers apply it, so neither reading is safe.
+    // In this wrapper `transformers` ignores the logit soft cap while other servers apply it, so neither choice is
+    // safe.
     if decoder.logit_softcap.is_some() {
         return Err("in text_config, final_logit_softcapping is not supported for the model_type `gemma3`".into());
     }

@@ -89,7 +89,7 @@ pub(super) struct RopesByLayerType {
 #[derive(Deserialize)]
 struct RopeKeys {
     rope_parameters: Option<RopesByLayerType>,
-    /// It applies to the full layers alone.
+    /// Applies only to the full-attention layers.
     rope_scaling: Option<Map<String, Value>>,
 }
 

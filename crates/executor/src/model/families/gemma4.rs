@@ -1,4 +1,4 @@
-//! Gemma 4: a decoder beside encoders of images and of sound. That of sound is not served.
+//! Gemma 4: a decoder with image and audio encoders. The audio encoder is not supported.
 
 use serde_json::{Map, Value};
 

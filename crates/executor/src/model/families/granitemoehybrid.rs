@@ -14,8 +14,8 @@ use crate::model::spec::{AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, Mamba
 pub(super) const FAMILY: Family =
     Family { model_type: "granitemoehybrid", quant_methods: &[], spec, gguf: Some(gguf::granite::GRANITE) };
 
-/// The first four are for a model with experts, and the next is for one without. The safetensors reader knows the names of
-/// the stacked experts.
+/// The first four renames are for a model with experts, and the next is for one without. The safetensors reader knows
+/// the names of the stacked experts.
 const RENAMES: [(&str, &str); 7] = [
     (".mlp.shared_experts.", ".shared_mlp."),
     (".mlp.experts.", ".block_sparse_moe.experts."),
@@ -57,7 +57,7 @@ struct Keys {
     /// The logits are divided by it.
     logits_scaling: f32,
     residual_multiplier: f32,
-    /// It takes the place of `1 / sqrt(head_dim)`.
+    /// The attention score scale, used in place of `1 / sqrt(head_dim)`.
     attention_multiplier: f32,
     position_embedding_type: Option<String>,
     num_local_experts: u32,
@@ -94,8 +94,9 @@ fn spec(mut json: Map<String, Value>) -> Result<ModelSpec, String> {
         LayerType::Recurrent => LayerSpec::with_mixer(mamba.clone(), mlp),
     });
 
-    // Each branch is multiplied by `residual_multiplier`. It comes to the same to keep the residual stream divided by it,
-    // since only norms read that stream, and a norm sees a factor only in its epsilon.
+    // The model multiplies each branch's output by `residual_multiplier`. Keeping the residual stream divided by that
+    // factor is equivalent, since only norms read the stream, and scaling a norm's input only changes its effective
+    // epsilon.
     let residual_multiplier = positive("residual_multiplier", keys.residual_multiplier)?;
     Ok(ModelSpec {
         embedding_multiplier: positive("embedding_multiplier", keys.embedding_multiplier)? / residual_multiplier,

@@ -28,7 +28,7 @@ pub(super) struct LayerTypes {
 }
 
 impl LayerTypes {
-    /// Takes them out of the config, since `HfConfig` knows only kinds of attention.
+    /// Removes `layer_types` from the config and parses it, since `HfConfig` knows only attention layer types.
     pub(super) fn take(json: &mut Map<String, Value>) -> Result<Self, String> {
         let types = json::from_object(json)?;
         json.remove("layer_types");

@@ -81,7 +81,7 @@ fn spec(mut json: Map<String, Value>) -> Result<ModelSpec, String> {
     Ok(ModelSpec { nominal_intermediate: intermediate, ..model })
 }
 
-/// All but the MLPs, which the family that has experts shares with this one.
+/// Everything except the MLPs. This part is shared with the family that has experts.
 pub(super) struct Decoder {
     pub(super) config: HfConfig,
     convolution: ShortConvSpec,
@@ -89,7 +89,7 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    /// `own_defaults` are those in which a family differs from this one.
+    /// `own_defaults` holds the defaults in which the calling family differs from this one.
     pub(super) fn read(mut json: Map<String, Value>, own_defaults: Value) -> Result<Self, String> {
         hybrid::rename_key(&mut json, "norm_eps", "rms_norm_eps");
         hybrid::rename_key(&mut json, "tie_embedding", "tie_word_embeddings");

@@ -1,4 +1,4 @@
-//! Ministral 3 and Devstral 2: Mistral with YaRN, and with queries that grow with their position.
+//! Ministral 3 and Devstral 2: Mistral with YaRN, and with queries that are scaled up by their position.
 
 use std::num::NonZeroU32;
 
@@ -12,7 +12,8 @@ use crate::model::hf_config::HfConfig;
 use crate::model::spec::{AttentionSpec, LayerSpec, MlpSpec, ModelSpec};
 
 pub(super) const FAMILY: Family = Family { model_type: "ministral3", quant_methods: &[], spec, gguf: Some(GGUF) };
-/// The decoder of any `mistral3` model is converted to this architecture. One of Mistral Small has neither of these keys.
+/// llama.cpp converts the decoder of any `mistral3` model to this architecture. A Mistral Small file has neither of
+/// these keys.
 const GGUF: GgufFamily = GgufFamily {
     interleaves_heads: true,
     keys: &[
@@ -42,7 +43,7 @@ fn defaults() -> Value {
         "max_position_embeddings": 262_144,
         "rms_norm_eps": 1e-5,
         "sliding_window": null,
-        // It is read from among the rope parameters.
+        // This key is read from the rope parameters instead.
         "llama_4_scaling_beta": null,
         "rope_parameters": {
             "rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "original_max_position_embeddings": 16_384,

@@ -10,7 +10,8 @@ use crate::model::spec::ModelSpec;
 
 pub(super) const FAMILY: Family = Family { model_type: "mistral3", quant_methods: &[], spec, gguf: None };
 
-/// The decoder of a config that has no `text_config` at all. One that has it takes its own family's defaults instead.
+/// The default decoder config, used when there is no `text_config` at all. A `text_config` that is present takes its
+/// own family's defaults instead.
 fn default_text_config() -> Value {
     json!({
         "hidden_size": 5120,
@@ -34,8 +35,8 @@ fn spec(mut json: Map<String, Value>) -> Result<ModelSpec, String> {
     wrapper::decoder(&json, &[Family { spec: checked_mistral, ..mistral::FAMILY }, ministral3::FAMILY])
 }
 
-/// A Mistral by itself ignores the keys that `transformers` ignores. Here they are refused, since the decoder may be a
-/// Ministral 3 under the wrong name.
+/// Reads a Mistral decoder strictly. A standalone Mistral ignores the keys that `transformers` ignores, but here they
+/// are refused, since the decoder may be a Ministral 3 under the wrong name.
 fn checked_mistral(text_config: Map<String, Value>) -> Result<ModelSpec, String> {
     let config = HfConfig::new(text_config, mistral::defaults())?;
     config.refuse_unsupported_keys(json!({}))?;

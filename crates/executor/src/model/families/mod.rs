@@ -81,22 +81,24 @@ pub(super) struct GgufFamily {
     aliases: &'static [&'static str],
     /// Whether the converter interleaves the two halves of each query head and key head.
     pub(super) interleaves_heads: bool,
-    /// Whether it reorders DeltaNet's value heads, so that neighbours belong to different key heads.
+    /// Whether the converter reorders DeltaNet's value heads, so that adjacent value heads belong to different key
+    /// heads.
     pub(super) tiles_value_heads: bool,
     /// The modules whose names in GGUF are not the usual ones, each with its name in `transformers` first.
     pub(super) names: &'static [(&'static str, &'static str)],
-    /// Its keys beyond the usual ones, each with the name that it gets in the config. An absent one becomes null.
+    /// The family's extra GGUF keys, each with the name that it gets in the config. An absent key becomes null.
     pub(super) keys: &'static [(&'static str, &'static str)],
-    /// The same for the keys that a file must have.
+    /// Like `keys`, but a file must have these.
     pub(super) required_keys: &'static [(&'static str, &'static str)],
     /// Whether `rope_freqs.weight` applies to the layers with a sliding window too.
     pub(super) divides_windowed_ropes: bool,
-    /// Adds to the config what llama.cpp takes for granted of this architecture. It may also change the `model_type`.
+    /// Adds the settings that llama.cpp assumes for this architecture to the config. It may also change the
+    /// `model_type`.
     pub(super) complete: fn(&mut Map<String, Value>, &Gguf) -> Result<(), String>,
 }
 
 impl GgufFamily {
-    /// One with nothing unusual but its name.
+    /// A family with this architecture name and no other special handling.
     const fn named(architecture: &'static str) -> Self {
         Self {
             architecture,

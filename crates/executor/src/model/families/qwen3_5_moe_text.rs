@@ -38,7 +38,7 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
     Ok(decoder.model(|_| mlp))
 }
 
-/// If they `normalize`, the weights of a token's routed experts add up to 1.
+/// If `normalize` is set, the weights of a token's routed experts add up to 1.
 pub(super) fn experts(config: &HfConfig, normalize: bool) -> Result<ExpertsSpec, String> {
     let keys: Keys = config.keys()?;
     let count = config.expert_count(["num_experts", "num_local_experts"])?;

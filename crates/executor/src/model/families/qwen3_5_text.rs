@@ -48,7 +48,7 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
     Ok(decoder.model(|_| mlp))
 }
 
-/// All but the MLPs, which the families that have experts share with this one.
+/// Everything except the MLPs. This part is shared with the families that have experts.
 pub(super) struct Decoder {
     pub(super) config: HfConfig,
     pub(super) delta_net: DeltaNetSpec,
@@ -56,7 +56,7 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    /// `own_defaults` are those in which a family differs from this one.
+    /// `own_defaults` holds the defaults in which the calling family differs from this one.
     pub(super) fn read(mut json: Map<String, Value>, own_defaults: Value) -> Result<Self, String> {
         let layer_types = LayerTypes::take(&mut json)?;
         let mut defaults = object(defaults());

@@ -1,4 +1,5 @@
-//! Qwen3-Next: Qwen3.5 with experts, but with DeltaNet's projections packed by key head, and some dense layers if it likes.
+//! Qwen3-Next: Qwen3.5 with experts, but with DeltaNet's projections packed by key head, and optionally some dense
+//! layers.
 
 use std::num::NonZeroU32;
 

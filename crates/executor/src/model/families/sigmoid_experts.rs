@@ -22,7 +22,7 @@ struct Keys {
     routed_scaling_factor: f32,
 }
 
-/// The keys that could ask for another kind of mixture, with the values that mean this one.
+/// The keys that could select another kind of mixture, with the values that select this one.
 pub(super) fn fixed_keys() -> Value {
     json!({
         "scoring_func": ["sigmoid"],

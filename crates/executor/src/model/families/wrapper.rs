@@ -1,4 +1,5 @@
-//! What the multimodal families share: a decoder, which `text_config` describes, beside encoders. `vision_spec` reads those of images.
+//! What the multimodal families share: a decoder, described by `text_config`, plus encoders. `vision_spec` reads the
+//! image encoders.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -20,7 +21,7 @@ struct Identity {
     model_type: Option<String>,
 }
 
-/// The decoder of a wrapper's config, which is of one of these families. It is of the first unless it says otherwise.
+/// Reads the decoder from a wrapper's config. It must belong to one of `families`, and defaults to the first.
 pub(super) fn decoder(json: &Map<String, Value>, families: &[Family]) -> Result<ModelSpec, String> {
     let keys: Keys = json::from_object(json)?;
     let text_config = keys.text_config.unwrap_or_default();
@@ -29,13 +30,14 @@ pub(super) fn decoder(json: &Map<String, Value>, families: &[Family]) -> Result<
     Ok(ModelSpec { tied_embeddings: keys.tie_word_embeddings.unwrap_or(true), ..decoder })
 }
 
-/// The same for a wrapper whose embeddings are not tied unless it says so.
+/// Like `decoder`, for a wrapper whose embeddings are untied by default.
 pub(super) fn untied_decoder(mut json: Map<String, Value>, families: &[Family]) -> Result<ModelSpec, String> {
     json.entry("tie_word_embeddings").or_insert(false.into());
     decoder(&json, families)
 }
 
-/// A decoder's key has no effect outside `text_config`. Some tools write a copy of it there, which does no harm.
+/// Refuses decoder keys outside `text_config`, where they have no effect. A plain copy, which some tools write, is
+/// allowed.
 fn refuse_misplaced_keys(json: &Map<String, Value>, text_config: &Map<String, Value>) -> Result<(), String> {
     let mut decoder_keys = inert_keys::departures_from_llama();
     for key in ["rope_parameters", "rope_scaling", "rope_theta"] {

@@ -69,7 +69,7 @@ pub(super) fn load_table<D: Device>(
         _ => Quantization::Int8,
     };
     let mut loader = loader.with_quantization(quantization);
-    // A token is multiplied by all of the head, but only looks up one row of a table that is not the head.
+    // Every token is multiplied by the whole output head, but reads only one row of a separate embedding table.
     loader.usage = if is_head { 1.0 } else { 0.0 };
     let own = loader.projection(module, [tokens, width], false)?.select(loader.shard.rank.table_rows(tokens));
     let mut table = loader.fuse(vec![own], None)?;
@@ -79,7 +79,8 @@ pub(super) fn load_table<D: Device>(
     Ok(table)
 }
 
-/// The modules to read the embeddings and the output head from. A head that is the embeddings has none.
+/// The modules to read the embeddings and the output head from. The second is `None` if the head is tied to the
+/// embeddings.
 ///
 /// As in `transformers`, `tie_word_embeddings` lets either one stand in for the other, and never discards a stored one.
 fn stored_modules<D: Device>(loader: &Loader<'_, D>) -> Result<(&'static str, Option<&'static str>), StartError> {

@@ -18,13 +18,13 @@ pub(super) struct MixtureOfExperts<D: Device> {
     experts: D::Experts,
     latent: Option<LatentProjections<D>>,
     shared_experts: Option<DenseMlp<D>>,
-    /// If the shared expert has a weight, this gives its score, in a buffer of `[tokens, 1]`.
+    /// If the shared expert is gated: the layer that computes its score, and the score's buffer of `[tokens, 1]`.
     shared_expert_gate: Option<(Linear<D>, BufferId)>,
     /// `[tokens, experts]`.
     scores: BufferId,
 }
 
-/// The way into the narrower width that the routed experts work in, and back out of it.
+/// The projections into and out of the narrower latent width that the routed experts work in.
 struct LatentProjections<D: Device> {
     fc1_latent_proj: Linear<D>,
     fc2_latent_proj: Linear<D>,
@@ -39,7 +39,7 @@ impl<D: Device> LatentProjections<D> {
         LatentExpertsSpec { width, has_bias }: LatentExpertsSpec,
     ) -> Result<Self, StartError> {
         let hidden = loader.model.hidden;
-        // It is linear, so each rank can put its own term of the experts' output through it.
+        // This projection is linear, so each rank can apply it to its own partial sum of the experts' output.
         let fc2_latent_proj =
             loader.projection("fc2_latent_proj", [hidden, width], has_bias)?.with_bias_if(loader.shard.is_first());
         Ok(Self {
@@ -135,7 +135,7 @@ impl<D: Device> MixtureOfExperts<D> {
     }
 }
 
-/// `None` for a plain softmax, which experts have from the start.
+/// Returns `None` for a plain softmax router, which is the default for loaded experts.
 fn load_router<D: Device>(loader: &Loader<'_, D>, spec: ExpertsSpec) -> Result<Option<Router>, StartError> {
     Ok(match spec.router {
         RouterSpec::Softmax => None,
@@ -162,7 +162,7 @@ fn load_experts<D: Device>(
 ) -> Result<Vec<Expert<D::Matrix>>, StartError> {
     let hidden = loader.model.hidden;
     let intermediate = spec.expert.intermediate;
-    // A square matrix does not show which way it lies, but the two are never both square.
+    // A square matrix's shape does not show whether it is transposed, but the two matrices are never both square.
     let is_transposed =
         |name, [rows, inputs]: [usize; 2]| rows != inputs && loader.has_shape(name, &[spec.count, inputs, rows]);
     let has_modules = match spec.storage {

@@ -25,7 +25,8 @@ enum Mlp<D: Device> {
 }
 
 impl<D: Device> FeedForward<D> {
-    /// `loader` is the layer's, and `norm_module` names the norm of the input. `None` if the layer has no MLP.
+    /// `loader` is scoped to the layer, and `norm_module` names the input's norm. Returns `None` if the layer has no
+    /// MLP.
     pub(super) fn load(
         loader: &mut Loader<'_, D>,
         spec: MlpSpec,
@@ -42,7 +43,8 @@ impl<D: Device> FeedForward<D> {
         Ok(Some(Self { norm: RmsNorm::load(loader, norm_module)?, mlp, shard: loader.shard }))
     }
 
-    /// Takes all that it needs from the residual stream, so that [`forward`](Self::forward) may then write to that.
+    /// Reads everything needed from the residual stream, so that [`forward`](Self::forward) may then write to the
+    /// stream.
     pub(super) fn read_input(&self, context: &mut Context<'_, D>, residual: &D::Buffer, normed: &mut D::Buffer) {
         if let Mlp::DenseAndExperts(both) = &self.mlp {
             both.read_input(context, residual);
@@ -105,7 +107,7 @@ impl<D: Device> DenseAndExperts<D> {
         });
     }
 
-    /// Each of the two outputs must be whole before its norm, so the ranks sum them apart.
+    /// Each of the two outputs must be complete before its norm, so each gets its own all-reduce.
     fn forward(
         &self,
         context: &mut Context<'_, D>,

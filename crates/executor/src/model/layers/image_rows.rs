@@ -22,9 +22,9 @@ impl ImageEmbeddings {
 /// Some or all of one image's tokens.
 #[derive(Clone)]
 pub(crate) struct ImageRows {
-    /// Where the step has them.
+    /// The tokens' rows in the step.
     pub(crate) rows: Range<usize>,
-    /// Which of the image's tokens the first of them is.
+    /// The index within the image of the first of these tokens.
     pub(crate) first_token: usize,
     pub(crate) embeddings: Arc<ImageEmbeddings>,
 }
@@ -45,7 +45,7 @@ impl ImageRows {
         self.level(layer + 1).is_some()
     }
 
-    /// Adds that, if there is any. `spare` is working space.
+    /// Adds the DeepStack embeddings for this layer, if there are any. `spare` is working space.
     pub(crate) fn add_after<D: Device>(
         &self,
         layer: usize,

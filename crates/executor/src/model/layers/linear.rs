@@ -14,7 +14,8 @@ pub(super) struct Linear<D: Device> {
 }
 
 impl<D: Device> Linear<D> {
-    /// Loads linear modules that have the same input as one layer. Each is given by its name and its outputs.
+    /// Loads linear modules that share an input, fused into one layer. Each is given by its name and its number of
+    /// outputs.
     pub(super) fn load(
         loader: &mut Loader<'_, D>,
         modules: &[(&str, usize)],
@@ -26,7 +27,8 @@ impl<D: Device> Linear<D> {
         Self::fuse(loader, projections, gate)
     }
 
-    /// Loads a module that leads to the residual stream, with only these of its inputs. Its output is this rank's term of the whole one.
+    /// Loads a module that writes to the residual stream, keeping only the selected inputs. Its output is this rank's
+    /// partial sum.
     pub(super) fn load_output(
         loader: &mut Loader<'_, D>,
         module: &str,
@@ -38,7 +40,7 @@ impl<D: Device> Linear<D> {
         Self::fuse(loader, vec![own], None)
     }
 
-    /// Loads projections that have been found already as one layer.
+    /// Fuses projections that have already been found into one layer, and loads it.
     pub(super) fn fuse(
         loader: &mut Loader<'_, D>,
         projections: Vec<Projection<'_>>,
@@ -46,7 +48,7 @@ impl<D: Device> Linear<D> {
     ) -> Result<Self, StartError> {
         let modules = projections.iter().map(|projection| projection.module.clone());
         let adapted_layer = loader.adapter_targets.as_mut().map(|targets| targets.add(modules.collect(), gate));
-        // An adapter's update comes before the gate, so the matrix must not apply that itself.
+        // An adapter's update is added before the gate, so an adaptable matrix must not apply the gate itself.
         let own_gate = gate.filter(|_| adapted_layer.is_none());
         Ok(Self { matrix: loader.fuse(projections, own_gate)?, adapted_layer })
     }

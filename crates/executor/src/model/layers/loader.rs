@@ -14,7 +14,7 @@ use crate::model::selection::Selection;
 use crate::model::shard::Shard;
 use crate::model::spec::ModelSpec;
 
-/// The weights that one token goes through, as they are kept.
+/// Totals of the weights that one token goes through, in the form that the device keeps them.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct WeightTotals {
     pub(crate) bytes: f64,
@@ -27,7 +27,7 @@ pub(crate) struct WeightTotals {
 }
 
 impl WeightTotals {
-    /// How many there are, which is the multiply-adds that they take for one token.
+    /// The number of weights, which is also the multiply-adds per token.
     pub(crate) fn count(self) -> f64 {
         self.bf16 + self.f16 + self.other_floats + self.integers
     }
@@ -46,10 +46,10 @@ impl WeightTotals {
 
 /// How a family's checkpoints differ from the names that the layers ask for.
 pub(crate) trait Renames {
-    /// Each pair is a part of such a name, and what the checkpoints have in its place.
+    /// Each pair is a substring of a name that the layers ask for, and its replacement in the checkpoints.
     fn renames(&self) -> &[(&'static str, &'static str)];
 
-    /// The same for the names that its adapters have.
+    /// Like `renames`, for the names used in LoRA adapters.
     fn class_renames(&self) -> &[(&'static str, &'static str)] {
         self.renames()
     }
@@ -65,7 +65,7 @@ impl Renames for ModelSpec {
     }
 }
 
-/// What a layer loads with. Names are relative to a module, such as `model.layers.3.self_attn`.
+/// Loads a layer's tensors. Names are relative to a module, such as `model.layers.3.self_attn`.
 pub(crate) struct Loader<'a, D, M = ModelSpec> {
     pub(super) device: &'a mut D,
     pub(super) scratch: &'a mut ScratchPlan,
@@ -75,11 +75,12 @@ pub(crate) struct Loader<'a, D, M = ModelSpec> {
     pub(super) model: &'a M,
     /// The part of each layer that is loaded.
     pub(crate) shard: Shard,
-    /// What matrices are rounded to.
+    /// How matrices are quantized as they load.
     pub(super) quantization: Quantization,
     /// If set, each [`Linear`](super::linear::Linear) that it loads is listed here, and can be adapted.
     pub(crate) adapter_targets: Option<&'a mut AdapterTargets>,
-    /// Whether plain matrices are loaded as encoded ones are, so that a device can run them beside those.
+    /// Whether unquantized matrices are also loaded in encoded form, so that a device can run them in one kernel with
+    /// quantized ones.
     encodes_all: bool,
     checkpoint: &'a Checkpoint,
     /// The module's name with a dot after it, or nothing at the top.
@@ -115,7 +116,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         Loader { prefix: format!("{}{module}.", self.prefix), ..self.with_quantization(self.quantization) }
     }
 
-    /// A loader for the same module that rounds its matrices differently.
+    /// A loader for the same module with a different quantization.
     pub(super) fn with_quantization(&mut self, quantization: Quantization) -> Loader<'_, D, M> {
         Loader {
             device: self.device,
@@ -138,7 +139,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         Loader { encodes_all, ..self.with_quantization(self.quantization) }
     }
 
-    /// A loader for the same module, whose layers can be adapted only if this holds too.
+    /// A loader for the same module, which disables LoRA adapters unless `is_adaptable` is set.
     pub(super) fn adaptable_if(&mut self, is_adaptable: bool) -> Loader<'_, D, M> {
         let mut loader = self.with_quantization(self.quantization);
         loader.adapter_targets.take_if(|_| !is_adaptable);
@@ -213,12 +214,13 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         Ok(self.device.load_vector(&own.of(&values))?)
     }
 
-    /// Says that the checkpoint may have this module, and that the model has no use for it.
+    /// Marks a module as deliberately unused, in case the checkpoint has it.
     pub(crate) fn skip(&self, module: &str) {
         self.checkpoint.skip(&self.full_name(module));
     }
 
-    /// Loads linear modules that have the same input as one matrix. Each is given by its name and its outputs.
+    /// Loads linear modules that share an input, fused into one matrix. Each is given by its name and its number of
+    /// outputs.
     pub(super) fn linear(
         &mut self,
         modules: &[(&str, usize)],
@@ -230,7 +232,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         self.fuse(projections, gate)
     }
 
-    /// Finds those modules.
+    /// Finds several linear modules that share an input, without loading them.
     pub(super) fn projections(
         &self,
         modules: &[(&str, usize)],
@@ -266,7 +268,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
             bias.extend(projection.bias());
             parts.push(projection.weights);
         }
-        // A device need not take parts that are stored differently, unless it takes quantized checkpoints.
+        // Only a device that supports quantized checkpoints has to accept parts that are stored in different formats.
         let parts = match self.checkpoint.has_encoded_weights() {
             true => StoredMatrix::merge_neighbours(parts),
             false => vec![StoredMatrix::concatenated(parts)],
@@ -310,7 +312,7 @@ impl<'a, D: Device, M: Renames> Loader<'a, D, M> {
         match gate {
             None => self.pack(parts, bias, None),
             Some(Activation::Gate(gate)) => self.pack(parts, bias, Some(gate)),
-            // Weights are packed alike for any gate.
+            // The packed layout is the same for every gate, so pack for SwiGLU and then set the real activation.
             Some(activation) => {
                 let mut matrix = self.pack(parts, bias, Some(Gate::SwiGlu))?;
                 self.device.set_activation(&mut matrix, activation)?;
@@ -354,7 +356,7 @@ impl<D: Device> Loader<'_, D> {
         self.scaled_norm(module, width, 1.0)
     }
 
-    /// The same, with its output multiplied by `factor`.
+    /// Like `norm`, with the output multiplied by `factor`.
     pub(super) fn scaled_norm(
         &mut self,
         module: &str,
@@ -364,7 +366,7 @@ impl<D: Device> Loader<'_, D> {
         self.part_of_norm(module, &Selection::all(width), factor)
     }
 
-    /// The same for only some of its columns.
+    /// Loads an RMS norm for only the selected columns.
     pub(super) fn part_of_norm(
         &mut self,
         module: &str,

@@ -42,7 +42,7 @@ impl<D: Device> DenseMlp<D> {
         self.project_down(context, write, out);
     }
 
-    /// Adds that to `out`, times the sigmoid of each row's one score. `down_proj` must have no bias.
+    /// Adds the MLP's output to `out`, weighted by the sigmoid of each row's score. `down_proj` must have no bias.
     pub(super) fn add_weighted(
         &self,
         context: &mut Context<'_, D>,
@@ -73,13 +73,13 @@ impl<D: Device> DenseMlp<D> {
 
 /// The modules of an MLP or of an expert, before they are loaded.
 pub(super) struct MlpProjections<'a> {
-    /// Together they have the rows of any gate, and then those of `up_proj`.
+    /// The projections that hold the gate's rows, if there is a gate, followed by the rows of `up_proj`.
     pub(super) gate_up: Vec<Projection<'a>>,
     pub(super) down: Projection<'a>,
 }
 
 impl<'a> MlpProjections<'a> {
-    /// Those of an MLP whose input and output have this `width`.
+    /// Finds the projections of an MLP whose input and output have this `width`.
     pub(super) fn find<D: Device>(
         loader: &Loader<'a, D>,
         spec: DenseSpec,
@@ -92,7 +92,8 @@ impl<'a> MlpProjections<'a> {
         })
     }
 
-    /// The narrower MLP of a `rank` that has these stored `columns` of `down_proj`. Its output is a term of the whole one's.
+    /// The shard of the MLP for a `rank` that has these stored `columns` of `down_proj`. Its output is a partial sum of
+    /// the whole MLP's.
     pub(super) fn share(self, columns: Range<usize>, rank: Rank, device: &impl Device) -> Self {
         let own = self.down.weights.inputs_of(columns);
         let rows: usize = self.gate_up.iter().map(|projection| projection.weights.rows).sum();

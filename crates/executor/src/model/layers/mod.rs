@@ -85,9 +85,10 @@ impl<D: Device> DecoderLayer<D> {
         Ok(Self { mixer, after_mixer, feed_forward, after_feed_forward, per_layer_input })
     }
 
-    /// Stores what later tokens will need from these. `normed` is working space.
+    /// Writes this layer's KV or recurrent state for the step's tokens. `normed` is working space.
     ///
-    /// This is the first half of the forward pass. Later tokens need only that half of the last layer with a cache.
+    /// This is the first half of the forward pass. In the last layer that has a cache, later tokens depend only on this
+    /// half.
     pub(super) fn update_cache(&self, context: &mut Context<'_, D>, residual: &D::Buffer, normed: &mut D::Buffer) {
         if let Some((input_layernorm, mixer)) = &self.mixer {
             input_layernorm.forward(context.device, residual, normed);

@@ -12,12 +12,12 @@ impl<D: Device> RmsNorm<D> {
         Ok(Self(loader.norm(module, loader.model.hidden)?))
     }
 
-    /// The same, with its output multiplied by `factor`.
+    /// Like `load`, with the output multiplied by `factor`.
     pub(crate) fn load_scaled(loader: &mut Loader<'_, D>, module: &str, factor: f32) -> Result<Self, StartError> {
         Ok(Self(loader.scaled_norm(module, loader.model.hidden, factor)?))
     }
 
-    /// One for rows of another width than the residual stream's.
+    /// Like `load`, for rows whose width differs from the residual stream's.
     pub(super) fn load_with_width(loader: &mut Loader<'_, D>, module: &str, width: usize) -> Result<Self, StartError> {
         Ok(Self(loader.norm(module, width)?))
     }
@@ -31,7 +31,7 @@ impl<D: Device> RmsNorm<D> {
         device.rms_norm(x, &self.0.weight, self.0.eps, out);
     }
 
-    /// Adds that to `out`, and then multiplies the sum by `scale`.
+    /// Adds the normalized `x` to `out`, and then multiplies the sum by `scale`.
     pub(super) fn add_to(&self, device: &mut D, x: &D::Buffer, scale: f32, out: &mut D::Buffer) {
         device.add_norm(x, &self.0, scale, out);
     }

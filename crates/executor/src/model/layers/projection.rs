@@ -13,7 +13,7 @@ pub(super) struct Projection<'a> {
 }
 
 impl Projection<'_> {
-    /// The projection that has only these of its outputs, in this order.
+    /// Keeps only these outputs, in this order.
     pub(super) fn select(self, outputs: impl IntoIterator<Item = usize>) -> Self {
         let outputs: Vec<usize> = outputs.into_iter().collect();
         if outputs.iter().copied().eq(0..self.weights.rows) {
@@ -24,7 +24,7 @@ impl Projection<'_> {
         Self { weights: self.weights.select_rows(outputs), module: TargetModule { selection, ..self.module } }
     }
 
-    /// The same for projections that are to be fused, whose outputs are counted together.
+    /// Like `select`, for projections that will be fused. `outputs` indexes their concatenated outputs.
     pub(super) fn select_among(projections: Vec<Self>, outputs: &Selection) -> Vec<Self> {
         let mut selected = Vec::new();
         let mut first = 0;
@@ -36,13 +36,13 @@ impl Projection<'_> {
         selected
     }
 
-    /// The projection that has only these of its inputs, in this order. `device` is the one that it is for.
+    /// Keeps only these inputs, in this order. `device` is where the projection will be loaded.
     pub(super) fn select_inputs(self, inputs: Selection, device: &impl Device) -> Self {
         let weights = self.weights.select_inputs(&inputs, widened_type(device));
         Self { weights, module: TargetModule { inputs: (!inputs.is_all()).then_some(inputs), ..self.module } }
     }
 
-    /// Of the ranks whose outputs are summed, only one may keep the bias.
+    /// Drops the bias unless `keeps_bias` is set. When the ranks' outputs are summed, only one rank may keep it.
     pub(super) fn with_bias_if(mut self, keeps_bias: bool) -> Self {
         if !keeps_bias {
             self.module.bias.clear();
@@ -61,7 +61,7 @@ impl Projection<'_> {
     }
 }
 
-/// What quantized weights are kept in where they cannot stay quantized.
+/// The float type for quantized weights that have to be dequantized.
 pub(super) fn widened_type(device: &impl Device) -> Dtype {
     if device.precision() == Dtype::F32 { Dtype::F32 } else { Dtype::F16 }
 }

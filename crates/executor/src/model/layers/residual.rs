@@ -20,7 +20,7 @@ pub(super) enum ResidualConnection<D: Device> {
 }
 
 impl<D: Device> ResidualConnection<D> {
-    /// One through the norm that is in this module.
+    /// Loads a residual connection that goes through the norm in `module`.
     pub(super) fn normed(loader: &mut Loader<'_, D>, module: &str, scale: f32) -> Result<Self, StartError> {
         let branch_output = loader.scratch.buffer("branch output", loader.model.hidden);
         Ok(Self::Normed { norm: RmsNorm::load(loader, module)?, scale, branch_output })

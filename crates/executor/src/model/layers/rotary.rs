@@ -39,7 +39,7 @@ impl<D: Device> RotaryEmbeddings<D> {
         Ok(angles)
     }
 
-    /// Prepares them for [`compute_mrope_angles`](Self::compute_mrope_angles). See `ModelSpec::mrope_sections`.
+    /// Prepares the ropes for [`compute_mrope_angles`](Self::compute_mrope_angles). See `ModelSpec::mrope_sections`.
     pub(crate) fn set_mrope_sections(&mut self, device: &mut D, sections: [usize; 3]) -> Result<(), StartError> {
         let axis_of = |pair: usize| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
         for embedding in &mut self.0 {
@@ -53,12 +53,12 @@ impl<D: Device> RotaryEmbeddings<D> {
         self.0.iter().map(|embedding| embedding.angles)
     }
 
-    /// Fills those buffers for the positions of the current step. LongRoPE needs to know which sequences are long.
+    /// Fills the angle buffers for the positions of the current step. LongRoPE needs to know which sequences are long.
     pub(crate) fn compute_angles(&self, context: &mut Context<'_, D>, is_long: &[bool]) {
         self.write_angles(context.device, context.scratch, is_long);
     }
 
-    /// The same where each row has a time, a row and a column.
+    /// Like `compute_angles`, for M-RoPE, where each token's position is a time, a row and a column.
     pub(crate) fn compute_mrope_angles(&self, context: &mut Context<'_, D>, positions: &[[u32; 3]]) {
         for RotaryEmbedding { rope, frequencies, axes, angles, .. } in &self.0 {
             let [angles] = context.scratch.get([*angles]);

@@ -13,7 +13,7 @@ pub(crate) struct Context<'a, D: Device> {
 }
 
 impl<D: Device> Context<'_, D> {
-    /// Lends out a buffer for `work` that goes on to use others.
+    /// Takes a buffer out for the duration of `work`, so that `work` can still borrow other buffers.
     pub(super) fn with_buffer(&mut self, id: BufferId, work: impl FnOnce(&mut Self, &mut D::Buffer)) {
         let mut buffer = self.scratch.lend(id);
         work(self, &mut buffer);
@@ -56,7 +56,7 @@ impl<D: Device> Scratch<D> {
         buffers.map(|buffer| buffer.as_mut().expect("the buffer is not lent out"))
     }
 
-    /// Lends out buffers for `work` that goes on to use others.
+    /// Takes buffers out for the duration of `work`, so that `work` can still borrow other buffers.
     pub(super) fn with_buffers<const N: usize>(
         &mut self,
         ids: [BufferId; N],

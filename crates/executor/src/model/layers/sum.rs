@@ -1,4 +1,4 @@
-//! Adds up the terms that the ranks compute of a branch's output.
+//! Sums the ranks' partial results of a branch's output.
 
 use hilt_kernels::{Device, Write};
 
@@ -12,7 +12,7 @@ pub(super) fn sum_over_ranks<D: Device>(
     (write, out): (Write, &mut D::Buffer),
     term: impl FnOnce(&mut Context<'_, D>, Write, &mut D::Buffer),
 ) {
-    // What `out` holds is the same on every rank, and must be in the sum only once.
+    // The existing contents of `out` are the same on every rank, so only the first rank includes them in the sum.
     term(context, if shard.is_first() { write } else { Write::Replace }, out);
     if !shard.is_whole() {
         context.device.all_reduce(out);

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::PoolingInput;
 
-/// These have the names that sentence-transformers gives them.
+/// How token states are pooled. The variants have sentence-transformers' names.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 pub(super) enum PoolingMode {
     #[serde(rename = "cls")]
@@ -53,7 +53,7 @@ pub(super) enum HeadLayer {
 }
 
 pub(crate) struct PoolingHead {
-    /// Their results are joined in this order.
+    /// The pooling modes, whose results are concatenated in this order.
     pub(super) modes: Vec<PoolingMode>,
     pub(super) includes_prompt: bool,
     /// If set, tokens with this id at the end of an input are not pooled.
@@ -64,7 +64,7 @@ pub(crate) struct PoolingHead {
 }
 
 impl PoolingHead {
-    /// One with no layers yet, for a model whose residual stream is `hidden` wide.
+    /// A head with no layers yet, for a model whose residual stream is `hidden` wide.
     pub(super) fn new(modes: Vec<PoolingMode>, hidden: usize) -> Self {
         Self { dimensions: modes.len() * hidden, modes, includes_prompt: true, padding_token: None, layers: Vec::new() }
     }
@@ -170,7 +170,7 @@ fn scale(x: &mut [f32], factor: f32) {
     }
 }
 
-/// Both have the same length. Separate sums in a fixed order can be vectorized.
+/// The dot product of two slices of the same length. It uses separate sums in a fixed order, which can be vectorized.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     const LANES: usize = 16;
     let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());

@@ -22,7 +22,7 @@ impl PoolingModel {
             }
             (Some(Module::LogitScore { yes, no }), ..) => self.logit_score(checkpoint, yes, no)?,
             (Some(_), ..) => return Err(fault("a Pooling module must follow the Transformer")),
-            // These are what sentence-transformers makes of a plain checkpoint.
+            // These are the heads that sentence-transformers gives a plain checkpoint.
             (None, Backbone::Encoder(_), Task::Embed) => PoolingHead::new(vec![PoolingMode::Mean], self.hidden()),
             (None, Backbone::Decoder(_), Task::Embed) => PoolingHead::new(vec![PoolingMode::LastToken], self.hidden()),
             (None, Backbone::Encoder(spec), _) => self.encoder_classifier(spec, checkpoint)?,
@@ -71,7 +71,8 @@ impl PoolingModel {
         Ok(head)
     }
 
-    /// The difference of two logits is one linear layer, so the rest of the output head is never read.
+    /// Builds a head that scores the `yes` logit minus any `no` logit. That is one small linear layer, so the rest of
+    /// the output head is never read.
     fn logit_score(&self, checkpoint: &Checkpoint, yes: u32, no: Option<u32>) -> Result<PoolingHead, LoadError> {
         let fault = |cause: String| LoadError::new(&self.folder, cause);
         let Backbone::Decoder(spec) = &self.backbone else {

@@ -1,7 +1,7 @@
 //! A model that gives one vector for each input: an embedding model, a reranker or another classifier.
 //!
-//! It is a backbone, which is an encoder or a decoder, and a head that pools the backbone's hidden states. A folder means what it
-//! means to sentence-transformers.
+//! It consists of a backbone (an encoder or a decoder) and a head that pools the backbone's hidden states. A model's
+//! folder is interpreted as sentence-transformers would interpret it.
 
 mod head;
 mod load_head;
@@ -77,7 +77,8 @@ impl PoolingModel {
         let keys: Keys = json::from_object(&config).map_err(fault)?;
         match &mut backbone {
             Backbone::Decoder(spec) => check_decoder(spec, &keys).map_err(fault)?,
-            // In 16 bits a logit moves by a few thousandths, which would show in a score's third digit. A cosine moves in its sixth.
+            // Rerankers keep f32: in 16 bits a logit moves by a few thousandths, which would show in a score's third
+            // digit. An embedding's cosine similarity changes only in its sixth digit.
             Backbone::Encoder(spec) => spec.keeps_f32 = task == Task::Rerank,
         }
         let labels = keys.id2label.map(|labels| labels.len()).or(keys.num_labels.map(|count| count as usize));
@@ -150,7 +151,8 @@ impl PoolingModel {
     }
 }
 
-/// A decoder's layers here take turns with one layer of KV, so they must all keep the same kind.
+/// Refuses a decoder that cannot be used for pooling. All its layers reuse a single KV layer, so they must all have the
+/// same kind of KV.
 fn check_decoder(spec: &ModelSpec, keys: &Keys) -> Result<(), String> {
     if keys.use_bidirectional_attention == Some(true) {
         return Err(format!(

@@ -11,7 +11,7 @@ use crate::Task;
 use crate::files::{LoadError, read_json, read_optional_json};
 use crate::model::checkpoint::WEIGHTS_FILE;
 
-/// It lists the modules that a text goes through.
+/// The file that lists the modules which a text goes through.
 pub const MODULES_FILE: &str = "modules.json";
 /// The settings of the whole model, and those of its `Transformer` module.
 pub const SETTINGS_FILES: [&str; 2] = ["config_sentence_transformers.json", "sentence_bert_config.json"];
@@ -41,7 +41,7 @@ impl ModelSettings {
     }
 }
 
-/// The longest input that the model was published for, if its files say.
+/// The maximum input length that the model's files state, if any.
 pub(super) fn stated_max_len(folder: &Path) -> Result<Option<usize>, LoadError> {
     #[derive(Default, Deserialize)]
     struct Transformer {

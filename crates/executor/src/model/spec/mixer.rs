@@ -45,8 +45,8 @@ pub(crate) struct AttentionSpec {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum QkNorm {
-    /// Each head by itself. If `score_scale` is set, scores are multiplied by it in place of `1 / sqrt(head_dim)`. It is
-    /// here because it becomes part of the queries' weights.
+    /// Normalizes each head separately. If `score_scale` is set, scores are multiplied by it in place of
+    /// `1 / sqrt(head_dim)`. The scale belongs here because it is folded into the query norm's weights.
     EachHead { score_scale: Option<f32> },
     /// All the query heads as one vector, and all the key heads as another.
     AcrossHeads,
@@ -79,9 +79,9 @@ pub(crate) struct LatentAttentionSpec {
     pub(crate) latent: usize,
     /// The elements of a query or a key that are not rotated.
     pub(crate) nope_dim: usize,
-    /// Its width is that of the rest.
+    /// The rope, whose width is that of the rotated part of a query or a key.
     pub(crate) rope: Rope,
-    /// Whether the rope turns neighbouring elements together, and not the two halves.
+    /// Whether the rope pairs adjacent elements, instead of pairing the first half with the second.
     pub(crate) interleaves_rope: bool,
     pub(crate) value_dim: usize,
     /// What scores are multiplied by.
@@ -94,7 +94,7 @@ pub(crate) struct LatentAttentionSpec {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct DeltaNetSpec {
     pub(crate) heads: RecurrentHeads,
-    /// The positions that the convolution reaches over.
+    /// The width of the convolution's kernel, in positions.
     pub(crate) taps: usize,
     /// Whether checkpoints have `in_proj_qkvz` and `in_proj_ba`, with their rows grouped by key head, in place of four matrices.
     pub(crate) is_packed: bool,
@@ -104,7 +104,7 @@ pub(crate) struct DeltaNetSpec {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Mamba2Spec {
     pub(crate) heads: RecurrentHeads,
-    /// The positions that the convolution reaches over.
+    /// The width of the convolution's kernel, in positions.
     pub(crate) taps: usize,
     pub(crate) conv_bias: bool,
     /// Whether `in_proj` and `out_proj` have a bias.
@@ -120,7 +120,7 @@ pub(crate) struct Mamba2Spec {
 pub(crate) struct ShortConvSpec {
     /// As many as the residual stream has columns.
     pub(crate) channels: usize,
-    /// The positions that it reaches over.
+    /// The width of the convolution's kernel, in positions.
     pub(crate) taps: usize,
     /// Whether it and its two projections have a bias.
     pub(crate) has_bias: bool,
@@ -137,7 +137,7 @@ pub(crate) struct CacheSpec {
 }
 
 impl MixerSpec {
-    /// What it keeps for each token, if anything.
+    /// What the mixer caches for each token, if anything.
     pub(crate) fn cache(&self) -> Option<CacheSpec> {
         match self {
             Self::Attention(attention) => {
@@ -150,7 +150,7 @@ impl MixerSpec {
         }
     }
 
-    /// The numbers in its recurrent state. `None` if it is not recurrent.
+    /// The number of elements in the mixer's recurrent state. `None` if it is not recurrent.
     pub(crate) fn state_len(&self) -> Option<usize> {
         match *self {
             Self::DeltaNet(DeltaNetSpec { heads, taps, .. }) | Self::Mamba2(Mamba2Spec { heads, taps, .. }) => {

@@ -9,7 +9,8 @@ pub(crate) enum MlpSpec {
     None,
     Dense(DenseSpec),
     Experts(ExpertsSpec),
-    /// Both side by side, as in Gemma 4. Each has norms of its own before and after it, and so does the router.
+    /// A dense MLP and experts in parallel, as in Gemma 4. Each has its own norms before and after it, and the router
+    /// has its own norm too.
     DenseAndExperts(DenseSpec, ExpertsSpec),
 }
 
@@ -43,7 +44,7 @@ pub(crate) struct ExpertsSpec {
     pub(crate) router_bias: bool,
     /// An MLP that every token goes through as well.
     pub(crate) shared_expert: Option<DenseSpec>,
-    /// Whether that is weighed by a sigmoid of the token. Otherwise its weight is 1.
+    /// Whether the shared expert's output is weighted by a per-token sigmoid gate. Otherwise its weight is 1.
     pub(crate) gates_shared_expert: bool,
     /// If set, the routed experts work on a narrower projection of the residual stream.
     pub(crate) latent: Option<LatentExpertsSpec>,
@@ -78,11 +79,11 @@ pub(crate) enum RouterSpec {
 pub(crate) enum ExpertStorage {
     /// Each expert is a module of its own. A checkpoint also presents tensors of `[expert][row][input]` that way.
     Modules,
-    /// The same, or else tensors of `[expert][input][row]`, which their shapes show.
+    /// Like `Modules`, or else tensors of `[expert][input][row]`. Their shapes show which.
     MaybeTransposed,
     /// Tensors of `[expert][input][row]`, in which the rows of the gate alternate with those that they scale.
     Interleaved,
-    /// The same order of rows, but as `[expert][row][input]` in MXFP4.
+    /// The row order of `Interleaved`, but stored as `[expert][row][input]` in MXFP4.
     InterleavedMxfp4,
 }
 

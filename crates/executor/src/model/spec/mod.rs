@@ -35,7 +35,7 @@ pub(crate) struct ModelSpec {
     pub(crate) tied_embeddings: bool,
     /// Whether embeddings are multiplied by the square root of `hidden`.
     pub(crate) scales_embeddings: bool,
-    /// What they are multiplied by besides.
+    /// An additional factor that embeddings are multiplied by.
     pub(crate) embedding_multiplier: f32,
     /// What the logits are multiplied by.
     pub(crate) logit_multiplier: f32,
@@ -43,21 +43,23 @@ pub(crate) struct ModelSpec {
     pub(crate) per_layer_embeddings: Option<PerLayerEmbeddingsSpec>,
     /// If set, each logit becomes `cap * tanh(logit / cap)`.
     pub(crate) logit_softcap: Option<f32>,
-    /// If set, a step may give each token a time, a row and a column in place of its position, as M-RoPE does. These are the pairs of a head
-    /// that turn with each. They take turns from the first pair on, and time has all that are left.
+    /// If set, a step may give each token a time, a row and a column in place of its position (M-RoPE). The three
+    /// numbers are how many of a head's rotary pairs follow each axis. The axes are interleaved from the first pair on,
+    /// and any remaining pairs follow time.
     pub(crate) mrope_sections: Option<[usize; 3]>,
-    /// At least one has a KV cache.
+    /// The layers. At least one has a KV cache.
     pub(crate) layers: Vec<LayerSpec>,
     /// How many layers a checkpoint may have after those, for multi-token prediction. Only a draft head reads one.
     pub(crate) draft_layers: usize,
     /// Whether checkpoints have one `qkv_proj`, in place of the projections that make it up.
     pub(crate) has_fused_qkv: bool,
-    /// The same for the `gate_up_proj` of a dense MLP.
+    /// Whether checkpoints store a dense MLP's `gate_proj` and `up_proj` as one `gate_up_proj`.
     pub(crate) has_fused_gate_up: bool,
     /// The layers ask for tensors by the names that most models in `transformers` use. Each pair here is a part of such
     /// a name, and what this family's checkpoints have in its place.
     pub(crate) renames: Vec<(&'static str, &'static str)>,
-    /// The same for its class in `transformers`, whose names adapters have. A checkpoint need not follow all of these.
+    /// Like `renames`, for the family's class in `transformers`, whose names LoRA adapters use. A checkpoint need not
+    /// follow all of these.
     pub(crate) class_renames: Vec<(&'static str, &'static str)>,
 }
 
@@ -85,12 +87,13 @@ pub(crate) struct LayerSpec {
 pub(crate) enum NormPlacement {
     /// On the input of each branch.
     Pre,
-    /// On its output as well. With a `layer_scalar`, the residual stream is then scaled at the end of the layer.
+    /// On both the input and the output of each branch. With a `layer_scalar`, the residual stream is also scaled at
+    /// the end of the layer.
     Sandwich { has_layer_scalar: bool },
 }
 
 impl ModelSpec {
-    /// All that embeddings are multiplied by, unless that is 1.
+    /// The combined factor that embeddings are multiplied by, or `None` if it is 1.
     pub(crate) fn embedding_scale(&self) -> Option<f32> {
         let by_width = if self.scales_embeddings { (self.hidden as f32).sqrt() } else { 1.0 };
         Some(by_width * self.embedding_multiplier).filter(|&scale| scale != 1.0)
@@ -117,15 +120,14 @@ impl ModelSpec {
         self.layers.iter().filter_map(LayerSpec::attention)
     }
 
-    /// The index of the last layer that writes KV or a state. What comes after that write leads only to logits, so it is
-    /// needed only for the rows that are picked from.
+    /// The index of the last layer that writes KV or a recurrent state. The work after that write only produces logits,
+    /// so it is needed only for the rows that have picks.
     pub(crate) fn last_layer_with_cache(&self) -> usize {
         let writes = |layer: &LayerSpec| layer.mixer != MixerSpec::None && layer.shared_cache().is_none();
         self.layers.iter().rposition(writes).expect("a model has a layer with a KV cache")
     }
 
-    /// If set, a sequence of more tokens than this has other keys at all its positions than a shorter one has. That is how
-    /// LongRoPE works.
+    /// Set for LongRoPE: a sequence with more tokens than this has different keys at every position than a shorter one.
     pub(crate) fn short_context(&self) -> Option<usize> {
         self.layers.iter().find_map(|layer| Some(layer.rope()?.long.as_ref()?.short_context))
     }
@@ -137,7 +139,7 @@ impl LayerSpec {
         Self::with_mixer(MixerSpec::Attention(attention), mlp)
     }
 
-    /// The same with any mixer.
+    /// A layer with Llama's two norms and any mixer.
     pub(crate) fn with_mixer(mixer: MixerSpec, mlp: MlpSpec) -> Self {
         Self { mixer, mlp, norms: NormPlacement::Pre }
     }

@@ -103,7 +103,8 @@ struct UnifiedKeys {
     rms_norm_eps: f32,
 }
 
-/// The unified model has no blocks. What the other pools into one token is a single large patch here.
+/// The unified model has no transformer blocks. The square of patches that the regular encoder pools into one token is
+/// a single large patch here.
 pub(super) fn unified_spec(config: &Map<String, Value>) -> Result<VisionSpec, String> {
     let defaults = json!({"patch_size": 16, "pooling_kernel_size": 3, "mm_embed_dim": 3840, "mm_posemb_size": 1120, "rms_norm_eps": 1e-6});
     let keys: UnifiedKeys = keys_in(config, "vision_config", defaults)?;
@@ -136,13 +137,13 @@ fn images_in_decoder(
     is_bidirectional_by_default: bool,
 ) -> Result<ImagesInDecoder, String> {
     let keys: TextKeys = keys_in(config, "text_config", json!({"pad_token_id": 0}))?;
-    // A null here turns it off, whereas for other keys it means the default.
+    // A null `use_bidirectional_attention` turns it off, whereas for other keys null means the default.
     let mode = config.get("text_config").and_then(|text| text.get("use_bidirectional_attention"));
     let is_bidirectional = mode.map_or(is_bidirectional_by_default, |mode| mode == "vision");
     Ok(ImagesInDecoder {
         mrope_sections: None,
         bidirectional: is_bidirectional.then_some(Bidirectional::SlidingLayers),
-        // Per-layer embeddings are looked up for the padding token.
+        // Image tokens use the padding token's per-layer embeddings.
         stand_in_token: keys.pad_token_id,
     })
 }

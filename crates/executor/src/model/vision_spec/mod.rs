@@ -56,14 +56,14 @@ pub(crate) struct VisionSpec {
 /// How a decoder treats the tokens of an image, beyond taking their embeddings from the encoder.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct ImagesInDecoder {
-    /// If set, they have M-RoPE's positions. See [`ModelSpec::mrope_sections`].
+    /// If set, image tokens get M-RoPE positions. See [`ModelSpec::mrope_sections`].
     pub(crate) mrope_sections: Option<[usize; 3]>,
     pub(crate) bidirectional: Option<Bidirectional>,
-    /// The token that they count as where the decoder looks up more than an embedding.
+    /// The token id that stands in for image tokens in the decoder's other lookups, such as per-layer embeddings.
     pub(crate) stand_in_token: u32,
 }
 
-/// The layers in which the tokens of an image see each other both ways.
+/// The layers in which the tokens of an image attend to each other bidirectionally.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Bidirectional {
     EveryLayer,
@@ -162,8 +162,8 @@ impl VisionSpec {
 
     /// About what the activations of an image of this many tokens take on the CPU.
     pub(crate) fn activation_bytes(&self, tokens: usize) -> usize {
-        // Those of every patch are kept between steps: its hidden state, its query, its key and its value. A second, smaller
-        // image may take a quarter as much again.
+        // Each patch's hidden state, query, key and value are kept between steps. A second, smaller image may add
+        // another quarter.
         tokens.saturating_mul(self.patches_per_token() * 5 * self.hidden * size_of::<f32>())
     }
 }
@@ -174,7 +174,7 @@ fn keys_in<T: DeserializeOwned>(config: &Map<String, Value>, section: &str, defa
     keys_of(&given, defaults).map_err(|cause| format!("in {section}, {cause}"))
 }
 
-/// The same for the keys at the top of a config.
+/// Like `keys_in`, for the top-level keys of a config.
 fn keys_of<T: DeserializeOwned>(config: &Map<String, Value>, mut defaults: Value) -> Result<T, String> {
     for (key, value) in config.iter().filter(|(_, value)| !value.is_null()) {
         defaults[key] = value.clone();

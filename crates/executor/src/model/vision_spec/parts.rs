@@ -33,7 +33,7 @@ pub(crate) struct PositionsSpec {
 pub(crate) enum PositionsKind {
     /// An entry for each patch of a square, which is the only size of image that the encoder takes.
     Grid { side: usize },
-    /// The same, but stretched over an image of any size by bilinear interpolation, from corner to corner.
+    /// Like `Grid`, but stretched over an image of any size by bilinear interpolation with aligned corners.
     InterpolatedGrid { side: usize },
     /// An entry for each column and one for each row, which are added. They are stored as `[axis][index]` or as `[index][axis]`.
     ByAxis { len: usize, is_axis_outermost: bool },
@@ -42,7 +42,7 @@ pub(crate) enum PositionsKind {
 /// The transformer's blocks, which are all alike.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct BlocksSpec {
-    /// The list that they are in.
+    /// The name of the module list that holds the blocks.
     pub(crate) module: &'static str,
     pub(crate) count: usize,
     pub(crate) attention: BidirectionalAttention,
@@ -109,11 +109,12 @@ pub(crate) enum Gelu {
 pub(crate) enum ProjectorSpec {
     /// The patches side by side go through a linear layer with no bias. This is also called a pixel shuffle.
     Linear { module: &'static str },
-    /// They go through an MLP, and before that through a layer norm if it `has_norm`.
+    /// The concatenated patches go through an MLP, preceded by a layer norm if `has_norm` is set.
     Mlp { module: String, has_norm: bool },
-    /// Their mean goes through an RMS norm and a matrix, as in Gemma 3.
+    /// The mean of the patches goes through an RMS norm and a matrix, as in Gemma 3.
     Gemma3 { module: &'static str },
-    /// The same, as in Gemma 4. The mean is multiplied by `scale`, and then standardized with the statistics in a module, if one is named.
+    /// Gemma 4's variant of `Gemma3`. The mean is multiplied by `scale`, and then standardized with the statistics in
+    /// the named module, if there is one.
     Gemma4 { module: &'static str, scale: f32, statistics: Option<&'static str> },
 }
 

@@ -1,5 +1,5 @@
-//! The types whose blocks have 256 values. A block has an f16 scale, and each of its sub-blocks multiplies that by a
-//! few bits of its own. Each function's comment gives the fields of a block, with their bytes.
+//! The GGUF types whose blocks have 256 values. A block has an f16 scale, which each sub-block multiplies by its own
+//! scale of a few bits. Each function's comment lists a block's fields, with their sizes in bytes.
 
 use super::{Planes, merge_fields};
 
@@ -62,8 +62,8 @@ fn merge_runs<const BYTES: usize>(packed: &[u8], width: usize, first_bit: usize,
     }
 }
 
-/// The start of a block of Q4_K or Q5_K. Sub-scales and sub-mins have six bits each. The first four of each have a byte,
-/// whose two spare bits are the high bits of the last four.
+/// Decodes the start of a Q4_K or Q5_K block. Sub-scales and sub-mins have six bits each. The first four of each kind
+/// take a byte each, whose two spare bits are the high bits of the last four.
 fn scales_and_mins(start: &[u8], [scale, sub_scales, min, sub_mins]: Planes<'_>) {
     scale.copy_from_slice(&start[..2]);
     write_negated(&start[2..4], min);
@@ -86,7 +86,7 @@ fn centre(sub_scales: &mut [u8]) {
     }
 }
 
-/// These types subtract their min, and an encoding adds it.
+/// Writes an f16 min with its sign flipped. These types subtract their min, whereas an `Encoding` adds it.
 fn write_negated(f16: &[u8], out: &mut [u8]) {
     out.copy_from_slice(&[f16[0], f16[1] ^ 0x80]);
 }

@@ -9,7 +9,7 @@ use hilt_kernels::{Codes, Dtype, Encoding, Factor, Number, Offset, Plane};
 
 use crate::gguf::GgmlType;
 
-/// For messages.
+/// The supported types, as listed in error messages.
 pub(super) const SUPPORTED: &str = "F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K to Q6_K, IQ4_NL, IQ4_XS, MXFP4";
 
 /// The values of IQ4_NL's and IQ4_XS's codes.
@@ -99,7 +99,7 @@ impl BlockType {
         }
     }
 
-    /// Checks rows that have been unpacked.
+    /// Whether every scale in these unpacked rows is finite.
     pub(super) fn has_finite_scales(&self, rows: &[u8], inputs: usize) -> bool {
         // A float is not finite if its exponent is all ones.
         const F16_EXPONENT: u16 = 0x7c00;
@@ -115,13 +115,13 @@ impl BlockType {
     }
 }
 
-/// Writes fields of `width` bits from `packed`, moved up to `first_bit`, into codes whose other bits are kept.
+/// Extracts fields of `width` bits from `packed`, shifts them up to `first_bit`, and merges them into `codes`.
 ///
 /// This is how ggml packs everything: the lowest field of every byte comes first, then the next field of every byte.
 #[inline(always)]
 fn merge_fields(packed: &[u8], width: usize, first_bit: usize, codes: &mut [u8]) {
     let mask = u8::MAX >> (8 - width);
-    // The lowest field starts a code afresh, since the buffer has stale contents.
+    // The lowest field overwrites the whole code, since the buffer holds stale data.
     let kept = if first_bit == 0 { 0 } else { u8::MAX };
     for (field, codes) in codes.chunks_exact_mut(packed.len()).enumerate() {
         for (code, byte) in codes.iter_mut().zip(packed) {

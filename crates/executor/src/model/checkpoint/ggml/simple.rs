@@ -1,4 +1,5 @@
-//! The types whose blocks have 32 values. Each function's comment gives the fields of a block, with their bytes.
+//! The GGUF types whose blocks have 32 values. Each function's comment lists a block's fields, with their sizes in
+//! bytes.
 
 use super::{Planes, merge_fields};
 

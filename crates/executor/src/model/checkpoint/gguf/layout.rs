@@ -4,8 +4,8 @@ use std::ops::Range;
 
 /// The names of modules in `transformers` and in GGUF. Those that do not start with `model` or `lm_head` are within a layer.
 ///
-/// A parameter that is neither a `weight` nor a `bias`, such as `mamba.D`, is listed with its whole name in GGUF. What only
-/// the converter makes, such as `k_b_proj`, has a name in the same style.
+/// A parameter that is neither a `weight` nor a `bias`, such as `mamba.D`, is listed with its full GGUF name. Tensors
+/// that only the converter creates, such as `k_b_proj`, get a name in the style of `transformers`.
 const NAMES: &[(&str, &str)] = &[
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
@@ -62,10 +62,10 @@ const MTP_MODULES: [(&str, &str); 4] = [
     ("mtp.norm", "shared_head.norm"),
 ];
 
-/// What llama.cpp's converter has done differently in one file.
+/// How one GGUF file's tensor names and layout differ from the usual conversion.
 #[derive(Clone)]
 pub(crate) struct GgufLayout {
-    /// These come before the usual names.
+    /// The family's own name mappings, which take precedence over the usual ones.
     pub(crate) names: &'static [(&'static str, &'static str)],
     /// The length of a head, if the two halves of each query head and key head have been interleaved.
     pub(crate) interleaved_head: Option<usize>,
@@ -76,9 +76,9 @@ pub(crate) struct GgufLayout {
 /// Where a tensor of `transformers` is in the file.
 pub(super) struct Place {
     pub(super) name: String,
-    /// The part of that name that is listed in a table of names.
+    /// The part of `name` that appears in a table of name mappings.
     listed_name: &'static str,
-    /// Its index, if the stored tensor is all the experts'.
+    /// The expert's index, if the stored tensor stacks all the experts.
     pub(super) expert: Option<usize>,
 }
 
@@ -134,7 +134,7 @@ impl Place {
         matches!(self.listed_name, "attn_q" | "attn_k")
     }
 
-    /// The shape that the layers expect of a tensor that is stored in this one. The numbers are in the same order.
+    /// Converts a tensor's stored shape to the shape that the layers expect. The order of the elements is unchanged.
     pub(super) fn usual_shape(&self, stored: Vec<usize>) -> Vec<usize> {
         match (self.listed_name, &stored[..]) {
             ("ssm_conv1d" | "shortconv.conv", &[channels, taps]) => vec![channels, 1, taps],

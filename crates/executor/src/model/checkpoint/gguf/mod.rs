@@ -1,4 +1,4 @@
-//! The tensors of a GGUF file, under the names and in the order of rows that `transformers` has them.
+//! Presents the tensors of a GGUF file with the names and the row order of `transformers`.
 
 mod layout;
 
@@ -15,7 +15,8 @@ use crate::gguf::{GgmlType, Gguf};
 
 /// The divisors of the rope's frequencies. They are part of the model's settings, so no layer asks for them.
 pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
-/// The same goes for LongRoPE's. Each is given with its name among a config's rope parameters.
+/// LongRoPE's factors, which are also settings that no layer asks for. Each tensor name is paired with its key in a
+/// config's rope parameters.
 pub(crate) const LONG_ROPE_FACTORS: [(&str, &str); 2] =
     [("rope_factors_short.weight", "short_factor"), ("rope_factors_long.weight", "long_factor")];
 
@@ -79,7 +80,7 @@ fn element_type(ggml_type: GgmlType) -> ElementType {
 
 /// Refuses a tensor whose type Hilt cannot compute with, or that no layer would ask for.
 pub(crate) fn check_tensor(name: &str, ggml_type: GgmlType, layout: &GgufLayout) -> Result<(), String> {
-    // A model runs without these, so they are checked only if they are read.
+    // The model runs without its multi-token prediction tensors, so they are checked only when they are read.
     if layout.is_draft_tensor(name) {
         return Ok(());
     }
@@ -92,7 +93,7 @@ pub(crate) fn check_tensor(name: &str, ggml_type: GgmlType, layout: &GgufLayout)
 
 /// The numbers in the tensor `name`, which the file divides the rope's frequencies by. `None` if there is no such tensor.
 pub(crate) fn rope_factors(file: &Gguf, name: &str) -> Result<Option<Vec<f32>>, LoadError> {
-    /// Far above the pairs of any head.
+    /// Far more than the number of rotary pairs in any head.
     const MAX_FACTORS: usize = 1 << 16;
     let Some(StoredTensor { shape, element, bytes }) = stored_tensor(file, name) else { return Ok(None) };
     let factors = match (&element, &shape[..]) {

@@ -6,7 +6,7 @@ use super::module::Module;
 use crate::files::LoadError;
 use crate::model::checkpoint::matrix::StoredMatrix;
 
-/// A word has eight rows. This is the nibble that holds each of them.
+/// Each 32-bit word packs eight rows. This maps each row to the nibble that holds it.
 const NIBBLE_OF_ROW: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
 pub(super) fn matrix<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {

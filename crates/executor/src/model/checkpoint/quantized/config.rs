@@ -28,20 +28,22 @@ pub(crate) struct QuantizationKeys {
 }
 
 impl QuantizationKeys {
-    /// That of the whole model, or else that of its decoder.
+    /// The quantization config of the whole model, or else that of its decoder.
     pub(crate) fn quantization_config(&self) -> Option<&Keys> {
         self.quantization_config.as_ref().or_else(|| self.text_config.as_ref()?.quantization_config.as_ref())
     }
 }
 
-/// The scheme of the model in `folder`. It has none if it is not quantized, or only in a way of its family's own.
+/// Reads the quantization scheme of the model in `folder`. Returns `None` if the model is not quantized, or uses only a
+/// method specific to its family.
 pub(crate) fn read_scheme(folder: &Path) -> Result<Option<Scheme>, LoadError> {
     read_from(folder, &QUANTIZATION_FILES)
 }
 
 /// Refuses a quantization that Hilt cannot compute, without looking at the weights.
 ///
-/// The files of GPTQ and AWQ are left until the weights prove to be quantized, since a merged model often keeps a stale one.
+/// The separate config files of GPTQ and AWQ are not checked until the weights prove to be quantized, since a merged
+/// model often keeps a stale one.
 pub(crate) fn check_scheme(folder: &Path) -> Result<(), LoadError> {
     read_from(folder, &QUANTIZATION_FILES[..1]).map(drop)
 }

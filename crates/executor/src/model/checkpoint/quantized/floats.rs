@@ -8,7 +8,7 @@ use crate::files::LoadError;
 use crate::model::checkpoint::matrix::StoredMatrix;
 use crate::model::checkpoint::tensor::ElementType;
 
-/// How many times too large the values of [`Codes::DOUBLED_E2M1`] are. The tensor's scale makes up for it.
+/// The values of [`Codes::DOUBLED_E2M1`] are this many times the true ones. The tensor's scale compensates.
 const DOUBLING: f32 = 2.0;
 
 /// FP8 with a scale for the tensor, for each row, or for each block. `weight_scale_inv` multiplies too, despite its name.
@@ -27,7 +27,8 @@ pub(super) fn fp8<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadE
     }))
 }
 
-/// The same in blocks, where the codes are `[inputs, rows]` and the scales are transposed too. It is read into memory whole.
+/// Like `fp8` with block scales, where the codes are `[inputs, rows]` and the scales are transposed too. The whole
+/// matrix is read into memory.
 pub(in crate::model::checkpoint) fn transposed_fp8<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {
     let Module { rows, inputs, .. } = *module;
     let weights = module.take("weight", ElementType::E4m3, &[inputs, rows])?.read_all()?;
@@ -50,7 +51,7 @@ pub(super) fn modelopt_nvfp4<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix
     nvfp4(module, "weight", tensor_scale, Factor::Product)
 }
 
-/// compressed-tensors divides it.
+/// compressed-tensors divides each group's scale by the tensor's.
 pub(super) fn compressed_tensors_nvfp4<'a>(module: &Module<'a, '_>) -> Result<StoredMatrix<'a>, LoadError> {
     let tensor_scale = tensor_scale(module, "weight_global_scale", DOUBLING)?;
     nvfp4(module, "weight_packed", tensor_scale, Factor::Quotient)

@@ -32,9 +32,9 @@ pub(super) fn matrix<'a>(module: &Module<'a, '_>, zeros_are_one_less: bool) -> R
     }))
 }
 
-/// Undoes what the first version of the format does to zero points. Its writers subtract from whole words, so a zero
-/// point of 0 has borrowed from its neighbour, and must carry into it again. Three bits do not divide a word, so
-/// those are treated one by one.
+/// Adds one to each zero point, undoing the subtraction in version 1 of the format. Its writers subtract from whole
+/// packed words, so a zero point of 0 has borrowed from its neighbour, and the carry must be propagated back. Three-bit
+/// values do not fill a word evenly, so they are handled one by one.
 fn add_one(points: &mut [u8], bits: usize) {
     let per_word = if 32_usize.is_multiple_of(bits) { 32 / bits } else { 1 };
     for word in points.chunks_mut(per_word) {

@@ -53,7 +53,8 @@ impl GroupedIntegers {
     }
 }
 
-/// Sorts the columns by the group that `tensor` gives each. It is `None` if there is no such tensor, or they are sorted.
+/// The column order that sorts the columns by their group index in `tensor`. `None` if there is no such tensor, or the
+/// columns are already sorted.
 pub(super) fn column_order(module: &Module<'_, '_>, tensor: &str, span: usize) -> Result<Option<Vec<u32>>, LoadError> {
     if !module.has(tensor) && !module.scheme.needs_group_index {
         return Ok(None);

@@ -1,7 +1,8 @@
 //! The linear layers of quantized safetensors checkpoints, each lowered to an `Encoding` with the same values.
 //!
-//! A module's own tensors say whether and how it is quantized. So layers that a config ignores or treats differently
-//! need no matching of patterns. The config's [`Scheme`] is only asked what tensors cannot show.
+//! A module's own tensors show whether and how it is quantized, so there is no need to match the config's patterns for
+//! layers that are skipped or treated differently. The config's [`Scheme`] is consulted only for what the tensors
+//! cannot show.
 
 mod awq;
 mod compressed_tensors;

@@ -10,7 +10,7 @@ use crate::files::LoadError;
 use crate::model::checkpoint::store::TensorStore;
 use crate::model::checkpoint::tensor::{ElementType, StoredTensor, TensorBytes};
 
-/// A linear module of `[rows, inputs]`. Its tensors are named without the module's own name.
+/// A linear module of `[rows, inputs]`. The methods take tensor names relative to the module.
 pub(crate) struct Module<'a, 'n> {
     pub(crate) tensors: &'a TensorStore,
     pub(crate) scheme: &'a Scheme,
@@ -60,7 +60,7 @@ impl<'a> Module<'a, '_> {
         self.error(tensor, format!("has the shape {shape:?}, which does not fit {layer} and the quantization config"))
     }
 
-    /// Which of the config's widths makes `count` codes fill `words` words.
+    /// The bit width, among those that the config allows, at which `count` codes fill `words` words.
     pub(super) fn bits(&self, count: usize, words: usize) -> Option<usize> {
         self.scheme.bits.iter().copied().find(|bits| (count * bits).div_ceil(32) == words)
     }
@@ -87,7 +87,7 @@ impl<'a> Module<'a, '_> {
         Ok(PlaneRows { plane, groups, block_rows, bytes })
     }
 
-    /// Scales of `[groups, rows]`. They too may be shared by blocks of rows.
+    /// Reads scales of `[groups, rows]`. They may also be shared by blocks of rows.
     pub(super) fn transposed_scales(&self, tensor: &str) -> Result<PlaneRows, LoadError> {
         let shape = self.peek(tensor)?.shape;
         let [groups, row_blocks] = shape[..] else { return Err(self.shape_error(tensor, &shape)) };
@@ -103,7 +103,7 @@ impl<'a> Module<'a, '_> {
         Ok(PlaneRows { plane, groups, block_rows, bytes })
     }
 
-    /// The rows that share a scale, if there are this many blocks of them.
+    /// How many rows share a scale, if the matrix has `row_blocks` blocks of rows.
     fn block_rows(&self, row_blocks: usize) -> Option<usize> {
         if row_blocks == self.rows { Some(1) } else { piece_len(self.rows, row_blocks, &self.scheme.block_rows) }
     }
@@ -138,6 +138,6 @@ fn piece_len(len: usize, count: usize, sizes: &[usize]) -> Option<usize> {
 }
 
 pub(super) fn has_e4m3_nan(bytes: &[u8]) -> bool {
-    // This does not stop at the first, so that it can be vectorized.
+    // The fold does not stop at the first match, so that it can be vectorized.
     bytes.iter().fold(false, |found, byte| found | (byte & 0x7f == 0x7f))
 }

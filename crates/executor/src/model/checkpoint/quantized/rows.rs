@@ -12,7 +12,7 @@ pub(super) struct PlaneRows {
     pub(super) plane: Plane,
     /// The numbers in a row.
     pub(super) groups: usize,
-    /// How many rows share them.
+    /// How many consecutive rows share the same numbers.
     pub(super) block_rows: usize,
     /// `[block of rows][group]`.
     pub(super) bytes: Vec<u8>,

@@ -1,4 +1,4 @@
-//! What a checkpoint's quantization config says that its tensors cannot show.
+//! The facts from a checkpoint's quantization config that cannot be inferred from its tensors.
 
 use std::fmt;
 
@@ -16,9 +16,9 @@ pub(crate) struct Scheme {
     pub(super) block_rows: Vec<usize>,
     /// Whether every quantized module must say which group each input is in.
     pub(super) needs_group_index: bool,
-    /// Whether every one must have zero points, in a format where they are optional.
+    /// Whether every quantized module must have zero points, in a format where they are optional.
     pub(super) needs_zero_points: bool,
-    /// What its scales for keys and values must be multiplied by to suit a cache in FP8.
+    /// The factor that converts the checkpoint's key and value scales to scales for an FP8 cache.
     pub(crate) kv_scale_factor: f32,
 }
 

@@ -1,6 +1,6 @@
 //! The keys of each method's quantization config. All that Hilt cannot compute is refused here, before any weights are needed.
 //!
-//! What a config says of activations is ignored. What it says of the KV cache matters only for the meaning of its scales.
+//! Settings for activations are ignored. Settings for the KV cache matter only for interpreting its scales.
 
 use std::collections::BTreeMap;
 
@@ -65,7 +65,8 @@ pub(super) fn modelopt(keys: &Keys) -> Result<Scheme, String> {
     Ok(scheme)
 }
 
-/// The scales of a cache in NVFP4 leave room for its codes, which go up to 6, on top of FP8's range.
+/// The factor that converts ModelOpt's KV scales to FP8 scales. Scales for an NVFP4 cache allow for its codes, which go
+/// up to 6, on top of FP8's range.
 fn modelopt_kv_scale_factor(keys: &Keys) -> f32 {
     let is_nvfp4 = |kind: &Value| kind["num_bits"] == 4 || kind.as_str().is_some_and(|name| name.starts_with("NVFP4"));
     let mut kinds = ["kv_cache_quant_algo", "kv_cache_scheme"].into_iter().filter_map(|key| keys.get(key));

@@ -17,7 +17,7 @@ use crate::model::spec::{AttentionSpec, KvSource, QkNorm};
 #[derive(Deserialize)]
 pub(super) struct PerLayerKeys {
     rope_parameters: Option<RopesByLayerType>,
-    /// By the index of the layer. `transformers` saves this in place of the keys about global heads.
+    /// Per-layer settings, by layer index. `transformers` saves this in place of the keys about global heads.
     per_layer_config: Option<BTreeMap<String, OwnHeads>>,
 }
 

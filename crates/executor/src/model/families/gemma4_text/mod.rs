@@ -72,7 +72,7 @@ fn spec(json: Map<String, Value>) -> Result<ModelSpec, String> {
 pub(super) fn spec_with_defaults(mut json: Map<String, Value>, defaults: Value) -> Result<ModelSpec, String> {
     let per_layer_keys = PerLayerKeys::take_from(&mut json)?;
     let config = &HfConfig::new(json, defaults)?;
-    // With "vision", only the tokens of an image see each other both ways.
+    // With "vision", only the tokens of an image attend to each other bidirectionally.
     config.refuse_unsupported_keys(json!({"use_bidirectional_attention": ["vision"], "rope_scaling": []}))?;
     let keys: Keys = config.keys()?;
     let attentions = attention::of_each_layer(config, per_layer_keys)?;

@@ -35,7 +35,7 @@ pub(in crate::model) const NEMOTRON_H: GgufFamily = GgufFamily {
     ..GgufFamily::named("nemotron_h")
 };
 
-/// Each kind of layer, after a tensor that only it has.
+/// Each layer type, paired with a tensor that only that type has.
 const LAYER_TYPES: [(&str, &str); 4] = [
     ("ssm_out.weight", "linear_attention"),
     ("attn_output.weight", "full_attention"),
@@ -59,7 +59,8 @@ fn complete(config: &mut Config, file: &Gguf) -> Result<(), String> {
     config.insert("layers_block_type".into(), layer_types);
     restate::merge_layers(config, "num_key_value_heads")?;
     restate::merge_layers(config, "intermediate_size")?;
-    // The header of a model with experts has only their width, so that of a dense layer comes from its tensor.
+    // The header of a model with experts gives only the experts' width, so a dense layer's width is read from its
+    // tensor.
     let up_proj = restate::layers(config).find_map(|layer| file.tensors.get(&format!("blk.{layer}.ffn_up.weight")));
     if let Some(&width) = up_proj.and_then(|tensor| tensor.shape.first()) {
         config["intermediate_size"] = width.into();

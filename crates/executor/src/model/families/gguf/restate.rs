@@ -1,4 +1,4 @@
-//! The steps that these families share as they restate a file's settings.
+//! Helpers that these families share for translating GGUF metadata into `config.json` keys.
 
 use std::ops::Range;
 

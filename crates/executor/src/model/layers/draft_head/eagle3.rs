@@ -21,7 +21,7 @@ pub(super) struct Eagle3Layer<D: Device> {
 }
 
 impl<D: Device> Eagle3Layer<D> {
-    /// `loader` is the layer's.
+    /// `loader` is scoped to the layer's module.
     pub(super) fn load(
         loader: &mut Loader<'_, D>,
         spec: &Eagle3Spec,

@@ -10,7 +10,7 @@ use crate::model::layers::scratch::{BufferId, Context};
 
 pub(super) struct HiddenStates<D: Device> {
     taps: Vec<Tap>,
-    /// `None` if the one hidden state is taken as it is.
+    /// `None` if the head reads a single hidden state, which needs no merging.
     merger: Option<Merger<D>>,
     /// `[tokens, hidden]`. It is kept until the model's next step.
     buffer: BufferId,
@@ -20,7 +20,7 @@ pub(super) struct HiddenStates<D: Device> {
 struct Merger<D: Device> {
     /// One for each hidden state, or none.
     fc_norm: Vec<RmsNorm<D>>,
-    /// The norm of all of them together, and the buffer for its output.
+    /// The norm of the concatenated hidden states, and the buffer for its output.
     input_norm: Option<(RmsNorm<D>, BufferId)>,
     fc: D::Matrix,
     hidden: usize,

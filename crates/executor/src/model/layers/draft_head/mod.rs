@@ -24,7 +24,7 @@ use crate::model::draft_head::{HeadKind, HeadSpec, Tap};
 /// What a step of the head computes. If the batch has no picks, the step only writes the head's keys and values.
 #[derive(Clone)]
 pub(crate) struct HeadStep {
-    /// The row at each position has the token of the position after it.
+    /// The row at each position holds the token of the next position.
     pub(crate) batch: Batch,
     pub(crate) source: HiddenSource,
     /// For each row, the row of the source that has its hidden state.
@@ -32,7 +32,7 @@ pub(crate) struct HeadStep {
 }
 
 impl HeadStep {
-    /// One that has no rows yet.
+    /// An empty step.
     pub(crate) fn new(source: HiddenSource) -> Self {
         Self { batch: Batch::default(), source, source_rows: Vec::new() }
     }
@@ -49,7 +49,7 @@ pub(crate) enum HiddenSource {
 
 pub(crate) struct DraftHead<D: Device> {
     hidden_states: HiddenStates<D>,
-    /// These two are `None` where the model's are used.
+    /// `embed_tokens` and `lm_head` are `None` if the head uses the model's.
     embed_tokens: Option<D::Matrix>,
     lm_head: Option<D::Matrix>,
     /// The token of each logit of `lm_head`, if it has a vocabulary of its own.
@@ -59,11 +59,11 @@ pub(crate) struct DraftHead<D: Device> {
     norm: RmsNorm<D>,
     /// Whether the next guess is given the output of `norm`, and not its input.
     passes_on_normed: bool,
-    /// `[tokens, hidden]`: what the next guess is given. It is kept between steps.
+    /// `[tokens, hidden]`: the hidden states for the next guess. They are kept between steps.
     passed_on: BufferId,
 }
 
-/// The part in which kinds of heads differ. Its forward pass has the two halves that any layer's has.
+/// The layer in which the kinds of draft head differ. Its forward pass has the same two halves as a decoder layer's.
 trait HeadLayer<D: Device>: Send {
     /// Writes the keys and values of each row's hidden state and embedding. The first buffer becomes the residual stream, and the
     /// second becomes working space.
@@ -72,7 +72,7 @@ trait HeadLayer<D: Device>: Send {
 }
 
 impl<D: Device> DraftHead<D> {
-    /// `loader` is at the top of the checkpoint that has the head, and has the head's own `ModelSpec`.
+    /// `loader` is scoped to the root of the checkpoint that holds the head, and uses the head's own `ModelSpec`.
     pub(crate) fn load(loader: &mut Loader<'_, D>, spec: &HeadSpec, place: CachePlace) -> Result<Self, StartError> {
         let hidden = spec.model.hidden;
         let mut ropes = RotaryEmbeddings::default();
@@ -106,12 +106,13 @@ impl<D: Device> DraftHead<D> {
         })
     }
 
-    /// Keeps what it needs of the model's hidden states at this point. The model's step calls this at every point, in order.
+    /// Saves the model's hidden states at this tap, if the head reads them. The model's step calls this at every tap,
+    /// in order.
     pub(crate) fn capture(&self, context: &mut Context<'_, D>, tap: Tap, hidden: &D::Buffer) {
         self.hidden_states.capture(context, tap, hidden);
     }
 
-    /// The last point at which it needs anything.
+    /// The last tap that the head reads.
     pub(crate) fn last_tap(&self) -> Tap {
         self.hidden_states.last_tap()
     }

@@ -12,7 +12,7 @@ use crate::model::encoder_spec::LearnedPositions;
 pub(super) struct EncoderEmbeddings<D: Device> {
     tokens: D::Vector,
     positions: Option<(D::Vector, LearnedPositions)>,
-    /// With its number of rows.
+    /// The table of token type embeddings, and its number of rows.
     token_types: Option<(D::Vector, usize)>,
     norm: LayerNorm<D::Vector>,
 }
@@ -67,7 +67,7 @@ fn position_ids(tokens: &[u32], padding_token: Option<u32>) -> impl Iterator<Ite
     })
 }
 
-/// A model that has one type gives it to both texts of a pair.
+/// The type id of each token. A model with a single type uses it for both texts of a pair.
 fn type_ids(input: &PoolingInput, types: usize) -> impl Iterator<Item = u32> {
     let given = input.token_types.iter().map(move |&id| id.min(types as u32 - 1));
     given.chain(std::iter::repeat(0)).take(input.tokens.len())

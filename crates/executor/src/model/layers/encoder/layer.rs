@@ -7,7 +7,7 @@ use crate::error::StartError;
 use crate::model::layers::rotary::RotaryEmbeddings;
 use crate::model::layers::scratch::{BufferId, Scratch};
 
-// The places of a chain's buffers: those of the stream, and then a branch's own.
+// Indices into a chain's buffers: first the residual stream's, then the branch's own.
 const HIDDEN: usize = 0;
 const SPARE: usize = 1;
 const FIRST_OWN: usize = 2;
@@ -26,7 +26,8 @@ impl<D: Device> Stream<D> {
         std::mem::swap(&mut self.hidden, &mut self.spare);
     }
 
-    /// Runs a chain on the stream and on a branch's `own` buffers, of which the first `kept` hold more than working space.
+    /// Runs a chain of row operations on the stream's buffers and a branch's `own` buffers. The first `kept` of `own`
+    /// hold data that must be preserved, and the rest are scratch.
     fn run(
         &mut self,
         device: &mut D,
@@ -45,12 +46,13 @@ enum BranchNorm<V> {
     Before(LayerNorm<V>),
     /// `x = norm(x + branch(x))`.
     After(LayerNorm<V>),
-    /// `x += branch(x)`. In a model that has its norms first, the embeddings' norm serves the first branch too.
+    /// `x += branch(x)`. In a pre-norm model, the embeddings' norm also serves as the first branch's.
     None,
 }
 
 impl<V> BranchNorm<V> {
-    /// Begins a branch. Gives the operation that it needs, if any, and the place of its input.
+    /// Begins a branch. Returns the norm to run first, if any, and the index of the buffer that holds the branch's
+    /// input.
     fn enter<M>(&self) -> (Option<RowOperation<'_, M, V>>, usize) {
         match self {
             Self::Before(norm) => (Some(RowOperation::LayerNorm { x: HIDDEN, norm, out: SPARE }), SPARE),
@@ -58,8 +60,8 @@ impl<V> BranchNorm<V> {
         }
     }
 
-    /// Runs the rest of a branch, which ends by adding to the stream, and then any norm that follows it. `own` are the branch's
-    /// buffers, of which the first `kept` hold more than working space.
+    /// Runs the rest of a branch, which ends by adding to the stream, and then any post-norm. `own` are the branch's
+    /// buffers. The first `kept` of them hold data that must be preserved, and the rest are scratch.
     fn finish<'a, D: Device<Vector = V>>(
         &'a self,
         device: &mut D,
@@ -85,7 +87,7 @@ pub(super) struct EncoderLayer<D: Device> {
     mlp_norm: BranchNorm<D::Vector>,
     /// Its outputs go through GELU.
     mlp_input: D::Matrix,
-    /// In a gated MLP, the matrix whose outputs multiply those, and their buffer.
+    /// In a gated MLP, the matrix whose outputs multiply the GELU's, and the buffer for those outputs.
     up_proj: Option<(D::Matrix, BufferId)>,
     down_proj: D::Matrix,
     angles: Option<BufferId>,
@@ -98,7 +100,7 @@ pub(super) struct EncoderLayer<D: Device> {
 }
 
 impl<D: Device> EncoderLayer<D> {
-    /// `loader` is that of the layer at `index`.
+    /// `loader` is scoped to the layer at `index`.
     pub(super) fn load(
         loader: &mut EncoderLoader<'_, D>,
         index: usize,
@@ -153,7 +155,8 @@ impl<D: Device> EncoderLayer<D> {
         chain.push(RowOperation::Linear { x, matrix: &self.qkv_proj, write: Write::Replace, out: FIRST_OWN });
         stream.run(device, &chain, scratch.get([self.qkv]).into(), 1);
         if let Some(angles) = self.angles {
-            // The keys follow the queries, and turn in the same way.
+            // The keys follow the queries in the buffer and rotate in the same way, so they are treated as more query
+            // heads.
             let turning = Heads { query: 2 * self.shape.heads, kv: self.shape.heads, dim: self.shape.dim };
             let [qkv, angles] = scratch.get([self.qkv, angles]);
             device.rope_queries(qkv, angles, turning);

@@ -18,10 +18,11 @@ pub(super) struct Attention<D: Device> {
     /// `q_proj`, `k_proj` and `v_proj`, as one matrix. A layer that reads another's cache has only the first.
     qkv_proj: Linear<D>,
     norms: HeadNorms<D>,
-    /// The gates' rows of `q_proj`, if the output has a gate, and their buffer of `[tokens, query_heads * head_dim]`.
+    /// If the output is gated: the rows of `q_proj` that compute the gates, and their buffer of
+    /// `[tokens, query_heads * head_dim]`.
     output_gate: Option<(Linear<D>, BufferId)>,
     o_proj: Linear<D>,
-    /// Those of this rank.
+    /// This rank's heads.
     heads: Heads,
     query_scaling: Option<QueryScaling>,
     /// The window and the sinks.
@@ -29,9 +30,9 @@ pub(super) struct Attention<D: Device> {
     sees_whole_images: bool,
     /// The layer of the KV pool that holds this layer's keys and values.
     cache_layer: usize,
-    /// Whether this layer is the one that writes them.
+    /// Whether this layer writes that KV layer, and does not merely read it.
     owns_cache: bool,
-    /// Set if it writes them in FP8.
+    /// Set if this layer writes its keys and values in FP8.
     kv_scales: Option<KvScales>,
     /// `[tokens, rotary width]`.
     angles: BufferId,
@@ -62,7 +63,8 @@ impl<D: Device> Attention<D> {
         let projections: &[_] = match spec.kv_source {
             KvSource::Projections if loader.model.has_fused_qkv => &[("qkv_proj", heads.qkv_width())],
             KvSource::Projections => &[queries, keys, ("v_proj", kv_width)],
-            // A second copy adds under half a percent to such a model, and needs no operation of its own.
+            // Load `k_proj` twice, for keys and for values. The copy adds under half a percent to such a model, and
+            // avoids a dedicated device operation.
             KvSource::KeyProjection => &[queries, keys, keys],
             KvSource::Layer(_) => &[queries],
         };
@@ -86,7 +88,7 @@ impl<D: Device> Attention<D> {
             if owns_cache { Selection::concat(&[&own_queries, &own_kv, &own_kv]) } else { own_queries.clone() };
         let qkv_proj = Linear::fuse(loader, Projection::select_among(parts, &own_qkv), None)?;
         if !owns_cache {
-            // Checkpoints have these all the same.
+            // Checkpoints include these tensors even though the layer does not use them.
             ["k_proj", "v_proj", "k_norm"].into_iter().for_each(|module| loader.skip(module));
         }
         let norms = HeadNorms::load(loader, spec, owns_cache)?;

@@ -22,7 +22,7 @@ pub(super) struct DeltaNet<D: Device> {
     recurrence: Recurrence<D::Vector>,
     norm: GatedNorm<D::Vector>,
     out_proj: Linear<D>,
-    /// The outputs of the two projections.
+    /// The buffers for the outputs of `in_proj_qkvz` and `in_proj_ba`.
     qkvz: BufferId,
     ba: BufferId,
     /// `[tokens, queries + keys + values]`.
@@ -54,7 +54,7 @@ impl<D: Device> DeltaNet<D> {
         let norm_weights = loader.values("norm.weight", &[heads.value_dim])?.repeat(own_heads.count());
         Ok(Self {
             in_proj_qkvz: Linear::fuse(loader, qkvz, None)?,
-            // It is never quantized: it is small, and an error in a decay compounds over the whole sequence.
+            // `in_proj_ba` is never quantized: it is small, and an error in a decay compounds over the whole sequence.
             in_proj_ba: Linear::fuse(&mut loader.with_quantization(Quantization::None), ba, None)?,
             recurrence: load_recurrence(loader, (heads, rule), own_heads.count(), &conv1d)?,
             conv1d,
@@ -111,7 +111,7 @@ fn find_qkvz<'a, D: Device>(loader: &Loader<'a, D>, spec: DeltaNetSpec) -> Resul
     })
 }
 
-/// The same for `in_proj_ba`, which the converter leaves packed.
+/// Finds the parts of `in_proj_ba`, as `find_qkvz` does. The converter leaves this matrix packed.
 fn find_ba<'a, D: Device>(loader: &Loader<'a, D>, spec: DeltaNetSpec) -> Result<Vec<Projection<'a>>, LoadError> {
     let heads = spec.heads;
     let find = |module: &str, outputs: usize| loader.projection(module, [outputs, loader.model.hidden], false);
@@ -124,7 +124,7 @@ fn find_ba<'a, D: Device>(loader: &Loader<'a, D>, spec: DeltaNetSpec) -> Result<
     })
 }
 
-/// Finds a matrix in which each key head has its rows of every part together, and puts the parts one after another.
+/// Finds a matrix whose rows are grouped by key head, and reorders the rows so that each part is contiguous.
 fn unpack<'a, D: Device>(
     loader: &Loader<'a, D>,
     module: &str,

@@ -9,11 +9,11 @@ use crate::model::layers::loader::Loader;
 use crate::model::spec::{AttentionSpec, QkNorm};
 
 pub(super) struct HeadNorms<D: Device> {
-    /// `q_norm` and `k_norm`, where both take each head by itself. Every device has an operation for that.
+    /// `q_norm` and `k_norm`, if both normalize each head separately. Every device has an operation for that case.
     qk_norm: Option<[D::Vector; 2]>,
-    /// Any others, each with its columns.
+    /// Any other norms, each with the columns that it applies to.
     others: Vec<(Range<usize>, SegmentNorm<D::Vector>)>,
-    /// Those that take heads of other ranks too, each with this rank's columns.
+    /// The norms that also span other ranks' heads, each with this rank's columns.
     across_ranks: Vec<(Range<usize>, SegmentNorm<D::Vector>)>,
     ranks: usize,
     heads: Heads,
@@ -21,7 +21,7 @@ pub(super) struct HeadNorms<D: Device> {
 }
 
 impl<D: Device> HeadNorms<D> {
-    /// Unless it `has_kv`, the layer has only queries.
+    /// If `has_kv` is false, the layer has only queries.
     pub(super) fn load(loader: &mut Loader<'_, D>, spec: &AttentionSpec, has_kv: bool) -> Result<Self, StartError> {
         let shard = loader.shard;
         let heads = shard.attention_heads(spec.heads);
@@ -49,7 +49,8 @@ impl<D: Device> HeadNorms<D> {
                 let mut load = |module, count| loader.part_of_norm(module, &shard.heads(count).widened(heads.dim), 1.0);
                 norms.push((queries, load("q_norm", spec.heads.query)?));
                 if has_kv {
-                    // Where several ranks have a KV head, each head is counted as often as any other, so the mean is the same.
+                    // If KV heads are replicated across ranks, every head is counted equally often, so the mean is
+                    // unchanged.
                     norms.push((keys, load("k_norm", spec.heads.kv)?));
                 }
             }

@@ -8,7 +8,7 @@
 //! Σ weight * (W_value·latent)   = W_value·(Σ weight * latent)
 //! ```
 //!
-//! Prompts are computed in the same way, since results would otherwise depend on how a prompt was cut.
+//! Prefill uses the same absorbed form, since results would otherwise depend on how a prompt was chunked.
 
 use hilt_kernels::{Device, DeviceError, Dtype, Format, Heads, SegmentNorm, Storage, Write};
 
@@ -74,7 +74,8 @@ impl<D: Device> LatentAttention<D> {
         let own_heads = loader.shard.heads(spec.heads);
         let heads = own_heads.count();
         let rope_dim = spec.rope.width();
-        // Devices turn the two halves of a rope together, so neighbouring pairs are taken apart as the weights load.
+        // Devices pair each element of a rope's first half with one of its second half, so interleaved pairs are
+        // separated as the weights load.
         let stored_rope_row = |row: usize| if spec.interleaves_rope { interleaved_row(row, rope_dim) } else { row };
 
         let query_latent = spec.query_latent.map(|width| QueryLatent::load(loader, width, has_bias)).transpose()?;

@@ -12,7 +12,8 @@ use crate::model::selection::Selection;
 use crate::model::spec::Mamba2Spec;
 
 pub(super) struct Mamba2<D: Device> {
-    /// Gives the output's gates unless the norm has those, then `x`, `B` and `C`, and then each head's time step.
+    /// The input projection. Its outputs are the output gates (unless the norm projects those itself), then `x`, `B`
+    /// and `C`, and then each head's time step.
     in_proj: Linear<D>,
     conv1d: Convolution<D::Vector>,
     recurrence: Recurrence<D::Vector>,
@@ -29,7 +30,7 @@ pub(super) struct Mamba2<D: Device> {
 /// `norm(x * silu(gates))`, over each group of heads.
 enum OutputNorm<D: Device> {
     WholeGroups(GatedNorm<D::Vector>),
-    /// There are fewer groups than ranks, so this many `ranks` have a part of each.
+    /// There are fewer groups than ranks, so each group is split across this many `ranks`.
     AcrossRanks {
         /// The gates' rows of `in_proj`.
         gate_proj: Linear<D>,

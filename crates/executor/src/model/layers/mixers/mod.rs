@@ -23,7 +23,8 @@ use crate::error::StartError;
 use crate::model::shard::Shard;
 use crate::model::spec::{AttentionSpec, MixerSpec};
 
-/// A forward pass has two halves, since the rows that are not picked from need only the first half of the last mixer.
+/// A mixer's forward pass is split in two halves, because in the last mixer the rows that need no logits need only the
+/// first half.
 pub(super) trait Mixer<D: Device>: Send {
     /// Stores what later tokens will need from `x`.
     fn update_cache(&self, context: &mut Context<'_, D>, x: &D::Buffer);
@@ -33,7 +34,7 @@ pub(super) trait Mixer<D: Device>: Send {
     fn write_output(&self, context: &mut Context<'_, D>, write: Write, out: &mut D::Buffer);
 }
 
-/// Each rank has some of a mixer's heads. This adds up their outputs.
+/// Wraps a mixer whose heads are divided among the ranks, and sums the ranks' outputs.
 struct Summed<M> {
     own_heads: M,
     shard: Shard,
@@ -59,18 +60,18 @@ fn summed<D: Device>(shard: Shard, own_heads: impl Mixer<D> + 'static) -> Box<dy
     Box::new(Summed { own_heads, shard })
 }
 
-/// Where a mixer keeps what it knows of earlier tokens. It uses one of the two.
+/// Where a mixer's cache is. A mixer uses either the KV layer or the state offset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CachePlace {
     /// The layer of the KV pool that holds its keys and values.
     pub(crate) kv_layer: usize,
-    /// Whether that pool holds FP8.
+    /// Whether the KV pool holds FP8.
     pub(crate) is_fp8: bool,
     /// Where in a slot its recurrent state begins.
     pub(crate) state_offset: usize,
 }
 
-/// `loader` is the layer's. `None` if the layer has no mixer.
+/// `loader` is scoped to the layer. Returns `None` if the layer has no mixer.
 pub(super) fn load<D: Device>(
     loader: &mut Loader<'_, D>,
     spec: &MixerSpec,
@@ -92,7 +93,7 @@ pub(super) fn load<D: Device>(
     }))
 }
 
-/// Grouped-query attention whose input has `inputs` columns. `loader` is the layer's.
+/// Loads grouped-query attention whose input has `inputs` columns. `loader` is scoped to the layer.
 pub(super) fn load_attention<D: Device>(
     loader: &mut Loader<'_, D>,
     spec: &AttentionSpec,

@@ -1,4 +1,4 @@
-//! What the recurrent mixers load alike.
+//! Loading code that the recurrent mixers share.
 
 use hilt_kernels::{
     Convolution, ConvolutionKind, Device, Recurrence, RecurrentHeads, UpdateRule, convolution_state_len,

@@ -28,7 +28,7 @@ impl<D: Device> ShortConv<D> {
         spec: ShortConvSpec,
         state_offset: usize,
     ) -> Result<Self, StartError> {
-        // Channels never meet before `out_proj`, so ranks divide them as they do heads.
+        // Channels are independent until `out_proj`, so they are divided among ranks like heads.
         let own = loader.shard.heads(spec.channels);
         let channels = own.count();
         let conv = load_convolution(&mut loader.within("conv"), (&own, spec.taps), spec.has_bias, state_offset)?;

@@ -1,4 +1,4 @@
-//! A block of a vision encoder, on either side of its attention.
+//! A block of a vision encoder, split into the parts before and after its attention.
 
 use hilt_kernels::Device;
 

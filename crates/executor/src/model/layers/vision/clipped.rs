@@ -24,7 +24,7 @@ pub(super) struct ClippedModule<D: Device> {
 }
 
 impl<D: Device> ClippableLinear<D> {
-    /// Each projection comes after the name of the module that has its ranges.
+    /// Each projection is paired with the name of the module that holds its clipping ranges.
     pub(super) fn load(
         loader: &mut VisionLoader<'_, D>,
         projections: Vec<(&str, Projection<'_>)>,

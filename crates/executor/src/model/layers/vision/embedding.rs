@@ -26,7 +26,7 @@ pub(super) struct PatchEmbedding<D: Device> {
     inputs: BufferId,
 }
 
-/// Those of [`EmbeddingKind::Normed`], in the order that they apply.
+/// The norms of [`EmbeddingKind::Normed`], in the order that they apply.
 struct Norms<D: Device> {
     patch_ln1: LayerNorm<D::Vector>,
     patch_ln2: LayerNorm<D::Vector>,
@@ -121,7 +121,7 @@ impl<D: Device> PatchEmbedding<D> {
 
 impl<D: Device> Norms<D> {
     fn load(loader: &mut VisionLoader<'_, D>, inputs: usize) -> Result<Self, StartError> {
-        /// These norms have PyTorch's default, whatever the config gives the others.
+        /// These norms use PyTorch's default epsilon, whatever the config sets for the others.
         const EPS: f32 = 1e-5;
         let hidden = loader.model.hidden;
         let mut norm = |module, width| loader.layer_norm(module, width).map(|norm| LayerNorm { eps: EPS, ..norm });

@@ -11,7 +11,7 @@ use crate::model::layers::scratch::{BufferId, Scratch};
 pub(super) struct Gemma4Block<D: Device> {
     input_layernorm: SegmentNorm<D::Vector>,
     qkv_proj: ClippableLinear<D>,
-    /// Those of the queries, of the keys and of the values.
+    /// The norms of the queries, the keys and the values.
     head_norms: [SegmentNorm<D::Vector>; 3],
     attention: BidirectionalAttention,
     o_proj: ClippableLinear<D>,
@@ -28,10 +28,11 @@ pub(super) struct Gemma4Block<D: Device> {
     ups: BufferId,
 }
 
-/// Where a head has the element that belongs at `index`.
+/// The stored index, within a head, of the element that belongs at `index`.
 ///
-/// Gemma 4 turns each half of a head by itself, so it pairs the first quarter with the second. Devices pair the first half with the second.
-/// Swapping the two middle quarters of queries and keys alike makes those the same, and changes no score.
+/// Gemma 4 rotates each half of a head separately, so it pairs the first quarter with the second. Devices pair the
+/// first half with the second. Swapping the two middle quarters in both queries and keys reconciles the two, and
+/// changes no score.
 fn stored_element(index: usize, dim: usize) -> usize {
     let quarter = dim / 4;
     [0, 2, 1, 3][index / quarter] * quarter + index % quarter

@@ -38,7 +38,7 @@ use crate::image::Pixels;
 use crate::model::checkpoint::Checkpoint;
 use crate::model::vision_spec::{BlockKind, BlocksSpec, VisionSpec};
 
-/// What a tower is loaded for.
+/// The sizes that a vision tower is allocated for.
 #[derive(Clone, Copy)]
 pub(crate) struct TowerLimits {
     /// The most tokens of one image.
@@ -62,9 +62,9 @@ pub(crate) struct VisionTower<D: Device> {
     /// Both are `[patches of a piece, hidden]`.
     hidden: D::Buffer,
     normed: D::Buffer,
-    /// These have a row for each patch of a piece.
+    /// Scratch buffers with a row for each patch of a piece.
     scratch: Scratch<D>,
-    /// These have a row for each token of a piece.
+    /// Scratch buffers with a row for each token of a piece.
     projector_scratch: Scratch<D>,
 }
 
@@ -75,7 +75,7 @@ struct Transformer<D: Device> {
     attention: BidirectionalAttention,
     /// For each lane, `[patches of the image, 3 * width of the heads]`.
     all_qkv: [D::Buffer; 2],
-    /// The same for a piece.
+    /// `[patches of a piece, 3 * width of the heads]`.
     qkv: D::Buffer,
     /// `[patches of a piece, width of the heads]`.
     attended: D::Buffer,
@@ -93,7 +93,8 @@ impl<D: Device> VisionTower<D> {
         Operation::GeGlu,
     ];
 
-    /// Loads the weights as they are stored. They are small beside a decoder's, and less tolerant of rounding.
+    /// Loads the weights without quantizing them. They are small compared with a decoder's, and more sensitive to
+    /// quantization.
     pub(crate) fn load(
         device: &mut D,
         spec: &VisionSpec,
@@ -155,7 +156,8 @@ impl<D: Device> VisionTower<D> {
         ImageProgress::new(pixels, lane, &self.spec, self.limits.width)
     }
 
-    /// Goes on with the image for about `work` multiply-adds, or to its end. Gives the work done, which the device has finished.
+    /// Continues encoding the image for about `work` multiply-adds, or to its end. Waits for the device, and returns
+    /// the work done.
     pub(crate) fn advance(&mut self, device: &mut D, image: &mut ImageProgress, work: f64) -> Result<f64, DeviceError> {
         let mut done = 0.0;
         while let Some(piece) = image.take_piece(&self.spec, work - done, self.limits.piece_rows) {
@@ -165,7 +167,7 @@ impl<D: Device> VisionTower<D> {
                 break;
             }
         }
-        // Reading any row waits for the device.
+        // Read back one row, to wait for the device.
         device.pool_rows(&self.hidden, &means_of(1, 1))?;
         Ok(done)
     }
@@ -258,7 +260,7 @@ fn out_of_image(patches: &Range<usize>) -> RowCopy {
     RowCopy { from: patches.start, to: 0, rows: patches.len(), write: Write::Replace }
 }
 
-/// Copies them the other way.
+/// Copies these patches from a piece's buffer to the whole image's.
 fn into_image(patches: &Range<usize>) -> RowCopy {
     RowCopy { from: 0, to: patches.start, rows: patches.len(), write: Write::Replace }
 }

@@ -1,4 +1,4 @@
-//! An image's way through the encoder, as passes over its patches that can stop and go on.
+//! Encodes an image as a series of passes over its patches, which can be paused and resumed.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,14 +16,14 @@ pub(super) enum Pass {
     Embed,
     /// The part of this block that gives its queries, keys and values.
     Project(usize),
-    /// The rest of it.
+    /// The rest of this block: attention and the MLP.
     Attend(usize),
     /// The projector of this level of the [`ImageEmbeddings`].
     Output(usize),
 }
 
 impl Pass {
-    /// All of them, in order.
+    /// All the passes, in order.
     fn all(spec: &VisionSpec) -> Vec<Self> {
         let mut passes = vec![Self::Embed];
         for block in 0..spec.blocks.as_ref().map_or(0, |blocks| blocks.count) {
@@ -35,7 +35,7 @@ impl Pass {
         passes
     }
 
-    /// It may stop only after a multiple of this many patches.
+    /// The pass can pause only after a multiple of this many patches.
     fn granule(self, spec: &VisionSpec) -> usize {
         match self {
             Self::Output(_) => BidirectionalAttention::PART_GRANULE.next_multiple_of(spec.patches_per_token()),
@@ -43,7 +43,8 @@ impl Pass {
         }
     }
 
-    /// About how many multiply-adds it takes for one patch of an image that has this many. The decoder's embeddings have `width` columns.
+    /// The approximate multiply-adds per patch of this pass, for an image of `patches` patches. The decoder's
+    /// embeddings have `width` columns.
     fn work_per_patch(self, spec: &VisionSpec, patches: usize, width: usize) -> f64 {
         let intermediate = spec.blocks.as_ref().map_or(0, |blocks| blocks.intermediate);
         let for_each_column = match self {
@@ -79,9 +80,9 @@ pub(crate) struct ImageProgress {
     pub(super) lane: Lane,
     pub(super) pixels: Arc<Pixels>,
     pub(super) grid: PatchGrid,
-    /// Those that have yet to end.
+    /// The passes that are not finished.
     passes: std::vec::IntoIter<Pass>,
-    /// How many patches the first of them has done.
+    /// How many patches the current pass has done.
     done: usize,
     pub(super) embeddings: ImageEmbeddings,
 }
@@ -115,7 +116,8 @@ impl ImageProgress {
         self.embeddings
     }
 
-    /// Takes the next piece as done. It has as many patches as `work` pays for, but at least one granule and at most `max_rows`.
+    /// Returns the next piece and marks it as done. It has as many patches as `work` covers, but at least one granule
+    /// and at most `max_rows`.
     pub(super) fn take_piece(&mut self, spec: &VisionSpec, work: f64, max_rows: usize) -> Option<Piece> {
         let &pass = self.passes.as_slice().first()?;
         let work_per_patch = pass.work_per_patch(spec, self.grid.len(), self.embeddings.width);

@@ -62,7 +62,8 @@ impl PositionTable {
     }
 }
 
-/// The two points among `table_len` that lie around point `index` of `len`, with their weights. Both lines have the same two ends.
+/// For linear interpolation: the two table points, out of `table_len`, on either side of point `index` of `len`, with
+/// their weights. The end points of the two ranges are aligned.
 fn neighbours(index: usize, len: usize, table_len: usize) -> [(usize, f32); 2] {
     let place = (index * (table_len - 1)) as f32 / (len - 1).max(1) as f32;
     let before = place as usize;

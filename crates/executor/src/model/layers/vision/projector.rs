@@ -17,7 +17,7 @@ pub(super) struct Projector<D: Device> {
     /// A layer whose outputs go through GELU.
     hidden_layer: Option<D::Matrix>,
     output_layer: D::Matrix,
-    /// Both are as wide as the merged patches. Each operation reads one and writes the other.
+    /// Two buffers as wide as the merged patches. Each operation reads one and writes the other.
     rows: BufferId,
     spare: BufferId,
     /// As wide as the decoder.
@@ -26,7 +26,7 @@ pub(super) struct Projector<D: Device> {
 
 enum Merging {
     SideBySide,
-    /// Their mean, of which each column is then multiplied by a scale and moved by an offset.
+    /// The mean of the patches. Each column is then multiplied by a scale and shifted by an offset.
     Mean(Vec<[f32; 2]>),
 }
 
@@ -102,7 +102,7 @@ impl<D: Device> Projector<D> {
                 device.copy_rows(patches, RowCopy { from: 0, to: 0, rows: tokens, write: Write::Replace }, rows);
             }
             Merging::Mean(rescaling) => {
-                // The host does this in f32, since the offsets may be far larger than what they leave.
+                // The host does this in f32, since the offsets may be far larger than the results.
                 let mut means = device.pool_rows(patches, &means_of(tokens, self.patches_per_token))?;
                 for (mean, [scale, offset]) in means.iter_mut().zip(rescaling.iter().cycle()) {
                     *mean = *mean * scale + offset;
