@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 /// An adapter that [`Executor::load_adapter`](crate::Executor::load_adapter) has read. Only that executor can use it.
 ///
-/// Its weights are freed when the last clone is dropped, so unloading one never disturbs a request that has begun.
+/// The weights are freed when the last clone is dropped, so unloading an adapter never disturbs a running request.
 #[derive(Clone)]
 pub struct Adapter {
     digest: [u8; 32],
@@ -14,17 +14,18 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// For an executor to make. `digest` must differ between any two adapters that compute differently, since the prefix cache goes by it.
+    /// Called by executors. `digest` is part of the prefix cache's keys, so it must differ between any two adapters
+    /// that compute different results.
     pub fn new(digest: [u8; 32], weights: Arc<dyn Any + Send + Sync>) -> Self {
         Self { digest, weights }
     }
 
-    /// Identifies its weights and its settings, whatever name it is served under.
+    /// A hash of the adapter's weights and settings. It does not depend on the name that the adapter is served under.
     pub fn digest(&self) -> [u8; 32] {
         self.digest
     }
 
-    /// What its executor made it with, if that is a `T`.
+    /// Downcasts the weights that the executor passed to `new`. Returns `None` if they are not a `T`.
     pub fn weights<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
         self.weights.clone().downcast().ok()
     }

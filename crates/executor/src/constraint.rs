@@ -1,20 +1,21 @@
-//! Limits on which tokens may come next, as an executor sees them. It knows nothing of grammars.
+//! The executor's interface to constrained decoding: masks of the tokens that may come next. It knows nothing of
+//! grammars.
 
 use std::fmt;
 use std::sync::Arc;
 
 use hilt_kernels::TokenMask;
 
-/// Follows one sequence.
+/// Tracks one sequence's progress through a constraint, and computes its token masks.
 ///
-/// A call may take milliseconds, so an executor makes it where it holds up no other sequence.
+/// A call may take milliseconds, so an executor must make it where it delays no other sequence.
 pub trait Guide: Send {
-    /// Takes the token generated since the last call, which the first call lacks, and gives the tokens that
-    /// may follow. An error, a panic, or a mask that allows no token of the vocabulary ends the request as `Unguidable`.
+    /// Consumes the token generated since the last call (`None` on the first call), and returns the tokens that may
+    /// follow. An error, a panic, or a mask that allows no token of the vocabulary ends the request as `Unguidable`.
     fn next_mask(&mut self, token: Option<u32>) -> Result<TokenMask, String>;
 }
 
-/// Makes a [`Guide`] for each sequence that is to obey it. Clones are equal.
+/// Creates a [`Guide`] for each constrained sequence. Clones compare equal.
 #[derive(Clone)]
 pub struct Constraint(Arc<dyn Fn() -> Box<dyn Guide> + Send + Sync>);
 
@@ -29,7 +30,7 @@ impl Constraint {
         self.0()
     }
 
-    /// The same for a constraint and its clones.
+    /// Identifies the constraint. Its clones have the same address.
     pub(crate) fn address(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }

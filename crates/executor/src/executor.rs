@@ -17,10 +17,10 @@ pub trait Executor: Send + Sync + 'static {
     /// Accepts a request or refuses it, without waiting for its turn.
     async fn generate(&self, request: Request) -> Result<Generation, Refusal>;
 
-    /// What it can take. This never changes.
+    /// The limits on a request. They never change.
     fn limits(&self) -> Limits;
 
-    /// Its load and progress. This never waits for the engine, which may be hung.
+    /// The executor's load and progress. This never waits for the engine, which may be hung.
     fn status(&self) -> Status;
 
     /// The steps since the last call, oldest first, if it keeps them.
@@ -33,19 +33,20 @@ pub trait Executor: Send + Sync + 'static {
         None
     }
 
-    /// How many more blocks follow a prompt's own in an export. They hold the state of a model's recurrent layers, without which
-    /// the others are of no use. This never changes.
+    /// How many extra blocks follow the prompt's KV blocks in an export. They hold the state of the model's recurrent
+    /// layers, without which the KV blocks are useless. This never changes.
     fn state_blocks(&self) -> usize {
         0
     }
 
-    /// This can be upgraded for as long as it holds its memory, which may be for a moment after it has been dropped. A server waits for
-    /// that before it loads another model in its place.
+    /// A weak reference that can be upgraded while the executor holds its memory, which may last a moment after the
+    /// executor is dropped. A server waits for it to expire before loading another model in its place.
     fn liveness(&self) -> Weak<()> {
         Weak::new()
     }
 
-    /// Set if a request may have [`images`](Request::images): the most tokens that one of them may fill. This never changes.
+    /// The most tokens that one image may fill, or `None` if a request may not have [`images`](Request::images). This
+    /// never changes.
     fn max_image_tokens(&self) -> Option<usize> {
         None
     }

@@ -1,17 +1,18 @@
 //! Weighted fair queuing between tenants, for generation and for pooling.
 //!
-//! Each tenant has an account at each level of priority. The account counts the tokens that were computed for the tenant, divided by
-//! its weight, and the account that has had the least goes first. This is the virtual token counter of Sheng et al., "Fairness in
-//! Serving Large Language Models" (2024).
+//! Each tenant has an account at each priority level. The account counts the tokens computed for the tenant, divided by
+//! its weight, and the account with the lowest count goes first. This is the virtual token counter of Sheng et al.,
+//! "Fairness in Serving Large Language Models" (2024).
 //!
-//! A tenant cannot save up. While it has no work waiting, its count is kept level with those of the tenants that have.
+//! An idle tenant cannot build up credit. While it has no work waiting, its count is kept level with those of the
+//! tenants that do.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
 use crate::Tenant;
 
-/// Names an account for as long as that has a request.
+/// Identifies an account. It is valid for as long as the account has a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct AccountId(usize);
 
@@ -71,7 +72,7 @@ impl<Level: Copy + Eq + Hash> FairShares<Level> {
         self.account_mut(id).service = self.service_after(id, tokens);
     }
 
-    /// What the account would have had, with so many more tokens. Lower goes first.
+    /// The account's service count after `tokens` more tokens. The lowest is served first.
     pub(crate) fn service_after(&self, id: AccountId, tokens: usize) -> f64 {
         let account = self.account(id);
         account.service + tokens as f64 / f64::from(account.tenant.weight)
@@ -85,12 +86,12 @@ impl<Level: Copy + Eq + Hash> FairShares<Level> {
         self.account(id).requests
     }
 
-    /// If not, there is nobody to be fair to, and the queue's own order holds.
+    /// Whether several tenants are competing. If not, the queue's own order applies.
     pub(crate) fn has_several_tenants(&self) -> bool {
         self.has_several_tenants
     }
 
-    /// More than any account's index.
+    /// An exclusive upper bound on the accounts' indices.
     pub(crate) fn len(&self) -> usize {
         self.accounts.len()
     }
@@ -112,9 +113,10 @@ impl<Level: Copy + Eq + Hash> FairShares<Level> {
         for slot in &mut self.accounts {
             let Some(account) = slot else { continue };
             let floor = floors.get(&account.level).copied();
-            // What was computed while nobody waited cost nobody anything, and so is forgotten.
+            // Service received while no tenant was waiting delayed nobody, so it is forgotten.
             account.service = floor.map_or(0.0, |floor| account.service.max(floor));
-            // An account that is ahead stays open, or a tenant could shed its count by sending one request at a time.
+            // An account with more service than the floor stays open. Otherwise a tenant could reset its count by
+            // sending one request at a time.
             let is_ahead = floor.is_some_and(|floor| account.service > floor);
             if account.requests == 0 && !is_ahead {
                 *slot = None;

@@ -24,7 +24,7 @@ pub enum Event {
     PromptLogprobs(Vec<Logprobs>),
     /// New tokens. A stop token is sent like any other.
     Tokens(Vec<Token>),
-    /// If asked for, and unless the executor has had to give them up: a copy of the prompt's blocks.
+    /// A copy of the prompt's KV blocks. It is sent if requested, unless the executor has already had to release them.
     Kv(KvBlocks),
     /// The last event, sent exactly once.
     Finished(FinishReason, Metrics),
@@ -44,7 +44,7 @@ pub struct Token {
 pub struct Logprobs {
     /// The token's log-probability.
     pub logprob: f32,
-    /// The likeliest tokens and theirs, best first.
+    /// The likeliest tokens and their log-probabilities, best first.
     pub top: Vec<(u32, f32)>,
 }
 

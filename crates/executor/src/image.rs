@@ -17,7 +17,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// `pixels` stand at these positions of the prompt.
+    /// An image whose placeholder tokens are at the positions `tokens` of the prompt.
     pub fn new(tokens: Range<usize>, pixels: Arc<Pixels>) -> Self {
         Self { tokens, pixels }
     }
@@ -41,7 +41,8 @@ pub struct Pixels {
 }
 
 impl Pixels {
-    /// `rgb` is `[height, width, 3]`. This hashes it, so it takes a moment. `None` if it has another length, or is empty.
+    /// `rgb` is `[height, width, 3]`. This hashes the pixels, which takes a moment. Returns `None` if `rgb` is empty or
+    /// has the wrong length.
     pub fn new(width: usize, height: usize, rgb: Vec<u8>, normalization: Normalization) -> Option<Self> {
         let len = width.checked_mul(height)?.checked_mul(3)?;
         if rgb.is_empty() || rgb.len() != len {
@@ -75,7 +76,7 @@ impl Pixels {
         self.normalization
     }
 
-    /// The SHA-256 of all that the encoder sees. Caches know the picture by it.
+    /// The SHA-256 of all the encoder's input, used as the image's cache key.
     pub fn digest(&self) -> [u8; 32] {
         self.digest
     }

@@ -25,7 +25,7 @@ impl LoadProgress {
         Some(self.0.total.load(Ordering::Relaxed)).filter(|&total| total > 0)
     }
 
-    /// Starts again from nothing, as a backend does that falls back to another device.
+    /// Resets the progress to zero, for example when a backend falls back to another device.
     pub(crate) fn begin(&self, total_bytes: usize) {
         self.0.done.store(0, Ordering::Relaxed);
         self.0.total.store(total_bytes as u64, Ordering::Relaxed);

@@ -31,9 +31,9 @@ pub struct PerfMetrics {
 pub struct StepTime {
     /// The step's number, from 1.
     pub iteration: u64,
-    /// From its submission to its picks.
+    /// The time from the step's submission until its results were read.
     pub span: Range<Instant>,
-    /// Whether the request was catching up with its prompt, and not decoding.
+    /// Whether the request was in prefill, and not decoding.
     pub is_prefill: bool,
 }
 
@@ -54,12 +54,12 @@ pub struct Timeline {
     pub first_scheduled: Option<Instant>,
     /// When its first token was sent.
     pub first_token: Option<Instant>,
-    /// When its latest was.
+    /// When the request's latest token was sent.
     pub last_token: Option<Instant>,
 }
 
 impl Timeline {
-    /// That of a request which has only arrived.
+    /// The timeline of a request that has just arrived.
     pub fn new(arrival: Instant) -> Self {
         Self { arrival, first_scheduled: None, first_token: None, last_token: None }
     }
@@ -71,11 +71,11 @@ impl Timeline {
 pub struct KvCounts {
     /// Blocks taken from the pool to be written.
     pub allocated: usize,
-    /// Of those, the ones that evicted nothing.
+    /// Of the allocated blocks, those that did not evict a cached block.
     pub new: usize,
     /// Blocks of prompts that were found in the cache.
     pub reused: usize,
-    /// Blocks of prompts that were not.
+    /// Blocks of prompts that were not found in the cache.
     pub missed: usize,
 }
 
@@ -101,7 +101,7 @@ impl AddAssign for KvCounts {
 pub struct Drafts {
     /// How many drafts reached each position.
     pub drafted: Vec<usize>,
-    /// How many were right up to it.
+    /// How many drafts were accepted up to each position.
     pub accepted: Vec<usize>,
 }
 
@@ -152,7 +152,7 @@ pub struct Status {
     pub state_slots_used: usize,
     /// Slots in the pool of recurrent states.
     pub state_slots_total: usize,
-    /// Of those, the snapshots that a prompt could go on from.
+    /// How many of the state slots hold snapshots that a prompt could resume from.
     pub state_snapshots: usize,
     /// The prefix cache beyond the device.
     pub lower_tiers: LowerTierStats,
@@ -166,7 +166,7 @@ pub struct Status {
     pub cache_bytes: usize,
     /// Why the executor died, if it has.
     pub failure: Option<String>,
-    /// Set if it serves, but more slowly than its machine could.
+    /// Set if the executor fell back to a slower device or slower kernels than its machine has.
     pub fallback: Option<Fallback>,
 }
 
@@ -213,7 +213,7 @@ pub struct StepStats {
     pub latency: Duration,
     /// Requests that were in their prompts.
     pub prefilling: usize,
-    /// Their tokens.
+    /// The prompt tokens that the step computed.
     pub prefill_tokens: usize,
     /// Requests that were decoding.
     pub decoding: usize,
@@ -226,7 +226,7 @@ pub struct StepStats {
 /// The status just after a step.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Iteration {
-    /// When that was.
+    /// When the step ended.
     pub at: SystemTime,
     /// The status.
     pub status: Status,

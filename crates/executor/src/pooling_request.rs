@@ -31,7 +31,7 @@ pub struct PoolingInput {
     pub token_types: Vec<u32>,
     /// How many tokens at its start are a prompt, which some models leave out of their pooling.
     pub prompt_len: usize,
-    /// Whether its vector keeps its length, even if the model would scale it to 1 at the end.
+    /// Whether to skip the final normalization to length 1, even if the model has one.
     pub skips_normalization: bool,
 }
 
@@ -46,7 +46,7 @@ impl PoolingInput {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct PoolingRequest {
-    /// They may be spread over many steps, beside those of other requests.
+    /// The inputs. They may be spread over many steps, and batched with those of other requests.
     pub inputs: Vec<PoolingInput>,
     /// From 0 to 1, higher first.
     pub priority: f32,
@@ -57,7 +57,7 @@ pub struct PoolingRequest {
 }
 
 impl PoolingRequest {
-    /// One that somebody is waiting for, with the default priority.
+    /// An interactive request with the default priority.
     pub fn new(inputs: Vec<PoolingInput>) -> Self {
         Self { inputs, priority: Request::DEFAULT_PRIORITY, class: Class::Interactive, tenant: Tenant::default() }
     }

@@ -22,11 +22,11 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// How tokens are drawn.
     pub sampling: Sampling,
-    /// Limits which tokens may be drawn. Where it allows only stop tokens, it beats `min_tokens`.
+    /// Limits which tokens may be sampled. If it allows only stop tokens, it overrides `min_tokens`.
     pub constraint: Option<Constraint>,
     /// Whether to score generated tokens, and if so with how many of the likeliest tokens, up to 20.
     pub logprobs: Option<usize>,
-    /// The same for the prompt's tokens.
+    /// Like `logprobs`, for the prompt's tokens.
     pub prompt_logprobs: Option<usize>,
     /// Cached KV is shared only between requests with equal salts.
     pub cache_salt: Option<String>,
@@ -34,7 +34,7 @@ pub struct Request {
     pub priority: f32,
     /// What kind of work this is.
     pub class: Class,
-    /// Who it is for, for executors that share their time fairly.
+    /// The tenant that the request belongs to, for executors that schedule tenants fairly.
     pub tenant: Tenant,
     /// Whether its metrics are to include [`PerfMetrics`](crate::PerfMetrics).
     pub return_perf_metrics: bool,
@@ -42,7 +42,7 @@ pub struct Request {
     pub report_prompt_progress: bool,
     /// Whether to send [`Event::Kv`](crate::Event::Kv). Only for an executor with a [`KvFormat`](crate::KvFormat).
     pub export_kv: bool,
-    /// What an executor with the same format exported for this prompt. These blocks count as cached.
+    /// The KV that an executor with the same format exported for this prompt. These blocks count as cached.
     pub imported_kv: KvBlocks,
     /// The prompt's images, in order. Only for an executor that [takes them](crate::Executor::max_image_tokens).
     pub images: Vec<Image>,
@@ -53,7 +53,7 @@ pub struct Request {
 impl Request {
     /// The priority of a request that names none.
     pub const DEFAULT_PRIORITY: f32 = 0.5;
-    /// A probe of at most this many tokens, its output included, waits for no other work.
+    /// A health probe of at most this many tokens, including its output, never waits behind other work.
     pub const PROBE_TOKENS: usize = 16;
 
     /// Continues `prompt` to the end of the context, with default settings.
@@ -118,9 +118,9 @@ pub(crate) fn require(field: &'static str, value: impl Debug, holds: bool, range
 pub enum Class {
     /// A health check.
     Probe,
-    /// Somebody is waiting for it.
+    /// A request that a user is waiting for.
     Interactive,
-    /// It can wait for spare capacity.
+    /// A request that can wait for spare capacity.
     Background,
 }
 

@@ -9,7 +9,7 @@ use crate::request::require;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Tenant {
-    /// Requests with equal names share one tenant's turn.
+    /// Requests with the same tenant name share one fair share.
     pub name: Arc<str>,
     /// Finite, and above 0.
     pub weight: f32,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// What must be equal for one executor's KV to serve another.
+/// The properties that two executors must agree on to exchange KV.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KvFormat {
     /// A digest of the model.
@@ -32,7 +32,7 @@ impl KvFormat {
 pub struct KvBlocks(pub Arc<Vec<Vec<u8>>>);
 
 impl KvBlocks {
-    /// Their size.
+    /// The total size of the blocks, in bytes.
     pub fn bytes(&self) -> usize {
         self.0.iter().map(Vec::len).sum()
     }

@@ -1,8 +1,9 @@
 //! Lets several engines share one processor or one GPU, by taking turns.
 //!
-//! This is weighted fair queuing. Each engine has a virtual time, which grows by the time that it holds the turn, divided by the
-//! weight of its most urgent request. The engine whose virtual time is least goes next. So engines with equal priorities get equal
-//! shares of the time however long their steps are, and a low priority gets less, but never nothing.
+//! This is weighted fair queuing. Each engine has a virtual time, which grows by the time that it holds the turn,
+//! divided by the weight of its most urgent request. The engine with the lowest virtual time goes next. So engines with
+//! equal priorities get equal shares of the time however long their steps are, and a low priority gets less but never
+//! starves.
 
 use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -16,10 +17,10 @@ const DOUBLINGS: f32 = 8.0;
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 /// An engine that has held the turn this long may have hung, so it loses the turn. That is longer than any planned step.
 const LONGEST_TURN: Duration = Duration::from_secs(5);
-/// How often a waiting engine looks for those two cases, which nothing announces.
+/// How often a waiting engine checks for `LONGEST_WAIT` and `LONGEST_TURN`, since no notification signals them.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Engines that are given clones of one of these never compute at the same time.
+/// A shared time-slicing scheduler. Engines that are given clones of the same `Turns` never compute at the same time.
 #[derive(Clone, Default)]
 pub struct Turns(Arc<Shared>);
 
@@ -42,7 +43,7 @@ struct State {
 struct Claim {
     seat: u64,
     virtual_time: f64,
-    /// When it began to wait, or to hold the turn.
+    /// When the engine began to wait for the turn, or to hold it.
     since: Instant,
 }
 
@@ -76,7 +77,7 @@ impl fmt::Debug for Turns {
     }
 }
 
-/// A request's claim on time. That of the default priority is 1.
+/// A request's weight in the sharing of device time. The default priority has weight 1.
 pub(crate) fn weight(class: Class, priority: f32) -> f32 {
     let priority = match class {
         Class::Probe => 1.0,
@@ -86,19 +87,19 @@ pub(crate) fn weight(class: Class, priority: f32) -> f32 {
     (DOUBLINGS * (priority - Request::DEFAULT_PRIORITY)).exp2()
 }
 
-/// One engine's place. Dropping it gives up the turn.
+/// One engine's handle for taking turns. Dropping it gives up the turn.
 pub(crate) struct Seat {
     turns: Turns,
     id: u64,
     virtual_time: f64,
     /// The weight of its latest turn.
     weight: f32,
-    /// Set while it has work, to when its turn began.
+    /// When the current turn began. It is set while the engine has work.
     turn: Option<Instant>,
 }
 
 impl Seat {
-    /// Without `turns` it is alone, and never waits.
+    /// If `turns` is `None`, the engine has the device to itself and never waits.
     pub(crate) fn new(turns: Option<Turns>) -> Self {
         let turns = turns.unwrap_or_default();
         let id = {
@@ -109,7 +110,7 @@ impl Seat {
         Self { turns, id, virtual_time: 0.0, weight: 1.0, turn: None }
     }
 
-    /// Waits for the turn. If it has the turn already, this first lets any engine go that is further behind.
+    /// Waits for the turn. If this engine already holds it, it first yields to any engine with a lower virtual time.
     pub(crate) fn take_turn(&mut self, weight: f32) {
         let turns = self.turns.clone();
         let mut state = turns.state();
@@ -124,7 +125,8 @@ impl Seat {
             state = turns.0.changed.wait_timeout(state, POLL_INTERVAL).unwrap_or_else(PoisonError::into_inner).0;
         }
         let now = Instant::now();
-        // If it goes first only because it is overdue, what it owed is forgiven. Otherwise that would grow without end.
+        // If this engine goes first only because it is overdue, drop its lead in virtual time, which would otherwise
+        // grow without bound.
         self.virtual_time = state.waiting.iter().map(|waiting| waiting.virtual_time).fold(f64::INFINITY, f64::min);
         state.waiting.retain(|waiting| waiting.seat != self.id);
         state.holder = Some(Claim { since: now, ..claim });
@@ -132,8 +134,9 @@ impl Seat {
         self.turn = Some(now);
     }
 
-    /// Time in which it had no work earns it nothing. And an urgent request does not wait off the cost of a turn that a less urgent one
-    /// took: that turn counts as if it had had the higher weight.
+    /// Sets the weight for the next turn, and adjusts the virtual time. Idle time earns no credit. If the weight rises,
+    /// the previous turn is recharged at the higher weight, so that an urgent request does not pay for a less urgent
+    /// one's turn.
     fn set_weight(&mut self, weight: f32, virtual_now: f64) {
         let lead = (self.virtual_time - virtual_now).max(0.0);
         self.virtual_time = virtual_now + lead * f64::from((self.weight / weight).min(1.0));
@@ -148,7 +151,7 @@ impl Seat {
         }
     }
 
-    /// False if it had no turn.
+    /// Ends the current turn. Returns false if the engine held none.
     fn end_turn(&mut self, state: &mut State) -> bool {
         let Some(since) = self.turn.take() else { return false };
         // A turn that kept nobody waiting costs nothing.

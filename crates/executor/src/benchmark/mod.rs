@@ -30,7 +30,7 @@ pub struct Score {
 }
 
 impl Benchmark {
-    /// Without a roofline, it gives no ceilings.
+    /// If `roofline` is `None`, the scores include no theoretical ceilings.
     pub fn new(executor: Arc<dyn Executor>, roofline: Option<Roofline>) -> Self {
         Self { executor, roofline, rng: fastrand::Rng::with_seed(1) }
     }
@@ -62,7 +62,8 @@ impl Benchmark {
         if workload.seq_len() > self.executor.limits().max_seq_len {
             return Ok(None);
         }
-        // The first steps touch memory for the first time, and are kept short until the engine knows its speed.
+        // Warm up. The first steps touch memory for the first time, and the engine keeps them short until it has
+        // measured its speed.
         Workload { requests: 1, shared: 0, own: 64, output: 2, ..*workload }.run(&self.executor, &mut self.rng).await?;
 
         let tokens = workload.counted_tokens() as f64;

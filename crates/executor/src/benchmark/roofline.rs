@@ -15,7 +15,7 @@ pub struct Roofline {
     /// Operations a second in the linear layers.
     linear_rate: f64,
     attention_rate: f64,
-    /// The size of the KV, as a share of its size in 16 bits.
+    /// The size of the KV cache relative to 16-bit storage.
     kv_size: f64,
 }
 
@@ -47,7 +47,7 @@ impl Roofline {
         Self { ceilings, model, weights, linear_rate, attention_rate, kv_size }
     }
 
-    /// The seconds that count for the workload's speed.
+    /// The least possible duration of the workload's timed part, in seconds.
     pub(super) fn seconds(&self, workload: &Workload) -> f64 {
         let &Workload { clients, requests, shared, own, output, counts, .. } = workload;
         let prompt = shared + own;

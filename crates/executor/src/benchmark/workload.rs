@@ -16,18 +16,18 @@ pub struct Workload {
     pub name: &'static str,
     pub(super) clients: usize,
     pub(super) requests: usize,
-    /// The tokens that all prompts begin with.
+    /// The length of the prefix that all prompts share, in tokens.
     pub(super) shared: usize,
-    /// The tokens of a prompt after those.
+    /// The length of the rest of each prompt, in tokens.
     pub(super) own: usize,
     pub(super) output: usize,
     pub(super) counts: Counted,
 }
 
-/// The tokens that make a workload's speed.
+/// Which tokens count towards a workload's throughput.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Counted {
-    /// Those after each reply's first, over the time after that one.
+    /// The output tokens after each reply's first, timed from that first token.
     Decoded,
     Prompt,
     Output,
@@ -36,7 +36,7 @@ pub(super) enum Counted {
 
 /// What one run of a workload took.
 pub(super) struct Run {
-    /// The seconds that count.
+    /// The duration that throughput is computed over, in seconds.
     pub(super) seconds: f64,
     pub(super) first_tokens: Vec<Duration>,
     /// The times between a reply's tokens.
@@ -44,7 +44,7 @@ pub(super) struct Run {
 }
 
 impl Workload {
-    /// Those that Hilt races other servers on.
+    /// The workloads on which Hilt is compared with other servers.
     pub const ALL: [Self; 5] = [
         Self { name: "decode", clients: 1, requests: 2, shared: 0, own: 32, output: 128, counts: Counted::Decoded },
         Self { name: "prefill", clients: 1, requests: 2, shared: 0, own: 1024, output: 1, counts: Counted::Prompt },

@@ -13,7 +13,7 @@ use crate::{EngineConfig, StartError};
 pub fn select_cpu(candidates: &[Isa], threads: NonZeroUsize, config: &EngineConfig) -> Result<Cpu, StartError> {
     let check = |cpu: &mut Cpu| {
         check::quick(cpu, config.kv_dtype)?;
-        // The most rows reach a matrix unit, where there is one.
+        // The largest row count exercises the matrix unit, if the CPU has one.
         let mut findings = check::encoded(cpu, [40, 64], &[1, 5, 13])?;
         findings.extend(check::optional(cpu, config.kv_dtype, 18)?);
         findings.extend(check::mixers(cpu, config.kv_dtype)?);

@@ -100,7 +100,7 @@ fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Re
         let score_next = |row| Pick { row, select: Select::Given(token_at(start + row + 1)), logprobs: Some(0) };
         let batch = Batch {
             tokens: (start..start + len).map(|position| Input::Token(token_at(position))).collect(),
-            // The tables run backwards through the pool, so a device that ignored them would be found out.
+            // The block tables run backwards through the pool, to catch a device that ignores them.
             sequences: vec![Sequence { start, len, blocks: (0..blocks as u32).rev().collect() }],
             picks: (0..len).map(score_next).collect(),
         };
@@ -109,7 +109,7 @@ fn logprobs<D: Device>(device: &mut D, model: &ModelSpec, kv_dtype: Dtype) -> Re
         let step = Step { batch, is_long: vec![false], states, ..Step::default() };
         decoder.forward(device, step, &mut kv, &mut workspace);
         scores.extend(device.wait()?.into_iter().filter_map(|picked| picked?.logprob));
-        // A score that is missing is as wrong as can be.
+        // A missing score counts as an infinite error.
         scores.resize(start + len, f32::INFINITY);
     }
     Ok(scores)

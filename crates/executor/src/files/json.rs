@@ -1,4 +1,4 @@
-//! JSON as Python and people write it.
+//! A lenient JSON parser, for files written by Python or by hand.
 //!
 //! Python writes `NaN` and `Infinity`, which JSON lacks. People write `1e3` or `"12"` where a whole number is wanted.
 

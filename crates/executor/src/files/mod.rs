@@ -16,7 +16,7 @@ pub struct LoadError {
 }
 
 impl LoadError {
-    /// Blames `file`.
+    /// An error that names `file` as its source.
     pub fn new(file: &Path, cause: impl Display) -> Self {
         Self { file: file.into(), cause: cause.to_string() }
     }

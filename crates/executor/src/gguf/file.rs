@@ -13,7 +13,7 @@ use crate::files::{LoadError, refuse_lfs_pointer};
 
 /// A model in one GGUF file, or in several.
 pub struct Gguf {
-    /// The first part's settings. The other parts have none but their place in the split.
+    /// The first part's metadata. The other parts record only their position in the split.
     pub metadata: Metadata,
     /// The files, in order.
     pub parts: Vec<Part>,
@@ -31,7 +31,8 @@ pub struct Part {
 
 /// Whether `path` is meant as a GGUF file: it has that extension, or it starts as one does.
 ///
-/// A broken file counts by its name, so that opening it can say what is wrong. Ollama's files have no extension.
+/// The extension alone is enough, so that opening a broken file reports what is wrong with it. The contents are checked
+/// too, because Ollama's files have no extension.
 pub fn is_gguf(path: &Path) -> bool {
     let has_magic = || {
         let mut start = [0; MAGIC.len()];

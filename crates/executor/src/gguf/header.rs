@@ -14,7 +14,7 @@ const MAX_TENSORS: u64 = 1 << 18;
 /// This is ggml's own limit.
 const MAX_DIMENSIONS: u32 = 4;
 
-/// What one file says of itself.
+/// The parsed header of one GGUF file.
 pub struct Header {
     /// Its settings.
     pub metadata: Metadata,

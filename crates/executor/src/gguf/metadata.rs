@@ -10,7 +10,7 @@ use super::value::{Item, ItemType, Value};
 
 /// Models have fewer than a hundred keys.
 const MAX_KEYS: u64 = 1 << 16;
-/// An array with an item for each layer is shorter than this, and one with an item for each token is longer.
+/// This limit is above the length of per-layer arrays, and below that of per-token arrays.
 const MAX_JSON_ITEMS: usize = 1024;
 
 /// A file's settings. Each getter gives `None` for an absent key, and an error that names the key for a wrong type.

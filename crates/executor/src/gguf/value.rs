@@ -13,13 +13,13 @@ const ARRAY_ID: u32 = 9;
 /// A scalar, or an array of scalars of one type.
 pub(super) struct Value {
     pub(super) item_type: ItemType,
-    /// A scalar has none.
+    /// The number of items, or `None` for a scalar.
     pub(super) array_len: Option<usize>,
     /// The items one after another. A string is preceded by its length, as a `u64`.
     bytes: Vec<u8>,
 }
 
-/// A number's type holds its size in bytes.
+/// The type of a scalar. Numeric variants carry their size in bytes.
 #[derive(Clone, Copy)]
 pub(super) enum ItemType {
     Unsigned(usize),

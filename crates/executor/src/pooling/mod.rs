@@ -77,7 +77,7 @@ impl PoolingEngine {
         Ok(Self { limits, info, inbox, stats, liveness })
     }
 
-    /// Makes its [`Status`] say that it is not on the device or the kernels that were wanted.
+    /// Records in the engine's [`Status`] that it fell back from the preferred device or kernels.
     #[must_use]
     pub fn with_fallback(self, fallback: Option<Fallback>) -> Self {
         self.stats.lock().status.fallback = fallback;

@@ -1,7 +1,8 @@
 //! Decides which inputs a step computes. Like the scheduler of generation, it has no tensors and no I/O.
 //!
-//! The most urgent requests go first, and a step holds no less urgent work, which would only make it longer. Among equals, the
-//! tenant that has had the least goes first. Among its requests, steps take turns between the order of arrival and the shortest first. So a large request neither blocks a query nor starves.
+//! The most urgent requests go first, and a step includes no less urgent work, which would only make it longer. Among
+//! equally urgent requests, the least served tenant goes first. Within a tenant, steps alternate between first come,
+//! first served and shortest first. So a large request neither blocks a short query nor starves.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -14,12 +15,12 @@ use crate::{Class, PoolingInput, PoolingRequest, Timeline, turns};
 pub(super) struct Pending<T> {
     pub(super) answer_to: T,
     pub(super) request: PoolingRequest,
-    /// Those of its first inputs.
+    /// The vectors of the inputs computed so far, in order.
     pub(super) vectors: Vec<Vec<f32>>,
     pub(super) timeline: Timeline,
-    /// The tokens of the other inputs.
+    /// The total tokens of the inputs not yet computed.
     tokens_left: usize,
-    /// Its tenant's account, from when it is in the queue.
+    /// The tenant's fair-share account. It is set when the request joins the queue.
     account: Option<AccountId>,
 }
 
@@ -80,7 +81,7 @@ pub(super) struct Part {
 }
 
 pub(super) struct Queue<T> {
-    /// In order of arrival. Each has inputs left. They come and go only by `add` and `remove`.
+    /// The requests that have inputs left, in order of arrival. Only `add` and `remove` may change the list.
     pub(super) requests: Vec<Pending<T>>,
     /// A level is a class, and the bits of a priority.
     shares: FairShares<(Class, u32)>,
@@ -147,7 +148,8 @@ impl<T> Queue<T> {
     fn order(&self) -> Vec<usize> {
         let urgencies: Vec<_> = self.requests.iter().map(|pending| pending.urgency(self.max_wait)).collect();
         let most_urgent = urgencies.iter().copied().reduce(|a, b| if b < a { b } else { a });
-        // A request that is overdue brings its whole priority along, or one tenant's old backlog would shut out the others.
+        // An overdue request brings along all the requests of its priority level. Otherwise one tenant's old backlog
+        // would shut out the others.
         let level = |index: usize| self.shares.level(self.requests[index].account());
         let is_urgent = |&index: &usize| Some(urgencies[index]) == most_urgent;
         let urgent_levels: HashSet<_> = (0..urgencies.len()).filter(is_urgent).map(level).collect();

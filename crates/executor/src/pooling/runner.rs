@@ -77,7 +77,8 @@ impl<D: Device> PoolingRunner<D> {
     }
 }
 
-/// The pools of all the inputs, by the step's rows. The step computes each input from the position in `starts` on.
+/// The pooling ranges of all the inputs, as rows of the step. The step computes each input from its position in
+/// `starts` on.
 fn pools_in_step(head: &PoolingHead, inputs: &[&PoolingInput], starts: &[usize]) -> Vec<RowPool> {
     let mut pools = Vec::new();
     let mut first_row = 0;
@@ -91,8 +92,8 @@ fn pools_in_step(head: &PoolingHead, inputs: &[&PoolingInput], starts: &[usize])
     pools
 }
 
-/// A step of a decoder. An input that begins as the one before it does shares that one's blocks, as far as none of those tokens
-/// is pooled. So a reranker reads its instruction and its query only once in a step.
+/// Builds a decoder's batch. An input that has a common prefix with the previous input shares its blocks, as long as
+/// none of those tokens is pooled. So a reranker computes its instruction and its query only once per step.
 fn causal_batch(head: &PoolingHead, inputs: &[&PoolingInput]) -> Batch {
     let mut batch = Batch::default();
     let mut free_blocks = 0..;

@@ -27,13 +27,13 @@ pub(super) struct Worker<D: Device> {
     runner: PoolingRunner<D>,
     queue: Queue<oneshot::Sender<Pooled>>,
     inbox: Receiver<Job>,
-    /// The inputs that it has ever taken from there.
+    /// The total number of inputs taken from the inbox.
     received: u64,
     stats: SharedStats,
     seat: Seat,
     largest_step: StepSize,
     step_time: Option<Duration>,
-    /// As the latest full step showed it.
+    /// The throughput measured in the latest full step.
     tokens_per_second: f64,
     max_queue_delay: Duration,
 }
@@ -103,7 +103,7 @@ impl<D: Device> Worker<D> {
         self.queue.add(job);
     }
 
-    /// Takes in more requests until they would fill a step, for `max_queue_delay` at most.
+    /// Waits up to `max_queue_delay` for more requests, until there are enough to fill a step.
     fn wait_for_company(&mut self) {
         let started = Instant::now();
         let room = self.step_size();
@@ -132,8 +132,8 @@ impl<D: Device> Worker<D> {
         let tokens: usize = inputs.iter().map(|input| input.tokens.len()).sum();
         self.record_load(inputs.len());
 
-        // Other engines get their turns between layers, so that even one long input holds none of them up. A request that arrives
-        // meanwhile waits for this step, so the step takes on its priority.
+        // Yield the device to other engines between layers, so that even one long input delays none of them. A request
+        // that arrives meanwhile has to wait for this step, so the step inherits its priority.
         let mut arrivals = Vec::new();
         let mut weight = highest_weight(requests);
         let mut waited = Duration::ZERO;
@@ -169,7 +169,7 @@ impl<D: Device> Worker<D> {
         }
         arrivals.into_iter().for_each(|job| self.add(job));
 
-        // The status shows that requests have gone before their callers hear of it.
+        // Update the status before the callers are notified.
         let completed = self.queue.remove(|job| job.inputs_left().is_empty());
         self.stats.lock().record_step(stats);
         self.record_load(0);

@@ -16,7 +16,7 @@ const MEMORY_FRACTION: f64 = 0.9;
 
 /// The tensor cores multiply FP8 this many times as fast as bf16.
 const FP8_SPEEDUP: f64 = 2.0;
-/// The formats that Llama's GEMMs are timed in besides bf16. Between them they reach every kernel of Hopper's but MXFP4's.
+/// The formats that Llama's GEMMs are timed in besides bf16. Together they cover every Hopper kernel except MXFP4's.
 const FORMATS: [(&str, TimedWeights); 6] = [
     ("fp8", TimedWeights::Rounded(Quantization::Fp8)),
     ("block fp8", TimedWeights::Named("FP8 in blocks")),
@@ -30,16 +30,16 @@ struct Sizes {
     models: [(Preset, ModelConfig); 2],
     /// The counts of heads of recurrent layers and latent attention are divided by this.
     head_divisor: usize,
-    /// Of the square GEMM that gives the ceiling.
+    /// The side of the square GEMM that measures the peak rate.
     side: usize,
-    /// The bytes that a kernel's turns range over, and that the copy moves: many times the L2 cache.
+    /// The bytes that a kernel's repeated runs cycle through, and that the copy moves: many times the L2 cache.
     spread: usize,
-    /// How long a round of a kernel's turns lasts.
+    /// The duration of one round of repeated kernel runs.
     span: Duration,
     gemm_rows: &'static [usize],
-    /// Those of the other formats.
+    /// The row counts to time for the quantized formats.
     quantized_rows: &'static [usize],
-    /// A context beside which a full batch of short ones is timed.
+    /// The length of one long context, which is timed together with a full batch of short ones.
     long_context: usize,
     batches: [usize; 3],
     prompt: usize,
@@ -80,7 +80,7 @@ impl Sizes {
         }
     }
 
-    /// The work that each mixer is timed on: its name, and its sequences, their new tokens and all their tokens.
+    /// The workloads that each mixer is timed on. Each is a name and `[sequences, new tokens each, total tokens each]`.
     fn mixer_work(&self, prompts: usize) -> impl Iterator<Item = (String, [usize; 3])> {
         let decoding = self.batches.map(|batch| (format!("decode {batch}"), [batch, 1, self.prompt]));
         decoding.into_iter().chain([(format!("prefill {prompts}"), [prompts, self.prompt, self.prompt])])
@@ -92,7 +92,7 @@ pub fn time_cuda(tiny: bool, options: CudaOptions) -> Result<Timings, StartError
     time_tuned_cuda(tiny, options, &TileTable::default())
 }
 
-/// The same with the tiles of this table.
+/// Like `time_cuda`, with the tile shapes from `table`.
 pub fn time_tuned_cuda(tiny: bool, options: CudaOptions, table: &TileTable) -> Result<Timings, StartError> {
     let open =
         |memory_fraction| Cuda::with_options(memory_fraction, options).map(|gpu| gpu.with_tile_table(table.clone()));
@@ -213,7 +213,7 @@ fn time_attention(
     Ok(())
 }
 
-/// One prompt is timed alone, since that gives a recurrence the fewest blocks.
+/// Times the recurrent layers. A prompt is timed alone, since that gives a recurrence the fewest thread blocks.
 fn time_recurrent_layers(gpu: &mut Cuda, sizes: &Sizes, timings: &mut Timings) -> Result<(), DeviceError> {
     for (name, is_delta, [key, value], value_dim) in
         [("deltanet", true, [16_usize, 32], 128), ("mamba-2", false, [8, 64], 64)]

@@ -36,13 +36,13 @@ pub struct Timing {
     pub microseconds: f64,
     /// The fewest bytes that it must move.
     pub bytes: f64,
-    /// The arithmetic that it must do. What can be done in FP8 counts half.
+    /// The arithmetic that the work must do. Operations that can be done in FP8 count half.
     pub flops: f64,
-    /// The time that the slower of those takes at the ceiling's rate, over the time taken.
+    /// The roofline time (the longer of memory and arithmetic at the peak rates) divided by the measured time.
     pub share_of_ceiling: f64,
-    /// For a GEMM, if cuBLAS is there.
+    /// cuBLAS's time, for a GEMM, if cuBLAS is available.
     pub cublas_microseconds: Option<f64>,
-    /// For a whole model.
+    /// The throughput, if a whole model was timed.
     pub tokens_per_second: Option<f64>,
 }
 
