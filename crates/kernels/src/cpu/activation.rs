@@ -1,4 +1,4 @@
-//! The functions of one vector that are built on an exponential.
+//! Vectorized activation functions that are built on an exponential.
 
 use std::f32::consts::LOG2_E;
 
@@ -8,7 +8,7 @@ use crate::{Activation, Gate};
 /// Every gated activation has the form `gate · sigmoid(slope · gate) · up`.
 #[inline(always)]
 pub(super) fn activate<S: Simd>(simd: S, activation: Activation, gate: S::V, up: S::V) -> S::V {
-    // The slopes are negated and in units of log 2, as the exponential takes them.
+    // The slopes are negated and converted to base 2, as `exp2` needs them.
     let (gate, slope, up) = match activation {
         Activation::Gate(Gate::SwiGlu) => (gate, simd.splat(-LOG2_E), up),
         Activation::Gate(Gate::ClampedSwiGlu { limit }) => {
@@ -31,7 +31,7 @@ pub(super) fn activate<S: Simd>(simd: S, activation: Activation, gate: S::V, up:
 pub(super) fn gelu_each<S: Simd, const N: usize>(simd: S, x: [S::V; N]) -> [S::V; N] {
     /// Beyond this, `|x| · Φ(-|x|)` is below 10⁻⁸.
     const LARGEST: f32 = 6.0;
-    /// A minimax polynomial for `log₂ Φ(-|x|)` up to there, highest power first.
+    /// A minimax polynomial for `log₂ Φ(-|x|)` up to `LARGEST`, highest power first.
     const COEFFICIENTS: [f32; 7] =
         [3.309_285_6e-5, -7.692_201e-4, 8.080_718e-3, -5.341_210_6e-2, -0.458_770_96, -1.151_201_7, -0.999_993_1];
     let zero = simd.splat(0.0);
@@ -68,6 +68,6 @@ pub(super) fn silu<S: Simd>(simd: S, x: S::V) -> S::V {
 pub(super) fn softcap<S: Simd>(simd: S, x: S::V, cap: f32) -> S::V {
     let sigmoid = sigmoid(simd, simd.mul(x, simd.splat(2.0 / cap)));
     let capped = simd.mul_add(sigmoid, simd.splat(2.0 * cap), simd.splat(-cap));
-    // A number less itself is 0 unless it is not finite, so a broken logit stays broken.
+    // `x - x` is 0 for a finite `x` and NaN otherwise, so a non-finite logit stays non-finite.
     simd.add(capped, simd.sub(x, x))
 }

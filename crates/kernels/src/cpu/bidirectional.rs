@@ -1,8 +1,9 @@
 //! Attention in an encoder, which reads its keys and values from the step's own rows.
 //!
-//! Lanes run along queries, so keys and values are read one number at a time and need no transposing, and a softmax needs no sums
-//! across lanes. Keys come in spans, with a running softmax as in flash attention. All that a query adds up, and in what order,
-//! follows from its own sequence, so its result does not depend on the batch.
+//! SIMD lanes run along queries, so keys and values are read one number at a time and need no transposing, and the
+//! softmax needs no sums across lanes. Keys are processed in spans, with a running softmax as in flash attention. The
+//! terms that a query sums, and their order, depend only on its own sequence, so its result does not depend on the
+//! batch.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use super::tile::{Pair, accumulate, unrolled};
 use crate::BidirectionalAttention;
 
 const MAX_DIM: usize = BidirectionalAttention::MAX_DIM;
-/// The queries of a task. They share the copying of each span.
+/// The number of queries in a task. Each span of keys and values is copied once for all of them.
 const TASK_QUERIES: usize = 256;
 /// The keys of a span. Its scores for one block of queries stay in the first-level cache.
 const SPAN: usize = 128;
@@ -23,7 +24,7 @@ const SPAN: usize = 128;
 const STRIDE: usize = MAX_DIM + MAX_LANES;
 /// The most queries in a block, which is two vectors.
 const MAX_BLOCK: usize = 2 * MAX_LANES;
-/// The elements, or the keys, in one turn of an inner loop. A head's elements are a multiple of it.
+/// The unroll factor of the inner loops, in elements or keys. A head's size is a multiple of it.
 const UNROLL: usize = 8;
 /// The running maximum before any key. It is finite, so that a query which has yet to see a key gets no NaN.
 const NO_MAX: f32 = -1e30;
@@ -35,7 +36,7 @@ const WORK_LENS: [usize; 6] =
 pub(super) struct Part {
     /// The rows of the whole sequence.
     pub(super) rows: Range<usize>,
-    /// Positions in it.
+    /// The queries' positions in the sequence.
     pub(super) queries: Range<usize>,
     /// The row that the output of the first of them goes to.
     pub(super) first_output: usize,
@@ -110,12 +111,13 @@ fn attend_with<S: Simd>(
     });
 }
 
-/// Asks memory for what the next task will read and write, a row at a time, while this one computes. That task has the next head of
-/// the same rows. A head is only a few cache lines of a long row, which the processor does not foresee.
+/// Prefetches, a row at a time, what the next task will read and write while this one computes. That task has the next
+/// head of the same rows. A head is only a few cache lines of a long row, a pattern that the hardware prefetcher
+/// misses.
 struct NextHead {
-    /// The head's place among the queries, keys, values and outputs of the next row to ask for.
+    /// The addresses of the head in the queries, keys, values and outputs of the next row to prefetch.
     starts: [*const u8; 4],
-    /// The bytes from each of those to the same in the next row.
+    /// The row stride of each of those four, in bytes.
     strides: [usize; 4],
     head_bytes: usize,
     rows_left: usize,
@@ -206,7 +208,8 @@ impl<S: Simd, const R: usize> Kernel<'_, S, R> {
         &qkv.row(self.task.rows.start + position)[first..][..self.shape.dim]
     }
 
-    /// Transposes a block's queries, and clears its sums. The room for keys is free until the first span.
+    /// Transposes a block's queries, and clears its sums. It uses the key buffer as scratch, which is free until the
+    /// first span.
     fn start_block(&mut self, qkv: &Buffer, block: usize, positions: Range<usize>) {
         let simd = self.simd;
         vectorized!(simd, {
@@ -293,7 +296,7 @@ impl<S: Simd, const R: usize> Kernel<'_, S, R> {
             let old = read_pair(simd, maxima);
             let mut new = old;
             let larger = |a: Pair<S>, b: Pair<S>| [simd.max(a[0], b[0]), simd.max(a[1], b[1])];
-            // Taking the largest of four keys first keeps each from waiting for the last.
+            // Take the maximum of four keys first, to shorten the dependency chain.
             let four_keys = scores.chunks_exact(4 * Self::BLOCK);
             for scores in four_keys.remainder().chunks_exact(Self::BLOCK) {
                 new = larger(new, read_pair(simd, scores));
@@ -359,7 +362,7 @@ impl<S: Simd, const R: usize> Kernel<'_, S, R> {
         });
     }
 
-    /// Transposes a block's sums back, by way of the room for keys, and divides them by the sums of their weights.
+    /// Transposes a block's sums back, using the key buffer as scratch, and divides them by the sums of their weights.
     fn finish_block(&mut self, block: usize, positions: Range<usize>, out: SharedRows<'_>) {
         let simd = self.simd;
         vectorized!(simd, {

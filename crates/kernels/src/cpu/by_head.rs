@@ -24,7 +24,7 @@ pub(super) fn pack(
     Ok(Linear::of_heads(layers))
 }
 
-/// The rows and the two widths of the activations that such a layer needs.
+/// The size of the activation buffers that the layer needs: the number of rows, and the two widths.
 pub(super) fn needs(layer: &Linear) -> [usize; 3] {
     let heads = layer.heads();
     [heads.len() * TOKENS_AT_ONCE, heads[0].inputs(), heads[0].outputs()]

@@ -14,15 +14,15 @@ use crate::DeviceError;
 
 /// Far more than any cache holds.
 const MEMORY_BYTES: usize = 1 << 30;
-/// Each thread reads this many places at once, since one stream does not fill the bus.
+/// Each thread reads this many streams at once, since one stream does not saturate the memory bus.
 const STREAMS: usize = 4;
 /// The floats of one stream, which is about a panel of weights. It is no power of two, or the streams would collide in
 /// the memory's banks.
 const STREAM_LEN: usize = 129 * 128;
-/// Sums that do not wait for each other: enough to keep the multipliers busy, and few enough to stay in registers.
+/// The number of independent accumulators: enough to keep the multipliers busy, and few enough to stay in registers.
 const CHAINS: usize = 12;
 const TURNS: usize = 4_000_000;
-/// Other processes can only slow a try down, so the best counts.
+/// The number of attempts. Other processes can only slow an attempt down, so the best one counts.
 const TRIES: usize = 5;
 
 /// The processor's rates. An operation is a multiplication or an addition.
@@ -33,11 +33,11 @@ pub struct Ceilings {
     pub memory: f64,
     /// Operations a second in `f32`.
     pub f32: f64,
-    /// The same on 16-bit integers.
+    /// Operations a second on 16-bit integers.
     pub int16: f64,
-    /// The same in bf16, if the kernels multiply in that.
+    /// Operations a second in bf16, if the kernels multiply in bf16.
     pub bf16: Option<f64>,
-    /// The same on bytes.
+    /// Operations a second on 8-bit integers.
     pub int8: f64,
 }
 
@@ -79,7 +79,7 @@ fn memory_rate(isa: Isa, pool: &Pool) -> Result<f64, DeviceError> {
     let memory = Disjoint::new(slab.as_mut_slice::<f32>());
     // SAFETY: each share belongs to one task.
     let share = |index: usize| unsafe { memory.part(index * share_len, share_len) };
-    // Pages that were never written are all one page of zeros.
+    // Write the memory first, since untouched pages all map to one shared page of zeros.
     pool.run(pool.threads(), 1, &|_, index| share(index.start).fill(1.0));
     Ok(best_rate(pool, &|index| with_simd!(isa, |simd| read(simd, share(index)))))
 }
@@ -100,8 +100,8 @@ fn read<S: Simd>(simd: S, memory: &[f32]) -> usize {
     size_of_val(memory)
 }
 
-/// Takes [`CHAINS`] copies of `start` through `step`, [`TURNS`] times each. A step uses its sum as a factor too, or the
-/// compiler would compute the product once.
+/// Applies `step` [`TURNS`] times to each of [`CHAINS`] copies of `start`. A step must use its sum as a factor too, or
+/// the compiler would compute the product only once.
 #[inline(always)]
 fn run_chains<T: Copy>(start: T, step: impl Fn(T) -> T) {
     let mut sums = black_box([start; CHAINS]);
@@ -154,7 +154,8 @@ fn bytes<D: Dot>(dot: D) -> usize {
 
 fn measure_tiles<T: Tiles>(tiles: T, turns: usize, pool: &Pool, ceilings: &mut Ceilings) {
     let shapes = [TileShape { rows: TILE_ROWS, words: TILE_ROWS }; 8];
-    // A turn is four instructions. Each has a cube of words, and each number in a word has a product and a sum.
+    // An iteration is four instructions. Each multiplies `TILE_ROWS`³ pairs of words, with a multiplication and an
+    // addition for each number in a word.
     let operations = |numbers_in_word: usize| turns * 4 * TILE_ROWS.pow(3) * numbers_in_word * 2;
     let in_bf16 = |_| {
         let mut registers = tiles.configure(shapes);

@@ -1,9 +1,9 @@
 //! The codes of a panel of encoded weights, packed to their real width.
 //!
-//! Integer codes are a run of groups of 32 inputs. Unpacked, a group would be 16 vectors of bytes: for each of [`STEPS`]
-//! steps, the pair's two vectors, in which each lane has a 32-bit word of four inputs. Packed, the same byte of several
-//! such vectors shares a byte: two of them if codes have four bits, and four if they have two. Codes of three, five or
-//! six bits are cut in two [`Field`]s, and the vectors of the high one come last.
+//! Integer codes are stored in groups of 32 inputs. Unpacked, a group would be 16 vectors of bytes: two vectors for
+//! each of [`STEPS`] steps, in which each lane is a 32-bit word of four inputs. When packed, corresponding bytes of
+//! several such vectors share one byte: two vectors for 4-bit codes, and four for 2-bit codes. Codes of three, five or
+//! six bits are split into two [`Field`]s, and the vectors of the high field come last.
 //!
 //! FP8 codes are `[input][2 * lanes]`, as plain weights are.
 
@@ -40,20 +40,20 @@ impl Field {
         (low, if high.width == 0 { None } else { Some(high) })
     }
 
-    /// The packed vector that has its bits of an unpacked one, and their place in each byte.
+    /// Finds this field's bits of an unpacked vector: the index of the packed vector, and the bit offset in each byte.
     #[inline(always)]
     const fn locate(self, unpacked: usize) -> (usize, usize) {
         let bit = unpacked * self.width;
         (2 * self.first_bit + bit / 8, bit % 8)
     }
 
-    /// Its bits, at the bottom of a byte.
+    /// A mask of the field's width, in the low bits of a byte.
     #[inline(always)]
     const fn mask(self) -> u8 {
         u8::MAX >> (8 - self.width)
     }
 
-    /// Its bits of an unpacked vector, in the place that they have in a code.
+    /// Loads this field's bits of an unpacked vector, shifted to their position in a code.
     ///
     /// # Safety
     /// A group must be readable at `group`.
@@ -66,9 +66,9 @@ impl Field {
     }
 }
 
-/// How much more than its code's value the byte is that `D` multiplies by.
+/// The offset added to a code's value to give the byte that `D` multiplies by.
 pub(crate) fn shift<D: Dot>(codes: Codes, rounding: InputRounding) -> u8 {
-    // A narrow code fits a signed byte as it is, so it is used as it is everywhere.
+    // A narrow code already fits a signed byte, so it is used unchanged on every instruction set.
     let is_narrow_integer = matches!(codes, Codes::Integer { bits: ..8, .. });
     if D::UNSIGNED || is_narrow_integer { rounding.shift } else { 0 }
 }
@@ -176,7 +176,8 @@ pub(crate) fn extract<D: Dot>(_: D, codes: Codes, [half, lane]: [usize; 2], pane
     }
 }
 
-/// Codes of eight bits have a bias of 128. Where weights are signed, flipping the top bit takes it away.
+/// The XOR mask for a word of codes. 8-bit codes have a bias of 128, and where `D` takes signed weights, flipping the
+/// top bit removes it.
 fn flip<D: Dot>(codes: Codes) -> u32 {
     if !D::UNSIGNED && codes.bits() == 8 { 0x8080_8080 } else { 0 }
 }

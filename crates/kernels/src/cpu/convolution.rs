@@ -13,14 +13,14 @@ use crate::{Convolution, ConvolutionKind, MAX_CONVOLUTION_TAPS, StateLayout};
 
 /// The channels in a task.
 const CHANNELS: usize = 256;
-/// Rows are far apart, so the processor does not fetch them ahead by itself.
+/// The prefetch distance in rows. Rows are far apart, so the hardware prefetcher misses them.
 const ROWS_AHEAD: usize = 2;
 const _: () = assert!(Buffer::ALIGN == StateLayout::GRANULE && CHANNELS.is_multiple_of(Buffer::ALIGN));
 
 /// A row of a task's channels for each tap. Channels that the convolution lacks are zero.
 type Taps = [[f32; CHANNELS]; MAX_CONVOLUTION_TAPS];
 
-/// `runs` has those of each sequence.
+/// `runs` holds the state runs of each sequence.
 pub(super) fn convolve<S: Simd>(
     simd: S,
     pool: &Pool,

@@ -59,7 +59,7 @@ impl Device for Cpu {
         }
     }
 
-    /// Both use the same threads, since two pools that spin would halve each other.
+    /// The two devices share one thread pool, since two spinning pools would halve each other's speed.
     fn share(&self) -> Result<Self, DeviceError> {
         Ok(self.share_with(self.isa()))
     }

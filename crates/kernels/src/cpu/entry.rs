@@ -45,7 +45,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// The same for a page of latents.
+    /// Stores a token's latent and rope key in a page of latents.
     #[inline(always)]
     pub(crate) fn store_latent(&self, latent: &[f32], rope_key: &[f32]) {
         let Pages { padded_dim, value_stride, values_start, .. } = *self.pages;
@@ -145,7 +145,8 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// Of the two elements of a word, the first must be its low half.
+/// The index in memory of a word's low (0) or high (1) half. The first element of a pair must be the low half, whatever
+/// the endianness.
 #[inline(always)]
 fn place_in_word(half: usize) -> usize {
     if cfg!(target_endian = "little") { half } else { 1 - half }

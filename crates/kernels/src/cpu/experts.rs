@@ -19,7 +19,8 @@ const ROUTING_GRAIN: usize = 2;
 /// The CPU's experts of one layer.
 pub struct Experts {
     experts: Vec<Expert<Linear>>,
-    /// The number of the first of those, and the count of all the layer's. Other ranks may have the rest.
+    /// The layer-wide index of this rank's first expert, and the layer's total number of experts. Other ranks may have
+    /// the rest.
     first: usize,
     count: usize,
     routing: Routing,
@@ -42,7 +43,7 @@ impl Experts {
         Ok(())
     }
 
-    /// The rows and the two widths of the activations that these experts need.
+    /// The size of the activation buffers that these experts need: the number of rows, and the two widths.
     pub(crate) fn needs(&self) -> [usize; 3] {
         let Expert { gate_up, down } = &self.experts[0];
         [self.rows_at_once() * self.routing.top_k, gate_up.outputs(), down.outputs()]
@@ -87,7 +88,7 @@ impl Mixture<'_> {
                     choices.copy_from_slice(&with_simd!(isa, |simd| choose(simd, *routing, router, scores)));
                 }
             });
-            // A slot is a row of the activations. Slots go by expert, and an expert of another rank has none.
+            // A slot is a row of the activations. Slots are sorted by expert, and another rank's expert gets none.
             let is_here = |&choice: &usize| (*first..first + experts.len()).contains(&chosen[choice].0);
             let mut choice_in_slot: Vec<usize> = (0..chosen.len()).filter(is_here).collect();
             choice_in_slot.sort_by_key(|&choice| chosen[choice].0);
@@ -117,7 +118,7 @@ impl Mixture<'_> {
             }
             Product { x: gated, rows: &slots, groups: &downs, write: Write::Replace, out: outputs }.run(workspace);
 
-            // A row adds its experts in order of rank, whatever other rows chose.
+            // Each row sums its experts in the order of its own ranking, so the result does not depend on other rows.
             let out = out.share();
             let pool = &workspace.pool;
             let pieces = outputs.width.div_ceil(PIECE_COLUMNS);

@@ -11,7 +11,7 @@ fn memory_left_in(read: &dyn Fn(&Path) -> Option<String>) -> Option<usize> {
     let machine = field(&read(Path::new("/proc/meminfo"))?, "MemAvailable:")? * 1024;
     let memberships = read(Path::new("/proc/self/cgroup")).unwrap_or_default();
     let cgroups = memberships.lines().flat_map(|line| {
-        // Page cache counts against a limit but gives way, so only anonymous memory counts as used.
+        // Page cache counts against a cgroup's limit but can be reclaimed, so only anonymous memory counts as used.
         let (root, limit, used, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
             [_, "", group] => ("/sys/fs/cgroup", "memory.max", "anon", group),
             [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss", group),

@@ -1,7 +1,8 @@
 //! The KV pool's layout.
 //!
-//! A page is [`PAGE`] tokens of one head of one layer. The pages of a block lie together, so memory is touched a block at a
-//! time. Where layers are in groups, a block has those of one group. In a page, the lanes of attention run along its outputs:
+//! A page is [`PAGE`] tokens of one head of one layer. The pages of a block are contiguous, so memory is touched a
+//! block at a time. If layers are in groups, a block holds the pages of one group. A page is laid out so that
+//! attention's SIMD lanes run along its outputs:
 //!
 //! | Type | A page is |
 //! |---|---|
@@ -46,7 +47,7 @@ pub(crate) struct Pages {
     pub(crate) kind: PageType,
     /// The elements of a head, or of a latent.
     pub(crate) dim: usize,
-    /// The same, padded to whole pairs of vectors.
+    /// `dim`, padded to whole pairs of vectors.
     pub(crate) padded_dim: usize,
     /// The elements from one token's floating-point value to the next. After a latent, they include its padded rope key.
     pub(crate) value_stride: usize,
@@ -63,7 +64,7 @@ impl Pages {
     /// The scales that a page of integers begins with.
     pub(crate) const SCALE_BYTES: usize = 2 * PAGE * size_of::<f32>();
 
-    /// Those of a group's first layer, in a pool of one run.
+    /// The pages of a group's first layer, in a pool that has a single run.
     pub(crate) fn new(layout: KvLayout, integers: Option<KvIntegers>, latent: Option<usize>) -> Self {
         let dim = latent.unwrap_or(layout.heads.dim);
         let padded_dim = dim.next_multiple_of(Buffer::ALIGN);
@@ -180,7 +181,7 @@ impl Slots {
 pub(crate) trait IntegerElement: Pod + Send + Sync {
     const KIND: KvIntegers;
 
-    /// The nearest, for a number that has been divided by its scale.
+    /// Rounds to the nearest integer. `scaled` must already be divided by its scale.
     fn round(scaled: f32) -> Self;
 
     /// Loads two for each lane, as the halves of its word.

@@ -17,7 +17,7 @@ use crate::{Activation, DeviceError, EncodedSource, Write};
 /// The CPU's linear layer.
 pub struct Linear {
     kind: Kind,
-    /// If it is a rank's share of a table, the tokens of that table.
+    /// If this is a rank's shard of an embedding table or output head, the number of tokens in the whole table.
     pub(super) whole_table: Option<usize>,
 }
 
@@ -30,16 +30,16 @@ enum Kind {
 
 struct Parts {
     parts: Vec<Matrix>,
-    /// The gate, if it is between two parts. A single part applies its own.
+    /// The gate's activation, if the gate and the up projection are separate parts. A single part applies its own gate.
     gate: Option<Activation>,
 }
 
-/// What linear layers are computed with.
+/// The threads and scratch memory that linear layers run on.
 pub(crate) struct Workspace {
     pub(crate) isa: Isa,
     pub(crate) pool: Pool,
     pub(crate) scratch: Scratch,
-    /// By what a narrow layer needs.
+    /// Buffers for the slice products of narrow layers, keyed by their rows and width.
     slice_products: HashMap<[usize; 2], Buffer>,
 }
 
@@ -129,7 +129,8 @@ impl Linear {
         }
     }
 
-    /// The bytes of its weights. `None` for a narrow layer or one by heads, which work only on the device that loaded them.
+    /// The size of the weights in bytes. `None` for a narrow or per-head layer, which can run only on the device that
+    /// loaded it.
     pub(crate) fn plain_bytes(&self) -> Option<usize> {
         Some(self.parts()?.parts.iter().map(|part| part.shape.panels() * part.shape.panel_bytes()).sum())
     }
@@ -143,7 +144,7 @@ impl Linear {
         if let Kind::Parts(parts) = &self.kind { Some(parts) } else { None }
     }
 
-    /// Whether one kernel can take each part of both.
+    /// Whether each part of this layer can use the same kernel as the matching part of `other`.
     fn is_like(&self, other: &Self) -> bool {
         let Some((a, b)) = self.parts().zip(other.parts()) else { return false };
         let shapes = a.parts.iter().map(|part| &part.shape);
@@ -178,7 +179,7 @@ impl Parts {
         panic!("the matrix has no such row");
     }
 
-    /// The first column of a part's product, and what it does with what is there.
+    /// The first output column of a part's product, and how the product combines with the existing output.
     fn place(&self, part: usize, write: Write) -> (usize, Combine) {
         let first_column = self.parts[..part].iter().map(|earlier| earlier.shape.outputs).sum();
         match (self.gate, write) {
@@ -196,7 +197,8 @@ pub(crate) struct Product<'a> {
     pub(crate) x: &'a Buffer,
     /// Which rows of `x` to multiply. The `i`th of them gives row `i` of `out`.
     pub(crate) rows: &'a [usize],
-    /// Layers of one size, each with how many of `rows`, in order, it multiplies. Experts are several.
+    /// Layers of the same size, each with how many of `rows`, in order, it multiplies. A mixture of experts has
+    /// several.
     pub(crate) groups: &'a [(&'a Linear, usize)],
     pub(crate) write: Write,
     pub(crate) out: &'a mut Buffer,

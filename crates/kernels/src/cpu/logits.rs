@@ -41,7 +41,7 @@ impl<S: Simd> Logits<'_, S> {
         self.map_blocks(|_, block| {
             vectorized!(simd, {
                 let mut largest = [simd.splat(f32::NEG_INFINITY); 2];
-                // A number less itself is 0, unless it is not finite.
+                // `x - x` is 0 for a finite `x` and NaN otherwise.
                 let mut faults = [simd.splat(0.0); 2];
                 for pair in block.chunks_exact(2 * S::LANES) {
                     for half in 0..2 {

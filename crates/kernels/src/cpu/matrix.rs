@@ -24,7 +24,8 @@ pub(crate) const CHUNK: usize = 16;
 pub(crate) struct Matrix {
     pub(crate) data: Slab,
     pub(crate) shape: Shape,
-    /// `[panel][2 * lanes]`. Reading zeros for a layer that has none would cost a cache miss for each panel.
+    /// `[panel][2 * lanes]`. It is `None` for a layer without a bias, since reading zeros would cost a cache miss for
+    /// each panel.
     pub(crate) bias: Option<Vec<f32>>,
     /// The input that each stored column multiplies, if they are not in order.
     pub(crate) column_order: Option<Vec<u32>>,

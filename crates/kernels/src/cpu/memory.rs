@@ -47,7 +47,7 @@ impl Slab {
     }
 }
 
-/// Lays weights end to end, so that matrices smaller than a huge page still get to live in one.
+/// Allocates weights contiguously, so that matrices smaller than a huge page can still use huge pages.
 #[derive(Default)]
 pub(crate) struct Arena {
     rest: Option<Slab>,
@@ -84,7 +84,7 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
-    /// The same for `len` of its elements, from `start` on.
+    /// The sub-slice of `len` elements from `start` on.
     pub(crate) fn narrowed(&self, start: usize, len: usize) -> Self {
         assert!(start.saturating_add(len) <= self.len);
         Self { start: self.start.wrapping_add(start), len, borrow: PhantomData }

@@ -73,25 +73,25 @@ const ROW_GRAIN: usize = 16;
 /// The processor, as a [`Device`]. Operations run as they are called.
 pub struct Cpu {
     workspace: Workspace,
-    /// A device with no workers for each thread, on which that runs its blocks of rows. They are made when first needed.
+    /// For each thread, a single-threaded device on which it runs its blocks of rows. They are created on first use.
     of_each_thread: Vec<Mutex<Cpu>>,
     weights: Arena,
-    /// By their width, since a draft head may have fewer than its model.
+    /// Buffers of logits, keyed by width, since a draft head may have a smaller vocabulary than its model.
     logits: HashMap<usize, Buffer>,
-    /// By what a layer of experts, or one with a matrix for each head, needs.
+    /// Activation buffers for expert layers and per-head layers, keyed by their rows and two widths.
     activations: HashMap<[usize; 3], Activations>,
     batch: Batch,
     /// `0..rows` of the current batch.
     all_rows: Vec<usize>,
     /// Where the current batch's rows go in the KV pool, for each group of layers that has asked.
     slots: Vec<Slots>,
-    /// The runs of each of its sequences through the pool of states.
+    /// The state runs of each sequence in the current batch.
     state_runs: Vec<Vec<StateRun>>,
     /// For each row of a batch that has images, how many later tokens of its image there are.
     later_image_tokens: Vec<usize>,
     adapters: Option<Adapters>,
     exchange: Exchange<f32>,
-    /// Where the thread that drives it is pinned, if it is one of several ranks and its workers are.
+    /// The core to pin the calling thread to, if this device is one of several ranks and its workers are pinned.
     own_core: topology::Core,
     last_picked: Vec<Option<u32>>,
     submitted: VecDeque<Vec<Option<Picked>>>,
@@ -126,7 +126,8 @@ impl Cpu {
         self.workspace.isa
     }
 
-    /// Measures the most that its threads can do. That takes a few seconds, and a gibibyte of memory.
+    /// Measures the peak memory bandwidth and arithmetic rates of the threads. That takes a few seconds, and a gibibyte
+    /// of memory.
     pub fn measure_ceilings(&self) -> Result<Ceilings, DeviceError> {
         ceilings::measure(self.isa(), &self.workspace.pool)
     }
@@ -203,7 +204,8 @@ impl Cpu {
                     pick::pick(logits, vocab, &picks[row])
                 });
             };
-            // Sharing a row takes a few jobs of its own, which pays only while most threads would otherwise be idle.
+            // Splitting one row across threads takes several extra jobs, which pays only if most threads would
+            // otherwise be idle.
             let pool = &self.workspace.pool;
             if picks.len().pow(2) < pool.threads() {
                 (0..picks.len()).for_each(|row| pick_row(row, Some(pool)));
@@ -234,7 +236,7 @@ impl Cpu {
         self.for_rows(0..self.all_rows.len(), out, operation);
     }
 
-    /// The same for these rows of `out`, which `operation` gets the numbers of from 0 on.
+    /// Like `for_each_row`, for these rows of `out`. `operation` gets indices that start from 0.
     fn for_rows(&self, rows: Range<usize>, out: &mut Buffer, operation: impl Fn(usize, &mut [f32]) + Sync) {
         let out = out.share();
         let pool = &self.workspace.pool;

@@ -1,8 +1,8 @@
 //! A linear layer with few outputs and many inputs, such as a router.
 //!
-//! Its one or two panels would be work for as many threads. So it is cut along its inputs into slices, which are multiplied
-//! side by side, and whose products are then added in order. The cut depends only on the layer's shape, so results do not
-//! depend on the batch or on the number of threads.
+//! Such a layer has only one or two panels, enough work for only as many threads. So it is split along its inputs into
+//! slices, which are multiplied in parallel, and whose products are then added in order. The split depends only on the
+//! layer's shape, so results do not depend on the batch or on the number of threads.
 
 use super::matmul::{Combine, Destination, Matmul};
 use super::matrix::Matrix;
@@ -25,7 +25,7 @@ pub(crate) struct Narrow {
 }
 
 impl Narrow {
-    /// `None` if the layer is not one of these. `source` has been checked.
+    /// Returns `None` if the layer is not narrow. `source` must have been checked.
     pub(crate) fn pack(
         source: &EncodedSource<'_>,
         isa: Isa,

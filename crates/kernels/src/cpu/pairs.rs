@@ -49,7 +49,7 @@ pub(crate) fn int16_pairs<D: Dot>(dot: D, group: &[f32; CODE_GROUP], inverse: f3
 /// Rounds a group to bf16, with ties to even. Unlike `half`'s rounding, this has no branch, and so is vectorized.
 #[inline(always)]
 pub(crate) fn bf16_pairs(group: &[f32; CODE_GROUP]) -> PairGroup {
-    // Otherwise the compiler may vectorize the caller's loop across groups, with gathers.
+    // Without `black_box`, the compiler may vectorize the caller's loop across groups, with gathers.
     let group = std::hint::black_box(group);
     let bits = |value: f32| {
         let bits = if value.is_nan() { f32::NAN } else { value }.to_bits();

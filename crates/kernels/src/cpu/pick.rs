@@ -24,7 +24,7 @@ pub(super) fn pick<S: Simd>(mut logits: Logits<'_, S>, vocab: usize, pick: &Pick
         let token = select(&mut logits, &maxima, &pick.select)?;
         return Some(Picked { token, logprob: None, top: Vec::new() });
     };
-    // Scores come from the logits as the model gave them, which a draw may overwrite.
+    // Compute logprobs from the model's original logits, before sampling overwrites them.
     let max = largest(&maxima);
     let log_total = (total(&logits.sum_weights::<false>(max, 1.0)) as f32).ln();
     let logprob = |logit: f32| logit - max - log_total;
@@ -71,7 +71,7 @@ fn draw<S: Simd>(logits: &mut Logits<'_, S>, maxima: &[f32], draw: &Draw) -> Opt
         return logits.block(block).find(|&(_, logit)| logit == max).map(|(token, _)| token);
     }
 
-    // The logits are about to become weights, which are in the same order.
+    // Find the top `k` now, before the logits are overwritten with weights, which sort in the same order.
     let top_k = (draw.top_k > 0).then(|| best(logits, maxima, draw.top_k));
     let sums = logits.sum_weights::<true>(max, draw.temperature);
     let (mut kept, total) = match top_k {
@@ -82,13 +82,15 @@ fn draw<S: Simd>(logits: &mut Logits<'_, S>, maxima: &[f32], draw: &Draw) -> Opt
         }
         None if draw.top_p >= 1.0 && draw.min_p == 0.0 => return Some(draw_from_all(logits, &sums, draw.noise)),
         None => {
-            // Tokens lighter than this add up to less than what `top_p` cuts off, so none of them can stay.
+            // The tokens whose weight is below this floor sum to less than what `top_p` cuts off, so none of them can
+            // be kept.
             let floor = ((1.0 - draw.top_p) * total(&sums) as f32 / logits.values.len() as f32).min(1.0);
             (logits.at_least(floor.max(draw.min_p)), total(&sums))
         }
     };
     if draw.top_p < 1.0 {
-        // The top `k` are in the order of their logits already, which a high temperature may have made equal weights of.
+        // The top `k` are already sorted by logit. Their weights cannot be used for that, since a high temperature may
+        // make them equal.
         if draw.top_k == 0 {
             kept.sort_unstable_by(likelier_first);
         }
@@ -105,7 +107,8 @@ fn draw_from_all<S: Simd>(weights: &Logits<'_, S>, sums: &[f32], noise: f64) -> 
     choose(weights.block(block as usize), noise_left).0
 }
 
-/// The candidate at `noise` of the way through the total weight, which is above 0, and how far through its own weight that is.
+/// Samples by inverting the cumulative weights at `noise`. The total weight must be above 0. Also returns the
+/// fractional position within the chosen candidate's own weight.
 fn choose(candidates: impl Iterator<Item = Candidate>, noise: f64) -> (u32, f64) {
     let candidates: Vec<_> = candidates.filter(|&(_, weight)| weight > 0.0).collect();
     let goal = noise * total_weight(&candidates);
@@ -136,7 +139,8 @@ fn passes(candidates: &[Candidate], goal: f64) -> usize {
     index.unwrap_or(candidates.len() - 1)
 }
 
-/// The `count` largest logits that are not banned, in order. A rising bar dismisses most blocks by their `maxima` alone.
+/// The `count` largest logits that are not banned, in order. A rising threshold skips most blocks on their `maxima`
+/// alone.
 fn best<S: Simd>(logits: &Logits<'_, S>, maxima: &[f32], count: usize) -> Vec<Candidate> {
     let count = count.min(logits.values.len());
     if count == 0 {

@@ -1,8 +1,8 @@
 //! The scales and offsets of a panel of encoded weights.
 //!
-//! They stay as small as the checkpoint has them, one plane after another. A plane is `[entry][2 * lanes]`. Before a
-//! panel is used, its planes are expanded to plain floats, so that no kernel has to know of them. Only a
-//! single plane of floats and a [`BlockFactor`] can be read where they are.
+//! They are stored as compactly as in the checkpoint, one plane after another. A plane is `[entry][2 * lanes]`. Before
+//! a panel is used, its planes are expanded to plain floats, so that kernels need not know their formats. Only a single
+//! plane of floats and a [`BlockFactor`] can be read in place.
 
 use super::simd::{Simd, vectorized};
 use super::tile::{Element, Pair, with_element};
@@ -166,7 +166,8 @@ impl<'a, S: Simd> Expander<'a, S> {
         Expanded { scales, offsets }
     }
 
-    /// A small batch expands every panel for only a few rows, so the commonest factors each have a loop of their own.
+    /// With a small batch, expanding a panel is amortized over only a few rows, so the most common factors have
+    /// specialized loops.
     fn expand_factor(&self, factor: Factor, panel: &mut &[u8], out: &mut [f32]) {
         match factor {
             Factor::Single(plane @ Plane { number: Number::Float(dtype), span }) if span == self.span => {
@@ -283,7 +284,7 @@ fn load<S: Simd>(simd: S, number: Number, plane: &[u8], entry: usize) -> Pair<S>
 #[inline(always)]
 fn nibble<S: Simd>(simd: S, signed: S::V, which: usize) -> S::V {
     let byte = simd.if_greater(simd.splat(0.0), signed, simd.add(signed, simd.splat(256.0)), signed);
-    // Taking 7.5 away makes rounding to nearest round down.
+    // Subtracting 7.5 turns rounding to nearest into rounding down.
     let high = simd.round(simd.mul(simd.sub(byte, simd.splat(7.5)), simd.splat(1.0 / 16.0)));
     if which == 1 { high } else { simd.mul_add(high, simd.splat(-16.0), byte) }
 }

@@ -1,7 +1,7 @@
 //! A persistent thread pool for jobs that last microseconds.
 //!
-//! Workers spin between the operations of a step and sleep when no work comes. The caller works too, and
-//! waits only for workers that joined the job, so a core stolen by another process costs its share and no more.
+//! Workers spin between the operations of a step and sleep when no work comes. The caller works too, and waits only for
+//! workers that joined the job. So if another process takes a core, only that core's share of the throughput is lost.
 //!
 //! No cache line is written by all threads. A worker touches its own share and those of `log2(threads)` others, and only
 //! the caller looks at every one.
@@ -20,7 +20,8 @@ use super::topology::{self, Core, affinity};
 
 /// How long a worker spins before it sleeps. Longer than the host's work between two steps.
 const SPIN_TIME: Duration = Duration::from_millis(1);
-/// A smaller pool is not pinned. The server's other threads need its few cores too, and the system shares them out better.
+/// A pool with fewer threads than this is not pinned. The server's other threads need the same few cores, and the OS
+/// schedules them better.
 const MIN_PINNED_THREADS: usize = 4;
 
 /// One job: a function that every thread calls with its own index.
@@ -30,7 +31,7 @@ type ParallelFn<'a> = &'a (dyn Fn(usize) + Sync);
 #[derive(Clone)]
 pub(crate) struct Pool {
     workers: Arc<Workers>,
-    /// A job cannot start another, since the pool is not `Sync`.
+    /// Makes the pool not `Sync`, so that a job cannot start another job.
     one_caller: PhantomData<Cell<()>>,
     /// How many tasks each job has had.
     #[cfg(test)]
@@ -59,7 +60,7 @@ struct Shared {
     slots: Vec<Slot>,
 }
 
-/// On cache lines of its own, so that a thread that claims from its share disturbs no other.
+/// A thread's slot. It has its own cache lines, so that claiming a task from its share does not disturb other threads.
 #[derive(Default)]
 #[repr(align(128))]
 struct Slot {
@@ -85,8 +86,9 @@ impl Pool {
         Self::on_cores(threads, &cores_to_pin(threads))
     }
 
-    /// Divides `threads` evenly among the pools of this many ranks, which get at least one each. If they are pinned, each pool has neighbouring
-    /// cores, and so a NUMA node of its own if there are as many of those. Each comes with the core for its caller, which is empty if they are not.
+    /// Divides `threads` evenly among one pool per rank, with at least one thread each. If threads are pinned, each
+    /// pool gets adjacent cores, and so its own NUMA node if there are as many nodes as ranks. Each pool is returned
+    /// with the core for its calling thread, which is empty if threads are not pinned.
     pub(crate) fn for_ranks(threads: usize, ranks: usize) -> std::io::Result<Vec<(Self, Core)>> {
         let cores = cores_to_pin(threads);
         let pool_of = |rank: usize| {
@@ -96,8 +98,8 @@ impl Pool {
         (0..ranks).map(pool_of).collect()
     }
 
-    /// Pins worker `i` to `cores[i]`, if there is one. The caller is not pinned, since the threads that it starts would
-    /// inherit that. It gets the first core by being alone in wanting it.
+    /// Pins worker `i` to `cores[i]`, if there is one. The calling thread is not pinned, since threads that it spawns
+    /// would inherit its affinity. It tends to run on the first core, which no worker uses.
     fn on_cores(threads: usize, cores: &[Core]) -> std::io::Result<Self> {
         let slots = (0..threads).map(|_| Slot::default()).collect();
         let shared = Arc::new(Shared { slots, ..Shared::default() });
@@ -146,7 +148,7 @@ impl Pool {
         // A panic is raised only after its job has ended, so it leaves nothing half done.
         let _turn = self.workers.turn.lock().unwrap_or_else(PoisonError::into_inner);
         let slots = &self.workers.shared.slots;
-        // Rounding up gives the first task to the caller, which is there first.
+        // Rounding up gives the first task to the calling thread, which starts first.
         let first_task = |share: usize| (tasks * share).div_ceil(slots.len());
         for (share, slot) in slots.iter().enumerate() {
             slot.next_task.store(first_task(share), Relaxed);
@@ -155,7 +157,7 @@ impl Pool {
             for share in shares_to_visit(thread, slots.len()) {
                 let next_task = &slots[share].next_task;
                 let end = first_task(share + 1);
-                // Looking first leaves the cache line of a finished share where it is.
+                // Load before the atomic add, so that a finished share's cache line is not taken from its owner.
                 while next_task.load(Relaxed) < end {
                     let index = next_task.fetch_add(1, Relaxed);
                     if index < end {
@@ -167,9 +169,9 @@ impl Pool {
     }
 }
 
-/// The shares that a thread works on, in order: its own, and then one at each power of two's distance, nearest first.
+/// The shares that a thread works on, in order: its own, and then those at power-of-two distances, nearest first.
 ///
-/// The caller goes on to all of them, so a job ends even if no worker turns up.
+/// The calling thread visits all the shares, so a job finishes even if no worker joins it.
 fn shares_to_visit(thread: usize, threads: usize) -> impl Iterator<Item = usize> {
     let partners = (0..threads.next_power_of_two().ilog2()).map(move |bit| thread ^ (1 << bit));
     let everyone = if thread == 0 { 1..threads } else { 0..0 };
@@ -237,7 +239,8 @@ impl Shared {
         }
     }
 
-    /// A panic must not unwind past a job that other threads still use, so it is raised again afterwards.
+    /// Runs a job and catches any panic, which must not unwind while other threads still use the job. The panic is
+    /// re-raised afterwards.
     fn call(&self, job: ParallelFn<'_>, thread: usize) {
         if catch_unwind(AssertUnwindSafe(|| job(thread))).is_err() {
             self.panicked.store(true, Relaxed);

@@ -20,7 +20,7 @@ pub(super) fn post_rows<'a>(
     rows: usize,
 ) -> Result<Posts<'a, f32>, DeviceError> {
     exchange.post(|post| {
-        // It never shrinks, since growing again would clear it.
+        // The buffer never shrinks, since growing it again would spend time on zeroing.
         post.resize(post.len().max(rows * x.width), 0.0);
         let post = Disjoint::new(post);
         pool.run(rows, ROW_GRAIN, &|_, own| {
@@ -84,7 +84,8 @@ impl Cpu {
         });
     }
 
-    /// One rank has each token's row, and the others add zeros.
+    /// Looks up embeddings in a sharded table. One rank has each token's row, and the others contribute zeros to the
+    /// sum.
     pub(super) fn embed_share(&self, table: &Linear, tokens: usize, out: &mut Buffer) {
         let isa = self.isa();
         let rank = self.exchange.rank;

@@ -1,4 +1,5 @@
-//! Rounds inputs to bytes, with a group in each lane. It does the reference's arithmetic in its order, and gives its bits.
+//! Quantizes inputs to bytes, with one group in each SIMD lane. It does the reference's arithmetic in the same order,
+//! so the results are bit-identical.
 
 use super::simd::{MAX_LANES, Simd};
 use super::tile::unrolled;

@@ -1,8 +1,8 @@
 //! Takes blocks of rows through a chain of operations, each block on one thread.
 //!
-//! The usual way divides each operation among the threads, so a row passes between cores and out of their caches several times in
-//! a layer. For a small encoder that is a sixth of the time. Here a block's activations stay in one core's cache, and the weights
-//! move instead. No result changes, since no operation depends on how its rows are grouped.
+//! Normally each operation is divided among the threads, so a row moves between cores and out of their caches several
+//! times in a layer. For a small encoder that takes a sixth of the time. Here a block's activations stay in one core's
+//! cache, and the weights move instead. Results are unchanged, since no operation depends on how its rows are grouped.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use crate::device::run_in_order;
 
 /// The most rows in a block. With more, the activations of a small MLP outgrow a core's cache.
 const MAX_BLOCK_ROWS: usize = 60;
-/// With fewer rows than this for each thread, it would wait for the weights.
+/// With fewer rows per thread than this, the threads would be bound by reading the weights.
 const MIN_THREAD_ROWS: usize = 36;
 /// Every thread reads all of the chain's weights for each block, so they must fit in the cache that the cores share.
 const MAX_WEIGHT_BYTES: usize = 8 << 20;

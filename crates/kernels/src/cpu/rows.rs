@@ -110,7 +110,7 @@ fn inverse_rms<S: Simd>(simd: S, x: &[f32], eps: f32) -> f32 {
     1.0 / (dot(simd, x, x) / x.len() as f32 + eps).sqrt()
 }
 
-/// Both have the same length.
+/// The dot product of two slices of the same length.
 #[inline(always)]
 pub(super) fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
     let a = a.chunks_exact(S::LANES);

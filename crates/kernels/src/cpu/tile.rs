@@ -1,8 +1,7 @@
 //! The register tile that matmul and attention are both made of.
 //!
-//! Lanes run along outputs, and each output is one chain of multiply-adds in the order of its inputs. So
-//! a result does not depend on the tile's height or on its neighbours, which is what makes the CPU
-//! device batch invariant.
+//! SIMD lanes run along outputs, and each output is one chain of multiply-adds in the order of its inputs. So a result
+//! does not depend on the tile's height or on its neighbours, which is what makes the CPU device batch invariant.
 
 use std::ops::Range;
 
@@ -147,7 +146,8 @@ macro_rules! with_height {
 }
 pub(crate) use with_height;
 
-/// A loop that is written out. The compiler unrolls some builds and not others, which can halve a kernel's speed.
+/// An explicitly unrolled loop. The compiler unrolls in some builds and not in others, which can halve a kernel's
+/// speed.
 macro_rules! unrolled {
     (for $index:ident in [$($value:expr),*] $body:block) => {
         $({

@@ -22,7 +22,7 @@ struct Model {
     intermediate: usize,
     vocab: usize,
     heads: Heads,
-    /// That of every other layer.
+    /// The attention window of every other layer.
     window: Option<usize>,
     /// How many experts there are, and how many a token uses.
     experts: Option<(usize, usize)>,

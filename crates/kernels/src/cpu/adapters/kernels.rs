@@ -1,4 +1,4 @@
-//! The two products of an adapter, for a few rows that have the same one.
+//! The two products of a LoRA adapter, `A·x` and `B·(A·x)`, for a few rows that use the same adapter.
 //!
 //! As elsewhere, a row's sums are taken in one order whatever rows are beside it, so its result does not depend on the batch.
 
@@ -13,7 +13,8 @@ use crate::cpu::simd::{Simd, vectorized};
 use crate::cpu::tile::{Element, Pair, accumulate};
 use crate::{AdaptedLayer, Write};
 
-/// How many bytes ahead of itself a kernel asks for weights. In decoding each is used for a row or two, so memory sets the pace.
+/// The prefetch distance for weights, in bytes. In decoding each weight is used for only a row or two, so the kernel is
+/// memory-bound.
 const READ_AHEAD: usize = 4096;
 
 /// `R` rows of one layer. The adapter's weights are `E`.
@@ -27,7 +28,7 @@ pub(super) struct Tile<'a, S, E, const R: usize> {
     pub(super) element: PhantomData<E>,
 }
 
-/// Where the second product comes from, and goes to.
+/// The inputs and the output of the second product.
 #[derive(Clone, Copy)]
 pub(super) struct Expansion<'a> {
     pub(super) layer: AdaptedLayer,
@@ -40,7 +41,7 @@ pub(super) struct Expansion<'a> {
 impl<S: Simd, E: Element, const R: usize> Tile<'_, S, E, R> {
     const PANEL: usize = 2 * S::LANES;
 
-    /// Computes `A·x` for these runs of [`TILE_RANKS`] ranks. No other task may have them for this tile.
+    /// Computes `A·x` for these runs of [`TILE_RANKS`] ranks. No other task may compute the same runs of this tile.
     #[inline(never)]
     pub(super) fn shrink(&self, x: &Buffer, runs: Range<usize>) {
         let Some(update) = self.update else { return };
@@ -76,7 +77,8 @@ impl<S: Simd, E: Element, const R: usize> Tile<'_, S, E, R> {
         });
     }
 
-    /// Writes these panels of the layer's output. No other task may have them for this tile, and its `A·x` must be complete.
+    /// Writes these panels of the layer's output. No other task may write the same panels of this tile, and the tile's
+    /// `A·x` must be complete.
     #[inline(never)]
     pub(super) fn expand(&self, expansion: Expansion<'_>, panels: Range<usize>) {
         let simd = self.simd;
@@ -109,7 +111,7 @@ impl<S: Simd, E: Element, const R: usize> Tile<'_, S, E, R> {
         let width = layer.width();
         let columns = half * width + panel * Self::PANEL..half * width + width.min((panel + 1) * Self::PANEL);
         let mut sums = [[simd.splat(0.0); 2]; R];
-        // The usual case has a loop of its own, in which no call makes the compiler save the sums.
+        // The common case has its own loop with no calls in it, so that the compiler does not spill the sums.
         if columns.len() == Self::PANEL {
             for (sums, product) in sums.iter_mut().zip(products) {
                 let values = &product[columns.start..][..Self::PANEL];
@@ -143,7 +145,7 @@ impl<S: Simd, E: Element, const R: usize> Tile<'_, S, E, R> {
         sums
     }
 
-    /// Reads two vectors of weights, and asks for those that come later.
+    /// Loads two vectors of weights, and prefetches later ones.
     #[inline(always)]
     fn load_weights(&self, weights: &[E]) -> Pair<S> {
         let weights = &weights[..Self::PANEL];

@@ -41,7 +41,8 @@ pub(super) struct Adapters {
     tiles: Vec<(Option<usize>, Range<usize>)>,
 }
 
-/// Beside 16-bit arithmetic, adapters are kept in f16. That halves what a step reads of them.
+/// Whether adapters are stored in f16, as they are with 16-bit kernels. That halves the bytes that a step reads for
+/// them.
 fn is_f16(isa: Isa) -> bool {
     isa.precision() != Dtype::F32
 }
@@ -69,7 +70,7 @@ impl Adapters {
         update_of: &dyn Fn(usize) -> Option<LowRankUpdate>,
     ) -> Result<(), DeviceError> {
         self.slots[slot].clear();
-        // An arena of its own is unmapped when the adapter leaves its slot.
+        // Each adapter gets its own arena, which is unmapped when the adapter leaves its slot.
         let mut arena = Arena::default();
         let mut updates = Vec::new();
         for (index, &layer) in self.limits.layers.iter().enumerate() {
@@ -117,7 +118,7 @@ impl Adapters {
         let tiles =
             Vec::from_iter(self.tiles.iter().map(|(slot, rows)| (update_of(*slot), &self.sorted_rows[rows.clone()])));
         let most_ranks = tiles.iter().filter_map(|&(update, _)| Some(update?.ranks)).max();
-        // This gives the same bits as the longer way does for a row that has no adapter.
+        // This shortcut gives the same bits as the general path does for a row that has no adapter.
         if most_ranks.is_none() && layer.gate.is_none() && (write == Write::Replace || matrix.adds_whole_products()) {
             return Product { x, rows, groups, write, out }.run(workspace);
         }

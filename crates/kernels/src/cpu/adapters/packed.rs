@@ -10,7 +10,8 @@ use crate::{AdaptedLayer, DeviceError, LowRankUpdate};
 
 /// The rows of `A` that a tile reads side by side.
 pub(super) const TILE_RANKS: usize = 4;
-/// In f16 a matrix is scaled so that its largest number is about this. Adapters' numbers are small enough to be subnormal otherwise.
+/// In f16 a matrix is scaled so that its largest number is about this. Without scaling, an adapter's small numbers
+/// would be subnormal.
 const LARGEST_HALF: f32 = 16384.0;
 
 pub(super) struct PackedUpdate {
@@ -19,7 +20,7 @@ pub(super) struct PackedUpdate {
     pub(super) weights: Slab,
     /// The rows of `A`, with their padding.
     pub(super) ranks: usize,
-    /// What undoes the scaling of both matrices.
+    /// The factor that undoes the scaling of both matrices.
     pub(super) factor: f32,
     /// For each half of each panel, the ranks that it has, and the element of `weights` at which it begins.
     pub(super) panels: Vec<(Range<usize>, usize)>,

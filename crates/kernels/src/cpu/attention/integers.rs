@@ -1,7 +1,8 @@
 //! Attention's products in 16-bit integers, on keys and values that are integers.
 //!
-//! A query is rounded as the inputs of a linear layer are. So are a row's weights over a span, once each has taken in the
-//! scale of its value. All sums are exact. Bytes are widened as they are loaded, so only the cache has their error.
+//! A query is rounded as the inputs of a linear layer are. So are a row's attention weights over a span, after each is
+//! multiplied by its value's scale. All sums are exact. Bytes are widened as they are loaded, so only the cache has
+//! 8-bit error.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -56,7 +57,8 @@ impl<D: Dot, E: IntegerElement> Kernel for IntegerKv<D, E> {
         let simd = self.dot.floats();
         let partial_len = softmax::partial_len(&self.pages);
         with_height!(D::Floats, visible.len(), |R| self.score::<R>(span, queries, scores));
-        // Each stage ends in a reduction that the next needs. Taking all the rows through it hides that wait.
+        // Each stage ends in a reduction that the next stage needs. Running each stage on all the rows hides that
+        // latency.
         vectorized!(self.dot, {
             let scores = &mut scores[..visible.len() * STRIDE];
             for ((row, scores), visible) in scores.chunks_exact_mut(STRIDE).enumerate().zip(visible) {
@@ -125,7 +127,7 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
         });
     }
 
-    /// Multiplies a row's weights by their values' scales, and finds the scale that they are to be rounded under.
+    /// Multiplies a row's weights by their values' scales, and computes the scale for rounding the weights to integers.
     #[inline(always)]
     fn scale_weights(&self, span: &Span<'_>, weights: &mut [f32]) {
         let simd = self.dot.floats();
@@ -136,7 +138,7 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
             let scales = Pages::value_scales(span.pages[first / PAGE]).chunks_exact(lanes);
             for (index, (weights, scales)) in weights[first..][..PAGE].chunks_exact_mut(lanes).zip(scales).enumerate() {
                 let weight = simd.read(weights);
-                // A position that has not been written yet may have any bits for a scale.
+                // The scale of a position that has not been written yet may be garbage.
                 let scaled = simd.if_greater(weight, zero, simd.mul(weight, simd.read(scales)), zero);
                 squares[index % 2] = simd.mul_add(scaled, scaled, squares[index % 2]);
                 simd.write(weights, scaled);
@@ -152,8 +154,8 @@ impl<D: Dot, E: IntegerElement> IntegerKv<D, E> {
         vectorized!(dot, {
             let weights = &weights[..R * STRIDE];
             let Pages { dim, padded_dim, values_start, .. } = self.pages;
-            // The next span's keys are fetched in the order of their addresses, a piece with each turn of the inner loop.
-            // A page's first piece includes its scales.
+            // Prefetch the next span's keys in address order, a piece in each iteration of the inner loop. A page's
+            // first piece includes its scales.
             let mut next_page = span.start / PAGE;
             let mut fetched = 0;
             for column in (0..dim).step_by(2 * D::Floats::LANES) {

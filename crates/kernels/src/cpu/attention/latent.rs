@@ -1,7 +1,8 @@
 //! The scores of latent attention.
 //!
-//! Its cache holds each token once, as a value is held, so lanes cannot run along positions as they do for other keys. They run
-//! along the key instead, and are added up at the end. A key is so long that this costs little.
+//! A latent cache stores each token once, laid out like a value, so SIMD lanes cannot run along positions as they do
+//! for other keys. They run along the key instead, and are summed at the end. The keys are so long that this costs
+//! little.
 
 use bytemuck::cast_slice;
 use half::f16;

@@ -34,7 +34,7 @@ const SPAN: usize = KvIntegers::MAX_POSITIONS;
 const STRIDE: usize = SPAN + MAX_LANES;
 const QUERY_STRIDE: usize = MAX_HEAD_DIM + 5 * MAX_LANES;
 const _: () = assert!(SPAN.is_multiple_of(PAGE));
-/// The most query rows in a task, all of which use a span while it is near.
+/// The most query rows in a task. They all use a span while it is in cache.
 const MAX_TASK_ROWS: usize = 96;
 
 /// The products of attention, on one type of keys and values. Rows of queries are [`QUERY_STRIDE`] apart, and rows
@@ -42,7 +42,7 @@ const MAX_TASK_ROWS: usize = 96;
 trait Kernel: Sync {
     /// Lays out a query, multiplied by `scale`.
     fn pack_query(&self, query: &[f32], scale: f32, out: &mut [f32]);
-    /// Sets the partial of each of a tile's rows, which sees these positions of the span.
+    /// Computes the partial softmax of each row of a tile, over the positions of the span that the row sees.
     fn reduce(
         &self,
         span: &Span<'_>,
@@ -60,9 +60,10 @@ struct Span<'a> {
     pages: &'a SpanPages<'a>,
     start: usize,
     end: usize,
-    /// Whether scoring should fetch this span's values. With `next`, that keeps memory from ever being idle.
+    /// Whether scoring should prefetch this span's values. Together with `next`, this keeps the memory bus busy
+    /// throughout.
     fetches_values: bool,
-    /// The span whose keys mixing should fetch.
+    /// The span whose keys to prefetch while this span's values are summed.
     next: Option<&'a SpanPages<'a>>,
 }
 
@@ -223,8 +224,8 @@ impl<S: Simd> Job<'_, S> {
         })
     }
 
-    /// `None` if no row sees the span. Pages that no row sees repeat the nearest one that some row does, since their blocks
-    /// may belong to another sequence.
+    /// The pages of a span, or `None` if no row sees the span. A page that no row sees is replaced by the nearest
+    /// visible one, since its block may belong to another sequence.
     fn span_pages(&self, task: &Task, span: usize, rows: &[Query]) -> Option<SpanPages<'_>> {
         let seen = union(rows.iter().map(|row| row.visible_in(span)))?;
         let Attention { kv, layer, .. } = self.attention;
@@ -252,7 +253,7 @@ impl<S: Simd> Job<'_, S> {
             for (visible, row) in visible.iter_mut().zip(&run.rows[tile.clone()]) {
                 *visible = row.visible_in(run.span);
             }
-            // Positions that a row cannot see get a weight of exactly 0, so it is no matter how many are read.
+            // Positions that a row cannot see get a weight of exactly 0, so reading extra ones is harmless.
             let Some(seen) = union(visible.iter().cloned()) else { continue };
             let span = Span {
                 pages: &run.pages,
@@ -294,7 +295,7 @@ impl<S: Simd> Job<'_, S> {
 /// Neighbouring rows of a task that read the same pages in a span.
 struct Run<'a> {
     span: usize,
-    /// Counted within the task.
+    /// The index of the run's first row within the task.
     first_row: usize,
     rows: &'a [Query],
     pages: SpanPages<'a>,

@@ -10,7 +10,7 @@ const PIECES_PER_THREAD: usize = 4;
 /// The most memory that the partials of split tasks may take.
 const MAX_SPLIT_BYTES: usize = 32 << 20;
 
-/// One query head of one token, for whichever KV head.
+/// One query head of one token. The same `Query` serves every KV head.
 pub(super) struct Query {
     /// The index of its sequence in the batch.
     sequence: usize,
@@ -51,13 +51,13 @@ impl Task {
     }
 }
 
-/// What a thread takes at once: a whole task, or one span of it.
+/// The unit of work that a thread takes: a whole task, or one span of it.
 pub(super) struct Piece {
     pub(super) task: usize,
     pub(super) spans: Range<usize>,
 }
 
-/// What a plan must suit.
+/// The constraints on a plan.
 pub(super) struct Limits {
     /// The height of the kernels' tiles.
     pub(super) tile_rows: usize,
@@ -69,7 +69,7 @@ pub(super) struct Limits {
 pub(super) struct Plan<'a> {
     sequences: &'a [Sequence],
     layer: &'a KvLayer,
-    /// In order of block tables, which makes neighbours of sequences that share a prefix.
+    /// The queries, sorted by block table so that sequences which share a prefix are adjacent.
     queries: Vec<Query>,
     pub(super) tasks: Vec<Task>,
     pub(super) pieces: Vec<Piece>,
@@ -98,7 +98,8 @@ impl<'a> Plan<'a> {
         };
         let bundles = plan.bundles();
 
-        // Tall tasks read keys least often. So where there are too few, spans are split first, and then rows.
+        // Tasks with many rows read the keys least often. So if there are too few tasks, split by spans first, and only
+        // then by rows.
         let mut task_rows = MAX_TASK_ROWS;
         loop {
             let partials = plan.cut(&bundles, task_rows);
@@ -137,7 +138,8 @@ impl<'a> Plan<'a> {
         self.rows(task).chunk_by(move |a, b| self.share(a, b, span))
     }
 
-    /// Whether both are of one sequence, or of two that have the whole span in the same blocks.
+    /// Whether two queries read the same KV in this span: they belong to one sequence, or to two that have the whole
+    /// span in the same blocks.
     fn share(&self, a: &Query, b: &Query, span: usize) -> bool {
         let blocks = |query: &Query| {
             let Sequence { start, len, .. } = self.sequences[query.sequence];
@@ -148,7 +150,7 @@ impl<'a> Plan<'a> {
         a.sequence == b.sequence || blocks(a).is_some_and(|own| blocks(b) == Some(own))
     }
 
-    /// The ranges of queries that belong in one task, as far as they fit.
+    /// The ranges of queries that share KV, and so should go in one task as far as they fit.
     fn bundles(&self) -> Vec<Range<usize>> {
         let mut end = 0;
         let bundles = self.queries.chunk_by(|a, b| self.share(a, b, b.visible.start / SPAN));

@@ -1,8 +1,8 @@
 //! A softmax that is computed a span at a time.
 //!
-//! A row's softmax so far is a "partial": a whole number that none of its scores is above, its sum of weights, and from
-//! [`VALUES`] on its weighted sum of values. Scores are in units of log 2, so merging two partials scales by a power of
-//! two, which is exact and needs no exponential.
+//! A row's running softmax is called a "partial". It holds an integer upper bound on the scores, the sum of the
+//! weights, and from [`VALUES`] on the weighted sum of values. Scores are in base 2, so merging two partials scales by
+//! a power of two, which is exact and needs no exponential.
 
 use std::ops::Range;
 
@@ -26,7 +26,7 @@ pub(super) fn clear(partial: &mut [f32]) {
     partial[MAX] = f32::NEG_INFINITY;
 }
 
-/// `next` may be longer than `total`.
+/// Merges the partial `next` into `total`. `next` may be longer than `total`.
 #[inline(always)]
 pub(super) fn merge(total: &mut [f32], next: &[f32]) {
     if next[MAX] == f32::NEG_INFINITY {
@@ -42,7 +42,7 @@ pub(super) fn merge(total: &mut [f32], next: &[f32]) {
     }
 }
 
-/// For a whole exponent that is not above 0.
+/// `2^exponent`, for an integer exponent that is at most 0.
 #[inline(always)]
 fn power_of_two(exponent: f32) -> f32 {
     if exponent >= EXP2_FLOOR { f32::from_bits((exponent as i32 + 127).cast_unsigned() << 23) } else { 0.0 }

@@ -52,7 +52,8 @@ impl<D: Dot, T: Tiles> Kernel for TiledBf16s<'_, D, T> {
     }
 
     fn multiply(&self, row_block: &RowBlock<'_>, panels: Range<usize>, _: &mut [f32]) {
-        // Configuring is slow, so every tile is as high as the highest. The extra rows' sums are thrown away.
+        // Reconfiguring the tile registers is slow, so every tile uses the largest height. The extra rows' sums are
+        // discarded.
         let rows = row_block.tallest_tile().min(TILE_ROWS);
         let sums = TileShape { rows, words: D::Floats::LANES };
         let inputs = TileShape { rows, words: WORDS };

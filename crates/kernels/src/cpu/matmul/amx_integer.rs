@@ -1,7 +1,8 @@
 //! The integer kernel on a matrix unit.
 //!
-//! The unit sums each span of inputs, and vector instructions scale those sums and add them up, just as `integer` does.
-//! So both give the same bits, and a few rows, which are bound by memory, are left to that kernel.
+//! The matrix unit sums each span of inputs, and vector instructions scale those sums and add them up, just as
+//! `integer` does. So both kernels give the same bits, and small batches, which are memory-bound, are left to
+//! `integer`.
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -17,12 +18,13 @@ use crate::cpu::codes::WORD;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::{Dot, Simd, TILE_ROWS, TileRegisters, TileShape, Tiles, vectorized};
 
-// Registers 0 to 3 are two pairs of sums, and 4 and 5 are the inputs of each pair. Spans use them in turn, so that one is
-// multiplied while the one before it is stored, and the one before that is scaled. None then waits for its own last stage.
+// Registers 0 to 3 are two pairs of sums, and 4 and 5 are the inputs of each pair. Spans alternate between the pairs,
+// forming a pipeline: one span is multiplied while the previous one is stored and the one before that is scaled. So no
+// span waits for its own previous stage.
 const LEFT_WEIGHTS: usize = 6;
 const RIGHT_WEIGHTS: usize = 7;
-/// A span takes the unit about as long for any number of rows. Vectors should be as fast below this many, which is an
-/// estimate that has not been timed.
+/// The matrix unit takes about as long per span for any number of rows. Below this many rows, vector instructions
+/// should be as fast. This is an estimate and has not been measured.
 pub(super) const MIN_ROWS: usize = 12;
 
 pub(super) struct TiledIntegers<'a, D: Dot, T> {
@@ -55,7 +57,8 @@ impl<D: Dot, T: Tiles> Kernel for TiledIntegers<'_, D, T> {
     }
 
     fn multiply(&self, row_block: &RowBlock<'_>, panels: Range<usize>, unpacked: &mut [f32]) {
-        // Configuring is slow, so every tile is as high as the highest. The extra rows' sums are thrown away.
+        // Reconfiguring the tile registers is slow, so every tile uses the largest height. The extra rows' sums are
+        // discarded.
         let rows = row_block.tallest_tile();
         if rows <= D::ROWS {
             return self.vectors.multiply(row_block, panels, unpacked);

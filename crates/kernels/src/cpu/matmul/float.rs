@@ -13,9 +13,9 @@ use crate::cpu::simd::{Simd, vectorized};
 use crate::cpu::tile::{Element, accumulate, unrolled, with_element, with_height};
 use crate::{CODE_GROUP, Format, MXFP4_BLOCK, Storage};
 
-/// Inputs in one turn of the inner loop, whose bookkeeping would otherwise crowd out multiply-adds.
+/// The unroll factor of the inner loop, in inputs. Without unrolling, loop overhead would crowd out multiply-adds.
 const UNROLL: usize = 8;
-/// How far ahead, in bytes, a tile that has an MXFP4 panel to itself asks for it.
+/// The prefetch distance, in bytes, of a tile that is the only reader of an MXFP4 panel.
 const STREAM_AHEAD: usize = 2048;
 
 pub(super) struct Floats<'a, S> {
@@ -72,7 +72,8 @@ impl<S: Simd> Floats<'_, S> {
         while !panels.is_empty() {
             let weights = cast_slice::<_, E>(row_block.bytes(panels.start, panels.len()));
             let at = (row_block.tiles[0].start, panels.start);
-            // So few rows leave the multipliers idle. Reading several panels at once fills them, and the bus.
+            // With so few rows the multipliers would idle. Reading several panels at once keeps them and the memory bus
+            // busy.
             panels.start += match (row_block.tiles.len(), row_block.tiles[0].len(), panels.len()) {
                 (1, 1, 4..) => self.tile::<E, 1, 4>(row_block, at, weights, Prefetch::NONE),
                 (1, 1, 2..) => self.tile::<E, 1, 2>(row_block, at, weights, Prefetch::NONE),
@@ -83,7 +84,7 @@ impl<S: Simd> Floats<'_, S> {
         }
     }
 
-    /// A few rows widen weights in registers, and more share one widened panel.
+    /// With a few rows, weights are widened in registers. With more, the rows share one widened panel.
     fn multiply_mxfp4(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>, widened: &mut [f32]) {
         while !panels.is_empty() {
             let at = (row_block.tiles[0].start, panels.start);
@@ -110,7 +111,8 @@ impl<S: Simd> Floats<'_, S> {
         1
     }
 
-    /// `R` rows from `row` by the `P` panels from `panel`, with which `weights` starts. Returns `P`.
+    /// Multiplies the `R` rows from `row` by the `P` panels from `panel`, which are at the start of `weights`. Returns
+    /// `P`.
     #[inline(never)]
     fn tile<E: Element, const R: usize, const P: usize>(
         &self,

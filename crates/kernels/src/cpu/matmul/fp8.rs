@@ -1,6 +1,8 @@
-//! Multiply-adds in `f32`, on FP8 weights. No byte can hold the range of their values, so the integer kernel will not do.
+//! Multiply-adds in `f32` on FP8 weights. Their range does not fit an 8-bit integer, so the integer kernel cannot be
+//! used.
 //!
-//! A weight is widened and scaled before it is used. A few rows do that in registers, and more share a widened panel.
+//! A weight is widened and scaled before it is used. With a few rows that happens in registers, and with more the rows
+//! share a widened panel.
 
 use std::ops::Range;
 
@@ -109,7 +111,8 @@ impl<'a, S: Simd> Fp8s<'a, S> {
         });
     }
 
-    /// `R` rows from `row` by the two panels from `first`. It does the same arithmetic as on a widened panel. Returns 2.
+    /// Multiplies the `R` rows from `row` by the two panels from `first`, with the same arithmetic as on a widened
+    /// panel. Returns 2.
     #[inline(never)]
     fn tile<const R: usize>(
         &self,

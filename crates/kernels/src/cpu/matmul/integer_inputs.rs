@@ -19,7 +19,7 @@ const MAX_SPANS: usize = CODE_GROUP / MIN_SPAN;
 #[repr(C)]
 pub(super) struct InputGroup {
     pub(super) scale: f32,
-    /// For each span of the group, this takes back what the weights' shift adds to a scaled sum.
+    /// For each span of the group, the correction that cancels the weights' shift in a scaled sum.
     pub(super) corrections: [f32; MAX_SPANS],
     pub(super) steps: [u32; STEPS],
 }
@@ -30,7 +30,7 @@ const GROUP_LEN: usize = size_of::<InputGroup>() / size_of::<f32>();
 #[derive(Clone, Copy)]
 pub(super) struct InputLayout {
     pub(super) rounding: InputRounding,
-    /// How much more than its value each weight's byte is.
+    /// The offset that has been added to each weight's value to give its byte.
     pub(super) shift: u8,
     /// The groups in a row.
     pub(super) groups: usize,
@@ -51,7 +51,7 @@ impl InputLayout {
         let simd = dot.floats();
         let Piece { rows, groups, values, extras: sums } = piece;
         let spans = CODE_GROUP / self.span;
-        // Each lane takes the next group of the piece, whichever row that is of.
+        // Each lane takes the next group of the piece, whichever row it belongs to.
         let places = (0..).flat_map(|group| (0..rows.len()).map(move |row| (group, row)));
         let mut to_read = places.clone();
         let mut to_write = places;
@@ -95,7 +95,8 @@ impl InputLayout {
         let scale = round::inputs(simd, self.rounding, &mut values);
         simd.write(&mut rounded.scales, scale);
         for (span, values) in values.chunks_exact(self.span).enumerate() {
-            // The values are small whole numbers, so any order gives the same sum. Four chains need not wait for each other.
+            // The values are small integers, so any order gives the same sum. Four independent accumulators hide
+            // latency.
             let mut sums = [simd.splat(0.0); 4];
             for four in values.as_chunks::<4>().0 {
                 for (sum, &value) in sums.iter_mut().zip(four) {
@@ -124,7 +125,7 @@ struct Rounded {
     steps: [[u32; MAX_LANES]; STEPS],
 }
 
-/// The inputs that `order` begins with. Any that it is too short for are 0.
+/// Gathers the inputs at the first indices of `order`. If `order` is shorter than a group, the rest are 0.
 #[inline(always)]
 fn gather(row: &[f32], order: &[u32]) -> [f32; CODE_GROUP] {
     let mut group = [0.0; CODE_GROUP];

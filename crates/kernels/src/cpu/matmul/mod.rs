@@ -32,7 +32,7 @@ use super::tile::EvenSplit;
 use crate::input_rounding::InputRounding;
 use crate::{CODE_GROUP, Encoding, Storage};
 
-/// The packed rows of one block: half of the smallest L2 that we expect, beside two panels.
+/// The size of one block's packed rows: half of the smallest expected L2 cache, which leaves room for two panels.
 const BLOCK_BYTES: usize = 256 << 10;
 /// A block may have this many rows however wide they are. Reading them from L3 costs less than reading the weights
 /// from memory more often.
@@ -46,7 +46,7 @@ const SLACK: usize = TILE_ROWS * WORDS;
 trait Kernel: Sync {
     /// Rows in the largest tile.
     fn height(&self) -> usize;
-    /// How many panels a lone tile of this many rows reads side by side. So few rows are bound by memory.
+    /// How many panels a lone tile of this many rows reads side by side. With so few rows the kernel is memory-bound.
     fn streams(&self, rows: usize) -> usize;
     fn packing(&self) -> Packing;
     /// The words that a thread needs to unpack a panel into.
@@ -90,7 +90,8 @@ impl Piece<'_> {
 pub(crate) struct Matmul<'a> {
     /// The rows to multiply, padded with zeros to whole groups. The `i`th of them gives row `i` of the product.
     pub(crate) rows: &'a [&'a [f32]],
-    /// Matrices of one shape, each with how many of `rows`, in order, it multiplies. Experts are several.
+    /// Matrices of the same shape, each with how many of `rows`, in order, it multiplies. A mixture of experts has
+    /// several.
     pub(crate) groups: &'a [(&'a Matrix, usize)],
     pub(crate) destination: Destination,
     pub(crate) out: &'a mut Buffer,

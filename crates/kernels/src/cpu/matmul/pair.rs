@@ -53,7 +53,8 @@ impl<D: PairDot> Kernel for Pairs<'_, D> {
     fn multiply(&self, row_block: &RowBlock<'_>, mut panels: Range<usize>, _: &mut [f32]) {
         while !panels.is_empty() {
             let at = (row_block.tiles[0].start, panels.start);
-            // So few rows leave the multipliers idle. Reading several panels at once fills them, and the bus.
+            // With so few rows the multipliers would idle. Reading several panels at once keeps them and the memory bus
+            // busy.
             panels.start += match (row_block.tiles.len(), row_block.tiles[0].len(), panels.len()) {
                 (1, 1, 4..) => self.tile::<1, 4>(row_block, at, Prefetch::NONE),
                 (1, 1, 2..) => self.tile::<1, 2>(row_block, at, Prefetch::NONE),
@@ -98,7 +99,7 @@ impl<D: PairDot> Pairs<'_, D> {
             let mut prefetch = prefetch;
             let mut weights = panels[self.shape.codes_start..].as_ptr();
             let mut sums = [[[simd.splat(0.0); 2]; R]; P];
-            // These change once a span. Hiding them from the compiler keeps them in memory, and the registers free.
+            // These sums change only once per span. `black_box` keeps them in memory, which frees registers.
             let sums = std::hint::black_box(&mut sums);
             for (span, x) in x.chunks(GROUPS_PER_SPAN).enumerate() {
                 let mut dots = [[[base.splat_word(0); 2]; R]; P];

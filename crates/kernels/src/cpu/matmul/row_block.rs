@@ -30,7 +30,7 @@ pub(crate) struct Destination {
     pub(crate) combine: Combine,
 }
 
-/// What a product does with what the output buffer held.
+/// How a product combines with the existing contents of the output buffer.
 #[derive(Clone, Copy)]
 pub(crate) enum Combine {
     Replace,
@@ -39,9 +39,9 @@ pub(crate) enum Combine {
     Gate(Activation),
 }
 
-/// What a tile asks memory for as it goes: `step` bytes more with each turn of its loop.
+/// A tile's prefetch cursor, which advances by `step` bytes in each iteration of the tile's loop.
 ///
-/// It fetches the two halves of its bytes side by side, since memory gives a fifth more to two streams than to one.
+/// It prefetches the two halves of its range side by side, since two streams get a fifth more bandwidth than one.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetch {
     halves: [*const u8; 2],
@@ -49,14 +49,15 @@ pub(super) struct Prefetch {
 }
 
 impl Prefetch {
-    /// For a lone tile, which has nobody to share the work with and reads several panels at once.
+    /// No prefetching. This is for a lone tile, which has no other tiles to share the prefetching with, and reads
+    /// several panels at once.
     pub(super) const NONE: Self = Self { halves: [std::ptr::null(); 2], step: 0 };
 
     fn new(start: *const u8, bytes: usize, turns: usize) -> Self {
         Self { halves: [start, start.wrapping_add(bytes / 2)], step: bytes.div_ceil(turns) }
     }
 
-    /// For a loop whose turns cover a cache line at most.
+    /// Prefetches and advances, in a loop whose iterations cover at most one cache line.
     #[inline(always)]
     pub(super) fn advance<S: Simd>(&mut self, simd: S) {
         let [next, other] = self.halves;
@@ -64,7 +65,7 @@ impl Prefetch {
         self.halves = [other, next.wrapping_add(self.step)];
     }
 
-    /// For a loop with longer turns.
+    /// Like `advance`, for a loop whose iterations cover more than a cache line.
     #[inline(always)]
     pub(super) fn advance_by_lines<S: Simd>(&mut self, simd: S) {
         let half_step = self.step.div_ceil(2);
@@ -76,17 +77,18 @@ impl Prefetch {
     }
 }
 
-/// What a lone tile of encoded weights asks memory for, a little ahead of the codes that it reads.
+/// The prefetcher of a lone tile of encoded weights. It runs a little ahead of the codes being read.
 ///
-/// It gains on the codes by the size of their planes, and so ends with the planes of the matrix's next panel, which the
-/// next task needs first.
+/// Over one panel it pulls ahead of the codes by the size of the planes, so it ends by prefetching the planes of the
+/// matrix's next panel, which the next task needs first.
 #[derive(Clone, Copy)]
 pub(super) struct Lookahead {
     bytes_per_turn: usize,
 }
 
 impl Lookahead {
-    /// For one turn of the loop over the panel that has these `codes`. `bytes` is a constant that covers a turn's share.
+    /// Prefetches for one iteration of the loop over the panel that has these `codes`. `bytes` is a constant that
+    /// covers one iteration's share.
     #[inline(always)]
     pub(super) fn prefetch<S: Simd>(self, simd: S, codes: *const u8, turn: usize, bytes: usize) {
         let start = codes.wrapping_add(S::STREAM_AHEAD + turn * self.bytes_per_turn);
@@ -115,7 +117,7 @@ impl RowBlock<'_> {
         self.tiles.iter().map(Range::len).fold(0, usize::max)
     }
 
-    /// The number in the matrix of one of the task's panels.
+    /// Converts a panel's index within the task to its index in the matrix.
     #[inline(always)]
     fn in_matrix(&self, panel: usize) -> usize {
         self.panels.first + panel * self.panels.stride
@@ -135,13 +137,14 @@ impl RowBlock<'_> {
         &self.matrix.data.as_slice()[self.in_matrix(panel) * panel_bytes..][..len]
     }
 
-    /// For a lone tile that reads a panel in this many turns.
+    /// The prefetcher for a lone tile that reads a panel in `turns` iterations.
     #[inline(always)]
     pub(super) fn lookahead(&self, turns: usize) -> Lookahead {
         Lookahead { bytes_per_turn: self.matrix.shape.panel_bytes().div_ceil(turns) }
     }
 
-    /// Each tile, with its share of the work of fetching the panel after `panel`, which it does in `turns` turns.
+    /// Iterates over the tiles, each with its share of prefetching the panel after `panel`, spread over `turns`
+    /// iterations.
     pub(super) fn sweep(&self, panel: usize, turns: usize) -> impl Iterator<Item = (&Range<usize>, Prefetch)> {
         let next = self.bytes(panel, 1).as_ptr_range().end;
         let share = self.matrix.shape.panel_bytes() / self.tiles.len();
@@ -149,7 +152,7 @@ impl RowBlock<'_> {
         self.tiles.iter().zip((0..).map(prefetch))
     }
 
-    /// Asks for the lines that a tile's outputs will go to, so that they come while it computes.
+    /// Prefetches the cache lines that a tile's outputs will go to, so that they arrive while it computes.
     #[inline(always)]
     pub(super) fn prefetch_outputs<S: Simd>(&self, simd: S, rows: Range<usize>, panel: usize) {
         let width = self.matrix.shape.outputs_per_panel();
@@ -162,7 +165,8 @@ impl RowBlock<'_> {
         }
     }
 
-    /// Takes the sums by value, so that handing them on does not force them out of registers while they are summed.
+    /// Finishes a tile's outputs. It takes the sums by value, so that this call does not force them out of registers
+    /// during the main loop.
     #[inline(always)]
     pub(super) fn finish<S: Simd, const R: usize, const P: usize>(
         &self,
@@ -174,7 +178,7 @@ impl RowBlock<'_> {
         self.finish_panels(simd, sums.as_flattened(), R, row, panel);
     }
 
-    /// There are hundreds of kinds of tile, and a copy of this in each would take minutes to compile.
+    /// Never inlined: there are hundreds of tile variants, and a copy in each would take minutes to compile.
     #[inline(never)]
     pub(super) fn finish_panels<S: Simd>(
         &self,
@@ -205,7 +209,7 @@ impl RowBlock<'_> {
         // A part of a layer can start at any column, and then its last panel may reach past the buffer's padding.
         let room = self.out.stride() - first_column;
         let corner = (first_row, first_column);
-        // The commonest layers get loops of their own, in which the compiler knows all of these.
+        // The most common layers get specialized loops, in which these options are compile-time constants.
         const SWIGLU: Option<Activation> = Some(Activation::Gate(Gate::SwiGlu));
         const GEGLU: Option<Activation> = Some(Activation::GeGlu);
         let (one, two) = (S::LANES, 2 * S::LANES);

@@ -28,7 +28,7 @@ pub(super) struct Panels {
 
 impl Shares {
     pub(super) fn new(panels: usize, blocks: usize, streams: usize, threads: usize) -> Self {
-        // Panels are read faster side by side, but it matters more that every thread has some.
+        // Reading panels side by side is faster, but giving every thread some panels matters more.
         let granule = if panels >= MAX_TASK_PANELS * threads { 2 } else { 1 };
         let shares = threads.min(panels);
         let largest_share = panels.div_ceil(granule).div_ceil(shares) * granule;
@@ -42,9 +42,9 @@ impl Shares {
 
     /// A task's block of rows, and its panels. The last task of a small share may have none.
     ///
-    /// Within a share, a block stays in cache while all the panels pass. Panels that are read side by side come from parts
-    /// of the share that are far apart, so that the next task goes on with each where this one stops. Memory gives up to a
-    /// fifth more to such long streams than to short ones.
+    /// Within a share, a block of rows stays in cache while all the panels pass. Panels that are read side by side come
+    /// from distant parts of the share, so that the next task continues each stream where this one stops. Such long
+    /// streams get up to a fifth more bandwidth than short ones.
     pub(super) fn task(&self, index: usize) -> (usize, Panels) {
         let share = index / (self.blocks * self.cuts_per_share);
         let block = index / self.cuts_per_share % self.blocks;

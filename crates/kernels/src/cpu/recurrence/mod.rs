@@ -18,7 +18,7 @@ use crate::recurrent::L2_NORM_EPS;
 use crate::state::StateRun;
 use crate::{Recurrence, RecurrentHeads, UpdateRule};
 
-/// Rows are far apart, so the processor does not fetch them ahead by itself.
+/// The prefetch distance in rows. Rows are far apart, so the hardware prefetcher misses them.
 const ROWS_AHEAD: usize = 2;
 /// The most rows that a task prepares.
 const ROW_GRAIN: usize = 8;
@@ -30,7 +30,7 @@ pub(super) struct Operands<'a> {
     pub(super) out: &'a mut Buffer,
 }
 
-/// `runs` has those of each sequence.
+/// `runs` holds the state runs of each sequence.
 pub(super) fn recur<S: Simd>(
     simd: S,
     (pool, scratch): (&Pool, &mut Scratch),
@@ -59,7 +59,7 @@ pub(super) fn recur<S: Simd>(
 
     let job = Job { simd, recurrence, records, prepared, qkv, states: states.share(), out: out.share() };
     let strips = heads.value_dim.div_ceil(STRIP);
-    // Each thread's share has some heads of every sequence, so that one long prompt is work for them all.
+    // Each thread's share has some heads of every sequence, so that one long prompt is spread over all the threads.
     pool.run(heads.value * runs.len() * strips, 1, &|_, task| {
         let head = task.start / strips / runs.len();
         let sequence = task.start / strips % runs.len();

@@ -12,7 +12,7 @@ const MAX_VECTORS: usize = STRIP / 4;
 
 /// What one token brings to one strip.
 pub(super) struct Token<'a> {
-    /// These two have an element for each row of the strip. Their length is even.
+    /// `query` and `key` have an element for each row of the strip. Their length is even.
     pub(super) query: &'a [f32],
     pub(super) key: &'a [f32],
     pub(super) query_dot_key: f32,
@@ -35,7 +35,7 @@ impl<S: Simd> Tile<S> {
         Self([simd.splat(0.0); MAX_VECTORS])
     }
 
-    /// One whose rows are all `row`.
+    /// A tile in which every row is `row`.
     #[inline(always)]
     fn repeating(simd: S, row: &[f32; STRIP]) -> Self {
         let mut tile = Self::zero(simd);

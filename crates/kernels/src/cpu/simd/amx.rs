@@ -100,7 +100,8 @@ impl TileRegisters for AmxRegisters {
     }
 }
 
-/// A thread whose tiles are in use is slower to switch away from, and keeps its core out of deep sleep.
+/// Releases the tiles. A thread whose tiles are in use has slower context switches, and keeps its core out of deep
+/// sleep.
 impl Drop for AmxRegisters {
     #[inline(always)]
     fn drop(&mut self) {

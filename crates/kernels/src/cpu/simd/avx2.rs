@@ -32,8 +32,8 @@ pub(super) fn prefetchw(address: *const u8) {
     unsafe { asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
 }
 
-/// See [`Dot::dot_halves`]. A tile of these needs all 16 registers, and unless each sum is made to stay in its own, the
-/// compiler spills some of them.
+/// See [`Dot::dot_halves`]. A tile of these needs all 16 registers, and the compiler spills some sums unless each is
+/// forced to stay in its own register.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn add_products_of_halves(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {

@@ -185,8 +185,8 @@ impl Simd for Avx512 {
     }
 }
 
-/// Written out, since the compiler may split the intrinsic into a product and a sum, which is twice the work.
-/// `inlateout` lets the sums share a register with a factor, as they do in the loop that measures the ceiling.
+/// This is inline assembly because the compiler may split the intrinsic into a product and a sum, which is twice the
+/// work. `inlateout` lets the sums share a register with a factor, as they do in the loop that measures the peak rate.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn dpwssd(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {

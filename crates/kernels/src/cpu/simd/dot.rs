@@ -1,4 +1,4 @@
-//! Dot products of bytes and of 16-bit numbers, in which processors of one vector width differ.
+//! Dot products of bytes and of 16-bit numbers. Processors with the same vector width can differ in these.
 
 use super::Simd;
 
@@ -11,7 +11,7 @@ pub(crate) trait Dot: Copy + Send + Sync {
     const UNSIGNED: bool;
     /// Whether [`dot`](Self::dot) keeps whole 32-bit sums, so that no inputs can overflow them.
     const WHOLE_SUMS: bool;
-    /// Whether it does, and a tile's float sums fit in registers beside those.
+    /// Whether sums are whole 32-bit numbers, and there are enough registers for a tile's float sums as well.
     const ROOMY: bool = false;
     /// Whether tiles that unpack codes in registers are worth the time that they take to compile.
     const UNPACKS_IN_REGISTERS: bool = true;

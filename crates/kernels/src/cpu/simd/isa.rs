@@ -1,4 +1,4 @@
-//! Which instructions this processor has, and the way from that to generic code.
+//! Detects this processor's instruction sets, and dispatches to code that is generic over them.
 
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 use super::amx::Amx;
@@ -43,7 +43,7 @@ pub(crate) enum Products {
     /// bf16 on AMX's tiles, which also take the integers of quantized layers.
     #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
     Amx(Amx),
-    /// The same on a software model of the tiles.
+    /// Like `Amx`, on a software model of the tiles.
     SimulatedAmx,
 }
 
@@ -64,7 +64,7 @@ impl Isa {
         levels.into_iter().flatten().map(|level| Self { level, products: Products::F32 }).collect()
     }
 
-    /// The same, after those that are faster because they multiply in 16 bits.
+    /// The instruction sets that multiply in 16 bits, which are faster, followed by those of `available`.
     pub fn all() -> Vec<Self> {
         let exact = Self::available();
         let mut all = Vec::new();
@@ -168,7 +168,7 @@ macro_rules! with_dot {
 }
 pub(crate) use with_dot;
 
-/// The same for [`Simd`].
+/// Like `with_dot`, for an expression that is generic over [`Simd`].
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         $crate::cpu::simd::with_dot!($isa, |dot| {

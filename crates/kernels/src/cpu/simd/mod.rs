@@ -26,7 +26,8 @@ pub(crate) const MAX_LANES: usize = 16;
 /// `exp2` gives exactly 0 below this. Masked scores then add nothing, and no product goes subnormal.
 pub(crate) const EXP2_FLOOR: f32 = -80.0;
 
-/// Sign-extended and moved up by seven bits, an E4M3 number is an f16 but for a second copy of its sign. This clears that.
+/// An E4M3 number that is sign-extended and shifted left by seven bits is an f16, except for an extra copy of its sign
+/// bit. This mask clears that copy.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 const E4M3_IN_F16: i16 = !0x4000;
 
@@ -48,7 +49,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const LANES: usize;
     /// Rows in the largest tile: two accumulators a row must fit in registers, with the operands.
     const ROWS: usize;
-    /// How many bytes ahead of itself a lone tile of encoded weights, which is bound by memory, asks for what it reads.
+    /// The prefetch distance, in bytes, for a lone tile of encoded weights, which is memory-bound.
     const STREAM_AHEAD: usize = 128 * Self::LANES;
     type V: Copy;
 
@@ -112,19 +113,19 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// `LANES` elements must be writable.
     unsafe fn store(self, to: *mut f32, a: Self::V);
 
-    /// Asks for a line to be brought to the second-level cache. Any address will do, since it never faults.
+    /// Prefetches a cache line into L2. Any address is allowed, since a prefetch never faults.
     fn prefetch(self, address: *const u8);
-    /// The same, to the first level.
+    /// Like `prefetch`, into L1.
     fn prefetch_near(self, address: *const u8);
-    /// The same for a line that is about to be written. Another core that has read it must give it up first, and until
-    /// it has, every later store would wait too.
+    /// Prefetches a line that is about to be written. Any other core that has read the line must give it up first, and
+    /// without the prefetch all later stores would wait for that.
     #[inline(always)]
     fn prefetch_to_write(self, address: *const u8) {
         self.prefetch_near(address);
     }
 
-    /// Gives `a`, and keeps the compiler from reordering the work that leads to such calls. Left alone, it puts a sum's
-    /// multiply-adds next to each other, where each waits for the last.
+    /// Returns `a`, and keeps the compiler from reordering the computations that feed such calls. Otherwise it groups
+    /// each sum's multiply-adds together, so that each waits for the previous one.
     #[inline(always)]
     fn in_order(self, a: Self::V) -> Self::V {
         a
@@ -215,8 +216,8 @@ use forward;
 
 /// [`Simd::vectorize`] around a block, which it takes care to inline.
 ///
-/// The block becomes a function of its own, which gets what it captures by reference. A constant from outside it is no
-/// longer one, and is read again after every store. So a hot loop's variables belong inside.
+/// The block becomes a separate function, which captures by reference. A constant from outside the block is then no
+/// longer a constant, and is reloaded after every store. So declare a hot loop's variables inside the block.
 macro_rules! vectorized {
     ($simd:expr, $body:expr) => {
         $simd.vectorize(

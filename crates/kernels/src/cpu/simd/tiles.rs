@@ -46,7 +46,7 @@ pub(crate) trait TileRegisters {
     fn dot_bytes<const C: usize, const A: usize, const B: usize>(&mut self, is_b_unsigned: bool);
 }
 
-/// The instructions, spelled out. Where the hardware would fault, this panics.
+/// A software model of the tile instructions. It panics where the hardware would fault.
 #[derive(Clone, Copy)]
 pub(crate) struct SimulatedTiles;
 

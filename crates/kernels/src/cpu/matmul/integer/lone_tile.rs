@@ -1,4 +1,5 @@
-//! The tiles for a few rows, which unpack codes in registers and read several panels side by side.
+//! The kernels for a "lone tile": a block with so few rows that it is a single tile. They unpack codes in registers and
+//! read several panels side by side.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -15,8 +16,8 @@ use crate::cpu::simd::{Dot, Simd, vectorized};
 use crate::cpu::tile::{Pair, accumulate};
 use crate::{CODE_GROUP, Dtype, MIN_SPAN};
 
-/// The most panels that a lone tile reads side by side. It is bound by memory, which gives more to several streams than to one.
-/// Each also takes time to start, which a fourth does not repay in a small matrix.
+/// The most panels that a lone tile reads side by side. The tile is memory-bound, and several streams get more
+/// bandwidth than one. But each stream has a start-up cost, which a fourth does not repay in a small matrix.
 pub(super) const STREAMS: usize = 3;
 /// The most rows that a lone tile has.
 pub(super) const LONE_ROWS: usize = 4;
@@ -108,7 +109,8 @@ impl<D: Dot> Integers<'_, D> {
             for (group, x) in x.iter().enumerate() {
                 for ((sums, &[codes, scales]), &block_scales) in sums.iter_mut().zip(&*starts).zip(&block_scales) {
                     lookahead.prefetch(simd, codes, group, group_with_planes);
-                    // The inputs of several rows do not fit in registers, so the compiler must not load them only once.
+                    // The inputs of several rows do not fit in registers, so stop the compiler from hoisting their
+                    // loads.
                     let x = if R > 1 { std::hint::black_box(x) } else { x };
                     let first = Span { codes, scales, scale_type, block_scales, table, group: 0, index: 0 };
                     // SAFETY: each panel has as many groups as `x`.

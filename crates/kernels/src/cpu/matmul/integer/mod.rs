@@ -1,11 +1,11 @@
 //! Integer dot products, on quantized weights and inputs.
 //!
 //! The sum over a span of inputs that share a scale is exact. It is then scaled and added in `f32`, span after span, so
-//! here too an output does not depend on its tile. The weights' offsets come first: each is multiplied by the sum of its
+//! an output does not depend on its tile. The weights' offsets are added first: each is multiplied by the sum of its
 //! span's inputs.
 //!
-//! A few rows unpack codes in registers. More rows share a panel that has been unpacked to bytes, which gives the same
-//! sums. So only the tiles for a few rows are compiled for each width of code.
+//! With a few rows, codes are unpacked in registers. With more, the rows share a panel that has been unpacked to bytes,
+//! which gives the same sums. So only the tiles for a few rows are compiled separately for each code width.
 
 mod lone_tile;
 
@@ -33,12 +33,13 @@ pub(super) struct Integers<'a, D: Dot> {
     /// The bytes that codes of four bits stand for.
     table: [u8; 16],
     expander: Expander<'a, D::Floats>,
-    /// Set if a lone tile reads scales straight from the panel. It is bound by memory, and expanding would pause its stream.
+    /// Set if a lone tile reads scales directly from the panel. Such a tile is memory-bound, and expanding the scales
+    /// first would stall its stream of reads.
     plain_scales: Option<Dtype>,
     pub(super) inputs: InputLayout,
 }
 
-/// What a tile is compiled for.
+/// The compile-time properties of the weights that a tile is specialized for.
 trait Weights {
     /// The width of the codes that it reads.
     const BITS: usize;
@@ -46,7 +47,8 @@ trait Weights {
     const SPAN: usize;
     /// Whether the weights are small enough for a whole span to be summed by [`Dot::dot`].
     const SMALL: bool;
-    /// Whether it reads scales and offsets from each one's [`BlockFactor`]. Expanded, they would crowd the first cache.
+    /// Whether the tile reads scales and offsets directly from their [`BlockFactor`]s. Expanded, they would crowd the
+    /// L1 cache.
     const IN_BLOCKS: bool = false;
 }
 
@@ -176,9 +178,10 @@ impl<'a, D: Dot> Integers<'a, D> {
         sweep(self, row_block, panel, self.unpack_panel(row_block, panel, unpacked));
     }
 
-    /// How often in a group a tile asks for the next panel. It takes two tiles to fetch a panel of bytes.
+    /// How many prefetches of the next panel a tile issues per group. It takes two tiles to prefetch a whole panel of
+    /// bytes.
     const PREFETCHES: usize = D::Floats::LANES / 2;
-    /// With this many tiles, each has so little to fetch that most of those requests would be for the same line.
+    /// With this many tiles, each one's share is so small that most of its prefetches would be for the same cache line.
     const MANY_TILES: usize = 8;
 
     fn prefetches(row_block: &RowBlock<'_>) -> usize {
@@ -236,7 +239,7 @@ impl<'a, D: Dot> Integers<'a, D> {
             let mut prefetch = prefetch;
             let has_few_tiles = Self::prefetches(row_block) == Self::PREFETCHES;
             let mut sums = offset_terms(simd, panel.offsets, x_sums);
-            // These change once a span. Where registers are short, hiding them from the compiler keeps them in memory.
+            // These sums change only once per span. If registers are scarce, `black_box` keeps them in memory.
             let sums = if D::ROOMY || R == 1 { &mut sums } else { std::hint::black_box(&mut sums) };
             for (group, x) in x.iter().enumerate() {
                 for _ in 0..Self::PREFETCHES.min(2) {
@@ -369,7 +372,7 @@ struct Span<'a, D: Dot> {
     /// The start of that group's scales.
     scales: *const u8,
     scale_type: Dtype,
-    /// The whole panel's scales, in place of those, for [`Weights::IN_BLOCKS`].
+    /// The whole panel's scales, used instead of `scales` with [`Weights::IN_BLOCKS`].
     block_scales: BlockFactor<'a>,
     table: D::Words,
     /// Which of the panel's groups it is in.
