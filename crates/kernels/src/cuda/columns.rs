@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{Activation, GatedNorm, QueryScaling, SegmentNorm};
 
-/// Of a kernel that takes eight columns at a time and one that takes them singly, the faster that suits these columns.
+/// Chooses between a kernel that takes eight columns at a time and one that takes them singly. The first is faster, and
+/// is used if it suits these columns.
 pub(super) fn choose_kernel<K>([eights, singles]: [K; 2], first: usize, width: usize) -> K {
     if first.is_multiple_of(8) && width.is_multiple_of(8) { eights } else { singles }
 }

@@ -46,7 +46,7 @@ impl Device for Cuda {
         Rounding { multiplies_in_fp8: is_hopper, rounds_scales: is_hopper, ..Rounding::default() }
     }
 
-    /// Both have the process's primary context, and each has a stream and graphs of its own.
+    /// The two devices share the process's primary context. Each has its own stream and graphs.
     fn share(&self) -> Result<Self, DeviceError> {
         Ok(Self::open(self.gpu.ordinal, self.memory_fraction, self.options)?
             .with_tile_table(self.tilings.table.clone()))

@@ -1,9 +1,9 @@
 //! Quantized weights in any encoding, which stay packed on the GPU and describe themselves to the kernels in `encoded.cuh`.
 //!
 //! A matrix is its bias, an [`EncodedHeader`], an [`EncodedPart`] for each part, and then the parts' weights. A part is
-//! cut into runs of [`ENCODED_RUN`] rows. A run has their codes, and then each of their planes. A row's codes are one
-//! stream of bits. The rows of a run take turns by the word, and by the entry of a plane, so that neighbouring threads
-//! read neighbouring bytes.
+//! cut into runs of [`ENCODED_RUN`] rows. A run holds those rows' codes, and then each of their planes. A row's codes
+//! are one stream of bits. The rows of a run are interleaved word by word, and entry by entry in a plane, so that
+//! neighbouring threads read neighbouring bytes.
 
 use std::io;
 
@@ -32,7 +32,7 @@ pub(super) fn upload(uploader: &mut Uploader, gpu: &Gpu, source: &EncodedSource<
     let shape = Shape { inputs, outputs: source.outputs(), gate, layout: Layout::Encoded, is_reordered: false };
     let readers: Vec<_> = source.parts.iter().map(|part| PartReader::new(source, part)).collect();
 
-    // All that comes before the weights goes up in one copy. The lists of positions are its end.
+    // Everything before the weights is uploaded in one copy. The lists of positions come last in it.
     let mut front = cast_slice(&shape.arrange_bias(source.bias)).to_vec();
     let header = EncodedHeader {
         inputs: inputs as u32,

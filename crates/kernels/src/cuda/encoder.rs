@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{BidirectionalAttention, DeviceError, LayerNorm, RowPool, StepLimits};
 
-/// Each kernel for attention, after the widest head that it takes.
+/// The attention kernels, each with the widest head that it supports.
 const ATTENTION_KERNELS: [(usize, &str); 3] =
     [(32, "attention_encoder_32"), (64, "attention_encoder_64"), (128, "attention_encoder_128")];
 
@@ -100,7 +100,7 @@ impl Cuda {
         self.launch_encoder_attention((table, tasks.len()), qkv, shape, (out, first_query));
     }
 
-    /// The first row of `out` is for the row of `qkv` that comes with it.
+    /// `out` is paired with the row of `qkv` that its first row corresponds to.
     fn launch_encoder_attention(
         &mut self,
         (tasks, task_count): (Ptr<EncoderTask>, usize),
@@ -136,7 +136,7 @@ impl Cuda {
         *self.step.encoder_tasks.insert((table, tasks.len()))
     }
 
-    /// The results go through the room for a GEMM's partial sums, which is free by then.
+    /// Pools the rows and reads them back. The results use the buffer for a GEMM's partial sums, which is free by then.
     pub(super) fn pool_and_read(&mut self, x: &Buffer, pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {
         assert!(pools.iter().all(|pool| !pool.rows.is_empty() && pool.rows.end <= self.step.batch.tokens.len()));
         self.assert_rows(&[x]);

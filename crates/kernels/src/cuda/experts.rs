@@ -19,9 +19,9 @@ const ROWS_AT_ONCE: usize = 8192;
 /// The GPU's experts of one layer.
 pub struct Experts {
     pub(super) experts: Vec<Expert<Matrix>>,
-    /// The number of the first of those. Other ranks may have the rest.
+    /// The layer-wide index of this rank's first expert. Other ranks may have the rest.
     first: usize,
-    /// A list for each layout that their matrices have. That is seldom more than one.
+    /// One list of matrix addresses for each layout that the experts' matrices have. There is seldom more than one.
     addresses: Expert<Vec<Addresses>>,
     pub(super) routing: Routing,
     router: RouterTables,
@@ -64,7 +64,7 @@ impl Addresses {
 
 /// A [`Router`], as the kernel takes it.
 struct RouterTables {
-    /// Only sigmoid scoring has one.
+    /// Set only for sigmoid scoring.
     selection_bias: Option<Array<f32>>,
     expert_scales: Array<f32>,
     groups: usize,
@@ -102,7 +102,7 @@ pub(super) struct Activations {
 }
 
 impl Experts {
-    /// They are those from `first` on, out of `count`.
+    /// The given experts are those from index `first` on, out of `count` in the layer.
     pub(super) fn new(
         gpu: &Gpu,
         experts: Vec<Expert<Matrix>>,
@@ -152,7 +152,7 @@ impl Experts {
         })
     }
 
-    /// Those of the whole layer.
+    /// The number of experts in the whole layer, on all ranks.
     fn count(&self) -> usize {
         self.activations.shape[1]
     }
@@ -163,7 +163,7 @@ impl Experts {
         Ok(())
     }
 
-    /// What a table of tilings knows them as.
+    /// These experts' key in a table of tilings.
     pub(super) fn as_layer(&self) -> Layer {
         Layer { shape: self.experts[0].gate_up.shape, experts: Some((self.count(), self.routing.top_k)) }
     }
@@ -172,7 +172,7 @@ impl Experts {
         self.addresses.gate_up.iter().chain(&self.addresses.down).map(|addresses| addresses.shape).collect()
     }
 
-    /// The most inputs that one of their GEMMs has to put in another order.
+    /// The most input elements that any of the experts' GEMMs has to reorder.
     pub(super) fn reordered_len(&self) -> usize {
         let [choices, ..] = self.activations.shape;
         let reordered = self.shapes().into_iter().filter(|shape| shape.is_reordered);

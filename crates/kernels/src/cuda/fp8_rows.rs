@@ -1,7 +1,8 @@
 //! The inputs of GEMMs in FP8.
 //!
-//! Operations hand each other bf16, and do not know what comes next. But a step's launches are only noted until it is
-//! submitted. So a GEMM in FP8 looks back, and has the kernel before it round its inputs as it writes them.
+//! Operations pass bf16 to each other, and do not know what comes next. But a step's launches are only recorded until
+//! it is submitted. So an FP8 GEMM patches the previous launch, making that kernel round the GEMM's inputs to FP8 as it
+//! writes them.
 
 use half::bf16;
 
@@ -38,7 +39,7 @@ impl Fp8Buffer {
     }
 }
 
-/// The buffers of dense layers. They take turns, since a gated layer reads one while it writes the other.
+/// The FP8 buffers of dense layers. They alternate, since a gated layer reads one while it writes the other.
 #[derive(Default)]
 pub(super) struct Fp8Scratch {
     /// The most padded inputs of any matrix in FP8.
@@ -68,7 +69,7 @@ impl Cuda {
         self.fp8_scratch.buffers[self.step.fp8_turn].view(stride)
     }
 
-    /// Has the rows of `x` rounded into `to`, and gives how they will lie there.
+    /// Arranges for the rows of `x` to be rounded into `to`, and returns their resulting layout.
     pub(super) fn round_to_fp8(&mut self, (x, rows): (Ptr<bf16>, usize), mut to: Fp8Rows) -> Fp8Rows {
         let writers = last_writers(self.queue().launches(), x);
         let Some(last) = writers.last().and_then(|launch| launch.output) else {
@@ -101,7 +102,7 @@ impl Cuda {
     }
 }
 
-/// The launches at the end of the list that write `x`, and can round it. Attention has up to three.
+/// The trailing launches that write `x` and can round it to FP8. Attention has up to three.
 fn last_writers(launches: &mut [Launch], x: Ptr<bf16>) -> &mut [Launch] {
     let writes_x = |launch: &&Launch| launch.output.is_some_and(|output| output.buffer == x);
     let first = launches.len() - launches.iter().rev().take_while(writes_x).count();

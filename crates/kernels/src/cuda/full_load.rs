@@ -1,14 +1,15 @@
-//! Shapes that fill this card, for the checks that small shapes cannot make.
+//! Checks the kernels at shapes that fill the GPU, to find faults that small shapes cannot expose.
 //!
-//! A persistent block of Hopper's takes a second tile only when there are more tiles than blocks, and reuses a stage of
-//! its pipeline only when it has more steps than stages. Blocks race each other only when many run at once.
+//! A persistent block on Hopper takes a second tile only when there are more tiles than blocks, and reuses a pipeline
+//! stage only when it has more steps than stages. Races between blocks show only when many run at once.
 
 use super::gemm::TILE_OUTPUTS;
 use super::{Cuda, Target};
 use crate::check::{Finding, WideLayer};
 use crate::{DeviceError, Dtype, Format, Quantization};
 
-/// Rows for each matrix: few enough for the narrow kernels of both architectures, and too many for them.
+/// Row counts for each matrix: one small enough for the narrow kernels of both architectures, and one too large for
+/// them.
 const NARROW_ROWS: usize = 13;
 const WIDE_ROWS: usize = 70;
 const EXPERTS: usize = 3;
@@ -25,7 +26,7 @@ impl Cuda {
         let bf16 = Format::Float(Dtype::Bf16);
         // Two tiles of this many inputs have over twice as many steps as the format's deepest pipeline has stages.
         let mut formats = vec![(bf16, Quantization::None, 512), (Format::Mxfp4, Quantization::None, 1280)];
-        // Its pipeline has warps that the others lack. All packed formats have the pipeline of MXFP4.
+        // The FP8 pipeline has warps that the others lack. All packed formats share the pipeline of MXFP4.
         if self.gpu.target == Target::Hopper {
             formats.push((bf16, Quantization::Fp8, 1536));
         }

@@ -16,7 +16,7 @@ pub struct KvCache {
     pub(super) data: Array<u8>,
     pub(super) groups: KvGroups,
     pub(super) states: States,
-    /// For each layer. They stay 1 unless the pool holds FP8.
+    /// The KV scales of each layer. They stay 1 unless the pool holds FP8.
     pub(super) scales: Vec<KvScales>,
     /// A block has room for any of the groups.
     block_bytes: usize,

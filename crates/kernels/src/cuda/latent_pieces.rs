@@ -9,8 +9,9 @@ use super::{AttentionPiece, AttentionTask, LatentMerge, MIN_SPLIT_PAGES, NONE, P
 
 /// Gives the pieces, longest first, and the tasks that have several.
 ///
-/// There are at most `multiprocessors` more pieces than tasks. A task that is cut has at least one and a half even shares, so
-/// at most two thirds that many are, and their pieces take at most four thirds that many slots. With 0, nothing is cut.
+/// There are at most `multiprocessors` more pieces than tasks. A task is cut only if it has at least 1.5 even shares of
+/// the positions, so at most 2/3 × `multiprocessors` tasks are cut, and their pieces take at most 4/3 ×
+/// `multiprocessors` slots. If `multiprocessors` is 0, nothing is cut.
 pub(super) fn cut(
     tasks: &[AttentionTask],
     heads: u32,

@@ -23,7 +23,7 @@ pub(super) const RUN: usize = 8;
 pub struct Matrix {
     pub(super) data: Array<u8>,
     pub(super) shape: Shape,
-    /// If it is a rank's share of a table, the tokens of that table.
+    /// If this is a rank's shard of an embedding table or output head, the number of tokens in the whole table.
     pub(super) whole_table: Option<usize>,
 }
 
@@ -32,7 +32,7 @@ impl Matrix {
         Self { data, shape, whole_table: None }
     }
 
-    /// The tokens that it has a row for, with those on other ranks.
+    /// The number of tokens in the whole table, including the rows on other ranks.
     pub(super) fn tokens(&self) -> usize {
         self.whole_table.unwrap_or(self.shape.outputs)
     }
@@ -60,13 +60,13 @@ pub(super) struct Shape {
 pub(super) enum Layout {
     Bf16,
     Mxfp4,
-    /// Only Hopper's kernels have these.
+    /// A packed layout, which only Hopper's kernels support.
     Packed(Packing),
     Encoded,
 }
 
 impl Shape {
-    /// With padding, and two for each output if there is a gate.
+    /// The number of stored rows, including padding. A gated layer has two for each output.
     pub(super) fn rows(self) -> usize {
         padded(self.outputs) * if self.gate.is_some() { 2 } else { 1 }
     }
@@ -75,7 +75,7 @@ impl Shape {
         matches!(self.layout, Layout::Packed(Packing::Fp8 { .. }))
     }
 
-    /// For a layout that is not encoded.
+    /// The matrix's chunk layout. It is meaningful only for a layout that is not encoded.
     pub(super) fn chunks(self) -> Chunks {
         let (chunk_bytes, chunks_per_step) = match self.layout {
             Layout::Packed(packing) => return packing.chunks(self.inputs),
@@ -86,7 +86,8 @@ impl Shape {
         Chunks { band_bytes, step_bytes: chunks_per_step * chunk_bytes, ..bytemuck::Zeroable::zeroed() }
     }
 
-    /// The same, for a whole number of bands.
+    /// The size of the weights of `rows` rows, which must be a whole number of bands. It is meaningful only for a
+    /// layout that is not encoded.
     pub(super) fn weight_bytes(self, rows: usize) -> usize {
         rows / BAND as usize * self.chunks().band_bytes as usize
     }

@@ -1,8 +1,8 @@
 //! An NVIDIA GPU, Ampere or later, as a [`Device`](crate::Device). Activations are bf16, and so are weights and KV that are not quantized. Sums and recurrent
 //! states are f32.
 //!
-//! Operations only note their launches, which go to one stream when the step is submitted. The first error is kept, and
-//! reported by `wait`.
+//! Operations only record their launches, which go to one stream when the step is submitted. The first error is kept,
+//! and reported by `wait`.
 #![allow(unsafe_code)]
 
 mod adapters;
@@ -79,9 +79,10 @@ macro_rules! shared {
 }
 include!("shared.rs");
 
-/// For each multiprocessor, the most outputs that a launch splits: Hopper's two narrow blocks have eight warps each.
+/// The split counters per multiprocessor, which bound how many outputs a launch can split. Hopper's two narrow blocks
+/// have eight warps each.
 const COUNTERS_PER_MULTIPROCESSOR: usize = 16;
-/// The most that their parts take, which is two of the largest tile of a GEMM.
+/// The room per multiprocessor for the partial sums of split outputs: two of the largest GEMM tile.
 const PARTIALS_PER_MULTIPROCESSOR: usize = 2 * 128 * 256;
 
 /// Which kernels a GPU runs, and how they are launched.
@@ -107,7 +108,7 @@ impl Default for CudaOptions {
 /// A GPU. It is the first that the driver shows, unless it is one of [several ranks](Self::for_ranks).
 pub struct Cuda {
     gpu: Gpu,
-    /// How the threads of several ranks agree on their graphs.
+    /// The exchange through which the ranks' threads agree on which CUDA graphs to use.
     votes: Exchange<u32>,
     memory_fraction: f64,
     options: CudaOptions,
@@ -123,7 +124,8 @@ pub struct Cuda {
     /// If set, a copy of each distinct layer that loads is kept here, to be tuned.
     specimens: Option<Vec<Specimen>>,
     reserved: Option<Reserved>,
-    /// The heads of each group of the latest pool that has several. Each group has a plan of its own in every step.
+    /// The heads of each layer group, from the most recently allocated pool that has several groups. Each group has its
+    /// own plan in every step.
     group_heads: Vec<Heads>,
     step: Step,
     fault: Option<DeviceError>,
@@ -131,7 +133,7 @@ pub struct Cuda {
     on_progress: fn(),
 }
 
-/// What steps need besides their buffers, so that none allocates.
+/// Everything that steps need besides their buffers, allocated up front so that no step allocates.
 struct Reserved {
     limits: StepLimits,
     queue: Queue,
@@ -149,12 +151,12 @@ impl Cuda {
         Self::with_target(memory_fraction, None)
     }
 
-    /// The same with these kernels, if any are given, in place of the best for the GPU.
+    /// Like `new`, but uses the `target` kernels, if given, instead of the best for the GPU.
     pub fn with_target(memory_fraction: f64, target: Option<Target>) -> Result<Self, DeviceError> {
         Self::with_options(memory_fraction, CudaOptions { target, ..CudaOptions::default() })
     }
 
-    /// The same with every choice.
+    /// Like `new`, with every option given.
     pub fn with_options(memory_fraction: f64, options: CudaOptions) -> Result<Self, DeviceError> {
         Self::open(0, memory_fraction, options)
     }
@@ -184,7 +186,7 @@ impl Cuda {
         })
     }
 
-    /// Whether there is a driver, of any version, that shows a GPU, of any age.
+    /// Whether a driver of any version reports a GPU, even one too old to use.
     pub fn is_present() -> bool {
         driver::shows_gpu()
     }

@@ -105,7 +105,7 @@ pub(super) fn upload(
     Ok(matrix)
 }
 
-/// A row as it was handed over.
+/// A row as it came from the checkpoint, before packing.
 struct Row<'a> {
     /// Its place in the band.
     index: usize,

@@ -9,7 +9,7 @@ pub(super) struct PartReader<'a> {
     pub(super) part: &'a MatrixPart<'a>,
     pub(super) inputs: usize,
     quantizer: Option<Quantizer>,
-    /// That of the rows which it gives. `None` for floats.
+    /// The encoding of the rows that the reader returns. `None` for floats.
     pub(super) encoding: Option<Encoding>,
 }
 

@@ -20,7 +20,7 @@ pub(super) const LOGIT_ROWS: usize = 256;
 const MAX_TOP: usize = 20;
 /// A step can be submitted before the one before it is read, and a draft head may have two steps beside those.
 const STEPS_IN_FLIGHT: usize = 4;
-/// The kernel's integer sums and keys hold this many.
+/// The largest vocabulary that the kernel's integer sums and keys can hold.
 const MAX_VOCAB: usize = 1 << 23;
 
 pub(super) struct Picker {
@@ -55,8 +55,8 @@ impl Picker {
         })
     }
 
-    /// The most that a step's picks take in fixed tables, and what they get in variable ones. There, every row of
-    /// logits can have a mask, and any one can change every logit.
+    /// The bytes to reserve for a step's picks in the fixed and in the variable tables. The variable part has room for
+    /// a mask on every row of logits, and for any one pick to adjust every logit.
     pub(super) fn bytes(limits: &StepLimits) -> (usize, usize) {
         let masks = LOGIT_ROWS.min(limits.rows) * staged_bytes(0, limits.vocab.div_ceil(32));
         (limits.rows * (size_of::<PickTask>() + size_of::<u64>()), masks + staged_bytes(limits.vocab, 0))
@@ -131,7 +131,7 @@ fn result_len(top: Option<usize>) -> usize {
     top.map_or(1, |top| 2 + 2 * top)
 }
 
-/// With room for alignment.
+/// The bytes that a pick's logit changes and mask take when staged, including room for alignment.
 fn staged_bytes(changes: usize, mask_words: usize) -> usize {
     changes * size_of::<Change>() + mask_words * size_of::<u32>() + 16
 }
@@ -140,7 +140,7 @@ impl Cuda {
     pub(super) fn pick(&mut self, hidden: &Buffer, head: &Matrix, softcap: Option<f32>) -> Result<(), DeviceError> {
         let mut picks = std::mem::take(&mut self.step.batch.picks);
         let vocab = head.tokens();
-        // The kernel trusts its settings. With an empty mask it gives no token, as an invalid pick must.
+        // The kernel does not validate its settings. Replace an invalid pick with an empty mask, which yields no token.
         for pick in picks.iter_mut().filter(|pick| !pick.is_valid(vocab)) {
             pick.select = Select::Draw(Draw { mask: Some(TokenMask([0].into())), ..Draw::GREEDY });
         }
@@ -181,7 +181,7 @@ impl Cuda {
         Ok(())
     }
 
-    /// The tasks from pick `first` on, which are about these rows. Any further tasks only fill a bucket.
+    /// Runs the tasks from pick `first` on, which read these rows. Any further tasks are only bucket padding.
     fn pick_rows(
         &mut self,
         hidden: &Buffer,

@@ -10,19 +10,20 @@ use super::{AttentionMerge, AttentionPiece, AttentionTask, DECODE_ROWS, MIN_SPLI
 /// There are never more pieces than this many for each block.
 pub(super) const PIECES_PER_BLOCK: usize = 2;
 
-/// What the work must fit in. Blocks are counted for one KV head.
+/// The limits that the work must fit in. Thread blocks are counted per KV head.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
     /// The blocks that keep the GPU busy.
     pub(super) busy_blocks: usize,
     /// How many partial results of a token there is memory for.
     pub(super) slots: usize,
-    /// If set, the count of blocks must follow from this alone, and not from the sequences.
+    /// If set, the number of thread blocks must depend only on this, and not on the sequences.
     pub(super) most_tasks: Option<usize>,
 }
 
 pub(super) struct Work {
-    /// The first of each block, those with the most positions first, and then the rest. A block with no work has an empty one.
+    /// First the initial piece of each thread block, with the busiest blocks first, and then the remaining pieces. A
+    /// block with no work has an empty piece.
     pub(super) pieces: Vec<AttentionPiece>,
     pub(super) blocks: usize,
     pub(super) merges: Vec<AttentionMerge>,
@@ -61,14 +62,14 @@ pub(super) fn tasks_of(sequence: AttentionTask, task_rows: u32) -> impl Iterator
     (0..sequence.rows).step_by(task_rows as usize).map(task)
 }
 
-/// Each of the `sequences` is a task with all its rows, of which a token has `group`.
+/// Each of `sequences` is a task with all of one sequence's query rows. Each token has `group` rows.
 pub(super) fn cut(sequences: &[AttentionTask], group: u32, window: u32, room: Room) -> Work {
     let contexts: Vec<_> = sequences.iter().map(|&sequence| Context::new(sequence, group, window)).collect();
     let tasks: usize = contexts.iter().map(Context::tasks).sum();
     let all_pages: usize = contexts.iter().map(|context| context.tasks() * context.pages as usize).sum();
     let blocks = tasks + room.busy_blocks;
 
-    // Cutting costs a merge, so a context is left whole up to half as much again as a block's even share.
+    // Cutting costs a merge, so a context stays whole unless it exceeds 1.5 times a block's even share.
     let for_balance = 3 * all_pages / (2 * blocks);
     let for_parallelism = all_pages.div_ceil(room.busy_blocks);
     let mut most_pages = for_balance.min(for_parallelism).max(MIN_SPLIT_PAGES as usize);

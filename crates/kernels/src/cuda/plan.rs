@@ -1,4 +1,4 @@
-//! The tables with which a step's attention finds its way through the KV pool.
+//! The per-step tables that tell the attention kernels where to read and write in the KV pool.
 
 use std::cmp::Reverse;
 
@@ -29,7 +29,7 @@ pub(super) struct Table<T> {
 /// The work of decoding attention.
 #[derive(Clone, Copy)]
 pub(super) struct Decoding {
-    /// Its length counts only those that blocks begin with.
+    /// The table's length counts only each thread block's first piece.
     pub(super) pieces: Table<AttentionPiece>,
     pub(super) merges: Table<AttentionMerge>,
 }
@@ -50,9 +50,10 @@ pub(super) struct Plan {
     prefill: Option<Table<AttentionTask>>,
     /// The tasks of the step's images, and the position at which each task's image ends.
     images: Option<(Table<AttentionTask>, Ptr<u32>)>,
-    /// For the window of the first layer that attended, and then for no window, which serves layers with any other.
+    /// The decoding work by window: one entry for the window of the first layer that attended, and then one for no
+    /// window, which serves layers with any other window.
     decoding: Vec<(u32, Decoding)>,
-    /// A pool of latents has this instead of those two, and it takes less room.
+    /// A pool of latents uses this instead of the prefill and decoding tables. It takes less room than they do.
     latent: Option<LatentWork>,
 }
 
@@ -64,7 +65,7 @@ impl Plan {
         let decoding =
             pieces::PIECES_PER_BLOCK * blocks * size_of::<AttentionPiece>() + limits.rows * size_of::<AttentionMerge>();
         let tables = limits.sequences * (limits.context.div_ceil(PAGE as usize) + 2);
-        // The tasks of images are no more than those of prefill, and each has an end that is smaller than a task.
+        // There are no more image tasks than prefill tasks, and each one's end position is smaller than a task.
         (3 * prefill + 2 * decoding + limits.rows * size_of::<u32>() + 8, tables * size_of::<u32>())
     }
 }
@@ -172,7 +173,8 @@ impl Cuda {
         move |sequence| sequence.rows <= most_rows
     }
 
-    /// If the step fills a bucket, the most tasks that any such step has. All then have that many, and so the same launches.
+    /// For a bucketed step, the most tasks that any step of that bucket has. All are padded to that many, so that they
+    /// have the same launches.
     fn most_tasks_of_bucket(&self, layer: KvLayer, task_rows: usize) -> Option<usize> {
         self.step.is_bucketed.then(|| self.step.rows * layer.layout.heads.group().div_ceil(task_rows))
     }
@@ -181,7 +183,7 @@ impl Cuda {
         Table { ptr: self.queue().fixed_table(values), len: values.len() }
     }
 
-    /// Made by the first layer of a group that needs it, since only the pool knows its layout.
+    /// The plan for this layer's group. The first layer that needs it creates it, since only the pool knows its layout.
     fn plan(&mut self, layer: KvLayer) -> &mut Plan {
         if let Some(index) = self.step.plans.iter().position(|plan| plan.layer.group == layer.group) {
             let plan = &mut self.step.plans[index];

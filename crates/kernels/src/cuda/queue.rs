@@ -1,7 +1,8 @@
 //! A step's tables and launches, which are gathered on the host and go to the GPU together.
 //!
-//! Whatever differs between two steps of one bucket is in the tables, so their launches are equal, and a graph
-//! of the first serves for both. The launches are compared all the same: a graph is never replayed for other work.
+//! Everything that differs between two steps of one bucket is in the tables, so their launches are equal, and a CUDA
+//! graph captured from the first serves both. The launches are still compared, so a graph is never replayed for
+//! different work.
 
 use std::collections::HashMap;
 
@@ -11,15 +12,16 @@ use super::driver::{Array, Gpu, Graph, Grid, Launch, Pinned, Ptr};
 use crate::DeviceError;
 use crate::exchange::Exchange;
 
-/// Many kinds of work may take turns in a bucket. The model's step picks from every row, from some or from none, and may be sent
-/// in parts. A draft head has its first guess, its later guesses, and the step that only writes its keys and values.
-/// The model's steps differ again if they have adapters, or follow an image. The ranks vote with a bit for each graph.
+/// The most graphs that a bucket keeps, since it sees many kinds of step. The model's step picks from every row, from
+/// some or from none, and may be sent in parts. A draft head has its first guess, its later guesses, and the step that
+/// only writes its keys and values. The model's steps also differ if they have adapters, or follow an image. The ranks
+/// vote with one bit for each graph.
 const GRAPHS_PER_BUCKET: usize = u32::BITS as usize;
 /// Tables are sent up to five times before a step is read: for its first layers, its other layers, its picks, and two steps of its
 /// draft head. With this many buffers, none is needed again while its copy is waiting behind a step.
 const PINNED_BUFFERS: usize = 5;
 
-/// The rows that a bucketed step of this many rows is filled up to.
+/// The row count that a bucketed step of this many rows is padded to.
 pub(super) fn bucket(rows: usize) -> usize {
     match rows {
         0..=8 => rows.next_power_of_two(),
@@ -35,7 +37,7 @@ pub(super) struct Queue {
     middle: usize,
     high: usize,
     device: Array<u8>,
-    /// They take turns, since earlier copies may still be waiting.
+    /// The staging buffers, used in rotation since earlier copies may still be pending.
     pinned: Vec<Pinned>,
     launches: Vec<Launch>,
     /// For each bucket, the oldest first.
@@ -49,7 +51,7 @@ struct Captured {
 }
 
 impl Queue {
-    /// With room for this many bytes of each kind of table. A table takes up to 7 bytes more than it has.
+    /// A queue with room for this many bytes of each kind of table. Alignment adds up to 7 bytes to each table.
     pub(super) fn new(gpu: &Gpu, fixed: usize, variable: usize) -> Result<Self, DeviceError> {
         let middle = fixed.next_multiple_of(8);
         let len = middle + variable;
@@ -65,13 +67,14 @@ impl Queue {
         })
     }
 
-    /// Gives where the values will be. Only a table whose size follows from the bucket may be named in a launch.
+    /// Adds a table whose size depends only on the bucket, and returns its device address. Only such a table may be
+    /// passed directly to a launch.
     pub(super) fn fixed_table<T: Pod>(&mut self, values: &[T]) -> Ptr<T> {
         self.low -= size_of_val(values).next_multiple_of(8);
         self.place(self.low, values)
     }
 
-    /// The same for one that is reached only through another table.
+    /// Adds a table of variable size, and returns its device address. It may be reached only through another table.
     pub(super) fn variable_table<T: Pod>(&mut self, values: &[T]) -> Ptr<T> {
         let start = self.high.next_multiple_of(8);
         self.high = start + size_of_val(values);
@@ -99,7 +102,7 @@ impl Queue {
         self.launches.push(launch);
     }
 
-    /// Those that have not been sent.
+    /// The launches that have not been sent yet.
     pub(super) fn launches(&mut self) -> &mut Vec<Launch> {
         &mut self.launches
     }
@@ -125,7 +128,8 @@ impl Queue {
         self.pinned[0].send(self.device.ptr.add(self.low), tables.len())
     }
 
-    /// NCCL needs all the ranks to replay graphs from the same capture, or none to have one. So they vote on both.
+    /// Replays or captures the bucket's graph. NCCL needs either all ranks to replay graphs from the same capture, or
+    /// none to use a graph, so the ranks vote on both decisions.
     fn replay(&mut self, gpu: &Gpu, votes: &Exchange<u32>, bucket: usize) -> Result<(), DeviceError> {
         let graphs = self.graphs.entry(bucket).or_default();
         let fitting = graphs.iter().enumerate().filter(|(_, captured)| captured.launches == self.launches);
@@ -145,12 +149,12 @@ impl Queue {
         graphs[index].graph.as_ref().map_or_else(|| gpu.issue(&self.launches), Graph::replay)
     }
 
-    /// Once no launch that is still to be flushed needs them.
+    /// Clears the variable tables. Call it only when no unflushed launch needs them.
     pub(super) fn clear_variable_tables(&mut self) {
         self.high = self.middle;
     }
 
-    /// The same for both kinds.
+    /// Clears both kinds of table. Call it only when no unflushed launch needs them.
     pub(super) fn clear_tables(&mut self) {
         (self.low, self.high) = (self.middle, self.middle);
     }

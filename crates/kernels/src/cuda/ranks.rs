@@ -1,6 +1,7 @@
 //! The GPU as one of several ranks.
 //!
-//! A collective is noted among a step's launches like any kernel. So it is in the step's graph, and the host never waits for one.
+//! A collective is recorded among a step's launches like any kernel. So it is part of the step's graph, and the host
+//! never waits for one.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -18,9 +19,10 @@ use super::{Buffer, Cuda, CudaOptions, F32_OUTPUT, LogitShares, NormPart, ROW_TH
 use crate::exchange::Exchange;
 use crate::{Abort, DeviceError, Rank, SegmentNorm, StepLimits};
 
-/// What the collectives of a step work in. A GPU that is alone has no use for them, and they are then empty.
+/// The scratch buffers for a step's collectives. They are empty on a single GPU.
 pub(super) struct RankBuffers {
-    /// For each row, where the rank's share of a table has its token, and whether it has that at all.
+    /// For each row, the index of its token in this rank's shard of a table, and whether the shard has the token at
+    /// all.
     table_rows: Array<u32>,
     has_token: Array<u32>,
     /// `[rank][row]`: the sum of the squares in each part of a segment.
@@ -62,7 +64,8 @@ impl Cuda {
     }
 
     pub(super) fn connect_gpus(ranks: &mut [Self], timeout: Duration) -> Result<Abort, DeviceError> {
-        // What is not sharded is computed on every rank, and all must get the same bits.
+        // The ranks must be the same kind of GPU: unsharded work is repeated on every rank, and must give the same
+        // bits.
         if let Some(other) = ranks.iter().find(|rank| rank.card() != ranks[0].card()) {
             let [first, other] =
                 [&ranks[0], other].map(|rank| format!("GPU {} is a {}", rank.gpu.ordinal, rank.gpu.name));
@@ -123,7 +126,8 @@ impl Cuda {
         self.launch("norm_part", grid, parameters);
     }
 
-    /// One rank has each token's row, and the others add zeros.
+    /// Looks up embeddings in a sharded table. One rank has each token's row, and the others contribute zeros to the
+    /// sum.
     pub(super) fn look_up_share(&mut self, table: &Matrix, tokens: usize, out: &Buffer) {
         let rank = self.votes.rank;
         let rows = self.step.rows;

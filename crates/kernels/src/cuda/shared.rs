@@ -6,7 +6,7 @@ shared! {
     /// Stands for an absent count, index or token.
     const NONE: u32 = 0xffffffff;
     const ALIGN: u32 = 64;
-    /// Set in an input token, it makes the rest an index into what the last step picked.
+    /// If this bit is set in an input token, the other bits are an index into the previous step's picks.
     const PICKED: u32 = 0x80000000;
     /// Threads in a block of the kernels that go row by row, unless the block is sized to the row.
     const ROW_THREADS: u32 = 128;
@@ -35,9 +35,9 @@ shared! {
     /// A block of `gemm_by_head` takes this many rows by as many outputs.
     const BY_HEAD_TILE: u32 = 64;
     const BY_HEAD_SHARED_BYTES: u32 = 55296;
-    /// The rows in a block of a convolution. They are more than it has taps.
+    /// The rows in a thread block of a convolution. This exceeds the number of taps.
     const CONVOLUTION_ROWS: u32 = 16;
-    /// The most taps that the kernel for aligned channels takes, and the most that the other does.
+    /// The most taps that the kernel for aligned channels supports, and then the most that the general kernel supports.
     const FEW_TAPS: u32 = 4;
     const MANY_TAPS: u32 = 8;
     /// The columns of one head's state that a block of a recurrence takes.
@@ -45,7 +45,7 @@ shared! {
     /// The lanes that take a narrow segment of a gated norm.
     const NARROW_SEGMENT_LANES: u32 = 16;
     const MAX_EXPERTS: u32 = 1024;
-    /// A lane scores each group of experts.
+    /// The most groups of experts, since one lane of a warp scores each group.
     const MAX_EXPERT_GROUPS: u32 = 32;
     /// Rows that one block routes: a warp and a bit for each.
     const ROUTED_ROWS: u32 = 32;
@@ -110,7 +110,7 @@ shared! {
     }
     /// What a kernel needs to know of a matrix in chunks. `packed.rs` describes the layouts.
     struct Chunks {
-        /// Those of a whole band, and of one step of a GEMM along it.
+        /// The bytes of a whole band, and of one GEMM step along it.
         band_bytes: u64,
         step_bytes: u32,
         /// Affine codes and bytes have a scale for `32 << group_shift` inputs.
@@ -124,7 +124,7 @@ shared! {
         has_zero_points: u32,
         unused: u32,
     }
-    /// To embed from FP8 or packed weights.
+    /// The parameters for looking up embeddings in FP8 or packed weights.
     struct PackedGather {
         gather: Gather,
         chunks: Chunks,
@@ -146,12 +146,12 @@ shared! {
         x: Ptr<bf16>,
         quantized: Fp8Rows,
     }
-    /// To embed from encoded weights.
+    /// The parameters for looking up embeddings in encoded weights.
     struct EncodedGather {
         gather: Gather,
         padded_rows: u64,
     }
-    /// It follows the bias of a matrix of encoded weights. These sizes are not padded.
+    /// The header that follows the bias in a matrix of encoded weights. Its sizes are not padded.
     struct EncodedHeader {
         inputs: u32,
         outputs: u32,
@@ -163,12 +163,13 @@ shared! {
         start: u64,
         /// `NONE` if there is no such plane.
         number: u32,
-        /// 2³² over the inputs that share a number, or 0 if the whole row does.
+        /// 2³² divided by the number of inputs that share a number, or 0 if the whole row shares one.
         reciprocal: u32,
     }
     /// Rows that are encoded alike.
     struct EncodedPart {
-        /// Both are in bytes from the start of the matrix. `positions` is 0 if the columns are in order.
+        /// `start` and `positions` are in bytes from the start of the matrix. `positions` is 0 if the columns are in
+        /// order.
         start: u64,
         positions: u64,
         run_bytes: u64,
@@ -189,7 +190,7 @@ shared! {
     struct Angles {
         positions: Ptr<u32>,
         frequencies: Ptr<f32>,
-        /// These are for the rows whose entry in `is_long` is not 0. Both may be null.
+        /// The frequencies for the rows whose entry in `is_long` is not 0. Both pointers may be null.
         long_frequencies: Ptr<f32>,
         is_long: Ptr<u8>,
         /// If this is not null, each row has three positions, and this says which of them goes with each frequency.
@@ -203,7 +204,7 @@ shared! {
         x: Ptr<bf16>,
         out: Ptr<bf16>,
         weight: Ptr<f32>,
-        /// It has one scale for each row.
+        /// The output in FP8, with one scale for each row.
         quantized: Fp8Rows,
         /// Padded, as the weights are.
         stride: u64,
@@ -300,7 +301,8 @@ shared! {
         layer: Ptr<u8>,
         /// In bytes.
         block_stride: u64,
-        /// What the pool's keys and values stand multiplied by. Both are 1 unless it holds FP8.
+        /// The factors that the pool's stored keys and values must be multiplied by. Both are 1 unless the pool holds
+        /// FP8.
         key_scale: f32,
         value_scale: f32,
         tokens_per_block: u32,
@@ -315,11 +317,11 @@ shared! {
         kv: KvView,
         qkv: Ptr<bf16>,
         angles: Ptr<bf16>,
-        /// Each row's place in the pool, in tokens, or `NONE` for a row that only fills a bucket. It is null if
-        /// there are only query heads.
+        /// Each row's slot in the pool, in tokens, or `NONE` for a padding row. It is null if there are only query
+        /// heads.
         slots: Ptr<u32>,
         angles_stride: u32,
-        /// The pairs of a head that turn.
+        /// The number of pairs in a head that the rope rotates.
         pairs: u32,
     }
     /// Some query rows of one sequence. Row `i` is head `i % group` of its new token `i / group`.
@@ -329,10 +331,10 @@ shared! {
         first_token: u32,
         start: u32,
         first_row: u32,
-        /// 0 in a task that only fills a bucket.
+        /// 0 in a task that only pads a bucket.
         rows: u32,
     }
-    /// Where the blocks that share one output leave their parts. Counters are 0 between launches.
+    /// Where the thread blocks that share one output write their partial sums. The counters are 0 between launches.
     struct Split {
         partials: Ptr<f32>,
         counters: Ptr<u32>,
@@ -343,7 +345,8 @@ shared! {
         /// The first is the start of a page.
         first: u32,
         end: u32,
-        /// Where the sequence's first new token leaves its part, or `NONE` if the piece has all the task's positions.
+        /// The slot for the partial result of the sequence's first new token, or `NONE` if the piece has all the task's
+        /// positions.
         first_slot: u32,
         /// The piece that the same block takes next, or `NONE`.
         next: u32,
@@ -353,10 +356,11 @@ shared! {
         row: u32,
         first_slot: u32,
         slot_step: u32,
-        /// 0 in an entry that only fills a bucket. Those come last.
+        /// 0 in an entry that only pads a bucket. Such entries come last.
         parts: u32,
     }
-    /// The kernels of prefill read `tasks`, those of decoding `pieces`, and the one that follows them `merges`.
+    /// The prefill kernels read `tasks`, the decoding kernels read `pieces`, and the merge kernel that follows them
+    /// reads `merges`.
     struct Attention {
         kv: KvView,
         qkv: Ptr<bf16>,
@@ -374,9 +378,9 @@ shared! {
         sinks: Ptr<f32>,
         out_stride: u32,
         window: u32,
-        /// Of tasks or of merges.
+        /// The number of tasks or of merges.
         count: u32,
-        /// In units of log 2, and with the keys' scale.
+        /// The score scale in base 2, multiplied by the keys' scale.
         score_scale: f32,
     }
     /// One layer of a pool of latents, which is `[block][layer][token][padded_latent + padded_rope]`.
@@ -423,7 +427,7 @@ shared! {
         partials: Ptr<f32>,
         latent_stride: u32,
         rope_stride: u32,
-        /// In units of log 2.
+        /// The score scale in base 2.
         scale: f32,
         unused: u32,
     }
@@ -436,7 +440,7 @@ shared! {
         x_stride: u32,
         out_stride: u32,
         rows: u32,
-        /// Those of one head. Neither is padded.
+        /// The inputs and the outputs of one head. Neither is padded.
         inputs: u32,
         outputs: u32,
         unused: u32,
@@ -451,11 +455,11 @@ shared! {
         /// In order. The last comes after all the rows.
         saves: Ptr<SavePoint>,
         first_row: u32,
-        /// 0 in a task that only fills a bucket.
+        /// 0 in a task that only pads a bucket.
         rows: u32,
         /// `NONE` if the state begins as zeros.
         from: u32,
-        /// A convolution has a task for each tile of the rows, and this many come before the tile.
+        /// A convolution has a task for each tile of the rows. This is how many rows come before the tile.
         tile_start: u32,
     }
     /// One layer's part of the pool of states.
@@ -492,11 +496,11 @@ shared! {
         keys: Ptr<bf16>,
         values: Ptr<bf16>,
         time_steps: Ptr<bf16>,
-        /// Only the delta rule has them.
+        /// Used only by the delta rule.
         betas: Ptr<bf16>,
         decay_rate: Ptr<f32>,
         time_step_bias: Ptr<f32>,
-        /// Only Mamba-2 has it.
+        /// Used only by Mamba-2.
         skip: Ptr<f32>,
         out: Ptr<bf16>,
         qkv_stride: u32,
@@ -543,11 +547,11 @@ shared! {
         limit: f32,
         unused: u32,
     }
-    /// To copy the rows of a GEMM, with their inputs in the order of the stored columns of the matrix that multiplies them.
+    /// The parameters for copying a GEMM's input rows, with their columns permuted into the matrix's stored order.
     struct Reorder {
         gemm: Gemm,
         to: Ptr<bf16>,
-        /// Where a matrix has the input of each column, in bytes.
+        /// The byte offset, within a matrix, of the table that gives each column's input.
         order_offset: u64,
     }
     /// The kernel takes a tensor map of `x` too.
@@ -578,7 +582,7 @@ shared! {
         /// Both have an entry for each expert. The bias is null unless the weights are sigmoids.
         selection_bias: Ptr<f32>,
         expert_scales: Ptr<f32>,
-        /// How many of the step's rows are not there only to fill a bucket.
+        /// How many of the step's rows are real, and not bucket padding.
         live_rows: Ptr<u32>,
         expert_of_choice: Ptr<u32>,
         weight_of_choice: Ptr<f32>,
@@ -625,7 +629,7 @@ shared! {
         noise: u64,
         mask: Ptr<u32>,
         changes: Ptr<Change>,
-        /// Null in a task that only fills a bucket.
+        /// Null in a task that only pads a bucket.
         result: Ptr<u32>,
         mask_words: u32,
         change_count: u32,
@@ -693,7 +697,7 @@ shared! {
         dim: u32,
         /// How many positions a token sees on each side. It is below 2³¹.
         radius: u32,
-        /// In units of log 2.
+        /// The score scale in base 2.
         score_scale: f32,
     }
     struct PoolTask {
@@ -714,7 +718,7 @@ shared! {
         /// What each number is clamped to.
         least: f32,
         greatest: f32,
-        /// Not 0 if it is added to what is there.
+        /// Nonzero if the copy adds to the destination instead of replacing it.
         adds: u32,
         unused: u32,
     }
@@ -783,7 +787,7 @@ shared! {
     struct LogitShares {
         /// `[rank][row][share_stride]`, of which `len` are logits.
         shares: Ptr<f32>,
-        /// `[row][stride]`, of which `tokens` are.
+        /// `[row][stride]`, of which the first `tokens` in each row are logits.
         out: Ptr<f32>,
         share_stride: u32,
         len: u32,
@@ -797,7 +801,7 @@ shared! {
         weight: Ptr<f32>,
         /// For each row, the sum of the part's squares.
         own_squares: Ptr<f32>,
-        /// `[part][row]`: the same for all the segment's parts.
+        /// `[part][row]`: the sums of squares of all the segment's parts.
         squares: Ptr<f32>,
         stride: u32,
         width: u32,

@@ -38,7 +38,7 @@ impl States {
 /// A step's tasks, which all its recurrent layers share. Each table comes with its length.
 #[derive(Clone, Copy)]
 pub(super) struct StatePlan {
-    /// That of the pool which the slots were checked against.
+    /// The layout of the pool that the slots were checked against.
     layout: StateLayout,
     /// One for each sequence, for recurrences.
     pub(super) sequences: (Ptr<StateTask>, usize),

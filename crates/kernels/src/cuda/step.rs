@@ -1,4 +1,4 @@
-//! The course of a step: the room for its tables, its beginning, and sending its launches.
+//! The life cycle of a step: reserving room for its tables, beginning it, and sending its launches.
 
 use std::ops::Range;
 
@@ -20,14 +20,16 @@ const MAX_BUCKETED_ROWS: usize = 16;
 
 pub(super) struct Step {
     pub(super) batch: Batch,
-    /// Whether each sequence has only a few rows. The step is then filled up to a bucket, and may run as a graph.
+    /// Whether each sequence has only a few rows. The step is then padded to a bucket size, and may run as a CUDA
+    /// graph.
     pub(super) is_bucketed: bool,
     /// Whether pick `i` is about row `i`, for every row.
     pub(super) picks_every_row: bool,
     /// Whether it will run as a graph.
     pub(super) has_graph: bool,
-    /// With those that fill its bucket. They do so with or without a graph, so that a graph changes no
-    /// result. They write no KV, touch no state, go to no expert, and are not picked from.
+    /// The number of rows, including those that pad the step to its bucket size. Padding is added with or without a
+    /// graph, so that a graph changes no result. Padding rows write no KV, touch no state, go to no expert, and have no
+    /// picks.
     pub(super) rows: usize,
     pub(super) live_rows: Ptr<u32>,
     pub(super) tokens: Ptr<u32>,
@@ -147,7 +149,8 @@ impl Cuda {
         self.step = Step { tokens, positions, live_rows, ..step };
     }
 
-    /// An error is reported when the step is waited for. Until then this rank sends nothing, so the others must not wait for its votes.
+    /// Stores an error, to be reported when the step is waited for. Until then this rank sends nothing, so the other
+    /// ranks must not wait for its votes.
     pub(super) fn keep_fault(&mut self, sent: Result<(), DeviceError>) {
         self.fault = sent.err();
         if let Some(fault) = &self.fault
@@ -157,13 +160,14 @@ impl Cuda {
         }
     }
 
-    /// Kernels check no bounds, and a fault would spoil the context for the whole process.
+    /// Asserts that the buffers have enough rows. Kernels check no bounds, and a fault would break the CUDA context for
+    /// the whole process.
     pub(super) fn assert_rows(&self, buffers: &[&Buffer]) {
         let rows = self.step.rows;
         assert!(buffers.iter().all(|buffer| buffer.rows >= rows), "a buffer has fewer rows than the step's {rows}");
     }
 
-    /// Sends what a step has so far, which leaves the rest of it no graph.
+    /// Sends the step's launches so far. The rest of the step then cannot run as a graph.
     pub(super) fn flush(&mut self) -> Result<(), DeviceError> {
         self.fault.take().map_or(Ok(()), Err)?;
         self.step.has_graph = false;

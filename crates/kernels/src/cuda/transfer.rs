@@ -17,7 +17,7 @@ const BATCH_BYTES: usize = 128 << 20;
 pub(super) struct Staging([Option<Pinned>; 2]);
 
 impl Staging {
-    /// Gives the buffer whose turn it is, with room for `len` bytes.
+    /// Returns the next buffer in the rotation, with room for `len` bytes.
     fn take_turn(&mut self, gpu: &Gpu, len: usize) -> Result<&mut Pinned, DeviceError> {
         self.0.swap(0, 1);
         let buffer = &mut self.0[0];
@@ -37,12 +37,12 @@ impl Staging {
     }
 }
 
-/// One entry's way between the device and a pinned buffer.
+/// One entry's copy between the device and a pinned buffer.
 struct Transfer {
     on_device: Ptr<u8>,
     /// Its place in the buffer.
     staged: Range<usize>,
-    /// How many of its bytes are its own. The rest of a small group's block may hold another request's KV.
+    /// How many of the entry's bytes are in use. The rest of a small group's block may hold another request's KV.
     own_len: usize,
 }
 

@@ -8,7 +8,7 @@ use crate::DeviceError;
 
 /// About how much goes up in one copy.
 const UPLOAD_BYTES: usize = 32 << 20;
-/// A thread packs at least this much, and there are at most this many.
+/// The least that a thread packs, and then the most threads.
 const MIN_THREAD_BYTES: usize = 1 << 19;
 const MAX_THREADS: usize = 16;
 

@@ -10,7 +10,8 @@ use super::{Buffer, Cuda, Gelu, MergingCopy};
 use crate::{RowCopy, Write};
 
 impl Cuda {
-    /// The copy must follow the launches so far, so those are sent first. That leaves the step no graph.
+    /// Uploads rows from the host. The copy must follow the launches so far, so those are sent first, and the step
+    /// cannot run as a graph.
     pub(super) fn upload_rows(&mut self, values: &[f32], first_row: usize, out: &mut Buffer) {
         let rows = values.len() / out.width;
         assert!(values.len() == rows * out.width && first_row + rows <= out.rows);

@@ -41,7 +41,7 @@ impl AdapterPlan {
 }
 
 impl Adapters {
-    /// The memory that its slots may come to take.
+    /// The most memory that the adapter slots can take.
     pub(super) fn reserved_bytes(&self) -> usize {
         self.limits.slots * PackedAdapter::largest_bytes(&self.limits)
     }
@@ -75,7 +75,7 @@ impl Cuda {
         Ok(())
     }
 
-    /// `slot_of_row` may be short. The other rows, such as those that fill the bucket, have no adapter.
+    /// `slot_of_row` may be shorter than the step. The remaining rows, such as the bucket's padding, have no adapter.
     pub(super) fn plan_adapters(&mut self, mut slot_of_row: Vec<Option<usize>>) -> AdapterPlan {
         let adapters = self.adapters.as_ref().expect("`reserve_adapters` comes first");
         let rows = self.step.rows;
@@ -92,7 +92,7 @@ impl Cuda {
             });
             first += tile.len() as u32;
         }
-        // Every step of a bucket has as many tiles as any could need, and so the same launches.
+        // Pad to the most tiles that any step of this bucket could need, so that all such steps have the same launches.
         tiles.resize(rows.min(rows / TILE + adapters.limits.slots + 1), Zeroable::zeroed());
         let plan = AdapterPlan {
             tiles: self.queue().fixed_table(&tiles),
@@ -117,12 +117,12 @@ impl Cuda {
         assert!([x.width, matrix.shape.inputs] == [layer.inputs; 2] && matrix.shape.gate.is_none());
         assert!(matrix.shape.outputs == layer.outputs && out.width == layer.width());
         self.assert_rows(&[x, out, &adapters.shrunk]);
-        // This goes by all that are loaded, and not by the step's own, so that it seldom changes the launches.
+        // Use the highest rank among all loaded adapters, not just this step's, so that the launches seldom change.
         let loaded_ranks = adapters.slots.iter().flatten().map(|adapter| adapter.ranks[index]).fold(0, usize::max);
         let ranks = if plan.has_adapters { loaded_ranks } else { 0 };
         let rows = (x.data.ptr, self.step.rows);
         let residual = if write == Write::Add { ADD_RESIDUAL } else { 0 };
-        // A GEMM adds to the residual stream before it rounds, and so gives other bits than the longer way does.
+        // A GEMM adds to the residual stream before it rounds, and so gives different bits from the adapter path.
         let must_round_alike = self.options.deterministic && write == Write::Add;
         if ranks == 0 && layer.gate.is_none() && !must_round_alike {
             return self.gemm(rows, Weights::Dense(matrix), residual, out.data.ptr.cast());

@@ -12,7 +12,7 @@ const PANEL: usize = ADAPTER_PANEL as usize;
 pub(super) const TILE: usize = ADAPTER_TILE as usize;
 
 pub(super) struct PackedAdapter {
-    /// What the kernels find each layer's update by.
+    /// The table in which the kernels look up each layer's update.
     pub(super) layers: Array<AdapterLayer>,
     /// The rows of each layer's `A`, with their padding. It is 0 for a layer that the adapter leaves as it is.
     pub(super) ranks: Vec<usize>,
@@ -50,7 +50,7 @@ impl PackedAdapter {
         Ok(Self { layers: gpu.upload(&layers)?, ranks, _updates: updates })
     }
 
-    /// About the bytes of one that has the highest rank in every module.
+    /// The approximate size of an adapter that has the highest rank in every module.
     pub(super) fn largest_bytes(limits: &AdapterLimits) -> usize {
         let rank = limits.max_rank.next_multiple_of(TILE);
         let weights = |layer: &AdaptedLayer| rank * (layer.terms * padded(layer.inputs) + layer.outputs);

@@ -36,7 +36,7 @@ impl Kernel {
     }
 }
 
-/// Those for one kind of layer.
+/// The attention kernels for one kind of layer.
 #[derive(Clone, Copy)]
 pub(super) struct Kernels {
     padded_dim: usize,

@@ -19,7 +19,8 @@ use crate::{AttentionOptions, Heads, KvLayer};
 /// The blocks that merge pieces, for each multiprocessor. That many run at once.
 const MERGING_BLOCKS: usize = 8;
 
-/// Whether every group of outputs in FP8 is in the registers of one warp: a head or a slice of it, or two heads of 64.
+/// Whether the kernel can round its outputs to FP8. Each FP8 group must be in the registers of one warp: a head, a
+/// slice of one, or two heads of 64.
 fn can_round_outputs(heads: Heads) -> bool {
     heads.dim == padded_dim(heads) && (heads.dim >= FP8_GROUP as usize || heads.group().is_multiple_of(2))
 }
@@ -60,7 +61,7 @@ impl Cuda {
         self.launch(kernel, by_head(self.step.rows, heads as usize), parameters);
     }
 
-    /// Gives the parameters that its kernels have in common.
+    /// Launches attention, and returns the parameters that its kernels share.
     pub(super) fn attend(
         &mut self,
         qkv: &Buffer,
@@ -101,8 +102,9 @@ impl Cuda {
         parameters
     }
 
-    /// Computes the rows of the step's images again, after [`attend`](Self::attend) has given them causal attention. That repeats a small part of
-    /// a prompt's work, and leaves the kernels that every step runs free of images.
+    /// Recomputes the step's image rows with bidirectional attention, after [`attend`](Self::attend) has given them
+    /// causal attention. That repeats a small part of a prompt's work, but keeps image handling out of the kernels that
+    /// every step runs.
     pub(super) fn attend_within_images(&mut self, kv: &KvCache, number: usize, parameters: Attention) {
         if self.step.images.is_empty() {
             return;
@@ -118,8 +120,8 @@ impl Cuda {
     fn prefill_launch(&mut self, kernels: Kernels, kv: &KvCache, layer: KvLayer, parameters: Attention) -> Launch {
         let heads = layer.layout.heads;
         let pool_rows = (kv.data.len() - kv.offset_of(layer)) / (padded_dim(heads) * size_of::<bf16>());
-        // Hopper's kernel copies queries 16 bytes at a time, and TMA counts rows in 31 bits. It also rounds otherwise than
-        // decoding does, and which of the two a token gets depends on how its prompt was cut.
+        // Hopper's kernel copies queries 16 bytes at a time, and TMA counts rows in 31 bits. The kernel also rounds
+        // differently from decoding, and which of the two a token gets depends on how its prompt was chunked.
         let suits_hopper = heads.dim.is_multiple_of(8) && (kv.groups.is_fp8() || i32::try_from(pool_rows).is_ok());
         let is_hopper = self.gpu.target == Target::Hopper && suits_hopper && !self.options.deterministic;
         let kernel = if is_hopper { kernels.hopper_prefill() } else { kernels.prefill() };

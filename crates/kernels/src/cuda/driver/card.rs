@@ -1,4 +1,4 @@
-//! What the driver says of itself and of its GPUs. None of this makes a context.
+//! Queries the driver's version and its GPUs. Nothing here creates a CUDA context.
 
 use std::fmt;
 
@@ -77,7 +77,7 @@ pub(super) fn no_gpu(error: DriverError) -> DeviceError {
     DeviceError::Unsupported(format!("the NVIDIA driver opens no GPU: {error:?}"))
 }
 
-/// It uses only calls that every version of the driver has.
+/// Whether the driver reports any GPU. This uses only calls that every driver version has.
 pub(crate) fn shows_gpu() -> bool {
     has_driver() && device_at(0).is_ok()
 }
@@ -98,7 +98,7 @@ pub(crate) fn driver_address() -> Option<usize> {
     Some(*function as usize)
 }
 
-/// Without one, any other call would panic.
+/// Whether the driver's library can be loaded. If not, any other call would panic.
 fn has_driver() -> bool {
     // SAFETY: it only tries to load the driver's library.
     unsafe { sys::is_culib_present() }

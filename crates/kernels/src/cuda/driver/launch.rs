@@ -18,9 +18,9 @@ pub(crate) struct Grid(pub(crate) [usize; 3], pub(crate) u32, pub(crate) u32);
 #[derive(Clone, PartialEq)]
 pub(crate) struct Launch {
     work: Work,
-    /// With room for the largest struct.
+    /// The kernel's parameter struct, in a buffer with room for the largest one.
     parameters: [u64; 32],
-    /// The second parameter, if it has one.
+    /// The tensor map, for a kernel that takes one as its second parameter.
     map: Option<TensorMap>,
     pub(crate) output: Option<Output>,
 }
@@ -31,13 +31,14 @@ enum Work {
     Collective(Collective),
 }
 
-/// What a kernel writes, if it can write that in FP8 too. A launch can be changed until its step is sent.
+/// Describes the output of a kernel that can also write it in FP8. A launch can be patched to do so until its step is
+/// sent.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Output {
     pub(crate) buffer: Ptr<bf16>,
-    /// Where the kernel's parameters have an `Fp8Rows`.
+    /// The offset of the `Fp8Rows` in the kernel's parameters.
     pub(crate) quantized_at: usize,
-    /// Where they have the buffer, if the kernel can do without it.
+    /// The offset of the bf16 output pointer in the parameters, if the kernel can skip that output.
     pub(crate) buffer_at: Option<usize>,
     /// Whether the kernel gives a row one scale.
     pub(crate) has_row_scales: bool,
@@ -55,7 +56,7 @@ pub(crate) struct TensorMap {
 
 pub(crate) struct Graph {
     graph: CudaGraph,
-    /// NCCL cannot destroy a communicator while a graph has any of its collectives.
+    /// Keeps the communicator alive: NCCL cannot destroy one while a graph contains any of its collectives.
     _communicator: Option<Arc<Communicator>>,
 }
 
@@ -128,8 +129,9 @@ impl Gpu {
     /// Queues the kernels, but for those whose grid is empty.
     pub(crate) fn issue(&self, launches: &[Launch]) -> Result<(), DeviceError> {
         self.stream.context().bind_to_thread()?;
-        // On Hopper each may start before the last has ended: see `wait_for_earlier_kernels`. The first may not, so that
-        // the tables are there for all of them. Nor may one after a collective, which NCCL may run in any way.
+        // On Hopper each kernel may start before the previous one has ended: see `wait_for_earlier_kernels`. The first
+        // kernel may not, so that the tables have arrived for all of them. Nor may a kernel that follows a collective,
+        // since NCCL may run that in any way.
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],

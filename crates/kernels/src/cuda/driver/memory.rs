@@ -38,7 +38,8 @@ impl<T> Ptr<T> {
         Self(self.0 + (count * size_of::<T>()) as u64, PhantomData)
     }
 
-    /// The address may be outside any allocation, for a kernel that adds at least as much to it again.
+    /// Moves the address back by `count` elements. The result may be outside any allocation, as long as the kernel adds
+    /// at least as much to it again.
     pub(crate) fn sub(self, count: usize) -> Self {
         Self(self.0.wrapping_sub((count * size_of::<T>()) as u64), PhantomData)
     }
@@ -84,12 +85,12 @@ impl<T: Pod> Array<T> {
     }
 }
 
-/// Host memory that the device copies to and from while the host goes on. cudarc's kind can only be copied whole.
+/// Pinned host memory for asynchronous copies. cudarc's own type can only be copied whole.
 pub(crate) struct Pinned {
     start: *mut u8,
     len: usize,
     stream: Arc<CudaStream>,
-    /// Follows the last copy.
+    /// An event recorded after the last copy.
     copied: CudaEvent,
 }
 
@@ -156,13 +157,13 @@ impl Drop for Pinned {
 }
 
 impl Gpu {
-    /// The bytes that are free, and all of them.
+    /// The free and the total device memory, in bytes.
     pub(crate) fn memory(&self) -> Result<(usize, usize), DeviceError> {
         self.synchronize()?;
         Ok(result::mem_get_info()?)
     }
 
-    /// Memory that holds anything at all, NaN included.
+    /// Allocates uninitialized memory, which may hold anything, including NaN.
     pub(crate) fn alloc<T: Pod>(&self, len: usize) -> Result<Array<T>, DeviceError> {
         let size = len.max(1).saturating_mul(size_of::<T>());
         // SAFETY: any bytes are a value of `u8`.

@@ -21,14 +21,14 @@ pub(super) use self::memory::{Array, Pinned, Ptr};
 pub(super) use self::nccl::{Collective, Communicator};
 use crate::DeviceError;
 
-/// The registers that each thread of a kernel with `setmaxnreg` must start with. Its producer warpgroup goes down to 72
-/// and its two consumers up to 216, and they wait for ever if the block does not have that many in all.
+/// The registers that each thread of a kernel with `setmaxnreg` must start with. The producer warpgroup goes down to 72
+/// and the two consumers go up to 216, and they deadlock if the block does not have that many in total.
 const REGISTERS_TO_SHARE: i32 = (72 + 2 * 216) / 3;
 
 /// The most dynamic shared memory that attention on `mma` asks for. Every GPU since Ampere lets a block have this much.
 pub(super) const ATTENTION_SHARED_BYTES: usize = 96 << 10;
 
-/// Includes a file from the build for each of an architecture's own modules, and then for each that all have.
+/// Includes a built file for each of an architecture's own modules, and then for each common module.
 macro_rules! modules {
     ($include:ident, $ending:literal: $($own:literal),*) => {
         modules!(@each $include, $ending: $($own,)* "adapters", "bidirectional", "by_head", "columns", "convolution", "decode", "merge", "encoded",
@@ -98,7 +98,7 @@ pub(super) struct Gpu {
     pub(super) communicator: Option<Arc<Communicator>>,
     pub(super) name: String,
     pub(super) target: Target,
-    /// Whether a kernel may start before the last has ended.
+    /// Whether a kernel may start before the previous one has ended (programmatic dependent launch).
     pub(super) early_launch: bool,
     pub(super) multiprocessors: usize,
 }

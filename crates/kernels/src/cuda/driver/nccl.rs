@@ -87,7 +87,7 @@ impl Nccl {
     }
 }
 
-/// Something that every rank must queue, in the same order. Both kinds work in place.
+/// A collective operation. Every rank must queue the same ones in the same order. Both kinds work in place.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Collective {
     /// Sums this many numbers.
@@ -127,7 +127,8 @@ impl Communicator {
             let end = |(rank, handle)| Arc::new(Self { nccl, rank, handle: Mutex::new(Some(Handle(handle))) });
             Ok(handles.into_iter().enumerate().map(end).collect())
         };
-        // It can hang where the GPUs cannot reach each other, and there is nothing to abort until it returns.
+        // Initialization can hang if the GPUs cannot reach each other, and there is nothing to abort until it returns.
+        // So it runs on its own thread, with a timeout.
         let (sender, receiver) = mpsc::channel();
         std::thread::Builder::new().name("hilt-nccl-init".into()).spawn(move || sender.send(initialize()))?;
         receiver.recv_timeout(timeout).unwrap_or_else(|_| {
@@ -160,7 +161,8 @@ impl Communicator {
         }
     }
 
-    /// Ends its collectives that are running or queued. That can block, on a call that is under way or on the other ends, so a thread does it.
+    /// Aborts the running and queued collectives. That can block, on a call in progress or on the other ranks, so it
+    /// runs on its own thread.
     pub(crate) fn abort(self: Arc<Self>) {
         let abort = move || {
             let handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner).take();

@@ -22,7 +22,7 @@ const NARROW_SUMS: usize = 64 * TILE_OUTPUTS;
 /// The name of the narrow kernel, and that of the wide one.
 fn kernel_names(layout: Layout, is_double: bool) -> [&'static str; 2] {
     match layout {
-        // Its double tiles are never narrow.
+        // bf16 tiles with doubled outputs always use the wide kernel.
         Layout::Bf16 if is_double => ["wgmma_wide_gated"; 2],
         Layout::Bf16 => ["wgmma_narrow", "wgmma_wide"],
         Layout::Mxfp4 => ["wgmma_narrow_mxfp4", "wgmma_wide_mxfp4"],
@@ -37,7 +37,7 @@ fn kernel_names(layout: Layout, is_double: bool) -> [&'static str; 2] {
     }
 }
 
-/// `fp8_rows` are the rows, if the weights are in FP8.
+/// `fp8_rows` holds the input rows in FP8, if the weights are in FP8.
 pub(super) fn launch(
     (parameters, fp8_rows): (Gemm, Fp8Rows),
     shape: Shape,

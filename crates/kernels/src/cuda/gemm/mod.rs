@@ -23,7 +23,7 @@ const MIN_SLICE_STEPS: usize = 4;
 /// What multiplies the rows.
 pub(super) enum Weights<'a> {
     Dense(&'a Matrix),
-    /// With their rows in FP8, if the weights are.
+    /// The experts' matrices, with the input rows in FP8 if the weights are in FP8.
     Grouped(Shape, Groups, Fp8Rows),
 }
 
@@ -35,9 +35,10 @@ pub(super) struct Groups {
     pub(super) tile_count: Ptr<u32>,
     /// From [`Cuda::tile_experts`]. Ampere's kernels look only at its rows.
     pub(super) tiling: Tiling,
-    /// However the rows choose, they need no more tiles than this.
+    /// An upper bound on the number of tiles, whichever experts the rows choose.
     pub(super) most_tiles: usize,
-    /// Whether another GEMM has used the tiles. It lets this one start only after they are written, so they can be read early.
+    /// Whether an earlier GEMM has used the tile table. That GEMM lets this one start only after the table is written,
+    /// so this one can read it early.
     pub(super) are_settled: bool,
 }
 
@@ -68,7 +69,8 @@ impl Cuda {
         let (shape, matrix, groups, fp8_rows) = match weights {
             Weights::Dense(matrix) if matrix.shape.is_fp8() => {
                 let scratch = self.next_fp8_scratch(padded(matrix.shape.inputs));
-                // The output head follows the norm directly in some steps only, and must round alike in all.
+                // The output head directly follows the norm only in some steps, but must round the same way in all. So
+                // it always uses a separate rounding kernel.
                 let rounded = match epilogue & F32_OUTPUT {
                     0 => self.round_to_fp8((x, rows), scratch),
                     _ => self.round_in_own_kernel((x, rows), scratch),
@@ -99,7 +101,8 @@ impl Cuda {
         if shape.is_reordered {
             parameters.x = self.reorder_inputs(parameters, shape, groups);
         }
-        // Where a row's sums are split depends on the rest of the batch, and decides how they round.
+        // How a row's sums are split depends on the rest of the batch and affects their rounding, so deterministic mode
+        // never splits.
         let may_split = !self.options.deterministic;
         let multiprocessors = self.gpu.multiprocessors;
         let launch = match self.kernels_for(shape) {

@@ -16,7 +16,7 @@ use crate::cuda::{Cuda, Gemm, MAX_THREADS, Reorder};
 pub(crate) struct ReorderScratch {
     /// The most padded inputs of any such matrix.
     widest: usize,
-    /// The most elements in the rows of such experts, which has nothing to do with the limits of a step.
+    /// The most input elements that such experts need. This does not depend on the step limits.
     for_experts: usize,
     array: Option<Array<bf16>>,
 }

@@ -8,7 +8,8 @@ use super::tiling::Tiling;
 use crate::cuda::matrix::{Layout, Shape};
 use crate::packing::Packing;
 
-/// An entry is tuned at one of these counts of rows, and serves those down to the one before. The last serves all above.
+/// The row counts at which entries are tuned. An entry also serves the counts down to the previous one, and the last
+/// serves all larger counts.
 pub(crate) const TUNED_ROWS: [usize; 20] =
     [8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1536, 2048, 4096, 8192];
 
@@ -18,10 +19,10 @@ pub(crate) const TUNED_ROWS: [usize; 20] =
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TileTable(BTreeMap<String, BTreeMap<usize, Tiling>>);
 
-/// What an entry is for.
+/// The key of a table entry: the kind of layer that it was tuned for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Layer {
-    /// For experts, that of their first matrix.
+    /// The matrix's shape. For experts, the shape of their first matrix.
     pub(crate) shape: Shape,
     /// For experts, their count and how many a row chooses.
     pub(crate) experts: Option<(usize, usize)>,
@@ -54,12 +55,12 @@ impl Layer {
         }
     }
 
-    /// Those of them that are worth timing.
+    /// The subset of `tilings` that is worth timing.
     pub(crate) fn promising_tilings(self, rows: usize, multiprocessors: usize) -> Vec<Tiling> {
         let cycles = |tiling: Tiling| tiling.cycles(self.shape, rows, multiprocessors);
         let bound = cycles(self.estimate(rows, multiprocessors)) * 3 / 2;
         let mut tilings = self.tilings(rows);
-        // The estimate knows only dense layers with many rows.
+        // The estimate models only dense layers with many rows, so it prunes only those.
         tilings.retain(|&tiling| self.experts.is_some() || rows <= 128 || cycles(tiling) <= bound);
         tilings
     }
@@ -86,7 +87,7 @@ impl TileTable {
     }
 }
 
-/// A table, and the latest answers from it. A step asks the same few questions in every layer.
+/// A tile table with a cache of the latest lookups, since every layer of a step repeats the same few.
 #[derive(Clone, Default)]
 pub(crate) struct Tilings {
     pub(crate) table: TileTable,

@@ -10,10 +10,11 @@ const NARROW: [usize; 4] = [8, 16, 32, 64];
 const WIDE: [usize; 6] = [32, 64, 96, 128, 192, 256];
 /// The outputs of a tile. The gated kernels have twice as many, and room for half as many rows.
 pub(crate) const TILE_OUTPUTS: usize = 2 * BAND as usize;
-/// A multiprocessor's shared memory, and what lets two narrow blocks fit in it with the short kernels that run between them.
+/// A multiprocessor's whole shared memory, and a size that lets two narrow blocks fit alongside the short kernels that
+/// run between them.
 pub(super) const ALL_SHARED_KIB: usize = 227;
 const HALF_SHARED_KIB: usize = 110;
-/// A narrow tile is shared between as many blocks as have nothing else to do.
+/// Effectively no limit: a narrow tile is shared between as many blocks as are idle.
 const ANY_PARTS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,13 +55,14 @@ impl Tiling {
         Self { rows, is_double, parts, blocks: 1, shared_kib: ALL_SHARED_KIB }
     }
 
-    /// Widening takes two blocks' warps to keep up with memory.
+    /// The default tiling for a narrow kernel. If weights are widened in registers, it takes two blocks' warps to keep
+    /// up with memory.
     fn narrow(shape: Shape, rows: usize) -> Self {
         let blocks = if shape.is_widened() { 2 } else { 1 };
         Self { rows, is_double: false, parts: ANY_PARTS, blocks, shared_kib: HALF_SHARED_KIB }
     }
 
-    /// Those that are worth trying with tiles of this many rows.
+    /// The tilings worth trying whose tiles have this many rows.
     fn with_rows(shape: Shape, rows: usize) -> Vec<Self> {
         let mut tilings = Vec::new();
         if rows <= NARROW[3] {
@@ -82,7 +84,7 @@ impl Tiling {
         tilings
     }
 
-    /// Every one that suits a dense layer with this many rows.
+    /// Every tiling that suits a dense layer with this many rows.
     pub(crate) fn for_dense(shape: Shape, rows: usize) -> Vec<Self> {
         let tile_rows = match NARROW.into_iter().find(|&width| width >= rows) {
             Some(width) => vec![width],
@@ -92,7 +94,7 @@ impl Tiling {
         tile_rows.into_iter().filter(is_useful).flat_map(|tile_rows| Self::with_rows(shape, tile_rows)).collect()
     }
 
-    /// The same for experts whose first layer has this shape, and which have about `typical` rows each.
+    /// Every tiling that suits experts whose first layer has this shape, and which have about `typical` rows each.
     pub(crate) fn for_experts(shape: Shape, typical: usize) -> Vec<Self> {
         let tile_rows = (3..=8).map(|bits| 1 << bits).filter(|&rows| rows <= shape.most_tile_rows());
         let sensible = (typical / 2).min(128)..=(4 * typical).max(16);
@@ -100,7 +102,7 @@ impl Tiling {
         tilings.filter(|tiling| !tiling.is_double).collect()
     }
 
-    /// The one with which the last block should end soonest.
+    /// The tiling with which the last block is estimated to finish soonest.
     pub(super) fn estimate_dense(shape: Shape, rows: usize, multiprocessors: usize) -> Self {
         if let Some(width) = NARROW.into_iter().find(|&width| width >= rows) {
             return Self::narrow(shape, width);
@@ -109,7 +111,7 @@ impl Tiling {
         wide.min_by_key(|tiling| tiling.cycles(shape, rows, multiprocessors)).expect("some wide tile suits any layer")
     }
 
-    /// For a step of `rows` in which an expert has about `typical`.
+    /// Estimates the best tiling for a step of `rows` in which each expert has about `typical` rows.
     pub(super) fn estimate_experts(shape: Shape, rows: usize, typical: usize) -> Self {
         // Some experts are much more popular than the rest, and none has more rows than the step.
         let tile_rows = (2 * typical).max(16).min(rows).next_power_of_two().clamp(NARROW[0], shape.most_tile_rows());
@@ -121,7 +123,8 @@ impl Tiling {
         if rows <= NARROW[3] { Self::narrow(shape, rows) } else { Self::wide(rows, false, 2) }
     }
 
-    /// The same with every tile left to one block. Few blocks may then have work, so each keeps more loads in flight.
+    /// This tiling, with no tile split between blocks. Few blocks may then have work, so each keeps more loads in
+    /// flight.
     pub(super) fn without_splitting(self) -> Self {
         Self { parts: 1, shared_kib: if self.blocks == 1 { ALL_SHARED_KIB } else { self.shared_kib }, ..self }
     }

@@ -1,10 +1,11 @@
 //! The start-up check of a set of kernels, in a child process and with a deadline.
 //!
-//! A wrong barrier hangs a kernel for ever, and a fault spoils the context for the rest of its process. So kernels
-//! first run in a process that can be killed, and the caller's own process is still fit to try others.
+//! A wrong barrier hangs a kernel forever, and a fault breaks the CUDA context for the rest of its process. So kernels
+//! first run in a process that can be killed, which leaves the caller's own process able to try other kernels.
 //!
-//! The child is the running program, started again. That program may be anybody's, so the child never reaches its
-//! `main`: see [`child`]. It writes a line for each [`Report`], and the parent waits a bounded time for each line.
+//! The child is the running executable, started again. That may be any program that links Hilt, so the child never
+//! reaches its `main`: see [`child`]. It writes a line for each [`Report`], and the parent waits a bounded time for
+//! each line.
 
 mod child;
 
@@ -152,8 +153,8 @@ fn run_checks(options: CudaOptions, start: fn(&str), on_progress: fn()) -> Resul
     Ok(())
 }
 
-/// The small shapes leave most of these kernels' registers at zero, and reach neither the convolution for aligned channels
-/// nor the recurrences for the longest keys. A head or two of each real size is enough for that.
+/// Checks a head or two of each real size. The small shapes leave most of these kernels' registers at zero, and
+/// exercise neither the convolution for aligned channels nor the recurrences for the longest keys.
 fn check_real_heads(gpu: &mut Cuda) -> Result<(), CheckError> {
     // This prompt is long enough to be split.
     let mut findings = check::latent(gpu, Dtype::Bf16, LatentShape { heads: 1, latent: 512, rope: 64, prompt: 66 })?;

@@ -19,9 +19,9 @@ use crate::{
 /// How long one GEMM takes.
 #[derive(Clone, Copy, Debug)]
 pub struct GemmTime {
-    /// With Hilt's kernels, and their bias and gate.
+    /// The time with Hilt's kernels, including the bias and the gate.
     pub hilt: Duration,
-    /// With cuBLAS, if it can be loaded and the weights are bf16, and no bias or gate.
+    /// The time with cuBLAS, which applies no bias or gate. It is set if cuBLAS can be loaded and the weights are bf16.
     pub cublas: Option<Duration>,
 }
 
@@ -29,7 +29,7 @@ pub struct GemmTime {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TimedWeights {
-    /// As `--quantization` leaves bf16.
+    /// bf16 weights after this `--quantization`.
     Rounded(Quantization),
     /// gpt-oss's experts.
     Mxfp4,
@@ -152,8 +152,8 @@ impl Cuda {
         self.time_linear(TimedWeights::BF16, sizes, counts, spread, span)
     }
 
-    /// A linear layer of these inputs, rows and gate, for each count of rows. It takes turns with copies of itself, `spread`
-    /// bytes in all, so that the L2 cache does not hold it.
+    /// Times a linear layer of these inputs, rows and gate, for each count of rows. It cycles through copies of the
+    /// layer, `spread` bytes in all, so that the L2 cache does not hold the weights.
     pub fn time_linear(
         &mut self,
         weights: TimedWeights,
@@ -187,7 +187,7 @@ impl Cuda {
             let Some(cublas) = &cublas else {
                 return self.race([&mut own], span).map(|[hilt]| GemmTime { hilt, cublas: None });
             };
-            // It reads the same random numbers, as rows.
+            // cuBLAS reads the same random numbers, as a row-major matrix.
             let mut theirs = |_: &mut Self, turn: usize| {
                 let weights = matrices[turn % matrices.len()].data.ptr.cast();
                 cublas.gemm([x.data.ptr, weights, their_out.ptr], [rows, matrix_rows, inputs])
@@ -207,7 +207,7 @@ impl Cuda {
     ) -> Result<Vec<Duration>, DeviceError> {
         let gate_up = RandomLayer::new(weights, (hidden, 2 * intermediate, Some(Gate::SwiGlu)));
         let down = RandomLayer::new(weights, (intermediate, hidden, None));
-        // All are copies of one, so a row gets the same from whichever it chooses.
+        // All the experts are copies of one, so a row gets the same result whichever it chooses.
         let first = Expert { gate_up: gate_up.load(self, 1)?, down: down.load(self, 1)? };
         let experts = (0..count).map(|_| self.copy_of_expert(&first)).collect::<Result<_, _>>()?;
         let experts = self.group_experts(experts, Routing { top_k, normalize: true })?;
@@ -231,8 +231,8 @@ impl Cuda {
         counts.iter().map(time).collect()
     }
 
-    /// A norm gives a row in FP8 one scale, which makes a GEMM faster than a scale for each group does. In a model the layers
-    /// that follow a norm are those that widen their rows.
+    /// Random inputs for a timed GEMM. An FP8 layer with more outputs than inputs gets them through a norm, as it would
+    /// in a model. A norm gives each FP8 row one scale, which makes the GEMM faster than a scale for each group does.
     pub(super) fn random_inputs(&mut self, rows: usize, shape: Shape) -> Result<Inputs, DeviceError> {
         let mut norm = None;
         if shape.is_fp8() && shape.outputs > shape.inputs {
@@ -241,7 +241,7 @@ impl Cuda {
         Ok(Inputs { x: self.random_buffer(rows, shape.inputs)?, norm })
     }
 
-    /// Enough to have `spread` bytes.
+    /// Enough copies of `matrix` to take `spread` bytes.
     pub(super) fn copies_of(&self, matrix: &Matrix, spread: usize) -> Result<Vec<Matrix>, DeviceError> {
         const MOST_COPIES: usize = 64;
         (0..spread.div_ceil(matrix.data.len()).min(MOST_COPIES)).map(|_| matrix.duplicate(&self.gpu)).collect()

@@ -28,8 +28,8 @@ impl Cuda {
         self.time_paged_attention((heads, false), new, &vec![context; sequences], spread, span)
     }
 
-    /// One layer's attention for `new` tokens at the end of each sequence, which have `contexts` tokens in all. It takes
-    /// turns between layers, `spread` bytes of KV in all.
+    /// Times one layer's attention for `new` tokens at the end of each sequence. `contexts` holds the sequences' total
+    /// lengths. It cycles through layers, `spread` bytes of KV in all.
     pub fn time_paged_attention(
         &mut self,
         (heads, is_fp8): (Heads, bool),
@@ -60,7 +60,7 @@ impl Cuda {
         self.race([&mut attend], span).map(|[time]| time)
     }
 
-    /// The same for latent attention, in which the first `latent` elements of the one KV head are the latent.
+    /// Times latent attention in the same way. The first `latent` elements of the single KV head are the latent.
     pub fn time_latent_attention(
         &mut self,
         (heads, latent): (Heads, usize),
@@ -93,8 +93,8 @@ impl Cuda {
         self.race([&mut attend], span).map(|[time]| time)
     }
 
-    /// One layer's convolution and its recurrence, for `new` tokens of each of `sequences`. The rule is the delta rule, or
-    /// else Mamba-2's. It takes turns between layers, `spread` bytes of states in all.
+    /// Times one layer's convolution and its recurrence, for `new` tokens of each of `sequences`. The recurrence is the
+    /// delta rule or Mamba-2's. It cycles through layers, `spread` bytes of states in all.
     pub fn time_recurrent_layer(
         &mut self,
         (heads, is_delta): (RecurrentHeads, bool),
@@ -156,7 +156,8 @@ impl Cuda {
         self.race([&mut convolve, &mut recur], span)
     }
 
-    /// Begins a step. Gives its pool, which `describe` finishes, and the layers that it takes for that to have `spread` bytes.
+    /// Begins a step over a random pool, which `describe` configures. Returns the pool, and how many layers it needs to
+    /// take `spread` bytes.
     fn begin_over_random_pool(
         &mut self,
         heads: Heads,

@@ -18,15 +18,15 @@ use crate::{Batch, Device, DeviceError, Heads, Input, KvLayout, Sequence, StepLi
 
 /// Each time is the median of this many rounds.
 const ROUNDS: usize = 5;
-/// The most turns in a round, which bounds the size of its graph.
+/// The most iterations in a round, which bounds the size of its graph.
 const MOST_TURNS: usize = 1000;
 /// For a step with no attention.
 const NO_HEADS: Heads = Heads { query: 1, kv: 1, dim: 2 };
 
-/// Queues the turn with this number. Those that are timed count from 1, and turn 0 is for checking its outputs.
+/// Queues the iteration with this number. Timed iterations count from 1, and iteration 0 is for checking the outputs.
 type Work<'a> = &'a mut dyn FnMut(&mut Cuda, usize) -> Result<(), DeviceError>;
 
-/// Some turns of one piece of work.
+/// A batch of iterations of one piece of work.
 struct Round {
     turns: usize,
     /// Launching a short kernel takes the host longer than the GPU takes to run it, so Hilt's are replayed as a graph.
@@ -72,7 +72,8 @@ impl Cuda {
         Ok(buffer)
     }
 
-    /// The time of one turn of each. Their rounds alternate, since a card slows down as it draws more power.
+    /// The time of one iteration of each piece of work. Their rounds alternate, since a GPU slows down as it draws more
+    /// power.
     fn race<const N: usize>(
         &mut self,
         mut rivals: [Work<'_>; N],
@@ -122,7 +123,7 @@ impl Cuda {
     }
 }
 
-/// Fails unless the outputs of `what` are as near as a few roundings to bf16 explain.
+/// Fails unless the outputs of `what` differ from `expected` by no more than a few roundings to bf16 would explain.
 fn compare(what: &str, got: &[f32], expected: &[f32]) -> Result<(), DeviceError> {
     const TOLERANCE: f32 = 3e-2;
     // Errors count against the outputs' own size, or wrong outputs could pass by being small.
@@ -137,7 +138,7 @@ fn compare(what: &str, got: &[f32], expected: &[f32]) -> Result<(), DeviceError>
 /// Larger arrays repeat this many numbers. It is a prime, so that their rows differ.
 const NOISE_LEN: usize = 2_097_143;
 
-/// Zeros would draw less power, and so run faster.
+/// Random values. Zeros would draw less power, and so run unrealistically fast.
 fn noise(len: usize) -> Vec<bf16> {
     let mut rng = fastrand::Rng::with_seed(len as u64);
     (0..len).map(|_| bf16::from_f32(4.0 * rng.f32() - 2.0)).collect()

@@ -11,7 +11,8 @@ use crate::cuda::{Buffer, Cuda, Target};
 
 /// A tiling replaces the estimated one only if it takes less than this share of its time. Smaller gains may be noise.
 const CLEAR_GAIN: f64 = 0.98;
-/// A layer is tuned up to the rows that give it this many outputs. Only an output head has more, and it never has such rows.
+/// A layer is tuned only up to the row count that gives it this many outputs in all. Only an output head would exceed
+/// this, and it never gets that many rows.
 const MOST_OUTPUTS: usize = 1 << 28;
 
 /// A copy of a layer that has been loaded.
@@ -58,7 +59,7 @@ impl Cuda {
     }
 
     pub(crate) fn keep_experts_specimen(&mut self, experts: &Experts) -> Result<(), DeviceError> {
-        // Their matrices were taken for dense layers as they loaded.
+        // The experts' matrices were recorded as dense layers while they loaded, so remove those entries.
         let shapes = experts.shapes();
         if let Some(specimens) = &mut self.specimens {
             specimens.retain(|kept| !matches!(kept, Specimen::Dense(matrix) if shapes.contains(&matrix.shape)));
