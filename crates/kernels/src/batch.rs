@@ -1,4 +1,4 @@
-//! What goes into a step, and the little that comes back.
+//! The input of a step (a batch of tokens and picks), and the results that come back.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ impl Batch {
         }
     }
 
-    /// Where in a pool, counted in tokens, each row's keys and values go in this layer.
+    /// The slot in the pool, counted in tokens, where each row's keys and values go in this layer.
     ///
     /// Rows are stored in parallel, so this panics if two have the same slot. It also panics if a block table is too
     /// short or leads outside the pool.
@@ -69,7 +69,7 @@ impl Batch {
         })
     }
 
-    /// Takes a value for each sequence, and gives it for each of that sequence's rows.
+    /// Expands one value per sequence into one value per row.
     pub(crate) fn spread_over_rows<T: Copy>(&self, values: &[T]) -> Vec<T> {
         assert_eq!(values.len(), self.sequences.len(), "each sequence needs one value");
         self.sequences
@@ -88,7 +88,8 @@ impl Batch {
         }
     }
 
-    /// For each row, how many later tokens of its image there are. The `images` are runs of rows, and any other row has 0.
+    /// For each row, how many tokens of the same image follow it. `images` are ranges of rows, and a row outside them
+    /// gets 0.
     pub(crate) fn later_image_tokens(&self, images: &[Range<usize>]) -> Vec<usize> {
         self.assert_images(images);
         let mut later = vec![0; self.tokens.len()];
@@ -128,7 +129,7 @@ impl Batch {
 pub enum Input {
     /// A token that the host knows.
     Token(u32),
-    /// Whatever this pick of the last step gave, so that a step can be prepared before that one ends.
+    /// The token produced by this pick of the previous step. It lets a step be prepared before the previous one ends.
     Picked(usize),
 }
 
@@ -145,16 +146,16 @@ impl Input {
 /// A run of consecutive tokens of one sequence.
 #[derive(Clone, Debug)]
 pub struct Sequence {
-    /// The position of the first of them. Earlier positions are in the cache, or written by this step.
+    /// The position of the run's first token. Earlier positions are in the cache, or are written by this step.
     pub start: usize,
-    /// How many there are.
+    /// The number of tokens in the run.
     pub len: usize,
     /// The block table, covering positions `0..start + len`. For a pool of [`KvGroups`](crate::KvGroups), this holds
     /// the table of each group in turn.
     pub blocks: Vec<u32>,
 }
 
-/// A request for one row's next token.
+/// A request for one row's next token, sampled or scored from that row's logits.
 #[derive(Clone, Debug)]
 pub struct Pick {
     /// The row of the batch.
@@ -167,7 +168,8 @@ pub struct Pick {
 }
 
 impl Pick {
-    /// Whether its tokens are in the vocabulary and its numbers in their ranges. If not, a device gives no token for it.
+    /// Whether the pick's tokens are in the vocabulary and its parameters in range. A device returns no token for an
+    /// invalid pick.
     pub(crate) fn is_valid(&self, vocab: usize) -> bool {
         match &self.select {
             Select::Given(token) => (*token as usize) < vocab,
@@ -191,8 +193,9 @@ pub enum Select {
     Draw(Draw),
 }
 
-/// One draw: adjust and mask the logits, divide by the temperature, apply `top_k`, `top_p` and `min_p` in that
-/// order, then invert the cumulative distribution, in token order, at `noise`. Ties go to the lower id.
+/// The parameters for sampling one token: adjust and mask the logits, divide by the temperature, apply `top_k`, `top_p`
+/// and `min_p` in that order, then invert the cumulative distribution, in token order, at `noise`. Ties go to the lower
+/// id.
 #[derive(Clone, Debug)]
 pub struct Draw {
     /// If set, only these tokens can be drawn.
@@ -283,7 +286,7 @@ pub struct Picked {
 }
 
 impl Picked {
-    /// Turns the logit that each pick has chosen into its token.
+    /// Maps each pick's result from a logit index to a token id, using the table `tokens`.
     pub(crate) fn with_tokens(mut picks: Vec<Option<Self>>, tokens: &[f32]) -> Vec<Option<Self>> {
         for pick in picks.iter_mut().flatten() {
             pick.token = tokens[pick.token as usize] as u32;

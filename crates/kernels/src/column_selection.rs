@@ -15,7 +15,7 @@ pub struct ColumnSelection {
 }
 
 impl ColumnSelection {
-    /// `None` if these columns cut through the fewest that can share a scale.
+    /// Returns `None` if the columns split the smallest group that can share a scale.
     pub fn new(from: Storage, inputs: usize, columns: Vec<usize>) -> Option<Self> {
         let least = *from.good_cuts(inputs).start();
         let is_whole_run =
@@ -31,7 +31,8 @@ impl ColumnSelection {
         Some(Self { from, to, inputs, columns })
     }
 
-    /// How its rows are stored. Where a cut goes through a group, its groups are smaller, and repeat their scales.
+    /// How the selected rows are stored. If the selection splits a group, the groups become smaller and repeat their
+    /// scales.
     pub fn storage(&self) -> Storage {
         self.to
     }
@@ -75,7 +76,8 @@ impl ColumnSelection {
 }
 
 impl Storage {
-    /// A row of this many inputs must be cut at a multiple of the first number. A cut at a multiple of the last leaves its groups whole.
+    /// Where a row of this many inputs can be cut. A cut must be at a multiple of the range's start. A cut at a
+    /// multiple of its end also leaves the groups whole.
     pub fn good_cuts(&self, inputs: usize) -> RangeInclusive<usize> {
         match self {
             Self::Plain(Format::Float(_)) => 1..=CODE_GROUP,
@@ -88,7 +90,7 @@ impl Storage {
     }
 }
 
-/// The plane with the longest span over which these columns still share one of its numbers.
+/// The version of `plane` with the longest span over which the selected columns still share a number.
 fn plane_over(plane: Plane, columns: &[usize]) -> Plane {
     let shares_a_number = |group: &[usize]| group.iter().all(|column| column / plane.span == group[0] / plane.span);
     let mut spans = (MIN_SPAN..=plane.span).rev().step_by(MIN_SPAN).filter(|&span| plane.span.is_multiple_of(span));

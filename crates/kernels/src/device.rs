@@ -24,7 +24,8 @@ use crate::{
 pub trait Device: Send + 'static {
     /// What activations are rounded to between operations, and weights with them.
     const ACTIVATIONS: Dtype = Dtype::F32;
-    /// Names the order of the bytes in an exported block or state. It must change when that does, and be no other device's.
+    /// Identifies the byte layout of an exported block or state. It must change whenever the layout does, and must
+    /// differ from every other device's.
     const KV_ORDER: &'static str;
     /// A linear layer's weights, in whatever layout the device likes.
     type Matrix: Send;
@@ -40,8 +41,8 @@ pub trait Device: Send + 'static {
     /// Names the device and its kernels, for the log.
     fn describe(&self) -> String;
 
-    /// Names all that decides the bits of its results, and nothing else if it can. KV that is kept on disk is used again only
-    /// under the same name.
+    /// Describes everything that affects the bits of the device's results, and ideally nothing else. KV that is cached
+    /// on disk is reused only under the same description.
     fn describe_arithmetic(&self) -> String {
         self.describe()
     }
@@ -51,12 +52,14 @@ pub trait Device: Send + 'static {
         false
     }
 
-    /// The least precise type that it rounds to anywhere, but for quantization and the cache. Checks allow for it.
+    /// The least precise type that the device rounds to anywhere, apart from quantization and the KV cache. Checks set
+    /// their tolerances by it.
     fn precision(&self) -> Dtype {
         Self::ACTIVATIONS
     }
 
-    /// How its linear layers round their operands, beyond that. Checks have the reference do the same.
+    /// Any further rounding that the device's linear layers apply to their operands. Checks make the reference do the
+    /// same.
     fn rounding(&self) -> Rounding {
         Rounding::default()
     }
@@ -78,7 +81,7 @@ pub trait Device: Send + 'static {
         Err(Operation::Collectives.missing_from(&ranks[0].describe()))
     }
 
-    /// Says that this thread is to drive it from now on, as one of several ranks.
+    /// Tells the device that the current thread will drive it from now on, as one of several ranks.
     fn bind_to_thread(&self) {}
 
     /// How many bytes the KV pool may take by default, once the weights are loaded. `None` if unknown.
@@ -99,8 +102,8 @@ pub trait Device: Send + 'static {
 
     /// Reads a matrix and packs it.
     fn load_matrix(&mut self, source: &MatrixSource<'_>) -> Result<Self::Matrix, DeviceError>;
-    /// The same for a matrix of a quantized checkpoint, which must stay as small and keep its values. This is
-    /// [`Operation::EncodedWeights`].
+    /// Like `load_matrix`, for a matrix of a quantized checkpoint. The device must keep it as small as it is stored,
+    /// and must not change its values. This is [`Operation::EncodedWeights`].
     fn load_encoded_matrix(&mut self, _source: &EncodedSource<'_>) -> Result<Self::Matrix, DeviceError> {
         Err(Operation::EncodedWeights.missing_from(&self.describe()))
     }
@@ -122,8 +125,8 @@ pub trait Device: Send + 'static {
         experts: Vec<Expert<Self::Matrix>>,
         routing: Routing,
     ) -> Result<Self::Experts, DeviceError>;
-    /// The same for a rank that has only the experts from `first` on, out of `count`. A row is routed among all of them, and the others add
-    /// nothing. This is [`Operation::Collectives`].
+    /// Like `group_experts`, for a rank that has only the experts from `first` on, out of `count`. A row is routed
+    /// among all the experts, and those on other ranks add nothing. This is [`Operation::Collectives`].
     fn group_expert_share(
         &mut self,
         _experts: Vec<Expert<Self::Matrix>>,
@@ -164,7 +167,7 @@ pub trait Device: Send + 'static {
     fn alloc_states(&mut self, _kv: &mut Self::KvCache, _layout: StateLayout) -> Result<(), DeviceError> {
         Err(Operation::RecurrentState.missing_from(&self.describe()))
     }
-    /// Allocates whatever else steps need, so that none has to. It comes before the first step.
+    /// Allocates everything else that steps need, so that no step has to allocate. Call it before the first step.
     fn reserve(&mut self, _limits: StepLimits) -> Result<(), DeviceError> {
         Ok(())
     }
@@ -206,8 +209,8 @@ pub trait Device: Send + 'static {
     fn embed(&mut self, table: &Self::Matrix, out: &mut Self::Buffer);
     /// Writes the cosines, then the sines, of `position * frequency`, times `scale`. `out` is one head wide.
     fn rope_angles(&mut self, frequencies: &Self::Vector, scale: f32, out: &mut Self::Buffer);
-    /// The same, with the second of the `frequencies` for each sequence that `is_long`, and the first for the others.
-    /// A step has at most one such call. This is [`Operation::LongRope`].
+    /// Like `rope_angles`, but uses the second of the `frequencies` for each sequence that `is_long`, and the first for
+    /// the others. A step has at most one such call. This is [`Operation::LongRope`].
     fn long_rope_angles(
         &mut self,
         _frequencies: [&Self::Vector; 2],
@@ -278,8 +281,8 @@ pub trait Device: Send + 'static {
     fn clear(&mut self, _x: &mut Self::Buffer) {
         Operation::Elementwise.was_not_checked(&self.describe())
     }
-    /// `gates[i] = activation(gates[i], ups[first_up + i])`, for a gate that no one matrix gives both sides of. This is
-    /// [`Operation::Elementwise`].
+    /// `gates[i] = activation(gates[i], ups[first_up + i])`, for a gate whose two inputs do not come from one matrix.
+    /// This is [`Operation::Elementwise`].
     fn apply_gate(
         &mut self,
         _gates: &mut Self::Buffer,
@@ -313,8 +316,9 @@ pub trait Device: Send + 'static {
     }
     /// `x·Wᵀ + bias`, through the matrix's gate if it has one.
     fn linear(&mut self, x: &Self::Buffer, matrix: &Self::Matrix, write: Write, out: &mut Self::Buffer);
-    /// The same for the layer at this index of the [`AdapterLimits::layers`], with each row's adapter. `matrix` has no gate, since an adapter
-    /// comes before the gate: the layer says which to apply. This is [`Operation::Adapters`].
+    /// Like `linear`, for the layer at this index of the [`AdapterLimits::layers`], with each row's adapter applied.
+    /// `matrix` has no gate, since the adapter's update comes before the gate: the layer's entry says which gate to
+    /// apply. This is [`Operation::Adapters`].
     fn adapted_linear(
         &mut self,
         _x: &Self::Buffer,
@@ -343,7 +347,8 @@ pub trait Device: Send + 'static {
     /// turns with element `i + dim / 2`. With [`Operation::PartialRotary`], `angles` may be narrower than a head. Only that
     /// many leading elements are then rotated, as if they were the whole head.
     fn rope_and_store(&mut self, qkv: &mut Self::Buffer, angles: &Self::Buffer, kv: &mut Self::KvCache, layer: usize);
-    /// The same rotation for the query heads that each row begins with. It leaves any other columns as they are. This is [`Operation::SharedKv`].
+    /// Rotates the query heads at the start of each row, as `rope_and_store` does. Any other columns are unchanged.
+    /// This is [`Operation::SharedKv`].
     fn rope_queries(&mut self, _queries: &mut Self::Buffer, _angles: &Self::Buffer, _heads: Heads) {
         Operation::SharedKv.was_not_checked(&self.describe())
     }
@@ -377,8 +382,8 @@ pub trait Device: Send + 'static {
     ) {
         Operation::Recurrence.was_not_checked(&self.describe())
     }
-    /// Says that from here on only the rows that are picked from matter. A device may drop others from the step, and
-    /// from `live`, which must be every buffer that is still to be read before it is overwritten.
+    /// Declares that from here on only the rows that have picks matter. A device may drop the other rows from the step
+    /// and from `live`, which must list every buffer that will still be read before it is overwritten.
     fn keep_picked_rows(&mut self, _live: &mut [&mut Self::Buffer]) {}
     /// Causal attention of the queries in `qkv` over the cache, which already holds this step's tokens.
     fn attention(
@@ -389,8 +394,8 @@ pub trait Device: Send + 'static {
         options: &AttentionOptions<Self::Vector>,
         out: &mut Self::Buffer,
     );
-    /// The same, but a token of one of the step's [images](Self::begin_images) also sees the later tokens of that image. A window still
-    /// limits how far back it sees. This is [`Operation::Vision`].
+    /// Like `attention`, but a token of one of the step's [images](Self::begin_images) also sees the later tokens of
+    /// that image. A window still limits how far back it sees. This is [`Operation::Vision`].
     fn image_attention(
         &mut self,
         _qkv: &Self::Buffer,
@@ -450,9 +455,10 @@ pub trait Device: Send + 'static {
     ) {
         Operation::Encoder.was_not_checked(&self.describe())
     }
-    /// The same for a part of one sequence, so that a long one can be spread over steps. `qkv` has all its `len` rows, and the step's rows are
-    /// those from `first_query` on. The part begins and ends at multiples of [`BidirectionalAttention::PART_GRANULE`], unless it ends the
-    /// sequence. This is [`Operation::Vision`].
+    /// Like `bidirectional_attention`, for a part of one sequence, so that a long sequence can be spread over steps.
+    /// `qkv` has all its `len` rows, and the step's rows are those from `first_query` on. The part begins and ends at
+    /// multiples of [`BidirectionalAttention::PART_GRANULE`], unless it ends the sequence. This is
+    /// [`Operation::Vision`].
     fn bidirectional_attention_of_part(
         &mut self,
         _qkv: &Self::Buffer,
@@ -468,8 +474,8 @@ pub trait Device: Send + 'static {
     fn pool_rows(&mut self, _x: &Self::Buffer, _pools: &[RowPool]) -> Result<Vec<f32>, DeviceError> {
         Err(Operation::Pooling.missing_from(&self.describe()))
     }
-    /// Says that the device is idle, and could start on the step's operations so far while the caller gives it the rest. It comes
-    /// between two layers, at most once in a step, and changes no result.
+    /// Hints that the device is idle, and could start on the step's operations so far while the caller queues the rest.
+    /// It is called between two layers, at most once in a step, and changes no result.
     fn launch_first_layers(&mut self) {}
     /// Starts the step's operations so far, which are all but its `submit`. Before that comes, the caller may
     /// [`wait`](Self::wait) for earlier steps and call [`replace_select`](Self::replace_select). A device that queues nothing has
@@ -481,12 +487,13 @@ pub trait Device: Send + 'static {
     }
     /// Ends the step: computes `hidden·headᵀ` for the rows that the batch picks from, and picks.
     fn submit(&mut self, hidden: &Self::Buffer, head: &Self::Matrix);
-    /// The same, with `cap * tanh(logit / cap)` in place of each logit. This is [`Operation::Softcap`].
+    /// Like `submit`, with `cap * tanh(logit / cap)` in place of each logit. This is [`Operation::Softcap`].
     fn submit_softcapped(&mut self, _hidden: &Self::Buffer, _head: &Self::Matrix, _cap: f32) {
         Operation::Softcap.was_not_checked(&self.describe())
     }
-    /// The same as [`submit`](Self::submit), for a head whose logit `i` is that of token `tokens[i]`. The token that a pick gives and
-    /// passes on is one of those. Its settings and its alternatives still go by logits. This is [`Operation::DraftHead`].
+    /// Like [`submit`](Self::submit), for a head whose logit `i` belongs to token `tokens[i]`. A pick returns that
+    /// token id, and passes it on to the next step. The pick's settings and its listed alternatives still use logit
+    /// indices. This is [`Operation::DraftHead`].
     fn submit_with_tokens(&mut self, _hidden: &Self::Buffer, _head: &Self::Matrix, _tokens: &Self::Vector) {
         Operation::DraftHead.was_not_checked(&self.describe())
     }
@@ -498,7 +505,7 @@ pub trait Device: Send + 'static {
     fn read(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, DeviceError>;
     /// Copies out one block, with all the layers that it holds, as bytes that the same kind of device and layout can import.
     fn export_block(&mut self, kv: &Self::KvCache, block: u32) -> Result<Vec<u8>, DeviceError>;
-    /// The same for a block that holds the layers of `group`. This is part of [`Operation::KvGroups`].
+    /// Like `export_block`, for a block that holds the layers of `group`. This is part of [`Operation::KvGroups`].
     ///
     /// A small group does not fill its block, and the rest may still hold another request's KV. Those bytes are zero here.
     fn export_group_block(&mut self, _kv: &Self::KvCache, _group: usize, _block: u32) -> Result<Vec<u8>, DeviceError> {
@@ -506,7 +513,7 @@ pub trait Device: Send + 'static {
     }
     /// Overwrites one block with exported bytes.
     fn import_block(&mut self, kv: &mut Self::KvCache, block: u32, bytes: &[u8]) -> Result<(), DeviceError>;
-    /// The same for a block that is to hold the layers of `group`.
+    /// Like `import_block`, for a block that is to hold the layers of `group`.
     fn import_group_block(
         &mut self,
         kv: &mut Self::KvCache,

@@ -57,8 +57,8 @@ impl BidirectionalAttention {
 
 /// Which rows are copied from one buffer to another.
 ///
-/// The second may be several times as wide as the first. Each of its rows then gets that many neighbouring rows, side by side, which is
-/// how a vision encoder merges patches.
+/// The destination may be several times as wide as the source. Each of its rows then gets that many consecutive source
+/// rows side by side, which is how a vision encoder merges patches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RowCopy {
     /// The first row to read.
@@ -67,11 +67,11 @@ pub struct RowCopy {
     pub to: usize,
     /// How many rows are written.
     pub rows: usize,
-    /// What becomes of their contents.
+    /// Whether the copy replaces the destination's contents or adds to them.
     pub write: Write,
 }
 
-/// Some rows of a step, which are to become one.
+/// A range of a step's rows that is pooled into one row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RowPool {
     /// There is at least one.
@@ -87,7 +87,7 @@ pub enum Reduction {
     Mean,
     /// A mean in which the first row has this weight, and each row has one more than the row before.
     WeightedMean {
-        /// It is not 0.
+        /// The first row's weight, which must not be 0.
         first_weight: usize,
     },
     /// The largest.
@@ -95,7 +95,7 @@ pub enum Reduction {
 }
 
 impl Reduction {
-    /// The weight of the first row of a mean, and what each row adds to it. `None` if it is no mean.
+    /// For a mean, the weight of the first row and the increase from each row to the next. `None` for other reductions.
     pub(crate) fn weights(self) -> Option<[usize; 2]> {
         match self {
             Self::Mean => Some([1, 0]),

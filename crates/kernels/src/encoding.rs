@@ -20,9 +20,9 @@ pub const MIN_SPAN: usize = 16;
 pub struct Encoding {
     /// What a code stands for.
     pub codes: Codes,
-    /// What that is multiplied by.
+    /// The scale that a code's value is multiplied by.
     pub scale: Factor,
-    /// What moves the values off centre.
+    /// The zero point or minimum, if any.
     pub offset: Offset,
 }
 
@@ -34,7 +34,7 @@ pub enum Codes {
     Integer {
         /// The width of a code: 2 to 6, or 8.
         bits: u8,
-        /// It must be 128 if there are eight bits.
+        /// Subtracted from each code. It must be 128 for 8-bit codes.
         bias: u8,
     },
     /// The entry of a table that four bits choose.
@@ -43,7 +43,7 @@ pub enum Codes {
     E4m3,
 }
 
-/// A number for each weight, which neighbouring weights share.
+/// A per-weight factor, stored once for each run of neighbouring weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Factor {
@@ -55,7 +55,7 @@ pub enum Factor {
     Quotient(Plane, Plane),
 }
 
-/// What lets a group's values be off centre.
+/// The offset of an asymmetric quantization.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Offset {
@@ -96,7 +96,7 @@ impl Encoding {
     /// The most planes that a row has.
     pub const MAX_PLANES: usize = 4;
 
-    /// One with a single plane of scales, and no offset.
+    /// An encoding with a single plane of scales, and no offset.
     pub const fn symmetric(codes: Codes, number: Number, span: usize) -> Self {
         Self { codes, scale: Factor::Single(Plane { number, span }), offset: Offset::None }
     }
@@ -126,7 +126,7 @@ impl Encoding {
         (codes, planes)
     }
 
-    /// The same, for writing a row.
+    /// Like `split_row`, for writing a row.
     pub fn split_row_mut<'a>(
         &self,
         row: &'a mut [u8],
@@ -172,7 +172,7 @@ impl Encoding {
         if self.planes().all(|plane| plane.span.is_multiple_of(CODE_GROUP)) { CODE_GROUP } else { MIN_SPAN }
     }
 
-    /// Why no device has to take it, if that is so.
+    /// Why this encoding is invalid, or `None` if every device that takes encoded weights must accept it.
     pub(crate) fn fault(&self) -> Option<&'static str> {
         let has_known_codes = match self.codes {
             Codes::Integer { bits, bias } => (2..=6).contains(&bits) || (bits, bias) == (8, 128),
@@ -221,7 +221,7 @@ impl Factor {
         std::iter::once(first).chain(second)
     }
 
-    /// Its value at an input. `planes` starts with its own.
+    /// The factor's value at an input. `planes` must start with this factor's own planes.
     fn at(self, planes: &[&[u8]], input: usize) -> f32 {
         match self {
             Self::Single(plane) => plane.at(planes[0], input),

@@ -1,4 +1,4 @@
-//! How the threads of several ranks show each other values, within one process.
+//! An all-gather between the threads of several ranks, within one process.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::{Abort, DeviceError, Rank};
 
-/// Ranks do equal work, so the last usually comes soon after the first. A rank looks for this long before it sleeps.
+/// How long a rank spins before it sleeps. Ranks do equal work, so the last usually arrives soon after the first.
 const SPIN_TIME: Duration = Duration::from_micros(200);
 
 /// One rank's end of an exchange.
@@ -37,7 +37,7 @@ impl<T> Posts<'_, T> {
 }
 
 impl<T: Send + Sync + 'static> Exchange<T> {
-    /// The ends for this many ranks, and what ends their waiting.
+    /// Creates an end for each of `count` ranks, and the handle that aborts their waits.
     pub(crate) fn between(count: usize) -> (Vec<Self>, Abort) {
         let shared = Arc::new(Shared {
             posts: [(); 2].map(|()| (0..count).map(|_| RwLock::default()).collect()),
@@ -50,7 +50,8 @@ impl<T: Send + Sync + 'static> Exchange<T> {
         (ends, Arc::new(move || shared.abort("the ranks have been stopped".into())))
     }
 
-    /// Posts what `write` leaves in the list, which holds an older post. Waits until every rank has done so.
+    /// Posts this rank's values, and waits until every rank has done so. `write` fills in the list, which still holds
+    /// an older post.
     pub(crate) fn post(&self, write: impl FnOnce(&mut Vec<T>)) -> Result<Posts<'_, T>, DeviceError> {
         self.check()?;
         let round = self.shared.rounds.load(Ordering::Acquire);
@@ -74,7 +75,7 @@ impl<T: Send + Sync + 'static> Exchange<T> {
 }
 
 impl<T: Send + Sync + 'static> Default for Exchange<T> {
-    /// That of a device which is alone.
+    /// The exchange of a single device.
     fn default() -> Self {
         Self::between(1).0.remove(0)
     }
@@ -105,7 +106,7 @@ impl<T> Shared<T> {
 
     fn abort(&self, cause: String) {
         self.failure.get_or_init(|| cause);
-        // With the lock, no rank is between its look at the flag and its sleep.
+        // Holding the lock ensures that no rank is between checking the flag and going to sleep.
         let _arrivals = self.arrivals.lock();
         self.changed.notify_all();
     }

@@ -17,7 +17,7 @@ pub struct KvScales {
 }
 
 impl KvScales {
-    /// Those of a checkpoint that has none.
+    /// The scales for a checkpoint that has none.
     pub const ONE: Self = Self { key: 1.0, value: 1.0 };
 }
 

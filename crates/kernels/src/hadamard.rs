@@ -1,8 +1,8 @@
 //! The Hadamard transform of a group, which is applied before some roundings to bytes.
 //!
-//! A few channels of a model's activations are far larger than the rest, and one of them would set the step of its whole
-//! group. The transform spreads each value evenly over the group. It is a rotation but for a factor, so when both sides
-//! of a dot product have been through it, the product is only [`GAIN`] times larger.
+//! A few channels of a model's activations are far larger than the rest, and one such outlier would set the
+//! quantization step of its whole group. The transform spreads each value evenly over the group. It is a rotation up to
+//! a constant factor, so applying it to both sides of a dot product only multiplies the product by [`GAIN`].
 
 use crate::CODE_GROUP;
 
@@ -13,7 +13,7 @@ pub(crate) const GAIN: f32 = CODE_GROUP as f32;
 #[inline(always)]
 pub(crate) fn rotate(values: &mut [f32]) {
     for group in values.as_chunks_mut::<CODE_GROUP>().0 {
-        // Otherwise the compiler may vectorize this loop across groups, with gathers.
+        // Without `black_box`, the compiler may vectorize this loop across groups, with gathers.
         let group = std::hint::black_box(group);
         // Each stage pairs the two halves, and interleaves the results. The stages thus pair the values that began 16, 8,
         // 4, 2 and 1 apart, and leave them in their first order.

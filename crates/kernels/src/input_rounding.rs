@@ -14,7 +14,7 @@ const MAX_SMALL_WEIGHT: u8 = 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct InputRounding {
-    /// What makes every code's value unsigned, as x86 needs of one side of a product.
+    /// The offset that makes every code's value unsigned, as x86 requires of one side of a product.
     pub(crate) shift: u8,
     /// The largest value once it is shifted.
     pub(crate) heaviest: u8,
@@ -45,9 +45,10 @@ impl InputRounding {
         self.heaviest <= MAX_SMALL_WEIGHT
     }
 
-    /// The most that the positive inputs of one such sum may add up to, and the negative: what fits 16 bits with the
-    /// largest unsigned weight, less half a step for the rounding of each. Inputs are scaled to keep within it, so that
-    /// nothing can saturate. On normal inputs it costs 8-bit weights two thirds of a bit, and others almost nothing.
+    /// The limit on the total of the positive inputs in one 16-bit sum, and likewise of the negative ones. It is what
+    /// fits 16 bits with the largest unsigned weight, minus half a step for the rounding of each input. Inputs are
+    /// scaled to stay within it, so nothing can saturate. On normally distributed inputs this costs two thirds of a bit
+    /// of precision with 8-bit weights, and almost nothing with others.
     #[inline(always)]
     pub(crate) fn sum_limit(self) -> Option<f32> {
         (!self.has_whole_sums).then(|| (i16::MAX as usize / usize::from(self.heaviest) - self.run / 4) as f32)

@@ -31,7 +31,8 @@ pub(crate) fn scale(values: &[f32]) -> f32 {
     sums[0].sqrt() / MAX_NORM
 }
 
-/// The same, raised to a power of two. A bf16 weight then stays exact unless it is among the smallest tenth or so.
+/// Like `scale`, rounded up to a power of two. A bf16 weight then stays exact unless it is among the smallest tenth or
+/// so.
 #[inline(always)]
 pub(crate) fn weight_scale(weights: &[f32]) -> f32 {
     next_power_of_two(scale(weights))

@@ -36,7 +36,8 @@ impl KvIntegers {
         }
     }
 
-    /// Whether queries and keys go through the Hadamard transform. Keys have channels too large for bytes without it.
+    /// Whether queries and keys go through the Hadamard transform. Without it, keys have outlier channels that are too
+    /// large for 8 bits.
     pub(crate) fn rotates_keys(self) -> bool {
         self == Self::Int8
     }
@@ -50,13 +51,14 @@ impl KvIntegers {
         self.prepare(key, key.len())
     }
 
-    /// The same for a value.
+    /// Like `prepare_key`, for a value.
     #[inline(always)]
     pub(crate) fn prepare_value(self, value: &mut [f32]) -> f32 {
         self.prepare(value, Self::MAX_POSITIONS)
     }
 
-    /// Divides by the scale, for integers of which a dot product takes `terms`.
+    /// Divides `head` by its scale, and returns the scale. `terms` is how many of the resulting integers a dot product
+    /// sums.
     #[inline(always)]
     fn prepare(self, head: &mut [f32], terms: usize) -> f32 {
         let scale = match self {

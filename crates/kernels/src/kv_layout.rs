@@ -112,8 +112,8 @@ impl KvGroups {
         Ok(Self { layouts, integers: None, latent: None, is_fp8: false })
     }
 
-    /// Has the pool hold these integers, if any, in place of the layouts' `dtype`. A pool of latents never does. That needs
-    /// [`Operation::IntegerKv`](crate::Operation::IntegerKv).
+    /// Makes the pool hold these integers, if any, instead of the layouts' `dtype`. A pool of latents never holds
+    /// integers. This needs [`Operation::IntegerKv`](crate::Operation::IntegerKv).
     #[must_use]
     pub fn with_integers(self, integers: Option<KvIntegers>) -> Self {
         Self { integers: integers.filter(|_| self.latent.is_none() && !self.is_fp8), ..self }

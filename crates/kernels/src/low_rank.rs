@@ -29,7 +29,7 @@ pub struct AdaptedLayer {
     pub outputs: usize,
     /// What turns the product into the layer's output.
     pub gate: Option<Activation>,
-    /// The most terms that an update of it has. That is how many modules were fused to make it.
+    /// The most terms in an update of this layer, which is the number of modules that were fused into it.
     pub terms: usize,
 }
 
@@ -76,7 +76,7 @@ pub struct LowRankUpdate {
 pub struct LowRankTerm {
     /// The columns of the product that it adds to.
     pub columns: Range<usize>,
-    /// It is not 0.
+    /// The term's rank, which must not be 0.
     pub rank: usize,
     /// `[rank, inputs]`.
     pub a: Vec<f32>,
@@ -101,7 +101,7 @@ impl LowRankUpdate {
         self.terms.iter().flat_map(|term| term.a.chunks_exact(term.a.len() / term.rank))
     }
 
-    /// Each term, after the numbers of its ranks.
+    /// Each term, with the range of rank indices that it occupies.
     fn numbered_terms(&self) -> impl Iterator<Item = (Range<usize>, &LowRankTerm)> {
         self.terms.iter().scan(0, |end, term| {
             *end += term.rank;
@@ -116,7 +116,7 @@ impl LowRankUpdate {
         ranks.reduce(|first, last| first.start..last.end).unwrap_or_default()
     }
 
-    /// A column's row of `B`, after the number of its first rank. `None` if no term has the column.
+    /// The index of a column's first rank, and the column's row of `B`. `None` if no term has the column.
     pub(crate) fn row_of_b(&self, column: usize) -> Option<(usize, &[f32])> {
         let (ranks, term) = self.numbered_terms().find(|(_, term)| term.columns.contains(&column))?;
         Some((ranks.start, &term.b[(column - term.columns.start) * term.rank..][..term.rank]))

@@ -98,12 +98,13 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// `device` is the device's description.
+    /// The error for a device that lacks this operation. `device` is the device's description.
     pub(crate) fn missing_from(self, device: &str) -> DeviceError {
         DeviceError::Unsupported(format!("the device `{device}` lacks {self}"))
     }
 
-    /// The default of an operation within a step, which has no way to give an error.
+    /// Panics because the device lacks this operation. It is the default body of operations within a step, which cannot
+    /// return an error.
     pub(crate) fn was_not_checked(self, device: &str) -> ! {
         panic!("{}", self.missing_from(device))
     }

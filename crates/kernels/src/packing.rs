@@ -1,6 +1,7 @@
 //! The common encodings of weights, for which a GPU has kernels of their own.
 //!
-//! Those kernels round differently from the one that takes any encoding, so the reference must know them too.
+//! Those kernels round differently from the generic one that takes any encoding, so the reference must know these
+//! encodings too.
 
 use std::array::from_fn;
 
@@ -29,7 +30,7 @@ impl Packing {
     /// The values of a table have seven bits.
     pub(crate) const TABLE_LIMIT: i8 = 64;
 
-    /// The one that holds every part of a layer, if there is any.
+    /// The packing that can hold every part of a layer, if there is one.
     pub(crate) fn of(source: &EncodedSource<'_>) -> Option<Self> {
         // The inputs are put in the order of the stored columns, so the parts must agree on it.
         let column_order = source.parts.first()?.column_order;
@@ -60,7 +61,8 @@ impl Packing {
         let group_shift = (0..=2).rev().find(|&shift| encoding.is_constant_over(CODE_GROUP << shift, inputs))?;
         let fits_table = |value: i8| (-Self::TABLE_LIMIT..Self::TABLE_LIMIT).contains(&value);
         match encoding.codes {
-            // With groups this small, a min that is always 0 would be a tenth of the bytes.
+            // Use a table, which has no min. With groups this small, a min that is always 0 would take a tenth of the
+            // bytes.
             Codes::Integer { bits: 4, bias } if is_symmetric && group_shift == 0 && bias < 16 => {
                 Some(Self::Table4(from_fn(|code| code as i8 - bias as i8)))
             }

@@ -14,7 +14,8 @@ use crate::{CODE_GROUP, Codes, Dtype, Encoding, Format, Number, Quantization, St
 pub(crate) enum Quantizer {
     /// A byte for each weight.
     Int8(Dtype),
-    /// The same, after each group has been through [`hadamard::rotate_back`]. Its inputs must be rotated.
+    /// Like `Int8`, after each group has been through [`hadamard::rotate_back`]. The layer's inputs must then be
+    /// rotated.
     RotatedInt8(Dtype),
     /// An entry of [`INT4`] for each weight.
     Int4(Dtype),
@@ -24,9 +25,10 @@ pub(crate) enum Quantizer {
     Mxfp4,
 }
 
-/// Closer together near 0, where most weights are. A group's largest weight takes the negative end, which is longer.
+/// The 16 values of the 4-bit codes. They are denser near 0, where most weights are. A group's largest weight maps to
+/// the negative end, which reaches further.
 pub(crate) const INT4: [i8; 16] = [-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28];
-/// Where on that scale the largest weight is tried.
+/// The candidate positions on the `INT4` scale for a group's largest weight. Each gives a scale to try.
 pub(crate) const INT4_PLACES: [f32; 8] = [-29.0, -30.5, -32.0, -33.5, -35.5, -38.0, 28.0, 30.5];
 
 /// A span that is longer than any row.
@@ -35,7 +37,7 @@ const WHOLE_ROW: usize = 1 << 30;
 type Group = [f32; CODE_GROUP];
 
 impl Storage {
-    /// What it becomes as it loads.
+    /// The storage that results from applying `quantization` at load time.
     #[must_use]
     pub fn quantized(self, quantization: Quantization) -> Self {
         Quantizer::of(self, quantization).map_or(self, |quantizer| Self::Encoded(quantizer.encoding()))
@@ -56,7 +58,7 @@ impl Quantizer {
         }
     }
 
-    /// Its form for a device that has [`Rounding::rotates_int8`](crate::Rounding::rotates_int8).
+    /// The variant of this quantizer for a device that has [`Rounding::rotates_int8`](crate::Rounding::rotates_int8).
     pub(crate) fn rotated(self) -> Self {
         if let Self::Int8(dtype) = self { Self::RotatedInt8(dtype) } else { self }
     }

@@ -17,7 +17,7 @@ pub struct Rank {
 }
 
 impl Rank {
-    /// That of a device which runs the whole model.
+    /// The rank of a device that runs the whole model alone.
     pub const ALONE: Self = Self { index: 0, count: 1 };
 
     /// Every rank of so many, in order.
@@ -25,23 +25,25 @@ impl Rank {
         (0..count).map(move |index| Self { index, count })
     }
 
-    /// Its rows of a table that has one for each of these many tokens.
+    /// This rank's rows of a table that has a row for each of `tokens` tokens.
     ///
-    /// Ranks exchange shares of one size. So where the count does not divide the tokens, the last shares overlap.
+    /// Ranks exchange shards of equal size. So if the number of ranks does not divide `tokens`, the last shards
+    /// overlap.
     pub fn table_rows(self, tokens: usize) -> Range<usize> {
         let len = tokens.div_ceil(self.count);
         let first = (self.index * len).min(tokens - len);
         first..first + len
     }
 
-    /// Where its share of such a table has a token. Of shares that overlap, only one answers for each token.
+    /// The row of a token in this rank's shard of such a table. Where shards overlap, only one rank returns a row for
+    /// each token.
     pub(crate) fn row_of(self, token: usize, tokens: usize) -> Option<usize> {
         assert!(token < tokens, "the table has no row for the token {token}");
         let rows = self.table_rows(tokens);
         (token / rows.len() == self.index).then(|| token - rows.start)
     }
 
-    /// The run of `len` neighbouring ranks that it is in.
+    /// The group of `len` consecutive ranks that contains this one.
     pub(crate) fn neighbours(self, len: usize) -> Range<usize> {
         assert!(self.count.is_multiple_of(len));
         let first = self.index / len * len;

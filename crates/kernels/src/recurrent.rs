@@ -34,14 +34,14 @@ pub enum ConvolutionKind {
     Silu,
     /// `output_gate * convolution(input_gate * x)`, as in LFM2. The gates are in the same buffer as `x`.
     Gated {
-        /// The first column of the one.
+        /// The first column of the input gate.
         input_gate: usize,
-        /// The first column of the other.
+        /// The first column of the output gate.
         output_gate: usize,
     },
 }
 
-/// The numbers of a slot that the state of a convolution takes.
+/// How many elements of a slot a convolution's state takes.
 pub fn convolution_state_len(channels: usize, taps: usize) -> usize {
     (taps - 1) * channels.next_multiple_of(StateLayout::GRANULE)
 }
@@ -96,7 +96,8 @@ impl RecurrentHeads {
         2 * self.key_width() + self.value_width()
     }
 
-    /// The numbers of a slot that their states take. That leaves a device room to pad both sides of a state.
+    /// How many elements of a slot these heads' states take. This includes room for a device to pad both dimensions of
+    /// a state.
     pub fn state_len(self) -> usize {
         self.value * self.key_dim.next_multiple_of(2) * self.value_dim.next_multiple_of(StateLayout::GRANULE)
     }

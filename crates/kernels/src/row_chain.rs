@@ -1,4 +1,4 @@
-//! Operations that follow one another, and in which each row needs no other row.
+//! Chains of operations in which every row is computed independently of the others.
 
 use crate::{LayerNorm, Write};
 

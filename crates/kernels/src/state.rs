@@ -17,7 +17,7 @@ pub struct StateLayout {
 }
 
 impl StateLayout {
-    /// That of a KV pool which has been given no states.
+    /// The layout of a KV pool that has no recurrent states.
     pub(crate) const NONE: Self = Self { slots: 0, len: 0 };
     /// Each layer's state begins at a multiple of this many numbers.
     pub const GRANULE: usize = 32;
@@ -50,8 +50,9 @@ impl StateLayout {
 
 /// What one step does with one sequence's recurrent state.
 ///
-/// State cannot be cut back, so a step saves it at every point that the sequence, or another with the same prefix, may later go
-/// on from. Several sequences may read one slot. A slot that is written belongs to one sequence, which may also begin from it.
+/// A recurrent state cannot be truncated, so a step saves it at every point that the sequence, or another with the same
+/// prefix, may later resume from. Several sequences may read one slot. A slot that is written belongs to one sequence,
+/// which may also read its initial state from it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StateUpdate {
     /// The slot with the state before the sequence's first row. `None` at the start of a sequence, where the state is zero.
@@ -75,7 +76,7 @@ pub(crate) struct StateRun {
     /// Rows of the batch. There is at least one.
     pub(crate) rows: Range<usize>,
     pub(crate) from: Option<u32>,
-    /// It may be `from`.
+    /// The slot that the state is saved to. It may be the same as `from`.
     pub(crate) to: u32,
 }
 
@@ -106,7 +107,7 @@ pub(crate) fn state_runs(batch: &Batch, updates: &[StateUpdate], layout: StateLa
 }
 
 fn assert_slots_are_not_shared(updates: &[StateUpdate], layout: StateLayout) {
-    // Each is a slot, the sequence that uses it, and whether that writes it.
+    // Each entry is a slot, the sequence that uses it, and whether that sequence writes it.
     let mut uses = Vec::new();
     for (sequence, update) in updates.iter().enumerate() {
         uses.extend(update.from.map(|slot| (slot, sequence, false)));

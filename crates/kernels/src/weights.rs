@@ -32,7 +32,7 @@ impl Dtype {
         values
     }
 
-    /// The same, until either slice ends.
+    /// Like `decode`, but writes to `values`, and stops when either slice ends.
     #[inline(always)]
     pub(crate) fn decode_into(self, bytes: &[u8], values: &mut [f32]) {
         let values = values.iter_mut();
@@ -95,7 +95,7 @@ impl Format {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Quantization {
-    /// They stay as they are, and their inputs are floats.
+    /// No quantization: the weights stay as they are, and the inputs are floats.
     #[default]
     None,
     /// Eight bits each. A device with integer kernels rounds their inputs to eight bits too.
@@ -136,7 +136,7 @@ impl MatrixSource<'_> {
     }
 }
 
-/// What a linear layer does with what its output buffer held.
+/// How a linear layer's result combines with the existing contents of its output buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Write {
     /// Overwrites it.
@@ -166,14 +166,14 @@ impl Gate {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Activation {
-    /// One that every device has.
+    /// An activation that every device supports.
     Gate(Gate),
     /// `gelu(gate) · up`, with GELU's tanh approximation.
     GeGlu,
 }
 
 impl Activation {
-    /// That approximation is `x · sigmoid(linear · x + cubic · x³)`, with these two coefficients.
+    /// The coefficients of GELU's tanh approximation, written as `x · sigmoid(linear · x + cubic · x³)`.
     pub(crate) const GELU_COEFFICIENTS: [f32; 2] = [1.595_769_2, 0.071_354_816];
 }
 

@@ -38,7 +38,8 @@ pub fn adapters<D: Device>(
     Ok(got.iter().zip(&expected).map(compare).collect())
 }
 
-/// The same at a width that vectors divide and at one that they do not, in a prefill and in a decoding step. It takes milliseconds.
+/// Runs `adapters` at a width that is a multiple of the vector size and at one that is not, in a prefill and in a
+/// decoding step. It takes milliseconds.
 pub fn mixed_adapters<D: Device>(device: &mut D) -> Result<Vec<Finding>, DeviceError> {
     let mut findings =
         adapters(device, [72, 40], &[(3, Some(1)), (2, None), (18, Some(0)), (1, Some(2)), (2, Some(1))])?;
@@ -97,7 +98,7 @@ fn adapted_outputs<D: Device>(
     Ok(results)
 }
 
-/// Its terms meet at columns that are not round.
+/// A random update whose terms meet at unaligned columns.
 fn random_update(rng: &mut Rng, layer: AdaptedLayer, slot: usize) -> LowRankUpdate {
     let rank = RANKS[slot];
     let bounds = [0, layer.outputs / 2 + 1, layer.outputs - 3, layer.outputs];

@@ -1,6 +1,7 @@
-//! Attention alone, over sequences that share a prefix, on queries, keys and values that every device has exactly.
+//! Checks attention alone, over sequences that share a prefix, with queries, keys and values that every device
+//! represents exactly.
 //!
-//! Both sides then round the cache alike, so the check is tight even where it is kept in bytes.
+//! The device and the reference then round the cache alike, so the tolerance can be tight even for an 8-bit cache.
 
 use fastrand::Rng;
 
@@ -39,7 +40,8 @@ pub fn fp8_kv<D: Device>(device: &mut D, kv: Dtype, dim: usize, prefix: usize) -
     if !device.supports(Operation::Fp8Kv) {
         return Ok(Vec::new());
     }
-    // The largest values saturate. Neither scale is a power of two, which would hide where it is left out.
+    // The largest values saturate. Neither scale is a power of two, since that could hide a missing multiplication by
+    // the scale.
     let scales = KvScales { key: 0.007, value: 0.004 };
     let check = |fp8: Option<KvScales>| {
         let scene = Scene {
@@ -68,13 +70,13 @@ struct Scene {
     /// If set, the pool holds FP8 instead.
     fp8: Option<KvScales>,
     window: Option<usize>,
-    /// The tokens that all sequences begin with, which are only stored. They fill whole blocks.
+    /// The length of the prefix that all sequences share. It fills whole blocks, and is only stored in the cache.
     prefix: usize,
-    /// For each step after that, how many new tokens each sequence has. None has 0.
+    /// For each step after the prefix, how many new tokens each sequence has. No count is 0.
     steps: Vec<Vec<usize>>,
     /// Whether the prefix is stored once, or else for each sequence.
     shares_blocks: bool,
-    /// Whether its blocks are then exported, wiped and imported.
+    /// Whether the prefix's blocks are then exported, wiped and imported.
     moves_blocks: bool,
 }
 

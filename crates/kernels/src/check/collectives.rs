@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::{Finding, deviation, exact_matrix, random, results};
 use crate::{Batch, Device, DeviceError, Dtype, Heads, Input, Pick, Rank, Reference, Select, Sequence, StepLimits};
 
-/// No usual count of ranks divides it.
+/// The table's size, which no usual number of ranks divides.
 const TOKENS: usize = 67;
 const WIDTH: usize = 72;
 

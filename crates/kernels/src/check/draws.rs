@@ -12,7 +12,7 @@ const PICKS: usize = 48;
 /// Draws with random settings. The first finding counts those that gave other tokens than the reference.
 pub fn draws<D: Device>(device: &mut D, seed: u64, vocab: usize) -> Result<[Finding; 2], DeviceError> {
     let rng = &mut Rng::with_seed(seed);
-    // Quarters, so that there are ties. The head has one input, and that is 1.
+    // The logits are multiples of 0.25, so that there are ties. The output head has a single input, whose value is 1.
     let logits: Vec<f32> = (0..vocab).map(|_| (rng.i32(-40..20) + rng.i32(-40..0)) as f32 / 4.0).collect();
     let one = exact_matrix(device, &[1.0], 1)?;
     let head = exact_matrix(device, &logits, 1)?;

@@ -72,7 +72,8 @@ pub fn encoded<D: Device>(
     ];
     let scores = random(rng, x.len() / inputs * experts.len(), 1.0);
     let error = deviation(&mix(device, &experts, &x, &scores)?, &mix(reference, &experts, &x, &scores)?);
-    // The second layer's inputs are rounded, and a last bit can tip that.
+    // The tolerance is loose because the second layer's inputs are rounded, and a difference in the last bit can flip
+    // that rounding.
     findings.push(Finding { name: "experts of mixed encodings".into(), error, tolerance: 2e-2 });
     Ok(merge(findings))
 }

@@ -1,4 +1,4 @@
-//! The operations of an encoder, and pooling, on inputs that every device has exactly.
+//! Checks the operations of an encoder, and pooling, with inputs that every device represents exactly.
 
 use fastrand::Rng;
 
@@ -14,7 +14,7 @@ const TABLE_ROWS: usize = 5;
 /// The name of an operation, and its result.
 type Output = (&'static str, Vec<f32>);
 
-/// Checks them in one step, whose sequences have these lengths.
+/// Checks the encoder operations in one step, whose sequences have these lengths.
 pub fn encoder<D: Device>(
     device: &mut D,
     shape: BidirectionalAttention,
@@ -35,7 +35,8 @@ pub fn encoder<D: Device>(
     Ok(got.iter().zip(&expected).map(compare).collect())
 }
 
-/// The same for each width of head that a device may have a kernel for, with and without a window. It takes milliseconds.
+/// Runs `encoder` for each head width that a device may have a kernel for, with and without a window. It takes
+/// milliseconds.
 pub fn encoders<D: Device>(device: &mut D) -> Result<Vec<Finding>, DeviceError> {
     let mut findings = Vec::new();
     for (heads, dim, radius) in [(3, 24, None), (1, 64, Some(9)), (1, 128, None)] {

@@ -4,7 +4,8 @@ use fastrand::Rng;
 
 use crate::{CODE_GROUP, Codes, Dtype, Encoding, Factor, Number, Offset, Plane};
 
-/// Between them these reach every kernel, and every kind of number in a plane. Each has the name of a format that it is for.
+/// Encodings that together cover every kernel, and every number type of a plane. Each is named after a format that uses
+/// it.
 pub fn encodings() -> Vec<(&'static str, Encoding)> {
     let [f32, f16, bf16] = [Dtype::F32, Dtype::F16, Dtype::Bf16].map(Number::Float);
     let plane = |number, span| Plane { number, span };

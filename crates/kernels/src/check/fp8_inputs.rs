@@ -1,8 +1,9 @@
 //! Layers in FP8 whose inputs are rounded by the operation before them.
 //!
-//! In a chain of operations a last bit can tip a rounding to FP8, so the reference could only be matched loosely. Instead the
-//! device runs the chain twice. The second time every buffer is read before its layer, which makes the layer round its inputs
-//! itself. That is the way which [`super::encoded`] compares with the reference.
+//! In a chain of operations, a difference in the last bit can flip a rounding to FP8, so the reference could only be
+//! matched loosely. Instead the device runs the chain twice and the results are compared. The second time, every buffer
+//! is read before its layer, which forces the layer to round its inputs itself. That is the path which
+//! [`super::encoded`] compares with the reference.
 
 use fastrand::Rng;
 
@@ -16,7 +17,7 @@ use crate::{
 const HIDDEN: usize = 160;
 /// The gated rows end in half a group.
 const INTERMEDIATE: usize = 192;
-/// A norm gives a row one scale, so the two ways may round its smallest numbers differently.
+/// A norm uses one scale per row, so the two paths may round a row's smallest numbers differently.
 const TOLERANCE: f32 = 1e-2;
 
 /// Checks steps in which one sequence has each of these numbers of new tokens. There are no findings for a device that does not
@@ -68,7 +69,7 @@ fn run<D: Device>(
         Ok(Expert { gate_up, down: random_matrix(device, rng, weights, (HIDDEN, INTERMEDIATE), None)? })
     };
     let mlp = load_mlp()?;
-    // Both experts are copies of it, so a row gets the same from whichever it chooses.
+    // Both experts are copies of this MLP, so a row gets the same result whichever it chooses.
     let experts = vec![load_mlp()?, load_mlp()?];
     let experts = device.group_experts(experts, Routing { top_k: 1, normalize: true })?;
     let router = exact_matrix(device, &random(rng, 2 * context, 1.0), 2)?;
@@ -118,7 +119,8 @@ fn run<D: Device>(
         let dense = finish(device, &mut gated, &mlp.down, &mut out)?;
         outputs[2].extend(&dense);
 
-        // Nothing can come between an expert's layers, so the dense ones stand in for them.
+        // The buffer between an expert's two layers cannot be read, so the dense layers' outputs stand in for the
+        // experts'.
         if reads_inputs {
             outputs[3].extend(dense);
             continue;

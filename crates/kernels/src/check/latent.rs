@@ -1,4 +1,4 @@
-//! Latent attention, on queries and keys that every device has exactly.
+//! Checks latent attention, with queries and keys that every device represents exactly.
 
 use fastrand::Rng;
 

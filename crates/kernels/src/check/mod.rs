@@ -49,7 +49,7 @@ use crate::{
     RecurrentHeads, Routing,
 };
 
-/// One width that vector loads divide, and one that they do not.
+/// One width that is a multiple of the vector load size, and one that is not.
 const OPTIONAL_WIDTHS: [usize; 2] = [40, 18];
 
 /// A device failed a check.
@@ -100,7 +100,7 @@ pub fn quick<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
     [like_gpt_oss].iter().chain(&others).try_for_each(|trial| trial.check(device))
 }
 
-/// The start-up check of a device that chooses its kernels by shape. It reaches every one, in under a second.
+/// The start-up check for a device that chooses its kernels by shape. It exercises every kernel, in under a second.
 pub fn every_kernel<D: Device>(device: &mut D, kv: Dtype) -> Result<(), CheckError> {
     quick(device, kv)?;
     plumbing(device, kv)?;
@@ -127,7 +127,7 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     let mut trials: Vec<_> = (0..4).map(|seed| Trial::random(seed, kv)).collect();
     trials.extend(large_trials(kv));
     trials.extend(wide_trials(device, kv));
-    // Every expert has every row, so these reach each width of tile.
+    // Every row goes to every expert, so these trials exercise each tile width.
     trials.extend([Format::Mxfp4, Format::Float(Dtype::Bf16)].map(|format| Trial {
         experts: (Routing { top_k: 3, normalize: true }, format),
         window: Some(8),
@@ -173,7 +173,7 @@ pub fn survey<D: Device>(device: &mut D, kv: Dtype) -> Result<Vec<Finding>, Devi
     Ok(merge(findings))
 }
 
-/// One for each kernel of attention that a device is likely to have.
+/// One head width for each attention kernel that a device is likely to have.
 fn head_widths<D: Device>(device: &D) -> Vec<usize> {
     if device.supports(Operation::WideHeads) { vec![64, 128, 256, 512] } else { vec![64, 128] }
 }
@@ -212,7 +212,8 @@ fn wide_trials<D: Device>(device: &D, kv: Dtype) -> Vec<Trial> {
     vec![trial(256), trial(512)]
 }
 
-/// The results of the oldest step. Comparing too few with the reference's would find no fault.
+/// The results of the oldest step. Their number is checked, since comparing too few with the reference's would miss
+/// faults.
 fn results<D: Device>(device: &mut D, picks: usize) -> Result<Vec<Option<Picked>>, DeviceError> {
     let results = device.wait()?;
     match results.len() == picks {

@@ -1,4 +1,4 @@
-//! The optional operations of a step, each on inputs that every device has exactly.
+//! Checks the optional operations of a step, each with inputs that every device represents exactly.
 
 use fastrand::Rng;
 
@@ -81,7 +81,7 @@ struct Bench<'a, D: Device> {
     kv: Dtype,
     width: usize,
     heads: Heads,
-    /// What the inputs were looked up in.
+    /// The embedding tables that the inputs were looked up in.
     tables: Vec<D::Matrix>,
 }
 
@@ -144,7 +144,8 @@ impl<'a, D: Device> Bench<'a, D> {
         Ok((kv, qkv))
     }
 
-    /// Stands for the cosines and sines of this many pairs. They are small, to keep attention from being sharp.
+    /// Stand-in cosines and sines for this many pairs. They are small, to keep the attention weights from being sharply
+    /// peaked.
     fn angles(&mut self, pairs: usize) -> Result<D::Buffer, DeviceError> {
         let values = random(&mut self.rng, ROWS * 2 * pairs, 0.8);
         self.filled(&values)

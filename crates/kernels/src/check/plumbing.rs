@@ -1,5 +1,5 @@
-//! What a device does besides arithmetic: it takes a step before the last is read, moves KV blocks, and keeps groups of
-//! layers apart.
+//! Checks what a device does besides arithmetic: accepting a step before the previous one is read, moving KV blocks,
+//! and keeping groups of layers apart.
 
 use super::{CheckError, exact_matrix};
 use crate::{
@@ -103,7 +103,8 @@ fn groups_use_their_own_block_tables<D: Device>(device: &mut D, dtype: Dtype) ->
     device.attention(&qkv, &pool, 0, &AttentionOptions::PLAIN, &mut out);
     require(device.read(&out)? == VALUES[1], "a group's exported block could not be imported")?;
 
-    // What the smaller group leaves of a block may be another request's KV.
+    // The part of a block that the smaller group does not use may hold another request's KV, so an export must not leak
+    // it.
     device.import_block(&mut pool, 0, &vec![1; both_layers.len()])?;
     let kept_bytes = device.export_group_block(&pool, 0, 0)?.iter().filter(|&&byte| byte != 0).count();
     require(kept_bytes <= device.block_bytes(layout(1)), "an exported block had bytes that are not its group's")

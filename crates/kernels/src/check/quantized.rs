@@ -1,7 +1,7 @@
-//! One quantized linear layer at a time, on inputs that every device has exactly.
+//! Checks one quantized linear layer at a time, with inputs that every device represents exactly.
 //!
-//! In a chain of operations a last bit can tip a rounding, so a [`super::Trial`] has to be lenient. Here both sides
-//! round alike, and any product that saturates or goes astray shows.
+//! In a chain of operations, a difference in the last bit can flip a rounding, so a [`super::Trial`] has to be lenient.
+//! Here the device and the reference round alike, so any product that saturates or is misplaced is caught.
 
 use std::ops::Range;
 

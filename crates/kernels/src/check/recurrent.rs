@@ -1,4 +1,4 @@
-//! A convolution and a recurrence, over sequences that go on from saved states.
+//! Checks a convolution and a recurrence, over sequences that resume from saved states.
 
 use fastrand::Rng;
 
@@ -52,7 +52,7 @@ impl Scene {
         if self.heads.qkv_width().is_multiple_of(8) { 8 } else { 1 }
     }
 
-    /// The updates of each step. Between them they use every way through the pool.
+    /// The state updates of each step. Together they cover every way of reading and writing the pool.
     fn steps(&self) -> [Vec<StateUpdate>; 3] {
         let update = |from: Option<u32>, saves: &[(usize, u32)]| StateUpdate {
             from,
@@ -63,7 +63,7 @@ impl Scene {
             vec![update(None, &[(1, 0), (self.prompt - 1, 1), (self.prompt, 2)]), update(None, &[(2, 3)])],
             // Two sequences share a snapshot, and a third leaves its slot and comes back to it.
             vec![update(Some(1), &[(1, 3)]), update(Some(2), &[(2, 0), (3, 2)]), update(Some(1), &[(2, 4)])],
-            // A decoding step, in place and not.
+            // A decoding step, with some states updated in place and some written to another slot.
             vec![update(Some(3), &[(1, 3)]), update(Some(0), &[(1, 1)]), update(Some(2), &[(1, 2)])],
         ]
     }

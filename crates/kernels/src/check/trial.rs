@@ -65,7 +65,7 @@ impl Trial {
         }
     }
 
-    /// One with ragged shapes and every feature at random.
+    /// A trial with ragged shapes and a random choice of every feature.
     pub fn random(seed: u64, kv: Dtype) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let kv_heads = rng.usize(1..3);
@@ -99,7 +99,7 @@ impl Trial {
         self.measure(device)?.iter().try_for_each(Finding::check)
     }
 
-    /// The same, but gives each operation's largest error.
+    /// Like `check`, but returns each operation's largest error.
     pub(super) fn measure<D: Device>(&self, device: &mut D) -> Result<Vec<Finding>, DeviceError> {
         // A value that differs in its last bit may round the other way in fewer bits, and later operations inherit that.
         let tolerance = match (device.precision(), self.quantization, self.kv) {
@@ -199,13 +199,15 @@ impl Trial {
             outputs.push(("attention", device.read(&mixed)?));
             device.linear(&mixed, &to_out, Write::Add, &mut x);
             outputs.push(("linear with residual", device.read(&x)?));
-            // The second half starts from exact values again, or it would magnify a key that was rounded the other way.
+            // The second half starts from exact values again. Otherwise it would amplify the error of a key that was
+            // rounded the other way.
             device.embed(&table, &mut x);
             device.linear(&x, &gate_up, Write::Replace, &mut gated);
             outputs.push(("gated linear", device.read(&gated)?));
             device.linear(&gated, &down, Write::Add, &mut x);
             outputs.push(("linear with residual", device.read(&x)?));
-            // Looked up and so exact, or rounding could tip a near tie between experts.
+            // The scores are looked up in a table so that they are exact. Otherwise rounding could flip a near tie
+            // between experts.
             device.embed(&router, &mut scores);
             device.mix_experts(&normed, &scores, &experts, &mut x);
             outputs.push(("mix_experts", device.read(&x)?));

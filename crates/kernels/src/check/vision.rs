@@ -86,7 +86,7 @@ fn row_operations<D: Device>(device: &mut D, rng: &mut Rng, width: usize) -> Res
     Ok(results)
 }
 
-/// M-RoPE, and then attention in which three images see themselves, with a window and without.
+/// Checks M-RoPE, and then bidirectional attention within three images, with and without a window.
 fn decoder_attention<D: Device>(
     device: &mut D,
     rng: &mut Rng,

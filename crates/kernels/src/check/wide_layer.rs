@@ -12,7 +12,8 @@ use crate::{
     Reference, Routing, Select, Sequence, StepLimits, Write,
 };
 
-// Both periods have a prime factor that no tile or pipeline has, so data from the wrong tile or stage is other data.
+// Both periods have a prime factor that no tile or pipeline size has, so reading the wrong tile or stage gives
+// different data.
 /// The small layer's width.
 const PERIOD: usize = 11 * MXFP4_BLOCK;
 /// The number of different rows.
@@ -148,8 +149,8 @@ impl WideLayer {
 
 /// Whether a copy's part of the final sums is subtracted, as two of every five are. More are always added than subtracted.
 ///
-/// Hopper cuts each FP8 product to 13 bits below the running sum. If all copies were added, that sum would grow much
-/// faster than in a real layer, and sound kernels would lose more than the tolerance.
+/// Hopper truncates each FP8 product to 13 bits below the running sum. If all copies were added, that sum would grow
+/// much faster than in a real layer, and correct kernels would exceed the tolerance.
 fn is_subtracted(copy: usize) -> bool {
     matches!(copy % 5, 2 | 4)
 }

@@ -7,7 +7,7 @@ use crate::{Expert, Router, Routing, Scoring, SigmoidScoring};
 /// The reference's experts of one layer.
 pub struct Experts {
     pub(super) experts: Vec<Expert<Matrix>>,
-    /// The number of the first of those. Other ranks may have the rest.
+    /// The layer-wide index of this rank's first expert. Other ranks may have the rest.
     pub(super) first: usize,
     pub(super) routing: Routing,
     pub(super) router: Router,

@@ -11,7 +11,7 @@ pub struct Matrix {
     parts: Vec<Part>,
     bias: Vec<f32>,
     pub(super) gate: Option<Activation>,
-    /// If it is a rank's share of a table, the tokens of that table.
+    /// If this is a rank's shard of an embedding table or output head, the number of tokens in the whole table.
     pub(super) whole_table: Option<usize>,
 }
 

@@ -44,7 +44,7 @@ pub struct Reference {
     /// Whether layers with integer weights leave their inputs as they are. Otherwise they round them to bytes.
     has_float_inputs: bool,
     batch: Batch,
-    /// Those of the step's sequences, one after another.
+    /// The state runs of the step's sequences, one sequence after another.
     state_runs: Vec<StateRun>,
     /// For each row of a step that has images, how many later tokens of its image there are.
     later_image_tokens: Vec<usize>,
@@ -55,7 +55,7 @@ pub struct Reference {
 }
 
 impl Reference {
-    /// One that rounds where `device` must, so that the two stay close.
+    /// A reference that rounds wherever `device` must, so that the two stay close.
     pub(crate) fn rounding_like<D: Device>(device: &D) -> Self {
         Self {
             activations: Some(D::ACTIVATIONS).filter(|&dtype| dtype != Dtype::F32),
@@ -67,12 +67,13 @@ impl Reference {
         }
     }
 
-    /// One that never rounds a layer's inputs. It computes what any framework would with the same weights in `f32`.
+    /// A reference that never rounds a layer's inputs. It computes what any framework would with the same weights in
+    /// `f32`.
     pub fn with_float_inputs() -> Self {
         Self { has_float_inputs: true, ..Self::default() }
     }
 
-    /// The same, but for layers in FP8, whose inputs it rounds to FP8 as the fastest devices do.
+    /// Like `with_float_inputs`, except that FP8 layers round their inputs to FP8, as the fastest devices do.
     pub fn with_fp8_inputs() -> Self {
         Self { rounding: Rounding { multiplies_in_fp8: true, ..Rounding::default() }, ..Self::with_float_inputs() }
     }

@@ -7,7 +7,7 @@ use crate::packing::Packing;
 use crate::quantize::{INT4, INT4_PLACES, Quantizer, invert};
 use crate::{CODE_GROUP, Codes, Encoding, Heads, KvIntegers, KvScales, fp8, hadamard, int16};
 
-/// The weights that a row is left with. Rotated ones stay rotated, and are padded to whole groups.
+/// A row's weights after quantization. Rotated weights stay rotated, and are padded to whole groups.
 pub(super) fn weights(quantizer: Quantizer, row: &[f32]) -> Vec<f32> {
     match quantizer {
         Quantizer::Int8(_) => row.chunks(CODE_GROUP).flat_map(int8).collect(),
@@ -41,18 +41,19 @@ pub(super) fn with_rounded_scales(packing: Packing, encoding: &Encoding, row: &[
     codes[..inputs].iter().enumerate().map(weight).collect()
 }
 
-/// The inputs that a row is left with.
+/// A row's inputs after rounding for integer weights.
 pub(super) fn inputs(rounding: InputRounding, row: &[f32]) -> Vec<f32> {
     row.chunks(CODE_GROUP).flat_map(|x| round(x, input_scale(rounding, x))).collect()
 }
 
-/// The same for weights in FP8. A group's scale is the power of two that puts its largest input between 128 and 256.
+/// A row's inputs after rounding to FP8. A group's scale is the power of two that puts its largest input between 128
+/// and 256.
 pub(super) fn fp8_inputs(row: &[f32]) -> Vec<f32> {
     let scale = |x: &[f32]| (f64::from(extreme(x).abs()).log2().floor() - 7.0).exp2() as f32;
     row.chunks(fp8::GROUP).flat_map(|x| round_to_fp8(x, scale(x))).collect()
 }
 
-/// What a token's keys, and then its values, are left with in a pool of FP8.
+/// A token's keys, and then its values, after rounding for an FP8 pool.
 pub(super) fn fp8_keys_and_values(scales: KvScales, row: &[f32]) -> Vec<f32> {
     let (keys, values) = row.split_at(row.len() / 2);
     [round_to_fp8(keys, scales.key), round_to_fp8(values, scales.value)].concat()
@@ -71,7 +72,7 @@ pub(super) fn to_int16(row: &[f32], scale_of: fn(&[f32]) -> f32) -> Vec<f32> {
     rounded
 }
 
-/// What a token's key heads, and then its value heads, are left with in a pool of integers.
+/// A token's key heads, and then its value heads, after rounding for a pool of integers.
 pub(super) fn keys_and_values(integers: KvIntegers, heads: Heads, row: &[f32]) -> Vec<f32> {
     let mut stored = Vec::new();
     for (index, head) in row.chunks(heads.dim).enumerate() {
@@ -89,7 +90,7 @@ pub(super) fn keys_and_values(integers: KvIntegers, heads: Heads, row: &[f32]) -
     stored
 }
 
-/// With zeros up to a whole number of groups.
+/// The row, padded with zeros to a whole number of groups.
 pub(super) fn padded(row: &[f32]) -> Vec<f32> {
     let mut row = row.to_vec();
     row.resize(row.len().next_multiple_of(CODE_GROUP), 0.0);

@@ -7,7 +7,8 @@ use super::{Reference, dot};
 use crate::{Rank, SegmentNorm};
 
 impl Reference {
-    /// Every rank's values. After an abort they are all its own, and the step fails when it is waited for.
+    /// Gathers every rank's values. After an abort it returns copies of this rank's own, and the step fails when it is
+    /// waited for.
     fn all_gather(&self, own: &[f32]) -> Vec<Vec<f32>> {
         match self.exchange.post(|post| *post = own.to_vec()) {
             Ok(posts) => posts.slices().into_iter().map(<[f32]>::to_vec).collect(),
@@ -41,7 +42,8 @@ impl Reference {
         });
     }
 
-    /// One rank has each token's row, and the others add zeros.
+    /// Looks up embeddings in a sharded table. One rank has each token's row, and the others contribute zeros to the
+    /// sum.
     pub(super) fn embed_share(&self, table: &Matrix, tokens: usize, out: &mut [Vec<f32>]) {
         self.for_each_row(out, |row, out| {
             match self.exchange.rank.row_of(self.batch.tokens[row].resolve(&self.last_picked), tokens) {
@@ -52,7 +54,7 @@ impl Reference {
         self.sum_over_ranks(out);
     }
 
-    /// Those of every token, also where `head` is only this rank's share.
+    /// The logits of every token, even if `head` is only this rank's shard.
     pub(super) fn logits(&self, head: &Matrix, hidden: &[f32]) -> Vec<f32> {
         let own = head.apply(hidden);
         let Some(tokens) = head.whole_table else { return own };
