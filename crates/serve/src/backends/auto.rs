@@ -26,7 +26,7 @@ impl Backend for AutoBackend {
     }
 
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>> {
-        // A model that does not fit the GPU is an error: nobody wants it served a hundred times slower.
+        // Do not fall back if the model does not fit the GPU: the CPU would serve it a hundred times slower.
         #[cfg(feature = "cuda")]
         let cause = match cuda::open(settings) {
             Ok(gpu) => return gpu.start(folder, settings),
@@ -86,7 +86,8 @@ impl Backend for AutoBackend {
     }
 }
 
-/// Whoever asks for several GPUs has a model that is too large for one, and does not want it on the CPU.
+/// Refuses to fall back to the CPU when several GPUs were requested. That implies a model too large for one GPU, which
+/// the user would not want on the CPU.
 fn refuse_ranks_on_cpu(cause: &impl Display, settings: &Settings) -> anyhow::Result<()> {
     let ranks = settings.engine.tp_size;
     ensure!(ranks == 1, "tp_size {ranks} cannot run on GPUs, since {cause}. Pass `--backend cpu` for ranks on the CPU");
@@ -100,7 +101,7 @@ fn choose_cpu(cause: impl Into<Arc<str>>, system_root: Option<&Path>) -> Option<
         tracing::info!("backend: cpu, since {cause}");
         return None;
     }
-    // This is an error so that no log level hides it.
+    // Logged at the error level so that no log filter hides it.
     tracing::error!(
         "backend: cpu, since {cause}. This machine has a GPU, which is left idle. \
          Pass `--backend cuda` to stop instead, or `--backend cpu` if the CPU is what you want"

@@ -20,45 +20,45 @@ pub struct FreeMemory {
 
 /// Starts an executor. `--backend` picks one by name.
 pub trait Backend: Send + Sync {
-    /// The name that picks it.
+    /// The name that `--backend` selects this backend by.
     fn name(&self) -> &str;
 
-    /// Starts it on the model in `folder`, which is a file if the model is in GGUF. This may block.
+    /// Starts an executor for the model in `folder`, which is a file path for a GGUF model. This may block.
     fn start(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Arc<dyn Executor>>;
 
-    /// The same for `hilt bench`. A backend that knows its machine's ceilings adds them.
+    /// Starts an executor for `hilt bench`. A backend that knows its machine's peak performance also reports that.
     #[doc(hidden)]
     fn benchmark(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Benchmark> {
         Ok(Benchmark::new(self.start(folder, settings)?, None))
     }
 
-    /// For `hilt check`: how far each operation is from the reference, under the name of each device checked.
+    /// For `hilt check`: each operation's deviation from the reference implementation, grouped by device name.
     fn check(&self) -> anyhow::Result<Vec<(String, Vec<Finding>)>> {
         bail!("the backend `{}` has no check", self.name())
     }
 
-    /// For `hilt check --timings`: how fast it is, at real sizes or at `tiny` ones.
+    /// For `hilt check --timings`: measures the backend's speed, at realistic sizes or at `tiny` ones.
     fn timings(&self, _tiny: bool) -> anyhow::Result<Timings> {
         bail!("the backend `{}` has no timings; they are for `--backend cuda`", self.name())
     }
 
-    /// Whether its executors serve embedding models and rerankers. If not, it is asked to generate with any model.
+    /// Whether the backend can serve embedding models and rerankers. If not, every model is loaded for generation.
     fn can_pool(&self) -> bool {
         false
     }
 
-    /// Whether it divides a model among devices as `tp_size` asks. If not, a size above 1 is refused.
+    /// Whether the backend can shard a model across devices as `tp_size` requests. If not, a size above 1 is rejected.
     fn can_shard(&self) -> bool {
         false
     }
 
-    /// The memory that its models would take theirs from. `None` if it does not know.
+    /// The free memory of the device that this backend loads models on, or `None` if unknown.
     #[doc(hidden)]
     fn free_memory(&self, _settings: &Settings) -> Option<FreeMemory> {
         None
     }
 
-    /// A folder to serve in place of the default model, when the command line names none.
+    /// The folder to serve in place of the default model when the command line names none.
     fn default_model(&self) -> Option<PathBuf> {
         None
     }

@@ -27,13 +27,13 @@ pub(super) fn start(
         drop(checked);
         return engine::start(Cpu::for_ranks(isa, settings.threads, ranks)?, folder, config, settings, fallback);
     }
-    // The first model's threads serve them all.
+    // All models share the thread pool that was created for the first.
     let cpu =
         settings.hardware.cpu.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(checked).share_with(isa);
     engine::start(vec![cpu], folder, config, settings, fallback)
 }
 
-/// The processor with the fastest kernels that pass their check, and the engine's settings for those.
+/// Returns the CPU device with the fastest kernels that pass their check, and the engine config for those kernels.
 fn open(settings: &Settings) -> anyhow::Result<(Cpu, EngineConfig)> {
     if settings.free_gpu_memory_fraction.is_some() {
         tracing::warn!("free_gpu_memory_fraction has no effect on the CPU");
@@ -50,7 +50,7 @@ fn open(settings: &Settings) -> anyhow::Result<(Cpu, EngineConfig)> {
 /// The kernels that the settings allow, fastest first.
 fn candidates(settings: &Settings) -> anyhow::Result<Vec<Isa>> {
     let Some(name) = &settings.cpu_kernels else {
-        // A cache in f32 asks for exact arithmetic throughout.
+        // An f32 KV cache implies exact arithmetic throughout.
         return Ok(if settings.engine.kv_dtype == Dtype::F32 { Isa::available() } else { Isa::all() });
     };
     let all = Isa::all();
@@ -82,7 +82,7 @@ impl Backend for CpuBackend {
     }
 
     fn benchmark(&self, folder: &Path, settings: &Settings) -> anyhow::Result<Benchmark> {
-        // The ceilings are measured on one pool of threads, and say nothing of the ranks' reductions.
+        // Peak performance is measured on a single thread pool, so it does not account for reductions between ranks.
         if settings.engine.tp_size > 1 {
             return Ok(Benchmark::new(self.start(folder, settings)?, None));
         }

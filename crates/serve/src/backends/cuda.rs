@@ -13,7 +13,7 @@ use hilt_executor::{Executor, Fallback, Timings, check_device, time_tuned_cuda, 
 use super::{Backend, FreeMemory, engine, tile_cache};
 use crate::config::{CudaCheckFlags, Environment, Settings};
 
-/// trtllm-serve's.
+/// The default share of free GPU memory for the KV cache, as in trtllm-serve.
 const DEFAULT_MEMORY_FRACTION: f64 = 0.9;
 /// How long `hilt check` lets a probe go without progress. It is the server's default.
 const CHECK_STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -52,7 +52,7 @@ pub(super) fn open(settings: &Settings) -> anyhow::Result<CheckedGpus> {
     CheckedGpus::open(options, ranks, fallback, settings)
 }
 
-/// Gives the first of `targets` whose kernels pass, and why any before it did not.
+/// Returns the first of `targets` whose kernels pass the probe, and the reason any earlier targets failed.
 fn probe(
     targets: Vec<Target>,
     mut options: CudaOptions,
@@ -69,7 +69,7 @@ fn probe(
             }
             Err(cause) => {
                 failures.push(format!("{target:?}'s kernels did not pass their start-up check: {cause}"));
-                // Such a failure may have spoiled this process's context, so no other kernels could run in it.
+                // A failure in this process may have corrupted its CUDA context, so no other kernels can be tried.
                 if matches!(cause, ProbeError::InThisProcess(_)) {
                     break;
                 }
@@ -97,7 +97,7 @@ impl CheckedGpus {
         let fraction = settings.free_gpu_memory_fraction.unwrap_or(DEFAULT_MEMORY_FRACTION);
         let mut devices = Vec::new();
         for (ordinal, mut device) in Cuda::for_ranks(fraction, options, ranks)?.into_iter().enumerate() {
-            // The probe had a context of its own. A few launches show that this one works too.
+            // The probe ran in its own CUDA context. Launch a few kernels to check that this context works too.
             let name = if ranks.get() > 1 { format!("GPU {ordinal}") } else { "the GPU".into() };
             check::plumbing(&mut device, Dtype::Bf16)
                 .with_context(|| format!("{name} did not pass its start-up check"))?;
@@ -126,7 +126,7 @@ impl CheckedGpus {
         Ok(executor)
     }
 
-    /// That of the first, which every model uses.
+    /// The free memory of the first GPU, which every model uses.
     pub(super) fn free_memory(&self) -> Option<FreeMemory> {
         Some(FreeMemory { bytes: self.devices[0].free_memory().ok()?, is_on_gpu: true })
     }

@@ -8,7 +8,8 @@ use hilt_executor::{Engine, EngineConfig, Executor, Fallback, PoolingEngine, Tas
 
 use crate::config::Settings;
 
-/// The engine takes turns with those of the server's other models. There is a device for each rank.
+/// Starts the engine, with one device for each rank. It takes turns running with the engines of the server's other
+/// models.
 pub(super) fn start(
     mut devices: Vec<impl Device>,
     folder: &Path,

@@ -18,7 +18,7 @@ pub(super) fn has_nvidia_gpu(root: &Path) -> bool {
     is_on_pci_bus(root) || has_device_file(root) || root.join(WSL_DRIVER).exists()
 }
 
-/// This needs no driver, and also finds a card that a container was started without.
+/// Looks for the GPU on the PCI bus. This needs no driver, and also finds a GPU that was not passed to the container.
 fn is_on_pci_bus(root: &Path) -> bool {
     entries(&root.join("sys/bus/pci/devices")).any(|device| {
         let has = |file, start| fs::read_to_string(device.path().join(file)).is_ok_and(|text| text.starts_with(start));
@@ -26,7 +26,7 @@ fn is_on_pci_bus(root: &Path) -> bool {
     })
 }
 
-/// A sandbox may hide the bus and still pass `/dev/nvidia3` through.
+/// Looks for a device file such as `/dev/nvidia3`, which a sandbox may pass through even though it hides the PCI bus.
 fn has_device_file(root: &Path) -> bool {
     entries(&root.join("dev")).any(|file| {
         let name = file.file_name();
@@ -35,7 +35,7 @@ fn has_device_file(root: &Path) -> bool {
     })
 }
 
-/// A folder that cannot be read has none.
+/// Lists a folder's entries. An unreadable folder counts as empty.
 fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> {
     fs::read_dir(folder).into_iter().flatten().flatten()
 }

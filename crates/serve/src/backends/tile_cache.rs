@@ -1,4 +1,4 @@
-//! The file in which the tile shapes that were tuned on a card are kept.
+//! The cache file for tile shapes that were tuned on a GPU.
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -17,7 +17,8 @@ fn path(gpu: &Cuda, environment: &Environment) -> Option<PathBuf> {
     Some(environment.cache_home.as_ref()?.join("hilt/tiles").join(file))
 }
 
-/// The card's table. Without one the tiles are estimated, which is only slower, so a file that cannot be read is no error.
+/// Loads the GPU's tuned tile shapes. An unreadable file is not an error: the shapes are then estimated, which is only
+/// slower.
 pub(super) fn load(gpu: &Cuda, environment: &Environment) -> TileTable {
     let Some(path) = path(gpu, environment) else { return TileTable::default() };
     let table = match std::fs::read(&path) {
@@ -31,7 +32,7 @@ pub(super) fn load(gpu: &Cuda, environment: &Environment) -> TileTable {
     table.unwrap_or_default()
 }
 
-/// Replaces the file in one move, since a server may be reading it.
+/// Replaces the file atomically, since a server may be reading it.
 pub(super) fn save(table: &TileTable, gpu: &Cuda, environment: &Environment) -> anyhow::Result<()> {
     let path = path(gpu, environment).context("there is no folder for the tile shapes: set XDG_CACHE_HOME or HOME")?;
     let write = || {
