@@ -1,5 +1,5 @@
-//! Sends the items of batches to the server's own routes. So an item gets the very answer that a client would, and no route needs code
-//! for batches. The item's [`Caller`] is what makes it background work.
+//! Sends batch items to the server's own routes, so an item gets exactly the response that a client would and routes
+//! need no batch-specific code. The item's [`Caller`] marks it as background work.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,15 +33,15 @@ pub(crate) struct Dispatcher {
     preparing: Semaphore,
 }
 
-/// What a route answered.
+/// A route's response to a batch item.
 pub(crate) struct Answer {
     pub(crate) status: u16,
     pub(crate) body: Box<RawValue>,
-    /// Set unless it succeeded.
+    /// Set if the request failed.
     pub(crate) error: Option<ApiError>,
 }
 
-/// An item that the executor has, or that has its answer already. Dropping it aborts the item.
+/// An item that has been submitted to the executor or is already answered. Dropping this aborts the item.
 pub(crate) struct RunningItem {
     answer: MaybeDone<BoxFuture<'static, Answer>>,
     progress: watch::Receiver<Progress>,
@@ -74,7 +74,7 @@ impl Dispatcher {
 
     fn start(&self, tenant: &Arc<Tenant>, path: &str, body: Bytes) -> RunningItem {
         let uri = Uri::try_from(path).unwrap_or_default();
-        // The params of an item that was too large when its batch came were not stored.
+        // An empty body means that the item was too large when its batch was created, so its params were not stored.
         let is_too_large = body.is_empty() || body.len() > self.max_body_bytes;
         let refusal = is_too_large.then(|| {
             let cause = format!("the item is above {} MiB", self.max_body_bytes >> 20);
@@ -109,7 +109,7 @@ impl Answer {
 }
 
 impl RunningItem {
-    /// Runs it until it has got this far, or has its answer.
+    /// Drives the item until it reaches the `wanted` stage or is answered.
     pub(super) async fn wait_for(&mut self, wanted: Progress) {
         let has_got_there = async { self.progress.wait_for(|&reached| reached >= wanted).await.is_ok() };
         tokio::select! {

@@ -46,7 +46,7 @@ async fn finalize_all(store: &Store, poll_interval: Duration) -> Result<(), ApiE
     Ok(())
 }
 
-/// The lines are in the order of the requests.
+/// Writes the batch's output and error files, with lines in request order.
 async fn write_files(store: &Store, batch: &UnfinalizedBatch) -> Result<(), ApiError> {
     let mut output_file = store.begin_output_file(&batch.tenant);
     let mut error_file = store.begin_output_file(&batch.tenant);

@@ -11,10 +11,10 @@ use sha2::{Digest, Sha256};
 use crate::config::LimitSettings;
 use crate::http;
 
-/// Gives each line that is not blank.
+/// An iterator over the non-blank lines of an input file.
 pub(crate) struct InputReader<R> {
     text: BufReader<DecodeReaderBytes<R, Vec<u8>>>,
-    /// The routes that a line may be for. If there is only one, a line need not name it.
+    /// The routes that a line may target. If there is only one, a line need not name it.
     routes: Vec<String>,
     limits: LimitSettings,
     /// The lines read so far.
@@ -24,7 +24,7 @@ pub(crate) struct InputReader<R> {
 }
 
 pub(crate) struct InputLine {
-    /// From 1, as an editor counts.
+    /// The line number, starting at 1.
     pub(crate) number: usize,
     pub(crate) custom_id: String,
     pub(crate) url: String,
@@ -32,19 +32,20 @@ pub(crate) struct InputLine {
 }
 
 pub(crate) enum InputFault {
-    /// The next line can still be read.
+    /// An error in one line. Later lines can still be read.
     Line(BatchError),
     Read(io::Error),
 }
 
 impl<R: Read> InputReader<R> {
     pub(crate) fn new(file: R, routes: Vec<String>, limits: LimitSettings) -> Self {
-        // Bytes that are not UTF-8 are passed through, so that their line is refused and no text is changed.
+        // Pass invalid UTF-8 through unchanged, so that its line is rejected rather than silently altered.
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
         Self { text: BufReader::new(decoded), routes, limits, count: 0, lines_by_id: HashMap::new() }
     }
 
-    /// `None` at the end of the file. No more is kept of a line than shows that it is too long.
+    /// Reads the next line, or returns `None` at the end of the file. An overlong line is truncated just past the
+    /// limit, so that the caller can detect it.
     fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
         let mut line = Vec::new();
         self.text.by_ref().take(self.limits.max_body_bytes as u64 + 1).read_until(b'\n', &mut line)?;
@@ -72,7 +73,7 @@ impl<R: Read> InputReader<R> {
                 if error.param.is_some() {
                     return fault("invalid_request", error);
                 }
-                // The parser was given one line, and took it for a whole body.
+                // The parser's error calls its input "the body", but here the input was a single line of a file.
                 let message =
                     error.message.replacen("the body", "the line", 1).replace(" at line 1 column ", " at column ");
                 fault("invalid_json_line", ApiError { message, ..error })
@@ -107,7 +108,7 @@ impl<R: Read> Iterator for InputReader<R> {
     }
 }
 
-/// A fault with the number of its line, for a terminal.
+/// Formats an error with its line number, for printing to a terminal.
 pub(crate) fn describe(BatchError { line, message, .. }: &BatchError) -> String {
     line.map_or_else(|| message.clone(), |line| format!("line {line}: {message}"))
 }

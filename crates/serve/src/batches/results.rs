@@ -10,20 +10,20 @@ use serde_json::value::RawValue;
 use super::dispatch::Answer;
 use crate::store::{ItemOutcome, new_id};
 
-/// What a token of a reply is expected to take. This is an average, and few replies reach their `max_tokens`. Results that take more are
-/// kept all the same.
+/// The expected average size of a generated token. Few replies reach their `max_tokens`, and results that exceed the
+/// estimate are still stored.
 pub(crate) const BYTES_PER_TOKEN: usize = 4;
 
 /// An item that was never run has only its `type`.
 #[derive(Default, Serialize, Deserialize)]
 struct StoredResult<'a> {
-    /// For an item of a Message Batch that has succeeded.
+    /// The message, for a Message Batch item that succeeded.
     #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
     message: Option<&'a RawValue>,
-    /// For one that has failed.
+    /// The error, for a Message Batch item that failed.
     #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
     error: Option<&'a RawValue>,
-    /// For an item of OpenAI's API.
+    /// The response, for an item of an OpenAI batch.
     #[serde(skip_serializing_if = "Option::is_none", borrow)]
     response: Option<LineResponse<'a>>,
     r#type: &'a str,
@@ -53,7 +53,7 @@ pub(super) fn answered(answer: &Answer, is_of_message_batch: bool) -> (ItemOutco
     (outcome, to_json(&result))
 }
 
-/// The stored result of one that was canceled, or ran out of time.
+/// The stored result of an item that was canceled or expired.
 pub(super) fn unanswered(outcome: ItemOutcome) -> (ItemOutcome, String) {
     (outcome, to_json(&StoredResult { r#type: outcome.name(), ..StoredResult::default() }))
 }

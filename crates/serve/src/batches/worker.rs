@@ -1,5 +1,5 @@
-//! Runs the items of stored batches. Each queue, which is one tenant's batches for one model, has as many running as that model has slots.
-//! The engine then shares its spare time between the tenants by their weights.
+//! Runs the items of stored batches. A queue holds one tenant's batches for one model, and runs as many items at once
+//! as that model has sequence slots. The engine then shares its spare capacity between tenants by weight.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -30,7 +30,7 @@ const MAX_UNSUBMITTED_BYTES: usize = 4 << 20;
 pub(crate) fn run(state: Arc<AppState>) -> BoxFuture<'static, ()> {
     Box::pin(async move {
         let mut last_error = None;
-        // Results that the store could not take are kept until it can, so that their items need not run again.
+        // Results that could not be written to the store are kept for a retry, so that their items need not run again.
         let mut unrecorded = Vec::new();
         while state.lifecycle.phase() == Phase::Serving {
             if state.is_ready() && state.store.is_open() {
@@ -57,7 +57,7 @@ struct Worker {
     state: Arc<AppState>,
     dispatcher: Dispatcher,
     id: String,
-    /// Whether it holds any items, and so needs its lease.
+    /// Whether the worker holds any items, and so must renew its lease.
     has_items: AtomicBool,
     unsubmitted_bytes: AtomicUsize,
     has_submitted: Notify,
@@ -81,7 +81,7 @@ struct Load {
 struct FinishedItem {
     queue: BatchQueue,
     params_bytes: usize,
-    /// There is none if another worker took the item. It is an error if the store failed it.
+    /// `Ok(None)` if another worker took over the item, and `Err` if a store operation failed.
     result: Result<Option<ItemResult>, ApiError>,
 }
 
@@ -163,10 +163,10 @@ impl Worker {
     async fn run_items(self: &Arc<Self>, unrecorded: &mut Vec<ItemResult>) -> Result<Infallible, ApiError> {
         let AppState { store, lifecycle, .. } = &*self.state;
         let mut running = Running::default();
-        // Those that may have items to take.
+        // The queues that may have items to claim.
         let mut queues = Vec::new();
         let mut ticker = self.ticker();
-        // A drain waits until the items that have started are recorded.
+        // Holding this guard makes a graceful shutdown wait until the results of started items are recorded.
         let mut work_guard = None;
         loop {
             let (first, has_news) = tokio::select! {
@@ -197,7 +197,7 @@ impl Worker {
             if has_news {
                 queues = store.open_queues().await?;
             }
-            // The queues take turns to go first, since all draw on the room for items that wait to be tokenized.
+            // Shuffle the queues for fairness, since they share one limit on the bytes waiting to be tokenized.
             fastrand::shuffle(&mut queues);
             for queue in std::mem::take(&mut queues) {
                 work_guard.get_or_insert_with(|| lifecycle.start_work());
@@ -213,19 +213,21 @@ impl Worker {
         }
     }
 
-    /// An error from a dead engine, an unloaded model or a shutdown is not the item's fault, so another server will run it.
+    /// Discards an error caused by a dead engine, an unloaded model or a shutdown. That is not the item's fault, so
+    /// another server will run the item.
     fn result_to_keep(&self, finished: FinishedItem) -> Result<Option<ItemResult>, ApiError> {
         let result = finished.result?;
         let has_errored = result.as_ref().is_some_and(|result| result.outcome == ItemOutcome::Errored);
         if has_errored && self.model_of(&finished.queue).is_none() { Err(stopped()) } else { Ok(result) }
     }
 
-    /// `None` unless this server has the queue's model, in working order.
+    /// The queue's model, or `None` if this server does not serve it or it has stopped.
     fn model_of(&self, queue: &BatchQueue) -> Option<Arc<Entry>> {
         self.state.models.find(&queue.model).ok().filter(|model| !model.has_stopped())
     }
 
-    /// Starts as many of a queue's items as there is room for. False if it has no more, or is not for this server.
+    /// Starts as many of a queue's items as there is room for. Returns false if the queue has no more items, or this
+    /// server cannot run them.
     async fn take_items(self: &Arc<Self>, queue: &BatchQueue, running: &mut Running) -> Result<bool, ApiError> {
         let AppState { store, settings, tenants, .. } = &*self.state;
         let Some((model, tenant)) = self.model_of(queue).zip(tenants.owner(&queue.tenant)) else { return Ok(false) };
