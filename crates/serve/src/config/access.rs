@@ -10,11 +10,11 @@ use super::{Environment, Secret, SettingError};
 pub(crate) struct AccessSettings {
     /// The default tenant's key.
     pub(super) api_key: Option<Secret>,
-    /// Unset, no key is asked for, and every client is the default tenant.
+    /// `None` disables authentication: every client is then the default tenant.
     pub(crate) tenants: Option<Vec<TenantSettings>>,
-    /// Unset, no model can be loaded or unloaded at run time.
+    /// Without an admin key, models cannot be loaded or unloaded at run time.
     pub(crate) admin_key: Option<Secret>,
-    /// The web pages that may call it from another origin, as browsers spell them. `*` is every page.
+    /// The origins allowed to make cross-origin requests, in the form that browsers send. `*` allows every origin.
     pub(crate) allowed_origins: Vec<HeaderValue>,
 }
 
@@ -47,7 +47,7 @@ impl AccessSettings {
         Ok(Self { api_key, tenants: None, admin_key, allowed_origins })
     }
 
-    /// The tenants that a file's list and the API key come to. `None` if there is neither.
+    /// Combines the config file's tenants with the API key. Returns `None` if neither is given.
     pub(super) fn resolve_tenants(
         &self,
         listed: Option<Vec<TenantConfig>>,
@@ -61,7 +61,7 @@ impl AccessSettings {
     }
 }
 
-/// In lower case, with no slash at the end and no port that is the scheme's own.
+/// Normalizes an origin to the form that browsers send: lower case, with no trailing slash and no default port.
 fn as_browsers_spell_it(origin: &str) -> Option<String> {
     let uri: Uri = origin.to_ascii_lowercase().parse().ok()?;
     let scheme = uri.scheme_str()?;

@@ -29,18 +29,21 @@ pub struct Environment {
     pub data_home: Option<PathBuf>,
     /// `XDG_CACHE_HOME`, or its default under `HOME`.
     pub cache_home: Option<PathBuf>,
-    /// `TRTLLM_ENABLE_PDL=0`: on Hopper, no kernel starts before the last has ended.
+    /// `TRTLLM_ENABLE_PDL=0`: disables programmatic dependent launch on Hopper, so no kernel starts before the previous
+    /// one ends.
     pub disable_early_launch: bool,
     /// The folder whose `sys` and `dev` show whether the machine has a GPU. Unset, it is `/`.
     pub system_root: Option<PathBuf>,
-    /// `HILT_API_KEY`. An empty one is kept and refused, since a secret that failed to expand must not open the server.
+    /// `HILT_API_KEY`. An empty value is kept and later rejected, so that a secret that failed to expand cannot disable
+    /// authentication.
     pub(crate) api_key: Option<Secret>,
     /// `HILT_ADMIN_KEY`. An empty one is refused too.
     pub(crate) admin_key: Option<Secret>,
-    /// `HILT_INTERNAL_REQUEST_AUTH_KEY`, which beats the file's key.
+    /// `HILT_INTERNAL_REQUEST_AUTH_KEY`, which overrides the key in the config file.
     pub(crate) internal_request_auth_key: Option<Secret>,
     pub(crate) otel: OtelEnvironment,
-    /// Whether it is the process's own, in which the variables that the file names can be looked up.
+    /// Whether this was read from the real process environment. Only then are variables named in the config file looked
+    /// up.
     is_of_process: bool,
 }
 
@@ -50,7 +53,7 @@ pub(crate) struct OtelEnvironment {
     pub(super) is_disabled: bool,
     pub(crate) ignores_parents: bool,
     pub(crate) service_name: Option<String>,
-    /// For all signals.
+    /// The OTLP endpoint for all signal types, not just traces.
     pub(super) endpoint: Option<String>,
     pub(super) traces_endpoint: Option<String>,
     pub(super) protocol: Option<String>,
@@ -64,7 +67,7 @@ impl Environment {
         Self { hub_cache, is_of_process: true, ..Self::from_variables(|name| std::env::var_os(name)) }
     }
 
-    /// The key in a variable that the file names.
+    /// Reads a key from an environment variable that the config file names.
     pub(super) fn secret(&self, name: &str) -> Option<Secret> {
         std::env::var_os(name).filter(|_| self.is_of_process).map(to_secret)
     }
@@ -113,7 +116,7 @@ impl Environment {
     }
 }
 
-/// A key that was read from a file often ends with a line break.
+/// Trims the value, since a key that was read from a file often ends with a line break.
 fn to_secret(value: OsString) -> Secret {
     Secret(value.to_string_lossy().trim().into())
 }

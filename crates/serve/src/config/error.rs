@@ -1,12 +1,12 @@
-//! A setting that is refused, by its key, so that the file's line can be named.
+//! An error for an invalid setting. It carries the setting's key, so that its line in the config file can be reported.
 
 use std::fmt;
 use std::time::Duration;
 
-/// It displays as its cause alone.
+/// An invalid setting. `Display` prints only the cause, without the key.
 #[derive(Debug)]
 pub(super) struct SettingError {
-    /// Dotted, as in `health_config.exit_grace_s`, or the variable of a setting that has no key.
+    /// The dotted key, such as `health_config.exit_grace_s`, or the environment variable of a setting that has no key.
     pub(super) key: String,
     cause: String,
 }
@@ -30,7 +30,7 @@ impl fmt::Display for SettingError {
 
 impl std::error::Error for SettingError {}
 
-/// A time of up to a century, which can be added to any clock.
+/// Converts seconds to a duration of at most a century, which can be added to any clock without overflow.
 pub(super) fn seconds(key: &str, seconds: f64) -> Result<Duration, SettingError> {
     SettingError::ensure(seconds >= 0.0, key, "must be 0 or more")?;
     SettingError::ensure(seconds < 3.2e9, key, "must be under a century")?;

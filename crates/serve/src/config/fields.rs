@@ -14,7 +14,7 @@ pub(super) fn field_paths<T: DeserializeOwned>() -> Vec<String> {
 
 fn add_fields<T: DeserializeOwned>(parent: &[&'static str], paths: &mut Vec<String>) {
     let fields = Cell::new([].as_slice());
-    // This fails, since the probe has no values to give. By then it has seen the fields.
+    // Deserializing fails, since the probe has no values. By then the probe has recorded the field names.
     let _ = T::deserialize(FieldProbe { path: parent, fields: &fields });
     for &field in fields.get() {
         let path = [parent, &[field]].concat();

@@ -34,7 +34,7 @@ pub(super) struct ConfigFile {
     /// The whole file, untyped. The entries of `models` take their defaults from it.
     #[serde(skip)]
     pub(super) tree: Map<String, Value>,
-    /// Each is a model's name, or its keys.
+    /// Each entry is either a model name or a map of that model's settings.
     pub(super) models: Option<Vec<Value>>,
     pub(super) tenants: Option<Vec<TenantConfig>>,
     pub(super) env_overrides: Option<Map<String, Value>>,
@@ -114,7 +114,8 @@ impl ConfigFile {
         }
         let flags = yaml::parse(text)?.unwrap_or_default();
         let mut file: Self = yaml::parse(text)?.unwrap_or_default();
-        // A template that has failed to expand leaves the key with nothing under it. That must not open the server to all.
+        // A failed template expansion can leave `tenants:` with no value. Treat that as an empty list, so that
+        // authentication stays on.
         if tree.contains_key("tenants") {
             file.tenants.get_or_insert_default();
         }
@@ -122,7 +123,8 @@ impl ConfigFile {
     }
 }
 
-/// Where the file is, if there is one. That is not a setting, so settings that are alike print alike wherever they came from.
+/// The path of the config file, if any. It is left out of `Debug` output, so that equal settings print identically
+/// wherever they came from.
 #[derive(Clone)]
 pub(super) struct ConfigPath(pub(super) Option<std::path::PathBuf>);
 

@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-/// The most sequences in a step that replays a graph. As upstream, `null` turns graphs off, and no key leaves them on.
+/// The largest batch size that replays a CUDA graph. As in trtllm-serve, `null` turns graphs off and omitting the key
+/// leaves them on.
 #[derive(Deserialize)]
 #[serde(from = "Option<CudaGraphConfig>")]
 pub(super) struct MaxGraphBatch(pub(super) usize);
@@ -20,7 +21,7 @@ impl Default for MaxGraphBatch {
 }
 
 impl From<Option<CudaGraphConfig>> for MaxGraphBatch {
-    /// Hilt has buckets of its own, so only the largest size counts. Upstream writes 0 for its default.
+    /// Hilt picks its own batch size buckets, so only the largest size is used. In trtllm-serve, 0 means the default.
     fn from(config: Option<CudaGraphConfig>) -> Self {
         let Some(config) = config else { return Self(0) };
         let sizes = config.batch_sizes.into_iter().flatten().chain(config.max_batch_size);

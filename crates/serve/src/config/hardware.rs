@@ -1,4 +1,4 @@
-//! What the models of one server share of its machine.
+//! The hardware state that all models of a server share.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -6,24 +6,25 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use hilt_executor::Turns;
 use hilt_executor::kernels::Cpu;
 
-/// Clones share it. A backend fills it in as its first model starts.
+/// A shared handle to the hardware state. A backend initializes the state when its first model starts.
 #[derive(Clone, Default)]
 pub(crate) struct SharedHardware(Arc<Hardware>);
 
 #[derive(Default)]
 pub(crate) struct Hardware {
-    /// Its threads are those of every model on the CPU. Two pools that spin would halve each other.
+    /// The thread pool shared by every model on the CPU. Two pools of spinning threads would halve each other's speed.
     pub(crate) cpu: Mutex<Option<Cpu>>,
     pub(crate) turns: Turns,
-    /// What the GPU's start-up check found, which takes seconds, and cannot be repeated on a GPU in exclusive mode.
+    /// The cached result of the GPU's start-up check, which takes seconds and cannot be repeated on a GPU in exclusive
+    /// mode.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) gpu_check: OnceLock<Result<GpuCheck, String>>,
-    /// The liveness of the model that is divided among GPUs, if there is one. The collectives of two could block each other for ever.
+    /// Alive while a model is sharded across GPUs. Only one may be, since the collectives of two models could deadlock.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) divided_model: Mutex<Weak<()>>,
 }
 
-/// The kernels that passed, and why any better ones did not.
+/// The kernel target that passed the check, and the reason any better targets failed.
 #[cfg(feature = "cuda")]
 pub(crate) type GpuCheck = (hilt_executor::kernels::Target, Option<hilt_executor::Fallback>);
 #[cfg(not(feature = "cuda"))]

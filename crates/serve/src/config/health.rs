@@ -13,7 +13,8 @@ pub(crate) struct HealthSettings {
     pub(crate) stall_timeout: Duration,
     /// How long `/health_generate` waits for its token.
     pub(crate) probe_timeout: Duration,
-    /// How long the server outlives its engine, so that errors are delivered and probes see why.
+    /// How long the server keeps running after its engine dies, so that errors reach clients and health probes see the
+    /// cause.
     pub(crate) exit_grace: Duration,
 }
 

@@ -11,11 +11,11 @@ use super::spelling::means_true;
 /// The Python client's default, for both timeouts.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Where the hub and its cache are, and who is asking.
+/// The hub's address, cache folder and credentials.
 pub(crate) struct HubEnvironment {
     pub(crate) cache: PathBuf,
     pub(crate) endpoint: String,
-    /// How long the hub has to describe a file.
+    /// The timeout for fetching a file's metadata.
     pub(crate) metadata_timeout: Timeout,
     /// How long a download may go without a byte.
     pub(crate) download_timeout: Timeout,
@@ -27,7 +27,7 @@ pub(crate) struct HubEnvironment {
 #[derive(Clone, Copy)]
 pub(crate) struct Timeout {
     pub(crate) duration: Duration,
-    /// The variable that sets it.
+    /// The environment variable that sets this timeout.
     pub(crate) variable: &'static str,
 }
 
@@ -76,7 +76,8 @@ fn path(name: &str) -> Option<PathBuf> {
     Some(value.to_str().map_or_else(|| PathBuf::from(&value), expand))
 }
 
-/// Python expands a `~` or a `$NAME` that no shell has, as in a Dockerfile or a service unit.
+/// Expands `~` and `$NAME` as the Python client does, for paths that no shell has expanded, as in a Dockerfile or a
+/// service unit.
 pub(super) fn expand(path: &str) -> PathBuf {
     let home = || std::env::home_dir()?.into_os_string().into_string().ok();
     shellexpand::full_with_context_no_errors(path, home, |name| std::env::var(name).ok()).into_owned().into()

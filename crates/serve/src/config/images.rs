@@ -9,20 +9,20 @@ use serde_json::{Map, Value};
 
 use super::error::SettingError;
 
-/// As many as Anthropic's API takes.
+/// The same limit as Anthropic's API.
 const DEFAULT_MAX_IMAGES: usize = 100;
 const DEFAULT_CACHE_GIB: f64 = 0.5;
 
-/// How one model takes images.
+/// One model's settings for image input.
 #[derive(Clone, Debug)]
 pub(crate) struct ImageSettings {
     /// The most images in a prompt. With 0, the model reads only text.
     pub(crate) max_images: usize,
-    /// Replace the settings of the model's image processor.
+    /// Overrides for the settings of the model's image processor.
     pub(crate) processor_kwargs: Map<String, Value>,
-    /// For images that have been decoded and resized.
+    /// The size of the cache of decoded and resized images.
     pub(crate) processor_cache_bytes: usize,
-    /// For the vision encoder's outputs.
+    /// The size of the cache of vision encoder outputs.
     pub(crate) encoder_cache_bytes: usize,
 }
 
@@ -58,7 +58,7 @@ impl ImageSettings {
         encoder_cache_gib: Option<f64>,
     ) -> Result<Self, SettingError> {
         let counts = limits.map(|limits| limits.0).unwrap_or_default();
-        // Launch scripts limit video and audio too, which no request can have here.
+        // Launch scripts often set video and audio limits too. Accept them, although Hilt supports neither input.
         if let Some(unknown) = counts.keys().find(|name| !["image", "video", "audio"].contains(&name.as_str())) {
             let cause = format!("limit_mm_per_prompt takes `image`, `video` and `audio`, and not `{unknown}`");
             return Err(SettingError::new("limit_mm_per_prompt", cause));
@@ -78,14 +78,14 @@ fn cache_bytes(key: &str, gib: Option<f64>) -> Result<usize, SettingError> {
     Ok((gib * f64::from(1 << 30)) as usize)
 }
 
-/// The hosts that images may be fetched from, as URLs spell them.
+/// The hosts that images may be fetched from, normalized as in a parsed URL.
 #[derive(Clone, Debug)]
 pub(crate) struct MediaDomains(Vec<String>);
 
 impl MediaDomains {
     pub(super) fn resolve(domains: &[String]) -> Result<Self, SettingError> {
         let host = |domain: &String| {
-            // The port shows whether `domain` was only a host.
+            // The appended port parses as 1 only if `domain` is a bare host, with no port or path.
             let url = Url::parse(&format!("http://{domain}:1")).ok().filter(|url| url.port() == Some(1));
             let host = url.as_ref().and_then(Url::host_str).filter(|_| !domain.contains(['*', '@', '/']));
             host.map(str::to_owned).ok_or_else(|| {

@@ -5,16 +5,16 @@ use serde_json::{Map, Value};
 use super::SettingError;
 use super::spelling::as_digits;
 
-/// What becomes of a key.
+/// How a config key is handled.
 #[derive(Clone, Copy)]
 enum Handling {
-    /// Hilt reads it, or it asks for what Hilt always does.
+    /// Hilt reads the key, or the key asks for what Hilt always does.
     Accepted,
-    /// It holds other keys, which are checked in turn.
+    /// The key holds other keys, which are checked in turn.
     Section,
-    /// Upstream tuning that means nothing here: a warning.
+    /// A trtllm-serve tuning option that has no effect in Hilt. It logs a warning.
     Ignored,
-    /// It would change results or placement, so it is refused unless it has this value.
+    /// The key would change results or device placement, so it is rejected unless it has this value.
     Only(&'static str),
 }
 
@@ -164,7 +164,7 @@ impl KnownKeys {
         Self(keys)
     }
 
-    /// Refuses keys that are unknown or unsupported, and gives those that have no effect.
+    /// Rejects unknown and unsupported keys, and returns the keys that have no effect.
     pub(super) fn check(&self, tree: &Map<String, Value>) -> Result<Vec<String>, SettingError> {
         let mut ignored = Vec::new();
         self.check_section("", tree, &mut ignored)?;
@@ -207,7 +207,8 @@ impl KnownKeys {
         };
         let nearest = self.0.iter().map(|(known, _)| known.as_str()).min_by_key(|known| distance(known));
         let nearest = nearest.unwrap_or_default().replace('.', "`, then indented `");
-        // With no space after its colon, a key runs on into its value, which may be a secret.
+        // Without a space after the colon, YAML reads the value as part of the key. The value may be a secret, so cut
+        // it off.
         let shown = key.split([':', '=']).next().unwrap_or_default().escape_debug();
         SettingError::new(key, format!("unknown key `{shown}`; the nearest known key is `{nearest}`"))
     }
@@ -222,7 +223,7 @@ fn unsupported(key: &str, value: &Value, allowed: &str) -> SettingError {
     SettingError::new(key, cause)
 }
 
-/// Whether `value` is some spelling of `allowed`.
+/// Whether `value` is an accepted spelling of `allowed`.
 fn spells(value: &Value, allowed: &str) -> bool {
     let text = value.to_string().trim_matches('"').to_ascii_lowercase();
     let text = as_digits(&text).unwrap_or(text);

@@ -10,43 +10,44 @@ use super::error::{SettingError, positive_seconds};
 /// serde_json stops at 128 levels, and Hilt wraps what it stores in a few more.
 const DEEPEST_JSON: u8 = 120;
 
-/// What clients may ask for. Each default is above what real ones send.
+/// Limits on requests. Each default is above what real clients send.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LimitSettings {
     pub(crate) max_body_bytes: usize,
     pub(crate) max_batch_body_bytes: usize,
-    /// The bodies of all requests together, and what they load from the store.
+    /// The limit on the bodies of all requests together, plus the data they load from the store.
     pub(crate) max_buffered_bytes: usize,
     pub(crate) max_json_depth: usize,
     pub(crate) max_json_values: usize,
     pub(crate) max_n: usize,
-    /// A request's prompts, times `n`.
+    /// The limit on a request's number of prompts times `n`.
     pub(crate) max_choices: usize,
     pub(crate) max_stop_strings: usize,
     pub(crate) max_stop_string_bytes: usize,
     pub(crate) max_tools: usize,
-    /// A request's schemas and grammars together, where they are enforced.
+    /// The limit on the total size of the schemas and grammars that are enforced for a request.
     pub(crate) max_schema_bytes: usize,
-    /// Real templates take about 100 steps for each message.
+    /// The limit on the steps of a chat template. Real templates take about 100 steps for each message.
     pub(crate) max_template_steps: u64,
-    /// A prompt of long tokens can fit the context, and still take gigabytes to tokenize.
+    /// The limit on a prompt's text. A prompt of long tokens can fit the context and still take gigabytes to tokenize.
     pub(crate) max_prompt_bytes: usize,
-    /// For text that is only counted or is to be truncated, and so need not fit the context.
+    /// The token limit for text that is only counted or will be truncated, and so need not fit the context.
     pub(crate) max_counted_tokens: usize,
-    /// Tokens that are echoed or scored, and their listed rivals, over all of a request's choices.
+    /// The limit on echoed or scored tokens plus their top-logprob alternatives, summed over a request's choices.
     pub(crate) max_scores: usize,
-    /// The stored turns that a response continues. Images count with their bytes.
+    /// The limit on the stored history that a response continues, including the bytes of its images.
     pub(crate) max_history_bytes: usize,
-    /// One image's file.
+    /// The limit on one image's file size.
     pub(crate) max_image_bytes: usize,
-    /// One image as its file has it, before it is resized.
+    /// The limit on one image's pixels, before resizing.
     pub(crate) max_image_pixels: usize,
-    /// For one image, with its redirects.
+    /// The timeout for fetching one image, including redirects.
     pub(crate) image_fetch_timeout: Duration,
-    /// Choices in flight, beyond the engine's slots.
+    /// The limit on choices in flight beyond the engine's sequence slots.
     pub(crate) max_queue_length: usize,
     pub(crate) max_connections: usize,
-    /// This also ends an idle connection, so its default is above those of proxies.
+    /// The timeout for reading request headers. It also closes idle connections, so the default exceeds the idle
+    /// timeouts of proxies.
     pub(crate) header_timeout: Duration,
     pub(crate) body_timeout: Duration,
     /// How long a client may leave a reply unread, once its buffers are full.

@@ -12,7 +12,7 @@ use super::error::SettingError;
 const DEFAULT_MAX_CPU_LORAS: usize = 64;
 const MAX_NAME_BYTES: usize = 256;
 
-/// How one model takes LoRA adapters.
+/// One model's LoRA settings.
 #[derive(Clone, Debug)]
 pub(crate) struct LoraSettings {
     pub(crate) limits: LoraConfig,
@@ -22,7 +22,8 @@ pub(crate) struct LoraSettings {
     pub(crate) modules: Vec<LoraModule>,
     /// The folders that a request's `lora_path` may lie in.
     pub(crate) allowed_folders: Vec<String>,
-    /// Whether clients are expected to pick adapters by `model`, as with vLLM. Those of trtllm-serve send anything there.
+    /// Whether clients are expected to select an adapter with the `model` field, as in vLLM. Clients of trtllm-serve
+    /// send arbitrary values in that field.
     pub(crate) expects_names: bool,
 }
 
@@ -67,7 +68,7 @@ impl TryFrom<Value> for LoraModule {
     }
 }
 
-/// Routers read the names of adapters from one label of a metric, with commas between them.
+/// Checks that an adapter's name is safe in a metric label, from which routers read a comma-separated list of adapters.
 pub(crate) fn check_adapter_name(name: &str) -> Result<(), String> {
     let is_forbidden = |character: char| character.is_control() || ",\"\\".contains(character);
     if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name.contains(is_forbidden) {
@@ -85,7 +86,8 @@ pub(super) struct LoraSection {
     max_loras: Option<NonZeroUsize>,
     max_lora_rank: Option<NonZeroUsize>,
     max_cpu_loras: Option<NonZeroUsize>,
-    /// Upstream, it says which layers to make room in. Here an adapter may change any of them.
+    /// trtllm-serve uses this to choose the layers that reserve adapter memory. In Hilt an adapter may target any
+    /// layer.
     lora_target_modules: Option<Vec<String>>,
 }
 
@@ -109,7 +111,7 @@ impl LoraSettings {
         let max_loras = flags.max_loras.or(section.max_loras).map(usize::from);
         let max_cpu_loras = flags.max_cpu_loras.or(section.max_cpu_loras).map(usize::from);
 
-        // The default of each count gives way to the other count, so that either can be set alone.
+        // Each count's default adapts to the other count, so that either can be set alone.
         let max_cpu_loras = max_cpu_loras.unwrap_or(DEFAULT_MAX_CPU_LORAS.max(max_loras.unwrap_or(0)));
         let mut limits = LoraConfig::default();
         limits.max_loras = max_loras.unwrap_or(limits.max_loras.min(max_cpu_loras));

@@ -1,4 +1,4 @@
-//! The models that a server is told of beyond its top-level settings, as they were given.
+//! The unparsed entries for the models that a server serves in addition to its top-level one.
 
 use std::fmt;
 
@@ -15,7 +15,7 @@ pub(super) struct ModelList {
 }
 
 impl fmt::Debug for ModelList {
-    /// The flags and the file may hold secrets.
+    /// Prints only the entries, since the flags and the file may hold secrets.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_list().entries(&self.entries).finish()
     }

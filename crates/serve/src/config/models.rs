@@ -1,7 +1,7 @@
 //! The settings of each of a server's models.
 //!
-//! A model's own keys beat the flags, which beat the top of the file. The keys in [`OWN_KEYS`] describe one model, so as flags or at
-//! the top of the file they are about the first model alone.
+//! A model's own keys override the flags, which override the file's top-level keys. The keys in [`OWN_KEYS`] describe a
+//! single model, so as flags or top-level keys they apply only to the first model.
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Map, Value};
@@ -33,7 +33,7 @@ const OWN_KEYS: [&str; 18] = [
     "enable_expert_parallel",
     "enable-expert-parallel",
 ];
-/// The other keys that a model may have. Those at the top are defaults for every model.
+/// The other keys that a model may have. At the top level of the file, they set defaults for every model.
 const INHERITED_KEYS: [&str; 18] = [
     "generation_config",
     "quantization",
@@ -54,7 +54,7 @@ const INHERITED_KEYS: [&str; 18] = [
     "max_lora_rank",
     "max_cpu_loras",
 ];
-/// Only a model has this key.
+/// This key is valid only in a model's entry, not at the top level.
 const ON_DEMAND: &str = "on_demand";
 
 /// The keys of one model, as an entry of `models` or a request to load it has them.
@@ -74,7 +74,7 @@ impl Settings {
             let place = models.len() + 1;
             models.push(self.with_keys(keys, models.is_empty()).with_context(|| format!("model {place} of the list"))?);
         }
-        // The backend would refuse the second too, but only after the first had loaded.
+        // The backend would also reject a second sharded model, but only after the first had loaded.
         let divided = models.iter().filter(|model| model.engine.tp_size > 1 && !model.on_demand).count();
         let is_on_gpus = matches!(self.backend.as_str(), "auto" | "cuda");
         ensure!(divided <= 1 || !is_on_gpus, "only one loaded model may have a tensor_parallel_size above 1 on CUDA");
@@ -107,7 +107,7 @@ impl Settings {
         }
         let inherited_flags = if is_first { flags.clone() } else { flags.clone().without_own_keys() };
         let flags = ServeFlags {
-            // These are the server's, and have been checked together with the top of the file.
+            // These settings are server-wide, and were already validated with the file's top-level keys.
             ssl_keyfile: None,
             ssl_ca_certs: None,
             ssl_cert_reqs: None,
@@ -115,7 +115,7 @@ impl Settings {
             ..own_flags.or(inherited_flags)
         };
         let file = ConfigFile { flags: parse(&merged)?, ..parse(&merged)? };
-        // An environment without variables keeps this from repeating the server's own errors and warnings.
+        // Use an empty environment, so that the server-wide errors and warnings are not repeated for each model.
         let own = Self::combine(flags, file, super::Environment::default())?;
 
         let on_demand = on_demand.on_demand.unwrap_or(false);
@@ -155,7 +155,7 @@ struct OnDemand {
 }
 
 impl ServeFlags {
-    /// Without those in [`OWN_KEYS`].
+    /// Clears the settings listed in [`OWN_KEYS`].
     fn without_own_keys(self) -> Self {
         Self {
             model: None,
@@ -180,7 +180,8 @@ impl ServeFlags {
 fn check_keys(keys: &ModelKeys) -> anyhow::Result<()> {
     let known = || OWN_KEYS.into_iter().chain(INHERITED_KEYS);
     if let Some(key) = keys.keys().find(|key| !known().any(|known| known == *key)) {
-        // With no space after its colon, a key runs on into its value, which may be a secret.
+        // Without a space after the colon, YAML reads the value as part of the key. The value may be a secret, so cut
+        // it off.
         let shown = key.split([':', '=']).next().unwrap_or_default().escape_debug();
         let known: Vec<_> = known().chain([ON_DEMAND]).collect();
         bail!("`{shown}` is not a key of one model; those are: {}", known.join(", "));
@@ -193,9 +194,10 @@ fn check_keys(keys: &ModelKeys) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Reads keys as the file's are read, so that they may be spelled in the same ways.
+/// Parses a model's keys with the config file's YAML parser, so that both accept the same spellings.
 fn parse<T: serde::de::DeserializeOwned + Default>(keys: &ModelKeys) -> anyhow::Result<T> {
-    // JSON is YAML. With one key on each line, an error names its key, and the number of the line means nothing.
+    // JSON values are valid YAML. Writing one key per line lets an error name its key, but the line number is
+    // meaningless.
     let text: String = keys.iter().map(|(key, value)| format!("{key}: {value}\n")).collect();
     let without_line = |error: anyhow::Error| {
         let message = error.to_string();

@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 
 use super::{Environment, SettingError};
 
-/// These decide where a model comes from, where it runs or who may use it. They are read from the process's own
-/// environment, some of them by libraries, and passing over one could do harm.
+/// Variables that control where a model comes from, where it runs or who may use it. They are read from the real
+/// process environment, some by libraries, so silently ignoring an override could do harm.
 const REFUSED_PREFIXES: [&str; 16] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
@@ -27,7 +27,7 @@ const REFUSED_PREFIXES: [&str; 16] = [
     "XDG_",
 ];
 
-/// Applies the variables that Hilt shares with trtllm-serve, and warns of the rest. No value is shown.
+/// Applies the variables that Hilt shares with trtllm-serve, and warns about the rest. Values are never logged.
 pub(super) fn apply(overrides: &Map<String, Value>, environment: &mut Environment) -> Result<(), SettingError> {
     let given = Environment::from_variables(|name| match overrides.get(name)? {
         Value::Null => None,
@@ -38,7 +38,7 @@ pub(super) fn apply(overrides: &Map<String, Value>, environment: &mut Environmen
     for name in overrides.keys() {
         match name.as_str() {
             "HF_HUB_OFFLINE" => environment.hub_offline = given.hub_offline,
-            // It does not undo the process's `HF_HUB_OFFLINE`.
+            // An override cannot turn off the process's own `HF_HUB_OFFLINE`.
             "TRANSFORMERS_OFFLINE" => environment.hub_offline |= given.hub_offline,
             "DISABLE_HARMONY_ADAPTER" => environment.disable_harmony = given.disable_harmony,
             "TRTLLM_ALLOW_UNUSED_CHAT_TEMPLATE_KWARGS" => {

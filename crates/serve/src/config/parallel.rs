@@ -1,4 +1,4 @@
-//! How many devices a model is divided among, in the words of trtllm-serve and of vLLM.
+//! The tensor-parallel and expert-parallel sizes, under both trtllm-serve's and vLLM's option names.
 
 use std::num::NonZeroU8;
 
@@ -8,7 +8,7 @@ use super::error::SettingError;
 const EP_SIZE: &str = "moe_expert_parallel_size";
 const MOE_TP_SIZE: &str = "moe_tensor_parallel_size";
 
-/// Gives `tp_size` and `ep_size`. The second may be given in three ways, which must agree.
+/// Returns `tp_size` and `ep_size`. `ep_size` can be set by three options, which must agree.
 pub(super) fn sizes(flags: &ServeFlags) -> Result<(usize, usize), SettingError> {
     let size = |given: Option<NonZeroU8>| given.map(|size| usize::from(size.get()));
     let tp_size = size(flags.tensor_parallel_size).unwrap_or(1);

@@ -9,7 +9,7 @@ use serde::Deserialize;
 pub(crate) struct Secret(pub(crate) String);
 
 impl Secret {
-    /// Whether it can be a key in a header.
+    /// Whether the secret is non-empty and valid as an API key in an HTTP header.
     pub(super) fn is_sendable(&self) -> bool {
         !self.0.is_empty() && self.0.bytes().all(|byte| byte.is_ascii_graphic())
     }

@@ -37,10 +37,10 @@ const FREE_GPU_MEMORY: &str = "kv_cache_config.free_gpu_memory_fraction";
 const STEP_TIME: &str = "step_time_s";
 const MEMORY_BUDGET: &str = "memory_budget_gib";
 const QUEUE_DELAY: &str = "max_queue_delay";
-/// Where NVIDIA's older recipes put the same setting.
+/// The top-level key that NVIDIA's older recipes use for the KV cache's share of free GPU memory.
 const TOP_LEVEL_FREE_GPU_MEMORY: &str = "kv_cache_free_gpu_memory_fraction";
 
-/// Everything that a server is told, with the defaults filled in.
+/// All of a server's settings, with defaults filled in.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
@@ -60,43 +60,43 @@ pub struct Settings {
     pub(crate) reasoning_parser: ReasoningParser,
     /// Where the sampling settings that a request leaves out come from.
     pub(crate) generation_config: GenerationConfig,
-    /// How the model takes images, if it sees.
+    /// The settings for image input, if the model supports vision.
     pub(crate) images: ImageSettings,
     /// Where a request's images may be fetched from.
     pub(crate) media_domains: MediaDomains,
     /// Set if the model takes LoRA adapters.
     pub(crate) lora: Option<LoraSettings>,
-    /// Whether it is loaded only at its first request, and unloaded when it is idle and its memory is needed.
+    /// Whether the model is loaded only on its first request, and unloaded when it is idle and its memory is needed.
     pub(crate) on_demand: bool,
     /// The other models to serve.
     pub(super) model_list: Arc<ModelList>,
     /// Whether a request that names no served model is refused.
     pub(crate) strict_model_names: bool,
-    /// The bytes that all models may take together, if the operator has said.
+    /// The limit on the total memory of all models, in bytes, if the operator set one.
     pub(crate) memory_budget: Option<usize>,
     pub(crate) hardware: SharedHardware,
     /// The address to listen on.
     pub host: String,
     /// The port to listen on; 0 picks a free one.
     pub port: u16,
-    /// Set if it speaks HTTPS.
+    /// Set if the server uses HTTPS.
     pub(crate) tls: Option<TlsSettings>,
     /// The YAML file, from which the tenants can be read again.
     pub(super) config_file: ConfigPath,
     /// Whether each event of a Triton stream has only the new text.
     pub(crate) triton_stream_deltas: bool,
-    /// Who may use it.
+    /// API keys, tenants and allowed origins.
     pub(crate) access: AccessSettings,
     pub(crate) limits: LimitSettings,
     /// The name of the executor.
     pub backend: String,
     /// Threads for the CPU kernels.
     pub threads: NonZeroUsize,
-    /// Whether the CPU may keep KV in whatever its kernels are fastest on, in place of what `engine` says.
+    /// Whether the CPU backend may pick the KV cache dtype that its kernels are fastest with, overriding `engine`.
     pub(crate) is_kv_type_automatic: bool,
     /// An instruction set to use in place of the fastest.
     pub cpu_kernels: Option<String>,
-    /// The same for a GPU: `hopper` or `ampere`.
+    /// The GPU kernels to use in place of the fastest: `hopper` or `ampere`.
     pub cuda_kernels: Option<String>,
     /// Whether logits on a GPU must not depend on the batch.
     pub deterministic: bool,
@@ -104,7 +104,7 @@ pub struct Settings {
     pub postprocess_workers: NonZeroUsize,
     /// The engine's sizes, with the CPU's defaults.
     pub engine: EngineConfig,
-    /// The same with a GPU's defaults.
+    /// The engine's sizes, with a GPU's defaults.
     pub gpu_engine: EngineConfig,
     /// The share of the GPU memory left after loading that the KV cache takes.
     pub free_gpu_memory_fraction: Option<f64>,
@@ -141,7 +141,7 @@ impl Settings {
         Self::resolve(*flags, environment)
     }
 
-    /// A flag beats the file, and the file beats the default.
+    /// Flags override the config file, which overrides the defaults.
     pub(crate) fn resolve(flags: ServeFlags, environment: Environment) -> anyhow::Result<Self> {
         flags.upstream.check()?;
         let Some(path) = flags.config.clone() else {
@@ -185,7 +185,7 @@ impl Settings {
         let Some(path) = &self.config_file.0 else { return Ok(None) };
         let text = read_text(path)?;
         let read = || {
-            // A file that is caught while it is being written must not turn everyone away, or let everyone in.
+            // Require the key, so that reading a half-written file cannot lock every client out or let every client in.
             let advice = "it has no `tenants`; to remove them all, write `tenants: []`";
             let listed = ConfigFile::parse(&text, path)?.tenants.context(advice)?;
             self.access.resolve_tenants(Some(listed), &self.environment)
@@ -272,7 +272,7 @@ impl Settings {
             engine
         };
         let mut engine = configure(EngineConfig::default());
-        // On the CPU a draft model's step is bound by memory. Bytes halve it, and hardly change its guesses.
+        // On the CPU a draft model is memory-bound. Int8 weights halve its step time and barely change its drafts.
         if let Some(draft) = &mut engine.draft_model {
             draft.quantization = Quantization::Int8;
         }

@@ -15,7 +15,7 @@ pub(super) struct SpeculativeConfig {
     decoding_type: Option<String>,
     max_draft_len: Option<NonZeroU8>,
     speculative_model: Option<String>,
-    /// What older releases of trtllm-serve call it.
+    /// The key for the draft model in older releases of trtllm-serve.
     speculative_model_dir: Option<String>,
     /// -1, which is the default of `SA`, asks for the longest match, however short that is.
     max_matching_ngram_size: Option<i16>,
@@ -30,13 +30,13 @@ pub(super) struct SpeculativeConfig {
     max_total_draft_tokens: Option<usize>,
 }
 
-/// What drafts tokens. At most one is set.
+/// The source of draft tokens. At most one field is set.
 #[derive(Default)]
 pub(super) struct Speculation {
     pub(super) ngram: Option<NGram>,
-    /// Its path is the name that the operator gave, which may be a hub id.
+    /// The path in this is the name that the operator gave, which may be a hub id.
     pub(super) draft_model: Option<DraftModel>,
-    /// So is the path of an Eagle3 head.
+    /// As with `draft_model`, an Eagle3 head's path may be a hub id.
     pub(super) draft_head: Option<DraftHead>,
 }
 
@@ -73,7 +73,7 @@ impl SpeculativeConfig {
         Method::named(section.get("decoding_type").and_then(Value::as_str).unwrap_or("missing")).map(drop)
     }
 
-    /// An empty section asks for none.
+    /// An empty section turns speculative decoding off.
     pub(super) fn speculation(self) -> Result<Speculation, SettingError> {
         let Some(method) = self.decoding_type.as_deref().map(Method::named).transpose()? else {
             return Ok(Speculation::default());

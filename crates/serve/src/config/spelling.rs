@@ -1,4 +1,4 @@
-//! Numbers and words as people write them, in flags and in the YAML file.
+//! Lenient parsing of numbers and enum names, in flags and in the YAML file.
 
 use std::str::FromStr;
 

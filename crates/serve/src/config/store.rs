@@ -14,15 +14,15 @@ const DAY: f64 = 24.0 * 3600.0;
 /// Where responses and batches are kept, and for how long.
 #[derive(Clone, Debug)]
 pub(crate) struct StoreSettings {
-    /// Unset, there is no data folder for the default.
+    /// `None` if no store was configured and there is no data folder for the default one.
     pub(crate) location: Option<StoreLocation>,
-    /// Whether it was asked for. Then the server does not start without it.
+    /// Whether the store was configured explicitly. If so, the server does not start without it.
     pub(crate) is_required: bool,
     /// How long a conversation is kept after its last turn, and a batch after its end.
     pub(crate) max_age: Duration,
-    /// Past this many bytes of JSON, the oldest of those go sooner.
+    /// When the stored JSON exceeds this many bytes, the oldest conversations and batches are deleted early.
     pub(crate) max_bytes: u64,
-    /// How long work stays with a server that has gone silent.
+    /// How long an unresponsive server keeps its claim on work.
     pub(crate) lease: Duration,
     /// How long a batch has to run.
     pub(crate) batch_expiry: Duration,

@@ -19,30 +19,30 @@ pub struct TelemetrySettings {
     pub perf_metrics_output_dir: Option<PathBuf>,
     /// Whether `/metrics` gives the engine's steps as JSON.
     pub enable_iter_perf_stats: bool,
-    /// Whether choices say how their drafts fared.
+    /// Whether each choice reports speculative decoding statistics.
     pub per_request_spec_decode_stats: bool,
     /// Where spans go.
     pub otlp: Option<Otlp>,
     pub(crate) buckets: Buckets,
 }
 
-/// A collector of spans.
+/// The OTLP collector that spans are exported to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Otlp {
-    /// Its gRPC address, with a scheme.
+    /// The collector's gRPC address, including the scheme.
     Grpc(String),
-    /// The whole URL that takes protobuf over HTTP.
+    /// The full URL that accepts protobuf over HTTP.
     Http(String),
 }
 
 impl Otlp {
-    /// `configured` is the flag or the key, which beats the variables.
+    /// `configured` is the value of the flag or config key, which overrides the environment variables.
     pub(super) fn resolve(configured: Option<String>, otel: &OtelEnvironment) -> Result<Option<Self>, SettingError> {
         let specific = configured.filter(|endpoint| !endpoint.is_empty()).or(otel.traces_endpoint.clone());
         let Some(given) = specific.as_ref().or(otel.endpoint.as_ref()).filter(|_| !otel.is_disabled) else {
             return Ok(None);
         };
-        // `grpc://` is no scheme of OTLP's, but Python's exporter takes it, so launch scripts have it.
+        // `grpc://` is not an OTLP scheme, but Python's exporter accepts it, so launch scripts use it.
         let endpoint = match given.strip_prefix("grpc://").unwrap_or(given) {
             address if address.contains("://") => address.to_owned(),
             address => format!("{}://{address}", if otel.is_insecure { "http" } else { "https" }),

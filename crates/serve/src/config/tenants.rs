@@ -10,12 +10,13 @@ use sha2::{Digest, Sha256};
 
 use super::{Environment, Secret};
 
-/// The tenant that `--api-key` stands for, and that every client is on a server with no keys.
+/// The tenant that `--api-key` authenticates. On a server with no keys, every client is this tenant.
 pub(crate) const DEFAULT_TENANT: &str = hilt_executor::Tenant::DEFAULT_NAME;
 const MAX_NAME_BYTES: usize = 64;
 const WEIGHTS: std::ops::RangeInclusive<f32> = 0.001..=1_000_000.0;
 
-/// The SHA-256 of an API key. Keys are kept and compared only in this form, so the time that a check takes shows nothing of them.
+/// The SHA-256 of an API key. Keys are stored and compared only in this form, so the timing of a check reveals nothing
+/// about them.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct KeyDigest([u8; 32]);
 
@@ -39,7 +40,7 @@ pub(crate) struct TenantSettings {
     pub(crate) tokens_per_minute: Option<NonZeroU64>,
     pub(crate) max_priority: Option<f32>,
     pub(crate) weight: f32,
-    /// The models and adapters that it may use. Unset, it may use all.
+    /// The models and adapters that the tenant may use. `None` allows all.
     pub(crate) models: Option<Vec<String>>,
 }
 
@@ -117,7 +118,7 @@ pub(super) fn resolve(entries: Vec<TenantConfig>, sources: &KeySources<'_>) -> a
     Ok(tenants)
 }
 
-/// A name is a label of metrics, a field of the log and a part of the store's keys, so it is kept plain.
+/// Restricts a tenant's name to safe characters, since it appears in metric labels, log fields and store keys.
 fn check_name(name: &str) -> anyhow::Result<()> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
     ensure!(
@@ -172,7 +173,7 @@ impl TenantConfig {
 
 fn key_in_variable(variable: &str, environment: &Environment) -> anyhow::Result<KeyDigest> {
     let Some(key) = environment.secret(variable) else {
-        // What does not look like a variable's name may be the key itself, and so is not shown.
+        // A value that does not look like a variable name may be the key itself, so leave it out of the error.
         let is_name = variable.bytes().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit() || byte == b'_');
         ensure!(!is_name, "the environment variable {variable} is not set");
         bail!("api_key_env must be the name of an environment variable that is set, with no `$`, and not the key");
@@ -186,7 +187,7 @@ fn parse_digest(digits: &str) -> anyhow::Result<KeyDigest> {
     let mut digest = KeyDigest([0; 32]);
     let is_digest = hex::decode_to_slice(digits, &mut digest.0).is_ok();
     ensure!(is_digest, "api_key_sha256 must be 64 hexadecimal digits; {HOW}");
-    // A variable that was not set when the digest was made gives these.
+    // Hashing an unset shell variable produces one of these digests.
     ensure!(!["", "\n"].map(KeyDigest::of).contains(&digest), "api_key_sha256 is that of an empty key");
     Ok(digest)
 }

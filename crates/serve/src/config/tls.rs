@@ -10,17 +10,17 @@ use super::cli::ServeFlags;
 pub(crate) struct TlsSettings {
     /// The server's certificate, and then any intermediate ones.
     pub(crate) certificates: PathBuf,
-    /// It may be the same file.
+    /// The private key, which may be in the same file as the certificates.
     pub(crate) key: PathBuf,
     /// If set, clients are asked for a certificate that one of these authorities has signed.
     pub(crate) client_authorities: Option<PathBuf>,
-    /// Whether a client that is asked for one may have none.
+    /// Whether a client may connect without a certificate even though one is requested.
     pub(crate) allows_anonymous: bool,
 }
 
 impl TlsSettings {
     pub(super) fn resolve(flags: &ServeFlags) -> Result<Option<Self>, SettingError> {
-        // The values of Python's `ssl.CERT_NONE`, `CERT_OPTIONAL` and `CERT_REQUIRED`, which vLLM takes.
+        // The values of Python's `ssl.CERT_NONE`, `CERT_OPTIONAL` and `CERT_REQUIRED`, which vLLM's flag uses.
         const NONE: u8 = 0;
         const OPTIONAL: u8 = 1;
         const REQUIRED: u8 = 2;

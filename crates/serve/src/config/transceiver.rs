@@ -8,20 +8,21 @@ use serde::Deserialize;
 
 use super::{Secret, SettingError};
 
-/// A shorter key could be guessed from any ticket, which clients see.
+/// A shorter key could be brute-forced from the signature on a KV transfer ticket, which clients can see.
 const MIN_KEY_BYTES: usize = 16;
 
 /// How a worker hands KV to others, and takes it from them.
 #[derive(Clone, Debug)]
 pub(crate) struct TransceiverSettings {
-    /// What all the workers sign with.
+    /// The signing key that all workers share.
     pub(crate) key: Secret,
     /// How long KV is kept for its generation worker.
     pub(crate) timeout: Duration,
-    /// The most tokens of KV that are kept for others, and the most that wait to be used. Unset, as many as the pool,
-    /// within a sixth of the memory left.
+    /// The limit on KV tokens held for other workers, and separately on received KV tokens waiting to be used. The
+    /// default is the size of the KV pool, capped at a sixth of the remaining memory.
     pub(crate) max_tokens_in_buffer: Option<usize>,
-    /// Where other workers reach this one. Unset, the address that each context request came to.
+    /// The address at which other workers reach this one. The default is the address that each context request arrived
+    /// at.
     pub(crate) advertise_address: Option<String>,
 }
 

@@ -1,4 +1,5 @@
-//! YAML as people write it. An error names the line and its key, and quotes no line, since one may hold a password.
+//! Lenient YAML parsing. An error names the line number and key, but never quotes the line, since it may hold a
+//! password.
 
 use anyhow::{anyhow, ensure};
 use serde::de::DeserializeOwned;
@@ -6,10 +7,11 @@ use serde::de::DeserializeOwned;
 use super::SettingError;
 use super::spelling::as_digits;
 
-/// Reads a file's one document, or gives `None` if it is empty. A stray `---` starts an empty document, which is skipped.
+/// Parses a file's single document, or returns `None` if it is empty. A stray `---` starts an empty document, which is
+/// skipped.
 ///
-/// A value of the wrong type is written again in its plain form, if it has one, and the file is read again. Text is
-/// never of the wrong type for a setting that wants text, so a name such as `007` is left alone.
+/// A value of the wrong type is rewritten in its plain form, if it has one, and the file is parsed again. A setting
+/// that expects text accepts any scalar, so a name such as `007` is left unchanged.
 pub(super) fn parse<T: DeserializeOwned>(text: &str) -> anyhow::Result<Option<T>> {
     let mut text = text.to_owned();
     loop {
@@ -104,7 +106,7 @@ fn in_plain_words(cause: &str) -> String {
         ("duplicate", "this key is there twice; remove one"),
     ];
     let quoted = cause.split('`').enumerate().map(|(index, part)| match part.split_once(':') {
-        // A value that ran on into the next line would quote that line's.
+        // A value that continues onto the next line would make the error quote that line's value too.
         Some((start, _)) if index % 2 == 1 && !part.contains(": ") => start,
         _ => part,
     });
