@@ -25,7 +25,7 @@ impl<'a> Continuation<'a> {
     }
 }
 
-/// Refuses what can only hold of a whole answer, for a reply that starts in the middle of one.
+/// Rejects options that can only apply to a whole answer, when the reply continues a partial one.
 pub(super) fn check_text_may_go_on(conversation: &Conversation) -> Result<(), ApiError> {
     let cause = "it cannot apply to a reply that continues the text of the last message; end with the user's turn";
     if conversation.tool_choice.is_forced() {
@@ -37,7 +37,7 @@ pub(super) fn check_text_may_go_on(conversation: &Conversation) -> Result<(), Ap
     Ok(())
 }
 
-/// Parsers that have already read `tokens`, and so are in the state that those leave them in.
+/// Wraps a parser factory so that each new parser has already consumed `tokens`.
 pub(super) fn after_reading(make_parser: MakeParser, tokens: Vec<u32>) -> MakeParser {
     Arc::new(move |skip_control_tokens| {
         let mut parser = make_parser(skip_control_tokens);

@@ -1,6 +1,6 @@
-//! What must hold of the reply parsers, whatever a model writes.
+//! Fuzz targets for the reply parsers: properties that must hold for any model output.
 //!
-//! An input's bytes are token ids: the 256 bytes, except that those from 128 up stand for the pieces below.
+//! Each input byte is a token. Values below 128 are that byte, and those from 128 up select the pieces below.
 
 use std::sync::{Arc, LazyLock};
 
@@ -63,7 +63,7 @@ fn conversation() -> Conversation {
     conversation
 }
 
-/// The parts as they would be streamed, folded. Arguments must continue a call, and nothing may come between.
+/// Parses `tokens` as a stream and merges the parts. Asserts that arguments directly follow the call they belong to.
 fn parse(make: &MakeParser, tokens: &[u32], ending: Ending) -> Vec<Part> {
     let mut parser = make(false);
     let mut whole = Vec::new();
@@ -81,7 +81,8 @@ fn parse(make: &MakeParser, tokens: &[u32], ending: Ending) -> Vec<Part> {
     whole
 }
 
-/// No marker reaches a part, only declared tools are called, and a sound message is read after any garbage.
+/// Checks that no marker leaks into a part, only declared tools are called, and a valid message parses after any
+/// garbage.
 pub fn harmony(input: &[u8]) {
     let format = HarmonyFormat::new(Arc::clone(&TOKENIZER), false).expect("it has the markers");
     let sound = tokens(&[132, 128, 135, 129, 138, 131, b'o', b'k']);

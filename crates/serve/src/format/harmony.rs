@@ -21,7 +21,7 @@ pub(crate) struct HarmonyFormat {
 }
 
 impl HarmonyFormat {
-    /// The error is a marker that the tokenizer lacks.
+    /// Fails with the first Harmony marker that the tokenizer lacks.
     pub(crate) fn new(tokenizer: Arc<Tokenizer>, allow_unused_kwargs: bool) -> Result<Self, Marker> {
         Ok(Self { encoding: Encoding::new(tokenizer.clone())?, tokenizer, allow_unused_kwargs })
     }
@@ -42,7 +42,7 @@ impl HarmonyFormat {
             continuation::check_text_may_go_on(conversation)?;
             return Ok(TEXT.into());
         }
-        // Once its reasoning ends, the reply goes on as a new one starts.
+        // After its reasoning ends, the reply follows the grammar of a fresh reply.
         let mut afresh = conversation.clone();
         afresh.continue_final_message = false;
         let rest = self.grammar(&afresh, &[], builder)?;

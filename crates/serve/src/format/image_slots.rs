@@ -1,7 +1,7 @@
-//! The places of a conversation's images while it is rendered.
+//! Placeholders for a conversation's images during rendering.
 //!
-//! Each image is a random tag in its message's text. So it goes wherever that text goes as turns are joined or rewritten, and no
-//! client can write one.
+//! Each image becomes a random tag in its message's text. The tag moves with that text when turns are joined or
+//! rewritten, and a client cannot forge it.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::images::{ImageTokens, PlannedImage};
 pub(crate) struct ImageSlots<'a> {
     pub(super) images: &'a [PlannedImage],
     pub(super) tokens: &'a ImageTokens,
-    /// A tag is this, the image's index, and `_`.
+    /// A tag consists of this prefix, the image's index and `_`.
     prefix: String,
 }
 

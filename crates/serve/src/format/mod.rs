@@ -22,13 +22,13 @@ pub(crate) use self::plain::PlainParser;
 use crate::grammar::GrammarBuilder;
 use crate::text::TextLimits;
 
-/// A model's way of writing down conversations. No route knows which one is in use.
+/// Renders a model's prompts and parses its replies. Routes do not know which format is in use.
 pub(crate) trait ChatFormat: Send + Sync {
-    /// The prompt. Nothing that a client wrote may become a control token in it.
+    /// Renders the prompt as token ids. Client-supplied text must never become a control token.
     fn render(&self, conversation: &Conversation, limits: &TextLimits<'_>) -> Result<Vec<u32>, ApiError>;
 
-    /// The same for a conversation with images. Each tile has one placeholder token. It also gives the indexes of the images,
-    /// in the order that the prompt has them.
+    /// Like `render`, for a conversation with images. Each tile gets one placeholder token. Also returns the image
+    /// indexes in prompt order.
     fn render_with_images(
         &self,
         _conversation: &Conversation,
@@ -61,7 +61,7 @@ pub(crate) type MakeParser = Arc<dyn Fn(bool) -> Box<dyn ReplyParser> + Send + S
 pub(crate) enum Ending {
     /// The model ended it, so whatever it left open is as complete as it will be.
     Finished,
-    /// Its length or a stop condition ended it.
+    /// The length limit or a stop condition ended the reply.
     CutShort,
 }
 

@@ -8,16 +8,18 @@ use hilt_protocol::conversation::Message;
 
 use crate::format::markup::indexed_id;
 
-/// What the index in Kimi's `functions.NAME:INDEX` counts.
+/// The scope within which `INDEX` counts calls, in Kimi's call ids of the form `functions.NAME:INDEX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum CallIndex {
-    /// The earlier calls of the conversation.
+    /// The index counts all earlier calls in the conversation.
     InConversation,
-    /// The earlier calls of the turn. Kimi K2's first template numbers calls so itself, and their results must agree.
+    /// The index counts the earlier calls in the same turn. Kimi K2's first template numbers calls this way itself, and
+    /// the results' ids must match.
     InTurn,
 }
 
-/// The messages with Kimi's ids. A result that answers no call of the latest turn with calls keeps its id.
+/// Rewrites the messages with Kimi's call ids. A result keeps its id if it matches no call in the latest turn that has
+/// calls.
 pub(super) fn with_indexed_ids(messages: &[Message], call_index: CallIndex) -> Vec<Message> {
     let mut messages = messages.to_vec();
     let mut index = 0;

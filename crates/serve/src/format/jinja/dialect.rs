@@ -1,4 +1,4 @@
-//! What a template can be given, and what it writes about tools.
+//! A chat template's quirks: which inputs it accepts, and how it renders tools.
 
 use super::call_ids::CallIndex;
 use crate::format::markup::CallSyntax;
@@ -6,41 +6,44 @@ use crate::format::markup::CallSyntax;
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Dialect {
     pub(super) has_system_role: bool,
-    /// Whether it drops a message's text unless that is in a list of parts, as SmolVLM's first template does.
+    /// Whether the template drops a message's text unless it is a list of parts, as SmolVLM's first template does.
     pub(super) wants_parts: bool,
-    /// Whether it refuses or drops system turns when there are several.
+    /// Whether the template rejects or drops system turns when there are several.
     pub(super) wants_one_system_turn: bool,
     pub(super) has_developer_role: bool,
-    /// Whether it ignores `tools`, and reads bare functions from `xml_tools`, as SmolLM3's first template does.
+    /// Whether the template ignores `tools` and reads bare functions from `xml_tools`, as SmolLM3's first template
+    /// does.
     pub(super) wants_xml_tools: bool,
-    /// Whether it ignores `tools`, and reads them as a string from the system message, as Phi-4-mini's does.
+    /// Whether the template ignores `tools` and reads them as a string from the system message, as Phi-4-mini's does.
     pub(super) wants_system_tools: bool,
-    /// Whether it tells the model of the tools.
+    /// Whether the template describes the tools in the prompt.
     pub(super) describes_tools: bool,
-    /// Whether it gives at least their names.
+    /// Whether the template renders at least the tools' names.
     pub(super) names_tools: bool,
-    /// Whether it writes past calls at all.
+    /// Whether the template renders past tool calls at all.
     pub(super) writes_calls: bool,
-    /// How it writes them, if in a way that Hilt can read. If it writes none, how the model does, if that is known.
+    /// The syntax of the calls that the template renders, if Hilt can parse it. If the template renders no calls, this
+    /// is the model's own syntax, if known.
     pub(super) syntax: Option<&'static CallSyntax>,
     /// Set if Hilt writes past calls into the assistant's text, in this syntax.
     pub(super) calls_in_text: Option<&'static CallSyntax>,
     /// Set if Hilt describes the tools in the system message, and asks for calls of this syntax.
     pub(super) tools_in_text: Option<&'static CallSyntax>,
-    /// Whether it wants arguments as a string, and not as an object.
+    /// Whether the template expects a call's arguments as a string rather than an object.
     pub(super) wants_text_arguments: bool,
-    /// Whether it wants call ids of nine letters and digits, as Mistral's do.
+    /// Whether the template requires call ids of nine letters and digits, as Mistral's do.
     pub(super) wants_short_ids: bool,
-    /// Set if it wants call ids of the form `functions.NAME:INDEX`, as Kimi's do.
+    /// Set if the template requires call ids of the form `functions.NAME:INDEX`, as Kimi's do.
     pub(super) call_index: Option<CallIndex>,
-    /// Whether it refuses or drops a turn's second call.
+    /// Whether the template rejects or drops a second call in the same turn.
     pub(super) wants_single_calls: bool,
-    /// Whether it refuses a user's turn straight after a tool's result.
+    /// Whether the template rejects a user turn directly after a tool result.
     pub(super) wants_reply_to_results: bool,
-    /// Whether it refuses a turn of the assistant's that has neither text nor calls.
+    /// Whether the template rejects an assistant turn that has neither text nor calls.
     pub(super) wants_text_in_replies: bool,
-    /// Whether it reads reasoning only from a `thinking` chunk in the content, as Ministral 3 Reasoning's does.
+    /// Whether the template reads reasoning only from a `thinking` chunk in the content, as Ministral 3 Reasoning's
+    /// does.
     pub(super) wants_thinking_chunks: bool,
-    /// Whether it writes an answer straight after `</think>`, with no line break.
+    /// Whether the template renders the answer directly after `</think>`, with no line break.
     pub(super) has_unspaced_reasoning: bool,
 }

@@ -1,4 +1,5 @@
-//! Writes what a template cannot into plain turns, in the Hermes syntax: past calls, their results, and the tools.
+//! Emulates tool support for templates that lack it, by writing tools, past calls and results into plain turns in the
+//! Hermes syntax.
 
 use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::json;
@@ -7,7 +8,7 @@ use super::messages::{function, instructs};
 use super::python::dumps;
 use crate::text::ESCAPE;
 
-/// The conversation with only system, user and assistant turns. It describes `tools`, if there are any.
+/// Rewrites the conversation to use only system, user and assistant turns, and adds a description of any `tools`.
 pub(super) fn flatten(messages: &[Message], tools: &[Tool], has_system_role: bool) -> Vec<Message> {
     let mut flat: Vec<Message> = Vec::new();
     let mut follows_result = false;
@@ -40,8 +41,8 @@ pub(super) fn flatten(messages: &[Message], tools: &[Tool], has_system_role: boo
 }
 
 fn describe(tools: &[Tool]) -> String {
-    // Templates look in a system message for switches such as `/think`, and take them out. The escape hides any that a
-    // tool happens to spell, and is removed before tokenizing.
+    // Templates search the system message for switches such as `/think` and remove them. The escape hides any such text
+    // in a tool definition, and is removed before tokenizing.
     let escaped_slash = format!("/{ESCAPE}");
     let tools: Vec<_> = tools.iter().map(|tool| dumps(&function(tool)).replace('/', &escaped_slash)).collect();
     format!(

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::text::{ESCAPE, Markers, TextLimits};
 
-/// How many times the limit on a prompt's bytes the escapes may add. Real text needs a small part of that.
+/// Escapes may add at most this multiple of the prompt's byte limit. Real text needs far less.
 const MAX_GROWTH: usize = 4;
 
 pub(super) type Escape = for<'a> fn(&Markers, &'a str) -> Cow<'a, str>;
@@ -18,8 +18,9 @@ pub(super) struct Escaper<'a> {
 }
 
 impl Escaper<'_> {
-    /// Whether any string has the punctuation that markers open with. It is an error if they have too much of it to
-    /// escape: a template need not write a string, so the limit on its output does not bound that work.
+    /// Returns whether any string contains a character that markers start with, and fails if there are too many to
+    /// escape. The limit on the template's output does not bound this work, since a template need not render every
+    /// string.
     pub(super) fn check_openers(&self, variables: &Map<String, Value>) -> Result<bool, ApiError> {
         let max_openers = self.limits.max_bytes.saturating_mul(MAX_GROWTH) / ESCAPE.len();
         let mut openers = 0;

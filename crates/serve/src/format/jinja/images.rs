@@ -16,7 +16,7 @@ pub(super) enum PartsIn {
     NoRole,
 }
 
-/// One way to give a template the images.
+/// One strategy for passing images to a template.
 #[derive(Clone, Copy)]
 pub(super) struct TemplateImages<'a> {
     pub(super) slots: &'a ImageSlots<'a>,
@@ -49,8 +49,8 @@ impl TemplateImages<'_> {
     }
 }
 
-/// Replaces each marker and each tag in a rendered prompt with its image's text. It also gives the indexes of the images in the
-/// order that the prompt has them. It fails unless every image is there.
+/// Replaces each image marker and tag in a rendered prompt with that image's text. Also returns the image indexes in
+/// prompt order. Fails if any image is missing from the prompt.
 pub(super) fn write_out(text: &str, slots: &ImageSlots<'_>) -> Result<(String, Vec<usize>), ApiError> {
     let marker = slots.tokens.marker.as_str();
     let tags = slots.tags_in(text);

@@ -49,7 +49,7 @@ pub(super) fn write_markup(variables: &mut Map<String, Value>, dialect: Dialect)
     }
 }
 
-/// For a template that insists, makes each message's text a list of one part.
+/// Wraps each message's text in a one-part list, if the template requires parts.
 pub(super) fn wrap_in_parts(variables: &mut Map<String, Value>, dialect: Dialect) {
     let messages = variables.get_mut("messages").and_then(Value::as_array_mut).filter(|_| dialect.wants_parts);
     for message in messages.into_iter().flatten().filter(|message| message["content"].is_string()) {
@@ -62,8 +62,8 @@ pub(super) fn instructs(message: &Message) -> bool {
     matches!(message.role, Role::System | Role::Developer)
 }
 
-/// For a template that insists, joins the leading instructions, and folds later ones into the user's turn beside them.
-/// With no system role, the leading ones are folded too.
+/// For a template that allows only one system turn, joins the leading system and developer messages, and merges later
+/// ones into the adjacent user turn. If the template has no system role, the leading ones are merged too.
 pub(super) fn with_one_system_turn(messages: &[Message], dialect: Dialect) -> Cow<'_, [Message]> {
     if !dialect.wants_one_system_turn || !messages.iter().skip(dialect.has_system_role.into()).any(instructs) {
         return messages.into();
@@ -108,7 +108,7 @@ fn message(message: &Message, dialect: Dialect) -> Value {
         json!({"id": id(&call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}})
     });
     let is_empty_reply = message.role == Role::Assistant && message.content.is_empty() && message.tool_calls.is_empty();
-    // Templates ask whether a key is there, not whether it is empty.
+    // Omit null keys, since templates test whether a key is defined rather than whether it is empty.
     let mut keys = without_nulls(json!({
         "role": role,
         "content": if is_empty_reply && dialect.wants_text_in_replies { " " } else { &message.content },
@@ -137,7 +137,7 @@ fn without_nulls(mut object: Value) -> Value {
     object
 }
 
-/// Puts an empty turn of the assistant's between a result and a user's turn.
+/// Inserts an empty assistant turn wherever a user turn directly follows a tool result.
 fn with_replies(messages: &[Message]) -> Vec<Message> {
     let runs = messages.chunk_by(|last, next| (last.role, next.role) != (Role::Tool, Role::User));
     runs.collect::<Vec<_>>().join(&Message::new(Role::Assistant, ""))

@@ -41,21 +41,21 @@ use crate::config::Settings;
 use crate::grammar::GrammarBuilder;
 use crate::text::{ESCAPE, Markers, TextLimits, Tokenizer};
 
-/// Clients send these to every model, so they pass whether or not the template reads them.
+/// Template kwargs that clients send to every model, so they are accepted even if the template never reads them.
 pub(super) const COMMON_KWARGS: [&str; 5] =
     ["enable_thinking", "thinking", "reasoning_effort", "documents", "add_generation_prompt"];
 
-/// How much of a prompt is searched for the marker that it ends with. That marker may have a token for each byte.
+/// How many trailing prompt tokens are searched for the final marker, which may take one token per byte.
 const TAIL_TOKENS: usize = 32;
 
 /// What all the templates of a model share.
 pub(crate) struct TemplateModel {
     pub(crate) tokenizer: Arc<Tokenizer>,
-    /// `bos_token`, `eos_token` and their kind.
+    /// Named special tokens, such as `bos_token` and `eos_token`.
     pub(crate) named_tokens: Map<String, Value>,
     /// The tokens that the model's files name as markers, special or not.
     pub(crate) declared_markers: Vec<String>,
-    /// The text of all its templates.
+    /// The source text of all the model's templates.
     pub(crate) sources: String,
 }
 
@@ -63,21 +63,21 @@ pub(crate) struct TemplateModel {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum TemplateRole {
     Only,
-    /// Those without tools, since the model also has a `tool_use` template.
+    /// Requests without tools, when the model also has a `tool_use` template.
     Default,
-    /// Those with tools.
+    /// Requests with tools.
     ToolUse,
 }
 
 pub(crate) struct JinjaFormat {
     template: Template,
-    /// `bos_token`, `eos_token` and their kind.
+    /// Named special tokens, such as `bos_token` and `eos_token`.
     named_tokens: Map<String, Value>,
     tokenizer: Arc<Tokenizer>,
     markers: Markers,
     role: TemplateRole,
     dialect: Dialect,
-    /// How calls are read, if they are.
+    /// The syntax that tool calls are parsed in, or `None` if they are not parsed.
     syntax: Option<&'static CallSyntax>,
     tool_support: ToolSupport,
     /// What to expect after a prompt that neither opens nor closes the reasoning.
@@ -137,7 +137,7 @@ impl JinjaFormat {
         })
     }
 
-    /// The tokens with which the model hands over after its calls. Its files do not always list them as EOS.
+    /// The tokens that end the model's turn after its tool calls. The model's files do not always list them as EOS.
     pub(crate) fn eos_tokens(&self) -> impl Iterator<Item = u32> {
         let texts = self.syntax.iter().flat_map(|syntax| syntax.stop_tokens);
         texts.filter_map(|text| self.tokenizer.token_id(text))
@@ -196,7 +196,7 @@ impl JinjaFormat {
         if tools.is_empty() || !relies_on_template || tool_search::surely_describes(text, tools, messages) {
             return Ok(false);
         }
-        // The search was not conclusive, so the same instructions are tried with a tool that is easy to find.
+        // The search was inconclusive, so render the same instructions with a tool that is easy to find.
         let instructions = messages.first().filter(|first| messages::instructs(first));
         let history: Vec<_> = instructions.cloned().into_iter().chain([Message::new(Role::User, "text")]).collect();
         let mut variables = self.variables(conversation, &history, &[probe_tool()], self.tool_support)?;
@@ -248,7 +248,7 @@ impl JinjaFormat {
             }
             variables.insert(name.clone(), value.clone());
         }
-        // The templates of DeepSeek V3.1 and Kimi K2.5 have another name for the switch.
+        // The templates of DeepSeek V3.1 and Kimi K2.5 use another name for `enable_thinking`.
         if let Some(is_on) = variables.get("enable_thinking").cloned()
             && !self.template.reads("enable_thinking")
         {
@@ -315,7 +315,7 @@ impl JinjaFormat {
         render(ToolSupport::Emulated)
     }
 
-    /// Runs the template so that no string in `variables` can spell a marker.
+    /// Renders the template so that no string in `variables` can be tokenized as a marker.
     fn render_escaped(
         &self,
         variables: Map<String, Value>,
@@ -386,7 +386,7 @@ impl ChatFormat for JinjaFormat {
         if !Continuation::of(conversation).is_some_and(has_begun) {
             return parser;
         }
-        // Once a parser has read a word, it keeps the space before the next one.
+        // Feed the parser a word first, so that it keeps the leading space of the reply's first token.
         continuation::after_reading(parser, self.tokenizer.encode("a").unwrap_or_default())
     }
 

@@ -65,7 +65,8 @@ impl JinjaFormat {
     /// The format of a model that has this `tool_use` template, and perhaps a default one.
     pub(crate) fn for_tools_beside(self, default: Option<Self>) -> Box<dyn ChatFormat> {
         match default {
-            // Its calls could not be read. With the other template, Hilt asks for calls that can.
+            // Hilt cannot parse the calls of the `tool_use` template. With the default template, it can prompt for a
+            // syntax that it parses.
             Some(default) if self.tool_support != ToolSupport::Native && self.dialect.writes_calls => {
                 tracing::warn!("the `tool_use` template writes calls in an unknown way, so it is not used");
                 Box::new(default)

@@ -8,7 +8,7 @@ use crate::text::TextLimits;
 
 pub(crate) struct PairTemplate {
     template: Template,
-    /// `bos_token`, `eos_token` and their kind.
+    /// Named special tokens, such as `bos_token` and `eos_token`.
     named_tokens: Map<String, Value>,
 }
 
@@ -22,7 +22,7 @@ impl PairTemplate {
         const PROBES: [&str; 2] = ["The probe's query", "The probe's document"];
         let template = Self { template: Template::new(source, max_steps)?, named_tokens };
         let rendered = template.render("", PROBES, &TextLimits::NONE);
-        // Some chat templates write out any role, and such a model was not trained on these two.
+        // Some chat templates render any role, but their models were not trained on the `query` and `document` roles.
         let knows_roles = ["query", "document"].iter().all(|role| source.contains(role));
         Ok((knows_roles && rendered.is_ok_and(|text| PROBES.iter().all(|probe| text.contains(probe))))
             .then_some(template))

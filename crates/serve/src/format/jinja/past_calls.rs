@@ -1,7 +1,8 @@
-//! Past calls for a template that writes none. Hilt puts them into the assistant's text, as the model wrote them.
+//! Renders past tool calls for a template that omits them, by putting them into the assistant's text as the model wrote
+//! them.
 //!
-//! This takes two steps. A message first holds its calls under a key of their own, so that they are escaped with the
-//! rest of the client's text. Only then do they get their markers.
+//! This takes two steps. The calls are first stored in the message under a separate key, so that they are escaped with
+//! the rest of the client's text. Their markers are added afterwards.
 
 use hilt_protocol::conversation::ToolCall;
 use serde_json::{Map, Value, json};
@@ -16,7 +17,8 @@ pub(super) fn can_write(syntax: &CallSyntax) -> bool {
     [CallSyntax::DEEPSEEK_V3, CallSyntax::DEEPSEEK_V31, CallSyntax::LFM2].contains(syntax)
 }
 
-/// Gives a message its calls. They are one string, or a name and arguments for each if markers stand between those.
+/// Stores calls in a message until it has been escaped: as one string, or as a name and arguments for each call if
+/// markers separate those.
 pub(super) fn hold(message: &mut Value, calls: &[ToolCall], syntax: &CallSyntax) {
     message[CALLS_KEY] = if *syntax == CallSyntax::PHI4_MINI {
         let object = |call: &ToolCall| json!({"name": call.name, "arguments": ToolCall::object(&call.arguments)});
@@ -50,7 +52,7 @@ fn python_call(call: &ToolCall) -> String {
     format!("{}({})", call.name, Vec::from_iter(keywords).join(", "))
 }
 
-/// Those templates write a list or a dict as JSON.
+/// Formats an argument as LFM2's later templates do, with lists and dicts as JSON.
 fn python_value(value: &Value) -> String {
     match value {
         Value::String(text) => {

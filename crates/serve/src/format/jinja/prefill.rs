@@ -1,12 +1,13 @@
-//! Ending a template's prompt inside its last message. As in `transformers`, a tag is put at the end of that message,
-//! and the prompt is cut at the tag.
+//! Prefill: ends a template's prompt inside its last message. As in `transformers`, a tag is appended to that message
+//! and the rendered prompt is cut at the tag.
 
 use hilt_protocol::conversation::{Message, Role};
 
 pub(super) struct Tag(String);
 
 impl Tag {
-    /// It is random, so that no client can write it. Its space shows whether the template trims the message.
+    /// Creates a random tag, so that a client cannot forge it. Its trailing space reveals whether the template trims
+    /// the message.
     pub(super) fn new() -> Self {
         Self(format!("CONTINUE_{:016X}_HERE ", fastrand::u64(..)))
     }
@@ -20,7 +21,7 @@ impl Tag {
         messages
     }
 
-    /// The same after its reasoning.
+    /// The messages with the tag appended to the last one's reasoning.
     pub(super) fn after_reasoning(&self, messages: &[Message]) -> Vec<Message> {
         let mut messages = messages.to_vec();
         if let Some(last) = messages.last_mut() {
@@ -29,7 +30,7 @@ impl Tag {
         messages
     }
 
-    /// What comes before the tag, unless the template has left it out.
+    /// Returns the text before the tag, or `None` if the template dropped the tag.
     pub(super) fn cut(&self, mut text: String) -> Option<String> {
         let start = text.rfind(self.0.trim_end())?;
         let end = if text[start..].starts_with(&self.0) { start } else { text[..start].trim_end().len() };

@@ -1,4 +1,4 @@
-//! Finds out a template's dialect, by trying it on small conversations.
+//! Detects a template's dialect by rendering small test conversations.
 
 use hilt_protocol::conversation::{Message, Role, Tool, ToolCall};
 use serde_json::{Map, Value, json};
@@ -24,9 +24,9 @@ pub(super) struct Prober<'a> {
 }
 
 impl Prober<'_> {
-    /// Gives an empty text if the template refuses.
+    /// Renders a conversation. Returns an empty string if the template rejects it.
     fn render(&self, dialect: Dialect, history: &[Message], tools: &[Tool]) -> String {
-        // Such a template is never run without tools, and may well fail then.
+        // A `tool_use` template is never run without tools, and may fail if it is.
         let some_tools = [probe_tool()];
         let tools = if self.role == TemplateRole::ToolUse { &some_tools } else { tools };
         let mut variables = self.named_tokens.clone();
@@ -135,9 +135,9 @@ impl Prober<'_> {
         }
     }
 
-    /// The syntax of a model whose template writes no calls. Hilt has to write them, so it is one that Hilt can write.
+    /// The call syntax of a model whose template renders no calls. It must be one that Hilt can render itself.
     ///
-    /// `with_tools` is what the template makes of a user's turn and a tool.
+    /// `with_tools` is the template's output for a user turn and one tool.
     fn syntax_without_calls(&self, source: &str, with_tools: &str) -> Option<&'static CallSyntax> {
         let has_token = |syntax: &CallSyntax| self.tokenizer.token_id(syntax.open).is_some();
         if CallSyntax::of(with_tools, PROBE_NAME) == Some(&CallSyntax::HERMES) {
@@ -152,7 +152,7 @@ impl Prober<'_> {
         }
     }
 
-    /// How one of Kimi's templates wants its calls counted. It may ignore their ids, and count them itself.
+    /// Detects how a Kimi template numbers its calls. It may ignore their ids and count them itself.
     fn call_index(&self, dialect: Dialect) -> CallIndex {
         let dialect = Dialect { call_index: Some(CallIndex::InConversation), ..dialect };
         let history = [vec![Message::new(Role::User, "text")], exchange(1), exchange(1)].concat();

@@ -4,12 +4,14 @@ use serde_json::{Value, json};
 
 use super::python::dumps;
 
-/// What the template writes before the tools. Another template that reads them there would be for another kind of call.
+/// The marker that the template must write before the tools. A template that reads tools from the system message
+/// without it would use a different call syntax.
 pub(super) const MARKER: &str = "<|tool|>";
 /// The system message of Phi-4-mini's own example, for a conversation that has none.
 const DEFAULT_SYSTEM_TEXT: &str = "You are a helpful assistant with some tools.";
 
-/// Gives the first message the list of functions, as one string of JSON. If it is not the system's, one is put before it.
+/// Attaches the functions to the system message as one JSON string. Inserts a system message first if the conversation
+/// does not start with one.
 pub(super) fn describe(messages: &mut Vec<Value>, functions: &Value) {
     if messages.first().is_none_or(|first| first["role"] != "system") {
         messages.insert(0, json!({"role": "system", "content": DEFAULT_SYSTEM_TEXT}));

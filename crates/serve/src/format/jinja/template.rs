@@ -104,8 +104,8 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     }
 }
 
-/// `{% generation %}` marks the assistant's text for training. An `if` that is always true treats
-/// whitespace the same way.
+/// Replaces `{% generation %}` tags, which mark the assistant's text for training, with an always-true `if`, which
+/// treats whitespace the same way.
 fn without_generation_tags(source: &str) -> String {
     let tags = source.split("{%").map(|piece| {
         let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);

@@ -18,9 +18,10 @@ pub(super) fn can_write(syntax: &CallSyntax) -> bool {
     [CallSyntax::DEEPSEEK_V3, CallSyntax::DEEPSEEK_V31].contains(syntax)
 }
 
-/// Gives the tools' descriptions to the last of the leading instructions, or else to the first message.
+/// Attaches the tool descriptions to the last leading system or developer message, or else to the first message.
 ///
-/// A conversation with no instructions first gets an empty system message, if the template has that role.
+/// If there is no such instruction, an empty system message is inserted first, provided that the template has that
+/// role.
 pub(super) fn hold(messages: &mut Vec<Value>, tools: &[Tool], has_system_role: bool) {
     let instructs = |message: &&Value| message["role"] == "system" || message["role"] == "developer";
     let instructions = messages.iter().take_while(instructs).count();
@@ -36,7 +37,8 @@ pub(super) fn hold(messages: &mut Vec<Value>, tools: &[Tool], has_system_role: b
     messages[instructions.saturating_sub(1)][TOOLS_KEY] = text.into();
 }
 
-/// Puts the descriptions that a message holds after its text, and says how to call. The message must already be escaped.
+/// Appends a message's stored tool descriptions to its text, with instructions on how to call them. The message must
+/// already be escaped.
 pub(super) fn write(message: &mut Map<String, Value>, syntax: &CallSyntax) {
     if let Some(Value::String(tools)) = message.remove(TOOLS_KEY)
         && let Some(Value::String(content)) = message.get_mut("content")

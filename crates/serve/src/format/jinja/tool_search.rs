@@ -7,7 +7,8 @@ use crate::text::ESCAPE;
 /// A shorter phrase could be in a template's own prose by chance.
 const MIN_PHRASE_BYTES: usize = 16;
 
-/// Each search starts where the last name was found, so a list of tools is read once.
+/// Whether `text` contains every tool's name. Each search starts at the previous match, so a list of tools is scanned
+/// only once.
 pub(super) fn names_every_tool(text: &str, tools: &[Tool]) -> bool {
     // A name may have a slash, which is escaped where Hilt describes the tool.
     let text = text.replace(ESCAPE, "");
@@ -19,8 +20,8 @@ pub(super) fn names_every_tool(text: &str, tools: &[Tool]) -> bool {
     })
 }
 
-/// Whether `text` has a phrase of a tool's description that did not come from `messages`. False proves nothing, since
-/// the tools may have no such phrase.
+/// Whether `text` contains a phrase from a tool's description that did not come from `messages`. A false result is
+/// inconclusive, since the tools may have no suitable phrase.
 pub(super) fn surely_describes(text: &str, tools: &[Tool], messages: &[Message]) -> bool {
     // Templates escape quotes, line breaks and the like in many ways, so a phrase has none of those.
     let may_be_escaped = |character: char| !character.is_ascii_alphanumeric() && character != ' ';

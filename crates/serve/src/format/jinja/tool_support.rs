@@ -1,4 +1,4 @@
-//! Decides which syntax a model's tool calls have, and how much of the writing about tools its template does.
+//! Decides a model's tool call syntax, and how much tool rendering is left to its template.
 
 use super::dialect::Dialect;
 use super::{TemplateRole, past_calls, tool_guide};
@@ -57,14 +57,14 @@ pub(super) fn choose(
     if syntax.is_some_and(|syntax| describes_tools || tool_guide::can_write(syntax)) {
         return Ok((syntax, ToolSupport::Native));
     }
-    // Beside a `tool_use` template, the parser that was asked for is meant for that one.
+    // If the model also has a `tool_use` template, the requested parser applies to that template instead.
     if asked.is_none() || asked == hermes || role == TemplateRole::Default {
         return Ok((hermes, ToolSupport::Emulated));
     }
     Err("this template tells the model of no tools, so --tool-parser needs a --chat-template that does".into())
 }
 
-/// The dialect, with what Hilt has to write for the template if calls have this syntax.
+/// Extends the dialect with the parts that Hilt must render on the template's behalf for this call syntax.
 pub(super) fn adapt(dialect: Dialect, syntax: Option<&'static CallSyntax>) -> Dialect {
     // With no parser, the template gets what `transformers` would give it.
     let Some(syntax) = syntax else {

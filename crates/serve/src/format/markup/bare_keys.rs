@@ -22,7 +22,7 @@ pub(super) struct BareKeysCall {
     head: String,
     /// The arrays and objects that are open, outermost first. It is empty until the name has been read.
     containers: Vec<Container>,
-    /// A key that stood between markers, until its value comes.
+    /// A key that was written between quote markers, held until its value arrives.
     quoted_key: Option<String>,
     unmarked: Unmarked,
     state: State,
@@ -88,7 +88,7 @@ impl BareKeysCall {
         self.containers.last().is_some_and(|container| container.is_object)
     }
 
-    /// Reads what it can. Gives `None` until the arguments are over.
+    /// Consumes the available input. Returns `None` until the arguments are complete.
     fn read_arguments(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<()> {
         let markers: Vec<&'static str> = [self.quote].into_iter().chain(self.close).collect();
         while !self.containers.is_empty() {
@@ -166,7 +166,7 @@ impl BareKeysCall {
         self.state = State::OutsideStrings;
     }
 
-    /// A string, an array or an object starts, so the unmarked text is its key.
+    /// Called when a string, array or object starts. The pending unmarked text is then its key.
     fn start_value(&mut self, parts: &mut Vec<Part>) {
         let text = std::mem::take(&mut self.unmarked).text;
         let key = text.trim_end();
@@ -186,7 +186,7 @@ impl BareKeysCall {
         }
     }
 
-    /// Writes the value that the unmarked text ends in, if there is one.
+    /// Writes the value at the end of the unmarked text, if there is one.
     fn end_unmarked(&mut self, parts: &mut Vec<Part>) {
         let Unmarked { text, has_colon, last, .. } = std::mem::take(&mut self.unmarked);
         let member = if self.is_in_object() {
@@ -221,7 +221,7 @@ impl BareKeysCall {
 /// The JSON that unmarked text spells, if any.
 fn as_json(text: &str) -> Option<&str> {
     let json = match text.trim() {
-        // The first templates write a null as Python prints it, and the model follows.
+        // Gemma 4's first templates render null as Python's `None`, and the model imitates them.
         "None" => "null",
         other => other,
     };

@@ -8,10 +8,12 @@ use super::scanner::Scanner;
 
 /// Reads the inside of one call.
 pub(super) trait CallReader: Send {
-    /// Reads what it can. Gives `None` until the call is over, and then any text that turned out to be no call.
+    /// Consumes the available input. Returns `None` until the call ends, and then any text that turned out not to be a
+    /// call.
     fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<String>;
 
-    /// The reply has ended first. Appends what is left of the call, and gives any text that may well have been no call.
+    /// Called when the reply ends mid-call. Appends the rest of the call, and returns any text that was probably not a
+    /// call.
     fn end(&mut self, ending: Ending, input: &mut Scanner, parts: &mut Vec<Part>) -> String;
 }
 
@@ -20,7 +22,7 @@ pub(super) fn write_arguments(json: &str, parts: &mut Vec<Part>) {
     Part::Arguments(json.into()).append_to(parts);
 }
 
-/// Appends more of a string among them, escaped and without quotes.
+/// Appends a piece of a string argument, JSON-escaped and without quotes.
 pub(super) fn write_string_piece(text: &str, parts: &mut Vec<Part>) {
     let quoted = Value::from(text).to_string();
     write_arguments(&quoted[1..quoted.len() - 1], parts);

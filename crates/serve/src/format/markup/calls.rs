@@ -1,4 +1,4 @@
-//! Splits the calls out of an answer. Their wrappers never reach the text.
+//! Extracts tool calls from an answer. The markers around calls never appear in the text output.
 
 use std::sync::Arc;
 
@@ -33,16 +33,16 @@ enum State {
     Start,
     /// Text that may have calls in it.
     Text,
-    /// Text that has none.
+    /// Text that cannot contain calls.
     Plain,
-    /// Between calls.
+    /// Between calls, inside the markup that wraps them.
     Wrapper {
         /// Whether the opening marker came last, so that a name may follow.
         is_opened: bool,
-        /// What has been passed over since a `[`. It opens a list of calls, or else it is text.
+        /// The text skipped since a `[`. It either opens a list of calls or turns out to be plain text.
         bracketed: String,
     },
-    /// After the `[` of what may be a list of calls with no marker. This is all that has been read of it.
+    /// After a `[` that may open an unmarked list of calls. Holds the text read so far.
     BareList(String),
     Call(Box<dyn CallReader>),
 }
@@ -73,7 +73,7 @@ impl CallParser {
     pub(super) fn flush(&mut self, ending: Ending, parts: &mut Vec<Part>) {
         let is_call_due = self.is_forced || self.trimmer.trims_start;
         let rest = match &mut self.state {
-            // What is held could begin a marker, and where a call is due, it does.
+            // The held text could be the start of a marker. Where a call is expected, assume that it is and drop it.
             State::Start | State::Text | State::BareList(_) if is_call_due && ending == Ending::CutShort => return,
             State::Start | State::Text | State::Plain => self.input.take_all(),
             State::BareList(held) => std::mem::take(held),
@@ -181,7 +181,7 @@ impl CallParser {
 
     fn after(&mut self, marker: &'static str) -> State {
         let syntax = self.syntax;
-        // These two may yet turn out to be text, which keeps the spaces before it.
+        // These two kinds of call may still turn out to be plain text, which must keep its leading whitespace.
         if let Body::Tags { function_tag, tags } = syntax.body
             && function_tag == Some(marker)
         {

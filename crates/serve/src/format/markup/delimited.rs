@@ -13,7 +13,7 @@ use super::scanner::{Scanner, Start};
 /// The type of every call, which DeepSeek V3 writes where later models write the name.
 const CALL_TYPE: &str = "function";
 const FENCE: &str = "```";
-/// What Kimi's call ids start with.
+/// The prefix of Kimi's call ids.
 pub(super) const ID_PREFIX: &str = "functions.";
 
 /// The markers of one call.
@@ -24,7 +24,7 @@ pub(super) struct CallMarkers {
     pub(super) layout: Layout,
 }
 
-/// What stands on the two sides of the separator.
+/// What a call has before and after its separator.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Layout {
     /// The name, and the arguments.
@@ -67,7 +67,7 @@ pub(super) struct DelimitedCall {
 
 enum State {
     Head,
-    /// After the head and this whitespace. It is a call only if the separator comes next.
+    /// After the head and the whitespace held here. This is a call only if the separator comes next.
     AfterHead(String),
     /// After `function` and the separator. This is the name so far.
     NameAfterType(String),
@@ -76,7 +76,7 @@ enum State {
     /// After the opening fence, where its language is named.
     Language,
     Object(Nesting),
-    /// Arguments that are not an object, so far.
+    /// Holds the text so far of arguments that are not a JSON object.
     OtherArguments(String),
     /// After the object, where a code block may close.
     AfterArguments,
@@ -166,7 +166,8 @@ impl CallReader for DelimitedCall {
                     State::BeforeArguments
                 }
                 State::Object(nesting) => {
-                    // Outside a string, these start the closing markup of a model that lost count of its braces.
+                    // Outside a string, `<` or a backtick starts the closing markup, so the model has left a brace
+                    // unclosed.
                     if !nesting.in_string && "<`".contains(input.peek()?) {
                         State::AfterArguments
                     } else {

@@ -15,7 +15,8 @@ const BARE_CALL_OR_LIST: &str = r#"/\s*(\[\s*)?\{\s*"(name|type)"/"#;
 const CALL_ID: &str = "/[a-zA-Z0-9]{9}/";
 /// The index in Kimi's call ids. It is bounded, so that a model cannot stall in it.
 const CALL_INDEX: &str = "/[0-9]{1,6}/";
-/// No reply holds more calls than this, and llguidance counts repetitions in 31 bits.
+/// A larger limit on calls is treated as no limit. No reply holds this many, and llguidance counts repetitions in 31
+/// bits.
 const MAX_COUNTED_CALLS: usize = 1 << 20;
 
 impl Markup {
@@ -42,7 +43,7 @@ impl Markup {
                 answers.push(text);
             }
         }
-        // A structural tag describes the calls too. Beside it, the usual ones would be a way around its schemas.
+        // A structural tag also describes the calls. Allowing the usual call syntax as well would bypass its schemas.
         let is_tagged = !answers.is_empty() && conversation.response_format.as_ref().and_then(Format::of).is_some();
         let syntax = self.syntax.filter(|_| !is_tagged && conversation.callable_tools().next().is_some());
         let calls = syntax.map(|syntax| Calls::new(syntax, conversation, builder));
@@ -58,8 +59,9 @@ impl Markup {
 
         let closed = format!("{} {gap} {answer}", builder.until(TEXT, close, ""));
         let mut reasoning = vec![closed.clone()];
-        // A model may go straight from reasoning to its calls. They are only drafts if it then closes the reasoning. A
-        // budget could force that close in the middle of a call, so it rules this out.
+        // A model may start its calls without closing its reasoning. If it closes the reasoning later, those calls were
+        // only drafts. A thinking budget could force the close in the middle of a call, so this is not allowed with a
+        // budget.
         let may_follow_text = |calls: &Calls| calls.syntax.bare_calls != BareCalls::Object;
         if let Some(calls) = calls.filter(|calls| may_follow_text(calls) && !builder.has_thinking_budget) {
             reasoning.push(format!("{} ({closed})?", calls.after(TEXT, builder)));
@@ -85,7 +87,7 @@ impl Markup {
             Some(BareCalls::Never) | None => {}
         }
         let mut markers = self.syntax.map(CallSyntax::wrappers).unwrap_or_default();
-        // Reasoning that opened again would escape a budget.
+        // Forbid reopening the reasoning, which would bypass a thinking budget.
         if self.may_reopen_reasoning() {
             markers.push(self.think_tags.open);
         }
@@ -103,9 +105,9 @@ struct Calls {
     syntax: &'static CallSyntax,
     /// A terminal for the text between the opening marker and a name.
     before_name: String,
-    /// All that comes from the first name on.
+    /// The expression for everything from the first function name on.
     rest: String,
-    /// The same for a model that has left the opening marker out, and so may leave out the closing one.
+    /// Like `rest`, for a model that omitted the opening marker and so may omit the closing one.
     unmarked_rest: String,
 }
 
@@ -131,8 +133,8 @@ impl Calls {
                 let later_calls = more(format!("{next} {body} {ending}"));
                 (body, later_calls)
             }
-            // With no line break to choose, the text that the next call's marker shares with the closing one would be
-            // forced in small tokens. The model knows each marker only as one token.
+            // Allow an optional line break. Otherwise the prefix that the next call's marker shares with the closing
+            // marker would be forced as small tokens, but the model only knows each marker as a single token.
             Grouping::Shared("") => {
                 let line_break = optional("\n", builder);
                 (format!("{body} {}", more(format!("{line_break} {body}"))), String::new())
@@ -151,12 +153,13 @@ impl Calls {
         Self { syntax, before_name, rest, unmarked_rest }
     }
 
-    /// The calls, after the terminal `text`.
+    /// An expression for the terminal `text` followed by the calls.
     fn after(&self, text: &str, builder: &mut GrammarBuilder<'_>) -> String {
         format!("{} {}", builder.until(text, self.syntax.open, &self.before_name), self.rest)
     }
 
-    /// The ways in which an answer may be these calls. `preamble` is a terminal for any text that may come first.
+    /// The alternatives for an answer that consists of these calls. `preamble` is a terminal for any text that may come
+    /// first.
     fn as_answers(
         &self,
         conversation: &Conversation,
@@ -167,7 +170,7 @@ impl Calls {
         let gap = optional(syntax.gap, builder);
         let text_before = preamble.filter(|_| syntax.bare_calls != BareCalls::Object).unwrap_or(&gap);
         let mut answers = vec![self.after(text_before, builder)];
-        // Only its marker tells a call from an answer in JSON.
+        // With a response format, only the opening marker distinguishes a call from a JSON answer.
         if syntax.bare_calls != BareCalls::Never && conversation.response_format.is_none() {
             answers.push(format!("{} {}", self.before_name, self.unmarked_rest));
         }

@@ -7,7 +7,7 @@ use super::call_reader::CallReader;
 use super::scanner::{Scanner, Start};
 use super::{Ending, Tools};
 
-/// How far into JSON some text has got. It does not validate.
+/// Tracks the nesting depth and string state of streamed JSON, without validating it.
 #[derive(Default)]
 pub(super) struct Nesting {
     pub(super) depth: usize,
@@ -31,20 +31,21 @@ impl Nesting {
 /// `{"name": "f", "arguments": {...}}`, with its keys in any order.
 #[derive(Default)]
 pub(super) struct JsonCall {
-    /// Set if no marker came first. Then it is a call only if it starts by naming one of these.
+    /// Set if no marker preceded the JSON. It is then a call only if it starts by naming one of these tools.
     expected: Option<Tools>,
     nesting: Nesting,
-    /// All that has been read, until the name has made it a call.
+    /// The raw text read so far, kept until the name confirms that this is a call.
     unclaimed: Option<String>,
     is_call: bool,
     /// The key whose value is being read.
     key: Option<String>,
-    /// That value, or else the next key.
+    /// The text of the value being read, or of the next key if there is no current one.
     field: String,
     /// Arguments that are not yet sent, if there have been any.
     arguments: Option<String>,
     is_streaming: bool,
-    /// Members that are none of a call's own. A model that writes no `arguments` means them as its arguments.
+    /// Object members that are not part of the call format. If the model writes no `arguments`, these are used as the
+    /// arguments.
     other_members: Vec<String>,
 }
 
@@ -58,7 +59,7 @@ impl JsonCall {
         self.arguments.is_none() && matches!(self.key.as_deref(), Some("arguments" | "parameters"))
     }
 
-    /// Gives whether there is more to read.
+    /// Consumes one character. Returns whether the call continues.
     fn push(&mut self, character: char, parts: &mut Vec<Part>) -> bool {
         let is_top = self.nesting.depth <= 1 && !self.nesting.in_string;
         let is_first = self.nesting.depth == 0;
@@ -92,7 +93,7 @@ impl JsonCall {
         let field = std::mem::take(&mut self.field);
         let string = serde_json::from_str::<String>(&field).ok();
         if self.is_at_arguments() {
-            // Some models quote their arguments.
+            // Some models write their arguments as a JSON string.
             self.arguments =
                 string.or_else(|| Some(field.trim().into())).filter(|text| !["", "null"].contains(&text.as_str()));
         } else if let Some(name) =
@@ -123,7 +124,7 @@ impl CallReader for JsonCall {
     fn read(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<String> {
         let mut is_open = true;
         while is_open && input.peek().is_some() {
-            // Outside a string, this is the closing tag of a model that lost count of its braces.
+            // Outside a string, `<` starts the closing tag, so the model has left a brace unclosed.
             is_open = match input.next_if(|next| next != '<' || self.nesting.in_string) {
                 Some(character) => self.push(character, parts),
                 None => {

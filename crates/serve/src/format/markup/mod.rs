@@ -58,7 +58,7 @@ impl Markup {
         let syntax = self.syntax.filter(|_| !tools.is_empty());
         let has_format = conversation.response_format.is_some();
         let is_forced = conversation.tool_choice.is_forced();
-        // Text that must match a format may spell anything.
+        // Text that must match a response format may contain anything, including reasoning tags.
         let may_reopen = self.may_reopen_reasoning() && !has_format;
         let mut markers = syntax.map(CallSyntax::markers).unwrap_or_default();
         if may_reopen || matches!(self.thinking, Thinking::Optional | Thinking::Open) {
@@ -81,18 +81,19 @@ impl Markup {
     }
 }
 
-/// Tokens become text, the reasoning is split off, and then the calls.
+/// Detokenizes a reply, splits off the reasoning, and then extracts the tool calls.
 struct MarkupParser {
     tokenizer: Arc<Tokenizer>,
     detokenizer: Detokenizer,
     skip_control_tokens: bool,
     /// Control tokens that are markup, and so never skipped.
     markers: Arc<[u32]>,
-    /// The header that the reply may start with, and the text so far, until it is clear whether it does.
+    /// The turn header that the reply may start with, and the text buffered until it is clear whether the header is
+    /// there.
     header: Option<(TurnHeader, String)>,
     think: ThinkParser,
     calls: Option<CallParser>,
-    /// If the model may open its reasoning again, the end of the answer, which has yet to be searched for the tags.
+    /// If the model may reopen its reasoning, the tail of the answer that has not yet been searched for reasoning tags.
     unsearched: Option<Scanner>,
 }
 
@@ -105,7 +106,7 @@ impl MarkupParser {
             && !self.header.as_ref().is_some_and(opens_turn)
     }
 
-    /// Gives the text that is now sure not to be the turn's header.
+    /// Strips the turn header. Returns the text that is now known not to be part of it.
     fn without_header(&mut self, text: String) -> String {
         let Some((header, held)) = self.header.take() else { return text };
         let text = held + &text;
@@ -158,7 +159,7 @@ impl ReplyParser for MarkupParser {
     }
 
     fn flush(&mut self, ending: Ending, parts: &mut Vec<Part>) {
-        // The start of a header is dropped, if that is all there is.
+        // A reply that consists only of a partial header is dropped.
         let text = self.detokenizer.flush();
         let text = self.without_header(text);
         self.read(&text, parts);

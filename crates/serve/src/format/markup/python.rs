@@ -25,7 +25,7 @@ pub(super) struct PythonCall {
     containers: Vec<Container>,
     /// The key whose value is to come.
     key: Option<String>,
-    /// A string that stands where a key is due. What follows it shows whether it is one.
+    /// A string found where a key is expected. The text after it shows whether it is a key.
     quoted: Option<String>,
     /// The text since the last punctuation or string, without the whitespace before it.
     word: String,
@@ -63,7 +63,7 @@ impl PythonCall {
         }
     }
 
-    /// What has been read of a name that turns out to be no call.
+    /// The text consumed so far, for when it turns out not to be a call.
     fn as_text(&self) -> String {
         format!("{}{}", self.before, self.name)
     }
@@ -76,7 +76,7 @@ impl PythonCall {
         self.kind() != Some(Kind::List) && self.key.is_none()
     }
 
-    /// Reads what it can. Gives `None` until the arguments are over.
+    /// Consumes the available input. Returns `None` until the arguments are complete.
     fn read_arguments(&mut self, input: &mut Scanner, parts: &mut Vec<Part>) -> Option<()> {
         while !self.containers.is_empty() {
             if let Some(string) = &mut self.string {

@@ -1,11 +1,11 @@
-//! Reads one of Python's string literals as it arrives.
+//! A streaming parser for a Python string literal.
 //!
-//! LFM2.5's first templates escape nothing, and the model follows. So a quote ends the string only if punctuation that
-//! fits the string's place comes next. In valid Python it always does.
+//! LFM2.5's first templates escape nothing, and the model imitates them. So a quote ends the string only if it is
+//! followed by punctuation that is valid at the string's position, which is always true of valid Python.
 
 use super::scanner::Scanner;
 
-/// Where a string stands.
+/// A string's position within a call.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Place {
     /// Straight inside a call's parentheses, where a keyword is due.
@@ -36,7 +36,7 @@ pub(super) struct PythonString {
 enum State {
     Text,
     Backslash,
-    /// In an escape that gives a character's number. `spelled` is all that has followed the backslash.
+    /// Inside a numeric escape. `spelled` is the text after the backslash so far.
     Number {
         spelled: String,
         radix: u32,
@@ -65,7 +65,7 @@ impl PythonString {
         }
     }
 
-    /// Reads what it can. Gives the text that this adds to the string, and whether the string is over.
+    /// Consumes the available input. Returns the newly decoded text, and whether the string has ended.
     pub(super) fn read(&mut self, input: &mut Scanner) -> (String, bool) {
         let mut is_over = false;
         while !is_over && let Some(next) = input.peek() {
@@ -77,7 +77,7 @@ impl PythonString {
         (std::mem::take(&mut self.text), is_over)
     }
 
-    /// The reply has ended first. Gives the rest of the string.
+    /// Called when the reply ends inside the string. Returns the rest of the string.
     pub(super) fn end(mut self) -> String {
         match std::mem::replace(&mut self.state, State::Text) {
             State::Backslash => self.push("\\"),
@@ -184,7 +184,7 @@ impl PythonString {
         State::Text
     }
 
-    /// An octal escape may have fewer than all its digits. Any other that does is plain text.
+    /// Ends a numeric escape that has too few digits. That is valid for an octal escape; any other becomes plain text.
     fn end_short_number(&mut self, spelled: &str, radix: u32) {
         if radix == 8 {
             self.push_number(spelled, radix);
@@ -219,7 +219,7 @@ impl PythonString {
         self.text += text;
     }
 
-    /// Half of a pair is no character.
+    /// Handles an unpaired high surrogate, which is not a valid character.
     fn end_surrogate_pair(&mut self) {
         if self.high_surrogate.take().is_some() {
             self.text.push(char::REPLACEMENT_CHARACTER);

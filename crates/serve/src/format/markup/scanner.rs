@@ -1,4 +1,4 @@
-//! Finding markers in text that arrives in pieces. What is found does not depend on how it is cut up.
+//! Finds markers in streamed text. The result does not depend on how the text is split into chunks.
 
 const MAX_PIECE_BYTES: usize = 64;
 
@@ -8,16 +8,16 @@ pub(super) struct Scanner(String);
 
 /// What the unread text starts with.
 pub(super) enum Start {
-    /// This marker, which has now been read.
+    /// A marker, which has been consumed.
     Marker(&'static str),
-    /// This character, which is still unread and starts no marker.
+    /// A character that starts no marker. It has not been consumed.
     Other(char),
-    /// It is too early to tell.
+    /// More input is needed to tell.
     Unknown,
 }
 
 impl Scanner {
-    /// A scanner moves its unread text at each step, so a long text is given to it in these pieces.
+    /// Splits a long text into small pieces for a scanner, which shifts its whole buffer on every read.
     pub(super) fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
         std::iter::from_fn(move || {
             let (piece, rest) = text.split_at(text.ceil_char_boundary(MAX_PIECE_BYTES));
@@ -67,7 +67,8 @@ impl Scanner {
         (starts || !markers.iter().any(|marker| marker.starts_with(&self.0))).then_some(starts)
     }
 
-    /// Reads up to and including the first marker. Without one, it leaves what could begin one.
+    /// Consumes text up to and including the first marker. If there is none, any suffix that could start a marker stays
+    /// unread.
     pub(super) fn until(&mut self, markers: &[&'static str]) -> (String, Option<&'static str>) {
         let is_candidate = |&at: &usize| {
             let rest = &self.0[at..];
@@ -93,7 +94,7 @@ impl Trimmer {
         Self { trims_start: true, ..Self::default() }
     }
 
-    /// Gives the text that is now sure to be kept.
+    /// Appends text, and returns the part that is now certain to be kept.
     pub(super) fn push(&mut self, text: &str) -> String {
         let text = if self.trims_start && !self.has_text { text.trim_start() } else { text };
         let (solid, spaces) = text.split_at(text.trim_end().len());

@@ -1,4 +1,4 @@
-//! The ways in which models write calls, as a table. The parser, the grammar and the probe of templates all go by it.
+//! The table of tool call syntaxes, shared by the parser, the grammar and the template probe.
 
 use super::delimited::{CallMarkers, Layout};
 use super::think::ThinkTags;
@@ -8,9 +8,10 @@ use crate::grammar::{ArgumentSyntax, ArgumentTags};
 ///
 /// One call is written as `gap`, `open`, `before_name`, its body, `after_body` and `close`.
 pub(crate) struct CallSyntax {
-    /// What the log calls it. No two syntaxes have the same name.
+    /// The syntax's unique name, used in logs.
     pub(crate) name: &'static str,
-    /// What a template has this syntax by. Each is part of a call of a function `f` whose argument `a` is a string.
+    /// Substrings that identify this syntax in a template's rendering of a call to a function `f` with a string
+    /// argument `a`.
     signs: &'static [&'static str],
     /// What may stand between the text before a call and `open`. It is a line break, or empty.
     pub(super) gap: &'static str,
@@ -22,9 +23,9 @@ pub(crate) struct CallSyntax {
     pub(crate) close: Option<&'static str>,
     pub(super) grouping: Grouping,
     pub(super) bare_calls: BareCalls,
-    /// The tokens with which the model hands over to a tool or to the user. They end its reply.
+    /// The tokens that end the model's reply and pass the turn to a tool or the user.
     pub(crate) stop_tokens: &'static [&'static str],
-    /// The model's reasoning, if it has other whitespace around it than its tags usually have.
+    /// Overrides the reasoning tags, if this model puts unusual whitespace around them.
     pub(crate) think_tags: Option<ThinkTags>,
     /// Set if the template may end a prompt without opening the model's turn.
     pub(crate) turn_header: Option<TurnHeader>,
@@ -60,19 +61,20 @@ pub(super) enum Body {
 pub(super) enum Grouping {
     /// The model writes only one.
     Single,
-    /// Each has its own `open` and `close`.
+    /// Each call has its own `open` and `close`.
     Separate,
-    /// They share one `open` and `close`. This stands between one's body and the next one's name.
+    /// The calls share one `open` and `close`. This separator goes between one call's body and the next call's name.
     Shared(&'static str),
 }
 
-/// Whether a reply that starts with JSON, and no `open`, may be calls. It is if the JSON names a declared function.
+/// Whether a reply that starts with JSON and no `open` marker may be calls. It counts as calls if the JSON names a
+/// declared function.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum BareCalls {
     Never,
-    /// It may be one call. This is the model's usual way, so it writes no text before a call.
+    /// The reply may be one bare call. This is the model's usual form, so it writes no text before a call.
     Object,
-    /// It may be one call or a list of them. A list may also follow this prefix, anywhere in the reply.
+    /// The reply may be one bare call or a list of them. A list may also follow this prefix anywhere in the reply.
     List {
         prefix: &'static str,
     },
@@ -87,7 +89,7 @@ pub(crate) struct TurnHeader {
 }
 
 impl CallSyntax {
-    /// In the order in which their signs are tried.
+    /// All syntaxes, in the order in which their `signs` are tried.
     pub(crate) const ALL: [&Self; 15] = [
         &Self::DEEPSEEK_V3,
         &Self::DEEPSEEK_V31,
@@ -123,7 +125,7 @@ impl CallSyntax {
         turn_header: None,
     };
 
-    /// What most of the syntaxes below start from.
+    /// The base that most of the syntaxes below extend.
     const UNSPACED: Self = Self { gap: "", before_name: &[""], after_body: "", close: None, ..Self::HERMES };
 
     /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`
@@ -180,7 +182,7 @@ impl CallSyntax {
         ..Self::UNSPACED
     };
 
-    /// The same, with a line break after the name and after each closing tag.
+    /// Like `GLM47`, with a line break after the name and after each closing tag.
     pub(crate) const GLM45: Self = Self {
         name: "glm45",
         signs: &["<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>"],
@@ -252,7 +254,7 @@ impl CallSyntax {
         ..Self::UNSPACED
     };
 
-    /// The same markers around `function<｜tool▁sep｜>f`, with the arguments in a code block below it.
+    /// DeepSeek V3.1's markers around `function<｜tool▁sep｜>f`, with the arguments in a code block below it.
     pub(crate) const DEEPSEEK_V3: Self = Self {
         name: "deepseek_v3",
         signs: &["<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n"],
@@ -343,7 +345,7 @@ const MINIMAX_M2_TAGS: ArgumentTags = ArgumentTags {
 };
 
 impl CallSyntax {
-    /// The syntax in which a template has written a call of the function `name`, whose argument `a` is a string.
+    /// Identifies the syntax of a template's rendering of a call to the function `name` with a string argument `a`.
     pub(crate) fn of(call: &str, name: &str) -> Option<&'static Self> {
         let call = call.replace(name, "f");
         Self::ALL.into_iter().find(|syntax| syntax.signs.iter().any(|sign| call.contains(sign)))

@@ -21,8 +21,8 @@ pub(super) struct TaggedValue {
     may_nest: bool,
     /// How far into an array or an object `gathered` is, if it starts as one.
     nesting: Nesting,
-    /// A closing tag and the whitespace after it. An XML file has such tags too, so it ends the value only if one of
-    /// the call's own tags comes next.
+    /// A closing tag and the whitespace after it, held back. An XML value can contain such tags too, so the tag ends
+    /// the value only if one of the call's own tags follows.
     closing: Option<String>,
     /// The name after an opening tag inside the value, as far as it has been read.
     next_name: Option<String>,
@@ -42,9 +42,9 @@ impl TaggedValue {
         }
     }
 
-    /// Reads what it can. Gives `None` until the value is over, and then the marker that ended it.
+    /// Consumes the available input. Returns `None` until the value ends, and then the marker that ended it.
     ///
-    /// `is_to_come` says whether a name is that of a declared argument which has not been written yet.
+    /// `is_to_come` says whether a name is a declared argument that has not been written yet.
     pub(super) fn read(
         &mut self,
         input: &mut Scanner,

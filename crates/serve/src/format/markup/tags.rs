@@ -47,7 +47,7 @@ impl TaggedCall {
         State::Between
     }
 
-    /// What has been read of a name that turns out to be no call.
+    /// The text consumed so far, for when it turns out not to be a call.
     fn as_text(&self) -> String {
         format!("{}{}", self.function_tag.unwrap_or_default(), self.name)
     }
@@ -116,7 +116,7 @@ impl CallReader for TaggedCall {
                     self.start_value(&key, parts)
                 }
                 State::Value(argument) => {
-                    // A strict tool's grammar makes the model close each value.
+                    // A strict tool's grammar forces the model to close each value, so no recovery is needed for it.
                     let tool = self.tools.get(&self.name).filter(|tool| !tool.strict);
                     let declared = tool.and_then(|tool| tool.parameters.as_ref()?.get("properties"));
                     let is_to_come =
@@ -135,7 +135,8 @@ impl CallReader for TaggedCall {
         let is_finished = ending == Ending::Finished;
         match &mut self.state {
             State::Name | State::AfterBareName(_) if is_finished => {
-                // With no tag of its own, a name that ends the reply is a call only if it is a declared function's.
+                // If the syntax has no function tag, a name at the end of the reply is a call only if it names a
+                // declared function.
                 if self.function_tag.is_some() || !self.tools.contains_key(&self.name) {
                     return self.as_text();
                 }

@@ -37,9 +37,10 @@ impl ThinkTags {
     }
 }
 
-/// This many line breaks after the reasoning are markup.
+/// Up to this many line breaks after the reasoning are markup rather than answer text.
 const MAX_GAP: usize = 2;
-/// How many markers in unclosed reasoning are tried as the start of a call. Each try reads the rest of the reply.
+/// The most call markers in unclosed reasoning that are tried as the start of a call. Each attempt parses the rest of
+/// the reply.
 const MAX_MENTIONS: usize = 32;
 
 /// Whether a reply starts with reasoning.
@@ -48,9 +49,9 @@ pub(crate) enum Thinking {
     Never,
     /// The model reasons, but the prompt has closed the reasoning.
     Closed,
-    /// If the model opens it.
+    /// The reply has reasoning only if the model opens it.
     Optional,
-    /// The prompt has opened it.
+    /// The prompt has already opened the reasoning.
     Open,
 }
 
@@ -65,7 +66,7 @@ pub(super) struct ThinkParser {
 }
 
 enum State {
-    /// Nothing but these spaces so far.
+    /// The reply has had only these spaces so far.
     Start {
         spaces: String,
         is_open: bool,
@@ -75,7 +76,7 @@ enum State {
     Reasoning(Trimmer),
     /// Reasoning from the first marker of a call on. It is held back, since the call is real if the reasoning never closes.
     MaybeCalls(Trimmer, String),
-    /// Up to this many line breaks are still markup.
+    /// Up to this many more line breaks are skipped as markup.
     Gap(usize),
     Answer,
 }
@@ -161,7 +162,8 @@ impl ThinkParser {
         }
     }
 
-    /// The same for what was held back. `starts_with_call` says whether a text from a call's marker on is a real call.
+    /// Like `push`, for the text that was held back. `starts_with_call` says whether text that begins at a call marker
+    /// is a real call.
     pub(super) fn flush(&mut self, starts_with_call: impl Fn(&str) -> bool, parts: &mut Vec<Part>) -> String {
         let rest = self.input.take_all();
         match &mut self.state {

@@ -1,4 +1,4 @@
-//! Jinja2's filters and tests, where MiniJinja lacks them or has them otherwise.
+//! The Jinja2 filters and tests that MiniJinja lacks or implements differently.
 
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, State, Value};
@@ -51,7 +51,7 @@ pub(super) fn install(environment: &mut Environment<'_>) {
     environment.add_test("callable", |value: &Value| value.kind() == ValueKind::Plain);
 }
 
-/// For a filter to which MiniJinja takes these `parameters` only by name.
+/// Converts positional arguments to keyword arguments, for a filter whose `parameters` MiniJinja accepts only by name.
 fn name_arguments(parameters: &[&str], args: &[Value]) -> Result<Value, Error> {
     let (positional, named): (&[Value], Kwargs) = from_args(args)?;
     let mut all: Vec<(&str, Value)> = parameters.iter().copied().zip(positional.iter().cloned()).collect();

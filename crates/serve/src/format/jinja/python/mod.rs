@@ -12,7 +12,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 pub(super) use self::operators::rewrite;
 pub(super) use self::tojson::dumps;
 
-/// The sandbox in which `transformers` runs a template refuses these too.
+/// Methods that mutate a value. The sandbox that `transformers` runs templates in rejects them too.
 const MUTATING_METHODS: [&str; 11] =
     ["append", "clear", "extend", "insert", "pop", "popitem", "remove", "reverse", "setdefault", "sort", "update"];
 

@@ -108,7 +108,7 @@ fn conversions(format: &str) -> Vec<usize> {
     offsets
 }
 
-/// The result has the sign of the divisor.
+/// Python's `%` on numbers: the result has the sign of the divisor.
 fn remainder(left: &Value, right: &Value) -> Result<Value, Error> {
     if !right.is_true() {
         return Err(invalid("modulo by zero"));

@@ -64,7 +64,7 @@ fn write_quoted(text: &str, out: &mut String) {
         _ = match character {
             '\\' | '\n' | '\r' | '\t' => write!(out, "{}", character.escape_default()),
             _ if character == quote => write!(out, "\\{quote}"),
-            // An escaped marker must stay marked.
+            // Keep the escape characters intact, so that an escaped marker stays escaped.
             _ if is_printable(character) || ESCAPE.contains(character) => out.write_char(character),
             ..='\u{ff}' => write!(out, "\\x{code:02x}"),
             '\u{100}'..='\u{ffff}' => write!(out, "\\u{code:04x}"),

@@ -6,10 +6,10 @@ use minijinja::{Error, State, Value};
 use super::printing::is_printable;
 use super::{invalid, slice_bounds};
 
-/// As many bytes as MiniJinja charges one step for.
+/// The number of bytes for which MiniJinja charges one unit of fuel.
 const BYTES_PER_STEP: usize = 64;
 
-/// Gives `None` for a method that is not here.
+/// Calls a string method. Returns `None` if this module does not implement it.
 pub(super) fn call(state: &mut State, text: &str, method: &str, args: &[Value]) -> Result<Option<Value>, Error> {
     let all = |test: fn(char) -> bool| !text.is_empty() && text.chars().all(test);
     Ok(Some(match method {
@@ -80,7 +80,7 @@ pub(super) fn stripped(characters: Option<&str>) -> impl Fn(char) -> bool {
     move |character| characters.map_or(is_space(character), |characters| characters.contains(character))
 }
 
-/// Pays for each item before it is made, since a short text can have very many.
+/// Collects a list, charging template fuel before each item is built, since a short text can split into very many.
 fn list<'a>(state: &State, items: impl Iterator<Item = &'a str>) -> Result<Vec<Value>, Error> {
     items.map(|item| state.consume_fuel(1).map(|()| item.into())).collect()
 }
@@ -101,7 +101,7 @@ fn split(state: &State, text: &str, from_end: bool, args: &[Value]) -> Result<Va
     Ok(parts.into())
 }
 
-/// The last of `max_words` is all the rest.
+/// Splits on whitespace into at most `max_words` items. The last item holds all the remaining text.
 fn words(mut rest: &str, max_words: usize, from_end: bool) -> impl Iterator<Item = &str> {
     (1..=max_words).map_while(move |count| {
         let trimmed = if from_end { rest.trim_end_matches(is_space) } else { rest.trim_start_matches(is_space) };
@@ -170,7 +170,7 @@ fn pad(state: &State, text: &str, method: &str, args: &[Value]) -> Result<String
     let before = match method {
         "ljust" => 0,
         "rjust" => missing,
-        // An odd character goes in front only if the width is odd too.
+        // As in Python, the odd padding character goes on the left only if the width is odd too.
         _ => missing / 2 + (missing & width & 1),
     };
     let fill = fill.unwrap_or(' ').to_string();

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::printing::float_repr;
 use crate::text::ESCAPE;
 
-/// What MiniJinja charges for its own JSON.
+/// The bytes of output per unit of fuel, as MiniJinja charges for its own JSON filter.
 const BYTES_PER_STEP: u64 = 4;
 
 pub(super) fn tojson(
@@ -57,7 +57,7 @@ pub(crate) fn dumps(value: &Value) -> String {
 
 struct Style {
     indent: Option<String>,
-    /// Between items, and after a key.
+    /// The separator between items, and the one after a key.
     separators: [String; 2],
     sort_keys: bool,
     ensure_ascii: bool,
@@ -103,7 +103,7 @@ impl Style {
 
     fn write_string(&self, text: &str, out: &mut String) {
         for character in Value::from(text).to_string().chars() {
-            // An escaped control token must stay marked.
+            // Keep the escape characters intact, so that an escaped control token stays escaped.
             if !self.ensure_ascii || character < '\x7f' || ESCAPE.contains(character) {
                 out.push(character);
             } else {
