@@ -1,4 +1,4 @@
-//! The ways in which models write a call's arguments. The grammar and the reply's parser both go by these.
+//! The syntaxes in which models write a call's arguments, shared by the grammar and the reply parser.
 
 use serde::Serialize;
 
@@ -30,11 +30,11 @@ pub(crate) struct ArgumentTags {
     pub(crate) close_on_new_line: Option<&'static str>,
     /// What follows the last argument, if anything but the call's own closing marker does.
     pub(crate) end: Option<&'static str>,
-    /// A reader takes `close` for the value's end if one of these comes next, after any whitespace.
+    /// The reply parser treats `close` as the end of the value if one of these follows it, after any whitespace.
     pub(crate) after_close: &'static [&'static str],
-    /// What a model writes that has forgotten to close a value before the next one. It ends in `open`.
+    /// The text that appears when a model starts the next value without closing the previous one. It ends in `open`.
     pub(crate) abrupt_open: &'static str,
-    /// What a model writes that has forgotten to close its last value.
+    /// The text that appears when a model ends the call without closing its last value.
     pub(crate) abrupt_end: Option<&'static str>,
 }
 

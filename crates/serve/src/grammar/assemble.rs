@@ -15,9 +15,9 @@ use super::vocabulary::TokenVocabulary;
 use super::work::WorkLimit;
 use super::{client_lark, ebnf, lark};
 
-/// About a second of work. The largest schemas that OpenAI accepts take a tenth of it.
+/// The work limit for translation, about one second. The largest schemas that OpenAI accepts use a tenth of it.
 const MAX_STEPS: usize = 2_000_000;
-/// What unrolling a custom tool's Lark grammar is charged, besides the size of its result.
+/// The work steps charged for unrolling a custom tool's Lark grammar, in addition to the size of its result.
 const INPUT_LARK_STEPS: usize = 50_000;
 /// llguidance recurses from each rule or group into those that it uses, and a stack overflow would end the process.
 /// So it compiles on a stack that grows with their number. Only the part that is touched takes memory.
@@ -25,14 +25,14 @@ const STACK_BYTES_PER_RULE: usize = 16 << 10;
 const BASE_STACK_BYTES: usize = 8 << 20;
 const MAX_RULES: usize = 16_000;
 
-/// A grammar at its start.
+/// A compiled grammar's matchers, in their initial state.
 pub(super) struct Matchers {
     pub(super) full: Matcher,
-    /// The same without the schemas of the tools that are not strict, if there are any.
+    /// A matcher that omits the schemas of non-strict tools, if there are any.
     pub(super) fallback: Option<Matcher>,
 }
 
-/// `max_bytes` bounds the parts' sources. The caller has checked that those which bind are within it.
+/// `max_bytes` limits the total source size of the parts. The caller has checked that the mandatory parts fit.
 pub(super) fn assemble(
     grammar: &Grammar,
     vocabulary: &Arc<TokenVocabulary>,
@@ -44,7 +44,7 @@ pub(super) fn assemble(
     let (advisory, binding): (Vec<_>, Vec<_>) =
         grammar.parts.iter().enumerate().partition(|(_, part)| part.strictness == Strictness::Advisory);
 
-    // The parts that bind go first, so that the others cannot use up the limits.
+    // Translate the mandatory parts first, so that advisory ones cannot use up the limits.
     let mut fallback = Translation { text: format!("{}{}", grammar.rules, schema::TERMINALS), ..Default::default() };
     let mut bytes = 0;
     for (index, part) in binding {
@@ -111,7 +111,7 @@ fn input_schema(pattern: &str) -> Value {
     json!({"properties": {Tool::INPUT: input}, "required": [Tool::INPUT], "additionalProperties": false})
 }
 
-/// The inner error is the grammar's fault, and the outer one is the server's.
+/// The inner error means that the grammar is invalid. The outer error is an internal server failure.
 fn compile(
     translation: Translation,
     vocabulary: &Arc<TokenVocabulary>,

@@ -32,7 +32,7 @@ pub(crate) struct GrammarBuilder<'a> {
 
 /// The replies that a request allows.
 pub(crate) struct Grammar {
-    /// Equal for equal grammars.
+    /// A hash that identifies the grammar.
     pub(super) digest: [u8; 32],
     /// The chat format's own rules. They use the rule [`part_rule`] of each part, and do not define it.
     pub(super) rules: String,
@@ -42,13 +42,13 @@ pub(crate) struct Grammar {
 /// A schema or a grammar that the client wrote.
 #[derive(Serialize)]
 pub(super) struct Part {
-    /// The request field to blame.
+    /// The request field to name in errors.
     pub(super) param: String,
     pub(super) source: Source,
     pub(super) strictness: Strictness,
     /// How a schema's values are written.
     pub(super) style: Style,
-    /// The size of `source`.
+    /// The size of `source` in bytes.
     pub(super) bytes: usize,
 }
 
@@ -69,7 +69,7 @@ pub(super) fn part_rule(index: usize) -> String {
 }
 
 impl Grammar {
-    /// The request field to blame for the whole.
+    /// The request field to name in an error about the grammar as a whole.
     pub(super) fn param(&self) -> &'static str {
         let mut binding = self.parts.iter().filter(|part| part.strictness != Strictness::Advisory);
         if binding.all(|part| part.param == RESPONSE_FORMAT) { RESPONSE_FORMAT } else { "tools" }
@@ -99,7 +99,7 @@ impl<'a> GrammarBuilder<'a> {
         self.tokenizer.control_id(marker).map_or_else(|| literal(marker), |id| format!("<[{id}]>"))
     }
 
-    /// The same after `text`. If both are text, they are one lexeme.
+    /// An expression for `text` followed by `marker`. They form one lexeme unless the marker is a control token.
     pub(crate) fn marker_after(&self, text: &str, marker: &'static str) -> String {
         self.markup(&format!("{text}{marker}"), &[marker])
     }
@@ -179,7 +179,7 @@ impl<'a> GrammarBuilder<'a> {
         part_rule(self.parts.len() - 1)
     }
 
-    /// Lark tells rules from terminals by the case of `prefix`.
+    /// Defines a rule or terminal and returns its name. Lark distinguishes the two by the case of `prefix`.
     fn define(&mut self, prefix: &str, options: &str, body: &str) -> String {
         self.names += 1;
         let name = format!("{prefix}{}", self.names);
@@ -211,8 +211,8 @@ fn parameters(tool: &Tool, is_forced: bool) -> Value {
     let Some(mut schema) = tool.parameters.clone() else {
         return json!({"additionalProperties": false});
     };
-    // A schema allows other arguments than it lists unless it says otherwise, but no strict function wants them.
-    // Nor does a forced call: a model that had no call in mind fills it with the schema's own keywords.
+    // JSON Schema allows unlisted properties by default, but a strict function should not get any. Nor should a forced
+    // call: a model that did not intend to call fills the arguments with the schema's own keywords.
     if let Some(keys) = schema.as_object_mut().filter(|_| tool.strict || is_forced) {
         let lists = |name: &Value| name.as_str().is_some_and(|name| keys["properties"].get(name).is_some());
         let is_plain = keys.contains_key("properties")

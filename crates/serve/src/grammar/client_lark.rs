@@ -41,7 +41,7 @@ pub(super) fn translate(source: &str, rule: &str, work: &WorkLimit<'_>) -> Resul
         rest = after;
     }
 
-    // In case llguidance reads a quote or a comment otherwise than `piece_len` does.
+    // A safeguard in case llguidance delimits a quote or a comment differently from `piece_len`.
     if rewritten.split(INLINE_SCHEMA).skip(1).any(|after| after.trim_start().starts_with('{')) {
         return Err(format!("`{INLINE_SCHEMA} {{` is not supported inside a string, a regex or a comment"));
     }

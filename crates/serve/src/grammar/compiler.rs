@@ -1,8 +1,8 @@
-//! Decides when and where grammars compile, and keeps the results.
+//! Schedules grammar compilation and caches the results.
 //!
-//! llguidance cannot be interrupted while it compiles, and a contrived grammar keeps it busy for seconds. So grammars
-//! wait in separate queues by their size and kind, and one that nobody waits for any more is given up at the next
-//! chance. Requests with the same grammar share one compilation.
+//! llguidance cannot be interrupted while it compiles, and a pathological grammar keeps it busy for seconds. So
+//! grammars wait in separate queues by size and kind, and a compilation that no request is waiting for is abandoned at
+//! the next opportunity. Requests with the same grammar share one compilation.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -21,16 +21,17 @@ use super::vocabulary::TokenVocabulary;
 use crate::text::Tokenizer;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// The time that a grammar can take grows with its source. These sizes divide the queues.
+/// The source sizes that separate the queues. Worst-case compile time grows with the size of the source.
 const QUEUE_BYTES: [usize; 2] = [4 << 10, 64 << 10];
 const THREADS_PER_QUEUE: usize = 4;
 /// The largest grammars compile at a lower priority than the engine runs at.
 const LARGE_GRAMMAR_NICENESS: i32 = 10;
 const CACHED_GRAMMARS: usize = 128;
 const CACHED_BYTES: usize = 128 << 20;
-/// What all compiled grammars may take together, with the copy that each request makes of its own.
+/// The memory limit for all compiled grammars together, including each request's own copy.
 const MAX_LIVE_BYTES: usize = 1 << 30;
-/// A grammar this small is let past that limit, or a few large ones would shut out every ordinary request.
+/// Grammars up to this size are exempt from `MAX_LIVE_BYTES`, so that a few large ones cannot block every ordinary
+/// request.
 const SMALL_BYTES: usize = 512 << 10;
 
 type Digest = [u8; 32];
@@ -54,11 +55,11 @@ pub(crate) struct Compiler {
 struct State {
     /// Each request that waits for a compilation holds a receiver.
     pending: HashMap<Digest, watch::Sender<Option<Outcome>>>,
-    /// Most recently used first. Refusals are kept too, since they can be as slow to reach.
+    /// Most recently used first. Rejected grammars are cached too, since rejecting one can be as slow as compiling it.
     cache: VecDeque<(Digest, Outcome)>,
 }
 
-/// A grammar at its start, to be copied for each request.
+/// A compiled grammar in its initial state, which each request copies.
 pub(crate) struct Compiled {
     pub(super) matchers: Matchers,
     memory: Reservation,
@@ -71,7 +72,7 @@ impl Compiled {
     }
 }
 
-/// A share of the memory that grammars may have.
+/// A reservation of part of the memory budget for grammars.
 pub(super) struct Reservation {
     bytes: usize,
     live_bytes: Arc<AtomicUsize>,
@@ -139,7 +140,7 @@ impl Compiler {
         match tokio::time::timeout(TIMEOUT, receiver.wait_for(Option::is_some)).await {
             Ok(Ok(outcome)) => outcome.clone().expect("it was waited for"),
             Ok(Err(_)) => Err(ApiError::internal("the task that compiles a grammar failed")),
-            // The compilation goes on into the cache if it has started, so trying again can succeed.
+            // A compilation that has started still finishes and is cached, so a retry can succeed.
             Err(_) => Err(overloaded(&format!("the request's grammar was not compiled within {TIMEOUT:?}"))),
         }
     }
@@ -167,7 +168,7 @@ impl Compiler {
         let given_up = Arc::clone(&was_given_up);
         let compile = move || {
             if size == QUEUE_BYTES.len() {
-                // On Linux this holds for one thread, and for those that it starts.
+                // On Linux, `nice` affects only this thread and the threads that it spawns.
                 let _ = rustix::process::nice(LARGE_GRAMMAR_NICENESS);
             }
             let is_abandoned = || {
@@ -182,7 +183,7 @@ impl Compiler {
         let _ = std::thread::Builder::new().name("hilt-grammar".into()).stack_size(8 << 20).spawn(compile);
         let outcome = outcome.await.unwrap_or_else(|_| Err(ApiError::internal("a grammar's thread failed")));
 
-        // What was given up may lack some of its parts.
+        // Do not cache an abandoned compilation, which may be missing some parts.
         if !was_given_up.load(Ordering::Relaxed) {
             let mut state = self.state();
             state.pending.remove(&digest);
@@ -226,7 +227,7 @@ impl State {
     }
 
     fn remember(&mut self, digest: Digest, outcome: &Outcome) {
-        // Other errors say nothing about the grammar.
+        // Cache only errors that mean the grammar is invalid. Other errors are not caused by the grammar.
         if outcome.as_ref().is_err_and(|error| error.kind != ErrorKind::Invalid) {
             return;
         }

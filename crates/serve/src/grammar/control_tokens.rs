@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::literal;
 use crate::text::Tokenizer;
 
-/// Those of some markers that the tokenizer has as control tokens, with their ids.
+/// The markers, out of a given set, that are control tokens in the tokenizer, with their ids.
 #[derive(Clone, Default, Serialize)]
 pub(super) struct ControlTokens(Vec<(&'static str, u32)>);
 

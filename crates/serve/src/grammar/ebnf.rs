@@ -129,7 +129,8 @@ fn escaped(input: &mut Peekable<Chars<'_>>) -> Option<char> {
     char::from_u32(u32::from_str_radix(&input.take(digits).collect::<String>(), 16).ok()?)
 }
 
-/// Characters go by number, since more of them mean something in a regex's class than in EBNF's.
+/// Converts a character class. Characters are written as code points, since a regex class has more metacharacters than
+/// an EBNF class.
 fn class(characters: &[(char, bool)]) -> String {
     let first = usize::from(characters.first() == Some(&('^', false)));
     let spelled = characters.iter().enumerate().map(|(index, &(character, is_escaped))| match character {

@@ -1,4 +1,4 @@
-//! What must hold of the translations of clients' grammars.
+//! Fuzz targets for the translation of client-supplied grammars.
 
 use serde_json::{Value, json};
 
@@ -8,7 +8,7 @@ use super::schema::{self, Strictness, Style};
 use super::work::WorkLimit;
 use super::{client_lark, ebnf, lark};
 
-/// Each ends, with a grammar or with a cause.
+/// Checks that every translation terminates, with either a grammar or an error.
 pub fn grammars(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let work = WorkLimit::new(100_000, &|| false);

@@ -1,4 +1,4 @@
-//! Follows one sequence through a compiled grammar, and ends its reasoning on time.
+//! Tracks one sequence's position in a compiled grammar, and enforces its thinking budget.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,7 +8,7 @@ use hilt_protocol::ApiError;
 use super::compiler::{Compiled, Reservation};
 use super::matcher::Matcher;
 
-/// A limit on reasoning. The grammar must allow one stretch of it at most.
+/// A limit on reasoning tokens. The grammar must allow at most one reasoning block.
 #[derive(Clone)]
 pub(crate) struct ThinkingBudget {
     pub(crate) tokens: usize,
@@ -26,8 +26,8 @@ pub(crate) trait ReasoningTracker: Send {
     fn is_reasoning(&self) -> bool;
 }
 
-/// The sequences that are started from one constraint share a lexer, so that a request's memory does not grow with its
-/// choices.
+/// Builds a request's constraint. Its sequences share one lexer, so that a request's memory does not grow with its
+/// number of choices.
 pub(crate) fn constraint(compiled: Arc<Compiled>, budget: Option<ThinkingBudget>) -> Result<Constraint, ApiError> {
     let memory = compiled.reserve_copy()?;
     let grammar =
@@ -55,7 +55,7 @@ struct RequestGrammar {
 struct GrammarGuide {
     grammar: Arc<RequestGrammar>,
     matcher: Matcher,
-    /// The tokens so far, for as long as there is a fallback to replay them on.
+    /// The tokens so far, kept as long as there is a fallback grammar to replay them on.
     history: Option<Vec<u32>>,
     thinking: Option<ThinkingCounter>,
 }
@@ -89,7 +89,7 @@ impl GrammarGuide {
         Ok(TokenMask(self.matcher.mask()?.as_slice().into()))
     }
 
-    /// A tool that is not strict must not fail the request, so the reply goes on without such tools' schemas.
+    /// Switches to the grammar without the schemas of non-strict tools, since such a tool must not fail the request.
     fn fall_back(&mut self, cause: String) -> Result<TokenMask, String> {
         let (Some(history), Some(fallback)) = (self.history.take(), &self.grammar.compiled.matchers.fallback) else {
             return Err(cause);
@@ -114,7 +114,8 @@ impl Guide for GrammarGuide {
             .advance(token.as_slice())
             .or_else(|cause| self.fall_back(cause))
             .map_err(|cause| format!("the response_format or a tool's schema cannot be followed: {cause}"))?;
-        // In the middle of a character the grammar allows no closing, so that character is finished first.
+        // The grammar does not allow the closing token in the middle of a character, so that character is finished
+        // first.
         let forced = self.thinking.as_ref().and_then(ThinkingCounter::forced_token).filter(|&token| mask.allows(token));
         Ok(forced.map_or(mask, |token| TokenMask::from_iter([token])))
     }

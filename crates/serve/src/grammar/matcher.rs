@@ -12,9 +12,9 @@ use llguidance::toktrie::{Recognizer, SimpleVob, TokTrie};
 
 use super::vocabulary::TokenVocabulary;
 
-/// What following a grammar may take, over all of a request's choices.
+/// The memory limit for grammar matching, summed over a request's choices.
 const MAX_REQUEST_BYTES: usize = 256 << 20;
-/// An Earley item and its parameter.
+/// The size of an Earley item and its parameter.
 const BYTES_PER_ITEM: usize = 16;
 /// A rough measure of the tables that llguidance builds for each byte of Lark.
 const BYTES_PER_SOURCE_BYTE: usize = 16;
@@ -26,7 +26,8 @@ pub(super) struct Matcher {
     parser: TokenParser,
     vocabulary: Arc<TokenVocabulary>,
     source_bytes: usize,
-    /// The parser keeps its items for every position of the reply. This counts them for all matchers that share a lexer.
+    /// The memory used by all matchers that share a lexer. The parser keeps its Earley items for every position in the
+    /// reply.
     request_bytes: Arc<AtomicUsize>,
     /// This matcher's share of `request_bytes`.
     own_bytes: usize,
@@ -34,7 +35,7 @@ pub(super) struct Matcher {
 }
 
 impl Matcher {
-    /// The first of `grammars` has the start rule.
+    /// Compiles a matcher. The first of `grammars` contains the start rule.
     pub(super) fn compile(vocabulary: &Arc<TokenVocabulary>, grammars: Vec<GrammarWithLexer>) -> Result<Self, String> {
         let source_bytes = grammars.iter().filter_map(|grammar| grammar.lark_grammar.as_ref()).map(String::len).sum();
         let mut parser =
@@ -48,7 +49,8 @@ impl Matcher {
             own_bytes: 0,
             counted_captures: 0,
         };
-        // Some faults show only in a mask, so the first is computed now, while a 400 is still possible.
+        // Some grammar errors appear only when a mask is computed, so compute the first one now, while a 400 is still
+        // possible.
         matcher.mask()?;
         Ok(matcher)
     }
@@ -93,7 +95,8 @@ impl Matcher {
             if parser.stopped() {
                 return Ok((vocabulary.plain.tok_trie().eos_token_set(), 0));
             }
-            // llguidance reads forced text to its end, however far that is, and `a{1000000000}` is short to write.
+            // llguidance scans forced text to its end, however long, and a pattern as short as `a{1000000000}` forces a
+            // gigabyte.
             let forcing = vocabulary.forcing.as_ref().filter(|_| parser.parser.with_recognizer(forced_text_ends_soon));
             parser.token_env = Arc::clone(forcing.unwrap_or(&vocabulary.plain));
 
@@ -165,7 +168,7 @@ fn only_next_byte(recognizer: &mut ParserRecognizer<'_>) -> Option<u8> {
     allowed.next().filter(|_| allowed.next().is_none())
 }
 
-/// llguidance's error, in words that mean something to whoever wrote the grammar.
+/// Rewords an llguidance error so that the grammar's author can understand it.
 fn explain(error: anyhow::Error) -> String {
     let message = error.to_string();
     let mentions = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));

@@ -20,7 +20,7 @@ pub(super) trait Rules {
     fn free_text(&mut self, markers: &[&str]) -> String;
     /// One lexeme with this body. A lazy one ends at its first match.
     fn lexeme(&mut self, body: &str, is_lazy: bool) -> String;
-    /// A schema or a grammar of the client's.
+    /// A schema or grammar that the client supplied.
     fn part(&mut self, format: &ResponseFormat) -> String;
 }
 
@@ -94,7 +94,7 @@ impl Writer<'_> {
         }
     }
 
-    /// An element that is open ends with the opening of the next, which is then not written again.
+    /// An open-ended element consumes the opening of the next element, so that opening is not written again.
     fn sequence(&mut self, elements: &[Format], end: &str) -> String {
         let mut written = Vec::new();
         let mut is_opened = false;

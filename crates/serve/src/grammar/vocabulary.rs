@@ -7,17 +7,17 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
 use crate::text::Tokenizer;
 
-/// How many ways to go on a grammar may have at one point, and in the rows that one mask explores. These are above
-/// llguidance's defaults, which a request with the most tools or optional properties that Hilt allows would exceed.
+/// The limits on Earley items in one row, and in all the rows that one mask explores. They exceed llguidance's
+/// defaults, which are too low for the most tools or optional properties that Hilt allows.
 const MAX_ITEMS_IN_ROW: usize = 6_000;
 const MAX_ITEMS_IN_STEP: usize = 150_000;
 
 pub(super) struct TokenVocabulary {
     pub(super) factory: ParserFactory,
-    /// With this, llguidance cuts text that the grammar forces into the tokens that the model would expect. There is
-    /// none for SentencePiece, which tokenizes a piece of text as if it began one.
+    /// The environment in which llguidance tokenizes grammar-forced text the way the model expects. It is `None` for
+    /// SentencePiece, which would tokenize each fragment as if it started a text.
     pub(super) forcing: Option<TokEnv>,
-    /// With this, the model may spell forced text in any tokens.
+    /// The environment in which the model may generate forced text with any tokenization.
     pub(super) plain: TokEnv,
 }
 

@@ -5,7 +5,8 @@ use std::cell::Cell;
 /// A step is about one visit to a keyword, or this many bytes read or written.
 const BYTES_PER_STEP: usize = 8;
 
-/// Counts steps. References let a small schema describe an exponentially large one, so its bytes alone bound nothing.
+/// A budget of work steps. References let a small schema describe an exponentially large one, so its size does not
+/// bound the work.
 pub(super) struct WorkLimit<'a> {
     steps_left: Cell<usize>,
     is_abandoned: &'a dyn Fn() -> bool,

@@ -2,7 +2,8 @@
 
 use super::syntax::Node;
 
-/// The options of such a rule are operands and prefix, postfix and infix operators. Any row of those is in its language.
+/// Treats the rule's alternatives as operands and as prefix, postfix and infix operators. The rule matches any
+/// well-formed sequence of those.
 pub(super) fn rewrite(name: &str, rule: Node) -> Node {
     let Node::Choice(options) = rule else { return rule };
     let is_own = |node: &Node| matches!(node, Node::Name(other) if other == name);
@@ -24,7 +25,8 @@ pub(super) fn rewrite(name: &str, rule: Node) -> Node {
     Node::Sequence(vec![unit.clone(), any(Node::Sequence(vec![choice(infixes), unit]))])
 }
 
-/// A name that ends every option is written once, as in `("+" | "-") term`, which leaves room for deeper nesting.
+/// Factors out a name that ends every alternative, as in `("+" | "-") term`. The shorter pattern leaves room for deeper
+/// nesting.
 fn choice(mut options: Vec<Vec<Node>>) -> Node {
     let ends_all = |last: &&Node| matches!(last, Node::Name(_)) && options.iter().all(|each| each.last() == Some(last));
     let end = options.first().and_then(|first| first.last()).filter(ends_all).cloned();

@@ -10,7 +10,8 @@ use self::syntax::{MAX_DEPTH, Node, Rules};
 
 const MAX_PATTERN_BYTES: usize = 48 << 10;
 const MAX_RECURSION: usize = 16;
-/// Names looked up in one expansion. A rule that matches nothing adds no bytes, so those alone bound no time.
+/// The limit on name lookups in one expansion. A rule that matches nothing adds no bytes, so the size limit alone does
+/// not bound the time.
 const MAX_LOOKUPS: usize = 200_000;
 
 pub(super) fn to_regex(source: &str) -> Result<String, String> {
@@ -46,7 +47,7 @@ impl<'a> Expansion<'a> {
     fn whole(&mut self) -> Expanded {
         let ignored = self.rules.ignored.iter().filter_map(|node| self.expand(node, "", 0).transpose());
         let ignored = ignored.collect::<Result<Vec<_>, _>>()?.join("|");
-        // Once between tokens, and not any number of times, which would let a model stall.
+        // Allow ignored text at most once between tokens. Unlimited repetition would let a model stall.
         let gap = if ignored.is_empty() { ignored } else { format!("(?:{ignored})?") };
         Ok(self.rule("start", &gap, 0)?.map(|start| gap + &start))
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::grammar::client_lark::closed_at;
 
-/// Of groups and of rules within rules, which bounds the stack.
+/// The nesting limit for groups and rule references, which bounds stack use.
 pub(super) const MAX_DEPTH: usize = 200;
 const COMMON: &str = r#"
 DIGIT: /[0-9]/
@@ -35,7 +35,7 @@ pub(super) enum Node {
     Name(String),
     Sequence(Vec<Node>),
     Choice(Vec<Node>),
-    /// With its quantifier, and whether that allows none.
+    /// A repeated node, its quantifier, and whether the quantifier allows zero repetitions.
     Repeat(Box<Node>, String, bool),
 }
 
@@ -75,7 +75,7 @@ impl Rules {
                 text.eat(",");
             }
         } else {
-            // These marks, and a priority, shape a parse tree and not the language.
+            // Skip these prefixes. Like a priority, they affect the parse tree but not the language.
             _ = (text.eat("!"), text.eat("?"));
             let name = text.name()?;
             text.eat(".").then(|| text.name()).transpose()?;

@@ -1,4 +1,4 @@
-//! What can be known of a schema only once its whole graph is there.
+//! Analyses that need a schema's complete graph.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,11 +9,11 @@ use super::keywords::Types;
 use super::text::TextMatcher;
 use crate::grammar::work::WorkLimit;
 
-/// How far into two objects to look for a property that tells them apart.
+/// How deep to search two objects for a property that distinguishes them.
 const MAX_TAG_DEPTH: usize = 3;
 
-/// Leaves each node only the shapes that some finite value has. A grammar would lead the model into any other, and
-/// leave it with no way out.
+/// Removes the shapes that no finite value can satisfy. A grammar could lead the model into such a shape and leave it
+/// unable to finish.
 pub(super) fn remove_impossible_shapes(graph: &mut Graph<'_>, work: &WorkLimit<'_>) -> Result<(), String> {
     let mut possible_shapes = vec![false; graph.shapes.len()];
     let mut possible_nodes = vec![false; graph.nodes.len()];
@@ -97,7 +97,7 @@ impl Comparison<'_> {
         Ok(true)
     }
 
-    /// Whether it is sure that no value has a shape from both lists.
+    /// Returns true only if it can prove that no value matches a shape from both lists.
     fn are_disjoint(&self, first: &[ShapeId], second: &[ShapeId], depth: usize) -> Result<bool, String> {
         for &one in first {
             for &other in second {

@@ -36,7 +36,7 @@ impl BareKeys {
         Ok(literal(&format!("{name}:")))
     }
 
-    /// The same for any key that `names` allows.
+    /// Like `listed_key`, for any key that `names` allows.
     pub(super) fn unlisted_key(&self, writer: &mut Writer<'_>, names: &TextRule) -> Result<String, String> {
         let bare = writer.terminal(&format!(r#"({} & {PLAIN_KEY}) ":""#, names.terminal(Spelling::Raw)))?;
         let quoted = self.quoted_key(writer, &self.without_quote(names))?;

@@ -1,4 +1,4 @@
-//! Tells the schemas that limit a value from those that only annotate it or combine other schemas.
+//! Distinguishes schemas that constrain a value from those that only annotate it or combine other schemas.
 
 use serde_json::Value;
 

@@ -17,7 +17,7 @@ const LOOSE_DURATION: &str = concat!(
     r"(?=.*[YMWDHS]$)[+-]?P(?:\d+Y)?(?:\d+M)?(?:\d+W)?(?:\d+D)?",
     r"(?:T(?:\d+H)?(?:\d+M)?(?:\d+(?:[.,]\d+)?S)?)?",
 );
-/// Browsers and both libraries take brackets and letters of any script in a URL.
+/// A lenient URI pattern. Browsers, Pydantic and Zod accept brackets and letters of any script in a URL.
 const LOOSE_URI: &str = r"[a-zA-Z][a-zA-Z0-9+.-]*:[^\x00-\x20\x7F]*";
 const DURATION_DAYS: &str = r"(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)";
 const DURATION_TIME: &str = r"(?:T(?:\d+H(?:\d+M(?:\d+S)?)?|\d+M(?:\d+S)?|\d+S))";

@@ -12,7 +12,7 @@ pub(super) type ShapeId = usize;
 
 pub(super) const ROOT: NodeId = 0;
 
-/// It may have cycles.
+/// A schema as a graph of nodes and shapes. It may have cycles.
 #[derive(Default)]
 pub(super) struct Graph<'a> {
     /// A node is a place for a value, which must have one of the node's shapes.
@@ -23,7 +23,7 @@ pub(super) struct Graph<'a> {
 }
 
 pub(super) struct OneOfOption {
-    /// Each `oneOf` that leads here, and the index of the option that was taken.
+    /// Each `oneOf` on the path to this option, with the index of the option that was taken.
     pub(super) taken: Vec<(Address, usize)>,
     pub(super) shapes: Vec<ShapeId>,
 }
@@ -46,7 +46,8 @@ pub(super) struct ArrayShape {
 #[derive(Clone)]
 pub(super) struct ObjectShape<'a> {
     pub(super) properties: Vec<Property<'a>>,
-    /// The names that unlisted properties may have, and their values. No name matches two, or is that of a property.
+    /// The name patterns allowed for unlisted properties, each with its value's node. No name matches two patterns or
+    /// equals a listed property.
     pub(super) others: Vec<(TextRule, NodeId)>,
     pub(super) other_count: Count,
     /// Whether `properties` gives them an order. A map whose keys are an enum has none.

@@ -86,7 +86,7 @@ impl<'a> GraphBuilder<'a> {
 
     fn new_shapes(&mut self, parts: &[&'a Value]) -> Result<Vec<Shape<'a>>, String> {
         let document = self.document;
-        // Each part is asked for every keyword.
+        // Charge for looking up every keyword in each part.
         document.work.spend(8 * parts.len())?;
         let types = document.types(parts)?;
         if let Some(values) = document.listed_values(parts)? {
@@ -131,7 +131,7 @@ impl<'a> GraphBuilder<'a> {
         if listed_types.intersects(Types::ARRAY | Types::OBJECT) {
             let describes_contents = ["items", "prefixItems", "properties", "required", "additionalProperties"];
             let lists = |part: &Value| part.get("const").or(part.get("enum")).is_some();
-            // A schema that lists values agrees with its own keywords, or its author erred.
+            // Assume that a schema's listed values satisfy its own keywords. Otherwise the schema itself is wrong.
             for part in parts.iter().filter(|part| !lists(part)) {
                 if describes_contents.iter().any(|keyword| part.get(keyword).is_some()) {
                     document.cannot_enforce(part, "arrays or objects are both described and listed in `enum`")?;

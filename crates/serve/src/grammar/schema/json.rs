@@ -36,7 +36,7 @@ NUMBER: INTEGER /(?:\.[0-9]+)?/ | EXPONENTIAL
 "#;
 
 impl Writer<'_> {
-    /// Defines the arrays and objects that have been given a name, and those inside them.
+    /// Defines the rules for the arrays and objects that have been named but not yet written, including nested ones.
     pub(super) fn define_pending(&mut self) -> Result<(), String> {
         let graph = self.graph;
         while let Some((name, shape)) = self.pending.pop() {
@@ -50,7 +50,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// The node must be possible.
+    /// The expression for a node's values. The node must be satisfiable.
     pub(super) fn value(&mut self, node: NodeId) -> Result<String, String> {
         if let Some(expression) = self.nodes.get(&node) {
             return Ok(expression.clone());
@@ -75,7 +75,7 @@ impl Writer<'_> {
                 let list = if value.is_array() || value.is_object() { &mut options } else { &mut scalars };
                 list.push(self.exact_value(value)?);
                 if value.is_null() && bare_keys.is_some() {
-                    // Gemma 4's first templates write a null as Python prints it, and the model follows.
+                    // Gemma 4's first templates render null as Python's `None`, and the model imitates them.
                     scalars.push(literal("None"));
                 }
                 scalars.extend(other_spelling(value, self.strictness).as_deref().map(literal));
@@ -95,7 +95,7 @@ impl Writer<'_> {
         Ok(expression)
     }
 
-    /// The shape must not be a list of values.
+    /// The expression for a shape, which must not be a list of values.
     pub(super) fn shape(&mut self, shape: ShapeId) -> Result<String, String> {
         if let Some(name) = self.shapes.get(&shape) {
             return Ok(name.clone());
@@ -170,7 +170,7 @@ impl Writer<'_> {
         let has_others =
             first.len() == array.first_items.len() && self.is_possible(array.other_items) && other_count.max != Some(0);
 
-        // This is built from the last item back. It is the items from some index on, of which there is at least one.
+        // Built from the last item backwards. `items` matches one or more items from the current index on.
         let mut items = None;
         if has_others {
             let item = self.value(array.other_items)?;
@@ -191,7 +191,7 @@ impl Writer<'_> {
         })
     }
 
-    /// The tokens of just this value.
+    /// An expression that matches exactly this value.
     pub(super) fn exact_value(&mut self, value: &Value) -> Result<String, String> {
         Ok(match (value, self.bare_keys()) {
             (Value::Array(items), _) => {
@@ -212,7 +212,8 @@ impl Writer<'_> {
     }
 }
 
-/// A grammar that stopped a model halfway through this spelling could lead it on to another of the listed values.
+/// An alternative spelling of a listed value. If the grammar blocked it halfway, the model could be steered into a
+/// different listed value.
 fn other_spelling(value: &Value, strictness: Strictness) -> Option<String> {
     let usual = value.to_string();
     match value {

@@ -9,7 +9,7 @@ use super::Strictness;
 use super::constraining::DYNAMIC_REFERENCES;
 use super::resolve::{Document, allows_anything};
 
-/// No reply is this long, and llguidance counts repetitions in 31 bits.
+/// A count that no reply can reach. Counts are capped because llguidance counts repetitions in 31 bits.
 const UNREACHABLE_COUNT: u64 = 1 << 30;
 
 /// A set of JSON's types.
@@ -41,7 +41,7 @@ impl Types {
         }
     }
 
-    /// Tools that are written by hand or for Gemini also have Python's names, and capitals.
+    /// Parses a type name. Handwritten and Gemini-style tool schemas also use Python's type names and upper case.
     fn named(name: &Value) -> Option<Self> {
         Some(match name.as_str().filter(|name| name.len() < 10)?.to_ascii_lowercase().as_str() {
             "null" => Self::NULL,
@@ -92,7 +92,7 @@ impl Count {
         Self { min: self.min.max(other.min), max: self.max.into_iter().chain(other.max).min() }
     }
 
-    /// What is left to count once there are `taken`.
+    /// The bounds that remain after `taken` items.
     pub(super) fn after(self, taken: usize) -> Self {
         Self { min: self.min.saturating_sub(taken), max: self.max.map(|max| max.saturating_sub(taken)) }
     }

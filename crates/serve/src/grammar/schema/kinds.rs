@@ -1,4 +1,5 @@
-//! Reads an argument that a model wrote as bare text. Only the tool's schema can say whether `404` is a string.
+//! Infers the type of an argument that a model wrote as bare text. Only the tool's schema can say whether `404` is a
+//! string.
 
 use serde_json::Value;
 
@@ -8,14 +9,14 @@ use super::object::PropertySchemas;
 use super::resolve::Document;
 use crate::grammar::work::WorkLimit;
 
-/// This runs while a reply streams, so it gives up on a schema after about ten milliseconds.
+/// The work limit for analyzing a schema, about ten milliseconds. It is low because this runs while a reply streams.
 const MAX_STEPS: usize = 100_000;
 
-/// What one argument may be.
+/// The types and values that one argument may have.
 pub(crate) struct ValueKinds {
-    /// It may be any value of these types.
+    /// Any value of these types is allowed.
     types: Types,
-    /// It may be these values besides.
+    /// These specific values are allowed too.
     listed: Vec<Value>,
 }
 
@@ -34,7 +35,8 @@ impl ValueKinds {
         let mut kinds = Self { types: Types::NONE, listed: Vec::new() };
         for object in document.alternatives(&[root])? {
             let schemas = PropertySchemas::read(document, &object.parts)?.for_name(name)?;
-            // Among several sets of arguments, the call is surely of one that knows this argument.
+            // If the schema has several alternative sets of arguments, assume that the call uses one that declares this
+            // argument.
             if schemas.is_empty() {
                 continue;
             }
@@ -59,11 +61,11 @@ impl ValueKinds {
             || self.listed.iter().any(|value| value.is_array() || value.is_object())
     }
 
-    /// The argument as JSON: the value that `text` spells if it may be that, and otherwise the text itself.
+    /// Converts the argument to JSON: the value that `text` parses as if the schema allows it, and otherwise a string.
     pub(crate) fn to_json(&self, text: &str) -> String {
         let as_string = Value::from(text);
         let spelled = match text.trim() {
-            // Templates write past calls as Python prints them, and the model follows.
+            // Templates render past calls with Python's spellings, and the model imitates them.
             "True" => "true",
             "False" => "false",
             "None" => "null",

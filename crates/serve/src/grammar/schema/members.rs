@@ -6,7 +6,8 @@ use super::text::TextRule;
 use super::writer::{Writer, repeated};
 use super::{Strictness, Style};
 
-/// Each is a way to go on at the object's start, and a mask's cost grows with the square of those.
+/// Each optional property is an alternative at the start of the object, and the cost of a mask is quadratic in their
+/// number.
 const MAX_OPTIONAL_PROPERTIES: usize = 1024;
 /// A rule's parameter has this many bits, each of which can record that one property has been written.
 const PARAMETER_BITS: usize = 64;
@@ -22,7 +23,7 @@ pub(super) trait MemberSyntax {
 }
 
 struct Members {
-    /// Each with whether it is required.
+    /// The expression for each listed member, and whether the member is required.
     listed: Vec<(String, bool)>,
     /// Any one unlisted member, if there may be any.
     unlisted: Option<String>,
@@ -67,8 +68,9 @@ pub(super) fn members(
     let required = listed.iter().filter(|(_, is_required)| *is_required).count();
     let optional = listed.len() - required;
     let is_advisory = writer.strictness == Strictness::Advisory;
-    // An order loses the optional property that the model comes to late. Where a strict tool has none, the order stays,
-    // since OpenAI promises it. The template that goes with bare keys sorts them, so its model never sees that order.
+    // With a fixed order, the model cannot add an optional property once it has passed it. A strict tool with no
+    // optional properties keeps the order, as OpenAI promises. Bare-key templates sort the keys, so their models never
+    // see the schema's order.
     let is_sorted = writer.bare_keys().is_some();
     let keeps_order = matches!(writer.style, Style::Answer) && object.is_ordered;
     let has_any_order = !keeps_order
@@ -87,9 +89,10 @@ pub(super) fn members(
 }
 
 impl Members {
-    /// This is built from the last member back, with rules whose number grows linearly.
+    /// The rules for members in schema order. They are built from the last member backwards, so their number is linear.
     fn in_order(&self, writer: &mut Writer<'_>) -> Result<String, String> {
-        // The members from some index on, of which there is at least one, and the close. `None` if there can be none.
+        // `rest` matches one or more members from the current index on, and then the closing punctuation. It is `None`
+        // if no member can follow.
         let mut rest = self.unlisted.as_ref().map(|member| {
             let more = repeated(&format!("{} {member}", self.separator), self.unlisted_count.after(1));
             format!("{member} {more} {}", self.close)

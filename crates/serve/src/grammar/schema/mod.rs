@@ -42,11 +42,12 @@ use super::work::WorkLimit;
 /// What happens to the parts of a schema that cannot be enforced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub(super) enum Strictness {
-    /// They are an error.
+    /// Unenforceable keywords are an error.
     Strict,
-    /// They are left out, but a malformed schema is still an error.
+    /// Unenforceable keywords are ignored, but a malformed schema is still an error.
     Lenient,
-    /// They are left out, and so is what is malformed. This is for tools that are not strict, whose schemas only guide.
+    /// Unenforceable and malformed keywords are both ignored. This is for non-strict tools, whose schemas are only
+    /// guidance.
     Advisory,
 }
 
@@ -58,7 +59,7 @@ pub(super) enum Style {
     /// As a call's arguments, in the order that the model chooses.
     Arguments {
         syntax: ArgumentSyntax,
-        /// Those among the syntax's markers.
+        /// The syntax's markers that are control tokens.
         control_tokens: ControlTokens,
     },
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::Strictness;
 use super::resolve::Document;
 
-/// What having llguidance write one regex is charged.
+/// The work steps charged for having llguidance build one range's regex.
 const STEPS_PER_RANGE: usize = 300;
 /// llguidance reads a bound's whole part as an `i64`.
 const LARGEST_BOUND: f64 = 9.2e18;
@@ -19,7 +19,7 @@ pub(super) struct NumberRule {
     pub(super) is_integer: bool,
     /// A schema of just the bounds, if there are any.
     pub(super) bounds: Option<Value>,
-    /// Whether it allows every number that is written like `2.5e-7`, all of which are between 0 and 1.
+    /// Whether the range allows every number of the form `2.5e-7`, all of which are between 0 and 1.
     pub(super) has_all_small_fractions: bool,
 }
 
@@ -102,8 +102,8 @@ impl Bounds {
         })
     }
 
-    /// In a range with no whole number inside it, such as from 0 to 0.5, llguidance lets an excluded whole end through.
-    /// An included end right beside that one keeps it out.
+    /// Works around llguidance accepting an exclusive integer bound when the range contains no integer, as from 0 to
+    /// 0.5. Adding an inclusive bound just inside it excludes that value.
     fn without_whole_ends(mut self, is_integer: bool) -> Self {
         const GAP: f64 = 1e-9;
         let lower = self.exclusive_minimum.or(self.minimum).unwrap_or(f64::MIN);
@@ -132,7 +132,7 @@ impl Bounds {
 
     /// `None` if a bound has too many digits.
     fn to_keywords(&self, strictness: Strictness) -> Option<Map<String, Value>> {
-        // The limits of a whole type, such as Zod writes for a float, are narrowed if they must hold, and else left out.
+        // Huge bounds, such as the float limits that Zod writes, are clamped in strict mode and dropped otherwise.
         let is_strict = strictness == Strictness::Strict;
         let lower = |bound: f64| (is_strict || bound >= -LARGEST_BOUND).then_some(bound.max(-LARGEST_BOUND));
         let upper = |bound: f64| (is_strict || bound <= LARGEST_BOUND).then_some(bound.min(LARGEST_BOUND));

@@ -22,7 +22,7 @@ pub(super) struct PropertySchemas<'a> {
 
 struct PartSchemas<'a> {
     properties: Option<&'a Map<String, Value>>,
-    /// Each with its index in `PropertySchemas::patterns`.
+    /// Each pattern's schema, with the pattern's index in `PropertySchemas::patterns`.
     by_pattern: Vec<(usize, &'a Value)>,
     additional: Option<&'a Value>,
 }
@@ -47,7 +47,8 @@ impl<'a> PropertySchemas<'a> {
                         let matcher = TextMatcher::new(&rule, document.work)?;
                         schemas.patterns.push((rule, matcher));
                     }
-                    // Without the pattern, there is no telling which properties are additional.
+                    // If a pattern cannot be enforced, additional properties cannot be identified, so drop their
+                    // schema.
                     None => own.additional = None,
                 }
             }
@@ -71,7 +72,8 @@ impl<'a> PropertySchemas<'a> {
         self.for_matches(Some(name), &matched)
     }
 
-    /// For a name that matches just the patterns that `matched` marks. It is `None` if it is not listed.
+    /// The schemas for a property whose name matches exactly the patterns marked in `matched`. `name` is `None` for an
+    /// unlisted property.
     fn for_matches(&self, name: Option<&str>, matched: &[bool]) -> Result<Vec<&'a Value>, String> {
         self.document.work.spend(matched.len() + self.parts.len() * (1 + name.map_or(0, str::len) / 8))?;
         let mut schemas = Vec::new();

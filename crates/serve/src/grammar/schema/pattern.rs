@@ -1,4 +1,4 @@
-//! Turns a schema's `pattern` into regexes for a whole string, as it is and as JSON and Python spell it.
+//! Converts a schema's `pattern` into whole-string regexes, for raw text and for JSON and Python string literals.
 
 use std::fmt::Write;
 
@@ -18,13 +18,13 @@ const SHORT_ESCAPES: [(char, &str); 8] =
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Spelling {
     Raw,
-    /// With just the escapes that JSON needs. Each character has one spelling, so complements still hold.
+    /// With only the escapes that JSON requires. Each character has one spelling, so negated patterns still work.
     Json,
-    /// The same between Python's single quotes, where `'` is escaped and `"` is not.
+    /// Like `Json`, but inside Python's single quotes, where `'` is escaped and `"` is not.
     SingleQuoted,
 }
 
-/// Regexes that must all hold of a whole string. There is at least one that it must match.
+/// A conjunction of regexes over a whole string. At least one of them is a positive match.
 pub(super) struct Pattern(Vec<Condition>);
 
 struct Condition {
@@ -139,8 +139,8 @@ impl Condition {
     }
 }
 
-/// Escapes what is plain text in a class of JavaScript's, and a nested class or an operation on sets in one of Rust's.
-/// Pydantic and custom tools take Rust's syntax, so a regex that clearly uses it is left alone.
+/// Escapes characters that are literal in a JavaScript character class but mean a nested class or a set operation in
+/// Rust. Pydantic and custom tools use Rust's syntax, so a regex that clearly uses it is left unchanged.
 fn with_literal_classes(regex: &str) -> String {
     if ["[[:", "&&[", "--[", "~~["].iter().any(|sign| regex.contains(sign)) {
         return regex.into();
@@ -209,7 +209,7 @@ fn find_outside_groups(regex: &str, wanted: char) -> Option<usize> {
     None
 }
 
-/// What is on one side of a piece of a regex.
+/// What lies on one side of a subexpression of a regex.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Edge {
     /// More of the regex.

@@ -14,7 +14,7 @@ use crate::grammar::literal;
 
 /// Any string, with any escape. A line break may stand in it as it is, since LFM2.5's first templates escape nothing.
 const ANY_STRING: &str = r#"/'(?:[^'\\]|\\(?s:.))*'/ | /"(?:[^"\\]|\\(?s:.))*"/"#;
-/// A reader takes these for punctuation, even in a keyword.
+/// The reply parser treats these as punctuation, even inside a keyword.
 const PUNCTUATION: [char; 10] = ['=', ',', '(', ')', '{', '}', '<', '\'', '"', '\n'];
 /// The keywords that a model may make up without quoting them.
 const PLAIN_KEYWORD: &str = r"/[A-Za-z_][A-Za-z0-9_.:-]*/";
@@ -48,7 +48,7 @@ impl MemberSyntax for KeywordArguments {
         [literal("("), "COMMA".into(), literal(")")]
     }
 
-    /// Templates write every name bare. One that a reader would misread so is written as a string.
+    /// Templates write every name bare. A name that the reply parser would then misread is written as a string.
     fn listed(&self, writer: &mut Writer<'_>, name: &str, value: NodeId) -> Result<String, String> {
         let needs_quotes =
             name.is_empty() || name.trim() != name || name.starts_with(['[', ']']) || name.contains(PUNCTUATION);

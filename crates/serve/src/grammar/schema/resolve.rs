@@ -38,9 +38,9 @@ pub(super) struct Alternative<'a> {
 #[derive(Clone, Default)]
 struct Partial<'a> {
     alternative: Alternative<'a>,
-    /// A schema that is met again adds nothing, and this ends cycles.
+    /// The schemas already visited. Visiting one again adds nothing, so this also breaks cycles.
     seen: HashSet<Address>,
-    /// Last first.
+    /// A stack of the schemas still to process.
     schemas: Vec<&'a Value>,
     /// The lists of options still to choose from, and whether each is a `oneOf`.
     choices: Vec<(&'a [Value], bool)>,
@@ -51,7 +51,7 @@ struct Partial<'a> {
 struct Index<'a> {
     /// The schemas that have an `$id`, by its last segment.
     resources: HashMap<&'a str, &'a Value>,
-    /// By their resource and their name.
+    /// Anchored schemas, keyed by their resource and anchor name.
     anchors: HashMap<(Address, &'a str), &'a Value>,
     /// For each schema with a `$ref`, the resource that it is in.
     bases: HashMap<Address, &'a Value>,
@@ -87,7 +87,7 @@ impl<'a> Document<'a> {
         Ok(alternatives)
     }
 
-    /// Takes in the partial's schemas, and all that they demand. Gives false if one of them allows nothing.
+    /// Merges the partial's pending schemas and everything they require. Returns false if one of them matches nothing.
     fn gather(&self, partial: &mut Partial<'a>) -> Result<bool, String> {
         while let Some(schema) = partial.schemas.pop() {
             self.work.spend(1 + schema.as_object().map_or(0, |keywords| keywords.len()))?;
@@ -156,12 +156,12 @@ impl<'a> Document<'a> {
         self.keyword(schema, keyword, "a list", |given| given.as_array().map(Vec::as_slice))
     }
 
-    /// Reports a fault in `schema`. If this returns, the caller goes on without the faulty keyword.
+    /// Reports a malformed keyword in `schema`. If this returns `Ok`, the caller continues without that keyword.
     pub(super) fn malformed(&self, schema: &Value, cause: &str) -> Result<(), String> {
         if self.strictness == Strictness::Advisory { Ok(()) } else { Err(self.locate(schema, cause)) }
     }
 
-    /// The same for a keyword that is valid, but that no grammar can enforce.
+    /// Like `malformed`, for a valid keyword that no grammar can enforce.
     pub(super) fn cannot_enforce(&self, schema: &Value, cause: &str) -> Result<(), String> {
         match self.strictness {
             Strictness::Strict => Err(self.locate(schema, cause) + "; remove it, or do not ask for `strict`"),
@@ -195,7 +195,7 @@ impl<'a> Index<'a> {
     }
 }
 
-/// The part of an `$id` that a relative reference to it has too.
+/// The last segment of an `$id`, which is the part that a relative reference to it shares.
 fn last_segment(id: &str) -> &str {
     id.rsplit('/').next().unwrap_or(id)
 }

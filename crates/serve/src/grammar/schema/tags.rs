@@ -41,7 +41,8 @@ impl ArgumentTags {
         let mut strings = Vec::new();
         let mut bare = Vec::new();
         let mut json = Vec::new();
-        // A reader takes bare text that starts so for JSON, which would then have escaped its schema.
+        // The reply parser reads bare text that starts with one of these characters as JSON, which would then bypass
+        // its schema.
         let mut json_starts = String::new();
         for &shape in &graph.nodes[node] {
             match &graph.shapes[shape] {
@@ -101,7 +102,7 @@ impl ArgumentTags {
         writer.rule("[lazy]", &format!("{terminal} {}", literal(&closing)))
     }
 
-    /// A terminal for text in which a reader finds no end of the value.
+    /// A terminal for text that contains nothing the reply parser would take for the end of the value.
     fn any_text(&self, writer: &mut Writer<'_>) -> Result<String, String> {
         let next_tags: Vec<String> = self.after_close.iter().map(|tag| literal(tag)).collect();
         let mut ends = vec![format!(r"{} /\s*/ ({})", literal(self.close), next_tags.join(" | "))];
@@ -126,7 +127,8 @@ impl ArgumentTags {
     }
 }
 
-/// Templates write past calls as Python prints them, and the model follows.
+/// The accepted spellings of a scalar. Templates render past calls with Python's spellings, and the model imitates
+/// them.
 fn scalar_spellings(value: &Value) -> Vec<String> {
     let python = match value {
         Value::Null => Some("None"),

@@ -11,7 +11,8 @@ use super::pattern::{Pattern, Spelling};
 use super::resolve::Document;
 use crate::grammar::work::WorkLimit;
 
-/// How much derivre may spend on finding a string that matches a rule, and how much of that makes a step.
+/// The fuel that derivre may spend on finding a string that matches a rule, and the amount of fuel that counts as one
+/// work step.
 const MAX_FUEL: u64 = 200_000;
 const FUEL_PER_STEP: u64 = 4;
 /// A character in a JSON string, in any of its spellings. A surrogate pair counts as one.
@@ -22,7 +23,7 @@ const ANY_JSON_CHARACTER: &str = concat!(
 
 #[derive(Clone, Default)]
 pub(super) struct TextRule {
-    /// Each with whether a string must match it or must not.
+    /// Each pattern, with true if a string must match it and false if it must not.
     patterns: Vec<(Rc<Pattern>, bool)>,
     /// In characters.
     length: Count,
@@ -78,19 +79,19 @@ impl TextRule {
         Self { patterns, length: self.length.intersection(other.length) }
     }
 
-    /// `other` must be a rule of just one pattern.
+    /// Returns this rule without the strings that match `other`, which must have exactly one pattern.
     pub(super) fn and_not(&self, other: &Self) -> Self {
         let mut rule = self.clone();
         rule.patterns.extend(other.patterns.iter().map(|(pattern, _)| (Rc::clone(pattern), false)));
         rule
     }
 
-    /// Whether it is sure that no string matches.
+    /// Returns true only if it can prove that no string matches.
     pub(super) fn is_empty(&self, work: &WorkLimit<'_>) -> Result<bool, String> {
         Ok(self.automaton(work)?.is_some_and(|mut automaton| automaton.always_empty()))
     }
 
-    /// `None` if it is too hard to find out whether any string matches.
+    /// Builds the rule's automaton, or returns `None` if it is too costly to determine whether any string matches.
     fn automaton(&self, work: &WorkLimit<'_>) -> Result<Option<Regex>, String> {
         let mut conditions = Vec::new();
         if self.length.is_empty() {
@@ -109,7 +110,8 @@ impl TextRule {
         Ok(automaton)
     }
 
-    /// A complement holds any bytes, so a rule that has only those needs the length's regex to keep it to characters.
+    /// Whether the length regex is needed. A negated pattern matches arbitrary bytes, so a rule with only negated
+    /// patterns needs it to restrict matches to valid characters.
     fn needs_length(&self) -> bool {
         self.length != Count::default() || !self.patterns.iter().any(|(_, must_match)| *must_match)
     }

@@ -18,11 +18,11 @@ pub(super) struct Writer<'a> {
     pub(super) style: &'a Style,
     pub(super) control_tokens: ControlTokens,
     pub(super) work: &'a WorkLimit<'a>,
-    /// The schema's own rule, whose name starts every other name.
+    /// The name of the schema's own rule, which is the prefix of every other rule's name.
     rule: &'a str,
     output: Translation,
     names: usize,
-    /// The names of rules and terminals, by what follows their names.
+    /// The names of the rules and terminals defined so far, keyed by their definitions.
     defined: HashMap<String, String>,
     /// The JSON expressions that have been written so far, by node and by shape.
     pub(super) nodes: HashMap<NodeId, String>,
