@@ -76,11 +76,11 @@ impl IntoResponse for TeiError {
 fn error_response<B: Serialize>(error: ApiError, body: impl FnOnce(ApiError) -> B) -> Response {
     let status = StatusCode::from_u16(error.kind.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let retry_after = (error.kind == ErrorKind::Overloaded).then_some([(header::RETRY_AFTER, "10")]);
-    // The extension is for the request's line in the log.
+    // The request log reads the error from this extension.
     (status, retry_after, Extension(error.clone()), Json(body(error))).into_response()
 }
 
-/// Names the field whose id was not found. Any other error is left as it is.
+/// Sets `param` on a not-found error, to name the field that held the id. Other errors are unchanged.
 pub(crate) fn blame(param: &'static str) -> impl Fn(ApiError) -> ApiError + Copy {
     move |error| if error.kind == ErrorKind::NotFound { ApiError { param: Some(param.into()), ..error } } else { error }
 }

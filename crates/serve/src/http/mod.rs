@@ -1,4 +1,4 @@
-//! What routes share: reading bodies, and each API's way with errors and streams.
+//! Helpers shared by routes: reading request bodies, and each API's format for errors and streams.
 
 mod error;
 mod events;

@@ -59,7 +59,7 @@ pub fn job(prompts: Vec<Prompt>, options: &GenerationOptions) -> Job {
     }
 }
 
-/// A conversation that already has a format of its own keeps it.
+/// Applies the requested format to a job. A conversation that already has its own format keeps it.
 fn constrain(job: &mut Job, RequestedFormat { format, is_strict, .. }: &RequestedFormat) {
     job.raw_format = Some(format.clone());
     job.raw_format_is_strict = *is_strict;
@@ -103,7 +103,7 @@ pub(crate) fn speculation(state: &AppState, delta: &Delta) -> Option<Speculative
     })
 }
 
-/// A token as logprobs name it. Part of a character is shown as OpenAI shows it: `bytes:\xe2\x80`.
+/// A token's label in logprobs. A partial UTF-8 character is written in OpenAI's form: `bytes:\xe2\x80`.
 pub(crate) fn token_label(bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {
         Ok(text) => text.to_owned(),
@@ -125,7 +125,7 @@ pub(crate) fn logprobs(vocabulary: &Vocabulary, tokens: &[ReplyToken]) -> Vec<Ch
     scores.collect()
 }
 
-/// A log-probability that JSON can carry.
+/// Clamps a log-probability, since JSON cannot represent negative infinity.
 pub(crate) fn finite(logprob: f32) -> f32 {
     logprob.max(-9999.0)
 }
@@ -138,7 +138,7 @@ pub(crate) struct Responder {
 }
 
 impl Responder {
-    /// For a reply whose id starts with `prefix`.
+    /// Creates a responder for a reply whose id starts with `prefix`.
     pub(crate) fn new(state: Arc<AppState>, prefix: &str) -> Self {
         Self { state, id: format!("{prefix}-{:032x}", fastrand::u128(..)), created: chrono::Utc::now().timestamp() }
     }

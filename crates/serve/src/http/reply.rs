@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use crate::pipeline::Pipeline;
 
-/// A larger reply takes long enough to write that it is done on the text workers.
+/// Replies larger than this are serialized on the text workers, since that takes a while.
 const INLINE_BYTES: usize = 32 << 10;
 
-/// The JSON of what `build` gives, which is made from about this many `bytes`.
+/// Serializes the result of `build` as a JSON response. `bytes` is the approximate size of its data.
 pub(crate) async fn json_reply<T: Serialize>(
     pipeline: &Pipeline,
     bytes: usize,

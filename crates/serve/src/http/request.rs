@@ -15,7 +15,7 @@ use crate::state::AppState;
 use crate::telemetry::Caller;
 use crate::tenants::Tenant;
 
-/// A larger body takes long enough to parse that it is done on the text workers.
+/// Bodies larger than this are parsed on the text workers, since that takes a while.
 const INLINE_BYTES: usize = 32 << 10;
 /// Parsed bodies up to this size are not counted against the memory limit. A coding agent's request is smaller.
 const ORDINARY_PARSED_BYTES: usize = 2 << 20;
@@ -40,7 +40,8 @@ pub(crate) async fn parse_body<T: FromBody + Send + 'static>(bytes: Bytes, state
     if bytes.len() <= INLINE_BYTES { parse(&bytes, &state.settings.limits) } else { parse_large(bytes, state).await }
 }
 
-/// What the body's values will take once they are parsed counts against the limit on memory, besides its bytes.
+/// Parses a large body. The estimated size of its parsed values counts against the memory limit, in addition to its raw
+/// bytes.
 async fn parse_large<T: FromBody + Send + 'static>(bytes: Bytes, state: &AppState) -> Result<T, ApiError> {
     let limits = state.settings.limits;
     let memory = state.pipeline.memory();
@@ -64,7 +65,8 @@ pub(crate) fn parse<T: FromBody>(bytes: &[u8], limits: &LimitSettings) -> Result
     T::from_body(&Body::new(bytes)?)
 }
 
-/// Gives the number of values. This runs before parsing, since a parsed value takes many times the memory of its text.
+/// Checks the JSON's depth and number of values, and returns the latter. This runs before parsing, since a parsed value
+/// takes many times the memory of its text.
 fn check_shape(bytes: &[u8], limits: &LimitSettings) -> Result<usize, ApiError> {
     let Shape { depth, values } = Shape::of(bytes);
     let refuse = |cause| ApiError::new(ErrorKind::Invalid, cause);
