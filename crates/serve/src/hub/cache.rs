@@ -65,7 +65,7 @@ impl Cache {
         self.blob(&format!("{etag}.incomplete"))
     }
 
-    /// The commit that `revision` stood for when it was last downloaded. A commit stands for itself.
+    /// The commit that `revision` resolved to when it was last downloaded. A commit hash resolves to itself.
     pub(super) fn commit_of(&self, revision: &str) -> String {
         match fs::read_to_string(self.root.join("refs").join(revision)) {
             Ok(commit) => commit.trim().into(),
@@ -77,7 +77,7 @@ impl Cache {
         if self.commit_of(revision) == commit {
             return Ok(());
         }
-        // It is renamed into place, so that another process never reads half of it.
+        // Write a temporary file and rename it, so that another process never reads a partial file.
         let reference = self.root.join("refs").join(revision);
         let temporary = reference.with_added_extension(format!("{:08x}.tmp", fastrand::u32(..)));
         create_parent(&reference)?;
@@ -136,7 +136,8 @@ fn try_lock(path: &Path) -> io::Result<Option<File>> {
     let lock = File::options().append(true).create(true).open(path);
     let lock = lock.or_else(|error| File::open(path).map_err(|_| error))?;
     match lock.try_lock() {
-        // Some versions of Python's `filelock` delete the file as they release it. A lock on a deleted file is void.
+        // Some versions of Python's `filelock` delete the file when they release it, and a lock on a deleted file
+        // excludes nobody.
         Ok(()) if lock.metadata()?.nlink() == 0 => Ok(None),
         Ok(()) => Ok(Some(lock)),
         Err(TryLockError::WouldBlock) => Ok(None),

@@ -23,10 +23,10 @@ pub(super) struct Client {
     download_timeout: Timeout,
 }
 
-/// What the hub says of a file.
+/// A file's metadata from the hub.
 pub(super) struct Metadata {
     pub(super) commit: String,
-    /// The blob's name in the cache.
+    /// The ETag, which is also the blob's name in the cache.
     pub(super) etag: String,
     /// Whether the ETag is from `X-Linked-Etag`, which a file in Git LFS has.
     pub(super) is_linked: bool,
@@ -35,7 +35,8 @@ pub(super) struct Metadata {
 
 pub(super) enum Lookup {
     Found(Metadata),
-    /// A 404. It is certain if the hub says that the commit exists and lacks this file; a mirror may not say.
+    /// A 404. `is_certain` is set if the hub confirms that the commit exists and lacks this file; a mirror may not
+    /// confirm it.
     Absent {
         is_certain: bool,
     },
@@ -102,7 +103,7 @@ impl Client {
             return Err(self.refusal(&response));
         }
 
-        // Both become names in the cache.
+        // The commit and the ETag become file names in the cache, so validate them.
         let name = |value: Option<&str>, header: &str| match value {
             Some(value) if is_relative_path(value) && !value.contains('/') => Ok(value.to_owned()),
             _ => {
@@ -163,7 +164,7 @@ impl Client {
         }
         let body = within(self.metadata_timeout, response.bytes()).await?.map_err(broken_connection)?;
         let info: ModelInfo = serde_json::from_slice(&body).context("the answer is not a list of files")?;
-        // The commit and the paths become names in the cache.
+        // The commit and the paths become file names in the cache, so validate them.
         if !is_relative_path(&info.sha) || info.sha.contains('/') {
             return Err(anyhow!("the answer has no usable commit; check HF_ENDPOINT and any proxy").into());
         }
@@ -190,7 +191,7 @@ impl Client {
             if offset > 0 {
                 request = request.header(RANGE, format!("bytes={offset}-"));
             }
-            // A mirror's own user and password, which are in HF_ENDPOINT, take the same header.
+            // A mirror's credentials in HF_ENDPOINT use the same `Authorization` header.
             if let Some(authorization) = &self.authorization
                 && url.origin() == self.endpoint.origin()
                 && url.username().is_empty()
@@ -203,7 +204,7 @@ impl Client {
             }
             let location = header(&response, "location").and_then(|location| url.join(location).ok());
             let location = location.context("the hub redirected to no valid address")?;
-            // A redirect to the storage service carries the metadata. The service itself knows none of it.
+            // The metadata is in the hub's redirect response. The storage service that it points to has none of it.
             let is_to_storage = location.origin() != url.origin() || header(&response, "x-linked-size").is_some();
             if method == Method::HEAD && is_to_storage && header(&response, "x-repo-commit").is_some() {
                 return Ok(response);
@@ -213,7 +214,7 @@ impl Client {
         Err(anyhow!("the hub redirected more than {MAX_REDIRECTS} times").into())
     }
 
-    /// The failure that an error status stands for. The body is a page for people, and is never read.
+    /// Maps an error status to a failure. The body is a human-readable page and is never read.
     fn refusal(&self, response: &Response) -> Failure {
         let status = response.status();
         let mut cause = format!("{} answered {status}", response.url().host_str().unwrap_or("the hub"));
@@ -235,7 +236,8 @@ pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> 
     response.headers().get(name)?.to_str().ok()
 }
 
-/// How long the server asks to be left alone: `Retry-After: 55`, or the hub's `RateLimit: "resolvers";r=0;t=55`.
+/// The delay that the server requests before a retry: `Retry-After: 55`, or the hub's
+/// `RateLimit: "resolvers";r=0;t=55`.
 fn delay(response: &Response) -> Option<Duration> {
     let rate_limit = header(response, "ratelimit").filter(|_| response.status() == StatusCode::TOO_MANY_REQUESTS);
     let reset = rate_limit.and_then(|limit| limit.split(';').find_map(|part| part.trim().strip_prefix("t=")));

@@ -1,4 +1,4 @@
-//! Downloading one file: it resumes where it was cut, and is checked before it gets its name.
+//! Downloads one file, resuming after interruptions and verifying it before it is renamed into place.
 
 use std::fs::{self, File};
 use std::io::{IsTerminal, Write};
@@ -28,7 +28,7 @@ pub(super) struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// Makes `blob` the whole file, or leaves it untouched. The caller holds the blob's lock.
+    /// Downloads the file to `blob`, which is left untouched on failure. The caller holds the blob's lock.
     pub(super) async fn run(&self, blob: &Path) -> anyhow::Result<()> {
         create_parent(&self.incomplete).with_context(|| self.write_error())?;
         // The partial file that was resumed may have been corrupt, so a bad result is downloaded once more in full.
@@ -46,7 +46,7 @@ impl Download<'_> {
         bail!("what arrived is not such a file, and was discarded; a proxy may have sent a page of its own")
     }
 
-    /// Fills the incomplete file. It goes on retrying for as long as the attempts get further.
+    /// Downloads into the incomplete file, retrying as long as the attempts make progress.
     async fn receive(&self) -> anyhow::Result<()> {
         let out = File::options().append(true).create(true).open(&self.incomplete);
         let mut out = out.with_context(|| self.write_error())?;
@@ -73,7 +73,7 @@ impl Download<'_> {
         }
         let mut response = self.client.get(&self.metadata.commit, self.file, received).await?;
         if response.status() == StatusCode::OK {
-            // This is the whole file, from a server that may know nothing of ranges.
+            // The server sent the whole file, perhaps because it does not support ranges.
             self.check_length(&response)?;
             received = 0;
             out.set_len(0).with_context(|| self.write_error())?;

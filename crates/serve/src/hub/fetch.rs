@@ -21,7 +21,7 @@ use crate::text::files::{NAMED_TEMPLATES_FOLDER, OPTIONAL_TOKENIZER_FILES, TIKTO
 #[derive(Clone, Copy)]
 pub(super) struct HubModel<'a> {
     pub(super) id: &'a str,
-    /// It picks one GGUF model of the repository, such as `Q4_K_M`.
+    /// Selects one of the repository's GGUF models, such as `Q4_K_M`.
     pub(super) tag: Option<&'a str>,
 }
 
@@ -74,7 +74,7 @@ async fn fetch_any_format(
         return fetch_folder(repository()?, needed, wants_images).await;
     }
 
-    // A GGUF model that is cached must not wait for a `config.json` from a hub that is out of reach.
+    // Use a cached GGUF model without waiting for `config.json` from a hub that may be unreachable.
     if are_the_only_weights(&repository()?.cached_files()) {
         let files = GgufFiles::list(repository()?, None).await?;
         if files.are_the_only_weights() {
@@ -104,7 +104,7 @@ async fn fetch_folder(mut repository: Repository, needed: NeededFiles, wants_ima
         for file in QUANTIZATION_FILES {
             repository.optional(file).await?;
         }
-        // This comes first, so that gigabytes are not downloaded for a model that cannot be served.
+        // Check the config first, so that gigabytes are not downloaded for a model that cannot be served.
         if needed == NeededFiles::DraftHead {
             check_eagle3_config(&repository.folder())?;
         } else {
@@ -140,9 +140,9 @@ async fn fetch_modules(repository: &Repository) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Starts with whichever of `tokenizer.json` and `tiktoken.model` the model has.
+/// Fetches `tokenizer.json` or `tiktoken.model`, whichever the model has, as the repository's first file.
 async fn start_with_vocabulary(repository: &mut Repository) -> anyhow::Result<()> {
-    // A tokenizer that is cached must not wait for a file that it lacks from a hub that is out of reach.
+    // Use a cached tiktoken file without asking a possibly unreachable hub for `tokenizer.json`.
     if repository.is_cached(TIKTOKEN_FILE) && !repository.is_cached(TOKENIZER_FILE) {
         return repository.start_with(TIKTOKEN_FILE).await;
     }
@@ -168,7 +168,7 @@ async fn fetch_tokenizer(repository: &Repository) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Gets the image processor of a model that can see, and says whether there is one.
+/// Fetches a vision model's image processor config, and returns whether there is one.
 async fn fetch_processor(repository: &Repository) -> anyhow::Result<bool> {
     let mut is_found = false;
     if has_vision_encoder(&repository.folder())? {

@@ -16,7 +16,7 @@ pub(super) struct GgufFiles<'a> {
     tag: Option<&'a str>,
     /// All the repository's files, or those in the cache if the hub is not used.
     paths: Vec<String>,
-    /// The first part of a model that is whole in the cache, and that the tag fits.
+    /// The first shard of a fully cached model that matches the tag.
     cached: Option<PathBuf>,
 }
 

@@ -6,9 +6,9 @@ use hilt_executor::gguf::{split_names, strip_extension, strip_part_suffix};
 
 /// What llama.cpp takes, in this order, when no quantization is asked for.
 const DEFAULT_QUANTIZATIONS: [&str; 2] = ["Q4_K_M", "Q8_0"];
-/// Files that lie beside a model and are not one: vision encoders, and statistics for quantizing.
+/// Words in the names of companion files that are not models: vision encoders and quantization statistics.
 const COMPANION_WORDS: [&str; 2] = ["MMPROJ", "IMATRIX"];
-/// Draft models for speculation are named so.
+/// The file name prefixes of draft models for speculative decoding.
 const DRAFT_PREFIXES: [&str; 4] = ["MTP-", "EAGLE3-", "DFLASH-", "DSPARK-"];
 const WORD_SEPARATORS: [char; 3] = ['-', '.', '/'];
 
@@ -57,11 +57,11 @@ fn has_tag(path: &str, tag: &str) -> bool {
     path_words.windows(tag_words.len()).any(|words| words == tag_words)
 }
 
-/// The last quantization that a path names, in upper case. An earlier one is what the file was made from.
+/// The last quantization named in a path, in upper case. An earlier one names the source that the file was made from.
 fn quantization(path: &str) -> Option<String> {
     let name = model_name(path).to_ascii_uppercase();
     name.rsplit(WORD_SEPARATORS).find_map(|word| {
-        // Some names join it on with an underscore, as in `NAME_Q4_K_M`.
+        // Some names attach the quantization with an underscore, as in `NAME_Q4_K_M`.
         let starts = std::iter::once(0).chain(word.match_indices('_').map(|(index, _)| index + 1));
         starts.map(|start| &word[start..]).find(|ending| is_quantization(ending)).map(str::to_owned)
     })

@@ -15,7 +15,7 @@ use crate::text::files::TIKTOKEN_FILE;
 
 /// The hub's ETag for a file in Git LFS is its SHA-256.
 pub(super) const SHA256_DIGITS: usize = 64;
-/// Its ETag for any other file is Git's object id.
+/// The hub's ETag for any other file is its Git object id.
 const SHA1_DIGITS: usize = 40;
 
 /// Whether an ETag has the form of one of the hub's hashes.

@@ -17,11 +17,11 @@ const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 pub(crate) struct ModelFiles {
     /// The hub id, or the last component of the path.
     pub(crate) name: String,
-    /// A folder, or a GGUF file. Of a split, it is the first part.
+    /// A folder or a GGUF file. For a split GGUF model, this is the first part.
     pub(crate) path: PathBuf,
-    /// The same for the tokenizer and the chat templates.
+    /// The folder or GGUF file that holds the tokenizer and the chat templates.
     pub(crate) tokenizer_path: PathBuf,
-    /// The same for the draft model or the Eagle3 head, if there is one.
+    /// The folder or GGUF file of the draft model or Eagle3 head, if there is one.
     pub(crate) draft_path: Option<PathBuf>,
 }
 
@@ -91,7 +91,8 @@ async fn resolve(
         );
     }
     match source.to_str().and_then(parse_hub_model) {
-        // A mistyped path would otherwise be reported as a failure of the hub. Some repositories do have such names.
+        // A name ending in `.gguf` is probably a mistyped path, so do not report only a hub failure. Some repositories
+        // do have such names.
         Some(model) if strip_extension(model.id).is_some() => {
             let fetched = fetch(model, revision, needed, settings).await;
             fetched.map_err(|error| error.context(format!("there is no file {}", source.display())))

@@ -1,4 +1,4 @@
-//! What a repository or a folder is wanted for.
+//! Which of a model's files are needed from a repository or folder.
 
 /// With `--tokenizer`, the weights and the tokenizer come from different places.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -20,15 +20,15 @@ use super::repository::Repository;
 use super::retry::{Failure, with_retries};
 use crate::text::gguf::check_supported;
 
-/// A header's length is not stored. So this much is read first, and twice as much each time that it falls short.
+/// A GGUF header's length is not stored, so this much is read first and the amount is doubled until the header fits.
 const FIRST_READ_BYTES: usize = 1 << 20;
 /// The tensors with this prefix are settings, which `ModelConfig::read` may look at. They have a few hundred bytes.
 const SETTINGS_TENSOR_PREFIX: &str = "rope_";
 
-/// The few stretches of a file that its checks read.
+/// The byte ranges of a file that the loader's checks read.
 struct Preview {
     file_len: u64,
-    /// Each with its offset in the file.
+    /// Each range's offset in the file, and its bytes.
     stretches: Vec<(u64, Vec<u8>)>,
 }
 
@@ -59,7 +59,7 @@ pub(super) async fn check_before_download(
             return skip_check(&error);
         }
     }
-    // The user knows the files by their names in the repository.
+    // Strip the temporary folder from errors, since the user knows the files by their names in the repository.
     let folder_prefix = format!("{}/", folder.0.display());
     check(&folder.0.join(&parts[0]), needed).map_err(|error| anyhow!(error.to_string().replace(&folder_prefix, "")))
 }
@@ -118,7 +118,8 @@ impl Preview {
     }
 }
 
-/// Gives the header, and the start of the file that holds it. Dropping the response ends the transfer.
+/// Downloads a GGUF header, and returns it with the leading bytes of the file that contain it. Dropping the response
+/// ends the transfer.
 async fn download_header(
     client: &Client,
     commit: &str,
@@ -172,7 +173,7 @@ impl TemporaryFolder {
 
 impl Drop for TemporaryFolder {
     fn drop(&mut self) {
-        // What a failure leaves behind is a few megabytes in the system's temporary folder.
+        // Ignore errors: at worst a few megabytes remain in the system's temporary folder.
         let _ = fs::remove_dir_all(&self.0);
     }
 }

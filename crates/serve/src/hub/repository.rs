@@ -16,12 +16,13 @@ pub(super) struct Repository {
     cache: Cache,
     /// Without a client, only the cache is used.
     client: Option<Client>,
-    /// Why there is no client.
+    /// The reason that there is no client.
     offline_cause: String,
     revision: String,
     /// Every file comes from this commit, even if the branch moves meanwhile.
     commit: String,
-    /// The hub's ETags are hashes, but a mirror's may be anything. The first file shows which they are.
+    /// Whether ETags are content hashes. The hub's are, but a mirror's may not be, so this is detected from the first
+    /// file.
     etags_are_hashes: bool,
 }
 
@@ -36,7 +37,7 @@ impl fmt::Display for Missing {
 }
 
 impl Repository {
-    /// It stands at the commit that is cached, until `start_with` or `list_all` asks the hub.
+    /// Starts at the cached commit, until `start_with` or `list_all` queries the hub.
     pub(super) fn new(cache: Cache, client: Option<Client>, revision: &str) -> anyhow::Result<Self> {
         ensure!(is_relative_path(revision), "`{revision}` is not a branch, tag or commit; check --revision");
         Ok(Self {
@@ -65,9 +66,10 @@ impl Repository {
         self.required(first_file).await.map(drop)
     }
 
-    /// Finds the commit that the revision stands for, and gives the paths of all its files.
+    /// Resolves the revision to a commit, and returns the paths of all its files.
     ///
-    /// Offline it gives those in the cache. If the model `is_cached`, so it does when the hub fails, without retries.
+    /// Offline, this returns the cached files. If the model `is_cached`, it also returns them when the hub fails,
+    /// without retrying.
     pub(super) async fn list_all(&mut self, is_cached: bool) -> anyhow::Result<Vec<String>> {
         const WHAT: &str = "the list of files";
         let Some(client) = &self.client else { return Ok(self.cached_files()) };
@@ -126,7 +128,8 @@ impl Repository {
         self.cache.snapshot_files(&self.commit)
     }
 
-    /// Points the revision at this commit. This comes last, so an interrupted update leaves the old commit usable.
+    /// Points the revision's ref at this commit. This is done last, so that an interrupted update leaves the old commit
+    /// usable.
     pub(super) fn mark_complete(&self) {
         if let Err(error) = self.cache.set_commit(&self.revision, &self.commit) {
             tracing::warn!("could not record the commit in {}: {error}", self.cache.root().display());
@@ -143,7 +146,7 @@ impl Repository {
         if is_usable(&path, file) {
             return Ok(Some(path));
         }
-        // An earlier release could save an error page in a file's place.
+        // An earlier release could save an error page in place of a file.
         let is_damaged = path.symlink_metadata().is_ok();
         let Some(client) = &self.client else {
             ensure!(
@@ -181,7 +184,8 @@ impl Repository {
         let Some(client) = &self.client else { return Ok(Vec::new()) };
         let was_complete = self.cache.commit_of(&self.revision) == self.commit;
         let list = async || match client.list(&self.commit, folder).await {
-            // Some mirrors serve only files, and a model that was whole before need not wait for a busy hub.
+            // Fall back to the cache: some mirrors cannot list folders, and a model that was already complete need not
+            // wait for a busy hub.
             Err(failure) if was_complete || matches!(failure, Failure::Permanent(_)) => {
                 tracing::warn!("could not list {folder}, so only its cached files are used: {:#}", failure.cause());
                 Ok(Vec::new())
@@ -191,7 +195,7 @@ impl Repository {
         with_retries(folder, list).await.context(folder.to_owned())
     }
 
-    /// Says why there is no such file.
+    /// Builds the error that explains why a file is missing.
     pub(super) fn missing(&self, file: &str) -> Missing {
         Missing(match self.client {
             Some(_) => format!("{file} was not found; check the id and --revision"),
@@ -209,7 +213,7 @@ impl Repository {
         // Another commit may have the same file.
         let blob = self.cache.blob(etag);
         if !is_usable(&blob, file) {
-            // A small file may be a user's edit with a mistake in it, so it is set aside and not lost.
+            // A small file may be a user's edit with a mistake in it, so rename it rather than delete it.
             let aside = blob.with_added_extension("damaged");
             let is_weights = file.ends_with(".safetensors") || strip_extension(file).is_some();
             if !is_weights && std::fs::copy(&blob, &aside).is_ok() {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 const MAX_RETRIES: u32 = 5;
-/// It doubles with each retry.
+/// The delay before the first retry. It doubles with each further retry.
 const FIRST_DELAY: Duration = Duration::from_millis(500);
-/// The hub counts requests in windows of five minutes, so no honest rate limit asks for more.
+/// The hub's rate limit window is five minutes, so a legitimate delay is never longer.
 const MAX_DELAY: Duration = Duration::from_secs(300);
 
 pub(super) enum Failure {
@@ -35,7 +35,7 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
-/// Counts the failures in a row of one piece of work.
+/// Counts the consecutive failures of one operation.
 #[derive(Default)]
 pub(super) struct Backoff {
     retries: u32,
