@@ -7,7 +7,7 @@ use hilt_executor::Pixels;
 
 use super::layout::Layout;
 
-/// The SHA-256 of a file, and what was made of it.
+/// The SHA-256 of an image file, and the layout that it was processed with.
 pub(super) type Key = ([u8; 32], Layout);
 
 pub(super) struct TileCache {
@@ -25,7 +25,7 @@ impl TileCache {
         self.entries.get(key).cloned()
     }
 
-    /// Evicts those that were used least recently.
+    /// Inserts an image's tiles, evicting the least recently used entries to make room.
     pub(super) fn insert(&mut self, key: Key, tiles: Vec<Arc<Pixels>>) {
         if bytes_of(&tiles) > self.max_bytes {
             return;

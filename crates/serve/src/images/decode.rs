@@ -7,13 +7,14 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Li
 
 use super::layout::Size;
 
-/// One side is resized before the other, so a side that is much longer would take more memory than the pixels suggest.
+/// The limit on width and height. Resizing handles one dimension at a time, so a very long side would take more memory
+/// than the pixel count suggests.
 const MAX_SIDE: u32 = 32_768;
-/// RGBA with 16 bits in each channel.
+/// The largest pixel format: RGBA with 16 bits per channel.
 const MAX_BYTES_PER_PIXEL: usize = 8;
-/// A PNG's metadata is compressed, and is unpacked with its header. This keeps a small file from asking for much work.
+/// A PNG's metadata is decompressed when its header is read. This ratio keeps a small file from causing a lot of work.
 const METADATA_BYTES_PER_FILE_BYTE: usize = 4;
-/// For a decoder's own buffers.
+/// Extra memory for a decoder's own buffers.
 const SPARE_BYTES: usize = 2 << 20;
 
 /// Why a file cannot be used.
@@ -44,7 +45,7 @@ pub(super) fn read_size(file: &[u8], max_pixels: usize) -> Result<Size, DecodeEr
     })
 }
 
-/// Of an animation, this gives the first frame.
+/// Decodes an image. For an animation, this returns the first frame.
 pub(super) fn decode(file: &[u8], max_pixels: usize) -> Result<RgbImage, DecodeError> {
     let mut decoder = open(file, max_pixels)?;
     if is_truncated_jpeg(file) {
@@ -56,7 +57,7 @@ pub(super) fn decode(file: &[u8], max_pixels: usize) -> Result<RgbImage, DecodeE
     Ok(picture.into_rgb8())
 }
 
-/// The format is told by the file's first bytes, since clients often name the wrong one.
+/// Opens a decoder. The format is detected from the file's first bytes, since clients often declare the wrong one.
 fn open(file: &[u8], max_pixels: usize) -> Result<impl ImageDecoder, DecodeError> {
     let mut reader = ImageReader::with_format(Cursor::new(file), image::guess_format(file)?);
     reader.limits(memory_limit(file.len() * METADATA_BYTES_PER_FILE_BYTE));
@@ -100,7 +101,7 @@ fn is_truncated_jpeg(file: &[u8]) -> bool {
     !rest.windows(2).any(|pair| pair == END_OF_IMAGE)
 }
 
-/// Transparent pixels are often black underneath, which would hide black text or lines on them.
+/// Composites an image onto white. Transparent pixels are often black underneath, which would hide black text or lines.
 fn on_white(picture: DynamicImage) -> RgbImage {
     if !picture.has_alpha() {
         return picture.into_rgb8();

@@ -13,7 +13,8 @@ const MAX_REDIRECTS: usize = 5;
 const NOT_ALLOWED: &str = "a host that this server's --allowed-media-domains does not name";
 
 pub(crate) struct Fetcher {
-    /// `None` if no host is allowed. Making one reads the system's certificates, which such a server need not have.
+    /// `None` if no host is allowed. Building a client loads the system's certificates, which such a server may not
+    /// have.
     client: Option<Client>,
     domains: MediaDomains,
     limits: LimitSettings,
@@ -35,13 +36,13 @@ impl Fetcher {
             .redirect(Policy::custom(check_redirect))
             .referer(false)
             .timeout(settings.limits.image_fetch_timeout)
-            // Some hosts refuse a client that gives no name.
+            // Some hosts reject requests without a user agent.
             .user_agent(concat!("hilt/", env!("CARGO_PKG_VERSION")));
         let client = (!settings.media_domains.is_empty()).then(|| builder.build()).transpose()?;
         Ok(Self { client, domains: settings.media_domains.clone(), limits: settings.limits })
     }
 
-    /// `reserve` is asked for the memory of each piece as it arrives. Errors blame `param`.
+    /// Downloads an image, calling `reserve` to account for each chunk's memory. Errors name the request field `param`.
     pub(crate) async fn fetch(
         &self,
         url: Url,
@@ -75,7 +76,7 @@ impl Fetcher {
             let cause = format!("the image did not arrive in {:?}", self.limits.image_fetch_timeout);
             return ApiError::invalid(param, cause).past("image_fetch_timeout_s");
         }
-        // A URL may be signed, and errors are logged.
+        // Strip the URL from the error, since it may contain a signature and errors are logged.
         let cause = anyhow::Error::new(error.without_url());
         ApiError::invalid(param, format!("the image could not be fetched: {cause:#}"))
     }

@@ -1,4 +1,4 @@
-//! What becomes of a picture of some size. It is known before any pixel is decoded.
+//! How an image of a given size is resized and tiled. This is known before any pixel is decoded.
 
 /// In pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,12 +30,12 @@ pub(super) struct Crop {
     pub(super) size: Size,
 }
 
-/// What the encoder sees at one time.
+/// One input to the vision encoder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tile {
-    /// Without one, the tile is the whole picture.
+    /// The region to crop. `None` means the whole picture.
     pub(super) crop: Option<Crop>,
-    /// What that is resized to.
+    /// The size that the region is resized to.
     pub(super) size: Size,
     /// How many placeholder tokens it fills.
     pub(super) tokens: usize,
@@ -46,7 +46,7 @@ pub(super) struct Layout {
     /// The whole picture is resized to each of these in turn, before the tiles are cut from it.
     pub(super) resizes: Vec<Size>,
     pub(super) tiles: Vec<Tile>,
-    /// What stands for the picture in a prompt. It has the placeholder token once for each tile.
+    /// The text that represents the picture in a prompt. It contains one placeholder token for each tile.
     pub(super) text: String,
 }
 

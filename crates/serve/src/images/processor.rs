@@ -19,13 +19,13 @@ use super::resize::cut_tiles;
 use crate::config::{ImageSettings, Settings};
 
 const KWARGS: &str = "mm_processor_kwargs";
-/// Ends the error about a model that cannot be made to see.
+/// The advice appended to the error when a model's image support cannot be loaded.
 pub(crate) const TEXT_ONLY_ADVICE: &str = "`--limit-mm-per-prompt image=0` serves the model without images";
 
 pub(crate) struct ImageProcessor {
     family: &'static Family,
     keys: ProcessorKeys,
-    /// What `keys` describe.
+    /// The processor built from `keys`.
     processor: Box<dyn Processor>,
     format: PixelFormat,
     settings: ImageSettings,
@@ -33,14 +33,14 @@ pub(crate) struct ImageProcessor {
     cache: Mutex<TileCache>,
 }
 
-/// An image whose header has been read. Its tokens are known, and its pixels have not been touched.
+/// An image whose header has been read, so its token count is known, but whose pixels are not yet decoded.
 pub(crate) struct PlannedImage {
     file: Arc<[u8]>,
     /// The file's SHA-256, once its tiles have been asked for.
     digest: OnceLock<[u8; 32]>,
     size: Size,
     layout: Layout,
-    /// Where the request has it.
+    /// The request field that holds the image.
     pub(crate) param: String,
 }
 
@@ -48,7 +48,8 @@ pub(crate) struct PlannedImage {
 pub(crate) type Tiles = Vec<Arc<Pixels>>;
 
 impl ImageProcessor {
-    /// `None` if the model reads only text, or is told to. `named_tokens` are those of its tokenizer, such as `image_token`.
+    /// Returns `None` if the model is text-only or images are disabled. `named_tokens` are the tokenizer's named
+    /// special tokens, such as `image_token`.
     pub(crate) fn load(
         folder: &Path,
         named_tokens: &Map<String, Value>,
@@ -88,7 +89,8 @@ impl ImageProcessor {
         self.settings.max_images
     }
 
-    /// An agent shortens its history when it is told that its prompt is too long, which is also the cure for this.
+    /// Rejects too many images as a prompt that is too long. An agent responds to that error by shortening its history,
+    /// which also drops images.
     pub(crate) fn check_count(&self, conversation: &Conversation) -> Result<(), ApiError> {
         let count = conversation.images().count();
         let limit = self.max_images();
@@ -115,7 +117,7 @@ impl ImageProcessor {
         };
         let size = read_size(&file, self.max_pixels).map_err(|error| self.explain(error, param))?;
         let layout = requested.layout(size, image.is_low_detail).map_err(|cause| ApiError::invalid(param, cause))?;
-        // An operator's settings are a cap. Without any, the model's own are only defaults.
+        // The operator's processor settings are an upper limit, whereas the model's own settings are only defaults.
         if !self.settings.processor_kwargs.is_empty()
             && let Ok(usual) = self.processor.layout(size, false)
             && layout.placeholder_tokens() > usual.placeholder_tokens()
@@ -126,7 +128,7 @@ impl ImageProcessor {
         Ok(PlannedImage { file, digest: OnceLock::new(), size, layout, param: param.clone() })
     }
 
-    /// The image's tiles, if they were made lately. This hashes its file.
+    /// The image's tiles, if they are cached. This hashes the image file.
     pub(crate) fn cached_tiles(&self, image: &PlannedImage) -> Option<Tiles> {
         let key = image.cache_key();
         self.cache().get(&key)
@@ -134,7 +136,7 @@ impl ImageProcessor {
 
     /// Decodes and resizes an image. This may take a second, and memory for all its pixels.
     pub(crate) fn make_tiles(&self, image: &PlannedImage) -> Result<Tiles, ApiError> {
-        // The same image may have been ahead of it in the queue.
+        // An identical image ahead in the queue may have filled the cache meanwhile.
         if let Some(tiles) = self.cached_tiles(image) {
             return Ok(tiles);
         }
@@ -172,7 +174,7 @@ fn adjusted(family: &Family, keys: &ProcessorKeys, kwargs: &Map<String, Value>) 
 }
 
 impl PlannedImage {
-    /// What stands for it in a prompt. It has the placeholder token once for each tile.
+    /// The text that represents the image in a prompt. It contains one placeholder token for each tile.
     pub(crate) fn text(&self) -> &str {
         &self.layout.text
     }

@@ -32,12 +32,13 @@ pub(super) fn family_of(folder: &Path) -> Result<Option<&'static Family>, LoadEr
     Ok(FAMILIES.iter().find(|family| family.model_types.contains(&model_type.as_str())))
 }
 
-/// Whether the config in `folder` is that of a model which can see.
+/// Whether the config in `folder` describes a vision model.
 pub(crate) fn has_vision_encoder(folder: &Path) -> Result<bool, LoadError> {
     Ok(family_of(folder)?.is_some())
 }
 
-/// The family's defaults, then the processor's keys, and then those of its image processor. `None` if it has none.
+/// Merges the family's defaults, the processor's keys and the image processor's keys, in that order. Returns `None` if
+/// the model has no image processor.
 pub(super) fn read_keys(folder: &Path, family: &Family) -> Result<Option<ProcessorKeys>, LoadError> {
     let mut processor: Map<String, Value> = read_optional_json(&folder.join(PROCESSOR_FILE))?;
     let image_processor = match processor.remove("image_processor") {
@@ -99,7 +100,7 @@ impl PixelFormat {
             0 => ResizeAlg::Nearest,
             1 => ResizeAlg::Convolution(FilterType::Lanczos3),
             2 => ResizeAlg::Convolution(FilterType::Bilinear),
-            // This is the cubic of Pillow, and of torchvision when it antialiases.
+            // Catmull-Rom is Pillow's bicubic filter, and torchvision's when it antialiases.
             3 => ResizeAlg::Convolution(FilterType::CatmullRom),
             other => return Err(format!("`resample: {other}` is not supported")),
         };

@@ -38,8 +38,8 @@ fn cut(picture: &RgbImage, Crop { left, top, size }: Crop) -> anyhow::Result<Rgb
     RgbImage::from_raw(size.width, size.height, parts.concat()).context("a tile lies outside the picture")
 }
 
-/// Torchvision and Pillow resize the width first, and clip to bytes in between. The other order, which the resizer would pick,
-/// gives visibly other values at sharp corners.
+/// Resizes the width first and rounds to bytes in between, as torchvision and Pillow do. The resizer's own order would
+/// give visibly different values at sharp corners.
 fn resize(picture: &RgbImage, size: Size, resampling: ResizeAlg) -> anyhow::Result<RgbImage> {
     let with_new_width = resample(picture, Size { width: size.width, height: picture.height() }, resampling)?;
     resample(&with_new_width, size, resampling)

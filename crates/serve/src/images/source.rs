@@ -6,12 +6,12 @@ use data_url::DataUrl;
 use hilt_protocol::ApiError;
 use reqwest::Url;
 
-/// Longer than any web server takes.
+/// Longer than any web server accepts.
 const MAX_URL_BYTES: usize = 64 << 10;
 
 /// Where an image's file is.
 pub(crate) enum Location {
-    /// The URL held it.
+    /// The file was embedded in a `data:` URL.
     Inline(Arc<[u8]>),
     Remote(Url),
 }

@@ -32,7 +32,7 @@ fn defaults() -> Value {
 #[derive(Deserialize)]
 struct Gemma3 {
     size: TileSize,
-    /// The tokens of a tile.
+    /// The number of tokens in a tile.
     image_seq_length: NonZeroU16,
     do_pan_and_scan: bool,
     pan_and_scan_min_crop_size: NonZeroU16,

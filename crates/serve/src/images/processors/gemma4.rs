@@ -11,7 +11,7 @@ use crate::images::layout::{Layout, Size};
 pub(super) const FAMILY: Family =
     Family { model_types: &["gemma4", "gemma4_unified"], defaults, adjustable_keys: &["max_soft_tokens"], build };
 
-/// The budgets that the models were trained with.
+/// The token budgets that the models were trained with.
 const BUDGETS: [u16; 5] = [70, 140, 280, 560, 1120];
 
 fn defaults() -> Value {
@@ -54,7 +54,7 @@ impl Processor for Gemma4 {
         self.max_soft_tokens.get().into()
     }
 
-    /// This is `get_aspect_ratio_preserving_size`.
+    /// A port of `get_aspect_ratio_preserving_size` in `transformers`.
     fn layout(&self, picture: Size, is_low_detail: bool) -> Result<Layout, String> {
         let budget = u32::from(if is_low_detail { BUDGETS[0] } else { self.max_soft_tokens.get() });
         // The side of the square that one token stands for.

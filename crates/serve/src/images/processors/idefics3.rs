@@ -28,12 +28,12 @@ fn defaults() -> Value {
 
 #[derive(Deserialize)]
 struct Idefics3 {
-    /// Every picture is first scaled to this, up or down.
+    /// Every picture is first scaled up or down to this size.
     size: LongestEdge,
     /// The side of a tile.
     max_image_size: LongestEdge,
     do_image_splitting: bool,
-    /// The tokens of a tile.
+    /// The number of tokens in a tile.
     image_seq_len: NonZeroU16,
     image_token: String,
     fake_image_token: String,

@@ -15,7 +15,8 @@ pub(super) const FAMILIES: &[Family] = &[gemma3::FAMILY, gemma4::FAMILY, idefics
 /// The models that share a processor.
 pub(super) struct Family {
     pub(super) model_types: &'static [&'static str],
-    /// What `transformers` gives the keys that the files leave out. Special tokens go by their names in the tokenizer's config.
+    /// The defaults that `transformers` uses for keys missing from the files. Special tokens use their names in the
+    /// tokenizer's config.
     pub(super) defaults: fn() -> Value,
     /// The keys that `mm_processor_kwargs` may set.
     pub(super) adjustable_keys: &'static [&'static str],
@@ -28,7 +29,8 @@ pub(super) trait Processor: Send + Sync {
     /// The most tokens that one tile of any picture fills.
     fn max_tile_tokens(&self) -> usize;
 
-    /// Neither side of `picture` is 0. With `is_low_detail`, it takes few tokens.
+    /// Computes a picture's layout. Neither side of `picture` may be 0. `is_low_detail` selects a layout with few
+    /// tokens.
     fn layout(&self, picture: Size, is_low_detail: bool) -> Result<Layout, String>;
 }
 
@@ -50,7 +52,7 @@ pub(crate) struct ImageTokens {
 pub(super) struct ProcessorKeys(Map<String, Value>);
 
 impl ProcessorKeys {
-    /// Null leaves a key as it is.
+    /// Merges in `keys`. A null value leaves the existing value unchanged.
     pub(super) fn set(&mut self, keys: &Map<String, Value>) {
         // The older names of the bounds in `size` would otherwise beat a `size` that is given later.
         if keys.get("size").is_some_and(Value::is_object) {

@@ -16,7 +16,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 const MAX_ASPECT_RATIO: f64 = 200.0;
-/// OpenAI's models see this much at `detail: "low"`.
+/// The number of pixels that OpenAI's models use at `detail: "low"`.
 const LOW_DETAIL_PIXELS: f64 = 512.0 * 512.0;
 
 fn defaults() -> Value {
@@ -40,7 +40,7 @@ struct Keys {
     vision_end_token: String,
 }
 
-/// Both are areas, despite their names.
+/// Bounds on a picture's area in pixels, despite the field names.
 #[derive(Deserialize)]
 struct AreaBounds {
     shortest_edge: Option<NonZeroU32>,
@@ -85,7 +85,7 @@ impl Processor for Qwen2Vl {
         most.max(narrow).max(enlarged) as usize
     }
 
-    /// This is `smart_resize`.
+    /// A port of `smart_resize` in `transformers`.
     fn layout(&self, picture: Size, is_low_detail: bool) -> Result<Layout, String> {
         let sides = picture.as_floats();
         let [width, height] = sides;
