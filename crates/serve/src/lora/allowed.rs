@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-/// Each is here as the operator spelled it, and with its links resolved. All are absolute.
+/// Absolute paths of the allowed folders, both as the operator wrote them and with symlinks resolved.
 pub(super) struct AllowedFolders(Vec<PathBuf>);
 
 impl AllowedFolders {
@@ -14,7 +14,7 @@ impl AllowedFolders {
             let resolved =
                 folder.canonicalize().with_context(|| format!("lora_config.lora_dir: {}", folder.display()))?;
             ensure!(resolved.is_dir(), "lora_config.lora_dir: {} is not a folder", folder.display());
-            // After a link, `..` leads elsewhere than its spelling says.
+            // After a symlink, `..` resolves differently from its lexical meaning.
             spellings
                 .extend(without_dots(folder).filter(|plain| plain.canonicalize().is_ok_and(|real| real == resolved)));
             spellings.push(resolved);
@@ -22,10 +22,10 @@ impl AllowedFolders {
         Ok(Self(spellings))
     }
 
-    /// The folder with its links resolved, if it is allowed and exists. This may block.
+    /// Returns the folder with symlinks resolved, if it is allowed and exists. This may block.
     ///
-    /// The file system is asked only about a path that is spelled as an allowed one. So the answer shows nothing about any other
-    /// path, not even about one that the spelling passes through.
+    /// The file system is queried only if the path is lexically inside an allowed folder. So the result reveals nothing
+    /// about any other path, even one that the given path traverses.
     pub(super) fn resolve(&self, path: &str) -> Option<PathBuf> {
         let is_allowed = |path: &PathBuf| self.0.iter().any(|folder| path.starts_with(folder));
         let spelled = without_dots(Path::new(path)).filter(is_allowed)?;
@@ -33,7 +33,7 @@ impl AllowedFolders {
     }
 }
 
-/// The absolute path, in which each `..` has taken away the component before it.
+/// Makes a path absolute and resolves each `..` lexically.
 fn without_dots(path: &Path) -> Option<PathBuf> {
     let mut plain = PathBuf::new();
     for component in std::path::absolute(path).ok()?.components() {

@@ -8,7 +8,7 @@ use hilt_executor::{Adapter, Executor};
 
 use super::source::{AdapterSource, WeightsKey};
 
-/// A request that has begun keeps its adapter, whatever happens to it here.
+/// An LRU cache of adapter weights. A running request keeps its adapter even if it is evicted.
 pub(crate) struct AdapterCache {
     weights: Mutex<LruCache<WeightsKey, Adapter>>,
     /// Held while an adapter is read, so that requests which want the same one read it once.

@@ -11,13 +11,13 @@ use super::source::AdapterSource;
 use crate::config::{LoraSettings, Settings};
 
 pub(crate) struct ServedAdapters {
-    /// In the order that they came in. Their names differ.
+    /// The adapters in the order they were added. Their names are unique.
     sources: Mutex<Vec<Arc<AdapterSource>>>,
     allowed_folders: AllowedFolders,
 }
 
 impl ServedAdapters {
-    /// Finds those that the settings name, and downloads what is missing.
+    /// Locates the adapters that the settings name, and downloads any that are missing.
     pub(crate) async fn locate(lora: &LoraSettings, settings: &Settings) -> anyhow::Result<Self> {
         let served = Self { sources: Mutex::default(), allowed_folders: AllowedFolders::new(&lora.allowed_folders)? };
         for module in &lora.modules {
@@ -36,7 +36,7 @@ impl ServedAdapters {
         self.sources().iter().find(|source| source.name == name).cloned()
     }
 
-    /// Gives the adapter of the same name that it replaces.
+    /// Adds an adapter, and returns the one with the same name that it replaced.
     pub(crate) fn insert(&self, source: Arc<AdapterSource>) -> Option<Arc<AdapterSource>> {
         let mut sources = self.sources();
         if let Some(old) = sources.iter_mut().find(|old| old.name == source.name) {

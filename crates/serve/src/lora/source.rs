@@ -12,12 +12,12 @@ use crate::hub;
 
 #[derive(Debug)]
 pub(crate) struct AdapterSource {
-    /// What replies and metrics call it.
+    /// The adapter's name in replies and metrics.
     pub(crate) name: String,
     /// The folder or the hub id, as it was given.
     pub(super) given_path: String,
     pub(super) weights: WeightsKey,
-    /// The digest of the weights that it was first read with. It keeps those, or fails.
+    /// The digest of the adapter's weights when first read. A later read fails if the weights differ.
     pub(super) digest: OnceLock<[u8; 32]>,
 }
 
@@ -29,12 +29,12 @@ pub(super) struct WeightsKey {
     version: Version,
 }
 
-/// Tells apart the times that one folder is read, since its files may change in between.
+/// Distinguishes separate reads of the same folder, since its files may change in between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Version {
-    /// Each adapter that is served has a number of its own.
+    /// A unique number for each served adapter.
     Served(u64),
-    /// For one that a request names, the size of each of its files and the time that it was changed.
+    /// For an adapter that a request names by path: the size and modification time of each of its files.
     Requested([Option<(u64, SystemTime)>; 2]),
 }
 
@@ -48,8 +48,8 @@ impl AdapterSource {
         Ok(Arc::new(Self { name: name.into(), given_path: path.into(), weights, digest: OnceLock::new() }))
     }
 
-    /// An adapter that a request names by its folder. It is called after that folder, since the request's own name for it is
-    /// the client's text, which must stay out of the metrics. This may block.
+    /// An adapter that a request names by path. It is named after its folder, since the request's name for it is
+    /// client-supplied text that must stay out of the metrics. This may block.
     pub(super) fn requested(folder: PathBuf) -> Arc<Self> {
         let stamps = ["adapter_config.json", "adapter_model.safetensors"].map(|file| {
             let metadata = folder.join(file).metadata().ok()?;
@@ -64,7 +64,7 @@ impl AdapterSource {
         })
     }
 
-    /// Whether it is the client that gave its folder.
+    /// Whether the adapter's folder came from a client's request.
     pub(crate) fn is_requested(&self) -> bool {
         matches!(self.weights.version, Version::Requested(_))
     }
