@@ -16,7 +16,7 @@ use crate::http::refuse;
 use crate::state::AppState;
 use crate::telemetry::Caller;
 
-/// Says in the document which routes need the key, which gives Swagger UI a place to enter it.
+/// Marks the routes that need the API key in the OpenAPI document, which makes Swagger UI offer a field for it.
 pub(crate) fn describe_api_key(document: &mut OpenApi) {
     const NAME: &str = "api_key";
     let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
@@ -52,7 +52,7 @@ pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, 
         let cause = "the usage of all tenants needs an admin key; start the server with --admin-key or HILT_ADMIN_KEY";
         return refuse(request.uri(), ErrorKind::NotFound, cause.into());
     }
-    // These routes have no other method, and the router says so.
+    // Admin routes accept only POST. The router rejects other methods itself.
     if is_admin(path) && request.method() == Method::POST {
         let cause = "the routes that load and unload are off; start the server with --admin-key or HILT_ADMIN_KEY";
         return refuse(request.uri(), ErrorKind::NotFound, cause.into());
@@ -65,7 +65,7 @@ fn unauthorized(uri: &Uri, kind: &str) -> Response {
     ([(header::WWW_AUTHENTICATE, "Bearer")], refuse(uri, ErrorKind::Unauthorized, cause)).into_response()
 }
 
-/// Either header will do, since some clients fill one with a placeholder.
+/// The keys in both authentication headers. Either may match, since some clients put a placeholder in one.
 fn given_keys(headers: &HeaderMap) -> impl Iterator<Item = KeyDigest> {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     let bearer = text("authorization").and_then(|value| value.split_once(' '));

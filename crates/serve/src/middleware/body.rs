@@ -27,7 +27,8 @@ pub(super) struct BodyReader {
     decoders: Semaphore,
 }
 
-/// The middleware. A route is handed a body that is whole, decoded and in memory. Only the upload of a file is read by its own route.
+/// The middleware that gives routes a complete, decompressed body in memory. Only the file upload route reads its own
+/// body.
 pub(super) async fn read(State(reader): State<Arc<BodyReader>>, request: Request, next: Next) -> Response {
     let is_over_limit = Connection::of(&request).is_some_and(|connection| connection.is_over_limit);
     let (mut parts, body) = request.into_parts();

@@ -6,12 +6,13 @@ use axum::http::{HeaderMap, header};
 use flate2::read::MultiGzDecoder;
 use hilt_protocol::{ApiError, ErrorKind};
 
-/// For the `Accept-Encoding` of a refusal.
+/// The value of `Accept-Encoding` in the response that rejects an unsupported encoding.
 pub(super) const SUPPORTED: &str = "gzip, zstd";
 
 /// 8 MiB, which is the most that RFC 9659 lets an HTTP client use. A frame's header could otherwise ask for 128 MiB.
 const ZSTD_WINDOW_LOG: u32 = 23;
-/// A step ends at either of these. Input is bounded too, since a body of empty blocks takes time and gives nothing.
+/// A decoding step ends at either of these limits. Input is limited too, since a body of empty blocks takes time but
+/// produces no output.
 const STEP_INPUT_BYTES: usize = 256 << 10;
 const STEP_OUTPUT_BYTES: u64 = 1 << 20;
 
@@ -80,7 +81,7 @@ impl Decoder {
     }
 }
 
-/// Gives `WouldBlock` once after each step's input. Both decoders go on from there when they are next read.
+/// A reader that returns `WouldBlock` once after each step's input. Both decoders resume from there on the next read.
 struct PausingReader {
     bytes: Cursor<Vec<u8>>,
     until_pause: usize,

@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 
 use crate::telemetry::Caller;
 
-/// Adds the offer that the job left with its caller, if any. Such a reply is small: JSON with one token for each
+/// Adds the job's KV transfer offer, if any, to the response. Such a response is small: JSON with one token for each
 /// choice.
 pub(super) async fn add_to_reply(response: Response) -> Response {
     let caller = Caller::current();

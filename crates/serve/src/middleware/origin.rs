@@ -55,7 +55,8 @@ pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, 
     refuse(request.uri(), ErrorKind::Forbidden, cause.into())
 }
 
-/// Only browsers send these headers, and pages cannot change them.
+/// Whether a browser sent the request from another origin. Only browsers send these headers, and pages cannot change
+/// them.
 fn is_for_another_origin(request: &Request) -> bool {
     let site = header(request, "sec-fetch-site");
     if request.headers().contains_key("origin") {

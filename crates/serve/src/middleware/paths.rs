@@ -14,7 +14,7 @@ pub(super) fn lists_stored_data(path: &str) -> bool {
     [BATCHES, FILES, "/v1/batches", "/v1/usage"].contains(&path)
 }
 
-/// Whether the request may give the server more to do. Reading, deleting and cancelling do not, and nor does fetching promised KV.
+/// Whether the request may start new work. Reading, deleting, cancelling and fetching offered KV blocks do not.
 pub(super) fn starts_work(method: &Method, path: &str) -> bool {
     method == Method::POST && !path.starts_with(transfer::PATH) && !path.ends_with("/cancel")
 }

@@ -10,7 +10,8 @@ use crate::http::refuse;
 use crate::listener::Connection;
 use crate::transfer;
 
-/// The hand-off of KV is let through. Workers reach each other by addresses that no certificate names, and sign what they send.
+/// Rejects plain HTTP, except for KV transfers: workers reach each other at addresses that no certificate covers, and
+/// they sign what they send.
 pub(super) async fn check(request: Request, next: Next) -> Response {
     let lacks_tls = Connection::of(&request).is_some_and(|connection| connection.lacks_tls);
     if !lacks_tls || request.uri().path().starts_with(transfer::PATH) {

@@ -13,7 +13,8 @@ use crate::http::{is_anthropic, refuse};
 use crate::telemetry::Caller;
 use crate::tenants::Allowance;
 
-/// Tokens are counted in the pipeline, which leaves the time to wait with the caller if it refuses a job.
+/// Enforces the request rate limit. The pipeline enforces the token limit, and records the retry delay on the `Caller`
+/// when it rejects a job.
 pub(super) async fn check(request: Request, next: Next) -> Response {
     let caller = Caller::current();
     let tenant = caller.tenant();
@@ -29,7 +30,7 @@ pub(super) async fn check(request: Request, next: Next) -> Response {
     if let Some(wait) = wait {
         let millis = wait.as_millis() as u64;
         headers.insert(header::RETRY_AFTER, millis.div_ceil(1000).into());
-        // Both official clients prefer this one.
+        // The official OpenAI and Anthropic clients prefer this header to `Retry-After`.
         headers.insert("retry-after-ms", millis.into());
     }
     for (unit, allowance) in [("requests", tenant.request_allowance()), ("tokens", tenant.token_allowance())] {
@@ -47,7 +48,7 @@ fn add_openai_headers(headers: &mut HeaderMap, unit: &str, Allowance { limit, re
 }
 
 fn add_anthropic_headers(headers: &mut HeaderMap, unit: &str, Allowance { limit, remaining, reset }: Allowance) {
-    // The header has whole seconds, and must not be early.
+    // Round up, since the header has whole seconds and must not be early.
     let reset = TimeDelta::from_std(reset + Duration::from_millis(999)).unwrap_or(TimeDelta::MAX);
     let full_at = Utc::now().checked_add_signed(reset).unwrap_or(DateTime::<Utc>::MAX_UTC);
     insert(headers, format!("anthropic-ratelimit-{unit}-limit"), limit.to_string());

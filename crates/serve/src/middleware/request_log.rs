@@ -25,7 +25,7 @@ const MAX_PATH_BYTES: usize = 200;
 /// nginx's status for a client that left before any answer.
 const CLIENT_LEFT: u16 = 499;
 
-/// It is written when dropped: once the reply has been sent, or the client has left.
+/// A request's log line, written on drop: once the response has been sent or the client has disconnected.
 struct LogLine {
     id: String,
     method: Method,
@@ -37,7 +37,7 @@ struct LogLine {
     error: Option<ApiError>,
 }
 
-/// The outermost middleware. A proxy's id is kept, so that both logs have the same.
+/// The outermost middleware. A request id set by a proxy is reused, so that both logs show the same id.
 pub(super) async fn record(request: Request, next: Next) -> Response {
     let is_plain = |id: &&str| {
         (1..=MAX_ID_BYTES).contains(&id.len())
