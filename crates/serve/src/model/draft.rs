@@ -1,4 +1,4 @@
-//! Checks that a draft model speaks the model's tokens.
+//! Checks that a draft model's tokenizer matches the target model's.
 
 use std::path::Path;
 
@@ -28,8 +28,8 @@ fn tokenizer_in(path: &Path) -> anyhow::Result<Tokenizer> {
     Ok(ModelSource::open(path)?.tokenizer(&[])?.tokenizer)
 }
 
-/// Models of one family may name their spare control tokens differently, or add a few at the end. A wrong guess at one of
-/// those only wastes a row, so such differences are allowed.
+/// Describes the first difference between two vocabularies. Models of one family may name their spare control tokens
+/// differently or add a few at the end. That is allowed, since a wrong draft of such a token only wastes one batch row.
 fn first_difference(model: &Tokenizer, draft: &Tokenizer) -> Option<String> {
     const MAX_ADDED_TOKENS: usize = 1024;
     let [model, draft] = [model.vocabulary(), draft.vocabulary()];

@@ -1,4 +1,4 @@
-//! How an embedding model or a reranker wants its texts, as its sentence-transformers files say.
+//! How an embedding model or reranker formats its inputs, according to its sentence-transformers files.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -23,14 +23,14 @@ const DOCUMENT_PROMPTS: [&str; 3] = ["document", "passage", "corpus"];
 pub(crate) struct PoolingText {
     prompts: BTreeMap<String, String>,
     default_prompt: String,
-    /// Whether a text is put in lower case before the tokenizer sees it.
+    /// Whether text is lowercased before tokenizing.
     pub(crate) lowercases: bool,
     pub(crate) pair_format: PairFormat,
 }
 
 /// How a query and a document become one input.
 pub(crate) enum PairFormat {
-    /// With the tokenizer's special tokens.
+    /// Joined with the tokenizer's special tokens.
     Joined(PairLayout),
     /// Through a template. `suffix` is the tokens that end every input, which truncation must keep.
     Template { template: Box<PairTemplate>, suffix: Vec<u32> },
@@ -139,7 +139,7 @@ fn find_template(
             found => return Ok(found),
         }
     }
-    // A model that answers in words has to be asked a question.
+    // A causal LM used as a reranker needs a template that asks it a question.
     let ArchitectureKeys { model_type, architectures } = read_optional_json(&folder.join("config.json"))?;
     match architectures.iter().flatten().any(|name| name.ends_with("ForCausalLM")) {
         false => Ok(None),

@@ -12,7 +12,7 @@ use crate::text::{Tokenizer, TokenizerConfig, gguf};
 
 pub(super) enum ModelSource<'a> {
     Folder(&'a Path),
-    /// Nothing beside the file is read, since it may belong to another model.
+    /// A GGUF file. Neighboring files are not read, since they may belong to another model.
     Gguf {
         file: &'a Path,
         metadata: Metadata,
@@ -21,7 +21,7 @@ pub(super) enum ModelSource<'a> {
 
 pub(super) struct LoadedTokenizer {
     pub(super) tokenizer: Tokenizer,
-    /// `bos_token`, `eos_token` and their kind, as the variables of a template.
+    /// Named special tokens such as `bos_token` and `eos_token`, as template variables.
     pub(super) named_tokens: Map<String, Value>,
     /// The texts of tokens that a client must not be able to write, though they may not be special.
     pub(super) declared_markers: Vec<String>,

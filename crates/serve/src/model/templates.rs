@@ -12,14 +12,14 @@ use crate::text::TokenizerConfig;
 use crate::text::files::{LEGACY_TEMPLATE_FILE, NAMED_TEMPLATES_FOLDER, TEMPLATE_FILE};
 
 pub(super) struct Source {
-    /// Where it came from, for error messages.
+    /// The file that the template came from, for error messages.
     pub(super) file: PathBuf,
     pub(super) text: String,
 }
 
 pub(super) struct Templates {
     pub(super) default: Option<Source>,
-    /// For requests that have tools.
+    /// The template for requests that have tools.
     pub(super) tool_use: Option<Source>,
 }
 
@@ -77,7 +77,7 @@ fn named_in_gguf(file: &Path, metadata: &Metadata, name: &str) -> Result<Option<
     Ok(text.filter(|text| !text.is_empty()).map(|text| Source { file: file.into(), text: text.into() }))
 }
 
-/// `json_files` are those that may have it, in order of preference.
+/// Finds the template called `name`. `json_files` are the files that may contain it, in order of preference.
 fn named_in_folder(folder: &Path, name: &str, json_files: [&str; 2]) -> Result<Option<Source>, LoadError> {
     // A dangling link is a broken file, not an absent one.
     let is_there = |file: &PathBuf| file.symlink_metadata().is_ok();

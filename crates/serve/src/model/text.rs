@@ -18,22 +18,22 @@ use crate::text::Tokenizer;
 
 pub(crate) struct ModelText {
     pub(crate) tokenizer: Arc<Tokenizer>,
-    /// A base model has none.
+    /// `None` for a base model, which has no chat format.
     pub(crate) format: Option<Box<dyn ChatFormat>>,
     /// The union of what the model's files and the tokenizer call EOS.
     pub(crate) eos_tokens: Vec<u32>,
     /// Set for an embedding model or a reranker.
     pub(crate) pooling: Option<PoolingText>,
-    /// Set for a model that sees.
+    /// Set for a vision model.
     pub(crate) vision: Option<Arc<ModelVision>>,
-    /// The text of `eos_token` and its kind, by their names.
+    /// The text of named special tokens such as `eos_token`, keyed by name.
     pub(crate) named_tokens: Map<String, Value>,
     /// The source of the template for conversations without tools, if the format is made from one.
     pub(crate) chat_template: Option<String>,
 }
 
 impl ModelText {
-    /// That of a model which is not there. Its tokenizer has no tokens.
+    /// A placeholder for when no model is loaded. Its tokenizer has no tokens.
     pub(crate) fn empty() -> Self {
         let file = r#"{"model": {"type": "BPE", "vocab": {}, "merges": []}, "decoder": {"type": "ByteFallback"}}"#;
         let tokenizer = Tokenizer::from_json(file).expect("that is a valid file");
@@ -48,7 +48,7 @@ impl ModelText {
         }
     }
 
-    /// Loads that of an embedding model or a reranker.
+    /// Loads the text components of an embedding model or a reranker.
     pub(crate) fn load_for_pooling(files: &ModelFiles, task: Task, settings: &Settings) -> Result<Self, LoadError> {
         let source = &ModelSource::open(&files.tokenizer_path)?;
         let LoadedTokenizer { tokenizer, named_tokens, .. } = source.tokenizer(&[])?;
@@ -69,7 +69,7 @@ impl ModelText {
         })
     }
 
-    /// Loads that of a model which generates.
+    /// Loads the text components of a generative model.
     pub(crate) fn load(files: &ModelFiles, settings: &Settings) -> Result<Self, LoadError> {
         let model_source = ModelSource::open(&files.path)?;
         let wants_harmony = wants_harmony(&model_source, settings)?;

@@ -17,7 +17,7 @@ pub(crate) struct ModelVision {
 }
 
 impl ModelVision {
-    /// `None` if the model in `folder` reads only text, or is told to.
+    /// Returns `None` if the model in `folder` is text-only or images are disabled.
     pub(super) fn load(
         folder: &Path,
         tokenizer: &Tokenizer,
@@ -32,7 +32,7 @@ impl ModelVision {
             return Ok(None);
         };
         let tokens = processor.tokens();
-        // Only an added token can be kept out of a client's text.
+        // Image markers must be added tokens, since only those can be kept out of a client's text.
         let id_of = |token: &String| {
             tokenizer.added_token_id(token).ok_or_else(|| {
                 LoadError::new(
