@@ -19,7 +19,7 @@ impl Models {
         self.entries().into_iter().find_map(|entry| entry.adapter(name).map(|adapter| (entry, adapter)))
     }
 
-    /// Reads an adapter, and then serves it. If that fails, an adapter that it was to replace stays.
+    /// Loads an adapter and starts serving it. On failure, any adapter that it would have replaced stays in place.
     pub(crate) async fn load_adapter(self: &Arc<Self>, request: LoadLoraAdapter) -> Result<(), ApiError> {
         let models = Arc::clone(self);
         detached(async move {
@@ -33,7 +33,7 @@ impl Models {
             let lease = models.lease(Some(&base.name), Purpose::Generation, &Tenant::unlimited()).await?;
             lease.pipeline.load_adapter(&source).await.map_err(unusable)?;
 
-            // Models and adapters may have come and gone meanwhile.
+            // Check again under the lock, since models and adapters may have been added or removed meanwhile.
             let _loading = models.loading.lock().await;
             let is_served = models.find(&base.name).is_ok_and(|entry| Arc::ptr_eq(&entry, &base));
             let Some(served) = base.adapters.as_ref().filter(|_| is_served) else {
@@ -73,7 +73,8 @@ impl Models {
             (None, Some((base, _))) => Some(base),
             (None, None) => self.entries().into_iter().find(|entry| entry.expects_named_adapters()),
         };
-        // With only a `lora_config`, clients may send any `model`, so a name that was lost in a restart would get the base model.
+        // With only a `lora_config`, any `model` value is accepted. After a restart, requests for this adapter would
+        // then silently get the base model.
         base.filter(|base| base.expects_named_adapters()).ok_or_else(|| {
             ApiError::new(
                 ErrorKind::Invalid,
@@ -108,7 +109,8 @@ pub(super) fn check_adapter_names(entry: &Entry, others: &[Arc<Entry>]) -> Resul
     Ok(())
 }
 
-/// In vLLM, `base_model_name` is only a label. It is refused where it would mislead: an adapter is for the model that lists it.
+/// Rejects a misleading `base_model_name`. In vLLM it is only a label, and in Hilt an adapter always belongs to the
+/// model that lists it.
 pub(super) fn check_base_models(entry: &Entry, entries: &[Arc<Entry>]) -> Result<(), String> {
     for module in entry.settings.lora.iter().flat_map(|lora| &lora.modules) {
         let is_named = |other: &&Arc<Entry>| module.base_model_name.as_ref() == Some(&other.name);

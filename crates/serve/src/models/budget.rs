@@ -1,16 +1,16 @@
-//! The memory that all of a server's models may take together.
+//! The memory budget shared by all of a server's models.
 //!
-//! It goes by what models are expected to take and not by what they have touched, since a KV pool on the CPU takes its memory only as
-//! it fills.
+//! It counts each model's expected size rather than its resident memory, since a KV pool on the CPU only commits memory
+//! as it fills.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hilt_executor::{EngineConfig, Footprint};
 
-/// A model that generates is not worth loading without KV for this many tokens, or for its whole context if that is shorter.
+/// A generative model needs KV cache for at least this many tokens, or for its whole context if that is shorter.
 const LEAST_KV_TOKENS: usize = 2048;
-/// A KV pool also has a block for probes, and rounds its size to blocks.
+/// Extra tokens to allow for the KV block reserved for health probes, and for rounding the pool to whole blocks.
 const SPARE_KV_TOKENS: usize = 128;
 
 pub(super) struct Budget {
@@ -45,13 +45,13 @@ impl Drop for Reservation {
     }
 }
 
-/// The least that a model needs.
+/// A model's minimum memory requirement.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Need {
-    /// Its weights and its activations.
+    /// The bytes for weights and activations.
     pub(super) fixed: usize,
     pub(super) cache: usize,
-    /// Whether its KV pool takes more if there is more.
+    /// Whether the model's KV pool grows to use spare memory.
     pub(super) can_grow: bool,
 }
 
@@ -69,8 +69,8 @@ impl Need {
         self.fixed.saturating_add(self.cache)
     }
 
-    /// The most that its KV pool may take of the bytes that are `left`. What these `others` do not need is shared evenly with those of
-    /// them that can grow. `None` if its size is set.
+    /// The most that this model's KV pool may take of the `left` bytes, or `None` if its size is fixed. Memory beyond
+    /// the minimum needs of the `others` is shared evenly with those that can grow.
     pub(super) fn cache_limit(self, left: usize, others: &[Self]) -> Option<usize> {
         let spare =
             others.iter().fold(left.saturating_sub(self.bytes()), |spare, other| spare.saturating_sub(other.bytes()));
@@ -79,7 +79,7 @@ impl Need {
     }
 }
 
-/// For a message.
+/// Formats a byte count in MiB for a message.
 pub(super) fn in_mib(bytes: usize) -> String {
     format!("{} MiB", bytes.div_ceil(1 << 20))
 }

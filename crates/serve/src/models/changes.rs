@@ -22,7 +22,7 @@ impl Models {
                 return Err(was_removed());
             }
             if entry.loaded().is_none() {
-                // Nothing in the request is at fault.
+                // Report the failure as a server error, since nothing in the request caused it.
                 let as_servers = |error: ApiError| {
                     if error.kind == ErrorKind::Invalid {
                         ApiError { kind: ErrorKind::Unavailable, ..error }
@@ -32,7 +32,7 @@ impl Models {
                 };
                 models.make_room_and_load(&entry).await.map_err(as_servers)?;
             }
-            // This comes before the next load, which could otherwise unload it again.
+            // Take the lease before the next load starts, which could otherwise unload this model again.
             entry.lease().ok_or_else(was_removed)
         })
         .await
@@ -83,7 +83,7 @@ impl Models {
                 let pipeline = loaded.pipeline.clone();
                 let drain = loaded.drain(entry.settings.shutdown_timeout);
                 tokio::pin!(drain);
-                // It is no longer on the list, but a shutdown must still be able to end its requests.
+                // The model is already off the list, but a shutdown must still be able to abort its requests.
                 tokio::select! {
                     () = &mut drain => {}
                     () = models.aborted() => {
@@ -98,7 +98,8 @@ impl Models {
         .await
     }
 
-    /// Refuses a model that would not fit even if every model that is on demand made way. It may not have the bytes that are `kept`.
+    /// Rejects a model that would not fit even with every on-demand model unloaded. `kept` bytes are reserved and
+    /// unavailable to it.
     fn check_fits(&self, entry: &Entry, kept: usize) -> Result<(), ApiError> {
         let on_demand = self.entries().into_iter().filter(|other| other.settings.on_demand);
         let freed: usize = on_demand.filter_map(|other| Some(other.loaded().as_ref()?.reservation.bytes)).sum();
@@ -118,7 +119,8 @@ impl Models {
         Err(ApiError::new(ErrorKind::Invalid, cause))
     }
 
-    /// Unloads as many idle models as it must, the least recently used first. It unloads none unless that makes enough room.
+    /// Unloads idle models, least recently used first, until `entry` fits, and then loads it. Nothing is unloaded
+    /// unless that frees enough memory.
     async fn make_room_and_load(&self, entry: &Arc<Entry>) -> Result<(), ApiError> {
         self.check_fits(entry, 0)?;
         let need = self.loader.need(entry).bytes();
@@ -128,7 +130,7 @@ impl Models {
         candidates.sort_by_cached_key(|other| other.last_used());
 
         let evicted = {
-            // Holding these keeps a request from taking a lease on one before all have been found.
+            // Holding these stops requests from leasing an idle model while the rest are being chosen.
             let mut idle = Vec::new();
             for other in &candidates {
                 let loaded = other.loaded();
@@ -152,7 +154,7 @@ impl Models {
             tracing::info!("unloading {name} to make room for {}", entry.name);
             model.drain(entry.settings.shutdown_timeout).await;
         }
-        // Its KV pool leaves room for the other models that may yet be asked for.
+        // Size the KV pool to leave room for the other on-demand models, which may be requested later.
         let unloaded = candidates.iter().filter(|other| !Arc::ptr_eq(other, entry) && other.loaded().is_none());
         let others: Vec<_> = unloaded.map(|other| self.loader.need(other)).collect();
         self.loader.load(entry, &others).await.map_err(load_error)?;

@@ -13,12 +13,12 @@ pub(crate) enum Purpose {
     Generation,
     Embedding,
     Scoring,
-    /// Only its tokenizer.
+    /// Only the model's tokenizer.
     Tokens,
 }
 
 impl Purpose {
-    /// The tasks of the models that can serve it, best first.
+    /// The model tasks that can serve this purpose, in order of preference.
     fn tasks(self) -> &'static [Task] {
         match self {
             Self::Generation => &[Task::Generate],
@@ -31,8 +31,9 @@ impl Purpose {
     }
 }
 
-/// The model of this name. Without one, or unless names are strict, the first that can serve the purpose. `entries` are those that
-/// the tenant may use, and `served_names` gives what an error may list.
+/// Picks the model with this name. If no name is given, or it is unknown and names are not strict, picks the first
+/// model that can serve the purpose. `entries` are the models that the tenant may use, and `served_names` supplies the
+/// names to list in an error.
 pub(super) fn choose<'a>(
     entries: &'a [Arc<Entry>],
     served_names: impl Fn() -> Vec<String>,
@@ -54,7 +55,8 @@ pub(super) fn choose<'a>(
     if let Some(name) = name.filter(|_| is_strict) {
         return Err(unknown_model(name, &served_names()));
     }
-    // Logits are no embeddings to search by, so a client gets them only by asking for that model, or from a server that has no other.
+    // A reranker's logits are useless as search embeddings, so a client gets them only by naming that model, or if it
+    // is the only model.
     let is_surprising = |task: Task| purpose == Purpose::Embedding && task == Task::Rerank && entries.len() > 1;
     let mut tasks = purpose.tasks().iter().filter(|&&task| !is_surprising(task));
     tasks.find_map(|&task| entries.iter().find(|entry| entry.task == task)).ok_or_else(|| {

@@ -15,7 +15,7 @@ use crate::pipeline::Pipeline;
 
 /// After a drain has run out of time, aborted requests get this long to send their errors.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
-/// An engine gets this long to write its disk cache and to free its memory. One that has hung never will.
+/// How long an engine has to write its disk cache and free its memory. A hung engine never finishes.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -24,12 +24,12 @@ pub(crate) struct Entry {
     pub(crate) task: Task,
     pub(crate) settings: Settings,
     pub(super) files: ModelFiles,
-    /// Set if it takes LoRA adapters. They stay while it is unloaded to make room.
+    /// Set if the model supports LoRA. The adapters stay registered while the model is unloaded to free memory.
     pub(super) adapters: Option<Arc<ServedAdapters>>,
-    /// `None` if the server keeps no account of memory.
+    /// `None` if the server does not track memory use.
     pub(super) footprint: Option<Footprint>,
     pub(super) loaded: Mutex<Option<LoadedModel>>,
-    /// When its latest request began or ended.
+    /// When the model's latest request began or ended.
     pub(super) last_used: Mutex<Instant>,
 }
 
@@ -76,13 +76,13 @@ impl Entry {
         self.pipeline().is_some_and(|pipeline| pipeline.has_stopped())
     }
 
-    /// The most tokens in a sequence. Until it is loaded, this is only what its files and its settings say.
+    /// The maximum sequence length. Until the model is loaded, this is an estimate from its files and settings.
     pub(crate) fn max_seq_len(&self) -> usize {
         let stated = self.footprint.map(|footprint| footprint.context).or(self.settings.engine.max_seq_len);
         self.pipeline().map(|pipeline| pipeline.limits().max_seq_len).or(stated).unwrap_or(0)
     }
 
-    /// How many sequences or inputs it runs at once. Until it is loaded, this is only what its settings say.
+    /// How many sequences or inputs the model runs at once. Until it is loaded, this is taken from its settings.
     pub(crate) fn slots(&self) -> usize {
         self.pipeline().map_or(self.settings.engine.max_batch_size, |pipeline| pipeline.slots())
     }
@@ -99,7 +99,7 @@ impl Entry {
         self.adapters.as_ref()?.find(name)
     }
 
-    /// Its own name, and then those of its adapters.
+    /// The model's own name, followed by its adapters' names.
     pub(crate) fn served_names(&self) -> Vec<String> {
         let adapters = self.served_adapters().into_iter().map(|adapter| adapter.name.clone());
         [self.name.clone()].into_iter().chain(adapters).collect()
@@ -112,12 +112,12 @@ impl Entry {
         }
     }
 
-    /// Whether it takes images. Until it is loaded, this is only what its files and its settings say.
+    /// Whether the model accepts images. Until it is loaded, this is inferred from its files and settings.
     pub(crate) fn can_see(&self) -> bool {
         self.pipeline().map_or(self.settings.engine.vision.is_some(), |pipeline| pipeline.can_see())
     }
 
-    /// `None` while it is not loaded.
+    /// Takes a lease on the model, or returns `None` if it is not loaded.
     pub(super) fn lease(self: &Arc<Self>) -> Option<Lease> {
         self.touch();
         let loaded = self.loaded();
@@ -139,7 +139,8 @@ impl LoadedModel {
         self.leases.receiver_count() == 0
     }
 
-    /// Waits for its requests to end, and then until its memory is free. Any that are left after `allowed` end with an error.
+    /// Waits for the model's requests to finish and its memory to be freed. Requests still running after `allowed` end
+    /// with an error.
     pub(super) async fn drain(self, allowed: Option<Duration>) {
         let Self { pipeline, executor, reservation, leases } = self;
         let requests_ended = async || {
@@ -156,7 +157,7 @@ impl LoadedModel {
             pipeline.abort_all();
             let _ = timeout(ABORT_TIMEOUT, requests_ended()).await;
         }
-        // A route may keep the pipeline for ever.
+        // Clear the adapters explicitly, since a route may hold the pipeline indefinitely.
         if let Some(adapters) = &pipeline.adapters {
             adapters.cache.clear();
         }

@@ -22,7 +22,7 @@ use crate::startup::Startup;
 use crate::telemetry::{Sinks, Telemetry};
 use crate::transfer::Transceiver;
 
-/// By default the models leave the rest of the free memory to requests, and to whatever the estimates miss.
+/// The share of free memory that models may use by default. The rest is left for requests and for estimation errors.
 const DEFAULT_BUDGET_SHARE: f64 = 0.9;
 
 pub(super) struct Loader {
@@ -31,10 +31,10 @@ pub(super) struct Loader {
     pub(super) sinks: Arc<Sinks>,
     lifecycle: Lifecycle,
     pub(super) budget: Budget,
-    /// Whether memory is accounted for at all. A server that will only ever have one model leaves that to its engine.
+    /// Whether the loader tracks memory use. A server that will only ever have one model leaves that to its engine.
     keeps_account: bool,
     is_on_gpu: bool,
-    /// Told whenever a model fails.
+    /// Notified whenever a model fails.
     pub(super) changed: watch::Sender<()>,
 }
 
@@ -61,7 +61,7 @@ impl Loader {
         })
     }
 
-    /// Downloads what is missing of a model, and reads what it is and what it will take.
+    /// Downloads a model's missing files, and determines its task and memory footprint.
     pub(super) async fn locate(self: &Arc<Self>, settings: Settings) -> anyhow::Result<Entry> {
         let backend = self.backend.name();
         ensure!(
@@ -123,12 +123,13 @@ impl Loader {
         Need::new(footprint, self.engine_config(&entry.settings))
     }
 
-    /// How many separate memories a model is divided among. The budget is of the first, which every model uses.
+    /// The number of devices that a model is sharded across. The budget covers only the first device, which every model
+    /// uses.
     fn gpus(&self, entry: &Entry) -> usize {
         if self.is_on_gpu { entry.settings.gpu_engine.tp_size } else { 1 }
     }
 
-    /// What the device has free now, whatever the budget says. Other processes may have taken some.
+    /// The device's actual free memory, regardless of the budget. Other processes may have taken some.
     pub(super) async fn free_bytes(self: &Arc<Self>, entry: &Arc<Entry>) -> usize {
         let (loader, entry) = (Arc::clone(self), Arc::clone(entry));
         let free = tokio::task::spawn_blocking(move || loader.backend.free_memory(&entry.settings)).await;
@@ -146,7 +147,7 @@ impl Loader {
             move || loader.start(&entry, cache_limit, &progress)
         };
         let (executor, pipeline) = tokio::task::spawn_blocking(start).await??;
-        // A model that is on demand has a request waiting, so its adapters are read when they are asked for.
+        // An on-demand model has a request waiting, so its adapters are loaded lazily instead.
         if !entry.settings.on_demand {
             for adapter in entry.served_adapters() {
                 pipeline.load_adapter(&adapter).await.with_context(|| format!("the adapter {}", adapter.name))?;

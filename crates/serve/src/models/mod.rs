@@ -38,16 +38,16 @@ use crate::telemetry::Sinks;
 use crate::tenants::Tenant;
 
 pub(crate) struct Models {
-    /// In the order that they were given in.
+    /// The models, in the order they were configured.
     entries: Mutex<Vec<Arc<Entry>>>,
-    /// Every name that has ever been on that list, in order.
+    /// Every model name that has ever been in `entries`, in order.
     names: Mutex<Vec<String>>,
     loader: Arc<Loader>,
     /// Held while a model loads, so that two loads never count on the same memory.
     loading: tokio::sync::Mutex<()>,
     has_strict_names: bool,
-    /// Whether clients pick adapters by `model`. If so, a name that is not served may be a mistyped adapter's, or that of one which
-    /// has been unloaded, and its request must not get a base model.
+    /// Whether clients select adapters with the `model` field. If so, an unknown name may be a mistyped or unloaded
+    /// adapter, so the request must not fall back to a base model.
     names_pick_adapters: AtomicBool,
     /// Set once a shutdown has ended all replies.
     is_aborted: watch::Sender<bool>,
@@ -67,7 +67,7 @@ impl Models {
         let loader =
             tokio::task::spawn_blocking(move || Loader::new(&first, backend, lifecycle, has_several || may_change));
         let loader = Arc::new(loader.await??);
-        // With one model there is no doubt which an error is about.
+        // Name the model in errors only if there are several.
         let blame = |name: &str, error: anyhow::Error| {
             if has_several { error.context(format!("the model {name}")) } else { error }
         };
@@ -86,7 +86,7 @@ impl Models {
         }
 
         let (on_demand, resident): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| entry.settings.on_demand);
-        // Those that are on demand can take turns, so only the largest must fit beside the others.
+        // On-demand models can replace each other, so only the largest must fit alongside the resident models.
         let largest_on_demand = on_demand.into_iter().max_by_key(|entry| loader.need(entry).bytes());
         let together = Vec::from_iter(resident.iter().copied().chain(largest_on_demand));
         let needs: Vec<Need> = together.iter().map(|entry| loader.need(entry)).collect();
@@ -105,7 +105,8 @@ impl Models {
         })
     }
 
-    /// The name and the pipeline for code that knows of only one model: the first that generates, if that is loaded.
+    /// The default model's name and pipeline, for code that assumes a single model: the first generative model, if it
+    /// is loaded.
     pub(crate) fn default_pipeline(&self, settings: &Settings) -> anyhow::Result<(String, Pipeline)> {
         let entry = self.choose(None, Purpose::Tokens, &Tenant::unlimited()).context("the server has no model")?;
         let pipeline = entry.pipeline().map_or_else(|| self.loader.pipeline_without_model(settings), Ok)?;
@@ -121,7 +122,8 @@ impl Models {
         self.loader.changed.send_replace(());
     }
 
-    /// Adds a model to the list. A name that was there before gets its place again, since the first models answer for unknown names.
+    /// Adds a model to the list. A name that was listed before regains its position, since the first models handle
+    /// requests for unknown names.
     fn insert(&self, entry: Arc<Entry>) {
         let mut names = self.names.lock().unwrap_or_else(PoisonError::into_inner);
         if !names.contains(&entry.name) {
@@ -134,12 +136,12 @@ impl Models {
         });
     }
 
-    /// Those that generate, whether or not they are loaded.
+    /// The generative models, whether or not they are loaded.
     pub(crate) fn generators(&self) -> Vec<Arc<Entry>> {
         self.entries().into_iter().filter(|entry| entry.task == Task::Generate).collect()
     }
 
-    /// Those of the models that are loaded.
+    /// The pipelines of the loaded models.
     pub(crate) fn pipelines(&self) -> Vec<Pipeline> {
         self.entries().iter().filter_map(|entry| entry.pipeline()).collect()
     }
@@ -174,14 +176,14 @@ impl Models {
         self.choose_with_adapter(name, purpose, tenant).map(|(entry, _)| entry)
     }
 
-    /// The same, with the adapter if the name is one's.
+    /// Like `choose`, but also returns the adapter if `name` refers to one.
     fn choose_with_adapter(
         &self,
         name: Option<&str>,
         purpose: Purpose,
         tenant: &Tenant,
     ) -> Result<(Arc<Entry>, Option<Arc<AdapterSource>>), ApiError> {
-        // A client that names a model which it may not use must not be answered by another.
+        // If the tenant may not use the named model, fail rather than fall back to another.
         if let Some(name) = name.filter(|name| !tenant.may_use(name))
             && self.find_served(name, &Tenant::unlimited()).is_ok()
         {
@@ -199,7 +201,8 @@ impl Models {
         Ok((Arc::clone(entry), adapter))
     }
 
-    /// The model, loaded, and kept so until the lease is dropped. The lease's pipeline runs with the adapter, if there is one.
+    /// Loads the model if necessary, and keeps it loaded until the lease is dropped. The lease's pipeline uses the
+    /// adapter, if there is one.
     pub(crate) async fn lease(
         self: &Arc<Self>,
         name: Option<&str>,
@@ -215,13 +218,13 @@ impl Models {
         Ok(lease)
     }
 
-    /// Why the first model has failed, if every model has. The server is then of no more use.
+    /// If every model has failed, returns the first one's cause. The server can then serve nothing.
     pub(crate) fn total_failure(&self) -> Option<String> {
         let failures: Option<Vec<_>> = self.entries().iter().map(|entry| entry.failure()).collect();
         failures?.into_iter().next()
     }
 
-    /// Waits until that is so.
+    /// Waits until every model has failed, and returns the first one's cause.
     pub(crate) async fn all_failed(&self) -> String {
         let mut changed = self.loader.changed.subscribe();
         loop {
@@ -246,7 +249,7 @@ impl Models {
     }
 }
 
-/// Runs a change on a task of its own, so that a client which leaves cannot leave it half done.
+/// Runs a change on its own task, so that a client disconnect cannot leave it half done.
 async fn detached<T: Send + 'static>(
     change: impl Future<Output = Result<T, ApiError>> + Send + 'static,
 ) -> Result<T, ApiError> {
