@@ -25,7 +25,7 @@ impl Pipeline {
         adapters.cache.get(source, self.executor()?).await
     }
 
-    /// The weights that a job runs with, if any, and its place in the metric of adapters.
+    /// The adapter weights that a job runs with, if any, and the guard that counts the job in the LoRA metric.
     pub(super) async fn adapter_for(
         &self,
         request: Option<LoraRequest>,

@@ -1,4 +1,4 @@
-//! Whether a job is within the limits, and whether the queue has room for it. Both cost next to nothing.
+//! Admission control: cheap checks that a job is within the limits and that the queue has room for it.
 
 use hilt_executor::{Class, QueuePolicy, Request};
 use hilt_protocol::ApiError;
@@ -9,7 +9,8 @@ use super::{Job, Prompt};
 use crate::config::{LimitSettings, Settings};
 use crate::telemetry::Caller;
 
-/// Over all of a job's choices, since each gets a copy. One choice may bias any model's whole vocabulary.
+/// The limit on logit biases, summed over a job's choices since each gets a copy. It is enough for one choice to bias
+/// any model's whole vocabulary.
 const MAX_LOGIT_BIASES: usize = 1 << 20;
 
 #[derive(Clone)]
@@ -18,10 +19,10 @@ pub(super) struct Admission {
     pub(super) slots: usize,
     pub(super) memory: MemoryBudget,
     uses_priority: bool,
-    /// The choices that somebody is waiting for, from before they are tokenized until they have been read.
+    /// The choices that clients are waiting for, counted from before tokenization until their output has been read.
     in_flight: Queue,
-    /// The same for inputs to pool: those below the default priority, at it, and above it. One request can bring thousands, so bulk
-    /// work would fill a queue that it shared with queries.
+    /// The queues for embedding and reranking inputs: below, at and above the default priority. One request can bring
+    /// thousands of inputs, so bulk work would fill a queue that it shared with queries.
     inputs_in_flight: [Queue; 3],
 }
 
@@ -33,7 +34,7 @@ pub(super) struct QueuePermit {
 }
 
 impl Admission {
-    /// `slots` is 0 for an executor that does not say.
+    /// `slots` is 0 if the executor does not report its number of sequence slots.
     pub(super) fn new(settings: &Settings, slots: usize, memory: MemoryBudget) -> Self {
         Self {
             limits: settings.limits,
@@ -54,7 +55,7 @@ impl Admission {
         self.join_queue((&self.in_flight, capacity), choices, job.class, &job.caller)
     }
 
-    /// An input to pool counts as a choice.
+    /// Admits a pooling job. Each input counts as one choice.
     pub(super) fn admit_inputs(
         &self,
         inputs: usize,
@@ -87,7 +88,7 @@ impl Admission {
         Ok(Some(QueuePermit { _places: places, memory: self.memory.clone(), caller: caller.clone() }))
     }
 
-    /// Gives the number of choices.
+    /// Checks the limit on choices, and returns their total number.
     pub(super) fn check_choices(&self, prompts: usize, per_prompt: usize) -> Result<usize, ApiError> {
         let choices = prompts.saturating_mul(per_prompt);
         at_most("n", "the choices for a prompt", per_prompt, self.limits.max_n, "max_n")?;
@@ -95,7 +96,7 @@ impl Admission {
         Ok(choices)
     }
 
-    /// Gives the number of choices.
+    /// Checks a job against the limits, and returns its number of choices.
     fn check(&self, job: &Job) -> Result<usize, ApiError> {
         let limits = &self.limits;
         let choices = self.check_choices(job.prompts.len(), job.choices)?;

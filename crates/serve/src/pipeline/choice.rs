@@ -1,4 +1,4 @@
-//! One choice's way from token events to deltas.
+//! Converts one choice's token events into deltas.
 
 use std::sync::Arc;
 
@@ -14,20 +14,21 @@ use crate::format::{Ending, ReplyParser};
 use crate::telemetry::PromptMeter;
 use crate::text::{StopMatcher, StopStrings};
 
-/// A backlog is read in pieces, since other streams wait for the same workers.
+/// A backlog of events is processed in chunks of this size, since other streams wait for the same workers.
 const MAX_EVENTS_AT_ONCE: usize = 256;
 
-/// The deltas of a choice depend only on its tokens: not on how they were batched, nor on which worker read them.
+/// The output state of one choice. Its deltas depend only on its tokens, not on how they were batched or which worker
+/// processed them.
 pub(super) struct Choice {
     parser: Box<dyn ReplyParser>,
     stop_strings: StopMatcher,
     settings: Arc<ChoiceSettings>,
     /// The echoed prompt, until it has been sent.
     echo: Option<Arc<Echo>>,
-    /// Only a prompt's first choice counts the prompt's cached tokens. This is how many it has counted.
+    /// The cached prompt tokens counted so far. Set only for a prompt's first choice, so that they are counted once.
     cached_tokens: Option<usize>,
     prompt_meter: Option<PromptMeter>,
-    /// How many of the prompt's tokens have been added to that meter.
+    /// How many of the prompt's tokens have been added to `prompt_meter`.
     metered_tokens: usize,
     generated: usize,
     text_len: usize,
@@ -134,7 +135,7 @@ impl Choice {
                 self.count_cached(cached_tokens);
                 self.meter_prompt(cached_tokens);
                 let echo = if self.settings.has_logprobs { None } else { self.echo(Vec::new()) };
-                // A delta is sent even if it is empty, so that the metrics know of the start if the client leaves now.
+                // Send a delta even if it is empty, so that the metrics record the start if the client disconnects now.
                 deltas.push(Ok(echo.unwrap_or_else(|| self.take_pending())));
             }
             Event::PromptProgress { tokens } => self.meter_prompt(tokens),
@@ -150,7 +151,7 @@ impl Choice {
         }
     }
 
-    /// The total can fall, when a request is preempted and starts its prompt again.
+    /// Records prefill progress. `total` can decrease when a request is preempted and restarts its prompt.
     fn meter_prompt(&mut self, total: usize) {
         if let Some(meter) = &self.prompt_meter {
             meter.add(total.saturating_sub(self.metered_tokens));
@@ -179,7 +180,7 @@ impl Choice {
         Some(self.take_pending())
     }
 
-    /// Gives a delta if the token brought anything to show.
+    /// Processes a token, and returns a delta if it produced any output.
     fn push(&mut self, Token { id, logprobs }: Token) -> Option<Delta> {
         if self.finish.is_some() {
             return None;
@@ -208,7 +209,7 @@ impl Choice {
         Some(self.take_pending())
     }
 
-    /// Passes parts on, up to the first stop string. Only text can hold one: reasoning and calls are not cut.
+    /// Emits parts up to the first stop string. Stop strings apply only to text, not to reasoning or tool calls.
     fn emit(&mut self, parts: Vec<Part>) {
         for part in parts {
             if matches!(self.finish, Some(Finish::StopString(_))) {

@@ -5,22 +5,22 @@ use hilt_protocol::reply::Part;
 
 use crate::telemetry::usage::Usage;
 
-/// What is new in one choice, or a whole choice once folded.
+/// An increment of one choice's output. Merging all of a choice's deltas gives the whole choice.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Delta {
     /// The choice's index.
     pub choice: usize,
-    /// Its new parts.
+    /// The choice's new parts.
     pub parts: Vec<Part>,
-    /// Its new tokens. Their text may come later, if it is being held back.
+    /// The choice's new tokens. Their text may come later, if it is being held back.
     pub tokens: Vec<ReplyToken>,
-    /// Set in its last delta.
+    /// Set in the choice's last delta.
     pub finish: Option<Finish>,
     /// What this adds to the usage.
     pub(crate) usage: Usage,
     /// The choice's timeline so far.
     pub(crate) timeline: Option<Timeline>,
-    /// Set in its last delta.
+    /// Set in the choice's last delta.
     pub(crate) metrics: Option<Box<Metrics>>,
     /// The prompt's KV blocks, in the last delta of a context worker's first choice.
     pub(crate) kv: Option<KvBlocks>,
@@ -30,11 +30,11 @@ pub struct Delta {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ReplyToken {
-    /// Its id.
+    /// The token id.
     pub id: u32,
     /// How many characters of the choice's text come before it.
     pub text_offset: usize,
-    /// Its score, if asked for. A prompt's first token has none.
+    /// The token's logprobs, if requested. A prompt's first token has none.
     pub logprobs: Option<Logprobs>,
 }
 
@@ -42,15 +42,15 @@ pub struct ReplyToken {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finish {
-    /// The model ended it.
+    /// The model generated an EOS token.
     Eos,
-    /// The model ended it, and called tools.
+    /// The model ended its reply after calling tools.
     ToolCalls,
-    /// One of the job's stop strings did.
+    /// The output matched one of the job's stop strings.
     StopString(String),
-    /// One of the job's stop tokens did.
+    /// The model generated one of the job's stop tokens.
     StopToken(u32),
-    /// It reached `max_tokens` or the end of the context.
+    /// The choice reached `max_tokens` or the end of the context.
     Length,
 }
 

@@ -1,6 +1,7 @@
-//! The two slow steps for a prompt's images: getting their files, and making their pixels.
+//! The two slow steps for a prompt's images: fetching their files and decoding their pixels.
 //!
-//! The prompt is rendered and checked in between, so nothing is decoded for one that is too long or is only counted.
+//! The prompt is rendered and validated in between, so no image is decoded for a prompt that is too long or is only
+//! being counted.
 
 use std::sync::Arc;
 
@@ -24,7 +25,7 @@ const CONCURRENT_IMAGES: usize = 4;
 /// What the images of all a server's models share.
 pub(super) struct ImageResources {
     fetcher: Fetcher,
-    /// A permit for each pixel that is being decoded. There are as many as two of the largest images have.
+    /// One permit for each pixel being decoded. There are enough for two images of the maximum size.
     decoding: Arc<Semaphore>,
 }
 
@@ -36,9 +37,10 @@ impl ImageResources {
 }
 
 impl Pipeline {
-    /// Replaces the URL of each of the prompt's images with its file.
+    /// Replaces each image URL in the prompt with the image's file.
     ///
-    /// If it `may_lose_turns`, it may have too many images for now. Only those that could stay are loaded.
+    /// With `may_lose_turns`, the history will be truncated, so the prompt may have too many images for now. Only the
+    /// images that could survive truncation are loaded.
     pub(super) async fn load_images(
         &self,
         prompt: &mut Prompt,
@@ -71,7 +73,7 @@ impl Pipeline {
             move || images::locate(&url, max_bytes, &param)
         };
         match self.offload_sized(bytes, locate).await?? {
-            // The body that held it has been counted against the memory budget.
+            // An inline image was already counted against the memory budget as part of the request body.
             Location::Inline(file) => Ok(file),
             Location::Remote(url) => {
                 let reserve = |bytes| self.admission.memory.reserve_spare(caller, bytes);
@@ -80,7 +82,8 @@ impl Pipeline {
         }
     }
 
-    /// The prompt's images as the executor takes them. It takes tiles of up to `max_tokens`.
+    /// Converts the prompt's images to the executor's input. `max_tokens` is the largest tile that the executor
+    /// accepts.
     pub(super) async fn make_pixels(
         &self,
         prompt: PromptImages,
@@ -113,7 +116,7 @@ impl Pipeline {
         vision: &Arc<ModelVision>,
         caller: &Caller,
     ) -> Result<Tiles, ApiError> {
-        // Cached tiles count too, since the request keeps them after the cache has let them go.
+        // Cached tiles count too, since the request keeps them alive after the cache evicts them.
         self.admission.memory.reserve_spare(caller, image.tile_bytes())?;
         let look_up = {
             let image = Arc::clone(image);

@@ -8,7 +8,7 @@ use hilt_protocol::openai::lora::LoraRequest;
 use super::PartialSampling;
 use crate::telemetry::Caller;
 
-/// A request, as no API in particular spells it.
+/// A generation request, independent of any API's wire format.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Job {
@@ -16,27 +16,29 @@ pub struct Job {
     pub prompts: Vec<Prompt>,
     /// Choices for each prompt.
     pub choices: usize,
-    /// Keeps only the last so many tokens of each prompt.
+    /// If set, only this many tokens from the end of each prompt are kept.
     pub truncate_prompt: Option<usize>,
     /// Whether a conversation that does not fit the context loses its oldest turns.
     pub(crate) truncates_history: bool,
     /// How tokens are drawn. The pipeline sets its `seed` and `choice`.
     pub sampling: Sampling,
-    /// For a job that was made from a request: the settings which that gave. The model's defaults replace the others.
+    /// For a job built from a request, the sampling settings that the request specified. The rest take the model's
+    /// defaults.
     pub(crate) requested_sampling: Option<PartialSampling>,
     /// Text that the output must not contain, in its reasoning and calls too.
     pub bad_words: Vec<String>,
     /// Unless it is empty, the only tokens that the output may have.
     pub allowed_tokens: Vec<u32>,
-    /// Unset, one is drawn at random.
+    /// The sampling seed. `None` picks one at random.
     pub seed: Option<u64>,
-    /// Unset, the rest of the context.
+    /// The most tokens to generate. `None` allows the rest of the context.
     pub max_tokens: Option<usize>,
     /// When a choice ends.
     pub stop: StopConditions,
-    /// What the text after a raw prompt must match. A conversation has its own.
+    /// The format that the output for a raw prompt must match. A conversation carries its own format.
     pub raw_format: Option<ResponseFormat>,
-    /// Whether a JSON schema there is refused if part of it cannot be enforced. If not, that part is left out.
+    /// Whether a JSON schema in `raw_format` is rejected if part of it cannot be enforced. Otherwise that part is
+    /// ignored.
     pub raw_format_is_strict: bool,
     /// After this many tokens of reasoning, the model is made to answer.
     pub thinking_budget: Option<usize>,
@@ -44,25 +46,25 @@ pub struct Job {
     pub skip_control_tokens: bool,
     /// Whether reasoning is left out of the reply. It is still generated and counted.
     pub skip_reasoning: bool,
-    /// Whether to score tokens, and if so with how many of the likeliest.
+    /// If set, returns logprobs with this many top alternatives for each token.
     pub logprobs: Option<usize>,
     /// Whether each choice starts with its prompt, scored if `logprobs` is set.
     pub echo: bool,
     /// Cached KV is shared only between jobs with equal salts.
     pub cache_salt: Option<String>,
-    /// From 0 to 1, higher first.
+    /// The scheduling priority, from 0 to 1. Higher runs first.
     pub priority: f32,
     /// What kind of work this is.
     pub class: Class,
     /// Whether the route wants [`Reply::perf_metrics`](super::Reply::perf_metrics) in full.
     pub return_perf_metrics: bool,
-    /// An adapter that the request names otherwise than by its `model`.
+    /// An adapter that the request selects explicitly, rather than through its `model` field.
     pub(crate) lora_request: Option<LoraRequest>,
-    /// Set if another worker does half of it.
+    /// Set in disaggregated serving, where another worker runs the job's prefill or decode.
     pub(crate) handoff: Option<Handoff>,
-    /// Fields that the request gave under another name, and that name, for errors to use.
+    /// Pairs of a field and the alias that the request used for it, so that errors can name the alias.
     pub(crate) spellings: Vec<(&'static str, &'static str)>,
-    /// Who it is for. By default, the HTTP request being answered.
+    /// The request that this job belongs to. By default, the HTTP request being handled.
     pub caller: Caller,
 }
 
@@ -112,7 +114,8 @@ pub enum Prompt {
         /// Whether to add the tokenizer's BOS if the format did not.
         add_special_tokens: bool,
     },
-    /// A conversation that the client has rendered. It still says how the reply is read and constrained.
+    /// A conversation that the client has already rendered to tokens. The conversation still determines how the reply
+    /// is parsed and constrained.
     Rendered {
         /// The conversation. Its messages are not used.
         conversation: Conversation,
@@ -130,18 +133,18 @@ pub enum Prompt {
     Tokens(Vec<u32>),
 }
 
-/// When a choice ends, besides its length.
+/// The conditions that end a choice, besides the length limit.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct StopConditions {
-    /// Text that ends it.
+    /// Stop strings.
     pub strings: Vec<String>,
-    /// Tokens that end it.
+    /// Stop token ids.
     pub tokens: Vec<u32>,
-    /// Whether the text keeps the string or token that ended it.
+    /// Whether the output includes the matched stop string or token.
     pub keep_stop: bool,
     /// Whether to carry on past the model's EOS tokens.
     pub ignore_eos: bool,
-    /// Nothing ends it before this many tokens.
+    /// No stop condition applies before this many tokens.
     pub min_tokens: usize,
 }

@@ -1,4 +1,4 @@
-//! The bound on a reply's logprobs, each of which takes about a hundred times the memory of a token's text.
+//! The limit on a reply's logprobs, each of which takes about a hundred times the memory of a token's text.
 
 use hilt_executor::Request;
 use hilt_protocol::ApiError;
@@ -6,10 +6,10 @@ use hilt_protocol::ApiError;
 use super::Job;
 use super::admission::at_most;
 
-/// Counts the scores that a job may be given, prompt by prompt.
+/// Counts the logprobs that a job may receive, prompt by prompt.
 pub(super) struct LogprobBudget {
     limit: usize,
-    /// Over all of the job's prompts.
+    /// The number of choices, summed over the job's prompts.
     choices: usize,
     spent: usize,
 }
@@ -19,8 +19,9 @@ impl LogprobBudget {
         Self { limit, choices, spent: 0 }
     }
 
-    /// `room` is what the context leaves for the reply. A request with no `max_tokens` is cut to its share and not
-    /// refused, since on a long context the most that it could write is far more than it will.
+    /// Charges one prompt's logprobs to the budget. `room` is the context left for the reply. A request without
+    /// `max_tokens` is capped at its share rather than rejected, since on a long context its worst case far exceeds
+    /// what it will generate.
     pub(super) fn spend(&mut self, job: &Job, request: &mut Request, room: usize) -> Result<(), ApiError> {
         let per_token = 1 + job.logprobs.unwrap_or(0);
         let mut tokens = if job.echo { request.prompt.len() } else { 0 };

@@ -8,7 +8,7 @@ use tokio::sync::Semaphore;
 use super::delta::Delta;
 use crate::telemetry::Caller;
 
-/// Clones draw on the same memory.
+/// A handle to the memory budget. Clones share the same budget.
 #[derive(Clone)]
 pub(crate) struct MemoryBudget {
     /// A permit for each byte.
@@ -21,9 +21,9 @@ impl MemoryBudget {
         Self { permits: Arc::new(Semaphore::new(bytes)), total_bytes: bytes }
     }
 
-    /// Takes bytes for the caller's request, until its reply and its job have both ended.
+    /// Reserves bytes for the caller's request, until its reply and its job have both ended.
     ///
-    /// A tenant may take any of the budget but the last quarter. That is kept for tenants which hold less than half of their share.
+    /// The last quarter of the budget is available only to tenants that hold less than half of their share.
     pub(crate) fn reserve(&self, caller: &Caller, bytes: usize) -> Result<(), ApiError> {
         let tenant = caller.tenant();
         let is_over_share =
@@ -59,9 +59,10 @@ pub(super) struct ReplyMemory {
 }
 
 impl ReplyMemory {
-    /// An ordinary reply is smaller, so others' large requests cannot make it fail halfway.
+    /// This much of each reply is not counted. An ordinary reply is smaller, so other clients' large requests cannot
+    /// make it fail midway.
     const FREE_BYTES: usize = 4 << 20;
-    /// Estimates, which include the JSON that the reply becomes.
+    /// The estimated memory for a token, including its JSON encoding.
     const BYTES_PER_TOKEN: usize = 96;
     const BYTES_PER_SCORE: usize = 256;
 

@@ -1,4 +1,4 @@
-//! The one way from a job to a reply, and the only caller of [`Executor::generate`] and [`Executor::pool`].
+//! The only path from a job to a reply, and the only caller of [`Executor::generate`] and [`Executor::pool`].
 //!
 //! Whatever every request needs lives here, so that no route can forget it.
 
@@ -75,17 +75,18 @@ impl SharedResources {
     }
 }
 
-/// Renders, generates, parses and counts, for every API. It is for one model, and its clones are for the same.
+/// Renders prompts, generates, parses replies and counts usage for one model, for every API. Clones refer to the same
+/// model.
 #[derive(Clone)]
 pub struct Pipeline {
-    /// A route may keep a pipeline for ever, so this does not keep the model loaded.
+    /// A weak reference, so that a route that holds a pipeline indefinitely does not keep the model loaded.
     executor: Weak<dyn Executor>,
     limits: Limits,
     admission: Admission,
     text: Arc<ModelText>,
     compiler: Arc<Compiler>,
     pool: Arc<TextPool>,
-    /// A worker for probes alone, so that none waits behind a long prompt.
+    /// A dedicated worker for health probes, so that they never wait behind a long prompt.
     probe_pool: Arc<TextPool>,
     image_resources: Arc<ImageResources>,
     watchdog: Watchdog,
@@ -99,7 +100,7 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// If the executor is gone, it refuses every job.
+    /// Creates a pipeline. Once the executor is dropped, the pipeline rejects every job.
     pub(crate) fn new(
         executor: Weak<dyn Executor>,
         mut text: ModelText,
@@ -199,7 +200,7 @@ impl Pipeline {
         self.pool.run(Lane::Output, work).await
     }
 
-    /// What each token stands for.
+    /// The model's table from token ids to bytes.
     pub fn vocabulary(&self) -> &Vocabulary {
         self.text.tokenizer.vocabulary()
     }
@@ -276,8 +277,8 @@ impl Pipeline {
         }
     }
 
-    /// Watches until the executor dies or hangs, and gives the cause. Every reply then ends with it. `None` once the model has been
-    /// unloaded.
+    /// Waits until the executor dies or hangs, and returns the cause, which then ends every reply. Returns `None` once
+    /// the model has been unloaded.
     pub(crate) async fn watch(&self, stall_timeout: Duration) -> Option<String> {
         self.watchdog.watch(&self.executor, stall_timeout).await
     }

@@ -71,7 +71,7 @@ impl ReasoningTracker for ParserTracker {
     }
 }
 
-/// Whether the model, left alone, could write what the client has ruled out.
+/// Whether an unconstrained model could generate output that the request rules out.
 fn needs_grammar(conversation: &Conversation) -> bool {
     let Conversation { tools, tool_choice, allowed_tools, response_format, .. } = conversation;
     let limits_calls = *tool_choice != ToolChoice::Auto

@@ -11,7 +11,8 @@ use tokio::sync::oneshot;
 
 type Work = Box<dyn FnOnce() + Send>;
 
-/// Which queue work joins. Each has threads of its own, so work waits only behind its own kind.
+/// The queue that a piece of work joins. Each lane has its own threads, so work waits only behind work of the same
+/// kind.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Lane {
     /// Brief work that a stream, a probe or a finished reply is waiting for. It goes first, and may use any thread.
@@ -34,16 +35,18 @@ impl Lane {
 }
 
 thread_local! {
-    /// Something that the caller of this thread's work holds for as long as it waits.
+    /// A weak reference to a value that the caller of this thread's current work holds while it waits.
     static CALLER: RefCell<Option<Weak<dyn Send + Sync>>> = const { RefCell::new(None) };
 }
 
-/// Whether nobody waits any longer for the work that this thread is doing. Long work should ask often, and give up.
+/// Whether the caller of this thread's current work has stopped waiting. Long-running work should check often and stop
+/// early.
 pub(super) fn is_abandoned() -> bool {
     CALLER.with_borrow(|caller| caller.as_ref().is_some_and(|caller| caller.strong_count() == 0))
 }
 
-/// Queued work runs whether or not its caller is being polled, so a stalled client holds no worker.
+/// The text worker pool. Queued work runs whether or not its caller is being polled, so a stalled client never occupies
+/// a worker.
 pub(crate) struct TextPool(Arc<Shared>);
 
 #[derive(Default)]
@@ -61,8 +64,8 @@ struct Queues {
 }
 
 impl TextPool {
-    /// Each lane of input gets so many `workers`. One thread more is left for output, so that no number of prompts
-    /// holds up a stream.
+    /// Each input lane gets `workers` threads. One extra thread is reserved for output, so that prompts can never stall
+    /// a stream.
     pub(crate) fn new(workers: NonZeroUsize) -> std::io::Result<Self> {
         let pool = Self(Arc::default());
         let threads = 3 * workers.get() + 1;
@@ -122,7 +125,8 @@ impl Shared {
                 continue;
             };
             queues.room[lane] -= 1;
-            // This thread may have been woken for other work than it took, or have just made room for some.
+            // Wake another thread: this one may have been woken for different work than it took, or may have just freed
+            // a lane.
             if queues.ready_lane().is_some() {
                 self.wake.notify_one();
             }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::tenants::Tenant;
 
-/// Clones count together.
+/// A handle to the queue's counters. Clones share them.
 #[derive(Clone, Default)]
 pub(super) struct Queue(Arc<Mutex<Counts>>);
 
@@ -24,10 +24,11 @@ pub(super) struct Places {
 }
 
 impl Queue {
-    /// `None` if the queue is full. One free place admits a whole job, or a job with many choices might never get in.
+    /// Reserves places for a job, or returns `None` if the queue is full. One free place admits a whole job, since a
+    /// job with many choices could otherwise starve.
     ///
-    /// Any tenant may fill the queue. But one that holds less than its share of it is let in all the same, so the queue is never
-    /// full against the rest. It can therefore grow to twice its capacity.
+    /// Any tenant may fill the queue, but a tenant that holds less than its share is still admitted, so no tenant can
+    /// lock out the others. The queue can therefore grow to twice its capacity.
     pub(super) fn join(&self, tenant: Arc<Tenant>, choices: usize, capacity: usize) -> Option<Places> {
         let mut counts = self.counts();
         let own = counts.by_tenant.get(tenant.name()).copied().unwrap_or(0);

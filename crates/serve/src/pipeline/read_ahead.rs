@@ -15,7 +15,8 @@ use super::Delta;
 /// An estimate for a delta of one token.
 const BYTES_PER_TOKEN: usize = 512;
 
-/// Gives the same deltas. If about `max_bytes` of them are unread, the job is aborted and an error follows them.
+/// Forwards the deltas through a buffer. If about `max_bytes` are unread, the job is aborted and the stream ends with
+/// an error.
 pub(super) fn read_ahead(
     mut deltas: impl Stream<Item = Result<Delta, ApiError>> + Send + Unpin + 'static,
     max_bytes: usize,

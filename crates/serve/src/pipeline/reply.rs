@@ -17,16 +17,16 @@ pub struct Reply {
     pub(super) streams: SelectAll<BoxStream<'static, Result<Delta, ApiError>>>,
     pub(super) choices: usize,
     pub(super) usage: Usage,
-    /// A probe has none.
+    /// Records the job's metrics. `None` for a health probe.
     pub(super) recorder: Option<Recorder>,
     pub(super) watchdog: Watchdog,
-    /// Set if another worker does half of the job.
+    /// Set in disaggregated serving, where another worker runs the job's prefill or decode.
     pub(super) transfer_role: Option<TransferRole>,
-    /// Only interactive jobs have one.
+    /// The job's place in the queue. Only interactive jobs have one.
     pub(super) queue_permit: Option<QueuePermit>,
-    /// Set if it runs with an adapter.
+    /// Set if the job runs with a LoRA adapter.
     pub(super) adapter_metric: Option<TrackedLoraRequest>,
-    /// Set if its reader keeps all of it in memory.
+    /// Set if the route keeps the whole reply in memory.
     pub(super) memory: Option<ReplyMemory>,
 }
 

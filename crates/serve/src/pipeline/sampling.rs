@@ -1,4 +1,4 @@
-//! The model's own sampling defaults, which apply where a request is silent.
+//! The model's own sampling defaults, used for settings that a request omits.
 //!
 //! A folder has them in `generation_config.json`, and a GGUF file under `general.sampling`.
 
@@ -16,7 +16,8 @@ use serde_json::{Map, Value};
 use crate::config::{GenerationConfig, Settings};
 
 const FILE: &str = "generation_config.json";
-/// Only what the file itself says counts, as in trtllm-serve and vLLM. `transformers`' own `top_k` of 50 does not.
+/// The supported keys. As in trtllm-serve and vLLM, only values in the file apply, not `transformers`' built-in `top_k`
+/// of 50.
 const KEYS: &[&str] = &[
     "do_sample",
     "temperature",
@@ -27,8 +28,8 @@ const KEYS: &[&str] = &[
     "presence_penalty",
     "frequency_penalty",
 ];
-/// `transformers` or llama.cpp would apply these too. Each is beside the number that turns it off, as an empty list
-/// does.
+/// Keys that `transformers` or llama.cpp would apply but Hilt does not, each with the value that disables it. An empty
+/// list also disables a key.
 const UNSUPPORTED_KEYS: &[(&str, f64)] = &[
     ("no_repeat_ngram_size", 0.0),
     ("num_beams", 1.0),
@@ -56,7 +57,7 @@ const GGUF_KEYS: &[(&str, &str)] = &[
     ("xtc_probability", "xtc_probability"),
 ];
 
-/// The sampling settings that a request or a model gives, of those that a model can give.
+/// Optional sampling settings from a request or a model, limited to those that a model can set defaults for.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct PartialSampling {
     temperature: Option<f32>,
@@ -84,7 +85,7 @@ impl From<&GenerationOptions> for PartialSampling {
 }
 
 impl PartialSampling {
-    /// Whether it says anything of how tokens are drawn. Penalties apply to greedy decoding too, so they do not.
+    /// Whether any setting implies random sampling. Penalties do not, since they also apply to greedy decoding.
     fn asks_to_sample(&self) -> bool {
         self.temperature.is_some() || self.top_p.is_some() || self.top_k.is_some() || self.min_p.is_some()
     }
@@ -99,7 +100,7 @@ impl PartialSampling {
         sampling.frequency_penalty = self.frequency_penalty.unwrap_or(sampling.frequency_penalty);
     }
 
-    /// A route may change a job's settings after it has read the request. What it changed counts as given.
+    /// Treats settings that the route changed after parsing the request as if the request had specified them.
     fn with_changes(self, sampling: &Sampling) -> Self {
         fn given<T: PartialEq>(requested: Option<T>, current: T, untouched: T) -> Option<T> {
             (requested.is_some() || current != untouched).then_some(current)
@@ -117,11 +118,11 @@ impl PartialSampling {
     }
 }
 
-/// What the model's authors chose. The default is a model that chose nothing.
+/// The sampling defaults from the model's files. `Default` represents a model that specifies none.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SamplingDefaults {
     given: PartialSampling,
-    /// `do_sample: false`. A request that asks to sample still does.
+    /// Set by `do_sample: false`. A request that asks for sampling overrides it.
     is_greedy: bool,
 }
 
@@ -154,7 +155,7 @@ impl SamplingDefaults {
         }
         keys.retain(|key, value| KEYS.contains(&key.as_str()) && !value.is_null());
 
-        // They are read as a request would be, so that the same spellings and ranges hold.
+        // Parse the keys as a request, so that the same spellings and ranges apply.
         let json = Value::Object(keys).to_string();
         let explain = |cause| anyhow!("{}: {cause}; mend it, or pass --generation-config trtllm", file.display());
         let body = Body::new(json.as_bytes()).map_err(explain)?;
@@ -190,7 +191,7 @@ impl SamplingDefaults {
         self.given.temperature.unwrap_or(Sampling::default().temperature)
     }
 
-    /// Whether the request or the model says anything of how tokens are drawn.
+    /// Whether the request or the model sets any option that implies random sampling.
     pub(crate) fn is_told_to_sample(&self, options: &GenerationOptions) -> bool {
         self.given.asks_to_sample() || PartialSampling::from(options).asks_to_sample()
     }

@@ -25,7 +25,7 @@ struct PreparedPrompt {
     request: Request,
     plan: OutputPlan,
     echo: Option<Arc<Echo>>,
-    /// The request gets their pixels once all the prompts are known to be valid.
+    /// The images are decoded only after all the prompts have been validated.
     images: PromptImages,
 }
 

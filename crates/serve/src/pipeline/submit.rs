@@ -10,11 +10,11 @@ use super::read_ahead::read_ahead;
 use super::token_filter::{MAX_BAD_WORDS, TokenFilter};
 use super::{Job, Pipeline, Prompt, Reply};
 
-/// One job's unread deltas may take this share of `max_buffered_mib`.
+/// One job's unread deltas may use `max_buffered_mib` divided by this number.
 const UNREAD_SHARE: usize = 8;
 
 impl Pipeline {
-    /// Starts a job. Whatever is wrong with it is found here, before a reply's headers are sent.
+    /// Validates and starts a job. All request errors are detected here, before the response headers are sent.
     pub async fn submit(&self, mut job: Job) -> Result<Reply, ApiError> {
         let spellings = std::mem::take(&mut job.spellings);
         let mut reply = self.complete_and_start(job).await.map_err(|error| error.respelled(&spellings))?;
@@ -32,7 +32,8 @@ impl Pipeline {
         }
         if job.truncates_history {
             for mut prompt in std::mem::take(&mut job.prompts) {
-                // Truncation counts the prompt many times, and its images are fetched only once.
+                // Load the images first, so that they are fetched only once although truncation counts the prompt many
+                // times.
                 self.load_images(&mut prompt, true, &job.caller).await?;
                 job.prompts.push(self.truncate_history(prompt, job.max_tokens).await?);
             }
@@ -41,7 +42,8 @@ impl Pipeline {
         self.start(job, filter).await
     }
 
-    /// Each choice gets a copy of its prompt's text. `max_scores` bounds the tokens, but a token can be long.
+    /// Limits the size of echoed text, since each choice gets a copy of its prompt. `max_scores` limits the number of
+    /// tokens, but a token can be long.
     fn check_echo(&self, job: &Job) -> Result<(), ApiError> {
         if !job.echo {
             return Ok(());

@@ -1,4 +1,4 @@
-//! What a job's tenant means for it. This is in the pipeline, so that it holds for a plugin's route too.
+//! Applies a tenant's access rules and limits to a job. This is in the pipeline so that it also covers plugin routes.
 
 use hilt_executor::Class;
 use hilt_protocol::{ApiError, ErrorKind};
@@ -12,7 +12,7 @@ impl Pipeline {
     pub(super) fn check_access(&self, caller: &Caller, adapter: Option<&AdapterSource>) -> Result<(), ApiError> {
         let tenant = caller.tenant();
         let name = adapter.map_or(&self.telemetry.model_name, |adapter| &adapter.name);
-        // A request that gives an adapter's path chooses its name too, so that name proves nothing.
+        // A request that supplies an adapter's path also controls its name, so that name cannot grant access.
         let is_named_by_operator = !adapter.is_some_and(AdapterSource::is_requested);
         if tenant.may_use_any_model() || (is_named_by_operator && tenant.may_use(name)) {
             return Ok(());
@@ -22,7 +22,8 @@ impl Pipeline {
     }
 }
 
-/// Counts a job's prompts against its tenant's limit. Probes are the server's own, and background work takes only what is spare.
+/// Charges a job's prompt tokens to its tenant's rate limit. Health probes and background work are exempt: the first
+/// are the server's own, and the second uses only spare capacity.
 pub(super) fn take_prompt_tokens(caller: &Caller, class: Class, tokens: usize) -> Result<(), ApiError> {
     if class != Class::Interactive {
         return Ok(());

@@ -20,15 +20,15 @@ pub(super) const MAX_BAD_WORDS: usize = 4096;
 /// What all the choices of a job share.
 pub(super) struct TokenFilter {
     tokenizer: Arc<Tokenizer>,
-    /// Its state stands for the starts of words that the output ends with.
+    /// An automaton over the banned words. Its state tracks which word prefixes the output currently ends with.
     words: NFA,
     start: StateID,
-    /// The tokens that are allowed when the output ends with no start of a word.
+    /// The tokens allowed when the output does not end with a prefix of a banned word.
     base: TokenMask,
 }
 
 impl TokenFilter {
-    /// This reads the whole vocabulary, so it is for the text workers.
+    /// This scans the whole vocabulary, so it should run on the text workers.
     pub(super) fn new(
         tokenizer: Arc<Tokenizer>,
         vocab_size: usize,
@@ -81,7 +81,8 @@ impl TokenFilter {
 
     /// Takes out of the mask the tokens that would complete a word which the output has begun.
     fn ban_completions(&self, state: StateID, mask: &mut [u32]) {
-        // A token whose first byte continues no such word fares as it does at the start, which `base` has covered.
+        // A token whose first byte continues no partial match behaves as it does in the start state, which `base`
+        // already covers.
         let continues_word: [bool; 256] = std::array::from_fn(|byte| {
             let next = |state| self.words.next_state(Anchored::No, state, byte as u8);
             next(state) != next(self.start)

@@ -16,7 +16,7 @@ use crate::transfer::{Ticket, Transceiver, prompt_hash};
 pub(super) struct TransferRole {
     transceiver: Arc<Transceiver>,
     handoff: Handoff,
-    /// A generation worker is given it, and a context worker fills it in as the job runs.
+    /// A generation worker receives the ticket with the request. A context worker fills it in as the job runs.
     ticket: Ticket,
     side: Side,
 }
@@ -27,8 +27,8 @@ enum Side {
 }
 
 impl TransferRole {
-    /// Reads the job's hand-off, and sets the job's seed and length to suit. It gives `None` if the job is to run
-    /// whole.
+    /// Takes the job's hand-off, and adjusts the job's seed and length for it. Returns `None` if this worker runs the
+    /// whole job.
     pub(super) fn of(transceiver: Option<&Arc<Transceiver>>, job: &mut Job) -> Result<Option<Self>, ApiError> {
         let Some(handoff) = job.handoff.take() else { return Ok(None) };
         let refuse = |cause: &str| ApiError::invalid(handoff.field.name(), cause);
@@ -83,7 +83,7 @@ impl TransferRole {
 
     pub(super) fn observe(&mut self, delta: &mut Delta) {
         match &mut self.side {
-            // By its first token, the engine has copied the imported blocks.
+            // Free the buffer space: by the first token, the engine has copied the imported blocks.
             Side::Generation { buffer_space, .. } if delta.usage.completion_tokens > 0 => *buffer_space = None,
             Side::Context { caller, prompt, first_tokens } if delta.choice == 0 => {
                 // The generated token comes last. Any before it are the echoed prompt.

@@ -8,8 +8,8 @@ use hilt_protocol::{ApiError, ErrorKind};
 use super::{Pipeline, Prompt};
 use crate::telemetry::Caller;
 
-/// A conversation, and the places where it can be cut. A turn runs from one message of the user's to the next, so a
-/// call is never parted from its result.
+/// A conversation, and the positions where it can be truncated. A turn runs from one user message to the next, so a
+/// tool call is never separated from its result.
 struct History {
     conversation: Conversation,
     add_special_tokens: bool,
@@ -18,7 +18,7 @@ struct History {
 }
 
 impl History {
-    /// The leading instructions, and the last so many turns.
+    /// A prompt with the leading instructions and the last `count` turns.
     fn last_turns(&self, count: usize) -> Prompt {
         let mut conversation = self.conversation.clone();
         let is_instruction = |role| matches!(role, Role::System | Role::Developer);
@@ -58,11 +58,12 @@ impl Pipeline {
         if history.starts.is_empty() || self.is_shorter_than(context, build(None).await?).await? {
             return build(None).await;
         }
-        // With no limit of its own a reply could want the whole context, so it is left a quarter.
+        // Leave room for the reply: `max_tokens`, but at most a quarter of the context, since a reply with no limit
+        // could use all of it.
         let limit = context - max_tokens.unwrap_or(usize::MAX).min(context / 4);
 
-        // The last turn is always kept. The count doubles until it is too large, so that little is tokenized beyond
-        // what fits, and then the gap is halved.
+        // The last turn is always kept. Double the number of turns until the prompt is too long, so that little is
+        // tokenized beyond what fits, and then bisect.
         let mut fitting = 1;
         let mut too_many = history.starts.len() + 1;
         while fitting + 1 < too_many {

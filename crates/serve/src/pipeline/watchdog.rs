@@ -1,4 +1,4 @@
-//! Notices an executor that has died or hung. It goes by the status alone, so it covers any executor.
+//! Detects an executor that has died or hung. It reads only the executor's status, so it works with any executor.
 
 use std::sync::Weak;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use super::prompt::refusal_error;
 
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Holds why nothing more is generated. That is final: a hung thread cannot be taken back.
+/// Holds the reason that generation has stopped. The state is permanent, since a hung thread cannot be recovered.
 #[derive(Clone, Default)]
 pub(super) struct Watchdog(watch::Sender<Option<StopCause>>);
 
@@ -27,7 +27,7 @@ impl Watchdog {
         if let Some(StopCause::Failure(cause)) = &*self.0.borrow() { Some(cause.clone()) } else { None }
     }
 
-    /// What every request gets from now on, if anything.
+    /// The error that all requests get from now on, if generation has stopped.
     pub(super) fn error(&self) -> Option<ApiError> {
         Some(match self.0.borrow().clone()? {
             StopCause::Failure(cause) => refusal_error(Refusal::Dead(cause), false),
@@ -37,7 +37,7 @@ impl Watchdog {
         })
     }
 
-    /// Waits until there is such an error.
+    /// Waits until generation has stopped, and returns the error for requests.
     pub(super) async fn ended(&self) -> ApiError {
         drop(self.0.subscribe().wait_for(Option::is_some).await);
         self.error().expect("an end is final")
@@ -50,7 +50,8 @@ impl Watchdog {
     /// Watches until the executor fails, and gives the cause. `None` if it is dropped first.
     pub(super) async fn watch(&self, executor: &Weak<dyn Executor>, stall_timeout: Duration) -> Option<String> {
         let interval = MAX_INTERVAL.min(stall_timeout / 4);
-        // Intervals are added up, and the clock is not read: a process that was frozen and thawed has not hung.
+        // Sum the intervals rather than read the clock, so that a process that was suspended and resumed does not look
+        // hung.
         let mut stalled = Duration::ZERO;
         let mut busy_at_step = None;
         let cause = loop {

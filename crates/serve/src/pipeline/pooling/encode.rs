@@ -14,7 +14,7 @@ use crate::model::{PairFormat, PoolingText};
 use crate::pipeline::pool::is_abandoned;
 use crate::text::{PairLayout, PairPart, TextLimits, Tokenizer};
 
-/// An input that does not fit is still counted this far past the limit, since a client is better served by an exact count.
+/// An overlong input is still tokenized this far past the limit, so that the error can report an exact count.
 const SPARE_COUNTED_TOKENS: usize = 32 << 10;
 
 pub(super) struct InputEncoder<'a> {
@@ -92,7 +92,7 @@ impl<'a> InputEncoder<'a> {
         Ok(input)
     }
 
-    /// Makes a pair as the tokenizer does. If it is cut, the longer text loses tokens first.
+    /// Joins a query and a document as the tokenizer does. Truncation removes tokens from the longer text first.
     fn join(&mut self, layout: &PairLayout, Pair { query, document }: Pair) -> Result<PoolingInput, ApiError> {
         let room = self.room(layout.iter().filter(|(part, _)| matches!(part, PairPart::Token(_))).count())?;
         if !self.last_query.as_ref().is_some_and(|(last, _)| Arc::ptr_eq(last, &query)) {
@@ -101,7 +101,7 @@ impl<'a> InputEncoder<'a> {
             self.last_query = Some((query, tokens));
         }
         let query = self.last_query.as_ref().map_or(&[][..], |(_, tokens)| tokens);
-        // Of the document's length, it only matters whether that is beyond the room and the query's.
+        // Tokenize only enough of the document to tell whether it is longer than both the available room and the query.
         let wanted = room.map(|room| room.max(query.len()));
         let mut document = self.tokenize(&self.tokenizer.escape(&self.lowercased(&document)), wanted)?;
         self.cut(&mut document, self.job.max_document_tokens);
@@ -120,7 +120,7 @@ impl<'a> InputEncoder<'a> {
         Ok(input)
     }
 
-    /// Makes a pair with a template. If it is cut, it loses the end of the document, and keeps what the template writes after that.
+    /// Renders a pair with a template. Truncation removes the end of the document, but keeps the template's suffix.
     fn render(&self, template: &PairTemplate, suffix: &[u32], pair: &Pair) -> Result<PoolingInput, ApiError> {
         if self.job.truncation_side == TruncationSide::Left {
             return Err(ApiError::invalid(
@@ -150,12 +150,12 @@ impl<'a> InputEncoder<'a> {
         self.job.instruction.as_deref().map_or_else(|| self.text.prompt(None), Ok)
     }
 
-    /// Each character by itself, as the library's normalizer does it.
+    /// Lowercases the text if the model requires it, one character at a time as the library's normalizer does.
     fn lowercased<'t>(&self, text: &'t str) -> Cow<'t, str> {
         if self.text.lowercases { text.chars().flat_map(char::to_lowercase).collect() } else { text.into() }
     }
 
-    /// How many tokens an input keeps beside this many special ones. `None` if it is not to be cut.
+    /// How many text tokens an input may keep besides `special_tokens`. `None` if the input is not to be truncated.
     fn room(&self, special_tokens: usize) -> Result<Option<usize>, ApiError> {
         let Some(kept) = self.job.kept_tokens.or(self.job.max_document_tokens.map(|_| usize::MAX)) else {
             return Ok(None);
@@ -167,7 +167,8 @@ impl<'a> InputEncoder<'a> {
         Ok(Some(kept.min(self.max_len).saturating_sub(special_tokens)))
     }
 
-    /// Gives all of a text's tokens, or else more than are `wanted` from its start. Without that, it gives enough to refuse it by.
+    /// Tokenizes a text, possibly stopping early once there are more than `wanted` tokens. If `wanted` is `None`, it
+    /// stops once there are enough to reject the input.
     fn tokenize(&self, text: &str, wanted: Option<usize>) -> Result<Vec<u32>, ApiError> {
         let needs_end = self.job.truncation_side == TruncationSide::Left && self.room(0)?.is_some();
         let most_counted = self.limits.max_counted_tokens.max(self.max_len);
@@ -209,7 +210,7 @@ impl<'a> InputEncoder<'a> {
         }
     }
 
-    /// Clients match on OpenAI's wording.
+    /// The error for an overlong input. It uses OpenAI's wording, which clients match on.
     fn too_long(&self, index: usize, tokens: usize) -> ApiError {
         let Self { max_len, job: PoolingJob { param, .. }, .. } = *self;
         let count = if tokens > max_len + SPARE_COUNTED_TOKENS {
@@ -225,7 +226,7 @@ impl<'a> InputEncoder<'a> {
     }
 }
 
-/// How many tokens each of two texts keeps, if they have `room` together. The shorter stays whole if it takes at most half.
+/// Splits `room` tokens between two texts. The shorter text is not truncated if it needs at most half.
 fn longest_first([first, second]: [usize; 2], room: usize) -> [usize; 2] {
     let shorter = first.min(second).min(room / 2);
     let longer = first.max(second).min(room - shorter);

@@ -20,16 +20,17 @@ pub(crate) enum Source {
     Pair(Pair),
 }
 
-/// A query and a document. Control tokens in them stay text, so a document cannot end itself and speak for the model.
+/// A query and a document. Control tokens in them are treated as plain text, so a document cannot close its turn and
+/// forge the model's answer.
 pub(crate) struct Pair {
-    /// Pairs that have the same `Arc` tokenize it once.
+    /// Pairs that share this `Arc` tokenize the query only once.
     pub(crate) query: Arc<str>,
     pub(crate) document: String,
 }
 
-/// A request for vectors, as no API in particular spells it.
+/// An embedding or reranking request, independent of any API's wire format.
 pub(crate) struct PoolingJob {
-    /// The request field that errors about an input blame.
+    /// The request field to name in errors about an input.
     pub(crate) param: &'static str,
     /// If set, each input is cut to this many tokens or to the model's limit. Otherwise one that is too long is refused.
     pub(crate) kept_tokens: Option<usize>,
@@ -38,9 +39,9 @@ pub(crate) struct PoolingJob {
     pub(crate) max_document_tokens: Option<usize>,
     /// How many of the first sources are documents, though they are texts and not pairs.
     pub(crate) leading_documents: usize,
-    /// What a pair's query is to be judged for. Unset, it is the model's default prompt.
+    /// The instruction that tells a reranker how to judge relevance. `None` uses the model's default prompt.
     pub(crate) instruction: Option<String>,
-    /// Whether vectors keep their lengths, even if the model would normalize them.
+    /// Whether to return unnormalized vectors, even if the model normally normalizes them.
     pub(crate) skips_normalization: bool,
     pub(crate) priority: f32,
     pub(crate) class: Class,

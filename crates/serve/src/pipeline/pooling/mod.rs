@@ -1,4 +1,5 @@
-//! The way from texts to vectors and scores. It has the admission, the metrics, the spans and the watchdog that generation has.
+//! The pipeline from texts to embeddings and scores. It has the same admission control, metrics, spans and watchdog as
+//! generation.
 
 mod encode;
 mod job;
@@ -21,13 +22,13 @@ use super::{Pipeline, Usage};
 use crate::model::PoolingText;
 use crate::telemetry::{JobSettings, Recorder};
 
-/// What a job may hold in tokens and vectors before that counts against `max_buffered_mib`.
+/// The memory that a job may use for tokens and vectors before it counts against `max_buffered_mib`.
 const FREE_BYTES: usize = 4 << 20;
-/// What a number of a vector takes, with the JSON that it becomes.
+/// The memory for one vector element, including its JSON encoding.
 const BYTES_PER_NUMBER: usize = 16;
 
 impl Pipeline {
-    /// What the model's vectors are.
+    /// A description of the vectors that the model produces.
     pub(crate) fn pooling_info(&self) -> Result<PoolingInfo, ApiError> {
         self.executor()?.pooling().ok_or_else(cannot_pool)
     }

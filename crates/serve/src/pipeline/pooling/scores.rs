@@ -1,4 +1,4 @@
-//! How well documents answer queries, by a reranker or by an embedding model.
+//! Scores the relevance of documents to queries, with a reranker or an embedding model.
 
 use std::sync::Arc;
 
@@ -48,7 +48,8 @@ impl Pipeline {
         Ok(Scores { scores: vectors.into_iter().flatten().map(score).collect(), prompt_tokens })
     }
 
-    /// The instruction is read again for each query. A template writes it, and a query that all pairs share, again for each pair.
+    /// Limits the text that a job repeats. The instruction is tokenized again for each query, and a template renders
+    /// the instruction and any shared query again for each pair.
     fn check_repeated_text(&self, queries: &[String], pairs: usize, job: &PoolingJob) -> Result<(), ApiError> {
         let instruction_bytes = job.instruction.as_ref().map_or(0, String::len);
         let has_template = matches!(pooling_text(&self.text.pooling)?.pair_format, PairFormat::Template { .. });

@@ -21,7 +21,7 @@ pub(crate) struct TilePlace {
     pub(crate) image: usize,
     /// Which of that image's tiles it is.
     pub(crate) tile: usize,
-    /// The positions of its placeholder tokens. Until they are located, only the length counts.
+    /// The positions of the tile's placeholder tokens. Until `locate` runs, only the range's length is meaningful.
     pub(crate) tokens: Range<usize>,
 }
 
@@ -67,7 +67,7 @@ impl PromptImages {
         if tokens[end..].contains(&placeholder) { Err(mismatch()) } else { Ok(()) }
     }
 
-    /// Takes at least `count` tokens off the start of the prompt, and gives how many. A tile goes whole or not at all.
+    /// Drops at least `count` tokens from the start of the prompt, and returns how many. A tile is never split.
     pub(super) fn drop_leading(&mut self, count: usize) -> usize {
         let dropped = self.tiles.partition_point(|tile| tile.tokens.start < count);
         let count = self.tiles.drain(..dropped).fold(count, |count, tile| count.max(tile.tokens.end));
@@ -78,7 +78,7 @@ impl PromptImages {
     }
 }
 
-/// A model that reads only text gets the notes that stand for images, where the request's API allows that.
+/// Checks that the request's API allows its images to be replaced with text notes, as they are for a text-only model.
 pub(super) fn check_may_be_left_out(conversation: &Conversation) -> Result<(), ApiError> {
     match conversation.images().find(|image| !image.may_be_left_out) {
         Some(image) => {

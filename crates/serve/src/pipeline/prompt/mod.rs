@@ -20,8 +20,8 @@ use crate::images::PlannedImage;
 use crate::model::ModelText;
 use crate::text::{Detokenizer, TextLimits, Vocabulary};
 
-/// A prompt that does not fit is still counted up to twice the context and this many tokens, since a client is better
-/// served by an exact count.
+/// An overlong prompt is still tokenized up to twice the context plus this many tokens, so that the error can report an
+/// exact count.
 const SPARE_COUNTED_TOKENS: usize = 32 << 10;
 
 /// How to encode a prompt.
@@ -43,13 +43,13 @@ pub(super) enum TokenLimit {
 
 pub(super) struct EncodedPrompt {
     pub(super) tokens: Arc<[u32]>,
-    /// What it was rendered from.
+    /// The conversation that the prompt was rendered from.
     pub(super) conversation: Option<Conversation>,
     pub(super) echo: Option<Arc<Echo>>,
     pub(super) images: PromptImages,
 }
 
-/// A prompt as it is shown again.
+/// A prompt as it is echoed in the reply.
 pub(super) struct Echo {
     pub(super) text: String,
     /// Each token, and how many characters come before it.
@@ -79,7 +79,8 @@ impl ModelText {
             }
             Prompt::Rendered { mut conversation, tokens } => {
                 check_continuation(&mut conversation)?;
-                // A router sends the messages again, beside the tokens that a context worker made of them.
+                // In disaggregated serving, a router resends the messages along with the tokens that the context worker
+                // rendered from them.
                 if conversation.images().next().is_some() {
                     conversation.messages = tool_results::in_call_order(conversation.messages);
                 }
@@ -103,7 +104,7 @@ impl ModelText {
             TokenLimit::Context(limit) if is_tokenized_here => {
                 return Err(context_length_error(is_chat, limit, TokenCount::AtLeast(count)));
             }
-            // The executor's own check has their exact count.
+            // Leave this to the executor's check, which has the exact token count.
             TokenLimit::Context(_) => {}
             TokenLimit::Counting(limit) => {
                 let cause = format!("more than {limit} tokens are not tokenized");
@@ -160,7 +161,7 @@ impl ModelText {
     }
 }
 
-/// Refuses a last message that no format can continue. An empty one of the assistant's asks for a whole reply.
+/// Rejects a final message that no format can continue. An empty assistant message requests a fresh reply instead.
 fn check_continuation(conversation: &mut Conversation) -> Result<(), ApiError> {
     let Some(last) = conversation.messages.last().filter(|_| conversation.continue_final_message) else {
         return Ok(());
@@ -177,7 +178,8 @@ fn check_continuation(conversation: &mut Conversation) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// They are JSON inside strings, which the body's limit saw as one value each.
+/// Limits the JSON values in past calls' arguments. They are JSON inside strings, so the body's limit counted each as
+/// one value.
 fn check_arguments(conversation: &Conversation, max_values: usize) -> Result<(), ApiError> {
     let calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
     if calls.map(|call| Shape::of(call.arguments.as_bytes()).values).sum::<usize>() <= max_values {
@@ -188,7 +190,8 @@ fn check_arguments(conversation: &Conversation, max_values: usize) -> Result<(),
 }
 
 impl Echo {
-    /// The first `added` tokens were not in the client's `text`. Without that, the text is what the tokens spell.
+    /// The first `added` tokens are not part of the client's `text`. If `text` is `None`, it is decoded from the
+    /// tokens.
     pub(super) fn new(vocabulary: &Vocabulary, ids: &[u32], added: usize, text: Option<String>) -> Self {
         let mut detokenizer = Detokenizer::at_start();
         let mut spelled = String::new();
@@ -225,7 +228,8 @@ enum TokenCount {
     AtLeast(usize),
 }
 
-/// Clients match on OpenAI's wording, and read the numbers in Anthropic's.
+/// The error for an overlong prompt. It includes OpenAI's wording, which clients match on, and Anthropic's, from which
+/// they parse the numbers.
 fn context_length_error(is_chat: bool, limit: usize, count: TokenCount) -> ApiError {
     let field = field(is_chat);
     let (size, comparison) = match count {

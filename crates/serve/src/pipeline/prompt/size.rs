@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use crate::pipeline::Prompt;
 
-/// What a message or a JSON value costs a template beyond its text, as so many bytes of text.
+/// The templating cost of a message or a JSON value beyond its text, in equivalent bytes of text.
 const BYTES_PER_MESSAGE: usize = 256;
 const BYTES_PER_VALUE: usize = 16;
-/// Only its header is read here.
+/// An image counts for little, since only its header is read at this stage.
 const BYTES_PER_IMAGE: usize = 4 << 10;
 
 /// About how many bytes of text the prompts come to. It stops counting soon after `enough`, so it is always quick.
@@ -25,7 +25,7 @@ struct ByteCounter {
 }
 
 impl ByteCounter {
-    /// Gives `None` once there is no need to go on.
+    /// Adds to the count. Returns `None` once the count is high enough to stop.
     fn add(&mut self, bytes: usize) -> Option<()> {
         self.bytes += bytes;
         (self.bytes <= self.enough).then_some(())

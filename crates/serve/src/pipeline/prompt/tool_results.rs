@@ -7,14 +7,14 @@ use std::collections::{HashMap, VecDeque};
 
 use hilt_protocol::conversation::{Message, Role};
 
-/// Holds the place of a call that has no result, so that the next result is not taken for its own.
+/// The placeholder for a call that has no result, so that the next result is not attributed to it.
 const NO_RESULT: &str = "[This call has no result.]";
 
 /// A message with calls, and the results that answer them.
 struct Exchange {
     /// One for each call.
     results: Vec<Option<Message>>,
-    /// Results that follow the calls, but have the id of none.
+    /// Results that follow the calls but match no call's id.
     strays: Vec<Message>,
     /// How many other messages come before the results.
     position: usize,
@@ -42,7 +42,7 @@ pub(super) fn in_call_order(messages: Vec<Message>) -> Vec<Message> {
     // Each exchange comes with the index of its calls' message among the others.
     let mut exchanges: Vec<(usize, Exchange)> = Vec::new();
     let mut open: HashMap<String, OpenCalls> = HashMap::new();
-    // Messages of the assistant's that follow each other are one round: some clients send each call in its own.
+    // Consecutive assistant messages count as one round, since some clients send each call in a separate message.
     let mut round = 0;
 
     for mut message in messages {
