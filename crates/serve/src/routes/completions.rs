@@ -35,7 +35,8 @@ async fn create_completion(
 ) -> Result<Response, OpenAiError> {
     let CompletionRequest { fields, options } = request?;
     let state = state.for_model(options.model.as_deref()).await?;
-    // A `Prompt` takes a hundred times the memory of an empty string in the body.
+    // Check the count before building the prompts: a `Prompt` takes a hundred times the memory of an empty string in
+    // the body.
     state.pipeline.check_choices(fields.prompt.count(), options.n.unwrap_or(1))?;
     let text = |text| Prompt::Text { text, add_special_tokens: fields.add_special_tokens.unwrap_or(true) };
     let prompts = match fields.prompt {

@@ -85,7 +85,7 @@ async fn embed(
     .await?)
 }
 
-/// What is left to do to each of the model's vectors.
+/// The post-processing to apply to each of the model's vectors.
 #[derive(Clone, Copy)]
 struct Shape {
     dimensions: usize,

@@ -1,7 +1,7 @@
 //! `GET /health` and `GET /health_generate`.
 //!
-//! Each is about the model that `?model=` names, or else about the whole server. That is healthy for as long as any of its models is,
-//! so that one which fails does not have the others restarted.
+//! Each reports on the model that `?model=` names, or else on the whole server. The server is healthy as long as any
+//! model is, so that one failed model does not cause the others to be restarted.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -28,7 +28,8 @@ use crate::pipeline::{Job, Pair, Pipeline, PoolingJob, Prompt, Source};
 use crate::state::AppState;
 
 type Probe = BoxFuture<'static, Result<(), String>>;
-/// The probe that is under way for each model. Only its callers hold one, so it is aborted when the last of them leaves.
+/// The running probe for each model. Only its callers hold strong references, so it is aborted when the last one
+/// disconnects.
 type RunningProbes = Mutex<HashMap<String, WeakShared<Probe>>>;
 type Answer = (StatusCode, String);
 
@@ -53,7 +54,7 @@ fn models_in(state: &AppState, uri: &Uri) -> Result<Vec<Arc<Entry>>, Answer> {
     Ok(named.map_or_else(|| state.models.entries(), |entry| vec![entry]))
 }
 
-/// Gives the first failure if every model has one, and else a line about each model that has.
+/// Returns the first failure as an error if every model has failed. Otherwise returns one line for each failed model.
 fn judge(models: &[Arc<Entry>], failures: Vec<Option<String>>) -> Result<Vec<String>, String> {
     if let Some(cause) = failures.first().and_then(Clone::clone).filter(|_| failures.iter().all(Option::is_some)) {
         return Err(cause);
@@ -104,10 +105,11 @@ async fn health_generate(
     Ok((StatusCode::OK, lines.join("\n")))
 }
 
-/// The model's probe that is under way, or else a new one.
+/// Joins the model's running probe, or starts a new one.
 fn join_probe(running: &RunningProbes, model: &Arc<Entry>, timeout: Duration) -> Shared<Probe> {
     let mut running = running.lock().unwrap_or_else(PoisonError::into_inner);
-    // One that has ended says nothing about now, even if a caller has yet to read it.
+    // Discard finished probes, even if a caller has yet to read the result: it does not reflect the model's current
+    // health.
     running.retain(|_, probe| probe.upgrade().is_some_and(|probe| probe.peek().is_none()));
     let under_way = running.get(&model.name).and_then(WeakShared::upgrade);
     let shared = under_way.unwrap_or_else(|| probe(Arc::clone(model), timeout).boxed().shared());
@@ -115,7 +117,7 @@ fn join_probe(running: &RunningProbes, model: &Arc<Entry>, timeout: Duration) ->
     shared
 }
 
-/// It takes no lease, so it does not keep a model that is on demand from being unloaded.
+/// Runs one probe. It takes no lease, so it does not keep an on-demand model from being unloaded.
 async fn probe(model: Arc<Entry>, timeout: Duration) -> Result<(), String> {
     let Some(pipeline) = model.pipeline() else { return Ok(()) };
     let work = async {
@@ -139,7 +141,7 @@ async fn generate(pipeline: &Pipeline) -> Result<(), ApiError> {
     job.max_tokens = Some(1);
     job.sampling.temperature = 0.0;
     job.class = Class::Probe;
-    // A template's own system prompt would outgrow the room that is kept for probes.
+    // Truncate the prompt, since a template's default system prompt could exceed the space reserved for probes.
     job.truncate_prompt = Some(pipeline.limits().max_seq_len.min(Request::PROBE_TOKENS).saturating_sub(1));
     pipeline.submit(job).await?.collect().await.map(drop)
 }

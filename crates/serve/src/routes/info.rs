@@ -66,7 +66,7 @@ async fn get_model(State(state): State<Arc<AppState>>, headers: HeaderMap, PathI
     }
 }
 
-/// Both APIs have these two paths, so only a header tells their clients apart.
+/// The OpenAI and Anthropic APIs share the model listing paths, so only a header tells their clients apart.
 fn is_from_anthropic_client(headers: &HeaderMap) -> bool {
     headers.contains_key("anthropic-version")
 }

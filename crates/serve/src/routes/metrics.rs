@@ -56,7 +56,7 @@ async fn prometheus_metrics(State(state): State<Arc<AppState>>, headers: HeaderM
     ([(header::CONTENT_TYPE, content_type)], body).into_response()
 }
 
-/// Whether `Accept` names a type that starts so.
+/// Whether the `Accept` header lists a media type that starts with `start`.
 fn accepts(headers: &HeaderMap, start: &str) -> bool {
     let mut types = headers.get_all(header::ACCEPT).iter().flat_map(|value| value.to_str().unwrap_or("").split(','));
     types.any(|kind| kind.trim().to_ascii_lowercase().starts_with(start))

@@ -1,4 +1,4 @@
-//! The built-in routes. Each only translates, and none knows another.
+//! The built-in routes. Each only translates between its API and the pipeline, and none depends on another.
 
 mod admin;
 mod chat;
@@ -30,7 +30,7 @@ use crate::state::AppState;
 /// A route plugin: gives its handlers together with their OpenAPI paths.
 pub type Route = fn() -> OpenApiRouter<Arc<AppState>>;
 
-/// A plugin's work outside any request. It runs for as long as the server serves.
+/// A plugin's background task, which runs outside any request for as long as the server is serving.
 pub type Task = fn(Arc<AppState>) -> BoxFuture<'static, ()>;
 
 pub(crate) const ALL: &[Route] = &[

@@ -28,7 +28,7 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     OpenApiRouter::new()
         .routes(routes!(rerank))
         .routes(routes!(score))
-        // The same routes, where other servers have them.
+        // Aliases for the paths that other servers use.
         .route("/rerank", post(rerank))
         .route("/v2/rerank", post(rerank))
         .route("/score", post(score))

@@ -63,7 +63,7 @@ async fn detokenize(
 ) -> Result<Json<DetokenizeResponse>, OpenAiError> {
     let WithModel { model, request: DetokenizeRequest { tokens } } = request?;
     let state = state.for_purpose(model.as_deref(), Purpose::Tokens).await?;
-    // A token of three digits can stand for a hundred bytes.
+    // Check the decoded size first, since a three-digit token id can decode to a hundred bytes.
     let bytes: usize = tokens.iter().map(|&token| state.pipeline.vocabulary().bytes(token).len()).sum();
     let max_bytes = state.settings.limits.max_prompt_bytes;
     if bytes > max_bytes {

@@ -58,7 +58,8 @@ async fn report(state: &AppState, tenant: Option<&str>, query: UsageQuery) -> Re
         return Err(ApiError::invalid("start_date", format!("must not be after the last day, {end}")));
     }
     state.store.check().await?;
-    // So that the report has this server's latest requests. A store that is full can still be read.
+    // Flush first, so that the report includes this server's latest requests. Only warn on failure, since a full store
+    // can still be read.
     if let Err(error) = state.store.save_usage(&state.models.sinks().ledger).await {
         tracing::warn!("the latest usage is not in the store yet: {error}");
     }

@@ -1,4 +1,4 @@
-//! The room that the result of a line is expected to take.
+//! Estimates the storage that a batch line's result will need.
 
 use hilt_protocol::json::Body;
 use hilt_protocol::openai::completions::Prompts;
@@ -7,11 +7,12 @@ use serde::Deserialize;
 use crate::batches::BYTES_PER_TOKEN;
 use crate::models::Entry;
 
-/// A result without its text or its numbers.
+/// The size of a result, excluding its text or embedding values.
 const OVERHEAD_BYTES: usize = 768;
-/// Few requests to OpenAI's API give a limit, and the whole context for each would fit no store.
+/// The assumed output length. Few OpenAI requests set a limit, and reserving the whole context for each would fit no
+/// store.
 const USUAL_OUTPUT_TOKENS: usize = 1024;
-/// For an embedding model that is not loaded.
+/// The assumed vector size for an embedding model that is not loaded.
 const USUAL_DIMENSIONS: usize = 1024;
 const BYTES_PER_NUMBER: usize = 12;
 
@@ -43,7 +44,7 @@ impl ResultSize {
         Self::Embedded { dimensions: info.map_or(USUAL_DIMENSIONS, |info| info.dimensions) }
     }
 
-    /// A request that cannot be read will get an error, which is small.
+    /// Estimates the size of a request's result. A request that cannot be parsed will get an error, which is small.
     pub(super) fn bytes(&self, request: &str) -> usize {
         let Ok(body) = Body::new(request.as_bytes()) else { return OVERHEAD_BYTES };
         let content = match *self {

@@ -1,5 +1,5 @@
-//! From an input file to a stored batch. The file is read twice, and never held whole: once to check it and add it up, and once to store
-//! its lines as items.
+//! Creates a stored batch from an input file. The file is streamed twice and never held in memory: once to validate it
+//! and compute totals, and once to store its lines as items.
 
 use std::io;
 use std::sync::Arc;
@@ -20,18 +20,19 @@ use crate::state::AppState;
 use crate::store::{BatchSource, BatchTotals, FileBatch, NewBatch, NewItem, StoredFile};
 use crate::tenants::Tenant;
 
-/// As at OpenAI.
+/// The same limit as OpenAI's.
 const MAX_LINES: usize = 50_000;
-/// Checking stops at this many.
+/// Validation stops after this many errors.
 const MAX_FAULTS: usize = 100;
 
 type Lines = InputReader<Box<dyn io::Read + Send>>;
 
-/// What the first reading found.
+/// The results of the validation pass over the file.
 #[derive(Default)]
 struct Survey {
     totals: BatchTotals,
-    /// That of the first line. Replicas that serve it will run the batch, and each line still goes to the model that it names.
+    /// The model named by the first line. Replicas that serve it will run the batch, but each line still goes to the
+    /// model that it names.
     model: Option<String>,
     faults: Vec<BatchError>,
 }
@@ -90,7 +91,7 @@ fn open(state: &AppState, file: &StoredFile, endpoint: &str) -> Lines {
     InputReader::new(Box::new(reader), vec![endpoint.into()], state.settings.limits)
 }
 
-/// A full-size file takes seconds to parse. So it gets a thread of its own, and leaves the text workers to other requests.
+/// Runs `work` on a dedicated thread. A full-size file takes seconds to parse, which would tie up the text workers.
 async fn on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
@@ -149,7 +150,8 @@ fn survey(lines: Lines, state: &AppState, tenant: &Tenant) -> Result<Survey, Api
     Ok(survey)
 }
 
-/// Sends them in groups, since a hand-over between threads costs more than a short line does. It stops if the receiver has gone.
+/// Sends the lines as items, in groups, since a hand-off between threads costs more than a short line does. Stops if
+/// the receiver is dropped.
 fn send_items(lines: Lines, sender: &mpsc::Sender<Vec<NewItem>>) -> Result<(), ApiError> {
     const GROUP_BYTES: usize = 64 << 10;
     let mut group = Vec::new();
@@ -172,7 +174,7 @@ fn send_items(lines: Lines, sender: &mpsc::Sender<Vec<NewItem>>) -> Result<(), A
     Ok(())
 }
 
-/// Only the totals need the size of a result.
+/// Converts a line to an item. `result_bytes` is left at 0, since only the totals use it.
 fn to_item(InputLine { custom_id, body, .. }: InputLine) -> NewItem {
     NewItem { custom_id, params: body, result_bytes: 0 }
 }
@@ -181,7 +183,7 @@ fn fault(code: &str, message: String, line: Option<usize>) -> BatchError {
     BatchError { code: code.into(), message, param: None, line }
 }
 
-/// The store's own error, which `open` has wrapped.
+/// Recovers the store error that `open` wrapped in an I/O error.
 fn read_error(cause: io::Error) -> ApiError {
     cause.downcast().unwrap_or_else(|other| ApiError::internal(other.to_string()))
 }

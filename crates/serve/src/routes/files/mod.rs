@@ -27,7 +27,7 @@ use crate::store::{FileFilter, StoredFile};
 use crate::telemetry::Caller;
 
 const MAX_PAGE: usize = 10_000;
-/// What a file that is on its way in or out counts for against `max_buffered_mib`.
+/// The memory that an upload or download in progress counts against `max_buffered_mib`.
 const TRANSFER_BYTES: usize = 2 << 20;
 
 type JsonResult<T> = Result<Json<T>, OpenAiError>;
@@ -107,13 +107,13 @@ async fn delete_file(State(state): State<Arc<AppState>>, PathId(id): PathId) -> 
 async fn get_file_content(State(state): State<Arc<AppState>>, PathId(id): PathId) -> Result<Response, OpenAiError> {
     let file = state.store.file(&current_tenant(), &id).await?;
     reserve_memory(&state)?;
-    // The closure holds the caller, and with it that memory, until the last chunk has been sent.
+    // The closure keeps the caller, and so its memory reservation, alive until the last chunk has been sent.
     let caller = Caller::current();
     let content = state.store.file_content(&file).inspect(move |_| _ = &caller);
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
         (header::CONTENT_LENGTH, file.bytes.to_string()),
-        // A client's file must never be shown as a page of this origin.
+        // Force a download, so that a browser never renders an uploaded file as a page of this origin.
         (header::CONTENT_DISPOSITION, "attachment".to_owned()),
     ];
     Ok((headers, Body::from_stream(content)).into_response())

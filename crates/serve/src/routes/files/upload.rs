@@ -16,7 +16,8 @@ use crate::http::current_tenant;
 use crate::state::AppState;
 use crate::store::{FileDetails, FileWriter, StoredFile};
 
-/// The most that a form may have in one stretch that is not the file. The parser keeps such a stretch in memory.
+/// The limit on any contiguous part of the form other than the file's content. The parser buffers such a part in
+/// memory.
 const MAX_OTHER_BYTES: usize = 2 << 20;
 const MAX_FILENAME_CHARS: usize = 255;
 
@@ -109,16 +110,17 @@ fn check_size(bytes: usize, limits: &LimitSettings) -> Result<(), ApiError> {
     Err(ApiError::new(ErrorKind::TooLarge, cause).past("max_batch_body_mib"))
 }
 
-/// The body, as the parser reads it. `unread_bytes` counts what has come since the parser last gave a piece of the file.
+/// The body as a stream for the multipart parser. `unread_bytes` counts the bytes received since the parser last
+/// produced file content.
 ///
-/// A large file may take any time in all, so `body_timeout_s` limits each silence.
+/// A large upload may take any total time, so `body_timeout_s` limits each gap between chunks instead.
 fn chunks(
     body: Body,
     limits: LimitSettings,
     unread_bytes: Arc<AtomicUsize>,
 ) -> impl Stream<Item = Result<Bytes, ApiError>> {
     stream::try_unfold((body.into_data_stream(), unread_bytes), move |(mut body, unread_bytes)| async move {
-        // The parser takes all that is ready before it looks at any. This has it look after each chunk.
+        // The parser drains all ready input before parsing any. Yielding makes it parse after each chunk.
         tokio::task::yield_now().await;
         let Ok(next) = tokio::time::timeout(limits.body_timeout, body.try_next()).await else {
             let cause = format!("the upload was silent for {} seconds", limits.body_timeout.as_secs_f64());

@@ -111,10 +111,10 @@ pub(super) async fn batch_results(
 ) -> Result<Response, AnthropicError> {
     let RequestCounts { succeeded, errored, canceled, expired, .. } = ended_batch(&state, &id).await?.counts;
     let total = succeeded + errored + canceled + expired;
-    // An error breaks the connection, so that a part of the results cannot be taken for all of them.
+    // An error aborts the connection, so that the client cannot mistake partial results for complete ones.
     let pages = stream::try_unfold((state, id, 0), move |(state, id, sent)| async move {
         if sent == total {
-            // A store that is full can still be read, and the client has all that it asked for.
+            // Only warn: this write fails when the store is full, but the client has received all its results.
             if let Err(error) = state.store.mark_results_read(&id).await {
                 tracing::warn!("a batch that has been read keeps its room: {error}");
             }

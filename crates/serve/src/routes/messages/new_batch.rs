@@ -14,7 +14,7 @@ use crate::models::{Entry, Purpose};
 use crate::state::AppState;
 use crate::store::NewItem;
 
-/// A result without its text and the model's name.
+/// The size of a result, excluding its text and the model's name.
 const RESULT_OVERHEAD_BYTES: usize = 384;
 
 #[derive(Deserialize)]
@@ -27,11 +27,10 @@ struct ModelName {
     model: String,
 }
 
-/// A full-size batch takes seconds to parse. So it gets a thread of its own, and leaves the text workers to other
-/// requests.
+/// Parses a batch on a dedicated thread. A full-size batch takes seconds to parse, which would tie up the text workers.
 ///
-/// It also gives the batch's model, which is that of its first item. Replicas that serve that model will run the batch, and each item
-/// still goes to the model that it names.
+/// Also returns the batch's model, which is the first item's. Replicas that serve that model will run the batch, but
+/// each item still goes to the model that it names.
 pub(super) async fn read(state: &Arc<AppState>, body: Bytes) -> Result<(Arc<Entry>, Vec<NewItem>), ApiError> {
     let state = Arc::clone(state);
     let tenant = http::current_tenant();
@@ -40,7 +39,7 @@ pub(super) async fn read(state: &Arc<AppState>, body: Bytes) -> Result<(Arc<Entr
         let _permit = permit;
         let request: BatchRequest = http::parse(&body, &state.settings.limits)?;
         let named = request.requests.first().and_then(|item| serde_json::from_str::<ModelName>(item.params.get()).ok());
-        // An item that names no model that generates gets its error when it runs.
+        // If the item does not name a generative model, use the default here. The item gets its error when it runs.
         let choose = |name: Option<&str>| state.models.choose(name, Purpose::Generation, &tenant);
         let model = choose(named.as_ref().map(|named| named.model.as_str())).or_else(|_| choose(None))?;
 
@@ -67,7 +66,7 @@ fn new_item(
     NewItem { custom_id, params, result_bytes }
 }
 
-/// It is 0 for an item without a valid one, whose result will be an error.
+/// An item's `max_tokens`, or 0 if it is missing or invalid, since the item's result will then be an error.
 fn max_tokens(params: &str) -> usize {
     let number = match serde_json::from_str(params) {
         Ok(TokenLimit { max_tokens: Value::String(text) }) => text.trim().parse().ok(),

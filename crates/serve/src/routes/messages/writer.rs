@@ -18,7 +18,7 @@ pub(super) struct EventWriter {
     reply: Reply,
     /// Keeps the model loaded until the message has ended.
     _state: Arc<AppState>,
-    /// Its last block is open until it has ended.
+    /// The message so far. Its last content block stays open until the message ends.
     message: Message,
     has_started: bool,
     /// The open tool call's arguments.

@@ -1,4 +1,5 @@
-//! Responses that run without their client. Each is leased to its server, and taken over if that goes silent.
+//! Background responses, which run without a connected client. Each is leased to its server, and another server takes
+//! over if the lease expires.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,8 @@ use crate::state::AppState;
 use crate::store::{AbandonedResponse, EventsStored, ResponseKey, Store, StoredEvents};
 use crate::telemetry::Caller;
 
-/// A stream's events are stored together at most this often, so that the store's load does not grow with the model's speed.
+/// A stream's events are written in batches at most this often, so that the store's load does not grow with the model's
+/// speed.
 const STORE_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Runs a stored turn to its end.
@@ -32,9 +34,10 @@ pub(super) fn spawn(mut turn: Turn) {
     });
 }
 
-/// The same for one that is streamed, whether or not its events are read.
+/// Runs a streamed background turn to its end, whether or not its events are read.
 ///
-/// An event is stored before it is sent. So a client can resume after any that it has seen, even once this server has been killed.
+/// Each event is stored before it is sent, so a client can resume after any event that it has seen, even if this server
+/// is killed.
 pub(super) fn spawn_streamed(mut turn: Turn) -> impl Stream<Item = Vec<StreamEvent>> {
     let (sender, mut receiver) = mpsc::unbounded_channel();
     let work_guard = turn.state.lifecycle.start_work();
@@ -49,7 +52,8 @@ pub(super) fn spawn_streamed(mut turn: Turn) -> impl Stream<Item = Vec<StreamEve
             if turn.response().status == Status::InProgress && Instant::now() < due {
                 continue;
             }
-            // The stream goes on wherever the response is run again, so this server's failure is no part of it.
+            // If another server will retry the response, the stream continues there, so this server's failure is not
+            // stored as an event.
             if !turn.is_left_to_retry && matches!(log.append(&unsent).await, Ok(EventsStored::Taken)) {
                 return;
             }
@@ -63,7 +67,7 @@ pub(super) fn spawn_streamed(mut turn: Turn) -> impl Stream<Item = Vec<StreamEve
 struct EventLog {
     store: Arc<Store>,
     key: ResponseKey,
-    /// Events that the store could not take. They are sent all the same, and stored with the next.
+    /// Events that could not be stored. They are sent anyway, and stored with the next batch of events.
     unstored: Option<StoredEvents>,
 }
 
@@ -98,14 +102,15 @@ pub(super) async fn adopt(state: Arc<AppState>) {
     }
 }
 
-/// It stops at the first failure, since this server may be overloaded and should not take the others from a replica that is not.
+/// Takes over the abandoned responses stored under `name`. Stops at the first failure, since this server may be
+/// overloaded and should leave the rest to a healthier replica.
 async fn adopt_all(state: &AppState, model: &Entry, name: &str) -> Result<(), ApiError> {
     let can_adopt = || state.is_ready() && !model.has_stopped();
     if !state.store.is_open() || state.settings.environment.disable_response_store || !can_adopt() {
         return Ok(());
     }
     for key in state.store.abandoned_responses(name).await.unwrap_or_default() {
-        // A replica that knows its tenant will take it.
+        // If the tenant is unknown here, leave the response to a replica that knows it.
         let Some(tenant) = state.tenants.owner(key.tenant()).filter(|_| can_adopt()) else { continue };
         if let Some(abandoned) = state.store.adopt_response(key).await? {
             Caller::of_tenant(tenant).scope(resume(state, name, abandoned)).await?;
@@ -115,7 +120,7 @@ async fn adopt_all(state: &AppState, model: &Entry, name: &str) -> Result<(), Ap
 }
 
 async fn resume(state: &AppState, model: &str, abandoned: AbandonedResponse) -> Result<(), ApiError> {
-    // The lease is kept up while the turn starts, which may take long.
+    // Hold the lease while the turn starts, which may take a long time.
     let AbandonedResponse { key, request, body, lease: _lease } = abandoned;
     let mut body: Value = state.pipeline.offload(move || parse(&body)).await??;
     let resumed = Resumed {
@@ -127,7 +132,7 @@ async fn resume(state: &AppState, model: &str, abandoned: AbandonedResponse) -> 
         let state = state.for_model(Some(model)).await?;
         let read = move || ResponseRequest::from_body(&Body::new(request.as_bytes())?);
         let mut request = state.pipeline.offload(read).await??;
-        // Its KV has been claimed, and this server may not even know the ticket's key.
+        // Drop the hand-off fields: the KV has already been claimed, and this server may not have the ticket's key.
         request.options.disaggregated_params = None;
         request.options.kv_transfer_params = None;
         let is_streamed = request.options.stream == Some(true);
@@ -136,7 +141,8 @@ async fn resume(state: &AppState, model: &str, abandoned: AbandonedResponse) -> 
     match start.await {
         Ok((turn, true)) => drop(spawn_streamed(turn)),
         Ok((turn, false)) => spawn(turn),
-        // Its history may have been deleted, say. A fault of this server's leaves it to the next.
+        // A client error, such as deleted history, fails the response. A server error leaves it for another server to
+        // retry.
         Err(error) if error.kind.status() < 500 && error.kind != ErrorKind::Overloaded => {
             body["status"] = "failed".into();
             body["error"] = json!({"code": "invalid_prompt", "message": error.message});

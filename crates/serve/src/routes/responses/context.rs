@@ -10,21 +10,21 @@ use crate::http::{blame, current_tenant};
 use crate::state::AppState;
 use crate::store::{ConversationEnd, Parent, ResponseKey, TurnHold};
 
-/// What a turn is going to write to, and so keeps from being dropped while it runs.
+/// The stored objects that a turn will write to, which must not be dropped while it runs.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Writes {
     pub(super) to_chain: bool,
     pub(super) to_conversation: bool,
 }
 
-/// Where a turn is in the store.
+/// A turn's links to stored responses and conversations.
 #[derive(Default)]
 pub(super) struct Place {
     /// The response that it continues, if it is to be stored after that one.
     pub(super) parent: Option<Parent>,
-    /// The items that it is given from the Conversations API.
+    /// The end of the Conversations API items that the turn receives as history.
     pub(super) given: Option<ConversationEnd>,
-    /// Set if it is to be added to that conversation.
+    /// Set if the turn will be added to that conversation.
     pub(super) conversation: Option<TurnHold>,
 }
 
@@ -32,12 +32,12 @@ pub(super) struct Place {
 pub(super) struct Context {
     pub(super) request: ResponseRequest,
     earlier: Earlier,
-    /// This turn's own.
+    /// This turn's own input items.
     pub(super) input: Vec<Value>,
     max_values: usize,
 }
 
-/// Refuses what needs the store on a server that is to store no responses.
+/// Rejects fields that need the store, if response storage is disabled.
 pub(super) fn apply_store_switch(state: &AppState, fields: &mut ResponseFields) -> Result<(), ApiError> {
     if !state.settings.environment.disable_response_store {
         return Ok(());

@@ -48,7 +48,7 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
     (status = "default", description = "The request is at fault, or the store failed", body = ErrorBody),
 ))]
 async fn create_conversation(State(state): State<Arc<AppState>>, body: Bytes) -> JsonResult<ConversationObject> {
-    // It has no field that it needs, so some clients send no body.
+    // No field is required, so some clients send no body.
     let body = if body.is_empty() { Bytes::from_static(b"{}") } else { body };
     let CreateConversation { items, metadata } = http::parse_body(body, &state).await?;
     let items = to_stored_items(&state, items.unwrap_or_default()).await?;
@@ -118,7 +118,7 @@ async fn list_conversation_items(
     let range = ItemRange {
         after: after.as_deref(),
         is_ascending: http::is_ascending(order.as_deref())?,
-        // The Agents SDK passes on its session's limit, whatever that is.
+        // Cap the limit rather than reject it, since the Agents SDK forwards its session's limit unchecked.
         limit: http::page_size(limit.map(|limit| limit.min(100)))?,
         max_bytes: MAX_PAGE_BYTES,
     };

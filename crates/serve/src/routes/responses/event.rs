@@ -23,7 +23,7 @@ impl StreamEvent {
         ["completed", "incomplete", "failed"].map(Self::last_kind).contains(&self.kind.as_str())
     }
 
-    /// Adds it to stored events.
+    /// Appends the event to `lines` in its stored form.
     pub(super) fn write_line(&self, lines: &mut String) {
         lines.extend([&self.kind, " ", &self.data, "\n"]);
     }

@@ -1,4 +1,5 @@
-//! What a request takes from the store: earlier turns, and the items that it refers to. Both count as part of its body.
+//! Loads a request's history from the store: earlier turns and referenced items. Both count as part of the request's
+//! body.
 
 use std::collections::HashMap;
 
@@ -24,7 +25,7 @@ pub(super) struct Earlier {
     given: Vec<StoredItem>,
     /// Each stored turn's input and body, oldest first.
     turns: Vec<(String, String)>,
-    /// Whether the last of those is still running.
+    /// Whether the last of those turns is still running.
     pub(super) is_running: bool,
 }
 
@@ -47,7 +48,7 @@ pub(super) async fn load_conversation(state: &AppState, end: &ConversationEnd) -
     Ok(Earlier { given, ..Earlier::default() })
 }
 
-/// They count towards `max_bytes` together with the `loaded_bytes` of other history.
+/// Loads a conversation's items. Their size plus the `loaded_bytes` of other history must fit in `max_bytes`.
 async fn load_items(
     state: &AppState,
     end: &ConversationEnd,
@@ -74,7 +75,8 @@ pub(super) fn parse<T: DeserializeOwned>(json: &str) -> Result<T, ApiError> {
 }
 
 impl Earlier {
-    /// A parsed value takes many times its text, so the earlier inputs may have only as many as one body.
+    /// Limits the JSON values in the earlier inputs to the limit for one body, since a parsed value takes many times
+    /// the memory of its text.
     pub(super) fn check_values(&self, param: &str, max_values: usize) -> Result<(), ApiError> {
         let of_turns = self.turns.iter().map(|(input, _)| Shape::of(input.as_bytes()).values);
         let of_items = self.given.iter().map(|item| Shape::of(item.json().as_bytes()).values);
@@ -98,7 +100,7 @@ impl Earlier {
     }
 }
 
-/// An output item's id says where it is stored.
+/// Builds an output item's id, which encodes the response and index that it is stored under.
 pub(super) fn item_id(prefix: &str, response_id: &str, index: usize) -> String {
     format!("{prefix}_{}_{index}", response_id.strip_prefix("resp_").unwrap_or(response_id))
 }
@@ -108,7 +110,8 @@ fn output_by_id(response: &str) -> Result<HashMap<String, Value>, ApiError> {
     Ok(parse::<Body>(response)?.output.into_iter().map(with_id).collect())
 }
 
-/// Puts the output item that each `item_reference` names in its place. The request has the items at `param`.
+/// Replaces each `item_reference` with the output item that it names. `param` is the request field that holds the
+/// items.
 pub(super) async fn resolve_references(state: &AppState, param: &str, items: &mut [Value]) -> Result<(), ApiError> {
     let max_bytes = state.settings.limits.max_history_bytes;
     let mut bytes = 0;
@@ -138,7 +141,7 @@ pub(super) async fn resolve_references(state: &AppState, param: &str, items: &mu
         }
         *item = outputs[&response].get(id).ok_or_else(gone)?.clone();
         charge(item.to_string().len())?;
-        // A request may have very many, and this is an I/O thread.
+        // Yield regularly, since a request may have very many references and this runs on an I/O thread.
         tokio::task::consume_budget().await;
     }
     Ok(())

@@ -60,7 +60,7 @@ async fn create_response(
     let mut request = request?;
     let is_streamed = is_streamed(request.options.stream);
     if Caller::current().is_batch_item() {
-        // The batch is what keeps it going, and its result must be the whole response.
+        // A batch item already runs in the background, and its result must be the complete response.
         request.fields.background = None;
         request.source = None;
     }

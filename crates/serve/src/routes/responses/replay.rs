@@ -15,8 +15,8 @@ use crate::state::AppState;
 use crate::store::{ResponseKey, RunState, StoredEvents};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// A response's last events are stored just after its end, or once its server has heard that it was cancelled. If they are not there
-/// after this long, that server has gone.
+/// A response's last events are stored just after it ends, or once its server notices a cancellation. If they are still
+/// missing after this long, that server is assumed dead.
 const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(3);
 
 struct Replay {
@@ -61,7 +61,7 @@ impl Replay {
     async fn next(&mut self) -> Result<Vec<StreamEvent>, ApiError> {
         let store = Arc::clone(&self.state.store);
         loop {
-            // This is read first, so that no event which was stored before the end can be missed.
+            // Read the state before the events, so that no event stored before the end is missed.
             let run_state = store.run_state(&self.key).await?;
             let rows = store.events_after(&self.key, self.seen).await?;
             let events: Vec<_> =
@@ -75,7 +75,7 @@ impl Replay {
                 RunState::Ended if self.ended_at.get_or_insert_with(Instant::now).elapsed() > LAST_EVENT_TIMEOUT => {
                     return Ok(vec![self.last_event_from_response().await?]);
                 }
-                // The client can go on from another replica, and must not keep this one from stopping.
+                // End the stream so that it does not delay shutdown. The client can resume from another replica.
                 RunState::RunningElsewhere if self.state.lifecycle.phase() == Phase::Draining => return Ok(Vec::new()),
                 _ => tokio::time::sleep(POLL_INTERVAL).await,
             }

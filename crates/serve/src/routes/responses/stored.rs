@@ -34,7 +34,7 @@ struct GetQuery {
     starting_after: Option<i64>,
 }
 
-/// Keeps its request's share of the memory for bodies until its last byte has been sent.
+/// A response body that holds its request's memory reservation until its last byte has been sent.
 struct Reply {
     json: String,
     _caller: Caller,
@@ -135,7 +135,7 @@ fn page(mut data: Vec<Value>, ItemsQuery { limit, order, after }: ItemsQuery) ->
         data.reverse();
     }
     if let Some(after) = after {
-        // The last with that id, so that paging ends even if a client has used one twice.
+        // Use the last item with that id, so that paging terminates even if a client used an id twice.
         let seen = data.iter().rposition(|item| item["id"] == after);
         data.drain(..=seen.ok_or_else(|| ApiError::invalid("after", "no item has this id"))?);
     }
@@ -150,7 +150,8 @@ fn key(id: &str) -> ResponseKey {
     ResponseKey::new(&current_tenant(), id)
 }
 
-/// A stored response counts as a body while it is in memory, so that many slow readers of a large one are refused.
+/// Reads a stored response. It counts against the memory budget while in memory, so that many slow readers of a large
+/// response are rejected.
 async fn read(state: &AppState, id: &str) -> Result<String, ApiError> {
     let json = state.store.response(&key(id)).await?;
     state.reserve_memory(json.len().min(state.settings.limits.max_buffered_bytes))?;

@@ -20,13 +20,14 @@ pub(super) struct Turn {
     pub(super) state: Arc<AppState>,
     tenant: Arc<Tenant>,
     pub(super) key: ResponseKey,
-    /// Until it has ended.
+    /// `None` once the reply has ended.
     reply: Option<Reply>,
     writer: EventWriter,
     input: StoredInput,
     place: Place,
     error: Option<ApiError>,
-    /// Whether it has failed for a reason of this server's, and is still running as far as the store knows.
+    /// Whether the turn failed because of this server, and is left marked as running in the store for another server to
+    /// retry.
     pub(super) is_left_to_retry: bool,
 }
 
@@ -39,9 +40,9 @@ pub(super) struct Resumed {
 
 /// A turn's items, in the forms that they are stored in.
 struct StoredInput {
-    /// As a list, for its response.
+    /// The items as one JSON list, stored with the response.
     json: String,
-    /// One by one, if it is to be added to a conversation.
+    /// The items individually, if the turn will be added to a conversation.
     items: Vec<StoredItem>,
 }
 
@@ -67,12 +68,13 @@ impl Turn {
             let advise = |error: ApiError| ApiError::new(error.kind, format!("{error}; or send `store: false`"));
             state.store.check().await.map_err(advise)?;
         }
-        // The response reports these two, so the model's defaults are filled in now.
+        // The response object reports `temperature` and `top_p`, so fill in the model's defaults now.
         let sampling = state.pipeline.sampling_defaults.resolve(&request.options);
         request.options.temperature = Some(sampling.temperature);
         request.options.top_p = Some(sampling.top_p);
 
-        // A response that is being run again is in the store already. One that is only prefilled here is another worker's to store.
+        // A resumed response is already in the store. A response that is only prefilled here is stored by the
+        // generation worker.
         let is_new = is_stored && resumed.is_none();
         let writes = Writes { to_chain: is_new, to_conversation: !request.options.is_context_only() };
         let (context, place) = Context::load(&state, request, writes).await?;
@@ -111,7 +113,7 @@ impl Turn {
         &self.writer.response
     }
 
-    /// Why it failed, once it has.
+    /// Takes the error, if the turn has failed.
     pub(super) fn take_error(&mut self) -> Option<ApiError> {
         self.error.take()
     }
@@ -121,10 +123,10 @@ impl Turn {
         self.next_unless(std::future::pending(), None).await
     }
 
-    /// The same, but `cancelled` ends it if that comes while the model is being waited for. It is not heeded while the
-    /// response is being stored, since the response's own end looks like a cancellation in the store.
+    /// Like `next`, but ends the turn if `cancelled` resolves while waiting for the model. `cancelled` is ignored while
+    /// the response is being stored, since in the store a normal end looks like a cancellation.
     ///
-    /// If the model is still silent at the `deadline`, this gives no events.
+    /// Returns no events if the model has produced nothing by the `deadline`.
     pub(super) async fn next_unless(
         &mut self,
         cancelled: impl Future<Output = ()>,
@@ -141,7 +143,7 @@ impl Turn {
             };
             match next {
                 Err(_) if deadline.is_some() => break,
-                // Codex's idle timer heeds only events, and not comments.
+                // Send a real event, since Codex's idle timer ignores SSE comments.
                 Err(_) => self.writer.keep_alive(),
                 Ok(Some(Ok(delta))) => self.writer.push(delta, reply.usage(), self.state.pipeline.vocabulary()),
                 Ok(outcome) => self.end(outcome.and_then(Result::err)).await,
@@ -150,7 +152,7 @@ impl Turn {
         Some(std::mem::take(&mut self.writer.events))
     }
 
-    /// Ends it, since the store has it as cancelled or no longer has it.
+    /// Ends the turn because the store shows it as cancelled or deleted.
     fn cancel(&mut self) -> Vec<StreamEvent> {
         self.reply = None;
         self.writer.cancel();
@@ -187,7 +189,7 @@ impl Turn {
         self.writer.emit_last_event();
     }
 
-    /// Stores it as it stands. `request` is its request's body, if it has yet to run.
+    /// Stores the response in its current state. `request` is the request body, if the response has yet to run.
     pub(super) fn insert<'a>(
         &'a self,
         request: Option<&'a str>,
@@ -209,7 +211,7 @@ impl Turn {
     }
 }
 
-/// Gives an error about a prompt the names that this API has for its fields.
+/// Rewrites the field names in a prompt error to those of the Responses API.
 pub(super) fn in_own_words(error: ApiError) -> ApiError {
     error.renamed("messages", "input").renamed(".function.", ".")
 }

@@ -1,4 +1,4 @@
-//! Builds a response from deltas, and tells of each change in an event.
+//! Builds a response from deltas, and emits a streaming event for each change.
 
 use std::collections::BTreeMap;
 
@@ -20,12 +20,12 @@ use crate::pipeline::{Delta, Finish, Part, Usage};
 use crate::store;
 use crate::text::Vocabulary;
 
-/// A response above this size is repeated only in outline while the stream is silent.
+/// Keep-alive events include only an outline of a response larger than this.
 const MAX_REPEATED_BYTES: usize = 64 << 10;
 
 pub(super) struct EventWriter {
     pub(super) response: Response,
-    /// Those not yet sent.
+    /// The events that have not been sent yet.
     pub(super) events: Vec<StreamEvent>,
     /// Whether the response is known to be above [`MAX_REPEATED_BYTES`].
     is_large: bool,
@@ -34,7 +34,8 @@ pub(super) struct EventWriter {
     open: Option<OpenItem>,
 }
 
-/// An event's fields, of which each kind has a few. It borrows them, since a response or its scores can be very large.
+/// The optional fields of an event, of which each event type uses a few. They are borrowed, since a response or its
+/// logprobs can be very large.
 #[derive(Default, Serialize)]
 struct EventFields<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -125,7 +126,7 @@ impl OpenItem {
 }
 
 impl EventWriter {
-    /// Its events are numbered from `sequence_number`.
+    /// Creates a writer whose events are numbered from `sequence_number`.
     pub(super) fn new(response: Response, toolbox: Toolbox, sequence_number: i64) -> Self {
         let mut writer = Self { response, events: Vec::new(), is_large: false, sequence_number, toolbox, open: None };
         writer.emit_response("response.created");
@@ -140,7 +141,7 @@ impl EventWriter {
         self.queue(kind, data);
     }
 
-    /// An event for a stream that has been silent. Any number of these may be sent, so each is kept small.
+    /// Emits a keep-alive event. Any number of these may be sent, so each is kept small.
     pub(super) fn keep_alive(&mut self) {
         const KIND: &str = "response.in_progress";
         if !self.is_large {
@@ -204,7 +205,7 @@ impl EventWriter {
         self.response.incomplete_details = None;
     }
 
-    /// The last event of one that was cancelled. The API has none of that name.
+    /// Emits the final event of a cancelled response. The API has no `response.cancelled` event.
     pub(super) fn cancel(&mut self) {
         self.close(Status::Incomplete);
         let Response { status, completed_at, incomplete_details, .. } = &mut self.response;

@@ -21,10 +21,10 @@ use crate::state::AppState;
 use crate::telemetry::{RequestPerfMetrics, monotonic};
 
 const DEFAULT_MAX_TOKENS: usize = 32;
-/// Every event repeats the whole text, so a stream of one event for each token would be quadratic. An event is sent only
-/// once a token has come for each so many bytes of it, which holds back nothing of a text that is shorter.
+/// Every event repeats the whole text, so one event per token would be quadratic. An event is sent only after one new
+/// token for each this many bytes of text, so shorter texts are never delayed.
 const EVENT_BYTES_PER_TOKEN: usize = 16 << 10;
-/// Python's, which is how Triton's backend spells a missing value.
+/// Python's `None`, which is how Triton's backend writes a missing value.
 const NONE: &str = "None";
 
 /// Continue a text, as Triton does.
@@ -68,7 +68,7 @@ pub(super) async fn generate_stream(
     let keep_alive = KeepAlive::new().interval(state.settings.keep_alive).text("keep-alive");
     let sends_deltas = state.settings.triton_stream_deltas;
     if sends_deltas {
-        // A client that joins deltas takes all of them for the model's.
+        // Leave out the prompt by default, since a client that concatenates deltas treats them all as model output.
         request.fields.exclude_input_from_output.get_or_insert(true);
     }
     let run = RunningRequest::start(state, cancellations, model_name, request).await?;
@@ -90,7 +90,7 @@ pub(super) async fn generate_stream(
 /// A tenant's name, and the id that it gave a request. Clients choose ids, so those of two tenants may be equal.
 type RequestKey = (String, String);
 
-/// The ids of running requests. Removing one cancels all that have it.
+/// Cancellation handles for running requests, by id. Removing an entry cancels every request with that id.
 #[derive(Default)]
 pub(super) struct Cancellations(Mutex<HashMap<RequestKey, watch::Sender<()>>>);
 
@@ -108,9 +108,9 @@ struct RunningRequest {
     _state: Arc<AppState>,
     model_name: String,
     fields: GenerateFields,
-    /// Until it has ended.
+    /// `None` once the reply has ended.
     reply: Option<Reply>,
-    /// It closes to cancel.
+    /// The request is cancelled when this channel closes.
     cancellation: Option<watch::Receiver<()>>,
     text: String,
     logprob: f64,
@@ -139,7 +139,7 @@ impl RunningRequest {
                 text.clone_from(&prompt);
             }
             let add_special_tokens = fields.add_special_tokens.unwrap_or(true);
-            // The backend is greedy until the request or the model says anything about sampling.
+            // Triton's backend decodes greedily unless the request or the model sets a sampling option.
             let defaults = &state.pipeline.sampling_defaults;
             match fields.do_sample {
                 Some(true) => options.temperature = options.temperature.or(Some(defaults.temperature())),
@@ -223,7 +223,7 @@ impl RunningRequest {
 }
 
 fn outputs(perf: &RequestPerfMetrics) -> PerfOutputs {
-    // Clients parse these as integers, so a time that never came is 0.
+    // Clients parse these as integers, so a missing timestamp is reported as 0.
     let nanoseconds = |time: Option<Instant>| time.map_or(0, |time| monotonic(time).as_nanos()).to_string();
     PerfOutputs {
         kv_cache_reused_block: perf.kv.reused.to_string(),

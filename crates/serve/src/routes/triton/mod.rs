@@ -80,7 +80,7 @@ async fn dispatch(
     }
 }
 
-/// The model's name, and what follows it and its version.
+/// Splits a path into the model's name and the rest of the path after the name and any version.
 fn split<'a>(path: &'a str, served: &[&'a str]) -> Result<(&'a str, &'a str), ApiError> {
     let after =
         |text: &'a str, start: &str| text.strip_prefix(start).filter(|rest| rest.is_empty() || rest.starts_with('/'));
