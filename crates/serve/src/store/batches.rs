@@ -16,7 +16,7 @@ const SELECT_BATCHES: &str = "SELECT id, created_at, expires_at, canceled_at, en
 
 type BatchRow = (String, i64, i64, Option<i64>, Option<i64>, i64, i64, i64, i64, i64);
 
-/// Which API a batch is of. Neither API sees the other's.
+/// The API that a batch belongs to. Each API sees only its own batches.
 #[derive(Clone, Copy)]
 pub(crate) enum BatchKind {
     /// Anthropic's.
@@ -58,7 +58,7 @@ impl From<BatchRow> for Batch {
     }
 }
 
-/// Where a page of the list, which has the newest first, is.
+/// The position of a page in the list of batches, which is ordered newest first.
 pub(crate) enum Cursor {
     Start,
     After(Batch),
@@ -102,7 +102,7 @@ impl Store {
         Ok((page, has_more))
     }
 
-    /// It must have ended.
+    /// Deletes a batch, which must have ended.
     pub(crate) async fn delete_batch(&self, batch: &Batch) -> Result<(), ApiError> {
         self.remove_batch_if(&batch.id, "ended_at IS NOT NULL").await.map(drop)
     }
@@ -139,8 +139,8 @@ impl Store {
         Ok(())
     }
 
-    /// The `custom_id` and the result of a chunk of an ended batch's items, from the one at `first`. There are none if
-    /// that item has been deleted.
+    /// The `custom_id` and result of each item in the chunk that starts at ordinal `first`, for an ended batch. Empty
+    /// if that item has been deleted.
     pub(crate) async fn results(&self, id: &str, first: i64) -> Result<Vec<(String, String)>, ApiError> {
         let Some(last) = self.end_of_chunk(id, first).await? else { return Ok(Vec::new()) };
         let page = "SELECT custom_id, result FROM batch_items

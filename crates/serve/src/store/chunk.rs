@@ -1,4 +1,4 @@
-//! How much one transaction may read or write, so that large work never holds the database, or memory, for long.
+//! Limits on how much one transaction reads or writes, so that large operations never hold locks or memory for long.
 
 pub(super) const MAX_ROWS: usize = 250;
 pub(super) const MAX_BYTES: i64 = 1 << 20;

@@ -8,7 +8,7 @@ use super::turns::{self, TurnHold};
 use super::{Store, key, new_id, now};
 use crate::tenants::Tenant;
 
-/// What a conversation counts for besides its metadata and its items, so that there cannot be any number of empty ones.
+/// The size charged for a conversation in addition to its metadata and items, which limits the number of empty ones.
 const OVERHEAD_BYTES: i64 = 256;
 
 /// Finds the conversation `$1` of the tenant `$2`, unless it is being dropped.
@@ -30,7 +30,8 @@ pub(crate) struct ConversationEnd {
     pub(super) end_ordinal: i64,
 }
 
-/// An item's id is kept apart from the rest of it, since one that is taken has to be replaced.
+/// A conversation item. Its id is stored separately from its other fields, since an id that is already in use must be
+/// replaced.
 #[derive(Clone)]
 pub(crate) struct StoredItem {
     pub(crate) id: String,
@@ -38,13 +39,13 @@ pub(crate) struct StoredItem {
     fields: String,
 }
 
-/// Some of a conversation's items.
+/// A range of a conversation's items.
 pub(crate) struct ItemRange<'a> {
     /// The id of the item before the first.
     pub(crate) after: Option<&'a str>,
     pub(crate) is_ascending: bool,
     pub(crate) limit: usize,
-    /// It ends early once it is above this size.
+    /// The range ends early once its items exceed this size.
     pub(crate) max_bytes: usize,
 }
 
@@ -88,7 +89,7 @@ async fn lock(tenant: &Tenant, id: &str, transaction: &mut Transaction) -> Resul
     Ok((StoredConversation { id: id.into(), created_at, metadata, next_ordinal }, bytes))
 }
 
-/// Adds items to the end of a locked conversation, and gives their ids. One whose id is taken gets another.
+/// Appends items to a locked conversation, and returns their ids. An item whose id is already in use gets a new one.
 pub(super) async fn append(
     id: &str,
     items: &[StoredItem],
@@ -165,7 +166,7 @@ impl Store {
         Ok(StoredConversation { metadata, ..conversation })
     }
 
-    /// Its items go with it. The responses that were generated in it stay.
+    /// Deletes a conversation and its items. The responses that were generated in it are kept.
     pub(crate) async fn delete_conversation(&self, tenant: &Tenant, id: &str) -> Result<(), ApiError> {
         let mut transaction = self.begin_write().await?;
         lock(tenant, id, &mut transaction).await?;
@@ -185,7 +186,7 @@ impl Store {
         Ok((conversation, self.hold((id.into(), bytes), transaction).await?))
     }
 
-    /// Gives the items with the ids that they got.
+    /// Appends items to a conversation, and returns them with their assigned ids.
     pub(crate) async fn add_items(
         &self,
         tenant: &Tenant,

@@ -27,7 +27,7 @@ const SQLITE_WRITER_PRAGMAS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchrono
 pub(super) enum Database {
     Sqlite {
         reader: SqlitePool,
-        /// It has one connection, so that writers queue here and do not poll for the file's lock.
+        /// The pool for writes. It has one connection, so that writers queue here rather than poll for the file lock.
         writer: SqlitePool,
         /// Held for each chunk of a large write.
         bulk: Mutex<()>,
@@ -90,15 +90,15 @@ impl Database {
 
     /// Runs the transaction for one chunk of a large write.
     ///
-    /// SQLite has one writer at a time. So chunks take turns, and a request waits behind one of them at most. Another
-    /// process polls for the file's lock, and would never find it free without the pause.
+    /// SQLite allows one writer at a time, so chunks are serialized and a request waits behind at most one. The pause
+    /// after each chunk lets another process, which polls for the file lock, acquire it.
     pub(super) async fn bulk_write<T>(&self, chunk: impl Future<Output = T>) -> T {
         let Self::Sqlite { bulk, .. } = self else { return chunk.await };
         let _turn = bulk.lock().await;
         let start = Instant::now();
         let outcome = chunk.await;
         let pause = start.elapsed() / 3;
-        // The timer cannot do less.
+        // The timer's resolution is one millisecond.
         if pause >= Duration::from_millis(1) {
             tokio::time::sleep(pause).await;
         }
@@ -106,11 +106,11 @@ impl Database {
     }
 }
 
-/// SQLite gives its other files the mode of this one.
+/// Creates the database file with owner-only permissions. SQLite gives its other files the same mode.
 fn create_private(path: &Path) -> anyhow::Result<()> {
     let folder = path.parent().context("it is not a file")?;
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    // Never opened if it is there: closing any handle to it would drop this process's locks on it.
+    // Never open an existing file: closing any handle to it would release this process's locks on it.
     match File::options().write(true).create_new(true).mode(0o600).open(path) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
         _ => Ok(()),

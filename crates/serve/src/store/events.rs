@@ -10,11 +10,11 @@ use super::{Store, turns};
 /// The rows that one read gives.
 const PAGE_ROWS: i64 = 64;
 
-/// Events that follow each other, and are stored together.
+/// Consecutive events that are stored in one row.
 pub(crate) struct StoredEvents {
     pub(crate) first_sequence: i64,
     pub(crate) last_sequence: i64,
-    /// A line for each.
+    /// One line for each event.
     pub(crate) lines: String,
 }
 
@@ -22,14 +22,14 @@ pub(crate) enum EventsStored {
     Yes,
     /// The response has been deleted.
     Gone,
-    /// Another server has stored events with these numbers, so the response is that one's now.
+    /// Another server has stored events with these sequence numbers, so it has taken over the response.
     Taken,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum RunState {
     RunningHere,
-    /// Or waiting for a server to take it over.
+    /// The response is running on another server, or waiting for one to take it over.
     RunningElsewhere,
     Ended,
 }
@@ -63,7 +63,7 @@ impl Store {
         Ok(EventsStored::Yes)
     }
 
-    /// The first rows that have events after this one. The very first may have earlier ones too.
+    /// The first page of rows with events after `sequence`. The first row may also contain earlier events.
     pub(crate) async fn events_after(&self, key: &ResponseKey, sequence: i64) -> Result<Vec<StoredEvents>, ApiError> {
         let find = "SELECT first_sequence, last_sequence, events FROM response_events
             WHERE response_id = $1 AND last_sequence > $2 ORDER BY last_sequence LIMIT $3";

@@ -1,7 +1,8 @@
-//! What a batch of OpenAI's API has besides its items: the file that it came from, and the files that its results end in.
+//! The parts of an OpenAI batch other than its items: its input file and its result files.
 //!
-//! Once its last item has ended, it is finalized. One server copies its results into files, publishes those, and deletes the items.
-//! Publishing is one transaction, so a server that dies on the way leaves nothing that a client can see, and another starts afresh.
+//! A batch is finalized after its last item ends: one server copies the results into files, publishes them and deletes
+//! the items. Publishing is a single transaction, so a server that dies midway leaves nothing visible to clients, and
+//! another server starts over.
 
 use std::collections::HashMap;
 
@@ -25,11 +26,11 @@ pub(crate) struct BatchSource {
     pub(crate) model: Option<String>,
     pub(crate) metadata: Option<Map<String, Value>>,
     pub(crate) output_lifetime_s: Option<u32>,
-    /// The faults of its input file. A batch that has any has no items.
+    /// The validation errors in the input file. A batch with errors has no items.
     pub(crate) errors: Vec<BatchError>,
 }
 
-/// What a batch has ended in. This is stored as JSON.
+/// The outputs of a finalized batch. This is stored as JSON.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct BatchOutputs {
     /// Unix milliseconds.
@@ -78,7 +79,7 @@ impl BatchSource {
 }
 
 impl Store {
-    /// Adds what only OpenAI's batches have. One that has been dropped meanwhile is left out.
+    /// Adds the OpenAI-specific fields to each batch. A batch that has been deleted meanwhile is omitted.
     pub(crate) async fn with_files(&self, batches: Vec<Batch>) -> Result<Vec<FileBatch>, ApiError> {
         if batches.is_empty() {
             return Ok(Vec::new());
@@ -92,7 +93,8 @@ impl Store {
         let mut with_files = Vec::new();
         for batch in batches {
             let Some((source, outputs)) = rows.get(&batch.id) else { continue };
-            // The batch's row was read first. If it had not ended then, its counts are too old to go with any outputs.
+            // The batch's row was read earlier. If the batch had not ended then, its counts are stale, so do not pair
+            // them with outputs.
             let outputs = outputs.as_deref().filter(|_| batch.ended_at.is_some()).map(parse).transpose()?;
             with_files.push(FileBatch { batch, source: parse(source)?, outputs });
         }
@@ -131,7 +133,8 @@ impl Store {
         self.execute(renew, &[Param::from(&batch.id), self.lease_end().into()]).await.map(drop)
     }
 
-    /// Makes a batch's output file and its error file visible, unless they are empty. If another server has done so, these are dropped.
+    /// Publishes a batch's output file and error file, unless they are empty. If another server has already published
+    /// its own, these files are discarded.
     pub(crate) async fn publish_outputs(
         &self,
         batch: &UnfinalizedBatch,

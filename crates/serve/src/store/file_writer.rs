@@ -9,9 +9,9 @@ use super::transaction::{Param, Transaction, failure};
 use super::{Store, Unfinished, chunk, limit_name, millis, now, quota};
 use crate::tenants::Tenant;
 
-/// What a file counts for besides its bytes, so that there cannot be any number of empty ones.
+/// The size charged for a file in addition to its content, which limits the number of empty ones.
 const OVERHEAD_BYTES: i64 = 1024;
-/// A file that gets no chunk for this long has lost its server, and a sweep removes it.
+/// A file that receives no chunk for this long is assumed abandoned by its server, and a sweep removes it.
 const STALL_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Dropping it removes the file, unless that has been published.
@@ -25,14 +25,14 @@ pub(crate) struct FileWriter<'a> {
     buffer: Vec<u8>,
     chunks: i64,
     stored_bytes: i64,
-    /// It has the id from the first write on.
+    /// The cleanup guard, which holds the file's id from the first write on.
     unfinished: Unfinished<'a>,
 }
 
 pub(crate) struct FileDetails {
     pub(crate) filename: String,
     pub(crate) purpose: &'static str,
-    /// Unset, it is kept for as long as the store keeps anything.
+    /// `None` keeps the file for the store's maximum age.
     pub(crate) lifetime_s: Option<u32>,
 }
 
@@ -41,7 +41,8 @@ impl Store {
         FileWriter { limited_by: Some(tenant), ..self.begin_output_file(tenant.name()) }
     }
 
-    /// For the results of a batch. Their room was set aside when it was created, so they are never refused.
+    /// Begins a file for a batch's results. Their space was reserved when the batch was created, so the quota never
+    /// rejects them.
     pub(crate) fn begin_output_file<'a>(&'a self, tenant_name: &'a str) -> FileWriter<'a> {
         let created_at = now();
         FileWriter {
@@ -122,7 +123,7 @@ impl FileWriter<'_> {
         transaction.commit().await
     }
 
-    /// `reserved` is all that the tenant would have set aside, with this chunk.
+    /// Checks the tenant's quota. `reserved` is the tenant's total reservation including this chunk.
     fn check_room(&self, reserved: i64) -> Result<(), ApiError> {
         let Some(tenant) = self.limited_by else { return Ok(()) };
         let max_bytes = self.store.max_reserved_bytes(tenant);
@@ -139,7 +140,8 @@ impl FileWriter<'_> {
         Ok(())
     }
 
-    /// It must have been flushed. Once the transaction has been committed, call [`keep`](Self::keep).
+    /// Publishes the file within a transaction. The file must have been flushed. After the commit, call
+    /// [`keep`](Self::keep).
     pub(super) async fn publish_in(
         &self,
         details: FileDetails,

@@ -41,7 +41,7 @@ pub(crate) struct FileFilter<'a> {
     pub(crate) limit: usize,
 }
 
-/// A file's id starts with its time, so that it gives a place in the list even once the file is gone.
+/// A file's id starts with its creation time, so that it still works as a list cursor after the file is deleted.
 pub(super) fn new_file_id(created_at: i64) -> String {
     super::new_id(&format!("file-{created_at:011x}")).replace('_', "")
 }
@@ -81,7 +81,8 @@ impl Store {
         Ok((rows.into_iter().take(filter.limit).map(StoredFile::from).collect(), has_more))
     }
 
-    /// A file's bytes. It ends with an error if the file is deleted meanwhile, so that a part cannot be taken for the whole.
+    /// Streams a file's bytes. The stream ends with an error if the file is deleted meanwhile, so that partial content
+    /// cannot be mistaken for the whole.
     pub(crate) fn file_content(
         self: &Arc<Self>,
         file: &StoredFile,

@@ -1,7 +1,7 @@
 //! The items of batches, as workers see them.
 //!
-//! Leases keep two workers from running one item. They may fail at that, as when a worker is frozen for a while. What
-//! cannot fail is that only an item with no result takes one.
+//! Leases normally keep two workers from running the same item, but can fail to, for example when a worker is frozen
+//! for a while. The firm guarantee is that an item's result is written only once.
 
 use std::collections::HashMap;
 
@@ -12,14 +12,14 @@ use super::queue::BatchQueue;
 use super::transaction::{Param, Transaction};
 use super::{Store, chunk, now, quota};
 
-/// An item that has no result, and that nobody holds at the time `$1`. The worker `$2` knows that it is alive, even if
-/// its lease has run out, and so does not take its own items again.
+/// Matches an item that has no result and that no live worker holds at time `$1`. The calling worker `$2` never
+/// reclaims its own items, even if its lease has expired.
 const UNCLAIMED: &str = "result IS NULL AND (worker_id IS NULL
     OR (worker_id <> $2 AND worker_id NOT IN (SELECT id FROM workers WHERE alive_until > $1)))";
 
 pub(crate) struct Item {
     pub(crate) item_key: ItemKey,
-    /// The route that it is for, unless it is of a Message Batch.
+    /// The route that the item targets. `None` for an item of a Message Batch.
     pub(crate) endpoint: Option<String>,
     pub(crate) params: String,
     pub(crate) expires_at: i64,
@@ -50,7 +50,7 @@ pub(crate) enum ItemOutcome {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ItemState {
     Held,
-    /// It is still the worker's, but its batch has been canceled.
+    /// The worker still holds the item, but its batch has been canceled.
     Canceled,
     /// The worker's lease ran out, and another has taken the item or ended it.
     Lost,
@@ -72,7 +72,7 @@ struct ResultCounts {
 }
 
 impl ResultCounts {
-    /// Adds them to the batch's row, and ends the batch if they are its last. Then it commits.
+    /// Adds the counts to the batch's row, ends the batch if no items remain, and commits.
     async fn commit(&self, store: &Store, batch_id: &str, mut transaction: Transaction) -> Result<(), ApiError> {
         let count = "UPDATE batches SET size = size + $2, processing = processing - $3,
                 ended_at = CASE WHEN processing = $3 THEN $4 END,
@@ -107,8 +107,8 @@ async fn unclaimed(
     Ok(chunk::first(items))
 }
 
-/// The SQL condition for an item to have one of these ordinals. Given the list alone, PostgreSQL reads all the items of
-/// a batch that it has not yet analysed.
+/// An SQL condition that matches items with these ordinals. It adds a range, since with only the list PostgreSQL scans
+/// all the items of a batch that it has not yet analyzed.
 fn is_among(ordinals: impl Iterator<Item = i64> + Clone) -> String {
     let first = ordinals.clone().min().unwrap_or_default();
     let last = ordinals.clone().max().unwrap_or_default();
@@ -117,7 +117,7 @@ fn is_among(ordinals: impl Iterator<Item = i64> + Clone) -> String {
 }
 
 impl Store {
-    /// Keeps a worker's items its own for one more lease.
+    /// Extends a worker's claim on its items by one lease period.
     pub(crate) async fn renew_worker(&self, worker_id: &str) -> Result<(), ApiError> {
         let mut transaction = self.begin_write().await?;
         self.renew_worker_in(worker_id, &mut transaction).await?;
@@ -136,10 +136,10 @@ impl Store {
         Ok(self.fetch_all(find, &[]).await?.into_iter().map(|(name,)| BatchQueue::named(name)).collect())
     }
 
-    /// Leases up to `most` items, and one chunk at most, of this queue's oldest batch that has any. It gives none only
-    /// if there are none.
+    /// Leases up to `most` items, and at most one chunk, from the queue's oldest batch with unclaimed items. The result
+    /// is empty only if there are no such items.
     pub(crate) async fn claim(&self, worker_id: &str, queue: &BatchQueue, most: usize) -> Result<Vec<Item>, ApiError> {
-        // The batches that this passes over have all their items running, so there are no more of them than slots.
+        // This query skips only batches whose items are all running, so it skips at most one batch per sequence slot.
         let oldest = format!(
             "SELECT id, expires_at, (SELECT endpoint FROM file_batches WHERE batch_id = batches.id) FROM batches
             WHERE model = $3 AND ended_at IS NULL AND canceled_at IS NULL AND expires_at > $1 AND {IS_VISIBLE}
@@ -193,7 +193,8 @@ impl Store {
         })
     }
 
-    /// Keeps each result, unless its item has one. After a failure, `results` has those that may not have been kept.
+    /// Stores each result, unless its item already has one. After a failure, `results` holds those that may not have
+    /// been stored.
     pub(crate) async fn record(&self, results: &mut Vec<ItemResult>) -> Result<(), ApiError> {
         results.sort_by(|a, b| a.item_key.batch_id.cmp(&b.item_key.batch_id));
         while let Some(first) = results.first() {
@@ -231,7 +232,7 @@ impl Store {
         Ok(())
     }
 
-    /// Items that a worker holds are left to it. The rest are canceled now.
+    /// Cancels a batch. Unclaimed items are canceled now, and claimed items are left to their workers.
     pub(crate) async fn cancel_batch(&self, Batch { id, .. }: &Batch) -> Result<(), ApiError> {
         let cancel = "UPDATE batches SET canceled_at = COALESCE(canceled_at, $2)
             WHERE id = $1 AND ended_at IS NULL";
@@ -255,7 +256,7 @@ impl Store {
         Ok(())
     }
 
-    /// Gives this outcome to the items of a batch that nobody holds.
+    /// Gives this outcome to all of a batch's unclaimed items.
     async fn close_batch(&self, batch_id: &str, outcome: ItemOutcome) -> Result<(), ApiError> {
         let database = self.database().await?;
         while database.bulk_write(self.close_chunk(batch_id, outcome)).await? {}

@@ -1,5 +1,5 @@
-//! Keeps up the leases of the turns that this server is generating. They are renewed together, so the store's load
-//! hardly grows with their number.
+//! Renews the leases of the turns that this server is generating. They are renewed together, so the store's load barely
+//! grows with their number.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use super::transaction::Param;
 use super::{Store, chunk, millis};
 
-/// Each round is also how a server hears that a background response was cancelled.
+/// The longest time between renewals. A renewal is also how a server learns that a background response was cancelled.
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The tables whose rows are leased. Each has the columns `id` and `leased_until`.
@@ -42,7 +42,7 @@ pub(crate) struct Lease {
 }
 
 impl Leases {
-    /// The row must be in the database already.
+    /// Starts renewing a row's lease. The row must already be in the database.
     pub(super) fn keep(self: &Arc<Self>, table: Table, id: &str) -> Lease {
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
         let row = Arc::new(LeasedRow { table, id: id.into(), ended: Notify::new() });
@@ -77,7 +77,7 @@ impl Drop for Lease {
 }
 
 impl Store {
-    /// It never returns.
+    /// Renews this server's leases periodically. Never returns.
     pub(super) async fn renew_leases(&self) {
         loop {
             tokio::time::sleep(MAX_INTERVAL.min(self.settings.lease / 4)).await;

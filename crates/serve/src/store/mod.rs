@@ -1,9 +1,10 @@
-//! The durable store of responses, conversations, files, batches and usage, on SQLite or PostgreSQL. Both run the same SQL.
+//! The durable store of responses, conversations, files, batches and usage, on SQLite or PostgreSQL. Both run the same
+//! SQL.
 //!
-//! Whatever takes an id from a client takes its tenant too, and finds nothing that is another's.
+//! Every method that takes a client-supplied id also takes the tenant, and never finds another tenant's data.
 //!
-//! A transaction starts with a write to the row that it is about, a conversation's or a batch's. That lock orders
-//! replicas on PostgreSQL. No transaction is large: whatever grows with a batch or a conversation goes in [`chunk`]s.
+//! A transaction starts by writing to its conversation's or batch's row. On PostgreSQL, that row lock serializes
+//! replicas. Transactions stay small: work that grows with a batch or a conversation is split into [`chunk`]s.
 
 mod batches;
 mod chunk;
@@ -66,13 +67,14 @@ pub(crate) struct Store {
     /// Held while usage is on its way from the ledger to the database.
     saving_usage: tokio::sync::Mutex<()>,
     leases: Arc<Leases>,
-    /// Spares this server's worker the wait for its next look.
+    /// Wakes this server's batch worker without waiting for its next poll.
     pub(crate) has_new_batch: Notify,
-    /// The same for a batch whose results are to be written to files.
+    /// Wakes the task that writes an ended batch's results to files.
     pub(crate) has_ended_batch: Notify,
 }
 
-/// A batch or a file that is partly written. If its client leaves or a write fails, the next sweep removes it.
+/// A cleanup guard for a partly written batch or file. If the client disconnects or a write fails, the next sweep
+/// removes the data.
 struct Unfinished<'a> {
     store: &'a Store,
     id: Option<String>,
@@ -88,7 +90,7 @@ impl Drop for Unfinished<'_> {
 }
 
 impl Store {
-    /// A default store that cannot be opened is tried again by each request that needs it.
+    /// Opens the store. If the default store cannot be opened, each request that needs it tries again.
     pub(crate) async fn open(settings: &StoreSettings) -> anyhow::Result<Self> {
         let store = Self::unopened(settings.clone());
         match store.database().await {
@@ -103,7 +105,7 @@ impl Store {
         Ok(store)
     }
 
-    /// One that fails whatever needs it, for work that is to leave nothing behind.
+    /// A store on which every operation fails, for work that must leave nothing behind.
     pub(crate) fn absent(settings: &StoreSettings) -> Self {
         Self::unopened(StoreSettings { location: None, ..settings.clone() })
     }
@@ -127,7 +129,7 @@ impl Store {
         tokio::join!(self.sweep_regularly(tenants), self.renew_leases(), self.save_usage_regularly(ledger));
     }
 
-    /// Background work waits for this, and leaves the opening to requests.
+    /// Whether the database has been opened. Background work waits for this, and leaves opening it to requests.
     pub(crate) fn is_open(&self) -> bool {
         self.database.initialized()
     }
@@ -166,7 +168,7 @@ impl Store {
         Ok(rows)
     }
 
-    /// The same for a query that gives one row at most.
+    /// Like `fetch_all`, for a query that returns at most one row.
     async fn fetch_optional<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Option<T>, ApiError> {
         Ok(self.fetch_all(sql, params).await?.pop())
     }
@@ -199,14 +201,15 @@ fn limit_name(tenant: &Tenant) -> String {
     }
 }
 
-/// An id that cannot be guessed. Among the clients of one tenant, it is all that guards what it names.
+/// Generates an unguessable id. Between clients of one tenant, the id is an object's only access control.
 pub(crate) fn new_id(prefix: &str) -> String {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).expect("the system has randomness");
     format!("{prefix}_{:032x}", u128::from_le_bytes(bytes))
 }
 
-/// An id from a client, as a query can take it. PostgreSQL refuses some text, which names nothing anyway.
+/// Sanitizes a client-supplied id for a query. An invalid id becomes empty: it matches nothing anyway, and PostgreSQL
+/// rejects some text.
 fn key(id: &str) -> &str {
     if hilt_protocol::is_id(id) { id } else { "" }
 }

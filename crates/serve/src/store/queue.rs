@@ -7,13 +7,13 @@ use crate::config::DEFAULT_TENANT;
 pub(crate) struct BatchQueue {
     pub(crate) tenant: String,
     pub(crate) model: String,
-    /// What the column `batches.model` has.
+    /// The value stored in the `batches.model` column.
     pub(super) name: String,
 }
 
 impl BatchQueue {
-    /// A server of format 1 runs every batch that has its model's name, as a Message Batch of the default tenant. So only such a batch
-    /// is given that name.
+    /// A server on store format 1 runs every batch stored under its model's name as a Message Batch of the default
+    /// tenant. So only such batches use the plain model name.
     pub(super) fn new(tenant: &str, model: &str, is_message_batch: bool) -> Self {
         let is_of_format_1 = is_message_batch && tenant == DEFAULT_TENANT;
         let name = if is_of_format_1 { model.into() } else { serde_json::json!([tenant, model]).to_string() };

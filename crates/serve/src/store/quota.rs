@@ -1,7 +1,8 @@
-//! The room that is set aside for files and batches, so that no sweep has to drop what its client has not yet had.
+//! Space reservations for files and batches, so that a sweep never has to drop data that its client has not yet
+//! fetched.
 //!
-//! A tenant's `batch_quota.reserved` is the sum of its `batch_reservations` and of the sizes of its `files`. A transaction locks a
-//! batch's row or a file's before the quota's.
+//! A tenant's `batch_quota.reserved` is the sum of its `batch_reservations` and of the sizes of its `files`. A
+//! transaction locks a batch's or a file's row before the quota's row.
 
 use hilt_protocol::{ApiError, ErrorKind};
 
@@ -11,12 +12,13 @@ use crate::tenants::Tenant;
 
 const INSERT_RESERVATION: &str = "INSERT INTO batch_reservations (batch_id, size, tenant) VALUES ($1, $2, $3)";
 
-/// What the quota's row for a tenant should say.
+/// The correct value of a tenant's `batch_quota.reserved`.
 const SUM: &str = "CAST((SELECT COALESCE(SUM(size), 0) FROM batch_reservations WHERE tenant = batch_quota.tenant)
     + (SELECT COALESCE(SUM(size), 0) FROM files WHERE tenant = batch_quota.tenant) AS BIGINT)";
 
 impl Store {
-    /// A tenth of a tenant's share is left for conversations, or a new response could be the only thing left to drop.
+    /// The most that a tenant may reserve. A tenth of its share is left for conversations, since otherwise a new
+    /// response could be the only thing that a sweep can drop.
     pub(super) fn max_reserved_bytes(&self, tenant: &Tenant) -> i64 {
         self.share_bytes(tenant) / 10 * 9
     }
@@ -48,7 +50,7 @@ impl Store {
         transaction.execute(INSERT_RESERVATION, &[batch_id.into(), bytes.into(), tenant.name().into()]).await.map(drop)
     }
 
-    /// Counts the sums afresh, since a server of format 1 deletes batches without keeping them.
+    /// Recomputes each tenant's total, since a server on store format 1 deletes batches without updating it.
     pub(super) async fn recount_quota(&self) -> Result<(), ApiError> {
         let drifted = format!("SELECT tenant FROM batch_quota WHERE reserved <> {SUM}");
         for (tenant,) in self.fetch_all::<(String,)>(&drifted, &[]).await? {
@@ -70,7 +72,7 @@ pub(super) async fn add(tenant: &str, bytes: i64, transaction: &mut Transaction)
     Ok(sum.map_or(0, |(sum,)| sum))
 }
 
-/// Gives back the room of a batch whose row the transaction has locked.
+/// Releases the space reserved for a batch whose row the transaction has locked.
 pub(super) async fn release(batch_id: &str, transaction: &mut Transaction) -> Result<(), ApiError> {
     let delete = "DELETE FROM batch_reservations WHERE batch_id = $1 RETURNING tenant, size";
     if let Some((tenant, bytes)) = transaction.fetch_optional::<(String, i64)>(delete, &[batch_id.into()]).await? {
@@ -79,7 +81,8 @@ pub(super) async fn release(batch_id: &str, transaction: &mut Transaction) -> Re
     Ok(())
 }
 
-/// Puts the real size of a locked batch that has ended in the place of the estimate, even if that passes the quota.
+/// Replaces an ended batch's estimated size with its real size, even if that exceeds the quota. The batch must be
+/// locked.
 pub(super) async fn settle(batch_id: &str, bytes: i64, transaction: &mut Transaction) -> Result<(), ApiError> {
     release(batch_id, transaction).await?;
     let owner = "SELECT tenant FROM owned_batches WHERE id = $1";

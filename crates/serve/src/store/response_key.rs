@@ -5,13 +5,14 @@ use super::transaction::Param;
 use crate::config::DEFAULT_TENANT;
 use crate::tenants::Tenant;
 
-/// A response's id with its tenant's name in front, unless that is the default tenant.
+/// A response's id, prefixed with its tenant's name unless that is the default tenant.
 ///
-/// A client can choose its response's id, so each tenant needs ids of its own. No id has a slash, so none can reach another's.
+/// Clients can choose response ids, so each tenant needs its own namespace. Ids cannot contain a slash, so one tenant
+/// cannot form another's key.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ResponseKey {
     pub(super) stored: String,
-    /// As the client gave it, for errors.
+    /// The id as the client gave it, for error messages.
     pub(super) id: String,
 }
 

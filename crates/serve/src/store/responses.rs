@@ -1,4 +1,4 @@
-//! Stored responses. Each has its own turn alone, and points to the one before it.
+//! Stored responses. Each holds only its own turn, and points to the previous response.
 
 use std::collections::HashMap;
 
@@ -12,8 +12,8 @@ use super::turns::{self, TurnHold};
 use super::{Store, now};
 use crate::tenants::Tenant;
 
-/// Names the response `$1` and all before it `chain`. A client can name its responses, and so close a ring by deleting
-/// one: UNION stops at a row seen before.
+/// Defines `chain` as the response `$1` and all its ancestors. A client can create a cycle by deleting a response and
+/// reusing its id, so this uses UNION, which stops at a repeated row.
 const WITH_CHAIN: &str = "WITH RECURSIVE chain (id) AS (
     SELECT CAST($1 AS TEXT) UNION SELECT (SELECT parent_id FROM responses WHERE responses.id = chain.id) FROM chain
 )";
@@ -25,12 +25,12 @@ pub(crate) struct NewResponse<'a> {
     pub(crate) tenant: &'a Tenant,
     pub(crate) key: &'a ResponseKey,
     pub(crate) parent: Option<&'a Parent>,
-    /// The items that it was given from the Conversations API.
+    /// The end of the Conversations API items that the response received as history.
     pub(crate) given: Option<&'a ConversationEnd>,
     pub(crate) model: &'a str,
     pub(crate) input: &'a str,
     pub(crate) body: &'a str,
-    /// If it has yet to run, the body of its request. It is then leased to this server.
+    /// The request body, if the response has yet to run. The response is then leased to this server.
     pub(crate) request: Option<&'a str>,
 }
 
@@ -40,8 +40,8 @@ pub(crate) struct Parent {
     pub(crate) hold: TurnHold,
 }
 
-/// What a turn adds to a conversation of the Conversations API. It is stored together with the end of the turn's response, so a
-/// response that is run again adds it once.
+/// The items that a turn adds to a Conversations API conversation. They are stored in the transaction that ends the
+/// response, so a response that is rerun adds them only once.
 pub(crate) struct Addition<'a> {
     pub(crate) hold: &'a TurnHold,
     pub(crate) items: Vec<StoredItem>,
@@ -95,7 +95,8 @@ impl Store {
         let conversation_id = match parent {
             None => turns::create(tenant, size, &mut transaction).await?,
             Some(Parent { key, hold }) => {
-                // That takes a lease which could not be renewed. The response could never be continued, so it is an error.
+                // This happens only if the turn's lease could not be renewed. The response could never be continued, so
+                // fail.
                 if !hold.release(&mut transaction).await? {
                     let cause = format!("the conversation of `{}` was dropped from the store during this turn", key.id);
                     return Err(ApiError {
@@ -138,7 +139,8 @@ impl Store {
         self.commit_with(Some(addition), self.begin_write().await?).await
     }
 
-    /// A conversation that has been deleted during the turn gets nothing.
+    /// Appends any addition to its conversation, and commits. The addition is dropped if the conversation was deleted
+    /// during the turn.
     async fn commit_with(&self, addition: Option<Addition<'_>>, mut transaction: Transaction) -> Result<(), ApiError> {
         if let Some(Addition { hold, items }) = addition
             && hold.release(&mut transaction).await?
@@ -185,7 +187,7 @@ impl Store {
                 history.turns.reverse();
                 return Ok(history);
             };
-            // A client may have given the name of a deleted response to an unrelated one.
+            // Check the conversation too, since a client may have reused a deleted response's id for an unrelated one.
             let earlier = rows.remove(&parent.stored).filter(|earlier| earlier.2 == conversation_id);
             let gone = || format!("`{}`, which came before `{}`, was deleted", parent.id, key.id);
             row = earlier.ok_or_else(|| ApiError::new(ErrorKind::NotFound, gone()))?;
@@ -206,9 +208,9 @@ impl Store {
         transaction.commit().await
     }
 
-    /// Gives a background response its last body. False if it has one already, or has been deleted.
+    /// Stores a background response's final body. Returns false if the response has already ended or been deleted.
     ///
-    /// Its conversation's age counts from now, however long it ran.
+    /// Its conversation's age is counted from now, however long the response ran.
     pub(crate) async fn end_response(
         &self,
         key: &ResponseKey,
@@ -231,7 +233,7 @@ impl Store {
         Ok(true)
     }
 
-    /// Keeps a stored background response this server's.
+    /// Keeps renewing this server's lease on a stored background response.
     pub(crate) fn lease_response(&self, key: &ResponseKey) -> Lease {
         self.leases.keep(Table::Responses, &key.stored)
     }
@@ -243,9 +245,9 @@ impl Store {
         Ok(rows.into_iter().map(|(stored,)| ResponseKey::from_stored(stored)).collect())
     }
 
-    /// Takes one of those over, unless another server has been quicker.
+    /// Takes over an abandoned response, unless another server has done so first.
     pub(crate) async fn adopt_response(&self, key: ResponseKey) -> Result<Option<AbandonedResponse>, ApiError> {
-        // This server may itself be running it, and only be late with its lease.
+        // This server may be running the response itself, and merely be late in renewing its lease.
         if self.leases.is_kept(&key.stored) {
             return Ok(None);
         }

@@ -1,7 +1,7 @@
-//! Keeps the store within its age and its size.
+//! Enforces the store's age and size limits.
 //!
-//! A tenant's conversations may take more than its share while there is room. Once there is none, room is taken from the tenants that are
-//! over their shares, so what one tenant stores never pushes out what another has within its own.
+//! A tenant's conversations may exceed its share while there is free space. When the store is full, space is reclaimed
+//! from the tenants that are over their shares, so one tenant never evicts data that another holds within its share.
 
 use std::collections::HashMap;
 use std::sync::PoisonError;
@@ -17,9 +17,11 @@ use crate::tenants::Tenants;
 
 const MAX_INTERVAL: Duration = Duration::from_secs(60);
 
-/// What may be dropped, oldest first, at the time `$1`: whatever is older than `$2`, and what the tenant `$3` has that may go sooner.
+/// Selects eviction candidates at time `$1`, oldest first: everything older than `$2`, plus tenant `$3`'s data that may
+/// be evicted early.
 ///
-/// A background response whose server has gone waits for another until it is past its age too.
+/// A background response whose server has died is kept for another server to take over, until it also exceeds the
+/// maximum age.
 const OLDEST: &str = "SELECT id, used_at, size, CAST('conversation' AS TEXT) FROM owned_conversations
         WHERE id NOT IN (SELECT conversation_id FROM running_turns WHERE leased_until > $1)
             AND id NOT IN (SELECT conversation_id FROM responses WHERE leased_until > $2)
@@ -61,10 +63,10 @@ impl Store {
         Ok(())
     }
 
-    /// Drops whole conversations and ended batches, oldest first: all that are past their age, and `wanted` bytes of this tenant's.
-    /// Gives the bytes that it dropped.
+    /// Drops whole conversations and ended batches, oldest first: all that exceed the maximum age, plus `wanted` bytes
+    /// of this tenant's. Returns the bytes dropped.
     ///
-    /// Nothing that is running is dropped. A batch that has not been read, and a tenant's latest conversation, go only by age.
+    /// Running work is never dropped. An unread batch and a tenant's latest conversation are dropped only by age.
     async fn drop_oldest(&self, tenant: Option<&str>, wanted: i64) -> Result<i64, ApiError> {
         let cutoff = now() - millis(self.settings.max_age);
         let mut dropped = 0;
@@ -89,11 +91,11 @@ impl Store {
         }
     }
 
-    /// Removes what servers and clients that have gone left behind, and files that have expired.
+    /// Removes expired files, and the leftovers of dead servers and disconnected clients.
     async fn remove_leftovers(&self) -> Result<(), ApiError> {
         let mut transaction = self.begin_write().await?;
         transaction.execute("DELETE FROM workers WHERE alive_until < $1", &[now().into()]).await?;
-        // A server that is only late can still renew its lease.
+        // Allow a grace period, so that a server that is merely late can still renew its lease.
         let long_ago = now() - millis(MAX_INTERVAL);
         transaction.execute("DELETE FROM running_turns WHERE leased_until < $1", &[long_ago.into()]).await?;
         transaction.commit().await?;
@@ -114,8 +116,8 @@ impl Store {
         self.recount_quota().await
     }
 
-    /// The bytes that count towards the limit, for each tenant. Results that outgrow the room for files and batches do not take the
-    /// conversations'.
+    /// The bytes that count towards the size limit, for each tenant. Batch results that overflow the quota for files
+    /// and batches do not take space from conversations.
     async fn counted_bytes(&self, tenants: &Tenants) -> Result<HashMap<String, i64>, ApiError> {
         let sums = format!(
             "SELECT tenant, CAST(SUM(size) AS BIGINT), CAST(SUM(protected) AS BIGINT) FROM (
@@ -134,14 +136,15 @@ impl Store {
         Ok(sums.into_iter().map(counted).collect())
     }
 
-    /// False if it has been used since `used_at`.
+    /// Drops a conversation. Returns false, and keeps it, if it has been used since `used_at`.
     async fn drop_conversation(&self, id: &str, used_at: i64, size: i64) -> Result<bool, ApiError> {
         if size <= chunk::MAX_BYTES {
             let delete = "DELETE FROM conversations WHERE id = $1 AND used_at = $2";
             let database = self.database().await?;
             return Ok(database.bulk_write(self.execute(delete, &[id.into(), used_at.into()])).await? > 0);
         }
-        // A large one goes a chunk at a time. With this time it takes no more turns, and is the first for any sweep.
+        // A large conversation is deleted in chunks. Setting `used_at` to -1 blocks new turns, and makes any sweep pick
+        // it first.
         let condemn = "UPDATE conversations SET used_at = -1 WHERE id = $1 AND used_at = $2";
         if self.execute(condemn, &[id.into(), used_at.into()]).await? == 0 {
             return Ok(false);

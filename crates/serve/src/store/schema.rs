@@ -1,7 +1,7 @@
-//! Brings a database to the current format.
+//! Migrates a database to the current format.
 //!
-//! One that has it already is only read, so its role needs no right to create anything. Otherwise all migrations run in
-//! one transaction, under a lock that makes servers which start together take turns.
+//! An up-to-date database is only read, so its role needs no privilege to create anything. Otherwise all migrations run
+//! in one transaction, under a lock that serializes servers that start together.
 
 use anyhow::{Context, ensure};
 use sqlx::migrate::{Migrate, Migration, MigrationType, Migrator};

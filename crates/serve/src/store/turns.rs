@@ -1,4 +1,5 @@
-//! The rows of `conversations`, which chains of responses and the Conversations API both have: their use, their size and their holds.
+//! The `conversations` table, shared by response chains and the Conversations API. It tracks each conversation's last
+//! use, size and holds.
 
 use hilt_protocol::{ApiError, ErrorKind};
 
@@ -7,11 +8,12 @@ use super::transaction::{Param, Transaction};
 use super::{Store, limit_name, new_id, now};
 use crate::tenants::Tenant;
 
-/// Makes a conversation the most recently used, at the time `$2`. The value always changes, because that is what tells
-/// a sweep which has already picked the conversation to spare it.
+/// Marks a conversation as used at time `$2`. The value always changes, because the change tells a sweep that has
+/// already picked the conversation to spare it.
 const TOUCH: &str = "used_at = CASE WHEN used_at < $2 THEN $2 ELSE used_at + 1 END";
 
-/// A turn that is being generated. No server drops its conversation until the turn is stored, or this is dropped.
+/// A hold on a conversation while a turn is generated. No server drops the conversation until the turn is stored or the
+/// hold is dropped.
 pub(crate) struct TurnHold {
     pub(super) conversation_id: String,
     /// The conversation's size when the turn began.
@@ -44,7 +46,7 @@ pub(super) async fn grow(conversation_id: &str, bytes: i64, transaction: &mut Tr
     transaction.execute(grow, &[conversation_id.into(), bytes.into()]).await.map(drop)
 }
 
-/// Gives the id of a new conversation.
+/// Creates a conversation and returns its id.
 pub(super) async fn create(tenant: &Tenant, bytes: i64, transaction: &mut Transaction) -> Result<String, ApiError> {
     let id = new_id("conv");
     let insert = "INSERT INTO conversations (id, used_at, size) VALUES ($1, $2, $3)";

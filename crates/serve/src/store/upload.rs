@@ -12,7 +12,7 @@ use crate::tenants::Tenant;
 pub(crate) struct NewItem {
     pub(crate) custom_id: String,
     pub(crate) params: Box<str>,
-    /// What its result is expected to take at most.
+    /// The expected maximum size of the item's result.
     pub(crate) result_bytes: usize,
 }
 
@@ -22,12 +22,12 @@ impl NewItem {
     }
 }
 
-/// What all the items of a batch come to.
+/// The totals over all of a batch's items.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct BatchTotals {
     pub(crate) items: usize,
     size: i64,
-    /// The most that they take at once. An item's result takes the place of its params.
+    /// The most space that the items take at any one time. An item's result replaces its params.
     peak_size: i64,
 }
 
@@ -48,7 +48,7 @@ pub(crate) struct NewBatch<'a> {
     pub(crate) source: Option<&'a BatchSource>,
 }
 
-/// A batch that takes its items one at a time. Dropping it before it is finished removes it.
+/// Writes a batch one item at a time. Dropping it before it is finished removes the batch.
 pub(crate) struct BatchWriter<'a> {
     store: &'a Store,
     new: NewBatch<'a>,
@@ -70,7 +70,7 @@ impl Store {
             created_at,
             expires_at: created_at + millis(self.settings.batch_expiry),
             canceled_at: None,
-            // One whose input file has faults has no items.
+            // A batch whose input file has errors has no items, so it ends at once.
             ended_at: (processing == 0).then_some(created_at),
             counts: RequestCounts { processing, succeeded: 0, errored: 0, canceled: 0, expired: 0 },
         };
@@ -78,7 +78,7 @@ impl Store {
         BatchWriter { store: self, new, batch, pending: Vec::new(), pending_bytes: 0, written: 0, unfinished }
     }
 
-    /// For a Message Batch, whose items are all in memory.
+    /// Creates a Message Batch, whose items are all in memory.
     pub(crate) async fn create_batch(
         &self,
         tenant: &Tenant,

@@ -35,7 +35,7 @@ impl Drop for Unsaved<'_> {
 }
 
 impl Store {
-    /// It never returns.
+    /// Saves usage periodically. Never returns.
     pub(super) async fn save_usage_regularly(&self, ledger: &UsageLedger) {
         loop {
             tokio::time::sleep(SAVE_INTERVAL).await;
@@ -48,7 +48,7 @@ impl Store {
     /// Moves what the ledger has to the database, if that is open.
     pub(crate) async fn save_usage(&self, ledger: &UsageLedger) -> Result<(), ApiError> {
         let _saving = self.saving_usage.lock().await;
-        // In the order of the keys, so that replicas lock the rows in one order.
+        // The entries are in key order, so that all replicas lock the rows in the same order.
         let mut unsaved = Unsaved { ledger, entries: ledger.take().into_iter().collect() };
         if unsaved.entries.is_empty() || !self.is_open() {
             return Ok(());
@@ -67,7 +67,8 @@ impl Store {
             params.extend(counts.map(|count| Param::from(count as i64)));
             transaction.execute(ADD, &params).await?;
         }
-        // A commit goes through even if nobody waits for it any more. So only one that fails gives the usage back.
+        // A commit completes even if this future is dropped, so the usage returns to the ledger only if the commit
+        // fails.
         let entries = std::mem::take(&mut unsaved.entries);
         transaction.commit().await.inspect_err(|_| unsaved.entries = entries)
     }
