@@ -1,4 +1,4 @@
-//! Ties a job to the HTTP request that made it, so that headers work on every route without its help.
+//! Links a job to its HTTP request, so that middleware can handle headers for every route without the route's help.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -20,26 +20,26 @@ tokio::task_local! {
     static CURRENT: Caller;
 }
 
-/// Who a job is for: their tenant, when they called, the trace that they are in, and where its report is left for them.
+/// The context of the request behind a job: its tenant, arrival time and trace, and a slot for the job's report.
 #[derive(Clone)]
 pub struct Caller(Arc<Call>);
 
 struct Call {
     arrival: Instant,
-    /// Set once their key has been checked. A route that needs no key has none.
+    /// Set once the API key has been checked. It stays unset on routes that need no key.
     tenant: OnceLock<Arc<Tenant>>,
-    /// Set if a rate limit has refused them.
+    /// Set if a rate limit rejected the request.
     retry_after: OnceLock<Duration>,
-    /// Set for an item of a batch, whose worker follows it.
+    /// Set for a batch item, whose worker watches its progress.
     item_progress: Option<watch::Sender<Progress>>,
-    /// Unset, unless spans are sent.
+    /// Set only if traces are exported.
     trace_parent: OnceLock<SpanContext>,
-    /// The address that they reached this server at.
+    /// The local address that the request arrived at.
     local_address: Option<SocketAddr>,
     /// The request's share of `max_buffered_mib`.
     memory: Mutex<Option<OwnedSemaphorePermit>>,
     offer: OnceLock<Offer>,
-    /// That of the model which the request picked.
+    /// The telemetry of the model that the request selected.
     telemetry: OnceLock<Arc<Telemetry>>,
     /// The report of the request's first job to end.
     report: OnceLock<Arc<Report>>,
@@ -49,16 +49,16 @@ struct Call {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Progress {
     Preparing,
-    /// The executor has it.
+    /// The job has been submitted to the executor.
     Submitted,
-    /// It has its first token.
+    /// The job has produced its first token.
     Generating,
 }
 
 /// What the log says of a job.
 pub(crate) struct Summary<'a> {
     pub(crate) usage: Usage,
-    /// From the request's arrival.
+    /// The time from the request's arrival to its first token.
     pub(crate) first_token: Option<Duration>,
     pub(crate) finish: &'static str,
     pub(crate) error: Option<&'a ApiError>,
@@ -75,14 +75,14 @@ impl Caller {
         Self::with(local_address, None)
     }
 
-    /// For stored work, which outlives the request that it came in.
+    /// A caller for stored work, which outlives the request that created it.
     pub(crate) fn of_tenant(tenant: Arc<Tenant>) -> Self {
         let caller = Self::new(None);
         caller.set_tenant(tenant);
         caller
     }
 
-    /// For an item of this tenant's batch. The receiver follows its job.
+    /// A caller for an item of this tenant's batch. The receiver reports the job's progress.
     pub(crate) fn of_batch_item(tenant: Arc<Tenant>) -> (Self, watch::Receiver<Progress>) {
         let (sender, progress) = watch::channel(Progress::Preparing);
         let caller = Self::with(None, Some(sender));
@@ -123,12 +123,12 @@ impl Caller {
         self.0.tenant.get().map(|tenant| tenant.name())
     }
 
-    /// An item of a batch is answered whole, whatever it asks for, and counts against no rate limit.
+    /// Whether this is a batch item. A batch item is never streamed, and is exempt from rate limits.
     pub(crate) fn is_batch_item(&self) -> bool {
         self.0.item_progress.is_some()
     }
 
-    /// The kind of work that their jobs are.
+    /// The scheduling class of this caller's jobs.
     pub(crate) fn class(&self) -> Class {
         if self.is_batch_item() { Class::Background } else { Class::Interactive }
     }
@@ -139,7 +139,7 @@ impl Caller {
         }
     }
 
-    /// Keeps the wait for the reply's `Retry-After`, and gives the error.
+    /// Records the delay for the response's `Retry-After` header, and returns the error.
     pub(crate) fn refuse(&self, RateLimited { error, wait }: RateLimited) -> ApiError {
         let _ = self.0.retry_after.set(wait);
         error
@@ -183,7 +183,7 @@ impl Caller {
         self.0.offer.get()
     }
 
-    /// Says whose series count the request, if it fails before it has a job.
+    /// Sets the model whose metrics count the request if it fails before it has a job.
     pub(crate) fn set_telemetry(&self, telemetry: Arc<Telemetry>) {
         let _ = self.0.telemetry.set(telemetry);
     }
@@ -217,7 +217,7 @@ impl Caller {
         self.completed().into_iter().flat_map(timing_headers::headers).collect()
     }
 
-    /// The same timings, as a server-sent event.
+    /// The job's timings, as a server-sent event.
     pub(crate) fn timing_event(&self) -> Option<String> {
         self.completed().map(timing_headers::event)
     }

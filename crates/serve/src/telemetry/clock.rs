@@ -1,4 +1,4 @@
-//! Instants, as numbers that can leave the process.
+//! Converts `Instant`s to timestamps that are meaningful outside this process.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
@@ -7,7 +7,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// The reading of the system's monotonic clock at that instant, which processes on one host share.
 pub(crate) fn monotonic(instant: Instant) -> Duration {
-    // An `Instant` is that reading, but hides it. One anchor keeps the differences between results exact.
+    // An `Instant` wraps that clock's reading but does not expose it. Using a single anchor keeps the differences
+    // between results exact.
     static ANCHOR: LazyLock<(Instant, Duration)> =
         LazyLock::new(|| (Instant::now(), clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()));
     let (anchor, reading) = *ANCHOR;

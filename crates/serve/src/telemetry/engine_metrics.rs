@@ -44,7 +44,7 @@ pub(super) fn register(registry: &mut Registry, settings: &Settings, executor: W
     registry.register_collector(Box::new(StatusCollector { executor, counts, fractions, totals }));
 }
 
-/// A model that has been unloaded has no load.
+/// The executor's status, or an idle status if the model has been unloaded.
 fn status_of(executor: &Weak<dyn Executor>) -> Status {
     executor.upgrade().map(|executor| executor.status()).unwrap_or_default()
 }
@@ -69,7 +69,7 @@ pub(super) fn register_for_routers(registry: &mut Registry, executor: Weak<dyn E
             ("vllm:num_requests_waiting", "Requests that wait for a slot", status.waiting),
         ]
     };
-    // The second is its name in older routers.
+    // The second series is the same metric under the name that older routers read.
     let fractions = |status: &Status| {
         let usage = ratio(status.kv_blocks_used, status.kv_blocks_total);
         ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]

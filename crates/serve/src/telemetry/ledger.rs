@@ -7,7 +7,7 @@ use chrono::{NaiveDate, Utc};
 
 use super::usage::Usage;
 
-/// What usage is added up by.
+/// The key that usage is aggregated by.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct UsageKey {
     pub(crate) tenant: String,
@@ -31,7 +31,7 @@ impl UsageLedger {
         self.add(key, UsageTotals { requests: 1, tokens });
     }
 
-    /// This is also how what the store could not take is put back.
+    /// Adds usage to the ledger. This is also used to put back usage that could not be stored.
     pub(crate) fn add(&self, key: UsageKey, more: UsageTotals) {
         let mut entries = self.entries();
         let totals = entries.entry(key).or_default();

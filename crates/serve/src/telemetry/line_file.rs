@@ -1,4 +1,4 @@
-//! A file of lines that a thread of its own writes, so that a slow disk loses lines and holds up no request.
+//! A line-oriented file written by a dedicated thread, so that a slow disk drops lines rather than delaying requests.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ pub(super) struct LineFile(SyncSender<Command>);
 
 enum Command {
     Write(Box<dyn FnOnce() -> String + Send>),
-    /// Dropped once all that came before it is written.
+    /// The sender is dropped once all earlier lines have been written.
     Flush(mpsc::Sender<()>),
 }
 

@@ -33,7 +33,7 @@ enum Phase {
     Running,
 }
 
-/// One request in the metric, until this is dropped.
+/// Counts one request in the metric until it is dropped.
 pub(crate) struct TrackedLoraRequest {
     requests: LoraRequests,
     id: u64,
@@ -97,7 +97,8 @@ impl Collector for LoraRequests {
         };
         let state = self.state();
         encode(state.adapters(Phase::Running), state.adapters(Phase::Waiting), unix_time())?;
-        // Newer routers skip a series that names no adapter, and count on vLLM keeping its earlier ones.
+        // When idle, keep reporting the last adapter. Newer routers skip a series that names no adapter, and rely on
+        // vLLM keeping its earlier series.
         match &state.last_ended {
             Some((name, time)) if state.requests.is_empty() => encode(name.clone(), String::new(), *time),
             _ => Ok(()),

@@ -64,7 +64,7 @@ pub(crate) struct Telemetry {
     pub(crate) transfers: TransferMetrics,
     /// Set if the model takes adapters.
     pub(crate) lora_requests: Option<LoraRequests>,
-    /// Whether every request is measured in full, asked or not.
+    /// Whether every request is measured in full, even if it does not ask for that.
     pub(crate) measures_all: bool,
 }
 

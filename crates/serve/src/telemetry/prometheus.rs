@@ -40,7 +40,7 @@ pub(super) struct Prometheus {
     pub(super) prompt_tokens: Counter,
     cached_tokens: Counter,
     generation_tokens: Counter,
-    /// Drafted, then accepted.
+    /// The counters of drafted tokens and of accepted draft tokens.
     drafts: [Counter; 2],
     drafts_by_position: [Counters<usize>; 2],
     cached_per_request: Histogram,
@@ -83,7 +83,7 @@ impl Prometheus {
             latencies: Latencies::new(all, settings),
             registry,
         };
-        // A series that appears only with its first event shows no increase for that event.
+        // Create the series up front: Prometheus shows no increase for the event that first creates a series.
         for reason in ["stop", "length", "cancelled"] {
             prometheus.count_success(reason, 0);
         }

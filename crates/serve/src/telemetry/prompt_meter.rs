@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use prometheus_client::metrics::counter::Counter;
 
-/// Clones share it: the job's recorder has one, and so has the first choice of each prompt.
+/// A shared handle, held by the job's recorder and by the first choice of each prompt.
 #[derive(Clone, Default)]
 pub(crate) struct PromptMeter(Arc<Mutex<State>>);
 
@@ -30,7 +30,7 @@ impl PromptMeter {
         }
     }
 
-    /// Counts the rest. That is all of them if the executor reports no progress.
+    /// Counts the remaining prompt tokens, which is all of them if the executor reports no progress.
     pub(super) fn finish(&self) {
         self.add(usize::MAX);
     }

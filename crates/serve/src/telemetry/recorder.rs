@@ -12,7 +12,7 @@ use super::report::{Outcome, Report};
 use super::usage::Usage;
 use super::{Caller, HandoffInfo, Progress, PromptMeter, RequestPerfMetrics, Sinks, Telemetry};
 
-/// Dropping it before the job has ended reports a cancellation.
+/// Records one job's telemetry. Dropping it before the job has ended reports a cancellation.
 pub(crate) struct Recorder {
     telemetry: Arc<Telemetry>,
     caller: Caller,
@@ -46,7 +46,7 @@ struct ChoiceProgress {
 }
 
 impl Recorder {
-    /// It reports nothing unless it is started.
+    /// Creates a recorder, which reports nothing unless it is started.
     pub(crate) fn new(telemetry: Arc<Telemetry>, caller: Caller, settings: JobSettings) -> Self {
         let choices = settings.prompts * settings.choices_per_prompt;
         Self {
@@ -65,7 +65,7 @@ impl Recorder {
         }
     }
 
-    /// The executor has accepted the job. `handoff` is set if another worker does half of it.
+    /// Marks the job as accepted by the executor. `handoff` is set in disaggregated serving.
     pub(crate) fn start(&mut self, arrival: Instant, prompt_tokens: usize, handoff: Option<HandoffInfo>) {
         let kv_transfer = handoff.as_ref().and_then(|handoff| handoff.transfer.clone());
         self.perf = Some(RequestPerfMetrics { kv_transfer, ..RequestPerfMetrics::new(arrival) });
@@ -77,7 +77,7 @@ impl Recorder {
         self.caller.report_progress(Progress::Submitted);
     }
 
-    /// Where the job's choices say how much of its prompts has been read.
+    /// The meter to which the job's choices report prefill progress.
     pub(crate) fn prompt_meter(&self) -> PromptMeter {
         self.prompt_meter.clone()
     }
@@ -154,7 +154,7 @@ impl Recorder {
         prometheus.count_job(&report, self.unfinished);
         let tenant = self.caller.tenant();
         tenants.count_end(tenant.name(), &report);
-        // A request that left before its first step has used nothing.
+        // A request that was cancelled before its first step used no prompt tokens.
         if report.perf.timeline.first_scheduled.is_some() {
             self.prompt_meter.finish();
             ledger.add_request(tenant.name(), model_name, report.usage);

@@ -19,7 +19,7 @@ pub(super) struct Report {
     pub(super) finish_reasons: Vec<&'static str>,
     pub(super) outcome: Outcome,
     pub(super) perf: RequestPerfMetrics,
-    /// Set if another worker did half of it.
+    /// Set in disaggregated serving, where another worker ran the job's prefill or decode.
     pub(super) handoff: Option<HandoffInfo>,
     /// When the HTTP request arrived.
     pub(super) server_arrival: Instant,
@@ -30,7 +30,7 @@ pub(super) struct Report {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Outcome {
     Complete,
-    /// The client left first.
+    /// The client disconnected before the job ended.
     Cancelled,
     Failed(ApiError),
 }
@@ -43,11 +43,11 @@ pub(super) enum Outcome {
 pub struct RequestPerfMetrics {
     /// When things happened in the executor.
     pub timeline: Timeline,
-    /// Its use of the KV pool.
+    /// The job's use of the KV pool.
     pub kv: KvCounts,
     /// Tokens drafted.
     pub draft_tokens: usize,
-    /// Of those, how many were right.
+    /// How many of the drafted tokens were accepted.
     pub accepted_draft_tokens: usize,
     /// The steps that any choice took part in, in order.
     pub steps: Vec<StepTime>,
@@ -68,7 +68,7 @@ impl RequestPerfMetrics {
         }
     }
 
-    /// The share of the drafted tokens that were right, or 0.
+    /// The fraction of drafted tokens that were accepted, or 0 if there were none.
     pub fn acceptance_rate(&self) -> f64 {
         self.accepted_draft_tokens as f64 / self.draft_tokens.max(1) as f64
     }

@@ -1,4 +1,4 @@
-//! The Prometheus series that have a tenant's name. trtllm-serve's own series keep their labels, so these stand beside them.
+//! The per-tenant Prometheus series. They are separate from trtllm-serve's series, whose labels must stay unchanged.
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;

@@ -27,7 +27,7 @@ fn fields(Report { perf, .. }: &Report) -> Vec<(&'static str, String)> {
         latencies.chain(perf.kv_transfer.iter().map(|kv| duration("server_kv_transfer".into(), kv.duration())));
     let ends = [("start", Some(perf.timeline.arrival)), ("end", perf.timeline.last_token)].into_iter();
     let ends = ends.filter_map(|(name, time)| Some(format!("server-{name};ts={:.9}", monotonic(time?).as_secs_f64())));
-    // A device picks as part of its forward pass, so there is no separate time for sampling.
+    // Sampling runs on the device as part of the forward pass, so it has no separate timing.
     let steps = perf.steps.iter().filter(|step| !step.is_prefill);
     let steps = steps.map(|step| duration(format!("server-step-{}-forward", step.iteration), step.duration()));
     let chunks = perf.steps.iter().filter(|step| step.is_prefill).enumerate();

@@ -20,7 +20,8 @@ use crate::config::{OtelEnvironment, Otlp};
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Spans go into a bounded queue that a thread of the SDK's exports, so a dead collector loses them and slows nothing.
+/// Exports spans through a bounded queue on an SDK thread, so a dead collector drops spans rather than slowing
+/// requests.
 pub(super) struct Traces {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
@@ -35,7 +36,7 @@ impl Traces {
             }
             Otlp::Grpc(url) => {
                 let grpc = SpanExporter::builder().with_tonic().with_protocol(Protocol::Grpc).with_endpoint(url);
-                // Left to itself, the exporter would trust no certificate at all.
+                // By default the exporter trusts no certificates, so load the system's roots.
                 let tls = ClientTlsConfig::new().with_native_roots();
                 if url.starts_with("https:") { grpc.with_tls_config(tls) } else { grpc }.build()
             }
@@ -52,7 +53,7 @@ impl Traces {
 
     pub(super) fn send(&self, report: &Report, model_name: &str, parent: &SpanContext) {
         let count = |key: &'static str, count: usize| KeyValue::new(key, i64::try_from(count).unwrap_or(i64::MAX));
-        // By way of its digits, so that 0.7 does not become 0.699999988.
+        // Convert through the decimal string, so that 0.7 does not become 0.699999988.
         let decimal = |key: &'static str, value: f32| KeyValue::new(key, value.to_string().parse().unwrap_or(f64::NAN));
         let [queue, first_token, last_token] =
             report.perf.latencies().map(|time| time.map_or(-1.0, |t| t.as_secs_f64()));
@@ -103,7 +104,8 @@ impl Traces {
     }
 }
 
-/// What `traceparent` and `tracestate` say. It is not valid if they are absent or malformed.
+/// The parent span from the `traceparent` and `tracestate` headers. The result is invalid if they are absent or
+/// malformed.
 pub(super) fn parent(headers: &HeaderMap) -> SpanContext {
     TraceContextPropagator::new().extract_with_context(&Context::new(), &Headers(headers)).span().span_context().clone()
 }

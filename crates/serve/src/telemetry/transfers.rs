@@ -19,9 +19,9 @@ const SUMMARY_COLUMNS: &str = "RequestID,gen_side_transfer_time(ms),kv_cache_siz
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct KvTransfer {
-    /// From asking for it to its last byte.
+    /// The time from requesting the KV to receiving its last byte.
     pub span: Range<Instant>,
-    /// Its size.
+    /// The size of the transfer.
     pub bytes: usize,
 }
 
@@ -31,7 +31,7 @@ impl KvTransfer {
         self.span.end - self.span.start
     }
 
-    /// Hilt's transfer is one transmission, with no other phase.
+    /// The transfer's CSV row. Hilt's transfer is a single transmission, with no other phases.
     fn row(&self, id: u64) -> String {
         let seconds = self.duration().as_secs_f64();
         let milliseconds = 1e3 * seconds;
@@ -79,7 +79,7 @@ impl TransferMetrics {
         let registry = registry.unwrap_or(&mut unexported);
         let mut counters = |name: &str, help: &str, label: &'static str, values: &[&'static str]| {
             let counters: Counters<_> = add(registry, name, help);
-            // A series that appears only with its first event shows no increase for that event.
+            // Create the series up front: Prometheus shows no increase for the event that first creates a series.
             for &value in values {
                 counters.get_or_create(&[(label, value)]).inc_by(0);
             }

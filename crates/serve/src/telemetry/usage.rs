@@ -8,11 +8,11 @@ use std::ops::AddAssign;
 pub struct Usage {
     /// Tokens in the prompts.
     pub prompt_tokens: usize,
-    /// Of those, how many came from the cache.
+    /// How many of the prompt tokens came from the prefix cache.
     pub cached_tokens: usize,
     /// Tokens generated, up to and including the one that ended each choice.
     pub completion_tokens: usize,
-    /// Of those, how many were reasoning.
+    /// How many of the generated tokens were reasoning.
     pub reasoning_tokens: usize,
 }
 
