@@ -1,4 +1,4 @@
-//! The teams that share a server: whose a key is, and what that tenant may do.
+//! Tenants, the teams that share a server: which tenant a key belongs to, and what that tenant may do.
 //!
 //! | Part | Job |
 //! |---|---|
@@ -15,7 +15,8 @@ pub(crate) use self::rate_limit::{Allowance, RateLimited};
 pub(crate) use self::tenant::Tenant;
 use crate::config::{DEFAULT_TENANT, KeyDigest, TenantSettings};
 
-/// The tenants that are in force. A request keeps the [`Tenant`] that it came with, so a reload changes nothing that has begun.
+/// The active tenants. A request keeps the [`Tenant`] that it started with, so a reload does not affect requests in
+/// flight.
 pub(crate) struct Tenants(RwLock<TenantSet>);
 
 #[derive(Default)]
@@ -26,7 +27,7 @@ struct TenantSet {
 }
 
 impl Tenants {
-    /// With no list, no key is asked for, and every client is the default tenant.
+    /// If `listed` is `None`, authentication is off and every client is the default tenant.
     pub(crate) fn new(listed: Option<&[TenantSettings]>) -> Self {
         let nobody = TenantSet::default();
         let set = match listed {
@@ -36,7 +37,7 @@ impl Tenants {
         Self(RwLock::new(set))
     }
 
-    /// Puts these in force. A tenant that stays keeps what it has used of its limits.
+    /// Replaces the active tenants. A tenant that remains keeps its current usage against its limits.
     pub(crate) fn replace(&self, listed: &[TenantSettings]) {
         let mut set = self.0.write().unwrap_or_else(PoisonError::into_inner);
         *set = set.replaced_by(listed);
@@ -46,7 +47,7 @@ impl Tenants {
         self.read(|set| set.needs_key)
     }
 
-    /// The tenant of the first of these keys that has one.
+    /// The tenant of the first key that belongs to one.
     pub(crate) fn authenticate(&self, mut keys: impl Iterator<Item = KeyDigest>) -> Option<Arc<Tenant>> {
         self.read(|set| match set.needs_key {
             true => keys.find_map(|key| set.by_key.get(&key).cloned()),
@@ -59,8 +60,8 @@ impl Tenants {
         self.read(|set| set.by_name.get(name).cloned())
     }
 
-    /// The tenant that stored work is run for. The default one is always there, so that work which was stored before there were
-    /// tenants is finished.
+    /// The tenant to run stored work for. The default tenant always resolves, so that work stored before tenants were
+    /// configured still finishes.
     pub(crate) fn owner(&self, name: &str) -> Option<Arc<Tenant>> {
         self.listed(name).or_else(|| (name == DEFAULT_TENANT).then(Tenant::unlimited))
     }

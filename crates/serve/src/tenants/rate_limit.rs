@@ -1,6 +1,7 @@
-//! Limits for each minute, as token buckets. A bucket holds one minute's worth, and refills evenly.
+//! Per-minute rate limits, as token buckets. A bucket holds one minute's allowance and refills at a steady rate.
 //!
-//! A reply's length is not known when it is let in. So, unlike the usual bucket, this one can go into debt.
+//! A reply's length is unknown when its request is admitted, so unlike the usual token bucket, this one can go into
+//! debt.
 
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
@@ -9,11 +10,12 @@ use hilt_protocol::{ApiError, ErrorKind};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// It keeps what has been used, and is told its limit each time. So a new limit holds at once.
+/// A token bucket that stores only its usage and is passed its limit on each call, so a changed limit applies
+/// immediately.
 #[derive(Default)]
 pub(super) struct TokenBucket {
     used: f64,
-    /// When `used` was right.
+    /// When `used` was last updated.
     updated: Option<Instant>,
 }
 
@@ -43,8 +45,8 @@ impl RateLimited {
 }
 
 impl TokenBucket {
-    /// Takes `amount`, or gives the time until it could. Taking nothing needs room for one, and taking more than the whole
-    /// bucket needs a full one.
+    /// Takes `amount`, or returns how long until that is possible. Taking 0 requires room for 1, and taking more than
+    /// the bucket's capacity requires a full bucket.
     pub(super) fn take(&mut self, amount: usize, limit: NonZeroU64, now: Instant) -> Result<(), Duration> {
         self.refill(limit, now);
         let needed = (amount as u64).clamp(1, limit.get());
@@ -76,7 +78,7 @@ impl TokenBucket {
     }
 }
 
-/// It is rounded up to a millisecond, so that a client which waits this long is let in.
+/// The time to refill `amount`, rounded up to a millisecond so that a client that waits this long is admitted.
 fn time_to_refill(amount: f64, limit: NonZeroU64) -> Duration {
     let millis = amount * MINUTE.as_millis() as f64 / limit.get() as f64;
     Duration::from_millis(millis.ceil() as u64)

@@ -10,9 +10,10 @@ use crate::config::{DEFAULT_TENANT, TenantSettings};
 pub(crate) struct Tenant {
     settings: TenantSettings,
     for_executor: hilt_executor::Tenant,
-    /// Its weight over the sum of all weights. That much of the queue, of the memory for bodies and of the store is its own.
+    /// The tenant's weight divided by the sum of all weights. It is guaranteed this fraction of the queue, the memory
+    /// for request bodies and the store.
     share: f64,
-    /// This outlives a reload.
+    /// The tenant's current usage, which is preserved across reloads.
     consumption: Arc<Consumption>,
 }
 
@@ -35,7 +36,7 @@ impl Tenant {
         }
     }
 
-    /// The default tenant with no limits. It is who the server's own work is for, such as a probe.
+    /// The default tenant with no limits, used for the server's own work such as health probes.
     pub(crate) fn unlimited() -> Arc<Self> {
         static UNLIMITED: LazyLock<Arc<Tenant>> =
             LazyLock::new(|| Arc::new(Tenant::new(TenantSettings::unlimited(), 1.0, None)));
@@ -59,12 +60,12 @@ impl Tenant {
         self.share < 1.0
     }
 
-    /// Its share of something, rounded up so that every tenant has some.
+    /// The tenant's share of `total`, rounded up so that every tenant gets some.
     pub(crate) fn share_of(&self, total: usize) -> usize {
         (total as f64 * self.share).ceil() as usize
     }
 
-    /// Whether it may use the model or the adapter with this served name.
+    /// Whether the tenant may use the model or adapter with this served name.
     pub(crate) fn may_use(&self, name: &str) -> bool {
         self.settings.models.as_ref().is_none_or(|allowed| allowed.iter().any(|allowed| allowed == name))
     }
@@ -73,14 +74,15 @@ impl Tenant {
         self.settings.models.is_none()
     }
 
-    /// The priority that a request which asks for this one gets.
+    /// Caps a requested priority at the tenant's maximum.
     pub(crate) fn capped_priority(&self, priority: f32) -> f32 {
         self.settings.max_priority.filter(|&most| priority > most).unwrap_or(priority)
     }
 
-    /// The salt that keeps its cached prefixes from every other tenant, given its request's own.
+    /// Derives from the request's salt a cache salt that isolates this tenant's cached prefixes from other tenants.
     ///
-    /// The default tenant's salt is left as it is, unless it starts like one that is made here and so could pass for another's.
+    /// The default tenant's salt is unchanged, unless it starts like a derived salt and so could impersonate another
+    /// tenant's.
     pub(crate) fn salted(&self, cache_salt: Option<String>) -> Option<String> {
         const MARK: char = '\0';
         if self.is_default() && !cache_salt.as_ref().is_some_and(|salt| salt.starts_with(MARK)) {
@@ -90,7 +92,8 @@ impl Tenant {
         Some(format!("{MARK}{}{own}", self.name()))
     }
 
-    /// Counts a request, unless it is over the limit. One that could not be given a token is refused here too, before it costs any work.
+    /// Counts a request against the rate limit, or rejects it. A request is also rejected here if the token limit is
+    /// exhausted, before it costs any work.
     pub(crate) fn take_request(&self) -> Result<(), RateLimited> {
         self.take_tokens(0)?;
         let Some(limit) = self.settings.requests_per_minute else { return Ok(()) };
@@ -118,7 +121,7 @@ impl Tenant {
         Some(lock(&self.consumption.requests).allowance(limit, Instant::now()))
     }
 
-    /// The same for its tokens.
+    /// The tenant's remaining token allowance, if tokens are limited.
     pub(crate) fn token_allowance(&self) -> Option<Allowance> {
         let limit = self.settings.tokens_per_minute?;
         Some(lock(&self.consumption.tokens).allowance(limit, Instant::now()))
