@@ -29,7 +29,7 @@ impl AddedTokens {
         self.tokens.iter().map(|(id, _)| *id)
     }
 
-    /// Visits the pieces of `text` in order. A token that `accepts` turns down at some place stays text there.
+    /// Visits the pieces of `text` in order. An occurrence of a token that `accepts` rejects is left as text.
     pub(super) fn split<E>(
         &self,
         text: &str,

@@ -18,7 +18,7 @@ pub(super) fn tokenizer(model: BPE, splits: &[&str]) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
-/// The library reads its components only from text, since it borrows from it.
+/// Deserializes a tokenizer component through a string, since the library's deserializers borrow from their input.
 pub(super) fn component<T: DeserializeOwned>(spec: &Value) -> Result<T> {
     Ok(serde_json::from_str(&spec.to_string())?)
 }

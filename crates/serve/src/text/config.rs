@@ -1,5 +1,5 @@
-//! What `transformers` makes of the files beside `tokenizer.json`. They add tokens, and they name a class that may
-//! replace most of the file's pipeline with its own.
+//! The tokenizer config files beside `tokenizer.json`, interpreted as `transformers` does. They add tokens, and name a
+//! class that may replace most of that file's pipeline.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -11,17 +11,17 @@ use tokenizers::{AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, Pr
 
 use super::pre_tokenizer::{QWEN2_WORDS, QWEN35_WORDS};
 
-/// The order in which `transformers` gives ids to those that the tokenizer lacks. Any others follow.
+/// The order in which `transformers` assigns ids to named tokens that the tokenizer lacks. Other names follow these.
 const STANDARD_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 pub(crate) struct TokenizerConfig {
     class: Class,
-    /// By the id that the files give them.
+    /// The added tokens, keyed by the id that the files assign.
     added_tokens: BTreeMap<u32, AddedToken>,
-    /// Whether those replace the flags of tokens that `tokenizer.json` has too.
+    /// Whether `added_tokens` override the flags of tokens that are also in `tokenizer.json`.
     overrides_tokens: bool,
-    /// `bos_token`, `eos_token` and their kind.
+    /// Named special tokens, such as `bos_token` and `eos_token`.
     named_tokens: Vec<(String, AddedToken)>,
     /// Special tokens that have no name.
     extra_tokens: Vec<AddedToken>,
@@ -35,7 +35,7 @@ pub(crate) struct TokenizerConfig {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Class {
-    /// It takes `tokenizer.json` as it is.
+    /// Uses `tokenizer.json` unchanged.
     Generic,
     Llama,
     Gemma,
@@ -105,7 +105,7 @@ impl TokenizerConfig {
         let overrides_tokens = config.added_tokens_decoder.is_some();
         let added_tokens = match config.added_tokens_decoder {
             Some(tokens) => tokens.into_iter().map(|(id, token)| (id, token.into_token(false))).collect(),
-            // Only then are the two older files read.
+            // The two legacy files are read only if `added_tokens_decoder` is absent.
             None => {
                 let older_keys = read_optional_json(&folder.join(Self::SPECIAL_TOKENS_FILE))?;
                 extra_tokens.extend(listed_tokens(&older_keys));
@@ -131,7 +131,7 @@ impl TokenizerConfig {
         })
     }
 
-    /// `bos_token`, `eos_token` and their kind, as the variables of a template.
+    /// Named special tokens such as `bos_token` and `eos_token`, as template variables.
     pub(crate) fn named_tokens(&self) -> Map<String, Value> {
         self.named_tokens.iter().map(|(name, token)| (name.clone(), token.content.as_str().into())).collect()
     }
@@ -145,8 +145,8 @@ impl TokenizerConfig {
         self.added_tokens.get(&id).map(|token| token.content.as_str())
     }
 
-    /// `add_bos_token` and `add_eos_token` play no part. Where there is a `tokenizer.json`, `transformers` too goes by
-    /// its post-processor alone.
+    /// Applies the config to a tokenizer. `add_bos_token` and `add_eos_token` are ignored: given a `tokenizer.json`,
+    /// `transformers` also uses only its post-processor.
     pub(super) fn apply(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
         self.replace_pipeline(tokenizer)?;
 
@@ -163,7 +163,7 @@ impl TokenizerConfig {
         tokenizer.add_tokens(missing)?;
 
         if self.class == Class::Qwen2 {
-            // This class adds them once more, which clears flags such as `rstrip`.
+            // This class adds the special tokens a second time, which clears flags such as `rstrip`.
             let special = named().chain(&self.extra_tokens);
             tokenizer.add_tokens(special.map(|token| AddedToken::from(&token.content, true)))?;
         }
@@ -184,7 +184,7 @@ impl TokenizerConfig {
         Ok(())
     }
 
-    /// A class keeps only the file's vocabulary, merges and post-processor.
+    /// Installs the class's own pipeline. Only the file's vocabulary, merges and post-processor are kept.
     fn replace_pipeline(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
         let ModelWrapper::BPE(bpe) = tokenizer.get_model() else { return Ok(()) };
         let add_prefix_space = self.add_prefix_space.unwrap_or(self.class == Class::Llama);
@@ -203,7 +203,7 @@ impl TokenizerConfig {
             }
             Class::Gemma => {
                 let spaces = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
-                // The class then splits at spaces, of which none is left.
+                // The class then splits at spaces, which does nothing because none is left.
                 (spaces, Value::Null, json!({"type": "ByteFallback"}))
             }
             Class::Qwen2 | Class::Qwen35 => {
@@ -231,7 +231,7 @@ impl TokenizerConfig {
 }
 
 impl Class {
-    /// What `AutoTokenizer` picks. For some model types it does not believe the class that is declared.
+    /// The class that `AutoTokenizer` would pick. For some model types it overrides the declared class.
     fn pick(declared: Option<String>, model_type: Option<&str>) -> Self {
         match (model_type, declared.as_deref().map(|name| name.trim_end_matches("Fast"))) {
             (Some("mistral" | "mistral3" | "ministral3" | "mixtral"), _) => Self::Generic,

@@ -4,8 +4,8 @@ use hilt_protocol::reply::Utf8Decoder;
 
 use super::Vocabulary;
 
-/// Gives text in whole characters. However the tokens are cut up, the pieces join to the lossy UTF-8
-/// decoding of all their bytes.
+/// Decodes tokens into whole characters. The concatenated output always equals the lossy UTF-8 decoding of all the
+/// tokens' bytes.
 #[derive(Default)]
 pub(crate) struct Detokenizer {
     decoder: Utf8Decoder,

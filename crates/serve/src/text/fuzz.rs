@@ -1,4 +1,4 @@
-//! What must hold of stop matching, and a tokenizer for other modules' fuzz targets and tests.
+//! A fuzz target for stop string matching, and a tokenizer for other modules' fuzz targets and tests.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub(crate) fn byte_tokenizer(pieces: &[&str], control_tokens: usize) -> Arc<Toke
     Arc::new(Tokenizer::from_json(&file.to_string()).expect("the file is valid"))
 }
 
-/// However a text is cut up, what is shown is the text up to the first stop string that is completed.
+/// Checks that, however a text is split, the output is the text up to the first completed stop string.
 pub fn stop_strings(input: &[u8]) {
     let Some((&mode, input)) = input.split_first() else { return };
     let spelled: String = input.iter().map(|byte| ['a', 'b', 'é', '🦀', '|'][usize::from(byte % 5)]).collect();

@@ -14,7 +14,7 @@ pub(crate) struct TextLimits<'a> {
 }
 
 impl TextLimits<'_> {
-    /// For the server's own texts.
+    /// No limits, for text that the server itself produces.
     pub(crate) const NONE: Self =
         Self { param: "prompt", max_bytes: usize::MAX, max_tokens: usize::MAX, is_cancelled: &|| false };
 

@@ -1,10 +1,10 @@
-//! Byte-pair encoding of a long word, a window at a time. A run of spaces is one word, and so is the whole text for a
+//! Byte-pair encoding of a long word, one window at a time. A run of spaces is one word, and so is the whole text for a
 //! SentencePiece model.
 //!
-//! The result is exact. A sequence of tokens is the encoding of its text if each pair of neighbours is the encoding of
-//! theirs, because a merge across two tokens depends on nothing outside them. Each window starts where a token of the
-//! last one does. If it also starts with that token, every pair of neighbours has come out of one window, and so
-//! passes that test.
+//! The result is exact. A token sequence is the encoding of its text if each adjacent pair is the encoding of that
+//! pair's text, because a merge across two tokens depends on nothing outside them. Each window starts at a token
+//! boundary of the previous window. If both windows agree on that token, every adjacent pair comes from a single
+//! window, and so meets that condition.
 
 use tokenizers::models::bpe::BPE;
 use tokenizers::{Model, ModelWrapper, Token};
@@ -58,7 +58,7 @@ pub(super) fn tokenize<E: From<tokenizers::Error>>(
     }
 }
 
-/// Such a model would take each window for a word of its own.
+/// Whether the model marks the edges of words. Such a model would treat each window as a separate word.
 fn marks_word_edges(bpe: &BPE) -> bool {
     bpe.continuing_subword_prefix.iter().chain(&bpe.end_of_word_suffix).any(|mark| !mark.is_empty())
 }

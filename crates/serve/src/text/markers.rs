@@ -1,4 +1,4 @@
-//! Keeps a client's text from spelling the tokens that give a prompt its structure.
+//! Prevents client text from being tokenized as the markers that structure a prompt.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, BuildError};
 
-/// Put inside a marker's text, it keeps the tokenizer from recognising it. It is made of Unicode noncharacters, which
-/// text does not carry, and is removed once the added tokens have been picked out. A client that types it gains
-/// nothing: it is only removed.
+/// Inserted into a marker's text to keep the tokenizer from recognizing it. It consists of Unicode noncharacters, which
+/// normal text does not contain, and is removed after added tokens have been split out. A client gains nothing by
+/// sending it, since it is simply removed.
 pub(crate) const ESCAPE: &str = "\u{fdd0}\u{fde7}\u{fdd9}";
 
 /// The added tokens that only a chat format may write: the control tokens, and any others that delimit its turns.
@@ -87,11 +87,13 @@ impl Markers {
         self.finder.find_overlapping_iter(text).map(|found| found.range())
     }
 
-    /// Where the text ends in the start of a marker, which could be completed by whatever comes next once it is trimmed.
+    /// The offsets at which a suffix of the text is a prefix of a marker. Whatever follows the text once it is trimmed
+    /// could complete that marker.
     fn cut_off_starts(&self, text: &str) -> impl Iterator<Item = usize> {
         let text = text.trim_end_matches(|character: char| character.is_whitespace() || character.is_control());
         (text.len().saturating_sub(self.longest_text)..text.len()).filter(move |&start| {
-            // Every key and role would end in the start of a marker that is a word, and a mark would break those.
+            // Skip markers that start like a word. Many JSON keys and roles end in a prefix of one, and an escape would
+            // corrupt them.
             let Some(ending) = text.get(start..).filter(|ending| !ending.starts_with(char::is_alphanumeric)) else {
                 return false;
             };
@@ -101,7 +103,7 @@ impl Markers {
     }
 }
 
-/// A marker of one character has no inside, so its escape follows it.
+/// Whether a one-character marker is escaped. An escape cannot go inside such a marker, so it follows it.
 pub(super) fn is_escaped(text: &str, found: &Range<usize>) -> bool {
     text[found.end..].starts_with(ESCAPE) && text.ceil_char_boundary(found.start + 1) == found.end
 }

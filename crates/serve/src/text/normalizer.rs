@@ -19,9 +19,10 @@ enum Step {
         pattern: String,
         content: String,
     },
-    /// One of an encoder's, which changes each letter and its accents without regard to the others. The library runs it.
+    /// An encoder model's normalizer that handles each letter and its accents independently. It is delegated to the
+    /// library.
     ByLetter(NormalizerWrapper),
-    /// One that language models rarely have, which the library runs.
+    /// A normalizer that language models rarely use. It is delegated to the library.
     Other(NormalizerWrapper),
 }
 
@@ -71,7 +72,7 @@ impl Normalizer {
                 Step::Prepend(_) if text.is_empty() => continue,
                 Step::Prepend(prefix) => format!("{prefix}{text}"),
                 Step::Replace { pattern, content } => text.replace(pattern, content),
-                // Such text has nothing to clean, and no accents or Chinese.
+                // Plain ASCII has no control characters to clean, and no accents or Chinese characters.
                 Step::ByLetter(NormalizerWrapper::BertNormalizer(bert)) if text.bytes().all(is_plain_ascii) => {
                     if bert.lowercase { text.to_ascii_lowercase() } else { continue }
                 }

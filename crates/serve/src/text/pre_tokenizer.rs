@@ -1,7 +1,7 @@
-//! A tokenizer's pre-tokenizer, which cuts text into the words that the model tokenizes one by one.
+//! A tokenizer's pre-tokenizer, which splits text into the words that the model tokenizes one by one.
 //!
-//! The library builds the list of all words first, in a hundred times the text's memory. This hands each over as it
-//! is found.
+//! The library first builds a list of all words, which takes a hundred times the text's memory. This version streams
+//! each word as it is found.
 
 use serde_json::Value;
 use tokenizers::utils::SysRegex;
@@ -30,7 +30,7 @@ pub(super) const KIMI_WORDS: &str = concat!(
 /// Nearly every model's pattern has this branch. The regex engine keeps a stack entry for each space that it takes, and
 /// silently stops splitting at a million.
 const SPACES: &str = r"|\s+(?!\S)";
-/// It matches the same, and takes most spaces 64 to an entry.
+/// Equivalent to `SPACES`, but consumes most spaces 64 at a time, with one stack entry for each group.
 const SPACES_IN_STRIDES: &str = r"|(?:\s{64}(?=\s\s))*\s+(?!\S)";
 
 pub(super) struct PreTokenizer(Vec<Step>);
@@ -48,7 +48,7 @@ enum Step {
     Prefix { prefix: String, only_at_start: bool },
     /// Spells each byte as the character at its index.
     SpellBytes(Vec<char>),
-    /// One that language models rarely have, which the library runs.
+    /// A pre-tokenizer that language models rarely use. It is delegated to the library.
     Other(Box<PreTokenizerWrapper>),
 }
 

@@ -28,7 +28,8 @@ impl StopString {
         stop
     }
 
-    /// How many of its bytes the output ends with, if it ended with `matched` of them before this byte.
+    /// Advances the match by one byte. `matched` and the result are the length of the longest prefix of this string
+    /// that the output ends with.
     fn advance(&self, mut matched: usize, byte: u8) -> usize {
         let bytes = self.text.as_bytes();
         while matched > 0 && bytes[matched] != byte {
@@ -52,9 +53,10 @@ impl StopMatcher {
         Self { matched: vec![0; stops.0.len()], stops, keep_stop, held: String::new() }
     }
 
-    /// Gives the text that is now safe to show, and the stop string that ended it, if one did.
+    /// Returns the text that is now safe to output, and the stop string that ended it, if any.
     ///
-    /// The first to be completed wins, and of those the longest. One that is completed while not `armed` is let through.
+    /// The first stop string to complete wins, and the longest wins a tie. A match that completes while `armed` is
+    /// false is ignored.
     pub(crate) fn push(&mut self, text: &str, armed: bool) -> (String, Option<String>) {
         let old_len = self.held.len();
         self.held.push_str(text);
@@ -80,7 +82,7 @@ impl StopMatcher {
         (self.held.drain(..safe).collect(), None)
     }
 
-    /// Gives up what was withheld.
+    /// Releases the withheld text.
     pub(crate) fn flush(&mut self) -> String {
         self.matched.fill(0);
         std::mem::take(&mut self.held)

@@ -14,7 +14,7 @@ use super::pre_tokenizer::KIMI_WORDS;
 use super::vocabulary::byte_level_alphabet;
 use super::{TokenizerConfig, byte_level};
 
-/// So many ids after the last rank belong to added tokens.
+/// The number of ids after the last rank that are reserved for added tokens.
 const ADDED_IDS: usize = 256;
 /// Trying every cut of a token takes time that grows with the square of its length. Real tokens are far shorter.
 const MAX_TOKEN_BYTES: usize = 4096;

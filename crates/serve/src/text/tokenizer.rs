@@ -27,10 +27,10 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
     control_tokens: Markers,
-    /// The added tokens that are looked for in the text as it is.
+    /// The added tokens that are matched in the raw text.
     raw_tokens: AddedTokens,
     normalizer: Normalizer,
-    /// Those that are looked for once it is normalized.
+    /// The added tokens that are matched in the normalized text.
     normalized_tokens: AddedTokens,
     pre_tokenizer: PreTokenizer,
     /// What the tokenizer puts before and after a raw prompt, such as BOS.
@@ -43,7 +43,7 @@ impl Tokenizer {
         Self::new(json.parse()?)
     }
 
-    /// The same, changed as the other files of its folder say.
+    /// Like `from_json`, with the folder's other tokenizer files applied.
     pub(crate) fn with_config(json: &str, config: &TokenizerConfig) -> Result<Self, tokenizers::Error> {
         let mut inner = json.parse()?;
         config.apply(&mut inner)?;
@@ -57,7 +57,7 @@ impl Tokenizer {
         Self::new(inner)
     }
 
-    /// The same from the folder itself.
+    /// Like `from_tiktoken`, reading the files from `folder`.
     #[doc(hidden)]
     pub fn from_tiktoken_folder(folder: &Path) -> Result<Self, tokenizers::Error> {
         Self::from_tiktoken(&read_text(&folder.join(TIKTOKEN_FILE))?, &TokenizerConfig::read(folder, "")?)
@@ -70,7 +70,7 @@ impl Tokenizer {
     }
 
     fn new(mut inner: tokenizers::Tokenizer) -> Result<Self, tokenizers::Error> {
-        // Some files keep the settings that they were trained with.
+        // Some files keep the padding and truncation settings from training, so turn those off.
         inner.with_padding(None).with_truncation(None)?;
 
         let added = inner.get_added_vocabulary().get_added_tokens_decoder();
@@ -100,7 +100,7 @@ impl Tokenizer {
         })
     }
 
-    /// What each token stands for.
+    /// The table from token ids to bytes.
     pub fn vocabulary(&self) -> &Vocabulary {
         &self.vocabulary
     }
@@ -110,12 +110,12 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
-    /// The same, if that is a control token.
+    /// The id of `token`, if it is a control token.
     pub fn control_id(&self, token: &str) -> Option<u32> {
         self.token_id(token).filter(|&id| self.vocabulary.is_control(id))
     }
 
-    /// The same, if that is an added token.
+    /// The id of `token`, if it is an added token.
     pub(crate) fn added_token_id(&self, token: &str) -> Option<u32> {
         self.inner.get_added_vocabulary().get_vocab().get(token).copied()
     }
@@ -250,8 +250,9 @@ impl Encoder<'_> {
         })
     }
 
-    /// A normalizer can make a marker out of other text, as NFKC makes `<` out of `＜`. If one would then be recognised,
-    /// this also gives the offsets in the result at which the markers that were really spelled end.
+    /// Normalizes a text. A normalizer can create a marker from other text, as NFKC turns `＜` into `<`. If such a
+    /// marker would be recognized, this also returns the end offsets, in the result, of the markers that were in the
+    /// original text.
     fn normalize<'t>(&self, text: &'t str) -> Result<(Cow<'t, str>, Option<Vec<usize>>), Stop> {
         let Tokenizer { normalizer, normalized_tokens, .. } = self.tokenizer;
         if normalizer.is_identity() || !normalized_tokens.ids().any(|id| self.markers.contains(id)) {
@@ -290,8 +291,9 @@ impl Encoder<'_> {
 
     fn push_text_tokens(&mut self, text: &str, tokens: &[Token]) -> Result<(), Stop> {
         for token in tokens {
-            // Some models have their markers in their own vocabulary too, and could arrive at one by merging. The
-            // token for unknown characters is a marker that stays, since it stands for other text than its own.
+            // Some models also have their markers in the base vocabulary, so merges could produce one. Tokenize such a
+            // marker one character at a time. The unknown token is exempt, since it stands for text other than its own
+            // spelling.
             let own_text = || self.tokenizer.inner.id_to_token(token.id);
             if self.markers.contains(token.id) && text.get(token.offsets.0..token.offsets.1) == own_text().as_deref() {
                 for character in token.value.chars() {

@@ -30,9 +30,9 @@ pub(in crate::text) fn build(metadata: &Metadata, forced_special: &[&str]) -> Re
     Ok(tokenizer)
 }
 
-/// Added tokens are in it too, since that is how the library lets them have the file's ids.
+/// Builds the vocabulary. It includes the added tokens, since that is how the library lets them keep the file's ids.
 ///
-/// Padding is left out. So no text gives it, and it stands for no text if the model writes it.
+/// Padding tokens are omitted, so no text encodes to them and they decode to nothing.
 fn vocabulary(tokens: &[Token<'_>]) -> Vocab {
     let mut vocabulary = Vocab::with_capacity(tokens.len());
     for token in tokens.iter().filter(|token| token.token_type != TokenType::Padding) {
@@ -87,8 +87,8 @@ fn sentencepiece(metadata: &Metadata, spaces: Spaces, tokens: &[Token<'_>], voca
     Ok(tokenizer)
 }
 
-/// Where SentencePiece's space goes. The folders of Llama 2 and Mistral put it only at the start of a prompt, and not
-/// after each control token as llama.cpp does.
+/// Where SentencePiece's leading space is added. The Hugging Face tokenizers of Llama 2 and Mistral add it only at the
+/// start of a prompt, not after each control token as llama.cpp does.
 fn prepend_scheme(metadata: &Metadata) -> Result<&str> {
     const KEY: &str = "tokenizer.ggml.metaspace.prepend_scheme";
     if metadata.boolean("tokenizer.ggml.add_space_prefix")? == Some(false) {

@@ -1,4 +1,4 @@
-//! What must hold of a GGUF file's header, and of the tokenizer that is built from it.
+//! Fuzz targets for a GGUF file's header and the tokenizer that is built from it.
 
 use std::io::Cursor;
 

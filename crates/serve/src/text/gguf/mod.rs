@@ -1,8 +1,7 @@
 //! The tokenizer that a GGUF file describes.
 //!
-//! A file holds the vocabulary and the merges, but only names the rule that cuts text into words. The tokenizer that is
-//! built here gives the ids of the model's Hugging Face folder.
-//! Where llama.cpp differs from that, the folder is followed.
+//! A GGUF file holds the vocabulary and merges, but gives only the name of its pre-tokenization rule. The tokenizer
+//! built here produces the same ids as the model's Hugging Face tokenizer, even where llama.cpp differs.
 
 mod build;
 #[cfg(any(test, fuzzing))]

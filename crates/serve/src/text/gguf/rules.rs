@@ -23,12 +23,12 @@ pub(super) enum Spaces {
     ByKeys,
     /// Nowhere, as in Gemma 4.
     Never,
-    /// Before each stretch of text, even one that starts with a space. Phi-3 does so, and most of its added tokens take
-    /// the whitespace after them. A file says neither.
+    /// Before each run of text, even one that starts with a space. Phi-3 does this, and most of its added tokens also
+    /// absorb the whitespace after them. A GGUF file records neither behavior.
     Phi3,
 }
 
-/// What `tokenizer.json` says, and a GGUF file leaves to the name in `tokenizer.ggml.pre`.
+/// The settings that `tokenizer.json` spells out, but that a GGUF file implies by the name in `tokenizer.ggml.pre`.
 pub(super) struct Rule {
     names: &'static [&'static str],
     /// Each pattern cuts the pieces that the one before it left.
@@ -92,7 +92,8 @@ const DEEPSEEK_CODER_SPLITS: &[&str] =
     &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", DIGIT];
 
 impl Kind {
-    /// A guess would give plausible ids that are wrong, so a name that is unknown or absent is refused.
+    /// Reads the kind of tokenizer. An unknown or missing name is an error, since a guess would produce plausible but
+    /// wrong ids.
     pub(super) fn read(metadata: &Metadata) -> Result<Self, String> {
         match metadata.string(MODEL_KEY)? {
             Some("llama") if metadata.string("general.architecture")? == Some("phi3") => {

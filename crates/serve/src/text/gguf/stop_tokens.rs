@@ -40,7 +40,7 @@ const STOP_TEXTS: &[&str] = &[
     "[e~[",
     "<|return|>",
     "<|flush|>",
-    // These hand over to a tool.
+    // These end a turn with a tool call.
     "<|eom_id|>",
     "<|call|>",
     "<|calls|>",

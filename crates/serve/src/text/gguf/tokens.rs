@@ -14,7 +14,7 @@ const GEMMA4_MARKERS: [&str; 7] =
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum TokenType {
-    /// Merges produce it.
+    /// An ordinary token, produced by merges.
     Normal,
     /// A special added token, such as `<|im_end|>`.
     Control,
@@ -22,7 +22,8 @@ pub(super) enum TokenType {
     UserDefined,
     /// SentencePiece's `<0xAB>`.
     Byte,
-    /// It only fills the list to the size of the model's embeddings. The folder's tokenizer has no such token.
+    /// A filler that pads the list to the size of the model's embedding table. The Hugging Face tokenizer has no such
+    /// token.
     Padding,
 }
 
@@ -33,7 +34,7 @@ pub(super) struct Token<'a> {
     pub(super) token_type: TokenType,
 }
 
-/// A part that a token plays.
+/// A special token's role, such as BOS or EOS.
 #[derive(Clone, Copy)]
 pub(super) struct Role {
     /// The word in its key, `tokenizer.ggml.WORD_token_id`.
@@ -86,8 +87,8 @@ pub(super) fn read_tokens(metadata: &Metadata) -> Result<Vec<Token<'_>>, String>
     let token = |(id, (text, type_id))| Token { id, text, token_type: TokenType::new(type_id, id, text) };
     let mut tokens = Vec::from_iter((0..).zip(texts.into_iter().zip(type_ids)).map(token));
 
-    // As in `transformers`, a token that has a name is special. But some files give the id 0 to a role that the model
-    // lacks, and that is `!` in most vocabularies, so only what looks like markup is believed.
+    // As in `transformers`, a named token is special. But some files assign id 0 to a role that the model lacks, and id
+    // 0 is `!` in most vocabularies, so only tokens that look like markup are trusted.
     for id in NAMED_ROLES.iter().filter_map(|(_, role)| role.id(metadata)) {
         let Some(token) = tokens.get_mut(id as usize) else { continue };
         let is_markup = token.text.starts_with(['<', '[']) && token.text.ends_with(['>', ']']);
@@ -105,7 +106,7 @@ pub(super) fn read_tokens(metadata: &Metadata) -> Result<Vec<Token<'_>>, String>
     Ok(tokens)
 }
 
-/// `bos_token`, `eos_token` and their kind, as the variables of a template.
+/// Named special tokens such as `bos_token` and `eos_token`, as template variables.
 pub(crate) fn named_tokens(metadata: &Metadata) -> Result<Map<String, Value>, String> {
     let tokens = read_tokens(metadata)?;
     let variable = |(name, role): (&str, Role)| Some((name.into(), role.token(metadata, &tokens)?.text.into()));
