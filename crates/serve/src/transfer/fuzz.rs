@@ -1,4 +1,5 @@
-//! What must hold of all that reaches a worker in a hand-off: the request's fields, the ticket and the blocks.
+//! A fuzz target for everything that a worker receives in a KV hand-off: the request's fields, the ticket and the
+//! blocks.
 
 use hilt_executor::KvFormat;
 use hilt_protocol::json::{Body, FromBody};
@@ -8,7 +9,7 @@ use super::blocks::BlockReader;
 use super::ticket::{Party, Signer, Ticket};
 use crate::config::Secret;
 
-/// A ticket opens only as it was sealed, and blocks are taken only if they are exactly enough.
+/// Checks that a tampered ticket is rejected, and that blocks are accepted only if their total size is exactly right.
 pub fn kv_handoff(input: &[u8]) {
     let Some((&[count, size, piece, at], bytes)) = input.split_first_chunk() else { return };
     let signer = Signer::new(&Secret("key".into()));

@@ -27,8 +27,8 @@ use crate::telemetry::Telemetry;
 
 /// KV is fetched from here, with a ticket's id after it.
 pub(crate) const PATH: &str = "/_internal/kv/";
-/// Proves that the caller has the key, and has not merely seen a ticket. In the response it proves the same of the
-/// sender.
+/// The header that proves the requester has the shared key, and has not merely seen a ticket. In the response, it
+/// proves the same of the sender.
 const PROOF_HEADER: &str = "x-trtllm-disagg-auth";
 
 /// Sends KV to other workers, and receives it from them.

@@ -14,14 +14,14 @@ use super::ticket::{Party, Ticket, prompt_hash};
 use super::{PATH, PROOF_HEADER, Transceiver};
 use crate::telemetry::KvTransfer;
 
-/// A worker that takes longer than these to answer, or between bytes, has gone.
+/// A worker that exceeds these timeouts, for connecting or between bytes, is assumed dead.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// The wait for buffer space is short, because it ignores priorities and does not show in the metrics that routers
 /// read.
 const BUFFER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// It connects to a ticket's address and to no other: not to a proxy, nor where it is redirected.
+/// An HTTP client that connects only to a ticket's address: it uses no proxy and follows no redirects.
 pub(super) fn client() -> reqwest::Result<reqwest::Client> {
     let client = reqwest::Client::builder().no_proxy().redirect(Policy::none());
     client.connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT).build()
@@ -35,7 +35,7 @@ pub(crate) struct Received {
 }
 
 impl Transceiver {
-    /// The ticket, if it is signed and its KV would serve this worker. Otherwise, why not.
+    /// Returns the ticket if its signature is valid and its KV is usable by this worker, and otherwise the reason.
     pub(crate) fn accept(&self, sealed: &str) -> Result<Ticket, String> {
         let ticket = self.signer.open(sealed);
         let ticket = ticket.ok_or("encoded_opaque_state is not signed with this worker's internal_request_auth_key")?;
@@ -51,7 +51,8 @@ impl Transceiver {
         Ok(ticket)
     }
 
-    /// `None` if the request must compute its prompt, which is counted unless there was nothing to fetch.
+    /// Fetches a ticket's KV. Returns `None` if the prompt must be recomputed, which is counted in the metrics unless
+    /// there was nothing to fetch.
     pub(crate) async fn receive(&self, ticket: &Ticket, request: &Request) -> Option<Received> {
         let count = self.format.blocks_of(request.prompt.len());
         if count == 0 {

@@ -44,7 +44,7 @@ impl Transceiver {
     pub(crate) fn new_ticket(&self, local_address: Option<SocketAddr>, seed: u64) -> Result<Option<Ticket>, ApiError> {
         let advertised = self.settings.advertise_address.clone();
         let Some(address) = advertised.or(local_address.map(|address| address.to_string())) else { return Ok(None) };
-        // The id is below 2⁵³, so that it survives any router's JSON.
+        // Keep the id below 2⁵³, so that a router that parses JSON numbers as doubles preserves it.
         let id = getrandom::u64().map_err(|cause| ApiError::internal(cause.to_string()))? >> 11;
         Ok(Some(Ticket { address, id, prompt: String::new(), expires_at: 0, format: self.format.clone(), seed }))
     }
@@ -106,7 +106,7 @@ impl Transceiver {
         Ok((proof, Body::from_stream(blocks.chain(end).map(Ok::<_, Infallible>))).into_response())
     }
 
-    /// Gives up all that is kept.
+    /// Drops all pending transfers.
     pub(crate) fn clear(&self) {
         self.pending().0.clear();
     }

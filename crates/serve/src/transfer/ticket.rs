@@ -27,7 +27,8 @@ pub(crate) struct Ticket {
     pub(crate) seed: u64,
 }
 
-/// It covers all that the KV depends on. The salt is part of it too, since imported blocks join the prefix cache.
+/// A hash of everything that the KV depends on. It includes the cache salt, since imported blocks join the prefix
+/// cache.
 pub(crate) fn prompt_hash(request: &Request) -> String {
     // A plain prompt has the hash that earlier releases give it, so that workers can be upgraded one by one.
     let mut prefix = serde_json::json!(request.cache_salt);
@@ -42,7 +43,7 @@ pub(crate) fn prompt_hash(request: &Request) -> String {
     BASE64_STANDARD.encode(digest.finalize())
 }
 
-/// Who is showing that they have the key.
+/// The side of a transfer that is proving it has the key.
 #[derive(Clone, Copy)]
 pub(super) enum Party {
     Receiver,
