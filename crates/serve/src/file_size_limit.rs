@@ -1,4 +1,4 @@
-//! Surviving `ulimit -f`.
+//! Keeps the process alive when a write exceeds `ulimit -f`.
 
 use std::io;
 

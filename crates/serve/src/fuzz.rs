@@ -1,5 +1,5 @@
-//! What must hold of each parser for any input. `cargo xtask fuzz` searches for an input that breaks it, and the tests
-//! try seeded ones.
+//! Fuzz targets: properties that each parser must satisfy for any input. `cargo xtask fuzz` searches for a
+//! counterexample, and the tests run seeded inputs.
 
 pub use crate::format::fuzz::{harmony, tool_calls};
 pub use crate::grammar::fuzz::grammars;

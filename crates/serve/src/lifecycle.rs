@@ -1,4 +1,4 @@
-//! Stopping without failing a request: the phases of a shutdown, and what a drain waits for.
+//! Graceful shutdown: its phases, and the tracking of the work in flight that a drain waits for.
 
 use tokio::sync::watch;
 

@@ -28,7 +28,7 @@ use crate::tls::Tls;
 /// other clients learn that the server is full. Further connections wait in the kernel's backlog.
 const OVERFLOW_CONNECTIONS: usize = 256;
 const OVERFLOW_TIMEOUT: Duration = Duration::from_secs(1);
-/// Open files that are kept for the store, the model and outgoing connections.
+/// The file descriptors reserved for the store, the model and outgoing connections.
 const RESERVED_FILES: usize = 128;
 const BACKLOG: i32 = 4096;
 const MAX_HEADER_BYTES: usize = 64 << 10;
@@ -46,7 +46,7 @@ pub(crate) struct Connection {
     pub(crate) peer: SocketAddr,
     /// Whether `max_connections` were already open when it was accepted.
     pub(crate) is_over_limit: bool,
-    /// Whether it is plain HTTP, on a port that is for HTTPS.
+    /// Whether the connection uses plain HTTP on an HTTPS port.
     pub(crate) lacks_tls: bool,
 }
 
@@ -91,7 +91,7 @@ impl Listener {
         Ok(Self { socket, address, limits: *limits, tls, permits, overflow_permits })
     }
 
-    /// Serves until `close`, and then until each connection has ended the reply that it is sending.
+    /// Accepts connections until `close` resolves, and then waits for each one to finish its current response.
     pub(crate) async fn serve(&self, router: Router, close: impl Future<Output = ()>) {
         let closing = watch::Sender::new(());
         let accept = async {
@@ -146,7 +146,8 @@ impl Listener {
     }
 }
 
-/// A client that speaks plain HTTP is served too, so that it can be told what is wrong. The middleware refuses its requests.
+/// Serves a connection on a TLS port. Plain HTTP is accepted too, so that the middleware can reject its requests with
+/// an explanation.
 async fn serve_tls(
     stream: TcpStream,
     acceptor: TlsAcceptor,

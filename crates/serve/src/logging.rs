@@ -9,12 +9,13 @@ use tracing_subscriber::prelude::*;
 
 use crate::config::LogFormat;
 
-/// A thread of its own writes the lines, so that a full pipe loses those beyond this many and holds up no request.
+/// The most log lines that may be buffered. A dedicated thread writes them, so a full pipe drops further lines rather
+/// than blocking requests.
 const MAX_PENDING: usize = 16_384;
 
 /// Dropping the guard writes what is pending.
 pub(crate) fn start(level: LevelFilter, format: LogFormat) -> WorkerGuard {
-    // Libraries are heard only when they fail, unless someone is debugging.
+    // Log only errors from libraries, unless the level is debug or higher.
     let libraries = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { level.min(LevelFilter::ERROR) };
     let filter = Targets::new().with_target("hilt", level).with_default(libraries);
     let writer = NonBlockingBuilder::default().buffered_lines_limit(MAX_PENDING).thread_name("hilt-log");

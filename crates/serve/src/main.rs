@@ -1,6 +1,6 @@
 //! The `hilt` binary.
 
-/// A token's text is allocated on one thread and freed on another, which makes the system's allocator take locks.
+/// Token text is allocated on one thread and freed on another, which causes locking in the system allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -16,12 +16,12 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Hilt's own.
+    /// A registry with Hilt's built-in backends, routes and tasks.
     pub fn builtin() -> Self {
         Self { backends: backends::all(), routes: routes::ALL.to_vec(), tasks: routes::TASKS.to_vec() }
     }
 
-    /// Adds an executor. It hides an earlier one with the same name.
+    /// Adds a backend. It overrides an earlier one with the same name.
     #[must_use]
     pub fn with_backend(mut self, backend: impl Backend + 'static) -> Self {
         self.backends.push(Arc::new(backend));

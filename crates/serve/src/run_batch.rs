@@ -1,6 +1,7 @@
 //! `hilt run-batch`: runs an input file of OpenAI's Batch API with no server and no store.
 //!
-//! The output file is the only state. A result is appended as soon as it is there, so a run that is stopped goes on from that file.
+//! The output file is the only state. Each result is appended as soon as it is ready, so an interrupted run resumes
+//! from that file.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -23,7 +24,7 @@ use crate::state::AppState;
 use crate::store::Store;
 use crate::tenants::Tenant;
 
-/// The routes that it takes besides those of the Batch API. vLLM's `run-batch` takes the first two.
+/// The routes accepted in addition to those of the Batch API. vLLM's `run-batch` accepts the first two.
 const MORE_ROUTES: [&str; 3] = ["/v1/rerank", "/v1/score", "/v1/messages"];
 const MAX_SHOWN_FAULTS: usize = 20;
 const RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -114,7 +115,7 @@ async fn run_lines(
 struct Output {
     path: PathBuf,
     file: File,
-    /// The `custom_id`s that it has.
+    /// The `custom_id`s that already have a result in the file.
     done: HashSet<String>,
     failed: usize,
 }
@@ -131,7 +132,8 @@ struct WrittenResponse {
 }
 
 impl Output {
-    /// Reads what an earlier run has written. A file with anything else in it is refused, and left as it is.
+    /// Opens the output file and reads the results of an earlier run. A file with any other content is rejected and
+    /// left untouched.
     fn open(path: PathBuf, ids: &HashSet<String>) -> anyhow::Result<Self> {
         let name = path.display().to_string();
         let file = File::options().read(true).append(true).create(true).open(&path);

@@ -49,7 +49,7 @@ impl Server {
         let listener = Listener::bind(settings).await?;
         let startup = Startup::default();
         let while_loading = middleware::while_loading(routes::pages_while_loading(startup.clone()));
-        // This future is large. In a box, it does not make the future of every caller as large.
+        // Box this large future, so that it does not inflate every caller's future.
         let loading = Box::pin(async { load(settings, registry, Store::open(&settings.store).await?).await });
         let state = tokio::select! {
             state = startup.scope(loading) => state?,
@@ -59,20 +59,20 @@ impl Server {
         Ok(Self { listener, router, state, tasks: registry.tasks.clone() })
     }
 
-    /// Where it listens.
+    /// The address that the server listens on.
     pub fn address(&self) -> SocketAddr {
         self.listener.address
     }
 
-    /// What its routes are handed.
+    /// The state that is passed to the routes.
     pub fn state(&self) -> &Arc<AppState> {
         &self.state
     }
 
-    /// Serves until `shutdown`, which gives how long new work is still accepted while `/health` fails. Then it drains:
-    /// the work in flight ends, or is cut off with an error when its time is up.
+    /// Serves until `shutdown` resolves. Its value is how long to keep accepting new work while `/health` fails. The
+    /// server then drains: work in flight finishes, or is aborted with an error at the timeout.
     ///
-    /// If the engine of every model dies or hangs, it serves errors for a grace period, and then fails.
+    /// If every model's engine dies or hangs, the server answers with errors for a grace period, and then this fails.
     pub async fn serve(self, shutdown: impl Future<Output = Duration> + Send + 'static) -> anyhow::Result<()> {
         let AppState { models, settings, store, tenants, lifecycle, .. } = &*self.state;
         // The port stays open through the drain, or a liveness probe would have the process killed.
@@ -106,7 +106,7 @@ impl Server {
                 }
             }
         };
-        // They are aborted when this is dropped.
+        // The tasks are aborted when this set is dropped.
         let tasks: JoinSet<()> = self.tasks.iter().map(|task| task(Arc::clone(&self.state))).collect();
         tokio::select! {
             () = store.run_maintenance(tenants, &models.sinks().ledger) => {}
@@ -137,7 +137,7 @@ impl Server {
     }
 }
 
-/// Loads the models, and gives what the routes are handed.
+/// Loads the models, and returns the state for the routes.
 pub(crate) async fn load(settings: &Settings, registry: &Registry, store: Store) -> anyhow::Result<Arc<AppState>> {
     let backend = registry.backend(&settings.backend)?;
     let lifecycle = Lifecycle::default();

@@ -1,4 +1,4 @@
-//! What a server that is starting is busy with, for the console to show.
+//! Start-up progress, for the console to show.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -9,7 +9,8 @@ tokio::task_local! {
     static CURRENT: Startup;
 }
 
-/// Clones share it. The code that downloads and loads reports to the one in whose [`scope`](Self::scope) it runs, if any.
+/// A shared handle to start-up progress. Download and load code reports to the instance whose [`scope`](Self::scope) it
+/// runs in, if any.
 #[derive(Clone, Default)]
 pub(crate) struct Startup(Arc<Mutex<Option<Activity>>>);
 
@@ -36,7 +37,7 @@ impl Startup {
         Self::report(Activity::Downloading { file: file.into(), done_bytes, total_bytes });
     }
 
-    /// Gives the counter that the model's engine is to keep.
+    /// Reports that a model is loading, and returns the progress counter for its engine to update.
     pub(crate) fn report_load(model: &str) -> LoadProgress {
         let weights = LoadProgress::default();
         Self::report(Activity::Loading { model: model.into(), weights: weights.clone() });

@@ -15,16 +15,16 @@ use crate::store::Store;
 use crate::telemetry::Caller;
 use crate::tenants::{Tenant, Tenants};
 
-/// What every route is handed.
+/// The state that is passed to every route.
 ///
-/// Its public fields are about one model: the first that generates, as the server was started. A route that lets requests pick a
-/// model gets that one's state from [`for_model`](Self::for_model).
+/// Its public fields describe one model: the first generative model at start-up. A route that lets requests pick a
+/// model gets that model's state from [`for_model`](Self::for_model).
 pub struct AppState {
-    /// The one way to generate.
+    /// The pipeline, through which all generation goes.
     pub pipeline: Pipeline,
     /// The name that replies give the model.
     pub model_name: String,
-    /// What the server was told.
+    /// The server's settings.
     pub settings: Settings,
     /// The document that describes all routes.
     pub(crate) openapi: Arc<OpenApi>,
@@ -39,13 +39,14 @@ pub struct AppState {
 }
 
 impl AppState {
-    /// The state of the model that generates for a request with this `model` field. It loads that model if need be, and keeps it
-    /// loaded for as long as the state is held. If the field names a LoRA adapter, the state's pipeline runs with that.
+    /// Returns the state for the generative model that a request's `model` field selects. The model is loaded if
+    /// necessary, and stays loaded while the state is held. If the field names a LoRA adapter, the state's pipeline
+    /// uses it.
     pub async fn for_model(&self, model: Option<&str>) -> Result<Arc<Self>, ApiError> {
         self.for_purpose(model, Purpose::Generation).await
     }
 
-    /// The same for any kind of route.
+    /// Like `for_model`, for a route with any purpose.
     pub(crate) async fn for_purpose(&self, model: Option<&str>, purpose: Purpose) -> Result<Arc<Self>, ApiError> {
         let caller = Caller::current();
         let lease = self.models.lease(model, purpose, &caller.tenant()).await?;
@@ -64,7 +65,8 @@ impl AppState {
         }))
     }
 
-    /// Reads the tenants from the YAML file again, as SIGHUP does. If the file has a fault, those in force stay so.
+    /// Reloads the tenants from the YAML file, as SIGHUP does. If the file is invalid, the current tenants stay in
+    /// effect.
     pub fn reload_tenants(&self) -> anyhow::Result<()> {
         let tenants = self.settings.reread_tenants()?.context("the server was started without --config")?;
         self.tenants.replace(&tenants);
@@ -74,7 +76,8 @@ impl AppState {
         Ok(())
     }
 
-    /// A name in a tenant's `models` that is not served may be mistyped. It is no error, since the model may be loaded later.
+    /// Warns about names in a tenant's `models` that are not served, which may be typos. This is not an error, since
+    /// the model may be loaded later.
     pub(crate) fn warn_of_unserved_models(&self, tenants: &[TenantSettings]) {
         let served = self.models.served_names(&Tenant::unlimited());
         for TenantSettings { name, models, .. } in tenants {

@@ -1,6 +1,6 @@
-//! The server's side of TLS. Its files are watched, and each new connection uses what they last held that was valid.
+//! Server-side TLS. The certificate files are watched, and each new connection uses their latest valid contents.
 //!
-//! A connection keeps the settings that it was accepted with, so a renewal ends no stream.
+//! A connection keeps the settings that it was accepted with, so renewing a certificate ends no stream.
 
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -16,7 +16,7 @@ use tokio_rustls::rustls::{self, RootCertStore, ServerConfig};
 
 use crate::config::TlsSettings;
 
-/// The files are read, since watching them for events misses the swap of a link, which is how Kubernetes renews a secret.
+/// The files are polled, since file events miss a symlink swap, which is how Kubernetes renews a secret.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Tls {
@@ -118,7 +118,7 @@ fn certificates(text: &str, path: &Path) -> anyhow::Result<Vec<CertificateDer<'s
     Ok(certificates)
 }
 
-/// The parser's own errors quote the file, and so are not shown.
+/// Parses a private key. The parser's own errors quote the file, so they are not shown.
 fn private_key(text: &str, path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
     let path = path.display();
     ensure!(!text.contains("ENCRYPTED"), "the key in {path} has a password; `openssl pkey` writes it without one");
