@@ -35,7 +35,7 @@ impl MixedContent {
         self.text.push('\n');
     }
 
-    /// The same with `prefix` in front.
+    /// Returns this content with `prefix` prepended.
     pub(crate) fn after(self, prefix: &str) -> Self {
         let mut whole = Self::from(prefix.to_owned());
         append(&mut whole.text, &mut whole.images, self);
@@ -66,8 +66,8 @@ pub(crate) fn append(text: &mut String, images: &mut Vec<Image>, more: MixedCont
     *text += &more.text;
 }
 
-/// Stands for what a text model cannot take. Agents send their whole history again, so a refusal would end their
-/// session.
+/// The note that replaces content which a text-only model cannot read. Agents resend their whole history, so rejecting
+/// the content would end their session.
 pub(crate) fn omission_note(what: &str) -> String {
     format!("[{what} was left out here, since this model reads only text.]")
 }

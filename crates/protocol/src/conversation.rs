@@ -1,4 +1,4 @@
-//! A conversation as no API in particular spells it. Chat formats render it to token ids.
+//! A conversation, independent of any API's wire format. Chat formats render it to token ids.
 
 use std::collections::HashSet;
 
@@ -16,9 +16,10 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// The functions that the assistant is told of. Their names differ.
     pub tools: Vec<Tool>,
-    /// Whether it may or must call them.
+    /// Whether the assistant may or must call the tools.
     pub tool_choice: ToolChoice,
-    /// If set, it may call only the tools with these names. The prompt still describes all, so that it stays cached.
+    /// If set, the assistant may call only the tools with these names. The prompt still describes all tools, so that
+    /// the prefix cache stays valid.
     pub allowed_tools: Option<HashSet<String>>,
     /// Whether one reply may hold several calls.
     pub parallel_tool_calls: bool,
@@ -26,7 +27,8 @@ pub struct Conversation {
     pub max_tool_calls: Option<usize>,
     /// What the text of the reply must match.
     pub response_format: Option<ResponseFormat>,
-    /// Whether a JSON schema there is refused if part of it cannot be enforced. If not, that part is left out.
+    /// Whether a JSON schema in `response_format` is rejected if part of it cannot be enforced. Otherwise that part is
+    /// ignored.
     pub strict_format: bool,
     /// How hard a reasoning model should think.
     pub reasoning_effort: Option<ReasoningEffort>,
@@ -68,7 +70,7 @@ impl Conversation {
         self.messages.iter().flat_map(|message| &message.images)
     }
 
-    /// The same, to be changed.
+    /// Mutable references to the images of all the messages, in order.
     pub fn images_mut(&mut self) -> impl Iterator<Item = &mut Image> {
         self.messages.iter_mut().flat_map(|message| &mut message.images)
     }
@@ -96,11 +98,11 @@ impl Conversation {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Message {
-    /// Who speaks.
+    /// The message's author.
     pub role: Role,
-    /// What they say.
+    /// The message's text.
     pub content: String,
-    /// The images in that text, in order. Each knows its place there.
+    /// The images in `content`, in order. Each records its position in the text.
     pub images: Vec<Image>,
     /// The speaker's name. For a tool's result, the function's.
     pub name: Option<String>,
@@ -133,7 +135,7 @@ impl Message {
     }
 }
 
-/// Who speaks.
+/// The author of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// The platform's instructions.
@@ -151,21 +153,24 @@ pub enum Role {
 /// A call that the assistant made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ToolCall {
-    /// What its result refers to it by.
+    /// The id that the call's result refers to.
     pub id: String,
     /// The function.
     pub name: String,
-    /// Meant to be a JSON object, but a reply that was cut short comes back as history too.
+    /// The arguments. This should be a JSON object, but may be invalid, since truncated replies also come back as
+    /// history.
     pub arguments: String,
 }
 
 impl ToolCall {
-    /// The name that its results go under. History may have any name, and any number of results may copy it.
+    /// The function name to copy into this call's results. It is truncated, since a name in history may have any length
+    /// and any number of results may copy it.
     pub(crate) fn name_for_results(&self) -> String {
         self.name[..self.name.floor_char_boundary(2 * Tool::MAX_NAME_BYTES)].into()
     }
 
-    /// Arguments as an object. Text that is none, as when a reply was cut short, becomes a value in one.
+    /// Parses arguments as a JSON object. Text that is not an object, such as truncated output, is wrapped as a value
+    /// inside one.
     pub fn object(arguments: &str) -> Value {
         match serde_json::from_str(&replace_lone_surrogates(arguments)) {
             Ok(Value::Object(arguments)) => arguments.into(),
@@ -180,7 +185,7 @@ impl ToolCall {
 pub struct Tool {
     /// See [`Tool::is_name_character`].
     pub name: String,
-    /// What it does.
+    /// What the function does.
     pub description: Option<String>,
     /// A JSON schema of its arguments. Without one, it takes none.
     pub parameters: Option<Value>,
@@ -200,12 +205,13 @@ pub enum InputGrammar {
 }
 
 impl Tool {
-    /// The argument of a tool that takes plain text. Models know only tools that take JSON.
+    /// The name of the single argument of a tool that takes plain text. The text is wrapped because models only know
+    /// tools that take JSON.
     pub const INPUT: &str = "input";
 
     pub(crate) const MAX_NAME_BYTES: usize = 128;
 
-    /// Whether a name may have this character. None of them means anything in any format's markup.
+    /// Whether a tool name may contain this character. No allowed character is special in any format's markup.
     pub fn is_name_character(character: char) -> bool {
         character.is_ascii_alphanumeric() || "_-.:/".contains(character)
     }
@@ -215,13 +221,13 @@ impl Tool {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ToolChoice {
-    /// It may not.
+    /// The assistant may not call tools.
     None,
-    /// It decides.
+    /// The assistant decides whether to call tools.
     Auto,
-    /// It must call at least one.
+    /// The assistant must call at least one tool.
     Required,
-    /// It must call this one, once.
+    /// The assistant must call this tool exactly once.
     Named(String),
 }
 
@@ -239,9 +245,9 @@ pub enum ResponseFormat {
     JsonObject,
     /// JSON that fits a schema.
     JsonSchema {
-        /// What the client calls it.
+        /// The client's name for the schema.
         name: Option<String>,
-        /// What it is for.
+        /// What the schema is for.
         description: Option<String>,
         /// The schema.
         schema: Value,

@@ -1,4 +1,4 @@
-//! An error on its way to a client, before any API has given it a shape.
+//! An error for a client, before it is converted to a particular API's format.
 
 /// Why a request failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -6,7 +6,7 @@
 pub struct ApiError {
     /// What kind of failure it is.
     pub kind: ErrorKind,
-    /// The cause, for people.
+    /// A human-readable description of the cause.
     pub message: String,
     /// The request field at fault.
     pub param: Option<String>,
@@ -24,7 +24,7 @@ pub enum ErrorKind {
     Unprocessable,
     /// The API key is missing or wrong.
     Unauthorized,
-    /// The caller is of a kind that may not do this.
+    /// The caller is not permitted to do this.
     Forbidden,
     /// There is no such route, or no such stored object.
     NotFound,
@@ -36,7 +36,7 @@ pub enum ErrorKind {
     TooLarge,
     /// The body is compressed in a way that the server cannot undo.
     UnsupportedEncoding,
-    /// There is no room for it now.
+    /// The server has no capacity for the request now.
     Overloaded,
     /// The server or its engine failed.
     Internal,
@@ -65,10 +65,10 @@ impl ErrorKind {
 }
 
 impl ApiError {
-    /// A message may quote the request, which may be huge.
+    /// The limit on a message's length. A message may quote the request, which may be huge.
     const MAX_MESSAGE: usize = 1024;
 
-    /// An error that blames no field.
+    /// An error that names no request field.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let mut message = message.into();
         if message.len() > Self::MAX_MESSAGE {
@@ -87,7 +87,8 @@ impl ApiError {
         Self { param: Some(param.into()), ..Self::new(ErrorKind::Invalid, format!("{param}: {cause}")) }
     }
 
-    /// For an API that spells a part of the faulty field's path otherwise than chat does.
+    /// Replaces `chat` with `own` in the path of the offending field, for an API that names the field differently from
+    /// chat.
     #[must_use]
     pub fn renamed(self, chat: &str, own: &str) -> Self {
         let Some(param) = self.param.as_ref().filter(|param| param.contains(chat)) else { return self };
@@ -97,7 +98,8 @@ impl ApiError {
         Self { kind: self.kind, message, param: Some(renamed) }
     }
 
-    /// Blames the field that the request really had. Each pair is a field's usual name and the name that was sent.
+    /// Renames the offending field to the alias that the request used. Each pair is a field's usual name and that
+    /// alias.
     #[doc(hidden)]
     #[must_use]
     pub fn respelled(self, spellings: &[(&str, &str)]) -> Self {
@@ -114,13 +116,13 @@ impl ApiError {
         Self::invalid(param, "this field is required")
     }
 
-    /// Adds which of the server's limits the request is past, for whoever can raise it.
+    /// Appends the name of the limit that the request exceeded, so that the operator knows which setting to raise.
     #[must_use]
     pub fn past(self, limit: &str) -> Self {
         Self { message: format!("{} (the server's limits_config.{limit})", self.message), ..self }
     }
 
-    /// The server as a whole is at this limit.
+    /// An error for when the server as a whole has reached `limit`.
     pub fn overloaded(cause: &str, limit: &str) -> Self {
         Self::new(ErrorKind::Overloaded, format!("{cause}; try again shortly")).past(limit)
     }

@@ -1,7 +1,7 @@
-//! The fields of the OpenAI, Anthropic, trtllm-serve, vLLM, SGLang, llama.cpp and Triton APIs that a route refuses.
+//! The fields of the OpenAI, Anthropic, trtllm-serve, vLLM, SGLang, llama.cpp and Triton APIs that a route rejects.
 //!
-//! A field that would change the reply is never ignored. Either a route reads it, or it is listed here. Unknown fields,
-//! and hints that leave a reply's meaning alone, are in neither place.
+//! A field that would change the reply is never ignored: either a route reads it, or it is listed here. Unknown fields,
+//! and hints that do not affect a reply's meaning, are ignored.
 
 use crate::ApiError;
 use crate::json::Body;
@@ -16,7 +16,8 @@ pub(crate) enum Api {
     Triton,
 }
 
-/// Values that ask for nothing, besides null and empty ones. False is written as 0, and true as 1.
+/// The values of a field that have no effect, in addition to null and empty values. False is written as 0, and true as
+/// 1.
 type Neutral = &'static [&'static str];
 const NONE: Neutral = &[];
 const ZERO: Neutral = &["0"];

@@ -10,20 +10,20 @@ use crate::ApiError;
 
 /// An image in a message.
 ///
-/// The message's text has a note in its place, which says that an image was left out. A model that reads only text is given
-/// that text as it is. For a model that sees, the image replaces the note.
+/// The message's text has a note at the image's position, saying that an image was left out. A text-only model gets
+/// that text unchanged. For a vision model, the image replaces the note.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Image {
     /// The bytes of the message's content that the image replaces.
     pub note: Range<usize>,
-    /// Where its file is. An error here counts only for a model that sees.
+    /// The source of the image's file. An error here is reported only for a vision model.
     pub source: Result<ImageSource, ApiError>,
     /// Whether the client asked for it to take as few tokens as it can.
     pub is_low_detail: bool,
-    /// Whether a model that reads only text gets the note. If not, the request is refused.
+    /// Whether a text-only model may get the note instead of the image. If not, the request is rejected.
     pub may_be_left_out: bool,
-    /// Where the request has it, such as `messages[0].content[1]`.
+    /// The image's path in the request, such as `messages[0].content[1]`.
     pub param: String,
 }
 

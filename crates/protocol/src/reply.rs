@@ -1,4 +1,4 @@
-//! The assistant's reply as no API in particular spells it. Chat formats parse token ids into it.
+//! The assistant's reply, independent of any API's wire format. Chat formats parse token ids into it.
 
 /// A piece of a reply.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,7 +11,7 @@ pub enum Part {
     ToolCall {
         /// The function.
         name: String,
-        /// Its arguments so far.
+        /// The call's arguments so far.
         arguments: String,
     },
     /// More of the arguments of the call before it. No other part comes between the two.
@@ -19,7 +19,8 @@ pub enum Part {
 }
 
 impl Part {
-    /// Adds this to `parts`: onto the last one if it continues that, and not at all if it is empty.
+    /// Appends this part to `parts`. It is merged into the last part if it continues that part, and dropped if it is
+    /// empty.
     pub fn append_to(self, parts: &mut Vec<Self>) {
         match (parts.last_mut(), self) {
             (_, Self::Text(more) | Self::Reasoning(more) | Self::Arguments(more)) if more.is_empty() => {}
@@ -33,10 +34,10 @@ impl Part {
     }
 }
 
-/// Turns bytes into whole characters. However they are cut up, the pieces join to their lossy decoding.
+/// A streaming UTF-8 decoder. However the input is split, the concatenated output equals its lossy decoding.
 #[derive(Debug, Default)]
 pub struct Utf8Decoder {
-    /// The start of a character.
+    /// The bytes of an incomplete character.
     pending: Vec<u8>,
 }
 

@@ -14,14 +14,14 @@ use crate::{ApiError, ErrorKind};
 const TOO_LONG: &str = "prompt is too long";
 
 impl ApiError {
-    /// The prompt in the field `param` is past a limit that a shorter one would keep to.
+    /// An error for a prompt in the field `param` that exceeds a limit, and that shortening would fix.
     pub fn too_long(param: &str, cause: impl Display) -> Self {
         let message = format!("The input exceeds the context window, since the {TOO_LONG}: {cause}");
         Self { param: Some(param.into()), ..Self::new(ErrorKind::ContextLength, message) }
     }
 }
 
-/// The message of such an error as Anthropic words it, which is to start with the phrase.
+/// Rewords such an error's message as Anthropic does, so that it starts with `prompt is too long`.
 pub(crate) fn anthropic_wording(message: &str) -> String {
     message.find(TOO_LONG).map_or_else(|| format!("{TOO_LONG}: {message}"), |start| message[start..].to_owned())
 }

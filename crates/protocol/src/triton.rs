@@ -167,7 +167,7 @@ pub struct GenerateResponse<'a> {
 /// A request's measurements. Times are nanoseconds on the system's monotonic clock.
 #[derive(Debug, Default, Serialize, ToSchema)]
 #[allow(missing_docs)]
-// So that the schema requires none of them.
+// `serde(default)` makes every field optional in the OpenAPI schema.
 #[serde(default)]
 pub struct PerfOutputs {
     pub kv_cache_reused_block: String,

@@ -6,7 +6,8 @@ use crate::ApiError;
 use crate::content::MixedContent;
 use crate::conversation::{Message, Role, ToolCall};
 
-/// Neighbours of one role are joined, since many templates insist that roles alternate.
+/// A list of turns. Consecutive messages with the same role are merged, since many templates require roles to
+/// alternate.
 #[derive(Default)]
 pub(crate) struct Turns {
     pub(crate) messages: Vec<Message>,
@@ -55,7 +56,7 @@ impl Turns {
         self.functions.entry(id.into()).or_default();
     }
 
-    /// `param` is where the request has the id.
+    /// Adds a tool result. `param` is the path of its id in the request.
     pub(crate) fn add_result(&mut self, id: String, content: MixedContent, param: &str) -> Result<(), ApiError> {
         let name = self.functions.get(&id).cloned();
         let name = name.ok_or_else(|| ApiError::invalid(param, format!("no earlier tool call has the id `{id}`")))?;

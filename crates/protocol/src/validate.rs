@@ -22,7 +22,8 @@ pub(crate) fn within<T: PartialOrd + Display>(
     )
 }
 
-/// Takes in a value that the field `param` gives for a setting which has several spellings. Two values must be equal.
+/// Merges the value from the field `param` into a setting that has several aliases. Fails if two aliases give different
+/// values.
 pub(crate) fn agree<T: PartialEq>(setting: &mut Option<T>, given: Option<T>, param: &str) -> Result<(), ApiError> {
     let Some(given) = given else { return Ok(()) };
     let is_consistent = setting.as_ref().is_none_or(|earlier| *earlier == given);

@@ -170,8 +170,8 @@ pub(super) fn to_messages(system: Option<&Value>, messages: &[InputMessage]) -> 
             None if message.output_config.is_some() => continue,
             None => return Err(ApiError::missing(&path)),
         };
-        // A later system entry stays in its place, for the prefix cache's sake, but as part of the user's turn: a
-        // prompt that ends on a system turn derails tool calls.
+        // A later system entry stays in place to preserve the prefix cache, but becomes part of the user's turn: a
+        // prompt that ends with a system turn derails tool calls.
         let role = match message.role {
             Speaker::System if index < leading => Role::System,
             Speaker::System | Speaker::User => Role::User,
@@ -211,7 +211,7 @@ fn add_blocks(role: Role, content: &Value, path: &str, turns: &mut Turns) -> Res
             block => parts.extend(block.into_content(&path)),
         }
     }
-    // After the results, which must follow their calls.
+    // Add the other content after the tool results, which must directly follow their calls.
     if !parts.is_empty() || !has_results {
         turns.add_content(role, MixedContent::from_lines(parts));
     }

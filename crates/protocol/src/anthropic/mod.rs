@@ -194,7 +194,7 @@ impl TryFrom<MessagePrompt> for Conversation {
     }
 }
 
-/// Whether the last message is the start of the reply. An empty one starts nothing, and is removed.
+/// Whether the last message is a prefill of the reply. An empty assistant message is not, and is removed.
 fn ends_with_prefill(conversation: &mut Conversation) -> Result<bool, ApiError> {
     let Some(last) = conversation.messages.last().filter(|last| last.role == Role::Assistant) else { return Ok(false) };
     require("messages", last.tool_calls.is_empty(), "the last message calls tools; send their `tool_result` blocks")?;

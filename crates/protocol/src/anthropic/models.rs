@@ -5,11 +5,11 @@ use serde::Serialize;
 /// A served model.
 #[derive(Debug, Serialize)]
 pub struct ModelInfo {
-    /// Its name.
+    /// The model's name.
     pub id: String,
     /// `model`.
     pub r#type: &'static str,
-    /// Its name again.
+    /// The same value as `id`.
     pub display_name: String,
     /// RFC 3339, in UTC.
     pub created_at: String,
@@ -17,7 +17,7 @@ pub struct ModelInfo {
     pub lifecycle: &'static str,
     /// The most tokens that a prompt and its output may have together.
     pub max_input_tokens: usize,
-    /// The same.
+    /// The same value as `max_input_tokens`.
     pub max_tokens: usize,
 }
 

@@ -40,7 +40,7 @@ impl<'de> Lenient<'de> {
     }
 
     fn whole_number(self) -> Option<i128> {
-        // Digits come first, since a float cannot hold every number of 64 bits.
+        // Try parsing as an integer first, since a float cannot represent every 64-bit integer.
         if let Ok(number) = self.0.parse() {
             return Some(number);
         }
@@ -69,7 +69,8 @@ impl<'de> Lenient<'de> {
         Ok(entries)
     }
 
-    /// serde_json's own reader. It is handed whatever is not spelled in some other way, and so words the errors.
+    /// serde_json's standard deserializer. It handles every value that needs no lenient parsing, so its error messages
+    /// are the ones reported.
     fn strict(self) -> serde_json::Deserializer<StrRead<'de>> {
         serde_json::Deserializer::from_str(self.0)
     }

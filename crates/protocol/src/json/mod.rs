@@ -48,7 +48,7 @@ impl<T: FromBody> FromBody for WithModel<T> {
     const BYTES_PER_VALUE: usize = T::BYTES_PER_VALUE;
 
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
-        // What is not text names no model.
+        // A `model` that is not a string is treated as absent.
         Ok(Self { model: body.field("model").unwrap_or_default(), request: T::from_body(body)? })
     }
 }
@@ -95,8 +95,7 @@ impl<'a> Body<'a> {
         self.text.to_string()
     }
 
-    /// Refuses each listed field, with the reason beside it, unless its value asks for nothing: null,
-    /// false, zero or empty.
+    /// Rejects each listed field with its paired reason, unless its value has no effect: null, false, zero or empty.
     pub fn refuse(&self, unsupported: &[(&str, &str)]) -> Result<(), ApiError> {
         match unsupported.iter().find(|(name, _)| self.asks_for_more_than(name, &["0"])) {
             Some((name, reason)) => Err(ApiError::invalid(name, reason)),
@@ -145,12 +144,12 @@ pub(crate) fn read_at<T: DeserializeOwned>(path: &str, value: &Value) -> Result<
     read_text(path, &value.to_string())
 }
 
-/// The same for a value that is still text.
+/// Like `read_at`, for a value that is still JSON text.
 pub(crate) fn read_text<T: DeserializeOwned>(path: &str, json: &str) -> Result<T, ApiError> {
     serde_path_to_error::deserialize(Lenient(json)).map_err(|error| explain(path, &error))
 }
 
-/// What serde says that it expected, if that is a number or a boolean.
+/// Rewords serde's description of an expected type, if that type is a number or a boolean.
 fn in_plain_words(expected: &str) -> Option<&'static str> {
     match expected {
         "usize" | "u32" | "u64" => Some("a whole number, 0 or more"),

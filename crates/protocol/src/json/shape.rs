@@ -1,6 +1,6 @@
 //! Measuring JSON before it is parsed.
 
-/// What parsing a text would come to, found without parsing it.
+/// The depth and number of values of a JSON text, measured without parsing it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Shape {
     /// How deep its arrays and objects are nested.

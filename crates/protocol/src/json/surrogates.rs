@@ -1,7 +1,7 @@
-//! Half an emoji: the escape of one UTF-16 surrogate without its partner, such as `\ud83d`.
+//! Handles lone UTF-16 surrogate escapes, such as `\ud83d` (half of an emoji).
 //!
-//! JavaScript writes one when it cuts a string inside a character. An agent then sends it again with every turn, so a
-//! refusal would end the conversation for good.
+//! JavaScript writes one when it cuts a string inside a character. An agent then resends it with every turn, so
+//! rejecting it would end the conversation for good.
 
 use std::borrow::Cow;
 
@@ -11,7 +11,7 @@ const REPLACEMENT: &str = "\\ufffd";
 /// The JSON text with each lone surrogate replaced by U+FFFD, as JavaScript's `toWellFormed` does.
 pub(crate) fn replace_lone_surrogates(json: &str) -> Cow<'_, str> {
     let mut mended = String::new();
-    // `mended` stands for the text up to here.
+    // The input up to this offset has been copied into `mended`.
     let mut copied = 0;
     let mut position = 0;
     while let Some(offset) = json[position..].find('\\') {

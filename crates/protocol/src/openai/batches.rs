@@ -53,13 +53,13 @@ impl FromBody for CreateBatch {
 /// One line of an input file.
 #[derive(Debug, Deserialize)]
 pub struct RequestLine {
-    /// Names its result.
+    /// The client's id for the request, which is repeated in its result.
     pub custom_id: String,
     /// `POST`.
     pub method: Option<String>,
     /// The route.
     pub url: Option<String>,
-    /// The request. It is checked when its turn comes, and a fault in it is its result.
+    /// The request body. It is validated only when the item runs, and any error becomes its result.
     pub body: Box<RawValue>,
 }
 
@@ -79,13 +79,13 @@ impl FromBody for RequestLine {
 /// One line of an output file or an error file.
 #[derive(Debug, Serialize)]
 pub struct ResultLine<'a> {
-    /// It starts with `batch_req_`.
+    /// The line's id, which starts with `batch_req_`.
     pub id: String,
-    /// That of its request.
+    /// The `custom_id` of the request.
     pub custom_id: &'a str,
     /// Null if the request was never run.
     pub response: Option<LineResponse<'a>>,
-    /// Why it was never run.
+    /// Why the request was never run.
     pub error: Option<LineError>,
 }
 
@@ -104,7 +104,7 @@ pub struct LineResponse<'a> {
 pub struct LineError {
     /// `batch_cancelled` or `batch_expired`.
     pub code: &'static str,
-    /// The cause, for people.
+    /// A human-readable description of the cause.
     pub message: &'static str,
 }
 

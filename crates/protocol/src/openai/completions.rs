@@ -53,7 +53,7 @@ pub enum Prompts {
     TokenLists(Vec<Vec<u32>>),
 }
 
-/// Unlike the derived one, this takes `1.0` for a token id, and makes no copy of a long list on the way.
+/// Unlike the derived implementation, this accepts `1.0` as a token id and does not buffer a copy of a long list.
 impl<'de> Deserialize<'de> for Prompts {
     fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
         let raw = Box::<RawValue>::deserialize(source)?;
@@ -81,7 +81,7 @@ impl Prompts {
 }
 
 impl FromBody for CompletionRequest {
-    /// Where there are many values, they are token ids.
+    /// A body with many values consists mostly of token ids, which are small.
     const BYTES_PER_VALUE: usize = 16;
 
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {

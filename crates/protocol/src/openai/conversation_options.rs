@@ -101,7 +101,7 @@ impl FromBody for ConversationOptions {
 }
 
 impl ConversationOptions {
-    /// The most tokens of reasoning. Not every format can be told not to think, but any can be stopped.
+    /// The limit on reasoning tokens. Not every format can turn reasoning off, but a budget can end it in any format.
     pub fn thinking_budget(&self) -> Option<usize> {
         if self.enable_thinking == Some(false) {
             return Some(0);
@@ -127,7 +127,7 @@ impl ConversationOptions {
         conversation.reasoning_effort = self.reasoning_effort;
         conversation.documents = self.documents.clone();
         conversation.template_kwargs = self.chat_template_kwargs.clone().unwrap_or_default();
-        // To a template, any text but the empty one is true.
+        // Convert these switches from strings, since a template treats any non-empty string as true.
         for switch in ["enable_thinking", "thinking"] {
             if let Some(value) = conversation.template_kwargs.get_mut(switch)
                 && let Some(is_on) = value.as_str().and_then(|word| word.to_lowercase().parse::<bool>().ok())
@@ -144,7 +144,7 @@ impl ConversationOptions {
 
         match self.image_processor_kwargs() {
             Ok(kwargs) => conversation.image_processor_kwargs = kwargs,
-            // A model that reads only text has no use for these fields, so the error waits until an image is opened.
+            // A text-only model ignores these fields, so defer the error until an image is opened.
             Err(error) => {
                 for image in conversation.images_mut() {
                     image.source = Err(error.clone());

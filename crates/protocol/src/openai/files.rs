@@ -52,7 +52,7 @@ pub struct ExpiresAfter {
 }
 
 impl ExpiresAfter {
-    /// `param` is where the request has it.
+    /// `param` is this field's path in the request.
     pub fn validate(&self, param: &str) -> Result<(), ApiError> {
         let is_from_creation = self.anchor.as_ref().is_none_or(|anchor| anchor == "created_at");
         require(&format!("{param}.anchor"), is_from_creation, "must be `created_at`")?;

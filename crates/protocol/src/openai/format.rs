@@ -104,7 +104,7 @@ enum GuideType {
 }
 
 impl FormatSpec {
-    /// The constraint, of which plain text has none. `param` is where the request has it.
+    /// The requested constraint, or `None` for plain text. `param` is this field's path in the request.
     pub(crate) fn into_requested(self, param: &'static str) -> Result<Option<RequestedFormat>, ApiError> {
         let missing = |field: &str| ApiError::missing(&format!("{param}.{field}"));
         let mut is_strict = self.strict == Some(true);
@@ -140,7 +140,7 @@ impl FormatSpec {
 }
 
 impl RequestedFormat {
-    /// The one constraint that `response_format` and the spellings of vLLM, SGLang, llama.cpp and Triton come to.
+    /// Merges `response_format` and its vLLM, SGLang, llama.cpp and Triton equivalents into one constraint.
     pub(crate) fn read(response_format: Option<FormatSpec>, body: &Body<'_>) -> Result<Option<Self>, ApiError> {
         let structured: StructuredOutputs = body.field("structured_outputs")?.unwrap_or_default();
         structured.refuse_unsupported()?;
@@ -253,7 +253,8 @@ fn bare_schema(schema: Value) -> ResponseFormat {
     ResponseFormat::JsonSchema { name: None, description: None, schema }
 }
 
-/// The limit on a body's values saw this text as one value, so it has a limit of its own.
+/// Parses JSON that was sent inside a string. The body's value limit counted it as one value, so it has its own size
+/// limit.
 fn parse_string(text: &str, param: &str, what: &str) -> Result<Value, ApiError> {
     const MAX_BYTES: usize = 4 << 20;
     require(param, text.len() <= MAX_BYTES, format_args!("as a string it must be at most {} MiB", MAX_BYTES >> 20))?;

@@ -1,5 +1,5 @@
-//! The fields by which a router has one worker prefill a prompt and another continue it, in trtllm-serve's spelling and
-//! in vLLM's.
+//! The request fields for disaggregated serving, with which a router has one worker prefill a prompt and another decode
+//! it. Both trtllm-serve's and vLLM's forms are supported.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -39,18 +39,18 @@ pub struct KvTransferParams {
     pub encoded_opaque_state: Option<String>,
 }
 
-/// The half of the work that a request asks for, however it spelled that.
+/// The half of a disaggregated request, prefill or decode, that this worker is asked to run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Handoff {
-    /// The request's field.
+    /// The request field that specified the hand-off.
     pub field: HandoffField,
-    /// What the context worker signed. `None` asks for the context half.
+    /// The ticket that the context worker signed. `None` requests the context (prefill) half.
     pub ticket: Option<String>,
     /// The router's name for the request, if it has one.
     pub request_id: Option<u64>,
 }
 
-/// A spelling.
+/// The request field that carries a hand-off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HandoffField {
     /// `disaggregated_params`.
@@ -60,7 +60,7 @@ pub enum HandoffField {
 }
 
 impl HandoffField {
-    /// As a request has it.
+    /// The field's name in a request.
     pub fn name(self) -> &'static str {
         match self {
             Self::Disaggregated => "disaggregated_params",
@@ -72,20 +72,21 @@ impl HandoffField {
 /// What a context worker adds to its reply, for the router to pass on.
 #[derive(Clone, Debug)]
 pub struct Offer {
-    /// What was asked.
+    /// The hand-off that the request asked for.
     pub handoff: Handoff,
     /// The context worker's name for the request.
     pub id: u64,
-    /// Signed. It is all that a generation worker goes by.
+    /// The signed ticket. A generation worker relies on nothing else.
     pub ticket: String,
     /// The prompt.
     pub prompt: Vec<u32>,
-    /// What was sampled after it.
+    /// The tokens that were sampled after the prompt.
     pub first_tokens: Vec<u32>,
 }
 
 impl Offer {
-    /// Adds it to each of the reply's choices, or to the reply itself where the spelling or the API has it so.
+    /// Adds the offer to each of the reply's choices, or to the top level of the reply if the hand-off field or the API
+    /// requires that.
     pub fn add_to(&self, reply: &mut serde_json::Map<String, Value>) {
         let Self { handoff: Handoff { field, request_id, .. }, id, ticket, prompt, first_tokens } = self;
         if *field == HandoffField::KvTransfer {

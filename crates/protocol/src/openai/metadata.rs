@@ -5,10 +5,10 @@ use serde_json::{Map, Value};
 use crate::ApiError;
 use crate::validate::require;
 
-/// OpenAI's own limits come to less, whatever the characters.
+/// This is above what OpenAI's own metadata limits allow, whatever characters are used.
 const MAX_BYTES: usize = 64 << 10;
 
-/// Any JSON is kept, but a list gives a hundred of these at once, so their size is limited.
+/// Limits the size of metadata. Any JSON is accepted, but a list returns up to a hundred of these at once.
 pub(super) fn validate(metadata: Option<&Map<String, Value>>) -> Result<(), ApiError> {
     let bytes = serde_json::to_string(&metadata).map_or(usize::MAX, |json| json.len());
     require("metadata", bytes <= MAX_BYTES, format_args!("must be at most {} KiB", MAX_BYTES >> 10))

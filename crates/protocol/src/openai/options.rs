@@ -13,7 +13,7 @@ use crate::json::{Body, FromBody};
 use crate::validate::{require, require_field, within};
 use crate::{ApiError, ErrorKind};
 
-/// Each choice gets a copy of these.
+/// The limit on stop tokens. Each choice gets its own copy of them.
 const MAX_STOP_TOKENS: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
 
@@ -164,7 +164,8 @@ impl GenerationOptions {
         self.stop.iter().flat_map(Stop::strings)
     }
 
-    /// For a request whose conversation has the constraint, which may have come from a field of that API's own.
+    /// Reads the options for a request whose conversation holds the output constraint, which may have come from an
+    /// API-specific field.
     pub(crate) fn for_conversation(body: &Body<'_>, format: Option<&RequestedFormat>) -> Result<Self, ApiError> {
         let mut options = Self::from_body(body)?;
         options.format = None;
@@ -173,7 +174,7 @@ impl GenerationOptions {
         Ok(options)
     }
 
-    /// For an API that has no choices.
+    /// Validates the options for an API that returns only one choice.
     pub(crate) fn validate_single(&self) -> Result<(), ApiError> {
         let outcome = require("n", self.n.is_none_or(|n| n == 1), "this API has one output for each request");
         outcome.map_err(|error| error.respelled(&self.spellings))
@@ -264,7 +265,7 @@ impl GenerationOptions {
         }
     }
 
-    /// Whether it asks for the context half, whose reply is only for the router.
+    /// Whether the request asks for the context (prefill) half, whose reply is only for the router.
     #[doc(hidden)]
     pub fn is_context_only(&self) -> bool {
         self.handoff().is_some_and(|handoff| handoff.ticket.is_none())

@@ -7,13 +7,13 @@ use crate::ApiError;
 use crate::conversation::ResponseFormat;
 use crate::json::read_at;
 
-/// [`ResponseFormat`] is released, and cannot gain a variant. So a structural tag travels as a Lark grammar that is only this
-/// directive and the tag's JSON, just as `%json` brings a schema into Lark.
+/// [`ResponseFormat`] is part of the released API and cannot gain a variant. So a structural tag is represented as a
+/// Lark grammar that consists of this directive and the tag's JSON, just as `%json` embeds a schema in Lark.
 const DIRECTIVE: &str = "%structural_tag ";
 
 const MAX_FORMATS: usize = 4096;
 const MAX_TEXT_BYTES: usize = 128 << 10;
-/// For the triggers and the `excludes` of one stretch of free text.
+/// The limit on the triggers and the `excludes` of one run of free text.
 const MAX_MARKERS: usize = 64;
 const MAX_REPEATS: u32 = 4096;
 
@@ -67,7 +67,7 @@ pub enum Format {
         max: i64,
     },
     Tag(Tag),
-    /// Free text, in which a trigger must go on as one of the tags that begin with it.
+    /// Free text in which each trigger must continue as one of the tags that begin with it.
     TriggeredTags {
         triggers: Vec<String>,
         tags: Vec<Tag>,
@@ -118,7 +118,7 @@ pub enum Ends {
 }
 
 impl Ends {
-    /// All of them.
+    /// All the end markers.
     pub fn all(&self) -> Vec<&str> {
         match self {
             Self::One(end) => vec![end],
@@ -176,7 +176,7 @@ impl Format {
         Checker::default().check(&format).is_ok().then_some(format)
     }
 
-    /// Whether it may end in free text, which goes on until a marker that follows it.
+    /// Whether the format may end in free text, which continues until the marker that follows the format.
     pub fn is_open(&self) -> bool {
         match self {
             Self::AnyText { .. } => true,
@@ -199,7 +199,7 @@ impl Format {
 }
 
 impl Tag {
-    /// Whether its content may run on past it, since it needs no marker at its end.
+    /// Whether the tag may end in free text, because it needs no end marker and its content is open-ended.
     pub fn is_open(&self) -> bool {
         self.end.all().contains(&"") && self.content.is_open()
     }

@@ -9,7 +9,7 @@ use crate::json::{Body, FromBody};
 use crate::openai::completions::Prompts;
 use crate::validate::require;
 
-/// Fields of vLLM's that would change the reply, each with the values that ask for nothing.
+/// vLLM's fields that would change the reply, each with the values that have no effect.
 const REFUSED: [(&str, &[&str], &str); 4] = [
     ("messages", &[], "an input must be text or token ids"),
     ("embed_dtype", &["float32"], "vectors are always in float32"),

@@ -65,7 +65,7 @@ pub struct PoolingUsage {
 }
 
 impl PoolingUsage {
-    /// That of inputs with this many tokens in all.
+    /// The usage for inputs with this many tokens in total.
     pub fn new(tokens: usize) -> Self {
         Self { prompt_tokens: tokens, total_tokens: tokens }
     }

@@ -192,14 +192,14 @@ pub struct RerankResult {
     pub document: Option<Document>,
 }
 
-/// The same as TEI gives it.
+/// A ranked document in TEI's format.
 #[derive(Debug, Serialize)]
 pub struct TeiRank {
-    /// Its place in the request.
+    /// The document's index in the request.
     pub index: usize,
-    /// As `relevance_score`.
+    /// The score, equivalent to `relevance_score`.
     pub score: f32,
-    /// Its text, if that was wanted.
+    /// The document's text, if requested.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
 }

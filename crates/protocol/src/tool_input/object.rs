@@ -1,6 +1,8 @@
-//! The input of a `tool_use` block. Clients fail unless its pieces join into a JSON object, and a model may write anything.
+//! Streams the input of a `tool_use` block. Clients fail unless the pieces join into a JSON object, but a model may
+//! write anything.
 //!
-//! So a piece ends only where what has been sent is valid, and could still be closed: inside a string value, or before a comma.
+//! So a piece ends only where the JSON sent so far is valid and can still be closed: inside a string value, or before a
+//! comma.
 
 use serde_json::Value;
 
@@ -8,7 +10,7 @@ use super::string::{RunEnd, valid_run};
 use crate::conversation::ToolCall;
 use crate::json::replace_lone_surrogates;
 
-/// Past either of these, the rest waits for the end of the call.
+/// Beyond either of these limits, the rest of the input is buffered until the call ends.
 const MAX_DEPTH: usize = 64;
 const MAX_SCALAR_BYTES: usize = 64;
 
@@ -47,14 +49,14 @@ enum Expected {
 #[derive(Default)]
 struct Cut {
     offset: usize,
-    /// What would close all that is open there, but for the outermost object.
+    /// The characters that would close everything open at this point, except the outermost object.
     closing: String,
     /// The key of the outermost object's member that it is in.
     outer_key: std::ops::Range<usize>,
 }
 
 impl ObjectPieces {
-    /// Gives the JSON that these arguments add, which may be none.
+    /// Appends argument text, and returns the JSON that can now be sent, which may be empty.
     pub fn push(&mut self, arguments: &str) -> &str {
         self.arguments += arguments;
         let start = self.sent.offset;
@@ -62,10 +64,10 @@ impl ObjectPieces {
         &self.arguments[start..self.sent.offset]
     }
 
-    /// Gives the last piece, and the input as a reply that is not streamed has it.
+    /// Returns the last piece, and the complete input for a non-streaming reply.
     ///
-    /// If the arguments were broken or cut off after some had been sent, the object is closed with the key `invalid_json`. A member
-    /// that was sent in part is given again as null, so that no tool acts on half of a command.
+    /// If the arguments turn out to be invalid or truncated after some were sent, the object is closed with the key
+    /// `invalid_json`. A partly sent member is repeated as null, so that no tool acts on half of a command.
     pub fn finish(self) -> (String, Value) {
         let input = ToolCall::object(&self.arguments);
         let Cut { offset, closing, outer_key } = self.sent;

@@ -17,7 +17,7 @@ pub struct TextPieces {
 }
 
 impl TextPieces {
-    /// Gives the text that these arguments add, which may be none.
+    /// Appends argument text, and returns the tool text that can now be sent, which may be empty.
     pub fn push(&mut self, arguments: &str) -> String {
         self.arguments += arguments;
         let Some(start) = self.decoded_to.or_else(|| self.start_of_string()) else { return String::new() };
@@ -28,7 +28,8 @@ impl TextPieces {
         piece
     }
 
-    /// Gives the rest of the text. If the JSON broke after some had been sent, that is the rest as the model wrote it.
+    /// Returns the rest of the text. If the JSON became invalid after some text was sent, the rest is returned as the
+    /// model wrote it.
     pub fn finish(self) -> String {
         let whole = Callee::input(&self.arguments);
         let is_read = whole != self.arguments || self.sent.is_empty();

@@ -72,9 +72,9 @@ struct EffortUpdate {
 pub(super) struct ConversationBuilder {
     pub(super) turns: Turns,
     pub(super) toolbox: Toolbox,
-    /// From the latest `configuration_update` that sets it.
+    /// The reasoning effort from the latest `configuration_update` that sets it.
     pub(super) effort: Option<ReasoningEffort>,
-    /// The same.
+    /// The text options from the latest `configuration_update` that sets them.
     pub(super) text: Option<TextOptions>,
 }
 
@@ -83,7 +83,7 @@ impl ConversationBuilder {
         Self { turns: Turns::default(), toolbox, effort: None, text: None }
     }
 
-    /// Adds the item at `path`. Those of hosted tools, and of kinds not yet invented, are skipped.
+    /// Adds the item at `path`. Items of hosted tools and of unknown types are skipped.
     pub(super) fn add(&mut self, item: &Value, path: &str) -> Result<(), ApiError> {
         let Self { turns, toolbox, .. } = self;
         let content = |key: &str| read_content(&item[key], &format!("{path}.{key}"));
@@ -149,9 +149,9 @@ impl ConversationBuilder {
     }
 }
 
-/// Refuses an item that no response could read, so that it cannot spoil the conversation which it is added to.
+/// Rejects an item that no response could read, so that it cannot break the conversation that it is added to.
 ///
-/// The call that an output answers may be stored already, so that is not looked for.
+/// A tool output's call is not looked up, since it may already be stored.
 pub fn check_item(item: &Value, path: &str) -> Result<(), ApiError> {
     let mut builder = ConversationBuilder::new(Toolbox::new(&[])?);
     if let Some(call_id) =
@@ -182,7 +182,7 @@ fn read_content(content: &Value, path: &str) -> Result<MixedContent, ApiError> {
     Ok(MixedContent::from_lines(parts.collect::<Result<Vec<_>, _>>()?))
 }
 
-/// Fills in what a valid input item may leave out, but has when it is listed.
+/// Fills in the fields that an input item may omit but that a listed item must have.
 pub fn as_resource(mut item: Value, id: impl FnOnce() -> String) -> Value {
     let default = |object: &mut Value, key: &str, value: Value| {
         if let Some(keys) = object.as_object_mut() {

@@ -124,7 +124,7 @@ impl TextOptions {
 }
 
 impl FromBody for ResponseRequest {
-    /// The request's tools are kept as they came, as the model sees them, and as the response repeats them.
+    /// The request's tools are kept three times: as sent, as the model sees them, and as the response echoes them.
     const BYTES_PER_VALUE: usize = 512;
 
     fn from_body(body: &Body<'_>) -> Result<Self, ApiError> {
@@ -140,7 +140,7 @@ impl FromBody for ResponseRequest {
             options.min_tokens = None;
         }
         if options.is_context_only() {
-            // The generation worker's response is the real one.
+            // Do not store a context worker's response: the generation worker produces the real one.
             fields.store = Some(false);
             fields.background = None;
         }

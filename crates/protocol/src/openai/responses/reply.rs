@@ -60,10 +60,10 @@ pub struct Response {
 }
 
 impl Response {
-    /// One that has just begun.
+    /// A response that has just started.
     pub fn new(id: String, model: String, created_at: i64, request: &ResponseRequest, toolbox: &Toolbox) -> Self {
         let ResponseRequest { fields, conversation, options, .. } = request;
-        // By way of its digits, so that 0.7 does not become 0.699999988.
+        // Convert through the decimal string, so that 0.7 does not become 0.699999988.
         let as_written = |value: Option<f32>| value.and_then(|value| value.to_string().parse().ok()).unwrap_or(1.0);
         let format = fields.text.as_ref().and_then(|text| text.format.as_ref());
         let mut format = format.map_or(json!({"type": "text"}), |format| format.clone().into());
@@ -100,7 +100,7 @@ impl Response {
         }
     }
 
-    /// One that is in progress, without the fields whose size the request or the model decides.
+    /// A copy of an in-progress response, without the fields whose size depends on the request or the model.
     pub fn outline(&self) -> Self {
         Self {
             id: self.id.clone(),

@@ -17,18 +17,18 @@ use crate::openai::tools::{
 pub struct Toolbox {
     list: ToolList,
     callees: HashMap<String, Callee>,
-    /// Those of `tools` that were not skipped, as a response gives them back.
+    /// The entries of `tools` that were not skipped, in the form that a response echoes.
     pub(super) accepted: Vec<Value>,
 }
 
 /// A tool as the client knows it.
 #[derive(Clone, Debug)]
 pub struct Callee {
-    /// Its name within its namespace.
+    /// The tool's name within its namespace.
     pub name: String,
-    /// Its namespace.
+    /// The tool's namespace.
     pub namespace: Option<String>,
-    /// Whether it takes plain text.
+    /// Whether this is a custom tool, which takes plain text.
     pub is_custom: bool,
 }
 
@@ -109,7 +109,7 @@ impl Toolbox {
         Ok(())
     }
 
-    /// Unless the tool is skipped, gives the keys that its kind has in a response, with their defaults.
+    /// Adds a tool. Unless the tool is skipped, returns the default fields that a response lists for its type.
     fn add(
         &mut self,
         tool: &Value,
@@ -133,7 +133,8 @@ impl Toolbox {
                 for (index, tool) in tools.iter().enumerate() {
                     self.add(tool, &format!("{path}.tools[{index}]"), Some(&name), may_repeat)?;
                 }
-                // The model sees only functions. Saying this once keeps the prompt as small as the request.
+                // The model sees only functions, so the namespace's description goes on its first tool. Repeating it on
+                // each tool would make the prompt larger than the request.
                 if let Some(about) = description.filter(|about| !about.is_empty())
                     && let Some(tool) = self.list.tools.get_mut(first)
                 {
@@ -177,8 +178,8 @@ impl Toolbox {
 
     /// The tools that the entries of `allowed_tools` stand for. An entry for a hosted tool stands for none.
     fn named_by(&self, entries: &[Value]) -> Result<HashSet<String>, ApiError> {
-        // From an entry's namespace and name to its tools. A bare name stands for a whole namespace, or for the tools
-        // of that name in any.
+        // Maps an entry's namespace and name to its tools. A bare name matches a whole namespace, or the tools of that
+        // name in any namespace.
         let mut meanings = HashMap::<(Option<&str>, &str), Vec<&String>>::new();
         for (full_name, Callee { name, namespace, .. }) in &self.callees {
             meanings.entry((None, name)).or_default().push(full_name);
@@ -198,7 +199,7 @@ impl Toolbox {
             let tools = meanings.get_mut(&(entry["namespace"].as_str(), name));
             let tools =
                 tools.ok_or_else(|| ApiError::invalid("tool_choice", format!("`{name}` is not among `tools`")))?;
-            // They are taken out, so that an entry which is repeated costs nothing more.
+            // Drain the list, so that a repeated entry costs nothing more.
             allowed.extend(tools.drain(..).cloned());
         }
         Ok(allowed)
@@ -215,7 +216,8 @@ impl Toolbox {
 }
 
 impl Callee {
-    /// The text in a custom tool's arguments, even if they were cut short or are that text itself.
+    /// Extracts the text from a custom tool's arguments, even if they are truncated or are the bare text rather than
+    /// JSON.
     pub fn input(arguments: &str) -> String {
         let read = |text: &str| Some(serde_json::from_str::<Value>(text).ok()?[Tool::INPUT].as_str()?.to_owned());
         let arguments = replace_lone_surrogates(arguments);
