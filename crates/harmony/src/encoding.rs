@@ -47,7 +47,7 @@ impl Encoding {
         })
     }
 
-    /// The same, with `encode_text` appending the ids of each text to those so far.
+    /// Like `encode`, but calls `encode_text` to append the ids of each piece of text.
     pub fn encode_with(
         &self,
         prompt: &Prompt,

@@ -9,7 +9,7 @@ const CHANNELS: [&str; 3] = ["analysis", "commentary", "final"];
 /// The text of a header so far, cut at its markers.
 pub(crate) struct Header {
     segments: Vec<(Option<Marker>, String)>,
-    /// The prompt holds the first message's author, so that header starts after it.
+    /// Whether the header starts with an author. The first message's does not, since its author is in the prompt.
     has_author: bool,
     /// Bytes and markers so far.
     pub(crate) len: usize,
@@ -18,7 +18,7 @@ pub(crate) struct Header {
 /// What a header says.
 #[derive(Default)]
 pub(crate) struct Fields {
-    /// Whether it names an author other than the assistant.
+    /// Whether the header names an author other than the assistant.
     pub(crate) is_foreign: bool,
     pub(crate) channel: Option<String>,
     pub(crate) recipient: Option<String>,
@@ -41,7 +41,8 @@ impl Header {
         self.len += text.len();
     }
 
-    /// Where a field is given twice, the first counts, but a known channel beats an unknown one.
+    /// Parses the header. If a field is repeated, the first value wins, except that a known channel overrides an
+    /// unknown one.
     pub(crate) fn read(&self) -> Fields {
         let mut fields = Fields::default();
         for (marker, text) in &self.segments {

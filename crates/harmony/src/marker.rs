@@ -24,7 +24,7 @@ impl Marker {
     pub const ALL: [Self; 7] =
         [Self::Start, Self::Channel, Self::Constrain, Self::Message, Self::End, Self::Call, Self::Return];
 
-    /// Its name in the tokenizer.
+    /// The marker's text in the tokenizer.
     pub fn spelling(self) -> &'static str {
         ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"][self as usize]
     }

@@ -8,13 +8,13 @@ use hilt_protocol::reply::{Part, Utf8Decoder};
 use crate::header::{Fields, Header};
 use crate::{Encoding, Marker};
 
-/// No real header is this long, so the model has left out `<|message|>`.
+/// No real header is this long, so a longer one means that the model omitted `<|message|>`.
 const MAX_HEADER_BYTES: usize = 256;
 
-/// Reads what follows a prompt's `<|start|>assistant`.
+/// Parses the tokens that follow a prompt's `<|start|>assistant`.
 ///
-/// Models garble this format, so nothing is an error: each message goes where its header best points. No control
-/// token reaches a part. The work for a token is bounded, so a reply takes linear time.
+/// Models garble this format, so nothing is an error: each message is classified by the best reading of its header.
+/// Control tokens never appear in a part. The work per token is bounded, so a reply takes linear time.
 pub struct Parser {
     encoding: Encoding,
     functions: Arc<HashSet<String>>,
@@ -37,7 +37,8 @@ enum Kind {
 }
 
 impl Parser {
-    /// A message to any but these `functions` is no call: it is reasoning, or text on the `final` channel.
+    /// Only messages addressed to one of `functions` are calls. A message to any other recipient is reasoning, or text
+    /// if it is on the `final` channel.
     pub fn new(encoding: Encoding, functions: Arc<HashSet<String>>) -> Self {
         let state = State::Header(Header::new(false));
         Self { encoding, functions, decoder: Utf8Decoder::default(), state, has_written: [false; 2] }
@@ -86,7 +87,7 @@ impl Parser {
         self.state = State::Header(Header::new(true));
     }
 
-    /// A header with no `<|message|>` after it may have run on into its content.
+    /// Recovers content from a header that was never closed by `<|message|>`.
     fn salvage_header(&mut self, parts: &mut Vec<Part>) {
         let State::Header(header) = &self.state else { return };
         let fields = header.read();
@@ -107,7 +108,7 @@ impl Parser {
                 Kind::Call
             }
             (_, Some("final")) => Kind::Text,
-            // Commentary for nobody in particular is a preamble, which the user is meant to see.
+            // Commentary with no recipient is a preamble, which the user is meant to see.
             (None, Some("commentary") | None) if !fields.is_foreign => Kind::Text,
             _ => Kind::Reasoning,
         };

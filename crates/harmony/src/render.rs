@@ -17,18 +17,18 @@ pub(crate) enum Piece {
     Text(String),
 }
 
-/// What the system message says. It is the server's: a client's instructions go in the developer message.
+/// The contents of the system message, which the server controls. A client's instructions go in the developer message.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SystemMessage {
-    /// Its first line.
+    /// The first line of the system message.
     pub identity: String,
     /// Today, as `YYYY-MM-DD`.
     pub date: Option<String>,
 }
 
 impl Default for SystemMessage {
-    /// What the model was trained with.
+    /// The system message that the model was trained with.
     fn default() -> Self {
         Self { identity: "You are ChatGPT, a large language model trained by OpenAI.".into(), date: None }
     }
@@ -41,8 +41,8 @@ pub fn render(conversation: &Conversation, system: &SystemMessage) -> Prompt {
     write(conversation, system, usize::MAX)
 }
 
-/// The same, unless its text has more than `max_bytes`. Tools' schemas can come to far more than their own size, and
-/// this stops writing them at that limit.
+/// Like `render`, but returns `None` if the text exceeds `max_bytes`. Tool schemas can expand to far more than their
+/// own size, so rendering stops at that limit.
 pub fn render_within(conversation: &Conversation, system: &SystemMessage, max_bytes: usize) -> Option<Prompt> {
     let prompt = write(conversation, system, max_bytes);
     (prompt.texts().map(str::len).sum::<usize>() <= max_bytes).then_some(prompt)
@@ -64,7 +64,7 @@ fn write(conversation: &Conversation, system: &SystemMessage, max_bytes: usize) 
         let content = message.content.as_str();
         let name = message.name.as_deref().map(clean_name);
         match message.role {
-            // In place: moving it to the front would spoil the prefix cache.
+            // Keep a later instruction in place, since moving it to the front would invalidate the prefix cache.
             Role::System | Role::Developer => prompt.message("developer", None, instructions(content)),
             Role::User => prompt.message(&name.map_or("user".into(), |name| format!("user:{name}")), None, content),
             Role::Assistant => prompt.assistant(message, Some(index) > last_answer),
@@ -85,14 +85,15 @@ fn write(conversation: &Conversation, system: &SystemMessage, max_bytes: usize) 
     prompt
 }
 
-/// A reply that was cut short in its reasoning is none.
+/// Whether the message is a final answer. A reply that was cut short during its reasoning is not.
 fn is_answer(message: &Message) -> bool {
     message.role == Role::Assistant
         && message.tool_calls.is_empty()
         && !(message.content.is_empty() && message.reasoning.is_some())
 }
 
-/// Cuts a name at the first marker that another server let into it, and keeps it to one word of the header.
+/// Truncates a name at any marker that another server let into it, and replaces whitespace so that it is one word in
+/// the header.
 fn clean_name(name: &str) -> String {
     name.split("<|").next().unwrap_or_default().replace(char::is_whitespace, "_")
 }

@@ -5,11 +5,12 @@
 
 use serde_json::Value;
 
-/// References can multiply, so none is followed once the text is this long.
+/// References can expand exponentially, so none is followed once the text is this long.
 const MAX_EXPANDED_BYTES: usize = 1 << 20;
-/// Nor within this many others.
+/// No reference is followed when it is nested inside this many others.
 const MAX_REFERENCE_DEPTH: usize = 8;
-/// Nor once so many values have been referred to. A large definition may print as one word, and still be slow to read.
+/// No reference is followed once this many values have been expanded. A large definition may print as one word and
+/// still be slow to traverse.
 const MAX_EXPANDED_VALUES: usize = 1 << 22;
 
 /// What the schemas of one prompt may take together.
