@@ -27,9 +27,10 @@ impl Backend for FakeGenerator {
     }
 }
 
-/// `--backend fake`: gives a fixed reply, for work on everything around the engine.
+/// `--backend fake`: returns a fixed reply, for developing everything around the engine.
 ///
-/// `HILT_FAKE_REPLIES`, a JSON list of strings, gives the replies in turn instead, the last one for ever after.
+/// If `HILT_FAKE_REPLIES` is set to a JSON list of strings, those replies are used in order, and the last one then
+/// repeats.
 pub struct FakeBackend;
 
 impl Backend for FakeBackend {

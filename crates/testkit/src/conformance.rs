@@ -14,7 +14,7 @@ use hilt_executor::{
 
 use crate::{HANG, eventually, updated};
 
-/// All that an executor said about one request.
+/// Everything that an executor reported for one request.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -24,9 +24,9 @@ pub struct Outcome {
     pub tokens: Vec<Token>,
     /// The prompt's KV, if it was sent.
     pub kv: Option<hilt_executor::KvBlocks>,
-    /// Why it ended.
+    /// Why the request ended.
     pub reason: FinishReason,
-    /// What it cost.
+    /// The request's measurements.
     pub metrics: Metrics,
 }
 
@@ -133,7 +133,7 @@ async fn scores(executor: &dyn Executor) -> anyhow::Result<()> {
     let unasked = plain.prompt_logprobs.is_some() || plain.tokens.iter().any(|token| token.logprobs.is_some());
     ensure!(!unasked, "scores were sent unasked");
 
-    // The prompt may be cached by now, which must not cost it any scores.
+    // The prompt may be cached by now, and must still get all its logprobs.
     let outcome =
         Outcome::of(executor, updated!(Request { logprobs: Some(3), prompt_logprobs: Some(3), ..greedy(70, 4) }))
             .await?;
@@ -211,7 +211,7 @@ async fn cancellation(executor: &dyn Executor) -> anyhow::Result<()> {
 }
 
 async fn concurrency(executor: &dyn Executor) -> anyhow::Result<()> {
-    // Nobody reads this one, which must hold up no other.
+    // This generation is never read, which must not block the others.
     let unread = executor.generate(greedy(3, 100)).await?;
     let outcomes = try_join_all((1..=40).map(|len| Outcome::of(executor, greedy(3 * len, len)))).await?;
     for (outcome, len) in outcomes.iter().zip(1..) {

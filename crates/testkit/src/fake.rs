@@ -18,7 +18,7 @@ use crate::updated;
 pub enum Step {
     /// Generates these tokens, one event each.
     Emit(Vec<u32>),
-    /// The same, without letting other tasks run in between.
+    /// Like `Emit`, without letting other tasks run in between.
     Burst(Vec<u32>),
     /// Generates the last of the request's stop tokens, if it has any.
     Eos,
@@ -32,17 +32,19 @@ type Script = dyn Fn(&Request) -> Vec<Step> + Send + Sync;
 
 /// A scripted [`Executor`]. Clones share their script and their records.
 ///
-/// It keeps to a request's limits, stop tokens and constraint, like any executor: in place of a token that is not
-/// allowed it takes the lowest that is. Past the end of its script it counts upwards from the prompt's last token.
+/// Like any executor, it obeys a request's limits, stop tokens and constraint: a disallowed token is replaced by the
+/// lowest allowed one. After the script ends, it counts upwards from the prompt's last token.
 ///
-/// Started as a backend, it takes images and LoRA adapters if the server's settings ask for them. It only records them.
+/// When started as a backend, it accepts images and LoRA adapters if the server's settings enable them, but only
+/// records them.
 #[derive(Clone)]
 pub struct FakeGenerator {
     limits: Limits,
     state: Arc<Mutex<State>>,
     resumes: Arc<Semaphore>,
     max_image_tokens: Option<usize>,
-    /// Set if it takes adapters. Those that it loads hold this, which tells them from another executor's.
+    /// Set if the generator supports adapters. Adapters that it loads hold this value, which distinguishes them from
+    /// another executor's.
     adapter_owner: Option<Arc<()>>,
 }
 
@@ -54,7 +56,7 @@ struct State {
 }
 
 impl FakeGenerator {
-    /// One with an empty script.
+    /// A generator with an empty script.
     pub fn new(limits: Limits) -> Self {
         let state = State {
             script: Arc::new(|_| Vec::new()),
@@ -71,7 +73,7 @@ impl FakeGenerator {
         }
     }
 
-    /// A clone that takes what an engine with this config would.
+    /// A clone that accepts the same inputs as an engine with this config.
     pub(crate) fn configured(&self, config: &EngineConfig) -> Self {
         Self {
             max_image_tokens: config.vision.map(|vision| vision.max_image_tokens),
@@ -199,7 +201,7 @@ impl Output<'_> {
     }
 }
 
-/// The token is the likeliest, and its rivals are the lowest other ids.
+/// Fake logprobs in which `id` is the most likely token and the alternatives are the lowest other ids.
 fn score(id: u32, top: usize) -> Logprobs {
     let ids = [id].into_iter().chain((0..).filter(|&other| other != id));
     Logprobs { logprob: -1.0, top: ids.zip(1_u16..).map(|(id, rank)| (id, -f32::from(rank))).take(top).collect() }
@@ -246,7 +248,7 @@ impl Executor for FakeGenerator {
         self.max_image_tokens
     }
 
-    /// Any bytes will do for the weights. The digest depends only on them.
+    /// Accepts any bytes as the weights. The digest depends only on those bytes.
     fn load_adapter(&self, folder: &Path) -> Result<Adapter, StartError> {
         let owner = self.adapter_owner.clone().ok_or_else(|| StartError::Config("it takes no adapters".into()))?;
         let file = folder.join("adapter_model.safetensors");

@@ -15,10 +15,11 @@ pub use backend::FakeBackend;
 pub use fake::{FakeGenerator, Step};
 pub use server::{EventStream, TestServer, settings};
 
-/// Only a hang takes this long, however loaded the machine.
+/// A timeout that only a hang can reach, however loaded the machine is.
 const HANG: Duration = Duration::from_secs(120);
 
-/// `updated!(Request { max_tokens: 1, ..base })`: that syntax, for structs that may gain fields and so forbid it.
+/// Struct update syntax for `#[non_exhaustive]` structs, which forbid it:
+/// `updated!(Request { max_tokens: 1, ..base })`.
 #[macro_export]
 macro_rules! updated {
     ($kind:ident { $($field:ident $(: $value:expr)?,)* ..$base:expr }) => {{

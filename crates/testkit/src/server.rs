@@ -72,12 +72,12 @@ impl TestServer {
         (Self::start(&settings, &registry.with_backend(fake.clone())).await.expect("the server starts"), fake)
     }
 
-    /// Where it listens.
+    /// The address that the server listens on.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// What its routes are handed.
+    /// The state that is passed to the routes.
     pub fn state(&self) -> &Arc<AppState> {
         &self.state
     }
@@ -92,12 +92,12 @@ impl TestServer {
         tokio::time::timeout(HANG, &mut self.task).await.expect("the server ends").expect("the server does not panic")
     }
 
-    /// Its executor's load and progress.
+    /// The load and progress of the server's executor.
     pub fn status(&self) -> Status {
         self.state.pipeline.status()
     }
 
-    /// What each token stands for.
+    /// The table from token ids to bytes.
     pub fn vocabulary(&self) -> &Vocabulary {
         self.state.pipeline.vocabulary()
     }

@@ -1,4 +1,4 @@
-//! What a decoding step asks of a GPU, by the simulator's counters.
+//! Measures the GPU launches and memory traffic of a decoding step, using the simulator's counters.
 
 use anyhow::ensure;
 use hilt_executor::kernels::{
@@ -13,15 +13,15 @@ use crate::{conformance::Outcome, updated};
 /// The mean of a few decoding steps.
 #[derive(Clone, Copy, Debug)]
 pub struct StepCounts {
-    /// Kernels.
+    /// Kernel launches.
     pub launches: f64,
-    /// Graphs that those came in.
+    /// Launches of the CUDA graphs that contained those kernels.
     pub graph_launches: f64,
     /// Times that the host waited for the device.
     pub round_trips: f64,
     /// Bytes of global memory that the kernels read or wrote, every access counted as if there were no cache.
     pub bytes: f64,
-    /// The weights and KV that the step cannot do without.
+    /// The minimum bytes of weights and KV that the step must access.
     pub least_bytes: f64,
 }
 
@@ -30,7 +30,7 @@ pub async fn count_decoding(model: &ModelConfig, context: usize) -> anyhow::Resu
     count_decoding_with(model, context, &EngineConfig::for_gpu()).await
 }
 
-/// The same with these settings. The least bytes are still those of bf16.
+/// Like `count_decoding`, with these engine settings. `least_bytes` is still computed for bf16.
 pub async fn count_decoding_with(
     model: &ModelConfig,
     context: usize,
@@ -82,8 +82,9 @@ pub const FORMATS: [(&str, TimedWeights, bool); 20] = [
     ("Q6_K", TimedWeights::Named("Q6_K"), false),
 ];
 
-/// The bytes that one token moves in a layer like Llama-3.1-8B's after `context` tokens, and the least that it could. The
-/// layer's widths are this many `eighths` of the real ones. Checkpoints come in formats that random weights do not, so it has no engine.
+/// The bytes that one token moves in a layer like Llama-3.1-8B's after `context` tokens, and the minimum possible. The
+/// layer's widths are `eighths` / 8 of the real ones. This bypasses the engine, since its random weights do not come in
+/// all the checkpoint formats.
 pub fn count_layer(weights: TimedWeights, is_fp8_kv: bool, eighths: usize, context: usize) -> anyhow::Result<[f64; 2]> {
     hilt_cuda_sim::install().map_err(anyhow::Error::msg)?;
     let gpu = &mut Cuda::new(0.0)?;
