@@ -10,7 +10,7 @@ use anyhow::ensure;
 use crate::cuda;
 use crate::process::{cargo, run, target_folder, workspace};
 
-/// Small enough to upload wherever a GPU is lent.
+/// The size limit, small enough to upload to any borrowed GPU machine.
 const MAX_BYTES: u64 = 60_000_000;
 
 /// Writes `target/gpu-bundle`.
@@ -47,7 +47,7 @@ pub(crate) fn test(args: &[&str]) -> anyhow::Result<()> {
         .env("HILT_CUDA_SIM", "capability=90,multiprocessors=1"))
 }
 
-/// Makes the folder afresh, with all but `hilt`.
+/// Recreates the folder with everything except the `hilt` binary.
 fn write_scripts_and_models(folder: &Path) -> anyhow::Result<()> {
     if folder.exists() {
         fs::remove_dir_all(folder)?;

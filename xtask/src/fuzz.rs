@@ -8,12 +8,12 @@ use crate::process::{run, target_folder, workspace};
 
 const TARGETS: [&str; 6] = ["gguf_files", "grammars", "harmony", "kv_handoff", "stop_strings", "tool_calls"];
 
-/// Gives each of `names`, or else every target, so many seconds. What it learns is kept for the next run.
+/// Fuzzes each target in `names`, or else every target, for `seconds` each. The corpus is kept for the next run.
 pub(crate) fn fuzz(seconds: &str, names: &[&str]) -> anyhow::Result<()> {
     let seconds: u32 = seconds.parse().context("the first argument is the seconds for each target")?;
     let project = workspace().join("crates/testkit/fuzz");
     let kept = target_folder()?.join("fuzz");
-    // So that it tests the versions that are shipped.
+    // Copy the lock file, so that the fuzzer tests the dependency versions that are shipped.
     std::fs::copy(workspace().join("Cargo.lock"), project.join("Cargo.lock"))?;
     for name in if names.is_empty() { &TARGETS } else { names } {
         ensure!(TARGETS.contains(name), "there is no target `{name}`; there are: {}", TARGETS.join(", "));

@@ -44,7 +44,7 @@ pub(crate) fn check() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// C that compiles only if the header agrees with this binding.
+/// Generates C code that compiles only if the header agrees with this binding.
 fn claim(binding: &str) -> Option<String> {
     if let Some((_, constant)) = binding.split_once("const ") {
         let (name, rest) = constant.split_once(':')?;

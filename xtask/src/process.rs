@@ -18,7 +18,7 @@ pub(crate) fn cargo(args: &[&str]) -> Command {
     cargo_in(workspace(), args)
 }
 
-/// The same on the workspace whose manifest is in `root`.
+/// Like `cargo`, for the workspace whose manifest is in `root`.
 pub(crate) fn cargo_in(root: &Path, args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO"));
     command.arg(args[0]).arg("--manifest-path").arg(root.join("Cargo.toml")).args(&args[1..]);

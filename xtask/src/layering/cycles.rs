@@ -21,8 +21,8 @@ pub(super) fn check(imports: &[Import], scope: Scope) -> Vec<String> {
         let depth = import.from.iter().zip(&import.to).take_while(|(from, to)| from == to).count();
         let from = child_at(&import.from, depth);
         let to = child_at(&import.to, depth);
-        // The crate's root counts as a sibling of the top-level modules. Any other parent does not, and the items that it
-        // defines import nothing, so they close no cycle.
+        // The crate's root counts as a sibling of the top-level modules. Other parent modules do not: their own items
+        // are treated as importing nothing, so they cannot close a cycle.
         let is_between_siblings = depth < import.from.len() && depth < import.to.len();
         let counts = depth == 0 || (scope == Scope::EveryDepth && is_between_siblings && !import.is_in_tests);
         if counts && from != to {

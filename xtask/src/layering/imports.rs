@@ -59,7 +59,7 @@ pub(super) struct Import {
     pub(super) from: Vec<String>,
     /// The item's path from the crate's root. It is empty if the root defines the item.
     pub(super) to: Vec<String>,
-    /// Whether it is written inside a module called `tests`.
+    /// Whether the import is inside a module called `tests`.
     pub(super) is_in_tests: bool,
 }
 
@@ -80,7 +80,7 @@ pub(super) fn find(files: &[SourceFile]) -> anyhow::Result<Vec<Import>> {
     for file in files {
         let module = file.module();
         for path in file.paths()? {
-            // A `use` in the root only passes a name on. Whoever uses that name imports the item.
+            // A `use` in the root only re-exports a name. The import is attributed to the module that uses that name.
             if module.is_empty() && path.binds.is_some() {
                 continue;
             }

@@ -1,9 +1,9 @@
-//! The rule for `hilt-kernels` alone: no device depends on a tuned one, and nor does the check of devices.
+//! The rule for `hilt-kernels` alone: neither another device nor the device check may depend on a tuned device.
 
 use super::imports::{Import, top_level};
 
 const TUNED: [&str; 2] = ["cpu", "cuda"];
-/// The tuned devices are judged by these.
+/// The modules that tuned devices are validated against.
 const NEUTRAL: [&str; 2] = ["reference", "check"];
 
 pub(super) fn check(imports: &[Import]) -> Vec<String> {

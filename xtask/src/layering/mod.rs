@@ -42,7 +42,7 @@ struct Package {
 #[derive(Deserialize)]
 struct Dependency {
     name: String,
-    /// Only a crate of this workspace has one.
+    /// Set only for a dependency on a crate in this workspace.
     path: Option<String>,
 }
 

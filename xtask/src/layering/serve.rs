@@ -23,10 +23,10 @@ const ORDER: &[&str] = &[
     "format",
     "model",
     "lora",
-    // These only record.
+    // Modules that only record data.
     "telemetry",
     "store",
-    // The way to the executor.
+    // The path from a request to the executor.
     "transfer",
     "pipeline",
     // Which executors there are, and which models are loaded on them.

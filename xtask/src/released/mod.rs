@@ -1,4 +1,4 @@
-//! The guard of the released API: code that was written for a release must build and pass on today's crates.
+//! Checks backward compatibility: code that was written for a release must build and pass against the current crates.
 
 mod api;
 mod outside;

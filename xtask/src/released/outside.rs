@@ -13,9 +13,9 @@ use serde_json::Value;
 use super::extract;
 use crate::process::{cargo_in, output, run, target_folder, workspace};
 
-/// The released package that is kept. Every other one gives way to today's.
+/// The only released package that is kept. All others are replaced by the current crates.
 const TESTKIT: &str = "hilt-testkit";
-/// It tests the CUDA kernels, and is no part of the API.
+/// The simulator package, which tests the CUDA kernels and is not part of the API.
 const SIMULATOR: &str = "hilt-cuda-sim";
 
 /// Today's workspace, by symbolic links, with the released code as one more member.
@@ -24,7 +24,7 @@ const SIMULATOR: &str = "hilt-cuda-sim";
 /// here as in the real workspace, so with one target folder only the released code has to be compiled.
 pub(super) struct OutsideWorkspace {
     root: PathBuf,
-    /// Starts the name of each released target, so that none overwrites today's program of the same name.
+    /// The prefix for each released target's name, so that it does not overwrite the current binary of the same name.
     prefix: String,
     examples: Vec<String>,
     tests: Vec<String>,
@@ -42,7 +42,7 @@ impl OutsideWorkspace {
         let metadata = output(&mut cargo_in(&source, &["metadata", "--no-deps", "--format-version", "1"]))?;
         let metadata: Value = serde_json::from_str(&metadata)?;
         let packages: Vec<&Value> = list(&metadata["packages"]).filter(|each| each["name"] != SIMULATOR).collect();
-        // Cargo would take this for the root of the released package's workspace.
+        // Remove the release's root manifest, which cargo would treat as the released package's workspace root.
         fs::remove_file(source.join("Cargo.toml"))?;
 
         let mut outside = Self { root, prefix: format!("released_{commit}_"), examples: Vec::new(), tests: Vec::new() };

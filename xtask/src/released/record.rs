@@ -16,7 +16,7 @@ pub(crate) fn record(commit: &str) -> anyhow::Result<()> {
     let source = target_folder()?.join("released").join(format!("{commit}-build"));
     extract(commit, &source)?;
 
-    // In today's target folder, cargo would mistake the released crates for today's.
+    // Use a separate target folder, since cargo would confuse the released crates with the current ones.
     let target = source.join("target");
     let build = ["build", "--workspace", "--locked", "--bin", "hilt-dev"];
     run(cargo_in(&source, &build).env("CARGO_TARGET_DIR", &target))?;
