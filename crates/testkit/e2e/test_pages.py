@@ -1,117 +1,15 @@
-"""The console and Swagger UI, in headless Chromium. HILT_SCREENSHOTS names a folder for pictures."""
+"""Swagger UI, and pages from other origins, in headless Chromium. The console's tests are in `test_console*.py`."""
 
 import json
-import os
-import re
-import shutil
 import threading
-from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
-from conftest import TINY, post, serving
-from playwright.sync_api import expect, sync_playwright
+from conftest import post, serving
+from playwright.sync_api import expect
 
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> **not bold**'
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = os.environ.get("HILT_CHROMIUM") or shutil.which("chromium")
-    if not path:
-        pytest.skip("there is no `chromium` on PATH; HILT_CHROMIUM can name one")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
-
-
-@pytest.fixture
-def visit(browser, request):
-    @contextmanager
-    def visit(url, path=""):
-        """The page may ask for nothing elsewhere, break none of its own rules, and throw nothing."""
-        page, faults = browser.new_page(viewport={"width": 1200, "height": 800}), []
-        page.on("request", lambda sent: sent.url.startswith((url, "data:")) or faults.append(sent.url))
-        page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.goto(f"{url}/{path}")
-        yield page
-        if folder := os.environ.get("HILT_SCREENSHOTS"):
-            page.screenshot(path=Path(folder) / f"{request.node.name}.png")
-        page.close()
-        assert not faults
-
-    return visit
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def test_a_real_reply_streams_moves_the_charts_and_can_be_stopped(visit, url, model):
-    with visit(url) as page:
-        expect(page.locator("#model")).to_contain_text(Path(model).name)
-        expect(page.locator("#health")).to_have_text("Ready")
-        page.get_by_label("Temperature").fill("0")
-        page.get_by_label("Max tokens").fill("12")
-        say(page, "What is the capital of France?")
-        expect(page.locator(".timings")).to_contain_text(re.compile(r"first token .* ms · .* tokens/s.*(stop|length)"))
-        same = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 12}
-        expected = post(f"{url}/v1/chat/completions", {**same, "temperature": 0})["choices"][0]["message"]["content"]
-        assert page.locator(".content").text_content() == expected
-
-        expect(page.get_by_role("button", name="Send")).to_be_visible()
-        page.get_by_label("Max tokens").fill("")
-        # So that it cannot end before it is stopped.
-        page.route(
-            "**/chat/completions",
-            lambda route: route.continue_(post_data={**route.request.post_data_json, "ignore_eos": True}),
-        )
-        say(page, "Tell me about it.")
-        for chart in [r"Outputpeak [1-9]", r"1 running", r"[1-9]% in use"]:
-            expect(page.locator("#charts")).to_contain_text(re.compile(chart))
-        page.get_by_role("button", name="Stop").click()
-        expect(page.locator(".timings").last).to_contain_text("stopped")
-        expect(page.locator("#charts")).to_contain_text("0 running")
-
-
-def test_reasoning_and_a_tool_call_are_shown_and_the_result_goes_back(visit):
-    call = '<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{"city":"Paris"}'
-    replies = [
-        f"<|channel|>analysis<|message|>Need the weather tool.<|end|><|start|>assistant{call}",
-        "<|channel|>final<|message|>It is 21 degrees.",
-    ]
-    with serving(TINY / "parrot", "--max-seq-len", "4096", replies=replies) as url, visit(url) as page:
-        page.get_by_role("button", name="Add an example tool").click()
-        say(page, "What is the weather in Paris?")
-        expect(page.locator(".reasoning")).to_contain_text("Need the weather tool.")
-        expect(page.locator(".call")).to_have_text('get_weather{"city":"Paris"}')
-        expect(page.get_by_label("The tool's result")).to_be_focused()
-        page.keyboard.type("21")
-        with page.expect_request("**/chat/completions") as sent:
-            page.keyboard.press("Enter")
-        _, asked, result = json.loads(sent.value.post_data)["messages"]
-        assert result == {"role": "tool", "tool_call_id": asked["tool_calls"][0]["id"], "content": "21"}
-        expect(page.locator(".content").last).to_have_text("It is 21 degrees.")
-
-
-def test_output_is_text_and_the_key_is_asked_for(visit):
-    with serving("--api-key", "sesame", replies=[MARKUP]) as url, visit(url) as page:
-        say(page, MARKUP)
-        expect(page.get_by_role("alert")).to_contain_text("needs its API key")
-        expect(page.get_by_label("Message")).to_have_value(MARKUP)
-        page.get_by_label("API key").fill("sesame")
-        page.get_by_label("Top p").fill("7")
-        expect(page.locator("#model")).to_contain_text("llama3")
-        page.get_by_role("button", name="Send").click()
-        expect(page.get_by_role("alert")).to_contain_text("top_p: must be from 0 to 1")
-        page.get_by_label("Top p").fill("")
-        page.get_by_role("button", name="Send").click()
-        expect(page.locator(".content")).to_have_text(MARKUP)
-        assert (page.title(), page.locator("#turns img, #turns script").count()) == ("Hilt", 0)
+pytest_plugins = ["browser"]
 
 
 def test_swagger_ui_runs_a_request_with_the_key(visit):

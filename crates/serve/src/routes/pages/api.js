@@ -1,15 +1,56 @@
 // The calls that the console makes to its server.
 
 /**
- * @typedef {{id: string, type: "function", function: {name: string, arguments: string}}} ToolCall
- * @typedef {{role: string, content: string, reasoning?: string, tool_calls?: ToolCall[], tool_call_id?: string}} Message
- * @typedef {{index: number, id?: string, function: {name?: string, arguments: string}}} CallDelta
+ * @typedef {{index: number, id?: string, function: {name?: string, arguments?: string}}} CallDelta
  * @typedef {{content?: string, reasoning?: string, tool_calls?: CallDelta[]}} Delta
+ * @typedef {{token: string, logprob: number}} Candidate
+ * @typedef {Candidate & {bytes: number[] | null, top_logprobs: Candidate[]}} Logprob
+ * @typedef {{delta: Delta, logprobs?: {content: Logprob[] | null}, finish_reason: string | null}} Choice
  * @typedef {{prompt_tokens: number, completion_tokens: number, prompt_tokens_details: {cached_tokens: number}}} Usage
- * @typedef {{choices: {delta: Delta, finish_reason: string | null}[], usage: Usage}} Chunk
+ * @typedef {{model: string, choices: Choice[], usage: Usage}} Chunk
+ * @typedef {{stage: "downloading" | "loading", name: string, done_bytes: number, total_bytes: number | null}} Progress
+ * @typedef {"loading" | "ready" | "stopping" | "failed" | "offline" | "unresponsive"} State
+ * @typedef {{state: State, instance?: string, cause?: string, progress?: Progress | null}} Status
+ * @typedef {"requests" | "input_tokens" | "cached_tokens" | "output_tokens" | "reasoning_tokens"} Count
+ * @typedef {{tenant: string, date: string, model: string} & Record<Count, number>} DailyUsage
  */
 
-export class Unauthorized extends Error {}
+/**
+ * @typedef {object} Model
+ * @property {string} id
+ * @property {number} max_model_len
+ * @property {string} [task] Only embedding models and rerankers have one.
+ * @property {string} [parent] Only adapters have one.
+ * @property {string[]} [input_modalities]
+ * @property {"unloaded" | "failed"} [status]
+ */
+
+/** A frozen server accepts connections and never answers, so only a time limit reveals it. */
+const POLL_TIMEOUT_MS = 3000;
+const LOOKUP_TIMEOUT_MS = 15_000;
+const CONNECTION_LOST = "The connection to the server was lost before the reply ended.";
+
+/** The server answered with an error. */
+export class Refusal extends Error {
+  /**
+   * @param {string} message
+   * @param {number} status
+   * @param {string} param The request's field that is at fault, if the server named one.
+   */
+  constructor(message, status, param) {
+    super(message);
+    this.status = status;
+    this.param = param;
+  }
+}
+
+/**
+ * @param {unknown} error
+ * @returns {boolean}
+ */
+export function isUnauthorized(error) {
+  return error instanceof Refusal && error.status === 401;
+}
 
 /**
  * @param {string} path
@@ -17,25 +58,66 @@ export class Unauthorized extends Error {}
  * @param {RequestInit} [options]
  * @returns {Promise<Response>}
  */
-async function call(path, key, options) {
-  const response = await fetch(path, { ...options, headers: key ? { authorization: `Bearer ${key}` } : {} });
+async function call(path, key, options = { signal: AbortSignal.timeout(LOOKUP_TIMEOUT_MS) }) {
+  // No server has such a key, and the browser would not put it in a header.
+  if (/[^ -~]/.test(key)) throw new Refusal("That key was refused.", 401, "");
+  const headers = new Headers(key ? { authorization: `Bearer ${key}` } : {});
+  const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch((cause) => {
+    throw new Error("The server could not be reached.", { cause });
+  });
   if (response.ok) return response;
-  if (response.status === 401) throw new Unauthorized("This server needs its API key. Enter it under Settings.");
+
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+  const message = body?.error?.message ?? `The server answered ${response.status}.`;
+  const wait = response.headers.get("retry-after");
+  const advice = wait ? ` (Try again in ${wait} s.)` : "";
+  throw new Refusal(message + advice, response.status, body?.error?.param ?? "");
+}
+
+/** @returns {Promise<Status>} */
+export async function status() {
+  const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
+  try {
+    const response = await call("console/status", "", { signal });
+    return await response.json();
+  } catch (error) {
+    if (error instanceof Refusal) return { state: "offline", cause: error.message };
+    return { state: signal.aborted ? "unresponsive" : "offline" };
+  }
+}
+
+/**
+ * Prometheus's series by name, without their prefix. Each has a value for each set of labels.
+ * @returns {Promise<Map<string, number[]>>}
+ */
+export async function metrics() {
+  const response = await call("prometheus/metrics", "", { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
+  const text = await response.text();
+  const series = new Map();
+  for (const [, name, value] of text.matchAll(/^trtllm_(\w+)\{.*\} (\S+)$/gm)) {
+    series.set(name, [...(series.get(name) ?? []), Number(value)]);
+  }
+  return series;
 }
 
 /**
  * @param {string} key
- * @returns {Promise<{id: string, max_model_len: number}>}
+ * @returns {Promise<Model[]>}
  */
-export async function model(key) {
-  /** @type {{id: string, max_model_len: number, task?: string}[]} */
-  const models = (await (await call("v1/models", key)).json()).data;
-  // Only embedding models and rerankers have a task.
-  const chatModel = models.find(({ task }) => task === undefined);
-  if (chatModel === undefined) throw new Error("This server has no model to chat with. Its routes are under API.");
-  return chatModel;
+export async function models(key) {
+  const response = await call("v1/models", key);
+  return (await response.json()).data;
+}
+
+/**
+ * @param {"v1/usage" | "admin/usage"} path
+ * @param {string} key
+ * @param {{start_date: string, end_date: string}} days
+ * @returns {Promise<DailyUsage[]>}
+ */
+export async function usage(path, key, days) {
+  const response = await call(`${path}?${new URLSearchParams(days)}`, key);
+  return (await response.json()).data;
 }
 
 /**
@@ -50,7 +132,9 @@ export async function* chat(request, key, signal) {
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read = await reader?.read(); read?.value !== undefined; read = await reader?.read()) {
+  while (true) {
+    const read = await reader?.read().catch(() => undefined);
+    if (read?.value === undefined) throw new Error(CONNECTION_LOST);
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop() ?? "";
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
@@ -60,28 +144,4 @@ export async function* chat(request, key, signal) {
       yield chunk;
     }
   }
-  throw new Error("The connection closed before the reply ended.");
-}
-
-/**
- * Why the server is not ready, or nothing if it is.
- * @returns {Promise<string>}
- */
-export async function trouble() {
-  const response = await fetch("health").catch(() => null);
-  if (!response) return "The server does not answer";
-  return response.ok ? "" : (await response.text()).replace(/^\{.*/s, "Not ready");
-}
-
-/**
- * Prometheus's series by name, without their prefix, summed over their labels.
- * @returns {Promise<Map<string, number>>}
- */
-export async function metrics() {
-  const text = await (await call("prometheus/metrics", "")).text();
-  const series = new Map();
-  for (const [, name, value] of text.matchAll(/^trtllm_(\w+)\{.*\} (\S+)$/gm)) {
-    series.set(name, (series.get(name) ?? 0) + Number(value));
-  }
-  return series;
 }

@@ -1,7 +1,14 @@
-// The settings panel. The key is kept only in its field.
+// The settings panel.
 
-import { byId } from "./dom.js";
+import { byId, onSubmit, setProblem } from "./dom.js";
+import { reason } from "./format.js";
+import { reveal } from "./panels.js";
+import { PARSERS, toolList } from "./parse-settings.js";
+import { keepValue, recall, remember } from "./remembered.js";
 
+/** @typedef {HTMLInputElement | HTMLTextAreaElement | HTMLSelectElement} Field */
+
+const TOP_LOGPROBS = 5;
 const EXAMPLE_TOOL = {
   type: "function",
   function: {
@@ -11,42 +18,72 @@ const EXAMPLE_TOOL = {
   },
 };
 
-const form = byId("settings", HTMLFormElement);
+const fields = Object.keys(PARSERS).map((name) => /** @type {Field} */ (byId(name, HTMLElement)));
 const tools = byId("tools", HTMLTextAreaElement);
-export const key = byId("key", HTMLInputElement);
+const logprobs = byId("logprobs", HTMLInputElement);
+export const systemPrompt = byId("system", HTMLTextAreaElement);
 
-form.addEventListener("submit", (event) => event.preventDefault());
-byId("example", HTMLButtonElement).addEventListener("click", () => {
-  tools.value = JSON.stringify([EXAMPLE_TOOL], null, 2);
-});
-
-export function askForKey() {
-  byId("key-field", HTMLLabelElement).hidden = false;
+/**
+ * Shows or clears the field's message. An empty field has no value, and is left to the server.
+ * @param {Field} field
+ * @returns {unknown}
+ */
+function parse(field) {
+  const text = field.value.trim();
+  try {
+    const value = text === "" ? undefined : PARSERS[field.id](text);
+    setProblem(field, "");
+    return value;
+  } catch (error) {
+    setProblem(field, reason(error));
+    return undefined;
+  }
 }
 
 /**
- * The chat request for these messages. An empty field is left to the server.
- * @param {import("./api.js").Message[]} messages
- * @returns {object}
+ * The request's fields, other than the model and the messages. If a setting is wrong, this focuses it and gives null.
+ * @returns {Record<string, unknown> | null}
  */
-export function request(messages) {
-  const numbers = [...new FormData(form)]
-    .filter(([, value]) => value !== "")
-    .map(([name, value]) => [name, Number(value)]);
-  const system = byId("system", HTMLTextAreaElement).value;
-  return {
-    ...Object.fromEntries(numbers),
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-    reasoning_effort: byId("effort", HTMLSelectElement).value || null,
-    tools: readTools(),
-  };
+export function read() {
+  const entries = fields.map((field) => [field.id, parse(field)]);
+  const wrong = fields.find((field) => field.ariaInvalid === "true");
+  if (wrong) {
+    reveal(wrong);
+    return null;
+  }
+  if (logprobs.checked) entries.push(["logprobs", true], ["top_logprobs", TOP_LOGPROBS]);
+  return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
 }
 
-/** @returns {unknown} */
-function readTools() {
-  try {
-    return JSON.parse(tools.value.trim() || "null");
-  } catch (error) {
-    throw new Error(`The tools under Settings are not JSON. ${error}`);
-  }
+/**
+ * Shows the server's objection at the setting that it names, if it names one.
+ * @param {import("./api.js").Refusal} refusal
+ */
+export function showRefusal({ param, message }) {
+  const name = param.split(/[.[]/)[0];
+  const field = fields.find((field) => field.id === name);
+  if (!field) return;
+  setProblem(field, message);
+  reveal(field);
 }
+
+/** The typed tools are kept. If they cannot be read, nothing is added. */
+function addExampleTool() {
+  parse(tools);
+  if (tools.ariaInvalid === "true") return reveal(tools);
+  const typed = toolList(tools.value.trim() || "[]");
+  if (typed.some((tool) => tool.function.name === EXAMPLE_TOOL.function.name)) return;
+  tools.value = JSON.stringify([...typed, EXAMPLE_TOOL], null, 2);
+  tools.dispatchEvent(new Event("input"));
+}
+
+for (const field of fields) {
+  keepValue(field, `setting.${field.id}`);
+  parse(field);
+  field.addEventListener("input", () => parse(field));
+}
+keepValue(systemPrompt, "setting.system");
+logprobs.checked = recall("setting.logprobs") === "true";
+logprobs.addEventListener("change", () => remember("setting.logprobs", String(logprobs.checked)));
+byId("add-example-tool", HTMLButtonElement).addEventListener("click", addExampleTool);
+onSubmit(byId("settings", HTMLFormElement), read);
