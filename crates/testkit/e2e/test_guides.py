@@ -27,6 +27,8 @@ from conftest import BINARY, DEV_BINARY, EMBEDDER, MODEL, RERANKER, ROOT, TINY, 
 
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 TIMEOUT_S = 120
+# Only its config is downloaded.
+INSPECTED_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
 # What runs in place of the models that are too slow here, or that cannot be downloaded.
 STAND_INS = {
@@ -194,7 +196,7 @@ def test_the_commands_work(guide, tmp_path):
     commands = "".join(block.text for block in blocks)
     for original, stand_in in STAND_INS.items():
         commands = commands.replace(original, stand_in)
-    for model in [MODEL, EMBEDDER, RERANKER]:
+    for model in [MODEL, EMBEDDER, RERANKER, INSPECTED_MODEL]:
         if model in commands:
             require(model)
     terminal = Terminal(tmp_path)
