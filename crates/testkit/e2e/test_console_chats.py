@@ -132,6 +132,16 @@ def test_full_storage_is_reported_and_the_message_is_kept(visit, fake):
         expect(field(page, "Message")).to_have_value("Do not lose this")
 
 
+def test_the_console_chats_in_a_browser_that_blocks_storage(visit, fake):
+    block = """for (const name of ["localStorage", "sessionStorage", "indexedDB"]) {
+        Object.defineProperty(window, name, {get() { throw new DOMException("denied", "SecurityError"); }});
+    }"""
+    with visit(fake, script=block) as page:
+        ask(page, "Hi")
+        expect(page.locator(".markdown")).to_have_text("Hello there.")
+        expect(page.locator("#storage-warning")).to_contain_text("the browser's storage cannot be used")
+
+
 def test_a_wrong_key_is_refused_at_its_field_on_a_phone(visit):
     with serving("--api-key", "sesame", replies=["Hello"]) as url, visit(url, viewport=PHONE) as page:
         key = field(page, "API key")

@@ -124,6 +124,13 @@ def test_a_pasted_image_is_kept_and_sent_to_a_model_that_sees(visit, several):
         expect(complaint).to_have_text("notes.pdf is not a PNG, JPEG, WebP or GIF image.")
         paste_file(page, "cut.png", "image/png", PICTURE[:20])
         expect(complaint).to_have_text("cut.png is damaged, or is not an image.")
+        # This one goes through the browser's real clipboard.
+        copy = """bytes => navigator.clipboard.write([
+            new ClipboardItem({"image/png": new Blob([Uint8Array.from(bytes)], {type: "image/png"})}),
+        ])"""
+        page.evaluate(copy, list(PICTURE))
+        page.keyboard.press("ControlOrMeta+V")
+        button(page, "Remove image").click()
         paste_file(page, "whole.png", "image/png", PICTURE)
         expect(page.locator("#attachments img")).to_have_count(1)
         say(page, "What is this?")

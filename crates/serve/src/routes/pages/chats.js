@@ -61,9 +61,11 @@ export function notify() {
 }
 
 export async function load() {
-  // If the storage is blocked, the first write says so.
-  const stored = /** @type {Chat[]} */ (await values(store).catch(() => []));
-  for (const chat of stored) all.set(chat.id, chat);
+  try {
+    for (const chat of /** @type {Chat[]} */ (await values(store))) all.set(chat.id, chat);
+  } catch {
+    // The storage is blocked, which the first write will report.
+  }
 }
 
 /**
@@ -140,7 +142,11 @@ export async function remove(chat) {
   await lastWrite;
   unsaved.delete(chat);
   storageSucceeded(chat.id);
-  await del(chat.id, store).catch((error) => storageFailed(chat.id, "The deletion", error));
+  try {
+    await del(chat.id, store);
+  } catch (error) {
+    storageFailed(chat.id, "The deletion", error);
+  }
   otherTabs.postMessage(chat.id);
 
   // A branch shares its images with the chat that it came from.

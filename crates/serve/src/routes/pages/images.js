@@ -60,15 +60,22 @@ export function saveUnsaved() {
  * @returns {Promise<string | undefined>} Nothing if the image was never stored.
  */
 export async function dataUrl(id) {
-  return unsaved.get(id) ?? get(id, store).catch(() => undefined);
+  try {
+    return unsaved.get(id) ?? (await get(id, store));
+  } catch {
+    return undefined;
+  }
 }
 
 /** @param {string} id */
 export async function remove(id) {
   unsaved.delete(id);
   storageSucceeded(id);
-  // If the storage is blocked, it has nothing to remove.
-  await del(id, store).catch(() => undefined);
+  try {
+    await del(id, store);
+  } catch {
+    // The storage is blocked, so it has nothing to remove.
+  }
 }
 
 /**

@@ -25,6 +25,8 @@ const marked = new Marked({
   renderer: {
     // Loading an image would send its URL, and whatever the model put in it, to another host.
     image: ({ raw }) => make("span", {}, raw).innerHTML,
+    // Small models often write code with no fence, and Markdown would drop its indentation. `false` renders as usual.
+    paragraph: ({ raw }) => /\n( {4}|\t)/.test(raw) && verbatim(raw),
     checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
     // A reply's headings all sit under the page's own, whatever levels the model chose.
     heading({ depth, tokens }) {
@@ -32,6 +34,14 @@ const marked = new Marked({
     },
   },
 });
+
+/**
+ * @param {string} text
+ * @returns {string} The HTML of a paragraph that shows the text as it was written.
+ */
+function verbatim(text) {
+  return make("p", { className: "verbatim" }, text.trimEnd()).outerHTML;
+}
 
 /**
  * @param {string} code
@@ -99,6 +109,6 @@ function toHtmlBlocks(source) {
     return tokens.map((token) => marked.parser([token])).filter(Boolean);
   } catch {
     // A model that repeats `>` thousands of times overflows the parser's stack. Its reply is shown as plain text.
-    return [make("p", {}, source).outerHTML];
+    return [verbatim(source)];
   }
 }
