@@ -51,7 +51,7 @@ pub(crate) fn dist(with_cuda: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The licences of the crates in the binary, each distinct text once.
+/// The licences of the crates and scripts in the binary, each distinct text once.
 fn notices(selection: &[&str]) -> anyhow::Result<String> {
     let tree = output(cargo(&["tree", "--edges", "normal,no-proc-macro", "--prefix", "none"]).args(selection))?;
     let metadata: Value = serde_json::from_str(&output(&mut cargo(&[
@@ -80,6 +80,14 @@ fn notices(selection: &[&str]) -> anyhow::Result<String> {
                     .or_default()
                     .push(name.clone());
             }
+        }
+    }
+    // The console's JavaScript libraries are in the binary too.
+    for file in std::fs::read_dir(workspace().join("crates/serve/src/routes/pages/vendor"))? {
+        let file = file?;
+        if let Some(name) = file.file_name().to_string_lossy().strip_suffix(".LICENSE") {
+            writeln!(list, "{name}, in the console: see its licence below")?;
+            texts.entry(std::fs::read_to_string(file.path())?).or_default().push(name.into());
         }
     }
     Ok(texts.into_iter().fold(list, |all, (text, names)| format!("{all}\n==== {}\n\n{text}", names.join(", "))))
