@@ -91,5 +91,8 @@ pub(crate) fn layer_kv_per_token(cache: CacheSpec, config: &EngineConfig) -> usi
     let element_bytes = if has_bytes { 1 } else { config.kv_dtype.size() };
     // Latent attention keeps one vector, which is both the key and the value.
     let vectors = if cache.latent.is_some() { 1 } else { 2 };
-    vectors * cache.heads.kv * cache.heads.dim * element_bytes
+    // Integers have a scale for each head. A latent is kept in f16 in place of 16-bit integers.
+    let has_scales = config.kv_integers.is_some() && (has_bytes || cache.latent.is_none());
+    let scale_bytes = if has_scales { size_of::<f32>() } else { 0 };
+    vectors * cache.heads.kv * (cache.heads.dim * element_bytes + scale_bytes)
 }

@@ -39,7 +39,11 @@ pub(crate) async fn run(flags: RunBatchFlags, registry: &Registry) -> anyhow::Re
     // Both files are checked before the model is loaded, which may take long.
     let ids = check_input(&input_file, &settings)?;
     let mut output = Output::open(output_file, &ids)?;
-    if output.done.len() < ids.len() {
+    if output.done.len() == ids.len() {
+        tracing::info!(
+            "nothing was run, since every custom_id has a result already; to run them again, name a new output file"
+        );
+    } else {
         let state = server::load(&settings, registry, Store::absent(&settings.store)).await?;
         let progress = Progress::new(output.done.len(), ids.len());
         let lines = read_input(&input_file, &settings)?;

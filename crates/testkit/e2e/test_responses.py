@@ -8,6 +8,7 @@ import agents
 import openai
 import pydantic
 import pytest
+from conftest import serving
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "get_weather", "description": "Get the weather.", "parameters": CITY}
@@ -107,16 +108,17 @@ def test_a_conversation_holds_its_turns(strict):
     assert strict.conversations.delete(conversation.id).deleted
 
 
-def test_the_agents_sdk_keeps_a_session_in_a_conversation(url):
-    client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-    model = agents.OpenAIResponsesModel("any", client)
-    agent = agents.Agent("assistant", model=model, model_settings=agents.ModelSettings(temperature=0, max_tokens=30))
-    options = dict(
-        session=agents.OpenAIConversationsSession(openai_client=client),
-        run_config=agents.RunConfig(tracing_disabled=True),
-    )
-    agents.Runner.run_sync(agent, "My name is Zorblat.", **options)
-    assert "Zorblat" in agents.Runner.run_sync(agent, "What is my name?", **options).final_output
+def test_the_agents_sdk_keeps_a_session_in_a_conversation():
+    with serving(replies=["Noted.", "Zorblat."]) as url:
+        client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        agent = agents.Agent("assistant", model=agents.OpenAIResponsesModel("any", client))
+        session = agents.OpenAIConversationsSession(openai_client=client)
+        options = dict(session=session, run_config=agents.RunConfig(tracing_disabled=True))
+        agents.Runner.run_sync(agent, "My name is Zorblat.", **options)
+        history = agents.Runner.run_sync(agent, "What is my name?", **options).last_response_id
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="unused") as reader:
+            given = reader.responses.input_items.list(history, order="asc")
+            assert [item.content[0].text for item in given] == ["My name is Zorblat.", "Noted.", "What is my name?"]
 
 
 def test_a_background_stream_is_resumed_where_it_was_left(strict):

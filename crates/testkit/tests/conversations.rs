@@ -9,6 +9,7 @@ use crate::tenants::Client;
 
 on_both!(
     items_are_added_listed_and_deleted,
+    items_can_be_deleted_while_they_are_paged_through,
     responses_read_from_a_conversation_and_add_to_it,
     only_a_turn_that_ends_well_is_added_and_only_once,
 );
@@ -139,4 +140,24 @@ async fn the_count_of_input_tokens_is_that_of_the_response_even_when_it_is_trunc
         );
     }
     assert!(server.ok(INPUT_TOKENS, &json!({"input": turns})).await["input_tokens"].as_u64() > Some(400));
+}
+
+async fn items_can_be_deleted_while_they_are_paged_through(database: Database) {
+    let (server, fake) = database.serve("", &[]).await;
+    let client = Client::of(&server);
+    let item = |id: &str| json!({"id": id, "role": "user", "content": format!("Text {id}")});
+    let conversation = client.ok("/v1/conversations", &json!({"items": [item("a"), item("b"), item("c")]})).await;
+    let items = format!("{}/items", path(&conversation));
+    for status in [200, 404] {
+        assert_eq!(client.delete(&format!("{items}/b")).await.0, status);
+    }
+    assert_eq!(client.get(&format!("{items}/b")).await.0, 404);
+    assert_eq!(client.get(&format!("{items}?order=asc&after=b")).await.1["first_id"], "c");
+    client.ok(RESPONSES, &json!({"conversation": conversation["id"], "input": "Hi", "max_output_tokens": 1})).await;
+    let prompt = last_prompt(&server, &fake).await;
+    assert!(prompt.contains("Text a") && !prompt.contains("Text b"), "{prompt}");
+
+    // The id is free again.
+    client.ok(&items, &json!({"items": [item("b")]})).await;
+    assert_eq!(client.get(&items).await.1["first_id"], "b");
 }

@@ -15,6 +15,7 @@ on_both!(
     replicas_share_a_batch_and_each_result_is_there_once,
     what_was_cancelled_or_ran_out_of_time_is_in_the_error_file,
     bad_lines_are_reported_with_their_numbers,
+    a_batch_cannot_grow_past_its_tenants_share,
     another_server_finalizes_what_a_dead_one_had_begun,
 );
 
@@ -258,4 +259,44 @@ async fn every_endpoint_answers_an_item_as_it_answers_a_client() {
     let (status, reply) =
         client.post(FILE_BATCHES, &json!({"input_file_id": "file-a", "endpoint": "/v1/moderations"})).await;
     assert_eq!((status, &reply["error"]["param"]), (400, &json!("endpoint")));
+}
+
+async fn a_batch_cannot_grow_past_its_tenants_share(database: Database) {
+    let (server, fake) = database.serve("max_size_mib: 4", &["--max-batch-size", "1"]).await;
+    let client = Client::of(&server);
+    let scored = json!({"prompt": vec!["a"; 128], "max_tokens": 20, "logprobs": 5, "echo": true});
+    let file =
+        upload(client, (0..10).map(|index| line(index, COMPLETIONS, scored.clone())).collect::<String>().as_bytes())
+            .await
+            .1;
+    let request = json!({"input_file_id": file["id"], "endpoint": COMPLETIONS, "completion_window": "24h"});
+    assert_eq!(server.post(FILE_BATCHES, &request).await.0, 413);
+
+    // Results that are far larger than was estimated stop the batch, and those that it has are kept.
+    fake.script([Step::Hang]);
+    let batch = start(client, CHAT, chat_lines(4)).await;
+    eventually("an item runs", || server.status().running == 1).await;
+    database.execute("UPDATE batches SET size = size + 4000000").await;
+    fake.resume();
+    let batch = wait_for_end(client, &batch).await;
+    assert_eq!(custom_ids(&lines(client, &batch["output_file_id"]).await), [0]);
+    let errors = lines(client, &batch["error_file_id"]).await;
+    assert_eq!(custom_ids(&errors), [1, 2, 3]);
+    assert!(errors[0]["response"]["body"]["error"]["message"].as_str().unwrap().contains("max_size_mib"), "{errors:?}");
+}
+
+#[tokio::test]
+async fn an_item_cannot_make_a_write_that_would_be_repeated_after_a_crash() {
+    let database = Database::sqlite();
+    let (server, _) = database.serve("", &[]).await;
+    let client = Client::of(&server);
+    let conversation = client.ok("/v1/conversations", &json!({})).await;
+    let content = line(0, RESPONSES, json!({"input": "Hi", "conversation": conversation["id"]}))
+        + &line(1, RESPONSES, json!({"input": "Hi", "request_id": "mine"}));
+    let batch = wait_for_end(client, &start(client, RESPONSES, content).await).await;
+    let errors = lines(client, &batch["error_file_id"]).await;
+    assert_eq!(
+        Vec::from_iter(errors.iter().map(|line| &line["response"]["body"]["error"]["param"])),
+        ["conversation", "request_id"]
+    );
 }

@@ -4,11 +4,13 @@ use std::path::Path;
 use std::process::Command;
 
 use hilt_executor::kernels::Quantization;
+use hilt_executor::model::ModelConfig;
 use hilt_executor::{EngineConfig, Footprint, Sizing};
 use hilt_testkit::tiny_model;
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-use crate::support::{Folder, snapshot};
+use crate::support::{Folder, files_in, snapshot};
 
 pub(crate) fn command(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_hilt-dev"));
@@ -102,7 +104,22 @@ fn the_estimate_matches_the_checkpoint() {
 #[ignore = "needs HILT_MODEL_FAMILIES"]
 fn the_estimate_matches_the_checkpoints_of_outside_families() {
     for folder in crate::families::folders() {
-        assert_matches_the_checkpoint(&folder);
+        let layers = ModelConfig::read(&folder).unwrap().layers.len();
+        // A server loads these only if it is asked for images or for a draft head.
+        let draft_layer = format!("layers.{layers}.");
+        let mut optional = vec!["vision", "visual", "projector", "audio", "mtp.", &draft_layer];
+        if folder.ends_with("gemma4_edge") {
+            // Its last two layers read the KV of earlier ones, and so never use the projections that they are saved with.
+            optional.extend(["3.self_attn.k_", "3.self_attn.v_", "4.self_attn.k_", "4.self_attn.v_"]);
+        }
+        let mut stored = 0;
+        for (_, file) in files_in(&folder).iter().filter(|(name, _)| name.ends_with(".safetensors")) {
+            let tensors = SafeTensors::deserialize(file).unwrap();
+            let loaded = tensors.iter().filter(|(name, _)| !optional.iter().any(|part| name.contains(part)));
+            stored += loaded.map(|(_, tensor)| tensor.shape().iter().product::<usize>()).sum::<usize>();
+        }
+        let ratio = Sizing::read(&folder, &EngineConfig::default()).unwrap().parameters() as f64 / stored as f64;
+        assert!((0.97..=1.0).contains(&ratio), "{ratio} for {}", folder.display());
     }
 }
 

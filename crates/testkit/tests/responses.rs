@@ -227,3 +227,22 @@ async fn the_result_of_a_hosted_tools_call_is_skipped_with_it() {
     server.ok(RESPONSES, &asking(json!({"input": input}))).await;
     assert!(!last_prompt(&server, &fake).await.contains("RESULT"));
 }
+
+#[tokio::test]
+async fn truncation_drops_the_oldest_rounds_of_a_tool_loop_and_keeps_its_question() {
+    let (server, fake) = TestServer::fake(&["--max-seq-len", "400"]).await;
+    let mut input = Vec::from(
+        [("user", "Old"), ("assistant", "Yes"), ("user", "Question")]
+            .map(|(role, text)| json!({"role": role, "content": text})),
+    );
+    for round in 0..30 {
+        let call_id = format!("call_{round}");
+        input.push(json!({"type": "function_call", "call_id": call_id, "name": "f", "arguments": format!("{{\"round\": {round}}}")}));
+        input.push(json!({"type": "function_call_output", "call_id": call_id, "output": format!("result {round}.")}));
+    }
+    server.ok(RESPONSES, &asking(json!({"input": input, "instructions": "Rules", "truncation": "auto"}))).await;
+    let prompt = last_prompt(&server, &fake).await;
+    assert!(["Rules", "Question", "result 28.", "result 29."].iter().all(|kept| prompt.contains(kept)), "{prompt}");
+    assert!(!prompt.contains("Old") && !prompt.contains("result 0."), "{prompt}");
+    assert_eq!(prompt.matches("\"round\"").count(), prompt.matches("result ").count());
+}

@@ -13,9 +13,13 @@ async fn run(args: &[&str], input: &str) -> Result<String, String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_hilt-dev"));
     command.env_clear().arg("chat").args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
-    // It may have failed before it reads anything.
-    let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
-    let output = tokio::task::spawn_blocking(|| child.wait_with_output()).await.unwrap().unwrap();
+    let input = input.to_owned();
+    let feed_and_wait = move || {
+        // It may have failed before it reads anything.
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        child.wait_with_output()
+    };
+    let output = tokio::task::spawn_blocking(feed_and_wait).await.unwrap().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
 }
@@ -68,7 +72,7 @@ async fn a_failure_names_its_cause() {
     let url = format!("http://{}", server.address());
     let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let embedder = tiny_model("pooling/bert_mean");
-    let long = "word ".repeat(2000);
+    let long = "word ".repeat(50_000);
     for (args, input, cause) in [
         (vec!["--url", &url], "Hi", "set HILT_API_KEY"),
         (vec!["--url", &url, "--api-key", "the-right-key"], "Hi", "the device broke"),

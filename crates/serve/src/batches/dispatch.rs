@@ -1,7 +1,8 @@
 //! Sends batch items to the server's own routes, so an item gets exactly the response that a client would and routes
 //! need no batch-specific code. The item's [`Caller`] marks it as background work.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::Router;
@@ -21,16 +22,17 @@ use crate::state::AppState;
 use crate::telemetry::{Caller, Progress};
 use crate::tenants::Tenant;
 
-/// The most bytes of requests that are parsed and tokenized at once. Interactive requests share the text workers, and
-/// so wait behind at most this much, or behind one larger item.
+/// The most bytes of one tenant's items that are parsed and tokenized at once. Interactive requests share the text workers, and so wait
+/// behind at most this much for each tenant, or behind one larger item. The limit is not shared, because an item may take long to prepare,
+/// as when it compiles a grammar or fetches an image, and that must not hold up another tenant's batch.
 const MAX_PREPARING_BYTES: usize = 32 << 10;
 
 pub(crate) struct Dispatcher {
     routes: Router,
     max_body_bytes: usize,
     retry_delay: Duration,
-    /// A permit for each byte of [`MAX_PREPARING_BYTES`].
-    preparing: Semaphore,
+    /// By tenant, a permit for each byte of [`MAX_PREPARING_BYTES`].
+    preparing: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
 
 /// A route's response to a batch item.
@@ -53,14 +55,15 @@ impl Dispatcher {
             routes: state.routes.clone().layer(DefaultBodyLimit::disable()).with_state(Arc::clone(state)),
             max_body_bytes: state.settings.limits.max_body_bytes,
             retry_delay,
-            preparing: Semaphore::new(MAX_PREPARING_BYTES),
+            preparing: Mutex::default(),
         }
     }
 
     /// Posts `body` to the route at `path`. It tries again while the server is overloaded, since that is not the item's fault.
     pub(crate) async fn submit(&self, tenant: &Arc<Tenant>, path: &str, body: Bytes) -> RunningItem {
+        let permits = self.permits_of(tenant);
         loop {
-            let preparing = self.preparing.acquire_many(body.len().min(MAX_PREPARING_BYTES) as u32).await;
+            let preparing = permits.acquire_many(body.len().min(MAX_PREPARING_BYTES) as u32).await;
             let mut item = self.start(tenant, path, body.clone());
             item.wait_for(Progress::Submitted).await;
             drop(preparing);
@@ -70,6 +73,11 @@ impl Dispatcher {
             }
             tokio::time::sleep(self.retry_delay).await;
         }
+    }
+
+    fn permits_of(&self, tenant: &Tenant) -> Arc<Semaphore> {
+        let mut by_tenant = self.preparing.lock().unwrap_or_else(PoisonError::into_inner);
+        Arc::clone(by_tenant.entry(tenant.name().into()).or_insert_with(|| Semaphore::new(MAX_PREPARING_BYTES).into()))
     }
 
     fn start(&self, tenant: &Arc<Tenant>, path: &str, body: Bytes) -> RunningItem {
@@ -99,6 +107,11 @@ impl Dispatcher {
 }
 
 impl Answer {
+    /// An error in the form that the route at `path` would give it.
+    pub(super) async fn refusal(path: &str, error: ApiError) -> Self {
+        Self::read(refuse(&Uri::try_from(path).unwrap_or_default(), error.kind, error.message)).await
+    }
+
     async fn read(response: Response) -> Self {
         let (mut parts, body) = response.into_parts();
         let bytes = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();

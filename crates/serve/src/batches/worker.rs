@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hilt_protocol::ApiError;
 use tokio::sync::Notify;
@@ -23,7 +24,7 @@ use crate::telemetry::Progress;
 use crate::tenants::Tenant;
 
 const MESSAGES: &str = "/v1/messages";
-/// No more items are taken from the store while those that wait to be tokenized have this many bytes.
+/// No more items are taken from a queue while those of its items that wait to be tokenized have this many bytes.
 const MAX_UNSUBMITTED_BYTES: usize = 4 << 20;
 
 /// The task that runs for as long as the server accepts work.
@@ -53,13 +54,18 @@ fn stopped() -> ApiError {
     ApiError::internal("a model has stopped generating")
 }
 
+async fn refuse_item(item: Item, error: ApiError) -> Result<Option<ItemResult>, ApiError> {
+    let answer = Answer::refusal(item.endpoint.as_deref().unwrap_or(MESSAGES), error).await;
+    let (outcome, json) = results::answered(&answer, item.endpoint.is_none());
+    Ok(Some(ItemResult { item_key: item.item_key, outcome, json }))
+}
+
 struct Worker {
     state: Arc<AppState>,
     dispatcher: Dispatcher,
     id: String,
     /// Whether the worker holds any items, and so must renew its lease.
     has_items: AtomicBool,
-    unsubmitted_bytes: AtomicUsize,
     has_submitted: Notify,
 }
 
@@ -71,10 +77,12 @@ struct Running {
 }
 
 /// The items of one queue that are running, and the bytes of their params.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Load {
     items: usize,
     bytes: usize,
+    /// The part of those bytes that waits to be tokenized.
+    unsubmitted_bytes: Arc<AtomicUsize>,
 }
 
 /// An item whose task has ended.
@@ -94,19 +102,20 @@ enum ItemEnd {
 /// Counts an item's bytes as waiting to be tokenized, until it is dropped.
 struct Unsubmitted {
     worker: Arc<Worker>,
+    total: Arc<AtomicUsize>,
     bytes: usize,
 }
 
 impl Unsubmitted {
-    fn new(worker: &Arc<Worker>, bytes: usize) -> Self {
-        worker.unsubmitted_bytes.fetch_add(bytes, Ordering::Relaxed);
-        Self { worker: Arc::clone(worker), bytes }
+    fn new(worker: &Arc<Worker>, load: &Load, bytes: usize) -> Self {
+        load.unsubmitted_bytes.fetch_add(bytes, Ordering::Relaxed);
+        Self { worker: Arc::clone(worker), total: Arc::clone(&load.unsubmitted_bytes), bytes }
     }
 }
 
 impl Drop for Unsubmitted {
     fn drop(&mut self) {
-        self.worker.unsubmitted_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.total.fetch_sub(self.bytes, Ordering::Relaxed);
         self.worker.has_submitted.notify_one();
     }
 }
@@ -118,7 +127,6 @@ impl Worker {
             dispatcher: Dispatcher::new(state, poll_interval(state)),
             id: store::new_id("worker"),
             has_items: AtomicBool::new(false),
-            unsubmitted_bytes: AtomicUsize::new(0),
             has_submitted: Notify::new(),
         })
     }
@@ -197,8 +205,6 @@ impl Worker {
             if has_news {
                 queues = store.open_queues().await?;
             }
-            // Shuffle the queues for fairness, since they share one limit on the bytes waiting to be tokenized.
-            fastrand::shuffle(&mut queues);
             for queue in std::mem::take(&mut queues) {
                 work_guard.get_or_insert_with(|| lifecycle.start_work());
                 if self.take_items(&queue, &mut running).await? {
@@ -236,19 +242,30 @@ impl Worker {
         while self.state.is_ready()
             && load.items < slots
             && load.bytes < settings.limits.max_batch_body_bytes
-            && self.unsubmitted_bytes.load(Ordering::Relaxed) < MAX_UNSUBMITTED_BYTES
+            && load.unsubmitted_bytes.load(Ordering::Relaxed) < MAX_UNSUBMITTED_BYTES
         {
             let items = store.claim(&self.id, queue, slots - load.items).await?;
             if items.is_empty() {
                 return Ok(false);
             }
             self.has_items.store(true, Ordering::Relaxed);
+            // The results of a Message Batch are bounded by `max_tokens`, so its estimate is never far off.
+            let refusal = match items[0].endpoint {
+                Some(_) => store.overflow(&tenant, &items[0].item_key.batch_id).await?,
+                None => None,
+            };
             for item in items {
                 let params_bytes = item.params.len();
                 load.items += 1;
                 load.bytes += params_bytes;
                 let queue = queue.clone();
-                let run = Arc::clone(self).run_item(Arc::clone(&tenant), item, Unsubmitted::new(self, params_bytes));
+                let run = match refusal.clone() {
+                    Some(error) => refuse_item(item, error).boxed(),
+                    None => {
+                        let unsubmitted = Unsubmitted::new(self, load, params_bytes);
+                        Arc::clone(self).run_item(Arc::clone(&tenant), item, unsubmitted).boxed()
+                    }
+                };
                 running.tasks.spawn(async move { FinishedItem { queue, params_bytes, result: run.await } });
             }
         }

@@ -70,7 +70,13 @@ pub(super) struct TenantConfig {
     tokens_per_minute: Option<u64>,
     max_priority: Option<f32>,
     weight: Option<f32>,
+    /// A key with nothing after it is refused, since it would allow every model.
+    #[serde(default, deserialize_with = "not_null")]
     models: Option<OneOrMore>,
+}
+
+fn not_null<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<OneOrMore>, D::Error> {
+    OneOrMore::deserialize(deserializer).map(Some)
 }
 
 /// A word, or a list of words.

@@ -29,6 +29,17 @@ pub(super) fn write(format: &Format, tokenizer: &Tokenizer, rules: &mut dyn Rule
     Writer { tokenizer, rules }.format(format, "")
 }
 
+/// Whether `format` may end in text that could run over the marker which follows it. A regex such as `.+` does, as free text does.
+fn runs_to_marker(format: &Format) -> bool {
+    match format {
+        Format::Regex { .. } => true,
+        Format::Sequence { elements } => elements.last().is_some_and(runs_to_marker),
+        Format::Or { elements } => elements.iter().any(runs_to_marker),
+        Format::Optional { content } => runs_to_marker(content),
+        other => other.is_open(),
+    }
+}
+
 struct Writer<'a> {
     tokenizer: &'a Tokenizer,
     rules: &'a mut dyn Rules,
@@ -45,7 +56,7 @@ struct Triggered<'a> {
 impl Writer<'_> {
     /// `format`, and then `end`.
     fn format(&mut self, format: &Format, end: &str) -> String {
-        if !format.is_open() && !end.is_empty() {
+        if !runs_to_marker(format) && !end.is_empty() {
             return format!("{} {}", self.format(format, ""), self.spell(end));
         }
         match format {
@@ -55,7 +66,7 @@ impl Writer<'_> {
                 description: None,
                 schema: json_schema.clone(),
             }),
-            Format::Regex { pattern } => self.rules.part(&ResponseFormat::Regex(pattern.clone())),
+            Format::Regex { pattern } => self.regex_until(pattern, end),
             Format::Grammar { grammar, syntax } => self.rules.part(&match syntax {
                 GrammarSyntax::Ebnf => ResponseFormat::Ebnf(grammar.clone()),
                 GrammarSyntax::Lark => ResponseFormat::Lark(grammar.clone()),
@@ -99,14 +110,14 @@ impl Writer<'_> {
         let mut written = Vec::new();
         let mut is_opened = false;
         for (index, element) in elements.iter().enumerate() {
-            let next_opening = elements.get(index + 1).map(|next| next.opening().filter(|_| element.is_open()));
+            let next_opening = elements.get(index + 1).map(|next| next.opening().filter(|_| runs_to_marker(element)));
             let own_end = next_opening.map_or(end, Option::unwrap_or_default);
             written.push(match element {
                 Format::Tag(tag) if is_opened => self.rest_of_tag(tag, own_end),
                 _ if is_opened => self.spell(own_end),
                 _ => self.format(element, own_end),
             });
-            is_opened = element.is_open();
+            is_opened = next_opening.flatten().is_some();
         }
         self.rules.any_of(vec![written.join(" ")])
     }
@@ -114,7 +125,7 @@ impl Writer<'_> {
     /// A tag's content and its own end, and then `end`.
     fn rest_of_tag(&mut self, tag: &Tag, end: &str) -> String {
         let own_ends = tag.end.all().into_iter();
-        if !tag.content.is_open() {
+        if !runs_to_marker(&tag.content) {
             let content = self.format(&tag.content, "");
             let ends = own_ends.map(|own| self.spell(&format!("{own}{end}"))).collect();
             return format!("{content} {}", self.rules.any_of(ends));
@@ -173,6 +184,20 @@ impl Writer<'_> {
                 format!("{} {}", self.rules.lexeme(&format!("{text} {}", literal(plain)), false), self.spell(rest))
             }
         }
+    }
+
+    /// Text that matches `pattern`, up to and including the first `marker` that follows a match.
+    fn regex_until(&mut self, pattern: &str, marker: &str) -> String {
+        let plain_len = self.control_tokens(marker).first().map_or(marker.len(), |(place, _)| place.start);
+        let (plain, rest) = marker.split_at(plain_len);
+        let part = if plain.is_empty() {
+            ResponseFormat::Regex(pattern.into())
+        } else {
+            let options = if rest.is_empty() { "[lazy]" } else { "" };
+            let pattern = llguidance::regex_to_lark(pattern, "");
+            ResponseFormat::Lark(format!("start: text\ntext{options}: TEXT\nTEXT: /{pattern}/ {}", literal(plain)))
+        };
+        format!("{} {}", self.rules.part(&part), self.spell(rest))
     }
 
     /// Exactly this text.

@@ -8,22 +8,40 @@ use hilt_protocol::{ApiError, ErrorKind};
 use super::{Pipeline, Prompt};
 use crate::telemetry::Caller;
 
-/// A conversation, and the positions where it can be truncated. A turn runs from one user message to the next, so a
-/// tool call is never separated from its result.
+/// A conversation, and the positions where it can be truncated. A tool call is never separated from its result.
 struct History {
     conversation: Conversation,
     add_special_tokens: bool,
-    /// The index of each turn's first message.
+    /// The index of the last user message, which is always kept.
+    last_question: usize,
+    /// The index of each turn's first message. A turn starts at a user message. After the last of those, each round of an agent's
+    /// tool loop counts as a turn too, since such a loop can fill the context by itself.
     starts: Vec<usize>,
 }
 
 impl History {
-    /// A prompt with the leading instructions and the last `count` turns.
+    fn new(conversation: Conversation, add_special_tokens: bool) -> Self {
+        let roles = Vec::from_iter(conversation.messages.iter().map(|message| message.role));
+        let last_question = roles.iter().rposition(|&role| role == Role::User).unwrap_or(roles.len());
+        let is_start = |&index: &usize| match roles[index] {
+            Role::User => true,
+            Role::Assistant => index > last_question && roles[index - 1] == Role::Tool,
+            _ => false,
+        };
+        let starts = (0..roles.len()).filter(is_start).collect();
+        Self { conversation, add_special_tokens, last_question, starts }
+    }
+
+    /// A prompt with the leading instructions, the last user message and the last `count` turns.
     fn last_turns(&self, count: usize) -> Prompt {
         let mut conversation = self.conversation.clone();
         let is_instruction = |role| matches!(role, Role::System | Role::Developer);
         let instructions = conversation.messages.iter().take_while(|message| is_instruction(message.role)).count();
-        conversation.messages.drain(instructions..self.starts[self.starts.len() - count]);
+        let start = self.starts[self.starts.len() - count];
+        if start > self.last_question {
+            conversation.messages.drain(self.last_question + 1..start);
+        }
+        conversation.messages.drain(instructions..start.min(self.last_question));
         Prompt::Chat { conversation, add_special_tokens: self.add_special_tokens }
     }
 
@@ -46,9 +64,7 @@ impl Pipeline {
     /// The prompt itself if it fits. Otherwise its latest turns, as many as leave room for the reply.
     pub(super) async fn truncate_history(&self, prompt: Prompt, max_tokens: Option<usize>) -> Result<Prompt, ApiError> {
         let Prompt::Chat { conversation, add_special_tokens } = prompt else { return Ok(prompt) };
-        let messages = conversation.messages.iter().enumerate();
-        let starts = messages.filter(|(_, message)| message.role == Role::User).map(|(index, _)| index).collect();
-        let history = Arc::new(History { conversation, add_special_tokens, starts });
+        let history = Arc::new(History::new(conversation, add_special_tokens));
         let build = async |turns: Option<usize>| {
             let history = Arc::clone(&history);
             self.offload(move || turns.map_or_else(|| history.whole(), |count| history.last_turns(count))).await

@@ -102,7 +102,7 @@ pub(super) async fn append(
         transaction.fetch_optional(advance, &[id.into(), count.into()]).await?.ok_or_else(|| not_found(id))?;
 
     let insert = "INSERT INTO conversation_items (conversation_id, ordinal, id, size, item) VALUES ($1, $2, $3, $4, $5)
-        ON CONFLICT (conversation_id, id) DO NOTHING";
+        ON CONFLICT (conversation_id, id) DO UPDATE SET ordinal = $2, size = $4, item = $5 WHERE conversation_items.item = ''";
     let mut ids = Vec::new();
     for (ordinal, item) in (end - count..).zip(items) {
         let size = item.size() as i64;
@@ -203,12 +203,14 @@ impl Store {
     }
 
     pub(crate) async fn item(&self, conversation: &StoredConversation, item_id: &str) -> Result<StoredItem, ApiError> {
-        let find = "SELECT item FROM conversation_items WHERE conversation_id = $1 AND id = $2";
+        let find = "SELECT item FROM conversation_items WHERE conversation_id = $1 AND id = $2 AND item <> ''";
         let row = self.fetch_optional(find, &[Param::from(&conversation.id), key(item_id).into()]).await?;
         let (fields,) = row.ok_or_else(|| no_item(item_id))?;
         Ok(StoredItem { id: item_id.into(), fields })
     }
 
+    /// Empties an item's row and leaves it there, since a client that deletes while it pages will give its id as the cursor. The row
+    /// then counts only for the size of that id.
     pub(crate) async fn delete_item(
         &self,
         tenant: &Tenant,
@@ -217,10 +219,13 @@ impl Store {
     ) -> Result<StoredConversation, ApiError> {
         let mut transaction = self.begin_write().await?;
         let (conversation, _) = lock(tenant, id, &mut transaction).await?;
-        let delete = "DELETE FROM conversation_items WHERE conversation_id = $1 AND id = $2 RETURNING size";
-        let deleted = transaction.fetch_optional(delete, &[id.into(), key(item_id).into()]).await?;
-        let (size,): (i64,) = deleted.ok_or_else(|| no_item(item_id))?;
-        turns::grow(id, -size, &mut transaction).await?;
+        let find = "SELECT size FROM conversation_items WHERE conversation_id = $1 AND id = $2 AND item <> ''";
+        let found = transaction.fetch_optional(find, &[id.into(), key(item_id).into()]).await?;
+        let (size,): (i64,) = found.ok_or_else(|| no_item(item_id))?;
+        let size_left = item_id.len() as i64;
+        let empty = "UPDATE conversation_items SET item = '', size = $3 WHERE conversation_id = $1 AND id = $2";
+        transaction.execute(empty, &[id.into(), item_id.into(), size_left.into()]).await?;
+        turns::grow(id, size_left - size, &mut transaction).await?;
         transaction.commit().await?;
         Ok(conversation)
     }
@@ -243,7 +248,7 @@ impl Store {
         };
         let page = |columns: &str| {
             format!(
-                "SELECT {columns} FROM conversation_items WHERE conversation_id = $1 AND ordinal {comparison} $2
+                "SELECT {columns} FROM conversation_items WHERE conversation_id = $1 AND ordinal {comparison} $2 AND item <> ''
                 ORDER BY ordinal {order} LIMIT $3"
             )
         };
@@ -263,15 +268,14 @@ impl Store {
     /// The bytes that [`items_before`](Self::items_before) would load.
     pub(crate) async fn size_before(&self, end: &ConversationEnd) -> Result<usize, ApiError> {
         let sum = "SELECT CAST((SELECT COALESCE(SUM(size), 0) FROM conversation_items
-                WHERE conversation_id = $1 AND ordinal < $2) AS BIGINT)
+                WHERE conversation_id = $1 AND ordinal < $2 AND item <> '') AS BIGINT)
             FROM conversations WHERE id = $1 AND used_at >= 0";
         let size = self.fetch_optional(sum, &[Param::from(&end.conversation_id), end.end_ordinal.into()]).await?;
         size.map(|(size,): (i64,)| size as usize).ok_or_else(|| not_found(&end.conversation_id))
     }
 
     pub(crate) async fn items_before(&self, end: &ConversationEnd) -> Result<Vec<StoredItem>, ApiError> {
-        let find =
-            "SELECT id, item FROM conversation_items WHERE conversation_id = $1 AND ordinal < $2 ORDER BY ordinal";
+        let find = "SELECT id, item FROM conversation_items WHERE conversation_id = $1 AND ordinal < $2 AND item <> '' ORDER BY ordinal";
         let rows = self.fetch_all(find, &[Param::from(&end.conversation_id), end.end_ordinal.into()]).await?;
         Ok(rows.into_iter().map(|(id, fields)| StoredItem { id, fields }).collect())
     }

@@ -27,7 +27,7 @@ pub(crate) struct Item {
 
 /// An item's primary key.
 pub(crate) struct ItemKey {
-    batch_id: String,
+    pub(crate) batch_id: String,
     ordinal: i64,
 }
 

@@ -50,6 +50,22 @@ impl Store {
         transaction.execute(INSERT_RESERVATION, &[batch_id.into(), bytes.into(), tenant.name().into()]).await.map(drop)
     }
 
+    /// The error for the remaining items of a batch whose results have outgrown both its reservation and all the room that its tenant
+    /// has left. Without it, a wrong estimate would let one tenant fill the disk.
+    pub(crate) async fn overflow(&self, tenant: &Tenant, batch_id: &str) -> Result<Option<ApiError>, ApiError> {
+        let find = "SELECT batches.size - batch_reservations.size, reserved FROM batches
+            JOIN batch_reservations ON batch_id = batches.id JOIN batch_quota ON batch_quota.tenant = batch_reservations.tenant
+            WHERE batches.id = $1";
+        let (excess, reserved): (i64, i64) = self.fetch_optional(find, &[batch_id.into()]).await?.unwrap_or_default();
+        let has_overflowed = excess > 0 && reserved + excess > self.max_reserved_bytes(tenant);
+        Ok(has_overflowed.then(|| {
+            let limit = limit_name(tenant);
+            let cause =
+                format!("this request was not run, since the batch's results have filled the room that {limit} leaves");
+            ApiError::new(ErrorKind::TooLarge, cause)
+        }))
+    }
+
     /// Recomputes each tenant's total, since a server on store format 1 deletes batches without updating it.
     pub(super) async fn recount_quota(&self) -> Result<(), ApiError> {
         let drifted = format!("SELECT tenant FROM batch_quota WHERE reserved <> {SUM}");

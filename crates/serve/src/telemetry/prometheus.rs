@@ -87,7 +87,7 @@ impl Prometheus {
         for reason in ["stop", "length", "cancelled"] {
             prometheus.count_success(reason, 0);
         }
-        for status in [400, 500] {
+        for status in [400, 429, 500, 503] {
             prometheus.errors.get_or_create(&[("http_code", status)]).inc_by(0);
         }
         prometheus

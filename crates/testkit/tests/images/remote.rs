@@ -8,12 +8,18 @@ use axum::body::{Body, Bytes};
 use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Redirect, Response};
 use futures_util::{StreamExt, stream};
+use hilt_testkit::eventually;
+use serde_json::json;
 use tokio::net::TcpListener;
 
 use super::{
     COUNT_TOKENS, LANDSCAPE, QWEN, chat_image, fixture, handed, messages_image, refusal, serve, showing, sizes,
 };
-use crate::support::{CHAT, MESSAGES};
+use crate::database::Database;
+use crate::file_batches::{chat_lines, create_batch, line, wait_for_end};
+use crate::files::upload;
+use crate::support::{CHAT, MESSAGES, with};
+use crate::tenants::{Client, tenant};
 
 const ALLOWED: [&str; 2] = ["--allowed-media-domains", "images.example,127.0.0.1"];
 
@@ -110,4 +116,21 @@ async fn a_fetch_that_fails_is_refused_with_the_cause_and_without_the_url() {
         assert!(message.contains(cause) && !message.contains("secret"), "{path}: {message}");
     }
     assert!(fake.requests().is_empty());
+}
+
+#[tokio::test]
+async fn a_batch_that_waits_for_an_image_does_not_hold_up_the_batch_of_another_tenant() {
+    let site = Site::start().await;
+    let database = Database::sqlite();
+    let tenants = [tenant("a", json!({})), tenant("b", json!({}))];
+    let file = json!({"tenants": tenants, "limits_config": {"image_fetch_timeout_s": 1000}});
+    let (server, _) = serve(QWEN, &file.to_string(), &[&ALLOWED[..], &["--store", &database.url]].concat()).await;
+    let [slow, other] = ["a", "b"].map(|tenant| Client { server: &server, tenant });
+
+    // The item is above both limits on the bytes that are being prepared.
+    let body = with(showing(&[chat_image(&site.url("/stalled"))]), json!({"padding": "a".repeat(5 << 20)}));
+    create_batch(slow, &upload(slow, line(0, CHAT, body).as_bytes()).await.1, CHAT).await;
+    eventually("the image is asked for", || !site.take_visits().is_empty()).await;
+    let batch = create_batch(other, &upload(other, chat_lines(3).as_bytes()).await.1, CHAT).await;
+    assert_eq!(wait_for_end(other, &batch).await["request_counts"]["completed"], 3);
 }

@@ -17,8 +17,9 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
+use hilt_protocol::ApiError;
 use hilt_protocol::openai::ErrorBody;
-use hilt_protocol::openai::responses::{self, InputTokenCount, ResponseRequest};
+use hilt_protocol::openai::responses::{self, InputTokenCount, ResponseFields, ResponseRequest};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -63,6 +64,7 @@ async fn create_response(
         // A batch item already runs in the background, and its result must be the complete response.
         request.fields.background = None;
         request.source = None;
+        check_repeatable(&request.fields)?;
     }
     let source = request.source.take();
     let state = state.for_model(request.options.model.as_deref()).await?;
@@ -85,6 +87,19 @@ async fn create_response(
         return Err(error.into());
     }
     Ok(Json(turn.response()).into_response())
+}
+
+/// After a crash, a batch item may run a second time. It must then not add its turn twice, or find its own id taken.
+fn check_repeatable(fields: &ResponseFields) -> Result<(), ApiError> {
+    let param = match fields {
+        _ if fields.conversation_id().is_some() => "conversation",
+        ResponseFields { request_id: Some(_), store: None | Some(true), .. } => "request_id",
+        _ => return Ok(()),
+    };
+    Err(ApiError::invalid(
+        param,
+        "a request in a batch cannot have this field, since it may be run again after a crash",
+    ))
 }
 
 /// Count the tokens of the prompt that a request for a response would have.
