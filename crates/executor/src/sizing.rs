@@ -138,6 +138,11 @@ impl Sizing {
         self.caches.iter().map(|cache| cache.bytes_per_token).sum()
     }
 
+    /// The longest sliding window that is shorter than the context, if a layer has one. Past it, each token takes less KV.
+    pub fn sliding_window(&self) -> Option<usize> {
+        self.caches.iter().filter_map(|cache| cache.window).filter(|&window| window < self.context).max()
+    }
+
     /// The recurrent state that a sequence has, whatever its length. Only hybrid models have any.
     pub fn state_bytes(&self) -> usize {
         self.state_bytes

@@ -12,7 +12,7 @@ pub struct Page<T> {
     pub data: Vec<T>,
     /// The id of its first entry, or empty if it has none.
     pub first_id: String,
-    /// The same for its last, which the next page comes `after`.
+    /// The id of the last item. Pass it as `after` to get the next page.
     pub last_id: String,
     /// Whether there is a next page.
     pub has_more: bool,

@@ -10,10 +10,11 @@ use hilt_executor::kernels::Quantization;
 use hilt_executor::{EngineConfig, Sizing, Task};
 use indicatif::{BinaryBytes, HumanCount};
 
-use crate::backends::FreeMemory;
+use crate::backends::{FreeMemory, check_cpu_settings};
 use crate::config::{Environment, ServeFlags, Settings};
 use crate::hub;
-use crate::models::DEFAULT_BUDGET_SHARE;
+use crate::images::has_vision_encoder;
+use crate::models::{DEFAULT_BUDGET_SHARE, LEAST_KV_TOKENS};
 use crate::registry::Registry;
 use crate::text::gguf::check_supported;
 
@@ -32,21 +33,33 @@ pub(crate) async fn run(flags: ServeFlags, registry: &Registry) -> anyhow::Resul
     let mut models = Settings::resolve(flags, Environment::read())?.of_each_model()?;
     ensure!(models.len() == 1, "`hilt inspect` takes one model, and {} were given", models.len());
     let settings = models.remove(0);
-    let backend = registry.backend(&settings.backend)?;
-    let files = hub::locate_config(&settings).await?;
-
-    let free = tokio::task::block_in_place(|| backend.free_memory(&settings));
-    let is_on_gpu = free.is_some_and(|free| free.is_on_gpu);
+    let is_cuda_named = settings.backend == "cuda";
+    // A GPU machine can be planned for from a build that has no CUDA.
+    let backend =
+        if is_cuda_named { registry.backend("cuda").ok() } else { Some(registry.backend(&settings.backend)?) };
+    let free = tokio::task::block_in_place(|| backend?.free_memory(&settings));
+    let is_on_gpu = is_cuda_named || free.is_some_and(|free| free.is_on_gpu);
+    if !is_on_gpu {
+        check_cpu_settings(&settings).context("this report would be for the CPU; for a GPU, pass --backend cuda")?;
+    }
     let config = if is_on_gpu { &settings.gpu_engine } else { &settings.engine };
+
+    let files = hub::locate_config(&settings).await?;
     let sizing = read_sizing(&files.path, config, &settings).map_err(|error| files.explain(error));
     let sizing = sizing.with_context(|| format!("{} does not load", files.name))?;
-    let memory = available_memory(&settings, free, config.tp_size);
+    // The ranks of a model on the CPU share one memory.
+    let memory = available_memory(&settings, free, if is_on_gpu { config.tp_size } else { 1 });
 
-    let mut text = format!("{} loads, as far as its config shows.\n\n", files.name);
+    let device = if is_on_gpu { "a GPU" } else { "the CPU" };
+    let mut text = format!("{} loads on {device}, as far as its config shows.\n\n", files.name);
     write_summary(&mut text, &sizing, memory.as_ref())?;
-    write_table(&mut text, &sizing, memory.as_ref(), is_on_gpu)?;
+    let has_fp8_row = is_on_gpu || config.quantization == Quantization::Fp8;
+    write_table(&mut text, &sizing, memory.as_ref(), has_fp8_row)?;
     if sizing.task() == Task::Generate {
         write_limits(&mut text, config)?;
+    }
+    if !is_gguf(&files.path) && has_vision_encoder(&files.path)? {
+        text += "The model also has a vision encoder, which these figures leave out.\n";
     }
     Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
@@ -59,9 +72,7 @@ fn read_sizing(path: &Path, config: &EngineConfig, settings: &Settings) -> anyho
     Ok(sizing)
 }
 
-fn available_memory(settings: &Settings, free: Option<FreeMemory>, ranks: usize) -> Option<Memory> {
-    // The ranks of a model on the CPU share one memory. A budget stands for another machine, whose ranks are GPUs.
-    let devices = if settings.memory_budget.is_some() || free?.is_on_gpu { ranks } else { 1 };
+fn available_memory(settings: &Settings, free: Option<FreeMemory>, devices: usize) -> Option<Memory> {
     let (bytes, mut source) = match settings.memory_budget {
         Some(budget) => (budget, "from --memory-budget-gib".to_owned()),
         None => {
@@ -93,7 +104,12 @@ fn write_summary(text: &mut String, sizing: &Sizing, memory: Option<&Memory>) ->
     row("Parameters", parameters)?;
     row("Context", format!("{} tokens", HumanCount(sizing.context() as u64)))?;
     if sizing.kv_per_token() > 0 {
-        row("KV for each token", size(sizing.kv_per_token()))?;
+        let mut kv = size(sizing.kv_per_token());
+        if let Some(window) = sizing.sliding_window() {
+            let later = sizing.sequence_bytes(window + 1) - sizing.sequence_bytes(window);
+            kv += &format!(", and {} past the sliding window of {} tokens", size(later), HumanCount(window as u64));
+        }
+        row("KV for each token", kv)?;
     }
     if sizing.state_bytes() > 0 {
         row("Recurrent state", format!("{} for each sequence", size(sizing.state_bytes())))?;
@@ -106,7 +122,7 @@ fn write_summary(text: &mut String, sizing: &Sizing, memory: Option<&Memory>) ->
 }
 
 /// A row for each precision, with the size of the weights and what fits beside them.
-fn write_table(text: &mut String, sizing: &Sizing, memory: Option<&Memory>, is_on_gpu: bool) -> std::fmt::Result {
+fn write_table(text: &mut String, sizing: &Sizing, memory: Option<&Memory>, has_fp8_row: bool) -> std::fmt::Result {
     let mut lengths = Vec::new();
     if sizing.task() == Task::Generate && memory.is_some() {
         lengths.extend(SEQUENCE_LENGTHS.into_iter().filter(|&length| length < sizing.context()));
@@ -115,13 +131,15 @@ fn write_table(text: &mut String, sizing: &Sizing, memory: Option<&Memory>, is_o
     }
     write!(text, "\n  {:20}{:>12}", "--quantization", "Weights")?;
     for &length in &lengths {
-        write!(text, "{:>12}", HumanCount(length as u64).to_string())?;
+        write!(text, " {:>11}", HumanCount(length as u64).to_string())?;
     }
-    for (name, quantization) in precisions(sizing, is_on_gpu) {
+    for (name, quantization) in precisions(sizing, has_fp8_row) {
         let weight_bytes = sizing.weight_bytes(quantization);
         write!(text, "\n  {name:20}{:>12}", size(weight_bytes))?;
         let Some(memory) = memory else { continue };
-        let Some(left) = memory.bytes.checked_sub(weight_bytes + sizing.activation_bytes()) else {
+        let left = memory.bytes.checked_sub(weight_bytes + sizing.activation_bytes());
+        let least_cache = sizing.sequence_bytes(sizing.context().min(LEAST_KV_TOKENS));
+        let Some(left) = left.filter(|&left| left >= least_cache) else {
             write!(text, "   does not fit")?;
             continue;
         };
@@ -129,18 +147,18 @@ fn write_table(text: &mut String, sizing: &Sizing, memory: Option<&Memory>, is_o
             write!(text, "   fits")?;
         }
         for &length in &lengths {
-            write!(text, "{:>12}", HumanCount((left / sizing.sequence_bytes(length)) as u64).to_string())?;
+            write!(text, " {:>11}", HumanCount((left / sizing.sequence_bytes(length)) as u64).to_string())?;
         }
     }
     writeln!(text)
 }
 
-fn precisions(sizing: &Sizing, is_on_gpu: bool) -> Vec<(String, Quantization)> {
+fn precisions(sizing: &Sizing, has_fp8_row: bool) -> Vec<(String, Quantization)> {
     if let Some(method) = sizing.stored_quantization() {
         return vec![(format!("none ({method})"), Quantization::None)];
     }
     let mut precisions = vec![("none", Quantization::None), ("int8", Quantization::Int8), ("int4", Quantization::Int4)];
-    if is_on_gpu {
+    if has_fp8_row {
         precisions.insert(1, ("fp8", Quantization::Fp8));
     }
     precisions.into_iter().map(|(name, quantization)| (name.into(), quantization)).collect()

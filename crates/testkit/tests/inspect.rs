@@ -57,7 +57,7 @@ fn a_config_alone_gives_the_report() {
     let reports = [
         inspect(llama_8b(), &["--memory-budget-gib", "12"]),
         inspect(awq, &["--memory-budget-gib", "12", "--kv-cache-dtype", "int8", "--max-seq-len", "4096"]),
-        inspect(mixtral, &["--memory-budget-gib", "72", "--tp-size", "2"]),
+        inspect(mixtral, &["--memory-budget-gib", "72", "--tp-size", "2", "--backend", "cuda"]),
         inspect(bert, &["--memory-budget-gib", "1"]),
     ];
     snapshot!("reports", reports.map(Result::unwrap).join("\n"));
@@ -75,7 +75,9 @@ fn a_model_that_does_not_load_is_a_failure_with_the_cause() {
         let error = inspect(config, args).unwrap_err();
         assert!(error.split_once("model does not load: ").is_some_and(|(_, why)| why.contains(cause)), "{error}");
     }
+    assert!(inspect(llama_8b(), &["--kv-cache-dtype", "fp8"]).unwrap_err().contains("pass --backend cuda"));
     let folder = Folder::of("llama3");
+    assert!(output(&mut command(&[folder.file("config.json").to_str().unwrap()])).is_ok());
     folder.remove("config.json");
     assert!(output(&mut command(&[folder.arg()])).unwrap_err().contains("config.json"));
 }
@@ -127,6 +129,7 @@ fn the_estimate_matches_the_checkpoints_of_outside_families() {
 fn a_sliding_window_bounds_what_a_sequence_holds() {
     let folder = Folder::of("mistral");
     folder.set("config.json", json!({"sliding_window": 16}));
+    assert!(output(&mut command(&[folder.arg()])).unwrap().contains("and 0 B past the sliding window of 16 tokens"));
     let sizing = Sizing::read(folder.path(), &EngineConfig::default()).unwrap();
     assert_eq!(
         [8, 200].map(|tokens| sizing.sequence_bytes(tokens)),

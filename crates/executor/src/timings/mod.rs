@@ -30,7 +30,7 @@ pub struct Timings {
 /// One piece of work.
 #[derive(Clone, Debug, Serialize)]
 pub struct Timing {
-    /// What it is.
+    /// The name of the operation, with its shape.
     pub name: String,
     /// How long it took.
     pub microseconds: f64,

@@ -65,7 +65,7 @@ pub enum MessageStopReason {
 pub struct MessageUsage {
     /// Tokens of the prompt that were computed.
     pub input_tokens: usize,
-    /// Those that came from the KV cache.
+    /// The prompt tokens that came from the KV cache.
     pub cache_read_input_tokens: usize,
     /// 0, since caching costs nothing.
     pub cache_creation_input_tokens: usize,

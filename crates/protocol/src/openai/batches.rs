@@ -127,7 +127,7 @@ pub struct BatchObject {
     pub errors: Option<BatchErrors>,
     /// The results with the status 200, once it has ended, if there are any.
     pub output_file_id: Option<String>,
-    /// The same for all the others.
+    /// The file of all other results, once the batch has ended, if there are any.
     pub error_file_id: Option<String>,
     pub created_at: i64,
     pub in_progress_at: Option<i64>,

@@ -102,7 +102,7 @@ pub struct GenerationOptions {
     pub priority: Option<f32>,
     /// Asks a worker for half of the work. A context worker's reply has this field too, and `prompt_token_ids`.
     pub disaggregated_params: Option<DisaggregatedParams>,
-    /// The same as vLLM spells it. A context worker's reply has this field too.
+    /// The parameters of a KV hand-off, as vLLM spells them. A context worker's reply has this field too.
     pub kv_transfer_params: Option<KvTransferParams>,
     /// Whether a conversation that does not fit the context loses its oldest turns.
     #[doc(hidden)]

@@ -99,7 +99,7 @@ impl FromBody for EmbeddingRequest {
     }
 }
 
-/// The same as TEI takes it.
+/// An embedding request in the format of Text Embeddings Inference (TEI).
 #[derive(Debug, Deserialize, ToSchema)]
 pub struct EmbedRequest {
     /// One input or several, as text or as token ids.

@@ -58,9 +58,9 @@ impl PoolingOptions {
 /// The tokens that a request took.
 #[derive(Debug, Serialize, ToSchema)]
 pub struct PoolingUsage {
-    /// Those of all its inputs.
+    /// The tokens of all the inputs.
     pub prompt_tokens: usize,
-    /// The same.
+    /// Equal to `prompt_tokens`, since nothing is generated.
     pub total_tokens: usize,
 }
 

@@ -33,12 +33,18 @@ pub(super) fn start(
     engine::start(vec![cpu], folder, config, settings, fallback)
 }
 
+/// Refuses settings that the CPU cannot run with. This needs no model and starts no threads.
+pub(crate) fn check_settings(settings: &Settings) -> anyhow::Result<()> {
+    ensure!(!settings.engine.kv_fp8, "a KV cache in `fp8` is for CUDA. On the CPU, `int8` is as small");
+    candidates(settings).map(drop)
+}
+
 /// Returns the CPU device with the fastest kernels that pass their check, and the engine config for those kernels.
 fn open(settings: &Settings) -> anyhow::Result<(Cpu, EngineConfig)> {
     if settings.free_gpu_memory_fraction.is_some() {
         tracing::warn!("free_gpu_memory_fraction has no effect on the CPU");
     }
-    ensure!(!settings.engine.kv_fp8, "a KV cache in `fp8` is for CUDA. On the CPU, `int8` is as small");
+    check_settings(settings)?;
     let mut config = settings.engine.clone();
     let cpu = select_cpu(&candidates(settings)?, settings.threads, &config)?;
     if settings.is_kv_type_automatic && config.kv_dtype == Dtype::F16 {

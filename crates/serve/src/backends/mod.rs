@@ -13,6 +13,7 @@ mod tile_cache;
 use std::sync::Arc;
 
 pub use self::backend::{Backend, FreeMemory};
+pub(crate) use self::cpu::check_settings as check_cpu_settings;
 use crate::config::CudaCheckFlags;
 
 pub(crate) fn all() -> Vec<Arc<dyn Backend>> {

@@ -60,10 +60,13 @@ impl Client {
         let list = server.send(server.http.get(server.base.join("models")?).timeout(CONNECT_TIMEOUT)).await?;
         let list = read_json(successful(list).await?).await.context("the server's list of models cannot be read")?;
         // Hilt gives a `task` for each model that does not generate.
-        let mut models = list["data"].as_array().into_iter().flatten();
-        let first = models.find(|model| model["task"].is_null());
-        let model = settings.model.as_deref().or(first.and_then(|model| model["id"].as_str()));
-        Ok((Self::Remote(server), model.context("the server has no model that generates text")?.into()))
+        let models = list["data"].as_array().into_iter().flatten().filter(|model| model["task"].is_null());
+        let names = Vec::from_iter(models.filter_map(|model| model["id"].as_str()));
+        let first = names.first().context("the server has no model that generates text")?;
+        // A server may answer a name that it does not know with its first model.
+        let model = settings.model.as_deref().unwrap_or(first);
+        ensure!(names.contains(&model), "the server has no chat model `{model}`; it has: {}", names.join(", "));
+        Ok((Self::Remote(server), model.into()))
     }
 
     /// Gives the chunks of a streamed chat completion. A stream that ends without `[DONE]` is an error.
@@ -100,10 +103,11 @@ impl RemoteServer {
         if let Some(key) = &self.api_key {
             request = request.bearer_auth(&key.0);
         }
-        // The URL may have a password in it.
-        let response = request.send().await.map_err(reqwest::Error::without_url);
-        let response =
-            response.with_context(|| format!("could not reach {}", self.base.origin().ascii_serialization()))?;
+        let response = request.send().await.map_err(|error| {
+            // Only the origin is shown, since the URL may have a password in it.
+            let error = anyhow::Error::new(error.without_url());
+            anyhow!("could not reach {}: {}", self.base.origin().ascii_serialization(), error.root_cause())
+        })?;
         Ok(Response::from(response).map(Body::new))
     }
 }

@@ -7,7 +7,7 @@ mod printer;
 
 use std::io::IsTerminal;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use futures_util::TryStreamExt;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
@@ -62,9 +62,12 @@ pub(crate) fn run(flags: ChatFlags, registry: &Registry, runtime: Runtime) -> an
     loop {
         let line = match editor.readline(if is_interactive { "\n> " } else { "" }) {
             Ok(line) => line,
-            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Interrupted) => {
+                eprintln!("To leave, press Ctrl-D.");
+                continue;
+            }
             Err(ReadlineError::Eof) => return Ok(()),
-            Err(error) => return Err(error).context("could not read the message"),
+            Err(error) => bail!("could not read the message: {error}"),
         };
         editor.add_history_entry(&line)?;
         if matches!(line.trim(), "/exit" | "/quit") {
@@ -79,17 +82,26 @@ pub(crate) fn run(flags: ChatFlags, registry: &Registry, runtime: Runtime) -> an
 }
 
 impl Chat {
-    /// A line that is not one of the commands is a message, even if it begins with a slash, as a path does.
+    /// A line that does not look like a command is a message, even if it begins with a slash, as a path does.
     async fn handle(&mut self, line: &str) -> anyhow::Result<()> {
         let trimmed = line.trim();
         match trimmed.split_once(char::is_whitespace).unwrap_or((trimmed, "")) {
             ("", _) => {}
             ("/help", "") => eprintln!("{HELP}"),
-            ("/clear", "") => self.messages.clear(),
-            ("/system", text) => self.system = Some(text.trim().to_owned()).filter(|text| !text.is_empty()),
+            ("/clear", "") => {
+                self.messages.clear();
+                eprintln!("The messages are forgotten.");
+            }
+            ("/system", text) => {
+                self.system = Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+                eprintln!("The system prompt is {}.", if self.system.is_some() { "set" } else { "removed" });
+            }
             ("/retry", "") => {
                 let without_reply = self.messages.split_last().context("there is no message to answer again")?.1;
                 self.answer(without_reply.to_vec()).await?;
+            }
+            (word, "") if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
+                bail!("there is no command {word}; /help lists them")
             }
             _ => {
                 let mut messages = self.messages.clone();

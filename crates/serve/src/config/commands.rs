@@ -5,7 +5,7 @@ use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 
 use clap::builder::{StringValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::{Arg, Args, Parser, Subcommand};
 use clap_complete::Shell;
 use hilt_executor::benchmark::Workload;
 
@@ -31,6 +31,29 @@ pub(crate) fn spell_out(argument: OsString) -> OsString {
     spelled_out.unwrap_or(argument)
 }
 
+/// The flags that are most often given for loading a model, which `hilt chat --url` does not do.
+const LOADING_FLAGS: [&str; 7] =
+    ["more_models", "config", "backend", "quantization", "chat_template", "tokenizer", "revision"];
+
+/// Leaves a flag that only a listening server needs out of the help of a command that opens no port. The flag is still accepted.
+fn hide_server_flag(flag: Arg) -> Arg {
+    const SERVER_FLAGS: [&str; 11] = [
+        "more_models",
+        "host",
+        "port",
+        "api_key",
+        "admin_key",
+        "allowed_origins",
+        "served_model_name",
+        "strict_model_names",
+        "store",
+        "otlp_traces_endpoint",
+        "triton_stream_deltas",
+    ];
+    let is_for_servers = SERVER_FLAGS.contains(&flag.get_id().as_str()) || flag.get_help_heading() == Some("TLS");
+    if is_for_servers { flag.hide(true) } else { flag }
+}
+
 /// What to do.
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
@@ -39,8 +62,11 @@ pub(crate) enum Command {
     /// Serve an embedding model, as `trtllm-serve embeddings` does. It is `serve` with `--task embed`.
     Embeddings(Box<ServeFlags>),
     /// Chat in the terminal, with a model that is loaded here or with a running server.
+    #[command(mut_args = hide_server_flag)]
+    #[command(mut_arg("api_key", |key| key.hide(false).help("The key of the server at --url. HILT_API_KEY sets it too")))]
     Chat(Box<ChatFlags>),
     /// Say whether a model loads, how much memory it takes, and how many sequences fit. It downloads no weights.
+    #[command(mut_args = hide_server_flag)]
     Inspect(Box<ServeFlags>),
     /// Run a file of requests in the format of OpenAI's Batch API, with the flags of `serve`. It opens no port.
     RunBatch(Box<RunBatchFlags>),
@@ -74,7 +100,7 @@ pub(crate) enum Command {
 #[derive(Debug, Args)]
 pub(crate) struct ChatFlags {
     /// Chat with the server at this address, and load nothing. MODEL is then one of that server's names
-    #[arg(long, help_heading = "Chat")]
+    #[arg(long, help_heading = "Chat", conflicts_with_all = LOADING_FLAGS)]
     pub(crate) url: Option<String>,
     /// The system prompt
     #[arg(long, value_name = "TEXT", help_heading = "Chat")]

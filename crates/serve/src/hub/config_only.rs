@@ -34,6 +34,7 @@ impl ModelConfigFiles {
 
 pub(crate) async fn locate_config(settings: &Settings) -> anyhow::Result<ModelConfigFiles> {
     let source = settings.model.as_deref().unwrap_or(DEFAULT_MODEL);
+    let source = if source == "config.json" { "." } else { source.strip_suffix("/config.json").unwrap_or(source) };
     let (path, temporary) = match parse_hub_model(source).filter(|_| !Path::new(source).exists()) {
         Some(model) => fetch_config(model, settings).await.with_context(|| not_fetched(model.id))?,
         None => (resolve(Path::new(source), None, NeededFiles::Weights, settings).await?, None),

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hilt_executor::{EngineConfig, Footprint};
 
 /// A generative model needs KV cache for at least this many tokens, or for its whole context if that is shorter.
-const LEAST_KV_TOKENS: usize = 2048;
+pub(crate) const LEAST_KV_TOKENS: usize = 2048;
 /// Extra tokens to allow for the KV block reserved for health probes, and for rounding the pool to whole blocks.
 const SPARE_KV_TOKENS: usize = 128;
 

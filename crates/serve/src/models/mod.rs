@@ -25,6 +25,7 @@ use hilt_protocol::ApiError;
 use tokio::sync::watch;
 
 use self::adapters::{check_adapter_names, check_base_models};
+pub(crate) use self::budget::LEAST_KV_TOKENS;
 use self::budget::{Need, in_mib};
 pub(crate) use self::choice::Purpose;
 pub(crate) use self::entry::{Entry, Lease};

@@ -69,7 +69,7 @@ pub struct ContentPart {
     pub r#type: String,
     /// The text.
     pub text: Option<String>,
-    /// The same, in a `refusal`.
+    /// The text of a `refusal` part.
     pub refusal: Option<String>,
     /// The image: its `url`, which may be a `data:` URL, and perhaps `detail: "low"`.
     #[schema(value_type = Option<Object>)]

@@ -47,7 +47,7 @@ pub struct Reasoning {
     /// The reasoning.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
-    /// The same.
+    /// A copy of `reasoning`, for clients that read this name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
 }

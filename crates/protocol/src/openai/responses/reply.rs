@@ -45,7 +45,7 @@ pub struct Response {
     pub max_tool_calls: Option<usize>,
     /// The one that is used, which may be the model's default.
     pub temperature: f64,
-    /// The same.
+    /// The `top_p` that the reply was sampled with.
     pub top_p: f64,
     #[schema(value_type = Object)]
     pub reasoning: Value,
