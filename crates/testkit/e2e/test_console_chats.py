@@ -163,6 +163,14 @@ def test_a_wrong_key_is_refused_at_its_field_on_a_phone(visit):
         expect(last_reply(page).locator(".markdown")).to_have_text("Hello")
         assert "sesame" not in page.evaluate("JSON.stringify(localStorage)")
 
+        for choice in ["Cancel", "Forget key"]:
+            button(page, "Chats").click()
+            button(page, "Change API key").click()
+            button(page, choice).click()
+            expect(key).to_be_visible(visible=choice == "Forget key")
+        expect(field(page, "Model")).to_have_text("Needs an API key")
+        assert "sesame" not in page.evaluate("JSON.stringify(sessionStorage)")
+
 
 WRONG_SETTINGS = [
     ("Max tokens", "0", "Enter a whole number of 1 or more."),
@@ -284,3 +292,53 @@ def test_copy_regenerate_and_edit(visit):
         expect(page.locator("#chats a")).to_have_text(["First (branch)", "First"])
         page.go_back()
         expect(page.locator(".bubble")).to_have_text(["First", "Second"])
+
+
+def test_a_reply_comes_back_if_its_regeneration_is_refused(visit, fake):
+    with visit(fake) as page:
+        ask(page, "Hi")
+        page.route(CHAT, lambda route: route.fulfill(status=429, json={"error": {"message": "Too many."}}))
+        button(page, "Regenerate").click()
+        expect(page.locator("#complaint")).to_have_text("The earlier reply was kept. Too many.")
+        other = page.context.new_page()
+        other.goto(page.url)
+        for tab in [page, other]:
+            expect(tab.locator(".markdown")).to_have_text("Hello there.")
+
+
+def test_an_input_methods_enter_and_escape_send_and_discard_nothing(visit, fake):
+    with visit(fake) as page:
+        ask(page, "Hi")
+        button(page, "Edit").click()
+        for box in [page.get_by_role("textbox", name="Edited message"), field(page, "Message")]:
+            box.fill("日本")
+            # The second is how Safari marks the key that ends a composition.
+            for mark in [{"isComposing": True}, {"keyCode": 229}]:
+                for key in ["Enter", "Escape"]:
+                    box.dispatch_event("keydown", {"key": key, **mark})
+            expect(box).to_have_value("日本")
+        expect(page.locator(".bubble")).to_have_text(["Hi"])
+
+
+def test_a_change_redraws_only_the_last_reply_and_less_often_if_that_is_slow(visit, fake):
+    redrawn = """async () => {
+        const chats = await import("./console/chats.js");
+        const { ReplyView } = await import("./console/reply-view.js");
+        const ids = [];
+        ReplyView.prototype.update = (reply) => {
+            ids.push(reply.id);
+            for (const end = performance.now() + 60; performance.now() < end; );
+        };
+        const timer = setInterval(chats.notify, 10);
+        for (const end = performance.now() + 700; performance.now() < end || !ids.length; ) {
+            await new Promise((resolve) => setTimeout(resolve, 10));
+        }
+        clearInterval(timer);
+        return ids;
+    }"""
+    with visit(fake) as page:
+        ask(page, "One")
+        ask(page, "Two")
+        ids = page.evaluate(redrawn)
+        assert len(set(ids)) == 1
+        assert len(ids) <= 3

@@ -147,6 +147,53 @@ def test_a_pasted_image_is_kept_and_sent_to_a_model_that_sees(visit, several):
         expect(page.locator(".user img")).to_have_attribute("src", image["image_url"]["url"])
 
 
+def test_picked_and_dropped_images_are_sent_and_outlive_another_tabs_draft(visit, several):
+    with visit(several) as page:
+        field(page, "Model").select_option("smolvlm")
+        field(page, "Max tokens").fill("1")
+        with page.expect_file_chooser() as picker:
+            button(page, "Attach images").click()
+        picker.value.set_files(TINY / "vision/pictures/square.png")
+        drag = {"items": [], "files": [str(TINY / "vision/pictures/landscape.png")], "dragOperationsMask": 1}
+        devtools = page.context.new_cdp_session(page)
+        # The file is let go just as it enters another element.
+        for step, x in [("dragEnter", 100), ("dragOver", 100), ("drop", 600)]:
+            devtools.send("Input.dispatchDragEvent", {"type": step, "x": x, "y": 300, "data": drag})
+        expect(page.locator("#attachments img")).to_have_count(2)
+
+        other = page.context.new_page()
+        other.goto(several)
+        expect(other.locator("#attachments img")).to_have_count(2)
+        assert len(ask(page, "Compare")["messages"][0]["content"]) == 3
+        expect(other.locator("#chats a")).to_have_count(1)
+        button(other, "Remove image").first.click()
+        other.get_by_role("link", name="Compare").click()
+        expect(other.locator(".user img")).to_have_count(2)
+
+
+def test_growing_markdown_parses_only_its_end_and_looks_like_the_whole(visit, writer):
+    grow = """async text => {
+        const { MarkdownView } = await import("./console/markdown.js");
+        const { Lexer } = await import("./console/vendor/marked.esm.js");
+        const lex = Lexer.prototype.lex;
+        let longest = 0;
+        Lexer.prototype.lex = function (source) {
+            longest = Math.max(longest, source.length);
+            return lex.call(this, source);
+        };
+        const [grown, whole] = [new MarkdownView(), new MarkdownView()];
+        for (let end = 0; end < text.length + 7; end += 7) grown.show(text.slice(0, end), true);
+        Lexer.prototype.lex = lex;
+        whole.show(text, false);
+        return [longest, grown.element.innerHTML, whole.element.innerHTML];
+    }"""
+    text = f"{MARKDOWN}\n1. Loose\n\n2. list\n\n   and more\n\n"
+    with visit(writer) as page:
+        longest, grown, whole = page.evaluate(grow, text * 5)
+        assert grown == whole
+        assert longest < len(text)
+
+
 def test_a_schema_constrains_the_reply_and_a_wrong_one_is_explained_at_its_field(visit, several):
     schema = {"type": "object", "properties": {"size": {"enum": ["S", "L"]}}, "required": ["size"]}
     with visit(several) as page:

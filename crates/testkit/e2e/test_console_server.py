@@ -23,7 +23,7 @@ from browser import (
     wait_for_reply,
     wait_until_ready,
 )
-from conftest import TINY, post
+from conftest import TINY, post, serving
 from playwright.sync_api import expect
 
 pytest_plugins = ["browser"]
@@ -117,6 +117,36 @@ def test_a_reply_that_a_crash_cuts_short_is_kept(visit):
         expect(last_reply(page)).to_contain_text("The connection to the server was lost before the reply ended.")
         expect(page.locator(".timings")).to_contain_text(re.compile(r"\d\d output"))
         expect(button(page, "Stop")).to_be_hidden()
+
+
+def test_a_server_that_is_finishing_its_replies_is_shown_as_stopping(visit):
+    with process(TINY / "parrot") as server, visit(ready_url(server)) as page:
+        wait_until_ready(page)
+        make_replies_endless(page)
+        say(page, "Go on.")
+        expect(page.locator(".timings")).to_contain_text("output")
+        server.terminate()
+        expect(page.locator("#health")).to_have_text("Stopping")
+        button(page, "New chat").click()
+        expect(page.locator(".turn")).to_have_count(0)
+        say(page, "Hello?")
+        expect(page.locator("#complaint")).to_have_text("Nothing was sent. The server is shutting down.")
+
+
+def test_the_console_works_under_a_proxys_prefix_and_keeps_each_prefixs_key_apart(visit):
+    with serving("--api-key", "sesame", replies=["Hello"]) as url, visit(url, "version") as page:
+        prefix = re.compile(f"^{url}/(one|two)/")
+        page.route(prefix, lambda route: route.fallback(url=prefix.sub(f"{url}/", route.request.url)))
+        page.route(lambda asked: not prefix.match(asked), lambda route: route.abort())
+        page.goto(f"{url}/one/")
+        field(page, "API key").fill("sesame")
+        page.keyboard.press("Enter")
+        expect(field(page, "Model")).to_be_enabled()
+        ask(page, "Hi")
+        expect(page.locator(".markdown")).to_have_text("Hello")
+        expect(page.locator("#charts")).to_contain_text("0 running")
+        page.goto(f"{url}/two/")
+        expect(field(page, "Model")).to_have_text("Needs an API key")
 
 
 def test_a_failed_server_is_shown_with_its_cause(visit, url):

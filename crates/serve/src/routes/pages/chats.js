@@ -149,13 +149,20 @@ export async function remove(chat) {
   }
   otherTabs.postMessage(chat.id);
 
-  // A branch shares its images with the chat that it came from.
-  const inUse = new Set([...all.values()].flatMap(({ turns }) => imagesIn(turns)));
-  await Promise.all(imagesIn(chat.turns).map((id) => inUse.has(id) || images.remove(id)));
+  await releaseImages(imagesIn(chat.turns));
 
   // There may now be room for what did not fit.
   for (const waiting of [...unsaved.keys()]) save(waiting);
   images.saveUnsaved();
+}
+
+/**
+ * Deletes those of the images that no chat has. A branch shares its chat's images, and a new tab shares a draft's.
+ * @param {string[]} ids
+ */
+export async function releaseImages(ids) {
+  const inUse = new Set([...all.values()].flatMap(({ turns }) => imagesIn(turns)));
+  await Promise.all(ids.map((id) => inUse.has(id) || images.remove(id)));
 }
 
 /**

@@ -1,6 +1,6 @@
 // The message field, with its attached images. Each chat has a draft of its own.
 
-import { newId } from "./chats.js";
+import { newId, releaseImages } from "./chats.js";
 import { byId, iconButton, submitOnEnter } from "./dom.js";
 import { reason } from "./format.js";
 import * as images from "./images.js";
@@ -112,7 +112,7 @@ async function attach(files) {
 function detach(id) {
   showAttached(attached.filter((other) => other !== id));
   saveDraft();
-  images.remove(id);
+  releaseImages([id]);
   complain("");
   field.focus();
 }
@@ -126,10 +126,12 @@ field.addEventListener("paste", (event) => {
   event.preventDefault();
   attach([...data.files]);
 });
-// Without these two, the browser would leave the page to show a dropped file.
-addEventListener("dragover", (event) => {
-  if (event.dataTransfer?.types.includes("Files")) event.preventDefault();
-});
+// Without these, the browser would leave the page to show a dropped file.
+for (const type of /** @type {const} */ (["dragenter", "dragover"])) {
+  addEventListener(type, (event) => {
+    if (event.dataTransfer?.types.includes("Files")) event.preventDefault();
+  });
+}
 addEventListener("drop", (event) => {
   if (!event.dataTransfer?.files.length) return;
   event.preventDefault();

@@ -104,7 +104,8 @@ function replaceFrom(index, replacement) {
     open = chats.create(`${open.title.replace(/ \(branch\)$/, "")} (branch)`);
     history.pushState(null, "", `#${open.id}`);
   }
-  requestReply(turns, options);
+  const isRegenerated = dropped.length === 1 && replacement.length === 0;
+  requestReply(turns, options, isRegenerated && dropped[0].text ? dropped[0] : undefined);
   return true;
 }
 
@@ -121,13 +122,14 @@ function prepareUnlessStreaming(turns) {
 /**
  * @param {chats.Turn[]} turns
  * @param {import("./generate.js").Options} options
+ * @param {chats.Turn} [earlier] The reply that is being regenerated. It comes back if the new one never starts.
  * @returns {Promise<boolean>} Whether the turns were stored. It does not wait for the reply.
  */
-function requestReply(turns, options) {
+function requestReply(turns, options, earlier) {
   const chat = open;
   chat.turns = turns;
   chat.title ||= titleFor(turns[0].text);
-  generate(chat, options).then((reply) => onReplyEnd(chat, reply));
+  generate(chat, options).then((reply) => onReplyEnd(chat, reply, earlier));
   const saved = chats.save(chat);
   render();
   transcript.scrollToEnd();
@@ -148,10 +150,17 @@ function titleFor(text) {
 /**
  * @param {chats.Chat} chat
  * @param {chats.Reply} reply
+ * @param {chats.Turn} [earlier]
  */
-function onReplyEnd(chat, reply) {
+function onReplyEnd(chat, reply, earlier) {
+  const isRestored = earlier && !reply.timings && chats.all.has(chat.id);
+  if (isRestored) {
+    chat.turns.splice(-1, 1, earlier);
+    chats.save(chat);
+  }
   render();
   if (chat !== open) return;
+  if (isRestored) return complain(`The earlier reply was kept. ${outcome(reply, false)}`);
   complain("");
   announce(outcome(reply, false) || `The model replied: ${reply.text}`);
   // The focus moves only if the user is not busy with something else.

@@ -1,6 +1,7 @@
 // Finding and making elements. Strings given to these functions become text nodes, never markup.
 
 const SVG = "http://www.w3.org/2000/svg";
+const IME_KEY_CODE = 229;
 
 /**
  * @template {HTMLElement} T
@@ -72,13 +73,22 @@ export function setProblem(field, message) {
 }
 
 /**
+ * Whether a key belongs to an input method, as for Japanese. Safari marks the key that ends one only by its code.
+ * @param {KeyboardEvent} event
+ * @returns {boolean}
+ */
+export function isComposing(event) {
+  return event.isComposing || event.keyCode === IME_KEY_CODE;
+}
+
+/**
  * Makes Enter submit a text area's form. Shift+Enter starts a new line, and so does Enter on a touch screen.
  * @param {HTMLTextAreaElement} field
  */
 export function submitOnEnter(field) {
   field.addEventListener("keydown", (event) => {
     const isTouch = matchMedia("(pointer: coarse)").matches;
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouch) return;
+    if (event.key !== "Enter" || event.shiftKey || isComposing(event) || isTouch) return;
     event.preventDefault();
     field.form?.requestSubmit();
   });

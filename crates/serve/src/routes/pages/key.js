@@ -2,12 +2,14 @@
 
 import { byId, setProblem } from "./dom.js";
 
-const STORAGE_KEY = "hilt.key";
+/** Servers under one proxy's prefixes share their storage, and none may be sent another's key. */
+const STORAGE_KEY = `hilt.key.${location.pathname}`;
 
 export const form = byId("key-form", HTMLFormElement);
 export const field = byId("key", HTMLInputElement);
 const changeButton = byId("change-key", HTMLButtonElement);
 const forgetButton = byId("forget-key", HTMLButtonElement);
+const cancelButton = byId("keep-key", HTMLButtonElement);
 
 let key = "";
 try {
@@ -41,6 +43,7 @@ export function use(accepted) {
 export function ask(problem, takesFocus) {
   form.hidden = false;
   forgetButton.hidden = key === "";
+  cancelButton.hidden = key === "";
   setProblem(field, problem);
   if (!takesFocus) return;
   field.focus();
@@ -55,6 +58,7 @@ export function close() {
 }
 
 changeButton.addEventListener("click", () => ask("", true));
+cancelButton.addEventListener("click", close);
 form.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && key !== "") close();
 });

@@ -10,6 +10,9 @@ import "./vendor/purify.min.js";
 /** Highlighting is redone for each chunk of a stream, so a longer block would make the page stutter. */
 const MAX_HIGHLIGHTED_CHARACTERS = 30_000;
 
+/** More text can change the last block, or join it to the one before, as when `2` becomes a list's `2.`. */
+const OPEN_BLOCKS = 2;
+
 const SANITIZER_OPTIONS = {
   ALLOWED_TAGS: "a blockquote br code del em h2 hr li ol p pre strong table tbody td th thead tr ul".split(" "),
   ALLOWED_ATTR: ["align", "class", "href", "start", "title"],
@@ -85,30 +88,46 @@ export class MarkdownView {
   #source = "";
   /** @type {string[]} */
   #blocks = [];
+  /** The start of the source that more text will not change. It is not parsed again while the source grows. */
+  #settled = { characters: 0, blocks: 0 };
 
-  /** @param {string} source */
-  show(source) {
-    if (source === this.#source) return;
+  /**
+   * @param {string} source
+   * @param {boolean} isGrowing Once it is false, the whole is parsed, since a link may be defined far from its use.
+   */
+  show(source, isGrowing) {
+    if (source === this.#source && (isGrowing || this.#settled.characters === 0)) return;
+    if (!isGrowing || !source.startsWith(this.#source)) this.#settled = { characters: 0, blocks: 0 };
     this.#source = source;
-    const blocks = toHtmlBlocks(source);
-    const firstChanged = this.#blocks.findIndex((html, index) => html !== blocks[index]);
-    const kept = firstChanged < 0 ? this.#blocks.length : firstChanged;
-    for (const stale of [...this.element.children].slice(kept)) stale.remove();
-    this.element.append(...blocks.slice(kept).map(sanitizedBlock));
-    this.#blocks = blocks;
+    const start = this.#settled.blocks;
+    const { blocks, open } = parse(source.slice(this.#settled.characters));
+
+    let kept = 0;
+    while (kept < blocks.length && blocks[kept] === this.#blocks[start + kept]) kept++;
+    for (const _ of this.#blocks.splice(start + kept)) this.element.lastElementChild?.remove();
+    for (const html of blocks.slice(kept)) {
+      this.#blocks.push(html);
+      this.element.append(sanitizedBlock(html));
+    }
+    // The parser changes a few characters, such as carriage returns. Then the open blocks' start is not known.
+    if (isGrowing && blocks.length > OPEN_BLOCKS && source.endsWith(open)) {
+      this.#settled = { characters: source.length - open.length, blocks: this.#blocks.length - OPEN_BLOCKS };
+    }
   }
 }
 
 /**
  * @param {string} source
- * @returns {string[]}
+ * @returns {{blocks: string[], open: string}} The HTML of each block, and the source of the last `OPEN_BLOCKS`.
  */
-function toHtmlBlocks(source) {
+function parse(source) {
   try {
     const tokens = marked.lexer(source);
-    return tokens.map((token) => marked.parser([token])).filter(Boolean);
+    const blocks = tokens.map((token, index) => ({ index, html: marked.parser([token]) })).filter(({ html }) => html);
+    const open = tokens.slice(blocks.at(-OPEN_BLOCKS)?.index).map((token) => token.raw);
+    return { blocks: blocks.map(({ html }) => html), open: open.join("") };
   } catch {
     // A model that repeats `>` thousands of times overflows the parser's stack. Its reply is shown as plain text.
-    return [verbatim(source)];
+    return { blocks: [verbatim(source)], open: source };
   }
 }

@@ -16,6 +16,7 @@ export class ReplyView {
   #outcome = make("p", { className: "outcome" });
   #timings = make("span", { className: "timings" });
   #wantsTokens = true;
+  #isStreaming = false;
   #tokensButton = iconButton("tokens", "Show token probabilities", () => {
     this.#wantsTokens = !this.#wantsTokens;
     this.#showText();
@@ -45,6 +46,7 @@ export class ReplyView {
    */
   update(reply, isStreaming) {
     this.reply = reply;
+    this.#isStreaming = isStreaming;
     this.element.ariaBusy = String(isStreaming);
     this.#reasoning.hidden = reply.reasoning === "";
     setText(this.#reasoningText, reply.reasoning.trim());
@@ -69,7 +71,7 @@ export class ReplyView {
     this.#markdown.element.hidden = showsTokens;
     if (showsTokens) this.tokens.show(tokens);
     // No line of JSON starts with a backtick, so nothing in the text can close this fence.
-    else this.#markdown.show(isJson && text ? `\`\`\`json\n${text}\n\`\`\`` : text);
+    else this.#markdown.show(isJson && text ? `\`\`\`json\n${text}\n\`\`\`` : text, this.#isStreaming);
   }
 }
 

@@ -28,7 +28,8 @@ let latest;
  */
 export function obstacle() {
   if (latest?.state === "loading") return "The model is still loading.";
-  if (latest?.state === "stopping" || latest?.state === "offline") return "The server is not running.";
+  if (latest?.state === "stopping") return "The server is shutting down.";
+  if (latest?.state === "offline") return "The server is not running.";
   return "";
 }
 

@@ -34,8 +34,11 @@ export function show(chat, actions) {
     view.element.remove();
     views.delete(id);
   }
-  for (const turn of chat.turns) {
-    const view = views.get(turn.id) ?? addView(turn, actions);
+  for (const [index, turn] of chat.turns.entries()) {
+    const known = views.get(turn.id);
+    // Only the last reply grows, and only the one before it gets tool results. Another tab's changes are new objects.
+    if (known instanceof ReplyView && known.reply === turn && index < chat.turns.length - 2) continue;
+    const view = known ?? addView(turn, actions);
     const isStreaming = streaming.has(chat) && turn === chat.turns.at(-1);
     if (view instanceof ReplyView && turn.role === "assistant") view.update(turn, isStreaming);
   }

@@ -1,7 +1,7 @@
 // A message of the user's, and the editor that takes its place.
 
 import { copyButton } from "./clipboard.js";
-import { iconButton, make, onSubmit, submitOnEnter } from "./dom.js";
+import { iconButton, isComposing, make, onSubmit, submitOnEnter } from "./dom.js";
 import { thumbnail } from "./images.js";
 import { complain } from "./notices.js";
 import { forget, keepValue, recall } from "./remembered.js";
@@ -32,7 +32,7 @@ export class UserView {
       if (actions.edit(turn.id, this.#field.value)) forget(this.draftKey);
     });
     this.editor.addEventListener("keydown", (event) => {
-      if (event.key === "Escape") this.#cancel();
+      if (event.key === "Escape" && !isComposing(event)) this.#cancel();
     });
 
     // An edit that a reload interrupted is opened again.
