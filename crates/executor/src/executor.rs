@@ -5,7 +5,7 @@ use std::sync::Weak;
 
 use async_trait::async_trait;
 
-use crate::request::require;
+use crate::request::{require, validate_tenant};
 use crate::{
     Adapter, Generation, Iteration, KvFormat, Pooled, PoolingInfo, PoolingInput, PoolingRequest, Refusal, Request,
     StartError, Status,
@@ -102,7 +102,7 @@ impl Limits {
     pub fn admit_pooling(self, request: &PoolingRequest) -> Result<(), Refusal> {
         let Self { max_seq_len, vocab_size } = self;
         require("priority", request.priority, (0.0..=1.0).contains(&request.priority), "from 0 to 1")?;
-        request.tenant.validate()?;
+        validate_tenant(&request.tenant)?;
         if request.inputs.is_empty() || request.inputs.iter().any(|input| input.tokens.is_empty()) {
             return Err(Refusal::EmptyPrompt);
         }

@@ -101,8 +101,12 @@ impl Request {
             let count = count.unwrap_or(0);
             require(field, count, count <= MAX_LOGPROBS, format_args!("at most {MAX_LOGPROBS}"))?;
         }
-        self.tenant.validate()
+        validate_tenant(&self.tenant)
     }
+}
+
+pub(crate) fn validate_tenant(&Tenant { weight, .. }: &Tenant) -> Result<(), Refusal> {
+    require("tenant.weight", weight, weight.is_finite() && weight > 0.0, "finite, and above 0")
 }
 
 pub(crate) fn require(field: &'static str, value: impl Debug, holds: bool, range: impl Display) -> Result<(), Refusal> {

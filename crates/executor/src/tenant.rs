@@ -2,9 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::Refusal;
-use crate::request::require;
-
 /// One of the parties that share an executor. Within a priority, those with waiting work get tokens in proportion to their weights.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -22,10 +19,6 @@ impl Tenant {
     /// A tenant with this name and weight.
     pub fn new(name: impl Into<Arc<str>>, weight: f32) -> Self {
         Self { name: name.into(), weight }
-    }
-
-    pub(crate) fn validate(&self) -> Result<(), Refusal> {
-        require("tenant.weight", self.weight, self.weight.is_finite() && self.weight > 0.0, "finite, and above 0")
     }
 }
 

@@ -170,7 +170,9 @@ def record_postgres(binary: str, config: Path, out: Path) -> None:
     save(recording, items_left, out / "replies.postgres.json")
     dump = subprocess.check_output(["pg_dump", "--inserts", "--no-owner", store], text=True)
     # The tests run it as plain SQL on a pooled connection, so psql's commands and the session's settings are left out.
-    lines = [line for line in dump.splitlines(keepends=True) if not line.startswith(("\n", "--", "\\", "SET ", "SELECT "))]
+    lines = [
+        line for line in dump.splitlines(keepends=True) if not line.startswith(("\n", "--", "\\", "SET ", "SELECT "))
+    ]
     (out / "store.postgres.sql").write_text("".join(lines))
 
 
