@@ -38,8 +38,9 @@ Usage: cargo xtask COMMAND
   gpu test [ARGS] Run that bundle's stages at tiny sizes, on the simulator
   bench           Run the Criterion benchmarks, kernels and front_end
   bench NAME      Run one of those; or adapters, disk_cache, families, gaps, gaps_while_embedding,
-                  images, kv_memory, perplexity, priority, probes, refusals, scale_out, speculation, store or tenants on the CPU;
-                  or gpu_host or gpu_traffic on the simulator; or gpu_accuracy or gpu_speed on a GPU";
+                  images, kv_memory, large_batch, perplexity, priority, probes, refusals, scale_out, speculation, store
+                  or tenants on the CPU; or gpu_host or gpu_traffic on the simulator;
+                  or gpu_accuracy or gpu_speed on a GPU";
 
 fn main() -> anyhow::Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -55,6 +56,7 @@ fn main() -> anyhow::Result<()> {
             | "gaps_while_embedding"
             | "images"
             | "kv_memory"
+            | "large_batch"
             | "perplexity"
             | "priority"
             | "probes"

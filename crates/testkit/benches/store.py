@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from server import post, serving
-from store_large_file import large_file
 
 ROUNDS, BATCHES = 500, [1_000, 1_000, 10_000, 100_000]
 OPEN_BATCHES = [500, 2_000, 8_000]
@@ -101,8 +100,6 @@ def open_batches(url: str, count: int) -> None:
 
 def main() -> None:
     store = ["--store", sys.argv[2]] if len(sys.argv) > 2 else []
-    with serving(sys.argv[1], "", "", "--backend", "fake", *store) as url:
-        large_file(url)
     with serving(sys.argv[1], "", "", "--backend", "fake", *store) as url:
         rounds = [(respond(url, False), respond(url, True)) for _ in range(ROUNDS)]
         plain, stored = (statistics.median(column) for column in zip(*rounds, strict=True))

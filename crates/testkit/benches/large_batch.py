@@ -1,15 +1,17 @@
-"""The server's memory while a 200 MB batch file is uploaded, run and downloaded. It is a part of `store.py`."""
+"""The server's memory while a 200 MB batch file is uploaded, run and downloaded. Usage: large_batch.py BINARY"""
 
 import json
 import re
+import sys
 import tempfile
 import time
 import urllib.request
 from pathlib import Path
 from typing import IO, Any
 
-from server import post
+from server import post, serving
 
+TINY_MODEL = Path(__file__).parents[1] / "models/llama3"
 LINES, LINE_BYTES = 50_000, 4_000
 BOUNDARY = "hilt-boundary"
 
@@ -24,7 +26,7 @@ def write_form(file: IO[bytes]) -> None:
     part = f'--{BOUNDARY}\r\nContent-Disposition: form-data; name="'
     file.write(f'{part}purpose"\r\n\r\nbatch\r\n{part}file"; filename="in.jsonl"\r\n\r\n'.encode())
     for index in range(LINES):
-        body = {"max_tokens": 16, "messages": [{"role": "user", "content": "Hi"}], "user": "a" * (LINE_BYTES - 170)}
+        body = {"max_tokens": 4, "messages": [{"role": "user", "content": "Hi"}], "user": "a" * (LINE_BYTES - 170)}
         line = {"custom_id": str(index), "method": "POST", "url": "/v1/chat/completions", "body": body}
         file.write(json.dumps(line).ljust(LINE_BYTES - 1).encode() + b"\n")
     file.write(f"\r\n--{BOUNDARY}--\r\n".encode())
@@ -63,3 +65,12 @@ def large_file(url: str) -> None:
         with urllib.request.urlopen(f"{url}/v1/files/{file_id}/content") as content:
             assert sum(1 for _ in content) == LINES
     report("download")
+
+
+def main() -> None:
+    with serving(sys.argv[1], str(TINY_MODEL)) as url:
+        large_file(url)
+
+
+if __name__ == "__main__":
+    main()
