@@ -48,12 +48,12 @@ pub(super) async fn check(State(state): State<Arc<AppState>>, request: Request, 
         return unauthorized(request.uri(), "API");
     };
     Caller::current().set_tenant(tenant);
-    if path == ADMIN_USAGE {
+    // The router itself rejects the methods that a route does not take.
+    if path == ADMIN_USAGE && matches!(*request.method(), Method::GET | Method::HEAD) {
         let cause = "the usage of all tenants needs an admin key; start the server with --admin-key or HILT_ADMIN_KEY";
         return refuse(request.uri(), ErrorKind::NotFound, cause.into());
     }
-    // Admin routes accept only POST. The router rejects other methods itself.
-    if is_admin(path) && request.method() == Method::POST {
+    if is_admin(path) && path != ADMIN_USAGE && request.method() == Method::POST {
         let cause = "the routes that load and unload are off; start the server with --admin-key or HILT_ADMIN_KEY";
         return refuse(request.uri(), ErrorKind::NotFound, cause.into());
     }

@@ -42,7 +42,7 @@ async fn get_usage(State(state): State<Arc<AppState>>, uri: Uri) -> Result<Json<
     Ok(Json(report(&state, Some(current_tenant().name()), http::query(&uri)?).await?))
 }
 
-/// Give the same for every tenant. It needs the admin key.
+/// Give the tokens that every tenant has used, by day and model. It needs the admin key.
 #[utoipa::path(get, path = "/admin/usage", tag = "Server", params(UsageQuery), responses(
     (status = 200, description = "The usage, on all the replicas that share the store", body = UsageReport),
     (status = "default", description = "The request is at fault, or the store failed", body = ErrorBody),

@@ -43,7 +43,7 @@ pub(super) fn route() -> OpenApiRouter<Arc<AppState>> {
 
 /// Create a conversation, which responses can then read from and add to.
 #[utoipa::path(post, path = "/v1/conversations", tag = "OpenAI",
-    request_body(content = CreateConversation, example = json!({"items": [{"role": "user", "content": "Hello!"}]})), responses(
+    request_body(content = Option<CreateConversation>, example = json!({"items": [{"role": "user", "content": "Hello!"}]})), responses(
     (status = 200, description = "The conversation, which is in the store", body = ConversationObject),
     (status = "default", description = "The request is at fault, or the store failed", body = ErrorBody),
 ))]
